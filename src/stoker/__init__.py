@@ -1,0 +1,3 @@
+"""An LLM inference engine and server."""
+
+__version__ = "0.1.0"

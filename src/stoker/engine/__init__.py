@@ -1,0 +1,1 @@
+"""The scheduler, its KV pages and the step loop. Integers only."""

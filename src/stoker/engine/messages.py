@@ -1,0 +1,62 @@
+"""The plain messages that pass between a front end and the engine's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stoker.graph.runner import Sampling, TokenLogprobs
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One sequence to generate, already checked: prompt plus `max_tokens` fits the context."""
+
+    id: int
+    prompt_token_ids: Sequence[int]
+    sampling: Sampling
+    max_tokens: int  # 0 only scores the prompt
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # each ends the sequence
+    early_banned_token_ids: frozenset[int] = frozenset()  # masked until `min_tokens`
+    bad_words: Sequence[Sequence[int]] = ()  # token runs that the output may not complete
+    priority: int = 0  # low goes first
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step did for one request. A request's last update has a `finish_reason`."""
+
+    id: int
+    token_ids: list[int]  # a stopping token is included
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
+    # In the first update only: one for each prompt token but the first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    num_cached_tokens: int = 0  # of the prompt, when it was first scheduled
+    scheduled_at: float = 0.0  # `time.monotonic()` when it was first scheduled
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """The queue and the cache now, and totals since the start."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_usage: float = 0.0  # 0 to 1; pages that only the prefix cache holds count as free
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+    num_preemptions: int = 0
+
+
+@dataclass(slots=True)
+class Report:
+    """Sent after every step, and whenever an abort has changed the stats."""
+
+    updates: list[Update] = field(default_factory=list)
+    stats: EngineStats = field(default_factory=EngineStats)

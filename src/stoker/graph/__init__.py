@@ -1,0 +1,1 @@
+"""The ops, the passes over them, and the contracts that backends fulfil."""

@@ -1,0 +1,112 @@
+"""What the engine and a backend say to each other: a batch goes in, samples come out."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+PAGE_TOKENS = 16
+NO_PAGE = -1  # in a page table, a page that has left the attention window
+NO_TOKEN = -1  # sampled when no token is possible: all are masked, or the logits are not finite
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """One pool of equal pages, numbered from 0. Memory is taken when a page is first written.
+
+    Layers are dealt into groups of one kind. A page holds `PAGE_TOKENS` tokens for all the layers
+    of one group, so a sequence has one page table for each group. In a group with a window `w`,
+    the token at position `p` reads positions `p - w + 1` to `p`.
+    """
+
+    num_pages: int
+    windows: tuple[int | None, ...]
+
+    def pages_needed(self, num_tokens: int, max_step_tokens: int) -> int:
+        """The most pages that one sequence of this length holds at any moment."""
+        whole = -(-num_tokens // PAGE_TOKENS)
+        return sum(
+            whole
+            if window is None
+            else min(whole, -(-(window - 1 + max_step_tokens) // PAGE_TOKENS) + 1)
+            for window in self.windows
+        )
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """What a runner has room for."""
+
+    max_tokens: int  # computed in one step
+    max_sequences: int
+    max_outputs: int  # rows of logits in one step; at least `max_sequences`
+    max_context: int  # tokens in one sequence, the last sampled one included
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one sequence's tokens are drawn. The values are already checked and normalised."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; below the vocabulary size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int = 0  # unsigned, 64 bits
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    logprobs: int | None = None  # how many of the best tokens to report, up to the vocabulary size
+    prompt_logprobs: int | None = None
+
+
+@dataclass(slots=True)
+class Span:
+    """One sequence's share of a step: compute `tokens[start:end]`.
+
+    Each position from `first_output` up to `end` yields one `Sample` about the token after it. If
+    `tokens` has that token it is scored (a prompt logprob), and otherwise it is drawn. The runner
+    reads the arrays only during `submit`.
+    """
+
+    tokens: array[int]  # type code "i": all known tokens, the prompt first
+    num_prompt_tokens: int
+    start: int
+    end: int
+    first_output: int  # `end` for no output
+    page_tables: Sequence[array[int]]  # type code "i": one for each group, from position 0
+    sampling: Sampling
+    banned_token_ids: Sequence[int] = ()  # for this step's draw
+
+
+Batch = Sequence[Span]
+
+
+class TokenLogprobs(NamedTuple):
+    """A token's logprob and rank (from 1), and the best tokens at its position, best first."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Sample(NamedTuple):
+    token_id: int
+    logprobs: TokenLogprobs | None
+
+
+class Runner(Protocol):
+    """A loaded model. It keeps nothing between steps but the contents of the pages."""
+
+    def submit(self, batch: Batch) -> None:
+        """Start a step."""
+
+    def collect(self) -> list[Sample]:
+        """Wait for the step. Its samples come in the order of the spans, then of the positions."""
+
+    def close(self) -> None:
+        """Give back memory and threads."""
