@@ -1,0 +1,128 @@
+"""The settings of a model and its engine: flags of `stoker serve`, and keywords of `LLM`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stoker.errors import StartError
+from stoker.settings import kinds
+from stoker.settings.flags import Settings, option
+from stoker.settings.foreign_engine import FOREIGN_ENGINE_FLAGS
+
+_DTYPE = kinds.choice(
+    "auto",
+    "bfloat16",
+    "float16",
+    "float32",
+    bf16="bfloat16",
+    half="float16",
+    fp16="float16",
+    float="float32",
+    fp32="float32",
+)
+_ISA = kinds.choice("auto", "avx512_bf16", "avx2", "portable")
+
+
+def _isa_from_environment() -> Any:
+    return _ISA.read("STOKER_ISA", os.environ.get("STOKER_ISA") or "auto")
+
+
+@dataclass(frozen=True, init=False)
+class EngineArgs(Settings):
+    """Checked on creation: raises `StartError`. Also takes the keywords of vLLM and SGLang."""
+
+    foreign = FOREIGN_ENGINE_FLAGS
+
+    model: str = option(
+        kinds.PATH, None, "A name on the Hugging Face hub, or a folder.", also="--model-path"
+    )
+    tokenizer: str | None = option(
+        kinds.PATH, None, "Take the tokenizer from another name or folder.", also="--tokenizer-path"
+    )
+    revision: str | None = option(kinds.TEXT, None, "A branch, tag or commit on the hub.")
+    download_dir: str | None = option(kinds.PATH, None, "Use this folder as the hub cache.")
+    hf_overrides: dict[str, Any] = option(
+        kinds.JSON, dict, "Keys that replace config.json's.", also="--json-model-override-args"
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        _DTYPE, "auto", "The type of the weights and the KV cache; half and float work too."
+    )
+    max_model_len: int | None = option(
+        kinds.LENGTH,
+        None,
+        "Tokens of context, prompt and reply together. By default, the most that fit.",
+        also="--context-length",
+    )
+    seed: int = option(
+        kinds.integer(0), 0, "Seeds the requests that bring no seed.", also="--random-seed"
+    )
+    gpu_memory_utilization: float | None = option(
+        kinds.FRACTION,
+        None,
+        "The share of memory that the weights and the KV cache may take.",
+        also="--mem-fraction-static",
+    )
+    kv_cache_memory_bytes: int | None = option(
+        kinds.BYTES, None, "The size of the KV cache. By default it is sized to the machine."
+    )
+    enable_prefix_caching: bool = option(
+        kinds.SWITCH, True, "Reuse the work done on a prompt that starts the same way."
+    )
+    max_num_seqs: int = option(
+        kinds.COUNT, 256, "The most sequences that run at once.", also="--max-running-requests"
+    )
+    max_num_batched_tokens: int | None = option(
+        kinds.LENGTH,
+        None,
+        "The most tokens in one step. By default the backend chooses.",
+        also="--chunked-prefill-size",
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        kinds.choice("fcfs", "priority"), "fcfs", "Serve by arrival, or lowest priority first."
+    )
+    max_logprobs: int = option(
+        kinds.integer(-1), 20, "The most logprobs a request may ask for per token; -1 for any."
+    )
+    logprobs_mode: str = option(
+        kinds.choice("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+        "raw_logprobs",
+        "Report values from before or after penalties, temperature and truncation.",
+    )
+    generation_config: str = option(
+        kinds.PATH,
+        "auto",
+        "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder.",
+    )
+    override_generation_config: dict[str, Any] = option(
+        kinds.JSON,
+        dict,
+        "Sampling defaults that replace the model's.",
+        also="--preferred-sampling-params",
+    )
+    chat_template: str | None = option(
+        kinds.PATH, None, "A Jinja chat template, as a file or as text."
+    )
+    default_chat_template_kwargs: dict[str, Any] = option(
+        kinds.JSON, dict, "Variables for the chat template, unless a request sets them."
+    )
+    backend: Literal["cpu", "torch"] = option(
+        kinds.choice("cpu", "torch"), "cpu", "stoker's own kernels, or plain PyTorch."
+    )
+    threads: int | None = option(
+        kinds.integer(1, 4096), None, "Compute threads. By default, one per usable core."
+    )
+    isa: Literal["auto", "avx512_bf16", "avx2", "portable"] = option(
+        _ISA, _isa_from_environment, "The instruction set of the CPU kernels; also STOKER_ISA."
+    )
+    strict: bool = option(kinds.SWITCH, False, "Fail rather than fall back to a slower path.")
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        super().__init__(model=model, **keywords)
+        if not self.model:
+            raise StartError("No model was given: name one on the Hugging Face hub, or a folder.")
+
+    @classmethod
+    def from_keywords(cls, model: str | os.PathLike[str], **keywords: Any) -> EngineArgs:
+        return cls(model, **keywords)

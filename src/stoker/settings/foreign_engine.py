@@ -1,0 +1,159 @@
+"""Engine flags of vLLM and SGLang, retired ones too, that are not fields of `EngineArgs`."""
+
+from __future__ import annotations
+
+from stoker.settings.flags import Flag, NoEffect, Refused, Translated
+from stoker.settings.kinds import ANY, ANY_LIST, JSON, SWITCH, choice, number
+
+_NO_GRAPHS = "stoker compiles nothing and captures no CUDA graphs"
+_OWN_KERNELS = "stoker picks its own kernels"
+_ONE_DEVICE = "stoker runs a model in one process, on one device"
+_ONE_LOOP = "stoker schedules one step at a time"
+_CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
+_CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
+_NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
+_NO_DRAFTS = "stoker does not decode speculatively, which changes only the speed"
+_NO_GRAMMARS = "requests for structured output are refused"
+_NO_MEDIA = "requests with images, audio or video are refused"
+_NO_SLEEP = "stoker cannot sleep or replace its weights"
+_NO_LORA = "stoker does not load LoRA adapters"
+_NO_POOLING = "stoker only generates text"
+_NO_REASONING = "stoker does not separate reasoning from the reply"
+_SAFETENSORS = "stoker reads config.json and safetensors files"
+_STATISTICS = "statistics are at /metrics, and not in the log"
+
+_TRANSLATED = (
+    Translated(
+        "--disable-radix-cache",
+        SWITCH,
+        "--no-enable-prefix-caching",
+        lambda off: {"enable_prefix_caching": not off},
+    ),
+    Translated(
+        "--sampling-defaults",
+        choice("model", "openai"),
+        "--generation-config auto or vllm",
+        lambda source: {"generation_config": "auto" if source == "model" else "vllm"},
+    ),
+    Translated(
+        "--rope-scaling",
+        JSON,
+        "--hf-overrides.rope_scaling",
+        lambda scaling: {"hf_overrides": {"rope_scaling": scaling}},
+    ),
+    Translated(
+        "--rope-theta",
+        number("a number above 0", lambda theta: theta > 0),
+        "--hf-overrides.rope_theta",
+        lambda theta: {"hf_overrides": {"rope_theta": theta}},
+    ),
+)
+
+_NO_EFFECT = (
+    NoEffect("--trust-remote-code", SWITCH, "stoker never runs code from a checkpoint"),
+    NoEffect("--code-revision", ANY, "stoker never runs code from a checkpoint"),
+    NoEffect("--enforce-eager", SWITCH, _NO_GRAPHS),
+    NoEffect("--optimization-level -O", ANY, _NO_GRAPHS),
+    NoEffect("--compilation-config -cc", ANY, _NO_GRAPHS),
+    NoEffect("--enable-torch-compile", SWITCH, _NO_GRAPHS),
+    NoEffect("--disable-cuda-graph", SWITCH, _NO_GRAPHS),
+    NoEffect("--disable-decode-cuda-graph", SWITCH, _NO_GRAPHS),
+    NoEffect("--disable-prefill-cuda-graph", SWITCH, _NO_GRAPHS),
+    NoEffect("--cuda-graph-max-bs --max-cudagraph-capture-size", ANY, _NO_GRAPHS),
+    NoEffect("--cudagraph-capture-sizes --cuda-graph-sizes --cuda-graph-bs", ANY_LIST, _NO_GRAPHS),
+    NoEffect("--max-seq-len-to-capture", ANY, _NO_GRAPHS),
+    NoEffect("--attention-backend", ANY, _OWN_KERNELS, neutral="auto"),
+    NoEffect("--sampling-backend", ANY, _OWN_KERNELS),
+    NoEffect("--disable-cascade-attn", SWITCH, _OWN_KERNELS),
+    NoEffect("--model-impl", ANY, "stoker runs its own model code", neutral="auto"),
+    NoEffect("--device", ANY, "--backend decides where the model runs", neutral="auto cpu"),
+    NoEffect("--enable-deterministic-inference", SWITCH, "it is always on", neutral="true false"),
+    NoEffect("--block-size --page-size", ANY, "a page of KV cache holds 16 tokens", neutral="16"),
+    NoEffect("--max-total-tokens", ANY, _CACHE_SIZE),
+    NoEffect("--num-gpu-blocks-override", ANY, _CACHE_SIZE),
+    NoEffect("--prefix-caching-hash-algo", ANY, "the prefix cache has one way to match pages"),
+    NoEffect("--swap-space", ANY, _NO_SWAP, neutral="0"),
+    NoEffect("--preemption-mode", ANY, _NO_SWAP, neutral="recompute"),
+    NoEffect("--cpu-offload-gb", ANY, "the weights stay in one memory", neutral="0"),
+    NoEffect("--enable-chunked-prefill", SWITCH, _CHUNKS, neutral="true"),
+    NoEffect("--max-prefill-tokens", ANY, _CHUNKS),
+    NoEffect("--long-prefill-token-threshold", ANY, _CHUNKS, neutral="0"),
+    NoEffect("--max-num-partial-prefills", ANY, _CHUNKS),
+    NoEffect("--schedule-policy", ANY, "--scheduling-policy sets the order", neutral="fcfs"),
+    NoEffect("--async-scheduling", SWITCH, _ONE_LOOP),
+    NoEffect("--disable-overlap-schedule", SWITCH, _ONE_LOOP),
+    NoEffect("--num-scheduler-steps", ANY, _ONE_LOOP, neutral="1"),
+    NoEffect("--stream-interval", ANY, "tokens are sent as they come", neutral="1"),
+    NoEffect("--distributed-executor-backend", ANY, _ONE_DEVICE, neutral="uni"),
+    NoEffect("--enable-expert-parallel -ep", SWITCH, _ONE_DEVICE),
+    NoEffect("--disable-custom-all-reduce", SWITCH, _ONE_DEVICE),
+    NoEffect("--max-parallel-loading-workers", ANY, _ONE_DEVICE),
+    NoEffect("--speculative-config -sc", ANY, _NO_DRAFTS),
+    NoEffect("--speculative-model --speculative-draft-model-path", ANY, _NO_DRAFTS),
+    NoEffect("--num-speculative-tokens --speculative-num-draft-tokens", ANY, _NO_DRAFTS),
+    NoEffect("--speculative-algorithm", ANY, _NO_DRAFTS),
+    NoEffect("--speculative-num-steps", ANY, _NO_DRAFTS),
+    NoEffect("--speculative-eagle-topk", ANY, _NO_DRAFTS),
+    NoEffect("--structured-outputs-config", ANY, _NO_GRAMMARS),
+    NoEffect("--guided-decoding-backend --grammar-backend", ANY, _NO_GRAMMARS, neutral="auto"),
+    NoEffect("--limit-mm-per-prompt --limit-mm-data-per-request", ANY, _NO_MEDIA),
+    NoEffect("--mm-processor-kwargs", ANY, _NO_MEDIA),
+    NoEffect("--mm-processor-cache-gb", ANY, _NO_MEDIA, neutral="0"),
+    NoEffect("--disable-mm-preprocessor-cache", SWITCH, _NO_MEDIA),
+    NoEffect("--allowed-local-media-path", ANY, _NO_MEDIA),
+    NoEffect("--allowed-media-domains", ANY_LIST, _NO_MEDIA),
+    NoEffect("--enable-sleep-mode --enable-memory-saver", SWITCH, _NO_SLEEP),
+    NoEffect("--weight-transfer-config", ANY, _NO_SLEEP),
+    NoEffect("--max-loras --max-loras-per-batch", ANY, _NO_LORA, neutral="1"),
+    NoEffect("--max-lora-rank", ANY, _NO_LORA, neutral="16"),
+    NoEffect("--max-cpu-loras", ANY, _NO_LORA),
+    NoEffect("--lora-dtype", ANY, _NO_LORA, neutral="auto"),
+    NoEffect("--skip-tokenizer-init", SWITCH, "the tokenizer is always loaded"),
+    NoEffect("--disable-log-stats", SWITCH, _STATISTICS, neutral="true false"),
+    NoEffect("--otlp-traces-endpoint", ANY, "stoker sends no traces"),
+    NoEffect("--use-tqdm-on-load", SWITCH, "only a long load shows progress", neutral="true"),
+)
+
+_REFUSED = (
+    Refused("--quantization -q", ANY, "stoker runs 16-bit and 32-bit weights only", neutral="none"),
+    Refused(
+        "--kv-cache-dtype",
+        ANY,
+        "the KV cache has the type that --dtype gives it",
+        neutral="auto",
+        harmless="bfloat16 bf16 float16",
+    ),
+    Refused("--calculate-kv-scales", SWITCH, "the KV cache is not quantised"),
+    Refused(
+        "--load-format",
+        ANY,
+        _SAFETENSORS,
+        neutral="auto hf safetensors",
+        harmless="fastsafetensors runai_streamer",
+    ),
+    Refused("--config-format", ANY, _SAFETENSORS, neutral="auto hf"),
+    Refused("--hf-config-path", ANY, "--hf-overrides changes the model's config"),
+    Refused("--hf-token", ANY, "set HF_TOKEN in the environment instead"),
+    Refused("--tokenizer-mode", ANY, "stoker reads tokenizer.json", "auto hf", harmless="slow"),
+    Refused("--tokenizer-revision", ANY, "give --tokenizer a folder that holds that revision"),
+    Refused("--disable-sliding-window", SWITCH, "attention follows the model's config"),
+    Refused("--logits-processors", ANY_LIST, "stoker runs no custom code while sampling"),
+    Refused("--enable-prompt-embeds", SWITCH, "a prompt is text or token ids"),
+    Refused("--runner", ANY, _NO_POOLING, neutral="auto generate"),
+    Refused("--task", ANY, _NO_POOLING, neutral="auto generate"),
+    Refused("--convert", ANY, _NO_POOLING, neutral="auto none"),
+    Refused("--is-embedding", SWITCH, _NO_POOLING),
+    Refused("--pooler-config --override-pooler-config", ANY, _NO_POOLING),
+    Refused("--tensor-parallel-size -tp --tp-size", ANY, _ONE_DEVICE, neutral="1"),
+    Refused("--pipeline-parallel-size -pp --pp-size", ANY, _ONE_DEVICE, neutral="1"),
+    Refused("--data-parallel-size -dp --dp-size", ANY, _ONE_DEVICE, neutral="1"),
+    Refused("--expert-parallel-size --ep-size", ANY, _ONE_DEVICE, neutral="1"),
+    Refused("--nnodes", ANY, _ONE_DEVICE, neutral="1"),
+    Refused("--kv-transfer-config", ANY, _ONE_DEVICE),
+    Refused("--worker-extension-cls", ANY, "stoker has no worker processes"),
+    Refused("--enable-lora", SWITCH, _NO_LORA),
+    Refused("--reasoning-parser", ANY, _NO_REASONING),
+    Refused("--enable-reasoning", SWITCH, _NO_REASONING),
+)
+
+FOREIGN_ENGINE_FLAGS: tuple[Flag, ...] = (*_TRANSLATED, *_NO_EFFECT, *_REFUSED)
