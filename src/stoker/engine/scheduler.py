@@ -1,0 +1,215 @@
+"""Decides what each step computes.
+
+A sequence has tokens known and tokens computed, and a step spends one budget on closing the gaps.
+It goes through the sequences once, from the most urgent (by priority, then arrival) to the least:
+
+- Every running sequence is sure of one token, so a long prompt never holds up a stream. The rest
+  of the budget goes to whoever comes first.
+- A sequence that lacks pages or a slot preempts those after it, last first, and pauses if there
+  are none. So the most urgent one always advances, and no span is ever taken back.
+- Once a sequence is left with a gap, no later one starts. So a prefix that several share is
+  computed by the first of them, and the others find it in the cache.
+"""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import count
+from operator import attrgetter
+
+from stoker.engine.kv_cache import KVCache
+from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update
+from stoker.engine.sequence import SequenceState
+from stoker.graph.runner import Batch, CacheLayout, Sample, Span, StepLimits
+
+_rank = attrgetter("rank")
+
+
+class Scheduler:
+    """Call `schedule`, run the batch, then call `complete`, with no other call in between."""
+
+    def __init__(
+        self, cache: CacheLayout, limits: StepLimits, *, prefix_caching: bool, by_priority: bool
+    ) -> None:
+        self._cache = KVCache(cache, limits.max_tokens, prefix_caching=prefix_caching)
+        self._limits = limits
+        self._num_slots = min(limits.max_sequences, limits.max_tokens)
+        self._by_priority = by_priority
+        self._arrivals = count()
+        self._live: dict[int, SequenceState] = {}
+        self._running: list[SequenceState] = []  # in order of rank
+        self._waiting: list[SequenceState] = []  # likewise; these hold no pages
+        # Who was last refused for want of pages, and how many were free. Asking again costs time
+        # in proportion to its prompt, so that waits until something has changed in its favour.
+        self._refused: tuple[SequenceState, int] | None = None
+        self._step: list[tuple[SequenceState, Span]] = []
+        self._updates: list[Update] = []
+        self._totals = EngineStats()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._live)
+
+    @property
+    def has_updates(self) -> bool:
+        return bool(self._updates)
+
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            rank = (request.priority if self._by_priority else 0, next(self._arrivals))
+            sequence = SequenceState(request, rank, self._cache.num_groups)
+            if update := sequence.accept(()):  # there is nothing to score and nothing to draw
+                self._updates.append(update)
+            else:
+                self._live[request.id] = sequence
+                insort(self._waiting, sequence, key=_rank)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        for request_id in ids:
+            if sequence := self._live.get(request_id):
+                self._updates.append(sequence.cut_short("abort"))
+                self._retire(sequence)
+
+    def reset_prefix_cache(self) -> None:
+        self._cache.pool.forget_keys()
+
+    def schedule(self) -> Batch:
+        """The next step. It is empty only if there is no work."""
+        running, waiting, cache = self._running, self._waiting, self._cache
+        tokens_left, outputs_left = self._limits.max_tokens, self._limits.max_outputs
+        may_start = True
+        index = 0
+        while True:
+            is_last = index == len(running)
+            if may_start and waiting and (is_last or waiting[0].rank < running[index].rank):
+                may_start = self._start_next(index, min(tokens_left, outputs_left))
+            if index == len(running):
+                return [span for _, span in self._step]
+
+            sequence = running[index]
+            index += 1
+            if sequence.num_computed < sequence.next_output:
+                cache.skip_cached(sequence)
+            reserved = len(running) - index
+            end = min(
+                sequence.goal,
+                sequence.num_computed + tokens_left - reserved,
+                sequence.next_output + outputs_left - reserved,
+            )
+            while not cache.extend(sequence, end):
+                if index == len(running):
+                    return [span for _, span in self._step]
+                self._preempt_last()
+
+            span = sequence.span(end)
+            self._step.append((sequence, span))
+            tokens_left -= end - span.start
+            outputs_left -= end - span.first_output
+            if end < sequence.goal:
+                may_start = False
+
+    def complete(self, samples: Sequence[Sample]) -> None:
+        """Take in the results of the step that `schedule` gave."""
+        step, self._step = self._step, []
+        taken = 0
+        for sequence, span in step:
+            self._cache.advance(sequence, span.end)
+            first, taken = taken, taken + span.end - span.first_output
+            if update := sequence.accept(samples[first:taken]):
+                self._updates.append(update)
+                if update.finish_reason:
+                    self._retire(sequence)
+        if taken != len(samples):
+            raise RuntimeError(f"The runner gave {len(samples)} samples for {taken} outputs.")
+
+    def report(self) -> Report:
+        """The updates since the last report."""
+        updates, self._updates = self._updates, []
+        pool = self._cache.pool
+        stats = replace(
+            self._totals,
+            num_running=len(self._running),
+            num_waiting=len(self._waiting),
+            kv_cache_usage=1 - pool.num_free / pool.num_pages,
+        )
+        return Report(updates, stats)
+
+    def last_report(self, reason: FinishReason, error: str | None) -> Report:
+        """End every request. This relies on no other state, as a step may have failed half way."""
+        ends = [sequence.cut_short(reason, error) for sequence in self._live.values()]
+        return Report(self._updates + ends, self._totals)
+
+    def _start_next(self, index: int, budget: int) -> bool:
+        """Make the first waiting sequence `running[index]`, if room can be found for it."""
+        running, sequence = self._running, self._waiting[0]
+        if len(running) == self._num_slots:
+            if index == len(running):
+                return False
+        elif budget == len(running) - index:
+            return False
+        if not self._free_pages_for(sequence, index):
+            return False
+        if len(running) == self._num_slots:
+            self._preempt_last()
+
+        running.insert(index, self._waiting.pop(0))
+        if sequence.scheduled_at is None:
+            sequence.scheduled_at = time.monotonic()
+            if self._cache.prefix_caching:
+                self._cache.skip_cached(sequence)
+                sequence.num_cached_tokens = sequence.num_computed
+                self._totals.prefix_cache_queries += sequence.num_prompt_tokens
+                self._totals.prefix_cache_hits += sequence.num_cached_tokens
+        return True
+
+    def _free_pages_for(self, sequence: SequenceState, index: int) -> bool:
+        """See to it that a waiting sequence fits, at the cost of `running[index:]` if need be.
+
+        It fits if all its known tokens do, with a page to spare in each group for each running
+        sequence. To start on less would only have it preempted again a few steps later.
+        """
+        running, cache = self._running, self._cache
+        if (
+            self._refused
+            and self._refused[0] is sequence
+            and cache.pool.num_free <= self._refused[1]
+        ):
+            return False
+
+        def shortfall() -> int:
+            spare = cache.num_groups * len(running)
+            return cache.cost_to_start(sequence) + spare - cache.pool.num_free
+
+        lacking = shortfall()
+        # No work is thrown away if even all of it would not be enough.
+        if (
+            0
+            < lacking
+            <= sum(cache.num_held(other) + cache.num_groups for other in running[index:])
+        ):
+            while lacking > 0 and index < len(running):
+                self._preempt_last()
+                lacking = shortfall()
+        self._refused = (sequence, cache.pool.num_free) if lacking > 0 else None
+        return lacking <= 0
+
+    def _preempt_last(self) -> None:
+        sequence = self._running.pop()
+        self._release(sequence)
+        insort(self._waiting, sequence, key=_rank)
+        self._totals.num_preemptions += 1
+
+    def _retire(self, sequence: SequenceState) -> None:
+        del self._live[sequence.request.id]
+        for queue in (self._running, self._waiting):
+            index = bisect_left(queue, sequence.rank, key=_rank)
+            if index < len(queue) and queue[index] is sequence:
+                del queue[index]
+        self._release(sequence)
+
+    def _release(self, sequence: SequenceState) -> None:
+        self._cache.release(sequence)
+        self._refused = None
