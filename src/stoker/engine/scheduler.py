@@ -114,6 +114,9 @@ class Scheduler:
     def complete(self, samples: Sequence[Sample]) -> None:
         """Take in the results of the step that `schedule` gave."""
         step, self._step = self._step, []
+        wanted = sum(span.end - span.first_output for _, span in step)
+        if len(samples) != wanted:
+            raise RuntimeError(f"The runner gave {len(samples)} samples for {wanted} outputs.")
         taken = 0
         for sequence, span in step:
             self._cache.advance(sequence, span.end)
@@ -122,8 +125,6 @@ class Scheduler:
                 self._updates.append(update)
                 if update.finish_reason:
                     self._retire(sequence)
-        if taken != len(samples):
-            raise RuntimeError(f"The runner gave {len(samples)} samples for {taken} outputs.")
 
     def report(self) -> Report:
         """The updates since the last report."""

@@ -1,0 +1,137 @@
+"""A model of integers whose answers go wrong if any page does."""
+
+from collections import deque
+from itertools import accumulate
+
+from stoker.graph.runner import NO_PAGE, NO_TOKEN, PAGE_TOKENS, Sample, TokenLogprobs
+
+VOCAB_SIZE = 8
+POISON = 99  # from this token on, the logits are not finite
+
+
+def kv_of(tokens, sampling):
+    """Each position's KV. As in a deep model, it depends on all the tokens so far.
+
+    `top_k` stands for the tenant, so that sharing pages across salts changes the answer.
+    """
+    states = accumulate(tokens, lambda state, token: hash((state, token)), initial=sampling.top_k)
+    return list(states)[1:]
+
+
+def first_read(window, position):
+    return 0 if window is None else max(0, position - window + 1)
+
+
+def sample_after(position, tokens, attended, sampling, banned):
+    """Score or draw the token after `position`, given the KV that it attended to."""
+    if POISON in tokens[: position + 1]:
+        return Sample(NO_TOKEN, None)
+    state = hash(tuple(map(tuple, attended))) % 2**40
+    logprobs = TokenLogprobs(-float(state), 1, [], [])
+    if position + 1 < len(tokens):
+        return Sample(tokens[position + 1], logprobs)
+    allowed = [
+        token for token in sampling.allowed_token_ids or range(VOCAB_SIZE) if token not in banned
+    ]
+    if not allowed:
+        return Sample(NO_TOKEN, None)
+    token = allowed[hash((state, sampling.seed)) % len(allowed)]
+    return Sample(token, None if sampling.logprobs is None else logprobs)
+
+
+def answer_alone(request, windows):
+    """(tokens, logprobs, prompt logprobs, finish reason), with no engine and no pages."""
+    tokens, sampling = list(request.prompt_token_ids), request.sampling
+    kv = kv_of(tokens, sampling)
+
+    def sample(position, banned=()):
+        attended = [kv[first_read(window, position) : position + 1] for window in windows]
+        return sample_after(position, tokens, attended, sampling, banned)
+
+    scores = None
+    if sampling.prompt_logprobs is not None:
+        scores = [sample(position).logprobs for position in range(len(tokens) - 1)]
+        if None in scores:
+            return [], [], None, "error"
+    output, logprobs = [], []
+    while len(output) < request.max_tokens:
+        banned = {
+            last
+            for *rest, last in request.bad_words
+            if len(rest) <= len(output) and output[len(output) - len(rest) :] == rest
+        }
+        if len(output) < request.min_tokens:
+            banned |= request.early_banned_token_ids
+        token, logprob = sample(len(tokens) - 1, banned)
+        if token == NO_TOKEN:
+            return output, logprobs, scores if output else None, "error"
+        output.append(token)
+        logprobs += [logprob] if logprob else []
+        if token in request.stop_token_ids:
+            return output, logprobs, scores, "stop"
+        tokens.append(token)
+        kv.append(hash((kv[-1], token)))
+    return output, logprobs, scores, "length"
+
+
+class FakeRunner:
+    """Writes KV into pages, reads it back through the page tables, and checks the limits."""
+
+    def __init__(self, cache, limits):
+        self.cache, self.limits = cache, limits
+        self.slots = {}  # (page, offset) -> (group, KV)
+        self.num_computed = 0
+        self.num_closes = 0
+        self._results = deque()
+
+    def submit(self, batch):
+        assert 0 < len(batch) <= self.limits.max_sequences
+        assert sum(span.end - span.start for span in batch) <= self.limits.max_tokens
+        assert sum(span.end - span.first_output for span in batch) <= self.limits.max_outputs
+        truths = [kv_of(span.tokens[: span.end], span.sampling) for span in batch]
+        writers = {}
+        for span, kv in zip(batch, truths, strict=True):
+            assert 0 <= span.start <= span.first_output <= span.end <= len(span.tokens)
+            assert span.start < span.end <= self.limits.max_context
+            self.num_computed += span.end - span.start
+            for group, table in enumerate(span.page_tables):
+                for position in range(span.start, span.end):
+                    page, offset = self._slot(table, position)
+                    assert writers.setdefault(page, span) is span
+                    self.slots[page, offset] = (group, kv[position])
+        self._results.append(
+            [
+                sample
+                for span, kv in zip(batch, truths, strict=True)
+                for sample in self._attend(span, kv)
+            ]
+        )
+
+    def collect(self):
+        return self._results.popleft()
+
+    def close(self):
+        self.num_closes += 1
+
+    def _attend(self, span, truth):
+        read = []
+        for group, window in enumerate(self.cache.windows):
+            first = first_read(window, span.start)
+            table = span.page_tables[group]
+            found = [self.slots[self._slot(table, position)] for position in range(first, span.end)]
+            # Checked here too, since a chunk with no output has no sample to spoil.
+            assert found == [(group, kv) for kv in truth[first:]]
+            read.append([None] * first + [kv for _, kv in found])
+        for position in range(span.first_output, span.end):
+            attended = [
+                kv[first_read(window, position) : position + 1]
+                for kv, window in zip(read, self.cache.windows, strict=True)
+            ]
+            yield sample_after(
+                position, span.tokens, attended, span.sampling, span.banned_token_ids
+            )
+
+    def _slot(self, table, position):
+        index, offset = divmod(position, PAGE_TOKENS)
+        assert table[index] != NO_PAGE and 0 <= table[index] < self.cache.num_pages
+        return table[index], offset

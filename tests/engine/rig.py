@@ -1,0 +1,126 @@
+"""Steps a scheduler by hand over the fake model, and audits the pages after every step."""
+
+import random
+from collections import Counter, defaultdict
+
+from stoker.engine.messages import Request
+from stoker.engine.scheduler import Scheduler
+from stoker.graph.runner import NO_PAGE, PAGE_TOKENS, CacheLayout, Sampling, StepLimits
+from tests.engine.fake_model import VOCAB_SIZE, FakeRunner, answer_alone, first_read
+
+SCORED = Sampling(prompt_logprobs=0)
+
+
+def text(seed, length):
+    """Tokens that share no page with those of another seed."""
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+def request(id, prompt, max_tokens=1, sampling=None, **fields):
+    return Request(id, prompt, sampling or Sampling(seed=id), max_tokens, **fields)
+
+
+def answer_of(updates):
+    """A request's updates, joined as `answer_alone` gives them."""
+    assert not any(update.finish_reason for update in updates[:-1])
+    assert all(update.prompt_logprobs is None for update in updates[1:])
+    return (
+        [token for update in updates for token in update.token_ids],
+        [logprob for update in updates for logprob in update.logprobs or ()],
+        updates[0].prompt_logprobs,
+        updates[-1].finish_reason,
+    )
+
+
+class Rig:
+    def __init__(
+        self,
+        num_pages=1000,
+        windows=(None,),
+        max_tokens=64,
+        max_sequences=8,
+        max_outputs=16,
+        prefix_caching=True,
+        by_priority=True,
+    ):
+        self.cache = CacheLayout(num_pages, windows)
+        limits = StepLimits(max_tokens, max_sequences, max_outputs, max_context=2048)
+        self.runner = FakeRunner(self.cache, limits)
+        self.scheduler = Scheduler(
+            self.cache, limits, prefix_caching=prefix_caching, by_priority=by_priority
+        )
+        self.requests = {}
+        self.updates = defaultdict(list)
+        self.finished = []  # ids, in order
+        self.stats = None
+
+    def add(self, *requests):
+        self.requests |= {request.id: request for request in requests}
+        self.scheduler.add(requests)
+        self._take_report()
+
+    def abort(self, *ids):
+        self.scheduler.abort(ids)
+        self._take_report()
+
+    def step(self):
+        """Run one step, and return {request id: (start, end)}."""
+        batch = self.scheduler.schedule()
+        self._audit()
+        owners = {id(state.tokens): key for key, state in self.scheduler._live.items()}
+        self.runner.submit(batch)
+        self.scheduler.complete(self.runner.collect())
+        self._take_report()
+        return {owners[id(span.tokens)]: (span.start, span.end) for span in batch}
+
+    def run(self, *requests):
+        """Add requests, finish all work and check every answer. Returns the steps."""
+        self.add(*requests)
+        steps = []
+        while self.scheduler.has_work:
+            steps.append(self.step())
+            assert len(steps) < 20_000, "no progress"
+        assert self.stats.kv_cache_usage == self.stats.num_running == self.stats.num_waiting == 0
+        for key, asked in self.requests.items():
+            answer, alone = answer_of(self.updates[key]), answer_alone(asked, self.cache.windows)
+            if answer[-1] == "abort":
+                assert answer[0] == alone[0][: len(answer[0])]
+            else:
+                assert answer == alone
+        return steps
+
+    def tokens(self, id):
+        return answer_of(self.updates[id])[0]
+
+    def cached(self, id):
+        return self.updates[id][0].num_cached_tokens
+
+    def _take_report(self):
+        report = self.scheduler.report()
+        self.stats = report.stats
+        for update in report.updates:
+            self.updates[update.id].append(update)
+            if update.finish_reason:
+                self.finished.append(update.id)
+        self._audit()
+
+    def _audit(self):
+        scheduler = self.scheduler
+        pool = scheduler._cache.pool
+        for queue in (scheduler._running, scheduler._waiting):
+            assert queue == sorted(queue, key=lambda state: state.rank)
+        assert Counter(scheduler._running + scheduler._waiting) == Counter(scheduler._live.values())
+        assert not any(table for state in scheduler._waiting for table in state.page_tables)
+
+        holders = Counter()
+        for state in scheduler._running:
+            for window, table in zip(self.cache.windows, state.page_tables, strict=True):
+                first = first_read(window, state.num_computed) // PAGE_TOKENS
+                assert table[:first].count(NO_PAGE) == first
+                assert NO_PAGE not in table[first:]
+                holders.update(table[first:])
+        assert dict(holders) == pool._holders
+        assert sorted([*holders, *pool._blank, *pool._idle]) == list(range(pool._first_unused))
+        assert pool._first_unused <= self.cache.num_pages
+        assert pool._page_of == {key: page for page, key in pool._key_of.items()}
+        assert pool._idle.keys() == pool._key_of.keys() - holders.keys()

@@ -1,0 +1,79 @@
+"""Whatever else goes on, each request gets the answer it would get alone, and no page is lost."""
+
+import random
+
+import pytest
+
+from stoker.graph.runner import CacheLayout, Sampling
+from tests.engine.fake_model import POISON, VOCAB_SIZE
+from tests.engine.rig import Rig, request, text
+
+WINDOWS = [(None,), (None, None), (1,), (16,), (17,), (40,), (None, 20), (8, 33), (24, None, 24)]
+SALTS = [None, None, None, "", "a"]
+
+
+def random_rig(rng, max_context):
+    windows = rng.choice(WINDOWS)
+    max_tokens = rng.choice([1, 3, 7, 16, 33, 64, 256])
+    max_sequences = rng.choice([1, 2, 5, 16, 16])
+    least = CacheLayout(0, windows).pages_needed(max_context, max_tokens)
+    return Rig(
+        num_pages=int(least * rng.choice([1, 1, 1.3, 2, 3, 10])),
+        windows=windows,
+        max_tokens=max_tokens,
+        max_sequences=max_sequences,
+        max_outputs=max_sequences + rng.choice([0, 5, 100]),
+        prefix_caching=rng.random() < 0.85,
+        by_priority=rng.random() < 0.6,
+    )
+
+
+def random_request(rng, id, max_context, stems):
+    length = rng.choice([rng.randrange(1, max_context), rng.randrange(1, 35), 16, 32, 33])
+    shared = rng.choice(stems)[: rng.choice([length, rng.randint(0, length)])]
+    prompt = shared + text(rng.random(), length - len(shared))
+    if rng.random() < 0.03:
+        prompt[rng.randrange(length)] = POISON
+    salt = rng.choice(SALTS)
+    sampling = Sampling(
+        seed=rng.randrange(2),
+        top_k=SALTS.index(salt),
+        logprobs=rng.choice([None, 0]),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+    )
+    room = max_context - length
+    stops = frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 1])))
+    return request(
+        id,
+        prompt,
+        rng.choice([0, 1, room, rng.randint(1, room), rng.randint(1, room)]),
+        sampling,
+        min_tokens=rng.choice([0, 10]),
+        stop_token_ids=stops,
+        early_banned_token_ids=stops,
+        bad_words=[text(rng.random(), rng.randint(1, 3)) for _ in range(rng.choice([0, 0, 6]))],
+        priority=rng.randint(-1, 1),
+        cache_salt=salt,
+    )
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_random_workload(seed):
+    rng = random.Random(seed)
+    max_context = rng.choice([48, 81, 130])
+    rig = random_rig(rng, max_context)
+    stems = [text(0, max_context), text(1, max_context)]
+    for id in range(rng.randint(4, 16)):
+        rig.add(random_request(rng, id, max_context, stems))
+        for _ in range(rng.choice([0, 0, 1, 2, 5, 30])):
+            if rig.scheduler.has_work:
+                rig.step()
+        if rng.random() < 0.15:
+            rig.abort(rng.randint(0, id))
+        if rng.random() < 0.03:
+            rig.scheduler.reset_prefix_cache()
+        if rig.finished and rng.random() < 0.3:  # a conversation's next turn
+            earlier = rig.requests[rng.choice(rig.finished)]
+            stems.append([*earlier.prompt_token_ids, *rig.tokens(earlier.id)])
+    rig.run()
+    assert sorted(rig.finished) == sorted(rig.requests)
