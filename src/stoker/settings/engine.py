@@ -1,5 +1,6 @@
 """The settings of a model and its engine: flags of `stoker serve`, and keywords of `LLM`."""
 
+# ruff: noqa: RUF009 (`option` makes a dataclass field)
 from __future__ import annotations
 
 import os

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stoker.settings.flags import Flag, NoEffect, Refused, Translated
-from stoker.settings.kinds import ANY, ANY_LIST, JSON, SWITCH, choice, number
+from stoker.settings.kinds import ANY, ANY_LIST, JSON, POSITIVE, SWITCH, choice
 
 _NO_GRAPHS = "stoker compiles nothing and captures no CUDA graphs"
 _OWN_KERNELS = "stoker picks its own kernels"
@@ -43,7 +43,7 @@ _TRANSLATED = (
     ),
     Translated(
         "--rope-theta",
-        number("a number above 0", lambda theta: theta > 0),
+        POSITIVE,
         "--hf-overrides.rope_theta",
         lambda theta: {"hf_overrides": {"rope_theta": theta}},
     ),

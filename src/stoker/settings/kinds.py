@@ -115,12 +115,14 @@ def _length(value: Any) -> int | None:
 
 SWITCH = Kind("", "true or false", _boolean, words="none")
 TEXT = Kind("TEXT", "text that is not empty", _text)
+MAYBE_EMPTY_TEXT = Kind("TEXT", "text", os.fsdecode)
 PATH = Kind("PATH", "a name or a path", _path)
 NAMES = Kind("NAME...", "one or more names", _texts, words="many")
 JSON = Kind("JSON", 'a JSON object such as {"key": 1}', _json_object, has_keys=True)
 COUNT = integer(1)
 BYTES = Kind("BYTES", "a number of bytes such as 500m or 4G", COUNT.convert)
 LENGTH = Kind("N", "auto or a number of tokens such as 4096, 25.6k or 32K", _length)
+POSITIVE = number("a number above 0", lambda real: real > 0)
 FRACTION = number("a number above 0 and at most 1", lambda real: 0 < real <= 1)
 # For flags whose value stoker does not use.
 ANY = Kind("VALUE", "anything", lambda value: value, has_keys=True)

@@ -1,5 +1,6 @@
 """The settings of the HTTP server."""
 
+# ruff: noqa: RUF009 (`option` makes a dataclass field)
 from __future__ import annotations
 
 import os

@@ -1,0 +1,1 @@
+"""`stoker bench`: a load generator, and a benchmark of one model built on it."""

@@ -1,0 +1,149 @@
+"""`stoker bench MODEL`: start a server, measure it, and compare it with the machine's ceilings."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from stoker.cli.bench import report
+from stoker.cli.bench.client import Client, RequestFailed
+from stoker.cli.bench.load import Load, Result, Workload
+from stoker.cli.options import BenchArgs
+from stoker.cli.terminal import remark
+from stoker.errors import StartError
+from stoker.llm.planning import PlannedModel, plan_model
+from stoker.settings.engine import EngineArgs
+
+if TYPE_CHECKING:
+    from stoker.backends.cpu.ceilings import Ceilings
+
+_HOST = "127.0.0.1"
+
+
+def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
+    planned = plan_model(engine_args)  # downloads the model, so that the start is timed without
+    workloads = _workloads(args, planned.limits.max_context)
+    ceilings = _measure_ceilings(engine_args, planned)
+    results = {}
+    remark("Starting the server")
+    with _server(engine_args, args.timeout) as (client, start_seconds):
+        load = Load(client, client.first_model(), args, min(args.vocab_size, planned.vocab_size))
+        load.warm_up()
+        for name, workload in workloads.items():
+            remark(f"Measuring {name}")
+            results[name] = load.run(workload)
+    shares = _shares(results, planned, ceilings) if ceilings else {}
+    facts = {**planned.summary, "seed": load.seed}
+    if args.json:
+        figures = {"start_seconds": start_seconds, "ceilings": ceilings, "shares": shares}
+        report.print_json(facts | figures | results)
+    else:
+        facts["start"] = f"{start_seconds:.2f} s"
+        if ceilings:
+            bandwidth, flops = ceilings.bytes_per_second / 1e9, ceilings.flops_per_second / 1e9
+            facts["ceilings"] = f"{bandwidth:.1f} GB/s from memory, {flops:.0f} GFLOP/s"
+        report.print_facts(facts)
+        report.print_table(results, _share_rows(shares))
+    report.raise_if_any_failed(results.values())
+
+
+def _workloads(args: BenchArgs, context: int) -> dict[str, Workload]:
+    batch = Workload.from_args(args)
+    longest = batch.prefix_tokens + batch.prompt_tokens + batch.output_tokens
+    if longest > context:
+        raise StartError(
+            f"The batch needs a context of {longest} tokens and the model has {context}: "
+            "lower --prompt-tokens or --output-tokens."
+        )
+    prompt_tokens = min(32, context // 2)
+    return {
+        "decode": Workload(3, 1, prompt_tokens, min(128, context - prompt_tokens)),
+        "prefill": Workload(3, 1, min(1024, context - 1), 1),
+        "batch": batch,
+    }
+
+
+def _measure_ceilings(args: EngineArgs, planned: PlannedModel) -> Ceilings | None:
+    """They are those of our own kernels, so they say nothing about another backend."""
+    if args.backend != "cpu":
+        return None
+    from stoker.backends.cpu.ceilings import measure_ceilings
+
+    remark("Measuring this machine")
+    return measure_ceilings(args.isa, planned.dtype, args.threads)
+
+
+def _shares(
+    results: dict[str, Result], planned: PlannedModel, ceilings: Ceilings
+) -> dict[str, float]:
+    """Decode reads every weight for each token; prefill multiplies by every weight for each."""
+    shares = {}
+    if rate := results["decode"].stream_tokens_per_second:
+        shares["decode_bandwidth"] = (
+            rate * planned.weight_bytes_per_token / ceilings.bytes_per_second
+        )
+    prefill = results["prefill"]
+    if rate := (prefill.prompt_tokens - prefill.cached_tokens) / prefill.seconds:
+        shares["prefill_flops"] = rate * planned.flops_per_token / ceilings.flops_per_second
+    return shares
+
+
+def _share_rows(shares: dict[str, float]) -> Iterator[list[str]]:
+    if "decode_bandwidth" in shares:
+        yield ["share of memory bandwidth", f"{shares['decode_bandwidth']:.0%}", "", ""]
+    if "prefill_flops" in shares:
+        yield ["share of FLOP/s", "", f"{shares['prefill_flops']:.0%}", ""]
+
+
+@contextmanager
+def _server(args: EngineArgs, timeout: float) -> Iterator[tuple[Client, float]]:
+    """A client of a child `stoker serve`, and the seconds until the child first answered."""
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    client = Client(f"{_HOST}:{port}", None, timeout)
+    command = [sys.executable, "-m", "stoker", "serve", f"--host={_HOST}", f"--port={port}"]
+    command += ["--enable-prompt-tokens-details", *_flags(args)]
+    # A key in the environment is meant for the user's real server, not for this short-lived one.
+    environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        launched_at = time.monotonic()
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        )
+        on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no orphan
+        try:
+            while not _answers(client):
+                if child.poll() is not None:
+                    log.seek(0)
+                    last = log.read().strip().rpartition("\n")[2].removeprefix("stoker: ")
+                    raise StartError(f"The server ended with status {child.returncode}: {last}")
+                time.sleep(0.02)
+            yield client, time.monotonic() - launched_at
+        finally:
+            child.kill()  # it holds nothing worth a graceful stop
+            child.wait()
+            signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _flags(args: EngineArgs) -> Iterator[str]:
+    for name, value in dataclasses.asdict(args).items():
+        if value is not None:
+            yield f"--{name}={json.dumps(value, default=str) if isinstance(value, dict) else value}"
+
+
+def _answers(client: Client) -> bool:
+    try:
+        client.first_model()
+    except RequestFailed:
+        return False
+    return True

@@ -1,0 +1,29 @@
+"""`stoker bench --url`: load a server that is already running."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from stoker.cli.bench import report
+from stoker.cli.bench.client import Client, RequestFailed
+from stoker.cli.bench.load import Load, Workload
+from stoker.cli.options import BenchArgs
+from stoker.errors import StokerError
+
+
+def bench_url(url: str, model: str | None, args: BenchArgs) -> None:
+    client = Client(url, args.api_key, args.timeout)
+    try:
+        model = model or client.first_model()
+    except RequestFailed as failure:
+        raise StokerError(f"Cannot read {client.url}/models: {failure}.") from None
+    load = Load(client, model, args, args.vocab_size)
+    load.warm_up()
+    result = load.run(Workload.from_args(args))
+    facts = {"url": client.url, "model": model, "seed": load.seed}
+    if args.json:
+        report.print_json(facts | dataclasses.asdict(result))
+    else:
+        report.print_facts(facts)
+        report.print_table({"note": result})
+    report.raise_if_any_failed([result])

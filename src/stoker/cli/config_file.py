@@ -1,0 +1,77 @@
+"""Reads `--config FILE`: a YAML map from flag names to values."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stoker.cli.flag_table import Assignment, FlagTable
+from stoker.errors import StartError
+from stoker.settings.kinds import Kind
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON and YAML 1.2 do."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_config(table: FlagTable, path: str) -> list[Assignment]:
+    try:
+        root = yaml.compose(Path(path).read_bytes(), _Loader)
+    except OSError as error:
+        raise StartError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartError(f"{path}{line}: not valid YAML ({error.problem}).") from None
+    except (yaml.YAMLError, RecursionError):
+        raise StartError(f"{path} is not YAML text in UTF-8 or UTF-16.") from None
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise StartError(f"{path} must hold lines of the form `flag: value`.")
+    assignments: dict[object, Assignment] = {}
+    for key, node in root.value:
+        try:
+            assignment = _assignment(table, str(key.value).strip(), node)
+            target = assignment.spelling.flag, assignment.keys
+            if assignments.setdefault(target, assignment).value != assignment.value:
+                raise StartError(f"{key.value} is set twice.")
+        except StartError as error:
+            raise StartError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return [assignment for assignment in assignments.values() if assignment.value is not None]
+
+
+def _assignment(table: FlagTable, key: str, node: yaml.Node) -> Assignment:
+    spelling, keys = table.find(key)
+    if spelling.name == "--config":
+        raise StartError("one config file cannot name another; repeat --config instead.")
+    value = _construct(node) if keys else _value(spelling.flag.kind, node)
+    if value is not None and not keys:
+        spelling.flag.kind.read(key, value)  # a wrong value is reported with its line
+    return Assignment(spelling, keys, value)
+
+
+def _value(kind: Kind, node: yaml.Node) -> Any:
+    """Scalars stay text, as on a command line: YAML would turn the revision 1.10 into 1.1."""
+    if isinstance(node, yaml.SequenceNode) and kind.words == "many":
+        return [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
+    if isinstance(node, yaml.ScalarNode) and kind.words != "none" and node.tag.endswith(_TEXT_TAGS):
+        return node.value
+    return _construct(node)
+
+
+_TEXT_TAGS = (":bool", ":int", ":float", ":timestamp", ":str")
+
+
+def _construct(node: yaml.Node) -> Any:
+    try:
+        return _Loader("").construct_document(node)
+    except (yaml.YAMLError, ValueError) as error:
+        raise StartError(f"not a plain value ({getattr(error, 'problem', error)}).") from None

@@ -1,0 +1,111 @@
+"""Finds the flag that a user means, and gathers the values given to each."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.errors import StartError
+from stoker.settings.flags import Flag, Settings, keyword_of, suggestion
+
+Keywords = dict[type[Settings], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """One full name of a flag."""
+
+    name: str
+    flag: Flag
+    group: type[Settings]
+    negated: bool = False
+
+
+@dataclass(frozen=True)
+class Assignment:
+    spelling: Spelling
+    keys: tuple[str, ...]  # ("a", "b") for --flag.a.b
+    value: Any
+
+
+class FlagTable:
+    """The flags of one command. A name that two groups have belongs to the first."""
+
+    def __init__(self, command: str, groups: Sequence[type[Settings]]) -> None:
+        self.command = command
+        self.groups = groups
+        self._spellings: dict[str, Spelling] = {}
+        for group in groups:
+            for flag in group.flags():
+                for name in flag.names:
+                    self._spellings.setdefault(keyword_of(name), Spelling(name, flag, group))
+                    if flag.kind.words == "none" and name.startswith("--"):
+                        negation = Spelling(name, flag, group, negated=True)
+                        self._spellings.setdefault(f"no_{keyword_of(name)}", negation)
+
+    def find(self, typed: str) -> tuple[Spelling, tuple[str, ...]]:
+        """The flag with this name or this unique prefix, and the dotted keys after it."""
+        name, *keys = typed.split(".")
+        spelling = self._spellings.get(keyword_of(name)) or self._complete(name)
+        if keys and not spelling.flag.kind.has_keys:
+            raise StartError(f"{spelling.name} is not a JSON flag, so {typed} means nothing.")
+        if not all(keys):
+            raise StartError(f"{typed} has an empty key.")
+        return spelling, tuple(keys)
+
+    def _complete(self, name: str) -> Spelling:
+        prefix = keyword_of(name)
+        may_be_prefix = prefix and (name.startswith("--") or not name.startswith("-"))
+        matches = {
+            (spelling.flag, spelling.negated): spelling
+            for keyword, spelling in reversed(self._spellings.items())
+            if may_be_prefix and keyword.startswith(prefix)
+        }
+        if len(matches) == 1:
+            return matches.popitem()[1]
+        if matches:
+            *others, last = sorted(map(_as_typed, matches.values()))
+            some = ", ".join(others[:5]) + (", ..." if others[5:] else "")
+            raise StartError(f"{name} could mean {some} or {last}.")
+        known = map(_as_typed, self._spellings.values())
+        raise StartError(f"{name} is not a flag of `{self.command}`{suggestion(name, known)}")
+
+    def keywords(self, *sources: Iterable[Assignment]) -> Keywords:
+        """What to create each group from. A later source wins, as does a later flag in one."""
+        latest: dict[Flag, tuple[Spelling, Any]] = {}
+        for source in sources:
+            for assignment in sorted(source, key=lambda assignment: bool(assignment.keys)):
+                spelling, value = assignment.spelling, assignment.value
+                flag = spelling.flag
+                _, earlier = latest.pop(flag, (None, {}))
+                if assignment.keys:
+                    earlier = flag.kind.read(spelling.name, earlier)
+                    value = _with_key(earlier, assignment.keys, value)
+                elif spelling.negated:
+                    value = not flag.kind.read(_as_typed(spelling), value)
+                latest[flag] = spelling, value
+        keywords: Keywords = {group: {} for group in self.groups}
+        for spelling, value in latest.values():
+            keywords[spelling.group][spelling.name] = value
+        return keywords
+
+
+def json_or_text(text: str) -> Any:
+    """The value of a dotted key."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _as_typed(spelling: Spelling) -> str:
+    return f"--no-{spelling.name[2:]}" if spelling.negated else spelling.name
+
+
+def _with_key(tree: Any, keys: Sequence[str], value: Any) -> Any:
+    if not keys:
+        return value
+    branches = tree if isinstance(tree, dict) else {}
+    return branches | {keys[0]: _with_key(branches.get(keys[0]), keys[1:], value)}

@@ -1,0 +1,71 @@
+"""The flags that belong to the command line alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stoker.settings import kinds
+from stoker.settings.flags import Settings, option
+
+
+@dataclass(frozen=True, init=False)
+class CommonArgs(Settings):
+    config: str | None = option(
+        kinds.PATH, None, "A YAML file of flags. The command line wins over it."
+    )
+    verbose: bool = option(kinds.SWITCH, False, "Log more, and show the traceback of an error.")
+    help: bool = option(kinds.SWITCH, False, "Show the flags of the command.", also="-h")
+
+
+@dataclass(frozen=True, init=False)
+class ChatArgs(Settings):
+    system: str | None = option(
+        kinds.MAYBE_EMPTY_TEXT, None, "The system prompt.", also="--system-prompt"
+    )
+    temperature: float | None = option(
+        kinds.number("a number from 0 to 2", lambda temperature: 0 <= temperature <= 2),
+        None,
+        "0 always picks the likeliest token.",
+    )
+    top_p: float | None = option(kinds.FRACTION, None, "Sample from this share of the probability.")
+    top_k: int | None = option(kinds.integer(-1), None, "Sample from this many tokens; 0 for all.")
+    repetition_penalty: float | None = option(
+        kinds.POSITIVE, None, "Above 1, tokens already seen become less likely."
+    )
+    max_tokens: int | None = option(kinds.COUNT, None, "The longest reply.")
+
+
+@dataclass(frozen=True, init=False)
+class BenchArgs(Settings):
+    url: str | None = option(
+        kinds.TEXT, None, "Load this server instead of starting one.", also="--base-url"
+    )
+    api: str = option(
+        kinds.choice("completions", "chat"),
+        "completions",
+        "With --url: send token ids to /v1/completions, or words to /v1/chat/completions.",
+    )
+    api_key: str | None = option(kinds.MAYBE_EMPTY_TEXT, None, "With --url: the server's key.")
+    requests: int = option(kinds.COUNT, 32, "How many requests to send.", also="--num-prompts")
+    concurrency: int = option(
+        kinds.integer(1, 4096), 16, "How many are in flight at once.", also="--max-concurrency"
+    )
+    prompt_tokens: int = option(
+        kinds.COUNT, 128, "The length of each prompt's own part.", also="--random-input-len"
+    )
+    output_tokens: int = option(
+        kinds.COUNT, 64, "The length of each reply.", also="--random-output-len"
+    )
+    prefix_tokens: int = option(
+        kinds.integer(0), 0, "Shared tokens before each prompt.", also="--random-prefix-len"
+    )
+    vocab_size: int = option(kinds.COUNT, 30000, "Token ids in prompts stay below this.")
+    seed: int | None = option(
+        kinds.integer(0), None, "Seeds the prompts. By default they are new, to miss the cache."
+    )
+    timeout: float = option(
+        kinds.number("from 0.001 to 86400 seconds", lambda seconds: 0.001 <= seconds <= 86400),
+        600,
+        "Seconds of silence after which a request has failed.",
+    )
+    json: bool = option(kinds.SWITCH, False, "Print JSON instead of a table.")

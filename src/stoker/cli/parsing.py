@@ -1,0 +1,64 @@
+"""Reads a command line by vLLM's rules of spelling.
+
+argparse would need each word rewritten first (underscores, dotted keys, -O3, prefixes shared by
+two spellings of one flag), which is all of the work that there is.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from stoker.cli.flag_table import Assignment, FlagTable, Keywords, Spelling, json_or_text
+from stoker.errors import StartError
+from stoker.settings.kinds import TRUTH
+
+
+def parse(table: FlagTable, words: Sequence[str]) -> Keywords:
+    typed = list(_assignments(table, deque(words)))
+    saved: list[Assignment] = []
+    for assignment in typed:
+        if assignment.spelling.name == "--config":
+            from stoker.cli.config_file import read_config
+
+            saved += read_config(
+                table, assignment.spelling.flag.kind.read("--config", assignment.value)
+            )
+    return table.keywords(saved, typed)
+
+
+def _assignments(table: FlagTable, words: deque[str]) -> Iterator[Assignment]:
+    model = None
+    while words:
+        word = words.popleft()
+        if not _is_flag(word):
+            word = f"--model={word}"
+        name, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
+        spelling, keys = table.find(name)
+        value = _value(spelling, [attached] if equals else [], words)
+        if spelling.flag.names[0] == "--model":
+            if model not in (None, value):
+                raise StartError(f"Expected one model, but got {model!r} and {value!r}.")
+            model = value
+        yield Assignment(spelling, keys, json_or_text(str(value)) if keys else value)
+
+
+def _value(spelling: Spelling, found: list[str], words: deque[str]) -> str | list[str]:
+    """Takes from `words` what belongs to a flag. `found` holds the text after its `=`, if any."""
+    takes = spelling.flag.kind.words
+    if takes == "none":
+        # Older scripts say `--enable-chunked-prefill False`.
+        spelled_out = not found and words and words[0].lower() in TRUTH
+        return words.popleft() if spelled_out else found[0] if found else "true"
+    if not found:
+        while words and not _is_flag(words[0]) and (takes == "many" or not found):
+            found.append(words.popleft())
+    if not found:
+        raise StartError(f"{spelling.name} needs a value.")
+    return found if takes == "many" else found[0]
+
+
+def _is_flag(word: str) -> bool:
+    """Negative numbers are values, and so is prose that starts with a dash."""
+    return re.match(r"--|-[A-Za-z][^\s=]*(=|$)", word) is not None
