@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import io
 import signal
 import sys
 import time
@@ -20,16 +19,11 @@ from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.settings.engine import EngineArgs
 
 _KEYS = "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D or /exit leaves."
-_FULL = "The context of {} tokens is full"
 
 
 def chat(engine_args: EngineArgs, args: ChatArgs, started_at: float) -> None:
     sampling = {name: value for name, value in asdict(args).items() if value is not None}
     sampling.pop("system", None)
-    SamplingParams(**sampling)  # a wrong value should not wait for the weights
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
     llm = AsyncLLM(engine_args)
     try:
         fields = {"max_tokens": None, **llm.core.default_sampling, **sampling}
@@ -91,6 +85,7 @@ class Conversation:
     def __init__(self, llm: AsyncLLM, params: SamplingParams, system: str | None) -> None:
         self._llm, self._params = llm, params
         self._context = llm.core.planned.limits.max_context
+        self._full = f"The context of {self._context} tokens is full"
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
         self._prompt("Hello")  # a missing or broken chat template should not wait for the user
@@ -124,9 +119,10 @@ class Conversation:
             self._turns.append({"role": "assistant", "content": "".join(reply.pieces)})
         remark(_statistics(reply))
         if reply.finish_reason == "length":
-            full = len(prompt) + reply.tokens >= self._context
-            cause = _FULL.format(self._context) if full else "The limit on tokens is reached"
-            remark(f"{cause}, so the reply is cut short{'; /clear starts afresh' if full else ''}.")
+            if len(prompt) + reply.tokens >= self._context:
+                remark(f"{self._full}, so the reply is cut short; /clear starts afresh.")
+            else:
+                remark("The reply is cut short; --max-tokens sets the limit.")
 
     def _prompt(self, text: str) -> list[int]:
         core = self._llm.core
@@ -134,7 +130,7 @@ class Conversation:
         token_ids = core.tokenizer.encode(core.chat_prompt(messages), add_special_tokens=False)
         if len(token_ids) >= self._context:
             fix = "/clear starts afresh" if self._turns else "say less, or raise --max-model-len"
-            raise RequestError(f"{_FULL.format(self._context)} ({len(token_ids)} needed); {fix}.")
+            raise RequestError(f"{self._full} ({len(token_ids)} needed); {fix}.")
         return token_ids
 
     async def _stream(self, prompt: list[int], reply: _Reply) -> None:

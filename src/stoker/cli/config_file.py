@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import yaml
 from stoker.cli.flag_table import Assignment, FlagTable
 from stoker.errors import StartError
 from stoker.settings.kinds import Kind
+
+_TEXT_TAGS = (":bool", ":int", ":float", ":timestamp", ":str")
 
 
 class _Loader(yaml.SafeLoader):
@@ -33,6 +36,7 @@ def read_config(table: FlagTable, path: str) -> list[Assignment]:
     except (yaml.YAMLError, RecursionError):
         raise StartError(f"{path} is not YAML text in UTF-8 or UTF-16.") from None
     if root is None:
+        logging.getLogger("stoker").warning("The config file %s holds no flags.", path)
         return []
     if not isinstance(root, yaml.MappingNode):
         raise StartError(f"{path} must hold lines of the form `flag: value`.")
@@ -65,9 +69,6 @@ def _value(kind: Kind, node: yaml.Node) -> Any:
     if isinstance(node, yaml.ScalarNode) and kind.words != "none" and node.tag.endswith(_TEXT_TAGS):
         return node.value
     return _construct(node)
-
-
-_TEXT_TAGS = (":bool", ":int", ":float", ":timestamp", ":str")
 
 
 def _construct(node: yaml.Node) -> Any:

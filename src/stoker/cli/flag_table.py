@@ -45,10 +45,17 @@ class FlagTable:
                         negation = Spelling(name, flag, group, negated=True)
                         self._spellings.setdefault(f"no_{keyword_of(name)}", negation)
 
+    def flags(self, group: type[Settings]) -> list[Flag]:
+        owned = (spelling.flag for spelling in self._spellings.values() if spelling.group is group)
+        return list(dict.fromkeys(owned))
+
     def find(self, typed: str) -> tuple[Spelling, tuple[str, ...]]:
         """The flag with this name or this unique prefix, and the dotted keys after it."""
         name, *keys = typed.split(".")
-        spelling = self._spellings.get(keyword_of(name)) or self._complete(name)
+        spelling = self._spellings.get(keyword_of(name))
+        # `-ep` is a switch, but `--ep` is short for `--ep-size`.
+        if spelling is None or (name.startswith("--") and not spelling.name.startswith("--")):
+            spelling = self._complete(name)
         if keys and not spelling.flag.kind.has_keys:
             raise StartError(f"{spelling.name} is not a JSON flag, so {typed} means nothing.")
         if not all(keys):
@@ -61,7 +68,7 @@ class FlagTable:
         matches = {
             (spelling.flag, spelling.negated): spelling
             for keyword, spelling in reversed(self._spellings.items())
-            if may_be_prefix and keyword.startswith(prefix)
+            if may_be_prefix and keyword.startswith(prefix) and spelling.name.startswith("--")
         }
         if len(matches) == 1:
             return matches.popitem()[1]

@@ -4,14 +4,46 @@ from __future__ import annotations
 
 import shutil
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from stoker.cli.flag_table import FlagTable
 from stoker.settings.flags import Own
 
-_COLUMN = 34
+
+def overview(summaries: Mapping[str, str]) -> str:
+    return (
+        "Usage: stoker COMMAND [FLAGS]\n\nAn LLM inference engine and server.\n\n"
+        f"{_section('Commands', summaries.items(), column=10)}\n\n"
+        "`stoker COMMAND --help` lists the flags. `stoker --version` prints the version."
+    )
 
 
-def section(title: str, rows: Iterable[tuple[str, str]], column: int = _COLUMN) -> str:
+def command_help(table: FlagTable, usage: str, summary: str) -> str:
+    parts = [f"Usage: stoker {table.command} {usage} [FLAGS]", summary]
+    titles = table.command.title(), "Model and engine", "General"
+    for title, group in zip(titles, table.groups, strict=True):
+        own = [flag for flag in table.flags(group) if isinstance(flag, Own)]
+        parts.append(_section(title, [(usage_of(flag), meaning_of(flag)) for flag in own], 34))
+    parts.append(
+        "The flags of vLLM and SGLang are known too. Each one works, says that it has\n"
+        "no effect here, or is refused by name."
+    )
+    return "\n\n".join(parts)
+
+
+def usage_of(flag: Own) -> str:
+    if flag.default is True:
+        return f"--[no-]{flag.names[0][2:]}"
+    return f"{flag.names[0]} {flag.kind.placeholder}".rstrip()
+
+
+def meaning_of(flag: Own) -> str:
+    if flag.default is False or flag.default in (None, [], {}):
+        return flag.help
+    return f"{flag.help} Default: {'on' if flag.default is True else flag.default}."
+
+
+def _section(title: str, rows: Iterable[tuple[str, str]], column: int) -> str:
     width = max(70, min(shutil.get_terminal_size().columns, 110))
     lines = [f"{title}:"]
     for name, text in rows:
@@ -27,16 +59,3 @@ def section(title: str, rows: Iterable[tuple[str, str]], column: int = _COLUMN) 
             break_on_hyphens=False,
         )
     return "\n".join(lines)
-
-
-def flag_section(title: str, flags: Iterable[Own]) -> str:
-    return section(title, map(_row, flags))
-
-
-def _row(flag: Own) -> tuple[str, str]:
-    if flag.kind.words == "none":
-        name = f"--[no-]{flag.names[0][2:]}" if flag.default else flag.names[0]
-        return name, flag.help + (" Default: on." if flag.default else "")
-    has_default = flag.default not in (None, [], {})
-    default = f" Default: {flag.default}." if has_default else ""
-    return f"{flag.names[0]} {flag.kind.placeholder}", flag.help + default

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import signal
@@ -12,12 +13,13 @@ from dataclasses import dataclass
 
 from stoker import __version__
 from stoker.cli.flag_table import FlagTable, Keywords
+from stoker.cli.help import command_help, overview
 from stoker.cli.options import BenchArgs, ChatArgs, CommonArgs
 from stoker.cli.parsing import parse
 from stoker.cli.terminal import one_line
 from stoker.errors import StartError, StokerError
 from stoker.settings.engine import EngineArgs
-from stoker.settings.flags import Own, Settings, suggestion
+from stoker.settings.flags import Settings, suggestion
 from stoker.settings.server import ServerArgs
 
 
@@ -86,10 +88,17 @@ COMMANDS = {
 }
 
 
+def flag_table(command: str) -> FlagTable:
+    return FlagTable(command, (COMMANDS[command].settings, EngineArgs, CommonArgs))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     started_at = time.monotonic()
     words = list(sys.argv[1:] if argv is None else argv)
     verbose = "--verbose" in words  # also for an error in the other flags
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a stray byte or an ASCII locale is not fatal
     logger, handler = logging.getLogger("stoker"), logging.StreamHandler()
     handler.setFormatter(_OneLine())
     logger.addHandler(handler)
@@ -124,46 +133,17 @@ def _read(words: list[str]) -> tuple[Command, Keywords] | None:
     if name in ("--version", "-v", "-V"):
         print(f"stoker {__version__}")
     elif name in ("--help", "-h"):
-        print(_overview())
+        print(overview({name: command.summary for name, command in COMMANDS.items()}))
     elif name not in COMMANDS:
         hint = suggestion(name, [*COMMANDS, "--version", "--help"])
         raise StartError(f"{name!r} is not one of the commands {', '.join(COMMANDS)}{hint}")
     else:
-        table = FlagTable(name, (COMMANDS[name].settings, EngineArgs, CommonArgs))
+        command, table = COMMANDS[name], flag_table(name)
         keywords = parse(table, flags)
         if not CommonArgs(**keywords[CommonArgs]).help:
-            return COMMANDS[name], keywords
-        print(_help(table))
+            return command, keywords
+        print(command_help(table, command.usage, command.summary))
     return None
-
-
-def _overview() -> str:
-    from stoker.cli.help import section
-
-    commands = ((name, command.summary) for name, command in COMMANDS.items())
-    return (
-        "Usage: stoker COMMAND [FLAGS]\n\nAn LLM inference engine and server.\n\n"
-        f"{section('Commands', commands, column=10)}\n\n"
-        "`stoker COMMAND --help` lists the flags, and `stoker --version` prints the version."
-    )
-
-
-def _help(table: FlagTable) -> str:
-    from stoker.cli.help import flag_section
-
-    command = COMMANDS[table.command]
-    parts = [f"Usage: stoker {table.command} {command.usage} [FLAGS]", command.summary]
-    titles = table.command.title(), "Model and engine", "General"
-    for title, group in zip(titles, table.groups, strict=True):
-        own = (flag for flag in group.flags() if isinstance(flag, Own))
-        parts.append(
-            flag_section(title, (f for f in own if table.find(f.names[0])[0].group is group))
-        )
-    parts.append(
-        "The flags of vLLM and SGLang are known too. Each one works, says that it has\n"
-        "no effect here, or is refused by name."
-    )
-    return "\n\n".join(parts)
 
 
 class _OneLine(logging.Formatter):

@@ -19,12 +19,10 @@ def parse(table: FlagTable, words: Sequence[str]) -> Keywords:
     typed = list(_assignments(table, deque(words)))
     saved: list[Assignment] = []
     for assignment in typed:
-        if assignment.spelling.name == "--config":
+        if (flag := assignment.spelling.flag).names == ["--config"]:
             from stoker.cli.config_file import read_config
 
-            saved += read_config(
-                table, assignment.spelling.flag.kind.read("--config", assignment.value)
-            )
+            saved += read_config(table, flag.kind.read("--config", assignment.value))
     return table.keywords(saved, typed)
 
 

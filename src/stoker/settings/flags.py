@@ -132,7 +132,7 @@ def _judge(flag: NoEffect | Refused, name: str, value: Any) -> list[str]:
         return []
     if flag.kind is SWITCH and not value:
         name = f"--no-{name[2:]}" if name.startswith("--") else f"{name}=False"
-    elif flag.kind is not SWITCH and flag.neutral != "false":
+    elif flag.kind is not SWITCH and "false" not in flag.neutral:
         # Only a value that decides the verdict is shown: the others may be secrets.
         name = f"{name} {value}" if name.startswith("-") else f"{name}={value!r}"
     if isinstance(flag, Refused) and word not in flag.harmless.split():

@@ -20,6 +20,7 @@ _NO_LORA = "stoker does not load LoRA adapters"
 _NO_POOLING = "stoker only generates text"
 _NO_REASONING = "stoker does not separate reasoning from the reply"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
+_SERVER_ONLY = "only `stoker serve` uses it"
 _STATISTICS = "statistics are at /metrics, and not in the log"
 
 _TRANSLATED = (
@@ -69,6 +70,7 @@ _NO_EFFECT = (
     NoEffect("--device", ANY, "--backend decides where the model runs", neutral="auto cpu"),
     NoEffect("--enable-deterministic-inference", SWITCH, "it is always on", neutral="true false"),
     NoEffect("--block-size --page-size", ANY, "a page of KV cache holds 16 tokens", neutral="16"),
+    NoEffect("--use-v2-block-manager", SWITCH, "stoker has one kind of KV cache"),
     NoEffect("--max-total-tokens", ANY, _CACHE_SIZE),
     NoEffect("--num-gpu-blocks-override", ANY, _CACHE_SIZE),
     NoEffect("--prefix-caching-hash-algo", ANY, "the prefix cache has one way to match pages"),
@@ -82,6 +84,7 @@ _NO_EFFECT = (
     NoEffect("--schedule-policy", ANY, "--scheduling-policy sets the order", neutral="fcfs"),
     NoEffect("--async-scheduling", SWITCH, _ONE_LOOP),
     NoEffect("--disable-overlap-schedule", SWITCH, _ONE_LOOP),
+    NoEffect("--disable-async-output-proc", SWITCH, _ONE_LOOP),
     NoEffect("--num-scheduler-steps", ANY, _ONE_LOOP, neutral="1"),
     NoEffect("--stream-interval", ANY, "tokens are sent as they come", neutral="1"),
     NoEffect("--distributed-executor-backend", ANY, _ONE_DEVICE, neutral="uni"),
@@ -110,6 +113,9 @@ _NO_EFFECT = (
     NoEffect("--lora-dtype", ANY, _NO_LORA, neutral="auto"),
     NoEffect("--skip-tokenizer-init", SWITCH, "the tokenizer is always loaded"),
     NoEffect("--disable-log-stats", SWITCH, _STATISTICS, neutral="true false"),
+    NoEffect("--served-model-name", ANY_LIST, _SERVER_ONLY),
+    NoEffect("--enable-log-requests", SWITCH, _SERVER_ONLY),
+    NoEffect("--disable-log-requests", SWITCH, _SERVER_ONLY, neutral="true"),
     NoEffect("--otlp-traces-endpoint", ANY, "stoker sends no traces"),
     NoEffect("--use-tqdm-on-load", SWITCH, "only a long load shows progress", neutral="true"),
 )
@@ -133,7 +139,7 @@ _REFUSED = (
     ),
     Refused("--config-format", ANY, _SAFETENSORS, neutral="auto hf"),
     Refused("--hf-config-path", ANY, "--hf-overrides changes the model's config"),
-    Refused("--hf-token", ANY, "set HF_TOKEN in the environment instead"),
+    Refused("--hf-token", ANY, "set HF_TOKEN in the environment instead", neutral="false true"),
     Refused("--tokenizer-mode", ANY, "stoker reads tokenizer.json", "auto hf", harmless="slow"),
     Refused("--tokenizer-revision", ANY, "give --tokenizer a folder that holds that revision"),
     Refused("--disable-sliding-window", SWITCH, "attention follows the model's config"),

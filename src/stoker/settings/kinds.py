@@ -28,7 +28,7 @@ class Kind:
     def read(self, name: str, value: Any) -> Any:
         try:
             return self.convert(value)
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, TypeError, OverflowError, RecursionError):
             raise StartError(f"{name} must be {self.expects}, not {value!r:.80}.") from None
 
 
@@ -55,8 +55,12 @@ def _path(value: Any) -> str:
     return os.path.expanduser(_text(value))  # noqa: PTH111 (Path would also rewrite "./x")
 
 
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _texts(value: Any) -> list[str]:
-    return [_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    return [_text(item) for item in _items(value)]
 
 
 def _json_object(value: Any) -> dict[str, Any]:
@@ -126,4 +130,4 @@ POSITIVE = number("a number above 0", lambda real: real > 0)
 FRACTION = number("a number above 0 and at most 1", lambda real: 0 < real <= 1)
 # For flags whose value stoker does not use.
 ANY = Kind("VALUE", "anything", lambda value: value, has_keys=True)
-ANY_LIST = Kind("VALUE...", "anything", lambda value: value, words="many")
+ANY_LIST = Kind("VALUE...", "anything", _items, words="many")

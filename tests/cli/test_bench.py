@@ -1,0 +1,161 @@
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from stoker.cli.bench.client import Client, Recording
+from stoker.cli.bench.load import Spread, Workload, summarise
+from stoker.cli.main import main
+
+
+def line(event):
+    return b"data: " + json.dumps(event).encode() + b"\n"
+
+
+def piece(text="x", finish_reason=None):
+    return line({"choices": [{"text": text, "finish_reason": finish_reason}]})
+
+
+def delta(finish_reason=None, **fields):
+    return line({"choices": [{"delta": fields, "finish_reason": finish_reason}]})
+
+
+def usage(prompt_tokens, completion_tokens):
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return line({"choices": [], "usage": counts})
+
+
+class Peer(BaseHTTPRequestHandler):
+    """An OpenAI-compatible server that counts 1000 tokens in every prompt."""
+
+    def do_GET(self):
+        self.answer(200, json.dumps({"data": [{"id": "peer-model"}]}).encode())
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with self.server.lock:
+            self.server.seen.append((self.path, self.headers["Authorization"], body))
+            number = len(self.server.seen)
+        if number in self.server.failing:
+            self.answer(503, b'{"error": {"message": "busy\\u001b[2J"}}')
+        else:
+            count = body["max_tokens"]
+            self.answer(200, piece() * (count - 1) + piece("x", "length") + usage(1000, count))
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        """Keeps stderr for the command under test."""
+
+
+@pytest.fixture
+def peer():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as server:
+        server.seen, server.failing, server.lock = [], (), threading.Lock()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def bench(peer, flags=""):
+    url = f"http://127.0.0.1:{peer.server_port}"
+    return main(f"bench --url {url} --requests 6 --concurrency 2 {flags}".split())
+
+
+def test_the_load_is_as_asked_and_the_counts_are_the_servers(peer, capsys):
+    flags = "--prompt-tokens 5 --prefix-tokens 7 --output-tokens 3 --api-key k --json"
+    assert bench(peer, flags) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["succeeded"], report["prompt_tokens"], report["output_tokens"]) == (6, 6000, 18)
+    _trial, *seen = peer.seen
+    assert {(path, key, body["model"]) for path, key, body in seen} == {
+        ("/v1/completions", "Bearer k", "peer-model")
+    }
+    prompts = [tuple(body["prompt"]) for *_, body in seen]
+    assert {len(prompt) for prompt in prompts} == {12}
+    assert (len({prompt[:7] for prompt in prompts}), len(set(prompts))) == (1, 6)
+
+
+def test_prompts_repeat_only_with_a_seed(peer):
+    def prompts(flags):
+        peer.seen.clear()
+        bench(peer, flags)
+        return sorted(body["prompt"] for *_, body in peer.seen)
+
+    assert prompts("--seed 1") == prompts("--seed 1")
+    assert prompts("") != prompts("")
+
+
+def test_the_chat_route_gets_words(peer):
+    assert bench(peer, "--api chat --prompt-tokens 9 --model named") == 0
+    path, _, body = peer.seen[-1]
+    assert (path, body["model"]) == ("/v1/chat/completions", "named")
+    assert len(body["messages"][0]["content"].split()) == 9
+
+
+def test_failures_are_reported_and_fail_the_command(peer, capsys):
+    peer.failing = (3, 5)
+    assert bench(peer) == 1
+    out, err = capsys.readouterr()
+    assert "4 of 6" in out
+    assert "2 failed: HTTP 503: busy\\x1b[2J" in out
+    assert err.startswith("stoker: 2 of 6 requests failed")
+
+
+def test_a_server_that_takes_no_request_ends_the_run_early(peer, capsys):
+    peer.failing = range(100)
+    assert bench(peer) == 1
+    assert "trial request" in capsys.readouterr().err
+    assert len(peer.seen) == 1
+
+
+@pytest.mark.parametrize(("listens", "cause"), [(False, "Connection refused"), (True, "timed out")])
+def test_a_server_that_is_down_or_silent(listens, cause, capsys):
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if listens:
+            port.listen()
+        url = f"127.0.0.1:{port.getsockname()[1]}"
+        assert main(["bench", "--url", url, "--timeout", "0.05"]) == 1
+    assert capsys.readouterr().err == f"stoker: Cannot read http://{url}/v1/models: {cause}.\n"
+
+
+@pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+def test_the_url_may_go_on_to_a_route(tail):
+    assert Client(f"https://host/proxy{tail}", None, 1).url == "https://host/proxy/v1"
+
+
+def test_the_figures_of_known_streams():
+    completion = [(1, piece()), (2, piece()), (3, piece()), (9, piece("", "length"))]
+    chat = [(0, delta(role="assistant", content="")), (3, delta(content="a"))]
+    chat += [(7, delta(content="b")), (9, delta("stop")), (9, usage(20, 2)), (9, b"data: [DONE]")]
+    recordings = [Recording(0, [*completion, (9, usage(10, 3))]), Recording(0, chat)]
+    result = summarise(Workload(2, 2, 10, 3), recordings, seconds=10)
+    assert result.first_token_ms == Spread(median=2000, p99=3000)
+    assert result.gap_ms == Spread(median=1000, p99=4000)
+    assert (result.output_tokens_per_second, result.total_tokens_per_second) == (0.5, 3.5)
+    assert result.stream_tokens_per_second == (1 + 0.25) / 2
+    assert (result.short_replies, result.failures) == (1, {})
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([piece()], "ended early"),
+        ([piece("x", "length")], "no token counts"),
+        ([piece("x", "abort"), usage(1, 1)], "'abort'"),
+        ([piece(), line({"error": {"message": "oom"}})], "error in the stream: oom"),
+        ([b"data: <html>"], "not in OpenAI's format"),
+        ([b"data: [1]"], "not in OpenAI's format"),
+    ],
+)
+def test_a_broken_stream_is_a_failure(lines, cause):
+    result = summarise(Workload(1, 1, 1, 1), [Recording(0, list(enumerate(lines)))], seconds=1)
+    (failure,) = result.failures
+    assert cause in failure
+    assert (result.succeeded, result.output_tokens_per_second, result.gap_ms) == (0, 0, None)

@@ -1,0 +1,197 @@
+import re
+import shlex
+
+import pytest
+
+from stoker.cli.main import flag_table
+from stoker.cli.parsing import parse
+from stoker.errors import StartError
+from stoker.settings.engine import EngineArgs
+from stoker.settings.server import ServerArgs
+
+
+def settings(line):
+    keywords = parse(flag_table("serve"), shlex.split(line))
+    return vars(ServerArgs(**keywords[ServerArgs])) | vars(EngineArgs(**keywords[EngineArgs]))
+
+
+def changes(line):
+    defaults = settings("m")
+    return {name: value for name, value in settings(line).items() if value != defaults[name]}
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "serve.yaml").write_bytes(text.encode(encoding))
+        return f"--config {tmp_path / 'serve.yaml'}"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--model other", {"model": "other"}),
+        ("--model-path other", {"model": "other"}),
+        ("--port 1 other", {"model": "other", "port": 1}),
+        ("m --model m", {}),
+        ("m --max_model-len=4K", {"max_model_len": 4096}),
+        ("m --max-model-len -1", {}),
+        ("m --max-model 1k", {"max_model_len": 1000}),
+        ("m --port 1 --port 2", {"port": 2}),
+        ("m --no-enable-prefix-caching", {"enable_prefix_caching": False}),
+        ("m --no_enable_prefix", {"enable_prefix_caching": False}),
+        ("m --enable-prefix-caching False", {"enable_prefix_caching": False}),
+        ("m --enable-prefix-caching=false", {"enable_prefix_caching": False}),
+        ("m --enable-prefix-caching --disable-radix-cache", {"enable_prefix_caching": False}),
+        ("--strict m", {"strict": True}),
+        ("m --served-model-name a b_c --port 1", {"served_model_name": ["a", "b_c"], "port": 1}),
+        ("m --chat-template '- {{ a=b }}'", {"chat_template": "- {{ a=b }}"}),
+        ("m --tp 1 --dp 1 --ep 1 -tp 1 -pp=1", {}),
+        (
+            "m --hf_overrides.a_b.c-d 3 --hf-overrides.a_b.e=x.y --hf-overrides.f False",
+            {"hf_overrides": {"a_b": {"c-d": 3, "e": "x.y"}, "f": False}},
+        ),
+        (
+            """m --hf-overrides.a.b 1 --hf-overrides '{"a": {"b": 0, "c": 2}}'""",
+            {"hf_overrides": {"a": {"b": 1, "c": 2}}},
+        ),
+        (
+            "m --context-length 9 --random-seed 4 --enable-cache-report --log-requests",
+            {
+                "max_model_len": 9,
+                "seed": 4,
+                "enable_prompt_tokens_details": True,
+                "enable_log_requests": True,
+            },
+        ),
+    ],
+)
+def test_spellings(line, expected, caplog):
+    assert changes(line) == expected
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--enforce-eager",
+        "--trust-remote-code",
+        "--no-enable-chunked-prefill",
+        "--block-size 32",
+        "--disable-cuda-graph",
+        "--enable-torch-compile",
+        "-O3",
+        "-cc.mode=3",
+        "-sc.method ngram",
+        "--swap-space 4",
+        "--limit-mm-per-prompt image=2",
+        "--kv-cache-dtype bfloat16",
+        """--allowed-origins '["*"]'""",
+    ],
+)
+def test_a_flag_without_effect_says_so(flag, caplog):
+    assert changes(f"m {flag}") == {}
+    (notice,) = caplog.messages
+    assert re.match(re.match(r"[-a-zA-Z]+", flag)[0] + ".* has no effect: ", notice)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--api-key a b",
+        "--ssl-keyfile k.pem",
+        "--quantization fp8",
+        "-q awq",
+        "--kv-cache-dtype fp8",
+        "--load-format dummy",
+        "--enable-lora",
+        "--lora-modules a=b c=d",
+        "--tensor-parallel-size 2",
+        "--tp 2",
+        "--ep 2",
+        "--tool-call-parser hermes",
+        "--reasoning-parser qwen3",
+        "--task embed",
+    ],
+)
+def test_a_flag_that_matters_is_refused_by_name(flag):
+    with pytest.raises(StartError, match=f"^{flag.split()[0]}.* is not supported: "):
+        settings(f"m {flag}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "No model was given"),
+        ("m n", "one model, but got 'm' and 'n'"),
+        ("m --port", "--port needs a value"),
+        ("m --port --strict", "--port needs a value"),
+        ("m --port 70000", "--port must be a whole number from 0 to 65535, not '70000'"),
+        ("m --context-length x", "--context-length must be"),
+        ("m --max-num 3", "--max-num could mean --max-num-batched-tokens, "),
+        ("m --max-modle-len 3", "did you mean --max-model-len?"),
+        ("m --no-enable-prefix-cache", "did you mean --no-enable-prefix-caching?"),
+        ("m --zzz", "--zzz is not a flag of `serve`."),
+        ("m --port.a 1", "--port is not a JSON flag"),
+        ("m --hf-overrides. 1", "empty key"),
+        ("m --hf-overrides {a:1}", "--hf-overrides must be a JSON object"),
+        ("m --hf-overrides {a:1} --hf-overrides.b 2", "--hf-overrides must be a JSON object"),
+        ("m --strict=2", "--strict must be true or false"),
+        ("m --config /no/such.yaml", "/no/such.yaml: No such file"),
+    ],
+)
+def test_mistakes_name_their_cause(line, message):
+    with pytest.raises(StartError, match=re.escape(message)):
+        settings(line)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_holds_flags(config, encoding):
+    text = """
+        model: café
+        revision: 1.10
+        seed: 010
+        max_model_len: 1k
+        served-model-name: [2024, no]
+        enable-prefix-caching: off
+        tokenizer:
+        hf-overrides: {rope_theta: 1e6}
+        hf-overrides.x: [1]
+    """
+    assert changes(config(text.replace("\n", "\r\n"), encoding)) == {
+        "model": "café",
+        "revision": "1.10",
+        "seed": 10,
+        "max_model_len": 1000,
+        "served_model_name": ["2024", "no"],
+        "enable_prefix_caching": False,
+        "hf_overrides": {"rope_theta": 1e6, "x": [1]},
+    }
+
+
+def test_the_command_line_wins_over_the_file(config):
+    saved = config("model: a\nport: 1\ncontext-length: 5\ndisable-radix-cache: true\ntp: 2")
+    line = f"b --max-model-len 6 --enable-prefix-caching --tensor-parallel-size 1 {saved}"
+    assert changes(line) == {"model": "b", "port": 1, "max_model_len": 6}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("port: 1\nprot: 2", "line 2: prot is not a flag of `serve`; did you mean --port?"),
+        ("port: 1\nport: 2", "line 2: port is set twice"),
+        ("port: many", "line 1: port must be"),
+        ("port: [1, 2]", "line 1: port must be"),
+        ("a:\n\tb: 1", "line 2: not valid YAML"),
+        ("- port", "lines of the form `flag: value`"),
+        ("config: other.yaml", "cannot name another"),
+        ("host: !!python/name:os.sep", "not a plain value"),
+        ("port: \0", "not YAML text"),
+        ("api-key: k", "--api-key is not supported"),
+    ],
+)
+def test_mistakes_in_a_config_file(config, text, message):
+    with pytest.raises(StartError, match=re.escape(message)):
+        settings(f"m {config(text)}")

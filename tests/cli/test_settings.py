@@ -1,0 +1,138 @@
+import dataclasses
+import enum
+from pathlib import Path
+
+import pytest
+
+from stoker.errors import StartError
+from stoker.settings.engine import EngineArgs
+from stoker.settings.flags import keyword_of
+from stoker.settings.server import ServerArgs
+
+
+class TorchDtype(enum.Enum):
+    half = 1
+
+    def __str__(self):
+        return "torch.float16"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "field", "expected"),
+    [
+        ({"dtype": "half"}, "dtype", "float16"),
+        ({"dtype": "float"}, "dtype", "float32"),
+        ({"dtype": TorchDtype.half}, "dtype", "float16"),
+        ({"max_model_len": -1}, "max_model_len", None),
+        ({"max_model_len": "auto"}, "max_model_len", None),
+        ({"max_model_len": "25.6k"}, "max_model_len", 25600),
+        ({"context_length": "32K"}, "max_model_len", 32768),
+        ({"kv_cache_memory_bytes": 2e9}, "kv_cache_memory_bytes", 2 * 10**9),
+        ({"kv_cache_memory_bytes": "4.35g"}, "kv_cache_memory_bytes", 4_350_000_000),
+        ({"seed": None}, "seed", 0),
+        ({"tokenizer": Path("a/b")}, "tokenizer", "a/b"),
+        ({"download_dir": "~/x"}, "download_dir", str(Path.home() / "x")),
+        ({"disable_radix_cache": True}, "enable_prefix_caching", False),
+        ({"sampling_defaults": "openai"}, "generation_config", "vllm"),
+        ({"hf_overrides": {"a": 1}, "rope_theta": 5}, "hf_overrides", {"a": 1, "rope_theta": 5}),
+    ],
+)
+def test_keywords_are_normalised(keywords, field, expected):
+    assert getattr(EngineArgs("m", **keywords), field) == expected
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"max_num_seqs": 0},
+        {"max_num_seqs": True},
+        {"max_num_seqs": 1.5},
+        {"max_model_len": "1.5K"},
+        {"max_model_len": 0},
+        {"gpu_memory_utilization": 90},
+        {"gpu_memory_utilization": float("nan")},
+        {"gpu_memory_utilization": 10**400},
+        {"dtype": "int8"},
+        {"hf_overrides": "[1]"},
+        {"hf_overrides": lambda config: config},
+        {"enable_prefix_caching": "maybe"},
+        {"tokenizer": 3},
+    ],
+)
+def test_a_wrong_value_names_its_keyword(keywords):
+    with pytest.raises(StartError, match=f"^{next(iter(keywords))} must be "):
+        EngineArgs("m", **keywords)
+
+
+def test_a_mistyped_keyword_gets_a_suggestion():
+    with pytest.raises(StartError, match=r"did you mean max_model_len\?"):
+        EngineArgs("m", max_model_length=8)
+
+
+def test_each_keyword_without_effect_gets_one_notice(caplog):
+    args = EngineArgs("m", trust_remote_code=True, block_size=32, enable_chunked_prefill=False)
+    assert args == EngineArgs("m")
+    assert [message.partition(" has no effect: ")[0] for message in caplog.messages] == [
+        "trust_remote_code",
+        "block_size=32",
+        "enable_chunked_prefill=False",
+    ]
+
+
+def test_neutral_values_pass_in_silence(caplog):
+    neutral = {"enforce_eager": False, "quantization": None, "tensor_parallel_size": 1}
+    neutral |= {"kv_cache_dtype": "auto", "block_size": 16, "enable_lora": False, "swap_space": 0}
+    neutral |= {"disable_log_stats": True, "disable_log_requests": True, "hf_token": True}
+    assert EngineArgs("m", **neutral) == EngineArgs("m")
+    assert caplog.messages == []
+
+
+def test_a_refusal_comes_alone(caplog):
+    with pytest.raises(StartError, match="quantization='bitsandbytes' is not supported"):
+        EngineArgs("m", trust_remote_code=True, quantization="bitsandbytes")
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("group", "keywords"),
+    [(EngineArgs, {"model": "m", "hf_token": "s3cret"}), (ServerArgs, {"api_key": "s3cret"})],
+)
+def test_a_refusal_shows_no_secret(group, keywords):
+    with pytest.raises(StartError, match="is not supported") as refusal:
+        group(**keywords)
+    assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["none", "false", "0"])
+def test_no_key_is_taken_for_the_lack_of_one(key):
+    with pytest.raises(StartError, match="api_key"):
+        ServerArgs(api_key=key)
+
+
+def test_a_key_in_the_environment_is_refused(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret")
+    with pytest.raises(StartError, match="VLLM_API_KEY"):
+        ServerArgs()
+
+
+def test_the_environment_gives_the_default_isa(monkeypatch):
+    monkeypatch.setenv("STOKER_ISA", "portable")
+    assert EngineArgs("m").isa == "portable"
+    assert EngineArgs("m", isa="avx2").isa == "avx2"
+    monkeypatch.setenv("STOKER_ISA", "sse")
+    with pytest.raises(StartError, match="STOKER_ISA must be one of"):
+        EngineArgs("m")
+
+
+def test_replace_checks_again():
+    args = EngineArgs("m", hf_overrides={"a": 1})
+    assert dataclasses.replace(args, seed=3) == EngineArgs("m", seed=3, hf_overrides={"a": 1})
+    with pytest.raises(StartError):
+        dataclasses.replace(args, threads=0)
+
+
+@pytest.mark.parametrize("group", [EngineArgs, ServerArgs])
+def test_no_name_has_two_rows(group):
+    """A flag that starts to work must leave the table of foreign flags."""
+    keywords = [keyword_of(name) for flag in group.flags() for name in flag.names]
+    assert len(keywords) == len(set(keywords))
