@@ -131,6 +131,13 @@ def test_a_hit_needs_only_the_last_window():
     assert (rig.cached(1), rig.cached(2)) == (192, 0)
 
 
+def test_a_hit_in_a_window_starts_without_room_for_a_whole_chunk():
+    rig = Rig(num_pages=11, windows=(16,), max_tokens=128)
+    rig.run(request(0, text(0, 201)))
+    steps = rig.run(request(1, [1], 5), request(2, text(0, 201)))
+    assert steps[0] == {1: (0, 1), 2: (192, 201)}
+
+
 def test_a_hit_falls_back_to_the_longest_that_every_group_has():
     rig = Rig(windows=(None, 17, 49))
     rig.run(request(0, text(0, 161)))

@@ -67,6 +67,35 @@ def test_nobody_is_preempted_in_vain():
     assert rig.stats.num_preemptions == 0
 
 
+def test_nobody_is_preempted_for_a_request_whose_turn_has_not_come():
+    rig = Rig(max_sequences=2, max_tokens=33)
+    rig.add(request(0, [1], 20, priority=1))
+    rig.step()
+    steps = rig.run(request(1, text(1, 80)), request(2, text(2, 5)))
+    assert [list(step) for step in steps[:3]] == [[1, 0], [1, 0], [1, 2]]
+
+
+def test_a_refused_request_is_reconsidered_when_a_more_urgent_one_ends():
+    rig = Rig(num_pages=10, max_tokens=256)
+    rig.add(request(0, text(0, 2), 40), *(request(id, [id], 60, priority=2) for id in (1, 2)))
+    rig.step()
+    steps = rig.run(request(3, text(3, 140), priority=1))
+    assert 0 in steps[38]
+    assert 3 in steps[39]
+
+
+def test_a_refused_request_is_reconsidered_when_a_window_gives_pages_back():
+    rig = Rig(num_pages=12, windows=(16,), max_tokens=256)
+    steps = rig.run(request(0, text(0, 160), 9), request(1, text(1, 64)))
+    assert [list(step) for step in steps[:2]] == [[0], [0, 1]]
+
+
+def test_a_request_does_not_start_on_pages_that_a_stream_is_about_to_need():
+    rig = Rig(num_pages=3)
+    rig.run(request(0, text(0, 15), 8), request(1, text(1, 20), 8))
+    assert rig.stats.num_preemptions == 0
+
+
 def test_the_last_in_line_keeps_its_pages_while_it_waits_for_one():
     rig = Rig(num_pages=4)
     steps = rig.run(request(0, text(0, 15), 12), request(1, text(1, 30), 10))
@@ -112,7 +141,7 @@ def lines_run_in_32_decode_steps(context, num_waiting):
     limits = StepLimits(context, 8, 8, max_context=10**6)
     scheduler = Scheduler(cache, limits, prefix_caching=True, by_priority=True)
     scheduler.add([request(0, text(0, context), 100, bad_words=[[1, 1, 2]])])
-    too_long_for_now = [0] * (3 * context + 640)
+    too_long_for_now = text(0, 5 * context + 700)
     scheduler.add(request(1 + id, too_long_for_now) for id in range(num_waiting))
 
     def step():
