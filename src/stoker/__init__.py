@@ -1,3 +1,61 @@
 """An LLM inference engine and server."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from stoker.errors import EngineError, RequestError, StartError, StokerError
+    from stoker.llm.async_llm import AsyncLLM
+    from stoker.llm.async_llm import AsyncLLM as AsyncLLMEngine
+    from stoker.llm.llm import LLM
+    from stoker.llm.prompts import TextPrompt, TokensPrompt
+    from stoker.outputs import CompletionOutput, Logprob, RequestOutput
+    from stoker.sampling_params import RequestOutputKind, SamplingParams
+    from stoker.settings.engine import EngineArgs
+    from stoker.settings.engine import EngineArgs as AsyncEngineArgs
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "EngineArgs",
+    "EngineError",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StartError",
+    "StokerError",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+# Each name is imported on first use, so that the command line pays only for what it runs.
+_MODULES = {
+    "errors": ("EngineError", "RequestError", "StartError", "StokerError"),
+    "llm.async_llm": ("AsyncLLM",),
+    "llm.llm": ("LLM",),
+    "llm.prompts": ("TextPrompt", "TokensPrompt"),
+    "outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "settings.engine": ("EngineArgs",),
+}
+_ALIASES = {"AsyncEngineArgs": "EngineArgs", "AsyncLLMEngine": "AsyncLLM"}
+
+if not TYPE_CHECKING:  # a type checker would take every misspelt name as defined
+
+    def __getattr__(name: str) -> object:
+        original = _ALIASES.get(name, name)
+        for module, names in _MODULES.items():
+            if original in names:
+                return getattr(import_module(f"stoker.{module}"), original)
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

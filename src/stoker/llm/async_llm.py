@@ -1,0 +1,104 @@
+"""Streaming generation for asyncio programs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from functools import partial
+
+from stoker.errors import EngineError
+from stoker.llm.core import Core
+from stoker.llm.generation import Generation
+from stoker.llm.jobs import Job, refuse_lora
+from stoker.llm.prompts import Prompt
+from stoker.outputs import RequestOutput
+from stoker.sampling_params import SamplingParams
+from stoker.settings.engine import EngineArgs
+from stoker.text.tokenizer import Tokenizer
+
+_LONG_TEXT = 2048  # characters; tokenising these takes about a millisecond
+
+
+class AsyncLLM:
+    """It may be created on any thread, and belongs to no event loop."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self.core = Core(engine_args)
+        self._preparing: dict[object, str] = {}  # ids that the engine does not know yet
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
+        return cls(engine_args)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream one request's outputs. Closing or cancelling the generator aborts it."""
+        refuse_lora(lora_request)
+        prepare = partial(
+            self.core.prepare, prompt, sampling_params, priority=priority, clamp_any_max_tokens=True
+        )
+        text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
+        ticket = object()
+        self._preparing[ticket] = request_id
+        try:
+            is_long = isinstance(text, str) and len(text) > _LONG_TEXT
+            job = await asyncio.to_thread(prepare) if is_long else prepare()
+        finally:
+            aborted = self._preparing.pop(ticket, None) is None
+        async with aclosing(self.stream(job, request_id, aborted=aborted)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def stream(
+        self, job: Job, request_id: str, *, aborted: bool = False
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Run a job from `core.prepare`. Not public. Raises `EngineError`."""
+        ready = asyncio.Event()
+        generation = Generation(job, request_id, self.core.tokenizer, lambda _: ready.set())
+        dispatcher = self.core.dispatcher
+        try:
+            if aborted:
+                generation.end("abort")
+            else:
+                dispatcher.start([generation], asyncio.get_running_loop().call_soon_threadsafe)
+            finished = False
+            while not finished:
+                await ready.wait()
+                ready.clear()
+                if generation.error is not None:
+                    raise EngineError(generation.error)
+                finished = generation.finished
+                yield generation.take()
+        finally:
+            dispatcher.cancel([generation])
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each request with such an id ends with the finish reason "abort"."""
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        for ticket, waiting_id in self._preparing.copy().items():
+            if waiting_id in ids:
+                self._preparing.pop(ticket, None)
+        self.core.dispatcher.abort(ids)
+
+    async def check_health(self) -> None:
+        """Raises `EngineError` if the engine has failed or was shut down."""
+        self.core.dispatcher.check_health()
+
+    async def reset_prefix_cache(self) -> bool:
+        self.core.dispatcher.engine.reset_prefix_cache()
+        return True
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.core.tokenizer
+
+    def shutdown(self) -> None:
+        """Abort all requests, and give back the threads and the memory."""
+        self.core.close()

@@ -1,0 +1,76 @@
+"""A started model: the parts that `LLM`, `AsyncLLM` and the server share."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from stoker.engine.messages import EngineStats
+from stoker.graph.runner import Runner
+from stoker.llm.defaults import read_defaults
+from stoker.llm.dispatch import Dispatcher
+from stoker.llm.jobs import JobMaker
+from stoker.llm.planning import PlannedModel, plan_model
+from stoker.sampling_params import invalid
+from stoker.settings.engine import EngineArgs
+from stoker.text.chat_template import read_template_flag
+from stoker.text.tokenizer import Tokenizer, find_tokenizer_file
+
+
+class Core:
+    """Creating one starts the engine; closing it, or dropping the last reference, stops it."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.args = args
+        template = None if args.chat_template is None else read_template_flag(args.chat_template)
+        self.planned = plan_model(args)
+        defaults = read_defaults(args, self.planned)
+        self.default_sampling = defaults.sampling
+        runner, self.tokenizer = _load(self.planned)
+        # The engine's thread refers to the dispatcher, which must never refer back to this object.
+        self.dispatcher = Dispatcher(runner, self.planned, args)
+        self.close = weakref.finalize(self, self.dispatcher.close)
+        if template is not None:
+            self.tokenizer.chat_template = template
+        self.prepare = JobMaker(args, self.planned, self.tokenizer, defaults).prepare
+
+    @property
+    def stats(self) -> EngineStats:
+        return self.dispatcher.stats
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        chat_template: str | None = None,  # text, or the name of one of the model's; never a path
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text has its special tokens, so prepare it with `add_special_tokens=False`."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise invalid("chat_template_kwargs", "a map", chat_template_kwargs)
+        return self.tokenizer.render_chat(
+            messages,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            variables={**self.args.default_chat_template_kwargs, **(chat_template_kwargs or {})},
+        )
+
+
+def _load(planned: PlannedModel) -> tuple[Runner, Tokenizer]:
+    """Read the weights and the tokenizer side by side."""
+    find_tokenizer_file(planned.tokenizer_folder)
+    with ThreadPoolExecutor(1, "stoker-tokenizer") as pool:
+        tokenizer = pool.submit(Tokenizer, planned.tokenizer_folder)
+        runner = planned.load()
+        try:
+            return runner, tokenizer.result()
+        except BaseException:
+            runner.close()
+            raise

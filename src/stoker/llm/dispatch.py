@@ -1,0 +1,101 @@
+"""The crossing between the engine's thread and the threads that wait for its tokens."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from stoker.engine.loop import Engine
+from stoker.engine.messages import EngineStats, Report, Update
+from stoker.errors import EngineError
+from stoker.graph.runner import Runner
+from stoker.llm.generation import Generation
+from stoker.llm.planning import PlannedModel
+from stoker.settings.engine import EngineArgs
+
+# Has a function run on a reader's thread: a queue's `put`, or a loop's `call_soon_threadsafe`.
+# Generations with an equal `Post` cross together, once for each report.
+Post = Callable[[Callable[[], None]], object]
+
+
+class Dispatcher:
+    """Owns the engine. Text work is left to the readers, so that the next step need not wait."""
+
+    def __init__(self, runner: Runner, planned: PlannedModel, args: EngineArgs) -> None:
+        self.stats = EngineStats()
+        self._routes: dict[int, tuple[Post, Generation]] = {}  # changed by single, atomic calls
+        self._process_id = os.getpid()
+        self._closed = False
+        self.engine = Engine(
+            runner,
+            planned.cache,
+            planned.limits,
+            prefix_caching=args.enable_prefix_caching,
+            by_priority=args.scheduling_policy == "priority",
+            on_report=self._route,
+        )
+
+    def check_health(self) -> None:
+        if (failure := self.engine.failure) is not None:
+            raise EngineError(f"The engine has failed: {failure!r}") from failure
+        if self._closed:
+            raise EngineError("The engine has been shut down.")
+        if os.getpid() != self._process_id:
+            raise EngineError("An engine does not survive a fork; create it in the new process.")
+
+    def start(self, generations: Sequence[Generation], post: Post) -> None:
+        """Whether or not this raises, follow it with `cancel`."""
+        self.check_health()
+        for generation in generations:
+            self._routes.update(dict.fromkeys(generation.live_ids, (post, generation)))
+        self.engine.add([request for each in generations for request in each.job.requests])
+
+    def cancel(self, generations: Iterable[Generation]) -> None:
+        """Stop whatever is unfinished. Its reader hears no more."""
+        self._drop([request.id for each in generations for request in each.job.requests])
+
+    def abort(self, request_ids: set[str]) -> None:
+        """Stop these requests. Their readers get a last output."""
+        routes = self._routes.copy().items()
+        self.engine.abort([key for key, (_, each) in routes if each.request_id in request_ids])
+
+    def close(self) -> None:
+        self._closed = True
+        if os.getpid() == self._process_id:  # a fork has none of the threads to wait for
+            self.engine.close()
+
+    def _drop(self, engine_ids: list[int]) -> None:
+        if live := [each for each in engine_ids if self._routes.pop(each, None)]:
+            self.engine.abort(live)
+
+    def _route(self, report: Report) -> None:
+        """Runs on the engine's thread."""
+        self.stats = report.stats
+        now = time.monotonic()
+        parcels: dict[Post, list[tuple[Generation, Update]]] = {}
+        for update in report.updates:
+            find = self._routes.get if update.finish_reason is None else self._routes.pop
+            if route := find(update.id, None):
+                parcels.setdefault(route[0], []).append((route[1], update))
+        for post, parcel in parcels.items():
+            try:
+                post(partial(self._deliver, parcel, now))
+            except RuntimeError:  # the reader's event loop is closed
+                self.cancel(generation for generation, _ in parcel)
+
+    def _deliver(self, parcel: list[tuple[Generation, Update]], now: float) -> None:
+        """Runs on the reader's thread."""
+        for generation, update in parcel:
+            error = update.error if update.id in generation.live_ids else None
+            try:
+                if error is None and generation.apply(update, now):
+                    self._drop([update.id])
+            except Exception as fault:
+                logging.getLogger("stoker").exception("Request %r failed.", generation.request_id)
+                error = f"The output could not be turned into text: {fault!r}"
+            if error is not None:
+                self.cancel([generation])
+                generation.end("error", error)

@@ -1,0 +1,179 @@
+"""From a prompt and `SamplingParams` to checked requests for the engine."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import time
+from dataclasses import dataclass, replace
+
+from stoker.engine.messages import Request
+from stoker.errors import RequestError
+from stoker.graph.runner import Sampling
+from stoker.llm.defaults import Defaults
+from stoker.llm.planning import PlannedModel
+from stoker.llm.prompts import Prompt, PromptEncoder
+from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
+from stoker.settings.engine import EngineArgs
+from stoker.text.tokenizer import Tokenizer
+
+_MIN_TOP_P = 1e-30  # keeps the best token alone, as anything smaller would, yet is a float32
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A request that has passed every check. It can be run once."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams  # a private copy
+    requests: list[Request]  # one for each sample, with consecutive ids
+    arrival_time: float
+
+
+class JobMaker:
+    """Safe on any thread."""
+
+    def __init__(
+        self, args: EngineArgs, planned: PlannedModel, tokenizer: Tokenizer, defaults: Defaults
+    ) -> None:
+        self._args = args
+        self._tokenizer = tokenizer
+        self._vocab_size = planned.vocab_size
+        self._context = planned.limits.max_context
+        self._max_tokens_cap = defaults.max_tokens_cap
+        self._eos_token_ids = frozenset(
+            each
+            for each in (*defaults.eos_token_ids, tokenizer.eos_token_id)
+            if each is not None and 0 <= each < planned.vocab_size
+        )
+        self._prompts = PromptEncoder(tokenizer, planned.vocab_size, self._context)
+        self._seeds = random.Random(args.seed)
+        self._job_numbers = itertools.count()
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        add_special_tokens: bool = True,
+        score_only: bool = False,
+        clamp_any_max_tokens: bool = False,
+    ) -> Job:
+        """Tokenise and check everything. Raises `RequestError`.
+
+        A `cache_salt` is a key of the prompt. `score_only` generates nothing, whatever
+        `params.max_tokens` says: that is the server's `max_tokens: 0`. `max_tokens` is clamped to
+        the room that the prompt leaves, but one above the whole context is refused unless
+        `clamp_any_max_tokens`.
+        """
+        arrival_time = time.monotonic()
+        if not isinstance(params, SamplingParams):
+            raise invalid("sampling_params", "a SamplingParams", params)
+        params = params.clone()
+        wanted = 0 if score_only else params.max_tokens
+        if wanted is not None and wanted > self._context and not clamp_any_max_tokens:
+            raise RequestError(
+                f"This model's maximum context length is {self._context} tokens, "
+                f"so max_tokens cannot be {wanted}.",
+                "max_tokens",
+            )
+        encoded = self._prompts.encode(
+            prompt,
+            add_special_tokens=add_special_tokens,
+            keep_last=self._prompt_tokens_to_keep(params.truncate_prompt_tokens, wanted),
+            room=0 if score_only else 1,
+        )
+        max_tokens = min(self._context - len(encoded.token_ids), self._max_tokens_cap)
+        if wanted is not None:
+            max_tokens = min(max_tokens, wanted)
+        stop_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
+        all_stop_ids = stop_ids | self._eos_token_ids
+        first = Request(
+            id=next(self._job_numbers) << 32,
+            prompt_token_ids=encoded.token_ids,
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+            stop_token_ids=stop_ids if params.ignore_eos else all_stop_ids,
+            early_banned_token_ids=all_stop_ids,
+            bad_words=self._bad_words(params),
+            priority=self._priority(priority),
+            cache_salt=encoded.cache_salt,
+            sampling=self._sampling(params),  # last, so that a refused request takes no seed
+        )
+        requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
+        return Job(encoded.text, encoded.token_ids, params, requests, arrival_time)
+
+    def _prompt_tokens_to_keep(self, asked: int | None, max_tokens: int | None) -> int | None:
+        if asked == -1:
+            if max_tokens is None or max_tokens >= self._context:
+                return self._context - 1
+            return self._context - max_tokens
+        if asked is not None and asked > self._context:
+            raise invalid("truncate_prompt_tokens", f"at most the context ({self._context})", asked)
+        return asked
+
+    def _token_ids(self, name: str, ids: object) -> list[int]:
+        return checked_token_ids(name, ids or (), self._vocab_size)
+
+    def _bad_words(self, params: SamplingParams) -> list[tuple[int, ...]]:
+        """A word has one spelling in tokens at the start of a line and another after a space."""
+        words = [word.lstrip() or word for word in params.bad_words or ()]
+        runs = {
+            tuple(self._tokenizer.encode(space + word, add_special_tokens=False))
+            for word in words
+            for space in ("", " ")
+        }
+        return sorted(run for run in runs if run and max(run) < self._vocab_size)
+
+    def _priority(self, priority: object) -> int:
+        checked = checked_integer("priority", priority, -(2**63))
+        if checked and self._args.scheduling_policy != "priority":
+            raise invalid("priority", "0 unless the scheduling policy is 'priority'", checked)
+        return checked
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        biases = params.logit_bias or {}
+        allowed = self._token_ids("allowed_token_ids", params.allowed_token_ids)
+        return Sampling(
+            temperature=params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            top_p=max(params.top_p, _MIN_TOP_P),
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=dict(
+                zip(self._token_ids("logit_bias", biases.keys()), biases.values(), strict=True)
+            ),
+            allowed_token_ids=sorted(set(allowed)) or None,
+            logprobs=self._num_logprobs("logprobs", params.logprobs),
+            prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
+            seed=self._seed(params),
+        )
+
+    def _num_logprobs(self, name: str, asked: int | None) -> int | None:
+        if asked is None:
+            return None
+        count = self._vocab_size if asked == -1 else asked
+        if 0 <= self._args.max_logprobs < count:
+            raise invalid(name, f"from 0 to max_logprobs ({self._args.max_logprobs})", asked)
+        return min(count, self._vocab_size)
+
+    def _seed(self, params: SamplingParams) -> int:
+        if params.seed is not None:
+            return params.seed % 2**64
+        return self._seeds.getrandbits(64) if params.temperature else 0
+
+
+def refuse_lora(lora_request: object) -> None:
+    if lora_request is not None:
+        raise RequestError("lora_request is not supported yet; leave it out.", "lora_request")
+
+
+def _sibling(first: Request, index: int) -> Request:
+    """The samples share one prompt, so only the first scores it."""
+    seed = (first.sampling.seed + index) % 2**64
+    sampling = replace(first.sampling, seed=seed, prompt_logprobs=None)
+    return replace(first, id=first.id + index, sampling=sampling)

@@ -1,0 +1,96 @@
+"""The forms that a prompt may take, and its way to token ids that fit the context."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from stoker.errors import RequestError
+from stoker.sampling_params import checked_text, checked_token_ids, invalid
+from stoker.text.tokenizer import Tokenizer
+
+
+class _Salted(TypedDict, total=False):
+    cache_salt: str  # only prompts with the same salt share the prefix cache
+
+
+class TextPrompt(_Salted):
+    prompt: str
+
+
+class TokensPrompt(_Salted):
+    prompt_token_ids: Sequence[int]
+
+
+Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str | None
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    tokenizer: Tokenizer
+    vocab_size: int
+    context: int
+
+    def encode(
+        self, prompt: Prompt, *, add_special_tokens: bool, keep_last: int | None, room: int
+    ) -> EncodedPrompt:
+        """Cut the prompt to its `keep_last` tokens. It must leave `room` tokens of the context."""
+        text, ids, salt = _unpack(prompt)
+        if text is not None:
+            text = checked_text("prompt", text)
+        if text is not None and ids is None:
+            ids = self._tokenize(text, add_special_tokens, may_cut=keep_last is not None)
+        token_ids = checked_token_ids("prompt", ids, self.vocab_size)
+        if not token_ids:
+            raise RequestError("The prompt is empty.", "prompt")
+        if keep_last is not None and len(token_ids) > keep_last:
+            token_ids = token_ids[-keep_last:]
+            if text is not None:
+                text = self.tokenizer.decode(token_ids)
+        if len(token_ids) + room > self.context:
+            raise self._too_long(f"{len(token_ids)} tokens")
+        if salt is not None and not checked_text("cache_salt", salt):
+            raise RequestError("cache_salt must not be empty.", "cache_salt")
+        return EncodedPrompt(text, token_ids, salt)
+
+    def _tokenize(self, text: str, add_special_tokens: bool, may_cut: bool) -> list[int]:
+        # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
+        if len(text) > 8 * self.context:
+            most_characters = self.context * self.tokenizer.longest_token_length
+            if len(text) > most_characters and not may_cut:
+                raise self._too_long(f"{len(text)} characters")
+            text = text[-2 * most_characters :]
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _too_long(self, size: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.context} tokens, and a prompt of {size} "
+            "leaves no room for an answer; shorten it or set truncate_prompt_tokens.",
+            "prompt",
+        )
+
+
+def _unpack(prompt: object) -> tuple[Any, Any, Any]:
+    """The text, the token ids and the cache salt, unchecked. Each is None if absent."""
+    if isinstance(prompt, str):
+        return prompt, None, None
+    if prompt is None:
+        raise invalid("prompt", "a string or a list of token ids", prompt)
+    if not isinstance(prompt, Mapping):
+        return None, prompt, None
+    rest = dict(prompt)
+    text, ids, salt = (rest.pop(key, None) for key in ("prompt", "prompt_token_ids", "cache_salt"))
+    for key, value in rest.items():
+        if value is not None:
+            raise RequestError(f"A prompt with {key!r} is not supported.", "prompt")
+    if text is None and ids is None:
+        raise RequestError("A prompt needs the key 'prompt' or 'prompt_token_ids'.", "prompt")
+    return text, ids, salt

@@ -1,0 +1,233 @@
+"""How a request's tokens are drawn, when it stops, and what it reports."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum
+from numbers import Integral, Real
+from typing import Any
+
+from stoker.errors import RequestError
+
+__all__ = ["RequestOutputKind", "SamplingParams"]
+
+_MAX_INT64 = 2**63 - 1
+_MAX_SAMPLES = 16384
+_MAX_BAD_WORDS = 1024  # each costs time in the steps that all requests share
+_MIN_TEMPERATURE = 0.01
+_MAX_BIAS = 100.0
+_MAX_REPETITION_PENALTY = 1e20  # a logit times this, or over its inverse, is still a float32
+
+
+class RequestOutputKind(Enum):
+    CUMULATIVE = 0  # every output holds everything so far
+    DELTA = 1  # every output holds what is new
+    FINAL_ONLY = 2  # one output, at the end
+
+
+def _unsupported() -> Any:
+    return field(default=None, repr=False, metadata={"unsupported": True})
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingParams:
+    """Checked on creation and again on use. Raises `RequestError`, which names the field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    max_tokens: int | None = 16  # None fills the context
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None  # becomes a list
+    stop_token_ids: Sequence[int] | None = None  # becomes a list
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = None  # JSON keys are strings
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None  # becomes a list
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    # vLLM has these too. They may be passed, as long as they ask for nothing.
+    structured_outputs: None = _unsupported()
+    guided_decoding: None = _unsupported()
+    logits_processors: None = _unsupported()
+    thinking_token_budget: None = _unsupported()
+    logprob_token_ids: None = _unsupported()
+    repetition_detection: None = _unsupported()
+    extra_args: None = _unsupported()
+    stream_interval: None = _unsupported()
+    flat_logprobs: None = _unsupported()
+    skip_clone: None = _unsupported()
+    skip_reading_prefix_cache: None = _unsupported()
+    prompt_logprob_token_ids: None = _unsupported()
+    prompt_logprob_start: None = _unsupported()
+    routed_experts_prompt_start: None = _unsupported()
+    trace_decode_token_ids: None = _unsupported()
+    watermarking: None = _unsupported()
+
+    def __post_init__(self) -> None:
+        for name in UNSUPPORTED_FIELDS:
+            value = getattr(self, name)
+            if value is not None and value is not False:
+                raise RequestError(f"{name} is not supported yet; leave it out.", name)
+        for name in _SWITCHES:
+            if not isinstance(getattr(self, name), bool):
+                raise invalid(name, "true or false", getattr(self, name))
+        self._check_drawing()
+        self._check_steering()
+        self._check_stopping()
+        self._check_reporting()
+
+    def clone(self) -> SamplingParams:
+        """A checked copy that shares no list with this one."""
+        return replace(self)
+
+    def _check_drawing(self) -> None:
+        self.n = checked_integer("n", self.n, 1, _MAX_SAMPLES)
+        self.temperature = _number("temperature", self.temperature, 0, 2)
+        self.top_p = _number("top_p", self.top_p, 0, 1)
+        if self.top_p == 0:
+            raise invalid("top_p", "above 0", 0)
+        self.top_k = checked_integer("top_k", self.top_k, -1)
+        self.min_p = _number("min_p", self.min_p, 0, 1)
+        if self.seed is not None:
+            seed = checked_integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = None if seed == -1 else seed
+        if self.temperature > 0:
+            self.temperature = max(self.temperature, _MIN_TEMPERATURE)
+        elif self.n > 1:
+            raise invalid("n", "1 at temperature 0, where all samples are the same", self.n)
+        else:
+            self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
+
+    def _check_steering(self) -> None:
+        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _number(
+            "repetition_penalty",
+            self.repetition_penalty,
+            1 / _MAX_REPETITION_PENALTY,
+            _MAX_REPETITION_PENALTY,
+        )
+        if self.logit_bias is not None:
+            self.logit_bias = _biases(self.logit_bias)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = checked_token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
+        self.bad_words = _texts("bad_words", self.bad_words)
+        if len(self.bad_words) > _MAX_BAD_WORDS:
+            raise RequestError(f"bad_words holds at most {_MAX_BAD_WORDS} words.", "bad_words")
+
+    def _check_stopping(self) -> None:
+        self.min_tokens = checked_integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None:
+            self.max_tokens = checked_integer("max_tokens", self.max_tokens, 1)
+            if self.min_tokens > self.max_tokens:
+                expected = f"at most max_tokens ({self.max_tokens})"
+                raise invalid("min_tokens", expected, self.min_tokens)
+        self.stop = _texts("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings need detokenize to be true.", "stop")
+        ids = self.stop_token_ids
+        self.stop_token_ids = [] if ids is None else checked_token_ids("stop_token_ids", ids)
+
+    def _check_reporting(self) -> None:
+        for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):
+            if getattr(self, name) is not None:
+                setattr(self, name, checked_integer(name, getattr(self, name), -1))
+        if self.truncate_prompt_tokens == 0:
+            raise invalid("truncate_prompt_tokens", "at least 1, or -1", 0)
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise invalid("output_kind", "a RequestOutputKind", self.output_kind)
+
+
+UNSUPPORTED_FIELDS = tuple(each.name for each in fields(SamplingParams) if each.metadata)
+_SWITCHES = tuple(each.name for each in fields(SamplingParams) if isinstance(each.default, bool))
+
+
+def invalid(name: str, expected: str, value: object) -> RequestError:
+    """The error for a wrong value. It quotes only the start of a long one."""
+    huge = isinstance(value, int) and value.bit_length() > 128  # `repr` refuses the hugest
+    shown = "a number that large" if huge else reprlib.repr(value)
+    return RequestError(f"{name} must be {expected}, not {shown}.", name)
+
+
+def checked_integer(name: str, value: object, low: int, high: int = _MAX_INT64) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise invalid(name, "an integer", value)
+    number = int(value)
+    if not low <= number <= high:
+        raise invalid(name, f"at least {low}" if number < low else f"at most {high}", number)
+    return number
+
+
+def checked_token_ids(name: str, values: object, vocab_size: int = 2**31) -> list[int]:
+    """A new list of plain integers, from a list, a set, an array or a tensor."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    ids = _items(name, values, "a list of token ids")
+    if set(map(type, ids)) - {int}:
+        ids = [checked_integer(name, each, 0) for each in ids]
+    for extreme in (min(ids), max(ids)) if ids else ():
+        if not 0 <= extreme < vocab_size:
+            raise invalid(name, f"token ids in the vocabulary (0 to {vocab_size - 1})", extreme)
+    return ids
+
+
+def checked_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise invalid(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        surrogate = f"U+{ord(value[error.start]):04X}"
+        message = f"{name} is not valid Unicode: it holds the lone surrogate {surrogate}."
+        raise RequestError(message, name) from None
+    return value
+
+
+def _number(name: str, value: Any, low: float, high: float) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high):  # NaN fails the comparison too
+        raise invalid(name, f"a number from {low:g} to {high:g}", value)
+    return float(value)
+
+
+def _items(name: str, values: object, expected: str) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Collection):
+        raise invalid(name, expected, values)
+    return list(values)
+
+
+def _texts(name: str, values: object) -> list[str]:
+    items = [] if values is None else _items(name, values, "a list of strings")
+    if not all(checked_text(name, each) for each in items):
+        raise RequestError(f"{name} must not hold an empty string.", name)
+    return items
+
+
+def _biases(biases: object) -> dict[int, float]:
+    if not isinstance(biases, Mapping):
+        raise invalid("logit_bias", "a map from token ids to numbers", biases)
+    keys = [
+        int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        for key in biases
+    ]
+    values = [_number("logit_bias", value, -1e308, 1e308) for value in biases.values()]
+    clamped = [max(-_MAX_BIAS, min(value, _MAX_BIAS)) for value in values]
+    return dict(zip(checked_token_ids("logit_bias", keys), clamped, strict=True))

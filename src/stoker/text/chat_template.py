@@ -1,0 +1,145 @@
+"""Finding a chat template, and rendering a conversation with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stoker.errors import RequestError, StartError
+from stoker.sampling_params import checked_text, invalid
+from stoker.text.files import read_json, read_text
+from stoker.text.messages import Message, normalise_messages
+
+if TYPE_CHECKING:
+    from stoker.text.jinja import CompiledTemplate
+
+Templates = str | dict[str, str] | None  # a model may have several, by name
+
+_END_MARK = "STOKER_FINAL_MESSAGE_ENDS_HERE"
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+
+
+def read_model_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> Templates:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    if files:
+        named = {name: read_text(path) for name, path in files.items()}
+        return named["default"] if list(named) == ["default"] else named
+    stored = tokenizer_config.get("chat_template")
+    if stored is None:
+        stored = read_json(folder / "chat_template.json", missing_ok=True).get("chat_template")
+    if isinstance(stored, str | dict | None):
+        return stored
+    try:
+        return {entry["name"]: entry["template"] for entry in stored}
+    except (TypeError, KeyError):
+        raise StartError(
+            f"The chat template in {folder} is neither text nor a list of named templates."
+        ) from None
+
+
+def read_template_flag(value: str) -> str:
+    """The template that `--chat-template` gives as a file or as text, once it has compiled."""
+    path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on text that is no path)
+    if os.path.exists(path):  # noqa: PTH110
+        source = read_text(Path(path))
+        if path.endswith(".json"):
+            source = str(read_json(Path(path)).get("chat_template") or "")
+    elif "{{" in value or "{%" in value:
+        source = value
+    else:
+        raise StartError(f"--chat-template {value!r} is neither a file nor a Jinja template.")
+    if not source.strip():
+        raise StartError(f"--chat-template {value!r} holds no template.")
+    try:
+        _compile(source)
+    except RequestError as error:
+        raise StartError(f"--chat-template: {error}") from None
+    return source
+
+
+def choose_template(templates: Templates, asked: str | None, *, with_tools: bool) -> str:
+    named = {"default": templates} if isinstance(templates, str) else templates or {}
+    if asked is not None:
+        source = named.get(checked_text("chat_template", asked), asked)
+        if "{{" not in source and "{%" not in source:
+            raise invalid("chat_template", "the text of a Jinja template", asked)
+        return source
+    name = "tool_use" if with_tools and "tool_use" in named else "default"
+    if not named.get(name):
+        raise RequestError(
+            "This model has no default chat template; give one with --chat-template, "
+            "or send a plain prompt.",
+            "messages",
+        )
+    return named[name]
+
+
+def render_chat(
+    source: str,
+    messages: object,
+    *,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    tools: object,
+    variables: Mapping[str, Any],
+) -> str:
+    if add_generation_prompt and continue_final_message:
+        raise RequestError(
+            "continue_final_message needs add_generation_prompt to be false.",
+            "continue_final_message",
+        )
+    for name in _OWN_VARIABLES:
+        if name in variables:
+            message = f"{name} is an option of its own, not one of chat_template_kwargs."
+            raise RequestError(message, "chat_template_kwargs")
+    compiled = _compile(source)
+    conversation = normalise_messages(messages, keep_parts=compiled.reads_parts)
+    if continue_final_message:
+        _mark_end(conversation[-1])
+    try:
+        text = compiled.template.render(
+            {"documents": None, **variables},
+            messages=conversation,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+        )
+    except Exception as error:  # a template is a program, and can fail in any way
+        reason = str(error).encode(errors="replace").decode()
+        raise RequestError(
+            f"The chat template refused the messages: {reason}", "messages"
+        ) from None
+    return checked_text("messages", _cut_at_mark(text) if continue_final_message else text)
+
+
+def _compile(source: str) -> CompiledTemplate:
+    from stoker.text.jinja import compile_template
+
+    try:
+        return compile_template(source)
+    except Exception as error:  # Jinja's own, or Python's on the code that Jinja writes
+        line = f" (line {error.lineno})" if hasattr(error, "lineno") else ""
+        reason = getattr(error, "message", error)
+        message = f"The chat template is not valid Jinja{line}: {reason}"
+        raise RequestError(message, "chat_template") from None
+
+
+def _mark_end(message: Message) -> None:
+    """The space after the mark shows whether the template trims what it is given."""
+    if isinstance(message["content"], list) and message["content"]:
+        message["content"][-1]["text"] += f"{_END_MARK} "
+    else:
+        message["content"] = f"{message['content'] or ''}{_END_MARK} "
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK)
+    if not mark:
+        raise RequestError(
+            "The chat template drops or rewrites the final message, so it cannot be continued.",
+            "continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()

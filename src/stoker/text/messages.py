@@ -1,0 +1,74 @@
+"""Checking a conversation, and bringing it to the shape that chat templates expect."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.errors import RequestError
+from stoker.sampling_params import invalid
+
+Message = dict[str, Any]
+
+
+def normalise_messages(messages: object, *, keep_parts: bool) -> list[Message]:
+    """Copies, without null fields. Content in parts is joined by newlines unless `keep_parts`."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise invalid("messages", "a list of at least one message", messages)
+    return [
+        _normalise(message, f"messages[{index}]", keep_parts)
+        for index, message in enumerate(messages)
+    ]
+
+
+def _normalise(given: object, where: str, keep_parts: bool) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise RequestError(f"{where} must be an object with a string 'role'.", "messages")
+    message = {key: value for key, value in given.items() if value is not None}
+    content = message.setdefault("content", "")
+    if isinstance(content, list | tuple):
+        texts = [_part_text(part, where) for part in content]
+        if keep_parts and message["role"] != "tool":
+            message["content"] = [{"type": "text", "text": text} for text in texts]
+        else:
+            message["content"] = "\n".join(texts)
+    elif not isinstance(content, str):
+        raise RequestError(f"{where}.content must be a string or a list of parts.", "messages")
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    if calls := message.pop("tool_calls", None):  # templates take even an empty list for a call
+        message["tool_calls"] = _with_parsed_arguments(calls, where)
+    return message
+
+
+def _part_text(part: object, where: str) -> str:
+    match part:
+        case (
+            str(text)
+            | {"type": "text" | "input_text" | "output_text", "text": str(text)}
+            | {"type": "refusal", "refusal": str(text)}
+        ):
+            return text
+        case {"type": str(kind)} if kind != "text":
+            problem = f"a part of type {kind[:40]!r}, but only text is supported"
+        case _:
+            problem = "a part without 'type': 'text' and a string 'text'"
+    raise RequestError(f"{where}.content has {problem}.", "messages")
+
+
+def _with_parsed_arguments(calls: object, where: str) -> list[Any]:
+    """The API carries a call's arguments as a JSON string, but templates expect an object."""
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where}.tool_calls must be a list.", "messages")
+    parsed = []
+    for call in calls:
+        match call:
+            case {"function": {"arguments": str(text)} as function}:
+                try:
+                    call = {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
+                except (ValueError, RecursionError):
+                    message = f"The arguments in {where}.tool_calls are not valid JSON."
+                    raise RequestError(message, "messages") from None
+        parsed.append(call)
+    return parsed

@@ -1,0 +1,177 @@
+"""A model's tokenizer, read from the files that transformers writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from stoker.errors import StartError
+from stoker.sampling_params import checked_text, checked_token_ids
+from stoker.text.chat_template import choose_template, read_model_templates, render_chat
+from stoker.text.files import read_json, read_text
+from stoker.text.token_bytes import TokenBytes
+from stoker.text.tokenizer_config import apply_config
+
+_LONG_TEXT = 256  # characters; a shorter text is done before another thread could use the GIL
+
+
+def find_tokenizer_file(folder: Path) -> Path:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise StartError(
+            f"There is no tokenizer.json in {folder}; name a model or folder that has one "
+            "with --tokenizer."
+        )
+    return path
+
+
+class Tokenizer:
+    """The everyday part of a transformers tokenizer, under the same names. Safe on any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        path = find_tokenizer_file(folder)
+        source = read_text(path)
+        config = read_json(folder / "tokenizer_config.json", missing_ok=True)
+        if "added_tokens_decoder" not in config:  # written before that key replaced the file
+            config |= read_json(folder / "special_tokens_map.json", missing_ok=True)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library has no narrower type
+            raise StartError(f"{path} is damaged ({error}); fetch it again.") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        model_type = read_json(folder / "config.json", missing_ok=True).get("model_type")
+        try:
+            self.special_tokens_map = apply_config(self._backend, config, model_type)
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise StartError(f"The tokenizer config in {folder} is damaged: {error!r}.") from None
+        self.chat_template = read_model_templates(folder, config)
+
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {key: token.content for key, token in added.items()}
+        self.special_ids = frozenset(key for key, token in added.items() if token.special)
+        self.bos_token, self.bos_token_id = self._special_token("bos_token")
+        self.eos_token, self.eos_token_id = self._special_token("eos_token")
+        self.pad_token, self.pad_token_id = self._special_token("pad_token")
+        self._bytes = TokenBytes(self._backend)
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def __call__(
+        self, text: str | Sequence[str], add_special_tokens: bool = True
+    ) -> dict[str, Any]:
+        if isinstance(text, str):
+            return {"input_ids": self.encode(text, add_special_tokens)}
+        return {"input_ids": [self.encode(each, add_special_tokens) for each in text]}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int]
+        if len(checked_text("prompt", text)) < _LONG_TEXT:
+            ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        else:  # only the batch calls release the GIL
+            batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            ids = batch[0].ids
+        return ids
+
+    def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Ids past the vocabulary, which a padded model can produce, decode to nothing."""
+        ids = checked_token_ids("tokens", [token_ids] if isinstance(token_ids, int) else token_ids)
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def batch_decode(
+        self, sequences: Iterable[Sequence[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(each, skip_special_tokens) for each in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if isinstance(tokens, str):
+            return self._backend.token_to_id(tokens)
+        return [self._backend.token_to_id(each) for each in tokens]
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        """Tokens as the vocabulary spells them, such as "Ġthe". None for an id that it lacks."""
+        if isinstance(ids, int):
+            return self._backend.id_to_token(ids)
+        return [self._backend.id_to_token(each) for each in ids]
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **variables: Any,
+    ) -> Any:
+        """The text or the token ids of a conversation, or a list of them for several."""
+        for name in ("return_dict", "return_tensors", "padding", "truncation"):
+            if variables.pop(name, None):
+                raise TypeError(f"apply_chat_template() does not support {name}.")
+        several = is_conversation_list(conversation)
+        texts = [
+            self.render_chat(
+                messages,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                variables=variables,
+            )
+            for messages in (conversation if several else [conversation])
+        ]
+        results = self(texts, add_special_tokens=False)["input_ids"] if tokenize else texts
+        return results if several else results[0]
+
+    # The rest is not public.
+
+    def render_chat(
+        self,
+        messages: object,
+        *,
+        chat_template: str | None,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any],
+    ) -> str:
+        return render_chat(
+            choose_template(self.chat_template, chat_template, with_tools=tools is not None),
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            variables={**self.special_tokens_map, **variables},
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text: its leading space included."""
+        return self._bytes[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        """`token_bytes` as text, with a replacement mark for part of a character."""
+        return self._bytes[token_id].decode(errors="replace")
+
+    @cached_property
+    def longest_token_length(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def _special_token(self, role: str) -> tuple[str | None, int | None]:
+        token = self.special_tokens_map.get(role)
+        return token, None if token is None else self._backend.token_to_id(token)
+
+
+def is_conversation_list(messages: object) -> bool:
+    return isinstance(messages, list | tuple) and any(
+        isinstance(first, list | tuple) for first in messages[:1]
+    )
