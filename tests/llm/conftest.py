@@ -1,0 +1,31 @@
+import pytest
+
+from stoker import LLM, AsyncLLM, EngineArgs
+from tests.llm.parrot import Parrot, plan_with
+from tests.text.vocabularies import byte_level
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return byte_level(tmp_path)
+
+
+@pytest.fixture
+def parrot(folder, monkeypatch):
+    parrot = Parrot(folder)
+    monkeypatch.setattr("stoker.llm.core.plan_model", plan_with(parrot))
+    yield parrot
+    parrot.gate.set()
+
+
+@pytest.fixture
+def llm(parrot):
+    return LLM("parrot")
+
+
+@pytest.fixture
+def async_llm(parrot):
+    llm = AsyncLLM.from_engine_args(EngineArgs("parrot"))
+    yield llm
+    parrot.gate.set()
+    llm.shutdown()

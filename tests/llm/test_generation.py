@@ -1,0 +1,82 @@
+"""However updates arrive and outputs are read, a request's result is the same."""
+
+import itertools
+import random
+
+import pytest
+
+from stoker import EngineArgs, RequestOutputKind, SamplingParams
+from stoker.engine.messages import Update
+from stoker.graph.runner import TokenLogprobs
+from stoker.llm.core import Core
+from stoker.llm.generation import Generation
+from tests.text.vocabularies import EOS, byte_level, sentencepiece
+
+ATOMS = [*"ab é😀", " the"]
+
+
+def expected_result(tokenizer, prompt_ids, ids, params):
+    """Decode everything again after each token, and look at every place where a stop could end."""
+    prompt_length = len(tokenizer.decode(prompt_ids, True))
+    text = ""
+    for count in range(1, len(ids) + 1):
+        decoded = tokenizer.decode(prompt_ids + ids[:count], True)[prompt_length:]
+        searched, text = len(text), max(text, decoded.rstrip("\ufffd"), key=len)
+        ends = range(searched + 1, len(text) + 1) if count > params.min_tokens else ()
+        for end, stop in itertools.product(ends, sorted(params.stop, key=len, reverse=True)):
+            if text[:end].endswith(stop):
+                cut = end if params.include_stop_str_in_output else end - len(stop)
+                return text[:cut], ids[:count], "stop", stop
+    return text, ids, "stop" if ids[-1] == EOS else "length", None
+
+
+def run(core, job, ids, rng):
+    """The engine sends tokens in random lots, and hears of an abort late or never."""
+    generation = Generation(job, "id", core.tokenizer, lambda _: None)
+    outputs, sent = [], 0
+    while sent < len(ids):
+        lot = ids[sent : sent + rng.randint(1, 3)]
+        sent += len(lot)
+        update = Update(job.requests[0].id, lot, [TokenLogprobs(-1.0, 1, [], []) for _ in lot])
+        if sent == len(ids):
+            update.finish_reason = "stop" if lot[-1] == EOS else "length"
+        elif generation.finished and rng.random() < 0.5:
+            update.finish_reason, sent = "abort", len(ids)
+        generation.apply(update, 1.0)
+        if rng.random() < 0.6:
+            outputs += generation.take().outputs
+    return outputs + generation.take().outputs
+
+
+@pytest.mark.parametrize("write", [byte_level, sentencepiece])
+def test_streamed_equals_unstreamed(parrot, tmp_path, write):
+    parrot.folder = write(tmp_path / "tokenizer")
+    core = Core(EngineArgs("parrot"))
+    prompt_ids = core.tokenizer.encode("x.")
+    rng = random.Random(0)
+    reasons = set()
+    for _ in range(400):
+        ids = core.tokenizer.encode("x." + "".join(rng.choices(ATOMS, k=12)))[len(prompt_ids) :]
+        ids += [EOS] * rng.randrange(2)
+        params = SamplingParams(
+            stop=[
+                "".join(rng.choices(ATOMS, k=3))[: rng.randint(1, 4)]
+                for _ in range(rng.randrange(4))
+            ],
+            include_stop_str_in_output=rng.random() < 0.5,
+            min_tokens=rng.choice([0, 5]),
+            logprobs=0,
+        )
+        expected = expected_result(core.tokenizer, prompt_ids, ids, params)
+        reasons.add((expected[2], type(expected[3])))
+        for params.output_kind in RequestOutputKind:
+            outputs = run(core, core.prepare(prompt_ids, params), ids, rng)
+            last = outputs[-1]
+            parts = outputs if params.output_kind is RequestOutputKind.DELTA else [last]
+            text = "".join(each.text for each in parts)
+            token_ids = [token for each in parts for token in each.token_ids]
+            assert (text, token_ids, last.finish_reason, last.stop_reason) == expected
+            assert [next(iter(at)) for each in parts for at in each.logprobs] == token_ids
+            assert last.cumulative_logprob == -len(token_ids)
+            assert len(parts) > 1 or all(text.startswith(each.text) for each in outputs)
+    assert len(reasons) == 3
