@@ -1,0 +1,1 @@
+"""Lowers a graph to a flat program that the C++ in `kernels/` replays."""

@@ -1,0 +1,49 @@
+"""Measures what bounds any engine on this machine: memory bandwidth and multiplication rate."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from typing import Any, NamedTuple
+
+from stoker.backends.cpu import abi
+from stoker.backends.cpu.backend import CpuBackend
+from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.memory import Region
+
+MIB = 1 << 20
+READ_BYTES = 1024 * MIB  # several times the largest caches
+MULTIPLY_ROUNDS = 10_000_000
+SECONDS_EACH = 0.8
+
+
+class Ceilings(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def measure_ceilings(isa: str, dtype: str, threads: int | None) -> Ceilings:
+    """With the threads and the multiply instruction that a model of this dtype would use."""
+    backend = CpuBackend(isa, dtype, threads)
+    team = Team(backend.kernels, backend.threads)
+    results, flops = (ctypes.c_float * backend.threads)(), ctypes.c_int64()
+    region = Region(min(READ_BYTES, backend.memory().available // 2 // MIB * MIB))
+    region.bytes[::1024] = 1  # until it is written, every page is the same page of zeros
+
+    read = abi.ReadProbeOp(region.address, len(region.bytes), ctypes.addressof(results))
+    multiply = abi.MultiplyProbeOp(
+        abi.ELEMENTS[dtype], MULTIPLY_ROUNDS, ctypes.addressof(results), ctypes.addressof(flops)
+    )
+    read_seconds, multiply_seconds = _best_time(team, read), _best_time(team, multiply)
+    team.close()
+    return Ceilings(read.bytes / read_seconds, flops.value * backend.threads / multiply_seconds)
+
+
+def _best_time(team: Team, op: Any) -> float:
+    program = abi.program([op])
+    times: list[float] = []
+    while sum(times) < SECONDS_EACH:
+        began = time.perf_counter()
+        team.run(program)
+        times.append(time.perf_counter() - began)
+    return min(times)

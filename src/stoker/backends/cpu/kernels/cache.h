@@ -1,0 +1,78 @@
+// One layer's part of the paged KV cache, and how a step's keys and values get there.
+#pragma once
+
+#include "formats.h"
+#include "worker.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kPageTokens = kBlock;
+constexpr int kMaxHeadSize = 512;
+
+// A head after its norm and its rotation, with zeros up to a multiple of 16.
+struct Head {
+  alignas(64) float values[kMaxHeadSize + kLanes];
+
+  Head(const AttentionOp& op, const Rows& from, int64_t token, int64_t head, const Norm& norm, bool rotate) {
+    normalise(row_of(from, token) + head * op.head_size, op.head_size, norm,
+              [&](int64_t i, Vec value) { store(values + i, value); });
+    if (!rotate || !op.rotation.data) return;
+    const int64_t pairs = op.head_size / 2;
+    const float *cosines = row_of(op.rotation, token), *sines = cosines + pairs;
+    for (int64_t i = 0; i < pairs; i++) {
+      const float x = values[i], y = values[pairs + i];
+      values[i] = x * cosines[i] - y * sines[i];
+      values[pairs + i] = y * cosines[i] + x * sines[i];
+    }
+  }
+};
+
+template <class Format>
+class Cache {
+ public:
+  explicit Cache(const AttentionOp& op)
+      : blocks(ceil_div(op.head_size, kBlock)), half_bytes(blocks * Format::kBlockBytes), op(op) {}
+
+  // In page 0.
+  char* keys(int64_t head) const { return op.cache + 2 * head * half_bytes; }
+  char* values(int64_t head) const { return keys(head) + half_bytes; }
+
+  const int32_t* pages(const Step& step, int64_t span) const {
+    return step.page_tables[span * step.num_groups + op.group];
+  }
+
+  // Tokens of one page share cache lines, so the first of them in the step writes for all.
+  void write(const Worker& worker, int64_t token, int64_t head) const {
+    const Span& span = worker.span_of(token);
+    int64_t position = worker.position(token);
+    if (position % kPageTokens != 0 && position != span.start) return;
+    const int64_t page = pages(worker.step, worker.step.row_spans[token])[position / kPageTokens];
+    char *key_blocks = keys(head) + page * op.page_stride, *value_blocks = key_blocks + half_bytes;
+    // Empty slots are multiplied by zero, so they must not keep another request's infinities.
+    if (position % kPageTokens == 0) memset(value_blocks, 0, half_bytes);
+    do {
+      const int slot = position % kPageTokens;
+      const Head key(op, op.keys, token, head, op.key_norm, true), value(op, op.values, token, head, {}, false);
+      for (int64_t block = 0; block < blocks; block++) {
+        typename Format::Value k[kBlock], v[kBlock];
+        for (int i = 0; i < kBlock; i += kLanes) {
+          Format::narrow(k + i, load(key.values + block * kBlock + i));
+          Format::narrow(v + i, load(value.values + block * kBlock + i));
+        }
+        write_column<Format>(key_blocks + block * Format::kBlockBytes, slot, k);
+        for (int i = 0; i < kBlock; i++)
+          store(value_blocks + block * Format::kBlockBytes + Format::offset(slot, i), v[i]);
+      }
+      token++, position++;
+    } while (position % kPageTokens != 0 && position < span.end);
+  }
+
+  const int64_t blocks, half_bytes;  // of one head's keys, or values, in one page
+
+ private:
+  const AttentionOp& op;
+};
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,17 @@
+// What one build of `program.cpp` offers. There is one build for each instruction set.
+#pragma once
+
+#include "abi.h"
+#include "team.h"
+
+namespace stoker {
+
+struct Kernels {
+  // Enough for any step that has no more spans and tokens than `largest`.
+  Scratch (*scratch_bytes)(const Program& program, const Step& largest);
+  void (*run)(Team& team, const Program& program, const Step& step);
+};
+
+extern const Kernels avx512_bf16, avx2, portable;
+
+}  // namespace stoker

@@ -1,0 +1,67 @@
+// The library's C interface.
+#include <string.h>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+using namespace stoker;
+
+namespace {
+
+#if defined(__x86_64__)
+struct Leaf {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  Leaf(unsigned leaf, unsigned subleaf) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
+};
+
+bool has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Which registers the operating system saves for us.
+unsigned saved_state() {
+  unsigned low = 0, high;
+  if (has(Leaf(1, 0).ecx, bit_OSXSAVE)) asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+bool has_avx2() {
+  return has(saved_state(), 0x06) && has(Leaf(1, 0).ecx, bit_FMA | bit_F16C) &&
+         has(Leaf(7, 0).ebx, bit_AVX2);
+}
+
+bool has_avx512_bf16() {
+  return has_avx2() && has(saved_state(), 0xe6) && has(Leaf(7, 1).eax, bit_AVX512BF16) &&
+         has(Leaf(7, 0).ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
+}
+#endif
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Null if this processor lacks the instruction set.
+const Kernels* stoker_kernels(const char* name) {
+#if defined(__x86_64__)
+  if (strcmp(name, "avx512_bf16") == 0 && has_avx512_bf16()) return &avx512_bf16;
+  if (strcmp(name, "avx2") == 0 && has_avx2()) return &avx2;
+#endif
+  return strcmp(name, "portable") == 0 ? &portable : nullptr;
+}
+
+Team* stoker_start_team(int size) { return Team::start(size); }
+
+void stoker_stop_team(Team* team) { team->stop(); }
+
+void stoker_scratch_bytes(const Kernels* kernels, const Program* program, const Step* largest,
+                          Scratch* result) {
+  *result = kernels->scratch_bytes(*program, *largest);
+}
+
+void stoker_run(const Kernels* kernels, Team* team, const Program* program, const Step* step) {
+  kernels->run(*team, *program, *step);
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,58 @@
+// Replays a flat list of ops. Compiled once for each instruction set, as `STOKER_KERNELS`.
+#include "attention.h"
+#include "kernels.h"
+#include "linear.h"
+#include "pack.h"
+#include "probes.h"
+#include "rows.h"
+#include "sampler.h"
+
+namespace stoker {
+namespace {
+
+template <class Use>
+void with_arguments(const Op& op, Use use) {
+  switch (op.kind) {
+    case Kind::pack: return use(*static_cast<const PackOp*>(op.arguments));
+    case Kind::embed: return use(*static_cast<const EmbedOp*>(op.arguments));
+    case Kind::rotation: return use(*static_cast<const RotationOp*>(op.arguments));
+    case Kind::select: return use(*static_cast<const SelectOp*>(op.arguments));
+    case Kind::linear: return use(*static_cast<const LinearOp*>(op.arguments));
+    case Kind::attention: return use(*static_cast<const AttentionOp*>(op.arguments));
+    case Kind::sample: return use(*static_cast<const SampleOp*>(op.arguments));
+    case Kind::read_probe: return use(*static_cast<const ReadProbeOp*>(op.arguments));
+    case Kind::multiply_probe: return use(*static_cast<const MultiplyProbeOp*>(op.arguments));
+  }
+}
+
+Scratch measure_scratch(const Program& program, const Step& largest) {
+  Scratch most{};
+  for (int64_t i = 0; i < program.num_ops; i++)
+    with_arguments(program.ops[i], [&](const auto& op) {
+      if constexpr (requires { scratch_bytes(op, largest); }) {
+        const Scratch needed = scratch_bytes(op, largest);
+        most = {greater(most.shared, needed.shared), greater(most.each, needed.each)};
+      }
+    });
+  return most;
+}
+
+void replay(Team& team, const Program& program, const Step& step) {
+  const struct Job {
+    const Program& program;
+    const Step& step;
+  } job{program, step};
+  team.run([](Team& team, int thread, const void* context) {
+    const auto& [program, step] = *static_cast<const Job*>(context);
+    char* own = program.scratch + program.scratch_bytes.shared + thread * program.scratch_bytes.each;
+    const Worker worker{team, thread, step, program.scratch, own};
+    for (int64_t i = 0; i < program.num_ops; i++)
+      with_arguments(program.ops[i], [&](const auto& op) { run(op, worker); });
+  }, &job);
+}
+
+}  // namespace
+
+const Kernels STOKER_KERNELS{measure_scratch, replay};
+
+}  // namespace stoker

@@ -1,0 +1,65 @@
+// The thread pool. Every thread runs the same function, and they meet at barriers.
+#pragma once
+
+#include <pthread.h>
+#include <stdint.h>
+
+#include <atomic>
+
+namespace stoker {
+
+class Team {
+ public:
+  using Job = void (*)(Team& team, int thread, const void* context);
+
+  static Team* start(int size);  // null if the system has no threads to give
+  void stop();                   // joins the threads and frees the team
+
+  // The caller is thread 0. One job at a time.
+  void run(Job job, const void* context);
+
+  int size() const { return size_; }
+
+  // Calls `work(task)` once for each task below `count`, and returns when all threads are done.
+  // A thread owns a contiguous range, so that it reads memory in order. When that is finished it
+  // helps its neighbours, which covers for uneven tasks and for a core that was taken away.
+  template <class Work>
+  void for_each(int thread, int64_t count, Work work) {
+    for (int step = 0; step < size_ && step <= kNeighbours; step++) {
+      const int owner = (thread + step) % size_;
+      const int64_t begin = count * owner / size_, end = count * (owner + 1) / size_;
+      for (int64_t task; (task = begin + claim(thread, owner)) < end;) work(task);
+    }
+    finish_round(thread);
+  }
+
+ private:
+  static constexpr int kNeighbours = 3;  // each costs a cache miss, whether it needs help or not
+
+  // Rounds alternate between two counters, so that one can be reset while the other is in use.
+  struct alignas(128) Member {
+    std::atomic<int64_t> claimed[2];
+    alignas(64) int round;
+    int index;
+    Team* team;
+    pthread_t handle;
+  };
+
+  static void* serve(void* member);
+  int64_t claim(int thread, int owner);
+  void finish_round(int thread);
+  void barrier();
+  void work(int thread);
+
+  int size_ = 0;
+  Member* members_ = nullptr;
+  Job job_ = nullptr;
+  const void* context_ = nullptr;
+  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t wake_ = PTHREAD_COND_INITIALIZER;
+  alignas(128) std::atomic<int> arrived_{0};
+  alignas(128) std::atomic<unsigned> generation_{0};
+  std::atomic<int> sleepers_{0};
+};
+
+}  // namespace stoker

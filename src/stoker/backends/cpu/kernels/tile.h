@@ -1,0 +1,103 @@
+// The one inner loop behind linear layers and both products of attention: a tile of up to
+// `kTileRows` input rows times two strips.
+//
+// Inputs and sums share one layout, [block][kTileRows][16], so the sums of one product can be the
+// inputs of the next. For sums, the two blocks are the two strips.
+#pragma once
+
+#include "formats.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kTileBlock = kTileRows * kBlock;
+constexpr int kCacheLine = 64;
+
+// Where value `index` of a row is, counted from the start of its tile.
+constexpr int64_t tile_offset(int64_t row, int64_t index) {
+  return index / kBlock * kTileBlock + row * kBlock + index % kBlock;
+}
+
+// Two strips. Their block `b` is at `first + stride * (pages ? pages[b] : b)`, and `gap` further.
+struct Strips {
+  const char* first;
+  int64_t gap, stride;
+  const int32_t* pages;
+  int64_t num_blocks;
+};
+
+// Memory that will be needed soon: the rest of a range, then the same part of each further page.
+// It is requested a few lines for each block multiplied, so that arithmetic hides the wait.
+struct Lookahead {
+  const char *next = nullptr, *end = nullptr;
+  int64_t lines_per_block = 0;
+  const int32_t *pages = nullptr, *pages_end = nullptr;
+  const char* base = nullptr;
+  int64_t page_stride = 0, bytes_per_page = 0;
+
+  void advance() {
+    if (next >= end) {
+      if (pages == pages_end) return;
+      next = base + *pages++ * page_stride;
+      end = next + bytes_per_page;
+    }
+    const char* line = next;
+    next = lesser(end, next + lines_per_block * kCacheLine);
+    for (; line < next; line += kCacheLine) __builtin_prefetch(line, 0, 2);
+  }
+};
+
+// With few rows both strips fit the registers, and their sums hide each other's latency.
+constexpr int passes_per_tile(int64_t rows) { return rows * 2 * kStripVectors > kSumRegisters ? 2 : 1; }
+
+template <class Format, int Rows, int NumStrips>
+[[gnu::noinline]] void multiply_strips(const typename Format::Input* inputs, const Strips& strips,
+                                       const char* first, bool resume, float* sums,
+                                       Lookahead& lookahead) {
+  using Operand = typename Format::Operand;
+  constexpr int kVectors = NumStrips * kStripVectors;
+  Vec sum[Rows][kVectors];
+  const auto each_sum = [&](auto use) __attribute__((always_inline)) {
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * kVectors; i++)
+      use(sum[i / kVectors][i % kVectors], sums + tile_offset(i / kVectors, i % kVectors * kLanes));
+  };
+  each_sum([&](Vec& value, const float* at) { value = resume ? load(at) : Vec{}; });
+
+  for (int64_t b = 0; b < strips.num_blocks; b++, inputs += kTileBlock) {
+    const char* block = first + strips.stride * (strips.pages ? strips.pages[b] : b);
+    const char* const blocks[2] = {block, block + strips.gap};
+    lookahead.advance();
+#pragma GCC unroll 16
+    for (int depth = 0; depth < kBlock; depth += Format::kInputsPerStep) {
+      // Whichever operand is fewer stays in registers, and the other passes through one.
+      Operand weights[kVectors], row_inputs[Rows];
+#pragma GCC unroll 24
+      for (int i = 0; i < Rows * kVectors; i++) {
+        const int row = Rows < kVectors ? i % Rows : i / kVectors;
+        const int v = Rows < kVectors ? i / Rows : i % kVectors;
+        if (v == 0) row_inputs[row] = Format::broadcast(inputs + row * kBlock + depth);
+        if (row == 0)
+          weights[v] = Format::weights(blocks[v / kStripVectors], depth, v % kStripVectors * kLanes);
+        sum[row][v] = Format::accumulate(sum[row][v], weights[v], row_inputs[row]);
+      }
+      asm volatile("" ::: "memory");  // loads that are hoisted or shared would spill the sums
+    }
+  }
+  each_sum([](Vec& value, float* at) { store(at, value); });
+}
+
+// sums = inputs * strips, added to what `sums` holds if `resume`.
+template <class Format, int Rows = kTileRows>
+void multiply_tile(int64_t rows, const typename Format::Input* inputs, const Strips& strips,
+                   bool resume, float* sums, Lookahead& lookahead) {
+  if constexpr (Rows > 1)
+    if (rows < Rows) return multiply_tile<Format, Rows - 1>(rows, inputs, strips, resume, sums, lookahead);
+  constexpr int kPasses = passes_per_tile(Rows);
+  for (int pass = 0; pass < kPasses; pass++)
+    multiply_strips<Format, Rows, 2 / kPasses>(inputs, strips, strips.first + pass * strips.gap,
+                                               resume, sums + pass * kTileBlock, lookahead);
+}
+
+}  // namespace
+}  // namespace stoker

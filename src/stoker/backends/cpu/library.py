@@ -1,0 +1,77 @@
+"""The native library: its instruction sets and its threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from ctypes import byref, c_char_p, c_int, c_void_p
+from pathlib import Path
+from typing import Any
+
+from stoker.backends.cpu import abi
+from stoker.errors import StartError
+
+LIBRARY = Path(__file__).with_name("libstoker.so")
+INSTRUCTION_SETS = {"avx512_bf16": "AVX-512 BF16", "avx2": "AVX2", "portable": "portable C++"}
+
+
+@functools.cache
+def _open(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise StartError(f"The kernels cannot be loaded ({error}): reinstall stoker.") from error
+    for name, result, arguments in (
+        ("stoker_kernels", c_void_p, [c_char_p]),
+        ("stoker_start_team", c_void_p, [c_int]),
+        ("stoker_stop_team", None, [c_void_p]),
+        ("stoker_scratch_bytes", None, [c_void_p] * 4),
+        ("stoker_run", None, [c_void_p] * 4),
+    ):
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def supported_instruction_sets() -> list[str]:
+    """Fastest first."""
+    return [name for name in INSTRUCTION_SETS if _open(LIBRARY).stoker_kernels(name.encode())]
+
+
+class Kernels:
+    """One instruction set's build of the kernels."""
+
+    def __init__(self, name: str) -> None:
+        self.library = _open(LIBRARY)
+        self.handle = self.library.stoker_kernels(name.encode())
+        if not self.handle:
+            raise StartError(
+                f"This processor cannot run the {INSTRUCTION_SETS[name]} kernels: "
+                f"set --isa to auto, {' or '.join(supported_instruction_sets())}."
+            )
+
+    def scratch_bytes(self, program: Any, max_spans: int, max_tokens: int) -> Any:
+        largest, result = abi.Step(max_spans, max_tokens), abi.Scratch()
+        self.library.stoker_scratch_bytes(
+            self.handle, byref(program), byref(largest), byref(result)
+        )
+        return result
+
+
+class Team:
+    """A pool of threads that runs programs. The calling thread is one of them."""
+
+    def __init__(self, kernels: Kernels, size: int) -> None:
+        self._kernels = kernels
+        self._handle = kernels.library.stoker_start_team(size)
+        if not self._handle:
+            raise StartError(f"The system refused to start {size} threads: lower --threads.")
+        self.close = weakref.finalize(self, kernels.library.stoker_stop_team, self._handle)
+        self.close.atexit = False  # a daemon thread may be in the middle of a step
+
+    def run(self, program: Any, step: Any = None) -> None:
+        """Without the GIL."""
+        self._kernels.library.stoker_run(
+            self._kernels.handle, self._handle, byref(program), byref(step or abi.Step())
+        )

@@ -1,0 +1,52 @@
+"""Address space that becomes memory only where it is written."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from contextlib import suppress
+
+import numpy as np
+
+from stoker.errors import StartError
+from stoker.machine import describe_bytes
+
+CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
+NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it only from Python 3.13
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class Region:
+    """Zeroed bytes, given back to the system when the last reference goes."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | NO_RESERVE)
+        except OSError as error:
+            raise StartError(
+                f"The system refused {describe_bytes(size)} of address space ({error.strerror}): "
+                "check `ulimit -v`, or lower --kv-cache-memory-bytes."
+            ) from error
+        # Huge pages take a fraction of the faults to fill, and of the TLB to read.
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(mapping, np.uint8)
+        self.bytes = whole[-whole.ctypes.data % HUGE_PAGE :][:size]
+        self.address: int = self.bytes.ctypes.data
+
+
+class Arena:
+    """Deals out a region that starts at `address`. With a made-up address it only measures."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        start = self.address + self.size
+        self.size += round_up(size, CACHE_LINE)
+        return start

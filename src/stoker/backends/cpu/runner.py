@@ -1,0 +1,107 @@
+"""Describes a batch to the native program, and reads its samples back."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.backends.cpu import abi
+from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.memory import Region
+from stoker.graph.runner import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs
+
+
+def _address(values: array[Any]) -> int:
+    return values.buffer_info()[0]
+
+
+def _native_sampling(sampling: Sampling) -> Any:
+    allowed = array("i", sampling.allowed_token_ids or ())
+    biased, biases = array("i", sampling.logit_bias), array("f", sampling.logit_bias.values())
+    native = abi.Sampling(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        top_k=sampling.top_k,
+        seed=sampling.seed,
+        logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
+        prompt_logprobs=-1 if sampling.prompt_logprobs is None else sampling.prompt_logprobs,
+        allowed=(_address(allowed), -1 if sampling.allowed_token_ids is None else len(allowed)),
+        biased=(_address(biased), len(biased)),
+        biases=_address(biases),
+    )
+    native.owned = (sampling, allowed, biased, biases)  # `sampling`, so that its id stays its own
+    return native
+
+
+class CpuRunner:
+    """The step runs within `submit`: on a CPU, work that overlapped it would only take its cores."""
+
+    def __init__(self, team: Team, program: Any, sample_op: Any, regions: Sequence[Region]) -> None:
+        self._team, self._program, self._sample_op = team, program, sample_op
+        self._regions = regions
+        self._samplings: dict[int, Any] = {}  # those of the last step, by the id of the original
+        self._samples: list[Sample] = []
+
+    def submit(self, batch: Batch) -> None:
+        spans, tables = array("Q"), array("Q")
+        row_spans, output_rows = array("i"), array("i")
+        wanted: list[int | None] = []  # for each output, how many logprobs
+        samplings, banned_ids = {}, []
+        for number, span in enumerate(batch):
+            sampling, first_row = span.sampling, len(row_spans)
+            native = self._samplings.get(id(sampling)) or _native_sampling(sampling)
+            native = samplings.setdefault(id(sampling), native)
+            banned_ids.append(banned := array("i", span.banned_token_ids))
+            spans.extend((_address(span.tokens), len(span.tokens), span.num_prompt_tokens))
+            spans.extend((span.start, span.end, first_row, ctypes.addressof(native)))
+            spans.extend((_address(banned), len(banned)))
+            tables.extend(map(_address, span.page_tables))
+            row_spans.extend([number] * (span.end - span.start))
+            for position in range(span.first_output, span.end):
+                output_rows.append(first_row + position - span.start)
+                known = position + 1 < len(span.tokens)
+                wanted.append(sampling.prompt_logprobs if known else sampling.logprobs)
+        self._samplings = samplings
+
+        stride = max(filter(None, wanted), default=0)
+        sampled = (abi.Sampled * len(wanted))()
+        top_ids = array("i", [0]) * (stride * len(wanted))
+        top_logprobs = array("f", [0]) * len(top_ids)
+        op = self._sample_op
+        op.sampled = ctypes.addressof(sampled)
+        op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
+        step = abi.Step(
+            num_spans=len(batch),
+            num_tokens=len(row_spans),
+            num_outputs=len(wanted),
+            spans=_address(spans),
+            page_tables=_address(tables),
+            num_groups=len(batch[0].page_tables),
+            row_spans=_address(row_spans),
+            output_rows=_address(output_rows),
+            top_stride=stride,
+        )
+        self._team.run(self._program, step)
+
+        self._samples = []
+        for output, (result, count) in enumerate(zip(sampled, wanted, strict=True)):
+            logprobs = None
+            if count is not None and result.token_id != NO_TOKEN:
+                top = slice(output * stride, output * stride + count)
+                logprobs = TokenLogprobs(
+                    result.logprob, result.rank, top_ids[top].tolist(), top_logprobs[top].tolist()
+                )
+            self._samples.append(Sample(result.token_id, logprobs))
+
+    def collect(self) -> list[Sample]:
+        return self._samples
+
+    def close(self) -> None:
+        self._team.close()
+        self._program, self._regions = None, ()

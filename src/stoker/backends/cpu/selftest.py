@@ -1,0 +1,52 @@
+"""Runs a toy model on an instruction set's kernels and on the portable ones, and compares."""
+
+from __future__ import annotations
+
+from array import array
+
+import numpy as np
+
+from stoker.backends.cpu.executable import CpuExecutable
+from stoker.backends.cpu.library import Kernels
+from stoker.checkpoint.tensors import Tensor
+from stoker.graph.backend import Job
+from stoker.graph.ops import Add, Attention, Embed, Glu, Graph, Linear, Norm, Rotation, Weight
+from stoker.graph.runner import Sampling, Span, StepLimits
+from stoker.graph.select import select_outputs
+
+WIDTH, TOKENS = 32, 20
+TOLERANCE = 0.1  # rounding moves a logprob by about 0.01, and a wrong kernel by about 1
+
+
+class ToyWeights:
+    def read(self, name: str) -> Tensor:
+        shape = (WIDTH,) if name == "norm" else (WIDTH, WIDTH)
+        values = np.sin(np.arange(np.prod(shape)) ** 2 * float(sum(name.encode())))
+        scaled = values if name == "norm" else values / 4
+        return Tensor("float32", scaled.astype(np.float32).reshape(shape))
+
+    def release(self) -> None:
+        pass
+
+
+def agrees_with_portable(kernels: Kernels, dtype: str) -> bool:
+    ours, portable = _logprobs(kernels, dtype), _logprobs(Kernels("portable"), dtype)
+    return bool(np.allclose(ours, portable, rtol=0, atol=TOLERANCE))
+
+
+def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
+    table, q, k, v, gate, up, down = (Weight(name, (WIDTH, WIDTH)) for name in "tqkvgud")
+    x = Embed(table)
+    normed = Norm(x, Weight("norm", (WIDTH,)), 1e-6)
+    rotation = Rotation(tuple(0.5**i for i in range(WIDTH // 2)))
+    heads = Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rotation, WIDTH, 0.3)
+    hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), "silu"), down))
+    graph = select_outputs(Graph(Linear(hidden, table), TOKENS))
+
+    job = Job(graph, dtype, StepLimits(TOKENS, 1, TOKENS, TOKENS + 1))
+    runner = CpuExecutable(job, kernels, threads=1).load(ToyWeights(), 2, lambda count: None)
+    tokens, pages = array("i", range(TOKENS + 1)), array("i", [1, 0])
+    runner.submit([Span(tokens, len(tokens), 0, TOKENS, 0, [pages], Sampling(prompt_logprobs=0))])
+    samples = runner.collect()
+    runner.close()
+    return [sample.logprobs.logprob if sample.logprobs else np.nan for sample in samples]

@@ -1,0 +1,1 @@
+"""Plain PyTorch: the reference for every kernel."""

@@ -1,0 +1,95 @@
+"""A checkpoint's JSON files, read so that a bad value is a sentence instead of a traceback."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import StartError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is detected
+    except OSError as error:
+        raise StartError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object.")
+    return content
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` applied, also within nested objects."""
+    result = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if nested else value
+    return result
+
+
+class Config:
+    """Typed access to `config.json` or an object within it. A null takes the caller's default."""
+
+    def __init__(self, values: Mapping[str, Any], source: str = "config.json") -> None:
+        self.values = values
+        self.source = source
+
+    def with_defaults(self, **defaults: Any) -> Config:
+        """For keys that are absent. A key that is null stays null."""
+        return Config({**defaults, **self.values}, self.source)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not minimum <= value < 2**31 or value % 1:
+            raise self.invalid(key, f"a whole number from {minimum}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            raise self.invalid(key, "a string")
+        return value
+
+    def section(self, key: str) -> Config:
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object")
+        return Config(value, f"{self.source} ({key})")
+
+    def token_ids(self, key: str) -> list[int]:
+        value = self._get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if not all(type(token_id) is int for token_id in ids):
+            raise self.invalid(key, "a token id or a list of them")
+        return ids
+
+    def invalid(self, key: str, expected: str) -> StartError:
+        found = json.dumps(self.values.get(key), default=str)[:80]
+        return StartError(f"In {self.source}, {key} must be {expected}, but is {found}.")
+
+    def _get(self, key: str, default: Any) -> Any:
+        if self.has(key):
+            return self.values[key]
+        if default is None:
+            raise StartError(f"{self.source} lacks {key}, which this model needs.")
+        return default

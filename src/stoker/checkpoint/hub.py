@@ -1,0 +1,144 @@
+"""A model on the Hugging Face Hub, seen through the hub's cache folder.
+
+A file is settled when the cache either has it or records that the commit does not. Only files that
+are not settled cost a network call, or even the import of `huggingface_hub`.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.errors import StartError
+
+log = logging.getLogger("stoker")
+
+TIMEOUT_SECONDS = 10
+
+
+class UnreachableError(StartError):
+    """The hub did not answer, or may not be asked."""
+
+
+def default_cache() -> Path:
+    env = os.environ.get
+    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(cache))
+
+
+class HubRepository:
+    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+        self.name = name
+        self._revision = revision or "main"
+        self._cache = (Path(cache) if cache else default_cache()).expanduser()
+        self._root = self._cache / f"models--{name.replace('/', '--')}"
+        self._ref = self._root / "refs" / self._revision
+        self._commit = self._cached_commit()
+        self._listing: set[str] | None = None
+
+    @property
+    def path(self) -> Path:
+        return self._root / "snapshots" / (self._commit or "")
+
+    def fetch(self, names: Sequence[str], required: Sequence[str] = ()) -> None:
+        """Make `path` hold those of `names` that the model has.
+
+        With no hub to ask, a start goes on if the cache has all that is `required`, and says so.
+        """
+        wanted = [name for name in names if not self._settled(name)]
+        if not wanted:
+            return
+        try:
+            self._download(wanted)
+        except UnreachableError:
+            if not required or set(required) & set(wanted):
+                raise
+            log.warning(
+                f"The hub cannot be asked whether {self.name} has {', '.join(wanted)}, "
+                "which the cache lacks: starting without."
+            )
+
+    def _cached_commit(self) -> str | None:
+        commit = self._revision
+        with suppress(OSError, ValueError):
+            commit = self._ref.read_text().strip()
+        return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
+
+    def _absence_marker(self, name: str) -> Path:
+        return self._root / ".no_exist" / (self._commit or "") / name
+
+    def _settled(self, name: str) -> bool:
+        if self._commit is None:
+            return False
+        if (self.path / name).is_file() or self._absence_marker(name).is_file():
+            return True
+        # Newer versions of the hub's client keep a listing of each commit instead of markers.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            tree = json.loads((self._root / "trees" / f"{self._commit}.json").read_bytes())
+            return tree["format_version"] == 1 and name not in tree["files"]
+        return False
+
+    def _download(self, names: Sequence[str]) -> None:
+        import huggingface_hub as hub
+
+        try:
+            if self._listing is None:
+                # A commit that is partly cached is completed, even if its branch has moved on.
+                revision = self._commit or self._revision
+                info = hub.model_info(self.name, revision=revision, timeout=TIMEOUT_SECONDS)
+                self._commit = info.sha
+                self._listing = {file.rfilename for file in info.siblings or ()}
+            for name in names:
+                if name in self._listing:
+                    hub.hf_hub_download(
+                        self.name, name, revision=self._commit, cache_dir=self._cache
+                    )
+        except Exception as error:  # the client's errors share no base class
+            raise self._explain(error, names) from error
+        with suppress(OSError):  # a read-only cache only means asking again next time
+            for name in set(names) - self._listing:
+                _write(self._absence_marker(name), "")
+            if self._cached_commit() is None and self._commit:
+                _write(self._ref, self._commit)
+
+    def _explain(self, error: Exception, names: Sequence[str]) -> StartError:
+        from huggingface_hub import errors
+
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            return StartError(
+                f"{self.name} is gated: ask for access at https://huggingface.co/{self.name}, "
+                "then set HF_TOKEN or run `hf auth login`."
+            )
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return StartError(f"{self.name} has no revision {self._revision!r}.")
+        if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+            return StartError(
+                f"{self.name} is neither a folder nor a model that the hub will give you: "
+                "check the name, and set HF_TOKEN if it is private."
+            )
+        if type(error).__module__ == "builtins" and getattr(error, "filename", None):
+            return StartError(
+                f"Cannot store {self.name} in {self._cache} ({os.strerror(error.errno)}): "  # type: ignore[attr-defined]
+                "choose another folder with --download-dir or HF_HOME."
+            )
+        offline = isinstance(cause, errors.OfflineModeIsEnabled)
+        reason = "HF_HUB_OFFLINE is set" if offline else (str(error) or repr(error)).splitlines()[0]
+        return UnreachableError(
+            f"The cache lacks {names[0]} of {self.name}, and it cannot be downloaded "
+            f"({reason.rstrip('.')})."
+        )
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    draft.write_text(text)
+    draft.replace(path)

@@ -1,0 +1,94 @@
+"""How many cores and how much memory this process may really use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path("/")
+
+
+class Memory(NamedTuple):
+    total: int
+    available: int
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """The least of the physical cores in our affinity mask and the cgroup quota, rounded down.
+
+    Threads wait for each other many times a step, so one thread too many slows them all.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    topology = root / "sys/devices/system/cpu"
+    cores = {
+        _text(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    limits = [len(cores)]
+    for folder in _cgroups(root, "cpu"):
+        version_1 = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = _text(folder / "cpu.max").split() or version_1
+        if quota.isdigit():
+            limits.append(int(quota) // int(period))
+    return max(1, min(limits))
+
+
+def memory(root: Path = ROOT) -> Memory:
+    """Within the machine and every cgroup above us. The file cache counts as available."""
+    info = _table(root / "proc/meminfo")
+    if "MemAvailable:" in info:
+        total, available = info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024
+    else:
+        total = available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for folder in _cgroups(root, "memory"):
+        limit = _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")
+        if not limit.isdigit():
+            continue
+        used = _text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes")
+        stat = _table(folder / "memory.stat")
+        files = sum(
+            stat.get(f"total_{name}", stat.get(name, 0))
+            for name in ("active_file", "inactive_file")
+        )
+        total = min(total, int(limit))
+        available = min(available, int(limit) - max(0, int(used or 0) - files))
+    return Memory(total, max(0, available))
+
+
+def describe_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
+        if count >= size:
+            return f"{count / size:,.{2 if unit == 'GiB' else 0}f} {unit}"
+    return f"{count / 1024:.0f} KiB"
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of our cgroup and of its ancestors, in version 1 and version 2."""
+    paths = {}
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in _text(root / "proc/self/mountinfo").splitlines():
+        fields = line.split()
+        subtree, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        if kind not in paths or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        ours = paths[kind]
+        below = ours.relative_to(subtree) if ours.is_relative_to(subtree) else Path()
+        for folder in (below, *below.parents):
+            yield root / mount_point.lstrip("/") / folder
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}

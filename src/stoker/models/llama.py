@@ -1,0 +1,12 @@
+"""Llama 1 to 3, and the many models that share their layout, such as SmolLM2."""
+
+from stoker.checkpoint.config import Config
+from stoker.graph.ops import Graph
+from stoker.models.blocks import decoder, gated_mlp, self_attention
+
+
+def build(config: Config) -> Graph:
+    config = config.with_defaults(max_position_embeddings=2048)
+    bias = config.flag("attention_bias")
+    attention = self_attention(config, qkv_bias=bias, output_bias=bias)
+    return decoder(config, attention, gated_mlp(config, bias=config.flag("mlp_bias")))

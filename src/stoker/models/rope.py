@@ -1,0 +1,96 @@
+"""Rotary position embeddings. Every kind of scaling is only another set of frequencies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.config import Config
+from stoker.graph.ops import Rotation
+
+Frequencies = NDArray[np.float64]
+
+
+def rope_parameters(config: Config) -> Config:
+    """One object, whether the file has `rope_parameters` or `rope_theta` and `rope_scaling`."""
+    values = {
+        "rope_type": "default",
+        "rope_theta": config.number("rope_theta", 10_000),
+        "partial_rotary_factor": config.number("partial_rotary_factor", 1),
+        "original_max_position_embeddings": config.count("max_position_embeddings"),
+    }
+    for key in ("rope_parameters", "rope_scaling"):
+        section = config.section(key).values
+        values |= {"rope_type": section["type"]} if "type" in section else {}
+        values |= section
+    return Config(values, f"the RoPE settings of {config.source}")
+
+
+def rotation(rope: Config, head_size: int) -> Rotation:
+    kind = rope.text("rope_type")
+    if kind not in SCALINGS:
+        raise rope.invalid("rope_type", f"one of {', '.join(SCALINGS)}")
+    if kind != "proportional" and rope.number("partial_rotary_factor") != 1:
+        raise rope.invalid("partial_rotary_factor", "1")
+    plain = rope.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size)
+    magnitude = _yarn_magnitude(rope) if kind == "yarn" else 1.0
+    return Rotation(tuple(SCALINGS[kind](plain, rope).tolist()), magnitude)
+
+
+def max_context(config: Config, rope: Config) -> int:
+    """Configs that scale linearly or by YaRN often leave `max_position_embeddings` as it was."""
+    stated = config.count("max_position_embeddings")
+    if rope.text("rope_type") not in ("linear", "yarn"):
+        return stated
+    return max(stated, int(rope.count("original_max_position_embeddings") * rope.number("factor")))
+
+
+def _llama3(plain: Frequencies, rope: Config) -> Frequencies:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = rope.count("original_max_position_embeddings") * plain / (2 * math.pi)
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return plain * (kept + (1 - kept) / rope.number("factor"))
+
+
+def _yarn(plain: Frequencies, rope: Config) -> Frequencies:
+    context, theta = rope.count("original_max_position_embeddings"), rope.number("rope_theta")
+    if theta <= 1:
+        raise rope.invalid("rope_theta", "above 1")
+
+    def pair_that_turns(times: float) -> float:
+        return len(plain) * math.log(context / (2 * math.pi * times)) / math.log(theta)
+
+    low = pair_that_turns(rope.number("beta_fast", 32))
+    high = pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(plain) - 1)
+    scaled = np.clip((np.arange(len(plain)) - low) / ((high - low) or 1e-3), 0, 1)
+    return plain * (1 - scaled + scaled / rope.number("factor"))
+
+
+def _yarn_magnitude(rope: Config) -> float:
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * math.log(max(1, rope.number("factor")))
+
+    usual = growth(1)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        usual = growth(rope.number("mscale")) / growth(rope.number("mscale_all_dim"))
+    return rope.number("attention_factor", usual)
+
+
+def _proportional(plain: Frequencies, rope: Config) -> Frequencies:
+    turning = np.arange(len(plain)) < int(rope.number("partial_rotary_factor") * len(plain))
+    return np.where(turning, plain / rope.number("factor", 1), 0)
+
+
+SCALINGS: dict[str, Callable[[Frequencies, Config], Frequencies]] = {
+    "default": lambda plain, rope: plain,
+    "linear": lambda plain, rope: plain / rope.number("factor"),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "proportional": _proportional,
+}
