@@ -1,0 +1,119 @@
+"""From the bytes of a request to a typed body, or to an error that names the field at fault."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from stoker.errors import RequestError
+from stoker.server.errors import HttpError, SchemaError
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_DEPTH = 64  # templates and encoders recurse over parts of a body
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """The schema of a request. Fields that it does not name are ignored."""
+
+    # Fields that would change the answer but are not served, each with the values that ask nothing.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    model: str | None = None
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+async def read_body(request: Request) -> bytearray:
+    # Requiring JSON's type also keeps out the forms that any web page may post to localhost.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type not in ("application/json", ""):
+        raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        if len(data) > MAX_BODY_BYTES:
+            raise HttpError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+    return data
+
+
+def parse_body(data: bytes | bytearray, schema: type[AnyBody]) -> AnyBody:
+    """Null fields are dropped first, at every level, so a schema's defaults apply to them."""
+    try:
+        fields = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise _diagnose(data, error) from None
+    if not isinstance(fields, dict):
+        raise SchemaError("The body must be a JSON object.")
+    present = {name: value for name, value in fields.items() if value is not None}
+    for name, value in present.items():
+        _drop_nulls(value, name, MAX_DEPTH)
+        if name in schema.unsupported and value not in schema.unsupported[name]:
+            raise RequestError(f"{name} is not supported yet; leave it out.", name)
+    try:
+        return msgspec.convert(present, schema, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _name_field(str(error)) from None
+
+
+def _drop_nulls(value: object, param: str, depth_left: int) -> None:
+    if isinstance(value, dict):
+        for key in [key for key, item in value.items() if item is None]:
+            del value[key]
+        value = value.values()
+    elif not isinstance(value, list):
+        return
+    if not depth_left:
+        raise SchemaError(f"{param} {_TOO_DEEP}.", param)
+    for item in value:
+        if isinstance(item, (dict, list)):
+            _drop_nulls(item, param, depth_left - 1)
+
+
+def _name_field(complaint: str) -> RequestError:
+    """msgspec says "Expected `int`, got `str` - at `$.stop_token_ids[0]`"."""
+    problem, _, place = complaint.partition(" - at ")
+    path = place.rpartition("`$")[2].rstrip("`").removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
+        path = f"{path}.{missing[1]}".removeprefix(".")
+        return SchemaError(f"{path} is required.", path)
+    path = path.removeprefix(".")
+    subject = f"A key of {path}" if place.startswith("`key`") else path
+    problem = problem.replace(" | null", "").replace("`", "")
+    message = f"{subject} is invalid: {problem[0].lower()}{problem[1:]}."
+    return SchemaError(message, re.sub(r"(\[\d+\])+$", "", path))
+
+
+def _diagnose(data: bytes | bytearray, error: Exception) -> RequestError:
+    """msgspec refuses NaN and broken text without saying where. `json` lets them in to be found."""
+    try:
+        fields = json.loads(data.decode(errors="surrogateescape"), parse_int=float)
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            param = _SURROGATE.sub("\ufffd", name)
+            for leaf in _leaves([name, value]):
+                if isinstance(leaf, float) and not math.isfinite(leaf):
+                    return SchemaError(f"{param} holds NaN, infinity or too large a number.", param)
+                if isinstance(leaf, str) and _SURROGATE.search(leaf):
+                    return SchemaError(f"{param} holds a lone surrogate or invalid UTF-8.", param)
+    except RecursionError:
+        return SchemaError(f"The body {_TOO_DEEP}.")
+    except ValueError as syntax_error:
+        error = syntax_error
+    return SchemaError(f"The body is not valid JSON: {error}.")
+
+
+def _leaves(value: Any) -> Iterator[object]:
+    if isinstance(value, (dict, list, tuple)):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value

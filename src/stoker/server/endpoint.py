@@ -1,0 +1,56 @@
+"""What every POST route does before and around its own work."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from stoker.server.body import AnyBody, parse_body, read_body
+from stoker.server.replies import while_connected
+from stoker.server.service import Service
+
+_LARGE_BODY_BYTES = 4096  # parsing and tokenising this much takes about two milliseconds
+
+# Checks and tokenises a request, on any thread. Generation begins when the reply is sent.
+Handler = Callable[[Service, AnyBody, Headers], Response]
+
+
+def post(path: str, schema: type[AnyBody], handler: Handler[AnyBody]) -> Route:
+    return Route(path, _Endpoint(schema, handler), methods=["POST"])
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+class _Endpoint(Generic[AnyBody]):
+    def __init__(self, schema: type[AnyBody], handler: Handler[AnyBody]) -> None:
+        self._schema = schema
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            data = await read_body(request)
+        except ClientDisconnect:
+            return
+
+        def handle() -> Response:
+            service, body = service_of(request), parse_body(data, self._schema)
+            service.check_model(body.model)
+            return self._handler(service, body, request.headers)
+
+        async def answer() -> None:
+            is_large = len(data) > _LARGE_BODY_BYTES  # enough to stall the other streams
+            reply = await asyncio.to_thread(handle) if is_large else handle()
+            await reply(scope, receive, send)
+
+        await while_connected(answer(), receive)

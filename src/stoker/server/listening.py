@@ -1,0 +1,68 @@
+"""Claiming the server's port."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+
+from stoker.errors import StartError
+
+BACKLOG = 2048
+
+_NO_SUCH_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """Listen on every address of `host` that this machine has, on one port.
+
+    Binding alone would not keep a second server off the port while the model loads. Clients that
+    come early wait in the backlog.
+    """
+    sockets: list[socket.socket] = []
+    for family, address in _resolve(host):
+        try:
+            sockets.append(
+                socket.create_server(
+                    (address[0], port, *address[2:]),
+                    family=family,
+                    backlog=BACKLOG,
+                    dualstack_ipv6=address[0] == "::" and socket.has_dualstack_ipv6(),
+                )
+            )
+        except OSError as error:
+            if error.errno in _NO_SUCH_ADDRESS:  # as ::1 is for "localhost" where IPv6 is off
+                continue
+            for opened in sockets:
+                opened.close()
+            raise StartError(_explain(error, host, port)) from None
+        port = sockets[0].getsockname()[1]
+    if not sockets:
+        raise StartError(
+            f"--host {host!r} is not an address of this machine; use 127.0.0.1, or 0.0.0.0 for "
+            "every interface."
+        )
+    return sockets
+
+
+def url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _resolve(host: str) -> list[tuple[socket.AddressFamily, tuple[object, ...]]]:
+    name = host.removeprefix("[").removesuffix("]")
+    try:
+        found = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):  # a malformed name is a UnicodeError
+        return []
+    return sorted({(family, address) for family, *_, address in found})  # IPv4 first
+
+
+def _explain(error: OSError, host: str, port: int) -> str:
+    if error.errno == errno.EADDRINUSE:
+        return f"Port {port} on {host} is already in use; choose another with --port."
+    if error.errno == errno.EACCES:
+        return f"This user may not listen on port {port}; choose one from 1024 up with --port."
+    reason = os.strerror(error.errno) if error.errno else error
+    return f"Cannot listen on port {port} of {host} ({reason}); check --host and --port."

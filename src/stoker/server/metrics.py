@@ -1,0 +1,188 @@
+"""Prometheus metrics under vLLM's names.
+
+They are plain numbers that only the event loop touches, so a token costs no lock, and
+prometheus_client is not imported before the first scrape.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from stoker.graph.runner import PAGE_TOKENS
+from stoker.llm.core import Core
+from stoker.llm.jobs import Job
+from stoker.outputs import RequestMetrics, RequestOutput
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = [step * 10**power / 10000 for power in range(7) for step in (10, 15, 25, 50, 75)]
+
+
+class Histogram:
+    def __init__(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> None:
+        self.name = name
+        self.meaning = meaning
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+class Metrics:
+    """One server's numbers. To prometheus_client it is a registry."""
+
+    def __init__(self, core: Core, model_name: str) -> None:
+        self._core = core
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self.prompt_tokens = 0
+        self.generation_tokens = 0
+        self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+
+        steps = [step * 10**power for power in range(8) for step in (1, 2, 5)]
+        tokens = [each for each in steps if each <= core.planned.limits.max_context]
+        self.first_token = Histogram("time_to_first_token_seconds", "Arrival to first token.")
+        self.gap = Histogram("inter_token_latency_seconds", "From one token to the next.")
+        self.mean_gap = Histogram(
+            "request_time_per_output_token_seconds", "A request's mean time between tokens."
+        )
+        self.latency = Histogram("e2e_request_latency_seconds", "Arrival to last token.")
+        self.queue = Histogram("request_queue_time_seconds", "Arrival to first step.")
+        self.inference = Histogram("request_inference_time_seconds", "First step to last token.")
+        self.prefill = Histogram("request_prefill_time_seconds", "First step to first token.")
+        self.decode = Histogram("request_decode_time_seconds", "First token to last token.")
+        self.prompt_length = Histogram("request_prompt_tokens", "Tokens in a prompt.", tokens)
+        self.length = Histogram("request_generation_tokens", "Tokens generated.", tokens)
+        self.longest = Histogram(
+            "request_max_num_generation_tokens", "Tokens in the longest of n samples.", tokens
+        )
+        self.max_tokens = Histogram("request_params_max_tokens", "A request's max_tokens.", tokens)
+        self.n = Histogram("request_params_n", "A request's n.", steps[:5])
+
+    def render(self) -> bytes:
+        from prometheus_client import generate_latest
+
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        from prometheus_client import Metric
+
+        for kind, name, meaning, samples in self._families():
+            family = Metric(f"vllm:{name}", meaning, kind)
+            for suffix, labels, value in samples:
+                family.add_sample(family.name + suffix, self._labels | labels, value)
+            yield family
+
+    def _families(self) -> Iterator[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]:
+        stats = self._core.stats
+        for name, meaning, value in (
+            ("num_requests_running", "Sequences being computed.", stats.num_running),
+            ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
+            ("kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.kv_cache_usage),
+        ):
+            yield "gauge", name, meaning, [("", {}, value)]
+        cache = {
+            "block_size": str(PAGE_TOKENS),
+            "num_gpu_blocks": str(self._core.planned.cache.num_pages),
+            "enable_prefix_caching": str(self._core.args.enable_prefix_caching),
+        }
+        yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
+
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
+            ("generation_tokens", "Tokens generated.", self.generation_tokens),
+            ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
+            ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
+            ("num_preemptions", "Sequences sent back to the queue.", stats.num_preemptions),
+        ):
+            yield "counter", name, meaning, [("_total", {}, value)]
+        ends = self.finished.items()
+        totals = [("_total", {"finished_reason": reason}, float(count)) for reason, count in ends]
+        yield "counter", "request_success", "Sequences that have ended.", totals
+
+        for each in vars(self).values():
+            if isinstance(each, Histogram):
+                yield "histogram", each.name, each.meaning, _histogram_samples(each)
+
+
+def _histogram_samples(histogram: Histogram) -> list[tuple[str, dict[str, str], float]]:
+    limits = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+    buckets = zip(limits, accumulate(histogram.counts), strict=True)
+    return [
+        *(("_bucket", {"le": limit}, count) for limit, count in buckets),
+        ("_count", {}, sum(histogram.counts)),
+        ("_sum", {}, histogram.total),
+    ]
+
+
+class JobMeter:
+    """Follows one prompt's deltas. As in vLLM, each of its n samples counts as a request."""
+
+    def __init__(self, metrics: Metrics, job: Job) -> None:
+        n = job.params.n
+        self._metrics = metrics
+        self._job = job
+        self._num_unfinished = n
+        self._uncounted_prompt_tokens = len(job.prompt_token_ids)
+        self._lengths = [0] * n
+        self._first_times = [0.0] * n
+        self._last_times = [0.0] * n
+
+    def record(self, output: RequestOutput) -> None:
+        metrics, times = self._metrics, output.metrics
+        metrics.prompt_tokens += self._uncounted_prompt_tokens
+        self._uncounted_prompt_tokens = 0
+        for delta in output.outputs:
+            if delta.token_ids:
+                self._count_tokens(delta.index, len(delta.token_ids), times)
+            if delta.finish_reason is not None:
+                self._num_unfinished -= 1
+                metrics.finished[delta.finish_reason] += 1
+                self._count_sample(delta.index, times)
+        if output.finished:
+            metrics.longest.observe(max(self._lengths))
+            metrics.n.observe(len(self._lengths))
+
+    def end(self, reason: str) -> None:
+        """Count the samples that have not finished, and never will."""
+        self._metrics.finished[reason] += self._num_unfinished
+        self._num_unfinished = 0
+
+    def _count_tokens(self, index: int, count: int, times: RequestMetrics) -> None:
+        now = times.last_token_time or 0.0
+        gaps = count
+        if not self._lengths[index]:
+            gaps -= 1
+            first = (times.first_token_time or now) if gaps else now
+            self._first_times[index] = self._last_times[index] = first
+            self._metrics.first_token.observe(first - times.arrival_time)
+        if gaps:
+            self._metrics.gap.observe((now - self._last_times[index]) / gaps, gaps)
+        self._last_times[index] = now
+        self._lengths[index] += count
+        self._metrics.generation_tokens += count
+
+    def _count_sample(self, index: int, times: RequestMetrics) -> None:
+        metrics, length = self._metrics, self._lengths[index]
+        metrics.prompt_length.observe(len(self._job.prompt_token_ids))
+        metrics.length.observe(length)
+        metrics.max_tokens.observe(self._job.requests[index].max_tokens)
+        scheduled = times.first_scheduled_time
+        if scheduled is None or not length:
+            return
+        first, last = self._first_times[index], self._last_times[index]
+        metrics.latency.observe(last - times.arrival_time)
+        metrics.queue.observe(scheduled - times.arrival_time)
+        metrics.inference.observe(last - scheduled)
+        metrics.prefill.observe(first - scheduled)
+        metrics.decode.observe(last - first)
+        if length > 1:
+            metrics.mean_gap.observe((last - first) / (length - 1))

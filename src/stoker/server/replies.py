@@ -1,0 +1,65 @@
+"""Writing replies: JSON, server-sent events, and stopping when the client leaves."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+_encode = msgspec.json.Encoder().encode
+
+
+class JsonReply(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return _encode(content)
+
+
+class LateJsonReply(Response):
+    """Awaits its content only when it is sent, so that any thread may create it."""
+
+    def __init__(self, content: Callable[[], Awaitable[object]]) -> None:
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await JsonReply(await self._content())(scope, receive, send)
+
+
+def event(data: object) -> bytes:
+    return b"data: %b\n\n" % _encode(data)
+
+
+class EventStream(Response):
+    """Sends each piece of `events` as it comes, and closes the generator however the reply ends."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        self._events = events
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        async with aclosing(self._events):
+            async for piece in self._events:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Run `work`, but cancel it if the client leaves. The request's body must have been read."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        leaving.cancel()
+    with suppress(asyncio.CancelledError):
+        await working

@@ -1,0 +1,224 @@
+"""What OpenAI's two completion routes share: fields, the reply's envelope, and its stream."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from stoker import __version__
+from stoker.errors import RequestError, StokerError
+from stoker.outputs import Logprob, PositionLogprobs
+from stoker.sampling_params import UNSUPPORTED_FIELDS, SamplingParams
+from stoker.server.body import Body
+from stoker.server.errors import describe
+from stoker.server.replies import EventStream, LateJsonReply, event
+from stoker.server.running import Piece, Prompt, Run
+from stoker.server.service import Order
+
+Json = dict[str, Any]
+
+_MAX_STOP_STRINGS = 4
+_MAX_ID_LENGTH = 512  # every chunk repeats the id
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_SAMPLING_FIELDS = frozenset(each.name for each in dataclasses.fields(SamplingParams))
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body, kw_only=True):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **dict.fromkeys(UNSUPPORTED_FIELDS, ([], {})),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+        **dict.fromkeys(("structural_tag", "json_schema", "regex", "ebnf", "grammar"), ()),
+        **dict.fromkeys(("prompt_embeds", "lora_path", "audio", "web_search_options"), ()),
+        **dict.fromkeys(("custom_logit_processor", "stop_regex"), ()),
+        **dict.fromkeys(("vllm_xargs", "kv_transfer_params"), ({},)),
+        **dict.fromkeys(("use_beam_search", "no_stop_trim", "watermarking"), (False,)),
+        **dict.fromkeys(("flat_logprobs", "skip_clone", "skip_reading_prefix_cache"), (False,)),
+        **dict.fromkeys(("tools", "functions"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none",)),
+        "response_format": ({"type": "text"},),
+        "suffix": ("",),
+        "modalities": (["text"],),
+        "stream_interval": (1,),
+        "truncation_side": ("left",),
+    }
+
+    # These go to `SamplingParams`, which checks their values. None takes the model's default.
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | Annotated[list[str], msgspec.Meta(max_length=_MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    detokenize: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    best_of: int = 1
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: str | None = None
+    user: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+
+    def order(
+        self,
+        id_prefix: str,
+        headers: Headers,
+        prompts: Sequence[str | Sequence[int]],
+        sampling: Json,  # what the route makes of the fields, where that is more than a copy
+        **options: Any,
+    ) -> Order:
+        if self.stream_options is not None and not self.stream:
+            raise RequestError("stream_options needs stream to be true.", "stream_options")
+        if self.stream and self.prompt_logprobs:
+            raise RequestError("prompt_logprobs above 0 cannot be streamed.", "prompt_logprobs")
+        if self.best_of not in (1, self.n):
+            raise RequestError("best_of is not supported; use n, and choose.", "best_of")
+        name = headers.get("x-request-id") or self.request_id or os.urandom(16).hex()
+        if len(name) > _MAX_ID_LENGTH:
+            raise RequestError(f"A request id has at most {_MAX_ID_LENGTH} letters.", "request_id")
+        given = {
+            field: value
+            for field, value in msgspec.structs.asdict(self).items()
+            if field in _SAMPLING_FIELDS and value is not None
+        }
+        return Order(
+            id=f"{id_prefix}-{name}",
+            prompts=prompts,
+            sampling=given | sampling,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            **options,
+        )
+
+
+class Writer(ABC):
+    """Writes the reply to one request. A route supplies the choices."""
+
+    object_name: ClassVar[str]
+    chunk_object_name: ClassVar[str]
+
+    def __init__(self, run: Run, body: GenerationBody) -> None:
+        self.run = run
+        self.body = body
+        self.tokenizer = run.service.tokenizer
+        self.tokens_as_ids = body.return_tokens_as_token_ids
+        if self.tokens_as_ids is None:
+            self.tokens_as_ids = run.service.args.return_tokens_as_token_ids
+        self._envelope = {
+            "id": run.id,
+            "object": self.chunk_object_name if body.stream else self.object_name,
+            "created": int(time.time()),
+            "model": run.service.model_names[0],
+            "system_fingerprint": f"stoker-{__version__}",
+        }
+        self._options = body.stream_options or StreamOptions()
+
+    @abstractmethod
+    def whole(self, choices: list[Piece]) -> Json:
+        """The plain reply, but for its envelope and usage."""
+
+    @abstractmethod
+    def chunks(self, piece: Piece) -> bytes:
+        """The events for one token, each made by `chunk`."""
+
+    def reply(self) -> Response:
+        return EventStream(self._events()) if self.body.stream else LateJsonReply(self._content)
+
+    def chunk(self, fields: Json, prompt: Prompt, num_tokens: int) -> bytes:
+        """`num_tokens` is how many the choice has, with this chunk."""
+        if self._options.continuous_usage_stats:
+            fields["usage"] = self._usage([prompt], num_tokens)
+        return event(self._envelope | fields)
+
+    def prompt_fields(self, prompt: Prompt) -> Json:
+        scored, count = None, self.body.prompt_logprobs
+        if count is not None and prompt.logprobs is not None:
+            scored = [each and _scores(best(each, count)) for each in prompt.logprobs]
+        token_ids = prompt.job.prompt_token_ids if self.body.return_token_ids else None
+        return {"prompt_logprobs": scored, "prompt_token_ids": token_ids}
+
+    async def _content(self) -> Json:
+        fields = self.whole(await self.run.complete())
+        return self._envelope | fields | {"usage": self._total_usage()}
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        end = b""
+        try:
+            async with aclosing(self.run.stream()) as ready:
+                async for pieces in ready:
+                    yield b"".join(map(self.chunks, pieces))
+            if self._options.include_usage:
+                end = event(self._envelope | {"choices": [], "usage": self._total_usage()})
+        except Exception as error:
+            if not isinstance(error, StokerError):
+                logging.getLogger("stoker").exception("Request %r failed.", self.run.id)
+            end = event(describe(error)[1])
+        yield end + b"data: [DONE]\n\n"
+
+    def _total_usage(self) -> Json:
+        return self._usage(self.run.prompts, self.run.num_completion_tokens)
+
+    def _usage(self, prompts: list[Prompt], completion_tokens: int) -> Json:
+        prompt_tokens = sum(len(each.job.prompt_token_ids) for each in prompts)
+        details = None
+        if self.run.service.args.enable_prompt_tokens_details:
+            details = {"cached_tokens": sum(each.num_cached_tokens for each in prompts)}
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": details,
+        }
+
+
+def floored(entry: Logprob) -> float:
+    return max(entry.logprob, _LOWEST_LOGPROB)
+
+
+def best(position: PositionLogprobs, count: int) -> PositionLogprobs:
+    """The token at the position, and the `count` best (-1 for all)."""
+    if count == -1:
+        return position
+    chosen = next(iter(position))
+    return {key: each for key, each in position.items() if key == chosen or each.rank <= count}
+
+
+def _scores(position: PositionLogprobs) -> dict[int, Json]:
+    return {
+        token_id: {"logprob": floored(each), "rank": each.rank, "decoded_token": each.decoded_token}
+        for token_id, each in position.items()
+    }

@@ -1,0 +1,41 @@
+"""From settings to a running server."""
+
+from __future__ import annotations
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from stoker import __version__
+from stoker.server.listening import listen, url
+from stoker.server.signals import exiting_on_signals
+from stoker.settings.engine import EngineArgs
+from stoker.settings.server import ServerArgs
+
+
+def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
+    """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch."""
+    with exiting_on_signals(), ExitStack() as cleanup:
+        sockets = listen(server_args.host, server_args.port)
+        for each in sockets:
+            cleanup.enter_context(each)
+
+        # Imports come late: a bad port need not wait for them, nor the weights for the HTTP stack.
+        from stoker.llm.async_llm import AsyncLLM
+
+        with ThreadPoolExecutor(1, "stoker-load") as loader:
+            loading = loader.submit(AsyncLLM, engine_args)
+            from stoker.server.web import WebServer
+        llm = loading.result()
+        cleanup.callback(llm.shutdown)
+        server = WebServer(llm, server_args)
+        gc.freeze()  # collections pause every stream, so let them skip what the start has made
+
+        lines = llm.core.planned.summary | {
+            "address": url(sockets[0]),
+            "time": f"ready in {time.monotonic() - started_at:.2f} s",
+        }
+        rows = (f"  {label:<9}{line}" for label, line in lines.items())
+        print(f"stoker {__version__}", *rows, sep="\n", flush=True)
+        server.run(sockets)

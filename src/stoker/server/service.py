@@ -1,0 +1,129 @@
+"""The one request that every dialect translates to, and its way to checked jobs."""
+
+from __future__ import annotations
+
+import logging
+import reprlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker.errors import EngineError, RequestError
+from stoker.llm.async_llm import AsyncLLM
+from stoker.llm.jobs import Job
+from stoker.sampling_params import RequestOutputKind, SamplingParams
+from stoker.server.errors import HttpError
+from stoker.server.metrics import Metrics
+from stoker.settings.server import ServerArgs
+
+# A small body can ask for much, as `n` and a list of prompts multiply all the rest.
+MAX_SEQUENCES = 4096
+MAX_ENTRIES = 2**23  # see `_entries`
+
+logger = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What a client asks for, in no dialect. It is not checked yet."""
+
+    id: str
+    prompts: Sequence[str | Sequence[int]]
+    sampling: Mapping[str, Any]  # fields of `SamplingParams`; the model's defaults fill in the rest
+    add_special_tokens: bool
+    score_only: bool = False  # generate nothing
+    priority: int = 0
+    cache_salt: str | None = None
+    field_names: Mapping[str, str] = field(default_factory=dict)  # the dialect's, for errors
+
+
+class Service:
+    """One model as the routes see it. Safe on any thread, but for `metrics`."""
+
+    def __init__(self, llm: AsyncLLM, args: ServerArgs) -> None:
+        self.llm = llm
+        self.args = args
+        self.tokenizer = llm.core.tokenizer
+        self.context = llm.core.planned.limits.max_context
+        self.model_names = args.served_model_name or [llm.core.args.model]
+        self.created = int(time.time())
+        self.metrics = Metrics(llm.core, self.model_names[0])
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            shown = repr(name) if len(name) < 200 else reprlib.repr(name)
+            raise HttpError(404, f"The model {shown} does not exist; use {served}.", "model")
+
+    def check_health(self) -> None:
+        try:
+            self.llm.core.dispatcher.check_health()
+        except EngineError as error:
+            raise HttpError(503, str(error)) from None
+
+    def prepare(self, order: Order) -> list[Job]:
+        """A job for each prompt. Nothing starts here, so one bad prompt starts none."""
+        self.check_health()
+        try:
+            jobs = self._jobs(order)
+        except RequestError as error:
+            if (name := order.field_names.get(error.param or "")) is None:
+                raise
+            message = str(error).replace(f"{error.param} must", f"{name} must")
+            raise RequestError(message, name) from None
+        if self.args.enable_log_requests:
+            params = jobs[0].params
+            logger.info(
+                "Request %r: prompt_tokens=%d choices=%d max_tokens=%d temperature=%g",
+                order.id,
+                sum(len(job.prompt_token_ids) for job in jobs),
+                len(jobs) * params.n,
+                jobs[0].requests[0].max_tokens,
+                params.temperature,
+            )
+        return jobs
+
+    def _jobs(self, order: Order) -> list[Job]:
+        core = self.llm.core
+        sampling = {**core.default_sampling, **order.sampling}
+        params = SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
+        culprit = "n" if params.n > 1 else "prompt"
+        if (sequences := params.n * len(order.prompts)) > MAX_SEQUENCES:
+            raise RequestError(
+                f"n times the number of prompts is {sequences}, and may be at most "
+                f"{MAX_SEQUENCES}; split the request.",
+                culprit,
+            )
+        jobs, entries = [], 0
+        for prompt in order.prompts:
+            if not prompt:  # even where the tokenizer would add a start token
+                raise RequestError("The prompt is empty.", "prompt")
+            key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+            salted: Any = {key: prompt, "cache_salt": order.cache_salt}
+            job = core.prepare(
+                salted,
+                params,
+                priority=order.priority,
+                add_special_tokens=order.add_special_tokens,
+                score_only=order.score_only,
+            )
+            jobs.append(job)
+            entries += _entries(job)
+            if entries > MAX_ENTRIES:
+                raise RequestError(
+                    f"Over all its choices, the request holds more than {MAX_ENTRIES} prompt "
+                    "tokens, prompt logprobs and listed token ids; split it.",
+                    culprit,
+                )
+        return jobs
+
+
+def _entries(job: Job) -> int:
+    """How many token ids and logprobs a job costs in memory before it generates anything."""
+    first, params = job.requests[0], job.params
+    top = first.sampling.prompt_logprobs
+    per_token = 1 if top is None else 2 + top
+    lists = (params.logit_bias, params.allowed_token_ids, params.stop_token_ids, *first.bad_words)
+    listed = sum(len(each or ()) for each in lists)
+    return params.n * (len(job.prompt_token_ids) * per_token + listed)

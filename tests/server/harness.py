@@ -1,0 +1,104 @@
+"""A server in a process of its own, and plain HTTP to talk to it."""
+
+import http.client
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STOKER = [sys.executable, "-m", "stoker"]
+PARROT = [sys.executable, str(Path(__file__).with_name("parrot.py"))]
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+PATIENCE_SECONDS = 120
+
+
+@contextmanager
+def launch(program, model, *flags):
+    command = [*program, "serve", str(model), "--port", "0", *flags]
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            yield Server(process, log)
+        finally:
+            process.kill()
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process = process
+        self._log = log
+
+    def wait_until_ready(self):
+        self.banner = {}
+        while "time" not in self.banner:
+            line = self.process.stdout.readline()
+            assert line, self.log()
+            label, text = line.strip().split(maxsplit=1)
+            self.banner[label] = text
+        self.url = self.banner["address"]
+        return self
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def connect(self):
+        return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=PATIENCE_SECONDS)
+
+    def send(self, path, body=None, *, method=None, headers=None):
+        """Returns the connection, without waiting for the reply."""
+        link = self.connect()
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        method = method or ("GET" if body is None else "POST")
+        link.request(method, path, data, {"Content-Type": "application/json", **(headers or {})})
+        return link
+
+    def request(self, path, body=None, **options):
+        with closing(self.send(path, body, **options)) as link:
+            reply = link.getresponse()
+            return reply.status, reply.read()
+
+    def json(self, path, body=None, **options):
+        status, data = self.request(path, body, **options)
+        assert status == 200, data
+        return json.loads(data)
+
+    def stream(self, path, body):
+        status, data = self.request(path, {**body, "stream": True})
+        assert status == 200, data
+        return events(data)
+
+    def metrics(self):
+        """By sample name without the prefix, with its `le` or `finished_reason` after a colon."""
+        values = {}
+        for family in text_string_to_metric_families(self.request("/metrics")[1].decode()):
+            for name, labels, value, *_ in family.samples:
+                detail = labels.get("le") or labels.get("finished_reason")
+                values[name.removeprefix("vllm:") + (f":{detail}" if detail else "")] = value
+        return values
+
+    def wait_for_load(self, running, waiting):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            values = self.metrics()
+            load = values["num_requests_running"], values["num_requests_waiting"]
+            if load == (running, waiting):
+                return values
+            assert time.monotonic() < deadline, load
+            time.sleep(0.01)
+
+
+def events(data):
+    *blocks, done, rest = data.split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    assert all(block.startswith(b"data: ") for block in blocks)
+    return [json.loads(block.removeprefix(b"data: ")) for block in blocks]

@@ -1,0 +1,98 @@
+"""`stoker` with a model that repeats its prompt for ever, so that a test can dictate the output.
+
+MODEL is a folder from `write_tokenizer`. `--hf-overrides` may set `load_seconds`, `step_seconds`
+and `poison`, a token that kills the engine.
+"""
+
+import json
+import math
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.cli.main import main
+from stoker.graph.runner import CacheLayout, Sample, StepLimits, TokenLogprobs
+from stoker.llm import core
+
+BOS, EOS = 256, 257
+VOCAB_SIZE = 258
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant ({{ enable_thinking }}):{% endif %}"
+)
+
+
+def write_tokenizer(folder):
+    """A token for each byte, so every character beyond ASCII spans tokens."""
+    from tokenizers import Tokenizer, decoders, models, processors
+
+    vocab = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+@dataclass
+class Parrot:
+    """Its own plan, and its own runner."""
+
+    tokenizer_folder: Path
+    limits: StepLimits
+    load_seconds: float = 0
+    step_seconds: float = 0
+    poison: int | None = None
+
+    def __post_init__(self):
+        self.generation_config = {}
+        self.eos_token_ids = frozenset([EOS])
+        self.vocab_size = VOCAB_SIZE
+        self.cache = CacheLayout(2**16, (None,))
+        self.summary = dict.fromkeys(("model", "kernels", "memory", "context"), "parrot")
+
+    def load(self):
+        if self.load_seconds:
+            print("loading", flush=True)
+            time.sleep(self.load_seconds)
+        return self
+
+    def submit(self, batch):
+        self.samples = [
+            self.sample(span, position + 1)
+            for span in batch
+            for position in range(span.first_output, span.end)
+        ]
+
+    def sample(self, span, position):
+        token = span.tokens[position % span.num_prompt_tokens]
+        if token == self.poison:
+            raise RuntimeError("poisoned")
+        in_prompt = position < span.num_prompt_tokens
+        count = span.sampling.prompt_logprobs if in_prompt else span.sampling.logprobs
+        if count is None:
+            return Sample(token, None)
+        top = [(token + rank) % VOCAB_SIZE for rank in range(count)]
+        logprobs = [-1 / position, -5.0, *[-math.inf] * count][:count]
+        return Sample(token, TokenLogprobs(-1 / position, 1, top, logprobs))
+
+    def collect(self):
+        if self.step_seconds:
+            time.sleep(self.step_seconds)
+        return self.samples
+
+    def close(self):
+        self.samples = []
+
+
+def plan(args):
+    limits = StepLimits(2048, args.max_num_seqs, 2048, args.max_model_len or 8192)
+    return Parrot(Path(args.model), limits, **args.hf_overrides)
+
+
+if __name__ == "__main__":
+    core.plan_model = plan
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""Starting, failing and ending."""
+
+import errno
+import json
+import signal
+import socket
+from contextlib import closing
+
+import pytest
+
+from stoker.errors import StartError
+from stoker.server.listening import listen, url
+from tests.server.harness import COMPLETIONS, PARROT, PATIENCE_SECONDS, STOKER, events, launch
+
+SIGNALS = [signal.SIGINT, signal.SIGTERM]
+
+
+def parrot_with(folder, **overrides):
+    return launch(PARROT, folder, "--hf-overrides", json.dumps(overrides))
+
+
+def test_the_start_prints_the_plan_the_address_and_the_time(server):
+    assert " ".join(server.banner) == "stoker model kernels memory context address time"
+    assert server.url.startswith("http://127.0.0.1:")
+
+
+def test_a_busy_port_is_found_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        with launch(STOKER, tmp_path, "--port", port) as started:
+            assert started.process.wait(PATIENCE_SECONDS) == 1
+            (line,) = started.log().splitlines()
+    assert f"Port {port} on 127.0.0.1 is already in use" in line
+
+
+def test_a_malformed_host_is_a_sentence():
+    with pytest.raises(StartError, match="is not an address of this machine"):
+        listen("a..b", 0)
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [(errno.EACCES, "may not listen on port 80"), (errno.EADDRNOTAVAIL, "is not an address")],
+)
+def test_a_refused_bind_is_a_sentence(monkeypatch, code, words):
+    def refuse(*_, **__):
+        raise OSError(code, "refused")
+
+    monkeypatch.setattr(socket, "create_server", refuse)
+    with pytest.raises(StartError, match=words):
+        listen("127.0.0.1", 80)
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="IPv6 is off")
+@pytest.mark.parametrize("host", ["::1", "[::1]"])
+def test_an_ipv6_host(host):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("the loopback interface has no IPv6 address")
+    (listener,) = listen(host, 0)
+    with listener:
+        port = listener.getsockname()[1]
+        assert url(listener) == f"http://[::1]:{port}"
+        socket.create_connection(("::1", port)).close()
+
+
+@pytest.mark.parametrize("ending", SIGNALS)
+def test_a_signal_during_the_load_ends_quietly(parrot_folder, ending):
+    with parrot_with(parrot_folder, load_seconds=1000) as started:
+        assert started.process.stdout.readline() == "loading\n"
+        started.process.send_signal(ending)
+        assert (started.process.wait(PATIENCE_SECONDS), started.log()) == (0, "")
+
+
+@pytest.mark.parametrize("ending", SIGNALS)
+def test_a_signal_tells_the_clients_and_ends_quietly(parrot_folder, ending):
+    body = {"prompt": "a", "max_tokens": 8000}
+    with parrot_with(parrot_folder, step_seconds=0.02) as started:
+        started.wait_until_ready()
+        with (
+            closing(started.send(COMPLETIONS, b"{", headers={"Content-Length": "9"})),  # stuck
+            closing(started.send(COMPLETIONS, body)) as plain,
+            closing(started.send(COMPLETIONS, body | {"stream": True})) as streamed,
+        ):
+            started.wait_for_load(2, 0)
+            started.process.send_signal(ending)
+            assert plain.getresponse().status == 503
+            assert events(streamed.getresponse().read())[-1]["error"]["code"] == 503
+            assert (started.process.wait(PATIENCE_SECONDS), started.log()) == (0, "")
+
+
+def test_a_dead_engine_fails_its_streams_and_the_health_check(parrot_folder):
+    with parrot_with(parrot_folder, poison=ord("!")) as started:
+        started.wait_until_ready()
+        assert started.request("/health") == (200, b"")
+        last = started.stream(COMPLETIONS, {"prompt": ["abc!", "d"], "max_tokens": 8000})[-1]
+        assert (last["error"]["code"], last["error"]["type"]) == (500, "InternalServerError")
+        assert started.request("/health")[0] == 503
+        assert started.request(COMPLETIONS, {"prompt": "a", "stream": True})[0] == 503
+        assert started.metrics()["request_success_total:error"] >= 1

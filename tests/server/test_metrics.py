@@ -1,0 +1,71 @@
+"""What /metrics counts, and through it, that a client who leaves takes its work along."""
+
+from contextlib import closing
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.server.harness import COMPLETIONS
+
+ENDLESS = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
+
+
+def growth(before, after):
+    return {name: after[name] - before[name] for name in after}
+
+
+def test_a_request_is_counted(parrot):
+    before = parrot.metrics()
+    parrot.json(COMPLETIONS, {"prompt": [97, 98, 99], "n": 2, "max_tokens": 5})
+    grown = growth(before, parrot.metrics())
+    expected = {
+        "prompt_tokens_total": 3,
+        "generation_tokens_total": 10,
+        "request_success_total:length": 2,
+        "request_success_total:abort": 0,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 8,
+        "request_time_per_output_token_seconds_count": 2,
+        "request_prompt_tokens_sum": 6,
+        "request_generation_tokens_bucket:2.0": 0,
+        "request_generation_tokens_bucket:5.0": 2,
+        "request_generation_tokens_bucket:+Inf": 2,
+        "request_max_num_generation_tokens_sum": 5,
+        "request_params_max_tokens_sum": 10,
+        "request_params_n_sum": 2,
+    }
+    assert {name: grown[name] for name in expected} == expected
+    queue, prefill, decode, inference = (
+        grown[f"request_{phase}_time_seconds_sum"]
+        for phase in ("queue", "prefill", "decode", "inference")
+    )
+    assert min(queue, prefill, decode) >= 0
+    assert inference == pytest.approx(prefill + decode)
+    assert grown["e2e_request_latency_seconds_sum"] == pytest.approx(queue + inference)
+    assert grown["inter_token_latency_seconds_sum"] == pytest.approx(decode)
+
+
+def test_every_sample_has_vllms_prefix_and_labels(server):
+    families = text_string_to_metric_families(server.request("/metrics")[1].decode())
+    samples = {sample.name: sample for family in families for sample in family.samples}
+    for name, sample in samples.items():
+        assert name.startswith("vllm:")
+        assert (sample.labels["model_name"], sample.labels["engine"]) == ("smol", "0")
+    cache = samples["vllm:cache_config_info"].labels
+    assert int(cache["block_size"]) * int(cache["num_gpu_blocks"]) >= 2048
+    assert {"vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"} < samples.keys()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_aborts_a_request_whether_it_runs_or_waits(server, stream):
+    before = server.wait_for_load(0, 0)
+    crowd = ENDLESS | {"prompt": ["Hi", "Ho"], "n": 2, "stream": stream}
+    with closing(server.send(COMPLETIONS, crowd)):
+        assert server.wait_for_load(4, 0)["kv_cache_usage_perc"] > 0
+        with closing(server.send(COMPLETIONS, ENDLESS | {"stream": stream})):
+            server.wait_for_load(4, 1)
+        server.wait_for_load(4, 0)
+    after = server.wait_for_load(0, 0)
+    grown = growth(before, after)
+    assert (grown["request_success_total:abort"], grown["request_success_total:length"]) == (5, 0)
+    assert after["kv_cache_usage_perc"] == 0
