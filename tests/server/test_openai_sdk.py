@@ -11,6 +11,8 @@ from tests.server.harness import MODEL
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "smol", "temperature": 0}
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the SDK says of completions
+
 
 @pytest.fixture(scope="module")
 def client(server):

@@ -43,6 +43,8 @@ async def read_body(request: Request) -> bytearray:
         data += piece
         if len(data) > MAX_BODY_BYTES:
             raise HttpError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+    if not data and "upgrade" in request.headers:  # Java's client asks for h2c by default
+        raise SchemaError("A request with an Upgrade header loses its body; use plain HTTP/1.1.")
     return data
 
 

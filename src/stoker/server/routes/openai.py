@@ -109,7 +109,8 @@ class GenerationBody(Body, kw_only=True):
             raise RequestError("best_of is not supported; use n, and choose.", "best_of")
         name = headers.get("x-request-id") or self.request_id or os.urandom(16).hex()
         if len(name) > _MAX_ID_LENGTH:
-            raise RequestError(f"A request id has at most {_MAX_ID_LENGTH} letters.", "request_id")
+            message = f"request_id may hold at most {_MAX_ID_LENGTH} characters."
+            raise RequestError(message, "request_id")
         given = {
             field: value
             for field, value in msgspec.structs.asdict(self).items()
