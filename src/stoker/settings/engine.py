@@ -53,7 +53,7 @@ class EngineArgs(Settings):
     max_model_len: int | None = option(
         kinds.LENGTH,
         None,
-        "Tokens of context, prompt and reply together. By default, the most that fit.",
+        "Tokens of prompt and reply together. By default, the model's limit or the most that fit.",
         also="--context-length",
     )
     seed: int = option(

@@ -45,7 +45,8 @@ def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
     shares = _shares(results, planned, ceilings) if ceilings else {}
     facts = {**planned.summary, "seed": load.seed}
     if args.json:
-        figures = {"start_seconds": start_seconds, "ceilings": ceilings, "shares": shares}
+        limits = ceilings._asdict() if ceilings else None
+        figures = {"start_seconds": start_seconds, "ceilings": limits, "shares": shares}
         report.print_json(facts | figures | results)
     else:
         facts["start"] = f"{start_seconds:.2f} s"
