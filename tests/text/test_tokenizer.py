@@ -109,7 +109,7 @@ def test_a_byte_order_mark_changes_nothing(tmp_path):
     [
         ("tokenizer.json", None, "no tokenizer.json"),
         ("tokenizer.json", b'{"version": "1.', "damaged"),
-        ("tokenizer.json", b"\xff\xfe", "not UTF-8"),
+        ("tokenizer.json", b"\xff\x80", "not UTF-8"),
         ("tokenizer_config.json", b"{", "not valid JSON"),
         ("tokenizer_config.json", b"[]", "JSON object"),
         ("tokenizer_config.json", b'{"added_tokens_decoder": {"3": {}}}', "damaged"),

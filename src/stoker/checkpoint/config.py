@@ -1,26 +1,13 @@
-"""A checkpoint's JSON files, read so that a bad value is a sentence instead of a traceback."""
+"""A checkpoint's config, read so that a bad value is a sentence instead of a traceback."""
 
 from __future__ import annotations
 
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from stoker.errors import StartError
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is detected
-    except OSError as error:
-        raise StartError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise StartError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise StartError(f"{path} must hold a JSON object.")
-    return content
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stoker.checkpoint.config import Config, read_json
+from stoker.checkpoint.config import Config
 from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.reading import read_json
 from stoker.checkpoint.safetensors import Safetensors
 from stoker.errors import StartError
 
@@ -50,8 +51,7 @@ class ModelFiles:
         folder = self._fetch([CONFIG], [GENERATION_CONFIG])
         if not (folder / CONFIG).is_file():
             raise StartError(f"{self.name} has no {CONFIG}, so it is not a Hugging Face model.")
-        generation = folder / GENERATION_CONFIG
-        return read_json(folder / CONFIG), read_json(generation) if generation.is_file() else {}
+        return read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG, missing_ok=True)
 
     def tokenizer_folder(self) -> Path:
         return self._fetch([TOKENIZER], TOKENIZER_EXTRAS)

@@ -100,7 +100,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     expected = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     if size < expected:
         raise StartError(
-            f"{path} is cut short, at {size:,} of {expected:,} bytes: delete it and download it again."
+            f"{path} is cut short, at {size:,} of {expected:,} bytes: download it again."
         )
     return tensors
 

@@ -103,7 +103,7 @@ class Runner(Protocol):
     """A loaded model. It keeps nothing between steps but the contents of the pages.
 
     Each layer writes the keys and values of the whole step before any span reads them, so one span
-    may read a page that another is filling. A page may hold anything until its first slot is written.
+    may read a page that another is filling. Until its first slot is written, a page holds anything.
     """
 
     def submit(self, batch: Batch) -> None:

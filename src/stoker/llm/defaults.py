@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stoker.checkpoint.reading import read_json
 from stoker.errors import RequestError, StartError
 from stoker.llm.planning import PlannedModel
 from stoker.sampling_params import SamplingParams, checked_token_ids
 from stoker.settings.engine import EngineArgs
-from stoker.text.files import read_json
 
 _KEYS = (
     "temperature",

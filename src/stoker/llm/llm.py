@@ -28,7 +28,7 @@ class LLM:
     """A model in this process. It takes the engine's flags as keywords, and suits any thread."""
 
     def __init__(self, model: str | PathLike[str], **engine_args: Any) -> None:
-        self._core = Core(EngineArgs.from_keywords(model, **engine_args))
+        self._core = Core(EngineArgs(model, **engine_args))
         self._request_numbers = itertools.count()
 
     def generate(

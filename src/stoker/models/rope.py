@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Rotation
 
-Frequencies = NDArray[np.float64]
+Frequencies = NDArray[np.floating[Any]]
 
 
 def rope_parameters(config: Config) -> Config:
@@ -68,7 +69,7 @@ def _yarn(plain: Frequencies, rope: Config) -> Frequencies:
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * len(plain) - 1)
-    scaled = np.clip((np.arange(len(plain)) - low) / ((high - low) or 1e-3), 0, 1)
+    scaled: Frequencies = np.clip((np.arange(len(plain)) - low) / ((high - low) or 1e-3), 0, 1)
     return plain * (1 - scaled + scaled / rope.number("factor"))
 
 

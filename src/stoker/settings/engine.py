@@ -123,7 +123,3 @@ class EngineArgs(Settings):
         super().__init__(model=model, **keywords)
         if not self.model:
             raise StartError("No model was given: name one on the Hugging Face hub, or a folder.")
-
-    @classmethod
-    def from_keywords(cls, model: str | os.PathLike[str], **keywords: Any) -> EngineArgs:
-        return cls(model, **keywords)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stoker.checkpoint.reading import read_json, read_text
 from stoker.errors import RequestError, StartError
 from stoker.sampling_params import checked_text, invalid
-from stoker.text.files import read_json, read_text
 from stoker.text.messages import Message, normalise_messages
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import Any
 
 import tokenizers
 
+from stoker.checkpoint.reading import read_json, read_text
 from stoker.errors import StartError
 from stoker.sampling_params import checked_text, checked_token_ids
 from stoker.text.chat_template import choose_template, read_model_templates, render_chat
-from stoker.text.files import read_json, read_text
 from stoker.text.token_bytes import TokenBytes
 from stoker.text.tokenizer_config import apply_config
 

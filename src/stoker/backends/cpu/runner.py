@@ -40,7 +40,7 @@ def _native_sampling(sampling: Sampling) -> Any:
 
 
 class CpuRunner:
-    """The step runs within `submit`: on a CPU, work that overlapped it would only take its cores."""
+    """A step runs within `submit`: on a CPU, work that overlapped it would only take its cores."""
 
     def __init__(self, team: Team, program: Any, sample_op: Any, regions: Sequence[Region]) -> None:
         self._team, self._program, self._sample_op = team, program, sample_op
@@ -52,7 +52,8 @@ class CpuRunner:
         spans, tables = array("Q"), array("Q")
         row_spans, output_rows = array("i"), array("i")
         wanted: list[int | None] = []  # for each output, how many logprobs
-        samplings, banned_ids = {}, []
+        samplings: dict[int, Any] = {}
+        banned_ids = []
         for number, span in enumerate(batch):
             sampling, first_row = span.sampling, len(row_spans)
             native = self._samplings.get(id(sampling)) or _native_sampling(sampling)

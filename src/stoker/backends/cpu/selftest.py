@@ -22,7 +22,7 @@ class ToyWeights:
     def read(self, name: str) -> Tensor:
         shape = (WIDTH,) if name == "norm" else (WIDTH, WIDTH)
         values = np.sin(np.arange(np.prod(shape)) ** 2 * float(sum(name.encode())))
-        scaled = values if name == "norm" else values / 4
+        scaled = values if name == "norm" else values / 3
         return Tensor("float32", scaled.astype(np.float32).reshape(shape))
 
     def release(self) -> None:

@@ -46,10 +46,9 @@ def attend(
     first = max(0, start - window + 1)
     keys, values = cache[slots(page_table, first, end)].unbind(1)
     distance = torch.arange(start, end)[:, None] - torch.arange(first, end)
-    attended = functional.scaled_dot_product_attention(
-        *(heads.transpose(0, 1)[None].float() for heads in (queries, keys, values)),
-        attn_mask=(distance >= 0) & (distance < window),
-        scale=node.scale,
-        enable_gqa=True,
-    )
-    return attended[0].transpose(0, 1).flatten(1).to(queries.dtype)
+    # Letters: q query, k key, h KV head, g query head of that KV head, d dimension.
+    grouped = torch.unflatten(queries.float(), 1, (node.num_kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * node.scale
+    scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+    attended = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values.float())
+    return attended.flatten(1).to(queries.dtype)

@@ -35,7 +35,7 @@ class TorchRunner:
         for layer, place in pages.places.items():
             shape = torch.Size((PAGE_TOKENS, 2, layer.num_kv_heads, layer.head_size))
             values = pool[:, place.offset :].view(getattr(torch, job.dtype))
-            self._caches[layer] = values[:, : shape.numel()].unflatten(1, shape)
+            self._caches[layer] = torch.unflatten(values[:, : shape.numel()], 1, shape)
         self._samples: list[Sample] = []
 
     @torch.no_grad()
@@ -87,7 +87,7 @@ class TorchRunner:
 
     def _attention(self, node: Attention, results: dict[Node, Tensor], batch: Batch) -> Tensor:
         def heads(x: Node) -> Tensor:
-            return results[x].unflatten(1, (-1, node.head_size))
+            return torch.unflatten(results[x], 1, (-1, node.head_size))
 
         def prepared(x: Node, norm: Weight | None) -> Tensor:
             normed = ops.norm(heads(x), self._weights[norm], node.eps) if norm else heads(x)
@@ -95,10 +95,10 @@ class TorchRunner:
 
         cache, group = self._caches[node], self._pages.places[node].group
         sizes = [span.end - span.start for span in batch]
-        queries = prepared(node.queries, node.query_norm).split(sizes)
+        queries = prepared(node.queries, node.query_norm).split_with_sizes(sizes)
         entries = torch.stack([prepared(node.keys, node.key_norm), heads(node.values)], dim=1)
         # All are written before any is read: a span may share a page that another is filling.
-        for span, entry in zip(batch, entries.split(sizes), strict=True):
+        for span, entry in zip(batch, entries.split_with_sizes(sizes), strict=True):
             cache[ops.slots(span.page_tables[group], span.start, span.end)] = entry
         return torch.cat(
             [

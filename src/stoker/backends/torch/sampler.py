@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.graph.runner import NO_TOKEN, Sample, Sampling, Span, TokenLogprobs
@@ -93,7 +95,8 @@ def _scramble64(x: int) -> int:
     return x ^ (x >> 31)
 
 
-def _scramble32(x: np.typing.NDArray[np.uint32]) -> np.typing.NDArray[np.uint32]:
-    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-    return x ^ (x >> 16)
+def _scramble32(x: NDArray[Any]) -> NDArray[Any]:
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = (x ^ (x >> shift)) * np.uint32(factor)
+    x ^= x >> 16
+    return x

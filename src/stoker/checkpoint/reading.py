@@ -1,7 +1,8 @@
-"""Reading a model's small text files. A byte order mark or CRLF line ends make no difference."""
+"""Reading a model's small text files, however an editor has saved them."""
 
 from __future__ import annotations
 
+import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,14 @@ from stoker.errors import StartError
 
 
 def read_text(path: Path) -> str:
+    """A byte order mark, UTF-16 or CRLF line ends make no difference."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return path.read_text(encoding="utf-16" if utf16 else "utf-8-sig")
     except OSError as error:
         raise StartError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise StartError(f"{path} is not UTF-8 text.") from None
 
 
@@ -23,7 +27,7 @@ def read_json(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise StartError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise StartError(f"{path} must hold a JSON object.")

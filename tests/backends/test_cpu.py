@@ -1,0 +1,113 @@
+"""What the CPU backend promises besides its numbers."""
+
+import gc
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from stoker import SamplingParams
+from stoker.backends.cpu import backend, library, selftest
+from stoker.backends.cpu.ceilings import measure_ceilings
+from stoker.errors import StartError
+from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.running import CPU_KERNELS, all_logprobs, generate, start
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+FASTEST = library.supported_instruction_sets()[0]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save(random_model("llama"), tmp_path_factory.mktemp("model"))
+
+
+def threads():
+    return set(Path("/proc/self/task").iterdir())
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+@linux
+def test_threads_sleep_when_idle_and_end_with_the_model(folder):
+    before = threads()
+    llm = start(folder, threads=3)
+    all_logprobs(llm, random_tokens(20))
+    ours = threads() - before
+    assert len(ours) >= 3
+
+    def states():
+        return {(task / "stat").read_text().rpartition(") ")[2][0] for task in ours & threads()}
+
+    assert wait_until(lambda: states() == {"S"})
+    del llm
+    gc.collect()
+    assert wait_until(lambda: not states())
+
+
+@linux
+def test_the_cache_takes_memory_only_as_it_fills(folder):
+    before = resident_bytes()
+    llm = start(folder, kv_cache_memory_bytes=1 << 30)
+    all_logprobs(llm, random_tokens(20))
+    assert resident_bytes() - before < 200 << 20
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
+def test_one_requests_nan_reaches_no_other(kernels, tmp_path):
+    model = random_model("llama")
+    model.model.embed_tokens.weight.data[0] = torch.nan
+    llm = start(save(model, tmp_path), enable_prefix_caching=False, **kernels)
+    params, healthy = SamplingParams(temperature=0, max_tokens=4, logprobs=5), random_tokens(5)
+    [expected] = generate(llm, [healthy], params)
+    poisoned, beside = generate(llm, [[0] * 64, healthy], params)
+    assert poisoned.outputs[0].finish_reason == "error"
+    # These get the pages that the poisoned request has given back.
+    after = generate(llm, [healthy] * 5, params)
+    assert all(result.outputs == expected.outputs for result in [beside, *after])
+
+
+@pytest.mark.skipif(FASTEST == "portable", reason="there is nothing to fall back from")
+def test_kernels_that_fail_their_check_are_replaced_aloud(folder, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "agrees_with_portable", lambda kernels, dtype: False)
+    assert start(folder, isa="auto")._core.planned.summary["kernels"].startswith("portable")
+    assert "failed their start-up check" in caplog.text
+    with pytest.raises(StartError, match="failed their start-up check"):
+        start(folder, isa="auto", strict=True)
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_sound_kernels_pass_the_check_with_room_to_spare(kernels, dtype, monkeypatch):
+    ours = selftest._logprobs(library.Kernels(kernels["isa"]), dtype)
+    monkeypatch.undo()
+    portable = selftest._logprobs(library.Kernels("portable"), dtype)
+    assert np.abs(np.subtract(ours, portable)).max() < selftest.TOLERANCE / 4
+    assert np.std(portable) > 3 * selftest.TOLERANCE
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused():
+    lacking = set(library.INSTRUCTION_SETS) - set(library.supported_instruction_sets())
+    if not lacking:
+        pytest.skip("this processor has them all")
+    with pytest.raises(StartError, match="This processor cannot run"):
+        library.Kernels(lacking.pop())
+
+
+def test_ceilings_are_physically_plausible():
+    ceilings = measure_ceilings("auto", "bfloat16", 1)
+    assert 1e8 < ceilings.bytes_per_second < 1e12
+    assert 1e8 < ceilings.flops_per_second < 1e13

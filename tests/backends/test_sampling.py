@@ -1,0 +1,191 @@
+"""The samplers, on logits that the test chooses, against transformers and against each other."""
+
+import math
+import random
+from array import array
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from stoker.backends.cpu.backend import CpuBackend
+from stoker.backends.torch.backend import TorchBackend
+from stoker.checkpoint.tensors import Tensor
+from stoker.graph.backend import Job
+from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Weight
+from stoker.graph.runner import NO_TOKEN, Sampling, Span, StepLimits
+from stoker.graph.select import select_outputs
+from tests.support.running import ALL_KERNELS, CPU_KERNELS
+
+VOCAB = 1003
+LOGITS = (3 * torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))).numpy()
+PROMPT, OUTPUT = np.argsort(-LOGITS)[[0, 2, 900]].tolist(), np.argsort(-LOGITS)[[1, 1, 3]].tolist()
+MAX_SPANS = 2000
+
+everywhere = pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+
+
+class Constant:
+    """A model whose logits are its head's bias."""
+
+    def __init__(self, kernels, logits=LOGITS, mode="processed_logprobs"):
+        self.logits = np.asarray(logits, np.float32)
+        table = Weight("table", (len(logits), 2))
+        x = Embed(table)
+        attended = Attention(x, x, x, Rotation((1.0,)), head_size=2, scale=1.0)
+        graph = Graph(Linear(attended, table, Weight("bias", (len(logits),))), 16)
+        limits = StepLimits(8 * MAX_SPANS, MAX_SPANS, MAX_SPANS, 16)
+        cpu = "isa" in kernels
+        backend = CpuBackend(kernels["isa"], "float32", None) if cpu else TorchBackend(None)
+        executable = backend.compile(Job(select_outputs(graph), "float32", limits, mode))
+        self.runner = executable.load(self, MAX_SPANS, lambda count: None)
+
+    def read(self, name):
+        zeros = np.zeros((len(self.logits), 2), np.float32)
+        return Tensor("float32", self.logits if name == "bias" else zeros)
+
+    def release(self):
+        pass
+
+    def draw(self, samplings, prompt=PROMPT, output=OUTPUT, banned=()):
+        tokens = array("i", prompt + output)
+        end = len(tokens)
+        self.runner.submit(
+            [
+                Span(tokens, len(prompt), 0, end, end - 1, [array("i", [page])], sampling, banned)
+                for page, sampling in enumerate(samplings)
+            ]
+        )
+        return self.runner.collect()
+
+
+def distribution(sample):
+    logprobs = torch.empty(VOCAB)
+    logprobs[sample.logprobs.top_token_ids] = torch.tensor(sample.logprobs.top_logprobs)
+    return logprobs
+
+
+def random_sampling(rng):
+    return Sampling(
+        temperature=rng.choice([0.01, 0.5, 1, 2]),
+        top_k=rng.choice([0, 0, 1, 5, 400, VOCAB - 1]),
+        top_p=rng.choice([1, 1, 1e-30, 0.3, 0.9, 0.99]),
+        min_p=rng.choice([0, 0, 0.001, 0.2, 1]),
+        repetition_penalty=rng.choice([1, 0.7, 1.5]),
+        frequency_penalty=rng.choice([0, -1, 0.6]),
+        presence_penalty=rng.choice([0, -0.5, 2]),
+        logit_bias=rng.choice([{}, {5: 9.5, PROMPT[0]: -3}]),
+        seed=rng.getrandbits(64),
+        logprobs=VOCAB,
+    )
+
+
+def by_transformers(sampling):
+    ids, scores = torch.tensor([PROMPT + OUTPUT]), torch.tensor(LOGITS)[None]
+    for token, bias in sampling.logit_bias.items():
+        scores[0, token] += bias
+    if sampling.repetition_penalty != 1:
+        penalty = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)
+        scores = penalty(ids, scores)
+    for token, count in Counter(OUTPUT).items():
+        scores[0, token] -= sampling.frequency_penalty * count + sampling.presence_penalty
+    for warper in (
+        transformers.TemperatureLogitsWarper(float(sampling.temperature)),
+        transformers.MinPLogitsWarper(sampling.min_p),
+        transformers.TopKLogitsWarper(sampling.top_k or VOCAB),
+        transformers.TopPLogitsWarper(sampling.top_p),
+    ):
+        scores = warper(ids, scores) if getattr(warper, "top_p", 0) < 1 else scores
+    return scores[0].log_softmax(0)
+
+
+@everywhere
+def test_processed_logprobs_match_transformers(kernels):
+    samplings = [random_sampling(random.Random(seed)) for seed in range(150)]
+    for sampling, sample in zip(samplings, Constant(kernels).draw(samplings), strict=True):
+        expected = by_transformers(sampling)
+        torch.testing.assert_close(distribution(sample), expected, atol=1e-3, rtol=1e-5)
+        assert sample.logprobs.logprob == pytest.approx(expected[sample.token_id].item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
+def test_a_seed_draws_the_same_token_on_both_backends(kernels):
+    samplings = [random_sampling(random.Random(seed)) for seed in range(150)]
+    ours, plain = (Constant(each).draw(samplings) for each in (kernels, {"backend": "torch"}))
+    assert [sample.token_id for sample in ours] == [sample.token_id for sample in plain]
+
+
+@everywhere
+def test_draws_follow_the_distribution(kernels):
+    probabilities = np.array([0.4, 0.25, 0.15, 0.1, 0.05, 0.03, 0.02])
+    model = Constant(kernels, np.log(probabilities))
+    samplings = [Sampling(temperature=1, seed=seed) for seed in range(MAX_SPANS)]
+    first, second = (
+        np.array([sample.token_id for sample in model.draw(samplings, [0] * length, [])])
+        for length in (1, 2)
+    )
+    expected = 2 * MAX_SPANS * probabilities
+    chi_square = ((np.bincount([*first, *second]) - expected) ** 2 / expected).sum()
+    assert chi_square < 22.5  # six degrees of freedom, p = 0.001
+    # One seed's draws at two positions agree only by chance.
+    assert np.mean(first == second) == pytest.approx((probabilities**2).sum(), abs=0.035)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+)
+def test_logprobs_modes(kernels, mode):
+    best = int(LOGITS.argmax())
+    sampling = Sampling(temperature=0.5, logit_bias={7: 100, best: -1}, logprobs=3)
+    [sample] = Constant(kernels, mode=mode).draw([sampling])
+    values = torch.tensor(LOGITS)
+    if mode.startswith("processed"):
+        values[[7, best]] += torch.tensor([100, -1])
+        values /= 0.5
+    if mode.endswith("logprobs"):
+        values = values.log_softmax(0)
+    assert sample.token_id == 7
+    assert sample.logprobs.logprob == pytest.approx(values[7].item(), abs=1e-4)
+    assert sample.logprobs.rank == 1 + (values > values[7]).sum()
+    assert sample.logprobs.top_token_ids == values.topk(3).indices.tolist()
+    assert sample.logprobs.top_logprobs == pytest.approx(values.topk(3).values.tolist(), abs=1e-4)
+
+
+@everywhere
+def test_ties_go_to_the_lowest_id_and_survive_top_k(kernels):
+    model = Constant(kernels, [0, 5, 1, 5, 5])
+    greedy, cut = model.draw([Sampling(), Sampling(temperature=1, top_k=2, logprobs=5)], [0], [])
+    assert greedy.token_id == 1
+    assert cut.logprobs.top_token_ids == [1, 3, 4, 0, 2]
+    assert cut.logprobs.top_logprobs == pytest.approx([-math.log(3)] * 3 + [-math.inf] * 2)
+
+
+@everywhere
+def test_masks(kernels):
+    model, worst = Constant(kernels), np.argsort(LOGITS)[:3].tolist()
+    samplings = [
+        Sampling(temperature=temperature, allowed_token_ids=worst, top_k=50, seed=seed)
+        for seed, temperature in enumerate([0] + [2] * 60)
+    ]
+    drawn = [sample.token_id for sample in model.draw(samplings, banned=[worst[2]])]
+    assert (drawn[0], set(drawn)) == (worst[1], set(worst[:2]))
+    assert {sample.token_id for sample in model.draw(samplings, banned=worst)} == {NO_TOKEN}
+
+
+@everywhere
+@pytest.mark.parametrize("penalty", [1e-37, 1e37])
+def test_extreme_penalties_still_draw(kernels, penalty):
+    sampling = Sampling(temperature=0.01, repetition_penalty=penalty, top_p=0.5, logprobs=1)
+    [sample] = Constant(kernels).draw([sampling])
+    assert (sample.token_id in PROMPT + OUTPUT) == (penalty < 1)
+    assert math.isfinite(sample.logprobs.logprob)
+
+
+@everywhere
+@pytest.mark.parametrize("broken", [math.nan, math.inf])
+def test_broken_logits_give_no_token(kernels, broken):
+    samples = Constant(kernels, [1, broken, 2]).draw([Sampling(), Sampling(temperature=1)], [0], [])
+    assert [sample.token_id for sample in samples] == [NO_TOKEN] * 2

@@ -1,0 +1,58 @@
+"""Just enough of the Hugging Face Hub, on loopback, for its real client."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class FakeHub(ThreadingHTTPServer):
+    """Serves `folder` as the models `org/tiny` and `org/gated`."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
+        self.downloads = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        pattern = r"(/api/models)?/(org/\w+)/(?:revision|resolve)/([^/?]+)/?([^?]*)"
+        match = re.match(pattern, self.path)
+        api, model, revision, name = match.groups() if match else [None] * 4
+        if model not in ("org/tiny", "org/gated"):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if revision not in ("main", COMMIT):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if api:
+            files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            info = {"id": model, "sha": COMMIT, "siblings": files}
+            return self.reply(200, {}, json.dumps(info).encode())
+        if model == "org/gated":
+            return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        content = (hub.folder / name).read_bytes()
+        if self.command == "GET":
+            hub.downloads.append(name)
+        etag = hashlib.sha1(content).hexdigest()
+        return self.reply(200, {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}, content)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, content=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass

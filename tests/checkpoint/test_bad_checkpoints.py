@@ -1,0 +1,114 @@
+"""A damaged or unsupported checkpoint ends in a sentence that names the cause."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stoker.errors import StartError
+from tests.support.checkpoints import edit_config, random_model, random_tokens, save
+from tests.support.running import all_logprobs, start
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save(random_model("llama", tie_word_embeddings=True), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+def refused(folder, sentence, **settings):
+    with pytest.raises(StartError, match=sentence) as raised:
+        start(folder, **settings)
+    assert "\n" not in str(raised.value)
+
+
+def edit_tensors(folder, changes):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "sentence"),
+    [
+        ({"model_type": "mamba"}, "type 'mamba' are not supported"),
+        ({"model_type": None}, "lacks model_type"),
+        ({"hidden_size": "72"}, 'hidden_size must be a whole number from 1, but is "72"'),
+        ({"num_key_value_heads": 4}, "num_key_value_heads must be a divisor"),
+        ({"hidden_act": "relu6"}, 'hidden_act must be one of .* but is "relu6"'),
+        ({"rope_scaling": {"type": "longrope"}}, 'rope_type must be one of .* "longrope"'),
+        ({"rope_scaling": {"type": "yarn"}}, "lacks factor"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be a token id"),
+        ({"num_hidden_layers": 4}, r"model.layers.3.\S+ is missing \(and 8 more"),
+        ({"num_hidden_layers": 2}, r"model.layers.2.\S+ is not part of the model"),
+        ({"intermediate_size": 96}, r"has the shape \[100, 72\] instead of \[96, 72\]"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+    ],
+)
+def test_bad_config(folder, changes, sentence):
+    edit_config(folder, **changes)
+    refused(folder, sentence)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "sentence"),
+    [
+        ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
+        ("config.json", lambda data: b"[]", "must hold a JSON object"),
+        ("model.safetensors", lambda data: data[:-1], "is cut short"),
+        ("model.safetensors", lambda data: b"", "not a valid safetensors file"),
+        ("model.safetensors", lambda data: b"<html>Not found</html>", "not a valid safetensors"),
+        ("model.safetensors", lambda data: data.replace(b"[72]", b"[99]"), "does not match its"),
+        ("model.safetensors", lambda data: data.replace(b"[72]", b"[-1]"), "whole numbers"),
+        ("model.safetensors", lambda data: b"version https://git-lfs.x/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_damaged_file(folder, name, damage, sentence):
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    refused(folder, sentence)
+
+
+def test_wrong_places(folder):
+    refused(folder / "absent", "does not exist")
+    refused(folder / "config.json", "is a file: give the folder")
+    refused(folder.parent, "has no config.json")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    refused(folder, "only safetensors weights are read")
+
+
+@pytest.mark.parametrize(
+    ("shard", "sentence"),
+    [("../model.safetensors", "outside the model's folder"), ("gone.safetensors", "Cannot read")],
+)
+def test_bad_index(folder, shard, sentence):
+    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+    refused(folder, sentence)
+
+
+def test_integer_weights_are_refused(folder):
+    edit_tensors(folder, {"model.norm.weight": torch.ones(72, dtype=torch.int8)})
+    refused(folder, "model.norm.weight is int8")
+
+
+def test_a_context_beyond_the_models_needs_consent(folder, monkeypatch):
+    refused(folder, "more than this model's 4096 tokens", max_model_len=5000)
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert start(folder, max_model_len=5000)._core.planned.limits.max_context == 5000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_harmless_oddities_change_nothing(original, folder, encoding):
+    unused = ("lm_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq")
+    edit_tensors(folder, {name: torch.ones(3) for name in unused})
+    config = folder / "config.json"
+    config.write_bytes(config.read_text().replace("\n", "\r\n").encode(encoding))
+    ours, expected = (all_logprobs(start(each), random_tokens(9))[1] for each in (folder, original))
+    assert torch.equal(ours, expected)

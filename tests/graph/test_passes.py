@@ -1,0 +1,106 @@
+import itertools
+import logging
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from stoker.checkpoint.config import Config
+from stoker.errors import StartError
+from stoker.graph.fuse import FusedLinear, fuse_linears
+from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Select, Weight, ancestry
+from stoker.graph.pages import PageLayout, lay_out_pages
+from stoker.graph.plan import CacheWishes, plan_cache
+from stoker.graph.runner import StepLimits
+from stoker.graph.select import select_outputs
+from stoker.machine import Memory
+from stoker.models import build_graph
+from tests.support.checkpoints import SIZES
+
+GRAPH = select_outputs(build_graph(Config({"model_type": "llama", **SIZES})))
+
+
+def test_a_layer_is_four_matrix_passes_and_attention():
+    steps = fuse_linears(GRAPH)
+    kinds = [type(step) for step in steps if not isinstance(step, Embed | Rotation | Select)]
+    assert kinds == [FusedLinear, Attention, FusedLinear, FusedLinear, FusedLinear] * 3 + [
+        FusedLinear
+    ]
+
+
+def test_only_output_rows_pass_the_last_attention():
+    for_all = ancestry(node.x for node in GRAPH.nodes if isinstance(node, Select))
+    later = [n.weight.name for n in GRAPH.nodes if isinstance(n, Linear) and n not in for_all]
+    assert [name.split(".")[-2] for name in later] == [
+        *("o_proj", "gate_proj", "up_proj", "down_proj", "lm_head")
+    ]
+
+
+def stack(layers):
+    x, sizes = Embed(Weight("table", (4, 2))), {}
+    for window, size in layers:
+        x = Attention(x, x, x, Rotation((1.0,)), 2, 1.0, window)
+        sizes[x] = size
+    return lay_out_pages(Graph(x, 16), sizes.get), sizes
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_layers_of_a_group_share_a_window_and_never_overlap(seed):
+    rng = random.Random(seed)
+    kinds = [(rng.choice([None, 8, 32]), rng.choice([64, 128, 192])) for _ in range(3)]
+    layout, sizes = stack(rng.choices(kinds, k=rng.randint(1, 40)))
+    for layer, (group, offset) in layout.places.items():
+        assert layout.windows[group] == layer.window
+        assert offset + sizes[layer] <= layout.page_bytes
+    in_order = sorted(layout.places.items(), key=lambda item: item[1])
+    for (layer, place), (_, following) in itertools.pairwise(in_order):
+        assert following.group > place.group or following.offset >= place.offset + sizes[layer]
+
+
+def test_pages_waste_nothing_on_common_layouts():
+    assert stack([(None, 100)] * 28)[0].windows == (None,)
+    layout, _ = stack(([(1024, 200)] * 5 + [(None, 100)]) * 10)
+    assert (layout.page_bytes, layout.windows.count(1024), layout.windows.count(None)) == (
+        1000,
+        10,
+        1,
+    )
+
+
+def plan(available, total=None, sequences=256, **wishes):
+    """A model of 1,000 bytes, whose whole context of 1,600 tokens takes 1,000 more."""
+    pages = PageLayout(10, (None,), {})
+    executable = SimpleNamespace(weight_bytes=900, workspace_bytes=100, pages=pages)
+    limits = StepLimits(512, sequences, 256, wishes.get("max_model_len", 1600))
+    memory = Memory(total or available, available)
+    cache, context = plan_cache(executable, limits, memory, CacheWishes(**wishes))
+    return cache.num_pages, context
+
+
+def test_the_cache_sizes_itself():
+    assert plan(11_000) == (500, 1600)  # half of what is left
+    assert plan(11_000, sequences=2) == (200, 1600)  # no more than requests can hold
+    assert plan(2_500) == (100, 1600)  # more than half, for one whole context
+    assert plan(11_000, kv_cache_memory_bytes=3_000) == (300, 1600)
+    assert plan(11_000, total=20_000, memory_utilization=0.25) == (400, 1600)
+
+
+def test_a_context_that_does_not_fit_is_shortened_aloud(caplog):
+    with caplog.at_level(logging.WARNING):
+        assert plan(1_500) == (45, 720)
+    assert "serving 720 tokens of context" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("available", "wishes", "sentence"),
+    [
+        (900, {}, "The model needs"),
+        (1_005, {}, "free some memory"),
+        (1_500, {"max_model_len": 1600}, "lower --max-model-len to 720"),
+        (1_500, {"kv_cache_memory_bytes": 600}, "--kv-cache-memory-bytes asks for"),
+        (9_000, {"memory_utilization": 0.1}, "raise --gpu-memory-utilization"),
+    ],
+)
+def test_what_cannot_fit_is_refused(available, wishes, sentence):
+    with pytest.raises(StartError, match=sentence):
+        plan(available, **wishes)

@@ -1,0 +1,44 @@
+"""Running stoker on each set of kernels, and reading whole distributions from it."""
+
+import pytest
+import torch
+
+from stoker import LLM, SamplingParams
+from stoker.backends.cpu.library import INSTRUCTION_SETS, supported_instruction_sets
+
+EMULATED = "avx512_emulated"
+
+CPU_KERNELS = [
+    pytest.param(
+        name,
+        marks=pytest.mark.skipif(
+            name not in supported_instruction_sets(), reason=f"this processor lacks {name}"
+        ),
+    )
+    for name in INSTRUCTION_SETS
+] + [EMULATED]
+ALL_KERNELS = [*CPU_KERNELS, "torch"]
+
+
+def start(folder, **settings):
+    usual = {"dtype": "float32", "max_logprobs": -1, "kv_cache_memory_bytes": 64 << 20}
+    return LLM(str(folder), **usual | settings)
+
+
+def generate(llm, prompts, params, **options):
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return llm.generate(prompts, params, use_tqdm=False, **options)
+
+
+def table(positions):
+    return torch.tensor([[entry[token].logprob for token in sorted(entry)] for entry in positions])
+
+
+def all_logprobs(llm, prompt, new=1):
+    """The prompt and `new` greedy tokens, and the distribution behind each but the first."""
+    params = SamplingParams(
+        temperature=0, max_tokens=new, ignore_eos=True, logprobs=-1, prompt_logprobs=-1
+    )
+    [result] = generate(llm, [prompt], params)
+    [output] = result.outputs
+    return [*prompt, *output.token_ids], table([*result.prompt_logprobs[1:], *output.logprobs])

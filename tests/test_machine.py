@@ -1,0 +1,67 @@
+import os
+
+import pytest
+
+from stoker.machine import memory, usable_cores
+
+GIB = 1 << 30
+MEMINFO = f"MemTotal: {64 << 20} kB\nMemAvailable: {48 << 20} kB\n"
+VERSION_2 = {
+    "proc/meminfo": MEMINFO,
+    "proc/self/cgroup": "0::/pod/box\n",
+    "proc/self/mountinfo": "30 25 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n",
+    "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+    "sys/fs/cgroup/pod/box/memory.max": "max",
+}
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(str(text))
+        return tmp_path
+
+    return write
+
+
+def test_no_limits(root):
+    assert usable_cores(root(VERSION_2)) == 8
+    assert memory(root(VERSION_2)) == (64 * GIB, 48 * GIB)
+
+
+def test_two_hardware_threads_are_one_core(root):
+    name = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    assert usable_cores(root({name.format(i): f"{i % 4},{i % 4 + 4}" for i in range(8)})) == 4
+
+
+@pytest.mark.parametrize(("quota", "cores"), [(350_000, 3), (50_000, 1), (2_000_000, 8)])
+def test_an_ancestors_quota_is_rounded_down(root, quota, cores):
+    assert usable_cores(root(VERSION_2 | {"sys/fs/cgroup/pod/cpu.max": f"{quota} 100000"})) == cores
+
+
+def test_an_ancestors_memory_limit_counts_file_cache_as_free(root):
+    limits = {
+        "sys/fs/cgroup/pod/memory.max": 8 * GIB,
+        "sys/fs/cgroup/pod/memory.current": 5 * GIB,
+        "sys/fs/cgroup/pod/memory.stat": f"anon 1\nactive_file {GIB}\ninactive_file {2 * GIB}\n",
+    }
+    assert memory(root(VERSION_2 | limits)) == (8 * GIB, 6 * GIB)
+
+
+def test_version_1_in_a_container_that_sees_only_its_own_group(root):
+    files = {
+        "proc/meminfo": MEMINFO,
+        "proc/self/cgroup": "4:memory:/docker/ab\n2:cpu,cpuacct:/docker/ab\n",
+        "proc/self/mountinfo": "1 0 0:1 /docker/ab /cg/cpu ro - cgroup cgroup rw,cpu,cpuacct\n"
+        "2 0 0:2 /docker/ab /cg/memory ro - cgroup cgroup rw,memory\n",
+        "cg/cpu/cpu.cfs_quota_us": 200_000,
+        "cg/cpu/cpu.cfs_period_us": 100_000,
+        "cg/memory/memory.limit_in_bytes": 4 * GIB,
+        "cg/memory/memory.usage_in_bytes": GIB,
+    }
+    assert usable_cores(root(files)) == 2
+    assert memory(root(files)) == (4 * GIB, 3 * GIB)
