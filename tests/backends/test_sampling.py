@@ -42,9 +42,9 @@ class Constant:
         executable = backend.compile(Job(select_outputs(graph), "float32", limits, mode))
         self.runner = executable.load(self, MAX_SPANS, lambda count: None)
 
-    def read(self, name):
+    def read(self, weight, expert=0):
         zeros = np.zeros((len(self.logits), 2), np.float32)
-        return Tensor("float32", self.logits if name == "bias" else zeros)
+        return Tensor("float32", self.logits if weight.name == "bias" else zeros)
 
     def release(self):
         pass

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from stoker.checkpoint.tensors import TensorSource
-from stoker.graph.ops import Graph
+from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
+from stoker.graph.ops import Graph, Weight
 from stoker.graph.pages import PageLayout
 from stoker.graph.runner import Runner, StepLimits
 from stoker.machine import Memory
@@ -15,12 +16,32 @@ from stoker.machine import Memory
 Progress = Callable[[int], object]  # called with each further number of parameters loaded
 
 
+CACHE_BYTES = FLOAT_BYTES | {"float8_e4m3fn": 1, "float8_e5m2": 1}
+
+
 @dataclass(frozen=True)
 class Job:
     graph: Graph
-    dtype: str  # of the weights in memory and of the KV cache
+    dtype: str  # of the matrices that are not quantised
     limits: StepLimits
     logprobs_mode: str = "raw_logprobs"
+    quantizations: Mapping[Weight, Quantization] = field(default_factory=dict)
+    kv_cache_dtype: str | None = None  # a key of CACHE_BYTES; `dtype` by default
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.kv_cache_dtype or self.dtype
+
+
+class WeightSource(Protocol):
+    def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
+        """In the weight's own shape, with each row contiguous.
+
+        A plain tensor for a weight that the job quantises is for the backend to quantise.
+        """
+
+    def release(self) -> None:
+        """Says that what was read so far has been used, and need not stay in memory."""
 
 
 class Executable(Protocol):
@@ -30,7 +51,7 @@ class Executable(Protocol):
     workspace_bytes: int
     pages: PageLayout
 
-    def load(self, tensors: TensorSource, num_pages: int, progress: Progress) -> Runner: ...
+    def load(self, source: WeightSource, num_pages: int, progress: Progress) -> Runner: ...
 
 
 class Backend(Protocol):

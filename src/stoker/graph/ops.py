@@ -12,22 +12,41 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-Activation = Literal["silu"]
-
 
 @dataclass(frozen=True)
 class Weight:
-    name: str  # in the checkpoint
-    shape: tuple[int, ...]
+    """A vector or an [out, in] matrix as an op uses it, and how a checkpoint stores it."""
+
+    name: str  # with `{expert}` where each expert has a tensor of its own
+    shape: tuple[int, ...]  # of one expert
+    experts: int = 0  # if the name has no `{expert}`, they are stacked along a first axis
+    transposed: bool = False  # stored as [in, out], unless it is quantised
+    half: Literal["first", "second", "even", "odd"] | None = None  # of twice as many stored outputs
+    offset: float = 0.0  # added to a vector on loading, in float32
+    default: float | None = None  # fills a vector that the checkpoint does not have
+    alternative: Weight | None = None  # another way in which checkpoints store the same thing
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`clamped` is for a GLU only: `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate, at
+    most `limit`, and `u` is the other input, within `limit` of zero."""
+
+    kind: Literal["silu", "gelu_tanh", "clamped"]
+    alpha: float = 0.0
+    limit: float = 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     # A node is made after its inputs, so this orders any graph.
     serial: int = field(default_factory=itertools.count().__next__, init=False)
+    width: int = field(init=False)
 
-    @cached_property
-    def width(self) -> int:
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "width", self._width())
+
+    def _width(self) -> int:
         return self.inputs[0].width
 
     @property
@@ -47,37 +66,68 @@ class Node:
         }
         return replace(self, **changes)
 
-    def __post_init__(self) -> None:
-        _ = self.width  # now, while the inputs have theirs, rather than by deep recursion later
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Embed(Node):
-    table: Weight  # [vocabulary, width]
+    table: Weight  # a row for each token id, or for each position
+    by_position: bool = False
 
-    @cached_property
-    def width(self) -> int:
+    def _width(self) -> int:
         return self.table.shape[1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Norm(Node):
-    """`x / sqrt(mean(x²) + eps) * weight`"""
+    """`x / sqrt(mean(x²) + eps) * weight + bias`, after taking away the mean if `centered`."""
 
     x: Node
-    weight: Weight
+    weight: Weight | None
     eps: float
+    bias: Weight | None = None
+    centered: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(Node):
+    """Chooses each token's `k` best experts, ties to the lowest, and weighs them.
+
+    The weights are a softmax over all experts, or with `renormalise` over the chosen ones.
+    """
+
+    logits: Node
+    k: int
+    renormalise: bool
+    expert_scale: Weight | None = None  # multiplies the weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Node):
+    """With a route, each token goes through its `k` experts' matrices and has `k` rows of result.
+
+    Its input may have a row for each token, or already `k`.
+    """
+
     x: Node
     weight: Weight  # [width, x.width]
     bias: Weight | None = None
+    route: Route | None = None
 
-    @cached_property
-    def width(self) -> int:
+    def _width(self) -> int:
         return self.weight.shape[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Combine(Node):
+    """The sum of each token's `k` rows, by the route's weights."""
+
+    x: Node
+    route: Route
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activate(Node):
+    x: Node
+    activation: Activation
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,14 +146,38 @@ class Add(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Scale(Node):
+    x: Node
+    factor: float = 1.0
+    weight: Weight | None = None  # a further factor: one value, or one for each column
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SoftCap(Node):
+    """`cap * tanh(x / cap)`"""
+
+    x: Node
+    cap: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Node):
+    x: Node
+    start: int
+    stop: int
+
+    def _width(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Rotation(Node):
     """The cosines of `position * frequencies`, then the sines, all times `magnitude`."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
 
-    @cached_property
-    def width(self) -> int:
+    def _width(self) -> int:
         return 2 * len(self.frequencies)
 
 
@@ -112,19 +186,30 @@ class Attention(Node):
     """Causal attention over the sequence's cached keys and values, this step's included.
 
     Each query and key head is first normalised, if it has a norm, and then rotated: dimension `i`
-    pairs with `i + head_size / 2`.
+    pairs with `i + head_size / 2`. An 8-bit cache holds `key / key_scale` and
+    `value / value_scale`.
     """
 
     queries: Node
-    keys: Node
-    values: Node
-    rotation: Rotation
+    keys: Node | None  # None, like the values, in a layer that reads the cache of `borrows`
+    values: Node | None
+    rotation: Rotation | None
     head_size: int
     scale: float
     window: int | None = None
     query_norm: Weight | None = None
     key_norm: Weight | None = None
+    normalise_values: bool = False  # each head, with no weight
     eps: float = 0.0
+    sinks: Weight | None = None  # for each head, one more logit, which has no value
+    key_scale: Weight | None = None
+    value_scale: Weight | None = None
+    borrows: Attention | None = None  # an earlier layer with the same window and head size
+
+    @property
+    def owner(self) -> Attention:
+        """The layer that writes the cache which this one reads."""
+        return self.borrows or self
 
     @property
     def num_heads(self) -> int:
@@ -132,7 +217,8 @@ class Attention(Node):
 
     @property
     def num_kv_heads(self) -> int:
-        return self.keys.width // self.head_size
+        assert self.owner.keys is not None
+        return self.owner.keys.width // self.head_size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,6 +244,9 @@ class Graph:
     logits: Node
     max_context: int  # what the model was made for
     harmless: tuple[str, ...] = ()  # shell patterns for tensors that a checkpoint may have in vain
+    # What a checkpoint may have in place of the `model.` that starts a name, the published first.
+    prefixes: tuple[str, ...] = ("model.",)
+    notices: tuple[str, ...] = ()  # sentences for the user, such as which parts are left out
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -21,7 +21,7 @@ class Place(NamedTuple):
 class PageLayout:
     page_bytes: int
     windows: tuple[int | None, ...]  # of each group
-    places: dict[Attention, Place]
+    places: dict[Attention, Place]  # of the layers that own a cache
 
 
 def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Attention], int]) -> PageLayout:
@@ -32,7 +32,8 @@ def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Attention], int]) -> P
     """
     kinds: defaultdict[tuple[int | None, int], list[Attention]] = defaultdict(list)
     for layer in graph.attentions:
-        kinds[layer.window, bytes_per_page(layer)].append(layer)
+        if not layer.borrows:
+            kinds[layer.window, bytes_per_page(layer)].append(layer)
     needed = sum(size * len(layers) for (_, size), layers in kinds.items())
 
     def num_groups(page_bytes: int) -> int:

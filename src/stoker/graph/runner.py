@@ -80,6 +80,9 @@ class Span:
     page_tables: Sequence[array[int]]  # type code "i": one for each group, from position 0
     sampling: Sampling
     banned_token_ids: Sequence[int] = ()  # for this step's draw
+    # Type code "I", or None: the draw may be token `t` only if bit `t % 32` of word `t // 32` is
+    # set. It covers the whole vocabulary, and applies before even the raw logprobs are taken.
+    mask: array[int] | None = None
 
 
 Batch = Sequence[Span]

@@ -12,7 +12,7 @@ def select_outputs(graph: Graph) -> Graph:
 
     Only attention looks across rows, so a prompt skips the last layer's MLP as well as the head.
     """
-    for_all_tokens = set(ancestry(graph.attentions))
+    for_all_tokens = set(ancestry(graph.attentions)) | {x for x in graph.nodes if not x.inputs}
     selected: dict[Node, Node] = {}
     for node in graph.nodes:
         if node not in for_all_tokens:

@@ -15,7 +15,7 @@ from stoker.checkpoint.files import ModelFiles
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.errors import StartError
 from stoker.graph.backend import Backend, Job
-from stoker.graph.check import check_tensors
+from stoker.graph.bind import bind
 from stoker.graph.ops import Graph, Linear, Node, ancestry
 from stoker.graph.plan import CacheWishes, plan_cache
 from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
@@ -68,7 +68,8 @@ def plan_model(args: EngineArgs) -> PlannedModel:
     tokenizer = files if own_tokenizer else ModelFiles(str(args.tokenizer), None, args.download_dir)
     tokenizer_folder = tokenizer.tokenizer_folder()
     checkpoint = files.weights()
-    if problems := check_tensors(graph, checkpoint.tensors):
+    binding = bind(graph, config, checkpoint.tensors, None)
+    if problems := binding.problems:
         raise StartError(
             f"The weights of {args.model} do not match its config.json: {'; '.join(problems)}."
         )
@@ -76,7 +77,7 @@ def plan_model(args: EngineArgs) -> PlannedModel:
 
     def load() -> Runner:
         with loading_progress(parameters) as progress:
-            return executable.load(checkpoint, cache.num_pages, progress)
+            return executable.load(binding.source(checkpoint), cache.num_pages, progress)
 
     eos_token_ids = config.token_ids("eos_token_id")
     eos_token_ids += Config(generation_config, "generation_config.json").token_ids("eos_token_id")

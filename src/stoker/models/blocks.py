@@ -21,7 +21,7 @@ from stoker.models import rope
 
 Block = Callable[[Node, str, int], Node]  # of its input, its name and its layer's number
 
-ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu"}
+ACTIVATIONS: dict[str, Activation] = {"silu": Activation("silu"), "swish": Activation("silu")}
 
 
 def linear(x: Node, name: str, width: int, *, bias: bool = False) -> Node:

@@ -10,8 +10,8 @@ from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region, round_up
 from stoker.backends.cpu.runner import CpuRunner
 from stoker.backends.cpu.weights import STRIP
-from stoker.checkpoint.tensors import FLOAT_BYTES, TensorSource
-from stoker.graph.backend import Job, Progress
+from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.graph.backend import Job, Progress, WeightSource
 from stoker.graph.fuse import fuse_linears
 from stoker.graph.ops import Attention
 from stoker.graph.pages import PageLayout, lay_out_pages
@@ -34,7 +34,7 @@ class CpuExecutable:
             self._activation_bytes + self._scratch.shared + threads * self._scratch.each
         )
 
-    def load(self, tensors: TensorSource, num_pages: int, progress: Progress) -> Runner:
+    def load(self, tensors: WeightSource, num_pages: int, progress: Progress) -> Runner:
         sizes = (self.weight_bytes, self.workspace_bytes, num_pages * self.pages.page_bytes)
         weights, workspace, _ = regions = [Region(size) for size in sizes]
         addresses = Addresses(*(region.address for region in regions))

@@ -78,7 +78,7 @@ class Lowering:
             norm=self._norm(step.norm.weight, step.norm.eps) if step.norm else abi.Norm(),
             matrix=packed.matrix,
             bias=self.weights.bias(packed, [linear.bias for linear in step.linears]),
-            gate=abi.GATES[step.activation],
+            gate=abi.GATES[step.activation and step.activation.kind],
             residual=self._rows(step.residual) if step.residual else abi.Rows(),
             out=self._rows(step.results[0]),
         )

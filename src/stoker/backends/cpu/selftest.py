@@ -10,7 +10,18 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.backend import Job
-from stoker.graph.ops import Add, Attention, Embed, Glu, Graph, Linear, Norm, Rotation, Weight
+from stoker.graph.ops import (
+    Activation,
+    Add,
+    Attention,
+    Embed,
+    Glu,
+    Graph,
+    Linear,
+    Norm,
+    Rotation,
+    Weight,
+)
 from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 
@@ -19,7 +30,8 @@ TOLERANCE = 0.1  # rounding moves a logprob by about 0.01, and a wrong kernel by
 
 
 class ToyWeights:
-    def read(self, name: str) -> Tensor:
+    def read(self, weight: Weight, expert: int = 0) -> Tensor:
+        name = weight.name
         shape = (WIDTH,) if name == "norm" else (WIDTH, WIDTH)
         values = np.sin(np.arange(np.prod(shape)) ** 2 * float(sum(name.encode())))
         scaled = values if name == "norm" else values / 3
@@ -40,7 +52,7 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
     normed = Norm(x, Weight("norm", (WIDTH,)), 1e-6)
     rotation = Rotation(tuple(0.5**i for i in range(WIDTH // 2)))
     heads = Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rotation, WIDTH, 0.3)
-    hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), "silu"), down))
+    hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), Activation("silu")), down))
     graph = select_outputs(Graph(Linear(hidden, table), TOKENS))
 
     job = Job(graph, dtype, StepLimits(TOKENS, 1, TOKENS, TOKENS + 1))

@@ -92,7 +92,7 @@ class Weights:
             return region.bytes[address - region.address :].view(np.float32)
 
         for recipe in self._vectors:
-            values = tensors.read(recipe.weight.name).float32()
+            values = tensors.read(recipe.weight).float32()
             strip, column = np.divmod(np.arange(len(values)), STRIP)
             places = (recipe.first_strip + strip * recipe.strip_step) * STRIP + column
             floats_at(recipe.destination)[places] = values
@@ -106,7 +106,7 @@ class Weights:
         recipes = [part for packed in self._matrices.values() for part in packed.parts]
         ops, arrays = [], []
         for recipe in recipes:
-            tensor = tensors.read(recipe.weight.name)
+            tensor = tensors.read(recipe.weight)
             arrays.append(tensor.array)
             source = (tensor.array.ctypes.data, abi.ELEMENTS[tensor.dtype], len(tensor.array))
             place = (recipe.destination, recipe.first_strip, recipe.strip_step)

@@ -45,7 +45,7 @@ class TorchExecutable:
         dtype = getattr(torch, self._job.dtype)
         weights = {}
         for weight in self._job.graph.weights:
-            weights[weight] = _to_torch(tensors.read(weight.name)).to(dtype)
+            weights[weight] = _to_torch(tensors.read(weight)).to(dtype)
             tensors.release()
             progress(math.prod(weight.shape))
         pool = torch.empty((num_pages, self.pages.page_bytes), dtype=torch.uint8)

@@ -73,7 +73,7 @@ class TorchRunner:
                 bias = weights[node.bias] if node.bias else None
                 return functional.linear(results[node.x], weights[node.weight], bias)
             case Glu():
-                return ops.ACTIVATIONS[node.activation](results[node.gate]) * results[node.up]
+                return ops.ACTIVATIONS[node.activation.kind](results[node.gate]) * results[node.up]
             case Add():
                 return results[node.left] + results[node.right]
             case Rotation():
