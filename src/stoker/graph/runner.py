@@ -68,8 +68,9 @@ class Span:
     """One sequence's share of a step: compute `tokens[start:end]`.
 
     Each position from `first_output` up to `end` yields one `Sample` about the token after it. If
-    `tokens` has that token it is scored (a prompt logprob), and otherwise it is drawn. The runner
-    reads the arrays only during `submit`.
+    `tokens` has that token, and not as a draft, it is scored (a prompt logprob). Otherwise it is
+    drawn, just as if `tokens` ended at that position. The runner reads the arrays only during
+    `submit`.
     """
 
     tokens: array[int]  # type code "i": all known tokens, the prompt first
@@ -79,10 +80,12 @@ class Span:
     first_output: int  # `end` for no output
     page_tables: Sequence[array[int]]  # type code "i": one for each group, from position 0
     sampling: Sampling
-    banned_token_ids: Sequence[int] = ()  # for this step's draw
+    banned_token_ids: Sequence[int] = ()  # for all of the span's draws
     # Type code "I", or None: the draw may be token `t` only if bit `t % 32` of word `t // 32` is
     # set. It covers the whole vocabulary, and applies before even the raw logprobs are taken.
+    # Each draw has its own `ceil(vocabulary size / 32)` words, one after another.
     mask: array[int] | None = None
+    num_drafts: int = 0  # this many at the end of `tokens` are guesses, which the draws check
 
 
 Batch = Sequence[Span]
