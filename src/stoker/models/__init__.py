@@ -9,6 +9,17 @@ from stoker.errors import StartError
 from stoker.graph.ops import Graph
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+SHARED_KEYS = ("bos_token_id", "eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings")
+
+
+def text_config(config: Config) -> Config:
+    """The decoder's settings. A multimodal config nests them, and keeps a few at its top."""
+    if not config.has("text_config"):
+        return config
+    text = config.section("text_config")
+    outer = {key: config.values[key] for key in SHARED_KEYS if config.has(key)}
+    inherited = {key: value for key, value in outer.items() if not text.has(key)}
+    return Config({**text.values, **inherited}, text.source)
 
 
 def build_graph(config: Config) -> Graph:
