@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,11 +11,11 @@ from typing import Any
 
 from stoker.checkpoint.config import Config, merged
 from stoker.checkpoint.files import ModelFiles
-from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.errors import StartError
 from stoker.graph.backend import Backend, Job
 from stoker.graph.bind import bind
-from stoker.graph.ops import Graph, Linear, Node, ancestry
+from stoker.graph.costs import count_parameters, flops_per_token, weight_bytes_per_token
+from stoker.graph.ops import Graph
 from stoker.graph.plan import CacheWishes, plan_cache
 from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
 from stoker.graph.select import select_outputs
@@ -28,6 +27,7 @@ from stoker.settings.engine import EngineArgs
 log = logging.getLogger("stoker")
 
 MIN_OUTPUT_ROWS = 256  # so that scoring a prompt does not crawl where `max_num_seqs` is small
+CACHE_DTYPES = {"auto": None, "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,22 @@ def plan_model(args: EngineArgs) -> PlannedModel:
     stored_config, generation_config = files.configs()
     config = Config(merged(stored_config, args.hf_overrides))
     graph = select_outputs(build_graph(config))
-    _refuse_quantised(config)
     dtype = _choose_dtype(args.dtype, config)
     backend = _open_backend(args, dtype)
+
+    checkpoint = None if args.load_format == "dummy" else files.weights()
+    binding = bind(graph, config, checkpoint and checkpoint.tensors, args.quantization)
+    if binding.problems:
+        raise StartError(" ".join(binding.problems))
+    for notice in (*graph.notices, *binding.notices):
+        log.warning(notice)
 
     max_tokens = args.max_num_batched_tokens or max(backend.step_tokens, args.max_num_seqs)
     max_outputs = max(args.max_num_seqs, MIN_OUTPUT_ROWS)
     limits = StepLimits(max_tokens, args.max_num_seqs, max_outputs, _wanted_context(args, graph))
-    executable = backend.compile(Job(graph, dtype, limits, args.logprobs_mode))
+    cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
+    job = Job(graph, dtype, limits, args.logprobs_mode, binding.quantizations, cache_dtype)
+    executable = backend.compile(job)
     wishes = CacheWishes(
         args.max_model_len, args.kv_cache_memory_bytes, args.gpu_memory_utilization
     )
@@ -67,24 +75,19 @@ def plan_model(args: EngineArgs) -> PlannedModel:
     own_tokenizer = args.tokenizer in (None, args.model)
     tokenizer = files if own_tokenizer else ModelFiles(str(args.tokenizer), None, args.download_dir)
     tokenizer_folder = tokenizer.tokenizer_folder()
-    checkpoint = files.weights()
-    binding = bind(graph, config, checkpoint.tensors, None)
-    if problems := binding.problems:
-        raise StartError(
-            f"The weights of {args.model} do not match its config.json: {'; '.join(problems)}."
-        )
-    parameters = sum(math.prod(weight.shape) for weight in graph.weights)
+    parameters = count_parameters(graph)
 
     def load() -> Runner:
+        source = binding.source(checkpoint) if checkpoint else binding.dummy_source(args.seed)
         with loading_progress(parameters) as progress:
-            return executable.load(binding.source(checkpoint), cache.num_pages, progress)
+            return executable.load(source, cache.num_pages, progress)
 
     eos_token_ids = config.token_ids("eos_token_id")
     eos_token_ids += Config(generation_config, "generation_config.json").token_ids("eos_token_id")
     cache_tokens = cache.num_pages // len(cache.windows) * PAGE_TOKENS
     summary = {
         "model": f"{args.model} ({config.text('model_type')}, {_describe_count(parameters)} "
-        f"parameters, {dtype})",
+        f"parameters, {binding.description or dtype})",
         "kernels": backend.description,
         "memory": f"{describe_bytes(executable.weight_bytes)} of weights, and up to "
         f"{describe_bytes(cache.num_pages * executable.pages.page_bytes)} of KV cache "
@@ -100,19 +103,10 @@ def plan_model(args: EngineArgs) -> PlannedModel:
         limits=replace(limits, max_context=context),
         cache=cache,
         summary=summary,
-        weight_bytes_per_token=_matrix_size(graph.nodes) * FLOAT_BYTES[dtype],
-        flops_per_token=2 * _matrix_size(ancestry(graph.attentions)),
+        weight_bytes_per_token=weight_bytes_per_token(job),
+        flops_per_token=flops_per_token(graph),
         load=load,
     )
-
-
-def _refuse_quantised(config: Config) -> None:
-    if config.has("quantization_config"):
-        method = config.section("quantization_config").text("quant_method", "an unnamed method")
-        raise StartError(
-            f"This checkpoint is quantised ({method}), which is not supported yet: "
-            "use its bfloat16, float16 or float32 original."
-        )
 
 
 def _choose_dtype(wanted: str, config: Config) -> str:
@@ -147,10 +141,6 @@ def _wanted_context(args: EngineArgs, graph: Graph) -> int:
             raise StartError(f"{problem}: lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.")
         log.warning(f"{problem}: expect poor answers beyond that.")
     return context
-
-
-def _matrix_size(nodes: list[Node]) -> int:
-    return sum(math.prod(node.weight.shape) for node in nodes if isinstance(node, Linear))
 
 
 def _describe_count(count: int) -> str:

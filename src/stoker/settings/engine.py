@@ -23,6 +23,25 @@ _DTYPE = kinds.choice(
     float="float32",
     fp32="float32",
 )
+_QUANTIZATION = kinds.choice(
+    *("bitsandbytes", "fp8", "int8", "int4", "awq", "gptq", "compressed-tensors", "mxfp4"),
+    awq_marlin="awq",
+    gptq_marlin="gptq",
+    compressed_tensors="compressed-tensors",
+)
+_CACHE_DTYPE = kinds.choice(
+    *("auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),
+    fp8="fp8_e4m3",
+    bf16="bfloat16",
+    half="float16",
+    fp16="float16",
+)
+_LOAD_FORMAT = kinds.choice(
+    *("auto", "safetensors", "dummy", "bitsandbytes"),
+    hf="auto",
+    fastsafetensors="safetensors",
+    runai_streamer="safetensors",
+)
 _ISA = kinds.choice("auto", "avx512_bf16", "avx2", "portable")
 
 
@@ -49,6 +68,20 @@ class EngineArgs(Settings):
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         _DTYPE, "auto", "The type of the weights and the KV cache; half and float work too."
+    )
+    quantization: str | None = option(
+        kinds.or_none(_QUANTIZATION, "none", "auto"),
+        None,
+        "The first four quantise a 16-bit checkpoint on loading. A stored format needs no flag.",
+        also="-q",
+    )
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"] = option(
+        _CACHE_DTYPE, "auto", "The type of the KV cache: auto is --dtype, and fp8 is fp8_e4m3."
+    )
+    load_format: Literal["auto", "safetensors", "dummy", "bitsandbytes"] = option(
+        _LOAD_FORMAT,
+        "auto",
+        "dummy makes up random weights; bitsandbytes is --quantization bitsandbytes.",
     )
     max_model_len: int | None = option(
         kinds.LENGTH,
@@ -123,3 +156,10 @@ class EngineArgs(Settings):
         super().__init__(model=model, **keywords)
         if not self.model:
             raise StartError("No model was given: name one on the Hugging Face hub, or a folder.")
+        if self.load_format == "bitsandbytes":
+            if self.quantization not in (None, "bitsandbytes"):
+                raise StartError(
+                    f"--load-format bitsandbytes contradicts --quantization {self.quantization}: "
+                    "drop one of them."
+                )
+            vars(self)["quantization"] = "bitsandbytes"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stoker.settings.flags import Flag, NoEffect, Refused, Translated
-from stoker.settings.kinds import ANY, ANY_LIST, JSON, POSITIVE, SWITCH, choice
+from stoker.settings.kinds import ANY, ANY_LIST, COUNT, JSON, POSITIVE, SWITCH, choice
 
 _NO_GRAPHS = "stoker compiles nothing and captures no CUDA graphs"
 _OWN_KERNELS = "stoker picks its own kernels"
@@ -87,6 +87,7 @@ _NO_EFFECT = (
     NoEffect("--disable-async-output-proc", SWITCH, _ONE_LOOP),
     NoEffect("--num-scheduler-steps", ANY, _ONE_LOOP, neutral="1"),
     NoEffect("--stream-interval", ANY, "tokens are sent as they come", neutral="1"),
+    NoEffect("--tensor-parallel-size -tp --tp-size", COUNT, _ONE_DEVICE, neutral="1"),
     NoEffect("--distributed-executor-backend", ANY, _ONE_DEVICE, neutral="uni"),
     NoEffect("--enable-expert-parallel -ep", SWITCH, _ONE_DEVICE),
     NoEffect("--disable-custom-all-reduce", SWITCH, _ONE_DEVICE),
@@ -121,22 +122,7 @@ _NO_EFFECT = (
 )
 
 _REFUSED = (
-    Refused("--quantization -q", ANY, "stoker runs 16-bit and 32-bit weights only", neutral="none"),
-    Refused(
-        "--kv-cache-dtype",
-        ANY,
-        "the KV cache has the type that --dtype gives it",
-        neutral="auto",
-        harmless="bfloat16 bf16 float16",
-    ),
-    Refused("--calculate-kv-scales", SWITCH, "the KV cache is not quantised"),
-    Refused(
-        "--load-format",
-        ANY,
-        _SAFETENSORS,
-        neutral="auto hf safetensors",
-        harmless="fastsafetensors runai_streamer",
-    ),
+    Refused("--calculate-kv-scales", SWITCH, "an fp8 KV cache has the checkpoint's scales, or 1"),
     Refused("--config-format", ANY, _SAFETENSORS, neutral="auto hf"),
     Refused("--hf-config-path", ANY, "--hf-overrides changes the model's config"),
     Refused("--hf-token", ANY, "set HF_TOKEN in the environment instead", neutral="false true"),
@@ -150,7 +136,6 @@ _REFUSED = (
     Refused("--convert", ANY, _NO_POOLING, neutral="auto none"),
     Refused("--is-embedding", SWITCH, _NO_POOLING),
     Refused("--pooler-config --override-pooler-config", ANY, _NO_POOLING),
-    Refused("--tensor-parallel-size -tp --tp-size", ANY, _ONE_DEVICE, neutral="1"),
     Refused("--pipeline-parallel-size -pp --pp-size", ANY, _ONE_DEVICE, neutral="1"),
     Refused("--data-parallel-size -dp --dp-size", ANY, _ONE_DEVICE, neutral="1"),
     Refused("--expert-parallel-size --ep-size", ANY, _ONE_DEVICE, neutral="1"),

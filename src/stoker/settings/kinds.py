@@ -8,7 +8,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -113,8 +113,13 @@ def choice(*options: str, **synonyms: str) -> Kind:
     return Kind("{" + ",".join(options) + "}", "one of " + ", ".join(options), convert)
 
 
-def _length(value: Any) -> int | None:
-    return None if str(value).lower() in ("auto", "-1") else COUNT.convert(value)
+def or_none(kind: Kind, *words: str) -> Kind:
+    """`kind`, for which each of `words` means that there is no value."""
+
+    def convert(value: Any) -> Any:
+        return None if str(value).lower() in words else kind.convert(value)
+
+    return replace(kind, convert=convert)
 
 
 SWITCH = Kind("", "true or false", _boolean, words="none")
@@ -125,7 +130,9 @@ NAMES = Kind("NAME...", "one or more names", _texts, words="many")
 JSON = Kind("JSON", 'a JSON object such as {"key": 1}', _json_object, has_keys=True)
 COUNT = integer(1)
 BYTES = Kind("BYTES", "a number of bytes such as 500m or 4G", COUNT.convert)
-LENGTH = Kind("N", "auto or a number of tokens such as 4096, 25.6k or 32K", _length)
+LENGTH = or_none(
+    Kind("N", "auto or a number of tokens such as 4096, 25.6k or 32K", COUNT.convert), "auto", "-1"
+)
 POSITIVE = number("a number above 0", lambda real: real > 0)
 FRACTION = number("a number above 0 and at most 1", lambda real: 0 < real <= 1)
 # For flags whose value stoker does not use.
