@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -11,7 +12,7 @@ from typing import Any
 
 from stoker.errors import RequestError
 
-__all__ = ["RequestOutputKind", "SamplingParams"]
+__all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 _MAX_INT64 = 2**63 - 1
 _MAX_SAMPLES = 16384
@@ -19,12 +20,63 @@ _MAX_BAD_WORDS = 1024  # each costs time in the steps that all requests share
 _MIN_TEMPERATURE = 0.01
 _MAX_BIAS = 100.0
 _MAX_REPETITION_PENALTY = 1e20  # a logit times this, or over its inverse, is still a float32
+_STRUCTURES = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 class RequestOutputKind(Enum):
     CUMULATIVE = 0  # every output holds everything so far
     DELTA = 1  # every output holds what is new
     FINAL_ONLY = 2  # one output, at the end
+
+
+@dataclass(slots=True)
+class StructuredOutputsParams:
+    """The form that the output must have. Exactly one of the first six fields says it."""
+
+    json: Any = None  # a JSON schema, as a map, as text or as a pydantic model; becomes text
+    regex: str | None = None
+    choice: Sequence[str] | None = None  # becomes a list
+    grammar: str | None = None  # in GBNF or Lark
+    json_object: bool | None = None
+    structural_tag: Any = field(default=None, kw_only=True)  # a map or its text; becomes text
+
+    disable_any_whitespace: bool = field(default=False, kw_only=True)
+    disable_additional_properties: bool = field(default=False, kw_only=True)
+    whitespace_pattern: str | None = field(default=None, kw_only=True)
+    disable_fallback: bool = field(default=False, kw_only=True)  # there is nothing to fall back to
+
+    def __post_init__(self) -> None:
+        for name in ("json_object", "disable_any_whitespace", "disable_additional_properties"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise invalid(name, "true or false", getattr(self, name))
+        self.json_object = self.json_object or None
+        given = [name for name in _STRUCTURES if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise RequestError(
+                f"structured_outputs needs exactly one of {', '.join(_STRUCTURES)}, "
+                f"and has {' and '.join(given) or 'none'}.",
+                "structured_outputs",
+            )
+        if hasattr(self.json, "model_json_schema"):
+            self.json = self.json.model_json_schema()
+        for name in ("json", "structural_tag"):
+            if getattr(self, name) is not None:
+                setattr(self, name, _json_text(name, getattr(self, name)))
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if getattr(self, name) is not None:
+                checked_text(name, getattr(self, name))
+        if self.choice is not None:
+            options = _items("choice", self.choice, "a list of strings")
+            self.choice = [checked_text("choice", each) for each in options]
+            if not self.choice:
+                raise RequestError("choice must not be empty.", "choice")
+
+
+@dataclass(slots=True)
+class GuidedDecodingParams(StructuredOutputsParams):
+    """The older name. Whichever `backend` is named, the output has the same form."""
+
+    backend: str | None = None
 
 
 def _unsupported() -> Any:
@@ -60,10 +112,10 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = field(default=None, repr=False)  # moves there
 
     # vLLM has these too. They may be passed, as long as they ask for nothing.
-    structured_outputs: None = _unsupported()
-    guided_decoding: None = _unsupported()
     logits_processors: None = _unsupported()
     thinking_token_budget: None = _unsupported()
     logprob_token_ids: None = _unsupported()
@@ -89,6 +141,7 @@ class SamplingParams:
                 raise invalid(name, "true or false", getattr(self, name))
         self._check_drawing()
         self._check_steering()
+        self._check_structure()
         self._check_stopping()
         self._check_reporting()
 
@@ -132,6 +185,17 @@ class SamplingParams:
         self.bad_words = _texts("bad_words", self.bad_words)
         if len(self.bad_words) > _MAX_BAD_WORDS:
             raise RequestError(f"bad_words holds at most {_MAX_BAD_WORDS} words.", "bad_words")
+
+    def _check_structure(self) -> None:
+        name, structure = "structured_outputs", self.structured_outputs
+        if self.guided_decoding is not None:
+            if structure is not None:
+                raise RequestError(f"Give either {name} or guided_decoding, not both.", name)
+            name, structure = "guided_decoding", self.guided_decoding
+        if structure is not None:
+            if not isinstance(structure, StructuredOutputsParams):
+                raise invalid(name, "a StructuredOutputsParams", structure)
+            self.structured_outputs, self.guided_decoding = replace(structure), None
 
     def _check_stopping(self) -> None:
         self.min_tokens = checked_integer("min_tokens", self.min_tokens, 0)
@@ -219,6 +283,17 @@ def _texts(name: str, values: object) -> list[str]:
     if not all(checked_text(name, each) for each in items):
         raise RequestError(f"{name} must not hold an empty string.", name)
     return items
+
+
+def _json_text(name: str, value: object) -> str:
+    if not isinstance(value, str | Mapping):
+        raise invalid(name, "a JSON object or its text", value)
+    try:
+        if isinstance(value, Mapping):
+            value = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} cannot be written as JSON: {error}.", name) from None
+    return checked_text(name, value)
 
 
 def _biases(biases: object) -> dict[int, float]:
