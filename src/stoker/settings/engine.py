@@ -5,12 +5,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.errors import StartError
 from stoker.settings import kinds
 from stoker.settings.flags import Settings, option
 from stoker.settings.foreign_engine import FOREIGN_ENGINE_FLAGS
+from stoker.settings.speculation import Speculation, read_speculation
+from stoker.settings.structured_outputs import StructuredOutputs
 
 _DTYPE = kinds.choice(
     "auto",
@@ -42,7 +44,7 @@ _LOAD_FORMAT = kinds.choice(
     fastsafetensors="safetensors",
     runai_streamer="safetensors",
 )
-_ISA = kinds.choice("auto", "avx512_bf16", "avx2", "portable")
+_ISA = kinds.choice("auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable")
 
 
 def _isa_from_environment() -> Any:
@@ -141,16 +143,32 @@ class EngineArgs(Settings):
     default_chat_template_kwargs: dict[str, Any] = option(
         kinds.JSON, dict, "Variables for the chat template, unless a request sets them."
     )
+    speculative_config: dict[str, Any] = option(
+        kinds.JSON,
+        dict,
+        'Draft tokens and verify them, for the same output sooner: {"method": "ngram"}.',
+        also="-sc",
+    )
+    structured_outputs_config: dict[str, Any] = option(
+        kinds.JSON, dict, "Options for all structured output, such as disable_any_whitespace."
+    )
     backend: Literal["cpu", "torch"] = option(
         kinds.choice("cpu", "torch"), "cpu", "stoker's own kernels, or plain PyTorch."
     )
     threads: int | None = option(
         kinds.integer(1, 4096), None, "Compute threads. By default, one per usable core."
     )
-    isa: Literal["auto", "avx512_bf16", "avx2", "portable"] = option(
+    isa: str = option(
         _ISA, _isa_from_environment, "The instruction set of the CPU kernels; also STOKER_ISA."
     )
     strict: bool = option(kinds.SWITCH, False, "Fail rather than fall back to a slower path.")
+
+    if TYPE_CHECKING:  # not fields, but the checked forms of two
+
+        @property
+        def speculation(self) -> Speculation | None: ...
+        @property
+        def structured_outputs(self) -> StructuredOutputs: ...
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
         super().__init__(model=model, **keywords)
@@ -163,3 +181,9 @@ class EngineArgs(Settings):
                     "drop one of them."
                 )
             vars(self)["quantization"] = "bitsandbytes"
+        vars(self).update(
+            speculation=read_speculation(self.speculative_config, self.strict),
+            structured_outputs=StructuredOutputs.within(
+                "--structured-outputs-config", self.structured_outputs_config
+            ),
+        )

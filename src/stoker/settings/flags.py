@@ -6,10 +6,12 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from stoker.errors import StartError
 from stoker.settings.kinds import SWITCH, Kind
+
+SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +88,7 @@ class Settings:
 
     foreign: ClassVar[tuple[Flag, ...]] = ()
 
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, /, **keywords: Any) -> None:
         flags = self.flags()
         by_keyword = {keyword_of(name): flag for flag in flags for name in flag.names}
         values = {keyword_of(flag.names[0]): flag.default for flag in flags if type(flag) is Own}
@@ -107,6 +109,14 @@ class Settings:
         vars(self).update(values)
         for notice in notices:
             logging.getLogger("stoker").warning("%s", notice)
+
+    @classmethod
+    def within(cls: type[SomeSettings], flag: str, values: Mapping[str, Any]) -> SomeSettings:
+        """From the keys of one JSON flag."""
+        try:
+            return cls(**{str(key): value for key, value in values.items()})
+        except StartError as error:
+            raise StartError(f"{flag}: {error}") from None
 
     @classmethod
     def flags(cls) -> list[Flag]:

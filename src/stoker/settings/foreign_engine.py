@@ -3,7 +3,19 @@
 from __future__ import annotations
 
 from stoker.settings.flags import Flag, NoEffect, Refused, Translated
-from stoker.settings.kinds import ANY, ANY_LIST, COUNT, JSON, POSITIVE, SWITCH, choice
+from stoker.settings.kinds import (
+    ANY,
+    ANY_LIST,
+    COUNT,
+    JSON,
+    PATH,
+    POSITIVE,
+    SWITCH,
+    TEXT,
+    Kind,
+    choice,
+    integer,
+)
 
 _NO_GRAPHS = "stoker compiles nothing and captures no CUDA graphs"
 _OWN_KERNELS = "stoker picks its own kernels"
@@ -12,16 +24,25 @@ _ONE_LOOP = "stoker schedules one step at a time"
 _CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
 _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
 _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
-_NO_DRAFTS = "stoker does not decode speculatively, which changes only the speed"
-_NO_GRAMMARS = "requests for structured output are refused"
 _NO_MEDIA = "requests with images, audio or video are refused"
 _NO_SLEEP = "stoker cannot sleep or replace its weights"
 _NO_LORA = "stoker does not load LoRA adapters"
 _NO_POOLING = "stoker only generates text"
-_NO_REASONING = "stoker does not separate reasoning from the reply"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
 _SERVER_ONLY = "only `stoker serve` uses it"
 _STATISTICS = "statistics are at /metrics, and not in the log"
+NO_REASONING = "stoker does not separate reasoning from the reply"
+ONE_GRAMMAR_BACKEND = "structured output always runs on llguidance"
+OUR_GRAMMAR_BACKEND = "auto guidance llguidance"
+
+
+def _key(spellings: str, kind: Kind, field: str, key: str) -> Translated:
+    """A flag that sets one key of a JSON flag."""
+    dotted = f"--{field.replace('_', '-')}.{key}"
+    return Translated(spellings, kind, dotted, lambda value: {field: {key: value}})
+
+
+_DRAFTS, _GRAMMARS = "speculative_config", "structured_outputs_config"
 
 _TRANSLATED = (
     Translated(
@@ -36,18 +57,34 @@ _TRANSLATED = (
         "--generation-config auto or vllm",
         lambda source: {"generation_config": "auto" if source == "model" else "vllm"},
     ),
-    Translated(
-        "--rope-scaling",
-        JSON,
-        "--hf-overrides.rope_scaling",
-        lambda scaling: {"hf_overrides": {"rope_scaling": scaling}},
+    _key("--rope-scaling", JSON, "hf_overrides", "rope_scaling"),
+    _key("--rope-theta", POSITIVE, "hf_overrides", "rope_theta"),
+    _key("--speculative-algorithm", TEXT, _DRAFTS, "method"),
+    _key("--speculative-model --speculative-draft-model-path", PATH, _DRAFTS, "model"),
+    _key(
+        "--num-speculative-tokens --speculative-num-steps", COUNT, _DRAFTS, "num_speculative_tokens"
     ),
     Translated(
-        "--rope-theta",
-        POSITIVE,
-        "--hf-overrides.rope_theta",
-        lambda theta: {"hf_overrides": {"rope_theta": theta}},
+        "--speculative-num-draft-tokens",
+        integer(2),
+        "--speculative-config.num_speculative_tokens, plus one",
+        lambda verified: {_DRAFTS: {"num_speculative_tokens": verified - 1}},
     ),
+    _key("--ngram-prompt-lookup-min", COUNT, _DRAFTS, "prompt_lookup_min"),
+    _key("--ngram-prompt-lookup-max", COUNT, _DRAFTS, "prompt_lookup_max"),
+    _key(
+        "--guided-decoding-disable-any-whitespace --constrained-json-disable-any-whitespace",
+        SWITCH,
+        _GRAMMARS,
+        "disable_any_whitespace",
+    ),
+    _key(
+        "--guided-decoding-disable-additional-properties",
+        SWITCH,
+        _GRAMMARS,
+        "disable_additional_properties",
+    ),
+    _key("--constrained-json-whitespace-pattern", TEXT, _GRAMMARS, "whitespace_pattern"),
 )
 
 _NO_EFFECT = (
@@ -92,14 +129,16 @@ _NO_EFFECT = (
     NoEffect("--enable-expert-parallel -ep", SWITCH, _ONE_DEVICE),
     NoEffect("--disable-custom-all-reduce", SWITCH, _ONE_DEVICE),
     NoEffect("--max-parallel-loading-workers", ANY, _ONE_DEVICE),
-    NoEffect("--speculative-config -sc", ANY, _NO_DRAFTS),
-    NoEffect("--speculative-model --speculative-draft-model-path", ANY, _NO_DRAFTS),
-    NoEffect("--num-speculative-tokens --speculative-num-draft-tokens", ANY, _NO_DRAFTS),
-    NoEffect("--speculative-algorithm", ANY, _NO_DRAFTS),
-    NoEffect("--speculative-num-steps", ANY, _NO_DRAFTS),
-    NoEffect("--speculative-eagle-topk", ANY, _NO_DRAFTS),
-    NoEffect("--structured-outputs-config", ANY, _NO_GRAMMARS),
-    NoEffect("--guided-decoding-backend --grammar-backend", ANY, _NO_GRAMMARS, neutral="auto"),
+    NoEffect("--speculative-eagle-topk", ANY, "drafts form a chain, not a tree", neutral="1"),
+    NoEffect(
+        "--guided-decoding-backend --grammar-backend",
+        ANY,
+        ONE_GRAMMAR_BACKEND,
+        neutral=OUR_GRAMMAR_BACKEND,
+    ),
+    NoEffect(
+        "--guided-decoding-disable-fallback", SWITCH, ONE_GRAMMAR_BACKEND, neutral="true false"
+    ),
     NoEffect("--limit-mm-per-prompt --limit-mm-data-per-request", ANY, _NO_MEDIA),
     NoEffect("--mm-processor-kwargs", ANY, _NO_MEDIA),
     NoEffect("--mm-processor-cache-gb", ANY, _NO_MEDIA, neutral="0"),
@@ -143,8 +182,8 @@ _REFUSED = (
     Refused("--kv-transfer-config", ANY, _ONE_DEVICE),
     Refused("--worker-extension-cls", ANY, "stoker has no worker processes"),
     Refused("--enable-lora", SWITCH, _NO_LORA),
-    Refused("--reasoning-parser", ANY, _NO_REASONING),
-    Refused("--enable-reasoning", SWITCH, _NO_REASONING),
+    Refused("--reasoning-parser", ANY, NO_REASONING),
+    Refused("--enable-reasoning", SWITCH, NO_REASONING),
 )
 
 FOREIGN_ENGINE_FLAGS: tuple[Flag, ...] = (*_TRANSLATED, *_NO_EFFECT, *_REFUSED)
