@@ -45,6 +45,15 @@ class Quantization:
     def num_groups(self, num_inputs: int) -> int:
         return -(-num_inputs // self.group_size) if self.group_size else 1
 
+    def row_bytes(self, num_inputs: int) -> int:
+        """Of the codes alone."""
+        return -(-num_inputs // 2) if self.codes == "4bit" else num_inputs
+
+    def num_bytes(self, num_outputs: int, num_inputs: int) -> int:
+        """Of all the arrays of a `Quantized`."""
+        groups = self.num_groups(num_inputs) * (SCALE_BYTES[self.scale_dtype] + self.has_zeros)
+        return num_outputs * (self.row_bytes(num_inputs) + groups) + 4 * num_inputs * self.reordered
+
 
 @dataclass(frozen=True)
 class Quantized:

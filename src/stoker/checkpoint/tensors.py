@@ -19,7 +19,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Contiguous values. numpy has no bfloat16, so `dtype` says what the bits of `array` mean."""
+    """numpy has no bfloat16, so `dtype` says what the bits of `array` mean."""
 
     dtype: str
     array: NDArray[Any]

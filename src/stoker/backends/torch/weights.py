@@ -1,0 +1,156 @@
+"""A job's weights as torch tensors. Quantised ones stay in their few bits until they are used."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from stoker.checkpoint import tensors
+from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.graph.backend import Job, Progress, WeightSource
+from stoker.graph.ops import Weight
+
+LARGEST_CODE = {"e4m3": 448.0, "int8": 127.0}
+# What a search multiplies the plain scale by. The plain one is first, so it wins a tie.
+SEARCH_FACTORS = tuple(
+    sign * percent / 100 for percent in (100, 85, 90, 95, 105, 110, 115) for sign in (1, -1)
+)
+QUANTIZE_VALUES = 1 << 20  # at a time, which bounds the memory that quantising takes
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A `Quantized` that owns its memory."""
+
+    quantization: Quantization
+    num_inputs: int
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+
+    def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """In float32."""
+        form, codes, scales = self.quantization, self.codes[rows], self.scales[rows].float()
+        if form.codes == "4bit":
+            codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, : self.num_inputs]
+        values = _values(codes, form)
+        group = torch.arange(self.num_inputs) // (form.group_size or self.num_inputs)
+        if self.zeros is not None:
+            values -= self.zeros[rows][:, group]
+        values *= (torch.exp2(scales - 127) if form.scale_dtype == "e8m0" else scales)[:, group]
+        return values if self.order is None else values[:, self.order.argsort()]
+
+
+class Weights:
+    def __init__(self, dtype: torch.dtype, held: dict[Weight, list[Tensor | Packed]]) -> None:
+        self._dtype, self._held = dtype, held
+
+    def dense(self, weight: Weight, expert: int = 0) -> Tensor:
+        """A matrix in the job's dtype, or a vector in float32."""
+        held = self._held[weight][expert]
+        return held.decode().to(self._dtype) if isinstance(held, Packed) else held
+
+    def rows(self, table: Weight, ids: Tensor) -> Tensor:
+        """`dense(table)[ids]`, without decoding the rest."""
+        [held] = self._held[table]
+        return held.decode(ids).to(self._dtype) if isinstance(held, Packed) else held[ids]
+
+    def clear(self) -> None:
+        self._held.clear()
+
+
+def weight_bytes(job: Job) -> int:
+    def size(weight: Weight) -> int:
+        if weight in job.quantizations:
+            return job.quantizations[weight].num_bytes(*weight.shape)
+        return math.prod(weight.shape) * _plain_dtype(job, weight).itemsize
+
+    return sum(size(weight) * (weight.experts or 1) for weight in job.graph.weights)
+
+
+def load_weights(job: Job, source: WeightSource, progress: Progress) -> Weights:
+    def load(weight: Weight, expert: int) -> Tensor | Packed:
+        stored, form = source.read(weight, expert), job.quantizations.get(weight)
+        if isinstance(stored, Quantized):
+            assert form is not None
+            zeros, order = (None if a is None else _copy(a) for a in (stored.zeros, stored.order))
+            scales = _typed(stored.scales)
+            return Packed(form, weight.shape[1], _copy(stored.codes), scales, zeros, order)
+        values = _typed(stored)
+        return quantize(values, form) if form else values.to(_plain_dtype(job, weight))
+
+    held: dict[Weight, list[Tensor | Packed]] = {}
+    for weight in job.graph.weights:
+        held[weight] = [load(weight, expert) for expert in range(weight.experts or 1)]
+        source.release()
+        progress(math.prod(weight.shape) * len(held[weight]))
+    return Weights(getattr(torch, job.dtype), held)
+
+
+def quantize(matrix: Tensor, form: Quantization) -> Packed:
+    num_inputs = matrix.shape[1]
+    chunks = matrix.chunk(-(-matrix.numel() // QUANTIZE_VALUES))
+    codes, scales = zip(*(_quantize_rows(rows.float(), form) for rows in chunks), strict=True)
+    return Packed(form, num_inputs, torch.cat(codes), torch.cat(scales))
+
+
+def _quantize_rows(rows: Tensor, form: Quantization) -> tuple[Tensor, Tensor]:
+    num_inputs = rows.shape[1]
+    size = form.group_size or num_inputs
+    groups = torch.unflatten(functional.pad(rows, (0, -num_inputs % size)), 1, (-1, size))
+    largest = max(map(abs, form.table)) if form.codes == "4bit" else LARGEST_CODE[form.codes]
+    plain = groups.abs().amax(-1, keepdim=True) / largest
+
+    def nearest(scales: Tensor) -> Tensor:
+        return _nearest_codes(torch.where(scales == 0, 0, groups / scales), form)
+
+    def error(scales: Tensor) -> Tensor:
+        return (_values(nearest(scales), form) * scales - groups).square().sum(-1, keepdim=True)
+
+    scales = plain.to(getattr(torch, form.scale_dtype))
+    if form.searched:
+        tried = torch.stack([(plain * factor).to(scales.dtype) for factor in SEARCH_FACTORS])
+        best = torch.stack([error(each) for each in tried]).argmin(0, keepdim=True)
+        scales = tried.gather(0, best)[0]
+    codes = nearest(scales).flatten(1)[:, :num_inputs]
+    if form.codes == "4bit":
+        codes = functional.pad(codes, (0, num_inputs % 2))
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return codes, scales[..., 0]
+
+
+def _nearest_codes(values: Tensor, form: Quantization) -> Tensor:
+    if form.codes == "4bit":
+        table, codes = torch.tensor(form.table).sort()
+        return codes.to(torch.uint8)[torch.bucketize(values, (table[:-1] + table[1:]) / 2)]
+    values = values.clamp(-LARGEST_CODE[form.codes], LARGEST_CODE[form.codes])
+    if form.codes == "int8":
+        return values.round().to(torch.int8).view(torch.uint8)
+    return values.to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _values(codes: Tensor, form: Quantization) -> Tensor:
+    if form.codes == "4bit":
+        return torch.tensor(form.table, dtype=torch.float32)[codes.int()]
+    return codes.view(torch.int8 if form.codes == "int8" else torch.float8_e4m3fn).float()
+
+
+def _plain_dtype(job: Job, weight: Weight) -> torch.dtype:
+    return getattr(torch, job.dtype) if len(weight.shape) == 2 else torch.float32
+
+
+def _copy(array: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def _typed(tensor: tensors.Tensor) -> Tensor:
+    values = _copy(tensor.array)
+    return values if tensor.dtype == "e8m0" else values.view(getattr(torch, tensor.dtype))
