@@ -259,3 +259,8 @@ class Graph:
     @property
     def attentions(self) -> list[Attention]:
         return [node for node in self.nodes if isinstance(node, Attention)]
+
+    @property
+    def has_position_table(self) -> bool:
+        """If so, no sequence can be longer than `max_context`, whatever the user allows."""
+        return any(isinstance(node, Embed) and node.by_position for node in self.nodes)

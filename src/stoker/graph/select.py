@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from stoker.graph.ops import Graph, Node, Select, ancestry
+from stoker.graph.ops import Combine, Graph, Node, Route, Select, ancestry
 
 
 def select_outputs(graph: Graph) -> Graph:
@@ -13,9 +13,29 @@ def select_outputs(graph: Graph) -> Graph:
     Only attention looks across rows, so a prompt skips the last layer's MLP as well as the head.
     """
     for_all_tokens = set(ancestry(graph.attentions)) | {x for x in graph.nodes if not x.inputs}
+    routed = _routed(graph)
     selected: dict[Node, Node] = {}
-    for node in graph.nodes:
+
+    def select(node: Node) -> Node:
+        if node not in selected:
+            # A route, and the k rows that follow it, cannot be selected, only computed again.
+            if node in for_all_tokens and node not in routed:
+                selected[node] = Select(node)
+            else:
+                selected[node] = node.rewired({x: select(x) for x in node.inputs})
+        return selected[node]
+
+    for node in graph.nodes:  # in order, which keeps the linears that will be fused together
         if node not in for_all_tokens:
-            selected |= {x: Select(x) for x in node.inputs if x not in selected}
-            selected[node] = node.rewired(selected)
-    return replace(graph, logits=selected[graph.logits])
+            select(node)
+    return replace(graph, logits=select(graph.logits))
+
+
+def _routed(graph: Graph) -> set[Node]:
+    """The routes, and the nodes that have a row for each token and chosen expert."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        inherits = not isinstance(node, Combine) and not found.isdisjoint(node.inputs)
+        if isinstance(node, Route) or inherits:
+            found.add(node)
+    return found

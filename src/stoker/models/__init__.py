@@ -8,25 +8,32 @@ from stoker.checkpoint.config import Config
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = (
+    *("gemma3", "gemma4", "gpt2", "gpt_oss", "llama"),
+    *("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+)
+ALIASES = {"gemma3_text": "gemma3", "gemma4_text": "gemma4"}
 SHARED_KEYS = ("bos_token_id", "eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings")
 
 
 def text_config(config: Config) -> Config:
-    """The decoder's settings. A multimodal config nests them, and keeps a few at its top."""
+    """The decoder's settings. A multimodal config nests them, and decides a few at its top."""
     if not config.has("text_config"):
         return config
     text = config.section("text_config")
     outer = {key: config.values[key] for key in SHARED_KEYS if config.has(key)}
-    inherited = {key: value for key, value in outer.items() if not text.has(key)}
-    return Config({**text.values, **inherited}, text.source)
+    return Config({**text.values, **outer}, text.source)
 
 
-def build_graph(config: Config) -> Graph:
-    family = config.text("model_type")
+def build_graph(config: Config, dtype: str | None = None) -> Graph:
+    """`dtype` is the type that the model will run in, if that is not the checkpoint's own."""
+    model_type = config.text("model_type")
+    family = ALIASES.get(model_type, model_type)
     if family not in FAMILIES:
         raise StartError(
             f"Models of type {family!r} are not supported; these are: {', '.join(FAMILIES)}."
         )
+    if dtype:
+        config = Config({**config.values, "dtype": dtype}, config.source)
     graph: Graph = importlib.import_module(f"{__name__}.{family}").build(config)
     return graph

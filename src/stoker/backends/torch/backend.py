@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from stoker import machine
 from stoker.backends.torch.runner import TorchRunner
-from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorSource
-from stoker.graph.backend import Executable, Job, Progress
+from stoker.backends.torch.weights import load_weights, weight_bytes
+from stoker.graph.backend import CACHE_BYTES, Executable, Job, Progress, WeightSource
 from stoker.graph.ops import Linear
 from stoker.graph.pages import lay_out_pages
 from stoker.graph.runner import PAGE_TOKENS, Runner
@@ -32,25 +30,22 @@ class TorchBackend:
 class TorchExecutable:
     def __init__(self, job: Job, threads: int) -> None:
         self._job, self._threads = job, threads
-        graph, size = job.graph, FLOAT_BYTES[job.dtype]
-        self.pages = lay_out_pages(graph, lambda layer: 2 * PAGE_TOKENS * layer.keys.width * size)
-        self.weight_bytes = sum(math.prod(weight.shape) for weight in graph.weights) * size
+        graph, size = job.graph, CACHE_BYTES[job.cache_dtype]
+        self.pages = lay_out_pages(
+            graph, lambda layer: 2 * PAGE_TOKENS * layer.num_kv_heads * layer.head_size * size
+        )
+        self.weight_bytes = weight_bytes(job)
         # An estimate, since torch allocates as it goes: the logits and a few of the widest layer.
-        widest = max(node.x.width for node in graph.nodes if isinstance(node, Linear))
+        widest = max(
+            node.x.width * (node.route.k if node.route else 1)
+            for node in graph.nodes
+            if isinstance(node, Linear)
+        )
         self.workspace_bytes = 4 * (
             2 * job.limits.max_outputs * graph.logits.width + 4 * job.limits.max_tokens * widest
         )
 
-    def load(self, tensors: TensorSource, num_pages: int, progress: Progress) -> Runner:
-        dtype = getattr(torch, self._job.dtype)
-        weights = {}
-        for weight in self._job.graph.weights:
-            weights[weight] = _to_torch(tensors.read(weight)).to(dtype)
-            tensors.release()
-            progress(math.prod(weight.shape))
+    def load(self, source: WeightSource, num_pages: int, progress: Progress) -> Runner:
+        weights = load_weights(self._job, source, progress)
         pool = torch.empty((num_pages, self.pages.page_bytes), dtype=torch.uint8)
         return TorchRunner(self._job, weights, pool, self.pages, self._threads)
-
-
-def _to_torch(tensor: Tensor) -> torch.Tensor:
-    return torch.from_numpy(tensor.array.copy()).view(getattr(torch, tensor.dtype))

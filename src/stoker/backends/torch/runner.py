@@ -4,54 +4,52 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from stoker.backends.torch import ops
 from stoker.backends.torch.sampler import sample
+from stoker.backends.torch.weights import Weights
+from stoker.graph import ops as op
 from stoker.graph.backend import Job
-from stoker.graph.ops import (
-    Add,
-    Attention,
-    Embed,
-    Glu,
-    Linear,
-    Node,
-    Norm,
-    Rotation,
-    Select,
-    Weight,
-)
 from stoker.graph.pages import PageLayout
 from stoker.graph.runner import PAGE_TOKENS, Batch, Sample
 
 
 class TorchRunner:
     def __init__(
-        self, job: Job, weights: dict[Weight, Tensor], pool: Tensor, pages: PageLayout, threads: int
+        self, job: Job, weights: Weights, pool: Tensor, pages: PageLayout, threads: int
     ) -> None:
         self._job, self._weights, self._pages, self._threads = job, weights, pages, threads
         self._last_reader = {x: node for node in job.graph.nodes for x in node.inputs}
-        self._caches = {}
-        for layer, place in pages.places.items():
-            shape = torch.Size((PAGE_TOKENS, 2, layer.num_kv_heads, layer.head_size))
-            values = pool[:, place.offset :].view(getattr(torch, job.dtype))
-            self._caches[layer] = torch.unflatten(values[:, : shape.numel()], 1, shape)
+        self._caches = {
+            layer: self._cache(layer, pool[:, place.offset :])
+            for layer, place in pages.places.items()
+        }
         self._samples: list[Sample] = []
+
+    def _cache(self, layer: op.Attention, memory: Tensor) -> ops.Cache:
+        shape = torch.Size((PAGE_TOKENS, 2, layer.num_kv_heads, layer.head_size))
+        entries = memory.view(getattr(torch, self._job.cache_dtype))[:, : shape.numel()]
+        scales = torch.ones(2, 1, 1)
+        for index, weight in enumerate([layer.key_scale, layer.value_scale]):
+            if weight and entries.itemsize == 1:
+                scales[index] = self._weights.dense(weight)
+        return ops.Cache(torch.unflatten(entries, 1, shape), scales)
 
     @torch.no_grad()
     def submit(self, batch: Batch) -> None:
         torch.set_num_threads(self._threads)  # here, since it holds for the calling thread
-        results: dict[Node, Tensor] = {}
+        step = _Step(batch, self._weights, self._caches, self._pages)
         for node in self._job.graph.nodes:
-            results[node] = self._compute(node, results, batch)
+            step.run(node)
             for x in node.inputs:
                 if self._last_reader[x] is node:
-                    results.pop(x, None)
+                    step.results.pop(x, None)
         outputs = [(span, p) for span in batch for p in range(span.first_output, span.end)]
-        logits = results[self._job.graph.logits].float()
         self._samples = [
             sample(row, span, position + 1, self._job.logprobs_mode)
-            for row, (span, position) in zip(logits, outputs, strict=True)
+            for row, (span, position) in zip(
+                step.results[self._job.graph.logits], outputs, strict=True
+            )
         ]
 
     def collect(self) -> list[Sample]:
@@ -61,48 +59,108 @@ class TorchRunner:
         self._weights.clear()
         self._caches.clear()
 
-    def _compute(self, node: Node, results: dict[Node, Tensor], batch: Batch) -> Tensor:
-        weights = self._weights
+
+class _Step:
+    """A result is [tokens, width], or between a route and its `Combine`, [tokens, k, width]."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        weights: Weights,
+        caches: dict[op.Attention, ops.Cache],
+        pages: PageLayout,
+    ) -> None:
+        self.results: dict[op.Node, Tensor] = {}
+        self._choices: dict[op.Route, ops.Choice] = {}
+        self._batch, self._weights, self._caches, self._pages = batch, weights, caches, pages
+        self._positions = torch.cat([torch.arange(span.start, span.end) for span in batch])
+
+    def run(self, node: op.Node) -> None:
+        if isinstance(node, op.Route):
+            scale = self._vector(node.expert_scale)
+            self._choices[node] = ops.route(node, self.results[node.logits], scale)
+        else:
+            self.results[node] = self._compute(node)
+
+    def _vector(self, weight: op.Weight | None, expert: int = 0) -> Tensor | None:
+        return self._weights.dense(weight, expert) if weight else None
+
+    def _compute(self, node: op.Node) -> Tensor:
+        results, batch = self.results, self._batch
         match node:
-            case Embed():
+            case op.Embed(by_position=True):
+                return self._weights.rows(node.table, self._positions).float()
+            case op.Embed():
                 ids = [token for span in batch for token in span.tokens[span.start : span.end]]
-                return weights[node.table][torch.tensor(ids)]
-            case Norm():
-                return ops.norm(results[node.x], weights[node.weight], node.eps)
-            case Linear():
-                bias = weights[node.bias] if node.bias else None
-                return functional.linear(results[node.x], weights[node.weight], bias)
-            case Glu():
-                return ops.ACTIVATIONS[node.activation.kind](results[node.gate]) * results[node.up]
-            case Add():
+                return self._weights.rows(node.table, torch.tensor(ids)).float()
+            case op.Norm():
+                x = results[node.x]
+                x = x - x.mean(-1, keepdim=True) if node.centered else x
+                x = ops.norm(x, self._vector(node.weight), node.eps)
+                return x + self._weights.dense(node.bias) if node.bias else x
+            case op.Linear(route=op.Route() as route):
+                return self._routed_linear(node, self._choices[route].experts)
+            case op.Linear():
+                return self._linear(node, results[node.x])
+            case op.Combine():
+                return (results[node.x] * self._choices[node.route].weights[..., None]).sum(1)
+            case op.Activate():
+                return ops.activate(results[node.x], node.activation)
+            case op.Glu():
+                return ops.glu(results[node.gate], results[node.up], node.activation)
+            case op.Add():
                 return results[node.left] + results[node.right]
-            case Rotation():
-                return ops.rotation(node, torch.cat([torch.arange(s.start, s.end) for s in batch]))
-            case Attention():
-                return self._attention(node, results, batch)
-            case Select():
+            case op.Scale():
+                x = results[node.x] * node.factor
+                return x * self._weights.dense(node.weight) if node.weight else x
+            case op.SoftCap():
+                return node.cap * torch.tanh(results[node.x] / node.cap)
+            case op.Slice():
+                return results[node.x][..., node.start : node.stop]
+            case op.Rotation():
+                return ops.rotation(node, self._positions)
+            case op.Attention():
+                return self._attention(node)
+            case op.Select():
                 wanted = [torch.arange(s.start, s.end) >= s.first_output for s in batch]
                 return results[node.x][torch.cat(wanted)]
         raise TypeError(f"{type(node).__name__} is not an op")
 
-    def _attention(self, node: Attention, results: dict[Node, Tensor], batch: Batch) -> Tensor:
-        def heads(x: Node) -> Tensor:
-            return torch.unflatten(results[x], 1, (-1, node.head_size))
+    def _linear(self, node: op.Linear, x: Tensor, expert: int = 0) -> Tensor:
+        matrix = self._weights.dense(node.weight, expert)
+        return ops.linear(x, matrix, self._vector(node.bias, expert))
 
-        def prepared(x: Node, norm: Weight | None) -> Tensor:
-            normed = ops.norm(heads(x), self._weights[norm], node.eps) if norm else heads(x)
-            return ops.rotate(normed, results[node.rotation])
+    def _routed_linear(self, node: op.Linear, experts: Tensor) -> Tensor:
+        x = self.results[node.x]
+        if x.ndim == 2:
+            x = x[:, None].expand(*experts.shape, -1)
+        result = torch.empty(*experts.shape, node.width)
+        for expert in set(experts.flatten().tolist()):
+            result[experts == expert] = self._linear(node, x[experts == expert], expert)
+        return result
 
-        cache, group = self._caches[node], self._pages.places[node].group
-        sizes = [span.end - span.start for span in batch]
+    def _attention(self, node: op.Attention) -> Tensor:
+        def heads(x: op.Node) -> Tensor:
+            return torch.unflatten(self.results[x], 1, (-1, node.head_size))
+
+        def prepared(x: op.Node, norm: op.Weight | None) -> Tensor:
+            normed = ops.norm(heads(x), self._weights.dense(norm), node.eps) if norm else heads(x)
+            return ops.rotate(normed, self.results[node.rotation]) if node.rotation else normed
+
+        cache, group = self._caches[node.owner], self._pages.places[node.owner].group
+        sizes = [span.end - span.start for span in self._batch]
+        if node.keys and node.values:
+            values = heads(node.values)
+            values = ops.norm(values, None, node.eps) if node.normalise_values else values
+            entries = torch.stack([prepared(node.keys, node.key_norm), values], dim=1)
+            # All are written before any is read: a span may share a page that another is filling.
+            for span, rows in zip(self._batch, entries.split_with_sizes(sizes), strict=True):
+                cache.write(span.page_tables[group], span.start, rows)
         queries = prepared(node.queries, node.query_norm).split_with_sizes(sizes)
-        entries = torch.stack([prepared(node.keys, node.key_norm), heads(node.values)], dim=1)
-        # All are written before any is read: a span may share a page that another is filling.
-        for span, entry in zip(batch, entries.split_with_sizes(sizes), strict=True):
-            cache[ops.slots(span.page_tables[group], span.start, span.end)] = entry
+        sinks = self._vector(node.sinks)
         return torch.cat(
             [
-                ops.attend(node, rows, cache, span.page_tables[group], span.start)
-                for span, rows in zip(batch, queries, strict=True)
+                ops.attend(node, rows, sinks, cache, span.page_tables[group], span.start)
+                for span, rows in zip(self._batch, queries, strict=True)
             ]
         )

@@ -1,0 +1,62 @@
+"""What Gemma 3 and Gemma 4 share: scaled embeddings, two kinds of layer and capped logits."""
+
+from __future__ import annotations
+
+import math
+
+from stoker.checkpoint.config import Config
+from stoker.graph.ops import Activation, Embed, Graph, Node, Scale, SoftCap, Weight
+from stoker.models import blocks, rope
+from stoker.models.attention import LAYER_TYPES, sliding_windows
+
+# Published configs leave out keys that have these values.
+DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+}
+SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
+
+
+def activation(config: Config) -> Activation:
+    return blocks.activation(config, "hidden_activation", "gelu_pytorch_tanh")
+
+
+def embed(table: Weight, width: int, config: Config) -> Node:
+    """Times the root of `width`, which is first rounded to the model's type, as in training."""
+    dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
+    root = math.sqrt(width)
+    step = 2.0 ** (math.frexp(root)[1] - SIGNIFICANT_BITS.get(dtype, 24))
+    return Scale(Embed(table), round(root / step) * step)
+
+
+def windows(config: Config) -> list[int | None]:
+    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
+        raise config.invalid("use_bidirectional_attention", "off for text, to generate it")
+    config.count("sliding_window")  # it cannot be null: a layer's window also decides its RoPE
+    period = config.count("sliding_window_pattern", 6)
+    return sliding_windows(config, lambda layer: (layer + 1) % period != 0)
+
+
+def rope_parameters(config: Config, *, sliding: bool) -> Config:
+    """Of one kind of layer. In the older spelling, theta and the scaling are the full layers'."""
+    by_type = config.section("rope_parameters")
+    if not set(by_type.values) <= set(LAYER_TYPES):
+        raise config.invalid("rope_parameters", f"an object for {' and for '.join(LAYER_TYPES)}")
+    values = {**config.values, "rope_parameters": by_type.section(LAYER_TYPES[sliding]).values}
+    if sliding:
+        values |= {"rope_theta": config.number("rope_local_base_freq", 1e4), "rope_scaling": None}
+    return rope.rope_parameters(Config(values, config.source))
+
+
+def finish(x: Node, table: Weight, config: Config, harmless: tuple[str, ...] = ()) -> Graph:
+    logits = blocks.head(x, table, config)
+    if config.has("final_logit_softcapping"):
+        logits = SoftCap(logits, config.number("final_logit_softcapping"))
+    context = config.count("max_position_embeddings")  # it already counts any RoPE scaling
+    return Graph(logits, context, harmless=(*blocks.HARMLESS, *harmless))
