@@ -2,13 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StokerError(Exception):
     """The command line prints the message alone, with no traceback."""
 
 
 class StartError(StokerError, ValueError):
-    """The settings, the model or the machine do not allow a start."""
+    """The settings, the model or the machine do not allow a start. It has one or more problems."""
+
+    @property
+    def problems(self) -> list[str]:
+        return list(self.args)
+
+    def __str__(self) -> str:
+        if len(self.args) == 1:
+            return str(self.args[0])
+        return "\n- ".join([f"{len(self.args)} problems stop the start:", *self.args])
+
+
+class Problems(list[str]):
+    """Gathers all that is wrong, so that nobody has to start again to hear of the next thing."""
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """A `StartError` ends the block, and the code after it goes on."""
+        try:
+            yield
+        except StartError as error:
+            self.extend(problem for problem in error.problems if problem not in self)
+
+    def raise_if_any(self) -> None:
+        if self:
+            raise StartError(*self)
 
 
 class RequestError(StokerError, ValueError):

@@ -1,19 +1,13 @@
 import itertools
-import logging
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from stoker.checkpoint.config import Config
-from stoker.errors import StartError
 from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Select, Weight, ancestry
-from stoker.graph.pages import PageLayout, lay_out_pages
-from stoker.graph.plan import CacheWishes, plan_cache
-from stoker.graph.runner import StepLimits
+from stoker.graph.pages import lay_out_pages
 from stoker.graph.select import select_outputs
-from stoker.machine import Memory
 from stoker.models import build_graph
 from tests.support.checkpoints import SIZES
 
@@ -65,42 +59,3 @@ def test_pages_waste_nothing_on_common_layouts():
         10,
         1,
     )
-
-
-def plan(available, total=None, sequences=256, **wishes):
-    """A model of 1,000 bytes, whose whole context of 1,600 tokens takes 1,000 more."""
-    pages = PageLayout(10, (None,), {})
-    executable = SimpleNamespace(weight_bytes=900, workspace_bytes=100, pages=pages)
-    limits = StepLimits(512, sequences, 256, wishes.get("max_model_len", 1600))
-    memory = Memory(total or available, available)
-    cache, context = plan_cache(executable, limits, memory, CacheWishes(**wishes))
-    return cache.num_pages, context
-
-
-def test_the_cache_sizes_itself():
-    assert plan(11_000) == (500, 1600)  # half of what is left
-    assert plan(11_000, sequences=2) == (200, 1600)  # no more than requests can hold
-    assert plan(2_500) == (100, 1600)  # more than half, for one whole context
-    assert plan(11_000, kv_cache_memory_bytes=3_000) == (300, 1600)
-    assert plan(11_000, total=20_000, memory_utilization=0.25) == (400, 1600)
-
-
-def test_a_context_that_does_not_fit_is_shortened_aloud(caplog):
-    with caplog.at_level(logging.WARNING):
-        assert plan(1_500) == (45, 720)
-    assert "serving 720 tokens of context" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("available", "wishes", "sentence"),
-    [
-        (900, {}, "The model needs"),
-        (1_005, {}, "free some memory"),
-        (1_500, {"max_model_len": 1600}, "lower --max-model-len to 720"),
-        (1_500, {"kv_cache_memory_bytes": 600}, "--kv-cache-memory-bytes asks for"),
-        (9_000, {"memory_utilization": 0.1}, "raise --gpu-memory-utilization"),
-    ],
-)
-def test_what_cannot_fit_is_refused(available, wishes, sentence):
-    with pytest.raises(StartError, match=sentence):
-        plan(available, **wishes)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.hub import HubRepository
-from stoker.checkpoint.reading import read_json
-from stoker.checkpoint.safetensors import Safetensors
+from stoker.checkpoint.reading import check_json_ends, read_json
+from stoker.checkpoint.safetensors import Safetensors, merge_headers, read_header
+from stoker.checkpoint.tensors import TensorInfo
 from stoker.errors import StartError
+from stoker.machine import describe_bytes
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -25,6 +29,17 @@ TOKENIZER_EXTRAS = (
 )
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PARALLEL_REQUESTS = 16
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What the headers say. The files themselves may still be on the hub."""
+
+    tensors: Mapping[str, TensorInfo] | None  # None if a header cannot be read
+    problems: list[str]
+    download_bytes: int
+    open: Callable[[], Safetensors]  # downloads what the cache lacks
 
 
 class ModelFiles:
@@ -32,52 +47,132 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
         self.name = name
-        self._folder = Path(name).expanduser()
+        self._path = Path(name).expanduser()
         self._hub = None
         try:
-            if self._folder.is_dir():
+            if self._path.exists():
                 return
-            is_file = self._folder.exists()
         except OSError as error:
             raise StartError(f"Cannot open {name}: {error.strerror}.") from error
-        if is_file:
-            raise StartError(f"{name} is a file: give the folder that holds {CONFIG}.")
-        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
-            raise StartError(f"The folder {name!r} does not exist.")
+        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or name.endswith(".json"):
+            raise StartError(f"{name!r} does not exist: give a model's folder, or its hub name.")
         self._hub = HubRepository(name, revision, cache)
+
+    @property
+    def is_config_alone(self) -> bool:
+        """A config file, or a folder with no sign of weights or of a tokenizer."""
+        if self._hub is not None:
+            return False
+        signs = ("*.safetensors*", "*.bin", "*.gguf", "*.pt*", TOKENIZER)
+        return not any(any(self._path.glob(pattern)) for pattern in signs)
 
     def configs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """`config.json`, and `generation_config.json` or nothing."""
+        if self._path.suffix == ".json" and self._path.is_file():
+            return read_json(self._path), {}
         folder = self._fetch([CONFIG], [GENERATION_CONFIG])
-        if not (folder / CONFIG).is_file():
-            raise StartError(f"{self.name} has no {CONFIG}, so it is not a Hugging Face model.")
+        if not os.path.lexists(folder / CONFIG):
+            raise StartError(
+                f"{self.name} has no {CONFIG}: give a model in the Hugging Face layout, or the "
+                "folder that holds that file."
+            )
         return read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG, missing_ok=True)
+
+    def check_tokenizer(self) -> None:
+        if self._path.is_file() or not self._has(TOKENIZER):
+            raise StartError(
+                f"There is no {TOKENIZER} in {self.name}: name a model or folder that has one "
+                "with --tokenizer."
+            )
+        if self._is_here(path := self._folder / TOKENIZER):
+            check_json_ends(path)
 
     def tokenizer_folder(self) -> Path:
         return self._fetch([TOKENIZER], TOKENIZER_EXTRAS)
 
-    def weights(self) -> Safetensors:
+    def weights(self) -> Weights:
+        names = self._weight_names()
+        paths = [self._folder / name for name in names]
+        away = {
+            path: name for path, name in zip(paths, names, strict=True) if not self._is_here(path)
+        }
+        headers = {path: read_header(path) for path in paths if path not in away}
+        sizes: dict[Path, int] = {}
+
+        def peek(path: Path, count: int) -> tuple[bytes, int]:
+            assert self._hub is not None
+            start, sizes[path] = self._hub.peek(away[path], count)
+            return start, sizes[path]
+
+        if away:
+            from concurrent.futures import ThreadPoolExecutor
+
+            self._require(away.values())
+            with ThreadPoolExecutor(PARALLEL_REQUESTS, "stoker-headers") as pool:
+                found = pool.map(lambda path: read_header(path, peek), away)
+                headers |= {header.path: header for header in found}
+        tensors, problems = merge_headers(headers[path] for path in paths)
+        download_bytes = sum(sizes.values())
+        problems += self._lack_of_space(download_bytes)
+
+        def open_files() -> Safetensors:
+            if not away:
+                return Safetensors(headers.values())
+            self._fetch(names)
+            return Safetensors(map(read_header, paths))  # what has arrived is checked again
+
+        whole = all(header.tensors or not header.problem for header in headers.values())
+        return Weights(tensors if whole else None, problems, download_bytes, open_files)
+
+    def _weight_names(self) -> list[str]:
         folder = self._fetch([CONFIG])
-        if not any((folder / name).is_file() for name in (WEIGHTS, INDEX)):
-            self._fetch([WEIGHTS, INDEX])
-        if (folder / WEIGHTS).is_file():
-            return Safetensors([folder / WEIGHTS])
-        if (folder / INDEX).is_file():
-            shards = _shard_names(folder / INDEX)
-            self._fetch(shards)
-            return Safetensors(folder / shard for shard in shards)
-        if paths := sorted(folder.glob("*.safetensors")):
-            return Safetensors(paths)
+        for name in (WEIGHTS, INDEX):  # one that is here spares a question to the hub
+            if os.path.lexists(folder / name):
+                break
+        else:
+            name = WEIGHTS if self._has(WEIGHTS) else INDEX if self._has(INDEX) else ""
+        if name == INDEX:
+            return _shard_names(self._fetch([INDEX]) / INDEX)
+        if names := [name] if name else sorted(path.name for path in folder.glob("*.safetensors")):
+            return names
         raise StartError(
             f"{self.name} has no {WEIGHTS} and no {INDEX}: only safetensors weights are read, "
-            "never pickles such as pytorch_model.bin."
+            "never pickles such as pytorch_model.bin. Use a copy of the model that has them."
         )
 
+    def _require(self, names: Iterable[str]) -> None:
+        if absent := [name for name in names if not self._has(name)]:
+            raise StartError(
+                f"{self.name} lacks {absent[0]}, which its index names: try another --revision."
+            )
+
+    def _lack_of_space(self, download_bytes: int) -> list[str]:
+        if not download_bytes:
+            return []
+        disk = os.statvfs(self._folder)
+        if download_bytes <= (free := disk.f_bavail * disk.f_frsize) or not disk.f_blocks:
+            return []
+        return [
+            f"The weights need {describe_bytes(download_bytes)} of disk in {self._folder}, and "
+            f"{describe_bytes(free)} is free: make room, or set --download-dir or HF_HOME."
+        ]
+
+    @property
+    def _folder(self) -> Path:
+        return self._hub.path if self._hub else self._path
+
+    def _is_here(self, path: Path) -> bool:
+        return self._hub is None or path.is_file()
+
+    def _has(self, name: str) -> bool:
+        return self._hub.has(name) if self._hub else os.path.lexists(self._path / name)
+
     def _fetch(self, required: Sequence[str], optional: Sequence[str] = ()) -> Path:
-        if self._hub is None:
-            return self._folder
-        self._hub.fetch([*required, *optional], required)
-        return self._hub.path
+        if self._hub is not None:
+            self._hub.fetch([*required, *optional], required)
+        elif self._path.is_file():
+            raise StartError(f"{self.name} is a file: give the folder that holds {CONFIG}.")
+        return self._folder
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -10,8 +10,9 @@ import json
 import logging
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 
 from stoker.errors import StartError
@@ -41,6 +42,7 @@ class HubRepository:
         self._ref = self._root / "refs" / self._revision
         self._commit = self._cached_commit()
         self._listing: set[str] | None = None
+        self._silence: Exception | None = None
 
     @property
     def path(self) -> Path:
@@ -64,6 +66,39 @@ class HubRepository:
                 "which the cache lacks: starting without."
             )
 
+    def has(self, name: str) -> bool:
+        """Whether the model has this file, without fetching it."""
+        if not self._settled(name):
+            with self._asking([name]):
+                if name in self._list():
+                    return True
+            self._record([name])
+        return (self.path / name).is_file()
+
+    def peek(self, name: str, count: int) -> tuple[bytes, int]:
+        """The first `count` bytes of a file on the hub, and its length. Safe on any thread."""
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        with self._asking([name]):
+            url = hub.hf_hub_url(self.name, name, revision=self._commit)
+            wish = {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+            with hub.get_session().stream(
+                "GET", url, headers=build_hf_headers() | wish, timeout=TIMEOUT_SECONDS
+            ) as reply:
+                if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return b"", 0
+                if reply.is_error:
+                    reply.read()
+                    hf_raise_for_status(reply)
+                start = bytearray()
+                for piece in reply.iter_bytes():
+                    start += piece
+                    if len(start) > count:  # a mirror that knows no ranges is sending it all
+                        break
+                length = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
+                return bytes(start[:count]), int(length.rpartition("/")[2])
+
     def _cached_commit(self) -> str | None:
         commit = self._revision
         with suppress(OSError, ValueError):
@@ -84,28 +119,48 @@ class HubRepository:
             return tree["format_version"] == 1 and name not in tree["files"]
         return False
 
+    def _list(self) -> set[str]:
+        import huggingface_hub as hub
+
+        if self._listing is None:
+            # A commit that is partly cached is completed, even if its branch has moved on.
+            revision = self._commit or self._revision
+            info = hub.model_info(self.name, revision=revision, timeout=TIMEOUT_SECONDS)
+            self._commit = info.sha
+            self._listing = {file.rfilename for file in info.siblings or ()}
+        return self._listing
+
     def _download(self, names: Sequence[str]) -> None:
         import huggingface_hub as hub
 
-        try:
-            if self._listing is None:
-                # A commit that is partly cached is completed, even if its branch has moved on.
-                revision = self._commit or self._revision
-                info = hub.model_info(self.name, revision=revision, timeout=TIMEOUT_SECONDS)
-                self._commit = info.sha
-                self._listing = {file.rfilename for file in info.siblings or ()}
+        with self._asking(names):
+            listing = self._list()
             for name in names:
-                if name in self._listing:
+                if name in listing:
                     hub.hf_hub_download(
                         self.name, name, revision=self._commit, cache_dir=self._cache
                     )
-        except Exception as error:  # the client's errors share no base class
-            raise self._explain(error, names) from error
+        self._record([name for name in names if name not in listing])
+
+    def _record(self, absent: Sequence[str]) -> None:
         with suppress(OSError):  # a read-only cache only means asking again next time
-            for name in set(names) - self._listing:
+            for name in absent:
                 _write(self._absence_marker(name), "")
             if self._cached_commit() is None and self._commit:
                 _write(self._ref, self._commit)
+
+    @contextmanager
+    def _asking(self, names: Sequence[str]) -> Iterator[None]:
+        """A hub that has failed to answer is not waited for again."""
+        if self._silence is not None:
+            raise self._explain(self._silence, names)
+        try:
+            yield
+        except Exception as error:  # the client's errors share no base class
+            explained = self._explain(error, names)
+            if isinstance(explained, UnreachableError):
+                self._silence = error
+            raise explained from error
 
     def _explain(self, error: Exception, names: Sequence[str]) -> StartError:
         from huggingface_hub import errors
@@ -133,7 +188,7 @@ class HubRepository:
         reason = "HF_HUB_OFFLINE is set" if offline else (str(error) or repr(error)).splitlines()[0]
         return UnreachableError(
             f"The cache lacks {names[0]} of {self.name}, and it cannot be downloaded "
-            f"({reason.rstrip('.')})."
+            f"({reason.rstrip('.')}): let this machine reach the hub, or give a folder instead."
         )
 
 

@@ -8,18 +8,24 @@ from __future__ import annotations
 import json
 import math
 import mmap
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.checkpoint.reading import refuse_lfs_pointer, unreadable
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import StartError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-LFS_POINTER = b"version https://git-lfs"
+USUAL_HEADER_BYTES = 128 << 10  # few are longer, so most take one request
+
+# Up to so many bytes from the start of a file, and the file's length.
+Peek = Callable[[Path, int], tuple[bytes, int]]
 
 # The header's name: ours, and the numpy type that holds the bits.
 DTYPES = {
@@ -29,8 +35,12 @@ DTYPES = {
     "F64": ("float64", "<f8"),
     "F8_E4M3": ("float8_e4m3fn", "u1"),
     "F8_E5M2": ("float8_e5m2", "u1"),
+    "F8_E8M0": ("float8_e8m0fnu", "u1"),
     "BOOL": ("bool", "?"),
     "U8": ("uint8", "u1"),
+    "U16": ("uint16", "<u2"),
+    "U32": ("uint32", "<u4"),
+    "U64": ("uint64", "<u8"),
     "I8": ("int8", "i1"),
     "I16": ("int16", "<i2"),
     "I32": ("int32", "<i4"),
@@ -48,17 +58,11 @@ class StoredTensor(TensorInfo):
 class Safetensors:
     """The tensors of one or more files. Only the headers are read until a tensor is asked for."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self.tensors: dict[str, StoredTensor] = {}
+    def __init__(self, headers: Iterable[Header]) -> None:
+        self.tensors, problems = merge_headers(headers)
+        if problems:
+            raise StartError(*problems)
         self._maps: dict[Path, mmap.mmap] = {}
-        for path in paths:
-            header = read_header(path)
-            for name in header.keys() & self.tensors.keys():
-                raise StartError(
-                    f"The tensor {name!r} is in both {self.tensors[name].path} and {path.name}: "
-                    "remove the file that does not belong to this model."
-                )
-            self.tensors |= header
 
     def read(self, name: str) -> Tensor:
         stored = self.tensors[name]
@@ -73,42 +77,80 @@ class Safetensors:
         self._maps.clear()  # a file is unmapped once its last array is gone
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+class Header(NamedTuple):
+    path: Path
+    tensors: dict[str, StoredTensor]  # empty if the header itself is damaged
+    problem: str | None = None
+
+
+def peek_on_disk(path: Path, count: int) -> tuple[bytes, int]:
     try:
-        size = path.stat().st_size
         with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
-            if start == LFS_POINTER:
-                raise StartError(
-                    f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` there."
-                )
-            length = int.from_bytes(start[:8], "little")
-            if length > min(MAX_HEADER_BYTES, size - 8):
-                raise ValueError("its header does not fit in it")
-            file.seek(8)
-            header = json.loads(file.read(length))
-        entries = {name: entry for name, entry in header.items() if name != "__metadata__"}
-        tensors = {name: _parse(path, name, entry, 8 + length) for name, entry in entries.items()}
-    except StartError:
-        raise
+            return file.read(count), os.fstat(file.fileno()).st_size
+    except FileNotFoundError as error:
+        if path.is_symlink():
+            raise unreadable(path, error) from None
+        raise StartError(f"{path} is missing: download the model again.") from None
     except OSError as error:
-        raise StartError(f"Cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from None
+
+
+def read_header(path: Path, peek: Peek = peek_on_disk) -> Header:
+    try:
+        start, size = peek(path, USUAL_HEADER_BYTES)
+        refuse_lfs_pointer(path, start)
+        data_start = 8 + int.from_bytes(start[:8], "little")
+        if data_start > min(MAX_HEADER_BYTES, size):
+            raise ValueError("its header does not fit in it")
+        if data_start > len(start):
+            start, _ = peek(path, data_start)
+        entries = json.loads(start[8:data_start])
+        entries.pop("__metadata__", None)
+        tensors = {name: _parse(path, name, entry, data_start) for name, entry in entries.items()}
+    except StartError as error:
+        return Header(path, {}, str(error))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise StartError(
-            f"{path} is not a valid safetensors file ({error}): download it again."
-        ) from error
-    expected = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
-    if size < expected:
-        raise StartError(
-            f"{path} is cut short, at {size:,} of {expected:,} bytes: download it again."
-        )
-    return tensors
+        problem = f"{path} is not a valid safetensors file ({error}): download it again."
+        return Header(path, {}, problem)
+    expected = data_start + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    if size == expected:
+        return Header(path, tensors)
+    fault = "is cut short, at {:,} of {:,} bytes"
+    if size > expected:
+        fault = "is too long, at {:,} bytes where its header says {:,}"
+    return Header(path, tensors, f"{path} {fault.format(size, expected)}: download it again.")
+
+
+def merge_headers(headers: Iterable[Header]) -> tuple[dict[str, StoredTensor], list[str]]:
+    """All the tensors, and a sentence for each kind of fault, however many files have it."""
+    tensors: dict[str, StoredTensor] = {}
+    alike: dict[str, tuple[str, list[str]]] = {}
+    for path, found, problem in headers:
+        if not problem and (twice := found.keys() & tensors.keys()):
+            name = min(twice)
+            problem = (
+                f"The tensor {name!r} is in both {tensors[name].path} and {path.name}: "
+                "remove the file that does not belong to this model."
+            )
+        if problem:
+            kind = re.sub(r"[\d,]", "", problem.replace(path.name, ""))
+            alike.setdefault(kind, (problem, []))[1].append(path.name)
+        tensors |= found
+    return tensors, [first + _likewise(names[1:]) for first, names in alike.values()]
+
+
+def _likewise(names: list[str]) -> str:
+    more = f" and {len(names) - 2} more" if names[2:] else ""
+    return f" The same goes for {', '.join(names[:2])}{more}." if names else ""
 
 
 def _parse(path: Path, name: str, entry: dict[str, Any], data_start: int) -> StoredTensor:
     """Kernels read as many bytes as the shape says, so nothing here is taken on trust."""
     if entry["dtype"] not in DTYPES:
-        raise StartError(f"{path} stores {name!r} as {entry['dtype']!r}, which is not supported.")
+        raise StartError(
+            f"{path} stores {name!r} as {entry['dtype']!r}, which is not supported: "
+            "use a checkpoint in another format."
+        )
     dtype, storage = DTYPES[entry["dtype"]]
     shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):

@@ -112,7 +112,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except StokerError as error:
         if verbose:
             raise
-        print(f"stoker: {one_line(str(error))}", file=sys.stderr)
+        for problem in error.problems if isinstance(error, StartError) else [str(error)]:
+            print(f"stoker: {one_line(problem)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stoker.errors import StartError
 from stoker.graph.backend import Executable
 from stoker.graph.runner import CacheLayout, StepLimits
 from stoker.machine import Memory, describe_bytes
@@ -26,42 +26,47 @@ class CacheWishes:
     memory_utilization: float | None = None  # of all memory, for weights, workspace and cache
 
 
+@dataclass(frozen=True)
+class CachePlan:
+    """With problems, this is what was asked for, and not what the machine can give."""
+
+    caches: list[CacheLayout]  # of each model
+    context: int  # `limits.max_context`, or less if that is all that fits and none was asked for
+    problems: list[str]
+
+
 def plan_cache(
-    executable: Executable, limits: StepLimits, memory: Memory, wishes: CacheWishes
-) -> tuple[CacheLayout, int]:
-    """The pool, and the context: `limits.max_context`, or less if that is all that fits."""
-    page_bytes, windows = executable.pages.page_bytes, executable.pages.windows
-    model_bytes = executable.weight_bytes + executable.workspace_bytes
+    executables: Sequence[Executable], limits: StepLimits, memory: Memory, wishes: CacheWishes
+) -> CachePlan:
+    """Several models share the memory so that each holds the same number of contexts."""
+    model_bytes = sum(each.weight_bytes + each.workspace_bytes for each in executables)
     left = memory.available - model_bytes
-    if left <= 0:
-        raise StartError(
-            f"The model needs {describe_bytes(model_bytes)} of memory, but only "
-            f"{describe_bytes(memory.available)} is available: free some, or use a smaller model."
-        )
+    problems = []
+
+    def pages_for(num_tokens: int, each: Executable) -> int:
+        return CacheLayout(0, each.pages.windows).pages_needed(num_tokens, limits.max_tokens)
 
     def bytes_for(num_tokens: int) -> int:
-        return CacheLayout(0, windows).pages_needed(num_tokens, limits.max_tokens) * page_bytes
+        return sum(pages_for(num_tokens, each) * each.pages.page_bytes for each in executables)
 
     whole = bytes_for(limits.max_context)
+    if left <= 0:
+        problems.append(
+            f"The model needs {describe_bytes(model_bytes)} of memory, but only "
+            f"{describe_bytes(memory.available)} is available: free some, or use a smaller or "
+            "quantised model."
+        )
     if wishes.kv_cache_memory_bytes is not None:
         budget, fix = wishes.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
-        if budget > left:
-            raise StartError(
+        if budget > left > 0:
+            problems.append(
                 f"--kv-cache-memory-bytes asks for {describe_bytes(budget)}, but only "
-                f"{describe_bytes(left)} is available beside the model."
+                f"{describe_bytes(left)} is available beside the model: lower it."
             )
-    elif wishes.memory_utilization is not None:
-        budget = int(wishes.memory_utilization * memory.total) - model_bytes
-        fix = "raise --gpu-memory-utilization"
-        if budget > LARGEST_SHARE * left:
-            budget, fix = int(LARGEST_SHARE * left), "free some memory"
-            log.warning(
-                f"--gpu-memory-utilization {wishes.memory_utilization} is more than is safely "
-                f"available: the KV cache gets {describe_bytes(budget)}."
-            )
+    elif left <= 0:
+        budget, fix = whole, "free some memory"
     else:
-        usual = min(USUAL_SHARE * left, whole * limits.max_sequences)
-        budget, fix = int(min(max(usual, whole), LARGEST_SHARE * left)), "free some memory"
+        budget, fix = _share(memory, model_bytes, wishes, whole, limits.max_sequences)
 
     context = bisect_right(range(1, limits.max_context + 1), budget, key=bytes_for)
     if context < limits.max_context:
@@ -69,9 +74,33 @@ def plan_cache(
             f"A context of {limits.max_context:,} tokens needs {describe_bytes(whole)} of KV "
             f"cache, and there is room for {describe_bytes(max(0, budget))}"
         )
-        if context < 2:
-            raise StartError(f"{shortfall}: {fix}.")
-        if wishes.max_model_len is not None:
-            raise StartError(f"{shortfall}: {fix}, or lower --max-model-len to {context}.")
-        log.warning(f"{shortfall}: serving {context:,} tokens of context. For more, {fix}.")
-    return CacheLayout(budget // page_bytes, windows), context
+        if context >= 2 and wishes.max_model_len is None:
+            log.warning(f"{shortfall}: serving {context:,} tokens of context. For more, {fix}.")
+        else:
+            other_fix = f", or lower --max-model-len to {context}" if context >= 2 else ""
+            problems.append(f"{shortfall}: {fix}{other_fix}.")
+            budget, context = wishes.kv_cache_memory_bytes or whole, limits.max_context
+    caches = [
+        CacheLayout(budget * pages_for(context, each) // bytes_for(context), each.pages.windows)
+        for each in executables
+    ]
+    return CachePlan(caches, context, problems)
+
+
+def _share(
+    memory: Memory, model_bytes: int, wishes: CacheWishes, context_bytes: int, sequences: int
+) -> tuple[int, str]:
+    """The bytes for a cache whose size the user left open, and how to get more."""
+    left = memory.available - model_bytes
+    largest = int(LARGEST_SHARE * left)
+    if wishes.memory_utilization is None:
+        usual = min(int(USUAL_SHARE * left), context_bytes * sequences)
+        return min(max(usual, context_bytes), largest), "free some memory"
+    asked = int(wishes.memory_utilization * memory.total) - model_bytes
+    if asked <= largest:
+        return asked, "raise --gpu-memory-utilization"
+    log.warning(
+        f"--gpu-memory-utilization {wishes.memory_utilization} is more than is safely "
+        f"available: the KV cache gets {describe_bytes(largest)}."
+    )
+    return largest, "free some memory"

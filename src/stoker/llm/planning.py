@@ -1,28 +1,25 @@
-"""From settings to a model that is checked and planned, with no weight read yet."""
+"""From settings to a model that is checked and planned, with no weight read yet.
+
+Every check runs unless an earlier one has left it nothing to look at.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
-from stoker.checkpoint.config import Config, merged
-from stoker.checkpoint.files import ModelFiles
-from stoker.errors import StartError
+from stoker.errors import Problems, StartError
 from stoker.graph.backend import Backend, Job
-from stoker.graph.bind import bind
-from stoker.graph.costs import count_parameters, flops_per_token, weight_bytes_per_token
-from stoker.graph.ops import Graph
+from stoker.graph.ops import Embed, Graph
 from stoker.graph.plan import CacheWishes, plan_cache
-from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
-from stoker.graph.select import select_outputs
-from stoker.llm.loading import loading_progress
-from stoker.machine import describe_bytes
-from stoker.models import build_graph
+from stoker.graph.runner import StepLimits
+from stoker.llm.model_check import CheckedModel, check_model
+from stoker.llm.planned import PlannedModel
 from stoker.settings.engine import EngineArgs
+
+__all__ = ["Findings", "PlannedModel", "plan_model", "preflight"]
 
 log = logging.getLogger("stoker")
 
@@ -30,92 +27,109 @@ MIN_OUTPUT_ROWS = 256  # so that scoring a prompt does not crawl where `max_num_
 CACHE_DTYPES = {"auto": None, "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
-@dataclass(frozen=True)
-class PlannedModel:
-    tokenizer_folder: Path  # tokenizer.json, tokenizer_config.json, chat_template.jinja, ...
-    generation_config: dict[str, Any]  # the checkpoint's generation_config.json, or empty
-    eos_token_ids: frozenset[int]  # from config.json and generation_config.json
-    vocab_size: int  # of the logits; the tokenizer's may differ
-    dtype: str
-    limits: StepLimits
-    cache: CacheLayout
-    summary: dict[str, str]  # a readable line each for "model", "kernels", "memory", "context"
-    weight_bytes_per_token: int  # read by one decode step
-    flops_per_token: int  # of the matrices that every token of a prompt passes through
-    load: Callable[[], Runner]  # reads the weights, mostly without the GIL
+class Findings(NamedTuple):
+    problems: Problems
+    planned: PlannedModel | None  # with problems, what was asked for: it must not be loaded
 
 
 def plan_model(args: EngineArgs) -> PlannedModel:
-    """Find or download the checkpoint, check it, and size the cache. Raises `StartError`."""
-    files = ModelFiles(args.model, args.revision, args.download_dir)
-    stored_config, generation_config = files.configs()
-    config = Config(merged(stored_config, args.hf_overrides))
-    graph = select_outputs(build_graph(config))
-    dtype = _choose_dtype(args.dtype, config)
-    backend = _open_backend(args, dtype)
+    """Raises one `StartError` with all the problems. Downloads no weights."""
+    problems, planned = _plan(args, config_suffices=False)
+    if problems:
+        _check_request_defaults(args, planned, problems)  # which a good start reads for itself
+    problems.raise_if_any()
+    assert planned is not None
+    return planned
 
-    checkpoint = None if args.load_format == "dummy" else files.weights()
-    binding = bind(graph, config, checkpoint and checkpoint.tensors, args.quantization)
-    if binding.problems:
-        raise StartError(" ".join(binding.problems))
-    for notice in (*graph.notices, *binding.notices):
-        log.warning(notice)
 
-    max_tokens = args.max_num_batched_tokens or max(backend.step_tokens, args.max_num_seqs)
-    max_outputs = max(args.max_num_seqs, MIN_OUTPUT_ROWS)
-    limits = StepLimits(max_tokens, args.max_num_seqs, max_outputs, _wanted_context(args, graph))
+def preflight(args: EngineArgs, *, config_suffices: bool = False) -> Findings:
+    """The checks of a start. With `config_suffices`, a config needs no other file beside it."""
+    problems, planned = findings = _plan(args, config_suffices)
+    _check_request_defaults(args, planned, problems)
+    return findings
+
+
+def _plan(args: EngineArgs, config_suffices: bool) -> Findings:
+    problems, planned = Problems(), None
+    model = check_model(args, problems, config_suffices=config_suffices)
+    draft = model and _check_draft(args, model, problems, config_suffices)
+    if model and args.max_model_len:
+        with problems.gathering():
+            _check_context(args.max_model_len, model.graph)
+    with problems.gathering():
+        backend = _open_backend(args, model.dtype if model else "bfloat16")
+        if model:
+            planned = _fit(args, [model, draft] if draft else [model], backend, problems)
+    return Findings(problems, planned)
+
+
+def _fit(
+    args: EngineArgs, models: list[CheckedModel], backend: Backend, problems: Problems
+) -> PlannedModel:
+    """Kernels and memory for a model, and perhaps for its draft model after it."""
+    limits = StepLimits(
+        max_tokens=args.max_num_batched_tokens or max(backend.step_tokens, args.max_num_seqs),
+        max_sequences=args.max_num_seqs,
+        max_outputs=max(args.max_num_seqs, MIN_OUTPUT_ROWS),
+        max_context=args.max_model_len or models[0].graph.max_context,
+    )
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
-    job = Job(graph, dtype, limits, args.logprobs_mode, binding.quantizations, cache_dtype)
-    executable = backend.compile(job)
+    jobs = [
+        Job(m.graph, m.dtype, limits, args.logprobs_mode, m.binding.quantizations, cache_dtype)
+        for m in models
+    ]
+    executables = [backend.compile(job) for job in jobs]
     wishes = CacheWishes(
         args.max_model_len, args.kv_cache_memory_bytes, args.gpu_memory_utilization
     )
-    cache, context = plan_cache(executable, limits, backend.memory(), wishes)
+    plan = plan_cache(executables, limits, backend.memory(), wishes)
+    problems += plan.problems
 
-    own_tokenizer = args.tokenizer in (None, args.model)
-    tokenizer = files if own_tokenizer else ModelFiles(str(args.tokenizer), None, args.download_dir)
-    tokenizer_folder = tokenizer.tokenizer_folder()
-    parameters = count_parameters(graph)
+    def planned(index: int, context: int, draft: PlannedModel | None = None) -> PlannedModel:
+        parts = models[index], jobs[index], executables[index], backend.description
+        return PlannedModel(*parts, replace(limits, max_context=context), plan.caches[index], draft)
 
-    def load() -> Runner:
-        source = binding.source(checkpoint) if checkpoint else binding.dummy_source(args.seed)
-        with loading_progress(parameters) as progress:
-            return executable.load(source, cache.num_pages, progress)
-
-    eos_token_ids = config.token_ids("eos_token_id")
-    eos_token_ids += Config(generation_config, "generation_config.json").token_ids("eos_token_id")
-    cache_tokens = cache.num_pages // len(cache.windows) * PAGE_TOKENS
-    summary = {
-        "model": f"{args.model} ({config.text('model_type')}, {_describe_count(parameters)} "
-        f"parameters, {binding.description or dtype})",
-        "kernels": backend.description,
-        "memory": f"{describe_bytes(executable.weight_bytes)} of weights, and up to "
-        f"{describe_bytes(cache.num_pages * executable.pages.page_bytes)} of KV cache "
-        f"({cache_tokens:,} tokens)",
-        "context": f"{context:,} tokens, up to {args.max_num_seqs} requests at once",
-    }
-    return PlannedModel(
-        tokenizer_folder=tokenizer_folder,
-        generation_config=generation_config,
-        eos_token_ids=frozenset(i for i in eos_token_ids if 0 <= i < graph.logits.width),
-        vocab_size=graph.logits.width,
-        dtype=dtype,
-        limits=replace(limits, max_context=context),
-        cache=cache,
-        summary=summary,
-        weight_bytes_per_token=weight_bytes_per_token(job),
-        flops_per_token=flops_per_token(graph),
-        load=load,
-    )
+    draft = planned(1, min(plan.context, models[1].graph.max_context)) if models[1:] else None
+    return planned(0, plan.context, draft)
 
 
-def _choose_dtype(wanted: str, config: Config) -> str:
-    if wanted != "auto":
-        return wanted
-    stored = config.text("dtype", config.text("torch_dtype", "bfloat16"))
-    if stored == "float32":
-        log.warning("This float32 checkpoint runs in bfloat16; --dtype float32 keeps every bit.")
-    return "float16" if stored == "float16" else "bfloat16"
+def _check_draft(
+    args: EngineArgs, model: CheckedModel, problems: Problems, config_suffices: bool
+) -> CheckedModel | None:
+    speculation, found, draft = args.speculation, Problems(), None
+    if speculation is None or speculation.model is None:
+        return None
+    with found.gathering():
+        draft_args = EngineArgs(
+            speculation.model,
+            revision=speculation.revision,
+            quantization=speculation.quantization,
+            download_dir=args.download_dir,
+            dtype=model.dtype,
+            load_format="dummy" if args.load_format == "dummy" else "auto",
+            seed=args.seed,
+        )
+        draft = check_model(
+            draft_args, found, config_suffices=config_suffices, tokenizer=model.tokenizer
+        )
+    if draft and draft.graph.logits.width != model.graph.logits.width:
+        found.append(
+            f"Its vocabulary has {draft.graph.logits.width:,} tokens and the model's has "
+            f"{model.graph.logits.width:,}: choose one of the model's own family."
+        )
+    problems += (f"The draft model: {problem}" for problem in found)
+    return draft
+
+
+def _check_context(context: int, graph: Graph) -> None:
+    if context <= graph.max_context:
+        return
+    problem = f"--max-model-len {context} is more than this model's {graph.max_context} tokens"
+    if any(isinstance(node, Embed) and node.by_position for node in graph.nodes):
+        raise StartError(f"{problem}, and it has weights for no further position: lower it.")
+    if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() not in ("1", "true"):
+        raise StartError(f"{problem}: lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.")
+    log.warning(f"{problem}: expect poor answers beyond that.")
 
 
 def _open_backend(args: EngineArgs, dtype: str) -> Backend:
@@ -126,22 +140,24 @@ def _open_backend(args: EngineArgs, dtype: str) -> Backend:
     try:
         from stoker.backends.torch.backend import TorchBackend
     except (ImportError, OSError) as error:
+        missing = getattr(error, "name", None) == "torch"
+        fix = "install stoker's `gpu` extra" if missing else "`stoker doctor` says how to mend it"
         raise StartError(
-            f"--backend torch needs PyTorch, which cannot be imported ({error}): "
-            "install stoker's `gpu` extra."
+            f"--backend torch needs PyTorch, which cannot be imported ({error}): {fix}."
         ) from error
     return TorchBackend(args.threads)
 
 
-def _wanted_context(args: EngineArgs, graph: Graph) -> int:
-    context = args.max_model_len or graph.max_context
-    if context > graph.max_context:
-        problem = f"--max-model-len {context} is more than this model's {graph.max_context} tokens"
-        if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() not in ("1", "true"):
-            raise StartError(f"{problem}: lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.")
-        log.warning(f"{problem}: expect poor answers beyond that.")
-    return context
+def _check_request_defaults(
+    args: EngineArgs, planned: PlannedModel | None, problems: Problems
+) -> None:
+    from stoker.llm.defaults import read_defaults
 
+    if args.chat_template is not None:
+        from stoker.text.chat_template import read_template_flag
 
-def _describe_count(count: int) -> str:
-    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+        with problems.gathering():
+            read_template_flag(args.chat_template)
+    if planned is not None:
+        with problems.gathering():
+            read_defaults(args, planned)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from stoker import __version__
+from stoker.errors import StartError
 from stoker.server.listening import listen, url
 from stoker.server.signals import exiting_on_signals
 from stoker.settings.engine import EngineArgs
@@ -17,11 +18,16 @@ from stoker.settings.server import ServerArgs
 def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
     """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch."""
     with exiting_on_signals(), ExitStack() as cleanup:
-        sockets = listen(server_args.host, server_args.port)
+        try:
+            sockets = listen(server_args.host, server_args.port)
+        except StartError as error:
+            from stoker.llm.planning import preflight
+
+            raise StartError(*error.problems, *preflight(engine_args).problems) from None
         for each in sockets:
             cleanup.enter_context(each)
 
-        # Imports come late: a bad port need not wait for them, nor the weights for the HTTP stack.
+        # Imports come late, so that the weights need not wait for the HTTP stack.
         from stoker.llm.async_llm import AsyncLLM
 
         with ThreadPoolExecutor(1, "stoker-load") as loader:

@@ -31,8 +31,9 @@ _HOST = "127.0.0.1"
 
 
 def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
-    planned = plan_model(engine_args)  # downloads the model, so that the start is timed without
+    planned = plan_model(engine_args)
     workloads = _workloads(args, planned.limits.max_context)
+    planned.download()  # so that the start is timed without
     ceilings = _measure_ceilings(engine_args, planned)
     results = {}
     remark("Starting the server")
@@ -126,8 +127,10 @@ def _server(args: EngineArgs, timeout: float) -> Iterator[tuple[Client, float]]:
             while not _answers(client):
                 if child.poll() is not None:
                     log.seek(0)
-                    last = log.read().strip().rpartition("\n")[2].removeprefix("stoker: ")
-                    raise StartError(f"The server ended with status {child.returncode}: {last}")
+                    lines = log.read().strip().splitlines()
+                    errors = [line for line in lines if line.startswith("stoker: ")] or lines[-1:]
+                    why = " ".join(line.removeprefix("stoker: ") for line in errors)
+                    raise StartError(f"The server ended with status {child.returncode}: {why}")
                 time.sleep(0.02)
             yield client, time.monotonic() - launched_at
         finally:

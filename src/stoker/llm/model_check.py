@@ -1,0 +1,108 @@
+"""Holds a model's config against its files, with no weight read or downloaded."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.checkpoint.config import Config, merged
+from stoker.checkpoint.files import GENERATION_CONFIG, ModelFiles, Weights
+from stoker.errors import Problems, StartError
+from stoker.graph.bind import Binding, bind
+from stoker.graph.ops import Graph
+from stoker.graph.select import select_outputs
+from stoker.models import build_graph, text_config
+from stoker.settings.engine import EngineArgs
+
+log = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    name: str
+    model_type: str
+    graph: Graph
+    dtype: str
+    binding: Binding
+    weights: Weights | None  # None where they are not wanted, or were not found
+    seed: int  # of dummy weights
+    tokenizer: ModelFiles
+    generation_config: dict[str, Any]
+    eos_token_ids: frozenset[int]
+
+
+def check_model(
+    args: EngineArgs,
+    problems: Problems,
+    *,
+    config_suffices: bool = False,
+    tokenizer: ModelFiles | None = None,  # one that is checked already
+) -> CheckedModel | None:
+    """Damaged files leave a model that can still be planned; a config that cannot work does not."""
+    config = graph = weights = None
+    with problems.gathering():
+        files = ModelFiles(args.model, args.revision, args.download_dir)
+        stored_config, generation_config = files.configs()
+        config = Config(merged(stored_config, args.hf_overrides))
+    if config is None:
+        return None
+    with problems.gathering():
+        graph = select_outputs(build_graph(config))
+
+    config_alone = config_suffices and files.is_config_alone
+    if args.load_format != "dummy" and not config_alone:
+        with problems.gathering():
+            weights = files.weights()
+            problems += weights.problems
+    with problems.gathering():
+        if tokenizer is None and args.tokenizer not in (None, args.model):
+            tokenizer = ModelFiles(str(args.tokenizer), None, args.download_dir)
+            tokenizer.check_tokenizer()
+        elif tokenizer is None and not config_alone:
+            files.check_tokenizer()
+    if graph is None:
+        return None
+
+    eos_token_ids = []
+    for source in (config, text_config(config), Config(generation_config, GENERATION_CONFIG)):
+        with problems.gathering():
+            eos_token_ids += source.token_ids("eos_token_id")
+    with problems.gathering():
+        return CheckedModel(
+            args.model,
+            config.text("model_type"),
+            graph,
+            _choose_dtype(args.dtype, text_config(config)),
+            _bind(graph, config, weights, args.quantization, problems),
+            weights,
+            args.seed,
+            tokenizer or files,
+            generation_config,
+            frozenset(token for token in eos_token_ids if 0 <= token < graph.logits.width),
+        )
+    return None
+
+
+def _bind(
+    graph: Graph, config: Config, weights: Weights | None, wanted: str | None, problems: Problems
+) -> Binding:
+    """Where the tensors are at fault, the plan goes by the config."""
+    binding = bind(graph, config, weights.tensors if weights else None, wanted)
+    if binding.problems:
+        problems += binding.problems
+        binding = bind(graph, config, None, wanted)
+        if binding.problems:
+            raise StartError(*binding.problems)
+    for notice in (*graph.notices, *binding.notices):
+        log.warning(notice)
+    return binding
+
+
+def _choose_dtype(wanted: str, config: Config) -> str:
+    if wanted != "auto":
+        return wanted
+    stored = config.text("dtype", config.text("torch_dtype", "bfloat16"))
+    if stored == "float32":
+        log.warning("This float32 checkpoint runs in bfloat16; --dtype float32 keeps every bit.")
+    return "float16" if stored == "float16" else "bfloat16"

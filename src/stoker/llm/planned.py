@@ -1,0 +1,113 @@
+"""A model that has been checked and given its kernels and its memory, and is ready to load."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from stoker.graph import costs
+from stoker.graph.backend import Executable, Job
+from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
+from stoker.llm.loading import loading_progress
+from stoker.llm.model_check import CheckedModel
+from stoker.machine import describe_bytes
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    model: CheckedModel
+    job: Job
+    executable: Executable
+    kernels: str  # a description
+    limits: StepLimits
+    cache: CacheLayout
+    # The draft model of --speculative-config. It has the same vocabulary and step limits, perhaps
+    # a shorter context, and a cache that holds as many full contexts as this one.
+    draft: PlannedModel | None = None
+
+    @property
+    def dtype(self) -> str:
+        return self.model.dtype
+
+    @property
+    def vocab_size(self) -> int:
+        """Of the logits; the tokenizer's may differ."""
+        return self.model.graph.logits.width
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """The checkpoint's generation_config.json, or empty."""
+        return self.model.generation_config
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        """From config.json and generation_config.json."""
+        return self.model.eos_token_ids
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        """With tokenizer.json, tokenizer_config.json and so on, downloaded if need be."""
+        return self.model.tokenizer.tokenizer_folder()
+
+    @cached_property
+    def parameters(self) -> int:
+        return costs.count_parameters(self.model.graph)
+
+    @property
+    def weight_bytes_per_token(self) -> int:
+        return costs.weight_bytes_per_token(self.job)
+
+    @property
+    def flops_per_token(self) -> int:
+        return costs.flops_per_token(self.model.graph)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cache.num_pages * self.executable.pages.page_bytes
+
+    @property
+    def cache_tokens(self) -> int:
+        """Held in every layer. Window layers give pages back, so long requests get further."""
+        return self.cache.num_pages // len(self.cache.windows) * PAGE_TOKENS
+
+    @property
+    def requests_at_full_context(self) -> float:
+        limits = self.limits
+        return self.cache.num_pages / self.cache.pages_needed(limits.max_context, limits.max_tokens)
+
+    @property
+    def summary(self) -> dict[str, str]:
+        """A readable line each for "model", "kernels", "memory", "context" and any "draft"."""
+        model, count = self.model, self.parameters
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+        lines = {
+            "model": f"{model.name} ({model.model_type}, {size} parameters, "
+            f"{model.binding.description or self.dtype})",
+            "kernels": self.kernels,
+            "memory": f"{describe_bytes(self.executable.weight_bytes)} of weights, and up to "
+            f"{describe_bytes(self.cache_bytes)} of KV cache ({self.cache_tokens:,} tokens)",
+            "context": f"{self.limits.max_context:,} tokens, up to {self.limits.max_sequences} "
+            "requests at once",
+        }
+        if self.draft:
+            lines["draft"] = "{model}: {memory}".format_map(self.draft.summary)
+        return lines
+
+    def download(self) -> None:
+        """Fetch all that the cache lacks now, rather than when it is first needed."""
+        self.model.tokenizer.tokenizer_folder()
+        if self.model.weights:
+            self.model.weights.open()
+        if self.draft:
+            self.draft.download()
+
+    def load(self) -> Runner:
+        """Download and read the weights, mostly without the GIL."""
+        weights, binding = self.model.weights, self.model.binding
+        source = (
+            binding.source(weights.open()) if weights else binding.dummy_source(self.model.seed)
+        )
+        with loading_progress(self.parameters) as progress:
+            return self.executable.load(source, self.cache.num_pages, progress)
