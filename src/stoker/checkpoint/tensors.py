@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+TRANSPOSE_ROWS = 64  # at a time, so that the lines being read stay in the cache
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,11 @@ class TensorSource(Protocol):
 
     def release(self) -> None:
         """Says that the tensors read so far have been used, and need not stay in memory."""
+
+
+def transposed(array: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous copy of `array.T`."""
+    result = np.empty(array.shape[::-1], array.dtype)
+    for start in range(0, len(array), TRANSPOSE_ROWS):
+        result[:, start : start + TRANSPOSE_ROWS] = array[start : start + TRANSPOSE_ROWS].T
+    return result

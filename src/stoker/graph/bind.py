@@ -2,76 +2,201 @@
 
 from __future__ import annotations
 
+import fnmatch
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.formats import stored_format
+from stoker.checkpoint.formats.scheme import Format, Module, Part, Role, UnusableMatrix
 from stoker.checkpoint.quantized import Quantization, Quantized
-from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo, TensorSource
+from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource
+from stoker.errors import StartError
+from stoker.graph import stored
 from stoker.graph.backend import WeightSource
-from stoker.graph.ops import Graph, Weight
+from stoker.graph.inflight import POLICIES
+from stoker.graph.mismatches import mismatches
+from stoker.graph.ops import Embed, Graph, Linear, Node, Route, Weight
+from stoker.graph.stored import EXPERT, StoredWeight
+
+# The scales of activations. Kernels keep activations more precisely than these would.
+ACTIVATION_SCALES = (
+    *(f"*.{side}_{kind}" for side in ("input", "output") for kind in ("scale", "zero_point")),
+    *(f"*.{name}_zero_point" for name in "qkv"),
+    *("*[._]activation_scale", "*.q_scale", "*.prob_scale", "*.kv_scale"),
+)
 
 
 @dataclass(frozen=True)
 class Binding:
     """Which tensors make each weight, and in which format."""
 
-    quantizations: Mapping[Weight, Quantization]
-    tensors: Mapping[str, TensorInfo]  # all that will be read
-    problems: list[str]  # sentences, each with its cause and fix
-    notices: list[str]
-    description: str  # of the format, such as "MXFP4"; empty if nothing is quantised
+    graph: Graph
+    quantizations: Mapping[Weight, Quantization] = field(default_factory=dict)
+    tensors: Mapping[str, TensorInfo] = field(default_factory=dict)  # all that will be read
+    problems: list[str] = field(default_factory=list)  # sentences, each with its cause and fix
+    notices: list[str] = field(default_factory=list)
+    description: str = ""  # of the format, such as "MXFP4"; empty if nothing is quantised
+    origins: Mapping[Weight, StoredWeight] = field(default_factory=dict)
+    blanks: tuple[str, ...] = ()  # tensors that the model can do without only if they are zero
 
     def source(self, tensors: TensorSource) -> WeightSource:
-        return _Source(tensors)
+        for name in self.blanks:
+            if tensors.read(name).float32().any():
+                raise StartError(
+                    f"{name} is not zero, but the model has no place for it: "
+                    "check that config.json belongs to these weights."
+                )
+        return _Source(self.origins, tensors)
 
     def dummy_source(self, seed: int) -> WeightSource:
-        raise NotImplementedError
+        from stoker.graph.dummy import DummySource
+
+        return DummySource(self.graph, self.quantizations, seed)
 
 
 def bind(
     graph: Graph, config: Config, tensors: Mapping[str, TensorInfo] | None, wanted: str | None
 ) -> Binding:
     """Without `tensors`, go by the config alone. `wanted` is the user's `--quantization`."""
-    return Binding({}, tensors or {}, _check(graph, tensors) if tensors else [], [], "")
+    roles = matrix_roles(graph)
+    try:
+        declared = stored_format(config)
+        prefix = _prefix(graph, tensors or {})
+        origins = {
+            weight: origin
+            for weight in graph.weights
+            if (origin := _origin(weight, roles.get(weight), graph, prefix, declared, tensors))
+        }
+    except StartError as error:
+        return Binding(graph, problems=[str(error)])
+    descriptions = {origin.scheme.description for origin in origins.values() if origin.scheme}
+    binding = Binding(
+        graph,
+        quantizations={w: o.layout.quantization for w, o in origins.items() if o.layout},
+        description=" and ".join(sorted(descriptions)),
+        origins=origins,
+    )
+    if tensors is not None:
+        binding = _checked(binding, prefix, tensors)
+    if declared and declared.schemes and not binding.quantizations:
+        notice = f"config.json names {declared.names[0]}, but none of the weights is quantised."
+        binding = replace(binding, notices=[notice])
+    if wanted is None or (declared and binding.quantizations and wanted in declared.names):
+        return binding
+    return _quantized_on_load(binding, roles, declared, wanted)
 
 
-@dataclass
+def matrix_roles(graph: Graph) -> dict[Weight, Role]:
+    roles: dict[Weight, Role] = {}
+    for node in graph.nodes:
+        if isinstance(node, Linear):
+            roles[node.weight] = "expert" if node.route else "linear"
+        elif isinstance(node, Route):
+            roles[_last_matrix(node)] = "router"
+    roles[_last_matrix(graph.logits)] = "head"
+    return roles | {node.table: "embedding" for node in graph.nodes if isinstance(node, Embed)}
+
+
+def _last_matrix(node: Node) -> Weight:
+    while not isinstance(node, Linear):
+        node = node.inputs[0]
+    return node.weight
+
+
+def _prefix(graph: Graph, tensors: Mapping[str, TensorInfo]) -> str:
+    def found(prefix: str) -> int:
+        return sum(stored.respelled(weight.name, prefix) in tensors for weight in graph.weights)
+
+    return max(graph.prefixes, key=found)
+
+
+def _origin(
+    weight: Weight,
+    role: Role | None,
+    graph: Graph,
+    prefix: str,
+    declared: Format | None,
+    tensors: Mapping[str, TensorInfo] | None,
+) -> StoredWeight | None:
+    """Where the headers have no trace of a weight, this is what the config leads one to expect."""
+    try:
+        schemes = declared.schemes if declared else ()
+        if tensors and (found := stored.find(weight, prefix, schemes, tensors)):
+            return found
+        if weight.default is not None:
+            return None
+        spelling = next(stored.spellings(weight, prefix))
+        scheme = declared and role and declared.foresee(_module(weight, role, graph))
+        return stored.quantized(spelling, scheme) if scheme else stored.plain(spelling)
+    except UnusableMatrix as error:
+        name = stored.respelled(weight.name, prefix).replace(EXPERT, "0")
+        raise StartError(f"{name} {error}.") from error
+
+
+def _module(weight: Weight, role: Role, graph: Graph) -> Module:
+    names = (each.name for prefix in graph.prefixes for each in stored.spellings(weight, prefix))
+    return Module(tuple(name.removesuffix(".weight").replace(EXPERT, "0") for name in names), role)
+
+
+def _checked(binding: Binding, prefix: str, tensors: Mapping[str, TensorInfo]) -> Binding:
+    expected: dict[str, Part] = {}
+    for origin in binding.origins.values():
+        expected |= origin.expected()
+    blanks = dict.fromkeys(
+        name
+        for origin in binding.origins.values()
+        for part in (origin.layout.blanks if origin.layout else ())
+        for name in origin.names(part)
+        if name in tensors and name not in expected
+    )
+    patterns = [*binding.graph.harmless, *ACTIVATION_SCALES]
+    patterns += [stored.respelled(pattern, prefix) for pattern in binding.graph.harmless]
+    used = {name: tensors[name] for name in (*expected, *blanks) if name in tensors}
+    unused = [name for name in tensors if name not in used]
+    if unused:
+        harmless = re.compile("|".join(map(fnmatch.translate, dict.fromkeys(patterns))))
+        unused = [name for name in unused if not harmless.match(name)]
+    problems = mismatches(expected, tensors, unused)
+    return replace(binding, tensors=used, problems=problems, blanks=tuple(blanks))
+
+
+def _quantized_on_load(
+    binding: Binding, roles: Mapping[Weight, Role], declared: Format | None, wanted: str
+) -> Binding:
+    if declared and binding.quantizations:
+        problem = (
+            f"--quantization {wanted} does not fit this checkpoint, which is already quantised "
+            f"with {declared.names[0]}: drop the flag, or use the 16-bit checkpoint."
+        )
+    elif wanted not in POLICIES:
+        problem = (
+            f"--quantization {wanted} needs a checkpoint in that format, and this one is not "
+            f"quantised: drop the flag, or quantise on loading with one of {', '.join(POLICIES)}."
+        )
+    else:
+        policy = POLICIES[wanted]
+        forms = {w: form for w, role in roles.items() if (form := policy.quantization(role))}
+        return replace(binding, quantizations=forms, description=policy.description)
+    return replace(binding, problems=[*binding.problems, problem])
+
+
+@dataclass(frozen=True)
 class _Source:
+    origins: Mapping[Weight, StoredWeight]
     tensors: TensorSource
 
     def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
-        return self.tensors.read(weight.name)
+        origin = self.origins.get(weight)
+        if origin is None:
+            return Tensor("float32", np.full(weight.shape, weight.default, np.float32))
+        found = origin.read(self.tensors, expert)
+        if weight.offset and isinstance(found, Tensor):
+            return Tensor("float32", found.float32() + np.float32(weight.offset))
+        return found
 
     def release(self) -> None:
         self.tensors.release()
-
-
-def _check(graph: Graph, tensors: Mapping[str, TensorInfo]) -> list[str]:
-    expected = {weight.name: weight.shape for weight in graph.weights}
-    present = {name: tensors[name] for name in expected if name in tensors}
-    kinds = [
-        [f"{name} is missing" for name in expected if name not in tensors],
-        [
-            f"{name} has the shape {list(found.shape)} instead of {list(expected[name])}"
-            for name, found in present.items()
-            if found.shape != expected[name]
-        ],
-        [
-            f"{name} is {found.dtype} instead of a 16- or 32-bit float"
-            for name, found in present.items()
-            if found.dtype not in FLOAT_BYTES
-        ],
-        [
-            f"{name!r} is not part of the model"
-            for name in tensors
-            if name not in expected
-            and not any(fnmatchcase(name, pattern) for pattern in graph.harmless)
-        ],
-    ]
-    return [
-        cases[0] + (f" (and {len(cases) - 1} more like it)" if cases[1:] else "")
-        for cases in kinds
-        if cases
-    ]

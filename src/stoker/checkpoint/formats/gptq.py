@@ -1,0 +1,106 @@
+"""`gptq`: 4- or 8-bit weights stored as [in, out], with consecutive inputs in each word."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.formats.packing import codes_of, group_order, nibbles, num_words, reordered
+from stoker.checkpoint.formats.scheme import (
+    Format,
+    Headers,
+    Layout,
+    Part,
+    Parts,
+    Role,
+    UnusableMatrix,
+    except_listed,
+    float_dtype,
+)
+from stoker.checkpoint.formats.settings import group_size, names, unsupported
+from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized
+from stoker.checkpoint.tensors import Tensor, transposed
+
+ZERO_SHORTFALL = {"gptq": 1, "gptq_v2": 0}  # the first version stores each zero less one
+
+
+def read(settings: Config, dtype: str) -> Format:
+    bits, symmetric = settings.count("bits"), settings.flag("sym")
+    if bits != 4 and (bits != 8 or not symmetric):
+        raise unsupported(settings, "bits", "4, and 8 with sym")
+    version_key = "checkpoint_format" if settings.has("checkpoint_format") else "format"
+    version = settings.text(version_key, "gptq").lower()
+    if version not in ZERO_SHORTFALL:
+        raise unsupported(settings, version_key, " and ".join(ZERO_SHORTFALL))
+    size = group_size(settings, 128)
+    shuffled = size > 0 and settings.flag("desc_act") and not settings.flag("static_groups")
+    scheme = Gptq(bits, size, symmetric, shuffled, ZERO_SHORTFALL[version])
+    roles: list[Role] = ["linear", "expert"]
+    if settings.flag("lm_head"):
+        roles.append("head")
+    spared = names(settings, "modules_to_not_convert")
+    return Format(("gptq",), [scheme], except_listed(scheme, spared, roles))
+
+
+@dataclass(frozen=True)
+class Gptq:
+    bits: int
+    group_size: int
+    symmetric: bool
+    shuffled: bool
+    zero_shortfall: int
+    description = "GPTQ"
+
+    def marks(self, headers: Headers) -> bool:
+        return bool(headers("qweight") or headers("qzeros"))
+
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+        form = Quantization(
+            "4bit" if self.bits == 4 else "int8",
+            self.group_size,
+            float_dtype(headers("scales"), "float16"),
+            table=() if self.bits == 8 else INT4 if self.symmetric else UINT4,
+            has_zeros=not self.symmetric,
+            reordered=self.shuffled,
+        )
+        groups = form.num_groups(inputs)
+        parts = {
+            "qweight": Part("int32", (num_words(inputs, self.bits), outputs)),
+            "qzeros": Part("int32", (groups, num_words(outputs, self.bits))),
+            "scales": Part(form.scale_dtype, (groups, outputs)),
+        }
+        if self.shuffled or headers("g_idx"):
+            parts["g_idx"] = Part("int32", (inputs,))
+
+        def decode(parts: Parts) -> Quantized:
+            codes = codes_of(transposed(parts["qweight"].array), form, inputs)
+            order = self._order(parts["g_idx"], form) if "g_idx" in parts else None
+            return Quantized(
+                codes if order is None else reordered(codes, form, order),
+                Tensor(form.scale_dtype, parts["scales"].array.T),
+                self._zeros(parts["qzeros"], outputs),
+                order,
+            )
+
+        return Layout(form, parts, decode, blanks=("bias",))
+
+    def _zeros(self, stored: Tensor, outputs: int) -> NDArray[np.uint8] | None:
+        unpacked = nibbles(stored.array) if self.bits == 4 else stored.array.view(np.uint8)
+        zeros = unpacked[:, :outputs].T + np.uint8(self.zero_shortfall)
+        if self.symmetric and (zeros != 2 ** (self.bits - 1)).any():
+            raise UnusableMatrix(
+                "has zero points that are not symmetric: "
+                "correct sym or checkpoint_format in config.json"
+            )
+        return None if self.symmetric else zeros
+
+    def _order(self, groups: Tensor, form: Quantization) -> NDArray[np.int32] | None:
+        order = group_order(groups.array, form)
+        if order is None or not (self.shuffled or (np.diff(order) == 1).all()):
+            raise UnusableMatrix(
+                "has a g_idx that does not fit group_size and desc_act: correct them in config.json"
+            )
+        return order if self.shuffled else None

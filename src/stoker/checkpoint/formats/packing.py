@@ -1,0 +1,40 @@
+"""Codes that are packed into words, lowest bits first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.quantized import Quantization
+
+
+def num_words(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def nibbles(words: NDArray[Any]) -> NDArray[np.uint8]:
+    """Each row of words as a row of 4-bit numbers."""
+    pairs = words.view(np.uint8)
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(words), -1)
+
+
+def codes_of(words: NDArray[Any], form: Quantization, inputs: int) -> NDArray[np.uint8]:
+    """From a row of words for each output. Eight-bit codes are packed with 128 added."""
+    codes = words.view(np.uint8)[:, : form.row_bytes(inputs)]
+    return codes if form.codes == "4bit" else codes ^ np.uint8(128)
+
+
+def reordered(codes: NDArray[np.uint8], form: Quantization, order: NDArray[Any]) -> NDArray[Any]:
+    if form.codes != "4bit":
+        return codes.take(order, axis=1)
+    single = nibbles(codes).take(np.append(order, order[: len(order) % 2]), axis=1)
+    return single[:, 0::2] | single[:, 1::2] << 4
+
+
+def group_order(groups: NDArray[Any], form: Quantization) -> NDArray[np.int32] | None:
+    """The inputs sorted by their groups, or None if the groups are not of the form's size."""
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    even = np.arange(len(groups)) // (form.group_size or len(groups))
+    return order if np.array_equal(groups[order], even) else None

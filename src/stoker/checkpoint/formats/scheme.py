@@ -1,0 +1,83 @@
+"""What a format must say: which tensors hold a matrix, and how they become a `Quantized`.
+
+The tensors of one matrix are its parts. They go by their names within a module, such as `weight`,
+`weight_scale` or `qzeros`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple, Protocol
+
+from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
+
+Role = Literal["embedding", "head", "router", "expert", "linear"]
+Headers = Callable[[str], TensorInfo | None]  # of a part, if the checkpoint has it
+Parts = Mapping[str, Tensor]
+
+
+class UnusableMatrix(Exception):
+    """The message goes on from the name of the matrix to make a sentence."""
+
+
+class Part(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...] | None  # None for any
+
+    def fits(self, found: TensorInfo | None) -> bool:
+        return found is not None and found.dtype == self.dtype and self.shape in (None, found.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    quantization: Quantization
+    parts: Mapping[str, Part]
+    decode: Callable[[Parts], Quantized]
+    blanks: tuple[str, ...] = ()  # parts that some writers add, with nothing but zeros in them
+
+
+class Scheme(Protocol):
+    @property
+    def description(self) -> str: ...
+
+    def marks(self, headers: Headers) -> bool:
+        """Whether the matrix seems to be stored this way, rightly or not."""
+
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+        """The parts to expect. Where writers differ, `headers` decides, if it knows the part."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """A matrix as the lists in a config refer to it."""
+
+    names: tuple[str, ...]  # in each way that a checkpoint may spell it
+    role: Role
+
+    def listed(self, entries: Sequence[str]) -> bool:
+        """An entry is any run of the words in a name, and may have shell wildcards."""
+        return any(
+            f".{entry}." in name or ("*" in entry and fnmatchcase(name, f"*.{entry}.*"))
+            for name in (f".{name}." for name in self.names)
+            for entry in entries
+        )
+
+
+@dataclass(frozen=True)
+class Format:
+    names: tuple[str, ...]  # the values of `--quantization` that mean it, its method first
+    schemes: Sequence[Scheme]
+    foresee: Callable[[Module], Scheme | None]  # for when there are no tensors to go by
+
+
+def except_listed(
+    scheme: Scheme, entries: Sequence[str], roles: Sequence[Role] = ("linear", "expert")
+) -> Callable[[Module], Scheme | None]:
+    return lambda module: scheme if module.role in roles and not module.listed(entries) else None
+
+
+def float_dtype(found: TensorInfo | None, usual: str) -> str:
+    return found.dtype if found and found.dtype in FLOAT_BYTES else usual
