@@ -1,11 +1,15 @@
 """Each family against transformers, on every set of kernels."""
 
-import functools
+import copy
+import re
 
 import pytest
 import torch
 
+from tests.models.variants import LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
 from tests.support.checkpoints import (
+    FULL,
+    SLIDING,
     edit_config,
     random_model,
     random_tokens,
@@ -13,61 +17,6 @@ from tests.support.checkpoints import (
     save,
 )
 from tests.support.running import ALL_KERNELS, all_logprobs, start
-
-TOLERANCE = 2e-4  # on any logprob, in float32
-PROMPT = random_tokens(70)
-
-SHORT = {"original_max_position_embeddings": 64, "rope_theta": 1000.0}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = {"rope_type": "yarn", "factor": 4.0, **SHORT}
-LATE_WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
-
-
-def rope(**parameters):
-    return {"rope_parameters": {"rope_theta": 1000.0} | parameters}
-
-
-VARIANTS = {
-    "llama": ("llama", {}),
-    "llama-tied-biased": (
-        "llama",
-        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    ),
-    "llama-one-kv-head": ("llama", {"num_key_value_heads": 1, "head_dim": 48}),
-    "llama-no-sharing": ("llama", {"num_key_value_heads": 6, "rms_norm_eps": 0.01}),
-    "llama-rope-linear": ("llama", rope(rope_type="linear", factor=4.0)),
-    "llama-rope-llama3": ("llama", rope(**LLAMA3, **SHORT)),
-    "llama-rope-yarn": ("llama", rope(**YARN)),
-    "llama-rope-yarn-tuned": (
-        "llama",
-        rope(**YARN, truncate=False, beta_fast=4.0, beta_slow=0.5, attention_factor=1.3),
-    ),
-    "llama-rope-proportional": ("llama", rope(rope_type="proportional", partial_rotary_factor=0.5)),
-    "mistral": ("mistral", {"sliding_window": 20}),
-    "mistral-no-window": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", {}),
-    "qwen2-windows": ("qwen2", LATE_WINDOWS),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen3-windows-biased": ("qwen3", {"head_dim": 24, "attention_bias": True, **LATE_WINDOWS}),
-}
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    @functools.cache
-    def make(variant):
-        family, settings = VARIANTS[variant]
-        model = random_model(family, **settings)
-        return model, save(model, tmp_path_factory.mktemp(variant))
-
-    return make
-
-
-def errors(model, folder, **settings):
-    """Over a prompt in chunks and then single tokens."""
-    llm = start(folder, max_num_batched_tokens=32, **settings)
-    tokens, ours = all_logprobs(llm, PROMPT, new=6)
-    return (ours - reference_logprobs(model, tokens[:-1])).abs()
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
@@ -81,6 +30,13 @@ def test_logprobs_match_transformers(variant, kernels, checkpoint):
 def test_16_bit_types_stay_within_their_rounding(dtype, mean_error, kernels, checkpoint):
     found = errors(*checkpoint("qwen3-windows-biased"), dtype=dtype, **kernels)
     assert TOLERANCE < found.mean() < mean_error
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-text-everything", "gpt2"])
+def test_bfloat16_stays_close_in_every_op(variant, kernels, checkpoint):
+    """The median, since rounding sends a few tokens to other experts."""
+    assert TOLERANCE < errors(*checkpoint(variant), dtype="bfloat16", **kernels).median() < 0.05
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
@@ -120,7 +76,58 @@ def test_qwen_windows_follow_the_published_keys(tmp_path):
         assert errors(model, tmp_path).max() < TOLERANCE
 
 
-# The tests above would notice a missing feature: without it, transformers is far from stoker.
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+def test_heads_as_wide_as_gemma_4s(kernels, tmp_path):
+    model = random_model("gemma4_text", head_dim=256, global_head_dim=512, num_attention_heads=4)
+    assert errors(model, save(model, tmp_path), **kernels).max() < 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+def test_experts_that_tie_go_to_the_lowest(kernels, tmp_path):
+    model = random_model("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.gate.weight.data.zero_()
+    save(model, tmp_path)
+    for layer in model.model.layers:  # whichever transformers takes, make it one of the first two
+        chosen = layer.mlp.gate(torch.ones(1, 72))[2][0]
+        for matrices in layer.mlp.experts.parameters():
+            matrices.data[chosen] = matrices.data[:2].clone()
+    assert errors(model, tmp_path, **kernels).max() < TOLERANCE
+
+
+# The tests above would notice a missing feature: without it, transformers moves far from itself.
+
+
+def distance(model, other):
+    return (reference_logprobs(model, PROMPT) - reference_logprobs(other, PROMPT)).abs().max()
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "llama-tied-biased",
+        "qwen2",
+        "qwen3-moe",
+        "gpt-oss",
+        "gemma3",
+        "gemma4-text-everything",
+        "gpt2",
+    ],
+)
+def test_every_norm_bias_scale_and_sink_matters(variant, checkpoint):
+    model, _ = checkpoint(variant)
+    kinds = {}
+    for name, tensor in model.state_dict().items():
+        if (tensor.ndim == 1 or "bias" in name) and not re.search("vision|modal", name):
+            kinds.setdefault(re.sub(r"\d+\.", "", name), []).append(name)
+    assert kinds
+    crippled = copy.deepcopy(model)
+    for kind, names in kinds.items():
+        nothing = -1e4 if "sinks" in kind else 0 if "bias" in kind or variant == "gemma3" else 1
+        crippled.load_state_dict(model.state_dict())
+        for name in names:
+            crippled.state_dict()[name].fill_(nothing)
+        assert distance(model, crippled) > 100 * TOLERANCE, kind
 
 
 @pytest.mark.parametrize(
@@ -128,22 +135,21 @@ def test_qwen_windows_follow_the_published_keys(tmp_path):
     [
         ("qwen3", "self_attn", "q_norm", torch.nn.Identity()),
         ("qwen3", "self_attn", "k_norm", torch.nn.Identity()),
-        ("qwen2", "q_proj", "bias", None),
-        ("qwen2", "k_proj", "bias", None),
-        ("qwen2", "v_proj", "bias", None),
-        ("llama-tied-biased", "o_proj", "bias", None),
-        ("llama-tied-biased", "gate_proj", "bias", None),
-        ("llama-tied-biased", "down_proj", "bias", None),
         ("llama-rope-yarn", "rotary_emb", "attention_scaling", 1.0),
+        ("gpt-oss", "rotary_emb", "attention_scaling", 1.0),
+        ("gemma3", "embed_tokens", "embed_scale", torch.ones(())),
+        ("gemma4", "self_attn", "v_norm", torch.nn.Identity()),
+        ("gemma4-moe", "router", "scalar_root_size", 1.0),
+        ("gemma4-edge", "embed_tokens_per_layer", "embed_scale", torch.ones(())),
     ],
 )
 def test_a_part_left_out_is_noticed(variant, part, attribute, nothing, checkpoint):
-    family, settings = VARIANTS[variant]
-    crippled = random_model(family, **settings)
+    model, _ = checkpoint(variant)
+    crippled = copy.deepcopy(model)
     for name, module in crippled.named_modules():
         if name.endswith(part):
             setattr(module, attribute, nothing)
-    assert errors(crippled, checkpoint(variant)[1]).max() > 100 * TOLERANCE
+    assert distance(model, crippled) > 100 * TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -153,9 +159,24 @@ def test_a_part_left_out_is_noticed(variant, part, attribute, nothing, checkpoin
         ("qwen2-windows", {"max_window_layers": 2}),
         ("llama-no-sharing", {"rms_norm_eps": 1e-6}),
         *((name, rope(rope_type="default")) for name in VARIANTS if "rope" in name),
+        ("qwen3-moe", {"norm_topk_prob": False}),
+        ("qwen3-moe-partly-dense", {"norm_topk_prob": True}),
+        ("mixtral", {"num_experts_per_tok": 3}),
+        ("gpt-oss", {"swiglu_limit": 1e3}),
+        ("gpt-oss", {"swiglu_alpha": 1.0}),
+        ("gpt-oss", {"layer_types": [FULL, SLIDING, FULL]}),
+        ("gemma3", {"query_pre_attn_scalar": 16}),
+        ("gemma3", {"rope_parameters": None}),
+        ("gemma3", {"hidden_activation": "silu"}),
+        ("gemma4", {"final_logit_softcapping": None}),
+        ("gemma4", {"sliding_window": 21}),
+        ("gpt2-tuned", {"scale_attn_by_inverse_layer_idx": False}),
+        ("gpt2-tuned", {"layer_norm_epsilon": 1e-5}),
     ],
 )
 def test_a_setting_ignored_is_noticed(variant, change, checkpoint):
+    model, _ = checkpoint(variant)
     family, settings = VARIANTS[variant]
     other = random_model(family, **settings | change)
-    assert errors(other, checkpoint(variant)[1]).max() > 100 * TOLERANCE
+    other.load_state_dict(model.state_dict())
+    assert distance(model, other) > 100 * TOLERANCE

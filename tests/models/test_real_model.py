@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import transformers
@@ -6,7 +8,7 @@ from stoker import LLM, SamplingParams
 from tests.support.checkpoints import reference_logprobs
 from tests.support.running import ALL_KERNELS, generate
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TEXT = (
     "A steam locomotive burns coal in a firebox to boil water, and the steam drives pistons that "
     "turn the wheels. The fireman, or stoker, keeps the fire thin and bright, because a thick fire "
@@ -17,26 +19,31 @@ TEXT = (
 )
 
 
-@pytest.fixture(scope="module")
-def reference():
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL).encode(TEXT)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+@functools.cache
+def reference(name):
+    tokens = transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return tokens, reference_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
 
 
-def errors(reference, **settings):
-    tokens, expected = reference
+def errors(name, **settings):
+    tokens, expected = reference(name)
     [result] = generate(
-        LLM(MODEL, **settings), [tokens], SamplingParams(max_tokens=1, prompt_logprobs=0)
+        LLM(name, **settings), [tokens], SamplingParams(max_tokens=1, prompt_logprobs=0)
     )
     scored = zip(tokens[1:], result.prompt_logprobs[1:], strict=True)
     return (torch.tensor([entry[token].logprob for token, entry in scored]) - expected).abs()
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
-def test_bfloat16_is_close_to_float32_transformers(kernels, reference):
-    assert errors(reference, dtype="bfloat16", **kernels).mean() < 0.05
+def test_bfloat16_is_close_to_float32_transformers(kernels):
+    assert errors(SMOLLM2, dtype="bfloat16", **kernels).mean() < 0.05
 
 
-def test_float32_computes_in_float32(reference):
-    assert errors(reference, dtype="float32").max() < 5e-4
+def test_float32_computes_in_float32():
+    assert errors(SMOLLM2, dtype="float32").max() < 5e-4
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+def test_gpt2_matches_transformers(kernels):
+    assert errors(GPT2, dtype="float32", **kernels).max() < 1e-3

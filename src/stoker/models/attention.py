@@ -32,7 +32,6 @@ def attention_heads(config: Config) -> Heads:
 
 def cache_scales(name: str) -> dict[str, Any]:
     """The scales of an 8-bit cache. Few checkpoints have them, and the oldest have one for both."""
-    return {}
     both = Weight(f"{name}.kv_scale", (1,))
     return {
         "key_scale": Weight(f"{name}.k_scale", (1,), default=1.0, alternative=both),

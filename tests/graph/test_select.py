@@ -1,0 +1,72 @@
+"""Which rows each node is computed for, where there are experts and shared caches."""
+
+import pytest
+
+from stoker.checkpoint.config import Config
+from stoker.graph.ops import (
+    Add,
+    Attention,
+    Combine,
+    Embed,
+    Graph,
+    Linear,
+    Route,
+    Select,
+    Weight,
+    ancestry,
+)
+from stoker.graph.pages import lay_out_pages
+from stoker.graph.select import select_outputs
+from stoker.models import build_graph
+from tests.support.checkpoints import FAMILY_SETTINGS, GEMMA4_EDGE, GEMMA4_MOE, SIZES
+
+
+def graph_of(family, **settings):
+    return build_graph(
+        Config({"model_type": family, **SIZES, **FAMILY_SETTINGS[family], **settings})
+    )
+
+
+def rows(graph):
+    """For each node: whether it is for the outputs only, and whether it has k rows for each."""
+    found = {}
+    for node in graph.nodes:
+        selected = {found[x][0] for x in node.inputs}
+        routed = any(found[x][1] for x in node.inputs)
+        assert len(selected) <= 1
+        if isinstance(node, Select | Attention):
+            assert selected == {False}
+            assert not routed
+        routed = isinstance(node, Route) or (routed and not isinstance(node, Combine))
+        found[node] = isinstance(node, Select) or True in selected, routed
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("gpt_oss", {}), ("gemma4_text", GEMMA4_EDGE | GEMMA4_MOE)]
+)
+def test_the_last_layer_routes_only_the_output_rows(family, settings):
+    graph = select_outputs(graph_of(family, **settings))
+    found = rows(graph)
+    *earlier, last = (found[node][0] for node in graph.nodes if isinstance(node, Route))
+    assert (any(earlier), last, found[graph.logits]) == (False, True, (True, False))
+
+
+def test_a_route_from_before_the_last_attention_is_taken_again():
+    x = Embed(Weight("table", (4, 2)))
+    route = Route(Linear(x, Weight("router", (3, 2))), 2, renormalise=True)
+    early = Linear(x, Weight("early", (2, 2), experts=3), route=route)
+    mixed = Combine(early, route)
+    attended = Attention(mixed, mixed, mixed, None, 2, 1.0)
+    late = Linear(attended, Weight("late", (2, 2), experts=3), route=route)
+    graph = select_outputs(Graph(Combine(Add(early, late), route), 16))
+    assert rows(graph)[graph.logits] == (True, False)
+    assert sum(isinstance(node, Route) for node in graph.nodes) == 2
+
+
+def test_a_borrowed_cache_keeps_its_owner_and_takes_no_pages():
+    graph = select_outputs(graph_of("gemma4_text", **GEMMA4_EDGE))
+    layers = graph.attentions
+    assert [layers.index(layer.owner) for layer in layers] == [0, 1, 2, 3, 3, 2]
+    assert not any(isinstance(node, Select) for node in ancestry(layers))
+    assert list(lay_out_pages(graph, lambda layer: 1).places.keys() - layers[:4]) == []
