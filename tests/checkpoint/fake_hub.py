@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c0ffee" + "0" * 34
@@ -17,7 +18,9 @@ class FakeHub(ThreadingHTTPServer):
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
-        self.downloads = []
+        self.downloads = []  # files that were asked for whole
+        self.peeks = []  # the name and the length of each range that was sent
+        self.knows_ranges = True
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -39,12 +42,28 @@ class Handler(BaseHTTPRequestHandler):
         if model == "org/gated":
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
         content = (hub.folder / name).read_bytes()
+        if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            return self.reply_in_part(name, content, int(wanted[1]) + 1)
         if self.command == "GET":
             hub.downloads.append(name)
         etag = hashlib.sha1(content).hexdigest()
         return self.reply(200, {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}, content)
 
     do_HEAD = do_GET
+
+    def reply_in_part(self, name, content, count):
+        hub = self.server
+        if not self.path.endswith("?stored"):  # large files are in another place
+            return self.reply(302, {"Location": f"{self.path}?stored"})
+        if not hub.knows_ranges:
+            with suppress(ConnectionError):
+                self.reply(200, {}, content)
+            return None
+        if not content:
+            return self.reply(416, {"Content-Range": "bytes */0"})
+        part = content[:count]
+        hub.peeks.append((name, len(part)))
+        return self.reply(206, {"Content-Range": f"bytes 0-{len(part) - 1}/{len(content)}"}, part)
 
     def reply(self, status, headers, content=b""):
         self.send_response(status)

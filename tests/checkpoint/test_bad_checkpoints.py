@@ -11,6 +11,8 @@ from stoker.errors import StartError
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
 from tests.support.running import all_logprobs, start
 
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
@@ -25,7 +27,8 @@ def folder(original, tmp_path):
 def refused(folder, sentence, **settings):
     with pytest.raises(StartError, match=sentence) as raised:
         start(folder, **settings)
-    assert "\n" not in str(raised.value)
+    assert not any("\n" in problem for problem in raised.value.problems)
+    return raised.value.problems
 
 
 def edit_tensors(folder, changes):
@@ -63,11 +66,15 @@ def test_bad_config(folder, changes, sentence):
         ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
         ("config.json", lambda data: b"[]", "must hold a JSON object"),
         ("model.safetensors", lambda data: data[:-1], "is cut short"),
+        ("config.json", lambda data: LFS_POINTER, "config.json is a Git LFS pointer"),
+        ("tokenizer.json", lambda data: LFS_POINTER, "tokenizer.json is a Git LFS pointer"),
+        ("tokenizer.json", lambda data: data[:-40], "tokenizer.json is damaged, or cut short"),
+        ("model.safetensors", lambda data: data + b"!", "is too long"),
         ("model.safetensors", lambda data: b"", "not a valid safetensors file"),
         ("model.safetensors", lambda data: b"<html>Not found</html>", "not a valid safetensors"),
         ("model.safetensors", lambda data: data.replace(b"[72]", b"[99]"), "does not match its"),
         ("model.safetensors", lambda data: data.replace(b"[72]", b"[-1]"), "whole numbers"),
-        ("model.safetensors", lambda data: b"version https://git-lfs.x/v1\n", "Git LFS pointer"),
+        ("model.safetensors", lambda data: LFS_POINTER, "Git LFS pointer"),
     ],
 )
 def test_damaged_file(folder, name, damage, sentence):
@@ -85,12 +92,66 @@ def test_wrong_places(folder):
 
 @pytest.mark.parametrize(
     ("shard", "sentence"),
-    [("../model.safetensors", "outside the model's folder"), ("gone.safetensors", "Cannot read")],
+    [("../model.safetensors", "outside the model's folder"), ("gone.safetensors", "is missing")],
 )
 def test_bad_index(folder, shard, sentence):
     (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
     refused(folder, sentence)
+
+
+def test_a_snapshot_that_was_copied_without_its_blobs(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").symlink_to("../../blobs/0123")
+    refused(folder, "model.safetensors is a link to a file that is not there")
+
+
+def test_many_files_with_one_fault_make_one_sentence(tmp_path):
+    folder = save(random_model("llama"), tmp_path, max_shard_size="100KB")
+    cut, *pointers = sorted(folder.glob("*.safetensors"))
+    cut.write_bytes(cut.read_bytes()[:-1])
+    for shard in pointers:
+        shard.write_bytes(LFS_POINTER)
+    about_cut, about_pointers = refused(folder, "^2 problems")
+    assert f"{cut} is cut short" in about_cut
+    assert about_pointers.startswith(f"{pointers[0]} is a Git LFS pointer")
+    assert about_pointers.endswith(f"{pointers[2].name} and {len(pointers) - 3} more.")
+
+
+def test_all_problems_are_found_in_one_start(folder):
+    edit_tensors(folder, {"model.norm.weight": None, "stray.weight": torch.ones(1)})
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    (folder / "tokenizer.json").unlink()
+    settings = {
+        "max_model_len": 5000,
+        "kv_cache_memory_bytes": "900T",
+        "override_generation_config": {"top_p": 7},
+        "speculative_config": {"model": str(folder / "absent")},
+    }
+    problems = refused(folder, "^8 problems", **settings)
+    causes = [
+        *("is cut short", "no tokenizer.json", "model.norm.weight is missing", "stray.weight"),
+        *("The draft model: ", "--max-model-len 5000", "--kv-cache-memory-bytes asks", "top_p"),
+    ]
+    assert [sum(cause in problem for problem in problems) for cause in causes] == [1] * 8
+
+
+def test_a_bad_config_does_not_hide_a_bad_file(folder):
+    edit_config(folder, hidden_act="relu6")
+    (folder / "model.safetensors").write_bytes(LFS_POINTER)
+    refused(folder, "relu6.*\n.*Git LFS pointer")
+
+
+def test_a_draft_model_needs_the_same_vocabulary(folder, tmp_path):
+    draft = save(random_model("llama", vocab_size=320), tmp_path / "draft")
+    refused(folder, "has 320 tokens and the model's has 301", speculative_model=draft)
+
+
+def test_learned_positions_end_where_they_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    folder = save(random_model("gpt2"), tmp_path)
+    refused(folder, "has weights for no further position", max_model_len=5000)
 
 
 def test_integer_weights_are_refused(folder):

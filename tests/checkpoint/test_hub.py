@@ -1,11 +1,13 @@
 """Downloads, through the hub's real client in a process of its own."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.fake_hub import COMMIT, FakeHub
 from tests.support.checkpoints import edit_config, random_model, save
@@ -32,15 +34,22 @@ def hub(original, tmp_path):
     hub = FakeHub(shutil.copytree(original, tmp_path / "remote"))
     hub.repository = tmp_path / "home/hub/models--org--tiny"
 
-    def start(model="org/tiny", revision="main", **variables):
+    def python(*arguments, **variables):
         env = {name: value for name, value in os.environ.items() if "HF_" not in name}
         env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), **variables}
         hub.requests.clear()
         hub.downloads.clear()
-        command = [sys.executable, "-c", SCRIPT, model, revision]
+        command = [sys.executable, *arguments]
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
-    hub.start = start
+    def start(model="org/tiny", revision="main", **variables):
+        return python("-c", SCRIPT, model, revision, **variables)
+
+    def doctor():
+        return json.loads(python("-m", "stoker", "doctor", "org/tiny", "--port=0", "--json").stdout)
+
+    hub.python, hub.start, hub.doctor = python, start, doctor
+    hub.shards = sorted(hub.folder.glob("*.safetensors"))
     yield hub
     hub.shutdown()
     hub.server_close()
@@ -73,10 +82,50 @@ def test_a_partly_filled_cache_is_completed(hub):
     assert sorted(hub.downloads) == sorted(path.name for path in lost)
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
-    edit_config(hub.folder, model_type="mamba")
-    assert "'mamba' are not supported" in hub.start().stderr
-    assert not [name for name in hub.downloads if "safetensors" in name]
+SMALL_FILES = {"config.json", "generation_config.json", "model.safetensors.index.json"}
+
+
+def test_a_model_that_cannot_start_is_refused_before_anything_large_is_fetched(hub):
+    edit_config(hub.folder, intermediate_size=96)
+    hub.shards[1].write_bytes(hub.shards[1].read_bytes()[:-5])
+    errors = hub.start().stderr
+    assert f"{hub.shards[1].name} of org/tiny on the hub is cut short" in errors
+    assert "[100, 72] instead of [96, 72]" in errors
+    assert set(hub.downloads) == SMALL_FILES
+
+
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_the_doctor_reads_only_headers(hub, knows_ranges):
+    hub.knows_ranges = knows_ranges
+    long_header = hub.shards[0]
+    tensors = {name: tensor.clone() for name, tensor in load_file(long_header).items()}
+    save_file(tensors, long_header, {"note": "x" * 200_000})
+    report = hub.doctor()
+    assert report["problems"] == []
+    assert report["tensors_checked"] == sum(len(load_file(shard)) for shard in hub.shards)
+    assert report["download_bytes"] == sum(shard.stat().st_size for shard in hub.shards)
+    assert set(hub.downloads) == SMALL_FILES
+    assert len(hub.peeks) == (len(hub.shards) + 1 if knows_ranges else 0)
+
+
+@pytest.mark.parametrize(
+    ("damage", "sentence"),
+    [
+        (lambda path: path.write_bytes(b""), "on the hub is not a valid safetensors file"),
+        (lambda path: path.unlink(), "which its index names"),
+    ],
+)
+def test_a_shard_that_is_empty_or_absent_on_the_hub(hub, damage, sentence):
+    damage(hub.shards[1])
+    [problem] = hub.doctor()["problems"]
+    assert hub.shards[1].name in problem
+    assert sentence in problem
+
+
+def test_weights_that_the_disk_cannot_hold_are_not_fetched(hub):
+    full_disk = "import os; os.statvfs = lambda _: os.statvfs_result([1, 1, 9**9, 9, 9, *[0] * 5])"
+    assert "KiB of disk in" in hub.python("-c", full_disk + SCRIPT, "org/tiny", "main").stderr
+    assert set(hub.downloads) == SMALL_FILES
 
 
 @pytest.mark.parametrize(

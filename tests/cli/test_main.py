@@ -37,6 +37,7 @@ def test_version(capsys):
         ("", "bench"),
         ("serve --help", "--[no-]enable-prefix-caching"),
         ("chat m -h", "--system TEXT"),
+        ("doctor -h", "--json"),
         ("help bench", "--concurrency N"),
     ],
 )
@@ -55,7 +56,7 @@ def test_help_fits_a_terminal(line, expected, capsys, monkeypatch):
         ("serve", "No model"),
         ("serve m --prot 1", "did you mean --port?"),
         ("serve m --\x1b[2J", "--\\x1b[2J is not a flag"),
-        ("serve m --allow-credentials --enforce-eager -q awq", "-q awq is not supported"),
+        ("serve m --allow-credentials --enable-lora", "--enable-lora is not supported"),
         ("chat m --port 1", "--port is not a flag of `chat`"),
         ("chat m --temperature 3", "--temperature must be"),
         ("bench", "a model to start, or the --url"),
@@ -71,6 +72,21 @@ def test_a_mistake_ends_in_one_line(line, expected, capsys):
     assert out == ""
     assert expected in err.splitlines()[-1]
     assert all("has no effect" in notice for notice in err.splitlines()[:-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--prot 1 --dtpye half --seed", ["--prot", "--dtpye", "--seed"]),
+        (
+            "--api-key k --port x --dtype x --enable-lora",
+            ["--api-key", "--port", "--dtype", "--enable-lora"],
+        ),
+    ],
+)
+def test_mistakes_are_reported_together(flags, named, capsys):
+    assert main(["serve", "m", *flags.split()]) == 1
+    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == named
 
 
 def test_verbose_keeps_the_traceback():
@@ -98,7 +114,7 @@ def test_help_and_mistakes_import_no_dependency():
         import sys
         before = set(sys.modules)
         from stoker.cli.main import main
-        for line in ("--help", "serve -h", "serve m --prot 1", "chat m -q awq", "bench m -tp 2"):
+        for line in ("--help", "serve -h", "serve m --prot 1", "chat m -q x", "bench m -tp x"):
             main(line.split())
         loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
         print(sorted(loaded - sys.stdlib_module_names - {"org"}), "asyncio" in loaded)

@@ -74,54 +74,6 @@ def test_spellings(line, expected, caplog):
 
 
 @pytest.mark.parametrize(
-    "flag",
-    [
-        "--enforce-eager",
-        "--trust-remote-code",
-        "--no-enable-chunked-prefill",
-        "--block-size 32",
-        "--disable-cuda-graph",
-        "--enable-torch-compile",
-        "-O3",
-        "-cc.mode=3",
-        "-sc.method ngram",
-        "--swap-space 4",
-        "--limit-mm-per-prompt image=2",
-        "--kv-cache-dtype bfloat16",
-        """--allowed-origins '["*"]'""",
-    ],
-)
-def test_a_flag_without_effect_says_so(flag, caplog):
-    assert changes(f"m {flag}") == {}
-    (notice,) = caplog.messages
-    assert re.match(re.match(r"[-a-zA-Z]+", flag)[0] + ".* has no effect: ", notice)
-
-
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--api-key a b",
-        "--ssl-keyfile k.pem",
-        "--quantization fp8",
-        "-q awq",
-        "--kv-cache-dtype fp8",
-        "--load-format dummy",
-        "--enable-lora",
-        "--lora-modules a=b c=d",
-        "--tensor-parallel-size 2",
-        "--tp 2",
-        "--ep 2",
-        "--tool-call-parser hermes",
-        "--reasoning-parser qwen3",
-        "--task embed",
-    ],
-)
-def test_a_flag_that_matters_is_refused_by_name(flag):
-    with pytest.raises(StartError, match=f"^{flag.split()[0]}.* is not supported: "):
-        settings(f"m {flag}")
-
-
-@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("", "No model was given"),

@@ -88,8 +88,8 @@ def test_neutral_values_pass_in_silence(caplog):
 
 
 def test_a_refusal_comes_alone(caplog):
-    with pytest.raises(StartError, match="quantization='bitsandbytes' is not supported"):
-        EngineArgs("m", trust_remote_code=True, quantization="bitsandbytes")
+    with pytest.raises(StartError, match="runner='pooling' is not supported"):
+        EngineArgs("m", trust_remote_code=True, runner="pooling")
     assert caplog.messages == []
 
 
@@ -107,6 +107,61 @@ def test_a_refusal_shows_no_secret(group, keywords):
 def test_no_key_is_taken_for_the_lack_of_one(key):
     with pytest.raises(StartError, match="api_key"):
         ServerArgs(api_key=key)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({"speculative_config": '{"method": "suffix"}'}, {"method": "suffix", "model": None}),
+        ({"speculative_config": {"model": "small"}}, {"method": "draft_model", "model": "small"}),
+        (
+            {"speculative_model": "[ngram]", "ngram_prompt_lookup_max": 1},
+            {"method": "ngram", "model": None, "prompt_lookup_min": 1, "prompt_lookup_max": 1},
+        ),
+        (
+            {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4},
+            {"method": "ngram", "num_speculative_tokens": 3},
+        ),
+    ],
+)
+def test_every_spelling_of_speculation(keywords, expected):
+    assert vars(EngineArgs("m", **keywords).speculation).items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("config", "sentence"),
+    [
+        ({"methd": "ngram"}, "did you mean method"),
+        ({"method": "guess"}, "method must be one of"),
+        ({"method": "draft_model"}, "needs a model"),
+        ({"method": "ngram", "model": "small"}, "takes no model"),
+        ({"num_speculative_tokens": 3}, "give a method"),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens must be"),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "is above"),
+    ],
+)
+def test_a_wrong_speculative_config(config, sentence):
+    with pytest.raises(StartError, match=f"^--speculative-config: .*{sentence}"):
+        EngineArgs("m", speculative_config=config)
+
+
+def test_a_method_that_stoker_lacks_costs_only_speed(caplog):
+    config = {"method": "eagle3", "model": "heads"}
+    assert EngineArgs("m", speculative_config=config).speculation is None
+    assert "eagle3 has no effect" in caplog.text
+    with pytest.raises(StartError, match="eagle3 is not supported"):
+        EngineArgs("m", speculative_config=config, strict=True)
+
+
+def test_options_of_structured_output(caplog):
+    config = {"backend": "xgrammar", "disable_additional_properties": True}
+    args = EngineArgs(
+        "m", structured_outputs_config=config, constrained_json_disable_any_whitespace=True
+    )
+    assert args.structured_outputs.disable_any_whitespace
+    assert args.structured_outputs.disable_additional_properties
+    [notice] = caplog.messages
+    assert "'xgrammar' has no effect" in notice
 
 
 def test_a_key_in_the_environment_is_refused(monkeypatch):

@@ -24,13 +24,14 @@ def test_the_start_prints_the_plan_the_address_and_the_time(server):
     assert server.url.startswith("http://127.0.0.1:")
 
 
-def test_a_busy_port_is_found_before_the_model_is_looked_at(tmp_path):
+def test_a_busy_port_is_reported_along_with_the_models_problems(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         with launch(STOKER, tmp_path, "--port", port) as started:
             assert started.process.wait(PATIENCE_SECONDS) == 1
-            (line,) = started.log().splitlines()
-    assert f"Port {port} on 127.0.0.1 is already in use" in line
+            about_port, about_model = started.log().splitlines()
+    assert f"Port {port} on 127.0.0.1 is already in use" in about_port
+    assert "has no config.json" in about_model
 
 
 def test_a_malformed_host_is_a_sentence():

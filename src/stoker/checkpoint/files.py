@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.hub import HubRepository, RemoteFile
 from stoker.checkpoint.reading import check_json_ends, read_json
 from stoker.checkpoint.safetensors import Safetensors, merge_headers, read_header
 from stoker.checkpoint.tensors import TensorInfo
@@ -79,7 +79,9 @@ class ModelFiles:
         return read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG, missing_ok=True)
 
     def check_tokenizer(self) -> None:
-        if self._path.is_file() or not self._has(TOKENIZER):
+        if self._path.is_file():
+            raise StartError(f"{self.name} is a file: give --tokenizer a folder with {TOKENIZER}.")
+        if not self._has(TOKENIZER):
             raise StartError(
                 f"There is no {TOKENIZER} in {self.name}: name a model or folder that has one "
                 "with --tokenizer."
@@ -93,35 +95,25 @@ class ModelFiles:
     def weights(self) -> Weights:
         names = self._weight_names()
         paths = [self._folder / name for name in names]
-        away = {
-            path: name for path, name in zip(paths, names, strict=True) if not self._is_here(path)
-        }
-        headers = {path: read_header(path) for path in paths if path not in away}
-        sizes: dict[Path, int] = {}
-
-        def peek(path: Path, count: int) -> tuple[bytes, int]:
-            assert self._hub is not None
-            start, sizes[path] = self._hub.peek(away[path], count)
-            return start, sizes[path]
-
-        if away:
+        remote = self._remote([name for name in names if not self._is_here(self._folder / name)])
+        if remote:
             from concurrent.futures import ThreadPoolExecutor
 
-            self._require(away.values())
             with ThreadPoolExecutor(PARALLEL_REQUESTS, "stoker-headers") as pool:
-                found = pool.map(lambda path: read_header(path, peek), away)
-                headers |= {header.path: header for header in found}
-        tensors, problems = merge_headers(headers[path] for path in paths)
-        download_bytes = sum(sizes.values())
+                headers = list(pool.map(read_header, paths, map(remote.get, names)))
+        else:
+            headers = [read_header(path) for path in paths]
+        tensors, problems = merge_headers(headers)
+        download_bytes = sum(file.size for file in remote.values())
         problems += self._lack_of_space(download_bytes)
 
         def open_files() -> Safetensors:
-            if not away:
-                return Safetensors(headers.values())
+            if not remote:
+                return Safetensors(headers)
             self._fetch(names)
             return Safetensors(map(read_header, paths))  # what has arrived is checked again
 
-        whole = all(header.tensors or not header.problem for header in headers.values())
+        whole = all(header.tensors or not header.problem for header in headers)
         return Weights(tensors if whole else None, problems, download_bytes, open_files)
 
     def _weight_names(self) -> list[str]:
@@ -140,11 +132,12 @@ class ModelFiles:
             "never pickles such as pytorch_model.bin. Use a copy of the model that has them."
         )
 
-    def _require(self, names: Iterable[str]) -> None:
+    def _remote(self, names: Sequence[str]) -> dict[str, RemoteFile]:
         if absent := [name for name in names if not self._has(name)]:
             raise StartError(
                 f"{self.name} lacks {absent[0]}, which its index names: try another --revision."
             )
+        return {name: RemoteFile(self._hub, name) for name in names} if self._hub else {}
 
     def _lack_of_space(self, download_bytes: int) -> list[str]:
         if not download_bytes:

@@ -192,6 +192,21 @@ class HubRepository:
         )
 
 
+class RemoteFile:
+    """A file on the hub, of which only the start is read."""
+
+    fix = "tell its owner, and try another --revision"
+
+    def __init__(self, repository: HubRepository, name: str) -> None:
+        self._repository, self._name = repository, name
+        self.name = f"{name} of {repository.name} on the hub"
+        self.size = 0  # known after a peek
+
+    def peek(self, count: int) -> tuple[bytes, int]:
+        start, self.size = self._repository.peek(self._name, count)
+        return start, self.size
+
+
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")

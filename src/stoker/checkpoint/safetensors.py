@@ -10,10 +10,10 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from stoker.errors import StartError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 USUAL_HEADER_BYTES = 128 << 10  # few are longer, so most take one request
-
-# Up to so many bytes from the start of a file, and the file's length.
-Peek = Callable[[Path, int], tuple[bytes, int]]
 
 # The header's name: ours, and the numpy type that holds the bits.
 DTYPES = {
@@ -83,42 +80,59 @@ class Header(NamedTuple):
     problem: str | None = None
 
 
-def peek_on_disk(path: Path, count: int) -> tuple[bytes, int]:
-    try:
-        with path.open("rb") as file:
-            return file.read(count), os.fstat(file.fileno()).st_size
-    except FileNotFoundError as error:
-        if path.is_symlink():
-            raise unreadable(path, error) from None
-        raise StartError(f"{path} is missing: download the model again.") from None
-    except OSError as error:
-        raise unreadable(path, error) from None
+class Origin(Protocol):
+    """Where a file is."""
+
+    name: str  # for the user
+    fix: str  # for damage
+
+    def peek(self, count: int) -> tuple[bytes, int]:
+        """Up to `count` bytes from the start, and the file's length."""
 
 
-def read_header(path: Path, peek: Peek = peek_on_disk) -> Header:
+class _OnDisk:
+    fix = "download it again"
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = str(path), path
+
+    def peek(self, count: int) -> tuple[bytes, int]:
+        try:
+            with self._path.open("rb") as file:
+                start, size = file.read(count), os.fstat(file.fileno()).st_size
+        except OSError as error:
+            if os.path.lexists(self._path):
+                raise unreadable(self._path, error) from None
+            raise StartError(f"{self.name} is missing: {self.fix}.") from None
+        refuse_lfs_pointer(self._path, start)
+        return start, size
+
+
+def read_header(path: Path, origin: Origin | None = None) -> Header:
+    """`origin` is for a file that is not at `path` yet."""
+    origin = origin or _OnDisk(path)
     try:
-        start, size = peek(path, USUAL_HEADER_BYTES)
-        refuse_lfs_pointer(path, start)
+        start, size = origin.peek(USUAL_HEADER_BYTES)
         data_start = 8 + int.from_bytes(start[:8], "little")
         if data_start > min(MAX_HEADER_BYTES, size):
             raise ValueError("its header does not fit in it")
         if data_start > len(start):
-            start, _ = peek(path, data_start)
+            start, _ = origin.peek(data_start)
         entries = json.loads(start[8:data_start])
         entries.pop("__metadata__", None)
         tensors = {name: _parse(path, name, entry, data_start) for name, entry in entries.items()}
     except StartError as error:
         return Header(path, {}, str(error))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        problem = f"{path} is not a valid safetensors file ({error}): download it again."
+        problem = f"{origin.name} is not a valid safetensors file ({error}): {origin.fix}."
         return Header(path, {}, problem)
     expected = data_start + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     if size == expected:
         return Header(path, tensors)
-    fault = "is cut short, at {:,} of {:,} bytes"
+    fault = f"is cut short, at {size:,} of {expected:,} bytes"
     if size > expected:
-        fault = "is too long, at {:,} bytes where its header says {:,}"
-    return Header(path, tensors, f"{path} {fault.format(size, expected)}: download it again.")
+        fault = f"is too long, at {size:,} bytes where its header says {expected:,}"
+    return Header(path, tensors, f"{origin.name} {fault}: {origin.fix}.")
 
 
 def merge_headers(headers: Iterable[Header]) -> tuple[dict[str, StoredTensor], list[str]]:
@@ -148,7 +162,7 @@ def _parse(path: Path, name: str, entry: dict[str, Any], data_start: int) -> Sto
     """Kernels read as many bytes as the shape says, so nothing here is taken on trust."""
     if entry["dtype"] not in DTYPES:
         raise StartError(
-            f"{path} stores {name!r} as {entry['dtype']!r}, which is not supported: "
+            f"{path.name} stores {name!r} as {entry['dtype']!r}, which is not supported: "
             "use a checkpoint in another format."
         )
     dtype, storage = DTYPES[entry["dtype"]]

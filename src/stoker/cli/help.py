@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 from stoker.cli.flag_table import FlagTable
 from stoker.settings.flags import Own
 
+_TITLES = {"ServerArgs": "Server", "EngineArgs": "Model and engine", "CommonArgs": "General"}
+
 
 def overview(summaries: Mapping[str, str]) -> str:
     return (
@@ -20,8 +22,8 @@ def overview(summaries: Mapping[str, str]) -> str:
 
 def command_help(table: FlagTable, usage: str, summary: str) -> str:
     parts = [f"Usage: stoker {table.command} {usage} [FLAGS]", summary]
-    titles = table.command.title(), "Model and engine", "General"
-    for title, group in zip(titles, table.groups, strict=True):
+    for group in table.groups:
+        title = _TITLES.get(group.__name__, table.command.title())
         own = [flag for flag in table.flags(group) if isinstance(flag, Own)]
         parts.append(_section(title, [(usage_of(flag), meaning_of(flag)) for flag in own], 34))
     parts.append(

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from stoker import __version__
 from stoker.cli.flag_table import FlagTable, Keywords
 from stoker.cli.help import command_help, overview
-from stoker.cli.options import BenchArgs, ChatArgs, CommonArgs
+from stoker.cli.options import BenchArgs, ChatArgs, CommonArgs, DoctorArgs
 from stoker.cli.parsing import parse
 from stoker.cli.terminal import one_line
-from stoker.errors import StartError, StokerError
+from stoker.errors import Problems, StartError, StokerError
 from stoker.settings.engine import EngineArgs
-from stoker.settings.flags import Settings, suggestion
+from stoker.settings.flags import Settings, SomeSettings, suggestion
 from stoker.settings.server import ServerArgs
 
 
@@ -27,24 +27,39 @@ from stoker.settings.server import ServerArgs
 class Command:
     usage: str
     summary: str
-    settings: type[Settings]
-    run: Callable[[Keywords, float], None]  # the flags, and time.monotonic() at launch
+    settings: tuple[type[Settings], ...]  # beside those of the engine
+    # Takes the flags, and time.monotonic() at launch. It may give an exit status.
+    run: Callable[[Keywords, float], int | None]
 
 
 def _serve(keywords: Keywords, started_at: float) -> None:
-    server_args = ServerArgs(**keywords[ServerArgs])
-    engine_args = _engine_args(keywords)
+    server_args, engine_args = _with_engine_args(ServerArgs, keywords)
     from stoker.server.run import serve
 
     serve(engine_args, server_args, started_at)
 
 
 def _chat(keywords: Keywords, started_at: float) -> None:
-    chat_args = ChatArgs(**keywords[ChatArgs])
-    engine_args = _engine_args(keywords)
+    chat_args, engine_args = _with_engine_args(ChatArgs, keywords)
     from stoker.cli.chat import chat
 
     chat(engine_args, chat_args, started_at)
+
+
+def _doctor(keywords: Keywords, _started_at: float) -> int:
+    args = DoctorArgs(**keywords[DoctorArgs])
+    if keywords[EngineArgs] or keywords[ServerArgs]:
+        from stoker.cli.doctor.start import check_start
+
+        report = check_start(
+            lambda: ServerArgs(**keywords[ServerArgs]), lambda: _engine_args(keywords)
+        )
+    else:
+        from stoker.cli.doctor.environment import check_environment
+
+        report = check_environment()
+    report.show(args.json)
+    return 1 if report.problems else 0
 
 
 def _bench(keywords: Keywords, _started_at: float) -> None:
@@ -68,6 +83,18 @@ def _bench(keywords: Keywords, _started_at: float) -> None:
         bench_model(engine_args, bench_args)
 
 
+def _with_engine_args(
+    group: type[SomeSettings], keywords: Keywords
+) -> tuple[SomeSettings, EngineArgs]:
+    problems = Problems()
+    with problems.gathering():
+        own = group(**keywords[group])
+    with problems.gathering():
+        engine_args = _engine_args(keywords)
+    problems.raise_if_any()
+    return own, engine_args
+
+
 def _engine_args(keywords: Keywords) -> EngineArgs:
     args = EngineArgs(**keywords[EngineArgs])
     if args.backend == "cpu":
@@ -77,23 +104,30 @@ def _engine_args(keywords: Keywords) -> EngineArgs:
 
 
 COMMANDS = {
-    "serve": Command("MODEL", "Serve a model over the OpenAI API.", ServerArgs, _serve),
-    "chat": Command("MODEL", "Talk to a model in the terminal.", ChatArgs, _chat),
+    "serve": Command("MODEL", "Serve a model over the OpenAI API.", (ServerArgs,), _serve),
+    "chat": Command("MODEL", "Talk to a model in the terminal.", (ChatArgs,), _chat),
+    "doctor": Command(
+        "[MODEL]",
+        "Check a start and print its plan, or report on this machine.",
+        (DoctorArgs, ServerArgs),
+        _doctor,
+    ),
     "bench": Command(
         "(MODEL | --url URL)",
         "Measure a model on this machine, or load any OpenAI-compatible server.",
-        BenchArgs,
+        (BenchArgs,),
         _bench,
     ),
 }
 
 
 def flag_table(command: str) -> FlagTable:
-    return FlagTable(command, (COMMANDS[command].settings, EngineArgs, CommonArgs))
+    return FlagTable(command, (*COMMANDS[command].settings, EngineArgs, CommonArgs))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    started_at = time.monotonic()
+def main(argv: Sequence[str] | None = None, defaults: Sequence[str] = ()) -> int:
+    """`defaults` are flags that give way to all others, those of a config file too."""
+    started_at, status = time.monotonic(), None
     words = list(sys.argv[1:] if argv is None else argv)
     verbose = "--verbose" in words  # also for an error in the other flags
     for stream in (sys.stdin, sys.stdout):
@@ -103,11 +137,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler.setFormatter(_OneLine())
     logger.addHandler(handler)
     try:
-        if command_line := _read(words):
+        if command_line := _read(words, defaults):
             command, keywords = command_line
             verbose = CommonArgs(**keywords[CommonArgs]).verbose
             logger.setLevel(logging.DEBUG if verbose else logging.INFO)
-            command.run(keywords, started_at)
+            status = command.run(keywords, started_at)
         sys.stdout.flush()
     except StokerError as error:
         if verbose:
@@ -123,10 +157,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     finally:
         logger.removeHandler(handler)
-    return 0
+    return status or 0
 
 
-def _read(words: list[str]) -> tuple[Command, Keywords] | None:
+def _read(words: list[str], defaults: Sequence[str]) -> tuple[Command, Keywords] | None:
     """The command to run and its flags; None if the answer was a help text or the version."""
     name, *flags = words or ["--help"]
     if name == "help":
@@ -140,7 +174,7 @@ def _read(words: list[str]) -> tuple[Command, Keywords] | None:
         raise StartError(f"{name!r} is not one of the commands {', '.join(COMMANDS)}{hint}")
     else:
         command, table = COMMANDS[name], flag_table(name)
-        keywords = parse(table, flags)
+        keywords = parse(table, flags, defaults)
         if not CommonArgs(**keywords[CommonArgs]).help:
             return command, keywords
         print(command_help(table, command.usage, command.summary))

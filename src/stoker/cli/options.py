@@ -36,6 +36,11 @@ class ChatArgs(Settings):
 
 
 @dataclass(frozen=True, init=False)
+class DoctorArgs(Settings):
+    json: bool = option(kinds.SWITCH, False, "Print JSON instead of text.")
+
+
+@dataclass(frozen=True, init=False)
 class BenchArgs(Settings):
     url: str | None = option(
         kinds.TEXT, None, "Load this server instead of starting one.", also="--base-url"

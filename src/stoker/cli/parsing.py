@@ -8,38 +8,49 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from stoker.cli.flag_table import Assignment, FlagTable, Keywords, Spelling, json_or_text
-from stoker.errors import StartError
+from stoker.errors import Problems, StartError
 from stoker.settings.kinds import TRUTH
 
 
-def parse(table: FlagTable, words: Sequence[str]) -> Keywords:
-    typed = list(_assignments(table, deque(words)))
+def parse(table: FlagTable, words: Sequence[str], defaults: Sequence[str] = ()) -> Keywords:
+    typed = _assignments(table, deque(words))
     saved: list[Assignment] = []
     for assignment in typed:
         if (flag := assignment.spelling.flag).names == ["--config"]:
             from stoker.cli.config_file import read_config
 
             saved += read_config(table, flag.kind.read("--config", assignment.value))
-    return table.keywords(saved, typed)
+    return table.keywords(_assignments(table, deque(defaults)), saved, typed)
 
 
-def _assignments(table: FlagTable, words: deque[str]) -> Iterator[Assignment]:
-    model = None
+def _assignments(table: FlagTable, words: deque[str]) -> list[Assignment]:
+    assignments: list[Assignment] = []
+    problems = Problems()
     while words:
-        word = words.popleft()
-        if not _is_flag(word):
-            word = f"--model={word}"
-        name, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
-        spelling, keys = table.find(name)
-        value = _value(spelling, [attached] if equals else [], words)
-        if spelling.flag.names[0] == "--model":
-            if model not in (None, value):
-                raise StartError(f"Expected one model, but got {model!r} and {value!r}.")
-            model = value
-        yield Assignment(spelling, keys, json_or_text(str(value)) if keys else value)
+        try:
+            assignments.append(_assignment(table, words))
+        except StartError as error:
+            problems += error.problems
+            while words and not _is_flag(words[0]):  # these may be the values of an unknown flag
+                words.popleft()
+    models = [each.value for each in assignments if each.spelling.flag.names[0] == "--model"]
+    if others := [model for model in models if model != models[0]]:
+        problems.append(f"Expected one model, but got {models[0]!r} and {others[0]!r}.")
+    problems.raise_if_any()
+    return assignments
+
+
+def _assignment(table: FlagTable, words: deque[str]) -> Assignment:
+    word = words.popleft()
+    if not _is_flag(word):
+        word = f"--model={word}"
+    name, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
+    spelling, keys = table.find(name)
+    value = _value(spelling, [attached] if equals else [], words)
+    return Assignment(spelling, keys, json_or_text(str(value)) if keys else value)
 
 
 def _value(spelling: Spelling, found: list[str], words: deque[str]) -> str | list[str]:

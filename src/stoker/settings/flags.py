@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, TypeVar
 
-from stoker.errors import StartError
+from stoker.errors import Problems, StartError
 from stoker.settings.kinds import SWITCH, Kind
 
 SomeSettings = TypeVar("SomeSettings", bound="Settings")
@@ -92,20 +92,21 @@ class Settings:
         flags = self.flags()
         by_keyword = {keyword_of(name): flag for flag in flags for name in flag.names}
         values = {keyword_of(flag.names[0]): flag.default for flag in flags if type(flag) is Own}
-        notices = []
+        notices, problems = [], Problems()
         for name, given in keywords.items():
             flag = by_keyword.get(keyword_of(name))
             if flag is None:
-                raise StartError(f"Unknown setting {name!r}{suggestion(name, by_keyword)}")
-            if given is None:
-                continue
-            value = flag.kind.read(name, given)
-            if isinstance(flag, NoEffect | Refused):
-                notices += _judge(flag, name, value)
-            elif isinstance(flag, Translated):
-                _merge(values, flag.to_fields(value))
-            else:
-                _merge(values, {keyword_of(flag.names[0]): value})
+                problems.append(f"Unknown setting {name!r}{suggestion(name, by_keyword)}")
+            elif given is not None:
+                with problems.gathering():
+                    value = flag.kind.read(name, given)
+                    if isinstance(flag, NoEffect | Refused):
+                        notices += _judge(flag, name, value)
+                    elif isinstance(flag, Translated):
+                        _merge(values, flag.to_fields(value))
+                    else:
+                        _merge(values, {keyword_of(flag.names[0]): value})
+        problems.raise_if_any()
         vars(self).update(values)
         for notice in notices:
             logging.getLogger("stoker").warning("%s", notice)
@@ -116,7 +117,7 @@ class Settings:
         try:
             return cls(**{str(key): value for key, value in values.items()})
         except StartError as error:
-            raise StartError(f"{flag}: {error}") from None
+            raise StartError(*(f"{flag}: {problem}" for problem in error.problems)) from None
 
     @classmethod
     def flags(cls) -> list[Flag]:

@@ -42,7 +42,7 @@ class Speculation(Settings):
     model: str | None = option(kinds.PATH, None, "The draft model: a name on the hub, or a folder.")
     revision: str | None = option(kinds.TEXT, None, "The draft model's branch, tag or commit.")
     quantization: str | None = option(kinds.TEXT, None, "The draft model's --quantization.")
-    num_speculative_tokens: int = option(kinds.integer(1, 64), 5, "The most drafts in a step.")
+    num_speculative_tokens: int = option(kinds.integer(1, 64), 16, "The most drafts in a step.")
     prompt_lookup_min: int = option(kinds.integer(1, 64), None, "The shortest match that drafts.")
     prompt_lookup_max: int = option(kinds.integer(1, 64), None, "The longest match looked for.")
 
@@ -58,8 +58,8 @@ class Speculation(Settings):
             raise StartError("the method draft_model needs a model.")
         if self.method != "draft_model" and self.model:
             raise StartError(f"the method {self.method} takes no model: drop one of the two.")
-        shortest = self.prompt_lookup_min or min(3, self.prompt_lookup_max or 3)
-        longest = self.prompt_lookup_max or max(5, shortest)
+        shortest = self.prompt_lookup_min or 1
+        longest = self.prompt_lookup_max or max(12, shortest)
         if shortest > longest:
             raise StartError(f"prompt_lookup_min {shortest} is above prompt_lookup_max {longest}.")
         values.update(prompt_lookup_min=shortest, prompt_lookup_max=longest)

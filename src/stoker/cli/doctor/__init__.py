@@ -1,0 +1,1 @@
+"""`stoker doctor`: checks a start without making it, or reports on the machine."""

@@ -1,0 +1,93 @@
+"""`stoker doctor` alone: what a bug report needs to say about the machine."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from stoker import __version__, machine
+from stoker.checkpoint.hub import default_cache
+from stoker.cli.doctor.explanations import explain
+from stoker.cli.doctor.probes import PROBES, probe
+from stoker.cli.doctor.report import Report
+
+_VARIABLES = re.compile(
+    r"(STOKER|VLLM|SGLANG|HF|HUGGINGFACE|CUDA|TRITON|OMP|OPENBLAS)_.*|LD_LIBRARY_PATH|LD_PRELOAD"
+)
+_SECRET = re.compile("TOKEN|KEY|SECRET|PASSWORD|CREDENTIAL|AUTH")
+
+
+def check_environment() -> Report:
+    with ThreadPoolExecutor(len(PROBES)) as pool:
+        outcomes = dict(zip(PROBES, pool.map(probe, PROBES), strict=True))
+    memory, cores = machine.memory(), machine.usable_cores()
+    rows = {
+        "stoker": f"{__version__} in {Path(machine.__file__).parent}",
+        "python": f"{platform.python_version()} at {sys.executable}",
+        "system": platform.platform(),
+        "processor": f"{_processor()}; {cores} usable core{'s' * (cores > 1)}",
+        "memory": f"{machine.describe_bytes(memory.available)} available, "
+        f"of {machine.describe_bytes(memory.total)}",
+        "hub cache": str(default_cache().expanduser()),
+    }
+    packages, variables = _packages(), _variables()
+    report = Report()
+    report.facts = {label.replace(" ", "_"): text for label, text in rows.items()} | {
+        "probes": {name: outcome._asdict() for name, outcome in outcomes.items()},
+        "packages": packages,
+        "variables": variables,
+    }
+    for name, outcome in outcomes.items():
+        rows[name] = outcome.detail
+        if outcome.status not in ("works", "absent"):
+            rows[name] = f"{outcome.status}: see below"
+            report.problems.append(explain(name, outcome, _version(name)))
+    report.problems += (
+        f"stoker needs the package {name}, which is not installed: reinstall stoker."
+        for name, version in packages.items()
+        if version is None
+    )
+    report.rows = rows | {
+        "packages": ", ".join(f"{name} {found or 'missing'}" for name, found in packages.items()),
+        "variables": " ".join(f"{name}={value}" for name, value in variables.items()) or "none",
+    }
+    return report
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.processor() or platform.machine()
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _packages() -> dict[str, str | None]:
+    """Those that stoker needs, and the CUDA wheels that are installed."""
+    required: list[str] = []
+    with suppress(metadata.PackageNotFoundError):
+        required = [line for line in metadata.requires("stoker") or () if ";" not in line]
+    names = [re.split(r"[^\w.-]", line)[0] for line in required]
+    installed = (each.metadata["Name"] or "" for each in metadata.distributions())
+    names += sorted(name for name in installed if name.startswith("nvidia"))
+    return {name: _version(name) for name in names}
+
+
+def _variables() -> dict[str, str]:
+    """The report gets pasted in public, so keys and the passwords in URLs are left out."""
+    return {
+        name: "(hidden)" if _SECRET.search(name) else re.sub(r"(?<=//).*@|(?<=\?).*", "...", value)
+        for name, value in sorted(os.environ.items())
+        if _VARIABLES.fullmatch(name)
+    }

@@ -1,0 +1,113 @@
+"""`stoker doctor MODEL`: the checks and the plan of `stoker serve`, and nothing after them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from stoker.cli.doctor.report import Report
+from stoker.machine import describe_bytes, memory
+from stoker.server.listening import listen
+from stoker.settings.engine import EngineArgs
+from stoker.settings.server import ServerArgs
+
+if TYPE_CHECKING:
+    from stoker.llm.planned import PlannedModel
+
+# The keys of --json. Each is null where there is no plan.
+_FACTS: dict[str, Callable[[PlannedModel], Any]] = {
+    "model_type": lambda plan: plan.model.model_type,
+    "parameters": lambda plan: plan.parameters,
+    "dtype": lambda plan: plan.dtype,
+    "quantization": lambda plan: plan.model.binding.description or None,
+    "kv_cache_dtype": lambda plan: plan.job.cache_dtype,
+    "kernels": lambda plan: plan.kernels,
+    "ranks": lambda plan: 1,
+    "weight_bytes_per_rank": lambda plan: plan.executable.weight_bytes,
+    "workspace_bytes_per_rank": lambda plan: plan.executable.workspace_bytes,
+    "kv_cache_bytes_per_rank": lambda plan: plan.cache_bytes,
+    "kv_cache_tokens": lambda plan: plan.cache_tokens,
+    "max_model_len": lambda plan: plan.limits.max_context,
+    "requests_at_full_context": lambda plan: round(plan.requests_at_full_context, 2),
+    "tensors_checked": lambda plan: _count_tensors(plan),
+    "download_bytes": lambda plan: _download_bytes(plan),
+}
+
+
+def check_start(server_args: Callable[[], ServerArgs], args: Callable[[], EngineArgs]) -> Report:
+    """The settings are made here, so that what is wrong with them is a finding too."""
+    report, planned = Report(), None
+    with _notices() as notices:
+        with report.problems.gathering():
+            server = server_args()
+            for listener in listen(server.host, server.port):
+                listener.close()
+        with report.problems.gathering():
+            engine = args()
+            from stoker.llm.planning import preflight
+
+            problems, planned = preflight(engine, config_suffices=True)
+            report.problems += problems
+    report.facts = {"notices": notices} | _facts(planned)
+    if planned:
+        report.rows = _rows(planned)
+        if planned.model.weights is None and engine.load_format != "dummy":
+            report.all_clear = (
+                "No problem was found in the config. To be served, it needs its weights and its "
+                "tokenizer beside it."
+            )
+    return report
+
+
+def _facts(plan: PlannedModel | None) -> dict[str, Any]:
+    facts = {key: plan and read(plan) for key, read in _FACTS.items()}
+    return facts | {"draft": _facts(plan.draft) if plan and plan.draft else None}
+
+
+def _rows(plan: PlannedModel) -> dict[str, str]:
+    summary, executable, machine = plan.summary, plan.executable, memory()
+    tensors, download = _count_tensors(plan), _download_bytes(plan)
+    rows = {
+        "model": summary["model"],
+        "tensors": f"{tensors:,} checked" if tensors else "none checked",
+        "download": describe_bytes(download) if download else "",
+        "kernels": plan.kernels,
+        "weights": f"{describe_bytes(executable.weight_bytes)} on one rank",
+        "workspace": describe_bytes(executable.workspace_bytes),
+        "KV cache": f"{describe_bytes(plan.cache_bytes)} of {plan.job.cache_dtype}, "
+        f"for {plan.cache_tokens:,} tokens",
+        "context": f"{plan.limits.max_context:,} tokens; the cache holds "
+        f"{plan.requests_at_full_context:,.2f} requests of that length",
+        "draft": summary.get("draft", ""),
+        "machine": f"{describe_bytes(machine.available)} available, "
+        f"of {describe_bytes(machine.total)}",
+    }
+    return {label: text for label, text in rows.items() if text}
+
+
+def _count_tensors(plan: PlannedModel) -> int:
+    return len(plan.model.weights.tensors or ()) if plan.model.weights else 0
+
+
+def _download_bytes(plan: PlannedModel) -> int:
+    return plan.model.weights.download_bytes if plan.model.weights else 0
+
+
+@contextmanager
+def _notices() -> Iterator[list[str]]:
+    """A copy of the warnings that are logged meanwhile."""
+    notices: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            notices.append(record.getMessage())
+        return True
+
+    logger = logging.getLogger("stoker")
+    logger.addFilter(keep)
+    try:
+        yield notices
+    finally:
+        logger.removeFilter(keep)

@@ -1,0 +1,1 @@
+"""The module paths by which vLLM is launched."""

@@ -1,0 +1,8 @@
+"""`python -m stoker.entrypoints.openai.api_server` is `stoker serve`."""
+
+import sys
+
+from stoker.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["serve", *sys.argv[1:]]))
