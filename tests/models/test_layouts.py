@@ -10,7 +10,7 @@ import transformers
 from stoker.checkpoint.config import Config, merged
 from stoker.errors import StartError
 from stoker.graph.ops import Scale
-from stoker.models import FAMILIES, build_graph
+from stoker.models import ALIASES, FAMILIES, build_graph
 from tests.models.variants import TOLERANCE, errors
 from tests.support.checkpoints import (
     FULL,
@@ -61,7 +61,16 @@ def test_the_published_spelling_of_the_config(variant, editable):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", "mixtral", "gpt_oss", "gemma3_text", "gemma4_text", "gpt2"]
+    "family",
+    [
+        "qwen3_moe",
+        "mixtral",
+        "gpt_oss",
+        "gemma3_text",
+        "gemma4_text",
+        "gemma4_unified_text",
+        "gpt2",
+    ],
 )
 def test_absent_keys_take_the_familys_defaults(family):
     sizes = SIZES | {"num_hidden_layers": 8, "num_attention_heads": 8, "hidden_size": 64}
@@ -198,4 +207,4 @@ def test_an_unsupported_variant_ends_in_a_sentence(variant, changes, sentence, e
 
 def test_the_manual_lists_every_family():
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    assert [family for family in FAMILIES if f"`{family}`" not in manual] == []
+    assert [family for family in [*FAMILIES, *ALIASES] if f"`{family}`" not in manual] == []

@@ -69,6 +69,7 @@ VARIANTS = {
         {"final_logit_softcapping": 3.0, "tie_word_embeddings": False, "attention_bias": True},
     ),
     "gemma4": ("gemma4", {}),
+    "gemma4-unified": ("gemma4_unified", {}),
     "gemma4-moe": ("gemma4", GEMMA4_MOE),
     "gemma4-edge": ("gemma4", GEMMA4_EDGE),
     "gemma4-text-everything": (

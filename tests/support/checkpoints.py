@@ -50,6 +50,7 @@ FAMILY_SETTINGS = {
     "gemma3_text": GEMMA3,
     "gemma4": GEMMA4,
     "gemma4_text": GEMMA4,
+    "gemma4_unified": {key: value for key, value in GEMMA4.items() if "per_layer" not in key},
     "gpt2": {"max_position_embeddings": 128},
 }
 VISION = {
@@ -61,6 +62,7 @@ VISION = {
 VISION_TOWERS = {
     "gemma3": VISION | {"image_size": 32, "patch_size": 2},
     "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
 }
 
 # Options of Gemma 4, to pass as settings: the 26B's, and those of the E2B.
@@ -83,7 +85,7 @@ GEMMA4_EDGE = {
 def random_model(family, **settings):
     """Every weight is large enough to matter: norms are far from 1, and attention is sharp.
 
-    `gemma3` and `gemma4` are multimodal, and the settings are their decoder's.
+    Those in `VISION_TOWERS` are multimodal, and the settings are their decoder's.
     """
     torch.manual_seed(0)
     settings = copy.deepcopy(SIZES | FAMILY_SETTINGS.get(family, {}) | settings)

@@ -12,7 +12,10 @@ FAMILIES = (
     *("gemma3", "gemma4", "gpt2", "gpt_oss", "llama"),
     *("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
 )
-ALIASES = {"gemma3_text": "gemma3", "gemma4_text": "gemma4"}
+ALIASES = {
+    "gemma3_text": "gemma3",
+    **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
+}
 SHARED_KEYS = ("bos_token_id", "eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings")
 
 

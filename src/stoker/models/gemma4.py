@@ -34,11 +34,19 @@ DEFAULTS = {
     "hidden_size_per_layer_input": 256,
     "vocab_size_per_layer_input": 262_144,
 }
+UNIFIED_DEFAULTS = {  # the 12B has a model type of its own, and the same decoder
+    "max_position_embeddings": 262_144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+}
 FULL_ROPE = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
 
 def build(whole: Config) -> Graph:
-    config = text_config(whole).with_defaults(**gemma.DEFAULTS, **DEFAULTS)
+    config = text_config(whole)
+    if "unified" in whole.text("model_type"):
+        config = config.with_defaults(**UNIFIED_DEFAULTS)
+    config = config.with_defaults(**gemma.DEFAULTS, **DEFAULTS)
     if not config.has("rope_parameters"):
         config = Config({**config.values, "rope_parameters": FULL_ROPE}, config.source)
     windows = [*gemma.windows(config)[:-1], None]  # the last layer is always full

@@ -8,7 +8,10 @@ from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
 
 PREFIXES = ("model.", "model.language_model.", "language_model.model.")
-MODULES = ("vision_tower", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio")
+MODULES = (
+    *("vision_tower", "vision_embedder", "embed_vision", "multi_modal_projector"),
+    *("audio_tower", "embed_audio"),
+)
 
 
 def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
