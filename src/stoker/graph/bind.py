@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -44,12 +45,17 @@ class Binding:
     blanks: tuple[str, ...] = ()  # tensors that the model can do without only if they are zero
 
     def source(self, tensors: TensorSource) -> WeightSource:
+        """Raises `StartError`, as its `read` may, for a fault that the headers could not show."""
         for name in self.blanks:
             if tensors.read(name).float32().any():
                 raise StartError(
                     f"{name} is not zero, but the model has no place for it: "
                     "check that config.json belongs to these weights."
                 )
+        for layer in self.graph.attentions:
+            for scale in (layer.key_scale, layer.value_scale):
+                if scale in self.origins:
+                    _check_cache_scale(self.origins[scale].weight.name, tensors)
         return _Source(self.origins, tensors)
 
     def dummy_source(self, seed: int) -> WeightSource:
@@ -182,6 +188,15 @@ def _quantized_on_load(
         forms = {w: form for w, role in roles.items() if (form := policy.quantization(role))}
         return replace(binding, quantizations=forms, description=policy.description)
     return replace(binding, problems=[*binding.problems, problem])
+
+
+def _check_cache_scale(name: str, tensors: TensorSource) -> None:
+    scale = tensors.read(name).float32().item()
+    if not 0 < scale < math.inf:
+        raise StartError(
+            f"{name} is {scale}, but a scale of the KV cache must be a positive number: "
+            "calibrate the checkpoint again, or remove the tensor."
+        )
 
 
 @dataclass(frozen=True)

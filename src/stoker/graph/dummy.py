@@ -21,8 +21,8 @@ from stoker.graph.ops import Attention, Embed, Graph, Linear, Norm, Weight
 SPAN = 1 << 20  # the rows of a matrix start within this many values, or one apart
 # How much a matrix scales its input. Below 1, the token's own embedding stays the larger part of
 # the residual stream, so that different tokens choose different experts even in the last layers.
-GAIN = 0.5
-BIAS = 0.02
+GAIN = 0.25
+BIAS = 0.005
 LOGIT_SPREAD = 2.0
 E4M3_CODES = range(0x28, 0x48)  # from 0.25 to 3.75
 RMS = {"e4m3": 1.6, "int8": 73.6}

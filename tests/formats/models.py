@@ -1,0 +1,57 @@
+"""The tiny models of these tests, and the ways in which they are looked at."""
+
+import functools
+import json
+
+import transformers
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.files import ModelFiles
+from stoker.graph.bind import bind
+from stoker.models import build_graph
+from tests.support.checkpoints import (
+    GEMMA4_EDGE,
+    GEMMA4_MOE,
+    random_model,
+    random_tokens,
+    reference_logprobs,
+)
+from tests.support.quantized import PACKABLE
+from tests.support.running import all_logprobs, start
+
+TWO_LAYERS = {"num_hidden_layers": 2}
+SETTINGS = {
+    # One dense layer and one of experts, so that one checkpoint has a format in both.
+    "qwen3_moe": TWO_LAYERS
+    | {"mlp_only_layers": [0], "moe_intermediate_size": 192, "num_experts": 3}
+    | {"attention_bias": True},
+    "gpt_oss": TWO_LAYERS | {"intermediate_size": 128},
+    "gemma4": GEMMA4_MOE | {"moe_intermediate_size": 64},
+    "gemma4_text": GEMMA4_EDGE | {"hidden_size_per_layer_input": 32},
+}
+
+
+@functools.cache
+def tiny(family):
+    settings = PACKABLE | SETTINGS.get(family, {})
+    if family == "gpt2":
+        del settings["head_dim"]
+    return random_model(family, **settings)
+
+
+@functools.cache
+def reference(folder):
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def errors(folder, twin, **settings):
+    """Over a prompt and then single tokens."""
+    tokens, ours = all_logprobs(start(folder, **settings), random_tokens(37), new=3)
+    return (ours - reference_logprobs(reference(twin), tokens[:-1])).abs()
+
+
+def bound(folder, wanted=None, *, headers=True):
+    config = Config(json.loads((folder / "config.json").read_text()))
+    tensors = ModelFiles(str(folder)).weights().tensors if headers else None
+    return bind(build_graph(config), config, tensors, wanted)

@@ -1,0 +1,95 @@
+"""`--load-format dummy`"""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from stoker.backends.torch.weights import load_weights, weight_bytes
+from stoker.checkpoint.config import Config
+from stoker.graph.backend import Job
+from stoker.graph.bind import bind
+from stoker.graph.runner import StepLimits
+from stoker.models import build_graph
+from tests.formats.models import bound, tiny
+from tests.support.checkpoints import edit_config, random_tokens
+from tests.support.quantized import WRITERS
+from tests.support.running import ALL_KERNELS, all_logprobs, start
+from tests.text.vocabularies import byte_level
+
+CASES = [
+    ("gpt_oss", "mxfp4", None),
+    ("gpt_oss", "fp8-dynamic", None),
+    ("qwen3_moe", "gptq-desc-act", None),
+    ("mixtral", "w8a8", None),
+    ("gemma4", None, "bitsandbytes"),
+    ("gemma4_text", None, None),
+    ("gemma3", "awq", None),
+    ("gpt2", None, "int4"),
+]
+
+
+def config_alone(folder, family, writer, **changes):
+    tiny(family).config.save_pretrained(folder)
+    edit_config(folder, quantization_config=writer and WRITERS[writer].config, **changes)
+    return byte_level(folder)
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize(("family", "writer", "wanted"), CASES)
+def test_logprobs_are_finite_varied_and_the_same_on_every_backend(
+    family, writer, wanted, kernels, tmp_path
+):
+    def logprobs(**settings):
+        llm = start(tmp_path, load_format="dummy", quantization=wanted, **settings)
+        return all_logprobs(llm, random_tokens(20))[1]
+
+    config_alone(tmp_path, family, writer)
+    ours = logprobs(**kernels)
+    assert 0.5 < ours.std(-1).min() < ours.std(-1).max() < 4
+    assert len(ours.argmax(-1).unique()) > 10
+    assert (ours - logprobs(backend="torch")).abs().max() < 1e-3
+    assert (ours - logprobs(seed=1, **kernels)).abs().mean() > 0.5
+
+
+@pytest.mark.parametrize("writer", ["mxfp4", "fp8", "w8a8", "awq", "nf4", "gptq-desc-act", None])
+def test_weights_take_the_planned_bytes_and_have_one_size_in_every_format(writer, tmp_path):
+    binding = bound(config_alone(tmp_path, "gpt_oss", writer), headers=False)
+    job = Job(binding.graph, "float32", StepLimits(1, 1, 1, 1), quantizations=binding.quantizations)
+    weights = load_weights(job, binding.dummy_source(0), lambda _: None)
+    held = [each for experts in weights._held.values() for each in experts]
+    arrays = [a for each in held for a in [each, *vars(each).values()] if torch.is_tensor(a)]
+    assert sum(array.nbytes for array in arrays) == weight_bytes(job)
+    for weight in binding.graph.weights:
+        if weight.experts and len(weight.shape) == 2:
+            assert 0.125 < weights.dense(weight, 1).std() * weight.shape[1] ** 0.5 < 0.5
+
+
+def test_every_expert_of_gpt_oss_20b_differs():
+    path = Path(__file__).parent.parent / "models/configs/gpt-oss-20b.json"
+    config = Config(json.loads(path.read_text()))
+    binding = bind(build_graph(config), config, None, None)
+    source = binding.dummy_source(0)
+    matrices = [source.read(w, e) for w in binding.quantizations for e in range(w.experts)]
+    assert len({zlib.crc32(matrix.codes[0]) for matrix in matrices}) == 24 * 32 * 3
+    assert len(np.unique(matrices[0].codes, axis=0)) == 2880
+
+
+def test_routing_is_spread_in_the_last_layer_of_a_deep_model(tmp_path, monkeypatch):
+    from stoker.backends.torch import ops
+
+    choices, route = [], ops.route
+
+    def recording(*args):
+        choices.append(route(*args))
+        return choices[-1]
+
+    monkeypatch.setattr(ops, "route", recording)
+    sizes = {"num_hidden_layers": 24, "layer_types": None, "num_local_experts": 16}
+    config_alone(tmp_path, "gpt_oss", "mxfp4", **sizes)
+    all_logprobs(start(tmp_path, load_format="dummy", backend="torch"), random_tokens(200))
+    counts = choices[-1].experts.flatten().bincount(minlength=16)
+    assert counts.min() > counts.float().mean() / 2

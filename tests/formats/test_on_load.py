@@ -1,0 +1,111 @@
+"""`--quantization` on a checkpoint that is not quantised."""
+
+import pytest
+import torch
+
+from stoker.backends.torch.weights import quantize as quantize_matrix
+from stoker.graph.inflight import POLICIES
+from tests.formats.models import bound, errors, tiny
+from tests.support.checkpoints import save
+from tests.support.quantized import WRITERS, Writer, quantize
+from tests.support.running import ALL_KERNELS
+
+ENDS = "embed_tokens|lm_head"
+
+
+def reference_writer(form):
+    return Writer({}, lambda matrix: ({}, quantize_matrix(matrix, form).decode()))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return save(tiny("qwen3_moe"), tmp_path_factory.mktemp("plain"))
+
+
+@pytest.fixture(scope="module", params=POLICIES)
+def policy_and_twin(request, tmp_path_factory):
+    """NF4 is rounded by bitsandbytes, and the others by the reference."""
+    name, policy = request.param, POLICIES[request.param]
+    writer = WRITERS["nf4"] if name == "bitsandbytes" else reference_writer(policy.layers)
+    twin = quantize(save(tiny("qwen3_moe"), tmp_path_factory.mktemp(name) / "model"), writer)
+    return name, quantize(twin, reference_writer(policy.ends), ENDS) if policy.ends else twin
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+def test_logprobs_match(policy_and_twin, kernels, plain):
+    name, twin = policy_and_twin
+    if POLICIES[name].layers.searched and kernels != {"backend": "torch"}:
+        # A search may try other scales than the reference does, but must end no worse.
+        theirs = errors(twin, plain, backend="torch").mean()
+        assert errors(plain, plain, quantization=name, **kernels).mean() < 1.15 * theirs
+    else:
+        assert errors(plain, twin, quantization=name, **kernels).max() < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "strategy"), [("fp8", "float", "channel"), ("int8", "int", "group")]
+)
+def test_the_reference_rounds_as_compressed_tensors_does(name, kind, strategy):
+    from compressed_tensors.quantization import QuantizationArgs, fake_quantize
+
+    form, matrix = POLICIES[name].layers, torch.randn(50, 96)
+    packed = quantize_matrix(matrix, form)
+    args = QuantizationArgs(type=kind, strategy=strategy, group_size=form.group_size or None)
+    assert torch.equal(packed.decode(), fake_quantize(matrix, packed.scales.float(), None, args))
+    largest = matrix.unflatten(1, (packed.scales.shape[1], -1)).abs().amax(-1)
+    top = 448 if kind == "float" else 127
+    assert torch.allclose(packed.scales.float() * top, largest, rtol=2**-8)
+
+
+def test_the_search_beats_plain_rounding():
+    form, matrix = POLICIES["int4"].layers, torch.randn(64, 256)
+    unsearched = type(form)(**vars(form) | {"searched": False})
+    ours, plain = (
+        (quantize_matrix(matrix, each).decode() - matrix).square().unflatten(1, (-1, 32)).sum(-1)
+        for each in (form, unsearched)
+    )
+    assert (ours <= plain).all()
+    assert ours.sum() < 0.85 * plain.sum()
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_zeros_and_short_groups_survive(name):
+    form, matrix = POLICIES[name].layers, torch.randn(3, 77)
+    matrix[1] = 0
+    packed = quantize_matrix(matrix, form)
+    assert not packed.decode()[1].any()
+    assert (packed.decode() - matrix).norm() < 0.15 * matrix.norm()
+    assert packed.codes.nbytes + packed.scales.nbytes == form.num_bytes(3, 77)
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_routers_are_spared_and_the_ends_follow_the_policy(name, plain):
+    binding = bound(plain, name)
+    spared = {
+        w.name for w in binding.graph.weights if w.shape[1:] and w not in binding.quantizations
+    }
+    ends = set() if name.startswith("int") else {"model.embed_tokens.weight", "lm_head.weight"}
+    assert spared == {"model.layers.1.mlp.gate.weight", *ends}
+
+
+@pytest.mark.parametrize(
+    ("writer", "wanted", "description"),
+    [
+        ("awq", "awq", "AWQ"),
+        ("nf4", "bitsandbytes", "NF4"),
+        ("w8a8", "compressed-tensors", "W8A8"),
+        ("fp8-dynamic", "fp8", "FP8"),
+    ],
+)
+def test_a_checkpoints_own_format_may_be_named(writer, wanted, description, quantized):
+    folder, _ = quantized("qwen3_moe", writer)
+    binding = bound(folder, wanted)
+    assert (binding.problems, binding.description) == ([], description)
+    assert binding.quantizations == bound(folder).quantizations
+
+
+def test_another_format_is_refused(quantized, plain):
+    [problem] = bound(quantized("qwen3_moe", "w8a8")[0], "fp8").problems
+    assert "fp8 does not fit this checkpoint, which is already quantised with compressed" in problem
+    [problem] = bound(plain, "awq").problems
+    assert "awq needs a checkpoint in that format" in problem

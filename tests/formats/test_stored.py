@@ -1,0 +1,45 @@
+"""Each stored format against transformers, on the weights that its own library decodes."""
+
+import pytest
+
+from tests.formats.models import bound, errors
+from tests.support.quantized import EXPERTS, PROJECTIONS, WRITERS
+from tests.support.running import ALL_KERNELS
+
+TOLERANCE = 3e-4  # on any logprob, in float32
+
+CASES = {writer: ("qwen3_moe", writer, {}) for writer in WRITERS} | {
+    "gpt-oss-mxfp4": ("gpt_oss", "mxfp4", {"only": EXPERTS, "stacked": True}),
+    "gpt-oss-fp8-dynamic": ("gpt_oss", "fp8-dynamic", {"only": EXPERTS}),
+    "gpt-oss-w4a16": ("gpt_oss", "w4a16-asymmetric", {"experts": "experts.experts"}),
+    "gemma4-nf4": ("gemma4", "nf4-nested", {}),
+    "gemma4-stacked-fp8": ("gemma4", "fp8", {"stacked": True}),
+    "gemma4-shared-kv-gptq": ("gemma4_text", "gptq", {"only": f"{PROJECTIONS}|per_layer"}),
+    "mixtral-awq": ("mixtral", "awq", {}),
+    "gpt2-gptq": ("gpt2", "gptq", {}),
+    "embeddings-and-head": ("llama", "w4a16", {"only": "embed_tokens|lm_head"}),
+    "one-of-each-fused-pair": ("llama", "awq", {"only": "k_proj|up_proj"}),
+}
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_match(case, kernels, quantized):
+    family, writer, options = CASES[case]
+    assert errors(*quantized(family, writer, **options), **kernels).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("writer", WRITERS)
+def test_logprobs_are_close_in_sixteen_bits(writer, kernels, quantized):
+    assert errors(*quantized("qwen3_moe", writer), dtype="bfloat16", **kernels).mean() < 0.04
+
+
+@pytest.mark.parametrize("writer", [w for w in WRITERS if w not in ("mxfp4", "fp4-wide-blocks")])
+def test_the_config_alone_foresees_the_headers(writer, quantized):
+    folder, _ = quantized("qwen3_moe", writer)
+    ours, expected = (bound(folder, headers=headers).quantizations for headers in (False, True))
+    assert len(expected) == 2 * 7
+    assert ours.keys() == expected.keys()
+    for weight, form in expected.items():  # the model is float32, but its scales are not
+        assert vars(ours[weight]) | {"scale_dtype": form.scale_dtype} == vars(form)
