@@ -60,6 +60,19 @@ class Constant:
         )
         return self.runner.collect()
 
+    def verify(self, sampling, drafts, masks=None):
+        """The draws after OUTPUT and after each draft. A mask is the tokens that it allows."""
+        tokens, words = array("i", PROMPT + OUTPUT + drafts), None
+        if masks is not None:
+            size = 4 * math.ceil(VOCAB / 32)
+            numbers = [sum(1 << token for token in mask) for mask in masks]
+            words = array("I", b"".join(number.to_bytes(size, "little") for number in numbers))
+        end, tables = len(tokens), [array("i", [0])]
+        first = end - len(drafts) - 1
+        span = Span(tokens, len(PROMPT), 0, end, first, tables, sampling, (), words, len(drafts))
+        self.runner.submit([span])
+        return self.runner.collect()
+
 
 def distribution(sample):
     logprobs = torch.empty(VOCAB)
@@ -173,6 +186,36 @@ def test_masks(kernels):
     drawn = [sample.token_id for sample in model.draw(samplings, banned=[worst[2]])]
     assert (drawn[0], set(drawn)) == (worst[1], set(worst[:2]))
     assert {sample.token_id for sample in model.draw(samplings, banned=worst)} == {NO_TOKEN}
+
+
+@everywhere
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_each_draw_has_its_own_grammar_mask(kernels, temperature):
+    masks = [[0], [31], [32], [VOCAB - 1], [], [VOCAB + 2]]  # the last word has bits to spare
+    sampling = Sampling(temperature=temperature, logit_bias={7: 100})
+    samples = Constant(kernels).verify(sampling, [1] * 5, masks)
+    assert [sample.token_id for sample in samples] == [0, 31, 32, VOCAB - 1, NO_TOKEN, NO_TOKEN]
+
+
+@everywhere
+def test_raw_logprobs_are_taken_under_the_grammar_mask(kernels):
+    allowed = [3, 64, 700]
+    [sample] = Constant(kernels, mode="raw_logprobs").verify(Sampling(logprobs=4), [], [allowed])
+    expected = torch.tensor(LOGITS[allowed]).log_softmax(0).sort(descending=True)
+    assert sample.logprobs.top_token_ids[:3] == [allowed[index] for index in expected.indices]
+    assert sample.logprobs.top_logprobs == pytest.approx(
+        [*expected.values.tolist(), -math.inf], abs=1e-5
+    )
+    assert (sample.token_id, sample.logprobs.rank) == (sample.logprobs.top_token_ids[0], 1)
+
+
+@everywhere
+def test_a_draw_among_drafts_is_the_draw_of_a_sequence_that_ends_there(kernels):
+    model, drafts = Constant(kernels), np.argsort(-LOGITS)[[4, 1, 5, 4]].tolist()
+    for seed in range(20):
+        sampling = random_sampling(random.Random(seed))
+        alone = [model.draw([sampling], output=OUTPUT + drafts[:count])[0] for count in range(5)]
+        assert model.verify(sampling, drafts) == alone
 
 
 @everywhere

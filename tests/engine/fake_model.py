@@ -1,8 +1,10 @@
 """A model of integers whose answers go wrong if any page does."""
 
+from array import array
 from collections import deque
 from itertools import accumulate
 
+from stoker.errors import EngineError
 from stoker.graph.runner import NO_PAGE, NO_TOKEN, PAGE_TOKENS, Sample, TokenLogprobs
 
 VOCAB_SIZE = 8
@@ -20,6 +22,44 @@ def kv_of(tokens, sampling):
 
 def first_read(window, position):
     return 0 if window is None else max(0, position - window + 1)
+
+
+class FakeGrammar:
+    """What it allows depends on the whole output so far. Now and then it ends, or fails."""
+
+    def __init__(self, seed):
+        self.state = seed
+
+    @property
+    def must_end(self):
+        return self.state % 61 == 0
+
+    @property
+    def mask(self):
+        return array("I", [1 if self.must_end else (self.state | self.state >> 8) & 255 | 6])
+
+    def advance(self, token_ids):
+        for token in token_ids:
+            assert self.mask[0] >> token & 1
+            self.state = hash((self.state, token)) % 2**40
+            if self.state % 97 == 0:
+                raise EngineError("too complex")
+
+    def look_ahead(self, token_ids):
+        ahead, masks = FakeGrammar(self.state), []
+        for token in token_ids:
+            try:
+                ahead.advance([token])
+            except (AssertionError, EngineError):
+                break
+            if ahead.must_end or self.must_end:
+                break
+            masks.append(ahead.mask)
+        return masks
+
+
+def ruled_out(word):
+    return {token for token in range(VOCAB_SIZE) if not word >> token & 1}
 
 
 def sample_after(position, tokens, attended, sampling, banned):
@@ -54,14 +94,17 @@ def answer_alone(request, windows):
         if None in scores:
             return [], [], None, "error"
     output, logprobs = [], []
+    grammar = request.constrain and request.constrain()
     while len(output) < request.max_tokens:
         banned = {
             last
             for *rest, last in request.bad_words
             if len(rest) <= len(output) and output[len(output) - len(rest) :] == rest
         }
-        if len(output) < request.min_tokens:
+        if len(output) < request.min_tokens and not (grammar and grammar.must_end):
             banned |= request.early_banned_token_ids
+        if grammar:
+            banned |= ruled_out(grammar.mask[0])
         token, logprob = sample(len(tokens) - 1, banned)
         if token == NO_TOKEN:
             return output, logprobs, scores if output else None, "error"
@@ -69,6 +112,11 @@ def answer_alone(request, windows):
         logprobs += [logprob] if logprob else []
         if token in request.stop_token_ids:
             return output, logprobs, scores, "stop"
+        if grammar and len(output) < request.max_tokens:
+            try:
+                grammar.advance([token])
+            except EngineError:
+                return output, logprobs, scores, "error"
         tokens.append(token)
         kv.append(hash((kv[-1], token)))
     return output, logprobs, scores, "length"
@@ -80,7 +128,7 @@ class FakeRunner:
     def __init__(self, cache, limits):
         self.cache, self.limits = cache, limits
         self.slots = {}  # (page, offset) -> (group, KV)
-        self.num_computed = 0
+        self.num_steps = self.num_computed = 0
         self.num_closes = 0
         self._results = deque()
 
@@ -90,6 +138,7 @@ class FakeRunner:
         assert sum(span.end - span.first_output for span in batch) <= self.limits.max_outputs
         truths = [kv_of(span.tokens[: span.end], span.sampling) for span in batch]
         writers = {}
+        self.num_steps += 1
         for span, kv in zip(batch, truths, strict=True):
             assert 0 <= span.start <= span.first_output <= span.end <= len(span.tokens)
             assert span.start < span.end <= self.limits.max_context
@@ -122,14 +171,18 @@ class FakeRunner:
             # Checked here too, since a chunk with no output has no sample to spoil.
             assert found == [(group, kv) for kv in truth[first:]]
             read.append([None] * first + [kv for _, kv in found])
+        num_known = len(span.tokens) - span.num_drafts
+        assert span.mask is None or len(span.mask) == span.end - num_known + 1
         for position in range(span.first_output, span.end):
+            banned, draw = set(span.banned_token_ids), position + 1 - num_known
+            if span.mask is not None and draw >= 0:
+                banned |= ruled_out(span.mask[draw])
+            tokens = span.tokens[: max(num_known, position + 1)]
             attended = [
                 kv[first_read(window, position) : position + 1]
                 for kv, window in zip(read, self.cache.windows, strict=True)
             ]
-            yield sample_after(
-                position, span.tokens, attended, span.sampling, span.banned_token_ids
-            )
+            yield sample_after(position, tokens, attended, span.sampling, banned)
 
     def _slot(self, table, position):
         index, offset = divmod(position, PAGE_TOKENS)

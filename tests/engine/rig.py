@@ -3,8 +3,10 @@
 import random
 from collections import Counter, defaultdict
 
+from stoker.engine.draft_model import ModelDrafter
 from stoker.engine.messages import Request
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.speculation import Speculator
 from stoker.graph.runner import NO_PAGE, PAGE_TOKENS, CacheLayout, Sampling, StepLimits
 from tests.engine.fake_model import VOCAB_SIZE, FakeRunner, answer_alone, first_read
 
@@ -32,6 +34,42 @@ def answer_of(updates):
     )
 
 
+class Oracle:
+    """A drafter that is sure of itself and knows the answers, but spoils some of their tokens."""
+
+    step_cost = 0.0
+
+    def __init__(self, windows, error_rate):
+        self.windows, self.error_rate = windows, error_rate
+        self.rng = random.Random(0)
+        self.answers = {}
+
+    def chances(self, sequence, limit, floor):
+        return [1.0] * limit
+
+    def draft(self, counts):
+        return {sequence: self._guess(sequence, count) for sequence, count in counts.items()}
+
+    def forget(self, sequence):
+        self.answers.pop(sequence, None)
+
+    def _guess(self, sequence, count):
+        if sequence not in self.answers:
+            self.answers[sequence] = answer_alone(sequence.request, self.windows)[0]
+        rest = self.answers[sequence][len(sequence.tokens) - sequence.num_prompt_tokens :]
+        return [
+            (token + (self.rng.random() < self.error_rate)) % VOCAB_SIZE
+            for token in [*rest, *[1] * count][:count]
+        ]
+
+
+def draft_model(windows=(None,), num_pages=1000, max_tokens=64, context=2048, step_cost=0.1):
+    """With the model's own windows it agrees with the model. With others, only by chance."""
+    cache, limits = CacheLayout(num_pages, windows), StepLimits(max_tokens, 16, 16, context)
+    runner = FakeRunner(cache, limits)
+    return ModelDrafter(runner, cache, limits, step_cost=step_cost, prefix_caching=True)
+
+
 class Rig:
     def __init__(
         self,
@@ -42,17 +80,36 @@ class Rig:
         max_outputs=16,
         prefix_caching=True,
         by_priority=True,
+        drafter=None,
+        max_drafts=4,
+        row_cost=0.05,
     ):
         self.cache = CacheLayout(num_pages, windows)
         limits = StepLimits(max_tokens, max_sequences, max_outputs, max_context=2048)
         self.runner = FakeRunner(self.cache, limits)
+        self.drafter, self.row_cost = drafter, row_cost
+        speculator = drafter and Speculator(drafter, max_drafts, self.clock)
         self.scheduler = Scheduler(
-            self.cache, limits, prefix_caching=prefix_caching, by_priority=by_priority
+            self.cache,
+            limits,
+            prefix_caching=prefix_caching,
+            by_priority=by_priority,
+            speculator=speculator,
         )
         self.requests = {}
         self.updates = defaultdict(list)
         self.finished = []  # ids, in order
         self.stats = None
+
+    def clock(self):
+        """The time so far, in steps of one row."""
+        runners = [(self.runner, 1)]
+        if isinstance(self.drafter, ModelDrafter):
+            runners.append((self.drafter._runner, self.drafter.step_cost))
+        return sum(
+            cost * (each.num_steps + self.row_cost * (each.num_computed - each.num_steps))
+            for each, cost in runners
+        )
 
     def add(self, *requests):
         self.requests |= {request.id: request for request in requests}
@@ -81,6 +138,8 @@ class Rig:
             steps.append(self.step())
             assert len(steps) < 20_000, "no progress"
         assert self.stats.kv_cache_usage == self.stats.num_running == self.stats.num_waiting == 0
+        if isinstance(self.drafter, ModelDrafter):
+            assert not self.drafter._cache.pool._holders
         for key, asked in self.requests.items():
             answer, alone = answer_of(self.updates[key]), answer_alone(asked, self.cache.windows)
             if answer[-1] == "abort":
@@ -103,6 +162,9 @@ class Rig:
             if update.finish_reason:
                 self.finished.append(update.id)
         self._audit()
+        for state in self.scheduler._running:  # between steps, nothing of a draft is left
+            assert len(state.tokens) <= state.goal + (state.request.max_tokens == 0)
+            assert len(state.page_tables[0]) == -(-state.num_computed // PAGE_TOKENS)
 
     def _audit(self):
         scheduler = self.scheduler

@@ -88,6 +88,16 @@ def test_requests_that_arrive_together_compute_their_prefix_once(
     assert rig.runner.num_computed == 160 + 6 * 5
 
 
+@pytest.mark.parametrize("windows", LAYOUTS)
+def test_requests_that_arrive_while_their_prefix_is_computed_wait_for_it(windows):
+    rig = Rig(windows=windows)
+    for id in range(6):
+        rig.add(request(id, text(9, 256) + text(id, 5), 3))
+        rig.step()
+    rig.run()
+    assert rig.runner.num_computed == 256 + 6 * (5 + 2)
+
+
 def test_a_page_is_shared_in_the_step_that_fills_it():
     steps = Rig().run(*(request(id, text(0, 35)) for id in range(3)))
     assert steps == [{0: (0, 35), 1: (32, 35), 2: (32, 35)}]

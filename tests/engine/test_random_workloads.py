@@ -1,18 +1,31 @@
 """Whatever else goes on, each request gets the answer it would get alone, and no page is lost."""
 
 import random
+from functools import partial
 
 import pytest
 
+from stoker.engine.lookup import LookupDrafter
 from stoker.graph.runner import CacheLayout, Sampling
-from tests.engine.fake_model import POISON, VOCAB_SIZE
-from tests.engine.rig import Rig, request, text
+from tests.engine.fake_model import POISON, VOCAB_SIZE, FakeGrammar
+from tests.engine.rig import Oracle, Rig, draft_model, request, text
 
 WINDOWS = [(None,), (None, None), (1,), (16,), (17,), (40,), (None, 20), (8, 33), (24, None, 24)]
 SALTS = [None, None, None, "", "a"]
 
 
-def random_rig(rng, max_context):
+def random_drafter(rng, windows):
+    model = draft_model(
+        rng.choice([windows, windows, rng.choice(WINDOWS)]),
+        num_pages=rng.choice([3, 12, 1000]),
+        max_tokens=rng.choice([16, 256]),
+        context=rng.choice([40, 2048]),
+    )
+    oracle = Oracle(windows, error_rate=rng.choice([0, 0.1, 0.5]))
+    return rng.choice([LookupDrafter(1, 4), model, oracle, oracle])
+
+
+def random_rig(rng, max_context, drafts):
     windows = rng.choice(WINDOWS)
     max_tokens = rng.choice([1, 3, 7, 16, 33, 64, 256])
     max_sequences = rng.choice([1, 2, 5, 16, 16])
@@ -25,6 +38,8 @@ def random_rig(rng, max_context):
         max_outputs=max_sequences + rng.choice([0, 5, 100]),
         prefix_caching=rng.random() < 0.85,
         by_priority=rng.random() < 0.6,
+        drafter=random_drafter(rng, windows) if drafts else None,
+        max_drafts=rng.choice([1, 5, 40]),
     )
 
 
@@ -52,16 +67,18 @@ def random_request(rng, id, max_context, stems):
         stop_token_ids=stops,
         early_banned_token_ids=stops,
         bad_words=[text(rng.random(), rng.randint(1, 3)) for _ in range(rng.choice([0, 0, 6]))],
+        constrain=rng.choice([None, None, partial(FakeGrammar, rng.getrandbits(40))]),
         priority=rng.randint(-1, 1),
         cache_salt=salt,
     )
 
 
+@pytest.mark.parametrize("drafts", [False, True])
 @pytest.mark.parametrize("seed", range(200))
-def test_random_workload(seed):
+def test_random_workload(seed, drafts):
     rng = random.Random(seed)
     max_context = rng.choice([48, 81, 130])
-    rig = random_rig(rng, max_context)
+    rig = random_rig(rng, max_context, drafts)
     stems = [text(0, max_context), text(1, max_context)]
     for id in range(rng.randint(4, 16)):
         rig.add(random_request(rng, id, max_context, stems))

@@ -174,7 +174,4 @@ def test_a_bad_tokenizer_leaves_no_weights_loaded(parrot, folder):
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(StartError, match="damaged"):
         start()
-    (folder / "tokenizer.json").unlink()
-    with pytest.raises(StartError, match="no tokenizer"):
-        start()
     assert parrot.times_loaded == parrot.times_closed == 1

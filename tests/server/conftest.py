@@ -1,3 +1,4 @@
+import openai
 import pytest
 
 from tests.server.harness import MODEL, PARROT, STOKER, launch
@@ -11,6 +12,17 @@ def server():
     with launch(STOKER, MODEL, *flags.split(), "--served-model-name", "smol", MODEL) as started:
         yield started.wait_until_ready()
         assert "Traceback" not in started.log()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(
+        base_url=f"{server.url}/v1",
+        api_key="unused",
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    ) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")

@@ -14,17 +14,6 @@ GREEDY = {"model": "smol", "temperature": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the SDK says of completions
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with openai.OpenAI(
-        base_url=f"{server.url}/v1",
-        api_key="unused",
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-    ) as client:
-        yield client
-
-
 def test_models_and_version(client, server):
     cards = client.models.list().data
     assert [(card.id, card.root, card.max_model_len) for card in cards] == [

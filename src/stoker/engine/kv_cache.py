@@ -16,7 +16,8 @@ class KVCache:
 
     A page is published as soon as the span that fills it is scheduled. The runner writes a layer's
     KV for the whole step before it reads any, so later spans of the same step may share the page.
-    In return, a span that has been given its pages must be run.
+    In return, a span that has been given its pages must be run. A page that drafts fill is
+    published only once they have been accepted.
     """
 
     def __init__(self, layout: CacheLayout, max_step_tokens: int, *, prefix_caching: bool) -> None:
@@ -45,6 +46,11 @@ class KVCache:
     def num_held(self, sequence: SequenceState) -> int:
         return sum(len(table) - table.count(NO_PAGE) for table in sequence.page_tables)
 
+    def room_after(self, sequence: SequenceState, end: int) -> int:
+        """How many more tokens fit in a sequence's last page and the free ones."""
+        num_pages = len(sequence.page_tables[0]) + self.pool.num_free // self.num_groups
+        return num_pages * PAGE_TOKENS - end
+
     def skip_cached(self, sequence: SequenceState) -> None:
         """Move a sequence past the whole pages that others have computed for it."""
         num_own = sequence.num_computed // PAGE_TOKENS
@@ -63,19 +69,28 @@ class KVCache:
 
     def extend(self, sequence: SequenceState, end: int) -> bool:
         """Give a sequence the pages to compute up to `end`, or none if there are too few."""
+        if not self.reserve(sequence, end):
+            return False
+        self._publish(sequence, end)
+        return True
+
+    def reserve(self, sequence: SequenceState, end: int) -> bool:
+        """As `extend`, for tokens that may be taken back. Follow the step with `settle`."""
         tables = sequence.page_tables
         if missing := _pages_for(end) - len(tables[0]):
             if missing * self.num_groups > self.pool.num_free:
                 return False
             for table in tables:
                 table.extend(self.pool.allocate() for _ in range(missing))
-        first, last = sequence.num_computed // PAGE_TOKENS, end // PAGE_TOKENS
-        if first < last and self.prefix_caching:
-            digests = _digests(sequence, last)
-            for group, table in enumerate(tables):
-                for index in range(first, last):
-                    self.pool.publish(table[index], (group, digests[index]))
         return True
+
+    def settle(self, sequence: SequenceState, end: int) -> None:
+        """As `advance`, where what was computed from `end` on is not the sequence's."""
+        for table in sequence.page_tables:
+            while len(table) > _pages_for(end):
+                self.pool.release(table.pop())
+        self._publish(sequence, end)
+        self.advance(sequence, end)
 
     def advance(self, sequence: SequenceState, end: int) -> None:
         """Note that a span has been run, and give back the pages that have left their window."""
@@ -92,6 +107,14 @@ class KVCache:
             for table in tables:
                 if (page := table.pop()) != NO_PAGE:
                     self.pool.release(page)
+
+    def _publish(self, sequence: SequenceState, end: int) -> None:
+        first, last = sequence.num_computed // PAGE_TOKENS, end // PAGE_TOKENS
+        if first < last and self.prefix_caching:
+            digests = _digests(sequence, last)
+            for group, table in enumerate(sequence.page_tables):
+                for index in range(first, last):
+                    self.pool.publish(table[index], (group, digests[index]))
 
     def _release_before(self, table: array[int], index: int) -> None:
         while index > 0 and table[index - 1] != NO_PAGE:

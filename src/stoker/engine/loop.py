@@ -11,6 +11,7 @@ from queue import SimpleQueue
 
 from stoker.engine.messages import Report, Request
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.speculation import Speculator
 from stoker.errors import EngineError
 from stoker.graph.runner import CacheLayout, Runner, StepLimits
 
@@ -34,11 +35,17 @@ class Engine:
         prefix_caching: bool,
         by_priority: bool,
         on_report: Callable[[Report], None],
+        speculator: Speculator | None = None,
     ) -> None:
         self.failure: BaseException | None = None
         self._runner = runner
+        self._speculator = speculator
         self._scheduler = Scheduler(
-            cache, limits, prefix_caching=prefix_caching, by_priority=by_priority
+            cache,
+            limits,
+            prefix_caching=prefix_caching,
+            by_priority=by_priority,
+            speculator=speculator,
         )
         self._on_report = on_report
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps, in order
@@ -94,6 +101,8 @@ class Engine:
             logger.exception("The engine could not end its remaining requests.")
         finally:
             self._runner.close()
+            if self._speculator:
+                self._speculator.drafter.close()
 
     def _turn(self) -> None:
         scheduler = self._scheduler

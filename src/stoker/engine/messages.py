@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stoker.engine.constraint import Constraint
 from stoker.graph.runner import Sampling, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -23,6 +24,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()  # each ends the sequence
     early_banned_token_ids: frozenset[int] = frozenset()  # masked until `min_tokens`
     bad_words: Sequence[Sequence[int]] = ()  # token runs that the output may not complete
+    constrain: Callable[[], Constraint] | None = None  # called once, on the engine's thread
     priority: int = 0  # low goes first
     cache_salt: str | None = None
 
@@ -52,6 +54,9 @@ class EngineStats:
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
     num_preemptions: int = 0
+    num_drafts: int = 0  # times that a sequence's span ended in draft tokens
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 @dataclass(slots=True)

@@ -4,11 +4,13 @@ A sequence has tokens known and tokens computed, and a step spends one budget on
 It goes through the sequences once, from the most urgent (by priority, then arrival) to the least:
 
 - Every running sequence is sure of one token, so a long prompt never holds up a stream. The rest
-  of the budget goes to whoever comes first.
+  of the budget goes to whoever comes first. While there are streams, a prompt that needs several
+  steps anyway is cut finer, so that their tokens come more often.
 - A sequence that lacks pages or a slot preempts those after it, last first, and pauses if there
   are none. So the most urgent one always advances, and no span is ever taken back.
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
   computed by the first of them, and the others find it in the cache.
+- Drafts get only the rows and the pages that are left over.
 """
 
 from __future__ import annotations
@@ -23,21 +25,31 @@ from operator import attrgetter
 from stoker.engine.kv_cache import KVCache
 from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update
 from stoker.engine.sequence import SequenceState
+from stoker.engine.speculation import Speculator
 from stoker.graph.runner import Batch, CacheLayout, Sample, Span, StepLimits
 
 _rank = attrgetter("rank")
+_LEAST_FINE_CHUNK = 128  # tokens; enough that reading the weights is a small part of the step
 
 
 class Scheduler:
     """Call `schedule`, run the batch, then call `complete`, with no other call in between."""
 
     def __init__(
-        self, cache: CacheLayout, limits: StepLimits, *, prefix_caching: bool, by_priority: bool
+        self,
+        cache: CacheLayout,
+        limits: StepLimits,
+        *,
+        prefix_caching: bool,
+        by_priority: bool,
+        speculator: Speculator | None = None,
     ) -> None:
         self._cache = KVCache(cache, limits.max_tokens, prefix_caching=prefix_caching)
         self._limits = limits
         self._num_slots = min(limits.max_sequences, limits.max_tokens)
         self._by_priority = by_priority
+        self._fine_chunk = max(limits.max_tokens // 4, _LEAST_FINE_CHUNK)
+        self._speculator = speculator
         self._arrivals = count()
         self._live: dict[int, SequenceState] = {}
         self._running: list[SequenceState] = []  # in order of rank
@@ -78,50 +90,30 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """The next step. It is empty only if there is no work."""
-        running, waiting, cache = self._running, self._waiting, self._cache
-        tokens_left, outputs_left = self._limits.max_tokens, self._limits.max_outputs
-        may_start = True
-        index = 0
-        while True:
-            is_last = index == len(running)
-            if may_start and waiting and (is_last or waiting[0].rank < running[index].rank):
-                may_start = self._start_next(index, min(tokens_left, outputs_left))
-            if index == len(running):
-                return [span for _, span in self._step]
-
-            sequence = running[index]
-            index += 1
-            if sequence.num_computed < sequence.next_output:
-                cache.skip_cached(sequence)
-            reserved = len(running) - index
-            end = min(
-                sequence.goal,
-                sequence.num_computed + tokens_left - reserved,
-                sequence.next_output + outputs_left - reserved,
-            )
-            while not cache.extend(sequence, end):
-                if index == len(running):
-                    return [span for _, span in self._step]
-                self._preempt_last()
-
-            span = sequence.span(end)
-            self._step.append((sequence, span))
-            tokens_left -= end - span.start
-            outputs_left -= end - span.first_output
-            if end < sequence.goal:
-                may_start = False
+        rows_left = self._close_gaps()
+        if self._speculator:
+            self._add_drafts(self._speculator, rows_left)
+        return [span for _, span in self._step]
 
     def complete(self, samples: Sequence[Sample]) -> None:
         """Take in the results of the step that `schedule` gave."""
         step, self._step = self._step, []
+        if self._speculator:
+            is_decode = all(span.start == span.first_output for _, span in step)
+            num_rows = sum(span.end - span.start for _, span in step)
+            self._speculator.step_done(len(step) if is_decode else 0, num_rows)
         wanted = sum(span.end - span.first_output for _, span in step)
         if len(samples) != wanted:
             raise RuntimeError(f"The runner gave {len(samples)} samples for {wanted} outputs.")
         taken = 0
         for sequence, span in step:
-            self._cache.advance(sequence, span.end)
             first, taken = taken, taken + span.end - span.first_output
-            if update := sequence.accept(samples[first:taken]):
+            update = sequence.accept(samples[first:taken])
+            if span.num_drafts:
+                self._settle_drafts(sequence, span)
+            else:
+                self._cache.advance(sequence, span.end)
+            if update:
                 self._updates.append(update)
                 if update.finish_reason:
                     self._retire(sequence)
@@ -142,6 +134,63 @@ class Scheduler:
         """End every request. This relies on no other state, as a step may have failed half way."""
         ends = [sequence.cut_short(reason, error) for sequence in self._live.values()]
         return Report(self._updates + ends, self._totals)
+
+    def _close_gaps(self) -> int:
+        """Give the step its spans. Returns how many rows with an output it still has room for."""
+        running, waiting, cache = self._running, self._waiting, self._cache
+        tokens_left, outputs_left = self._limits.max_tokens, self._limits.max_outputs
+        may_start = True
+        index = 0
+        while True:
+            is_last = index == len(running)
+            if may_start and waiting and (is_last or waiting[0].rank < running[index].rank):
+                may_start = self._start_next(index, min(tokens_left, outputs_left))
+            if index == len(running):
+                return min(tokens_left, outputs_left)
+
+            sequence = running[index]
+            index += 1
+            if sequence.num_computed < sequence.next_output:
+                cache.skip_cached(sequence)
+            reserved = len(running) - index
+            end = min(
+                sequence.goal,
+                sequence.num_computed + tokens_left - reserved,
+                sequence.next_output + outputs_left - reserved,
+            )
+            if end - sequence.num_computed > self._fine_chunk and self._delays_streams(sequence):
+                end = sequence.num_computed + self._fine_chunk
+            while not cache.extend(sequence, end):
+                if index == len(running):
+                    return 0
+                self._preempt_last()
+
+            span = sequence.span(end)
+            self._step.append((sequence, span))
+            tokens_left -= end - span.start
+            outputs_left -= end - span.first_output
+            if end < sequence.goal:
+                may_start = False
+
+    def _delays_streams(self, sequence: SequenceState) -> bool:
+        is_long = sequence.goal - sequence.num_cached_tokens > self._limits.max_tokens
+        return is_long and any(other.is_stream for other in self._running)
+
+    def _add_drafts(self, speculator: Speculator, rows_left: int) -> None:
+        streams = {sequence: span for sequence, span in self._step if sequence.is_stream}
+        num_rows = sum(span.end - span.start for _, span in self._step)
+        for sequence, drafts in speculator.propose(list(streams), num_rows, rows_left).items():
+            span = streams[sequence]
+            sequence.add_drafts(span, drafts[: self._cache.room_after(sequence, span.end)])
+            self._cache.reserve(sequence, span.end)
+
+    def _settle_drafts(self, sequence: SequenceState, span: Span) -> None:
+        # The last token is a draw, which has not been computed; those before it were drafts.
+        num_accepted = max(0, len(sequence.tokens) - span.start - 2)
+        self._cache.settle(sequence, span.start + 1 + num_accepted)
+        self._totals.num_drafts += 1
+        self._totals.num_draft_tokens += span.num_drafts
+        self._totals.num_accepted_tokens += num_accepted
 
     def _start_next(self, index: int, budget: int) -> bool:
         """Make the first waiting sequence `running[index]`, if room can be found for it."""
@@ -213,4 +262,6 @@ class Scheduler:
 
     def _release(self, sequence: SequenceState) -> None:
         self._cache.release(sequence)
+        if self._speculator:
+            self._speculator.drafter.forget(sequence)
         self._refused = None

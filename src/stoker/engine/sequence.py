@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 
 from stoker.engine.messages import FinishReason, Request, Update
+from stoker.errors import EngineError
 from stoker.graph.runner import NO_TOKEN, Sample, Span, TokenLogprobs
 
 _NO_DRAW = (
@@ -22,6 +23,8 @@ class SequenceState:
     next_output   the first position whose sample is still wanted; it never goes back, so each
                   token is scored or drawn once, and the cache may supply all that lies before it
     goal          how far there is something to compute
+
+    During a step, `tokens` may end in drafts, which none of the three counts.
     """
 
     def __init__(self, request: Request, rank: tuple[int, int], num_groups: int) -> None:
@@ -41,6 +44,8 @@ class SequenceState:
         self.num_cached_tokens = 0
         self.scheduled_at: float | None = None
 
+        self.constraint = request.constrain() if request.constrain else None
+        self._num_drafts = 0
         self._prompt_logprobs: list[TokenLogprobs] | None = [] if scores_prompt else None
         self._always_banned = [word[0] for word in request.bad_words if len(word) == 1]
         self._bad_words_after: dict[int, list[array[int]]] = {}  # by their last token but one
@@ -59,17 +64,42 @@ class SequenceState:
             self.page_tables,
             self.request.sampling,
             self._banned_token_ids(),
+            self.constraint.mask if self.constraint and end == len(self.tokens) else None,
         )
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it has begun its output, and lacks only its last token."""
+        return self.num_prompt_tokens <= self.num_computed == self.goal - 1
+
+    @property
+    def room_for_drafts(self) -> int:
+        """Each draft, and the token after the last, must be one that the request may have."""
+        return self.num_prompt_tokens + self.request.max_tokens - len(self.tokens) - 1
+
+    def add_drafts(self, span: Span, drafts: Sequence[int]) -> None:
+        """Lengthen a span that draws a token, by those of the drafts that could be accepted."""
+        tokens, num_known = self.tokens, len(self.tokens)
+        masks = self.constraint.look_ahead(drafts) if self.constraint else None
+        for token_id in drafts if masks is None else drafts[: len(masks)]:
+            tokens.append(token_id)
+            if self._banned_token_ids() != span.banned_token_ids:  # a span has one such list
+                tokens.pop()
+                break
+        span.num_drafts = self._num_drafts = len(tokens) - num_known
+        span.end = len(tokens)
+        if masks and span.mask:
+            span.mask = sum(masks[: span.num_drafts], span.mask)
 
     def accept(self, samples: Sequence[Sample]) -> Update | None:
         """Take in a span's samples. There is no update until the whole prompt is done."""
-        for token_id, logprobs in samples:
-            self.next_output += 1
-            drawn = self.next_output == len(self.tokens)
+        num_known = len(self.tokens) - self._num_drafts
+        for index, (token_id, logprobs) in enumerate(samples):
+            if self.next_output + 1 == num_known:
+                return self._append(samples[index:])
             if token_id == NO_TOKEN:
-                return self.cut_short("error", _NO_DRAW if drawn else _NO_SCORE)
-            if drawn:
-                return self._append(token_id, logprobs)
+                return self.cut_short("error", _NO_SCORE)
+            self.next_output += 1
             assert self._prompt_logprobs is not None and logprobs is not None
             self._prompt_logprobs.append(logprobs)
         return self._update([], None, "length") if self.next_output == self.goal else None
@@ -78,15 +108,39 @@ class SequenceState:
         self._prompt_logprobs = None  # they are reported whole or not at all
         return self._update([], None, reason, error)
 
-    def _append(self, token_id: int, logprobs: TokenLogprobs | None) -> Update:
-        self.tokens.append(token_id)
-        self.goal += 1
+    def _append(self, draws: Sequence[Sample]) -> Update:
+        """Each draw counts if all the drafts before it were what was drawn in their place."""
+        tokens, request = self.tokens, self.request
+        drafts = tokens[self.goal :]
+        del tokens[self.goal :]
+        self._num_drafts = 0
+        token_ids, all_logprobs = [], []
         reason: FinishReason | None = None
-        if token_id in self.request.stop_token_ids:
-            reason = "stop"
-        elif len(self.tokens) - self.num_prompt_tokens == self.request.max_tokens:
-            reason = "length"
-        return self._update([token_id], None if logprobs is None else [logprobs], reason)
+        error = None
+        for index, (token_id, logprobs) in enumerate(draws):
+            if token_id == NO_TOKEN:
+                reason, error = "error", _NO_DRAW
+                break
+            tokens.append(token_id)
+            token_ids.append(token_id)
+            if logprobs is not None:
+                all_logprobs.append(logprobs)
+            if token_id in request.stop_token_ids:
+                reason = "stop"
+            elif len(tokens) - self.num_prompt_tokens == request.max_tokens:
+                reason = "length"
+            if reason or index == len(drafts) or token_id != drafts[index]:
+                break
+        self.goal = len(tokens)
+        self.next_output = self.goal - 1
+        if self.constraint and not reason:
+            try:
+                self.constraint.advance(token_ids)
+            except EngineError as failure:
+                reason, error = "error", str(failure)
+        if not token_ids:
+            return self.cut_short("error", error)
+        return self._update(token_ids, all_logprobs or None, reason, error)
 
     def _update(
         self,
@@ -110,7 +164,9 @@ class SequenceState:
     def _banned_token_ids(self) -> Sequence[int]:
         num_generated = len(self.tokens) - self.num_prompt_tokens
         banned = self._always_banned
-        if num_generated < self.request.min_tokens:
+        if num_generated < self.request.min_tokens and not (
+            self.constraint and self.constraint.must_end
+        ):
             banned = [*banned, *self.request.early_banned_token_ids]
         if words := self._bad_words_after.get(self.tokens[-1]):
             banned = banned + [

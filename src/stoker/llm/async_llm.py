@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
+from typing import TypeVar
 
 from stoker.errors import EngineError
 from stoker.llm.core import Core
@@ -18,6 +20,10 @@ from stoker.settings.engine import EngineArgs
 from stoker.text.tokenizer import Tokenizer
 
 _LONG_TEXT = 2048  # characters; tokenising these takes about a millisecond
+_COMPILING_THREADS = 8
+_STRUCTURE_FIELDS = ("structured_outputs", "guided_decoding")
+
+Prepared = TypeVar("Prepared")
 
 
 class AsyncLLM:
@@ -26,6 +32,7 @@ class AsyncLLM:
     def __init__(self, engine_args: EngineArgs) -> None:
         self.core = Core(engine_args)
         self._preparing: dict[object, str] = {}  # ids that the engine does not know yet
+        self._compiling = ThreadPoolExecutor(_COMPILING_THREADS, "stoker-prepare")
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
@@ -50,12 +57,23 @@ class AsyncLLM:
         self._preparing[ticket] = request_id
         try:
             is_long = isinstance(text, str) and len(text) > _LONG_TEXT
-            job = await asyncio.to_thread(prepare) if is_long else prepare()
+            compiles = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
+            job = await self.prepare(prepare, is_long=is_long, compiles=compiles)
         finally:
             aborted = self._preparing.pop(ticket, None) is None
         async with aclosing(self.stream(job, request_id, aborted=aborted)) as outputs:
             async for output in outputs:
                 yield output
+
+    async def prepare(
+        self, work: Callable[[], Prepared], *, is_long: bool, compiles: bool
+    ) -> Prepared:
+        """Call `work` where it holds up no other request. Not public."""
+        if not (is_long or compiles):
+            return work()
+        # Slow grammars have their own threads, so that they cannot keep a long prompt waiting.
+        threads = self._compiling if compiles else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def stream(
         self, job: Job, request_id: str, *, aborted: bool = False

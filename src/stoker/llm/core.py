@@ -5,18 +5,21 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 from stoker.engine.messages import EngineStats
+from stoker.engine.speculation import Speculator
 from stoker.graph.runner import Runner
 from stoker.llm.defaults import read_defaults
 from stoker.llm.dispatch import Dispatcher
+from stoker.llm.drafting import load_speculator
 from stoker.llm.jobs import JobMaker
 from stoker.llm.planning import PlannedModel, plan_model
 from stoker.sampling_params import invalid
 from stoker.settings.engine import EngineArgs
 from stoker.text.chat_template import read_template_flag
-from stoker.text.tokenizer import Tokenizer, find_tokenizer_file
+from stoker.text.tokenizer import Tokenizer
 
 
 class Core:
@@ -24,13 +27,13 @@ class Core:
 
     def __init__(self, args: EngineArgs) -> None:
         self.args = args
-        template = None if args.chat_template is None else read_template_flag(args.chat_template)
         self.planned = plan_model(args)
+        template = None if args.chat_template is None else read_template_flag(args.chat_template)
         defaults = read_defaults(args, self.planned)
         self.default_sampling = defaults.sampling
-        runner, self.tokenizer = _load(self.planned)
+        runner, speculator, self.tokenizer = _load(args, self.planned)
         # The engine's thread refers to the dispatcher, which must never refer back to this object.
-        self.dispatcher = Dispatcher(runner, self.planned, args)
+        self.dispatcher = Dispatcher(runner, speculator, self.planned, args)
         self.close = weakref.finalize(self, self.dispatcher.close)
         if template is not None:
             self.tokenizer.chat_template = template
@@ -63,14 +66,14 @@ class Core:
         )
 
 
-def _load(planned: PlannedModel) -> tuple[Runner, Tokenizer]:
+def _load(args: EngineArgs, planned: PlannedModel) -> tuple[Runner, Speculator | None, Tokenizer]:
     """Read the weights and the tokenizer side by side."""
-    find_tokenizer_file(planned.tokenizer_folder)
-    with ThreadPoolExecutor(1, "stoker-tokenizer") as pool:
+    with ThreadPoolExecutor(1, "stoker-tokenizer") as pool, ExitStack() as on_failure:
         tokenizer = pool.submit(Tokenizer, planned.tokenizer_folder)
         runner = planned.load()
-        try:
-            return runner, tokenizer.result()
-        except BaseException:
-            runner.close()
-            raise
+        on_failure.callback(runner.close)
+        if speculator := load_speculator(args, planned):
+            on_failure.callback(speculator.drafter.close)
+        loaded = runner, speculator, tokenizer.result()
+        on_failure.pop_all()
+        return loaded

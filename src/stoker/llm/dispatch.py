@@ -10,6 +10,7 @@ from functools import partial
 
 from stoker.engine.loop import Engine
 from stoker.engine.messages import EngineStats, Report, Update
+from stoker.engine.speculation import Speculator
 from stoker.errors import EngineError
 from stoker.graph.runner import Runner
 from stoker.llm.generation import Generation
@@ -24,7 +25,9 @@ Post = Callable[[Callable[[], None]], object]
 class Dispatcher:
     """Owns the engine. Text work is left to the readers, so that the next step need not wait."""
 
-    def __init__(self, runner: Runner, planned: PlannedModel, args: EngineArgs) -> None:
+    def __init__(
+        self, runner: Runner, speculator: Speculator | None, planned: PlannedModel, args: EngineArgs
+    ) -> None:
         self.stats = EngineStats()
         self._routes: dict[int, tuple[Post, Generation]] = {}  # changed by single, atomic calls
         self._process_id = os.getpid()
@@ -36,6 +39,7 @@ class Dispatcher:
             prefix_caching=args.enable_prefix_caching,
             by_priority=args.scheduling_policy == "priority",
             on_report=self._route,
+            speculator=speculator,
         )
 
     def check_health(self) -> None:

@@ -6,6 +6,7 @@ import itertools
 import random
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
@@ -13,6 +14,7 @@ from stoker.graph.runner import Sampling
 from stoker.llm.defaults import Defaults
 from stoker.llm.planning import PlannedModel
 from stoker.llm.prompts import Prompt, PromptEncoder
+from stoker.llm.structures import GrammarCompiler
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
 from stoker.settings.engine import EngineArgs
 from stoker.text.tokenizer import Tokenizer
@@ -48,6 +50,9 @@ class JobMaker:
             if each is not None and 0 <= each < planned.vocab_size
         )
         self._prompts = PromptEncoder(tokenizer, planned.vocab_size, self._context)
+        self._grammars = GrammarCompiler(
+            tokenizer, planned.vocab_size, self._eos_token_ids, args.structured_outputs
+        )
         self._seeds = random.Random(args.seed)
         self._job_numbers = itertools.count()
 
@@ -90,6 +95,8 @@ class JobMaker:
             max_tokens = min(max_tokens, wanted)
         stop_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
         all_stop_ids = stop_ids | self._eos_token_ids
+        structure = params.structured_outputs
+        grammar = None if structure is None else self._grammars.compile(structure)
         first = Request(
             id=next(self._job_numbers) << 32,
             prompt_token_ids=encoded.token_ids,
@@ -98,6 +105,7 @@ class JobMaker:
             stop_token_ids=stop_ids if params.ignore_eos else all_stop_ids,
             early_banned_token_ids=all_stop_ids,
             bad_words=self._bad_words(params),
+            constrain=None if grammar is None else partial(grammar.follow, stop_ids),
             priority=self._priority(priority),
             cache_salt=encoded.cache_salt,
             sampling=self._sampling(params),  # last, so that a refused request takes no seed

@@ -26,8 +26,15 @@ class Body(msgspec.Struct, kw_only=True):
 
     # Fields that would change the answer but are not served, each with the values that ask nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Fields that may hold a JSON schema, in which a null is a value.
+    keeps_nulls: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether preparing the request compiles a grammar, which can take seconds."""
+        return False
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -58,7 +65,7 @@ def parse_body(data: bytes | bytearray, schema: type[AnyBody]) -> AnyBody:
         raise SchemaError("The body must be a JSON object.")
     present = {name: value for name, value in fields.items() if value is not None}
     for name, value in present.items():
-        _drop_nulls(value, name, MAX_DEPTH)
+        _tidy(value, name, MAX_DEPTH, keep_nulls=name in schema.keeps_nulls)
         if name in schema.unsupported and value not in schema.unsupported[name]:
             raise RequestError(f"{name} is not supported yet; leave it out.", name)
     try:
@@ -67,9 +74,9 @@ def parse_body(data: bytes | bytearray, schema: type[AnyBody]) -> AnyBody:
         raise _name_field(str(error)) from None
 
 
-def _drop_nulls(value: object, param: str, depth_left: int) -> None:
+def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:
     if isinstance(value, dict):
-        for key in [key for key, item in value.items() if item is None]:
+        for key in [key for key, item in value.items() if item is None and not keep_nulls]:
             del value[key]
         value = value.values()
     elif not isinstance(value, list):
@@ -78,7 +85,7 @@ def _drop_nulls(value: object, param: str, depth_left: int) -> None:
         raise SchemaError(f"{param} {_TOO_DEEP}.", param)
     for item in value:
         if isinstance(item, (dict, list)):
-            _drop_nulls(item, param, depth_left - 1)
+            _tidy(item, param, depth_left - 1, keep_nulls)
 
 
 def _name_field(complaint: str) -> RequestError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Generic
 
 from starlette.datastructures import Headers
@@ -43,14 +44,14 @@ class _Endpoint(Generic[AnyBody]):
         except ClientDisconnect:
             return
 
-        def handle() -> Response:
-            service, body = service_of(request), parse_body(data, self._schema)
-            service.check_model(body.model)
-            return self._handler(service, body, request.headers)
-
         async def answer() -> None:
+            service = service_of(request)
             is_large = len(data) > _LARGE_BODY_BYTES  # enough to stall the other streams
-            reply = await asyncio.to_thread(handle) if is_large else handle()
+            parse = partial(parse_body, data, self._schema)
+            body = await asyncio.to_thread(parse) if is_large else parse()
+            service.check_model(body.model)
+            handle = partial(self._handler, service, body, request.headers)
+            reply = await service.llm.prepare(handle, is_long=is_large, compiles=body.compiles)
             await reply(scope, receive, send)
 
         await while_connected(answer(), receive)

@@ -102,6 +102,9 @@ class Metrics:
             ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
             ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
             ("num_preemptions", "Sequences sent back to the queue.", stats.num_preemptions),
+            ("spec_decode_num_drafts", "Runs of draft tokens checked.", stats.num_drafts),
+            ("spec_decode_num_draft_tokens", "Draft tokens checked.", stats.num_draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Draft tokens kept.", stats.num_accepted_tokens),
         ):
             yield "counter", name, meaning, [("_total", {}, value)]
         ends = self.finished.items()

@@ -16,14 +16,16 @@ LOGIT_BOUND = 1e35  # keeps an extreme penalty finite, even at the lowest temper
 
 
 def sample(logits: Tensor, span: Span, position: int, logprobs_mode: str) -> Sample:
-    """Draw the token at `position`, or score it if the span already has it."""
+    """Draw the token at `position`, or score it if the span has it and it is no draft."""
     sampling, reported = span.sampling, logits
+    first_drawn = len(span.tokens) - span.num_drafts
     if not logits.max().isfinite():
         return Sample(NO_TOKEN, None)
-    if position < len(span.tokens):
+    if position < first_drawn:
         token, wanted = span.tokens[position], sampling.prompt_logprobs
     else:
-        scores = penalised(masked_and_biased(logits, span), span)
+        logits = reported = constrained(logits, span, position - first_drawn)
+        scores = penalised(masked_and_biased(logits, span), span, position)
         if not scores.max().isfinite():
             return Sample(NO_TOKEN, None)
         noise = torch.zeros(())
@@ -43,6 +45,15 @@ def sample(logits: Tensor, span: Span, position: int, logprobs_mode: str) -> Sam
     )
 
 
+def constrained(logits: Tensor, span: Span, draw: int) -> Tensor:
+    """Under the mask of the span's draw with this number."""
+    if span.mask is None:
+        return logits
+    words = np.asarray(span.mask, "<u4").reshape(-1, -(-len(logits) // 32))[draw]
+    bits = np.unpackbits(words.view(np.uint8), count=len(logits), bitorder="little")
+    return logits.masked_fill(torch.from_numpy(bits == 0), -math.inf)
+
+
 def masked_and_biased(logits: Tensor, span: Span) -> Tensor:
     allowed, bias = span.sampling.allowed_token_ids, span.sampling.logit_bias
     offsets = torch.full_like(logits, 0 if allowed is None else -math.inf)
@@ -52,8 +63,8 @@ def masked_and_biased(logits: Tensor, span: Span) -> Tensor:
     return logits + offsets
 
 
-def penalised(logits: Tensor, span: Span) -> Tensor:
-    sampling, tokens = span.sampling, torch.tensor(span.tokens)
+def penalised(logits: Tensor, span: Span, position: int) -> Tensor:
+    sampling, tokens = span.sampling, torch.tensor(span.tokens[:position])
     seen = (tokens.bincount(minlength=len(logits)) > 0) & logits.isfinite()
     counts = tokens[span.num_prompt_tokens :].bincount(minlength=len(logits))
     penalty = sampling.repetition_penalty

@@ -19,11 +19,11 @@ from stoker import __version__
 from stoker.errors import RequestError, StokerError
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.sampling_params import UNSUPPORTED_FIELDS, SamplingParams
-from stoker.server.body import Body
 from stoker.server.errors import describe
 from stoker.server.replies import EventStream, LateJsonReply, event
 from stoker.server.running import Piece, Prompt, Run
 from stoker.server.service import Order
+from stoker.server.structures import StructureFields
 
 Json = dict[str, Any]
 
@@ -38,11 +38,9 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body, kw_only=True):
+class GenerationBody(StructureFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(UNSUPPORTED_FIELDS, ([], {})),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-        **dict.fromkeys(("structural_tag", "json_schema", "regex", "ebnf", "grammar"), ()),
         **dict.fromkeys(("prompt_embeds", "lora_path", "audio", "web_search_options"), ()),
         **dict.fromkeys(("custom_logit_processor", "stop_regex"), ()),
         **dict.fromkeys(("vllm_xargs", "kv_transfer_params"), ({},)),
@@ -50,7 +48,6 @@ class GenerationBody(Body, kw_only=True):
         **dict.fromkeys(("flat_logprobs", "skip_clone", "skip_reading_prefix_cache"), (False,)),
         **dict.fromkeys(("tools", "functions"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none",)),
-        "response_format": ({"type": "text"},),
         "suffix": ("",),
         "modalities": (["text"],),
         "stream_interval": (1,),
@@ -99,6 +96,7 @@ class GenerationBody(Body, kw_only=True):
         headers: Headers,
         prompts: Sequence[str | Sequence[int]],
         sampling: Json,  # what the route makes of the fields, where that is more than a copy
+        field_names: Mapping[str, str] | None = None,
         **options: Any,
     ) -> Order:
         if self.stream_options is not None and not self.stream:
@@ -116,12 +114,14 @@ class GenerationBody(Body, kw_only=True):
             for field, value in msgspec.structs.asdict(self).items()
             if field in _SAMPLING_FIELDS and value is not None
         }
+        structure_field, given["structured_outputs"] = self.structure() or ("", None)
         return Order(
             id=f"{id_prefix}-{name}",
             prompts=prompts,
             sampling=given | sampling,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            field_names={"structured_outputs": structure_field, **(field_names or {})},
             **options,
         )
 

@@ -1,0 +1,28 @@
+"""What the engine knows of a grammar: which tokens may come next."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Constraint(Protocol):
+    """Follows one sequence's output. Masks are laid out as `Span.mask`, and are never changed."""
+
+    @property
+    def mask(self) -> array[int]:
+        """For the next token."""
+
+    @property
+    def must_end(self) -> bool:
+        """Whether `mask` allows nothing but an end."""
+
+    def advance(self, token_ids: Sequence[int]) -> None:
+        """Move past tokens that the masks allowed. Raises `EngineError` if it cannot go on."""
+
+    def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
+        """The mask after each of these tokens, without moving past them.
+
+        It stops short of a token that is not allowed, or after which the output must end.
+        """

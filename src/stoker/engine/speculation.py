@@ -1,0 +1,100 @@
+"""Decides how many draft tokens a step should check.
+
+Drafts never change the output, so this is only about time. In units of a step with one row, a step
+takes `1 + row_cost * (rows - 1)`. A draft is worth its row if its chance of being accepted, over
+what it adds to that time, beats the rate that the step has without it.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Protocol
+
+from stoker.engine.sequence import SequenceState
+
+_MARGIN = 1.1  # for what a draft costs outside the runner
+_FIRST_ROW_COST = 0.1
+# At most, so that the surest drafts are still tried, and a wrong estimate can mend itself.
+_LEAST_ROW_COST, _MOST_ROW_COST = 0.02, 0.7
+
+
+class Drafter(Protocol):
+    step_cost: float  # of one more draft for each sequence, as a share of the model's step
+
+    def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
+        """That the first draft is accepted, the first two, and so on, while above `floor`."""
+
+    def draft(self, counts: Mapping[SequenceState, int]) -> Mapping[SequenceState, Sequence[int]]:
+        """Up to so many tokens for each, straight after `chances`."""
+
+    def forget(self, sequence: SequenceState) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Speculator:
+    """Call `propose` as the last thing before each step, and `step_done` first thing after it."""
+
+    def __init__(
+        self, drafter: Drafter, max_drafts: int, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.drafter = drafter
+        self._max_drafts = max_drafts
+        self._clock = clock
+        self._began = 0.0
+        self._last_step = (0, 0, 0.0)  # sequences, rows and seconds
+        self._row_costs = deque([_FIRST_ROW_COST] * 3, maxlen=15)
+        self._row_cost = _FIRST_ROW_COST
+
+    def propose(
+        self, streams: Sequence[SequenceState], num_rows: int, rows_left: int
+    ) -> Mapping[SequenceState, Sequence[int]]:
+        """Drafts for some of the sequences that draw a token in a step of `num_rows` so far."""
+        counts = self._counts(streams, num_rows, rows_left) if streams and rows_left else None
+        drafts = self.drafter.draft(counts) if counts else {}
+        self._began = self._clock()
+        return drafts
+
+    def step_done(self, num_sequences: int, num_rows: int) -> None:
+        """`num_sequences` is 0 for a step with part of a prompt in it.
+
+        What a row costs depends on the processor, the weights' format, the model and the context.
+        Two steps in a row that differ only in their drafts measure it.
+        """
+        step = (num_sequences, num_rows, self._clock() - self._began)
+        last, self._last_step = self._last_step, step
+        if not num_sequences or num_sequences != last[0] or num_rows == last[1]:
+            return
+        (_, few, short), (_, many, long) = sorted((last, step))
+        divisor = short * (many - 1) - long * (few - 1)
+        self._row_costs.append((long - short) / divisor if divisor > 0 else 1.0)
+        median = sorted(self._row_costs)[len(self._row_costs) // 2]
+        self._row_cost = min(max(median, _LEAST_ROW_COST), _MOST_ROW_COST)
+
+    def _counts(
+        self, streams: Sequence[SequenceState], num_rows: int, rows_left: int
+    ) -> dict[SequenceState, int]:
+        drafter = self.drafter
+        tokens, duration = float(num_rows), 1 + self._row_cost * (num_rows - 1)
+        drafting = drafter.step_cost * (self._row_cost + (1 - self._row_cost) / len(streams))
+        price = _MARGIN * (self._row_cost + drafting)
+        floor = price * tokens / duration
+        if floor >= 1:
+            return {}
+        offers = [
+            (chance, each)
+            for each in streams
+            for chance in drafter.chances(each, min(self._max_drafts, each.room_for_drafts), floor)
+        ]
+        offers.sort(key=itemgetter(0), reverse=True)
+        counts: dict[SequenceState, int] = {}
+        for chance, sequence in offers[:rows_left]:
+            if chance * duration <= price * tokens:
+                break
+            counts[sequence] = counts.get(sequence, 0) + 1
+            tokens += chance
+            duration += price
+        return counts

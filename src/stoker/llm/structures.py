@@ -1,0 +1,107 @@
+"""Compiles the grammars of structured output, and keeps the recent ones."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, TypeVar
+
+from stoker.errors import RequestError
+from stoker.sampling_params import StructuredOutputsParams
+from stoker.settings.structured_outputs import StructuredOutputs
+from stoker.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stoker.text.grammar import Grammar, Vocabulary
+
+MAX_CHARACTERS = 2**19
+_NUM_KEPT = 32
+_UNSET = (None, False)
+# llguidance recurses along a chain of rules or `$ref`s, and a full stack would end the process.
+# The deepest grammars that we could write take 800 bytes for each character.
+_STACK_PER_CHARACTER = 2048
+_stack_size_lock = threading.Lock()
+
+Result = TypeVar("Result")
+
+
+class GrammarCompiler:
+    """Safe on any thread. It imports and builds nothing until the first grammar."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        end_token_ids: Collection[int],
+        options: StructuredOutputs,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_token_ids = end_token_ids
+        self._options = options
+        self._lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+        self._kept: dict[str, Future[Grammar]] = {}  # the least recently used comes first
+
+    def compile(self, structure: StructuredOutputsParams) -> Grammar:
+        """Requests that bring one grammar at once compile it once. Raises `RequestError`."""
+        usual = asdict(self._options).items()  # a request's own options come first
+        structure = replace(
+            structure,
+            **{name: value for name, value in usual if getattr(structure, name) in _UNSET},
+        )
+        key = repr(asdict(structure))
+        with self._lock:
+            grammar = self._kept.pop(key, None) or self._start(structure, len(key))
+            self._kept[key] = grammar
+            if len(self._kept) > _NUM_KEPT:
+                del self._kept[next(iter(self._kept))]
+        if isinstance(error := grammar.exception(), ValueError | RecursionError):
+            why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise _refusal(f"cannot be compiled: {why}")
+        return grammar.result()
+
+    def _start(self, structure: StructuredOutputsParams, size: int) -> Future[Grammar]:
+        from stoker.text.grammar import Grammar, Vocabulary
+        from stoker.text.grammar_source import grammar_source
+
+        if size > MAX_CHARACTERS:
+            raise _refusal(f"is described in more than {MAX_CHARACTERS:,} characters; simplify it")
+        if not self._end_token_ids:
+            raise _refusal(
+                "needs an end token, and this model names none; "
+                "give its eos_token_id in --override-generation-config"
+            )
+        if self._vocabulary is None:
+            self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._end_token_ids)
+        vocabulary = self._vocabulary
+        special = {self._tokenizer.added_tokens[each] for each in self._tokenizer.special_ids}
+        return _run_with_stack(
+            lambda: Grammar(vocabulary, grammar_source(structure, special)),
+            stack_mib=16 + (size * _STACK_PER_CHARACTER >> 20),
+        )
+
+
+def _refusal(predicate: str) -> RequestError:
+    return RequestError(f"The structure of the output {predicate}.", "structured_outputs")
+
+
+def _run_with_stack(work: Callable[[], Result], stack_mib: int) -> Future[Result]:
+    """On a thread of its own. The stack is only address space until it is used."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # a panic in Rust is not an `Exception`
+            future.set_exception(error if isinstance(error, Exception) else ValueError(error))
+
+    with _stack_size_lock:
+        usual = threading.stack_size(stack_mib << 20)
+        try:
+            threading.Thread(target=run, name="stoker-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return future
