@@ -12,7 +12,8 @@ from stoker.graph.ops import Graph, Linear, Node, Weight, ancestry
 
 
 def count_parameters(graph: Graph) -> int:
-    return sum(math.prod(weight.shape) * max(1, weight.experts) for weight in graph.weights)
+    learned = (weight for weight in graph.weights if weight.default is None)
+    return sum(math.prod(weight.shape) * max(1, weight.experts) for weight in learned)
 
 
 def weight_bytes_per_token(job: Job) -> int:
