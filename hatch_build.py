@@ -29,11 +29,17 @@ FLAGS = [
     "-ffp-contract=off",  # the same bits wherever a function is inlined
     "-fno-math-errno",
 ]
-INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
+INSTRUCTION_SETS: dict[str, str] = {"portable": ""}
 if platform.machine() == "x86_64":
-    AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-    AVX512 = [f"-mavx512{part}" for part in ("f", "dq", "bw", "vl", "bf16")]
-    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512_bf16": AVX2 + AVX512}
+    AVX2 = "-mavx2 -mfma -mf16c"
+    AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -DSTOKER_AVX512"
+    INSTRUCTION_SETS |= {
+        "avx2": f"{AVX2} -DSTOKER_AVX2",
+        "avx_vnni": f"{AVX2} -mavxvnni -DSTOKER_AVX2 -DSTOKER_VNNI",
+        "avx512": AVX512,
+        "avx512_vnni": f"{AVX512} -mavx512vnni -DSTOKER_VNNI",
+        "avx512_bf16": f"{AVX512} -mavx512vnni -mavx512bf16 -DSTOKER_VNNI -DSTOKER_BF16",
+    }
 
 
 def system_compiler(root: Path) -> list[str] | None:
@@ -41,6 +47,7 @@ def system_compiler(root: Path) -> list[str] | None:
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     source = root / BACKEND / "kernels/program.cpp"
     flags = kernel_flags(list(INSTRUCTION_SETS)[-1])
+    flags += [flag for line in INSTRUCTION_SETS.values() for flag in line.split() if "-m" in flag]
     try:
         run([*compiler, *FLAGS, *flags, "-fsyntax-only", source])
     except (OSError, RuntimeError):
@@ -57,7 +64,7 @@ def zig(language: str) -> list[str]:
 
 
 def kernel_flags(name: str) -> list[str]:
-    return [*INSTRUCTION_SETS[name], f"-DSTOKER_{name.upper()}", f"-DSTOKER_KERNELS={name}"]
+    return [*INSTRUCTION_SETS[name].split(), f"-DSTOKER_KERNELS={name}"]
 
 
 def run(command: list[Any]) -> None:
@@ -74,7 +81,7 @@ def build(root: Path) -> None:
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
     units = [("program.cpp", kernel_flags(name)) for name in INSTRUCTION_SETS]
     units += [("team.cpp", []), ("library.cpp", [])]
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [Path(folder, f"{number}.o") for number in range(len(units))]
         commands = [
             [*compiler, *FLAGS, *flags, *extra, "-c", root / BACKEND / "kernels" / name, "-o", out]

@@ -6,8 +6,6 @@ import torch
 from stoker import LLM, SamplingParams
 from stoker.backends.cpu.library import INSTRUCTION_SETS, supported_instruction_sets
 
-EMULATED = "avx512_emulated"
-
 CPU_KERNELS = [
     pytest.param(
         name,
@@ -16,7 +14,7 @@ CPU_KERNELS = [
         ),
     )
     for name in INSTRUCTION_SETS
-] + [EMULATED]
+]
 ALL_KERNELS = [*CPU_KERNELS, "torch"]
 
 

@@ -3,50 +3,60 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stoker.graph.ops import Activation, Add, Glu, Graph, Linear, Node, Norm
+from stoker.checkpoint.quantized import Quantization
+from stoker.graph.ops import Activate, Activation, Add, Glu, Graph, Linear, Node, Norm, Weight
 
 
 @dataclass(frozen=True, eq=False)
 class FusedLinear:
-    """The linear layers that read one input, as one matrix."""
+    """Linear layers of one input, format and route, as one matrix."""
 
     x: Node
     norm: Norm | None  # of `x`, applied first
     linears: list[Linear]
-    activation: Activation | None  # if set, `linears` are the gate and the values of a GLU
-    residual: Node | None  # added last
     results: list[Node]  # what it computes, side by side
+    activation: Activation | None = None
+    gated: bool = False  # `linears` are the gate and the values of a GLU
+    residual: Node | None = None  # added last
 
     @property
     def inputs(self) -> list[Node]:
         return [self.x] if self.residual is None else [self.x, self.residual]
 
 
-def fuse_linears(graph: Graph) -> list[Node | FusedLinear]:
+def fuse_linears(
+    graph: Graph, quantizations: Mapping[Weight, Quantization] = {}
+) -> list[Node | FusedLinear]:
     """The graph in order of execution. A node that was fused away has no other reader."""
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    siblings: defaultdict[object, list[Linear]] = defaultdict(list)
     for node in graph.nodes:
         for x in node.inputs:
             readers[x].append(node)
+        if isinstance(node, Linear):
+            form = quantizations.get(node.weight)
+            siblings[node if form and form.reordered else (node.x, node.route, form)].append(node)
 
     steps: dict[Node, Node | FusedLinear] = {node: node for node in graph.nodes}
-    for x in graph.nodes:
-        linears = [node for node in readers[x] if isinstance(node, Linear)]
-        if not linears:
-            continue
-        norm = x if isinstance(x, Norm) and len(readers[x]) == len(linears) else None
-        activation, residual = None, None
-        results: list[Node] = list(linears)
+    for linears in siblings.values():
+        x, norm = linears[0].x, None
+        if isinstance(x, Norm) and all(isinstance(node, Linear) for node in readers[x]):
+            steps.pop(x, None)
+            x, norm = x.x, x
         match list(dict.fromkeys(node for linear in linears for node in readers[linear])):
             case [Glu(gate=Linear() as gate, up=Linear() as up) as glu] if {gate, up} == {*linears}:
-                linears, activation, results = [gate, up], glu.activation, [glu]
+                fused = FusedLinear(x, norm, [gate, up], [glu], glu.activation, gated=True)
+            case [Activate() as activate] if len(linears) == 1:
+                fused = FusedLinear(x, norm, linears, [activate], activate.activation)
             case [Add() as add] if [add.right] == linears and add.left is not add.right:
-                residual, results = add.left, [add]
-        for node in [*linears, *([norm] if norm else [])]:
-            if node is not results[0]:
+                fused = FusedLinear(x, norm, linears, [add], residual=add.left)
+            case _:
+                fused = FusedLinear(x, norm, linears, list(linears))
+        for node in linears:
+            if node is not fused.results[0]:
                 del steps[node]
-        source = norm.x if norm else x
-        steps[results[0]] = FusedLinear(source, norm, linears, activation, residual, results)
+        steps[fused.results[0]] = fused
     return list(steps.values())

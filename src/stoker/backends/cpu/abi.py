@@ -10,27 +10,80 @@ from ctypes import c_uint64 as u64
 from typing import Any
 
 pointer = u64
-ELEMENTS = {"bfloat16": 0, "float16": 1, "float32": 2}
-GATES = {None: 0, "silu": 1}
+
+
+def _enum(*names: str | None) -> dict[str | None, int]:
+    return {name: number for number, name in enumerate(names)}
+
+
+ELEMENTS = _enum("bfloat16", "float16", "float32", "e4m3", "e5m2", "int8", "4bit", "e8m0")
+ELEMENTS |= {"float8_e4m3fn": ELEMENTS["e4m3"], "float8_e5m2": ELEMENTS["e5m2"]}
+NORMS = _enum(None, "rms", "centered")
+FUNCTIONS = _enum(None, "silu", "gelu_tanh", "clamped")
 
 
 def _struct(**fields: Any) -> Any:
     return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
-Rows = _struct(data=pointer, width=i64, stride=i64, per_output=i64)
-Matrix = _struct(data=pointer, element=i64, num_panels=i64, depth=i64)
-Norm = _struct(weight=pointer, eps=f64)
+Rows = _struct(data=pointer, width=i64, stride=i64, per_output=i64, repeat=i64)
+Quantization = _struct(group_size=i64, scale_element=i64, zeros_offset=i64, table=pointer, unit=f64)
+Matrix = _struct(
+    data=pointer,
+    element=i64,
+    num_panels=i64,
+    depth=i64,
+    panel_bytes=i64,
+    header_bytes=i64,
+    block_bytes=i64,
+    quantization=Quantization,
+    order=pointer,
+)
+Norm = _struct(kind=i64, weight=pointer, bias=pointer, eps=f64)
+Activation = _struct(function=i64, alpha=f64, limit=f64)
+Routing = _struct(
+    num_experts=i64, k=i64, experts=pointer, weights=pointer, slots=pointer, starts=pointer
+)
+Source = _struct(data=pointer, element=i64, row_stride=i64, column_stride=i64)
 Sampled = _struct(token_id=i64, rank=i64, logprob=f64)
 
 PackOp = _struct(
-    source=pointer, source_element=i64, num_rows=i64, matrix=Matrix, first_strip=i64, strip_step=i64
+    values=Source,
+    scales=Source,
+    zeros=Source,
+    num_rows=i64,
+    matrix=Matrix,
+    first_strip=i64,
+    strip_step=i64,
+    search_scales=i64,
 )
-EmbedOp = _struct(table=Matrix, out=Rows)
+EmbedOp = _struct(table=Matrix, by_position=i64, out=Rows)
 RotationOp = _struct(frequencies=pointer, magnitude=f64, out=Rows)
 SelectOp = _struct(x=Rows, out=Rows)
+MapOp = _struct(
+    x=Rows,
+    norm=Norm,
+    activation=Activation,
+    up=Rows,
+    factor=f64,
+    factors=pointer,
+    cap=f64,
+    addend=Rows,
+    out=Rows,
+)
+RouteOp = _struct(logits=Rows, renormalise=i64, expert_scales=pointer, routing=Routing)
+CombineOp = _struct(x=Rows, routing=Routing, out=Rows)
 LinearOp = _struct(
-    x=Rows, norm=Norm, matrix=Matrix, bias=pointer, gate=i64, residual=Rows, out=Rows
+    x=Rows,
+    norm=Norm,
+    matrix=Matrix,
+    exact=i64,
+    routing=Routing,
+    bias=pointer,
+    activation=Activation,
+    gated=i64,
+    residual=Rows,
+    out=Rows,
 )
 AttentionOp = _struct(
     queries=Rows,
@@ -40,15 +93,19 @@ AttentionOp = _struct(
     out=Rows,
     query_norm=Norm,
     key_norm=Norm,
+    value_norm=Norm,
     num_heads=i64,
     num_kv_heads=i64,
     head_size=i64,
     scale=f64,
     window=i64,
+    sinks=pointer,
     group=i64,
     cache=pointer,
     page_stride=i64,
     cache_element=i64,
+    key_scale=pointer,
+    value_scale=pointer,
 )
 SampleOp = _struct(
     logits=Rows,
@@ -65,6 +122,9 @@ KINDS = (
     EmbedOp,
     RotationOp,
     SelectOp,
+    MapOp,
+    RouteOp,
+    CombineOp,
     LinearOp,
     AttentionOp,
     SampleOp,
@@ -89,7 +149,7 @@ Sampling = _struct(
     biased=TokenIds,
     biases=pointer,
 )
-# `Span` is written on every step, as nine plain integers: see `runner.py`.
+# `Span` is written on every step, as plain integers: see `runner.py`.
 Step = _struct(
     num_spans=i64,
     num_tokens=i64,

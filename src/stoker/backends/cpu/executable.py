@@ -8,10 +8,10 @@ from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import Kernels, Team
 from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region, round_up
+from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.runner import CpuRunner
 from stoker.backends.cpu.weights import STRIP
-from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.graph.backend import Job, Progress, WeightSource
+from stoker.graph.backend import CACHE_BYTES, Job, Progress, WeightSource
 from stoker.graph.fuse import fuse_linears
 from stoker.graph.ops import Attention
 from stoker.graph.pages import PageLayout, lay_out_pages
@@ -21,14 +21,14 @@ from stoker.graph.runner import PAGE_TOKENS, Runner
 class CpuExecutable:
     def __init__(self, job: Job, kernels: Kernels, threads: int) -> None:
         self._job, self._kernels, self._threads = job, kernels, threads
-        self._steps = fuse_linears(job.graph)
+        self._steps = fuse_linears(job.graph, job.quantizations)
         self.pages = _lay_out_pages(job)
 
         measured = Lowering(job, self._steps, self.pages, Addresses())
         program = abi.program([*measured.ops, abi.SampleOp(measured.logits)])
         limits = job.limits
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
-        self._activation_bytes = measured.activations.size
+        self._activation_bytes = measured.activations.arena.size
         self.weight_bytes = measured.weights.arena.size
         self.workspace_bytes: int = (
             self._activation_bytes + self._scratch.shared + threads * self._scratch.each
@@ -40,7 +40,7 @@ class CpuExecutable:
         addresses = Addresses(*(region.address for region in regions))
         lowered = Lowering(self._job, self._steps, self.pages, addresses)
         team = Team(self._kernels, self._threads)
-        lowered.weights.load(tensors, weights, team, progress)
+        fill(lowered.weights, weights, tensors, team, progress)
 
         mode = self._job.logprobs_mode
         sample = abi.SampleOp(lowered.logits, mode.startswith("processed"), mode.endswith("logits"))
@@ -53,7 +53,7 @@ class CpuExecutable:
 def _lay_out_pages(job: Job) -> PageLayout:
     def bytes_per_page(layer: Attention) -> int:
         values = 2 * PAGE_TOKENS * layer.num_kv_heads * round_up(layer.head_size, STRIP)
-        return values * FLOAT_BYTES[job.dtype]
+        return values * CACHE_BYTES[job.cache_dtype]
 
     # Attention reads the same part of one page after another. Pages are often a large power of
     # two apart, which would put all those parts into the same few cache sets.

@@ -13,7 +13,14 @@ from stoker.backends.cpu import abi
 from stoker.errors import StartError
 
 LIBRARY = Path(__file__).with_name("libstoker.so")
-INSTRUCTION_SETS = {"avx512_bf16": "AVX-512 BF16", "avx2": "AVX2", "portable": "portable C++"}
+INSTRUCTION_SETS = {
+    "avx512_bf16": "AVX-512 BF16",
+    "avx512_vnni": "AVX-512 VNNI",
+    "avx512": "AVX-512",
+    "avx_vnni": "AVX-VNNI",
+    "avx2": "AVX2",
+    "portable": "portable C++",
+}
 
 
 @functools.cache
@@ -63,7 +70,7 @@ class Team:
     """A pool of threads that runs programs. The calling thread is one of them."""
 
     def __init__(self, kernels: Kernels, size: int) -> None:
-        self._kernels = kernels
+        self.kernels, self.size = kernels, size
         self._handle = kernels.library.stoker_start_team(size)
         if not self._handle:
             raise StartError(f"The system refused to start {size} threads: lower --threads.")
@@ -72,6 +79,6 @@ class Team:
 
     def run(self, program: Any, step: Any = None) -> None:
         """Without the GIL."""
-        self._kernels.library.stoker_run(
-            self._kernels.handle, self._handle, byref(program), byref(step or abi.Step())
+        self.kernels.library.stoker_run(
+            self.kernels.handle, self._handle, byref(program), byref(step or abi.Step())
         )

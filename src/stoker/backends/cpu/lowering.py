@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi
-from stoker.backends.cpu.memory import Arena, round_up
+from stoker.backends.cpu.activations import Activations, Height
 from stoker.backends.cpu.weights import PANEL, STRIP, Weights
 from stoker.errors import StartError
-from stoker.graph.backend import Job
+from stoker.graph import ops
+from stoker.graph.backend import CACHE_BYTES, Job
 from stoker.graph.fuse import FusedLinear
-from stoker.graph.ops import Attention, Embed, Node, Rotation, Select, Weight
 from stoker.graph.pages import PageLayout
 
 MAX_HEAD_SIZE = 512
+
+Step = ops.Node | FusedLinear
 
 
 class Addresses(NamedTuple):
@@ -25,116 +25,151 @@ class Addresses(NamedTuple):
     cache: int = 0
 
 
-@dataclass
-class Buffer:
-    address: int
-    stride: int
-    per_output: bool
-    pending_reads: int = 0
-
-
 class Lowering:
-    def __init__(
-        self, job: Job, steps: Sequence[Node | FusedLinear], pages: PageLayout, at: Addresses
-    ) -> None:
-        self.weights = Weights(at.weights, job.dtype)
-        self.activations = Arena(at.activations)
+    def __init__(self, job: Job, steps: Sequence[Step], pages: PageLayout, at: Addresses) -> None:
+        self.weights = Weights(at.weights, job.dtype, job.quantizations)
+        reads = (x for step in steps for x in _rows_read_by(step))
+        self.activations = Activations(at.activations, job.limits, reads)
         self._job, self._pages, self._cache = job, pages, at.cache
-        self._reads = Counter(x for step in steps for x in step.inputs)
-        self._homes: dict[Node, tuple[Buffer, int]] = {}  # with the node's first column
-        self._free: defaultdict[tuple[int, bool], list[Buffer]] = defaultdict(list)
+        self._rows = self.activations.rows
+        self._routings: dict[ops.Route | None, Any] = {None: abi.Routing(k=1)}
 
         self.ops = []
         for step in steps:
-            self.ops.append(self._lower(step))
-            for x in step.inputs:  # only now, so that no op writes over its own input
-                self._finish_reading(x)
+            if isinstance(step, ops.Slice):
+                self.activations.house_within(step, step.x, step.start)
+            else:
+                self.ops.append(self._lower(step))
+            for x in _rows_read_by(step):  # only now, so that no op writes over its own input
+                self.activations.finish_reading(x)
         self.logits = self._rows(job.graph.logits)
 
-    def _lower(self, step: Node | FusedLinear) -> Any:
+    def _lower(self, step: Step) -> Any:
+        new_rows = self.activations.new_rows
         match step:
             case FusedLinear():
                 return self._linear(step)
-            case Attention():
+            case ops.Attention():
                 return self._attention(step)
-            case Embed():
-                return abi.EmbedOp(self.weights.matrix([step.table]).matrix, self._new_rows(step))
-            case Rotation():
+            case ops.Embed():
+                return self._embed(step)
+            case ops.Route():
+                return self._route(step)
+            case ops.Combine():
+                out = new_rows(step, self.activations.height(step.x)._replace(repeat=1))
+                return abi.CombineOp(self._rows(step.x), self._routings[step.route], out)
+            case ops.Rotation():
                 frequencies = self.weights.constant(step.frequencies)
-                return abi.RotationOp(frequencies, step.magnitude, self._new_rows(step))
-            case Select():
-                return abi.SelectOp(self._rows(step.x), self._new_rows(step, per_output=True))
-        raise StartError(f"The CPU backend has no kernel for {type(step).__name__} on its own.")
+                return abi.RotationOp(frequencies, step.magnitude, new_rows(step, Height()))
+            case ops.Select():
+                return abi.SelectOp(self._rows(step.x), new_rows(step, Height(per_output=True)))
+            case ops.Norm():
+                return self._map(step, step.x, norm=self._norm(step))
+            case ops.Activate():
+                return self._map(step, step.x, activation=_activation(step.activation))
+            case ops.Glu():
+                activation = _activation(step.activation)
+                return self._map(step, step.gate, activation=activation, up=self._rows(step.up))
+            case ops.Add():
+                return self._map(step, step.left, addend=self._rows(step.right))
+            case ops.Scale():
+                factors = self.weights.vector(step.weight, step.width)
+                return self._map(step, step.x, factor=step.factor, factors=factors)
+            case ops.SoftCap():
+                return self._map(step, step.x, cap=step.cap)
+        raise StartError(f"The CPU backend has no kernel for {type(step).__name__}.")
+
+    def _map(self, node: ops.Node, x: ops.Node, factor: float = 1.0, **parts: Any) -> Any:
+        out = self.activations.new_rows(node, self.activations.height(x))
+        return abi.MapOp(x=self._rows(x), factor=factor, out=out, **parts)
+
+    def _embed(self, node: ops.Embed) -> Any:
+        positions = node.table.shape[0]
+        if node.by_position and self._job.limits.max_context > positions:
+            raise StartError(
+                f"This model has embeddings for {positions} positions: lower --max-model-len."
+            )
+        table = self.weights.matrix([node.table]).matrix
+        return abi.EmbedOp(table, node.by_position, self.activations.new_rows(node, Height()))
+
+    def _route(self, node: ops.Route) -> Any:
+        slots = self.activations.most_rows(self.activations.height(node.logits)) * node.k
+        sizes = (slots, slots, slots, node.width + 1)
+        arrays = (self.activations.arena.take(4 * size) for size in sizes)
+        routing = self._routings[node] = abi.Routing(node.width, node.k, *arrays)
+        scales = self.weights.vector(node.expert_scale)
+        return abi.RouteOp(self._rows(node.logits), node.renormalise, scales, routing)
 
     def _linear(self, step: FusedLinear) -> Any:
-        gated = step.activation is not None
-        packed = self.weights.matrix([linear.weight for linear in step.linears], interleave=gated)
-        x = self._rows(step.x)
-        buffer = self._buffer(packed.matrix.num_panels * (STRIP if gated else PANEL), x.per_output)
+        packed = self.weights.matrix([linear.weight for linear in step.linears], step.gated)
+        route, height = step.linears[0].route, self.activations.height(step.x)
+        buffer = self.activations.buffer(
+            packed.matrix.num_panels * (STRIP if step.gated else PANEL),
+            height._replace(repeat=route.k) if route else height,
+        )
         for result, part in zip(step.results, packed.parts, strict=False):
-            self._house(result, buffer, part.first_strip * STRIP)
+            self.activations.house(result, buffer, part.first_strip * STRIP)
         return abi.LinearOp(
-            x=x,
-            norm=self._norm(step.norm.weight, step.norm.eps) if step.norm else abi.Norm(),
+            x=self._rows(step.x),
+            norm=self._norm(step.norm) if step.norm else abi.Norm(),
             matrix=packed.matrix,
+            exact=self._job.dtype == "float32",
+            routing=self._routings[route],
             bias=self.weights.bias(packed, [linear.bias for linear in step.linears]),
-            gate=abi.GATES[step.activation and step.activation.kind],
-            residual=self._rows(step.residual) if step.residual else abi.Rows(),
+            activation=_activation(step.activation),
+            gated=step.gated,
+            residual=self._rows(step.residual),
             out=self._rows(step.results[0]),
         )
 
-    def _attention(self, node: Attention) -> Any:
+    def _attention(self, node: ops.Attention) -> Any:
         if node.head_size > MAX_HEAD_SIZE:
             raise StartError(
                 f"The CPU kernels take heads of up to {MAX_HEAD_SIZE} values, and this model's "
                 f"have {node.head_size}: use --backend torch."
             )
-        group, offset = self._pages.places[node]
+
+        def head_norm(weight: ops.Weight | None, wanted: bool = False) -> Any:
+            kind = abi.NORMS["rms" if weight or wanted else None]
+            return abi.Norm(kind, self.weights.vector(weight), 0, node.eps)
+
+        group, offset = self._pages.places[node.owner]
+        scaled = CACHE_BYTES[self._job.cache_dtype] == 1
         return abi.AttentionOp(
             queries=self._rows(node.queries),
             keys=self._rows(node.keys),
             values=self._rows(node.values),
             rotation=self._rows(node.rotation),
-            out=self._new_rows(node),
-            query_norm=self._norm(node.query_norm, node.eps),
-            key_norm=self._norm(node.key_norm, node.eps),
+            out=self.activations.new_rows(node, Height()),
+            query_norm=head_norm(node.query_norm),
+            key_norm=head_norm(node.key_norm),
+            value_norm=head_norm(None, node.normalise_values),
             num_heads=node.num_heads,
             num_kv_heads=node.num_kv_heads,
             head_size=node.head_size,
             scale=node.scale,
             window=node.window or 0,
+            sinks=self.weights.vector(node.sinks),
             group=group,
             cache=self._cache + offset,
             page_stride=self._pages.page_bytes,
-            cache_element=abi.ELEMENTS[self._job.dtype],
+            cache_element=abi.ELEMENTS[self._job.cache_dtype],
+            key_scale=self.weights.vector(node.owner.key_scale) if scaled else 0,
+            value_scale=self.weights.vector(node.owner.value_scale) if scaled else 0,
         )
 
-    def _norm(self, weight: Weight | None, eps: float) -> Any:
-        return abi.Norm(self.weights.vector(weight), eps)
+    def _norm(self, node: ops.Norm) -> Any:
+        kind, vector = abi.NORMS["centered" if node.centered else "rms"], self.weights.vector
+        return abi.Norm(kind, vector(node.weight), vector(node.bias), node.eps)
 
-    def _rows(self, node: Node) -> Any:
-        buffer, column = self._homes[node]
-        return abi.Rows(buffer.address + 4 * column, node.width, buffer.stride, buffer.per_output)
 
-    def _new_rows(self, node: Node, per_output: bool = False) -> Any:
-        self._house(node, self._buffer(node.width, per_output), 0)
-        return self._rows(node)
+def _rows_read_by(step: Step) -> list[ops.Node]:
+    """Routes and borrowed caches are inputs too, but they are not rows."""
+    borrowed = step.borrows if isinstance(step, ops.Attention) else None
+    return [x for x in step.inputs if not isinstance(x, ops.Route) and x is not borrowed]
 
-    def _buffer(self, width: int, per_output: bool) -> Buffer:
-        # The extra cache line is room for a vector past the end, and it keeps rows from all
-        # falling into the same cache sets.
-        stride = round_up(width, PANEL) + STRIP
-        if free := self._free[stride, per_output]:
-            return free.pop()
-        rows = self._job.limits.max_outputs if per_output else self._job.limits.max_tokens
-        return Buffer(self.activations.take(4 * rows * stride), stride, per_output)
 
-    def _house(self, node: Node, buffer: Buffer, column: int) -> None:
-        self._homes[node] = buffer, column
-        buffer.pending_reads += self._reads[node]
-
-    def _finish_reading(self, node: Node) -> None:
-        buffer, _ = self._homes[node]
-        buffer.pending_reads -= 1
-        if buffer.pending_reads == 0:
-            self._free[buffer.stride, buffer.per_output].append(buffer)
+def _activation(activation: ops.Activation | None) -> Any:
+    if activation is None:
+        return abi.Activation()
+    return abi.Activation(abi.FUNCTIONS[activation.kind], activation.alpha, activation.limit)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import mmap
 import sys
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from stoker.errors import StartError
 from stoker.machine import describe_bytes
@@ -37,6 +39,10 @@ class Region:
         whole = np.frombuffer(mapping, np.uint8)
         self.bytes = whole[-whole.ctypes.data % HUGE_PAGE :][:size]
         self.address: int = self.bytes.ctypes.data
+
+    def view(self, address: int, dtype: DTypeLike) -> NDArray[Any]:
+        """From `address` to the end."""
+        return self.bytes[address - self.address :].view(dtype)
 
 
 class Arena:

@@ -61,12 +61,13 @@ class CpuRunner:
             banned_ids.append(banned := array("i", span.banned_token_ids))
             spans.extend((_address(span.tokens), len(span.tokens), span.num_prompt_tokens))
             spans.extend((span.start, span.end, first_row, ctypes.addressof(native)))
-            spans.extend((_address(banned), len(banned)))
+            masks = _address(span.mask) if span.mask else 0
+            spans.extend((_address(banned), len(banned), masks, span.num_drafts))
             tables.extend(map(_address, span.page_tables))
             row_spans.extend([number] * (span.end - span.start))
             for position in range(span.first_output, span.end):
                 output_rows.append(first_row + position - span.start)
-                known = position + 1 < len(span.tokens)
+                known = position + 1 < len(span.tokens) - span.num_drafts
                 wanted.append(sampling.prompt_logprobs if known else sampling.logprobs)
         self._samplings = samplings
 

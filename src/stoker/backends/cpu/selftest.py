@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
+from stoker.checkpoint.quantized import LEVELS, Quantization
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.backend import Job
 from stoker.graph.ops import (
@@ -34,7 +35,7 @@ class ToyWeights:
         name = weight.name
         shape = (WIDTH,) if name == "norm" else (WIDTH, WIDTH)
         values = np.sin(np.arange(np.prod(shape)) ** 2 * float(sum(name.encode())))
-        scaled = values if name == "norm" else values / 3
+        scaled = values if name == "norm" else values / 4
         return Tensor("float32", scaled.astype(np.float32).reshape(shape))
 
     def release(self) -> None:
@@ -55,7 +56,13 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
     hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), Activation("silu")), down))
     graph = select_outputs(Graph(Linear(hidden, table), TOKENS))
 
-    job = Job(graph, dtype, StepLimits(TOKENS, 1, TOKENS, TOKENS + 1))
+    limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
+    forms = {
+        v: Quantization("e4m3", 0),
+        up: Quantization("4bit", 32, table=LEVELS),
+        down: Quantization("int8", 32),
+    }
+    job = Job(graph, dtype, limits, quantizations=forms)
     runner = CpuExecutable(job, kernels, threads=1).load(ToyWeights(), 2, lambda count: None)
     tokens, pages = array("i", range(TOKENS + 1)), array("i", [1, 0])
     runner.submit([Span(tokens, len(tokens), 0, TOKENS, 0, [pages], Sampling(prompt_logprobs=0))])

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from stoker.backends.cpu import abi
-from stoker.backends.cpu.library import Team
-from stoker.backends.cpu.memory import Arena, Region, round_up
-from stoker.checkpoint.tensors import FLOAT_BYTES, TensorSource
-from stoker.graph.backend import Progress
+from stoker.backends.cpu.memory import CACHE_LINE, Arena, round_up
+from stoker.checkpoint.quantized import SCALE_BYTES, Quantization
 from stoker.graph.ops import Weight
 
-STRIP = 16  # columns; see `kernels/formats.h`
+STRIP = 16  # columns; see `kernels/formats.h` and `kernels/panel.h`
 PANEL = 2 * STRIP
-BATCH_BYTES = 128 << 20  # packed by one native call, and mapped from the checkpoint at one time
+CHUNK = 32  # steps of depth
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "e4m3": 8, "int8": 8, "4bit": 4}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Strip `i` of a weight, 16 of its outputs, becomes strip `first_strip + i * strip_step`."""
+    """Strip `i` of a weight, 16 of its outputs, becomes strip `first_strip + i * strip_step`.
+
+    Each further expert's strips come `expert_strips` later.
+    """
 
     weight: Weight
     destination: Any  # a `Matrix`, or the address of a float32 vector
+    width: int  # a vector of one value is repeated to fill it
     first_strip: int = 0
     strip_step: int = 1
+    expert_strips: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,79 +42,82 @@ class PackedMatrix:
 class Weights:
     """Gives out addresses at once, and keeps the recipes that fill them later."""
 
-    def __init__(self, address: int, dtype: str) -> None:
+    def __init__(
+        self, address: int, dtype: str, quantizations: Mapping[Weight, Quantization]
+    ) -> None:
         self.arena = Arena(address)
-        self._dtype = dtype
-        self._matrices: dict[tuple[tuple[Weight, ...], bool], PackedMatrix] = {}
-        self._vectors: list[Recipe] = []
-        self._constants: list[tuple[int, Sequence[float]]] = []
+        self.dtype, self.quantizations = dtype, quantizations
+        self.matrices: dict[tuple[tuple[Weight, ...], bool], PackedMatrix] = {}
+        self.vectors: list[Recipe] = []
+        self.constants: dict[tuple[float, ...], int] = {}
 
     def matrix(self, weights: Sequence[Weight], interleave: bool = False) -> PackedMatrix:
         """The weights side by side, or strip by strip in turn. Asked twice, it is stored once."""
         key = (tuple(weights), interleave)
-        if key not in self._matrices:
+        if key not in self.matrices:
             strips = [-(-weight.shape[0] // STRIP) for weight in weights]
-            panels, depth = -(-sum(strips) // 2), weights[0].shape[1]
-            size = panels * PANEL * round_up(depth, STRIP) * FLOAT_BYTES[self._dtype]
-            matrix = abi.Matrix(self.arena.take(size), abi.ELEMENTS[self._dtype], panels, depth)
+            matrix = self._new_matrix(weights[0], -(-sum(strips) // 2))
             firsts = range(len(weights)) if interleave else [0, *accumulate(strips[:-1])]
             step = len(weights) if interleave else 1
-            parts = [Recipe(w, matrix, i, step) for w, i in zip(weights, firsts, strict=True)]
-            self._matrices[key] = PackedMatrix(matrix, parts)
-        return self._matrices[key]
+            parts = [
+                Recipe(weight, matrix, weight.shape[0], first, step, 2 * matrix.num_panels)
+                for weight, first in zip(weights, firsts, strict=True)
+            ]
+            self.matrices[key] = PackedMatrix(matrix, parts)
+        return self.matrices[key]
 
     def bias(self, packed: PackedMatrix, biases: Sequence[Weight | None]) -> int:
         """A vector in the order of the matrix's columns, or null."""
         if not any(biases):
             return 0
-        address = self.arena.take(4 * PANEL * packed.matrix.num_panels)
-        self._vectors += [
-            Recipe(bias, address, part.first_strip, part.strip_step)
+        experts = packed.parts[0].weight.experts or 1
+        address = self.arena.take(4 * PANEL * packed.matrix.num_panels * experts)
+        self.vectors += [
+            Recipe(bias, address, part.width, part.first_strip, part.strip_step, part.expert_strips)
             for bias, part in zip(biases, packed.parts, strict=True)
             if bias
         ]
         return address
 
-    def vector(self, weight: Weight | None) -> int:
+    def vector(self, weight: Weight | None, width: int | None = None) -> int:
         if weight is None:
             return 0
-        address = self.arena.take(4 * round_up(weight.shape[0], STRIP))
-        self._vectors.append(Recipe(weight, address))
+        width = width or weight.shape[0]
+        address = self.arena.take(4 * round_up(width, STRIP))
+        self.vectors.append(Recipe(weight, address, width))
         return address
 
-    def constant(self, values: Sequence[float]) -> int:
-        address = self.arena.take(4 * len(values))
-        self._constants.append((address, values))
-        return address
+    def constant(self, values: tuple[float, ...]) -> int:
+        if values not in self.constants:
+            self.constants[values] = self.arena.take(4 * len(values))
+        return self.constants[values]
 
-    def load(self, tensors: TensorSource, region: Region, team: Team, progress: Progress) -> None:
-        self._pack_matrices(tensors, team, progress)
+    def _new_matrix(self, like: Weight, num_panels: int) -> Any:
+        form, depth, experts = self.quantizations.get(like), like.shape[1], like.experts or 1
+        element = form.codes if form else self.dtype
+        matrix = abi.Matrix(element=abi.ELEMENTS[element], num_panels=num_panels, depth=depth)
+        if form:
+            count = PANEL * form.num_groups(depth)
+            scale_bytes = count * SCALE_BYTES[form.scale_dtype]
+            matrix.header_bytes = round_up(scale_bytes + count * form.has_zeros, CACHE_LINE)
+            matrix.quantization = abi.Quantization(
+                group_size=form.group_size or round_up(depth, CHUNK),
+                scale_element=abi.ELEMENTS[form.scale_dtype],
+                zeros_offset=scale_bytes * form.has_zeros,
+                table=self.constant(form.table),
+                unit=_integer_unit(form.table),
+            )
+            matrix.order = self.arena.take(4 * experts * depth) if form.reordered else 0
+        matrix.block_bytes = STRIP * STRIP * BITS[element] // 8
+        blocks = 2 * round_up(depth, CHUNK) // STRIP
+        matrix.panel_bytes = matrix.header_bytes + blocks * matrix.block_bytes
+        matrix.data = self.arena.take(experts * num_panels * matrix.panel_bytes)
+        return matrix
 
-        def floats_at(address: int) -> Any:
-            return region.bytes[address - region.address :].view(np.float32)
 
-        for recipe in self._vectors:
-            values = tensors.read(recipe.weight).float32()
-            strip, column = np.divmod(np.arange(len(values)), STRIP)
-            places = (recipe.first_strip + strip * recipe.strip_step) * STRIP + column
-            floats_at(recipe.destination)[places] = values
-            progress(len(values))
-        for address, constants in self._constants:
-            floats_at(address)[: len(constants)] = constants
-        tensors.release()
-
-    def _pack_matrices(self, tensors: TensorSource, team: Team, progress: Progress) -> None:
-        """In few native calls, so that a thread that is busy importing seldom holds this up."""
-        recipes = [part for packed in self._matrices.values() for part in packed.parts]
-        ops, arrays = [], []
-        for recipe in recipes:
-            tensor = tensors.read(recipe.weight)
-            arrays.append(tensor.array)
-            source = (tensor.array.ctypes.data, abi.ELEMENTS[tensor.dtype], len(tensor.array))
-            place = (recipe.destination, recipe.first_strip, recipe.strip_step)
-            ops.append(abi.PackOp(*source, *place))
-            if recipe is recipes[-1] or sum(array.nbytes for array in arrays) >= BATCH_BYTES:
-                team.run(abi.program(ops))
-                progress(sum(array.size for array in arrays))
-                ops, arrays = [], []
-                tensors.release()
+def _integer_unit(table: tuple[float, ...]) -> float:
+    """A step that the values are whole multiples of, or else the finest that int8 allows."""
+    for unit in (1.0, 0.5):
+        if all(value % unit == 0 for value in table):
+            return unit
+    return max(map(abs, table)) / 127

@@ -6,42 +6,84 @@
 
 namespace stoker {
 
-enum class Element : int64_t { bfloat16, float16, float32 };
+// `nibble` is a 4-bit code, and `e8m0` is 2^(byte - 127).
+enum class Element : int64_t { bfloat16, float16, float32, e4m3, e5m2, int8, nibble, e8m0 };
 
-// Activations: float32, one row a token. Rows are padded to a multiple of 32 values, so kernels
-// may read and write whole vectors past `width`. What they read there is arbitrary.
+// Activations, in float32. Rows are padded, so kernels may read and write whole vectors up to a
+// multiple of 32 values. What they read past `width` is arbitrary.
 struct Rows {
   float* data;
   int64_t width;
   int64_t stride;
-  int64_t per_output;  // a row for each output of the step, not for each token
+  int64_t per_output;  // rows for each output of the step, not for each token
+  int64_t repeat;      // how many for each: 1, or one for each of its experts
 };
 
-// Packed weights: [panel][depth / 16][2 strips][block], as `formats.h` describes.
+// A quantised weight is (value of its code - zero) * scale, with a scale for each column and group.
+struct Quantization {
+  int64_t group_size;  // a multiple of 32; 0 if the matrix is not quantised
+  Element scale_element;
+  int64_t zeros_offset;  // within a panel; 0 for no zeros
+  const float* table;    // the values of the sixteen 4-bit codes
+  double unit;           // integer kernels take them as multiples of this
+};
+
+// Packed weights: [expert][panel], as `panel.h` describes.
 struct Matrix {
   char* data;
   Element element;
-  int64_t num_panels;
+  int64_t num_panels;  // of one expert
   int64_t depth;
+  int64_t panel_bytes, header_bytes, block_bytes;
+  Quantization quantization;
+  const int32_t* order;  // null, or [expert][depth]: which input each step of depth multiplies
 };
 
+enum class NormKind : int64_t { none, rms, centered };
+
 struct Norm {
-  const float* weight;  // null for no norm; padded like a row
+  NormKind kind;
+  const float *weight, *bias;  // null, or padded like a row
   double eps;
 };
 
-// Writes rows of a checkpoint's [out, in] tensor into strips `first_strip + i * strip_step`.
+enum class Function : int64_t { none, silu, gelu_tanh, clamped };
+
+struct Activation {
+  Function function;
+  double alpha, limit;
+};
+
+// Slot `token * k + j` is a token's j-th choice of expert.
+struct Routing {
+  int64_t num_experts, k;  // 0 and 1 where there are no experts
+  int32_t* experts;        // for each slot
+  float* weights;          // for each slot
+  int32_t* slots;          // sorted by expert
+  int32_t* starts;         // where each expert's begin among those, and then their end
+};
+
+// A two-dimensional array of a checkpoint. Strides are in bytes.
+struct Source {
+  const char* data;
+  Element element;
+  int64_t row_stride, column_stride;
+};
+
+// Writes the rows of an [out, in] tensor into strips `first_strip + i * strip_step`. Floats that
+// go into a quantised matrix are quantised on the way.
 struct PackOp {
-  const char* source;
-  Element source_element;
+  Source values, scales, zeros;
   int64_t num_rows;
   Matrix matrix;
   int64_t first_strip;
   int64_t strip_step;
+  int64_t search_scales;
 };
 
 struct EmbedOp {
   Matrix table;
+  int64_t by_position;
   Rows out;
 };
 
@@ -57,16 +99,43 @@ struct SelectOp {
   Rows out;
 };
 
-enum class Gate : int64_t { none, silu };
+// out = cap(activation(norm(in), up) * factor * factors) + addend. Any part may be null or 0.
+struct MapOp {
+  Rows in;
+  Norm norm;
+  Activation activation;
+  Rows up;
+  double factor;
+  const float* factors;
+  double cap;
+  Rows addend;
+  Rows out;
+};
 
-// out = gate(norm(in) * matrix + bias) + residual. With a gate, a panel's first strip is the gate
-// and its second the values, so it yields 16 columns instead of 32.
+struct RouteOp {
+  Rows logits;
+  int64_t renormalise;
+  const float* expert_scales;  // may be null
+  Routing routing;
+};
+
+struct CombineOp {
+  Rows in;
+  Routing routing;
+  Rows out;
+};
+
+// out = activation(norm(in) * matrix + bias) + residual. If `gated`, a panel's first strip is the
+// gate and its second the values, so it yields 16 columns instead of 32.
 struct LinearOp {
   Rows in;
   Norm norm;
   Matrix matrix;
+  int64_t exact;  // multiply quantised weights in float32
+  Routing routing;
   const float* bias;  // null, or one value for each packed column
-  Gate gate;
+  Activation activation;
+  int64_t gated;
   Rows residual;  // `data` may be null
   Rows out;
 };
@@ -74,15 +143,17 @@ struct LinearOp {
 // In a page, a layer has for each KV head its K blocks (depth: features, columns: tokens) and
 // then its V blocks (depth: tokens, columns: features).
 struct AttentionOp {
-  Rows queries, keys, values, rotation, out;
-  Norm query_norm, key_norm;
+  Rows queries, keys, values, rotation, out;  // no keys or values where another layer wrote them
+  Norm query_norm, key_norm, value_norm;
   int64_t num_heads, num_kv_heads, head_size;
   double scale;
-  int64_t window;  // 0 for none
-  int64_t group;   // which of a span's page tables
-  char* cache;     // this layer's part of page 0
+  int64_t window;      // 0 for none
+  const float* sinks;  // null, or a logit for each head
+  int64_t group;       // which of a span's page tables
+  char* cache;         // this layer's part of page 0
   int64_t page_stride;
   Element cache_element;
+  const float *key_scale, *value_scale;  // null, or what the cache's contents are divided by
 };
 
 struct Sampled {
@@ -115,7 +186,8 @@ struct MultiplyProbeOp {
 };
 
 enum class Kind : int64_t {
-  pack, embed, rotation, select, linear, attention, sample, read_probe, multiply_probe
+  pack, embed, rotation, select, map, route, combine, linear, attention, sample,
+  read_probe, multiply_probe
 };
 
 struct Op {
@@ -145,6 +217,8 @@ struct Span {
   int64_t first_row;
   const Sampling* sampling;
   TokenIds banned;
+  const uint32_t* masks;  // null, or for each draw a bit for each token that it may be
+  int64_t num_drafts;     // the last of `tokens`, which are drawn again and not scored
 };
 
 struct Step {

@@ -60,7 +60,7 @@ class Attention {
 
   void run(const Worker& worker) const {
     if (worker.thread == 0) list_tasks(worker.team.size());
-    worker.for_each(step.num_tokens * op.num_kv_heads, [&](int64_t i) {
+    worker.for_each(op.keys.data ? step.num_tokens * op.num_kv_heads : 0, [&](int64_t i) {
       cache.write(worker, i / op.num_kv_heads, i % op.num_kv_heads);
     });
     const TaskList counts = *list;  // the next op may reuse the scratch as soon as this one ends
@@ -208,7 +208,8 @@ class Attention {
     };
     Vec highest = splat(-1e30f), total{};
     each_vector([&](int64_t at) { highest = greater(highest, load(scores + at)); });
-    const float largest = max_lane(highest), scale = float(op.scale) * kLog2E;
+    const float largest = max_lane(highest);
+    const float scale = float(op.scale) * cache.key_scale * Format::kUnit * kLog2E;
     const float* from = scores;
     Input* to = weights;
     each_vector([&](int64_t at) {
@@ -220,10 +221,14 @@ class Attention {
     result.total[row] = sum_lanes(total);
   }
 
+  // A sink is a first key that has no value.
   void begin_merging(const Task& task) const {
     memset(running, 0, tiles_in(task) * partial_floats * sizeof(float));
-    for (int64_t row = 0; row < task.num_rows; row++)
-      partial(running, row / kTileRows).largest[row % kTileRows] = -INFINITY;
+    for (int64_t row = 0; row < task.num_rows; row++) {
+      const Partial start = partial(running, row / kTileRows);
+      start.largest[row % kTileRows] = op.sinks ? op.sinks[head_of(task, row)] * kLog2E : -INFINITY;
+      start.total[row % kTileRows] = op.sinks ? 1 : 0;
+    }
   }
 
   void merge(const Partial& from, const Partial& into, int64_t rows) const {
@@ -252,7 +257,7 @@ class Attention {
   void write_output(const Task& task) const {
     for (int64_t row = 0; row < task.num_rows; row++) {
       const Partial result = partial(running, row / kTileRows);
-      const float inverse = 1 / result.total[row % kTileRows];
+      const float inverse = cache.value_scale * Format::kUnit / result.total[row % kTileRows];
       alignas(64) float values[kMaxHeadSize];
       for (int64_t i = 0; i < op.head_size; i += kLanes)
         store(values + i, load(result.weighted + tile_offset(row % kTileRows, i)) * inverse);
@@ -280,13 +285,13 @@ class Attention {
 };
 
 inline Scratch scratch_bytes(const AttentionOp& op, const Step& largest) {
-  return with_format(op.cache_element, [&]<class Format>(Format) {
+  return with_cache_format(op.cache_element, [&]<class Format>(Format) {
     return Attention<Format>(op, largest, nullptr, nullptr).scratch_bytes();
   });
 }
 
 inline void run(const AttentionOp& op, const Worker& worker) {
-  with_format(op.cache_element, [&]<class Format>(Format) {
+  with_cache_format(op.cache_element, [&]<class Format>(Format) {
     Attention<Format>(op, worker.step, worker.shared, worker.own).run(worker);
   });
 }

@@ -12,19 +12,21 @@ constexpr int kMaxHeadSize = 512;
 
 // A head after its norm and its rotation, with zeros up to a multiple of 16.
 struct Head {
-  alignas(64) float values[kMaxHeadSize + kLanes];
+  alignas(64) float values[kMaxHeadSize];
 
   Head(const AttentionOp& op, const Rows& from, int64_t token, int64_t head, const Norm& norm, bool rotate) {
-    normalise(row_of(from, token) + head * op.head_size, op.head_size, norm,
-              [&](int64_t i, Vec value) { store(values + i, value); });
+    normalise(row_of(from, token) + head * op.head_size, op.head_size, norm, values);
     if (!rotate || !op.rotation.data) return;
     const int64_t pairs = op.head_size / 2;
     const float *cosines = row_of(op.rotation, token), *sines = cosines + pairs;
-    for (int64_t i = 0; i < pairs; i++) {
-      const float x = values[i], y = values[pairs + i];
-      values[i] = x * cosines[i] - y * sines[i];
-      values[pairs + i] = y * cosines[i] + x * sines[i];
-    }
+    const auto turn = [&]<class T>(int64_t i, T) {
+      const T x = load<T>(values + i), y = load<T>(values + pairs + i);
+      store(values + i, x * load<T>(cosines + i) - y * load<T>(sines + i));
+      store(values + pairs + i, y * load<T>(cosines + i) + x * load<T>(sines + i));
+    };
+    int64_t i = 0;
+    for (; i + kLanes <= pairs; i += kLanes) turn(i, Vec{});
+    for (; i < pairs; i++) turn(i, float{});
   }
 };
 
@@ -32,7 +34,9 @@ template <class Format>
 class Cache {
  public:
   explicit Cache(const AttentionOp& op)
-      : blocks(ceil_div(op.head_size, kBlock)), half_bytes(blocks * Format::kBlockBytes), op(op) {}
+      : blocks(ceil_div(op.head_size, kBlock)), half_bytes(blocks * Format::kBlockBytes),
+        key_scale(op.key_scale ? *op.key_scale : 1), value_scale(op.value_scale ? *op.value_scale : 1),
+        op(op) {}
 
   // In page 0.
   char* keys(int64_t head) const { return op.cache + 2 * head * half_bytes; }
@@ -53,12 +57,13 @@ class Cache {
     if (position % kPageTokens == 0) memset(value_blocks, 0, half_bytes);
     do {
       const int slot = position % kPageTokens;
-      const Head key(op, op.keys, token, head, op.key_norm, true), value(op, op.values, token, head, {}, false);
+      const Head key(op, op.keys, token, head, op.key_norm, true);
+      const Head value(op, op.values, token, head, op.value_norm, false);
       for (int64_t block = 0; block < blocks; block++) {
         typename Format::Value k[kBlock], v[kBlock];
         for (int i = 0; i < kBlock; i += kLanes) {
-          Format::narrow(k + i, load(key.values + block * kBlock + i));
-          Format::narrow(v + i, load(value.values + block * kBlock + i));
+          Format::narrow(k + i, load(key.values + block * kBlock + i) / key_scale);
+          Format::narrow(v + i, load(value.values + block * kBlock + i) / value_scale);
         }
         write_column<Format>(key_blocks + block * Format::kBlockBytes, slot, k);
         for (int i = 0; i < kBlock; i++)
@@ -69,6 +74,7 @@ class Cache {
   }
 
   const int64_t blocks, half_bytes;  // of one head's keys, or values, in one page
+  const float key_scale, value_scale;
 
  private:
   const AttentionOp& op;

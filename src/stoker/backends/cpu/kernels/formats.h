@@ -7,7 +7,7 @@
 #pragma once
 
 #include "abi.h"
-#include "simd.h"
+#include "floats.h"
 
 namespace stoker {
 namespace {
@@ -25,11 +25,26 @@ struct Widened {
   static Vec accumulate(Vec sum, Operand a, Operand b) { return multiply_add(a, b, sum); }
 };
 
+#if defined(STOKER_BF16)
+// A format that is multiplied as bfloat16 with bfloat16 inputs, two at a time.
+struct Paired {
+  using Input = uint16_t;
+  using Operand = Bits;
+  static constexpr int kInputsPerStep = 2;
+  static void store_inputs(Input* to, Vec inputs) { store(to, to_bfloat16(inputs)); }
+  static Operand broadcast(const Input* pair) { return Bits{} + load<uint32_t>(pair); }
+  static Vec accumulate(Vec sum, Operand a, Operand b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  }
+};
+#endif
+
 // A block is [16 / kRun][16 columns][kRun] values.
 template <class T, int Run>
 struct Layout {
   using Value = T;
   static constexpr int kRun = Run, kBlockBytes = kBlock * kBlock * sizeof(T);
+  static constexpr float kUnit = 1;  // a format's `weights` are in multiples of this
   static constexpr int offset(int depth, int column) {
     return ((depth / Run * kBlock + column) * Run + depth % Run) * sizeof(T);
   }
@@ -58,28 +73,57 @@ struct BFloat16Layout : Layout<uint16_t, 2> {
   static void narrow(Value* to, Vec x) { store(to, to_bfloat16(x)); }
 };
 
-#if defined(STOKER_AVX512_BF16)
-struct BFloat16 : BFloat16Layout {
-  using Input = uint16_t;
-  using Operand = Bits;
-  static constexpr int kInputsPerStep = 2;
-  static void store_inputs(Input* to, Vec inputs) { narrow(to, inputs); }
-  static Operand broadcast(const Input* pair) { return Bits{} + load<uint32_t>(pair); }
-  static Operand weights(const char* block, int depth, int column) {
-    return load<Bits>(block + offset(depth, column));
-  }
-  static Vec accumulate(Vec sum, Operand a, Operand b) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-  }
-};
-#else
-struct BFloat16 : Widened, BFloat16Layout {
+struct WidenedBFloat16 : Widened, BFloat16Layout {
   static Operand weights(const char* block, int depth, int column) {
     const Bits pairs = load<Bits>(block + offset(depth & ~1, column));
     return bit_cast<Vec>(depth & 1 ? pairs & 0xffff0000 : pairs << 16);
   }
 };
+
+template <int Mantissa>
+struct Float8Layout : Layout<uint8_t, 2> {
+  using Codec = Float8Codec<Mantissa>;
+  static void narrow(Value* to, Vec x) { store(to, low_bytes(Codec::encode(x))); }
+};
+
+template <int Mantissa>
+struct WidenedFloat8 : Widened, Float8Layout<Mantissa> {
+  static constexpr float kUnit = Float8Codec<Mantissa>::kFloat16Unit;
+  static Operand weights(const char* block, int depth, int column) {
+    const Halves pairs = load<Halves>(block + WidenedFloat8::offset(depth & ~1, column));
+    return Float8Codec<Mantissa>::decode(depth & 1 ? pairs : pairs << 8);
+  }
+};
+
+#if defined(STOKER_BF16)
+struct BFloat16 : Paired, BFloat16Layout {
+  static Operand weights(const char* block, int depth, int column) {
+    return load<Bits>(block + offset(depth, column));
+  }
+};
+
+template <int Mantissa>
+struct Float8 : Paired, Float8Layout<Mantissa> {
+  static Operand weights(const char* block, int depth, int column) {
+    return Float8Codec<Mantissa>::decode_pairs(block + Float8::offset(depth, column));
+  }
+};
+#else
+using BFloat16 = WidenedBFloat16;
+template <int Mantissa>
+using Float8 = WidenedFloat8<Mantissa>;
 #endif
+
+// Integer dot products take four neighbours in depth from each lane.
+using Int8 = Layout<uint8_t, 4>;
+
+// A block is [2][16 columns][4] bytes. Of eight neighbours in depth, the first four are the low
+// halves of a lane's bytes, and the others the high halves.
+struct Nibbles {
+  static constexpr int kBlockBytes = kBlock * kBlock / 2;
+  static constexpr int lane_offset(int depth, int column) { return (depth / 8 * kBlock + column) * 4; }
+  static constexpr int shift(int depth) { return depth % 4 * 8 + depth % 8 / 4 * 4; }
+};
 
 // Calls `use` with a value of the format's type.
 template <class Use>
@@ -89,26 +133,21 @@ auto with_format(Element element, Use use) {
   return use(Float32{});
 }
 
-// One column of a block, from or to 16 consecutive values.
+template <class Use>
+auto with_cache_format(Element element, Use use) {
+  if (element == Element::e4m3) return use(Float8<3>{});
+  if (element == Element::e5m2) return use(Float8<2>{});
+  return with_format(element, use);
+}
+
+// One column of a block, from 16 consecutive values.
 template <class Format>
 void write_column(char* block, int column, const void* values) {
   constexpr int kBytes = sizeof(typename Format::Value);
+#pragma GCC unroll 16
   for (int depth = 0; depth < kBlock; depth += Format::kRun)
     memcpy(block + Format::offset(depth, column), static_cast<const char*>(values) + depth * kBytes,
            Format::kRun * kBytes);
-}
-
-template <class Format>
-void read_column(const char* block, int column, typename Format::Value* values) {
-  for (int depth = 0; depth < kBlock; depth += Format::kRun)
-    memcpy(values + depth, block + Format::offset(depth, column), Format::kRun * sizeof *values);
-}
-
-// A weight matrix keeps two strips, a panel, side by side, so that a pass over it reads in order.
-template <class Format>
-char* block_of(const Matrix& matrix, int64_t strip, int64_t block) {
-  const int64_t pair = strip / 2 * ceil_div(matrix.depth, kBlock) + block;
-  return matrix.data + (2 * pair + strip % 2) * Format::kBlockBytes;
 }
 
 }  // namespace

@@ -12,6 +12,6 @@ struct Kernels {
   void (*run)(Team& team, const Program& program, const Step& step);
 };
 
-extern const Kernels avx512_bf16, avx2, portable;
+extern const Kernels avx512_bf16, avx512_vnni, avx512, avx_vnni, avx2, portable;
 
 }  // namespace stoker

@@ -31,10 +31,15 @@ bool has_avx2() {
          has(Leaf(7, 0).ebx, bit_AVX2);
 }
 
-bool has_avx512_bf16() {
-  return has_avx2() && has(saved_state(), 0xe6) && has(Leaf(7, 1).eax, bit_AVX512BF16) &&
+bool has_avx_vnni() { return has_avx2() && has(Leaf(7, 1).eax, 1 << 4); }
+
+bool has_avx512() {
+  return has_avx2() && has(saved_state(), 0xe6) &&
          has(Leaf(7, 0).ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
 }
+
+bool has_avx512_vnni() { return has_avx512() && has(Leaf(7, 0).ecx, bit_AVX512VNNI); }
+bool has_avx512_bf16() { return has_avx512_vnni() && has(Leaf(7, 1).eax, bit_AVX512BF16); }
 #endif
 
 }  // namespace
@@ -46,6 +51,9 @@ extern "C" {
 const Kernels* stoker_kernels(const char* name) {
 #if defined(__x86_64__)
   if (strcmp(name, "avx512_bf16") == 0 && has_avx512_bf16()) return &avx512_bf16;
+  if (strcmp(name, "avx512_vnni") == 0 && has_avx512_vnni()) return &avx512_vnni;
+  if (strcmp(name, "avx512") == 0 && has_avx512()) return &avx512;
+  if (strcmp(name, "avx_vnni") == 0 && has_avx_vnni()) return &avx_vnni;
   if (strcmp(name, "avx2") == 0 && has_avx2()) return &avx2;
 #endif
   return strcmp(name, "portable") == 0 ? &portable : nullptr;

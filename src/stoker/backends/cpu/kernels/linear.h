@@ -1,108 +1,149 @@
-// Linear layers, with the norm before them and the bias, gate and residual after them.
+// Linear layers and experts, with the norm before them and the bias, activation and residual after.
+//
+// Rows are gathered into bands, each for one expert. A task is one band times one panel, and the
+// band's inputs stay in L2 from panel to panel. How rows fall into bands changes no sum's order.
 #pragma once
 
-#include "tile.h"
+#include "activation.h"
+#include "float_product.h"
+#include "integer_product.h"
 #include "worker.h"
 
 namespace stoker {
 namespace {
 
-// A task is one panel times one band of rows. The band's inputs stay in L2 from panel to panel,
-// and a slice of the panel stays in L1 from tile to tile. Neither size changes any sum's order.
-constexpr int64_t kBandTiles = 96 / kTileRows;
-constexpr int64_t kSliceBlocks = 16;
-constexpr int64_t kStreamLookaheadBytes = 4096;
-
-inline Vec gated(Vec gate, Vec value) { return gate / (1.f + exp(-gate)) * value; }
-
-template <class Format>
+template <class Product>
 class Linear {
-  using Input = typename Format::Input;
-  static constexpr int64_t kPairBytes = 2 * Format::kBlockBytes;
+  // So few rows are quicker for every thread to prepare for itself than to meet at a barrier for.
+  static constexpr int64_t kPrivateRows = 8;
+  static constexpr int64_t kPartsPerBand = 8;
+
+  struct Band {
+    int64_t expert, first, rows;
+    char* inputs;
+  };
 
  public:
-  Linear(const LinearOp& op, int64_t rows)
-      : op(op), rows(rows), tiles(ceil_div(rows, kTileRows)), blocks(ceil_div(op.matrix.depth, kBlock)) {}
-
-  Scratch scratch_bytes() const {
-    const int64_t tile_bytes = round_up(blocks * kTileBlock * sizeof(Input), kCacheLine);
-    return {tiles * tile_bytes, tile_bytes};
+  Linear(const LinearOp& op, int64_t rows, char* shared_base, char* own_base)
+      : op(op), product(op.matrix), rows(rows), shared{shared_base}, own{own_base} {
+    normalised = own.take<float>(round_up(op.matrix.depth, kChunk));
+    reordered = own.take<float>(round_up(op.matrix.depth, kChunk));
+    bands = own.take<Band>(most_bands(rows));
+    char* own_inputs = own.take<char>(most_input_bytes(kPrivateRows));
+    inputs = rows <= kPrivateRows ? own_inputs : shared.take<char>(most_input_bytes(rows));
   }
 
-  void run(const Worker& worker) const {
-    // One tile is quicker for every thread to prepare for itself than to meet at a barrier for.
-    Input* inputs = reinterpret_cast<Input*>(tiles == 1 ? worker.own : worker.shared);
-    if (tiles == 1)
-      prepare(0, inputs);
-    else
-      worker.for_each(tiles, [&](int64_t tile) { prepare(tile, inputs); });
+  Scratch scratch_bytes() const { return {shared.used, own.used}; }
 
-    const int64_t panels = op.matrix.num_panels, bands = ceil_div(tiles, kBandTiles);
-    worker.for_each(bands * panels, [&](int64_t task) {
-      const int64_t band = task / panels;
-      multiply(inputs, task % panels, tiles * band / bands, tiles * (band + 1) / bands);
-    });
+  void run(const Worker& worker) const {
+    const int64_t num_bands = list_bands(), panels = op.matrix.num_panels;
+    if (rows <= kPrivateRows) {
+      for (int64_t i = 0; i < num_bands; i++) prepare(bands[i], 0, bands[i].rows);
+    } else {
+      worker.for_each(num_bands * kPartsPerBand, [&](int64_t task) {
+        const Band& band = bands[task / kPartsPerBand];
+        const int64_t part = task % kPartsPerBand;
+        prepare(band, band.rows * part / kPartsPerBand, band.rows * (part + 1) / kPartsPerBand);
+      });
+    }
+    worker.for_each(num_bands * panels, [&](int64_t task) { multiply(bands[task / panels], task % panels); });
   }
 
  private:
-  // Rows are spread evenly, since a last tile of one or two rows would run at a fraction of the rate.
-  int64_t first_row(int64_t tile) const { return uint32_t(rows * tile) / uint32_t(tiles); }
-  int64_t rows_in(int64_t tile) const { return first_row(tile + 1) - first_row(tile); }
-
-  void prepare(int64_t tile, Input* inputs) const {
-    inputs += tile * blocks * kTileBlock;
-    for (int64_t row = 0; row < rows_in(tile); row++)
-      normalise(row_of(op.in, first_row(tile) + row), op.in.width, op.norm,
-                [&](int64_t i, Vec value) { Format::store_inputs(inputs + tile_offset(row, i), value); });
+  int64_t most_bands(int64_t count) const {
+    return lesser(count, count / Product::kBandRows + greater<int64_t>(op.routing.num_experts, 1));
   }
 
-  void multiply(const Input* inputs, int64_t panel, int64_t begin, int64_t end) const {
-    alignas(64) float sums[kBandTiles][2 * kTileBlock];
-    const char* weights = block_of<Format>(op.matrix, 2 * panel, 0);
-    const int64_t passes = (end - begin) * passes_per_tile(rows / tiles);
-    const int64_t slice = passes == 1 ? blocks : kSliceBlocks;
-    // Weights are read in order of address, so what comes next is simply further on.
-    const char* ahead = weights + (passes == 1 ? kStreamLookaheadBytes : slice * kPairBytes);
-    Lookahead lookahead{ahead, ahead + blocks * kPairBytes, ceil_div(kPairBytes / kCacheLine, passes)};
-
-    for (int64_t block = 0; block < blocks; block += slice) {
-      const Strips strips{weights + block * kPairBytes, Format::kBlockBytes, kPairBytes, nullptr,
-                          lesser(slice, blocks - block)};
-      for (int64_t tile = begin; tile < end; tile++)
-        multiply_tile<Format>(rows_in(tile), inputs + (tile * blocks + block) * kTileBlock, strips,
-                              block > 0, sums[tile - begin], lookahead);
-    }
-    for (int64_t tile = begin; tile < end; tile++) finish(sums[tile - begin], panel, tile);
+  int64_t most_input_bytes(int64_t count) const {
+    const int64_t padding = (Product::kRowMultiple - 1) * product.row_bytes() + kCacheLine;
+    return count * product.row_bytes() + most_bands(count) * padding;
   }
 
-  void finish(const float* sums, int64_t panel, int64_t tile) const {
-    const int64_t width = op.gate == Gate::none ? 2 * kBlock : kBlock, first = first_row(tile);
-    for (int64_t row = 0, count = rows_in(tile); row < count; row++) {
-      const auto column = [&](int i) {
-        const Vec sum = load(sums + tile_offset(row, i));
-        return op.bias ? sum + load(op.bias + panel * 2 * kBlock + i) : sum;
-      };
-      for (int i = 0; i < width; i += kLanes) {
-        Vec value = op.gate == Gate::none ? column(i) : gated(column(i), column(kBlock + i));
-        if (op.residual.data) value += load(row_of(op.residual, first + row) + panel * width + i);
-        store(row_of(op.out, first + row) + panel * width + i, value);
+  int64_t list_bands() const {
+    const int32_t* starts = op.routing.starts;
+    int64_t num_bands = 0;
+    char* next_inputs = inputs;
+    for (int64_t expert = 0; expert < (starts ? op.routing.num_experts : 1); expert++) {
+      int64_t first = starts ? starts[expert] : 0;
+      const int64_t end = starts ? starts[expert + 1] : rows;
+      for (int64_t left = ceil_div(end - first, Product::kBandRows); left > 0; left--) {
+        const int64_t count = lesser(end - first, round_up((end - first) / left, kTileRows));
+        bands[num_bands++] = {expert, first, count, next_inputs};
+        next_inputs += round_up(round_up(count, Product::kRowMultiple) * product.row_bytes(), kCacheLine);
+        first += count;
       }
     }
+    return num_bands;
+  }
+
+  int64_t slot_of(const Band& band, int64_t row) const {
+    return op.routing.slots ? op.routing.slots[band.first + row] : band.first + row;
+  }
+
+  void prepare(const Band& band, int64_t begin, int64_t end) const {
+    const int64_t depth = op.matrix.depth, slots_per_input = op.out.repeat / op.in.repeat;
+    for (int64_t row = begin; row < end; row++) {
+      normalise(row_of(op.in, slot_of(band, row) / slots_per_input), depth, op.norm, normalised);
+      if (op.matrix.order)
+        for (int64_t i = 0; i < round_up(depth, kChunk); i++)
+          reordered[i] = i < depth ? normalised[op.matrix.order[band.expert * depth + i]] : 0;
+      product.prepare(op.matrix.order ? reordered : normalised, row, band.rows, band.inputs);
+    }
+  }
+
+  void multiply(const Band& band, int64_t number) const {
+    const int64_t index = band.expert * op.matrix.num_panels + number;
+    const float* bias = op.bias ? op.bias + index * kPanel : nullptr;
+    const int64_t column = number * (op.gated ? kBlock : kPanel);
+    const auto finish = [&](int64_t row, const float* first_strip, const float* second_strip) {
+      const int64_t slot = slot_of(band, row);
+      float* out = row_of(op.out, slot) + column;
+      const float* residual = op.residual.data ? row_of(op.residual, slot) + column : nullptr;
+      const auto write = [&](int i, Vec x) { store(out + i, residual ? x + load(residual + i) : x); };
+      for (int i = 0; i < kBlock; i += kLanes) {
+        Vec first = load(first_strip + i), second = load(second_strip + i);
+        if (bias) first += load(bias + i), second += load(bias + kBlock + i);
+        if (op.gated) {
+          write(i, gate(op.activation, first, second));
+        } else {
+          write(i, activate(op.activation, first));
+          write(kBlock + i, activate(op.activation, second));
+        }
+      }
+    };
+    product.multiply(band.inputs, band.rows, Panel(op.matrix, index), finish);
   }
 
   const LinearOp& op;
-  const int64_t rows, tiles, blocks;
+  const Product product;
+  const int64_t rows;
+  Carver shared, own;
+  float *normalised, *reordered;
+  Band* bands;
+  char* inputs;
 };
 
+template <class Use>
+auto with_product(const LinearOp& op, Use use) {
+  const auto floats = [&]<class Format>(Format) { return use(std::type_identity<FloatProduct<Format>>{}); };
+  if (op.exact) return floats(Float32{});
+  if (op.matrix.element == Element::e4m3) return floats(Float8<3>{});
+  if (op.matrix.element == Element::int8) return use(std::type_identity<IntegerProduct<Int8>>{});
+  if (op.matrix.element == Element::nibble) return use(std::type_identity<IntegerProduct<Nibbles>>{});
+  return with_format(op.matrix.element, floats);
+}
+
 inline Scratch scratch_bytes(const LinearOp& op, const Step& largest) {
-  return with_format(op.matrix.element, [&]<class Format>(Format) {
-    return Linear<Format>(op, largest.num_tokens).scratch_bytes();
+  return with_product(op, [&]<class Product>(std::type_identity<Product>) {
+    return Linear<Product>(op, largest.num_tokens * op.out.repeat, nullptr, nullptr).scratch_bytes();
   });
 }
 
 inline void run(const LinearOp& op, const Worker& worker) {
-  if (const int64_t rows = worker.count(op.in))
-    with_format(op.matrix.element, [&]<class Format>(Format) { Linear<Format>(op, rows).run(worker); });
+  if (const int64_t rows = worker.count(op.out))
+    with_product(op, [&]<class Product>(std::type_identity<Product>) {
+      Linear<Product>(op, rows, worker.shared, worker.own).run(worker);
+    });
 }
 
 }  // namespace

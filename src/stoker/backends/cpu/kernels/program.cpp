@@ -1,5 +1,7 @@
 // Replays a flat list of ops. Compiled once for each instruction set, as `STOKER_KERNELS`.
 #include "attention.h"
+#include "embed.h"
+#include "experts.h"
 #include "kernels.h"
 #include "linear.h"
 #include "pack.h"
@@ -17,6 +19,9 @@ void with_arguments(const Op& op, Use use) {
     case Kind::embed: return use(*static_cast<const EmbedOp*>(op.arguments));
     case Kind::rotation: return use(*static_cast<const RotationOp*>(op.arguments));
     case Kind::select: return use(*static_cast<const SelectOp*>(op.arguments));
+    case Kind::map: return use(*static_cast<const MapOp*>(op.arguments));
+    case Kind::route: return use(*static_cast<const RouteOp*>(op.arguments));
+    case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));
     case Kind::linear: return use(*static_cast<const LinearOp*>(op.arguments));
     case Kind::attention: return use(*static_cast<const AttentionOp*>(op.arguments));
     case Kind::sample: return use(*static_cast<const SampleOp*>(op.arguments));

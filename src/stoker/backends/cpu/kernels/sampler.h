@@ -98,9 +98,11 @@ class Sampler {
     const Values raw{row_of(op.logits, output), vocabulary};
     raw.pad();
     Sampled& result = op.sampled[output] = {-1, 0, 0};
+    const int64_t draw_number = next - (span.tokens.size - span.num_drafts);
+    const bool known = draw_number < 0;
+    if (!known && span.masks) keep_only(raw, span.masks + draw_number * ceil_div(vocabulary, 32));
     if (!isfinite(raw.largest())) return;
 
-    const bool known = next < span.tokens.size;
     result.token_id = known ? span.tokens.data[next] : draw(raw, span, next);
     const int64_t wanted = known ? sampling.prompt_logprobs : sampling.logprobs;
     if (wanted >= 0 && result.token_id >= 0)
@@ -108,10 +110,17 @@ class Sampler {
   }
 
  private:
+  static void keep_only(const Values& logits, const uint32_t* mask) {
+    const Bits lane_bits = (Bits{} + 1) << bit_cast<Bits>(lane_numbers());
+    logits.each([&](int64_t i, Vec x) {
+      store(logits.data + i, (lane_bits & (mask[i / 32] >> i % 32)) != 0 ? x : splat(-INFINITY));
+    });
+  }
+
   int64_t draw(const Values& raw, const Span& span, int64_t position) {
     const Sampling& sampling = *span.sampling;
     mask_and_bias(raw, span);
-    penalise(span);
+    penalise(span, position);
     if (const float temperature = sampling.temperature; temperature != 0 && temperature != 1)
       processed.each([&](int64_t i, Vec x) { store(processed.data + i, x / temperature); });
     const float largest = processed.largest();
@@ -139,15 +148,15 @@ class Sampler {
     for (int64_t i = 0; i < sampling.biased.size; i++) logits[sampling.biased.data[i]] += sampling.biases[i];
   }
 
-  void penalise(const Span& span) const {
+  void penalise(const Span& span, int64_t length) const {
     const float repetition = span.sampling->repetition_penalty, frequency = span.sampling->frequency_penalty,
                 presence = span.sampling->presence_penalty;
     if (repetition == 1 && frequency == 0 && presence == 0) return;
     const int32_t* tokens = span.tokens.data;
     int32_t* counts = ids;  // how often a token is in the output, or -1 once it has been dealt with
-    for (int64_t i = 0; i < span.tokens.size; i++) counts[tokens[i]] = 0;
-    for (int64_t i = span.num_prompt_tokens; i < span.tokens.size; i++) counts[tokens[i]]++;
-    for (int64_t i = 0; i < span.tokens.size; i++) {
+    for (int64_t i = 0; i < length; i++) counts[tokens[i]] = 0;
+    for (int64_t i = span.num_prompt_tokens; i < length; i++) counts[tokens[i]]++;
+    for (int64_t i = 0; i < length; i++) {
       int32_t& count = counts[tokens[i]];
       float& logit = processed.data[tokens[i]];
       if (count < 0 || logit == -INFINITY) continue;

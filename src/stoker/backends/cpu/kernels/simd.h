@@ -9,7 +9,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(STOKER_AVX512_BF16) || defined(STOKER_AVX2)
+#if defined(STOKER_AVX512) || defined(STOKER_AVX2)
 #include <immintrin.h>
 #endif
 
@@ -17,7 +17,7 @@ namespace stoker {
 namespace {
 
 // A tile's sums leave enough registers free for its weights and one input.
-#if defined(STOKER_AVX512_BF16)
+#if defined(STOKER_AVX512)
 constexpr int kLanes = 16, kSumRegisters = 24, kTileRows = 12;
 #elif defined(STOKER_AVX2)
 constexpr int kLanes = 8, kSumRegisters = 12, kTileRows = 6;
@@ -25,10 +25,18 @@ constexpr int kLanes = 8, kSumRegisters = 12, kTileRows = 6;
 constexpr int kLanes = 4, kSumRegisters = 8, kTileRows = 2;
 #endif
 
-using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+template <class T, int Count>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * Count)));
+};
+template <class T, int Count = kLanes>
+using Vector = typename VectorOf<T, Count>::Type;
+
+using Vec = Vector<float>;
+using Ints = Vector<int32_t>;
+using Bits = Vector<uint32_t>;
+using Halves = Vector<uint16_t>;
+using Octets = Vector<uint8_t>;
 
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
@@ -62,14 +70,14 @@ inline Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
-// A vector whose lanes from `count` on are zero.
-inline Vec load_first(const float* from, int64_t count) {
-  if (count >= kLanes) return load(from);
-  return lane_numbers() < int32_t(count) ? load(from) : Vec{};
+// Zeroes the lanes from `count` on.
+inline Vec first_lanes(Vec x, int64_t count) {
+  if (count >= kLanes) return x;
+  return lane_numbers() < int32_t(count) ? x : Vec{};
 }
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) {
-#if defined(STOKER_AVX512_BF16)
+#if defined(STOKER_AVX512)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(STOKER_AVX2)
   return _mm256_fmadd_ps(a, b, c);
@@ -78,21 +86,74 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Folds the lanes pairwise, in one fixed order.
+inline Vec absolute(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffff); }
+
+// To the nearest whole number, ties to even. For sizes below 2^22.
+inline Ints rounded(Vec x) { return bit_cast<Ints>(x + 0x1.8p23f) - 0x4b400000; }
+
+// Each lane's entry of a table of sixteen. Only the low four bits of an index count.
+inline Vec look_up(const float* table, Ints index) {
+#if defined(STOKER_AVX512)
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, load(table));
+#elif defined(STOKER_AVX2)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (__m256i)index),
+                          _mm256_permutevar8x32_ps(load(table + 8), (__m256i)index),
+                          (__m256)((Bits)index << 28));
+#else
+  Vec values;
+  for (int i = 0; i < kLanes; i++) values[i] = table[index[i] & 15];
+  return values;
+#endif
+}
+
+inline Bits zero_extend(Halves x) {
+#if defined(STOKER_AVX512)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x);
+#elif defined(STOKER_AVX2)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
+inline Bits zero_extend(Octets x) {
+#if defined(STOKER_AVX512)
+  return (Bits)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)x);
+#elif defined(STOKER_AVX2)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(x)));
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
+inline Octets low_bytes(Bits x) {
+#if defined(STOKER_AVX512)
+  return (Octets)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)x);
+#elif defined(STOKER_AVX2)
+  const Bits fours = (Bits)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  return bit_cast<Octets>(Vector<uint32_t, 2>{fours[0], fours[4]});
+#else
+  return __builtin_convertvector(x, Octets);
+#endif
+}
+
+// Folds the upper half of the lanes onto the lower, again and again: one fixed order.
 template <class V, class Fold>
 auto fold_lanes(V vector, Fold fold) {
-  decltype(+vector[0]) lanes[kLanes];
-  store(lanes, vector);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2)
-#pragma GCC unroll 8
-    for (int i = 0; i < half; i++) lanes[i] = fold(lanes[i], lanes[i + half]);
-  return lanes[0];
+  constexpr int kCount = sizeof vector / sizeof vector[0];
+  if constexpr (kCount == 2) {
+    return fold(+vector[0], +vector[1]);
+  } else {
+    using Half = Vector<decltype(+vector[0]), kCount / 2>;
+    const char* bytes = reinterpret_cast<const char*>(&vector);
+    return fold_lanes(fold(load<Half>(bytes), load<Half>(bytes + sizeof(Half))), fold);
+  }
 }
 
 template <class V>
 auto sum_lanes(V vector) { return fold_lanes(vector, [](auto a, auto b) { return a + b; }); }
-inline float max_lane(Vec vector) { return fold_lanes(vector, greater<float>); }
+template <class V>
+auto max_lane(V vector) { return fold_lanes(vector, [](auto a, auto b) { return greater(a, b); }); }
 
 inline bool any(Ints mask) {
   uint64_t words[kLanes / 2], all = 0;
@@ -125,51 +186,6 @@ inline Vec log(Vec x) {
 #pragma GCC unroll 4
   for (float term : terms) series = multiply_add(series, square, splat(term));
   return multiply_add(__builtin_convertvector(exponent, Vec), splat(kLn2), series * s);
-}
-
-// The 16-bit types. Narrowing rounds to nearest, ties to even.
-
-inline Vec from_bfloat16(Halves halves) {
-  return bit_cast<Vec>(__builtin_convertvector(halves, Bits) << 16);
-}
-
-inline Halves to_bfloat16(Vec x) {
-#if defined(STOKER_AVX512_BF16)
-  return bit_cast<Halves>(_mm512_cvtneps_pbh(x));
-#else
-  const Bits bits = bit_cast<Bits>(x), rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7fc0, Halves);
-#endif
-}
-
-inline Vec from_float16(Halves halves) {
-#if defined(STOKER_AVX512_BF16)
-  return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(halves));
-#elif defined(STOKER_AVX2)
-  return _mm256_cvtph_ps(bit_cast<__m128i>(halves));
-#else
-  const Bits bits = __builtin_convertvector(halves, Bits);
-  const Ints size = bit_cast<Ints>(bits & 0x7fff);
-  const Vec subnormal = __builtin_convertvector(size, Vec) * 0x1p-24f;
-  const Ints normal = (size << 13) + (112 << 23), infinite = (size << 13) | 0x7f800000;
-  const Ints result = size < 0x400 ? bit_cast<Ints>(subnormal) : size < 0x7c00 ? normal : infinite;
-  return bit_cast<Vec>(bit_cast<Bits>(result) | (bits & 0x8000) << 16);
-#endif
-}
-
-inline Halves to_float16(Vec x) {
-#if defined(STOKER_AVX512_BF16)
-  return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(STOKER_AVX2)
-  return bit_cast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-#else
-  const Bits bits = bit_cast<Bits>(x), size = bits & 0x7fffffff;
-  // Adding 0.5 rounds to a multiple of 2^-24, which is float16's spacing below 2^-14.
-  const Bits subnormal = bit_cast<Bits>(bit_cast<Vec>(size) + 0.5f) - 0x3f000000;
-  const Bits normal = lesser((size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13, Bits{} + 0x7c00);
-  const Bits result = size < (113 << 23) ? subnormal : x == x ? normal : Bits{} + 0x7e00;
-  return __builtin_convertvector(result | ((bits >> 16) & 0x8000), Halves);
-#endif
 }
 
 }  // namespace

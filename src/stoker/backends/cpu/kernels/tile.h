@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kTileBlock = kTileRows * kBlock;
 constexpr int kCacheLine = 64;
+constexpr int64_t kStreamLookaheadBytes = 4096;
 
 // Where value `index` of a row is, counted from the start of its tile.
 constexpr int64_t tile_offset(int64_t row, int64_t index) {

@@ -18,7 +18,9 @@ struct Worker {
   template <class Work>
   void for_each(int64_t count, Work work) const { team.for_each(thread, count, work); }
 
-  int64_t count(const Rows& rows) const { return rows.per_output ? step.num_outputs : step.num_tokens; }
+  int64_t count(const Rows& rows) const {
+    return (rows.per_output ? step.num_outputs : step.num_tokens) * rows.repeat;
+  }
   const Span& span_of(int64_t token) const { return step.spans[step.row_spans[token]]; }
   int64_t position(int64_t token) const {
     return span_of(token).start + token - span_of(token).first_row;
@@ -40,22 +42,30 @@ struct Carver {
   }
 };
 
-// Hands `use` the index and value of each vector of norm(x), with zeros up to a multiple of 16.
-template <class Use>
-void normalise(const float* x, int64_t width, const Norm& norm, Use use) {
-  const int64_t padded = round_up(width, 16);
-  if (!norm.weight) {
-    for (int64_t i = 0; i < padded; i += kLanes) use(i, load_first(x + i, width - i));
+// Writes norm(x), with zeros up to a multiple of 32.
+inline void normalise(const float* x, int64_t width, const Norm& norm, float* out) {
+  const int64_t whole = round_up(width, kLanes);
+  for (int64_t i = whole; i < round_up(width, 32); i += kLanes) store(out + i, Vec{});
+  if (norm.kind == NormKind::none) {
+    for (int64_t i = 0; i < whole; i += kLanes) store(out + i, first_lanes(load(x + i), width - i));
     return;
   }
-  Vec squares{};
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Vec value = load_first(x + i, width - i);
+  Vec sum{}, squares{};
+  if (norm.kind == NormKind::centered)
+    for (int64_t i = 0; i < whole; i += kLanes) sum += first_lanes(load(x + i), width - i);
+  const float mean = sum_lanes(sum) / float(width);
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    const Vec value = first_lanes(load(x + i) - mean, width - i);
     squares = multiply_add(value, value, squares);
   }
   const float scale = 1 / sqrtf(sum_lanes(squares) / float(width) + float(norm.eps));
-  for (int64_t i = 0; i < padded; i += kLanes)
-    use(i, load_first(x + i, width - i) * scale * load(norm.weight + i));
+  const float *const weight = norm.weight, *const bias = norm.bias;
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    Vec value = (load(x + i) - mean) * scale;
+    if (weight) value *= load(weight + i);
+    if (bias) value += load(bias + i);
+    store(out + i, first_lanes(value, width - i));
+  }
 }
 
 }  // namespace

@@ -1,0 +1,30 @@
+// The activation functions, alone and as the gate of a GLU.
+#pragma once
+
+#include "abi.h"
+#include "simd.h"
+
+namespace stoker {
+namespace {
+
+inline Vec times_sigmoid(Vec x, Vec argument) { return x / (1.f + exp(-argument)); }
+inline Vec tanh(Vec x) { return 1.f - 2.f / (exp(2.f * x) + 1.f); }
+
+[[gnu::always_inline]] inline Vec activate(const Activation& activation, Vec x) {
+  switch (activation.function) {
+    case Function::silu: return times_sigmoid(x, x);
+    case Function::gelu_tanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
+      return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
+    default: return x;
+  }
+}
+
+[[gnu::always_inline]] inline Vec gate(const Activation& activation, Vec x, Vec up) {
+  if (activation.function != Function::clamped) return activate(activation, x) * up;
+  const Vec limit = splat(activation.limit), bounded = lesser(x, limit);
+  return times_sigmoid(bounded, float(activation.alpha) * bounded) *
+         (greater(lesser(up, limit), -limit) + 1.f);
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,118 @@
+// A band of rows times a panel, in floating point.
+//
+// FP8 codes are multiplied as they are, and each slice's sums are scaled. With `Float32`, any
+// other matrix is decoded a slice at a time, which is exact and slower.
+#pragma once
+
+#include <type_traits>
+
+#include "panel.h"
+#include "tile.h"
+
+namespace stoker {
+namespace {
+
+template <class Format>
+class FloatProduct {
+  using Input = typename Format::Input;
+  static constexpr bool kScaled = sizeof(typename Format::Value) == 1;
+  static constexpr int64_t kPairBytes = 2 * Format::kBlockBytes;
+  // A slice of the panel stays in L1 from tile to tile.
+  static constexpr int64_t kSliceBlocks = 16, kDecodedBlocks = 4, kScaledBlocks = 8;
+
+ public:
+  static constexpr int64_t kBandRows = 96, kRowMultiple = kTileRows;
+
+  explicit FloatProduct(const Matrix& matrix) : matrix(matrix), blocks(ceil_div(matrix.depth, kBlock)) {}
+
+  int64_t row_bytes() const { return blocks * kBlock * sizeof(Input); }
+
+  void prepare(const float* x, int64_t row, int64_t rows, char* band) const {
+    const Tiles tiles(rows);
+    const int64_t tile = tiles.holding(row);
+    Input* to = reinterpret_cast<Input*>(band) + tile * blocks * kTileBlock;
+    to += tile_offset(row - tiles.first_row(tile), 0);
+    for (const float* end = x + blocks * kBlock; x < end; x += kBlock, to += kTileBlock)
+      for (int i = 0; i < kBlock; i += kLanes) Format::store_inputs(to + i, load(x + i));
+  }
+
+  // Hands `finish` each row's number, and its sums for the two strips.
+  template <class Finish>
+  void multiply(const char* band, int64_t rows, const Panel& panel, Finish finish) const {
+    alignas(64) float sums[kBandRows / kTileRows][2 * kTileBlock];
+    alignas(64) char decoded[kDecodedBlocks * 2 * Float32::kBlockBytes];
+    const Tiles tiles(rows);
+    const int64_t passes = tiles.count * passes_per_tile(rows / tiles.count), slice = slice_blocks(passes);
+    // Weights are read in order of address, so what comes next is simply further on.
+    const char* ahead = panel.block(0, 0) + (passes == 1 ? kStreamLookaheadBytes : slice * kPairBytes);
+    const int64_t lines = ceil_div(matrix.panel_bytes, blocks * passes * kCacheLine);
+    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, lines};
+
+    for (int64_t block = 0; block < blocks; block += slice) {
+      const int64_t count = lesser(slice, blocks - block);
+      if (decodes()) decode(panel, block, count, decoded);
+      const Strips strips{decodes() ? decoded : panel.block(block * kBlock, 0), Format::kBlockBytes,
+                          kPairBytes, nullptr, count};
+      for (int64_t tile = 0; tile < tiles.count; tile++) {
+        const Input* inputs = reinterpret_cast<const Input*>(band) + (tile * blocks + block) * kTileBlock;
+        if constexpr (kScaled) {
+          alignas(64) float unscaled[2 * kTileBlock];
+          multiply_tile<Format>(tiles.rows_in(tile), inputs, strips, false, unscaled, lookahead);
+          add_scaled(unscaled, tiles.rows_in(tile), panel, block, sums[tile]);
+        } else {
+          multiply_tile<Format>(tiles.rows_in(tile), inputs, strips, block > 0, sums[tile], lookahead);
+        }
+      }
+    }
+    for (int64_t tile = 0; tile < tiles.count; tile++)
+      for (int64_t row = 0, first = tiles.first_row(tile), count = tiles.rows_in(tile); row < count; row++)
+        finish(first + row, sums[tile] + tile_offset(row, 0), sums[tile] + tile_offset(row, kBlock));
+  }
+
+ private:
+  // Rows are spread evenly, since a last tile of one or two would run at a fraction of the rate.
+  struct Tiles {
+    uint32_t rows, count;
+    explicit Tiles(int64_t rows) : rows(rows), count(ceil_div(rows, kTileRows)) {}
+    int64_t first_row(uint32_t tile) const { return rows * tile / count; }
+    int64_t rows_in(uint32_t tile) const { return first_row(tile + 1) - first_row(tile); }
+    int64_t holding(uint32_t row) const { return ((row + 1) * count - 1) / rows; }
+  };
+
+  bool decodes() const { return std::is_same_v<Format, Float32> && matrix.element != Element::float32; }
+
+  // Only scaling makes the slices part of a sum's order, so then they must not depend on the rows.
+  int64_t slice_blocks(int64_t passes) const {
+    if constexpr (kScaled) {
+      const int64_t group = matrix.quantization.group_size / kBlock;
+      return group >= blocks || group % kScaledBlocks == 0 ? kScaledBlocks : kChunk / kBlock;
+    }
+    return decodes() ? kDecodedBlocks : passes == 1 ? blocks : kSliceBlocks;
+  }
+
+  static void decode(const Panel& panel, int64_t first_block, int64_t count, char* to) {
+    for (int64_t block = 0; block < count; block++)
+      for (int column = 0; column < kPanel; column += kLanes)
+        panel.decode((first_block + block) * kBlock, column, [&](int step, Vec x) {
+          char* strip = to + (2 * block + column / kBlock) * Float32::kBlockBytes;
+          store(strip + Float32::offset(step, column % kBlock), x);
+        });
+  }
+
+  void add_scaled(const float* unscaled, int64_t rows, const Panel& panel, int64_t block, float* sums) const {
+    const int64_t group = block * kBlock / matrix.quantization.group_size;
+    for (int column = 0; column < kPanel; column += kLanes) {
+      const Vec scales = panel.scales(group, column) * Format::kUnit;
+      for (int64_t row = 0; row < rows; row++) {
+        const int64_t at = tile_offset(row, column);
+        store(sums + at, multiply_add(load(unscaled + at), scales, block ? load(sums + at) : Vec{}));
+      }
+    }
+  }
+
+  const Matrix& matrix;
+  const int64_t blocks;
+};
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,148 @@
+// A band of rows times a panel of 8- or 4-bit codes, in integers.
+//
+// Inputs are rounded to int8 with a scale for each chunk of 32, so that an outlier spoils only its
+// neighbours. A chunk of weights is unpacked into registers once, and all the rows pass by it.
+#pragma once
+
+#include "bytes.h"
+#include "panel.h"
+#include "tile.h"
+
+namespace stoker {
+namespace {
+
+template <class Codes>
+class IntegerProduct {
+  static constexpr bool kNibbles = Codes::kBlockBytes == Nibbles::kBlockBytes;
+  static constexpr int kQuads = kChunk / 4;
+  static constexpr int kVectors = kLanes == 16 ? 2 : 1;  // of columns, as many as fit the registers
+  static constexpr int kRowsAtOnce = 4;
+
+  // A band is [chunk][row] of these.
+  struct Inputs {
+    uint32_t quads[kQuads];
+    float scale;
+    int32_t correction;  // for `kWeightOffset`
+  };
+
+  struct Weights {
+    Bytes quads[kVectors][kQuads];
+    Vec scales[kVectors];
+  };
+
+ public:
+  static constexpr int64_t kBandRows = 96, kRowMultiple = 1;
+
+  explicit IntegerProduct(const Matrix& matrix) : matrix(matrix), chunks(ceil_div(matrix.depth, kChunk)) {
+    if constexpr (kNibbles) {
+      uint8_t table[sizeof levels];
+      for (int code = 0; code < 16; code += kLanes) {
+        const Vec values = load(matrix.quantization.table + code) / float(matrix.quantization.unit);
+        for (size_t copy = 0; copy < sizeof table; copy += 16)
+          store(table + copy + code, low_bytes((Bits)(rounded(values) + kWeightOffset)));
+      }
+      levels = load<Bytes>(table);
+    }
+  }
+
+  int64_t row_bytes() const { return chunks * sizeof(Inputs); }
+
+  void prepare(const float* x, int64_t row, int64_t rows, char* band) const {
+    const float unit = matrix.quantization.unit / 127;
+    Inputs* to = reinterpret_cast<Inputs*>(band) + row;
+    for (const float* end = x + chunks * kChunk; x < end; x += kChunk, to += rows) {
+      Ints sizes{}, total{};  // as integers, NaN is the largest size, and so it reaches the result
+      for (int i = 0; i < kChunk; i += kLanes) sizes = greater(sizes, (Ints)absolute(load(x + i)));
+      const float largest = bit_cast<float>(max_lane(sizes));
+      const float factor = largest > 1e-30f ? 127 / largest : 0;
+      for (int i = 0; i < kChunk; i += kLanes) {
+        const Ints whole = rounded(load(x + i) * factor);
+        store(to->quads + i / 4, low_bytes((Bits)whole));
+        total += whole;
+      }
+      to->scale = largest * unit;
+      to->correction = uint32_t(sum_lanes(total)) * -kWeightOffset;
+    }
+  }
+
+  // Hands `finish` each row's number, and its sums for the two strips.
+  template <class Finish>
+  void multiply(const char* band, int64_t rows, const Panel& panel, Finish finish) const {
+    alignas(64) float sums[kBandRows][kPanel];
+    memset(sums, 0, rows * sizeof sums[0]);
+    accumulate(reinterpret_cast<const Inputs*>(band), rows, panel, sums[0]);
+    for (int64_t row = 0; row < rows; row++) finish(row, sums[row], sums[row] + kBlock);
+  }
+
+ private:
+  [[gnu::noinline]] void accumulate(const Inputs* inputs, int64_t rows, const Panel& panel,
+                                    float* __restrict sums) const {
+    const char* codes = panel.block(0, 0);
+    const char* ahead = codes + kStreamLookaheadBytes;
+    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, ceil_div(matrix.panel_bytes, chunks * kCacheLine)};
+    const int64_t group_chunks = matrix.quantization.group_size / kChunk;
+    for (int64_t chunk = 0, group = 0; chunk < chunks; chunk++, inputs += rows, codes += 4 * Codes::kBlockBytes) {
+      group += chunk == (group + 1) * group_chunks;
+      lookahead.advance();
+      for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+        Weights weights;
+#pragma GCC unroll 2
+        for (int v = 0; v < kVectors; v++) {
+          unpack(codes, panel, group, column + v * kLanes, weights.quads[v]);
+          weights.scales[v] = panel.scales(group, column + v * kLanes);
+        }
+        int64_t row = 0;
+        for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
+          add_products<kRowsAtOnce>(weights, inputs + row, sums + row * kPanel + column);
+        for (; row < rows; row++) add_products<1>(weights, inputs + row, sums + row * kPanel + column);
+      }
+    }
+  }
+
+  [[gnu::always_inline]] void unpack(const char* codes, const Panel& panel, int64_t group, int column,
+                                     Bytes (&quads)[kQuads]) const {
+    codes += column / kBlock * Codes::kBlockBytes + column % kBlock * 4;
+    const auto lanes = [&](int i, int per_block) {
+      return load<Bits>(codes + i / per_block * 2 * Codes::kBlockBytes + i % per_block * 4 * kBlock);
+    };
+    if constexpr (kNibbles) {
+#pragma GCC unroll 8
+      for (int quad = 0; quad < kQuads; quad++)
+        quads[quad] = look_up(levels, (Bytes)((lanes(quad / 2, 2) >> quad % 2 * 4) & 0x0f0f0f0f));
+      if (!matrix.quantization.zeros_offset) return;
+      const Bytes zeros = (Bytes)(panel.zeros(group, column) * 0x01010101);
+#pragma GCC unroll 8
+      for (Bytes& quad : quads) quad -= zeros;
+    } else {
+#pragma GCC unroll 8
+      for (int quad = 0; quad < kQuads; quad++) quads[quad] = (Bytes)lanes(quad, 4) ^ kWeightOffset;
+    }
+  }
+
+  template <int Rows>
+  [[gnu::always_inline]] static void add_products(const Weights& weights, const Inputs* inputs, float* sums) {
+    Ints dots[Rows][kVectors];
+    const auto each = [&](auto use) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows * kVectors; i++) use(i / kVectors, i % kVectors);
+    };
+    each([&](int row, int v) { dots[row][v] = Ints{} + (kWeightOffset ? inputs[row].correction : 0); });
+#pragma GCC unroll 8
+    for (int quad = 0; quad < kQuads; quad++)
+      each([&](int row, int v) {
+        dots[row][v] = dot(dots[row][v], weights.quads[v][quad], (Bytes)(Bits{} + inputs[row].quads[quad]));
+      });
+    each([&](int row, int v) {
+      float* sum = sums + row * kPanel + v * kLanes;
+      const Vec scale = weights.scales[v] * inputs[row].scale;
+      store(sum, multiply_add(__builtin_convertvector(dots[row][v], Vec), scale, load(sum)));
+    });
+  }
+
+  const Matrix& matrix;
+  const int64_t chunks;
+  Bytes levels{};  // of the sixteen 4-bit codes
+};
+
+}  // namespace
+}  // namespace stoker

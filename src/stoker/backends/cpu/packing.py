@@ -1,0 +1,93 @@
+"""Follows the recipes: reads each weight and writes it where the kernels expect it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.backends.cpu import abi
+from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.memory import Region
+from stoker.backends.cpu.weights import STRIP, Recipe, Weights
+from stoker.checkpoint.tensors import Tensor
+from stoker.graph.backend import Progress, WeightSource
+
+BATCH_BYTES = 128 << 20  # packed by one native call, and mapped from the checkpoint at one time
+
+
+def fill(
+    weights: Weights, region: Region, source: WeightSource, team: Team, progress: Progress
+) -> None:
+    for constants, address in weights.constants.items():
+        region.view(address, np.float32)[: len(constants)] = constants
+
+    # Few native calls, so that a thread that is busy importing seldom holds this up.
+    matrices = [part for packed in weights.matrices.values() for part in packed.parts]
+    ops: list[Any] = []
+    pending_bytes = 0
+    for recipe, expert in _each_expert(matrices):
+        ops.append(_pack_op(weights, region, source, recipe, expert))
+        pending_bytes += ops[-1].source_bytes
+        if pending_bytes >= BATCH_BYTES:
+            _run(ops, team, progress)
+            ops, pending_bytes = [], 0
+            source.release()
+    _run(ops, team, progress)
+
+    for recipe, expert in _each_expert(weights.vectors):
+        tensor = source.read(recipe.weight, expert)
+        assert isinstance(tensor, Tensor)
+        strip, column = np.divmod(np.arange(recipe.width), STRIP)
+        strip = recipe.first_strip + expert * recipe.expert_strips + strip * recipe.strip_step
+        region.view(recipe.destination, np.float32)[strip * STRIP + column] = tensor.float32()
+        progress(tensor.array.size)
+    source.release()
+
+
+def _each_expert(recipes: list[Recipe]) -> Iterator[tuple[Recipe, int]]:
+    return ((recipe, n) for recipe in recipes for n in range(recipe.weight.experts or 1))
+
+
+def _pack_op(
+    weights: Weights, region: Region, source: WeightSource, recipe: Recipe, expert: int
+) -> Any:
+    stored, matrix = source.read(recipe.weight, expert), recipe.destination
+    form = weights.quantizations.get(recipe.weight)
+    op = abi.PackOp(
+        num_rows=recipe.width,
+        matrix=matrix,
+        first_strip=recipe.first_strip + expert * recipe.expert_strips,
+        strip_step=recipe.strip_step,
+        search_scales=bool(form and form.searched),
+    )
+    op.owned = stored
+    if isinstance(stored, Tensor):
+        op.values, op.source_bytes = _source(stored.array, stored.dtype), stored.array.nbytes
+        return op
+    assert form and stored.scales.dtype == form.scale_dtype
+    assert stored.scales.array.shape == (recipe.width, form.num_groups(matrix.depth))
+    op.values, op.source_bytes = _source(stored.codes, form.codes), stored.codes.nbytes
+    op.scales = _source(stored.scales.array, form.scale_dtype)
+    if stored.zeros is not None:
+        op.zeros = _source(stored.zeros, "int8")
+    if form.reordered:
+        order = np.arange(matrix.depth) if stored.order is None else stored.order
+        region.view(matrix.order + 4 * expert * matrix.depth, np.int32)[: matrix.depth] = order
+    return op
+
+
+def _source(array: NDArray[Any], element: str) -> Any:
+    row_stride, column_stride = array.strides
+    return abi.Source(array.ctypes.data, abi.ELEMENTS[element], row_stride, column_stride)
+
+
+def _run(ops: list[Any], team: Team, progress: Progress) -> None:
+    program = abi.program(ops)
+    program.scratch_bytes = team.kernels.scratch_bytes(program, 0, 0)
+    scratch = np.empty(team.size * program.scratch_bytes.each, np.uint8)
+    program.scratch = scratch.ctypes.data
+    team.run(program)
+    progress(sum(op.num_rows * op.matrix.depth for op in ops))
