@@ -16,6 +16,12 @@ CPU_KERNELS = [
     for name in INSTRUCTION_SETS
 ]
 ALL_KERNELS = [*CPU_KERNELS, "torch"]
+# One for each vector width. The rest differ from these only in their products.
+DISTINCT_KERNELS = [
+    name
+    for rank, name in enumerate(supported_instruction_sets())
+    if rank == 0 or name in ("avx2", "portable")
+]
 
 
 def start(folder, **settings):
