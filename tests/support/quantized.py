@@ -231,7 +231,7 @@ def awq(group_size):
 
 
 def gptq(group_size, *, bits=4, sym=True, desc_act=False, checkpoint_format="gptq"):
-    """GPTQ's libraries need a compiler or CUDA, so the expected values are from before packing."""
+    """GPTQ's libraries are heavy to install, so the expected values are from before packing."""
 
     def encode(matrix):
         places = (torch.randperm if desc_act else torch.arange)(matrix.shape[1])

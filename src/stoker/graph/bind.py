@@ -54,7 +54,7 @@ class Binding:
                 )
         for layer in self.graph.attentions:
             for scale in (layer.key_scale, layer.value_scale):
-                if scale in self.origins:
+                if scale and scale in self.origins:
                     _check_cache_scale(self.origins[scale].weight.name, tensors)
         return _Source(self.origins, tensors)
 

@@ -109,7 +109,7 @@ def _draw(random: np.random.Generator, kind: str, exponent: int, count: int) -> 
         case "e8m0":
             return between(127 + exponent - 1, 127 + exponent)
     uniform = random.random(count, np.float32) - np.float32(0.5)
-    values = np.ldexp(uniform * 2 + np.copysign(np.float32(0.5), uniform), exponent)
+    values: NDArray[Any] = np.ldexp(uniform * 2 + np.copysign(np.float32(0.5), uniform), exponent)
     if kind == "bfloat16":
         return (values.view(np.uint32) >> 16).astype(np.uint16)
     return values.astype(kind)

@@ -21,10 +21,11 @@ from stoker.checkpoint.formats.scheme import (
 )
 from stoker.checkpoint.formats.settings import group_size, names, unsupported
 from stoker.checkpoint.quantized import UINT4, Quantization, Quantized
-from stoker.checkpoint.tensors import Tensor, transposed
+from stoker.checkpoint.tensors import Tensor
 
-OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
-LOW_NIBBLES = np.uint32(0x0F0F0F0F)
+NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
+SWAPS = ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F))  # a side in nibbles, and its mask
+CHUNK_INPUTS = 128  # few enough to stay in the cache, and a cache line of each output
 
 
 def read(settings: Config, dtype: str) -> Format:
@@ -48,7 +49,7 @@ class Awq:
         return bool(headers("qweight") or headers("qzeros"))
 
     def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
-        if outputs % 8 or inputs % 2:
+        if outputs % 8 or inputs % 8:
             raise UnusableMatrix(
                 f"has the shape {[outputs, inputs]}, which AWQ cannot pack: "
                 "check the sizes in config.json"
@@ -67,18 +68,22 @@ class Awq:
 def _decode(parts: Parts) -> Quantized:
     scales = parts["scales"]
     shuffled = nibbles(parts["qzeros"].array).reshape(len(scales.array), -1, 8)
-    zeros = shuffled[..., np.argsort(OUTPUT_OF_NIBBLE)].reshape(scales.array.shape)
+    zeros = shuffled[..., NIBBLE_OF_OUTPUT].reshape(scales.array.shape)
     codes = _codes(parts["qweight"].array.view(np.uint32))
     return Quantized(codes, Tensor(scales.dtype, scales.array.T), zeros.T)
 
 
 def _codes(words: NDArray[np.uint32]) -> NDArray[np.uint8]:
-    """Pairs up neighbouring inputs a word at a time, so that no nibble is handled alone."""
-    even, odd = words[0::2], words[1::2]
-    codes = np.empty((words.shape[1], 8, len(even)), np.uint8)
-    for high in (0, 1):
-        pairs = (even >> 4 * high) & LOW_NIBBLES | ((odd >> 4 * high) & LOW_NIBBLES) << 4
-        by_byte = transposed(pairs).view(np.uint8)
-        for byte in range(4):
-            codes[:, OUTPUT_OF_NIBBLE[2 * byte + high]] = by_byte[:, byte::4]
-    return codes.reshape(-1, len(even))
+    """The words of eight inputs are a square of nibbles, which three swaps transpose."""
+    inputs, width = words.shape
+    result = np.empty((width, 8, inputs // 8), np.uint32)
+    for start in range(0, inputs, CHUNK_INPUTS):
+        chunk = words[start : start + CHUNK_INPUTS].copy()
+        for side, mask in SWAPS:
+            upper, lower = chunk.reshape(-1, 2, side * width).swapaxes(0, 1)
+            difference = (upper >> 4 * side ^ lower) & mask
+            lower ^= difference
+            upper ^= difference << 4 * side
+        by_output = chunk.reshape(-1, 8, width)[:, NIBBLE_OF_OUTPUT]
+        result[..., start // 8 : (start + CHUNK_INPUTS) // 8] = by_output.T
+    return result.reshape(8 * width, -1).view(np.uint8)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,7 +84,7 @@ class FourBit:
                 raise UnusableMatrix(f"has a quant_map that is not {self.kind}: quantise it again")
             scales = _unnested(parts, offset) if nested else parts["weight.absmax"].array
             scales = scales.repeat(block // group)[: count // group].reshape(outputs, -1)
-            pairs = parts["weight"].array.reshape(-1).view(np.uint8).reshape(outputs, -1)
+            pairs: NDArray[Any] = parts["weight"].array.reshape(outputs, -1).view(np.uint8)
             return Quantized(pairs >> 4 | pairs << 4, Tensor("float32", scales))
 
         return Layout(Quantization("4bit", group, "float32", TABLES[self.kind]), parts, decode)

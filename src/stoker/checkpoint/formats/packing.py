@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.quantized import Quantization
 
+REORDER_ROWS = 64  # at a time, to stay in the cache
+
 
 def num_words(count: int, bits: int) -> int:
     return -(-count * bits // 32)
@@ -29,8 +31,14 @@ def codes_of(words: NDArray[Any], form: Quantization, inputs: int) -> NDArray[np
 def reordered(codes: NDArray[np.uint8], form: Quantization, order: NDArray[Any]) -> NDArray[Any]:
     if form.codes != "4bit":
         return codes.take(order, axis=1)
-    single = nibbles(codes).take(np.append(order, order[: len(order) % 2]), axis=1)
-    return single[:, 0::2] | single[:, 1::2] << 4
+    pairs = np.append(order, order[: len(order) % 2]).reshape(-1, 2)
+    (low, high), (low_shift, high_shift) = pairs.T // 2, (pairs.T % 2 * 4).astype(np.uint8, "C")
+    result = np.empty_like(codes, order="C")
+    for start in range(0, len(codes), REORDER_ROWS):
+        rows = codes[start : start + REORDER_ROWS]
+        first, second = rows.take(low, axis=1) >> low_shift, rows.take(high, axis=1) >> high_shift
+        result[start : start + REORDER_ROWS] = first & 15 | second << 4
+    return result
 
 
 def group_order(groups: NDArray[Any], form: Quantization) -> NDArray[np.int32] | None:
