@@ -8,6 +8,7 @@ from typing import Protocol
 
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
+from stoker.checkpoint.weight_cache import WeightCache
 from stoker.graph.ops import Graph, Weight
 from stoker.graph.pages import PageLayout
 from stoker.graph.runner import Runner, StepLimits
@@ -51,7 +52,13 @@ class Executable(Protocol):
     workspace_bytes: int
     pages: PageLayout
 
-    def load(self, source: WeightSource, num_pages: int, progress: Progress) -> Runner: ...
+    def load(
+        self,
+        source: WeightSource,
+        num_pages: int,
+        progress: Progress,
+        cache: WeightCache | None = None,  # of use to a backend that packs its weights
+    ) -> Runner: ...
 
 
 class Backend(Protocol):

@@ -27,7 +27,7 @@ def measure_ceilings(isa: str, dtype: str, threads: int | None) -> Ceilings:
     backend = CpuBackend(isa, dtype, threads)
     team = Team(backend.kernels, backend.threads)
     results, flops = (ctypes.c_float * backend.threads)(), ctypes.c_int64()
-    region = Region(min(READ_BYTES, backend.memory().available // 2 // MIB * MIB))
+    region = Region.zeros(min(READ_BYTES, backend.memory().available // 2 // MIB * MIB))
     region.bytes[::1024] = 1  # until it is written, every page is the same page of zeros
 
     read = abi.ReadProbeOp(region.address, len(region.bytes), ctypes.addressof(results))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stoker.backends.cpu import abi
-from stoker.backends.cpu.library import Kernels, Team
+from stoker.backends.cpu.library import LIBRARY, Kernels, Team
 from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region, round_up
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.runner import CpuRunner
 from stoker.backends.cpu.weights import STRIP
+from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.graph.backend import CACHE_BYTES, Job, Progress, WeightSource
 from stoker.graph.fuse import fuse_linears
 from stoker.graph.ops import Attention
@@ -24,7 +25,8 @@ class CpuExecutable:
         self._steps = fuse_linears(job.graph, job.quantizations)
         self.pages = _lay_out_pages(job)
 
-        measured = Lowering(job, self._steps, self.pages, Addresses())
+        measured = self._lower(Addresses())
+        self._weights = measured.weights
         program = abi.program([*measured.ops, abi.SampleOp(measured.logits)])
         limits = job.limits
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
@@ -34,13 +36,18 @@ class CpuExecutable:
             self._activation_bytes + self._scratch.shared + threads * self._scratch.each
         )
 
-    def load(self, tensors: WeightSource, num_pages: int, progress: Progress) -> Runner:
-        sizes = (self.weight_bytes, self.workspace_bytes, num_pages * self.pages.page_bytes)
-        weights, workspace, _ = regions = [Region(size) for size in sizes]
-        addresses = Addresses(*(region.address for region in regions))
-        lowered = Lowering(self._job, self._steps, self.pages, addresses)
+    def load(
+        self,
+        source: WeightSource,
+        num_pages: int,
+        progress: Progress,
+        cache: WeightCache | None = None,
+    ) -> Runner:
         team = Team(self._kernels, self._threads)
-        fill(lowered.weights, weights, tensors, team, progress)
+        weights = self._packed_weights(source, team, progress, cache)
+        workspace = Region.zeros(self.workspace_bytes)
+        regions = [weights, workspace, Region.zeros(num_pages * self.pages.page_bytes)]
+        lowered = self._lower(Addresses(*(region.address for region in regions)))
 
         mode = self._job.logprobs_mode
         sample = abi.SampleOp(lowered.logits, mode.startswith("processed"), mode.endswith("logits"))
@@ -48,6 +55,23 @@ class CpuExecutable:
         program.scratch = workspace.address + self._activation_bytes
         program.scratch_bytes = self._scratch
         return CpuRunner(team, program, sample, regions)
+
+    def _lower(self, at: Addresses) -> Lowering:
+        return Lowering(self._job, self._steps, self.pages, at)
+
+    def _packed_weights(
+        self, source: WeightSource, team: Team, progress: Progress, cache: WeightCache | None
+    ) -> Region:
+        def pack(region: Region) -> None:
+            fill(self._lower(Addresses(region.address)).weights, region, source, team, progress)
+
+        if cache:
+            # Rounding may differ from one build or instruction set to another.
+            layout = (self._weights.layout(), self._kernels.name, identify([LIBRARY]))
+            if mapping := cache.obtain(layout, self.weight_bytes, lambda m: pack(Region.of(m))):
+                return Region.of(mapping)
+        pack(region := Region.zeros(self.weight_bytes))
+        return region
 
 
 def _lay_out_pages(job: Job) -> PageLayout:

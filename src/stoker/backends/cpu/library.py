@@ -50,7 +50,7 @@ class Kernels:
     """One instruction set's build of the kernels."""
 
     def __init__(self, name: str) -> None:
-        self.library = _open(LIBRARY)
+        self.name, self.library = name, _open(LIBRARY)
         self.handle = self.library.stoker_kernels(name.encode())
         if not self.handle:
             raise StartError(

@@ -23,9 +23,18 @@ def round_up(count: int, multiple: int) -> int:
 
 
 class Region:
-    """Zeroed bytes, given back to the system when the last reference goes."""
+    """Bytes that are given back to the system when the last reference goes."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, contents: NDArray[np.uint8]) -> None:
+        self.bytes = contents
+        self.address: int = contents.ctypes.data
+
+    @staticmethod
+    def of(mapping: mmap.mmap) -> Region:
+        return Region(np.frombuffer(mapping, np.uint8))
+
+    @staticmethod
+    def zeros(size: int) -> Region:
         try:
             mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | NO_RESERVE)
         except OSError as error:
@@ -36,9 +45,8 @@ class Region:
         # Huge pages take a fraction of the faults to fill, and of the TLB to read.
         with suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        whole = np.frombuffer(mapping, np.uint8)
-        self.bytes = whole[-whole.ctypes.data % HUGE_PAGE :][:size]
-        self.address: int = self.bytes.ctypes.data
+        whole = Region.of(mapping)
+        return Region(whole.bytes[-whole.address % HUGE_PAGE :][:size])
 
     def view(self, address: int, dtype: DTypeLike) -> NDArray[Any]:
         """From `address` to the end."""

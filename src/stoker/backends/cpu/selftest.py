@@ -35,7 +35,7 @@ class ToyWeights:
         name = weight.name
         shape = (WIDTH,) if name == "norm" else (WIDTH, WIDTH)
         values = np.sin(np.arange(np.prod(shape)) ** 2 * float(sum(name.encode())))
-        scaled = values if name == "norm" else values / 4
+        scaled = values * {"norm": 1, "t": 0.6}.get(name, 0.25)
         return Tensor("float32", scaled.astype(np.float32).reshape(shape))
 
     def release(self) -> None:

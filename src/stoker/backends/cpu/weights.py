@@ -92,6 +92,14 @@ class Weights:
             self.constants[values] = self.arena.take(4 * len(values))
         return self.constants[values]
 
+    def layout(self) -> object:
+        """All that decides the packed bytes, but for the checkpoint and the kernels."""
+        matrices = [
+            (key, self.quantizations.get(key[0][0]), bytes(packed.matrix))
+            for key, packed in self.matrices.items()
+        ]
+        return matrices, self.vectors, self.constants
+
     def _new_matrix(self, like: Weight, num_panels: int) -> Any:
         form, depth, experts = self.quantizations.get(like), like.shape[1], like.experts or 1
         element = form.codes if form else self.dtype

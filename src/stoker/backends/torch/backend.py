@@ -45,7 +45,9 @@ class TorchExecutable:
             2 * job.limits.max_outputs * graph.logits.width + 4 * job.limits.max_tokens * widest
         )
 
-    def load(self, source: WeightSource, num_pages: int, progress: Progress) -> Runner:
+    def load(
+        self, source: WeightSource, num_pages: int, progress: Progress, cache: object = None
+    ) -> Runner:
         weights = load_weights(self._job, source, progress)
         pool = torch.empty((num_pages, self.pages.page_bytes), dtype=torch.uint8)
         return TorchRunner(self._job, weights, pool, self.pages, self._threads)
