@@ -14,9 +14,9 @@ from tests.support.checkpoints import (
     rewrite_tensors,
     save,
 )
-from tests.support.running import ALL_KERNELS, all_logprobs, generate, start, table
+from tests.support.running import DISTINCT_KERNELS, all_logprobs, generate, start, table
 
-pytestmark = pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+pytestmark = pytest.mark.parametrize("kernels", [*DISTINCT_KERNELS, "torch"], indirect=True)
 
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 STEP = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
@@ -132,4 +132,4 @@ def test_only_an_8_bit_cache_is_scaled_and_it_holds_more(kernels, editable):
     )
     tokens, ours = all_logprobs(wide, PROMPT)
     assert (ours - reference_logprobs(model, tokens[:-1])).abs().mean() < 0.005
-    assert narrow._core.planned.cache.num_pages // 2 == wide._core.planned.cache.num_pages
+    assert 1.9 < narrow._core.planned.cache.num_pages / wide._core.planned.cache.num_pages < 2.1

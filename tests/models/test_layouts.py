@@ -174,6 +174,11 @@ def test_gemma_3s_context_already_counts_its_scaling(checkpoint):
     [
         ("mixtral", {"hidden_act": "relu2"}, 'hidden_act must be one of .* but is "relu2"'),
         ("mixtral", {"num_experts_per_tok": 6}, "at most the number of experts, 5, but is 6"),
+        ("mixtral", {"num_local_experts": 10**9}, "num_local_experts must be at most 4096"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 4096"),
+        ("llama", {"head_dim": 10**9}, "head_dim must be at most 4096"),
+        ("gemma4", {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 4096"),
+        ("gpt2", {"n_layer": 10**9}, "n_layer must be at most 4096"),
         ("qwen3-moe", {"mlp_only_layers": "0"}, "mlp_only_layers must be a list"),
         ("gpt-oss", {"hidden_act": "gelu_new"}, 'hidden_act must be silu.* but is "gelu_new"'),
         ("gpt-oss", {"layer_types": [SLIDING]}, "for each of the 3 layers"),
