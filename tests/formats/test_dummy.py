@@ -14,10 +14,10 @@ from stoker.graph.backend import Job
 from stoker.graph.bind import bind
 from stoker.graph.runner import StepLimits
 from stoker.models import build_graph
-from tests.formats.models import bound, tiny
+from tests.formats.models import KERNELS, bound, tiny
 from tests.support.checkpoints import edit_config, random_tokens
 from tests.support.quantized import WRITERS
-from tests.support.running import ALL_KERNELS, all_logprobs, start
+from tests.support.running import all_logprobs, start
 from tests.text.vocabularies import byte_level
 
 CASES = [
@@ -38,7 +38,7 @@ def config_alone(folder, family, writer, **changes):
     return byte_level(folder)
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 @pytest.mark.parametrize(("family", "writer", "wanted"), CASES)
 def test_logprobs_are_finite_varied_and_the_same_on_every_backend(
     family, writer, wanted, kernels, tmp_path

@@ -5,10 +5,10 @@ import torch
 
 from stoker.backends.torch.weights import quantize as quantize_matrix
 from stoker.graph.inflight import POLICIES
-from tests.formats.models import bound, errors, tiny
-from tests.support.checkpoints import save
+from tests.formats.models import KERNELS, bound, errors, tiny
+from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.quantized import WRITERS, Writer, quantize
-from tests.support.running import ALL_KERNELS
+from tests.support.running import all_logprobs, start
 
 ENDS = "embed_tokens|lm_head"
 
@@ -31,7 +31,7 @@ def policy_and_twin(request, tmp_path_factory):
     return name, quantize(twin, reference_writer(policy.ends), ENDS) if policy.ends else twin
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_logprobs_match(policy_and_twin, kernels, plain):
     name, twin = policy_and_twin
     if POLICIES[name].layers.searched and kernels != {"backend": "torch"}:
@@ -40,6 +40,17 @@ def test_logprobs_match(policy_and_twin, kernels, plain):
         assert errors(plain, plain, quantization=name, **kernels).mean() < 1.15 * theirs
     else:
         assert errors(plain, twin, quantization=name, **kernels).max() < 2e-3
+
+
+@pytest.mark.parametrize("name", ["bitsandbytes", "fp8", "int8"])
+@pytest.mark.parametrize("family", ["gpt_oss", "gpt2"])
+def test_backends_agree_on_short_groups_and_transposed_matrices(family, name, tmp_path):
+    save(random_model(family, num_hidden_layers=2).bfloat16(), tmp_path)
+    ours, theirs = (
+        all_logprobs(start(tmp_path, quantization=name, backend=backend), random_tokens(20))[1]
+        for backend in ("cpu", "torch")
+    )
+    assert (ours - theirs).abs().max() < 2e-3
 
 
 @pytest.mark.parametrize(

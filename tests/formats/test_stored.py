@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.formats.models import bound, errors
+from tests.formats.models import KERNELS, bound, errors
 from tests.support.quantized import EXPERTS, PROJECTIONS, WRITERS
 from tests.support.running import ALL_KERNELS
 
 TOLERANCE = 3e-4  # on any logprob, in float32
+KERNEL_FORMATS = ["fp8", "w8a8", "gptq-int8", "gptq", "gptq-desc-act", "mxfp4", "nf4"]
 
 CASES = {writer: ("qwen3_moe", writer, {}) for writer in WRITERS} | {
     "gpt-oss-mxfp4": ("gpt_oss", "mxfp4", {"only": EXPERTS, "stacked": True}),
@@ -22,7 +23,7 @@ CASES = {writer: ("qwen3_moe", writer, {}) for writer in WRITERS} | {
 }
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_match(case, kernels, quantized):
     family, writer, options = CASES[case]
@@ -30,7 +31,7 @@ def test_logprobs_match(case, kernels, quantized):
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
-@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("writer", KERNEL_FORMATS)
 def test_logprobs_are_close_in_sixteen_bits(writer, kernels, quantized):
     assert errors(*quantized("qwen3_moe", writer), dtype="bfloat16", **kernels).mean() < 0.04
 
