@@ -36,7 +36,8 @@ def test_a_context_that_does_not_fit_is_shortened_aloud(caplog):
 @pytest.mark.parametrize(
     ("available", "wishes", "pages", "sentence"),
     [
-        (900, {}, 100, "The model needs"),
+        (900, {}, 100, "a smaller or quantised model"),
+        (950, {}, 100, "lower --max-num-seqs"),
         (900, {"kv_cache_memory_bytes": 5_000}, 500, "The model needs"),
         (1_005, {}, 100, "free some memory"),
         (1_500, {"max_model_len": 1600}, 100, "lower --max-model-len to 720"),

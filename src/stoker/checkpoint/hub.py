@@ -12,7 +12,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from http import HTTPStatus
 from pathlib import Path
 
 from stoker.errors import StartError
@@ -78,7 +77,10 @@ class HubRepository:
     def peek(self, name: str, count: int) -> tuple[bytes, int]:
         """The first `count` bytes of a file on the hub, and its length. Safe on any thread."""
         import huggingface_hub as hub
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+        )
 
         with self._asking([name]):
             url = hub.hf_hub_url(self.name, name, revision=self._commit)
@@ -86,7 +88,7 @@ class HubRepository:
             with hub.get_session().stream(
                 "GET", url, headers=build_hf_headers() | wish, timeout=TIMEOUT_SECONDS
             ) as reply:
-                if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                if reply.status_code == 416:  # only an empty file has no byte 0
                     return b"", 0
                 if reply.is_error:
                     reply.read()

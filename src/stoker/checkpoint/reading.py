@@ -27,7 +27,7 @@ def unreadable(path: Path, error: OSError) -> StartError:
             f"{path} is a link to a file that is not there: copy or mount the hub cache's blobs "
             "folder too, or download it again."
         )
-    return StartError(f"Cannot read {path}, which does not exist.")
+    return StartError(f"Cannot read {path}, which does not exist: check the path.")
 
 
 def read_text(path: Path) -> str:

@@ -39,7 +39,8 @@ def plan_cache(
     executables: Sequence[Executable], limits: StepLimits, memory: Memory, wishes: CacheWishes
 ) -> CachePlan:
     """Several models share the memory so that each holds the same number of contexts."""
-    model_bytes = sum(each.weight_bytes + each.workspace_bytes for each in executables)
+    weight_bytes = sum(each.weight_bytes for each in executables)
+    model_bytes = weight_bytes + sum(each.workspace_bytes for each in executables)
     left = memory.available - model_bytes
     problems = []
 
@@ -51,10 +52,13 @@ def plan_cache(
 
     whole = bytes_for(limits.max_context)
     if left <= 0:
+        other_fix = "use a smaller or quantised model"
+        if weight_bytes < memory.available:
+            other_fix = "lower --max-num-seqs and --max-num-batched-tokens, which size the rest"
         problems.append(
-            f"The model needs {describe_bytes(model_bytes)} of memory, but only "
-            f"{describe_bytes(memory.available)} is available: free some, or use a smaller or "
-            "quantised model."
+            f"The model needs {describe_bytes(model_bytes)} of memory, "
+            f"{describe_bytes(weight_bytes)} of it for weights, but only "
+            f"{describe_bytes(memory.available)} is available: free some, or {other_fix}."
         )
     if wishes.kv_cache_memory_bytes is not None:
         budget, fix = wishes.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"

@@ -21,6 +21,7 @@ log = logging.getLogger("stoker")
 @dataclass(frozen=True)
 class CheckedModel:
     name: str
+    is_config_alone: bool  # so that it can be planned, but not served
     model_type: str
     graph: Graph
     dtype: str
@@ -48,32 +49,41 @@ def check_model(
     if config is None:
         return None
     with problems.gathering():
-        graph = select_outputs(build_graph(config))
+        dtype = _choose_dtype(args.dtype, text_config(config))
+        graph = select_outputs(build_graph(config, dtype))
 
     config_alone = config_suffices and files.is_config_alone
+    own_tokenizer = tokenizer is None and args.tokenizer in (None, args.model)
+    needs = {"its weights": args.load_format != "dummy", "a tokenizer": own_tokenizer}
+    lacking = [part for part, needed in needs.items() if needed and config_alone]
+    if lacking:
+        log.warning(
+            f"{args.model} is a config alone: to be served it needs {' and '.join(lacking)}."
+        )
     if args.load_format != "dummy" and not config_alone:
         with problems.gathering():
             weights = files.weights()
             problems += weights.problems
     with problems.gathering():
-        if tokenizer is None and args.tokenizer not in (None, args.model):
+        if tokenizer is None and not own_tokenizer:
             tokenizer = ModelFiles(str(args.tokenizer), None, args.download_dir)
             tokenizer.check_tokenizer()
-        elif tokenizer is None and not config_alone:
+        elif own_tokenizer and not config_alone:
             files.check_tokenizer()
     if graph is None:
         return None
 
     eos_token_ids = []
-    for source in (config, text_config(config), Config(generation_config, GENERATION_CONFIG)):
+    for source in (text_config(config), Config(generation_config, GENERATION_CONFIG)):
         with problems.gathering():
             eos_token_ids += source.token_ids("eos_token_id")
     with problems.gathering():
         return CheckedModel(
             args.model,
+            bool(lacking),
             config.text("model_type"),
             graph,
-            _choose_dtype(args.dtype, text_config(config)),
+            dtype,
             _bind(graph, config, weights, args.quantization, problems),
             weights,
             args.seed,

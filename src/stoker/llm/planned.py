@@ -69,25 +69,31 @@ class PlannedModel:
 
     @property
     def cache_tokens(self) -> int:
-        """Held in every layer. Window layers give pages back, so long requests get further."""
-        return self.cache.num_pages // len(self.cache.windows) * PAGE_TOKENS
+        """In requests of the full context. Short ones gain less from layers with a window."""
+        pages = -(-self.limits.max_context // PAGE_TOKENS)
+        return self.cache.num_pages * pages // self._pages_per_context * PAGE_TOKENS
 
     @property
     def requests_at_full_context(self) -> float:
-        limits = self.limits
-        return self.cache.num_pages / self.cache.pages_needed(limits.max_context, limits.max_tokens)
+        return self.cache.num_pages / self._pages_per_context
+
+    @property
+    def _pages_per_context(self) -> int:
+        return self.cache.pages_needed(self.limits.max_context, self.limits.max_tokens)
 
     @property
     def summary(self) -> dict[str, str]:
         """A readable line each for "model", "kernels", "memory", "context" and any "draft"."""
         model, count = self.model, self.parameters
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+        cache_type = "" if self.job.cache_dtype == self.dtype else f"{self.job.cache_dtype} "
         lines = {
             "model": f"{model.name} ({model.model_type}, {size} parameters, "
             f"{model.binding.description or self.dtype})",
             "kernels": self.kernels,
             "memory": f"{describe_bytes(self.executable.weight_bytes)} of weights, and up to "
-            f"{describe_bytes(self.cache_bytes)} of KV cache ({self.cache_tokens:,} tokens)",
+            f"{describe_bytes(self.cache_bytes)} of {cache_type}KV cache "
+            f"({self.cache_tokens:,} tokens)",
             "context": f"{self.limits.max_context:,} tokens, up to {self.limits.max_sequences} "
             "requests at once",
         }

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stoker.errors import Problems, StartError
 from stoker.graph.backend import Backend, Job
-from stoker.graph.ops import Embed, Graph
+from stoker.graph.ops import Graph
 from stoker.graph.plan import CacheWishes, plan_cache
 from stoker.graph.runner import StepLimits
 from stoker.llm.model_check import CheckedModel, check_model
@@ -125,7 +125,7 @@ def _check_context(context: int, graph: Graph) -> None:
     if context <= graph.max_context:
         return
     problem = f"--max-model-len {context} is more than this model's {graph.max_context} tokens"
-    if any(isinstance(node, Embed) and node.by_position for node in graph.nodes):
+    if graph.has_position_table:
         raise StartError(f"{problem}, and it has weights for no further position: lower it.")
     if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() not in ("1", "true"):
         raise StartError(f"{problem}: lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.")

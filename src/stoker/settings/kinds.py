@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any, Literal
 
 from stoker.errors import StartError
@@ -78,8 +77,9 @@ def _whole(value: Any) -> int:
         return operator.index(value)
     if match := re.fullmatch(r"(\d+)([KMGT])", value.strip()):
         return int(match[1]) << 10 * (1 + "KMGT".index(match[2]))
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", value.strip()):
-        return int(Fraction(match[1]) * 1000 ** (1 + "kmgt".index(match[2])))
+    if match := re.fullmatch(r"(\d+)(?:\.(\d+))?([kmgt])", value.strip()):
+        zeros = 3 * (1 + "kmgt".index(match[3]))
+        return int(match[1] + (match[2] or "").ljust(zeros, "0")[:zeros])
     return int(value)
 
 

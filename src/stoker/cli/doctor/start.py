@@ -53,11 +53,8 @@ def check_start(server_args: Callable[[], ServerArgs], args: Callable[[], Engine
     report.facts = {"notices": notices} | _facts(planned)
     if planned:
         report.rows = _rows(planned)
-        if planned.model.weights is None and engine.load_format != "dummy":
-            report.all_clear = (
-                "No problem was found in the config. To be served, it needs its weights and its "
-                "tokenizer beside it."
-            )
+        if planned.model.is_config_alone:
+            report.all_clear = "No problem was found in the config, which is all that is there."
     return report
 
 
