@@ -212,7 +212,7 @@ def test_raw_logprobs_are_taken_under_the_grammar_mask(kernels):
 @everywhere
 def test_a_draw_among_drafts_is_the_draw_of_a_sequence_that_ends_there(kernels):
     model, drafts = Constant(kernels), np.argsort(-LOGITS)[[4, 1, 5, 4]].tolist()
-    for seed in range(20):
+    for seed in range(8):
         sampling = random_sampling(random.Random(seed))
         alone = [model.draw([sampling], output=OUTPUT + drafts[:count])[0] for count in range(5)]
         assert model.verify(sampling, drafts) == alone

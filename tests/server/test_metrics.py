@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.server.harness import COMPLETIONS
+from tests.server.harness import COMPLETIONS, PARROT, launch
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
 
@@ -43,6 +43,21 @@ def test_a_request_is_counted(parrot):
     assert inference == pytest.approx(prefill + decode)
     assert grown["e2e_request_latency_seconds_sum"] == pytest.approx(queue + inference)
     assert grown["inter_token_latency_seconds_sum"] == pytest.approx(decode)
+
+
+def test_drafts_are_counted_and_still_stream_token_by_token(parrot_folder):
+    flags = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']
+    body = {"prompt": "abc" * 6, "add_special_tokens": False, "max_tokens": 9}
+    with launch(PARROT, parrot_folder, *flags) as server:
+        chunks = server.wait_until_ready().stream(COMPLETIONS, body)
+        counts = server.metrics()
+    assert [chunk["choices"][0]["text"] for chunk in chunks] == list("abc" * 3)
+    drafts, drafted, accepted = (
+        counts[f"spec_decode_num_{name}_total"]
+        for name in ("drafts", "draft_tokens", "accepted_tokens")
+    )
+    assert 0 < drafts < drafted == accepted <= 3 * drafts
+    assert counts["generation_tokens_total"] == 9
 
 
 def test_every_sample_has_vllms_prefix_and_labels(server):

@@ -99,9 +99,9 @@ def test_a_model_that_loves_white_space_still_ends(client, server):
     def ids(*texts):
         return [server.json("/tokenize", {"prompt": text})["tokens"][0] for text in texts]
 
-    bias = dict.fromkeys(ids(" ", "\n", " " * 8), 100) | dict.fromkeys(ids("}"), 50)
-    text = answer(client, response_format={"type": "json_object"}, logit_bias=bias)
-    assert re.fullmatch(r"\{\s+\}", text)
+    bias = dict.fromkeys(ids(" ", "\n", " " * 8), 100)
+    text = answer(client, response_format=response_format(NULL), logit_bias=bias)
+    assert re.fullmatch(r'\{\s+"a"\s+:\s+null\s+\}\s*', text)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -220,6 +220,7 @@ def test_nulls_unknown_fields_and_neutral_values_change_nothing(parrot):
         "logit_bias": {"5": None},
         "response_format": {"type": "text", "json_schema": None},
         "structured_outputs": {"json": None},
+        "grammar": "",
         "tool_choice": "none",
         "functions": [],
         "use_beam_search": False,

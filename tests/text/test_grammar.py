@@ -4,8 +4,10 @@ import json
 import random
 import re
 import threading
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from stoker import EngineError, RequestError
@@ -97,15 +99,35 @@ def test_every_walk_through_a_schema_is_valid(either):
         ({"regex": r"the \d{2}/(ab|é😀)+"}, r"the \d{2}/(ab|é😀)+"),
         ({"regex": " the </s>"}, " the </s>"),
         ({"grammar": 'root ::= "(" item ")"\nitem ::= [a-c] | root'}, r"\(+[a-c]\)+"),
-        ({"grammar": 'start: N ("+" N)~0..2\nN: /[0-9]/'}, r"\d(\+\d){0,2}"),
+        ({"grammar": '?start: N ("+" N)~0..2\nN: /[0-9]/'}, r"\d(\+\d){0,2}"),
     ],
 )
 def test_every_walk_matches(either, structure, pattern):
     assert all(re.fullmatch(pattern, text) for text in either.texts(**structure))
 
 
+def test_a_tagged_union_of_pydantic_is_written_with_its_tag(walker):
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"] = "dog"
+
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+    texts = walker.texts(json=Home, disable_additional_properties=True)
+    assert {Home.model_validate_json(text).pet.kind for text in texts} == {"cat", "dog"}
+
+
+def test_a_gbnf_grammar_is_not_greedy(walker):
+    follower = walker.follow(grammar='root ::= stem "ing"\nstem ::= [a-z]+')
+    follower.advance(walker.ids("singing"))
+    assert EOS in allowed(follower.mask)
+
+
 def test_a_choice_is_taken_to_the_letter(either):
-    options = ["a", "ab", "", 'x"\\\n.*', "😀", "<s>"]
+    options = ["a", "ab", "", 'x"\\\n.*', "😀\x7f", "<s>"]
     assert either.texts(choice=options) <= set(options)
     for option in options:
         assert either.walk(min, choice=[option]) == option
@@ -182,6 +204,7 @@ def test_looking_ahead_changes_nothing(walker, structure, depth):
         ({"json": "[" * 10**5}, "nested too deeply"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
+        ({"json": {"oneOf": [{"type": "string"}, {"maxLength": 3}]}}, "use anyOf"),
         ({"json": {"$ref": "#"}}, "no text can satisfy it"),
         ({"json_object": True, "whitespace_pattern": "("}, "unclosed group"),
         ({"regex": "(?=a)"}, "look-around"),

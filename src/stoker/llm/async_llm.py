@@ -20,7 +20,7 @@ from stoker.settings.engine import EngineArgs
 from stoker.text.tokenizer import Tokenizer
 
 _LONG_TEXT = 2048  # characters; tokenising these takes about a millisecond
-_COMPILING_THREADS = 8
+_COMPILING_THREADS = 256  # made as needed; most only wait for a grammar that another compiles
 _STRUCTURE_FIELDS = ("structured_outputs", "guided_decoding")
 
 Prepared = TypeVar("Prepared")
@@ -32,7 +32,9 @@ class AsyncLLM:
     def __init__(self, engine_args: EngineArgs) -> None:
         self.core = Core(engine_args)
         self._preparing: dict[object, str] = {}  # ids that the engine does not know yet
-        self._compiling = ThreadPoolExecutor(_COMPILING_THREADS, "stoker-prepare")
+        self._compiling: ThreadPoolExecutor | None = ThreadPoolExecutor(
+            _COMPILING_THREADS, "stoker-prepare"
+        )
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
@@ -120,3 +122,6 @@ class AsyncLLM:
     def shutdown(self) -> None:
         """Abort all requests, and give back the threads and the memory."""
         self.core.close()
+        threads, self._compiling = self._compiling, None
+        if threads is not None:
+            threads.shutdown(wait=False)

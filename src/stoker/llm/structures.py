@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 MAX_CHARACTERS = 2**19
 _NUM_KEPT = 32
+_NUM_AT_ONCE = 4  # the worst grammars take hundreds of megabytes to compile
 _UNSET = (None, False)
 # llguidance recurses along a chain of rules or `$ref`s, and a full stack would end the process.
-# The deepest grammars that we could write take 800 bytes for each character.
+# The deepest grammars that were tried take 800 bytes for each character.
 _STACK_PER_CHARACTER = 2048
 _stack_size_lock = threading.Lock()
 
@@ -42,6 +43,7 @@ class GrammarCompiler:
         self._end_token_ids = end_token_ids
         self._options = options
         self._lock = threading.Lock()
+        self._turns = threading.Semaphore(_NUM_AT_ONCE)
         self._vocabulary: Vocabulary | None = None
         self._kept: dict[str, Future[Grammar]] = {}  # the least recently used comes first
 
@@ -78,10 +80,12 @@ class GrammarCompiler:
             self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._end_token_ids)
         vocabulary = self._vocabulary
         special = {self._tokenizer.added_tokens[each] for each in self._tokenizer.special_ids}
-        return _run_with_stack(
-            lambda: Grammar(vocabulary, grammar_source(structure, special)),
-            stack_mib=16 + (size * _STACK_PER_CHARACTER >> 20),
-        )
+
+        def work() -> Grammar:
+            with self._turns:
+                return Grammar(vocabulary, grammar_source(structure, special))
+
+        return _run_with_stack(work, stack_mib=16 + (size * _STACK_PER_CHARACTER >> 20))
 
 
 def _refusal(predicate: str) -> RequestError:

@@ -106,7 +106,7 @@ class StructureFields(Body, kw_only=True):
         kinds = {
             name: {kind: value}
             for name, kind in _SHORTHANDS.items()
-            if (value := getattr(self, name)) is not None
+            if (value := getattr(self, name)) not in (None, "")
         }
         options = {"whitespace_pattern": self.guided_whitespace_pattern}
         if self.response_format is not None:

@@ -58,7 +58,7 @@ class Speculation(Settings):
             raise StartError("the method draft_model needs a model.")
         if self.method != "draft_model" and self.model:
             raise StartError(f"the method {self.method} takes no model: drop one of the two.")
-        shortest = self.prompt_lookup_min or 1
+        shortest = self.prompt_lookup_min or min(2, self.prompt_lookup_max or 2)
         longest = self.prompt_lookup_max or max(12, shortest)
         if shortest > longest:
             raise StartError(f"prompt_lookup_min {shortest} is above prompt_lookup_max {longest}.")

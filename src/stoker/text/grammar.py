@@ -78,7 +78,7 @@ class Follower:
     def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
         if self.must_end or not self._can_look_ahead:
             return []
-        matcher, vocabulary = self._matcher, self._vocabulary
+        matcher, vocabulary, began = self._matcher, self._vocabulary, time.thread_time()
         masks, mask, depth = [], self.mask, 0
         for token_id in token_ids:
             is_end = token_id in self._stop_token_ids or token_id in vocabulary.end_token_ids
@@ -89,6 +89,7 @@ class Follower:
             if (mask := vocabulary.next_mask(matcher)) == vocabulary.only_ends:
                 break
             masks.append(self._with_stops(mask))
+        self._can_look_ahead = time.thread_time() - began < _SECONDS_PER_TOKEN * (depth + 1)
         if depth and not matcher.rollback(depth):
             # Not every grammar can go back, and a mere guess must not fail the request.
             self._can_look_ahead = False
@@ -155,4 +156,6 @@ def _complaint(matcher: LLMatcher) -> str:
     text = matcher.get_error().removesuffix("<non-verbose/>").strip()
     if text == "NoExtensionBias":
         return "no text can satisfy it"
+    if text.startswith("oneOf constraints"):
+        return "the parts of a oneOf may overlap; use anyOf"
     return text if len(text) <= _MAX_ERROR_LENGTH else text[:_MAX_ERROR_LENGTH] + "..."

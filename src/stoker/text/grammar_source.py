@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -13,9 +14,11 @@ from stoker.sampling_params import StructuredOutputsParams
 # Between two JSON tokens: a space, or a new line and its indent. A model that is steered away from
 # what it would say tends to write white space for as long as it may.
 _WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
+_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
 _MAX_GBNF_RULES = 1000  # their translation runs in Python, and takes quadratic time
 
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_PROPERTIES = ("properties", "patternProperties")
+_MAPS_OF_SCHEMAS = (*_PROPERTIES, "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf")
 
 
@@ -25,15 +28,23 @@ def grammar_source(structure: StructuredOutputsParams, special_tokens: Collectio
         return LLMatcher.grammar_from_regex(structure.regex)
     if structure.choice is not None:
         options = (json.dumps(each, ensure_ascii=False) for each in structure.choice)
-        return "start: " + " | ".join(options)
+        return "start: " + " | ".join(options).replace("\x7f", r"\u007f")
     if structure.grammar is not None:
-        if structure.grammar.count("::=") > _MAX_GBNF_RULES:
-            raise ValueError(f"a GBNF grammar may have {_MAX_GBNF_RULES} rules; write it in Lark")
-        return grammar_from("grammar", structure.grammar)
+        is_lark = _LARK_START.search(structure.grammar)
+        return grammar_from("lark", structure.grammar) if is_lark else _from_gbnf(structure.grammar)
     if structure.structural_tag is not None:
         return _tagged(_parse(structure.structural_tag), structure, special_tokens)
     schema = {"type": "object"} if structure.json_object else _parse(structure.json)
     return LLMatcher.grammar_from_json_schema(_schema_text(schema, structure))
+
+
+def _from_gbnf(text: str) -> str:
+    """Lark's terminals are greedy, so `[a-z]+ "ing"` could never end. As one terminal it can."""
+    if text.count("::=") > _MAX_GBNF_RULES:
+        raise ValueError(f"a GBNF grammar may have {_MAX_GBNF_RULES} rules; write it in Lark")
+    lark = grammar_from("gbnf", text)
+    whole = re.sub("(?m)^start:", "start: THE_WHOLE_TEXT\nTHE_WHOLE_TEXT:", lark, count=1)
+    return lark if LLMatcher.validate_grammar(whole) else whole  # a terminal cannot recurse
 
 
 def _parse(text: str) -> Any:
@@ -48,10 +59,13 @@ def _schema_text(schema: Any, structure: StructuredOutputsParams) -> str:
     schema = {} if schema is True else schema
     if not isinstance(schema, dict) or not isinstance(schema.get("x-guidance", {}), dict):
         raise ValueError("a schema, and its x-guidance, must be JSON objects")
-    if structure.disable_additional_properties:
-        for each in _subschemas(schema):
-            if "properties" in each or "patternProperties" in each:
-                each.setdefault("additionalProperties", False)
+    for each in _subschemas(schema):
+        if structure.disable_additional_properties and each.keys() & _PROPERTIES:
+            each.setdefault("additionalProperties", False)
+        match each:
+            # pydantic needs the tag to parse a union, yet does not require one that has a default.
+            case {"oneOf": _, "discriminator": {"propertyName": str(tag)}}:
+                each.setdefault("required", [tag])
     pattern = structure.whitespace_pattern
     if structure.disable_any_whitespace:
         pattern = ""
