@@ -101,7 +101,8 @@ def test_a_model_that_loves_white_space_still_ends(client, server):
 
     bias = dict.fromkeys(ids(" ", "\n", " " * 8), 100)
     text = answer(client, response_format=response_format(NULL), logit_bias=bias)
-    assert re.fullmatch(r'\{\s+"a"\s+:\s+null\s+\}\s*', text)
+    assert json.loads(text) == {"a": None}
+    assert " " * 32 in text
 
 
 @pytest.mark.parametrize("stream", [False, True])
