@@ -41,7 +41,8 @@ def test_the_plan_is_that_of_a_real_start(folder, doctor):
     assert report["kv_cache_tokens"] == 16 * planned.cache.num_pages
     assert report["requests_at_full_context"] == round(planned.cache.num_pages / 63, 2)
     assert report["parameters"] == random_model("llama").num_parameters()
-    assert 1 <= report["weight_bytes_per_rank"] / (4 * report["parameters"]) < 1.5  # with padding
+    assert report["weight_bytes_per_rank"] == planned.executable.weight_bytes
+    assert report["weight_bytes_per_rank"] >= 4 * report["parameters"]
     assert report["tensors_checked"] == 30
     assert [notice.split()[0] for notice in report["notices"]] == ["--enforce-eager"]
 
