@@ -98,9 +98,9 @@ def test_errors_become_the_clients_exceptions(client):
         client.chat.completions.create(model="other", messages=QUESTION)
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(
-            messages=QUESTION, response_format={"type": "json_object"}, stream=True, **GREEDY
+            messages=QUESTION, tool_choice="required", stream=True, **GREEDY
         )
-    assert caught.value.param == "response_format"
+    assert caught.value.param == "tool_choice"
 
 
 def test_tokenize_agrees_with_the_chat_route(client, server):
