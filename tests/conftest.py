@@ -1,4 +1,13 @@
+import tempfile
+
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STOKER_CACHE_DIR", folder)
+        yield
 
 
 @pytest.fixture

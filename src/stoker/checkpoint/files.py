@@ -47,7 +47,7 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
         self.name = name
-        self._path = Path(name).expanduser()
+        self._path = Path(name)
         self._hub = None
         try:
             if self._path.exists():

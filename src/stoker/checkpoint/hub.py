@@ -29,14 +29,14 @@ def default_cache() -> Path:
     env = os.environ.get
     home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(cache))
+    return Path(os.path.expanduser(os.path.expandvars(cache)))  # noqa: PTH111 (Path needs a home)
 
 
 class HubRepository:
     def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
         self.name = name
         self._revision = revision or "main"
-        self._cache = (Path(cache) if cache else default_cache()).expanduser()
+        self._cache = Path(cache) if cache else default_cache()
         self._root = self._cache / f"models--{name.replace('/', '--')}"
         self._ref = self._root / "refs" / self._revision
         self._commit = self._cached_commit()

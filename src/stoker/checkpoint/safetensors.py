@@ -59,6 +59,7 @@ class Safetensors:
         self.tensors, problems = merge_headers(headers)
         if problems:
             raise StartError(*problems)
+        self.paths = {tensor.path for tensor in self.tensors.values()}
         self._maps: dict[Path, mmap.mmap] = {}
 
     def read(self, name: str) -> Tensor:

@@ -42,9 +42,12 @@ class Entry(NamedTuple):
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("STOKER_CACHE_DIR"):
-        return Path(chosen).expanduser() / "weights"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "stoker/weights")
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker")
+    folder = Path(os.environ.get("STOKER_CACHE_DIR") or usual, "weights")
+    try:
+        return folder.expanduser()
+    except RuntimeError:  # as in a container that runs under a made-up user id
+        raise OSError(0, "this user has no home folder", str(folder)) from None
 
 
 def entries() -> list[Entry]:
@@ -93,18 +96,19 @@ class WeightCache:
         if size < SMALLEST_BYTES:
             return None
         key = hashlib.sha256(repr((VERSION, self.identity, layout, size)).encode()).hexdigest()
-        path = cache_folder() / f"{key[:32]}{SUFFIX}"
-        with suppress(OSError), path.open("rb") as file:
+        name = f"{key[:32]}{SUFFIX}"
+        with suppress(OSError), (path := cache_folder() / name).open("rb") as file:
             if _trailer(file).get("key") == key and file.tell() == size:
                 with suppress(OSError):  # the cache may be someone else's, or read-only
                     os.utime(path)
                 return _map_for_reading(file, size)
         try:
-            return self._create(path, key, size, pack)
+            return self._create(cache_folder() / name, key, size, pack)
         except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
             log.warning(
-                f"The packed weights cannot be kept in {path.parent} ({error.strerror}), so every "
-                "start packs them again. Set STOKER_CACHE_DIR, or change --weight-cache-bytes."
+                f"The packed weights cannot be kept ({where}{error.strerror}), so every start "
+                "packs them again. Set STOKER_CACHE_DIR, or change --weight-cache-bytes."
             )
             return None
 
@@ -133,10 +137,10 @@ class WeightCache:
     def _make_room(self, size: int) -> None:
         if size > self.limit:
             raise OSError(0, f"{describe_bytes(size)} is more than its limit")
-        cache_folder().mkdir(parents=True, exist_ok=True)
+        (path := cache_folder()).mkdir(parents=True, exist_ok=True)
         shrink_to(self.limit - size)
-        if shutil.disk_usage(cache_folder()).free < size + SPARE_DISK_BYTES:
-            raise OSError(0, f"{describe_bytes(size)} would leave the disk nearly full")
+        if shutil.disk_usage(path).free < size + SPARE_DISK_BYTES:
+            raise OSError(0, f"{describe_bytes(size)} would leave the disk nearly full", path)
 
 
 def _publish(file: BinaryIO, unfinished: Path, path: Path, cleanup: ExitStack) -> None:

@@ -33,7 +33,8 @@ class Assignment:
 class FlagTable:
     """The flags of one command. A name that two groups have belongs to the first."""
 
-    def __init__(self, command: str, groups: Sequence[type[Settings]]) -> None:
+    def __init__(self, command: str, groups: Sequence[type[Settings]], bare: str) -> None:
+        self.bare = bare  # the flag whose value may stand alone
         self.command = command
         self.groups = groups
         self._spellings: dict[str, Spelling] = {}

@@ -26,10 +26,11 @@ def command_help(table: FlagTable, usage: str, summary: str) -> str:
         title = _TITLES.get(group.__name__, table.command.title())
         own = [flag for flag in table.flags(group) if isinstance(flag, Own)]
         parts.append(_section(title, [(usage_of(flag), meaning_of(flag)) for flag in own], 34))
-    parts.append(
-        "The flags of vLLM and SGLang are known too. Each one works, says that it has\n"
-        "no effect here, or is refused by name."
-    )
+    if any(group.foreign for group in table.groups):
+        parts.append(
+            "The flags of vLLM and SGLang are known too. Each one works, says that it has\n"
+            "no effect here, or is refused by name."
+        )
     return "\n\n".join(parts)
 
 
@@ -42,7 +43,10 @@ def usage_of(flag: Own) -> str:
 def meaning_of(flag: Own) -> str:
     if flag.default is False or flag.default in (None, [], {}):
         return flag.help
-    return f"{flag.help} Default: {'on' if flag.default is True else flag.default}."
+    default = "on" if flag.default is True else flag.default
+    if flag.kind.placeholder == "BYTES" and default % 2**30 == 0:
+        default = f"{default >> 30}G"
+    return f"{flag.help} Default: {default}."
 
 
 def _section(title: str, rows: Iterable[tuple[str, str]], column: int) -> str:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from stoker import __version__
 from stoker.cli.flag_table import FlagTable, Keywords
 from stoker.cli.help import command_help, overview
-from stoker.cli.options import BenchArgs, ChatArgs, CommonArgs, DoctorArgs
+from stoker.cli.options import BenchArgs, CacheArgs, ChatArgs, CommonArgs, DoctorArgs
 from stoker.cli.parsing import parse
 from stoker.cli.terminal import one_line
 from stoker.errors import Problems, StartError, StokerError
@@ -27,9 +27,10 @@ from stoker.settings.server import ServerArgs
 class Command:
     usage: str
     summary: str
-    settings: tuple[type[Settings], ...]  # beside those of the engine
+    settings: tuple[type[Settings], ...]
     # Takes the flags, and time.monotonic() at launch. It may give an exit status.
     run: Callable[[Keywords, float], int | None]
+    bare: str = "--model"
 
 
 def _serve(keywords: Keywords, started_at: float) -> None:
@@ -83,6 +84,12 @@ def _bench(keywords: Keywords, _started_at: float) -> None:
         bench_model(engine_args, bench_args)
 
 
+def _cache(keywords: Keywords, _started_at: float) -> None:
+    from stoker.cli.cache import run_cache
+
+    run_cache(CacheArgs(**keywords[CacheArgs]))
+
+
 def _with_engine_args(
     group: type[SomeSettings], keywords: Keywords
 ) -> tuple[SomeSettings, EngineArgs]:
@@ -104,25 +111,34 @@ def _engine_args(keywords: Keywords) -> EngineArgs:
 
 
 COMMANDS = {
-    "serve": Command("MODEL", "Serve a model over the OpenAI API.", (ServerArgs,), _serve),
-    "chat": Command("MODEL", "Talk to a model in the terminal.", (ChatArgs,), _chat),
+    "serve": Command(
+        "MODEL", "Serve a model over the OpenAI API.", (ServerArgs, EngineArgs), _serve
+    ),
+    "chat": Command("MODEL", "Talk to a model in the terminal.", (ChatArgs, EngineArgs), _chat),
     "doctor": Command(
         "[MODEL]",
         "Check a start and print its plan, or report on this machine.",
-        (DoctorArgs, ServerArgs),
+        (DoctorArgs, ServerArgs, EngineArgs),
         _doctor,
     ),
     "bench": Command(
         "(MODEL | --url URL)",
         "Measure a model on this machine, or load any OpenAI-compatible server.",
-        (BenchArgs,),
+        (BenchArgs, EngineArgs),
         _bench,
+    ),
+    "cache": Command(
+        "[list | clear]",
+        "List or clear the packed weights that starts have kept.",
+        (CacheArgs,),
+        _cache,
+        bare="--action",
     ),
 }
 
 
 def flag_table(command: str) -> FlagTable:
-    return FlagTable(command, (*COMMANDS[command].settings, EngineArgs, CommonArgs))
+    return FlagTable(command, (*COMMANDS[command].settings, CommonArgs), COMMANDS[command].bare)
 
 
 def main(argv: Sequence[str] | None = None, defaults: Sequence[str] = ()) -> int:

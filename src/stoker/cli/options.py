@@ -41,6 +41,12 @@ class DoctorArgs(Settings):
 
 
 @dataclass(frozen=True, init=False)
+class CacheArgs(Settings):
+    action: str = option(kinds.choice("list", "clear"), "list", "It may also stand alone.")
+    json: bool = option(kinds.SWITCH, False, "Print JSON instead of text.")
+
+
+@dataclass(frozen=True, init=False)
 class BenchArgs(Settings):
     url: str | None = option(
         kinds.TEXT, None, "Load this server instead of starting one.", also="--base-url"

@@ -36,9 +36,9 @@ def _assignments(table: FlagTable, words: deque[str]) -> list[Assignment]:
             problems += error.problems
             while words and not _is_flag(words[0]):  # these may be the values of an unknown flag
                 words.popleft()
-    models = [each.value for each in assignments if each.spelling.flag.names[0] == "--model"]
-    if others := [model for model in models if model != models[0]]:
-        problems.append(f"Expected one model, but got {models[0]!r} and {others[0]!r}.")
+    bare = [each.value for each in assignments if each.spelling.flag.names[0] == table.bare]
+    if others := [value for value in bare if value != bare[0]]:
+        problems.append(f"Expected one {table.bare[2:]}, but got {bare[0]!r} and {others[0]!r}.")
     problems.raise_if_any()
     return assignments
 
@@ -46,7 +46,7 @@ def _assignments(table: FlagTable, words: deque[str]) -> list[Assignment]:
 def _assignment(table: FlagTable, words: deque[str]) -> Assignment:
     word = words.popleft()
     if not _is_flag(word):
-        word = f"--model={word}"
+        word = f"{table.bare}={word}"
     name, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
     spelling, keys = table.find(name)
     value = _value(spelling, [attached] if equals else [], words)

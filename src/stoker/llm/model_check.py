@@ -20,17 +20,24 @@ log = logging.getLogger("stoker")
 
 @dataclass(frozen=True)
 class CheckedModel:
-    name: str
+    args: EngineArgs
+    config: Config  # with the overrides
     is_config_alone: bool  # so that it can be planned, but not served
-    model_type: str
     graph: Graph
     dtype: str
     binding: Binding
     weights: Weights | None  # None where they are not wanted, or were not found
-    seed: int  # of dummy weights
     tokenizer: ModelFiles
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
+
+    @property
+    def model_type(self) -> str:
+        return self.config.text("model_type")
+
+    @property
+    def format(self) -> str:
+        return self.binding.description or self.dtype
 
 
 def check_model(
@@ -79,14 +86,13 @@ def check_model(
             eos_token_ids += source.token_ids("eos_token_id")
     with problems.gathering():
         return CheckedModel(
-            args.model,
+            args,
+            config,
             bool(lacking),
-            config.text("model_type"),
             graph,
             dtype,
             _bind(graph, config, weights, args.quantization, problems),
             weights,
-            args.seed,
             tokenizer or files,
             generation_config,
             frozenset(token for token in eos_token_ids if 0 <= token < graph.logits.width),

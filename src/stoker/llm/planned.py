@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stoker import __version__
+from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.graph import costs
 from stoker.graph.backend import Executable, Job
 from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
@@ -88,8 +90,7 @@ class PlannedModel:
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
         cache_type = "" if self.job.cache_dtype == self.dtype else f"{self.job.cache_dtype} "
         lines = {
-            "model": f"{model.name} ({model.model_type}, {size} parameters, "
-            f"{model.binding.description or self.dtype})",
+            "model": f"{model.args.model} ({model.model_type}, {size} parameters, {model.format})",
             "kernels": self.kernels,
             "memory": f"{describe_bytes(self.executable.weight_bytes)} of weights, and up to "
             f"{describe_bytes(self.cache_bytes)} of {cache_type}KV cache "
@@ -111,9 +112,16 @@ class PlannedModel:
 
     def load(self) -> Runner:
         """Download and read the weights, mostly without the GIL."""
-        weights, binding = self.model.weights, self.model.binding
-        source = (
-            binding.source(weights.open()) if weights else binding.dummy_source(self.model.seed)
-        )
+        model, cache = self.model, None
+        args = model.args
+        if model.weights is None:
+            source = model.binding.dummy_source(args.seed)
+        else:
+            files = model.weights.open()
+            source = model.binding.source(files)
+            if args.weight_cache_bytes:
+                reading = __version__, model.config.values, args.quantization, self.dtype
+                identity = identify(files.paths), reading
+                cache = WeightCache(args.model, model.format, identity, args.weight_cache_bytes)
         with loading_progress(self.parameters) as progress:
-            return self.executable.load(source, self.cache.num_pages, progress)
+            return self.executable.load(source, self.cache.num_pages, progress, cache)

@@ -108,6 +108,7 @@ def _check_draft(
             dtype=model.dtype,
             load_format="dummy" if args.load_format == "dummy" else "auto",
             seed=args.seed,
+            weight_cache_bytes=args.weight_cache_bytes,
         )
         draft = check_model(
             draft_args, found, config_suffices=config_suffices, tokenizer=model.tokenizer

@@ -85,6 +85,11 @@ class EngineArgs(Settings):
         "auto",
         "dummy makes up random weights; bitsandbytes is --quantization bitsandbytes.",
     )
+    weight_cache_bytes: int = option(
+        kinds.BYTES_OR_ZERO,
+        32 << 30,
+        "The most disk for packed weights, which make later starts quick; 0 for none.",
+    )
     max_model_len: int | None = option(
         kinds.LENGTH,
         None,

@@ -130,6 +130,7 @@ NAMES = Kind("NAME...", "one or more names", _texts, words="many")
 JSON = Kind("JSON", 'a JSON object such as {"key": 1}', _json_object, has_keys=True)
 COUNT = integer(1)
 BYTES = Kind("BYTES", "a number of bytes such as 500m or 4G", COUNT.convert)
+BYTES_OR_ZERO = replace(BYTES, convert=integer(0).convert)
 LENGTH = or_none(
     Kind("N", "auto or a number of tokens such as 4096, 25.6k or 32K", COUNT.convert), "auto", "-1"
 )

@@ -34,7 +34,7 @@ def check_environment() -> Report:
         "processor": f"{_processor()}; {cores} usable core{'s' * (cores > 1)}",
         "memory": f"{machine.describe_bytes(memory.available)} available, "
         f"of {machine.describe_bytes(memory.total)}",
-        "hub cache": str(default_cache().expanduser()),
+        "hub cache": str(default_cache()),
     }
     packages, variables = _packages(), _variables()
     report = Report()

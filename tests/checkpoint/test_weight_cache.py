@@ -1,0 +1,179 @@
+"""A start from packed weights gives the bits of a start from the checkpoint, or does not happen."""
+
+import fcntl
+import json
+import os
+import shutil
+import threading
+
+import pytest
+import torch
+
+from stoker.backends.cpu import executable
+from stoker.checkpoint import weight_cache
+from stoker.checkpoint.weight_cache import WeightCache, cache_folder, entries
+from stoker.cli.main import main
+from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.running import all_logprobs, start
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save(random_model("llama"), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture(autouse=True)
+def packings(tmp_path, monkeypatch):
+    """Gets an item each time that weights are packed. The cache is empty, and takes tiny models."""
+    monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(weight_cache, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(weight_cache, "SPARE_DISK_BYTES", 0)
+    packings, fill = [], executable.fill
+
+    def counted(weights, region, *rest):
+        if len(region.bytes) > 100_000:  # not the toy model of the kernels' self-test
+            packings.append(region.address)
+        fill(weights, region, *rest)
+
+    monkeypatch.setattr(executable, "fill", counted)
+    return packings
+
+
+def wait_for_the_disk():
+    for thread in threading.enumerate():
+        if thread.name == "stoker-cache":
+            thread.join()
+
+
+def logprobs(folder, **settings):
+    llm = start(folder, **settings)
+    wait_for_the_disk()
+    return all_logprobs(llm, random_tokens(9))[1]
+
+
+def keep(name, size=1000, limit=1 << 20):
+    mapping = WeightCache(name, "int4", name, limit).obtain(None, size, lambda m: m.write(b"x"))
+    wait_for_the_disk()
+    return mapping
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_a_later_start_packs_nothing_and_has_the_same_bits(folder, packings, quantization):
+    without = logprobs(folder, quantization=quantization, weight_cache_bytes=0)
+    assert not cache_folder().exists()
+    for _ in range(2):
+        assert torch.equal(logprobs(folder, quantization=quantization), without)
+    assert len(packings) == 2
+
+
+def test_what_changes_the_packed_bytes_gets_a_file_of_its_own(folder):
+    variants = [{"dtype": "bfloat16"}, {"dtype": "float16"}]
+    variants += [{"quantization": name} for name in ("int8", "fp8", "int4", "bitsandbytes")]
+    variants += [{"hf_overrides": {"tie_word_embeddings": tied}} for tied in (False, True)]
+    for count, settings in enumerate(variants, 1):
+        expected = logprobs(folder, **settings, weight_cache_bytes=0)
+        assert torch.equal(logprobs(folder, **settings), expected)
+        assert len(entries()) == count
+
+
+def test_what_does_not_change_them_shares_a_file(folder, packings):
+    logprobs(folder)
+    settings = {"max_num_seqs": 3, "max_model_len": 64, "seed": 5, "threads": 1}
+    cached = logprobs(folder, **settings)
+    assert len(packings) == 1
+    assert torch.equal(cached, logprobs(folder, **settings, weight_cache_bytes=0))
+
+
+def test_a_checkpoint_that_was_overwritten_under_its_old_date_is_packed_again(folder):
+    before, path = logprobs(folder), folder / "model.safetensors"
+    stat = path.stat()
+    path.write_bytes(path.read_bytes()[:-400] + bytes(400))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    after = logprobs(folder)
+    assert not torch.equal(after, before)
+    assert torch.equal(after, logprobs(folder, weight_cache_bytes=0))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: data[64:], lambda _: b"", lambda _: b"x" * 99]
+)
+def test_a_damaged_file_is_replaced(folder, packings, damage):
+    expected = logprobs(folder)
+    [entry] = entries()
+    content = entry.path.read_bytes()
+    entry.path.unlink()
+    entry.path.write_bytes(damage(content))
+    assert torch.equal(logprobs(folder), expected)
+    assert (len(packings), entry.path.read_bytes()) == (2, content)
+
+
+def test_clearing_does_not_disturb_a_running_model(folder):
+    expected, llm = logprobs(folder), start(folder)
+    assert main(["cache", "clear"]) == 0
+    assert entries() == []
+    assert torch.equal(all_logprobs(llm, random_tokens(9))[1], expected)
+
+
+def test_dummy_weights_are_not_kept(folder):
+    logprobs(folder, load_format="dummy")
+    assert entries() == []
+
+
+@pytest.mark.parametrize("cause", ["Not a directory", "no home folder", "more than its limit"])
+def test_a_cache_that_cannot_be_used_costs_one_line(folder, cause, monkeypatch, caplog):
+    expected = logprobs(folder, weight_cache_bytes=0)
+    places = {"Not a directory": folder / "config.json", "no home folder": "~no-such-user/cache"}
+    if cause in places:
+        monkeypatch.setenv("STOKER_CACHE_DIR", str(places[cause]))
+    limit = "1G" if cause in places else 1000
+    assert torch.equal(logprobs(folder, weight_cache_bytes=limit), expected)
+    [notice] = caplog.messages
+    assert cause in notice
+
+
+def test_the_file_that_was_used_longest_ago_makes_room():
+    for name in "abc":
+        keep(name)
+    for age, entry in enumerate(sorted(entries(), key=lambda entry: entry.model)):
+        os.utime(entry.path, (age, age))
+    assert keep("a")[:2] == b"x\0"
+    keep("d", limit=3600)
+    assert {entry.model for entry in entries()} == {"a", "c", "d"}
+
+
+def test_only_what_dead_writers_left_is_cleared_away():
+    keep("a")
+    dead, alive = (cache_folder() / f"{name}.unfinished" for name in ("dead", "alive"))
+    dead.touch()
+    with alive.open("wb") as writing:
+        fcntl.flock(writing, fcntl.LOCK_EX)
+        keep("b")
+    assert (dead.exists(), alive.exists()) == (False, True)
+
+
+def test_a_failed_packing_leaves_nothing():
+    with pytest.raises(ZeroDivisionError):
+        WeightCache("a", "int4", "a", 1 << 20).obtain(None, 1000, lambda _: 1 / 0)
+    assert list(cache_folder().iterdir()) == []
+
+
+def test_the_command_lists_and_clears(capsys):
+    def run(*words):
+        assert main(["cache", *words]) == 0
+        return capsys.readouterr().out
+
+    assert run() == f"Nothing in {cache_folder()}\n"
+    keep("org/\x1b[2Jname", size=4096)
+    (cache_folder() / "notes.txt").touch()
+    header, row, _, total = run().splitlines()
+    assert header.split() == ["model", "format", "size", "last", "used"]
+    assert row.split()[:4] == ["org/\\x1b[2Jname", "int4", "4", "KiB"]
+    assert total == f"1 file, 4 KiB, in {cache_folder()}"
+    assert [file["format"] for file in json.loads(run("list", "--json"))["files"]] == ["int4"]
+    assert run("clear") == f"1 file, 4 KiB, deleted from {cache_folder()}\n"
+    assert [path.name for path in cache_folder().iterdir()] == ["notes.txt"]
