@@ -44,8 +44,8 @@ def meaning_of(flag: Own) -> str:
     if flag.default is False or flag.default in (None, [], {}):
         return flag.help
     default = "on" if flag.default is True else flag.default
-    if flag.kind.placeholder == "BYTES" and default % 2**30 == 0:
-        default = f"{default >> 30}G"
+    if flag.kind.placeholder == "BYTES" and flag.default % 2**30 == 0:
+        default = f"{flag.default >> 30}G"
     return f"{flag.help} Default: {default}."
 
 
