@@ -7,6 +7,11 @@ from tests.models.variants import VARIANTS
 from tests.support.checkpoints import random_model, save
 
 
+@pytest.fixture
+def kernels(kernels):
+    return kernels | {"threads": 1} if "backend" in kernels else kernels
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     @functools.cache

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stoker import SamplingParams
-from tests.models.variants import PROMPT, TOLERANCE
+from tests.models.variants import KERNELS, PROMPT, TOLERANCE
 from tests.support.checkpoints import (
     random_model,
     random_tokens,
@@ -14,9 +14,9 @@ from tests.support.checkpoints import (
     rewrite_tensors,
     save,
 )
-from tests.support.running import DISTINCT_KERNELS, all_logprobs, generate, start, table
+from tests.support.running import all_logprobs, generate, start, table
 
-pytestmark = pytest.mark.parametrize("kernels", [*DISTINCT_KERNELS, "torch"], indirect=True)
+pytestmark = pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 STEP = {"max_num_batched_tokens": 32, "max_num_seqs": 4}

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.models.variants import LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
+from tests.models.variants import KERNELS, LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
 from tests.support.checkpoints import (
     FULL,
     SLIDING,
@@ -19,13 +19,13 @@ from tests.support.checkpoints import (
 from tests.support.running import ALL_KERNELS, all_logprobs, start
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logprobs_match_transformers(variant, kernels, checkpoint):
     assert errors(*checkpoint(variant), **kernels).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 @pytest.mark.parametrize(("dtype", "mean_error"), [("bfloat16", 0.04), ("float16", 0.005)])
 def test_16_bit_types_stay_within_their_rounding(dtype, mean_error, kernels, checkpoint):
     found = errors(*checkpoint("qwen3-windows-biased"), dtype=dtype, **kernels)
@@ -34,12 +34,13 @@ def test_16_bit_types_stay_within_their_rounding(dtype, mean_error, kernels, che
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
 @pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-text-everything", "gpt2"])
-def test_bfloat16_stays_close_in_every_op(variant, kernels, checkpoint):
-    """The median, since rounding sends a few tokens to other experts."""
+def test_every_op_on_every_instruction_set(variant, kernels, checkpoint):
+    assert errors(*checkpoint(variant), **kernels).max() < TOLERANCE
+    # The median, since rounding sends a few tokens to other experts.
     assert TOLERANCE < errors(*checkpoint(variant), dtype="bfloat16", **kernels).median() < 0.05
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_sharded_16_bit_files_widen_exactly(stored, kernels, tmp_path):
     save(random_model("qwen2").to(stored), tmp_path, max_shard_size="50KB")
@@ -50,7 +51,7 @@ def test_sharded_16_bit_files_widen_exactly(stored, kernels, tmp_path):
     assert errors(model, tmp_path, **kernels).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_wide_layers_and_a_context_of_several_segments(kernels, tmp_path):
     sizes = {"hidden_size": 288, "intermediate_size": 600, "num_hidden_layers": 2}
     model = random_model("qwen2", **sizes, **LATE_WINDOWS | {"sliding_window": 300})
@@ -76,13 +77,13 @@ def test_qwen_windows_follow_the_published_keys(tmp_path):
         assert errors(model, tmp_path).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_heads_as_wide_as_gemma_4s(kernels, tmp_path):
     model = random_model("gemma4_text", head_dim=256, global_head_dim=512, num_attention_heads=4)
     assert errors(model, save(model, tmp_path), **kernels).max() < 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_experts_that_tie_go_to_the_lowest(kernels, tmp_path):
     model = random_model("mixtral")
     for layer in model.model.layers:

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from stoker import LLM, SamplingParams
+from tests.models.variants import KERNELS
 from tests.support.checkpoints import reference_logprobs
 from tests.support.running import ALL_KERNELS, generate
 
@@ -44,6 +45,6 @@ def test_float32_computes_in_float32():
     assert errors(SMOLLM2, dtype="float32").max() < 5e-4
 
 
-@pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_gpt2_matches_transformers(kernels):
     assert errors(GPT2, dtype="float32", **kernels).max() < 1e-3

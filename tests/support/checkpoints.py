@@ -186,4 +186,5 @@ def random_tokens(count, seed=0):
 @torch.no_grad()
 def reference_logprobs(model, tokens):
     """Row `i` is the distribution of the token after `tokens[i]`."""
+    torch.set_num_threads(1)  # on a busy machine, more are many times slower
     return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
