@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker import LLM, SamplingParams
-from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.checkpoints import GEMMA4_MOE, random_model, random_tokens, save
 from tests.support.running import CPU_KERNELS, generate, start, table
 
 NEW = 40
@@ -30,6 +30,21 @@ def test_logits_are_equal_bit_for_bit(folder, kernels, dtype, length):
     def engine(**settings):
         return start(folder, dtype=dtype, logprobs_mode="raw_logits", **kernels | settings)
 
+    check_every_way(engine, length)
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
+@pytest.mark.parametrize(
+    ("family", "quantization", "cache"),
+    [("gpt_oss", "int4", "auto"), ("gemma4", "fp8", "fp8"), ("qwen3_moe", "int8", "fp8_e5m2")],
+)
+def test_so_are_those_of_experts_and_of_few_bits(tmp_path, kernels, family, quantization, cache):
+    folder = save(random_model(family, **GEMMA4_MOE if family == "gemma4" else {}), tmp_path)
+    usual = kernels | {"quantization": quantization, "kv_cache_dtype": cache, "dtype": "bfloat16"}
+    check_every_way(lambda **more: start(folder, logprobs_mode="raw_logits", **usual | more), 130)
+
+
+def check_every_way(engine, length):
     prompt = random_tokens(length)
     llm = engine(threads=1, max_num_batched_tokens=4096)
     [alone] = generate(llm, [prompt], PARAMS)

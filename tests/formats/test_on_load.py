@@ -7,7 +7,7 @@ from stoker.backends.torch.weights import quantize as quantize_matrix
 from stoker.graph.inflight import POLICIES
 from tests.formats.models import KERNELS, bound, errors, tiny
 from tests.support.checkpoints import random_model, random_tokens, save
-from tests.support.quantized import WRITERS, Writer, quantize
+from tests.support.quantized import PROJECTIONS, WRITERS, Writer, quantize
 from tests.support.running import all_logprobs, start
 
 ENDS = "embed_tokens|lm_head"
@@ -27,7 +27,12 @@ def policy_and_twin(request, tmp_path_factory):
     """NF4 is rounded by bitsandbytes, and the others by the reference."""
     name, policy = request.param, POLICIES[request.param]
     writer = WRITERS["nf4"] if name == "bitsandbytes" else reference_writer(policy.layers)
-    twin = quantize(save(tiny("qwen3_moe"), tmp_path_factory.mktemp(name) / "model"), writer)
+    folder = save(tiny("qwen3_moe"), tmp_path_factory.mktemp(name) / "model")
+    if policy.shared_values:
+        twin = quantize(folder, writer, f"^(?!.*v_proj).*({PROJECTIONS})")
+        twin = quantize(twin, reference_writer(policy.shared_values), "v_proj")
+    else:
+        twin = quantize(folder, writer)
     return name, quantize(twin, reference_writer(policy.ends), ENDS) if policy.ends else twin
 
 

@@ -185,7 +185,7 @@ def _quantized_on_load(
         )
     else:
         policy = POLICIES[wanted]
-        forms = {w: form for w, role in roles.items() if (form := policy.quantization(role))}
+        forms = policy.quantizations(binding.graph, roles)
         return replace(binding, quantizations=forms, description=policy.description)
     return replace(binding, problems=[*binding.problems, problem])
 

@@ -42,10 +42,12 @@ def fuse_linears(
 
     steps: dict[Node, Node | FusedLinear] = {node: node for node in graph.nodes}
     for linears in siblings.values():
-        x, norm = linears[0].x, None
+        x = linears[0].x
+        norm: Norm | None = None
         if isinstance(x, Norm) and all(isinstance(node, Linear) for node in readers[x]):
             steps.pop(x, None)
-            x, norm = x.x, x
+            norm = x
+            x = norm.x
         match list(dict.fromkeys(node for linear in linears for node in readers[linear])):
             case [Glu(gate=Linear() as gate, up=Linear() as up) as glu] if {gate, up} == {*linears}:
                 fused = FusedLinear(x, norm, [gate, up], [glu], glu.activation, gated=True)

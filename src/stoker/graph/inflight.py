@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stoker.checkpoint.formats.scheme import Role
 from stoker.checkpoint.quantized import LEVELS, NF4, Quantization
+from stoker.graph.ops import Graph, Linear, Weight
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,20 @@ class Policy:
     description: str
     layers: Quantization
     ends: Quantization | None = None  # the embeddings and the head
+    # Value matrices that several heads share. Per byte, they cause five times as much of a 4-bit
+    # model's error as the rest.
+    shared_values: Quantization | None = None
 
-    def quantization(self, role: Role) -> Quantization | None:
-        if role == "router":  # it is small, and a slight error changes its choice
-            return None
-        return self.ends if role in ("embedding", "head") else self.layers
+    def quantizations(
+        self, graph: Graph, roles: Mapping[Weight, Role]
+    ) -> dict[Weight, Quantization]:
+        # A router is small, and a slight error changes its choice.
+        special = {"router": None, "embedding": self.ends, "head": self.ends}
+        forms = {weight: special.get(role, self.layers) for weight, role in roles.items()}
+        for layer in graph.attentions:
+            if isinstance(layer.values, Linear) and layer.num_kv_heads < layer.num_heads:
+                forms[layer.values.weight] = self.shared_values or self.layers
+        return {weight: form for weight, form in forms.items() if form}
 
 
 INT8 = Quantization("int8", 32, "bfloat16")
@@ -26,5 +37,5 @@ POLICIES = {
     "bitsandbytes": Policy("NF4", Quantization("4bit", 64, "float32", NF4)),
     "fp8": Policy("FP8", Quantization("e4m3", 0, "float32")),
     "int8": Policy("int8", INT8, ends=INT8),
-    "int4": Policy("int4", Quantization("4bit", 32, "bfloat16", LEVELS, searched=True), ends=INT8),
+    "int4": Policy("int4", Quantization("4bit", 32, "bfloat16", LEVELS, searched=True), INT8, INT8),
 }
