@@ -15,9 +15,11 @@ from stoker.engine.sequence import SequenceState
 from stoker.graph.runner import NO_TOKEN, CacheLayout, Runner, Span, StepLimits
 
 # A sequence starts as if it had seen this, and comes back to it as its own record fades. So one
-# that has stopped drafting tries again now and then.
+# that has stopped drafting tries again. Each try must first compute the tokens since the last, so
+# the record fades only for so many tokens, and for a few more with each accepted draft.
 _HOPED_HITS, _HOPED_TRIES = 1.7, 2.0
-_KEPT_PER_TOKEN, _KEPT_PER_TRY = 0.995, 0.97
+_KEPT_PER_TOKEN, _KEPT_PER_TRY = 0.98, 0.97
+_FIRST_PATIENCE, _PATIENCE_PER_HIT = 48, 4
 # A long prompt is not worth computing twice for a short answer. So the draft model waits until the
 # tokens that it lacks, in the model's own time, are at most so many for each token of output.
 _CATCH_UP_PER_TOKEN = 8
@@ -105,17 +107,21 @@ class _Shadow(SequenceState):
         super().__init__(request, sequence.rank, num_groups)
         self.drafts: list[int] = []
         self.hits = self.tries = 0.0
+        self._patience = _FIRST_PATIENCE
 
     def follow(self, sequence: SequenceState) -> None:
         new = sequence.tokens[len(self.tokens) :]
         self.tokens += new
         self.goal = len(self.tokens)
         self.next_output = self.goal - 1
-        kept = _KEPT_PER_TOKEN ** len(new)
+        idle = 0 if self.drafts else min(len(new), self._patience)
+        self._patience -= idle
+        kept = _KEPT_PER_TOKEN**idle
         self.hits, self.tries = kept * self.hits, kept * self.tries
         for draft, token_id in zip(self.drafts, new, strict=False):
             self.hits = _KEPT_PER_TRY * self.hits + (draft == token_id)
             self.tries = _KEPT_PER_TRY * self.tries + 1
             if draft != token_id:
                 break
+            self._patience += _PATIENCE_PER_HIT
         self.drafts = []
