@@ -31,7 +31,7 @@ FLAGS = [
 ]
 INSTRUCTION_SETS: dict[str, str] = {"portable": ""}
 if platform.machine() == "x86_64":
-    AVX2 = "-mavx2 -mfma -mf16c"
+    AVX2 = "-mavx2 -mfma -mf16c -mprfchw"
     AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -DSTOKER_AVX512"
     INSTRUCTION_SETS |= {
         "avx2": f"{AVX2} -DSTOKER_AVX2",

@@ -76,7 +76,7 @@ class Attention {
   };
 
   int64_t position(const Task& task, int64_t row) const {
-    return step.spans[task.span].start + (task.first_row + row) / sharing;
+    return step.spans[task.span].start + uint32_t(task.first_row + row) / uint32_t(sharing);
   }
 
   // The keys that any of these rows can see.
@@ -98,9 +98,10 @@ class Attention {
 
   template <class Use>
   void each_band(Use use) const {
-    for (int32_t span = 0; span < step.num_spans; span++) {
-      const int32_t rows = (step.spans[span].end - step.spans[span].start) * sharing;
-      for (int32_t head = 0; head < op.num_kv_heads; head++)
+    // Head by head, so that a prefix which the spans share is still cached for the next of them.
+    for (int32_t head = 0; head < op.num_kv_heads; head++)
+      for (int32_t span = 0; span < step.num_spans; span++) {
+        const int32_t rows = (step.spans[span].end - step.spans[span].start) * sharing;
         for (int32_t row = 0; row < rows; row += kTaskTiles * kTileRows) {
           Task task{span, head, row, lesser<int32_t>(kTaskTiles * kTileRows, rows - row), 0, 0, -1};
           const Range keys = visible(task, 0, task.num_rows);
@@ -108,7 +109,7 @@ class Attention {
           task.end_segment = ceil_div(keys.end, kSegmentTokens);
           use(task, (keys.end - keys.begin) * tiles_in(task));
         }
-    }
+      }
   }
 
   // A few rows with a long context would keep one thread busy while the rest wait. Such a task
@@ -187,10 +188,15 @@ class Attention {
                           nullptr, cache.blocks};
       multiply_tile<Format>(rows, tile_queries, strips, false, scores + page * kTileBlock, lookahead);
     }
-    for (int64_t row = 0; row < rows; row++) {
-      const Range seen = visible(task, tile * kTileRows + row, 1);
-      softmax(row, count * kPageTokens, {seen.begin - first_key, seen.end - first_key}, result);
+    const int64_t first_row = tile * kTileRows, num_keys = count * kPageTokens;
+    const bool all_seen = visible(task, first_row + rows - 1, 1).begin <= first_key &&
+                          visible(task, first_row, 1).end >= first_key + num_keys;
+    for (int64_t row = 0; row < rows && !all_seen; row++) {
+      const Range seen = visible(task, first_row + row, 1);
+      hide(row, 0, lesser(seen.begin - first_key, num_keys));
+      hide(row, greater<int64_t>(seen.end - first_key, 0), num_keys);
     }
+    softmax(rows, count, result);
     for (int64_t block = 0; block < cache.blocks; block += 2) {
       const Strips strips{cache.values(task.head) + block * Format::kBlockBytes,
                           block + 1 < cache.blocks ? Format::kBlockBytes : 0, op.page_stride, table, count};
@@ -198,27 +204,50 @@ class Attention {
     }
   }
 
-  // Turns one row of `scores` into `weights`. A row that sees none of the keys gets a total of 0.
-  void softmax(int64_t row, int64_t count, Range seen, const Partial& result) const {
-    for (int64_t i = 0; i < lesser(seen.begin, count); i++) scores[tile_offset(row, i)] = -INFINITY;
-    for (int64_t i = greater<int64_t>(seen.end, 0); i < count; i++) scores[tile_offset(row, i)] = -INFINITY;
-    const auto each_vector = [&](auto use) {
-      for (int64_t at = row * kBlock, end = count * kTileRows; at < end; at += kTileBlock)
-        for (int i = 0; i < kBlock; i += kLanes) use(at + i);
-    };
-    Vec highest = splat(-1e30f), total{};
-    each_vector([&](int64_t at) { highest = greater(highest, load(scores + at)); });
-    const float largest = max_lane(highest);
+  void hide(int64_t row, int64_t begin, int64_t end) const {
+    for (int64_t i = begin / kLanes * kLanes; i < end; i += kLanes) {
+      const Ints key = lane_numbers() + int32_t(i);
+      float* at = scores + tile_offset(row, i);
+      store(at, (key >= int32_t(begin)) & (key < int32_t(end)) ? splat(-INFINITY) : load(at));
+    }
+  }
+
+  // Turns `scores` into `weights`. A row that sees none of the keys gets a total of 0.
+  void softmax(int64_t rows, int64_t pages, const Partial& result) const {
+    int64_t row = 0;
+    for (; row + 3 <= rows; row += 3) softmax<3>(row, pages, result);
+    for (; row < rows; row++) softmax<1>(row, pages, result);
+  }
+
+  template <int Rows>
+  void softmax(int64_t first, int64_t pages, const Partial& result) const {
     const float scale = float(op.scale) * cache.key_scale * Format::kUnit * kLog2E;
-    const float* from = scores;
-    Input* to = weights;
-    each_vector([&](int64_t at) {
-      const Vec weight = exp2((load(from + at) - largest) * scale);
-      total += weight;
+    const float* from = scores + first * kBlock;
+    Input* to = weights + first * kBlock;
+    const auto each_row = [](auto use) __attribute__((always_inline)) {
+#pragma GCC unroll 3
+      for (int row = 0; row < Rows; row++) use(row);
+    };
+    const auto each_vector = [&](auto use) __attribute__((always_inline)) {
+      for (int64_t page = 0; page < pages; page++)
+#pragma GCC unroll 4
+        for (int i = 0; i < kBlock; i += kLanes)
+          each_row([&](int row) { use(row, page * kTileBlock + row * kBlock + i); });
+    };
+    Vec largest[Rows], total[Rows];
+    each_row([&](int row) { largest[row] = splat(-1e30f), total[row] = Vec{}; });
+    each_vector([&](int row, int64_t at) { largest[row] = greater(largest[row], load(from + at)); });
+    each_row([&](int row) { largest[row] = splat(max_lane(largest[row])); });
+    each_vector([&](int row, int64_t at) {
+      const Vec exponent = (load(from + at) - largest[row]) * scale;
+      const Vec weight = sizeof(Input) == 2 ? rough_exp2(exponent) : exp2(exponent);
+      total[row] += weight;
       Format::store_inputs(to + at, weight);
     });
-    result.largest[row] = largest * scale;
-    result.total[row] = sum_lanes(total);
+    each_row([&](int row) {
+      result.largest[first + row] = largest[row][0] * scale;
+      result.total[first + row] = sum_lanes(total[row]);
+    });
   }
 
   // A sink is a first key that has no value.
@@ -232,16 +261,22 @@ class Attention {
   }
 
   void merge(const Partial& from, const Partial& into, int64_t rows) const {
+    float kept[kBlock], added[kBlock];
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      const Vec old = load(into.largest + row), fresh = load(from.largest + row), total = load(from.total + row);
+      const Vec largest = greater(old, fresh), keep = exp2(old - largest), add = exp2(fresh - largest);
+      store(into.largest + row, total == 0.f ? old : largest);
+      store(into.total + row, total == 0.f ? load(into.total + row) : load(into.total + row) * keep + total * add);
+      store(kept + row, keep);
+      store(added + row, add);
+    }
     for (int64_t row = 0; row < rows; row++) {
       if (from.total[row] == 0) continue;
-      const float largest = greater(into.largest[row], from.largest[row]);
-      const Vec kept = exp2(splat(into.largest[row] - largest)), added = exp2(splat(from.largest[row] - largest));
-      into.largest[row] = largest;
-      into.total[row] = into.total[row] * kept[0] + from.total[row] * added[0];
-      for (int64_t i = 0; i < cache.blocks * kBlock; i += kLanes) {
-        const int64_t at = tile_offset(row, i);
-        store(into.weighted + at, multiply_add(load(from.weighted + at), added, load(into.weighted + at) * kept));
-      }
+      const Vec keep = splat(kept[row]), add = splat(added[row]);
+      for (int64_t block = 0, at = row * kBlock; block < cache.blocks; block++, at += kTileBlock)
+        for (int i = 0; i < kBlock; i += kLanes)
+          store(into.weighted + at + i,
+                multiply_add(load(from.weighted + at + i), add, load(into.weighted + at + i) * keep));
     }
   }
 
@@ -267,10 +302,10 @@ class Attention {
   }
 
   int64_t token_of(const Task& task, int64_t row) const {
-    return step.spans[task.span].first_row + (task.first_row + row) / sharing;
+    return step.spans[task.span].first_row + uint32_t(task.first_row + row) / uint32_t(sharing);
   }
   int64_t head_of(const Task& task, int64_t row) const {
-    return task.head * sharing + (task.first_row + row) % sharing;
+    return task.head * sharing + uint32_t(task.first_row + row) % uint32_t(sharing);
   }
 
   const AttentionOp& op;

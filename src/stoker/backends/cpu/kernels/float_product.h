@@ -46,7 +46,7 @@ class FloatProduct {
     // Weights are read in order of address, so what comes next is simply further on.
     const char* ahead = panel.block(0, 0) + (passes == 1 ? kStreamLookaheadBytes : slice * kPairBytes);
     const int64_t lines = ceil_div(matrix.panel_bytes, blocks * passes * kCacheLine);
-    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, lines};
+    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, lines, streams_past_caches};
 
     for (int64_t block = 0; block < blocks; block += slice) {
       const int64_t count = lesser(slice, blocks - block);

@@ -79,7 +79,8 @@ class IntegerProduct {
                                     float* __restrict sums) const {
     const char* codes = panel.block(0, 0);
     const char* ahead = codes + kStreamLookaheadBytes;
-    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, ceil_div(matrix.panel_bytes, chunks * kCacheLine)};
+    const int64_t lines = ceil_div(matrix.panel_bytes, chunks * kCacheLine);
+    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, lines, streams_past_caches};
     const int64_t group_chunks = matrix.quantization.group_size / kChunk;
     for (int64_t chunk = 0, group = 0; chunk < chunks; chunk++, inputs += rows, codes += 4 * Codes::kBlockBytes) {
       group += chunk == (group + 1) * group_chunks;

@@ -12,6 +12,9 @@ struct Kernels {
   void (*run)(Team& team, const Program& program, const Step& step);
 };
 
+// Whether a non-temporal prefetch streams as fast as an ordinary one. It does on AMD's processors.
+extern const bool streams_past_caches;
+
 extern const Kernels avx512_bf16, avx512_vnni, avx512, avx_vnni, avx2, portable;
 
 }  // namespace stoker

@@ -40,9 +40,14 @@ bool has_avx512() {
 
 bool has_avx512_vnni() { return has_avx512() && has(Leaf(7, 0).ecx, bit_AVX512VNNI); }
 bool has_avx512_bf16() { return has_avx512_vnni() && has(Leaf(7, 1).eax, bit_AVX512BF16); }
+bool is_amd() { return Leaf(0, 0).ebx == signature_AMD_ebx; }
+#else
+bool is_amd() { return false; }
 #endif
 
 }  // namespace
+
+const bool stoker::streams_past_caches = is_amd();
 
 #pragma GCC visibility push(default)
 extern "C" {

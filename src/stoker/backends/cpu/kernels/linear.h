@@ -82,12 +82,21 @@ class Linear {
 
   void prepare(const Band& band, int64_t begin, int64_t end) const {
     const int64_t depth = op.matrix.depth, slots_per_input = op.out.repeat / op.in.repeat;
+    const auto input = [&](int64_t row) { return row_of(op.in, slot_of(band, row) / slots_per_input); };
     for (int64_t row = begin; row < end; row++) {
-      normalise(row_of(op.in, slot_of(band, row) / slots_per_input), depth, op.norm, normalised);
-      if (op.matrix.order)
+      const float* x = input(row);
+      const float* next = row + 1 < end ? input(row + 1) : nullptr;
+      for (int64_t i = 0; next && i < depth; i += kBlock) __builtin_prefetch(next + i, 0, 2);
+      if (op.norm.kind != NormKind::none || depth % kChunk) {
+        normalise(x, depth, op.norm, normalised);
+        x = normalised;
+      }
+      if (op.matrix.order) {
         for (int64_t i = 0; i < round_up(depth, kChunk); i++)
-          reordered[i] = i < depth ? normalised[op.matrix.order[band.expert * depth + i]] : 0;
-      product.prepare(op.matrix.order ? reordered : normalised, row, band.rows, band.inputs);
+          reordered[i] = i < depth ? x[op.matrix.order[band.expert * depth + i]] : 0;
+        x = reordered;
+      }
+      product.prepare(x, row, band.rows, band.inputs);
     }
   }
 
@@ -111,6 +120,13 @@ class Linear {
         }
       }
     };
+    // The rows of the result are far apart, and the product leaves time to fetch them.
+    for (int64_t row = 0; row < band.rows; row++)
+      for (int i = 0; i < (op.gated ? kBlock : kPanel); i += kBlock) {
+        const int64_t slot = slot_of(band, row);
+        __builtin_prefetch(row_of(op.out, slot) + column + i, 1, 2);
+        if (op.residual.data) __builtin_prefetch(row_of(op.residual, slot) + column + i, 0, 2);
+      }
     product.multiply(band.inputs, band.rows, Panel(op.matrix, index), finish);
   }
 

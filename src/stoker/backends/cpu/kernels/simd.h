@@ -162,16 +162,37 @@ inline bool any(Ints mask) {
   return all != 0;
 }
 
-// 2^x to within two units in the last place. Exactly 0 below -126, and NaN stays NaN.
-inline Vec exp2(Vec x) {
+// 2^x, where `power` gives it from -1/2 to 1/2. Exactly 0 far below, and NaN stays NaN.
+template <class Power>
+Vec scaled_power(Vec x, Power power) {
+#if defined(STOKER_AVX512)
+  const Vec fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+  return _mm512_maskz_scalef_ps(0xffff, power(fraction), x - fraction);
+#else
   const Vec bounded = lesser(x, splat(126));
   const Vec magic = splat(12582912.f + 127);  // adding it leaves round(x) + 127 in the low bits
   const Vec shifted = bounded + magic, fraction = bounded - (shifted - magic);
-  Vec series = splat(1.54035304e-4f);  // the terms are ln(2)^n / n!
-  constexpr float terms[] = {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, kLn2, 1};
-#pragma GCC unroll 6
-  for (float term : terms) series = multiply_add(series, fraction, splat(term));
-  return x < -126.f ? Vec{} : series * bit_cast<Vec>(bit_cast<Bits>(shifted) << 23);
+  return x < -126.f ? Vec{} : power(fraction) * bit_cast<Vec>(bit_cast<Bits>(shifted) << 23);
+#endif
+}
+
+template <class... Terms>
+Vec polynomial(Vec x, float highest, Terms... lower) {
+  Vec sum = splat(highest);
+  ((sum = multiply_add(sum, x, splat(lower))), ...);
+  return sum;
+}
+
+// To within two units in the last place. The terms are ln(2)^n / n!.
+inline Vec exp2(Vec x) {
+  return scaled_power(x, [](Vec f) {
+    return polynomial(f, 1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, kLn2, 1.f);
+  });
+}
+
+// To within a part in 9,000, which is plenty for a result that is rounded to 8 bits of precision.
+inline Vec rough_exp2(Vec x) {
+  return scaled_power(x, [](Vec f) { return polynomial(f, 0.05500893f, 0.24221095f, 0.6932829f, 1.f); });
 }
 
 inline Vec exp(Vec x) { return exp2(x * kLog2E); }
@@ -181,10 +202,7 @@ inline Vec log(Vec x) {
   const Ints exponent = (bit_cast<Ints>(x) - 0x3f3504f3) >> 23;
   const Vec m = bit_cast<Vec>(bit_cast<Bits>(x) - (bit_cast<Bits>(exponent) << 23));
   const Vec s = (m - 1.f) / (m + 1.f), square = s * s;
-  Vec series = splat(2.f / 9);
-  constexpr float terms[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};
-#pragma GCC unroll 4
-  for (float term : terms) series = multiply_add(series, square, splat(term));
+  const Vec series = polynomial(square, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f);
   return multiply_add(__builtin_convertvector(exponent, Vec), splat(kLn2), series * s);
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "formats.h"
+#include "kernels.h"
 
 namespace stoker {
 namespace {
@@ -32,6 +33,7 @@ struct Strips {
 struct Lookahead {
   const char *next = nullptr, *end = nullptr;
   int64_t lines_per_block = 0;
+  bool once = false;  // fetch it without displacing what the outer caches hold
   const int32_t *pages = nullptr, *pages_end = nullptr;
   const char* base = nullptr;
   int64_t page_stride = 0, bytes_per_page = 0;
@@ -44,7 +46,10 @@ struct Lookahead {
     }
     const char* line = next;
     next = lesser(end, next + lines_per_block * kCacheLine);
-    for (; line < next; line += kCacheLine) __builtin_prefetch(line, 0, 2);
+    if (once)
+      for (; line < next; line += kCacheLine) __builtin_prefetch(line, 0, 0);
+    else
+      for (; line < next; line += kCacheLine) __builtin_prefetch(line, 0, 2);
   }
 };
 
