@@ -38,6 +38,7 @@ Matrix = _struct(
     block_bytes=i64,
     quantization=Quantization,
     order=pointer,
+    saved=pointer,
 )
 Norm = _struct(kind=i64, weight=pointer, bias=pointer, eps=f64)
 Activation = _struct(function=i64, alpha=f64, limit=f64)
@@ -57,6 +58,7 @@ PackOp = _struct(
     strip_step=i64,
     search_scales=i64,
 )
+CompressOp = _struct(matrix=Matrix, num_panels=i64)
 EmbedOp = _struct(table=Matrix, by_position=i64, out=Rows)
 RotationOp = _struct(frequencies=pointer, magnitude=f64, out=Rows)
 SelectOp = _struct(x=Rows, out=Rows)
@@ -119,6 +121,7 @@ ReadProbeOp = _struct(data=pointer, bytes=i64, results=pointer)
 MultiplyProbeOp = _struct(element=i64, rounds=i64, results=pointer, flops_per_thread=pointer)
 KINDS = (
     PackOp,
+    CompressOp,
     EmbedOp,
     RotationOp,
     SelectOp,

@@ -57,7 +57,7 @@ class CpuExecutable:
         return CpuRunner(team, program, sample, regions)
 
     def _lower(self, at: Addresses) -> Lowering:
-        return Lowering(self._job, self._steps, self.pages, at)
+        return Lowering(self._job, self._steps, self.pages, at, self._kernels.compresses)
 
     def _packed_weights(
         self, source: WeightSource, team: Team, progress: Progress, cache: WeightCache | None

@@ -52,6 +52,8 @@ class Kernels:
     def __init__(self, name: str) -> None:
         self.name, self.library = name, _open(LIBRARY)
         self.handle = self.library.stoker_kernels(name.encode())
+        # Whether bfloat16 weights are read in 12 bits. Narrow vectors would expand them too slowly.
+        self.compresses = name.startswith("avx")
         if not self.handle:
             raise StartError(
                 f"This processor cannot run the {INSTRUCTION_SETS[name]} kernels: "

@@ -26,8 +26,10 @@ class Addresses(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, job: Job, steps: Sequence[Step], pages: PageLayout, at: Addresses) -> None:
-        self.weights = Weights(at.weights, job.dtype, job.quantizations)
+    def __init__(
+        self, job: Job, steps: Sequence[Step], pages: PageLayout, at: Addresses, compress: bool
+    ) -> None:
+        self.weights = Weights(at.weights, job.dtype, job.quantizations, compress)
         reads = (x for step in steps for x in _rows_read_by(step))
         self.activations = Activations(at.activations, job.limits, reads)
         self._job, self._pages, self._cache = job, pages, at.cache

@@ -32,10 +32,11 @@ def fill(
         ops.append(_pack_op(weights, region, source, recipe, expert))
         pending_bytes += ops[-1].source_bytes
         if pending_bytes >= BATCH_BYTES:
-            _run(ops, team, progress)
+            _pack(ops, team, progress)
             ops, pending_bytes = [], 0
             source.release()
-    _run(ops, team, progress)
+    _pack(ops, team, progress)
+    _run(weights.compressed, team)
 
     for recipe, expert in _each_expert(weights.vectors):
         tensor = source.read(recipe.weight, expert)
@@ -84,10 +85,14 @@ def _source(array: NDArray[Any], element: str) -> Any:
     return abi.Source(array.ctypes.data, abi.ELEMENTS[element], row_stride, column_stride)
 
 
-def _run(ops: list[Any], team: Team, progress: Progress) -> None:
+def _pack(ops: list[Any], team: Team, progress: Progress) -> None:
+    _run(ops, team)
+    progress(sum(op.num_rows * op.matrix.depth for op in ops))
+
+
+def _run(ops: list[Any], team: Team) -> None:
     program = abi.program(ops)
     program.scratch_bytes = team.kernels.scratch_bytes(program, 0, 0)
     scratch = np.empty(team.size * program.scratch_bytes.each, np.uint8)
     program.scratch = scratch.ctypes.data
     team.run(program)
-    progress(sum(op.num_rows * op.matrix.depth for op in ops))

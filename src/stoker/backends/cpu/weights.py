@@ -43,9 +43,11 @@ class Weights:
     """Gives out addresses at once, and keeps the recipes that fill them later."""
 
     def __init__(
-        self, address: int, dtype: str, quantizations: Mapping[Weight, Quantization]
+        self, address: int, dtype: str, quantizations: Mapping[Weight, Quantization], compress: bool
     ) -> None:
         self.arena = Arena(address)
+        self.compressed: list[Any] = []  # a `CompressOp` for each matrix that wants one
+        self._compress = compress and dtype == "bfloat16"
         self.dtype, self.quantizations = dtype, quantizations
         self.matrices: dict[tuple[tuple[Weight, ...], bool], PackedMatrix] = {}
         self.vectors: list[Recipe] = []
@@ -116,10 +118,15 @@ class Weights:
                 unit=_integer_unit(form.table),
             )
             matrix.order = self.arena.take(4 * experts * depth) if form.reordered else 0
+        elif self._compress:
+            matrix.header_bytes = CACHE_LINE
+            matrix.saved = self.arena.take(8 * experts * num_panels)
         matrix.block_bytes = STRIP * STRIP * BITS[element] // 8
         blocks = 2 * round_up(depth, CHUNK) // STRIP
         matrix.panel_bytes = matrix.header_bytes + blocks * matrix.block_bytes
         matrix.data = self.arena.take(experts * num_panels * matrix.panel_bytes)
+        if matrix.saved:
+            self.compressed.append(abi.CompressOp(matrix, experts * num_panels))
         return matrix
 
 

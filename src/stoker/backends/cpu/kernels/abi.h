@@ -37,6 +37,7 @@ struct Matrix {
   int64_t panel_bytes, header_bytes, block_bytes;
   Quantization quantization;
   const int32_t* order;  // null, or [expert][depth]: which input each step of depth multiplies
+  int64_t* saved;        // null, or for each panel how far compression has moved it forward
 };
 
 enum class NormKind : int64_t { none, rms, centered };
@@ -79,6 +80,12 @@ struct PackOp {
   int64_t first_strip;
   int64_t strip_step;
   int64_t search_scales;
+};
+
+// Rewrites a bfloat16 matrix that is whole and has room for headers, as `compression.h` describes.
+struct CompressOp {
+  Matrix matrix;
+  int64_t num_panels;  // of all the experts
 };
 
 struct EmbedOp {
@@ -186,7 +193,7 @@ struct MultiplyProbeOp {
 };
 
 enum class Kind : int64_t {
-  pack, embed, rotation, select, map, route, combine, linear, attention, sample,
+  pack, compress, embed, rotation, select, map, route, combine, linear, attention, sample,
   read_probe, multiply_probe
 };
 

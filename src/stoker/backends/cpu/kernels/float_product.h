@@ -1,12 +1,13 @@
 // A band of rows times a panel, in floating point.
 //
 // FP8 codes are multiplied as they are, and each slice's sums are scaled. With `Float32`, any
-// other matrix is decoded a slice at a time, which is exact and slower.
+// other matrix is decoded a slice at a time, which is exact and slower. A compressed panel is
+// expanded a slice at a time.
 #pragma once
 
 #include <type_traits>
 
-#include "panel.h"
+#include "compression.h"
 #include "tile.h"
 
 namespace stoker {
@@ -19,6 +20,7 @@ class FloatProduct {
   static constexpr int64_t kPairBytes = 2 * Format::kBlockBytes;
   // A slice of the panel stays in L1 from tile to tile.
   static constexpr int64_t kSliceBlocks = 16, kDecodedBlocks = 4, kScaledBlocks = 8;
+  static constexpr int kStreamedRows = kSumRegisters / (2 * kStripVectors);  // the most in one pass
 
  public:
   static constexpr int64_t kBandRows = 96, kRowMultiple = kTileRows;
@@ -39,34 +41,15 @@ class FloatProduct {
   // Hands `finish` each row's number, and its sums for the two strips.
   template <class Finish>
   void multiply(const char* band, int64_t rows, const Panel& panel, Finish finish) const {
-    alignas(64) float sums[kBandRows / kTileRows][2 * kTileBlock];
-    alignas(64) char decoded[kDecodedBlocks * 2 * Float32::kBlockBytes];
+    Sums sums;
     const Tiles tiles(rows);
-    const int64_t passes = tiles.count * passes_per_tile(rows / tiles.count), slice = slice_blocks(passes);
-    // Weights are read in order of address, so what comes next is simply further on.
-    const char* ahead = panel.block(0, 0) + (passes == 1 ? kStreamLookaheadBytes : slice * kPairBytes);
-    const int64_t lines = ceil_div(matrix.panel_bytes, blocks * passes * kCacheLine);
-    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, lines, streams_past_caches};
-
-    for (int64_t block = 0; block < blocks; block += slice) {
-      const int64_t count = lesser(slice, blocks - block);
-      if (decodes()) decode(panel, block, count, decoded);
-      const Strips strips{decodes() ? decoded : panel.block(block * kBlock, 0), Format::kBlockBytes,
-                          kPairBytes, nullptr, count};
-      for (int64_t tile = 0; tile < tiles.count; tile++) {
-        const Input* inputs = reinterpret_cast<const Input*>(band) + (tile * blocks + block) * kTileBlock;
-        if constexpr (kScaled) {
-          alignas(64) float unscaled[2 * kTileBlock];
-          multiply_tile<Format>(tiles.rows_in(tile), inputs, strips, false, unscaled, lookahead);
-          add_scaled(unscaled, tiles.rows_in(tile), panel, block, sums[tile]);
-        } else {
-          multiply_tile<Format>(tiles.rows_in(tile), inputs, strips, block > 0, sums[tile], lookahead);
-        }
-      }
-    }
+    if (std::is_same_v<Format, BFloat16> && is_compressed(panel))
+      multiply_compressed(reinterpret_cast<const Input*>(band), tiles, panel, sums);
+    else
+      multiply_plain(reinterpret_cast<const Input*>(band), tiles, panel, sums);
     for (int64_t tile = 0; tile < tiles.count; tile++)
       for (int64_t row = 0, first = tiles.first_row(tile), count = tiles.rows_in(tile); row < count; row++)
-        finish(first + row, sums[tile] + tile_offset(row, 0), sums[tile] + tile_offset(row, kBlock));
+        finish(first + row, sums.tiles[tile] + tile_offset(row, 0), sums.tiles[tile] + tile_offset(row, kBlock));
   }
 
  private:
@@ -77,7 +60,76 @@ class FloatProduct {
     int64_t first_row(uint32_t tile) const { return rows * tile / count; }
     int64_t rows_in(uint32_t tile) const { return first_row(tile + 1) - first_row(tile); }
     int64_t holding(uint32_t row) const { return ((row + 1) * count - 1) / rows; }
+    int64_t passes() const { return count * passes_per_tile(rows / count); }
   };
+
+  // With one pass over the weights, each block is expanded while the last is still being multiplied.
+  struct Expanding {
+    static constexpr int64_t gap = BFloat16::kBlockBytes;
+    Expander expander;
+    char* pair;
+    int64_t num_blocks;
+
+    [[gnu::always_inline]] const char* block(int64_t) { return expander.expand_pair(pair), pair; }
+  };
+
+  struct alignas(64) Sums {
+    float tiles[kBandRows / kTileRows][2 * kTileBlock];
+  };
+
+  void multiply_plain(const Input* inputs, const Tiles& tiles, const Panel& panel, Sums& sums) const {
+    alignas(64) char decoded[kDecodedBlocks * 2 * Float32::kBlockBytes];
+    const int64_t passes = tiles.passes(), slice = slice_blocks(passes);
+    // Weights are read in order of address, so what comes next is simply further on.
+    const char* ahead = panel.block(0, 0) + (passes == 1 ? kStreamLookaheadBytes : slice * kPairBytes);
+    const int64_t lines = ceil_div(matrix.panel_bytes, blocks * passes * kCacheLine);
+    Lookahead lookahead{ahead, ahead + matrix.panel_bytes, lines, streams_past_caches};
+    for (int64_t block = 0; block < blocks; block += slice) {
+      const int64_t count = lesser(slice, blocks - block);
+      if (decodes()) decode(panel, block, count, decoded);
+      const char* weights = decodes() ? decoded : panel.block(block * kBlock, 0);
+      multiply_slice(inputs, tiles, panel, weights, block, count, sums, lookahead);
+    }
+  }
+
+  void multiply_compressed(const Input* inputs, const Tiles& tiles, const Panel& panel, Sums& sums) const {
+    alignas(64) char expanded[kSliceBlocks * 2 * BFloat16::kBlockBytes];
+    Expander expander(panel);
+    const bool streams = tiles.rows <= kStreamedRows;
+    const int64_t passes = streams ? 1 : tiles.passes() + 1, slice = kSliceBlocks;
+    const char* ahead = panel.start + (streams ? kStreamLookaheadBytes : slice * kCompressedPairBytes);
+    const int64_t bytes = expander.position() - panel.start + blocks * kCompressedPairBytes;
+    Lookahead lookahead{ahead, ahead + bytes, ceil_div(bytes, blocks * passes * kCacheLine), streams_past_caches};
+    if constexpr (std::is_same_v<Format, BFloat16>)
+      if (streams) {
+        const Expanding strips{expander, expanded, blocks};
+        return multiply_tile<Format, kStreamedRows>(tiles.rows, inputs, strips, false, sums.tiles[0], lookahead);
+      }
+    for (int64_t block = 0; block < blocks; block += slice) {
+      const int64_t count = lesser(slice, blocks - block);
+      for (int64_t i = 0; i < count; i++) {
+        lookahead.advance();
+        expander.expand_pair(expanded + i * 2 * BFloat16::kBlockBytes);
+      }
+      multiply_slice(inputs, tiles, panel, expanded, block, count, sums, lookahead);
+    }
+  }
+
+  void multiply_slice(const Input* band, const Tiles& tiles, const Panel& panel, const char* weights,
+                      int64_t block, int64_t count, Sums& sums, Lookahead& lookahead) const {
+    const Strips strips{weights, Format::kBlockBytes, kPairBytes, nullptr, count};
+    for (int64_t tile = 0; tile < tiles.count; tile++) {
+      const Input* inputs = band + (tile * blocks + block) * kTileBlock;
+      const int64_t rows = tiles.count == 1 ? tiles.rows : tiles.rows_in(tile);
+      if constexpr (kScaled) {
+        alignas(64) float unscaled[2 * kTileBlock];
+        multiply_tile<Format>(rows, inputs, strips, false, unscaled, lookahead);
+        add_scaled(unscaled, rows, panel, block, sums.tiles[tile]);
+      } else {
+        multiply_tile<Format>(rows, inputs, strips, block > 0, sums.tiles[tile], lookahead);
+      }
+    }
+  }
 
   bool decodes() const { return std::is_same_v<Format, Float32> && matrix.element != Element::float32; }
 

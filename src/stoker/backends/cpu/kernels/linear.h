@@ -37,6 +37,12 @@ class Linear {
 
   void run(const Worker& worker) const {
     const int64_t num_bands = list_bands(), panels = op.matrix.num_panels;
+    // Memory can get going on this thread's first panel while the inputs are prepared.
+    const int64_t first = num_bands * panels * worker.thread / worker.team.size();
+    const char* weights = Panel(op.matrix, bands[first / panels].expert * panels + first % panels).start;
+    const int64_t bytes = op.matrix.header_bytes + kStreamLookaheadBytes;
+    Lookahead{weights, weights + bytes, bytes / kCacheLine, streams_past_caches}.advance();
+
     if (rows <= kPrivateRows) {
       for (int64_t i = 0; i < num_bands; i++) prepare(bands[i], 0, bands[i].rows);
     } else {

@@ -25,7 +25,8 @@ struct Panel {
   char* const start;
 
   Panel(const Matrix& matrix, int64_t index)
-      : matrix(matrix), start(matrix.data + index * matrix.panel_bytes) {}
+      : matrix(matrix),
+        start(matrix.data + index * matrix.panel_bytes - (matrix.saved ? matrix.saved[index] : 0)) {}
 
   // The block that has this step of depth and this column.
   char* block(int64_t depth, int column) const {

@@ -16,6 +16,7 @@ template <class Use>
 void with_arguments(const Op& op, Use use) {
   switch (op.kind) {
     case Kind::pack: return use(*static_cast<const PackOp*>(op.arguments));
+    case Kind::compress: return use(*static_cast<const CompressOp*>(op.arguments));
     case Kind::embed: return use(*static_cast<const EmbedOp*>(op.arguments));
     case Kind::rotation: return use(*static_cast<const RotationOp*>(op.arguments));
     case Kind::select: return use(*static_cast<const SelectOp*>(op.arguments));

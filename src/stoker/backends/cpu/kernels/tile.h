@@ -26,6 +26,8 @@ struct Strips {
   int64_t gap, stride;
   const int32_t* pages;
   int64_t num_blocks;
+
+  const char* block(int64_t b) const { return first + stride * (pages ? pages[b] : b); }
 };
 
 // Memory that will be needed soon: the rest of a range, then the same part of each further page.
@@ -56,10 +58,11 @@ struct Lookahead {
 // With few rows both strips fit the registers, and their sums hide each other's latency.
 constexpr int passes_per_tile(int64_t rows) { return rows * 2 * kStripVectors > kSumRegisters ? 2 : 1; }
 
-template <class Format, int Rows, int NumStrips>
-[[gnu::noinline]] void multiply_strips(const typename Format::Input* inputs, const Strips& strips,
-                                       const char* first, bool resume, float* sums,
-                                       Lookahead& lookahead) {
+// `strips` is a `Strips`, or anything like it. It is asked for each block once, in order.
+template <class Format, int Rows, int NumStrips, class Blocks>
+[[gnu::noinline]] void multiply_strips(const typename Format::Input* inputs, const Blocks& source,
+                                       int first_strip, bool resume, float* sums, Lookahead& lookahead) {
+  Blocks strips = source;  // so that it can stay in registers
   using Operand = typename Format::Operand;
   constexpr int kVectors = NumStrips * kStripVectors;
   Vec sum[Rows][kVectors];
@@ -71,7 +74,7 @@ template <class Format, int Rows, int NumStrips>
   each_sum([&](Vec& value, const float* at) { value = resume ? load(at) : Vec{}; });
 
   for (int64_t b = 0; b < strips.num_blocks; b++, inputs += kTileBlock) {
-    const char* block = first + strips.stride * (strips.pages ? strips.pages[b] : b);
+    const char* block = strips.block(b) + first_strip * strips.gap;
     const char* const blocks[2] = {block, block + strips.gap};
     lookahead.advance();
 #pragma GCC unroll 16
@@ -94,15 +97,14 @@ template <class Format, int Rows, int NumStrips>
 }
 
 // sums = inputs * strips, added to what `sums` holds if `resume`.
-template <class Format, int Rows = kTileRows>
-void multiply_tile(int64_t rows, const typename Format::Input* inputs, const Strips& strips,
+template <class Format, int Rows = kTileRows, class Blocks>
+void multiply_tile(int64_t rows, const typename Format::Input* inputs, const Blocks& strips,
                    bool resume, float* sums, Lookahead& lookahead) {
   if constexpr (Rows > 1)
     if (rows < Rows) return multiply_tile<Format, Rows - 1>(rows, inputs, strips, resume, sums, lookahead);
   constexpr int kPasses = passes_per_tile(Rows);
   for (int pass = 0; pass < kPasses; pass++)
-    multiply_strips<Format, Rows, 2 / kPasses>(inputs, strips, strips.first + pass * strips.gap,
-                                               resume, sums + pass * kTileBlock, lookahead);
+    multiply_strips<Format, Rows, 2 / kPasses>(inputs, strips, pass, resume, sums + pass * kTileBlock, lookahead);
 }
 
 }  // namespace
