@@ -49,6 +49,7 @@ class Executable(Protocol):
     """A graph with a kernel for every node. It has taken no memory yet."""
 
     weight_bytes: int
+    plain_bits: int  # read from memory for each weight that is not quantised
     workspace_bytes: int
     pages: PageLayout
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from stoker.checkpoint.quantized import SCALE_BYTES
-from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.graph.backend import Job
 from stoker.graph.ops import Graph, Linear, Node, Weight, ancestry
 
@@ -16,9 +14,9 @@ def count_parameters(graph: Graph) -> int:
     return sum(math.prod(weight.shape) * max(1, weight.experts) for weight in learned)
 
 
-def weight_bytes_per_token(job: Job) -> int:
+def weight_bytes_per_token(job: Job, plain_bits: int) -> int:
     """What one decode step of one sequence reads."""
-    return sum(_matrix_bytes(job, weight) for weight in _matrices_used(job.graph.nodes))
+    return sum(_matrix_bytes(job, weight, plain_bits) for weight in _matrices_used(job.graph.nodes))
 
 
 def flops_per_token(graph: Graph) -> int:
@@ -36,11 +34,6 @@ def _matrices_used(nodes: Iterable[Node]) -> list[Weight]:
     ]
 
 
-def _matrix_bytes(job: Job, weight: Weight) -> int:
-    outputs, inputs = weight.shape
+def _matrix_bytes(job: Job, weight: Weight, plain_bits: int) -> int:
     form = job.quantizations.get(weight)
-    if form is None:
-        return outputs * inputs * FLOAT_BYTES[job.dtype]
-    codes = -(-inputs // 2) if form.codes == "4bit" else inputs
-    per_group = SCALE_BYTES[form.scale_dtype] + form.has_zeros
-    return outputs * (codes + form.num_groups(inputs) * per_group)
+    return form.num_bytes(*weight.shape) if form else math.prod(weight.shape) * plain_bits // 8

@@ -59,7 +59,7 @@ class PlannedModel:
 
     @property
     def weight_bytes_per_token(self) -> int:
-        return costs.weight_bytes_per_token(self.job)
+        return costs.weight_bytes_per_token(self.job, self.executable.plain_bits)
 
     @property
     def flops_per_token(self) -> int:

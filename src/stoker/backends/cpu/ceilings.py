@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi
@@ -22,8 +23,13 @@ class Ceilings(NamedTuple):
     flops_per_second: float
 
 
-def measure_ceilings(isa: str, dtype: str, threads: int | None) -> Ceilings:
-    """With the threads and the multiply instruction that a model of this dtype would use."""
+def measure_ceilings(
+    isa: str, dtype: str, threads: int | None, pick: Callable[[list[float]], float] = min
+) -> Ceilings:
+    """With the threads and the multiply instruction that a model of this dtype would use.
+
+    `pick` chooses among the times of many short runs.
+    """
     backend = CpuBackend(isa, dtype, threads)
     team = Team(backend.kernels, backend.threads)
     results, flops = (ctypes.c_float * backend.threads)(), ctypes.c_int64()
@@ -34,16 +40,16 @@ def measure_ceilings(isa: str, dtype: str, threads: int | None) -> Ceilings:
     multiply = abi.MultiplyProbeOp(
         abi.ELEMENTS[dtype], MULTIPLY_ROUNDS, ctypes.addressof(results), ctypes.addressof(flops)
     )
-    read_seconds, multiply_seconds = _best_time(team, read), _best_time(team, multiply)
+    read_seconds, multiply_seconds = pick(_times(team, read)), pick(_times(team, multiply))
     team.close()
     return Ceilings(read.bytes / read_seconds, flops.value * backend.threads / multiply_seconds)
 
 
-def _best_time(team: Team, op: Any) -> float:
+def _times(team: Team, op: Any) -> list[float]:
     program = abi.program([op])
     times: list[float] = []
     while sum(times) < SECONDS_EACH:
         began = time.perf_counter()
         team.run(program)
         times.append(time.perf_counter() - began)
-    return min(times)
+    return times

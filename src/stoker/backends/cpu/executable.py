@@ -10,7 +10,7 @@ from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region, round_up
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.runner import CpuRunner
-from stoker.backends.cpu.weights import STRIP
+from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.graph.backend import CACHE_BYTES, Job, Progress, WeightSource
 from stoker.graph.fuse import fuse_linears
@@ -32,6 +32,7 @@ class CpuExecutable:
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
         self.weight_bytes = measured.weights.arena.size
+        self.plain_bits = 12 if measured.weights.compressed else BITS[job.dtype]
         self.workspace_bytes: int = (
             self._activation_bytes + self._scratch.shared + threads * self._scratch.each
         )

@@ -7,6 +7,7 @@ import torch
 from stoker import machine
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.weights import load_weights, weight_bytes
+from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.graph.backend import CACHE_BYTES, Executable, Job, Progress, WeightSource
 from stoker.graph.ops import Linear
 from stoker.graph.pages import lay_out_pages
@@ -35,6 +36,7 @@ class TorchExecutable:
             graph, lambda layer: 2 * PAGE_TOKENS * layer.num_kv_heads * layer.head_size * size
         )
         self.weight_bytes = weight_bytes(job)
+        self.plain_bits = 8 * FLOAT_BYTES[job.dtype]
         # An estimate, since torch allocates as it goes: the logits and a few of the widest layer.
         widest = max(
             node.x.width * (node.route.k if node.route else 1)

@@ -1,0 +1,111 @@
+"""Races OpenAI-compatible servers in interleaved rounds, on Linux.
+
+    python benchmarks/race.py 'stoker=stoker serve MODEL --port {port}' 'peer=... --port {port}'
+
+A round starts each server afresh and gives all of them the same new prompts. Those are random
+token ids, whose continuations repeat themselves, so leave speculative decoding off.
+"""
+
+import argparse
+import os
+import shlex
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stoker.cli.bench.client import Client
+from stoker.cli.bench.load import Load, Workload
+from stoker.cli.options import BenchArgs
+from stoker.errors import StokerError
+
+# Requests, how many at once, then prompt, output and shared tokens; and the figure that counts.
+WORKLOADS = {
+    "decode": (Workload(1, 1, 32, 128), "stream_tokens_per_second"),
+    "prefill": (Workload(1, 1, 1024, 1), "total_tokens_per_second"),
+    "batch": (Workload(32, 16, 128, 64), "output_tokens_per_second"),
+    "prefix": (Workload(32, 8, 32, 32, 768), "requests_per_second"),
+    "long": (Workload(1, 1, 4096, 64), "stream_tokens_per_second"),
+}
+PATIENCE_SECONDS = 600
+
+
+@contextmanager
+def running(command):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = shlex.split(command.replace("{port}", str(port)))
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(words, start_new_session=True, **quiet) as process:
+        try:
+            yield process, Client(f"127.0.0.1:{port}", None, PATIENCE_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+
+
+def await_tokens(process, client, seed):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(StokerError):
+            load = Load(client, client.first_model(), BenchArgs(seed=seed), vocab_size=30000)
+            load.warm_up()
+            return load
+        time.sleep(0.01)
+    sys.exit(f"No token came from: {shlex.join(process.args)}")
+
+
+def session_mebibytes(leader):
+    """The proportional set size of all its processes."""
+    kibibytes = 0
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, IndexError):
+            if os.getsid(int(folder.name)) == leader:
+                kibibytes += int((folder / "smaps_rollup").read_text().split("Pss:")[1].split()[0])
+    return kibibytes / 1024
+
+
+def measure(command, names, seed):
+    launched_at = time.perf_counter()
+    with running(command) as (process, client):
+        load = await_tokens(process, client, seed)
+        figures = {"start": time.perf_counter() - launched_at}
+        load.run(Workload(4, 4, 32, 4))
+        for name in names:
+            workload, figure = WORKLOADS[name]
+            result = load.run(workload)
+            if result.failures or result.short_replies:
+                sys.exit(f"{name} did not complete on: {command}")
+            figures[name] = getattr(result, figure)
+        return figures | {"memory": session_mebibytes(process.pid)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("servers", nargs="+", metavar="NAME=COMMAND")
+    parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    servers = dict(server.split("=", 1) for server in args.servers)
+    for command in servers.values():  # fills the file cache
+        measure(command, [], seed=0)
+
+    runs = defaultdict(list)
+    for number in range(1, args.rounds + 1):
+        for name, command in servers.items():
+            print(f"Round {number}: {name}", file=sys.stderr)
+            runs[name].append(measure(command, args.only, seed=number))
+    columns = ["start", *args.only, "memory"]
+    print(" " * 16, *(f"{column:>9}" for column in columns))
+    for name, rounds in runs.items():
+        medians = (statistics.median(each[column] for each in rounds) for column in columns)
+        print(f"{name:16}", *(f"{median:9.4g}" for median in medians))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""bfloat16 weights that are read in 12 bits must give the very bits that 16 would."""
+
+import pytest
+import torch
+
+from stoker.backends.cpu import executable
+from stoker.backends.cpu.lowering import Lowering
+from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.running import CPU_KERNELS, all_logprobs, start
+
+
+def with_rare_sizes(weight):
+    weight[torch.rand_like(weight) < 0.003] *= 2.0**-40
+    weight[torch.rand_like(weight) < 0.002] = 0
+
+
+def with_all_sizes(weight):
+    """Every other panel has too many exponents to be compressed."""
+    for panel in weight.split(32)[::2]:
+        panel *= 2.0 ** -torch.randint(0, 60, panel.shape)
+
+
+def pruned(weight):
+    weight[torch.rand_like(weight) < 0.5] = 0
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
+@pytest.mark.parametrize("change", [with_rare_sizes, with_all_sizes, pruned])
+def test_no_bit_changes(change, kernels, tmp_path, monkeypatch):
+    model = random_model("mixtral", hidden_size=328, num_hidden_layers=1, head_dim=16)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            change(weight.data.flatten(0, -2))
+    folder = save(model.bfloat16(), tmp_path)
+
+    def logprobs(compress):
+        monkeypatch.setattr(executable, "Lowering", lambda *args: Lowering(*args[:-1], compress))
+        return all_logprobs(start(folder, dtype="bfloat16", **kernels), random_tokens(60), new=3)[1]
+
+    expected = logprobs(compress=False)
+    assert expected.isfinite().all()
+    assert torch.equal(logprobs(compress=True), expected)
