@@ -208,7 +208,7 @@ class Attention {
     for (int64_t i = begin / kLanes * kLanes; i < end; i += kLanes) {
       const Ints key = lane_numbers() + int32_t(i);
       float* at = scores + tile_offset(row, i);
-      store(at, (key >= int32_t(begin)) & (key < int32_t(end)) ? splat(-INFINITY) : load(at));
+      store(at, ((key >= int32_t(begin)) & (key < int32_t(end))) ? splat(-INFINITY) : load(at));
     }
   }
 
