@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +19,8 @@ from stoker.graph.backend import Job, Progress, WeightSource
 from stoker.graph.ops import Weight
 
 LARGEST_CODE = {"e4m3": 448.0, "int8": 127.0}
-# What a search multiplies the plain scale by. The plain one is first, so it wins a tie.
-SEARCH_FACTORS = tuple(
-    sign * percent / 100 for percent in (100, 85, 90, 95, 105, 110, 115) for sign in (1, -1)
-)
+# Where a search tries a group's extreme value, as a multiple of either end of the table.
+REACHES = (0.86, 0.92, 0.96, 1, 1.04, 1.08, 1.14)
 QUANTIZE_VALUES = 1 << 20  # at a time, which bounds the memory that quantising takes
 
 
@@ -108,23 +107,31 @@ def _quantize_rows(rows: Tensor, form: Quantization) -> tuple[Tensor, Tensor]:
     groups = torch.unflatten(functional.pad(rows, (0, -num_inputs % size)), 1, (-1, size))
     largest = max(map(abs, form.table)) if form.codes == "4bit" else LARGEST_CODE[form.codes]
     plain = groups.abs().amax(-1, keepdim=True) / largest
-
-    def nearest(scales: Tensor) -> Tensor:
-        return _nearest_codes(torch.where(scales == 0, 0, groups / scales), form)
-
-    def error(scales: Tensor) -> Tensor:
-        return (_values(nearest(scales), form) * scales - groups).square().sum(-1, keepdim=True)
-
-    scales = plain.to(getattr(torch, form.scale_dtype))
-    if form.searched:
-        tried = torch.stack([(plain * factor).to(scales.dtype) for factor in SEARCH_FACTORS])
-        best = torch.stack([error(each) for each in tried]).argmin(0, keepdim=True)
-        scales = tried.gather(0, best)[0]
-    codes = nearest(scales).flatten(1)[:, :num_inputs]
+    wanted = _best_scales(groups, form) if form.searched else plain
+    scales = wanted.to(getattr(torch, form.scale_dtype))
+    codes = _nearest_codes(_quotient(groups, scales), form).flatten(1)[:, :num_inputs]
     if form.codes == "4bit":
         codes = functional.pad(codes, (0, num_inputs % 2))
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     return codes, scales[..., 0]
+
+
+def _best_scales(groups: Tensor, form: Quantization) -> Tensor:
+    """The codes that each try picks have a scale of least squared error. The best try wins."""
+    peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    best, most_explained = peak / form.table[0], torch.zeros_like(peak)
+    for end, reach in itertools.product((form.table[0], form.table[-1]), REACHES):
+        factor = _quotient(torch.tensor(end) * reach, peak)
+        levels = _values(_nearest_codes(groups * factor, form), form)
+        overlap = (levels * groups).sum(-1, keepdim=True)
+        scales = _quotient(overlap, levels.square().sum(-1, keepdim=True))
+        best = torch.where(scales * overlap > most_explained, scales, best)
+        most_explained = torch.maximum(most_explained, scales * overlap)
+    return best
+
+
+def _quotient(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(b == 0, 0, a / b)
 
 
 def _nearest_codes(values: Tensor, form: Quantization) -> Tensor:
