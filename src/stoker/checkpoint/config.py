@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from stoker.errors import StartError
+
+MAX_COUNT = 2**31 - 1
+MAX_NUMBER = 1e30  # well within float32
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,16 +35,22 @@ class Config:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = MAX_COUNT
+    ) -> int:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not minimum <= value < 2**31 or value % 1:
-            raise self.invalid(key, f"a whole number from {minimum}")
+        if type(value) in (int, float) and value > maximum:
+            raise self.invalid(key, f"at most {maximum}", default)
+        if type(value) not in (int, float) or not minimum <= value or value % 1:
+            raise self.invalid(key, f"a whole number from {minimum}", default)
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not value > 0:
             raise self.invalid(key, "a positive number")
+        if not 1 / MAX_NUMBER <= value <= MAX_NUMBER:
+            raise self.invalid(key, f"between {1 / MAX_NUMBER:g} and {MAX_NUMBER:g}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -70,8 +78,11 @@ class Config:
             raise self.invalid(key, "a token id or a list of them")
         return ids
 
-    def invalid(self, key: str, expected: str) -> StartError:
+    def invalid(self, key: str, expected: str, derived: int | None = None) -> StartError:
+        """`derived` is what other keys make of this one, where it is absent."""
         found = json.dumps(self.values.get(key), default=str)[:80]
+        if derived is not None and not self.has(key):
+            found = f"absent, and the other sizes make it {derived}"
         return StartError(f"In {self.source}, {key} must be {expected}, but is {found}.")
 
     def _get(self, key: str, default: Any) -> Any:

@@ -6,13 +6,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.checkpoint.config import Config, merged
+from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import GENERATION_CONFIG, ModelFiles, Weights
 from stoker.errors import Problems, StartError
 from stoker.graph.bind import Binding, bind
 from stoker.graph.ops import Graph
 from stoker.graph.select import select_outputs
 from stoker.models import build_graph, text_config
+from stoker.models.overrides import idle_overrides, overridden
 from stoker.settings.engine import EngineArgs
 
 log = logging.getLogger("stoker")
@@ -52,12 +53,14 @@ def check_model(
     with problems.gathering():
         files = ModelFiles(args.model, args.revision, args.download_dir)
         stored_config, generation_config = files.configs()
-        config = Config(merged(stored_config, args.hf_overrides))
+        config = Config(overridden(stored_config, args.hf_overrides))
     if config is None:
         return None
     with problems.gathering():
         dtype = _choose_dtype(args.dtype, text_config(config))
         graph = select_outputs(build_graph(config, dtype))
+        for key in idle_overrides(stored_config, args.hf_overrides):
+            log.warning(f"Overriding {key!r} has no effect: this model is the same without it.")
 
     config_alone = config_suffices and files.is_config_alone
     own_tokenizer = tokenizer is None and args.tokenizer in (None, args.model)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Attention, Node, Rotation, Weight
-from stoker.models import rope
-from stoker.models.blocks import Block, bounded, linear, norm_eps
+from stoker.models import blocks, rope
+from stoker.models.blocks import MAX_HEAD_SIZE, Block, linear, norm_eps
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -22,11 +22,11 @@ class Heads(NamedTuple):
 def attention_heads(config: Config) -> Heads:
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
-    size = bounded(config, "head_dim", config.count("hidden_size") // heads)
+    size = config.count("head_dim", config.count("hidden_size") // heads, maximum=MAX_HEAD_SIZE)
     if heads % kv_heads:
         raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
     if size % 2:
-        raise config.invalid("head_dim", "even")
+        raise config.invalid("head_dim", "even", size)
     return Heads(heads, kv_heads, size)
 
 
@@ -90,7 +90,7 @@ def self_attention(
 
 def sliding_windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
     """Each layer's window: by `layer_types` if the config has them, else by the family's rule."""
-    layers = range(bounded(config, "num_hidden_layers"))
+    layers = blocks.layers(config)
     if not config.has("sliding_window"):
         return [None for _ in layers]
     types = config.values.get("layer_types") or [LAYER_TYPES[slides(layer)] for layer in layers]

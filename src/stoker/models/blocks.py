@@ -15,15 +15,12 @@ ACTIVATIONS = {
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], Activation("gelu_tanh")),
 }
 HARMLESS = ("*lm_head.weight", "*.rotary_emb.*")  # a head that is tied, and tables of frequencies
-MAX_COUNT = 4096
+# Building or checking a graph loops over these, so a damaged config could hang a start.
+MAX_LAYERS, MAX_EXPERTS, MAX_HEAD_SIZE = 512, 1024, 4096
 
 
-def bounded(config: Config, key: str, default: int | None = None) -> int:
-    """A count that building or checking a graph loops over: a damaged one must not hang a start."""
-    count = config.count(key, default)
-    if count > MAX_COUNT:
-        raise config.invalid(key, f"at most {MAX_COUNT}")
-    return count
+def layers(config: Config, key: str = "num_hidden_layers") -> range:
+    return range(config.count(key, maximum=MAX_LAYERS))
 
 
 def activation(config: Config, key: str = "hidden_act", default: str = "silu") -> Activation:
@@ -76,7 +73,7 @@ def decoder(config: Config, attention: Block, mlp: Block) -> Graph:
     """Llama's layout: each block reads a norm of the residual stream and adds to it."""
     table = token_table(config)
     x: Node = Embed(table)
-    for layer in range(bounded(config, "num_hidden_layers")):
+    for layer in layers(config):
         name = f"model.layers.{layer}"
         x = Add(x, attention(norm(x, f"{name}.input_layernorm", config), name, layer))
         x = Add(x, mlp(norm(x, f"{name}.post_attention_layernorm", config), name, layer))

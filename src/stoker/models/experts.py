@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Activation, Combine, Glu, Linear, Node, Route, Weight
-from stoker.models.blocks import bounded
+from stoker.models.blocks import MAX_EXPERTS
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ class Routing(NamedTuple):
 
 def routing(config: Config, k_key: str = "num_experts_per_tok") -> Routing:
     """Families and versions of transformers differ in what they call the number of experts."""
-    count = bounded(
-        config, "num_local_experts" if config.has("num_local_experts") else "num_experts"
-    )
+    key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
+    count = config.count(key, maximum=MAX_EXPERTS)
     if config.count(k_key) > count:
         raise config.invalid(k_key, f"at most the number of experts, {count}")
     return Routing(count, config.count(k_key))

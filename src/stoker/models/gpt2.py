@@ -5,7 +5,7 @@ from functools import partial
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Activate, Add, Attention, Embed, Graph, Node, Norm, Slice, Weight
 from stoker.models.attention import cache_scales
-from stoker.models.blocks import HARMLESS, activation, bounded, head, linear
+from stoker.models.blocks import HARMLESS, activation, head, layers, linear
 
 conv1d = partial(linear, bias=True, transposed=True)
 
@@ -40,7 +40,7 @@ def build(config: Config) -> Graph:
     table = Weight("model.wte.weight", (config.count("vocab_size"), width))
     positions = Weight("model.wpe.weight", (context, width))
     x: Node = Add(Embed(table), Embed(positions, by_position=True))
-    for layer in range(bounded(config, "n_layer")):
+    for layer in layers(config, "n_layer"):
         name = f"model.h.{layer}"
         x = Add(x, attention(norm(x, f"{name}.ln_1"), f"{name}.attn", layer))
         x = Add(x, mlp(norm(x, f"{name}.ln_2"), f"{name}.mlp"))

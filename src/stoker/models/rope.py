@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.config import Config
+from stoker.checkpoint.config import MAX_COUNT, Config
 from stoker.graph.ops import Rotation
 
 Frequencies = NDArray[np.floating[Any]]
@@ -46,7 +46,8 @@ def max_context(config: Config, rope: Config) -> int:
     stated = config.count("max_position_embeddings")
     if rope.text("rope_type") not in ("linear", "yarn"):
         return stated
-    return max(stated, int(rope.count("original_max_position_embeddings") * rope.number("factor")))
+    scaled = int(rope.count("original_max_position_embeddings") * rope.number("factor"))
+    return max(stated, min(scaled, MAX_COUNT))
 
 
 def _llama3(plain: Frequencies, rope: Config) -> Frequencies:
