@@ -177,3 +177,14 @@ def test_the_command_lists_and_clears(capsys):
     assert [file["format"] for file in json.loads(run("list", "--json"))["files"]] == ["int4"]
     assert run("clear") == f"1 file, 4 KiB, deleted from {cache_folder()}\n"
     assert [path.name for path in cache_folder().iterdir()] == ["notes.txt"]
+
+
+def test_the_command_shows_and_counts_what_a_killed_start_left(capsys):
+    keep("a")
+    [entry] = entries()
+    entry.path.rename(entry.path.with_suffix(".unfinished"))
+    assert main(["cache"]) == 0
+    assert capsys.readouterr().out.splitlines()[1].split()[:2] == ["a", "unfinished"]
+    assert main(["cache", "clear"]) == 0
+    assert capsys.readouterr().out.startswith("1 file,")
+    assert not any(cache_folder().iterdir())

@@ -55,22 +55,27 @@ def entries() -> list[Entry]:
     found = []
     for path in cache_folder().glob(f"*{SUFFIX}"):
         with suppress(FileNotFoundError), path.open("rb") as file:
-            stat, about = os.fstat(file.fileno()), _trailer(file)
-            names = str(about.get("model", "")), str(about.get("format", ""))
-            found.append(Entry(path, stat.st_size, stat.st_mtime, *names))
+            found.append(_entry(path, file))
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
-def shrink_to(limit: int) -> list[Entry]:
-    """Deletes the least recently used files, which it returns, and what dead writers have left."""
+def leftovers() -> list[Entry]:
+    """What starts that were killed had written so far. A living writer holds a lock."""
+    found = []
     for path in cache_folder().glob(f"*{UNFINISHED}"):
         with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.unlink()
-    kept, deleted = entries(), []
+            found.append(_entry(path, file)._replace(format="unfinished"))
+    return found
+
+
+def shrink_to(limit: int) -> list[Entry]:
+    """Deletes the leftovers and the least recently used files, and returns both."""
+    deleted, kept = leftovers(), entries()
     while kept and (limit == 0 or sum(entry.size for entry in kept) > limit):
         deleted.append(kept.pop())
-        deleted[-1].path.unlink(missing_ok=True)
+    for entry in deleted:
+        entry.path.unlink(missing_ok=True)
     return deleted
 
 
@@ -150,6 +155,12 @@ def _publish(file: BinaryIO, unfinished: Path, path: Path, cleanup: ExitStack) -
             unfinished.replace(path)
     except OSError as error:
         log.warning(f"The packed weights could not be saved in {path.parent} ({error.strerror}).")
+
+
+def _entry(path: Path, file: BinaryIO) -> Entry:
+    stat, about = os.fstat(file.fileno()), _trailer(file)
+    names = str(about.get("model", "")), str(about.get("format", ""))
+    return Entry(path, stat.st_size, stat.st_mtime, *names)
 
 
 def _trailer(file: BinaryIO) -> dict[str, object]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 
-from stoker.checkpoint.weight_cache import Entry, cache_folder, entries, shrink_to
+from stoker.checkpoint.weight_cache import Entry, cache_folder, entries, leftovers, shrink_to
 from stoker.cli.options import CacheArgs
 from stoker.cli.terminal import one_line
 from stoker.errors import StokerError
@@ -15,7 +15,7 @@ from stoker.machine import describe_bytes
 def run_cache(args: CacheArgs) -> None:
     try:
         folder = cache_folder()
-        found = shrink_to(0) if args.action == "clear" else entries()
+        found = shrink_to(0) if args.action == "clear" else entries() + leftovers()
     except OSError as error:
         raise StokerError(
             f"Cannot {args.action} {error.filename or 'the cache'} ({error.strerror}): check its "
