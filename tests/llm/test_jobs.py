@@ -118,6 +118,19 @@ def test_bad_requests(core, prompt, params, param, complaint):
     assert caught.value.param == param
 
 
+def test_allowed_tokens_that_are_all_ruled_out_are_refused(core):
+    [letter] = core.tokenizer.encode("a", add_special_tokens=False)
+    for params in (
+        {"allowed_token_ids": [EOS, 9], "stop_token_ids": [9], "min_tokens": 1},
+        {"allowed_token_ids": [letter], "bad_words": ["a"]},
+        {"allowed_token_ids": [letter, EOS], "bad_words": ["a"], "min_tokens": 1},
+    ):
+        with pytest.raises(RequestError, match="None of allowed_token_ids"):
+            request(core, **params)
+    assert request(core, allowed_token_ids=[EOS]).sampling.allowed_token_ids == [EOS]
+    assert request(core, allowed_token_ids=[letter, EOS], min_tokens=1).min_tokens == 1
+
+
 def test_params_are_checked_again_on_use(core):
     params = SamplingParams()
     params.temperature = float("nan")

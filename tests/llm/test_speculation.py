@@ -59,3 +59,19 @@ def test_a_copy_takes_few_steps_on_the_real_model():
     [result] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=18), use_tqdm=False)
     assert passage.removeprefix("The stoker").startswith(result.outputs[0].text.partition("\n")[0])
     assert llm._core.stats.num_accepted_tokens >= 6
+
+
+@pytest.mark.parametrize(
+    ("source", "key", "value"),
+    [
+        ("ngram", "quantization", "int4"),
+        ("ngram", "revision", "a"),
+        ("other", "prompt_lookup_max", 4),
+    ],
+)
+def test_a_key_of_the_other_method_says_that_it_has_no_effect(folders, caplog, source, key, value):
+    config = {"model": str(folders.get(source, source))}
+    start(folders["same"], speculative_config=config)
+    assert "no effect" not in caplog.text
+    start(folders["same"], speculative_config=config | {key: value})
+    assert f"{key} has no effect" in caplog.text

@@ -45,6 +45,7 @@ BOTH_ROUTES = [
     {"logit_bias": {"1": "up"}},
     {"logit_bias": {"1": float("nan")}},
     {"allowed_token_ids": []},
+    {"min_tokens": 1, "stop_token_ids": [9], "allowed_token_ids": [9]},
     {"bad_words": "x"},
     {"prompt_logprobs": 21},
     {"truncate_prompt_tokens": 0},

@@ -31,6 +31,7 @@ def assert_same_as_transformers(folder):
             assert ours.decode(ids, special) == theirs.decode(ids, skip_special_tokens=special)
         assert ours.convert_ids_to_tokens(ids) == theirs.convert_ids_to_tokens(ids)
     assert ours(TEXTS)["input_ids"] == theirs(TEXTS)["input_ids"]
+    assert ours(TEXTS[0]).input_ids == theirs(TEXTS[0]).input_ids
     assert (len(ours), ours.get_vocab()) == (len(theirs), theirs.get_vocab())
     assert (ours.eos_token, ours.eos_token_id) == (theirs.eos_token, theirs.eos_token_id)
 

@@ -81,7 +81,7 @@ class JobMaker:
         if wanted is not None and wanted > self._context and not clamp_any_max_tokens:
             raise RequestError(
                 f"This model's maximum context length is {self._context} tokens, "
-                f"so max_tokens cannot be {wanted}.",
+                f"so max_tokens must be at most that, not {wanted}.",
                 "max_tokens",
             )
         encoded = self._prompts.encode(
@@ -95,6 +95,8 @@ class JobMaker:
             max_tokens = min(max_tokens, wanted)
         stop_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
         all_stop_ids = stop_ids | self._eos_token_ids
+        bad_words = self._bad_words(params)
+        _check_first_draw(params, all_stop_ids, bad_words)
         structure = params.structured_outputs
         grammar = None if structure is None else self._grammars.compile(structure)
         first = Request(
@@ -104,7 +106,7 @@ class JobMaker:
             min_tokens=min(params.min_tokens, max_tokens),
             stop_token_ids=stop_ids if params.ignore_eos else all_stop_ids,
             early_banned_token_ids=all_stop_ids,
-            bad_words=self._bad_words(params),
+            bad_words=bad_words,
             constrain=None if grammar is None else partial(grammar.follow, stop_ids),
             priority=self._priority(priority),
             cache_salt=encoded.cache_salt,
@@ -178,6 +180,24 @@ class JobMaker:
 def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
         raise RequestError("lora_request is not supported yet; leave it out.", "lora_request")
+
+
+def _check_first_draw(
+    params: SamplingParams, stop_ids: frozenset[int], bad_words: list[tuple[int, ...]]
+) -> None:
+    if not params.allowed_token_ids:
+        return
+    left = set(params.allowed_token_ids) - {run[0] for run in bad_words if len(run) == 1}
+    if not left:
+        cause = "bad_words rules them all out"
+    elif params.min_tokens and left <= stop_ids:
+        cause = "min_tokens rules out those that end the output"
+    else:
+        return
+    raise RequestError(
+        f"None of allowed_token_ids can be drawn, as {cause}; allow another token.",
+        "allowed_token_ids",
+    )
 
 
 def _sibling(first: Request, index: int) -> Request:

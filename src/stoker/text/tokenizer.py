@@ -29,6 +29,12 @@ def find_tokenizer_file(folder: Path) -> Path:
     return path
 
 
+class _Encoded(dict[str, Any]):
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
+
+
 class Tokenizer:
     """The everyday part of a transformers tokenizer, under the same names. Safe on any thread."""
 
@@ -62,12 +68,10 @@ class Tokenizer:
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
 
-    def __call__(
-        self, text: str | Sequence[str], add_special_tokens: bool = True
-    ) -> dict[str, Any]:
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> _Encoded:
         if isinstance(text, str):
-            return {"input_ids": self.encode(text, add_special_tokens)}
-        return {"input_ids": [self.encode(each, add_special_tokens) for each in text]}
+            return _Encoded(input_ids=self.encode(text, add_special_tokens))
+        return _Encoded(input_ids=[self.encode(each, add_special_tokens) for each in text])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids: list[int]

@@ -47,8 +47,12 @@ def complete(service: Service, body: CompletionBody, headers: Headers) -> Respon
 
 
 def _prompts(prompt: str | list[Any]) -> list[Any]:
-    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-    return [prompt] if is_one else list(prompt)
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if int in kinds and len(kinds) > 1:
+        raise RequestError("prompt must be a list of token ids or of prompts, not a mix.", "prompt")
+    return [prompt] if kinds <= {int} else list(prompt)
 
 
 class _CompletionWriter(Writer):
