@@ -32,6 +32,13 @@ def test_a_model_is_served_measured_and_compared_with_the_ceilings(capsys):
     )
 
 
+def test_drafted_tokens_do_not_count_as_bandwidth(capsys):
+    assert main(f"bench {MODEL} {SMALL} --json --speculative-config.method ngram".split()) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["shares"].keys() == {"prefill_flops"}
+    assert "speculation" in output.err
+
+
 def test_a_server_that_cannot_start_gives_its_reason(capsys):
     flags = "--override-generation-config.temperature -1"
     assert main(f"bench {MODEL} {SMALL} {flags}".split()) == 1

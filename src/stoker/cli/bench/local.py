@@ -44,6 +44,8 @@ def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
             remark(f"Measuring {name}")
             results[name] = load.run(workload)
     shares = _shares(results, planned, ceilings) if ceilings else {}
+    if engine_args.speculation and shares.pop("decode_bandwidth", None):
+        remark("No share of the bandwidth: with speculation, one step can give several tokens.")
     facts = {**planned.summary, "seed": load.seed}
     if args.json:
         limits = ceilings._asdict() if ceilings else None
