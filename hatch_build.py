@@ -2,6 +2,7 @@
 
 The library has a C interface and needs only libc, so one wheel serves every Python. `CXX` picks
 the compiler, `CXXFLAGS` adds flags, and where no compiler is fit for the job, ziglang is fetched.
+`python hatch_build.py aarch64-linux-gnu.2.17` builds for another target, named as zig names it.
 """
 
 from __future__ import annotations
@@ -29,42 +30,57 @@ FLAGS = [
     "-ffp-contract=off",  # the same bits wherever a function is inlined
     "-fno-math-errno",
 ]
-INSTRUCTION_SETS: dict[str, str] = {"portable": ""}
-if platform.machine() == "x86_64":
-    AVX2 = "-mavx2 -mfma -mf16c -mprfchw"
-    AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -DSTOKER_AVX512"
-    INSTRUCTION_SETS |= {
+AVX2 = "-mavx2 -mfma -mf16c -mprfchw"
+AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -DSTOKER_AVX512"
+DOTPROD = "-DSTOKER_NEON -DSTOKER_DOTPROD -march=armv8.2-a+dotprod"
+INSTRUCTION_SETS = {
+    "x86_64": {
         "avx2": f"{AVX2} -DSTOKER_AVX2",
         "avx_vnni": f"{AVX2} -mavxvnni -DSTOKER_AVX2 -DSTOKER_VNNI",
         "avx512": AVX512,
         "avx512_vnni": f"{AVX512} -mavx512vnni -DSTOKER_VNNI",
         "avx512_bf16": f"{AVX512} -mavx512vnni -mavx512bf16 -DSTOKER_VNNI -DSTOKER_BF16",
-    }
+    },
+    "aarch64": {
+        "neon": "-DSTOKER_NEON",
+        "neon_dotprod": DOTPROD,
+        "neon_bf16": f"{DOTPROD}+i8mm+bf16 -DSTOKER_I8MM -DSTOKER_BF16",
+    },
+}
 
 
-def system_compiler(root: Path) -> list[str] | None:
+def own_target() -> str:
+    machine = platform.machine().replace("arm64", "aarch64")
+    system = "linux-gnu.2.17" if platform.libc_ver()[0] == "glibc" else "linux-musl"
+    return f"{machine}-{'macos.12.0' if sys.platform == 'darwin' else system}"
+
+
+def kernel_flags(target: str) -> list[list[str]]:
+    """For each instruction set, the most demanding last."""
+    sets = {"portable": "", **INSTRUCTION_SETS.get(target.partition("-")[0], {})}
+    return [[*flags.split(), f"-DSTOKER_KERNELS={name}"] for name, flags in sets.items()]
+
+
+def system_compiler(root: Path, target: str) -> list[str] | None:
     """The system's compiler, if it exists and understands the most demanding of our sources."""
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     source = root / BACKEND / "kernels/program.cpp"
-    flags = kernel_flags(list(INSTRUCTION_SETS)[-1])
-    flags += [flag for line in INSTRUCTION_SETS.values() for flag in line.split() if "-m" in flag]
+    *others, last = kernel_flags(target)
+    features = [flag for flags in others for flag in flags if flag.startswith("-m")]
     try:
-        run([*compiler, *FLAGS, *flags, "-fsyntax-only", source])
+        run([*compiler, *FLAGS, *features, *last, "-fsyntax-only", source])
     except (OSError, RuntimeError):
         return None
     return compiler
 
 
-def zig(language: str) -> list[str]:
+def zig(language: str, target: str) -> list[str]:
     """Without a target, zig would build for this very processor."""
-    machine = platform.machine().replace("arm64", "aarch64")
-    system = "linux-gnu.2.17" if platform.libc_ver()[0] == "glibc" else "linux-musl"
-    target = f"{machine}-{'macos.12.0' if sys.platform == 'darwin' else system}"
     return [sys.executable, "-m", "ziglang", language, "-target", target]
 
 
-def kernel_flags(name: str) -> list[str]:
-    return [*INSTRUCTION_SETS[name].split(), f"-DSTOKER_KERNELS={name}"]
+def spelled_for_zig(flags: list[str]) -> list[str]:
+    return [flag.replace("-march=armv8.2-a", "-mcpu=generic+v8_2a") for flag in flags]
 
 
 def run(command: list[Any]) -> None:
@@ -74,12 +90,12 @@ def run(command: list[Any]) -> None:
     sys.stderr.write(result.stderr)
 
 
-def build(root: Path) -> None:
-    system = system_compiler(root)
-    compiler = system or zig("c++")
-    linker = system or zig("cc")
+def build(root: Path, target: str) -> None:
+    system = system_compiler(root, target)
+    compiler = system or zig("c++", target)
+    linker = system or zig("cc", target)
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    units = [("program.cpp", kernel_flags(name)) for name in INSTRUCTION_SETS]
+    units = [("program.cpp", f if system else spelled_for_zig(f)) for f in kernel_flags(target)]
     units += [("team.cpp", []), ("library.cpp", [])]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [Path(folder, f"{number}.o") for number in range(len(units))]
@@ -96,14 +112,14 @@ def build(root: Path) -> None:
 
 class KernelHook(BuildHookInterface):  # type: ignore[type-arg]
     def dependencies(self) -> list[str]:
-        return [] if system_compiler(Path(self.root)) else [ZIGLANG]
+        return [] if system_compiler(Path(self.root), own_target()) else [ZIGLANG]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        build(Path(self.root))
+        build(Path(self.root), own_target())
         system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data["artifacts"].append(LIBRARY.as_posix())
         build_data.update(pure_python=False, tag=f"py3-none-{system}")
 
 
 if __name__ == "__main__":
-    build(Path(__file__).parent)
+    build(Path(__file__).parent, sys.argv[1] if sys.argv[1:] else own_target())

@@ -14,11 +14,14 @@ from stoker import SamplingParams
 from stoker.backends.cpu import backend, library, selftest
 from stoker.backends.cpu.ceilings import measure_ceilings
 from stoker.errors import StartError
+from stoker.settings.engine import EngineArgs
+from tests.backends import comparison
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.running import CPU_KERNELS, all_logprobs, generate, start
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-FASTEST = library.supported_instruction_sets()[0]
+SUPPORTED = library.supported_instruction_sets()
+FASTEST = SUPPORTED[0]
 
 
 @pytest.fixture(scope="module")
@@ -100,11 +103,22 @@ def test_sound_kernels_pass_the_check_with_room_to_spare(kernels, dtype, monkeyp
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused():
-    lacking = set(library.INSTRUCTION_SETS) - set(library.supported_instruction_sets())
-    if not lacking:
-        pytest.skip("this processor has them all")
-    with pytest.raises(StartError, match="This processor cannot run"):
-        library.Kernels(lacking.pop())
+    for name in {*library.INSTRUCTION_SETS, "avx2", "neon"} - {*SUPPORTED}:
+        with pytest.raises(StartError, match=f"This processor cannot run .* auto, {FASTEST}"):
+            library.Kernels(name)
+
+
+def test_a_mistyped_isa_is_offered_those_of_this_architecture():
+    with pytest.raises(
+        StartError, match=f"one of auto, {', '.join(library.INSTRUCTION_SETS)}, not"
+    ):
+        EngineArgs("m", isa="sse")
+
+
+@pytest.mark.parametrize("isa", SUPPORTED)
+@pytest.mark.parametrize("case", comparison.CASES)
+def test_every_format_agrees_with_the_portable_kernels(isa, case):
+    comparison.check(isa, case)
 
 
 def test_ceilings_are_physically_plausible():

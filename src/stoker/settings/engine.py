@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.errors import StartError
@@ -44,7 +44,14 @@ _LOAD_FORMAT = kinds.choice(
     fastsafetensors="safetensors",
     runai_streamer="safetensors",
 )
-_ISA = kinds.choice("auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable")
+_X86 = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
+_ARM = ("neon_bf16", "neon_dotprod", "neon")
+_OWN = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(os.uname().machine, ())
+# The help is the same everywhere, but an error offers only this architecture's.
+_ISA = replace(
+    kinds.choice("auto", *_X86, *_ARM, "portable"),
+    expects=kinds.choice("auto", *_OWN, "portable").expects,
+)
 
 
 def _isa_from_environment() -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import weakref
 from ctypes import byref, c_char_p, c_int, c_void_p
 from pathlib import Path
@@ -13,12 +14,17 @@ from stoker.backends.cpu import abi
 from stoker.errors import StartError
 
 LIBRARY = Path(__file__).with_name("libstoker.so")
-INSTRUCTION_SETS = {
+_X86 = {
     "avx512_bf16": "AVX-512 BF16",
     "avx512_vnni": "AVX-512 VNNI",
     "avx512": "AVX-512",
     "avx_vnni": "AVX-VNNI",
     "avx2": "AVX2",
+}
+_ARM = {"neon_bf16": "NEON BF16", "neon_dotprod": "NEON DotProd", "neon": "NEON"}
+# Those of this machine's architecture, fastest first.
+INSTRUCTION_SETS = {
+    **{"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(os.uname().machine, {}),
     "portable": "portable C++",
 }
 
@@ -56,7 +62,7 @@ class Kernels:
         self.compresses = name.startswith("avx")
         if not self.handle:
             raise StartError(
-                f"This processor cannot run the {INSTRUCTION_SETS[name]} kernels: "
+                f"This processor cannot run the {(_X86 | _ARM)[name]} kernels: "
                 f"set --isa to auto, {' or '.join(supported_instruction_sets())}."
             )
 

@@ -31,6 +31,11 @@ constexpr int kWeightOffset = 0;
   const __m256i w = (__m256i)weights;
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)inputs, w));
   return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#elif defined(STOKER_DOTPROD)
+  return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);
+#elif defined(STOKER_NEON)
+  const int8x16_t w = (int8x16_t)weights, x = (int8x16_t)inputs;
+  return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x)));
 #else
   using Shorts = Vector<int16_t, 2 * kLanes>;
   using Words = Vector<uint16_t, 2 * kLanes>;
@@ -41,12 +46,31 @@ constexpr int kWeightOffset = 0;
 #endif
 }
 
+#if defined(STOKER_I8MM)
+// What `dot` would sum over eight quads, for two rows at once. `smmla` multiplies two rows by two
+// columns over two quads, so the operands are regrouped on the way in and the sums on the way out.
+[[gnu::always_inline]] inline void dot_two_rows(const Bytes (&weights)[8], const uint32_t* first,
+                                                const uint32_t* second, Ints& first_sum, Ints& second_sum) {
+  Ints left{}, right{};  // columns 0 and 1 of both rows, and columns 2 and 3
+#pragma GCC unroll 4
+  for (int quad = 0; quad < 8; quad += 2) {
+    const int8x16_t rows = vcombine_s8(load<int8x8_t>(first + quad), load<int8x8_t>(second + quad));
+    left = vmmlaq_s32(left, rows, (int8x16_t)vzip1q_u32((Bits)weights[quad], (Bits)weights[quad + 1]));
+    right = vmmlaq_s32(right, rows, (int8x16_t)vzip2q_u32((Bits)weights[quad], (Bits)weights[quad + 1]));
+  }
+  first_sum = (Ints)vzip1q_s64((int64x2_t)left, (int64x2_t)right);
+  second_sum = (Ints)vzip2q_s64((int64x2_t)left, (int64x2_t)right);
+}
+#endif
+
 // `table` repeats its sixteen bytes, and each index is below sixteen.
 [[gnu::always_inline]] inline Bytes look_up(Bytes table, Bytes index) {
 #if defined(STOKER_AVX512)
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 #elif defined(STOKER_AVX2)
   return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+#elif defined(STOKER_NEON)
+  return vqtbl1q_u8(table, index);
 #else
   Bytes values;
   for (int i = 0; i < 4 * kLanes; i++) values[i] = table[index[i]];

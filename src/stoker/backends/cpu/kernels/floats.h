@@ -9,7 +9,9 @@ namespace {
 inline Vec from_bfloat16(Halves halves) { return bit_cast<Vec>(zero_extend(halves) << 16); }
 
 inline Halves to_bfloat16(Vec x) {
-#if defined(STOKER_BF16)
+#if defined(STOKER_BF16) && defined(STOKER_NEON)
+  return bit_cast<Halves>(vcvt_bf16_f32(x));
+#elif defined(STOKER_BF16)
   return bit_cast<Halves>(_mm512_cvtneps_pbh(x));
 #else
   const Bits bits = bit_cast<Bits>(x), nearest = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
@@ -22,6 +24,8 @@ inline Vec from_float16(Halves halves) {
   return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(halves));
 #elif defined(STOKER_AVX2)
   return _mm256_cvtph_ps(bit_cast<__m128i>(halves));
+#elif defined(STOKER_NEON)
+  return vcvt_f32_f16((float16x4_t)halves);
 #else
   const Bits bits = __builtin_convertvector(halves, Bits);
   const Ints size = bit_cast<Ints>(bits & 0x7fff);
@@ -37,6 +41,8 @@ inline Halves to_float16(Vec x) {
   return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(STOKER_AVX2)
   return bit_cast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(STOKER_NEON)
+  return (Halves)vcvt_f16_f32(x);
 #else
   const Bits bits = bit_cast<Bits>(x), size = bits & 0x7fffffff;
   // Adding 0.5 rounds to a multiple of 2^-24, which is float16's spacing below 2^-14.
@@ -72,8 +78,18 @@ struct Float8Codec {
     return from_float16((Halves)((Vector<int16_t>)x >> 1) & 0xbf80);
   }
 
-#if defined(STOKER_BF16)
-  // Two codes for each lane, as bfloat16. Subnormal codes are normal there, so they take a table.
+  // `decode_pairs` gives two codes for each lane, as bfloat16, in multiples of `kPairUnit`.
+#if defined(STOKER_BF16) && defined(STOKER_NEON)
+  // By way of float16 and float32, whose upper half is exact for so few bits.
+  static constexpr float kPairUnit = kFloat16Unit;
+  static Bits decode_pairs(const void* codes) {
+    const uint16x8_t shifted = (uint16x8_t)vshll_n_s8(load<int8x8_t>(codes), 10 - Mantissa);
+    const float16x8_t x = (float16x8_t)(Mantissa == 2 ? shifted : shifted & 0xbf80);
+    return (Bits)vuzp2q_u16((uint16x8_t)vcvt_f32_f16(vget_low_f16(x)), (uint16x8_t)vcvt_high_f32_f16(x));
+  }
+#elif defined(STOKER_BF16)
+  // Subnormal codes are normal in bfloat16, so they take a table.
+  static constexpr float kPairUnit = 1;
   static Bits decode_pairs(const void* codes) {
     using Words = Vector<uint16_t, 32>;
     constexpr auto tiny = [](int n) { return uint16_t(__builtin_bit_cast(uint32_t, n * kSmallest) >> 16); };

@@ -34,7 +34,11 @@ struct Paired {
   static void store_inputs(Input* to, Vec inputs) { store(to, to_bfloat16(inputs)); }
   static Operand broadcast(const Input* pair) { return Bits{} + load<uint32_t>(pair); }
   static Vec accumulate(Vec sum, Operand a, Operand b) {
+#if defined(STOKER_NEON)
+    return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+#else
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
   }
 };
 #endif
@@ -66,8 +70,8 @@ struct Float16 : Widened, Layout<uint16_t, 1> {
   }
 };
 
-// Each lane holds two neighbours in depth: what `vdpbf16ps` takes, and a shift or a mask away
-// from float32 where that instruction is missing.
+// Each lane holds two neighbours in depth: what `vdpbf16ps` and `bfdot` take, and a shift or a
+// mask away from float32 where they are missing.
 struct BFloat16Layout : Layout<uint16_t, 2> {
   static Vec widen(const void* from) { return from_bfloat16(load<Halves>(from)); }
   static void narrow(Value* to, Vec x) { store(to, to_bfloat16(x)); }
@@ -104,6 +108,7 @@ struct BFloat16 : Paired, BFloat16Layout {
 
 template <int Mantissa>
 struct Float8 : Paired, Float8Layout<Mantissa> {
+  static constexpr float kUnit = Float8Codec<Mantissa>::kPairUnit;
   static Operand weights(const char* block, int depth, int column) {
     return Float8Codec<Mantissa>::decode_pairs(block + Float8::offset(depth, column));
   }

@@ -15,7 +15,7 @@ template <class Codes>
 class IntegerProduct {
   static constexpr bool kNibbles = Codes::kBlockBytes == Nibbles::kBlockBytes;
   static constexpr int kQuads = kChunk / 4;
-  static constexpr int kVectors = kLanes == 16 ? 2 : 1;  // of columns, as many as fit the registers
+  static constexpr int kVectors = kSumRegisters < 24 ? 1 : 2;  // of columns, as many as fit the registers
   static constexpr int kRowsAtOnce = 4;
 
   // A band is [chunk][row] of these.
@@ -127,12 +127,22 @@ class IntegerProduct {
 #pragma GCC unroll 8
       for (int i = 0; i < Rows * kVectors; i++) use(i / kVectors, i % kVectors);
     };
-    each([&](int row, int v) { dots[row][v] = Ints{} + (kWeightOffset ? inputs[row].correction : 0); });
-#pragma GCC unroll 8
-    for (int quad = 0; quad < kQuads; quad++)
+#if defined(STOKER_I8MM)
+    if constexpr (Rows % 2 == 0) {
       each([&](int row, int v) {
-        dots[row][v] = dot(dots[row][v], weights.quads[v][quad], (Bytes)(Bits{} + inputs[row].quads[quad]));
+        if (row % 2 == 0)
+          dot_two_rows(weights.quads[v], inputs[row].quads, inputs[row + 1].quads, dots[row][v], dots[row + 1][v]);
       });
+    } else
+#endif
+    {
+      each([&](int row, int v) { dots[row][v] = Ints{} + (kWeightOffset ? inputs[row].correction : 0); });
+#pragma GCC unroll 8
+      for (int quad = 0; quad < kQuads; quad++)
+        each([&](int row, int v) {
+          dots[row][v] = dot(dots[row][v], weights.quads[v][quad], (Bytes)(Bits{} + inputs[row].quads[quad]));
+        });
+    }
     each([&](int row, int v) {
       float* sum = sums + row * kPanel + v * kLanes;
       const Vec scale = weights.scales[v] * inputs[row].scale;

@@ -15,6 +15,6 @@ struct Kernels {
 // Whether a non-temporal prefetch streams as fast as an ordinary one. It does on AMD's processors.
 extern const bool streams_past_caches;
 
-extern const Kernels avx512_bf16, avx512_vnni, avx512, avx_vnni, avx2, portable;
+extern const Kernels avx512_bf16, avx512_vnni, avx512, avx_vnni, avx2, neon_bf16, neon_dotprod, neon, portable;
 
 }  // namespace stoker

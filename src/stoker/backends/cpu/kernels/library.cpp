@@ -5,6 +5,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 using namespace stoker;
@@ -45,6 +49,24 @@ bool is_amd() { return Leaf(0, 0).ebx == signature_AMD_ebx; }
 bool is_amd() { return false; }
 #endif
 
+#if defined(__aarch64__) && defined(__APPLE__)
+bool has(const char* feature) {
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname(feature, &present, &size, nullptr, 0) == 0 && present;
+}
+
+bool has_dotprod() { return has("hw.optional.arm.FEAT_DotProd"); }
+bool has_i8mm_and_bf16() { return has("hw.optional.arm.FEAT_I8MM") && has("hw.optional.arm.FEAT_BF16"); }
+#elif defined(__aarch64__) && defined(__linux__)
+// Old headers lack the names of these bits: HWCAP_ASIMDDP, HWCAP2_I8MM and HWCAP2_BF16.
+bool has_dotprod() { return getauxval(AT_HWCAP) & 1 << 20; }
+bool has_i8mm_and_bf16() { return getauxval(AT_HWCAP2) & 1 << 13 && getauxval(AT_HWCAP2) & 1 << 14; }
+#elif defined(__aarch64__)
+bool has_dotprod() { return false; }
+bool has_i8mm_and_bf16() { return false; }
+#endif
+
 }  // namespace
 
 const bool stoker::streams_past_caches = is_amd();
@@ -60,6 +82,10 @@ const Kernels* stoker_kernels(const char* name) {
   if (strcmp(name, "avx512") == 0 && has_avx512()) return &avx512;
   if (strcmp(name, "avx_vnni") == 0 && has_avx_vnni()) return &avx_vnni;
   if (strcmp(name, "avx2") == 0 && has_avx2()) return &avx2;
+#elif defined(__aarch64__)
+  if (strcmp(name, "neon_bf16") == 0 && has_dotprod() && has_i8mm_and_bf16()) return &neon_bf16;
+  if (strcmp(name, "neon_dotprod") == 0 && has_dotprod()) return &neon_dotprod;
+  if (strcmp(name, "neon") == 0) return &neon;
 #endif
   return strcmp(name, "portable") == 0 ? &portable : nullptr;
 }

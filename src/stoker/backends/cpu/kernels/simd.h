@@ -11,6 +11,8 @@
 
 #if defined(STOKER_AVX512) || defined(STOKER_AVX2)
 #include <immintrin.h>
+#elif defined(STOKER_NEON)
+#include <arm_neon.h>
 #endif
 
 namespace stoker {
@@ -21,6 +23,8 @@ namespace {
 constexpr int kLanes = 16, kSumRegisters = 24, kTileRows = 12;
 #elif defined(STOKER_AVX2)
 constexpr int kLanes = 8, kSumRegisters = 12, kTileRows = 6;
+#elif defined(STOKER_NEON)
+constexpr int kLanes = 4, kSumRegisters = 24, kTileRows = 6;
 #else
 constexpr int kLanes = 4, kSumRegisters = 8, kTileRows = 2;
 #endif
@@ -81,6 +85,8 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(STOKER_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(STOKER_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -99,6 +105,9 @@ inline Vec look_up(const float* table, Ints index) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (__m256i)index),
                           _mm256_permutevar8x32_ps(load(table + 8), (__m256i)index),
                           (__m256)((Bits)index << 28));
+#elif defined(STOKER_NEON)
+  const Bits bytes = (Bits)(index & 15) * 0x04040404 + 0x03020100;
+  return (Vec)vqtbl4q_u8(load<uint8x16x4_t>(table), (uint8x16_t)bytes);
 #else
   Vec values;
   for (int i = 0; i < kLanes; i++) values[i] = table[index[i] & 15];
@@ -111,6 +120,8 @@ inline Bits zero_extend(Halves x) {
   return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x);
 #elif defined(STOKER_AVX2)
   return (Bits)_mm256_cvtepu16_epi32((__m128i)x);
+#elif defined(STOKER_NEON)
+  return vmovl_u16(x);
 #else
   return __builtin_convertvector(x, Bits);
 #endif
@@ -121,6 +132,8 @@ inline Bits zero_extend(Octets x) {
   return (Bits)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)x);
 #elif defined(STOKER_AVX2)
   return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(x)));
+#elif defined(STOKER_NEON)
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bit_cast<uint32_t>(x)))));
 #else
   return __builtin_convertvector(x, Bits);
 #endif
@@ -132,6 +145,8 @@ inline Octets low_bytes(Bits x) {
 #elif defined(STOKER_AVX2)
   const Bits fours = (Bits)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
   return bit_cast<Octets>(Vector<uint32_t, 2>{fours[0], fours[4]});
+#elif defined(STOKER_NEON)
+  return bit_cast<Octets>(((Bits)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)vdupq_n_u32(0x0c080400)))[0]);
 #else
   return __builtin_convertvector(x, Octets);
 #endif

@@ -1,0 +1,159 @@
+"""Every format on a toy graph: an instruction set against the portable kernels, and against itself.
+
+It needs only numpy, so that it can run under emulation: `python comparison.py ISA`, where ISA is
+the set that the processor should be given.
+"""
+
+import functools
+import sys
+import zlib
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.backends.cpu.backend import CpuBackend
+from stoker.backends.cpu.executable import CpuExecutable
+from stoker.backends.cpu.library import Kernels
+from stoker.checkpoint.quantized import E2M1, LEVELS, NF4, UINT4, Quantization, Quantized
+from stoker.checkpoint.tensors import Tensor
+from stoker.graph import ops
+from stoker.graph.backend import Job
+from stoker.graph.runner import Sampling, Span, StepLimits
+from stoker.graph.select import select_outputs
+
+WIDTH, HEAD, VOCABULARY, EXPERTS = 96, 24, 75, 3
+STEPS = range(1, 14)  # rows in each
+TOKENS = sum(STEPS)
+PAGES = -(-TOKENS // 16)
+
+
+class Case(NamedTuple):
+    dtype: str
+    tolerance: float  # of the mean difference of the logprobs, which spread by about 1
+    form: Quantization | None = None
+    stored: bool = False  # quantised in the checkpoint, not on loading
+    cache: str | None = None
+
+
+# Where activations are rounded to 8 bits, a last bit of difference can tip one of them over.
+FINE, COARSE = 1e-4, 0.02
+ZEROS = Quantization("4bit", 32, "float16", UINT4, has_zeros=True)
+CASES = {
+    "float32": Case("float32", FINE),
+    "float16": Case("float16", FINE),
+    "bfloat16": Case("bfloat16", COARSE),
+    "e4m3 cache": Case("bfloat16", COARSE, cache="float8_e4m3fn"),
+    "e5m2 cache": Case("bfloat16", COARSE, cache="float8_e5m2"),
+    "e4m3": Case("float16", COARSE, Quantization("e4m3", 32), stored=True),
+    "int8": Case("float16", COARSE, Quantization("int8", 0, "bfloat16"), stored=True),
+    "4 bits with zeros": Case("float16", COARSE, ZEROS, stored=True),
+    "mxfp4": Case("float16", COARSE, Quantization("4bit", 32, "e8m0", E2M1), stored=True),
+    "nf4": Case("float16", COARSE, Quantization("4bit", 64, table=NF4), stored=True),
+    "4 bits, decoded": Case("float32", FINE, ZEROS, stored=True),
+    "e4m3, decoded": Case("float32", FINE, Quantization("e4m3", 0), stored=True),
+    "to e4m3": Case("float16", COARSE, Quantization("e4m3", 0)),
+    "to int8": Case("float16", COARSE, Quantization("int8", 32, "float16")),
+    "to 4 bits": Case(
+        "float16", COARSE, Quantization("4bit", 32, "float16", LEVELS, searched=True)
+    ),
+}
+
+
+class RandomWeights(NamedTuple):
+    stored: dict[ops.Weight, Quantization]
+
+    def read(self, weight, expert=0):
+        random = np.random.default_rng([zlib.crc32(weight.name.encode()), expert])
+        if weight not in self.stored:
+            values = random.standard_normal(weight.shape, np.float32)
+            return Tensor("float32", values * WIDTH**-0.5 if values.ndim == 2 else values)
+        form, (rows, depth) = self.stored[weight], weight.shape
+        codes = random.integers(0, 256, (rows, form.row_bytes(depth)), np.uint8)
+        if form.codes == "e4m3":
+            codes[codes & 0x7F == 0x7F] = 0  # NaN
+        groups = (rows, form.num_groups(depth))
+        spread = np.std(form.table) if form.table else 90  # of the codes' values, roughly
+        scales = (random.uniform(0.07, 0.14, groups) / spread).astype(np.float32)
+        encoded = {
+            "float32": scales,
+            "float16": scales.astype(np.float16),
+            "bfloat16": (scales.view(np.uint32) >> 16).astype(np.uint16),
+            "e8m0": (scales.view(np.uint32) >> 23).astype(np.uint8),
+        }[form.scale_dtype]
+        zeros = random.integers(0, 17, groups, np.uint8) if form.has_zeros else None
+        return Quantized(codes, Tensor(form.scale_dtype, encoded), zeros)
+
+    def release(self):
+        pass
+
+
+def toy_graph():
+    """Every expert is chosen, so that rounding cannot change the route."""
+
+    def linear(x, name, width, route=None):
+        weight = ops.Weight(name, (width, x.width), EXPERTS if route else 0)
+        return ops.Linear(x, weight, route=route)
+
+    x = ops.Norm(ops.Embed(ops.Weight("table", (VOCABULARY, WIDTH))), None, 1e-6)
+    q, k, v = linear(x, "q", WIDTH), linear(x, "k", 2 * HEAD), linear(x, "v", 2 * HEAD)
+    rotation = ops.Rotation(tuple(0.5**i for i in range(HEAD // 2)))
+    heads = ops.Attention(q, k, v, rotation, HEAD, 0.3, sinks=ops.Weight("sinks", (WIDTH // HEAD,)))
+    x = ops.Norm(ops.Add(x, linear(heads, "o", WIDTH)), ops.Weight("norm", (WIDTH,)), 1e-6)
+    route = ops.Route(linear(x, "router", EXPERTS), EXPERTS, renormalise=True)
+    gate, up = linear(x, "gate", 80, route), linear(x, "up", 80, route)
+    down = linear(ops.Glu(gate, up, ops.Activation("silu")), "down", WIDTH, route)
+    logits = linear(ops.Add(x, ops.Combine(down, route)), "head", VOCABULARY)
+    return select_outputs(ops.Graph(logits, TOKENS + 1))
+
+
+@functools.cache
+def outputs(isa, name, steps, threads):
+    """Each position's logprobs, and the tokens drawn after some of them."""
+    case, graph = CASES[name], toy_graph()
+    forms = {w: case.form for w in graph.weights if case.form and len(w.shape) == 2}
+    limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
+    job = Job(graph, case.dtype, limits, quantizations=forms, kv_cache_dtype=case.cache)
+    weights = RandomWeights(forms if case.stored else {})
+    runner = CpuExecutable(job, Kernels(isa), threads).load(weights, PAGES, lambda count: None)
+    tokens = array("i", (i * i // 3 % VOCABULARY for i in range(TOKENS + 1)))
+    pages = [array("i", reversed(range(PAGES)))]
+
+    def step(known, start, end, sampling):
+        runner.submit([Span(tokens[:known], known, start, end, start, pages, sampling)])
+        return runner.collect()
+
+    logprobs, start = np.empty((TOKENS, VOCABULARY), np.float32), 0
+    for rows in steps:
+        samples = step(len(tokens), start, start + rows, Sampling(prompt_logprobs=VOCABULARY))
+        for position, (_, scores) in enumerate(samples, start):
+            logprobs[position, scores.top_token_ids] = scores.top_logprobs
+        start += rows
+    sampling = Sampling(0.8, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=1.2, seed=7)
+    drawn = [step(end, end - 1, end, sampling)[0].token_id for end in range(1, TOKENS, 4)]
+    runner.close()
+    return logprobs, np.array(drawn)
+
+
+def check(isa, name):
+    logprobs, drawn = outputs(isa, name, (TOKENS,), 1)
+    stepwise, drawn_stepwise = outputs(isa, name, STEPS, 2)
+    assert logprobs.tobytes() == stepwise.tobytes()
+    assert drawn.tolist() == drawn_stepwise.tolist()
+
+    expected, expected_drawn = outputs("portable", name, (TOKENS,), 1)
+    differences, tolerance = np.abs(logprobs - expected), CASES[name].tolerance
+    assert expected.std() > 0.5 and len(set(expected_drawn)) > 5
+    assert differences.mean() < tolerance, differences.mean()
+    assert differences.max() < 25 * tolerance, differences.max()
+    assert np.mean(drawn == expected_drawn) > 0.8
+    return differences.mean(), differences.max()
+
+
+if __name__ == "__main__":
+    [wanted] = sys.argv[1:]
+    chosen = CpuBackend("auto", "bfloat16", 1, strict=True).kernels.name
+    assert chosen == wanted, chosen
+    for name in CASES:
+        mean, most = check(chosen, name)
+        print(f"{chosen}, {name}: differs by {mean:.0e}, at most {most:.0e}", flush=True)
