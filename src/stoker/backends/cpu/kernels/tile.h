@@ -89,6 +89,9 @@ template <class Format, int Rows, int NumStrips, class Blocks>
         if (row == 0)
           weights[v] = Format::weights(blocks[v / kStripVectors], depth, v % kStripVectors * kLanes);
         sum[row][v] = Format::accumulate(sum[row][v], weights[v], row_inputs[row]);
+#if defined(STOKER_NEON) && defined(__clang__)
+        asm volatile("" : "+w"(sum[row][v])::"memory");  // or clang loads all of a step's operands first
+#endif
       }
       asm volatile("" ::: "memory");  // loads that are hoisted or shared would spill the sums
     }
