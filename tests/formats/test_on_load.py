@@ -102,6 +102,12 @@ def test_routers_are_spared_and_the_ends_follow_the_policy(name, plain):
     assert spared == {"model.layers.1.mlp.gate.weight", *ends}
 
 
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_gpt2_keeps_its_head(name, tmp_path):
+    binding = bound(save(random_model("gpt2", num_hidden_layers=1), tmp_path), name)
+    assert {weight.name.split(".")[1] for weight in binding.quantizations} == {"h"}
+
+
 @pytest.mark.parametrize(
     ("writer", "wanted", "description"),
     [

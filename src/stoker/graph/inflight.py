@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stoker.checkpoint.formats.scheme import Role
 from stoker.checkpoint.quantized import LEVELS, NF4, Quantization
-from stoker.graph.ops import Graph, Linear, Weight
+from stoker.graph.ops import Graph, Linear, Norm, Weight
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,11 @@ class Policy:
     def quantizations(
         self, graph: Graph, roles: Mapping[Weight, Role]
     ) -> dict[Weight, Quantization]:
+        # GPT-2's last LayerNorm leaves a few huge values, which magnify any rounding in the head.
+        *_, last_norm = (node for node in graph.nodes if isinstance(node, Norm))
+        ends = None if last_norm.centered else self.ends
         # A router is small, and a slight error changes its choice.
-        special = {"router": None, "embedding": self.ends, "head": self.ends}
+        special = {"router": None, "embedding": ends, "head": ends}
         forms = {weight: special.get(role, self.layers) for weight, role in roles.items()}
         for layer in graph.attentions:
             if isinstance(layer.values, Linear) and layer.num_kv_heads < layer.num_heads:
