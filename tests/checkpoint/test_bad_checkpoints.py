@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stoker.errors import StartError
+from stoker.llm.planning import plan_model
+from stoker.settings.engine import EngineArgs
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
 from tests.support.running import all_logprobs, start
 
@@ -64,6 +66,7 @@ def test_bad_config(folder, changes, sentence):
     ("name", "damage", "sentence"),
     [
         ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
+        ("config.json", lambda data: b"9" * 5000, "config.json (is not valid|must hold a) JSON"),
         ("config.json", lambda data: b"[]", "must hold a JSON object"),
         ("model.safetensors", lambda data: data[:-1], "is cut short"),
         ("config.json", lambda data: LFS_POINTER, "config.json is a Git LFS pointer"),
@@ -135,6 +138,19 @@ def test_all_problems_are_found_in_one_start(folder):
         *("The draft model: ", "--max-model-len 5000", "--kv-cache-memory-bytes asks", "top_p"),
     ]
     assert [sum(cause in problem for problem in problems) for cause in causes] == [1] * 8
+
+
+def test_a_wrong_quantization_flag_does_not_hide_the_rest(folder):
+    about_flag, about_length = refused(
+        folder, "^2 problems", quantization="awq", max_model_len=5000
+    )
+    assert "--quantization awq" in about_flag
+    assert "--max-model-len 5000" in about_length
+
+
+def test_whole_numbers_may_have_a_point(folder):
+    edit_config(folder, hidden_size=72.0, eos_token_id=[7.0])
+    assert plan_model(EngineArgs(str(folder))).eos_token_ids == {2, 7}
 
 
 def test_a_bad_config_does_not_hide_a_bad_file(folder):

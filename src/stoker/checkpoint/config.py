@@ -74,9 +74,9 @@ class Config:
     def token_ids(self, key: str) -> list[int]:
         value = self._get(key, [])
         ids = value if isinstance(value, list) else [value]
-        if not all(type(token_id) is int for token_id in ids):
+        if not all(type(token_id) in (int, float) and token_id % 1 == 0 for token_id in ids):
             raise self.invalid(key, "a token id or a list of them")
-        return ids
+        return [int(token_id) for token_id in ids]
 
     def invalid(self, key: str, expected: str, derived: int | None = None) -> StartError:
         """`derived` is what other keys make of this one, where it is absent."""

@@ -47,9 +47,10 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
     if missing_ok and not path.exists():
         return {}
+    text = read_text(path)
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise StartError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise StartError(f"{path} must hold a JSON object.")

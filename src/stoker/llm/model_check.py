@@ -106,11 +106,14 @@ def check_model(
 def _bind(
     graph: Graph, config: Config, weights: Weights | None, wanted: str | None, problems: Problems
 ) -> Binding:
-    """Where the tensors are at fault, the plan goes by the config."""
+    """Where the tensors or the flag are at fault, the plan goes by the config."""
     binding = bind(graph, config, weights.tensors if weights else None, wanted)
     if binding.problems:
         problems += binding.problems
         binding = bind(graph, config, None, wanted)
+        if binding.problems and wanted:
+            problems += [problem for problem in binding.problems if problem not in problems]
+            binding = bind(graph, config, None, None)
         if binding.problems:
             raise StartError(*binding.problems)
     for notice in (*graph.notices, *binding.notices):
