@@ -36,6 +36,14 @@ def answers(llm):
     return [(each.prompt_logprobs, each.outputs) for each in generate(llm, prompts, params)]
 
 
+def test_a_draft_model_may_have_fewer_positions(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(speculation, "_MARGIN", 0.01)
+    draft = save(random_model("gpt2", max_position_embeddings=40), tmp_path)
+    llm = start(folders["same"], speculative_config={"model": str(draft)})
+    assert answers(llm) == answers(start(folders["same"]))
+    assert llm._core.stats.num_draft_tokens > 0
+
+
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
 @pytest.mark.parametrize("source", ["ngram", "same", "other"])
 def test_drafts_change_no_token_and_no_logprob(folders, monkeypatch, source, mode):

@@ -74,10 +74,15 @@ def _fit(
         max_context=args.max_model_len or models[0].graph.max_context,
     )
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
-    jobs = [
-        Job(m.graph, m.dtype, limits, args.logprobs_mode, m.binding.quantizations, cache_dtype)
-        for m in models
-    ]
+
+    def job(model: CheckedModel) -> Job:
+        own = limits
+        if model is not models[0]:  # a draft model stops drafting where its own context ends
+            own = replace(limits, max_context=min(limits.max_context, model.graph.max_context))
+        forms = model.binding.quantizations
+        return Job(model.graph, model.dtype, own, args.logprobs_mode, forms, cache_dtype)
+
+    jobs = [job(model) for model in models]
     executables = [backend.compile(job) for job in jobs]
     wishes = CacheWishes(
         args.max_model_len, args.kv_cache_memory_bytes, args.gpu_memory_utilization
