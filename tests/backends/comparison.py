@@ -65,6 +65,8 @@ class RandomWeights(NamedTuple):
 
     def read(self, weight, expert=0):
         random = np.random.default_rng([zlib.crc32(weight.name.encode()), expert])
+        if weight.name.endswith("_scale"):
+            return Tensor("float32", random.uniform(0.3, 0.9, 1).astype(np.float32))
         if weight not in self.stored:
             values = random.standard_normal(weight.shape, np.float32)
             return Tensor("float32", values * WIDTH**-0.5 if values.ndim == 2 else values)
@@ -98,7 +100,9 @@ def toy_graph():
     x = ops.Norm(ops.Embed(ops.Weight("table", (VOCABULARY, WIDTH))), None, 1e-6)
     q, k, v = linear(x, "q", WIDTH), linear(x, "k", 2 * HEAD), linear(x, "v", 2 * HEAD)
     rotation = ops.Rotation(tuple(0.5**i for i in range(HEAD // 2)))
-    heads = ops.Attention(q, k, v, rotation, HEAD, 0.3, sinks=ops.Weight("sinks", (WIDTH // HEAD,)))
+    sinks = ops.Weight("sinks", (WIDTH // HEAD,))
+    scales = {name: ops.Weight(name, (1,)) for name in ("key_scale", "value_scale")}
+    heads = ops.Attention(q, k, v, rotation, HEAD, 0.3, sinks=sinks, **scales)
     x = ops.Norm(ops.Add(x, linear(heads, "o", WIDTH)), ops.Weight("norm", (WIDTH,)), 1e-6)
     route = ops.Route(linear(x, "router", EXPERTS), EXPERTS, renormalise=True)
     gate, up = linear(x, "gate", 80, route), linear(x, "up", 80, route)

@@ -221,7 +221,7 @@ class Attention {
 
   template <int Rows>
   void softmax(int64_t first, int64_t pages, const Partial& result) const {
-    const float scale = float(op.scale) * cache.key_scale * Format::kUnit * kLog2E;
+    const float scale = float(op.scale) * cache.key_scale() * Format::kUnit * kLog2E;
     const float* from = scores + first * kBlock;
     Input* to = weights + first * kBlock;
     const auto each_row = [](auto use) __attribute__((always_inline)) {
@@ -292,7 +292,7 @@ class Attention {
   void write_output(const Task& task) const {
     for (int64_t row = 0; row < task.num_rows; row++) {
       const Partial result = partial(running, row / kTileRows);
-      const float inverse = cache.value_scale * Format::kUnit / result.total[row % kTileRows];
+      const float inverse = cache.value_scale() * Format::kUnit / result.total[row % kTileRows];
       alignas(64) float values[kMaxHeadSize];
       for (int64_t i = 0; i < op.head_size; i += kLanes)
         store(values + i, load(result.weighted + tile_offset(row % kTileRows, i)) * inverse);

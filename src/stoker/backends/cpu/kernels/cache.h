@@ -34,9 +34,10 @@ template <class Format>
 class Cache {
  public:
   explicit Cache(const AttentionOp& op)
-      : blocks(ceil_div(op.head_size, kBlock)), half_bytes(blocks * Format::kBlockBytes),
-        key_scale(op.key_scale ? *op.key_scale : 1), value_scale(op.value_scale ? *op.value_scale : 1),
-        op(op) {}
+      : blocks(ceil_div(op.head_size, kBlock)), half_bytes(blocks * Format::kBlockBytes), op(op) {}
+
+  float key_scale() const { return op.key_scale ? *op.key_scale : 1; }
+  float value_scale() const { return op.value_scale ? *op.value_scale : 1; }
 
   // In page 0.
   char* keys(int64_t head) const { return op.cache + 2 * head * half_bytes; }
@@ -55,6 +56,7 @@ class Cache {
     char *key_blocks = keys(head) + page * op.page_stride, *value_blocks = key_blocks + half_bytes;
     // Empty slots are multiplied by zero, so they must not keep another request's infinities.
     if (position % kPageTokens == 0) memset(value_blocks, 0, half_bytes);
+    const float key_unit = key_scale(), value_unit = value_scale();
     do {
       const int slot = position % kPageTokens;
       const Head key(op, op.keys, token, head, op.key_norm, true);
@@ -62,8 +64,8 @@ class Cache {
       for (int64_t block = 0; block < blocks; block++) {
         typename Format::Value k[kBlock], v[kBlock];
         for (int i = 0; i < kBlock; i += kLanes) {
-          Format::narrow(k + i, load(key.values + block * kBlock + i) / key_scale);
-          Format::narrow(v + i, load(value.values + block * kBlock + i) / value_scale);
+          Format::narrow(k + i, load(key.values + block * kBlock + i) / key_unit);
+          Format::narrow(v + i, load(value.values + block * kBlock + i) / value_unit);
         }
         write_column<Format>(key_blocks + block * Format::kBlockBytes, slot, k);
         for (int i = 0; i < kBlock; i++)
@@ -74,7 +76,6 @@ class Cache {
   }
 
   const int64_t blocks, half_bytes;  // of one head's keys, or values, in one page
-  const float key_scale, value_scale;
 
  private:
   const AttentionOp& op;

@@ -33,7 +33,9 @@ class IntegerProduct {
  public:
   static constexpr int64_t kBandRows = 96, kRowMultiple = 1;
 
-  explicit IntegerProduct(const Matrix& matrix) : matrix(matrix), chunks(ceil_div(matrix.depth, kChunk)) {
+  explicit IntegerProduct(const Matrix& matrix) : matrix(matrix), chunks(ceil_div(matrix.depth, kChunk)) {}
+
+  void read_levels() {
     if constexpr (kNibbles) {
       uint8_t table[sizeof levels];
       for (int code = 0; code < 16; code += kLanes) {

@@ -7,7 +7,8 @@
 namespace stoker {
 
 struct Kernels {
-  // Enough for any step that has no more spans and tokens than `largest`.
+  // Enough for any step that has no more spans and tokens than `largest`. It is asked before any
+  // memory is taken, so it must not read what an op's addresses point to.
   Scratch (*scratch_bytes)(const Program& program, const Step& largest);
   void (*run)(Team& team, const Program& program, const Step& step);
 };

@@ -35,7 +35,8 @@ class Linear {
 
   Scratch scratch_bytes() const { return {shared.used, own.used}; }
 
-  void run(const Worker& worker) const {
+  void run(const Worker& worker) {
+    if constexpr (requires { product.read_levels(); }) product.read_levels();
     const int64_t num_bands = list_bands(), panels = op.matrix.num_panels;
     // Memory can get going on this thread's first panel while the inputs are prepared.
     const int64_t first = num_bands * panels * worker.thread / worker.team.size();
@@ -137,7 +138,7 @@ class Linear {
   }
 
   const LinearOp& op;
-  const Product product;
+  Product product;
   const int64_t rows;
   Carver shared, own;
   float *normalised, *reordered;
