@@ -55,7 +55,7 @@ def _section(title: str, rows: Iterable[tuple[str, str]], column: int) -> str:
     for name, text in rows:
         head = f"  {name}  "
         if len(head) > column:
-            lines.append(head.rstrip())
+            lines += textwrap.wrap(head, width, subsequent_indent=" " * 6, break_on_hyphens=False)
             head = ""
         lines += textwrap.wrap(
             text,
