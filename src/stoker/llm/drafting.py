@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-
 from stoker.engine.draft_model import ModelDrafter
 from stoker.engine.lookup import LookupDrafter
 from stoker.engine.speculation import Drafter, Speculator
@@ -11,19 +9,12 @@ from stoker.llm.planning import PlannedModel
 from stoker.settings.engine import EngineArgs
 
 _DRAFT_OVERHEAD = 0.03  # what a step costs even with no weights, as a share of the model's
-_LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
-_DRAFT_MODEL_KEYS = ("revision", "quantization")
 
 
 def load_speculator(args: EngineArgs, planned: PlannedModel) -> Speculator | None:
     """Reads the draft model's weights, if there is one."""
     if (config := args.speculation) is None:
         return None
-    for key in _DRAFT_MODEL_KEYS if config.model is None else _LOOKUP_KEYS:
-        if args.speculative_config.get(key) is not None:
-            logging.getLogger("stoker").warning(
-                f"--speculative-config: {key} has no effect with the method {config.method}."
-            )
     drafter: Drafter
     if config.model is not None and (draft := planned.draft) is not None:
         share = draft.weight_bytes_per_token / planned.weight_bytes_per_token

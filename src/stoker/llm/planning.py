@@ -90,12 +90,12 @@ def _fit(
     plan = plan_cache(executables, limits, backend.memory(), wishes)
     problems += plan.problems
 
-    def planned(index: int, context: int, draft: PlannedModel | None = None) -> PlannedModel:
+    def planned(index: int, draft: PlannedModel | None = None) -> PlannedModel:
         parts = models[index], jobs[index], executables[index], backend.description
+        context = min(plan.context, jobs[index].limits.max_context)
         return PlannedModel(*parts, replace(limits, max_context=context), plan.caches[index], draft)
 
-    draft = planned(1, min(plan.context, models[1].graph.max_context)) if models[1:] else None
-    return planned(0, plan.context, draft)
+    return planned(0, planned(1) if models[1:] else None)
 
 
 def _check_draft(

@@ -12,6 +12,8 @@ from stoker.settings import kinds
 from stoker.settings.flags import NoEffect, Settings, option
 from stoker.settings.kinds import ANY
 
+log = logging.getLogger("stoker")
+
 # These need weights or heads that are trained for one model.
 _TRAINED = ("eagle", "eagle3", "mtp", "nextn", "medusa", "mlp_speculator")
 _METHOD = kinds.choice(
@@ -20,6 +22,8 @@ _METHOD = kinds.choice(
 _BACKS_OFF = "drafting backs off by itself when it does not pay"
 _LIKE_TARGET = "a draft model runs as the model itself does"
 _OWN_SUFFIXES = "stoker sizes its own suffix lookup"
+_LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
+_DRAFT_MODEL_KEYS = ("revision", "quantization")
 
 
 @dataclass(frozen=True, init=False)
@@ -72,8 +76,16 @@ def read_speculation(config: Mapping[str, Any], strict: bool) -> Speculation | N
         fix = "use the method ngram, suffix or draft_model"
         if strict:
             raise StartError(f"Speculative decoding by {method} is not supported: {fix}.")
-        logging.getLogger("stoker").warning(
+        log.warning(
             f"Speculative decoding by {method} has no effect: to decode speculatively, {fix}."
         )
         return None
-    return Speculation.within("--speculative-config", config) if config else None
+    if not config:
+        return None
+    speculation = Speculation.within("--speculative-config", config)
+    for key in _DRAFT_MODEL_KEYS if speculation.model is None else _LOOKUP_KEYS:
+        if config.get(key) is not None:
+            log.warning(
+                f"--speculative-config: {key} has no effect with the method {speculation.method}."
+            )
+    return speculation

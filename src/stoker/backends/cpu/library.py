@@ -30,9 +30,9 @@ INSTRUCTION_SETS = {
 
 
 @functools.cache
-def _open(path: Path) -> ctypes.CDLL:
+def _open() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(LIBRARY))
     except OSError as error:
         raise StartError(f"The kernels cannot be loaded ({error}): reinstall stoker.") from error
     for name, result, arguments in (
@@ -49,14 +49,14 @@ def _open(path: Path) -> ctypes.CDLL:
 
 def supported_instruction_sets() -> list[str]:
     """Fastest first."""
-    return [name for name in INSTRUCTION_SETS if _open(LIBRARY).stoker_kernels(name.encode())]
+    return [name for name in INSTRUCTION_SETS if _open().stoker_kernels(name.encode())]
 
 
 class Kernels:
     """One instruction set's build of the kernels."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.library = name, _open(LIBRARY)
+        self.name, self.library = name, _open()
         self.handle = self.library.stoker_kernels(name.encode())
         # Whether bfloat16 weights are read in 12 bits. Narrow vectors would expand them too slowly.
         self.compresses = name.startswith("avx")
