@@ -65,6 +65,7 @@ class Executable(Protocol):
 class Backend(Protocol):
     description: str
     step_tokens: int  # the token budget of a step, unless the user sets one
+    looks_ahead: bool  # see `StepLimits`
 
     def memory(self) -> Memory: ...
 

@@ -43,6 +43,8 @@ class StepLimits:
     max_sequences: int
     max_outputs: int  # rows of logits in one step; at least `max_sequences`
     max_context: int  # tokens in one sequence, the last sampled one included
+    stages: int = 1  # of a pipeline: so many steps may be in flight, if none needs another's draws
+    looks_ahead: bool = False  # with one stage: a second step may be, with `Span.pending`
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,10 @@ class Span:
     # Each draw has its own `ceil(vocabulary size / 32)` words, one after another.
     mask: array[int] | None = None
     num_drafts: int = 0  # this many at the end of `tokens` are guesses, which the draws check
+    # If set, the span is the last of `tokens`, which only holds the place of a token that is still
+    # being drawn: this sample's, counted in the step submitted just before. If that is `NO_TOKEN`,
+    # any token will do. Such a span has no mask and no drafts.
+    pending: int | None = None
 
 
 Batch = Sequence[Span]
@@ -110,13 +116,15 @@ class Runner(Protocol):
 
     Each layer writes the keys and values of the whole step before any span reads them, so one span
     may read a page that another is filling. Until its first slot is written, a page holds anything.
+    Where `StepLimits` lets several steps be in flight, each layer takes them in the order of their
+    submission, so a step may read, or write over, the pages of one that is not yet collected.
     """
 
     def submit(self, batch: Batch) -> None:
         """Start a step."""
 
     def collect(self) -> list[Sample]:
-        """Wait for the step. Its samples come in the order of the spans, then of the positions."""
+        """Wait for the oldest step. Its samples are in the order of spans, then of positions."""
 
     def close(self) -> None:
         """Give back memory and threads."""

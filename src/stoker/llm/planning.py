@@ -15,6 +15,7 @@ from stoker.graph.backend import Backend, Job
 from stoker.graph.ops import Graph
 from stoker.graph.plan import CacheWishes, plan_cache
 from stoker.graph.runner import StepLimits
+from stoker.llm.devices import open_backend
 from stoker.llm.model_check import CheckedModel, check_model
 from stoker.llm.planned import PlannedModel
 from stoker.settings.engine import EngineArgs
@@ -57,7 +58,7 @@ def _plan(args: EngineArgs, config_suffices: bool) -> Findings:
         with problems.gathering():
             _check_context(args.max_model_len, model.graph)
     with problems.gathering():
-        backend = _open_backend(args, model.dtype if model else "bfloat16")
+        backend = open_backend(args, model.dtype if model else "bfloat16")
         if model:
             planned = _fit(args, [model, draft] if draft else [model], backend, problems)
     return Findings(problems, planned)
@@ -72,6 +73,7 @@ def _fit(
         max_sequences=args.max_num_seqs,
         max_outputs=max(args.max_num_seqs, MIN_OUTPUT_ROWS),
         max_context=args.max_model_len or models[0].graph.max_context,
+        looks_ahead=backend.looks_ahead,
     )
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
 
@@ -136,22 +138,6 @@ def _check_context(context: int, graph: Graph) -> None:
     if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() not in ("1", "true"):
         raise StartError(f"{problem}: lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.")
     log.warning(f"{problem}: expect poor answers beyond that.")
-
-
-def _open_backend(args: EngineArgs, dtype: str) -> Backend:
-    if args.backend == "cpu":
-        from stoker.backends.cpu.backend import CpuBackend
-
-        return CpuBackend(args.isa, dtype, args.threads, args.strict)
-    try:
-        from stoker.backends.torch.backend import TorchBackend
-    except (ImportError, OSError) as error:
-        missing = getattr(error, "name", None) == "torch"
-        fix = "install stoker's `gpu` extra" if missing else "`stoker doctor` says how to mend it"
-        raise StartError(
-            f"--backend torch needs PyTorch, which cannot be imported ({error}): {fix}."
-        ) from error
-    return TorchBackend(args.threads)
 
 
 def _check_request_defaults(

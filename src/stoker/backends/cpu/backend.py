@@ -17,6 +17,7 @@ log = logging.getLogger("stoker")
 class CpuBackend:
     # Prompts reach full speed well below this, and streams wait while a step runs.
     step_tokens = 512
+    looks_ahead = False
 
     def __init__(self, isa: str, dtype: str, threads: int | None, strict: bool = False) -> None:
         name = _working_instruction_set(isa, dtype, strict)

@@ -16,6 +16,7 @@ from stoker.graph.runner import PAGE_TOKENS, Runner
 
 class TorchBackend:
     step_tokens = 512
+    looks_ahead = False
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads or machine.usable_cores()
