@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from dataclasses import replace
 from itertools import accumulate
 
 from stoker.errors import EngineError
@@ -136,6 +137,8 @@ class FakeRunner:
         assert 0 < len(batch) <= self.limits.max_sequences
         assert sum(span.end - span.start for span in batch) <= self.limits.max_tokens
         assert sum(span.end - span.first_output for span in batch) <= self.limits.max_outputs
+        assert len(self._results) < self.limits.stages + self.limits.looks_ahead
+        batch = [span if span.pending is None else self._with_draw(span) for span in batch]
         truths = [kv_of(span.tokens[: span.end], span.sampling) for span in batch]
         writers = {}
         self.num_steps += 1
@@ -161,6 +164,12 @@ class FakeRunner:
 
     def close(self):
         self.num_closes += 1
+
+    def _with_draw(self, span):
+        assert self.limits.looks_ahead and span.mask is None and not span.num_drafts
+        assert span.start + 1 == span.end == len(span.tokens)
+        drawn = max(0, self._results[-1][span.pending].token_id)
+        return replace(span, tokens=span.tokens[:-1] + array("i", [drawn]))
 
     def _attend(self, span, truth):
         read = []

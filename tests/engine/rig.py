@@ -83,9 +83,11 @@ class Rig:
         drafter=None,
         max_drafts=4,
         row_cost=0.05,
+        stages=1,
+        looks_ahead=False,
     ):
         self.cache = CacheLayout(num_pages, windows)
-        limits = StepLimits(max_tokens, max_sequences, max_outputs, max_context=2048)
+        limits = StepLimits(max_tokens, max_sequences, max_outputs, 2048, stages, looks_ahead)
         self.runner = FakeRunner(self.cache, limits)
         self.drafter, self.row_cost = drafter, row_cost
         speculator = drafter and Speculator(drafter, max_drafts, self.clock)
@@ -121,12 +123,14 @@ class Rig:
         self._take_report()
 
     def step(self):
-        """Run one step, and return {request id: (start, end)}."""
+        """Take a turn as the engine does, and return what it submitted: {id: (start, end)}."""
         batch = self.scheduler.schedule()
         self._audit()
         owners = {id(state.tokens): key for key, state in self.scheduler._live.items()}
-        self.runner.submit(batch)
-        self.scheduler.complete(self.runner.collect())
+        if batch:
+            self.runner.submit(batch)
+        if not (batch and self.scheduler.has_room):
+            self.scheduler.complete(self.runner.collect())
         self._take_report()
         return {owners[id(span.tokens)]: (span.start, span.end) for span in batch}
 
@@ -162,7 +166,10 @@ class Rig:
             if update.finish_reason:
                 self.finished.append(update.id)
         self._audit()
+        if self.scheduler.num_in_flight:
+            return
         for state in self.scheduler._running:  # between steps, nothing of a draft is left
+            assert not state.num_awaited
             assert len(state.tokens) <= state.goal + (state.request.max_tokens == 0)
             assert len(state.page_tables[0]) == -(-state.num_computed // PAGE_TOKENS)
 

@@ -159,3 +159,10 @@ def test_a_hit_falls_back_to_the_longest_that_every_group_has():
         pool._blank.append(page)
     rig.run(request(1, text(0, 161)))
     assert rig.cached(1) == 4 * 16
+
+
+def test_with_no_prefix_cache_only_the_samples_of_one_prompt_share_it():
+    rig = Rig(prefix_caching=False, max_tokens=256)
+    families = [7, 7, 8, None]
+    [step] = rig.run(*(request(id, text(0, 40), family=each) for id, each in enumerate(families)))
+    assert step == {0: (0, 40), 1: (32, 40), 2: (0, 40), 3: (0, 40)}

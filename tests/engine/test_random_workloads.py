@@ -12,6 +12,7 @@ from tests.engine.rig import Oracle, Rig, draft_model, request, text
 
 WINDOWS = [(None,), (None, None), (1,), (16,), (17,), (40,), (None, 20), (8, 33), (24, None, 24)]
 SALTS = [None, None, None, "", "a"]
+OVERLAPS = [{"looks_ahead": True}, {"looks_ahead": True}, {"stages": 2}, {"stages": 3}]
 
 
 def random_drafter(rng, windows):
@@ -25,7 +26,7 @@ def random_drafter(rng, windows):
     return rng.choice([LookupDrafter(1, 4), model, oracle, oracle])
 
 
-def random_rig(rng, max_context, drafts):
+def random_rig(rng, max_context, drafts, overlap):
     windows = rng.choice(WINDOWS)
     max_tokens = rng.choice([1, 3, 7, 16, 33, 64, 256])
     max_sequences = rng.choice([1, 2, 5, 16, 16])
@@ -40,6 +41,7 @@ def random_rig(rng, max_context, drafts):
         by_priority=rng.random() < 0.6,
         drafter=random_drafter(rng, windows) if drafts else None,
         max_drafts=rng.choice([1, 5, 40]),
+        **(rng.choice(OVERLAPS) if overlap else {}),
     )
 
 
@@ -70,15 +72,17 @@ def random_request(rng, id, max_context, stems):
         constrain=rng.choice([None, None, partial(FakeGrammar, rng.getrandbits(40))]),
         priority=rng.randint(-1, 1),
         cache_salt=salt,
+        family=rng.choice([None, None, 0, 1]),
     )
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("seed", range(200))
-def test_random_workload(seed, drafts):
+@pytest.mark.parametrize("seed", range(120))
+def test_random_workload(seed, drafts, overlap):
     rng = random.Random(seed)
     max_context = rng.choice([48, 81, 130])
-    rig = random_rig(rng, max_context, drafts)
+    rig = random_rig(rng, max_context, drafts, overlap)
     stems = [text(0, max_context), text(1, max_context)]
     for id in range(rng.randint(4, 16)):
         rig.add(random_request(rng, id, max_context, stems))

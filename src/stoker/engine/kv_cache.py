@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from hashlib import blake2b
 
+from stoker.engine.messages import Request
 from stoker.engine.pool import PagePool
 from stoker.engine.sequence import SequenceState
 from stoker.graph.runner import NO_PAGE, PAGE_TOKENS, CacheLayout
@@ -110,8 +111,8 @@ class KVCache:
 
     def _publish(self, sequence: SequenceState, end: int) -> None:
         first, last = sequence.num_computed // PAGE_TOKENS, end // PAGE_TOKENS
-        if first < last and self.prefix_caching:
-            digests = _digests(sequence, last)
+        if first < last and self._shares(sequence):
+            digests = self._digests(sequence, last)
             for group, table in enumerate(sequence.page_tables):
                 for index in range(first, last):
                     self.pool.publish(table[index], (group, digests[index]))
@@ -129,10 +130,10 @@ class KVCache:
     def _longest_hit(self, sequence: SequenceState) -> int:
         """The most whole pages after which the sequence could resume, its own included."""
         num_own = sequence.num_computed // PAGE_TOKENS
-        if not self.prefix_caching:
+        if not self._shares(sequence):
             return num_own
         end = sequence.next_output // PAGE_TOKENS
-        digests = _digests(sequence, end)
+        digests = self._digests(sequence, end)
 
         def first_miss(group: int, end: int) -> int:
             needed = range(max(num_own, self._first_read(group, end)), end)
@@ -147,6 +148,23 @@ class KVCache:
                 return end
             end = shorter
 
+    def _shares(self, sequence: SequenceState) -> bool:
+        return self.prefix_caching or sequence.request.family is not None
+
+    def _digests(self, sequence: SequenceState, num_pages: int) -> list[bytes]:
+        """At least `num_pages` digests, each of all that decides the KV up to its page's end."""
+        digests = sequence.page_digests
+        for index in range(len(digests), num_pages):
+            parent = digests[-1] if digests else self._root_digest(sequence.request)
+            tokens = sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
+            digests.append(blake2b(parent + tokens.tobytes(), digest_size=32).digest())
+        return digests
+
+    def _root_digest(self, request: Request) -> bytes:
+        circle = request.cache_salt, None if self.prefix_caching else request.family
+        # `person` makes this a different hash function, so that no salt can pose as a page.
+        return blake2b(ascii(circle).encode(), digest_size=32, person=b"root").digest()
+
 
 def _pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_TOKENS)
@@ -155,20 +173,3 @@ def _pages_for(num_tokens: int) -> int:
 def _first_in_window(window: int | None, position: int) -> int:
     """The first page that the token at `position` reads."""
     return 0 if window is None else max(0, position - window + 1) // PAGE_TOKENS
-
-
-def _digests(sequence: SequenceState, num_pages: int) -> list[bytes]:
-    """At least `num_pages` digests, each of the salt and all the tokens up to its page's end."""
-    digests = sequence.page_digests
-    for index in range(len(digests), num_pages):
-        parent = digests[-1] if digests else _root_digest(sequence.request.cache_salt)
-        tokens = sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-        digests.append(blake2b(parent + tokens.tobytes(), digest_size=32).digest())
-    return digests
-
-
-def _root_digest(salt: str | None) -> bytes:
-    if salt is None:
-        return bytes(32)
-    # `person` makes this a different hash function, so that no salt can pose as a page.
-    return blake2b(salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()

@@ -112,12 +112,13 @@ class Engine:
         if scheduler.has_updates:  # of aborts, which should not wait for a long step
             self._on_report(scheduler.report())
         if scheduler.has_work and not self._stopping:
-            batch = scheduler.schedule()
-            if not batch:
+            if batch := scheduler.schedule():
+                self._runner.submit(batch)
+            elif not scheduler.num_in_flight:
                 raise RuntimeError("A request needs more pages than the whole cache has.")
-            self._runner.submit(batch)
-            scheduler.complete(self._runner.collect())
-            self._on_report(scheduler.report())
+            if not (batch and scheduler.has_room):
+                scheduler.complete(self._runner.collect())
+                self._on_report(scheduler.report())
 
     def _read_inbox(self) -> None:
         # Only what is there now, so that a flood of messages cannot hold up the next step.

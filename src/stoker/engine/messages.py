@@ -27,6 +27,7 @@ class Request:
     constrain: Callable[[], Constraint] | None = None  # called once, on the engine's thread
     priority: int = 0  # low goes first
     cache_salt: str | None = None
+    family: int | None = None  # the samples of one prompt, which share pages with no prefix cache
 
 
 @dataclass(slots=True)

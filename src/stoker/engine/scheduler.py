@@ -11,12 +11,16 @@ It goes through the sequences once, from the most urgent (by priority, then arri
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
   computed by the first of them, and the others find it in the cache.
 - Drafts get only the rows and the pages that are left over.
+
+Several steps may be in flight. A runner takes them in order, so what has been submitted counts as
+computed. A sequence that awaits a draw sits out, unless the runner can look ahead over that draw.
 """
 
 from __future__ import annotations
 
 import time
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -31,9 +35,11 @@ from stoker.graph.runner import Batch, CacheLayout, Sample, Span, StepLimits
 _rank = attrgetter("rank")
 _LEAST_FINE_CHUNK = 128  # tokens; enough that reading the weights is a small part of the step
 
+Step = list[tuple[SequenceState, Span]]
+
 
 class Scheduler:
-    """Call `schedule`, run the batch, then call `complete`, with no other call in between."""
+    """Submit what `schedule` gives before any other call. `complete` the steps in that order."""
 
     def __init__(
         self,
@@ -57,13 +63,25 @@ class Scheduler:
         # Who was last refused for want of pages, and how many were free. Asking again costs time
         # in proportion to its prompt, so that waits until something has changed in its favour.
         self._refused: tuple[SequenceState, int] | None = None
-        self._step: list[tuple[SequenceState, Span]] = []
+        # Drafts start from the last token, so they and looking ahead exclude each other.
+        self._looks_ahead = limits.looks_ahead and limits.stages == 1 and not speculator
+        self._in_flight: deque[Step] = deque()
+        self._step: Step = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
         self._totals = EngineStats()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._live)
+        return bool(self._live or self._in_flight)
+
+    @property
+    def num_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another step may be scheduled before one is completed."""
+        return len(self._in_flight) < self._limits.stages + self._looks_ahead
 
     @property
     def has_updates(self) -> bool:
@@ -89,15 +107,23 @@ class Scheduler:
         self._cache.pool.forget_keys()
 
     def schedule(self) -> Batch:
-        """The next step. It is empty only if there is no work."""
-        rows_left = self._close_gaps()
-        if self._speculator:
-            self._add_drafts(self._speculator, rows_left)
+        """The next step. It is empty only if there is no work, or that waits for one in flight."""
+        draws = self._draws_in_flight() if self._looks_ahead and self._in_flight else {}
+        if any(sequence.needs_each_token for sequence in draws):
+            return ()  # rather than leave it out of every second step
+        self._count_as_computed()
+        rows_left = self._close_gaps(draws)
+        if self._step:
+            if self._speculator:
+                self._add_drafts(self._speculator, rows_left)
+            self._in_flight.append(self._step)
+        for sequence, span in self._step:
+            sequence.num_awaited += span.end - span.first_output
         return [span for _, span in self._step]
 
     def complete(self, samples: Sequence[Sample]) -> None:
-        """Take in the results of the step that `schedule` gave."""
-        step, self._step = self._step, []
+        """Take in the results of the oldest step in flight."""
+        step = self._in_flight.popleft()
         if self._speculator:
             is_decode = all(span.start == span.first_output for _, span in step)
             num_rows = sum(span.end - span.start for _, span in step)
@@ -105,14 +131,16 @@ class Scheduler:
         wanted = sum(span.end - span.first_output for _, span in step)
         if len(samples) != wanted:
             raise RuntimeError(f"The runner gave {len(samples)} samples for {wanted} outputs.")
+        if step is self._step:
+            self._count_as_computed()
         taken = 0
         for sequence, span in step:
             first, taken = taken, taken + span.end - span.first_output
+            if not self._is_live(sequence):  # it ended while this step was in flight
+                continue
             update = sequence.accept(samples[first:taken])
             if span.num_drafts:
                 self._settle_drafts(sequence, span)
-            else:
-                self._cache.advance(sequence, span.end)
             if update:
                 self._updates.append(update)
                 if update.finish_reason:
@@ -135,10 +163,32 @@ class Scheduler:
         ends = [sequence.cut_short(reason, error) for sequence in self._live.values()]
         return Report(self._updates + ends, self._totals)
 
-    def _close_gaps(self) -> int:
+    def _is_live(self, sequence: SequenceState) -> bool:
+        return self._live.get(sequence.request.id) is sequence
+
+    def _count_as_computed(self) -> None:
+        step, self._step = self._step, []
+        for sequence, span in step:
+            if self._is_live(sequence) and not span.num_drafts:
+                if span.pending is None:
+                    self._cache.advance(sequence, span.end)
+                else:  # the token is known by now, so its page can be published
+                    self._cache.settle(sequence, span.end)
+
+    def _draws_in_flight(self) -> dict[SequenceState, int]:
+        """The sequences that may go on after their awaited draw, with that sample's number."""
+        draws, taken = {}, 0
+        for sequence, span in self._in_flight[-1]:
+            taken += span.end - span.first_output
+            if sequence.is_blocked and sequence.room_after_draw > 0 and self._is_live(sequence):
+                draws[sequence] = taken - 1
+        return draws
+
+    def _close_gaps(self, draws: dict[SequenceState, int]) -> int:
         """Give the step its spans. Returns how many rows with an output it still has room for."""
         running, waiting, cache = self._running, self._waiting, self._cache
         tokens_left, outputs_left = self._limits.max_tokens, self._limits.max_outputs
+        streams_left = -(-len(running) // self._limits.stages)  # so that every stage has work
         may_start = True
         index = 0
         while True:
@@ -150,13 +200,27 @@ class Scheduler:
 
             sequence = running[index]
             index += 1
+            if sequence.is_blocked:
+                if sequence not in draws:
+                    continue
+                while not cache.reserve(sequence, sequence.goal + 1):
+                    if index == len(running):
+                        return 0
+                    self._preempt_last()
+                self._step.append((sequence, sequence.span_after_draw(draws[sequence])))
+                tokens_left, outputs_left = tokens_left - 1, outputs_left - 1
+                continue
             if sequence.num_computed < sequence.next_output:
                 cache.skip_cached(sequence)
+            elif self._limits.stages > 1 and sequence.is_stream:
+                if not streams_left:
+                    continue
+                streams_left -= 1
             reserved = len(running) - index
             end = min(
                 sequence.goal,
                 sequence.num_computed + tokens_left - reserved,
-                sequence.next_output + outputs_left - reserved,
+                sequence.next_output + sequence.num_awaited + outputs_left - reserved,
             )
             if end - sequence.num_computed > self._fine_chunk and self._delays_streams(sequence):
                 end = sequence.num_computed + self._fine_chunk
@@ -187,7 +251,8 @@ class Scheduler:
     def _settle_drafts(self, sequence: SequenceState, span: Span) -> None:
         # The last token is a draw, which has not been computed; those before it were drafts.
         num_accepted = max(0, len(sequence.tokens) - span.start - 2)
-        self._cache.settle(sequence, span.start + 1 + num_accepted)
+        if sequence.num_computed:  # or it has been preempted meanwhile
+            self._cache.settle(sequence, span.start + 1 + num_accepted)
         self._totals.num_drafts += 1
         self._totals.num_draft_tokens += span.num_drafts
         self._totals.num_accepted_tokens += num_accepted
@@ -195,6 +260,8 @@ class Scheduler:
     def _start_next(self, index: int, budget: int) -> bool:
         """Make the first waiting sequence `running[index]`, if room can be found for it."""
         running, sequence = self._running, self._waiting[0]
+        if sequence.num_awaited:  # preempted, with its last span still in flight
+            return False
         if len(running) == self._num_slots:
             if index == len(running):
                 return False

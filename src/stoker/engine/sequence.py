@@ -19,12 +19,14 @@ _NO_SCORE = "The prompt could not be scored: the model's logits are not finite."
 class SequenceState:
     """Three positions say all about a sequence's progress: `num_computed <= next_output < goal`.
 
-    num_computed  the tokens before it have their KV in the pages; preemption sets it back to 0
+    num_computed  later steps find the KV of the tokens before it; preemption sets it back to 0
     next_output   the first position whose sample is still wanted; it never goes back, so each
                   token is scored or drawn once, and the cache may supply all that lies before it
     goal          how far there is something to compute
 
-    During a step, `tokens` may end in drafts, which none of the three counts.
+    That holds with nothing in flight. Otherwise `num_awaited` samples from `next_output` on have
+    been asked for already, and `tokens` may end in drafts, or in the place of a token still being
+    drawn, which none of the three counts.
     """
 
     def __init__(self, request: Request, rank: tuple[int, int], num_groups: int) -> None:
@@ -39,13 +41,14 @@ class SequenceState:
         # The last token is computed only to draw the one after it.
         self.goal = self.num_prompt_tokens if request.max_tokens else self.num_prompt_tokens - 1
 
+        self.num_awaited = 0
+
         self.page_tables = [array("i") for _ in range(num_groups)]  # all of one length
         self.page_digests: list[bytes] = []
         self.num_cached_tokens = 0
         self.scheduled_at: float | None = None
 
         self.constraint = request.constrain() if request.constrain else None
-        self._num_drafts = 0
         self._prompt_logprobs: list[TokenLogprobs] | None = [] if scores_prompt else None
         self._always_banned = [word[0] for word in request.bad_words if len(word) == 1]
         self._bad_words_after: dict[int, list[array[int]]] = {}  # by their last token but one
@@ -60,21 +63,38 @@ class SequenceState:
             self.num_prompt_tokens,
             self.num_computed,
             end,
-            min(self.next_output, end),
+            min(self.next_output + self.num_awaited, end),
             self.page_tables,
             self.request.sampling,
             self._banned_token_ids(),
             self.constraint.mask if self.constraint and end == len(self.tokens) else None,
         )
 
-    @property
-    def is_stream(self) -> bool:
-        """Whether it has begun its output, and lacks only its last token."""
-        return self.num_prompt_tokens <= self.num_computed == self.goal - 1
+    def span_after_draw(self, sample: int) -> Span:
+        """The work of computing the token that this sample of the last step is still drawing."""
+        self.tokens.append(0)
+        span = self.span(len(self.tokens))
+        span.pending = sample
+        return span
 
     @property
-    def room_for_drafts(self) -> int:
-        """Each draft, and the token after the last, must be one that the request may have."""
+    def is_blocked(self) -> bool:
+        """Whether all that it knows has been submitted."""
+        return self.next_output + self.num_awaited >= self.goal
+
+    @property
+    def needs_each_token(self) -> bool:
+        """Whether what it may draw depends on its last token, in a way that no runner follows."""
+        return bool(self.constraint or self._bad_words_after)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it has begun its output, and lacks at most its last token."""
+        return self.num_prompt_tokens <= self.num_computed >= self.goal - 1
+
+    @property
+    def room_after_draw(self) -> int:
+        """How many tokens the request may still have after the one that follows `tokens`."""
         return self.num_prompt_tokens + self.request.max_tokens - len(self.tokens) - 1
 
     def add_drafts(self, span: Span, drafts: Sequence[int]) -> None:
@@ -86,16 +106,16 @@ class SequenceState:
             if self._banned_token_ids() != span.banned_token_ids:  # a span has one such list
                 tokens.pop()
                 break
-        span.num_drafts = self._num_drafts = len(tokens) - num_known
+        span.num_drafts = len(tokens) - num_known
         span.end = len(tokens)
         if masks and span.mask:
             span.mask = sum(masks[: span.num_drafts], span.mask)
 
     def accept(self, samples: Sequence[Sample]) -> Update | None:
         """Take in a span's samples. There is no update until the whole prompt is done."""
-        num_known = len(self.tokens) - self._num_drafts
+        self.num_awaited -= len(samples)
         for index, (token_id, logprobs) in enumerate(samples):
-            if self.next_output + 1 == num_known:
+            if self.next_output + 1 == self.goal and self.request.max_tokens:
                 return self._append(samples[index:])
             if token_id == NO_TOKEN:
                 return self.cut_short("error", _NO_SCORE)
@@ -113,7 +133,6 @@ class SequenceState:
         tokens, request = self.tokens, self.request
         drafts = tokens[self.goal :]
         del tokens[self.goal :]
-        self._num_drafts = 0
         token_ids, all_logprobs = [], []
         reason: FinishReason | None = None
         error = None

@@ -44,7 +44,7 @@ class Speculator:
         self.drafter = drafter
         self._max_drafts = max_drafts
         self._clock = clock
-        self._began = 0.0
+        self._began: deque[float] = deque()  # of each step in flight
         self._last_step = (0, 0, 0.0)  # sequences, rows and seconds
         self._row_costs = deque([_FIRST_ROW_COST] * 3, maxlen=15)
         self._row_cost = _FIRST_ROW_COST
@@ -55,7 +55,7 @@ class Speculator:
         """Drafts for some of the sequences that draw a token in a step of `num_rows` so far."""
         counts = self._counts(streams, num_rows, rows_left) if streams and rows_left else None
         drafts = self.drafter.draft(counts) if counts else {}
-        self._began = self._clock()
+        self._began.append(self._clock())
         return drafts
 
     def step_done(self, num_sequences: int, num_rows: int) -> None:
@@ -64,7 +64,7 @@ class Speculator:
         What a row costs depends on the processor, the weights' format, the model and the context.
         Two steps in a row that differ only in their drafts measure it.
         """
-        step = (num_sequences, num_rows, self._clock() - self._began)
+        step = (num_sequences, num_rows, self._clock() - self._began.popleft())
         last, self._last_step = self._last_step, step
         if not num_sequences or num_sequences != last[0] or num_rows == last[1]:
             return
@@ -87,7 +87,7 @@ class Speculator:
         offers = [
             (chance, each)
             for each in streams
-            for chance in drafter.chances(each, min(self._max_drafts, each.room_for_drafts), floor)
+            for chance in drafter.chances(each, min(self._max_drafts, each.room_after_draw), floor)
         ]
         offers.sort(key=itemgetter(0), reverse=True)
         counts: dict[SequenceState, int] = {}
