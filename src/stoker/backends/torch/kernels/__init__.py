@@ -1,0 +1,1 @@
+"""Triton kernels. `interface` says what each computes, and is importable without Triton."""

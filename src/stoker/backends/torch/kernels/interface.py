@@ -1,0 +1,239 @@
+"""The ops that have a kernel, and the tensors that they take. Each also has a twin in plain torch.
+
+No op reads anything back from the device, and its launches depend only on shapes and Python values,
+so a CUDA graph can replay it over tensors of fixed address. Results are new tensors.
+
+Activations are [rows, width] in any float type, with contiguous rows that may lie any distance
+apart, and arithmetic is in float32. Vectors of weights are float32, and integers are int32.
+A padding row may hold anything, even NaN. So may its result, but no other row is affected.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from stoker.checkpoint.quantized import Quantization
+from stoker.graph.ops import Activation
+
+NO_SLOT = -1
+NO_MASK = -1
+LOGIT_BOUND = 1e35  # keeps an extreme penalty finite, even at the lowest temperature
+
+# The module in this package that has each op of `Ops`, as a function of the same name.
+MODULES = {
+    "norm": "norm",
+    "activate": "activate",
+    "linear": "matmul",
+    "routed_linear": "matmul",
+    "route": "routing",
+    "group": "routing",
+    "combine": "routing",
+    "rotation": "rotary",
+    "rotate_and_cache": "rotary",
+    "attend": "attention",
+    "sample": "sampling",
+}
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A `Quantized` on the device. A stack of experts has one more axis, first, but for `table`.
+
+    `scales` and `zeros` have the same strides, and are read fastest with outputs adjacent.
+    """
+
+    quantization: Quantization
+    num_inputs: int
+    codes: Tensor  # uint8 [out, row bytes], with contiguous rows
+    scales: Tensor  # [out, groups] of `scale_dtype`; uint8 for e8m0
+    zeros: Tensor | None = None  # uint8 [out, groups]
+    order: Tensor | None = None  # [in]: column `i` multiplies input `order[i]`
+    table: Tensor | None = None  # float32 [16]: `quantization.table`, for 4-bit codes
+
+
+class Choice(NamedTuple):
+    """A route's result. Both are contiguous [rows, k], the best expert first."""
+
+    experts: Tensor
+    weights: Tensor  # float32
+
+
+class Groups(NamedTuple):
+    """The pairs of a row and a choice, numbered `row * k + choice`, in a stable sort by expert."""
+
+    pairs: Tensor  # [rows * k]; those with a negative expert come last
+    starts: Tensor  # [experts + 1]: expert `e` has `pairs[starts[e] : starts[e + 1]]`
+    k: int
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values. Slots that no row may see can hold anything, even NaN.
+
+    The last axis is contiguous. The others are read fastest if laid out as [pages, 2, heads,
+    PAGE_TOKENS], with each stride a multiple of 16 entries.
+    """
+
+    entries: Tensor  # [pages, PAGE_TOKENS, 2, KV heads, head size]; a float type, or fp8
+    scales: Tensor | None = None  # float32 [2]: an fp8 cache holds keys and values over these
+
+
+class Sequences(NamedTuple):
+    """Which rows of a step belong to which sequence, and where one cache group has its pages.
+
+    A sequence's rows are adjacent, at consecutive positions. Padding sequences have no rows, and
+    padding rows come after `row_starts[-1]`. Only pages that some row can see are looked up.
+    """
+
+    row_starts: Tensor  # [sequences + 1], from 0
+    positions: Tensor  # [rows]
+    horizons: Tensor  # [rows]: the last position that each may see, at least its own; never falling
+    page_table: Tensor  # [sequences, pages], with contiguous rows
+    max_rows: int  # no sequence has more: 1 in a graph that only decodes
+
+
+class Draws(NamedTuple):
+    """How to draw from each row of logits. All are contiguous, and [rows] unless it says so.
+
+    A padding row is greedy, with penalties of 1, 0 and 0, no mask and no biases.
+    """
+
+    temperature: Tensor  # float32, like the next five, and as in `Sampling`
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+    top_k: Tensor
+    noise_keys: Tensor  # int64: the 64 bits that seed and position are scrambled to
+    masks: Tensor  # [any, ceil(vocabulary / 32)]: the bits of `Span.mask`
+    grammar_masks: Tensor  # a row of `masks`, or NO_MASK
+    allowed_masks: Tensor  # likewise, for `allowed_token_ids`
+    bias_starts: Tensor  # a row's biases are `[start:end]` of the next two, each token at most once
+    bias_ends: Tensor
+    bias_tokens: Tensor  # [any]
+    bias_values: Tensor  # float32 [any]; a banned token has -inf
+    # Penalties count `history[start:end]`, of which `[start:prompt_end]` is the prompt. The range
+    # is empty for a row without penalties. Its last token is the one that the row was computed
+    # from, which the host may not know yet, so `last_tokens` is read in its place.
+    history: Tensor  # [any]
+    history_starts: Tensor
+    prompt_ends: Tensor
+    history_ends: Tensor
+    last_tokens: Tensor
+
+
+class Drawn(NamedTuple):
+    tokens: Tensor  # [rows]; NO_TOKEN where none is possible
+    scores: Tensor  # float32 [rows, vocabulary], after masks, biases, penalties and temperature
+    floors: Tensor  # float32 [rows]: min-p, top-k and top-p left the scores that are at least this
+
+
+class Ops(Protocol):
+    """With `invariant`, a row's bits depend on no other row, nor on how many there are."""
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        eps: float,
+        *,
+        bias: Tensor | None = None,
+        centered: bool = False,
+        residual: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual` in `dtype` (or `x`'s), and that sum in `residual`'s type.
+
+        The sum is rounded first. Without a residual, it is `x` itself.
+        """
+
+    def activate(self, x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
+        """With `up`, a GLU whose gate is `x`."""
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Tensor | Packed,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+        dtype: torch.dtype | None = None,
+        invariant: bool = False,
+    ) -> Tensor:
+        """`activation(x @ matrix.T + bias)`, in `dtype` (or `x`'s).
+
+        A plain matrix has `x`'s type, and a packed one is decoded to it. If `gated`, the first half
+        of the outputs are a GLU's gates and the second half its values.
+        """
+
+    def routed_linear(
+        self,
+        x: Tensor,
+        matrices: Tensor | Packed,
+        groups: Groups,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+        invariant: bool = False,
+    ) -> Tensor:
+        """`linear` for each pair with its expert's matrix and bias, or zeros if it has no expert.
+
+        `x` has a row for each token or for each pair. The result has one for each pair, by number.
+        """
+
+    def route(
+        self, logits: Tensor, k: int, renormalise: bool, expert_scale: Tensor | None = None
+    ) -> Choice:
+        """See `Route`. Even a row of NaN gets `k` experts that exist."""
+
+    def group(self, experts: Tensor, num_experts: int) -> Groups:
+        """`experts` is contiguous [rows, k]."""
+
+    def combine(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Sums the `k` rows of each token in order, by `Choice.weights`."""
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+        """See `Rotation`. The result is float32."""
+
+    def rotate_and_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        cache: Cache,
+        slots: Tensor,
+        rotation: Tensor | None,
+        *,
+        query_norm: Tensor | None = None,
+        key_norm: Tensor | None = None,
+        normalise_values: bool = False,
+        eps: float = 0.0,
+    ) -> Tensor:
+        """Norms and rotates as `Attention` says, writes the cache, and returns the queries.
+
+        A row's slot is `page * PAGE_TOKENS + position % PAGE_TOKENS`, or NO_SLOT for padding.
+        What is too large for the cache's type is stored as its largest value.
+        """
+
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Cache,
+        sequences: Sequences,
+        scale: float,
+        *,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+        soft_cap: float | None = None,
+        invariant: bool = False,
+    ) -> Tensor:
+        """A row at position `p` sees from `p - window + 1`, or 0, up to its horizon."""
+
+    def sample(self, logits: Tensor, draws: Draws) -> Drawn:
+        """Always invariant. It takes two float32 buffers of the logits' shape."""
