@@ -1,8 +1,9 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores and how much memory this process may really use, and whether there is a GPU."""
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ ROOT = Path("/")
 class Memory(NamedTuple):
     total: int
     available: int
+    dedicated: bool = False  # a card's own, which no system and no file cache needs a share of
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -57,6 +59,17 @@ def memory(root: Path = ROOT) -> Memory:
         total = min(total, int(limit))
         available = min(available, int(limit) - max(0, int(used or 0) - files))
     return Memory(total, max(0, available))
+
+
+def gpu(root: Path = ROOT) -> str | None:
+    """The torch device that this machine seems to have. Asking torch itself would take seconds."""
+    if sys.platform == "darwin":
+        return "mps" if os.uname().machine == "arm64" else None
+    hidden = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP"))
+    if any(value in ("", "-1") for value in hidden):
+        return None
+    signs = ("dev/nvidiactl", "dev/kfd", "usr/lib/wsl/lib/libcuda.so.1")  # ROCm is "cuda" too
+    return "cuda" if any((root / sign).exists() for sign in signs) else None
 
 
 def describe_bytes(count: float) -> str:

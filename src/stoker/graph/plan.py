@@ -6,6 +6,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stoker.graph.backend import Executable
 from stoker.graph.runner import CacheLayout, StepLimits
@@ -17,6 +18,10 @@ log = logging.getLogger("stoker")
 # half of what is left, and more only where a single full context needs it.
 USUAL_SHARE = 0.5
 LARGEST_SHARE = 0.9
+# A card is usually there for the model alone. The driver takes more as kernels and graphs load.
+USUAL_CARD_SHARE = 0.9
+CARD_RESERVE_BYTES = 512 << 20
+OWN_CONTEXT_BYTES = 1 << 30  # so much may be in use on a card that nobody else is using
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class CacheWishes:
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
     memory_utilization: float | None = None  # of all memory, for weights, workspace and cache
+    static_fraction: float | None = None  # of all memory, for weights and cache alone
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,8 @@ def plan_cache(
         problems.append(
             f"The model needs {describe_bytes(model_bytes)} of memory, "
             f"{describe_bytes(weight_bytes)} of it for weights, but only "
-            f"{describe_bytes(memory.available)} is available: free some, or {other_fix}."
+            f"{describe_bytes(memory.available)} is available{_others(memory)}: free some, or "
+            f"{other_fix}."
         )
     if wishes.kv_cache_memory_bytes is not None:
         budget, fix = wishes.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
@@ -70,7 +77,8 @@ def plan_cache(
     elif left <= 0:
         budget, fix = whole, "free some memory"
     else:
-        budget, fix = _share(memory, model_bytes, wishes, whole, limits.max_sequences)
+        shares = _shares(wishes, weight_bytes, model_bytes)
+        budget, fix = _budget(memory, model_bytes, shares, whole, limits.max_sequences)
 
     context = bisect_right(range(1, limits.max_context + 1), budget, key=bytes_for)
     if context < limits.max_context:
@@ -91,20 +99,52 @@ def plan_cache(
     return CachePlan(caches, context, problems)
 
 
-def _share(
-    memory: Memory, model_bytes: int, wishes: CacheWishes, context_bytes: int, sequences: int
+class _Share(NamedTuple):
+    flag: str
+    fraction: float
+    spent: int  # the bytes of it that are not for the cache
+
+
+def _shares(wishes: CacheWishes, weight_bytes: int, model_bytes: int) -> list[_Share]:
+    given = [
+        ("--gpu-memory-utilization", wishes.memory_utilization, model_bytes),
+        ("--mem-fraction-static", wishes.static_fraction, weight_bytes),
+    ]
+    return [_Share(flag, fraction, spent) for flag, fraction, spent in given if fraction]
+
+
+def _budget(
+    memory: Memory, model_bytes: int, shares: list[_Share], context_bytes: int, sequences: int
 ) -> tuple[int, str]:
     """The bytes for a cache whose size the user left open, and how to get more."""
     left = memory.available - model_bytes
-    largest = int(LARGEST_SHARE * left)
-    if wishes.memory_utilization is None:
-        usual = min(int(USUAL_SHARE * left), context_bytes * sequences)
-        return min(max(usual, context_bytes), largest), "free some memory"
-    asked = int(wishes.memory_utilization * memory.total) - model_bytes
-    if asked <= largest:
-        return asked, "raise --gpu-memory-utilization"
+    largest = max(0, left - CARD_RESERVE_BYTES) if memory.dedicated else int(LARGEST_SHARE * left)
+    free_some = f"free some memory{_others(memory)}"
+
+    def asked(share: _Share) -> int:
+        return int(share.fraction * memory.total) - share.spent
+
+    if not shares:
+        usual = int(USUAL_SHARE * left)
+        if memory.dedicated:
+            usual = int(USUAL_CARD_SHARE * memory.total) - model_bytes
+        usual = min(usual, context_bytes * sequences)
+        if usual > largest and _others(memory):
+            log.warning(f"The KV cache gets only {describe_bytes(largest)}{_others(memory)}.")
+        return min(max(usual, context_bytes), largest), free_some
+    share = min(shares, key=asked)
+    if asked(share) <= largest:
+        return asked(share), f"raise {share.flag}"
     log.warning(
-        f"--gpu-memory-utilization {wishes.memory_utilization} is more than is safely "
-        f"available: the KV cache gets {describe_bytes(largest)}."
+        f"{share.flag} {share.fraction} is more than is safely available{_others(memory)}, and "
+        f"{100 * (largest + share.spent) // memory.total / 100} would fit: the KV cache gets "
+        f"{describe_bytes(largest)}."
     )
-    return largest, "free some memory"
+    return largest, free_some
+
+
+def _others(memory: Memory) -> str:
+    used = memory.total - memory.available
+    if not memory.dedicated or used <= OWN_CONTEXT_BYTES:
+        return ""
+    return f" ({describe_bytes(used)} of the card's {describe_bytes(memory.total)} is in use)"

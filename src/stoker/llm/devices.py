@@ -8,7 +8,7 @@ from stoker.settings.engine import EngineArgs
 
 
 def open_backend(args: EngineArgs, dtype: str) -> Backend:
-    if args.backend == "cpu":
+    if args.backend != "torch":
         from stoker.backends.cpu.backend import CpuBackend
 
         return CpuBackend(args.isa, dtype, args.threads, args.strict)

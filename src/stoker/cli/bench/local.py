@@ -79,7 +79,7 @@ def _workloads(args: BenchArgs, context: int) -> dict[str, Workload]:
 
 def _measure_ceilings(args: EngineArgs, planned: PlannedModel) -> Ceilings | None:
     """They are those of our own kernels, so they say nothing about another backend."""
-    if args.backend != "cpu":
+    if args.backend == "torch":
         return None
     from stoker.backends.cpu.ceilings import measure_ceilings
 
