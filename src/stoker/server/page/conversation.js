@@ -1,0 +1,88 @@
+// The turns so far, on the screen and in the tab's storage, and the exchange that adds two more.
+
+import { streamChat } from "./api.js";
+import { byId } from "./dom.js";
+import { stored } from "./storage.js";
+import { questionView, replyView } from "./turns.js";
+
+const saved = stored("sessionStorage", "conversation");
+const list = byId("turns");
+const scroller = byId("scroller");
+const turns = saved.read([]);
+
+list.append(...turns.map((turn) => (turn.role === "user" ? questionView(turn) : replyView(turn).node)));
+scrollToEnd();
+
+export function forget() {
+  turns.length = 0;
+  saved.write(turns);
+  list.replaceChildren();
+}
+
+/**
+ * Streams the reply to `content`. Resolves to the error, if there was one, and to whether the
+ * exchange was kept: one that failed or was stopped before its first word leaves no trace.
+ */
+export async function exchange(content, { system, ...fields }, signal) {
+  const question = { role: "user", content };
+  const reply = { role: "assistant", content: "", reasoning: "" };
+  const messages = [...turns, question].map(({ role, content }) => ({ role, content }));
+  if (system) messages.unshift({ role: "system", content: system });
+
+  const asked = questionView(question);
+  const view = replyView(reply);
+  list.append(asked, view.node);
+  scrollToEnd();
+
+  let frame = null;
+  const paint = () => {
+    cancelAnimationFrame(frame);
+    frame = null;
+    const following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24;
+    view.update();
+    if (following) scrollToEnd();
+  };
+  let error = null;
+  try {
+    const chunks = streamChat({ ...fields, messages }, signal);
+    reply.note = await read(chunks, reply, () => (frame ??= requestAnimationFrame(paint)));
+  } catch (caught) {
+    if (!reply.content && !reply.reasoning) {
+      asked.remove();
+      view.node.remove();
+      return { kept: false, error: signal.aborted ? null : caught };
+    }
+    reply.note = signal.aborted ? "Stopped" : "Cut short by an error";
+    error = signal.aborted ? null : caught;
+  }
+  paint();
+  turns.push(question, reply);
+  saved.write(turns);
+  return { kept: true, error };
+}
+
+/** Adds the chunks to `reply`, and resolves to its note. */
+async function read(chunks, reply, changed) {
+  let first, last, ending;
+  let tokens = 0;
+  for await (const { choices: [choice], usage } of chunks) {
+    tokens = usage?.completion_tokens ?? tokens;
+    if (!choice) continue;
+    last = performance.now();
+    first ??= last;
+    reply.content += choice.delta.content ?? "";
+    reply.reasoning += choice.delta.reasoning ?? "";
+    ending = choice.finish_reason ?? ending;
+    changed();
+  }
+  const seconds = (last - first) / 1000;
+  return [
+    { length: "Reached the token limit", abort: "Stopped by the server" }[ending],
+    tokens === 1 ? "1 token" : `${tokens} tokens`,
+    tokens > 1 && seconds > 0.1 && `${((tokens - 1) / seconds).toFixed(1)} tokens/s`,
+  ].filter(Boolean).join(" · ");
+}
+
+function scrollToEnd() {
+  scroller.scrollTop = scroller.scrollHeight;
+}
