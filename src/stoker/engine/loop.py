@@ -5,17 +5,23 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import Any, Literal, TypeVar
 
 from stoker.engine.messages import Report, Request
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
 from stoker.errors import EngineError
-from stoker.graph.runner import CacheLayout, Runner, StepLimits
+from stoker.graph.runner import CacheLayout, Runner, StepLimits, Watched
 
 logger = logging.getLogger("stoker")
+
+# What becomes of the requests that are there: they end now, run to their end, or stand still.
+PauseMode = Literal["abort", "wait", "keep"]
+Result = TypeVar("Result")
 
 
 class Engine:
@@ -50,6 +56,11 @@ class Engine:
         self._on_report = on_report
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps, in order
         self._stopping = False
+        self._pause: PauseMode | None = None
+        self._held: dict[int, Request] = {}  # came during the pause
+        self._pausing: list[Future[None]] = []
+        if isinstance(runner, Watched):
+            runner.watch(lambda error: self._inbox.put(partial(self._fail, error)))
         self._thread = threading.Thread(target=self._run, name="stoker-engine", daemon=True)
         self._thread.start()
 
@@ -61,17 +72,49 @@ class Engine:
         if not self._stopping:
             self._inbox.put(partial(self._unpack, parcel))
         if self._stopping and _take(parcel) is not None:
-            raise EngineError(self._why_stopped()) from self.failure
+            raise EngineError(self.why_stopped()) from self.failure
 
     def abort(self, ids: Iterable[int]) -> None:
         """End requests before the next step. Ids that are not live are ignored."""
         if not self._stopping:
-            self._inbox.put(partial(self._scheduler.abort, tuple(ids)))
+            self._inbox.put(partial(self._abort, tuple(ids)))
 
     def reset_prefix_cache(self) -> None:
         """Forget the cached prefixes before the next step. Running requests keep their pages."""
         if not self._stopping:
             self._inbox.put(self._scheduler.reset_prefix_cache)
+
+    def pause(self, mode: PauseMode) -> Future[None]:
+        """New requests wait for `resume`. The future is done once no more steps will run."""
+        return self._ask(partial(self._begin_pause, mode))
+
+    def resume(self) -> Future[None]:
+        """A pause that is still waiting for its requests ends too."""
+        return self._ask(self._end_pause)
+
+    def call(self, work: Callable[[Runner], Result], *, drops_cache: bool) -> Future[Result]:
+        """Do `work` on the engine's thread, with no step in flight. Its errors stop nothing.
+
+        With `drops_cache`, nothing that was computed before it is used after it.
+        """
+
+        def run(future: Future[Result]) -> None:
+            self._drain()
+            if drops_cache:
+                self._scheduler.drop_cache()
+            try:
+                future.set_result(work(self._runner))
+            except Exception as error:
+                future.set_exception(error)
+
+        return self._ask(run)
+
+    def why_stopped(self) -> str:
+        if self.failure is None:
+            return "The engine has been shut down."
+        if isinstance(self.failure, EngineError):
+            return str(self.failure)
+        return f"The engine has stopped on an error ({self.failure!r})."
 
     def close(self) -> None:
         """Abort what is left and close the runner. Waits for that, but on the engine's thread."""
@@ -88,13 +131,16 @@ class Engine:
         except BaseException as error:
             self.failure = error
             self._stopping = True
-            logger.exception("The engine has stopped on an error.")
+            logger.error(self.why_stopped(), exc_info=not isinstance(error, EngineError))
         try:
             self._read_inbox()
+            self._scheduler.add(self._held.values())
+            for future in self._pausing:
+                self._refuse(future)
             if self.failure is None:
                 report = self._scheduler.last_report("abort", None)
             else:
-                report = self._scheduler.last_report("error", self._why_stopped())
+                report = self._scheduler.last_report("error", self.why_stopped())
             if report.updates:
                 self._on_report(report)
         except Exception:
@@ -104,21 +150,38 @@ class Engine:
             if self._speculator:
                 self._speculator.drafter.close()
 
+    @property
+    def _has_step(self) -> bool:
+        return self._scheduler.has_work and self._pause != "keep"
+
     def _turn(self) -> None:
         scheduler = self._scheduler
-        if not scheduler.has_work:
+        if not self._has_step:
+            self._settle_pause()
             self._inbox.get()()
         self._read_inbox()
         if scheduler.has_updates:  # of aborts, which should not wait for a long step
-            self._on_report(scheduler.report())
-        if scheduler.has_work and not self._stopping:
+            self._report()
+        if self._has_step and not self._stopping:
             if batch := scheduler.schedule():
                 self._runner.submit(batch)
             elif not scheduler.num_in_flight:
                 raise RuntimeError("A request needs more pages than the whole cache has.")
             if not (batch and scheduler.has_room):
-                scheduler.complete(self._runner.collect())
-                self._on_report(scheduler.report())
+                self._collect()
+
+    def _collect(self) -> None:
+        self._scheduler.complete(self._runner.collect())
+        self._report()
+
+    def _drain(self) -> None:
+        while self._scheduler.num_in_flight:
+            self._collect()
+
+    def _report(self) -> None:
+        report = self._scheduler.report()
+        report.stats.num_waiting += len(self._held)
+        self._on_report(report)
 
     def _read_inbox(self) -> None:
         # Only what is there now, so that a flood of messages cannot hold up the next step.
@@ -126,15 +189,67 @@ class Engine:
             self._inbox.get()()
 
     def _unpack(self, parcel: list[tuple[Request, ...]]) -> None:
-        self._scheduler.add(_take(parcel) or ())
+        requests = _take(parcel) or ()
+        if self._pause is None or self._stopping:
+            self._scheduler.add(requests)
+        else:
+            self._held |= {request.id: request for request in requests}
+            self._report()
 
-    def _why_stopped(self) -> str:
-        if self.failure is None:
-            return "The engine has been shut down."
-        return f"The engine has stopped on an error ({self.failure!r})."
+    def _abort(self, ids: Sequence[int]) -> None:
+        self._scheduler.add(self._held.pop(each) for each in ids if each in self._held)
+        self._scheduler.abort(ids)
+
+    def _fail(self, error: EngineError) -> None:
+        if not self._stopping:
+            raise error
+
+    def _ask(self, answer: Callable[[Future[Result]], None]) -> Future[Result]:
+        """Either `answer` gets the future, or it fails because the engine has stopped."""
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()  # an asker that leaves cannot take it back
+        parcel = [True]  # as in `add`
+
+        def deliver() -> None:
+            if not _take(parcel):
+                return
+            try:
+                if self._stopping:
+                    self._refuse(future)
+                else:
+                    answer(future)
+            except BaseException as error:
+                self.failure = error
+                self._refuse(future)
+                raise
+
+        self._inbox.put(deliver)
+        if self._stopping and _take(parcel):
+            self._refuse(future)
+        return future
+
+    def _refuse(self, future: Future[Any]) -> None:
+        future.set_exception(EngineError(self.why_stopped()))
+
+    def _begin_pause(self, mode: PauseMode, future: Future[None]) -> None:
+        self._drain()
+        if mode == "abort":
+            self._scheduler.abort_all()
+        self._pause = mode
+        self._pausing.append(future)
+
+    def _settle_pause(self) -> None:
+        while self._pausing:
+            self._pausing.pop().set_result(None)
+
+    def _end_pause(self, future: Future[None]) -> None:
+        self._settle_pause()
+        self._scheduler.add(self._held.values())
+        self._pause, self._held = None, {}
+        future.set_result(None)
 
 
-def _take(parcel: list[tuple[Request, ...]]) -> tuple[Request, ...] | None:
+def _take(parcel: list[Result]) -> Result | None:
     with suppress(IndexError):
         return parcel.pop()
     return None

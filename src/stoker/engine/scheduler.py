@@ -103,8 +103,17 @@ class Scheduler:
                 self._updates.append(sequence.cut_short("abort"))
                 self._retire(sequence)
 
+    def abort_all(self) -> None:
+        self.abort(list(self._live))
+
     def reset_prefix_cache(self) -> None:
         self._cache.pool.forget_keys()
+
+    def drop_cache(self) -> None:
+        """Rely on no page's contents. Nothing may be in flight."""
+        while self._running:
+            self._preempt_last()
+        self.reset_prefix_cache()
 
     def schedule(self) -> Batch:
         """The next step. It is empty only if there is no work, or that waits for one in flight."""

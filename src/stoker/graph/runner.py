@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from stoker.errors import EngineError
 
 PAGE_TOKENS = 16
 NO_PAGE = -1  # in a page table, a page that has left the attention window
@@ -128,3 +130,11 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Give back memory and threads."""
+
+
+@runtime_checkable
+class Watched(Protocol):
+    """A runner that can fail between steps, as one with processes of its own can."""
+
+    def watch(self, on_failure: Callable[[EngineError], None]) -> None:
+        """Called once. `on_failure` may be called on any thread."""
