@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -58,6 +59,30 @@ def _isa_from_environment() -> Any:
     return _ISA.read("STOKER_ISA", os.environ.get("STOKER_ISA") or "auto")
 
 
+def _device(value: Any) -> str:
+    name = re.sub("^(gpu|rocm|hip)", "cuda", str(value).lower())
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
+        raise ValueError
+    return name
+
+
+def _sizes(value: Any) -> list[int]:
+    words = re.findall(r"[^][(),'\s]+", str(value))
+    return sorted({kinds.COUNT.convert(word) for word in words})
+
+
+_DEVICE = kinds.Kind("DEVICE", "auto, cpu, cuda, cuda:N or mps", _device)
+_SIZES = kinds.Kind("N...", "whole numbers of at least 1", _sizes, words="many")
+
+
+def _device_from_environment() -> Any:
+    return _DEVICE.read("STOKER_DEVICE", os.environ.get("STOKER_DEVICE") or "auto")
+
+
+def _invariance_from_environment() -> bool:
+    return os.environ.get("VLLM_BATCH_INVARIANT", "").lower() in ("1", "true")
+
+
 @dataclass(frozen=True, init=False)
 class EngineArgs(Settings):
     """Checked on creation: raises `StartError`. Also takes the keywords of vLLM and SGLang."""
@@ -109,8 +134,10 @@ class EngineArgs(Settings):
     gpu_memory_utilization: float | None = option(
         kinds.FRACTION,
         None,
-        "The share of memory that the weights and the KV cache may take.",
-        also="--mem-fraction-static",
+        "The share of memory for the weights, the workspace and the KV cache; 0.9 of a card.",
+    )
+    mem_fraction_static: float | None = option(
+        kinds.FRACTION, None, "The share of memory for the weights and the KV cache alone."
     )
     kv_cache_memory_bytes: int | None = option(
         kinds.BYTES, None, "The size of the KV cache. By default it is sized to the machine."
@@ -164,8 +191,39 @@ class EngineArgs(Settings):
     structured_outputs_config: dict[str, Any] = option(
         kinds.JSON, dict, "Options for all structured output, such as disable_any_whitespace."
     )
-    backend: Literal["cpu", "torch"] = option(
-        kinds.choice("cpu", "torch"), "cpu", "stoker's own kernels, or plain PyTorch."
+    device: str = option(
+        _DEVICE,
+        _device_from_environment,
+        "auto (the best that works), cpu, cuda, cuda:N or mps; ROCm is cuda. Also STOKER_DEVICE.",
+    )
+    backend: Literal["auto", "cpu", "triton", "torch"] = option(
+        kinds.choice("auto", "cpu", "triton", "torch"),
+        "auto",
+        "stoker's kernels for the CPU or for a GPU, or plain PyTorch. auto goes by the device.",
+    )
+    batch_invariant: bool = option(
+        kinds.SWITCH,
+        _invariance_from_environment,
+        "On a GPU, give the same bits in any batch, as the CPU does; also VLLM_BATCH_INVARIANT=1.",
+        also="--enable-deterministic-inference",
+    )
+    enforce_eager: bool = option(
+        kinds.SWITCH,
+        False,
+        "Capture no CUDA graphs.",
+        also="--disable-cuda-graph --disable-decode-cuda-graph",
+    )
+    cudagraph_capture_sizes: list[int] | None = option(
+        _SIZES,
+        None,
+        "The numbers of tokens that steps are padded to, each with its CUDA graph.",
+        also="--cuda-graph-sizes --cuda-graph-bs",
+    )
+    max_cudagraph_capture_size: int | None = option(
+        kinds.COUNT, None, "Larger steps run without a CUDA graph.", also="--cuda-graph-max-bs"
+    )
+    async_scheduling: bool = option(
+        kinds.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
     )
     threads: int | None = option(
         kinds.integer(1, 4096), None, "Compute threads. By default, one per usable core."

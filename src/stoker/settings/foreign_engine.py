@@ -17,10 +17,10 @@ from stoker.settings.kinds import (
     integer,
 )
 
-_NO_GRAPHS = "stoker compiles nothing and captures no CUDA graphs"
+_NO_COMPILER = "stoker does not use torch.compile"
 _OWN_KERNELS = "stoker picks its own kernels"
 _ONE_DEVICE = "stoker runs a model in one process, on one device"
-_ONE_LOOP = "stoker schedules one step at a time"
+_ONE_LOOP = "--async-scheduling decides whether steps overlap"
 _CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
 _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
 _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
@@ -50,6 +50,12 @@ _TRANSLATED = (
         SWITCH,
         "--no-enable-prefix-caching",
         lambda off: {"enable_prefix_caching": not off},
+    ),
+    Translated(
+        "--disable-overlap-schedule",
+        SWITCH,
+        "--no-async-scheduling",
+        lambda off: {"async_scheduling": not off},
     ),
     Translated(
         "--sampling-defaults",
@@ -90,23 +96,16 @@ _TRANSLATED = (
 _NO_EFFECT = (
     NoEffect("--trust-remote-code", SWITCH, "stoker never runs code from a checkpoint"),
     NoEffect("--code-revision", ANY, "stoker never runs code from a checkpoint"),
-    NoEffect("--enforce-eager", SWITCH, _NO_GRAPHS),
-    NoEffect("--optimization-level -O", ANY, _NO_GRAPHS),
-    NoEffect("--compilation-config -cc", ANY, _NO_GRAPHS),
-    NoEffect("--enable-torch-compile", SWITCH, _NO_GRAPHS),
-    NoEffect("--torch-compile-max-bs", ANY, _NO_GRAPHS),
-    NoEffect("--disable-cuda-graph", SWITCH, _NO_GRAPHS),
-    NoEffect("--disable-decode-cuda-graph", SWITCH, _NO_GRAPHS),
-    NoEffect("--disable-prefill-cuda-graph", SWITCH, _NO_GRAPHS),
-    NoEffect("--cuda-graph-max-bs --max-cudagraph-capture-size", ANY, _NO_GRAPHS),
-    NoEffect("--cudagraph-capture-sizes --cuda-graph-sizes --cuda-graph-bs", ANY_LIST, _NO_GRAPHS),
-    NoEffect("--max-seq-len-to-capture", ANY, _NO_GRAPHS),
+    NoEffect("--optimization-level -O", ANY, _NO_COMPILER),
+    NoEffect("--compilation-config -cc", ANY, _NO_COMPILER),
+    NoEffect("--enable-torch-compile", SWITCH, _NO_COMPILER),
+    NoEffect("--torch-compile-max-bs", ANY, _NO_COMPILER),
+    NoEffect("--disable-prefill-cuda-graph", SWITCH, "any small step replays the same CUDA graphs"),
+    NoEffect("--max-seq-len-to-capture", ANY, "a CUDA graph serves sequences of any length"),
     NoEffect("--attention-backend", ANY, _OWN_KERNELS, neutral="auto"),
     NoEffect("--sampling-backend", ANY, _OWN_KERNELS),
     NoEffect("--disable-cascade-attn", SWITCH, _OWN_KERNELS),
     NoEffect("--model-impl", ANY, "stoker runs its own model code", neutral="auto"),
-    NoEffect("--device", ANY, "--backend decides where the model runs", neutral="auto cpu"),
-    NoEffect("--enable-deterministic-inference", SWITCH, "it is always on", neutral="true false"),
     NoEffect("--block-size --page-size", ANY, "a page of KV cache holds 16 tokens", neutral="16"),
     NoEffect("--use-v2-block-manager", SWITCH, "stoker has one kind of KV cache"),
     NoEffect("--max-total-tokens", ANY, _CACHE_SIZE),
@@ -123,8 +122,6 @@ _NO_EFFECT = (
     NoEffect("--schedule-conservativeness", ANY, "a request runs as soon as there is room"),
     NoEffect("--watchdog-timeout", ANY, "a step may take as long as it needs"),
     NoEffect("--schedule-policy", ANY, "--scheduling-policy sets the order", neutral="fcfs"),
-    NoEffect("--async-scheduling", SWITCH, _ONE_LOOP),
-    NoEffect("--disable-overlap-schedule", SWITCH, _ONE_LOOP),
     NoEffect("--disable-async-output-proc", SWITCH, _ONE_LOOP),
     NoEffect("--num-scheduler-steps", ANY, _ONE_LOOP, neutral="1"),
     NoEffect("--stream-interval", ANY, "tokens are sent as they come", neutral="1"),
