@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 from stoker.checkpoint.weight_cache import WeightCache
-from stoker.graph.ops import Graph, Weight
+from stoker.graph.ops import Exchange, Graph, Weight
 from stoker.graph.pages import PageLayout
 from stoker.graph.runner import Runner, StepLimits
 from stoker.machine import Memory
@@ -45,13 +45,25 @@ class WeightSource(Protocol):
         """Says that what was read so far has been used, and need not stay in memory."""
 
 
-class Executable(Protocol):
-    """A graph with a kernel for every node. It has taken no memory yet."""
+class Link(Protocol):
+    """A rank's connection to the others."""
 
+    def exchange(self, node: Exchange, x: Any) -> Any:
+        """The node's result, for a tensor or an array of its input, which may be written over.
+
+        A `Receive` has no input, and is given an empty `x` of the right shape and type.
+        """
+
+
+class Footprint(Protocol):
     weight_bytes: int
     plain_bits: int  # read from memory for each weight that is not quantised
     workspace_bytes: int
     pages: PageLayout
+
+
+class Executable(Footprint, Protocol):
+    """A graph with a kernel for every node. It has taken no memory yet."""
 
     def load(
         self,
@@ -59,6 +71,7 @@ class Executable(Protocol):
         num_pages: int,
         progress: Progress,
         cache: WeightCache | None = None,  # of use to a backend that packs its weights
+        link: Link | None = None,  # for a graph with exchanges
     ) -> Runner: ...
 
 

@@ -25,6 +25,17 @@ class Weight:
     offset: float = 0.0  # added to a vector on loading, in float32
     default: float | None = None  # fills a vector that the checkpoint does not have
     alternative: Weight | None = None  # another way in which checkpoints store the same thing
+    share: Share | None = None  # set if this is one rank's part of a larger weight
+
+
+@dataclass(frozen=True)
+class Share:
+    """Which part. It starts at these indices of the whole, and its shape says how far it goes."""
+
+    whole: Weight
+    first_output: int = 0
+    first_input: int = 0
+    first_expert: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,7 @@ class Node:
 class Embed(Node):
     table: Weight  # a row for each token id, or for each position
     by_position: bool = False
+    ids: range | None = None  # the only tokens that the table has, from row 0; others give zeros
 
     def _width(self) -> int:
         return self.table.shape[1]
@@ -92,12 +104,15 @@ class Route(Node):
     """Chooses each token's `k` best experts, ties to the lowest, and weighs them.
 
     The weights are a softmax over all experts, or with `renormalise` over the chosen ones.
+    With `held`, the matrices on this route have only those experts, numbered from 0, and `Combine`
+    leaves out a token's other choices.
     """
 
     logits: Node
     k: int
     renormalise: bool
     expert_scale: Weight | None = None  # multiplies the weights
+    held: range | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -228,6 +243,46 @@ class Select(Node):
     x: Node
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Exchange(Node):
+    """Rows that pass between ranks. Those concerned meet the same exchanges in the same order."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AllReduce(Exchange):
+    """The sum of `x` over the tensor ranks of this stage."""
+
+    x: Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AllGather(Exchange):
+    """The `x` of each tensor rank of this stage, side by side."""
+
+    x: Node
+    widths: tuple[int, ...]
+
+    def _width(self) -> int:
+        return sum(self.widths)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Send(Exchange):
+    """To the same tensor rank of the next stage. Nothing reads its result."""
+
+    x: Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Receive(Exchange):
+    """A row for each token, from the stage before."""
+
+    columns: int
+
+    def _width(self) -> int:
+        return self.columns
+
+
 def ancestry(nodes: Iterable[Node]) -> list[Node]:
     """These nodes and all that they depend on, inputs first."""
     found = set(nodes)
@@ -247,10 +302,13 @@ class Graph:
     # What a checkpoint may have in place of the `model.` that starts a name, the published first.
     prefixes: tuple[str, ...] = ("model.",)
     notices: tuple[str, ...] = ()  # sentences for the user, such as which parts are left out
+    # A stage before the last ends in these and draws no samples. Its `logits` is the last of them.
+    sends: tuple[Node, ...] = ()
+    page_groups: tuple[int | None, ...] = ()  # their windows, where several ranks must agree
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestry([self.logits])
+        return ancestry([self.logits, *self.sends])
 
     @cached_property
     def weights(self) -> list[Weight]:
