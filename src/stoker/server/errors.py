@@ -1,4 +1,4 @@
-"""Every failure as a status and a body in OpenAI's error shape."""
+"""Every failure as a status and a body in the error shape of its route."""
 
 from __future__ import annotations
 
@@ -7,10 +7,20 @@ from typing import Any
 from stoker.errors import EngineError, RequestError, StokerError
 
 _TYPES = {
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     500: "InternalServerError",
     503: "ServiceUnavailableError",
+}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "api_error",
 }
 
 
@@ -27,7 +37,7 @@ class HttpError(StokerError):
         self.param = param
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
     """The status and the body. The text of a bug of ours goes to the log, not to the client."""
     message, param = str(error), None
     if isinstance(error, HttpError):
@@ -38,6 +48,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status = 500
         if not isinstance(error, EngineError):
             message = "The server failed on this request; its log has the cause."
+    if "/v1/messages" in path:
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        return status, {"type": "error", "error": {"type": kind, "message": message}}
     kind = (
         "Bad Request" if isinstance(error, SchemaError) else _TYPES.get(status, "BadRequestError")
     )
