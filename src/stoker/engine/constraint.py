@@ -11,8 +11,8 @@ class Constraint(Protocol):
     """Follows one sequence's output. Masks are laid out as `Span.mask`, and are never changed."""
 
     @property
-    def mask(self) -> array[int]:
-        """For the next token."""
+    def mask(self) -> array[int] | None:
+        """For the next token. None while the output is free, as it is before a tool call."""
 
     @property
     def must_end(self) -> bool:
@@ -25,4 +25,5 @@ class Constraint(Protocol):
         """The mask after each of these tokens, without moving past them.
 
         It stops short of a token that is not allowed, or after which the output must end.
+        While `mask` is None only their number counts: it stops short of a token that may bind.
         """

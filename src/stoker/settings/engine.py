@@ -12,6 +12,7 @@ from stoker.errors import StartError
 from stoker.settings import kinds
 from stoker.settings.flags import Settings, option
 from stoker.settings.foreign_engine import FOREIGN_ENGINE_FLAGS
+from stoker.settings.parsers import REASONING_PARSER, TOOL_CALL_PARSER
 from stoker.settings.speculation import Speculation, read_speculation
 from stoker.settings.structured_outputs import StructuredOutputs
 
@@ -181,6 +182,12 @@ class EngineArgs(Settings):
     )
     default_chat_template_kwargs: dict[str, Any] = option(
         kinds.JSON, dict, "Variables for the chat template, unless a request sets them."
+    )
+    tool_call_parser: str = option(
+        TOOL_CALL_PARSER, "auto", "The format of tool calls. By default, the chat template's."
+    )
+    reasoning_parser: str = option(
+        REASONING_PARSER, "auto", "The format of reasoning. By default, the chat template's."
     )
     speculative_config: dict[str, Any] = option(
         kinds.JSON,

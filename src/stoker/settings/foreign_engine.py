@@ -31,7 +31,7 @@ _NO_POOLING = "stoker only generates text"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
 _SERVER_ONLY = "only `stoker serve` uses it"
 _STATISTICS = "statistics are at /metrics, and not in the log"
-NO_REASONING = "stoker does not separate reasoning from the reply"
+NO_PLUGINS = "stoker loads no parser plugins"
 ONE_GRAMMAR_BACKEND = "structured output always runs on llguidance"
 OUR_GRAMMAR_BACKEND = "auto guidance llguidance"
 
@@ -188,8 +188,8 @@ _REFUSED = (
     Refused("--kv-transfer-config", ANY, _ONE_DEVICE),
     Refused("--worker-extension-cls", ANY, "stoker has no worker processes"),
     Refused("--enable-lora", SWITCH, _NO_LORA),
-    Refused("--reasoning-parser", ANY, NO_REASONING),
-    Refused("--enable-reasoning", SWITCH, NO_REASONING),
+    Refused("--reasoning-parser-plugin", ANY, NO_PLUGINS),
+    Refused("--enable-reasoning", SWITCH, "give --reasoning-parser none instead", neutral="true"),
 )
 
 FOREIGN_ENGINE_FLAGS: tuple[Flag, ...] = (*_TRANSLATED, *_NO_EFFECT, *_REFUSED)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from stoker.settings import kinds
 from stoker.settings.flags import NoEffect, Refused, Settings, option
-from stoker.settings.foreign_engine import NO_REASONING, ONE_GRAMMAR_BACKEND, OUR_GRAMMAR_BACKEND
+from stoker.settings.foreign_engine import NO_PLUGINS, ONE_GRAMMAR_BACKEND, OUR_GRAMMAR_BACKEND
 from stoker.settings.kinds import ANY, SWITCH
+from stoker.settings.parsers import REASONING_PARSER
 
 
 @dataclass(frozen=True, init=False)
@@ -17,11 +18,11 @@ class StructuredOutputs(Settings):
     foreign = (
         NoEffect("backend", ANY, ONE_GRAMMAR_BACKEND, neutral=OUR_GRAMMAR_BACKEND),
         NoEffect("disable_fallback", SWITCH, ONE_GRAMMAR_BACKEND, neutral="true false"),
-        NoEffect("enable_in_reasoning", SWITCH, NO_REASONING, neutral="true false"),
-        Refused("reasoning_parser", ANY, NO_REASONING),
-        Refused("reasoning_parser_plugin", ANY, NO_REASONING),
+        Refused("reasoning_parser_plugin", ANY, NO_PLUGINS),
     )
 
+    enable_in_reasoning: bool = option(SWITCH, False, "A structure holds from the first token.")
+    reasoning_parser: str = option(REASONING_PARSER, "auto", "The same as --reasoning-parser.")
     disable_any_whitespace: bool = option(SWITCH, False, "JSON has no optional white space.")
     disable_additional_properties: bool = option(
         SWITCH, False, "An object has only the properties that its schema names."
