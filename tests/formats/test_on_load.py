@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from stoker.backends.torch.weights import decode
 from stoker.backends.torch.weights import quantize as quantize_matrix
 from stoker.graph.inflight import POLICIES
 from tests.formats.models import KERNELS, bound, errors, tiny
@@ -14,7 +15,7 @@ ENDS = "embed_tokens|lm_head"
 
 
 def reference_writer(form):
-    return Writer({}, lambda matrix: ({}, quantize_matrix(matrix, form).decode()))
+    return Writer({}, lambda matrix: ({}, decode(quantize_matrix(matrix, form))))
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,7 @@ def test_the_reference_rounds_as_compressed_tensors_does(name, kind, strategy):
     form, matrix = POLICIES[name].layers, torch.randn(50, 96)
     packed = quantize_matrix(matrix, form)
     args = QuantizationArgs(type=kind, strategy=strategy, group_size=form.group_size or None)
-    assert torch.equal(packed.decode(), fake_quantize(matrix, packed.scales.float(), None, args))
+    assert torch.equal(decode(packed), fake_quantize(matrix, packed.scales.float(), None, args))
     largest = matrix.unflatten(1, (packed.scales.shape[1], -1)).abs().amax(-1)
     top = 448 if kind == "float" else 127
     assert torch.allclose(packed.scales.float() * top, largest, rtol=2**-8)
@@ -75,7 +76,7 @@ def test_the_search_beats_plain_rounding():
     form, matrix = POLICIES["int4"].layers, torch.randn(64, 256)
     unsearched = type(form)(**vars(form) | {"searched": False})
     ours, plain = (
-        (quantize_matrix(matrix, each).decode() - matrix).square().unflatten(1, (-1, 32)).sum(-1)
+        (decode(quantize_matrix(matrix, each)) - matrix).square().unflatten(1, (-1, 32)).sum(-1)
         for each in (form, unsearched)
     )
     assert (ours <= 1.1 * plain).all()
@@ -87,8 +88,8 @@ def test_zeros_and_short_groups_survive(name):
     form, matrix = POLICIES[name].layers, torch.randn(3, 77)
     matrix[1] = 0
     packed = quantize_matrix(matrix, form)
-    assert not packed.decode()[1].any()
-    assert (packed.decode() - matrix).norm() < 0.15 * matrix.norm()
+    assert not decode(packed)[1].any()
+    assert (decode(packed) - matrix).norm() < 0.15 * matrix.norm()
     assert packed.codes.nbytes + packed.scales.nbytes == form.num_bytes(3, 77)
 
 
