@@ -11,7 +11,7 @@ export function plot(title, floor, format) {
   const latest = element("b", {}, ["–"]);
   const area = element("path", { class: "area" });
   const line = element("path", { class: "line" });
-  const canvas = { viewBox: `0 -10 ${SECONDS} 115`, preserveAspectRatio: "none", "aria-hidden": true };
+  const canvas = { viewBox: `0 -10 ${SECONDS} 112`, preserveAspectRatio: "none", "aria-hidden": true };
   const node = element("figure", { class: "plot" }, [
     element("figcaption", {}, [element("span", {}, [title]), peak, latest]),
     element("svg", canvas, [area, line]),
@@ -30,7 +30,7 @@ export function plot(title, floor, format) {
     });
     const stroke = (run) => `M${run.join("L")}`;
     line.setAttribute("d", runs.map(stroke).join(""));
-    area.setAttribute("d", runs.map((run) => `${stroke(run)}V105H${run[0][0]}Z`).join(""));
+    area.setAttribute("d", runs.map((run) => `${stroke(run)}V102H${run[0][0]}Z`).join(""));
     latest.textContent = value === null ? "–" : format(value);
     peak.textContent = highest ? `peak ${format(highest)}` : "";
   }

@@ -1,0 +1,75 @@
+"""The page as a person finds it, on a server whose model says what it is told."""
+
+import re
+from contextlib import contextmanager
+
+from playwright.sync_api import expect
+
+from tests.server.harness import PARROT, launch
+from tests.server.parrot import write_tokenizer
+
+KEY = "open sesame"
+PATIENCE_MS = 30_000
+ENDLESS = "and on "
+# The parrot repeats its prompt, so the reply is the last message. With no end token it goes on,
+# and a message that closes reasoning finds it opened.
+TEMPLATE = (
+    "{% set text = messages[-1].content %}{{ text }}"
+    f"{{% if text != '{ENDLESS}' %}}</s>{{% endif %}}"
+    "{% if '</think>' in text %}<think>{% endif %}"
+)
+
+
+@contextmanager
+def echo_server(folder, *flags):
+    write_tokenizer(folder)
+    settings = "--chat-template", TEMPLATE, "--reasoning-parser", "qwen3"
+    pace = "--hf-overrides.step_seconds", "0.002", "--max-model-len", "100k"
+    with launch(PARROT, folder, *settings, *pace, "--served-model-name", "<b>echo", *flags) as new:
+        yield new.wait_until_ready()
+
+
+class Chat:
+    def __init__(self, browser, url, **options):
+        self.url = url.rstrip("/") + "/"
+        self.page = page = browser.new_page(reduced_motion="reduce", **options)
+        self.faults = []
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: self.faults.append(error.message))
+        page.on("console", self._note_message)
+        page.on("request", self._note_request)
+        page.goto(self.url)
+        self.draft = page.get_by_label("Message")
+        self.error = page.get_by_role("alert")
+        self.turns = page.get_by_role("article")
+        self.reply = page.get_by_role("article", name="Reply").last
+
+    def _note_message(self, message):
+        """The console also reports each 4xx, which tests cause on purpose."""
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            self.faults.append(message.text)
+
+    def _note_request(self, request):
+        own = r"(page/\w+\.(css|js|svg)|metrics|v1/models|v1/chat/completions)?"
+        if not re.fullmatch(re.escape(self.url) + own, request.url):
+            self.faults.append(f"fetched {request.url}")
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def give_key(self, key):
+        expect(self.page.get_by_label("API key")).to_be_focused()
+        self.page.keyboard.insert_text(key)
+        self.page.keyboard.press("Enter")
+
+    def send(self, text):
+        """Returns the body of the request."""
+        self.draft.fill(text)
+        with self.page.expect_request("**/chat/completions") as sent:
+            self.button("Send").click()
+        return sent.value.post_data_json
+
+    def say(self, text):
+        body = self.send(text)
+        expect(self.button("Send")).to_be_visible()
+        return body
