@@ -4,12 +4,34 @@ from array import array
 from collections import deque
 from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from stoker.errors import EngineError
 from stoker.graph.runner import NO_PAGE, NO_TOKEN, PAGE_TOKENS, Sample, TokenLogprobs
 
 VOCAB_SIZE = 8
 POISON = 99  # from this token on, the logits are not finite
+
+
+class FakeMedium(NamedTuple):
+    start: int
+    end: int
+    key: bytes
+    is_block: bool = False
+    cost: int = 0
+
+
+class FakeAdapter(NamedTuple):
+    key: bytes
+
+
+def inputs_of(tokens, media, adapter):
+    """What each position's embedding stands for."""
+    inputs = [(token, int.from_bytes(adapter.key, "big") if adapter else -1) for token in tokens]
+    for medium in media:
+        for position in range(medium.start, min(medium.end, len(inputs))):
+            inputs[position] = (*inputs[position], *medium.key, medium.end - position)
+    return inputs
 
 
 def kv_of(tokens, sampling):
@@ -83,7 +105,7 @@ def sample_after(position, tokens, attended, sampling, banned):
 def answer_alone(request, windows):
     """(tokens, logprobs, prompt logprobs, finish reason), with no engine and no pages."""
     tokens, sampling = list(request.prompt_token_ids), request.sampling
-    kv = kv_of(tokens, sampling)
+    kv = kv_of(inputs_of(tokens, request.media, request.adapter), sampling)
 
     def sample(position, banned=()):
         attended = [kv[first_read(window, position) : position + 1] for window in windows]
@@ -106,7 +128,7 @@ def answer_alone(request, windows):
             banned |= request.early_banned_token_ids
         if grammar:
             banned |= ruled_out(grammar.mask[0])
-        token, logprob = sample(len(tokens) - 1, banned)
+        token, logprob, _ = sample(len(tokens) - 1, banned)
         if token == NO_TOKEN:
             return output, logprobs, scores if output else None, "error"
         output.append(token)
@@ -119,7 +141,7 @@ def answer_alone(request, windows):
             except EngineError:
                 return output, logprobs, scores, "error"
         tokens.append(token)
-        kv.append(hash((kv[-1], token)))
+        kv.append(hash((kv[-1], *inputs_of([token], (), request.adapter))))
     return output, logprobs, scores, "length"
 
 
@@ -131,6 +153,7 @@ class FakeRunner:
         self.slots = {}  # (page, offset) -> (group, KV)
         self.num_steps = self.num_computed = 0
         self.num_closes = 0
+        self.media = {}  # all of a request's, by the identity of its sampling
         self._results = deque()
 
     def submit(self, batch):
@@ -139,7 +162,8 @@ class FakeRunner:
         assert sum(span.end - span.first_output for span in batch) <= self.limits.max_outputs
         assert len(self._results) < self.limits.stages + self.limits.looks_ahead
         batch = [span if span.pending is None else self._with_draw(span) for span in batch]
-        truths = [kv_of(span.tokens[: span.end], span.sampling) for span in batch]
+        assert len({span.adapter for span in batch} - {None}) <= self.limits.max_adapters
+        truths = [kv_of(self._inputs(span), span.sampling) for span in batch]
         writers = {}
         self.num_steps += 1
         for span, kv in zip(batch, truths, strict=True):
@@ -164,6 +188,13 @@ class FakeRunner:
 
     def close(self):
         self.num_closes += 1
+
+    def _inputs(self, span):
+        media = self.media.get(id(span.sampling), ())
+        overlapping = [each for each in media if each.start < span.end and each.end > span.start]
+        assert list(span.media) == overlapping
+        assert all(end <= span.end for _, end in span.blocks)
+        return inputs_of(span.tokens[: span.end], media, span.adapter)
 
     def _with_draw(self, span):
         assert self.limits.looks_ahead and span.mask is None and not span.num_drafts

@@ -87,7 +87,7 @@ class Rig:
         looks_ahead=False,
     ):
         self.cache = CacheLayout(num_pages, windows)
-        limits = StepLimits(max_tokens, max_sequences, max_outputs, 2048, stages, looks_ahead)
+        limits = StepLimits(max_tokens, max_sequences, max_outputs, 2048, stages, looks_ahead, 2)
         self.runner = FakeRunner(self.cache, limits)
         self.drafter, self.row_cost = drafter, row_cost
         speculator = drafter and Speculator(drafter, max_drafts, self.clock)
@@ -115,6 +115,7 @@ class Rig:
 
     def add(self, *requests):
         self.requests |= {request.id: request for request in requests}
+        self.runner.media |= {id(request.sampling): request.media for request in requests}
         self.scheduler.add(requests)
         self._take_report()
 

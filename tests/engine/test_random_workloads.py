@@ -2,12 +2,13 @@
 
 import random
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
 from stoker.engine.lookup import LookupDrafter
 from stoker.graph.runner import CacheLayout, Sampling
-from tests.engine.fake_model import POISON, VOCAB_SIZE, FakeGrammar
+from tests.engine.fake_model import POISON, VOCAB_SIZE, FakeAdapter, FakeGrammar, FakeMedium
 from tests.engine.rig import Oracle, Rig, draft_model, request, text
 
 WINDOWS = [(None,), (None, None), (1,), (16,), (17,), (40,), (None, 20), (8, 33), (24, None, 24)]
@@ -45,7 +46,17 @@ def random_rig(rng, max_context, drafts, overlap):
     )
 
 
-def random_request(rng, id, max_context, stems):
+def random_media(rng, length, largest_block):
+    ends = [*range(0, length, rng.choice([5, 12, 40])), length]
+    return [
+        FakeMedium(start, end, rng.choice([b"a", b"a", b"b"]), is_block, rng.choice([0, 9, 999]))
+        for start, end in pairwise(ends)
+        for is_block in [end - start <= largest_block and rng.random() < 0.6]
+        if rng.random() < 0.7
+    ]
+
+
+def random_request(rng, id, max_context, stems, largest_block):
     length = rng.choice([rng.randrange(1, max_context), rng.randrange(1, 35), 16, 32, 33])
     shared = rng.choice(stems)[: rng.choice([length, rng.randint(0, length)])]
     prompt = shared + text(rng.random(), length - len(shared))
@@ -72,6 +83,8 @@ def random_request(rng, id, max_context, stems):
         constrain=rng.choice([None, None, partial(FakeGrammar, rng.getrandbits(40))]),
         priority=rng.randint(-1, 1),
         cache_salt=salt,
+        media=random_media(rng, length, largest_block) if rng.random() < 0.2 else (),
+        adapter=FakeAdapter(rng.choice([b"x", b"y", b"z"])) if rng.random() < 0.2 else None,
         family=rng.choice([None, None, 0, 1]),
     )
 
@@ -83,9 +96,10 @@ def test_random_workload(seed, drafts, overlap):
     rng = random.Random(seed)
     max_context = rng.choice([48, 81, 130])
     rig = random_rig(rng, max_context, drafts, overlap)
+    largest_block = min(rig.runner.limits.max_tokens, rig.runner.limits.max_outputs)
     stems = [text(0, max_context), text(1, max_context)]
     for id in range(rng.randint(4, 16)):
-        rig.add(random_request(rng, id, max_context, stems))
+        rig.add(random_request(rng, id, max_context, stems, largest_block))
         for _ in range(rng.choice([0, 0, 1, 2, 5, 30])):
             if rig.scheduler.has_work:
                 rig.step()

@@ -86,7 +86,7 @@ class ModelDrafter:
         self._runner.submit([span for _, span, _ in work])
         drawing = [each for each in work if each[1].first_output < each[1].end]
         further = []
-        for (shadow, span, count), (token, _) in zip(drawing, self._runner.collect(), strict=True):
+        for (shadow, span, count), (token, *_) in zip(drawing, self._runner.collect(), strict=True):
             if token == NO_TOKEN:
                 continue
             shadow.drafts.append(token)
@@ -103,7 +103,9 @@ class _Shadow(SequenceState):
 
     def __init__(self, sequence: SequenceState, num_groups: int) -> None:
         sampling = replace(sequence.request.sampling, logprobs=None, prompt_logprobs=None)
-        request = replace(sequence.request, sampling=sampling, constrain=None)
+        request = replace(
+            sequence.request, sampling=sampling, constrain=None, media=(), adapter=None
+        )
         super().__init__(request, sequence.rank, num_groups)
         self.drafts: list[int] = []
         self.hits = self.tries = 0.0

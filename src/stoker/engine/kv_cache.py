@@ -149,19 +149,25 @@ class KVCache:
             end = shorter
 
     def _shares(self, sequence: SequenceState) -> bool:
-        return self.prefix_caching or sequence.request.family is not None
+        request = sequence.request
+        return (self.prefix_caching or request.family is not None) and not request.is_block
 
     def _digests(self, sequence: SequenceState, num_pages: int) -> list[bytes]:
         """At least `num_pages` digests, each of all that decides the KV up to its page's end."""
         digests = sequence.page_digests
         for index in range(len(digests), num_pages):
             parent = digests[-1] if digests else self._root_digest(sequence.request)
-            tokens = sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-            digests.append(blake2b(parent + tokens.tobytes(), digest_size=32).digest())
+            start, end = index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS
+            digest = blake2b(parent + sequence.tokens[start:end].tobytes(), digest_size=32)
+            if sequence.request.media:
+                for medium in sequence.media_within(start, end):
+                    digest.update(ascii((medium.start, medium.end, medium.key)).encode())
+            digests.append(digest.digest())
         return digests
 
     def _root_digest(self, request: Request) -> bytes:
-        circle = request.cache_salt, None if self.prefix_caching else request.family
+        family = None if self.prefix_caching else request.family
+        circle = request.cache_salt, family, request.adapter and request.adapter.key
         # `person` makes this a different hash function, so that no salt can pose as a page.
         return blake2b(ascii(circle).encode(), digest_size=32, person=b"root").digest()
 

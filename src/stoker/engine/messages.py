@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from stoker.engine.constraint import Constraint
-from stoker.graph.runner import Sampling, TokenLogprobs
+from stoker.graph.runner import Adapter, Medium, Sampling, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -28,6 +28,11 @@ class Request:
     priority: int = 0  # low goes first
     cache_salt: str | None = None
     family: int | None = None  # the samples of one prompt, which share pages with no prefix cache
+    media: Sequence[Medium] = ()  # in order, within the prompt
+    adapter: Adapter | None = None
+    pools: bool = False  # with no `max_tokens`: wants the vector of the prompt's last position
+    # The prompt is one block, and nothing of it comes from the cache. A step has room for it.
+    is_block: bool = False
 
 
 @dataclass(slots=True)
@@ -43,6 +48,7 @@ class Update:
     scheduled_at: float = 0.0  # `time.monotonic()` when it was first scheduled
     finish_reason: FinishReason | None = None
     error: str | None = None
+    vector: Any = None  # of a request that pools: `Sample.vector`
 
 
 @dataclass(slots=True)

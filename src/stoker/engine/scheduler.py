@@ -10,6 +10,7 @@ It goes through the sequences once, from the most urgent (by priority, then arri
   are none. So the most urgent one always advances, and no span is ever taken back.
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
   computed by the first of them, and the others find it in the cache.
+- A block is never cut, and an encoder's work is paid from the same budget; see `cutting.py`.
 - Drafts get only the rows and the pages that are left over.
 
 Several steps may be in flight. A runner takes them in order, so what has been submitted counts as
@@ -22,10 +23,11 @@ import time
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from operator import attrgetter
 
+from stoker.engine.cutting import cut
 from stoker.engine.kv_cache import KVCache
 from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update
 from stoker.engine.sequence import SequenceState
@@ -36,6 +38,15 @@ _rank = attrgetter("rank")
 _LEAST_FINE_CHUNK = 128  # tokens; enough that reading the weights is a small part of the step
 
 Step = list[tuple[SequenceState, Span]]
+
+
+@dataclass(slots=True)
+class _Budget:
+    """What is left of a step."""
+
+    tokens: int
+    outputs: int
+    has_encoded: bool = False
 
 
 class Scheduler:
@@ -195,55 +206,62 @@ class Scheduler:
 
     def _close_gaps(self, draws: dict[SequenceState, int]) -> int:
         """Give the step its spans. Returns how many rows with an output it still has room for."""
-        running, waiting, cache = self._running, self._waiting, self._cache
-        tokens_left, outputs_left = self._limits.max_tokens, self._limits.max_outputs
-        streams_left = -(-len(running) // self._limits.stages)  # so that every stage has work
+        running, waiting, cache, limits = self._running, self._waiting, self._cache, self._limits
+        budget = _Budget(limits.max_tokens, limits.max_outputs)
+        streams_left = -(-len(running) // limits.stages)  # so that every stage has work
         may_start = True
         index = 0
-        while True:
+        while rows_left := min(budget.tokens, budget.outputs):
             is_last = index == len(running)
             if may_start and waiting and (is_last or waiting[0].rank < running[index].rank):
-                may_start = self._start_next(index, min(tokens_left, outputs_left))
+                may_start = self._start_next(index, rows_left)
             if index == len(running):
-                return min(tokens_left, outputs_left)
+                break
 
             sequence = running[index]
             index += 1
             if sequence.is_blocked:
                 if sequence not in draws:
                     continue
-                while not cache.reserve(sequence, sequence.goal + 1):
-                    if index == len(running):
-                        return 0
-                    self._preempt_last()
-                self._step.append((sequence, sequence.span_after_draw(draws[sequence])))
-                tokens_left, outputs_left = tokens_left - 1, outputs_left - 1
-                continue
-            if sequence.num_computed < sequence.next_output:
-                cache.skip_cached(sequence)
-            elif self._limits.stages > 1 and sequence.is_stream:
-                if not streams_left:
+                end, give_pages = sequence.goal + 1, cache.reserve
+            elif sequence.is_stream:
+                if limits.stages > 1 and (streams_left := streams_left - 1) < 0:
                     continue
-                streams_left -= 1
-            reserved = len(running) - index
-            end = min(
-                sequence.goal,
-                sequence.num_computed + tokens_left - reserved,
-                sequence.next_output + sequence.num_awaited + outputs_left - reserved,
-            )
-            if end - sequence.num_computed > self._fine_chunk and self._delays_streams(sequence):
-                end = sequence.num_computed + self._fine_chunk
-            while not cache.extend(sequence, end):
+                end, give_pages = sequence.goal, cache.extend
+            else:
+                if sequence.num_computed < sequence.next_output:
+                    cache.skip_cached(sequence)
+                end = self._end_of_chunk(sequence, budget, reserved=len(running) - index)
+                give_pages, may_start = cache.extend, may_start and end == sequence.goal
+                if end == sequence.num_computed:
+                    continue
+            while not give_pages(sequence, end):
                 if index == len(running):
                     return 0
                 self._preempt_last()
 
-            span = sequence.span(end)
+            is_known = end <= sequence.goal
+            span = sequence.span(end) if is_known else sequence.span_after_draw(draws[sequence])
             self._step.append((sequence, span))
-            tokens_left -= end - span.start
-            outputs_left -= end - span.first_output
-            if end < sequence.goal:
-                may_start = False
+            budget.tokens -= end - span.start
+            budget.outputs -= end - span.first_output
+        return rows_left
+
+    def _end_of_chunk(self, sequence: SequenceState, budget: _Budget, reserved: int) -> int:
+        """`reserved` is a row for each later sequence, which only a block may take from them."""
+        start, first_output = sequence.num_computed, sequence.next_output + sequence.num_awaited
+        share = max(1, budget.tokens - reserved)
+        end = min(sequence.goal, start + share, first_output + max(1, budget.outputs - reserved))
+        if end - start > self._fine_chunk and self._delays_streams(sequence):
+            end = start + self._fine_chunk
+        if sequence.request.is_block or sequence.request.media:
+            furthest = min(start + budget.tokens, first_output + budget.outputs)
+            end, encoding = cut(
+                sequence, end, share=share, furthest=furthest, may_overspend=not budget.has_encoded
+            )
+            budget.has_encoded |= encoding > 0
+            budget.tokens -= min(encoding, max(0, share - (end - start)))
+        return end
 
     def _delays_streams(self, sequence: SequenceState) -> bool:
         is_long = sequence.goal - sequence.num_cached_tokens > self._limits.max_tokens
@@ -271,10 +289,14 @@ class Scheduler:
         running, sequence = self._running, self._waiting[0]
         if sequence.num_awaited:  # preempted, with its last span still in flight
             return False
+        if adapter := sequence.request.adapter:
+            in_use = {each.request.adapter.key for each in running if each.request.adapter}
+            if len(in_use | {adapter.key}) > self._limits.max_adapters:
+                return False
         if len(running) == self._num_slots:
             if index == len(running):
                 return False
-        elif budget == len(running) - index:
+        elif budget <= len(running) - index:
             return False
         if not self._free_pages_for(sequence, index):
             return False

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
+from operator import attrgetter
 
 from stoker.engine.messages import FinishReason, Request, Update
 from stoker.errors import EngineError
-from stoker.graph.runner import NO_TOKEN, Sample, Span, TokenLogprobs
+from stoker.graph.runner import NO_TOKEN, Medium, Sample, Span, TokenLogprobs
 
 _NO_DRAW = (
     "No token could be drawn: the sampling settings rule out every token, "
@@ -38,8 +41,8 @@ class SequenceState:
         scores_prompt = request.sampling.prompt_logprobs is not None
         self.num_computed = 0
         self.next_output = 0 if scores_prompt else self.num_prompt_tokens - 1
-        # The last token is computed only to draw the one after it.
-        self.goal = self.num_prompt_tokens if request.max_tokens else self.num_prompt_tokens - 1
+        # The last token is computed only to draw the one after it, or to pool.
+        self.goal = self.num_prompt_tokens - (0 if request.max_tokens or request.pools else 1)
 
         self.num_awaited = 0
 
@@ -58,7 +61,7 @@ class SequenceState:
 
     def span(self, end: int) -> Span:
         """The work of computing up to `end`."""
-        return Span(
+        span = Span(
             self.tokens,
             self.num_prompt_tokens,
             self.num_computed,
@@ -68,7 +71,19 @@ class SequenceState:
             self.request.sampling,
             self._banned_token_ids(),
             self.constraint.mask if self.constraint and end == len(self.tokens) else None,
+            adapter=self.request.adapter,
         )
+        if self.request.is_block:
+            span.blocks = [(0, end)]
+        elif self.request.media:
+            span.media = self.media_within(span.start, end)
+            span.blocks = [(each.start, each.end) for each in span.media if each.is_block]
+        return span
+
+    def media_within(self, start: int, end: int) -> Sequence[Medium]:
+        media = self.request.media
+        first = bisect_right(media, start, key=attrgetter("end"))
+        return media[first : bisect_left(media, end, key=attrgetter("start"))]
 
     def span_after_draw(self, sample: int) -> Span:
         """The work of computing the token that this sample of the last step is still drawing."""
@@ -114,7 +129,9 @@ class SequenceState:
     def accept(self, samples: Sequence[Sample]) -> Update | None:
         """Take in a span's samples. There is no update until the whole prompt is done."""
         self.num_awaited -= len(samples)
-        for index, (token_id, logprobs) in enumerate(samples):
+        if self.request.pools and samples:
+            return replace(self._update([], None, "stop"), vector=samples[0].vector)
+        for index, (token_id, logprobs, _) in enumerate(samples):
             if self.next_output + 1 == self.goal and self.request.max_tokens:
                 return self._append(samples[index:])
             if token_id == NO_TOKEN:
@@ -136,7 +153,7 @@ class SequenceState:
         token_ids, all_logprobs = [], []
         reason: FinishReason | None = None
         error = None
-        for index, (token_id, logprobs) in enumerate(draws):
+        for index, (token_id, logprobs, _) in enumerate(draws):
             if token_id == NO_TOKEN:
                 reason, error = "error", _NO_DRAW
                 break

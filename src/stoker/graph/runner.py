@@ -5,9 +5,13 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from stoker.errors import EngineError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 PAGE_TOKENS = 16
 NO_PAGE = -1  # in a page table, a page that has left the attention window
@@ -47,6 +51,7 @@ class StepLimits:
     max_context: int  # tokens in one sequence, the last sampled one included
     stages: int = 1  # of a pipeline: so many steps may be in flight, if none needs another's draws
     looks_ahead: bool = False  # with one stage: a second step may be, with `Span.pending`
+    max_adapters: int = 0  # different ones in one step
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,32 @@ class Sampling:
     allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None  # how many of the best tokens to report, up to the vocabulary size
     prompt_logprobs: int | None = None
+
+
+class Medium(Protocol):
+    """A picture, a tile or a frame, whose encoder gives the embeddings of `tokens[start:end]`."""
+
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+    @property
+    def key(self) -> bytes:
+        """A digest of the content."""
+
+    @property
+    def is_block(self) -> bool:
+        """Whether its tokens see each other both ways. If so, a step has the rows for them."""
+
+    @property
+    def cost(self) -> int:
+        """The encoder's work, in tokens of a step; 0 while its result is cached."""
+
+
+class Adapter(Protocol):
+    @property
+    def key(self) -> bytes:
+        """A digest of the weights."""
 
 
 @dataclass(slots=True)
@@ -94,6 +125,17 @@ class Span:
     # being drawn: this sample's, counted in the step submitted just before. If that is `NO_TOKEN`,
     # any token will do. Such a span has no mask and no drafts.
     pending: int | None = None
+    # Runs of positions, as (start, end), that see each other both ways in the layers that allow it.
+    # A span may start within one, but never ends within one.
+    blocks: Sequence[tuple[int, int]] = ()
+    # The engine says which media and adapter the span has. A runner that wraps the backend's turns
+    # them into `rows` and `adapter_slot`, which are all that a backend reads.
+    media: Sequence[Medium] = ()
+    adapter: Adapter | None = None
+    # Embeddings that are given, each run as its first position and its [tokens, width] values.
+    # They lie within the span.
+    rows: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    adapter_slot: int = 0  # 0 is the base model
 
 
 Batch = Sequence[Span]
@@ -111,6 +153,8 @@ class TokenLogprobs(NamedTuple):
 class Sample(NamedTuple):
     token_id: int
     logprobs: TokenLogprobs | None
+    # From a graph that ends in vectors rather than logits, which draws no token.
+    vector: NDArray[np.float32] | None = None
 
 
 class Runner(Protocol):

@@ -1,0 +1,57 @@
+"""Media, adapters and prompts that are pooled."""
+
+from stoker.engine.scheduler import Scheduler
+from stoker.graph.runner import CacheLayout, Sample, StepLimits
+from tests.engine.fake_model import FakeAdapter, FakeMedium
+from tests.engine.rig import Rig, request, text
+
+
+def test_a_block_is_never_cut():
+    picture = FakeMedium(50, 90, b"a", is_block=True)
+    assert Rig().run(request(0, text(0, 100), media=[picture])) == [{0: (0, 50)}, {0: (50, 100)}]
+
+
+def test_encoding_is_paid_from_the_budget():
+    tiles = [FakeMedium(10 * n, 10 * n + 8, bytes([n]), cost=20) for n in range(4)]
+    assert Rig().run(request(0, text(0, 40), media=tiles)) == [{0: (0, 20)}, {0: (20, 40)}]
+
+
+def test_a_step_encodes_one_dear_medium_and_streams_go_on():
+    rig = Rig()
+    rig.add(request(0, [1], 9, priority=1))
+    rig.step()
+    dear = [FakeMedium(2, 10, b"a", cost=999)]
+    steps = rig.run(*(request(id, text(id, 12), media=dear) for id in (1, 2)))
+    assert steps[:2] == [{1: (0, 10), 0: (1, 2)}, {1: (10, 12), 2: (0, 10), 0: (2, 3)}]
+
+
+def test_the_cache_tells_pictures_and_adapters_apart():
+    rig, cached = Rig(), []
+    kinds = [(b"a", None), (b"a", None), (b"b", None), *[(b"a", FakeAdapter(b"x"))] * 2]
+    for id, (key, adapter) in enumerate(kinds):
+        rig.run(request(id, text(0, 50), media=[FakeMedium(20, 40, key)], adapter=adapter))
+        cached.append(rig.cached(id))
+    assert cached == [0, 48, 16, 0, 48]
+
+
+def test_an_adapter_waits_for_a_slot():
+    adapters = [FakeAdapter(b"x"), None, FakeAdapter(b"y"), FakeAdapter(b"x"), FakeAdapter(b"z")]
+    steps = Rig().run(*(request(id, [1], adapter=each) for id, each in enumerate(adapters)))
+    assert [sorted(step) for step in steps] == [[0, 1, 2, 3], [4]]
+
+
+def test_encoder_inputs_are_packed_whole_and_never_cached():
+    limits = StepLimits(64, 8, 8, 64)
+    scheduler = Scheduler(CacheLayout(99, (None,)), limits, prefix_caching=True, by_priority=False)
+    lengths = [40, 20, 30, 34]
+    scheduler.add(
+        request(id, text(0, length), 0, pools=True, is_block=True)
+        for id, length in enumerate(lengths)
+    )
+    for expected in (lengths[:2], lengths[2:]):
+        batch = scheduler.schedule()
+        shapes = [(span.start, span.first_output + 1, span.end, span.blocks) for span in batch]
+        assert shapes == [(0, n, n, [(0, n)]) for n in expected]
+        scheduler.complete([Sample(0, None, [span.end]) for span in batch])
+    ends = [(update.vector, update.finish_reason) for update in scheduler.report().updates]
+    assert ends == [([n], "stop") for n in lengths]
