@@ -30,7 +30,6 @@ _NO_LORA = "stoker does not load LoRA adapters"
 _NO_POOLING = "stoker only generates text"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
 _SERVER_ONLY = "only `stoker serve` uses it"
-_STATISTICS = "statistics are at /metrics, and not in the log"
 NO_PLUGINS = "stoker loads no parser plugins"
 ONE_GRAMMAR_BACKEND = "structured output always runs on llguidance"
 OUR_GRAMMAR_BACKEND = "auto guidance llguidance"
@@ -161,11 +160,11 @@ _NO_EFFECT = (
     NoEffect("--max-cpu-loras", ANY, _NO_LORA),
     NoEffect("--lora-dtype", ANY, _NO_LORA, neutral="auto"),
     NoEffect("--skip-tokenizer-init", SWITCH, "the tokenizer is always loaded"),
-    NoEffect("--disable-log-stats", SWITCH, _STATISTICS, neutral="true false"),
+    NoEffect("--disable-log-stats", SWITCH, _SERVER_ONLY, neutral="true false"),
     NoEffect("--served-model-name", ANY_LIST, _SERVER_ONLY),
     NoEffect("--enable-log-requests", SWITCH, _SERVER_ONLY),
     NoEffect("--disable-log-requests", SWITCH, _SERVER_ONLY, neutral="true"),
-    NoEffect("--otlp-traces-endpoint", ANY, "stoker sends no traces"),
+    NoEffect("--otlp-traces-endpoint", ANY, _SERVER_ONLY),
     NoEffect("--use-tqdm-on-load", SWITCH, "only a long load shows progress", neutral="true"),
 )
 
