@@ -9,6 +9,7 @@ from tests.server.harness import PARROT, launch
 from tests.server.parrot import write_tokenizer
 
 KEY = "open sesame"
+ROOT = "/under/here"
 PATIENCE_MS = 30_000
 ENDLESS = "and on "
 # The parrot repeats its prompt, so the reply is the last message. With no end token it goes on,
@@ -31,7 +32,7 @@ def echo_server(folder, *flags):
 
 class Chat:
     def __init__(self, browser, url, **options):
-        self.url = url.rstrip("/") + "/"
+        self.url = f"{url}/"
         self.page = page = browser.new_page(reduced_motion="reduce", **options)
         self.faults = []
         page.set_default_timeout(PATIENCE_MS)

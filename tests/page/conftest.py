@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.page.chat import KEY, PATIENCE_MS, Chat, echo_server
+from tests.page.chat import KEY, PATIENCE_MS, ROOT, Chat, echo_server
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 STAY_LOCAL = [
@@ -32,7 +32,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def echo(tmp_path_factory):
-    flags = "--api-key", KEY, "--root-path", "/under/here"
+    flags = "--api-key", KEY, "--root-path", ROOT
     with echo_server(tmp_path_factory.mktemp("echo"), *flags) as server:
         yield server
         assert "Traceback" not in server.log()
@@ -41,7 +41,7 @@ def echo(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tab(browser, echo):
     """One for all tests, as a new tab costs more than a test."""
-    chat = Chat(browser, echo.url, permissions=["clipboard-read", "clipboard-write"])
+    chat = Chat(browser, echo.url + ROOT, permissions=["clipboard-read", "clipboard-write"])
     chat.give_key(KEY)
     return chat
 

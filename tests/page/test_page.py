@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.chat import ENDLESS, KEY, Chat, echo_server
+from tests.page.chat import ENDLESS, KEY, ROOT, Chat, echo_server
 
 MARKUP = (
     "<script>window.ran = 1</script><img src=beacon onerror='window.ran = 1'>"
@@ -167,7 +167,7 @@ def test_settings_reach_the_server_and_a_refusal_loses_nothing(chat):
 
 def test_a_phone_is_asked_for_the_key_and_fits_everything(browser, echo):
     phone = {"viewport": {"width": 320, "height": 600}, "is_mobile": True, "has_touch": True}
-    chat = Chat(browser, echo.url, color_scheme="dark", **phone)
+    chat = Chat(browser, echo.url + ROOT, color_scheme="dark", **phone)
     chat.give_key("wrong")
     expect(chat.page.get_by_text("did not accept")).to_be_visible()
     chat.button("Cancel").click()
