@@ -232,7 +232,7 @@ class Scheduler:
                 if sequence.num_computed < sequence.next_output:
                     cache.skip_cached(sequence)
                 end = self._end_of_chunk(sequence, budget, reserved=len(running) - index)
-                give_pages, may_start = cache.extend, may_start and end == sequence.goal
+                give_pages, may_start = cache.extend, may_start and end >= sequence.goal
                 if end == sequence.num_computed:
                     continue
             while not give_pages(sequence, end):
@@ -240,8 +240,8 @@ class Scheduler:
                     return 0
                 self._preempt_last()
 
-            is_known = end <= sequence.goal
-            span = sequence.span(end) if is_known else sequence.span_after_draw(draws[sequence])
+            draw = draws.get(sequence)
+            span = sequence.span(end) if draw is None else sequence.span_after_draw(draw)
             self._step.append((sequence, span))
             budget.tokens -= end - span.start
             budget.outputs -= end - span.first_output

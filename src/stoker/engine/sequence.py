@@ -134,6 +134,8 @@ class SequenceState:
         for index, (token_id, logprobs, _) in enumerate(samples):
             if self.next_output + 1 == self.goal and self.request.max_tokens:
                 return self._append(samples[index:])
+            if self.next_output == self.goal:  # a block went on to the last token, and drew
+                break
             if token_id == NO_TOKEN:
                 return self.cut_short("error", _NO_SCORE)
             self.next_output += 1
