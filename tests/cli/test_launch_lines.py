@@ -28,7 +28,15 @@ WORKING = {
     "--max-model-len 25.6k": {"max_model_len": 25600},
     "--context-length 4K": {"max_model_len": 4096},
     "--gpu-memory-utilization 0.9": {"gpu_memory_utilization": 0.9},
-    "--mem-fraction-static 0.8": {"gpu_memory_utilization": 0.8},
+    "--mem-fraction-static 0.8": {"mem_fraction_static": 0.8},
+    "--enforce-eager": {"enforce_eager": True},
+    "--disable-cuda-graph": {"enforce_eager": True},
+    "--disable-decode-cuda-graph": {"enforce_eager": True},
+    "--disable-overlap-schedule": {"async_scheduling": False},
+    "--cuda-graph-max-bs 8": {"max_cudagraph_capture_size": 8},
+    "--cuda-graph-bs 4 1": {"cudagraph_capture_sizes": [1, 4]},
+    "--enable-deterministic-inference": {"batch_invariant": True},
+    "--device rocm:1": {"device": "cuda:1"},
     "--kv-cache-memory-bytes 1G": {"kv_cache_memory_bytes": 2**30},
     "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8_e4m3"},
     "--kv-cache-dtype fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
@@ -76,24 +84,40 @@ WORKING = {
     "--enable-log-requests": {"enable_log_requests": True},
     "--log-requests": {"enable_log_requests": True},
     "--uvicorn-log-level info": {"uvicorn_log_level": "info"},
+    "--tool-call-parser hermes": {"tool_call_parser": "hermes"},
+    "--reasoning-parser qwen3": {"reasoning_parser": "qwen3"},
+    "--api-key a b": {"api_key": ["a", "b"]},
+    "--root-path llm/": {"root_path": "/llm"},
+    "--ssl-keyfile k --ssl-certfile c": {"ssl_keyfile": "k", "ssl_certfile": "c"},
+    """--allowed-origins '["*"]' --allowed-methods '["GET"]' --allow-credentials""": {
+        "allowed_origins": ["*"],
+        "allowed_methods": ["GET"],
+        "allow_credentials": True,
+    },
+    "--allowed-origins https://A.test:443/ http://b.test:3000": {
+        "allowed_origins": ["https://a.test", "http://b.test:3000"]
+    },
+    "--allowed-hosts A.test:8443 *.b.test": {"allowed_hosts": ["a.test", "*.b.test"]},
+    "--disable-log-stats": {"disable_log_stats": True},
+    "--stream-output": {"incremental_streaming_output": True},
     # These ask for what stoker does anyway.
     "--enable-prefix-caching --enable-chunked-prefill --block-size 16 --max-model-len auto": {},
     "--runner generate --convert none --task generate --tokenizer-mode auto": {},
-    "--disable-log-stats --disable-log-requests --enable-metrics --grammar-backend llguidance": {},
+    "--disable-log-requests --enable-metrics --grammar-backend llguidance --async-scheduling": {},
+    "--enable-auto-tool-choice --enable-reasoning --root-path / --allowed-origins []": {},
 }
 
 WITHOUT_EFFECT = """
---root-path /llm; --trust-remote-code; --tokenizer-mode slow; --max-total-tokens 9000
+--trust-remote-code; --tokenizer-mode slow; --max-total-tokens 9000
 --block-size 32; --page-size 1; --no-enable-chunked-prefill; --max-prefill-tokens 9000
---async-scheduling; --schedule-policy lpm; --distributed-executor-backend ray
+--schedule-policy lpm; --distributed-executor-backend ray
 --tensor-parallel-size 2; -tp 2; --tp-size 2; --tp 2; --pipeline-parallel-size 2; -pp 2
 --pp-size 2; --data-parallel-size 2; -dp 2; --dp-size 2; --dp 2; --enable-expert-parallel; -ep
---ep-size 2; --enforce-eager; -O0; -O3; --compilation-config '{"mode": 3}'; -cc.mode=3
---attention-backend FLASH_ATTN; --disable-cuda-graph; --disable-decode-cuda-graph
---disable-prefill-cuda-graph; --enable-torch-compile; --cuda-graph-max-bs 8; --max-loras 4
+--ep-size 2; -O0; -O3; --compilation-config '{"mode": 3}'; -cc.mode=3
+--attention-backend FLASH_ATTN
+--disable-prefill-cuda-graph; --enable-torch-compile; --max-loras 4
 --max-loras-per-batch 4; --max-lora-rank 64; --speculative-eagle-topk 4; --grammar-backend xgrammar
---guided-decoding-backend outlines; --allowed-origins '["*"]'; --allowed-methods '["GET"]'
---allowed-headers '["*"]'; --allow-credentials; --enable-sleep-mode; --enable-memory-saver
+--guided-decoding-backend outlines; --enable-sleep-mode; --enable-memory-saver
 --weight-transfer-config '{"backend": "nccl"}'; --limit-mm-per-prompt '{"image": 2}'
 --limit-mm-per-prompt image=2; --limit-mm-data-per-request '{"image": 2}'
 --mm-processor-kwargs '{"a": 1}'; --allowed-local-media-path /data; --swap-space 4
@@ -104,9 +128,7 @@ REFUSED = """
 --runner pooling; --convert embed; --task embed; --is-embedding; --tokenizer-mode mistral
 --quantization modelopt; --quantization gguf; --load-format pt; --enable-lora
 --lora-modules a=b c=d; --lora-paths a=b
---enable-auto-tool-choice; --tool-call-parser hermes; --reasoning-parser qwen3
---enable-reasoning; --structured-outputs-config.reasoning_parser qwen3; --api-key a b
---ssl-keyfile k; --ssl-certfile c; --ssl-ca-certs c
+--tool-parser-plugin p.py; --admin-api-key a; --enable-ssl-refresh
 """
 
 
@@ -132,6 +154,11 @@ def test_a_flag_without_effect_says_so_in_one_line(flag, caplog):
     assert changes(f"m {flag}") == {}
     (notice,) = caplog.messages
     assert re.fullmatch(f"{name_of(flag)}.* has no effect: .+", notice)
+
+
+def test_a_cors_flag_without_origins_says_so(caplog):
+    changes("m --allow-credentials")
+    assert caplog.messages == ["--allow-credentials has no effect: --allowed-origins is empty."]
 
 
 @pytest.mark.parametrize("flag", each_of(REFUSED))

@@ -79,8 +79,8 @@ def test_a_mistake_ends_in_one_line(line, expected, capsys):
     [
         ("--prot 1 --dtpye half --seed", ["--prot", "--dtpye", "--seed"]),
         (
-            "--api-key k --port x --dtype x --enable-lora",
-            ["--api-key", "--port", "--dtype", "--enable-lora"],
+            "--uds k --port x --dtype x --enable-lora",
+            ["--uds", "--port", "--dtype", "--enable-lora"],
         ),
     ],
 )

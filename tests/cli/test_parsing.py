@@ -141,7 +141,7 @@ def test_the_command_line_wins_over_the_file(config):
         ("config: other.yaml", "cannot name another"),
         ("host: !!python/name:os.sep", "not a plain value"),
         ("port: \0", "not YAML text"),
-        ("api-key: k", "--api-key is not supported"),
+        ("uds: k", "--uds is not supported"),
     ],
 )
 def test_mistakes_in_a_config_file(config, text, message):

@@ -95,18 +95,26 @@ def test_a_refusal_comes_alone(caplog):
 
 @pytest.mark.parametrize(
     ("group", "keywords"),
-    [(EngineArgs, {"model": "m", "hf_token": "s3cret"}), (ServerArgs, {"api_key": "s3cret"})],
+    [
+        (EngineArgs, {"model": "m", "hf_token": "s3cret"}),
+        (ServerArgs, {"admin_api_key": "s3cret"}),
+        (ServerArgs, {"api_key": "s3cret\nmore"}),
+    ],
 )
 def test_a_refusal_shows_no_secret(group, keywords):
-    with pytest.raises(StartError, match="is not supported") as refusal:
+    with pytest.raises(StartError, match=r"is not supported|must be") as refusal:
         group(**keywords)
     assert "s3cret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("key", ["none", "false", "0"])
 def test_no_key_is_taken_for_the_lack_of_one(key):
-    with pytest.raises(StartError, match="api_key"):
-        ServerArgs(api_key=key)
+    assert ServerArgs(api_key=key).api_key == [key]
+
+
+def test_an_empty_key_is_not_passed_over_in_silence(caplog):
+    assert ServerArgs(api_key="").api_key == []
+    assert caplog.messages == ["--api-key is empty, so requests need no key."]
 
 
 @pytest.mark.parametrize(
@@ -164,10 +172,11 @@ def test_options_of_structured_output(caplog):
     assert "'xgrammar' has no effect" in notice
 
 
-def test_a_key_in_the_environment_is_refused(monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "s3cret")
-    with pytest.raises(StartError, match="VLLM_API_KEY"):
-        ServerArgs()
+def test_a_key_in_the_environment_is_the_default(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret\n")
+    assert ServerArgs().api_key == ServerArgs(api_key="").api_key == ["s3cret"]
+    assert ServerArgs(api_key="other").api_key == ["other"]
+    assert "s3cret" not in repr(ServerArgs())
 
 
 def test_the_environment_gives_the_default_isa(monkeypatch):

@@ -16,11 +16,11 @@ SIGNALS = [signal.SIGINT, signal.SIGTERM]
 
 
 def parrot_with(folder, **overrides):
-    return launch(PARROT, folder, "--hf-overrides", json.dumps(overrides))
+    return launch(PARROT, folder, "--disable-log-stats", "--hf-overrides", json.dumps(overrides))
 
 
 def test_the_start_prints_the_plan_the_address_and_the_time(server):
-    assert " ".join(server.banner) == "stoker model kernels memory context address time"
+    assert " ".join(server.banner) == "stoker model kernels memory context address chat time"
     assert server.url.startswith("http://127.0.0.1:")
 
 

@@ -68,6 +68,7 @@ def test_every_sample_has_vllms_prefix_and_labels(server):
         assert (sample.labels["model_name"], sample.labels["engine"]) == ("smol", "0")
     cache = samples["vllm:cache_config_info"].labels
     assert int(cache["block_size"]) * int(cache["num_gpu_blocks"]) >= 2048
+    assert samples["vllm:lora_requests_info"].labels["running_lora_adapters"] == ""
     assert {"vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"} < samples.keys()
 
 

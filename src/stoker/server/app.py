@@ -2,37 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from stoker.errors import StokerError
-from stoker.llm.async_llm import AsyncLLM
 from stoker.server.errors import HttpError, describe
 from stoker.server.replies import JsonReply
-from stoker.server.routes import chat, completions, status, tokens
+from stoker.server.routes import chat, completions, messages, page, responses, status, tokens
 from stoker.server.service import Service
-from stoker.settings.server import ServerArgs
+
+_MODULES = (completions, chat, responses, messages, tokens, status, page)
+ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 
-def create_app(llm: AsyncLLM, args: ServerArgs) -> Starlette:
+def create_app(service: Service) -> Starlette:
     app = Starlette(
-        routes=[route for each in (completions, chat, tokens, status) for route in each.ROUTES],
+        routes=ROUTES,
         # Only what reaches the handler for `Exception` is also logged, with its traceback.
-        exception_handlers=dict.fromkeys((HTTPException, StokerError, Exception), _error_reply),
+        exception_handlers=dict.fromkeys((HTTPException, StokerError, Exception), _handle),
     )
     app.router.redirect_slashes = False
-    app.state.service = Service(llm, args)
+    app.state.service = service
     return app
 
 
-async def _error_reply(request: Request, error: Exception) -> Response:
-    headers = None
+def error_reply(path: str, error: Exception, headers: Mapping[str, str] | None = None) -> Response:
+    status_code, content = describe(error, path)
+    return JsonReply(content, status_code, headers)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    path, headers = request.scope["path"], None
     if isinstance(error, HTTPException):  # from the router
         headers = error.headers
         hint = f"; use {headers['Allow']}" if headers else ""
-        message = f"There is no route {request.method} {request.scope['path']}{hint}."
-        error = HttpError(error.status_code, message)
-    status_code, content = describe(error)
-    return JsonReply(content, status_code, headers)
+        error = HttpError(error.status_code, f"There is no route {request.method} {path}{hint}.")
+    return error_reply(path, error, headers)

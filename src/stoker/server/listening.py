@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import ipaddress
 import os
 import socket
 
@@ -45,9 +46,13 @@ def listen(host: str, port: int) -> list[socket.socket]:
     return sockets
 
 
-def url(listener: socket.socket) -> str:
+def url(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    return all(ipaddress.ip_address(str(each[0])).is_loopback for _, each in _resolve(host))
 
 
 def _resolve(host: str) -> list[tuple[socket.AddressFamily, tuple[object, ...]]]:

@@ -6,8 +6,9 @@ prometheus_client is not imported before the first scrape.
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,8 @@ class Metrics:
 
     def __init__(self, core: Core, model_name: str) -> None:
         self._core = core
+        self.model_name = model_name
+        self.on_end: Callable[[JobMeter], None] | None = None  # hears of each job once
         self._labels = {"model_name": model_name, "engine": "0"}
         self.prompt_tokens = 0
         self.generation_tokens = 0
@@ -95,6 +98,8 @@ class Metrics:
             "enable_prefix_caching": str(self._core.args.enable_prefix_caching),
         }
         yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
+        none = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        yield "gauge", "lora_requests_info", "Adapters in use, and when.", [("", none, time.time())]
 
         for name, meaning, value in (
             ("prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
@@ -129,55 +134,65 @@ def _histogram_samples(histogram: Histogram) -> list[tuple[str, dict[str, str], 
 class JobMeter:
     """Follows one prompt's deltas. As in vLLM, each of its n samples counts as a request."""
 
-    def __init__(self, metrics: Metrics, job: Job) -> None:
+    def __init__(self, metrics: Metrics, job: Job, request_id: str = "") -> None:
         n = job.params.n
-        self._metrics = metrics
-        self._job = job
-        self._num_unfinished = n
+        self.metrics = metrics
+        self.job = job
+        self.request_id = request_id
+        self.times = RequestMetrics(job.arrival_time)
+        self.finish_reasons: list[str] = []
+        self._has_ended = False
         self._uncounted_prompt_tokens = len(job.prompt_token_ids)
-        self._lengths = [0] * n
+        self.lengths = [0] * n
         self._first_times = [0.0] * n
         self._last_times = [0.0] * n
 
     def record(self, output: RequestOutput) -> None:
-        metrics, times = self._metrics, output.metrics
+        metrics = self.metrics
+        self.times = times = output.metrics
         metrics.prompt_tokens += self._uncounted_prompt_tokens
         self._uncounted_prompt_tokens = 0
         for delta in output.outputs:
             if delta.token_ids:
                 self._count_tokens(delta.index, len(delta.token_ids), times)
             if delta.finish_reason is not None:
-                self._num_unfinished -= 1
+                self.finish_reasons.append(delta.finish_reason)
                 metrics.finished[delta.finish_reason] += 1
                 self._count_sample(delta.index, times)
         if output.finished:
-            metrics.longest.observe(max(self._lengths))
-            metrics.n.observe(len(self._lengths))
+            metrics.longest.observe(max(self.lengths))
+            metrics.n.observe(len(self.lengths))
 
     def end(self, reason: str) -> None:
-        """Count the samples that have not finished, and never will."""
-        self._metrics.finished[reason] += self._num_unfinished
-        self._num_unfinished = 0
+        """Count the samples that have not finished, and never will. Only the first call counts."""
+        if self._has_ended:
+            return
+        self._has_ended = True
+        unfinished = len(self.lengths) - len(self.finish_reasons)
+        self.finish_reasons += [reason] * unfinished
+        self.metrics.finished[reason] += unfinished
+        if self.metrics.on_end:
+            self.metrics.on_end(self)
 
     def _count_tokens(self, index: int, count: int, times: RequestMetrics) -> None:
         now = times.last_token_time or 0.0
         gaps = count
-        if not self._lengths[index]:
+        if not self.lengths[index]:
             gaps -= 1
             first = (times.first_token_time or now) if gaps else now
             self._first_times[index] = self._last_times[index] = first
-            self._metrics.first_token.observe(first - times.arrival_time)
+            self.metrics.first_token.observe(first - times.arrival_time)
         if gaps:
-            self._metrics.gap.observe((now - self._last_times[index]) / gaps, gaps)
+            self.metrics.gap.observe((now - self._last_times[index]) / gaps, gaps)
         self._last_times[index] = now
-        self._lengths[index] += count
-        self._metrics.generation_tokens += count
+        self.lengths[index] += count
+        self.metrics.generation_tokens += count
 
     def _count_sample(self, index: int, times: RequestMetrics) -> None:
-        metrics, length = self._metrics, self._lengths[index]
-        metrics.prompt_length.observe(len(self._job.prompt_token_ids))
+        metrics, length = self.metrics, self.lengths[index]
+        metrics.prompt_length.observe(len(self.job.prompt_token_ids))
         metrics.length.observe(length)
-        metrics.max_tokens.observe(self._job.requests[index].max_tokens)
+        metrics.max_tokens.observe(self.job.requests[index].max_tokens)
         scheduled = times.first_scheduled_time
         if scheduled is None or not length:
             return

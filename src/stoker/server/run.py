@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from stoker import __version__
 from stoker.errors import StartError
-from stoker.server.listening import listen, url
+from stoker.server.entrance import Entrance
 from stoker.server.signals import exiting_on_signals
 from stoker.settings.engine import EngineArgs
 from stoker.settings.server import ServerArgs
@@ -19,13 +19,12 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
     """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch."""
     with exiting_on_signals(), ExitStack() as cleanup:
         try:
-            sockets = listen(server_args.host, server_args.port)
+            entrance = Entrance(server_args)
         except StartError as error:
             from stoker.llm.planning import preflight
 
             raise StartError(*error.problems, *preflight(engine_args).problems) from None
-        for each in sockets:
-            cleanup.enter_context(each)
+        cleanup.callback(entrance.close)
 
         # Imports come late, so that the weights need not wait for the HTTP stack.
         from stoker.llm.async_llm import AsyncLLM
@@ -35,13 +34,14 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
             from stoker.server.web import WebServer
         llm = loading.result()
         cleanup.callback(llm.shutdown)
-        server = WebServer(llm, server_args)
+        server = WebServer(llm, entrance)
         gc.freeze()  # collections pause every stream, so let them skip what the start has made
 
         lines = llm.core.planned.summary | {
-            "address": url(sockets[0]),
+            "address": entrance.url,
+            "chat": f"open {entrance.url}{server_args.root_path or ''}/ in a browser",
             "time": f"ready in {time.monotonic() - started_at:.2f} s",
         }
         rows = (f"  {label:<9}{line}" for label, line in lines.items())
         print(f"stoker {__version__}", *rows, sep="\n", flush=True)
-        server.run(sockets)
+        server.run(entrance.sockets)

@@ -1,26 +1,24 @@
-"""The settings of the HTTP server."""
+"""The settings of the routes, and of the HTTP server around them."""
 
 # ruff: noqa: RUF009 (`option` makes a dataclass field)
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.errors import StartError
-from stoker.settings import kinds
+from stoker.settings import http_kinds, kinds
 from stoker.settings.flags import Settings, option
-from stoker.settings.foreign_server import FOREIGN_SERVER_FLAGS, NO_KEYS
+from stoker.settings.foreign_server import FOREIGN_SERVER_FLAGS, FOREIGN_SERVICE_FLAGS
 
 
 @dataclass(frozen=True, init=False)
-class ServerArgs(Settings):
-    """Checked on creation: raises `StartError`."""
+class ServiceArgs(Settings):
+    """How requests are answered, whether they come over HTTP or in a batch file."""
 
-    foreign = FOREIGN_SERVER_FLAGS
+    foreign = FOREIGN_SERVICE_FLAGS
 
-    host: str = option(kinds.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
-    port: int = option(kinds.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
     served_model_name: list[str] = option(
         kinds.NAMES, list, "Names that requests may use; replies use the first. By default, MODEL."
     )
@@ -33,8 +31,67 @@ class ServerArgs(Settings):
     return_tokens_as_token_ids: bool = option(
         kinds.SWITCH, False, "Write the tokens in logprobs as token_id:N."
     )
+    responses_store_bytes: int = option(
+        kinds.BYTES_OR_ZERO,
+        64 << 20,
+        "The most memory for stored responses, which previous_response_id continues; 0 for none.",
+    )
+    incremental_streaming_output: bool = option(
+        kinds.SWITCH,
+        False,
+        "Stream only what is new from /generate, not all so far.",
+        also="--stream-output",
+    )
     enable_log_requests: bool = option(
         kinds.SWITCH, False, "Log a line for each request.", also="--log-requests"
+    )
+
+
+@dataclass(frozen=True, init=False, repr=False)  # a repr would show the keys
+class ServerArgs(ServiceArgs):
+    """Checked on creation: raises `StartError`."""
+
+    foreign = (*FOREIGN_SERVICE_FLAGS, *FOREIGN_SERVER_FLAGS)
+
+    host: str = option(kinds.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+    port: int = option(kinds.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
+    root_path: str | None = option(
+        http_kinds.PREFIX, None, "The prefix under which a proxy offers the routes."
+    )
+    api_key: list[str] = option(
+        http_kinds.KEYS, list, "Requests need one of these keys. By default, VLLM_API_KEY if set."
+    )
+    allowed_hosts: list[str] = option(
+        http_kinds.HOSTS, list, "Names besides localhost by which clients reach the server."
+    )
+    allowed_origins: list[str] = option(
+        http_kinds.ORIGINS, list, "Origins whose web pages may call the server; * for all."
+    )
+    allowed_methods: list[str] = option(
+        http_kinds.WORDS, list, "Methods that those pages may use. By default, all."
+    )
+    allowed_headers: list[str] = option(
+        http_kinds.WORDS, list, "Headers that those pages may send. By default, all."
+    )
+    allow_credentials: bool = option(kinds.SWITCH, False, "Let those pages send cookies.")
+    ssl_certfile: str | None = option(kinds.PATH, None, "Speak HTTPS, with this PEM certificate.")
+    ssl_keyfile: str | None = option(kinds.PATH, None, "Its private key, if not in the same file.")
+    ssl_keyfile_password: str | None = option(http_kinds.PASSWORD, None, "The key's password.")
+    ssl_ca_certs: str | None = option(kinds.PATH, None, "Who may sign the certificates of clients.")
+    ssl_cert_reqs: int = option(
+        kinds.integer(0, 2), 0, "A client's certificate is ignored (0), optional (1) or needed (2)."
+    )
+    ssl_ciphers: str | None = option(kinds.TEXT, None, "The ciphers of TLS 1.2, in OpenSSL's form.")
+    otlp_traces_endpoint: str | None = option(
+        kinds.or_none(kinds.TEXT, "", "none"),
+        None,
+        "Send OpenTelemetry traces to this collector. Needs the otel extra.",
+    )
+    disable_log_stats: bool = option(kinds.SWITCH, False, "Do not log the throughput.")
+    log_stats_interval: float = option(
+        kinds.number("at least 0.01 seconds", lambda seconds: seconds >= 0.01),
+        10,
+        "Seconds between the lines that log it.",
     )
     uvicorn_log_level: str = option(
         kinds.choice("critical", "error", "warning", "info", "debug", "trace", warn="warning"),
@@ -44,6 +101,14 @@ class ServerArgs(Settings):
     )
 
     def __init__(self, **keywords: Any) -> None:
-        if os.environ.get("VLLM_API_KEY"):
-            raise StartError(f"VLLM_API_KEY is set, but is not supported: {NO_KEYS}.")
         super().__init__(**keywords)
+        warn = logging.getLogger("stoker").warning
+        inherited = http_kinds.KEYS.read("VLLM_API_KEY", os.environ.get("VLLM_API_KEY", ""))
+        keys = [*filter(None, self.api_key)] or [*filter(None, inherited)]
+        if self.api_key and not keys:  # as `--api-key "$KEY"` is, where nothing has set KEY
+            warn("--api-key is empty, so requests need no key.")
+        vars(self)["api_key"] = keys
+        if not self.allowed_origins:
+            for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
+                if getattr(self, name):
+                    warn("--%s has no effect: --allowed-origins is empty.", name.replace("_", "-"))

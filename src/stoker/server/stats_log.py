@@ -1,0 +1,49 @@
+"""The periodic line about throughput, queue and cache."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+
+from stoker.server.service import Service
+
+
+async def log_stats(service: Service, interval: float) -> None:
+    """Runs until it is cancelled. Rates and shares are those of the last interval."""
+    before = _totals(service)
+    while True:
+        await asyncio.sleep(interval)
+        now, stats = _totals(service), service.llm.core.stats
+        seconds, read, written, queries, hits, drafted, accepted, preempted = (
+            new - old for new, old in zip(now, before, strict=True)
+        )
+        before = now
+        if not (read or written or stats.num_running or stats.num_waiting):
+            continue
+        parts = [
+            f"Tokens/s: {read / seconds:,.1f} in, {written / seconds:,.1f} out",
+            f"requests: {stats.num_running} running, {stats.num_waiting} waiting",
+            f"KV cache: {stats.kv_cache_usage:.1%} used",
+        ]
+        if queries:
+            parts.append(f"prefix hits: {hits / queries:.0%}")
+        if drafted:
+            parts.append(f"drafts kept: {accepted / drafted:.0%}")
+        if preempted:
+            parts.append(f"preemptions: {preempted}")
+        logging.getLogger("stoker").info("%s", "; ".join(parts))
+
+
+def _totals(service: Service) -> tuple[float, ...]:
+    metrics, stats = service.metrics, service.llm.core.stats
+    return (
+        time.monotonic(),
+        metrics.prompt_tokens,
+        metrics.generation_tokens,
+        stats.prefix_cache_queries,
+        stats.prefix_cache_hits,
+        stats.num_draft_tokens,
+        stats.num_accepted_tokens,
+        stats.num_preemptions,
+    )
