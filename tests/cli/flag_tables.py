@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stoker.cli.help import meaning_of, usage_of
 from stoker.cli.main import flag_table
-from stoker.cli.options import BenchArgs, ChatArgs, CommonArgs
+from stoker.cli.options import BatchArgs, BenchArgs, ChatArgs, CommonArgs
 from stoker.settings.engine import EngineArgs
 from stoker.settings.flags import NoEffect, Own, Refused, Translated
 from stoker.settings.server import ServerArgs
@@ -50,6 +50,7 @@ def with_current_tables(page):
         "serve": own_table("serve", ServerArgs),
         "general": own_table("serve", CommonArgs),
         "chat": own_table("chat", ChatArgs),
+        "run-batch": own_table("run-batch", BatchArgs),
         "bench": own_table("bench", BenchArgs),
         "translated": markdown(
             ["Flag", "Means"], [[code(f.names), code([f.help])] for f in foreign(Translated)]

@@ -9,13 +9,19 @@ from collections.abc import Iterable, Mapping
 from stoker.cli.flag_table import FlagTable
 from stoker.settings.flags import Own
 
-_TITLES = {"ServerArgs": "Server", "EngineArgs": "Model and engine", "CommonArgs": "General"}
+_TITLES = {
+    "ServerArgs": "Server",
+    "BatchArgs": "Files",
+    "ServiceArgs": "Requests",
+    "EngineArgs": "Model and engine",
+    "CommonArgs": "General",
+}
 
 
 def overview(summaries: Mapping[str, str]) -> str:
     return (
         "Usage: stoker COMMAND [FLAGS]\n\nAn LLM inference engine and server.\n\n"
-        f"{_section('Commands', summaries.items(), column=10)}\n\n"
+        f"{_section('Commands', summaries.items(), column=13)}\n\n"
         "`stoker COMMAND --help` lists the flags. `stoker --version` prints the version."
     )
 
@@ -46,6 +52,8 @@ def meaning_of(flag: Own) -> str:
     default = "on" if flag.default is True else flag.default
     if flag.kind.placeholder == "BYTES" and flag.default % 2**30 == 0:
         default = f"{flag.default >> 30}G"
+    elif flag.kind.placeholder == "BYTES" and flag.default % 2**20 == 0:
+        default = f"{flag.default >> 20}M"
     return f"{flag.help} Default: {default}."
 
 

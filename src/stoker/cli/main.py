@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from stoker import __version__
 from stoker.cli.flag_table import FlagTable, Keywords
 from stoker.cli.help import command_help, overview
-from stoker.cli.options import BenchArgs, CacheArgs, ChatArgs, CommonArgs, DoctorArgs
+from stoker.cli.options import BatchArgs, BenchArgs, CacheArgs, ChatArgs, CommonArgs, DoctorArgs
 from stoker.cli.parsing import parse
 from stoker.cli.terminal import one_line
 from stoker.errors import Problems, StartError, StokerError
 from stoker.settings.engine import EngineArgs
 from stoker.settings.flags import Settings, SomeSettings, suggestion
-from stoker.settings.server import ServerArgs
+from stoker.settings.server import ServerArgs, ServiceArgs
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,18 @@ def _chat(keywords: Keywords, started_at: float) -> None:
     from stoker.cli.chat import chat
 
     chat(engine_args, chat_args, started_at)
+
+
+def _run_batch(keywords: Keywords, _started_at: float) -> int:
+    problems = Problems()
+    with problems.gathering():
+        batch_args = BatchArgs(**keywords[BatchArgs])
+    with problems.gathering():
+        service_args, engine_args = _with_engine_args(ServiceArgs, keywords)
+    problems.raise_if_any()
+    from stoker.cli.batch.run import run_batch
+
+    return run_batch(engine_args, service_args, batch_args)
 
 
 def _doctor(keywords: Keywords, _started_at: float) -> int:
@@ -104,7 +116,7 @@ def _with_engine_args(
 
 def _engine_args(keywords: Keywords) -> EngineArgs:
     args = EngineArgs(**keywords[EngineArgs])
-    if args.backend == "cpu":
+    if args.backend != "torch":
         # Importing numpy starts a BLAS thread per core, which spin for a while beside ours.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     return args
@@ -112,9 +124,18 @@ def _engine_args(keywords: Keywords) -> EngineArgs:
 
 COMMANDS = {
     "serve": Command(
-        "MODEL", "Serve a model over the OpenAI API.", (ServerArgs, EngineArgs), _serve
+        "MODEL",
+        "Serve a model over OpenAI's and Anthropic's APIs.",
+        (ServerArgs, EngineArgs),
+        _serve,
     ),
     "chat": Command("MODEL", "Talk to a model in the terminal.", (ChatArgs, EngineArgs), _chat),
+    "run-batch": Command(
+        "MODEL -i REQUESTS -o RESULTS",
+        "Answer a file of requests in OpenAI's batch format.",
+        (BatchArgs, ServiceArgs, EngineArgs),
+        _run_batch,
+    ),
     "doctor": Command(
         "[MODEL]",
         "Check a start and print its plan, or report on this machine.",

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+from stoker.errors import Problems
 from stoker.settings import kinds
-from stoker.settings.flags import Settings, option
+from stoker.settings.flags import NoEffect, Settings, option
+
+_NO_PORT = "a batch listens on no port, and its progress bar is on stderr"
 
 
 @dataclass(frozen=True, init=False)
@@ -33,6 +37,31 @@ class ChatArgs(Settings):
         kinds.POSITIVE, None, "Above 1, tokens already seen become less likely."
     )
     max_tokens: int | None = option(kinds.COUNT, None, "The longest reply.")
+
+
+@dataclass(frozen=True, init=False)
+class BatchArgs(Settings):
+    foreign = (
+        NoEffect("--enable-metrics", kinds.SWITCH, _NO_PORT),
+        NoEffect("--host --url", kinds.ANY, _NO_PORT),
+        NoEffect("--port", kinds.ANY, _NO_PORT),
+        NoEffect("--output-tmp-dir", kinds.ANY, "results go straight to --output-file"),
+    )
+
+    input_file: str = option(kinds.PATH, None, "The requests, one on each line.", also="-i")
+    output_file: str = option(
+        kinds.PATH, None, "The results. A run goes on from those that are there.", also="-o"
+    )
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        problems = Problems()
+        for flag, path in (("--input-file", self.input_file), ("--output-file", self.output_file)):
+            if not path:
+                problems.append(f"{flag} is required.")
+            elif path.startswith(("http://", "https://")):
+                problems.append(f"{flag} must be a file on this machine, not a URL.")
+        problems.raise_if_any()
 
 
 @dataclass(frozen=True, init=False)

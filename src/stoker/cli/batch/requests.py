@@ -1,0 +1,120 @@
+"""Reads the input file, one line at a time."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import io
+import json
+import os
+import reprlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from stoker.errors import RequestError, StartError
+from stoker.sampling_params import checked_text
+from stoker.server.body import MAX_BODY_BYTES
+
+ID_PREFIX = "batch_req_"
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+
+# A broken character becomes a lone surrogate, for which its request alone is refused.
+codecs.register_error("stoker.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+@dataclass(slots=True)
+class Line:
+    number: int
+    id: str = ""  # a hash of the model and the request, by which a later run knows the result
+    custom_id: str | int | None = None
+    url: str = ""
+    body: bytes = b""
+    problem: RequestError | None = None  # why it cannot be sent
+
+
+@contextmanager
+def open_input(path: str) -> Iterator[IO[str]]:
+    with ExitStack() as cleanup:
+        try:
+            file: IO[bytes] = cleanup.enter_context(Path(path).open("rb"))
+            if not file.seekable():  # a pipe, but the lines are read twice
+                pipe, file = file, cleanup.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+            encoding = json.detect_encoding(file.read(4))
+        except OSError as error:
+            raise StartError(f"Cannot read the input file {path}: {error.strerror}.") from None
+        yield io.TextIOWrapper(file, encoding, "stoker.mark")  # type: ignore[type-var]
+
+
+def read_lines(file: IO[str], model: str) -> Iterator[Line]:
+    """Every line that is not blank, from the start of the file."""
+    file.seek(0)
+    first_use: dict[str | int, int] = {}
+    for number, text in enumerate(_texts(file), 1):
+        # Files that were joined have a byte order mark in the middle.
+        if text is not None and not (text := text.strip().strip("\ufeff")):
+            continue
+        line = Line(number)
+        try:
+            _read(line, text, first_use)
+        except RequestError as error:
+            line.problem = error.with_traceback(None)
+        what = (line.number, text) if line.problem else (line.custom_id, line.url, line.body)
+        identity = ascii((os.path.normpath(model), what)).encode()
+        line.id = ID_PREFIX + hashlib.sha256(identity).hexdigest()[:32]
+        yield line
+
+
+def _texts(file: IO[str]) -> Iterator[str | None]:
+    """None stands for a line that is too long, and that is never in memory as a whole."""
+    while text := file.readline(MAX_BODY_BYTES):
+        fits = len(text) < MAX_BODY_BYTES
+        yield text if fits else None
+        while not fits and text and not text.endswith("\n"):
+            text = file.readline(MAX_BODY_BYTES)
+
+
+def _read(line: Line, text: str | None, first_use: dict[str | int, int]) -> None:
+    fields = _fields(text)
+    custom_id = fields.get("custom_id")
+    if type(custom_id) not in (str, int) or custom_id == "":
+        raise RequestError("custom_id is required, as a string.", "custom_id")
+    checked_text("custom_id", str(custom_id))
+    line.custom_id = name = fields["custom_id"]
+    if (first := first_use.setdefault(name, line.number)) != line.number:
+        raise RequestError(f"Line {first} has this custom_id too; make it unique.", "custom_id")
+    if str(fields.get("method") or "POST").upper() != "POST":
+        raise RequestError("method must be POST.", "method")
+    url, body = fields.get("url"), fields.get("body")
+    if url not in URLS:
+        message = f"url must be one of {', '.join(URLS)}, not {reprlib.repr(url)}."
+        raise RequestError(message, "url")
+    if not isinstance(body, dict):
+        raise RequestError("body is required, as a JSON object.", "body")
+    if body.get("stream"):
+        raise RequestError("A batch has no streams; leave out stream.", "stream")
+    line.url, line.body = url, json.dumps(body).encode()
+
+
+def _fields(text: str | None) -> dict[str, Any]:
+    """`json` lets in NaN and broken text, so that the route's error can carry the custom_id."""
+    if text is None:
+        raise RequestError(f"The line is longer than {MAX_BODY_BYTES // 2**20} MiB.")
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise RequestError(
+            f"The line is not valid JSON ({error.msg}: column {error.colno}); write each request "
+            "as one object on one line."
+        ) from None
+    except (ValueError, RecursionError):
+        raise RequestError("The line holds too long a number, or is nested too deeply.") from None
+    if not isinstance(fields, dict):
+        raise RequestError("The line must be one JSON object, with custom_id, url and body.")
+    return fields

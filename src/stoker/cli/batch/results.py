@@ -1,0 +1,179 @@
+"""The output file, which is also the only record of what has been done.
+
+A result is appended as soon as it exists, so a kill can tear the last line and no other. Lines are
+only ever moved or dropped in a copy, which then takes the file's place in one step.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import logging
+import os
+import reprlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+from stoker.cli.batch.requests import ID_PREFIX, Line
+from stoker.errors import StartError, StokerError
+
+_OPENING = f'{{"id":"{ID_PREFIX}'.encode()
+
+
+class Results:
+    """Creating it changes no byte. Raises `StartError` if the file is not this batch's."""
+
+    def __init__(self, path: str, custom_ids: Mapping[str, object], cleanup: ExitStack) -> None:
+        """`custom_ids` has those of the input by their lines' ids, in their order."""
+        self._path = path
+        self._cleanup = cleanup
+        self._offsets: dict[str, int | None] = dict.fromkeys(custom_ids)  # of the lines to keep
+        self._num_lines = 0  # whether to keep or not
+        self._size = 0  # without a torn line
+        self._lacks_newline = False
+        with self._writing():
+            self._is_file = not Path(path).exists() or Path(path).is_file()  # else a pipe or device
+            self._file = self._open(path)
+            if self._is_file:
+                self._lock(self._file)
+                self._read(custom_ids)
+
+    def __contains__(self, line_id: str) -> bool:
+        return self._offsets.get(line_id) is not None
+
+    def resume(self) -> None:
+        """Drop a torn line, and the failures, which will be tried again."""
+        if self._is_file:
+            with self._writing():
+                self._file.truncate(self._size)
+                if self._lacks_newline:
+                    self._append(b"\n")
+            if self._num_lines > sum(offset is not None for offset in self._offsets.values()):
+                self._rewrite()
+
+    def add(self, line: Line, status: int, body: Any, error: Mapping[str, Any] | None) -> None:
+        request_id = f"req_{line.id.removeprefix(ID_PREFIX)}"
+        response = {"status_code": status, "request_id": request_id, "body": body}
+        result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+        text = json.dumps(result, ensure_ascii=False, separators=(",", ":"))
+        for separator in "\x85\u2028\u2029":  # at which some readers split lines
+            text = text.replace(separator, f"\\u{ord(separator):04x}")
+        self._offsets[line.id] = self._size
+        with self._writing():
+            self._append(text.encode(errors="backslashreplace") + b"\n")
+
+    def finish(self) -> None:
+        """Put the results in the order of the input."""
+        offsets = [offset for offset in self._offsets.values() if offset is not None]
+        if self._is_file and offsets != sorted(offsets):
+            self._rewrite()
+
+    def _append(self, data: bytes) -> None:
+        self._file.write(data)
+        self._file.flush()
+        self._size += len(data)
+
+    def _open(self, path: str) -> IO[bytes]:
+        file = Path(path).open("a+b" if self._is_file else "ab")  # noqa: SIM115
+        self._cleanup.callback(_close, file)
+        return file
+
+    def _lock(self, file: IO[bytes]) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartError(f"Another run is writing {self._path}; wait for it.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+
+    def _read(self, custom_ids: Mapping[str, object]) -> None:
+        names, is_familiar = set(custom_ids.values()), False
+        self._file.seek(0)
+        for number, data in enumerate(self._file, 1):
+            result, is_whole = _parse(data), data.endswith(b"\n")
+            if result is None and data.strip():
+                is_torn = is_familiar or _OPENING.startswith(data[: len(_OPENING)].rstrip(b"\0"))
+                if is_torn and not is_whole:
+                    break
+                self._refuse(f"line {number} is not a result of stoker run-batch")
+            if result is not None:
+                line_id, custom_id, has_failed = result
+                if not has_failed:
+                    if line_id not in custom_ids:
+                        name = reprlib.repr(custom_id)
+                        self._refuse(f"line {number} ({name}) answers another request or model")
+                    self._offsets[line_id] = self._size
+                # A failure's request may have been mended since.
+                is_familiar |= line_id in custom_ids or custom_id in names or custom_id is None
+                self._num_lines += 1
+            self._size += len(data)
+            self._lacks_newline = not is_whole
+        if self._num_lines and not is_familiar:
+            self._refuse("it holds the failures of other requests")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise StartError(
+            f"{self._path} is not the output of this batch: {reason}. "
+            "Name another file with --output-file, or move this one away."
+        )
+
+    def _rewrite(self) -> None:
+        target = Path(self._path).resolve()
+        name, offsets = None, self._offsets.copy()
+        try:
+            handle, name = tempfile.mkstemp(".tmp", f".{target.name[:100]}.", target.parent)
+            os.close(handle)
+            copy = self._open(name)
+            self._lock(copy)
+            for line_id, offset in self._offsets.items():
+                if offset is not None:
+                    self._file.seek(offset)
+                    offsets[line_id] = copy.tell()
+                    copy.write(self._file.readline().removeprefix(b"\xef\xbb\xbf"))
+            copy.flush()
+            os.fsync(copy)
+            shutil.copymode(target, name)
+            Path(name).replace(target)
+        except OSError as error:
+            logging.getLogger("stoker").warning(
+                "Cannot replace %s with a tidy copy (%s), so its lines stay in the order in which "
+                "they were written. The last one for a request counts.",
+                self._path,
+                error.strerror,
+            )
+        else:
+            self._file, self._offsets, self._size = copy, offsets, copy.tell()
+        finally:
+            if name:
+                Path(name).unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise StokerError(
+                f"Cannot write the output file {self._path} ({error.strerror}); mend that, and the "
+                "same command does what is missing."
+            ) from None
+
+
+def _parse(data: bytes) -> tuple[str, object, bool] | None:
+    """A result's id and custom_id, and whether it is a failure."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(data):
+            case {"id": str(line_id), "custom_id": str() | int() | None as name, "error": error}:
+                if line_id.startswith(ID_PREFIX):
+                    return line_id, name, error is not None
+    return None
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # a write that has failed, and has been reported, would fail again
+        file.close()

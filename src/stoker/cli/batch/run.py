@@ -1,0 +1,138 @@
+"""Sends the lines that have no result yet to the routes, a window of them at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from starlette.types import ASGIApp, Message
+from tqdm import tqdm
+
+from stoker.cli.batch.requests import Line, open_input, read_lines
+from stoker.cli.batch.results import Results
+from stoker.cli.options import BatchArgs
+from stoker.cli.terminal import one_line, remark
+from stoker.errors import StartError, StokerError
+from stoker.llm.async_llm import AsyncLLM
+from stoker.server.app import create_app
+from stoker.server.errors import describe
+from stoker.server.service import Service
+from stoker.settings.engine import EngineArgs
+from stoker.settings.server import ServiceArgs
+
+_FAILURES_SHOWN = 10
+
+Record = Callable[[Line, int, Any], None]  # takes the status and the body of a line's reply
+
+
+def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArgs) -> int:
+    """Both files are checked before the model loads. The status is 1 if every request failed."""
+    model = (service_args.served_model_name or [engine_args.model])[0]
+    with ExitStack() as cleanup:
+        source = cleanup.enter_context(open_input(args.input_file))
+        with suppress(OSError):
+            if Path(args.input_file).samefile(args.output_file):
+                raise StartError(f"--output-file {args.output_file} is the input; name another.")
+        custom_ids, sendable = {}, []
+        for line in read_lines(source, model):
+            custom_ids[line.id] = line.custom_id
+            if line.problem is None:
+                sendable.append(line.id)
+        if not custom_ids:
+            raise StartError(f"The input file {args.input_file} holds no requests.")
+        results = Results(args.output_file, custom_ids, cleanup)
+
+        service = None
+        if not all(map(results.__contains__, sendable)):
+            service = Service(AsyncLLM(engine_args), service_args)
+            cleanup.callback(service.llm.shutdown)
+        results.resume()
+        tally = _Tally(results, len(custom_ids), sum(map(results.__contains__, custom_ids)))
+        missing = (line for line in read_lines(source, model) if line.id not in results)
+        with tally.bar:
+            sendable_lines = _without_bad_lines(missing, tally.record)
+            if service:
+                asyncio.run(_answer_all(service, sendable_lines, tally.record))
+            elif next(sendable_lines, None):
+                raise StokerError(f"{args.input_file} has changed; run the command again.")
+        results.finish()
+    remark(f"{tally.summary()} The results are in {args.output_file}.")
+    return int(tally.num_failed == len(custom_ids))
+
+
+def _without_bad_lines(lines: Iterator[Line], record: Record) -> Iterator[Line]:
+    for line in lines:
+        if line.problem is None:
+            yield line
+        else:
+            record(line, *describe(line.problem))
+
+
+async def _answer_all(service: Service, lines: Iterator[Line], record: Record) -> None:
+    app = create_app(service)
+
+    async def work() -> None:
+        for line in lines:
+            status, body = await _post(app, line)
+            if status >= 500:
+                service.check_health()  # a dead engine ends the run; it is no fault of the line
+            record(line, status, body)
+
+    # Twice what the engine runs at once, so that it never waits for the next request.
+    window = 2 * service.llm.core.planned.limits.max_sequences
+    await asyncio.gather(*(work() for _ in range(window)))
+
+
+async def _post(app: ASGIApp, line: Line) -> tuple[int, Any]:
+    """The line as a request to the application, with no socket between them."""
+    scope = {"type": "http", "method": "POST", "path": line.url, "headers": []}
+    incoming: asyncio.Queue[Message] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": line.body})
+    sent: list[Message] = []
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    try:
+        await app(scope, incoming.get, send)
+    except Exception:  # the application has sent a 500 first
+        logging.getLogger("stoker").exception("Line %d failed.", line.number)
+    return sent[0]["status"], json.loads(b"".join(each.get("body", b"") for each in sent))
+
+
+class _Tally:
+    """Writes each result, and tells the user how things stand."""
+
+    def __init__(self, results: Results, total: int, num_done: int) -> None:
+        self.num_failed = 0
+        self._results = results
+        self._total = total
+        self._num_earlier = num_done
+        pause = 0.1 if sys.stderr.isatty() else 10  # a log keeps every update
+        self.bar = tqdm(
+            total=total, initial=num_done, unit="request", mininterval=pause, dynamic_ncols=True
+        )
+
+    def record(self, line: Line, status: int, body: Any) -> None:
+        if status == 200:
+            self._results.add(line, status, body, None)
+        else:
+            message = f"Line {line.number}: {body['error']['message']}"
+            error = body["error"] | {"message": message, "code": status, "line": line.number}
+            self._results.add(line, status, None, error)
+            self.num_failed += 1
+            self.bar.set_postfix_str(f"{self.num_failed} failed", refresh=False)
+            if self.num_failed <= _FAILURES_SHOWN:
+                self.bar.write(one_line(message), sys.stderr)
+        self.bar.update()
+
+    def summary(self) -> str:
+        earlier = f" ({self._num_earlier} in an earlier run)" if self._num_earlier else ""
+        failed = f", and {self.num_failed} failed" if self.num_failed else ""
+        return f"{self._total - self.num_failed} of {self._total} succeeded{earlier}{failed}."
