@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,3 +63,29 @@ class Quantized:
     scales: Tensor  # [out, groups]
     zeros: NDArray[np.uint8] | None = None  # [out, groups], from 0 to 16
     order: NDArray[np.int32] | None = None  # [in]: column `i` multiplies input `order[i]`
+
+
+class Window(NamedTuple):
+    """Some of a matrix. If that is quantised, the inputs start where a group does."""
+
+    outputs: range
+    inputs: range
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.outputs.start, self.outputs.stop, self.outputs.step)
+
+    def columns(self, inputs_each: int = 1) -> slice:
+        """Of an array that has so many inputs in each element, or with 0, all of them."""
+        if not inputs_each:
+            return slice(None)
+        return slice(self.inputs.start // inputs_each, -(-self.inputs.stop // inputs_each))
+
+    def of(self, array: NDArray[Any], inputs_each: int = 1) -> NDArray[Any]:
+        return array[self.rows, self.columns(inputs_each)]
+
+    def with_groups(self, codes: NDArray[Any], whole: Quantized, form: Quantization) -> Quantized:
+        """The window's own `codes`, with its part of the scales and zeros of `whole`."""
+        scales = Tensor(whole.scales.dtype, self.of(whole.scales.array, form.group_size))
+        zeros = None if whole.zeros is None else self.of(whole.zeros, form.group_size)
+        return Quantized(codes, scales, zeros, whole.order)

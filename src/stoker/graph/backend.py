@@ -79,6 +79,11 @@ class Backend(Protocol):
     description: str
     step_tokens: int  # the token budget of a step, unless the user sets one
     looks_ahead: bool  # see `StepLimits`
+    cards: int  # how many are visible; 0 where the model is in the host's memory
+
+    @property
+    def device(self) -> Any:
+        """As torch names it."""
 
     def memory(self) -> Memory: ...
 

@@ -205,12 +205,13 @@ class _Source:
     tensors: TensorSource
 
     def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
-        origin = self.origins.get(weight)
+        whole, expert, window = stored.locate(weight, expert)
+        origin = self.origins.get(whole)
         if origin is None:
-            return Tensor("float32", np.full(weight.shape, weight.default, np.float32))
-        found = origin.read(self.tensors, expert)
-        if weight.offset and isinstance(found, Tensor):
-            return Tensor("float32", found.float32() + np.float32(weight.offset))
+            return Tensor("float32", np.full(weight.shape, whole.default, np.float32))
+        found = origin.read(self.tensors, expert, window)
+        if whole.offset and isinstance(found, Tensor):
+            return Tensor("float32", found.float32() + np.float32(whole.offset))
         return found
 
     def release(self) -> None:

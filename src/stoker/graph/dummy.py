@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.ops import Attention, Embed, Graph, Linear, Norm, Weight
+from stoker.graph.stored import locate
 
 SPAN = 1 << 20  # the rows of a matrix start within this many values, or one apart
 # How much a matrix scales its input. Below 1, the token's own embedding stays the larger part of
@@ -40,6 +41,21 @@ class DummySource:
         self._pools: dict[tuple[str, int], NDArray[Any]] = {}
 
     def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
+        weight, expert, window = locate(weight, expert)
+        whole = self._whole(weight, expert)
+        if isinstance(whole, Quantized):
+            form = self._forms[weight]
+            codes = window.of(whole.codes, 2 if form.codes == "4bit" else 1)
+            return window.with_groups(codes, whole, form)
+        is_vector = len(weight.shape) == 1
+        return Tensor(
+            whole.dtype, whole.array[window.rows] if is_vector else window.of(whole.array)
+        )
+
+    def release(self) -> None:
+        """The pools are small enough to keep."""
+
+    def _whole(self, weight: Weight, expert: int) -> Tensor | Quantized:
         offset, size = self._offsets[weight] + expert, self._sizes.get(weight)
         if size is None:  # a factor
             return Tensor("float32", np.ones(weight.shape, np.float32))
@@ -58,9 +74,6 @@ class DummySource:
             self._view("zeros", 0, offset, outputs, groups) if form.has_zeros else None,
             self._random(offset).permutation(inputs).astype(np.int32) if form.reordered else None,
         )
-
-    def release(self) -> None:
-        """The pools are small enough to keep."""
 
     def _view(self, kind: str, exponent: int, offset: int, rows: int, columns: int) -> NDArray[Any]:
         if (kind, exponent) not in self._pools:

@@ -30,6 +30,8 @@ def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Attention], int]) -> P
     Every group costs each sequence a page table, so this takes the fewest groups that waste little.
     A model with one kind of layer has one group and wastes nothing.
     """
+    if graph.page_groups:
+        return _fill_groups(graph, bytes_per_page)
     kinds: defaultdict[tuple[int | None, int], list[Attention]] = defaultdict(list)
     for layer in graph.attentions:
         if not layer.borrows:
@@ -56,3 +58,15 @@ def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Attention], int]) -> P
                 windows.append(window)
             places[layer] = Place(len(windows) - 1, slot * size)
     return PageLayout(page_bytes, tuple(windows), places)
+
+
+def _fill_groups(graph: Graph, bytes_per_page: Callable[[Attention], int]) -> PageLayout:
+    """The groups are given. Each layer goes to the emptiest one of its window."""
+    sizes, places = [0] * len(graph.page_groups), {}
+    for layer in graph.attentions:
+        if not layer.borrows:
+            fitting = (n for n, window in enumerate(graph.page_groups) if window == layer.window)
+            group = min(fitting, key=sizes.__getitem__)
+            places[layer] = Place(group, sizes[group])
+            sizes[group] += bytes_per_page(layer)
+    return PageLayout(max(sizes), graph.page_groups, places)

@@ -15,10 +15,10 @@ from stoker.checkpoint.formats.scheme import (
     UnusableMatrix,
     float_dtype,
 )
-from stoker.checkpoint.quantized import Quantized
+from stoker.checkpoint.quantized import Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource, transposed
 from stoker.errors import StartError
-from stoker.graph.ops import Weight
+from stoker.graph.ops import Share, Weight
 
 EXPERT = "{expert}"
 
@@ -71,26 +71,35 @@ class StoredWeight:
             found |= dict.fromkeys(self.names(name), part)
         return found
 
-    def read(self, tensors: TensorSource, expert: int) -> Tensor | Quantized:
+    def read(self, tensors: TensorSource, expert: int, window: Window) -> Tensor | Quantized:
         weight = self.weight
 
         def read_part(part: str) -> Tensor:
             tensor = tensors.read(part_name(weight, part).replace(EXPERT, str(expert)))
             return Tensor(tensor.dtype, tensor.array[expert, ...]) if is_stacked(weight) else tensor
 
-        parts, rows = {part: read_part(part) for part in self.parts}, _rows(weight)
+        parts = {part: read_part(part) for part in self.parts}
+        window = window._replace(outputs=_stored_outputs(weight)[window.rows])
         if self.layout is None:
             dtype, array = parts["weight"].dtype, parts["weight"].array
             if len(weight.shape) == 1:
-                return Tensor(dtype, np.ascontiguousarray(array.reshape(-1)[rows]))
-            return Tensor(dtype, transposed(array[:, rows]) if weight.transposed else array[rows])
+                return Tensor(dtype, np.ascontiguousarray(array.reshape(-1)[window.rows]))
+            if weight.transposed:
+                return Tensor(dtype, transposed(array[window.columns(), window.rows]))
+            return Tensor(dtype, window.of(array))
         try:
-            whole = self.layout.decode(parts)
+            decoded = self.layout.decode(parts, window)
         except UnusableMatrix as error:
             raise StartError(f"{weight.name.replace(EXPERT, str(expert))} {error}.") from error
-        scales = Tensor(whole.scales.dtype, whole.scales.array[rows])
-        zeros = None if whole.zeros is None else whole.zeros[rows]
-        return Quantized(whole.codes[rows], scales, zeros, whole.order)
+        return window.with_groups(decoded.codes, decoded, self.layout.quantization)
+
+
+def locate(weight: Weight, expert: int) -> tuple[Weight, int, Window]:
+    """The model's own weight, its expert and the part of that which a rank's weight stands for."""
+    share = weight.share or Share(weight)
+    outputs = range(share.first_output, share.first_output + weight.shape[0])
+    inputs = range(share.first_input, share.first_input + weight.shape[-1])
+    return share.whole, share.first_expert + expert, Window(outputs, inputs)
 
 
 def find(
@@ -137,12 +146,12 @@ def _misfit(stored: StoredWeight, headers: Headers) -> tuple[int, int, int]:
     return wrong, sum(header is None for header in found.values()), -len(found)
 
 
-def _rows(weight: Weight) -> slice:
+def _stored_outputs(weight: Weight) -> range:
     count = weight.shape[0]
     return {
-        None: slice(None),
-        "first": slice(count),
-        "second": slice(count, None),
-        "even": slice(0, None, 2),
-        "odd": slice(1, None, 2),
+        None: range(count),
+        "first": range(count),
+        "second": range(count, 2 * count),
+        "even": range(0, 2 * count, 2),
+        "odd": range(1, 2 * count, 2),
     }[weight.half]

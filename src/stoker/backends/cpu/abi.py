@@ -43,7 +43,14 @@ Matrix = _struct(
 Norm = _struct(kind=i64, weight=pointer, bias=pointer, eps=f64)
 Activation = _struct(function=i64, alpha=f64, limit=f64)
 Routing = _struct(
-    num_experts=i64, k=i64, experts=pointer, weights=pointer, slots=pointer, starts=pointer
+    num_experts=i64,
+    k=i64,
+    experts=pointer,
+    weights=pointer,
+    slots=pointer,
+    starts=pointer,
+    first_held=i64,
+    num_held=i64,
 )
 Source = _struct(data=pointer, element=i64, row_stride=i64, column_stride=i64)
 Sampled = _struct(token_id=i64, rank=i64, logprob=f64)
@@ -59,7 +66,7 @@ PackOp = _struct(
     search_scales=i64,
 )
 CompressOp = _struct(matrix=Matrix, num_panels=i64)
-EmbedOp = _struct(table=Matrix, by_position=i64, out=Rows)
+EmbedOp = _struct(table=Matrix, by_position=i64, first_id=i64, num_ids=i64, out=Rows)
 RotationOp = _struct(frequencies=pointer, magnitude=f64, out=Rows)
 SelectOp = _struct(x=Rows, out=Rows)
 MapOp = _struct(
@@ -109,6 +116,11 @@ AttentionOp = _struct(
     key_scale=pointer,
     value_scale=pointer,
 )
+SLOT_FLOATS, PIPE_SLOTS = 1 << 19, 16
+MAILBOX_BYTES = 4096 + (2 + PIPE_SLOTS) * SLOT_FLOATS * 4
+ExchangeOp = _struct(
+    kind=i64, x=Rows, out=Rows, mailboxes=pointer, rank=i64, num_ranks=i64, widths=pointer
+)
 SampleOp = _struct(
     logits=Rows,
     report_processed=i64,
@@ -130,6 +142,7 @@ KINDS = (
     CombineOp,
     LinearOp,
     AttentionOp,
+    ExchangeOp,
     SampleOp,
     ReadProbeOp,
     MultiplyProbeOp,

@@ -18,6 +18,8 @@ class CpuBackend:
     # Prompts reach full speed well below this, and streams wait while a step runs.
     step_tokens = 512
     looks_ahead = False
+    cards = 0
+    device = "cpu"
 
     def __init__(self, isa: str, dtype: str, threads: int | None, strict: bool = False) -> None:
         name = _working_instruction_set(isa, dtype, strict)

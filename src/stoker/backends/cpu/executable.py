@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
 
 from stoker.backends.cpu import abi
+from stoker.backends.cpu.exchanges import Mailboxes, Stop
 from stoker.backends.cpu.library import LIBRARY, Kernels, Team
 from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region, round_up
 from stoker.backends.cpu.packing import fill
-from stoker.backends.cpu.runner import CpuRunner
+from stoker.backends.cpu.runner import CpuRunner, Piece
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
-from stoker.graph.backend import CACHE_BYTES, Job, Progress, WeightSource
+from stoker.graph.backend import CACHE_BYTES, Job, Link, Progress, WeightSource
 from stoker.graph.fuse import fuse_linears
 from stoker.graph.ops import Attention
 from stoker.graph.pages import PageLayout, lay_out_pages
@@ -27,7 +31,7 @@ class CpuExecutable:
 
         measured = self._lower(Addresses())
         self._weights = measured.weights
-        program = abi.program([*measured.ops, abi.SampleOp(measured.logits)])
+        program = abi.program([*measured.ops, *self._sampling(measured)])
         limits = job.limits
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
@@ -43,6 +47,7 @@ class CpuExecutable:
         num_pages: int,
         progress: Progress,
         cache: WeightCache | None = None,
+        link: Link | Mailboxes | None = None,
     ) -> Runner:
         team = Team(self._kernels, self._threads)
         weights = self._packed_weights(source, team, progress, cache)
@@ -50,12 +55,34 @@ class CpuExecutable:
         regions = [weights, workspace, Region.zeros(num_pages * self.pages.page_bytes)]
         lowered = self._lower(Addresses(*(region.address for region in regions)))
 
+        sampling = self._sampling(lowered)
+        ops = [*lowered.ops, *sampling]
+
+        def native(ops: list[Any]) -> Piece:
+            program = abi.program(ops)
+            program.scratch = workspace.address + self._activation_bytes
+            program.scratch_bytes = self._scratch
+            return partial(team.run, program)
+
+        pieces: list[Piece] = []
+        if link is None:
+            pieces.append(native(ops))
+        elif isinstance(link, Mailboxes):
+            for op in filter(_is_exchange, ops):
+                link.connect(op)
+            regions.append(link.region)
+            pieces.append(native(ops))
+        else:
+            for stops, group in groupby(ops, _is_exchange):
+                run = list(group)
+                pieces += [Stop(op, link, workspace).run for op in run] if stops else [native(run)]
+        return CpuRunner(team, pieces, next(iter(sampling), None), regions)
+
+    def _sampling(self, lowered: Lowering) -> list[Any]:
+        """The op that ends a step, or none in a stage before the last."""
         mode = self._job.logprobs_mode
-        sample = abi.SampleOp(lowered.logits, mode.startswith("processed"), mode.endswith("logits"))
-        program = abi.program([*lowered.ops, sample])
-        program.scratch = workspace.address + self._activation_bytes
-        program.scratch_bytes = self._scratch
-        return CpuRunner(team, program, sample, regions)
+        reports = mode.startswith("processed"), mode.endswith("logits")
+        return [] if lowered.logits is None else [abi.SampleOp(lowered.logits, *reports)]
 
     def _lower(self, at: Addresses) -> Lowering:
         return Lowering(self._job, self._steps, self.pages, at, self._kernels.compresses)
@@ -73,6 +100,10 @@ class CpuExecutable:
                 return Region.of(mapping)
         pack(region := Region.zeros(self.weight_bytes))
         return region
+
+
+def _is_exchange(op: Any) -> bool:
+    return isinstance(op, abi.ExchangeOp)
 
 
 def _lay_out_pages(job: Job) -> PageLayout:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stoker.backends.cpu import abi
+from stoker.backends.cpu import abi, exchanges
 from stoker.backends.cpu.activations import Activations, Height
 from stoker.backends.cpu.weights import PANEL, STRIP, Weights
 from stoker.errors import StartError
@@ -44,7 +44,7 @@ class Lowering:
                 self.ops.append(self._lower(step))
             for x in _rows_read_by(step):  # only now, so that no op writes over its own input
                 self.activations.finish_reading(x)
-        self.logits = self._rows(job.graph.logits)
+        self.logits = None if job.graph.sends else self._rows(job.graph.logits)
 
     def _lower(self, step: Step) -> Any:
         new_rows = self.activations.new_rows
@@ -55,6 +55,8 @@ class Lowering:
                 return self._attention(step)
             case ops.Embed():
                 return self._embed(step)
+            case ops.Exchange():
+                return self._exchange(step)
             case ops.Route():
                 return self._route(step)
             case ops.Combine():
@@ -86,19 +88,31 @@ class Lowering:
         return abi.MapOp(x=self._rows(x), factor=factor, out=out, **parts)
 
     def _embed(self, node: ops.Embed) -> Any:
-        positions = node.table.shape[0]
-        if node.by_position and self._job.limits.max_context > positions:
+        num_rows = node.table.shape[0]
+        if node.by_position and self._job.limits.max_context > num_rows:
             raise StartError(
-                f"This model has embeddings for {positions} positions: lower --max-model-len."
+                f"This model has embeddings for {num_rows} positions: lower --max-model-len."
             )
         table = self.weights.matrix([node.table]).matrix
-        return abi.EmbedOp(table, node.by_position, self.activations.new_rows(node, Height()))
+        ids, out = node.ids or range(num_rows), self.activations.new_rows(node, Height())
+        return abi.EmbedOp(table, node.by_position, ids.start, len(ids), out)
+
+    def _exchange(self, node: ops.Exchange) -> Any:
+        """Where its rows go is settled on loading: see `exchanges.py`."""
+        x = next(iter(node.inputs), None)
+        op = abi.ExchangeOp(exchanges.KINDS.index(type(node)), self._rows(x))
+        if not isinstance(node, ops.Send):
+            op.out = self.activations.new_rows(node, self.activations.height(x) if x else Height())
+        op.node = node
+        return op
 
     def _route(self, node: ops.Route) -> Any:
         slots = self.activations.most_rows(self.activations.height(node.logits)) * node.k
         sizes = (slots, slots, slots, node.width + 1)
         arrays = (self.activations.arena.take(4 * size) for size in sizes)
-        routing = self._routings[node] = abi.Routing(node.width, node.k, *arrays)
+        held = node.held or range(node.width)
+        routing = abi.Routing(node.width, node.k, *arrays, held.start, len(held))
+        self._routings[node] = routing
         scales = self.weights.vector(node.expert_scale)
         return abi.RouteOp(self._rows(node.logits), node.renormalise, scales, routing)
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import Team
 from stoker.backends.cpu.memory import Region
 from stoker.graph.runner import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs
+
+Piece = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
 
 
 def _address(values: array[Any]) -> int:
@@ -42,8 +44,10 @@ def _native_sampling(sampling: Sampling) -> Any:
 class CpuRunner:
     """A step runs within `submit`: on a CPU, work that overlapped it would only take its cores."""
 
-    def __init__(self, team: Team, program: Any, sample_op: Any, regions: Sequence[Region]) -> None:
-        self._team, self._program, self._sample_op = team, program, sample_op
+    def __init__(
+        self, team: Team, pieces: Sequence[Piece], sample_op: Any, regions: Sequence[Region]
+    ) -> None:
+        self._team, self._pieces, self._sample_op = team, pieces, sample_op
         self._regions = regions
         self._samplings: dict[int, Any] = {}  # those of the last step, by the id of the original
         self._samples: list[Sample] = []
@@ -75,9 +79,9 @@ class CpuRunner:
         sampled = (abi.Sampled * len(wanted))()
         top_ids = array("i", [0]) * (stride * len(wanted))
         top_logprobs = array("f", [0]) * len(top_ids)
-        op = self._sample_op
-        op.sampled = ctypes.addressof(sampled)
-        op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
+        if (op := self._sample_op) is not None:
+            op.sampled = ctypes.addressof(sampled)
+            op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
         step = abi.Step(
             num_spans=len(batch),
             num_tokens=len(row_spans),
@@ -89,9 +93,12 @@ class CpuRunner:
             output_rows=_address(output_rows),
             top_stride=stride,
         )
-        self._team.run(self._program, step)
+        for piece in self._pieces:
+            piece(step)
 
         self._samples = []
+        if op is None:
+            return
         for output, (result, count) in enumerate(zip(sampled, wanted, strict=True)):
             logprobs = None
             if count is not None and result.token_id != NO_TOKEN:
@@ -106,4 +113,4 @@ class CpuRunner:
 
     def close(self) -> None:
         self._team.close()
-        self._program, self._regions = None, ()
+        self._pieces, self._regions = (), ()

@@ -20,7 +20,7 @@ from stoker.checkpoint.formats.scheme import (
     float_dtype,
 )
 from stoker.checkpoint.formats.settings import group_size, names, unsupported
-from stoker.checkpoint.quantized import UINT4, Quantization, Quantized
+from stoker.checkpoint.quantized import UINT4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor
 
 NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -65,11 +65,13 @@ class Awq:
         return Layout(form, parts, _decode)
 
 
-def _decode(parts: Parts) -> Quantized:
+def _decode(parts: Parts, window: Window) -> Quantized:
     scales = parts["scales"]
     shuffled = nibbles(parts["qzeros"].array).reshape(len(scales.array), -1, 8)
     zeros = shuffled[..., NIBBLE_OF_OUTPUT].reshape(scales.array.shape)
-    codes = _codes(parts["qweight"].array.view(np.uint32))
+    outputs = window.outputs
+    words = parts["qweight"].array[window.columns(), outputs.start // 8 : outputs[-1] // 8 + 1]
+    codes = _codes(words.view(np.uint32))[outputs.start % 8 :: outputs.step][: len(outputs)]
     return Quantized(codes, Tensor(scales.dtype, scales.array.T), zeros.T)
 
 

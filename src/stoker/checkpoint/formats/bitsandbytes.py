@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +24,7 @@ from stoker.checkpoint.formats.scheme import (
     float_dtype,
 )
 from stoker.checkpoint.formats.settings import names, unsupported
-from stoker.checkpoint.quantized import GROUP_MULTIPLE, NF4, Quantization, Quantized
+from stoker.checkpoint.quantized import GROUP_MULTIPLE, NF4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 
 FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
@@ -78,13 +77,13 @@ class FourBit:
             parts["weight.nested_absmax"] = Part("float32", (-(-blocks // NESTED_BLOCK),))
             parts["weight.nested_quant_map"] = Part("float32", (256,))
 
-        def decode(parts: Parts) -> Quantized:
+        def decode(parts: Parts, window: Window) -> Quantized:
             offset = _check_state(parts[state_name], [outputs, inputs], block)
             if not np.allclose(parts["weight.quant_map"].array, TABLES[self.kind], atol=1e-4):
                 raise UnusableMatrix(f"has a quant_map that is not {self.kind}: quantise it again")
             scales = _unnested(parts, offset) if nested else parts["weight.absmax"].array
             scales = scales.repeat(block // group)[: count // group].reshape(outputs, -1)
-            pairs: NDArray[Any] = parts["weight"].array.reshape(outputs, -1).view(np.uint8)
+            pairs = window.of(parts["weight"].array.reshape(outputs, -1).view(np.uint8), 2)
             return Quantized(pairs >> 4 | pairs << 4, Tensor("float32", scales))
 
         return Layout(Quantization("4bit", group, "float32", TABLES[self.kind]), parts, decode)

@@ -22,7 +22,7 @@ from stoker.checkpoint.formats.scheme import (
     UnusableMatrix,
 )
 from stoker.checkpoint.formats.settings import block_size, group_size, names, unsupported
-from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized
+from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import transposed
 
 FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
@@ -153,8 +153,9 @@ class Packed:
         if form.reordered:
             parts["weight_g_idx"] = Part("int32", (inputs,))
 
-        def decode(parts: Parts) -> Quantized:
-            codes = codes_of(parts["weight_packed"].array, form, inputs)
+        def decode(parts: Parts, window: Window) -> Quantized:
+            words = window.of(parts["weight_packed"].array, 32 // self.bits)
+            codes = codes_of(words, form, len(window.inputs))
             zeros = order = None
             if form.has_zeros:
                 zeros = nibbles(transposed(parts["weight_zero_point"].array))[:, :outputs].T

@@ -21,7 +21,7 @@ from stoker.checkpoint.formats.scheme import (
     float_dtype,
 )
 from stoker.checkpoint.formats.settings import group_size, names, unsupported
-from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized
+from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, transposed
 
 ZERO_SHORTFALL = {"gptq": 1, "gptq_v2": 0}  # the first version stores each zero less one
@@ -75,8 +75,9 @@ class Gptq:
         if self.shuffled or headers("g_idx"):
             parts["g_idx"] = Part("int32", (inputs,))
 
-        def decode(parts: Parts) -> Quantized:
-            codes = codes_of(transposed(parts["qweight"].array), form, inputs)
+        def decode(parts: Parts, window: Window) -> Quantized:
+            words = parts["qweight"].array[window.columns(32 // self.bits), window.rows]
+            codes = codes_of(transposed(words), form, len(window.inputs))
             order = self._order(parts["g_idx"], form) if "g_idx" in parts else None
             return Quantized(
                 codes if order is None else reordered(codes, form, order),

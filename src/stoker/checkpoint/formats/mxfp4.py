@@ -13,7 +13,7 @@ from stoker.checkpoint.formats.scheme import (
     except_listed,
 )
 from stoker.checkpoint.formats.settings import names
-from stoker.checkpoint.quantized import E2M1, Quantization, Quantized
+from stoker.checkpoint.quantized import E2M1, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor
 
 BLOCK = 32
@@ -37,8 +37,8 @@ class Mxfp4:
                 "check the sizes in config.json"
             )
 
-        def decode(parts: Parts) -> Quantized:
-            codes = parts["weight_blocks"].array.reshape(outputs, -1)
+        def decode(parts: Parts, window: Window) -> Quantized:
+            codes = window.of(parts["weight_blocks"].array.reshape(outputs, -1), 2)
             return Quantized(codes, Tensor("e8m0", parts["weight_scales"].array))
 
         parts = {

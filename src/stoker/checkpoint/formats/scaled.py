@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from stoker.checkpoint.formats.scheme import Headers, Layout, Part, Parts, float_dtype
-from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 
 STORED_AS = {"e4m3": "float8_e4m3fn", "int8": "int8"}
@@ -50,9 +50,9 @@ class Scaled:
     def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
         scale = self.grid.part(outputs, inputs, headers(self.scale_name))
 
-        def decode(parts: Parts) -> Quantized:
+        def decode(parts: Parts, window: Window) -> Quantized:
             scales = self.grid.scales(parts[self.scale_name], outputs)
-            return Quantized(parts["weight"].array.view(np.uint8), scales)
+            return Quantized(window.of(parts["weight"].array).view(np.uint8), scales)
 
         return Layout(
             Quantization(self.codes, self.grid.inputs, scale.dtype),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, Protocol
 
-from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
 
 Role = Literal["embedding", "head", "router", "expert", "linear"]
@@ -35,7 +35,8 @@ class Part(NamedTuple):
 class Layout:
     quantization: Quantization
     parts: Mapping[str, Part]
-    decode: Callable[[Parts], Quantized]
+    # Reads only the window's codes. The scales and zeros, which are few, are the whole matrix's.
+    decode: Callable[[Parts, Window], Quantized]
     blanks: tuple[str, ...] = ()  # parts that some writers add, with nothing but zeros in them
 
 

@@ -62,6 +62,7 @@ struct Routing {
   float* weights;          // for each slot
   int32_t* slots;          // sorted by expert
   int32_t* starts;         // where each expert's begin among those, and then their end
+  int64_t first_held, num_held;  // the experts that this rank's matrices have
 };
 
 // A two-dimensional array of a checkpoint. Strides are in bytes.
@@ -91,6 +92,7 @@ struct CompressOp {
 struct EmbedOp {
   Matrix table;
   int64_t by_position;
+  int64_t first_id, num_ids;  // those in the table; any other gives zeros
   Rows out;
 };
 
@@ -163,6 +165,20 @@ struct AttentionOp {
   const float *key_scale, *value_scale;  // null, or what the cache's contents are divided by
 };
 
+// Each rank of a host has a mailbox in shared memory, which starts as zeros. See `exchange.h`.
+constexpr int64_t kSlotFloats = 1 << 19, kPipeSlots = 16;
+constexpr int64_t kMailboxBytes = 4096 + (2 + kPipeSlots) * kSlotFloats * 4;
+
+enum class ExchangeKind : int64_t { sum, gather, send, receive };
+
+struct ExchangeOp {
+  ExchangeKind kind;
+  Rows in, out;
+  char* mailboxes;  // of this stage's ranks, which follow those of the stage before
+  int64_t rank, num_ranks;
+  const int32_t* widths;  // of the rows that each rank writes, at most `kSlotFloats`
+};
+
 struct Sampled {
   int64_t token_id;  // -1 if no token is possible
   int64_t rank;
@@ -193,8 +209,8 @@ struct MultiplyProbeOp {
 };
 
 enum class Kind : int64_t {
-  pack, compress, embed, rotation, select, map, route, combine, linear, attention, sample,
-  read_probe, multiply_probe
+  pack, compress, embed, rotation, select, map, route, combine, linear, attention, exchange,
+  sample, read_probe, multiply_probe
 };
 
 struct Op {

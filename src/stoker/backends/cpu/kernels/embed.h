@@ -21,9 +21,10 @@ inline void expand_column(const Panel& panel, int column, float* out) {
 inline void run(const EmbedOp& op, const Worker& worker) {
   worker.for_each(worker.step.num_tokens, [&](int64_t token) {
     const int64_t position = worker.position(token);
-    const int64_t id = op.by_position ? position : worker.span_of(token).tokens.data[position];
-    const Panel panel(op.table, id / kPanel);
+    const int64_t id = (op.by_position ? position : worker.span_of(token).tokens.data[position]) - op.first_id;
     float* out = row_of(op.out, token);
+    if (id < 0 || id >= op.num_ids) return void(memset(out, 0, op.out.width * sizeof(float)));
+    const Panel panel(op.table, id / kPanel);
     if (is_compressed(panel)) return expand_column(panel, id % kPanel, out);
     const int lane = id % kLanes;
     for (int64_t depth = 0; depth < op.table.depth; depth += kBlock)

@@ -45,12 +45,13 @@ inline void run(const RouteOp& op, const Worker& worker) {
 }
 
 inline void run(const CombineOp& op, const Worker& worker) {
-  const int64_t k = op.routing.k;
+  const int64_t k = op.routing.k, first = op.routing.first_held, end = first + op.routing.num_held;
   worker.for_each(worker.count(op.out), [&](int64_t token) {
     for (int64_t i = 0; i < op.out.width; i += kLanes) {
       Vec sum{};
       for (int64_t slot = token * k; slot < (token + 1) * k; slot++)
-        sum = multiply_add(load(row_of(op.in, slot) + i), splat(op.routing.weights[slot]), sum);
+        if (op.routing.experts[slot] >= first && op.routing.experts[slot] < end)
+          sum = multiply_add(load(row_of(op.in, slot) + i), splat(op.routing.weights[slot]), sum);
       store(row_of(op.out, token) + i, sum);
     }
   });

@@ -38,6 +38,7 @@ class Linear {
   void run(const Worker& worker) {
     if constexpr (requires { product.read_levels(); }) product.read_levels();
     const int64_t num_bands = list_bands(), panels = op.matrix.num_panels;
+    if (num_bands == 0) return;  // every token chose other ranks' experts
     // Memory can get going on this thread's first panel while the inputs are prepared.
     const int64_t first = num_bands * panels * worker.thread / worker.team.size();
     const char* weights = Panel(op.matrix, bands[first / panels].expert * panels + first % panels).start;
@@ -58,7 +59,7 @@ class Linear {
 
  private:
   int64_t most_bands(int64_t count) const {
-    return lesser(count, count / Product::kBandRows + greater<int64_t>(op.routing.num_experts, 1));
+    return lesser(count, count / Product::kBandRows + greater<int64_t>(op.routing.num_held, 1));
   }
 
   int64_t most_input_bytes(int64_t count) const {
@@ -67,10 +68,10 @@ class Linear {
   }
 
   int64_t list_bands() const {
-    const int32_t* starts = op.routing.starts;
+    const int32_t* starts = op.routing.starts ? op.routing.starts + op.routing.first_held : nullptr;
     int64_t num_bands = 0;
     char* next_inputs = inputs;
-    for (int64_t expert = 0; expert < (starts ? op.routing.num_experts : 1); expert++) {
+    for (int64_t expert = 0; expert < (starts ? op.routing.num_held : 1); expert++) {
       int64_t first = starts ? starts[expert] : 0;
       const int64_t end = starts ? starts[expert + 1] : rows;
       for (int64_t left = ceil_div(end - first, Product::kBandRows); left > 0; left--) {

@@ -1,6 +1,7 @@
 // Replays a flat list of ops. Compiled once for each instruction set, as `STOKER_KERNELS`.
 #include "attention.h"
 #include "embed.h"
+#include "exchange.h"
 #include "experts.h"
 #include "kernels.h"
 #include "linear.h"
@@ -25,6 +26,7 @@ void with_arguments(const Op& op, Use use) {
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));
     case Kind::linear: return use(*static_cast<const LinearOp*>(op.arguments));
     case Kind::attention: return use(*static_cast<const AttentionOp*>(op.arguments));
+    case Kind::exchange: return use(*static_cast<const ExchangeOp*>(op.arguments));
     case Kind::sample: return use(*static_cast<const SampleOp*>(op.arguments));
     case Kind::read_probe: return use(*static_cast<const ReadProbeOp*>(op.arguments));
     case Kind::multiply_probe: return use(*static_cast<const MultiplyProbeOp*>(op.arguments));

@@ -18,6 +18,7 @@ namespace {
 // the gap between two steps, and sleeps through anything longer.
 constexpr int kSpins = 256;
 constexpr int64_t kYieldNanoseconds = 2'000'000;
+constexpr long kNapNanoseconds = 100'000;  // between looks, where nobody will wake the thread
 
 int64_t now() {
   timespec time;
@@ -52,7 +53,22 @@ FloatMode swap_float_mode(FloatMode mode) { return mode; }
 void relax() {}
 #endif
 
+template <class Done>
+bool soon(Done done) {
+  for (int spin = 0; spin < kSpins; spin++, relax())
+    if (done()) return true;
+  for (const int64_t until = now() + kYieldNanoseconds; now() < until; sched_yield())
+    if (done()) return true;
+  return false;
+}
+
 }  // namespace
+
+void wait_for(const std::atomic<int64_t>& counter, int64_t value) {
+  const auto reached = [&] { return counter.load() >= value; };
+  if (soon(reached)) return;
+  for (const timespec nap{0, kNapNanoseconds}; !reached();) nanosleep(&nap, nullptr);
+}
 
 Team* Team::start(int size) {
   void* memory = aligned_alloc(alignof(Team), sizeof(Team) + size * sizeof(Member));
@@ -134,10 +150,7 @@ void Team::barrier() {
     return;
   }
   const auto passed = [&] { return generation_.load() != generation; };
-  for (int spin = 0; spin < kSpins; spin++, relax())
-    if (passed()) return;
-  for (const int64_t until = now() + kYieldNanoseconds; now() < until; sched_yield())
-    if (passed()) return;
+  if (soon(passed)) return;
   pthread_mutex_lock(&mutex_);
   sleepers_.fetch_add(1);
   while (!passed()) pthread_cond_wait(&wake_, &mutex_);

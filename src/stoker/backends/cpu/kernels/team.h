@@ -8,6 +8,9 @@
 
 namespace stoker {
 
+// Returns once another process has raised `counter` to at least `value`.
+void wait_for(const std::atomic<int64_t>& counter, int64_t value);
+
 class Team {
  public:
   using Job = void (*)(Team& team, int thread, const void* context);

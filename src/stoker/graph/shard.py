@@ -1,0 +1,92 @@
+"""From one job to a job for each rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stoker.errors import StartError
+from stoker.graph.backend import Job
+from stoker.graph.ops import Graph
+from stoker.graph.pages import lay_out_pages
+from stoker.graph.stage_split import possible_cuts, split_stages
+from stoker.graph.tensor_split import Indivisible, split_tensors
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rank `stage * tensor + i` is tensor rank `i` of that stage."""
+
+    tensor: int = 1  # ranks in each stage
+    stages: int = 1
+    by_expert: bool = False  # tensor ranks have some whole experts, not a slice of every one
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.stages
+
+    def __str__(self) -> str:
+        tensor = f"{self.tensor} tensor ranks{' with whole experts' * self.by_expert}"
+        parts = [f"{self.stages} pipeline stages"] * (self.stages > 1)
+        return " of ".join(parts + [tensor] * (self.tensor > 1)) or "one rank"
+
+
+def check_layout(job: Job, layout: Layout) -> None:
+    """Raises a `StartError` that names the sizes which work."""
+    problems = []
+    if layout.tensor > 1 and (lack := _lack(job, layout)):
+        most = min(layer.num_heads for layer in job.graph.attentions)
+        sizes = range(min(most, layout.tensor - 1), 1, -1)
+        most = next((size for size in sizes if not _lack(job, replace(layout, tensor=size))), 1)
+        problems.append(
+            f"--tensor-parallel-size {layout.tensor} is too many for this model, which has "
+            f"{lack}: {_choices(most)}, and use --pipeline-parallel-size for more ranks."
+        )
+    if layout.stages > 1 and layout.stages > (most := len(possible_cuts(job.graph)) + 1):
+        layers = f"{len(job.graph.attentions)} layers"
+        if most < len(job.graph.attentions):
+            layers += ", some of which share a KV cache"
+        problems.append(
+            f"--pipeline-parallel-size {layout.stages} is too many for this model, which has "
+            f"{layers}: {_choices(most)}."
+        )
+    if problems:
+        raise StartError(*problems)
+
+
+def shard(job: Job, layout: Layout, ranks: Sequence[int]) -> list[Job]:
+    """The jobs of these ranks, in a layout that has been checked."""
+    if layout.ranks == 1:
+        return [job]
+    # The engine has one page table for each group, whichever ranks hold the group's layers.
+    pages = lay_out_pages(job.graph, lambda layer: layer.num_kv_heads * layer.head_size)
+    stages = split_stages(replace(job.graph, page_groups=pages.windows), layout.stages)
+
+    def job_of(rank: int) -> Job:
+        stage, index = divmod(rank, layout.tensor)
+        graph = _tensor_rank(stages[stage], job, layout, index)
+        wholes = {
+            weight: weight.share.whole if weight.share else weight for weight in graph.weights
+        }
+        forms = {w: form for w, whole in wholes.items() if (form := job.quantizations.get(whole))}
+        return replace(job, graph=graph, quantizations=forms)
+
+    return [job_of(rank) for rank in ranks]
+
+
+def _tensor_rank(graph: Graph, job: Job, layout: Layout, index: int) -> Graph:
+    if layout.tensor == 1:
+        return graph
+    return split_tensors(graph, job.quantizations, index, layout.tensor, by_expert=layout.by_expert)
+
+
+def _lack(job: Job, layout: Layout) -> str | None:
+    try:
+        _tensor_rank(job.graph, job, layout, 0)
+    except Indivisible as error:
+        return str(error)
+    return None
+
+
+def _choices(most: int) -> str:
+    return f"choose from 1 to {most}" if most > 1 else "leave it at 1"

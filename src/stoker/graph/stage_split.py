@@ -1,0 +1,71 @@
+"""Cuts a graph, between its layers, into the stages of a pipeline."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from stoker.graph.ops import Attention, Graph, Linear, Node, Receive, Route, Send
+
+
+class Cut(NamedTuple):
+    position: int  # in `graph.nodes`, of the first node after it
+    crossing: list[Node]  # computed before it, and read after it
+    work: int  # the parameters of the matrices before it
+
+
+def possible_cuts(graph: Graph) -> list[Cut]:
+    """Between one attention and the next, the last of the places that the fewest values cross.
+
+    A layer that borrows a cache stays in the stage of the layer that writes it.
+    """
+    last_reader = {x: node for node in graph.nodes for x in node.inputs}
+    borrowed = {layer.borrows for layer in graph.attentions}
+    live: list[Node] = []
+    best: list[Cut | None] = []  # after each attention
+    work = 0
+    for position, node in enumerate(graph.nodes[:-1], 1):
+        live = [x for x in live if last_reader[x] is not node]
+        live += [] if _is_free(node) else [node]
+        work += _work(node)
+        if isinstance(node, Attention):
+            best.append(None)
+        if not best or any(x in borrowed or isinstance(x, Route) for x in live):
+            continue
+        if best[-1] is None or len(live) <= len(best[-1].crossing):
+            best[-1] = Cut(position, live, work)
+    return [cut for cut in best[:-1] if cut]
+
+
+def split_stages(graph: Graph, count: int) -> list[Graph]:
+    """Stages of about equal work. There must be `count - 1` possible cuts."""
+    cuts, total = possible_cuts(graph), sum(map(_work, graph.nodes))
+    chosen = [Cut(0, [], 0)]
+    for stages_left in range(count, 1, -1):
+        aim = chosen[-1].work + (total - chosen[-1].work) / stages_left
+        misses = [abs(cut.work - aim) for cut in cuts[: len(cuts) - stages_left + 2]]
+        index = misses.index(min(misses))
+        chosen.append(cuts[index])
+        cuts = cuts[index + 1 :]
+    return [_stage(graph, *ends) for ends in pairwise([*chosen, Cut(len(graph.nodes), [], total)])]
+
+
+def _stage(graph: Graph, start: Cut, end: Cut) -> Graph:
+    new: dict[Node, Node] = {x: Receive(x.width) for x in start.crossing}
+    for node in graph.nodes[start.position : end.position]:
+        new[node] = node.rewired(new)
+    sends = tuple(Send(new[x]) for x in end.crossing)
+    return replace(graph, logits=sends[-1] if sends else new[graph.logits], sends=sends)
+
+
+def _is_free(node: Node) -> bool:
+    """Whether any stage can compute it from the step alone."""
+    return not node.inputs and not node.weights
+
+
+def _work(node: Node) -> int:
+    if not isinstance(node, Linear):
+        return 0
+    return math.prod(node.weight.shape) * max(1, node.weight.experts)
