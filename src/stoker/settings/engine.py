@@ -46,6 +46,7 @@ _LOAD_FORMAT = kinds.choice(
     fastsafetensors="safetensors",
     runai_streamer="safetensors",
 )
+_RANKS = kinds.integer(1, 1024)
 _X86 = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
 _ARM = ("neon_bf16", "neon_dotprod", "neon")
 _OWN = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(os.uname().machine, ())
@@ -232,8 +233,28 @@ class EngineArgs(Settings):
     async_scheduling: bool = option(
         kinds.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
     )
+    tensor_parallel_size: int = option(
+        _RANKS, 1, "Split every layer over so many ranks.", also="-tp --tp-size"
+    )
+    pipeline_parallel_size: int = option(
+        _RANKS, 1, "Deal the layers into so many stages.", also="-pp --pp-size"
+    )
+    data_parallel_size: int = option(
+        _RANKS, 1, "Run so many replicas of the model behind one port.", also="-dp --dp-size"
+    )
+    enable_expert_parallel: bool = option(
+        kinds.SWITCH,
+        False,
+        "Give each tensor rank some whole experts, not a slice of every one.",
+        also="-ep",
+    )
+    distributed_executor_backend: Literal["mp", "ray"] = option(
+        kinds.choice("mp", "ray", uni="mp"),
+        "mp",
+        "Run ranks as processes on this host, or as actors of a Ray cluster.",
+    )
     threads: int | None = option(
-        kinds.integer(1, 4096), None, "Compute threads. By default, one per usable core."
+        kinds.integer(1, 4096), None, "Compute threads of each rank. By default, one per core."
     )
     isa: str = option(
         _ISA, _isa_from_environment, "The instruction set of the CPU kernels; also STOKER_ISA."

@@ -19,7 +19,8 @@ from stoker.settings.kinds import (
 
 _NO_COMPILER = "stoker does not use torch.compile"
 _OWN_KERNELS = "stoker picks its own kernels"
-_ONE_DEVICE = "stoker runs a model in one process, on one device"
+_NCCL = "GPU ranks always communicate through torch.distributed"
+_HOSTS = "several hosts are joined by --distributed-executor-backend ray"
 _ONE_LOOP = "--async-scheduling decides whether steps overlap"
 _CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
 _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
@@ -44,6 +45,12 @@ def _key(spellings: str, kind: Kind, field: str, key: str) -> Translated:
 _DRAFTS, _GRAMMARS = "speculative_config", "structured_outputs_config"
 
 _TRANSLATED = (
+    Translated(
+        "--expert-parallel-size --ep-size",
+        COUNT,
+        "--enable-expert-parallel, if above 1",
+        lambda size: {"enable_expert_parallel": size > 1},
+    ),
     Translated(
         "--disable-radix-cache",
         SWITCH,
@@ -124,19 +131,13 @@ _NO_EFFECT = (
     NoEffect("--disable-async-output-proc", SWITCH, _ONE_LOOP),
     NoEffect("--num-scheduler-steps", ANY, _ONE_LOOP, neutral="1"),
     NoEffect("--stream-interval", ANY, "tokens are sent as they come", neutral="1"),
-    NoEffect("--tensor-parallel-size -tp --tp-size", COUNT, _ONE_DEVICE, neutral="1"),
-    NoEffect("--pipeline-parallel-size -pp --pp-size", COUNT, _ONE_DEVICE, neutral="1"),
-    NoEffect("--data-parallel-size -dp --dp-size", COUNT, _ONE_DEVICE, neutral="1"),
-    NoEffect("--expert-parallel-size --ep-size", COUNT, _ONE_DEVICE, neutral="1"),
-    NoEffect("--enable-dp-attention", SWITCH, _ONE_DEVICE),
-    NoEffect("--enable-p2p-check", SWITCH, _ONE_DEVICE),
-    NoEffect("--base-gpu-id", ANY, _ONE_DEVICE, neutral="0"),
-    NoEffect("--node-rank", ANY, _ONE_DEVICE, neutral="0"),
-    NoEffect("--dist-init-addr", ANY, _ONE_DEVICE),
-    NoEffect("--distributed-executor-backend", ANY, _ONE_DEVICE, neutral="uni"),
-    NoEffect("--enable-expert-parallel -ep", SWITCH, _ONE_DEVICE),
-    NoEffect("--disable-custom-all-reduce", SWITCH, _ONE_DEVICE),
-    NoEffect("--max-parallel-loading-workers", ANY, _ONE_DEVICE),
+    NoEffect("--enable-dp-attention", SWITCH, "tensor ranks split attention by its heads"),
+    NoEffect("--enable-p2p-check", SWITCH, _NCCL),
+    NoEffect("--base-gpu-id", ANY, "--device cuda:N names the first card", neutral="0"),
+    NoEffect("--node-rank", ANY, _HOSTS, neutral="0"),
+    NoEffect("--dist-init-addr", ANY, _HOSTS),
+    NoEffect("--disable-custom-all-reduce", SWITCH, _NCCL, neutral="true false"),
+    NoEffect("--max-parallel-loading-workers", ANY, "all ranks load at once, each its own slice"),
     NoEffect("--speculative-eagle-topk", ANY, "drafts form a chain, not a tree", neutral="1"),
     NoEffect(
         "--guided-decoding-backend --grammar-backend",
@@ -183,8 +184,8 @@ _REFUSED = (
     Refused("--convert", ANY, _NO_POOLING, neutral="auto none"),
     Refused("--is-embedding", SWITCH, _NO_POOLING),
     Refused("--pooler-config --override-pooler-config", ANY, _NO_POOLING),
-    Refused("--nnodes", ANY, _ONE_DEVICE, neutral="1"),
-    Refused("--kv-transfer-config", ANY, _ONE_DEVICE),
+    Refused("--nnodes", ANY, _HOSTS, neutral="1"),
+    Refused("--kv-transfer-config", ANY, "a KV cache never leaves its engine"),
     Refused("--worker-extension-cls", ANY, "stoker has no worker processes"),
     Refused("--enable-lora", SWITCH, _NO_LORA),
     Refused("--reasoning-parser-plugin", ANY, NO_PLUGINS),
