@@ -101,15 +101,19 @@ def matrix_roles(graph: Graph) -> dict[Weight, Role]:
     for node in graph.nodes:
         if isinstance(node, Linear):
             roles[node.weight] = "expert" if node.route else "linear"
-        elif isinstance(node, Route):
-            roles[_last_matrix(node)] = "router"
-    roles[_last_matrix(graph.logits)] = "head"
+        elif isinstance(node, Route) and (router := _last_matrix(node)):
+            roles[router] = "router"
+    if head := _last_matrix(graph.logits):
+        roles[head] = "head"
     return roles | {node.table: "embedding" for node in graph.nodes if isinstance(node, Embed)}
 
 
-def _last_matrix(node: Node) -> Weight:
+def _last_matrix(node: Node) -> Weight | None:
+    """The matrix that alone leads to this node, if there is one."""
     while not isinstance(node, Linear):
-        node = node.inputs[0]
+        if len(node.inputs) != 1:
+            return None
+        [node] = node.inputs
     return node.weight
 
 

@@ -22,6 +22,7 @@ class Weight:
     experts: int = 0  # if the name has no `{expert}`, they are stacked along a first axis
     transposed: bool = False  # stored as [in, out], unless it is quantised
     half: Literal["first", "second", "even", "odd"] | None = None  # of twice as many stored outputs
+    stored_as: tuple[int, ...] | None = None  # the same values in other axes, as a convolution's
     offset: float = 0.0  # added to a vector on loading, in float32
     default: float | None = None  # fills a vector that the checkpoint does not have
     alternative: Weight | None = None  # another way in which checkpoints store the same thing
@@ -43,7 +44,7 @@ class Activation:
     """`clamped` is for a GLU only: `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate, at
     most `limit`, and `u` is the other input, within `limit` of zero."""
 
-    kind: Literal["silu", "gelu_tanh", "clamped"]
+    kind: Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "clamped"]
     alpha: float = 0.0
     limit: float = 0.0
 
@@ -83,9 +84,33 @@ class Embed(Node):
     table: Weight  # a row for each token id, or for each position
     by_position: bool = False
     ids: range | None = None  # the only tokens that the table has, from row 0; others give zeros
+    # For a token that holds several numbers, as (unit, base): its id is `token // unit % base`.
+    digit: tuple[int, int] | None = None
+    stand_in: int | None = None  # takes the place of each token whose row is given
 
     def _width(self) -> int:
         return self.table.shape[1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Given(Node):
+    """The rows of `Span.rows`. Any other token has its row of `otherwise`, or zeros."""
+
+    columns: int
+    otherwise: Node | None = None
+
+    def _width(self) -> int:
+        return self.columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AdapterSlot(Node):
+    """1 in the column of `Span.adapter_slot`, and 0 in the others. See `adapter_route`."""
+
+    num_slots: int
+
+    def _width(self) -> int:
+        return self.num_slots
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,6 +138,12 @@ class Route(Node):
     renormalise: bool
     expert_scale: Weight | None = None  # multiplies the weights
     held: range | None = None
+
+
+def adapter_route(num_adapters: int) -> Route:
+    """Slot `n` has expert `n - 1`, at a weight of 1. Slot 0 has none, and combines to zeros."""
+    slots = range(1, num_adapters + 1)
+    return Route(AdapterSlot(slots.stop), k=1, renormalise=True, held=slots)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -165,6 +196,14 @@ class Scale(Node):
     x: Node
     factor: float = 1.0
     weight: Weight | None = None  # a further factor: one value, or one for each column
+    bias: Weight | None = None  # added last
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clamp(Node):
+    x: Node
+    low: Weight  # one value, like the next
+    high: Weight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -208,7 +247,7 @@ class Attention(Node):
     queries: Node
     keys: Node | None  # None, like the values, in a layer that reads the cache of `borrows`
     values: Node | None
-    rotation: Rotation | None
+    rotation: Node | None  # rows like those of a `Rotation`
     head_size: int
     scale: float
     window: int | None = None
@@ -220,6 +259,8 @@ class Attention(Node):
     key_scale: Weight | None = None
     value_scale: Weight | None = None
     borrows: Attention | None = None  # an earlier layer with the same window and head size
+    sees_blocks: bool = False  # a token in one of `Span.blocks` also sees the rest of that block
+    rotation_parts: int = 1  # a head turns as so many heads, each by its part of `rotation`
 
     @property
     def owner(self) -> Attention:
@@ -241,6 +282,18 @@ class Select(Node):
     """Keeps only the rows of the tokens that a step wants logits for."""
 
     x: Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pool(Node):
+    """Deals a span's rows evenly to its outputs, in order, and makes one row of each share."""
+
+    x: Node
+    kind: Literal["mean", "first", "max", "joined"]
+    rows: int = 1  # in each share, if they are joined side by side
+
+    def _width(self) -> int:
+        return self.rows * self.x.width
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -305,6 +358,8 @@ class Graph:
     # A stage before the last ends in these and draws no samples. Its `logits` is the last of them.
     sends: tuple[Node, ...] = ()
     page_groups: tuple[int | None, ...] = ()  # their windows, where several ranks must agree
+    ends_in_vectors: bool = False  # the rows of `logits` are the samples, and no token is drawn
+    whole_spans: bool = False  # each span is a whole sequence, so no cache outlasts its layer
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -30,6 +30,9 @@ def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Attention], int]) -> P
     Every group costs each sequence a page table, so this takes the fewest groups that waste little.
     A model with one kind of layer has one group and wastes nothing.
     """
+    if graph.whole_spans:
+        places = dict.fromkeys(graph.attentions, Place(0, 0))
+        return PageLayout(max(map(bytes_per_page, places)), (None,), places)
     if graph.page_groups:
         return _fill_groups(graph, bytes_per_page)
     kinds: defaultdict[tuple[int | None, int], list[Attention]] = defaultdict(list)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from stoker.graph.ops import Combine, Graph, Node, Route, Select, ancestry
+from stoker.graph.ops import Combine, Graph, Node, Pool, Route, Select, ancestry
 
 
 def select_outputs(graph: Graph) -> Graph:
     """Drop the other tokens' rows as early as can be: right after the last attention.
 
     Only attention looks across rows, so a prompt skips the last layer's MLP as well as the head.
+    A graph that pools has a row for each output already.
     """
+    if any(isinstance(node, Pool) for node in graph.nodes):
+        return graph
     for_all_tokens = set(ancestry(graph.attentions)) | {x for x in graph.nodes if not x.inputs}
     routed = _routed(graph)
     selected: dict[Node, Node] = {}

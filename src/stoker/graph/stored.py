@@ -84,6 +84,8 @@ class StoredWeight:
             dtype, array = parts["weight"].dtype, parts["weight"].array
             if len(weight.shape) == 1:
                 return Tensor(dtype, np.ascontiguousarray(array.reshape(-1)[window.rows]))
+            if weight.stored_as:
+                array = array.reshape(stored_shape(weight))
             if weight.transposed:
                 return Tensor(dtype, transposed(array[window.columns(), window.rows]))
             return Tensor(dtype, window.of(array))
@@ -119,7 +121,7 @@ def find(
 
 
 def plain(weight: Weight, found: TensorInfo | None = None) -> StoredWeight:
-    shape = stored_shape(weight)[:: -1 if weight.transposed else 1]
+    shape = weight.stored_as or stored_shape(weight)[:: -1 if weight.transposed else 1]
     if found and (shape, found.shape) == ((1,), ()):
         shape = ()
     return StoredWeight(weight, {"weight": Part(float_dtype(found, "bfloat16"), shape)})

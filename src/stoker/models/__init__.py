@@ -9,10 +9,11 @@ from stoker.errors import StartError
 from stoker.graph.ops import Graph
 
 FAMILIES = (
-    *("gemma3", "gemma4", "gpt2", "gpt_oss", "llama"),
+    *("gemma3", "gemma4", "gpt2", "gpt_oss", "idefics3", "llama"),
     *("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
 )
 ALIASES = {
+    "smolvlm": "idefics3",
     "gemma3_text": "gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
 }
