@@ -1,0 +1,130 @@
+"""Compiles every kernel for five cards at the sizes of published models, with no card at hand.
+
+    python -m tests.triton_kernels.ahead_of_time
+
+The real launchers run on tensors without memory, over a driver that stands in for the card, so what
+is compiled is what they would launch there. It fails if a kernel does not compile, takes too much
+shared memory, or spills many registers. `--help` says how to compile a part.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from multiprocessing import get_context
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+CONFIGS = Path(__file__).parents[1] / "models/configs"
+MAX_SPILLED_BYTES = 256  # in each thread
+
+
+class Target(NamedTuple):
+    triple: tuple
+    multiprocessors: int
+    shared_bytes: int
+
+
+TARGETS = {
+    "sm_80": Target(("cuda", 80, 32), 108, 163 << 10),  # A100
+    "sm_89": Target(("cuda", 89, 32), 128, 99 << 10),  # RTX 4090
+    "sm_90": Target(("cuda", 90, 32), 132, 227 << 10),  # H100
+    "sm_120": Target(("cuda", 120, 32), 170, 99 << 10),  # RTX 5090
+    "gfx942": Target(("hip", "gfx942", 64), 304, 64 << 10),  # MI300X
+}
+
+
+def stand_in_for(target, record):
+    """From now on, a launch compiles its kernel and passes it to `record` instead of running it."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    properties = {
+        "multiprocessor_count": target.multiprocessors,
+        "max_shared_mem": target.shared_bytes,
+    }
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget(*target.triple),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
+        record(run(self, *args, grid=grid, warmup=True, **options))
+
+    triton.JITFunction.run = compile_only
+
+
+def registers_and_spills(compiled):
+    """For each thread: its registers, and its bytes of stack, which is where spills go."""
+    import triton
+
+    if "amdgcn" in compiled.asm:
+        text, patterns = compiled.asm["amdgcn"], (r"\.vgpr_count: +(\d+)", r"ScratchSize: (\d+)")
+    else:
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(compiled.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            text, patterns = (
+                subprocess.check_output(command, text=True),
+                (r"REG:(\d+)", r"STACK:(\d+)"),
+            )
+    return [int(re.search(pattern, text)[1]) for pattern in patterns]
+
+
+def check(name, pattern):
+    """Prints a line for each kernel. Returns how many were compiled, and the faults."""
+    os.environ.pop("TRITON_INTERPRET", None)
+    from tests.triton_kernels.launches import launches
+
+    target, launched, seen, faults = TARGETS[name], [], set(), []
+    stand_in_for(target, launched.append)
+    for path in sorted(CONFIGS.glob("*.json")):
+        for label, launch in launches(json.loads(path.read_text())):
+            label = f"{name} {path.stem} {label}"
+            if not re.search(pattern, label):
+                continue
+            try:
+                launch()
+            except Exception as error:
+                faults.append(f"{label}: {error}\n{error.__cause__ or ''}")
+            while launched:
+                compiled = launched.pop(0)
+                if compiled.hash in seen:
+                    continue
+                seen.add(compiled.hash)
+                (registers, spilled), shared = (
+                    registers_and_spills(compiled),
+                    compiled.metadata.shared,
+                )
+                line = f"{label} {compiled.name}: {shared} shared, {registers} registers, {spilled} spilled"
+                print(line, flush=True)
+                if shared > target.shared_bytes or spilled > MAX_SPILLED_BYTES:
+                    faults.append(line)
+    return len(seen), faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--only", default="", help="a regular expression for the printed labels")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="targets at a time")
+    args = parser.parse_args()
+    # A process for each target, since a kernel remembers the first card that it was launched on.
+    with get_context("spawn").Pool(min(args.jobs, len(args.targets)), maxtasksperchild=1) as pool:
+        results = pool.starmap(check, [(name, args.only) for name in args.targets], chunksize=1)
+    count, faults = sum(n for n, _ in results), [line for _, lines in results for line in lines]
+    print(f"{count} kernels compiled, with {len(faults)} faults.", *faults, sep="\n")
+    sys.exit(bool(faults) or not count)
+
+
+if __name__ == "__main__":
+    main()

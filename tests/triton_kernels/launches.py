@@ -1,0 +1,153 @@
+"""Calls of every launcher at a model's real sizes, on tensors that have no memory."""
+
+from functools import partial
+from itertools import product
+
+import torch
+
+from stoker.backends.torch.kernels import (
+    activate,
+    attention,
+    matmul,
+    norm,
+    rotary,
+    routing,
+    sampling,
+)
+from stoker.backends.torch.kernels.interface import Cache, Draws, Groups, Packed, Sequences
+from stoker.checkpoint.config import Config
+from stoker.graph import ops
+from stoker.graph.fuse import FusedLinear, fuse_linears
+from stoker.graph.runner import PAGE_TOKENS
+from stoker.models import build_graph
+from tests.triton_kernels.formats import FORMATS, SCALE_TYPES
+
+ROWS = {"decode": 1, "batch": 64, "prefill": 8192}
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+CACHES = {"plain": None, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def integers(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def vector(weight):
+    return weight and empty(*weight.shape)
+
+
+def launches(config):
+    """Pairs of a label and a call. bfloat16 has every format, and the other types a few."""
+    graph = build_graph(Config(config))
+    # Layers repeat, so the first ones and the end have all that there is.
+    steps, nodes = fuse_linears(graph), graph.nodes
+    steps = [step for step in steps if isinstance(step, FusedLinear)]
+    layers = {(layer.head_size, layer.window): layer for layer in graph.attentions}
+    products = {(s.x.width, *(x.width for x in s.linears)): s for s in steps}
+    others = {(type(x), x.width): x for x in nodes if not isinstance(x, ops.Attention)}
+    for (name, dtype), (size, rows) in product(TYPES.items(), ROWS.items()):
+        calls = [
+            *(call for x in layers.values() for call in attention_calls(x, rows, dtype)),
+            *(call for x in products.values() for call in product_calls(x, rows, dtype)),
+            *(call for x in others.values() for call in small_calls(x, rows, dtype)),
+            ("sample", partial(sample, min(rows, 256), graph.logits.width, dtype)),
+        ]
+        yield from ((f"{name} {size} {label}", call) for label, call in calls)
+
+
+def attention_calls(layer, rows, dtype):
+    size, heads = layer.head_size, layer.num_kv_heads
+    queries, keys = (
+        empty(rows, layer.queries.width, dtype=dtype),
+        empty(rows, heads * size, dtype=dtype),
+    )
+    count = min(rows, 64)
+    sequences = Sequences(
+        *map(integers, (count + 1, rows, rows, 1 << 16, count)), rows // count, 1 << 17
+    )
+    for kind, cache_type in CACHES.items():
+        if dtype != torch.bfloat16 and kind == "e5m2":
+            continue
+        entries = empty(1 << 20, 2, heads, PAGE_TOKENS, size, dtype=cache_type or dtype)
+        cache = Cache(entries.permute(0, 3, 1, 2, 4), cache_type and empty(2))
+        write = partial(
+            rotary.rotate_and_cache, queries, keys, keys, cache, integers(rows), empty(rows, size),
+            query_norm=vector(layer.query_norm), key_norm=vector(layer.key_norm),
+            normalise_values=layer.normalise_values,
+        )  # fmt: skip
+        attend = partial(
+            attention.attend, queries, cache, sequences, layer.scale,
+            window=layer.window, sinks=vector(layer.sinks),
+        )  # fmt: skip
+        yield f"rotate_and_cache {size} {kind}", write
+        yield f"attend {size} {kind}", attend
+        yield f"attend {size} {kind} invariant", partial(attend, invariant=True)
+        if kind == "plain" and dtype == torch.bfloat16:
+            yield f"attend {size} {kind} capped", partial(attend, soft_cap=50.0)
+
+
+def product_calls(step, rows, dtype):
+    route, num_inputs = step.linears[0].route, step.x.width
+    outputs = sum(linear.width for linear in step.linears)
+    shape = (route.logits.width, outputs) if route else (outputs,)
+    x, bias = empty(rows, num_inputs, dtype=dtype), step.linears[0].bias and empty(*shape)
+    for name, form in FORMATS.items():
+        if dtype != torch.bfloat16 and name not in ("dense", "awq"):
+            continue
+        matrix = packed(form, shape, num_inputs) if form else empty(*shape, num_inputs, dtype=dtype)
+        if route:
+            groups = Groups(integers(rows * route.k), integers(shape[0] + 1), route.k)
+            call = partial(matmul.routed_linear, x, matrix, groups, bias)
+        else:
+            call = partial(matmul.linear, x, matrix, bias)
+        call = partial(call, activation=step.activation, gated=step.gated)
+        label = f"{call.func.__name__} {outputs}x{num_inputs} {name}"
+        if form or route:  # otherwise the product is torch's
+            yield label, call
+        yield f"{label} invariant", partial(call, invariant=True)
+
+
+def packed(form, shape, num_inputs):
+    def for_groups(dtype):
+        return empty(*shape[:-1], form.num_groups(num_inputs), shape[-1], dtype=dtype).mT
+
+    return Packed(
+        form,
+        num_inputs,
+        empty(*shape, form.row_bytes(num_inputs), dtype=torch.uint8),
+        for_groups(SCALE_TYPES[form.scale_dtype]),
+        for_groups(torch.uint8) if form.has_zeros else None,
+        integers(*shape[:-1], num_inputs) if form.reordered else None,
+        empty(16) if form.table else None,
+    )
+
+
+def small_calls(node, rows, dtype):
+    x = empty(rows, node.width, dtype=dtype)
+    match node:
+        case ops.Norm():
+            call = partial(norm.norm, x, vector(node.weight), node.eps)
+            yield f"norm {node.width}", call
+            yield f"norm {node.width} residual", partial(call, residual=x.float())
+        case ops.Glu():
+            yield "activate", partial(activate.activate, x, node.activation, x)
+        case ops.Rotation():
+            yield "rotation", partial(rotary.rotation, integers(rows), empty(node.width // 2), 1.0)
+        case ops.Route():
+            yield "route", partial(routing.route, x, node.k, node.renormalise)
+            yield "group", partial(routing.group, integers(rows, node.k), node.width)
+        case ops.Combine():
+            pairs = empty(rows * node.route.k, node.width, dtype=dtype)
+            yield "combine", partial(routing.combine, pairs, empty(rows, node.route.k))
+
+
+def sample(rows, vocabulary, dtype):
+    draws = Draws(*[empty(rows)] * 6, *[integers(rows)] * (len(Draws._fields) - 6))._replace(
+        noise_keys=empty(rows, dtype=torch.int64),
+        masks=integers(rows, -(-vocabulary // 32)),
+        bias_values=empty(rows),
+    )
+    sampling.sample(empty(rows, vocabulary, dtype=dtype), draws)

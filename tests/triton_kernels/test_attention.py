@@ -1,0 +1,106 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from stoker.backends.torch import twins
+from stoker.backends.torch.kernels import attention, launching, rotary
+from stoker.backends.torch.kernels.interface import Cache, Sequences
+from stoker.graph.runner import NO_PAGE, PAGE_TOKENS
+from tests.triton_kernels.comparing import assert_close, integers, rows_apart
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+# Ranges of positions: a decode, a prompt, nothing, drafts, a later chunk, a first token, padding.
+MIXED = [(300, 301), (0, 37), (5, 5), (126, 130), (70, 115), (0, 1), (0, 0)]
+
+
+@pytest.fixture(autouse=True)
+def large_card(monkeypatch):
+    """Enough multiprocessors for the interpreter to split contexts too."""
+    if launching.INTERPRETED:
+        monkeypatch.setattr(attention, "card", lambda device: launching.Card(64, 99 << 10))
+
+
+def scattered(spans, kv_heads, size, dtype, window=None, sees_all=False):
+    """A step whose pages are in no order, with NaN in every slot that no row may see."""
+    counts = [-(-end // PAGE_TOKENS) for _, end in spans]
+    table, table_starts = torch.randperm(sum(counts)).int() + 1, [0, *accumulate(counts)]
+    entries = torch.full((len(table) + 1, 2, kv_heads, PAGE_TOKENS, size), torch.nan)
+    entries = entries.permute(0, 3, 1, 2, 4)
+    for (start, end), first in zip(spans, table_starts, strict=False):
+        oldest = max(start - window + 1, 0) if window else 0
+        seen = torch.arange(oldest, end)
+        slots = table[first + seen // PAGE_TOKENS], seen % PAGE_TOKENS
+        entries[slots] = torch.randn(len(seen), 2, kv_heads, size)
+        table[first : first + oldest // PAGE_TOKENS] = NO_PAGE
+    positions = [position for span in spans for position in range(*span)]
+    horizons = (
+        [end - 1 for start, end in spans for _ in range(start, end)] if sees_all else positions
+    )
+    sizes = [end - start for start, end in spans]
+    columns = [0, *accumulate(sizes)], [*positions, 0, 0], [*horizons, 0, 0]  # two padding rows
+    sequences = Sequences(
+        *map(integers, columns), table, integers(table_starts[:-1]), max(sizes), 512
+    )
+    scales = torch.tensor([0.7, 1.9]) if dtype.itemsize == 1 else None
+    return Cache(entries.to(dtype), scales), sequences
+
+
+def assert_as_twin(queries, cache, sequences, **options):
+    scale, rows = cache.entries.shape[-1] ** -0.5, int(sequences.row_starts[-1])
+    actual = attention.attend(queries, cache, sequences, scale, **options)
+    assert_close(actual[:rows], twins.attend(queries, cache, sequences, scale, **options)[:rows])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cache_type", "size", "group", "kv_heads", "options"),
+    [
+        (FP32, FP32, 24, 1, 2, {}),
+        (FP32, FP32, 8, 2, 1, {"window": 20, "soft_cap": 1.5, "sinks": True}),
+        (FP16, FP16, 64, 7, 2, {"sinks": True}),
+        (FP16, FP16, 96, 3, 1, {"window": 150, "sees_all": True}),
+        (FP16, FP16, 64, 3, 1, {"window": 1, "invariant": True}),
+        (BF16, BF16, 128, 20, 1, {"soft_cap": 2.0}),
+        (BF16, torch.float8_e4m3fn, 256, 2, 1, {"window": 100}),
+        (FP16, torch.float8_e5m2, 512, 1, 1, {}),
+        (FP32, torch.float8_e4m3fn, 16, 1, 1, {"sees_all": True}),
+    ],
+)
+def test_a_mixed_step(dtype, cache_type, size, group, kv_heads, options):
+    options, heads = dict(options), group * kv_heads
+    sees_all = options.pop("sees_all", False)
+    cache, sequences = scattered(MIXED, kv_heads, size, cache_type, options.get("window"), sees_all)
+    if "sinks" in options:
+        options["sinks"] = 3 * torch.randn(heads)
+    assert_as_twin(
+        rows_apart(len(sequences.positions), heads * size, dtype), cache, sequences, **options
+    )
+
+
+def test_more_sequences_than_one_search_takes():
+    spans = [(0, 0)] * 255 + [(3, 23), (0, 0), (7, 8), (0, 18)]
+    cache, sequences = scattered(spans, 1, 16, FP16)
+    assert_as_twin(rows_apart(41, 16, FP16), cache, sequences, invariant=True)
+
+
+def test_invariant_rows_have_the_same_bits_in_any_step():
+    cache, whole = scattered([(0, 150)], 1, 64, BF16)
+    queries = torch.randn(152, 3 * 64).to(BF16)
+    options = {"scale": 0.125, "window": 90, "invariant": True}
+    expected = attention.attend(queries, cache, whole, **options)
+    for chunks in [[149]], [[100, 101, 102], [7], list(range(60, 130))]:
+        rows = integers([row for chunk in chunks for row in chunk])
+        starts = integers([0, *accumulate(map(len, chunks))])
+        step = Sequences(starts, rows, rows, whole.page_table, 0 * starts[1:], len(chunks[-1]), 512)
+        assert torch.equal(attention.attend(queries[rows], cache, step, **options), expected[rows])
+
+
+@pytest.mark.skipif(launching.INTERPRETED, reason="takes 4 GiB")
+def test_pages_beyond_32_bits():
+    entries = torch.empty(2**21 + 2, PAGE_TOKENS, 2, 1, 64, dtype=torch.float8_e4m3fn)
+    page, x = len(entries) - 1, torch.randn(3, 64).to(BF16)
+    positions = integers([0, 1, 2])
+    rotary.rotate_and_cache(x, x, x, Cache(entries), page * PAGE_TOKENS + positions, None)
+    assert torch.equal(entries[page, :3, 0, 0].float(), x.to(entries.dtype).float())
+    step = Sequences(integers([0, 3]), positions, positions, integers([page]), integers([0]), 3, 16)
+    assert_as_twin(x, Cache(entries), step)

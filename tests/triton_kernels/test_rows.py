@@ -1,0 +1,108 @@
+"""The kernels that take each row by itself."""
+
+import pytest
+import torch
+
+from stoker.backends.torch import twins
+from stoker.backends.torch.kernels import activate, norm, rotary, routing
+from stoker.backends.torch.kernels.interface import NO_SLOT, Cache
+from stoker.graph.ops import Activation
+from tests.triton_kernels.comparing import FLOATS, assert_close, integers, rows_apart
+
+ACTIVATIONS = [Activation("silu"), Activation("gelu_tanh"), Activation("clamped", 1.702, 7.0)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [1, 200])
+def test_norm(dtype, width):
+    x, weight, bias = rows_apart(3, width, dtype), torch.randn(width), torch.randn(width)
+    for own_weight, options in [
+        (None, {}),
+        (weight, {"residual": rows_apart(3, width, dtype)}),
+        (weight, {"residual": rows_apart(3, width), "bias": bias, "centered": True}),
+        (weight, {"dtype": torch.float32}),
+    ]:
+        normed, summed = norm.norm(x, own_weight, 1e-2, **options)
+        expected = twins.norm(x, own_weight, 1e-2, **options)
+        assert_close(normed, expected[0])
+        assert torch.equal(summed, expected[1])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_activate(activation, dtype):
+    x, up = rows_apart(2, 1100, dtype).mul_(4), rows_apart(2, 1100, dtype).mul_(4)
+    x[0, 0] = -1000  # whose exponential overflows
+    assert_close(activate.activate(x, activation, up), twins.activate(x, activation, up))
+    if activation.kind != "clamped":
+        assert_close(activate.activate(x, activation), twins.activate(x, activation))
+
+
+@pytest.mark.parametrize(
+    ("experts", "k", "renormalise"), [(5, 3, True), (130, 8, False), (2, 2, True)]
+)
+def test_route(experts, k, renormalise):
+    logits = rows_apart(5, experts, torch.bfloat16).round_()  # with many ties
+    logits[3, 1:], logits[4] = -torch.inf, torch.nan
+    scale = None if renormalise else torch.rand(experts)
+    actual, expected = (ops.route(logits, k, renormalise, scale) for ops in (routing, twins))
+    assert torch.equal(actual.experts[:4], expected.experts[:4])
+    assert_close(actual.weights[:4], expected.weights[:4])
+    assert actual.experts[4].tolist() == list(range(k))
+
+
+@pytest.mark.parametrize(("rows", "k"), [(1, 1), (700, 3)])
+def test_group(rows, k):
+    experts = torch.randint(-1, 5, (rows, k), dtype=torch.int32)
+    experts[experts == 2] = 3
+    actual, expected = routing.group(experts, 6), twins.group(experts, 6)
+    assert torch.equal(actual.pairs, expected.pairs)
+    assert torch.equal(actual.starts, expected.starts)
+    assert actual.k == k
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_combine(dtype):
+    x, weights = rows_apart(6, 1030, dtype), torch.rand(2, 3)
+    assert_close(routing.combine(x, weights), twins.combine(x, weights))
+
+
+def test_rotation():
+    arguments = integers([0, 1, 131071]), torch.logspace(0, -5, 12), 1.3
+    assert_close(rotary.rotation(*arguments), twins.rotation(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "heads", "kv_heads", "normed", "rotated"),
+    [
+        (torch.float32, 24, 6, 3, True, True),
+        (torch.bfloat16, 512, 3, 3, True, False),
+        (torch.float16, 64, 20, 1, False, True),
+    ],
+)
+def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, rotated):
+    q, k, v = (rows_apart(4, count * size, dtype) for count in (heads, kv_heads, kv_heads))
+    slots, rotation = integers([47, NO_SLOT, 0, 16]), rows_apart(4, size) if rotated else None
+    norms = {"query_norm": torch.randn(size), "key_norm": torch.randn(size)} if normed else {}
+    options = {**norms, "normalise_values": normed, "eps": 1e-2}
+
+    def run(ops, k, v):
+        entries = torch.zeros(3, 2, kv_heads, 16, size, dtype=dtype).permute(0, 3, 1, 2, 4)
+        return ops.rotate_and_cache(q, k, v, Cache(entries), slots, rotation, **options), entries
+
+    for k_and_v in (k, v), (None, None):
+        for actual, expected in zip(run(rotary, *k_and_v), run(twins, *k_and_v), strict=True):
+            assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16])
+def test_a_narrow_cache_rounds_and_saturates_as_torch_does(dtype):
+    kind = torch.float8_e5m2 if dtype == torch.float16 else dtype
+    codes = torch.arange(128, dtype=torch.uint8).view(kind).float().nan_to_num(1e6, 1e6)
+    ties = (codes + codes.roll(1)) / 2
+    sizes = torch.cat([codes, ties, ties.nextafter(codes), ties.nextafter(codes.roll(1))])
+    x, scales = torch.cat([sizes, -sizes])[None], torch.tensor([1.0, 0.3])
+    caches = [Cache(torch.zeros(1, 16, 2, 4, 256).to(dtype), scales) for _ in range(2)]
+    for ops, cache in zip((rotary, twins), caches, strict=True):
+        ops.rotate_and_cache(x, x, x, cache, integers([3]), None)
+    assert torch.equal(*(cache.entries.view(torch.uint8) for cache in caches))
