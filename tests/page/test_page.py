@@ -1,5 +1,6 @@
 """The chat page in headless Chromium, on a server with a key and a root path."""
 
+import base64
 import re
 
 import pytest
@@ -35,6 +36,13 @@ MARKDOWN = {
         'rel="noreferrer">a</a></p>'
     ),
 }
+GIF = "R0lGODlhAQABAIAAAP8AAAAAACwAAAAAAQABAAACAkQBADs="  # one red pixel
+HAND_OVER = """([bytes, type]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], "<i>name", { type }));
+    document.dispatchEvent(new DragEvent("drop", { dataTransfer: data }));
+    document.dispatchEvent(new ClipboardEvent("paste", { clipboardData: data }));
+}"""
 RENDER = """async ([texts, property]) => {
     const { markdown } = await import(new URL("page/markdown.js", location));
     return texts.map((text) => markdown(text).map((node) => node[property]).join(""));
@@ -72,6 +80,7 @@ def test_markdown(chat):
     assert [html.replace(' dir="auto"', "") for html in made] == list(MARKDOWN.values())
 
 
+@pytest.mark.slow
 def test_markdown_loses_no_letter_wherever_it_is_cut(chat):
     whole = "\n".join(text for text in MARKDOWN if "http" not in text)
     texts = [whole[:end] for end in range(len(whole))]
@@ -115,6 +124,7 @@ def test_stopping_aborts_the_request(chat, echo, way):
         expect(chat.reply).to_contain_text(re.compile(f"{ENDLESS}.*Stopped"))
 
 
+@pytest.mark.slow
 def test_the_plots_follow_the_server(chat, echo):
     body = {"prompt": "a", "max_tokens": 90_000}
     link = echo.send("/v1/completions", body, headers={"x-api-key": KEY})
@@ -141,6 +151,7 @@ def test_the_keyboard_is_enough(chat):
         expect(control).to_be_focused()
 
 
+@pytest.mark.slow
 def test_settings_reach_the_server_and_a_refusal_loses_nothing(chat):
     assert chat.say("plain").keys() == {"model", "messages", "stream", "stream_options"}
     settings = {"System prompt": "Be brief.", "Temperature": "0", "Max tokens": "2", "Top p": "0"}
@@ -165,6 +176,32 @@ def test_settings_reach_the_server_and_a_refusal_loses_nothing(chat):
         chat.page.get_by_label(label).fill("")
 
 
+@pytest.mark.slow
+def test_pictures_are_sent_and_come_back_if_refused(chat):
+    data, waiting = base64.b64decode(GIF), chat.button("Remove picture")
+    chat.page.evaluate(HAND_OVER, [list(data), "text/plain"])
+    expect(chat.error).to_have_text("<i>name is not a picture.")
+    chat.page.evaluate(HAND_OVER, [list(data), "image/gif"])
+    with chat.page.expect_file_chooser() as chooser:
+        chat.button("Add pictures").click()
+    chooser.value.set_files({"name": "a.gif", "mimeType": "image/gif", "buffer": data})
+    expect(waiting).to_have_count(3)
+    waiting.first.click()
+
+    [message] = chat.say("what?")["messages"]  # the parrot cannot see
+    picture = {"type": "image_url", "image_url": {"url": f"data:image/gif;base64,{GIF}"}}
+    assert message["content"] == [picture, picture, {"type": "text", "text": "what?"}]
+    expect(chat.error).to_contain_text("image")
+    expect(waiting).to_have_count(2)
+
+    stream = 'data: {"choices": [{"delta": {"content": "red"}}]}\n\ndata: [DONE]\n\n'
+    chat.page.route("**/chat/completions", lambda route: route.fulfill(body=stream), times=1)
+    chat.say("")
+    expect(chat.turns.get_by_role("img").last).to_have_js_property("naturalWidth", 1)
+    expect(waiting).to_have_count(0)
+
+
+@pytest.mark.slow
 def test_a_phone_is_asked_for_the_key_and_fits_everything(browser, echo):
     phone = {"viewport": {"width": 320, "height": 600}, "is_mobile": True, "has_touch": True}
     chat = Chat(browser, echo.url + ROOT, color_scheme="dark", **phone)

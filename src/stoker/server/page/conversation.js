@@ -20,13 +20,12 @@ export function forget() {
 }
 
 /**
- * Streams the reply to `content`. Resolves to the error, if there was one, and to whether the
+ * Streams the reply to `question`. Resolves to the error, if there was one, and to whether the
  * exchange was kept: one that failed or was stopped before its first word leaves no trace.
  */
-export async function exchange(content, { system, ...fields }, signal) {
-  const question = { role: "user", content };
+export async function exchange(question, { system, ...fields }, signal) {
   const reply = { role: "assistant", content: "", reasoning: "" };
-  const messages = [...turns, question].map(({ role, content }) => ({ role, content }));
+  const messages = [...turns, question].map(asMessage);
   if (system) messages.unshift({ role: "system", content: system });
 
   const asked = questionView(question);
@@ -59,6 +58,12 @@ export async function exchange(content, { system, ...fields }, signal) {
   turns.push(question, reply);
   saved.write(turns);
   return { kept: true, error };
+}
+
+function asMessage({ role, content, pictures }) {
+  if (!pictures?.length) return { role, content };
+  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: [...parts, { type: "text", text: content }] };
 }
 
 /** Adds the chunks to `reply`, and resolves to its note. */

@@ -5,11 +5,14 @@ import { stored } from "./storage.js";
 
 const saved = stored("sessionStorage", "key");
 let key = saved.read("");
+let asking = null; // calls that are refused together share one question
 
 export const keyHeaders = () => (key ? { Authorization: `Bearer ${key}` } : {});
 
 /** Resolves to whether a key was given. */
-export async function askForKey() {
+export const askForKey = () => (asking ??= ask().finally(() => (asking = null)));
+
+async function ask() {
   const dialog = byId("key-dialog");
   byId("key-note").textContent = key
     ? "The server did not accept that key."

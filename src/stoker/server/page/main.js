@@ -4,6 +4,7 @@ import { listModels } from "./api.js";
 import { exchange, forget } from "./conversation.js";
 import { byId, element } from "./dom.js";
 import { watchLoad } from "./load.js";
+import { acceptPictures, setPictures, waitingPictures } from "./pictures.js";
 import { readSettings, showPanel } from "./settings.js";
 
 const draft = byId("draft");
@@ -39,23 +40,30 @@ byId("clear").onclick = async () => {
   draft.focus();
 };
 
+acceptPictures(showError);
 watchLoad();
 showModels().catch(showError);
 
 function send() {
   const text = draft.value;
-  const settings = text.trim() && readSettings();
+  const pictures = waitingPictures();
+  const settings = (text.trim() || pictures.length) && readSettings();
   if (!settings) return;
   setDraft("");
+  setPictures([]);
   showError(null);
   byId("send").textContent = "Stop";
   const controller = new AbortController();
   const fields = { ...settings, model: models.value || undefined };
-  const over = exchange(text, fields, controller.signal).then(({ kept, error }) => {
+  const question = { role: "user", content: text, pictures };
+  const over = exchange(question, fields, controller.signal).then(({ kept, error }) => {
     running = null;
     byId("send").textContent = "Send";
     showError(error);
-    if (!kept) setDraft(draft.value ? `${text}\n\n${draft.value}` : text);
+    if (!kept) {
+      setDraft([text, draft.value].filter(Boolean).join("\n\n"));
+      setPictures([...pictures, ...waitingPictures()]);
+    }
     // The server may have been restarted with another model, or the key given only now.
     if (error ? models.value : kept && !models.value) showModels().catch(() => {});
   });

@@ -1,12 +1,13 @@
-// How a turn of the conversation looks. A turn is {role, content}, and a reply also has its
-// `reasoning` and, once it is over, a `note` on how it went.
+// How a turn of the conversation looks. A turn is {role, content}. A question also has its
+// `pictures`, and a reply its `reasoning` and, once it is over, a `note` on how it went.
 
 import { copyButton, element, updateChildren } from "./dom.js";
 import { markdown } from "./markdown.js";
+import { thumbnail } from "./pictures.js";
 
 export function questionView(turn) {
   const attributes = { class: "turn user", "aria-label": "You", dir: "auto" };
-  return element("article", attributes, [turn.content]);
+  return element("article", attributes, [...turn.pictures.map(thumbnail), turn.content]);
 }
 
 /** Returns the node, and a function that brings it up to date with the turn. */
