@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.errors import StartError
-from stoker.settings import kinds
+from stoker.settings import kinds, media
 from stoker.settings.flags import Settings, option
 from stoker.settings.foreign_engine import FOREIGN_ENGINE_FLAGS
 from stoker.settings.parsers import REASONING_PARSER, TOOL_CALL_PARSER
@@ -190,6 +190,35 @@ class EngineArgs(Settings):
     reasoning_parser: str = option(
         REASONING_PARSER, "auto", "The format of reasoning. By default, the chat template's."
     )
+    limit_mm_per_prompt: dict[str, int] = option(
+        media.COUNTS,
+        media.DEFAULT_COUNTS.copy,
+        "The most images and videos in one prompt. With neither, the vision tower is not loaded.",
+        also="--limit-mm-data-per-request",
+    )
+    language_model_only: bool = option(kinds.SWITCH, False, "Do not load the vision tower.")
+    mm_processor_kwargs: dict[str, Any] = option(
+        kinds.JSON, dict, "Options of the model's image processor, such as max_soft_tokens."
+    )
+    mm_processor_cache_gb: float = option(
+        media.GIB, 0.5, "GiB for the vision tower's outputs, which are cached by content."
+    )
+    allowed_local_media_path: str | None = option(
+        kinds.or_none(kinds.PATH, ""), None, "Requests may name the files within this folder."
+    )
+    allowed_media_domains: list[str] = option(
+        media.HOSTS,
+        list,
+        "Fetch only from these hosts, which may be private; '*' is any public host, the default.",
+    )
+    media_fetch_timeout: float = option(
+        kinds.number("a number of seconds from 0 to 86400", lambda real: 0 < real <= 86400),
+        20,
+        "Seconds for fetching one URL, redirects included.",
+    )
+    max_media_bytes: int = option(kinds.BYTES, 64 << 20, "The largest image or video file.")
+    max_media_pixels: int = option(kinds.COUNT, 64 << 20, "The most pixels in an image or a frame.")
+    max_video_frames: int = option(kinds.COUNT, 20_000, "The most frames in a video file.")
     speculative_config: dict[str, Any] = option(
         kinds.JSON,
         dict,

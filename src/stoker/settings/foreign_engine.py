@@ -25,7 +25,6 @@ _ONE_LOOP = "--async-scheduling decides whether steps overlap"
 _CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
 _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
 _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
-_NO_MEDIA = "requests with images, audio or video are refused"
 _NO_SLEEP = "stoker cannot sleep or replace its weights"
 _NO_LORA = "stoker does not load LoRA adapters"
 _NO_POOLING = "stoker only generates text"
@@ -50,6 +49,12 @@ _TRANSLATED = (
         COUNT,
         "--enable-expert-parallel, if above 1",
         lambda size: {"enable_expert_parallel": size > 1},
+    ),
+    Translated(
+        "--disable-mm-preprocessor-cache",
+        SWITCH,
+        "--mm-processor-cache-gb 0",
+        lambda off: {"mm_processor_cache_gb": 0} if off else {},
     ),
     Translated(
         "--disable-radix-cache",
@@ -148,12 +153,8 @@ _NO_EFFECT = (
     NoEffect(
         "--guided-decoding-disable-fallback", SWITCH, ONE_GRAMMAR_BACKEND, neutral="true false"
     ),
-    NoEffect("--limit-mm-per-prompt --limit-mm-data-per-request", ANY, _NO_MEDIA),
-    NoEffect("--mm-processor-kwargs", ANY, _NO_MEDIA),
-    NoEffect("--mm-processor-cache-gb", ANY, _NO_MEDIA, neutral="0"),
-    NoEffect("--disable-mm-preprocessor-cache", SWITCH, _NO_MEDIA),
-    NoEffect("--allowed-local-media-path", ANY, _NO_MEDIA),
-    NoEffect("--allowed-media-domains", ANY_LIST, _NO_MEDIA),
+    NoEffect("--enable-multimodal", SWITCH, "a model's vision tower is loaded", neutral="true"),
+    NoEffect("--skip-mm-profiling", SWITCH, "memory is computed, not profiled", neutral="true"),
     NoEffect("--enable-sleep-mode --enable-memory-saver", SWITCH, _NO_SLEEP),
     NoEffect("--weight-transfer-config", ANY, _NO_SLEEP),
     NoEffect("--max-loras --max-loras-per-batch", ANY, _NO_LORA, neutral="1"),
