@@ -2,11 +2,15 @@ import tempfile
 
 import pytest
 
+from stoker import machine
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_weight_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_CACHE_DIR", folder)
+        if machine.has_card():  # only the tests that ask for it use it
+            patch.setenv("STOKER_DEVICE", "cpu")
         yield
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -61,15 +60,13 @@ def memory(root: Path = ROOT) -> Memory:
     return Memory(total, max(0, available))
 
 
-def gpu(root: Path = ROOT) -> str | None:
-    """The torch device that this machine seems to have. Asking torch itself would take seconds."""
-    if sys.platform == "darwin":
-        return "mps" if os.uname().machine == "arm64" else None
+def has_card(root: Path = ROOT) -> bool:
+    """Whether there seems to be a GPU from NVIDIA or AMD. Asking torch would take seconds."""
     hidden = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP"))
     if any(value in ("", "-1") for value in hidden):
-        return None
-    signs = ("dev/nvidiactl", "dev/kfd", "usr/lib/wsl/lib/libcuda.so.1")  # ROCm is "cuda" too
-    return "cuda" if any((root / sign).exists() for sign in signs) else None
+        return False
+    signs = ("dev/nvidiactl", "dev/kfd", "usr/lib/wsl/lib/libcuda.so.1")
+    return any((root / sign).exists() for sign in signs)
 
 
 def describe_bytes(count: float) -> str:

@@ -4,9 +4,10 @@ import socket
 
 import pytest
 
+from stoker.backends.probing import Outcome
 from stoker.cli.doctor import environment, probes
-from stoker.cli.doctor.explanations import explain
-from stoker.cli.doctor.probes import Outcome, probe
+from stoker.cli.doctor.environment import explain
+from stoker.cli.doctor.probes import probe
 from stoker.cli.main import main
 from tests.support.checkpoints import edit_config, random_model, save
 from tests.support.running import start
@@ -34,7 +35,9 @@ def doctor(capsys):
 
 
 def test_the_plan_is_that_of_a_real_start(folder, doctor):
-    flags = "--dtype float32 --kv-cache-memory-bytes 64M --max-model-len 1000 --enforce-eager"
+    flags = (
+        "--dtype float32 --kv-cache-memory-bytes 64M --max-model-len 1000 --enable-torch-compile"
+    )
     report = doctor(folder, *flags.split())
     planned = start(folder, max_model_len=1000)._core.planned
     assert report["problems"] == []
@@ -44,7 +47,7 @@ def test_the_plan_is_that_of_a_real_start(folder, doctor):
     assert report["weight_bytes_per_rank"] == planned.executable.weight_bytes
     assert report["weight_bytes_per_rank"] >= 4 * report["parameters"]
     assert report["tensors_checked"] == 30
-    assert [notice.split()[0] for notice in report["notices"]] == ["--enforce-eager"]
+    assert [notice.split()[0] for notice in report["notices"]] == ["--enable-torch-compile"]
 
 
 def test_no_weight_is_read(folder, doctor, monkeypatch):

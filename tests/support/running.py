@@ -4,23 +4,21 @@ import pytest
 import torch
 
 from stoker import LLM, SamplingParams
-from stoker.backends.cpu.library import INSTRUCTION_SETS, supported_instruction_sets
+from stoker.backends.cpu.library import INSTRUCTION_SETS, LIBRARY, supported_instruction_sets
 
+# The tests for a card also run from a checkout in which nothing has been built.
+SUPPORTED = supported_instruction_sets() if LIBRARY.exists() else []
 CPU_KERNELS = [
     pytest.param(
         name,
-        marks=pytest.mark.skipif(
-            name not in supported_instruction_sets(), reason=f"this processor lacks {name}"
-        ),
+        marks=pytest.mark.skipif(name not in SUPPORTED, reason=f"this processor lacks {name}"),
     )
     for name in INSTRUCTION_SETS
 ]
 ALL_KERNELS = [*CPU_KERNELS, "torch"]
 # One for each vector width. The rest differ from these only in their products.
 DISTINCT_KERNELS = [
-    name
-    for rank, name in enumerate(supported_instruction_sets())
-    if rank == 0 or name in ("avx2", "portable")
+    name for rank, name in enumerate(SUPPORTED) if rank == 0 or name in ("avx2", "portable")
 ]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.graph.backend import Executable
+from stoker.graph.backend import Footprint
 from stoker.graph.runner import CacheLayout, StepLimits
 from stoker.machine import Memory, describe_bytes
 
@@ -42,7 +42,7 @@ class CachePlan:
 
 
 def plan_cache(
-    executables: Sequence[Executable], limits: StepLimits, memory: Memory, wishes: CacheWishes
+    executables: Sequence[Footprint], limits: StepLimits, memory: Memory, wishes: CacheWishes
 ) -> CachePlan:
     """Several models share the memory so that each holds the same number of contexts."""
     weight_bytes = sum(each.weight_bytes for each in executables)
@@ -50,7 +50,7 @@ def plan_cache(
     left = memory.available - model_bytes
     problems = []
 
-    def pages_for(num_tokens: int, each: Executable) -> int:
+    def pages_for(num_tokens: int, each: Footprint) -> int:
         return CacheLayout(0, each.pages.windows).pages_needed(num_tokens, limits.max_tokens)
 
     def bytes_for(num_tokens: int) -> int:

@@ -2,16 +2,58 @@
 
 from __future__ import annotations
 
+import logging
+
+from stoker import machine
 from stoker.errors import StartError
 from stoker.graph.backend import Backend
 from stoker.settings.engine import EngineArgs
 
+log = logging.getLogger("stoker")
 
-def open_backend(args: EngineArgs, dtype: str) -> Backend:
-    if args.backend != "torch":
-        from stoker.backends.cpu.backend import CpuBackend
+CACHE_DTYPES = {"auto": None, "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
-        return CpuBackend(args.isa, dtype, args.threads, args.strict)
+
+def open_backend(args: EngineArgs, dtype: str, card: int = 0) -> Backend:
+    """`card` counts from the one that --device names. With no card, torch is never imported."""
+    device, backend = args.device, args.backend
+    if device == "auto":
+        wants_card = backend == "triton" or (backend == "auto" and machine.has_card())
+        device = "cuda" if wants_card else "cpu"
+    if device != "cpu" and backend == "cpu":
+        raise StartError(f"--backend cpu contradicts --device {device}: drop one of them.")
+    if device.startswith("cuda"):
+        device = f"cuda:{int(device.partition(':')[2] or 0) + card}"
+    is_device = device != "cpu" or backend == "triton"
+    if is_device and (opened := _open_device(args, device, dtype)):
+        return opened
+
+    if args.cudagraph_capture_sizes or args.max_cudagraph_capture_size:
+        log.warning("Setting the sizes of CUDA graphs has no effect: the model runs on the CPU.")
+    if backend == "torch":
+        return _open_reference(args)
+    from stoker.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(args.isa, dtype, args.threads, args.strict)
+
+
+def _open_device(args: EngineArgs, device: str, dtype: str) -> Backend | None:
+    from stoker.backends.probing import Outcome
+    from stoker.backends.torch.device import fallbacks
+    from stoker.backends.torch.device.ladder import Setup
+    from stoker.backends.torch.device.opening import open_device
+
+    cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) or dtype
+    opened = open_device(args, Setup(device, dtype, cache_dtype, args.batch_invariant))
+    if not isinstance(opened, Outcome):
+        return opened
+    if (args.device, args.backend) != ("auto", "auto"):
+        raise StartError("{}. {}".format(*fallbacks.describe(["torch"], opened)))
+    fallbacks.announce(["torch"], opened, strict=args.strict)
+    return None
+
+
+def _open_reference(args: EngineArgs) -> Backend:
     try:
         from stoker.backends.torch.backend import TorchBackend
     except (ImportError, OSError) as error:
@@ -20,4 +62,6 @@ def open_backend(args: EngineArgs, dtype: str) -> Backend:
         raise StartError(
             f"--backend torch needs PyTorch, which cannot be imported ({error}): {fix}."
         ) from error
+    if args.batch_invariant:
+        log.warning("--batch-invariant has no effect: PyTorch's products depend on the batch.")
     return TorchBackend(args.threads)

@@ -1,4 +1,4 @@
-"""Runs a graph op by op in PyTorch."""
+"""The reference backend: a graph op by op, in PyTorch on the CPU."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from stoker import machine
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.weights import load_weights, weight_bytes
 from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.graph.backend import CACHE_BYTES, Executable, Job, Progress, WeightSource
+from stoker.graph.backend import CACHE_BYTES, Executable, Job, Link, Progress, WeightSource
 from stoker.graph.ops import Linear
-from stoker.graph.pages import lay_out_pages
+from stoker.graph.pages import PageLayout, lay_out_pages
 from stoker.graph.runner import PAGE_TOKENS, Runner
 
 
 class TorchBackend:
     step_tokens = 512
     looks_ahead = False
+    cards = 0
+    device = "cpu"
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads or machine.usable_cores()
@@ -32,10 +34,7 @@ class TorchBackend:
 class TorchExecutable:
     def __init__(self, job: Job, threads: int) -> None:
         self._job, self._threads = job, threads
-        graph, size = job.graph, CACHE_BYTES[job.cache_dtype]
-        self.pages = lay_out_pages(
-            graph, lambda layer: 2 * PAGE_TOKENS * layer.num_kv_heads * layer.head_size * size
-        )
+        graph, self.pages = job.graph, page_layout(job)
         self.weight_bytes = weight_bytes(job)
         self.plain_bits = 8 * FLOAT_BYTES[job.dtype]
         # An estimate, since torch allocates as it goes: the logits and a few of the widest layer.
@@ -49,8 +48,18 @@ class TorchExecutable:
         )
 
     def load(
-        self, source: WeightSource, num_pages: int, progress: Progress, cache: object = None
+        self,
+        source: WeightSource,
+        num_pages: int,
+        progress: Progress,
+        cache: object = None,
+        link: Link | None = None,
     ) -> Runner:
         weights = load_weights(self._job, source, progress)
         pool = torch.empty((num_pages, self.pages.page_bytes), dtype=torch.uint8)
-        return TorchRunner(self._job, weights, pool, self.pages, self._threads)
+        return TorchRunner(self._job, weights, pool, self.pages, self._threads, link)
+
+
+def page_layout(job: Job) -> PageLayout:
+    size = 2 * PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
+    return lay_out_pages(job.graph, lambda layer: size * layer.num_kv_heads * layer.head_size)

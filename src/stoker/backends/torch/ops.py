@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.graph.ops import Activation, Attention, Rotation, Route
+from stoker.backends.torch.kernels.interface import Choice
+from stoker.graph.ops import Activation, Attention
 from stoker.graph.runner import PAGE_TOKENS
-
-
-class Choice(NamedTuple):
-    """A route's result. Both are [tokens, k]."""
-
-    experts: Tensor
-    weights: Tensor
 
 
 def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -43,18 +37,35 @@ def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
 
 
-def route(node: Route, logits: Tensor, expert_scale: Tensor | None) -> Choice:
-    experts = logits.argsort(dim=-1, descending=True, stable=True)[:, : node.k]
-    if node.renormalise:
+def route(logits: Tensor, k: int, renormalise: bool, expert_scale: Tensor | None) -> Choice:
+    experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :k]
+    if renormalise:
         weights = logits.gather(1, experts).softmax(-1)
     else:
         weights = logits.softmax(-1).gather(1, experts)
     return Choice(experts, weights if expert_scale is None else weights * expert_scale[experts])
 
 
-def rotation(node: Rotation, positions: Tensor) -> Tensor:
-    angles = positions.float()[:, None] * torch.tensor(node.frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1) * node.magnitude
+def held_choices(choice: Choice, held: range) -> Choice:
+    """Numbered from the first expert that is held. Any other choice is -1, and weighs nothing."""
+    is_held = (choice.experts >= held.start) & (choice.experts < held.stop)
+    return Choice(torch.where(is_held, choice.experts - held.start, -1), choice.weights * is_held)
+
+
+def embed(rows_of: Callable[[Tensor], Tensor], ids: Tensor, held: range | None) -> Tensor:
+    if held is None:
+        return rows_of(ids).float()
+    rows = (ids - held.start).clamp(0, len(held) - 1)
+    return torch.where((rows + held.start == ids)[:, None], rows_of(rows).float(), 0)
+
+
+def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+    angles = positions.float()[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
 
 
 def rotate(heads: Tensor, table: Tensor) -> Tensor:
@@ -71,13 +82,16 @@ class Cache(NamedTuple):
     scales: Tensor  # [2, 1, 1]
 
     def write(self, page_table: Sequence[int], start: int, entries: Tensor) -> None:
-        dtype = self.entries.dtype
-        largest = torch.finfo(dtype).max
-        saturated = (entries / self.scales).clamp(-largest, largest)
-        self.entries[_slots(page_table, start, start + len(entries))] = saturated.to(dtype)
+        stored = saturated(entries / self.scales, self.entries.dtype)
+        self.entries[_slots(page_table, start, start + len(entries))] = stored
 
     def read(self, page_table: Sequence[int], start: int, end: int) -> Tensor:
         return self.entries[_slots(page_table, start, end)].float() * self.scales
+
+
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return x.clamp(-largest, largest).to(dtype)
 
 
 def _slots(page_table: Sequence[int], start: int, end: int) -> tuple[Tensor, Tensor]:
@@ -97,14 +111,27 @@ def attend(
     end = start + len(queries)
     window = node.window or end
     first = max(0, start - window + 1)
-    keys, values = cache.read(page_table, first, end).unbind(1)
     distance = torch.arange(start, end)[:, None] - torch.arange(first, end)
+    hidden = (distance < 0) | (distance >= window)
+    return mix_values(queries, cache.read(page_table, first, end), hidden, node.scale, sinks)
+
+
+def mix_values(
+    queries: Tensor,
+    entries: Tensor,  # [keys, 2, KV heads, head size]
+    hidden: Tensor,  # [queries, keys]
+    scale: float,
+    sinks: Tensor | None,
+    cap: float | None = None,
+) -> Tensor:
+    keys, values = entries.unbind(1)
+    num_kv_heads = keys.shape[1]
     # Letters: q query, k key, h KV head, g query head of that KV head, d dimension.
-    grouped = torch.unflatten(queries, 1, (node.num_kv_heads, -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * node.scale
-    scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+    grouped = torch.unflatten(queries, 1, (num_kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
+    scores = (soft_cap(scores, cap) if cap else scores).masked_fill(hidden, -torch.inf)
     if sinks is not None:
-        column = sinks.view(node.num_kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
+        column = sinks.view(num_kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
         scores = torch.cat([scores, column], dim=-1)
     shares = scores.softmax(-1)[..., : len(keys)]
     return torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1)

@@ -1,23 +1,33 @@
-"""Walks the graph once for each step."""
+"""The reference runner, which walks the graph once for each step."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from stoker.backends.torch import ops
+from stoker.backends.torch.kernels.interface import Choice
 from stoker.backends.torch.sampler import sample
 from stoker.backends.torch.weights import Weights
 from stoker.graph import ops as op
-from stoker.graph.backend import Job
+from stoker.graph.backend import Job, Link
 from stoker.graph.pages import PageLayout
 from stoker.graph.runner import PAGE_TOKENS, Batch, Sample
 
 
 class TorchRunner:
     def __init__(
-        self, job: Job, weights: Weights, pool: Tensor, pages: PageLayout, threads: int
+        self,
+        job: Job,
+        weights: Weights,
+        pool: Tensor,
+        pages: PageLayout,
+        threads: int,
+        link: Link | None,
     ) -> None:
+        self._link = link
         self._job, self._weights, self._pages, self._threads = job, weights, pages, threads
         self._last_reader = {x: node for node in job.graph.nodes for x in node.inputs}
         self._caches = {
@@ -38,12 +48,14 @@ class TorchRunner:
     @torch.no_grad()
     def submit(self, batch: Batch) -> None:
         torch.set_num_threads(self._threads)  # here, since it holds for the calling thread
-        step = _Step(batch, self._weights, self._caches, self._pages)
+        step = _Step(batch, self._weights, self._caches, self._pages, self._link)
         for node in self._job.graph.nodes:
             step.run(node)
             for x in node.inputs:
                 if self._last_reader[x] is node:
                     step.results.pop(x, None)
+        if self._job.graph.sends:
+            return
         outputs = [(span, p) for span in batch for p in range(span.first_output, span.end)]
         self._samples = [
             sample(row, span, position + 1, self._job.logprobs_mode)
@@ -69,16 +81,19 @@ class _Step:
         weights: Weights,
         caches: dict[op.Attention, ops.Cache],
         pages: PageLayout,
+        link: Link | None,
     ) -> None:
+        self._link = link
         self.results: dict[op.Node, Tensor] = {}
-        self._choices: dict[op.Route, ops.Choice] = {}
+        self._choices: dict[op.Route, Choice] = {}
         self._batch, self._weights, self._caches, self._pages = batch, weights, caches, pages
         self._positions = torch.cat([torch.arange(span.start, span.end) for span in batch])
 
     def run(self, node: op.Node) -> None:
         if isinstance(node, op.Route):
             scale = self._vector(node.expert_scale)
-            self._choices[node] = ops.route(node, self.results[node.logits], scale)
+            choice = ops.route(self.results[node.logits], node.k, node.renormalise, scale)
+            self._choices[node] = ops.held_choices(choice, node.held) if node.held else choice
         else:
             self.results[node] = self._compute(node)
 
@@ -92,7 +107,8 @@ class _Step:
                 return self._weights.rows(node.table, self._positions).float()
             case op.Embed():
                 ids = [token for span in batch for token in span.tokens[span.start : span.end]]
-                return self._weights.rows(node.table, torch.tensor(ids)).float()
+                rows_of = partial(self._weights.rows, node.table)
+                return ops.embed(rows_of, torch.tensor(ids), node.ids)
             case op.Norm():
                 x = results[node.x]
                 x = x - x.mean(-1, keepdim=True) if node.centered else x
@@ -114,16 +130,21 @@ class _Step:
                 x = results[node.x] * node.factor
                 return x * self._weights.dense(node.weight) if node.weight else x
             case op.SoftCap():
-                return node.cap * torch.tanh(results[node.x] / node.cap)
+                return ops.soft_cap(results[node.x], node.cap)
             case op.Slice():
                 return results[node.x][..., node.start : node.stop]
             case op.Rotation():
-                return ops.rotation(node, self._positions)
+                return ops.rotation(self._positions, torch.tensor(node.frequencies), node.magnitude)
             case op.Attention():
                 return self._attention(node)
             case op.Select():
                 wanted = [torch.arange(s.start, s.end) >= s.first_output for s in batch]
                 return results[node.x][torch.cat(wanted)]
+            case op.Exchange() if self._link:
+                x = results[node.inputs[0]] if node.inputs else None
+                x = torch.empty(len(self._positions), node.width) if x is None else x
+                exchanged: Tensor = self._link.exchange(node, x)
+                return exchanged
         raise TypeError(f"{type(node).__name__} is not an op")
 
     def _linear(self, node: op.Linear, x: Tensor, expert: int = 0) -> Tensor:
@@ -134,8 +155,8 @@ class _Step:
         x = self.results[node.x]
         if x.ndim == 2:
             x = x[:, None].expand(*experts.shape, -1)
-        result = torch.empty(*experts.shape, node.width)
-        for expert in set(experts.flatten().tolist()):
+        result = torch.zeros(*experts.shape, node.width)
+        for expert in set(experts.flatten().tolist()) - {-1}:
             result[experts == expert] = self._linear(node, x[experts == expert], expert)
         return result
 

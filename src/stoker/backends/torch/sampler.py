@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stoker.backends.torch.kernels.interface import LOGIT_BOUND
 from stoker.graph.runner import NO_TOKEN, Sample, Sampling, Span, TokenLogprobs
 
-LOGIT_BOUND = 1e35  # keeps an extreme penalty finite, even at the lowest temperature
+_LOW = 0xFFFFFFFF
 
 
 def sample(logits: Tensor, span: Span, position: int, logprobs_mode: str) -> Sample:
@@ -31,7 +32,8 @@ def sample(logits: Tensor, span: Span, position: int, logprobs_mode: str) -> Sam
         noise = torch.zeros(())
         if sampling.temperature:
             scores = filtered(scores / sampling.temperature, sampling)
-            noise = gumbel_noise(sampling.seed, position, len(scores))
+            keys = noise_keys(np.array([sampling.seed], np.uint64), np.array([position]))
+            [noise] = gumbel_noise(torch.from_numpy(keys), len(scores))
         token, wanted = int((scores - scores.max() + noise).argmax()), sampling.logprobs
         if logprobs_mode.startswith("processed"):
             reported = scores
@@ -90,24 +92,32 @@ def filtered(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits
 
 
-def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
+def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np.int64]:
+    keys = _scramble64(seeds + np.uint64(0x9E3779B97F4A7C15)) + positions.astype(np.uint64)
+    return _scramble64(keys).view(np.int64)
+
+
+def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
     """A function of seed, position and token id alone. The best of logit plus noise is a draw."""
-    key = _scramble64(_scramble64(seed + 0x9E3779B97F4A7C15) + position)
-    bits = np.arange(vocab_size, dtype=np.uint32) + np.uint32(key & 0xFFFFFFFF)
-    bits = _scramble32(_scramble32(bits) ^ np.uint32(key >> 32))
-    uniform = np.minimum(((bits >> 1) + 0.5) / 2**31, 1 - 2**-24)
-    return torch.from_numpy(-np.log(-np.log1p(-uniform))).float()
+    ids, keys = torch.arange(vocab_size, device=keys.device), keys[:, None]
+    bits = _scramble32(_scramble32(ids + (keys & _LOW)) ^ (keys >> 32))
+    uniform = ((widened(bits >> 1) + 0.5) / 2**31).clamp(max=1 - 2**-24)
+    return -torch.log(-torch.log1p(-uniform)).float()
 
 
-def _scramble64(x: int) -> int:
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.is_mps else x.double()  # Apple's GPUs have no float64
+
+
+def _scramble64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x %= 2**64
-        x = (x ^ (x >> shift)) * factor % 2**64
-    return x ^ (x >> 31)
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return x ^ (x >> np.uint64(31))
 
 
-def _scramble32(x: NDArray[Any]) -> NDArray[Any]:
-    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        x = (x ^ (x >> shift)) * np.uint32(factor)
-    x ^= x >> 16
-    return x
+def _scramble32(x: Tensor) -> Tensor:
+    """In the low halves of int64, as torch has little arithmetic for uint32."""
+    x = x & _LOW
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B - 2**32)):
+        x = (x ^ (x >> shift)) * factor & _LOW
+    return x ^ (x >> 16)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from stoker.backends.torch.kernels.interface import Packed
 from stoker.checkpoint import tensors
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.graph.backend import Job, Progress, WeightSource
@@ -24,28 +24,22 @@ REACHES = (0.86, 0.92, 0.96, 1, 1.04, 1.08, 1.14)
 QUANTIZE_VALUES = 1 << 20  # at a time, which bounds the memory that quantising takes
 
 
-@dataclass(frozen=True)
-class Packed:
-    """A `Quantized` that owns its memory."""
+def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
+    """In float32. It makes no copy from the host if the matrix has its `table`."""
+    form, codes, scales = matrix.quantization, matrix.codes[rows], matrix.scales[rows].float()
+    if form.codes == "4bit":
+        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, : matrix.num_inputs]
+    values = _values(codes, form) if matrix.table is None else matrix.table[codes.int()]
+    inputs = torch.arange(matrix.num_inputs, device=codes.device)
+    group = inputs // (form.group_size or matrix.num_inputs)
+    if matrix.zeros is not None:
+        values -= matrix.zeros[rows][:, group]
+    values *= (torch.exp2(scales - 127) if form.scale_dtype == "e8m0" else scales)[:, group]
+    return values if matrix.order is None else values[:, matrix.order.argsort()]
 
-    quantization: Quantization
-    num_inputs: int
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor | None = None
-    order: Tensor | None = None
 
-    def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """In float32."""
-        form, codes, scales = self.quantization, self.codes[rows], self.scales[rows].float()
-        if form.codes == "4bit":
-            codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, : self.num_inputs]
-        values = _values(codes, form)
-        group = torch.arange(self.num_inputs) // (form.group_size or self.num_inputs)
-        if self.zeros is not None:
-            values -= self.zeros[rows][:, group]
-        values *= (torch.exp2(scales - 127) if form.scale_dtype == "e8m0" else scales)[:, group]
-        return values if self.order is None else values[:, self.order.argsort()]
+def table_rows(table: Tensor | Packed, dtype: torch.dtype, ids: Tensor) -> Tensor:
+    return decode(table, ids).to(dtype) if isinstance(table, Packed) else table.index_select(0, ids)
 
 
 class Weights:
@@ -55,12 +49,11 @@ class Weights:
     def dense(self, weight: Weight, expert: int = 0) -> Tensor:
         """A matrix in the job's dtype, or a vector in float32."""
         held = self._held[weight][expert]
-        return held.decode().to(self._dtype) if isinstance(held, Packed) else held
+        return decode(held).to(self._dtype) if isinstance(held, Packed) else held
 
     def rows(self, table: Weight, ids: Tensor) -> Tensor:
         """`dense(table)[ids]`, without decoding the rest."""
-        [held] = self._held[table]
-        return held.decode(ids).to(self._dtype) if isinstance(held, Packed) else held[ids]
+        return table_rows(self._held[table][0], self._dtype, ids)
 
     def clear(self) -> None:
         self._held.clear()
@@ -97,11 +90,12 @@ def load_weights(job: Job, source: WeightSource, progress: Progress) -> Weights:
 def quantize(matrix: Tensor, form: Quantization) -> Packed:
     num_inputs = matrix.shape[1]
     chunks = matrix.chunk(-(-matrix.numel() // QUANTIZE_VALUES))
-    codes, scales = zip(*(_quantize_rows(rows.float(), form) for rows in chunks), strict=True)
+    codes, scales = zip(*(quantize_rows(rows.float(), form) for rows in chunks), strict=True)
     return Packed(form, num_inputs, torch.cat(codes), torch.cat(scales))
 
 
-def _quantize_rows(rows: Tensor, form: Quantization) -> tuple[Tensor, Tensor]:
+def quantize_rows(rows: Tensor, form: Quantization) -> tuple[Tensor, Tensor]:
+    """The codes and the scales of rows in float32, on any device."""
     num_inputs = rows.shape[1]
     size = form.group_size or num_inputs
     groups = torch.unflatten(functional.pad(rows, (0, -num_inputs % size)), 1, (-1, size))
@@ -121,7 +115,7 @@ def _best_scales(groups: Tensor, form: Quantization) -> Tensor:
     peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     best, most_explained = peak / form.table[0], torch.zeros_like(peak)
     for end, reach in itertools.product((form.table[0], form.table[-1]), REACHES):
-        factor = _quotient(torch.tensor(end) * reach, peak)
+        factor = _quotient(peak.new_full((), end) * reach, peak)
         levels = _values(_nearest_codes(groups * factor, form), form)
         overlap = (levels * groups).sum(-1, keepdim=True)
         scales = _quotient(overlap, levels.square().sum(-1, keepdim=True))
@@ -136,7 +130,7 @@ def _quotient(a: Tensor, b: Tensor) -> Tensor:
 
 def _nearest_codes(values: Tensor, form: Quantization) -> Tensor:
     if form.codes == "4bit":
-        table, codes = torch.tensor(form.table).sort()
+        table, codes = values.new_tensor(form.table).sort()
         return codes.to(torch.uint8)[torch.bucketize(values, (table[:-1] + table[1:]) / 2)]
     values = values.clamp(-LARGEST_CODE[form.codes], LARGEST_CODE[form.codes])
     if form.codes == "int8":
@@ -146,7 +140,7 @@ def _nearest_codes(values: Tensor, form: Quantization) -> Tensor:
 
 def _values(codes: Tensor, form: Quantization) -> Tensor:
     if form.codes == "4bit":
-        return torch.tensor(form.table, dtype=torch.float32)[codes.int()]
+        return torch.tensor(form.table, dtype=torch.float32, device=codes.device)[codes.int()]
     return codes.view(torch.int8 if form.codes == "int8" else torch.float8_e4m3fn).float()
 
 

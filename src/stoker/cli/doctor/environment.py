@@ -12,8 +12,10 @@ from importlib import metadata
 from pathlib import Path
 
 from stoker import __version__, machine
+from stoker.backends.cures import DRIVER, cure
+from stoker.backends.probing import Outcome
+from stoker.backends.torch.device import fallbacks, ladder
 from stoker.checkpoint.hub import default_cache
-from stoker.cli.doctor.explanations import explain
 from stoker.cli.doctor.probes import PROBES, probe
 from stoker.cli.doctor.report import Report
 
@@ -42,12 +44,15 @@ def check_environment() -> Report:
         "probes": {name: outcome._asdict() for name, outcome in outcomes.items()},
         "packages": packages,
         "variables": variables,
+        "gpu": None,
     }
     for name, outcome in outcomes.items():
         rows[name] = outcome.detail
         if outcome.status not in ("works", "absent"):
             rows[name] = f"{outcome.status}: see below"
             report.problems.append(explain(name, outcome, _version(name)))
+    if machine.has_card() and outcomes["torch"].status in ("works", "absent"):
+        _check_card(report, rows)
     report.problems += (
         f"stoker needs the package {name}, which is not installed: reinstall stoker."
         for name, version in packages.items()
@@ -58,6 +63,35 @@ def check_environment() -> Report:
         "variables": " ".join(f"{name}={value}" for name, value in variables.items()) or "none",
     }
     return report
+
+
+def explain(name: str, outcome: Outcome, version: str | None) -> str:
+    """`version` is that of the installed package, if it is one."""
+    if name == "kernels":
+        subject, reinstall = "The kernels", "reinstall stoker"
+    elif name == "CUDA driver":
+        subject, reinstall = "The CUDA driver", DRIVER
+    else:
+        subject = f"{name} {version}" if version else name
+        requirement = f"{name}=={version}" if version else name
+        reinstall = f"run `pip install --force-reinstall {requirement}` with the index it came from"
+    detail = outcome.detail.rstrip(".")
+    aside = "" if name == "kernels" else " stoker's cpu backend works without it."
+    return f"{subject} cannot be loaded ({detail}). {cure(outcome, reinstall)}{aside}"
+
+
+def _check_card(report: Report, rows: dict[str, str]) -> None:
+    """Climbs the ladder afresh, so that the next start does not go by an old verdict either."""
+    ladder.forget()
+    outcomes = ladder.climb(ladder.Setup("cuda:0"), ladder.RUNGS, identify=None)
+    failures = {rung: each for rung, each in outcomes.items() if each.status != "works"}
+    report.facts["gpu"] = {rung: outcome._asdict() for rung, outcome in outcomes.items()}
+    rows["GPU"] = "fails: see below"
+    if "torch" not in failures:
+        passed = f"{len(outcomes) - len(failures)} of {len(ladder.RUNGS)} checks passed"
+        rows["GPU"] = f"{outcomes['torch'].detail}; {passed}"
+    for rung, outcome in failures.items():
+        report.problems.append("{}. {}".format(*fallbacks.describe([rung], outcome)))
 
 
 def _processor() -> str:

@@ -3,64 +3,22 @@
 from __future__ import annotations
 
 import ctypes
-import json
-import os
-import signal
-import subprocess
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Literal, NamedTuple
+
+from stoker.backends.probing import Outcome, try_in_child
 
 PATIENCE_SECONDS = 60
 
-_ANSWER = "stoker-probe:"  # libraries print too
-# The child finds modules exactly where this process does.
-_CHILD = (
-    f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import answer; answer(sys.argv[1])"
-)
-
-
-class Outcome(NamedTuple):
-    status: Literal["works", "absent", "fails", "crashes", "hangs"]
-    detail: str
-
 
 def probe(name: str) -> Outcome:
-    command = [sys.executable, "-c", _CHILD, name, *map(str, sys.path)]
-    try:
-        child = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=PATIENCE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return Outcome("hangs", f"no answer in {PATIENCE_SECONDS} s")
-    except OSError as error:
-        return Outcome("fails", f"no process could be started to try it: {error.strerror}")
-    if _ANSWER in child.stdout:
-        return Outcome(*json.loads(child.stdout.rpartition(_ANSWER)[2].partition("\n")[0]))
-    last_words = child.stderr.strip().splitlines()[-1:]
-    return Outcome("crashes", ": ".join([_describe_end(child.returncode), *last_words])[:500])
+    return try_in_child(__name__, [name], [], PATIENCE_SECONDS)[name]
 
 
-def answer(name: str) -> None:
+def attempt(name: str) -> str | None:
     """In the child."""
-    try:
-        found = PROBES[name]()
-        outcome = Outcome("works", found) if found else Outcome("absent", "not installed")
-    except Exception as error:
-        outcome = Outcome("fails", f"{type(error).__name__}: {' '.join(str(error).split())}"[:500])
-    print(f"\n{_ANSWER}{json.dumps(outcome)}", flush=True)
-    os._exit(0)  # a half-loaded library may hang in an orderly exit
-
-
-def _describe_end(status: int) -> str:
-    names = {-number: number.name for number in signal.Signals}
-    return f"killed by {names[status]}" if status in names else f"exit status {status}"
+    return PROBES[name]()
 
 
 def _kernels() -> str:

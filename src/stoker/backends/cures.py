@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from stoker.cli.doctor.probes import Outcome
+from stoker.backends.probing import Outcome
 
 # The start of a CUDA library's name, and of the name of the wheel that brings it.
 _WHEELS = {
@@ -23,11 +23,23 @@ _WHEELS = {
     "nvrtc": "nvidia-cuda-nvrtc",
     "nvshmem": "nvidia-nvshmem",
 }
-_DRIVER = "install or update the NVIDIA driver; in a container, start it with access to the GPUs"
+DRIVER = "install or update the NVIDIA driver; in a container, start it with access to the GPUs"
 
 # What the message holds, and what that means. The first that matches is taken.
 _CAUSES = {
-    r"libcuda\.so": f"It needs the NVIDIA driver's library: {_DRIVER}.",
+    r"^it is not installed": "Install it with `pip install 'stoker[gpu]'`.",
+    r"built without CUDA": "Install a build of torch for CUDA or ROCm.",
+    r"no cuda:\d+ among|No (CUDA|HIP) GPUs": (
+        "Check --device and CUDA_VISIBLE_DEVICES; in a container, start it with access to the GPUs."
+    ),
+    r"Python\.h": "It needs Python's headers: install them, as with `apt install python3-dev`.",
+    r"Failed to find C compiler|the compiler failed": (
+        "It builds its launchers with a C compiler: run `pip install ziglang`, or set CC to one "
+        "that works."
+    ),
+    r"0 active drivers": "It finds no GPU: on the CPU it runs only with TRITON_INTERPRET=1.",
+    r"PermissionError|Read-only file system": "Set TRITON_CACHE_DIR to a folder that it can write.",
+    r"libcuda\.so|no NVIDIA driver": f"It needs the NVIDIA driver's library: {DRIVER}.",
     r"(GLIBC(?:XX)?_[\d.]+|CXXABI_[\d.]+)\W+not found": (
         "It was built for a newer system, one with {0}: install a build for this system, or "
         "update the system's libraries."
@@ -53,22 +65,12 @@ _CAUSES = {
 }
 
 
-def explain(name: str, outcome: Outcome, version: str | None) -> str:
-    """`version` is that of the installed package, if it is one."""
-    if name == "kernels":
-        subject, reinstall = "The kernels", "reinstall stoker"
-    elif name == "CUDA driver":
-        subject, reinstall = "The CUDA driver", _DRIVER
-    else:
-        subject = f"{name} {version}" if version else name
-        requirement = f"{name}=={version}" if version else name
-        reinstall = f"run `pip install --force-reinstall {requirement}` with the index it came from"
-    detail = outcome.detail.rstrip(".")
-    aside = "" if name == "kernels" else " stoker's cpu backend works without it."
-    return f"{subject} cannot be loaded ({detail}). {_cause(outcome, reinstall)}{aside}"
+def cure(outcome: Outcome, reinstall: str) -> str:
+    damaged = f"Its installation is damaged, or does not suit this machine: {reinstall}."
+    return known_cure(outcome, reinstall) or damaged
 
 
-def _cause(outcome: Outcome, reinstall: str) -> str:
+def known_cure(outcome: Outcome, reinstall: str) -> str | None:
     if outcome.status == "hangs":
         return "A slow network disk or a stuck GPU does this: try again, and look at `nvidia-smi`."
     for pattern, cause in _CAUSES.items():
@@ -78,7 +80,7 @@ def _cause(outcome: Outcome, reinstall: str) -> str:
         r"(lib[\w+-]+\.so[\w.*\[\]-]*)(?:: cannot open| not found)", outcome.detail
     ):
         return _missing_library(match[1], reinstall)
-    return f"Its installation is damaged, or does not suit this machine: {reinstall}."
+    return None
 
 
 def _missing_library(library: str, reinstall: str) -> str:

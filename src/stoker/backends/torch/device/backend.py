@@ -1,0 +1,133 @@
+"""Says what a model will take on a device, and puts it there."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from stoker import machine
+from stoker.backends.torch.backend import page_layout
+from stoker.backends.torch.device import program
+from stoker.backends.torch.device.graphs import Graphs, bucket_sizes
+from stoker.backends.torch.device.hardware import Hardware
+from stoker.backends.torch.device.inputs import InputBuffer
+from stoker.backends.torch.device.kernel_set import KernelSet
+from stoker.backends.torch.device.model import Binder
+from stoker.backends.torch.device.runner import DeviceRunner, Hidden
+from stoker.backends.torch.device.weights import DeviceWeights
+from stoker.backends.torch.kernels.interface import MODULES, Ops
+from stoker.backends.torch.weights import weight_bytes
+from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.errors import StartError
+from stoker.graph.backend import Job, Link, Progress, WeightSource
+from stoker.graph.runner import Runner, Sampling, Span
+
+LARGE_CARD_BYTES = 60 << 30
+LOGIT_BYTES = 16  # as they come, and in float32 under a soft cap and twice in the sampler
+SCRATCH_BYTES = 512 << 20  # for the chunks of logprobs and twins, split attention, and cuBLAS
+GRAPH_POOL_FACTOR = 4  # small graphs are often captured first, and large ones cannot reuse theirs
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """What the user asked for."""
+
+    sizes: Sequence[int] | None = None  # empty for no padding and no graphs
+    largest: int | None = None
+
+
+class DeviceBackend:
+    def __init__(
+        self, hardware: Hardware, kernels: KernelSet, buckets: Buckets, *, looks_ahead: bool
+    ) -> None:
+        self.hardware, self.kernels, self.buckets = hardware, kernels, buckets
+        self.device, self.cards, self.looks_ahead = hardware.device, hardware.cards, looks_ahead
+        self.step_tokens = 512
+        if self.cards:
+            self.step_tokens = 8192 if self.memory().total >= LARGE_CARD_BYTES else 2048
+        source = f"plain PyTorch {torch.__version__}"
+        if kernels.plain < MODULES.keys():
+            source = "batch-invariant Triton kernels" if kernels.invariant else "Triton kernels"
+            if kernels.plain:
+                source += f" (but for {', '.join(sorted(kernels.plain))})"
+        graphs = f", with{'out' * (not kernels.can_capture)} CUDA graphs" if self.cards else ""
+        self.description = f"{source} on {hardware.name}{graphs}"
+
+    def memory(self) -> machine.Memory:
+        return self.hardware.memory()
+
+    def compile(self, job: Job) -> DeviceExecutable:
+        codes = {form.codes for form in job.quantizations.values()}
+        if self.device.type == "mps" and ("e4m3" in codes or job.cache_dtype not in FLOAT_BYTES):
+            raise StartError("PyTorch has no fp8 on Apple's GPU: use --device cpu.")
+        return DeviceExecutable(job, self)
+
+
+class DeviceExecutable:
+    def __init__(self, job: Job, backend: DeviceBackend) -> None:
+        self._job, self._kernels, self.hardware = job, backend.kernels, backend.hardware
+        self._instructions = program.lower(job)
+        self._sizes = bucket_sizes(job.limits, backend.buckets.sizes, backend.buckets.largest)
+        self.pages, self.weight_bytes = page_layout(job), weight_bytes(job)
+        self.plain_bits = 8 * FLOAT_BYTES[job.dtype]
+
+        # An estimate. Values are counted in float32, which leaves room for fragments.
+        limits, body = job.limits, self._instructions[: program.head_index(job, self._instructions)]
+        rows = limits.max_tokens + GRAPH_POOL_FACTOR * max(self._sizes, default=0)
+        self.workspace_bytes = (
+            4 * rows * program.peak_width(body)
+            + LOGIT_BYTES * limits.max_outputs * job.graph.logits.width * (not job.graph.sends)
+            + InputBuffer.num_bytes(limits, len(self.pages.windows))
+            + min(SCRATCH_BYTES, 8 * self.weight_bytes)
+        )
+
+    def load(
+        self,
+        source: WeightSource,
+        num_pages: int,
+        progress: Progress,
+        cache: object = None,
+        link: Link | None = None,
+    ) -> Runner:
+        try:
+            with self.hardware.running():
+                runner = self._load(source, num_pages, progress, link)
+            if self.hardware.cards:
+                self._warm_up(runner)
+        except torch.OutOfMemoryError as error:
+            raise StartError(
+                f"{self.hardware.name} ran out of memory while the model was loading: see whether "
+                "another program has taken some meanwhile, or lower --gpu-memory-utilization."
+            ) from error
+        return runner
+
+    def _load(
+        self, source: WeightSource, num_pages: int, progress: Progress, link: Link | None
+    ) -> DeviceRunner:
+        job, hardware, kernels, ops = self._job, self.hardware, self._kernels, self._ops
+        shape = num_pages, self.pages.page_bytes
+        pool = torch.empty(shape, dtype=torch.uint8, device=hardware.device)
+        weights = DeviceWeights(job, hardware)
+        binder = Binder(
+            job, ops, weights, self.pages, invariant=kernels.invariant, link=link, pool=pool
+        )
+        calls = binder.bind(self._instructions)
+        weights.load(source, progress)
+        hardware.trim()
+        inputs = InputBuffer(hardware, job.limits, len(self.pages.windows))
+        graphs = Graphs[Hidden](self._sizes, job.limits, hardware.recorder(), kernels)
+        return DeviceRunner(job, hardware, ops, calls, inputs, graphs)
+
+    @property
+    def _ops(self) -> Ops:
+        return cast(Ops, self._kernels)
+
+    def _warm_up(self, runner: Runner) -> None:
+        """One token, so that a model which cannot run says so now, and not to its first request."""
+        tables = [array("i", [0]) for _ in self.pages.windows]
+        runner.submit([Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling())])
+        runner.collect()

@@ -1,0 +1,196 @@
+"""Finds out what works on a device, in a child process, and remembers it. It imports no torch.
+
+A bad access poisons a CUDA context, and a broken library can end a process, so neither may first
+happen in this one. The rungs are torch, Triton, each kernel, and CUDA graphs.
+"""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import json
+import logging
+import os
+import platform
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.backends.probing import Outcome, failure, try_in_child
+from stoker.backends.torch.device.launcher import system_compiler, zig_script
+from stoker.checkpoint.weight_cache import cache_folder
+
+log = logging.getLogger("stoker")
+
+VERSION = 1
+KERNELS = (
+    *("norm", "activate", "linear", "routed_linear", "route", "group", "combine", "rotation"),
+    *("rotate_and_cache", "attend", "sample"),
+)
+RUNGS = ("torch", "triton", *KERNELS, "graphs")
+PATIENCE_SECONDS = 600  # for all of them, each of which compiles
+
+_TRIALS = "stoker.backends.torch.device.trials"
+_DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
+_VARIABLES = re.compile(r"TRITON_.*|PYTORCH_.*|HSA_.*|LD_LIBRARY_PATH|LD_PRELOAD")
+_PASSING_TROUBLE = re.compile("out of memory|SIGKILL|No space left", re.IGNORECASE)
+_WITH_ZIG = Outcome("works", "with ziglang")
+
+
+class Setup(NamedTuple):
+    """What the trials run with."""
+
+    device: str
+    dtype: str = "bfloat16"
+    cache_dtype: str = "bfloat16"
+    invariant: bool = False
+
+
+def climb(
+    setup: Setup, rungs: Sequence[str], identify: Callable[[], str] | None
+) -> dict[str, Outcome]:
+    """The outcome of each rung, up to the first that the rest cannot do without.
+
+    `identify` names the card. It imports torch, so it is called only if that is known to be safe.
+    Without it, every rung is tried.
+    """
+    if find_spec("torch") is None:
+        return {"torch": Outcome("absent", "it is not installed")}
+    software, known = _digest(_software(setup)), {}
+    if identify and _is_known(software):
+        try:
+            known = _read(software, identify())
+        except Exception as error:
+            return {"torch": failure(error)}
+    outcomes = dict(known)
+    if outcomes.get("triton") == _WITH_ZIG:
+        _use_zig()
+    if setup.device != "cpu" and not known.keys() >= set(rungs):
+        log.info(f"Checking what works on {setup.device}. Later starts reuse what has passed.")
+    while missing := [rung for rung in rungs if rung not in outcomes]:
+        if any(outcomes[rung].status != "works" for rung in outcomes.keys() & RUNGS[:2]):
+            break
+        outcomes |= _try(setup, missing)
+    lasting = {rung: outcome for rung, outcome in outcomes.items() if _lasts(rung, outcome)}
+    if "torch" in lasting and lasting != known:
+        _write(software, outcomes["torch"].detail, lasting)
+    return {rung: outcomes[rung] for rung in rungs if rung in outcomes}
+
+
+def forget() -> None:
+    with suppress(OSError):
+        shutil.rmtree(_folder())
+
+
+def _try(setup: Setup, rungs: list[str]) -> dict[str, Outcome]:
+    """Up to the first failure. If that is Triton's, it gets another chance with zig."""
+
+    def attempt(rungs: list[str]) -> dict[str, Outcome]:
+        return try_in_child(_TRIALS, rungs, list(setup), PATIENCE_SECONDS)
+
+    if "triton" not in rungs or zig_script() is None:
+        return attempt(rungs)
+    first, chosen = {}, os.environ.get("CC")
+    if system_compiler():
+        first = attempt(rungs)
+        if "triton" not in first or not re.search("compiler|Command", first["triton"].detail):
+            return first
+    _use_zig()
+    second = attempt([rung for rung in rungs if rung == "triton" or rung not in first])
+    if second.get("triton", first.get("triton", Outcome("fails", ""))).status == "works":
+        return first | second | {"triton": _WITH_ZIG}
+    del os.environ["CC"]
+    os.environ.update({"CC": chosen} if chosen else {})
+    return second | first
+
+
+def _use_zig() -> None:
+    """For this process, which builds more launchers as it goes, and for its children."""
+    folder = tempfile.mkdtemp(prefix="stoker-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    script = Path(folder, "zig-cc")
+    script.write_text(zig_script() or "")
+    script.chmod(0o700)
+    os.environ["CC"] = str(script)
+
+
+def _lasts(rung: str, outcome: Outcome) -> bool:
+    """What the user may mend without changing a version is tried again at each start."""
+    if outcome.status == "works":
+        return True
+    is_passing = outcome.status == "hangs" or _PASSING_TROUBLE.search(outcome.detail)
+    return rung in KERNELS and not is_passing
+
+
+def _software(setup: Setup) -> object:
+    """All that a verdict depends on, but the card."""
+    files = [*sorted(Path(__file__).parent.parent.rglob("*.py")), *map(Path, _DRIVER_FILES)]
+    homes = [spec and spec.origin for spec in map(find_spec, ("torch", "triton", "ziglang"))]
+    for home in filter(None, homes):
+        files += [Path(home), Path(home).with_name("version.py")]
+    contents = hashlib.sha256()
+    for path in files:
+        with suppress(OSError):
+            contents.update(path.read_bytes())
+    variables = sorted(item for item in os.environ.items() if _VARIABLES.fullmatch(item[0]))
+    system = sys.version, platform.release(), _compiler_name()
+    return (
+        VERSION,
+        setup.device.partition(":")[0],
+        setup[1:],
+        homes,
+        contents.hexdigest(),
+        (
+            variables,
+            system,
+        ),
+    )
+
+
+def _compiler_name() -> str | None:
+    compiler = system_compiler()
+    return compiler and Path(compiler).name
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+def _folder() -> Path:
+    return cache_folder().with_name("verdicts")
+
+
+def _is_known(software: str) -> bool:
+    with suppress(OSError):
+        return (_folder() / software).is_dir()
+    return False
+
+
+def _read(software: str, card: str) -> dict[str, Outcome]:
+    """A file that is damaged counts as none."""
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        stored = json.loads((_folder() / software / f"{_digest(card)}.json").read_bytes())
+        outcomes = {rung: Outcome(*map(str, each)) for rung, each in stored["rungs"].items()}  # type: ignore[arg-type]
+        if stored["version"] == VERSION and outcomes["torch"] == ("works", card):
+            return outcomes
+    return {}
+
+
+def _write(software: str, card: str, outcomes: dict[str, Outcome]) -> None:
+    try:
+        folder = _folder() / software
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".part", delete=False) as file:
+            json.dump({"version": VERSION, "rungs": outcomes}, file, indent=2)
+        Path(file.name).replace(folder / f"{_digest(card)}.json")
+    except OSError as error:
+        log.warning(
+            f"What works on this GPU cannot be noted ({error.strerror}), so each start checks "
+            "again: set STOKER_CACHE_DIR to a folder that can be written."
+        )

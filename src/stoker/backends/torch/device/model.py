@@ -1,0 +1,229 @@
+"""Binds each instruction to its op, its weights and its cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stoker.backends.torch import ops as plain
+from stoker.backends.torch.device.inputs import Inputs
+from stoker.backends.torch.device.program import Instruction, NormOfSum, head_index, reads, writes
+from stoker.backends.torch.device.weights import DeviceWeights
+from stoker.backends.torch.kernels.interface import Cache, Groups, Ops
+from stoker.backends.torch.weights import table_rows
+from stoker.graph import ops as op
+from stoker.graph.backend import Job, Link
+from stoker.graph.fuse import FusedLinear
+from stoker.graph.pages import PageLayout
+from stoker.graph.runner import PAGE_TOKENS
+
+Values = dict[op.Node, Any]  # tensors of [rows, width], but for a route
+Function = Callable[..., Any]  # of the step's `Inputs` and of what the instruction reads
+
+
+class Call(NamedTuple):
+    function: Function
+    reads: list[op.Node]
+    writes: list[op.Node]
+    frees: list[op.Node]
+
+
+class Routed(NamedTuple):
+    groups: Groups
+    weights: Tensor
+
+
+def run(calls: Sequence[Call], inputs: Inputs | None, values: Values) -> Values:
+    """Leaves in `values` what later calls need."""
+    for function, arguments, results, frees in calls:
+        found = function(inputs, *[values[node] for node in arguments])
+        values.update(zip(results, found if len(results) > 1 else [found], strict=True))
+        for node in frees:
+            del values[node]
+    return values
+
+
+class Binder:
+    """Embeddings, and so the residual stream, are float32. Other activations have the dtype."""
+
+    def __init__(
+        self,
+        job: Job,
+        ops: Ops,
+        weights: DeviceWeights,
+        pages: PageLayout,
+        *,
+        invariant: bool,
+        link: Link | None,
+        pool: Tensor,
+    ) -> None:
+        self._job, self._ops, self._weights, self._pages = job, ops, weights, pages
+        self._invariant, self._link, self._pool = invariant, link, pool
+        self._dtype: torch.dtype = getattr(torch, job.dtype)
+        self._caches: dict[op.Attention, Cache] = {}
+
+    def bind(self, instructions: list[Instruction]) -> tuple[list[Call], list[Call]]:
+        """The calls before the head, and those from it on, which need no `Inputs`."""
+        last_uses = {x: each for each in instructions for x in (*writes(each), *reads(each))}
+        if not self._job.graph.sends:
+            del last_uses[self._job.graph.logits]
+        calls = [
+            Call(
+                self._function(each),
+                reads(each),
+                writes(each),
+                [x for x in {*reads(each), *writes(each)} if last_uses.get(x) is each],
+            )
+            for each in instructions
+        ]
+        head = head_index(self._job, instructions)
+        return calls[:head], calls[head:]
+
+    def _function(self, node: Instruction) -> Function:
+        ops, device = self._ops, self._pool.device
+        match node:
+            case op.Embed(by_position=by_position, ids=held):
+                rows = partial(table_rows, self._weights.matrix(node.table), self._dtype)
+                return lambda step: plain.embed(
+                    rows, step.positions if by_position else step.token_ids, held
+                )
+            case op.Norm():
+                norm = self._norm(node)
+                return lambda _, x: norm(x)[0]
+            case NormOfSum():
+                norm = self._norm(node.norm)
+                return lambda _, left, right: norm(right, residual=left)
+            case FusedLinear():
+                return self._linear(node)
+            case op.Route():
+                return self._route(node)
+            case op.Combine():
+                return lambda _, x, routed: ops.combine(x, routed.weights)
+            case op.Activate(activation=activation) | op.Glu(activation=activation):
+                return lambda _, x, up=None: ops.activate(x, activation, up)
+            case op.Add():
+                return lambda _, left, right: left + right
+            case op.Scale(factor=factor):
+                weight = self._weights.vector(node.weight)
+                if weight is None:
+                    return lambda _, x: x * factor
+                return lambda _, x: (x if factor == 1 else x * factor) * weight
+            case op.SoftCap(cap=cap):
+                return lambda _, x: plain.soft_cap(x.float(), cap)
+            case op.Slice(start=start, stop=stop):
+                return lambda _, x: x[:, start:stop]
+            case op.Rotation(magnitude=magnitude):
+                frequencies = torch.tensor(node.frequencies, dtype=torch.float32, device=device)
+                return lambda step: ops.rotation(step.positions, frequencies, magnitude)
+            case op.Attention():
+                return self._attention(node)
+            case op.Select():
+                return lambda step, x: x.index_select(0, step.output_rows)
+            case op.Exchange() if self._link:
+                return self._exchange(node, self._link)
+        raise TypeError(f"{type(node).__name__} is not an op")
+
+    def _norm(self, node: op.Norm) -> Callable[..., tuple[Tensor, Tensor]]:
+        return partial(
+            self._ops.norm,
+            weight=self._weights.vector(node.weight),
+            eps=node.eps,
+            bias=self._weights.vector(node.bias),
+            centered=node.centered,
+            dtype=self._dtype,
+        )
+
+    def _linear(self, fused: FusedLinear) -> Function:
+        ops, dtype, activation, gated = self._ops, self._dtype, fused.activation, fused.gated
+        widths, is_routed = [each.width for each in fused.linears], fused.linears[0].route
+        matrix = self._weights.matrix(*(each.weight for each in fused.linears))
+        dense = None if is_routed or self._invariant or not torch.is_tensor(matrix) else matrix
+        biases = [each.bias for each in fused.linears]
+        bias = self._weights.vectors(
+            biases, widths, "float32" if dense is None else self._job.dtype
+        )
+        options: dict[str, Any] = {"activation": activation, "gated": gated}
+        options["invariant"] = self._invariant
+
+        def product(x: Tensor, routed: Routed | None) -> Tensor:
+            if routed:
+                return ops.routed_linear(x, matrix, routed.groups, bias, **options)
+            if dense is None:
+                return ops.linear(x, matrix, bias, **options)
+            x = functional.linear(x, dense, bias)
+            if activation is None:
+                return x
+            gate, up = x.chunk(2, dim=1) if gated else (x, None)
+            return ops.activate(gate, activation, up)
+
+        def call(_: object, x: Tensor, routed: Routed | None = None) -> object:
+            x = product(x if x.dtype == dtype else x.to(dtype), routed)
+            return x.split_with_sizes(widths, dim=1) if fused.results[1:] else x
+
+        return call
+
+    def _route(self, node: op.Route) -> Function:
+        ops, scale = self._ops, self._weights.vector(node.expert_scale)
+        num_experts = len(node.held) if node.held else node.logits.width
+
+        def call(_: Inputs, logits: Tensor) -> Routed:
+            choice = ops.route(logits, node.k, node.renormalise, scale)
+            choice = plain.held_choices(choice, node.held) if node.held else choice
+            return Routed(ops.group(choice.experts, num_experts), choice.weights)
+
+        return call
+
+    def _attention(self, node: op.Attention) -> Function:
+        ops, vector, invariant = self._ops, self._weights.vector, self._invariant
+        cache, group = self._cache(node.owner), self._pages.places[node.owner].group
+        sinks = vector(node.sinks)
+        prepare = partial(
+            ops.rotate_and_cache,
+            query_norm=vector(node.query_norm),
+            key_norm=vector(node.key_norm),
+            normalise_values=node.normalise_values,
+            eps=node.eps,
+        )
+
+        def call(step: Inputs, queries: Tensor, *others: Tensor) -> Tensor:
+            keys, values = others[:2] if node.keys else (None, None)
+            rotation = others[2 if node.keys else 0] if node.rotation else None
+            queries = prepare(queries, keys, values, cache, step.slots[group], rotation)
+            return ops.attend(
+                queries,
+                cache,
+                step.sequences[group],
+                node.scale,
+                window=node.window,
+                sinks=sinks,
+                invariant=invariant,
+            )
+
+        return call
+
+    def _cache(self, layer: op.Attention) -> Cache:
+        if layer not in self._caches:
+            shape = torch.Size((2, layer.num_kv_heads, PAGE_TOKENS, layer.head_size))
+            memory = self._pool[:, self._pages.places[layer].offset :]
+            entries = memory.view(getattr(torch, self._job.cache_dtype))[:, : shape.numel()]
+            scales = None
+            if entries.itemsize == 1:
+                both = [layer.key_scale, layer.value_scale]
+                scales = self._weights.vectors(both, [1, 1], missing=1.0)
+            entries = torch.unflatten(entries, 1, shape).permute(0, 3, 1, 2, 4)
+            self._caches[layer] = Cache(entries, scales)
+        return self._caches[layer]
+
+    def _exchange(self, node: op.Exchange, link: Link) -> Function:
+        if isinstance(node, op.Receive):
+            return lambda step: link.exchange(
+                node, step.positions.new_empty(len(step.positions), node.width, dtype=torch.float32)
+            )
+        if isinstance(node, op.Send):
+            return lambda _, x: link.exchange(node, x.float())
+        return lambda _, x: link.exchange(node, x)

@@ -1,0 +1,73 @@
+"""Launches a step without waiting for the device, and collects it later."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+
+from torch import Tensor
+
+from stoker.backends.torch.device.draws import DrawEncoder
+from stoker.backends.torch.device.graphs import Graphs
+from stoker.backends.torch.device.hardware import Hardware
+from stoker.backends.torch.device.inputs import InputBuffer, Rows, Shape
+from stoker.backends.torch.device.model import Call, Values, run
+from stoker.backends.torch.device.samples import Delivery
+from stoker.backends.torch.kernels.interface import Ops
+from stoker.graph.backend import Job
+from stoker.graph.runner import Batch, Sample
+
+Hidden = tuple[Values, Tensor]  # what the head reads, and the token that each row came from
+
+
+class DeviceRunner:
+    """A graph ends before the head, which then runs on no padding and keeps no logits."""
+
+    def __init__(
+        self,
+        job: Job,
+        hardware: Hardware,
+        ops: Ops,
+        calls: tuple[list[Call], list[Call]],
+        inputs: InputBuffer,
+        graphs: Graphs[Hidden],
+    ) -> None:
+        self._job, self._hardware, self._ops = job, hardware, ops
+        (self._body, self._head), self._inputs, self._graphs = calls, inputs, graphs
+        self._draws = DrawEncoder(hardware, job.graph.logits.width)
+        self._in_flight: deque[tuple[Callable[[], None], Delivery | None]] = deque()
+
+    def submit(self, batch: Batch) -> None:
+        rows = Rows(batch)
+        shape = self._graphs.padded(rows.shape)
+        with self._hardware.running():
+            self._inputs.fill(rows, shape)
+            hidden = self._graphs.run(self._forward, shape)
+            delivery = self._sample(rows, *hidden) if self._head and len(rows.outputs) else None
+            self._in_flight.append((self._hardware.mark(), delivery))
+
+    def collect(self) -> list[Sample]:
+        wait, delivery = self._in_flight.popleft()
+        wait()
+        return delivery.samples() if delivery else []
+
+    def close(self) -> None:
+        if self._body:
+            self._hardware.trim()  # which waits, as nothing may go while it is in use
+            self._body, self._head = [], []
+            del self._inputs, self._graphs
+            self._hardware.trim()
+
+    def _forward(self, shape: Shape) -> Hidden:
+        inputs = self._inputs.read(shape)
+        return run(self._body, inputs, {}), inputs.token_ids.index_select(0, inputs.output_rows)
+
+    def _sample(self, rows: Rows, values: Values, last_tokens: Tensor) -> Delivery:
+        count, job = len(rows.outputs), self._job
+        wanted_rows = {node: value[:count] for node, value in values.items()}
+        logits = run(self._head, None, wanted_rows)[job.graph.logits]
+        draws, wanted = self._draws.encode(rows, last_tokens[:count])
+        drawn = self._ops.sample(logits, draws)
+        if job.limits.looks_ahead:
+            self._inputs.keep_draws(drawn.tokens)
+        return Delivery(self._hardware, logits, draws, drawn, wanted, job.logprobs_mode)

@@ -1,0 +1,40 @@
+"""These tests run on a card if there is one. Otherwise they run on CPU tensors behind a fake one."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from tests.formats.conftest import quantized  # noqa: F401
+from tests.gpu.fake_card import FakeCard
+from tests.models.conftest import checkpoint  # noqa: F401
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def fake_card(monkeypatch):
+    """Its kernels are the twins, which are quick."""
+    return FakeCard(monkeypatch, triton=False)
+
+
+@pytest.fixture
+def card(request, monkeypatch):
+    """Settings for a card, on "twins" or on "triton". A step down the ladder fails the test."""
+    triton = getattr(request, "param", "twins") == "triton"
+    if triton and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    if torch.cuda.is_available():
+        return {"device": "cuda", "backend": "triton" if triton else "torch", "strict": True}
+    FakeCard(monkeypatch, triton=triton)
+    return {"device": "cuda", "strict": True}

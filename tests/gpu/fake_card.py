@@ -1,0 +1,147 @@
+"""The real `Card`, on CPU tensors, over a `torch.cuda` that is as unforgiving as the real one.
+
+A graph replays the very calls that it recorded, on the same tensors, and refuses to record one that
+involves the host. A download holds rubbish until it has been waited for.
+"""
+
+import contextlib
+import inspect
+import threading
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from stoker.backends.probing import Outcome
+from stoker.backends.torch import twins
+from stoker.backends.torch.device import hardware, kernel_set, ladder
+
+GIB = 1 << 30
+WITH_THE_HOST = {"item", "tolist", "numpy", "cpu", "nonzero", "tensor", "new_tensor", "from_numpy"}
+WITH_THE_HOST |= {"__bool__", "__int__", "__float__", "__index__", "unique", "bincount"}
+
+
+def tensors(result):
+    found = result if isinstance(result, tuple | list) else [result]
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
+class FakeGraph(TorchFunctionMode):
+    real = torch.cuda.CUDAGraph
+
+    def __init__(self, card):
+        super().__init__()
+        self.card, self.calls, self.replays = card, [], 0
+
+    def capture_begin(self, *args, **options):
+        inspect.signature(self.real.capture_begin).bind(self, *args, **options)
+        assert self.card.thread.on_stream, "the default stream cannot be captured"
+        if self.card.capture_error:
+            raise RuntimeError(self.card.capture_error)
+        self.card.thread.graph = self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        self.card.thread.graph = None
+        self.card.graphs.append(self)
+
+    def __torch_function__(self, function, types, args=(), options=None):
+        if function.__name__ in WITH_THE_HOST:
+            raise RuntimeError(f"{function.__name__} is not permitted when stream is capturing")
+        result = function(*args, **(options or {}))
+        if tensors(result) or function.__name__ == "__setitem__":
+            self.calls.append((function, args, options or {}, result))
+        return result
+
+    def replay(self):
+        assert self.card.thread.on_stream
+        self.replays += 1
+        for function, args, options, recorded in self.calls:
+            for old, new in zip(
+                tensors(recorded), tensors(function(*args, **options)), strict=True
+            ):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+class FakeCard:
+    def __init__(self, monkeypatch, *, triton):
+        self.total, self.free, self.capture_error = 80 * GIB, 80 * GIB - GIB // 2, None
+        self.graphs, self.downloads = [], []
+        self.thread = type("State", (threading.local,), {"on_stream": False, "graph": None})()
+        self.outcomes = dict.fromkeys(ladder.RUNGS, Outcome("works", "passed"))
+        self.kernels = {}  # in place of the usual ones
+
+        fakes = {
+            "init": lambda: None,
+            "device_count": lambda: 2,
+            "get_device_properties": lambda _: SimpleNamespace(name="Fake", major=8, minor=0),
+            "mem_get_info": lambda _: (self.free, self.total),
+            "empty_cache": lambda: None,
+            "graph_pool_handle": lambda: (0, 1),
+            "device": lambda _: contextlib.nullcontext(),
+            "stream": self._on_stream,
+            "Stream": lambda _: self,
+            "CUDAGraph": lambda: FakeGraph(self),
+        }
+        assert all(hasattr(torch.cuda, name) for name in fakes)
+        parts = {"cuda": SimpleNamespace(**fakes), "version": SimpleNamespace(cuda="13.0")}
+        monkeypatch.setattr(hardware, "torch", SimpleNamespace(**vars(torch) | parts))
+        monkeypatch.setattr(hardware, "open_hardware", self._open)
+        monkeypatch.setattr(hardware.Card, "_staging", hardware.Hardware._staging)
+        monkeypatch.setattr(hardware.Card, "download", lambda _, tensor: self._download(tensor))
+        monkeypatch.setattr(ladder, "climb", lambda _, rungs, __: self._climb(rungs))
+        real = kernel_set.kernel if triton else lambda name: self._launch(getattr(twins, name))
+        monkeypatch.setattr(kernel_set, "kernel", lambda name: self.kernels.get(name) or real(name))
+        if triton:
+            from stoker.backends.torch.kernels.interpreter import interpreter
+
+            launch = self._launch(interpreter.InterpretedFunction.run)
+            monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
+
+    def record_event(self):
+        awaited, self.downloads = self.downloads, []
+        return SimpleNamespace(synchronize=lambda: self._deliver(awaited))
+
+    def synchronize(self):
+        assert self.thread.graph is None
+
+    def _open(self, name):
+        card = hardware.Card(torch.device(name))
+        card.device = torch.device("cpu")
+        return card
+
+    def _climb(self, rungs):
+        return {rung: self.outcomes[rung] for rung in rungs}
+
+    @contextlib.contextmanager
+    def _on_stream(self, stream):
+        before, self.thread.on_stream = self.thread.on_stream, True
+        try:
+            yield
+        finally:
+            self.thread.on_stream = before
+
+    def _download(self, tensor):
+        assert self.thread.on_stream
+        self.downloads.append((rubbish := torch.full_like(tensor, 77), tensor.clone()))
+        return rubbish
+
+    def _deliver(self, downloads):
+        with torch.inference_mode():
+            for destination, values in downloads:
+                destination.copy_(values)
+
+    def _launch(self, function):
+        """A graph records a kernel as one call, whatever goes on inside."""
+
+        def launch(*args, **options):
+            assert self.thread.on_stream
+            if (graph := self.thread.graph) is None:
+                return function(*args, **options)
+            with torch._C.DisableTorchFunction():
+                result = function(*args, **options)
+            graph.calls.append((function, args, options, result))
+            return result
+
+        return launch

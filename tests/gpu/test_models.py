@@ -1,0 +1,84 @@
+"""Whole tiny models on a card against transformers, through the kernels and through their twins."""
+
+import pytest
+
+from tests.formats import models as formats
+from tests.formats.test_stored import CASES
+from tests.models.variants import TOLERANCE, VARIANTS, errors
+from tests.support.checkpoints import random_tokens, reference_logprobs
+from tests.support.running import all_logprobs, start
+
+EVERY_OP = ["gpt-oss", "gemma4-text-everything", "gpt2"]
+# The rest differ from these only in constants, or in how the checkpoint is read.
+FAMILIES = [*EVERY_OP, "llama-tied-biased", "mistral", "qwen2", "qwen3", "qwen3-moe", "mixtral"]
+FAMILIES += ["gemma3"]
+FORMATS = ["fp8", "w8a8", "gptq-desc-act", "nf4", "gpt-oss-mxfp4", "mixtral-awq"]
+FORMATS += ["embeddings-and-head", "one-of-each-fused-pair"]
+
+
+def cases(card, names, usual):
+    slow = pytest.mark.slow
+    return [pytest.param(card, name, marks=() if name in usual else slow) for name in names]
+
+
+def short_errors(model, folder, **settings):
+    """Past a page and a window, and no further: the interpreter is slow."""
+    tokens, ours = all_logprobs(start(folder, **settings), random_tokens(23), new=3)
+    return (ours - reference_logprobs(model, tokens[:-1])).abs()
+
+
+@pytest.mark.parametrize(
+    ("card", "variant"),
+    [*cases("twins", VARIANTS, FAMILIES), *cases("triton", FAMILIES, ["gpt-oss"])],
+    indirect=["card"],
+)
+def test_families(card, variant, checkpoint, request):
+    measure = short_errors if "triton" in request.node.name else errors
+    assert measure(*checkpoint(variant), **card).max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("card", "case"),
+    [*cases("twins", CASES, FORMATS), *cases("triton", FORMATS, [])],
+    indirect=["card"],
+)
+def test_stored_formats(card, case, quantized):
+    family, writer, options = CASES[case]
+    try:
+        folder, twin = quantized(family, writer, **options)
+    except ModuleNotFoundError as error:
+        pytest.skip(f"{error.name} writes this format")
+    assert short_errors(formats.reference(twin), folder, **card).max() < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("card", "quantization"),
+    [
+        *cases("twins", ["bitsandbytes", "fp8", "int8", "int4"], ["fp8", "int4"]),
+        *cases("triton", ["int4"], []),
+    ],
+    indirect=["card"],
+)
+def test_quantising_on_the_device_is_as_on_the_host(card, quantization, checkpoint):
+    _, folder = checkpoint("qwen3-moe")
+    ours, plain = (
+        all_logprobs(start(folder, quantization=quantization, **each), random_tokens(23))[1]
+        for each in (card, {"backend": "torch"})
+    )
+    assert (ours - plain).abs().median() < 1e-3  # a card may round a few codes the other way
+
+
+@pytest.mark.parametrize(
+    "card", ["twins", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+)
+@pytest.mark.parametrize(
+    ("settings", "mean_error"),
+    [
+        ({"dtype": "bfloat16"}, 0.04),
+        ({"dtype": "float16", "batch_invariant": True}, 0.005),
+        ({"dtype": "bfloat16", "kv_cache_dtype": "fp8"}, 0.15),
+    ],
+)
+def test_narrow_types_stay_within_their_rounding(card, settings, mean_error, checkpoint):
+    found = short_errors(*checkpoint("qwen3-windows-biased"), **card, **settings)
+    assert TOLERANCE < found.mean() < mean_error

@@ -1,0 +1,186 @@
+"""Padding, graphs and overlapped steps must give the tokens of the reference runner."""
+
+import random
+import weakref
+
+import pytest
+import torch
+
+from stoker import SamplingParams
+from stoker.backends.torch.device import weights
+from stoker.backends.torch.device.graphs import bucket_sizes
+from stoker.backends.torch.device.runner import DeviceRunner
+from stoker.graph.runner import StepLimits
+from tests.support.checkpoints import VOCAB_SIZE, random_tokens
+from tests.support.running import all_logprobs, generate, start, table
+
+REFERENCE = {"backend": "torch", "device": "cpu"}
+# So little cache that sequences are preempted, and so few tokens that prompts go in chunks.
+TIGHT = {"max_num_seqs": 6, "max_num_batched_tokens": 24, "max_model_len": 96}
+TIGHT |= {"kv_cache_memory_bytes": 200_000}
+
+
+def workload(count, longest=14):
+    rng, shared = random.Random(count), random_tokens(35)
+    prompts = [
+        shared[: rng.choice([0, 20, 35])] + random_tokens(rng.randint(1, 9), n)
+        for n in range(count)
+    ]
+    params = [
+        SamplingParams(
+            max_tokens=rng.randint(1, longest),
+            min_tokens=rng.choice([0, 1]),
+            temperature=rng.choice([0, 0.7, 1.5]),
+            top_k=rng.choice([0, 20]),
+            top_p=rng.choice([1, 0.8]),
+            min_p=rng.choice([0, 0.05]),
+            repetition_penalty=rng.choice([1, 1.6]),
+            frequency_penalty=rng.choice([0, 1.5]),
+            logit_bias=rng.choice([None, {9: 4.0}]),
+            allowed_token_ids=rng.choice([None, None, list(range(5, 30))]),
+            stop_token_ids=list(range(100, 120)),
+            logprobs=rng.choice([None, 0, 3]),
+            prompt_logprobs=rng.choice([None, None, 2]),
+            seed=n,
+        )
+        for n in range(count)
+    ]
+    return prompts, params
+
+
+def answers(llm, prompts, params):
+    """Everything that is exact, and the logprobs."""
+    exact, logprobs = [], []
+    for result in generate(llm, prompts, params):
+        [output] = result.outputs
+        entries = [*(result.prompt_logprobs or [None])[1:], *(output.logprobs or [])]
+        ranks = [{token: each.rank for token, each in entry.items()} for entry in entries]
+        exact.append((list(output.token_ids), output.finish_reason, ranks))
+        logprobs += [entry[token].logprob for entry in entries for token in sorted(entry)]
+    return exact, logprobs
+
+
+def assert_same(folder, settings, work, common=TIGHT):
+    ours, expected = (
+        answers(start(folder, **common | each), *work) for each in (settings, REFERENCE)
+    )
+    assert ours[0] == expected[0]
+    assert ours[1] == pytest.approx(expected[1], abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"enforce_eager": True, "async_scheduling": False},
+        {"cudagraph_capture_sizes": [5, 7], "logprobs_mode": "processed_logprobs"},
+        {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}},
+    ],
+)
+def test_a_mixed_workload_gives_the_reference_tokens(card, settings, checkpoint):
+    assert_same(checkpoint("mistral")[1], card, workload(12), TIGHT | settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["triton"], indirect=True)
+def test_so_it_does_through_the_kernels(card, checkpoint):
+    assert_same(checkpoint("mistral")[1], card, workload(5, longest=6))
+
+
+def test_a_grammar_and_a_draft_model_run_on_the_card(card, checkpoint):
+    pytest.importorskip("llguidance")
+    from stoker.sampling_params import StructuredOutputsParams
+
+    _, folder = checkpoint("llama")
+    digits = StructuredOutputsParams(regex="[0-9]{9}")
+    params = [
+        SamplingParams(seed=1, logprobs=2, structured_outputs=each) for each in (digits, None)
+    ]
+    drafts = {"speculative_config": {"model": str(folder), "num_speculative_tokens": 3}}
+    assert_same(folder, card | drafts, ([random_tokens(5), random_tokens(9)], params), {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["triton"], indirect=True)
+def test_batch_invariance_gives_the_same_bits_alone_and_in_company(card, checkpoint):
+    def logprobs(others, **settings):
+        llm = start(checkpoint("qwen3-moe")[1], **card, **settings, batch_invariant=True)
+        params = SamplingParams(seed=0, max_tokens=3, ignore_eos=True, logprobs=-1)
+        prompts = [*(random_tokens(4 + n, n) for n in range(others)), random_tokens(20, 9)]
+        return table(generate(llm, prompts, params)[-1].outputs[0].logprobs)
+
+    assert torch.equal(logprobs(0, enforce_eager=True), logprobs(2, max_num_batched_tokens=16))
+
+
+def test_steps_replay_graphs_and_overlap(fake_card, checkpoint, monkeypatch):
+    submit, pending = DeviceRunner.submit, []
+
+    def counting(self, batch):
+        pending.append(sum(span.pending is not None for span in batch))
+        submit(self, batch)
+
+    monkeypatch.setattr(DeviceRunner, "submit", counting)
+    llm = start(checkpoint("gpt-oss")[1], device="cuda")
+    assert len(fake_card.graphs) == 1  # the others wait until they are needed
+    params = SamplingParams(max_tokens=10, ignore_eos=True)
+    generate(llm, [random_tokens(4, n) for n in range(3)], params)
+    assert [graph.replays for graph in fake_card.graphs] == [0, 0, 8]
+    assert pending == [0, 0, *[3] * 9]
+
+    for flags in (
+        {"disable_cuda_graph": True},
+        {"cudagraph_capture_sizes": [], "backend": "torch"},
+    ):
+        del fake_card.graphs[:], pending[:]
+        llm = start(checkpoint("gpt-oss")[1], device="cuda", disable_overlap_schedule=True, **flags)
+        generate(llm, [random_tokens(4)], params)
+        assert (fake_card.graphs, set(pending)) == ([], {0})
+
+
+def test_the_fake_graph_notices_a_read_back(fake_card, checkpoint, caplog):
+    from stoker.backends.torch import twins
+
+    fake_card.kernels["attend"] = twins.attend
+    start(checkpoint("llama")[1], device="cuda")
+    assert "tolist is not permitted when stream is capturing" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "given", "largest", "sizes"),
+    [
+        (8192, 256, None, None, [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]),
+        (8192, 256, None, 20, [1, 2, 4, 8, 16, 20]),
+        (40, 256, None, None, [1, 2, 4, 8, 16, 32, 40]),
+        (8192, 256, [3, 900], None, [3, 900]),
+        (8192, 256, [3, 900], 512, [3]),
+        (8192, 256, [], None, []),
+    ],
+)
+def test_bucket_sizes(tokens, sequences, given, largest, sizes):
+    assert bucket_sizes(StepLimits(tokens, sequences, 256, 99), given, largest) == sizes
+
+
+@pytest.mark.parametrize("settings", [{}, {"load_format": "dummy"}, {"quantization": "int8"}])
+def test_weights_arrive_whole_in_many_chunks(card, settings, checkpoint, monkeypatch):
+    monkeypatch.setattr(weights, "CHUNK_BYTES", 3000)
+    monkeypatch.setattr("stoker.graph.dummy.SPAN", 2 * VOCAB_SIZE)  # so that rows overlap
+    ours, expected = (
+        all_logprobs(start(checkpoint("gpt-oss")[1], **each, **settings), random_tokens(9))[1]
+        for each in (card, REFERENCE)
+    )
+    assert (ours - expected).abs().max() < 1e-3
+
+
+def test_closing_lets_go_of_every_tensor(fake_card, checkpoint, monkeypatch):
+    empty, held = weights.DeviceWeights._empty, []
+
+    def watched(*arguments):
+        tensor = empty(*arguments)
+        held.append(weakref.ref(tensor.untyped_storage()))
+        return tensor
+
+    monkeypatch.setattr(weights.DeviceWeights, "_empty", watched)
+    llm = start(checkpoint("gpt-oss")[1], device="cuda", enforce_eager=True)
+    assert all(ref() is not None for ref in held)
+    llm._core.close()
+    assert held and not any(ref() is not None for ref in held)
