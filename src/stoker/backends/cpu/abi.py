@@ -19,7 +19,8 @@ def _enum(*names: str | None) -> dict[str | None, int]:
 ELEMENTS = _enum("bfloat16", "float16", "float32", "e4m3", "e5m2", "int8", "4bit", "e8m0")
 ELEMENTS |= {"float8_e4m3fn": ELEMENTS["e4m3"], "float8_e5m2": ELEMENTS["e5m2"]}
 NORMS = _enum(None, "rms", "centered")
-FUNCTIONS = _enum(None, "silu", "gelu_tanh", "clamped")
+FUNCTIONS = _enum(None, "silu", "gelu", "gelu_tanh", "relu", "tanh", "clamped")
+POOLS = _enum("mean", "first", "max", "joined")
 
 
 def _struct(**fields: Any) -> Any:
@@ -66,9 +67,21 @@ PackOp = _struct(
     search_scales=i64,
 )
 CompressOp = _struct(matrix=Matrix, num_panels=i64)
-EmbedOp = _struct(table=Matrix, by_position=i64, first_id=i64, num_ids=i64, out=Rows)
+EmbedOp = _struct(
+    table=Matrix,
+    by_position=i64,
+    first_id=i64,
+    num_ids=i64,
+    unit=i64,
+    base=i64,
+    stand_in=i64,
+    out=Rows,
+)
+GivenOp = _struct(otherwise=Rows, out=Rows)
+AdapterSlotOp = _struct(out=Rows)
 RotationOp = _struct(frequencies=pointer, magnitude=f64, out=Rows)
 SelectOp = _struct(x=Rows, out=Rows)
+PoolOp = _struct(x=Rows, kind=i64, out=Rows)
 MapOp = _struct(
     x=Rows,
     norm=Norm,
@@ -76,7 +89,10 @@ MapOp = _struct(
     up=Rows,
     factor=f64,
     factors=pointer,
+    bias=pointer,
     cap=f64,
+    low=pointer,
+    high=pointer,
     addend=Rows,
     out=Rows,
 )
@@ -115,6 +131,8 @@ AttentionOp = _struct(
     cache_element=i64,
     key_scale=pointer,
     value_scale=pointer,
+    sees_blocks=i64,
+    rotation_parts=i64,
 )
 SLOT_FLOATS, PIPE_SLOTS = 1 << 19, 16
 MAILBOX_BYTES = 4096 + (2 + PIPE_SLOTS) * SLOT_FLOATS * 4
@@ -135,8 +153,11 @@ KINDS = (
     PackOp,
     CompressOp,
     EmbedOp,
+    GivenOp,
+    AdapterSlotOp,
     RotationOp,
     SelectOp,
+    PoolOp,
     MapOp,
     RouteOp,
     CombineOp,
@@ -176,6 +197,8 @@ Step = _struct(
     row_spans=pointer,
     output_rows=pointer,
     top_stride=i64,
+    horizons=pointer,
+    given=pointer,
 )
 Scratch = _struct(shared=i64, each=i64)
 _Program = _struct(ops=pointer, num_ops=i64, scratch=pointer, scratch_bytes=Scratch)

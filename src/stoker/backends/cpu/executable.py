@@ -7,6 +7,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.exchanges import Mailboxes, Stop
 from stoker.backends.cpu.library import LIBRARY, Kernels, Team
@@ -76,13 +78,20 @@ class CpuExecutable:
             for stops, group in groupby(ops, _is_exchange):
                 run = list(group)
                 pieces += [Stop(op, link, workspace).run for op in run] if stops else [native(run)]
-        return CpuRunner(team, pieces, next(iter(sampling), None), regions)
+        ending = next(iter(sampling), None)
+        if lowered.logits is not None and self._job.graph.ends_in_vectors:
+            rows, count = lowered.logits, self._job.limits.max_outputs
+            values = workspace.view(rows.data, np.float32)
+            ending = np.ndarray((count, rows.width), np.float32, values, 0, (4 * rows.stride, 4))
+        return CpuRunner(team, pieces, ending, regions)
 
     def _sampling(self, lowered: Lowering) -> list[Any]:
-        """The op that ends a step, or none in a stage before the last."""
+        """The op that ends a step, if that draws tokens."""
+        if lowered.logits is None or self._job.graph.ends_in_vectors:
+            return []
         mode = self._job.logprobs_mode
         reports = mode.startswith("processed"), mode.endswith("logits")
-        return [] if lowered.logits is None else [abi.SampleOp(lowered.logits, *reports)]
+        return [abi.SampleOp(lowered.logits, *reports)]
 
     def _lower(self, at: Addresses) -> Lowering:
         return Lowering(self._job, self._steps, self.pages, at, self._kernels.compresses)

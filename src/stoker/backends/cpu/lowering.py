@@ -47,7 +47,7 @@ class Lowering:
         self.logits = None if job.graph.sends else self._rows(job.graph.logits)
 
     def _lower(self, step: Step) -> Any:
-        new_rows = self.activations.new_rows
+        new_rows, vector = self.activations.new_rows, self.weights.vector
         match step:
             case FusedLinear():
                 return self._linear(step)
@@ -55,6 +55,10 @@ class Lowering:
                 return self._attention(step)
             case ops.Embed():
                 return self._embed(step)
+            case ops.Given():
+                return abi.GivenOp(self._rows(step.otherwise), new_rows(step, Height()))
+            case ops.AdapterSlot():
+                return abi.AdapterSlotOp(new_rows(step, Height()))
             case ops.Exchange():
                 return self._exchange(step)
             case ops.Route():
@@ -67,6 +71,9 @@ class Lowering:
                 return abi.RotationOp(frequencies, step.magnitude, new_rows(step, Height()))
             case ops.Select():
                 return abi.SelectOp(self._rows(step.x), new_rows(step, Height(per_output=True)))
+            case ops.Pool():
+                out = new_rows(step, Height(per_output=True))
+                return abi.PoolOp(self._rows(step.x), abi.POOLS[step.kind], out)
             case ops.Norm():
                 return self._map(step, step.x, norm=self._norm(step))
             case ops.Activate():
@@ -77,8 +84,10 @@ class Lowering:
             case ops.Add():
                 return self._map(step, step.left, addend=self._rows(step.right))
             case ops.Scale():
-                factors = self.weights.vector(step.weight, step.width)
-                return self._map(step, step.x, factor=step.factor, factors=factors)
+                factors, bias = vector(step.weight, step.width), vector(step.bias, step.width)
+                return self._map(step, step.x, factor=step.factor, factors=factors, bias=bias)
+            case ops.Clamp():
+                return self._map(step, step.x, low=vector(step.low), high=vector(step.high))
             case ops.SoftCap():
                 return self._map(step, step.x, cap=step.cap)
         raise StartError(f"The CPU backend has no kernel for {type(step).__name__}.")
@@ -88,14 +97,22 @@ class Lowering:
         return abi.MapOp(x=self._rows(x), factor=factor, out=out, **parts)
 
     def _embed(self, node: ops.Embed) -> Any:
-        num_rows = node.table.shape[0]
-        if node.by_position and self._job.limits.max_context > num_rows:
+        ids = node.ids or range(node.table.shape[0])
+        if node.by_position and self._job.limits.max_context > ids.stop:
             raise StartError(
-                f"This model has embeddings for {num_rows} positions: lower --max-model-len."
+                f"This model has embeddings for {ids.stop} positions: lower --max-model-len."
             )
-        table = self.weights.matrix([node.table]).matrix
-        ids, out = node.ids or range(num_rows), self.activations.new_rows(node, Height())
-        return abi.EmbedOp(table, node.by_position, ids.start, len(ids), out)
+        unit, base = node.digit or (0, 0)
+        return abi.EmbedOp(
+            table=self.weights.matrix([node.table]).matrix,
+            by_position=node.by_position,
+            first_id=ids.start,
+            num_ids=len(ids),
+            unit=unit,
+            base=base,
+            stand_in=-1 if node.stand_in is None else node.stand_in,
+            out=self.activations.new_rows(node, Height()),
+        )
 
     def _exchange(self, node: ops.Exchange) -> Any:
         """Where its rows go is settled on loading: see `exchanges.py`."""
@@ -172,6 +189,8 @@ class Lowering:
             cache_element=abi.ELEMENTS[self._job.cache_dtype],
             key_scale=self.weights.vector(node.owner.key_scale) if scaled else 0,
             value_scale=self.weights.vector(node.owner.value_scale) if scaled else 0,
+            sees_blocks=node.sees_blocks,
+            rotation_parts=node.rotation_parts,
         )
 
     def _norm(self, node: ops.Norm) -> Any:

@@ -7,10 +7,13 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import Team
 from stoker.backends.cpu.memory import Region
 from stoker.graph.runner import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs
+from stoker.graph.spans import horizons
 
 Piece = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
 
@@ -41,14 +44,41 @@ def _native_sampling(sampling: Sampling) -> Any:
     return native
 
 
+def _horizons(batch: Batch) -> array[int]:
+    last = array("i")
+    if any(span.blocks for span in batch):
+        for span in batch:
+            last.extend(horizons(span))
+    return last
+
+
+def _given_rows(batch: Batch) -> tuple[array[int], list[object]]:
+    """The address of each token's row, and the arrays that hold them."""
+    addresses = array("Q")
+    owners: list[object] = []
+    for span in batch if any(span.rows for span in batch) else ():
+        origin = len(addresses) - span.start
+        addresses.extend([0] * (span.end - span.start))
+        for position, values in span.rows:
+            owners.append(rows := np.ascontiguousarray(values, np.float32))
+            own = range(rows.ctypes.data, rows.ctypes.data + rows.nbytes, 4 * rows.shape[1])
+            addresses[origin + position : origin + position + len(rows)] = array("Q", own)
+    return addresses, owners
+
+
 class CpuRunner:
-    """A step runs within `submit`: on a CPU, work that overlapped it would only take its cores."""
+    """A step runs within `submit`: on a CPU, work that overlapped it would only take its cores.
+
+    `ending` is the op that draws the samples, or the array in which a step leaves its vectors, or
+    None in a stage before the last.
+    """
 
     def __init__(
-        self, team: Team, pieces: Sequence[Piece], sample_op: Any, regions: Sequence[Region]
+        self, team: Team, pieces: Sequence[Piece], ending: Any, regions: Sequence[Region]
     ) -> None:
-        self._team, self._pieces, self._sample_op = team, pieces, sample_op
-        self._regions = regions
+        self._team, self._pieces, self._regions = team, pieces, regions
+        self._vectors = ending if isinstance(ending, np.ndarray) else None
+        self._sample_op = ending if self._vectors is None else None
         self._samplings: dict[int, Any] = {}  # those of the last step, by the id of the original
         self._samples: list[Sample] = []
 
@@ -67,6 +97,7 @@ class CpuRunner:
             spans.extend((span.start, span.end, first_row, ctypes.addressof(native)))
             masks = _address(span.mask) if span.mask else 0
             spans.extend((_address(banned), len(banned), masks, span.num_drafts))
+            spans.extend((span.first_output, span.adapter_slot))
             tables.extend(map(_address, span.page_tables))
             row_spans.extend([number] * (span.end - span.start))
             for position in range(span.first_output, span.end):
@@ -82,6 +113,7 @@ class CpuRunner:
         if (op := self._sample_op) is not None:
             op.sampled = ctypes.addressof(sampled)
             op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
+        last_seen, (given, _owners) = _horizons(batch), _given_rows(batch)
         step = abi.Step(
             num_spans=len(batch),
             num_tokens=len(row_spans),
@@ -92,11 +124,16 @@ class CpuRunner:
             row_spans=_address(row_spans),
             output_rows=_address(output_rows),
             top_stride=stride,
+            horizons=_address(last_seen) if last_seen else 0,
+            given=_address(given) if given else 0,
         )
         for piece in self._pieces:
             piece(step)
 
         self._samples = []
+        if self._vectors is not None:
+            vectors = self._vectors[: len(wanted)].copy()
+            self._samples = [Sample(NO_TOKEN, None, vector) for vector in vectors]
         if op is None:
             return
         for output, (result, count) in enumerate(zip(sampled, wanted, strict=True)):
@@ -113,4 +150,4 @@ class CpuRunner:
 
     def close(self) -> None:
         self._team.close()
-        self._pieces, self._regions = (), ()
+        self._pieces, self._regions, self._vectors = (), (), None

@@ -48,7 +48,7 @@ struct Norm {
   double eps;
 };
 
-enum class Function : int64_t { none, silu, gelu_tanh, clamped };
+enum class Function : int64_t { none, silu, gelu, gelu_tanh, relu, tanh, clamped };
 
 struct Activation {
   Function function;
@@ -93,6 +93,17 @@ struct EmbedOp {
   Matrix table;
   int64_t by_position;
   int64_t first_id, num_ids;  // those in the table; any other gives zeros
+  int64_t unit, base;         // unless these are 0, the id is token / unit % base
+  int64_t stand_in;           // -1, or the token wherever a row is given
+  Rows out;
+};
+
+struct GivenOp {
+  Rows otherwise;  // `data` may be null
+  Rows out;
+};
+
+struct AdapterSlotOp {
   Rows out;
 };
 
@@ -108,15 +119,25 @@ struct SelectOp {
   Rows out;
 };
 
-// out = cap(activation(norm(in), up) * factor * factors) + addend. Any part may be null or 0.
+enum class PoolKind : int64_t { mean, first, max, joined };
+
+struct PoolOp {
+  Rows in;
+  PoolKind kind;
+  Rows out;
+};
+
+// out = clamp(cap(activation(norm(in), up) * factor * factors + bias)) + addend.
+// Any part may be null or 0.
 struct MapOp {
   Rows in;
   Norm norm;
   Activation activation;
   Rows up;
   double factor;
-  const float* factors;
+  const float *factors, *bias;
   double cap;
+  const float *low, *high;
   Rows addend;
   Rows out;
 };
@@ -163,6 +184,7 @@ struct AttentionOp {
   int64_t page_stride;
   Element cache_element;
   const float *key_scale, *value_scale;  // null, or what the cache's contents are divided by
+  int64_t sees_blocks, rotation_parts;
 };
 
 // Each rank of a host has a mailbox in shared memory, which starts as zeros. See `exchange.h`.
@@ -209,8 +231,8 @@ struct MultiplyProbeOp {
 };
 
 enum class Kind : int64_t {
-  pack, compress, embed, rotation, select, map, route, combine, linear, attention, exchange,
-  sample, read_probe, multiply_probe
+  pack, compress, embed, given, adapter_slot, rotation, select, pool, map, route, combine, linear,
+  attention, exchange, sample, read_probe, multiply_probe
 };
 
 struct Op {
@@ -242,6 +264,7 @@ struct Span {
   TokenIds banned;
   const uint32_t* masks;  // null, or for each draw a bit for each token that it may be
   int64_t num_drafts;     // the last of `tokens`, which are drawn again and not scored
+  int64_t first_output, adapter_slot;
 };
 
 struct Step {
@@ -252,6 +275,8 @@ struct Step {
   const int32_t* row_spans;    // for each token, its span
   const int32_t* output_rows;  // for each output, its token
   int64_t top_stride;
+  const int32_t* horizons;    // null, or for each token the last position of its block, or its own
+  const float* const* given;  // null, or for each token its row or null
 };
 
 // Bytes of working memory: one piece that all threads share, and one for each thread.

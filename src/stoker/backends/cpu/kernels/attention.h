@@ -81,8 +81,9 @@ class Attention {
 
   // The keys that any of these rows can see.
   Range visible(const Task& task, int64_t first, int64_t count) const {
+    const int64_t last = first + count - 1;
     return {op.window ? greater<int64_t>(0, position(task, first) - op.window + 1) : 0,
-            position(task, first + count - 1) + 1};
+            (op.sees_blocks && step.horizons ? step.horizons[token_of(task, last)] : position(task, last)) + 1};
   }
 
   static Range within(Range keys, int64_t segment) {

@@ -17,12 +17,16 @@ struct Head {
   Head(const AttentionOp& op, const Rows& from, int64_t token, int64_t head, const Norm& norm, bool rotate) {
     normalise(row_of(from, token) + head * op.head_size, op.head_size, norm, values);
     if (!rotate || !op.rotation.data) return;
-    const int64_t pairs = op.head_size / 2;
-    const float *cosines = row_of(op.rotation, token), *sines = cosines + pairs;
+    const int64_t size = op.rotation_parts == 1 ? op.head_size : op.head_size / op.rotation_parts;
+    for (int64_t at = 0; at < op.head_size; at += size) turn_part(values + at, row_of(op.rotation, token) + at, size / 2);
+  }
+
+  static void turn_part(float* part, const float* cosines, int64_t pairs) {
+    const float* sines = cosines + pairs;
     const auto turn = [&]<class T>(int64_t i, T) {
-      const T x = load<T>(values + i), y = load<T>(values + pairs + i);
-      store(values + i, x * load<T>(cosines + i) - y * load<T>(sines + i));
-      store(values + pairs + i, y * load<T>(cosines + i) + x * load<T>(sines + i));
+      const T x = load<T>(part + i), y = load<T>(part + pairs + i);
+      store(part + i, x * load<T>(cosines + i) - y * load<T>(sines + i));
+      store(part + pairs + i, y * load<T>(cosines + i) + x * load<T>(sines + i));
     };
     int64_t i = 0;
     for (; i + kLanes <= pairs; i += kLanes) turn(i, Vec{});

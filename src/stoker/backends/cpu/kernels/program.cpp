@@ -19,8 +19,11 @@ void with_arguments(const Op& op, Use use) {
     case Kind::pack: return use(*static_cast<const PackOp*>(op.arguments));
     case Kind::compress: return use(*static_cast<const CompressOp*>(op.arguments));
     case Kind::embed: return use(*static_cast<const EmbedOp*>(op.arguments));
+    case Kind::given: return use(*static_cast<const GivenOp*>(op.arguments));
+    case Kind::adapter_slot: return use(*static_cast<const AdapterSlotOp*>(op.arguments));
     case Kind::rotation: return use(*static_cast<const RotationOp*>(op.arguments));
     case Kind::select: return use(*static_cast<const SelectOp*>(op.arguments));
+    case Kind::pool: return use(*static_cast<const PoolOp*>(op.arguments));
     case Kind::map: return use(*static_cast<const MapOp*>(op.arguments));
     case Kind::route: return use(*static_cast<const RouteOp*>(op.arguments));
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));

@@ -7,6 +7,21 @@
 namespace stoker {
 namespace {
 
+inline void run(const GivenOp& op, const Worker& worker) {
+  const int64_t bytes = op.out.width * sizeof(float);
+  worker.for_each(worker.step.num_tokens, [&](int64_t token) {
+    const float* row = worker.given(token);
+    if (!row && op.otherwise.data) row = row_of(op.otherwise, token);
+    row ? memcpy(row_of(op.out, token), row, bytes) : memset(row_of(op.out, token), 0, bytes);
+  });
+}
+
+inline void run(const AdapterSlotOp& op, const Worker& worker) {
+  worker.for_each(worker.step.num_tokens, [&](int64_t token) {
+    for (int64_t i = 0; i < op.out.width; i++) row_of(op.out, token)[i] = i == worker.span_of(token).adapter_slot;
+  });
+}
+
 // The angle is rounded to float32, as it was when these models were trained.
 inline void run(const RotationOp& op, const Worker& worker) {
   const int64_t pairs = op.out.width / 2;
@@ -26,6 +41,28 @@ inline void run(const SelectOp& op, const Worker& worker) {
   });
 }
 
+inline void run(const PoolOp& op, const Worker& worker) {
+  const int64_t width = op.in.width;
+  worker.for_each(worker.step.num_outputs, [&](int64_t output) {
+    const int64_t token = worker.step.output_rows[output];
+    const Span& span = worker.span_of(token);
+    const int64_t share = (span.end - span.start) / (span.end - span.first_output);
+    const int64_t first = span.first_row + (worker.position(token) - span.first_output) * share;
+    float* out = row_of(op.out, output);
+    // With "joined", as many as the result has room for, and otherwise the first.
+    for (int64_t row = 0; row < lesser(share, op.out.width / width); row++)
+      memcpy(out + row * width, row_of(op.in, first + row), width * sizeof(float));
+    if (op.kind != PoolKind::mean && op.kind != PoolKind::max) return;
+    for (int64_t row = first + 1; row < first + share; row++)
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const Vec old = load(out + i), x = load(row_of(op.in, row) + i);
+        store(out + i, op.kind == PoolKind::mean ? old + x : greater(old, x));
+      }
+    if (op.kind == PoolKind::mean)
+      for (int64_t i = 0; i < width; i += kLanes) store(out + i, load(out + i) / float(share));
+  });
+}
+
 inline void run(const MapOp& op, const Worker& worker) {
   const float cap = op.cap;
   worker.for_each(worker.count(op.out), [&](int64_t row) {
@@ -36,7 +73,9 @@ inline void run(const MapOp& op, const Worker& worker) {
       x = op.up.data ? gate(op.activation, x, load(row_of(op.up, row) + i)) : activate(op.activation, x);
       x *= float(op.factor);
       if (op.factors) x *= load(op.factors + i);
+      if (op.bias) x += load(op.bias + i);
       if (cap) x = cap * tanh(x / cap);
+      if (op.low) x = lesser(greater(x, splat(*op.low)), splat(*op.high));
       if (op.addend.data) x += load(row_of(op.addend, row) + i);
       store(out + i, x);
     }

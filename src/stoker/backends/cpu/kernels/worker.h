@@ -22,6 +22,7 @@ struct Worker {
     return (rows.per_output ? step.num_outputs : step.num_tokens) * rows.repeat;
   }
   const Span& span_of(int64_t token) const { return step.spans[step.row_spans[token]]; }
+  const float* given(int64_t token) const { return step.given ? step.given[token] : nullptr; }
   int64_t position(int64_t token) const {
     return span_of(token).start + token - span_of(token).first_row;
   }
