@@ -16,9 +16,11 @@ from stoker.llm.dispatch import Dispatcher
 from stoker.llm.drafting import load_speculator
 from stoker.llm.jobs import JobMaker
 from stoker.llm.planning import PlannedModel, plan_model
+from stoker.llm.structures import named_reasoning_parser
 from stoker.sampling_params import invalid
 from stoker.settings.engine import EngineArgs
 from stoker.text.chat_template import read_template_flag
+from stoker.text.formats.model_formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -37,7 +39,13 @@ class Core:
         self.close = weakref.finalize(self, self.dispatcher.close)
         if template is not None:
             self.tokenizer.chat_template = template
-        self.prepare = JobMaker(args, self.planned, self.tokenizer, defaults).prepare
+        self.formats = ModelFormats(
+            self.tokenizer,
+            args.tool_call_parser,
+            named_reasoning_parser(args),
+            template_is_given=template is not None,
+        )
+        self.prepare = JobMaker(args, self.planned, self.tokenizer, defaults, self.formats).prepare
 
     @property
     def stats(self) -> EngineStats:
@@ -56,7 +64,7 @@ class Core:
         """The text has its special tokens, so prepare it with `add_special_tokens=False`."""
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise invalid("chat_template_kwargs", "a map", chat_template_kwargs)
-        return self.tokenizer.render_chat(
+        return self.formats.prompt(
             messages,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,

@@ -137,8 +137,13 @@ class _Sample:
             job.prompt_token_ids,
             skip_special_tokens=params.skip_special_tokens,
             spaces_between_special_tokens=params.spaces_between_special_tokens,
+            marks=job.form and job.form.marks.by_token,
         )
-        self._stops = StopStrings(params.stop or (), keep_match=params.include_stop_str_in_output)
+        self._stop_strings = {each: each for each in params.stop or ()}  # as they may be written
+        if job.form is not None:
+            self._stop_strings |= {job.form.marks.mark(each): each for each in self._stop_strings}
+        keep_match = params.include_stop_str_in_output
+        self._stops = StopStrings(list(self._stop_strings), keep_match=keep_match)
         self._stop_token_ids = job.requests[index].stop_token_ids
         self._stop_reason: int | str | None = None
         self.num_tokens = 0
@@ -181,7 +186,7 @@ class _Sample:
         released, match = self._stops.push(text, armed=armed)
         self._texts.append(released)
         if match is not None:
-            self.finish_reason, self._stop_reason = "stop", match
+            self.finish_reason, self._stop_reason = "stop", self._stop_strings[match]
         return match is not None
 
     def _finish(self, update: Update) -> None:

@@ -6,7 +6,6 @@ import itertools
 import random
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
@@ -14,10 +13,13 @@ from stoker.graph.runner import Sampling
 from stoker.llm.defaults import Defaults
 from stoker.llm.planning import PlannedModel
 from stoker.llm.prompts import Prompt, PromptEncoder
-from stoker.llm.structures import GrammarCompiler
+from stoker.llm.structures import GrammarCompiler, named_reasoning_parser
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
 from stoker.settings.engine import EngineArgs
+from stoker.text.formats.model_formats import ModelFormats
+from stoker.text.reply import Phase, ReplyForm
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.tools import ToolUse
 
 _MIN_TOP_P = 1e-30  # keeps the best token alone, as anything smaller would, yet is a float32
 
@@ -31,14 +33,21 @@ class Job:
     params: SamplingParams  # a private copy
     requests: list[Request]  # one for each sample, with consecutive ids
     arrival_time: float
+    form: ReplyForm | None = None  # with one, the outputs are marked text for a `ReplyReader`
 
 
 class JobMaker:
     """Safe on any thread."""
 
     def __init__(
-        self, args: EngineArgs, planned: PlannedModel, tokenizer: Tokenizer, defaults: Defaults
+        self,
+        args: EngineArgs,
+        planned: PlannedModel,
+        tokenizer: Tokenizer,
+        defaults: Defaults,
+        formats: ModelFormats,
     ) -> None:
+        self._formats = formats
         self._args = args
         self._tokenizer = tokenizer
         self._vocab_size = planned.vocab_size
@@ -46,7 +55,7 @@ class JobMaker:
         self._max_tokens_cap = defaults.max_tokens_cap
         self._eos_token_ids = frozenset(
             each
-            for each in (*defaults.eos_token_ids, tokenizer.eos_token_id)
+            for each in (*defaults.eos_token_ids, tokenizer.eos_token_id, *formats.end_token_ids)
             if each is not None and 0 <= each < planned.vocab_size
         )
         self._prompts = PromptEncoder(tokenizer, planned.vocab_size, self._context)
@@ -65,6 +74,7 @@ class JobMaker:
         add_special_tokens: bool = True,
         score_only: bool = False,
         clamp_any_max_tokens: bool = False,
+        form: ReplyForm | None = None,
     ) -> Job:
         """Tokenise and check everything. Raises `RequestError`.
 
@@ -98,7 +108,9 @@ class JobMaker:
         bad_words = self._bad_words(params)
         _check_first_draw(params, all_stop_ids, bad_words)
         structure = params.structured_outputs
-        grammar = None if structure is None else self._grammars.compile(structure)
+        form = form and self._placed(form, encoded.token_ids, structured=structure is not None)
+        followed = form or (structure and self._unsplit_form(encoded.token_ids))
+        constrain = self._grammars.constrain(structure, followed, stop_ids)
         first = Request(
             id=next(self._job_numbers) << 32,
             prompt_token_ids=encoded.token_ids,
@@ -107,13 +119,31 @@ class JobMaker:
             stop_token_ids=stop_ids if params.ignore_eos else all_stop_ids,
             early_banned_token_ids=all_stop_ids,
             bad_words=bad_words,
-            constrain=None if grammar is None else partial(grammar.follow, stop_ids),
+            constrain=constrain,
             priority=self._priority(priority),
             cache_salt=encoded.cache_salt,
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
         )
+        if params.n > 1:
+            first = replace(first, family=first.id)
         requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
-        return Job(encoded.text, encoded.token_ids, params, requests, arrival_time)
+        return Job(encoded.text, encoded.token_ids, params, requests, arrival_time, form)
+
+    def _placed(self, form: ReplyForm, prompt: list[int], *, structured: bool) -> ReplyForm:
+        form = self._formats.after(prompt, form)
+        form = replace(form, structured=structured and not form.tools.required)
+        if form.is_bound and self._args.structured_outputs.enable_in_reasoning:
+            phase = Phase.ANSWER if form.phase is Phase.THINKING else form.phase
+            return replace(form, phase=phase, thinks_first=False)
+        return form
+
+    def _unsplit_form(self, prompt: list[int]) -> ReplyForm | None:
+        """Whoever reads the raw text expects the structure alone, unless they asked for more."""
+        if (form := self._formats.reply_form(ToolUse())) is None:
+            return None
+        form = self._placed(form, prompt, structured=True)
+        is_asked = form.phase is Phase.THINKING or named_reasoning_parser(self._args) != "auto"
+        return form if is_asked else None
 
     def _prompt_tokens_to_keep(self, asked: int | None, max_tokens: int | None) -> int | None:
         if asked == -1:

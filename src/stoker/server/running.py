@@ -69,13 +69,13 @@ class Run:
 
     def _pieces(self, *, by_token: bool) -> Pieces:
         sources = [self._run(number, by_token) for number in range(len(self.prompts))]
-        return sources[0] if len(sources) == 1 else _merge(sources)
+        return sources[0] if len(sources) == 1 else merge(sources)
 
     async def _run(self, number: int, by_token: bool) -> Pieces:
         prompt = self.prompts[number]
         n = prompt.job.params.n
         lengths = [0] * n
-        meter = JobMeter(self.service.metrics, prompt.job)
+        meter = JobMeter(self.service.metrics, prompt.job, self.id)
         outputs = self.service.llm.stream(prompt.job, self.id)
         try:
             async for output in outputs:
@@ -114,8 +114,10 @@ class Run:
         Each token takes its own text where that comes next, and the last takes what is left.
         """
         parts, taken = [], 0
+        form = piece.prompt.job.form
+        marks = {} if form is None else form.marks.by_token
         for offset, token_id in enumerate(piece.token_ids):
-            text = self.service.tokenizer.token_text(token_id)
+            text = marks.get(token_id) or self.service.tokenizer.token_text(token_id)
             text = text if piece.text.startswith(text, taken) else ""
             taken += len(text)
             scores = piece.logprobs and [piece.logprobs[offset]]
@@ -135,7 +137,7 @@ def _extend(whole: Piece, piece: Piece) -> None:
     whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
 
 
-async def _merge(sources: list[Pieces]) -> Pieces:
+async def merge(sources: list[Pieces]) -> Pieces:
     """Read all sources side by side. If one fails, or the reader leaves, all are closed."""
     queue: asyncio.Queue[list[Piece] | Exception | None] = asyncio.Queue(len(sources))
 

@@ -15,11 +15,13 @@ from stoker.llm.jobs import Job
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.server.errors import HttpError
 from stoker.server.metrics import Metrics
-from stoker.settings.server import ServerArgs
+from stoker.server.store import Store
+from stoker.settings.server import ServiceArgs
+from stoker.text.reply import ReplyForm
 
 # A small body can ask for much, as `n` and a list of prompts multiply all the rest.
 MAX_SEQUENCES = 4096
-MAX_ENTRIES = 2**23  # see `_entries`
+MAX_ENTRIES = 2**23  # see `count_entries`
 
 logger = logging.getLogger("stoker")
 
@@ -33,6 +35,8 @@ class Order:
     sampling: Mapping[str, Any]  # fields of `SamplingParams`; the model's defaults fill in the rest
     add_special_tokens: bool
     score_only: bool = False  # generate nothing
+    clamp_max_tokens: bool = False  # even one above the whole context
+    form: ReplyForm | None = None  # with one, the pieces are marked text for a `Turn`
     priority: int = 0
     cache_salt: str | None = None
     field_names: Mapping[str, str] = field(default_factory=dict)  # the dialect's, for errors
@@ -41,7 +45,7 @@ class Order:
 class Service:
     """One model as the routes see it. Safe on any thread, but for `metrics`."""
 
-    def __init__(self, llm: AsyncLLM, args: ServerArgs) -> None:
+    def __init__(self, llm: AsyncLLM, args: ServiceArgs) -> None:
         self.llm = llm
         self.args = args
         self.tokenizer = llm.core.tokenizer
@@ -49,6 +53,7 @@ class Service:
         self.model_names = args.served_model_name or [llm.core.args.model]
         self.created = int(time.time())
         self.metrics = Metrics(llm.core, self.model_names[0])
+        self.responses = Store(args.responses_store_bytes)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.model_names:
@@ -107,9 +112,11 @@ class Service:
                 priority=order.priority,
                 add_special_tokens=order.add_special_tokens,
                 score_only=order.score_only,
+                clamp_any_max_tokens=order.clamp_max_tokens,
+                form=order.form,
             )
             jobs.append(job)
-            entries += _entries(job)
+            entries += count_entries(job)
             if entries > MAX_ENTRIES:
                 raise RequestError(
                     f"Over all its choices, the request holds more than {MAX_ENTRIES} prompt "
@@ -119,7 +126,7 @@ class Service:
         return jobs
 
 
-def _entries(job: Job) -> int:
+def count_entries(job: Job) -> int:
     """How many token ids and logprobs a job costs in memory before it generates anything."""
     first, params = job.requests[0], job.params
     top = first.sampling.prompt_logprobs

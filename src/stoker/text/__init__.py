@@ -1,1 +1,1 @@
-"""Tokenizer, chat templates, incremental decoding and stop strings."""
+"""Tokenizer, chat templates, incremental decoding, grammars, tool calls and reasoning."""

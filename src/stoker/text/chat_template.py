@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +79,7 @@ def choose_template(templates: Templates, asked: str | None, *, with_tools: bool
 
 
 def render_chat(
-    source: str,
+    source: str | Callable[..., str],  # a template, or a function that takes what one does
     messages: object,
     *,
     add_generation_prompt: bool,
@@ -96,17 +96,22 @@ def render_chat(
         if name in variables:
             message = f"{name} is an option of its own, not one of chat_template_kwargs."
             raise RequestError(message, "chat_template_kwargs")
-    compiled = _compile(source)
-    conversation = normalise_messages(messages, keep_parts=compiled.reads_parts)
+    render, reads_parts = source, False
+    if isinstance(render, str):
+        compiled = _compile(render)
+        render, reads_parts = compiled.template.render, compiled.reads_parts
+    conversation = normalise_messages(messages, keep_parts=reads_parts)
     if continue_final_message:
         _mark_end(conversation[-1])
     try:
-        text = compiled.template.render(
+        text = render(
             {"documents": None, **variables},
             messages=conversation,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
         )
+    except RequestError:
+        raise
     except Exception as error:  # a template is a program, and can fail in any way
         reason = str(error).encode(errors="replace").decode()
         raise RequestError(

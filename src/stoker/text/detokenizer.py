@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stoker.text.tokenizer import Tokenizer
 
@@ -21,7 +21,9 @@ class Detokenizer:
         *,
         skip_special_tokens: bool = True,
         spaces_between_special_tokens: bool = True,
+        marks: Mapping[int, str] | None = None,  # what to write for some tokens instead
     ) -> None:
+        self._marks: Mapping[int, str] = {}
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._joins_added = not (skip_special_tokens or spaces_between_special_tokens)
@@ -32,9 +34,13 @@ class Detokenizer:
             self.push(token_id)
         # A character that the prompt leaves open is the output's only if the output goes on.
         self._has_output = False
+        self._marks = marks or {}
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
+        if token_id in self._marks:
+            self._has_output = True
+            return self.flush() + self._marks[token_id]
         if token_id in self._skipped:
             return ""
         piece = self._tokenizer.token_bytes(token_id)

@@ -25,11 +25,18 @@ class Vocabulary:
     """The tokens of a model, spelt as the detokenizer spells them. Safe on any thread."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_token_ids: Collection[int]) -> None:
+        self.tokenizer = tokenizer
         self.end_token_ids = sorted(end_token_ids)
         self.num_words = -(-size // 32)
         speller = _Speller(tokenizer, size, self.end_token_ids[0])
         self.native = LLTokenizer(TokenizerWrapper(speller), eos_token=self.end_token_ids)
         self.only_ends = _with_tokens(array("I", [0]) * self.num_words, self.end_token_ids)
+        others = (1 << size) - 1 - sum(1 << each for each in self.end_token_ids)
+        self.all_but_ends = array("I", others.to_bytes(4 * self.num_words, "little"))
+
+    def spell(self, text: str) -> list[int]:
+        """Some ordinary tokens for the text."""
+        return self.native.greedy_tokenize(text)
 
     def next_mask(self, matcher: LLMatcher) -> array[int]:
         return array("I", matcher.compute_bitmask()[: 4 * self.num_words])
@@ -60,6 +67,9 @@ class Follower:
         self._can_look_ahead = True
         self._seconds_left = _SECONDS_AT_FIRST
         self._set_mask(grammar.first_mask)
+
+    def accepts(self, token_ids: list[int]) -> bool:
+        return self._matcher.validate_tokens(token_ids) == len(token_ids)
 
     def advance(self, token_ids: Sequence[int]) -> None:
         if self.must_end:  # and yet the sequence goes on, by `ignore_eos`

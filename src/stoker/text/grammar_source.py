@@ -11,9 +11,10 @@ from llguidance import LLMatcher, StructTag, grammar_from
 
 from stoker.sampling_params import StructuredOutputsParams
 
+MAX_CHARACTERS = 2**19
 # Between two JSON tokens: a space, or a new line and its indent. A model that is steered away from
 # what it would say tends to write white space for as long as it may.
-_WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
+WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
 _LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
 _MAX_GBNF_RULES = 1000  # their translation runs in Python, and takes quadratic time
 
@@ -27,8 +28,7 @@ def grammar_source(structure: StructuredOutputsParams, special_tokens: Collectio
     if structure.regex is not None:
         return LLMatcher.grammar_from_regex(structure.regex)
     if structure.choice is not None:
-        options = (json.dumps(each, ensure_ascii=False) for each in structure.choice)
-        return "start: " + " | ".join(options).replace("\x7f", r"\u007f")
+        return "start: " + " | ".join(map(quoted, structure.choice))
     if structure.grammar is not None:
         is_lark = _LARK_START.search(structure.grammar)
         return grammar_from("lark", structure.grammar) if is_lark else _from_gbnf(structure.grammar)
@@ -36,6 +36,11 @@ def grammar_source(structure: StructuredOutputsParams, special_tokens: Collectio
         return _tagged(_parse(structure.structural_tag), structure, special_tokens)
     schema = {"type": "object"} if structure.json_object else _parse(structure.json)
     return LLMatcher.grammar_from_json_schema(_schema_text(schema, structure))
+
+
+def quoted(text: str) -> str:
+    """As a string of both Lark and JSON."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _from_gbnf(text: str) -> str:
@@ -69,7 +74,7 @@ def _schema_text(schema: Any, structure: StructuredOutputsParams) -> str:
     pattern = structure.whitespace_pattern
     if structure.disable_any_whitespace:
         pattern = ""
-    spacing = {"whitespace_pattern": _WHITE_SPACE if pattern is None else pattern}
+    spacing = {"whitespace_pattern": WHITE_SPACE if pattern is None else pattern}
     return json.dumps(schema | {"x-guidance": schema.get("x-guidance", {}) | spacing})
 
 

@@ -16,10 +16,48 @@ def normalise_messages(messages: object, *, keep_parts: bool) -> list[Message]:
     """Copies, without null fields. Content in parts is joined by newlines unless `keep_parts`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise invalid("messages", "a list of at least one message", messages)
-    return [
+    conversation = [
         _normalise(message, f"messages[{index}]", keep_parts)
         for index, message in enumerate(messages)
     ]
+    called = {}  # some templates say which tool a result is from
+    for message in conversation:
+        for call in message.get("tool_calls", ()):
+            called[str(call.get("id"))] = call.get("function", call).get("name")
+        if message["role"] == "tool" and (name := called.get(str(message.get("tool_call_id")))):
+            message.setdefault("name", name)
+    return conversation
+
+
+def calls_of(message: Message) -> list[tuple[str, dict[str, Any]]]:
+    """The name and the arguments of each call in a normalised message."""
+    functions = [call.get("function", call) for call in message.get("tool_calls", ())]
+    return [(str(each.get("name")), each.get("arguments") or {}) for each in functions]
+
+
+def joined(first: Any, second: Any) -> Any:
+    """Two contents as one. Each is a string or a list of parts."""
+    if not (first and second):
+        return first or second
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    return [
+        part for each in (first, second) for part in (each if isinstance(each, list) else [each])
+    ]
+
+
+def merge_turns(messages: list[Message]) -> list[Message]:
+    """Many templates refuse two messages in a row from the user, or from the assistant."""
+    merged: list[Message] = []
+    for message in messages:
+        last = merged[-1] if merged else {}
+        if message["role"] == last.get("role") != "tool":
+            merged[-1] = last | message
+            for key in last.keys() & message.keys() & {"content", "reasoning", "tool_calls"}:
+                merged[-1][key] = joined(last[key], message[key])
+        else:
+            merged.append(message)
+    return merged
 
 
 def _normalise(given: object, where: str, keep_parts: bool) -> Message:
@@ -70,5 +108,11 @@ def _with_parsed_arguments(calls: object, where: str) -> list[Any]:
                 except (ValueError, RecursionError):
                     message = f"The arguments in {where}.tool_calls are not valid JSON."
                     raise RequestError(message, "messages") from None
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping):
+            raise RequestError(f"{where}.tool_calls must hold objects.", "messages")
+        if not isinstance(function.get("arguments") or {}, Mapping):
+            message = f"The arguments in {where}.tool_calls must be a JSON object."
+            raise RequestError(message, "messages")
         parsed.append(call)
     return parsed

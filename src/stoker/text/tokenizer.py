@@ -50,9 +50,9 @@ class Tokenizer:
             raise StartError(f"{path} is damaged ({error}); fetch it again.") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        model_type = read_json(folder / "config.json", missing_ok=True).get("model_type")
+        self.model_type = read_json(folder / "config.json", missing_ok=True).get("model_type")
         try:
-            self.special_tokens_map = apply_config(self._backend, config, model_type)
+            self.special_tokens_map = apply_config(self._backend, config, self.model_type)
         except (TypeError, ValueError, KeyError, AttributeError) as error:
             raise StartError(f"The tokenizer config in {folder} is damaged: {error!r}.") from None
         self.chat_template = read_model_templates(folder, config)

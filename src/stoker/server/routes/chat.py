@@ -2,51 +2,51 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.errors import RequestError
 from stoker.outputs import Logprob, PositionLogprobs
+from stoker.server.conversation import Conversation, Toolbox, Turn
 from stoker.server.endpoint import post
-from stoker.server.routes.openai import GenerationBody, Json, Writer, floored
+from stoker.server.routes.openai import Json, Writer, floored
+from stoker.server.routes.templating import TemplateBody
 from stoker.server.running import Piece, Run
 from stoker.server.service import Service
 from stoker.text.messages import normalise_messages
 
 
-class ChatOptions(GenerationBody, kw_only=True):
+class ChatOptions(TemplateBody, kw_only=True):
     """How messages become a prompt."""
 
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
-    reasoning_effort: str | None = None
-    documents: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
 
-    def render(self, service: Service, messages: list[Json]) -> str:
-        if self.chat_template is not None and not service.args.trust_request_chat_template:
-            raise RequestError(
-                "chat_template needs a server started with --trust-request-chat-template.",
-                "chat_template",
-            )
-        variables: Json = {} if self.documents is None else {"documents": self.documents}
-        if self.reasoning_effort is not None:
-            variables["reasoning_effort"] = self.reasoning_effort
-            variables["enable_thinking"] = self.reasoning_effort != "none"
-        opens_turn = self.add_generation_prompt
-        return service.llm.core.chat_prompt(
-            messages,
-            chat_template=self.chat_template,
-            add_generation_prompt=(
-                not self.continue_final_message if opens_turn is None else opens_turn
-            ),
-            continue_final_message=self.continue_final_message,
-            chat_template_kwargs=variables | self.chat_template_kwargs,
-        )
+    def conversation(self, service: Service, messages: list[Json]) -> Conversation:
+        return self.converse(service, messages, self._toolbox())
+
+    def _toolbox(self) -> Toolbox:
+        functions = _functions(self.tools, "tools")
+        match self.tool_choice:
+            case str(mode):
+                return Toolbox(functions, mode, None, self.parallel_tool_calls)
+            case {"function": {"name": name}}:
+                return Toolbox(functions, "required", [name], parallel=False)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}}:
+                only = [each.get("name", "") for each in _functions(some, "tool_choice")]
+                return Toolbox(functions, mode, only, self.parallel_tool_calls)
+        raise RequestError("tool_choice must name a function, or allowed_tools.", "tool_choice")
+
+
+def _functions(tools: list[Any], param: str) -> list[Json]:
+    if not all(isinstance(x, dict) and isinstance(x.get("function"), dict) for x in tools):
+        message = f"Each tool in {param} must be {{'type': 'function', 'function': {{...}}}}."
+        raise RequestError(message, param)
+    return [each["function"] for each in tools]
 
 
 class ChatBody(ChatOptions, kw_only=True):
@@ -55,6 +55,7 @@ class ChatBody(ChatOptions, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     add_special_tokens: bool = False
+    include_reasoning: bool = True
 
 
 def chat(service: Service, body: ChatBody, headers: Headers) -> Response:
@@ -67,13 +68,15 @@ def chat(service: Service, body: ChatBody, headers: Headers) -> Response:
         field_names["max_tokens"] = "max_completion_tokens"
     elif body.max_tokens is None:
         sampling["max_tokens"] = service.llm.core.default_sampling.get("max_tokens")
+    conversation = body.conversation(service, body.messages)
     order = body.order(
         "chatcmpl",
         headers,
-        [body.render(service, body.messages)],
+        [conversation.prompt(service.llm.core)],
         sampling,
         add_special_tokens=body.add_special_tokens,
         field_names=field_names,
+        form=conversation.reply_form(service.llm.core),
     )
     return _ChatWriter(Run(service, order), body).reply()
 
@@ -85,30 +88,84 @@ class _ChatWriter(Writer):
     def __init__(self, run: Run, body: ChatBody) -> None:
         super().__init__(run, body)
         self._num_best = None if body.top_logprobs == -1 else body.top_logprobs
+        self._formats = run.service.llm.core.formats
+        self._shows_reasoning = body.include_reasoning
+        self._is_named = isinstance(body.tool_choice, dict) and "function" in body.tool_choice
+        self._turns: dict[int, Turn] = {}  # by choice
+        self._num_calls: Counter[int] = Counter()
         self._echo = ""
         if body.echo and body.messages[-1]["role"] == "assistant":
             self._echo = normalise_messages(body.messages[-1:], keep_parts=False)[0]["content"]
 
     def whole(self, choices: list[Piece]) -> Json:
-        written = [
-            self._choice(
-                piece,
-                "message",
-                {"role": "assistant", "content": self._echo + piece.text, "reasoning": None},
-            )
-            for piece in choices
-        ]
+        written = [self._choice(piece, "message", self._message(piece)) for piece in choices]
         return {"choices": written, **self.prompt_fields(choices[0].prompt)}
 
     def chunks(self, piece: Piece) -> bytes:
-        opening, text = b"", piece.text
+        opening, delta = b"", self._delta(piece)
         if not piece.start:
             empty = Piece(piece.index, piece.prompt, 0, "", [], None)
             role = self._choice(empty, "delta", {"role": "assistant", "content": ""})
             fields = {"choices": [role], **self.prompt_fields(piece.prompt)}
-            opening, text = self.chunk(fields, piece.prompt, 0), self._echo + text
-        fields = {"choices": [self._choice(piece, "delta", {"content": text})]}
+            opening = self.chunk(fields, piece.prompt, 0)
+            if self._echo:
+                delta["content"] = self._echo + delta.get("content", "")
+        fields = {"choices": [self._choice(piece, "delta", delta or {"content": ""})]}
         return opening + self.chunk(fields, piece.prompt, piece.start + len(piece.token_ids))
+
+    def _message(self, piece: Piece) -> Json:
+        """A whole choice is one large delta."""
+        delta = self._delta(piece)
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+        content = self._echo + delta.pop("content", "")
+        message = {
+            "role": "assistant",
+            "content": content or (None if delta else ""),
+            "reasoning": None,
+        }
+        if self._formats.reasoning is not None:
+            message["reasoning_content"] = None
+        return message | delta
+
+    def _delta(self, piece: Piece) -> Json:
+        if piece.prompt.job.form is None:
+            return {"content": piece.text} if piece.text else {}
+        if piece.index not in self._turns:
+            self._turns[piece.index] = Turn(piece.prompt.job)
+        turn = self._turns[piece.index]
+        texts: dict[str | int, list[str]] = {}  # by field, or by the index of a call
+        names = {}
+        for kind, text in turn.read(piece.text, piece.finish_reason):
+            if kind == "call":
+                names[self._num_calls[piece.index]] = text
+                self._num_calls[piece.index] += 1
+            else:
+                key = self._num_calls[piece.index] - 1 if kind == "arguments" else kind
+                texts.setdefault(key, []).append(text)
+        if piece.finish_reason == "stop" and turn.has_called and not self._is_named:
+            piece.finish_reason = "tool_calls"
+        delta: Json = {}
+        for key, parts in texts.items():
+            text = "".join(parts)
+            if isinstance(key, int):
+                delta.setdefault("tool_calls", []).append(self._call(key, names.get(key), text))
+            elif key == "content":
+                delta[key] = text
+            elif self._shows_reasoning:
+                delta["reasoning"] = delta["reasoning_content"] = text
+        return delta
+
+    def _call(self, index: int, name: str | None, arguments: str) -> Json:
+        """Only a call's first delta has its name."""
+        if name is None:
+            return {"index": index, "function": {"arguments": arguments}}
+        return {
+            "index": index,
+            "id": self._formats.calls.new_id("chatcmpl-tool-"),
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
 
     def _choice(self, piece: Piece, key: str, message: Json) -> Json:
         logprobs = None

@@ -27,7 +27,7 @@ from stoker.server.structures import StructureFields
 
 Json = dict[str, Any]
 
-_MAX_STOP_STRINGS = 4
+MAX_STOP_STRINGS = 32
 _MAX_ID_LENGTH = 512  # every chunk repeats the id
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _SAMPLING_FIELDS = frozenset(each.name for each in dataclasses.fields(SamplingParams))
@@ -66,7 +66,7 @@ class GenerationBody(StructureFields, kw_only=True):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: str | Annotated[list[str], msgspec.Meta(max_length=_MAX_STOP_STRINGS)] | None = None
+    stop: str | Annotated[list[str], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None

@@ -23,7 +23,7 @@ MAX_TOKENS = 2**20
 
 
 class TokenizeBody(ChatOptions, kw_only=True):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"tools": ([],), "functions": ([],)}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"functions": ([],)}
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
@@ -39,13 +39,11 @@ def tokenize(service: Service, body: TokenizeBody, _headers: Headers) -> Respons
     if body.prompt is not None and body.messages is None:
         text, param = body.prompt, "prompt"
     elif body.prompt is None and body.messages is not None:
-        text, param = body.render(service, body.messages), "messages"
+        text, param = body.conversation(service, body.messages).prompt(service.llm.core), "messages"
     else:
         raise RequestError("Exactly one of prompt and messages is required.", "prompt")
-    if len(text) > MAX_CHARACTERS:
-        raise RequestError(f"{param} may hold at most {MAX_CHARACTERS} characters.", param)
     special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    ids = service.tokenizer.encode(text, add_special_tokens=special)
+    ids = token_ids(service, text, param, special)
     spellings = service.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
     return JsonReply(
         {
@@ -55,6 +53,12 @@ def tokenize(service: Service, body: TokenizeBody, _headers: Headers) -> Respons
             "token_strs": spellings,
         }
     )
+
+
+def token_ids(service: Service, text: str, param: str, add_special_tokens: bool) -> list[int]:
+    if len(text) > MAX_CHARACTERS:
+        raise RequestError(f"{param} may hold at most {MAX_CHARACTERS} characters.", param)
+    return service.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def detokenize(service: Service, body: DetokenizeBody, _headers: Headers) -> Response:

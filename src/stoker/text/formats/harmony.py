@@ -1,0 +1,81 @@
+"""gpt-oss: a reply is a run of messages, whose headers say which are reasoning and which calls.
+
+`<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>final<|message|>...`, or at the
+end `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{...}`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from stoker.text.cursor import Steps
+from stoker.text.formats.base import CallFormat, ReasoningFormat
+from stoker.text.formats.json_calls import dumps, read_arguments
+from stoker.text.reply import Phase, ReplyReader
+from stoker.text.tools import ToolUse
+
+if TYPE_CHECKING:
+    from stoker.text.lark import Lark
+
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+_CONSTRAIN, _TO = "<|constrain|>", "to="
+_CALL_HEADER = f"{CHANNEL}commentary {_TO}"
+
+
+class Harmony(CallFormat):
+    sign = CHANNEL
+    openers = (_TO,)
+    tokens = (START, CHANNEL, MESSAGE, END, _CONSTRAIN)
+    end_tokens = ("<|return|>", "<|call|>")
+
+    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
+        """A recipient that is no function gets no call, and its message is content."""
+        cursor = reader.cursor
+        name = (yield from cursor.take("functions.")) and (yield from reader.name())
+        yield from cursor.gather(MESSAGE)
+        if name and (yield from cursor.expect("{")):
+            yield from read_arguments(reader, name)
+
+    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+        channel = f'({lark.markup(CHANNEL)} ("commentary" | "analysis"))?'
+        kind = f'" "? ({lark.markup(_CONSTRAIN)}? "json")?'
+        header = lark.rule(f"{channel} {kind} {lark.markup(MESSAGE)}")
+        call = lark.each_tool(tools, lambda x: f"{lark.text(x)} {header} {lark.json_arguments()}")
+        opener = f'({lark.markup(CHANNEL)} "commentary")? " {_TO}"'
+        return f'{opener} "functions." {call}'
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        return f"{_CALL_HEADER}functions.{name} {_CONSTRAIN}json{MESSAGE}{dumps(arguments)}"
+
+
+def _read_reply(reader: ReplyReader) -> Steps[None]:
+    cursor = reader.cursor
+    has_header = reader.phase is Phase.START
+    while True:
+        if has_header:
+            header, end = yield from cursor.gather(MESSAGE, *reader.form.openers)
+            if end == _TO:
+                reader.turn(Phase.CALLS, reader.form.marks.mark(_CALL_HEADER))
+                yield from Harmony().read(reader, end)
+            elif end:
+                reader.turn(Phase.THINKING if "analysis" in header else Phase.ANSWER)
+            elif not any(x in reader.form.marks.spell(header) for x in (START, CHANNEL)):
+                reader.turn(Phase.ANSWER)  # the model has written no header at all
+                reader.content(header)
+        is_thinking = reader.phase is Phase.THINKING
+        if not (
+            yield from cursor.until(END, into=reader.reasoning if is_thinking else reader.content)
+        ):
+            return
+        if is_thinking:
+            reader.end_reasoning()
+        has_header = True
+
+
+REASONING = ReasoningFormat(
+    f"{CHANNEL}analysis{MESSAGE}",
+    END,
+    next_turn=f"{START}assistant",
+    answer_header=f"{CHANNEL}final{MESSAGE}",
+    read_reply=_read_reply,
+)

@@ -1,0 +1,137 @@
+"""A conversation as gpt-oss reads it. Its tools are declared in a kind of TypeScript."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+from typing import Any
+
+from stoker.errors import RequestError
+from stoker.text.formats.harmony import CHANNEL, END, MESSAGE, START, Harmony
+from stoker.text.formats.json_calls import dumps
+from stoker.text.messages import Message, calls_of
+from stoker.text.tools import Schema, branches, properties
+
+_IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
+_EFFORTS = {"low": "low", "medium": "medium", "high": "high"}
+_EFFORTS |= {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_MAX_TYPES = 2000  # written out for one tool, as references can multiply them without end
+
+
+def render_harmony(
+    variables: Mapping[str, Any],
+    *,
+    messages: list[Message],
+    tools: Sequence[Mapping[str, Any]] | None,
+    add_generation_prompt: bool,
+) -> str:
+    """Takes what a template takes."""
+    instructions = []
+    while messages and messages[0]["role"] in ("system", "developer"):
+        instructions.append(messages[0]["content"])
+        messages = messages[1:]
+    sections = ["# Instructions", *instructions] if any(instructions) else []
+    if tools:
+        declared = (_declaration(each.get("function", each)) for each in tools)
+        sections += ["# Tools", "## functions", "namespace functions {", *declared]
+        sections.append("} // namespace functions")
+    text = _message("system", _system(variables, bool(tools)))
+    if sections:
+        text += _message("developer", "\n\n".join(sections))
+    return (
+        text + "".join(_history(messages)) + (f"{START}assistant" if add_generation_prompt else "")
+    )
+
+
+def _message(header: str, text: str) -> str:
+    return f"{START}{header}{MESSAGE}{text}{END}"
+
+
+def _system(variables: Mapping[str, Any], has_tools: bool) -> str:
+    usual = "low" if variables.get("enable_thinking") is False else "medium"
+    effort = _EFFORTS.get(str(variables.get("reasoning_effort") or usual))
+    if effort is None:
+        raise RequestError("reasoning_effort must be low, medium or high.", "reasoning_effort")
+    text = (
+        f"{variables.get('model_identity', _IDENTITY)}\nKnowledge cutoff: 2024-06\n"
+        f"Current date: {date.today()}\n\nReasoning: {effort}\n\n"
+        "# Valid channels: analysis, commentary, final. Channel must be included for every message."
+    )
+    routing = "\nCalls to these tools must go to the commentary channel: 'functions'."
+    return text + routing if has_tools else text
+
+
+def _history(messages: list[Message]) -> Iterator[str]:
+    """The model keeps only the reasoning that has not yet led to an answer."""
+    answers = [
+        index
+        for index, each in enumerate(messages)
+        if each["role"] == "assistant" and "tool_calls" not in each
+    ]
+    called = ""
+    for index, message in enumerate(messages):
+        role, content = message["role"], message["content"]
+        if role == "assistant":
+            if "reasoning" in message and index > max(answers[-1:], default=-1):
+                yield _message(f"assistant{CHANNEL}analysis", message["reasoning"])
+            calls = calls_of(message)
+            if content or not calls:
+                yield _message(f"assistant{CHANNEL}{'commentary' if calls else 'final'}", content)
+            for called, arguments in calls:
+                yield f"{START}assistant{Harmony().write(called, arguments)}<|call|>"
+        elif role == "tool":
+            author = f"functions.{message.get('name', called)}"
+            yield _message(f"{author} to=assistant{CHANNEL}commentary", content)
+        else:
+            yield _message("user" if role == "user" else "developer", content)
+
+
+def _declaration(function: Mapping[str, Any]) -> str:
+    schema = function.get("parameters") or {}
+    takes_nothing = not schema.get("properties") and not schema.keys() & {"$ref", "anyOf", "oneOf"}
+    argument = "" if takes_nothing else f"_: {_TypeWriter(schema).write(schema, '')}"
+    return f"{_comment(function, '')}type {function['name']} = ({argument}) => any;"
+
+
+def _comment(described: object, indent: str) -> str:
+    text = described.get("description") if isinstance(described, Mapping) else None
+    return "".join(f"{indent}// {line}\n" for line in str(text or "").splitlines())
+
+
+class _TypeWriter:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._open: list[object] = []  # the schemas that are being written
+        self._types_left = _MAX_TYPES
+
+    def write(self, schema: object, indent: str) -> str:
+        options = branches(schema, self._root)
+        self._types_left -= 1
+        is_free = len(options) == len(branches({}, {})) and not any("enum" in x for x in options)
+        if is_free or schema in self._open or self._types_left < 0:
+            return "any"
+        self._open.append(schema)
+        written = dict.fromkeys(self._typed(each, indent) for each in options)
+        self._open.pop()
+        return " | ".join(written)
+
+    def _typed(self, schema: Schema, indent: str) -> str:
+        if isinstance(values := schema.get("enum"), list):
+            return " | ".join(map(dumps, values))
+        if schema["type"] == "array":
+            item = self.write(schema.get("items"), indent)
+            return f"({item})[]" if " | " in item and not item.startswith("{") else f"{item}[]"
+        if schema["type"] != "object":
+            return "number" if schema["type"] == "integer" else str(schema["type"])
+        named, required, _ = properties(schema)
+        lines = []
+        for name, each in named.items():
+            kind = self.write(each, indent + "    ")
+            line = (
+                f"{_comment(each, indent)}{indent}{name}{'' if name in required else '?'}: {kind},"
+            )
+            if isinstance(each, dict) and "default" in each:
+                default = each["default"]
+                line += f" // default: {default if isinstance(default, str) else dumps(default)}"
+            lines.append(line + "\n")
+        return f"{{\n{''.join(lines)}{indent}}}" if lines else "object"

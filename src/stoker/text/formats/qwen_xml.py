@@ -1,0 +1,117 @@
+"""Qwen3-Coder: `<tool_call><function=f><parameter=key>value</parameter></function></tool_call>`.
+
+Each part has its own line. A value is bare text, and only the tool's schema gives it a type.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from stoker.text.cursor import Steps
+from stoker.text.formats.base import CallFormat
+from stoker.text.formats.hermes import CLOSE, OPEN, tagged
+from stoker.text.formats.json_calls import dumps
+from stoker.text.reply import ReplyReader
+from stoker.text.tools import Schema, ToolUse, branches, json_type, properties
+
+if TYPE_CHECKING:
+    from stoker.text.lark import Lark
+
+_FUNCTION, _PARAMETER = "<function=", "<parameter="
+_END = "\n</parameter>"  # only at the start of a line, so that a value can hold XML
+
+
+class QwenXml(CallFormat):
+    sign = _PARAMETER
+    openers = (OPEN, _FUNCTION)  # the models sometimes forget the first
+    tokens = (OPEN, CLOSE)
+
+    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
+        cursor = reader.cursor
+        if opener == OPEN and not (yield from cursor.expect(_FUNCTION)):
+            return
+        if not ((name := (yield from reader.name())) and (yield from cursor.take(">"))):
+            return
+        reader.bind()
+        reader.call(name)
+        comma = ""
+        while (yield from cursor.expect(_PARAMETER)):
+            key, _ = yield from cursor.gather(">")
+            reader.arguments(f"{comma}{dumps(reader.form.marks.spell(key))}: ")
+            if not (yield from _read_value(reader, _types(reader.form.tools.schemas[name], key))):
+                return
+            comma = ", "
+        if (yield from cursor.expect("</function>")):
+            reader.end_call()
+            yield from cursor.expect(CLOSE)
+
+    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+        def member(key: str | None, schema: object) -> str:
+            name = r"/[^<>\n]+/" if key is None else lark.text(key)
+            return f'"{_PARAMETER}" {name} ">" {_value_grammar(lark, schema)} "\\n"?'
+
+        def function(name: str) -> str:
+            members = " | ".join(lark.members(each, member) for each in lark.objects())
+            return f'{lark.text(f"{name}>")} "\\n"? ({members})'
+
+        opener = f"({lark.markup(OPEN)} SPACE?)?"
+        call = f'{opener} "{_FUNCTION}" {lark.each_tool(tools, function)} "</function>"'
+        return tagged(lark, call, tools)
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        parameters = "".join(
+            f"{_PARAMETER}{key}>\n{value if isinstance(value, str) else dumps(value)}{_END}\n"
+            for key, value in arguments.items()
+        )
+        return f"{OPEN}\n{_FUNCTION}{name}>\n{parameters}</function>\n{CLOSE}"
+
+
+def _types(root: Schema, key: str) -> set[str]:
+    objects = [properties(each) for each in branches(root, root) if each["type"] == "object"]
+    schemas = [named[key] for named, _, _ in objects if key in named]
+    schemas = schemas or [others for _, _, others in objects] or [{}]
+    return {each["type"] for schema in schemas for each in branches(schema, root)}
+
+
+def _read_value(reader: ReplyReader, types: set[str]) -> Steps[bool]:
+    """Returns whether the value was complete."""
+    cursor, spell, write = reader.cursor, reader.form.marks.spell, reader.arguments
+    null = f"\nnull{_END}"
+    start = yield from cursor.take("\n", _END, *([null] if "null" in types else []))
+    if start in (_END, null):
+        write("null" if start == null else '""')
+        return True
+    if "string" not in types:
+        end = yield from cursor.until(_END, into=write)
+    elif types <= {"string", "null"}:
+        write('"')
+        end = yield from cursor.until(_END, into=lambda text: write(dumps(spell(text))[1:-1]))
+        write('"' if end else "")
+    else:  # only the whole text can show its type
+        text, end = yield from cursor.gather(_END)
+        write(_typed(spell(text), types))
+    return bool(end)
+
+
+def _typed(text: str, types: set[str]) -> str:
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return dumps(text)
+    allowed = (types | {"integer"} if "number" in types else types) - {"string"}
+    return text if json_type(value) in allowed else dumps(text)
+
+
+def _value_grammar(lark: Lark, schema: object) -> str:
+    options, end = lark.branches(schema), lark.text(_END)
+    types = {each["type"] for each in options}
+    if "string" not in types:
+        return f'"\\n" {lark.json(schema)} {end}'
+    if not types <= {"string", "null"}:
+        options = [{"type": "string"}]
+    texts = [lark.bare_text(x, _END) if x["type"] == "string" else '"null"' for x in options]
+    line = f'("\\n" ({" | ".join(texts)}))'
+    is_free = lark.bare_text({}, _END) in texts
+    return lark.terminal(f"{line}{'?' if is_free else ''} {end}", lazy=True)

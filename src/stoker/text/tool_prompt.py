@@ -1,0 +1,41 @@
+"""Telling a model of tools, calls and results in plain messages, where its template cannot."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stoker.text.formats.base import CallFormat
+from stoker.text.messages import Message, calls_of, joined, merge_turns
+
+
+def with_tools_described(
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], calls: CallFormat
+) -> list[Message]:
+    listed = "\n".join(json.dumps(each.get("function", each), ensure_ascii=False) for each in tools)
+    example = calls.write("tool_name", {"argument_name": "value"})
+    text = (
+        f"You can call these tools, whose parameters are JSON schemas:\n{listed}\n\n"
+        f"To call a tool, write its name and arguments in this form:\n{example}\n"
+        "Its result will follow in a <tool_response>. If you need no tool, just answer."
+    )
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": joined(first["content"], text)}, *rest]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def with_calls_as_text(messages: list[Message], calls: CallFormat) -> list[Message]:
+    if not any(each["role"] == "tool" or "tool_calls" in each for each in messages):
+        return messages
+    return merge_turns([_as_text(each, calls) for each in messages])
+
+
+def _as_text(message: Message, calls: CallFormat) -> Message:
+    if message["role"] == "tool":
+        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        return {"role": "user", "content": result}
+    written = "\n".join(calls.write(*each) for each in calls_of(message))
+    kept = {key: value for key, value in message.items() if key != "tool_calls"}
+    return kept | {"content": joined(message["content"], written)}

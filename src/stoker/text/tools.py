@@ -1,0 +1,135 @@
+"""The tools that a reply may call, and what their schemas say."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_NOT_RULES = frozenset(
+    "description title default examples $comment $schema $id $defs definitions x-guidance".split()  # noqa: SIM905
+)
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """With no `schemas`, nothing may be called."""
+
+    schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the arguments, by tool name
+    required: bool = False
+    parallel: bool = True
+
+
+def json_type(value: object) -> str:
+    return _TYPES[type(value)]
+
+
+def branches(schema: object, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows, each with one `type`. Nonsense allows anything."""
+    return list(_branches(schema, root, set())) or list(_branches({}, root, set()))
+
+
+def _branches(schema: object, root: Schema, seen: set[str]) -> Iterator[Schema]:
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    if isinstance(pointer := rest.pop("$ref", None), str):
+        if pointer not in seen:
+            seen.add(pointer)
+            yield from _branches(_merged(_follow(pointer, root), rest), root, seen)
+        return
+    for key in ("anyOf", "oneOf", "allOf"):
+        if isinstance(options := rest.get(key), list) and (key != "allOf" or len(options) == 1):
+            del rest[key]
+            for option in options:
+                yield from _branches(_merged(rest, option), root, seen)
+            return
+    values = [rest.pop("const")] if "const" in rest else rest.get("enum")
+    if isinstance(values, list):
+        for kind in dict.fromkeys(map(json_type, values)):
+            yield rest | {"type": kind, "enum": [x for x in values if json_type(x) == kind]}
+        return
+    implied = "object" if "properties" in rest else "array" if "items" in rest else None
+    named = rest.get("type", implied)
+    named = named if isinstance(named, list) else [named]
+    for kind in [each for each in _TYPES.values() if each in named] or _TYPES.values():
+        yield rest | {"type": kind}
+
+
+def properties(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
+    """An object's named properties, the required ones, and the schema of others or None.
+
+    A model that invents an argument helps nobody, so others must be allowed expressly.
+    """
+    named, required = schema.get("properties"), schema.get("required")
+    others = schema.get("additionalProperties", not isinstance(named, dict))
+    if schema.keys() & {"patternProperties", "allOf"}:
+        others = True
+    required = [x for x in required if isinstance(x, str)] if isinstance(required, list) else []
+    named = {k: v for k, v in named.items() if v is not False} if isinstance(named, dict) else {}
+    named |= {name: {} for name in required if name not in named}
+    return named, list(dict.fromkeys(required)), None if others is False else others
+
+
+def self_contained(schema: object, root: Schema) -> Schema:
+    """A part of `root` with all that it refers to, and without what only describes."""
+    pointers: list[str] = []
+    numbers: dict[str, int] = {}
+
+    def copy(node: Any) -> Any:
+        if isinstance(node, list):
+            return [copy(each) for each in node]
+        if not isinstance(node, dict):
+            return node
+        copied = {}
+        for key, value in node.items():
+            if key == "$ref" and isinstance(value, str) and _follow(value, root) is not None:
+                if value not in numbers:
+                    numbers[value] = len(pointers)
+                    pointers.append(value)
+                copied[key] = f"#/$defs/{numbers[value]}"
+            elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+                copied[key] = {name: copy(each) for name, each in value.items()}
+            elif key not in _NOT_RULES:
+                copied[key] = value if key in ("const", "enum") else copy(value)
+        return copied
+
+    whole: Schema = copy(schema) if isinstance(schema, dict) else {}
+    # Copying a definition may lengthen the list.
+    defined = {str(number): copy(_follow(each, root)) for number, each in enumerate(pointers)}
+    return whole | {"$defs": defined} if defined else whole
+
+
+def _merged(first: object, second: object) -> Schema:
+    parts = [each for each in (first, second) if isinstance(each, dict)]
+    merged = {key: value for part in parts for key, value in part.items()}
+    match parts:
+        case [{"properties": dict(one)}, {"properties": dict(other)}]:
+            merged["properties"] = one | other
+    match parts:
+        case [{"required": list(some)}, {"required": list(more)}]:
+            merged["required"] = some + more
+    return merged
+
+
+def _follow(pointer: str, root: Schema) -> Any:
+    """What a `$ref` points to within the schema, or None."""
+    start, *steps = pointer.split("/")
+    node: Any = root if start == "#" else None
+    for step in steps:
+        step = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(node, list):
+            node = {str(index): each for index, each in enumerate(node)}
+        node = node.get(step) if isinstance(node, dict) else None
+    return node
