@@ -14,7 +14,8 @@ PYTHON = [sys.executable, "-v"]  # which names each module as it is imported
 NEVER = r"""
     (torch | triton | transformers | safetensors | huggingface_hub | httpx\d* | jinja2 | llguidance
     | prometheus_client | tqdm | yaml | rich | difflib | numpy\.random | opentelemetry | grpc
-    | stoker\.backends\.torch | stoker\.cli\.(batch|bench|chat|doctor|config_file) | stoker\.graph\.dummy
+    | stoker\.backends\.torch | stoker\.cli\.(batch|bench|chat|doctor|config_file)
+    | stoker\.graph\.dummy
     | stoker\.models\.(qwen\w+|gemma\w*|gpt\w+|mi[sx]tral)
     | stoker\.checkpoint\.formats\.(awq|gptq|fp8|mxfp4|bitsandbytes|compressed_tensors)
     )(\.|$)

@@ -86,6 +86,11 @@ WORKING = {
     "--uvicorn-log-level info": {"uvicorn_log_level": "info"},
     "--tool-call-parser hermes": {"tool_call_parser": "hermes"},
     "--reasoning-parser qwen3": {"reasoning_parser": "qwen3"},
+    """--limit-mm-per-prompt '{"image": 2}'""": {"limit_mm_per_prompt": {"image": 2}},
+    "--limit-mm-per-prompt image=2": {"limit_mm_per_prompt": {"image": 2}},
+    "--limit-mm-data-per-request.image 2": {"limit_mm_per_prompt": {"image": 2}},
+    """--mm-processor-kwargs '{"a": 1}'""": {"mm_processor_kwargs": {"a": 1}},
+    "--allowed-local-media-path /data": {"allowed_local_media_path": "/data"},
     "--api-key a b": {"api_key": ["a", "b"]},
     "--root-path llm/": {"root_path": "/llm"},
     "--ssl-keyfile k --ssl-certfile c": {"ssl_keyfile": "k", "ssl_certfile": "c"},
@@ -118,9 +123,7 @@ WITHOUT_EFFECT = """
 --disable-prefill-cuda-graph; --enable-torch-compile; --max-loras 4
 --max-loras-per-batch 4; --max-lora-rank 64; --speculative-eagle-topk 4; --grammar-backend xgrammar
 --guided-decoding-backend outlines; --enable-sleep-mode; --enable-memory-saver
---weight-transfer-config '{"backend": "nccl"}'; --limit-mm-per-prompt '{"image": 2}'
---limit-mm-per-prompt image=2; --limit-mm-data-per-request '{"image": 2}'
---mm-processor-kwargs '{"a": 1}'; --allowed-local-media-path /data; --swap-space 4
+--weight-transfer-config '{"backend": "nccl"}'; --swap-space 4
 --num-scheduler-steps 8
 """
 

@@ -39,9 +39,9 @@ def line(name, prompt=None, **fields):
     return json.dumps(request, ensure_ascii=False)
 
 
-def run(*lines, flags=()):
+def run(*lines, flags=(), model="model"):
     INPUT.write_text("\n".join(lines), encoding="utf-8", errors="surrogateescape")
-    return main([*COMMAND, *flags])
+    return main(["run-batch", str(model), *COMMAND[2:], *flags])
 
 
 def results():
@@ -132,7 +132,7 @@ def test_a_file_reads_like_a_clean_one(mark, encoding, newline):
 def test_pipes_serve_as_files():
     os.mkfifo(INPUT), os.mkfifo(OUTPUT)
     threading.Thread(target=INPUT.write_text, args=(line("a"),), daemon=True).start()
-    with open(os.open(OUTPUT, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+    with os.fdopen(os.open(OUTPUT, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
         assert main(COMMAND) == 0
         assert json.load(pipe)["custom_id"] == "a"
 
@@ -181,7 +181,7 @@ def test_mended_and_added_lines_run_and_a_finished_batch_loads_no_model(loads):
         lambda: run(line("other")),
         lambda: run(line("a", "another prompt")),
         lambda: run(line("a"), line("more")),
-        lambda: run(line("a"), flags=["--served-model-name", "another"]),
+        lambda: run(line("a"), model=Path("model").resolve()),
         lambda: run(line("failed", top_p=2)),
         lambda: OUTPUT.write_text("notes"),
         lambda: OUTPUT.write_text('{"id": "vllm-1", "custom_id": "a", "error": null}\n'),

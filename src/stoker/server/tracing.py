@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
@@ -72,6 +73,8 @@ class Tracing:
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
         flushing.join(_FLUSH_SECONDS)
+        if flushing.is_alive():
+            logging.getLogger("stoker").warning("The collector did not take the last traces.")
 
 
 def _attributes(meter: JobMeter, seconds: float) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import hashlib
 import io
 import json
 import os
-import reprlib
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,14 +16,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from stoker.errors import RequestError, StartError
-from stoker.sampling_params import checked_text
+from stoker.sampling_params import checked_text, invalid
 from stoker.server.body import MAX_BODY_BYTES
 
 ID_PREFIX = "batch_req_"
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
 # A broken character becomes a lone surrogate, for which its request alone is refused.
-codecs.register_error("stoker.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("stoker.mark", lambda error: ("\udcff", error.end))
 
 
 @dataclass(slots=True)
@@ -49,7 +48,7 @@ def open_input(path: str) -> Iterator[IO[str]]:
             encoding = json.detect_encoding(file.read(4))
         except OSError as error:
             raise StartError(f"Cannot read the input file {path}: {error.strerror}.") from None
-        yield io.TextIOWrapper(file, encoding, "stoker.mark")  # type: ignore[type-var]
+        yield io.TextIOWrapper(file, encoding, "stoker.mark")
 
 
 def read_lines(file: IO[str], model: str) -> Iterator[Line]:
@@ -89,12 +88,11 @@ def _read(line: Line, text: str | None, first_use: dict[str | int, int]) -> None
     line.custom_id = name = fields["custom_id"]
     if (first := first_use.setdefault(name, line.number)) != line.number:
         raise RequestError(f"Line {first} has this custom_id too; make it unique.", "custom_id")
-    if str(fields.get("method") or "POST").upper() != "POST":
-        raise RequestError("method must be POST.", "method")
-    url, body = fields.get("url"), fields.get("body")
+    method, url, body = fields.get("method") or "POST", fields.get("url"), fields.get("body")
+    if method not in ("POST", "post"):
+        raise invalid("method", "POST", method)
     if url not in URLS:
-        message = f"url must be one of {', '.join(URLS)}, not {reprlib.repr(url)}."
-        raise RequestError(message, "url")
+        raise invalid("url", f"one of {', '.join(URLS)}", url)
     if not isinstance(body, dict):
         raise RequestError("body is required, as a JSON object.", "body")
     if body.get("stream"):

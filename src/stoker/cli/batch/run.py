@@ -33,7 +33,7 @@ Record = Callable[[Line, int, Any], None]  # takes the status and the body of a 
 
 def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArgs) -> int:
     """Both files are checked before the model loads. The status is 1 if every request failed."""
-    model = (service_args.served_model_name or [engine_args.model])[0]
+    model = engine_args.model
     with ExitStack() as cleanup:
         source = cleanup.enter_context(open_input(args.input_file))
         with suppress(OSError):
