@@ -27,8 +27,8 @@ class Layout:
 
     def __str__(self) -> str:
         tensor = f"{self.tensor} tensor ranks{' with whole experts' * self.by_expert}"
-        parts = [f"{self.stages} pipeline stages"] * (self.stages > 1)
-        return " of ".join(parts + [tensor] * (self.tensor > 1)) or "one rank"
+        parts = [tensor] * (self.tensor > 1) + [f"{self.stages} stages"] * (self.stages > 1)
+        return " in each of ".join(parts) or "one rank"
 
 
 def check_layout(job: Job, layout: Layout) -> None:

@@ -62,7 +62,8 @@ def _stage(graph: Graph, start: Cut, end: Cut) -> Graph:
 
 def _is_free(node: Node) -> bool:
     """Whether any stage can compute it from the step alone."""
-    return not node.inputs and not node.weights
+    source = node.logits if isinstance(node, Route) else node
+    return not source.inputs and not source.weights
 
 
 def _work(node: Node) -> int:

@@ -1,4 +1,4 @@
-"""A progress bar for loads that take long enough to need one."""
+"""From a checked model to a job, and from its executable to a runner in this process."""
 
 from __future__ import annotations
 
@@ -6,9 +6,41 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from stoker.graph.backend import Progress
+from stoker import __version__
+from stoker.checkpoint.weight_cache import WeightCache, identify
+from stoker.graph.backend import Executable, Job, Link, Progress
+from stoker.graph.runner import Runner, StepLimits
+from stoker.llm.devices import CACHE_DTYPES
+from stoker.llm.model_check import CheckedModel
+from stoker.settings.engine import EngineArgs
 
 QUIET_SECONDS = 2.0
+
+
+def make_job(args: EngineArgs, model: CheckedModel, limits: StepLimits) -> Job:
+    cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
+    forms = model.binding.quantizations
+    return Job(model.graph, model.dtype, limits, args.logprobs_mode, forms, cache_dtype)
+
+
+def load_weights(
+    model: CheckedModel,
+    executable: Executable,
+    num_pages: int,
+    progress: Progress,
+    link: Link | None = None,
+) -> Runner:
+    args, cache = model.args, None
+    if model.weights is None:
+        source = model.binding.dummy_source(args.seed)
+    else:
+        files = model.weights.open()
+        source = model.binding.source(files)
+        if args.weight_cache_bytes:
+            reading = __version__, model.config.values, args.quantization, model.dtype
+            identity = identify(files.paths), reading
+            cache = WeightCache(args.model, model.format, identity, args.weight_cache_bytes)
+    return executable.load(source, num_pages, progress, cache, link)
 
 
 @contextmanager

@@ -2,32 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stoker import __version__
-from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.graph import costs
-from stoker.graph.backend import Executable, Job
+from stoker.graph.backend import Backend, Executable, Footprint, Job
 from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
-from stoker.llm.loading import loading_progress
+from stoker.graph.shard import Layout
+from stoker.llm.loading import load_weights, loading_progress
 from stoker.llm.model_check import CheckedModel
-from stoker.machine import describe_bytes
+from stoker.llm.placement import Placement, largest
+from stoker.machine import Memory, describe_bytes
 
 
 @dataclass(frozen=True)
 class PlannedModel:
     model: CheckedModel
-    job: Job
-    executable: Executable
-    kernels: str  # a description
+    job: Job  # of the whole model
+    executables: Sequence[Executable]  # of each rank
+    placement: Placement
+    backend: Backend
+    memory: Memory  # of the device that the plan was fitted to
     limits: StepLimits
     cache: CacheLayout
     # The draft model of --speculative-config. It has the same vocabulary and step limits, perhaps
     # a shorter context, and a cache that holds as many full contexts as this one.
     draft: PlannedModel | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self.placement.layout
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.layout.ranks
+
+    @cached_property
+    def executable(self) -> Footprint:
+        """The most that any rank needs."""
+        return largest(self.executables)
+
+    @property
+    def kernels(self) -> str:
+        each = f" for each of {self.layout}" if self.ranks > 1 else ""
+        return self.backend.description + each
 
     @property
     def dtype(self) -> str:
@@ -94,7 +116,7 @@ class PlannedModel:
             "kernels": self.kernels,
             "memory": f"{describe_bytes(self.executable.weight_bytes)} of weights, and up to "
             f"{describe_bytes(self.cache_bytes)} of {cache_type}KV cache "
-            f"({self.cache_tokens:,} tokens)",
+            f"({self.cache_tokens:,} tokens){' on each rank' * (self.ranks > 1)}",
             "context": f"{self.limits.max_context:,} tokens, up to {self.limits.max_sequences} "
             "requests at once",
         }
@@ -110,18 +132,14 @@ class PlannedModel:
         if self.draft:
             self.draft.download()
 
-    def load(self) -> Runner:
-        """Download and read the weights, mostly without the GIL."""
-        model, cache = self.model, None
-        args = model.args
-        if model.weights is None:
-            source = model.binding.dummy_source(args.seed)
-        else:
-            files = model.weights.open()
-            source = model.binding.source(files)
-            if args.weight_cache_bytes:
-                reading = __version__, model.config.values, args.quantization, self.dtype
-                identity = identify(files.paths), reading
-                cache = WeightCache(args.model, model.format, identity, args.weight_cache_bytes)
+    def load(self, replica: int = 0, *, apart: bool = False) -> Runner:
+        """Download and read the weights, mostly without the GIL.
+
+        Several ranks or replicas, or one that is `apart`, are loaded in processes of their own.
+        """
         with loading_progress(self.parameters) as progress:
-            return self.executable.load(source, self.cache.num_pages, progress, cache)
+            if apart or self.placement.processes > 1:
+                from stoker.llm.ranks import start_ranks
+
+                return start_ranks(self, replica, progress)
+            return load_weights(self.model, self.executables[0], self.cache.num_pages, progress)

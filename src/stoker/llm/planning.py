@@ -12,11 +12,14 @@ from typing import NamedTuple
 
 from stoker.errors import Problems, StartError
 from stoker.graph.backend import Backend, Job
-from stoker.graph.ops import Graph
+from stoker.graph.ops import AllGather, Graph
 from stoker.graph.plan import CacheWishes, plan_cache
 from stoker.graph.runner import StepLimits
+from stoker.graph.shard import Layout, check_layout, shard
 from stoker.llm.devices import open_backend
+from stoker.llm.loading import make_job
 from stoker.llm.model_check import CheckedModel, check_model
+from stoker.llm.placement import Placement, place, together
 from stoker.llm.planned import PlannedModel
 from stoker.settings.engine import EngineArgs
 
@@ -25,7 +28,6 @@ __all__ = ["Findings", "PlannedModel", "plan_model", "preflight"]
 log = logging.getLogger("stoker")
 
 MIN_OUTPUT_ROWS = 256  # so that scoring a prompt does not crawl where `max_num_seqs` is small
-CACHE_DTYPES = {"auto": None, "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
 class Findings(NamedTuple):
@@ -58,46 +60,73 @@ def _plan(args: EngineArgs, config_suffices: bool) -> Findings:
         with problems.gathering():
             _check_context(args.max_model_len, model.graph)
     with problems.gathering():
-        backend = open_backend(args, model.dtype if model else "bfloat16")
+        placement = place(args)
+        backend = open_backend(placement.for_one_rank(args), model.dtype if model else "bfloat16")
+        with problems.gathering():
+            placement.check(args, backend)
         if model:
-            planned = _fit(args, [model, draft] if draft else [model], backend, problems)
+            planned = _fit(args, model, draft, placement, backend, problems)
     return Findings(problems, planned)
 
 
 def _fit(
-    args: EngineArgs, models: list[CheckedModel], backend: Backend, problems: Problems
+    args: EngineArgs,
+    model: CheckedModel,
+    draft: CheckedModel | None,
+    placement: Placement,
+    backend: Backend,
+    problems: Problems,
 ) -> PlannedModel:
-    """Kernels and memory for a model, and perhaps for its draft model after it."""
+    """Kernels and memory for each rank, and for a draft model, which stays whole and here."""
+    layout = placement.layout
     limits = StepLimits(
         max_tokens=args.max_num_batched_tokens or max(backend.step_tokens, args.max_num_seqs),
         max_sequences=args.max_num_seqs,
         max_outputs=max(args.max_num_seqs, MIN_OUTPUT_ROWS),
-        max_context=args.max_model_len or models[0].graph.max_context,
-        looks_ahead=backend.looks_ahead,
+        max_context=args.max_model_len or model.graph.max_context,
+        stages=layout.stages,
+        looks_ahead=backend.looks_ahead and layout.stages == 1,
     )
-    cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
+    job = make_job(args, model, limits)
+    parts = [(model, job, [backend.compile(each) for each in _shares(job, layout)], placement)]
+    loads = [placement.load_on_device(parts[0][2], backend)]
+    if draft:  # it stops drafting where its own context ends
+        context = min(limits.max_context, draft.graph.max_context)
+        job = make_job(args, draft, replace(limits, max_context=context, stages=1))
+        parts.append((draft, job, [backend.compile(job)], Placement()))
+        loads.append(together(parts[1][2] * placement.replicas))
 
-    def job(model: CheckedModel) -> Job:
-        own = limits
-        if model is not models[0]:  # a draft model stops drafting where its own context ends
-            own = replace(limits, max_context=min(limits.max_context, model.graph.max_context))
-        forms = model.binding.quantizations
-        return Job(model.graph, model.dtype, own, args.logprobs_mode, forms, cache_dtype)
-
-    jobs = [job(model) for model in models]
-    executables = [backend.compile(job) for job in jobs]
     wishes = CacheWishes(
-        args.max_model_len, args.kv_cache_memory_bytes, args.gpu_memory_utilization
+        args.max_model_len,
+        args.kv_cache_memory_bytes,
+        args.gpu_memory_utilization,
+        args.mem_fraction_static,
     )
-    plan = plan_cache(executables, limits, backend.memory(), wishes)
+    memory = placement.memory(backend)
+    plan = plan_cache(loads, limits, memory, wishes)
     problems += plan.problems
 
     def planned(index: int, draft: PlannedModel | None = None) -> PlannedModel:
-        parts = models[index], jobs[index], executables[index], backend.description
-        context = min(plan.context, jobs[index].limits.max_context)
-        return PlannedModel(*parts, replace(limits, max_context=context), plan.caches[index], draft)
+        own = parts[index][1].limits
+        own = replace(own, max_context=min(plan.context, own.max_context))
+        return PlannedModel(*parts[index], backend, memory, own, plan.caches[index], draft)
 
-    return planned(0, planned(1) if models[1:] else None)
+    return planned(0, planned(1) if draft else None)
+
+
+def _shares(job: Job, layout: Layout) -> list[Job]:
+    check_layout(job, layout)
+    jobs = shard(job, layout, range(layout.ranks))
+    if layout.by_expert and (layout.tensor == 1 or not any(w.experts for w in job.graph.weights)):
+        reason = "there is one tensor rank" if layout.tensor == 1 else "this model has no experts"
+        log.warning(f"--enable-expert-parallel has no effect: {reason}.")
+    last = jobs[-1].graph
+    if any(isinstance(node, AllGather) and node is not last.logits for node in last.nodes):
+        log.warning(
+            f"Some layers' inputs cannot be split {layout.tensor} ways between their groups, "
+            "so ranks meet twice as often there: --pipeline-parallel-size has no such cost."
+        )
+    return jobs
 
 
 def _check_draft(

@@ -1,0 +1,1 @@
+"""A runner made of several runners, in processes or in Ray actors."""

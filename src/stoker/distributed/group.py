@@ -1,0 +1,191 @@
+"""The runner that the engine sees: it passes each step to all the ranks, and watches over them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from stoker.distributed.rank import PATIENCE_SECONDS, PULSE_SECONDS, Meeting, Pulse, Recipe
+from stoker.distributed.wire import BatchWriter
+from stoker.errors import EngineError, StartError, StokerError
+from stoker.graph.backend import Progress
+from stoker.graph.runner import Batch, Sample
+from stoker.graph.shard import Layout
+
+log = logging.getLogger("stoker")
+
+INQUEST_SECONDS = 0.2  # a death makes other ranks fail, and their news may come first
+
+
+class Lost(Exception):
+    """A rank cannot be reached. Its pulse will tell why."""
+
+
+class Crew(Protocol):
+    """The ranks' processes or actors. One thread takes pulses, and another does the rest."""
+
+    meeting: Meeting
+
+    def place(self, rank: int) -> str:
+        """Such as its process id, for messages."""
+
+    def tell(self, order: str, arguments: tuple[Any, ...], answering: Sequence[int]) -> None:
+        """Has every rank obey, in the order of these calls, and does not wait for that."""
+
+    def answer(self, rank: int) -> Any:
+        """Waits for its oldest."""
+
+    def pulses(self, seconds: float) -> list[tuple[int, Pulse]]:
+        """Waits at most so long for the first. One that has a failure is its rank's last."""
+
+    def kill(self) -> None:
+        """From any thread. Whoever waits for a rank gets `Lost`."""
+
+    def release(self) -> None:
+        """After `kill`."""
+
+
+class RankGroup:
+    """One rank's failure ends them all, since each has a part of every sequence's cache."""
+
+    def __init__(
+        self, crew: Crew, layout: Layout, recipe: Recipe, progress: Progress, *, looks_ahead: bool
+    ) -> None:
+        self._crew, self._layout, self._progress = crew, layout, progress
+        self._looks_ahead = looks_ahead
+        self._ranks = range(layout.ranks)
+        self._speaker = layout.ranks - layout.tensor  # the last stage's ranks all draw alike
+        self._writer = BatchWriter()
+        self._failure: StokerError | None = None
+        self._on_failure: Callable[[EngineError], None] | None = None
+        self._is_loaded = self._is_closed = False
+        self._heard: set[str] = set()
+        self._watcher = threading.Thread(target=self._watch, name="stoker-ranks", daemon=True)
+        self._watcher.start()
+        try:
+            self._ask_all("load", recipe, crew.meeting, log.getEffectiveLevel())
+        except BaseException:
+            self._end()
+            raise
+        self._is_loaded = True
+
+    def submit(self, batch: Batch) -> None:
+        # A stage must be through with one step before it waits for the next.
+        if self._looks_ahead:
+            self._tell("submit", (self._writer.write(batch),), [])
+        else:
+            self._tell("step", (self._writer.write(batch),), [self._speaker])
+
+    def collect(self) -> list[Sample]:
+        if self._looks_ahead:
+            self._tell("collect", (), [self._speaker])
+        samples: list[Sample] = self._answer(self._speaker)
+        return samples
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every rank's runner, with no step in flight, and gives the results.
+
+        A `StokerError` is raised here, and the ranks carry on. Any other error ends them.
+        """
+        results, refusals = zip(*self._ask_all("call", method, arguments), strict=True)
+        for refusal in filter(None, refusals):
+            raise refusal
+        return list(results)
+
+    def watch(self, on_failure: Callable[[EngineError], None]) -> None:
+        self._on_failure = on_failure
+        self._report()
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._on_failure = None
+        try:
+            self._ask_all("close")
+        except StokerError:
+            pass  # they are gone already
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        self._is_closed = True
+        self._crew.kill()
+        self._watcher.join()
+        self._crew.release()
+
+    def _ask_all(self, order: str, *arguments: Any) -> list[Any]:
+        self._tell(order, arguments, self._ranks)
+        return [self._answer(rank) for rank in self._ranks]
+
+    def _tell(self, order: str, arguments: tuple[Any, ...], answering: Sequence[int]) -> None:
+        try:
+            self._crew.tell(order, arguments, answering)
+        except Lost as lost:
+            raise self._verdict(lost) from None
+
+    def _answer(self, rank: int) -> Any:
+        try:
+            return self._crew.answer(rank)
+        except Lost as lost:
+            raise self._verdict(lost) from None
+
+    def _verdict(self, lost: Lost) -> StokerError:
+        self._watcher.join(2 * PATIENCE_SECONDS)
+        return self._failure or EngineError(f"The ranks cannot be reached ({lost}).")
+
+    def _watch(self) -> None:
+        silence = [0.0 for _ in self._ranks]
+        while not self._is_closed:
+            began = time.monotonic()
+            pulses = self._take_pulses(PULSE_SECONDS)
+            # This process may have been suspended with the ranks, and that time does not count.
+            # Nor does loading, where an import can hold up a pulse.
+            waited = min(time.monotonic() - began, 2 * PULSE_SECONDS) * self._is_loaded
+            silence = [0 if rank in pulses else silence[rank] + waited for rank in self._ranks]
+            if any(pulse.failure for pulse in pulses.values()):
+                return self._fail(*self._culprit(pulses))
+            if max(silence) > PATIENCE_SECONDS:
+                hung = silence.index(max(silence))
+                return self._fail(hung, f"has given no sign of life for {PATIENCE_SECONDS} seconds")
+        return None
+
+    def _take_pulses(self, seconds: float) -> dict[int, Pulse]:
+        pulses = dict(self._crew.pulses(seconds))
+        for pulse in pulses.values():
+            if pulse.loaded and not self._is_loaded:
+                self._progress(pulse.loaded)
+            for level, message in pulse.notices:
+                if message not in self._heard:  # ranks tend to say the same
+                    self._heard.add(message)
+                    log.log(level, "%s", message)
+        return pulses
+
+    def _culprit(self, pulses: dict[int, Pulse]) -> tuple[int, str | StartError]:
+        deadline = time.monotonic() + INQUEST_SECONDS
+        failures: list[tuple[int, str | StartError]] = []
+        while True:
+            for rank, pulse in pulses.items():
+                if pulse.failure and pulse.is_dead:
+                    return rank, pulse.failure
+                failures += [(rank, pulse.failure)] if pulse.failure else []
+            if (left := deadline - time.monotonic()) <= 0:
+                return failures[0]
+            pulses = self._take_pulses(left)
+
+    def _fail(self, rank: int, failure: str | StartError) -> None:
+        if self._is_closed:
+            return
+        sentence = f"Rank {rank} ({self._crew.place(rank)}) {failure}."
+        if isinstance(failure, StartError):
+            self._failure = failure
+        else:
+            self._failure = EngineError(sentence) if self._is_loaded else StartError(sentence)
+        self._crew.kill()
+        self._report()
+
+    def _report(self) -> None:
+        if (on_failure := self._on_failure) and self._failure:
+            on_failure(EngineError(str(self._failure)))

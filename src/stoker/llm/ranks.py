@@ -1,0 +1,110 @@
+"""Loads a model in processes of its own: the starting side, and what each rank then does."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
+from stoker.distributed.group import Crew, RankGroup
+from stoker.distributed.rank import Seat
+from stoker.errors import Problems
+from stoker.graph.backend import Backend, Progress
+from stoker.graph.runner import Runner, StepLimits
+from stoker.graph.shard import shard
+from stoker.llm.devices import open_backend
+from stoker.llm.loading import load_weights, make_job
+from stoker.llm.model_check import CheckedModel, check_model
+from stoker.llm.placement import Placement, with_settings
+from stoker.settings.engine import EngineArgs
+
+if TYPE_CHECKING:
+    from stoker.llm.planned import PlannedModel
+
+
+def start_ranks(planned: PlannedModel, replica: int, progress: Progress) -> RankGroup:
+    args, placement = planned.model.args, planned.placement
+    recipe = RankRecipe(
+        _from_any_folder(args), placement, planned.job.limits, planned.cache.num_pages
+    )
+    crew = _actors(planned) if placement.hosts else _processes(planned, replica)
+    looks_ahead = planned.limits.looks_ahead
+    return RankGroup(crew, placement.layout, recipe, progress, looks_ahead=looks_ahead)
+
+
+def _processes(planned: PlannedModel, replica: int) -> Crew:
+    from stoker.distributed.cores import deal_cpus
+    from stoker.distributed.processes import Processes
+
+    placement, ranks = planned.placement, planned.ranks
+    if planned.model.weights:
+        planned.model.weights.open()  # one download, and not one for each rank
+    cpus: list[set[int] | None] = [None] * ranks
+    if not planned.backend.cards:
+        every = deal_cpus(placement.processes, placement.threads(planned.model.args))
+        cpus = every[replica * ranks :][:ranks]
+    # For torch.distributed, an empty file is the place to meet.
+    with new_mailboxes(ranks if _has_cpu_kernels(planned.backend) else 0) as shared:
+        return Processes(shared, cpus, first_card=replica * ranks)
+
+
+def _actors(planned: PlannedModel) -> Crew:
+    from stoker.distributed.actors import Actors
+
+    needs: dict[str, float] = {"GPU": 1}
+    if not planned.backend.cards:
+        sizes = planned.executable
+        needs = {
+            "CPU": planned.placement.cpus_per_actor(planned.model.args),
+            "memory": sizes.weight_bytes + sizes.workspace_bytes + planned.cache_bytes,
+        }
+    return Actors(planned.ranks, needs)
+
+
+def _from_any_folder(args: EngineArgs) -> EngineArgs:
+    """An actor has another working folder."""
+    paths = {name: getattr(args, name) for name in ("model", "tokenizer", "download_dir")}
+    found = {name: path for name, path in paths.items() if path and os.path.lexists(path)}
+    return with_settings(args, **{name: str(Path(path).absolute()) for name, path in found.items()})
+
+
+def _has_cpu_kernels(backend: Backend) -> bool:
+    from stoker.backends.cpu.backend import CpuBackend
+
+    return isinstance(backend, CpuBackend)
+
+
+@dataclass(frozen=True)
+class RankRecipe:
+    """A rank builds the graph again, from its own host's files, and takes its share of it."""
+
+    args: EngineArgs
+    placement: Placement
+    limits: StepLimits
+    num_pages: int
+
+    def load(self, seat: Seat, progress: Progress) -> tuple[Runner, object]:
+        model = self._model()
+        backend = open_backend(self.placement.for_one_rank(self.args), model.dtype, seat.card)
+        [job] = shard(make_job(self.args, model, self.limits), self.placement.layout, [seat.rank])
+        link = self._link(seat, backend) if self.placement.layout.ranks > 1 else None
+        return load_weights(model, backend.compile(job), self.num_pages, progress, link), link
+
+    def _model(self) -> CheckedModel:
+        logging.disable(logging.WARNING)  # the start has given these notices
+        model = check_model(self.args, problems := Problems())
+        logging.disable(logging.NOTSET)
+        problems.raise_if_any()
+        assert model is not None
+        return model
+
+    def _link(self, seat: Seat, backend: Backend) -> Any:
+        layout = self.placement.layout
+        if isinstance(seat.meeting, int) and _has_cpu_kernels(backend):
+            return Mailboxes(seat.meeting, seat.rank, layout.tensor)
+        from stoker.backends.torch.link import TorchLink
+
+        return TorchLink(seat.meeting, layout, seat.rank, backend.device, self.args.batch_invariant)
