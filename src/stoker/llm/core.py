@@ -9,13 +9,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from stoker.engine.messages import EngineStats
-from stoker.engine.speculation import Speculator
-from stoker.graph.runner import Runner
 from stoker.llm.defaults import read_defaults
 from stoker.llm.dispatch import Dispatcher
-from stoker.llm.drafting import load_speculator
 from stoker.llm.jobs import JobMaker
 from stoker.llm.planning import PlannedModel, plan_model
+from stoker.llm.replicas import Replica, load_replicas
 from stoker.llm.structures import named_reasoning_parser
 from stoker.sampling_params import invalid
 from stoker.settings.engine import EngineArgs
@@ -33,9 +31,9 @@ class Core:
         template = None if args.chat_template is None else read_template_flag(args.chat_template)
         defaults = read_defaults(args, self.planned)
         self.default_sampling = defaults.sampling
-        runner, speculator, self.tokenizer = _load(args, self.planned)
+        replicas, self.tokenizer = _load(args, self.planned)
         # The engine's thread refers to the dispatcher, which must never refer back to this object.
-        self.dispatcher = Dispatcher(runner, speculator, self.planned, args)
+        self.dispatcher = Dispatcher(replicas, self.planned, args)
         self.close = weakref.finalize(self, self.dispatcher.close)
         if template is not None:
             self.tokenizer.chat_template = template
@@ -74,14 +72,10 @@ class Core:
         )
 
 
-def _load(args: EngineArgs, planned: PlannedModel) -> tuple[Runner, Speculator | None, Tokenizer]:
+def _load(args: EngineArgs, planned: PlannedModel) -> tuple[list[Replica], Tokenizer]:
     """Read the weights and the tokenizer side by side."""
     with ThreadPoolExecutor(1, "stoker-tokenizer") as pool, ExitStack() as on_failure:
         tokenizer = pool.submit(Tokenizer, planned.tokenizer_folder)
-        runner = planned.load()
-        on_failure.callback(runner.close)
-        if speculator := load_speculator(args, planned):
-            on_failure.callback(speculator.drafter.close)
-        loaded = runner, speculator, tokenizer.result()
+        loaded = load_replicas(args, planned, on_failure), tokenizer.result()
         on_failure.pop_all()
         return loaded

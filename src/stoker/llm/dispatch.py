@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from stoker.engine.loop import Engine
-from stoker.engine.messages import EngineStats, Report, Update
-from stoker.engine.speculation import Speculator
+from stoker.engine.messages import EngineStats, Update
+from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError
-from stoker.graph.runner import Runner
+from stoker.graph.runner import PAGE_TOKENS
 from stoker.llm.generation import Generation
 from stoker.llm.planning import PlannedModel
+from stoker.llm.replicas import Replica
 from stoker.settings.engine import EngineArgs
 
 # Has a function run on a reader's thread: a queue's `put`, or a loop's `call_soon_threadsafe`.
@@ -26,25 +27,34 @@ class Dispatcher:
     """Owns the engine. Text work is left to the readers, so that the next step need not wait."""
 
     def __init__(
-        self, runner: Runner, speculator: Speculator | None, planned: PlannedModel, args: EngineArgs
+        self, replicas: Sequence[Replica], planned: PlannedModel, args: EngineArgs
     ) -> None:
-        self.stats = EngineStats()
         self._routes: dict[int, tuple[Post, Generation]] = {}  # changed by single, atomic calls
         self._process_id = os.getpid()
         self._closed = False
-        self.engine = Engine(
-            runner,
-            planned.cache,
-            planned.limits,
-            prefix_caching=args.enable_prefix_caching,
-            by_priority=args.scheduling_policy == "priority",
-            on_report=self._route,
-            speculator=speculator,
-        )
+        starters = [
+            partial(
+                Engine,
+                runner,
+                planned.cache,
+                planned.limits,
+                prefix_caching=args.enable_prefix_caching,
+                by_priority=args.scheduling_policy == "priority",
+                speculator=speculator,
+            )
+            for runner, speculator in replicas
+        ]
+        cache_tokens = planned.cache.num_pages // len(planned.cache.windows) * PAGE_TOKENS
+        self.engine = Replicas(starters, cache_tokens * args.enable_prefix_caching, self._route)
+
+    @property
+    def stats(self) -> EngineStats:
+        return self.engine.stats
 
     def check_health(self) -> None:
-        if (failure := self.engine.failure) is not None:
-            raise EngineError(f"The engine has failed: {failure!r}") from failure
+        """It is healthy while any replica works."""
+        if not self.engine.working:
+            raise EngineError(" ".join(self.engine.failures)) from self.engine.engines[0].failure
         if self._closed:
             raise EngineError("The engine has been shut down.")
         if os.getpid() != self._process_id:
@@ -75,12 +85,11 @@ class Dispatcher:
         if live := [each for each in engine_ids if self._routes.pop(each, None)]:
             self.engine.abort(live)
 
-    def _route(self, report: Report) -> None:
-        """Runs on the engine's thread."""
-        self.stats = report.stats
+    def _route(self, updates: list[Update]) -> None:
+        """Runs on an engine's thread."""
         now = time.monotonic()
         parcels: dict[Post, list[tuple[Generation, Update]]] = {}
-        for update in report.updates:
+        for update in updates:
             find = self._routes.get if update.finish_reason is None else self._routes.pop
             if route := find(update.id, None):
                 parcels.setdefault(route[0], []).append((route[1], update))
