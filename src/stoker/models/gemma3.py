@@ -1,12 +1,13 @@
 """Gemma 3: a norm before and after each block, and five window layers to each full one."""
 
+import math
 from functools import partial
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Add, Graph, Node, Weight
-from stoker.models import blocks, gemma, rope, text_config
+from stoker.graph.ops import Add, Graph, Linear, Node, Norm, Pool, Weight
+from stoker.models import blocks, gemma, rope, siglip, text_config
 from stoker.models.attention import attend, attention_heads
-from stoker.models.multimodal import text_only
+from stoker.models.multimodal import Tower, text_only, tower_graph
 
 DEFAULTS = {"vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096}
 
@@ -49,3 +50,29 @@ def build(whole: Config) -> Graph:
         x = Add(x, norm(mixed, f"{name}.post_feedforward_layernorm"))
     graph = gemma.finish(norm(x, "model.norm"), table, config)
     return text_only(graph, whole, "language_model.model.")
+
+
+def build_tower(whole: Config) -> Tower:
+    """SigLIP, averaged over each cell."""
+    config = whole.section("vision_config").with_defaults(**siglip.DEFAULTS)
+    across, tokens = siglip.patches_per_side(config), whole.count("mm_tokens_per_image", 256)
+    cell = math.isqrt(across**2 // tokens)
+    if cell**2 * tokens != across**2:
+        raise whole.invalid("mm_tokens_per_image", f"the square of a divisor of {across}")
+    roots = ("model.vision_tower.vision_model", "model.vision_tower")
+    x: Node = Pool(siglip.encode(config, roots), "mean")
+    name = "model.multi_modal_projector"
+    scale = Weight(f"{name}.mm_soft_emb_norm.weight", (x.width,), offset=1.0)
+    shape = (text_config(whole).with_defaults(**gemma.DEFAULTS).count("hidden_size"), x.width)
+    projection = Weight(f"{name}.mm_input_projection_weight", shape, transposed=True)
+    x = Linear(Norm(x, scale, config.number("layer_norm_eps")), projection)
+    return Tower(
+        "gemma3",
+        tower_graph(x, across**2),
+        config.count("patch_size"),
+        cell,
+        stride=across,
+        side=config.count("image_size"),
+        colours_first=True,
+        sees_blocks=lambda layer: True,
+    )

@@ -25,7 +25,10 @@ from stoker.models import gemma, rope, text_config
 from stoker.models.attention import Heads, attend, attention_heads
 from stoker.models.blocks import Block, glu, linear, norm, norm_eps, token_table
 from stoker.models.experts import experts, routing, separate, stacked
+from stoker.models.gemma4_vision import build_tower
 from stoker.models.multimodal import text_only
+
+__all__ = ["build", "build_tower"]
 
 DEFAULTS = {
     "vocab_size": 262_144,

@@ -1,0 +1,154 @@
+"""Expands a prompt's placeholders into the tokens of its images and videos."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from stoker.errors import RequestError
+from stoker.llm.vision.cache import PlacedTile
+from stoker.llm.vision.plan import PlannedTower
+from stoker.llm.vision.reading import MediaReader
+from stoker.media.parts import take_media
+from stoker.media.processor import Piece
+from stoker.media.tiles import Tile
+from stoker.settings.engine import EngineArgs
+from stoker.text.messages import Placeholder
+from stoker.text.tokenizer import Tokenizer
+
+_VIDEO = "<|video|>"  # Gemma 4's template writes this even where its tokenizer lacks it
+
+Pieces = Mapping[str, list[list[Piece]]]  # of each item of each kind
+
+
+class MediaPrompts:
+    """Safe on any thread.
+
+    An item's pieces are spelled out and tokenised with the text around them, as in training, since
+    tokens may form across their ends. Each tile is spelled as one image token, and widened after.
+    """
+
+    def __init__(
+        self, args: EngineArgs, tower: PlannedTower, tokenizer: Tokenizer, context: int
+    ) -> None:
+        self._tower, self._tokenizer, self._context = tower, tokenizer, context
+        self._reader = MediaReader(tower.vision, args)
+        self._placeholder_ids = tower.vision.processor.placeholders
+        self._image_id = tower.vision.processor.image_token_id
+
+    def take(self, messages: object) -> tuple[object, dict[str, list[Any]]]:
+        """The messages as a chat template takes them, and their `multi_modal_data`."""
+
+        def placeholder(kind: str) -> Placeholder:
+            if kind not in self._placeholder_ids:
+                self._reader.check_count(kind, 1)
+            return Placeholder(kind, self._placeholder(kind))
+
+        return take_media(messages, placeholder)
+
+    def expand(
+        self,
+        prompt: str | list[int],
+        data: object,
+        options: object,
+        tokenize: Callable[[str], list[int]],
+    ) -> tuple[list[int], list[PlacedTile]]:
+        """Raises `RequestError`. Token ids may also come with their placeholders expanded."""
+        items, processor = self._reader.items(data), self._reader.processor(options)
+        if isinstance(prompt, str):
+            marks = {self._placeholder(kind): kind for kind in self._placeholder_ids}
+            texts = re.split(f"({'|'.join(map(re.escape, marks))})", prompt)
+            kinds = [marks[mark] for mark in texts[1::2]]
+            self._check_placeholders(kinds, items)  # before anything is fetched
+            in_order = _in_order(kinds, self._reader.read(items, processor, self._context))
+            texts[1::2] = map(self._spell, in_order)
+            return self._widen(tokenize("".join(texts)), in_order)
+        return self._expand_ids(prompt, self._reader.read(items, processor, self._context))
+
+    def _expand_ids(self, ids: list[int], pieces: Pieces) -> tuple[list[int], list[PlacedTile]]:
+        tiles = [tile for each in pieces.values() for tile in _tiles(each)]
+        stand_ins = {tile.token_id for tile in tiles}
+        if sum(token in stand_ins for token in ids) == sum(tile.num_tokens for tile in tiles):
+            return ids, self._find(ids, tiles)
+        marks = {token: kind for kind, token in self._placeholder_ids.items()}
+        kinds = [marks[token] for token in ids if token in marks]
+        self._check_placeholders(kinds, pieces)
+        in_order = _in_order(kinds, pieces)
+        spelled = (self._tokenizer.encode(self._spell(each), False) for each in in_order)
+        narrow = [new for token in ids for new in (next(spelled) if token in marks else [token])]
+        return self._widen(narrow, in_order)
+
+    def _widen(
+        self, narrow: list[int], in_order: Sequence[list[Piece]]
+    ) -> tuple[list[int], list[PlacedTile]]:
+        tiles = _tiles(in_order)
+        if narrow.count(self._image_id) != len(tiles):
+            raise RequestError(
+                f"A prompt with images cannot have {self._name(self._image_id)} in its own text.",
+                "prompt",
+            )
+        ids: list[int] = []
+        placed: list[PlacedTile] = []
+        for token in narrow:
+            if token == self._image_id:
+                tile = tiles[len(placed)]
+                placed.append(self._place(tile, len(ids)))
+                ids += [tile.token_id] * tile.num_tokens
+            else:
+                ids.append(token)
+        return ids, placed
+
+    def _find(self, ids: list[int], tiles: Sequence[Tile]) -> list[PlacedTile]:
+        placed, ends = [], dict.fromkeys((tile.token_id for tile in tiles), 0)
+        for tile in tiles:
+            token, count = tile.token_id, tile.num_tokens
+            start = ids.index(token, ends[token]) if token in ids[ends[token] :] else len(ids)
+            if ids[start : start + count] != [token] * count:
+                raise RequestError(
+                    "The prompt's runs of image tokens do not fit its images: give one "
+                    "placeholder for each image instead.",
+                    "prompt",
+                )
+            placed.append(self._place(tile, start))
+            ends[token] = start + count
+        return sorted(placed, key=lambda each: each.start)
+
+    def _place(self, tile: Tile, start: int) -> PlacedTile:
+        is_block, cost = tile.tower.sees_blocks is not None, self._tower.cost(tile.num_patches)
+        end = start + tile.num_tokens
+        return PlacedTile(tile, start, end, tile.digest(), is_block, cost, self._tower.cache)
+
+    def _check_placeholders(self, kinds: list[str], items: Mapping[str, Sequence[Any]]) -> None:
+        for kind in self._placeholder_ids:
+            if (found := kinds.count(kind)) != (given := len(items.get(kind, ()))):
+                raise RequestError(
+                    f"The prompt has {given} {kind}(s) but {found} of {self._placeholder(kind)}, "
+                    "which must mark the place of each and occur nowhere else.",
+                    "prompt",
+                )
+
+    def _spell(self, pieces: Iterable[Piece]) -> str:
+        tokens = (self._image_id if isinstance(each, Tile) else each for each in pieces)
+        return "".join(each if isinstance(each, str) else self._name(each) for each in tokens)
+
+    def _placeholder(self, kind: str) -> str:
+        return _VIDEO if kind == "video" else self._name(self._placeholder_ids[kind])
+
+    def _name(self, token_id: int) -> str:
+        if (name := self._tokenizer.added_tokens.get(token_id)) is None:
+            raise RequestError(
+                f"The tokenizer lacks token {token_id}, which config.json names for images: "
+                "start with the model's own tokenizer.",
+                "prompt",
+            )
+        return name
+
+
+def _in_order(kinds: Iterable[str], pieces: Pieces) -> list[list[Piece]]:
+    waiting = {kind: iter(each) for kind, each in pieces.items()}
+    return [next(waiting[kind]) for kind in kinds]
+
+
+def _tiles(items: Iterable[list[Piece]]) -> list[Tile]:
+    return [piece for pieces in items for piece in pieces if isinstance(piece, Tile)]

@@ -1,0 +1,121 @@
+"""From a prompt's `multi_modal_data` to the pieces that take its placeholders' places."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stoker.errors import RequestError, StartError
+from stoker.llm.vision.check import CheckedVision
+from stoker.media.limits import BadMedia
+from stoker.media.pictures import read_picture
+from stoker.media.processor import Piece, Processor
+from stoker.media.sources import read_source
+from stoker.media.tiles import Tile
+from stoker.media.video import read_video
+from stoker.sampling_params import invalid
+from stoker.settings.engine import EngineArgs
+
+DECODING_THREADS = 4  # a photo at its full size takes hundreds of megabytes
+
+
+class MediaReader:
+    """Safe on any thread. It may wait for the network, so keep it off an event loop."""
+
+    def __init__(self, vision: CheckedVision, args: EngineArgs) -> None:
+        self._vision = vision
+        self._counts, self._options = args.limit_mm_per_prompt, args.mm_processor_kwargs
+        self._decoding = threading.Semaphore(DECODING_THREADS)
+
+    def processor(self, options: object) -> Processor:
+        """With a request's own `mm_processor_kwargs`."""
+        usual = self._vision.processor
+        if not isinstance(options, Mapping | None):
+            raise invalid("mm_processor_kwargs", "a map", options)
+        if not options:
+            return usual
+        try:
+            own = self._vision.maker.make({**self._options, **options})
+        except StartError as error:
+            raise RequestError(str(error), "mm_processor_kwargs") from None
+        if own.max_patches > usual.max_patches:
+            raise RequestError(
+                "mm_processor_kwargs asks for more tokens for an image than the start has planned "
+                f"for, {self._vision.tile_tokens}: give it to --mm-processor-kwargs.",
+                "mm_processor_kwargs",
+            )
+        return own
+
+    def items(self, data: object) -> dict[str, list[Any]]:
+        """Of each kind that the prompt has any of. Nothing is read yet."""
+        if not isinstance(data, Mapping):
+            raise invalid("multi_modal_data", "a map such as {'image': picture}", data)
+        found = {kind: _listed(kind, given) for kind, given in data.items()}
+        for kind, items in found.items():
+            self.check_count(kind, len(items))
+        return {kind: items for kind, items in found.items() if items}
+
+    def check_count(self, kind: str, count: int) -> None:
+        if count and kind not in self._vision.processor.placeholders:
+            taken = " and ".join(map(repr, self._vision.processor.placeholders))
+            raise RequestError(f"This model takes {taken} input, not {kind!r:.40}.", "prompt")
+        if count and count > self._counts[kind]:
+            raise RequestError(
+                f"A prompt may have at most {self._counts[kind]} {kind}(s), and this one has "
+                f"{count}: send fewer, or raise --limit-mm-per-prompt.",
+                "prompt",
+            )
+
+    def read(
+        self, items: Mapping[str, list[Any]], processor: Processor, context: int
+    ) -> dict[str, list[list[Piece]]]:
+        """The pieces of each item. Stops as soon as they are more than the context holds."""
+        pieces: dict[str, list[list[Piece]]] = {kind: [] for kind in items}
+        room = context
+        for kind, listed in items.items():
+            for number, item in enumerate(listed, 1):
+                try:
+                    if isinstance(item, str | bytes | os.PathLike):
+                        item = read_source(item, self._vision.limits)
+                    with self._decoding:
+                        own, room = _within(self._pieces(kind, item, processor), room, context)
+                except BadMedia as problem:
+                    subject = f"{kind.title()} {number}" if listed[1:] else f"The {kind}"
+                    raise RequestError(f"{subject} {problem}.", "prompt") from None
+                pieces[kind].append(own)
+        return pieces
+
+    def _pieces(self, kind: str, item: object, processor: Processor) -> Iterator[Piece]:
+        limits = self._vision.limits
+        if kind == "image":
+            return processor.image(read_picture(item, limits))
+        return processor.video(read_video(item, processor.num_frames, limits))
+
+
+def _within(pieces: Iterator[Piece], room: int, context: int) -> tuple[list[Piece], int]:
+    taken = []
+    for piece in pieces:
+        taken.append(piece)
+        room -= piece.num_tokens if isinstance(piece, Tile) else 0
+        if room < 0:
+            raise RequestError(
+                f"This model's maximum context length is {context} tokens, and the prompt's "
+                "images alone take more; send fewer.",
+                "prompt",
+            )
+    return taken, room
+
+
+def _listed(kind: object, given: Any) -> list[Any]:
+    """One item, or several. A video may itself be a list of frames, or a pair with its metadata."""
+    if given is None:
+        return []
+    if not isinstance(given, list | tuple):
+        return list(given) if getattr(given, "ndim", 0) == 4 + (kind == "video") else [given]
+    if kind == "video" and given:
+        is_frame = hasattr(given[0], "mode") and hasattr(given[0], "size")
+        if is_frame or getattr(given[0], "ndim", 0) == 3 or isinstance(given[-1], Mapping):
+            return [given]
+    return list(given)

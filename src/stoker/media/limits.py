@@ -1,0 +1,47 @@
+"""What a picture or a video may cost, and where it may come from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.machine import describe_bytes
+
+
+class BadMedia(Exception):
+    """Its text completes a sentence whose subject is the picture or the video."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_bytes: int
+    max_pixels: int  # of a picture or a frame
+    max_frames: int
+    fetch_seconds: float
+    local_folder: Path | None = None  # with its links resolved
+    hosts: Sequence[str] = ()  # if any: only these, wherever they are, and with "*" public ones
+
+    def check_bytes(self, count: int) -> None:
+        if count > self.max_bytes:
+            raise BadMedia(
+                f"is larger than {describe_bytes(self.max_bytes)}: send a smaller one, or raise "
+                "--max-media-bytes"
+            )
+
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise self.too_many_pixels()
+        if min(width, height) < 1:
+            raise BadMedia("has no pixels")
+
+    def too_many_pixels(self) -> BadMedia:
+        return BadMedia(
+            f"has more than {self.max_pixels:,} pixels: scale it down, or raise --max-media-pixels"
+        )
+
+    def check_frames(self, count: int) -> None:
+        if count > self.max_frames:
+            raise BadMedia(
+                f"has more than {self.max_frames:,} frames: shorten it, or raise --max-video-frames"
+            )
