@@ -78,6 +78,16 @@ class ModelFiles:
             )
         return read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG, missing_ok=True)
 
+    def find(self, names: Sequence[str]) -> dict[str, Path]:
+        """Those of these files that the model has."""
+        if self._path.is_file():
+            return {}
+        folder = self._fetch([CONFIG], names)
+        return {name: folder / name for name in names if os.path.lexists(folder / name)}
+
+    def optional_configs(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        return {name: read_json(path) for name, path in self.find(names).items()}
+
     def check_tokenizer(self) -> None:
         if self._path.is_file():
             raise StartError(f"{self.name} is a file: give --tokenizer a folder with {TOKENIZER}.")
@@ -172,6 +182,10 @@ def _shard_names(index: Path) -> list[str]:
     weight_map = Config(read_json(index), str(index)).section("weight_map")
     names = sorted({weight_map.text(tensor) for tensor in weight_map.values})
     for name in names:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
-            raise StartError(f"{index} names {name!r}, which is outside the model's folder.")
+        check_inside(name, index)
     return names
+
+
+def check_inside(name: str, source: Path) -> None:
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+        raise StartError(f"{source} names {name!r}, which is outside the model's folder.")

@@ -44,14 +44,18 @@ def read_text(path: Path) -> str:
         raise StartError(f"{path} is not UTF-8 text.") from None
 
 
+def read_any_json(path: Path) -> object:
+    text = read_text(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"{path} is not valid JSON: {error}.") from None
+
+
 def read_json(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
     if missing_ok and not path.exists():
         return {}
-    text = read_text(path)
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise StartError(f"{path} is not valid JSON: {error}.") from None
+    content = read_any_json(path)
     if not isinstance(content, dict):
         raise StartError(f"{path} must hold a JSON object.")
     return content

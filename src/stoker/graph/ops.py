@@ -286,7 +286,10 @@ class Select(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pool(Node):
-    """Deals a span's rows evenly to its outputs, in order, and makes one row of each share."""
+    """Deals a span's rows evenly to its outputs, in order, and makes one row of each share.
+
+    Every span has an output.
+    """
 
     x: Node
     kind: Literal["mean", "first", "max", "joined"]
@@ -372,6 +375,12 @@ class Graph:
     @property
     def attentions(self) -> list[Attention]:
         return [node for node in self.nodes if isinstance(node, Attention)]
+
+    @property
+    def vocab_size(self) -> int:
+        """Of the tokens that go in."""
+        tables = (node.table for node in self.nodes if isinstance(node, Embed))
+        return next(tables).shape[0] if self.ends_in_vectors else self.logits.width
 
     @property
     def has_position_table(self) -> bool:

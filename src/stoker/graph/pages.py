@@ -32,7 +32,7 @@ def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Attention], int]) -> P
     """
     if graph.whole_spans:
         places = dict.fromkeys(graph.attentions, Place(0, 0))
-        return PageLayout(max(map(bytes_per_page, places)), (None,), places)
+        return PageLayout(max(map(bytes_per_page, places), default=1), (None,), places)
     if graph.page_groups:
         return _fill_groups(graph, bytes_per_page)
     kinds: defaultdict[tuple[int | None, int], list[Attention]] = defaultdict(list)

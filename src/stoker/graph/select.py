@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.graph.ops import Combine, Graph, Node, Pool, Route, Select, ancestry
 
 
-def select_outputs(graph: Graph) -> Graph:
+def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph:
     """Drop the other tokens' rows as early as can be: right after the last attention.
 
     Only attention looks across rows, so a prompt skips the last layer's MLP as well as the head.
@@ -23,7 +24,7 @@ def select_outputs(graph: Graph) -> Graph:
         if node not in selected:
             # A route, and the k rows that follow it, cannot be selected, only computed again.
             if node in for_all_tokens and node not in routed:
-                selected[node] = Select(node)
+                selected[node] = keep(node)
             else:
                 selected[node] = node.rewired({x: select(x) for x in node.inputs})
         return selected[node]

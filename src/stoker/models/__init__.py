@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import importlib
+from types import ModuleType
 
 from stoker.checkpoint.config import Config
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
 
 FAMILIES = (
-    *("gemma3", "gemma4", "gpt2", "gpt_oss", "idefics3", "llama"),
-    *("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+    *("bert", "gemma3", "gemma4", "gpt2", "gpt_oss", "idefics3", "llama"),
+    *("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "xlm_roberta"),
 )
 ALIASES = {
     "smolvlm": "idefics3",
+    **dict.fromkeys(["xlm-roberta", "roberta", "camembert"], "xlm_roberta"),
     "gemma3_text": "gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
 }
@@ -29,15 +31,22 @@ def text_config(config: Config) -> Config:
     return Config({**text.values, **outer}, text.source)
 
 
-def build_graph(config: Config, dtype: str | None = None) -> Graph:
-    """`dtype` is the type that the model will run in, if that is not the checkpoint's own."""
+def family_of(config: Config) -> ModuleType:
     model_type = config.text("model_type")
     family = ALIASES.get(model_type, model_type)
     if family not in FAMILIES:
         raise StartError(
             f"Models of type {family!r} are not supported; these are: {', '.join(FAMILIES)}."
         )
+    return importlib.import_module(f"{__name__}.{family}")
+
+
+def build_graph(config: Config, dtype: str | None = None) -> Graph:
+    """`dtype` is the type that the model will run in, if that is not the checkpoint's own.
+
+    A decoder's graph ends in logits, and an encoder's in a vector for each token.
+    """
     if dtype:
         config = Config({**config.values, "dtype": dtype}, config.source)
-    graph: Graph = importlib.import_module(f"{__name__}.{family}").build(config)
+    graph: Graph = family_of(config).build(config)
     return graph

@@ -13,6 +13,8 @@ Block = Callable[[Node, str, int], Node]  # of its input, its layer's name and i
 ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], Activation("silu")),
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], Activation("gelu_tanh")),
+    "gelu": Activation("gelu"),
+    "relu": Activation("relu"),
 }
 HARMLESS = ("*lm_head.weight", "*.rotary_emb.*")  # a head that is tied, and tables of frequencies
 # Building or checking a graph loops over these, so a damaged config could hang a start.

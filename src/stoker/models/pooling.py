@@ -1,0 +1,56 @@
+"""Makes any family's graph end in one vector for each sequence."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+from stoker.checkpoint.config import Config
+from stoker.graph.ops import Attention, Graph, Linear, Node, Pool
+from stoker.graph.select import select_outputs
+from stoker.models import family_of, text_config
+from stoker.models.blocks import linear
+
+Method = Literal["first", "last", "mean", "max"]
+
+CLASSIFIER_WEIGHTS = ("score.*", "classifier.*")
+
+
+def is_encoder(config: Config) -> bool:
+    return hasattr(family_of(config), "classifier")
+
+
+def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None) -> Graph:
+    """With `num_labels`, the vector is the logits of the checkpoint's classifier."""
+    if not graph.ends_in_vectors:
+        graph = _without_head(graph, text_config(config))
+    x = graph.logits if method in ("first", "last") else Pool(graph.logits, method)
+    if num_labels is None:
+        graph = replace(graph, harmless=(*graph.harmless, *CLASSIFIER_WEIGHTS))
+    elif is_encoder(config):
+        x = family_of(config).classifier(x, num_labels)
+    else:
+        x = linear(x, "score", num_labels)
+    graph = replace(graph, logits=x)
+    return select_outputs(graph, partial(Pool, kind="first")) if method == "first" else graph
+
+
+def needs_whole_spans(graph: Graph) -> bool:
+    """Otherwise its vector is the last token's, so a prompt may come in chunks, or from a cache."""
+    return graph.whole_spans or any(isinstance(node, Pool) for node in graph.nodes)
+
+
+def _without_head(graph: Graph, config: Config) -> Graph:
+    *_, head = (node for node in graph.nodes if isinstance(node, Linear))
+    prefixes = tuple(dict.fromkeys([*graph.prefixes, ""]))  # as a model with no head is saved
+    graph = replace(graph, logits=head.x, prefixes=prefixes, ends_in_vectors=True)
+    if config.flag("is_causal", True):
+        return graph
+    if any(layer.window or layer.borrows for layer in graph.attentions):
+        raise config.invalid("is_causal", "true in a model with windows or shared caches")
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        copy = node.rewired(new)
+        new[node] = replace(copy, sees_blocks=True) if isinstance(copy, Attention) else copy
+    return replace(graph, logits=new[graph.logits], whole_spans=True)

@@ -1,0 +1,14 @@
+"""RoBERTa, XLM-RoBERTa and CamemBERT: BERT, with positions that start after the pad token's id."""
+
+from stoker.checkpoint.config import Config
+from stoker.graph.ops import Activate, Activation, Graph, Node
+from stoker.models.bert import dense, encoder
+
+
+def build(config: Config) -> Graph:
+    return encoder(config, "roberta.", config.count("pad_token_id", 1, minimum=0) + 1)
+
+
+def classifier(x: Node, num_labels: int) -> Node:
+    pooled = Activate(dense(x, "classifier.dense", x.width), Activation("tanh"))
+    return dense(pooled, "classifier.out_proj", num_labels)
