@@ -33,6 +33,8 @@ __all__ = [
 READ_BACK = frozenset({"attend", "rotate_and_cache", "routed_linear"})
 CHUNK_VALUES = 1 << 25  # the most weights decoded, or attention scores held, at a time
 
+rotation = ops.rotation
+
 
 def norm(
     x: Tensor,
