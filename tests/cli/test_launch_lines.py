@@ -11,6 +11,7 @@ from stoker.errors import StartError
 from tests.cli.test_parsing import changes
 
 NGRAM = {"method": "ngram"}
+TWO_IMAGES = {"limit_mm_per_prompt": {"image": 2, "video": 10}}
 
 WORKING = {
     "--host 0.0.0.0 --port 9093": {"host": "0.0.0.0", "port": 9093},
@@ -86,11 +87,20 @@ WORKING = {
     "--uvicorn-log-level info": {"uvicorn_log_level": "info"},
     "--tool-call-parser hermes": {"tool_call_parser": "hermes"},
     "--reasoning-parser qwen3": {"reasoning_parser": "qwen3"},
-    """--limit-mm-per-prompt '{"image": 2}'""": {"limit_mm_per_prompt": {"image": 2}},
-    "--limit-mm-per-prompt image=2": {"limit_mm_per_prompt": {"image": 2}},
-    "--limit-mm-data-per-request.image 2": {"limit_mm_per_prompt": {"image": 2}},
+    """--limit-mm-per-prompt '{"image": 2}'""": TWO_IMAGES,
+    "--limit-mm-per-prompt image=2": TWO_IMAGES,
+    "--limit-mm-data-per-request.image 2": TWO_IMAGES,
     """--mm-processor-kwargs '{"a": 1}'""": {"mm_processor_kwargs": {"a": 1}},
     "--allowed-local-media-path /data": {"allowed_local_media_path": "/data"},
+    **{
+        f"{flag} 2": {f"{kind}_parallel_size": 2}
+        for kind, short in (("tensor", "tp"), ("pipeline", "pp"), ("data", "dp"))
+        for flag in (f"--{kind}-parallel-size", f"-{short}", f"--{short}-size", f"--{short}")
+    },
+    "--distributed-executor-backend ray": {"distributed_executor_backend": "ray"},
+    "--enable-expert-parallel": {"enable_expert_parallel": True},
+    "-ep": {"enable_expert_parallel": True},
+    "--ep-size 2": {"enable_expert_parallel": True},
     "--api-key a b": {"api_key": ["a", "b"]},
     "--root-path llm/": {"root_path": "/llm"},
     "--ssl-keyfile k --ssl-certfile c": {"ssl_keyfile": "k", "ssl_certfile": "c"},
@@ -115,12 +125,9 @@ WORKING = {
 WITHOUT_EFFECT = """
 --trust-remote-code; --tokenizer-mode slow; --max-total-tokens 9000
 --block-size 32; --page-size 1; --no-enable-chunked-prefill; --max-prefill-tokens 9000
---schedule-policy lpm; --distributed-executor-backend ray
---tensor-parallel-size 2; -tp 2; --tp-size 2; --tp 2; --pipeline-parallel-size 2; -pp 2
---pp-size 2; --data-parallel-size 2; -dp 2; --dp-size 2; --dp 2; --enable-expert-parallel; -ep
---ep-size 2; -O0; -O3; --compilation-config '{"mode": 3}'; -cc.mode=3
---attention-backend FLASH_ATTN
---disable-prefill-cuda-graph; --enable-torch-compile; --max-loras 4
+--schedule-policy lpm
+-O0; -O3; --compilation-config '{"mode": 3}'; -cc.mode=3
+--attention-backend FLASH_ATTN; --disable-prefill-cuda-graph; --enable-torch-compile; --max-loras 4
 --max-loras-per-batch 4; --max-lora-rank 64; --speculative-eagle-topk 4; --grammar-backend xgrammar
 --guided-decoding-backend outlines; --enable-sleep-mode; --enable-memory-saver
 --weight-transfer-config '{"backend": "nccl"}'; --swap-space 4

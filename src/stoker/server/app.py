@@ -12,10 +12,19 @@ from starlette.responses import Response
 from stoker.errors import StokerError
 from stoker.server.errors import HttpError, describe
 from stoker.server.replies import JsonReply
-from stoker.server.routes import chat, completions, messages, page, responses, status, tokens
+from stoker.server.routes import (
+    chat,
+    completions,
+    messages,
+    page,
+    responses,
+    sglang,
+    status,
+    tokens,
+)
 from stoker.server.service import Service
 
-_MODULES = (completions, chat, responses, messages, tokens, status, page)
+_MODULES = (completions, chat, responses, messages, sglang, tokens, status, page)
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 

@@ -134,7 +134,7 @@ def _histogram_samples(histogram: Histogram) -> list[tuple[str, dict[str, str], 
 class JobMeter:
     """Follows one prompt's deltas. As in vLLM, each of its n samples counts as a request."""
 
-    def __init__(self, metrics: Metrics, job: Job, request_id: str = "") -> None:
+    def __init__(self, metrics: Metrics, job: Job, request_id: str) -> None:
         n = job.params.n
         self.metrics = metrics
         self.job = job

@@ -56,11 +56,11 @@ class WebServer(uvicorn.Server):
     async def main_loop(self) -> None:
         if self._args.disable_log_stats:
             return await super().main_loop()
-        logging = asyncio.create_task(log_stats(self._service, self._args.log_stats_interval))
+        reporter = asyncio.create_task(log_stats(self._service, self._args.log_stats_interval))
         try:
             return await super().main_loop()
         finally:
-            logging.cancel()
+            reporter.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal does not wait for the engine's step."""
