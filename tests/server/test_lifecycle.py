@@ -95,8 +95,10 @@ def test_a_dead_engine_fails_its_streams_and_the_health_check(parrot_folder):
     with parrot_with(parrot_folder, poison=ord("!")) as started:
         started.wait_until_ready()
         assert started.request("/health") == (200, b"")
+        assert started.metrics()["num_replicas_working"] == 1
         last = started.stream(COMPLETIONS, {"prompt": ["abc!", "d"], "max_tokens": 8000})[-1]
         assert (last["error"]["code"], last["error"]["type"]) == (500, "InternalServerError")
         assert started.request("/health")[0] == 503
         assert started.request(COMPLETIONS, {"prompt": "a", "stream": True})[0] == 503
         assert started.metrics()["request_success_total:error"] >= 1
+        assert started.metrics()["num_replicas_working"] == 0

@@ -85,11 +85,12 @@ class Metrics:
             yield family
 
     def _families(self) -> Iterator[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]:
-        stats = self._core.stats
+        stats, replicas = self._core.stats, self._core.dispatcher.engine.working
         for name, meaning, value in (
             ("num_requests_running", "Sequences being computed.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
             ("kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.kv_cache_usage),
+            ("num_replicas_working", "Replicas that have not failed.", len(replicas)),
         ):
             yield "gauge", name, meaning, [("", {}, value)]
         cache = {

@@ -20,7 +20,7 @@ from stoker.server.body import Body
 from stoker.server.endpoint import post
 from stoker.server.errors import describe
 from stoker.server.replies import EventStream, LateJsonReply, event
-from stoker.server.routes.openai import Json, floored
+from stoker.server.routes.openai import MAX_STOP_STRINGS, Json, floored
 from stoker.server.running import Piece, Prompt, Run, merge
 from stoker.server.service import MAX_ENTRIES, MAX_SEQUENCES, Order, Service, count_entries
 
@@ -56,7 +56,7 @@ class Sampling(msgspec.Struct, forbid_unknown_fields=True):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     sampling_seed: int | None = None
-    stop: str | Annotated[list[str], msgspec.Meta(max_length=32)] | None = None
+    stop: str | Annotated[list[str], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
