@@ -101,11 +101,10 @@ def check(name, pattern):
                 if compiled.hash in seen:
                     continue
                 seen.add(compiled.hash)
-                (registers, spilled), shared = (
-                    registers_and_spills(compiled),
-                    compiled.metadata.shared,
-                )
-                line = f"{label} {compiled.name}: {shared} shared, {registers} registers, {spilled} spilled"
+                registers, spilled = registers_and_spills(compiled)
+                shared = compiled.metadata.shared
+                usage = f"{shared} bytes shared, {registers} registers, {spilled} bytes spilled"
+                line = f"{label} {compiled.name}: {usage}"
                 print(line, flush=True)
                 if shared > target.shared_bytes or spilled > MAX_SPILLED_BYTES:
                     faults.append(line)

@@ -18,7 +18,7 @@ MIXED = [(300, 301), (0, 37), (5, 5), (126, 130), (70, 115), (0, 1), (0, 0)]
 def large_card(monkeypatch):
     """Enough multiprocessors for the interpreter to split contexts too."""
     if launching.INTERPRETED:
-        monkeypatch.setattr(attention, "card", lambda device: launching.Card(64, 99 << 10))
+        monkeypatch.setattr(attention, "card", lambda device: launching.Card(32, 99 << 10))
 
 
 def scattered(spans, kv_heads, size, dtype, window=None, sees_all=False):

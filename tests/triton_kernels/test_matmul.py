@@ -57,7 +57,7 @@ def test_each_weight_is_decoded_exactly(form):
         (1, 70, 801, torch.float16, {}),  # the inputs are split
         (3, 38, 544, torch.bfloat16, {"activation": CLAMPED, "gated": True}),
         (67, 74, 150, torch.float16, {"activation": CLAMPED, "gated": True}),
-        (130, 9, 96, torch.bfloat16, {"activation": GELU}),
+        (65, 255, 64, torch.bfloat16, {"activation": GELU}),
     ],
 )
 def test_linear(form, rows, outputs, inputs, dtype, options):

@@ -1,5 +1,7 @@
 """The kernels that take each row by itself."""
 
+from typing import get_args, get_type_hints
+
 import pytest
 import torch
 
@@ -9,7 +11,9 @@ from stoker.backends.torch.kernels.interface import NO_SLOT, Cache
 from stoker.graph.ops import Activation
 from tests.triton_kernels.comparing import FLOATS, assert_close, integers, rows_apart
 
-ACTIVATIONS = [Activation("silu"), Activation("gelu_tanh"), Activation("clamped", 1.702, 7.0)]
+ACTIVATIONS = [
+    Activation(kind, 1.702, 7.0) for kind in get_args(get_type_hints(Activation)["kind"])
+]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -38,6 +42,7 @@ def test_activate(activation, dtype):
         assert_close(activate.activate(x, activation), twins.activate(x, activation))
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize(
     ("experts", "k", "renormalise"), [(5, 3, True), (130, 8, False), (2, 2, True)]
 )

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from stoker.backends.torch import sampler, twins
+from stoker.backends.torch import sampler, sampling_twin
 from stoker.backends.torch.kernels import sampling
 from stoker.backends.torch.kernels.interface import NO_MASK, Draws
 from stoker.backends.torch.kernels.sampling import gumbel_noise
@@ -104,7 +104,7 @@ def test_tokens_and_what_the_filters_keep(vocabulary, dtype, spread):
         )
         spans.append(span)
     draws = draws_for(spans, vocabulary)
-    actual, expected = sampling.sample(logits, draws), twins.sample(logits, draws)
+    actual, expected = sampling.sample(logits, draws), sampling_twin.sample(logits, draws)
     assert actual.tokens.tolist() == plain_tokens(logits, spans)
     torch.testing.assert_close(actual.scores, expected.scores)
     kept = [(x.scores >= x.floors[:, None]) & x.scores.isfinite() for x in (actual, expected)]

@@ -11,17 +11,28 @@ BLOCK = 1024
 
 
 @triton.jit
+def _sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
 def activated(x, up, ACTIVATION: tl.constexpr, alpha, limit):
-    """Each kind is `x` times a sigmoid. `up` is None unless `x` is a gate."""
-    if ACTIVATION == "clamped":
+    """`up` is None unless `x` is a gate."""
+    if ACTIVATION == "silu":
+        x *= _sigmoid(x)
+    elif ACTIVATION == "clamped":
         x = tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
+        x *= _sigmoid(alpha * x)
         up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL) + 1
-        slope = alpha
     elif ACTIVATION == "gelu_tanh":
-        slope = 1.5957691216057308 * (1 + 0.044715 * x * x)  # the first factor is sqrt(8 / pi)
+        x *= _sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # that is sqrt(8 / pi)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+    elif ACTIVATION == "relu":
+        x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     else:
-        slope = 1.0
-    x = x / (1 + tl.exp(-slope * x))
+        tl.static_assert(ACTIVATION == "tanh", "this activation has no kernel")
+        x = 2 * _sigmoid(2 * x) - 1
     if up is not None:
         x *= up
     return x

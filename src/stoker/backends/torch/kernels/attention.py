@@ -22,13 +22,11 @@ from torch import Tensor
 from stoker.backends.torch.kernels import fp8
 from stoker.backends.torch.kernels.interface import Cache, Sequences
 from stoker.backends.torch.kernels.launching import blocks, card, kernel, padded
+from stoker.backends.torch.kernels.merging import LOG2_E, MAX_SPLITS, NO_SCORE, merge, normalised
 from stoker.graph import runner
 
 PAGE_TOKENS = tl.constexpr(runner.PAGE_TOKENS)
-LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in base 2
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet makes no NaN
 SEARCHED = tl.constexpr(256)  # sequences at a time
-MAX_SPLITS = tl.constexpr(32)
 MIN_SPLIT_KEYS = tl.constexpr(128)
 NO_WINDOW = 1 << 30
 LOW_TILE = 16  # lanes: the fewest that tensor cores take
@@ -56,13 +54,6 @@ def _entries(pointers, inside, dtype: tl.constexpr, FP8: tl.constexpr):
     return x.to(dtype)
 
 
-@triton.jit
-def _normalised(sums, best, total, sinks, heads):
-    if sinks is not None:
-        total += tl.exp2(tl.load(sinks + heads) * LOG2_E - best)
-    return sums / total
-
-
 @kernel(
     varying="row_starts positions horizons page_table table_starts num_sequences few_rows window"
 )
@@ -73,7 +64,7 @@ def _attend(
     GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, FP8: tl.constexpr, PASSES: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    """With `statistics`, it takes the sequences of at most `few_rows`, and leaves parts to merge."""
+    """With `statistics`, it takes the sequences of up to `few_rows`, and leaves parts."""
     SPLIT: tl.constexpr = statistics is not None
     if SPLIT:
         tiles = tl.cdiv(few_rows * GROUP, LANES)
@@ -164,34 +155,8 @@ def _attend(
         real &= start < end
     else:
         places = rows.to(tl.int64) * num_heads + heads
-        sums = _normalised(sums, best[:, None], total[:, None], sinks, heads[:, None])
+        sums = normalised(sums, best[:, None], total[:, None], sinks, heads[:, None])
     tl.store(out + places[:, None] * HEAD_SIZE + dims, sums, real[:, None] & in_head)
-
-
-@kernel(varying="row_starts num_splits")
-def _merge(
-    parts, statistics, sinks, out, row_starts, num_splits,
-    HEAD_SIZE: tl.constexpr, DIMS: tl.constexpr,
-):  # fmt: skip
-    sequence, token, head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    few_rows, num_heads = tl.num_programs(1), tl.num_programs(2)
-    first_row = tl.load(row_starts + sequence)
-    num_rows = tl.load(row_starts + sequence + 1) - first_row
-    if (token >= num_rows) | (num_rows > few_rows):
-        return
-    splits, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, DIMS)
-    places = ((sequence * few_rows + token).to(tl.int64) * num_heads + head) * num_splits + splits
-    bests = tl.load(statistics + 2 * places, splits < num_splits, NO_SCORE)
-    totals = tl.load(statistics + 2 * places + 1, splits < num_splits, 0.0)
-    written = (totals != 0)[:, None] & (dims < HEAD_SIZE)[None, :]
-    sums = tl.load(parts + places[:, None] * HEAD_SIZE + dims[None, :], written, 0.0)
-    best = tl.max(bests)
-    decays = tl.exp2(bests - best)
-    merged = _normalised(
-        tl.sum(sums * decays[:, None], 0), best, tl.sum(totals * decays), sinks, head
-    )
-    place = (first_row + token).to(tl.int64) * num_heads + head
-    tl.store(out + place * HEAD_SIZE + dims, merged, dims < HEAD_SIZE)
 
 
 class Tile(NamedTuple):
@@ -205,11 +170,13 @@ def _tile(lanes: int, dims: int, itemsize: int, shared_bytes: int) -> Tile:
     """The nearest to `lanes` by 64 keys that fits in registers and shared memory."""
     if itemsize == 4:  # multiplied without tensor cores
         return Tile(LOW_TILE, 16 if dims > 64 else 32, 8, 1)
-    lanes = min(lanes, 128 if dims <= 128 else 64 if dims == 256 else LOW_TILE)
-    keys = 64
-    while keys > 16 and (lanes + 4 * keys) * dims * itemsize > shared_bytes - (8 << 10):
+    # A thread holds `lanes * dims / (32 * warps)` sums, and on most cards half as much of queries.
+    roomy = shared_bytes > 200 << 10  # Hopper, whose tensor cores read queries from shared memory
+    lanes = min(lanes, 128 if dims <= 128 else 64 if dims == 256 and roomy else 32)
+    keys = min(64, 8192 // dims)
+    while keys > 16 and (lanes + 4 * keys) * dims * itemsize > shared_bytes:
         keys //= 2
-    return Tile(lanes, keys, 8 if lanes == 128 else 4)
+    return Tile(lanes, keys, 8 if lanes == 128 or dims == 512 else 4)
 
 
 def attend(
@@ -259,7 +226,7 @@ def attend(
         launch(
             _tile(LOW_TILE, dims, out.itemsize, shared_bytes), programs, splits, parts, statistics
         )
-        _merge[shape](parts, statistics, sinks, out, row_starts, splits, head_size, dims)
+        merge[shape](parts, statistics, sinks, out, row_starts, splits, head_size, dims)
     if max_rows > few_rows:
         tile = _tile(64 if invariant else 128, dims, out.itemsize, shared_bytes)
         launch(tile, rows * group // tile.lanes + num_sequences, 1, out, None)

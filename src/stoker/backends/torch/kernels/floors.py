@@ -18,7 +18,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 CHUNK = tl.constexpr(4096)  # tokens
 CLASSES = tl.constexpr(128)  # a token's class is its id modulo this
 UNIT = tl.constexpr(2.0**40)  # the mass of a row's best token, which leaves room for 2^23 tokens
-SEARCHED = tl.constexpr(2048)  # of the shortlist at a time
+SEARCHED = tl.constexpr(4096)  # of the shortlist at a time
 
 
 @triton.jit
@@ -74,39 +74,41 @@ def _shortlist(
 
 
 @triton.jit
-def _flipped(bits):
-    """Turns the bits of floats into integers in the same order, and back."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
 def _weights(scores, best, BY_MASS: tl.constexpr):
     return _mass(scores, best) if BY_MASS else tl.full(scores.shape, 1, tl.int32)
 
 
 @triton.jit
-def _weight_from(floor, head, head_weights, shortlist, size, best, BY_MASS: tl.constexpr):
-    """The count or the mass of the scores from `floor` up. The list's head stays in registers."""
+def _cut(floor, head, head_weights, shortlist, size, best, BY_MASS: tl.constexpr):
+    """The count or mass of the scores from `floor` up, the worst of them, and the best of the rest.
+
+    The head of the list stays in registers.
+    """
     sums = tl.where(head >= floor, head_weights, 0)
+    above, below = tl.where(head >= floor, head, INFINITY), tl.where(head < floor, head, -INFINITY)
     for first in range(SEARCHED, size, SEARCHED):
         places = first + tl.arange(0, SEARCHED)
         scores = tl.load(shortlist + places, places < size, -INFINITY)
         sums += tl.where(scores >= floor, _weights(scores, best, BY_MASS), 0)
-    return tl.sum(sums)
+        above = tl.where(scores >= floor, tl.minimum(above, scores), above)
+        below = tl.where(scores < floor, tl.maximum(below, scores), below)
+    return tl.sum(sums), tl.min(above), tl.max(below)
 
 
 @triton.jit
 def _highest_floor(needed, floor, head, shortlist, size, best, BY_MASS: tl.constexpr):
-    """The highest that leaves the count or mass `needed`, or else `floor`, by bisection."""
+    """The highest that leaves the count or mass `needed`, or else `floor`.
+
+    It bisects, and moves each new bound on to the nearest score, so a dozen rounds are typical.
+    """
     weights = _weights(head, best, BY_MASS)
-    low = _flipped(tl.maximum(floor, LOWEST).to(tl.int32, bitcast=True)).to(tl.int64)
-    high = _flipped(best.to(tl.int32, bitcast=True)).to(tl.int64)
+    low, high = tl.maximum(floor, LOWEST), best
     while low < high:
-        middle = (low + high + 1) >> 1
-        tried = _flipped(middle.to(tl.int32)).to(tl.float32, bitcast=True)
-        enough = _weight_from(tried, head, weights, shortlist, size, best, BY_MASS) >= needed
-        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-    return _flipped(low.to(tl.int32)).to(tl.float32, bitcast=True)
+        middle = 0.5 * low + 0.5 * high
+        middle = tl.where((low < middle) & (middle < high), middle, high)
+        weight, above, below = _cut(middle, head, weights, shortlist, size, best, BY_MASS)
+        low, high = tl.where(weight >= needed, above, low), tl.where(weight >= needed, high, below)
+    return low
 
 
 @kernel(varying="temperatures top_ks top_ps min_ps")
@@ -127,7 +129,7 @@ def _search(
             floor = _highest_floor(top_k, floor, head, shortlist, size, best, False)
         if top_p < 1:
             if top_k > 0:
-                total = _weight_from(floor, head, _mass(head, best), shortlist, size, best, True)
+                total = _cut(floor, head, _mass(head, best), shortlist, size, best, True)[0]
             else:
                 chunks = tl.arange(0, CHUNKS)
                 total = tl.sum(
@@ -156,6 +158,6 @@ def find_floors(
     )  # fmt: skip
     _search[(rows,)](
         chunk_bests, shortlists, sizes, masses, floors, *settings, vocabulary, chunks,
-        padded(chunks), num_warps=8,
+        padded(chunks), num_warps=16,
     )  # fmt: skip
     return floors

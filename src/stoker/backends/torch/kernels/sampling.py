@@ -1,7 +1,7 @@
 """From logits to tokens in five launches. A row is cut into chunks, so that one row fills the card.
 
 1. `_score` applies masks, biases, penalties and temperature.
-2. `shortlist` and 3. `find_floors`, in `floors.py`, do min-p, top-k and top-p.
+2. `_shortlist` and 3. `_search`, in `floors.py`, do min-p, top-k and top-p.
 4. `_draw` finds each chunk's best score plus noise, and 5. `_pick` each row's.
 """
 

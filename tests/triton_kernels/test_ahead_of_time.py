@@ -1,0 +1,42 @@
+"""A sample of what `python -m tests.triton_kernels.ahead_of_time` compiles."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stoker.backends.torch import kernels
+
+# The largest attention tile, a cache and experts that need decoding, and the largest matrix tile.
+HEAVY = (
+    "gemma.* bf16 prefill attend 512 e4m3$|120b bf16 decode routed_linear 5760x2880 mxfp4$"
+    "|Llama.* bf16 prefill linear 16384x2048 awq$"
+)
+REST = (
+    "120b bf16 decode (attend 64 plain|rotate_and_cache 64 e4m3|norm 2880 residual|activate"
+    "|rotation|route|group|combine|sample|linear 2880x4096 nf4)$"
+)
+
+
+def compiled_kernels(target, pattern):
+    module = "tests.triton_kernels.ahead_of_time"
+    command = [sys.executable, "-m", module, "--targets", target, "--only", pattern]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0, result.stdout + result.stderr
+    return set(re.findall(r" (\w+): ", result.stdout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_every_kernel_compiles(target):
+    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    every = set(re.findall(r"^@kernel\(.*?^def (\w+)", source, re.DOTALL | re.MULTILINE))
+    assert compiled_kernels(target, f"{HEAVY}|{REST}") == every
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_120"])
+def test_the_largest_kernels_fit(target):
+    assert compiled_kernels(target, HEAVY) == {"_attend", "merge", "multiply"}
