@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from stoker.backends.torch import ops
+from stoker.backends.torch import ops, sampling_twin
 from stoker.backends.torch.kernels.interface import (
     NO_SLOT,
     Cache,
@@ -24,16 +24,12 @@ from stoker.backends.torch.weights import decode
 from stoker.graph.ops import Activation
 from stoker.graph.runner import PAGE_TOKENS
 
-__all__ = [
-    *("activate", "attend", "combine", "group", "linear", "norm", "rotate_and_cache", "rotation"),
-    *("route", "routed_linear", "sample"),
-]
-
 # These read from the device in the middle of a model, so no CUDA graph can hold them.
 READ_BACK = frozenset({"attend", "rotate_and_cache", "routed_linear"})
 CHUNK_VALUES = 1 << 25  # the most weights decoded, or attention scores held, at a time
 
 rotation = ops.rotation
+sample = sampling_twin.sample
 
 
 def norm(
