@@ -6,6 +6,7 @@ import itertools
 import random
 import time
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
@@ -20,6 +21,9 @@ from stoker.text.formats.model_formats import ModelFormats
 from stoker.text.reply import Phase, ReplyForm
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.tools import ToolUse
+
+if TYPE_CHECKING:
+    from stoker.llm.vision.prompts import MediaPrompts
 
 _MIN_TOP_P = 1e-30  # keeps the best token alone, as anything smaller would, yet is a float32
 
@@ -46,6 +50,7 @@ class JobMaker:
         tokenizer: Tokenizer,
         defaults: Defaults,
         formats: ModelFormats,
+        media: MediaPrompts | None = None,
     ) -> None:
         self._formats = formats
         self._args = args
@@ -58,7 +63,7 @@ class JobMaker:
             for each in (*defaults.eos_token_ids, tokenizer.eos_token_id, *formats.end_token_ids)
             if each is not None and 0 <= each < planned.vocab_size
         )
-        self._prompts = PromptEncoder(tokenizer, planned.vocab_size, self._context)
+        self._prompts = PromptEncoder(tokenizer, planned.vocab_size, self._context, media)
         self._grammars = GrammarCompiler(
             tokenizer, planned.vocab_size, self._eos_token_ids, args.structured_outputs
         )
@@ -122,6 +127,7 @@ class JobMaker:
             constrain=constrain,
             priority=self._priority(priority),
             cache_salt=encoded.cache_salt,
+            media=encoded.media,
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
         )
         if params.n > 1:

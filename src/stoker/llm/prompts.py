@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from stoker.errors import RequestError
+from stoker.graph.runner import Medium
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from stoker.llm.vision.prompts import MediaPrompts
 
-class _Salted(TypedDict, total=False):
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
+
+
+class _Extras(TypedDict, total=False):
     cache_salt: str  # only prompts with the same salt share the prefix cache
+    multi_modal_data: Mapping[str, Any]  # an "image" and a "video", or lists of them
+    mm_processor_kwargs: Mapping[str, Any]
 
 
-class TextPrompt(_Salted):
+class TextPrompt(_Extras):
     prompt: str
 
 
-class TokensPrompt(_Salted):
+class TokensPrompt(_Extras):
     prompt_token_ids: Sequence[int]
 
 
@@ -31,6 +40,7 @@ class EncodedPrompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str | None
+    media: Sequence[Medium] = ()
 
 
 @dataclass(frozen=True)
@@ -38,20 +48,27 @@ class PromptEncoder:
     tokenizer: Tokenizer
     vocab_size: int
     context: int
+    media: MediaPrompts | None = None
 
     def encode(
         self, prompt: Prompt, *, add_special_tokens: bool, keep_last: int | None, room: int
     ) -> EncodedPrompt:
         """Cut the prompt to its `keep_last` tokens. It must leave `room` tokens of the context."""
-        text, ids, salt = _unpack(prompt)
+        text, ids, salt, data, options = _unpack(prompt)
         if text is not None:
             text = checked_text("prompt", text)
+        media: Sequence[Medium] = ()
+        if data is not None:
+            ids, media = self._expand(text, ids, data, options, add_special_tokens)
         if text is not None and ids is None:
             ids = self._tokenize(text, add_special_tokens, may_cut=keep_last is not None)
         token_ids = checked_token_ids("prompt", ids, self.vocab_size)
         if not token_ids:
             raise RequestError("The prompt is empty.", "prompt")
         if keep_last is not None and len(token_ids) > keep_last:
+            if media:
+                message = "A prompt with images cannot be truncated; shorten it yourself."
+                raise RequestError(message, "truncate_prompt_tokens")
             token_ids = token_ids[-keep_last:]
             if text is not None:
                 text = self.tokenizer.decode(token_ids)
@@ -59,7 +76,18 @@ class PromptEncoder:
             raise self._too_long(f"{len(token_ids)} tokens")
         if salt is not None and not checked_text("cache_salt", salt):
             raise RequestError("cache_salt must not be empty.", "cache_salt")
-        return EncodedPrompt(text, token_ids, salt)
+        return EncodedPrompt(text, token_ids, salt, media)
+
+    def _expand(
+        self, text: str, ids: object, data: object, options: object, add_special_tokens: bool
+    ) -> tuple[object, Sequence[Medium]]:
+        if isinstance(data, Mapping) and not data:
+            return ids, ()
+        if self.media is None:
+            raise RequestError("This model takes only text, and no multi_modal_data.", "prompt")
+        given = text if ids is None else checked_token_ids("prompt", ids, self.vocab_size)
+        tokenize = partial(self._tokenize, add_special_tokens=add_special_tokens, may_cut=False)
+        return self.media.expand(given, data, options, tokenize)
 
     def _tokenize(self, text: str, add_special_tokens: bool, may_cut: bool) -> list[int]:
         # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
@@ -78,19 +106,19 @@ class PromptEncoder:
         )
 
 
-def _unpack(prompt: object) -> tuple[Any, Any, Any]:
-    """The text, the token ids and the cache salt, unchecked. Each is None if absent."""
+def _unpack(prompt: object) -> tuple[Any, ...]:
+    """The values of `_KEYS`, unchecked. Each is None if absent."""
     if isinstance(prompt, str):
-        return prompt, None, None
+        return prompt, None, None, None, None
     if prompt is None:
         raise invalid("prompt", "a string or a list of token ids", prompt)
     if not isinstance(prompt, Mapping):
-        return None, prompt, None
+        return None, prompt, None, None, None
     rest = dict(prompt)
-    text, ids, salt = (rest.pop(key, None) for key in ("prompt", "prompt_token_ids", "cache_salt"))
+    text, ids, *extras = (rest.pop(key, None) for key in _KEYS)
     for key, value in rest.items():
         if value is not None:
             raise RequestError(f"A prompt with {key!r} is not supported.", "prompt")
     if text is None and ids is None:
         raise RequestError("A prompt needs the key 'prompt' or 'prompt_token_ids'.", "prompt")
-    return text, ids, salt
+    return text, ids, *extras

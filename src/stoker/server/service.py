@@ -12,6 +12,7 @@ from typing import Any
 from stoker.errors import EngineError, RequestError
 from stoker.llm.async_llm import AsyncLLM
 from stoker.llm.jobs import Job
+from stoker.llm.prompts import Prompt
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.server.errors import HttpError
 from stoker.server.metrics import Metrics
@@ -31,7 +32,7 @@ class Order:
     """What a client asks for, in no dialect. It is not checked yet."""
 
     id: str
-    prompts: Sequence[str | Sequence[int]]
+    prompts: Sequence[Prompt]
     sampling: Mapping[str, Any]  # fields of `SamplingParams`; the model's defaults fill in the rest
     add_special_tokens: bool
     score_only: bool = False  # generate nothing
@@ -105,7 +106,8 @@ class Service:
             if not prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-            salted: Any = {key: prompt, "cache_salt": order.cache_salt}
+            fields = prompt if isinstance(prompt, Mapping) else {key: prompt}
+            salted: Any = {**fields, "cache_salt": order.cache_salt}
             job = core.prepare(
                 salted,
                 params,

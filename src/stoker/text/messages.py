@@ -12,6 +12,28 @@ from stoker.sampling_params import invalid
 Message = dict[str, Any]
 
 
+class Placeholder(str):
+    """The text that marks the place of an image or a video, for a template that takes no parts."""
+
+    kind: str  # the type of the part that other templates get
+
+    def __new__(cls, kind: str, text: str) -> Placeholder:
+        placeholder = super().__new__(cls, text)
+        placeholder.kind = kind
+        return placeholder
+
+
+def with_media_parts(message: Message) -> Message:
+    """Of a normalised message. Until this last step, a placeholder passes for a part with text."""
+    if not isinstance(message["content"], list):
+        return message
+    parts = [
+        {"type": part["text"].kind} if isinstance(part["text"], Placeholder) else part
+        for part in message["content"]
+    ]
+    return message | {"content": parts}
+
+
 def normalise_messages(messages: object, *, keep_parts: bool) -> list[Message]:
     """Copies, without null fields. Content in parts is joined by newlines unless `keep_parts`."""
     if not isinstance(messages, list | tuple) or not messages:
@@ -89,7 +111,7 @@ def _part_text(part: object, where: str) -> str:
         ):
             return text
         case {"type": str(kind)} if kind != "text":
-            problem = f"a part of type {kind[:40]!r}, but only text is supported"
+            problem = f"a part of type {kind[:40]!r}, which this model does not take"
         case _:
             problem = "a part without 'type': 'text' and a string 'text'"
     raise RequestError(f"{where}.content has {problem}.", "messages")

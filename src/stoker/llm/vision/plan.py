@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 
 from stoker.graph import costs
-from stoker.graph.backend import Backend, Job, Progress
+from stoker.graph.backend import Backend, Job
 from stoker.graph.pages import PageLayout
 from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
-from stoker.llm.loading import load_weights
+from stoker.llm.loading import load_weights, loading_progress
 from stoker.llm.model_check import CheckedModel
 from stoker.llm.vision.cache import EncoderCache
 from stoker.llm.vision.check import CheckedVision
@@ -34,7 +35,6 @@ class PlannedTower:
         self._patch_flops = costs.flops_per_token(graph)
         self._attention_width = sum(layer.width for layer in graph.attentions)
         self.cache = EncoderCache(int(model.args.mm_processor_cache_gb * 2**30))
-        self.parameters = costs.count_parameters(graph)
 
         self.weight_bytes, self.plain_bits = executable.weight_bytes, executable.plain_bits
         self.workspace_bytes = (
@@ -71,10 +71,8 @@ class PlannedTower:
         flops = num_patches * (self._patch_flops + 4 * num_patches * self._attention_width)
         return max(1, flops // max(1, self._token_flops))
 
-    def load(self, decoder: Runner, progress: Progress) -> Runner:
-        try:
+    def load(self, decoder: Runner, on_failure: ExitStack) -> Runner:
+        with loading_progress(costs.count_parameters(self._model.graph)) as progress:
             tower = load_weights(self._model, self._executable, self._layout.num_pages, progress)
-        except BaseException:
-            decoder.close()
-            raise
+        on_failure.callback(tower.close)
         return VisionRunner(decoder, tower, self._layout)
