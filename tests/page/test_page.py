@@ -134,7 +134,7 @@ def test_the_plots_follow_the_server(chat, echo):
     expect(cache).to_have_text(re.compile(r"[1-9].*%"))
     expect(queue).to_have_text("0")
     link.close()
-    assert "L" in chat.page.locator(".plot .line").first.get_attribute("d")
+    expect(chat.page.locator(".plot .line").first).to_have_attribute("d", re.compile("L"))
 
 
 def test_the_keyboard_is_enough(chat):
