@@ -7,6 +7,7 @@ import logging
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.grammar import Follower, Grammar, Vocabulary
@@ -93,9 +94,7 @@ class ReplyFollower:
             self._reader.push("".join(map(self._detokenizer.push, token_ids)))
 
     def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
-        if self._may_turn:
-            safe = next((i for i, each in enumerate(token_ids) if self._could_turn(each)), None)
-            token_ids = token_ids[:safe]
+        token_ids = list(takewhile(self._may_draft, token_ids))
         if self._follower is not None:
             return self._follower.look_ahead(token_ids)
         return [self._vocabulary.all_but_ends] * len(token_ids)
@@ -104,10 +103,14 @@ class ReplyFollower:
     def _may_turn(self) -> bool:
         return self._follower is None or self._reader.phase is Phase.START
 
-    def _could_turn(self, token_id: int) -> bool:
-        text = self._form.marks.by_token.get(token_id)
-        text = text or self._vocabulary.tokenizer.token_text(token_id)
-        return self._reader.cursor.record is not None or not self._last_characters.isdisjoint(text)
+    def _may_draft(self, token_id: int) -> bool:
+        """Never a marker's token, as llguidance cannot go back over one that is not special."""
+        if token_id in self._form.marks.by_token:
+            return False
+        if not self._may_turn:
+            return True
+        text = self._vocabulary.tokenizer.token_text(token_id)
+        return self._reader.cursor.record is None and self._last_characters.isdisjoint(text)
 
     def _on_turn(self, phase: Phase, markup: str) -> None:
         if phase is Phase.THINKING:

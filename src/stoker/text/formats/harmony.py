@@ -1,7 +1,7 @@
 """gpt-oss: a reply is a run of messages, whose headers say which are reasoning and which calls.
 
-`<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>final<|message|>...`, or at the
-end `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{...}`.
+`<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>final<|message|>...`, or at
+the end `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{...}`.
 """
 
 from __future__ import annotations

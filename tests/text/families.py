@@ -1,0 +1,121 @@
+"""For each format: a tiny template that shows it, its tokens, and a reply as its models write it."""
+
+import json
+from dataclasses import dataclass
+
+TOOLS = {
+    "get": {"type": "object", "properties": {}},
+    "get_weather": {
+        "type": "object",
+        "properties": {
+            "days": {"type": "integer", "minimum": 1, "maximum": 9},
+            "city": {"type": "string", "description": "Its name"},
+            "units": {"enum": ["C", "F"]},
+            "near": {"type": "array", "items": {"$ref": "#/$defs/place"}},
+        },
+        "required": ["city"],
+        "$defs": {"place": {"properties": {"x": {"type": "number"}, "wet": {"type": "boolean"}}}},
+    },
+}
+# Every format's markers are in this string, and the arguments are not in the schema's order.
+CITY = 'Zü"\\{\n</tool_call> <tool_call></think> a</parameter>[TOOL_CALLS]<tool_call|>}'
+ARGUMENTS = {"city": CITY, "days": 3, "near": [{"x": -1.5, "wet": True}]}
+CALLS = [("get_weather", ARGUMENTS), ("get", {})]
+THOUGHT, TEXT = "So 1 < 2.\n\nHm", "I will look {it} up."
+
+_JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
+_TURNS = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+    "{{ m.tool_calls | tojson if m.tool_calls }}{{ m.reasoning_content }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+_QWEN = ("<tool_call>", "</tool_call>", "<think>", "</think>")
+_THINKS = f"<think>\n{THOUGHT}\n</think>\n\n"
+
+
+@dataclass(frozen=True)
+class Family:
+    template: str
+    tokens: tuple[str, ...]
+    thinking: str  # THOUGHT, or nothing
+    text: str  # TEXT, as it stands before calls
+    calls: str  # CALLS
+    special: bool = True
+    num_calls: int = 2
+    answer_header: str = ""
+
+    @property
+    def reply(self):
+        return self.thinking + self.text + self.calls
+
+
+FAMILIES = {
+    "hermes": Family(
+        _TURNS + "{# <tool_call> #}{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}",
+        _QWEN,
+        _THINKS,
+        f"{TEXT}\n\n",
+        f'<tool_call>\n{{"name": "get_weather", "arguments": {_JSON}}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "get", "arguments": {}}',
+        special=False,
+    ),
+    "qwen_xml": Family(
+        _TURNS + "{# <tool_call><parameter= #}<think>\n",
+        _QWEN,
+        _THINKS.removeprefix("<think>\n"),
+        f"{TEXT}\n\n",
+        f"<tool_call>\n<function=get_weather>\n<parameter=city>\n{CITY}\n</parameter>\n"
+        "<parameter=days>\n3\n</parameter>\n"
+        '<parameter=near>\n[{"x": -1.5, "wet": true}]\n</parameter>\n</function>\n</tool_call>\n'
+        "<tool_call>\n<function=get>\n</function>\n</tool_call>",
+        special=False,
+    ),
+    "llama": Family(
+        _TURNS + "{# ipython #}",
+        ("<|python_tag|>",),
+        "",
+        TEXT,
+        f'<|python_tag|>{{"name": "get_weather", "parameters": {_JSON}}}; '
+        '{"type": "function", "name": "get", "parameters": {}}',
+    ),
+    "llama_bare": Family(
+        _TURNS + "{# ipython #}",
+        ("<|python_tag|>",),
+        "",
+        f"{TEXT}\n",
+        f'{{"name": "get_weather", "parameters": {_JSON}}}',
+        num_calls=1,
+    ),
+    "mistral_old": Family(
+        _TURNS + "{# [TOOL_CALLS] #}",
+        ("[TOOL_CALLS]",),
+        "",
+        TEXT,
+        f'[TOOL_CALLS] [{{"name": "get_weather", "arguments": {_JSON}}}, '
+        '{"name": "get", "arguments": {}}]',
+    ),
+    "mistral": Family(
+        _TURNS + "{# [TOOL_CALLS] [THINK] #}",
+        ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
+        f"[THINK]{THOUGHT}[/THINK]",
+        TEXT,
+        f"[TOOL_CALLS]get_weather[ARGS]{_JSON}[TOOL_CALLS]get{{}}",
+    ),
+    "gemma": Family(
+        _TURNS + "{# <|tool_call> <|channel> #}",
+        ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+        f"<|channel>thought\n{THOUGHT}\n<channel|>",
+        TEXT,
+        f'<|tool_call>call:get_weather{{city:<|"|>{CITY}<|"|>,days:3,near:[{{wet:true,x:-1.5}}]}}'
+        "<tool_call|><|tool_call>call:get{}<tool_call|>",
+    ),
+    "harmony": Family(
+        "{# <|channel|> #}",
+        ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>"),
+        f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant",
+        f"<|channel|>commentary<|message|>{TEXT}<|end|><|start|>assistant",
+        f"<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{_JSON}",
+        num_calls=1,
+        answer_header="<|channel|>final<|message|>",
+    ),
+}

@@ -1,0 +1,302 @@
+"""The parser and the grammar of each format, without an engine."""
+
+import json
+import random
+from dataclasses import replace
+from functools import cache
+
+import jsonschema
+import pytest
+
+from stoker.llm.structures import GrammarCompiler
+from stoker.sampling_params import StructuredOutputsParams
+from stoker.settings.structured_outputs import StructuredOutputs
+from stoker.text.detokenizer import Detokenizer
+from stoker.text.formats.model_formats import ModelFormats
+from stoker.text.reply import ReplyReader
+from stoker.text.tokenizer import Tokenizer
+from stoker.text.tools import ToolUse
+from tests.server.actor import script, write_family
+from tests.server.parrot import EOS
+from tests.text.families import CALLS, FAMILIES, TEXT, THOUGHT, TOOLS
+
+ODD_TOOLS = {
+    "edit": {
+        "type": "object",
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "properties": {
+            "description": {"type": "string", "pattern": "^[a-c]{2}/$"},
+            "mode": {"anyOf": [{"enum": ["a", "b c"]}, {"type": "null"}]},
+            "again": {"$ref": "#/properties/mode"},
+            "short": {"type": "string", "minLength": 1, "maxLength": 3},
+            "tree": {"$ref": "#/definitions/tree"},
+            "never": False,
+        },
+        "required": ["description", "mode", "short"],
+        "additionalProperties": False,
+        "definitions": {
+            "tree": {
+                "type": "object",
+                "properties": {"n": {"const": 1}, "next": {"$ref": "#/definitions/tree"}},
+                "required": ["n"],
+                "additionalProperties": False,
+            }
+        },
+    },
+    "either": {
+        "anyOf": [
+            {"properties": {"a": {"type": "boolean"}}, "required": ["a"]},
+            {"properties": {"b": {"type": "null"}}, "required": ["b"]},
+        ]
+    },
+}
+
+
+class Model:
+    def __init__(self, folder, name, with_tokens):
+        self.family = FAMILIES[name]
+        self.tokenizer = Tokenizer(write_family(folder, self.family, with_tokens=with_tokens))
+        self.formats = ModelFormats(self.tokenizer, "openai" if name == "harmony" else "auto")
+        self.compiler = GrammarCompiler(
+            self.tokenizer, len(self.tokenizer), {EOS}, StructuredOutputs()
+        )
+
+    def form(self, tools=TOOLS, question="Hi", structured=False, **options):
+        prompt = self.prompt([{"role": "user", "content": question}])
+        form = self.formats.reply_form(ToolUse(tools, **options))
+        return replace(self.formats.after(self.ids(prompt), form), structured=structured)
+
+    def prompt(self, messages, tools=None):
+        return self.formats.prompt(
+            messages,
+            chat_template=None,
+            tools=tools,
+            variables={},
+            add_generation_prompt=True,
+            continue_final_message=False,
+        )
+
+    def ids(self, text):
+        return script(self.tokenizer, text)
+
+    def marked(self, ids):
+        detokenizer = Detokenizer(self.tokenizer, marks=self.formats.marks.by_token)
+        return "".join(map(detokenizer.push, ids))
+
+    def follow(self, form, structure=None):
+        return self.compiler.constrain(structure, form, ())()
+
+    def allows(self, follower, ids):
+        for token in ids:
+            if not allowed(follower, token):
+                return False
+            if token != EOS:
+                follower.advance([token])
+        return True
+
+
+def allowed(follower, token):
+    return follower.mask is None or follower.mask[token // 32] >> token % 32 & 1
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return cache(lambda name, tokens=True: Model(tmp_path_factory.mktemp(name), name, tokens))
+
+
+@pytest.fixture(params=[(name, tokens) for name in FAMILIES for tokens in (True, False)], ids=str)
+def model(request, models):
+    return models(*request.param)
+
+
+def parse(form, pieces, is_cut=False):
+    reader = ReplyReader(form)
+    events = [each for piece in pieces for each in reader.push(piece)]
+    texts, calls = {"reasoning": "", "content": ""}, []
+    for kind, text in events + reader.finish(is_cut=is_cut):
+        if kind == "call":
+            calls.append([text, ""])
+        elif kind == "arguments":
+            calls[-1][1] += text
+        else:
+            texts[kind] += text
+    return texts["reasoning"], texts["content"], calls
+
+
+def loaded(calls):
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def test_a_reply_parses_alike_wherever_it_is_cut(model):
+    family, form = model.family, model.form()
+    text = model.marked(model.ids(family.reply))
+    whole = reasoning, content, calls = parse(form, [text])
+    assert (reasoning, content) == (THOUGHT if family.thinking else "", TEXT)
+    assert loaded(calls) == CALLS[: family.num_calls]
+    assert parse(form, text) == whole
+    for cut in range(len(text)):
+        assert parse(form, [text[:cut], text[cut:]]) == whole
+
+
+def test_a_reply_that_a_limit_cuts_shows_no_markup(model):
+    form, text = model.form(), model.marked(model.ids(model.family.reply))
+    *_, all_calls = parse(form, [text])
+    for cut in range(len(text)):
+        reasoning, content, calls = parse(form, [text[:cut]], is_cut=True)
+        assert THOUGHT.startswith(reasoning)
+        assert TEXT.startswith(content.rstrip())
+        for (name, arguments), (whole_name, whole) in zip(calls, all_calls, strict=False):
+            assert name == whole_name and whole.startswith(arguments)
+
+
+def test_damaged_replies_parse_alike_in_any_pieces(model):
+    rng, form = random.Random(0), model.form()
+    text = model.marked(model.ids(model.family.reply))
+    for _ in range(40):
+        damaged = text
+        for _ in range(3):
+            start, source = rng.randrange(len(damaged)), rng.randrange(len(text))
+            damaged = damaged[:start] + text[source : source + 9] + damaged[start + 4 :]
+        whole = parse(form, [damaged])
+        assert parse(form, damaged) == whole
+        json.dumps(whole, ensure_ascii=False).encode()  # no mark is left
+
+
+def test_the_grammar_allows_what_models_write(model):
+    family = model.family
+    assert model.allows(model.follow(model.form()), [*model.ids(family.reply), EOS])
+    forced = model.form(required=True)
+    assert model.allows(model.follow(forced), [*model.ids(family.thinking + family.calls), EOS])
+    assert not model.allows(model.follow(forced), [*model.ids(family.thinking), EOS])
+    assert not model.allows(model.follow(forced), model.ids(family.thinking + family.text))
+
+
+def test_a_call_that_has_begun_is_held_to_its_schema(model):
+    for wrong in (model.family.reply.replace("3", "0"), model.family.reply.replace("city", "town")):
+        assert not model.allows(model.follow(model.form()), model.ids(wrong))
+
+
+def test_whatever_the_grammar_allows_is_a_valid_call(model):
+    rng, tools, names = random.Random(1), ODD_TOOLS | {"get": TOOLS["get"]}, set()
+    form = model.form(tools, required=True, parallel=False)
+    for _ in range(12):
+        follower, ids = model.follow(form), model.ids(model.family.thinking)
+        assert model.allows(follower, ids)
+        while not allowed(follower, EOS):
+            ids.append(rng.choice([x for x in range(len(model.tokenizer)) if allowed(follower, x)]))
+            follower.advance(ids[-1:])
+        _, content, calls = parse(form, [model.marked(ids)])
+        ((name, arguments),) = loaded(calls)
+        jsonschema.validate(arguments, tools[name])
+        assert not content
+        names.add(name)
+    assert len(names) > 1
+
+
+@pytest.mark.parametrize("tools", [{}, TOOLS], ids=["alone", "with tools"])
+@pytest.mark.parametrize("name", [name for name, each in FAMILIES.items() if each.thinking])
+def test_a_structure_starts_after_the_reasoning(models, name, tools):
+    model, family = models(name), FAMILIES[name]
+    form = model.form(tools, structured=True)
+    for structure, text in [({"json_object": True}, '{"a": 1}'), ({"choice": ["y", "n"]}, "y")]:
+        structure = StructuredOutputsParams(**structure)
+        before = family.thinking + family.answer_header
+        ids = model.ids(before + text)
+        assert model.allows(model.follow(form, structure), [*ids, EOS])
+        assert parse(form, [model.marked(ids)]) == (THOUGHT, text, [])
+        assert not model.allows(model.follow(form, structure), model.ids(before + "Well"))
+        calls = model.ids(family.thinking + family.calls)
+        assert model.allows(model.follow(form, structure), calls) == bool(tools)
+
+
+def test_drafts_stop_short_of_whatever_binds(model):
+    for form in (model.form(), model.form(required=True)):
+        family = model.family
+        ids = model.ids(family.thinking + family.calls if form.is_bound else family.reply)
+        follower, stepper, most = model.follow(form), model.follow(form), 0
+        while ids:
+            masks, is_free = follower.look_ahead(ids[:5]), follower.mask is None
+            for token, mask in zip(ids, masks, strict=False):
+                stepper.advance([token])
+                assert stepper.mask == (None if is_free else mask)
+            stepper.advance(ids[len(masks) : len(masks) + 1])
+            follower.advance(ids[: len(masks) + 1])
+            assert follower.mask == stepper.mask
+            ids, most = ids[len(masks) + 1 :], max(most, len(masks))
+        assert most == 5
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"type": "string", "pattern": "^(?!x)"},
+        {"type": "string", "format": "colour"},
+        {"type": "integer", "minimum": 3, "maximum": 1},
+        {"type": "array", "items": {"$ref": "#/nowhere"}, "not": {"const": []}},
+        {"type": "object", "propertyNames": {"pattern": "a"}},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma"])
+def test_a_schema_that_cannot_be_enforced_is_logged_and_the_rest_holds(models, name, odd, caplog):
+    model, weather = models(name), TOOLS["get_weather"]
+    tools = TOOLS | {"get_weather": weather | {"properties": weather["properties"] | {"odd": odd}}}
+    assert model.allows(model.follow(model.form(tools)), model.ids(model.family.reply))
+    assert "'get_weather' are held to only part" in caplog.text
+    wrong = model.ids(model.family.reply.replace("3", "0"))
+    assert not model.allows(model.follow(model.form(tools)), wrong)
+
+
+def test_schemas_too_large_to_compile_still_serve(models, caplog):
+    model, huge = models("hermes"), {"properties": {"x": {"const": "x" * 2**19}}}
+    assert model.allows(
+        model.follow(model.form(TOOLS | {"z": huge})), model.ids(model.family.reply)
+    )
+    assert "but not their schemas" in caplog.text
+
+
+def test_markers_that_are_only_spelt_or_typed_are_text(models):
+    model = models("hermes")
+    form = model.form(question="What is <think>")
+    spelt = '<think>a</think><tool_call>{"name": "get", "arguments": {}}'
+    assert parse(form, [model.marked(spelt.encode())]) == ("", spelt, [])
+    later = " a <think> b </think> \n"
+    assert parse(form, [model.marked(model.ids(later))]) == ("", later, [])
+
+
+def test_json_that_names_no_tool_is_content(models):
+    model, text = models("llama"), '{"name": "getty", "parameters": {"name": "g"}} {'
+    assert parse(model.form(), text) == ("", text, [])
+    assert model.allows(model.follow(model.form()), [*model.ids(text), EOS])
+
+
+def test_a_call_ends_reasoning_that_is_left_open(models):
+    model = models("hermes")
+    ids = model.ids(f"<think>{THOUGHT}\n{model.family.calls}")
+    reasoning, content, calls = parse(model.form(), [model.marked(ids)])
+    assert (reasoning, content, loaded(calls)) == (THOUGHT, "", CALLS)
+    assert model.allows(model.follow(model.form(required=True)), [*ids, EOS])
+
+
+def test_bare_values_take_their_type_from_the_schema(models):
+    model = models("qwen_xml")
+    types = {
+        "a": "string",
+        "b": ["string", "null"],
+        "c": ["string", "array"],
+        "d": ["string", "array"],
+    }
+    tools = {"f": {"properties": {key: {"type": each} for key, each in types.items()}}}
+    values = {"a": "12", "b": "null", "c": "[1]", "d": "12"}
+    text = "".join(f"<parameter={key}>\n{each}\n</parameter>\n" for key, each in values.items())
+    ids = model.ids(f"</think><function=f>\n{text}</function>")
+    *_, calls = parse(model.form(tools), [model.marked(ids)])
+    assert loaded(calls) == [("f", {"a": "12", "b": None, "c": [1], "d": "12"})]
+    assert model.allows(model.follow(model.form(tools)), ids)
+
+
+def test_what_a_format_writes_it_reads(model):
+    written = model.formats.calls.write(*CALLS[0])
+    *_, calls = parse(model.form(), [model.marked(model.ids(model.family.thinking + written))])
+    assert loaded(calls) == CALLS[:1]

@@ -1,0 +1,148 @@
+"""Choosing a model's formats, and showing it tools, calls and results."""
+
+import json
+from dataclasses import replace
+from datetime import date
+
+import pytest
+
+from stoker import LLM, SamplingParams
+from stoker.sampling_params import StructuredOutputsParams
+from stoker.text.formats.model_formats import ModelFormats
+from stoker.text.tokenizer import Tokenizer
+from tests.server import actor
+from tests.text.families import FAMILIES, TOOLS
+
+DECLARED = [
+    {"type": "function", "function": {"name": name, "description": "Look", "parameters": schema}}
+    for name, schema in TOOLS.items()
+]
+HISTORY = [
+    {"role": "developer", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello", "reasoning": "old"},
+    {"role": "user", "content": [{"type": "text", "text": "Rain?"}]},
+    {
+        "role": "assistant",
+        "reasoning": "new",
+        "tool_calls": [
+            {"id": "a", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}},
+            {"id": "call_123456789", "function": {"name": "get", "arguments": ""}},
+        ],
+    },
+    {"role": "tool", "tool_call_id": "a", "content": "wet"},
+    {"role": "tool", "tool_call_id": "call_123456789", "content": "got"},
+]
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+
+
+def formats(folder, name, *flags, with_tokens=True, **changes):
+    family = replace(FAMILIES[name], **changes)
+    return ModelFormats(
+        Tokenizer(actor.write_family(folder, family, with_tokens=with_tokens)), *flags
+    )
+
+
+def prompt(formats):
+    return formats.prompt(
+        HISTORY,
+        chat_template=None,
+        tools=DECLARED,
+        variables={"reasoning_effort": "high"},
+        add_generation_prompt=True,
+        continue_final_message=False,
+    )
+
+
+def test_a_template_without_tools_gets_them_as_text(tmp_path, caplog):
+    system, rest = prompt(formats(tmp_path, "hermes", template=PLAIN, tokens=())).split("[user]Hi")
+    assert system.startswith("[system]Be brief.\n\n")
+    assert all(json.dumps(each["function"]) in system for each in DECLARED)
+    assert rest == (
+        "[assistant]Hello[user]Rain?[assistant]"
+        '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>'
+        "[user]<tool_response>\nwet\n</tool_response>\n\n<tool_response>\ngot\n</tool_response>"
+    )
+    assert not caplog.text
+
+
+def test_a_flag_chooses_the_format_that_is_taught(tmp_path):
+    assert "[TOOL_CALLS]get[ARGS]{}" in prompt(
+        formats(tmp_path, "mistral", "mistral", template=PLAIN)
+    )
+
+
+def test_a_template_that_trips_over_a_schema_still_serves(tmp_path, caplog):
+    template = "{% if tools %}{{ tools[0].function.parameters.required[0] }}{% endif %}" + PLAIN
+    assert '"get_weather"' in prompt(formats(tmp_path, "hermes", template=template))
+    assert "described in the system message instead" in caplog.text
+
+
+def test_mistral_gets_ids_of_nine_characters(tmp_path):
+    template = (
+        "{{ tools and '' }}{% for m in messages %}{% for call in m.tool_calls %}{{ call.id }} "
+        "{% endfor %}{{ m.tool_call_id }} {% endfor %}"
+    )
+    one, two, *results = prompt(formats(tmp_path, "mistral", "mistral", template=template)).split()
+    assert results == [one, two] and two == "123456789" and one.isalnum() and len(one) == 9
+
+
+def test_llama_gets_one_call_in_a_message(tmp_path):
+    template = (
+        "{{ tools and '' }}{% for m in messages %}"
+        "{{ m.tool_calls | map(attribute='function.name') | join('+') or m.content }} {% endfor %}"
+    )
+    text = prompt(formats(tmp_path, "llama", "llama3_json", template=template))
+    assert text.endswith("Rain? get_weather wet get got ")
+
+
+def test_harmony(tmp_path):
+    assert prompt(formats(tmp_path, "harmony")) == (
+        "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n"
+        f"Knowledge cutoff: 2024-06\nCurrent date: {date.today()}\n\nReasoning: high\n\n"
+        "# Valid channels: analysis, commentary, final. Channel must be included for every "
+        "message.\nCalls to these tools must go to the commentary channel: 'functions'.<|end|>"
+        "<|start|>developer<|message|># Instructions\n\nBe brief.\n\n# Tools\n\n## functions\n\n"
+        "namespace functions {\n\n// Look\ntype get = () => any;\n\n"
+        "// Look\ntype get_weather = (_: {\ndays?: number,\n// Its name\ncity: string,\n"
+        'units?: "C" | "F",\nnear?: {\n    x?: number,\n    wet?: boolean,\n    }[],\n'
+        "}) => any;\n\n} // namespace functions<|end|>"
+        "<|start|>user<|message|>Hi<|end|><|start|>assistant<|channel|>final<|message|>Hello<|end|>"
+        "<|start|>user<|message|>Rain?<|end|>"
+        "<|start|>assistant<|channel|>analysis<|message|>new<|end|>"
+        "<|start|>assistant<|channel|>commentary to=functions.get_weather <|constrain|>json"
+        '<|message|>{"city": "Oslo"}<|call|>'
+        "<|start|>assistant<|channel|>commentary to=functions.get <|constrain|>json"
+        "<|message|>{}<|call|>"
+        "<|start|>functions.get_weather to=assistant<|channel|>commentary<|message|>wet<|end|>"
+        "<|start|>functions.get to=assistant<|channel|>commentary<|message|>got<|end|>"
+        "<|start|>assistant"
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_only_missing_tokens_get_a_notice(tmp_path, caplog, name):
+    formats(tmp_path, name)
+    assert not caplog.text
+    formats(tmp_path, name, with_tokens=False)
+    assert f"no token for {FAMILIES[name].tokens[0]}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "thinks"),
+    [
+        ("qwen_xml", {}, True),
+        ("hermes", {}, False),
+        ("hermes", {"reasoning_parser": "qwen3"}, True),
+        ("qwen_xml", {"reasoning_parser": "none"}, False),
+        ("qwen_xml", {"structured_outputs_config": {"enable_in_reasoning": True}}, False),
+    ],
+)
+def test_offline_a_structure_waits_for_reasoning(tmp_path, monkeypatch, name, options, thinks):
+    monkeypatch.setattr("stoker.llm.core.plan_model", actor.plan)
+    llm, family = LLM(actor.write_family(tmp_path, FAMILIES[name]), **options), FAMILIES[name]
+    params = SamplingParams(max_tokens=99, structured_outputs=StructuredOutputsParams(regex="yes"))
+    question = [{"role": "user", "content": actor.cue(family.thinking + "no")}]
+    text = llm.chat(question, params, use_tqdm=False)[0].outputs[0].text
+    assert text == (family.thinking if thinks else "") + "yes"
