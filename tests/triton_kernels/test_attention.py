@@ -77,6 +77,13 @@ def test_a_mixed_step(dtype, cache_type, size, group, kv_heads, options):
     )
 
 
+@pytest.mark.skipif(not launching.INTERPRETED, reason="a card takes its own way in the other tests")
+def test_where_the_card_widens_fp8(monkeypatch):
+    monkeypatch.setattr(launching, "card", lambda device: launching.Card(2, 99 << 10, True))
+    cache, sequences = scattered([(30, 31), (0, 20)], 1, 32, torch.float8_e4m3fn)
+    assert_as_twin(rows_apart(23, 32, BF16), cache, sequences)
+
+
 def test_more_sequences_than_one_search_takes():
     spans = [(0, 0)] * 255 + [(3, 23), (0, 0), (7, 8), (0, 18)]
     cache, sequences = scattered(spans, 1, 16, FP16)

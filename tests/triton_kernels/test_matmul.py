@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.backends.torch import twins
-from stoker.backends.torch.kernels import matmul
+from stoker.backends.torch.kernels import launching, matmul
 from stoker.backends.torch.kernels.interface import Packed
 from stoker.backends.torch.weights import decode
 from stoker.checkpoint.quantized import UINT4, Quantization
@@ -64,6 +64,12 @@ def test_linear(form, rows, outputs, inputs, dtype, options):
     x, matrix = rows_apart(rows, inputs, dtype), random_matrix(form, (outputs,), inputs, dtype)
     bias = torch.randn(outputs) if options else None
     assert_close(*(ops.linear(x, matrix, bias, **options) for ops in (matmul, twins)))
+
+
+@pytest.mark.skipif(not launching.INTERPRETED, reason="a card takes its own way in the other tests")
+def test_where_the_card_widens_fp8(monkeypatch):
+    monkeypatch.setattr(launching, "card", lambda device: launching.Card(2, 99 << 10, True))
+    test_each_weight_is_decoded_exactly(FORMATS["fp8-blocks"])
 
 
 def test_more_rows_than_a_band_and_a_wider_result():
