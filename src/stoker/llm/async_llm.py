@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
@@ -60,6 +60,8 @@ class AsyncLLM:
         try:
             is_long = isinstance(text, str) and len(text) > _LONG_TEXT
             compiles = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
+            # Fetching a picture takes as long as a grammar may, and shares its threads.
+            compiles = compiles or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
             job = await self.prepare(prepare, is_long=is_long, compiles=compiles)
         finally:
             aborted = self._preparing.pop(ticket, None) is None

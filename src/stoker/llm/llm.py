@@ -57,11 +57,12 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. The results are a list, in their order."""
         refuse_lora(lora_request)
 
-        def render(conversation: Conversation) -> str:
+        def render(conversation: Conversation) -> Prompt:
             return self._core.chat_prompt(
                 conversation,
                 chat_template=chat_template,
@@ -90,7 +91,7 @@ class LLM:
         inputs: Sequence[Any],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
-        render: Callable[[Conversation], str] | None,
+        render: Callable[[Conversation], Prompt] | None,
     ) -> list[Job]:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()

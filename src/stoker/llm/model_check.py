@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import GENERATION_CONFIG, ModelFiles, Weights
@@ -15,6 +15,9 @@ from stoker.graph.select import select_outputs
 from stoker.models import build_graph, text_config
 from stoker.models.overrides import idle_overrides, overridden
 from stoker.settings.engine import EngineArgs
+
+if TYPE_CHECKING:
+    from stoker.llm.vision.check import CheckedVision
 
 log = logging.getLogger("stoker")
 
@@ -31,6 +34,7 @@ class CheckedModel:
     tokenizer: ModelFiles
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
+    vision: CheckedVision | None = None
 
     @property
     def model_type(self) -> str:
@@ -83,6 +87,17 @@ def check_model(
     if graph is None:
         return None
 
+    vision = None
+    wants_media = not args.language_model_only and not graph.ends_in_vectors
+    if wants_media and config.has("vision_config"):
+        from stoker.llm.vision.check import check_vision
+        from stoker.models.multimodal import with_tower
+
+        with problems.gathering():
+            tensors = weights.tensors if weights else None
+            vision = check_vision(args, files, config, tensors, config_alone=config_alone)
+            graph = with_tower(graph, vision.tower) if vision else graph
+
     eos_token_ids = []
     for source in (text_config(config), Config(generation_config, GENERATION_CONFIG)):
         with problems.gathering():
@@ -99,6 +114,7 @@ def check_model(
             tokenizer or files,
             generation_config,
             frozenset(token for token in eos_token_ids if 0 <= token < graph.logits.width),
+            vision=vision,
         )
     return None
 

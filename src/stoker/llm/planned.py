@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.graph import costs
 from stoker.graph.backend import Backend, Executable, Footprint, Job
@@ -16,6 +16,9 @@ from stoker.llm.loading import load_weights, loading_progress
 from stoker.llm.model_check import CheckedModel
 from stoker.llm.placement import Placement, largest
 from stoker.machine import Memory, describe_bytes
+
+if TYPE_CHECKING:
+    from stoker.llm.vision.plan import PlannedTower
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class PlannedModel:
     # The draft model of --speculative-config. It has the same vocabulary and step limits, perhaps
     # a shorter context, and a cache that holds as many full contexts as this one.
     draft: PlannedModel | None = None
+    tower: PlannedTower | None = None  # for images and video
 
     @property
     def layout(self) -> Layout:
@@ -122,6 +126,8 @@ class PlannedModel:
         }
         if self.draft:
             lines["draft"] = "{model}: {memory}".format_map(self.draft.summary)
+        if self.tower:
+            lines["vision"] = self.tower.summary
         return lines
 
     def download(self) -> None:

@@ -87,6 +87,12 @@ def _fit(
         stages=layout.stages,
         looks_ahead=backend.looks_ahead and layout.stages == 1,
     )
+    tower = None
+    if model.vision:
+        from stoker.llm.vision.plan import PlannedTower
+
+        tower = PlannedTower(model, model.vision, backend)
+        limits = tower.with_room(limits)
     job = make_job(args, model, limits)
     parts = [(model, job, [backend.compile(each) for each in _shares(job, layout)], placement)]
     loads = [placement.load_on_device(parts[0][2], backend)]
@@ -95,6 +101,8 @@ def _fit(
         job = make_job(args, draft, replace(limits, max_context=context, stages=1))
         parts.append((draft, job, [backend.compile(job)], Placement()))
         loads.append(together(parts[1][2] * placement.replicas))
+    if tower:
+        loads.append(together([tower] * placement.replicas))
 
     wishes = CacheWishes(
         args.max_model_len,
@@ -111,7 +119,7 @@ def _fit(
         own = replace(own, max_context=min(plan.context, own.max_context))
         return PlannedModel(*parts[index], backend, memory, own, plan.caches[index], draft)
 
-    return planned(0, planned(1) if draft else None)
+    return replace(planned(0, planned(1) if draft else None), tower=tower)
 
 
 def _shares(job: Job, layout: Layout) -> list[Job]:
@@ -144,6 +152,7 @@ def _check_draft(
             dtype=model.dtype,
             load_format="dummy" if args.load_format == "dummy" else "auto",
             seed=args.seed,
+            language_model_only=True,
             weight_cache_bytes=args.weight_cache_bytes,
         )
         draft = check_model(

@@ -13,7 +13,7 @@ from stoker.models import build_graph
 Values = Mapping[str, Any]
 
 NOT_IN_GRAPH = (
-    *("quantization_config", "eos_token_id", "dtype", "torch_dtype"),
+    *("quantization_config", "eos_token_id", "dtype", "torch_dtype", "vision_config"),
     *("architectures", "is_causal", "id2label", "num_labels", "problem_type"),  # for pooling
     *("classifier_from_token", "is_original_qwen3_reranker", "sentence_transformers"),
     "sbert_ce_default_activation_function",
