@@ -46,9 +46,10 @@ class Parrot:
     load_seconds: float = 0
     step_seconds: float = 0
     poison: int | None = None
+    tower: None = None
 
     def __post_init__(self):
-        self.generation_config = {}
+        self.generation_config, self.task = {}, None
         self.eos_token_ids = frozenset([EOS])
         self.vocab_size = VOCAB_SIZE
         self.cache = CacheLayout(2**16, (None,))

@@ -194,7 +194,7 @@ class _Sample:
             return
         self._texts.append(self._stops.flush())
         self.finish_reason = update.finish_reason
-        if update.finish_reason == "stop":
+        if update.finish_reason == "stop" and update.token_ids:  # pooling stops with no token
             last = update.token_ids[-1]
             if last != self._tokenizer.eos_token_id or self._params.ignore_eos:
                 self._stop_reason = last

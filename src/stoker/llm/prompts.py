@@ -54,7 +54,7 @@ class PromptEncoder:
         self, prompt: Prompt, *, add_special_tokens: bool, keep_last: int | None, room: int
     ) -> EncodedPrompt:
         """Cut the prompt to its `keep_last` tokens. It must leave `room` tokens of the context."""
-        text, ids, salt, data, options = _unpack(prompt)
+        text, ids, salt, data, options = unpack_prompt(prompt)
         if text is not None:
             text = checked_text("prompt", text)
         media: Sequence[Medium] = ()
@@ -106,7 +106,7 @@ class PromptEncoder:
         )
 
 
-def _unpack(prompt: object) -> tuple[Any, ...]:
+def unpack_prompt(prompt: object) -> tuple[Any, ...]:
     """The values of `_KEYS`, unchecked. Each is None if absent."""
     if isinstance(prompt, str):
         return prompt, None, None, None, None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.checkpoint.reading import read_json, read_text
 from stoker.errors import RequestError, StartError
 from stoker.sampling_params import checked_text, invalid
-from stoker.text.messages import Message, normalise_messages
+from stoker.text.messages import Message, normalise_messages, with_media_parts
 
 if TYPE_CHECKING:
     from stoker.text.jinja import CompiledTemplate
@@ -106,7 +106,7 @@ def render_chat(
     try:
         text = render(
             {"documents": None, **variables},
-            messages=conversation,
+            messages=[with_media_parts(each) for each in conversation],
             tools=tools,
             add_generation_prompt=add_generation_prompt,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -27,6 +27,14 @@ def find_tokenizer_file(folder: Path) -> Path:
             "with --tokenizer."
         )
     return path
+
+
+class Slot(NamedTuple):
+    """A special token, or the place of a text's tokens."""
+
+    text: int | None  # which text
+    token_id: int
+    token_type: int
 
 
 class _Encoded(dict[str, Any]):
@@ -156,6 +164,13 @@ class Tokenizer:
             tools=tools,
             variables={**self.special_tokens_map, **variables},
         )
+
+    def frame(self, num_texts: int) -> list[Slot]:
+        """How special tokens and token types are laid around one text, or around a pair."""
+        found = self._backend.encode(*["a 0"] * num_texts)
+        slots = map(Slot, found.sequence_ids, found.ids, found.type_ids)
+        # A key for each special token, and one for all the tokens of a text.
+        return [*{-1 - i if s.text is None else s.text: s for i, s in enumerate(slots)}.values()]
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text: its leading space included."""
