@@ -127,7 +127,9 @@ class Conversation:
     def _prompt(self, text: str) -> list[int]:
         core = self._llm.core
         messages = [*self._opening, *self._turns, {"role": "user", "content": text}]
-        token_ids = core.tokenizer.encode(core.chat_prompt(messages), add_special_tokens=False)
+        prompt = core.chat_prompt(messages)
+        assert isinstance(prompt, str)  # a terminal has no pictures
+        token_ids = core.tokenizer.encode(prompt, add_special_tokens=False)
         if len(token_ids) >= self._context:
             fix = "/clear starts afresh" if self._turns else "say less, or raise --max-model-len"
             raise RequestError(f"{self._full} ({len(token_ids)} needed); {fix}.")

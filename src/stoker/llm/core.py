@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.engine.messages import EngineStats
 from stoker.llm.defaults import read_defaults
 from stoker.llm.dispatch import Dispatcher
 from stoker.llm.jobs import JobMaker
 from stoker.llm.planning import PlannedModel, plan_model
+from stoker.llm.prompts import TextPrompt
 from stoker.llm.replicas import Replica, load_replicas
 from stoker.llm.structures import named_reasoning_parser
 from stoker.sampling_params import invalid
@@ -20,6 +21,9 @@ from stoker.settings.engine import EngineArgs
 from stoker.text.chat_template import read_template_flag
 from stoker.text.formats.model_formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stoker.llm.vision.prompts import MediaPrompts
 
 
 class Core:
@@ -43,7 +47,9 @@ class Core:
             named_reasoning_parser(args),
             template_is_given=template is not None,
         )
-        self.prepare = JobMaker(args, self.planned, self.tokenizer, defaults, self.formats).prepare
+        self.media = _media_prompts(args, self.planned, self.tokenizer)
+        maker = JobMaker(args, self.planned, self.tokenizer, defaults, self.formats, self.media)
+        self.prepare = maker.prepare
 
     @property
     def stats(self) -> EngineStats:
@@ -58,18 +64,34 @@ class Core:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> str | TextPrompt:
         """The text has its special tokens, so prepare it with `add_special_tokens=False`."""
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise invalid("chat_template_kwargs", "a map", chat_template_kwargs)
-        return self.formats.prompt(
-            messages,
+        marked, media = self.media.take(messages) if self.media else (messages, {})
+        text = self.formats.prompt(
+            marked,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
             variables={**self.args.default_chat_template_kwargs, **(chat_template_kwargs or {})},
         )
+        if not media:
+            return text
+        options = mm_processor_kwargs or {}
+        return {"prompt": text, "multi_modal_data": media, "mm_processor_kwargs": options}
+
+
+def _media_prompts(
+    args: EngineArgs, planned: PlannedModel, tokenizer: Tokenizer
+) -> MediaPrompts | None:
+    if planned.tower is None:
+        return None
+    from stoker.llm.vision.prompts import MediaPrompts
+
+    return MediaPrompts(args, planned.tower, tokenizer, planned.limits.max_context)
 
 
 def _load(args: EngineArgs, planned: PlannedModel) -> tuple[list[Replica], Tokenizer]:

@@ -24,6 +24,8 @@ def load_replicas(args: EngineArgs, planned: PlannedModel, on_failure: ExitStack
     def load(number: int) -> Replica:
         runner = planned.load(number) if number else planned.load()
         on_failure.callback(runner.close)
+        if planned.tower:
+            runner = planned.tower.load(runner, on_failure)
         if speculator := load_speculator(args, planned):
             on_failure.callback(speculator.drafter.close)
         return Replica(runner, speculator)
