@@ -12,6 +12,7 @@ from typing import Any, Literal
 from stoker.errors import RequestError
 from stoker.llm.core import Core
 from stoker.llm.jobs import Job
+from stoker.llm.prompts import TextPrompt
 from stoker.sampling_params import invalid
 from stoker.text.messages import Message, normalise_messages
 from stoker.text.reply import Event, Phase, ReplyForm, ReplyReader
@@ -78,8 +79,9 @@ class Conversation:
     chat_template: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
 
-    def prompt(self, core: Core) -> str:
+    def prompt(self, core: Core) -> str | TextPrompt:
         return core.chat_prompt(
             self.messages,
             chat_template=self.chat_template,
@@ -87,6 +89,7 @@ class Conversation:
             continue_final_message=self.continue_final_message,
             tools=self.toolbox.declarations(),
             chat_template_kwargs=self.variables,
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
     def reply_form(self, core: Core) -> ReplyForm | None:

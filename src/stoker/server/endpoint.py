@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Generic
@@ -18,6 +19,8 @@ from stoker.server.replies import while_connected
 from stoker.server.service import Service
 
 _LARGE_BODY_BYTES = 4096  # parsing and tokenising this much takes about two milliseconds
+# No dialect can name a picture, which may take long to fetch, without one of these in its body.
+_MAY_HAVE_MEDIA = re.compile(rb"image|video|\\u00[67]")
 
 # Checks and tokenises a request, on any thread. Generation begins when the reply is sent.
 Handler = Callable[[Service, AnyBody, Headers], Response]
@@ -51,7 +54,11 @@ class _Endpoint(Generic[AnyBody]):
             body = await asyncio.to_thread(parse) if is_large else parse()
             service.check_model(body.model)
             handle = partial(self._handler, service, body, request.headers)
-            reply = await service.llm.prepare(handle, is_long=is_large, compiles=body.compiles)
+            fetches = bool(service.llm.core.media) and (
+                is_large or _MAY_HAVE_MEDIA.search(data) is not None
+            )
+            is_slow = body.compiles or fetches
+            reply = await service.llm.prepare(handle, is_long=is_large, compiles=is_slow)
             await reply(scope, receive, send)
 
         await while_connected(answer(), receive)

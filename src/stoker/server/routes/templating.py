@@ -25,6 +25,7 @@ class TemplateBody(GenerationBody, kw_only=True):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    mm_processor_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
 
@@ -62,4 +63,5 @@ class TemplateBody(GenerationBody, kw_only=True):
             chat_template=self.chat_template,
             add_generation_prompt=not continues if opens_turn is None else opens_turn,
             continue_final_message=continues,
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )

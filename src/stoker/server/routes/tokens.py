@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.errors import RequestError
+from stoker.llm.prompts import TextPrompt
 from stoker.sampling_params import checked_token_ids
 from stoker.server.body import Body
 from stoker.server.endpoint import post
@@ -36,6 +37,7 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 def tokenize(service: Service, body: TokenizeBody, _headers: Headers) -> Response:
+    text: str | TextPrompt
     if body.prompt is not None and body.messages is None:
         text, param = body.prompt, "prompt"
     elif body.prompt is None and body.messages is not None:
@@ -55,10 +57,19 @@ def tokenize(service: Service, body: TokenizeBody, _headers: Headers) -> Respons
     )
 
 
-def token_ids(service: Service, text: str, param: str, add_special_tokens: bool) -> list[int]:
-    if len(text) > MAX_CHARACTERS:
-        raise RequestError(f"{param} may hold at most {MAX_CHARACTERS} characters.", param)
-    return service.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+def token_ids(
+    service: Service, prompt: str | TextPrompt, param: str, add_special_tokens: bool
+) -> list[int]:
+    def encode(text: str) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(f"{param} may hold at most {MAX_CHARACTERS} characters.", param)
+        return service.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    if isinstance(prompt, str):
+        return encode(prompt)
+    media, options = service.llm.core.media, prompt.get("mm_processor_kwargs")
+    assert media is not None
+    return media.expand(prompt["prompt"], prompt["multi_modal_data"], options, encode)[0]
 
 
 def detokenize(service: Service, body: DetokenizeBody, _headers: Headers) -> Response:
