@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 from stoker.errors import EngineError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from stoker.checkpoint.quantized import Quantized
+    from stoker.checkpoint.tensors import Tensor
+    from stoker.graph.ops import Weight
 
 PAGE_TOKENS = 16
 NO_PAGE = -1  # in a page table, a page that has left the attention window
@@ -157,6 +161,11 @@ class Sample(NamedTuple):
     vector: NDArray[np.float32] | None = None
 
 
+# By a weight of the whole model and its expert (or 0): as a `WeightSource` would read that.
+WeightValues = Mapping["tuple[Weight, int]", "Tensor | Quantized"]
+Tag = Literal["weights", "kv_cache"]  # a part of a runner's memory
+
+
 class Runner(Protocol):
     """A loaded model. It keeps nothing between steps but the contents of the pages.
 
@@ -171,6 +180,24 @@ class Runner(Protocol):
 
     def collect(self) -> list[Sample]:
         """Wait for the oldest step. Its samples are in the order of spans, then of positions."""
+
+    # The rest are called with no step in flight.
+
+    def write(self, values: WeightValues) -> None:
+        """Take this runner's share of them, if it has any, and keep no reference.
+
+        An adapter's slot may be written at any time, and any other weight once after each
+        `forget_weights`. The weights are awake.
+        """
+
+    def forget_weights(self) -> None:
+        """Each weight, and each adapter's slot, holds anything until it is written."""
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        """Give back this memory. Pages are lost. Weights that are not forgotten go to the host."""
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        """Take it again. Raises `EngineError`, and sleeps on, if there is not enough."""
 
     def close(self) -> None:
         """Give back memory and threads."""
