@@ -1,0 +1,33 @@
+"""How a request for an embedding, a classification or a score is answered."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from stoker.sampling_params import checked_integer, invalid
+
+__all__ = ["PoolingParams"]
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    """None takes the model's default. Raises `RequestError` for a bad value."""
+
+    dimensions: int | None = None  # keep the first values of an embedding, then normalise it
+    use_activation: bool | None = None  # normalise an embedding; give probabilities, not logits
+    normalize: bool | None = None  # another name for that
+    truncate_prompt_tokens: int | None = None  # keep the start of a longer input; -1 is the context
+
+    def __post_init__(self) -> None:
+        if self.dimensions is not None:
+            self.dimensions = checked_integer("dimensions", self.dimensions, 1)
+        if (length := self.truncate_prompt_tokens) is not None:
+            self.truncate_prompt_tokens = checked_integer("truncate_prompt_tokens", length, -1)
+        for name in ("use_activation", "normalize"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise invalid(name, "true or false", getattr(self, name))
+        if self.use_activation is None:
+            self.use_activation = self.normalize
+
+    def clone(self) -> PoolingParams:
+        return replace(self)
