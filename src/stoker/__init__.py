@@ -11,7 +11,16 @@ if TYPE_CHECKING:
     from stoker.llm.async_llm import AsyncLLM as AsyncLLMEngine
     from stoker.llm.llm import LLM
     from stoker.llm.prompts import TextPrompt, TokensPrompt
-    from stoker.outputs import CompletionOutput, Logprob, RequestOutput
+    from stoker.outputs import (
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringRequestOutput,
+    )
+    from stoker.pooling_params import PoolingParams
     from stoker.sampling_params import RequestOutputKind, SamplingParams
     from stoker.settings.engine import EngineArgs
     from stoker.settings.engine import EngineArgs as AsyncEngineArgs
@@ -21,14 +30,19 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineError",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StartError",
     "StokerError",
     "TextPrompt",
@@ -41,7 +55,11 @@ _MODULES = {
     "llm.async_llm": ("AsyncLLM",),
     "llm.llm": ("LLM",),
     "llm.prompts": ("TextPrompt", "TokensPrompt"),
-    "outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "outputs": (
+        *("CompletionOutput", "Logprob", "RequestOutput", "PoolingRequestOutput"),
+        *("ClassificationRequestOutput", "EmbeddingRequestOutput", "ScoringRequestOutput"),
+    ),
+    "pooling_params": ("PoolingParams",),
     "sampling_params": ("RequestOutputKind", "SamplingParams"),
     "settings.engine": ("EngineArgs",),
 }

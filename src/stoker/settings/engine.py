@@ -13,6 +13,7 @@ from stoker.settings import kinds, media
 from stoker.settings.flags import Settings, option
 from stoker.settings.foreign_engine import FOREIGN_ENGINE_FLAGS
 from stoker.settings.parsers import REASONING_PARSER, TOOL_CALL_PARSER
+from stoker.settings.pooler import PoolerConfig
 from stoker.settings.speculation import Speculation, read_speculation
 from stoker.settings.structured_outputs import StructuredOutputs
 
@@ -101,6 +102,22 @@ class EngineArgs(Settings):
     download_dir: str | None = option(kinds.PATH, None, "Use this folder as the hub cache.")
     hf_overrides: dict[str, Any] = option(
         kinds.JSON, dict, "Keys that replace config.json's.", also="--json-model-override-args"
+    )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        kinds.choice("auto", "generate", "pooling"),
+        "auto",
+        "Generate text, or give embeddings and scores. By default, what the model is made for.",
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = option(
+        kinds.choice("auto", "none", "embed", "classify"),
+        "auto",
+        "Run any model as an embedder, or one that has a classifier's weights as that.",
+    )
+    pooler_config: dict[str, Any] = option(
+        kinds.JSON,
+        dict,
+        'Replaces the pooling that the model names: {"pooling_type": "MEAN"}.',
+        also="--override-pooler-config",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         _DTYPE, "auto", "The type of the weights and the KV cache; half and float work too."
@@ -295,6 +312,8 @@ class EngineArgs(Settings):
         @property
         def speculation(self) -> Speculation | None: ...
         @property
+        def pooler(self) -> PoolerConfig: ...
+        @property
         def structured_outputs(self) -> StructuredOutputs: ...
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
@@ -309,6 +328,7 @@ class EngineArgs(Settings):
                 )
             vars(self)["quantization"] = "bitsandbytes"
         vars(self).update(
+            pooler=PoolerConfig.within("--pooler-config", self.pooler_config),
             speculation=read_speculation(self.speculative_config, self.strict),
             structured_outputs=StructuredOutputs.within(
                 "--structured-outputs-config", self.structured_outputs_config

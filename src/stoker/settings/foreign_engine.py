@@ -27,7 +27,6 @@ _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
 _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
 _NO_SLEEP = "stoker cannot sleep or replace its weights"
 _NO_LORA = "stoker does not load LoRA adapters"
-_NO_POOLING = "stoker only generates text"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
 _SERVER_ONLY = "only `stoker serve` uses it"
 NO_PLUGINS = "stoker loads no parser plugins"
@@ -43,7 +42,21 @@ def _key(spellings: str, kind: Kind, field: str, key: str) -> Translated:
 
 _DRAFTS, _GRAMMARS = "speculative_config", "structured_outputs_config"
 
+_TASKS = {
+    "auto": {},
+    "generate": {"runner": "generate"},
+    "embed": {"convert": "embed"},
+    "classify": {"convert": "classify"},
+    "score": {"runner": "pooling"},
+}
+
 _TRANSLATED = (
+    Translated(
+        "--task", choice(*_TASKS, embedding="embed"), "--runner and --convert", _TASKS.__getitem__
+    ),
+    Translated(
+        "--is-embedding", SWITCH, "--runner pooling", lambda on: {"runner": "pooling"} if on else {}
+    ),
     Translated(
         "--expert-parallel-size --ep-size",
         COUNT,
@@ -180,11 +193,6 @@ _REFUSED = (
     Refused("--disable-sliding-window", SWITCH, "attention follows the model's config"),
     Refused("--logits-processors", ANY_LIST, "stoker runs no custom code while sampling"),
     Refused("--enable-prompt-embeds", SWITCH, "a prompt is text or token ids"),
-    Refused("--runner", ANY, _NO_POOLING, neutral="auto generate"),
-    Refused("--task", ANY, _NO_POOLING, neutral="auto generate"),
-    Refused("--convert", ANY, _NO_POOLING, neutral="auto none"),
-    Refused("--is-embedding", SWITCH, _NO_POOLING),
-    Refused("--pooler-config --override-pooler-config", ANY, _NO_POOLING),
     Refused("--nnodes", ANY, _HOSTS, neutral="1"),
     Refused("--kv-transfer-config", ANY, "a KV cache never leaves its engine"),
     Refused("--worker-extension-cls", ANY, "stoker has no worker processes"),
