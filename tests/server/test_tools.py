@@ -182,7 +182,9 @@ def test_a_call_that_is_cut_is_no_content(qwen, api, stream):
         assert (text, len(calls), finish) == (TEXT, num_calls, api.cut)
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize(
+    "api", [Chat, *(pytest.param(x, marks=pytest.mark.slow) for x in APIS[1:])]
+)
 def test_a_round_trip_with_the_real_model(server, api):
     api = api(server, {"get_weather": CITY})
     history = [{"role": "user", "content": "What is the weather in Paris?"}]

@@ -1,4 +1,4 @@
-"""For each format: a tiny template that shows it, its tokens, and a reply as its models write it."""
+"""For each format: a tiny template that shows it, its tokens, and a reply in it."""
 
 import json
 from dataclasses import dataclass

@@ -104,7 +104,14 @@ def models(tmp_path_factory):
     return cache(lambda name, tokens=True: Model(tmp_path_factory.mktemp(name), name, tokens))
 
 
-@pytest.fixture(params=[(name, tokens) for name in FAMILIES for tokens in (True, False)], ids=str)
+@pytest.fixture(
+    params=[
+        pytest.param((name, tokens), marks=[] if tokens or name == "hermes" else pytest.mark.slow)
+        for name in FAMILIES
+        for tokens in (True, False)
+    ],
+    ids=str,
+)
 def model(request, models):
     return models(*request.param)
 
@@ -263,6 +270,14 @@ def test_markers_that_are_only_spelt_or_typed_are_text(models):
     assert parse(form, [model.marked(spelt.encode())]) == ("", spelt, [])
     later = " a <think> b </think> \n"
     assert parse(form, [model.marked(model.ids(later))]) == ("", later, [])
+
+
+def test_harmony_needs_no_header_and_takes_the_recipient_first(models):
+    model = models("harmony")
+    assert parse(model.form(), "Plain", is_cut=True) == ("", "Plain", [])
+    ids = model.ids(" to=functions.get<|channel|>commentary json<|message|>{}")
+    assert parse(model.form(), [model.marked(ids)]) == ("", "", [["get", "{}"]])
+    assert model.allows(model.follow(model.form()), [*ids, EOS])
 
 
 def test_json_that_names_no_tool_is_content(models):

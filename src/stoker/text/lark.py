@@ -24,8 +24,10 @@ _JSON_ONLY = frozenset(
 class Lark:
     """Each method returns an expression. `SPACE` is the white space that JSON may have."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: Marks, *, checks_parts: bool = False) -> None:
+        """`checks_parts` finds and loosens what would not compile, at thrice the cost."""
         self.marks = marks
+        self._checks_parts = checks_parts
         self.loosened: dict[str, str] = {}  # by tool, why its schema is not enforced in full
         self._tool = ""
         self._root: Schema = {}
@@ -129,10 +131,7 @@ class Lark:
         if not parts:
             return _ANY_TEXT
         terminal = f"({' & '.join(parts)} & ~({_ANY_TEXT} {quoted(end)} {_ANY_TEXT}))"
-        if problem := LLMatcher.validate_grammar(f"start: TEXT\nTEXT: {terminal}"):
-            self._loosen(problem)
-            return _ANY_TEXT
-        return terminal
+        return terminal if self._compiles(f"start: TEXT\nTEXT: {terminal}") else _ANY_TEXT
 
     def terminal(self, body: str, *, lazy: bool) -> str:
         """A lazy one ends with its first match."""
@@ -155,11 +154,15 @@ class Lark:
             body = f"%json {json.dumps(whole | {'x-guidance': options})}"
             if len(body) > MAX_CHARACTERS:
                 raise ValueError("the schemas are too large")
-            if not (problem := LLMatcher.validate_grammar(f"start: {body}")):
+            if self._compiles(f"start: {body}"):
                 return body
-            self._loosen(problem)
         types = list(dict.fromkeys(each["type"] for each in self.branches(schema)))
         return f"%json {json.dumps({'type': types, 'x-guidance': exact})}"
+
+    def _compiles(self, part: str) -> bool:
+        if problem := self._checks_parts and LLMatcher.validate_grammar(part):
+            self._loosen(problem)
+        return not problem
 
     def _loosen(self, why: str) -> None:
         self.loosened.setdefault(self._tool, why.strip().partition("\n")[0][:200])

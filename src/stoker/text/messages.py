@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from stoker.errors import RequestError
@@ -57,28 +59,26 @@ def calls_of(message: Message) -> list[tuple[str, dict[str, Any]]]:
     return [(str(each.get("name")), each.get("arguments") or {}) for each in functions]
 
 
-def joined(first: Any, second: Any) -> Any:
-    """Two contents as one. Each is a string or a list of parts."""
-    if not (first and second):
-        return first or second
-    if isinstance(first, str) and isinstance(second, str):
-        return f"{first}\n\n{second}"
-    return [
-        part for each in (first, second) for part in (each if isinstance(each, list) else [each])
-    ]
+def joined(*contents: Any) -> Any:
+    """Several contents as one. Each is a string or a list."""
+    given = [each for each in contents if each]
+    if all(isinstance(each, str) for each in given):
+        return "\n\n".join(given)
+    return [part for each in given for part in (each if isinstance(each, list) else [each])]
 
 
 def merge_turns(messages: list[Message]) -> list[Message]:
     """Many templates refuse two messages in a row from the user, or from the assistant."""
     merged: list[Message] = []
-    for message in messages:
-        last = merged[-1] if merged else {}
-        if message["role"] == last.get("role") != "tool":
-            merged[-1] = last | message
-            for key in last.keys() & message.keys() & {"content", "reasoning", "tool_calls"}:
-                merged[-1][key] = joined(last[key], message[key])
-        else:
-            merged.append(message)
+    for role, group in groupby(messages, itemgetter("role")):
+        turn = list(group)
+        if role == "tool" or len(turn) == 1:
+            merged += turn
+            continue
+        whole = {key: value for each in turn for key, value in each.items()}
+        for key in whole.keys() & {"content", "reasoning", "tool_calls"}:
+            whole[key] = joined(*(each.get(key) for each in turn))
+        merged.append(whole)
     return merged
 
 

@@ -22,19 +22,22 @@ def reply_grammar(vocabulary: Vocabulary, form: ReplyForm, structure: str | None
 
     An agent cannot mend the schemas of its tools, so what cannot be enforced is only logged.
     """
-    try:
-        lark = Lark(form.marks)
-        grammar = Grammar(vocabulary, _source(lark, form, structure))
-    except (ValueError, RecursionError) as error:
-        if not form.tools.schemas:
-            raise
-        anything = replace(form.tools, schemas={name: {} for name in form.tools.schemas})
-        source = _source(Lark(form.marks), replace(form, tools=anything), structure)
-        grammar = Grammar(vocabulary, source)
-        logger.warning("Calls are held to their tools' names, but not their schemas: %.200r", error)
-        return grammar
-    for name, why in lark.loosened.items():
-        logger.warning("Calls of the tool %r are held to only part of its schema: %r", name, why)
+    for checks_parts in (False, True):
+        lark = Lark(form.marks, checks_parts=checks_parts)
+        try:
+            grammar = Grammar(vocabulary, _source(lark, form, structure))
+        except (ValueError, RecursionError) as error:
+            if not form.tools.schemas:
+                raise
+            problem = str(error)
+        else:
+            for name, why in lark.loosened.items():
+                logger.warning("Calls of %r are held to only part of its schema: %r", name, why)
+            return grammar
+    anything = replace(form.tools, schemas={name: {} for name in form.tools.schemas})
+    source = _source(Lark(form.marks), replace(form, tools=anything), structure)
+    grammar = Grammar(vocabulary, source)
+    logger.warning("Calls are held to their tools' names, but not their schemas: %.200r", problem)
     return grammar
 
 

@@ -17,8 +17,8 @@ def with_tools_described(
     example = calls.write("tool_name", {"argument_name": "value"})
     text = (
         f"You can call these tools, whose parameters are JSON schemas:\n{listed}\n\n"
-        f"To call a tool, write its name and arguments in this form:\n{example}\n"
-        "Its result will follow in a <tool_response>. If you need no tool, just answer."
+        "If you need no tool, or have its result, answer in plain words. "
+        f"To call a tool, write its name and arguments in exactly this form:\n{example}"
     )
     first, *rest = messages
     if first["role"] == "system":

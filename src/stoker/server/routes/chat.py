@@ -146,12 +146,12 @@ class _ChatWriter(Writer):
         if piece.finish_reason == "stop" and turn.has_called and not self._is_named:
             piece.finish_reason = "tool_calls"
         delta: Json = {}
-        for key, parts in texts.items():
+        for field, parts in texts.items():
             text = "".join(parts)
-            if isinstance(key, int):
-                delta.setdefault("tool_calls", []).append(self._call(key, names.get(key), text))
-            elif key == "content":
-                delta[key] = text
+            if isinstance(field, int):
+                delta.setdefault("tool_calls", []).append(self._call(field, names.get(field), text))
+            elif field == "content":
+                delta[field] = text
             elif self._shows_reasoning:
                 delta["reasoning"] = delta["reasoning_content"] = text
         return delta

@@ -137,11 +137,11 @@ def count_tokens(service: Service, body: CountBody, _headers: Headers) -> Respon
 def _translate(message: InputMessage) -> Iterator[Json]:
     """Results become messages of their own, before the rest."""
     ours: Json = {"role": "assistant" if message.role == "assistant" else "user"}
-    rest, has_results = [], False
+    rest, thoughts, has_results = [], [], False
     for block in _blocks(message.content):
         match block:
             case {"type": "thinking", "thinking": str(text)}:
-                ours["reasoning"] = joined(ours.get("reasoning"), text)
+                thoughts.append(text)
             case {"type": "redacted_thinking"}:
                 pass  # another model's, and encrypted
             case {"type": "tool_use", "id": str(key), "name": str(name), "input": dict(arguments)}:
@@ -157,6 +157,8 @@ def _translate(message: InputMessage) -> Iterator[Json]:
                 raise RequestError(f"messages has an incomplete {kind} block.", "messages")
             case _:
                 rest.append(block)
+    if any(thoughts):
+        ours["reasoning"] = joined(*thoughts)
     if rest or not has_results:
         yield ours | {"content": _content(rest)}
 

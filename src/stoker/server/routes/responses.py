@@ -41,6 +41,7 @@ class ResponsesBody(BlocksBody, kw_only=True):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    include: tuple[str, ...] = ()
     max_output_tokens: int | None = None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -83,6 +84,8 @@ class ResponsesBody(BlocksBody, kw_only=True):
 
 
 def respond(service: Service, body: ResponsesBody, _headers: Headers) -> Response:
+    if "message.output_text.logprobs" in body.include:
+        raise RequestError("include cannot ask for logprobs; chat completions has them.", "include")
     items: list[Json] = []
     if body.previous_response_id is not None:
         earlier = _stored(service, body.previous_response_id, "previous_response_id")
@@ -229,7 +232,7 @@ class _ResponseWriter(BlockWriter):
     def whole(self) -> Json:
         body, params = self._body, self.prompt.job.params
         is_cut = self.finish_reason == "length"
-        status = "incomplete" if is_cut else "completed" if self.finish_reason else "in_progress"
+        status = {None: "in_progress", "stop": "completed"}.get(self.finish_reason, "incomplete")
         return {
             "id": self.run.id,
             "object": "response",

@@ -49,27 +49,30 @@ class Harmony(CallFormat):
 
 
 def _read_reply(reader: ReplyReader) -> Steps[None]:
-    cursor = reader.cursor
-    has_header = reader.phase is Phase.START
+    if reader.phase is Phase.START:
+        yield from _read_header(reader)
     while True:
-        if has_header:
-            header, end = yield from cursor.gather(MESSAGE, *reader.form.openers)
-            if end == _TO:
-                reader.turn(Phase.CALLS, reader.form.marks.mark(_CALL_HEADER))
-                yield from Harmony().read(reader, end)
-            elif end:
-                reader.turn(Phase.THINKING if "analysis" in header else Phase.ANSWER)
-            elif not any(x in reader.form.marks.spell(header) for x in (START, CHANNEL)):
-                reader.turn(Phase.ANSWER)  # the model has written no header at all
-                reader.content(header)
         is_thinking = reader.phase is Phase.THINKING
-        if not (
-            yield from cursor.until(END, into=reader.reasoning if is_thinking else reader.content)
-        ):
+        write = reader.reasoning if is_thinking else reader.content
+        if not (yield from reader.cursor.until(END, into=write)):
             return
         if is_thinking:
             reader.end_reasoning()
-        has_header = True
+        yield from _read_header(reader)
+
+
+def _read_header(reader: ReplyReader) -> Steps[None]:
+    """And the call, if it is one. Text that has no header is content."""
+    cursor, openers, header = reader.cursor, reader.form.openers, ""
+    yield from cursor.space()
+    end = yield from cursor.take(START, CHANNEL, *openers)
+    if end in (START, CHANNEL):
+        header, end = yield from cursor.gather(MESSAGE, *openers)
+    if end == _TO:
+        reader.turn(Phase.CALLS, reader.form.marks.mark(_CALL_HEADER))
+        yield from Harmony().read(reader, end)
+    else:
+        reader.turn(Phase.THINKING if "analysis" in header else Phase.ANSWER)
 
 
 REASONING = ReasoningFormat(

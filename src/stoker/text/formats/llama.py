@@ -40,16 +40,17 @@ class Llama(CallFormat):
     def adapt(self, messages: list[Message]) -> list[Message]:
         """The templates refuse a message with several calls, so each goes before its result."""
         adapted: list[Message] = []
-        waiting: list[Message] = []  # calls whose results have not come
+        waiting: dict[object, Message] = {}  # calls whose results have not come, by id
         for message in messages:
             if message["role"] != "tool":
-                adapted += waiting
-                calls = message.get("tool_calls", ())
-                waiting = [message | {"tool_calls": [call]} for call in calls]
+                adapted += waiting.values()
+                waiting = {}
+                for index, call in enumerate(message.get("tool_calls", ())):
+                    key = str(call.get("id"))
+                    waiting[index if key in waiting else key] = message | {"tool_calls": [call]}
             elif waiting:
-                ids = [each["tool_calls"][0].get("id") for each in waiting]
-                answered = message.get("tool_call_id")
-                adapted.append(waiting.pop(ids.index(answered) if answered in ids else 0))
+                key = str(message.get("tool_call_id"))
+                adapted.append(waiting.pop(key if key in waiting else next(iter(waiting))))
             if message["role"] == "tool" or "tool_calls" not in message:
                 adapted.append(message)
-        return adapted + waiting
+        return [*adapted, *waiting.values()]
