@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.config import Config
+from stoker.checkpoint.config import MAX_COUNT, Config
 from stoker.checkpoint.files import CONFIG, WEIGHTS, ModelFiles, check_inside
 from stoker.checkpoint.reading import read_any_json
 from stoker.checkpoint.safetensors import Safetensors, read_header
@@ -19,8 +19,11 @@ from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.errors import StartError
 
 MODULES = "modules.json"
-TRANSFORMER_CONFIG = "sentence_bert_config.json"
-MODEL_CONFIG = "config_sentence_transformers.json"
+CONFIGS = (
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "tokenizer_config.json",
+)
 
 ORDER = re.compile(r"Transformer( Pooling( Dense)*( Normalize)?)?")
 METHODS = {"cls": "first", "lasttoken": "last", "mean": "mean", "max": "max"}
@@ -38,7 +41,7 @@ class SentenceModules:
     modes: tuple[str, ...] | None = None  # of the pooling module, if there is one
     dense: tuple[Dense, ...] = ()
     normalises: bool = True
-    max_tokens: int | None = None
+    max_tokens: int = MAX_COUNT
     lower_case: bool = False
     dimensions: int | None = None
     activation: str | None = None  # of a cross-encoder's score
@@ -76,14 +79,16 @@ def read_modules(files: ModelFiles, modules: list[tuple[str, str]]) -> SentenceM
             f"{MODULES} lists {', '.join(kinds):.200}, but only Transformer, Pooling, Dense and "
             "Normalize are supported, in that order: choose another model."
         )
-    found = files.optional_configs([TRANSFORMER_CONFIG, MODEL_CONFIG])
-    text, model = (Config(found.get(name, {}), name) for name in (TRANSFORMER_CONFIG, MODEL_CONFIG))
+    found = files.optional_configs(CONFIGS)
+    text, model, tokenizer = (Config(found.get(name, {}), name) for name in CONFIGS)
+    length = tokenizer.values.get("model_max_length")  # a huge one stands for none
+    length = length if type(length) is int and 0 < length <= MAX_COUNT else MAX_COUNT
     if prompt := model.section("prompts").values.get(model.text("default_prompt_name", "")):
         logging.getLogger("stoker").warning(
             f"This model's default prompt, {prompt!r:.200}, is not added: start inputs with it."
         )
     result = SentenceModules(
-        max_tokens=text.count("max_seq_length") if text.has("max_seq_length") else None,
+        max_tokens=text.count("max_seq_length", length),
         lower_case=text.flag("do_lower_case"),
         dimensions=model.count("truncate_dim") if model.has("truncate_dim") else None,
         activation=model.text("activation_fn") if model.has("activation_fn") else None,

@@ -7,14 +7,16 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from stoker.errors import EngineError
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
 from stoker.llm.jobs import Job, refuse_lora
+from stoker.llm.pooling.work import Output, Pooling, Work, with_options
 from stoker.llm.prompts import Prompt
 from stoker.outputs import RequestOutput
+from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
 from stoker.settings.engine import EngineArgs
 from stoker.text.tokenizer import Tokenizer
@@ -54,20 +56,47 @@ class AsyncLLM:
         prepare = partial(
             self.core.prepare, prompt, sampling_params, priority=priority, clamp_any_max_tokens=True
         )
+        compiles = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
+        # Fetching a picture takes as long as a grammar may, and shares its threads.
+        compiles = compiles or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
+        job, aborted = await self._prepare_abortably(prepare, prompt, request_id, compiles)
+        async with aclosing(self.stream(job, request_id, aborted=aborted)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        *,
+        lora_request: None = None,
+        priority: int = 0,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[Output, None]:
+        """Yields one output, an embedding or a classification, or none if it is aborted."""
+        refuse_lora(lora_request)
+        params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
+        prepare = partial(self.core.pooler.pool, None, [prompt], [params], priority=priority)
+        work, aborted = await self._prepare_abortably(prepare, prompt, request_id, compiles=False)
+        runs = [] if aborted else await self.pool(work, request_id)
+        if runs and not runs[0].is_aborted:
+            yield work.outputs(runs)[0]
+
+    async def _prepare_abortably(
+        self, work: Callable[[], Prepared], prompt: Prompt, request_id: str, compiles: bool
+    ) -> tuple[Prepared, bool]:
+        """Also says whether the request was aborted meanwhile."""
         text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
         ticket = object()
         self._preparing[ticket] = request_id
         try:
             is_long = isinstance(text, str) and len(text) > _LONG_TEXT
-            compiles = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
-            # Fetching a picture takes as long as a grammar may, and shares its threads.
-            compiles = compiles or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
-            job = await self.prepare(prepare, is_long=is_long, compiles=compiles)
+            prepared = await self.prepare(work, is_long=is_long, compiles=compiles)
         finally:
             aborted = self._preparing.pop(ticket, None) is None
-        async with aclosing(self.stream(job, request_id, aborted=aborted)) as outputs:
-            async for output in outputs:
-                yield output
+        return prepared, aborted
 
     async def prepare(
         self, work: Callable[[], Prepared], *, is_long: bool, compiles: bool
@@ -101,6 +130,19 @@ class AsyncLLM:
                 yield generation.take()
         finally:
             dispatcher.cancel([generation])
+
+    async def pool(self, work: Work, request_id: str) -> list[Pooling]:
+        """Run all of the work's jobs to their end. Not public."""
+        ended = asyncio.Semaphore(0)
+        tokenizer, dispatcher = self.core.tokenizer, self.core.dispatcher
+        runs = [Pooling(job, request_id, tokenizer, lambda _: ended.release()) for job in work.jobs]
+        try:
+            dispatcher.start(runs, asyncio.get_running_loop().call_soon_threadsafe)
+            for _ in runs:
+                await ended.acquire()
+        finally:
+            dispatcher.cancel(runs)
+        return runs
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request with such an id ends with the finish reason "abort"."""

@@ -1,4 +1,4 @@
-"""Generation for scripts and notebooks."""
+"""Generation, embeddings and scores for scripts and notebooks."""
 
 from __future__ import annotations
 
@@ -8,20 +8,35 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from stoker.errors import RequestError
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
+from stoker.llm.indexing import at_index
 from stoker.llm.jobs import Job, refuse_lora
+from stoker.llm.pooling.work import Output, Pooling, Work, with_options
 from stoker.llm.progress import Progress
 from stoker.llm.prompts import Prompt
-from stoker.outputs import RequestOutput
+from stoker.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.settings.engine import EngineArgs
 from stoker.text.tokenizer import Tokenizer, is_conversation_list
 
 Conversation = Sequence[Mapping[str, Any]]
+SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
+_Running = TypeVar("_Running", bound=Generation)
+_Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
 
 
 class LLM:
@@ -70,10 +85,74 @@ class LLM:
                 continue_final_message=continue_final_message,
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
+                mm_processor_kwargs=mm_processor_kwargs,
             )
 
         conversations = messages if is_conversation_list(messages) else [messages]
         return self._run(self._prepare(conversations, sampling_params, None, render), use_tqdm)
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: SomePoolingParams = None,
+        **options: Any,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt, in their order. The options are those of `encode`."""
+        results = self.encode(prompts, pooling_params, pooling_task="embed", **options)
+        return [_as(EmbeddingRequestOutput, EmbeddingOutput(_values(x)), x) for x in results]
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: SomePoolingParams = None,
+        **options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        """Each label's probability for each prompt. The options are those of `encode`."""
+        results = self.encode(prompts, pooling_params, pooling_task="classify", **options)
+        return [
+            _as(ClassificationRequestOutput, ClassificationOutput(_values(x)), x) for x in results
+        ]
+
+    def score(
+        self,
+        data_1: Prompt | Iterable[Prompt],
+        data_2: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """One query against each document, or two lists pair by pair."""
+        refuse_lora(lora_request)
+        params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
+        sides = _prompt_list(data_1), _prompt_list(data_2)
+        work = self._core.pooler.score(*sides, params, names=("data_1", "data_2"))
+        results = self._pool(work, use_tqdm)
+        return [_as(ScoringRequestOutput, ScoringOutput(*_values(x)), x) for x in results]
+
+    def encode(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: SomePoolingParams = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """What `embed` or `classify` gives, as numpy arrays. The task is the model's by default."""
+        refuse_lora(lora_request)
+        inputs = _prompt_list(prompts)
+        params = [
+            with_options(each, truncate_prompt_tokens, tokenization_kwargs)
+            for each in _one_each("pooling_params", pooling_params, len(inputs))
+        ]
+        return self._pool(self._core.pooler.pool(pooling_task, inputs, params), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._core.tokenizer
@@ -99,7 +178,7 @@ class LLM:
         priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
         jobs = []
         for index, given in enumerate(inputs):
-            try:
+            with at_index(index, len(inputs)):
                 job = self._core.prepare(
                     given if render is None else render(given),
                     all_params[index],
@@ -107,19 +186,18 @@ class LLM:
                     add_special_tokens=render is None,
                     clamp_any_max_tokens=True,
                 )
-            except RequestError as error:
-                where = f" (At index {index}.)" if len(inputs) > 1 else ""
-                raise RequestError(f"{error}{where}", error.param) from None
             job.params.output_kind = RequestOutputKind.FINAL_ONLY
             jobs.append(job)
         return jobs
 
-    def _run(self, jobs: list[Job], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
+    def _wait_for(
+        self, kind: type[_Running], jobs: list[Job], use_tqdm: bool | Callable[..., Any]
+    ) -> list[_Running]:
         dispatcher = self._core.dispatcher
         deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
         progress = Progress(len(jobs), use_tqdm)
         generations = [
-            Generation(job, str(next(self._request_numbers)), self._core.tokenizer, progress.add)
+            kind(job, str(next(self._request_numbers)), self._core.tokenizer, progress.add)
             for job in jobs
         ]
         try:
@@ -129,9 +207,16 @@ class LLM:
         finally:
             dispatcher.cancel(generations)
             progress.close()
-
-        if failed := [each for each in generations if each.error is not None]:
+        if any(each.error is not None for each in generations):
             dispatcher.check_health()
+        return generations
+
+    def _pool(self, work: Work, use_tqdm: bool | Callable[..., Any]) -> list[Output]:
+        return work.outputs(self._wait_for(Pooling, work.jobs, use_tqdm))
+
+    def _run(self, jobs: list[Job], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
+        generations = self._wait_for(Generation, jobs, use_tqdm)
+        if failed := [each for each in generations if each.error is not None]:
             logging.getLogger("stoker").warning(
                 "%d of %d requests failed, and have the finish reason 'error'. The first: %s",
                 len(failed),
@@ -139,6 +224,15 @@ class LLM:
                 failed[0].error,
             )
         return [each.take() for each in generations]
+
+
+def _values(output: Output) -> list[float]:
+    values: list[float] = output.outputs.data.tolist()
+    return values
+
+
+def _as(kind: type[_Typed], result: object, plain: Output) -> _Typed:
+    return kind(plain.request_id, result, plain.prompt_token_ids, plain.num_cached_tokens)
 
 
 def _prompt_list(prompts: Any) -> list[Any]:

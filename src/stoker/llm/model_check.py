@@ -12,6 +12,7 @@ from stoker.errors import Problems, StartError
 from stoker.graph.bind import Binding, bind
 from stoker.graph.ops import Graph
 from stoker.graph.select import select_outputs
+from stoker.llm.pooling.task import Task, find_task
 from stoker.models import build_graph, text_config
 from stoker.models.overrides import idle_overrides, overridden
 from stoker.settings.engine import EngineArgs
@@ -34,6 +35,7 @@ class CheckedModel:
     tokenizer: ModelFiles
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
+    task: Task | None  # None if it generates
     vision: CheckedVision | None = None
 
     @property
@@ -53,7 +55,7 @@ def check_model(
     tokenizer: ModelFiles | None = None,  # one that is checked already
 ) -> CheckedModel | None:
     """Damaged files leave a model that can still be planned; a config that cannot work does not."""
-    config = graph = weights = None
+    config = graph = weights = task = None
     with problems.gathering():
         files = ModelFiles(args.model, args.revision, args.download_dir)
         stored_config, generation_config = files.configs()
@@ -62,7 +64,9 @@ def check_model(
         return None
     with problems.gathering():
         dtype = _choose_dtype(args.dtype, text_config(config))
-        graph = select_outputs(build_graph(config, dtype))
+        own_graph = build_graph(config, dtype)
+        task = find_task(args, files, config, own_graph)
+        graph = select_outputs(task.graph if task else own_graph)
         for key in idle_overrides(stored_config, args.hf_overrides):
             log.warning(f"Overriding {key!r} has no effect: this model is the same without it.")
 
@@ -113,7 +117,8 @@ def check_model(
             weights,
             tokenizer or files,
             generation_config,
-            frozenset(token for token in eos_token_ids if 0 <= token < graph.logits.width),
+            frozenset(token for token in eos_token_ids if 0 <= token < graph.vocab_size),
+            task,
             vision=vision,
         )
     return None

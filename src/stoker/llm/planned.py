@@ -15,6 +15,7 @@ from stoker.graph.shard import Layout
 from stoker.llm.loading import load_weights, loading_progress
 from stoker.llm.model_check import CheckedModel
 from stoker.llm.placement import Placement, largest
+from stoker.llm.pooling.task import Task
 from stoker.machine import Memory, describe_bytes
 
 if TYPE_CHECKING:
@@ -61,8 +62,12 @@ class PlannedModel:
 
     @property
     def vocab_size(self) -> int:
-        """Of the logits; the tokenizer's may differ."""
-        return self.model.graph.logits.width
+        """Of the model; the tokenizer's may differ."""
+        return self.model.graph.vocab_size
+
+    @property
+    def task(self) -> Task | None:
+        return self.model.task
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -111,7 +116,7 @@ class PlannedModel:
 
     @property
     def summary(self) -> dict[str, str]:
-        """A readable line each for "model", "kernels", "memory", "context" and any "draft"."""
+        """A readable line each for "model", "kernels", "memory", "context" and any other part."""
         model, count = self.model, self.parameters
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
         cache_type = "" if self.job.cache_dtype == self.dtype else f"{self.job.cache_dtype} "
@@ -124,6 +129,8 @@ class PlannedModel:
             "context": f"{self.limits.max_context:,} tokens, up to {self.limits.max_sequences} "
             "requests at once",
         }
+        if self.task:
+            lines["task"] = self.task.description
         if self.draft:
             lines["draft"] = "{model}: {memory}".format_map(self.draft.summary)
         if self.tower:

@@ -87,6 +87,7 @@ def _fit(
         stages=layout.stages,
         looks_ahead=backend.looks_ahead and layout.stages == 1,
     )
+    limits = model.task.fitted(limits, args) if model.task else limits
     tower = None
     if model.vision:
         from stoker.llm.vision.plan import PlannedTower
@@ -150,6 +151,7 @@ def _check_draft(
             quantization=speculation.quantization,
             download_dir=args.download_dir,
             dtype=model.dtype,
+            runner="generate",
             load_format="dummy" if args.load_format == "dummy" else "auto",
             seed=args.seed,
             language_model_only=True,

@@ -1,0 +1,92 @@
+"""Inputs that have passed every check, on their way through the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stoker.engine.messages import Update
+from stoker.errors import EngineError
+from stoker.llm.generation import Generation
+from stoker.llm.jobs import Job
+from stoker.llm.pooling.activations import Vector
+from stoker.outputs import PoolingOutput, PoolingRequestOutput
+from stoker.pooling_params import PoolingParams
+from stoker.sampling_params import invalid
+
+Output = PoolingRequestOutput[PoolingOutput]
+
+
+def with_options(
+    params: object, length: int | None, tokenization: Mapping[str, Any] | None
+) -> PoolingParams:
+    """A checked copy, with the two other ways in which a call may ask for truncation."""
+    if not isinstance(params, PoolingParams | None):
+        raise invalid("pooling_params", "a PoolingParams", params)
+    params = params or PoolingParams()
+    match tokenization or {}:
+        case {"truncation": True, **rest} if rest.keys() <= {"max_length"}:
+            length = rest.get("max_length", -1)
+        case {**given} if given.keys() <= {"truncate_prompt_tokens"}:
+            length = given.get("truncate_prompt_tokens", length)
+        case _:
+            expected = "truncate_prompt_tokens, or truncation and max_length"
+            raise invalid("tokenization_kwargs", expected, tokenization)
+    return params.clone() if length is None else replace(params, truncate_prompt_tokens=length)
+
+
+class Pooling(Generation):
+    """A generation of no tokens, which ends with a vector."""
+
+    vector: Vector | None = None
+    num_cached_tokens = 0
+
+    def apply(self, update: Update, now: float) -> bool:
+        self.vector, self.num_cached_tokens = update.vector, update.num_cached_tokens
+        return super().apply(update, now)
+
+    @property
+    def is_aborted(self) -> bool:
+        return self.vector is None and self.error is None
+
+
+@dataclass(frozen=True)
+class Work:
+    """It can be run once."""
+
+    jobs: list[Job]
+    finishes: list[Callable[[Vector], Vector]]  # for each job
+    # If given, the results are the dot products of these pairs of the jobs' own.
+    pairs: list[tuple[int, int]] | None = None
+
+    def outputs(self, runs: Sequence[Pooling]) -> list[Output]:
+        """Raises `EngineError` if any of the finished runs has no result."""
+        own = [_output(run, finish) for run, finish in zip(runs, self.finishes, strict=True)]
+        return own if self.pairs is None else [_compared(own[a], own[b]) for a, b in self.pairs]
+
+
+def _output(run: Pooling, finish: Callable[[Vector], Vector]) -> Output:
+    if run.vector is None:
+        raise EngineError(run.error or "The request was aborted before it had a result.")
+    if not np.isfinite(run.vector).all():
+        raise EngineError(
+            "The model's output is not finite: its weights are damaged, or --dtype float16 "
+            "is too narrow for it."
+        )
+    result = PoolingOutput(finish(run.vector))
+    return PoolingRequestOutput(
+        run.request_id, result, run.job.prompt_token_ids, run.num_cached_tokens
+    )
+
+
+def _compared(first: Output, second: Output) -> Output:
+    product = (first.outputs.data * second.outputs.data).sum(keepdims=True)
+    return PoolingRequestOutput(
+        f"{first.request_id}_{second.request_id}",
+        PoolingOutput(product),
+        first.prompt_token_ids + second.prompt_token_ids,
+        first.num_cached_tokens + second.num_cached_tokens,
+    )

@@ -1,0 +1,230 @@
+"""POST /v1/embeddings, /classify, /score and /rerank"""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from stoker.errors import RequestError
+from stoker.llm.pooling.activations import Vector
+from stoker.llm.pooling.work import Work
+from stoker.pooling_params import PoolingParams
+from stoker.server.body import Body
+from stoker.server.endpoint import post
+from stoker.server.metrics import JobMeter
+from stoker.server.replies import LateJsonReply
+from stoker.server.service import MAX_SEQUENCES, Service
+
+Json = dict[str, Any]
+Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
+# Cohere's and Jina's clients may send a document as {"text": ...}.
+Documents = Annotated[list[str | dict[str, Any]], msgspec.Meta(max_length=MAX_SEQUENCES)]
+
+
+class PoolingBody(Body, kw_only=True):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **dict.fromkeys(("chat_template", "instruction", "lora_path", "rank_fields"), ()),
+        **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "truncation_side": ("right",),
+    }
+
+    truncate_prompt_tokens: int | None = None
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None
+    activation: bool | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: str | None = None
+
+    def params(self) -> PoolingParams:
+        return PoolingParams(
+            dimensions=self.dimensions,
+            use_activation=self.activation if self.use_activation is None else self.use_activation,
+            normalize=self.normalize,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+        )
+
+    def prompts(self, given: Sequence[object]) -> list[Json]:
+        return [
+            {
+                "prompt" if isinstance(x, str) else "prompt_token_ids": x,
+                "cache_salt": self.cache_salt,
+            }
+            for x in given
+        ]
+
+
+class InputBody(PoolingBody, kw_only=True):
+    input: str | list[str | int | list[int]] | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None  # by default, true for input and false for messages
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+    def work(self, service: Service, kind: str) -> Work:
+        pooler, name = service.llm.core.pooler, "input" if self.messages is None else "messages"
+        prompts = self.prompts(self._inputs(service))
+        special = name == "input" if self.add_special_tokens is None else self.add_special_tokens
+        params = [self.params()] * len(prompts)
+        return pooler.pool(
+            kind, prompts, params, name=name, add_special_tokens=special, priority=self.priority
+        )
+
+    def _inputs(self, service: Service) -> Sequence[object]:
+        given = self.input
+        if (given is None) == (self.messages is None):
+            raise RequestError("Exactly one of input and messages is required.", "input")
+        if given is None:
+            defaults = service.llm.core.args.default_chat_template_kwargs
+            given = service.tokenizer.render_chat(
+                self.messages,
+                chat_template=None,
+                add_generation_prompt=self.add_generation_prompt,
+                continue_final_message=self.continue_final_message,
+                tools=None,
+                variables=defaults | (self.chat_template_kwargs or {}),
+            )
+        if isinstance(given, str) or (given and isinstance(given[0], int)):
+            return [given]
+        if not 0 < len(given) <= MAX_SEQUENCES:
+            message = f"input must hold from 1 to {MAX_SEQUENCES} entries, not {len(given)}."
+            raise RequestError(message, "input")
+        return given
+
+
+class ScoreBody(PoolingBody, kw_only=True):
+    text_1: Texts | None = None
+    text_2: Texts | None = None
+    data_1: Texts | None = None
+    data_2: Texts | None = None
+    queries: Texts | None = None
+    documents: Texts | None = None
+    items: Texts | None = None
+
+    def side(self, *spellings: str) -> tuple[str, list[Json]]:
+        names = [name for name in spellings if getattr(self, name) is not None]
+        if len(names) != 1:
+            raise RequestError(f"Exactly one of {', '.join(spellings)} is required.", spellings[0])
+        texts = getattr(self, names[0])
+        return names[0], self.prompts([texts] if isinstance(texts, str) else texts)
+
+
+class RerankBody(PoolingBody, kw_only=True):
+    query: str
+    documents: Documents
+    top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # 0 is all
+    return_documents: bool = True
+
+
+def embeddings(service: Service, body: InputBody, headers: Headers) -> Response:
+    def entry(vector: Vector) -> Json:
+        in_base64 = body.encoding_format == "base64"  # which is how bytes are written in JSON
+        values = vector.astype("<f4").tobytes() if in_base64 else vector.tolist()
+        return {"object": "embedding", "embedding": values}
+
+    return _reply(service, body, headers, "embd", body.work(service, "embed"), _listed(entry))
+
+
+def classify(service: Service, body: InputBody, headers: Headers) -> Response:
+    def entry(probs: Vector) -> Json:
+        label = service.llm.core.pooler.task.labels[probs.argmax()]
+        return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
+
+    work = body.work(service, "classify")
+    return _reply(service, body, headers, "classify", work, _listed(entry))
+
+
+def score(service: Service, body: ScoreBody, headers: Headers) -> Response:
+    def entry(result: Vector) -> Json:
+        return {"object": "score", "score": result.item()}
+
+    pooler = service.llm.core.pooler
+    first, queries = body.side("queries", "text_1", "data_1")
+    second, documents = body.side("documents", "items", "text_2", "data_2")
+    work = pooler.score(
+        queries, documents, body.params(), names=(first, second), priority=body.priority
+    )
+    return _reply(service, body, headers, "score", work, _listed(entry))
+
+
+def rerank(service: Service, body: RerankBody, headers: Headers) -> Response:
+    texts = [each.get("text") if isinstance(each, dict) else each for each in body.documents]
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError("Each of documents must be a string, or {'text': ...}.", "documents")
+
+    def ranked(results: list[Vector]) -> Json:
+        scores = [result.item() for result in results]
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+        entries = [{"index": index, "relevance_score": scores[index]} for index in best]
+        if body.return_documents:
+            entries = [each | {"document": {"text": texts[each["index"]]}} for each in entries]
+        return {"results": entries}
+
+    sides, names = (body.prompts([body.query]), body.prompts(texts)), ("query", "documents")
+    work = service.llm.core.pooler.score(*sides, body.params(), names=names, priority=body.priority)
+    return _reply(service, body, headers, "rerank", work, ranked)
+
+
+def _listed(entry: Callable[[Vector], Json]) -> Callable[[list[Vector]], Json]:
+    def fields(results: list[Vector]) -> Json:
+        data = [{"index": index, **entry(result)} for index, result in enumerate(results)]
+        return {"object": "list", "created": int(time.time()), "data": data}
+
+    return fields
+
+
+def _reply(
+    service: Service,
+    body: PoolingBody,
+    headers: Headers,
+    prefix: str,
+    work: Work,
+    fields: Callable[[list[Vector]], Json],
+) -> Response:
+    service.check_health()
+    request_id = (
+        f"{prefix}-{headers.get('x-request-id') or body.request_id or os.urandom(16).hex()}"
+    )
+    tokens = sum(len(job.prompt_token_ids) for job in work.jobs)
+    if service.args.enable_log_requests:
+        logging.getLogger("stoker").info(
+            "Request %.600r: prompt_tokens=%d inputs=%d", request_id, tokens, len(work.jobs)
+        )
+
+    async def content() -> Json:
+        meters = [JobMeter(service.metrics, job, request_id) for job in work.jobs]
+        try:
+            runs = await service.llm.pool(work, request_id)
+            for meter, run in zip(meters, runs, strict=True):
+                meter.record(run.take())
+        finally:
+            for meter in meters:
+                meter.end("abort")
+        if any(run.vector is None for run in runs):
+            service.check_health()
+        results = [output.outputs.data for output in work.outputs(runs)]
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        model = body.model or service.model_names[0]
+        return {"id": request_id, "model": model, **fields(results), "usage": usage}
+
+    return LateJsonReply(content)
+
+
+ROUTES = [
+    post("/v1/embeddings", InputBody, embeddings),
+    post("/classify", InputBody, classify),
+    *(post(path, ScoreBody, score) for path in ("/score", "/v1/score")),
+    *(post(path, RerankBody, rerank) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+]

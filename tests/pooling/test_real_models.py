@@ -1,0 +1,166 @@
+"""Published models through `stoker serve` and `run-batch`, against sentence-transformers."""
+
+import json
+import subprocess
+
+import numpy as np
+import openai
+import pytest
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from tests.pooling.tiny import score, start
+from tests.server.harness import CHAT, COMPLETIONS, STOKER, launch
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "What does a stoker do on a steamship?"
+TEXTS = [
+    "The café serves crêpes until four.",
+    "A stoker shovels coal into the furnaces of a ship's boilers.",
+    "Steamships crossed the Atlantic in under a week by 1900. " * 15,
+    "蒸気船 🚢",
+    "",
+]
+
+
+def serve(model):
+    torch.set_num_threads(1)
+    with launch(STOKER, model, "--threads", "1") as server:
+        yield server.wait_until_ready()
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    yield from serve(EMBEDDER)
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    yield from serve(RERANKER)
+
+
+@pytest.fixture(scope="module")
+def embed(embedder):
+    plain = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="x", http_client=plain) as client:
+
+        def call(given, **options):
+            reply = client.embeddings.create(model=EMBEDDER, input=given, **options)
+            assert [each.index for each in reply.data] == list(range(len(reply.data)))
+            return np.float32([each.embedding for each in reply.data]), reply.usage
+
+        yield call
+
+
+def test_embeddings_match_the_reference(embed):
+    texts = [*TEXTS, TEXTS[2] * 3]
+    found, _ = embed(texts, extra_body={"truncate_prompt_tokens": -1})
+    expected = SentenceTransformer(EMBEDDER, device="cpu").encode(texts)
+    np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, atol=1e-6)
+    assert (found * expected).sum(1).min() > 0.9999
+
+
+def test_every_form_of_input_and_output_gives_the_same_bits(embed, embedder):
+    in_base64, usage = embed(TEXTS[:2])  # which the SDK asks for by default
+    tokens = [embedder.json("/tokenize", {"prompt": text})["tokens"] for text in TEXTS[:2]]
+    assert usage.prompt_tokens == usage.total_tokens == sum(map(len, tokens))
+    assert (embed(TEXTS[:2], encoding_format="float")[0] == in_base64).all()
+    assert (embed(tokens)[0] == in_base64).all()
+    assert (embed(TEXTS[1])[0] == in_base64[1]).all() and (
+        embed(tokens[1])[0] == in_base64[1]
+    ).all()
+    start = in_base64[:, :32]
+    short, _ = embed(TEXTS[:2], dimensions=32)
+    np.testing.assert_allclose(short, start / np.linalg.norm(start, axis=1)[:, None], atol=1e-6)
+
+
+def test_scores_match_the_reference(reranker):
+    pairs = [(QUERY, text) for text in TEXTS[:4]]
+    expected = CrossEncoder(RERANKER, device="cpu").predict(pairs)
+    exact = score(start(RERANKER), QUERY, TEXTS[:4])
+    np.testing.assert_allclose(exact, expected, atol=1e-4)
+    reply = reranker.json("/score", {"text_1": QUERY, "text_2": TEXTS[:4]})
+    found = [each["score"] for each in reply["data"]]
+    np.testing.assert_allclose(found, expected, atol=2**-4)  # one step of bfloat16 at 10
+
+    for first, second in [("queries", "documents"), ("queries", "items"), ("data_1", "data_2")]:
+        again = reranker.json("/v1/score", {first: [QUERY] * 4, second: TEXTS[:4]})
+        assert (again["data"], again["usage"]) == (reply["data"], reply["usage"])
+    documents = [{"text": TEXTS[0]}, *TEXTS[1:4]]
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        ranked = reranker.json(path, {"query": QUERY, "documents": documents, "top_n": 2})
+        assert ranked["results"] == [
+            {"index": i, "document": {"text": TEXTS[i]}, "relevance_score": found[i]}
+            for i in (1, 2)
+        ]
+    [entry] = reranker.json("/classify", {"input": QUERY})["data"]
+    assert (entry["label"], entry["num_classes"], len(entry["probs"])) == ("LABEL_0", 1, 1)
+
+
+def test_an_embedder_reranks_and_reports(embedder):
+    before = embedder.metrics()
+    reply = embedder.json("/rerank", {"query": QUERY, "documents": TEXTS[:2]})
+    assert [each["index"] for each in reply["results"]] == [1, 0]
+    after = embedder.metrics()
+    assert after["request_success_total:stop"] - before["request_success_total:stop"] == 3
+    assert after["prompt_tokens_total"] > before["prompt_tokens_total"]
+    assert embedder.banner["task"] == "embeddings of 384 values, by mean pooling"
+    assert embedder.request("/health_generate")[0] == 200
+    assert embedder.json("/get_model_info")["is_generation"] is False
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param", "sentence"),
+    [
+        (
+            "/v1/embeddings",
+            {"input": ["a", "a " * 255]},
+            "input",
+            "256 tokens, and an input has 257",
+        ),
+        ("/v1/embeddings", {}, "input", "Exactly one of input and messages"),
+        ("/v1/embeddings", {"input": []}, "input", "from 1 to 4096 entries"),
+        ("/v1/embeddings", {"input": [1, "a"]}, "input", "must be an integer"),
+        ("/v1/embeddings", {"input": ["a", 1]}, "input", "must be a list of token ids"),
+        ("/v1/embeddings", {"input": [30522]}, "input", "in the vocabulary"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions", "at most"),
+        ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format", "invalid"),
+        (
+            "/v1/embeddings",
+            {"input": "a", "embed_dtype": "float16"},
+            "embed_dtype",
+            "not supported",
+        ),
+        ("/score", {"text_1": "a"}, "documents", "Exactly one of documents"),
+        ("/score", {"text_1": ["a", "b"], "text_2": "c"}, "text_1", "has 2 entries"),
+        ("/rerank", {"query": "a", "documents": []}, "documents", "must not be empty"),
+        ("/rerank", {"query": "a", "documents": [{"image": "a"}]}, "documents", "must be a string"),
+        ("/classify", {"input": "a"}, "model", "cannot classify"),
+        (COMPLETIONS, {"prompt": "a"}, "model", "cannot generate text"),
+        (CHAT, {"messages": [{"role": "user", "content": "a"}]}, "model", "cannot generate text"),
+    ],
+)
+def test_bad_requests(embedder, path, body, param, sentence):
+    status, data = embedder.request(path, body)
+    error = json.loads(data)["error"]
+    assert (status, error["param"]) == (400, param) and sentence in error["message"]
+
+
+def test_run_batch(embedder, tmp_path):
+    bodies = {
+        "/v1/embeddings": {"input": TEXTS[:2]},
+        "/score": {"text_1": QUERY, "text_2": TEXTS[:2]},
+        "/v1/rerank": {"query": QUERY, "documents": TEXTS[:2]},
+    }
+    lines = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["-i", tmp_path / "in", "-o", tmp_path / "out", "--model", EMBEDDER, "--threads", "1"]
+    subprocess.run([*STOKER, "run-batch", *flags], check=True, capture_output=True)
+    results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
+    assert {each["custom_id"] for each in results} == set(bodies)
+    for each in results:
+        url = each["custom_id"]
+        key = "results" if "rerank" in url else "data"
+        assert each["response"]["body"][key] == embedder.json(url, bodies[url])[key]
