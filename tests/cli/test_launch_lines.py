@@ -115,9 +115,12 @@ WORKING = {
     "--allowed-hosts A.test:8443 *.b.test": {"allowed_hosts": ["a.test", "*.b.test"]},
     "--disable-log-stats": {"disable_log_stats": True},
     "--stream-output": {"incremental_streaming_output": True},
+    "--task generate --convert none": {"runner": "generate", "convert": "none"},
+    "--task embed": {"convert": "embed"},
+    "--is-embedding": {"runner": "pooling"},
     # These ask for what stoker does anyway.
     "--enable-prefix-caching --enable-chunked-prefill --block-size 16 --max-model-len auto": {},
-    "--runner generate --convert none --task generate --tokenizer-mode auto": {},
+    "--runner auto --task auto --tokenizer-mode auto": {},
     "--disable-log-requests --enable-metrics --grammar-backend llguidance --async-scheduling": {},
     "--enable-auto-tool-choice --enable-reasoning --root-path / --allowed-origins []": {},
 }
@@ -135,7 +138,7 @@ WITHOUT_EFFECT = """
 """
 
 REFUSED = """
---runner pooling; --convert embed; --task embed; --is-embedding; --tokenizer-mode mistral
+--tokenizer-mode mistral
 --quantization modelopt; --quantization gguf; --load-format pt; --enable-lora
 --lora-modules a=b c=d; --lora-paths a=b
 --tool-parser-plugin p.py; --admin-api-key a; --enable-ssl-refresh

@@ -9,10 +9,12 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from stoker.engine.messages import EngineStats
+from stoker.errors import RequestError
 from stoker.llm.defaults import read_defaults
 from stoker.llm.dispatch import Dispatcher
 from stoker.llm.jobs import JobMaker
 from stoker.llm.planning import PlannedModel, plan_model
+from stoker.llm.pooling.pooler import Pooler
 from stoker.llm.prompts import TextPrompt
 from stoker.llm.replicas import Replica, load_replicas
 from stoker.llm.structures import named_reasoning_parser
@@ -49,7 +51,19 @@ class Core:
         )
         self.media = _media_prompts(args, self.planned, self.tokenizer)
         maker = JobMaker(args, self.planned, self.tokenizer, defaults, self.formats, self.media)
-        self.prepare = maker.prepare
+        task, context = self.planned.task, self.planned.limits.max_context
+        self._pooler = Pooler(task, context, self.tokenizer, maker.prepare) if task else None
+        self.prepare = self._pooler.refuse_to_generate if self._pooler else maker.prepare
+
+    @property
+    def pooler(self) -> Pooler:
+        if self._pooler is None:
+            raise RequestError(
+                "This model generates text, and gives no embeddings or scores: start one that "
+                "does, or this one with --runner pooling.",
+                "model",
+            )
+        return self._pooler
 
     @property
     def stats(self) -> EngineStats:
@@ -67,6 +81,8 @@ class Core:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> str | TextPrompt:
         """The text has its special tokens, so prepare it with `add_special_tokens=False`."""
+        if self._pooler:
+            self._pooler.refuse_to_generate()
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise invalid("chat_template_kwargs", "a map", chat_template_kwargs)
         marked, media = self.media.take(messages) if self.media else (messages, {})

@@ -17,6 +17,7 @@ from stoker.server.routes import (
     completions,
     messages,
     page,
+    pooling,
     responses,
     sglang,
     status,
@@ -24,7 +25,7 @@ from stoker.server.routes import (
 )
 from stoker.server.service import Service
 
-_MODULES = (completions, chat, responses, messages, sglang, tokens, status, page)
+_MODULES = (completions, chat, responses, messages, sglang, pooling, tokens, status, page)
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 

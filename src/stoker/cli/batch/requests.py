@@ -20,7 +20,10 @@ from stoker.sampling_params import checked_text, invalid
 from stoker.server.body import MAX_BODY_BYTES
 
 ID_PREFIX = "batch_req_"
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+URLS = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+)
 
 # A broken character becomes a lone surrogate, for which its request alone is refused.
 codecs.register_error("stoker.mark", lambda error: ("\udcff", error.end))

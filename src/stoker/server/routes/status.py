@@ -42,8 +42,10 @@ async def health_generate(request: Request) -> Response:
     llm = service_of(request).llm
     if not llm.core.stats.num_running:
         params = SamplingParams(max_tokens=1, temperature=0)
+        pools = llm.core.planned.task is not None
+        probe = llm.encode([0], None, "health") if pools else llm.generate([0], params, "health")
         try:
-            async for _ in llm.generate({"prompt_token_ids": [0]}, params, "health"):
+            async for _ in probe:
                 pass
         except EngineError as error:
             raise HttpError(503, str(error)) from None
@@ -82,7 +84,7 @@ def _model_info(service: Service) -> dict[str, object]:
     return {
         "model_path": args.model,
         "tokenizer_path": args.tokenizer or args.model,
-        "is_generation": True,
+        "is_generation": service.llm.core.planned.task is None,
         "preferred_sampling_params": args.override_generation_config or None,
     }
 
