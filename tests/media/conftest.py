@@ -1,0 +1,10 @@
+import functools
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.media.tiny import Tiny
+
+    return functools.cache(lambda variant: Tiny(variant, tmp_path_factory.mktemp(variant)))
