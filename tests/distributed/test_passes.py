@@ -1,50 +1,89 @@
 """Ranks against one rank, for each family and format. Here the ranks are threads."""
 
-import functools
+import re
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
+import torch
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
-from stoker.graph.ops import AllGather, AllReduce
-from stoker.graph.runner import Sampling, Span
+from stoker.graph.backend import Job
+from stoker.graph.dummy import DummySource
+from stoker.graph.ops import (
+    AllGather,
+    AllReduce,
+    Embed,
+    Graph,
+    Linear,
+    Norm,
+    Receive,
+    Select,
+    Send,
+    Weight,
+)
+from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.shard import Layout, shard
+from stoker.graph.tensor_split import split_tensors
 from stoker.llm.planning import plan_model
 from stoker.settings.engine import EngineArgs
 from tests.formats.models import tiny
 from tests.formats.test_stored import CASES
 from tests.models.variants import VARIANTS
-from tests.support.checkpoints import VOCAB_SIZE, random_model, random_tokens, save
+from tests.support.checkpoints import VOCAB_SIZE, random_tokens, save
 from tests.support.quantized import quantize
 
 TOLERANCE = 1e-4  # on any logprob, in float32
 TOKENS = array("i", random_tokens(41))  # longer than the windows
 STEPS = [(0, 30, 30), (30, 38, 30), (38, 39, 38), (39, 40, 39)]  # start, end and first output
-TENSOR, STAGES, EXPERTS = Layout(2), Layout(stages=2), Layout(2, by_expert=True)
-FAMILIES = [name for name in VARIANTS if "rope" not in name]
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    @functools.cache
-    def make(variant):
-        family, settings = VARIANTS[variant]
-        return save(random_model(family, **settings), tmp_path_factory.mktemp(variant))
-
-    return make
+SCORING = Sampling(prompt_logprobs=0)
+ONE, TENSOR, STAGES, EXPERTS = Layout(), Layout(2), Layout(stages=2), Layout(2, by_expert=True)
+BACKENDS = ["cpu", pytest.param("torch", marks=pytest.mark.slow)]
+FAMILIES = [name for name in VARIANTS if not re.search("rope|tuned|window", name)]
+# One for each way of cutting codes out of a tensor. The other formats are slow.
+QUICK = ("awq", "gptq-desc-act", "w4a16-asymmetric", "gpt-oss-mxfp4", "fp8", "gpt2-gptq")
+FORMATS = [
+    *(pytest.param(name, "cpu", marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES),
+    *(pytest.param(name, "torch", marks=pytest.mark.slow) for name in QUICK),
+]
 
 
 def plan(folder, **settings):
     usual = {"dtype": "float32", "backend": "cpu", "max_model_len": 64, "max_num_seqs": 4}
-    return plan_model(EngineArgs(folder, **usual | settings))
+    return plan_model(EngineArgs(folder, **usual | {"threads": 1} | settings))
 
 
-def logprobs(planned, layout=Layout(), threads=1):  # noqa: B008
-    """Every token's, at the positions that `STEPS` ask for."""
-    model, backend = planned.model, CpuBackend("auto", planned.dtype, threads)
+class QueueLink:
+    """What a `Link` must do, for arrays and tensors alike."""
+
+    def __init__(self, queues, rank, size):
+        self._queues, self._rank, self._size = queues, rank, size
+
+    def exchange(self, node, x):
+        if isinstance(x, torch.Tensor):
+            return torch.from_numpy(self.exchange(node, x.detach().numpy()))
+        rank, size = self._rank, self._size
+        stage = range(rank - rank % size, rank - rank % size + size)
+        targets, sources = {Send: ([rank + size], []), Receive: ([], [rank - size])}.get(
+            type(node), (stage, stage)
+        )
+        for target in targets:
+            self._queues[rank][target].put(x.copy())
+        parts = [self._queues[source][rank].get(timeout=60) for source in sources] or [x]
+        if isinstance(node, AllReduce):
+            x[:] = np.nan  # as it may
+        return np.concatenate(parts, -1) if isinstance(node, AllGather) else sum(parts)
+
+
+def logprobs(planned, layout=ONE, *, stopping=False):
+    """Every token's, where `STEPS` ask. With `stopping`, the CPU's program stops at exchanges."""
+    model, backend = planned.model, planned.backend
+    ranks = range(layout.ranks)
+    queues = [[SimpleQueue() for _ in ranks] for _ in ranks]
 
     def run(rank, job):
         source = model.binding.dummy_source(0)
@@ -53,6 +92,8 @@ def logprobs(planned, layout=Layout(), threads=1):  # noqa: B008
         executable = backend.compile(job)
         tables = [array("i", range(3 * n, 3 * n + 3)) for n in range(len(executable.pages.windows))]
         link = Mailboxes(file.fileno(), rank, layout.tensor)
+        if stopping or model.args.backend == "torch":
+            link = QueueLink(queues, rank, layout.tensor)
         runner = executable.load(source, 3 * len(tables), lambda count: None, link=link)
         rows = []
         for step in STEPS:
@@ -63,7 +104,6 @@ def logprobs(planned, layout=Layout(), threads=1):  # noqa: B008
         runner.close()
         return np.array(rows)
 
-    ranks = range(layout.ranks)
     with new_mailboxes(len(ranks)) as file, ThreadPoolExecutor(len(ranks)) as pool:
         results = list(pool.map(run, ranks, shard(planned.job, layout, ranks)))
     assert {each.tobytes() for each in results[-layout.tensor :]} == {results[-1].tobytes()}
@@ -82,9 +122,10 @@ def has_experts(planned):
     return any(weight.experts for weight in planned.job.graph.weights)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("variant", FAMILIES)
-def test_each_family_matches_one_rank(variant, checkpoint):
-    planned = plan(checkpoint(variant))
+def test_each_family_matches_one_rank(variant, backend, checkpoint):
+    planned = plan(checkpoint(variant), backend=backend)
     assert_alike(planned, TENSOR, STAGES, *[EXPERTS] * has_experts(planned))
 
 
@@ -95,11 +136,11 @@ def test_uneven_and_mixed_layouts(variant, checkpoint):
     assert_alike(plan(checkpoint(variant)), *layouts)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_each_stored_format_matches_one_rank(case, tmp_path):
+@pytest.mark.parametrize(("case", "backend"), FORMATS)
+def test_each_stored_format_matches_one_rank(case, backend, tmp_path):
     family, writer, options = CASES[case]
     quantize(folder := save(tiny(family), tmp_path / "model"), writer, **options)
-    planned = plan(folder)
+    planned = plan(folder, backend=backend)
     assert_alike(planned, TENSOR, Layout(3), *[EXPERTS] * has_experts(planned), tolerance=3e-4)
 
 
@@ -114,9 +155,35 @@ def test_dummy_weights_do_not_depend_on_the_layout(quantization, checkpoint):
     assert_alike(planned, TENSOR, EXPERTS)
 
 
-def test_threads_change_no_bit(checkpoint):
-    planned, layout = plan(checkpoint("gpt-oss"), dtype="bfloat16"), Layout(3, 2)
-    assert logprobs(planned, layout).tobytes() == logprobs(planned, layout, threads=2).tobytes()
+def test_neither_threads_nor_the_kind_of_link_change_a_bit(checkpoint):
+    one, two = (plan(checkpoint("gpt-oss"), dtype="bfloat16", threads=n) for n in (1, 2))
+    expected = logprobs(one, layout := Layout(3, 2))
+    assert np.array_equal(logprobs(two, layout), expected)
+    assert np.array_equal(logprobs(one, layout, stopping=True), expected)
+
+
+def test_rows_that_fill_many_slots_arrive_whole():
+    """They go more than once round the pipe, and every exchange takes several rounds."""
+    width, count = 1 << 15, 300
+    table, head = Weight("table", (64, width)), Weight("head", (64, width))
+    source = DummySource(Graph(Linear(Norm(Embed(table), None, 1e-6), head), count), {}, 0)
+    span = Span(array("i", (n % 64 for n in range(count + 1))), count + 1, 0, count, 0, [], SCORING)
+
+    def run(graph, link=None):
+        job = Job(replace(graph, page_groups=(None,)), "float32", StepLimits(*[count] * 4))
+        runner = CpuBackend("auto", "float32", 1).compile(job).load(source, 1, int, link=link)
+        runner.submit([span])
+        return runner.collect()
+
+    def rank(number):
+        first = Graph(send := Send(Embed(table)), count, sends=(send,))
+        last = Graph(Linear(Select(Receive(width)), head), count)
+        graph = split_tensors((first, last)[number // 2], {}, number % 2, 2)
+        return run(graph, Mailboxes(file.fileno(), number, 2))
+
+    with new_mailboxes(4) as file, ThreadPoolExecutor(4) as pool:
+        *_, samples = pool.map(rank, range(4))
+    assert samples == run(Graph(Linear(Select(Embed(table)), head), count))
 
 
 @pytest.mark.parametrize("variant", ["llama-tied-biased", "gpt2", "gpt-oss"])
@@ -133,6 +200,8 @@ def test_ranks_share_out_the_matrices_and_meet_twice_a_layer(variant, checkpoint
     for graph in graphs:
         kinds = [type(node) for node in graph.nodes]
         assert (kinds.count(AllReduce), kinds.count(AllGather)) == (1 + 2 * 3, 1)
+        terms = {node.x for node in graph.nodes if isinstance(node, AllReduce)}
+        assert sum(x in terms for node in graph.nodes for x in node.inputs) == len(terms)
 
 
 def test_a_rank_touches_only_its_own_slice_of_a_tensor(checkpoint):

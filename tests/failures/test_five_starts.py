@@ -216,14 +216,15 @@ def test_gpt_oss_runs_with_fp8_experts(tmp_path, environment):
     with serving(line, snapshot, environment) as server:
         assert_like_transformers(scored_by(server), decoded, 0.1)
         assert server.json("/v1/models")["data"][0]["max_model_len"] == 131_072
-        assert without_effect(server.log()) == ["--trust-remote-code", "--tensor-parallel-size 2"]
+        assert without_effect(server.log()) == ["--trust-remote-code"]
+        assert "for each of 2 tensor ranks" in server.log()
 
 
 @pytest.mark.parametrize(
     ("flags", "notices"),
     [
         ("--enable-torch-compile", ["--enable-torch-compile"]),
-        ("--disable-cuda-graph --mem-fraction-static 0.7", ["--disable-cuda-graph"]),
+        ("--disable-cuda-graph --mem-fraction-static 0.7", []),
     ],
 )
 def test_sglangs_line_needs_no_ninja(flags, notices, tmp_path, environment):

@@ -60,6 +60,7 @@ def test_gpt_oss_with_fp8_experts(doctor, tmp_path):
     """The log has 55.56 GiB on each of two ranks."""
     config = json.loads((CONFIGS / "gpt-oss-120b.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": FP8_DYNAMIC}))
-    report = doctor(tmp_path, "")
-    assert report["weight_bytes_per_rank"] == pytest.approx(111.1 * GIB, rel=0.05)
+    report = doctor(tmp_path, "--tensor-parallel-size 2")
+    assert report["ranks"] == 2
+    assert report["weight_bytes_per_rank"] == pytest.approx(55.56 * GIB, rel=0.05)
     assert report["max_model_len"] == report["kv_cache_tokens"] == 131_072

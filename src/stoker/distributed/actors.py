@@ -19,6 +19,7 @@ from stoker.distributed.rank import PULSE_SECONDS, Meeting, Pulse, Rank
 from stoker.errors import StartError
 
 PLACEMENT_SECONDS = 60
+DISCONNECTED = "the connection to Ray is closed"
 
 
 class Host(NamedTuple):
@@ -104,10 +105,17 @@ class Actors:
         ]
         self.meeting: Meeting = ray.get(self._actors[0].open_store.remote())
 
+    @property
+    def _is_connected(self) -> bool:
+        """After `ray.shutdown()`, any call to Ray would start a new cluster."""
+        return not self._is_killed and ray.is_initialized()
+
     def place(self, rank: int) -> str:
         return self._places[rank]
 
     def tell(self, order: str, arguments: tuple[Any, ...], answering: Sequence[int]) -> None:
+        if not self._is_connected:
+            raise Lost(DISCONNECTED)
         for rank, actor in enumerate(self._actors):
             answer = actor.obey.remote(order, arguments)
             if rank in answering:
@@ -115,17 +123,19 @@ class Actors:
 
     def answer(self, rank: int) -> Any:
         answer = self._answers[rank].popleft()
-        while not self._is_killed:  # Ray takes long to give up on a host that is cut off
+        while self._is_connected:  # Ray takes long to give up on a host that is cut off
             try:
                 return ray.get(answer, timeout=PULSE_SECONDS)
             except ray.exceptions.GetTimeoutError:
                 continue
             except RayError as error:
                 raise Lost(_last_line(error)) from error
-        raise Lost("they have been ended")
+        raise Lost(DISCONNECTED)
 
     def pulses(self, seconds: float) -> list[tuple[int, Pulse]]:
-        ready, _ = ray.wait(list(self._pulses), timeout=seconds) if self._pulses else ([], [])
+        if not self._is_connected:
+            return [(0, Pulse(failure=f"is lost ({DISCONNECTED})", is_dead=True))]
+        ready, _ = ray.wait(list(self._pulses), timeout=seconds)
         return [self._pulse(each) for each in ready]
 
     def _pulse(self, pending: Any) -> tuple[int, Pulse]:
@@ -134,13 +144,13 @@ class Actors:
             pulse: Pulse = ray.get(pending)
         except RayError as error:
             pulse = Pulse(failure=f"is lost ({_last_line(error)})", is_dead=True)
-        if not pulse.failure:
+        if not pulse.failure and self._is_connected:
             self._pulses[self._actors[rank].pulse.remote()] = rank
         return rank, pulse
 
     def kill(self) -> None:
-        was_killed, self._is_killed = self._is_killed, True
-        if ray.is_initialized() and not was_killed:
+        was_connected, self._is_killed = self._is_connected, True
+        if was_connected:
             with suppress(RayError):
                 ray.util.remove_placement_group(self._group)  # and with it, its actors
 

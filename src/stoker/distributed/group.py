@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -17,7 +18,7 @@ from stoker.graph.shard import Layout
 
 log = logging.getLogger("stoker")
 
-INQUEST_SECONDS = 0.2  # a death makes other ranks fail, and their news may come first
+SILENT = f"has given no sign of life for {PATIENCE_SECONDS} seconds"
 
 
 class Lost(Exception):
@@ -133,7 +134,7 @@ class RankGroup:
             raise self._verdict(lost) from None
 
     def _verdict(self, lost: Lost) -> StokerError:
-        self._watcher.join(2 * PATIENCE_SECONDS)
+        self._watcher.join(3 * PATIENCE_SECONDS)
         return self._failure or EngineError(f"The ranks cannot be reached ({lost}).")
 
     def _watch(self) -> None:
@@ -148,8 +149,7 @@ class RankGroup:
             if any(pulse.failure for pulse in pulses.values()):
                 return self._fail(*self._culprit(pulses))
             if max(silence) > PATIENCE_SECONDS:
-                hung = silence.index(max(silence))
-                return self._fail(hung, f"has given no sign of life for {PATIENCE_SECONDS} seconds")
+                return self._fail(silence.index(max(silence)), SILENT)
         return None
 
     def _take_pulses(self, seconds: float) -> dict[int, Pulse]:
@@ -164,16 +164,25 @@ class RankGroup:
         return pulses
 
     def _culprit(self, pulses: dict[int, Pulse]) -> tuple[int, str | StartError]:
-        deadline = time.monotonic() + INQUEST_SECONDS
-        failures: list[tuple[int, str | StartError]] = []
+        """A death makes others fail, and their news may come first. So all must be heard from."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        failures: dict[int, str | StartError] = {}
+        beats: Counter[int] = Counter()
         while True:
             for rank, pulse in pulses.items():
-                if pulse.failure and pulse.is_dead:
-                    return rank, pulse.failure
-                failures += [(rank, pulse.failure)] if pulse.failure else []
-            if (left := deadline - time.monotonic()) <= 0:
-                return failures[0]
-            pulses = self._take_pulses(left)
+                if pulse.failure:
+                    failures[rank] = pulse.failure
+                if pulse.is_dead:
+                    return rank, failures[rank]
+            beats.update(pulses.keys())
+            # One pulse may have been on its way since before the death.
+            unheard = [rank for rank in self._ranks if rank not in failures and beats[rank] < 2]
+            is_late = time.monotonic() > deadline
+            if unheard and is_late and self._is_loaded:
+                return unheard[0], SILENT
+            if not unheard or is_late:
+                return next(iter(failures.items()))
+            pulses = self._take_pulses(PULSE_SECONDS)
 
     def _fail(self, rank: int, failure: str | StartError) -> None:
         if self._is_closed:

@@ -9,6 +9,7 @@ out by token. Every rank computes the rest, which is small, for itself.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -33,7 +34,7 @@ def split_tensors(
     graph: ops.Graph, forms: Forms, rank: int, ranks: int, *, by_expert: bool = False
 ) -> ops.Graph:
     """With `by_expert`, each rank has some whole experts instead of a slice of every one."""
-    split = _Split(forms, rank, ranks, by_expert)
+    split = _Split(graph, forms, rank, ranks, by_expert)
     for node in graph.nodes:
         split.add(node)
     logits = split.gathered(graph.logits) or split.whole[graph.logits]
@@ -64,17 +65,23 @@ def deal_heads(layer: Attention, ranks: int) -> list[range]:
 class _Split:
     """Builds every form of a node that a reader may want. The graph keeps those that are read."""
 
-    def __init__(self, forms: Forms, rank: int, ranks: int, by_expert: bool) -> None:
+    def __init__(
+        self, graph: ops.Graph, forms: Forms, rank: int, ranks: int, by_expert: bool
+    ) -> None:
         self.whole: dict[Node, Node] = {}  # all of a node's result, as every rank has it
         self._forms, self._rank, self._ranks, self._by_expert = forms, rank, ranks, by_expert
-        self._terms: dict[Node, Node] = {}  # this rank's term of a sum that is the node's result
+        # This rank's term of the sum that is a node's result. A reader may go on from the term and
+        # leave the sum for later, but only the sole reader, since a sum may write over its term.
+        self._terms: dict[Node, Node] = {}
+        self._readers = Counter(x for node in graph.nodes for x in node.inputs)
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
         self._columns = cache(self._new_columns)
         self._on_route = cache(self._new_on_route)
 
     def add(self, node: Node) -> None:
         if term := self._term(node):
-            self._terms[node] = term
+            if self._readers[node] == 1:
+                self._terms[node] = term
             self.whole[node] = AllReduce(term)
             return
         passes_through = isinstance(node, (*COLUMNWISE, ops.Slice, Combine))

@@ -39,7 +39,9 @@ class Placement:
         return -(-self.processes // max(1, len(self.hosts)))
 
     def threads(self, args: EngineArgs) -> int:
-        return args.threads or max(1, machine.usable_cores() // self.per_host)
+        """Of a rank on this host. Ray counts logical CPUs, and may have been given only some."""
+        share = max(1, machine.usable_cores() // self.per_host)
+        return args.threads or (min(share, self.cpus_per_actor(args)) if self.hosts else share)
 
     def for_one_rank(self, args: EngineArgs) -> EngineArgs:
         return with_settings(args, threads=self.threads(args)) if self.processes > 1 else args

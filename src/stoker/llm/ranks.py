@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 from dataclasses import dataclass
@@ -27,15 +28,25 @@ if TYPE_CHECKING:
 
 def start_ranks(planned: PlannedModel, replica: int, progress: Progress) -> RankGroup:
     args, placement = planned.model.args, planned.placement
-    recipe = RankRecipe(
-        _from_any_folder(args), placement, planned.job.limits, planned.cache.num_pages
-    )
-    crew = _actors(planned) if placement.hosts else _processes(planned, replica)
+    shares_memory = not placement.hosts and _has_cpu_kernels(planned.backend)
+    limits, num_pages = planned.job.limits, planned.cache.num_pages
+    recipe = RankRecipe(_from_any_folder(args), placement, limits, num_pages, shares_memory)
+    crew = _actors(planned) if placement.hosts else _processes(planned, replica, shares_memory)
     looks_ahead = planned.limits.looks_ahead
-    return RankGroup(crew, placement.layout, recipe, progress, looks_ahead=looks_ahead)
+    counts: list[int] = []
+
+    def count(parameters: int) -> None:
+        counts.append(parameters)
+        progress(parameters)
+
+    group = RankGroup(crew, placement.layout, recipe, count, looks_ahead=looks_ahead)
+    progress(max(0, planned.parameters - sum(counts)))  # those since the ranks' last pulses
+    if placement.hosts:
+        atexit.register(group.close)  # which then comes before Ray's own shutdown
+    return group
 
 
-def _processes(planned: PlannedModel, replica: int) -> Crew:
+def _processes(planned: PlannedModel, replica: int, shares_memory: bool) -> Crew:
     from stoker.distributed.cores import deal_cpus
     from stoker.distributed.processes import Processes
 
@@ -47,7 +58,7 @@ def _processes(planned: PlannedModel, replica: int) -> Crew:
         every = deal_cpus(placement.processes, placement.threads(planned.model.args))
         cpus = every[replica * ranks :][:ranks]
     # For torch.distributed, an empty file is the place to meet.
-    with new_mailboxes(ranks if _has_cpu_kernels(planned.backend) else 0) as shared:
+    with new_mailboxes(ranks if shares_memory else 0) as shared:
         return Processes(shared, cpus, first_card=replica * ranks)
 
 
@@ -85,6 +96,7 @@ class RankRecipe:
     placement: Placement
     limits: StepLimits
     num_pages: int
+    shares_memory: bool  # exchanges go through mailboxes, and not through torch.distributed
 
     def load(self, seat: Seat, progress: Progress) -> tuple[Runner, object]:
         model = self._model()
@@ -103,7 +115,7 @@ class RankRecipe:
 
     def _link(self, seat: Seat, backend: Backend) -> Any:
         layout = self.placement.layout
-        if isinstance(seat.meeting, int) and _has_cpu_kernels(backend):
+        if isinstance(seat.meeting, int) and self.shares_memory:
             return Mailboxes(seat.meeting, seat.rank, layout.tensor)
         from stoker.backends.torch.link import TorchLink
 

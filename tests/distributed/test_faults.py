@@ -1,0 +1,130 @@
+"""Ranks that die or hang, and a server that is killed. Processes are found through /proc."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from stoker.backends.cpu.exchanges import new_mailboxes
+from stoker.distributed.group import RankGroup
+from stoker.distributed.processes import Processes
+from stoker.distributed.rank import PATIENCE_SECONDS
+from stoker.errors import EngineError, RequestError
+from stoker.graph.shard import Layout
+from tests.distributed.scripted import Scripted, batch_of
+from tests.server import harness
+from tests.server.harness import COMPLETIONS, STOKER, launch
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 100_000, "ignore_eos": True}
+
+
+@contextmanager
+def serving(folder, *flags):
+    with launch(STOKER, folder, "--threads", "1", "--backend", "cpu", *flags) as server:
+        server.wait_until_ready()
+        lists = Path(f"/proc/{server.process.pid}/task").glob("*/children")
+        ranks = sorted(int(pid) for each in lists for pid in each.read_text().split())
+        assert len(ranks) == 2
+        try:
+            yield server, ranks
+        finally:
+            for pid in filter(is_alive, ranks):
+                os.kill(pid, signal.SIGKILL)
+
+
+def is_alive(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def eventually(holds):
+    deadline = time.monotonic() + harness.PATIENCE_SECONDS
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "blow", "cause"),
+    [
+        ("-tp=2", signal.SIGKILL, "was killed"),
+        pytest.param("-pp=2", signal.SIGSTOP, "no sign of life", marks=pytest.mark.slow),
+    ],
+)
+def test_a_lost_rank_fails_its_requests_by_name(layout, blow, cause, checkpoint):
+    with serving(checkpoint("gpt-oss"), layout) as (server, ranks):
+        with closing(server.send(COMPLETIONS, ENDLESS)) as link:
+            server.wait_for_load(1, 0)
+            os.kill(ranks[1], blow)
+            reply = link.getresponse()
+            message = json.loads(reply.read())["error"]["message"]
+        assert reply.status >= 500
+        assert f"(process {ranks[1]})" in message and "Rank " in message and cause in message
+        assert server.request("/health")[0] == 503
+        eventually(lambda: not any(map(is_alive, ranks)))
+
+
+def test_a_rank_that_dies_while_idle_is_noticed(checkpoint):
+    with serving(checkpoint("gpt-oss"), "-pp=2") as (server, ranks):
+        os.kill(ranks[0], signal.SIGTERM)
+        eventually(lambda: server.request("/health")[0] == 503)
+        status, body = server.request(COMPLETIONS, ENDLESS)
+        assert status >= 500 and b"signal 15" in body
+
+
+def test_nothing_outlives_a_server_that_is_killed_in_a_step(checkpoint):
+    with (
+        serving(checkpoint("gpt-oss"), "-tp=2") as (server, ranks),
+        closing(server.send(COMPLETIONS, ENDLESS)),
+    ):
+        server.wait_for_load(1, 0)
+        maps = Path(f"/proc/{ranks[0]}/maps").read_text().splitlines()
+        [shared] = [line for line in maps if line.split()[1] == "rw-s"]
+        assert shared.endswith("(deleted)")  # so it goes with the last process that has it
+        server.process.kill()
+        eventually(lambda: not any(map(is_alive, ranks)))
+
+
+@contextmanager
+def scripted_ranks(looks_ahead=False):
+    with new_mailboxes(0) as shared:
+        crew = Processes(shared, [None, None], 0)
+    with closing(RankGroup(crew, Layout(2), Scripted(), print, looks_ahead=looks_ahead)) as group:
+        yield group
+
+
+def test_a_refusal_leaves_the_ranks_running_and_a_bug_does_not():
+    with scripted_ranks(looks_ahead=True) as group:
+        with pytest.raises(RequestError, match="No, says rank 0"):
+            group.call("refuse")
+        for order in ("first", "second"):
+            group.submit(batch_of(order))
+        assert [group.collect(), group.collect()] == [["first"], ["second"]]
+
+        heard = threading.Event()
+        group.watch(lambda error: heard.set())
+        group.submit(batch_of("raise"))
+        assert heard.wait(harness.PATIENCE_SECONDS)
+        with pytest.raises(EngineError, match=r"Rank 1 .* has failed \(ZeroDivisionError"):
+            group.collect()
+
+
+@pytest.mark.slow
+def test_a_long_step_is_not_a_hang_but_a_deadlock_is():
+    with scripted_ranks() as group:
+        group.submit(batch_of("work"))
+        assert group.collect() == ["work"]
+        group.call("refuse", False)  # which waits for the slow rank
+        group.submit(batch_of("deadlock"))
+        group.collect()
+        with pytest.raises(EngineError, match=f"Rank 1 .* stood still .* {PATIENCE_SECONDS} sec"):
+            group.call("refuse", False)
