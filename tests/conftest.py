@@ -1,8 +1,12 @@
+import os
 import tempfile
 
 import pytest
 
 from stoker import machine
+
+if not machine.has_card():  # before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

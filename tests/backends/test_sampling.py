@@ -12,6 +12,9 @@ import transformers
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.torch.backend import TorchBackend
+from stoker.backends.torch.device.backend import Buckets, DeviceBackend
+from stoker.backends.torch.device.hardware import open_hardware
+from stoker.backends.torch.device.kernel_set import KernelSet
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.backend import Job
 from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Weight
@@ -24,7 +27,15 @@ LOGITS = (3 * torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))).nu
 PROMPT, OUTPUT = np.argsort(-LOGITS)[[0, 2, 900]].tolist(), np.argsort(-LOGITS)[[1, 1, 3]].tolist()
 MAX_SPANS = 2000
 
-everywhere = pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
+everywhere = pytest.mark.parametrize("kernels", [*ALL_KERNELS, "twins"], indirect=True)
+
+
+def backend_of(kernels):
+    if kernels == {"isa": "twins"}:  # the runner for GPUs, on CPU tensors
+        torch.set_num_threads(1)
+        plain = KernelSet(triton=False, graphs=False)
+        return DeviceBackend(open_hardware("cpu"), plain, Buckets(), looks_ahead=False)
+    return CpuBackend(kernels["isa"], "float32", None) if "isa" in kernels else TorchBackend(1)
 
 
 class Constant:
@@ -37,9 +48,9 @@ class Constant:
         attended = Attention(x, x, x, Rotation((1.0,)), head_size=2, scale=1.0)
         graph = Graph(Linear(attended, table, Weight("bias", (len(logits),))), 16)
         limits = StepLimits(8 * MAX_SPANS, MAX_SPANS, MAX_SPANS, 16)
-        cpu = "isa" in kernels
-        backend = CpuBackend(kernels["isa"], "float32", None) if cpu else TorchBackend(None)
-        executable = backend.compile(Job(select_outputs(graph), "float32", limits, mode))
+        executable = backend_of(kernels).compile(
+            Job(select_outputs(graph), "float32", limits, mode)
+        )
         self.runner = executable.load(self, MAX_SPANS, lambda count: None)
 
     def read(self, weight, expert=0):
@@ -123,7 +134,7 @@ def test_processed_logprobs_match_transformers(kernels):
         assert sample.logprobs.logprob == pytest.approx(expected[sample.token_id].item(), abs=1e-3)
 
 
-@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
+@pytest.mark.parametrize("kernels", [*CPU_KERNELS, "twins"], indirect=True)
 def test_a_seed_draws_the_same_token_on_both_backends(kernels):
     samplings = [random_sampling(random.Random(seed)) for seed in range(150)]
     ours, plain = (Constant(each).draw(samplings) for each in (kernels, {"backend": "torch"}))

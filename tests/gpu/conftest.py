@@ -1,7 +1,6 @@
-"""These tests run on a card if there is one. Otherwise they run on CPU tensors behind a fake one."""
+"""These tests run on a card if there is one, and otherwise on CPU tensors behind a fake."""
 
 import importlib.util
-import os
 
 import pytest
 import torch
@@ -9,9 +8,6 @@ import torch
 from tests.formats.conftest import quantized  # noqa: F401
 from tests.gpu.fake_card import FakeCard
 from tests.models.conftest import checkpoint  # noqa: F401
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

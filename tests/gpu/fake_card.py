@@ -96,7 +96,7 @@ class FakeCard:
         if triton:
             from stoker.backends.torch.kernels.interpreter import interpreter
 
-            launch = self._launch(interpreter.InterpretedFunction.run)
+            launch = self._launch(interpreter.InterpretedFunction.run, returns=False)
             monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
 
     def record_event(self):
@@ -132,7 +132,7 @@ class FakeCard:
             for destination, values in downloads:
                 destination.copy_(values)
 
-    def _launch(self, function):
+    def _launch(self, function, returns=True):
         """A graph records a kernel as one call, whatever goes on inside."""
 
         def launch(*args, **options):
@@ -140,7 +140,7 @@ class FakeCard:
             if (graph := self.thread.graph) is None:
                 return function(*args, **options)
             with torch._C.DisableTorchFunction():
-                result = function(*args, **options)
+                result = function(*args, **options) if returns else None
             graph.calls.append((function, args, options, result))
             return result
 

@@ -23,13 +23,13 @@ def cases(card, names, usual):
 
 def short_errors(model, folder, **settings):
     """Past a page and a window, and no further: the interpreter is slow."""
-    tokens, ours = all_logprobs(start(folder, **settings), random_tokens(23), new=3)
+    tokens, ours = all_logprobs(start(folder, **settings), random_tokens(22), new=2)
     return (ours - reference_logprobs(model, tokens[:-1])).abs()
 
 
 @pytest.mark.parametrize(
     ("card", "variant"),
-    [*cases("twins", VARIANTS, FAMILIES), *cases("triton", FAMILIES, ["gpt-oss"])],
+    [*cases("twins", VARIANTS, FAMILIES), *cases("triton", FAMILIES, ["qwen3"])],
     indirect=["card"],
 )
 def test_families(card, variant, checkpoint, request):

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from stoker import SamplingParams
-from stoker.backends.torch.device import weights
+from stoker.backends.torch.device import ceilings, weights
 from stoker.backends.torch.device.graphs import bucket_sizes
 from stoker.backends.torch.device.runner import DeviceRunner
 from stoker.graph.runner import StepLimits
+from stoker.settings.engine import EngineArgs
+from stoker.settings.server import ServerArgs
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
 from tests.support.running import all_logprobs, generate, start, table
 
@@ -184,3 +186,21 @@ def test_closing_lets_go_of_every_tensor(fake_card, checkpoint, monkeypatch):
     assert all(ref() is not None for ref in held)
     llm._core.close()
     assert held and not any(ref() is not None for ref in held)
+
+
+def test_a_device_has_ceilings(monkeypatch):
+    monkeypatch.setattr(ceilings, "READ_BYTES", 1 << 16)
+    monkeypatch.setattr(ceilings, "SIDE", 32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    assert all(1e3 < rate < 1e16 for rate in ceilings.measure_ceilings(device, "bfloat16"))
+
+
+def test_the_doctor_plans_for_the_card_and_its_neighbours(fake_card, checkpoint):
+    pytest.importorskip("msgspec")
+    from stoker.cli.doctor.start import check_start
+
+    fake_card.free = fake_card.total // 2
+    args = EngineArgs(checkpoint("llama")[1], device="cuda", mem_fraction_static=0.8)
+    report = check_start(lambda: ServerArgs(port=0), lambda: args)
+    assert (report.problems, report.rows["card"]) == ([], "40.00 GiB available, of 80.00 GiB")
+    assert "0.49 would fit" in report.facts["notices"][-1]

@@ -59,3 +59,40 @@ def test_a_draft_model_shares_the_memory():
     limits, memory = StepLimits(512, 256, 256, 1600), Memory(11_000, 11_000)
     found = plan_cache([large, small], limits, memory, CacheWishes())
     assert [cache.num_pages for cache in found.caches] == [500, 1000]  # 5,000 bytes: half the rest
+
+
+GIB = 1 << 30
+
+
+def on_a_card(free, **wishes):
+    """The GiB of cache beside 10 of weights and 2 of workspace, on a card of 80."""
+    pages = PageLayout(GIB // 4, (None,), {})
+    executable = SimpleNamespace(weight_bytes=10 * GIB, workspace_bytes=2 * GIB, pages=pages)
+    memory = Memory(80 * GIB, int(free * GIB), dedicated=True)
+    found = plan_cache([executable], StepLimits(512, 256, 256, 64), memory, CacheWishes(**wishes))
+    return found.caches[0].num_pages / 4, *found.problems
+
+
+def test_each_engines_share_of_a_card_keeps_its_meaning(caplog):
+    assert on_a_card(79.5) == (72 - 12,)
+    assert on_a_card(79.5, memory_utilization=0.95) == (76 - 12,)
+    assert on_a_card(79.5, static_fraction=0.95) == (76 - 10,)
+    assert on_a_card(79.5, memory_utilization=0.5, static_fraction=0.5) == (40 - 12,)
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("wish", "fits"), [("memory_utilization", 0.49), ("static_fraction", 0.46)]
+)
+def test_a_card_that_others_use_is_reported_with_the_share_that_fits(wish, fits, caplog):
+    assert on_a_card(40, **{wish: 0.9}) == (27.5,)
+    assert f"(40.00 GiB of the card's 80.00 GiB is in use), and {fits} would fit" in caplog.text
+    caplog.clear()
+    assert on_a_card(40, **{wish: fits})[0] > 26.5
+    assert caplog.text == ""
+
+
+def test_a_card_that_others_have_filled_is_named(caplog):
+    assert on_a_card(40) == (27.5,)
+    assert "--gpu-memory-utilization 0.49" in caplog.text
+    assert "75.00 GiB of the card's 80.00 GiB is in use" in on_a_card(5)[1]

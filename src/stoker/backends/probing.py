@@ -59,7 +59,7 @@ def try_in_child(
     outcomes = [Outcome(*json.loads(answer.partition("\n")[0])) for answer in answers]
     if all(outcome.status == "works" for outcome in outcomes):
         outcomes.append(end)
-    elif outcomes[-1].detail.startswith("CalledProcessError"):  # the tool says why, not Python
+    elif outcomes[-1].detail.startswith("CalledProcessError"):  # Triton lets its compiler speak
         why = next((line for line in errors.splitlines() if "error" in line), errors.strip())
         outcomes[-1] = Outcome("fails", f"the compiler failed: {why}"[:_LONGEST_DETAIL])
     return dict(zip(names, outcomes, strict=False))

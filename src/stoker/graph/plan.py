@@ -130,17 +130,24 @@ def _budget(
             usual = int(USUAL_CARD_SHARE * memory.total) - model_bytes
         usual = min(usual, context_bytes * sequences)
         if usual > largest and _others(memory):
-            log.warning(f"The KV cache gets only {describe_bytes(largest)}{_others(memory)}.")
+            log.warning(
+                f"The KV cache gets only {describe_bytes(largest)}{_others(memory)}, as with "
+                f"--gpu-memory-utilization {_fraction(largest + model_bytes, memory)}."
+            )
         return min(max(usual, context_bytes), largest), free_some
     share = min(shares, key=asked)
     if asked(share) <= largest:
         return asked(share), f"raise {share.flag}"
     log.warning(
         f"{share.flag} {share.fraction} is more than is safely available{_others(memory)}, and "
-        f"{100 * (largest + share.spent) // memory.total / 100} would fit: the KV cache gets "
+        f"{_fraction(largest + share.spent, memory)} would fit: the KV cache gets "
         f"{describe_bytes(largest)}."
     )
     return largest, free_some
+
+
+def _fraction(num_bytes: int, memory: Memory) -> float:
+    return 100 * num_bytes // memory.total / 100
 
 
 def _others(memory: Memory) -> str:

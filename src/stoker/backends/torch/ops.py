@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch.kernels.interface import Choice
-from stoker.graph.ops import Activation, Attention
-from stoker.graph.runner import PAGE_TOKENS
+from stoker.graph.ops import Activation, Attention, Embed
+from stoker.graph.runner import PAGE_TOKENS, Span
+from stoker.graph.spans import horizons
 
 
 def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -27,7 +28,8 @@ def linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation.kind == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
-    return functional.silu(x)
+    activated: Tensor = getattr(functional, activation.kind)(x)
+    return activated
 
 
 def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -52,11 +54,26 @@ def held_choices(choice: Choice, held: range) -> Choice:
     return Choice(torch.where(is_held, choice.experts - held.start, -1), choice.weights * is_held)
 
 
+def table_ids(node: Embed, tokens: Tensor, positions: Tensor, is_given: Tensor | None) -> Tensor:
+    ids = positions if node.by_position else tokens
+    if node.stand_in is not None and is_given is not None:
+        ids = ids.masked_fill(is_given, node.stand_in)
+    return ids // node.digit[0] % node.digit[1] if node.digit else ids
+
+
 def embed(rows_of: Callable[[Tensor], Tensor], ids: Tensor, held: range | None) -> Tensor:
     if held is None:
         return rows_of(ids).float()
     rows = (ids - held.start).clamp(0, len(held) - 1)
     return torch.where((rows + held.start == ids)[:, None], rows_of(rows).float(), 0)
+
+
+def pool(x: Tensor, kind: str, num_outputs: int) -> Tensor:
+    """Of one span's rows."""
+    shares = torch.unflatten(x, 0, (num_outputs, -1))
+    if kind in ("mean", "max"):
+        return shares.float().mean(1) if kind == "mean" else shares.amax(1)
+    return shares[:, 0] if kind == "first" else shares.flatten(1)
 
 
 def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -68,11 +85,11 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap)
 
 
-def rotate(heads: Tensor, table: Tensor) -> Tensor:
+def rotate(heads: Tensor, table: Tensor, parts: int = 1) -> Tensor:
     """`heads` is [tokens, heads, head size]."""
-    x, y = heads.chunk(2, dim=-1)
-    cos, sin = table[:, None].chunk(2, dim=-1)
-    return torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1)
+    x, y = torch.unflatten(heads, -1, (parts, 2, -1)).unbind(-2)
+    cos, sin = torch.unflatten(table[:, None], -1, (parts, 2, -1)).unbind(-2)
+    return torch.stack([x * cos - y * sin, y * cos + x * sin], dim=-2).flatten(-3)
 
 
 class Cache(NamedTuple):
@@ -105,14 +122,14 @@ def attend(
     sinks: Tensor | None,
     cache: Cache,
     page_table: Sequence[int],
-    start: int,
+    span: Span,
 ) -> Tensor:
-    """One sequence's queries, from position `start`."""
-    end = start + len(queries)
+    start, end = span.start, span.end
     window = node.window or end
     first = max(0, start - window + 1)
-    distance = torch.arange(start, end)[:, None] - torch.arange(first, end)
-    hidden = (distance < 0) | (distance >= window)
+    positions, keys = torch.arange(start, end)[:, None], torch.arange(first, end)
+    last = torch.tensor(horizons(span))[:, None] if node.sees_blocks else positions
+    hidden = (keys > last) | (keys <= positions - window)
     return mix_values(queries, cache.read(page_table, first, end), hidden, node.scale, sinks)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from stoker.backends.torch.weights import Weights
 from stoker.graph import ops as op
 from stoker.graph.backend import Job, Link
 from stoker.graph.pages import PageLayout
-from stoker.graph.runner import PAGE_TOKENS, Batch, Sample
+from stoker.graph.runner import NO_TOKEN, PAGE_TOKENS, Batch, Sample
 
 
 class TorchRunner:
@@ -56,6 +57,10 @@ class TorchRunner:
                     step.results.pop(x, None)
         if self._job.graph.sends:
             return
+        if self._job.graph.ends_in_vectors:
+            vectors = step.results[self._job.graph.logits].numpy()
+            self._samples = [Sample(NO_TOKEN, None, vector) for vector in vectors]
+            return
         outputs = [(span, p) for span in batch for p in range(span.first_output, span.end)]
         self._samples = [
             sample(row, span, position + 1, self._job.logprobs_mode)
@@ -88,6 +93,11 @@ class _Step:
         self._choices: dict[op.Route, Choice] = {}
         self._batch, self._weights, self._caches, self._pages = batch, weights, caches, pages
         self._positions = torch.cat([torch.arange(span.start, span.end) for span in batch])
+        self._sizes = [span.end - span.start for span in batch]
+        self._is_given = torch.zeros(len(self._positions), dtype=torch.bool)
+        for span, marks in zip(batch, self._is_given.split_with_sizes(self._sizes), strict=True):
+            for position, rows in span.rows:
+                marks[position - span.start :][: len(rows)] = True
 
     def run(self, node: op.Node) -> None:
         if isinstance(node, op.Route):
@@ -103,12 +113,15 @@ class _Step:
     def _compute(self, node: op.Node) -> Tensor:
         results, batch = self.results, self._batch
         match node:
-            case op.Embed(by_position=True):
-                return self._weights.rows(node.table, self._positions).float()
             case op.Embed():
-                ids = [token for span in batch for token in span.tokens[span.start : span.end]]
-                rows_of = partial(self._weights.rows, node.table)
-                return ops.embed(rows_of, torch.tensor(ids), node.ids)
+                tokens = [token for span in batch for token in span.tokens[span.start : span.end]]
+                ids = ops.table_ids(node, torch.tensor(tokens), self._positions, self._is_given)
+                return ops.embed(partial(self._weights.rows, node.table), ids, node.ids)
+            case op.Given():
+                return self._given(node)
+            case op.AdapterSlot():
+                slots = [span.adapter_slot for span in batch for _ in range(span.start, span.end)]
+                return torch.eye(node.width)[slots]
             case op.Norm():
                 x = results[node.x]
                 x = x - x.mean(-1, keepdim=True) if node.centered else x
@@ -128,7 +141,10 @@ class _Step:
                 return results[node.left] + results[node.right]
             case op.Scale():
                 x = results[node.x] * node.factor
-                return x * self._weights.dense(node.weight) if node.weight else x
+                x = x * self._weights.dense(node.weight) if node.weight else x
+                return x + self._weights.dense(node.bias) if node.bias else x
+            case op.Clamp():
+                return results[node.x].clamp(self._vector(node.low), self._vector(node.high))
             case op.SoftCap():
                 return ops.soft_cap(results[node.x], node.cap)
             case op.Slice():
@@ -140,12 +156,30 @@ class _Step:
             case op.Select():
                 wanted = [torch.arange(s.start, s.end) >= s.first_output for s in batch]
                 return results[node.x][torch.cat(wanted)]
+            case op.Pool():
+                pooled = [
+                    ops.pool(rows, node.kind, span.end - span.first_output)
+                    for span, rows in zip(batch, self._by_span(results[node.x]), strict=True)
+                ]
+                return torch.cat(pooled)
             case op.Exchange() if self._link:
                 x = results[node.inputs[0]] if node.inputs else None
                 x = torch.empty(len(self._positions), node.width) if x is None else x
                 exchanged: Tensor = self._link.exchange(node, x)
                 return exchanged
         raise TypeError(f"{type(node).__name__} is not an op")
+
+    def _by_span(self, x: Tensor) -> Sequence[Tensor]:
+        return x.split_with_sizes(self._sizes)
+
+    def _given(self, node: op.Given) -> Tensor:
+        x = torch.zeros(len(self._positions), node.width)
+        if node.otherwise:
+            x.copy_(self.results[node.otherwise])
+        for span, own in zip(self._batch, self._by_span(x), strict=True):
+            for position, rows in span.rows:
+                own[position - span.start :][: len(rows)] = torch.tensor(rows)
+        return x
 
     def _linear(self, node: op.Linear, x: Tensor, expert: int = 0) -> Tensor:
         matrix = self._weights.dense(node.weight, expert)
@@ -166,22 +200,23 @@ class _Step:
 
         def prepared(x: op.Node, norm: op.Weight | None) -> Tensor:
             normed = ops.norm(heads(x), self._weights.dense(norm), node.eps) if norm else heads(x)
-            return ops.rotate(normed, self.results[node.rotation]) if node.rotation else normed
+            if node.rotation is None:
+                return normed
+            return ops.rotate(normed, self.results[node.rotation], node.rotation_parts)
 
         cache, group = self._caches[node.owner], self._pages.places[node.owner].group
-        sizes = [span.end - span.start for span in self._batch]
         if node.keys and node.values:
             values = heads(node.values)
             values = ops.norm(values, None, node.eps) if node.normalise_values else values
             entries = torch.stack([prepared(node.keys, node.key_norm), values], dim=1)
             # All are written before any is read: a span may share a page that another is filling.
-            for span, rows in zip(self._batch, entries.split_with_sizes(sizes), strict=True):
+            for span, rows in zip(self._batch, self._by_span(entries), strict=True):
                 cache.write(span.page_tables[group], span.start, rows)
-        queries = prepared(node.queries, node.query_norm).split_with_sizes(sizes)
+        queries = self._by_span(prepared(node.queries, node.query_norm))
         sinks = self._vector(node.sinks)
         return torch.cat(
             [
-                ops.attend(node, rows, sinks, cache, span.page_tables[group], span.start)
+                ops.attend(node, rows, sinks, cache, span.page_tables[group], span)
                 for span, rows in zip(self._batch, queries, strict=True)
             ]
         )

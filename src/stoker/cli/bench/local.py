@@ -13,9 +13,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
+from stoker.backends.cpu.ceilings import Ceilings
 from stoker.cli.bench import report
+from stoker.cli.bench.ceilings import ceilings_for
 from stoker.cli.bench.client import Client, RequestFailed
 from stoker.cli.bench.load import Load, Result, Workload
 from stoker.cli.options import BenchArgs
@@ -24,9 +25,6 @@ from stoker.errors import StartError
 from stoker.llm.planning import PlannedModel, plan_model
 from stoker.settings.engine import EngineArgs
 
-if TYPE_CHECKING:
-    from stoker.backends.cpu.ceilings import Ceilings
-
 _HOST = "127.0.0.1"
 
 
@@ -34,7 +32,8 @@ def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
     planned = plan_model(engine_args)
     workloads = _workloads(args, planned.limits.max_context)
     planned.download()  # so that the start is timed without
-    ceilings = _measure_ceilings(engine_args, planned)
+    remark("Measuring this machine")
+    ceilings = ceilings_for(engine_args, planned)
     results = {}
     remark("Starting the server")
     with _server(engine_args, args.timeout) as (client, start_seconds):
@@ -75,16 +74,6 @@ def _workloads(args: BenchArgs, context: int) -> dict[str, Workload]:
         "prefill": Workload(3, 1, min(1024, context - 1), 1),
         "batch": batch,
     }
-
-
-def _measure_ceilings(args: EngineArgs, planned: PlannedModel) -> Ceilings | None:
-    """They are those of our own kernels, so they say nothing about another backend."""
-    if args.backend == "torch":
-        return None
-    from stoker.backends.cpu.ceilings import measure_ceilings
-
-    remark("Measuring this machine")
-    return measure_ceilings(args.isa, planned.dtype, args.threads)
 
 
 def _shares(

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from stoker.cli.doctor.report import Report
-from stoker.machine import describe_bytes, memory
-from stoker.server.listening import listen
+from stoker.machine import describe_bytes
+from stoker.server.entrance import Entrance
 from stoker.settings.engine import EngineArgs
 from stoker.settings.server import ServerArgs
 
@@ -24,7 +24,7 @@ _FACTS: dict[str, Callable[[PlannedModel], Any]] = {
     "quantization": lambda plan: plan.model.binding.description or None,
     "kv_cache_dtype": lambda plan: plan.job.cache_dtype,
     "kernels": lambda plan: plan.kernels,
-    "ranks": lambda plan: 1,
+    "ranks": lambda plan: plan.ranks,
     "weight_bytes_per_rank": lambda plan: plan.executable.weight_bytes,
     "workspace_bytes_per_rank": lambda plan: plan.executable.workspace_bytes,
     "kv_cache_bytes_per_rank": lambda plan: plan.cache_bytes,
@@ -41,9 +41,7 @@ def check_start(server_args: Callable[[], ServerArgs], args: Callable[[], Engine
     report, planned = Report(), None
     with _notices() as notices:
         with report.problems.gathering():
-            server = server_args()
-            for listener in listen(server.host, server.port):
-                listener.close()
+            Entrance(server_args()).close()
         with report.problems.gathering():
             engine = args()
             from stoker.llm.planning import preflight
@@ -64,21 +62,24 @@ def _facts(plan: PlannedModel | None) -> dict[str, Any]:
 
 
 def _rows(plan: PlannedModel) -> dict[str, str]:
-    summary, executable, machine = plan.summary, plan.executable, memory()
+    summary, executable, machine = plan.summary, plan.executable, plan.memory
     tensors, download = _count_tensors(plan), _download_bytes(plan)
+    ranks = f"the largest of {plan.ranks} ranks" if plan.ranks > 1 else "one rank"
     rows = {
         "model": summary["model"],
         "tensors": f"{tensors:,} checked" if tensors else "none checked",
         "download": describe_bytes(download) if download else "",
         "kernels": plan.kernels,
-        "weights": f"{describe_bytes(executable.weight_bytes)} on one rank",
+        "weights": f"{describe_bytes(executable.weight_bytes)} on {ranks}",
         "workspace": describe_bytes(executable.workspace_bytes),
         "KV cache": f"{describe_bytes(plan.cache_bytes)} of {plan.job.cache_dtype}, "
         f"for {plan.cache_tokens:,} tokens",
         "context": f"{plan.limits.max_context:,} tokens; the cache holds "
         f"{plan.requests_at_full_context:,.2f} requests of that length",
         "draft": summary.get("draft", ""),
-        "machine": f"{describe_bytes(machine.available)} available, "
+        "card"
+        if machine.dedicated
+        else "machine": f"{describe_bytes(machine.available)} available, "
         f"of {describe_bytes(machine.total)}",
     }
     return {label: text for label, text in rows.items() if text}

@@ -12,6 +12,7 @@ import torch
 from stoker import machine
 from stoker.backends.torch.backend import page_layout
 from stoker.backends.torch.device import program
+from stoker.backends.torch.device.extras import ExtraBuffer
 from stoker.backends.torch.device.graphs import Graphs, bucket_sizes
 from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.device.inputs import InputBuffer
@@ -42,8 +43,15 @@ class Buckets:
 
 class DeviceBackend:
     def __init__(
-        self, hardware: Hardware, kernels: KernelSet, buckets: Buckets, *, looks_ahead: bool
+        self,
+        hardware: Hardware,
+        kernels: KernelSet,
+        buckets: Buckets,
+        *,
+        looks_ahead: bool,
+        threads: int | None = None,
     ) -> None:
+        self.threads = threads  # that load the weights
         self.hardware, self.kernels, self.buckets = hardware, kernels, buckets
         self.device, self.cards, self.looks_ahead = hardware.device, hardware.cards, looks_ahead
         self.step_tokens = 512
@@ -69,8 +77,8 @@ class DeviceBackend:
 
 class DeviceExecutable:
     def __init__(self, job: Job, backend: DeviceBackend) -> None:
-        self._job, self._kernels, self.hardware = job, backend.kernels, backend.hardware
-        self._instructions = program.lower(job)
+        self._job, self._kernels, self._hardware = job, backend.kernels, backend.hardware
+        self._threads, self._instructions = backend.threads, program.lower(job)
         self._sizes = bucket_sizes(job.limits, backend.buckets.sizes, backend.buckets.largest)
         self.pages, self.weight_bytes = page_layout(job), weight_bytes(job)
         self.plain_bits = 8 * FLOAT_BYTES[job.dtype]
@@ -82,6 +90,7 @@ class DeviceExecutable:
             4 * rows * program.peak_width(body)
             + LOGIT_BYTES * limits.max_outputs * job.graph.logits.width * (not job.graph.sends)
             + InputBuffer.num_bytes(limits, len(self.pages.windows))
+            + ExtraBuffer.num_bytes(job)
             + min(SCRATCH_BYTES, 8 * self.weight_bytes)
         )
 
@@ -94,13 +103,13 @@ class DeviceExecutable:
         link: Link | None = None,
     ) -> Runner:
         try:
-            with self.hardware.running():
+            with self._hardware.running():
                 runner = self._load(source, num_pages, progress, link)
-            if self.hardware.cards:
+            if self._hardware.cards:
                 self._warm_up(runner)
         except torch.OutOfMemoryError as error:
             raise StartError(
-                f"{self.hardware.name} ran out of memory while the model was loading: see whether "
+                f"{self._hardware.name} ran out of memory while the model was loading: see whether "
                 "another program has taken some meanwhile, or lower --gpu-memory-utilization."
             ) from error
         return runner
@@ -108,7 +117,8 @@ class DeviceExecutable:
     def _load(
         self, source: WeightSource, num_pages: int, progress: Progress, link: Link | None
     ) -> DeviceRunner:
-        job, hardware, kernels, ops = self._job, self.hardware, self._kernels, self._ops
+        job, hardware, kernels = self._job, self._hardware, self._kernels
+        ops = cast(Ops, kernels)
         shape = num_pages, self.pages.page_bytes
         pool = torch.empty(shape, dtype=torch.uint8, device=hardware.device)
         weights = DeviceWeights(job, hardware)
@@ -116,15 +126,11 @@ class DeviceExecutable:
             job, ops, weights, self.pages, invariant=kernels.invariant, link=link, pool=pool
         )
         calls = binder.bind(self._instructions)
-        weights.load(source, progress)
+        weights.load(source, progress, self._threads)
         hardware.trim()
         inputs = InputBuffer(hardware, job.limits, len(self.pages.windows))
         graphs = Graphs[Hidden](self._sizes, job.limits, hardware.recorder(), kernels)
         return DeviceRunner(job, hardware, ops, calls, inputs, graphs)
-
-    @property
-    def _ops(self) -> Ops:
-        return cast(Ops, self._kernels)
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""

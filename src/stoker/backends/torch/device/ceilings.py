@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 import torch
 
-from stoker.backends.torch.device.hardware import Hardware
+from stoker.backends.torch.device.hardware import open_hardware
 
 READ_BYTES = 2 << 30  # many times the largest caches
 SIDE = 8192  # of the matrices
 ROUNDS = 10
 
 
-def measure_ceilings(hardware: Hardware, dtype: str) -> tuple[float, float]:
+def measure_ceilings(name: str, dtype: str) -> tuple[float, float]:
     """Bytes read, and floating-point operations, in a second."""
 
     def rate(amount: int, work: Callable[[], torch.Tensor]) -> float:
@@ -28,6 +28,7 @@ def measure_ceilings(hardware: Hardware, dtype: str) -> tuple[float, float]:
             times.append(time.perf_counter() - began)
         return amount * ROUNDS / min(times)
 
+    hardware = open_hardware(name)
     count, device = min(READ_BYTES, hardware.memory().available // 4) // 4, hardware.device
     with hardware.running():
         bandwidth = rate(4 * count, torch.ones(count, device=device).sum)

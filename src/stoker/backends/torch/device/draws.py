@@ -54,7 +54,8 @@ class _Extras:
     def __init__(self, mask_words: int) -> None:
         self.rows: list[int] = []
         self.places: list[int] = []  # seven for each of those rows, as in `_NO_EXTRAS`
-        self.masks, self.history = array("I"), array("i")
+        self.histories: list[array[int]] = []  # which are long, and so are copied only once
+        self.history_length, self.masks = 0, array("I")
         self.bias_tokens, self.bias_values = array("i"), array("f")
         self._mask_words = mask_words
 
@@ -72,9 +73,10 @@ class _Extras:
             tokens, values = _bias_arrays({**span.sampling.logit_bias, **banned})
         self.bias_tokens += tokens
         self.bias_values += values
-        start, counts = len(self.history), encoded.has_penalties
+        start, counts = self.history_length, encoded.has_penalties
         if counts:
-            self.history += span.tokens
+            self.histories.append(span.tokens)
+            self.history_length += len(span.tokens)
         for draw, position in enumerate(positions):
             self.rows.append(first_row + draw)
             self.places += (grammar + draw if span.mask else NO_MASK, allowed)
@@ -125,12 +127,12 @@ class DrawEncoder:
         columns = np.frombuffer(settings, np.int32).reshape(count, -1).T[2:9]
         places = _NO_EXTRAS.repeat(count, axis=1)
         if extras.rows:
-            places[:, extras.rows] = np.array(extras.places).reshape(len(extras.rows), -1).T
-        lists = extras.masks, extras.bias_tokens, extras.bias_values, extras.history
-        joined = b"".join([keys.tobytes(), columns.tobytes(), places.tobytes(), *lists])
+            places[:, extras.rows] = np.array(extras.places, np.int32).reshape(-1, len(places)).T
+        fixed = array("i", keys.tobytes() + columns.tobytes() + places.tobytes())
+        lists = extras.masks, extras.bias_tokens, extras.bias_values
+        words = self._hardware.upload_joined([fixed, *lists, *extras.histories])
 
-        words = self._hardware.upload(np.frombuffer(joined, np.uint8)).view(torch.int32)
-        sizes = [2 * count, 6 * count, *[count] * 8, *map(len, lists)]
+        sizes = [2 * count, 6 * count, *[count] * 8, *map(len, lists), extras.history_length]
         parts = words.split_with_sizes(sizes)
         noise, floats, top_k, grammar, allowed, bias_starts, bias_ends = parts[:7]
         history_starts, prompt_ends, history_ends, masks, bias_tokens, biases, history = parts[7:]

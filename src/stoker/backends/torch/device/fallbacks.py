@@ -1,4 +1,4 @@
-"""The one line that each step down the ladder gets: what failed, what runs instead, and the cure."""
+"""The one line for each step down the ladder: what failed, what runs instead, and the cure."""
 
 from __future__ import annotations
 

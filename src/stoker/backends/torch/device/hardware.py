@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
@@ -43,13 +44,20 @@ class Hardware:
         with torch.inference_mode():
             yield
 
-    def upload(self, array: NDArray[Any], out: Tensor | None = None) -> Tensor:
+    def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
         """The array's bytes in C order, at the start of `out`. It may be changed at once."""
-        staged = self._staging((array.nbytes,), torch.uint8)
-        np.copyto(staged.numpy().view(array.dtype).reshape(array.shape), array)
-        if out is None:
-            out = torch.empty_like(staged, device=self.device, pin_memory=False)
-        return self._copy(out[: array.nbytes], staged)
+        staged = self._staging((values.nbytes,), torch.uint8)
+        np.copyto(staged.numpy().view(values.dtype).reshape(values.shape), values)
+        return self._send(staged, out)
+
+    def upload_joined(self, parts: Sequence[array[Any]]) -> Tensor:
+        """Arrays of 32-bit values, one after another, as int32."""
+        staged = self._staging((sum(map(len, parts)),), torch.int32)
+        view, end = staged.numpy().data.cast("B"), 0
+        for part in parts:
+            start, end = end, end + 4 * len(part)
+            view[start:end] = memoryview(part).cast("B")
+        return self._send(staged, None)
 
     def download(self, tensor: Tensor) -> Tensor:
         """A copy on the host, which may be read after waiting for a later `mark`."""
@@ -66,6 +74,13 @@ class Hardware:
         """Gives back the memory of tensors that are gone."""
         if self.device.type == "mps":
             torch.mps.empty_cache()
+
+    def _send(self, staged: Tensor, out: Tensor | None) -> Tensor:
+        if out is None:
+            return self._copy(
+                torch.empty(len(staged), dtype=staged.dtype, device=self.device), staged
+            )
+        return self._copy(out[: len(staged)], staged)
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")

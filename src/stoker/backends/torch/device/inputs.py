@@ -6,7 +6,7 @@ reads whole, and takes less Python than finding out which entries have changed.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ class Inputs(NamedTuple):
     output_rows: Tensor
     slots: tuple[Tensor, ...]  # for each cache group, like the next
     sequences: list[Sequences]
+    extras: Any = None  # the `Extras` of a graph that reads them
 
 
 class Rows:

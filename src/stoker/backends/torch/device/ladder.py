@@ -89,25 +89,24 @@ def forget() -> None:
 
 
 def _try(setup: Setup, rungs: list[str]) -> dict[str, Outcome]:
-    """Up to the first failure. If that is Triton's, it gets another chance with zig."""
+    """Up to the first failure. If that is the C compiler's, zig gets a chance."""
 
     def attempt(rungs: list[str]) -> dict[str, Outcome]:
         return try_in_child(_TRIALS, rungs, list(setup), PATIENCE_SECONDS)
 
     if "triton" not in rungs or zig_script() is None:
         return attempt(rungs)
-    first, chosen = {}, os.environ.get("CC")
-    if system_compiler():
-        first = attempt(rungs)
-        if "triton" not in first or not re.search("compiler|Command", first["triton"].detail):
-            return first
+    chosen = os.environ.get("CC")
+    first = attempt(rungs) if system_compiler() else {}
+    if first and ("triton" not in first or "compiler" not in first["triton"].detail):
+        return first
     _use_zig()
-    second = attempt([rung for rung in rungs if rung == "triton" or rung not in first])
-    if second.get("triton", first.get("triton", Outcome("fails", ""))).status == "works":
+    second = attempt(rungs[rungs.index("triton") :] if first else rungs)
+    if "triton" in second and second["triton"].status == "works":
         return first | second | {"triton": _WITH_ZIG}
     del os.environ["CC"]
     os.environ.update({"CC": chosen} if chosen else {})
-    return second | first
+    return first | second
 
 
 def _use_zig() -> None:
@@ -139,23 +138,9 @@ def _software(setup: Setup) -> object:
         with suppress(OSError):
             contents.update(path.read_bytes())
     variables = sorted(item for item in os.environ.items() if _VARIABLES.fullmatch(item[0]))
-    system = sys.version, platform.release(), _compiler_name()
-    return (
-        VERSION,
-        setup.device.partition(":")[0],
-        setup[1:],
-        homes,
-        contents.hexdigest(),
-        (
-            variables,
-            system,
-        ),
-    )
-
-
-def _compiler_name() -> str | None:
-    compiler = system_compiler()
-    return compiler and Path(compiler).name
+    system = sys.version, platform.release(), Path(system_compiler() or "").name, variables
+    any_card = setup._replace(device=setup.device.partition(":")[0])
+    return VERSION, any_card, homes, contents.hexdigest(), system
 
 
 def _digest(value: object) -> str:
@@ -176,8 +161,9 @@ def _read(software: str, card: str) -> dict[str, Outcome]:
     """A file that is damaged counts as none."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         stored = json.loads((_folder() / software / f"{_digest(card)}.json").read_bytes())
-        outcomes = {rung: Outcome(*map(str, each)) for rung, each in stored["rungs"].items()}  # type: ignore[arg-type]
-        if stored["version"] == VERSION and outcomes["torch"] == ("works", card):
+        outcomes = {rung: Outcome(*each) for rung, each in stored["rungs"].items()}
+        is_text = all(isinstance(part, str) for each in outcomes.values() for part in each)
+        if stored["version"] == VERSION and is_text and outcomes["torch"] == ("works", card):
             return outcomes
     return {}
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch import ops as plain
+from stoker.backends.torch.device.extras import pool
 from stoker.backends.torch.device.inputs import Inputs
 from stoker.backends.torch.device.program import Instruction, NormOfSum, head_index, reads, writes
 from stoker.backends.torch.device.weights import DeviceWeights
@@ -87,11 +88,13 @@ class Binder:
     def _function(self, node: Instruction) -> Function:
         ops, device = self._ops, self._pool.device
         match node:
-            case op.Embed(by_position=by_position, ids=held):
-                rows = partial(table_rows, self._weights.matrix(node.table), self._dtype)
-                return lambda step: plain.embed(
-                    rows, step.positions if by_position else step.token_ids, held
-                )
+            case op.Embed():
+                return self._embed(node)
+            case op.Given():
+                return lambda step, x=0.0: step.extras.given.where(step.extras.is_given[:, None], x)
+            case op.AdapterSlot():
+                slots = torch.arange(node.width, device=device)
+                return lambda step: (step.extras.adapter_slots[:, None] == slots).float()
             case op.Norm():
                 norm = self._norm(node)
                 return lambda _, x: norm(x)[0]
@@ -108,11 +111,11 @@ class Binder:
                 return lambda _, x, up=None: ops.activate(x, activation, up)
             case op.Add():
                 return lambda _, left, right: left + right
-            case op.Scale(factor=factor):
-                weight = self._weights.vector(node.weight)
-                if weight is None:
-                    return lambda _, x: x * factor
-                return lambda _, x: (x if factor == 1 else x * factor) * weight
+            case op.Scale():
+                return self._scale(node)
+            case op.Clamp():
+                low, high = self._weights.vector(node.low), self._weights.vector(node.high)
+                return lambda _, x: x.clamp(low, high).to(x.dtype)
             case op.SoftCap(cap=cap):
                 return lambda _, x: plain.soft_cap(x.float(), cap)
             case op.Slice(start=start, stop=stop):
@@ -124,9 +127,31 @@ class Binder:
                 return self._attention(node)
             case op.Select():
                 return lambda step, x: x.index_select(0, step.output_rows)
+            case op.Pool():
+                return lambda step, x: pool(node, x, step.extras.share_starts)
             case op.Exchange() if self._link:
                 return self._exchange(node, self._link)
         raise TypeError(f"{type(node).__name__} is not an op")
+
+    def _embed(self, node: op.Embed) -> Function:
+        rows = partial(table_rows, self._weights.matrix(node.table), self._dtype)
+
+        def call(step: Inputs) -> Tensor:
+            is_given = step.extras and step.extras.is_given
+            ids = plain.table_ids(node, step.token_ids, step.positions, is_given)
+            return plain.embed(rows, ids, node.ids)
+
+        return call
+
+    def _scale(self, node: op.Scale) -> Function:
+        weight, bias = self._weights.vector(node.weight), self._weights.vector(node.bias)
+
+        def call(_: Inputs, x: Tensor) -> Tensor:
+            x = x if node.factor == 1 else x * node.factor
+            x = x if weight is None else x * weight
+            return x if bias is None else x + bias
+
+        return call
 
     def _norm(self, node: op.Norm) -> Callable[..., tuple[Tensor, Tensor]]:
         return partial(
@@ -181,23 +206,31 @@ class Binder:
     def _attention(self, node: op.Attention) -> Function:
         ops, vector, invariant = self._ops, self._weights.vector, self._invariant
         cache, group = self._cache(node.owner), self._pages.places[node.owner].group
-        sinks = vector(node.sinks)
-        prepare = partial(
-            ops.rotate_and_cache,
-            query_norm=vector(node.query_norm),
-            key_norm=vector(node.key_norm),
-            normalise_values=node.normalise_values,
-            eps=node.eps,
-        )
+        sinks, query_norm, key_norm = map(vector, (node.sinks, node.query_norm, node.key_norm))
+        in_one_part = partial(_in_one_part, node)
 
         def call(step: Inputs, queries: Tensor, *others: Tensor) -> Tensor:
             keys, values = others[:2] if node.keys else (None, None)
             rotation = others[2 if node.keys else 0] if node.rotation else None
-            queries = prepare(queries, keys, values, cache, step.slots[group], rotation)
+            queries = ops.rotate_and_cache(
+                in_one_part(queries),
+                in_one_part(keys),
+                values,
+                cache,
+                step.slots[group],
+                in_one_part(rotation),
+                query_norm=in_one_part(query_norm),
+                key_norm=in_one_part(key_norm),
+                normalise_values=node.normalise_values,
+                eps=node.eps,
+            )
+            sequences = step.sequences[group]
+            if node.sees_blocks:
+                sequences = sequences._replace(horizons=step.extras.horizons)
             return ops.attend(
                 queries,
                 cache,
-                step.sequences[group],
+                sequences,
                 node.scale,
                 window=node.window,
                 sinks=sinks,
@@ -227,3 +260,11 @@ class Binder:
         if isinstance(node, op.Send):
             return lambda _, x: link.exchange(node, x.float())
         return lambda _, x: link.exchange(node, x)
+
+
+def _in_one_part(layer: op.Attention, x: Any) -> Any:
+    """Reorders each head so that it turns as a whole. Scores are the same in any order."""
+    if x is None or layer.rotation_parts == 1:
+        return x
+    pairs = layer.head_size // layer.rotation_parts // 2
+    return x.unflatten(-1, (-1, layer.rotation_parts, 2, pairs)).transpose(-3, -2).flatten(-4)

@@ -40,9 +40,13 @@ def open_device(args: EngineArgs, setup: ladder.Setup) -> DeviceBackend | Outcom
     from stoker.backends.torch.device.backend import Buckets, DeviceBackend
     from stoker.backends.torch.device.kernel_set import KernelSet
 
+    if args.isa != "auto":
+        log.warning("--isa has no effect: the model does not run on the CPU kernels.")
     if setup.invariant and not triton:
         log.warning("--batch-invariant has no effect: it needs the Triton kernels.")
     kernels = KernelSet(triton=triton, graphs=pads, invariant=setup.invariant, strict=args.strict)
     kernels.give_up(failures)
     buckets = Buckets(args.cudagraph_capture_sizes if pads else (), args.max_cudagraph_capture_size)
-    return DeviceBackend(hardware, kernels, buckets, looks_ahead=args.async_scheduling)
+    return DeviceBackend(
+        hardware, kernels, buckets, looks_ahead=args.async_scheduling, threads=args.threads
+    )

@@ -65,7 +65,7 @@ def lower(job: Job) -> list[Instruction]:
 
 def head_index(job: Job, instructions: list[Instruction]) -> int:
     """Where the logits begin. A stage of a pipeline before the last has none."""
-    if job.graph.sends:
+    if job.graph.sends or job.graph.ends_in_vectors:
         return len(instructions)
     return max(index for index, each in enumerate(instructions) if isinstance(each, FusedLinear))
 

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from torch import Tensor
 
 from stoker.backends.torch.device.draws import DrawEncoder
+from stoker.backends.torch.device.extras import ExtraBuffer
 from stoker.backends.torch.device.graphs import Graphs
 from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.device.inputs import InputBuffer, Rows, Shape
 from stoker.backends.torch.device.model import Call, Values, run
-from stoker.backends.torch.device.samples import Delivery
+from stoker.backends.torch.device.samples import Delivery, Vectors
 from stoker.backends.torch.kernels.interface import Ops
 from stoker.graph.backend import Job
 from stoker.graph.runner import Batch, Sample
@@ -35,15 +36,19 @@ class DeviceRunner:
         self._job, self._hardware, self._ops = job, hardware, ops
         (self._body, self._head), self._inputs, self._graphs = calls, inputs, graphs
         self._draws = DrawEncoder(hardware, job.graph.logits.width)
-        self._in_flight: deque[tuple[Callable[[], None], Delivery | None]] = deque()
+        self._extras = ExtraBuffer(hardware, job) if ExtraBuffer.is_needed(job) else None
+        self._in_flight: deque[tuple[Callable[[], None], Delivery | Vectors | None]] = deque()
 
     def submit(self, batch: Batch) -> None:
         rows = Rows(batch)
         shape = self._graphs.padded(rows.shape)
         with self._hardware.running():
             self._inputs.fill(rows, shape)
+            if self._extras:
+                self._extras.fill(rows)
             hidden = self._graphs.run(self._forward, shape)
-            delivery = self._sample(rows, *hidden) if self._head and len(rows.outputs) else None
+            delivers = len(rows.outputs) and not self._job.graph.sends
+            delivery = self._sample(rows, *hidden) if delivers else None
             self._in_flight.append((self._hardware.mark(), delivery))
 
     def collect(self) -> list[Sample]:
@@ -55,17 +60,21 @@ class DeviceRunner:
         if self._body:
             self._hardware.trim()  # which waits, as nothing may go while it is in use
             self._body, self._head = [], []
-            del self._inputs, self._graphs
+            del self._inputs, self._extras, self._graphs
             self._hardware.trim()
 
     def _forward(self, shape: Shape) -> Hidden:
         inputs = self._inputs.read(shape)
+        if self._extras:
+            inputs = inputs._replace(extras=self._extras.read(inputs, shape))
         return run(self._body, inputs, {}), inputs.token_ids.index_select(0, inputs.output_rows)
 
-    def _sample(self, rows: Rows, values: Values, last_tokens: Tensor) -> Delivery:
+    def _sample(self, rows: Rows, values: Values, last_tokens: Tensor) -> Delivery | Vectors:
         count, job = len(rows.outputs), self._job
         wanted_rows = {node: value[:count] for node, value in values.items()}
         logits = run(self._head, None, wanted_rows)[job.graph.logits]
+        if job.graph.ends_in_vectors:
+            return Vectors(self._hardware.download(logits.float()))
         draws, wanted = self._draws.encode(rows, last_tokens[:count])
         drawn = self._ops.sample(logits, draws)
         if job.limits.looks_ahead:

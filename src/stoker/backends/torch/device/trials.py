@@ -115,7 +115,8 @@ def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]
         )
         drawn = Span(tokens[: second[1]], 2, *second, second[1] - 1, [array("i", [1])], random)
         runner.submit([scored, drawn])
-        logprobs += [found.logprob if found else np.nan for _, found in runner.collect()[:-1]]
+        scores = [sample.logprobs for sample in runner.collect()[:-1]]
+        logprobs += [score.logprob if score else np.nan for score in scores]
     runner.close()
     return logprobs
 

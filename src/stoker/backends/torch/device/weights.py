@@ -63,7 +63,7 @@ class DeviceWeights:
         assert isinstance(dealt, Tensor)
         return dealt
 
-    def load(self, source: WeightSource, progress: Progress) -> None:
+    def load(self, source: WeightSource, progress: Progress, threads: int | None) -> None:
         """Fills all that was handed out, or fills it again."""
 
         def fill(weight: Weight, expert: int) -> int:
@@ -78,7 +78,9 @@ class DeviceWeights:
             return math.prod(weight.shape)
 
         tasks = [(w, expert) for w in self._places for expert in range(w.experts or 1)]
-        pool = ThreadPoolExecutor(min(machine.usable_cores(), MAX_THREADS), "stoker-loader")
+        pool = ThreadPoolExecutor(
+            min(threads or machine.usable_cores(), MAX_THREADS), "stoker-load"
+        )
         try:
             for count in pool.map(fill, *zip(*tasks, strict=True)):
                 progress(count)
