@@ -167,7 +167,7 @@ class Tokenizer:
 
     def frame(self, num_texts: int) -> list[Slot]:
         """How special tokens and token types are laid around one text, or around a pair."""
-        found = self._backend.encode(*["a 0"] * num_texts)
+        found = self._backend.encode("a 0", "a 0" if num_texts == 2 else None)
         slots = map(Slot, found.sequence_ids, found.ids, found.type_ids)
         # A key for each special token, and one for all the tokens of a text.
         return [*{-1 - i if s.text is None else s.text: s for i, s in enumerate(slots)}.values()]

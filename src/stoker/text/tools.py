@@ -92,7 +92,7 @@ def self_contained(schema: object, root: Schema) -> Schema:
             return [copy(each) for each in node]
         if not isinstance(node, dict):
             return node
-        copied = {}
+        copied: Schema = {}
         for key, value in node.items():
             if key == "$ref" and isinstance(value, str) and _follow(value, root) is not None:
                 if value not in numbers:
