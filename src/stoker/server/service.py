@@ -23,6 +23,7 @@ from stoker.text.reply import ReplyForm
 # A small body can ask for much, as `n` and a list of prompts multiply all the rest.
 MAX_SEQUENCES = 4096
 MAX_ENTRIES = 2**23  # see `count_entries`
+_ENTRIES_PER_IMAGE_TOKEN = 64  # it holds some 10 kB of pixels
 
 logger = logging.getLogger("stoker")
 
@@ -122,7 +123,7 @@ class Service:
             if entries > MAX_ENTRIES:
                 raise RequestError(
                     f"Over all its choices, the request holds more than {MAX_ENTRIES} prompt "
-                    "tokens, prompt logprobs and listed token ids; split it.",
+                    "tokens, prompt logprobs and listed token ids, or too many images; split it.",
                     culprit,
                 )
         return jobs
@@ -135,4 +136,5 @@ def count_entries(job: Job) -> int:
     per_token = 1 if top is None else 2 + top
     lists = (params.logit_bias, params.allowed_token_ids, params.stop_token_ids, *first.bad_words)
     listed = sum(len(each or ()) for each in lists)
-    return params.n * (len(job.prompt_token_ids) * per_token + listed)
+    pixels = _ENTRIES_PER_IMAGE_TOKEN * sum(each.end - each.start for each in first.media)
+    return params.n * (len(job.prompt_token_ids) * per_token + listed) + pixels
