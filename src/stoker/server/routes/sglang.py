@@ -41,6 +41,7 @@ _STRUCTURES = {
 Id = Annotated[str, msgspec.Meta(max_length=512)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Start = Annotated[int, msgspec.Meta(ge=-1)]
+Media = str | list[str | list[str] | None] | None
 
 
 class Sampling(msgspec.Struct, forbid_unknown_fields=True):
@@ -99,7 +100,7 @@ class GenerateBody(Body, kw_only=True):
     """A field that is a list holds one value for each prompt."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds"), ([],)),
+        **dict.fromkeys(("audio_data", "input_embeds"), ([],)),
         **dict.fromkeys(("lora_path", "token_ids_logprob", "custom_logit_processor"), ([],)),
         **dict.fromkeys(("return_hidden_states", "return_routed_experts"), (False,)),
         "session_params": ({},),
@@ -108,6 +109,8 @@ class GenerateBody(Body, kw_only=True):
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: Media = None
+    video_data: Media = None
     sampling_params: Sampling | list[Sampling] = msgspec.field(default_factory=Sampling)
     rid: Id | list[Id] | None = None
     return_logprob: bool | list[bool] = False
@@ -132,6 +135,17 @@ class GenerateBody(Body, kw_only=True):
         if len(kinds) > 1:
             raise RequestError("input_ids must hold ids or lists of ids, not a mix.", "input_ids")
         return ([given], False) if int in kinds else (list(given), True)
+
+    def with_media(self, prompt: Any, number: int, count: int) -> Any:
+        """For a lone prompt, a list holds its several images."""
+        media = {}
+        for kind in ("image", "video"):
+            if given := getattr(self, name := f"{kind}_data"):
+                is_batch = count > 1 or not isinstance(given[0], str)
+                if own := self.value(name, number, count) if is_batch else given:
+                    media[kind] = own
+        key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+        return {key: prompt, "multi_modal_data": media} if media else prompt
 
     def value(self, name: str, number: int, count: int) -> Any:
         given = getattr(self, name)
@@ -170,7 +184,7 @@ def _order(service: Service, body: GenerateBody, prompt: Any, number: int, count
     name = body.value("rid", number, count) or os.urandom(16).hex()
     return Order(
         id=f"{name}_{number}" if count > 1 and isinstance(body.rid, str) else name,
-        prompts=[prompt],
+        prompts=[body.with_media(prompt, number, count)],
         sampling=sampling,
         add_special_tokens=True,
         score_only=asked.max_new_tokens == 0,
