@@ -1,0 +1,258 @@
+"""Prompts with pictures in the engine: their forms, the caches, the budget and the refusals."""
+
+import asyncio
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from stoker import AsyncLLM, SamplingParams
+from stoker.errors import RequestError, StartError
+from stoker.llm.planning import plan_model
+from stoker.llm.vision.cache import EncoderCache
+from stoker.llm.vision.runner import VisionRunner
+from stoker.machine import Memory
+from stoker.settings.engine import EngineArgs
+from tests.media.drawing import asking, data_url, encoded, noise
+from tests.media.site import serving
+from tests.media.tiny import IMAGE, VIDEO
+from tests.support.checkpoints import rewrite_tensors
+from tests.support.running import start
+
+A, B = noise(90, 50), noise(90, 50, seed=1)
+PARAMS = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=3)
+TEXT = f"Have a good look at this: {IMAGE} and say what it is."
+
+
+def seeing(picture, text=TEXT, **more):
+    return {"prompt": text, "multi_modal_data": {"image": picture}, **more}
+
+
+def bits(result):
+    [output] = result.outputs
+    return [{key: entry.logprob for key, entry in each.items()} for each in output.logprobs]
+
+
+def run(llm, prompt, params=PARAMS):
+    return llm.generate(prompt, params, use_tqdm=False)[0]
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step, how many tiles it encoded."""
+    counts, submit, encode = [], VisionRunner.submit, VisionRunner._encode
+
+    def counted(self, tile):
+        counts[-1] += 1
+        return encode(self, tile)
+
+    monkeypatch.setattr(VisionRunner, "submit", lambda *step: counts.append(0) or submit(*step))
+    monkeypatch.setattr(VisionRunner, "_encode", counted)
+    return counts
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return start(tiny("gemma4").folder, threads=1, limit_mm_per_prompt="image=3", max_model_len=200)
+
+
+def test_the_prefix_cache_knows_the_pixels(tiny, steps):
+    llm = start(tiny("gemma4").folder, threads=1)
+    first, other, again = (run(llm, seeing(picture)) for picture in (A, B, A.copy()))
+    assert first.prompt_token_ids == other.prompt_token_ids
+    assert bits(first) == bits(again) != bits(other)
+    assert (other.num_cached_tokens, again.num_cached_tokens) == (16, 112)  # up to it, and past it
+    run(llm, seeing(A, f"Other words {IMAGE}"))
+    assert sum(steps) == 2
+
+
+@pytest.mark.parametrize("variant", ["gemma3", "gemma4", "gemma4-edge", "idefics3"])
+def test_the_same_bits_however_it_is_batched_cut_or_cached(variant, tiny):
+    model = tiny(variant)
+    prompts = [
+        seeing([A, B], f"{model.mark} or {model.mark}?"),
+        "No picture",
+        seeing(B, f"And now for something else: {model.mark}"),
+        seeing([A, A], f"{model.mark} or {model.mark}?"),
+    ]
+    alone = start(model.folder, threads=1, enable_prefix_caching=False)
+    expected = [bits(run(alone, prompt)) for prompt in prompts]
+    for settings in ({}, {"max_num_batched_tokens": 13, "mm_processor_cache_gb": 0}):
+        llm = start(model.folder, threads=2, **settings)
+        assert [*map(bits, llm.generate(prompts * 2, PARAMS, use_tqdm=False))] == expected * 2
+
+
+def test_the_encoders_work_counts_against_the_budget(tiny, steps):
+    llm = start(tiny("gemma4").folder, threads=1, enable_prefix_caching=False)
+    three = seeing([noise(50, 50, seed) for seed in range(3)], IMAGE * 3)
+    one = SamplingParams(max_tokens=1)
+    assert len(run(llm, three, one).prompt_token_ids) < llm._core.planned.limits.max_tokens
+    assert steps == [1, 1, 1, 0]
+    run(llm, three, one)
+    assert steps[4:] == [0]
+
+
+def test_a_tile_that_spans_steps_is_encoded_once_with_no_cache(tiny, steps):
+    small = {"max_num_batched_tokens": 16, "mm_processor_cache_gb": 0}
+    run(start(tiny("gemma4-edge").folder, threads=1, **small), seeing(A))
+    assert sum(steps) == 1
+
+
+def test_the_cache_drops_the_least_recently_used():
+    cache, rows = EncoderCache(100), np.zeros(10, np.float32)
+    for key in (b"a", b"b"):
+        cache.put(key, rows)
+    assert cache.get(b"a") is rows
+    cache.put(b"c", rows)
+    cache.put(b"large", np.zeros(26, np.float32))
+    assert [key for key in (b"a", b"b", b"c", b"large") if key in cache] == [b"a", b"c"]
+
+
+def test_every_form_of_a_prompt_gives_the_same(llm):
+    text, url = f"[user]{IMAGE}What?[assistant]", data_url(encoded(A))
+    expected = run(llm, seeing(A, text))
+    narrow, wide = llm.get_tokenizer().encode(text), expected.prompt_token_ids
+    prompts = [seeing(each, text) for each in (np.asarray(A), np.stack([A]), encoded(A), [url])]
+    prompts += [seeing(A, None, prompt_token_ids=ids) for ids in (narrow, wide)]
+    assert all(bits(run(llm, prompt)) == bits(expected) for prompt in prompts)
+
+    [chat] = llm.chat(asking("What?", url), PARAMS, use_tqdm=False)
+    assert chat.prompt_token_ids == wide[1:]
+    for part in ({"type": "image_pil", "image_pil": A}, {"type": "image", "image": url}):
+        messages = [{"role": "user", "content": [part, "What?"]}]
+        assert bits(llm.chat(messages, PARAMS, use_tqdm=False)[0]) == bits(chat)
+
+
+def test_a_template_that_takes_no_parts_gets_the_placeholder(llm):
+    messages, template = asking("What?", data_url(encoded(A))), "{{ messages[0].content }}"
+    [result] = llm.chat(messages, PARAMS, use_tqdm=False, chat_template=template)
+    assert result.prompt == f"{IMAGE}\nWhat?"
+
+
+def test_forms_of_a_video(llm):
+    frames = [A, B]
+    forms = (frames, [frames], np.stack(frames), (np.stack(frames), {"fps": 24}))
+    results = [run(llm, {"prompt": VIDEO, "multi_modal_data": {"video": each}}) for each in forms]
+    assert all(bits(result) == bits(results[0]) for result in results)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sentence"),
+    [
+        (seeing([A, b"junk"], IMAGE * 2), "Image 2 is in none of the formats"),
+        (seeing(7), "The image must be a Pillow image"),
+        (seeing(A, "No placeholder"), r"1 image\(s\) but 0 of <image>"),
+        (seeing(A, IMAGE * 2), r"1 image\(s\) but 2 of <image>"),
+        (seeing([b"never read"] * 4, IMAGE * 4), "at most 3 image"),
+        (seeing([noise(9, 9)] * 3, IMAGE * 3 + "x" * 9), "maximum context length is 200"),
+        (seeing(A, None, prompt_token_ids=[268] * 60 + [5] + [268] * 6), "do not fit"),
+        (seeing(A, mm_processor_kwargs={"crop": 1}), "options are max_soft_tokens"),
+        (seeing(A, mm_processor_kwargs={"max_soft_tokens": 71}), "one of 70, 140"),
+        (seeing(A, mm_processor_kwargs={"max_soft_tokens": 140}), "--mm-processor-kwargs"),
+        ({"prompt": "x", "multi_modal_data": {"audio": b"x"}}, "not 'audio'"),
+        ({"prompt": "x", "multi_modal_data": [A]}, "must be a map"),
+    ],
+)
+def test_a_bad_prompt_is_refused(prompt, sentence, llm):
+    with pytest.raises(RequestError, match=sentence):
+        run(llm, prompt)
+
+
+def test_a_picture_is_not_cut_off_in_silence(llm):
+    with pytest.raises(RequestError, match="cannot be truncated"):
+        run(llm, seeing(A), SamplingParams(truncate_prompt_tokens=30))
+
+
+def test_a_slow_url_holds_up_no_other_request(tiny):
+    args = EngineArgs(tiny("gemma4").folder, threads=1, allowed_media_domains=["127.0.0.1"])
+    llm = AsyncLLM(args)
+
+    async def answer(prompt):
+        return [output async for output in llm.generate(prompt, PARAMS, "id")][-1]
+
+    async def both(site):
+        slow = asyncio.create_task(answer(seeing(f"http://127.0.0.1:{site.server_port}/held")))
+        await asyncio.to_thread(site.is_holding.wait)
+        assert (await answer("Text")).finished
+        assert not slow.done()
+        site.may_go_on.set()
+        assert (await slow).finished
+
+    with serving() as site:
+        asyncio.run(both(site))
+    llm.shutdown()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"language_model_only": True}, {"limit_mm_per_prompt": '{"image": 0, "video": 0}'}],
+)
+def test_the_tower_can_be_left_out(settings, tiny, llm):
+    text_only = start(tiny("gemma4").folder, threads=1, **settings)
+    assert text_only._core.planned.tower is None
+    assert bits(run(text_only, "Text")) == bits(run(llm, "Text"))
+    with pytest.raises(RequestError, match="only text"):
+        run(text_only, seeing(A))
+
+
+def test_the_tower_is_in_the_plan(tiny, monkeypatch):
+    monkeypatch.setattr("stoker.machine.memory", lambda: Memory(1 << 30, 1 << 30))
+    usual = {"threads": 1, "gpu_memory_utilization": 0.5, "mm_processor_cache_gb": 0.125}
+    seeing, blind = (
+        plan_model(EngineArgs(tiny("gemma3").folder, limit_mm_per_prompt={"image": n}, **usual))
+        for n in (1, 0)
+    )
+    tower = seeing.tower.weight_bytes + seeing.tower.workspace_bytes
+    assert blind.tower is None
+    assert blind.cache_bytes - seeing.cache_bytes == pytest.approx(tower, rel=0.01)
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("gemma3").folder, tmp_path / "copy")
+
+
+def test_without_processor_files_it_serves_text_and_says_so(folder, caplog):
+    (folder / "preprocessor_config.json").unlink()
+    llm = start(folder, threads=1)
+    assert "runs as a text model, since it has no preprocessor_config.json" in caplog.text
+    assert run(llm, "Text").finished
+    with pytest.raises(RequestError, match="'image_url', which this model does not take"):
+        llm.chat(asking("What?", data_url(encoded(A))))
+
+
+def test_the_layouts_of_published_checkpoints(folder, tiny):
+    def renamed(tensors):
+        flat = {name.replace(".vision_model.", "."): value for name, value in tensors.items()}
+        return {name.replace("tower.", "tower.vision_model."): x for name, x in flat.items()}
+
+    settings = json.loads((folder / "preprocessor_config.json").read_text())
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    (folder / "preprocessor_config.json").unlink()
+    prompt = seeing(A, tiny("gemma3").mark)
+    expected = bits(run(start(tiny("gemma3").folder, threads=1), prompt))
+    assert bits(run(start(rewrite_tensors(folder, renamed), threads=1), prompt)) == expected
+
+
+def test_problems_of_a_start(folder):
+    with pytest.raises(StartError, match="is not a folder"):
+        start(folder, allowed_local_media_path=folder / "absent")
+    with pytest.raises(StartError, match="options are do_pan_and_scan"):
+        start(folder, mm_processor_kwargs={"max_soft_tokens": 70})
+    rewrite_tensors(folder, lambda all: {k: v for k, v in all.items() if "fc1.bias" not in k})
+    with pytest.raises(StartError, match=r"fc1\.bias.*--language-model-only"):
+        start(folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "fp8"},
+        {"load_format": "dummy"},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    ],
+)
+def test_pictures_go_with_other_features(settings, tiny):
+    llm = start(tiny("gemma4").folder, threads=1, **settings)
+    assert bits(run(llm, seeing(A))) != bits(run(llm, seeing(B)))
