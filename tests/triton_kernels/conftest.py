@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+# Torch may see no card where there is one, if it was built for the CPU.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if not importlib.util.find_spec("triton"):

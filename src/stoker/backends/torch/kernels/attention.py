@@ -169,7 +169,8 @@ class Tile(NamedTuple):
 def _tile(lanes: int, dims: int, itemsize: int, shared_bytes: int) -> Tile:
     """The nearest to `lanes` by 64 keys that fits in registers and shared memory."""
     if itemsize == 4:  # multiplied without tensor cores
-        return Tile(LOW_TILE, 16 if dims > 64 else 32, 8, 1)
+        warps = 4 if shared_bytes <= 64 << 10 else 8  # AMD's have twice as many threads
+        return Tile(LOW_TILE, 16 if dims > 64 else 32, warps, 1)
     # A thread holds `lanes * dims / (32 * warps)` sums, and on most cards half as much of queries.
     roomy = shared_bytes > 200 << 10  # Hopper, whose tensor cores read queries from shared memory
     lanes = min(lanes, 128 if dims <= 128 else 64 if dims == 256 and roomy else 32)

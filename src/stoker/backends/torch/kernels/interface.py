@@ -86,6 +86,7 @@ class Sequences(NamedTuple):
 
     A sequence's rows are adjacent, at consecutive positions. Padding sequences have no rows, and
     padding rows come after `row_starts[-1]`. Only pages that some row can see are looked up.
+    Attention leaves the results of padding rows unwritten.
     """
 
     row_starts: Tensor  # [sequences + 1], from 0

@@ -14,14 +14,14 @@ from triton.runtime import interpreter
 
 
 def mend() -> None:
-    _mend_bfloat16(interpreter.interpreter_builder)
+    _mend_arithmetic(interpreter.interpreter_builder)
     _mend_launches()
     # Checking each sum of integers in 64 bits takes most of the time, and nothing reads the result.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
-def _mend_bfloat16(builder: Any) -> None:
+def _mend_arithmetic(builder: Any) -> None:
     """It holds bfloat16 as integers, which it multiplies as such and rounds towards zero."""
     cast, binary = builder.cast_impl, builder.binary_op
 
