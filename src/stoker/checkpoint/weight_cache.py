@@ -97,7 +97,7 @@ class WeightCache:
     def obtain(
         self, layout: object, size: int, pack: Callable[[mmap.mmap], None]
     ) -> mmap.mmap | None:
-        """A read-only mapping of what `pack` writes into `size` zeros, or None to do without."""
+        """A private, read-only mapping of what `pack` writes into `size` zeros, or None."""
         if size < SMALLEST_BYTES:
             return None
         key = hashlib.sha256(repr((VERSION, self.identity, layout, size)).encode()).hexdigest()
@@ -183,7 +183,7 @@ def _with_huge_pages(mapping: mmap.mmap) -> mmap.mmap:
 
 
 def _map_for_reading(file: BinaryIO, size: int) -> mmap.mmap:
-    mapping = _with_huge_pages(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+    mapping = _with_huge_pages(mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE, mmap.PROT_READ))
     with suppress(OSError):
         mapping.madvise(POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED)
     return mapping

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal, TypeVar
 
-from stoker.engine.messages import Report, Request
+from stoker.engine.messages import Report, Request, Update
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
 from stoker.errors import EngineError
-from stoker.graph.runner import CacheLayout, Runner, StepLimits, Watched
+from stoker.graph.runner import CacheLayout, Runner, StepLimits, Tag, Watched
 
 logger = logging.getLogger("stoker")
 
@@ -59,6 +59,7 @@ class Engine:
         self._pause: PauseMode | None = None
         self._held: dict[int, Request] = {}  # came during the pause
         self._pausing: list[Future[None]] = []
+        self._refusal: str | None = None
         if isinstance(runner, Watched):
             runner.watch(lambda error: self._inbox.put(partial(self._fail, error)))
         self._thread = threading.Thread(target=self._run, name="stoker-engine", daemon=True)
@@ -88,9 +89,30 @@ class Engine:
         """New requests wait for `resume`. The future is done once no more steps will run."""
         return self._ask(partial(self._begin_pause, mode))
 
-    def resume(self) -> Future[None]:
-        """A pause that is still waiting for its requests ends too."""
-        return self._ask(self._end_pause)
+    def resume(self, refusal: str | None = None) -> Future[None]:
+        """A pause that is still waiting for its requests ends too.
+
+        With a `refusal`, each request that has not begun fails with it, until the next `resume`.
+        """
+        return self._ask(partial(self._end_pause, refusal))
+
+    def sleep(self, tags: Collection[Tag]) -> Future[None]:
+        """During a pause. A draft model sleeps too, and keeps its weights."""
+
+        def work(runner: Runner) -> None:
+            runner.sleep(tags)
+            if self._speculator:
+                self._speculator.drafter.sleep(tags)
+
+        return self.call(work, drops_cache=True)
+
+    def wake(self, tags: Collection[Tag]) -> Future[None]:
+        def work(runner: Runner) -> None:
+            runner.wake(tags)
+            if self._speculator:
+                self._speculator.drafter.wake(tags)
+
+        return self.call(work, drops_cache=False)
 
     def call(self, work: Callable[[Runner], Result], *, drops_cache: bool) -> Future[Result]:
         """Do `work` on the engine's thread, with no step in flight. Its errors stop nothing.
@@ -178,8 +200,9 @@ class Engine:
         while self._scheduler.num_in_flight:
             self._collect()
 
-    def _report(self) -> None:
+    def _report(self, refused: Iterable[Update] = ()) -> None:
         report = self._scheduler.report()
+        report.updates += refused
         report.stats.num_waiting += len(self._held)
         self._on_report(report)
 
@@ -191,10 +214,16 @@ class Engine:
     def _unpack(self, parcel: list[tuple[Request, ...]]) -> None:
         requests = _take(parcel) or ()
         if self._pause is None or self._stopping:
-            self._scheduler.add(requests)
+            self._admit(requests)
         else:
             self._held |= {request.id: request for request in requests}
             self._report()
+
+    def _admit(self, requests: Iterable[Request]) -> None:
+        if (error := self._refusal) is None:
+            self._scheduler.add(requests)
+        else:
+            self._report(Update(r.id, [], finish_reason="error", error=error) for r in requests)
 
     def _abort(self, ids: Sequence[int]) -> None:
         self._scheduler.add(self._held.pop(each) for each in ids if each in self._held)
@@ -242,10 +271,11 @@ class Engine:
         while self._pausing:
             self._pausing.pop().set_result(None)
 
-    def _end_pause(self, future: Future[None]) -> None:
+    def _end_pause(self, refusal: str | None, future: Future[None]) -> None:
         self._settle_pause()
-        self._scheduler.add(self._held.values())
-        self._pause, self._held = None, {}
+        held, self._held = self._held, {}
+        self._pause, self._refusal = None, refusal
+        self._admit(held.values())
         future.set_result(None)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from stoker.errors import EngineError
+from stoker.llm.control.async_methods import AsyncControls
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
 from stoker.llm.jobs import Job, refuse_lora
@@ -28,7 +29,7 @@ _STRUCTURE_FIELDS = ("structured_outputs", "guided_decoding")
 Prepared = TypeVar("Prepared")
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncControls):
     """It may be created on any thread, and belongs to no event loop."""
 
     def __init__(self, engine_args: EngineArgs) -> None:

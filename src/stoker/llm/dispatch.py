@@ -13,6 +13,7 @@ from stoker.engine.messages import EngineStats, Update
 from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError
 from stoker.graph.runner import PAGE_TOKENS
+from stoker.llm.control.state import Control
 from stoker.llm.generation import Generation
 from stoker.llm.planning import PlannedModel
 from stoker.llm.replicas import Replica
@@ -46,6 +47,7 @@ class Dispatcher:
         ]
         cache_tokens = planned.cache.num_pages // len(planned.cache.windows) * PAGE_TOKENS
         self.engine = Replicas(starters, cache_tokens * args.enable_prefix_caching, self._route)
+        self.control = Control(self.engine, planned, self.check_health)
 
     @property
     def stats(self) -> EngineStats:
@@ -60,12 +62,13 @@ class Dispatcher:
         if os.getpid() != self._process_id:
             raise EngineError("An engine does not survive a fork; create it in the new process.")
 
-    def start(self, generations: Sequence[Generation], post: Post) -> None:
-        """Whether or not this raises, follow it with `cancel`."""
+    def start(self, generations: Sequence[Generation], post: Post, *, blocks: bool = False) -> None:
+        """Whether or not this raises, follow it with `cancel`. See `Control.check`."""
         self.check_health()
         for generation in generations:
             self._routes.update(dict.fromkeys(generation.live_ids, (post, generation)))
-        self.engine.add([request for each in generations for request in each.job.requests])
+        requests = [request for each in generations for request in each.job.requests]
+        self.control.admit(requests, blocks=blocks)
 
     def cancel(self, generations: Iterable[Generation]) -> None:
         """Stop whatever is unfinished. Its reader hears no more."""
@@ -87,7 +90,7 @@ class Dispatcher:
 
     def _route(self, updates: list[Update]) -> None:
         """Runs on an engine's thread."""
-        now = time.monotonic()
+        now, version = time.monotonic(), self.control.version  # which changes only in a pause
         parcels: dict[Post, list[tuple[Generation, Update]]] = {}
         for update in updates:
             find = self._routes.get if update.finish_reason is None else self._routes.pop
@@ -95,14 +98,16 @@ class Dispatcher:
                 parcels.setdefault(route[0], []).append((route[1], update))
         for post, parcel in parcels.items():
             try:
-                post(partial(self._deliver, parcel, now))
+                post(partial(self._deliver, parcel, now, version))
             except RuntimeError:  # the reader's event loop is closed
                 self.cancel(generation for generation, _ in parcel)
 
-    def _deliver(self, parcel: list[tuple[Generation, Update]], now: float) -> None:
+    def _deliver(self, parcel: list[tuple[Generation, Update]], now: float, version: str) -> None:
         """Runs on the reader's thread."""
         for generation, update in parcel:
-            error = update.error if update.id in generation.live_ids else None
+            error = None
+            if update.id in generation.live_ids:
+                error, generation.weight_version = update.error, version
             try:
                 if error is None and generation.apply(update, now):
                     self._drop([update.id])

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from stoker.errors import RequestError
+from stoker.llm.control.methods import Controls
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
 from stoker.llm.indexing import at_index
@@ -39,7 +40,7 @@ _Running = TypeVar("_Running", bound=Generation)
 _Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
 
 
-class LLM:
+class LLM(Controls):
     """A model in this process. It takes the engine's flags as keywords, and suits any thread."""
 
     def __init__(self, model: str | PathLike[str], **engine_args: Any) -> None:
@@ -201,7 +202,7 @@ class LLM:
             for job in jobs
         ]
         try:
-            dispatcher.start(generations, deliveries.put)
+            dispatcher.start(generations, deliveries.put, blocks=True)
             while not progress.is_complete:
                 deliveries.get()()
         finally:

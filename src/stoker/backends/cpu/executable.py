@@ -15,6 +15,7 @@ from stoker.backends.cpu.library import LIBRARY, Kernels, Team
 from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region, round_up
 from stoker.backends.cpu.packing import fill
+from stoker.backends.cpu.resident import Resident
 from stoker.backends.cpu.runner import CpuRunner, Piece
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
@@ -23,6 +24,7 @@ from stoker.graph.fuse import fuse_linears
 from stoker.graph.ops import Attention
 from stoker.graph.pages import PageLayout, lay_out_pages
 from stoker.graph.runner import PAGE_TOKENS, Runner
+from stoker.graph.writes import adapter_weights
 
 
 class CpuExecutable:
@@ -38,7 +40,8 @@ class CpuExecutable:
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
         self.weight_bytes = measured.weights.arena.size
-        self.plain_bits = 12 if measured.weights.compressed else BITS[job.dtype]
+        compresses = any(each.compression for each in measured.weights.matrices.values())
+        self.plain_bits = 12 if compresses else BITS[job.dtype]
         self.workspace_bytes: int = (
             self._activation_bytes + self._scratch.shared + threads * self._scratch.each
         )
@@ -54,7 +57,8 @@ class CpuExecutable:
         team = Team(self._kernels, self._threads)
         weights = self._packed_weights(source, team, progress, cache)
         workspace = Region.zeros(self.workspace_bytes)
-        regions = [weights, workspace, Region.zeros(num_pages * self.pages.page_bytes)]
+        pool = Region.zeros(num_pages * self.pages.page_bytes)
+        regions = [weights, workspace, pool]
         lowered = self._lower(Addresses(*(region.address for region in regions)))
 
         sampling = self._sampling(lowered)
@@ -83,7 +87,8 @@ class CpuExecutable:
             rows, count = lowered.logits, self._job.limits.max_outputs
             values = workspace.view(rows.data, np.float32)
             ending = np.ndarray((count, rows.width), np.float32, values, 0, (4 * rows.stride, 4))
-        return CpuRunner(team, pieces, ending, regions)
+        resident = Resident(self._job, lowered.weights, weights, [workspace, pool], team)
+        return CpuRunner(team, pieces, ending, regions, resident)
 
     def _sampling(self, lowered: Lowering) -> list[Any]:
         """The op that ends a step, if that draws tokens."""
@@ -100,13 +105,14 @@ class CpuExecutable:
         self, source: WeightSource, team: Team, progress: Progress, cache: WeightCache | None
     ) -> Region:
         def pack(region: Region) -> None:
-            fill(self._lower(Addresses(region.address)).weights, region, source, team, progress)
+            weights = self._lower(Addresses(region.address)).weights
+            fill(weights, region, source, team, progress, adapter_weights(self._job.graph))
 
         if cache:
             # Rounding may differ from one build or instruction set to another.
             layout = (self._weights.layout(), self._kernels.name, identify([LIBRARY]))
             if mapping := cache.obtain(layout, self.weight_bytes, lambda m: pack(Region.of(m))):
-                return Region.of(mapping)
+                return Region.of_cache_file(mapping)
         pack(region := Region.zeros(self.weight_bytes))
         return region
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import mmap
+import os
 import sys
 from contextlib import suppress
 from typing import Any
@@ -10,12 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.errors import StartError
+from stoker.errors import EngineError, StartError
 from stoker.machine import describe_bytes
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it only from Python 3.13
+FIXED = 0x10  # which it never names
+READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -26,12 +31,20 @@ class Region:
     """Bytes that are given back to the system when the last reference goes."""
 
     def __init__(self, contents: NDArray[np.uint8]) -> None:
-        self.bytes = contents
+        self.bytes = self._owner = contents
         self.address: int = contents.ctypes.data
+        self._is_cache_file = False
 
     @staticmethod
     def of(mapping: mmap.mmap) -> Region:
         return Region(np.frombuffer(mapping, np.uint8))
+
+    @staticmethod
+    def of_cache_file(mapping: mmap.mmap) -> Region:
+        """The mapping is private and read-only, so no write can ever reach the file."""
+        region = Region.of(mapping)
+        region._is_cache_file = True
+        return region
 
     @staticmethod
     def zeros(size: int) -> Region:
@@ -51,6 +64,50 @@ class Region:
     def view(self, address: int, dtype: DTypeLike) -> NDArray[Any]:
         """From `address` to the end."""
         return self.bytes[address - self.address :].view(dtype)
+
+    def clear(self) -> None:
+        """Gives the memory back. Zeros take its place, at the same address."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE | FIXED
+        if len(self.bytes):
+            self._check(_libc().mmap(*self._extent, READ_WRITE, flags, -1, ctypes.c_int64(0)))
+            if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+                _libc().madvise(*self._extent, advice)
+            self._leave_file()
+
+    def make_writable(self) -> None:
+        """Each page of a cache file is then copied when it is first written."""
+        if self._is_cache_file:
+            self._check(_libc().mprotect(*self._extent, READ_WRITE))
+            self._leave_file()
+
+    def leave_to_file(self) -> None:
+        """If a cache file has the same bytes, holds none of them until they are next read."""
+        if self._is_cache_file:
+            _libc().madvise(*self._extent, mmap.MADV_DONTNEED)
+
+    @property
+    def _extent(self) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+        return ctypes.c_void_p(self.address), ctypes.c_size_t(len(self.bytes))
+
+    def _leave_file(self) -> None:
+        if self._is_cache_file:
+            self._is_cache_file = False
+            writable = (ctypes.c_uint8 * len(self.bytes)).from_address(self.address)
+            self.bytes = np.frombuffer(writable, np.uint8)
+
+    def _check(self, result: int) -> None:
+        if result == -1:
+            raise EngineError(
+                f"The system refused {describe_bytes(len(self.bytes))} of memory "
+                f"({os.strerror(ctypes.get_errno())}): check `ulimit -v` and vm.overcommit_memory."
+            )
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = ctypes.c_ssize_t
+    return library
 
 
 class Arena:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,45 +14,61 @@ from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import STRIP, Recipe, Weights
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.backend import Progress, WeightSource
+from stoker.graph.ops import Weight
 
 BATCH_BYTES = 128 << 20  # packed by one native call, and mapped from the checkpoint at one time
 
 
 def fill(
-    weights: Weights, region: Region, source: WeightSource, team: Team, progress: Progress
+    weights: Weights,
+    region: Region,
+    source: WeightSource,
+    team: Team,
+    progress: Progress,
+    slots: Container[
+        Weight
+    ],  # left empty and uncompressed, so that one expert can be written again
 ) -> None:
-    for constants, address in weights.constants.items():
-        region.view(address, np.float32)[: len(constants)] = constants
+    write_constants(weights, region)
 
     # Few native calls, so that a thread that is busy importing seldom holds this up.
-    matrices = [part for packed in weights.matrices.values() for part in packed.parts]
+    matrices = [each for each in weights.matrices.values() if each.parts[0].weight not in slots]
     ops: list[Any] = []
     pending_bytes = 0
-    for recipe, expert in _each_expert(matrices):
-        ops.append(_pack_op(weights, region, source, recipe, expert))
+    for recipe, expert in _each_expert([part for each in matrices for part in each.parts]):
+        ops.append(pack_op(weights, region, source, recipe, expert))
         pending_bytes += ops[-1].source_bytes
         if pending_bytes >= BATCH_BYTES:
             _pack(ops, team, progress)
             ops, pending_bytes = [], 0
             source.release()
     _pack(ops, team, progress)
-    _run(weights.compressed, team)
+    run([each.compression for each in matrices if each.compression], team)
 
-    for recipe, expert in _each_expert(weights.vectors):
-        tensor = source.read(recipe.weight, expert)
-        assert isinstance(tensor, Tensor)
-        strip, column = np.divmod(np.arange(recipe.width), STRIP)
-        strip = recipe.first_strip + expert * recipe.expert_strips + strip * recipe.strip_step
-        region.view(recipe.destination, np.float32)[strip * STRIP + column] = tensor.float32()
-        progress(tensor.array.size)
+    for recipe, expert in _each_expert([x for x in weights.vectors if x.weight not in slots]):
+        write_vector(region, source, recipe, expert)
+        progress(recipe.weight.shape[0])
     source.release()
+
+
+def write_constants(weights: Weights, region: Region) -> None:
+    for constants, address in weights.constants.items():
+        region.view(address, np.float32)[: len(constants)] = constants
+
+
+def write_vector(region: Region, source: WeightSource, recipe: Recipe, expert: int) -> None:
+    tensor = source.read(recipe.weight, expert)
+    assert isinstance(tensor, Tensor)
+    strip, column = np.divmod(np.arange(recipe.width), STRIP)
+    strip = recipe.first_strip + expert * recipe.expert_strips + strip * recipe.strip_step
+    region.view(recipe.destination, np.float32)[strip * STRIP + column] = tensor.float32()
 
 
 def _each_expert(recipes: list[Recipe]) -> Iterator[tuple[Recipe, int]]:
     return ((recipe, n) for recipe in recipes for n in range(recipe.weight.experts or 1))
 
 
-def _pack_op(
+def pack_op(
     weights: Weights, region: Region, source: WeightSource, recipe: Recipe, expert: int
 ) -> Any:
     stored, matrix = source.read(recipe.weight, expert), recipe.destination
@@ -86,11 +102,11 @@ def _source(array: NDArray[Any], element: str) -> Any:
 
 
 def _pack(ops: list[Any], team: Team, progress: Progress) -> None:
-    _run(ops, team)
+    run(ops, team)
     progress(sum(op.num_rows * op.matrix.depth for op in ops))
 
 
-def _run(ops: list[Any], team: Team) -> None:
+def run(ops: list[Any], team: Team) -> None:
     program = abi.program(ops)
     program.scratch_bytes = team.kernels.scratch_bytes(program, 0, 0)
     scratch = np.empty(team.size * program.scratch_bytes.each, np.uint8)

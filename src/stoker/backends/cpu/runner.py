@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import Team
 from stoker.backends.cpu.memory import Region
-from stoker.graph.runner import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs
+from stoker.backends.cpu.resident import Resident
+from stoker.graph.runner import NO_TOKEN, Batch, Sample, Sampling, Tag, TokenLogprobs, WeightValues
 from stoker.graph.spans import horizons
 
 Piece = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
@@ -74,9 +75,14 @@ class CpuRunner:
     """
 
     def __init__(
-        self, team: Team, pieces: Sequence[Piece], ending: Any, regions: Sequence[Region]
+        self,
+        team: Team,
+        pieces: Sequence[Piece],
+        ending: Any,
+        regions: Sequence[Region],
+        resident: Resident,
     ) -> None:
-        self._team, self._pieces, self._regions = team, pieces, regions
+        self._team, self._pieces, self._regions, self._resident = team, pieces, regions, resident
         self._vectors = ending if isinstance(ending, np.ndarray) else None
         self._sample_op = ending if self._vectors is None else None
         self._samplings: dict[int, Any] = {}  # those of the last step, by the id of the original
@@ -148,6 +154,19 @@ class CpuRunner:
     def collect(self) -> list[Sample]:
         return self._samples
 
+    def write(self, values: WeightValues) -> None:
+        self._resident.write(values)
+
+    def forget_weights(self) -> None:
+        self._resident.forget_weights()
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        self._resident.sleep(tags)
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        """Memory comes back as it is touched."""
+
     def close(self) -> None:
         self._team.close()
+        vars(self).pop("_resident", None)
         self._pieces, self._regions, self._vectors = (), (), None

@@ -33,10 +33,11 @@ class Recipe:
     expert_strips: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedMatrix:
     matrix: Any
     parts: list[Recipe]
+    compression: Any  # a `CompressOp`, if it wants one
 
 
 class Weights:
@@ -46,7 +47,6 @@ class Weights:
         self, address: int, dtype: str, quantizations: Mapping[Weight, Quantization], compress: bool
     ) -> None:
         self.arena = Arena(address)
-        self.compressed: list[Any] = []  # a `CompressOp` for each matrix that wants one
         self._compress = compress and dtype == "bfloat16"
         self.dtype, self.quantizations = dtype, quantizations
         self.matrices: dict[tuple[tuple[Weight, ...], bool], PackedMatrix] = {}
@@ -65,7 +65,9 @@ class Weights:
                 Recipe(weight, matrix, weight.shape[0], first, step, 2 * matrix.num_panels)
                 for weight, first in zip(weights, firsts, strict=True)
             ]
-            self.matrices[key] = PackedMatrix(matrix, parts)
+            num_panels = (weights[0].experts or 1) * matrix.num_panels
+            compression = abi.CompressOp(matrix, num_panels) if matrix.saved else None
+            self.matrices[key] = PackedMatrix(matrix, parts, compression)
         return self.matrices[key]
 
     def bias(self, packed: PackedMatrix, biases: Sequence[Weight | None]) -> int:
@@ -125,8 +127,6 @@ class Weights:
         blocks = 2 * round_up(depth, CHUNK) // STRIP
         matrix.panel_bytes = matrix.header_bytes + blocks * matrix.block_bytes
         matrix.data = self.arena.take(experts * num_panels * matrix.panel_bytes)
-        if matrix.saved:
-            self.compressed.append(abi.CompressOp(matrix, experts * num_panels))
         return matrix
 
 

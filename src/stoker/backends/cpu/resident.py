@@ -1,0 +1,76 @@
+"""A loaded model's memory, which can be written over and given back without moving."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from stoker.backends.cpu import packing
+from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.memory import Region
+from stoker.backends.cpu.weights import PackedMatrix, Recipe, Weights
+from stoker.graph.backend import Job
+from stoker.graph.ops import Weight
+from stoker.graph.runner import Tag, WeightValues
+from stoker.graph.writes import Shares, adapter_weights
+
+
+class Resident:
+    """Compressing moves a matrix's panels, so it waits until every part has been written."""
+
+    def __init__(
+        self, job: Job, weights: Weights, packed: Region, working: Sequence[Region], team: Team
+    ) -> None:
+        self._job, self._weights, self._team = job, weights, team
+        self._packed, self._working = packed, working
+        self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
+
+    def write(self, values: WeightValues) -> None:
+        writes = self._shares.of(values)
+        parts: list[tuple[Recipe, int]] = []
+        vectors: list[tuple[Recipe, int]] = []
+        finished = []
+        for weight, expert in writes.targets:
+            for recipe, matrix in self._places[weight]:
+                (parts if matrix else vectors).append((recipe, expert))
+                if matrix and matrix.compression and weight not in self._adapters:
+                    self._num_written[matrix] += 1
+                    if self._num_written[matrix] == len(matrix.parts) * (weight.experts or 1):
+                        finished.append(matrix.compression)
+        self._packed.make_writable()
+        ops = [packing.pack_op(self._weights, self._packed, writes, *part) for part in parts]
+        if ops:
+            packing.run([*ops, *finished], self._team)
+        for vector in vectors:
+            packing.write_vector(self._packed, writes, *vector)
+
+    def forget_weights(self) -> None:
+        self._packed.clear()
+        self._num_written.clear()
+        packing.write_constants(self._weights, self._packed)
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        if "kv_cache" in tags:
+            for region in self._working:
+                region.clear()
+        if "weights" in tags:
+            self._packed.leave_to_file()
+
+    @cached_property
+    def _shares(self) -> Shares:
+        return Shares(self._job)
+
+    @cached_property
+    def _adapters(self) -> set[Weight]:
+        return adapter_weights(self._job.graph)
+
+    @cached_property
+    def _places(self) -> defaultdict[Weight, list[tuple[Recipe, PackedMatrix | None]]]:
+        places: defaultdict[Weight, list[tuple[Recipe, PackedMatrix | None]]] = defaultdict(list)
+        for matrix in self._weights.matrices.values():
+            for recipe in matrix.parts:
+                places[recipe.weight].append((recipe, matrix))
+        for recipe in self._weights.vectors:
+            places[recipe.weight].append((recipe, None))
+        return places

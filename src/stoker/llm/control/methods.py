@@ -1,0 +1,55 @@
+"""The methods of `LLM` that trainers call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from os import PathLike
+from typing import Any, Literal
+
+from stoker.engine.loop import PauseMode
+from stoker.llm.control.state import Control
+from stoker.llm.core import Core
+
+Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | PathLike[str]
+
+
+class Controls:
+    _core: Core
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Stop (level 0), also give back the memory (1), and also drop the weights (2)."""
+        self._control.sleep(level, mode)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Wake "weights", "kv_cache" or both. Requests run again once both are awake."""
+        self._control.wake(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._control.asleep)
+
+    def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Running requests end now ("abort"), finish first ("wait") or stand still ("keep")."""
+        self._control.pause(mode, clear_cache)
+
+    def resume_generation(self) -> None:
+        self._control.resume()
+
+    def is_paused(self) -> bool:
+        return self._control.is_paused
+
+    def update_weights(
+        self,
+        weights: Weights,
+        *,
+        version: str | int | None = None,
+        mode: Literal["wait", "abort"] = "wait",
+    ) -> str:
+        """Replace all the weights, from (name, tensor) pairs or a folder. Returns the version."""
+        return self._control.update(weights, version, mode)
+
+    def get_weight_version(self) -> str:
+        return self._control.version
+
+    @property
+    def _control(self) -> Control:
+        return self._core.dispatcher.control

@@ -1,0 +1,81 @@
+"""The forms in which an update may come."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stoker.checkpoint.arrays import as_tensor, describe
+from stoker.checkpoint.files import ModelFiles
+from stoker.checkpoint.tensors import Tensor, TensorInfo
+from stoker.errors import RequestError, StartError
+from stoker.graph.intake import Catalogue, Intake
+from stoker.graph.runner import WeightValues
+
+
+class Announced(NamedTuple):
+    """Pairs whose names and shapes are known beforehand."""
+
+    headers: Iterable[tuple[str, TensorInfo]]
+    pairs: Iterable[Any] | AsyncIterable[Any]
+
+
+def feed(weights: Any, catalogue: Catalogue, write: Callable[[WeightValues], None]) -> None:
+    """Whatever can be checked before the first write is. Each tensor is let go before the next."""
+    try:
+        headers, pairs = _opened(weights)
+        if headers is not None:
+            rehearsal = Intake(catalogue)
+            for name, info in headers:
+                rehearsal.take(name, info)
+            rehearsal.finish()
+        intake = Intake(catalogue)
+        for pair in pairs:
+            name, given = _checked(pair)
+            if values := intake.take(name, as_tensor(name, given)):
+                write(values)
+            del pair, given, values
+        write(intake.finish())
+    except StartError as error:
+        raise RequestError(" ".join(error.problems)) from None
+
+
+def _opened(weights: Any) -> tuple[Iterable[tuple[str, TensorInfo]] | None, Any]:
+    if isinstance(weights, str | os.PathLike):
+        return _folder(Path(weights).expanduser())
+    if isinstance(weights, Announced):
+        return weights
+    pairs = weights.items() if isinstance(weights, Mapping) else weights
+    if not isinstance(pairs, Iterable):
+        raise RequestError(
+            f"An update is a folder, a map or (name, tensor) pairs, not a {type(pairs).__name__}; "
+            "only AsyncLLM takes an asynchronous stream."
+        )
+    if isinstance(pairs, Collection):
+        return [(name, describe(name, given)) for name, given in map(_checked, pairs)], pairs
+    return None, pairs
+
+
+def _checked(pair: Any) -> tuple[str, Any]:
+    match pair:
+        case (str(name), given):
+            return name, given
+    raise RequestError(f"An update is made of (name, tensor) pairs, not of {type(pair).__name__}.")
+
+
+def _folder(folder: Path) -> Announced:
+    if not os.path.isdir(folder):  # noqa: PTH112 (which takes any text without raising)
+        raise RequestError(f"{str(folder)[:200]!r} is not a folder: give one with safetensors.")
+    found = ModelFiles(str(folder.absolute())).weights()
+    if found.problems:
+        raise StartError(*found.problems)
+    files = found.open()
+
+    def pairs() -> Iterator[tuple[str, Tensor]]:
+        for name in sorted(files.tensors, key=lambda name: files.tensors[name].path):
+            yield name, files.read(name)
+            files.release()
+
+    return Announced(files.tensors.items(), pairs())

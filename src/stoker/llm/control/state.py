@@ -1,0 +1,195 @@
+"""Whether the replicas may run, where their memory is, and which weights they have."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, get_args
+
+from stoker.engine.loop import Engine, PauseMode
+from stoker.engine.messages import Request
+from stoker.engine.replicas import Replicas
+from stoker.errors import EngineError, RequestError
+from stoker.graph.runner import Runner, Tag, WeightValues
+from stoker.llm.planned import PlannedModel
+from stoker.sampling_params import invalid
+
+if TYPE_CHECKING:
+    from stoker.graph.intake import Catalogue
+
+FIRST_VERSION = "default"
+MAX_VERSION_LENGTH = 256
+TAGS: tuple[Tag, ...] = get_args(Tag)
+_SCHEDULING = "scheduling"  # all that sleeps at level 0
+_NO_WEIGHTS = "The engine cannot generate, as {}: send all the weights with update_weights."
+
+
+class Control:
+    """Any thread may call any method. Those that change something take turns, and block.
+
+    Requests wait while the engine is paused, asleep or being updated. Otherwise they run, unless
+    the weights are not whole. No request is part-way through when the weights change.
+    """
+
+    def __init__(
+        self, replicas: Replicas, planned: PlannedModel, check_health: Callable[[], None]
+    ) -> None:
+        self._replicas, self._planned, self._check_health = replicas, planned, check_health
+        self.version = FIRST_VERSION
+        self.is_paused = False
+        self.asleep: frozenset[str] = frozenset()
+        self._refusal: str | None = None  # why the weights are not whole
+        self._is_updating = False
+        self._num_updates = 0
+        self._turn = threading.Lock()
+        self._whose_turn: int | None = None
+        self._door = threading.Lock()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.is_paused or bool(self.asleep)
+
+    def check(self, *, blocks: bool = False) -> None:
+        """Raises if a request would fail, or if it `blocks` a caller who may be the one to wake."""
+        if blocks and self.asleep:
+            raise EngineError("The engine is asleep: call wake_up first.")
+        if blocks and self.is_paused:
+            raise EngineError("The engine is paused: call resume_generation first.")
+        if blocks:
+            self._refuse_reentry()
+        if (refusal := self._refusal) and not (self.is_stopped or self._is_updating):
+            raise EngineError(refusal)
+
+    def admit(self, requests: Sequence[Request], *, blocks: bool) -> None:
+        with self._door:
+            self.check(blocks=blocks)
+            self._replicas.add(requests)
+
+    def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        _check_choice("mode", mode, get_args(PauseMode))
+        with self._taking_turn():
+            mode = self._without_memory(mode)
+            self.is_paused = True
+            self._stop(mode)
+            if clear_cache:
+                self._drop_cache()
+
+    def resume(self) -> None:
+        with self._taking_turn():
+            self.is_paused = False
+
+    def sleep(self, level: int, mode: PauseMode, tags: Collection[Tag] = TAGS) -> None:
+        _check_choice("level", level, (0, 1, 2))
+        _check_choice("mode", mode, get_args(PauseMode))
+        if level == 2 and mode == "keep":
+            raise RequestError("No request can be kept over a sleep at level 2: use 1.", "mode")
+        with self._taking_turn():
+            mode = self._without_memory(mode)
+            self.asleep = self.asleep.union(tags if level else [_SCHEDULING])
+            self._stop("abort" if level == 2 and mode == "keep" else mode)
+            if level:
+                self._drop_cache()
+                if level == 2 and "weights" in tags:
+                    self._forget_weights("sleeping at level 2 has dropped its weights")
+                self._on_each(lambda engine: engine.sleep(tags))
+
+    def wake(self, tags: Collection[str] | None) -> None:
+        given = [tags] if isinstance(tags, str) else list(tags or TAGS)
+        for tag in given:
+            _check_choice("tags", tag, (*TAGS, _SCHEDULING))
+        with self._taking_turn():
+            self._wake([tag for tag in TAGS if tag in given])
+            self.asleep -= {_SCHEDULING}
+
+    def update(self, weights: Any, version: str | int | None, mode: PauseMode) -> str:
+        from stoker.llm.control.sources import feed
+
+        _check_choice("mode", mode, ("wait", "abort"))
+        is_named = type(version) in (str, int) and 0 < len(str(version)) <= MAX_VERSION_LENGTH
+        if not (version is None or (is_named and str(version).isprintable())):
+            raise invalid("version", f"a line of 1 to {MAX_VERSION_LENGTH} characters", version)
+
+        def write(values: WeightValues) -> None:
+            if not self._is_updating:  # so an update that is refused at once changes nothing
+                self._is_updating = True
+                self._stop("abort" if self.is_stopped else mode)
+                self._drop_cache()
+                self._forget_weights("an update of its weights failed part-way")
+                self._wake(["weights"])
+            self._on_runners(lambda runner: runner.write(values))
+
+        with self._taking_turn():
+            feed(weights, self._catalogue, write)
+            self._num_updates += 1
+            self.version = str(self._num_updates if version is None else version)
+            self._refusal = None
+            return self.version
+
+    @cached_property
+    def _catalogue(self) -> Catalogue:
+        from stoker.graph.intake import Catalogue
+
+        model = self._planned.model
+        return Catalogue([model.binding, *([model.vision.binding] if model.vision else [])])
+
+    @contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        """However the block ends, the engines then go on if nothing stops them."""
+        self._refuse_reentry()
+        self._check_health()
+        with self._turn:
+            self._whose_turn = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._whose_turn, self._is_updating = None, False
+                if not self.is_stopped:
+                    with suppress(EngineError):  # one that has stopped says so to its requests
+                        self._on_each(lambda engine: engine.resume(self._refusal))
+
+    def _refuse_reentry(self) -> None:
+        if self._whose_turn == threading.get_ident():
+            raise EngineError("The stream of an update cannot use the engine that it updates.")
+
+    def _without_memory(self, mode: PauseMode) -> PauseMode:
+        """Requests that were kept cannot run to their end while the engine sleeps."""
+        return "keep" if mode == "wait" and self.asleep else mode
+
+    def _stop(self, mode: PauseMode) -> None:
+        with self._door:
+            pass  # whoever was let in before the state changed has been queued by now
+        self._on_each(lambda engine: engine.pause(mode))
+
+    def _wake(self, tags: Collection[Tag]) -> None:
+        if tags := [tag for tag in tags if tag in self.asleep]:
+            self._on_each(lambda engine: engine.wake(tags))
+            self.asleep = self.asleep.difference(tags)
+
+    def _drop_cache(self) -> None:
+        self._replicas.reset_prefix_cache()
+        self._on_each(lambda engine: engine.call(lambda _: None, drops_cache=True))
+
+    def _forget_weights(self, cause: str) -> None:
+        self._refusal = _NO_WEIGHTS.format(cause)
+        self._on_runners(lambda runner: runner.forget_weights())
+
+    def _on_runners(self, work: Callable[[Runner], None]) -> None:
+        self._on_each(lambda engine: engine.call(work, drops_cache=False))
+
+    def _on_each(self, ask: Callable[[Engine], Future[None]]) -> None:
+        """Side by side. A replica that fails meanwhile is left behind, as it serves no more."""
+        asked = [(engine, ask(engine)) for engine in self._replicas.working]
+        errors = [(engine, future.exception()) for engine, future in asked]
+        self._check_health()
+        for engine, error in errors:
+            if error and engine.failure is None:
+                raise error
+
+
+def _check_choice(name: str, given: object, choices: Sequence[object]) -> None:
+    if not any(type(given) is type(each) and given == each for each in choices):
+        *others, last = map(repr, choices)
+        raise invalid(name, f"{', '.join(others)} or {last}", given)

@@ -1,0 +1,81 @@
+"""A safetensors file in the body of a request, read one tensor at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from starlette.requests import Request
+
+from stoker.checkpoint.safetensors import MAX_HEADER_BYTES, StoredTensor, read_header
+from stoker.checkpoint.tensors import Tensor
+from stoker.errors import RequestError
+from stoker.llm.control.sources import Announced
+from stoker.server.errors import HttpError
+
+PATIENCE_SECONDS = 60.0  # with a sender who has fallen silent, since all requests wait for it
+
+
+async def uploaded_tensors(request: Request) -> Announced:
+    size = request.headers.get("content-length", "")
+    if not size.isdecimal():
+        raise HttpError(411, "A safetensors file must be sent with its Content-Length.")
+    body = _Body(request)
+    start = await body.read(8)
+    if (length := int.from_bytes(start, "little")) <= min(MAX_HEADER_BYTES, int(size) - 8):
+        start += await body.read(length)
+    _, tensors, problem = read_header(Path("The body"), _Start(bytes(start), int(size)))
+    if problem:
+        raise RequestError(problem)
+    in_order = sorted(tensors.items(), key=lambda item: (item[1].offset, _size(item[1])))
+    end = len(start)
+    for name, stored in in_order:
+        if stored.offset != end:
+            raise RequestError(f"The body has a gap or an overlap before {name[:200]!r}.")
+        end += _size(stored)
+
+    async def pairs() -> AsyncIterator[tuple[str, Tensor]]:
+        for name, stored in in_order:
+            array = np.frombuffer(await body.read(_size(stored)), stored.storage)
+            yield name, Tensor(stored.dtype, array.reshape(stored.shape))
+
+    return Announced(in_order, pairs())
+
+
+def _size(stored: StoredTensor) -> int:
+    return math.prod(stored.shape) * np.dtype(stored.storage).itemsize
+
+
+@dataclass
+class _Start:
+    """An `Origin`, of which no more than the header is known."""
+
+    known: bytes
+    size: int
+    name: str = "The body"
+    fix: str = "send one whole safetensors file"
+
+    def peek(self, count: int) -> tuple[bytes, int]:
+        return self.known[:count], self.size
+
+
+class _Body:
+    def __init__(self, request: Request) -> None:
+        self._pieces, self._ahead = request.stream(), bytearray()
+
+    async def read(self, count: int) -> bytearray:
+        data = self._ahead
+        while len(data) < count:
+            try:
+                data += await asyncio.wait_for(anext(self._pieces), PATIENCE_SECONDS)
+            except StopAsyncIteration:
+                raise RequestError("The body ends early: send a whole safetensors file.") from None
+            except asyncio.TimeoutError:
+                raise HttpError(408, f"Nothing came for {PATIENCE_SECONDS:g} seconds.") from None
+        self._ahead = data[count:]
+        del data[count:]
+        return data
