@@ -7,12 +7,12 @@ costs nothing while drafting does not pay.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from stoker.engine.kv_cache import KVCache
 from stoker.engine.sequence import SequenceState
-from stoker.graph.runner import NO_TOKEN, CacheLayout, Runner, Span, StepLimits
+from stoker.graph.runner import NO_TOKEN, CacheLayout, Runner, Span, StepLimits, Tag
 
 # A sequence starts as if it had seen this, and comes back to it as its own record fades. So one
 # that has stopped drafting tries again. Each try must first compute the tokens since the last, so
@@ -77,6 +77,13 @@ class ModelDrafter:
     def forget(self, sequence: SequenceState) -> None:
         if shadow := self._shadows.pop(sequence, None):
             self._cache.release(shadow)
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        self._cache.pool.forget_keys()
+        self._runner.sleep(tags)
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        self._runner.wake(tags)
 
     def close(self) -> None:
         self._runner.close()

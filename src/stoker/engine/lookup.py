@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from stoker.engine.sequence import SequenceState
+from stoker.graph.runner import Tag
 
 _TOKEN_BYTES = array("i").itemsize
 # The chance that a match of this many tokens goes on, until a sequence has shown otherwise.
@@ -46,6 +47,11 @@ class LookupDrafter:
 
     def forget(self, sequence: SequenceState) -> None:
         self._matches.pop(sequence, None)
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        """It has no memory to speak of."""
+
+    wake = sleep
 
     def close(self) -> None:
         self._matches.clear()

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Protocol
 
 from stoker.engine.sequence import SequenceState
+from stoker.graph.runner import Tag
 
 _MARGIN = 1.1  # for what a draft costs outside the runner
 _FIRST_ROW_COST = 0.1
@@ -31,6 +32,11 @@ class Drafter(Protocol):
         """Up to so many tokens for each, straight after `chances`."""
 
     def forget(self, sequence: SequenceState) -> None: ...
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        """As a runner does, once every sequence is forgotten."""
+
+    def wake(self, tags: Collection[Tag]) -> None: ...
 
     def close(self) -> None: ...
 

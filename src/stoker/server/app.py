@@ -15,6 +15,7 @@ from stoker.server.replies import JsonReply
 from stoker.server.routes import (
     chat,
     completions,
+    control,
     messages,
     page,
     pooling,
@@ -25,7 +26,7 @@ from stoker.server.routes import (
 )
 from stoker.server.service import Service
 
-_MODULES = (completions, chat, responses, messages, sglang, pooling, tokens, status, page)
+_MODULES = (completions, chat, responses, messages, sglang, pooling, tokens, status, control, page)
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 

@@ -25,7 +25,8 @@ _ONE_LOOP = "--async-scheduling decides whether steps overlap"
 _CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
 _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
 _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
-_NO_SLEEP = "stoker cannot sleep or replace its weights"
+_SLEEP = "stoker can always sleep, and over HTTP with --enable-control-routes"
+_TRANSFER = "new weights come from a stream of tensors or from a folder"
 _NO_LORA = "stoker does not load LoRA adapters"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
 _SERVER_ONLY = "only `stoker serve` uses it"
@@ -168,8 +169,8 @@ _NO_EFFECT = (
     ),
     NoEffect("--enable-multimodal", SWITCH, "a model's vision tower is loaded", neutral="true"),
     NoEffect("--skip-mm-profiling", SWITCH, "memory is computed, not profiled", neutral="true"),
-    NoEffect("--enable-sleep-mode --enable-memory-saver", SWITCH, _NO_SLEEP),
-    NoEffect("--weight-transfer-config", ANY, _NO_SLEEP),
+    NoEffect("--enable-sleep-mode --enable-memory-saver", SWITCH, _SLEEP),
+    NoEffect("--weight-transfer-config", ANY, _TRANSFER),
     NoEffect("--max-loras --max-loras-per-batch", ANY, _NO_LORA, neutral="1"),
     NoEffect("--max-lora-rank", ANY, _NO_LORA, neutral="16"),
     NoEffect("--max-cpu-loras", ANY, _NO_LORA),

@@ -42,6 +42,12 @@ class ServiceArgs(Settings):
         "Stream only what is new from /generate, not all so far.",
         also="--stream-output",
     )
+    enable_control_routes: bool = option(
+        kinds.SWITCH,
+        lambda: os.environ.get("VLLM_SERVER_DEV_MODE", "").lower() in ("1", "true"),
+        "Let clients pause the engine, put it to sleep and replace its weights. "
+        "By default, on with VLLM_SERVER_DEV_MODE=1.",
+    )
     enable_log_requests: bool = option(
         kinds.SWITCH, False, "Log a line for each request.", also="--log-requests"
     )
