@@ -52,7 +52,7 @@ class RankActor:
     def open_store(self) -> tuple[str, int]:
         from stoker.backends.torch.link import open_store
 
-        host = ray.util.get_node_ip_address()
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self._store = open_store(host)
         return host, self._store.port
 
@@ -93,7 +93,7 @@ class Actors:
         bundles = sorted(nodes, key=nodes.get)  # so that a stage's ranks share a host if they can
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}  # type: ignore[no-untyped-call]
         self._places = [f"on {addresses[nodes[n]]}, Ray node {nodes[n][:8]}" for n in bundles]
-        kind: Any = ray.remote(concurrency_groups={"pulse": 1})(RankActor)
+        kind = ray.remote(concurrency_groups={"pulse": 1})(RankActor)  # type: ignore[call-overload]
         self._actors = [
             kind.options(
                 num_cpus=needs.get("CPU", 0),

@@ -75,6 +75,8 @@ class _Split:
         self._terms: dict[Node, Node] = {}
         self._readers = Counter(x for node in graph.nodes for x in node.inputs)
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
+        # A further plain reader of a wide node, such as an adapter, splits it like the first.
+        self._first_runs: dict[Node, list[range] | None] = {}
         self._columns = cache(self._new_columns)
         self._on_route = cache(self._new_on_route)
 
@@ -127,7 +129,8 @@ class _Split:
                     raise Indivisible(f"{node.route.width} experts in a layer")
                 return self._on_route(node, held[self._rank])
             case Linear() if self._is_wide(node.x):
-                if runs := self._inputs(node):
+                first = self._first_runs.setdefault(node.x, runs := self._inputs(node))
+                if runs := runs if node.weight in self._forms else first:
                     own = runs[self._rank]
                     x, weight = self._columns(node.x, own), _share(node.weight, inputs=own)
                     return self._linear_term(node, x, weight)

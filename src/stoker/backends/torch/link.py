@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from stoker.graph import ops
@@ -18,12 +19,12 @@ from stoker.graph.shard import Layout
 TIMEOUT = timedelta(minutes=10)
 
 
-def open_store(host: str) -> dist.TCPStore:
+def open_store(host: str) -> TCPStore:
     """Where ranks on several hosts meet. It listens on a free port, of this address alone."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
@@ -42,9 +43,9 @@ class TorchLink:
             torch.cuda.set_device(device)
         dist.init_process_group(
             "nccl" if on_card else "gloo",
-            store=dist.FileStore(f"/dev/fd/{meeting}", layout.ranks)
+            store=FileStore(f"/dev/fd/{meeting}", layout.ranks)
             if isinstance(meeting, int)
-            else dist.TCPStore(*meeting, timeout=TIMEOUT),
+            else TCPStore(*meeting, timeout=TIMEOUT),
             rank=rank,
             world_size=layout.ranks,
             timeout=TIMEOUT,
