@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stoker.llm.async_llm import AsyncLLM as AsyncLLMEngine
     from stoker.llm.llm import LLM
     from stoker.llm.prompts import TextPrompt, TokensPrompt
+    from stoker.lora.request import LoRARequest
     from stoker.outputs import (
         ClassificationRequestOutput,
         CompletionOutput,
@@ -35,6 +36,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
     "PoolingRequestOutput",
@@ -55,6 +57,7 @@ _MODULES = {
     "llm.async_llm": ("AsyncLLM",),
     "llm.llm": ("LLM",),
     "llm.prompts": ("TextPrompt", "TokensPrompt"),
+    "lora.request": ("LoRARequest",),
     "outputs": (
         *("CompletionOutput", "Logprob", "RequestOutput", "PoolingRequestOutput"),
         *("ClassificationRequestOutput", "EmbeddingRequestOutput", "ScoringRequestOutput"),

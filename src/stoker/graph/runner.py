@@ -56,6 +56,7 @@ class StepLimits:
     stages: int = 1  # of a pipeline: so many steps may be in flight, if none needs another's draws
     looks_ahead: bool = False  # with one stage: a second step may be, with `Span.pending`
     max_adapters: int = 0  # different ones in one step
+    max_adapter_rank: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from stoker import __version__
 from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.graph.backend import Executable, Job, Link, Progress
+from stoker.graph.lora import adaptable, with_adapters
 from stoker.graph.runner import Runner, StepLimits
 from stoker.llm.devices import CACHE_DTYPES
 from stoker.llm.model_check import CheckedModel
@@ -20,7 +21,11 @@ QUIET_SECONDS = 2.0
 def make_job(args: EngineArgs, model: CheckedModel, limits: StepLimits) -> Job:
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
     forms = model.binding.quantizations
-    return Job(model.graph, model.dtype, limits, args.logprobs_mode, forms, cache_dtype)
+    graph = model.graph
+    if limits.max_adapters:
+        matrices = adaptable(graph, args.lora_target_modules)
+        graph = with_adapters(graph, matrices, limits.max_adapters, limits.max_adapter_rank)
+    return Job(graph, model.dtype, limits, args.logprobs_mode, forms, cache_dtype)
 
 
 def load_weights(

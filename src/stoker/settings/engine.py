@@ -3,13 +3,14 @@
 # ruff: noqa: RUF009 (`option` makes a dataclass field)
 from __future__ import annotations
 
+import logging
 import os
 import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.errors import StartError
-from stoker.settings import kinds, media
+from stoker.settings import kinds, lora, media
 from stoker.settings.flags import Settings, option
 from stoker.settings.foreign_engine import FOREIGN_ENGINE_FLAGS
 from stoker.settings.parsers import REASONING_PARSER, TOOL_CALL_PARSER
@@ -236,6 +237,29 @@ class EngineArgs(Settings):
     max_media_bytes: int = option(kinds.BYTES, 64 << 20, "The largest image or video file.")
     max_media_pixels: int = option(kinds.COUNT, 64 << 20, "The most pixels in an image or a frame.")
     max_video_frames: int = option(kinds.COUNT, 20_000, "The most frames in a video file.")
+    enable_lora: bool = option(
+        kinds.SWITCH, False, "Make slots for LoRA adapters. --lora-modules implies it."
+    )
+    lora_modules: list[lora.LoraModule] = option(
+        lora.MODULES, list, "Adapters that requests may name as their model.", also="--lora-paths"
+    )
+    max_loras: int | None = option(
+        kinds.integer(1, 1024),
+        None,
+        "The most adapters in one step. By default, as many as --lora-modules has, from 1 to 8.",
+        also="--max-loras-per-batch",
+    )
+    max_lora_rank: int | None = option(
+        kinds.integer(1, 1024),
+        None,
+        "The highest rank of an adapter. By default 16, or the highest of --lora-modules.",
+    )
+    lora_target_modules: list[str] = option(
+        lora.TARGETS, list, "Only these layers take adapters, such as q_proj. By default, all."
+    )
+    max_cpu_loras: int = option(
+        kinds.COUNT, 8, "How many of the adapters that a LoRARequest has brought stay in memory."
+    )
     speculative_config: dict[str, Any] = option(
         kinds.JSON,
         dict,
@@ -327,6 +351,11 @@ class EngineArgs(Settings):
                     "drop one of them."
                 )
             vars(self)["quantization"] = "bitsandbytes"
+        vars(self)["enable_lora"] = self.enable_lora or bool(self.lora_modules)
+        for name in ("max_loras", "max_lora_rank", "lora_target_modules"):
+            if getattr(self, name) and not self.enable_lora:
+                notice = f"--{name.replace('_', '-')} has no effect: --enable-lora is not set."
+                logging.getLogger("stoker").warning(notice)
         vars(self).update(
             pooler=PoolerConfig.within("--pooler-config", self.pooler_config),
             speculation=read_speculation(self.speculative_config, self.strict),

@@ -27,7 +27,7 @@ _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
 _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
 _SLEEP = "stoker can always sleep, and over HTTP with --enable-control-routes"
 _TRANSFER = "new weights come from a stream of tensors or from a folder"
-_NO_LORA = "stoker does not load LoRA adapters"
+_TOWER_ADAPTERS = "only the language model takes adapters"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
 _SERVER_ONLY = "only `stoker serve` uses it"
 NO_PLUGINS = "stoker loads no parser plugins"
@@ -171,10 +171,13 @@ _NO_EFFECT = (
     NoEffect("--skip-mm-profiling", SWITCH, "memory is computed, not profiled", neutral="true"),
     NoEffect("--enable-sleep-mode --enable-memory-saver", SWITCH, _SLEEP),
     NoEffect("--weight-transfer-config", ANY, _TRANSFER),
-    NoEffect("--max-loras --max-loras-per-batch", ANY, _NO_LORA, neutral="1"),
-    NoEffect("--max-lora-rank", ANY, _NO_LORA, neutral="16"),
-    NoEffect("--max-cpu-loras", ANY, _NO_LORA),
-    NoEffect("--lora-dtype", ANY, _NO_LORA, neutral="auto"),
+    NoEffect("--lora-dtype", ANY, "adapters have the model's --dtype", neutral="auto"),
+    NoEffect("--lora-backend", ANY, "adapters run on the kernels of --backend"),
+    NoEffect("--max-lora-chunk-size", ANY, "adapters run on the kernels of --backend"),
+    NoEffect("--fully-sharded-loras", SWITCH, "an adapter is split as its layer is"),
+    NoEffect("--lora-extra-vocab-size", ANY, "adapters add no tokens", neutral="0"),
+    NoEffect("--lora-eviction-policy", ANY, "the least recently used gives way", neutral="lru"),
+    NoEffect("--max-loaded-loras", ANY, "an adapter stays until it is unloaded"),
     NoEffect("--skip-tokenizer-init", SWITCH, "the tokenizer is always loaded"),
     NoEffect("--disable-log-stats", SWITCH, _SERVER_ONLY, neutral="true false"),
     NoEffect("--served-model-name", ANY_LIST, _SERVER_ONLY),
@@ -197,7 +200,8 @@ _REFUSED = (
     Refused("--nnodes", ANY, _HOSTS, neutral="1"),
     Refused("--kv-transfer-config", ANY, "a KV cache never leaves its engine"),
     Refused("--worker-extension-cls", ANY, "stoker has no worker processes"),
-    Refused("--enable-lora", SWITCH, _NO_LORA),
+    Refused("--default-mm-loras", ANY, "a request names its adapter"),
+    Refused("--enable-tower-connector-lora", SWITCH, _TOWER_ADAPTERS),
     Refused("--reasoning-parser-plugin", ANY, NO_PLUGINS),
     Refused("--enable-reasoning", SWITCH, "give --reasoning-parser none instead", neutral="true"),
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from stoker.settings.flags import Flag, NoEffect, Refused, Translated
 from stoker.settings.kinds import ANY, ANY_LIST, SWITCH
 
-_NO_LORA = "stoker does not load LoRA adapters, so merge the adapter into the model"
 _ONE_PROCESS = "the server and the engine share one process"
 _LOG_LINES = "logs are plain lines on stderr"
 _ONE_SPAN = "--otlp-traces-endpoint gets one span for each prompt"
@@ -28,7 +27,6 @@ FOREIGN_SERVICE_FLAGS: tuple[Flag, ...] = (
         neutral="true",
     ),
     Refused("--tool-parser-plugin", ANY, "stoker loads no parser plugins"),
-    Refused("--lora-modules --lora-paths", ANY_LIST, _NO_LORA),
     Refused("--response-role", ANY, "replies have the role assistant", neutral="assistant"),
     Refused("--enable-force-include-usage", SWITCH, "ask for usage in stream_options"),
     Refused(

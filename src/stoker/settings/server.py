@@ -48,6 +48,11 @@ class ServiceArgs(Settings):
         "Let clients pause the engine, put it to sleep and replace its weights. "
         "By default, on with VLLM_SERVER_DEV_MODE=1.",
     )
+    allow_runtime_lora_updating: bool = option(
+        kinds.SWITCH,
+        lambda: os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
+        "Let clients load and unload adapters; also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
+    )
     enable_log_requests: bool = option(
         kinds.SWITCH, False, "Log a line for each request.", also="--log-requests"
     )
