@@ -15,6 +15,7 @@ from stoker.llm.defaults import Defaults
 from stoker.llm.planning import PlannedModel
 from stoker.llm.prompts import Prompt, PromptEncoder
 from stoker.llm.structures import GrammarCompiler, named_reasoning_parser
+from stoker.lora.request import LoRARequest
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
 from stoker.settings.engine import EngineArgs
 from stoker.text.formats.model_formats import ModelFormats
@@ -38,6 +39,7 @@ class Job:
     requests: list[Request]  # one for each sample, with consecutive ids
     arrival_time: float
     form: ReplyForm | None = None  # with one, the outputs are marked text for a `ReplyReader`
+    lora_request: LoRARequest | None = None
 
 
 class JobMaker:

@@ -19,6 +19,7 @@ from stoker.llm.pooling.task import Task
 from stoker.machine import Memory, describe_bytes
 
 if TYPE_CHECKING:
+    from stoker.llm.lora.plan import PlannedSlots
     from stoker.llm.vision.plan import PlannedTower
 
 
@@ -36,6 +37,7 @@ class PlannedModel:
     # a shorter context, and a cache that holds as many full contexts as this one.
     draft: PlannedModel | None = None
     tower: PlannedTower | None = None  # for images and video
+    slots: PlannedSlots | None = None  # for LoRA adapters
 
     @property
     def layout(self) -> Layout:
@@ -135,6 +137,8 @@ class PlannedModel:
             lines["draft"] = "{model}: {memory}".format_map(self.draft.summary)
         if self.tower:
             lines["vision"] = self.tower.summary
+        if self.slots:
+            lines["lora"] = self.slots.summary
         return lines
 
     def download(self) -> None:
@@ -154,5 +158,12 @@ class PlannedModel:
             if apart or self.placement.processes > 1:
                 from stoker.llm.ranks import start_ranks
 
-                return start_ranks(self, replica, progress)
-            return load_weights(self.model, self.executables[0], self.cache.num_pages, progress)
+                runner: Runner = start_ranks(self, replica, progress)
+            else:
+                pages = self.cache.num_pages
+                runner = load_weights(self.model, self.executables[0], pages, progress)
+        if self.slots is None:
+            return runner
+        from stoker.llm.lora.runner import AdapterRunner
+
+        return AdapterRunner(runner, self.slots)

@@ -94,7 +94,12 @@ def _fit(
 
         tower = PlannedTower(model, model.vision, backend)
         limits = tower.with_room(limits)
-    job = make_job(args, model, limits)
+    slots = None
+    if args.enable_lora:
+        from stoker.llm.lora.plan import PlannedSlots
+
+        slots = PlannedSlots(model, problems)
+    job = make_job(args, model, slots.with_room(limits) if slots else limits)
     parts = [(model, job, [backend.compile(each) for each in _shares(job, layout)], placement)]
     loads = [placement.load_on_device(parts[0][2], backend)]
     if draft:  # it stops drafting where its own context ends
@@ -120,7 +125,7 @@ def _fit(
         own = replace(own, max_context=min(plan.context, own.max_context))
         return PlannedModel(*parts[index], backend, memory, own, plan.caches[index], draft)
 
-    return replace(planned(0, planned(1) if draft else None), tower=tower)
+    return replace(planned(0, planned(1) if draft else None), tower=tower, slots=slots)
 
 
 def _shares(job: Job, layout: Layout) -> list[Job]:

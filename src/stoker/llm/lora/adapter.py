@@ -1,0 +1,128 @@
+"""Holds a stored adapter against the model, and makes of it what the slots take."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
+from stoker.errors import StartError
+from stoker.graph import stored
+from stoker.graph.lora import adaptable
+from stoker.graph.ops import Weight
+from stoker.llm.lora.peft import CONFIG, MERGE, Stored, factor_names
+from stoker.lora.request import LoRARequest
+from stoker.models.multimodal import MODULES, VISION_MODULES
+
+if TYPE_CHECKING:
+    from stoker.llm.model_check import CheckedModel
+
+
+@dataclass(frozen=True, eq=False)
+class LoraAdapter:
+    request: LoRARequest
+    key: bytes  # a digest of the pairs
+    # By the model's matrix: A, and B times its scale, both in the model's dtype.
+    pairs: Mapping[Weight, tuple[Tensor, Tensor]]
+
+    @property
+    def rank(self) -> int:
+        return max((len(down.array) for down, _ in self.pairs.values()), default=0)
+
+
+class Fitter:
+    """Safe on any thread."""
+
+    def __init__(self, model: CheckedModel) -> None:
+        self._model, graph = model, model.graph
+        self.matrices = dict.fromkeys(adaptable(graph, model.args.lora_target_modules))
+        self._by_module = {
+            spelling.name.removesuffix(".weight"): matrix
+            for matrix in adaptable(graph)
+            for prefix in ("", "model.", *graph.prefixes)
+            for spelling in stored.spellings(matrix, prefix)
+        }
+
+    def fit(self, request: LoRARequest, files: Stored, max_rank: int | None) -> LoraAdapter:
+        """Raises `StartError`."""
+        modules = {
+            module: names
+            for module, names in factor_names(files.headers).items()
+            if module in self._by_module or not self._is_idle(module, files, names[1])
+        }
+        rank = max(map(files.config.rank, modules), default=0)
+        if max_rank and rank > max_rank:
+            raise StartError(
+                f"Its rank is {rank}, and the slots hold {max_rank}: "
+                f"start with --max-lora-rank {rank}."
+            )
+        pairs: dict[Weight, tuple[Tensor, Tensor]] = {}
+        digest, dtype = hashlib.sha256(), self._model.dtype
+        for module, (down, up) in modules.items():
+            matrix, rank = self._matrix(module), files.config.rank(module)
+            if matrix in pairs:
+                raise StartError(f"It adapts {module} under two names: save it again.")
+            pairs[matrix] = (
+                _factor(files, down, (rank, matrix.shape[1]), 1, dtype),
+                _factor(files, up, (matrix.shape[0], rank), files.config.scale(module), dtype),
+            )
+        for matrix in sorted(pairs, key=lambda matrix: matrix.name):
+            for tensor in pairs[matrix]:
+                digest.update(f"{matrix.name} {tensor.array.shape}".encode())
+                digest.update(tensor.array.data)
+        return LoraAdapter(request, digest.digest(), pairs)
+
+    def _is_idle(self, module: str, files: Stored, up: str) -> bool:
+        """Whether it is part of a tower that is not loaded, or is spare and was never trained."""
+        towers = set(module.split(".")) & set(MODULES)
+        if towers and not (self._model.vision and towers & set(VISION_MODULES)):
+            return True
+        spare = self._model.graph.harmless
+        is_spare = towers or any(fnmatch.fnmatch(f"{module}.weight", each) for each in spare)
+        return bool(is_spare) and not files.read(up).array.any()
+
+    def _matrix(self, module: str) -> Weight:
+        matrix = self._by_module.get(module)
+        if matrix in self.matrices:
+            assert matrix is not None
+            return matrix
+        if matrix:
+            why = "which --lora-target-modules leaves out: add it there"
+        elif set(module.split(".")) & set(VISION_MODULES):
+            why = f"in the vision tower, which takes no adapter: {MERGE}"
+        else:
+            why = (
+                "which is not a linear layer of this model, or is its head, a router or an "
+                f"expert: check that the adapter was made for this model, or {MERGE}"
+            )
+        raise StartError(f"It adapts {module!r:.200}, {why}.")
+
+
+def _factor(files: Stored, name: str, shape: tuple[int, int], scale: float, dtype: str) -> Tensor:
+    found = files.headers[name]
+    if found.shape != shape:
+        raise StartError(
+            f"{name!r:.200} is {list(found.shape)}, where this model and the rank in {CONFIG} "
+            f"make it {list(shape)}: check that the adapter was made for this model."
+        )
+    if found.dtype not in FLOAT_BYTES:
+        raise StartError(f"{name!r:.200} is {found.dtype}: save it in 16-bit or 32-bit floats.")
+    with np.errstate(all="ignore"):
+        values = np.ascontiguousarray(files.read(name).float32() * np.float32(scale))
+        tensor = _rounded(values, dtype)
+    if not (np.isfinite(values).all() and np.isfinite(tensor.float32()).all()):
+        raise StartError(f"{name!r:.200} holds NaN, or values too large for {dtype}.")
+    return tensor
+
+
+def _rounded(values: NDArray[np.float32], dtype: str) -> Tensor:
+    if dtype != "bfloat16":
+        return Tensor(dtype, values.astype(dtype, copy=False))
+    bits = values.view(np.uint32)
+    return Tensor(dtype, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))

@@ -1,0 +1,150 @@
+"""What PEFT writes: `adapter_config.json`, and a pair of tensors for each layer that it adapts."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.reading import read_json, unreadable
+from stoker.checkpoint.safetensors import StoredTensor, read_header
+from stoker.checkpoint.tensors import Tensor, TensorInfo
+from stoker.errors import StartError
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+MERGE = "merge the adapter into the model"
+
+_FEATURES = (
+    *("alora_invocation_tokens", "bias", "layer_replication", "lora_bias", "modules_to_save"),
+    *("target_parameters", "trainable_token_indices"),
+)
+# PEFT names each variant `use_x` or `x_config`, so later ones are refused too. These pass.
+_PLAIN = (
+    *("use_rslora", "astra_config", "corda_config", "eva_config", "loftq_config"),
+    *("lora_ga_config", "megatron_config", "runtime_config"),
+)
+_CHANGES_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
+
+
+class Reader(Protocol):
+    def __call__(self, name: str) -> Tensor: ...
+
+
+class Stored(NamedTuple):
+    config: PeftConfig
+    headers: Mapping[str, TensorInfo]
+    read: Reader
+
+
+class PeftConfig:
+    """Raises `StartError` unless it describes plain LoRA."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._config = config = Config(values, CONFIG)
+        if config.text("peft_type", "LORA") != "LORA":
+            raise config.invalid("peft_type", "LORA")
+        if lacking := [key for key, value in values.items() if _is_lacking(key, value)]:
+            raise StartError(f"It uses {' and '.join(lacking)}, which stoker lacks: {MERGE}.")
+        if str(start := values.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+            raise StartError(
+                f"Its init_lora_weights is {start!r:.40}, so it was trained on changed base "
+                f"weights: save it as plain LoRA, or {MERGE}."
+            )
+
+    def rank(self, module: str) -> int:
+        config, key = self._setting(module, "r", "rank_pattern")
+        return config.count(key)
+
+    def scale(self, module: str) -> float:
+        config, key = self._setting(module, "lora_alpha", "alpha_pattern")
+        rank = self.rank(module)
+        return config.number(key) / (math.sqrt(rank) if self._config.flag("use_rslora") else rank)
+
+    def _setting(self, module: str, key: str, exceptions: str) -> tuple[Config, str]:
+        """The first pattern that matches the end of the module's name overrides the key."""
+        patterns = self._config.section(exceptions)
+        for pattern in patterns.values:
+            try:
+                if re.match(rf"(.*\.)?({pattern})$", module):
+                    return patterns, pattern
+            except re.error as error:
+                raise StartError(
+                    f"In {CONFIG}, {pattern!r:.80} of {exceptions} is not a regular expression "
+                    f"({error})."
+                ) from None
+        return self._config, key
+
+
+def _is_lacking(key: str, value: object) -> bool:
+    is_variant = re.fullmatch(r"use_\w+|\w+_config", key) and key not in _PLAIN
+    return bool((key in _FEATURES or is_variant) and value and value != "none")
+
+
+def factor_names(names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """For each module, the names of its tensors A and B."""
+    found: dict[str, dict[str, str]] = {}
+    for name in sorted(names):
+        match = _FACTOR.fullmatch(name)
+        if match is None:
+            raise StartError(
+                f"It holds {name!r:.200}, and stoker takes only the lora_A and lora_B weights of "
+                f"linear layers: {MERGE}."
+            )
+        if (twin := found.setdefault(match[1], {}).setdefault(match[2], name)) != name:
+            raise StartError(f"It holds both {twin!r:.200} and {name!r:.200}: save one adapter.")
+    for module, pair in found.items():
+        if len(pair) < 2:
+            raise StartError(f"It has only lora_{min(pair)} of {module!r:.200}: save it again.")
+    if not found:
+        raise StartError("It holds no tensors: save it again.")
+    return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
+
+
+def in_memory(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Stored:
+    headers = {name: TensorInfo(each.dtype, each.array.shape) for name, each in tensors.items()}
+    return Stored(PeftConfig(config), headers, lambda name: tensors[name])
+
+
+def open_files(place: str, hub_cache: str | None) -> Stored:
+    """From a folder or a hub name. The config is checked before the weights are downloaded."""
+    folder, hub = Path(os.path.expanduser(place)), None  # noqa: PTH111 (Path needs a home)
+    if not (place and os.path.isdir(folder)):  # noqa: PTH112 (Path raises for a long name)
+        if os.path.lexists(folder) or not re.fullmatch(r"\w[\w.-]{,95}/\w[\w.-]{,95}", place):
+            raise StartError(f"{place!r:.200} is not a folder: give the one that holds {CONFIG}.")
+        hub = HubRepository(place, None, hub_cache)
+
+    def path_of(name: str, fix: str) -> Path:
+        if hub:
+            hub.fetch([name], [name])
+        if not os.path.lexists(path := (hub.path if hub else folder) / name):
+            raise StartError(f"{place!r:.200} has no {name}: {fix}.")
+        return path
+
+    config = PeftConfig(read_json(path_of(CONFIG, "give the folder that PEFT has saved")))
+    no_pickles = "pickles such as adapter_model.bin are never read, so save it as safetensors"
+    header = read_header(path_of(WEIGHTS, no_pickles))
+    if header.problem:
+        raise StartError(header.problem)
+    return Stored(config, header.tensors, partial(_read, header.tensors))
+
+
+def _read(tensors: Mapping[str, StoredTensor], name: str) -> Tensor:
+    """Not mapped: a trainer may be writing the file again, and a cut map would end the process."""
+    stored = tensors[name]
+    try:
+        array = np.fromfile(stored.path, stored.storage, math.prod(stored.shape), "", stored.offset)
+        return Tensor(stored.dtype, array.reshape(stored.shape))
+    except OSError as error:
+        raise unreadable(stored.path, error) from None
+    except ValueError:
+        raise StartError(f"{stored.path} changed while it was read: load it again.") from None
