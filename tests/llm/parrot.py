@@ -59,6 +59,7 @@ def _sample(span, position):
 def plan_with(parrot):
     return lambda args: SimpleNamespace(
         tower=None,
+        slots=None,
         task=None,
         tokenizer_folder=parrot.folder,
         generation_config=parrot.generation_config,

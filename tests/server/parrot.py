@@ -47,6 +47,7 @@ class Parrot:
     step_seconds: float = 0
     poison: int | None = None
     tower: None = None
+    slots: None = None
 
     def __post_init__(self):
         self.generation_config, self.task = {}, None

@@ -13,6 +13,7 @@ from stoker.errors import RequestError
 from stoker.llm.defaults import read_defaults
 from stoker.llm.dispatch import Dispatcher
 from stoker.llm.jobs import JobMaker
+from stoker.llm.lora.store import Adapters
 from stoker.llm.planning import PlannedModel, plan_model
 from stoker.llm.pooling.pooler import Pooler
 from stoker.llm.prompts import TextPrompt
@@ -49,6 +50,7 @@ class Core:
             named_reasoning_parser(args),
             template_is_given=template is not None,
         )
+        self.adapters = Adapters(self.planned.slots, args.max_cpu_loras)
         self.media = _media_prompts(args, self.planned, self.tokenizer)
         maker = JobMaker(args, self.planned, self.tokenizer, defaults, self.formats, self.media)
         task, context = self.planned.task, self.planned.limits.max_context
