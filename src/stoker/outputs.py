@@ -73,6 +73,7 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
+    weight_version: str | None = None  # of the weights that made all of it
 
 
 @dataclass(slots=True, eq=False)

@@ -33,6 +33,7 @@ class Generation:
         self.job = job
         self.request_id = request_id
         self.error: str | None = None
+        self.weight_version: str | None = None  # set with each update
         self._tokenizer = tokenizer
         self._on_output = on_output
         self._samples = {
@@ -105,6 +106,7 @@ class Generation:
                 self._last_token_time,
             ),
             self._num_cached_tokens,
+            self.weight_version,
         )
 
     def _streams(self) -> bool:

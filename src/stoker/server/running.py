@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
+from stoker.errors import EngineError
 from stoker.llm.jobs import Job
 from stoker.outputs import PositionLogprobs
 from stoker.server.metrics import JobMeter
@@ -47,6 +48,7 @@ class Run:
         self.id = order.id
         self.prompts = [Prompt(job) for job in service.prepare(order)]
         self.num_completion_tokens = 0
+        self.weight_version: str | None = None  # known once there is a piece
 
     def stream(self) -> Pieces:
         """Lists of the pieces that are ready, one piece for each token. Closing it aborts."""
@@ -80,6 +82,9 @@ class Run:
         try:
             async for output in outputs:
                 meter.record(output)
+                if self.weight_version not in (None, output.weight_version):
+                    raise EngineError("The weights changed between two prompts; try again.")
+                self.weight_version = output.weight_version
                 prompt.logprobs = prompt.logprobs or output.prompt_logprobs
                 prompt.num_cached_tokens = output.num_cached_tokens
                 pieces: list[Piece] = []
