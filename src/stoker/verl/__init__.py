@@ -1,0 +1,1 @@
+"""stoker as a rollout engine of verl. Only verl imports this."""
