@@ -139,7 +139,7 @@ class Writer(ABC):
         self.tokens_as_ids = body.return_tokens_as_token_ids
         if self.tokens_as_ids is None:
             self.tokens_as_ids = run.service.args.return_tokens_as_token_ids
-        self._envelope = {
+        self._fixed = {
             "id": run.id,
             "object": self.chunk_object_name if body.stream else self.object_name,
             "created": int(time.time()),
@@ -147,6 +147,10 @@ class Writer(ABC):
             "system_fingerprint": f"stoker-{__version__}",
         }
         self._options = body.stream_options or StreamOptions()
+
+    @property
+    def _envelope(self) -> Json:
+        return {**self._fixed, "weight_version": self.run.weight_version}
 
     @abstractmethod
     def whole(self, choices: list[Piece]) -> Json:

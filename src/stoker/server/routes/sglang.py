@@ -267,6 +267,7 @@ class _Choice:
             self._score("output", piece.token_ids, [*(piece.logprobs or ())])
         self._meta["prompt_tokens"] = len(job.prompt_token_ids)
         self._meta["completion_tokens"] = length
+        self._meta["weight_version"] = self._run.weight_version
         self._meta["cached_tokens"] = self._prompt.num_cached_tokens
         if piece.finish_reason is not None:
             self._meta["finish_reason"] = _finish_reason(piece, length)
