@@ -16,6 +16,7 @@ from stoker.server.routes import (
     chat,
     completions,
     control,
+    lora,
     messages,
     page,
     pooling,
@@ -26,7 +27,10 @@ from stoker.server.routes import (
 )
 from stoker.server.service import Service
 
-_MODULES = (completions, chat, responses, messages, sglang, pooling, tokens, status, control, page)
+_MODULES = (
+    *(completions, chat, responses, messages, sglang, pooling, tokens),
+    *(status, control, lora, page),
+)
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 

@@ -32,6 +32,11 @@ class Body(msgspec.Struct, kw_only=True):
     model: str | None = None
 
     @property
+    def adapter(self) -> str | None:
+        """The name of one, in a dialect that has a field for it besides `model`."""
+        return None
+
+    @property
     def compiles(self) -> bool:
         """Whether preparing the request compiles a grammar, which can take seconds."""
         return False

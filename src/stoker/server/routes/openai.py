@@ -41,7 +41,7 @@ class StreamOptions(msgspec.Struct):
 class GenerationBody(StructureFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(UNSUPPORTED_FIELDS, ([], {})),
-        **dict.fromkeys(("prompt_embeds", "lora_path", "audio", "web_search_options"), ()),
+        **dict.fromkeys(("prompt_embeds", "audio", "web_search_options"), ()),
         **dict.fromkeys(("custom_logit_processor", "stop_regex"), ()),
         **dict.fromkeys(("vllm_xargs", "kv_transfer_params"), ({},)),
         **dict.fromkeys(("use_beam_search", "no_stop_trim", "watermarking"), (False,)),
@@ -89,6 +89,11 @@ class GenerationBody(StructureFields, kw_only=True):
     user: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
+    lora_path: str | None = None
+
+    @property
+    def adapter(self) -> str | None:
+        return self.lora_path
 
     def order(
         self,

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -13,6 +14,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.errors import RequestError
+from stoker.llm.lora.store import with_adapter
 from stoker.llm.pooling.activations import Vector
 from stoker.llm.pooling.work import Work
 from stoker.pooling_params import PoolingParams
@@ -194,6 +196,7 @@ def _reply(
     fields: Callable[[list[Vector]], Json],
 ) -> Response:
     service.check_health()
+    work = replace(work, jobs=[with_adapter(job, service.adapter) for job in work.jobs])
     request_id = (
         f"{prefix}-{headers.get('x-request-id') or body.request_id or os.urandom(16).hex()}"
     )

@@ -101,7 +101,7 @@ class GenerateBody(Body, kw_only=True):
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("audio_data", "input_embeds"), ([],)),
-        **dict.fromkeys(("lora_path", "token_ids_logprob", "custom_logit_processor"), ([],)),
+        **dict.fromkeys(("token_ids_logprob", "custom_logit_processor"), ([],)),
         **dict.fromkeys(("return_hidden_states", "return_routed_experts"), (False,)),
         "session_params": ({},),
     }
@@ -113,6 +113,7 @@ class GenerateBody(Body, kw_only=True):
     video_data: Media = None
     sampling_params: Sampling | list[Sampling] = msgspec.field(default_factory=Sampling)
     rid: Id | list[Id] | None = None
+    lora_path: str | list[str | None] | None = None
     return_logprob: bool | list[bool] = False
     logprob_start_len: Start | list[Start] = -1
     top_logprobs_num: Count | list[Count] = 0
@@ -160,7 +161,9 @@ def generate(service: Service, body: GenerateBody, _headers: Headers) -> Respons
     choices: dict[Prompt, list[_Choice]] = {}
     sequences = entries = 0
     for number, prompt in enumerate(prompts):
-        runs.append(run := Run(service, _order(service, body, prompt, number, len(prompts))))
+        adapter = body.value("lora_path", number, len(prompts)) if body.lora_path else None
+        own = service.serving(None, adapter)
+        runs.append(run := Run(own, _order(service, body, prompt, number, len(prompts))))
         job = run.prompts[0].job
         start = body.value("logprob_start_len", number, len(prompts))
         choices[run.prompts[0]] = [
