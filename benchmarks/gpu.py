@@ -1,6 +1,6 @@
 """Dummy-weight models on a GPU, beside transformers, and beside vLLM where it is installed.
 
-    python benchmarks/gpu.py [--models Llama-3.2-1B] [--engines stoker vllm] [KEYWORD=VALUE ...]
+    python benchmarks/gpu.py [KEYWORD=VALUE ...] [--models Llama-3.2-1B] [--engines stoker]
 
 It runs offline, from a checkout. Each engine gets a process of its own and the same random prompts,
 and draws greedily with no detokenizing. stoker and vLLM are started once beforehand, so that their

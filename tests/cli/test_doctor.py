@@ -87,7 +87,7 @@ def test_problems_come_together_and_with_the_plan(folder, doctor):
     assert report["kv_cache_tokens"] > 0
 
 
-@pytest.mark.parametrize("flag", ["--enable-lora", "--hf-overrides.model_type=mamba"])
+@pytest.mark.parametrize("flag", ["--enable-prompt-embeds", "--hf-overrides.model_type=mamba"])
 def test_json_keeps_its_keys_where_there_is_no_plan(folder, doctor, flag):
     report = doctor(folder, flag)
     assert len(report["problems"]) == 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from stoker.backends.torch import ops
 from stoker.backends.torch.kernels.interface import Choice
+from stoker.backends.torch.residency import Releasable, trim_heap
 from stoker.backends.torch.sampler import sample
 from stoker.backends.torch.weights import Weights
 from stoker.graph import ops as op
 from stoker.graph.backend import Job, Link
 from stoker.graph.pages import PageLayout
-from stoker.graph.runner import NO_TOKEN, PAGE_TOKENS, Batch, Sample
+from stoker.graph.runner import NO_TOKEN, PAGE_TOKENS, Batch, Sample, Tag, WeightValues
+from stoker.graph.writes import Shares
 
 
 class TorchRunner:
@@ -31,10 +33,8 @@ class TorchRunner:
         self._link = link
         self._job, self._weights, self._pages, self._threads = job, weights, pages, threads
         self._last_reader = {x: node for node in job.graph.nodes for x in node.inputs}
-        self._caches = {
-            layer: self._cache(layer, pool[:, place.offset :])
-            for layer, place in pages.places.items()
-        }
+        self._pool, self._memory, self._shares = pool, Releasable([pool]), Shares(job)
+        self._caches: dict[op.Attention, ops.Cache] = {}  # made by a step, as they hold scales
         self._samples: list[Sample] = []
 
     def _cache(self, layer: op.Attention, memory: Tensor) -> ops.Cache:
@@ -49,6 +49,10 @@ class TorchRunner:
     @torch.no_grad()
     def submit(self, batch: Batch) -> None:
         torch.set_num_threads(self._threads)  # here, since it holds for the calling thread
+        self._caches = self._caches or {
+            layer: self._cache(layer, self._pool[:, place.offset :])
+            for layer, place in self._pages.places.items()
+        }
         step = _Step(batch, self._weights, self._caches, self._pages, self._link)
         for node in self._job.graph.nodes:
             step.run(node)
@@ -72,9 +76,26 @@ class TorchRunner:
     def collect(self) -> list[Sample]:
         return self._samples
 
-    def close(self) -> None:
+    def write(self, values: WeightValues) -> None:
+        writes = self._shares.of(values)
+        self._weights.write(writes.targets, writes)
+
+    def forget_weights(self) -> None:
         self._weights.clear()
         self._caches.clear()
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        if "kv_cache" in tags:
+            self._memory.release(keep=False)
+        trim_heap()
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        if "kv_cache" in tags:
+            self._memory.restore()
+
+    def close(self) -> None:
+        self.forget_weights()
+        self._memory.release(keep=False)
 
 
 class _Step:
@@ -163,8 +184,8 @@ class _Step:
                 ]
                 return torch.cat(pooled)
             case op.Exchange() if self._link:
-                x = results[node.inputs[0]] if node.inputs else None
-                x = torch.empty(len(self._positions), node.width) if x is None else x
+                shape = len(self._positions), node.width
+                x = results[node.inputs[0]] if node.inputs else torch.empty(shape)
                 exchanged: Tensor = self._link.exchange(node, x)
                 return exchanged
         raise TypeError(f"{type(node).__name__} is not an op")

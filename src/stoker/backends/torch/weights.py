@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from stoker.checkpoint import tensors
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.graph.backend import Job, Progress, WeightSource
 from stoker.graph.ops import Weight
+from stoker.graph.writes import adapter_weights
 
 LARGEST_CODE = {"e4m3": 448.0, "int8": 127.0}
 # Where a search tries a group's extreme value, as a multiple of either end of the table.
@@ -43,17 +45,22 @@ def table_rows(table: Tensor | Packed, dtype: torch.dtype, ids: Tensor) -> Tenso
 
 
 class Weights:
-    def __init__(self, dtype: torch.dtype, held: dict[Weight, list[Tensor | Packed]]) -> None:
-        self._dtype, self._held = dtype, held
+    def __init__(self, job: Job) -> None:
+        self._job, self._dtype = job, getattr(torch, job.dtype)
+        self._held: dict[tuple[Weight, int], Tensor | Packed] = {}
+
+    def write(self, targets: Iterable[tuple[Weight, int]], source: WeightSource) -> None:
+        for weight, expert in targets:
+            self._held[weight, expert] = _read(self._job, source, weight, expert)
 
     def dense(self, weight: Weight, expert: int = 0) -> Tensor:
         """A matrix in the job's dtype, or a vector in float32."""
-        held = self._held[weight][expert]
+        held = self._held[weight, expert]
         return decode(held).to(self._dtype) if isinstance(held, Packed) else held
 
     def rows(self, table: Weight, ids: Tensor) -> Tensor:
         """`dense(table)[ids]`, without decoding the rest."""
-        return table_rows(self._held[table][0], self._dtype, ids)
+        return table_rows(self._held[table, 0], self._dtype, ids)
 
     def clear(self) -> None:
         self._held.clear()
@@ -69,22 +76,24 @@ def weight_bytes(job: Job) -> int:
 
 
 def load_weights(job: Job, source: WeightSource, progress: Progress) -> Weights:
-    def load(weight: Weight, expert: int) -> Tensor | Packed:
-        stored, form = source.read(weight, expert), job.quantizations.get(weight)
-        if isinstance(stored, Quantized):
-            assert form is not None
-            zeros, order = (None if a is None else _copy(a) for a in (stored.zeros, stored.order))
-            scales = _typed(stored.scales)
-            return Packed(form, weight.shape[1], _copy(stored.codes), scales, zeros, order)
-        values = _typed(stored)
-        return quantize(values, form) if form else values.to(_plain_dtype(job, weight))
-
-    held: dict[Weight, list[Tensor | Packed]] = {}
-    for weight in job.graph.weights:
-        held[weight] = [load(weight, expert) for expert in range(weight.experts or 1)]
+    weights, slots = Weights(job), adapter_weights(job.graph)
+    for weight in (each for each in job.graph.weights if each not in slots):
+        experts = range(weight.experts or 1)
+        weights.write(((weight, expert) for expert in experts), source)
         source.release()
-        progress(math.prod(weight.shape) * len(held[weight]))
-    return Weights(getattr(torch, job.dtype), held)
+        progress(math.prod(weight.shape) * len(experts))
+    return weights
+
+
+def _read(job: Job, source: WeightSource, weight: Weight, expert: int) -> Tensor | Packed:
+    stored, form = source.read(weight, expert), job.quantizations.get(weight)
+    if isinstance(stored, Quantized):
+        assert form is not None
+        zeros, order = (None if a is None else _copy(a) for a in (stored.zeros, stored.order))
+        scales = _typed(stored.scales)
+        return Packed(form, weight.shape[1], _copy(stored.codes), scales, zeros, order)
+    values = _typed(stored)
+    return quantize(values, form) if form else values.to(_plain_dtype(job, weight))
 
 
 def quantize(matrix: Tensor, form: Quantization) -> Packed:

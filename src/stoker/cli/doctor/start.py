@@ -31,6 +31,7 @@ _FACTS: dict[str, Callable[[PlannedModel], Any]] = {
     "kv_cache_tokens": lambda plan: plan.cache_tokens,
     "max_model_len": lambda plan: plan.limits.max_context,
     "requests_at_full_context": lambda plan: round(plan.requests_at_full_context, 2),
+    "vision_tower_bytes": lambda plan: plan.tower.weight_bytes if plan.tower else None,
     "tensors_checked": lambda plan: _count_tensors(plan),
     "download_bytes": lambda plan: _download_bytes(plan),
 }
@@ -77,6 +78,7 @@ def _rows(plan: PlannedModel) -> dict[str, str]:
         "context": f"{plan.limits.max_context:,} tokens; the cache holds "
         f"{plan.requests_at_full_context:,.2f} requests of that length",
         "draft": summary.get("draft", ""),
+        "vision": summary.get("vision", ""),
         "card"
         if machine.dedicated
         else "machine": f"{describe_bytes(machine.available)} available, "

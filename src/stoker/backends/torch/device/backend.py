@@ -18,6 +18,7 @@ from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.device.inputs import InputBuffer
 from stoker.backends.torch.device.kernel_set import KernelSet
 from stoker.backends.torch.device.model import Binder
+from stoker.backends.torch.device.resident import Resident
 from stoker.backends.torch.device.runner import DeviceRunner, Hidden
 from stoker.backends.torch.device.weights import DeviceWeights
 from stoker.backends.torch.kernels.interface import MODULES, Ops
@@ -130,7 +131,8 @@ class DeviceExecutable:
         hardware.trim()
         inputs = InputBuffer(hardware, job.limits, len(self.pages.windows))
         graphs = Graphs[Hidden](self._sizes, job.limits, hardware.recorder(), kernels)
-        return DeviceRunner(job, hardware, ops, calls, inputs, graphs)
+        resident = Resident(job, hardware, weights, pool)
+        return DeviceRunner(job, hardware, ops, calls, inputs, graphs, resident)
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""

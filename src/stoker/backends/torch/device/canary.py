@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 
-@triton.jit
-def _double(source, destination, SIZE: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def _double(source, destination, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
     offsets = tl.arange(0, SIZE)
     tl.store(destination + offsets, 2 * tl.load(source + offsets))
 

@@ -6,7 +6,7 @@ import math
 import struct
 from array import array
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -129,7 +129,7 @@ class DrawEncoder:
         if extras.rows:
             places[:, extras.rows] = np.array(extras.places, np.int32).reshape(-1, len(places)).T
         fixed = array("i", keys.tobytes() + columns.tobytes() + places.tobytes())
-        lists = extras.masks, extras.bias_tokens, extras.bias_values
+        lists: list[array[Any]] = [extras.masks, extras.bias_tokens, extras.bias_values]
         words = self._hardware.upload_joined([fixed, *lists, *extras.histories])
 
         sizes = [2 * count, 6 * count, *[count] * 8, *map(len, lists), extras.history_length]

@@ -62,7 +62,7 @@ class ExtraBuffer:
         """Sends the given rows on the way."""
         words = np.zeros(self._words.shape, np.int32)
         ahead, slots, is_given, share_starts = words
-        starts = []
+        starts: list[int] = []
         for span, end in zip(rows.batch, rows.ends.tolist(), strict=True):
             origin, size = end - span.end, span.end - span.start
             own = slice(end - size, end)

@@ -37,6 +37,10 @@ class Graphs(Generic[Result]):
         self._sizes, self._limits, self._recorder, self._kernels = sizes, limits, recorder, kernels
         self._captured: dict[Shape, tuple[Callable[[], None], Result]] = {}
 
+    def forget(self, recorder: Recorder | None) -> None:
+        """For when tensors move. A pool of memory ends with its last graph, so a new one comes."""
+        self._captured, self._recorder = {}, recorder
+
     def padded(self, shape: Shape) -> Shape:
         index = bisect_left(self._sizes, shape.tokens)
         if index == len(self._sizes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,9 @@ from torch import Tensor
 from stoker import machine
 
 Result = TypeVar("Result")
+
+# While one engine of this process captures, torch lets no other capture or empty the cache.
+_ALLOCATOR = threading.RLock()
 
 
 class Recorder(Protocol):
@@ -131,7 +135,7 @@ class Card(Hardware):
 
     def trim(self) -> None:
         self._stream.synchronize()
-        with torch.cuda.device(self.device):
+        with _ALLOCATOR, torch.cuda.device(self.device):
             torch.cuda.empty_cache()
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -150,8 +154,8 @@ class _CudaGraphs:
     def capture(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         # `torch.cuda.graph` would wait for the steps in flight and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph()
-        with _without_collection():  # a finalizer that called CUDA would spoil the capture
-            # Other threads, such as a trainer's, may go on using the card meanwhile.
+        with _ALLOCATOR, _without_collection():  # a finalizer that called CUDA would spoil it
+            # Other threads, such as a trainer's, may go on allocating and launching meanwhile.
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 result = run()

@@ -130,7 +130,7 @@ def _lasts(rung: str, outcome: Outcome) -> bool:
 def _software(setup: Setup) -> object:
     """All that a verdict depends on, but the card."""
     files = [*sorted(Path(__file__).parent.parent.rglob("*.py")), *map(Path, _DRIVER_FILES)]
-    homes = [spec and spec.origin for spec in map(find_spec, ("torch", "triton", "ziglang"))]
+    homes = [spec.origin for spec in map(find_spec, ("torch", "triton", "ziglang")) if spec]
     for home in filter(None, homes):
         files += [Path(home), Path(home).with_name("version.py")]
     contents = hashlib.sha256()

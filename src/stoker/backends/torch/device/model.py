@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch import ops as plain
+from stoker.backends.torch.device.calls import Call, Function
 from stoker.backends.torch.device.extras import pool
 from stoker.backends.torch.device.inputs import Inputs
 from stoker.backends.torch.device.program import Instruction, NormOfSum, head_index, reads, writes
@@ -23,30 +24,10 @@ from stoker.graph.fuse import FusedLinear
 from stoker.graph.pages import PageLayout
 from stoker.graph.runner import PAGE_TOKENS
 
-Values = dict[op.Node, Any]  # tensors of [rows, width], but for a route
-Function = Callable[..., Any]  # of the step's `Inputs` and of what the instruction reads
-
-
-class Call(NamedTuple):
-    function: Function
-    reads: list[op.Node]
-    writes: list[op.Node]
-    frees: list[op.Node]
-
 
 class Routed(NamedTuple):
     groups: Groups
     weights: Tensor
-
-
-def run(calls: Sequence[Call], inputs: Inputs | None, values: Values) -> Values:
-    """Leaves in `values` what later calls need."""
-    for function, arguments, results, frees in calls:
-        found = function(inputs, *[values[node] for node in arguments])
-        values.update(zip(results, found if len(results) > 1 else [found], strict=True))
-        for node in frees:
-            del values[node]
-    return values
 
 
 class Binder:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch import Tensor
 
+from stoker.backends.torch.device.calls import Call, Values, run
 from stoker.backends.torch.device.draws import DrawEncoder
 from stoker.backends.torch.device.extras import ExtraBuffer
 from stoker.backends.torch.device.graphs import Graphs
 from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.device.inputs import InputBuffer, Rows, Shape
-from stoker.backends.torch.device.model import Call, Values, run
+from stoker.backends.torch.device.resident import Resident
 from stoker.backends.torch.device.samples import Delivery, Vectors
 from stoker.backends.torch.kernels.interface import Ops
 from stoker.graph.backend import Job
-from stoker.graph.runner import Batch, Sample
+from stoker.graph.runner import Batch, Sample, Tag, WeightValues
 
 Hidden = tuple[Values, Tensor]  # what the head reads, and the token that each row came from
 
@@ -32,8 +33,9 @@ class DeviceRunner:
         calls: tuple[list[Call], list[Call]],
         inputs: InputBuffer,
         graphs: Graphs[Hidden],
+        resident: Resident,
     ) -> None:
-        self._job, self._hardware, self._ops = job, hardware, ops
+        self._job, self._hardware, self._ops, self._resident = job, hardware, ops, resident
         (self._body, self._head), self._inputs, self._graphs = calls, inputs, graphs
         self._draws = DrawEncoder(hardware, job.graph.logits.width)
         self._extras = ExtraBuffer(hardware, job) if ExtraBuffer.is_needed(job) else None
@@ -56,11 +58,24 @@ class DeviceRunner:
         wait()
         return delivery.samples() if delivery else []
 
+    def write(self, values: WeightValues) -> None:
+        self._resident.write(values)
+
+    def forget_weights(self) -> None:
+        self._resident.forget_weights()
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        self._graphs.forget(self._hardware.recorder())
+        self._resident.sleep(tags)
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        self._resident.wake(tags)
+
     def close(self) -> None:
         if self._body:
             self._hardware.trim()  # which waits, as nothing may go while it is in use
             self._body, self._head = [], []
-            del self._inputs, self._extras, self._graphs
+            del self._inputs, self._extras, self._graphs, self._resident
             self._hardware.trim()
 
     def _forward(self, shape: Shape) -> Hidden:

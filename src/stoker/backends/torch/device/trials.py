@@ -91,7 +91,7 @@ def _compared(name: str) -> Callable[..., Any]:
 
 def _agree(ours: Tensor | int, plain: Tensor | int) -> bool:
     if not isinstance(ours, Tensor) or not isinstance(plain, Tensor):
-        return ours == plain
+        return bool(ours == plain)
     if ours.shape != plain.shape or not plain.is_floating_point():
         return ours.tolist() == plain.tolist()
     ours, plain = ours.float(), plain.float()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,7 @@ from stoker.backends.torch.weights import quantize_rows
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.graph.backend import Job, Progress, WeightSource
 from stoker.graph.ops import Weight
+from stoker.graph.writes import adapter_weights
 
 CHUNK_BYTES = 16 << 20  # of one copy; each thread has two under way
 MAX_THREADS = 8  # more than fill the bus
@@ -46,7 +47,7 @@ class DeviceWeights:
         return self._matrices[weights]
 
     def vector(self, weight: Weight | None) -> Tensor | None:
-        return weight and self.vectors([weight], weight.shape)
+        return self.vectors([weight], weight.shape) if weight else None
 
     def vectors(
         self,
@@ -63,21 +64,34 @@ class DeviceWeights:
         assert isinstance(dealt, Tensor)
         return dealt
 
+    def stacks(self) -> Iterator[Tensor]:
+        """The tensors that hold the matrices."""
+        for each in self._matrices.values():
+            if isinstance(each, Tensor):
+                yield each
+            else:
+                arrays = each.codes, each.scales, each.zeros, each.order
+                yield from (array for array in arrays if array is not None)
+
+    def write(self, weight: Weight, expert: int, source: WeightSource) -> None:
+        with self._hardware.running():
+            stored = source.read(weight, expert)
+            for place in self._places.get(weight, ()):
+                own = _part(place, expert)
+                if isinstance(stored, Quantized):
+                    self._fill_packed(own, stored)
+                else:
+                    self._fill(own, stored.array, stored.dtype)
+
     def load(self, source: WeightSource, progress: Progress, threads: int | None) -> None:
-        """Fills all that was handed out, or fills it again."""
+        """Fills all that was handed out."""
 
         def fill(weight: Weight, expert: int) -> int:
-            with self._hardware.running():
-                stored = source.read(weight, expert)
-                for place in self._places[weight]:
-                    own = _part(place, expert)
-                    if isinstance(stored, Quantized):
-                        self._fill_packed(own, stored)
-                    else:
-                        self._fill(own, stored.array, stored.dtype)
+            self.write(weight, expert, source)
             return math.prod(weight.shape)
 
-        tasks = [(w, expert) for w in self._places for expert in range(w.experts or 1)]
+        slots = adapter_weights(self._job.graph)
+        tasks = [(w, n) for w in self._places if w not in slots for n in range(w.experts or 1)]
         pool = ThreadPoolExecutor(
             min(threads or machine.usable_cores(), MAX_THREADS), "stoker-load"
         )
