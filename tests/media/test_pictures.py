@@ -38,6 +38,7 @@ def test_exif_turns_it_as_viewers_do(orientation, format):
     assert (read_picture(data, LIMITS).size == CLEAN.size) == (orientation < 5)
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_damaged_exif_is_ignored():
     assert distance(encoded(CLEAN, exif=b"Exif\0\0MM\0*\xff\xff\xff\xff")) == 0
 

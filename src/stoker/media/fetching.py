@@ -21,14 +21,13 @@ from functools import cache
 from typing import NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
-from stoker import __version__
 from stoker.media.addresses import is_public
 from stoker.media.limits import BadMedia, Limits
 
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PORTS = {"http": 80, "https": 443}
-_HEADERS = {"User-Agent": f"stoker/{__version__}", "Accept": "image/*, video/*, */*;q=0.1"}
+_HEADERS = {"User-Agent": "stoker", "Accept": "image/*, video/*, */*;q=0.1"}
 _CHUNK_BYTES = 1 << 16
 
 _tls = cache(ssl.create_default_context)

@@ -85,7 +85,8 @@ def _decode(data: bytes, count: int, limits: Limits) -> Iterator[Frame]:
             frames = _frames_at(wanted, keyframes, container, stream)
             for time, frame in zip(wanted, frames, strict=True):
                 limits.check_pixels(frame.width, frame.height)
-                picture = frame.to_image().rotate(frame.rotation, expand=True)  # as phones store it
+                picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+                picture = picture.rotate(frame.rotation, expand=True)  # phones film on their side
                 yield Frame(float((time - times[0]) * (stream.time_base or 0)), picture)
     except (av.FFmpegError, OSError, ValueError):
         raise BadMedia("is damaged, or is none of MP4, MOV, WebM, MKV, AVI, TS and GIF") from None

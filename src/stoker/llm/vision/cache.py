@@ -34,6 +34,11 @@ class EncoderCache:
                 self._rows.move_to_end(key)
             return self._rows.get(key)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._rows.clear()
+            self._bytes = 0
+
     def put(self, key: bytes, rows: Rows) -> None:
         with self._lock:
             if key in self._rows or rows.nbytes > self.max_bytes:

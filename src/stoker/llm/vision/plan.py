@@ -75,4 +75,4 @@ class PlannedTower:
         with loading_progress(costs.count_parameters(self._model.graph)) as progress:
             tower = load_weights(self._model, self._executable, self._layout.num_pages, progress)
         on_failure.callback(tower.close)
-        return VisionRunner(decoder, tower, self._layout)
+        return VisionRunner(decoder, tower, self._layout, self.cache)

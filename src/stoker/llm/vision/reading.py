@@ -18,7 +18,8 @@ from stoker.media.video import read_video
 from stoker.sampling_params import invalid
 from stoker.settings.engine import EngineArgs
 
-DECODING_THREADS = 4  # a photo at its full size takes hundreds of megabytes
+# A photo at its full size takes hundreds of megabytes. Videos, which take long, wait apart.
+DECODING_THREADS = 4
 
 
 class MediaReader:
@@ -27,7 +28,8 @@ class MediaReader:
     def __init__(self, vision: CheckedVision, args: EngineArgs) -> None:
         self._vision = vision
         self._counts, self._options = args.limit_mm_per_prompt, args.mm_processor_kwargs
-        self._decoding = threading.Semaphore(DECODING_THREADS)
+        kinds = vision.processor.placeholders
+        self._decoding = {kind: threading.Semaphore(DECODING_THREADS) for kind in kinds}
 
     def processor(self, options: object) -> Processor:
         """With a request's own `mm_processor_kwargs`."""
@@ -79,7 +81,7 @@ class MediaReader:
                 try:
                     if isinstance(item, str | bytes | os.PathLike):
                         item = read_source(item, self._vision.limits)
-                    with self._decoding:
+                    with self._decoding[kind]:
                         own, room = _within(self._pieces(kind, item, processor), room, context)
                 except BadMedia as problem:
                     subject = f"{kind.title()} {number}" if listed[1:] else f"The {kind}"

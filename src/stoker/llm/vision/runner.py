@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stoker.errors import EngineError
-from stoker.graph.runner import Batch, CacheLayout, Runner, Sample, Sampling, Span, Watched
-from stoker.llm.vision.cache import PlacedTile
+from stoker.graph.runner import (
+    Batch,
+    CacheLayout,
+    Runner,
+    Sample,
+    Sampling,
+    Span,
+    Tag,
+    Watched,
+    WeightValues,
+)
+from stoker.llm.vision.cache import EncoderCache, PlacedTile
 from stoker.media.tiles import Tile
 
 if TYPE_CHECKING:
@@ -20,8 +30,10 @@ if TYPE_CHECKING:
 class VisionRunner:
     """The tower takes one tile at a time, so a tile's rows depend on nothing but its pixels."""
 
-    def __init__(self, decoder: Runner, tower: Runner, tower_cache: CacheLayout) -> None:
-        self.decoder, self.tower = decoder, tower
+    def __init__(
+        self, decoder: Runner, tower: Runner, tower_cache: CacheLayout, encoded: EncoderCache
+    ) -> None:
+        self.decoder, self.tower, self._encoded = decoder, tower, encoded
         self._page_tables = [array("i", range(tower_cache.num_pages))]
 
     def submit(self, batch: Batch) -> None:
@@ -32,6 +44,24 @@ class VisionRunner:
 
     def collect(self) -> list[Sample]:
         return self.decoder.collect()
+
+    def write(self, values: WeightValues) -> None:
+        self.decoder.write(values)
+        self.tower.write(values)
+
+    def forget_weights(self) -> None:
+        self._encoded.clear()
+        self.decoder.forget_weights()
+        self.tower.forget_weights()
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        self._encoded.clear()
+        self.decoder.sleep(tags)
+        self.tower.sleep(tags)
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        self.decoder.wake(tags)
+        self.tower.wake(tags)
 
     def watch(self, on_failure: Callable[[EngineError], None]) -> None:
         if isinstance(self.decoder, Watched):
