@@ -6,14 +6,14 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from stoker.distributed.rank import PATIENCE_SECONDS, PULSE_SECONDS, Meeting, Pulse, Recipe
 from stoker.distributed.wire import BatchWriter
 from stoker.errors import EngineError, StartError, StokerError
 from stoker.graph.backend import Progress
-from stoker.graph.runner import Batch, Sample
+from stoker.graph.runner import Batch, Sample, Tag, WeightValues
 from stoker.graph.shard import Layout
 
 log = logging.getLogger("stoker")
@@ -95,6 +95,18 @@ class RankGroup:
         for refusal in filter(None, refusals):
             raise refusal
         return list(results)
+
+    def write(self, values: WeightValues) -> None:
+        self.call("write", values)
+
+    def forget_weights(self) -> None:
+        self.call("forget_weights")
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        self.call("sleep", tags)
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        self.call("wake", tags)
 
     def watch(self, on_failure: Callable[[EngineError], None]) -> None:
         self._on_failure = on_failure
