@@ -60,13 +60,16 @@ class Toolbox:
         if self.mode == "none" or not self.functions:
             return None
         functions = ({k: v for k, v in each.items() if v is not None} for each in self.functions)
-        return [{"type": "function", "function": each} for each in functions]
+        # Some templates fail on a function with no `parameters`.
+        whole = (each | {"parameters": each.get("parameters", _NO_ARGUMENTS)} for each in functions)
+        return [{"type": "function", "function": each} for each in whole]
 
     def use(self) -> ToolUse:
+        only = None if self.only is None else set(self.only)
         schemas = {
             each["name"]: each.get("parameters") or _NO_ARGUMENTS
             for each in self.functions
-            if self.mode != "none" and (self.only is None or each["name"] in self.only)
+            if self.mode != "none" and (only is None or each["name"] in only)
         }
         return ToolUse(schemas, self.mode == "required", self.parallel)
 
