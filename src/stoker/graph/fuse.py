@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from stoker.checkpoint.quantized import Quantization
+from stoker.graph.lora import adapter_terms
 from stoker.graph.ops import Activate, Activation, Add, Glu, Graph, Linear, Node, Norm, Weight
 
 
@@ -21,26 +22,32 @@ class FusedLinear:
     activation: Activation | None = None
     gated: bool = False  # `linears` are the gate and the values of a GLU
     residual: Node | None = None  # added last
+    ups: Sequence[Linear | None] = ()  # for each linear, the adapters' product that adds to it
 
     @property
     def inputs(self) -> list[Node]:
-        return [self.x] if self.residual is None else [self.x, self.residual]
+        return [x for x in (self.x, self.residual, *(up.x for up in self.ups if up)) if x]
 
 
 def fuse_linears(
-    graph: Graph, quantizations: Mapping[Weight, Quantization] = {}
+    graph: Graph, quantizations: Mapping[Weight, Quantization] = {}, *, adapters: bool = False
 ) -> list[Node | FusedLinear]:
-    """The graph in order of execution. A node that was fused away has no other reader."""
+    """The graph in order of execution. A node that was fused away has no other reader.
+
+    With `adapters`, a linear layer takes in the second product of its adapters.
+    """
+    terms = adapter_terms(graph) if adapters else {}
+    taken_in = {node for term in terms.values() for node in (term.up, term.combine)}
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
     siblings: defaultdict[object, list[Linear]] = defaultdict(list)
     for node in graph.nodes:
         for x in node.inputs:
             readers[x].append(node)
-        if isinstance(node, Linear):
+        if isinstance(node, Linear) and node not in taken_in:
             form = quantizations.get(node.weight)
             siblings[node if form and form.reordered else (node.x, node.route, form)].append(node)
 
-    steps: dict[Node, Node | FusedLinear] = {node: node for node in graph.nodes}
+    steps: dict[Node, Node | FusedLinear] = {x: x for x in graph.nodes if x not in taken_in}
     for linears in siblings.values():
         x = linears[0].x
         norm: Norm | None = None
@@ -48,17 +55,20 @@ def fuse_linears(
             steps.pop(x, None)
             norm = x
             x = norm.x
-        match list(dict.fromkeys(node for linear in linears for node in readers[linear])):
-            case [Glu(gate=Linear() as gate, up=Linear() as up) as glu] if {gate, up} == {*linears}:
-                fused = FusedLinear(x, norm, [gate, up], [glu], glu.activation, gated=True)
+        sums: list[Node] = [terms[node].total if node in terms else node for node in linears]
+        match list(dict.fromkeys(node for each in sums for node in readers[each])):
+            case [Glu() as glu] if len(sums) == 2 and {glu.gate, glu.up} == {*sums}:
+                pair = [linears[sums.index(each)] for each in (glu.gate, glu.up)]
+                fused = FusedLinear(x, norm, pair, [glu], glu.activation, gated=True)
             case [Activate() as activate] if len(linears) == 1:
                 fused = FusedLinear(x, norm, linears, [activate], activate.activation)
-            case [Add() as add] if [add.right] == linears and add.left is not add.right:
+            case [Add() as add] if [add.right] == sums and add.left is not add.right:
                 fused = FusedLinear(x, norm, linears, [add], residual=add.left)
             case _:
-                fused = FusedLinear(x, norm, linears, list(linears))
-        for node in linears:
-            if node is not fused.results[0]:
-                del steps[node]
+                fused = FusedLinear(x, norm, linears, sums)
+        if terms:
+            fused = replace(fused, ups=[terms[x].up if x in terms else None for x in fused.linears])
+        for node in {*linears, *sums} - {fused.results[0]}:
+            del steps[node]
         steps[fused.results[0]] = fused
     return list(steps.values())

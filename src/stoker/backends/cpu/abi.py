@@ -98,6 +98,7 @@ MapOp = _struct(
 )
 RouteOp = _struct(logits=Rows, renormalise=i64, expert_scales=pointer, routing=Routing)
 CombineOp = _struct(x=Rows, routing=Routing, out=Rows)
+AdapterTerm = _struct(low=Rows, up=Matrix, first_strip=i64, strip_step=i64, num_strips=i64)
 LinearOp = _struct(
     x=Rows,
     norm=Norm,
@@ -109,6 +110,9 @@ LinearOp = _struct(
     gated=i64,
     residual=Rows,
     out=Rows,
+    terms=pointer,
+    num_terms=i64,
+    adapters=Routing,
 )
 AttentionOp = _struct(
     queries=Rows,

@@ -30,7 +30,7 @@ from stoker.graph.writes import adapter_weights
 class CpuExecutable:
     def __init__(self, job: Job, kernels: Kernels, threads: int) -> None:
         self._job, self._kernels, self._threads = job, kernels, threads
-        self._steps = fuse_linears(job.graph, job.quantizations)
+        self._steps = fuse_linears(job.graph, job.quantizations, adapters=True)
         self.pages = _lay_out_pages(job)
 
         measured = self._lower(Addresses())

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi, exchanges
 from stoker.backends.cpu.activations import Activations, Height
-from stoker.backends.cpu.weights import PANEL, STRIP, Weights
+from stoker.backends.cpu.weights import PANEL, STRIP, Recipe, Weights
 from stoker.errors import StartError
 from stoker.graph import ops
 from stoker.graph.backend import CACHE_BYTES, Job
 from stoker.graph.fuse import FusedLinear
 from stoker.graph.pages import PageLayout
+from stoker.graph.writes import adapter_weights
 
 MAX_HEAD_SIZE = 512
 
@@ -29,7 +31,8 @@ class Lowering:
     def __init__(
         self, job: Job, steps: Sequence[Step], pages: PageLayout, at: Addresses, compress: bool
     ) -> None:
-        self.weights = Weights(at.weights, job.dtype, job.quantizations, compress)
+        slots = adapter_weights(job.graph)
+        self.weights = Weights(at.weights, job.dtype, job.quantizations, compress, slots)
         reads = (x for step in steps for x in _rows_read_by(step))
         self.activations = Activations(at.activations, job.limits, reads)
         self._job, self._pages, self._cache = job, pages, at.cache
@@ -142,7 +145,7 @@ class Lowering:
         )
         for result, part in zip(step.results, packed.parts, strict=False):
             self.activations.house(result, buffer, part.first_strip * STRIP)
-        return abi.LinearOp(
+        op = abi.LinearOp(
             x=self._rows(step.x),
             norm=self._norm(step.norm) if step.norm else abi.Norm(),
             matrix=packed.matrix,
@@ -154,6 +157,15 @@ class Lowering:
             residual=self._rows(step.residual),
             out=self._rows(step.results[0]),
         )
+        if ups := [(up, part) for up, part in zip(step.ups, packed.parts, strict=False) if up]:
+            op.owned = (abi.AdapterTerm * len(ups))(*(self._term(*each) for each in ups))
+            op.terms, op.num_terms = ctypes.addressof(op.owned), len(ups)
+            op.adapters = self._routings[ups[0][0].route]
+        return op
+
+    def _term(self, up: ops.Linear, part: Recipe) -> Any:
+        matrix, strips = self.weights.matrix([up.weight]).matrix, -(-up.width // STRIP)
+        return abi.AdapterTerm(self._rows(up.x), matrix, part.first_strip, part.strip_step, strips)
 
     def _attention(self, node: ops.Attention) -> Any:
         if node.head_size > MAX_HEAD_SIZE:

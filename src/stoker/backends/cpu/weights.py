@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -44,8 +44,14 @@ class Weights:
     """Gives out addresses at once, and keeps the recipes that fill them later."""
 
     def __init__(
-        self, address: int, dtype: str, quantizations: Mapping[Weight, Quantization], compress: bool
+        self,
+        address: int,
+        dtype: str,
+        quantizations: Mapping[Weight, Quantization],
+        compress: bool,
+        slots: Container[Weight] = (),  # of adapters: small, and written one expert at a time
     ) -> None:
+        self._slots = slots
         self.arena = Arena(address)
         self._compress = compress and dtype == "bfloat16"
         self.dtype, self.quantizations = dtype, quantizations
@@ -120,11 +126,11 @@ class Weights:
                 unit=_integer_unit(form.table),
             )
             matrix.order = self.arena.take(4 * experts * depth) if form.reordered else 0
-        elif self._compress:
+        elif self._compress and like not in self._slots:
             matrix.header_bytes = CACHE_LINE
             matrix.saved = self.arena.take(8 * experts * num_panels)
         matrix.block_bytes = STRIP * STRIP * BITS[element] // 8
-        blocks = 2 * round_up(depth, CHUNK) // STRIP
+        blocks = 2 * round_up(depth, STRIP if like in self._slots else CHUNK) // STRIP
         matrix.panel_bytes = matrix.header_bytes + blocks * matrix.block_bytes
         matrix.data = self.arena.take(experts * num_panels * matrix.panel_bytes)
         return matrix

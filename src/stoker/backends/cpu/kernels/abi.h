@@ -155,8 +155,16 @@ struct CombineOp {
   Rows out;
 };
 
-// out = activation(norm(in) * matrix + bias) + residual. If `gated`, a panel's first strip is the
-// gate and its second the values, so it yields 16 columns instead of 32.
+// A row's `low` times its adapter's `up`. Strip `i` of that adds to strip
+// `first_strip + i * strip_step` of a linear layer's product.
+struct AdapterTerm {
+  Rows low;
+  Matrix up;
+  int64_t first_strip, strip_step, num_strips;
+};
+
+// out = activation(norm(in) * matrix + bias + terms) + residual. If `gated`, a panel's first strip
+// is the gate and its second the values, so it yields 16 columns instead of 32.
 struct LinearOp {
   Rows in;
   Norm norm;
@@ -168,6 +176,9 @@ struct LinearOp {
   int64_t gated;
   Rows residual;  // `data` may be null
   Rows out;
+  const AdapterTerm* terms;  // only where there are no experts
+  int64_t num_terms;
+  Routing adapters;
 };
 
 // In a page, a layer has for each KV head its K blocks (depth: features, columns: tokens) and

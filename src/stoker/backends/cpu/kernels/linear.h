@@ -5,6 +5,7 @@
 #pragma once
 
 #include "activation.h"
+#include "adapters.h"
 #include "float_product.h"
 #include "integer_product.h"
 #include "worker.h"
@@ -44,6 +45,7 @@ class Linear {
     const char* weights = Panel(op.matrix, bands[first / panels].expert * panels + first % panels).start;
     const int64_t bytes = op.matrix.header_bytes + kStreamLookaheadBytes;
     Lookahead{weights, weights + bytes, bytes / kCacheLine, streams_past_caches}.advance();
+    if (Adapters(op).in_use()) Adapters(op).prefetch(first % panels);
 
     if (rows <= kPrivateRows) {
       for (int64_t i = 0; i < num_bands; i++) prepare(bands[i], 0, bands[i].rows);
@@ -112,6 +114,10 @@ class Linear {
     const int64_t index = band.expert * op.matrix.num_panels + number;
     const float* bias = op.bias ? op.bias + index * kPanel : nullptr;
     const int64_t column = number * (op.gated ? kBlock : kPanel);
+    alignas(64) float terms[Product::kBandRows * kPanel];
+    const Adapters adapters(op);
+    const bool adapted = adapters.in_use();
+    if (adapted) adapters.prefetch(number + 1), adapters.multiply(number, band.first, band.rows, terms);
     const auto finish = [&](int64_t row, const float* first_strip, const float* second_strip) {
       const int64_t slot = slot_of(band, row);
       float* out = row_of(op.out, slot) + column;
@@ -120,6 +126,7 @@ class Linear {
       for (int i = 0; i < kBlock; i += kLanes) {
         Vec first = load(first_strip + i), second = load(second_strip + i);
         if (bias) first += load(bias + i), second += load(bias + kBlock + i);
+        if (adapted) first += load(terms + row * kPanel + i), second += load(terms + row * kPanel + kBlock + i);
         if (op.gated) {
           write(i, gate(op.activation, first, second));
         } else {
