@@ -118,6 +118,7 @@ WORKING = {
     "--task generate --convert none": {"runner": "generate", "convert": "none"},
     "--task embed": {"convert": "embed"},
     "--is-embedding": {"runner": "pooling"},
+    "--enable-lora --max-loras-per-batch 4": {"enable_lora": True, "max_loras": 4},
     # These ask for what stoker does anyway.
     "--enable-prefix-caching --enable-chunked-prefill --block-size 16 --max-model-len auto": {},
     "--runner auto --task auto --tokenizer-mode auto": {},
@@ -139,8 +140,7 @@ WITHOUT_EFFECT = """
 
 REFUSED = """
 --tokenizer-mode mistral
---quantization modelopt; --quantization gguf; --load-format pt; --enable-lora
---lora-modules a=b c=d; --lora-paths a=b
+--quantization modelopt; --quantization gguf; --load-format pt; --enable-tower-connector-lora
 --tool-parser-plugin p.py; --admin-api-key a; --enable-ssl-refresh
 """
 

@@ -56,7 +56,7 @@ def test_help_fits_a_terminal(line, expected, capsys, monkeypatch):
         ("serve", "No model"),
         ("serve m --prot 1", "did you mean --port?"),
         ("serve m --\x1b[2J", "--\\x1b[2J is not a flag"),
-        ("serve m --allow-credentials --enable-lora", "--enable-lora is not supported"),
+        ("serve m --allow-credentials --uds k", "--uds is not supported"),
         ("chat m --port 1", "--port is not a flag of `chat`"),
         ("chat m --temperature 3", "--temperature must be"),
         ("bench", "a model to start, or the --url"),
@@ -79,8 +79,8 @@ def test_a_mistake_ends_in_one_line(line, expected, capsys):
     [
         ("--prot 1 --dtpye half --seed", ["--prot", "--dtpye", "--seed"]),
         (
-            "--uds k --port x --dtype x --enable-lora",
-            ["--uds", "--port", "--dtype", "--enable-lora"],
+            "--uds k --port x --dtype x --middleware m",
+            ["--uds", "--port", "--dtype", "--middleware"],
         ),
     ],
 )

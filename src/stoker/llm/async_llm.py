@@ -6,16 +6,17 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from functools import partial
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from stoker.errors import EngineError
 from stoker.llm.control.async_methods import AsyncControls
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
-from stoker.llm.jobs import Job, refuse_lora
+from stoker.llm.jobs import Job
 from stoker.llm.pooling.work import Output, Pooling, Work, with_options
 from stoker.llm.prompts import Prompt
+from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
@@ -49,16 +50,20 @@ class AsyncLLM(AsyncControls):
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one request's outputs. Closing or cancelling the generator aborts it."""
-        refuse_lora(lora_request)
-        prepare = partial(
-            self.core.prepare, prompt, sampling_params, priority=priority, clamp_any_max_tokens=True
-        )
+
+        def prepare() -> Job:
+            job = self.core.prepare(
+                prompt, sampling_params, priority=priority, clamp_any_max_tokens=True
+            )
+            return self.core.adapters.attach([job], lora_request)[0]
+
         compiles = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
-        # Fetching a picture takes as long as a grammar may, and shares its threads.
+        # Fetching a picture or an adapter takes as long as a grammar may, and shares its threads.
+        compiles = compiles or lora_request is not None
         compiles = compiles or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
         job, aborted = await self._prepare_abortably(prepare, prompt, request_id, compiles)
         async with aclosing(self.stream(job, request_id, aborted=aborted)) as outputs:
@@ -71,16 +76,20 @@ class AsyncLLM(AsyncControls):
         pooling_params: PoolingParams | None,
         request_id: str,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Output, None]:
         """Yields one output, an embedding or a classification, or none if it is aborted."""
-        refuse_lora(lora_request)
         params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
-        prepare = partial(self.core.pooler.pool, None, [prompt], [params], priority=priority)
-        work, aborted = await self._prepare_abortably(prepare, prompt, request_id, compiles=False)
+
+        def prepare() -> Work:
+            work = self.core.pooler.pool(None, [prompt], [params], priority=priority)
+            return replace(work, jobs=self.core.adapters.attach(work.jobs, lora_request))
+
+        fetches = lora_request is not None
+        work, aborted = await self._prepare_abortably(prepare, prompt, request_id, fetches)
         runs = [] if aborted else await self.pool(work, request_id)
         if runs and not runs[0].is_aborted:
             yield work.outputs(runs)[0]
@@ -160,6 +169,18 @@ class AsyncLLM(AsyncControls):
     async def reset_prefix_cache(self) -> bool:
         self.core.dispatcher.engine.reset_prefix_cache()
         return True
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read an adapter now, and keep it. It replaces any of the same name or id."""
+        await asyncio.to_thread(self.core.adapters.add, lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Says whether there was one. Requests that have begun with it run to their end."""
+        return self.core.adapters.remove(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return self.core.adapters.ids
 
     def get_tokenizer(self) -> Tokenizer:
         return self.core.tokenizer

@@ -215,11 +215,6 @@ class JobMaker:
         return self._seeds.getrandbits(64) if params.temperature else 0
 
 
-def refuse_lora(lora_request: object) -> None:
-    if lora_request is not None:
-        raise RequestError("lora_request is not supported yet; leave it out.", "lora_request")
-
-
 def _check_first_draw(
     params: SamplingParams, stop_ids: frozenset[int], bad_words: list[tuple[int, ...]]
 ) -> None:

@@ -15,7 +15,8 @@ from stoker.llm.control.methods import Controls
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
 from stoker.llm.indexing import at_index
-from stoker.llm.jobs import Job, refuse_lora
+from stoker.llm.jobs import Job
+from stoker.llm.lora.store import SomeRequests
 from stoker.llm.pooling.work import Output, Pooling, Work, with_options
 from stoker.llm.progress import Progress
 from stoker.llm.prompts import Prompt
@@ -53,20 +54,19 @@ class LLM(Controls):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: SomeRequests = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or several. The results are a list, in the prompts' order."""
-        refuse_lora(lora_request)
         jobs = self._prepare(_prompt_list(prompts), sampling_params, priority, render=None)
-        return self._run(jobs, use_tqdm)
+        return self._run(self._core.adapters.attach(jobs, lora_request), use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: SomeRequests = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -76,7 +76,6 @@ class LLM(Controls):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. The results are a list, in their order."""
-        refuse_lora(lora_request)
 
         def render(conversation: Conversation) -> Prompt:
             return self._core.chat_prompt(
@@ -90,7 +89,8 @@ class LLM(Controls):
             )
 
         conversations = messages if is_conversation_list(messages) else [messages]
-        return self._run(self._prepare(conversations, sampling_params, None, render), use_tqdm)
+        jobs = self._prepare(conversations, sampling_params, None, render)
+        return self._run(self._core.adapters.attach(jobs, lora_request), use_tqdm)
 
     def embed(
         self,
@@ -123,16 +123,15 @@ class LLM(Controls):
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: SomeRequests = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
         """One query against each document, or two lists pair by pair."""
-        refuse_lora(lora_request)
         params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         sides = _prompt_list(data_1), _prompt_list(data_2)
         work = self._core.pooler.score(*sides, params, names=("data_1", "data_2"))
-        results = self._pool(work, use_tqdm)
+        results = self._pool(work, lora_request, use_tqdm)
         return [_as(ScoringRequestOutput, ScoringOutput(*_values(x)), x) for x in results]
 
     def encode(
@@ -142,18 +141,18 @@ class LLM(Controls):
         *,
         pooling_task: str | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: SomeRequests = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
         """What `embed` or `classify` gives, as numpy arrays. The task is the model's by default."""
-        refuse_lora(lora_request)
         inputs = _prompt_list(prompts)
         params = [
             with_options(each, truncate_prompt_tokens, tokenization_kwargs)
             for each in _one_each("pooling_params", pooling_params, len(inputs))
         ]
-        return self._pool(self._core.pooler.pool(pooling_task, inputs, params), use_tqdm)
+        work = self._core.pooler.pool(pooling_task, inputs, params)
+        return self._pool(work, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._core.tokenizer
@@ -212,8 +211,11 @@ class LLM(Controls):
             dispatcher.check_health()
         return generations
 
-    def _pool(self, work: Work, use_tqdm: bool | Callable[..., Any]) -> list[Output]:
-        return work.outputs(self._wait_for(Pooling, work.jobs, use_tqdm))
+    def _pool(
+        self, work: Work, lora_request: SomeRequests, use_tqdm: bool | Callable[..., Any]
+    ) -> list[Output]:
+        jobs = self._core.adapters.attach(work.jobs, lora_request)
+        return work.outputs(self._wait_for(Pooling, jobs, use_tqdm))
 
     def _run(self, jobs: list[Job], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
         generations = self._wait_for(Generation, jobs, use_tqdm)

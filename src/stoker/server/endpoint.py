@@ -52,7 +52,7 @@ class _Endpoint(Generic[AnyBody]):
             is_large = len(data) > _LARGE_BODY_BYTES  # enough to stall the other streams
             parse = partial(parse_body, data, self._schema)
             body = await asyncio.to_thread(parse) if is_large else parse()
-            service.check_model(body.model)
+            service = service.serving(body.model, body.adapter)
             handle = partial(self._handler, service, body, request.headers)
             fetches = bool(service.llm.core.media) and (
                 is_large or _MAY_HAVE_MEDIA.search(data) is not None

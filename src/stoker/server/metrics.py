@@ -49,6 +49,7 @@ class Metrics:
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self.adapted: dict[JobMeter, str] = {}  # the live jobs that have an adapter, and its name
 
         steps = [step * 10**power for power in range(8) for step in (1, 2, 5)]
         tokens = [each for each in steps if each <= core.planned.limits.max_context]
@@ -99,8 +100,8 @@ class Metrics:
             "enable_prefix_caching": str(self._core.args.enable_prefix_caching),
         }
         yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
-        none = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
-        yield "gauge", "lora_requests_info", "Adapters in use, and when.", [("", none, time.time())]
+        adapters = [("", self._adapter_labels(), time.time())]
+        yield "gauge", "lora_requests_info", "Adapters in use, and when.", adapters
 
         for name, meaning, value in (
             ("prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
@@ -120,6 +121,14 @@ class Metrics:
         for each in vars(self).values():
             if isinstance(each, Histogram):
                 yield "histogram", each.name, each.meaning, _histogram_samples(each)
+
+    def _adapter_labels(self) -> dict[str, str]:
+        """A request counts as running from its first token."""
+        labels = {"max_lora": str(self._core.planned.limits.max_adapters)}
+        for state, has_begun in (("running", True), ("waiting", False)):
+            names = {name for each, name in self.adapted.items() if any(each.lengths) == has_begun}
+            labels[f"{state}_lora_adapters"] = ",".join(sorted(names))
+        return labels
 
 
 def _histogram_samples(histogram: Histogram) -> list[tuple[str, dict[str, str], float]]:
@@ -147,6 +156,8 @@ class JobMeter:
         self.lengths = [0] * n
         self._first_times = [0.0] * n
         self._last_times = [0.0] * n
+        if job.lora_request:
+            metrics.adapted[self] = job.lora_request.lora_name
 
     def record(self, output: RequestOutput) -> None:
         metrics = self.metrics
@@ -169,6 +180,7 @@ class JobMeter:
         if self._has_ended:
             return
         self._has_ended = True
+        self.metrics.adapted.pop(self, None)
         unfinished = len(self.lengths) - len(self.finish_reasons)
         self.finish_reasons += [reason] * unfinished
         self.metrics.finished[reason] += unfinished

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+import copy
 import logging
 import reprlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stoker.errors import EngineError, RequestError
+from stoker.errors import EngineError, RequestError, StartError
 from stoker.llm.async_llm import AsyncLLM
 from stoker.llm.jobs import Job
+from stoker.llm.lora.store import with_adapter
 from stoker.llm.prompts import Prompt
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.server.errors import HttpError
@@ -19,6 +22,9 @@ from stoker.server.metrics import Metrics
 from stoker.server.store import Store
 from stoker.settings.server import ServiceArgs
 from stoker.text.reply import ReplyForm
+
+if TYPE_CHECKING:
+    from stoker.llm.lora.adapter import LoraAdapter
 
 # A small body can ask for much, as `n` and a list of prompts multiply all the rest.
 MAX_SEQUENCES = 4096
@@ -56,12 +62,36 @@ class Service:
         self.created = int(time.time())
         self.metrics = Metrics(llm.core, self.model_names[0])
         self.responses = Store(args.responses_store_bytes)
+        self.adapter: LoraAdapter | None = None  # see `serving`
+        self.changing_adapters = asyncio.Lock()
+        if both := llm.core.adapters.named.keys() & self.model_names:
+            raise StartError(f"The adapter {min(both)!r} has the model's own name: choose another.")
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            served = ", ".join(map(repr, self.model_names))
-            shown = repr(name) if len(name) < 200 else reprlib.repr(name)
-            raise HttpError(404, f"The model {shown} does not exist; use {served}.", "model")
+    def serving(self, model: str | None, lora_path: str | None = None) -> Service:
+        """This service, or a view of it under an adapter's name, whose jobs have that adapter.
+
+        SGLang's clients name an adapter as `model:adapter`, or in `lora_path`.
+        """
+        adapters, name = self.llm.core.adapters.named, None
+        if model and model not in self.model_names:
+            base, _, suffix = model.rpartition(":")
+            name = suffix if base in self.model_names and model not in adapters else model
+            if name not in adapters:
+                served = _listed([*self.model_names, *adapters])
+                message = f"The model {_shown(model)} does not exist; use {served}."
+                raise HttpError(404, message, "model")
+        if lora_path:
+            if lora_path not in adapters:
+                hint = f"use {_listed(list(adapters))}" if adapters else "leave lora_path out"
+                message = f"No adapter is named {_shown(lora_path)}; {hint}."
+                raise RequestError(message, "lora_path")
+            if name not in (None, lora_path):
+                raise RequestError("model and lora_path name two adapters; give one.", "lora_path")
+        if not (name := lora_path or name):
+            return self
+        view = copy.copy(self)
+        view.adapter, view.model_names = adapters[name], [name, *self.model_names]
+        return view
 
     def check_health(self) -> None:
         try:
@@ -118,7 +148,7 @@ class Service:
                 clamp_any_max_tokens=order.clamp_max_tokens,
                 form=order.form,
             )
-            jobs.append(job)
+            jobs.append(with_adapter(job, self.adapter))
             entries += count_entries(job)
             if entries > MAX_ENTRIES:
                 raise RequestError(
@@ -127,6 +157,14 @@ class Service:
                     culprit,
                 )
         return jobs
+
+
+def _shown(name: str) -> str:
+    return repr(name) if len(name) < 200 else reprlib.repr(name)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(_shown, names[:20])) + ", or another of /v1/models" * (len(names) > 20)
 
 
 def count_entries(job: Job) -> int:

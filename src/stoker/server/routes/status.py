@@ -29,6 +29,9 @@ async def models(request: Request) -> Response:
         "permission": [],
     }
     cards = [{"id": name, **card} for name in service.model_names]
+    for name, adapter in service.llm.core.adapters.named.items():
+        parent = adapter.request.base_model_name or service.model_names[0]
+        cards.append({"id": name, **card, "root": adapter.request.lora_path, "parent": parent})
     return JsonReply({"object": "list", "data": cards})
 
 
@@ -40,7 +43,7 @@ async def health(request: Request) -> Response:
 async def health_generate(request: Request) -> Response:
     """A busy engine needs no probe, which would only wait in its queue. Metrics do not see it."""
     llm = service_of(request).llm
-    if not llm.core.stats.num_running:
+    if not (llm.core.stats.num_running or llm.core.dispatcher.control.is_stopped):
         params = SamplingParams(max_tokens=1, temperature=0)
         pools = llm.core.planned.task is not None
         probe = llm.encode([0], None, "health") if pools else llm.generate([0], params, "health")
@@ -84,6 +87,7 @@ def _model_info(service: Service) -> dict[str, object]:
     return {
         "model_path": args.model,
         "tokenizer_path": args.tokenizer or args.model,
+        "weight_version": service.llm.core.dispatcher.control.version,
         "is_generation": service.llm.core.planned.task is None,
         "preferred_sampling_params": args.override_generation_config or None,
     }
