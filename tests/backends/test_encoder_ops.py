@@ -16,6 +16,7 @@ from stoker.graph import ops
 from stoker.graph.backend import Job
 from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
+from stoker.graph.writes import adapter_weights
 from tests.support.running import DISTINCT_KERNELS
 
 WIDTH, HEAD, TOKENS = 40, 20, 50
@@ -89,6 +90,9 @@ def run(graph, kernels, steps, threads=1):
     else:
         executable = kernels.compile(job)
     runner, pages = executable.load(RandomWeights(), 300, lambda count: None), count()
+    slots = [(weight, n) for weight in adapter_weights(graph) for n in range(weight.experts)]
+    if slots:
+        runner.write({slot: RandomWeights().read(*slot) for slot in slots})
 
     @functools.cache
     def tables(sequence):

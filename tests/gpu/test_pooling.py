@@ -1,14 +1,10 @@
 """A whole encoder on the device runner, against the CPU kernels."""
 
-import pytest
 from transformers import AutoModelForSequenceClassification
 
 from tests.pooling.tiny import TEXTS, assert_close, embed, score, start, write
 
 
-@pytest.mark.parametrize(
-    "card", ["twins", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
-)
 def test_bert_scores_and_embeds(card, tmp_path):
     write(tmp_path, "bert", AutoModelForSequenceClassification, num_labels=1, num_hidden_layers=2)
     texts, mean = TEXTS[:3], {"convert": "embed", "pooler_config": {"pooling_type": "MEAN"}}

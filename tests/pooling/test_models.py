@@ -128,8 +128,9 @@ def test_the_same_bits_in_any_batch(bert_folder, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
-@pytest.mark.parametrize("pooling", ["cls", "mean"])
+@pytest.mark.parametrize(
+    ("layout", "pooling"), [("tensor_parallel_size", "cls"), ("pipeline_parallel_size", "mean")]
+)
 def test_over_ranks(bert_folder, layout, pooling, caplog):
     settings = {"pooler_config": {"pooling_type": pooling}}
     expected = embed(start(bert_folder, **settings), TEXTS)

@@ -14,6 +14,7 @@ from tests.server.harness import CHAT, COMPLETIONS, STOKER, launch
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEMPLATE = "{{ cls_token }}{{ messages[0].content }}{{ sep_token }}"
 QUERY = "What does a stoker do on a steamship?"
 TEXTS = [
     "The café serves crêpes until four.",
@@ -26,7 +27,7 @@ TEXTS = [
 
 def serve(model):
     torch.set_num_threads(1)
-    with launch(STOKER, model, "--threads", "1") as server:
+    with launch(STOKER, model, "--threads", "1", "--chat-template", TEMPLATE) as server:
         yield server.wait_until_ready()
         assert "Traceback" not in server.log()
 
@@ -54,6 +55,7 @@ def embed(embedder):
         yield call
 
 
+@pytest.mark.slow
 def test_embeddings_match_the_reference(embed):
     texts = [*TEXTS, TEXTS[2] * 3]
     found, _ = embed(texts, extra_body={"truncate_prompt_tokens": -1})
@@ -71,11 +73,14 @@ def test_every_form_of_input_and_output_gives_the_same_bits(embed, embedder):
     assert (embed(TEXTS[1])[0] == in_base64[1]).all() and (
         embed(tokens[1])[0] == in_base64[1]
     ).all()
-    start = in_base64[:, :32]
+    reply = embedder.json("/v1/embeddings", {"messages": [{"role": "user", "content": TEXTS[1]}]})
+    assert reply["data"][0]["embedding"] == in_base64[1].tolist()
+    first = in_base64[:, :32]
     short, _ = embed(TEXTS[:2], dimensions=32)
-    np.testing.assert_allclose(short, start / np.linalg.norm(start, axis=1)[:, None], atol=1e-6)
+    np.testing.assert_allclose(short, first / np.linalg.norm(first, axis=1)[:, None], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_scores_match_the_reference(reranker):
     pairs = [(QUERY, text) for text in TEXTS[:4]]
     expected = CrossEncoder(RERANKER, device="cpu").predict(pairs)
@@ -137,6 +142,8 @@ def test_an_embedder_reranks_and_reports(embedder):
         ("/score", {"text_1": ["a", "b"], "text_2": "c"}, "text_1", "has 2 entries"),
         ("/rerank", {"query": "a", "documents": []}, "documents", "must not be empty"),
         ("/rerank", {"query": "a", "documents": [{"image": "a"}]}, "documents", "must be a string"),
+        ("/rerank", {"query": "a " * 2100, "documents": [""] * 4096}, "documents", "Repeated"),
+        ("/v1/responses", {"input": "a"}, "model", "cannot generate text"),
         ("/classify", {"input": "a"}, "model", "cannot classify"),
         (COMPLETIONS, {"prompt": "a"}, "model", "cannot generate text"),
         (CHAT, {"messages": [{"role": "user", "content": "a"}]}, "model", "cannot generate text"),
@@ -148,6 +155,7 @@ def test_bad_requests(embedder, path, body, param, sentence):
     assert (status, error["param"]) == (400, param) and sentence in error["message"]
 
 
+@pytest.mark.slow
 def test_run_batch(embedder, tmp_path):
     bodies = {
         "/v1/embeddings": {"input": TEXTS[:2]},

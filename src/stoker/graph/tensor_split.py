@@ -23,7 +23,7 @@ from stoker.graph.ops import AllGather, AllReduce, Attention, Combine, Linear, N
 Forms = Mapping[Weight, Quantization]
 
 # Each column of the result depends on that column of the inputs alone.
-COLUMNWISE = (ops.Activate, ops.Add, ops.Glu, ops.Scale, ops.Select, ops.SoftCap)
+COLUMNWISE = (ops.Activate, ops.Add, ops.Glu, ops.Scale, ops.SoftCap)
 
 
 class Indivisible(Exception):
@@ -86,7 +86,7 @@ class _Split:
                 self._terms[node] = term
             self.whole[node] = AllReduce(term)
             return
-        passes_through = isinstance(node, (*COLUMNWISE, ops.Slice, Combine))
+        passes_through = isinstance(node, (*COLUMNWISE, ops.Slice, Combine)) or _picks_rows(node)
         if isinstance(node, Linear | Attention) or (
             passes_through and self._divisible.issuperset(_rows(node))
         ):
@@ -202,8 +202,12 @@ def _is_routed(node: Node) -> bool:
 
 
 def _attention(node: Node) -> Attention | None:
-    node = node.x if isinstance(node, ops.Select) else node
+    node = node.inputs[0] if _picks_rows(node) else node
     return node if isinstance(node, Attention) else None
+
+
+def _picks_rows(node: Node) -> bool:
+    return isinstance(node, ops.Select) or (isinstance(node, ops.Pool) and node.kind == "first")
 
 
 def _scaled(run: range, factor: int) -> range:

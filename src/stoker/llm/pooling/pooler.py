@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -82,6 +83,7 @@ class Pooler:
         *,
         names: tuple[str, str] = ("queries", "documents"),
         priority: int = 0,
+        most_repeated: float = math.inf,  # tokens of a single query, over all the documents
     ) -> Work:
         """One query with every document, or each with its own. An embedder gives cosines."""
         if self.task.kind == "classify" and self.task.width != 1:
@@ -97,6 +99,13 @@ class Pooler:
             )
         pairs = [(index % len(queries), index) for index in range(len(documents))]
         finish, keep = self._read(params)
+        first_query = self._inputs.piece(queries[0], names[0], keep)
+        if len(queries) == 1 and len(first_query.token_ids[:keep]) * len(documents) > most_repeated:
+            raise RequestError(
+                f"Repeated for each document, the query makes more than {most_repeated} tokens; "
+                "split the request.",
+                names[1],
+            )
         if self.task.kind == "embed":
             unit = replace(params, use_activation=True)
             first, second = (
@@ -106,7 +115,7 @@ class Pooler:
             pairs = [(query, len(queries) + document) for query, document in pairs]
             return Work(first.jobs + second.jobs, first.finishes + second.finishes, pairs)
 
-        asked = [self._inputs.piece(query, names[0], keep) for query in queries]
+        asked = [first_query, *(self._inputs.piece(each, names[0], keep) for each in queries[1:])]
         jobs = []
         for query, index in pairs:
             with at_index(index, len(documents)):

@@ -22,7 +22,7 @@ from stoker.server.body import Body
 from stoker.server.endpoint import post
 from stoker.server.metrics import JobMeter
 from stoker.server.replies import LateJsonReply
-from stoker.server.service import MAX_SEQUENCES, Service
+from stoker.server.service import MAX_ENTRIES, MAX_SEQUENCES, Service
 
 Json = dict[str, Any]
 Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
@@ -64,6 +64,17 @@ class PoolingBody(Body, kw_only=True):
             }
             for x in given
         ]
+
+    def pairs(self, service: Service, names: tuple[str, str], *sides: Sequence[object]) -> Work:
+        queries, documents = map(self.prompts, sides)
+        return service.llm.core.pooler.score(
+            queries,
+            documents,
+            self.params(),
+            names=names,
+            priority=self.priority,
+            most_repeated=MAX_ENTRIES,
+        )
 
 
 class InputBody(PoolingBody, kw_only=True):
@@ -115,12 +126,12 @@ class ScoreBody(PoolingBody, kw_only=True):
     documents: Texts | None = None
     items: Texts | None = None
 
-    def side(self, *spellings: str) -> tuple[str, list[Json]]:
+    def side(self, *spellings: str) -> tuple[str, list[str]]:
         names = [name for name in spellings if getattr(self, name) is not None]
         if len(names) != 1:
             raise RequestError(f"Exactly one of {', '.join(spellings)} is required.", spellings[0])
         texts = getattr(self, names[0])
-        return names[0], self.prompts([texts] if isinstance(texts, str) else texts)
+        return names[0], [texts] if isinstance(texts, str) else texts
 
 
 class RerankBody(PoolingBody, kw_only=True):
@@ -152,12 +163,9 @@ def score(service: Service, body: ScoreBody, headers: Headers) -> Response:
     def entry(result: Vector) -> Json:
         return {"object": "score", "score": result.item()}
 
-    pooler = service.llm.core.pooler
     first, queries = body.side("queries", "text_1", "data_1")
     second, documents = body.side("documents", "items", "text_2", "data_2")
-    work = pooler.score(
-        queries, documents, body.params(), names=(first, second), priority=body.priority
-    )
+    work = body.pairs(service, (first, second), queries, documents)
     return _reply(service, body, headers, "score", work, _listed(entry))
 
 
@@ -174,8 +182,7 @@ def rerank(service: Service, body: RerankBody, headers: Headers) -> Response:
             entries = [each | {"document": {"text": texts[each["index"]]}} for each in entries]
         return {"results": entries}
 
-    sides, names = (body.prompts([body.query]), body.prompts(texts)), ("query", "documents")
-    work = service.llm.core.pooler.score(*sides, body.params(), names=names, priority=body.priority)
+    work = body.pairs(service, ("query", "documents"), [body.query], texts)
     return _reply(service, body, headers, "rerank", work, ranked)
 
 
