@@ -17,7 +17,7 @@ from stoker.llm import core
 from tests.server.parrot import EOS, VOCAB_SIZE, Parrot, write_tokenizer
 
 ACTOR = [sys.executable, "-m", "tests.server.actor"]
-_LIKING = [EOS, *range(VOCAB_SIZE, VOCAB_SIZE + 8), *b'"}]:,', *range(127, 32, -1), *range(33)]
+_LIKING = [EOS, *range(VOCAB_SIZE, VOCAB_SIZE + 8), *b'"}]:,', *range(127, 32, -1), *range(256)]
 
 
 def cue(lines):

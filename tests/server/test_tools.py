@@ -333,6 +333,8 @@ def test_what_claude_code_sends(qwen):
     assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", " No")
     counted = qwen.json(f"{MESSAGES}/count_tokens", ask | {"system": "You are an agent."})
     assert counted["input_tokens"] == reply["usage"]["input_tokens"]
+    in_one = {"system": "x-anthropic-billing-header: cch=2\nYou are an agent."}
+    assert qwen.json(f"{MESSAGES}/count_tokens", ask | in_one) == counted
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,10 @@ ODD_TOOLS = {
             "again": {"$ref": "#/properties/mode"},
             "short": {"type": "string", "minLength": 1, "maxLength": 3},
             "tree": {"$ref": "#/definitions/tree"},
+            "a:b>c": {"enum": ["x", 2, True]},
             "never": False,
         },
-        "required": ["description", "mode", "short"],
+        "required": ["description", "mode", "short", "a:b>c"],
         "additionalProperties": False,
         "definitions": {
             "tree": {
@@ -154,6 +155,13 @@ def test_a_reply_that_a_limit_cuts_shows_no_markup(model):
         assert TEXT.startswith(content.rstrip())
         for (name, arguments), (whole_name, whole) in zip(calls, all_calls, strict=False):
             assert name == whole_name and whole.startswith(arguments)
+
+
+@pytest.mark.parametrize("name", [each for each in FAMILIES if each != "llama_bare"])
+def test_a_stop_string_in_a_call_leaves_no_markup(models, name):
+    model = models(name)
+    said = model.family.reply.partition("weather")[0]
+    assert parse(model.form(), [model.marked(model.ids(said))])[1:] == (TEXT, [])
 
 
 def test_damaged_replies_parse_alike_in_any_pieces(model):

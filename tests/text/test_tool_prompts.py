@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from datetime import date
 
+import pydantic
 import pytest
 
 from stoker import LLM, SamplingParams
@@ -43,11 +44,15 @@ def formats(folder, name, *flags, with_tokens=True, **changes):
     )
 
 
-def prompt(formats):
+def declared(schema):
+    return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+
+
+def prompt(formats, history=HISTORY, tools=DECLARED):
     return formats.prompt(
-        HISTORY,
+        history,
         chat_template=None,
-        tools=DECLARED,
+        tools=tools,
         variables={"reasoning_effort": "high"},
         add_generation_prompt=True,
         continue_final_message=False,
@@ -76,7 +81,81 @@ def test_a_flag_chooses_the_format_that_is_taught(tmp_path):
 def test_a_template_that_trips_over_a_schema_still_serves(tmp_path, caplog):
     template = "{% if tools %}{{ tools[0].function.parameters.required[0] }}{% endif %}" + PLAIN
     assert '"get_weather"' in prompt(formats(tmp_path, "hermes", template=template))
-    assert "described in the system message instead" in caplog.text
+    assert "as text instead" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "mention", ["{{ messages[0]['tools'] }}", "{{ messages[0].tools }}", "{{ 'No tools' * 0 }}"]
+)
+def test_the_word_tools_does_not_show_a_model_its_tools(tmp_path, mention):
+    assert '"name": "get"' in prompt(formats(tmp_path, "hermes", template=mention + PLAIN))
+
+
+def refusing(role):
+    return f"{{{{ raise_exception('No') if '{role}' in messages | map(attribute='role') }}}}{PLAIN}"
+
+
+def test_a_template_without_a_system_message_gets_tools_from_the_user(tmp_path):
+    text = prompt(formats(tmp_path, "hermes", template=refusing("system")), HISTORY[1:2])
+    assert text.startswith("[user]You can call") and text.endswith("</tool_call>\n\nHi")
+
+
+def test_results_that_a_template_refuses_become_text_with_no_tools_too(tmp_path):
+    model = formats(tmp_path, "hermes", template="{# tool_calls #}" + refusing("tool"))
+    assert "[user]<tool_response>\nwet" in prompt(model, tools=None)
+
+
+def test_no_part_of_a_system_message_is_lost(tmp_path):
+    template = (
+        "{% for part in messages[1].content %}{% endfor %}{% set text = messages[0].content %}"
+        "{{ text if text is string else text[0].text }}"
+    )
+    history = [{"role": "system", "content": ["One", "Two"]}, HISTORY[1]]
+    assert prompt(formats(tmp_path, "hermes", template=template), history, None) == "One\nTwo"
+
+
+def test_gemma_gets_text_before_the_calls_that_followed_it(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.reasoning }}{{ m.tool_calls | length or '' }}{{ m.content }} "
+        "{% endfor %}"
+    )
+    history = [HISTORY[4] | {"content": "Wait"}, *HISTORY[5:]]
+    model = formats(tmp_path, "gemma", "gemma4", template=template)
+    assert prompt(model, history, None) == "newWait 2 wet got "
+
+
+class Place(pydantic.BaseModel):
+    name: str = pydantic.Field("Oslo", examples=["Rome"])
+    near: "list[Place] | None" = None
+
+
+def test_gemma_sees_what_references_stand_for(tmp_path):
+    template = "{{ tools[0].function.parameters.properties.near | tojson }}"
+    model = formats(tmp_path, "gemma", "gemma4", template=template)
+    near = json.loads(prompt(model, tools=declared(Place.model_json_schema())))
+    assert (near["type"], near["nullable"]) == ("array", True)
+    assert near["items"]["properties"]["name"]["type"] == "string"
+
+
+@pytest.mark.parametrize("name", ["gemma", "harmony"])
+@pytest.mark.parametrize("shape", ["chain", "tree", "product"])
+def test_a_schema_that_unfolds_without_end_still_gives_a_prompt(tmp_path, name, shape):
+    def step(number):
+        onward = {"$ref": f"#/$defs/{number + 1}"}
+        return onward if shape == "chain" else {"properties": {"a": onward, "b": onward}}
+
+    schema = {"$ref": "#/$defs/0", "$defs": {str(each): step(each) for each in range(1500)}}
+    if shape == "product":
+        schema = {"anyOf": [{}] * 5000, "oneOf": [{}] * 5000}
+    assert len(prompt(formats(tmp_path, name), tools=declared(schema))) < 10**6
+
+
+def test_harmony_writes_titles_examples_and_defaults(tmp_path):
+    schema = Place.model_json_schema()
+    schema["properties"] = {"unit": {"enum": ["C"], "default": "C", "nullable": True}}
+    text = prompt(formats(tmp_path, "harmony"), tools=declared(schema))
+    assert '{\n// Name\n//\n// Examples:\n// - "Rome"\nname?: string, // default: "Oslo"\n' in text
+    assert '\nunit?: "C" | null, // default: C\n' in text
 
 
 def test_mistral_gets_ids_of_nine_characters(tmp_path):

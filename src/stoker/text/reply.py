@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from stoker.text.cursor import Cursor, Steps
 from stoker.text.marks import Marks
-from stoker.text.tools import ToolUse
+from stoker.text.tools import ToolUse, names_holding
 
 if TYPE_CHECKING:
     from stoker.text.formats.base import CallFormat, ReasoningFormat
@@ -74,6 +74,7 @@ class ReplyReader:
         self._events: list[Event] = []
         self._trims = False  # new lines that come next only set the markup apart
         self._space: list[str] = []  # held back, as markup may follow
+        self._odd_keys: dict[tuple[str, str], list[str]] = {}
         self._steps = self._read()
 
     def push(self, text: str) -> list[Event]:
@@ -83,9 +84,12 @@ class ReplyReader:
         return events
 
     def finish(self, *, is_cut: bool) -> list[Event]:
-        """If a limit has cut the reply, what may be the beginning of markup is dropped."""
+        """If a limit has cut the reply, what may be the beginning of markup is dropped.
+
+        So is the beginning of a call, which only a stop string or token can end.
+        """
         self.cursor.ended = True
-        events = [] if is_cut else self.push("")
+        events = [] if is_cut or self.phase is Phase.CALLS else self.push("")
         ends_in_content = self.phase is Phase.ANSWER and self.cursor.record is None
         if ends_in_content and (space := "".join(self._space)):
             events.append(Event("content", space))
@@ -110,6 +114,15 @@ class ReplyReader:
 
     def name(self) -> Steps[str]:
         return self.cursor.take(*self.form.tools.schemas)
+
+    def key(self, tool: str, end: str, *others: str) -> Steps[tuple[str, str]]:
+        """A bare key and what ends it. A name in the schema, such as `dc:title`, may hold `end`."""
+        if (tool, end) not in self._odd_keys:
+            names = names_holding(end, self.form.tools.schemas[tool])
+            self._odd_keys[tool, end] = [name + end for name in names]
+        if known := (yield from self.cursor.take(*self._odd_keys[tool, end])):
+            return known.removesuffix(end), end
+        return (yield from self.cursor.gather(end, *others))
 
     def reasoning(self, text: str) -> None:
         self._write("reasoning", text, holds_space=True)

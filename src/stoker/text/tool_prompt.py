@@ -26,8 +26,17 @@ def with_tools_described(
     return [{"role": "system", "content": text}, *messages]
 
 
+def without_system(messages: list[Message]) -> list[Message]:
+    """The first message, which is the system's, becomes the beginning of the user's."""
+    return merge_turns([messages[0] | {"role": "user"}, *messages[1:]])
+
+
+def holds_calls(messages: list[Message]) -> bool:
+    return any(each["role"] == "tool" or "tool_calls" in each for each in messages)
+
+
 def with_calls_as_text(messages: list[Message], calls: CallFormat) -> list[Message]:
-    if not any(each["role"] == "tool" or "tool_calls" in each for each in messages):
+    if not holds_calls(messages):
         return messages
     return merge_turns([_as_text(each, calls) for each in messages])
 

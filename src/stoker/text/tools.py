@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
+
+# In a prompt, for one tool: references can multiply types without end, and nest them.
+MAX_WRITTEN_TYPES, MAX_WRITTEN_DEPTH = 2000, 32
 
 _TYPES = {
     str: "string",
@@ -22,6 +26,7 @@ _NOT_RULES = frozenset(
     "description title default examples $comment $schema $id $defs definitions x-guidance".split()  # noqa: SIM905
 )
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+_MAX_BRANCHES = 10_000  # `anyOf` beside `oneOf` multiplies them
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,11 @@ def json_type(value: object) -> str:
 
 def branches(schema: object, root: Schema) -> list[Schema]:
     """The alternatives that a schema allows, each with one `type`. Nonsense allows anything."""
-    return list(_branches(schema, root, set())) or list(_branches({}, root, set()))
+    try:
+        found = list(islice(_branches(schema, root, set()), _MAX_BRANCHES + 1))
+    except RecursionError:  # a long chain of references
+        found = []
+    return found if 0 < len(found) <= _MAX_BRANCHES else list(_branches({}, root, set()))
 
 
 def _branches(schema: object, root: Schema, seen: set[str]) -> Iterator[Schema]:
@@ -82,6 +91,16 @@ def properties(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
     return named, list(dict.fromkeys(required)), None if others is False else others
 
 
+def names_holding(mark: str, schema: object) -> Iterator[str]:
+    """The names of properties, at any depth, that hold what ends a bare key."""
+    if isinstance(schema, dict):
+        if isinstance(named := schema.get("properties"), dict):
+            yield from (name for name in named if mark in name)
+        schema = list(schema.values())
+    for each in schema if isinstance(schema, list) else ():
+        yield from names_holding(mark, each)
+
+
 def self_contained(schema: object, root: Schema) -> Schema:
     """A part of `root` with all that it refers to, and without what only describes."""
     pointers: list[str] = []
@@ -109,6 +128,30 @@ def self_contained(schema: object, root: Schema) -> Schema:
     # Copying a definition may lengthen the list.
     defined = {str(number): copy(_follow(each, root)) for number, each in enumerate(pointers)}
     return whole | {"$defs": defined} if defined else whole
+
+
+def inlined(root: Schema) -> Schema:
+    """With references written out, but for recursive ones, and "this or null" as `nullable`."""
+    numbers = count()
+
+    def copy(schema: Any, outer: tuple[object, ...]) -> Any:
+        if schema in outer or len(outer) > MAX_WRITTEN_DEPTH or next(numbers) > MAX_WRITTEN_TYPES:
+            return schema
+        options = branches(schema, root)
+        kinds = [each for each in options if each["type"] != "null"]
+        if len(kinds) != 1:
+            return schema
+        copied, outer = kinds[0], (*outer, schema)
+        if len(options) > 1:
+            copied["nullable"] = True
+        if isinstance(named := copied.get("properties"), dict):
+            copied["properties"] = {name: copy(each, outer) for name, each in named.items()}
+        if "items" in copied:
+            copied["items"] = copy(copied["items"], outer)
+        return copied
+
+    whole: Schema = copy(root, ())
+    return whole
 
 
 def _merged(first: object, second: object) -> Schema:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -24,7 +25,7 @@ _PATH = "/v1/messages"
 _SIGNATURE = "unsigned"  # clients drop thinking that has none, and nothing here checks one
 # Claude Code opens its system prompt with a line that changes every time, and would keep all the
 # rest out of the prefix cache.
-_BILLING = "x-anthropic-billing-header"
+_BILLING = re.compile(r"\Ax-anthropic-billing-header.*\s*")
 
 
 class InputMessage(msgspec.Struct):
@@ -67,7 +68,7 @@ class CountBody(BlocksBody, kw_only=True):
     mcp_servers: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None
 
     def conversation(self, service: Service) -> Conversation:
-        system = [each for each in _blocks(self.system) if _BILLING not in str(each)[:100]]
+        system = list(_without_billing(_blocks(self.system)))
         messages = [{"role": "system", "content": _content(system)}] if system else []
         for message in self.messages:
             messages += _translate(message)
@@ -163,6 +164,15 @@ def _translate(message: InputMessage) -> Iterator[Json]:
         yield ours | {"content": _content(rest)}
 
 
+def _without_billing(blocks: list[Json]) -> Iterator[Json]:
+    """A proxy may have joined that line to the instructions."""
+    for block in blocks:
+        if not isinstance(text := block.get("text"), str):
+            yield block
+        elif text := _BILLING.sub("", text):
+            yield block | {"text": text}
+
+
 def _blocks(content: object) -> list[Any]:
     if isinstance(content, list):
         return content
@@ -212,7 +222,7 @@ class _MessageWriter(BlockWriter):
 
     def closing(self) -> list[Json]:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return [last, {"type": "message_stop"}]
+        return [last | {"weight_version": self.run.weight_version}, {"type": "message_stop"}]
 
     def failed(self, error: Exception) -> list[Json]:
         return [describe(error, _PATH)[1]]
@@ -223,6 +233,7 @@ class _MessageWriter(BlockWriter):
             "type": "message",
             "role": "assistant",
             "model": self.model,
+            "weight_version": self.run.weight_version,
             "content": [_written(block) for block in self.blocks],
             **self._stop(),
             "usage": self._usage(),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from stoker.text.cursor import Steps
 from stoker.text.messages import Message
 from stoker.text.reply import ReplyReader
-from stoker.text.tools import ToolUse
+from stoker.text.tools import Schema, ToolUse
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
@@ -43,6 +43,10 @@ class CallFormat(ABC):
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Past calls and results, in a shape that the family's templates accept."""
         return messages
+
+    def adapt_schema(self, schema: Schema) -> Schema:
+        """A tool's parameters, in a shape that the family's templates can show."""
+        return schema
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from stoker.text.cursor import Steps
 from stoker.text.formats.base import CallFormat, ReasoningFormat
 from stoker.text.formats.json_calls import dumps
+from stoker.text.messages import Message
 from stoker.text.reply import ReplyReader
-from stoker.text.tools import Schema, ToolUse
+from stoker.text.tools import Schema, ToolUse, inlined
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
@@ -32,7 +33,7 @@ class Gemma(CallFormat):
         name = (yield from cursor.expect("call:")) and (yield from reader.name())
         if name and (yield from cursor.expect("{")):
             reader.call(name)
-            if (yield from _read_arguments(reader)):
+            if (yield from _read_arguments(reader, name)):
                 reader.end_call()
                 yield from cursor.expect(_CLOSE)
 
@@ -47,15 +48,34 @@ class Gemma(CallFormat):
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         return f"{_OPEN}call:{name}{_written(arguments)}{_CLOSE}"
 
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """Text that came before calls gets a message of its own.
 
-def _read_arguments(reader: ReplyReader) -> Steps[bool]:
+        The templates would put it after the results, end the turn there, and open no other.
+        """
+        adapted: list[Message] = []
+        for message in messages:
+            if "tool_calls" in message and message["content"]:
+                text = dict(message)
+                calls = text.pop("tool_calls")
+                adapted += (text, {"role": message["role"], "content": "", "tool_calls": calls})
+            else:
+                adapted.append(message)
+        return adapted
+
+    def adapt_schema(self, schema: Schema) -> Schema:
+        """The templates show nothing of a `$ref` or an `anyOf`, which Pydantic writes all over."""
+        return inlined(schema)
+
+
+def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
     """Translate to JSON, up to the closing brace. Returns whether that came."""
     cursor, spell, write = reader.cursor, reader.form.marks.spell, reader.arguments
     containers, found = ["{"], "{"
     while found:
         if found in "{," and containers[-1] == "{":
             yield from cursor.space()
-            key, found = yield from cursor.gather(":", "}")
+            key, found = yield from reader.key(tool, ":", "}")
             if found == ":":
                 write(f"{dumps(spell(key).strip())}: ")
                 continue

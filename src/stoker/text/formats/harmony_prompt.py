@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
+from itertools import takewhile
 from typing import Any
 
 from stoker.errors import RequestError
 from stoker.text.formats.harmony import CHANNEL, END, MESSAGE, START, Harmony
 from stoker.text.formats.json_calls import dumps
 from stoker.text.messages import Message, calls_of
-from stoker.text.tools import Schema, branches, properties
+from stoker.text.tools import MAX_WRITTEN_DEPTH, MAX_WRITTEN_TYPES, Schema, branches, properties
 
 _IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high"}
 _EFFORTS |= {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_MAX_TYPES = 2000  # written out for one tool, as references can multiply them without end
 
 
 def render_harmony(
@@ -26,10 +26,9 @@ def render_harmony(
     add_generation_prompt: bool,
 ) -> str:
     """Takes what a template takes."""
-    instructions = []
-    while messages and messages[0]["role"] in ("system", "developer"):
-        instructions.append(messages[0]["content"])
-        messages = messages[1:]
+    opening = takewhile(lambda each: each["role"] in ("system", "developer"), messages)
+    instructions = [each["content"] for each in opening]
+    messages = messages[len(instructions) :]
     sections = ["# Instructions", *instructions] if any(instructions) else []
     if tools:
         declared = (_declaration(each.get("function", each)) for each in tools)
@@ -90,25 +89,42 @@ def _declaration(function: Mapping[str, Any]) -> str:
     schema = function.get("parameters") or {}
     takes_nothing = not schema.get("properties") and not schema.keys() & {"$ref", "anyOf", "oneOf"}
     argument = "" if takes_nothing else f"_: {_TypeWriter(schema).write(schema, '')}"
-    return f"{_comment(function, '')}type {function['name']} = ({argument}) => any;"
+    comment = _comment(function.get("description"), "")
+    return f"{comment}type {function['name']} = ({argument}) => any;"
 
 
-def _comment(described: object, indent: str) -> str:
-    text = described.get("description") if isinstance(described, Mapping) else None
+def _comment(text: object, indent: str) -> str:
     return "".join(f"{indent}// {line}\n" for line in str(text or "").splitlines())
+
+
+def _notes(schema: Schema, indent: str) -> str:
+    """The lines above a property."""
+    title = _comment(schema.get("title"), indent)
+    text = (title and f"{title}{indent}//\n") + _comment(schema.get("description"), indent)
+    if isinstance(examples := schema.get("examples"), list) and examples:
+        text += _comment("\n- ".join(["Examples:", *map(dumps, examples)]), indent)
+    return text
+
+
+def _default(schema: Schema) -> str:
+    if "default" not in schema:
+        return ""
+    is_bare = isinstance(value := schema["default"], str) and "enum" in schema
+    return f" // default: {value if is_bare else dumps(value)}"
 
 
 class _TypeWriter:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._open: list[object] = []  # the schemas that are being written
-        self._types_left = _MAX_TYPES
+        self._types_left = MAX_WRITTEN_TYPES
 
     def write(self, schema: object, indent: str) -> str:
         options = branches(schema, self._root)
         self._types_left -= 1
         is_free = len(options) == len(branches({}, {})) and not any("enum" in x for x in options)
-        if is_free or schema in self._open or self._types_left < 0:
+        is_too_large = self._types_left < 0 or len(self._open) > MAX_WRITTEN_DEPTH
+        if is_free or is_too_large or schema in self._open:
             return "any"
         self._open.append(schema)
         written = dict.fromkeys(self._typed(each, indent) for each in options)
@@ -126,12 +142,10 @@ class _TypeWriter:
         named, required, _ = properties(schema)
         lines = []
         for name, each in named.items():
+            notes = each if isinstance(each, dict) else {}
             kind = self.write(each, indent + "    ")
-            line = (
-                f"{_comment(each, indent)}{indent}{name}{'' if name in required else '?'}: {kind},"
-            )
-            if isinstance(each, dict) and "default" in each:
-                default = each["default"]
-                line += f" // default: {default if isinstance(default, str) else dumps(default)}"
-            lines.append(line + "\n")
+            if notes.get("nullable") is True and "null" not in kind:
+                kind += " | null"
+            member = f"{name}{'' if name in required else '?'}: {kind},{_default(notes)}"
+            lines.append(f"{_notes(notes, indent)}{indent}{member}\n")
         return f"{{\n{''.join(lines)}{indent}}}" if lines else "object"

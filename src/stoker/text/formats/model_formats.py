@@ -18,10 +18,15 @@ from stoker.text.formats.hermes import Hermes
 from stoker.text.formats.llama import Llama
 from stoker.text.formats.qwen_xml import QwenXml
 from stoker.text.marks import Marks
-from stoker.text.messages import Message, normalise_messages
+from stoker.text.messages import Message, Placeholder, normalise_messages
 from stoker.text.reply import Phase, ReplyForm
 from stoker.text.tokenizer import Tokenizer
-from stoker.text.tool_prompt import with_calls_as_text, with_tools_described
+from stoker.text.tool_prompt import (
+    holds_calls,
+    with_calls_as_text,
+    with_tools_described,
+    without_system,
+)
 from stoker.text.tools import ToolUse
 
 # By their names in the flags. The first whose sign a template holds is its format.
@@ -41,6 +46,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
 }
 
 _LAST_TOKENS = 64  # enough for any marker, spelt byte by byte
+_STRING = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?""", re.DOTALL)
 
 logger = logging.getLogger("stoker")
 
@@ -104,28 +110,45 @@ class ModelFormats:
             )
         templates = self._tokenizer.chat_template
         source = choose_template(templates, chat_template, with_tools=tools is not None)
-        conversation = normalise_messages(messages, keep_parts=True)
-        if "developer" not in source:
-            conversation = [_as_system(each) for each in conversation]
+        conversation = [
+            _with_system_mended(each, knows_developer="developer" in source)
+            for each in normalise_messages(messages, keep_parts=True)
+        ]
 
         def render(messages: list[Message], tools: object = None) -> str:
             return render_chat(source, messages, tools=tools, variables=variables, **options)
 
-        def plain() -> list[Message]:
-            return with_calls_as_text(conversation, self.calls)
+        def in_words() -> str:
+            plain = with_calls_as_text(conversation, self.calls)
+            if not tools:
+                return render(plain)
+            described = with_tools_described(plain, tools, self.calls)
+            try:
+                return render(described)
+            except RequestError:  # some templates know no system message either
+                return render(without_system(described))
 
         if tools and not _reads_tools(source):
-            return render(with_tools_described(plain(), tools, self.calls))
+            return in_words()
+        if "tool_calls" in source:
+            shown = self.calls.adapt(conversation)
+        else:
+            shown = with_calls_as_text(conversation, self.calls)
         try:
-            return render(
-                self.calls.adapt(conversation) if "tool_calls" in source else plain(), tools
-            )
-        except RequestError as error:  # templates trip over many a valid schema
-            if not tools or error.param != "messages":
+            return render(shown, tools and [self._declared(each) for each in tools])
+        except RequestError as error:  # templates trip over many a valid schema or history
+            if error.param != "messages" or not (tools or holds_calls(shown)):
                 raise
-            text = render(with_tools_described(plain(), tools, self.calls))
-            _warn_once(f"The tools are described in the system message instead. {error!r:.300}")
+            text = in_words()
+            _warn_once(f"Tools and calls are shown to the model as text instead. {error!r:.300}")
             return text
+
+    def _declared(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        match tool:
+            case {"function": {"parameters": dict(schema)} as function}:
+                adapted = self.calls.adapt_schema(schema)
+                return {**tool, "function": {**function, "parameters": adapted}}
+        return tool
 
     def reply_form(self, tools: ToolUse, continued: str = "") -> ReplyForm | None:
         """None for plain text. `continued` is the message that the prompt leaves open, if any."""
@@ -174,13 +197,20 @@ def _detect_calls(tokenizer: Tokenizer, source: str) -> str | None:
 
 @lru_cache(maxsize=16)
 def _reads_tools(source: str) -> bool:
-    """Without Jinja, which is slow to import."""
+    """The variable, not a word or a message's field. Without Jinja, which is slow to import."""
     tags = (each.partition("}}")[0].partition("%}")[0] for each in re.split("{[{%]", source)[1:])
-    return any(re.search(r"\btools\b", tag) for tag in tags)
+    return any(re.search(r"(?<![\w.])tools\b", _STRING.sub("", tag)) for tag in tags)
 
 
-def _as_system(message: Message) -> Message:
-    return message | {"role": "system"} if message["role"] == "developer" else message
+def _with_system_mended(message: Message, *, knows_developer: bool) -> Message:
+    """Its parts become one text, as Gemma 3's and Mistral's templates read only the first."""
+    if message["role"] == "developer" and not knows_developer:
+        message = message | {"role": "system"}
+    if message["role"] != "system" or isinstance(message["content"], str):
+        return message
+    texts = [part["text"] for part in message["content"]]
+    has_media = any(isinstance(each, Placeholder) for each in texts)
+    return message if has_media else message | {"content": "\n".join(texts)}
 
 
 @lru_cache(maxsize=64)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _FUNCTION, _PARAMETER = "<function=", "<parameter="
 _END = "\n</parameter>"  # only at the start of a line, so that a value can hold XML
+_FEW_VALUES: dict[str, list[object]] = {"null": [None], "boolean": [True, False]}
 
 
 class QwenXml(CallFormat):
@@ -37,7 +38,7 @@ class QwenXml(CallFormat):
         reader.call(name)
         comma = ""
         while (yield from cursor.expect(_PARAMETER)):
-            key, _ = yield from cursor.gather(">")
+            key, _ = yield from reader.key(name, ">")
             reader.arguments(f"{comma}{dumps(reader.form.marks.spell(key))}: ")
             if not (yield from _read_value(reader, _types(reader.form.tools.schemas[name], key))):
                 return
@@ -109,9 +110,16 @@ def _value_grammar(lark: Lark, schema: object) -> str:
     types = {each["type"] for each in options}
     if "string" not in types:
         return f'"\\n" {lark.json(schema)} {end}'
-    if not types <= {"string", "null"}:
-        options = [{"type": "string"}]
-    texts = [lark.bare_text(x, _END) if x["type"] == "string" else '"null"' for x in options]
+    texts = [_bare_grammar(lark, each) for each in options]
     line = f'("\\n" ({" | ".join(texts)}))'
     is_free = lark.bare_text({}, _END) in texts
     return lark.terminal(f"{line}{'?' if is_free else ''} {end}", lazy=True)
+
+
+def _bare_grammar(lark: Lark, schema: Schema) -> str:
+    """One alternative of a value that may be a string, and so must be a single terminal."""
+    if schema["type"] == "string":
+        return lark.bare_text(schema, _END)
+    if isinstance(values := schema.get("enum", _FEW_VALUES.get(schema["type"])), list):
+        return f"({' | '.join(lark.text(dumps(each)) for each in values)})"
+    return lark.bare_text({}, _END)
