@@ -1,6 +1,9 @@
 """Whole tiny models on a card against transformers, through the kernels and through their twins."""
 
+import os
+
 import pytest
+import torch
 
 from tests.formats import models as formats
 from tests.formats.test_stored import CASES
@@ -8,6 +11,8 @@ from tests.models.variants import TOLERANCE, VARIANTS, errors
 from tests.support.checkpoints import random_tokens, reference_logprobs
 from tests.support.running import all_logprobs, start
 
+RUNS_ALL = torch.cuda.is_available() or "STOKER_TEST_ALL" in os.environ
+EXHAUSTIVE = [pytest.mark.slow, pytest.mark.skipif(not RUNS_ALL, reason="set STOKER_TEST_ALL=1")]
 EVERY_OP = ["gpt-oss", "gemma4-text-everything", "gpt2"]
 # The rest differ from these only in constants, or in how the checkpoint is read.
 FAMILIES = [*EVERY_OP, "llama-tied-biased", "mistral", "qwen2", "qwen3", "qwen3-moe", "mixtral"]
@@ -16,9 +21,15 @@ FORMATS = ["fp8", "w8a8", "gptq-desc-act", "nf4", "gpt-oss-mxfp4", "mixtral-awq"
 FORMATS += ["embeddings-and-head", "one-of-each-fused-pair"]
 
 
-def cases(card, names, usual):
-    slow = pytest.mark.slow
-    return [pytest.param(card, name, marks=() if name in usual else slow) for name in names]
+def cases(card, names, usual=(), sampled=()):
+    """The interpreter takes seconds for a step, so even `-m slow` has only some of its cases."""
+
+    def marks(name):
+        if name in usual:
+            return []
+        return [pytest.mark.slow] if card == "twins" or name in sampled else EXHAUSTIVE
+
+    return [pytest.param(card, name, marks=marks(name)) for name in names]
 
 
 def short_errors(model, folder, **settings):
@@ -29,7 +40,10 @@ def short_errors(model, folder, **settings):
 
 @pytest.mark.parametrize(
     ("card", "variant"),
-    [*cases("twins", VARIANTS, FAMILIES), *cases("triton", FAMILIES, ["qwen3"])],
+    [
+        *cases("twins", VARIANTS, FAMILIES),
+        *cases("triton", FAMILIES, ["qwen3"], ["gpt-oss", "gpt2"]),
+    ],
     indirect=["card"],
 )
 def test_families(card, variant, checkpoint, request):
@@ -39,7 +53,10 @@ def test_families(card, variant, checkpoint, request):
 
 @pytest.mark.parametrize(
     ("card", "case"),
-    [*cases("twins", CASES, FORMATS), *cases("triton", FORMATS, [])],
+    [
+        *cases("twins", CASES, FORMATS),
+        *cases("triton", FORMATS, sampled=["one-of-each-fused-pair"]),
+    ],
     indirect=["card"],
 )
 def test_stored_formats(card, case, quantized):
@@ -55,7 +72,7 @@ def test_stored_formats(card, case, quantized):
     ("card", "quantization"),
     [
         *cases("twins", ["bitsandbytes", "fp8", "int8", "int4"], ["fp8", "int4"]),
-        *cases("triton", ["int4"], []),
+        *cases("triton", ["int4"]),
     ],
     indirect=["card"],
 )
@@ -68,9 +85,7 @@ def test_quantising_on_the_device_is_as_on_the_host(card, quantization, checkpoi
     assert (ours - plain).abs().median() < 1e-3  # a card may round a few codes the other way
 
 
-@pytest.mark.parametrize(
-    "card", ["twins", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
-)
+@pytest.mark.parametrize("card", ["twins", pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
 @pytest.mark.parametrize(
     ("settings", "mean_error"),
     [

@@ -13,6 +13,7 @@ from stoker.backends.torch.device.runner import DeviceRunner
 from stoker.graph.runner import StepLimits
 from stoker.settings.engine import EngineArgs
 from stoker.settings.server import ServerArgs
+from tests.gpu.test_models import EXHAUSTIVE
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
 from tests.support.running import all_logprobs, generate, start, table
 
@@ -102,8 +103,7 @@ def test_a_grammar_and_a_draft_model_run_on_the_card(card, checkpoint):
     assert_same(folder, card | drafts, ([random_tokens(5), random_tokens(9)], params), {})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("card", ["triton"], indirect=True)
+@pytest.mark.parametrize("card", [pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
 def test_batch_invariance_gives_the_same_bits_alone_and_in_company(card, checkpoint):
     def logprobs(others, **settings):
         llm = start(checkpoint("qwen3-moe")[1], **card, **settings, batch_invariant=True)

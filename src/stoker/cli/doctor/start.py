@@ -79,6 +79,7 @@ def _rows(plan: PlannedModel) -> dict[str, str]:
         f"{plan.requests_at_full_context:,.2f} requests of that length",
         "draft": summary.get("draft", ""),
         "vision": summary.get("vision", ""),
+        "lora": summary.get("lora", ""),
         "card"
         if machine.dedicated
         else "machine": f"{describe_bytes(machine.available)} available, "
