@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from stoker.lora.request import LoRARequest
+
 __all__ = [
     "ClassificationOutput",
     "ClassificationRequestOutput",
@@ -74,6 +76,7 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     weight_version: str | None = None  # of the weights that made all of it
+    lora_request: LoRARequest | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -60,7 +60,7 @@ def test_weights_take_the_planned_bytes_and_have_one_size_in_every_format(writer
     binding = bound(config_alone(tmp_path, "gpt_oss", writer), headers=False)
     job = Job(binding.graph, "float32", StepLimits(1, 1, 1, 1), quantizations=binding.quantizations)
     weights = load_weights(job, binding.dummy_source(0), lambda _: None)
-    held = [each for experts in weights._held.values() for each in experts]
+    held = weights._held.values()
     arrays = [a for each in held for a in [each, *vars(each).values()] if torch.is_tensor(a)]
     assert sum(array.nbytes for array in arrays) == weight_bytes(job)
     for weight in binding.graph.weights:

@@ -138,12 +138,11 @@ class Intake:
             raise RequestError(f"{name} came twice in one update.")
         self._names.add(name)
         values = {}
-        for way, part, expert in uses:
+        needed = [use for use in uses if use.part in use.way.origin.parts]  # the rest are blanks
+        if uses and not needed and tensor and tensor.float32().any():
+            raise RequestError(f"{name} is not zero, but the model has no place for it.")
+        for way, part, expert in needed:
             weight, origin = way.weight, way.origin
-            if part not in origin.parts:
-                if tensor and tensor.float32().any():
-                    raise RequestError(f"{name} is not zero, but the model has no place for it.")
-                continue
             way.check(name, part, info)
             held = self._waiting[way, expert]
             held.parts.add(part)

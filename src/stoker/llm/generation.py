@@ -107,6 +107,7 @@ class Generation:
             ),
             self._num_cached_tokens,
             self.weight_version,
+            self.job.lora_request,
         )
 
     def _streams(self) -> bool:

@@ -37,6 +37,7 @@ class StokerServer:
         self._adapter_steps: int | None = None
         self._steps: dict[str | None, int | None] = {}  # the trainer's, by version of the weights
         self._rejects = False
+        self._update: asyncio.Task[str] | None = None
 
     async def launch(self) -> str:
         """Gives the address of the HTTP routes."""
@@ -71,6 +72,7 @@ class StokerServer:
             return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields=steps)
         ids = normalize_token_ids(prompt_ids)
         params = settings.sampling_params(sampling_params, self._rollout, len(ids), self._padding)
+        adapter_steps = self._adapter and {"global_steps": self._adapter_steps}
         outputs = self._llm.generate(
             {"prompt_token_ids": ids},
             params,
@@ -86,7 +88,7 @@ class StokerServer:
             log_probs=None if output.logprobs is None else [at[id].logprob for at, id in scores],
             stop_reason="aborted" if output.finish_reason == "abort" else "completed",
             extra_fields={
-                **self._steps_of(result.weight_version),
+                **(adapter_steps or self._steps_of(result.weight_version)),
                 **_prompt_scores(result, params.prompt_logprobs or 0),
                 "num_cached_tokens": result.num_cached_tokens,
             },
@@ -142,6 +144,7 @@ class StokerServer:
 
     async def add_weights(self, bucket: Bucket | None) -> None:
         """Waits for room, or raises what has ended the update."""
+        assert self._update
         queued = asyncio.create_task(self._buckets.put(bucket))
         await asyncio.wait((queued, self._update), return_when=asyncio.FIRST_COMPLETED)
         queued.cancel()
@@ -149,12 +152,13 @@ class StokerServer:
             self._update.result()
 
     async def finish_update(self) -> None:
+        assert self._update
         await self.add_weights(None)
         await self._update
 
     async def cancel_update(self) -> None:
-        if update := vars(self).get("_update"):
-            update.cancel()
+        if self._update:
+            self._update.cancel()
 
     async def _pairs(self) -> AsyncIterator[tuple[str, Tensor]]:
         buckets = self._buckets
@@ -163,7 +167,7 @@ class StokerServer:
                 yield pair
 
     def _steps_of(self, version: str | None) -> dict[str, int | None]:
-        return {"global_steps": self._adapter_steps if self._adapter else self._steps.get(version)}
+        return {"global_steps": self._steps.get(version)}
 
 
 def _prompt_scores(result: RequestOutput, num_best: int) -> dict[str, list[Any]]:

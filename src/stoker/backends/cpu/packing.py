@@ -27,7 +27,7 @@ def fill(
     progress: Progress,
     slots: Container[
         Weight
-    ],  # left empty and uncompressed, so that one expert can be written again
+    ],  # of adapters, which are written later
 ) -> None:
     write_constants(weights, region)
 

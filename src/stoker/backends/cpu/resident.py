@@ -13,7 +13,7 @@ from stoker.backends.cpu.weights import PackedMatrix, Recipe, Weights
 from stoker.graph.backend import Job
 from stoker.graph.ops import Weight
 from stoker.graph.runner import Tag, WeightValues
-from stoker.graph.writes import Shares, adapter_weights
+from stoker.graph.writes import Shares
 
 
 class Resident:
@@ -34,7 +34,7 @@ class Resident:
         for weight, expert in writes.targets:
             for recipe, matrix in self._places[weight]:
                 (parts if matrix else vectors).append((recipe, expert))
-                if matrix and matrix.compression and weight not in self._adapters:
+                if matrix and matrix.compression:
                     self._num_written[matrix] += 1
                     if self._num_written[matrix] == len(matrix.parts) * (weight.experts or 1):
                         finished.append(matrix.compression)
@@ -60,10 +60,6 @@ class Resident:
     @cached_property
     def _shares(self) -> Shares:
         return Shares(self._job)
-
-    @cached_property
-    def _adapters(self) -> set[Weight]:
-        return adapter_weights(self._job.graph)
 
     @cached_property
     def _places(self) -> defaultdict[Weight, list[tuple[Recipe, PackedMatrix | None]]]:

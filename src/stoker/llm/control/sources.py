@@ -50,8 +50,8 @@ def _opened(weights: Any) -> tuple[Iterable[tuple[str, TensorInfo]] | None, Any]
     pairs = weights.items() if isinstance(weights, Mapping) else weights
     if not isinstance(pairs, Iterable):
         raise RequestError(
-            f"An update is a folder, a map or (name, tensor) pairs, not a {type(pairs).__name__}; "
-            "only AsyncLLM takes an asynchronous stream."
+            "An update is a folder, a map or (name, tensor) pairs, which only AsyncLLM takes from "
+            f"an asynchronous stream. This is of type {type(pairs).__name__}."
         )
     if isinstance(pairs, Collection):
         return [(name, describe(name, given)) for name, given in map(_checked, pairs)], pairs
