@@ -1,0 +1,115 @@
+"""Adapters that peft has written give peft's logprobs, in a batch that they share."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from tests.gpu.conftest import card  # noqa: F401
+from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score
+from tests.support.checkpoints import GEMMA4_EDGE, SIZES, random_model, reference_logprobs, save
+from tests.support.running import DISTINCT_KERNELS, start
+
+
+@pytest.mark.parametrize("kernels", [*DISTINCT_KERNELS, "torch"], indirect=True)
+def test_three_adapters_and_the_base_model(llama, folder, adapters, kernels):
+    assert_matches(start(folder, enable_lora=True, max_loras=3, **kernels), llama, adapters)
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+def test_on_the_device_runner(llama, folder, adapters, card, slots):  # noqa: F811
+    assert_matches(start(folder, enable_lora=True, max_loras=slots, **card), llama, adapters)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"dtype": "bfloat16", "quantization": "int8"}],
+    ids=str,
+)
+def test_in_fewer_bits(llama, folder, adapters, settings):
+    """No adapter is much further from float32 than the base model is."""
+    llm = start(folder, enable_lora=True, max_loras=3, **settings)
+    results = score(llm, [None, *(each.request for each in adapters)])
+    models = [llama, *(each.model for each in adapters)]
+    base, *errors = (
+        (found - reference_logprobs(model, tokens[:-1])).abs().mean()
+        for (tokens, found), model in zip(results, models, strict=True)
+    )
+    assert max(errors) < 2 * base < 0.1
+
+
+def test_a_rank_of_several_blocks(llama, folder, adapters, tmp_path):
+    wide = Adapter(llama, tmp_path, 9, r=37, lora_alpha=20)
+    assert_matches(start(folder, enable_lora=True, max_lora_rank=40), llama, [wide, adapters[0]])
+
+
+@pytest.mark.parametrize("modules", [["k_proj", "up_proj"], ["v_proj", "gate_proj", "o_proj"]])
+def test_slots_on_some_layers_only(llama, folder, tmp_path, modules):
+    adapter = Adapter(llama, tmp_path, target_modules=modules)
+    assert_matches(start(folder, enable_lora=True, lora_target_modules=modules), llama, [adapter])
+
+
+LANGUAGE = r".*language_model.*_proj"
+FAMILIES = {
+    "gpt2": ("gpt2", {}, {"target_modules": "all-linear", "fan_in_fan_out": True}),
+    "qwen2, with biases": ("qwen2", {}, {}),
+    "qwen3_moe": ("qwen3_moe", {}, {"target_modules": ATTENTION}),
+    "gemma3, with its idle tower": ("gemma3", {}, {}),
+    "gemma4, whose keys are values": ("gemma4", {}, {"target_modules": LANGUAGE}),
+    "gemma4, with shared caches": ("gemma4_text", GEMMA4_EDGE, {"target_modules": "all-linear"}),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_families(tmp_path, name):
+    family, sizes, settings = FAMILIES[name]
+    save(model := random_model(family, **sizes), tmp_path)
+    adapter = Adapter(model, tmp_path / "adapter", **settings)
+    llm = start(tmp_path, enable_lora=True, language_model_only=True)
+    assert_matches(llm, model, [adapter], 1e-3)
+
+
+@pytest.mark.parametrize("pooling", ["CLS", "MEAN"])
+def test_an_embedder(tmp_path, pooling):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**SIZES | {"initializer_range": 0.1})
+    save(model := transformers.BertModel(config, add_pooling_layer=False).eval(), tmp_path)
+    adapter = Adapter(model, tmp_path / "adapter", target_modules="all-linear")
+    llm = start(tmp_path, enable_lora=True, pooler_config={"pooling_type": pooling})
+    prompts = [{"prompt_token_ids": PROMPT}] * 2
+    results = llm.embed(prompts, lora_request=[None, adapter.request], use_tqdm=False)
+    for result, reference in zip(results, [model, adapter.model], strict=True):
+        rows = reference(torch.tensor([PROMPT])).last_hidden_state[0]
+        vector = rows[0] if pooling == "CLS" else rows.mean(0)
+        found = torch.tensor(result.outputs.embedding)
+        assert (found / found.norm() - vector / vector.norm()).abs().max() < 1e-5
+
+
+def test_over_4_bit_weights(llama, folder, adapters):
+    """The reference has the very weights that the codes stand for."""
+    from stoker.backends.torch.weights import decode, quantize
+    from stoker.graph.inflight import POLICIES
+
+    rounded, adapted = copy.deepcopy(llama), copy.deepcopy(adapters[0])
+    for model in (rounded, adapted.model):
+        for name, weight in model.named_parameters():
+            if name.removesuffix(".weight").removesuffix(".base_layer").endswith(tuple(EVERY)):
+                weight.data = decode(quantize(weight.data, POLICIES["bitsandbytes"].layers))
+    llm = start(folder, enable_lora=True, quantization="bitsandbytes")
+    assert_matches(llm, rounded, [adapted])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tensor_parallel_size": 2, "max_loras": 3},
+        {"pipeline_parallel_size": 2, "max_loras": 2},
+        {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+        {"data_parallel_size": 2},
+    ],
+    ids=str,
+)
+def test_over_ranks(llama, folder, adapters, layout):
+    assert_matches(start(folder, enable_lora=True, threads=1, **layout), llama, adapters)
