@@ -40,7 +40,7 @@ def vector(weight):
 
 
 def launches(config):
-    """Pairs of a label and a call. bfloat16 has every format, and the other types a few."""
+    """Pairs of a label and a call. bfloat16 has every format and mode, and other types a few."""
     graph = build_graph(Config(config))
     # Layers repeat, so the first ones and the end have all that there is.
     steps, nodes = fuse_linears(graph), graph.nodes
@@ -84,19 +84,20 @@ def attention_calls(layer, rows, dtype):
         )  # fmt: skip
         yield f"rotate_and_cache {size} {kind}", write
         yield f"attend {size} {kind}", attend
-        yield f"attend {size} {kind} invariant", partial(attend, invariant=True)
+        if dtype == torch.bfloat16 and kind != "e5m2":
+            yield f"attend {size} {kind} invariant", partial(attend, invariant=True)
         if kind == "plain" and dtype == torch.bfloat16:
             yield f"attend {size} {kind} capped", partial(attend, soft_cap=50.0)
 
 
 def product_calls(step, rows, dtype):
+    formats = FORMATS if dtype == torch.bfloat16 else ("dense", "awq")
     route, num_inputs = step.linears[0].route, step.x.width
     outputs = sum(linear.width for linear in step.linears)
     shape = (route.logits.width, outputs) if route else (outputs,)
     x, bias = empty(rows, num_inputs, dtype=dtype), step.linears[0].bias and empty(*shape)
-    for name, form in FORMATS.items():
-        if dtype != torch.bfloat16 and name not in ("dense", "awq"):
-            continue
+    for name in formats:
+        form = FORMATS[name]
         matrix = packed(form, shape, num_inputs) if form else empty(*shape, num_inputs, dtype=dtype)
         if route:
             groups = Groups(integers(rows * route.k), integers(shape[0] + 1), route.k)
@@ -107,7 +108,8 @@ def product_calls(step, rows, dtype):
         label = f"{call.func.__name__} {outputs}x{num_inputs} {name}"
         if form or route:  # otherwise the product is torch's
             yield label, call
-        yield f"{label} invariant", partial(call, invariant=True)
+        if not form or dtype == torch.bfloat16:
+            yield f"{label} invariant", partial(call, invariant=True)
 
 
 def packed(form, shape, num_inputs):

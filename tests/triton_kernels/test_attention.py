@@ -84,6 +84,13 @@ def test_where_the_card_widens_fp8(monkeypatch):
     assert_as_twin(rows_apart(23, 32, BF16), cache, sequences)
 
 
+def test_sequences_that_fill_the_card_are_not_split(monkeypatch):
+    monkeypatch.setattr(attention, "card", lambda device: launching.Card(1, 99 << 10))
+    monkeypatch.setattr(attention, "merge", None)
+    cache, sequences = scattered([(200, 201), (0, 0), (3, 5), (0, 1), (0, 9)], 1, 32, FP16)
+    assert_as_twin(rows_apart(15, 96, FP16), cache, sequences, sinks=torch.randn(3))
+
+
 def test_more_sequences_than_one_search_takes():
     spans = [(0, 0)] * 255 + [(3, 23), (0, 0), (7, 8), (0, 18)]
     cache, sequences = scattered(spans, 1, 16, FP16)

@@ -5,7 +5,7 @@ all of them. A *lane* is a token and one of those heads, and a program takes a t
 sequence's lanes. A step launches the kernel twice at most:
 
 - Sequences with few rows get low tiles, and each one's context is split between programs, so that
-  even a single sequence fills the card. A second kernel merges the parts.
+  even a single sequence fills the card. A second kernel merges the parts, if there are several.
 - The others get high tiles, which keep the tensor cores busy.
 
 Invariant attention uses one kind of tile for all, and no splits. Blocks of keys start at multiples
@@ -58,14 +58,14 @@ def _entries(pointers, inside, dtype: tl.constexpr, FP8: tl.constexpr):
     varying="row_starts positions horizons page_table table_starts num_sequences few_rows window"
 )
 def _attend(
-    queries, cache, scales, sinks, out, statistics,
+    queries, cache, scales, sinks, out, parts, statistics,
     row_starts, positions, horizons, page_table, table_starts, num_sequences, few_rows, window,
     query_stride, page_stride, token_stride, side_stride, head_stride, scale, soft_cap,
     GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, FP8: tl.constexpr, PASSES: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    """With `statistics`, it takes the sequences of up to `few_rows`, and leaves parts."""
-    SPLIT: tl.constexpr = statistics is not None
+    """With `parts`, it takes the sequences of up to `few_rows`, and otherwise the rest."""
+    SPLIT: tl.constexpr = parts is not None
     if SPLIT:
         tiles = tl.cdiv(few_rows * GROUP, LANES)
         sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -147,16 +147,17 @@ def _attend(
             best = new_best
     sums *= value_factor
 
-    if SPLIT:
+    wanted = real[:, None] & in_head
+    if (tl.num_programs(2) == 1) if SPLIT else True:  # the only part is the result
+        places = rows.to(tl.int64) * num_heads + heads
+        result = normalised(sums, best[:, None], total[:, None], sinks, heads[:, None])
+        tl.store(out + places[:, None] * HEAD_SIZE + dims, result, wanted)
+    else:
         places = (sequence * few_rows + rows - first_row).to(tl.int64) * num_heads + heads
         places = places * tl.num_programs(2) + tl.program_id(2)
         tl.store(statistics + 2 * places, best, real)
         tl.store(statistics + 2 * places + 1, total, real)
-        real &= start < end
-    else:
-        places = rows.to(tl.int64) * num_heads + heads
-        sums = normalised(sums, best[:, None], total[:, None], sinks, heads[:, None])
-    tl.store(out + places[:, None] * HEAD_SIZE + dims, sums, real[:, None] & in_head)
+        tl.store(parts + places[:, None] * HEAD_SIZE + dims, sums, wanted & (start < end))
 
 
 class Tile(NamedTuple):
@@ -201,11 +202,11 @@ def attend(
     out = queries.new_empty(queries.shape)
 
     def launch(
-        tile: Tile, programs: int, splits: int, target: Tensor, statistics: Tensor | None
+        tile: Tile, programs: int, splits: int, parts: Tensor | None, statistics: Tensor | None
     ) -> None:
         passes = 1 if invariant or tile.lanes == LOW_TILE else 2
         _attend[(programs, num_kv_heads, splits)](
-            queries, entries, cache.scales, sinks, target, statistics,
+            queries, entries, cache.scales, sinks, out, parts, statistics,
             row_starts, positions, horizons, page_table, table_starts,
             num_sequences, few_rows, min(window or NO_WINDOW, NO_WINDOW),
             queries.stride(0), *entries.stride()[:4], float(scale),
@@ -227,8 +228,9 @@ def attend(
         launch(
             _tile(LOW_TILE, dims, out.itemsize, shared_bytes), programs, splits, parts, statistics
         )
-        merge[shape](parts, statistics, sinks, out, row_starts, splits, head_size, dims)
+        if splits > 1:
+            merge[shape](parts, statistics, sinks, out, row_starts, splits, head_size, dims)
     if max_rows > few_rows:
         tile = _tile(64 if invariant else 128, dims, out.itemsize, shared_bytes)
-        launch(tile, rows * group // tile.lanes + num_sequences, 1, out, None)
+        launch(tile, rows * group // tile.lanes + num_sequences, 1, None, None)
     return out
