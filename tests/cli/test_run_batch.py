@@ -2,6 +2,7 @@
 
 import codecs
 import fcntl
+import io
 import json
 import os
 import runpy
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from stoker.cli.batch.requests import read_lines
 from stoker.cli.main import main
 from tests.server import parrot
 from tests.server.harness import CHAT, COMPLETIONS, PARROT, PATIENCE_SECONDS
@@ -164,6 +166,15 @@ def test_the_first_line_may_be_torn_anywhere(kept):
     assert answers() == [("a", "a"), ("b", "b")]
 
 
+def test_a_result_belongs_to_the_adapter_that_its_line_names():
+    def ids(**adapters):
+        lines = io.StringIO(f"{line('a')}\n{line('b', model='sql')}")
+        return [each.id for each in read_lines(lines, "model", adapters)]
+
+    (base, tuned), (same_base, retuned) = ids(sql="old"), ids(sql="new")
+    assert base == same_base == ids()[0] and tuned != retuned
+
+
 def test_mended_and_added_lines_run_and_a_finished_batch_loads_no_model(loads):
     run(line("a", top_p=2), line("b"), "{")
     kept = results()[1]
@@ -220,7 +231,7 @@ def test_a_dead_engine_ends_the_run_and_blames_no_line(capsys):
     lines = [line(f"a{number}") for number in range(9)]
     flags = ["--max-num-seqs", "1", "--hf-overrides.poison", str(ord("!"))]
     assert run(*lines, line("!"), line("z"), flags=flags) == 1
-    assert "The engine has failed" in capsys.readouterr().err
+    assert "stoker: The engine has stopped on an error" in capsys.readouterr().err
     assert all(name == text for name, text in answers())
     assert (main(COMMAND), len(answers())) == (0, 11)
 

@@ -265,6 +265,14 @@ def test_stored_responses(qwen):
     assert (status, body["error"]["param"]) == (404, "previous_response_id")
 
 
+def test_a_reference_needs_no_type(qwen):
+    (item,) = qwen.json(RESPONSES, {"input": cue("One")})["output"]
+    replies = [
+        qwen.json(RESPONSES, {"input": [x, *user("Two")]}) for x in (item, {"id": item["id"]})
+    ]
+    assert replies[0]["usage"]["input_tokens"] == replies[1]["usage"]["input_tokens"]
+
+
 def test_the_store_is_bounded(qwen):
     ids = [qwen.json(RESPONSES, {"input": "x" * 2000 + cue("a")})["id"] for _ in range(3)]
     assert [qwen.request(f"{RESPONSES}/{each}")[0] for each in ids] == [404, 200, 200]

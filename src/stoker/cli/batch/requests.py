@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,7 @@ class Line:
     custom_id: str | int | None = None
     url: str = ""
     body: bytes = b""
+    model: str = ""  # as the body names it
     problem: RequestError | None = None  # why it cannot be sent
 
 
@@ -54,8 +55,8 @@ def open_input(path: str) -> Iterator[IO[str]]:
         yield io.TextIOWrapper(file, encoding, "stoker.mark")
 
 
-def read_lines(file: IO[str], model: str) -> Iterator[Line]:
-    """Every line that is not blank, from the start of the file."""
+def read_lines(file: IO[str], model: str, adapters: Mapping[str, str]) -> Iterator[Line]:
+    """Every line that is not blank, from the start of the file. `adapters` has paths by name."""
     file.seek(0)
     first_use: dict[str | int, int] = {}
     for number, text in enumerate(_texts(file), 1):
@@ -68,7 +69,8 @@ def read_lines(file: IO[str], model: str) -> Iterator[Line]:
         except RequestError as error:
             line.problem = error.with_traceback(None)
         what = (line.number, text) if line.problem else (line.custom_id, line.url, line.body)
-        identity = ascii((os.path.normpath(model), what)).encode()
+        sources = [model, adapters[line.model]] if line.model in adapters else [model]
+        identity = ascii((*map(os.path.normpath, sources), what)).encode()
         line.id = ID_PREFIX + hashlib.sha256(identity).hexdigest()[:32]
         yield line
 
@@ -101,6 +103,7 @@ def _read(line: Line, text: str | None, first_use: dict[str | int, int]) -> None
     if body.get("stream"):
         raise RequestError("A batch has no streams; leave out stream.", "stream")
     line.url, line.body = url, json.dumps(body).encode()
+    line.model = str(body.get("model", ""))
 
 
 def _fields(text: str | None) -> dict[str, Any]:

@@ -34,13 +34,14 @@ Record = Callable[[Line, int, Any], None]  # takes the status and the body of a 
 def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArgs) -> int:
     """Both files are checked before the model loads. The status is 1 if every request failed."""
     model = engine_args.model
+    adapters = {each.name: str(each.path) for each in engine_args.lora_modules}
     with ExitStack() as cleanup:
         source = cleanup.enter_context(open_input(args.input_file))
         with suppress(OSError):
             if Path(args.input_file).samefile(args.output_file):
                 raise StartError(f"--output-file {args.output_file} is the input; name another.")
         custom_ids, sendable = {}, []
-        for line in read_lines(source, model):
+        for line in read_lines(source, model, adapters):
             custom_ids[line.id] = line.custom_id
             if line.problem is None:
                 sendable.append(line.id)
@@ -54,7 +55,7 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
             cleanup.callback(service.llm.shutdown)
         results.resume()
         tally = _Tally(results, len(custom_ids), sum(map(results.__contains__, custom_ids)))
-        missing = (line for line in read_lines(source, model) if line.id not in results)
+        missing = (each for each in read_lines(source, model, adapters) if each.id not in results)
         with tally.bar:
             sendable_lines = _without_bad_lines(missing, tally.record)
             if service:

@@ -146,14 +146,18 @@ def _resolved(service: Service, items: list[Json]) -> list[Json]:
     keys = {
         each["id"]: "resp_" + each["id"].partition("_")[2][:_ID_LENGTH]
         for each in items
-        if each.get("type") == "item_reference" and isinstance(each.get("id"), str)
+        if _is_reference(each)
     }
     responses = [_stored(service, key, "input")["response"] for key in set(keys.values())]
     known = {item["id"]: item for each in responses for item in each["output"]}
     # Each stands in once, so that a short body cannot make a huge conversation.
-    return [
-        known.pop(str(x.get("id")), x) if x.get("type") == "item_reference" else x for x in items
-    ]
+    return [known.pop(each["id"], each) if _is_reference(each) else each for each in items]
+
+
+def _is_reference(item: Json) -> bool:
+    """Its type may be left out."""
+    is_meant = item.get("type") == "item_reference" or len(item) == 1
+    return is_meant and isinstance(item.get("id"), str)
 
 
 class _ResponseWriter(BlockWriter):
@@ -238,6 +242,7 @@ class _ResponseWriter(BlockWriter):
             "object": "response",
             "created_at": self._created_at,
             "model": self.model,
+            "weight_version": self.run.weight_version,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
