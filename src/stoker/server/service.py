@@ -93,15 +93,17 @@ class Service:
         view.adapter, view.model_names = adapters[name], [name, *self.model_names]
         return view
 
-    def check_health(self) -> None:
+    def check_health(self, *, needs_weights: bool = False) -> None:
         try:
             self.llm.core.dispatcher.check_health()
+            if needs_weights:
+                self.llm.core.dispatcher.control.check()
         except EngineError as error:
             raise HttpError(503, str(error)) from None
 
     def prepare(self, order: Order) -> list[Job]:
         """A job for each prompt. Nothing starts here, so one bad prompt starts none."""
-        self.check_health()
+        self.check_health(needs_weights=True)
         try:
             jobs = self._jobs(order)
         except RequestError as error:
