@@ -3,6 +3,7 @@ import json
 import pytest
 
 from stoker.backends.cpu.ceilings import Ceilings
+from stoker.cli.bench import local
 from stoker.cli.main import main
 from stoker.llm.planning import plan_model
 from stoker.settings.engine import EngineArgs
@@ -48,3 +49,8 @@ def test_a_server_that_cannot_start_gives_its_reason(capsys):
 def test_a_batch_longer_than_the_context_is_refused(capsys):
     assert main(f"bench {MODEL} --max-model-len 16".split()) == 1
     assert "needs a context of 192 tokens" in capsys.readouterr().err
+
+
+def test_a_list_reaches_the_server_word_by_word():
+    flags = " ".join(local._flags(EngineArgs(MODEL, cuda_graph_bs=[4, 1])))
+    assert "--cudagraph_capture_sizes 1 4 " in flags and "[" not in flags

@@ -132,7 +132,9 @@ def _server(args: EngineArgs, timeout: float) -> Iterator[tuple[Client, float]]:
 
 def _flags(args: EngineArgs) -> Iterator[str]:
     for name, value in dataclasses.asdict(args).items():
-        if value is not None:
+        if isinstance(value, list | tuple):
+            yield from [f"--{name}", *map(str, value)] if value else []
+        elif value is not None:
             yield f"--{name}={json.dumps(value, default=str) if isinstance(value, dict) else value}"
 
 
