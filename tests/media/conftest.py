@@ -2,6 +2,8 @@ import functools
 
 import pytest
 
+from tests.gpu.conftest import card  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

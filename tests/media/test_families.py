@@ -86,3 +86,15 @@ def test_any_shape_matches_transformers(variant, size, tiny):
 def test_images_on_several_ranks(variant, flag, tiny):
     model = tiny(variant)
     assert error(start(model.folder, **{flag: 2}), model, *two_pictures(model)) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "card"),
+    [*((variant, "twins") for variant in VARIANTS), ("gemma3", "triton")],
+    indirect=["card"],
+)
+def test_images_on_a_card(variant, card, tiny):
+    model, small = tiny(variant), {"max_num_seqs": 2, "max_num_batched_tokens": 80}
+    llm = start(model.folder, threads=1, **card, **small)
+    assert error(llm, model, *two_pictures(model)) < TOLERANCE
