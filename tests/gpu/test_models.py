@@ -80,7 +80,7 @@ def test_quantising_on_the_device_is_as_on_the_host(card, quantization, checkpoi
     _, folder = checkpoint("qwen3-moe")
     ours, plain = (
         all_logprobs(start(folder, quantization=quantization, **each), random_tokens(23))[1]
-        for each in (card, {"backend": "torch"})
+        for each in (card, {"backend": "torch", "threads": 1})
     )
     assert (ours - plain).abs().median() < 1e-3  # a card may round a few codes the other way
 

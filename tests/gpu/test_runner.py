@@ -17,7 +17,7 @@ from tests.gpu.test_models import EXHAUSTIVE
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
 from tests.support.running import all_logprobs, generate, start, table
 
-REFERENCE = {"backend": "torch", "device": "cpu"}
+REFERENCE = {"backend": "torch", "device": "cpu", "threads": 1}
 # So little cache that sequences are preempted, and so few tokens that prompts go in chunks.
 TIGHT = {"max_num_seqs": 6, "max_num_batched_tokens": 24, "max_model_len": 96}
 TIGHT |= {"kv_cache_memory_bytes": 200_000}
