@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
@@ -80,34 +81,42 @@ def registers_and_spills(compiled):
     return [int(re.search(pattern, text)[1]) for pattern in patterns]
 
 
+def labelled_calls():
+    from tests.triton_kernels.launches import launches
+    from tests.triton_kernels.serving import served, tried
+
+    yield from tried()
+    for path in sorted(CONFIGS.glob("*.json")):
+        config = json.loads(path.read_text())
+        for label, call in chain(served(config), launches(config)):
+            yield f"{path.stem} {label}", call
+
+
 def check(name, pattern):
     """Prints a line for each kernel. Returns how many were compiled, and the faults."""
     os.environ.pop("TRITON_INTERPRET", None)
-    from tests.triton_kernels.launches import launches
-
     target, launched, seen, faults = TARGETS[name], [], set(), []
     stand_in_for(target, launched.append)
-    for path in sorted(CONFIGS.glob("*.json")):
-        for label, launch in launches(json.loads(path.read_text())):
-            label = f"{name} {path.stem} {label}"
-            if not re.search(pattern, label):
+    for label, launch in labelled_calls():
+        label = f"{name} {label}"
+        if not re.search(pattern, label):
+            continue
+        try:
+            launch()
+        except Exception as error:
+            faults.append(f"{label}: {error}\n{error.__cause__ or ''}")
+        while launched:
+            compiled = launched.pop(0)
+            if compiled.hash in seen:
                 continue
-            try:
-                launch()
-            except Exception as error:
-                faults.append(f"{label}: {error}\n{error.__cause__ or ''}")
-            while launched:
-                compiled = launched.pop(0)
-                if compiled.hash in seen:
-                    continue
-                seen.add(compiled.hash)
-                registers, spilled = registers_and_spills(compiled)
-                shared = compiled.metadata.shared
-                usage = f"{shared} bytes shared, {registers} registers, {spilled} bytes spilled"
-                line = f"{label} {compiled.name}: {usage}"
-                print(line, flush=True)
-                if shared > target.shared_bytes or spilled > MAX_SPILLED_BYTES:
-                    faults.append(line)
+            seen.add(compiled.hash)
+            registers, spilled = registers_and_spills(compiled)
+            shared = compiled.metadata.shared
+            usage = f"{shared} bytes shared, {registers} registers, {spilled} bytes spilled"
+            line = f"{label} {compiled.name}: {usage}"
+            print(line, flush=True)
+            if shared > target.shared_bytes or spilled > MAX_SPILLED_BYTES:
+                faults.append(line)
     return len(seen), faults
 
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ def compiled_kernels(target, pattern):
     command = [sys.executable, "-m", module, "--targets", target, "--only", pattern]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert result.returncode == 0, result.stdout + result.stderr
-    return set(re.findall(r" (\w+): ", result.stdout))
+    return re.findall(r" (\w+): ", result.stdout)
 
 
 @pytest.mark.slow
@@ -33,10 +34,16 @@ def compiled_kernels(target, pattern):
 def test_every_kernel_compiles(target):
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     every = set(re.findall(r"^@kernel\(.*?^def (\w+)", source, re.DOTALL | re.MULTILINE))
-    assert compiled_kernels(target, f"{HEAVY}|{REST}") == every
+    assert set(compiled_kernels(target, f"{HEAVY}|{REST}")) == every
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_120"])
 def test_the_largest_kernels_fit(target):
-    assert compiled_kernels(target, HEAVY) == {"_attend", "merge", "multiply"}
+    assert set(compiled_kernels(target, HEAVY)) == {"_attend", "merge", "multiply"}
+
+
+@pytest.mark.slow
+def test_steps_of_all_sizes_need_few_builds():
+    builds = Counter(compiled_kernels("sm_90", "Llama.* served"))
+    assert {name: n for name, n in builds.items() if n > 1} == {"_attend": 2, "_norm": 2}

@@ -1,0 +1,76 @@
+"""Steps of the real runner, on a card whose tensors have no memory."""
+
+import json
+import tempfile
+from array import array
+from functools import cache, partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from stoker import machine
+from stoker.backends.torch.device import trials
+from stoker.backends.torch.device.backend import Buckets, DeviceBackend
+from stoker.backends.torch.device.hardware import Hardware
+from stoker.backends.torch.device.kernel_set import KernelSet, kernel
+from stoker.backends.torch.device.ladder import KERNELS, Setup
+from stoker.backends.torch.device.weights import DeviceWeights
+from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.graph.runner import PAGE_TOKENS, Sampling, Span
+from stoker.llm import planning
+from stoker.settings.engine import EngineArgs
+from tests.text.vocabularies import byte_level
+
+# Sequences, and the rows of each.
+STEPS = [(1, 1), (1, 32), (3, 1), (16, 1), (33, 1), (256, 1), (7, 77), (1, 2049), (64, 128)]
+
+
+class EmptyCard(Hardware):
+    cards = 1
+
+    def __init__(self):
+        super().__init__(torch.device("meta"))
+
+    def memory(self):
+        return machine.Memory(1 << 38, 1 << 38, dedicated=True)
+
+    def download(self, tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+
+def served(config):
+    """Pairs of a label and a call, like `launches`."""
+
+    @cache
+    def start():
+        kernels = KernelSet(triton=True, graphs=False, strict=True)
+        backend = DeviceBackend(EmptyCard(), kernels, Buckets(), looks_ahead=True)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            patch.object(planning, "open_backend", return_value=backend),
+            patch.object(DeviceWeights, "load"),
+        ):
+            Path(folder, "config.json").write_text(json.dumps(config))
+            byte_level(Path(folder))
+            args = EngineArgs(folder, load_format="dummy", language_model_only=True)
+            planned = planning.plan_model(args)
+            return planned.load(), planned.cache.windows
+
+    def step(sequences, rows):
+        runner, windows = start()
+        tables = [array("i", range(rows // PAGE_TOKENS + 1)) for _ in windows]
+        span = Span(array("i", [1] * rows), rows, 0, rows, rows - 1, tables, Sampling())
+        runner.submit([span] * sequences)
+        runner.collect()
+
+    for sequences, rows in STEPS:
+        yield f"served {sequences}x{rows}", partial(step, sequences, rows)
+
+
+def tried():
+    """The toy model of a first start."""
+    kernels = {name: kernel(name) for name in KERNELS}
+    for dtype, cache_dtype in ("bfloat16", "float8_e4m3fn"), *[(t, t) for t in FLOAT_BYTES]:
+        setup = Setup("cuda:0", dtype, cache_dtype)
+        yield f"trial {dtype} {cache_dtype}", partial(trials._run_toy, EmptyCard(), setup, kernels)
