@@ -88,7 +88,7 @@ def test_scores_match_the_reference(reranker):
     np.testing.assert_allclose(exact, expected, atol=1e-4)
     reply = reranker.json("/score", {"text_1": QUERY, "text_2": TEXTS[:4]})
     found = [each["score"] for each in reply["data"]]
-    np.testing.assert_allclose(found, expected, atol=2**-4)  # one step of bfloat16 at 10
+    np.testing.assert_allclose(found, expected, atol=2**-5)  # half a step of bfloat16 at 10
 
     for first, second in [("queries", "documents"), ("queries", "items"), ("data_1", "data_2")]:
         again = reranker.json("/v1/score", {first: [QUERY] * 4, second: TEXTS[:4]})

@@ -92,7 +92,7 @@ def find_task(args: EngineArgs, files: ModelFiles, config: Config, graph: Graph)
 
 def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
     if args.convert in ("embed", "classify"):
-        return cast(Kind, args.convert)
+        return args.convert
     names = config.values.get("architectures")
     architecture = str(names[0]) if names and isinstance(names, list) else ""
     if architecture.endswith("ForSequenceClassification"):

@@ -177,9 +177,9 @@ def rerank(service: Service, body: RerankBody, headers: Headers) -> Response:
     def ranked(results: list[Vector]) -> Json:
         scores = [result.item() for result in results]
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
-        entries = [{"index": index, "relevance_score": scores[index]} for index in best]
-        if body.return_documents:
-            entries = [each | {"document": {"text": texts[each["index"]]}} for each in entries]
+        entries: list[Json] = [{"index": i, "relevance_score": scores[i]} for i in best]
+        for entry in entries if body.return_documents else ():
+            entry["document"] = {"text": texts[entry["index"]]}
         return {"results": entries}
 
     work = body.pairs(service, ("query", "documents"), [body.query], texts)
