@@ -100,7 +100,8 @@ def _attend(
     in_head = dims < HEAD_SIZE
     q = queries + (rows.to(tl.int64) * query_stride + heads * HEAD_SIZE)[:, None] + dims
     q = tl.load(q, in_head, 0.0)
-    if cache.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
+    ENTRY_BITS: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth
+    if ENTRY_BITS == 8 and q.dtype == tl.bfloat16:
         # 8-bit entries widen to float16 far quicker.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
     key_factor = scale

@@ -91,7 +91,7 @@ def scaled(values, scales, dtype: tl.constexpr):
         )
     else:
         factors = scales
-    if values.dtype == dtype and factors.dtype == dtype:
+    if dtype == values.dtype and dtype == factors.dtype:  # Triton 3.2 needs the constant first
         product = values * factors
     else:
         product = (values.to(tl.float32) * factors.to(tl.float32)).to(dtype)
