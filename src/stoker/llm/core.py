@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -106,6 +107,10 @@ def _media_prompts(
     args: EngineArgs, planned: PlannedModel, tokenizer: Tokenizer
 ) -> MediaPrompts | None:
     if planned.tower is None:
+        for name in ("mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains"):
+            if getattr(args, name):
+                flag = f"--{name.replace('_', '-')}"
+                logging.getLogger("stoker").warning(f"{flag} has no effect: only text is served.")
         return None
     from stoker.llm.vision.prompts import MediaPrompts
 
