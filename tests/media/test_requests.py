@@ -256,3 +256,8 @@ def test_problems_of_a_start(folder):
 def test_pictures_go_with_other_features(settings, tiny):
     llm = start(tiny("gemma4").folder, threads=1, **settings)
     assert bits(run(llm, seeing(A))) != bits(run(llm, seeing(B)))
+
+
+def test_a_flag_for_media_says_that_it_does_nothing_without_a_tower(tiny, caplog):
+    start(tiny("gemma3").folder, threads=1, language_model_only=True, allowed_media_domains=["*"])
+    assert "--allowed-media-domains has no effect" in caplog.text
