@@ -117,6 +117,7 @@ class PoolingRequestOutput(Generic[_Result]):
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True
+    weight_version: str | None = None
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):

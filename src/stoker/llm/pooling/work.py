@@ -78,7 +78,11 @@ def _output(run: Pooling, finish: Callable[[Vector], Vector]) -> Output:
         )
     result = PoolingOutput(finish(run.vector))
     return PoolingRequestOutput(
-        run.request_id, result, run.job.prompt_token_ids, run.num_cached_tokens
+        run.request_id,
+        result,
+        run.job.prompt_token_ids,
+        run.num_cached_tokens,
+        weight_version=run.weight_version,
     )
 
 
@@ -89,4 +93,5 @@ def _compared(first: Output, second: Output) -> Output:
         PoolingOutput(product),
         first.prompt_token_ids + second.prompt_token_ids,
         first.num_cached_tokens + second.num_cached_tokens,
+        weight_version=first.weight_version,
     )

@@ -202,7 +202,7 @@ def _reply(
     work: Work,
     fields: Callable[[list[Vector]], Json],
 ) -> Response:
-    service.check_health()
+    service.check_health(needs_weights=True)
     work = replace(work, jobs=[with_adapter(job, service.adapter) for job in work.jobs])
     request_id = (
         f"{prefix}-{headers.get('x-request-id') or body.request_id or os.urandom(16).hex()}"
@@ -227,7 +227,8 @@ def _reply(
         results = [output.outputs.data for output in work.outputs(runs)]
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         model = body.model or service.model_names[0]
-        return {"id": request_id, "model": model, **fields(results), "usage": usage}
+        envelope = {"id": request_id, "model": model, "weight_version": runs[0].weight_version}
+        return {**envelope, **fields(results), "usage": usage}
 
     return LateJsonReply(content)
 
