@@ -140,17 +140,20 @@ def compressed_tensors(storage, activations=None, *, shuffled=False, **weights):
 
 def fp8(block=None):
     def encode(matrix):
-        from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
+        from transformers.integrations import finegrained_fp8
 
         size = block or matrix.shape
         scale = _ranges(matrix.abs(), *size)[1] / 448
         spread = scale.repeat_interleave(size[0], 0).repeat_interleave(size[1], 1)
-        codes = (matrix / spread[: len(matrix), : matrix.shape[1]]).to(torch.float8_e4m3fn)
+        spread = spread[: len(matrix), : matrix.shape[1]]
+        codes = (matrix / spread).to(torch.float8_e4m3fn)
         if block:
             parts = {"weight_scale_inv": scale}
         else:
             parts = {"weight_scale": scale.reshape(()), "input_scale": torch.tensor(0.02)}
-        return parts | {"weight": codes}, _dequantize_fp8_weight(codes, scale, size, torch.float32)
+        decode = getattr(finegrained_fp8, "_dequantize_fp8_weight", None)  # not in 5.17
+        decoded = decode(codes, scale, size, torch.float32) if decode else codes.float() * spread
+        return parts | {"weight": codes}, decoded
 
     config = {"quant_method": "fp8", "activation_scheme": "dynamic" if block else "static"}
     return Writer(config | {"weight_block_size": block}, encode)
