@@ -85,6 +85,12 @@ class ModelFiles:
         folder = self._fetch([CONFIG], names)
         return {name: folder / name for name in names if os.path.lexists(folder / name)}
 
+    def was_cached_without(self, name: str) -> bool:
+        """Whether weights were downloaded by something that never looked for this file."""
+        if self._hub is None or self._hub.is_settled(name):
+            return False
+        return any(self._folder.glob("*.safetensors"))
+
     def optional_configs(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
         return {name: read_json(path) for name, path in self.find(names).items()}
 

@@ -52,7 +52,7 @@ class HubRepository:
 
         With no hub to ask, a start goes on if the cache has all that is `required`, and says so.
         """
-        wanted = [name for name in names if not self._settled(name)]
+        wanted = [name for name in names if not self.is_settled(name)]
         if not wanted:
             return
         try:
@@ -67,7 +67,7 @@ class HubRepository:
 
     def has(self, name: str) -> bool:
         """Whether the model has this file, without fetching it."""
-        if not self._settled(name):
+        if not self.is_settled(name):
             with self._asking([name]):
                 if name in self._list():
                     return True
@@ -110,7 +110,7 @@ class HubRepository:
     def _absence_marker(self, name: str) -> Path:
         return self._root / ".no_exist" / (self._commit or "") / name
 
-    def _settled(self, name: str) -> bool:
+    def is_settled(self, name: str) -> bool:
         if self._commit is None:
             return False
         if (self.path / name).is_file() or self._absence_marker(name).is_file():

@@ -24,7 +24,6 @@ from stoker.settings.engine import EngineArgs
 from stoker.text.tokenizer import Tokenizer
 
 _LONG_TEXT = 2048  # characters; tokenising these takes about a millisecond
-_COMPILING_THREADS = 256  # made as needed; most only wait for a grammar that another compiles
 _STRUCTURE_FIELDS = ("structured_outputs", "guided_decoding")
 
 Prepared = TypeVar("Prepared")
@@ -36,9 +35,6 @@ class AsyncLLM(AsyncControls):
     def __init__(self, engine_args: EngineArgs) -> None:
         self.core = Core(engine_args)
         self._preparing: dict[object, str] = {}  # ids that the engine does not know yet
-        self._compiling: ThreadPoolExecutor | None = ThreadPoolExecutor(
-            _COMPILING_THREADS, "stoker-prepare"
-        )
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
@@ -61,11 +57,12 @@ class AsyncLLM(AsyncControls):
             )
             return self.core.adapters.attach([job], lora_request)[0]
 
-        compiles = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
-        # Fetching a picture or an adapter takes as long as a grammar may, and shares its threads.
-        compiles = compiles or lora_request is not None
-        compiles = compiles or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
-        job, aborted = await self._prepare_abortably(prepare, prompt, request_id, compiles)
+        may_wait = (
+            any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
+            or lora_request is not None
+            or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
+        )
+        job, aborted = await self._prepare_abortably(prepare, prompt, request_id, may_wait)
         async with aclosing(self.stream(job, request_id, aborted=aborted)) as outputs:
             async for output in outputs:
                 yield output
@@ -95,7 +92,7 @@ class AsyncLLM(AsyncControls):
             yield work.outputs(runs)[0]
 
     async def _prepare_abortably(
-        self, work: Callable[[], Prepared], prompt: Prompt, request_id: str, compiles: bool
+        self, work: Callable[[], Prepared], prompt: Prompt, request_id: str, may_wait: bool
     ) -> tuple[Prepared, bool]:
         """Also says whether the request was aborted meanwhile."""
         text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
@@ -103,20 +100,23 @@ class AsyncLLM(AsyncControls):
         self._preparing[ticket] = request_id
         try:
             is_long = isinstance(text, str) and len(text) > _LONG_TEXT
-            prepared = await self.prepare(work, is_long=is_long, compiles=compiles)
+            prepared = await self.prepare(work, is_long=is_long, may_wait=may_wait)
         finally:
             aborted = self._preparing.pop(ticket, None) is None
         return prepared, aborted
 
     async def prepare(
-        self, work: Callable[[], Prepared], *, is_long: bool, compiles: bool
+        self, work: Callable[[], Prepared], *, is_long: bool, may_wait: bool
     ) -> Prepared:
         """Call `work` where it holds up no other request. Not public."""
-        if not (is_long or compiles):
-            return work()
-        # Slow grammars have their own threads, so that they cannot keep a long prompt waiting.
-        threads = self._compiling if compiles else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        if not may_wait:
+            return await asyncio.to_thread(work) if is_long else work()
+        # Requests that wait for a grammar, a URL or an adapter could fill a pool of any size.
+        own_thread = ThreadPoolExecutor(1, "stoker-prepare")
+        try:
+            return await asyncio.get_running_loop().run_in_executor(own_thread, work)
+        finally:
+            own_thread.shutdown(wait=False)
 
     async def stream(
         self, job: Job, request_id: str, *, aborted: bool = False
@@ -188,6 +188,3 @@ class AsyncLLM(AsyncControls):
     def shutdown(self) -> None:
         """Abort all requests, and give back the threads and the memory."""
         self.core.close()
-        threads, self._compiling = self._compiling, None
-        if threads is not None:
-            threads.shutdown(wait=False)

@@ -57,8 +57,8 @@ class _Endpoint(Generic[AnyBody]):
             fetches = bool(service.llm.core.media) and (
                 is_large or _MAY_HAVE_MEDIA.search(data) is not None
             )
-            is_slow = body.compiles or fetches
-            reply = await service.llm.prepare(handle, is_long=is_large, compiles=is_slow)
+            may_wait = body.compiles or fetches
+            reply = await service.llm.prepare(handle, is_long=is_large, may_wait=may_wait)
             await reply(scope, receive, send)
 
         await while_connected(answer(), receive)

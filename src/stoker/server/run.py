@@ -42,6 +42,8 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
             "chat": f"open {entrance.url}{server_args.root_path or ''}/ in a browser",
             "time": f"ready in {time.monotonic() - started_at:.2f} s",
         }
+        if llm.core.planned.task:
+            del lines["chat"]
         rows = (f"  {label:<9}{line}" for label, line in lines.items())
         print(f"stoker {__version__}", *rows, sep="\n", flush=True)
         server.run(entrance.sockets)
