@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.checkpoint.formats.scheme import Part
+from stoker.checkpoint.quantized import Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
 from stoker.errors import RequestError
 from stoker.graph import stored
@@ -21,6 +22,7 @@ from stoker.graph.runner import WeightValues
 from stoker.graph.stored import EXPERT, StoredWeight
 
 _NUMBER = re.compile(r"(?<=\.)(0|[1-9]\d{0,5})(?=\.)")
+_Values = dict[tuple[Weight, int], Tensor | Quantized]
 
 
 @dataclass(eq=False)
@@ -137,7 +139,7 @@ class Intake:
         if name in self._names:
             raise RequestError(f"{name} came twice in one update.")
         self._names.add(name)
-        values = {}
+        values: _Values = {}
         needed = [use for use in uses if use.part in use.way.origin.parts]  # the rest are blanks
         if uses and not needed and tensor and tensor.float32().any():
             raise RequestError(f"{name} is not zero, but the model has no place for it.")
@@ -164,7 +166,8 @@ class Intake:
 
     def finish(self) -> WeightValues:
         """Those that have a default and did not come. Raises if any other is missing."""
-        values, missing = {}, []
+        values: _Values = {}
+        missing = []
         for weight, way in self._catalogue.usual.items():
             done = self._done[weight]
             lacking = [expert for expert in range(weight.experts or 1) if expert not in done]

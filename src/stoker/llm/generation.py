@@ -140,7 +140,7 @@ class _Sample:
             job.prompt_token_ids,
             skip_special_tokens=params.skip_special_tokens,
             spaces_between_special_tokens=params.spaces_between_special_tokens,
-            marks=job.form and job.form.marks.by_token,
+            marks=job.form.marks.by_token if job.form else None,
         )
         self._stop_strings = {each: each for each in params.stop or ()}  # as they may be written
         if job.form is not None:

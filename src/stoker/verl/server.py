@@ -45,7 +45,8 @@ class StokerServer:
         args = settings.engine_args(
             self._rollout, self._model, self._replica_rank, gets_weights=is_hybrid
         )
-        entrance = Entrance(ServerArgs(host=ray.util.get_node_ip_address(), port=0))
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        entrance = Entrance(ServerArgs(host=host, port=0))
         self._llm = await asyncio.to_thread(AsyncLLM, args)
         vocab_size, tokenizer = self._llm.core.planned.vocab_size, self._model.tokenizer
         self._padding = range(vocab_size if tokenizer is None else len(tokenizer), vocab_size)

@@ -93,7 +93,7 @@ class Region:
         if self._is_cache_file:
             self._is_cache_file = False
             writable = (ctypes.c_uint8 * len(self.bytes)).from_address(self.address)
-            self.bytes = np.frombuffer(writable, np.uint8)
+            self.bytes = np.ctypeslib.as_array(writable)
 
     def _check(self, result: int) -> None:
         if result == -1:
