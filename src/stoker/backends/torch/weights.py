@@ -28,7 +28,7 @@ QUANTIZE_VALUES = 1 << 20  # at a time, which bounds the memory that quantising 
 
 def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
     """In float32. It makes no copy from the host if the matrix has its `table`."""
-    form, codes, scales = matrix.quantization, matrix.codes[rows], matrix.scales[rows].float()
+    form, codes, scales = matrix.quantization, matrix.codes[rows], matrix.scales[rows]
     if form.codes == "4bit":
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, : matrix.num_inputs]
     values = _values(codes, form) if matrix.table is None else matrix.table[codes.int()]
@@ -36,8 +36,13 @@ def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
     group = inputs // (form.group_size or matrix.num_inputs)
     if matrix.zeros is not None:
         values -= matrix.zeros[rows][:, group]
-    values *= (torch.exp2(scales - 127) if form.scale_dtype == "e8m0" else scales)[:, group]
+    values *= (_powers_of_two(scales) if form.scale_dtype == "e8m0" else scales.float())[:, group]
     return values if matrix.order is None else values[:, matrix.order.argsort()]
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """By their bits, since torch compiles `exp2` for a card at run time, and that can fail."""
+    return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)
 
 
 def table_rows(table: Tensor | Packed, dtype: torch.dtype, ids: Tensor) -> Tensor:
