@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stoker import machine
+from stoker import SamplingParams, machine
 from stoker.backends.probing import Outcome
 from stoker.backends.torch import twins
 from stoker.backends.torch.device import ladder, launcher, trials
@@ -22,7 +22,8 @@ from stoker.llm.devices import open_backend
 from stoker.settings.engine import EngineArgs
 from tests.gpu.test_models import short_errors
 from tests.models.variants import TOLERANCE
-from tests.support.running import SUPPORTED, start
+from tests.support.checkpoints import random_tokens
+from tests.support.running import SUPPORTED, generate, start
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_cpu_kernels = pytest.mark.skipif(not SUPPORTED, reason="the CPU kernels are not built")
@@ -242,6 +243,13 @@ def test_a_failed_capture_leaves_the_kernels(fake_card, checkpoint, caplog):
     assert line.startswith("A CUDA graph cannot be captured (RuntimeError: No such file")
     with pytest.raises(StartError, match=r"ninja.*--strict"):
         start(checkpoint("llama")[1], device="cuda", strict=True)
+
+
+def test_no_graph_is_replayed_after_a_capture_has_failed(fake_card, checkpoint):
+    llm = start(checkpoint("llama")[1], device="cuda")
+    fake_card.capture_error = "CUDA out of memory"
+    generate(llm, [random_tokens(5)], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert [graph.replays for graph in fake_card.graphs] == [0]
 
 
 @pytest.mark.parametrize(("name", "keeps_graphs"), [("norm", True), ("attend", False)])

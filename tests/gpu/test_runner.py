@@ -1,5 +1,6 @@
 """Padding, graphs and overlapped steps must give the tokens of the reference runner."""
 
+import itertools
 import random
 import weakref
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from stoker import SamplingParams
-from stoker.backends.torch.device import ceilings, weights
+from stoker.backends.torch.device import ceilings, hardware, weights
 from stoker.backends.torch.device.graphs import bucket_sizes
 from stoker.backends.torch.device.runner import DeviceRunner
 from stoker.graph.runner import StepLimits
@@ -186,6 +187,13 @@ def test_closing_lets_go_of_every_tensor(fake_card, checkpoint, monkeypatch):
     assert all(ref() is not None for ref in held)
     llm._core.close()
     assert held and not any(ref() is not None for ref in held)
+
+
+def test_engines_that_are_alive_share_no_stream(fake_card, monkeypatch):
+    pool = itertools.cycle(range(3))
+    monkeypatch.setattr(hardware.torch.cuda, "Stream", lambda device: next(pool))
+    kept = hardware.open_hardware("cuda:0")
+    assert kept._stream not in [hardware.open_hardware("cuda:0")._stream for _ in range(4)]
 
 
 def test_a_device_has_ceilings(monkeypatch):

@@ -51,6 +51,8 @@ class Graphs(Generic[Result]):
 
     def run(self, forward: Callable[[Shape], Result], shape: Shape) -> Result:
         """`shape` is padded. The result lasts until the next run."""
+        if not self._kernels.can_capture:  # a capture that failed took cuBLAS's workspace with it
+            self._captured.clear()
         if captured := self._captured.get(shape):
             replay, result = captured
             replay()

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ Result = TypeVar("Result")
 
 # While one engine of this process captures, torch lets no other capture or empty the cache.
 _ALLOCATOR = threading.RLock()
+_CARDS: WeakSet[Card] = WeakSet()
+_POOLED_STREAMS = 32  # which torch hands out in turn
 
 
 class Recorder(Protocol):
@@ -110,7 +113,9 @@ class Card(Hardware):
         card = torch.cuda.get_device_properties(device)
         self.name = f"{card.name} ({device})"
         self.identity = f"{card.name}, compute capability {card.major}.{card.minor}"
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        with _ALLOCATOR:
+            self._stream = _unused_stream(device)
+            _CARDS.add(self)
 
     def memory(self) -> machine.Memory:
         self.trim()
@@ -145,6 +150,19 @@ class Card(Hardware):
         return destination.copy_(source, non_blocking=True)
 
 
+def _unused_stream(device: torch.device) -> torch.cuda.Stream:
+    """One that no other engine has, if there is one.
+
+    A capture records whatever is launched on its stream. And when a graph ends, torch frees the
+    workspace of cuBLAS for its stream, which the other graphs of that stream still write to.
+    """
+    taken = [card._stream for card in _CARDS]
+    for _ in range(_POOLED_STREAMS):
+        if (stream := torch.cuda.Stream(device)) not in taken:  # type: ignore[no-untyped-call]
+            break
+    return stream
+
+
 class _CudaGraphs:
     """Its graphs share their memory, so the results of one last only until another is replayed."""
 
@@ -156,7 +174,8 @@ class _CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         with _ALLOCATOR, _without_collection():  # a finalizer that called CUDA would spoil it
             # Other threads, such as a trainer's, may go on allocating and launching meanwhile.
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            with torch.inference_mode(False):  # it makes tensors that their captures update too
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 result = run()
             except BaseException:
