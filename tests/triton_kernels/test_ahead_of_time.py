@@ -29,18 +29,26 @@ def compiled_kernels(target, pattern):
     return re.findall(r" (\w+): ", result.stdout)
 
 
+def every_kernel():
+    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    return set(re.findall(r"^@kernel\(.*?^def (\w+)", source, re.DOTALL | re.MULTILINE))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 def test_every_kernel_compiles(target):
-    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    every = set(re.findall(r"^@kernel\(.*?^def (\w+)", source, re.DOTALL | re.MULTILINE))
-    assert set(compiled_kernels(target, f"{HEAVY}|{REST}")) == every
+    assert set(compiled_kernels(target, f"{HEAVY}|{REST}")) == every_kernel()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_120"])
 def test_the_largest_kernels_fit(target):
     assert set(compiled_kernels(target, HEAVY)) == {"_attend", "merge", "multiply"}
+
+
+@pytest.mark.slow
+def test_a_first_start_tries_every_kernel():
+    assert set(compiled_kernels("sm_90", "trial bfloat16 bfloat16")) == every_kernel()
 
 
 @pytest.mark.slow

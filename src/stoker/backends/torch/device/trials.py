@@ -25,6 +25,7 @@ from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 
 WIDTH, VOCABULARY, EXPERTS, PROMPT = 64, 200, 3, 21
+HEADS, CONTEXT = 8, 256  # enough for a product and for attention to split their sums
 # Rounding moves a result by under 1% of its norm, and a logprob by about 0.02.
 TOLERANCE, LOGPROB_TOLERANCE = 0.05, 0.25
 
@@ -142,10 +143,10 @@ def _toy(setup: Setup) -> Job:
 
     x: op.Node = op.Embed(op.Weight("table", (VOCABULARY, WIDTH)))
     normed = norm(x, "first")
-    q, k, v = (linear(normed, name, WIDTH * (1 + (name == "q")), int8) for name in "qkv")
+    q, k, v = (linear(normed, name, WIDTH * (HEADS if name == "q" else 1), int8) for name in "qkv")
     rotation = op.Rotation(tuple(0.8**i for i in range(WIDTH // 2)))
     head_norms = {name: op.Weight(name, (WIDTH,)) for name in ("query_norm", "key_norm")}
-    options: dict[str, Any] = {**head_norms, "sinks": op.Weight("sinks", (2,)), "eps": 1e-6}
+    options: dict[str, Any] = {**head_norms, "sinks": op.Weight("sinks", (HEADS,)), "eps": 1e-6}
     heads = op.Attention(q, k, v, rotation, WIDTH, 0.3, **options)
     x = op.Add(x, linear(heads, "o", WIDTH, int4))
     normed = norm(x, "second")
@@ -153,7 +154,7 @@ def _toy(setup: Setup) -> Job:
     gate, up = (linear(normed, name, WIDTH, mxfp4, route) for name in ("gate", "up"))
     mixed = op.Combine(linear(op.Glu(gate, up, silu), "down", WIDTH, None, route), route)
     x = op.Add(x, op.Glu(x, mixed, silu))
-    graph = op.Graph(linear(norm(x, "last"), "head", VOCABULARY, fp8), 32)
+    graph = op.Graph(linear(norm(x, "last"), "head", VOCABULARY, fp8), CONTEXT)
     cache_dtype = setup.dtype if setup.device == "mps" else setup.cache_dtype
-    limits = StepLimits(32, 2, 32, 32)
+    limits = StepLimits(32, 2, 32, CONTEXT)
     return Job(select_outputs(graph), setup.dtype, limits, "raw_logprobs", forms, cache_dtype)
