@@ -28,9 +28,19 @@ class Card(NamedTuple):
     has_fp8: bool = False  # instructions that convert it
 
 
-def kernel(varying: str = "") -> Callable[[Callable[..., Any]], Any]:
+class Kernel:
+    """It asks for fused multiply-adds, as Triton's default changes in 3.10 and warns in 3.9."""
+
+    def __init__(self, function: Callable[..., Any], varying: str) -> None:
+        self._function = triton.jit(function, do_not_specialize=varying.split())
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        return functools.partial(self._function[grid], enable_fp_fusion=True)
+
+
+def kernel(varying: str = "") -> Callable[[Callable[..., Any]], Kernel]:
     """`triton.jit`, with the names of the parameters not to specialise on."""
-    return lambda function: triton.jit(function, do_not_specialize=varying.split())
+    return lambda function: Kernel(function, varying)
 
 
 @functools.cache
