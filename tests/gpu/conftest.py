@@ -26,8 +26,12 @@ def fake_card(monkeypatch):
 
 @pytest.fixture
 def card(request, monkeypatch):
-    """Settings for a card, on "twins" or on "triton". A step down the ladder fails the test."""
-    triton = getattr(request, "param", "twins") == "triton"
+    """Settings for a card, on "twins" or on "triton". A step down the ladder fails the test.
+
+    The default is Triton on a real card, where only it has graphs, and otherwise the quick twins.
+    """
+    usual = "triton" if torch.cuda.is_available() else "twins"
+    triton = getattr(request, "param", usual) == "triton"
     if triton and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
     if torch.cuda.is_available():
