@@ -7,6 +7,7 @@ import peft
 import torch
 
 from stoker import LoRARequest, SamplingParams
+from tests.support import running
 from tests.support.checkpoints import random_tokens, reference_logprobs
 from tests.support.running import generate, table
 
@@ -26,6 +27,10 @@ class Adapter:
         self.model.eval().save_pretrained(folder, save_embedding_layers=False)
         self.folder = folder
         self.request = LoRARequest(folder.name, number, folder)
+
+
+def start(folder, **settings):
+    return running.start(folder, **{"threads": 1, "weight_cache_bytes": 0} | settings)
 
 
 def edit_config(folder, **changes):

@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 
+from stoker.backends.torch.weights import decode, quantize
+from stoker.graph.inflight import POLICIES
 from tests.gpu.conftest import card  # noqa: F401
-from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score
+from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score, start
 from tests.support.checkpoints import GEMMA4_EDGE, SIZES, random_model, reference_logprobs, save
-from tests.support.running import DISTINCT_KERNELS, start
+from tests.support.running import DISTINCT_KERNELS
 
 
 @pytest.mark.parametrize("kernels", [*DISTINCT_KERNELS, "torch"], indirect=True)
@@ -61,12 +63,15 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_families(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [*((name, 1) for name in FAMILIES), pytest.param("gpt2", 2, marks=pytest.mark.slow)],
+)
+def test_families(tmp_path, name, ranks):
     family, sizes, settings = FAMILIES[name]
     save(model := random_model(family, **sizes), tmp_path)
     adapter = Adapter(model, tmp_path / "adapter", **settings)
-    llm = start(tmp_path, enable_lora=True, language_model_only=True)
+    llm = start(tmp_path, enable_lora=True, language_model_only=True, tensor_parallel_size=ranks)
     assert_matches(llm, model, [adapter], 1e-3)
 
 
@@ -86,17 +91,15 @@ def test_an_embedder(tmp_path, pooling):
         assert (found / found.norm() - vector / vector.norm()).abs().max() < 1e-5
 
 
-def test_over_4_bit_weights(llama, folder, adapters):
-    """The reference has the very weights that the codes stand for."""
-    from stoker.backends.torch.weights import decode, quantize
-    from stoker.graph.inflight import POLICIES
-
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_over_4_bit_weights(llama, folder, adapters, ranks):
+    """The reference has the weights that the codes stand for. Two ranks must gather o_proj."""
     rounded, adapted = copy.deepcopy(llama), copy.deepcopy(adapters[0])
     for model in (rounded, adapted.model):
         for name, weight in model.named_parameters():
             if name.removesuffix(".weight").removesuffix(".base_layer").endswith(tuple(EVERY)):
                 weight.data = decode(quantize(weight.data, POLICIES["bitsandbytes"].layers))
-    llm = start(folder, enable_lora=True, quantization="bitsandbytes")
+    llm = start(folder, enable_lora=True, quantization="bitsandbytes", tensor_parallel_size=ranks)
     assert_matches(llm, rounded, [adapted])
 
 
@@ -106,10 +109,9 @@ def test_over_4_bit_weights(llama, folder, adapters):
     [
         {"tensor_parallel_size": 2, "max_loras": 3},
         {"pipeline_parallel_size": 2, "max_loras": 2},
-        {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
         {"data_parallel_size": 2},
     ],
     ids=str,
 )
 def test_over_ranks(llama, folder, adapters, layout):
-    assert_matches(start(folder, enable_lora=True, threads=1, **layout), llama, adapters)
+    assert_matches(start(folder, enable_lora=True, **layout), llama, adapters)

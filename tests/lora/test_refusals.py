@@ -10,9 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from stoker import EngineArgs, LoRARequest, RequestError, StartError
 from stoker.settings.lora import LoraModule
-from tests.lora.adapters import Adapter, assert_same, edit_config, score
+from tests.lora.adapters import Adapter, assert_same, edit_config, score, start
 from tests.support.checkpoints import random_model
-from tests.support.running import start
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -27,16 +26,15 @@ def own(adapters, tmp_path):
     return shutil.copytree(adapters[0].folder, tmp_path / "own")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def refuses(llm, adapters):
-    before = score(llm, [adapters[0].request])
-
     def check(path, message):
         with pytest.raises(RequestError, match=f"^The adapter 'bad': .*{message}"):
             score(llm, [LoRARequest("bad", 1, path)])
-        assert_same(score(llm, [adapters[0].request]), before)
 
-    return check
+    before = score(llm, [adapters[0].request])
+    yield check
+    assert_same(score(llm, [adapters[0].request]), before)
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.ops import AllReduce, Combine
 from stoker.graph.shard import Layout, shard
 from stoker.llm.planning import plan_model
-from tests.lora.adapters import PROMPT, assert_same, score
+from tests.lora.adapters import PROMPT, assert_same, score, start
 from tests.support.checkpoints import random_model, random_tokens, save
-from tests.support.running import DISTINCT_KERNELS, generate, start
+from tests.support.running import DISTINCT_KERNELS, generate
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 
@@ -26,7 +26,7 @@ def test_the_same_bits_in_any_company(folder, adapters, isa, quantization):
     settings = {"isa": isa, "dtype": "bfloat16", "quantization": quantization}
     requests = [*(each.request for each in adapters), None]
     prompts = [random_tokens(length, length) for length in (2, 40, 7, 13)]
-    lone = start(folder, enable_lora=True, threads=1, **settings)
+    lone = start(folder, enable_lora=True, **settings)
     alone = [score(lone, [each], [own])[0] for each, own in zip(requests, prompts, strict=True)]
     assert_same(score(start(folder, **settings), [None], prompts[3:]), alone[3:])
 
@@ -56,6 +56,16 @@ def test_an_adapter_that_is_saved_again(folder, adapters, tmp_path):
     assert_same(score(llm, [LoRARequest("own", 5, tmp_path, load_inplace=True)]), [second])
     assert_same(score(llm, [LoRARequest("own", 5, adapters[0].folder)]), [first])
     assert llm._core.adapters.ids == {2, 5, 6}
+
+
+def test_slots_beside_cached_weights(folder, adapters):
+    requests = [adapters[0].request, None]
+    first, *later = (
+        score(start(folder, enable_lora=True, weight_cache_bytes=size), requests)
+        for size in (0, 1 << 30, 1 << 30)
+    )
+    for each in later:
+        assert_same(each, first)
 
 
 def test_an_adapter_from_tensors(folder, adapters):
@@ -112,8 +122,7 @@ def test_adding_removing_and_sleeping(folder, adapters, tmp_path):
 
 @pytest.mark.parametrize("quantization", [None, "bitsandbytes"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_step_gains_one_small_product_for_each_of_its_own(tmp_path, ranks, quantization):
-    """No pass over a layer's whole result, and no further meeting of the ranks."""
+def test_a_step_gains_no_product_and_no_meeting_of_the_ranks(tmp_path, ranks, quantization):
     save(random_model("llama", hidden_size=384, intermediate_size=192), tmp_path)
 
     def steps(**settings):
@@ -123,5 +132,4 @@ def test_a_step_gains_one_small_product_for_each_of_its_own(tmp_path, ranks, qua
         kinds = FusedLinear, AllReduce, Combine
         return [sum(isinstance(step, kind) for step in found) for kind in kinds]
 
-    linears, meetings, _ = steps()
-    assert steps(enable_lora=True) == [2 * linears - 1, meetings, 0]
+    assert steps(enable_lora=True) == steps()

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stoker.checkpoint.quantized import Quantization
-from stoker.graph.lora import adapter_terms
+from stoker.graph.lora import Term, adapter_terms
 from stoker.graph.ops import Activate, Activation, Add, Glu, Graph, Linear, Node, Norm, Weight
 
 
@@ -22,11 +22,11 @@ class FusedLinear:
     activation: Activation | None = None
     gated: bool = False  # `linears` are the gate and the values of a GLU
     residual: Node | None = None  # added last
-    ups: Sequence[Linear | None] = ()  # for each linear, the adapters' product that adds to it
+    terms: Sequence[Term | None] = ()  # for each linear, what its adapters add
 
     @property
     def inputs(self) -> list[Node]:
-        return [x for x in (self.x, self.residual, *(up.x for up in self.ups if up)) if x]
+        return [self.x] if self.residual is None else [self.x, self.residual]
 
 
 def fuse_linears(
@@ -34,10 +34,11 @@ def fuse_linears(
 ) -> list[Node | FusedLinear]:
     """The graph in order of execution. A node that was fused away has no other reader.
 
-    With `adapters`, a linear layer takes in the second product of its adapters.
+    With `adapters`, a linear layer takes in the products of its adapters.
     """
     terms = adapter_terms(graph) if adapters else {}
-    taken_in = {node for term in terms.values() for node in (term.up, term.combine)}
+    taken_in = {node for term in terms.values() for node in (term.down, term.up, term.combine)}
+    taken_in -= {x.x for x in graph.nodes if isinstance(x, Linear) and x not in taken_in}
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
     siblings: defaultdict[object, list[Linear]] = defaultdict(list)
     for node in graph.nodes:
@@ -67,7 +68,7 @@ def fuse_linears(
             case _:
                 fused = FusedLinear(x, norm, linears, sums)
         if terms:
-            fused = replace(fused, ups=[terms[x].up if x in terms else None for x in fused.linears])
+            fused = replace(fused, terms=[terms.get(node) for node in fused.linears])
         for node in {*linears, *sums} - {fused.results[0]}:
             del steps[node]
         steps[fused.results[0]] = fused

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
@@ -23,6 +23,7 @@ class Factors(NamedTuple):
 class Term(NamedTuple):
     """The nodes by which the adapters add to a linear layer."""
 
+    down: Linear
     up: Linear
     combine: Combine
     total: Add
@@ -45,11 +46,6 @@ def factors(matrix: Weight, slots: int, rank: int) -> Factors:
 
 def with_adapters(graph: Graph, matrices: Collection[Weight], slots: int, rank: int) -> Graph:
     wanted = set(matrices)
-    readers: defaultdict[Node, list[Linear]] = defaultdict(list)
-    for node in graph.nodes:
-        if isinstance(node, Linear) and node.weight in wanted:
-            readers[node.x].append(node)
-
     pools = any(isinstance(node, ops.Pool) for node in graph.nodes)
 
     @cache
@@ -59,21 +55,16 @@ def with_adapters(graph: Graph, matrices: Collection[Weight], slots: int, rank: 
         return replace(whole, logits=kept) if per_output else whole
 
     new: dict[Node, Node] = {}
-    lows: dict[Node, Linear] = {}
     selected: set[Node] = set()  # with a row for each output
     for node in graph.nodes:
         if isinstance(node, ops.Select | ops.Pool) or not selected.isdisjoint(node.inputs):
             selected.add(node)
-        if isinstance(node, Linear):
-            # Linear layers of one input run as one, so all their first products come before them.
-            for each in readers.pop(node.x, ()):
-                down = factors(each.weight, slots, rank).down
-                lows[each] = Linear(new[node.x], down, route=route(node in selected))
+        on = route(node in selected)  # made first, as it must precede all that is fused with it
         new[node] = node.rewired(new)
-        if isinstance(node, Linear) and node in lows:
-            on = route(node in selected)
-            up = Linear(lows[node], factors(node.weight, slots, rank).up, route=on)
-            new[node] = Add(new[node], Combine(up, on))
+        if isinstance(node, Linear) and node.weight in wanted:
+            down, up = factors(node.weight, slots, rank)
+            change = Linear(Linear(new[node.x], down, route=on), up, route=on)
+            new[node] = Add(new[node], Combine(change, on))
     return replace(graph, logits=new[graph.logits])
 
 
@@ -89,7 +80,8 @@ def adapter_terms(graph: Graph) -> dict[Node, Term]:
     terms: dict[Node, Term] = {}
     for node in graph.nodes:
         match node:
-            case Add(left=Linear(route=None) as base, right=Combine(x=Linear() as up) as combine):
-                if is_adapter_route(up.route) and reads[base] == reads[up] == reads[combine] == 1:
-                    terms[base] = Term(up, combine, node)
+            case Add(Linear(route=None) as base, Combine(Linear(Linear() as down) as up) as both):
+                is_alone = reads[base] == reads[up] == reads[both] == 1
+                if is_adapter_route(up.route) and down.x is base.x and is_alone:
+                    terms[base] = Term(down, up, both, node)
     return terms

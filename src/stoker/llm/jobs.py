@@ -116,7 +116,7 @@ class JobMaker:
         _check_first_draw(params, all_stop_ids, bad_words)
         structure = params.structured_outputs
         form = form and self._placed(form, encoded.token_ids, structured=structure is not None)
-        followed = form or (structure and self._unsplit_form(encoded.token_ids))
+        followed = form or (self._unsplit_form(encoded.token_ids) if structure else None)
         constrain = self._grammars.constrain(structure, followed, stop_ids)
         first = Request(
             id=next(self._job_numbers) << 32,

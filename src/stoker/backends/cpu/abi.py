@@ -98,7 +98,8 @@ MapOp = _struct(
 )
 RouteOp = _struct(logits=Rows, renormalise=i64, expert_scales=pointer, routing=Routing)
 CombineOp = _struct(x=Rows, routing=Routing, out=Rows)
-AdapterTerm = _struct(low=Rows, up=Matrix, first_strip=i64, strip_step=i64, num_strips=i64)
+AdapterTerm = _struct(first_strip=i64, end_strip=i64, strip_step=i64, first_low=i64)
+AdapterSlots = _struct(down=Matrix, up=Matrix, terms=pointer, num_terms=i64, routing=Routing)
 LinearOp = _struct(
     x=Rows,
     norm=Norm,
@@ -110,9 +111,7 @@ LinearOp = _struct(
     gated=i64,
     residual=Rows,
     out=Rows,
-    terms=pointer,
-    num_terms=i64,
-    adapters=Routing,
+    adapters=AdapterSlots,
 )
 AttentionOp = _struct(
     queries=Rows,

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi, exchanges
 from stoker.backends.cpu.activations import Activations, Height
-from stoker.backends.cpu.weights import PANEL, STRIP, Recipe, Weights
+from stoker.backends.cpu.weights import PANEL, STRIP, PackedMatrix, Weights, count_strips
 from stoker.errors import StartError
 from stoker.graph import ops
 from stoker.graph.backend import CACHE_BYTES, Job
 from stoker.graph.fuse import FusedLinear
+from stoker.graph.lora import Term
 from stoker.graph.pages import PageLayout
 from stoker.graph.writes import adapter_weights
 
@@ -157,15 +158,32 @@ class Lowering:
             residual=self._rows(step.residual),
             out=self._rows(step.results[0]),
         )
-        if ups := [(up, part) for up, part in zip(step.ups, packed.parts, strict=False) if up]:
-            op.owned = (abi.AdapterTerm * len(ups))(*(self._term(*each) for each in ups))
-            op.terms, op.num_terms = ctypes.addressof(op.owned), len(ups)
-            op.adapters = self._routings[ups[0][0].route]
+        if any(step.terms):
+            op.adapters = op.owned = self._adapters(step.terms, packed)
         return op
 
-    def _term(self, up: ops.Linear, part: Recipe) -> Any:
-        matrix, strips = self.weights.matrix([up.weight]).matrix, -(-up.width // STRIP)
-        return abi.AdapterTerm(self._rows(up.x), matrix, part.first_strip, part.strip_step, strips)
+    def _adapters(self, terms: Sequence[Term | None], packed: PackedMatrix) -> Any:
+        downs: dict[ops.Weight, range] = {}
+        ups: dict[ops.Weight, range] = {}
+        table = []
+        for term, part in zip(terms, packed.parts, strict=True):
+            if term:
+                route, size = term.up.route, count_strips(term.down.width)
+                lows = range(len(downs) * size, (len(downs) + 1) * size)
+                lows = downs.setdefault(term.down.weight, lows)
+                end = part.first_strip + count_strips(part.width) * part.strip_step
+                ups[term.up.weight] = range(part.first_strip, end, part.strip_step)
+                table.append((part.first_strip, end, part.strip_step, lows.start))
+        owned = (abi.AdapterTerm * len(table))(*table)
+        slots = abi.AdapterSlots(
+            down=self.weights.strips(downs, len(downs) * size),
+            up=self.weights.strips(ups, 2 * packed.matrix.num_panels),
+            terms=ctypes.addressof(owned),
+            num_terms=len(owned),
+            routing=self._routings[route],
+        )
+        slots.owned = owned
+        return slots
 
     def _attention(self, node: ops.Attention) -> Any:
         if node.head_size > MAX_HEAD_SIZE:

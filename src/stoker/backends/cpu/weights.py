@@ -55,7 +55,7 @@ class Weights:
         self.arena = Arena(address)
         self._compress = compress and dtype == "bfloat16"
         self.dtype, self.quantizations = dtype, quantizations
-        self.matrices: dict[tuple[tuple[Weight, ...], bool], PackedMatrix] = {}
+        self.matrices: dict[tuple[tuple[Weight, ...], object], PackedMatrix] = {}
         self.vectors: list[Recipe] = []
         self.constants: dict[tuple[float, ...], int] = {}
 
@@ -63,7 +63,7 @@ class Weights:
         """The weights side by side, or strip by strip in turn. Asked twice, it is stored once."""
         key = (tuple(weights), interleave)
         if key not in self.matrices:
-            strips = [-(-weight.shape[0] // STRIP) for weight in weights]
+            strips = [count_strips(weight.shape[0]) for weight in weights]
             matrix = self._new_matrix(weights[0], -(-sum(strips) // 2))
             firsts = range(len(weights)) if interleave else [0, *accumulate(strips[:-1])]
             step = len(weights) if interleave else 1
@@ -75,6 +75,30 @@ class Weights:
             compression = abi.CompressOp(matrix, num_panels) if matrix.saved else None
             self.matrices[key] = PackedMatrix(matrix, parts, compression)
         return self.matrices[key]
+
+    def strips(self, places: Mapping[Weight, range], count: int) -> Any:
+        """A matrix of adapters, with these weights' strips at these places. Each strip is a panel.
+
+        Adapters are so thin that whole panels and chunks would be half padding.
+        """
+        key = (tuple(places), (*places.values(), count))
+        if key not in self.matrices:
+            like, block_bytes = key[0][0], STRIP * STRIP * BITS[self.dtype] // 8
+            panel_bytes = count_strips(like.shape[1]) * block_bytes
+            matrix = abi.Matrix(
+                data=self.arena.take(like.experts * count * panel_bytes),
+                element=abi.ELEMENTS[self.dtype],
+                num_panels=count,
+                depth=like.shape[1],
+                panel_bytes=panel_bytes,
+                block_bytes=block_bytes // 2,  # so that the first strip's blocks leave no gaps
+            )
+            parts = [
+                Recipe(weight, matrix, weight.shape[0], 2 * run.start, 2 * run.step, 2 * count)
+                for weight, run in places.items()
+            ]
+            self.matrices[key] = PackedMatrix(matrix, parts, None)
+        return self.matrices[key].matrix
 
     def bias(self, packed: PackedMatrix, biases: Sequence[Weight | None]) -> int:
         """A vector in the order of the matrix's columns, or null."""
@@ -130,10 +154,14 @@ class Weights:
             matrix.header_bytes = CACHE_LINE
             matrix.saved = self.arena.take(8 * experts * num_panels)
         matrix.block_bytes = STRIP * STRIP * BITS[element] // 8
-        blocks = 2 * round_up(depth, STRIP if like in self._slots else CHUNK) // STRIP
+        blocks = 2 * round_up(depth, CHUNK) // STRIP
         matrix.panel_bytes = matrix.header_bytes + blocks * matrix.block_bytes
         matrix.data = self.arena.take(experts * num_panels * matrix.panel_bytes)
         return matrix
+
+
+def count_strips(columns: int) -> int:
+    return -(-columns // STRIP)
 
 
 def _integer_unit(table: tuple[float, ...]) -> float:

@@ -77,7 +77,7 @@ class Adapters:
         distinct = dict.fromkeys(_checked(each) for each in requests if each is not None)
         found = {request: self._find(request) for request in distinct}
         return [
-            with_adapter(job, request and found[request])
+            with_adapter(job, found[request] if request else None)
             for job, request in zip(jobs, requests, strict=True)
         ]
 

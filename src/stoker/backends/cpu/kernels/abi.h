@@ -155,15 +155,21 @@ struct CombineOp {
   Rows out;
 };
 
-// A row's `low` times its adapter's `up`. Strip `i` of that adds to strip
-// `first_strip + i * strip_step` of a linear layer's product.
+// These strips of `up` multiply what `down` gives from strip `first_low` on.
 struct AdapterTerm {
-  Rows low;
-  Matrix up;
-  int64_t first_strip, strip_step, num_strips;
+  int64_t first_strip, end_strip, strip_step, first_low;
 };
 
-// out = activation(norm(in) * matrix + bias + terms) + residual. If `gated`, a panel's first strip
+// Slot `n` has expert `n - 1`, and slot 0 none. A panel of these matrices is a single strip, and
+// those of `up` are numbered as the linear layer's.
+struct AdapterSlots {
+  Matrix down, up;
+  const AdapterTerm* terms;
+  int64_t num_terms;  // 0 for no adapters, as wherever there are experts
+  Routing routing;
+};
+
+// out = activation(norm(in) * matrix + bias + adapter) + residual. If `gated`, a panel's first strip
 // is the gate and its second the values, so it yields 16 columns instead of 32.
 struct LinearOp {
   Rows in;
@@ -176,9 +182,7 @@ struct LinearOp {
   int64_t gated;
   Rows residual;  // `data` may be null
   Rows out;
-  const AdapterTerm* terms;  // only where there are no experts
-  int64_t num_terms;
-  Routing adapters;
+  AdapterSlots adapters;
 };
 
 // In a page, a layer has for each KV head its K blocks (depth: features, columns: tokens) and

@@ -26,28 +26,33 @@ class Linear {
 
  public:
   Linear(const LinearOp& op, int64_t rows, char* shared_base, char* own_base)
-      : op(op), product(op.matrix), rows(rows), shared{shared_base}, own{own_base} {
+      : op(op), product(op.matrix), rows(rows), shared{shared_base}, own{own_base},
+        adapters(op.adapters, rows, shared, own) {
     normalised = own.take<float>(round_up(op.matrix.depth, kChunk));
     reordered = own.take<float>(round_up(op.matrix.depth, kChunk));
     bands = own.take<Band>(most_bands(rows));
-    char* own_inputs = own.take<char>(most_input_bytes(kPrivateRows));
-    inputs = rows <= kPrivateRows ? own_inputs : shared.take<char>(most_input_bytes(rows));
+    own_inputs = own.take<char>(most_input_bytes(kPrivateRows));
+    shared_inputs = shared.take<char>(most_input_bytes(rows));
   }
 
   Scratch scratch_bytes() const { return {shared.used, own.used}; }
 
   void run(const Worker& worker) {
     if constexpr (requires { product.read_levels(); }) product.read_levels();
-    const int64_t num_bands = list_bands(), panels = op.matrix.num_panels;
+    adapted = adapters.in_use();
+    const bool is_private = rows <= kPrivateRows && !adapted;
+    const int64_t num_bands = list_bands(is_private ? own_inputs : shared_inputs), panels = op.matrix.num_panels;
     if (num_bands == 0) return;  // every token chose other ranks' experts
     // Memory can get going on this thread's first panel while the inputs are prepared.
     const int64_t first = num_bands * panels * worker.thread / worker.team.size();
     const char* weights = Panel(op.matrix, bands[first / panels].expert * panels + first % panels).start;
     const int64_t bytes = op.matrix.header_bytes + kStreamLookaheadBytes;
     Lookahead{weights, weights + bytes, bytes / kCacheLine, streams_past_caches}.advance();
-    if (Adapters(op).in_use()) Adapters(op).prefetch(first % panels);
 
-    if (rows <= kPrivateRows) {
+    if (adapted) {
+      adapters.prefetch_up(first % panels);
+      worker.for_each(adapters.num_tiles(), [&](int64_t task) { prepare(adapters.tile(task)); });
+    } else if (is_private) {
       for (int64_t i = 0; i < num_bands; i++) prepare(bands[i], 0, bands[i].rows);
     } else {
       worker.for_each(num_bands * kPartsPerBand, [&](int64_t task) {
@@ -69,10 +74,9 @@ class Linear {
     return count * product.row_bytes() + most_bands(count) * padding;
   }
 
-  int64_t list_bands() const {
+  int64_t list_bands(char* next_inputs) const {
     const int32_t* starts = op.routing.starts ? op.routing.starts + op.routing.first_held : nullptr;
     int64_t num_bands = 0;
-    char* next_inputs = inputs;
     for (int64_t expert = 0; expert < (starts ? op.routing.num_held : 1); expert++) {
       int64_t first = starts ? starts[expert] : 0;
       const int64_t end = starts ? starts[expert + 1] : rows;
@@ -91,23 +95,40 @@ class Linear {
   }
 
   void prepare(const Band& band, int64_t begin, int64_t end) const {
-    const int64_t depth = op.matrix.depth, slots_per_input = op.out.repeat / op.in.repeat;
+    const int64_t slots_per_input = op.out.repeat / op.in.repeat;
     const auto input = [&](int64_t row) { return row_of(op.in, slot_of(band, row) / slots_per_input); };
-    for (int64_t row = begin; row < end; row++) {
-      const float* x = input(row);
-      const float* next = row + 1 < end ? input(row + 1) : nullptr;
-      for (int64_t i = 0; next && i < depth; i += kBlock) __builtin_prefetch(next + i, 0, 2);
-      if (op.norm.kind != NormKind::none || depth % kChunk) {
-        normalise(x, depth, op.norm, normalised);
-        x = normalised;
-      }
-      if (op.matrix.order) {
-        for (int64_t i = 0; i < round_up(depth, kChunk); i++)
-          reordered[i] = i < depth ? x[op.matrix.order[band.expert * depth + i]] : 0;
-        x = reordered;
-      }
-      product.prepare(x, row, band.rows, band.inputs);
+    for (int64_t row = begin; row < end; row++)
+      place(read(input(row), row + 1 < end ? input(row + 1) : nullptr), band, row);
+  }
+
+  void prepare(const Adapters::Tile& tile) const {
+    const Band* band = bands;
+    for (int64_t i = 0; i < tile.count; i++) {
+      const int64_t row = tile.rows[i];  // these ascend
+      while (row >= band->first + band->rows) band++;
+      const float* x = read(row_of(op.in, row), i + 1 < tile.count ? row_of(op.in, tile.rows[i + 1]) : nullptr);
+      place(x, *band, row - band->first);
+      if (tile.expert >= 0) adapters.prepare(x, i);
     }
+    if (tile.expert >= 0) adapters.multiply_down(tile);
+  }
+
+  // A row after its norm, padded with zeros.
+  const float* read(const float* x, const float* next) const {
+    const int64_t depth = op.matrix.depth;
+    for (int64_t i = 0; next && i < depth; i += kBlock) __builtin_prefetch(next + i, 0, 2);
+    if (op.norm.kind == NormKind::none && depth % kChunk == 0) return x;
+    normalise(x, depth, op.norm, normalised);
+    return normalised;
+  }
+
+  void place(const float* x, const Band& band, int64_t row) const {
+    if (const int64_t depth = op.matrix.depth; op.matrix.order) {
+      for (int64_t i = 0; i < round_up(depth, kChunk); i++)
+        reordered[i] = i < depth ? x[op.matrix.order[band.expert * depth + i]] : 0;
+      x = reordered;
+    }
+    product.prepare(x, row, band.rows, band.inputs);
   }
 
   void multiply(const Band& band, int64_t number) const {
@@ -115,9 +136,8 @@ class Linear {
     const float* bias = op.bias ? op.bias + index * kPanel : nullptr;
     const int64_t column = number * (op.gated ? kBlock : kPanel);
     alignas(64) float terms[Product::kBandRows * kPanel];
-    const Adapters adapters(op);
-    const bool adapted = adapters.in_use();
-    if (adapted) adapters.prefetch(number + 1), adapters.multiply(number, band.first, band.rows, terms);
+    const float* const second_terms = adapted ? terms + band.rows * kBlock : nullptr;
+    if (adapted) adapters.multiply_up(number, band.first, band.rows, terms), adapters.prefetch_up(number + 1);
     const auto finish = [&](int64_t row, const float* first_strip, const float* second_strip) {
       const int64_t slot = slot_of(band, row);
       float* out = row_of(op.out, slot) + column;
@@ -126,7 +146,7 @@ class Linear {
       for (int i = 0; i < kBlock; i += kLanes) {
         Vec first = load(first_strip + i), second = load(second_strip + i);
         if (bias) first += load(bias + i), second += load(bias + kBlock + i);
-        if (adapted) first += load(terms + row * kPanel + i), second += load(terms + row * kPanel + kBlock + i);
+        if (second_terms) first += load(terms + row * kBlock + i), second += load(second_terms + row * kBlock + i);
         if (op.gated) {
           write(i, gate(op.activation, first, second));
         } else {
@@ -149,9 +169,11 @@ class Linear {
   Product product;
   const int64_t rows;
   Carver shared, own;
+  Adapters adapters;
+  bool adapted = false;
   float *normalised, *reordered;
   Band* bands;
-  char* inputs;
+  char *own_inputs, *shared_inputs;
 };
 
 template <class Use>

@@ -5,8 +5,7 @@
 //   zeros   [group][32 columns]
 //   blocks  [depth / 16][2 strips]
 //
-// The depth is padded to a multiple of 32, or of 16 for an adapter. The layout is the same for every
-// instruction set.
+// The depth is padded to a multiple of 32. The layout is the same for every instruction set.
 #pragma once
 
 #include "formats.h"
