@@ -235,7 +235,7 @@ def _values(output: Output) -> list[float]:
 
 
 def _as(kind: type[_Typed], result: object, plain: Output) -> _Typed:
-    return kind(plain.request_id, result, plain.prompt_token_ids, plain.num_cached_tokens)
+    return kind(**vars(plain) | {"outputs": result})
 
 
 def _prompt_list(prompts: Any) -> list[Any]:
