@@ -19,6 +19,8 @@ from stoker.llm.pooling.task import Task
 from stoker.machine import Memory, describe_bytes
 
 if TYPE_CHECKING:
+    from threading import Event
+
     from stoker.llm.lora.plan import PlannedSlots
     from stoker.llm.vision.plan import PlannedTower
 
@@ -149,16 +151,19 @@ class PlannedModel:
         if self.draft:
             self.draft.download()
 
-    def load(self, replica: int = 0, *, apart: bool = False) -> Runner:
+    def load(
+        self, replica: int = 0, *, apart: bool = False, abandoned: Event | None = None
+    ) -> Runner:
         """Download and read the weights, mostly without the GIL.
 
-        Several ranks or replicas, or one that is `apart`, are loaded in processes of their own.
+        Several ranks or replicas, or one that is `apart`, are loaded in processes of their own,
+        which end as soon as the start is `abandoned`.
         """
         with loading_progress(self.parameters) as progress:
             if apart or self.placement.processes > 1:
                 from stoker.llm.ranks import start_ranks
 
-                runner: Runner = start_ranks(self, replica, progress)
+                runner: Runner = start_ranks(self, replica, progress, abandoned)
             else:
                 pages = self.cache.num_pages
                 runner = load_weights(self.model, self.executables[0], pages, progress)
