@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +20,7 @@ from stoker.machine import describe_bytes
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it only from Python 3.13
-FIXED = 0x10  # which it never names
+FIXED, POPULATE_WRITE = 0x10, 23  # which it never names
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
@@ -73,6 +74,22 @@ class Region:
             if advice := getattr(mmap, "MADV_HUGEPAGE", None):
                 _libc().madvise(*self._extent, advice)
             self._leave_file()
+
+    def populate(self, threads: int) -> None:
+        """Takes all the memory now. Threads that write side by side would meet in each fault."""
+        size = len(self.bytes)
+        share = round_up(size // threads + 1, HUGE_PAGE)
+
+        def take(start: int) -> None:
+            extent = (
+                ctypes.c_void_p(self.address + start),
+                ctypes.c_size_t(min(share, size - start)),
+            )
+            _libc().madvise(*extent, POPULATE_WRITE)
+
+        if sys.platform == "linux":
+            with ThreadPoolExecutor(threads, "stoker-memory") as pool:
+                list(pool.map(take, range(0, size, share)))
 
     def make_writable(self) -> None:
         """Each page of a cache file is then copied when it is first written."""

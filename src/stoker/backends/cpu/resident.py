@@ -25,6 +25,7 @@ class Resident:
         self._job, self._weights, self._team = job, weights, team
         self._packed, self._working = packed, working
         self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
+        self._is_blank = False
 
     def write(self, values: WeightValues) -> None:
         writes = self._shares.of(values)
@@ -38,6 +39,9 @@ class Resident:
                     self._num_written[matrix] += 1
                     if self._num_written[matrix] == len(matrix.parts) * (weight.experts or 1):
                         finished.append(matrix.compression)
+        if self._is_blank:
+            self._is_blank = False
+            self._packed.populate(self._team.size)
         self._packed.make_writable()
         ops = [packing.pack_op(self._weights, self._packed, writes, *part) for part in parts]
         if ops:
@@ -48,6 +52,7 @@ class Resident:
     def forget_weights(self) -> None:
         self._packed.clear()
         self._num_written.clear()
+        self._is_blank = True
         packing.write_constants(self._weights, self._packed)
 
     def sleep(self, tags: Collection[Tag]) -> None:
