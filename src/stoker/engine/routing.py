@@ -48,7 +48,12 @@ class Router:
 
 def _prefixes(request: Request) -> Iterator[int]:
     """A weak hash will do: a collision only sends a request to the second best replica."""
-    tokens, prefix = request.prompt_token_ids, hash(request.cache_salt)
-    for end in range(_STRIDE, len(tokens) + 1, _STRIDE):
-        prefix = hash((prefix, *tokens[end - _STRIDE : end]))
+    if request.is_block:
+        return
+    tokens = request.prompt_token_ids
+    prefix = hash((request.cache_salt, request.adapter and request.adapter.key))
+    # All pictures have the same tokens.
+    media = {medium.start // _STRIDE: medium.key for medium in request.media}
+    for start in range(0, len(tokens) - _STRIDE + 1, _STRIDE):
+        prefix = hash((prefix, media.get(start // _STRIDE), *tokens[start : start + _STRIDE]))
         yield prefix
