@@ -1,5 +1,8 @@
 """Pausing an engine, working on its runner between steps, and failures between steps."""
 
+from queue import SimpleQueue
+from threading import Event
+
 import pytest
 
 from stoker.errors import EngineError
@@ -73,11 +76,27 @@ def test_a_failure_answers_everyone_who_waits(stepping):
             future.result(PATIENCE_S)
 
 
-def test_a_runner_may_fail_while_idle():
-    class Mortal(FakeRunner):
-        def watch(self, on_failure):
-            self.die = on_failure
+class Mortal(FakeRunner):
+    def watch(self, on_failure):
+        self.die = on_failure
 
+
+def test_whoever_hears_of_a_runners_death_finds_the_engine_failed():
+    """So that an update leaves that replica behind, and goes on with the others."""
+    client, asked, failures = Client(Mortal(CACHE, LIMITS)), Event(), SimpleQueue()
+
+    def work(runner):
+        asked.wait(PATIENCE_S)
+        runner.die(error := EngineError("Rank 1 has died."))
+        raise error
+
+    future = client.engine.call(work, drops_cache=False)
+    future.add_done_callback(lambda _: failures.put(client.engine.failure))
+    asked.set()
+    assert failures.get(timeout=PATIENCE_S) is future.exception()
+
+
+def test_a_runner_may_fail_while_idle():
     client = Client(Mortal(CACHE, LIMITS))
     client.runner.die(EngineError("Rank 1 has died."))
     client.engine._thread.join(PATIENCE_S)

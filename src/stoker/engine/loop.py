@@ -127,7 +127,8 @@ class Engine:
             try:
                 future.set_result(work(self._runner))
             except Exception as error:
-                future.set_exception(error)
+                # Behind any news of the runner's death, so that the asker can tell the two apart.
+                self._inbox.put(partial(future.set_exception, error))
 
         return self._ask(run)
 
