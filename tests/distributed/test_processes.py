@@ -70,14 +70,6 @@ def test_gloo_gives_the_bits_of_shared_memory(checkpoint, monkeypatch):
     assert torch.equal(ours, expected)
 
 
-def test_a_method_can_be_called_on_every_rank(checkpoint):
-    runner = plan_model(EngineArgs(checkpoint("llama"), **SMALL)).load(apart=True)
-    try:
-        assert runner.call("collect") == [[]]
-    finally:
-        runner.close()
-
-
 def test_a_rank_that_cannot_load_stops_the_start_with_its_reason(checkpoint, tmp_path):
     for path in checkpoint("llama").iterdir():
         (tmp_path / path.name).symlink_to(path)

@@ -8,11 +8,29 @@ from contextlib import closing
 
 import pytest
 
-from tests.distributed.test_faults import ENDLESS, eventually, serving
+from stoker.distributed.processes import Processes
+from stoker.errors import StartError
+from tests.distributed.test_faults import ENDLESS, eventually, is_alive, serving
 from tests.server.harness import COMPLETIONS
+from tests.support.running import start
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_replica_that_cannot_load_stops_the_others_at_once(checkpoint, monkeypatch):
+    pids, begin = [], Processes.__init__
+
+    def spoiled(crew, shared, cpus, first_card):
+        begin(crew, shared, cpus, first_card)
+        pids.append(pid := int(crew.place(0).split()[1]))
+        os.kill(pid, signal.SIGTERM if first_card else signal.SIGSTOP)
+
+    monkeypatch.setattr(Processes, "__init__", spoiled)
+    with pytest.raises(StartError, match="signal 15"):
+        start(checkpoint("gpt-oss"), data_parallel_size=2, threads=1)
+    assert len(pids) == 2 and not any(map(is_alive, pids))
+
+
 def test_prompts_find_their_cache_and_one_replica_outlives_the_other(checkpoint):
     with serving(checkpoint("gpt-oss"), "-dp=2", "--enable-cache-report") as (server, processes):
 

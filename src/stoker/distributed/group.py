@@ -19,6 +19,8 @@ from stoker.graph.shard import Layout
 log = logging.getLogger("stoker")
 
 SILENT = f"has given no sign of life for {PATIENCE_SECONDS} seconds"
+# An import can hold up a pulse for any time, so silence while loading is only remarked on.
+LOADING_PATIENCE_SECONDS = 30
 
 
 class Lost(Exception):
@@ -53,10 +55,17 @@ class RankGroup:
     """One rank's failure ends them all, since each has a part of every sequence's cache."""
 
     def __init__(
-        self, crew: Crew, layout: Layout, recipe: Recipe, progress: Progress, *, looks_ahead: bool
+        self,
+        crew: Crew,
+        layout: Layout,
+        recipe: Recipe,
+        progress: Progress,
+        *,
+        looks_ahead: bool,
+        abandoned: threading.Event | None = None,  # lets another thread end the loading
     ) -> None:
-        self._crew, self._layout, self._progress = crew, layout, progress
-        self._looks_ahead = looks_ahead
+        self._crew, self._progress = crew, progress
+        self._looks_ahead, self._abandoned = looks_ahead, abandoned
         self._ranks = range(layout.ranks)
         self._speaker = layout.ranks - layout.tensor  # the last stage's ranks all draw alike
         self._writer = BatchWriter()
@@ -150,18 +159,28 @@ class RankGroup:
         return self._failure or EngineError(f"The ranks cannot be reached ({lost}).")
 
     def _watch(self) -> None:
-        silence = [0.0 for _ in self._ranks]
+        silence, is_loading = [0.0 for _ in self._ranks], True
         while not self._is_closed:
+            if is_loading and self._is_loaded:
+                silence, is_loading = [0.0 for _ in self._ranks], False
             began = time.monotonic()
             pulses = self._take_pulses(PULSE_SECONDS)
             # This process may have been suspended with the ranks, and that time does not count.
-            # Nor does loading, where an import can hold up a pulse.
-            waited = min(time.monotonic() - began, 2 * PULSE_SECONDS) * self._is_loaded
+            waited = min(time.monotonic() - began, 2 * PULSE_SECONDS)
             silence = [0 if rank in pulses else silence[rank] + waited for rank in self._ranks]
+            quietest = silence.index(longest := max(silence))
             if any(pulse.failure for pulse in pulses.values()):
                 return self._fail(*self._culprit(pulses))
-            if max(silence) > PATIENCE_SECONDS:
-                return self._fail(silence.index(max(silence)), SILENT)
+            if longest > PATIENCE_SECONDS and not is_loading:
+                return self._fail(quietest, SILENT)
+            if is_loading and self._abandoned and self._abandoned.is_set():
+                return self._fail(quietest, "was stopped while it loaded")
+            if longest > LOADING_PATIENCE_SECONDS:
+                self._say(
+                    logging.WARNING,
+                    f"{self._name(quietest)} has given no sign of life for "
+                    f"{LOADING_PATIENCE_SECONDS} seconds, and the start still waits for it.",
+                )
         return None
 
     def _take_pulses(self, seconds: float) -> dict[int, Pulse]:
@@ -170,10 +189,16 @@ class RankGroup:
             if pulse.loaded and not self._is_loaded:
                 self._progress(pulse.loaded)
             for level, message in pulse.notices:
-                if message not in self._heard:  # ranks tend to say the same
-                    self._heard.add(message)
-                    log.log(level, "%s", message)
+                self._say(level, message)
         return pulses
+
+    def _say(self, level: int, message: str) -> None:
+        if message not in self._heard:  # ranks tend to say the same
+            self._heard.add(message)
+            log.log(level, "%s", message)
+
+    def _name(self, rank: int) -> str:
+        return f"Rank {rank} ({self._crew.place(rank)})"
 
     def _culprit(self, pulses: dict[int, Pulse]) -> tuple[int, str | StartError]:
         """A death makes others fail, and their news may come first. So all must be heard from."""
@@ -199,7 +224,7 @@ class RankGroup:
     def _fail(self, rank: int, failure: str | StartError) -> None:
         if self._is_closed:
             return
-        sentence = f"Rank {rank} ({self._crew.place(rank)}) {failure}."
+        sentence = f"{self._name(rank)} {failure}."
         if isinstance(failure, StartError):
             self._failure = failure
         else:

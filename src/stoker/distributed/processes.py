@@ -1,11 +1,13 @@
 """Ranks as child processes of this one.
 
 Each has two sockets: one for orders and answers, and one for its pulse. It ends as soon as the
-first is closed, which the system does for us however this process ends.
+first is closed, which the system does for us however this process ends. On Linux it also has a
+lifeline, for when it is too stuck to notice that.
 """
 
 from __future__ import annotations
 
+import fcntl
 import os
 import pickle
 import signal
@@ -13,7 +15,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, BinaryIO
 
@@ -38,6 +40,7 @@ class Processes:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._orders: list[Connection] = []
         self._pulses: list[Connection] = []
+        self._lifelines: list[socket.socket] = []
         try:
             for rank, own in enumerate(cpus):
                 self._start(rank, own, first_card + rank, shared.fileno())
@@ -56,16 +59,20 @@ class Processes:
                 ours.append(Connection(near.detach()))
                 theirs.append(closing.enter_context(far).fileno())
             numbers = ",".join(map(str, (rank, card, os.getpid(), *theirs, *(cpus or ()))))
+            near, lifeline = socket.socketpair()
+            self._lifelines.append(near)
+            closing.enter_context(lifeline)
             self._processes.append(
                 subprocess.Popen(
                     [sys.executable, "-c", _CHILD, numbers, *map(str, sys.path)],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
-                    pass_fds=[*theirs, shared],
+                    pass_fds=[*theirs, lifeline.fileno(), shared],
                     env=_DEFAULTS | dict(os.environ),
                     start_new_session=True,  # Ctrl-C is for the server, which then ends its ranks
                 )
             )
+            _kill_on_hangup(lifeline, self._processes[-1].pid)
 
     def place(self, rank: int) -> str:
         return f"process {self._processes[rank].pid}"
@@ -106,8 +113,22 @@ class Processes:
     def release(self) -> None:
         for connection in (*self._orders, *self._pulses):
             connection.close()
+        for lifeline in self._lifelines:
+            lifeline.close()
         for process in self._processes:
             process.wait()
+
+
+def _kill_on_hangup(end: socket.socket, pid: int) -> None:
+    """Has the system kill `pid` once the other end is closed. Nothing may be sent on it.
+
+    PR_SET_PDEATHSIG would not do: it goes by the thread that started the process.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # some sandboxes lack it
+            fcntl.fcntl(end, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _cause_of_death(status: int) -> str:

@@ -7,6 +7,7 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
     from stoker.llm.planned import PlannedModel
 
 
-def start_ranks(planned: PlannedModel, replica: int, progress: Progress) -> RankGroup:
+def start_ranks(
+    planned: PlannedModel, replica: int, progress: Progress, abandoned: Event | None = None
+) -> RankGroup:
     args, placement = planned.model.args, planned.placement
     shares_memory = not placement.hosts and _has_cpu_kernels(planned.backend)
     limits, num_pages = planned.job.limits, planned.cache.num_pages
@@ -39,7 +42,9 @@ def start_ranks(planned: PlannedModel, replica: int, progress: Progress) -> Rank
         counts.append(parameters)
         progress(parameters)
 
-    group = RankGroup(crew, placement.layout, recipe, count, looks_ahead=looks_ahead)
+    group = RankGroup(
+        crew, placement.layout, recipe, count, looks_ahead=looks_ahead, abandoned=abandoned
+    )
     progress(max(0, planned.parameters - sum(counts)))  # those since the ranks' last pulses
     if placement.hosts:
         atexit.register(group.close)  # which then comes before Ray's own shutdown

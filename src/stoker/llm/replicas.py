@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
+from threading import Event
 from typing import NamedTuple
 
 from stoker.engine.speculation import Speculator
@@ -21,8 +22,7 @@ class Replica(NamedTuple):
 def load_replicas(args: EngineArgs, planned: PlannedModel, on_failure: ExitStack) -> list[Replica]:
     """Side by side. Whatever has been loaded is closed by `on_failure`."""
 
-    def load(number: int) -> Replica:
-        runner = planned.load(number) if number else planned.load()
+    def around(runner: Runner) -> Replica:
         on_failure.callback(runner.close)
         if planned.tower:
             runner = planned.tower.load(runner, on_failure)
@@ -30,6 +30,21 @@ def load_replicas(args: EngineArgs, planned: PlannedModel, on_failure: ExitStack
             on_failure.callback(speculator.drafter.close)
         return Replica(runner, speculator)
 
-    with ThreadPoolExecutor(args.data_parallel_size, "stoker-replica") as pool:
-        others = pool.map(load, range(1, args.data_parallel_size))
-        return [load(0), *others]  # one on this thread, which Ctrl-C can reach
+    if (count := args.data_parallel_size) == 1:
+        return [around(planned.load())]
+    if not planned.placement.hosts:
+        planned.download()  # once, and on this thread, which Ctrl-C can reach
+    abandoned = Event()
+
+    def load(number: int) -> Replica:
+        return around(planned.load(number, abandoned=abandoned))
+
+    with ThreadPoolExecutor(count, "stoker-replica") as pool:
+        try:
+            loads = [pool.submit(load, number) for number in range(count)]
+            for each in as_completed(loads):
+                each.result()
+        except BaseException:
+            abandoned.set()
+            raise
+    return [each.result() for each in loads]
