@@ -37,7 +37,7 @@ def embed(table: Weight, width: int, config: Config) -> Node:
 
 def windows(config: Config) -> list[int | None]:
     if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
-        raise config.invalid("use_bidirectional_attention", "off for text, to generate it")
+        raise config.invalid("use_bidirectional_attention", "off for text, in this family")
     config.count("sliding_window")  # it cannot be null: a layer's window also decides its RoPE
     period = config.count("sliding_window_pattern", 6)
     return sliding_windows(config, lambda layer: (layer + 1) % period != 0)

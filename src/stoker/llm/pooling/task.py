@@ -9,7 +9,7 @@ from typing import Literal, cast
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import ModelFiles
-from stoker.checkpoint.sentence_modules import SentenceModules, list_modules, read_modules
+from stoker.checkpoint.sentence_modules import MODULES, SentenceModules, list_modules, read_modules
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
 from stoker.graph.runner import StepLimits
@@ -63,6 +63,8 @@ def find_task(args: EngineArgs, files: ModelFiles, config: Config, graph: Graph)
         if is_encoder(config):
             raise StartError("This encoder cannot generate text: drop --runner or --task.")
         modules, kind = [], None
+    elif _kind(args, config, pools=False) is None and _was_cached_to_generate(files, graph):
+        modules, kind = [], None
     else:
         modules = list_modules(files)
         kind = _kind(args, config, pools=any(name == "Pooling" for name, _ in modules))
@@ -104,6 +106,16 @@ def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
         )
     embeds = args.runner == "pooling" or pools or WITHOUT_HEAD.search(architecture)
     return "embed" if embeds or is_encoder(config) else None
+
+
+def _was_cached_to_generate(files: ModelFiles, graph: Graph) -> bool:
+    """Such a model starts without the hub, although only that could tell that it has no modules.
+
+    An embedder may name its architecture as if it generated, but is saved under other names.
+    """
+    if not files.was_cached_without(MODULES):
+        return False
+    return any(name.startswith(graph.prefixes) for name in files.weights().tensors or ())
 
 
 def _embedder(config: Config, graph: Graph, modules: SentenceModules, method: Method) -> Task:
