@@ -96,6 +96,16 @@ def test_refused_calls(llm, call, sentence):
     assert len(llm.embed(text(CONTEXT - 2))[0].prompt_token_ids) == CONTEXT
 
 
+def test_truncation_tokenises_little_of_a_long_text(llm, monkeypatch):
+    tokenizer, lengths = llm.get_tokenizer(), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
+    )
+    llm.embed(text(10**5), truncate_prompt_tokens=-1)
+    assert sum(lengths) <= 16 * CONTEXT
+
+
 def test_a_model_that_generates_does_not_embed(llama_folder):
     with pytest.raises(RequestError, match=r"generates text.*--runner pooling"):
         start(llama_folder).embed("a")

@@ -104,6 +104,13 @@ def test_scores_match_the_reference(reranker):
     assert (entry["label"], entry["num_classes"], len(entry["probs"])) == ("LABEL_0", 1, 1)
 
 
+def test_a_long_list_keeps_its_order_and_a_sparse_text_its_words(embed):
+    texts = [str(number) for number in range(90)]
+    assert (embed(texts, encoding_format="float")[0][-2:] == embed(texts[-2:])[0]).all()
+    cut, _ = embed(" " * 9000 + TEXTS[1], extra_body={"truncate_prompt_tokens": -1})
+    assert (cut == embed(TEXTS[1])[0]).all()
+
+
 def test_an_embedder_reranks_and_reports(embedder):
     before = embedder.metrics()
     reply = embedder.json("/rerank", {"query": QUERY, "documents": TEXTS[:2]})
@@ -112,6 +119,7 @@ def test_an_embedder_reranks_and_reports(embedder):
     assert after["request_success_total:stop"] - before["request_success_total:stop"] == 3
     assert after["prompt_tokens_total"] > before["prompt_tokens_total"]
     assert embedder.banner["task"] == "embeddings of 384 values, by mean pooling"
+    assert "chat" not in embedder.banner
     assert embedder.request("/health_generate")[0] == 200
     assert embedder.json("/get_model_info")["is_generation"] is False
 

@@ -13,6 +13,7 @@ from stoker.text.tokenizer import Slot, Tokenizer
 
 # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
 MOST_CHARACTERS_PER_TOKEN = 256
+AMPLE_CHARACTERS_PER_TOKEN = 16
 
 
 class Piece(NamedTuple):
@@ -44,11 +45,7 @@ class InputEncoder:
             raise RequestError("Only text can be embedded or scored; leave out the media.", name)
         if ids is not None:
             return Piece(checked_token_ids(name, ids, self._vocab_size), False, salt)
-        most = MOST_CHARACTERS_PER_TOKEN * self._context
-        if len(text := checked_text(name, text)) > most and keep is None:
-            raise self._too_long(f"{len(text)} characters", name)
-        text = text[:most].lower() if self._lower else text[:most]
-        return Piece(self._tokenizer.encode(text, add_special_tokens=False), True, salt)
+        return Piece(self._tokenize(checked_text(name, text), name, keep), True, salt)
 
     def join(self, pieces: Sequence[Piece], name: str, keep: int | None, *, framed: bool) -> Input:
         """One piece or two, if `framed` within the special tokens, which no cut removes."""
@@ -71,6 +68,18 @@ class InputEncoder:
             ids += run
             types += [token_type] * len(run)
         return Input(ids, types, pieces[0].cache_salt or pieces[-1].cache_salt)
+
+    def _tokenize(self, text: str, name: str, keep: int | None) -> list[int]:
+        """With `keep`, only a start of twice the context, so that no kept token feels the cut."""
+        most = MOST_CHARACTERS_PER_TOKEN * self._context
+        if len(text) > most and keep is None:
+            raise self._too_long(f"{len(text)} characters", name)
+        for length in (AMPLE_CHARACTERS_PER_TOKEN * self._context, most) if keep else (most,):
+            start = text[:length].lower() if self._lower else text[:length]
+            ids = self._tokenizer.encode(start, add_special_tokens=False)
+            if len(text) <= length or len(ids) > 2 * self._context:
+                break
+        return ids
 
     @cached_property
     def _frames(self) -> list[list[Slot]]:

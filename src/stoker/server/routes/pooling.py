@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import time
@@ -16,7 +17,7 @@ from starlette.responses import Response
 from stoker.errors import RequestError
 from stoker.llm.lora.store import with_adapter
 from stoker.llm.pooling.activations import Vector
-from stoker.llm.pooling.work import Work
+from stoker.llm.pooling.work import Pooling, Work
 from stoker.pooling_params import PoolingParams
 from stoker.server.body import Body
 from stoker.server.endpoint import post
@@ -28,6 +29,8 @@ Json = dict[str, Any]
 Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
 # Cohere's and Jina's clients may send a document as {"text": ...}.
 Documents = Annotated[list[str | dict[str, Any]], msgspec.Meta(max_length=MAX_SEQUENCES)]
+
+_MANY_VALUES = 2**15  # writing these takes some milliseconds, for which other requests would wait
 
 
 class PoolingBody(Body, kw_only=True):
@@ -145,7 +148,8 @@ def embeddings(service: Service, body: InputBody, headers: Headers) -> Response:
     def entry(vector: Vector) -> Json:
         in_base64 = body.encoding_format == "base64"  # which is how bytes are written in JSON
         values = vector.astype("<f4").tobytes() if in_base64 else vector.tolist()
-        return {"object": "embedding", "embedding": values}
+        # Written at once, since a list of floats is eight times the size of its array.
+        return {"object": "embedding", "embedding": msgspec.Raw(msgspec.json.encode(values))}
 
     return _reply(service, body, headers, "embd", body.work(service, "embed"), _listed(entry))
 
@@ -213,6 +217,13 @@ def _reply(
             "Request %.600r: prompt_tokens=%d inputs=%d", request_id, tokens, len(work.jobs)
         )
 
+    def written(runs: list[Pooling]) -> Json:
+        results = [output.outputs.data for output in work.outputs(runs)]
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        model = body.model or service.model_names[0]
+        envelope = {"id": request_id, "model": model, "weight_version": runs[0].weight_version}
+        return {**envelope, **fields(results), "usage": usage}
+
     async def content() -> Json:
         meters = [JobMeter(service.metrics, job, request_id) for job in work.jobs]
         try:
@@ -224,11 +235,8 @@ def _reply(
                 meter.end("abort")
         if any(run.vector is None for run in runs):
             service.check_health()
-        results = [output.outputs.data for output in work.outputs(runs)]
-        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
-        model = body.model or service.model_names[0]
-        envelope = {"id": request_id, "model": model, "weight_version": runs[0].weight_version}
-        return {**envelope, **fields(results), "usage": usage}
+        is_large = len(runs) * service.llm.core.pooler.task.width > _MANY_VALUES
+        return await asyncio.to_thread(written, runs) if is_large else written(runs)
 
     return LateJsonReply(content)
 
