@@ -114,6 +114,11 @@ def test_pixels_are_counted_from_the_header(side):
         read_picture(png(side, side, 8, b""), LIMITS)
 
 
+def test_the_flag_is_not_advised_where_pillow_has_the_last_word():
+    with pytest.raises(BadMedia, match=r"Pillow's 178,956,970 pixels: scale it down$"):
+        read_picture(png(16320, 12240, 8, b""), replace(LIMITS, max_pixels=2**28))
+
+
 @pytest.mark.parametrize("data", [b"", b"<svg/>", encoded(CLEAN, "EPS"), encoded(CLEAN, "PPM")])
 def test_other_formats_are_refused(data):
     with pytest.raises(BadMedia, match="none of the formats"):

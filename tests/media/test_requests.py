@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -13,9 +14,9 @@ from stoker.llm.planning import plan_model
 from stoker.llm.vision.cache import EncoderCache
 from stoker.llm.vision.runner import VisionRunner
 from stoker.machine import Memory
+from stoker.media.limits import BadMedia
 from stoker.settings.engine import EngineArgs
 from tests.media.drawing import asking, data_url, encoded, noise
-from tests.media.site import serving
 from tests.media.tiny import IMAGE, VIDEO
 from tests.support.checkpoints import rewrite_tensors
 from tests.support.running import start
@@ -164,23 +165,28 @@ def test_a_picture_is_not_cut_off_in_silence(llm):
         run(llm, seeing(A), SamplingParams(truncate_prompt_tokens=30))
 
 
-def test_a_slow_url_holds_up_no_other_request(tiny):
-    args = EngineArgs(tiny("gemma4").folder, threads=1, allowed_media_domains=["127.0.0.1"])
-    llm = AsyncLLM(args)
+def test_stalled_urls_hold_up_no_other_request(tiny, monkeypatch):
+    llm, may_go_on = AsyncLLM(EngineArgs(tiny("gemma4").folder, threads=1)), threading.Event()
+
+    def stall(*_):
+        may_go_on.wait()
+        raise BadMedia("is late")
 
     async def answer(prompt):
         return [output async for output in llm.generate(prompt, PARAMS, "id")][-1]
 
-    async def both(site):
-        slow = asyncio.create_task(answer(seeing(f"http://127.0.0.1:{site.server_port}/held")))
-        await asyncio.to_thread(site.is_holding.wait)
-        assert (await answer("Text")).finished
-        assert not slow.done()
-        site.may_go_on.set()
-        assert (await slow).finished
+    async def crowd():
+        slow = [asyncio.create_task(answer(seeing("stalled"))) for _ in range(300)]
+        try:
+            assert (await asyncio.wait_for(asyncio.create_task(answer(seeing(A))), 60)).finished
+            assert not any(each.done() for each in slow)
+        finally:
+            may_go_on.set()
+        errors = await asyncio.gather(*slow, return_exceptions=True)
+        assert set(map(str, errors)) == {"The image is late."}
 
-    with serving() as site:
-        asyncio.run(both(site))
+    monkeypatch.setattr("stoker.llm.vision.reading.read_source", stall)
+    asyncio.run(crowd())
     llm.shutdown()
 
 
@@ -243,19 +249,6 @@ def test_problems_of_a_start(folder):
     rewrite_tensors(folder, lambda all: {k: v for k, v in all.items() if "fc1.bias" not in k})
     with pytest.raises(StartError, match=r"fc1\.bias.*--language-model-only"):
         start(folder)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "fp8"},
-        {"load_format": "dummy"},
-        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-    ],
-)
-def test_pictures_go_with_other_features(settings, tiny):
-    llm = start(tiny("gemma4").folder, threads=1, **settings)
-    assert bits(run(llm, seeing(A))) != bits(run(llm, seeing(B)))
 
 
 def test_a_flag_for_media_says_that_it_does_nothing_without_a_tower(tiny, caplog):

@@ -74,6 +74,14 @@ def test_limits_are_checked_before_a_frame_is_decoded(monkeypatch):
             read(large, max_pixels=64 * 48 - 1)
 
 
+def test_decoding_is_bounded_in_pixels_over_all_frames(monkeypatch):
+    monkeypatch.setattr("stoker.media.limits.USUAL_FRAME_PIXELS", 64 * 48 // 4)
+    limits = {"max_frames": 40, "max_pixels": 64 * 48}
+    assert len(read(film(FRAMES, g="1"), **limits)) == 4  # the others are skipped
+    with pytest.raises(BadMedia, match="more decoding than 40 frames"):
+        read(film(FRAMES, g="40", sc_threshold="0"), **limits)
+
+
 def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
     (tmp_path / "own.mp4").write_bytes(film(FRAMES[:2]))
     monkeypatch.chdir(tmp_path)

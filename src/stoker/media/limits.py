@@ -8,6 +8,8 @@ from pathlib import Path
 
 from stoker.machine import describe_bytes
 
+USUAL_FRAME_PIXELS = 1920 * 1080
+
 
 class BadMedia(Exception):
     """Its text completes a sentence whose subject is the picture or the video."""
@@ -44,4 +46,12 @@ class Limits:
         if count > self.max_frames:
             raise BadMedia(
                 f"has more than {self.max_frames:,} frames: shorten it, or raise --max-video-frames"
+            )
+
+    def check_decoded(self, pixels: int) -> None:
+        """A small file of huge frames, each within its limit, could take an hour to decode."""
+        if pixels > max(self.max_frames * USUAL_FRAME_PIXELS, self.max_pixels):
+            raise BadMedia(
+                f"takes more decoding than {self.max_frames:,} frames of 1920 by 1080: scale it "
+                "down, or raise --max-video-frames"
             )

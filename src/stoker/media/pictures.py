@@ -33,7 +33,9 @@ def read_picture(given: object, limits: Limits) -> Image.Image:
     except BadMedia:
         raise
     except Image.DecompressionBombError:
-        raise limits.too_many_pixels() from None
+        if limits.max_pixels < (ceiling := 2 * (Image.MAX_IMAGE_PIXELS or 0)):
+            raise limits.too_many_pixels() from None
+        raise BadMedia(f"has more than Pillow's {ceiling:,} pixels: scale it down") from None
     except UnidentifiedImageError:
         raise BadMedia(f"is in none of the formats {', '.join(FORMATS)}: convert it") from None
     except Exception as error:  # Pillow's decoders raise all sorts

@@ -82,7 +82,7 @@ def _decode(data: bytes, count: int, limits: Limits) -> Iterator[Frame]:
                 raise limits.too_many_pixels()
             times, keyframes = _survey(container, stream, limits)
             wanted = [times[index] for index in _spread(count, len(times))]
-            frames = _frames_at(wanted, keyframes, container, stream)
+            frames = _frames_at(wanted, keyframes, container, stream, limits)
             for time, frame in zip(wanted, frames, strict=True):
                 limits.check_pixels(frame.width, frame.height)
                 picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
@@ -116,10 +116,12 @@ def _frames_at(
     keyframes: Sequence[tuple[int, int]],
     container: InputContainer,
     stream: VideoStream,
+    limits: Limits,
 ) -> Iterator[VideoFrame]:
     """The frames shown at these times. What lies between is decoded only from a keyframe on."""
     frames: Iterator[VideoFrame] = iter(())
     frame = reached = None
+    pixels = 0
     for time in wanted:
         latest = max(0, bisect_right(keyframes, time, key=lambda each: each[0]) - 1)
         shown, decoded = keyframes[latest]
@@ -129,6 +131,7 @@ def _frames_at(
         while reached is None or reached < time:
             if (frame := next(frames, None)) is None:
                 raise BadMedia("is damaged: some of its frames cannot be decoded")
+            limits.check_decoded(pixels := pixels + frame.width * frame.height)
             reached = frame.dts if frame.pts is None else frame.pts
         assert frame is not None
         yield frame

@@ -5,14 +5,13 @@ A family with a tower has a function `build_tower(config)` beside its `build`.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Attention, Embed, Given, Graph, Node, Scale, Weight
-from stoker.models import ALIASES
+from stoker.models import family_of
 
 PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 VISION_MODULES = (
@@ -59,8 +58,7 @@ def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
 
 def build_tower(config: Config) -> Tower | None:
     """For a config that `build_graph` has accepted."""
-    model_type = config.text("model_type")
-    family = importlib.import_module(f"stoker.models.{ALIASES.get(model_type, model_type)}")
+    family = family_of(config)
     if not (hasattr(family, "build_tower") and config.has("text_config")):
         return None
     tower: Tower = family.build_tower(config)

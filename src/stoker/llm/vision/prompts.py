@@ -103,7 +103,7 @@ class MediaPrompts:
         placed, ends = [], dict.fromkeys((tile.token_id for tile in tiles), 0)
         for tile in tiles:
             token, count = tile.token_id, tile.num_tokens
-            start = ids.index(token, ends[token]) if token in ids[ends[token] :] else len(ids)
+            start = next((at for at in range(ends[token], len(ids)) if ids[at] == token), len(ids))
             if ids[start : start + count] != [token] * count:
                 raise RequestError(
                     "The prompt's runs of image tokens do not fit its images: give one "
