@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from stoker import SamplingParams
 from tests.lora.adapters import SCORING
 from tests.lora.conftest import adapters, folder, llama  # noqa: F401
@@ -34,6 +36,7 @@ def test_no_picture_is_remembered_from_the_old_tower(request, tmp_path):
     assert answer(llm) == answer(start(new, max_model_len=512)) != before
 
 
+@pytest.mark.slow
 def test_an_adapter_outlasts_an_update(request, tmp_path):
     old, [adapter, *_] = map(request.getfixturevalue, ("folder", "adapters"))
     new = changed(old, tmp_path / "new", "mlp")

@@ -35,6 +35,7 @@ def scores(server):
     return server.json(COMPLETIONS, ASK)["choices"][0]["logprobs"]["token_logprobs"]
 
 
+@pytest.mark.slow
 def test_the_routes_are_off_without_the_flag(pair):
     with launch(STOKER, pair("llama")[1], *FLAGS) as server:
         server.wait_until_ready()

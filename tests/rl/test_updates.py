@@ -52,9 +52,9 @@ def check(old, new, **settings):
         ("qwen3-moe", {"quantization": "int4"}),
         ("gpt-oss", {}),
         ("gpt2", {}),
-        ("llama-tied-biased", {"backend": "torch"}),
+        pytest.param("llama-tied-biased", {"backend": "torch"}, marks=slow),
         ("llama-tied-biased", {"tensor_parallel_size": 2}),
-        pytest.param("qwen3-moe", {"backend": "torch", "quantization": "int4"}, marks=slow),
+        pytest.param("qwen3-moe", {"backend": "torch", "quantization": "int8"}, marks=slow),
         pytest.param("gpt-oss", {"tp_size": 2, "enable_expert_parallel": True}, marks=slow),
         pytest.param("qwen3-moe", {"tp_size": 2, "quantization": "int8"}, marks=slow),
         pytest.param("llama-tied-biased", {"pipeline_parallel_size": 2}, marks=slow),
@@ -65,7 +65,7 @@ def test_the_bits_are_those_of_a_fresh_engine(pair, variant, settings):
     check(*pair(variant), **settings)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=slow)])
 def test_on_a_device(pair, monkeypatch, quantization):
     if not torch.cuda.is_available():
         FakeCard(monkeypatch, triton=False)
@@ -88,7 +88,7 @@ def test_every_replica_is_updated(pair):
 @pytest.mark.parametrize(
     ("family", "writer", "options", "settings"),
     [
-        ("qwen3_moe", "gptq-desc-act", {}, {}),
+        pytest.param("qwen3_moe", "gptq-desc-act", {}, {}, marks=slow),
         ("gpt_oss", "mxfp4", {"only": EXPERTS, "stacked": True}, {}),
         pytest.param("qwen3_moe", "awq", {}, {"tensor_parallel_size": 2}, marks=slow),
     ],
