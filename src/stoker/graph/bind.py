@@ -56,7 +56,7 @@ class Binding:
             for scale in (layer.key_scale, layer.value_scale):
                 if scale and scale in self.origins:
                     _check_cache_scale(self.origins[scale].weight.name, tensors)
-        return _Source(self.origins, tensors)
+        return StoredSource(self.origins, tensors)
 
     def dummy_source(self, seed: int) -> WeightSource:
         from stoker.graph.dummy import DummySource
@@ -204,7 +204,7 @@ def _check_cache_scale(name: str, tensors: TensorSource) -> None:
 
 
 @dataclass(frozen=True)
-class _Source:
+class StoredSource:
     origins: Mapping[Weight, StoredWeight]
     tensors: TensorSource
 

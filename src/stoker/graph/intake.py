@@ -16,7 +16,7 @@ from stoker.checkpoint.quantized import Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
 from stoker.errors import RequestError
 from stoker.graph import stored
-from stoker.graph.bind import ACTIVATION_SCALES, Binding
+from stoker.graph.bind import ACTIVATION_SCALES, Binding, StoredSource
 from stoker.graph.ops import Graph, Weight
 from stoker.graph.runner import WeightValues
 from stoker.graph.stored import EXPERT, StoredWeight
@@ -160,7 +160,9 @@ class Intake:
                 raise RequestError(f"{name} came twice in one update, under two names.")
             self._done[weight].update(experts)
             if tensor:
-                source = Binding(way.graph, origins={weight: origin}).source(held)
+                if weight.default is not None:  # the scales of a KV cache get a start's checks
+                    Binding(way.graph, origins={weight: origin}).source(held)
+                source = StoredSource({weight: origin}, held)
                 values |= {(weight, each): source.read(weight, each) for each in experts}
         return values
 
