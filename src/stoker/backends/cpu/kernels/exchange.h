@@ -101,8 +101,12 @@ class Exchange {
     });
   }
 
+  // On the caller's thread, whose processor time tells a rank that waits from one that hangs.
   template <class Work>
-  void once(Work work) const { worker.for_each(1, [&](int64_t) { work(); }); }
+  void once(Work work) const {
+    if (worker.thread == 0) work();
+    worker.for_each(0, [](int64_t) {});
+  }
 
   const ExchangeOp& op;
   const Worker& worker;
