@@ -6,16 +6,24 @@ import signal
 import sys
 import threading
 import time
+from array import array
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from stoker.backends.cpu.exchanges import new_mailboxes
+from stoker.backends.cpu.backend import CpuBackend
+from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.distributed.group import RankGroup
 from stoker.distributed.processes import Processes
 from stoker.distributed.rank import PATIENCE_SECONDS
-from stoker.errors import EngineError, RequestError
+from stoker.errors import EngineError, RequestError, StartError
+from stoker.graph.backend import Job
+from stoker.graph.dummy import DummySource
+from stoker.graph.ops import Embed, Graph, Linear, Norm, Receive, Select, Send, Weight
+from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.shard import Layout
 from tests.distributed.scripted import Scripted, batch_of
 from tests.server import harness
@@ -90,6 +98,7 @@ def test_nothing_outlives_a_server_that_is_killed_in_a_step(checkpoint):
         maps = Path(f"/proc/{ranks[0]}/maps").read_text().splitlines()
         [shared] = [line for line in maps if line.split()[1] == "rw-s"]
         assert shared.endswith("(deleted)")  # so it goes with the last process that has it
+        os.kill(ranks[1], signal.SIGSTOP)  # so that it cannot end by itself
         server.process.kill()
         eventually(lambda: not any(map(is_alive, ranks)))
 
@@ -100,6 +109,53 @@ def scripted_ranks(looks_ahead=False):
         crew = Processes(shared, [None, None], 0)
     with closing(RankGroup(crew, Layout(2), Scripted(), print, looks_ahead=looks_ahead)) as group:
         yield group
+
+
+def test_a_start_tells_of_a_frozen_rank_and_can_be_abandoned(caplog, monkeypatch):
+    monkeypatch.setattr("stoker.distributed.group.LOADING_PATIENCE_SECONDS", 0)
+    with new_mailboxes(0) as shared:
+        crew = Processes(shared, [None], 0)
+    os.kill(pid := int(crew.place(0).split()[1]), signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        options = {"looks_ahead": False, "abandoned": (abandoned := threading.Event())}
+        start = pool.submit(RankGroup, crew, Layout(), Scripted(), print, **options)
+        try:
+            eventually(lambda: f"Rank 0 (process {pid}) has given no sign" in caplog.text)
+        finally:
+            abandoned.set()
+    assert isinstance(start.exception(), StartError) and not is_alive(pid)
+
+
+def test_a_stage_that_waits_for_another_is_seen_to_be_alive():
+    """That goes by the processor time of the thread that submits, and not of its team."""
+    table = Weight("table", (64, 64))
+    source = DummySource(Graph(Linear(Norm(Embed(table), None, 1e-6), table), 8), {}, 0)
+    span = Span(array("i", [1]), 1, 0, 1, 0, [], Sampling())
+
+    def load(rank, graph, threads):
+        job = Job(replace(graph, page_groups=(None,)), "float32", StepLimits(8, 8, 8, 8))
+        executable = CpuBackend("auto", "float32", threads).compile(job)
+        return closing(executable.load(source, 1, int, link=Mailboxes(file.fileno(), rank, 1)))
+
+    def step(runner):
+        runner.submit([span])
+        runner.collect()
+
+    with (
+        new_mailboxes(2) as file,
+        load(0, Graph(send := Send(Embed(table)), 8, sends=(send,)), 1) as first,
+        load(1, Graph(Linear(Select(Receive(64)), table), 8), 12) as last,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        clock = time.pthread_getcpuclockid(pool.submit(threading.get_ident).result())
+        waiting = pool.submit(step, last)
+        try:
+            for _ in range(5):
+                before = time.clock_gettime(clock)
+                eventually(lambda before=before: time.clock_gettime(clock) > before)
+        finally:
+            step(first)
+        waiting.result()
 
 
 def test_a_refusal_leaves_the_ranks_running_and_a_bug_does_not():
