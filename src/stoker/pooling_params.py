@@ -17,6 +17,7 @@ class PoolingParams:
     use_activation: bool | None = None  # normalise an embedding; give probabilities, not logits
     normalize: bool | None = None  # another name for that
     truncate_prompt_tokens: int | None = None  # keep the start of a longer input; -1 is the context
+    task: str | None = None  # "embed" or "classify", which must be the model's
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:

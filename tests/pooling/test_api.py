@@ -83,6 +83,7 @@ def test_truncation_keeps_the_start_and_the_special_tokens(llm, wish):
         (lambda llm: llm.embed("a", pooling_params=PoolingParams(dimensions=73)), "at most .* 72"),
         (lambda llm: llm.embed("a", pooling_params=PoolingParams(dimensions=0)), "at least 1"),
         (lambda llm: llm.encode("a", pooling_task="token_embed"), "'embed' or 'classify'"),
+        (lambda llm: llm.encode("a", PoolingParams(task="classify")), "cannot classify"),
         (lambda llm: llm.score(["a", "b"], ["c"]), "data_1 has 2 entries and data_2 has 1"),
         (lambda llm: llm.score("a", []), "data_2 must not be empty"),
         (lambda llm: llm.classify("a"), "cannot classify: it gives embeddings of 72 values"),
@@ -122,7 +123,7 @@ def test_async_encode_and_its_abort(llm, bert_folder):
     engine = AsyncLLM(EngineArgs(bert_folder, dtype="float32", threads=1))
 
     async def encode(prompt, request_id):
-        params = PoolingParams(truncate_prompt_tokens=-1)
+        params = PoolingParams(task="embed", truncate_prompt_tokens=-1)
         return [each async for each in engine.encode(prompt, params, request_id)]
 
     async def main():

@@ -61,10 +61,7 @@ class Pooler:
         add_special_tokens: bool = True,
         priority: int = 0,
     ) -> Work:
-        if kind not in (None, "embed", "classify"):
-            raise invalid("pooling_task", "'embed' or 'classify'", kind)
-        if kind and kind != self.task.kind:
-            raise self._refusal(kind)
+        self._check_kind("pooling_task", kind)
         jobs, finishes = [], []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             finish, keep = self._read(own)
@@ -123,6 +120,12 @@ class Pooler:
                 jobs.append(self._job(pieces, names[1], keep, True, priority))
         return Work(jobs, [finish] * len(jobs))
 
+    def _check_kind(self, name: str, kind: str | None) -> None:
+        if kind not in (None, "embed", "classify"):
+            raise invalid(name, "'embed' or 'classify'", kind)
+        if kind and kind != self.task.kind:
+            raise self._refusal(kind)
+
     def _refusal(self, wish: str) -> RequestError:
         task = self.task
         uses = _USES["score" if task.kind == "classify" and task.width == 1 else task.kind]
@@ -133,6 +136,7 @@ class Pooler:
     def _read(self, params: PoolingParams) -> tuple[Callable[[Vector], Vector], int | None]:
         """What to do with an input's vector, and how many tokens to cut the input to."""
         task = self.task
+        self._check_kind("task", params.task)
         if params.dimensions and task.kind != "embed":
             raise RequestError("dimensions is for embeddings only; leave it out.", "dimensions")
         if params.dimensions and params.dimensions > task.width:
