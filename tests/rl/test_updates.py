@@ -163,6 +163,7 @@ def test_replies_name_their_version_and_find_no_old_prefix(pair):
     assert reply() == ("1", 0)
     assert llm.update_weights(old, version="step 7") == llm.get_weight_version() == "step 7"
     assert reply() == ("step 7", 0)
+    assert [llm.update_weights(old, version=each) for each in (np.int64(3), None)] == ["3", "4"]
 
 
 FAULTS = {

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, get_args
 
 from stoker.engine.loop import Engine, PauseMode
@@ -43,7 +44,7 @@ class Control:
         self.asleep: frozenset[str] = frozenset()
         self._refusal: str | None = None  # why the weights are not whole
         self._is_updating = False
-        self._num_updates = 0
+        self._highest_number = 0  # among the versions so far
         self._turn = threading.Lock()
         self._whose_turn: int | None = None
         self._door = threading.Lock()
@@ -108,7 +109,8 @@ class Control:
         from stoker.llm.control.sources import feed
 
         _check_choice("mode", mode, ("wait", "abort"))
-        is_named = type(version) in (str, int) and 0 < len(str(version)) <= MAX_VERSION_LENGTH
+        is_named = isinstance(version, str | Integral) and not isinstance(version, bool)
+        is_named = is_named and 0 < len(str(version)) <= MAX_VERSION_LENGTH
         if not (version is None or (is_named and str(version).isprintable())):
             raise invalid("version", f"a line of 1 to {MAX_VERSION_LENGTH} characters", version)
 
@@ -123,8 +125,9 @@ class Control:
 
         with self._taking_turn():
             feed(weights, self._catalogue, write)
-            self._num_updates += 1
-            self.version = str(self._num_updates if version is None else version)
+            self.version = str(self._highest_number + 1 if version is None else version)
+            if self.version.isdecimal():
+                self._highest_number = max(self._highest_number, int(self.version))
             self._refusal = None
             return self.version
 
