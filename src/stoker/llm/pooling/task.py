@@ -59,13 +59,13 @@ class Task:
 
 def find_task(args: EngineArgs, files: ModelFiles, config: Config, graph: Graph) -> Task | None:
     """`graph` is the family's own. None means that the model generates."""
-    if args.runner == "generate":
-        if is_encoder(config):
-            raise StartError("This encoder cannot generate text: drop --runner or --task.")
-        modules, kind = [], None
-    elif _kind(args, config, pools=False) is None and _was_cached_to_generate(files, graph):
-        modules, kind = [], None
-    else:
+    if args.runner == "generate" and is_encoder(config):
+        raise StartError("This encoder cannot generate text: drop --runner or --task.")
+    generates = args.runner == "generate" or (
+        _kind(args, config, pools=False) is None and _was_cached_to_generate(files, graph)
+    )
+    modules, kind = [], None
+    if not generates:
         modules = list_modules(files)
         kind = _kind(args, config, pools=any(name == "Pooling" for name, _ in modules))
     if kind is None:
