@@ -58,7 +58,8 @@ class PlannedModel:
     @property
     def kernels(self) -> str:
         each = f" for each of {self.layout}" if self.ranks > 1 else ""
-        return self.backend.description + each
+        copies = f", in each of {count} replicas" if (count := self.placement.replicas) > 1 else ""
+        return self.backend.description + each + copies
 
     @property
     def dtype(self) -> str:
@@ -151,16 +152,14 @@ class PlannedModel:
         if self.draft:
             self.draft.download()
 
-    def load(
-        self, replica: int = 0, *, apart: bool = False, abandoned: Event | None = None
-    ) -> Runner:
+    def load(self, replica: int = 0, *, abandoned: Event | None = None) -> Runner:
         """Download and read the weights, mostly without the GIL.
 
-        Several ranks or replicas, or one that is `apart`, are loaded in processes of their own,
-        which end as soon as the start is `abandoned`.
+        Several ranks or replicas are loaded in processes of their own, which end as soon as the
+        start is `abandoned`.
         """
         with loading_progress(self.parameters) as progress:
-            if apart or self.placement.processes > 1:
+            if self.placement.processes > 1:
                 from stoker.llm.ranks import start_ranks
 
                 runner: Runner = start_ranks(self, replica, progress, abandoned)
