@@ -131,8 +131,8 @@ WITHOUT_EFFECT = """
 --block-size 32; --page-size 1; --no-enable-chunked-prefill; --max-prefill-tokens 9000
 --schedule-policy lpm
 -O0; -O3; --compilation-config '{"mode": 3}'; -cc.mode=3
---attention-backend FLASH_ATTN; --disable-prefill-cuda-graph; --enable-torch-compile; --max-loras 4
---max-loras-per-batch 4; --max-lora-rank 64; --speculative-eagle-topk 4; --grammar-backend xgrammar
+--attention-backend FLASH_ATTN; --disable-prefill-cuda-graph; --enable-torch-compile
+--fully-sharded-loras; --speculative-eagle-topk 4; --grammar-backend xgrammar
 --guided-decoding-backend outlines; --enable-sleep-mode; --enable-memory-saver
 --weight-transfer-config '{"backend": "nccl"}'; --swap-space 4
 --num-scheduler-steps 8
@@ -167,6 +167,11 @@ def test_a_flag_without_effect_says_so_in_one_line(flag, caplog):
     assert changes(f"m {flag}") == {}
     (notice,) = caplog.messages
     assert re.fullmatch(f"{name_of(flag)}.* has no effect: .+", notice)
+
+
+def test_a_lora_flag_without_lora_says_so(caplog):
+    changes("m --max-lora-rank 64")
+    assert caplog.messages == ["--max-lora-rank has no effect: --enable-lora is not set."]
 
 
 def test_a_cors_flag_without_origins_says_so(caplog):

@@ -63,10 +63,8 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks"),
-    [*((name, 1) for name in FAMILIES), pytest.param("gpt2", 2, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ranks"), [*((name, 1) for name in FAMILIES), ("gpt2", 2)])
 def test_families(tmp_path, name, ranks):
     family, sizes, settings = FAMILIES[name]
     save(model := random_model(family, **sizes), tmp_path)

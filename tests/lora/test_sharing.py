@@ -21,7 +21,10 @@ GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
-@pytest.mark.parametrize("isa", DISTINCT_KERNELS)
+@pytest.mark.parametrize(
+    "isa",
+    [DISTINCT_KERNELS[0], *(pytest.param(x, marks=pytest.mark.slow) for x in DISTINCT_KERNELS[1:])],
+)
 def test_the_same_bits_in_any_company(folder, adapters, isa, quantization):
     settings = {"isa": isa, "dtype": "bfloat16", "quantization": quantization}
     requests = [*(each.request for each in adapters), None]
