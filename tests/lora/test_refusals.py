@@ -109,7 +109,7 @@ def test_files(refuses, own):
     refuses(weights, "is not a folder")
     refuses(own / ("long" * 100), "is not a folder")
     refuses("", "is not a folder")
-    refuses(own.parent, "has no adapter_config.json")
+    refuses(own.parent, f"has no adapter_config.json.*such as .*{own.name}")
     weights.write_bytes(weights.read_bytes()[:-1])
     refuses(own, "is cut short")
     weights.rename(own / "adapter_model.bin")

@@ -77,6 +77,7 @@ def _rows(plan: PlannedModel) -> dict[str, str]:
         f"for {plan.cache_tokens:,} tokens",
         "context": f"{plan.limits.max_context:,} tokens; the cache holds "
         f"{plan.requests_at_full_context:,.2f} requests of that length",
+        "task": summary.get("task", ""),
         "draft": summary.get("draft", ""),
         "vision": summary.get("vision", ""),
         "lora": summary.get("lora", ""),

@@ -130,7 +130,10 @@ def open_files(place: str, hub_cache: str | None) -> Stored:
             raise StartError(f"{place!r:.200} has no {name}: {fix}.")
         return path
 
-    config = PeftConfig(read_json(path_of(CONFIG, "give the folder that PEFT has saved")))
+    # A named adapter, like each checkpoint of a training run, is saved in a subfolder.
+    inner = None if hub else max(folder.glob(f"*/{CONFIG}"), default=None)
+    example = f", such as {str(inner.parent)!r:.200}" if inner else ""
+    config = PeftConfig(read_json(path_of(CONFIG, f"give the folder that PEFT has saved{example}")))
     no_pickles = "pickles such as adapter_model.bin are never read, so save it as safetensors"
     header = read_header(path_of(WEIGHTS, no_pickles))
     if header.problem:
