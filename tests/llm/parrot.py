@@ -22,7 +22,7 @@ class Parrot:
         self.spans = []
         self.times_loaded = self.times_closed = 0
 
-    def load(self, replica=0):
+    def load(self):
         self.times_loaded += 1
         return self
 

@@ -231,4 +231,4 @@ def test_every_export_exists_and_is_documented():
     for name in stoker.__all__:
         assert isinstance(getattr(stoker, name), type)
         assert f"`{name}`" in manual
-    assert not hasattr(stoker, "PoolingParams")
+    assert not hasattr(stoker, "BeamSearchParams")

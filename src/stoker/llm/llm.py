@@ -235,7 +235,8 @@ def _values(output: Output) -> list[float]:
 
 
 def _as(kind: type[_Typed], result: object, plain: Output) -> _Typed:
-    return kind(**vars(plain) | {"outputs": result})
+    fields: dict[str, Any] = vars(plain) | {"outputs": result}
+    return kind(**fields)
 
 
 def _prompt_list(prompts: Any) -> list[Any]:

@@ -68,7 +68,9 @@ class GrammarCompiler:
         if form is not None and form.tools.required:
             structure = None  # the reply has no content
         if form is None or not (form.tools.schemas or form.phase is not Phase.ANSWER):
-            return structure and partial(self.compile(structure).follow, stop_token_ids)
+            if structure is None:
+                return None
+            return partial(self.compile(structure).follow, stop_token_ids)
         if not (form.is_bound or form.tools.schemas):
             return None
         from stoker.text.reply_grammar import ReplyFollower

@@ -107,7 +107,7 @@ class Turn:
 
     def __init__(self, job: Job) -> None:
         skip = job.params.skip_special_tokens
-        self._reader = job.form and ReplyReader(job.form, skip_special_tokens=skip)
+        self._reader = ReplyReader(job.form, skip_special_tokens=skip) if job.form else None
 
     @property
     def is_thinking(self) -> bool:

@@ -25,9 +25,7 @@ def fill(
     source: WeightSource,
     team: Team,
     progress: Progress,
-    slots: Container[
-        Weight
-    ],  # of adapters, which are written later
+    slots: Container[Weight],  # of adapters, which are written later
 ) -> None:
     write_constants(weights, region)
 

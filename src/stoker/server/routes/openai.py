@@ -17,6 +17,7 @@ from starlette.responses import Response
 
 from stoker import __version__
 from stoker.errors import RequestError, StokerError
+from stoker.llm.prompts import TextPrompt
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.sampling_params import UNSUPPORTED_FIELDS, SamplingParams
 from stoker.server.errors import describe
@@ -99,7 +100,7 @@ class GenerationBody(StructureFields, kw_only=True):
         self,
         id_prefix: str,
         headers: Headers,
-        prompts: Sequence[str | Sequence[int]],
+        prompts: Sequence[str | Sequence[int] | TextPrompt],
         sampling: Json,  # what the route makes of the fields, where that is more than a copy
         field_names: Mapping[str, str] | None = None,
         **options: Any,
