@@ -119,6 +119,7 @@ def test_a_broken_upload_leaves_a_503(server, pair):
                 held.close()
                 held = server.send(COMPLETIONS, ASK)
     with closing(held):
-        assert b"failed part-way" in held.getresponse().read()
+        reply = held.getresponse()
+        assert reply.status == 503 and b"failed part-way" in reply.read()
     assert server.request(COMPLETIONS, ASK)[0] == 503
     assert server.request("/health")[0] == 200

@@ -145,7 +145,6 @@ _NO_EFFECT = (
     NoEffect("--max-num-partial-prefills", ANY, _CHUNKS),
     NoEffect("--enable-mixed-chunk", SWITCH, _CHUNKS, neutral="true"),
     NoEffect("--schedule-conservativeness", ANY, "a request runs as soon as there is room"),
-    NoEffect("--watchdog-timeout", ANY, "a step may take as long as it needs"),
     NoEffect("--schedule-policy", ANY, "--scheduling-policy sets the order", neutral="fcfs"),
     NoEffect("--disable-async-output-proc", SWITCH, _ONE_LOOP),
     NoEffect("--num-scheduler-steps", ANY, _ONE_LOOP, neutral="1"),
