@@ -86,15 +86,20 @@ class Server:
                 values[name.removeprefix("vllm:") + (f":{detail}" if detail else "")] = value
         return values
 
+    def wait_for(self, **wanted):
+        """Returns all the metrics, once these have those values."""
+        return until(lambda: wanted.items() <= (values := self.metrics()).items() and values)
+
     def wait_for_load(self, running, waiting):
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            values = self.metrics()
-            load = values["num_requests_running"], values["num_requests_waiting"]
-            if load == (running, waiting):
-                return values
-            assert time.monotonic() < deadline, load
-            time.sleep(0.01)
+        return self.wait_for(num_requests_running=running, num_requests_waiting=waiting)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
 
 
 def events(data):

@@ -10,13 +10,22 @@ import pytest
 
 from stoker.errors import StartError
 from stoker.server.listening import listen, url
-from tests.server.harness import COMPLETIONS, PARROT, PATIENCE_SECONDS, STOKER, events, launch
+from tests.server.harness import (
+    COMPLETIONS,
+    PARROT,
+    PATIENCE_SECONDS,
+    STOKER,
+    events,
+    launch,
+    until,
+)
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM]
 
 
-def parrot_with(folder, **overrides):
-    return launch(PARROT, folder, "--disable-log-stats", "--hf-overrides", json.dumps(overrides))
+def parrot_with(folder, *flags, **overrides):
+    own = ["--disable-log-stats", "--hf-overrides", json.dumps(overrides)]
+    return launch(PARROT, folder, *own, *flags)
 
 
 def test_the_start_prints_the_plan_the_address_and_the_time(server):
@@ -74,10 +83,16 @@ def test_a_signal_during_the_load_ends_quietly(parrot_folder, ending):
         assert (started.process.wait(PATIENCE_SECONDS), started.log()) == (0, "")
 
 
-@pytest.mark.parametrize("ending", SIGNALS)
-def test_a_signal_tells_the_clients_and_ends_quietly(parrot_folder, ending):
+@pytest.mark.parametrize(
+    ("ending", "seconds", "log"),
+    [
+        (signal.SIGINT, 1000, ""),
+        (signal.SIGTERM, 0.1, "--shutdown-timeout is over, which ends 3 request(s).\n"),
+    ],
+)
+def test_a_signal_tells_the_clients_that_it_cuts_short(parrot_folder, ending, seconds, log):
     body = {"prompt": "a", "max_tokens": 8000}
-    with parrot_with(parrot_folder, step_seconds=0.02) as started:
+    with parrot_with(parrot_folder, f"--shutdown-timeout={seconds}", step_seconds=0.02) as started:
         started.wait_until_ready()
         with (
             closing(started.send(COMPLETIONS, b"{", headers={"Content-Length": "9"})),  # stuck
@@ -88,6 +103,25 @@ def test_a_signal_tells_the_clients_and_ends_quietly(parrot_folder, ending):
             started.process.send_signal(ending)
             assert plain.getresponse().status == 503
             assert events(streamed.getresponse().read())[-1]["error"]["code"] == 503
+            assert (started.process.wait(PATIENCE_SECONDS), started.log()) == (0, log)
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_sigterm_lets_requests_finish_unless_it_is_repeated(parrot_folder, is_repeated):
+    body = json.dumps({"prompt": [97], "max_tokens": 20}).encode()
+    with parrot_with(parrot_folder, "--shutdown-timeout=1000", step_seconds=0.01) as started:
+        length = {"Content-Length": str(len(body))}
+        with closing(started.wait_until_ready().send(COMPLETIONS, b"", headers=length)) as link:
+            started.wait_for(num_requests_admitted=1)
+            started.process.terminate()
+            until(lambda: started.request("/health")[0] == 503)
+            status, refusal = started.request(COMPLETIONS, body)
+            assert status == 503 and b"shutting down" in refusal
+            if is_repeated:
+                started.process.terminate()
+            else:
+                link.send(body)
+                assert json.load(link.getresponse())["choices"][0]["text"] == "a" * 20
             assert (started.process.wait(PATIENCE_SECONDS), started.log()) == (0, "")
 
 

@@ -109,3 +109,11 @@ def test_tokenize_agrees_with_the_chat_route(client, server):
     assert counted["count"] == reply.usage.prompt_tokens
     text = server.json("/detokenize", {"tokens": counted["tokens"]})["prompt"]
     assert text.endswith("France?<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_each_listed_model_can_be_retrieved(client):
+    listed = client.models.list().data
+    assert any("/" in card.id for card in listed)
+    assert [client.models.retrieve(card.id) for card in listed] == listed
+    with pytest.raises(openai.NotFoundError, match="does not exist"):
+        client.models.retrieve("no/such")

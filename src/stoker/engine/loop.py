@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -44,6 +45,8 @@ class Engine:
         speculator: Speculator | None = None,
     ) -> None:
         self.failure: BaseException | None = None
+        self.step_began: float | None = None  # `time.monotonic()`, while the thread is in a step
+        self._clock: int | None = None
         self._runner = runner
         self._speculator = speculator
         self._scheduler = Scheduler(
@@ -132,6 +135,12 @@ class Engine:
 
         return self._ask(run)
 
+    def processor_seconds(self) -> float:
+        """How long the engine's thread has computed; 0 where the system does not say."""
+        with suppress(OSError):  # it has ended
+            return 0.0 if self._clock is None else time.clock_gettime(self._clock)
+        return 0.0
+
     def why_stopped(self) -> str:
         if self.failure is None:
             return "The engine has been shut down."
@@ -148,6 +157,8 @@ class Engine:
             self._thread.join()
 
     def _run(self) -> None:
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._clock = time.pthread_getcpuclockid(threading.get_ident())
         try:
             while not self._stopping:
                 self._turn()
@@ -186,15 +197,19 @@ class Engine:
         if scheduler.has_updates:  # of aborts, which should not wait for a long step
             self._report()
         if self._has_step and not self._stopping:
+            self.step_began = time.monotonic()
             if batch := scheduler.schedule():
                 self._runner.submit(batch)
             elif not scheduler.num_in_flight:
                 raise RuntimeError("A request needs more pages than the whole cache has.")
             if not (batch and scheduler.has_room):
                 self._collect()
+            self.step_began = None
 
     def _collect(self) -> None:
+        self.step_began = self.step_began or time.monotonic()
         self._scheduler.complete(self._runner.collect())
+        self.step_began = None
         self._report()
 
     def _drain(self) -> None:

@@ -100,15 +100,15 @@ class AsyncLLM(AsyncControls):
         self._preparing[ticket] = request_id
         try:
             is_long = isinstance(text, str) and len(text) > _LONG_TEXT
-            prepared = await self.prepare(work, is_long=is_long, may_wait=may_wait)
+            prepared = await self._prepare(work, is_long=is_long, may_wait=may_wait)
         finally:
             aborted = self._preparing.pop(ticket, None) is None
         return prepared, aborted
 
-    async def prepare(
+    async def _prepare(
         self, work: Callable[[], Prepared], *, is_long: bool, may_wait: bool
     ) -> Prepared:
-        """Call `work` where it holds up no other request. Not public."""
+        """Call `work` where it holds up no other request."""
         if not may_wait:
             return await asyncio.to_thread(work) if is_long else work()
         # Requests that wait for a grammar, a URL or an adapter could fill a pool of any size.

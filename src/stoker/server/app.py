@@ -51,7 +51,8 @@ def error_reply(path: str, error: Exception, headers: Mapping[str, str] | None =
 
 
 async def _handle(request: Request, error: Exception) -> Response:
-    path, headers = request.scope["path"], None
+    path = request.scope["path"]
+    headers: Mapping[str, str] | None = error.headers if isinstance(error, HttpError) else None
     if isinstance(error, HTTPException):  # from the router
         headers = error.headers
         hint = f"; use {headers['Allow']}" if headers else ""

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import math
 import re
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from stoker.errors import RequestError
+from stoker.server.admission import Place
 from stoker.server.errors import HttpError, SchemaError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64  # templates and encoders recurse over parts of a body
+SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's patience is spent
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
@@ -45,19 +49,38 @@ class Body(msgspec.Struct, kw_only=True):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(
+    request: Request, patience: float | None, place: Place | None = None
+) -> bytearray:
     # Requiring JSON's type also keeps out the forms that any web page may post to localhost.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in ("application/json", ""):
         raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
-    data = bytearray()
-    async for piece in request.stream():
+    _check_size(int(request.headers.get("content-length", 0)))
+    data, began, has_more = bytearray(), time.monotonic(), True
+    while has_more:
+        credit = len(data) / SLOWEST_BYTES_PER_SECOND - (time.monotonic() - began)
+        seconds = None if patience is None else patience + min(credit, 0)
+        try:
+            message = await asyncio.wait_for(request.receive(), seconds)
+        except asyncio.TimeoutError:
+            problem = f"The body came too slowly, and was given up after {len(data)} bytes"
+            raise HttpError(408, f"{problem}; send it again, or raise --client-timeout.") from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        piece, has_more = message.get("body", b""), message.get("more_body", False)
+        _check_size(len(data) + len(piece))
+        if place:
+            place.take(size=len(piece))
         data += piece
-        if len(data) > MAX_BODY_BYTES:
-            raise HttpError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
     if not data and "upgrade" in request.headers:  # Java's client asks for h2c by default
         raise SchemaError("A request with an Upgrade header loses its body; use plain HTTP/1.1.")
     return data
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HttpError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
 
 
 def parse_body(data: bytes | bytearray, schema: type[AnyBody]) -> AnyBody:

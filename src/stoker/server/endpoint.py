@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 from collections.abc import Callable
 from functools import partial
@@ -42,23 +41,28 @@ class _Endpoint(Generic[AnyBody]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        try:
-            data = await read_body(request)
-        except ClientDisconnect:
-            return
+        service = service_of(request)
+        with service.admission.place() as place:
+            try:
+                data = await read_body(request, service.patience, place)
+            except ClientDisconnect:
+                return
 
-        async def answer() -> None:
-            service = service_of(request)
-            is_large = len(data) > _LARGE_BODY_BYTES  # enough to stall the other streams
-            parse = partial(parse_body, data, self._schema)
-            body = await asyncio.to_thread(parse) if is_large else parse()
-            service = service.serving(body.model, body.adapter)
-            handle = partial(self._handler, service, body, request.headers)
-            fetches = bool(service.llm.core.media) and (
-                is_large or _MAY_HAVE_MEDIA.search(data) is not None
-            )
-            may_wait = body.compiles or fetches
-            reply = await service.llm.prepare(handle, is_long=is_large, may_wait=may_wait)
-            await reply(scope, receive, send)
+            async def answer() -> None:
+                reply = await self._prepare(service.holding(place), data, request.headers)
+                await reply(scope, receive, send)
 
-        await while_connected(answer(), receive)
+            await while_connected(answer(), receive)
+
+    async def _prepare(self, service: Service, data: bytearray, headers: Headers) -> Response:
+        lanes = service.lanes
+        is_large = len(data) > _LARGE_BODY_BYTES  # enough to stall the other streams
+        parse = partial(parse_body, data, self._schema)
+        body = await lanes.computing.run(parse) if is_large else parse()
+        service = service.serving(body.model, body.adapter)
+        handle = partial(self._handler, service, body, headers)
+        if service.llm.core.media and (is_large or _MAY_HAVE_MEDIA.search(data)):
+            return await lanes.fetching.run(handle)
+        if body.compiles:
+            return await lanes.compiling.run(handle)
+        return await lanes.computing.run(handle) if is_large else handle()

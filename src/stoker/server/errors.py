@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from stoker.errors import EngineError, RequestError, StokerError
+from stoker.llm.control.state import is_for_lack_of_weights
 
 _TYPES = {
     401: "AuthenticationError",
     403: "PermissionDeniedError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
+    408: "RequestTimeoutError",
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
@@ -18,6 +20,7 @@ _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     500: "api_error",
     503: "api_error",
@@ -35,6 +38,15 @@ class HttpError(StokerError):
         super().__init__(message)
         self.status = status
         self.param = param
+        self.headers = {"connection": "close"} if status == 408 else {}
+
+
+class TryLater(HttpError):
+    """Nothing has run, so the client may send the same again, here or to another server."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message)
+        self.headers["retry-after"] = "1"
 
 
 def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
@@ -44,12 +56,15 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
         status, param = error.status, error.param
     elif isinstance(error, RequestError):
         status, param = 400, error.param
+    elif isinstance(error, EngineError) and is_for_lack_of_weights(error):
+        status = 503
     else:
         status = 500
         if not isinstance(error, EngineError):
             message = "The server failed on this request; its log has the cause."
     if "/v1/messages" in path:
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        kind = "overloaded_error" if isinstance(error, TryLater) else kind
         return status, {"type": "error", "error": {"type": kind, "message": message}}
     kind = (
         "Bad Request" if isinstance(error, SchemaError) else _TYPES.get(status, "BadRequestError")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import errno
 import ipaddress
 import os
+import resource
 import socket
+from contextlib import suppress
 
 from stoker.errors import StartError
 
 BACKLOG = 2048
+_OPEN_FILES = (2**20, 10240)  # macOS may grant only the second
 
 _NO_SUCH_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
@@ -44,6 +47,17 @@ def listen(host: str, port: int) -> list[socket.socket]:
             "every interface."
         )
     return sockets
+
+
+def allow_many_connections() -> None:
+    """Beyond the limit on open files, often 1,024, a connection is closed without a word."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _OPEN_FILES:
+        granted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):
+            if 0 <= soft < granted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (granted, hard))
+            return
 
 
 def url(listener: socket.socket, scheme: str = "http") -> str:

@@ -16,6 +16,7 @@ from stoker.graph.runner import PAGE_TOKENS
 from stoker.llm.core import Core
 from stoker.llm.jobs import Job
 from stoker.outputs import RequestMetrics, RequestOutput
+from stoker.server.admission import Admission
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -41,8 +42,9 @@ class Histogram:
 class Metrics:
     """One server's numbers. To prometheus_client it is a registry."""
 
-    def __init__(self, core: Core, model_name: str) -> None:
+    def __init__(self, core: Core, model_name: str, admission: Admission) -> None:
         self._core = core
+        self._admission = admission
         self.model_name = model_name
         self.on_end: Callable[[JobMeter], None] | None = None  # hears of each job once
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -90,6 +92,7 @@ class Metrics:
         for name, meaning, value in (
             ("num_requests_running", "Sequences being computed.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
+            ("num_requests_admitted", "Sequences with a place.", self._admission.num_sequences),
             ("kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.kv_cache_usage),
             ("num_replicas_working", "Replicas that have not failed.", len(replicas)),
         ):
@@ -109,6 +112,7 @@ class Metrics:
             ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
             ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
             ("num_preemptions", "Sequences sent back to the queue.", stats.num_preemptions),
+            ("num_requests_refused", "Requests refused as too many.", self._admission.num_refused),
             ("spec_decode_num_drafts", "Runs of draft tokens checked.", stats.num_drafts),
             ("spec_decode_num_draft_tokens", "Draft tokens checked.", stats.num_draft_tokens),
             ("spec_decode_num_accepted_tokens", "Draft tokens kept.", stats.num_accepted_tokens),

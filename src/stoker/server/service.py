@@ -11,16 +11,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from stoker import machine
 from stoker.errors import EngineError, RequestError, StartError
 from stoker.llm.async_llm import AsyncLLM
 from stoker.llm.jobs import Job
 from stoker.llm.lora.store import with_adapter
 from stoker.llm.prompts import Prompt
 from stoker.sampling_params import RequestOutputKind, SamplingParams
+from stoker.server.admission import Admission, Place
 from stoker.server.errors import HttpError
+from stoker.server.lanes import Lanes
 from stoker.server.metrics import Metrics
 from stoker.server.store import Store
-from stoker.settings.server import ServiceArgs
+from stoker.server.watchdog import Watchdog
+from stoker.settings.server import ServerArgs, ServiceArgs
 from stoker.text.reply import ReplyForm
 
 if TYPE_CHECKING:
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
 MAX_SEQUENCES = 4096
 MAX_ENTRIES = 2**23  # see `count_entries`
 _ENTRIES_PER_IMAGE_TOKEN = 64  # it holds some 10 kB of pixels
+_BYTES_PER_ENTRY = 40  # an int, and a list's pointer to it
 
 logger = logging.getLogger("stoker")
 
@@ -60,12 +65,39 @@ class Service:
         self.context = llm.core.planned.limits.max_context
         self.model_names = args.served_model_name or [llm.core.args.model]
         self.created = int(time.time())
-        self.metrics = Metrics(llm.core, self.model_names[0])
+        # A batch file is never refused, hurried or given up.
+        self.admission, self.watchdog = Admission(), Watchdog(0, computes_here=False)
+        self.patience: float | None = None  # with a client, in seconds
+        if isinstance(args, ServerArgs):
+            self._protect(args)
+        self.lanes = Lanes()
+        self._place: Place | None = None  # see `holding`
+        self.metrics = Metrics(llm.core, self.model_names[0], self.admission)
         self.responses = Store(args.responses_store_bytes)
         self.adapter: LoraAdapter | None = None  # see `serving`
         self.changing_adapters = asyncio.Lock()
         if both := llm.core.adapters.named.keys() & self.model_names:
             raise StartError(f"The adapter {min(both)!r} has the model's own name: choose another.")
+
+    def _protect(self, args: ServerArgs) -> None:
+        core = self.llm.core
+        running = core.planned.limits.max_sequences * len(core.dispatcher.engine.engines)
+        most = args.max_num_queued_reqs or running + args.max_queued_requests
+        self.admission = Admission(most, args.max_queued_bytes)
+        on_cpu = core.args.device == "cpu" or not machine.has_card()
+        self.watchdog = Watchdog(args.watchdog_timeout, computes_here=on_cpu)
+        self.patience = args.client_timeout
+
+    def holding(self, place: Place) -> Service:
+        """A view for one request, whose jobs count against that place."""
+        view = copy.copy(self)
+        view._place = place
+        return view
+
+    def claim(self, *, sequences: int = 0, entries: int = 0) -> None:
+        """Raises `TryLater` if the server has no room for that much more of this request."""
+        if self._place:
+            self._place.take(sequences=sequences, size=entries * _BYTES_PER_ENTRY)
 
     def serving(self, model: str | None, lora_path: str | None = None) -> Service:
         """This service, or a view of it under an adapter's name, whose jobs have that adapter.
@@ -134,6 +166,7 @@ class Service:
                 f"{MAX_SEQUENCES}; split the request.",
                 culprit,
             )
+        self.claim(sequences=sequences)
         jobs, entries = [], 0
         for prompt in order.prompts:
             if not prompt:  # even where the tokenizer would add a start token
@@ -151,13 +184,14 @@ class Service:
                 form=order.form,
             )
             jobs.append(with_adapter(job, self.adapter))
-            entries += count_entries(job)
+            entries += (own := count_entries(job))
             if entries > MAX_ENTRIES:
                 raise RequestError(
                     f"Over all its choices, the request holds more than {MAX_ENTRIES} prompt "
                     "tokens, prompt logprobs and listed token ids, or too many images; split it.",
                     culprit,
                 )
+            self.claim(entries=own)
         return jobs
 
 

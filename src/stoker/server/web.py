@@ -1,21 +1,27 @@
-"""uvicorn, set up for token streams and for a prompt, quiet end."""
+"""uvicorn, set up for token streams and for an orderly end."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
+import os
+import signal
 import socket
+import time
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stoker.llm.async_llm import AsyncLLM
 from stoker.server.app import create_app
+from stoker.server.connection import Connection
 from stoker.server.entrance import Entrance
 from stoker.server.guards import guarded
-from stoker.server.listening import BACKLOG
+from stoker.server.listening import BACKLOG, allow_many_connections
 from stoker.server.service import Service
 from stoker.server.signals import exit_now
 from stoker.server.stats_log import log_stats
@@ -23,11 +29,15 @@ from stoker.server.stats_log import log_stats
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, or one may close under a request
 _FAREWELL_SECONDS = 1.0  # for clients to read their last bytes
 
+logger = logging.getLogger("stoker")
+
 
 class WebServer(uvicorn.Server):
     def __init__(self, llm: AsyncLLM, entrance: Entrance) -> None:
         self._args = args = entrance.args
         self._service = Service(llm, args)
+        self._drain_until: float | None = None
+        connection: Any = partial(Connection, patience=args.client_timeout)
         app: ASGIApp = create_app(self._service)
         if entrance.tracing:
             self._service.metrics.on_end = entrance.tracing.record
@@ -36,7 +46,7 @@ class WebServer(uvicorn.Server):
             uvicorn.Config(
                 guarded(app, args),
                 interface="asgi3",
-                http=HttpToolsProtocol,
+                http=connection,
                 ws="none",
                 lifespan="off",
                 log_level=args.uvicorn_log_level,
@@ -51,6 +61,7 @@ class WebServer(uvicorn.Server):
         self.config.ssl = entrance.tls
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
+        allow_many_connections()
         uvloop.run(self.serve(sockets))
 
     async def main_loop(self) -> None:
@@ -62,17 +73,46 @@ class WebServer(uvicorn.Server):
         finally:
             reporter.cancel()
 
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second. Says whether to shut down."""
+        self._watch()
+        if self._drain_until is not None and not self.should_exit:
+            is_late = time.monotonic() >= self._drain_until
+            if is_late and (left := len(self._service.admission)):
+                logger.warning("--shutdown-timeout is over, which ends %d request(s).", left)
+            self.should_exit = is_late or not self._is_answering()
+        return await super().on_tick(counter)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal does not wait for the engine's step."""
-        if self.should_exit:
+        """SIGTERM lets requests finish. A second signal does not even wait for the step."""
+        if self._service.admission.is_closed:
             exit_now(sig, frame)
-        self.should_exit = True
+        self._service.admission.is_closed = True
+        if sig == signal.SIGTERM:
+            self._drain_until = time.monotonic() + self._args.shutdown_timeout
+        else:
+            self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests end with an error from the engine, so no task needs to be cancelled."""
-        await asyncio.to_thread(self._service.llm.shutdown)
+        closing = asyncio.ensure_future(asyncio.to_thread(self._service.llm.shutdown))
+        while not closing.done():
+            await asyncio.wait([closing], timeout=0.1)
+            self._watch()
+            if self._service.watchdog.complaint and not closing.done():
+                os._exit(1)  # its step will never end
+        closing.result()
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _watch(self) -> None:
+        engines = self._service.llm.core.dispatcher.engine.working
+        self._service.watchdog.look(engines, time.monotonic())
+
+    def _is_answering(self) -> bool:
+        state = self.server_state
+        unsent = (each.transport.get_write_buffer_size() for each in state.connections)
+        return bool(state.tasks) or any(unsent)
 
     def _hang_up(self) -> None:
         for connection in list(self.server_state.connections):

@@ -49,6 +49,7 @@ FOREIGN_SERVER_FLAGS: tuple[Flag, ...] = (
     NoEffect("--decode-log-interval", ANY, "--log-stats-interval sets it, in seconds"),
     NoEffect("--collect-detailed-traces", ANY_LIST, _ONE_SPAN),
     NoEffect("--enable-trace", SWITCH, _ONE_SPAN),
+    NoEffect("--max-num-queued-tokens", ANY, "--max-queued-bytes bounds the waiting prompts"),
     Refused("--admin-api-key", ANY_LIST, "each key of --api-key opens every route"),
     Refused("--enable-ssl-refresh", SWITCH, "certificates are read once, so restart to renew one"),
     Refused("--uds", ANY, "stoker listens on TCP only"),

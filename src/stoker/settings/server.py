@@ -12,6 +12,8 @@ from stoker.settings import http_kinds, kinds
 from stoker.settings.flags import Settings, option
 from stoker.settings.foreign_server import FOREIGN_SERVER_FLAGS, FOREIGN_SERVICE_FLAGS
 
+_SECONDS = kinds.number("0 or more seconds", lambda seconds: seconds >= 0)
+
 
 @dataclass(frozen=True, init=False)
 class ServiceArgs(Settings):
@@ -93,6 +95,26 @@ class ServerArgs(ServiceArgs):
         kinds.integer(0, 2), 0, "A client's certificate is ignored (0), optional (1) or needed (2)."
     )
     ssl_ciphers: str | None = option(kinds.TEXT, None, "The ciphers of TLS 1.2, in OpenSSL's form.")
+    max_queued_requests: int = option(
+        kinds.integer(0),
+        16384,
+        "How many sequences may wait beyond --max-num-seqs; more get a 503.",
+    )
+    max_num_queued_reqs: int | None = option(
+        kinds.COUNT, None, "That bound as vLLM counts it, with the running ones; it replaces that."
+    )
+    max_queued_bytes: int = option(
+        kinds.BYTES, 2 << 30, "The most memory for the bodies and prompts of unfinished requests."
+    )
+    client_timeout: float = option(
+        kinds.POSITIVE, 60, "Seconds to wait for a client that has stopped sending or reading."
+    )
+    shutdown_timeout: float = option(
+        _SECONDS, 25, "Seconds that requests get to end after SIGTERM."
+    )
+    watchdog_timeout: float = option(
+        _SECONDS, 300, "/health fails once a step makes no progress for this long; 0 for never."
+    )
     otlp_traces_endpoint: str | None = option(
         kinds.or_none(kinds.TEXT, "", "none"),
         None,

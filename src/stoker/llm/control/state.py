@@ -25,7 +25,7 @@ FIRST_VERSION = "default"
 MAX_VERSION_LENGTH = 256
 TAGS: tuple[Tag, ...] = get_args(Tag)
 _SCHEDULING = "scheduling"  # all that sleeps at level 0
-_NO_WEIGHTS = "The engine cannot generate, as {}: send all the weights with update_weights."
+_SEND_WEIGHTS = "send all the weights with update_weights."
 
 
 class Control:
@@ -176,7 +176,7 @@ class Control:
         self._on_each(lambda engine: engine.call(lambda _: None, drops_cache=True))
 
     def _forget_weights(self, cause: str) -> None:
-        self._refusal = _NO_WEIGHTS.format(cause)
+        self._refusal = f"The engine cannot generate, as {cause}: {_SEND_WEIGHTS}"
         self._on_runners(lambda runner: runner.forget_weights())
 
     def _on_runners(self, work: Callable[[Runner], None]) -> None:
@@ -190,6 +190,11 @@ class Control:
         for engine, error in errors:
             if error and engine.failure is None:
                 raise error
+
+
+def is_for_lack_of_weights(error: EngineError) -> bool:
+    """A request that was held back hears of that from the engine, which passes on only the text."""
+    return str(error).endswith(_SEND_WEIGHTS)
 
 
 def _check_choice(name: str, given: object, choices: Sequence[object]) -> None:

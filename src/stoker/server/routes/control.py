@@ -154,7 +154,8 @@ def _switch(request: Request, name: str, *, default: bool) -> bool:
 
 
 async def _body(request: Request, schema: type[AnyBody]) -> AnyBody:
-    return parse_body(await read_body(request) or b"{}", schema)
+    data = await read_body(request, service_of(request).patience)
+    return parse_body(data or b"{}", schema)
 
 
 def _route(name: str, action: Action, *methods: str) -> Route:

@@ -59,7 +59,7 @@ def _route(path: str, change: Callable[[Service, bytearray], Awaitable[str]]) ->
         service = service_of(request)
         if not service.args.allow_runtime_lora_updating:
             raise HttpError(404, f"The route {path} needs --allow-runtime-lora-updating.")
-        data = await read_body(request)
+        data = await read_body(request, service.patience)
         async with service.changing_adapters:
             message = await change(service, data)
         if path.startswith("/v1/"):

@@ -212,6 +212,7 @@ def _reply(
         f"{prefix}-{headers.get('x-request-id') or body.request_id or os.urandom(16).hex()}"
     )
     tokens = sum(len(job.prompt_token_ids) for job in work.jobs)
+    service.claim(sequences=len(work.jobs), entries=tokens)
     if service.args.enable_log_requests:
         logging.getLogger("stoker").info(
             "Request %.600r: prompt_tokens=%d inputs=%d", request_id, tokens, len(work.jobs)

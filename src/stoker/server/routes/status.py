@@ -18,7 +18,18 @@ from stoker.server.service import Service
 
 
 async def models(request: Request) -> Response:
-    service = service_of(request)
+    return JsonReply({"object": "list", "data": _cards(service_of(request))})
+
+
+async def model(request: Request) -> Response:
+    service, name = service_of(request), request.path_params["id"]
+    for card in _cards(service):
+        if card["id"] == name:
+            return JsonReply(card)
+    raise HttpError(404, f"The model {name!r:.200} does not exist; see /v1/models.", "model")
+
+
+def _cards(service: Service) -> list[dict[str, object]]:
     card = {
         "object": "model",
         "created": service.created,
@@ -28,20 +39,25 @@ async def models(request: Request) -> Response:
         "max_model_len": service.context,
         "permission": [],
     }
-    cards = [{"id": name, **card} for name in service.model_names]
+    cards: list[dict[str, object]] = [{"id": name, **card} for name in service.model_names]
     for name, adapter in service.llm.core.adapters.named.items():
         parent = adapter.request.base_model_name or service.model_names[0]
         cards.append({"id": name, **card, "root": adapter.request.lora_path, "parent": parent})
-    return JsonReply({"object": "list", "data": cards})
+    return cards
 
 
 async def health(request: Request) -> Response:
-    service_of(request).check_health()
+    service = service_of(request)
+    service.admission.check_open()
+    service.check_health()
+    if service.watchdog.complaint:
+        raise HttpError(503, service.watchdog.complaint)
     return Response()
 
 
 async def health_generate(request: Request) -> Response:
     """A busy engine needs no probe, which would only wait in its queue. Metrics do not see it."""
+    await health(request)
     llm = service_of(request).llm
     if not (llm.core.stats.num_running or llm.core.dispatcher.control.is_stopped):
         params = SamplingParams(max_tokens=1, temperature=0)
@@ -110,6 +126,7 @@ async def metrics(request: Request) -> Response:
 
 ROUTES = [
     Route("/v1/models", models),
+    Route("/v1/models/{id:path}", model),
     Route("/health", health),
     Route("/version", version),
     Route("/metrics", metrics),

@@ -1,0 +1,91 @@
+"""How much the server takes on. A request has its place from its head to the end of its reply."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stoker.server.errors import TryLater
+
+
+class Admission:
+    """Safe on any thread. With no limits it refuses nothing.
+
+    A request is refused only if the others fill a limit without it. So the largest one fits an idle
+    server, and the load passes a limit by one request at most.
+    """
+
+    def __init__(self, max_sequences: float = math.inf, max_bytes: float = math.inf) -> None:
+        self._max_sequences, self._max_bytes = max_sequences, max_bytes
+        self._lock = threading.Lock()
+        self._places: set[Place] = set()
+        self._num_bytes = 0
+        self.num_sequences = 0
+        self.num_refused = 0
+        self.is_closed = False
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise TryLater("The server is shutting down, and takes no new requests.")
+
+    @contextmanager
+    def place(self) -> Iterator[Place]:
+        """Raises `TryLater`. Until more is known, the request counts as one sequence."""
+        self.check_open()
+        place = Place(self)
+        with self._lock:
+            self._check_sequences(self.num_sequences)
+            self._check_bytes(self._num_bytes)
+            self._places.add(place)
+            self.num_sequences += 1
+        try:
+            yield place
+        finally:
+            with self._lock:
+                self._places.remove(place)
+                self.num_sequences -= max(1, place.num_sequences)
+                self._num_bytes -= place.num_bytes
+
+    def grow(self, place: Place, sequences: int, size: int) -> None:
+        with self._lock:
+            if place not in self._places:  # which stops a thread that is still preparing it
+                raise TryLater("The client has left.")
+            counted = max(1, place.num_sequences)
+            if more := max(1, place.num_sequences + sequences) - counted:
+                self._check_sequences(self.num_sequences - counted)
+            if size:
+                self._check_bytes(self._num_bytes - place.num_bytes)
+            place.num_sequences += sequences
+            place.num_bytes += size
+            self.num_sequences += more
+            self._num_bytes += size
+
+    def _check_sequences(self, others: int) -> None:
+        if others >= self._max_sequences:
+            raise self._refusal(f"{others} sequences", "--max-queued-requests")
+
+    def _check_bytes(self, others: int) -> None:
+        if others >= self._max_bytes:
+            raise self._refusal(f"{others} bytes of requests", "--max-queued-bytes")
+
+    def _refusal(self, load: str, flag: str) -> TryLater:
+        self.num_refused += 1
+        return TryLater(f"The server is full, with {load}; try again soon, or raise {flag}.")
+
+
+class Place:
+    """One request's share."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self.num_sequences = 0
+        self.num_bytes = 0
+
+    def take(self, *, sequences: int = 0, size: int = 0) -> None:
+        """Add to it. Raises `TryLater`."""
+        self._admission.grow(self, sequences, size)

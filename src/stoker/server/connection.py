@@ -1,0 +1,89 @@
+"""uvicorn's HTTP connection, with an end for clients that stop sending or reading."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from stoker.server.body import SLOWEST_BYTES_PER_SECOND
+
+MAX_HEAD_BYTES = 2**20
+
+
+class Connection(HttpToolsProtocol):
+    """While a stream's writes are paused its tokens pile up, so no pause outlasts `patience`."""
+
+    def __init__(self, *arguments: Any, patience: float, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._patience = patience
+        self._head_bytes = 0
+        self._head_timer: asyncio.TimerHandle | None = None
+        self._reader_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head(self.timeout_keep_alive)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._head_timer)
+        _cancel(self._reader_timer)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_timer and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response("The request's URL and headers are larger than 1 MiB.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._await_head(self._patience)
+
+    def on_headers_complete(self) -> None:
+        _cancel(self._head_timer)
+        self._head_timer, self._head_bytes = None, 0
+        super().on_headers_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._await_reader()
+
+    def resume_writing(self) -> None:
+        _cancel(self._reader_timer)
+        super().resume_writing()
+
+    def _await_head(self, seconds: float) -> None:
+        _cancel(self._head_timer)
+        self._head_timer = self.loop.call_later(seconds, self._check_head)
+
+    def _check_head(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+        else:  # pipelined, and nothing is read before the reply ahead of it ends
+            self._await_head(self._patience)
+
+    def _await_reader(self) -> None:
+        _cancel(self._reader_timer)
+        unsent = self.transport.get_write_buffer_size()
+        self._reader_timer = self.loop.call_later(self._patience, self._check_reader, unsent)
+
+    def _check_reader(self, unsent_before: int) -> None:
+        """A reply that is whole grows no more, so it may take as long as it is being read."""
+        sent = unsent_before - self.transport.get_write_buffer_size()
+        if self.cycle.response_complete and sent >= SLOWEST_BYTES_PER_SECOND * self._patience:
+            self._await_reader()
+            return
+        logging.getLogger("stoker").warning(
+            "A client was cut off, as it left its reply unread for %g s (--client-timeout).",
+            self._patience,
+        )
+        self.transport.abort()
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,0 +1,55 @@
+"""Telling a busy engine from a stuck one. It only looks on, so a step pays nothing for it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stoker.engine.loop import Engine
+
+_BUSY_SHARE = 0.01  # of the timeout, in processor time; a thread that only polls uses less
+_MOST_TIMEOUTS = 10  # for a step that computes all along, as an endless loop does too
+
+
+class _Sign(NamedTuple):
+    """The last sign of life in a step."""
+
+    step_began: float
+    seen_at: float
+    processor_seconds: float
+
+
+class Watchdog:
+    def __init__(self, timeout: float, *, computes_here: bool) -> None:
+        """Without `computes_here`, a busy thread proves nothing: it spins while a GPU hangs."""
+        self._timeout = timeout
+        self._computes_here = computes_here
+        self._signs: dict[Engine, _Sign] = {}
+        self.complaint: str | None = None  # while an engine is stuck
+
+    def look(self, engines: Iterable[Engine], now: float) -> None:
+        """Call it often, with `time.monotonic()`."""
+        complaint = None
+        stuck = [engine for engine in engines if self._timeout and self._is_stuck(engine, now)]
+        if stuck:
+            complaint = (
+                f"The engine is stuck: a step has made no progress for {self._timeout:g} s. "
+                "Restart the server, or raise --watchdog-timeout if steps are that slow."
+            )
+        if complaint != self.complaint:
+            logging.getLogger("stoker").warning(complaint or "The engine is moving again.")
+        self.complaint = complaint
+
+    def _is_stuck(self, engine: Engine, now: float) -> bool:
+        if (began := engine.step_began) is None:
+            return False
+        used = engine.processor_seconds() if self._computes_here else 0.0
+        sign = self._signs.get(engine)
+        if (
+            sign is None
+            or sign.step_began != began
+            or used - sign.processor_seconds > _BUSY_SHARE * self._timeout
+        ):
+            sign = self._signs[engine] = _Sign(began, now, used)
+        return now - sign.seen_at > self._timeout or now - began > _MOST_TIMEOUTS * self._timeout
