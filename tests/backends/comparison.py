@@ -130,7 +130,7 @@ def outputs(isa, name, steps, threads):
     logprobs, start = np.empty((TOKENS, VOCABULARY), np.float32), 0
     for rows in steps:
         samples = step(len(tokens), start, start + rows, Sampling(prompt_logprobs=VOCABULARY))
-        for position, (_, scores) in enumerate(samples, start):
+        for position, (_, scores, _) in enumerate(samples, start):
             logprobs[position, scores.top_token_ids] = scores.top_logprobs
         start += rows
     sampling = Sampling(0.8, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=1.2, seed=7)

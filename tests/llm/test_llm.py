@@ -163,20 +163,29 @@ def test_several_threads_and_a_running_loop(llm):
 
 
 def test_ctrl_c_aborts_and_leaves_the_llm_usable(llm, parrot):
+    heard = threading.Event()
+
+    def hear(*_):
+        if not heard.is_set():
+            heard.set()
+            raise KeyboardInterrupt
+
     def interrupt():
+        """Python misses a signal that comes just before it blocks, until it next wakes."""
         parrot.on_step = lambda: None
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while not heard.wait(0.01):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     parrot.on_step = interrupt
     parrot.gate.clear()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous = signal.signal(signal.SIGINT, hear)
     try:
         with pytest.raises(KeyboardInterrupt):
             llm.generate(["x"] * 3, SamplingParams(max_tokens=None))
+        parrot.gate.set()
+        assert complete(llm, "y", max_tokens=2).text == "yy"
     finally:
         signal.signal(signal.SIGINT, previous)
-    parrot.gate.set()
-    assert complete(llm, "y", max_tokens=2).text == "yy"
     assert len(parrot.spans) == 3 + 2
 
 
