@@ -27,6 +27,7 @@ def test_one_prompt_gives_one_object(parrot):
             "prompt_tokens": 3,
             "completion_tokens": 4,
             "cached_tokens": 0,
+            "weight_version": "default",
         },
     }
     assert len(parrot.json(GENERATE, {"text": "ab"})["output_ids"]) == 128
