@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from stoker.machine import memory, usable_cores
+from stoker.machine import Memory, memory, usable_cores
 
 GIB = 1 << 30
 MEMINFO = f"MemTotal: {64 << 20} kB\nMemAvailable: {48 << 20} kB\n"
@@ -30,7 +30,7 @@ def root(tmp_path, monkeypatch):
 
 def test_no_limits(root):
     assert usable_cores(root(VERSION_2)) == 8
-    assert memory(root(VERSION_2)) == (64 * GIB, 48 * GIB)
+    assert memory(root(VERSION_2)) == Memory(64 * GIB, 48 * GIB)
 
 
 def test_two_hardware_threads_are_one_core(root):
@@ -49,7 +49,7 @@ def test_an_ancestors_memory_limit_counts_file_cache_as_free(root):
         "sys/fs/cgroup/pod/memory.current": 5 * GIB,
         "sys/fs/cgroup/pod/memory.stat": f"anon 1\nactive_file {GIB}\ninactive_file {2 * GIB}\n",
     }
-    assert memory(root(VERSION_2 | limits)) == (8 * GIB, 6 * GIB)
+    assert memory(root(VERSION_2 | limits)) == Memory(8 * GIB, 6 * GIB)
 
 
 def test_version_1_in_a_container_that_sees_only_its_own_group(root):
@@ -64,4 +64,4 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(root):
         "cg/memory/memory.usage_in_bytes": GIB,
     }
     assert usable_cores(root(files)) == 2
-    assert memory(root(files)) == (4 * GIB, 3 * GIB)
+    assert memory(root(files)) == Memory(4 * GIB, 3 * GIB)

@@ -95,9 +95,10 @@ def random_model(family, **settings):
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
-    if "swiglu_alpha" in settings:  # transformers 5.17 does not read these two
-        for experts in (layer.mlp.experts for layer in model.model.layers):
-            experts.alpha, experts.limit = settings["swiglu_alpha"], settings["swiglu_limit"]
+    for name in ("alpha", "limit"):  # which transformers 5.17 does not read
+        if f"swiglu_{name}" in settings:
+            for layer in model.model.layers:
+                setattr(layer.mlp.experts, name, settings[f"swiglu_{name}"])
     scalars = [item for item in model.named_buffers() if item[0].endswith("layer_scalar")]
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *scalars]:

@@ -103,7 +103,7 @@ def test_where_a_model_keeps_its_template(tmp_path):
         ("Hi", {}, "at least one message"),
         ([{"content": "Hi"}], {}, "string 'role'"),
         ([{"role": "user", "content": 3}], {}, "string or a list"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "does not take"),
         ([{"role": "user", "content": [{"type": "text", "text": 3}]}], {}, "string 'text'"),
         ([{"role": "user", "content": "\udc00"}], {}, "lone surrogate"),
         ([{"role": "a", "tool_calls": [{"function": {"arguments": "{"}}]}], {}, "not valid JSON"),
