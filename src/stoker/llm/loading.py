@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from stoker import __version__
 from stoker.checkpoint.weight_cache import WeightCache, identify
@@ -50,22 +51,27 @@ def load_weights(
 
 @contextmanager
 def loading_progress(parameters: int) -> Iterator[Progress]:
-    """A quick load shows nothing, and does not pay for importing the bar either."""
+    """A quick load shows nothing, and does not pay for importing the bar. Any thread may report."""
     began, done, bar = time.monotonic(), 0, None
+    lock, is_over = threading.Lock(), False
 
     def advance(count: int) -> None:
         nonlocal done, bar
-        done += count
-        if bar is not None:
-            bar.update(count)
-        elif time.monotonic() - began > QUIET_SECONDS:
-            from tqdm.auto import tqdm
+        with lock:
+            done += count
+            if bar is not None:
+                bar.update(count)
+            elif time.monotonic() - began > QUIET_SECONDS and not is_over:
+                from tqdm.auto import tqdm
 
-            bar = cleanup.enter_context(
-                tqdm(
+                bar = tqdm(
                     desc="Loading", total=parameters, initial=done, unit=" params", unit_scale=True
                 )
-            )
 
-    with ExitStack() as cleanup:
+    try:
         yield advance
+    finally:
+        with lock:
+            is_over = True
+            if bar is not None:
+                bar.close()
