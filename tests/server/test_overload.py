@@ -134,8 +134,8 @@ def test_a_head_has_a_limit(small):
 def test_a_reader_that_stalls_is_cut_off_and_its_work_stops(impatient):
     body = {"prompt": "a", "max_tokens": 900000, "logprobs": 5, "stream": True}
     with closing(impatient.send(COMPLETIONS, body | {"request_id": "x" * 500})):
-        after = impatient.wait_for(**{"request_success_total:abort": 1, "num_requests_running": 0})
-    assert after["num_requests_admitted"] == 0
+        impatient.wait_for(**{"request_success_total:abort": 1, "num_requests_running": 0})
+        impatient.wait_for(num_requests_admitted=0)
     assert "left its reply unread" in impatient.log()
 
 
