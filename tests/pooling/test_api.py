@@ -98,7 +98,7 @@ def test_refused_calls(llm, call, sentence):
 
 
 def test_truncation_tokenises_little_of_a_long_text(llm, monkeypatch):
-    tokenizer, lengths = llm.get_tokenizer(), []
+    tokenizer, lengths = llm._core.tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)

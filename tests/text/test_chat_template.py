@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from stoker.errors import RequestError, StartError
 from stoker.text.chat_template import read_template_flag
+from stoker.text.public_tokenizer import PublicTokenizer
 from stoker.text.tokenizer import Tokenizer
 from tests.text.vocabularies import TEMPLATE, byte_level
 
@@ -37,7 +38,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ours(folder):
-    return Tokenizer(folder)
+    return PublicTokenizer(Tokenizer(folder))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,8 @@ def test_past_tool_calls_and_reasoning_reach_the_template(ours):
 
 def test_where_a_model_keeps_its_template(tmp_path):
     def rendered(**options):
-        return Tokenizer(tmp_path).apply_chat_template(CHAT, tokenize=False, **options)
+        tokenizer = PublicTokenizer(Tokenizer(tmp_path))
+        return tokenizer.apply_chat_template(CHAT, tokenize=False, **options)
 
     byte_level(tmp_path, chat_template=None)
     with pytest.raises(RequestError, match="--chat-template"):

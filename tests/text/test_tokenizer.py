@@ -7,6 +7,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from stoker.errors import RequestError, StartError
+from stoker.text.public_tokenizer import PublicTokenizer
 from stoker.text.tokenizer import Tokenizer
 from tests.text.vocabularies import BOS, EOS, byte_level, sentencepiece
 
@@ -23,7 +24,7 @@ LISTED = {"300": {"content": "<tool>", "special": False, "normalized": False}}
 
 
 def assert_same_as_transformers(folder):
-    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = PublicTokenizer(Tokenizer(folder)), AutoTokenizer.from_pretrained(folder)
     for text in TEXTS:
         for special in (True, False):
             ids = theirs.encode(text, add_special_tokens=special)

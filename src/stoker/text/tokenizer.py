@@ -19,16 +19,6 @@ from stoker.text.tokenizer_config import apply_config
 _LONG_TEXT = 256  # characters; a shorter text is done before another thread could use the GIL
 
 
-def find_tokenizer_file(folder: Path) -> Path:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise StartError(
-            f"There is no tokenizer.json in {folder}; name a model or folder that has one "
-            "with --tokenizer."
-        )
-    return path
-
-
 class Slot(NamedTuple):
     """A special token, or the place of a text's tokens."""
 
@@ -37,17 +27,16 @@ class Slot(NamedTuple):
     token_type: int
 
 
-class _Encoded(dict[str, Any]):
-    @property
-    def input_ids(self) -> Any:
-        return self["input_ids"]
-
-
 class Tokenizer:
-    """The everyday part of a transformers tokenizer, under the same names. Safe on any thread."""
+    """Safe on any thread. Users get a `PublicTokenizer` over it."""
 
     def __init__(self, folder: Path) -> None:
-        path = find_tokenizer_file(folder)
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise StartError(
+                f"There is no tokenizer.json in {folder}; name a model or folder that has one "
+                "with --tokenizer."
+            )
         source = read_text(path)
         config = read_json(folder / "tokenizer_config.json", missing_ok=True)
         if "added_tokens_decoder" not in config:  # written before that key replaced the file
@@ -68,18 +57,11 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {key: token.content for key, token in added.items()}
         self.special_ids = frozenset(key for key, token in added.items() if token.special)
-        self.bos_token, self.bos_token_id = self._special_token("bos_token")
-        self.eos_token, self.eos_token_id = self._special_token("eos_token")
-        self.pad_token, self.pad_token_id = self._special_token("pad_token")
+        _, self.eos_token_id = self.special_token("eos_token")
         self._bytes = TokenBytes(self._backend)
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
-
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> _Encoded:
-        if isinstance(text, str):
-            return _Encoded(input_ids=self.encode(text, add_special_tokens))
-        return _Encoded(input_ids=[self.encode(each, add_special_tokens) for each in text])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids: list[int]
@@ -95,11 +77,6 @@ class Tokenizer:
         ids = checked_token_ids("tokens", [token_ids] if isinstance(token_ids, int) else token_ids)
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
-    def batch_decode(
-        self, sequences: Iterable[Sequence[int]], skip_special_tokens: bool = False
-    ) -> list[str]:
-        return [self.decode(each, skip_special_tokens) for each in sequences]
-
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if isinstance(tokens, str):
             return self._backend.token_to_id(tokens)
@@ -113,38 +90,6 @@ class Tokenizer:
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
-
-    def apply_chat_template(
-        self,
-        conversation: Sequence[Any],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        chat_template: str | None = None,
-        add_generation_prompt: bool = False,
-        continue_final_message: bool = False,
-        tokenize: bool = True,
-        **variables: Any,
-    ) -> Any:
-        """The text or the token ids of a conversation, or a list of them for several."""
-        for name in ("return_dict", "return_tensors", "padding", "truncation"):
-            if variables.pop(name, None):
-                raise TypeError(f"apply_chat_template() does not support {name}.")
-        several = is_conversation_list(conversation)
-        texts = [
-            self.render_chat(
-                messages,
-                chat_template=chat_template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                variables=variables,
-            )
-            for messages in (conversation if several else [conversation])
-        ]
-        results = self(texts, add_special_tokens=False)["input_ids"] if tokenize else texts
-        return results if several else results[0]
-
-    # The rest is not public.
 
     def render_chat(
         self,
@@ -185,7 +130,7 @@ class Tokenizer:
         """No token stands for more characters than this."""
         return max(map(len, self._backend.get_vocab()))
 
-    def _special_token(self, role: str) -> tuple[str | None, int | None]:
+    def special_token(self, role: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(role)
         return token, None if token is None else self._backend.token_to_id(token)
 

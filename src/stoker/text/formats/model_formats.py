@@ -46,7 +46,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
 }
 
 _LAST_TOKENS = 64  # enough for any marker, spelt byte by byte
-_STRING = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?""", re.DOTALL)
+_STRING = re.compile(r"""'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?""", re.DOTALL)
 
 logger = logging.getLogger("stoker")
 

@@ -1,0 +1,92 @@
+"""What `get_tokenizer()` returns: the everyday part of a transformers tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from stoker.text.chat_template import Templates
+from stoker.text.tokenizer import Tokenizer, is_conversation_list
+
+
+class _Encoded(dict[str, Any]):
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
+
+
+class PublicTokenizer:
+    """Safe on any thread."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.special_tokens_map = dict(tokenizer.special_tokens_map)
+        self.bos_token, self.bos_token_id = tokenizer.special_token("bos_token")
+        self.eos_token, self.eos_token_id = tokenizer.special_token("eos_token")
+        self.pad_token, self.pad_token_id = tokenizer.special_token("pad_token")
+
+    @property
+    def chat_template(self) -> Templates:
+        return self._tokenizer.chat_template
+
+    @chat_template.setter
+    def chat_template(self, templates: Templates) -> None:
+        self._tokenizer.chat_template = templates
+
+    def __len__(self) -> int:
+        return len(self._tokenizer)
+
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> _Encoded:
+        if isinstance(text, str):
+            return _Encoded(input_ids=self.encode(text, add_special_tokens))
+        return _Encoded(input_ids=[self.encode(each, add_special_tokens) for each in text])
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens)
+
+    def batch_decode(
+        self, sequences: Iterable[Sequence[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(each, skip_special_tokens) for each in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        return self._tokenizer.convert_tokens_to_ids(tokens)
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        return self._tokenizer.convert_ids_to_tokens(ids)
+
+    def get_vocab(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **variables: Any,
+    ) -> Any:
+        """The text or the token ids of a conversation, or a list of them for several."""
+        for name in ("return_dict", "return_tensors", "padding", "truncation"):
+            if variables.pop(name, None):
+                raise TypeError(f"apply_chat_template() does not support {name}.")
+        several = is_conversation_list(conversation)
+        texts = [
+            self._tokenizer.render_chat(
+                messages,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                variables=variables,
+            )
+            for messages in (conversation if several else [conversation])
+        ]
+        results = self(texts, add_special_tokens=False)["input_ids"] if tokenize else texts
+        return results if several else results[0]
