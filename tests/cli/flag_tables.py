@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from stoker.cli.commands import flag_table
 from stoker.cli.help import meaning_of, usage_of
-from stoker.cli.main import flag_table
 from stoker.cli.options import BatchArgs, BenchArgs, ChatArgs, CommonArgs
 from stoker.settings.engine import EngineArgs
 from stoker.settings.flags import NoEffect, Own, Refused, Translated

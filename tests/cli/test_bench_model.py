@@ -4,7 +4,9 @@ import pytest
 
 from stoker.backends.cpu.ceilings import Ceilings
 from stoker.cli.bench import local
+from stoker.cli.commands import flag_table
 from stoker.cli.main import main
+from stoker.cli.parsing import parse
 from stoker.llm.planning import plan_model
 from stoker.settings.engine import EngineArgs
 
@@ -51,6 +53,6 @@ def test_a_batch_longer_than_the_context_is_refused(capsys):
     assert "needs a context of 192 tokens" in capsys.readouterr().err
 
 
-def test_a_list_reaches_the_server_word_by_word():
-    flags = " ".join(local._flags(EngineArgs(MODEL, cuda_graph_bs=[4, 1])))
-    assert "--cudagraph_capture_sizes 1 4 " in flags and "[" not in flags
+def test_the_server_gets_the_same_settings():
+    args = EngineArgs(MODEL, cuda_graph_bs=[4, 1], lora_modules=["a=b"], rope_theta=2)
+    assert EngineArgs(**parse(flag_table("serve"), [*local._flags(args)])[EngineArgs]) == args

@@ -1,4 +1,3 @@
-import dataclasses
 import logging
 import os
 import subprocess
@@ -7,14 +6,15 @@ import sys
 import pytest
 
 import stoker
-from stoker.cli.main import COMMANDS, main
+from stoker.cli.commands import COMMANDS
+from stoker.cli.main import main
 from stoker.errors import StartError
 
 
 @pytest.fixture
 def serve_does(monkeypatch):
     def replace(action):
-        command = dataclasses.replace(COMMANDS["serve"], run=lambda *_: action())
+        command = COMMANDS["serve"]._replace(run=lambda *_: action())
         monkeypatch.setitem(COMMANDS, "serve", command)
 
     return replace

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from stoker.cli.main import flag_table
+from stoker.cli.commands import flag_table
 from stoker.cli.parsing import parse
 from stoker.errors import StartError
 from stoker.settings.engine import EngineArgs

@@ -41,6 +41,7 @@ def chat(engine_args: EngineArgs, args: ChatArgs, started_at: float) -> None:
 
 
 def _talk(conversation: Conversation) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # it no longer ends the program
     remark(_KEYS)
     for line in _typed_lines():
         try:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from stoker.cli.flag_table import Assignment, FlagTable
-from stoker.errors import StartError
+from stoker.errors import Problems, StartError
 from stoker.settings.kinds import Kind
 
 _TEXT_TAGS = (":bool", ":int", ":float", ":timestamp", ":str")
@@ -25,7 +25,8 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_config(table: FlagTable, path: str) -> list[Assignment]:
+def read_config(table: FlagTable, path: str, problems: Problems) -> list[Assignment]:
+    """The lines that are sound; the others go to `problems`. Raises if there are no lines."""
     try:
         root = yaml.compose(Path(path).read_bytes(), _Loader)
     except OSError as error:
@@ -48,7 +49,7 @@ def read_config(table: FlagTable, path: str) -> list[Assignment]:
             if assignments.setdefault(target, assignment).value != assignment.value:
                 raise StartError(f"{key.value} is set twice.")
         except StartError as error:
-            raise StartError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+            problems.append(f"{path}, line {key.start_mark.line + 1}: {error}")
     return [assignment for assignment in assignments.values() if assignment.value is not None]
 
 

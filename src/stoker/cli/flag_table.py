@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from stoker.errors import StartError
+from stoker.errors import Problems, StartError
 from stoker.settings.flags import Flag, Settings, keyword_of, suggestion
 
 Keywords = dict[type[Settings], dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class Spelling:
+class Spelling(NamedTuple):
     """One full name of a flag."""
 
     name: str
@@ -23,8 +21,7 @@ class Spelling:
     negated: bool = False
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(NamedTuple):
     spelling: Spelling
     keys: tuple[str, ...]  # ("a", "b") for --flag.a.b
     value: Any
@@ -80,7 +77,7 @@ class FlagTable:
         known = map(_as_typed, self._spellings.values())
         raise StartError(f"{name} is not a flag of `{self.command}`{suggestion(name, known)}")
 
-    def keywords(self, *sources: Iterable[Assignment]) -> Keywords:
+    def keywords(self, sources: Iterable[Iterable[Assignment]], problems: Problems) -> Keywords:
         """What to create each group from. A later source wins, as does a later flag in one."""
         latest: dict[Flag, tuple[Spelling, Any]] = {}
         for source in sources:
@@ -88,12 +85,13 @@ class FlagTable:
                 spelling, value = assignment.spelling, assignment.value
                 flag = spelling.flag
                 _, earlier = latest.pop(flag, (None, {}))
-                if assignment.keys:
-                    earlier = flag.kind.read(spelling.name, earlier)
-                    value = _with_key(earlier, assignment.keys, value)
-                elif spelling.negated:
-                    value = not flag.kind.read(_as_typed(spelling), value)
-                latest[flag] = spelling, value
+                with problems.gathering():
+                    if assignment.keys:
+                        earlier = flag.kind.read(spelling.name, earlier)
+                        value = _with_key(earlier, assignment.keys, value)
+                    elif spelling.negated:
+                        value = not flag.kind.read(_as_typed(spelling), value)
+                    latest[flag] = spelling, value
         keywords: Keywords = {group: {} for group in self.groups}
         for spelling, value in latest.values():
             keywords[spelling.group][spelling.name] = value

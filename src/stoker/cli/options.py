@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from stoker.errors import Problems
@@ -12,7 +11,6 @@ from stoker.settings.flags import NoEffect, Settings, option
 _NO_PORT = "a batch listens on no port, and its progress bar is on stderr"
 
 
-@dataclass(frozen=True, init=False)
 class CommonArgs(Settings):
     config: str | None = option(
         kinds.PATH, None, "A YAML file of flags. The command line wins over it."
@@ -21,7 +19,6 @@ class CommonArgs(Settings):
     help: bool = option(kinds.SWITCH, False, "Show the flags of the command.", also="-h")
 
 
-@dataclass(frozen=True, init=False)
 class ChatArgs(Settings):
     system: str | None = option(
         kinds.MAYBE_EMPTY_TEXT, None, "The system prompt.", also="--system-prompt"
@@ -39,7 +36,6 @@ class ChatArgs(Settings):
     max_tokens: int | None = option(kinds.COUNT, None, "The longest reply.")
 
 
-@dataclass(frozen=True, init=False)
 class BatchArgs(Settings):
     foreign = (
         NoEffect("--enable-metrics", kinds.SWITCH, _NO_PORT),
@@ -64,18 +60,15 @@ class BatchArgs(Settings):
         problems.raise_if_any()
 
 
-@dataclass(frozen=True, init=False)
 class DoctorArgs(Settings):
     json: bool = option(kinds.SWITCH, False, "Print JSON instead of text.")
 
 
-@dataclass(frozen=True, init=False)
 class CacheArgs(Settings):
     action: str = option(kinds.choice("list", "clear"), "list", "It may also stand alone.")
     json: bool = option(kinds.SWITCH, False, "Print JSON instead of text.")
 
 
-@dataclass(frozen=True, init=False)
 class BenchArgs(Settings):
     url: str | None = option(
         kinds.TEXT, None, "Load this server instead of starting one.", also="--base-url"

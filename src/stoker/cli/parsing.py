@@ -16,19 +16,28 @@ from stoker.settings.kinds import TRUTH
 
 
 def parse(table: FlagTable, words: Sequence[str], defaults: Sequence[str] = ()) -> Keywords:
-    typed = _assignments(table, deque(words))
+    """If a word is amiss, the error also has what is wrong with the values of all the others."""
+    problems = Problems()
+    typed = _assignments(table, deque(words), problems)
     saved: list[Assignment] = []
     for assignment in typed:
         if (flag := assignment.spelling.flag).names == ["--config"]:
             from stoker.cli.config_file import read_config
 
-            saved += read_config(table, flag.kind.read("--config", assignment.value))
-    return table.keywords(_assignments(table, deque(defaults)), saved, typed)
+            with problems.gathering():
+                saved += read_config(table, flag.kind.read("--config", assignment.value), problems)
+    implied = _assignments(table, deque(defaults), problems)
+    keywords = table.keywords([implied, saved, typed], problems)
+    if problems:
+        for group, given in keywords.items():
+            with problems.gathering():
+                group.read(given)
+    problems.raise_if_any()
+    return keywords
 
 
-def _assignments(table: FlagTable, words: deque[str]) -> list[Assignment]:
+def _assignments(table: FlagTable, words: deque[str], problems: Problems) -> list[Assignment]:
     assignments: list[Assignment] = []
-    problems = Problems()
     while words:
         try:
             assignments.append(_assignment(table, words))
@@ -39,7 +48,6 @@ def _assignments(table: FlagTable, words: deque[str]) -> list[Assignment]:
     bare = [each.value for each in assignments if each.spelling.flag.names[0] == table.bare]
     if others := [value for value in bare if value != bare[0]]:
         problems.append(f"Expected one {table.bare[2:]}, but got {bare[0]!r} and {others[0]!r}.")
-    problems.raise_if_any()
     return assignments
 
 

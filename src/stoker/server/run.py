@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import gc
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from stoker import __version__
 from stoker.errors import StartError
 from stoker.server.entrance import Entrance
-from stoker.server.signals import exiting_on_signals
 from stoker.settings.engine import EngineArgs
 from stoker.settings.server import ServerArgs
 
 
 def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
     """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch."""
-    with exiting_on_signals(), ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         try:
             entrance = Entrance(server_args)
         except StartError as error:
@@ -27,9 +27,9 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
         cleanup.callback(entrance.close)
 
         # Imports come late, so that the weights need not wait for the HTTP stack.
-        from stoker.llm.async_llm import AsyncLLM
+        with ThreadPoolExecutor(1, "stoker-load") as loader, _without_collections():
+            from stoker.llm.async_llm import AsyncLLM
 
-        with ThreadPoolExecutor(1, "stoker-load") as loader:
             loading = loader.submit(AsyncLLM, engine_args)
             from stoker.server.web import WebServer
         llm = loading.result()
@@ -47,3 +47,14 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
         rows = (f"  {label:<9}{line}" for label, line in lines.items())
         print(f"stoker {__version__}", *rows, sep="\n", flush=True)
         server.run(entrance.sockets)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Imports make hardly any garbage, and looking for it would take a tenth of the start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,24 +1,50 @@
-"""Ending at once on Ctrl-C or SIGTERM, while there is nobody to say goodbye to."""
+"""Ending at once on Ctrl-C or SIGTERM, while there is nobody to say goodbye to.
 
+An orderly exit would wait for threads that are in a download or in native code, and an exception
+raised at any moment can be swallowed, or leave a library half imported. Ranks end with this
+process. The module is imported before the handlers exist, so it is kept light.
+"""
+
+# ruff: noqa: PTH108, PTH115, PTH208 (pathlib takes milliseconds to import)
 from __future__ import annotations
 
 import os
+import re
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from types import FrameType
 
+# The path of a file that stays open until it is whole and gets its real name: one of ours, or a
+# download that the hub's client would never resume.
+_DRAFT = r"\b[0-9a-f]{16}\.unfinished$|/blobs/\w+\.[0-9a-f]{8}\.incomplete$"
 
-def exit_now(_signal: int, _frame: FrameType | None) -> None:
-    """An orderly exit would wait for threads that are in a download or in native code."""
+
+def end_on_signals(is_server: bool) -> None:
+    """A server is meant to be stopped, so its status is 0. Any other command was cut short."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if is_server:
+            signal.signal(number, exit_now)
+        elif signal.getsignal(number) is not signal.SIG_IGN:  # as in a script's background job
+            signal.signal(number, _die)
+
+
+def exit_now(_number: int, _frame: FrameType | None) -> None:
+    _delete_drafts()
     os._exit(0)
 
 
-@contextmanager
-def exiting_on_signals() -> Iterator[None]:
-    before = {each: signal.signal(each, exit_now) for each in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)
+def _die(number: int, _frame: FrameType | None) -> None:
+    """Of the signal itself, or else a shell would go on with its loop."""
+    _delete_drafts()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # a container's first process is immune
+
+
+def _delete_drafts() -> None:
+    """Going by our open files spares those of other starts. Only Linux lists them."""
+    with suppress(OSError):
+        for number in os.listdir("/proc/self/fd"):
+            with suppress(OSError):
+                if re.search(_DRAFT, path := os.readlink(f"/proc/self/fd/{number}")):
+                    os.unlink(path)

@@ -1,93 +1,24 @@
 """The settings of a model and its engine: flags of `stoker serve`, and keywords of `LLM`."""
 
-# ruff: noqa: RUF009 (`option` makes a dataclass field)
 from __future__ import annotations
 
 import logging
 import os
-import re
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.errors import StartError
-from stoker.settings import kinds, lora, media
+from stoker.settings import engine_kinds, kinds, lora, media
 from stoker.settings.flags import Settings, option
 from stoker.settings.foreign_engine import FOREIGN_ENGINE_FLAGS
-from stoker.settings.parsers import REASONING_PARSER, TOOL_CALL_PARSER
 from stoker.settings.pooler import PoolerConfig
 from stoker.settings.speculation import Speculation, read_speculation
 from stoker.settings.structured_outputs import StructuredOutputs
-
-_DTYPE = kinds.choice(
-    "auto",
-    "bfloat16",
-    "float16",
-    "float32",
-    bf16="bfloat16",
-    half="float16",
-    fp16="float16",
-    float="float32",
-    fp32="float32",
-)
-_QUANTIZATION = kinds.choice(
-    *("bitsandbytes", "fp8", "int8", "int4", "awq", "gptq", "compressed-tensors", "mxfp4"),
-    awq_marlin="awq",
-    gptq_marlin="gptq",
-    compressed_tensors="compressed-tensors",
-)
-_CACHE_DTYPE = kinds.choice(
-    *("auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),
-    fp8="fp8_e4m3",
-    bf16="bfloat16",
-    half="float16",
-    fp16="float16",
-)
-_LOAD_FORMAT = kinds.choice(
-    *("auto", "safetensors", "dummy", "bitsandbytes"),
-    hf="auto",
-    fastsafetensors="safetensors",
-    runai_streamer="safetensors",
-)
-_RANKS = kinds.integer(1, 1024)
-_X86 = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
-_ARM = ("neon_bf16", "neon_dotprod", "neon")
-_OWN = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(os.uname().machine, ())
-# The help is the same everywhere, but an error offers only this architecture's.
-_ISA = replace(
-    kinds.choice("auto", *_X86, *_ARM, "portable"),
-    expects=kinds.choice("auto", *_OWN, "portable").expects,
-)
-
-
-def _isa_from_environment() -> Any:
-    return _ISA.read("STOKER_ISA", os.environ.get("STOKER_ISA") or "auto")
-
-
-def _device(value: Any) -> str:
-    name = re.sub("^(gpu|rocm|hip)", "cuda", str(value).lower())
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
-        raise ValueError
-    return name
-
-
-def _sizes(value: Any) -> list[int]:
-    words = re.findall(r"[^][(),'\s]+", str(value))
-    return sorted({kinds.COUNT.convert(word) for word in words})
-
-
-_DEVICE = kinds.Kind("DEVICE", "auto, cpu, cuda, cuda:N or mps", _device)
-_SIZES = kinds.Kind("N...", "whole numbers of at least 1", _sizes, words="many")
-
-
-def _device_from_environment() -> Any:
-    return _DEVICE.read("STOKER_DEVICE", os.environ.get("STOKER_DEVICE") or "auto")
 
 
 def _invariance_from_environment() -> bool:
     return os.environ.get("VLLM_BATCH_INVARIANT", "").lower() in ("1", "true")
 
 
-@dataclass(frozen=True, init=False)
 class EngineArgs(Settings):
     """Checked on creation: raises `StartError`. Also takes the keywords of vLLM and SGLang."""
 
@@ -121,19 +52,23 @@ class EngineArgs(Settings):
         also="--override-pooler-config",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        _DTYPE, "auto", "The type of the weights and the KV cache; half and float work too."
+        engine_kinds.DTYPE,
+        "auto",
+        "The type of the weights and the KV cache; half and float work too.",
     )
     quantization: str | None = option(
-        kinds.or_none(_QUANTIZATION, "none", "auto"),
+        kinds.or_none(engine_kinds.QUANTIZATION, "none", "auto"),
         None,
         "The first four quantise a 16-bit checkpoint on loading. A stored format needs no flag.",
         also="-q",
     )
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"] = option(
-        _CACHE_DTYPE, "auto", "The type of the KV cache: auto is --dtype, and fp8 is fp8_e4m3."
+        engine_kinds.CACHE_DTYPE,
+        "auto",
+        "The type of the KV cache: auto is --dtype, and fp8 is fp8_e4m3.",
     )
     load_format: Literal["auto", "safetensors", "dummy", "bitsandbytes"] = option(
-        _LOAD_FORMAT,
+        engine_kinds.LOAD_FORMAT,
         "auto",
         "dummy makes up random weights; bitsandbytes is --quantization bitsandbytes.",
     )
@@ -203,10 +138,14 @@ class EngineArgs(Settings):
         kinds.JSON, dict, "Variables for the chat template, unless a request sets them."
     )
     tool_call_parser: str = option(
-        TOOL_CALL_PARSER, "auto", "The format of tool calls. By default, the chat template's."
+        engine_kinds.TOOL_CALL_PARSER,
+        "auto",
+        "The format of tool calls. By default, the chat template's.",
     )
     reasoning_parser: str = option(
-        REASONING_PARSER, "auto", "The format of reasoning. By default, the chat template's."
+        engine_kinds.REASONING_PARSER,
+        "auto",
+        "The format of reasoning. By default, the chat template's.",
     )
     limit_mm_per_prompt: dict[str, int] = option(
         media.COUNTS,
@@ -270,8 +209,8 @@ class EngineArgs(Settings):
         kinds.JSON, dict, "Options for all structured output, such as disable_any_whitespace."
     )
     device: str = option(
-        _DEVICE,
-        _device_from_environment,
+        engine_kinds.DEVICE,
+        engine_kinds.device_from_environment,
         "auto (the best that works), cpu, cuda, cuda:N or mps; ROCm is cuda. Also STOKER_DEVICE.",
     )
     backend: Literal["auto", "cpu", "triton", "torch"] = option(
@@ -292,7 +231,7 @@ class EngineArgs(Settings):
         also="--disable-cuda-graph --disable-decode-cuda-graph",
     )
     cudagraph_capture_sizes: list[int] | None = option(
-        _SIZES,
+        engine_kinds.SIZES,
         None,
         "The numbers of tokens that steps are padded to, each with its CUDA graph.",
         also="--cuda-graph-sizes --cuda-graph-bs",
@@ -304,13 +243,16 @@ class EngineArgs(Settings):
         kinds.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
     )
     tensor_parallel_size: int = option(
-        _RANKS, 1, "Split every layer over so many ranks.", also="-tp --tp-size"
+        engine_kinds.RANKS, 1, "Split every layer over so many ranks.", also="-tp --tp-size"
     )
     pipeline_parallel_size: int = option(
-        _RANKS, 1, "Deal the layers into so many stages.", also="-pp --pp-size"
+        engine_kinds.RANKS, 1, "Deal the layers into so many stages.", also="-pp --pp-size"
     )
     data_parallel_size: int = option(
-        _RANKS, 1, "Run so many replicas of the model behind one port.", also="-dp --dp-size"
+        engine_kinds.RANKS,
+        1,
+        "Run so many replicas of the model behind one port.",
+        also="-dp --dp-size",
     )
     enable_expert_parallel: bool = option(
         kinds.SWITCH,
@@ -327,11 +269,13 @@ class EngineArgs(Settings):
         kinds.integer(1, 4096), None, "Compute threads of each rank. By default, one per core."
     )
     isa: str = option(
-        _ISA, _isa_from_environment, "The instruction set of the CPU kernels; also STOKER_ISA."
+        engine_kinds.ISA,
+        engine_kinds.isa_from_environment,
+        "The instruction set of the CPU kernels; also STOKER_ISA.",
     )
     strict: bool = option(kinds.SWITCH, False, "Fail rather than fall back to a slower path.")
 
-    if TYPE_CHECKING:  # not fields, but the checked forms of two
+    if TYPE_CHECKING:  # not fields, but the checked forms of three
 
         @property
         def speculation(self) -> Speculation | None: ...

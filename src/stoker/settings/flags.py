@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from stoker.errors import Problems, StartError
 from stoker.settings.kinds import SWITCH, Kind
@@ -78,18 +78,42 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {by_keyword[close[0]]}?" if close else "."
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(init=False, repr=False, eq=False)
 class Settings:
     """Takes every spelling of every flag as a keyword, and checks it. None counts as absent.
 
     The command line passes its keywords with their dashes ("--seed"), so that each message names
     a setting the way that its user wrote it.
+
+    Each subclass is a frozen dataclass. They share the methods below, because generating those
+    for each class would slow every start.
     """
 
     foreign: ClassVar[tuple[Flag, ...]] = ()
 
+    def __init_subclass__(cls) -> None:
+        dataclass(init=False, repr=False, eq=False)(cls)
+
     def __init__(self, /, **keywords: Any) -> None:
-        flags = self.flags()
+        values, notices = self.read(keywords)
+        vars(self).update(values)
+        for notice in notices:
+            logging.getLogger("stoker").warning("%s", notice)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        shown = (f"{each.name}={getattr(self, each.name)!r}" for each in dataclasses.fields(self))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @classmethod
+    def read(cls, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The values of the fields, and the notices. Each keyword is checked on its own."""
+        flags = cls.flags()
         by_keyword = {keyword_of(name): flag for flag in flags for name in flag.names}
         values = {keyword_of(flag.names[0]): flag.default for flag in flags if type(flag) is Own}
         notices, problems = [], Problems()
@@ -107,9 +131,7 @@ class Settings:
                     else:
                         _merge(values, {keyword_of(flag.names[0]): value})
         problems.raise_if_any()
-        vars(self).update(values)
-        for notice in notices:
-            logging.getLogger("stoker").warning("%s", notice)
+        return values, notices
 
     @classmethod
     def within(cls: type[SomeSettings], flag: str, values: Mapping[str, Any]) -> SomeSettings:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 from stoker.settings import kinds
@@ -13,7 +12,6 @@ _METHOD = kinds.choice("cls", "last", "mean", "max")
 _ONE_VECTOR = "stoker gives one vector for each input"
 
 
-@dataclass(frozen=True, init=False)
 class PoolerConfig(Settings):
     """What is absent is taken from the model's own files."""
 

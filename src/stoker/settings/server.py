@@ -1,11 +1,9 @@
 """The settings of the routes, and of the HTTP server around them."""
 
-# ruff: noqa: RUF009 (`option` makes a dataclass field)
 from __future__ import annotations
 
 import logging
 import os
-from dataclasses import dataclass
 from typing import Any
 
 from stoker.settings import http_kinds, kinds
@@ -15,7 +13,6 @@ from stoker.settings.foreign_server import FOREIGN_SERVER_FLAGS, FOREIGN_SERVICE
 _SECONDS = kinds.number("0 or more seconds", lambda seconds: seconds >= 0)
 
 
-@dataclass(frozen=True, init=False)
 class ServiceArgs(Settings):
     """How requests are answered, whether they come over HTTP or in a batch file."""
 
@@ -60,7 +57,6 @@ class ServiceArgs(Settings):
     )
 
 
-@dataclass(frozen=True, init=False, repr=False)  # a repr would show the keys
 class ServerArgs(ServiceArgs):
     """Checked on creation: raises `StartError`."""
 
@@ -132,6 +128,8 @@ class ServerArgs(ServiceArgs):
         "How much the HTTP layer logs.",
         also="--log-level --log-level-http",
     )
+
+    __repr__ = object.__repr__  # the usual one would show the keys
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)

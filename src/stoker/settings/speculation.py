@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from stoker.errors import StartError
@@ -26,7 +25,6 @@ _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
 _DRAFT_MODEL_KEYS = ("revision", "quantization")
 
 
-@dataclass(frozen=True, init=False)
 class Speculation(Settings):
     foreign = (
         NoEffect("disable_by_batch_size", ANY, _BACKS_OFF),

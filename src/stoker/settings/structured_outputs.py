@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from stoker.settings import kinds
+from stoker.settings.engine_kinds import REASONING_PARSER
 from stoker.settings.flags import NoEffect, Refused, Settings, option
 from stoker.settings.foreign_engine import NO_PLUGINS, ONE_GRAMMAR_BACKEND, OUR_GRAMMAR_BACKEND
 from stoker.settings.kinds import ANY, SWITCH
-from stoker.settings.parsers import REASONING_PARSER
 
 
-@dataclass(frozen=True, init=False)
 class StructuredOutputs(Settings):
     """They hold for every request, whatever the request itself says."""
 

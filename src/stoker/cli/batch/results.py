@@ -12,7 +12,6 @@ import logging
 import os
 import reprlib
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -35,6 +34,7 @@ class Results:
         self._num_lines = 0  # whether to keep or not
         self._size = 0  # without a torn line
         self._lacks_newline = False
+        self._write_error: OSError | None = None
         with self._writing():
             self._is_file = not Path(path).exists() or Path(path).is_file()  # else a pipe or device
             self._file = self._open(path)
@@ -73,11 +73,17 @@ class Results:
             self._rewrite()
 
     def _append(self, data: bytes) -> None:
-        self._file.write(data)
-        self._file.flush()
+        if self._write_error:  # whatever followed a torn line would be lost with it
+            raise self._write_error
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            self._write_error = error
+            raise
         self._size += len(data)
 
-    def _open(self, path: str) -> IO[bytes]:
+    def _open(self, path: str | Path) -> IO[bytes]:
         file = Path(path).open("a+b" if self._is_file else "ab")  # noqa: SIM115
         self._cleanup.callback(_close, file)
         return file
@@ -123,11 +129,12 @@ class Results:
 
     def _rewrite(self) -> None:
         target = Path(self._path).resolve()
-        name, offsets = None, self._offsets.copy()
+        # Ctrl-C deletes a file with such a name.
+        draft = target.with_name(f".{target.name[:50]}.{os.urandom(8).hex()}.unfinished")
+        copy, offsets = None, self._offsets.copy()
         try:
-            handle, name = tempfile.mkstemp(".tmp", f".{target.name[:100]}.", target.parent)
-            os.close(handle)
-            copy = self._open(name)
+            draft.touch(0o600, exist_ok=False)
+            copy = self._open(draft)
             self._lock(copy)
             for line_id, offset in self._offsets.items():
                 if offset is not None:
@@ -136,9 +143,11 @@ class Results:
                     copy.write(self._file.readline().removeprefix(b"\xef\xbb\xbf"))
             copy.flush()
             os.fsync(copy)
-            shutil.copymode(target, name)
-            Path(name).replace(target)
+            shutil.copymode(target, draft)
+            draft.replace(target)
         except OSError as error:
+            if copy:
+                _close(copy)  # only then does the disk get its space back
             logging.getLogger("stoker").warning(
                 "Cannot replace %s with a tidy copy (%s), so its lines stay in the order in which "
                 "they were written. The last one for a request counts.",
@@ -148,8 +157,8 @@ class Results:
         else:
             self._file, self._offsets, self._size = copy, offsets, copy.tell()
         finally:
-            if name:
-                Path(name).unlink(missing_ok=True)
+            with suppress(OSError):
+                draft.unlink()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

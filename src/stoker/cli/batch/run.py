@@ -6,6 +6,7 @@ import asyncio
 import json
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -116,6 +117,7 @@ class _Tally:
         self._total = total
         self._num_earlier = num_done
         pause = 0.1 if sys.stderr.isatty() else 10  # a log keeps every update
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Ctrl-C would leak
         self.bar = tqdm(
             total=total, initial=num_done, unit="request", mininterval=pause, dynamic_ncols=True
         )

@@ -11,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
 
 from stoker.backends.cpu.ceilings import Ceilings
 from stoker.cli.bench import report
@@ -26,6 +27,7 @@ from stoker.llm.planning import PlannedModel, plan_model
 from stoker.settings.engine import EngineArgs
 
 _HOST = "127.0.0.1"
+_FAREWELL_SECONDS = 2
 
 
 def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
@@ -108,34 +110,62 @@ def _server(args: EngineArgs, timeout: float) -> Iterator[tuple[Client, float]]:
     command += ["--enable-prompt-tokens-details", *_flags(args)]
     # A key in the environment is meant for the user's real server, not for this short-lived one.
     environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    signals: list[object] = []  # noted for later while the child is being started or ended
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        _on_signals(lambda number, _: signals.append(number)),
+    ):
         launched_at = time.monotonic()
         child = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
         )
-        on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no orphan
         try:
-            while not _answers(client):
-                if child.poll() is not None:
-                    log.seek(0)
-                    lines = log.read().strip().splitlines()
-                    errors = [line for line in lines if line.startswith("stoker: ")] or lines[-1:]
-                    why = " ".join(line.removeprefix("stoker: ") for line in errors)
-                    raise StartError(f"The server ended with status {child.returncode}: {why}")
-                time.sleep(0.02)
-            yield client, time.monotonic() - launched_at
+            with _on_signals(signal.default_int_handler):
+                while not signals and not _answers(client):
+                    if child.poll() is not None:
+                        raise StartError(
+                            f"The server ended with status {child.returncode}: {_last_words(log)}"
+                        )
+                    time.sleep(0.02)
+                if not signals:
+                    yield client, time.monotonic() - launched_at
         finally:
-            child.kill()  # it holds nothing worth a graceful stop
+            child.send_signal(signal.SIGINT)  # a kill could leave half-packed weights behind
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_FAREWELL_SECONDS)
+            child.kill()
             child.wait()
-            signal.signal(signal.SIGTERM, on_terminate)
+    if signals:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def _on_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """To end at once, as the program otherwise does, would leave the server running."""
+    before = {each: signal.signal(each, handler) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for each, earlier in before.items():
+            signal.signal(each, earlier)
+
+
+def _last_words(log: IO[str]) -> str:
+    log.seek(0)
+    lines = log.read().strip().splitlines()
+    errors = [line for line in lines if line.startswith("stoker: ")] or lines[-1:]
+    return " ".join(line.removeprefix("stoker: ") for line in errors)
 
 
 def _flags(args: EngineArgs) -> Iterator[str]:
+    def word(value: object) -> str:
+        return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
+
     for name, value in dataclasses.asdict(args).items():
         if isinstance(value, list | tuple):
-            yield from [f"--{name}", *map(str, value)] if value else []
+            yield from [f"--{name}", *map(word, value)] if value else []
         elif value is not None:
-            yield f"--{name}={json.dumps(value, default=str) if isinstance(value, dict) else value}"
+            yield f"--{name}={word(value)}"
 
 
 def _answers(client: Client) -> bool:

@@ -5,4 +5,4 @@ import sys
 from stoker.cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(["serve", *sys.argv[1:]]))
+    sys.exit(main(command="serve"))

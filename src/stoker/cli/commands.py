@@ -1,0 +1,226 @@
+"""Picks a command, reads its flags, and turns errors into sentences."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stoker import __version__
+from stoker.cli.flag_table import FlagTable, Keywords
+from stoker.cli.options import BatchArgs, BenchArgs, CacheArgs, ChatArgs, CommonArgs, DoctorArgs
+from stoker.cli.parsing import parse
+from stoker.cli.terminal import one_line
+from stoker.errors import Problems, StartError, StokerError
+from stoker.settings.engine import EngineArgs
+from stoker.settings.flags import Settings, SomeSettings, suggestion
+from stoker.settings.server import ServerArgs, ServiceArgs
+
+
+class Command(NamedTuple):
+    usage: str
+    summary: str
+    settings: tuple[type[Settings], ...]
+    # Takes the flags, and time.monotonic() at launch. It may give an exit status.
+    run: Callable[[Keywords, float], int | None]
+    bare: str = "--model"
+
+
+def _serve(keywords: Keywords, started_at: float) -> None:
+    server_args, engine_args = _with_engine_args(ServerArgs, keywords)
+    from stoker.server.run import serve
+
+    serve(engine_args, server_args, started_at)
+
+
+def _chat(keywords: Keywords, started_at: float) -> None:
+    chat_args, engine_args = _with_engine_args(ChatArgs, keywords)
+    from stoker.cli.chat import chat
+
+    chat(engine_args, chat_args, started_at)
+
+
+def _run_batch(keywords: Keywords, _started_at: float) -> int:
+    problems = Problems()
+    with problems.gathering():
+        batch_args = BatchArgs(**keywords[BatchArgs])
+    with problems.gathering():
+        service_args, engine_args = _with_engine_args(ServiceArgs, keywords)
+    problems.raise_if_any()
+    from stoker.cli.batch.run import run_batch
+
+    return run_batch(engine_args, service_args, batch_args)
+
+
+def _doctor(keywords: Keywords, _started_at: float) -> int:
+    args = DoctorArgs(**keywords[DoctorArgs])
+    if keywords[EngineArgs] or keywords[ServerArgs]:
+        from stoker.cli.doctor.start import check_start
+
+        report = check_start(
+            lambda: ServerArgs(**keywords[ServerArgs]), lambda: _engine_args(keywords)
+        )
+    else:
+        from stoker.cli.doctor.environment import check_environment
+
+        report = check_environment()
+    report.show(args.json)
+    return 1 if report.problems else 0
+
+
+def _bench(keywords: Keywords, _started_at: float) -> None:
+    bench_args = BenchArgs(**keywords[BenchArgs])
+    engine_flags = keywords[EngineArgs]
+    if bench_args.url:
+        model = engine_flags.pop("--model", None)
+        if engine_flags:
+            raise StartError(f"{min(engine_flags)} cannot change a server that --url names.")
+        from stoker.cli.bench.remote import bench_url
+
+        bench_url(bench_args.url, model, bench_args)
+    elif not engine_flags:
+        raise StartError("Give stoker bench a model to start, or the --url of a running server.")
+    elif misplaced := {"--api", "--api-key"} & set(keywords[BenchArgs]):
+        raise StartError(f"{min(misplaced)} needs --url.")
+    else:
+        engine_args = _engine_args(keywords)
+        from stoker.cli.bench.local import bench_model
+
+        bench_model(engine_args, bench_args)
+
+
+def _cache(keywords: Keywords, _started_at: float) -> None:
+    from stoker.cli.cache import run_cache
+
+    run_cache(CacheArgs(**keywords[CacheArgs]))
+
+
+def _with_engine_args(
+    group: type[SomeSettings], keywords: Keywords
+) -> tuple[SomeSettings, EngineArgs]:
+    problems = Problems()
+    with problems.gathering():
+        own = group(**keywords[group])
+    with problems.gathering():
+        engine_args = _engine_args(keywords)
+    problems.raise_if_any()
+    return own, engine_args
+
+
+def _engine_args(keywords: Keywords) -> EngineArgs:
+    args = EngineArgs(**keywords[EngineArgs])
+    if args.backend != "torch":
+        # Importing numpy starts a BLAS thread per core, which spin for a while beside ours.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    return args
+
+
+COMMANDS = {
+    "serve": Command(
+        "MODEL",
+        "Serve a model over OpenAI's and Anthropic's APIs.",
+        (ServerArgs, EngineArgs),
+        _serve,
+    ),
+    "chat": Command("MODEL", "Talk to a model in the terminal.", (ChatArgs, EngineArgs), _chat),
+    "run-batch": Command(
+        "MODEL -i REQUESTS -o RESULTS",
+        "Answer a file of requests in OpenAI's batch format.",
+        (BatchArgs, ServiceArgs, EngineArgs),
+        _run_batch,
+    ),
+    "doctor": Command(
+        "[MODEL]",
+        "Check a start and print its plan, or report on this machine.",
+        (DoctorArgs, ServerArgs, EngineArgs),
+        _doctor,
+    ),
+    "bench": Command(
+        "(MODEL | --url URL)",
+        "Measure a model on this machine, or load any OpenAI-compatible server.",
+        (BenchArgs, EngineArgs),
+        _bench,
+    ),
+    "cache": Command(
+        "[list | clear]",
+        "List or clear the packed weights that starts have kept.",
+        (CacheArgs,),
+        _cache,
+        bare="--action",
+    ),
+}
+
+
+def flag_table(command: str) -> FlagTable:
+    return FlagTable(command, (*COMMANDS[command].settings, CommonArgs), COMMANDS[command].bare)
+
+
+def run(words: Sequence[str], defaults: Sequence[str], started_at: float) -> int:
+    """The exit status. `defaults` are flags that give way to all others, a config file's too."""
+    status = None
+    verbose = "--verbose" in words  # also for an error in the other flags
+    logger, handler = logging.getLogger("stoker"), logging.StreamHandler()
+    handler.setFormatter(_OneLine())
+    logger.addHandler(handler)
+    try:
+        if command_line := _read(words, defaults):
+            command, keywords = command_line
+            verbose = CommonArgs(**keywords[CommonArgs]).verbose
+            logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+            status = command.run(keywords, started_at)
+        sys.stdout.flush()
+    except StokerError as error:
+        if verbose:
+            raise
+        for problem in error.problems if isinstance(error, StartError) else [str(error)]:
+            print(f"stoker: {one_line(problem)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        # Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno == errno.EPIPE:  # the reader has left, as `head` does
+            return 128 + signal.SIGPIPE
+        where = one_line(str(error.filename or "the output"))
+        print(f"stoker: Cannot write {where}: {error.strerror}.", file=sys.stderr)
+        return 1
+    finally:
+        logger.removeHandler(handler)
+    return status or 0
+
+
+def _read(words: Sequence[str], defaults: Sequence[str]) -> tuple[Command, Keywords] | None:
+    """The command to run and its flags; None if the answer was a help text or the version."""
+    name, *flags = words or ["--help"]
+    if name == "help":
+        name, flags = flags[0] if flags else "--help", ["--help"]
+    if name in ("--version", "-v", "-V"):
+        print(f"stoker {__version__}")
+    elif name in ("--help", "-h"):
+        from stoker.cli.help import overview
+
+        print(overview({name: command.summary for name, command in COMMANDS.items()}))
+    elif name not in COMMANDS:
+        hint = suggestion(name, [*COMMANDS, "--version", "--help"])
+        raise StartError(f"{name!r} is not one of the commands {', '.join(COMMANDS)}{hint}")
+    else:
+        command, table = COMMANDS[name], flag_table(name)
+        keywords = parse(table, flags, defaults)
+        if not CommonArgs(**keywords[CommonArgs]).help:
+            return command, keywords
+        from stoker.cli.help import command_help
+
+        print(command_help(table, command.usage, command.summary))
+    return None
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return one_line(record.message)
