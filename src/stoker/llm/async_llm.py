@@ -21,7 +21,7 @@ from stoker.outputs import RequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
 from stoker.settings.engine import EngineArgs
-from stoker.text.tokenizer import Tokenizer
+from stoker.text.public_tokenizer import PublicTokenizer
 
 _LONG_TEXT = 2048  # characters; tokenising these takes about a millisecond
 _STRUCTURE_FIELDS = ("structured_outputs", "guided_decoding")
@@ -182,8 +182,8 @@ class AsyncLLM(AsyncControls):
     async def list_loras(self) -> set[int]:
         return self.core.adapters.ids
 
-    def get_tokenizer(self) -> Tokenizer:
-        return self.core.tokenizer
+    def get_tokenizer(self) -> PublicTokenizer:
+        return PublicTokenizer(self.core.tokenizer)
 
     def shutdown(self) -> None:
         """Abort all requests, and give back the threads and the memory."""

@@ -33,7 +33,8 @@ from stoker.outputs import (
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.settings.engine import EngineArgs
-from stoker.text.tokenizer import Tokenizer, is_conversation_list
+from stoker.text.public_tokenizer import PublicTokenizer
+from stoker.text.tokenizer import is_conversation_list
 
 Conversation = Sequence[Mapping[str, Any]]
 SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
@@ -154,8 +155,8 @@ class LLM(Controls):
         work = self._core.pooler.pool(pooling_task, inputs, params)
         return self._pool(work, lora_request, use_tqdm)
 
-    def get_tokenizer(self) -> Tokenizer:
-        return self._core.tokenizer
+    def get_tokenizer(self) -> PublicTokenizer:
+        return PublicTokenizer(self._core.tokenizer)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the model's generation config."""
