@@ -1,10 +1,10 @@
 """An LLM inference engine and server."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
+TYPE_CHECKING = False  # importing `typing` would delay the command's handling of Ctrl-C
 if TYPE_CHECKING:
     from stoker.errors import EngineError, RequestError, StartError, StokerError
     from stoker.llm.async_llm import AsyncLLM
