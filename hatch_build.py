@@ -3,6 +3,7 @@
 The library has a C interface and needs only libc, so one wheel serves every Python. `CXX` picks
 the compiler, `CXXFLAGS` adds flags, and where no compiler is fit for the job, ziglang is fetched.
 `python hatch_build.py aarch64-linux-gnu.2.17` builds for another target, named as zig names it.
+`STOKER_WHEEL_PLATFORM` asks for a wheel to publish, which zig builds on any machine.
 """
 
 from __future__ import annotations
@@ -23,6 +24,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 BACKEND = Path("src/stoker/backends/cpu")
 LIBRARY = BACKEND / "libstoker.so"
 ZIGLANG = "ziglang==0.17.1"
+# A wheel's platform tag, and the zig target that keeps its promise.
+PUBLISHED = {
+    "manylinux_2_17_x86_64": "x86_64-linux-gnu.2.17",
+    "manylinux_2_17_aarch64": "aarch64-linux-gnu.2.17",
+    "macosx_12_0_arm64": "aarch64-macos.12.0",
+}
 
 FLAGS = [
     *("-std=c++20", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"),
@@ -90,8 +97,8 @@ def run(command: list[Any]) -> None:
     sys.stderr.write(result.stderr)
 
 
-def build(root: Path, target: str) -> None:
-    system = system_compiler(root, target)
+def build(root: Path, target: str, system: list[str] | None, library: Path) -> None:
+    """With the `system` compiler, or else with zig."""
     compiler = system or zig("c++", target)
     linker = system or zig("cc", target)
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
@@ -105,21 +112,41 @@ def build(root: Path, target: str) -> None:
         ]
         list(pool.map(run, commands))
         # A running server has the old file mapped: replace it, never write into it.
-        fresh = root / LIBRARY.with_name(f"{os.getpid()}.so")
+        fresh = library.with_name(f"{os.getpid()}.so")
         run([*linker, "-shared", *extra, *objects, "-lm", "-lpthread", "-o", fresh])
-        fresh.replace(root / LIBRARY)
+        fresh.replace(library)
 
 
 class KernelHook(BuildHookInterface):  # type: ignore[type-arg]
     def dependencies(self) -> list[str]:
-        return [] if system_compiler(Path(self.root), own_target()) else [ZIGLANG]
+        _tag, _target, system = self._plan()
+        return [] if system else [ZIGLANG]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        build(Path(self.root), own_target())
-        system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data["artifacts"].append(LIBRARY.as_posix())
-        build_data.update(pure_python=False, tag=f"py3-none-{system}")
+        tag, target, system = self._plan()
+        library = Path(self.root) / LIBRARY
+        if version != "editable":  # a wheel may be for another machine, so leave the tree alone
+            self._scratch = tempfile.TemporaryDirectory()
+            library = Path(self._scratch.name, LIBRARY.name)
+            build_data["force_include"][str(library)] = LIBRARY.relative_to("src").as_posix()
+        build(Path(self.root), target, system, library)
+        build_data.update(pure_python=False, tag=f"py3-none-{tag}")
+
+    def _plan(self) -> tuple[str, str, list[str] | None]:
+        """The wheel's platform tag, zig's target, and the system's compiler if it is to be used."""
+        tag = os.environ.get("STOKER_WHEEL_PLATFORM")
+        if not tag:
+            tag = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            return tag, own_target(), system_compiler(Path(self.root), own_target())
+        if tag not in PUBLISHED:
+            raise ValueError(f"STOKER_WHEEL_PLATFORM must be one of {', '.join(PUBLISHED)}.")
+        return tag, PUBLISHED[tag], None
+
+
+def main() -> None:
+    root, target = Path(__file__).parent, sys.argv[1] if sys.argv[1:] else own_target()
+    build(root, target, system_compiler(root, target), root / LIBRARY)
 
 
 if __name__ == "__main__":
-    build(Path(__file__).parent, sys.argv[1] if sys.argv[1:] else own_target())
+    main()
