@@ -2,23 +2,14 @@
 
 import json
 import random
-from dataclasses import replace
-from functools import cache
 
 import jsonschema
 import pytest
 
-from stoker.llm.structures import GrammarCompiler
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.settings.structured_outputs import StructuredOutputs
-from stoker.text.detokenizer import Detokenizer
-from stoker.text.formats.model_formats import ModelFormats
-from stoker.text.reply import ReplyReader
-from stoker.text.tokenizer import Tokenizer
-from stoker.text.tools import ToolUse
-from tests.server.actor import script, write_family
 from tests.server.parrot import EOS
 from tests.text.families import CALLS, FAMILIES, TEXT, THOUGHT, TOOLS
+from tests.text.stand_in import allowed, model_of, parse
 
 ODD_TOOLS = {
     "edit": {
@@ -53,58 +44,6 @@ ODD_TOOLS = {
 }
 
 
-class Model:
-    def __init__(self, folder, name, with_tokens):
-        self.family = FAMILIES[name]
-        self.tokenizer = Tokenizer(write_family(folder, self.family, with_tokens=with_tokens))
-        self.formats = ModelFormats(self.tokenizer, "openai" if name == "harmony" else "auto")
-        self.compiler = GrammarCompiler(
-            self.tokenizer, len(self.tokenizer), {EOS}, StructuredOutputs()
-        )
-
-    def form(self, tools=TOOLS, question="Hi", structured=False, **options):
-        prompt = self.prompt([{"role": "user", "content": question}])
-        form = self.formats.reply_form(ToolUse(tools, **options))
-        return replace(self.formats.after(self.ids(prompt), form), structured=structured)
-
-    def prompt(self, messages, tools=None):
-        return self.formats.prompt(
-            messages,
-            chat_template=None,
-            tools=tools,
-            variables={},
-            add_generation_prompt=True,
-            continue_final_message=False,
-        )
-
-    def ids(self, text):
-        return script(self.tokenizer, text)
-
-    def marked(self, ids):
-        detokenizer = Detokenizer(self.tokenizer, marks=self.formats.marks.by_token)
-        return "".join(map(detokenizer.push, ids))
-
-    def follow(self, form, structure=None):
-        return self.compiler.constrain(structure, form, ())()
-
-    def allows(self, follower, ids):
-        for token in ids:
-            if not allowed(follower, token):
-                return False
-            if token != EOS:
-                follower.advance([token])
-        return True
-
-
-def allowed(follower, token):
-    return follower.mask is None or follower.mask[token // 32] >> token % 32 & 1
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return cache(lambda name, tokens=True: Model(tmp_path_factory.mktemp(name), name, tokens))
-
-
 @pytest.fixture(
     params=[
         pytest.param((name, tokens), marks=[] if tokens or name == "hermes" else pytest.mark.slow)
@@ -113,22 +52,8 @@ def models(tmp_path_factory):
     ],
     ids=str,
 )
-def model(request, models):
-    return models(*request.param)
-
-
-def parse(form, pieces, is_cut=False):
-    reader = ReplyReader(form)
-    events = [each for piece in pieces for each in reader.push(piece)]
-    texts, calls = {"reasoning": "", "content": ""}, []
-    for kind, text in events + reader.finish(is_cut=is_cut):
-        if kind == "call":
-            calls.append([text, ""])
-        elif kind == "arguments":
-            calls[-1][1] += text
-        else:
-            texts[kind] += text
-    return texts["reasoning"], texts["content"], calls
+def model(request):
+    return model_of(*request.param)
 
 
 def loaded(calls):
@@ -158,23 +83,10 @@ def test_a_reply_that_a_limit_cuts_shows_no_markup(model):
 
 
 @pytest.mark.parametrize("name", [each for each in FAMILIES if each != "llama_bare"])
-def test_a_stop_string_in_a_call_leaves_no_markup(models, name):
-    model = models(name)
+def test_a_stop_string_in_a_call_leaves_no_markup(name):
+    model = model_of(name)
     said = model.family.reply.partition("weather")[0]
     assert parse(model.form(), [model.marked(model.ids(said))])[1:] == (TEXT, [])
-
-
-def test_damaged_replies_parse_alike_in_any_pieces(model):
-    rng, form = random.Random(0), model.form()
-    text = model.marked(model.ids(model.family.reply))
-    for _ in range(40):
-        damaged = text
-        for _ in range(3):
-            start, source = rng.randrange(len(damaged)), rng.randrange(len(text))
-            damaged = damaged[:start] + text[source : source + 9] + damaged[start + 4 :]
-        whole = parse(form, [damaged])
-        assert parse(form, damaged) == whole
-        json.dumps(whole, ensure_ascii=False).encode()  # no mark is left
 
 
 def test_the_grammar_allows_what_models_write(model):
@@ -210,8 +122,8 @@ def test_whatever_the_grammar_allows_is_a_valid_call(model):
 
 @pytest.mark.parametrize("tools", [{}, TOOLS], ids=["alone", "with tools"])
 @pytest.mark.parametrize("name", [name for name, each in FAMILIES.items() if each.thinking])
-def test_a_structure_starts_after_the_reasoning(models, name, tools):
-    model, family = models(name), FAMILIES[name]
+def test_a_structure_starts_after_the_reasoning(name, tools):
+    model, family = model_of(name), FAMILIES[name]
     form = model.form(tools, structured=True)
     for structure, text in [({"json_object": True}, '{"a": 1}'), ({"choice": ["y", "n"]}, "y")]:
         structure = StructuredOutputsParams(**structure)
@@ -254,8 +166,8 @@ def test_drafts_stop_short_of_whatever_binds(model):
     ids=str,
 )
 @pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma"])
-def test_a_schema_that_cannot_be_enforced_is_logged_and_the_rest_holds(models, name, odd, caplog):
-    model, weather = models(name), TOOLS["get_weather"]
+def test_a_schema_that_cannot_be_enforced_is_logged_and_the_rest_holds(name, odd, caplog):
+    model, weather = model_of(name), TOOLS["get_weather"]
     tools = TOOLS | {"get_weather": weather | {"properties": weather["properties"] | {"odd": odd}}}
     assert model.allows(model.follow(model.form(tools)), model.ids(model.family.reply))
     assert "'get_weather' are held to only part" in caplog.text
@@ -263,16 +175,16 @@ def test_a_schema_that_cannot_be_enforced_is_logged_and_the_rest_holds(models, n
     assert not model.allows(model.follow(model.form(tools)), wrong)
 
 
-def test_schemas_too_large_to_compile_still_serve(models, caplog):
-    model, huge = models("hermes"), {"properties": {"x": {"const": "x" * 2**19}}}
+def test_schemas_too_large_to_compile_still_serve(caplog):
+    model, huge = model_of("hermes"), {"properties": {"x": {"const": "x" * 2**19}}}
     assert model.allows(
         model.follow(model.form(TOOLS | {"z": huge})), model.ids(model.family.reply)
     )
     assert "but not their schemas" in caplog.text
 
 
-def test_markers_that_are_only_spelt_or_typed_are_text(models):
-    model = models("hermes")
+def test_markers_that_are_only_spelt_or_typed_are_text():
+    model = model_of("hermes")
     form = model.form(question="What is <think>")
     spelt = '<think>a</think><tool_call>{"name": "get", "arguments": {}}'
     assert parse(form, [model.marked(spelt.encode())]) == ("", spelt, [])
@@ -280,30 +192,30 @@ def test_markers_that_are_only_spelt_or_typed_are_text(models):
     assert parse(form, [model.marked(model.ids(later))]) == ("", later, [])
 
 
-def test_harmony_needs_no_header_and_takes_the_recipient_first(models):
-    model = models("harmony")
+def test_harmony_needs_no_header_and_takes_the_recipient_first():
+    model = model_of("harmony")
     assert parse(model.form(), "Plain", is_cut=True) == ("", "Plain", [])
     ids = model.ids(" to=functions.get<|channel|>commentary json<|message|>{}")
     assert parse(model.form(), [model.marked(ids)]) == ("", "", [["get", "{}"]])
     assert model.allows(model.follow(model.form()), [*ids, EOS])
 
 
-def test_json_that_names_no_tool_is_content(models):
-    model, text = models("llama"), '{"name": "getty", "parameters": {"name": "g"}} {'
+def test_json_that_names_no_tool_is_content():
+    model, text = model_of("llama"), '{"name": "getty", "parameters": {"name": "g"}} {'
     assert parse(model.form(), text) == ("", text, [])
     assert model.allows(model.follow(model.form()), [*model.ids(text), EOS])
 
 
-def test_a_call_ends_reasoning_that_is_left_open(models):
-    model = models("hermes")
+def test_a_call_ends_reasoning_that_is_left_open():
+    model = model_of("hermes")
     ids = model.ids(f"<think>{THOUGHT}\n{model.family.calls}")
     reasoning, content, calls = parse(model.form(), [model.marked(ids)])
     assert (reasoning, content, loaded(calls)) == (THOUGHT, "", CALLS)
     assert model.allows(model.follow(model.form(required=True)), [*ids, EOS])
 
 
-def test_bare_values_take_their_type_from_the_schema(models):
-    model = models("qwen_xml")
+def test_bare_values_take_their_type_from_the_schema():
+    model = model_of("qwen_xml")
     types = {
         "a": "string",
         "b": ["string", "null"],

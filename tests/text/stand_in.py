@@ -1,0 +1,84 @@
+"""A family's tokenizer, formats and grammars, put together without an engine."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from stoker.llm.structures import GrammarCompiler
+from stoker.settings.structured_outputs import StructuredOutputs
+from stoker.text.detokenizer import Detokenizer
+from stoker.text.formats.model_formats import ModelFormats
+from stoker.text.reply import ReplyReader
+from stoker.text.tokenizer import Tokenizer
+from stoker.text.tools import ToolUse
+from tests.server.actor import script, write_family
+from tests.server.parrot import EOS
+from tests.text.families import FAMILIES, TOOLS
+
+
+class Model:
+    def __init__(self, folder, name, with_tokens):
+        self.family = FAMILIES[name]
+        self.tokenizer = Tokenizer(write_family(folder, self.family, with_tokens=with_tokens))
+        self.formats = ModelFormats(self.tokenizer, "openai" if name == "harmony" else "auto")
+        self.compiler = GrammarCompiler(
+            self.tokenizer, len(self.tokenizer), {EOS}, StructuredOutputs()
+        )
+
+    def form(self, tools=TOOLS, question="Hi", structured=False, **options):
+        prompt = self.prompt([{"role": "user", "content": question}])
+        form = self.formats.reply_form(ToolUse(tools, **options))
+        return replace(self.formats.after(self.ids(prompt), form), structured=structured)
+
+    def prompt(self, messages, tools=None):
+        return self.formats.prompt(
+            messages,
+            chat_template=None,
+            tools=tools,
+            variables={},
+            add_generation_prompt=True,
+            continue_final_message=False,
+        )
+
+    def ids(self, text):
+        return script(self.tokenizer, text)
+
+    def marked(self, ids):
+        detokenizer = Detokenizer(self.tokenizer, marks=self.formats.marks.by_token)
+        return "".join(map(detokenizer.push, ids))
+
+    def follow(self, form, structure=None):
+        return self.compiler.constrain(structure, form, ())()
+
+    def allows(self, follower, ids):
+        for token in ids:
+            if not allowed(follower, token):
+                return False
+            if token != EOS:
+                follower.advance([token])
+        return True
+
+
+@cache
+def model_of(name, with_tokens=True):
+    with TemporaryDirectory() as folder:
+        return Model(Path(folder), name, with_tokens)
+
+
+def allowed(follower, token):
+    return follower.mask is None or follower.mask[token // 32] >> token % 32 & 1
+
+
+def parse(form, pieces, is_cut=False):
+    reader = ReplyReader(form)
+    events = [each for piece in pieces for each in reader.push(piece)]
+    texts, calls = {"reasoning": "", "content": ""}, []
+    for kind, text in events + reader.finish(is_cut=is_cut):
+        if kind == "call":
+            calls.append([text, ""])
+        elif kind == "arguments":
+            calls[-1][1] += text
+        else:
+            texts[kind] += text
+    return texts["reasoning"], texts["content"], calls
