@@ -7,6 +7,7 @@ token ids, whose continuations repeat themselves, so leave speculative decoding 
 """
 
 import argparse
+import json
 import os
 import shlex
 import signal
@@ -82,7 +83,8 @@ def measure(command, names, seed):
             if result.failures or result.short_replies:
                 sys.exit(f"{name} did not complete on: {command}")
             figures[name] = getattr(result, figure)
-        return figures | {"memory": session_mebibytes(process.pid)}
+        figures["memory"] = session_mebibytes(process.pid)
+        return {name: round(figure, 3) for name, figure in figures.items()}
 
 
 def main():
@@ -90,6 +92,7 @@ def main():
     parser.add_argument("servers", nargs="+", metavar="NAME=COMMAND")
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="where to save every round, for chart.py")
     args = parser.parse_args()
     servers = dict(server.split("=", 1) for server in args.servers)
     for command in servers.values():  # fills the file cache
@@ -100,6 +103,8 @@ def main():
         for name, command in servers.items():
             print(f"Round {number}: {name}", file=sys.stderr)
             runs[name].append(measure(command, args.only, seed=number))
+    if args.json:
+        args.json.write_text(json.dumps(runs, indent=2) + "\n")
     columns = ["start", *args.only, "memory"]
     print(" " * 16, *(f"{column:>9}" for column in columns))
     for name, rounds in runs.items():
