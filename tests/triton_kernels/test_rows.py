@@ -100,6 +100,18 @@ def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, rotated):
             assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("ops", [rotary, twins], ids=["triton", "twin"])
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_value_that_is_not_finite_spoils_its_key_instead(ops, dtype):
+    ones, values = torch.ones(1, 8), torch.ones(1, 8)
+    values[0, ::3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    cache = Cache(torch.zeros(1, 16, 2, 1, 8).to(dtype))
+    ops.rotate_and_cache(ones, ones, values, cache, integers([0]), None)
+    stored_keys, stored_values = cache.entries[0, 0].float()
+    assert torch.equal(stored_values, values.nan_to_num(0, 0, 0))
+    assert dtype.itemsize == 1 or torch.equal(stored_keys.isnan(), ~values.isfinite())
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16])
 def test_a_narrow_cache_rounds_and_saturates_as_torch_does(dtype):
     kind = torch.float8_e5m2 if dtype == torch.float16 else dtype

@@ -99,16 +99,23 @@ class Cache(NamedTuple):
     scales: Tensor  # [2, 1, 1]
 
     def write(self, page_table: Sequence[int], start: int, entries: Tensor) -> None:
-        stored = saturated(entries / self.scales, self.entries.dtype)
+        stored = as_stored(entries / self.scales, self.entries.dtype)
         self.entries[_slots(page_table, start, start + len(entries))] = stored
 
     def read(self, page_table: Sequence[int], start: int, end: int) -> Tensor:
         return self.entries[_slots(page_table, start, end)].float() * self.scales
 
 
-def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    largest = torch.finfo(dtype).max
-    return x.clamp(-largest, largest).to(dtype)
+def as_stored(entries: Tensor, dtype: torch.dtype) -> Tensor:
+    """Every value of [tokens, 2, ...] comes out finite. Where one was not, its key is NaN.
+
+    A row multiplies the values that it cannot see by zero, so a NaN among them would reach earlier
+    tokens, whose pages other requests share. A key spoils only the rows that see it.
+    """
+    keys, values = entries.unbind(1)
+    sound, largest = values.isfinite(), torch.finfo(dtype).max
+    entries = torch.stack([keys.where(sound, torch.nan), values.where(sound, 0)], dim=1)
+    return entries.clamp(-largest, largest).to(dtype)
 
 
 def _slots(page_table: Sequence[int], start: int, end: int) -> tuple[Tensor, Tensor]:

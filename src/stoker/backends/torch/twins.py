@@ -144,7 +144,7 @@ def rotate_and_cache(
         entries = torch.stack([prepared(keys, key_norm), values], dim=1)
         entries = entries if cache.scales is None else entries / cache.scales[:, None, None]
         live = (slots != NO_SLOT).nonzero()[:, 0]
-        stored = _indexable(ops.saturated(entries[live], cache.entries.dtype))
+        stored = _indexable(ops.as_stored(entries[live], cache.entries.dtype))
         _indexable(cache.entries)[slots[live] // PAGE_TOKENS, slots[live] % PAGE_TOKENS] = stored
     return prepared(queries, query_norm).flatten(1).to(queries.dtype)
 

@@ -71,7 +71,7 @@ class Groups(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """One layer's keys and values. Slots that no row may see can hold anything, even NaN.
+    """One layer's keys and values. Slots that no row of a sequence may see can hold even NaN.
 
     The last axis is contiguous. The others are read fastest if laid out as [pages, 2, heads,
     PAGE_TOKENS], with each stride a multiple of 16 entries.
@@ -221,7 +221,8 @@ class Ops(Protocol):
         """Norms and rotates as `Attention` says, writes the cache, and returns the queries.
 
         A row's slot is `page * PAGE_TOKENS + position % PAGE_TOKENS`, or NO_SLOT for padding.
-        What is too large for the cache's type is stored as its largest value.
+        What is too large for the cache's type is stored as its largest value. A value that is
+        not finite is stored as zero, and its key as NaN, which an fp8 cache may saturate too.
         """
 
     def attend(

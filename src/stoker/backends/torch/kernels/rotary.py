@@ -10,6 +10,7 @@ from stoker.backends.torch.kernels.launching import blocks, kernel, padded
 from stoker.graph import runner
 
 PAGE_TOKENS = tl.constexpr(runner.PAGE_TOKENS)
+LARGEST_VALUE = tl.constexpr(3.38e38)  # stays finite in bfloat16
 HALF_TILE = 512  # entries in the first halves of one program's heads
 
 
@@ -47,6 +48,13 @@ def _prepared(
         cos, sin = tl.load(angles + dims, dims < HALF), tl.load(angles + HALF + dims, dims < HALF)
         x, y = x * cos - y * sin, y * cos + x * sin
     return x, y
+
+
+@triton.jit
+def _with_finite_values(keys, values):
+    """As `ops.as_stored`, which gives the reason."""
+    sound = tl.abs(values) <= LARGEST_VALUE
+    return tl.where(sound, keys, float("nan")), tl.where(sound, values, 0.0)
 
 
 @triton.jit
@@ -96,6 +104,8 @@ def _rotate_and_cache(
             values + row * value_stride, heads, dims, inside, None, None, eps,
             NORMALISE_VALUES, HALF,
         )  # fmt: skip
+        x, u = _with_finite_values(x, u)
+        y, v = _with_finite_values(y, v)
         inside &= slot >= 0
         entry = cache + slot // PAGE_TOKENS * page_stride + slot % PAGE_TOKENS * token_stride
         entry += heads * head_stride + dims
