@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any
@@ -10,6 +11,9 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+
+from stoker.errors import StokerError
+from stoker.server.errors import describe
 
 _encode = msgspec.json.Encoder().encode
 
@@ -35,21 +39,43 @@ def event(data: object) -> bytes:
     return b"data: %b\n\n" % _encode(data)
 
 
+def _error_event(error: Exception) -> bytes:
+    return event(describe(error)[1])
+
+
 class EventStream(Response):
-    """Sends each piece of `events` as it comes, and closes the generator however the reply ends."""
+    """Sends each piece of `events` as it comes, and closes the generator however the reply ends.
+
+    The status has gone by the time of an error, so it is sent as the events that `failed` makes.
+    """
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        events: AsyncGenerator[bytes, None],
+        failed: Callable[[Exception], bytes] = _error_event,
+        end: bytes = b"data: [DONE]\n\n",
+    ) -> None:
+        self._request_id = request_id
         self._events = events
+        self._failed = failed
+        self._end = end
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        async with aclosing(self._events):
-            async for piece in self._events:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body"})
+        end = self._end
+        try:
+            async with aclosing(self._events):
+                async for piece in self._events:
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+        except Exception as error:
+            if not isinstance(error, StokerError):
+                logging.getLogger("stoker").exception("Request %r failed.", self._request_id)
+            end = self._failed(error) + end
+        await send({"type": "http.response.body", "body": end})
 
 
 async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:

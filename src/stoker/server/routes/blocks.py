@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import ClassVar
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from stoker.errors import RequestError, StokerError
+from stoker.errors import RequestError
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.server.conversation import Conversation, Turn
 from stoker.server.replies import EventStream, LateJsonReply, event
@@ -108,7 +107,9 @@ class BlockWriter(ABC):
     def whole(self) -> Json: ...
 
     def reply(self, stream: bool) -> Response:
-        return EventStream(self._stream()) if stream else LateJsonReply(self._content)
+        if not stream:
+            return LateJsonReply(self._content)
+        return EventStream(self.run.id, self._stream(), self._failure, end=b"")
 
     def encode(self, data: Json) -> bytes:
         return b"event: %b\n%b" % (data["type"].encode(), event(data))
@@ -120,15 +121,13 @@ class BlockWriter(ABC):
         return self.whole()
 
     async def _stream(self) -> AsyncGenerator[bytes, None]:
-        try:
-            async with aclosing(self._events()) as batches:
-                async for events in batches:
-                    if events:
-                        yield b"".join(map(self.encode, events))
-        except Exception as error:
-            if not isinstance(error, StokerError):
-                logging.getLogger("stoker").exception("Request %r failed.", self.run.id)
-            yield b"".join(map(self.encode, self.failed(error)))
+        async with aclosing(self._events()) as batches:
+            async for events in batches:
+                if events:
+                    yield b"".join(map(self.encode, events))
+
+    def _failure(self, error: Exception) -> bytes:
+        return b"".join(map(self.encode, self.failed(error)))
 
     async def _events(self) -> AsyncGenerator[list[Json], None]:
         yield self.opening()

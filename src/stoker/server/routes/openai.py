@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import time
 from abc import ABC, abstractmethod
@@ -16,11 +15,10 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker import __version__
-from stoker.errors import RequestError, StokerError
+from stoker.errors import RequestError
 from stoker.llm.prompts import TextPrompt
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.sampling_params import UNSUPPORTED_FIELDS, SamplingParams
-from stoker.server.errors import describe
 from stoker.server.replies import EventStream, LateJsonReply, event
 from stoker.server.running import Piece, Prompt, Run
 from stoker.server.service import Order
@@ -167,7 +165,9 @@ class Writer(ABC):
         """The events for one token, each made by `chunk`."""
 
     def reply(self) -> Response:
-        return EventStream(self._events()) if self.body.stream else LateJsonReply(self._content)
+        if self.body.stream:
+            return EventStream(self.run.id, self._events())
+        return LateJsonReply(self._content)
 
     def chunk(self, fields: Json, prompt: Prompt, num_tokens: int) -> bytes:
         """`num_tokens` is how many the choice has, with this chunk."""
@@ -187,18 +187,11 @@ class Writer(ABC):
         return self._envelope | fields | {"usage": self._total_usage()}
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        end = b""
-        try:
-            async with aclosing(self.run.stream()) as ready:
-                async for pieces in ready:
-                    yield b"".join(map(self.chunks, pieces))
-            if self._options.include_usage:
-                end = event(self._envelope | {"choices": [], "usage": self._total_usage()})
-        except Exception as error:
-            if not isinstance(error, StokerError):
-                logging.getLogger("stoker").exception("Request %r failed.", self.run.id)
-            end = event(describe(error)[1])
-        yield end + b"data: [DONE]\n\n"
+        async with aclosing(self.run.stream()) as ready:
+            async for pieces in ready:
+                yield b"".join(map(self.chunks, pieces))
+        if self._options.include_usage:
+            yield event(self._envelope | {"choices": [], "usage": self._total_usage()})
 
     def _total_usage(self) -> Json:
         return self._usage(self.run.prompts, self.run.num_completion_tokens)

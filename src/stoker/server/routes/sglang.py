@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import time
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from stoker.errors import RequestError, StokerError
-from stoker.outputs import Logprob, PositionLogprobs
+from stoker.errors import RequestError
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.server.body import Body
 from stoker.server.endpoint import post
-from stoker.server.errors import describe
-from stoker.server.replies import EventStream, LateJsonReply, event
-from stoker.server.routes.openai import MAX_STOP_STRINGS, Json, floored
-from stoker.server.running import Piece, Prompt, Run, merge
+from stoker.server.routes.openai import MAX_STOP_STRINGS, Json
+from stoker.server.routes.sglang_reply import GenerateWriter
+from stoker.server.running import Run
 from stoker.server.service import MAX_ENTRIES, MAX_SEQUENCES, Order, Service, count_entries
 
 _DEFAULT_MAX_TOKENS = 128
@@ -157,24 +152,18 @@ class GenerateBody(Body, kw_only=True):
 
 def generate(service: Service, body: GenerateBody, _headers: Headers) -> Response:
     prompts, is_batch = body.prompts()
-    runs: list[Run] = []  # one for each prompt, as each may have its own sampling
-    choices: dict[Prompt, list[_Choice]] = {}
+    writer = GenerateWriter(is_batch=is_batch, with_text=body.return_text_in_logprobs)
     sequences = entries = 0
     for number, prompt in enumerate(prompts):
         adapter = body.value("lora_path", number, len(prompts)) if body.lora_path else None
-        own = service.serving(None, adapter)
-        runs.append(run := Run(own, _order(service, body, prompt, number, len(prompts))))
+        order = _order(service, body, prompt, number, len(prompts))
+        run = Run(service.serving(None, adapter), order)
+        writer.add(run, body.value("logprob_start_len", number, len(prompts)))
         job = run.prompts[0].job
-        start = body.value("logprob_start_len", number, len(prompts))
-        choices[run.prompts[0]] = [
-            _Choice(run, sequences + sample, start, body.return_text_in_logprobs)
-            for sample in range(job.params.n)
-        ]
         sequences, entries = sequences + job.params.n, entries + count_entries(job)
         if sequences > MAX_SEQUENCES or entries > MAX_ENTRIES:
             raise RequestError(f"Only the first {number} prompts fit one request; split it.")
-    writer = _Writer(runs, choices, is_list=is_batch or sequences > 1)
-    return EventStream(writer.events()) if body.stream else LateJsonReply(writer.content)
+    return writer.reply(body.stream)
 
 
 def _order(service: Service, body: GenerateBody, prompt: Any, number: int, count: int) -> Order:
@@ -200,116 +189,6 @@ def _order(service: Service, body: GenerateBody, prompt: Any, number: int, count
             "structured_outputs": "".join(asked.structures),
         },
     )
-
-
-class _Writer:
-    def __init__(self, runs: list[Run], choices: dict[Prompt, list[_Choice]], is_list: bool):
-        self._runs = runs
-        self._choices = choices
-        self._is_list = is_list
-
-    async def content(self) -> Json | list[Json]:
-        async for _ in self._changed():
-            pass
-        replies = [each.reply() for samples in self._choices.values() for each in samples]
-        return replies if self._is_list else replies[0]
-
-    async def events(self) -> AsyncGenerator[bytes, None]:
-        end = b""
-        try:
-            async with aclosing(self._changed()) as changes:
-                async for choices in changes:
-                    yield b"".join(map(self._event, choices))
-        except Exception as error:
-            if not isinstance(error, StokerError):
-                logging.getLogger("stoker").exception("Request %r failed.", self._runs[0].id)
-            end = event(describe(error)[1])
-        yield end + b"data: [DONE]\n\n"
-
-    async def _changed(self) -> AsyncGenerator[list[_Choice], None]:
-        """Each choice with news comes once, however many tokens: a chunk repeats all so far."""
-        async with aclosing(merge([run.stream() for run in self._runs])) as ready:
-            async for pieces in ready:
-                choices = [self._choices[piece.prompt][piece.index] for piece in pieces]
-                for choice, piece in zip(choices, pieces, strict=True):
-                    choice.add(piece)
-                yield list(dict.fromkeys(choices))
-
-    def _event(self, choice: _Choice) -> bytes:
-        data = event(choice.reply() | ({"index": choice.index} if self._is_list else {}))
-        if self._runs[0].service.args.incremental_streaming_output:
-            choice.forget()
-        return data
-
-
-class _Choice:
-    """Gathers one sample's pieces in the shape of the reply."""
-
-    def __init__(self, run: Run, index: int, logprob_start: int, with_text: bool) -> None:
-        self.index = index
-        self._run = run
-        self._prompt = run.prompts[0]
-        self._num_best = self._prompt.job.params.logprobs
-        self._logprob_start = logprob_start
-        self._with_text = with_text
-        self._meta: Json = {"id": run.id, "finish_reason": None}
-        self._logprobs: dict[str, list[Any]] = {}
-        self._texts: list[str] = []
-        self._token_ids: list[int] = []
-
-    def add(self, piece: Piece) -> None:
-        job, length = self._prompt.job, piece.start + len(piece.token_ids)
-        self._texts.append(piece.text)
-        self._token_ids += piece.token_ids
-        if self._num_best is not None:
-            if not piece.start:
-                start, scored = self._logprob_start, self._prompt.logprobs
-                ids = job.prompt_token_ids[start:] if scored else []
-                # As in SGLang, the first of these has no logprob, wherever it stands.
-                self._score("input", ids, [None, *(scored or ())[start + 1 :]][: len(ids)])
-            self._score("output", piece.token_ids, [*(piece.logprobs or ())])
-        self._meta["prompt_tokens"] = len(job.prompt_token_ids)
-        self._meta["completion_tokens"] = length
-        self._meta["weight_version"] = self._run.weight_version
-        self._meta["cached_tokens"] = self._prompt.num_cached_tokens
-        if piece.finish_reason is not None:
-            self._meta["finish_reason"] = _finish_reason(piece, length)
-            self._meta["e2e_latency"] = time.monotonic() - job.arrival_time
-
-    def reply(self) -> Json:
-        self._texts = ["".join(self._texts)]
-        meta = self._meta | self._logprobs
-        return {"text": self._texts[0], "output_ids": self._token_ids, "meta_info": meta}
-
-    def forget(self) -> None:
-        self._texts, self._token_ids = [], []
-        self._logprobs = {name: [] for name in self._logprobs}
-
-    def _score(self, side: str, ids: list[int], positions: list[PositionLogprobs | None]) -> None:
-        self._logprobs.setdefault(f"{side}_token_logprobs", []).extend(
-            self._entry(key, each[key] if each else None)
-            for key, each in zip(ids, positions, strict=True)
-        )
-        if self._num_best:
-            tops = self._logprobs.setdefault(f"{side}_top_logprobs", [])
-            tops += (each and self._top(each) for each in positions)
-
-    def _top(self, position: PositionLogprobs) -> list[Any]:
-        ranked = sorted(position.items(), key=lambda each: each[1].rank)
-        return [self._entry(*each) for each in ranked[: self._num_best]]
-
-    def _entry(self, token_id: int, score: Logprob | None) -> tuple[float | None, int, str | None]:
-        text = self._run.service.tokenizer.token_text(token_id) if self._with_text else None
-        return None if score is None else floored(score), token_id, text
-
-
-def _finish_reason(last: Piece, length: int) -> Json:
-    if last.finish_reason == "length":
-        return {"type": "length", "length": length}
-    if last.finish_reason == "stop":
-        by_eos = last.stop_reason is None and last.token_ids
-        return {"type": "stop", "matched": last.token_ids[-1] if by_eos else last.stop_reason}
-    return {"type": "abort", "message": "The request was aborted."}
 
 
 ROUTES = [post("/generate", GenerateBody, generate)]
