@@ -90,13 +90,13 @@ class RandomWeights(NamedTuple):
         pass
 
 
+def linear(x, name, width, route=None):
+    weight = ops.Weight(name, (width, x.width), route.width if route else 0)
+    return ops.Linear(x, weight, route=route)
+
+
 def toy_graph():
     """Every expert is chosen, so that rounding cannot change the route."""
-
-    def linear(x, name, width, route=None):
-        weight = ops.Weight(name, (width, x.width), EXPERTS if route else 0)
-        return ops.Linear(x, weight, route=route)
-
     x = ops.Norm(ops.Embed(ops.Weight("table", (VOCABULARY, WIDTH))), None, 1e-6)
     q, k, v = linear(x, "q", WIDTH), linear(x, "k", 2 * HEAD), linear(x, "v", 2 * HEAD)
     rotation = ops.Rotation(tuple(0.5**i for i in range(HEAD // 2)))

@@ -94,9 +94,8 @@ def test_kernels_that_fail_their_check_are_replaced_aloud(folder, monkeypatch, c
 
 @pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_sound_kernels_pass_the_check_with_room_to_spare(kernels, dtype, monkeypatch):
+def test_sound_kernels_pass_the_check_with_room_to_spare(kernels, dtype):
     ours = selftest._logprobs(library.Kernels(kernels["isa"]), dtype)
-    monkeypatch.undo()
     portable = selftest._logprobs(library.Kernels("portable"), dtype)
     assert np.abs(np.subtract(ours, portable)).max() < selftest.TOLERANCE / 4
     assert np.std(portable) > 3 * selftest.TOLERANCE

@@ -1,42 +1,15 @@
 """A damaged or unsupported checkpoint ends in a sentence that names the cause."""
 
-import json
-import shutil
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from stoker.errors import StartError
 from stoker.llm.planning import plan_model
 from stoker.settings.engine import EngineArgs
+from tests.checkpoint.folders import edit_tensors, refused
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
 from tests.support.running import all_logprobs, start
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return save(random_model("llama", tie_word_embeddings=True), tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def folder(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "model")
-
-
-def refused(folder, sentence, **settings):
-    with pytest.raises(StartError, match=sentence) as raised:
-        start(folder, **settings)
-    assert not any("\n" in problem for problem in raised.value.problems)
-    return raised.value.problems
-
-
-def edit_tensors(folder, changes):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +40,7 @@ def test_bad_config(folder, changes, sentence):
     [
         ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
         ("config.json", lambda data: b"9" * 5000, "config.json (is not valid|must hold a) JSON"),
+        ("generation_config.json", lambda data: b"", "generation_config.json is empty"),
         ("config.json", lambda data: b"[]", "must hold a JSON object"),
         ("model.safetensors", lambda data: data[:-1], "is cut short"),
         ("config.json", lambda data: LFS_POINTER, "config.json is a Git LFS pointer"),
@@ -91,22 +65,15 @@ def test_wrong_places(folder):
     refused(folder.parent, "has no config.json")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     refused(folder, "only safetensors weights are read")
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    refused(folder, "is an adapter: give its base model")
 
 
-@pytest.mark.parametrize(
-    ("shard", "sentence"),
-    [("../model.safetensors", "outside the model's folder"), ("gone.safetensors", "is missing")],
-)
-def test_bad_index(folder, shard, sentence):
-    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
-    refused(folder, sentence)
-
-
-def test_a_snapshot_that_was_copied_without_its_blobs(folder):
-    (folder / "model.safetensors").unlink()
-    (folder / "model.safetensors").symlink_to("../../blobs/0123")
-    refused(folder, "model.safetensors is a link to a file that is not there")
+@pytest.mark.parametrize("name", ["model.safetensors", "generation_config.json"])
+def test_a_snapshot_that_was_copied_without_its_blobs(folder, name):
+    (folder / name).unlink()
+    (folder / name).symlink_to("../../blobs/0123")
+    refused(folder, f"{name} is a link to a file that is not there")
 
 
 def test_many_files_with_one_fault_make_one_sentence(tmp_path):
@@ -181,11 +148,13 @@ def test_a_context_beyond_the_models_needs_consent(folder, monkeypatch):
     assert start(folder, max_model_len=5000)._core.planned.limits.max_context == 5000
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_harmless_oddities_change_nothing(original, folder, encoding):
     unused = ("lm_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq")
     edit_tensors(folder, {name: torch.ones(3) for name in unused})
-    config = folder / "config.json"
-    config.write_bytes(config.read_text().replace("\n", "\r\n").encode(encoding))
+    (folder / "model.safetensors").rename(folder / "weights.safetensors")
+    (folder / "._weights.safetensors").write_bytes(b"\0\5\26\7")
+    for path in folder.glob("*.json"):
+        path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
     ours, expected = (all_logprobs(start(each), random_tokens(9))[1] for each in (folder, original))
     assert torch.equal(ours, expected)

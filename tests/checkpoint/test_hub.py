@@ -75,6 +75,9 @@ def test_a_partly_filled_cache_is_completed(hub):
         path.resolve().unlink()
     shutil.rmtree(hub.repository / ".no_exist")
 
+    assert "The cache lacks generation_config.json" in hub.start(HF_HUB_OFFLINE="1").stderr
+    for path in lost[1:]:
+        path.unlink()
     offline = hub.start(HF_HUB_OFFLINE="1")
     assert "whether org/tiny has generation_config.json" in offline.stderr
     assert f"refused: The cache lacks {shard.name}" in offline.stderr

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import shutil
 import threading
 
 import pytest
@@ -13,6 +12,7 @@ from stoker.backends.cpu import executable
 from stoker.checkpoint import weight_cache
 from stoker.checkpoint.weight_cache import WeightCache, cache_folder, entries
 from stoker.cli.main import main
+from stoker.errors import EngineError
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.running import all_logprobs, start
 
@@ -20,11 +20,6 @@ from tests.support.running import all_logprobs, start
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     return save(random_model("llama"), tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def folder(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "model")
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +52,9 @@ def logprobs(folder, **settings):
 
 
 def keep(name, size=1000, limit=1 << 20):
-    mapping = WeightCache(name, "int4", name, limit).obtain(None, size, lambda m: m.write(b"x"))
+    file = WeightCache(name, "int4", name, limit).obtain(None, size, lambda m: m.write(b"x"))
     wait_for_the_disk()
-    return mapping
+    return file.mapping
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
@@ -99,21 +94,54 @@ def test_a_checkpoint_that_was_overwritten_under_its_old_date_is_packed_again(fo
     assert torch.equal(after, logprobs(folder, weight_cache_bytes=0))
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:-1], lambda data: data[64:], lambda _: b"", lambda _: b"x" * 99]
-)
-def test_a_damaged_file_is_replaced(folder, packings, damage):
+def flip(path, place=300_000):
+    """In place, and under its old date."""
+    stat = path.stat()
+    with path.open("r+b") as file:
+        byte = os.pread(file.fileno(), 1, place)[0]
+        os.pwrite(file.fileno(), bytes([byte ^ 1]), place)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+DAMAGES = {
+    "cut": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "empty": lambda path: os.truncate(path, 0),
+    "shifted": lambda path: path.write_bytes(path.read_bytes()[64:]),
+    "flipped": flip,
+    "flipped at the end": lambda path: flip(path, path.read_bytes().rindex(b'{"version"') - 1),
+    "text": lambda path: path.write_bytes(b"[" * 9999),
+    "folder": lambda path: (path.unlink(), path.mkdir()),
+    "pipe": lambda path: (path.unlink(), os.mkfifo(path)),
+    "link": lambda path: (path.unlink(), path.symlink_to("nowhere")),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_file_is_replaced(folder, packings, damage, caplog):
     expected = logprobs(folder)
     [entry] = entries()
     content = entry.path.read_bytes()
-    entry.path.unlink()
-    entry.path.write_bytes(damage(content))
+    DAMAGES[damage](entry.path)
+    assert main(["cache"]) == 0
     assert torch.equal(logprobs(folder), expected)
     assert (len(packings), entry.path.read_bytes()) == (2, content)
+    assert f"{entry.path} is damaged" in caplog.text
 
 
-def test_clearing_does_not_disturb_a_running_model(folder):
+@pytest.mark.parametrize("damage", ["empty", "flipped"])
+def test_damage_under_a_running_model_stops_it(folder, damage):
+    llm = start(folder)
+    wait_for_the_disk()
+    all_logprobs(llm, random_tokens(9))
+    DAMAGES[damage](entries()[0].path)
+    for _ in range(2):
+        with pytest.raises(EngineError, match="cut or written over while in use"):
+            all_logprobs(llm, random_tokens(9))
+
+
+def test_another_start_and_clearing_do_not_disturb_a_running_model(folder):
     expected, llm = logprobs(folder), start(folder)
+    start(folder)
     assert main(["cache", "clear"]) == 0
     assert entries() == []
     assert torch.equal(all_logprobs(llm, random_tokens(9))[1], expected)

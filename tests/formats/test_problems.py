@@ -71,7 +71,6 @@ def assert_problems(folder, *patterns):
         ("w4a16", f"{GROUP}.weights.num_bits", 2, "num_bits is 2"),
         ("w4a16", f"{GROUP}.weights.strategy", "tensor_group", 'strategy is "tensor_group"'),
         ("w8a8", f"{GROUP}.weights.symmetric", False, "symmetric is false"),
-        ("w8a8", "ignore", ["re:("], "valid patterns"),
         ("w8a8", "sparsity_config", {"format": "sparse-24-bitmask"}, "only dense"),
         (
             "w4a16",

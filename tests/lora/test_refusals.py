@@ -77,7 +77,7 @@ def test_another_models_adapter(refuses, tmp_path, sizes, message):
         ({"r": "5"}, "r must be a whole number"),
         ({"lora_alpha": None}, "lacks lora_alpha"),
         ({"lora_alpha": 1e9}, "too large for float16"),
-        ({"rank_pattern": {"(": 5}}, "not a regular expression"),
+        ({"rank_pattern": {"(": 5}}, "not a usable regular expression"),
         ({"alpha_pattern": [1]}, "alpha_pattern must be an object"),
     ],
     ids=str,

@@ -69,7 +69,7 @@ class Config:
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
-        return Config(value, f"{self.source} ({key})")
+        return Config(value, f"{self.source} ({key:.200})")
 
     def token_ids(self, key: str) -> list[int]:
         value = self._get(key, [])
@@ -83,7 +83,7 @@ class Config:
         found = json.dumps(self.values.get(key), default=str)[:80]
         if derived is not None and not self.has(key):
             found = f"absent, and the other sizes make it {derived}"
-        return StartError(f"In {self.source}, {key} must be {expected}, but is {found}.")
+        return StartError(f"In {self.source}, {key:.200} must be {expected}, but is {found}.")
 
     def _get(self, key: str, default: Any) -> Any:
         if self.has(key):

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.hub import HubRepository, RemoteFile
-from stoker.checkpoint.reading import check_json_ends, read_json
-from stoker.checkpoint.safetensors import Safetensors, merge_headers, read_header
+from stoker.checkpoint.reading import (
+    MAX_INDEX_BYTES,
+    check_json_ends,
+    check_name,
+    inside,
+    read_json,
+)
+from stoker.checkpoint.safetensors import (
+    MAX_HEADER_BYTES,
+    Header,
+    Safetensors,
+    merge_headers,
+    read_header,
+)
 from stoker.checkpoint.tensors import TensorInfo
 from stoker.errors import StartError
 from stoker.machine import describe_bytes
@@ -30,6 +42,7 @@ TOKENIZER_EXTRAS = (
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PARALLEL_REQUESTS = 16
+MAX_SHARDS = 4096
 
 
 @dataclass(frozen=True)
@@ -72,18 +85,27 @@ class ModelFiles:
             return read_json(self._path), {}
         folder = self._fetch([CONFIG], [GENERATION_CONFIG])
         if not os.path.lexists(folder / CONFIG):
+            if os.path.lexists(folder / "adapter_config.json"):
+                raise StartError(
+                    f"{self.name} is an adapter: give its base model, with --lora-modules "
+                    f"NAME={self.name}."
+                )
             raise StartError(
                 f"{self.name} has no {CONFIG}: give a model in the Hugging Face layout, or the "
                 "folder that holds that file."
             )
         return read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG, missing_ok=True)
 
-    def find(self, names: Sequence[str]) -> dict[str, Path]:
-        """Those of these files that the model has."""
+    def find(self, names: Sequence[str], named_in: str | None = None) -> dict[str, Path]:
+        """Those of these files that the model has. `named_in` is the file that gave the names."""
         if self._path.is_file():
             return {}
         folder = self._fetch([CONFIG], names)
-        return {name: folder / name for name in names if os.path.lexists(folder / name)}
+        return {
+            name: inside(folder, name, folder / named_in) if named_in else folder / name
+            for name in names
+            if os.path.lexists(folder / name)
+        }
 
     def was_cached_without(self, name: str) -> bool:
         """Whether weights were downloaded by something that never looked for this file."""
@@ -116,9 +138,9 @@ class ModelFiles:
             from concurrent.futures import ThreadPoolExecutor
 
             with ThreadPoolExecutor(PARALLEL_REQUESTS, "stoker-headers") as pool:
-                headers = list(pool.map(read_header, paths, map(remote.get, names)))
+                headers = self._bounded(pool.map(read_header, paths, map(remote.get, names)))
         else:
-            headers = [read_header(path) for path in paths]
+            headers = self._bounded(map(read_header, paths))
         tensors, problems = merge_headers(headers)
         download_bytes = sum(file.size for file in remote.values())
         problems += self._lack_of_space(download_bytes)
@@ -127,10 +149,27 @@ class ModelFiles:
             if not remote:
                 return Safetensors(headers)
             self._fetch(names)
-            return Safetensors(map(read_header, paths))  # what has arrived is checked again
+            arrived = Safetensors(self._bounded(map(read_header, paths)))
+            if arrived.tensors != tensors:  # which are what the model was checked against
+                raise StartError(
+                    f"The weights of {self.name} differ from what the hub said of them: try again."
+                )
+            return arrived
 
         whole = all(header.tensors or not header.problem for header in headers)
         return Weights(tensors if whole else None, problems, download_bytes, open_files)
+
+    def _bounded(self, headers: Iterable[Header]) -> list[Header]:
+        """Many links to one large file must not cost more than the file."""
+        found, length = [], 0
+        for header in headers:
+            found.append(header)
+            if (length := length + header.length) > MAX_HEADER_BYTES:
+                raise StartError(
+                    f"The safetensors headers of {self.name} have more than {MAX_HEADER_BYTES:,} "
+                    "bytes in all: check that the files belong to one model."
+                )
+        return found
 
     def _weight_names(self) -> list[str]:
         folder = self._fetch([CONFIG])
@@ -141,7 +180,8 @@ class ModelFiles:
             name = WEIGHTS if self._has(WEIGHTS) else INDEX if self._has(INDEX) else ""
         if name == INDEX:
             return _shard_names(self._fetch([INDEX]) / INDEX)
-        if names := [name] if name else sorted(path.name for path in folder.glob("*.safetensors")):
+        visible = (path.name for path in folder.glob("[!.]*.safetensors"))  # macOS adds `._` twins
+        if names := [name] if name else sorted(visible):
             return names
         raise StartError(
             f"{self.name} has no {WEIGHTS} and no {INDEX}: only safetensors weights are read, "
@@ -185,13 +225,12 @@ class ModelFiles:
 
 
 def _shard_names(index: Path) -> list[str]:
-    weight_map = Config(read_json(index), str(index)).section("weight_map")
-    names = sorted({weight_map.text(tensor) for tensor in weight_map.values})
-    for name in names:
-        check_inside(name, index)
-    return names
-
-
-def check_inside(name: str, source: Path) -> None:
-    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
-        raise StartError(f"{source} names {name!r}, which is outside the model's folder.")
+    content = Config(read_json(index, max_bytes=MAX_INDEX_BYTES), str(index))
+    weight_map = content.section("weight_map")
+    names = {weight_map.text(tensor) for tensor in weight_map.values}
+    if not 0 < len(names) <= MAX_SHARDS:
+        raise content.invalid("weight_map", f"a map of tensors to between 1 and {MAX_SHARDS} files")
+    for name in sorted(names):
+        check_name(name, index)
+        inside(index.parent, name, index)
+    return sorted({str(PurePosixPath(name)) for name in names})

@@ -6,6 +6,7 @@ are not settled cost a network call, or even the import of `huggingface_hub`.
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
 import os
@@ -58,7 +59,8 @@ class HubRepository:
         try:
             self._download(wanted)
         except UnreachableError:
-            if not required or set(required) & set(wanted):
+            known = (name in required or (self.path / name).is_symlink() for name in wanted)
+            if not required or any(known):  # a link without its blob shows that there is a file
                 raise
             log.warning(
                 f"The hub cannot be asked whether {self.name} has {', '.join(wanted)}, "
@@ -181,9 +183,9 @@ class HubRepository:
                 f"{self.name} is neither a folder nor a model that the hub will give you: "
                 "check the name, and set HF_TOKEN if it is private."
             )
-        if type(error).__module__ == "builtins" and getattr(error, "filename", None):
+        if (fault := _disk_fault(error)) is not None:
             return StartError(
-                f"Cannot store {self.name} in {self._cache} ({os.strerror(error.errno)}): "  # type: ignore[attr-defined]
+                f"Cannot store {self.name} in {self._cache} ({fault}): "
                 "choose another folder with --download-dir or HF_HOME."
             )
         offline = isinstance(cause, errors.OfflineModeIsEnabled)
@@ -207,6 +209,14 @@ class RemoteFile:
     def peek(self, count: int) -> tuple[bytes, int]:
         start, self.size = self._repository.peek(self._name, count)
         return start, self.size
+
+
+def _disk_fault(error: Exception) -> str | None:
+    """A failed write names no file, and the client's native downloader gives only a text."""
+    if type(error).__module__ == "builtins" and getattr(error, "filename", None):
+        return os.strerror(error.errno)  # type: ignore[attr-defined]
+    reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG))
+    return next((reason for reason in reasons if reason in str(error)), None)
 
 
 def _write(path: Path, text: str) -> None:

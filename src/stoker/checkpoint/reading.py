@@ -1,15 +1,55 @@
-"""Reading a model's small text files, however an editor has saved them."""
+"""Reading the files of a folder that may be anyone's, however an editor has saved them."""
 
 from __future__ import annotations
 
-import codecs
 import json
-from pathlib import Path
-from typing import Any
+import os
+import stat
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
 
 from stoker.errors import StartError
+from stoker.machine import describe_bytes
 
 LFS_POINTER = b"version https://git-lfs"
+MAX_TEXT_BYTES = 256 << 20  # for tokenizer.json
+MAX_INDEX_BYTES = 64 << 20
+MAX_JSON_BYTES = 16 << 20  # for configs
+MAX_NESTING = 64
+MAX_NAME_BYTES = 255
+# Where the links of a Hugging Face cache end: at a model's own blobs, or at those that all share.
+HUB_BLOBS = ("models--*/blobs/*", "blobs/??/" + "?" * 64)
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Raises `OSError` for a pipe, which could block for ever, and for a device or a folder."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(0, "it is not a regular file", str(path))
+    return path.open("rb")
+
+
+def check_name(name: str, source: Path) -> None:
+    """Of a file or a subfolder that the file `source` names."""
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise StartError(f"{source} names {name!r:.200}, which is outside the model's folder.")
+    if not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        raise StartError(f"{source} names {name!r:.200}, which is not the name of a file.")
+
+
+def inside(folder: Path, name: str, source: Path) -> Path:
+    """`folder / name`, unless a link leads out of the model.
+
+    The model is this folder, a hub cache's blobs, and the folder that `source` really is in.
+    """
+    path = folder / name
+    real, real_folder, real_source = (Path(os.path.realpath(x)) for x in (path, folder, source))
+    homes = real_folder, real_source.parent
+    if any(map(real.is_relative_to, homes)) or any(map(real.match, HUB_BLOBS)):
+        return path
+    raise StartError(
+        f"{path} leads to {str(real)!r:.200}, which is outside the model's folder: if it belongs "
+        "to the model, put a copy in place of the link."
+    )
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -30,32 +70,43 @@ def unreadable(path: Path, error: OSError) -> StartError:
     return StartError(f"Cannot read {path}, which does not exist: check the path.")
 
 
-def read_text(path: Path) -> str:
-    """A byte order mark, UTF-16 or CRLF line ends make no difference."""
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """A byte order mark, UTF-16, UTF-32 or CRLF line ends make no difference."""
     try:
-        with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
+        with open_regular(path) as file:
+            start, size = file.read(len(LFS_POINTER)), os.fstat(file.fileno()).st_size
         refuse_lfs_pointer(path, start)
-        utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return path.read_text(encoding="utf-16" if utf16 else "utf-8-sig")
+        if size > max_bytes:
+            raise StartError(
+                f"{path} has {describe_bytes(size)}, and at most {describe_bytes(max_bytes)} of "
+                "such a file is read: check that it is the right file."
+            )
+        return path.read_text(encoding=json.detect_encoding(start))
     except OSError as error:
         raise unreadable(path, error) from None
     except UnicodeError:
-        raise StartError(f"{path} is not UTF-8 text.") from None
+        raise StartError(f"{path} is not UTF-8 text: save it in that encoding.") from None
 
 
-def read_any_json(path: Path) -> object:
-    text = read_text(path)
+def read_any_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> object:
+    text = read_text(path, max_bytes)
+    if not text or text.isspace():
+        raise StartError(f"{path} is empty: download or save it again.")
     try:
-        return json.loads(text)
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise StartError(f"{path} is not valid JSON: {error}.") from None
+    if _is_too_deep(content):  # for all that later prints, copies or compares it
+        raise StartError(f"{path} is nested more than {MAX_NESTING} levels deep.")
+    return content
 
 
-def read_json(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
-    if missing_ok and not path.exists():
+def read_json(
+    path: Path, *, missing_ok: bool = False, max_bytes: int = MAX_JSON_BYTES
+) -> dict[str, Any]:
+    if missing_ok and not os.path.lexists(path):
         return {}
-    content = read_any_json(path)
+    content = read_any_json(path, max_bytes)
     if not isinstance(content, dict):
         raise StartError(f"{path} must hold a JSON object.")
     return content
@@ -64,7 +115,7 @@ def read_json(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
 def check_json_ends(path: Path) -> None:
     """Finds a pointer or a cut in a file that is too large to parse twice."""
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             refuse_lfs_pointer(path, file.read(len(LFS_POINTER)))
             file.seek(max(0, path.stat().st_size - 4096))
             end = file.read().rstrip(b"\0 \t\r\n")
@@ -72,3 +123,11 @@ def check_json_ends(path: Path) -> None:
         raise unreadable(path, error) from None
     if not end.endswith(b"}"):
         raise StartError(f"{path} is damaged, or cut short: download it again.")
+
+
+def _is_too_deep(content: object) -> bool:
+    level: list[Any] = [[content]]
+    for _ in range(MAX_NESTING + 1):
+        groups = (each.values() if type(each) is dict else each for each in level)
+        level = [value for group in groups for value in group if type(value) in (dict, list)]
+    return bool(level)

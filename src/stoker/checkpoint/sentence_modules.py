@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.config import MAX_COUNT, Config
-from stoker.checkpoint.files import CONFIG, WEIGHTS, ModelFiles, check_inside
-from stoker.checkpoint.reading import read_any_json
+from stoker.checkpoint.files import CONFIG, WEIGHTS, ModelFiles
+from stoker.checkpoint.reading import check_name, read_any_json, read_json
 from stoker.checkpoint.safetensors import Safetensors, read_header
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.errors import StartError
@@ -25,7 +25,8 @@ CONFIGS = (
     "tokenizer_config.json",
 )
 
-ORDER = re.compile(r"Transformer( Pooling( Dense)*( Normalize)?)?")
+ORDER = re.compile(r"Transformer( Pooling( Dense){,4}( Normalize)?)?")
+MAX_DENSE_WEIGHTS = 2**26  # of one module. They are read before the memory is planned.
 METHODS = {"cls": "first", "lasttoken": "last", "mean": "mean", "max": "max"}
 OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 
@@ -65,7 +66,7 @@ def list_modules(files: ModelFiles) -> list[tuple[str, str]]:
         raise StartError(f"{path} must hold a JSON list of objects.")
     modules = []
     for entry in (Config(entry, MODULES) for entry in entries):
-        check_inside(entry.text("path", ""), path)
+        check_name(entry.text("path", ""), path)
         modules.append((entry.text("type").rpartition(".")[2], entry.text("path", "")))
     return [(kind, folder) for kind, folder in modules if kind != "Dropout"]
 
@@ -76,8 +77,8 @@ def read_modules(files: ModelFiles, modules: list[tuple[str, str]]) -> SentenceM
     kinds = [kind for kind, _ in modules]
     if not ORDER.fullmatch(" ".join(kinds)):
         raise StartError(
-            f"{MODULES} lists {', '.join(kinds):.200}, but only Transformer, Pooling, Dense and "
-            "Normalize are supported, in that order: choose another model."
+            f"{MODULES} lists {', '.join(kinds):.200}, but only Transformer, Pooling, up to four "
+            "Dense and Normalize are supported, in that order: choose another model."
         )
     found = files.optional_configs(CONFIGS)
     text, model, tokenizer = (Config(found.get(name, {}), name) for name in CONFIGS)
@@ -105,9 +106,9 @@ def read_modules(files: ModelFiles, modules: list[tuple[str, str]]) -> SentenceM
 
 def _config(files: ModelFiles, folder: str) -> Config:
     name = str(PurePosixPath(folder, CONFIG))
-    if (values := files.optional_configs([name]).get(name)) is None:
+    if (path := files.find([name], MODULES).get(name)) is None:
         raise StartError(f"{files.name} lacks {name}, which {MODULES} names: download it again.")
-    return Config(values, name)
+    return Config(read_json(path), name)
 
 
 def _modes(config: Config) -> tuple[str, ...]:
@@ -121,21 +122,24 @@ def _dense(files: ModelFiles, folder: str) -> Dense:
     config, name = _config(files, folder), str(PurePosixPath(folder, WEIGHTS))
     if config.flag("use_residual"):
         raise config.invalid("use_residual", "false")
-    if (path := files.find([name]).get(name)) is None:
+    if (path := files.find([name], MODULES).get(name)) is None:
         raise StartError(
             f"{files.name} lacks {name}, and pickles are never read: use a copy of the model that "
             "has it."
         )
-    stored, outputs = Safetensors([read_header(path)]), config.count("out_features")
+    stored, inputs = Safetensors([read_header(path)]), config.count("in_features")
+    outputs = config.count("out_features", maximum=MAX_DENSE_WEIGHTS // inputs)
 
     def read(tensor: str, *shape: int) -> NDArray[np.float32]:
         header = stored.tensors.get(tensor)
         if header is None or header.shape != shape or header.dtype not in FLOAT_BYTES:
             raise StartError(f"{path} must hold {tensor}, floats of the shape {list(shape)}.")
-        return np.array(stored.read(tensor).float32())
+        values = stored.read(tensor).float32()
+        stored.release()
+        return values
 
     return Dense(
-        read("linear.weight", outputs, config.count("in_features")),
+        read("linear.weight", outputs, inputs),
         read("linear.bias", outputs) if config.flag("bias", True) else np.zeros(1, np.float32),
         config.text("activation_function", "Tanh"),
     )

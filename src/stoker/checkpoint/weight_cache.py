@@ -2,7 +2,8 @@
 
 A file is the packed bytes, then a JSON trailer, then the trailer's length in eight bytes. Its name
 is a hash of all that the bytes depend on. It gets that name only once it is whole on disk, and is
-never written again, so any file can be deleted at any time, even while it is in use.
+never written again, so any file can be deleted at any time, even while it is in use. The
+trailer's checksum is tested when a file is mapped, and again whenever anything has touched it.
 """
 
 from __future__ import annotations
@@ -16,21 +17,31 @@ import os
 import shutil
 import sys
 import threading
+import weakref
+import zlib
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from stoker.machine import describe_bytes
+import numpy as np
+
+from stoker.checkpoint.mapped import Stamp, map_for_reading
+from stoker.checkpoint.reading import open_regular
+from stoker.errors import EngineError
+from stoker.machine import describe_bytes, usable_cores
 
 log = logging.getLogger("stoker")
 
-VERSION = 1
+VERSION = 2
 SUFFIX, UNFINISHED = ".packed", ".unfinished"
 SMALLEST_BYTES = 32 << 20  # less is packed in no time
 SPARE_DISK_BYTES = 2 << 30
 POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which `mmap` does not name
+SUM_BYTES = 16 << 10  # the checksum is a CRC of the sums of such blocks, which is as fast as memory
+THREAD_BYTES = 1 << 30  # worth another thread
 
 
 class Entry(NamedTuple):
@@ -54,7 +65,7 @@ def entries() -> list[Entry]:
     """The most recently used first."""
     found = []
     for path in cache_folder().glob(f"*{SUFFIX}"):
-        with suppress(FileNotFoundError), path.open("rb") as file:
+        with suppress(OSError), open_regular(path) as file:
             found.append(_entry(path, file))
     return sorted(found, key=lambda entry: -entry.last_used)
 
@@ -63,7 +74,7 @@ def leftovers() -> list[Entry]:
     """What starts that were killed had written so far. A living writer holds a lock."""
     found = []
     for path in cache_folder().glob(f"*{UNFINISHED}"):
-        with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as file:
+        with suppress(OSError), open_regular(path) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             found.append(_entry(path, file)._replace(format="unfinished"))
     return found
@@ -81,8 +92,39 @@ def shrink_to(limit: int) -> list[Entry]:
 
 def identify(paths: Iterable[Path]) -> list[object]:
     """Changes whenever one of the files is written or replaced."""
-    stats = ((path.resolve(), path.stat()) for path in sorted(paths))
-    return [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    return [(str(path.resolve()), *Stamp.of(path)) for path in sorted(paths)]
+
+
+class CacheFile:
+    """A private, read-only mapping of packed weights, whose pages follow any write to the file."""
+
+    def __init__(self, file: BinaryIO, path: Path, size: int, checksum: str | None) -> None:
+        """With no checksum, this process has just written the file."""
+        self._file, self._path = os.fdopen(os.dup(file.fileno()), "rb"), path
+        weakref.finalize(self, self._file.close)
+        self._stamp = Stamp.of(file.fileno())
+        self.mapping = self._map(size)
+        self.checksum = _checksum(self.mapping)
+        self.is_sound = checksum in (None, self.checksum)
+
+    def check(self) -> None:
+        """Raises `EngineError`, now and from then on, if the weights are not what they were."""
+        if self.is_sound and (stamp := Stamp.of(self._file.fileno())) != self._stamp:
+            # Another start, or deleting the file, changes the stamp too. The file is mapped again
+            # since adapters may have been written over `mapping`.
+            self._stamp, size = stamp, len(self.mapping)
+            self.is_sound = stamp.size >= size and _checksum(self._map(size)) == self.checksum
+        if not self.is_sound:
+            raise EngineError(
+                f"The packed weights in {self._path} were cut or written over while in use: "
+                "start again, which packs them anew."
+            )
+
+    def _map(self, size: int) -> mmap.mmap:
+        mapping = _with_huge_pages(map_for_reading(self._file, size, self._path, mmap.MAP_PRIVATE))
+        with suppress(OSError):
+            mapping.madvise(POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED)
+        return mapping
 
 
 @dataclass(frozen=True)
@@ -96,19 +138,14 @@ class WeightCache:
 
     def obtain(
         self, layout: object, size: int, pack: Callable[[mmap.mmap], None]
-    ) -> mmap.mmap | None:
-        """A private, read-only mapping of what `pack` writes into `size` zeros, or None."""
+    ) -> CacheFile | None:
+        """What `pack` writes into `size` zeros, or None if that cannot be kept."""
         if size < SMALLEST_BYTES:
             return None
         key = hashlib.sha256(repr((VERSION, self.identity, layout, size)).encode()).hexdigest()
-        name = f"{key[:32]}{SUFFIX}"
-        with suppress(OSError), (path := cache_folder() / name).open("rb") as file:
-            if _trailer(file).get("key") == key and file.tell() == size:
-                with suppress(OSError):  # the cache may be someone else's, or read-only
-                    os.utime(path)
-                return _map_for_reading(file, size)
         try:
-            return self._create(cache_folder() / name, key, size, pack)
+            path = cache_folder() / f"{key[:32]}{SUFFIX}"
+            return _reuse(path, key, size) or self._create(path, key, size, pack)
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             log.warning(
@@ -119,11 +156,13 @@ class WeightCache:
 
     def _create(
         self, path: Path, key: str, size: int, pack: Callable[[mmap.mmap], None]
-    ) -> mmap.mmap:
-        about = {"version": VERSION, "key": key, "model": self.model, "format": self.format}
-        trailer = json.dumps(about).encode()
-        trailer += len(trailer).to_bytes(8, "little")
-        self._make_room(size + len(trailer))
+    ) -> CacheFile:
+        def trailer(checksum: str) -> bytes:
+            about = {"version": VERSION, "key": key, "model": self.model, "format": self.format}
+            text = json.dumps(about | {"checksum": checksum}).encode()
+            return text + len(text).to_bytes(8, "little")
+
+        self._make_room(size + len(trailer("")))
         unfinished = path.with_name(f"{os.urandom(8).hex()}{UNFINISHED}")
         with ExitStack() as on_failure:
             file = on_failure.enter_context(unfinished.open("x+b", buffering=0))
@@ -131,13 +170,14 @@ class WeightCache:
             fcntl.flock(file, fcntl.LOCK_EX)
             if sys.platform == "linux":  # a full disk must be an error now, not a signal later
                 os.posix_fallocate(file.fileno(), 0, size)
-            os.pwrite(file.fileno(), trailer, size)
+            os.pwrite(file.fileno(), trailer(""), size)  # says whose it is, if this start is killed
             pack(_with_huge_pages(mmap.mmap(file.fileno(), size)))
-            mapping = _map_for_reading(file, size)
+            packed = CacheFile(file, path, size, None)
+            os.pwrite(file.fileno(), trailer(packed.checksum), size)
             # The start does not wait for the disk; the end of the process does.
             arguments = (file, unfinished, path, on_failure.pop_all())
         threading.Thread(None, _publish, "stoker-cache", arguments, daemon=False).start()
-        return mapping
+        return packed
 
     def _make_room(self, size: int) -> None:
         if size > self.limit:
@@ -146,6 +186,32 @@ class WeightCache:
         shrink_to(self.limit - size)
         if shutil.disk_usage(path).free < size + SPARE_DISK_BYTES:
             raise OSError(0, f"{describe_bytes(size)} would leave the disk nearly full", path)
+
+
+def _reuse(path: Path, key: str, size: int) -> CacheFile | None:
+    if not os.path.lexists(path):
+        return None
+    with suppress(OSError, ValueError), open_regular(path) as file:
+        about = _trailer(file)
+        if about.get("key") == key and file.tell() == size:
+            with suppress(OSError):  # the cache may be someone else's, or read-only
+                os.utime(path)
+            if (found := CacheFile(file, path, size, str(about.get("checksum")))).is_sound:
+                return found
+    log.warning(f"{path} is damaged or unreadable, so the weights are packed again.")
+    with suppress(OSError):
+        path.rmdir() if path.is_dir() else path.unlink()
+    return None
+
+
+def _checksum(mapping: mmap.mmap) -> str:
+    """Finds damage, not forgery. It reads the weights once, as one token does, without the GIL."""
+    whole = len(mapping) // SUM_BYTES * SUM_BYTES
+    blocks = np.frombuffer(mapping, np.uint64, whole // 8).reshape(-1, SUM_BYTES // 8)
+    threads = min(1 + whole // THREAD_BYTES, usable_cores())
+    with ThreadPoolExecutor(threads, "stoker-checksum") as pool:
+        sums = pool.map(lambda part: part.sum(axis=1).tobytes(), np.array_split(blocks, threads))
+        return f"{zlib.crc32(b''.join(sums) + mapping[whole:]):08x}"
 
 
 def _publish(file: BinaryIO, unfinished: Path, path: Path, cleanup: ExitStack) -> None:
@@ -165,7 +231,7 @@ def _entry(path: Path, file: BinaryIO) -> Entry:
 
 def _trailer(file: BinaryIO) -> dict[str, object]:
     """Empty if there is none of this version. Leaves the position at the end of the weights."""
-    with suppress(OSError, ValueError, OverflowError):
+    with suppress(OSError, ValueError, OverflowError, RecursionError):
         end = file.seek(-8, os.SEEK_END)
         start = end - min(int.from_bytes(file.read(8), "little"), 1 << 16)
         file.seek(start)
@@ -179,11 +245,4 @@ def _trailer(file: BinaryIO) -> dict[str, object]:
 def _with_huge_pages(mapping: mmap.mmap) -> mmap.mmap:
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
-
-
-def _map_for_reading(file: BinaryIO, size: int) -> mmap.mmap:
-    mapping = _with_huge_pages(mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE, mmap.PROT_READ))
-    with suppress(OSError):
-        mapping.madvise(POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED)
     return mapping

@@ -162,6 +162,7 @@ def _checked(binding: Binding, prefix: str, tensors: Mapping[str, TensorInfo]) -
         for part in (origin.layout.blanks if origin.layout else ())
         for name in origin.names(part)
         if name in tensors and name not in expected
+        if math.prod(tensors[name].shape) <= 2 * math.prod(origin.weight.shape)
     )
     patterns = [*binding.graph.harmless, *ACTIVATION_SCALES]
     patterns += [stored.respelled(pattern, prefix) for pattern in binding.graph.harmless]

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from stoker.checkpoint.config import Config
 from stoker.errors import StartError
-from stoker.graph.ops import Graph
+from stoker.graph.ops import Graph, Route
 
 FAMILIES = (
     *("bert", "gemma3", "gemma4", "gpt2", "gpt_oss", "idefics3", "llama"),
@@ -20,6 +20,8 @@ ALIASES = {
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
 }
 SHARED_KEYS = ("bos_token_id", "eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings")
+MAX_WIDTH = 2**20  # of any side of a matrix, so that the kernels' sums of sizes cannot overflow
+MAX_EXPERTS_IN_ALL = 2**15  # checking a model goes through the tensors of every one
 
 
 def text_config(config: Config) -> Config:
@@ -48,5 +50,21 @@ def build_graph(config: Config, dtype: str | None = None) -> Graph:
     """
     if dtype:
         config = Config({**config.values, "dtype": dtype}, config.source)
-    graph: Graph = family_of(config).build(config)
+    return within_limits(family_of(config).build(config))
+
+
+def within_limits(graph: Graph) -> Graph:
+    """For what several keys make together. `blocks.py` has the limits of single keys."""
+    for weight in graph.weights:
+        if max(weight.shape) > MAX_WIDTH:
+            raise StartError(
+                f"The sizes in config.json make {weight.name} {list(weight.shape)}, and no side "
+                f"may be longer than {MAX_WIDTH:,}: check them."
+            )
+    experts = sum(node.width for node in graph.nodes if isinstance(node, Route))
+    if experts > MAX_EXPERTS_IN_ALL:
+        raise StartError(
+            f"The sizes in config.json make {experts:,} experts in all layers, and at most "
+            f"{MAX_EXPERTS_IN_ALL:,} are supported: check them."
+        )
     return graph

@@ -17,7 +17,7 @@ ACTIVATIONS = {
     "relu": Activation("relu"),
 }
 HARMLESS = ("*lm_head.weight", "*.rotary_emb.*")  # a head that is tied, and tables of frequencies
-# Building or checking a graph loops over these, so a damaged config could hang a start.
+# Building a graph loops over these, so a damaged config could hang a start.
 MAX_LAYERS, MAX_EXPERTS, MAX_HEAD_SIZE = 512, 1024, 4096
 
 

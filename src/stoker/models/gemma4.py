@@ -4,6 +4,8 @@ Its sizes differ in four options: one projection for keys and values, experts be
 extra input for each layer, and last layers that read the caches of earlier ones.
 """
 
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -74,25 +76,27 @@ def build(whole: Config) -> Graph:
     return text_only(graph, whole, "model.language_model.")
 
 
-def _heads(config: Config, layer: int, sliding: bool) -> Heads:
-    changes: dict[str, object] = {}
-    if config.has("per_layer_config"):
-        layers = config.section("per_layer_config")
-        for key in layers.values:
-            own = layers.section(key).values
-            if not key.isdecimal() or not set(own) <= {"head_dim", "num_key_value_heads"}:
-                raise layers.invalid(key, "a layer's number with its head_dim and KV heads only")
-            changes |= own if int(key) == layer else {}
-    elif not sliding:
+def _changes_by_layer(config: Config) -> dict[int, Mapping[str, object]]:
+    layers = config.section("per_layer_config")
+    for key in layers.values:
+        is_known = set(layers.section(key).values) <= {"head_dim", "num_key_value_heads"}
+        if not (key.isdecimal() and len(key) < 10 and is_known):
+            raise layers.invalid(key, "a layer's number with its head_dim and KV heads only")
+    return {int(key): layers.section(key).values for key in layers.values}
+
+
+def _heads(config: Config, layer: int, sliding: bool, own: Mapping[str, object]) -> Heads:
+    changes = dict(own)
+    if not sliding and not config.has("per_layer_config"):
         changes["head_dim"] = config.count("global_head_dim", 512)
         if config.flag("attention_k_eq_v") and config.has("num_global_key_value_heads"):
             changes["num_key_value_heads"] = config.count("num_global_key_value_heads")
     source = f"{config.source}, for layer {layer}" if changes else config.source
-    return attention_heads(Config({**config.values, **changes}, source))
+    return attention_heads(Config(ChainMap(changes, config.values), source))  # type: ignore[arg-type]
 
 
 def _attention(config: Config, windows: list[int | None], first_shared: int) -> Block:
-    bias = config.flag("attention_bias")
+    bias, changes = config.flag("attention_bias"), _changes_by_layer(config)
     owners: dict[int | None, Attention] = {}  # for each window, the last layer with a cache
 
     @cache
@@ -102,7 +106,7 @@ def _attention(config: Config, windows: list[int | None], first_shared: int) -> 
     def block(x: Node, name: str, layer: int) -> Node:
         window = windows[layer]
         sliding = window is not None
-        heads = _heads(config, layer, sliding)
+        heads = _heads(config, layer, sliding, changes.get(layer, {}))
         query_norm = Weight(f"{name}.q_norm.weight", (heads.size,))
         if layer < first_shared:
             attended = owners[window] = attend(

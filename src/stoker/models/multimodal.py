@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Attention, Embed, Given, Graph, Node, Scale, Weight
-from stoker.models import family_of
+from stoker.models import family_of, within_limits
 
 PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 VISION_MODULES = (
@@ -84,7 +84,8 @@ def with_tower(decoder: Graph, tower: Tower) -> Graph:
 def tower_graph(vectors: Node, max_patches: int) -> Graph:
     harmless = ("*.head.*", "*.position_ids", "*.rotary_emb.*")  # SigLIP's pooling head is unused
     prefixes = ("model.", "")
-    return Graph(vectors, max_patches, harmless, prefixes, ends_in_vectors=True, whole_spans=True)
+    graph = Graph(vectors, max_patches, harmless, prefixes, ends_in_vectors=True, whole_spans=True)
+    return within_limits(graph)
 
 
 def either(names: tuple[str, ...], shape: tuple[int, ...], **options: Any) -> Weight:

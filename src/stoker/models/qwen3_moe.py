@@ -23,9 +23,10 @@ def build(config: Config) -> Graph:
     dense_layers = config.values.get("mlp_only_layers") or []
     if not isinstance(dense_layers, list) or any(type(layer) is not int for layer in dense_layers):
         raise config.invalid("mlp_only_layers", "a list of layer numbers")
+    dense = set(dense_layers)
 
     def mlp(x: Node, name: str, layer: int) -> Node:
-        if layer in dense_layers or (layer + 1) % step:
+        if layer in dense or (layer + 1) % step:
             return gated_mlp(config)(x, name, layer)
         route = Route(linear(x, f"{name}.mlp.gate", num_experts), k, config.flag("norm_topk_prob"))
         layouts = [separate(f"{name}.mlp.experts"), stacked(f"{name}.mlp.experts")]

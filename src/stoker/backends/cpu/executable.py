@@ -111,8 +111,8 @@ class CpuExecutable:
         if cache:
             # Rounding may differ from one build or instruction set to another.
             layout = (self._weights.layout(), self._kernels.name, identify([LIBRARY]))
-            if mapping := cache.obtain(layout, self.weight_bytes, lambda m: pack(Region.of(m))):
-                return Region.of_cache_file(mapping)
+            if file := cache.obtain(layout, self.weight_bytes, lambda m: pack(Region.of(m))):
+                return Region.of_cache_file(file)
         pack(region := Region.zeros(self.weight_bytes))
         return region
 

@@ -82,7 +82,7 @@ class Team:
         self._handle = kernels.library.stoker_start_team(size)
         if not self._handle:
             raise StartError(f"The system refused to start {size} threads: lower --threads.")
-        self.close = weakref.finalize(self, kernels.library.stoker_stop_team, self._handle)
+        self.close = weakref.finalize(self, _stop_team, self._handle, os.getpid())
         self.close.atexit = False  # a daemon thread may be in the middle of a step
 
     def run(self, program: Any, step: Any = None) -> None:
@@ -90,3 +90,8 @@ class Team:
         self.kernels.library.stoker_run(
             self.kernels.handle, self._handle, byref(program), byref(step or abi.Step())
         )
+
+
+def _stop_team(handle: int, process_id: int) -> None:
+    if os.getpid() == process_id:  # a fork would wait for ever for threads that it does not have
+        _open().stoker_stop_team(handle)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from stoker.checkpoint.weight_cache import CacheFile
 from stoker.errors import EngineError, StartError
 from stoker.machine import describe_bytes
 
@@ -34,6 +35,7 @@ class Region:
     def __init__(self, contents: NDArray[np.uint8]) -> None:
         self.bytes = self._owner = contents
         self.address: int = contents.ctypes.data
+        self.file: CacheFile | None = None  # which at least some of the bytes come from
         self._is_cache_file = False
 
     @staticmethod
@@ -41,10 +43,10 @@ class Region:
         return Region(np.frombuffer(mapping, np.uint8))
 
     @staticmethod
-    def of_cache_file(mapping: mmap.mmap) -> Region:
+    def of_cache_file(file: CacheFile) -> Region:
         """The mapping is private and read-only, so no write can ever reach the file."""
-        region = Region.of(mapping)
-        region._is_cache_file = True
+        region = Region.of(file.mapping)
+        region.file, region._is_cache_file = file, True
         return region
 
     @staticmethod
@@ -74,6 +76,7 @@ class Region:
             if advice := getattr(mmap, "MADV_HUGEPAGE", None):
                 _libc().madvise(*self._extent, advice)
             self._leave_file()
+            self.file = None
 
     def populate(self, threads: int) -> None:
         """Takes all the memory now. Threads that write side by side would meet in each fault."""

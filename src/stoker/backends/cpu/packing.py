@@ -80,10 +80,13 @@ def pack_op(
     )
     op.owned = stored
     if isinstance(stored, Tensor):
+        _check_shapes(recipe, (stored.array, matrix.depth))
         op.values, op.source_bytes = _source(stored.array, stored.dtype), stored.array.nbytes
         return op
     assert form and stored.scales.dtype == form.scale_dtype
-    assert stored.scales.array.shape == (recipe.width, form.num_groups(matrix.depth))
+    groups, row_bytes = form.num_groups(matrix.depth), form.row_bytes(matrix.depth)
+    arrays = (stored.codes, row_bytes), (stored.scales.array, groups), (stored.zeros, groups)
+    _check_shapes(recipe, *arrays)
     op.values, op.source_bytes = _source(stored.codes, form.codes), stored.codes.nbytes
     op.scales = _source(stored.scales.array, form.scale_dtype)
     if stored.zeros is not None:
@@ -92,6 +95,14 @@ def pack_op(
         order = np.arange(matrix.depth) if stored.order is None else stored.order
         region.view(matrix.order + 4 * expert * matrix.depth, np.int32)[: matrix.depth] = order
     return op
+
+
+def _check_shapes(recipe: Recipe, *arrays: tuple[NDArray[Any] | None, int]) -> None:
+    """The kernel gets only addresses, and reads this many columns whatever a format has made."""
+    for array, columns in arrays:
+        if array is not None and array.shape != (recipe.width, columns):
+            wanted = recipe.width, columns
+            raise ValueError(f"A part of {recipe.weight.name} is {array.shape}, not {wanted}.")
 
 
 def _source(array: NDArray[Any], element: str) -> Any:

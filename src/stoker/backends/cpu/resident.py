@@ -27,7 +27,13 @@ class Resident:
         self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
         self._is_blank = False
 
+    def check(self) -> None:
+        """Raises `EngineError` if a cache file has changed under the weights."""
+        if self._packed.file:
+            self._packed.file.check()
+
     def write(self, values: WeightValues) -> None:
+        self.check()
         writes = self._shares.of(values)
         parts: list[tuple[Recipe, int]] = []
         vectors: list[tuple[Recipe, int]] = []

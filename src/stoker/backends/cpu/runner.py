@@ -133,8 +133,10 @@ class CpuRunner:
             horizons=_address(last_seen) if last_seen else 0,
             given=_address(given) if given else 0,
         )
+        self._resident.check()  # before, so as not to read beyond a cut
         for piece in self._pieces:
             piece(step)
+        self._resident.check()
 
         self._samples = []
         if self._vectors is not None:

@@ -31,6 +31,7 @@ FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 
 TABLES = {"nf4": NF4, "fp4": FP4}
 BLOCK_SIZES = (64, 32, 128, 256, 512, 1024, 2048, 4096)  # the usual one first
 NESTED_BLOCK = 256
+MAX_STATE_BYTES = 4096
 
 
 def read(settings: Config, dtype: str) -> Format:
@@ -92,7 +93,7 @@ class FourBit:
 def _check_state(stored: Tensor, shape: list[int], block: int) -> float:
     """Gives the offset of nested scales. The headers know only how many values a matrix has."""
     try:
-        state = json.loads(stored.array.tobytes())
+        state = json.loads(stored.array.reshape(-1)[:MAX_STATE_BYTES].tobytes())
         found, offset = (state["shape"], state["blocksize"]), float(state.get("nested_offset", 0))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise UnusableMatrix("has a damaged quant_state: download the model again") from error

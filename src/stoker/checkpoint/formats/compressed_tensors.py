@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,23 +21,27 @@ from stoker.checkpoint.formats.scheme import (
     UnusableMatrix,
 )
 from stoker.checkpoint.formats.settings import block_size, group_size, names, unsupported
+from stoker.checkpoint.patterns import Patterns
 from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import transposed
 
 FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 FOLDED_IN = ("weight_input", "weight_output")  # transforms that are already part of the weights
+MAX_GROUPS = 64  # each is tried on each matrix
 
 
 def read(settings: Config, dtype: str) -> Format:
     _refuse_extras(settings)
-    groups = settings.section("config_groups")
+    groups, patterns = settings.section("config_groups"), Patterns(settings.source)
+    if len(groups.values) > MAX_GROUPS:
+        raise settings.invalid("config_groups", f"at most {MAX_GROUPS} groups")
     targeted = [
-        (_scheme(group, settings, dtype), _Entries(group, "targets"))
+        (_scheme(group, settings, dtype), _Entries(group, "targets", patterns))
         for group in map(groups.section, groups.values)
         if group.has("weights")
     ]
     targeted.sort(key=lambda pair: pair[1].has_classes)  # a name counts before a class
-    ignored = _Entries(settings, "ignore")
+    ignored = _Entries(settings, "ignore", patterns)
 
     def foresee(module: Module) -> Scheme | None:
         if module.role == "router" or ignored.match(module):
@@ -103,18 +106,17 @@ def _grid(weights: Config, dtype: str) -> Grid:
 class _Entries:
     """A list of module names, class names and `re:` patterns."""
 
-    def __init__(self, settings: Config, key: str) -> None:
-        self._names = set(names(settings, key))
-        try:
-            self._patterns = [re.compile(name[3:]) for name in self._names if name[:3] == "re:"]
-        except (re.error, OverflowError, RecursionError) as error:
-            raise settings.invalid(key, "a list of names and valid patterns") from error
+    def __init__(self, settings: Config, key: str, matcher: Patterns) -> None:
+        self._names, self._matcher = set(names(settings, key)), matcher
+        self._patterns = sorted(name[3:] for name in self._names if name.startswith("re:"))
         self.has_classes = not self._names.isdisjoint(("Linear", "Embedding"))
 
     def match(self, module: Module) -> bool:
         kind = "Embedding" if module.role == "embedding" else "Linear"
         return not self._names.isdisjoint((kind, *module.names)) or any(
-            pattern.match(name) for pattern in self._patterns for name in module.names
+            self._matcher.match(pattern, name)
+            for pattern in self._patterns
+            for name in module.names
         )
 
 

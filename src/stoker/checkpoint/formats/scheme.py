@@ -13,6 +13,9 @@ from typing import Literal, NamedTuple, Protocol
 
 from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
+from stoker.errors import StartError
+
+MAX_WILDCARD_CHARACTERS = 8192  # each entry is tried on each matrix
 
 Role = Literal["embedding", "head", "router", "expert", "linear"]
 Headers = Callable[[str], TensorInfo | None]  # of a part, if the checkpoint has it
@@ -58,14 +61,6 @@ class Module:
     names: tuple[str, ...]  # in each way that a checkpoint may spell it
     role: Role
 
-    def listed(self, entries: Sequence[str]) -> bool:
-        """An entry is any run of the words in a name, and may have shell wildcards."""
-        return any(
-            f".{entry}." in name or ("*" in entry and fnmatchcase(name, f"*.{entry}.*"))
-            for name in (f".{name}." for name in self.names)
-            for entry in entries
-        )
-
 
 @dataclass(frozen=True)
 class Format:
@@ -77,7 +72,24 @@ class Format:
 def except_listed(
     scheme: Scheme, entries: Sequence[str], roles: Sequence[Role] = ("linear", "expert")
 ) -> Callable[[Module], Scheme | None]:
-    return lambda module: scheme if module.role in roles and not module.listed(entries) else None
+    """An entry is any run of the words in a name, and may have shell wildcards."""
+    plain, wild = set(entries), [f"*.{entry}.*" for entry in entries if "*" in entry]
+    if sum(map(len, wild)) > MAX_WILDCARD_CHARACTERS:
+        raise StartError(
+            f"The wildcards in quantization_config have more than {MAX_WILDCARD_CHARACTERS:,} "
+            "characters in all: name the modules instead."
+        )
+
+    def is_listed(name: str) -> bool:
+        words = name.split(".")
+        runs = (".".join(words[a:b]) for b in range(len(words) + 1) for a in range(b))
+        return not plain.isdisjoint(runs) or any(fnmatchcase(f".{name}.", each) for each in wild)
+
+    def foresee(module: Module) -> Scheme | None:
+        is_spared = module.role not in roles or (plain and any(map(is_listed, module.names)))
+        return None if is_spared else scheme
+
+    return foresee
 
 
 def float_dtype(found: TensorInfo | None, usual: str) -> str:

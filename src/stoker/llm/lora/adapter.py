@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ from stoker.models.multimodal import MODULES, VISION_MODULES
 
 if TYPE_CHECKING:
     from stoker.llm.model_check import CheckedModel
+
+MAX_SPARE_VALUES = 2**26  # of a tensor that is read only to see that it is zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,7 @@ class Fitter:
             for module, names in factor_names(files.headers).items()
             if module in self._by_module or not self._is_idle(module, files, names[1])
         }
+        matrices = {module: self._matrix(module) for module in modules}
         rank = max(map(files.config.rank, modules), default=0)
         if max_rank and rank > max_rank:
             raise StartError(
@@ -65,7 +69,7 @@ class Fitter:
         pairs: dict[Weight, tuple[Tensor, Tensor]] = {}
         digest, dtype = hashlib.sha256(), self._model.dtype
         for module, (down, up) in modules.items():
-            matrix, rank = self._matrix(module), files.config.rank(module)
+            matrix, rank = matrices[module], files.config.rank(module)
             if matrix in pairs:
                 raise StartError(f"It adapts {module} under two names: save it again.")
             pairs[matrix] = (
@@ -85,7 +89,8 @@ class Fitter:
             return True
         spare = self._model.graph.harmless
         is_spare = towers or any(fnmatch.fnmatch(f"{module}.weight", each) for each in spare)
-        return bool(is_spare) and not files.read(up).array.any()
+        is_thin = math.prod(files.headers[up].shape) <= MAX_SPARE_VALUES
+        return bool(is_spare) and is_thin and not files.read(up).array.any()
 
     def _matrix(self, module: str) -> Weight:
         matrix = self._by_module.get(module)

@@ -14,14 +14,17 @@ import numpy as np
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.patterns import Patterns
 from stoker.checkpoint.reading import read_json, unreadable
-from stoker.checkpoint.safetensors import StoredTensor, read_header
+from stoker.checkpoint.safetensors import Header, read_header
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import StartError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 MERGE = "merge the adapter into the model"
+MAX_RANK = 1024  # as for --max-lora-rank
+MAX_PATTERNS = 4096
 
 _FEATURES = (
     *("alora_invocation_tokens", "bias", "layer_replication", "lora_bias", "modules_to_save"),
@@ -33,6 +36,7 @@ _PLAIN = (
     *("lora_ga_config", "megatron_config", "runtime_config"),
 )
 _CHANGES_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
+_PLAIN_NAME = re.compile(r"[\w.]+")
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
 
 
@@ -51,6 +55,10 @@ class PeftConfig:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._config = config = Config(values, CONFIG)
+        self._patterns = Patterns(CONFIG)
+        for exceptions in ("rank_pattern", "alpha_pattern"):
+            if len(config.section(exceptions).values) > MAX_PATTERNS:
+                raise config.invalid(exceptions, f"at most {MAX_PATTERNS:,} patterns")
         if config.text("peft_type", "LORA") != "LORA":
             raise config.invalid("peft_type", "LORA")
         if lacking := [key for key, value in values.items() if _is_lacking(key, value)]:
@@ -63,7 +71,7 @@ class PeftConfig:
 
     def rank(self, module: str) -> int:
         config, key = self._setting(module, "r", "rank_pattern")
-        return config.count(key)
+        return config.count(key, maximum=MAX_RANK)
 
     def scale(self, module: str) -> float:
         config, key = self._setting(module, "lora_alpha", "alpha_pattern")
@@ -73,15 +81,14 @@ class PeftConfig:
     def _setting(self, module: str, key: str, exceptions: str) -> tuple[Config, str]:
         """The first pattern that matches the end of the module's name overrides the key."""
         patterns = self._config.section(exceptions)
+        endings = [module, *(module[at + 1 :] for at, each in enumerate(module) if each == ".")]
         for pattern in patterns.values:
-            try:
-                if re.match(rf"(.*\.)?({pattern})$", module):
-                    return patterns, pattern
-            except re.error as error:
-                raise StartError(
-                    f"In {CONFIG}, {pattern!r:.80} of {exceptions} is not a regular expression "
-                    f"({error})."
-                ) from None
+            # PEFT writes a plain name for each module, and those need no search.
+            if pattern in endings or (
+                not _PLAIN_NAME.fullmatch(pattern)
+                and self._patterns.match(rf"(.*\.)?({pattern})$", module)
+            ):
+                return patterns, pattern
         return self._config, key
 
 
@@ -138,16 +145,15 @@ def open_files(place: str, hub_cache: str | None) -> Stored:
     header = read_header(path_of(WEIGHTS, no_pickles))
     if header.problem:
         raise StartError(header.problem)
-    return Stored(config, header.tensors, partial(_read, header.tensors))
+    return Stored(config, header.tensors, partial(_read, header))
 
 
-def _read(tensors: Mapping[str, StoredTensor], name: str) -> Tensor:
+def _read(header: Header, name: str) -> Tensor:
     """Not mapped: a trainer may be writing the file again, and a cut map would end the process."""
-    stored = tensors[name]
+    stored = header.tensors[name]
     try:
         array = np.fromfile(stored.path, stored.storage, math.prod(stored.shape), "", stored.offset)
-        return Tensor(stored.dtype, array.reshape(stored.shape))
     except OSError as error:
         raise unreadable(stored.path, error) from None
-    except ValueError:
-        raise StartError(f"{stored.path} changed while it was read: load it again.") from None
+    header.check_unchanged()
+    return Tensor(stored.dtype, array.reshape(stored.shape))

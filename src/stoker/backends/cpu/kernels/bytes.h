@@ -15,7 +15,7 @@ constexpr int kWeightOffset = 128;
 constexpr int kWeightOffset = 0;
 #endif
 
-// Adds each lane's four products to its sum. No input may be -128.
+// Adds each lane's four products to its sum. An input of -128 gives an arbitrary result.
 [[gnu::always_inline]] inline Ints dot(Ints sum, Bytes weights, Bytes inputs) {
 #if defined(STOKER_VNNI) && defined(STOKER_AVX512)
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
@@ -41,7 +41,7 @@ constexpr int kWeightOffset = 0;
   using Words = Vector<uint16_t, 2 * kLanes>;
   const auto even = [](Bytes x) { return (Shorts)((Words)x << 8) >> 8; };
   const auto odd = [](Bytes x) { return (Shorts)x >> 8; };
-  const Bits pairs = (Bits)(even(weights) * even(inputs) + odd(weights) * odd(inputs));
+  const Bits pairs = (Bits)((Words)(even(weights) * even(inputs)) + (Words)(odd(weights) * odd(inputs)));
   return sum + ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
 #endif
 }

@@ -1,4 +1,8 @@
 // One layer's part of the paged KV cache, and how a step's keys and values get there.
+//
+// Every value in a page that is in use is finite. A row multiplies the values that it cannot see by
+// zero, so a NaN there would spread to the tokens before it, whose pages other requests may share.
+// Keys may be anything, since the score of a key that a row cannot see is replaced.
 #pragma once
 
 #include "formats.h"
@@ -58,13 +62,16 @@ class Cache {
     if (position % kPageTokens != 0 && position != span.start) return;
     const int64_t page = pages(worker.step, worker.step.row_spans[token])[position / kPageTokens];
     char *key_blocks = keys(head) + page * op.page_stride, *value_blocks = key_blocks + half_bytes;
-    // Empty slots are multiplied by zero, so they must not keep another request's infinities.
     if (position % kPageTokens == 0) memset(value_blocks, 0, half_bytes);
     const float key_unit = key_scale(), value_unit = value_scale();
     do {
       const int slot = position % kPageTokens;
-      const Head key(op, op.keys, token, head, op.key_norm, true);
-      const Head value(op, op.values, token, head, op.value_norm, false);
+      Head key(op, op.keys, token, head, op.key_norm, true);
+      Head value(op, op.values, token, head, op.value_norm, false);
+      if (!stays_finite(value)) [[unlikely]] {  // the key then spoils exactly the rows that see it
+        memset(value.values, 0, sizeof value.values);
+        key.values[0] = NAN;
+      }
       for (int64_t block = 0; block < blocks; block++) {
         typename Format::Value k[kBlock], v[kBlock];
         for (int i = 0; i < kBlock; i += kLanes) {
@@ -82,6 +89,17 @@ class Cache {
   const int64_t blocks, half_bytes;  // of one head's keys, or values, in one page
 
  private:
+  bool stays_finite(const Head& value) const {
+    Ints broken{};
+    if constexpr (sizeof(typename Format::Value) > 1)  // 8 bits saturate, and only they have a scale
+      for (int64_t i = 0; i < op.head_size; i += kLanes) {
+        typename Format::Value narrowed[kLanes];
+        Format::narrow(narrowed, load(value.values + i));
+        broken |= (Ints)absolute(Format::widen(narrowed)) >= 0x7f800000;
+      }
+    return !any(broken);
+  }
+
   const AttentionOp& op;
 };
 

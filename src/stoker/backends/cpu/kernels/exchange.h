@@ -105,7 +105,7 @@ class Exchange {
   template <class Work>
   void once(Work work) const {
     if (worker.thread == 0) work();
-    worker.for_each(0, [](int64_t) {});
+    worker.meet();
   }
 
   const ExchangeOp& op;

@@ -53,17 +53,18 @@ class IntegerProduct {
     const float unit = matrix.quantization.unit / 127;
     Inputs* to = reinterpret_cast<Inputs*>(band) + row;
     for (const float* end = x + chunks * kChunk; x < end; x += kChunk, to += rows) {
-      Ints sizes{}, total{};  // as integers, NaN is the largest size, and so it reaches the result
+      Bits total{};
+      Ints sizes{};  // as integers, NaN is the largest size, and so it reaches the result
       for (int i = 0; i < kChunk; i += kLanes) sizes = greater(sizes, (Ints)absolute(load(x + i)));
       const float largest = bit_cast<float>(max_lane(sizes));
       const float factor = largest > 1e-30f ? 127 / largest : 0;
       for (int i = 0; i < kChunk; i += kLanes) {
-        const Ints whole = rounded(load(x + i) * factor);
-        store(to->quads + i / 4, low_bytes((Bits)whole));
+        const Bits whole = (Bits)rounded(load(x + i) * factor);
+        store(to->quads + i / 4, low_bytes(whole));
         total += whole;
       }
       to->scale = largest * unit;
-      to->correction = uint32_t(sum_lanes(total)) * -kWeightOffset;
+      to->correction = sum_lanes(total) * -kWeightOffset;
     }
   }
 

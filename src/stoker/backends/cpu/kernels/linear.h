@@ -42,7 +42,7 @@ class Linear {
     adapted = adapters.in_use();
     const bool is_private = rows <= kPrivateRows && !adapted;
     const int64_t num_bands = list_bands(is_private ? own_inputs : shared_inputs), panels = op.matrix.num_panels;
-    if (num_bands == 0) return;  // every token chose other ranks' experts
+    if (num_bands == 0) return worker.meet();  // every token chose other ranks' experts
     // Memory can get going on this thread's first panel while the inputs are prepared.
     const int64_t first = num_bands * panels * worker.thread / worker.team.size();
     const char* weights = Panel(op.matrix, bands[first / panels].expert * panels + first % panels).start;

@@ -16,7 +16,7 @@ class StripPacker {
         panel(matrix, (op.first_strip + strip * op.strip_step) / 2),
         first_column((op.first_strip + strip * op.strip_step) % 2 * kBlock) {}
 
-  void run(char* scratch) const {
+  void run(float* scratch) const {
     if (op.scales.data) return copy_quantized();
     with_format(op.values.element, [&]<class From>(From) {
       if (matrix.quantization.group_size) return quantize<From>(scratch);
@@ -53,8 +53,7 @@ class StripPacker {
   }
 
   template <class From>
-  void quantize(char* scratch) const {
-    float* values = reinterpret_cast<float*>(scratch);
+  void quantize(float* values) const {
     if (columns < kBlock || matrix.depth % kChunk)
       memset(values, 0, round_up(matrix.depth, kChunk) * kBlock * sizeof(float));
     convert<From, Float32>([&](int64_t depth) { return reinterpret_cast<char*>(values + depth * kBlock); });
@@ -114,12 +113,20 @@ class StripPacker {
   const int first_column;
 };
 
+inline float* take_strip(const PackOp& op, Carver& own) {
+  return own.take<float>(round_up(op.matrix.depth, kChunk) * kBlock);
+}
+
 inline Scratch scratch_bytes(const PackOp& op, const Step&) {
-  return {0, round_up(op.matrix.depth, kChunk) * kBlock * int64_t(sizeof(float))};
+  Carver own;
+  take_strip(op, own);
+  return {0, own.used};
 }
 
 inline void run(const PackOp& op, const Worker& worker) {
-  worker.for_each(ceil_div(op.num_rows, kBlock), [&](int64_t strip) { StripPacker(op, strip).run(worker.own); });
+  Carver own{worker.own};
+  float* scratch = take_strip(op, own);
+  worker.for_each(ceil_div(op.num_rows, kBlock), [&](int64_t strip) { StripPacker(op, strip).run(scratch); });
 }
 
 }  // namespace

@@ -110,10 +110,11 @@ class Sampler {
   }
 
  private:
+  // A logit of NaN or +infinity comes out as NaN, so that no mask hides a broken row.
   static void keep_only(const Values& logits, const uint32_t* mask) {
     const Bits lane_bits = (Bits{} + 1) << bit_cast<Bits>(lane_numbers());
     logits.each([&](int64_t i, Vec x) {
-      store(logits.data + i, (lane_bits & (mask[i / 32] >> i % 32)) != 0 ? x : splat(-INFINITY));
+      store(logits.data + i, (lane_bits & (mask[i / 32] >> i % 32)) != 0 ? x : x - INFINITY);
     });
   }
 

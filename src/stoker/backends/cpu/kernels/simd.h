@@ -94,8 +94,8 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 
 inline Vec absolute(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffff); }
 
-// To the nearest whole number, ties to even. For sizes below 2^22.
-inline Ints rounded(Vec x) { return bit_cast<Ints>(x + 0x1.8p23f) - 0x4b400000; }
+// To the nearest whole number, ties to even. From a size of 2^22 on, and for NaN, it is arbitrary.
+inline Ints rounded(Vec x) { return (Ints)(bit_cast<Bits>(x + 0x1.8p23f) - 0x4b400000); }
 
 // Each lane's entry of a table of sixteen. Only the low four bits of an index count.
 inline Vec look_up(const float* table, Ints index) {

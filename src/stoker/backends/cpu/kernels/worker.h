@@ -5,6 +5,10 @@
 #include "simd.h"
 #include "team.h"
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace stoker {
 namespace {
 
@@ -12,11 +16,13 @@ struct Worker {
   Team& team;
   int thread;
   const Step& step;
-  char* shared;  // scratch; neither piece keeps its contents from one op to the next
+  // Scratch, which keeps nothing from one op to the next. An op that carves it ends at a barrier.
+  char* shared;
   char* own;
 
   template <class Work>
   void for_each(int64_t count, Work work) const { team.for_each(thread, count, work); }
+  void meet() const { for_each(0, [](int64_t) {}); }
 
   int64_t count(const Rows& rows) const {
     return (rows.per_output ? step.num_outputs : step.num_tokens) * rows.repeat;
@@ -39,6 +45,13 @@ struct Carver {
   T* take(int64_t count) {
     T* piece = base ? reinterpret_cast<T*>(base + used) : nullptr;
     used += round_up(count * sizeof(T), 64);
+#if defined(__SANITIZE_ADDRESS__)  // a gap that nothing may touch follows each piece
+    used += 256;
+    if (piece) {
+      ASAN_UNPOISON_MEMORY_REGION(piece, count * sizeof(T));
+      ASAN_POISON_MEMORY_REGION(piece + count, base + used - reinterpret_cast<char*>(piece + count));
+    }
+#endif
     return piece;
   }
 };

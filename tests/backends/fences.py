@@ -1,0 +1,122 @@
+"""A pytest plugin for `.ci/sanitize`, which lets the sanitizers see into the mapped memory.
+
+To AddressSanitizer a mapping is one object. So this forbids a margin around each region, a gap
+after each weight and each row of activations, and every KV page but those of the step at hand.
+`Carver` does the same for scratch. ThreadSanitizer goes by addresses, so ranks that are threads
+get one mapping of their mailboxes.
+"""
+
+import ctypes
+import os
+import weakref
+
+from stoker.backends.cpu.activations import Activations
+from stoker.backends.cpu.exchanges import Mailboxes
+from stoker.backends.cpu.executable import CpuExecutable
+from stoker.backends.cpu.library import LIBRARY
+from stoker.backends.cpu.memory import CACHE_LINE, Arena, Region
+from stoker.backends.cpu.runner import CpuRunner
+from stoker.graph.runner import NO_PAGE
+
+GAP = 256  # bytes: more than a vector or a strip of floats
+MARGIN = 1 << 16  # whole pages of the system's
+LARGEST = 256 << 20  # of a region with fences, whose shadow takes an eighth as much memory
+
+runtime = ctypes.CDLL(None)
+
+
+def forbid(address, size):
+    runtime["__asan_poison_memory_region"](ctypes.c_size_t(address), ctypes.c_size_t(size))
+
+
+def allow(address, size):
+    runtime["__asan_unpoison_memory_region"](ctypes.c_size_t(address), ctypes.c_size_t(size))
+
+
+def around(owner, name):
+    """Replaces a method by a function that is handed the original first."""
+    original = getattr(owner, name)
+
+    def replace(wrapper):
+        setattr(owner, name, lambda *args, **named: wrapper(original, *args, **named))
+
+    return replace
+
+
+def fence_regions():
+    @around(Region, "__init__")
+    def _(initialise, region, contents):
+        initialise(region, contents)
+        if isinstance(contents.base, memoryview) and contents.size <= 2 * LARGEST:
+            # The next mapping at this address would inherit the fences.
+            weakref.finalize(contents.base.obj, allow, region.address, contents.size).atexit = False
+
+    @around(Region, "zeros")
+    def _(zeros, size):
+        if size > LARGEST:
+            return zeros(size)
+        whole = zeros(size + 2 * MARGIN)
+        forbid(whole.address, MARGIN)
+        forbid(whole.address + MARGIN + size, MARGIN)
+        return Region(whole.bytes[MARGIN:-MARGIN])
+
+
+def fence_buffers():
+    @around(Arena, "take")
+    def _(take, arena, size):
+        start = take(arena, size + GAP)
+        if arena.address:  # or it only measures
+            forbid(start + size, arena.address + arena.size - start - size)
+        return start
+
+    @around(Activations, "buffer")
+    def _(give, activations, width, height):
+        buffer = give(activations, width + GAP // 4, height)
+        if activations.arena.address:
+            for row in range(activations.most_rows(height)):
+                forbid(buffer.address + 4 * buffer.stride * (row + 1) - GAP, GAP)
+        return buffer
+
+
+def fence_pages():
+    @around(CpuExecutable, "load")
+    def _(load, executable, *args, **named):
+        runner = load(executable, *args, **named)
+        pool, page_bytes = runner._regions[2], executable.pages.page_bytes
+        address, size = pool.address, len(pool.bytes)
+        if size <= LARGEST:
+            forbid(address, size)
+            runner.fenced_pool = address, page_bytes
+        return runner
+
+    @around(CpuRunner, "submit")
+    def _(submit, runner, batch):
+        if not hasattr(runner, "fenced_pool"):
+            submit(runner, batch)
+            return
+        address, page_bytes = runner.fenced_pool
+        pages = {page for span in batch for table in span.page_tables for page in table}
+        starts = [address + page * page_bytes for page in pages - {NO_PAGE}]
+        for start in starts:
+            allow(start, page_bytes - CACHE_LINE)  # a page ends in a skew, which holds nothing
+        submit(runner, batch)
+        for start in starts:
+            forbid(start, page_bytes)
+
+
+def share_mailboxes():
+    regions = weakref.WeakValueDictionary()
+
+    @around(Mailboxes, "__init__")
+    def _(initialise, mailboxes, descriptor, *place):
+        initialise(mailboxes, descriptor, *place)
+        mailboxes.region = regions.setdefault(os.fstat(descriptor).st_ino, mailboxes.region)
+
+
+def pytest_configure():
+    assert b"san_" in LIBRARY.read_bytes(), f"{LIBRARY} was built without a sanitizer."
+    if hasattr(runtime, "__asan_init"):
+        fence_regions()
+        fence_buffers()
+        fence_pages()
+    share_mailboxes()
