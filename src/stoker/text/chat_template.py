@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.reading import read_json, read_text
 from stoker.errors import RequestError, StartError
 from stoker.sampling_params import checked_text, invalid
+from stoker.text.jinja.budget import OverBudget
 from stoker.text.messages import Message, normalise_messages, with_media_parts
 
 if TYPE_CHECKING:
-    from stoker.text.jinja import CompiledTemplate
+    from stoker.text.jinja.dialect import CompiledTemplate
 
 Templates = str | dict[str, str] | None  # a model may have several, by name
 
+_MAX_CHARACTERS = 2**18  # of a template; those of the large families have up to 20,000
 _END_MARK = "STOKER_FINAL_MESSAGE_ENDS_HERE"
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
@@ -31,23 +34,27 @@ def read_model_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> T
     stored = tokenizer_config.get("chat_template")
     if stored is None:
         stored = read_json(folder / "chat_template.json", missing_ok=True).get("chat_template")
-    if isinstance(stored, str | dict | None):
+    return _checked_templates(stored, folder)
+
+
+def _checked_templates(stored: Any, source: Path) -> Templates:
+    """Of the key `chat_template` in a JSON file."""
+    if isinstance(stored, str | None):
         return stored
-    try:
-        return {entry["name"]: entry["template"] for entry in stored}
-    except (TypeError, KeyError):
-        raise StartError(
-            f"The chat template in {folder} is neither text nor a list of named templates."
-        ) from None
+    with suppress(TypeError, KeyError):
+        named = stored if isinstance(stored, dict) else {x["name"]: x["template"] for x in stored}
+        if all(isinstance(each, str) for each in named.values()):
+            return named
+    raise StartError(
+        f"The chat template in {source} is neither text nor a list of named templates."
+    )
 
 
 def read_template_flag(value: str) -> str:
     """The template that `--chat-template` gives as a file or as text, once it has compiled."""
     path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on text that is no path)
     if os.path.exists(path):  # noqa: PTH110
-        source = read_text(Path(path))
-        if path.endswith(".json"):
-            source = str(read_json(Path(path)).get("chat_template") or "")
+        source = _read_template_file(Path(path))
     elif "{{" in value or "{%" in value:
         source = value
     else:
@@ -59,6 +66,13 @@ def read_template_flag(value: str) -> str:
     except RequestError as error:
         raise StartError(f"--chat-template: {error}") from None
     return source
+
+
+def _read_template_file(path: Path) -> str:
+    if path.suffix.lower() != ".json":
+        return read_text(path)
+    stored = _checked_templates(read_json(path).get("chat_template"), path) or ""
+    return stored if isinstance(stored, str) else stored.get("default", "")
 
 
 def choose_template(templates: Templates, asked: str | None, *, with_tools: bool) -> str:
@@ -99,7 +113,7 @@ def render_chat(
     render, reads_parts = source, False
     if isinstance(render, str):
         compiled = _compile(render)
-        render, reads_parts = compiled.template.render, compiled.reads_parts
+        render, reads_parts = compiled.render, compiled.reads_parts
     conversation = normalise_messages(messages, keep_parts=reads_parts)
     if continue_final_message:
         _mark_end(conversation[-1])
@@ -112,8 +126,14 @@ def render_chat(
         )
     except RequestError:
         raise
+    except OverBudget as error:
+        raise RequestError(
+            f"The chat template {error}; send fewer messages, or give the server another template "
+            "with --chat-template.",
+            "chat_template",
+        ) from None
     except Exception as error:  # a template is a program, and can fail in any way
-        reason = str(error).encode(errors="replace").decode()
+        reason = str(error)[:500].encode(errors="replace").decode()
         raise RequestError(
             f"The chat template refused the messages: {reason}", "messages"
         ) from None
@@ -121,13 +141,16 @@ def render_chat(
 
 
 def _compile(source: str) -> CompiledTemplate:
-    from stoker.text.jinja import compile_template
+    from stoker.text.jinja.dialect import compile_template
 
+    if len(source) > _MAX_CHARACTERS:
+        message = f"The chat template has more than {_MAX_CHARACTERS:,} characters."
+        raise RequestError(message, "chat_template")
     try:
         return compile_template(source)
     except Exception as error:  # Jinja's own, or Python's on the code that Jinja writes
         line = f" (line {error.lineno})" if hasattr(error, "lineno") else ""
-        reason = getattr(error, "message", error)
+        reason = str(getattr(error, "message", error))[:500].encode(errors="replace").decode()
         message = f"The chat template is not valid Jinja{line}: {reason}"
         raise RequestError(message, "chat_template") from None
 

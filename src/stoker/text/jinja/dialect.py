@@ -1,17 +1,22 @@
-"""The sandboxed Jinja dialect that chat templates are written in. Slow to import."""
+"""What chat templates expect beyond plain Jinja, and how one is run. Slow to import."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from stoker.text.jinja.budget import CURRENT, Budget
+from stoker.text.jinja.sandbox import Sandbox, metered
+
+_MAX_DATE_PATTERN = 1024  # each character can ask for a kilobyte of padding
 
 
 @dataclass(frozen=True)
@@ -19,12 +24,21 @@ class CompiledTemplate:
     template: Template
     reads_parts: bool  # it loops over a message's content, so it knows the list form
 
+    def render(self, variables: Mapping[str, Any], **others: Any) -> str:
+        """Raises `OverBudget`, or whatever the template runs into."""
+        given = {**variables, **others}
+        token = CURRENT.set(Budget(given))
+        try:
+            return self.template.render(given)
+        finally:
+            CURRENT.reset(token)
+
 
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> CompiledTemplate:
     tree = _ENVIRONMENT.parse(source)
     reads_parts = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
-    return CompiledTemplate(_ENVIRONMENT.from_string(tree), reads_parts)
+    return CompiledTemplate(_ENVIRONMENT.from_string(metered(tree, _ENVIRONMENT)), reads_parts)
 
 
 def _is_content(node: nodes.Node | None) -> bool:
@@ -53,7 +67,7 @@ class _GenerationTag(Extension):
 def _to_json(
     value: object,
     ensure_ascii: bool = False,
-    indent: int | None = None,
+    indent: int | str | None = None,
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
@@ -61,16 +75,30 @@ def _to_json(
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    return encoder.encode(value)
+    if not indent and separators is None:
+        return encoder.encode(value)
+    budget, length, pieces = CURRENT.get(), 0, []
+    budget.allow(indent if isinstance(indent, int) else 0)
+    for piece in encoder.iterencode(value):  # its spacing is written once for each item and level
+        budget.allow(length := length + len(piece))
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _now(pattern: str) -> str:
+    if len(pattern) > _MAX_DATE_PATTERN:
+        _refuse("the pattern of strftime_now is too long")
+    return datetime.now().strftime(pattern)
 
 
 def _refuse(reason: str) -> NoReturn:
     raise TemplateError(reason)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+_ENVIRONMENT = Sandbox(
+    {"tojson": _to_json},
+    trim_blocks=True,
+    lstrip_blocks=True,
+    extensions=[loopcontrols, _GenerationTag],
 )
-_ENVIRONMENT.filters["tojson"] = _to_json
-_ENVIRONMENT.globals["raise_exception"] = _refuse
-_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+_ENVIRONMENT.globals |= {"raise_exception": _refuse, "strftime_now": _now}

@@ -1,0 +1,1 @@
+"""The Jinja that chat templates are written in, run as untrusted code."""
