@@ -231,7 +231,7 @@ def test_a_dead_engine_ends_the_run_and_blames_no_line(capsys):
     lines = [line(f"a{number}") for number in range(9)]
     flags = ["--max-num-seqs", "1", "--hf-overrides.poison", str(ord("!"))]
     assert run(*lines, line("!"), line("z"), flags=flags) == 1
-    assert "stoker: The engine has stopped on an error" in capsys.readouterr().err
+    assert "stoker: poisoned" in capsys.readouterr().err
     assert all(name == text for name, text in answers())
     assert (main(COMMAND), len(answers())) == (0, 11)
 

@@ -127,7 +127,7 @@ class Rig:
         """Take a turn as the engine does, and return what it submitted: {id: (start, end)}."""
         batch = self.scheduler.schedule()
         self._audit()
-        owners = {id(state.tokens): key for key, state in self.scheduler._live.items()}
+        owners = {id(state.tokens): key for key, state in self.scheduler._roster.live.items()}
         if batch:
             self.runner.submit(batch)
         if not (batch and self.scheduler.has_room):
@@ -169,7 +169,7 @@ class Rig:
         self._audit()
         if self.scheduler.num_in_flight:
             return
-        for state in self.scheduler._running:  # between steps, nothing of a draft is left
+        for state in self.scheduler._roster.running:  # between steps, nothing of a draft is left
             assert not state.num_awaited
             assert len(state.tokens) <= state.goal + (state.request.max_tokens == 0)
             assert len(state.page_tables[0]) == -(-state.num_computed // PAGE_TOKENS)
@@ -177,13 +177,15 @@ class Rig:
     def _audit(self):
         scheduler = self.scheduler
         pool = scheduler._cache.pool
-        for queue in (scheduler._running, scheduler._waiting):
-            assert queue == sorted(queue, key=lambda state: state.rank)
-        assert Counter(scheduler._running + scheduler._waiting) == Counter(scheduler._live.values())
-        assert not any(table for state in scheduler._waiting for table in state.page_tables)
+        roster = scheduler._roster
+        waiting = sorted(roster.waiting.members.values(), key=lambda state: state.rank)
+        assert roster.waiting.first is (waiting[0] if waiting else None)
+        assert roster.running == sorted(roster.running, key=lambda state: state.rank)
+        assert Counter(roster.running + waiting) == Counter(roster.live.values())
+        assert not any(table for state in waiting for table in state.page_tables)
 
         holders = Counter()
-        for state in scheduler._running:
+        for state in roster.running:
             for window, table in zip(self.cache.windows, state.page_tables, strict=True):
                 first = first_read(window, state.num_computed) // PAGE_TOKENS
                 assert table[:first].count(NO_PAGE) == first

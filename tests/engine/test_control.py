@@ -29,7 +29,7 @@ def open_gate(client):
 
 
 def steps_so_far(client):
-    return client.engine.call(lambda runner: runner.num_steps, drops_cache=False).result(PATIENCE_S)
+    return client.engine.call(lambda runner: runner.num_steps).result(PATIENCE_S)
 
 
 @pytest.mark.parametrize(
@@ -50,14 +50,17 @@ def test_nothing_runs_during_a_pause(stepping, mode, steps, reason):
 
 
 def test_a_request_outlives_its_cache(stepping):
-    stepping.engine.call(lambda runner: runner.slots.clear(), drops_cache=True)
+    stepping.engine.pause("keep")
+    stepping.engine.drop_cache()
+    stepping.engine.call(lambda runner: runner.slots.clear())
+    stepping.engine.resume()
     open_gate(stepping)
     stepping.last_updates([0])
     assert answer_of(stepping.updates[0]) == answer_alone(stepping.request, CACHE.windows)
 
 
 def test_work_that_fails_stops_nothing(stepping):
-    future = stepping.engine.call(lambda _: 1 / 0, drops_cache=False)
+    future = stepping.engine.call(lambda _: 1 / 0)
     open_gate(stepping)
     assert isinstance(future.exception(PATIENCE_S), ZeroDivisionError)
     assert stepping.reasons([0]) == ["length"]
@@ -68,7 +71,7 @@ def test_a_failure_answers_everyone_who_waits(stepping):
     stepping.engine.add([request(1, [1])])
     stepping.runner.gate.put(lambda: None)
     stepping.runner.wait_for_step()
-    futures.append(stepping.engine.call(print, drops_cache=False))
+    futures.append(stepping.engine.call(print))
     stepping.runner.gate.put(lambda: 1 / 0)
     assert stepping.reasons([0, 1]) == ["error", "error"]
     for future in [*futures, stepping.engine.resume()]:
@@ -90,7 +93,7 @@ def test_whoever_hears_of_a_runners_death_finds_the_engine_failed():
         runner.die(error := EngineError("Rank 1 has died."))
         raise error
 
-    future = client.engine.call(work, drops_cache=False)
+    future = client.engine.call(work)
     future.add_done_callback(lambda _: failures.put(client.engine.failure))
     asked.set()
     assert failures.get(timeout=PATIENCE_S) is future.exception()

@@ -154,9 +154,7 @@ def test_a_hit_falls_back_to_the_longest_that_every_group_has():
     pool = rig.scheduler._cache.pool
     keys = [[key for key in pool._page_of if key[0] == group] for group in range(3)]
     for group, index in [(0, 9), (1, 8), (2, 5), (1, 4), (1, 0), (2, 0)]:
-        page = pool._page_of.pop(keys[group][index])  # evicts just this one
-        del pool._key_of[page], pool._idle[page]
-        pool._blank.append(page)
+        pool.forget(keys[group][index])
     rig.run(request(1, text(0, 161)))
     assert rig.cached(1) == 4 * 16
 

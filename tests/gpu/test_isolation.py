@@ -31,8 +31,9 @@ def assert_isolated(folder, expected, settings):
     [later] = generate(llm, [CLEAN], PARAMS)
 
     assert in_every_page.outputs[0].finish_reason == failed.outputs[0].finish_reason == "error"
+    assert beside.num_cached_tokens == 16
     for result in (beside, later):
-        assert (result.outputs[0].finish_reason, result.num_cached_tokens) == ("length", 16)
+        assert result.outputs[0].finish_reason == "length"
         assert (table(result.outputs[0].logprobs) - expected).abs().max() < 2e-4
 
 

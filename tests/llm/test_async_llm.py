@@ -111,7 +111,7 @@ def test_cancelling_the_reader_aborts(async_llm, parrot):
 
     asyncio.run(main())
     assert len(parrot.spans) <= 1 + 5
-    assert async_llm.core.stats.num_running == 0
+    assert async_llm._core.stats.num_running == 0
 
 
 def test_a_stop_string_frees_the_engine(async_llm, parrot):
@@ -153,8 +153,8 @@ def test_a_failed_request_raises_alone(async_llm):
 
 
 def test_scoring_generates_nothing(async_llm):
-    job = async_llm.core.prepare([5] * CONTEXT, SamplingParams(prompt_logprobs=1), score_only=True)
-    (result,) = asyncio.run(collect(async_llm.stream(job, "id")))
+    job = async_llm._core.prepare([5] * CONTEXT, SamplingParams(prompt_logprobs=1), score_only=True)
+    (result,) = asyncio.run(collect(async_llm._stream(job, "id")))
     assert len(result.prompt_logprobs) == CONTEXT
     assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([], "length")
 

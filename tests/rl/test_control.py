@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+from contextvars import Context
 from os import getpid
 
 import pytest
@@ -43,9 +44,10 @@ async def begun(llm, params=LONG):
 
 async def waiting(llm):
     """A request that the engine holds back."""
-    before = llm.core.stats.num_waiting
-    task = asyncio.create_task(last(llm.generate({"prompt_token_ids": PROMPT}, SHORT, "waiting")))
-    while llm.core.stats.num_waiting == before and not task.done():
+    before = llm._core.stats.num_waiting
+    outputs = llm.generate({"prompt_token_ids": PROMPT}, SHORT, "waiting")
+    task = Context().run(asyncio.create_task, last(outputs))  # as if from outside any update
+    while llm._core.stats.num_waiting == before and not task.done():
         await asyncio.sleep(0.001)
     assert not task.done()
     return task
@@ -130,6 +132,17 @@ def test_each_request_is_of_one_version(run, folders, mode):
     assert output.logprobs == whole.logprobs[: len(output.logprobs)]
     assert (early.weight_version, late.weight_version) == ("default", "1")
     assert late.outputs == fresh(folders[1], SHORT)
+
+
+def test_the_stream_of_an_update_may_not_wait_for_the_engine(run):
+    async def scenario(llm):
+        async def stream():
+            yield await last(llm.generate({"prompt_token_ids": PROMPT}, SHORT, "inside"))
+
+        with pytest.raises(EngineError, match="cannot use the engine that it updates"):
+            await llm.update_weights(stream())
+
+    run(scenario)
 
 
 def test_requests_wait_out_a_sleep_and_fail_with_a_cancelled_update(run, folders):

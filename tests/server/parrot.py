@@ -1,7 +1,7 @@
 """`stoker` with a model that repeats its prompt for ever, so that a test can dictate the output.
 
-MODEL is a folder from `write_tokenizer`. `--hf-overrides` may set `load_seconds`, `step_seconds`
-and `poison`, a token that kills the engine.
+MODEL is a folder from `write_tokenizer`. `--hf-overrides` may set `load_seconds`, `step_seconds`,
+`poison`, a token that kills the engine, and `mine`, one on which the model merely raises.
 """
 
 import json
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.cli.main import main
+from stoker.errors import EngineError
 from stoker.graph.runner import CacheLayout, Sample, StepLimits, TokenLogprobs
 from stoker.llm import core
 
@@ -46,6 +47,7 @@ class Parrot:
     load_seconds: float = 0
     step_seconds: float = 0
     poison: int | None = None
+    mine: int | None = None
     tower: None = None
     slots: None = None
 
@@ -72,7 +74,9 @@ class Parrot:
     def sample(self, span, position):
         token = span.tokens[position % span.num_prompt_tokens]
         if token == self.poison:
-            raise RuntimeError("poisoned")
+            raise EngineError("poisoned")
+        if token == self.mine:
+            raise RuntimeError("a mine")
         in_prompt = position < span.num_prompt_tokens
         count = span.sampling.prompt_logprobs if in_prompt else span.sampling.logprobs
         if count is None:

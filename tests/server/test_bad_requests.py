@@ -51,7 +51,8 @@ BOTH_ROUTES = [
     {"truncate_prompt_tokens": 0},
     {"priority": 1},
     {"cache_salt": ""},
-    {"request_id": "x" * 1000},
+    {"cache_salt": "x" * 513},
+    {"request_id": "x" * 513},
     {"user": "\udc00"},
     {"unknown": {"key \ud83d": 1}},
     {"unknown": NESTED},
@@ -184,8 +185,19 @@ def test_other_statuses_have_the_same_shape(server):
     assert refusal(server, "/health", {}) == (405, None)
     assert refusal(server, COMPLETIONS, {"prompt": "a", "model": "gpt-4"}) == (404, "model")
     assert refusal(server, COMPLETIONS, b" " * (32 * 2**20 + 1)) == (413, None)
+    assert refusal(server, COMPLETIONS, b'{"prompt": [%b[]]}' % (b"[]," * 2**20)) == (413, None)
+    assert refusal(server, COMPLETIONS, {"prompt": "a"}, headers={"X-Request-Id": "x" * 513}) == (
+        400,
+        "request_id",
+    )
     form = {"Content-Type": "text/plain"}
     assert refusal(server, COMPLETIONS, {"prompt": "a"}, headers=form) == (400, None)
+
+
+def test_an_error_does_not_repeat_a_long_name(server):
+    body = {"prompt": "a", "structured_outputs": {"x" * 10**5: 1}}
+    status, data = server.request(COMPLETIONS, body)
+    assert status == 400 and b"unknown field" in data and len(data) < 5000
 
 
 def test_types_and_the_wording_that_clients_match_are_vllms(server):

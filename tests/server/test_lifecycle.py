@@ -115,8 +115,10 @@ def test_sigterm_lets_requests_finish_unless_it_is_repeated(parrot_folder, is_re
             started.wait_for(num_requests_admitted=1)
             started.process.terminate()
             until(lambda: started.request("/health")[0] == 503)
-            status, refusal = started.request(COMPLETIONS, body)
-            assert status == 503 and b"shutting down" in refusal
+            with closing(started.send(COMPLETIONS, body)) as late:
+                refusal = late.getresponse()
+                assert (refusal.status, refusal.headers["Connection"]) == (503, "close")
+                assert b"shutting down" in refusal.read()
             if is_repeated:
                 started.process.terminate()
             else:
@@ -136,3 +138,12 @@ def test_a_dead_engine_fails_its_streams_and_the_health_check(parrot_folder):
         assert started.request(COMPLETIONS, {"prompt": "a", "stream": True})[0] == 503
         assert started.metrics()["request_success_total:error"] >= 1
         assert started.metrics()["num_replicas_working"] == 0
+
+
+def test_an_exception_in_the_model_fails_one_request(parrot_folder):
+    with parrot_with(parrot_folder, mine=ord("!")) as started:
+        started.wait_until_ready()
+        status, reply = started.request(COMPLETIONS, {"prompt": "abc!"})
+        assert status == 500 and b"a mine" in reply
+        assert started.request("/health")[0] == 200
+        assert started.json(COMPLETIONS, {"prompt": "abc"})["choices"][0]["text"][:3] == "abc"

@@ -89,7 +89,7 @@ def test_requests_that_came_together_cannot_all_grow():
         third.take(sequences=1)  # which it had from the start
         assert admission.num_sequences == 4098
     with pytest.raises(TryLater):
-        first.take(sequences=1)
+        third.take(sequences=1)
     assert (admission.num_sequences, admission.num_refused) == (0, 1)
 
 

@@ -114,7 +114,7 @@ def test_incremental_streams_and_the_probe_of_a_failing_engine(parrot_folder):
         ({"input_ids": [1, [2]]}, "not a mix"),
         ({"input_ids": [999]}, "input_ids must"),
         ({"text": ["a", "b"], "rid": ["x"]}, "rid has 1 values for 2"),
-        ({"text": ["a"] * 3, "sampling_params": {"n": 2000}}, "split it"),
+        ({"text": ["a"] * 3, "sampling_params": {"n": 2000}}, "split the request"),
         ({"text": "a", "image_data": "cat.png"}, "only text"),
         (body(max_tokens=1), "max_tokens"),
         (body(max_new_tokens=2, min_new_tokens=3), "min_new_tokens must"),

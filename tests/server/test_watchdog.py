@@ -1,6 +1,7 @@
 """Busy, or stuck."""
 
 import signal
+import time
 from contextlib import closing
 
 import pytest
@@ -38,6 +39,30 @@ def test_the_verdict(timeout, computes_here, began, used, stuck_from):
     for now in range(200):
         watchdog.look([engine.at(now)], now)
         assert bool(watchdog.complaint) == (stuck_from is not None and now >= stuck_from), now
+
+
+def test_a_replica_that_works_does_not_hide_one_that_is_stuck():
+    watchdog = Watchdog(10, computes_here=True)
+    working, stuck = (
+        Clockwork(lambda now: now, lambda now: now),
+        Clockwork(lambda _: 0, lambda _: 0),
+    )
+    for now in range(20):
+        watchdog.look([working.at(now), stuck.at(now)], now)
+        assert bool(watchdog.complaint) == (now > 10)
+
+
+def test_a_pause_is_healthy_although_requests_stand_still(parrot_folder):
+    flags = "--watchdog-timeout=0.01 --enable-control-routes"
+    with launch(PARROT, parrot_folder, *flags.split()) as server:
+        server.wait_until_ready().json("/pause?mode=keep&clear_cache=false", b"")
+        with closing(server.send(COMPLETIONS, {"prompt": "a"})) as link:
+            server.wait_for_load(0, 1)
+            time.sleep(0.3)  # three looks of the watchdog
+            assert server.request("/health")[0] == server.request("/health_generate")[0] == 200
+            assert server.request("/pause_generation", b" " * (2**16 + 1))[0] == 413
+            server.json("/resume", b"")
+            assert link.getresponse().status == 200
 
 
 def test_a_stuck_step_fails_the_health_check_and_cannot_hold_up_the_end(parrot_folder):

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from stoker.cli.options import ChatArgs
 from stoker.cli.terminal import printable, remark
 from stoker.errors import RequestError
-from stoker.llm.async_llm import AsyncLLM
+from stoker.llm.async_llm import ServedLLM
 from stoker.outputs import RequestMetrics
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.settings.engine import EngineArgs
@@ -24,7 +24,7 @@ _KEYS = "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D or /exit leaves."
 def chat(engine_args: EngineArgs, args: ChatArgs, started_at: float) -> None:
     sampling = {name: value for name, value in asdict(args).items() if value is not None}
     sampling.pop("system", None)
-    llm = AsyncLLM(engine_args)
+    llm = ServedLLM(engine_args)
     try:
         fields = {"max_tokens": None, **llm.core.default_sampling, **sampling}
         params = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
@@ -83,7 +83,7 @@ class _Reply:
 
 
 class Conversation:
-    def __init__(self, llm: AsyncLLM, params: SamplingParams, system: str | None) -> None:
+    def __init__(self, llm: ServedLLM, params: SamplingParams, system: str | None) -> None:
         self._llm, self._params = llm, params
         self._context = llm.core.planned.limits.max_context
         self._full = f"The context of {self._context} tokens is full"

@@ -84,10 +84,13 @@ class RankGroup:
 
     def submit(self, batch: Batch) -> None:
         # A stage must be through with one step before it waits for the next.
-        if self._looks_ahead:
-            self._tell("submit", (self._writer.write(batch),), [])
-        else:
-            self._tell("step", (self._writer.write(batch),), [self._speaker])
+        order, answering = ("submit", []) if self._looks_ahead else ("step", [self._speaker])
+        try:
+            self._tell(order, (self._writer.write(batch),), answering)
+        except StokerError:
+            raise
+        except Exception as error:  # the ranks' copies may lack changes, so no step can follow
+            raise EngineError(f"A step could not be sent to the ranks ({error!r}).") from error
 
     def collect(self) -> list[Sample]:
         if self._looks_ahead:

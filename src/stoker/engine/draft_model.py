@@ -67,8 +67,12 @@ class ModelDrafter:
                 has_room = end == shadow.goal and cache.reserve(shadow, end + count - 1)
                 work.append((shadow, shadow.span(end), count if has_room else 1))
         ends = [(shadow, span.end) for shadow, span, _ in work]
-        while work:
-            work = self._step(work)
+        try:
+            while work:
+                work = self._step(work)
+        except Exception:
+            cache.pool.forget_keys()  # some are of pages that were never written
+            raise
         for shadow, end in ends:
             del shadow.tokens[shadow.goal :]
             cache.settle(shadow, end)  # accepted drafts are computed again, in one span

@@ -17,8 +17,8 @@ class KVCache:
 
     A page is published as soon as the span that fills it is scheduled. The runner writes a layer's
     KV for the whole step before it reads any, so later spans of the same step may share the page.
-    In return, a span that has been given its pages must be run. A page that drafts fill is
-    published only once they have been accepted.
+    In return, a span that has been given its pages must be run, or else unpublished. A page that
+    drafts fill is published only once they have been accepted.
     """
 
     def __init__(self, layout: CacheLayout, max_step_tokens: int, *, prefix_caching: bool) -> None:
@@ -108,6 +108,12 @@ class KVCache:
             for table in tables:
                 if (page := table.pop()) != NO_PAGE:
                     self.pool.release(page)
+
+    def unpublish(self, sequence: SequenceState, start: int = 0) -> None:
+        """Let nobody else find the pages of its tokens from `start` on."""
+        for digest in sequence.page_digests[start // PAGE_TOKENS :]:
+            for group in range(self.num_groups):
+                self.pool.forget((group, digest))
 
     def _publish(self, sequence: SequenceState, end: int) -> None:
         first, last = sequence.num_computed // PAGE_TOKENS, end // PAGE_TOKENS

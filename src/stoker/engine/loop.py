@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 from stoker.engine.messages import Report, Request, Update
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.speculation import Speculator
+from stoker.engine.stepper import Stepper
 from stoker.errors import EngineError
 from stoker.graph.runner import CacheLayout, Runner, StepLimits, Tag, Watched
 
@@ -45,7 +46,7 @@ class Engine:
         speculator: Speculator | None = None,
     ) -> None:
         self.failure: BaseException | None = None
-        self.step_began: float | None = None  # `time.monotonic()`, while the thread is in a step
+        self.step_began: float | None = None  # `time.monotonic()`, while the runner is at work
         self._clock: int | None = None
         self._runner = runner
         self._speculator = speculator
@@ -56,6 +57,7 @@ class Engine:
             by_priority=by_priority,
             speculator=speculator,
         )
+        self._stepper = Stepper(runner, self._scheduler)
         self._on_report = on_report
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps, in order
         self._stopping = False
@@ -99,15 +101,19 @@ class Engine:
         """
         return self._ask(partial(self._end_pause, refusal))
 
+    def drop_cache(self) -> Future[None]:
+        """Nothing that was computed before this is used after it."""
+        return self.call(lambda _: self._scheduler.drop_cache())
+
     def sleep(self, tags: Collection[Tag]) -> Future[None]:
-        """During a pause. A draft model sleeps too, and keeps its weights."""
+        """During a pause, after `drop_cache`. A draft model sleeps too, and keeps its weights."""
 
         def work(runner: Runner) -> None:
             runner.sleep(tags)
             if self._speculator:
                 self._speculator.drafter.sleep(tags)
 
-        return self.call(work, drops_cache=True)
+        return self.call(work)
 
     def wake(self, tags: Collection[Tag]) -> Future[None]:
         def work(runner: Runner) -> None:
@@ -115,20 +121,15 @@ class Engine:
             if self._speculator:
                 self._speculator.drafter.wake(tags)
 
-        return self.call(work, drops_cache=False)
+        return self.call(work)
 
-    def call(self, work: Callable[[Runner], Result], *, drops_cache: bool) -> Future[Result]:
-        """Do `work` on the engine's thread, with no step in flight. Its errors stop nothing.
-
-        With `drops_cache`, nothing that was computed before it is used after it.
-        """
+    def call(self, work: Callable[[Runner], Result]) -> Future[Result]:
+        """Do `work` on the engine's thread, with no step in flight. Its errors stop nothing."""
 
         def run(future: Future[Result]) -> None:
             self._drain()
-            if drops_cache:
-                self._scheduler.drop_cache()
             try:
-                future.set_result(work(self._runner))
+                future.set_result(self._timed(partial(work, self._runner)))
             except Exception as error:
                 # Behind any news of the runner's death, so that the asker can tell the two apart.
                 self._inbox.put(partial(future.set_exception, error))
@@ -189,32 +190,26 @@ class Engine:
         return self._scheduler.has_work and self._pause != "keep"
 
     def _turn(self) -> None:
-        scheduler = self._scheduler
         if not self._has_step:
             self._settle_pause()
             self._inbox.get()()
         self._read_inbox()
-        if scheduler.has_updates:  # of aborts, which should not wait for a long step
+        if self._scheduler.has_updates:  # of aborts, which should not wait for a long step
             self._report()
-        if self._has_step and not self._stopping:
-            self.step_began = time.monotonic()
-            if batch := scheduler.schedule():
-                self._runner.submit(batch)
-            elif not scheduler.num_in_flight:
-                raise RuntimeError("A request needs more pages than the whole cache has.")
-            if not (batch and scheduler.has_room):
-                self._collect()
-            self.step_began = None
-
-    def _collect(self) -> None:
-        self.step_began = self.step_began or time.monotonic()
-        self._scheduler.complete(self._runner.collect())
-        self.step_began = None
-        self._report()
+        if self._has_step and not self._stopping and self._timed(self._stepper.advance):
+            self._report()
 
     def _drain(self) -> None:
-        while self._scheduler.num_in_flight:
-            self._collect()
+        if self._scheduler.num_in_flight:
+            self._timed(self._stepper.drain)
+            self._report()
+
+    def _timed(self, work: Callable[[], Result]) -> Result:
+        self.step_began = time.monotonic()
+        try:
+            return work()
+        finally:
+            self.step_began = None
 
     def _report(self, refused: Iterable[Update] = ()) -> None:
         report = self._scheduler.report()

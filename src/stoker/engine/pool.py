@@ -57,12 +57,7 @@ class PagePool:
 
     def publish(self, page: int, key: PageKey) -> None:
         """Let a held page be found by its key, in place of any older copy."""
-        older = self._page_of.get(key)
-        if older is not None:
-            del self._key_of[older]
-            if older in self._idle:
-                del self._idle[older]
-                self._blank.append(older)
+        self.forget(key)
         self._page_of[key] = page
         self._key_of[page] = key
 
@@ -79,6 +74,14 @@ class PagePool:
         self._idle.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
         return page
+
+    def forget(self, key: PageKey) -> None:
+        """Let no page be found by this key. Whoever holds the page keeps it."""
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._blank.append(page)
 
     def forget_keys(self) -> None:
         self._blank.extend(self._idle)

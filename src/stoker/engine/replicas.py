@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -30,7 +30,7 @@ class Replicas:
         self._stats = [EngineStats() for _ in starters]
         self._router = Router(len(starters), cache_tokens)
         self._routing = threading.Lock()
-        self._homes: dict[int, int] = {}  # of the live requests, where there is a choice
+        self._live_ids: list[set[int]] = [set() for _ in starters]  # where there is a choice
         self.engines = [
             start(on_report=partial(self._take, number)) for number, start in enumerate(starters)
         ]
@@ -82,8 +82,11 @@ class Replicas:
     def _deal(self, requests: Sequence[Request]) -> dict[int, list[Request]]:
         shares: defaultdict[int, list[Request]] = defaultdict(list)
         with self._routing:
-            counts = Counter(list(self._homes.values()))
-            loads = {n: counts[n] for n, each in enumerate(self.engines) if each.failure is None}
+            loads = {
+                number: len(self._live_ids[number])
+                for number, engine in enumerate(self.engines)
+                if engine.failure is None
+            }
             if not loads:
                 raise EngineError(" ".join(self.failures))
             for _, group in groupby(requests, lambda r: r.id if r.family is None else r.family):
@@ -91,7 +94,7 @@ class Replicas:
                 number = self._router.choose(family[0], loads)
                 shares[number] += family
                 loads[number] += len(family)
-                self._homes.update((request.id, number) for request in family)
+                self._live_ids[number].update([request.id for request in family])
         return shares
 
     def _take(self, number: int, report: Report) -> None:
@@ -100,7 +103,7 @@ class Replicas:
         if len(self._stats) > 1:
             for update in report.updates:
                 if update.finish_reason:
-                    self._homes.pop(update.id, None)
+                    self._live_ids[number].discard(update.id)
                     update.error = update.error and self._named(number, update.error)
         self._on_updates(report.updates)
 

@@ -7,7 +7,7 @@ It goes through the sequences once, from the most urgent (by priority, then arri
   of the budget goes to whoever comes first. While there are streams, a prompt that needs several
   steps anyway is cut finer, so that their tokens come more often.
 - A sequence that lacks pages or a slot preempts those after it, last first, and pauses if there
-  are none. So the most urgent one always advances, and no span is ever taken back.
+  are none. So the most urgent one always advances, and no span makes way for another.
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
   computed by the first of them, and the others find it in the cache.
 - A block is never cut, and an encoder's work is paid from the same budget; see `cutting.py`.
@@ -19,22 +19,20 @@ computed. A sequence that awaits a draw sits out, unless the runner can look ahe
 
 from __future__ import annotations
 
-import time
-from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from operator import attrgetter
 
 from stoker.engine.cutting import cut
+from stoker.engine.faults import blame
 from stoker.engine.kv_cache import KVCache
 from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update
+from stoker.engine.roster import Roster
 from stoker.engine.sequence import SequenceState
 from stoker.engine.speculation import Speculator
 from stoker.graph.runner import Batch, CacheLayout, Sample, Span, StepLimits
 
-_rank = attrgetter("rank")
 _LEAST_FINE_CHUNK = 128  # tokens; enough that reading the weights is a small part of the step
 
 Step = list[tuple[SequenceState, Span]]
@@ -63,27 +61,22 @@ class Scheduler:
     ) -> None:
         self._cache = KVCache(cache, limits.max_tokens, prefix_caching=prefix_caching)
         self._limits = limits
-        self._num_slots = min(limits.max_sequences, limits.max_tokens)
         self._by_priority = by_priority
         self._fine_chunk = max(limits.max_tokens // 4, _LEAST_FINE_CHUNK)
         self._speculator = speculator
         self._arrivals = count()
-        self._live: dict[int, SequenceState] = {}
-        self._running: list[SequenceState] = []  # in order of rank
-        self._waiting: list[SequenceState] = []  # likewise; these hold no pages
-        # Who was last refused for want of pages, and how many were free. Asking again costs time
-        # in proportion to its prompt, so that waits until something has changed in its favour.
-        self._refused: tuple[SequenceState, int] | None = None
+        self._totals = EngineStats()
+        drafter = speculator.drafter if speculator else None
+        self._roster = Roster(self._cache, limits, self._totals, drafter)
         # Drafts start from the last token, so they and looking ahead exclude each other.
-        self._looks_ahead = limits.looks_ahead and limits.stages == 1 and not speculator
+        self._looks_ahead = limits.looks_ahead and not speculator
         self._in_flight: deque[Step] = deque()
         self._step: Step = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
-        self._totals = EngineStats()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._live or self._in_flight)
+        return bool(self._roster.live or self._in_flight)
 
     @property
     def num_in_flight(self) -> int:
@@ -101,29 +94,33 @@ class Scheduler:
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
             rank = (request.priority if self._by_priority else 0, next(self._arrivals))
-            sequence = SequenceState(request, rank, self._cache.num_groups)
+            try:
+                sequence = SequenceState(request, rank, self._cache.num_groups)
+            except BaseException as fault:
+                error = blame("its start", fault)
+                self._updates.append(Update(request.id, [], finish_reason="error", error=error))
+                continue
             if update := sequence.accept(()):  # there is nothing to score and nothing to draw
                 self._updates.append(update)
             else:
-                self._live[request.id] = sequence
-                insort(self._waiting, sequence, key=_rank)
+                self._roster.add(sequence)
 
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
-            if sequence := self._live.get(request_id):
+            if sequence := self._roster.live.get(request_id):
                 self._updates.append(sequence.cut_short("abort"))
-                self._retire(sequence)
+                self._roster.retire(sequence)
 
     def abort_all(self) -> None:
-        self.abort(list(self._live))
+        self.abort(list(self._roster.live))
 
     def reset_prefix_cache(self) -> None:
         self._cache.pool.forget_keys()
 
     def drop_cache(self) -> None:
         """Rely on no page's contents. Nothing may be in flight."""
-        while self._running:
-            self._preempt_last()
+        while self._roster.running:
+            self._roster.preempt()
         self.reset_prefix_cache()
 
     def schedule(self) -> Batch:
@@ -141,6 +138,24 @@ class Scheduler:
             sequence.num_awaited += span.end - span.first_output
         return [span for _, span in self._step]
 
+    def withdraw(self, errors: Mapping[int, str | None]) -> None:
+        """Take some spans, by their numbers, out of the only step in flight: they were not run.
+
+        A sequence with an error ends with it, and one with none is computed again.
+        """
+        [step] = self._in_flight
+        for number in sorted(errors, reverse=True):
+            sequence, span = step.pop(number)
+            self._cache.unpublish(sequence, span.start)
+            if not self._roster.is_live(sequence):
+                continue
+            sequence.take_back(span)
+            if error := errors[number]:
+                self._updates.append(sequence.cut_short("error", error))
+                self._roster.retire(sequence)
+            else:
+                self._roster.preempt(sequence)
+
     def complete(self, samples: Sequence[Sample]) -> None:
         """Take in the results of the oldest step in flight."""
         step = self._in_flight.popleft()
@@ -156,7 +171,7 @@ class Scheduler:
         taken = 0
         for sequence, span in step:
             first, taken = taken, taken + span.end - span.first_output
-            if not self._is_live(sequence):  # it ended while this step was in flight
+            if not self._roster.is_live(sequence):  # it ended while this step was in flight
                 continue
             update = sequence.accept(samples[first:taken])
             if span.num_drafts:
@@ -164,7 +179,9 @@ class Scheduler:
             if update:
                 self._updates.append(update)
                 if update.finish_reason:
-                    self._retire(sequence)
+                    if sequence.is_poisoned:  # there is no telling in which page that began
+                        self._cache.unpublish(sequence)
+                    self._roster.retire(sequence)
 
     def report(self) -> Report:
         """The updates since the last report."""
@@ -172,24 +189,21 @@ class Scheduler:
         pool = self._cache.pool
         stats = replace(
             self._totals,
-            num_running=len(self._running),
-            num_waiting=len(self._waiting),
+            num_running=len(self._roster.running),
+            num_waiting=len(self._roster.waiting.members),
             kv_cache_usage=1 - pool.num_free / pool.num_pages,
         )
         return Report(updates, stats)
 
     def last_report(self, reason: FinishReason, error: str | None) -> Report:
         """End every request. This relies on no other state, as a step may have failed half way."""
-        ends = [sequence.cut_short(reason, error) for sequence in self._live.values()]
+        ends = [sequence.cut_short(reason, error) for sequence in self._roster.live.values()]
         return Report(self._updates + ends, self._totals)
-
-    def _is_live(self, sequence: SequenceState) -> bool:
-        return self._live.get(sequence.request.id) is sequence
 
     def _count_as_computed(self) -> None:
         step, self._step = self._step, []
         for sequence, span in step:
-            if self._is_live(sequence) and not span.num_drafts:
+            if self._roster.is_live(sequence) and not span.num_drafts:
                 if span.pending is None:
                     self._cache.advance(sequence, span.end)
                 else:  # the token is known by now, so its page can be published
@@ -200,21 +214,23 @@ class Scheduler:
         draws, taken = {}, 0
         for sequence, span in self._in_flight[-1]:
             taken += span.end - span.first_output
-            if sequence.is_blocked and sequence.room_after_draw > 0 and self._is_live(sequence):
+            goes_on = sequence.is_blocked and sequence.room_after_draw > 0
+            if goes_on and self._roster.is_live(sequence):
                 draws[sequence] = taken - 1
         return draws
 
     def _close_gaps(self, draws: dict[SequenceState, int]) -> int:
         """Give the step its spans. Returns how many rows with an output it still has room for."""
-        running, waiting, cache, limits = self._running, self._waiting, self._cache, self._limits
+        running, waiting = self._roster.running, self._roster.waiting
+        cache, limits = self._cache, self._limits
         budget = _Budget(limits.max_tokens, limits.max_outputs)
         streams_left = -(-len(running) // limits.stages)  # so that every stage has work
         may_start = True
         index = 0
         while rows_left := min(budget.tokens, budget.outputs):
-            is_last = index == len(running)
-            if may_start and waiting and (is_last or waiting[0].rank < running[index].rank):
-                may_start = self._start_next(index, rows_left)
+            next_up = waiting.first if may_start else None
+            if next_up and (index == len(running) or next_up.rank < running[index].rank):
+                may_start = self._roster.start(next_up, index, rows_left)
             if index == len(running):
                 break
 
@@ -238,7 +254,7 @@ class Scheduler:
             while not give_pages(sequence, end):
                 if index == len(running):
                     return 0
-                self._preempt_last()
+                self._roster.preempt()
 
             draw = draws.get(sequence)
             span = sequence.span(end) if draw is None else sequence.span_after_draw(draw)
@@ -265,10 +281,10 @@ class Scheduler:
 
     def _delays_streams(self, sequence: SequenceState) -> bool:
         is_long = sequence.goal - sequence.num_cached_tokens > self._limits.max_tokens
-        return is_long and any(other.is_stream for other in self._running)
+        return is_long and any(other.is_stream for other in self._roster.running)
 
     def _add_drafts(self, speculator: Speculator, rows_left: int) -> None:
-        streams = {sequence: span for sequence, span in self._step if sequence.is_stream}
+        streams = {each: span for each, span in self._step if each.is_stream and each.may_draft}
         num_rows = sum(span.end - span.start for _, span in self._step)
         for sequence, drafts in speculator.propose(list(streams), num_rows, rows_left).items():
             span = streams[sequence]
@@ -283,83 +299,3 @@ class Scheduler:
         self._totals.num_drafts += 1
         self._totals.num_draft_tokens += span.num_drafts
         self._totals.num_accepted_tokens += num_accepted
-
-    def _start_next(self, index: int, budget: int) -> bool:
-        """Make the first waiting sequence `running[index]`, if room can be found for it."""
-        running, sequence = self._running, self._waiting[0]
-        if sequence.num_awaited:  # preempted, with its last span still in flight
-            return False
-        if adapter := sequence.request.adapter:
-            in_use = {each.request.adapter.key for each in running if each.request.adapter}
-            if len(in_use | {adapter.key}) > self._limits.max_adapters:
-                return False
-        if len(running) == self._num_slots:
-            if index == len(running):
-                return False
-        elif budget <= len(running) - index:
-            return False
-        if not self._free_pages_for(sequence, index):
-            return False
-        if len(running) == self._num_slots:
-            self._preempt_last()
-
-        running.insert(index, self._waiting.pop(0))
-        if sequence.scheduled_at is None:
-            sequence.scheduled_at = time.monotonic()
-            if self._cache.prefix_caching:
-                self._cache.skip_cached(sequence)
-                sequence.num_cached_tokens = sequence.num_computed
-                self._totals.prefix_cache_queries += sequence.num_prompt_tokens
-                self._totals.prefix_cache_hits += sequence.num_cached_tokens
-        return True
-
-    def _free_pages_for(self, sequence: SequenceState, index: int) -> bool:
-        """See to it that a waiting sequence fits, at the cost of `running[index:]` if need be.
-
-        It fits if all its known tokens do, with a page to spare in each group for each running
-        sequence. To start on less would only have it preempted again a few steps later.
-        """
-        running, cache = self._running, self._cache
-        if (
-            self._refused
-            and self._refused[0] is sequence
-            and cache.pool.num_free <= self._refused[1]
-        ):
-            return False
-
-        def shortfall() -> int:
-            spare = cache.num_groups * len(running)
-            return cache.cost_to_start(sequence) + spare - cache.pool.num_free
-
-        lacking = shortfall()
-        # No work is thrown away if even all of it would not be enough.
-        if (
-            0
-            < lacking
-            <= sum(cache.num_held(other) + cache.num_groups for other in running[index:])
-        ):
-            while lacking > 0 and index < len(running):
-                self._preempt_last()
-                lacking = shortfall()
-        self._refused = (sequence, cache.pool.num_free) if lacking > 0 else None
-        return lacking <= 0
-
-    def _preempt_last(self) -> None:
-        sequence = self._running.pop()
-        self._release(sequence)
-        insort(self._waiting, sequence, key=_rank)
-        self._totals.num_preemptions += 1
-
-    def _retire(self, sequence: SequenceState) -> None:
-        del self._live[sequence.request.id]
-        for queue in (self._running, self._waiting):
-            index = bisect_left(queue, sequence.rank, key=_rank)
-            if index < len(queue) and queue[index] is sequence:
-                del queue[index]
-        self._release(sequence)
-
-    def _release(self, sequence: SequenceState) -> None:
-        self._cache.release(sequence)
-        if self._speculator:
-            self._speculator.drafter.forget(sequence)
-        self._refused = None

@@ -6,10 +6,11 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
+from math import isnan
 from operator import attrgetter
 
+from stoker.engine.faults import blame
 from stoker.engine.messages import FinishReason, Request, Update
-from stoker.errors import EngineError
 from stoker.graph.runner import NO_TOKEN, Medium, Sample, Span, TokenLogprobs
 
 _NO_DRAW = (
@@ -17,6 +18,8 @@ _NO_DRAW = (
     "or the model's logits are not finite."
 )
 _NO_SCORE = "The prompt could not be scored: the model's logits are not finite."
+
+Rank = tuple[int, int]  # priority and arrival: low is urgent, and no two are equal
 
 
 class SequenceState:
@@ -32,9 +35,9 @@ class SequenceState:
     drawn, which none of the three counts.
     """
 
-    def __init__(self, request: Request, rank: tuple[int, int], num_groups: int) -> None:
+    def __init__(self, request: Request, rank: Rank, num_groups: int) -> None:
         self.request = request
-        self.rank = rank  # low is urgent; no two are equal
+        self.rank = rank
         self.tokens = array("i", request.prompt_token_ids)
         self.num_prompt_tokens = len(self.tokens)
 
@@ -43,15 +46,17 @@ class SequenceState:
         self.next_output = 0 if scores_prompt else self.num_prompt_tokens - 1
         # The last token is computed only to draw the one after it, or to pool.
         self.goal = self.num_prompt_tokens - (0 if request.max_tokens or request.pools else 1)
-
         self.num_awaited = 0
 
         self.page_tables = [array("i") for _ in range(num_groups)]  # all of one length
         self.page_digests: list[bytes] = []
         self.num_cached_tokens = 0
         self.scheduled_at: float | None = None
+        self.is_poisoned = False  # whether its pages may hold NaN
+        self.may_draft = True
 
         self.constraint = request.constrain() if request.constrain else None
+        self._grammar_error: str | None = None
         self._prompt_logprobs: list[TokenLogprobs] | None = [] if scores_prompt else None
         self._always_banned = [word[0] for word in request.bad_words if len(word) == 1]
         self._bad_words_after: dict[int, list[array[int]]] = {}  # by their last token but one
@@ -115,7 +120,11 @@ class SequenceState:
     def add_drafts(self, span: Span, drafts: Sequence[int]) -> None:
         """Lengthen a span that draws a token, by those of the drafts that could be accepted."""
         tokens, num_known = self.tokens, len(self.tokens)
-        masks = self.constraint.look_ahead(drafts) if self.constraint else None
+        try:
+            masks = self.constraint.look_ahead(drafts) if self.constraint else None
+        except BaseException as fault:  # the span must still be run, so the request ends after it
+            self._grammar_error = blame("its grammar", fault)
+            return
         for token_id in drafts if masks is None else drafts[: len(masks)]:
             tokens.append(token_id)
             if self._banned_token_ids() != span.banned_token_ids:  # a span has one such list
@@ -126,17 +135,25 @@ class SequenceState:
         if masks and span.mask:
             span.mask = sum(masks[: span.num_drafts], span.mask)
 
+    def take_back(self, span: Span) -> None:
+        """Its newest span will not be run after all."""
+        self.num_awaited -= span.end - span.first_output
+        del self.tokens[len(self.tokens) - span.num_drafts :]
+
     def accept(self, samples: Sequence[Sample]) -> Update | None:
         """Take in a span's samples. There is no update until the whole prompt is done."""
         self.num_awaited -= len(samples)
         if self.request.pools and samples:
-            return replace(self._update([], None, "stop"), vector=samples[0].vector)
+            vector = samples[0].vector
+            self.is_poisoned = vector is not None and isnan(vector[0])  # a norm spreads it to all
+            return replace(self._update([], None, "stop"), vector=vector)
         for index, (token_id, logprobs, _) in enumerate(samples):
             if self.next_output + 1 == self.goal and self.request.max_tokens:
                 return self._append(samples[index:])
             if self.next_output == self.goal:  # a block went on to the last token, and drew
                 break
             if token_id == NO_TOKEN:
+                self.is_poisoned = True
                 return self.cut_short("error", _NO_SCORE)
             self.next_output += 1
             assert self._prompt_logprobs is not None and logprobs is not None
@@ -157,7 +174,7 @@ class SequenceState:
         error = None
         for index, (token_id, logprobs, _) in enumerate(draws):
             if token_id == NO_TOKEN:
-                reason, error = "error", _NO_DRAW
+                reason, error, self.is_poisoned = "error", _NO_DRAW, True
                 break
             tokens.append(token_id)
             token_ids.append(token_id)
@@ -173,9 +190,11 @@ class SequenceState:
         self.next_output = self.goal - 1
         if self.constraint and not reason:
             try:
-                self.constraint.advance(token_ids)
-            except EngineError as failure:
-                reason, error = "error", str(failure)
+                if (error := self._grammar_error) is None:
+                    self.constraint.advance(token_ids)
+            except BaseException as fault:
+                error = blame("its grammar", fault)
+            reason = None if error is None else "error"
         if not token_ids:
             return self.cut_short("error", error)
         return self._update(token_ids, all_logprobs or None, reason, error)

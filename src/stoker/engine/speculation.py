@@ -7,6 +7,7 @@ what it adds to that time, beats the rate that the step has without it.
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -59,8 +60,16 @@ class Speculator:
         self, streams: Sequence[SequenceState], num_rows: int, rows_left: int
     ) -> Mapping[SequenceState, Sequence[int]]:
         """Drafts for some of the sequences that draw a token in a step of `num_rows` so far."""
-        counts = self._counts(streams, num_rows, rows_left) if streams and rows_left else None
-        drafts = self.drafter.draft(counts) if counts else {}
+        try:
+            counts = self._counts(streams, num_rows, rows_left) if streams and rows_left else None
+            drafts = self.drafter.draft(counts) if counts else {}
+        except Exception:  # a guess is not worth a request
+            message = "Drafting has failed, so this step's requests go on without it."
+            logging.getLogger("stoker").exception(message)
+            drafts = {}
+            for sequence in streams:
+                sequence.may_draft = False
+                self.drafter.forget(sequence)
         self._began.append(self._clock())
         return drafts
 

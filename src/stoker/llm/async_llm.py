@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from stoker.errors import EngineError
+from stoker.llm.aborts import Aborts
 from stoker.llm.control.async_methods import AsyncControls
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
@@ -33,8 +36,8 @@ class AsyncLLM(AsyncControls):
     """It may be created on any thread, and belongs to no event loop."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
-        self.core = Core(engine_args)
-        self._preparing: dict[object, str] = {}  # ids that the engine does not know yet
+        self._core = Core(engine_args)
+        self._aborts = Aborts()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
@@ -52,10 +55,10 @@ class AsyncLLM(AsyncControls):
         """Stream one request's outputs. Closing or cancelling the generator aborts it."""
 
         def prepare() -> Job:
-            job = self.core.prepare(
+            job = self._core.prepare(
                 prompt, sampling_params, priority=priority, clamp_any_max_tokens=True
             )
-            return self.core.adapters.attach([job], lora_request)[0]
+            return self._core.adapters.attach([job], lora_request)[0]
 
         may_wait = (
             any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
@@ -63,7 +66,7 @@ class AsyncLLM(AsyncControls):
             or (isinstance(prompt, Mapping) and "multi_modal_data" in prompt)
         )
         job, aborted = await self._prepare_abortably(prepare, prompt, request_id, may_wait)
-        async with aclosing(self.stream(job, request_id, aborted=aborted)) as outputs:
+        async with aclosing(self._stream(job, request_id, aborted=aborted)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -82,12 +85,12 @@ class AsyncLLM(AsyncControls):
         params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
 
         def prepare() -> Work:
-            work = self.core.pooler.pool(None, [prompt], [params], priority=priority)
-            return replace(work, jobs=self.core.adapters.attach(work.jobs, lora_request))
+            work = self._core.pooler.pool(None, [prompt], [params], priority=priority)
+            return replace(work, jobs=self._core.adapters.attach(work.jobs, lora_request))
 
         fetches = lora_request is not None
         work, aborted = await self._prepare_abortably(prepare, prompt, request_id, fetches)
-        runs = [] if aborted else await self.pool(work, request_id)
+        runs = [] if aborted else await self._pool(work, request_id)
         if runs and not runs[0].is_aborted:
             yield work.outputs(runs)[0]
 
@@ -96,14 +99,11 @@ class AsyncLLM(AsyncControls):
     ) -> tuple[Prepared, bool]:
         """Also says whether the request was aborted meanwhile."""
         text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
-        ticket = object()
-        self._preparing[ticket] = request_id
-        try:
-            is_long = isinstance(text, str) and len(text) > _LONG_TEXT
+        is_long = isinstance(text, str) and len(text) > _LONG_TEXT
+        aborted = threading.Event()
+        with self._aborts.calling(aborted.set, request_id):
             prepared = await self._prepare(work, is_long=is_long, may_wait=may_wait)
-        finally:
-            aborted = self._preparing.pop(ticket, None) is None
-        return prepared, aborted
+        return prepared, aborted.is_set()
 
     async def _prepare(
         self, work: Callable[[], Prepared], *, is_long: bool, may_wait: bool
@@ -118,73 +118,86 @@ class AsyncLLM(AsyncControls):
         finally:
             own_thread.shutdown(wait=False)
 
-    async def stream(
+    async def _stream(
         self, job: Job, request_id: str, *, aborted: bool = False
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Run a job from `core.prepare`. Not public. Raises `EngineError`."""
+        """Run a job from `core.prepare`. Raises `EngineError`."""
         ready = asyncio.Event()
-        generation = Generation(job, request_id, self.core.tokenizer, lambda _: ready.set())
-        dispatcher = self.core.dispatcher
-        try:
-            if aborted:
-                generation.end("abort")
-            else:
-                dispatcher.start([generation], asyncio.get_running_loop().call_soon_threadsafe)
+        generation = Generation(job, request_id, self._core.tokenizer, lambda _: ready.set())
+        if aborted:
+            generation.end("abort")
+        with self._running([] if aborted else [generation], request_id):
             finished = False
             while not finished:
                 await ready.wait()
+                if generation.raw_scores:
+                    await asyncio.to_thread(generation.spell_out_scores)
                 ready.clear()
                 if generation.error is not None:
                     raise EngineError(generation.error)
                 finished = generation.finished
                 yield generation.take()
-        finally:
-            dispatcher.cancel([generation])
 
-    async def pool(self, work: Work, request_id: str) -> list[Pooling]:
-        """Run all of the work's jobs to their end. Not public."""
+    async def _pool(self, work: Work, request_id: str) -> list[Pooling]:
+        """Run all of the work's jobs to their end."""
         ended = asyncio.Semaphore(0)
-        tokenizer, dispatcher = self.core.tokenizer, self.core.dispatcher
+        tokenizer = self._core.tokenizer
         runs = [Pooling(job, request_id, tokenizer, lambda _: ended.release()) for job in work.jobs]
-        try:
-            dispatcher.start(runs, asyncio.get_running_loop().call_soon_threadsafe)
+        with self._running(runs, request_id):
             for _ in runs:
                 await ended.acquire()
-        finally:
-            dispatcher.cancel(runs)
         return runs
+
+    @contextmanager
+    def _running(self, generations: Sequence[Generation], request_id: str) -> Iterator[None]:
+        """They run until they end, their id is aborted, or the block is left."""
+        dispatcher = self._core.dispatcher
+        try:
+            with self._aborts.calling(partial(dispatcher.abort, generations), request_id):
+                if generations:
+                    dispatcher.start(generations, asyncio.get_running_loop().call_soon_threadsafe)
+                yield
+        finally:
+            dispatcher.cancel(generations)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request with such an id ends with the finish reason "abort"."""
-        ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        for ticket, waiting_id in self._preparing.copy().items():
-            if waiting_id in ids:
-                self._preparing.pop(ticket, None)
-        self.core.dispatcher.abort(ids)
+        self._aborts.abort([request_id] if isinstance(request_id, str) else request_id)
 
     async def check_health(self) -> None:
         """Raises `EngineError` if the engine has failed or was shut down."""
-        self.core.dispatcher.check_health()
+        self._core.dispatcher.check_health()
 
     async def reset_prefix_cache(self) -> bool:
-        self.core.dispatcher.engine.reset_prefix_cache()
+        self._core.dispatcher.engine.reset_prefix_cache()
         return True
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read an adapter now, and keep it. It replaces any of the same name or id."""
-        await asyncio.to_thread(self.core.adapters.add, lora_request)
+        await asyncio.to_thread(self._core.adapters.add, lora_request)
         return True
 
     async def remove_lora(self, lora_id: int) -> bool:
         """Says whether there was one. Requests that have begun with it run to their end."""
-        return self.core.adapters.remove(lora_id)
+        return self._core.adapters.remove(lora_id)
 
     async def list_loras(self) -> set[int]:
-        return self.core.adapters.ids
+        return self._core.adapters.ids
 
     def get_tokenizer(self) -> PublicTokenizer:
-        return PublicTokenizer(self.core.tokenizer)
+        return PublicTokenizer(self._core.tokenizer)
 
     def shutdown(self) -> None:
         """Abort all requests, and give back the threads and the memory."""
-        self.core.close()
+        self._core.close()
+
+
+class ServedLLM(AsyncLLM):
+    """For stoker's own server and commands, which prepare their jobs themselves."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        super().__init__(engine_args)
+        self.core = self._core
+
+    stream = AsyncLLM._stream
+    pool = AsyncLLM._pool

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+from stoker.engine.faults import blame
 from stoker.engine.loop import Engine
 from stoker.engine.messages import EngineStats, Update
 from stoker.engine.replicas import Replicas
@@ -74,10 +74,9 @@ class Dispatcher:
         """Stop whatever is unfinished. Its reader hears no more."""
         self._drop([request.id for each in generations for request in each.job.requests])
 
-    def abort(self, request_ids: set[str]) -> None:
-        """Stop these requests. Their readers get a last output."""
-        routes = self._routes.copy().items()
-        self.engine.abort([key for key, (_, each) in routes if each.request_id in request_ids])
+    def abort(self, generations: Iterable[Generation]) -> None:
+        """Stop them, from any thread. Their readers get a last output."""
+        self.engine.abort(request.id for each in generations for request in each.job.requests)
 
     def close(self) -> None:
         self._closed = True
@@ -100,7 +99,7 @@ class Dispatcher:
             try:
                 post(partial(self._deliver, parcel, now, version))
             except RuntimeError:  # the reader's event loop is closed
-                self.cancel(generation for generation, _ in parcel)
+                self.cancel({generation for generation, _ in parcel})
 
     def _deliver(self, parcel: list[tuple[Generation, Update]], now: float, version: str) -> None:
         """Runs on the reader's thread."""
@@ -111,9 +110,10 @@ class Dispatcher:
             try:
                 if error is None and generation.apply(update, now):
                     self._drop([update.id])
-            except Exception as fault:
-                logging.getLogger("stoker").exception("Request %r failed.", generation.request_id)
-                error = f"The output could not be turned into text: {fault!r}"
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as fault:
+                error = blame("turning its tokens into text", fault)
             if error is not None:
                 self.cancel([generation])
                 generation.end("error", error)

@@ -19,6 +19,8 @@ from stoker.text.detokenizer import Detokenizer
 from stoker.text.stop_strings import StopStrings
 from stoker.text.tokenizer import Tokenizer
 
+_MANY_SCORES = 10_000  # logprobs; each takes a microsecond to spell out
+
 
 class Generation:
     """Used on one thread. Nothing queues: a reader who comes late finds one larger output."""
@@ -40,6 +42,8 @@ class Generation:
             request.id: _Sample(index, job, tokenizer) for index, request in enumerate(job.requests)
         }
         self.live_ids = set(self._samples)
+        self._with_news: set[int] = set()  # the ids of samples that have news for a delta
+        self.raw_scores: list[TokenLogprobs] | None = None  # of the prompt, while there are many
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._awaits_first_sample = True
         self._num_cached_tokens = 0
@@ -69,6 +73,7 @@ class Generation:
         if update.token_ids:
             self._first_token_time = self._first_token_time or now
             self._last_token_time = now
+        self._with_news.add(update.id)
         sample.extend(update)
         if sample.finish_reason is not None:
             self.live_ids.remove(update.id)
@@ -80,16 +85,26 @@ class Generation:
         """Finish all samples now, without a word from the engine."""
         self.error = error
         for engine_id in self.live_ids:
-            sample = self._samples[engine_id]
-            sample.finish_reason, sample.has_news = finish_reason, True
+            self._samples[engine_id].finish_reason = finish_reason
+        self._with_news |= self.live_ids
         self.live_ids.clear()
         self._on_output(self)
 
+    def spell_out_scores(self) -> None:
+        """Of `raw_scores`. Another thread may do this ahead of `take`, while updates come."""
+        tokenizer = self._tokenizer if self.job.params.detokenize else None
+        scored = zip(self.job.prompt_token_ids[1:], self.raw_scores or (), strict=True)
+        self._prompt_logprobs = [None, *(_position(*each, tokenizer) for each in scored)]
+        self.raw_scores = None
+
     def take(self) -> RequestOutput:
+        if self.raw_scores:
+            self.spell_out_scores()
         prompt_logprobs = self._prompt_logprobs
         if self.job.params.output_kind is RequestOutputKind.DELTA:
             self._prompt_logprobs = None
-            outputs = [each.take_delta() for each in self._samples.values() if each.has_news]
+            outputs = [self._samples[each].take_delta() for each in sorted(self._with_news)]
+            self._with_news = set()
         else:
             outputs = [each.so_far() for each in self._samples.values()]
         return RequestOutput(
@@ -120,9 +135,10 @@ class Generation:
         self._num_cached_tokens = update.num_cached_tokens
         self._scheduled_time = update.scheduled_at or None
         if update.prompt_logprobs is not None:
-            tokenizer = self._tokenizer if self.job.params.detokenize else None
-            scored = zip(self.job.prompt_token_ids[1:], update.prompt_logprobs, strict=True)
-            self._prompt_logprobs = [None, *(_position(*each, tokenizer) for each in scored)]
+            self.raw_scores = update.prompt_logprobs
+            width = 1 + (self.job.requests[0].sampling.prompt_logprobs or 0)
+            if len(self.raw_scores) * width <= _MANY_SCORES:
+                self.spell_out_scores()
 
 
 class _Sample:
@@ -132,7 +148,6 @@ class _Sample:
         params = job.params
         self.index = index
         self.finish_reason: str | None = None
-        self.has_news = False
         self._params = params
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
@@ -156,7 +171,6 @@ class _Sample:
         self._logprobs: list[PositionLogprobs] = []
 
     def extend(self, update: Update) -> None:
-        self.has_news = True
         params = self._params
         for offset, token_id in enumerate(update.token_ids):
             self.num_tokens += 1
@@ -175,7 +189,6 @@ class _Sample:
     def take_delta(self) -> CompletionOutput:
         output = self._output(self._token_ids, self._logprobs)
         self._texts, self._token_ids, self._logprobs = [], [], []
-        self.has_news = False
         return output
 
     def so_far(self) -> CompletionOutput:

@@ -7,7 +7,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stoker.errors import RequestError
 from stoker.server.errors import TryLater
+
+# Of one request. A small body can ask for much, as `n` and a list of prompts multiply all the rest.
+MAX_SEQUENCES = 4096
+MAX_BYTES = 2**30
 
 
 class Admission:
@@ -31,7 +36,9 @@ class Admission:
 
     def check_open(self) -> None:
         if self.is_closed:
-            raise TryLater("The server is shutting down, and takes no new requests.")
+            refusal = TryLater("The server is shutting down, and takes no new requests.")
+            refusal.headers["connection"] = "close"  # so that the next try reaches another server
+            raise refusal
 
     @contextmanager
     def place(self) -> Iterator[Place]:
@@ -51,14 +58,14 @@ class Admission:
                 self.num_sequences -= max(1, place.num_sequences)
                 self._num_bytes -= place.num_bytes
 
-    def grow(self, place: Place, sequences: int, size: int) -> None:
+    def grow(self, place: Place, sequences: int, size: int, *, may_refuse: bool) -> None:
         with self._lock:
             if place not in self._places:  # which stops a thread that is still preparing it
                 raise TryLater("The client has left.")
             counted = max(1, place.num_sequences)
             if more := max(1, place.num_sequences + sequences) - counted:
                 self._check_sequences(self.num_sequences - counted)
-            if size:
+            if size and may_refuse:
                 self._check_bytes(self._num_bytes - place.num_bytes)
             place.num_sequences += sequences
             place.num_bytes += size
@@ -79,13 +86,35 @@ class Admission:
 
 
 class Place:
-    """One request's share."""
+    """One request's share. Sizes are the estimates of `footprint.py`."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self.num_sequences = 0
         self.num_bytes = 0
 
-    def take(self, *, sequences: int = 0, size: int = 0) -> None:
-        """Add to it. Raises `TryLater`."""
-        self._admission.grow(self, sequences, size)
+    def take(self, *, sequences: int = 0, size: int = 0, param: str | None = None) -> None:
+        """Add to it before the request runs. Raises `RequestError`, or `TryLater`."""
+        check_sequences(self.num_sequences + sequences, param)
+        if self.num_bytes + size > MAX_BYTES:
+            raise RequestError(
+                "Over all its choices, the request's prompts, prompt logprobs, images and lists of "
+                f"tokens need more than {MAX_BYTES >> 20} MiB of memory; split it.",
+                param,
+            )
+        self._admission.grow(self, sequences, size, may_refuse=True)
+
+    def keep(self, size: int) -> None:
+        """Add what a running request keeps for its reply. A full server refuses others instead."""
+        if self.num_bytes + size > MAX_BYTES:
+            raise RequestError(
+                f"The reply has grown to more than {MAX_BYTES >> 20} MiB of memory; stream it, "
+                "split the request, or ask for fewer logprobs."
+            )
+        self._admission.grow(self, 0, size, may_refuse=False)
+
+
+def check_sequences(count: int, param: str | None) -> None:
+    if count > MAX_SEQUENCES:
+        message = f"n times the number of prompts may be at most {MAX_SEQUENCES}, not {count}"
+        raise RequestError(f"{message}; split the request.", param)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from stoker.errors import StokerError
@@ -38,7 +38,9 @@ def create_app(service: Service) -> Starlette:
     app = Starlette(
         routes=ROUTES,
         # Only what reaches the handler for `Exception` is also logged, with its traceback.
-        exception_handlers=dict.fromkeys((HTTPException, StokerError, Exception), _handle),
+        exception_handlers=dict.fromkeys(
+            (HTTPException, ClientDisconnect, StokerError, Exception), _handle
+        ),
     )
     app.router.redirect_slashes = False
     app.state.service = service
@@ -51,6 +53,8 @@ def error_reply(path: str, error: Exception, headers: Mapping[str, str] | None =
 
 
 async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=400)  # which nobody reads
     path = request.scope["path"]
     headers: Mapping[str, str] | None = error.headers if isinstance(error, HttpError) else None
     if isinstance(error, HTTPException):  # from the router

@@ -5,22 +5,31 @@ from __future__ import annotations
 import asyncio
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 
 from stoker.errors import RequestError
+from stoker.server import footprint
 from stoker.server.admission import Place
 from stoker.server.errors import HttpError, SchemaError
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_OBJECTS = 2**20  # parsing holds the GIL, for longer with each string, list and map
 MAX_DEPTH = 64  # templates and encoders recurse over parts of a body
-SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's patience is spent
+MAX_LABEL_LENGTH = 512  # each chunk repeats the id, and the engine hashes the salt for each choice
 
+Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
+
+_MAX_UNCOUNTED_BYTES = 2**16  # of a body that has no place
+_MAX_DIAGNOSED_BYTES = 2**23  # of a body's footprint; beyond that, the search takes too long
+_SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's patience is spent
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
@@ -42,11 +51,24 @@ class Body(msgspec.Struct, kw_only=True):
 
     @property
     def compiles(self) -> bool:
-        """Whether preparing the request compiles a grammar, which can take seconds."""
+        """Whether preparing it compiles a grammar or a template, which can take seconds."""
         return False
+
+    @property
+    def num_samples(self) -> int:
+        """The largest `n` of any of its prompts."""
+        return 1
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def request_name(headers: Headers, given: str | None) -> str:
+    name = headers.get("x-request-id") or given or os.urandom(16).hex()
+    if len(name) > MAX_LABEL_LENGTH:
+        message = f"X-Request-Id may hold at most {MAX_LABEL_LENGTH} characters."
+        raise RequestError(message, "request_id")
+    return name
 
 
 async def read_body(
@@ -56,10 +78,11 @@ async def read_body(
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in ("application/json", ""):
         raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
-    _check_size(int(request.headers.get("content-length", 0)))
+    most = MAX_BODY_BYTES if place else _MAX_UNCOUNTED_BYTES
+    _check_size(int(request.headers.get("content-length", 0)), most)
     data, began, has_more = bytearray(), time.monotonic(), True
     while has_more:
-        credit = len(data) / SLOWEST_BYTES_PER_SECOND - (time.monotonic() - began)
+        credit = len(data) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - began)
         seconds = None if patience is None else patience + min(credit, 0)
         try:
             message = await asyncio.wait_for(request.receive(), seconds)
@@ -69,7 +92,7 @@ async def read_body(
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         piece, has_more = message.get("body", b""), message.get("more_body", False)
-        _check_size(len(data) + len(piece))
+        _check_size(len(data) + len(piece), most)
         if place:
             place.take(size=len(piece))
         data += piece
@@ -78,13 +101,20 @@ async def read_body(
     return data
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HttpError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        shown = f"{most >> 20} MiB" if most >> 20 else f"{most >> 10} KiB"
+        raise HttpError(413, f"The body is larger than {shown}.")
 
 
-def parse_body(data: bytes | bytearray, schema: type[AnyBody]) -> AnyBody:
+def parse_body(
+    data: bytes | bytearray, schema: type[AnyBody], place: Place | None = None
+) -> AnyBody:
     """Null fields are dropped first, at every level, so a schema's defaults apply to them."""
+    if len(data) > MAX_OBJECTS and footprint.count_objects(data) > MAX_OBJECTS:
+        raise HttpError(413, f"The body has more than {MAX_OBJECTS} strings, lists and maps.")
+    if place:
+        place.take(size=footprint.of_parsing(data))
     try:
         fields = msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -132,6 +162,8 @@ def _name_field(complaint: str) -> RequestError:
 
 def _diagnose(data: bytes | bytearray, error: Exception) -> RequestError:
     """msgspec refuses NaN and broken text without saying where. `json` lets them in to be found."""
+    if footprint.of_parsing(data) > _MAX_DIAGNOSED_BYTES:
+        return SchemaError(f"The body is not valid JSON: {error}.")
     try:
         fields = json.loads(data.decode(errors="surrogateescape"), parse_int=float)
         for name, value in fields.items() if isinstance(fields, dict) else ():

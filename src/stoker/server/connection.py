@@ -8,8 +8,6 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from stoker.server.body import SLOWEST_BYTES_PER_SECOND
-
 MAX_HEAD_BYTES = 2**20
 
 
@@ -50,7 +48,8 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._await_reader()
+        _cancel(self._reader_timer)
+        self._reader_timer = self.loop.call_later(self._patience, self._cut_off)
 
     def resume_writing(self) -> None:
         _cancel(self._reader_timer)
@@ -66,17 +65,7 @@ class Connection(HttpToolsProtocol):
         else:  # pipelined, and nothing is read before the reply ahead of it ends
             self._await_head(self._patience)
 
-    def _await_reader(self) -> None:
-        _cancel(self._reader_timer)
-        unsent = self.transport.get_write_buffer_size()
-        self._reader_timer = self.loop.call_later(self._patience, self._check_reader, unsent)
-
-    def _check_reader(self, unsent_before: int) -> None:
-        """A reply that is whole grows no more, so it may take as long as it is being read."""
-        sent = unsent_before - self.transport.get_write_buffer_size()
-        if self.cycle.response_complete and sent >= SLOWEST_BYTES_PER_SECOND * self._patience:
-            self._await_reader()
-            return
+    def _cut_off(self) -> None:
         logging.getLogger("stoker").warning(
             "A client was cut off, as it left its reply unread for %g s (--client-timeout).",
             self._patience,

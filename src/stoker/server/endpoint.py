@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Generic
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -17,9 +16,13 @@ from stoker.server.body import AnyBody, parse_body, read_body
 from stoker.server.replies import while_connected
 from stoker.server.service import Service
 
-_LARGE_BODY_BYTES = 4096  # parsing and tokenising this much takes about two milliseconds
+# A request within all three is prepared on the event loop, in a few milliseconds at most.
+_SMALL_BODY_BYTES = 4096
+_FEW_VALUES = 64
+_FEW_SAMPLES = 8
+_HUGE_BODY_BYTES = 2**20
 # No dialect can name a picture, which may take long to fetch, without one of these in its body.
-_MAY_HAVE_MEDIA = re.compile(rb"image|video|\\u00[67]")
+_SIGNS_OF_MEDIA = (b"image", b"video", rb"\u006", rb"\u007")
 
 # Checks and tokenises a request, on any thread. Generation begins when the reply is sent.
 Handler = Callable[[Service, AnyBody, Headers], Response]
@@ -34,6 +37,12 @@ def service_of(request: Request) -> Service:
     return service
 
 
+async def short_body(request: Request, schema: type[AnyBody]) -> AnyBody:
+    """For the routes that manage the server, which answer however full it is."""
+    data = await read_body(request, service_of(request).patience)
+    return parse_body(data or b"{}", schema)
+
+
 class _Endpoint(Generic[AnyBody]):
     def __init__(self, schema: type[AnyBody], handler: Handler[AnyBody]) -> None:
         self._schema = schema
@@ -43,10 +52,7 @@ class _Endpoint(Generic[AnyBody]):
         request = Request(scope, receive)
         service = service_of(request)
         with service.admission.place() as place:
-            try:
-                data = await read_body(request, service.patience, place)
-            except ClientDisconnect:
-                return
+            data = await read_body(request, service.patience, place)
 
             async def answer() -> None:
                 reply = await self._prepare(service.holding(place), data, request.headers)
@@ -55,14 +61,21 @@ class _Endpoint(Generic[AnyBody]):
             await while_connected(answer(), receive)
 
     async def _prepare(self, service: Service, data: bytearray, headers: Headers) -> Response:
-        lanes = service.lanes
-        is_large = len(data) > _LARGE_BODY_BYTES  # enough to stall the other streams
-        parse = partial(parse_body, data, self._schema)
-        body = await lanes.computing.run(parse) if is_large else parse()
-        service = service.serving(body.model, body.adapter)
-        handle = partial(self._handler, service, body, headers)
-        if service.llm.core.media and (is_large or _MAY_HAVE_MEDIA.search(data)):
-            return await lanes.fetching.run(handle)
-        if body.compiles:
-            return await lanes.compiling.run(handle)
-        return await lanes.computing.run(handle) if is_large else handle()
+        lanes, size = service.lanes, len(data)
+        is_small = size <= _SMALL_BODY_BYTES and data.count(b",") <= _FEW_VALUES
+        lane = lanes.bulk if size > _HUGE_BODY_BYTES else lanes.computing
+
+        def parse() -> tuple[AnyBody, bool]:
+            fetches = service.llm.core.media and any(each in data for each in _SIGNS_OF_MEDIA)
+            return parse_body(data, self._schema, service.place), bool(fetches)
+
+        body, fetches = parse() if is_small else await lane.run(parse)
+        data.clear()  # the body's strings take over its share of the place
+        handle = partial(self._handler, service.serving(body.model, body.adapter), body, headers)
+        if fetches:
+            lane = lanes.fetching
+        elif body.compiles and lane is not lanes.bulk:
+            lane = lanes.compiling
+        elif is_small and body.num_samples <= _FEW_SAMPLES:
+            return handle()
+        return await lane.run(handle)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from typing import Any
 
 from stoker.errors import EngineError, RequestError, StokerError
@@ -25,6 +26,7 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "api_error",
 }
+_LONGEST_MESSAGE = 2000  # it may quote a name from the body, and that may be all of the body
 
 
 class SchemaError(RequestError):
@@ -62,6 +64,7 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
         status = 500
         if not isinstance(error, EngineError):
             message = "The server failed on this request; its log has the cause."
+    message, param = _shortened(message), param and _shortened(param)
     if "/v1/messages" in path:
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
         kind = "overloaded_error" if isinstance(error, TryLater) else kind
@@ -70,3 +73,12 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
         "Bad Request" if isinstance(error, SchemaError) else _TYPES.get(status, "BadRequestError")
     )
     return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def quoted(name: str) -> str:
+    return repr(name) if len(name) < 200 else reprlib.repr(name)
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]}...{text[-half:]}"

@@ -6,7 +6,6 @@ import hashlib
 import hmac
 import ipaddress
 import re
-import reprlib
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
@@ -17,7 +16,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.server.app import ROUTES, error_reply
-from stoker.server.errors import HttpError
+from stoker.server.errors import HttpError, quoted
 from stoker.server.listening import is_loopback
 from stoker.server.routes.page import PUBLIC_PATHS
 from stoker.settings.server import ServerArgs
@@ -95,7 +94,7 @@ class _BrowserGuard:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         if not self._knows(name := _without_port(host)):
-            return f"{_quote(name)} is not a name of this server; add it to --allowed-hosts."
+            return f"{quoted(name)} is not a name of this server; add it to --allowed-hosts."
         site = headers.get("sec-fetch-site", "none")
         if origin is None:  # browsers leave it out for a link or an image
             if site in ("none", "same-origin") or scope["path"] in _OPEN_PATHS:
@@ -104,7 +103,7 @@ class _BrowserGuard:
         if self._trusts(origin.lower(), host):
             return None
         return (
-            f"Pages of {_quote(origin)} may not use this server; add that to --allowed-origins, "
+            f"Pages of {quoted(origin)} may not use this server; add that to --allowed-origins, "
             "or a proxy's name to --allowed-hosts."
         )
 
@@ -127,10 +126,6 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _quote(text: str) -> str:
-    return repr(text) if len(text) < 200 else reprlib.repr(text)
 
 
 class _RootPath:

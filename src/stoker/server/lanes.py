@@ -1,4 +1,4 @@
-"""Threads for preparing requests. Each kind of work has its own, so holds up no other kind."""
+"""Threads for a request's long work. Each kind has its own, so holds up no other kind."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-WAITING_THREADS = 64
+_WAITING_THREADS = 64
 
 Result = TypeVar("Result")
 
@@ -25,7 +25,10 @@ class Lane:
         running = asyncio.get_running_loop().run_in_executor(self._pool, work)
         running.add_done_callback(self._release)
         await asyncio.wait([running])  # if this is cancelled, the thread is still taken
-        return running.result()
+        try:
+            return running.result()
+        finally:
+            del running  # its error's traceback leads back here, and that cycle would keep the body
 
     def _release(self, ended: asyncio.Future[Result]) -> None:
         self._free.release()
@@ -35,5 +38,8 @@ class Lane:
 class Lanes:
     def __init__(self) -> None:
         self.computing = Lane(min(32, (os.cpu_count() or 1) + 4))
-        self.compiling = Lane(WAITING_THREADS)
-        self.fetching = Lane(WAITING_THREADS)  # each thread holds one downloaded file at a time
+        # A huge body holds the GIL for long, and tokenising takes a hundred times its memory.
+        self.bulk = Lane(2)
+        self.writing = Lane(4)
+        self.compiling = Lane(_WAITING_THREADS)
+        self.fetching = Lane(_WAITING_THREADS)  # each thread holds one downloaded file at a time

@@ -15,7 +15,14 @@ from starlette.types import Receive, Scope, Send
 from stoker.errors import StokerError
 from stoker.server.errors import describe
 
+_SLICE_BYTES = 2**18
+
 _encode = msgspec.json.Encoder().encode
+
+
+def encoded(value: object) -> msgspec.Raw:
+    """A part of a reply, written early: it then takes less memory, and the whole less time."""
+    return msgspec.Raw(_encode(value))
 
 
 class JsonReply(Response):
@@ -23,6 +30,17 @@ class JsonReply(Response):
 
     def render(self, content: Any) -> bytes:
         return _encode(content)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """In slices, so that a request keeps its place while a slow client keeps its reply."""
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        for offset in range(0, len(self.body), _SLICE_BYTES):
+            piece = self.body[offset : offset + _SLICE_BYTES]
+            has_more = offset + _SLICE_BYTES < len(self.body)
+            await send({"type": "http.response.body", "body": piece, "more_body": has_more})
+            if has_more:
+                await asyncio.sleep(0)  # `send` waits only for a client that is behind
 
 
 class LateJsonReply(Response):
@@ -87,5 +105,8 @@ async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> 
     finally:
         working.cancel()
         leaving.cancel()
-    with suppress(asyncio.CancelledError):
-        await working
+    try:
+        with suppress(asyncio.CancelledError):
+            await working
+    finally:
+        del working  # as in `Lane.run`

@@ -28,9 +28,9 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
 
         # Imports come late, so that the weights need not wait for the HTTP stack.
         with ThreadPoolExecutor(1, "stoker-load") as loader, _without_collections():
-            from stoker.llm.async_llm import AsyncLLM
+            from stoker.llm.async_llm import ServedLLM
 
-            loading = loader.submit(AsyncLLM, engine_args)
+            loading = loader.submit(ServedLLM, engine_args)
             from stoker.server.web import WebServer
         llm = loading.result()
         cleanup.callback(llm.shutdown)

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from stoker.errors import EngineError
 from stoker.llm.jobs import Job
 from stoker.outputs import PositionLogprobs
+from stoker.server import footprint
 from stoker.server.metrics import JobMeter
 from stoker.server.service import Order, Service
+
+# Pieces with this footprint take about 15 ms to write, and each by itself as long as 1,000 bytes.
+_BULKY_BYTES = 2**21
+_PIECE_BYTES = 1000
+_STARTS_AT_ONCE = 64  # each takes the event loop a tenth of a millisecond
+
+Written = TypeVar("Written")
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +29,7 @@ class Prompt:
     """One of an order's prompts. It is complete before its first piece comes."""
 
     job: Job
+    token_bytes: int  # the footprint of each token that is generated
     logprobs: list[PositionLogprobs | None] | None = None
     num_cached_tokens: int = 0
 
@@ -46,21 +57,26 @@ class Run:
     def __init__(self, service: Service, order: Order) -> None:
         self.service = service
         self.id = order.id
-        self.prompts = [Prompt(job) for job in service.prepare(order)]
+        self.prompts = [
+            Prompt(job, footprint.of_token(job.requests[0].sampling.logprobs))
+            for job in service.prepare(order)
+        ]
         self.num_completion_tokens = 0
         self.weight_version: str | None = None  # known once there is a piece
 
-    def stream(self) -> Pieces:
-        """Lists of the pieces that are ready, one piece for each token. Closing it aborts."""
-        return self._pieces(by_token=True)
+    def stream(self, *, by_token: bool = True) -> Pieces:
+        """Lists of the pieces that are ready. Closing it aborts."""
+        sources = [self._run(number, by_token) for number in range(len(self.prompts))]
+        return sources[0] if len(sources) == 1 else merge(sources)
 
     async def complete(self) -> list[Piece]:
         """One piece for each choice, in their order."""
         choices: dict[int, Piece] = {}
         texts: dict[int, list[str]] = {}
-        async with aclosing(self._pieces(by_token=False)) as ready:
+        async with aclosing(self.stream(by_token=False)) as ready:
             async for pieces in ready:
                 for piece in pieces:
+                    self.keep(piece)
                     texts.setdefault(piece.index, []).append(piece.text)
                     whole = choices.setdefault(piece.index, piece)
                     if whole is not piece:
@@ -69,9 +85,15 @@ class Run:
             whole.text = "".join(texts[index])
         return [choices[index] for index in sorted(choices)]
 
-    def _pieces(self, *, by_token: bool) -> Pieces:
-        sources = [self._run(number, by_token) for number in range(len(self.prompts))]
-        return sources[0] if len(sources) == 1 else merge(sources)
+    def keep(self, piece: Piece) -> None:
+        """For a piece that is held until the reply ends. Raises `RequestError`."""
+        self.service.place.keep(len(piece.token_ids) * piece.prompt.token_bytes + len(piece.text))
+
+    async def write_aside(
+        self, write: Callable[[list[Piece]], Written], pieces: list[Piece]
+    ) -> Written:
+        """For pieces that `are_bulky`."""
+        return await self.service.lanes.writing.run(partial(write, pieces))
 
     async def _run(self, number: int, by_token: bool) -> Pieces:
         prompt = self.prompts[number]
@@ -134,6 +156,16 @@ class Run:
         return parts
 
 
+def are_bulky(pieces: list[Piece], with_prompts: bool) -> bool:
+    """Whether writing them would hold up the event loop. A choice may begin with its prompt."""
+    size = 0
+    for piece in pieces:
+        size += _PIECE_BYTES + len(piece.token_ids) * piece.prompt.token_bytes
+        if with_prompts and not piece.start:
+            size += footprint.of_prompt(piece.prompt.job)
+    return size > _BULKY_BYTES
+
+
 def _extend(whole: Piece, piece: Piece) -> None:
     """All but the text, which is joined at the end."""
     whole.token_ids += piece.token_ids
@@ -143,7 +175,10 @@ def _extend(whole: Piece, piece: Piece) -> None:
 
 
 async def merge(sources: list[Pieces]) -> Pieces:
-    """Read all sources side by side. If one fails, or the reader leaves, all are closed."""
+    """Read all sources side by side. If one fails, or the reader leaves, all are closed.
+
+    A reader gets all that is ready at once, so one that sips cannot fall ever further behind.
+    """
     queue: asyncio.Queue[list[Piece] | Exception | None] = asyncio.Queue(len(sources))
 
     async def forward(source: Pieces) -> None:
@@ -155,13 +190,20 @@ async def merge(sources: list[Pieces]) -> Pieces:
         except Exception as error:
             await queue.put(error)
 
-    tasks = [asyncio.create_task(forward(source)) for source in sources]
+    tasks, num_open = [], len(sources)
     try:
-        for _ in sources:
-            while (item := await queue.get()) is not None:
+        for source in sources:
+            tasks.append(asyncio.create_task(forward(source)))
+            if not len(tasks) % _STARTS_AT_ONCE:
+                await asyncio.sleep(0)
+        while num_open:
+            items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+            num_open -= items.count(None)
+            if pieces := [piece for item in items if isinstance(item, list) for piece in item]:
+                yield pieces
+            for item in items:
                 if isinstance(item, Exception):
                     raise item
-                yield item
     finally:
         for task in tasks:
             task.cancel()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import copy
 import logging
-import reprlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from stoker import machine
 from stoker.errors import EngineError, RequestError, StartError
-from stoker.llm.async_llm import AsyncLLM
+from stoker.llm.async_llm import ServedLLM
 from stoker.llm.jobs import Job
 from stoker.llm.lora.store import with_adapter
 from stoker.llm.prompts import Prompt
 from stoker.sampling_params import RequestOutputKind, SamplingParams
+from stoker.server import footprint
 from stoker.server.admission import Admission, Place
-from stoker.server.errors import HttpError
+from stoker.server.errors import HttpError, quoted
 from stoker.server.lanes import Lanes
 from stoker.server.metrics import Metrics
 from stoker.server.store import Store
@@ -29,12 +29,6 @@ from stoker.text.reply import ReplyForm
 
 if TYPE_CHECKING:
     from stoker.llm.lora.adapter import LoraAdapter
-
-# A small body can ask for much, as `n` and a list of prompts multiply all the rest.
-MAX_SEQUENCES = 4096
-MAX_ENTRIES = 2**23  # see `count_entries`
-_ENTRIES_PER_IMAGE_TOKEN = 64  # it holds some 10 kB of pixels
-_BYTES_PER_ENTRY = 40  # an int, and a list's pointer to it
 
 logger = logging.getLogger("stoker")
 
@@ -58,7 +52,7 @@ class Order:
 class Service:
     """One model as the routes see it. Safe on any thread, but for `metrics`."""
 
-    def __init__(self, llm: AsyncLLM, args: ServiceArgs) -> None:
+    def __init__(self, llm: ServedLLM, args: ServiceArgs) -> None:
         self.llm = llm
         self.args = args
         self.tokenizer = llm.core.tokenizer
@@ -71,7 +65,7 @@ class Service:
         if isinstance(args, ServerArgs):
             self._protect(args)
         self.lanes = Lanes()
-        self._place: Place | None = None  # see `holding`
+        self.place: Place  # only in a view from `holding`
         self.metrics = Metrics(llm.core, self.model_names[0], self.admission)
         self.responses = Store(args.responses_store_bytes)
         self.adapter: LoraAdapter | None = None  # see `serving`
@@ -91,13 +85,8 @@ class Service:
     def holding(self, place: Place) -> Service:
         """A view for one request, whose jobs count against that place."""
         view = copy.copy(self)
-        view._place = place
+        view.place = place
         return view
-
-    def claim(self, *, sequences: int = 0, entries: int = 0) -> None:
-        """Raises `TryLater` if the server has no room for that much more of this request."""
-        if self._place:
-            self._place.take(sequences=sequences, size=entries * _BYTES_PER_ENTRY)
 
     def serving(self, model: str | None, lora_path: str | None = None) -> Service:
         """This service, or a view of it under an adapter's name, whose jobs have that adapter.
@@ -110,12 +99,12 @@ class Service:
             name = suffix if base in self.model_names and model not in adapters else model
             if name not in adapters:
                 served = _listed([*self.model_names, *adapters])
-                message = f"The model {_shown(model)} does not exist; use {served}."
+                message = f"The model {quoted(model)} does not exist; use {served}."
                 raise HttpError(404, message, "model")
         if lora_path:
             if lora_path not in adapters:
                 hint = f"use {_listed(list(adapters))}" if adapters else "leave lora_path out"
-                message = f"No adapter is named {_shown(lora_path)}; {hint}."
+                message = f"No adapter is named {quoted(lora_path)}; {hint}."
                 raise RequestError(message, "lora_path")
             if name not in (None, lora_path):
                 raise RequestError("model and lora_path name two adapters; give one.", "lora_path")
@@ -160,14 +149,10 @@ class Service:
         sampling = {**core.default_sampling, **order.sampling}
         params = SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
         culprit = "n" if params.n > 1 else "prompt"
-        if (sequences := params.n * len(order.prompts)) > MAX_SEQUENCES:
-            raise RequestError(
-                f"n times the number of prompts is {sequences}, and may be at most "
-                f"{MAX_SEQUENCES}; split the request.",
-                culprit,
-            )
-        self.claim(sequences=sequences)
-        jobs, entries = [], 0
+        sequences = params.n * len(order.prompts)
+        steering = sequences * footprint.of_steering(params)
+        self.place.take(sequences=sequences, size=steering, param=culprit)
+        jobs = []
         for prompt in order.prompts:
             if not prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
@@ -184,31 +169,10 @@ class Service:
                 form=order.form,
             )
             jobs.append(with_adapter(job, self.adapter))
-            entries += (own := count_entries(job))
-            if entries > MAX_ENTRIES:
-                raise RequestError(
-                    f"Over all its choices, the request holds more than {MAX_ENTRIES} prompt "
-                    "tokens, prompt logprobs and listed token ids, or too many images; split it.",
-                    culprit,
-                )
-            self.claim(entries=own)
+            size = params.n * footprint.of_prompt(job) + footprint.of_media(job)
+            self.place.take(size=size, param=culprit)
         return jobs
 
 
-def _shown(name: str) -> str:
-    return repr(name) if len(name) < 200 else reprlib.repr(name)
-
-
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(_shown, names[:20])) + ", or another of /v1/models" * (len(names) > 20)
-
-
-def count_entries(job: Job) -> int:
-    """How many token ids and logprobs a job costs in memory before it generates anything."""
-    first, params = job.requests[0], job.params
-    top = first.sampling.prompt_logprobs
-    per_token = 1 if top is None else 2 + top
-    lists = (params.logit_bias, params.allowed_token_ids, params.stop_token_ids, *first.bad_words)
-    listed = sum(len(each or ()) for each in lists)
-    pixels = _ENTRIES_PER_IMAGE_TOKEN * sum(each.end - each.start for each in first.media)
-    return params.n * (len(job.prompt_token_ids) * per_token + listed) + pixels
+    return ", ".join(map(quoted, names[:20])) + ", or another of /v1/models" * (len(names) > 20)

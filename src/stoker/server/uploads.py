@@ -17,18 +17,18 @@ from stoker.errors import RequestError
 from stoker.llm.control.sources import Announced
 from stoker.server.errors import HttpError
 
-PATIENCE_SECONDS = 60.0  # with a sender who has fallen silent, since all requests wait for it
 
-
-async def uploaded_tensors(request: Request) -> Announced:
+async def uploaded_tensors(request: Request, patience: float | None) -> Announced:
+    """`patience` is with a sender who has fallen silent, for whom all requests would wait."""
     size = request.headers.get("content-length", "")
     if not size.isdecimal():
         raise HttpError(411, "A safetensors file must be sent with its Content-Length.")
-    body = _Body(request)
+    body = _Body(request, patience)
     start = await body.read(8)
     if (length := int.from_bytes(start, "little")) <= min(MAX_HEADER_BYTES, int(size) - 8):
         start += await body.read(length)
-    _, tensors, problem = read_header(Path("The body"), _Start(bytes(start), int(size)))
+    origin = _Start(bytes(start), int(size))
+    _, tensors, problem, *_ = await asyncio.to_thread(read_header, Path("The body"), origin)
     if problem:
         raise RequestError(problem)
     in_order = sorted(tensors.items(), key=lambda item: (item[1].offset, _size(item[1])))
@@ -64,18 +64,20 @@ class _Start:
 
 
 class _Body:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, patience: float | None) -> None:
+        self._patience = patience
         self._pieces, self._ahead = request.stream(), bytearray()
 
     async def read(self, count: int) -> bytearray:
         data = self._ahead
         while len(data) < count:
             try:
-                data += await asyncio.wait_for(anext(self._pieces), PATIENCE_SECONDS)
+                data += await asyncio.wait_for(anext(self._pieces), self._patience)
             except StopAsyncIteration:
                 raise RequestError("The body ends early: send a whole safetensors file.") from None
             except asyncio.TimeoutError:
-                raise HttpError(408, f"Nothing came for {PATIENCE_SECONDS:g} seconds.") from None
+                problem = "The body stopped coming; send it again, or raise --client-timeout."
+                raise HttpError(408, problem) from None
         self._ahead = data[count:]
         del data[count:]
         return data

@@ -16,7 +16,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from stoker.llm.async_llm import AsyncLLM
+from stoker.llm.async_llm import ServedLLM
 from stoker.server.app import create_app
 from stoker.server.connection import Connection
 from stoker.server.entrance import Entrance
@@ -33,7 +33,7 @@ logger = logging.getLogger("stoker")
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, llm: AsyncLLM, entrance: Entrance) -> None:
+    def __init__(self, llm: ServedLLM, entrance: Entrance) -> None:
         self._args = args = entrance.args
         self._service = Service(llm, args)
         self._drain_until: float | None = None

@@ -16,7 +16,7 @@ from verl.workers.rollout.replica import RolloutMode, TokenOutput
 
 from stoker.checkpoint.tensors import Tensor
 from stoker.errors import RequestError
-from stoker.llm.async_llm import AsyncLLM
+from stoker.llm.async_llm import ServedLLM
 from stoker.llm.control.async_methods import apart
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
@@ -47,7 +47,7 @@ class StokerServer:
         )
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         entrance = Entrance(ServerArgs(host=host, port=0))
-        self._llm = await asyncio.to_thread(AsyncLLM, args)
+        self._llm = await asyncio.to_thread(ServedLLM, args)
         vocab_size, tokenizer = self._llm.core.planned.vocab_size, self._model.tokenizer
         self._padding = range(vocab_size if tokenizer is None else len(tokenizer), vocab_size)
         web = WebServer(self._llm, entrance)

@@ -20,7 +20,7 @@ from stoker.cli.batch.results import Results
 from stoker.cli.options import BatchArgs
 from stoker.cli.terminal import one_line, remark
 from stoker.errors import StartError, StokerError
-from stoker.llm.async_llm import AsyncLLM
+from stoker.llm.async_llm import ServedLLM
 from stoker.server.app import create_app
 from stoker.server.errors import describe
 from stoker.server.service import Service
@@ -52,7 +52,7 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
 
         service = None
         if not all(map(results.__contains__, sendable)):
-            service = Service(AsyncLLM(engine_args), service_args)
+            service = Service(ServedLLM(engine_args), service_args)
             cleanup.callback(service.llm.shutdown)
         results.resume()
         tally = _Tally(results, len(custom_ids), sum(map(results.__contains__, custom_ids)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, TimeoutError
+from contextvars import copy_context
 from typing import Any, Literal, TypeVar
 
 from stoker.engine.loop import PauseMode
@@ -14,12 +15,13 @@ from stoker.llm.control.state import Control
 from stoker.llm.core import Core
 
 Result = TypeVar("Result")
+_LOOK_SECONDS = 0.2  # a loop that is closed under a waiting thread gives it no sign
 
 
 class AsyncControls:
     """As `LLM`'s. One that is cancelled still takes effect, unless that cuts its stream short."""
 
-    core: Core
+    _core: Core
 
     async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         await apart(self._control.sleep, level, mode)
@@ -63,14 +65,14 @@ class AsyncControls:
 
     @property
     def _control(self) -> Control:
-        return self.core.dispatcher.control
+        return self._core.dispatcher.control
 
 
 async def apart(work: Callable[..., Result], *arguments: Any) -> Result:
-    """On a thread of its own, since it may wait long, and prompts need the loop's."""
+    """On a thread of its own: it may wait long, and an update's stream may need the loop's."""
     thread = ThreadPoolExecutor(1, "stoker-control")
     try:
-        return await asyncio.wrap_future(thread.submit(work, *arguments))
+        return await asyncio.wrap_future(thread.submit(copy_context().run, work, *arguments))
     finally:
         thread.shutdown(wait=False)
 
@@ -81,7 +83,7 @@ class _Bridge:
     def __init__(self, stream: AsyncIterable[Any]) -> None:
         self._stream, self._loop = aiter(stream), asyncio.get_running_loop()
         self._is_open = True
-        self._reading: asyncio.Task[Any] | None = None
+        self._reading: Future[list[Any]] | None = None
 
     def __enter__(self) -> Iterator[Any]:
         return self
@@ -95,16 +97,23 @@ class _Bridge:
         return self
 
     def __next__(self) -> Any:
-        if not self._is_open:
-            raise EngineError("The update was cancelled.")
-        if items := asyncio.run_coroutine_threadsafe(self._read(), self._loop).result():
-            return items.pop()
-        raise StopIteration
+        if self._is_open:
+            self._reading = reading = asyncio.run_coroutine_threadsafe(self._read(), self._loop)
+        while self._is_open and not self._loop.is_closed():
+            try:
+                reading.exception(_LOOK_SECONDS)  # which raises nothing of the stream's own
+            except TimeoutError:
+                continue
+            except CancelledError:
+                break
+            if items := reading.result():
+                return items.pop()
+            raise StopIteration
+        raise EngineError("The update was cancelled.")
 
     async def _read(self) -> list[Any]:
         if not self._is_open:
             raise EngineError("The update was cancelled.")
-        self._reading = asyncio.current_task()
         async for item in self._stream:
             return [item]
         return []

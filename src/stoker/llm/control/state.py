@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, get_args
@@ -26,6 +27,8 @@ MAX_VERSION_LENGTH = 256
 TAGS: tuple[Tag, ...] = get_args(Tag)
 _SCHEDULING = "scheduling"  # all that sleeps at level 0
 _SEND_WEIGHTS = "send all the weights with update_weights."
+# The turns that this code runs within. An update's stream inherits them on any thread or loop.
+_own_turns: ContextVar[tuple[object, ...]] = ContextVar("turns", default=())
 
 
 class Control:
@@ -46,7 +49,7 @@ class Control:
         self._is_updating = False
         self._highest_number = 0  # among the versions so far
         self._turn = threading.Lock()
-        self._whose_turn: int | None = None
+        self._present_turn: object = None
         self._door = threading.Lock()
 
     @property
@@ -59,8 +62,7 @@ class Control:
             raise EngineError("The engine is asleep: call wake_up first.")
         if blocks and self.is_paused:
             raise EngineError("The engine is paused: call resume_generation first.")
-        if blocks:
-            self._refuse_reentry()
+        self._refuse_reentry()
         if (refusal := self._refusal) and not (self.is_stopped or self._is_updating):
             raise EngineError(refusal)
 
@@ -144,17 +146,19 @@ class Control:
         self._refuse_reentry()
         self._check_health()
         with self._turn:
-            self._whose_turn = threading.get_ident()
+            self._present_turn = object()
+            outside = _own_turns.set((*_own_turns.get(), self._present_turn))
             try:
                 yield
             finally:
-                self._whose_turn, self._is_updating = None, False
+                _own_turns.reset(outside)
+                self._present_turn, self._is_updating = None, False
                 if not self.is_stopped:
                     with suppress(EngineError):  # one that has stopped says so to its requests
                         self._on_each(lambda engine: engine.resume(self._refusal))
 
     def _refuse_reentry(self) -> None:
-        if self._whose_turn == threading.get_ident():
+        if self._present_turn in _own_turns.get():
             raise EngineError("The stream of an update cannot use the engine that it updates.")
 
     def _without_memory(self, mode: PauseMode) -> PauseMode:
@@ -173,14 +177,14 @@ class Control:
 
     def _drop_cache(self) -> None:
         self._replicas.reset_prefix_cache()
-        self._on_each(lambda engine: engine.call(lambda _: None, drops_cache=True))
+        self._on_each(Engine.drop_cache)
 
     def _forget_weights(self, cause: str) -> None:
         self._refusal = f"The engine cannot generate, as {cause}: {_SEND_WEIGHTS}"
         self._on_runners(lambda runner: runner.forget_weights())
 
     def _on_runners(self, work: Callable[[Runner], None]) -> None:
-        self._on_each(lambda engine: engine.call(work, drops_cache=False))
+        self._on_each(lambda engine: engine.call(work))
 
     def _on_each(self, ask: Callable[[Engine], Future[None]]) -> None:
         """Side by side. A replica that fails meanwhile is left behind, as it serves no more."""

@@ -13,6 +13,7 @@ from stoker.errors import RequestError
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.server.conversation import Conversation, Toolbox, Turn
 from stoker.server.endpoint import post
+from stoker.server.replies import encoded
 from stoker.server.routes.openai import Json, Writer, floored
 from stoker.server.routes.templating import TemplateBody
 from stoker.server.running import Piece, Run
@@ -96,6 +97,8 @@ class _ChatWriter(Writer):
         self._echo = ""
         if body.echo and body.messages[-1]["role"] == "assistant":
             self._echo = normalise_messages(body.messages[-1:], keep_parts=False)[0]["content"]
+            # It is whole even where the prompt was truncated.
+            run.service.place.take(size=len(self._echo) * body.num_samples, param="echo")
 
     def whole(self, choices: list[Piece]) -> Json:
         written = [self._choice(piece, "message", self._message(piece)) for piece in choices]
@@ -170,7 +173,7 @@ class _ChatWriter(Writer):
     def _choice(self, piece: Piece, key: str, message: Json) -> Json:
         logprobs = None
         if piece.logprobs is not None:
-            logprobs = {"content": list(map(self._position, piece.logprobs))}
+            logprobs = {"content": [encoded(self._position(each)) for each in piece.logprobs]}
         return {
             "index": piece.index,
             key: message,

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from stoker.errors import RequestError
 from stoker.outputs import PositionLogprobs
 from stoker.server.endpoint import post
+from stoker.server.replies import encoded
 from stoker.server.routes.openai import GenerationBody, Json, Writer, best, floored
 from stoker.server.running import Piece, Prompt, Run
 from stoker.server.service import Service
@@ -135,7 +136,7 @@ class _CompletionWriter(Writer):
             "text_offset": offsets,
             "tokens": list(map(self._spell, token_ids)),
             "token_logprobs": [floored(each[key]) if each else None for key, each in scored],
-            "top_logprobs": [self._top(each) if each else None for each in positions],
+            "top_logprobs": [encoded(self._top(each)) if each else None for each in positions],
         }
 
     def _top(self, position: PositionLogprobs) -> dict[str, float]:

@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from stoker.engine.loop import PauseMode
 from stoker.errors import RequestError
 from stoker.graph.runner import Tag
-from stoker.llm.async_llm import AsyncLLM
+from stoker.llm.async_llm import ServedLLM
 from stoker.llm.control.async_methods import apart
 from stoker.llm.control.state import TAGS
-from stoker.server.body import AnyBody, Body, parse_body, read_body
-from stoker.server.endpoint import service_of
+from stoker.server.body import Body
+from stoker.server.endpoint import service_of, short_body
 from stoker.server.errors import HttpError
 from stoker.server.replies import JsonReply
 
-Action = Callable[[AsyncLLM, Request], Awaitable[object]]
+Action = Callable[[ServedLLM, Request], Awaitable[object]]
 
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 _SGLANG_MODES: dict[str, PauseMode] = {"abort": "abort", "retract": "keep", "in_place": "keep"}
@@ -50,59 +50,59 @@ class Pause(Body, kw_only=True):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-async def sleep(llm: AsyncLLM, request: Request) -> object:
+async def sleep(llm: ServedLLM, request: Request) -> object:
     level = _query(request, "level", "1")
     level = {"0": 0, "1": 1, "2": 2}.get(level, level)
     await llm.sleep(level, _query(request, "mode", "abort"))
     return {"status": "sleeping", "level": level}
 
 
-async def wake_up(llm: AsyncLLM, request: Request) -> object:
+async def wake_up(llm: ServedLLM, request: Request) -> object:
     tags = request.query_params.getlist("tags") or None
     await llm.wake_up(tags)
     return {"status": "sleeping" if await llm.is_sleeping() else "awake", "tags": tags}
 
 
-async def is_sleeping(llm: AsyncLLM, _request: Request) -> object:
+async def is_sleeping(llm: ServedLLM, _request: Request) -> object:
     return {"is_sleeping": await llm.is_sleeping()}
 
 
-async def pause(llm: AsyncLLM, request: Request) -> object:
+async def pause(llm: ServedLLM, request: Request) -> object:
     waits = _switch(request, "wait_for_inflight_requests", default=False)
     mode = _query(request, "mode", "wait" if waits else "abort")
     await llm.pause_generation(mode=mode, clear_cache=_switch(request, "clear_cache", default=True))
     return {"status": "paused"}
 
 
-async def resume(llm: AsyncLLM, _request: Request) -> object:
+async def resume(llm: ServedLLM, _request: Request) -> object:
     await llm.resume_generation()
     return {"status": "resumed"}
 
 
-async def is_paused(llm: AsyncLLM, _request: Request) -> object:
+async def is_paused(llm: ServedLLM, _request: Request) -> object:
     return {"is_paused": await llm.is_paused()}
 
 
-async def reset_prefix_cache(llm: AsyncLLM, _request: Request) -> object:
+async def reset_prefix_cache(llm: ServedLLM, _request: Request) -> object:
     return {"success": await llm.reset_prefix_cache()}
 
 
-async def weight_version(llm: AsyncLLM, _request: Request) -> object:
+async def weight_version(llm: ServedLLM, _request: Request) -> object:
     return {"weight_version": await llm.get_weight_version()}
 
 
-async def update_weights(llm: AsyncLLM, request: Request) -> object:
+async def update_weights(llm: ServedLLM, request: Request) -> object:
     from stoker.server.uploads import uploaded_tensors
 
     if request.headers.get("content-type", "").startswith("application/json"):
         await other_transfer(llm, request)
-    tensors: Any = await uploaded_tensors(request)
+    tensors: Any = await uploaded_tensors(request, service_of(request).patience)
     version, mode = request.query_params.get("weight_version"), _query(request, "mode", "wait")
     return _updated(await llm.update_weights(tensors, version=version, mode=mode))
 
 
-async def update_weights_from_disk(llm: AsyncLLM, request: Request) -> object:
-    body = await _body(request, FromDisk)
+async def update_weights_from_disk(llm: ServedLLM, request: Request) -> object:
+    body = await short_body(request, FromDisk)
     mode: Literal["abort", "wait"] = "abort" if body.abort_all_requests else "wait"
     if body.keep_pause:
         await llm.pause_generation(mode=mode)
@@ -110,28 +110,28 @@ async def update_weights_from_disk(llm: AsyncLLM, request: Request) -> object:
     return _updated(version)
 
 
-async def release_memory(llm: AsyncLLM, request: Request) -> None:
-    if tags := (await _body(request, Occupation)).own_tags:
+async def release_memory(llm: ServedLLM, request: Request) -> None:
+    if tags := (await short_body(request, Occupation)).own_tags:
         await apart(llm.core.dispatcher.control.sleep, 2, "wait", tags)
 
 
-async def resume_memory(llm: AsyncLLM, request: Request) -> None:
-    if tags := (await _body(request, Occupation)).own_tags:
+async def resume_memory(llm: ServedLLM, request: Request) -> None:
+    if tags := (await short_body(request, Occupation)).own_tags:
         await llm.wake_up(tags)
 
 
-async def pause_generation(llm: AsyncLLM, request: Request) -> object:
-    mode = (await _body(request, Pause)).mode
+async def pause_generation(llm: ServedLLM, request: Request) -> object:
+    mode = (await short_body(request, Pause)).mode
     await llm.pause_generation(mode=_SGLANG_MODES[mode], clear_cache=mode == "retract")
     return {"status": "ok", "message": "Generation is paused."}
 
 
-async def continue_generation(llm: AsyncLLM, _request: Request) -> object:
+async def continue_generation(llm: ServedLLM, _request: Request) -> object:
     await llm.resume_generation()
     return {"status": "ok", "message": "Generation goes on."}
 
 
-async def other_transfer(_llm: AsyncLLM, _request: Request) -> None:
+async def other_transfer(_llm: ServedLLM, _request: Request) -> None:
     raise RequestError(
         "stoker takes no weights by NCCL, by CUDA IPC or in pickles: name a folder to "
         "/update_weights_from_disk, or send a safetensors file to /update_weights."
@@ -153,21 +153,13 @@ def _switch(request: Request, name: str, *, default: bool) -> bool:
     return value
 
 
-async def _body(request: Request, schema: type[AnyBody]) -> AnyBody:
-    data = await read_body(request, service_of(request).patience)
-    return parse_body(data or b"{}", schema)
-
-
 def _route(name: str, action: Action, *methods: str) -> Route:
     async def endpoint(request: Request) -> Response:
         service = service_of(request)
         if not service.args.enable_control_routes:
             raise HttpError(404, f"/{name} is off: start the server with --enable-control-routes.")
         service.check_health()
-        try:
-            return JsonReply(await action(service.llm, request))
-        except ClientDisconnect:
-            return Response(status_code=400)
+        return JsonReply(await action(service.llm, request))
 
     return Route(f"/{name}", endpoint, methods=list(methods or ["POST"]))
 

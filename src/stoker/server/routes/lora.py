@@ -13,8 +13,8 @@ from starlette.routing import Route
 
 from stoker.errors import RequestError
 from stoker.lora.request import LoRARequest
-from stoker.server.body import Body, parse_body, read_body
-from stoker.server.endpoint import service_of
+from stoker.server.body import AnyBody, Body
+from stoker.server.endpoint import service_of, short_body
 from stoker.server.errors import HttpError
 from stoker.server.replies import JsonReply
 from stoker.server.service import Service
@@ -31,9 +31,8 @@ class LoadBody(UnloadBody, kw_only=True):
     load_inplace: bool = False
 
 
-async def load(service: Service, data: bytearray) -> str:
-    body, adapters = parse_body(data, LoadBody), service.llm.core.adapters
-    name = body.lora_name
+async def load(service: Service, body: LoadBody) -> str:
+    name, adapters = body.lora_name, service.llm.core.adapters
     if name in service.model_names:
         raise RequestError(f"{name!r} is the model's own name; choose another.", "lora_name")
     if name in adapters.named and not body.load_inplace:
@@ -46,22 +45,24 @@ async def load(service: Service, data: bytearray) -> str:
     return f"Success: the adapter {name!r} is loaded."
 
 
-async def unload(service: Service, data: bytearray) -> str:
-    name, adapters = parse_body(data, UnloadBody).lora_name, service.llm.core.adapters
+async def unload(service: Service, body: UnloadBody) -> str:
+    name, adapters = body.lora_name, service.llm.core.adapters
     if name not in adapters.named:
         raise HttpError(404, f"The adapter {name!r} is not loaded.", "lora_name")
     adapters.remove(adapters.named[name].request.lora_int_id)
     return f"Success: the adapter {name!r} is unloaded."
 
 
-def _route(path: str, change: Callable[[Service, bytearray], Awaitable[str]]) -> Route:
+def _route(
+    path: str, schema: type[AnyBody], change: Callable[[Service, AnyBody], Awaitable[str]]
+) -> Route:
     async def answer(request: Request) -> Response:
         service = service_of(request)
         if not service.args.allow_runtime_lora_updating:
             raise HttpError(404, f"The route {path} needs --allow-runtime-lora-updating.")
-        data = await read_body(request, service.patience)
+        body = await short_body(request, schema)
         async with service.changing_adapters:
-            message = await change(service, data)
+            message = await change(service, body)
         if path.startswith("/v1/"):
             return PlainTextResponse(message)
         named = service.llm.core.adapters.named
@@ -72,7 +73,6 @@ def _route(path: str, change: Callable[[Service, bytearray], Awaitable[str]]) ->
 
 
 ROUTES = [
-    _route(f"{prefix}/{change.__name__}_lora_adapter", change)
-    for prefix in ("/v1", "")
-    for change in (load, unload)
+    *(_route(f"{prefix}/load_lora_adapter", LoadBody, load) for prefix in ("/v1", "")),
+    *(_route(f"{prefix}/unload_lora_adapter", UnloadBody, unload) for prefix in ("/v1", "")),
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -19,15 +18,15 @@ from stoker.errors import RequestError
 from stoker.llm.prompts import TextPrompt
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.sampling_params import UNSUPPORTED_FIELDS, SamplingParams
-from stoker.server.replies import EventStream, LateJsonReply, event
-from stoker.server.running import Piece, Prompt, Run
+from stoker.server.body import Label, request_name
+from stoker.server.replies import EventStream, LateJsonReply, encoded, event
+from stoker.server.running import Piece, Prompt, Run, are_bulky
 from stoker.server.service import Order
 from stoker.server.structures import StructureFields
 
 Json = dict[str, Any]
 
 MAX_STOP_STRINGS = 32
-_MAX_ID_LENGTH = 512  # every chunk repeats the id
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _SAMPLING_FIELDS = frozenset(each.name for each in dataclasses.fields(SamplingParams))
 
@@ -83,8 +82,8 @@ class GenerationBody(StructureFields, kw_only=True):
     echo: bool = False
     best_of: int = 1
     priority: int = 0
-    cache_salt: str | None = None
-    request_id: str | None = None
+    cache_salt: Label | None = None
+    request_id: Label | None = None
     user: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
@@ -93,6 +92,10 @@ class GenerationBody(StructureFields, kw_only=True):
     @property
     def adapter(self) -> str | None:
         return self.lora_path
+
+    @property
+    def num_samples(self) -> int:
+        return self.n or 1
 
     def order(
         self,
@@ -109,10 +112,6 @@ class GenerationBody(StructureFields, kw_only=True):
             raise RequestError("prompt_logprobs above 0 cannot be streamed.", "prompt_logprobs")
         if self.best_of not in (1, self.n):
             raise RequestError("best_of is not supported; use n, and choose.", "best_of")
-        name = headers.get("x-request-id") or self.request_id or os.urandom(16).hex()
-        if len(name) > _MAX_ID_LENGTH:
-            message = f"request_id may hold at most {_MAX_ID_LENGTH} characters."
-            raise RequestError(message, "request_id")
         given = {
             field: value
             for field, value in msgspec.structs.asdict(self).items()
@@ -120,7 +119,7 @@ class GenerationBody(StructureFields, kw_only=True):
         }
         structure_field, given["structured_outputs"] = self.structure() or ("", None)
         return Order(
-            id=f"{id_prefix}-{name}",
+            id=f"{id_prefix}-{request_name(headers, self.request_id)}",
             prompts=prompts,
             sampling=given | sampling,
             priority=self.priority,
@@ -151,6 +150,7 @@ class Writer(ABC):
             "system_fingerprint": f"stoker-{__version__}",
         }
         self._options = body.stream_options or StreamOptions()
+        self._has_prompts = body.echo or body.return_token_ids or body.prompt_logprobs is not None
 
     @property
     def _envelope(self) -> Json:
@@ -178,20 +178,35 @@ class Writer(ABC):
     def prompt_fields(self, prompt: Prompt) -> Json:
         scored, count = None, self.body.prompt_logprobs
         if count is not None and prompt.logprobs is not None:
-            scored = [each and _scores(best(each, count)) for each in prompt.logprobs]
+            scored = [each and encoded(_scores(best(each, count))) for each in prompt.logprobs]
         token_ids = prompt.job.prompt_token_ids if self.body.return_token_ids else None
         return {"prompt_logprobs": scored, "prompt_token_ids": token_ids}
 
     async def _content(self) -> Json:
-        fields = self.whole(await self.run.complete())
+        choices = await self.run.complete()
+        if are_bulky(choices, self._has_prompts):
+            fields = await self.run.write_aside(self._whole_in_parts, choices)
+        else:
+            fields = self.whole(choices)
         return self._envelope | fields | {"usage": self._total_usage()}
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self.run.stream()) as ready:
             async for pieces in ready:
-                yield b"".join(map(self.chunks, pieces))
+                if are_bulky(pieces, self._has_prompts):
+                    yield await self.run.write_aside(self._all_chunks, pieces)
+                else:
+                    yield self._all_chunks(pieces)
         if self._options.include_usage:
             yield event(self._envelope | {"choices": [], "usage": self._total_usage()})
+
+    def _all_chunks(self, pieces: list[Piece]) -> bytes:
+        return b"".join(map(self.chunks, pieces))
+
+    def _whole_in_parts(self, choices: list[Piece]) -> Json:
+        """Encoding holds the GIL, so no one call gets it all."""
+        fields = self.whole(choices)
+        return fields | {"choices": [encoded(each) for each in fields["choices"]]}
 
     def _total_usage(self) -> Json:
         return self._usage(self.run.prompts, self.run.num_completion_tokens)

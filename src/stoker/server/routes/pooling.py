@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -19,11 +18,13 @@ from stoker.llm.lora.store import with_adapter
 from stoker.llm.pooling.activations import Vector
 from stoker.llm.pooling.work import Pooling, Work
 from stoker.pooling_params import PoolingParams
-from stoker.server.body import Body
+from stoker.server import footprint
+from stoker.server.admission import MAX_SEQUENCES
+from stoker.server.body import Body, Label, request_name
 from stoker.server.endpoint import post
 from stoker.server.metrics import JobMeter
-from stoker.server.replies import LateJsonReply
-from stoker.server.service import MAX_ENTRIES, MAX_SEQUENCES, Service
+from stoker.server.replies import LateJsonReply, encoded
+from stoker.server.service import Service
 
 Json = dict[str, Any]
 Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
@@ -31,6 +32,8 @@ Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
 Documents = Annotated[list[str | dict[str, Any]], msgspec.Meta(max_length=MAX_SEQUENCES)]
 
 _MANY_VALUES = 2**15  # writing these takes some milliseconds, for which other requests would wait
+_MOST_REPEATED_TOKENS = 2**23  # of a query, over all its documents
+_VALUE_BYTES = 24  # in a vector, and as text
 
 
 class PoolingBody(Body, kw_only=True):
@@ -48,8 +51,8 @@ class PoolingBody(Body, kw_only=True):
     normalize: bool | None = None
     activation: bool | None = None
     priority: int = 0
-    cache_salt: str | None = None
-    request_id: str | None = None
+    cache_salt: Label | None = None
+    request_id: Label | None = None
 
     def params(self) -> PoolingParams:
         return PoolingParams(
@@ -76,7 +79,7 @@ class PoolingBody(Body, kw_only=True):
             self.params(),
             names=names,
             priority=self.priority,
-            most_repeated=MAX_ENTRIES,
+            most_repeated=_MOST_REPEATED_TOKENS,
         )
 
 
@@ -148,8 +151,7 @@ def embeddings(service: Service, body: InputBody, headers: Headers) -> Response:
     def entry(vector: Vector) -> Json:
         in_base64 = body.encoding_format == "base64"  # which is how bytes are written in JSON
         values = vector.astype("<f4").tobytes() if in_base64 else vector.tolist()
-        # Written at once, since a list of floats is eight times the size of its array.
-        return {"object": "embedding", "embedding": msgspec.Raw(msgspec.json.encode(values))}
+        return {"object": "embedding", "embedding": encoded(values)}
 
     return _reply(service, body, headers, "embd", body.work(service, "embed"), _listed(entry))
 
@@ -208,14 +210,15 @@ def _reply(
 ) -> Response:
     service.check_health(needs_weights=True)
     work = replace(work, jobs=[with_adapter(job, service.adapter) for job in work.jobs])
-    request_id = (
-        f"{prefix}-{headers.get('x-request-id') or body.request_id or os.urandom(16).hex()}"
-    )
+    request_id = f"{prefix}-{request_name(headers, body.request_id)}"
     tokens = sum(len(job.prompt_token_ids) for job in work.jobs)
-    service.claim(sequences=len(work.jobs), entries=tokens)
+    values = len(work.jobs) * service.llm.core.pooler.task.width
+    size = tokens * footprint.NUMBER + values * _VALUE_BYTES
+    # An embedder scores a pair by two jobs, and the limit is on pairs.
+    service.place.take(sequences=min(len(work.jobs), MAX_SEQUENCES), size=size)
     if service.args.enable_log_requests:
         logging.getLogger("stoker").info(
-            "Request %.600r: prompt_tokens=%d inputs=%d", request_id, tokens, len(work.jobs)
+            "Request %r: prompt_tokens=%d inputs=%d", request_id, tokens, len(work.jobs)
         )
 
     def written(runs: list[Pooling]) -> Json:
@@ -236,8 +239,8 @@ def _reply(
                 meter.end("abort")
         if any(run.vector is None for run in runs):
             service.check_health()
-        is_large = len(runs) * service.llm.core.pooler.task.width > _MANY_VALUES
-        return await asyncio.to_thread(written, runs) if is_large else written(runs)
+        write = partial(written, runs)
+        return await service.lanes.writing.run(write) if values > _MANY_VALUES else write()
 
     return LateJsonReply(content)
 

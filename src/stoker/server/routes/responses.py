@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from stoker.errors import RequestError
+from stoker.server import footprint
 from stoker.server.conversation import Toolbox
 from stoker.server.endpoint import post, service_of
 from stoker.server.errors import HttpError
@@ -20,6 +22,7 @@ from stoker.server.routes.openai import Json
 from stoker.server.routes.responses_items import ClientTool, as_messages, client_tools, full_name
 from stoker.server.routes.responses_reply import ResponseWriter, response_id_of
 from stoker.server.service import Service
+from stoker.server.store import Stored
 
 _FIELD_NAMES = {"prompt": "input", "max_tokens": "max_output_tokens", "structured_outputs": "text"}
 
@@ -49,7 +52,9 @@ class ResponsesBody(BlocksBody, kw_only=True):
     @property
     def compiles(self) -> bool:
         """A stored conversation may be long, so it is prepared aside too."""
-        return bool(self.text.get("format") or self.previous_response_id) or super().compiles
+        refers = not isinstance(self.input, str) and any(map(_is_reference, self.input))
+        is_slow = self.text.get("format") or self.previous_response_id or refers
+        return bool(is_slow) or super().compiles
 
     def toolbox(self, tools: list[ClientTool]) -> Toolbox:
         functions = [each.function for each in tools]
@@ -101,7 +106,7 @@ def respond(service: Service, body: ResponsesBody, _headers: Headers) -> Respons
     items: list[Json] = []
     if body.previous_response_id is not None:
         earlier = _stored(service, body.previous_response_id, "previous_response_id")
-        items = earlier["input"] + earlier["response"]["output"]
+        items = _parsed(service, earlier.input) + _parsed(service, earlier.response)["output"]
     if isinstance(body.input, str):
         items.append({"role": "user", "content": body.input})
     else:
@@ -134,16 +139,15 @@ async def by_id(request: Request) -> Response:
     service, key = service_of(request), request.path_params["id"]
     if request.query_params.get("stream") == "true":
         raise RequestError("A stored response cannot be streamed; leave stream out.", "stream")
-    response = _stored(service, key, None)["response"]
+    entry = _stored(service, key, None)
     if request.method != "DELETE":
-        return JsonReply(response)
+        return JsonReply(msgspec.Raw(entry.response))
     service.responses.delete(key)
     return JsonReply({"id": key, "object": "response", "deleted": True})
 
 
-def _stored(service: Service, key: str, param: str | None) -> Json:
-    entry: Json | None = service.responses.get(key)
-    if entry is None:
+def _stored(service: Service, key: str, param: str | None) -> Stored:
+    if (entry := service.responses.get(key)) is None:
         raise HttpError(
             404,
             f"The response {key!r:.80} is not stored. It may have made room for newer ones; "
@@ -153,10 +157,16 @@ def _stored(service: Service, key: str, param: str | None) -> Json:
     return entry
 
 
+def _parsed(service: Service, data: bytes) -> Any:
+    """A short body can name a long conversation, so that counts as part of it."""
+    service.place.take(size=len(data) + footprint.of_parsing(data), param="input")
+    return msgspec.json.decode(data)
+
+
 def _resolved(service: Service, items: list[Json]) -> list[Json]:
     """With each reference replaced by the stored item."""
     keys = {response_id_of(each["id"]) for each in items if _is_reference(each)}
-    responses = [_stored(service, key, "input")["response"] for key in keys]
+    responses = [_parsed(service, _stored(service, key, "input").response) for key in keys]
     known = {item["id"]: item for each in responses for item in each["output"]}
     # Each stands in once, so that a short body cannot make a huge conversation.
     return [known.pop(each["id"], each) if _is_reference(each) else each for each in items]

@@ -8,10 +8,12 @@ import msgspec
 
 from stoker.server.conversation import notice
 from stoker.server.errors import describe
+from stoker.server.replies import encoded
 from stoker.server.routes.blocks import Block, BlockWriter
 from stoker.server.routes.openai import Json
 from stoker.server.routes.responses_items import ClientTool
 from stoker.server.running import Run
+from stoker.server.store import Stored
 
 _ID_LENGTH = 32  # an item's id is its response's, and then its index
 
@@ -28,11 +30,10 @@ class ResponseWriter(BlockWriter):
     ) -> None:
         """`settings` are the request's fields that a reply repeats, and `items` its whole input."""
         super().__init__(run)
-        self._settings = settings
-        self._items = items
+        self._settings = {name: encoded(value) for name, value in settings.items()}
+        self._input = msgspec.json.encode(items) if settings["store"] else None  # while it is kept
         self._tools = {each.function["name"]: each for each in tools}
         self._created_at = int(time.time())
-        self._is_stored = settings["store"]
         self._num_events = 0
 
     def encode(self, data: Json) -> bytes:
@@ -82,10 +83,11 @@ class ResponseWriter(BlockWriter):
         return [self._event(block, kind, **fields) for kind, fields in events.items()]
 
     def closing(self) -> list[Json]:
-        entry = {"input": self._items, "response": self.whole()}
-        if self._is_stored and not self.run.service.responses.put(self.run.id, entry):
-            notice("A response was not stored, as it is larger than --responses-store-bytes.")
-            self._is_stored = False
+        if self._input is not None:
+            entry = Stored(self._input, msgspec.json.encode(self.whole()))
+            if not self.run.service.responses.put(self.run.id, entry):
+                notice("A response was not stored, as it is larger than --responses-store-bytes.")
+                self._input = None
         response = self.whole()
         return [{"type": f"response.{response['status']}", "response": response}]
 
@@ -110,7 +112,7 @@ class ResponseWriter(BlockWriter):
             "output": [self._item(block) for block in self.blocks],
             "usage": self._usage() if self.finish_reason else None,
             **self._settings,
-            "store": self._is_stored,
+            "store": self._input is not None,
             "temperature": params.temperature,
             "top_p": params.top_p,
         }

@@ -12,12 +12,13 @@ from starlette.responses import Response
 
 from stoker.errors import RequestError
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.server.body import Body
+from stoker.server.admission import MAX_SEQUENCES, check_sequences
+from stoker.server.body import Body, Label
 from stoker.server.endpoint import post
 from stoker.server.routes.openai import MAX_STOP_STRINGS, Json
 from stoker.server.routes.sglang_reply import GenerateWriter
 from stoker.server.running import Run
-from stoker.server.service import MAX_ENTRIES, MAX_SEQUENCES, Order, Service, count_entries
+from stoker.server.service import Order, Service
 
 _DEFAULT_MAX_TOKENS = 128
 _RENAMED = {
@@ -33,7 +34,6 @@ _STRUCTURES = {
     "structural_tag": "structural_tag",
 }
 
-Id = Annotated[str, msgspec.Meta(max_length=512)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Start = Annotated[int, msgspec.Meta(ge=-1)]
 Media = str | list[str | list[str] | None] | None
@@ -91,6 +91,9 @@ class Sampling(msgspec.Struct, forbid_unknown_fields=True):
         return fields
 
 
+Samplings = Annotated[list[Sampling], msgspec.Meta(max_length=MAX_SEQUENCES)]
+
+
 class GenerateBody(Body, kw_only=True):
     """A field that is a list holds one value for each prompt."""
 
@@ -106,8 +109,8 @@ class GenerateBody(Body, kw_only=True):
     input_ids: list[int | list[int]] | None = None
     image_data: Media = None
     video_data: Media = None
-    sampling_params: Sampling | list[Sampling] = msgspec.field(default_factory=Sampling)
-    rid: Id | list[Id] | None = None
+    sampling_params: Sampling | Samplings = msgspec.field(default_factory=Sampling)
+    rid: Label | list[Label] | None = None
     lora_path: str | list[str | None] | None = None
     return_logprob: bool | list[bool] = False
     logprob_start_len: Start | list[Start] = -1
@@ -115,12 +118,20 @@ class GenerateBody(Body, kw_only=True):
     return_text_in_logprobs: bool = False
     stream: bool = False
     priority: int = 0
-    cache_salt: str | None = None
+    cache_salt: Label | None = None
 
     @property
     def compiles(self) -> bool:
+        return any(each.structures for each in self._samplings)
+
+    @property
+    def num_samples(self) -> int:
+        return max((each.n or 1 for each in self._samplings), default=1)
+
+    @property
+    def _samplings(self) -> list[Sampling]:
         given = self.sampling_params
-        return any(each.structures for each in (given if isinstance(given, list) else [given]))
+        return given if isinstance(given, list) else [given]
 
     def prompts(self) -> tuple[list[Any], bool]:
         """The prompts, and whether they came as a batch."""
@@ -152,17 +163,13 @@ class GenerateBody(Body, kw_only=True):
 
 def generate(service: Service, body: GenerateBody, _headers: Headers) -> Response:
     prompts, is_batch = body.prompts()
+    check_sequences(len(prompts), "text" if body.text else "input_ids")
     writer = GenerateWriter(is_batch=is_batch, with_text=body.return_text_in_logprobs)
-    sequences = entries = 0
     for number, prompt in enumerate(prompts):
         adapter = body.value("lora_path", number, len(prompts)) if body.lora_path else None
         order = _order(service, body, prompt, number, len(prompts))
         run = Run(service.serving(None, adapter), order)
         writer.add(run, body.value("logprob_start_len", number, len(prompts)))
-        job = run.prompts[0].job
-        sequences, entries = sequences + job.params.n, entries + count_entries(job)
-        if sequences > MAX_SEQUENCES or entries > MAX_ENTRIES:
-            raise RequestError(f"Only the first {number} prompts fit one request; split it.")
     return writer.reply(body.stream)
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
 from starlette.responses import Response
 
 from stoker.outputs import Logprob, PositionLogprobs
-from stoker.server.replies import EventStream, LateJsonReply, event
+from stoker.server.replies import EventStream, LateJsonReply, encoded, event
 from stoker.server.routes.openai import Json, floored
-from stoker.server.running import Piece, Prompt, Run, merge
+from stoker.server.running import Piece, Prompt, Run, Written, are_bulky, merge
 
 
 class GenerateWriter:
@@ -22,11 +22,14 @@ class GenerateWriter:
         self._runs: list[Run] = []  # one for each prompt, as each may have its own sampling
         self._choices: dict[Prompt, list[_Choice]] = {}
         self._num_choices = 0
+        self._scores_prompts = False
+        self._forgets = False  # what it has sent
 
     def add(self, run: Run, logprob_start: int) -> None:
         prompt, first = run.prompts[0], self._num_choices
         self._num_choices += prompt.job.params.n
         self._is_list |= self._num_choices > 1
+        self._scores_prompts |= logprob_start >= 0
         self._runs.append(run)
         self._choices[prompt] = [
             _Choice(run, index, logprob_start, self._with_text)
@@ -34,33 +37,42 @@ class GenerateWriter:
         ]
 
     def reply(self, stream: bool) -> Response:
-        if stream:
-            return EventStream(self._runs[0].id, self._events())
-        return LateJsonReply(self._content)
+        if not stream:
+            return LateJsonReply(self._content)
+        self._forgets = self._runs[0].service.args.incremental_streaming_output
+        return EventStream(self._runs[0].id, self._changes(self._events))
 
     async def _content(self) -> Json | list[Json]:
-        async for _ in self._changed():
-            pass
+        async with aclosing(self._changes(self._gather)) as changes:
+            async for _ in changes:
+                pass
         replies = [each.reply() for samples in self._choices.values() for each in samples]
         return replies if self._is_list else replies[0]
 
-    async def _events(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._changed()) as changes:
-            async for choices in changes:
-                yield b"".join(map(self._event, choices))
-
-    async def _changed(self) -> AsyncGenerator[list[_Choice], None]:
-        """Each choice with news comes once, however many tokens: a chunk repeats all so far."""
-        async with aclosing(merge([run.stream() for run in self._runs])) as ready:
+    async def _changes(
+        self, write: Callable[[list[Piece]], Written]
+    ) -> AsyncGenerator[Written, None]:
+        first = self._runs[0]
+        async with aclosing(merge([run.stream(by_token=False) for run in self._runs])) as ready:
             async for pieces in ready:
-                choices = [self._choices[piece.prompt][piece.index] for piece in pieces]
-                for choice, piece in zip(choices, pieces, strict=True):
-                    choice.add(piece)
-                yield list(dict.fromkeys(choices))
+                for piece in () if self._forgets else pieces:
+                    first.keep(piece)
+                is_bulky = are_bulky(pieces, self._scores_prompts)
+                yield await first.write_aside(write, pieces) if is_bulky else write(pieces)
+
+    def _gather(self, pieces: list[Piece]) -> list[_Choice]:
+        """Each choice with news comes once, however many tokens: a chunk repeats all so far."""
+        choices = [self._choices[piece.prompt][piece.index] for piece in pieces]
+        for choice, piece in zip(choices, pieces, strict=True):
+            choice.add(piece)
+        return list(dict.fromkeys(choices))
+
+    def _events(self, pieces: list[Piece]) -> bytes:
+        return b"".join(map(self._event, self._gather(pieces)))
 
     def _event(self, choice: _Choice) -> bytes:
         data = event(choice.reply() | ({"index": choice.index} if self._is_list else {}))
-        if self._runs[0].service.args.incremental_streaming_output:
+        if self._forgets:
             choice.forget()
         return data
 
@@ -115,7 +127,7 @@ class _Choice:
         )
         if self._num_best:
             tops = self._logprobs.setdefault(f"{side}_top_logprobs", [])
-            tops += (each and self._top(each) for each in positions)
+            tops += (each and encoded(self._top(each)) for each in positions)
 
     def _top(self, position: PositionLogprobs) -> list[Any]:
         ranked = sorted(position.items(), key=lambda each: each[1].rank)

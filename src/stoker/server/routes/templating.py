@@ -31,7 +31,7 @@ class TemplateBody(GenerationBody, kw_only=True):
 
     @property
     def compiles(self) -> bool:
-        return bool(self.tools) or super().compiles
+        return bool(self.tools or self.chat_template) or super().compiles
 
     def converse(
         self,

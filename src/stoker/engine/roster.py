@@ -1,0 +1,141 @@
+"""Which sequences run and which wait: admission, preemption and leaving."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_left
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
+
+from stoker.engine.kv_cache import KVCache
+from stoker.engine.messages import EngineStats
+from stoker.engine.sequence import Rank, SequenceState
+from stoker.engine.speculation import Drafter
+from stoker.graph.runner import StepLimits
+
+_rank = attrgetter("rank")
+
+
+class WaitingLine:
+    """Sequences by rank. Joining and leaving take logarithmic time, however long it is."""
+
+    def __init__(self) -> None:
+        self.members: dict[Rank, SequenceState] = {}
+        self.first: SequenceState | None = None
+        self._heap: list[Rank] = []  # may still have those that left from behind the first
+
+    def add(self, sequence: SequenceState) -> None:
+        self.members[sequence.rank] = sequence
+        heappush(self._heap, sequence.rank)
+        self.first = self.members[self._heap[0]]
+
+    def remove(self, sequence: SequenceState) -> None:
+        del self.members[sequence.rank]
+        if len(self._heap) > 2 * len(self.members):
+            self._heap = list(self.members)
+            heapify(self._heap)
+        while self._heap and self._heap[0] not in self.members:
+            heappop(self._heap)
+        self.first = self.members[self._heap[0]] if self._heap else None
+
+
+class Roster:
+    """Each live sequence either runs or waits, and only those that run hold pages."""
+
+    def __init__(
+        self, cache: KVCache, limits: StepLimits, totals: EngineStats, drafter: Drafter | None
+    ) -> None:
+        self.live: dict[int, SequenceState] = {}  # by request id
+        self.running: list[SequenceState] = []  # in order of rank
+        self.waiting = WaitingLine()
+        self._cache, self._totals, self._drafter = cache, totals, drafter
+        self._num_slots = min(limits.max_sequences, limits.max_tokens)
+        self._max_adapters = limits.max_adapters
+        # Who was last refused for want of pages, and how many were free. Asking again costs time
+        # in proportion to its prompt, so that waits until something has changed in its favour.
+        self._refused: tuple[SequenceState, int] | None = None
+
+    def is_live(self, sequence: SequenceState) -> bool:
+        return self.live.get(sequence.request.id) is sequence
+
+    def add(self, sequence: SequenceState) -> None:
+        self.live[sequence.request.id] = sequence
+        self.waiting.add(sequence)
+
+    def start(self, sequence: SequenceState, index: int, rows_left: int) -> bool:
+        """Make the first waiting sequence `running[index]`, if room can be found for it."""
+        running = self.running
+        if sequence.num_awaited:  # preempted, with its last span still in flight
+            return False
+        if len(running) == self._num_slots:
+            if index == len(running):
+                return False
+        elif rows_left <= len(running) - index:
+            return False
+        if not (self._has_adapter_slot(sequence) and self._free_pages_for(sequence, index)):
+            return False
+
+        self.waiting.remove(sequence)
+        if len(running) == self._num_slots:
+            self.preempt()
+        running.insert(index, sequence)
+        if sequence.scheduled_at is None:
+            sequence.scheduled_at = time.monotonic()
+            if self._cache.prefix_caching:
+                self._cache.skip_cached(sequence)
+                sequence.num_cached_tokens = sequence.num_computed
+                self._totals.prefix_cache_queries += sequence.num_prompt_tokens
+                self._totals.prefix_cache_hits += sequence.num_cached_tokens
+        return True
+
+    def preempt(self, sequence: SequenceState | None = None) -> None:
+        """Send a running sequence back to wait: by default, the least urgent."""
+        sequence = sequence or self.running[-1]
+        self._stop_running(sequence)
+        self.waiting.add(sequence)
+        self._totals.num_preemptions += 1
+
+    def retire(self, sequence: SequenceState) -> None:
+        del self.live[sequence.request.id]
+        if sequence.rank in self.waiting.members:
+            self.waiting.remove(sequence)
+            self._refused = None
+        else:
+            self._stop_running(sequence)
+
+    def _stop_running(self, sequence: SequenceState) -> None:
+        del self.running[bisect_left(self.running, sequence.rank, key=_rank)]
+        self._cache.release(sequence)
+        if self._drafter:
+            self._drafter.forget(sequence)
+        self._refused = None
+
+    def _has_adapter_slot(self, sequence: SequenceState) -> bool:
+        if (adapter := sequence.request.adapter) is None:
+            return True
+        in_use = {each.request.adapter.key for each in self.running if each.request.adapter}
+        return adapter.key in in_use or len(in_use) < self._max_adapters
+
+    def _free_pages_for(self, sequence: SequenceState, index: int) -> bool:
+        """See to it that a waiting sequence fits, at the cost of `running[index:]` if need be.
+
+        It fits if all its known tokens do, with a page to spare in each group for each running
+        sequence. To start on less would only have it preempted again a few steps later.
+        """
+        running, cache, refused = self.running, self._cache, self._refused
+        if refused and refused[0] is sequence and cache.pool.num_free <= refused[1]:
+            return False
+
+        def shortfall() -> int:
+            spare = cache.num_groups * len(running)
+            return cache.cost_to_start(sequence) + spare - cache.pool.num_free
+
+        lacking = shortfall()
+        # No work is thrown away if even all of it would not be enough.
+        obtainable = (cache.num_held(other) + cache.num_groups for other in running[index:])
+        if 0 < lacking <= sum(obtainable):
+            while lacking > 0 and index < len(running):
+                self.preempt()
+                lacking = shortfall()
+        self._refused = (sequence, cache.pool.num_free) if lacking > 0 else None
+        return lacking <= 0

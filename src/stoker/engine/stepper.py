@@ -1,0 +1,88 @@
+"""Takes steps from the scheduler to the runner and back, and finds who is at fault if one fails."""
+
+from __future__ import annotations
+
+import logging
+from array import array
+from dataclasses import replace
+
+from stoker.engine.faults import blame
+from stoker.engine.scheduler import Scheduler
+from stoker.errors import EngineError
+from stoker.graph.runner import PAGE_TOKENS, Batch, Runner, Sample, Sampling, Span
+
+
+class Stepper:
+    """An exception from one of its methods means that the runner itself has failed."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self._runner, self._scheduler = runner, scheduler
+
+    def advance(self) -> bool:
+        """Submit a step, complete one, or both. Returns whether any was completed."""
+        scheduler = self._scheduler
+        if batch := scheduler.schedule():
+            try:
+                self._runner.submit(batch)
+            except EngineError:
+                raise
+            except Exception as fault:
+                self._redo_apart(batch, fault)
+                return True
+            if scheduler.has_room:
+                return False
+        elif not scheduler.num_in_flight:
+            raise RuntimeError("A request needs more pages than the whole cache has.")
+        scheduler.complete(self._runner.collect())
+        return True
+
+    def drain(self, leave: int = 0) -> None:
+        while self._scheduler.num_in_flight > leave:
+            self._scheduler.complete(self._runner.collect())
+
+    def _redo_apart(self, batch: Batch, fault: Exception) -> None:
+        """Run the spans of a failed step one at a time, and withdraw those that fail again.
+
+        A span may read pages that an earlier one fills. If that one is withdrawn, so is the reader,
+        which then computes them itself.
+        """
+        to_write = [_pages_written(span) for span in batch]
+        self.drain(leave=1)  # so no draw is pending any more, and some sequences may have ended
+        samples: list[Sample] = []
+        withdrawn: dict[int, str | None] = {}
+        unwritten: set[int] = set()
+        for number, span in enumerate(batch):
+            if span.page_tables[0] and all(map(unwritten.isdisjoint, span.page_tables)):
+                if isinstance(outcome := self._run_alone(span), list):
+                    samples += outcome
+                    continue
+                if isinstance(self._run_alone(_harmless(span)), Exception):
+                    raise fault
+                withdrawn[number] = blame("the model's step", outcome)
+            else:
+                withdrawn[number] = None
+            unwritten |= to_write[number]
+        if not any(withdrawn.values()):
+            message = "A step has failed, but none of its requests did when run one at a time."
+            logging.getLogger("stoker").warning(message, exc_info=fault)
+        self._scheduler.withdraw(withdrawn)
+        self._scheduler.complete(samples)
+
+    def _run_alone(self, span: Span) -> list[Sample] | Exception:
+        try:
+            self._runner.submit([replace(span, pending=None)])
+        except EngineError:
+            raise
+        except Exception as fault:
+            return fault
+        return self._runner.collect()
+
+
+def _pages_written(span: Span) -> set[int]:
+    return {page for table in span.page_tables for page in table[span.start // PAGE_TOKENS :]}
+
+
+def _harmless(failed: Span) -> Span:
+    """One plain token, on pages that are now of no use. Only a broken runner fails on that."""
+    tables = [table[-1:] for table in failed.page_tables]
+    return Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling())

@@ -1,0 +1,43 @@
+"""Estimates of the memory that a request holds, in bytes. They are what `admission.py` counts."""
+
+from __future__ import annotations
+
+from stoker.llm.jobs import Job
+from stoker.sampling_params import SamplingParams
+
+NUMBER = 40  # an int or a float, and a list's pointer to it
+_OBJECT = 100  # a short string, or an empty list or map
+_SCORE = 200  # a logprob or a bias, with its place in a map
+_IMAGE_TOKEN = 10_000  # its pixels
+
+
+def count_objects(data: bytes | bytearray) -> int:
+    """About how many strings, lists and maps JSON holds. Brackets inside its strings count too."""
+    return (data.count(b'"') - data.count(b'\\"')) // 2 + data.count(b"[") + data.count(b"{")
+
+
+def of_parsing(data: bytes | bytearray) -> int:
+    """What JSON takes once it is parsed, beyond the bytes of its strings."""
+    return NUMBER * data.count(b",") + _OBJECT * count_objects(data)
+
+
+def of_token(num_best: int | None) -> int:
+    """`num_best` is the number of top logprobs, or None for no logprobs at all."""
+    return NUMBER if num_best is None else NUMBER + _SCORE * (2 + num_best)
+
+
+def of_steering(params: SamplingParams) -> int:
+    """For each sequence. A bad word has two spellings."""
+    ids = len(params.allowed_token_ids or ()) + len(params.stop_token_ids or ())
+    words = sum(2 * (_SCORE + len(word)) for word in params.bad_words or ())
+    return NUMBER * ids + _SCORE * len(params.logit_bias or ()) + words
+
+
+def of_prompt(job: Job) -> int:
+    """For each sequence, as a reply may repeat the prompt in each choice."""
+    per_token = of_token(job.requests[0].sampling.prompt_logprobs)
+    return len(job.prompt_token_ids) * per_token + len(job.prompt or "")
+
+
+def of_media(job: Job) -> int:
+    return _IMAGE_TOKEN * sum(each.end - each.start for each in job.requests[0].media)

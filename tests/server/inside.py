@@ -1,0 +1,31 @@
+"""The application in this process, with no socket, so that a test can look into it."""
+
+import asyncio
+from unittest.mock import patch
+
+from stoker.llm import core
+from stoker.llm.async_llm import ServedLLM
+from stoker.server.app import create_app
+from stoker.server.service import Service
+from stoker.settings.engine import EngineArgs
+from stoker.settings.server import ServerArgs
+
+
+def application(folder, plan=core.plan_model, **settings):
+    with patch.object(core, "plan_model", plan):
+        llm = ServedLLM(EngineArgs(model=str(folder), **settings))
+    return create_app(Service(llm, ServerArgs(trust_request_chat_template=True)))
+
+
+async def post(app, path, data, on_send=None):
+    """The status and the body. `on_send` is awaited with each part, as a client's socket is."""
+    incoming, sent = asyncio.Queue(), []
+    incoming.put_nowait({"type": "http.request", "body": data})
+
+    async def send(message):
+        sent.append(message)
+        if on_send and "body" in message:
+            await on_send(message["body"])
+
+    await app({"type": "http", "method": "POST", "path": path, "headers": []}, incoming.get, send)
+    return sent[0]["status"], b"".join(each.get("body", b"") for each in sent)

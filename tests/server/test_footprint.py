@@ -1,0 +1,191 @@
+"""What a request holds, for how long, and on which thread its long work is done."""
+
+import asyncio
+import gc
+import json
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from stoker.graph.runner import StepLimits
+from stoker.server import admission, running
+from stoker.server.admission import Admission, Place
+from stoker.server.errors import TryLater
+from stoker.server.routes import openai
+from stoker.server.service import Service
+from stoker.server.store import Store, Stored
+from tests.server.harness import CHAT, COMPLETIONS, until
+from tests.server.inside import application, post
+from tests.server.parrot import Parrot
+
+HELLO = [{"role": "user", "content": "Hi"}]
+SCORED = {"prompt": ["ab", "cd"], "max_tokens": 200, "logprobs": 20}
+GENERATE = {
+    "text": ["ab", "cd"],
+    "sampling_params": {"max_new_tokens": 200},
+    "return_logprob": True,
+    "logprob_start_len": 0,
+    "top_logprobs_num": 20,
+}
+
+
+@pytest.fixture(scope="module")
+def app(parrot_folder):
+    app = application(parrot_folder, lambda _: Parrot(parrot_folder, StepLimits(512, 64, 512, 512)))
+    yield app
+    app.state.service.llm.shutdown()
+
+
+@pytest.fixture
+def one_mebibyte(monkeypatch):
+    monkeypatch.setattr(admission, "MAX_BYTES", 2**20)
+
+
+def ask(app, path, body, on_send=None):
+    return asyncio.run(post(app, path, json.dumps(body).encode(), on_send))
+
+
+def threads_of(monkeypatch, owner, name):
+    """Collects, for each call of that method, whether it was made on the event loop."""
+    on_loop, method = [], getattr(owner, name)
+
+    def spy(*arguments):
+        on_loop.append(threading.current_thread() is threading.main_thread())
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, spy)
+    return on_loop
+
+
+@pytest.mark.usefixtures("one_mebibyte")
+def test_only_a_reply_that_is_kept_has_a_limit(app):
+    for path, body in ((COMPLETIONS, SCORED), ("/generate", GENERATE)):
+        status, data = ask(app, path, body)
+        assert status == 400 and b"reply has grown to more than 1 MiB" in data
+    status, data = ask(app, COMPLETIONS, SCORED | {"stream": True})
+    assert (status, data.count(b'"choices"')) == (200, 400)
+
+
+@pytest.mark.usefixtures("one_mebibyte")
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": "a" * 400, "n": 100}),
+        (COMPLETIONS, {"prompt": "a" * 400, "prompt_logprobs": 20}),
+        (COMPLETIONS, {"prompt": ["a"] * 100, "bad_words": ["b"] * 100}),
+        (COMPLETIONS, {"prompt": "a", "unknown": [[]] * 10000}),
+        ("/generate", {"text": ["a" * 400] * 100}),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "content": "a" * 20000}], "echo": True}
+            | {"truncate_prompt_tokens": 1, "n": 100},
+        ),
+    ],
+)
+def test_all_that_a_short_body_multiplies_is_counted(app, path, body):
+    status, data = ask(app, path, body)
+    assert status == 400 and b"more than 1 MiB of memory; split it" in data
+
+
+def test_a_stored_conversation_counts_for_the_request_that_names_it(app, monkeypatch):
+    item = HELLO[0] | {"unknown": "x" * 2**20}
+    first = json.loads(ask(app, "/v1/responses", {"input": [item], "max_output_tokens": 1})[1])
+    body = {"input": "a", "previous_response_id": first["id"], "max_output_tokens": 1}
+    assert ask(app, "/v1/responses", body)[0] == 200
+    monkeypatch.setattr(admission, "MAX_BYTES", 2**20)
+    assert ask(app, "/v1/responses", body)[0] == 400
+
+
+def test_the_store_drops_the_least_recently_used():
+    entry = Stored(b"[]", b"{}")
+    store = Store(2 * entry.size)
+    assert store.put("a", entry) and store.put("b", entry) and store.get("a")
+    assert store.put("c", entry) and not store.put("d", Stored(b"[]", b" " * 2 * entry.size))
+    assert [key for key in "abcd" if store.get(key)] == ["a", "c"]
+    store.delete("c")
+    assert store.put("e", entry) and store.get("a")
+
+
+def test_a_growing_reply_is_never_refused_but_keeps_others_out():
+    limits = Admission(max_bytes=100)
+    with limits.place() as first, limits.place() as second:
+        first.keep(100)
+        second.keep(100)
+        with pytest.raises(TryLater), limits.place():
+            pass
+
+
+def test_a_large_reply_keeps_its_place_until_it_has_been_read(app):
+    held = []
+
+    async def read(piece):
+        held.append((len(piece), len(app.state.service.admission)))
+
+    status, data = ask(app, "/tokenize", {"prompt": "a" * 300_000}, read)
+    assert (status, json.loads(data)["count"]) == (200, 300_001)
+    assert len(held) > 1 and all(size <= 2**18 and places == 1 for size, places in held)
+
+
+def test_a_reader_that_is_behind_gets_all_that_is_ready():
+    async def source(name):
+        yield [name]
+        await asyncio.Future()
+
+    async def scenario():
+        async with aclosing(running.merge([source(name) for name in "abc"])) as merged:
+            return await anext(merged)
+
+    assert asyncio.run(scenario()) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("body", [{"n": 0}, {"prompt": "a" * 5000}, {"prompt": [[]] * 5000}])
+def test_a_refused_request_is_freed_without_the_garbage_collector(app, body):
+    def places():
+        return sum(type(each) is Place for each in gc.get_objects(generation=0))
+
+    gc.disable()
+    try:
+        before = places()
+        assert ask(app, COMPLETIONS, {"prompt": "a"} | body)[0] == 400
+        until(lambda: places() <= before)  # a thread may still be letting go
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "is_on_loop"),
+    [
+        (COMPLETIONS, {"prompt": "a"}, True),
+        (COMPLETIONS, {"prompt": "a", "n": 9}, False),
+        (COMPLETIONS, {"prompt": ["a"] * 40, "bad_words": ["b"] * 40}, False),
+        ("/generate", {"text": "a", "sampling_params": {"n": 9, "max_new_tokens": 1}}, False),
+        (CHAT, {"messages": HELLO, "chat_template": "{{ 1 }}"}, False),
+    ],
+)
+def test_only_little_is_prepared_on_the_event_loop(app, monkeypatch, path, body, is_on_loop):
+    on_loop = threads_of(monkeypatch, Service, "prepare")
+    assert ask(app, path, body | {"max_tokens": 1})[0] == 200
+    assert on_loop == [is_on_loop]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_echo_is_written_off_the_event_loop(app, monkeypatch, stream):
+    on_loop = threads_of(monkeypatch, openai.Writer, "prompt_fields")
+    body = {"prompt": "a" * 500, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": stream}
+    assert ask(app, COMPLETIONS, body)[0] == 200
+    assert on_loop == [False]
+
+
+def test_a_reply_is_the_same_wherever_it_is_written(app, monkeypatch):
+    def replies():
+        chat = {"messages": HELLO, "logprobs": True, "max_tokens": 3}
+        bodies = {COMPLETIONS: SCORED | {"max_tokens": 3, "echo": True}, CHAT: chat}
+        choices = [json.loads(ask(app, *each)[1])["choices"] for each in bodies.items()]
+        body = GENERATE | {"sampling_params": {"max_new_tokens": 3}}
+        generated = json.loads(ask(app, "/generate", body)[1])
+        return choices, [each["meta_info"]["input_top_logprobs"] for each in generated]
+
+    on_loop = replies()
+    monkeypatch.setattr(running, "_BULKY_BYTES", 0)
+    assert replies() == on_loop
