@@ -2,9 +2,9 @@
 
     python benchmarks/frontend.py [MODEL] [--clients 64]
 
-All but the runner is real: scheduler, tokenizer, parsers, metrics and HTTP. Such an engine runs
-ahead of the front end, which then sends several chunks in one write. So a second server takes 2 ms
-for a step, as a GPU might. The clients only read, and the streams are checked afterwards.
+Such an engine runs ahead of the front end, which then sends several chunks in one write. So a
+second server takes 2 ms for a step, as a GPU might. The clients only read, and the streams are
+checked afterwards.
 """
 
 from __future__ import annotations
@@ -12,21 +12,15 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
-import os
 import sys
 import time
-from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import uvloop
-from serving import serving
+from serving import FREE_MODEL, cpu_seconds, serving
 
 from stoker.cli.bench.client import Recording, read_reply
-from stoker.cli.main import main as stoker_main
-from stoker.graph.runner import Batch, Sample
-from stoker.llm.planned import PlannedModel
 
 STEP_MILLISECONDS = (0, 2)
 QUESTION = "What does a stoker do?"
@@ -34,40 +28,6 @@ ROUTES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": QUESTION}]},
     "/v1/completions": {"prompt": QUESTION},
 }
-FIRST_WORD = 1000  # lower ids tend to be special tokens, or bytes
-
-
-class FreeRunner:
-    """Walks through a stretch of the vocabulary."""
-
-    def __init__(self, step_seconds: float) -> None:
-        self._step_seconds = step_seconds
-
-    def submit(self, batch: Batch) -> None:
-        self._samples = [
-            Sample(FIRST_WORD + position, None)
-            for span in batch
-            for position in range(span.first_output, span.end)
-        ]
-
-    def collect(self) -> list[Sample]:
-        if self._step_seconds:
-            time.sleep(self._step_seconds)
-        return self._samples
-
-    def close(self) -> None:
-        self._samples = []
-
-
-def serve(step_milliseconds: str, *flags: str) -> None:
-    runner = FreeRunner(float(step_milliseconds) / 1000)
-    with patch.object(PlannedModel, "load", return_value=runner):
-        sys.exit(stoker_main(["serve", *flags]))
-
-
-def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 async def fetch(url: str, route: str, max_tokens: int) -> bytes:
@@ -108,7 +68,7 @@ def main() -> None:
     print("| Step, ms | Route | Tokens/s | Range | Server CPU, µs a token |")
     print("|---|---|---|---|---|")
     for step in STEP_MILLISECONDS:
-        with serving(__file__, "serve", str(step), args.model) as (pid, url):
+        with serving(FREE_MODEL, str(step), "serve", args.model) as (pid, url):
             for route in ROUTES:
                 uvloop.run(fetch(url, route, 8))
                 load = pid, url, route, args.clients, args.max_tokens
@@ -122,7 +82,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["serve"]:
-        serve(*sys.argv[2:])
-    else:
-        main()
+    main()

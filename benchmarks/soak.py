@@ -12,10 +12,9 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from random import Random
 
-from serving import serving
+from serving import Memory, serving
 from traffic import bad_request, connect, exchange, seeded_request, send
 
 SMALL = (
@@ -98,15 +97,12 @@ def metric(address, name):
     return float(re.search(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE)[1])
 
 
-def resident_mebibytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
-
-
 def watch(pid, address, deadline):
     """The memory, and the status and delay of /health, about once a second."""
+    memory = Memory(pid)
     while (began := time.monotonic()) < deadline:
         status = exchange(address, "/health").status
-        yield resident_mebibytes(pid), status, time.monotonic() - began
+        yield memory.mebibytes(), status, time.monotonic() - began
         time.sleep(1)
 
 

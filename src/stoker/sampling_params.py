@@ -18,6 +18,7 @@ _MAX_INT64 = 2**63 - 1
 _MAX_SAMPLES = 16384
 _MAX_BAD_WORDS = 1024  # each costs time in the steps that all requests share
 _MIN_TEMPERATURE = 0.01
+_LONGEST_BAD_WORD, _LONGEST_STOP = 256, 4096  # characters
 _MAX_BIAS = 100.0
 _MAX_REPETITION_PENALTY = 1e20  # a logit times this, or over its inverse, is still a float32
 _STRUCTURES = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
@@ -182,7 +183,7 @@ class SamplingParams:
             self.allowed_token_ids = checked_token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
-        self.bad_words = _texts("bad_words", self.bad_words)
+        self.bad_words = _texts("bad_words", self.bad_words, _LONGEST_BAD_WORD)
         if len(self.bad_words) > _MAX_BAD_WORDS:
             raise RequestError(f"bad_words holds at most {_MAX_BAD_WORDS} words.", "bad_words")
 
@@ -204,7 +205,8 @@ class SamplingParams:
             if self.min_tokens > self.max_tokens:
                 expected = f"at most max_tokens ({self.max_tokens})"
                 raise invalid("min_tokens", expected, self.min_tokens)
-        self.stop = _texts("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        self.stop = _texts("stop", stops, _LONGEST_STOP)
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize to be true.", "stop")
         ids = self.stop_token_ids
@@ -278,10 +280,12 @@ def _items(name: str, values: object, expected: str) -> list[Any]:
     return list(values)
 
 
-def _texts(name: str, values: object) -> list[str]:
+def _texts(name: str, values: object, longest: int | None = None) -> list[str]:
     items = [] if values is None else _items(name, values, "a list of strings")
     if not all(checked_text(name, each) for each in items):
         raise RequestError(f"{name} must not hold an empty string.", name)
+    if longest and any(len(each) > longest for each in items):
+        raise RequestError(f"Each string of {name} may hold at most {longest} characters.", name)
     return items
 
 

@@ -1,6 +1,7 @@
 """What the engine is asked to do for a request."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -102,6 +103,8 @@ def test_truncation_keeps_the_tail(core):
         ([1, -1], {}, "prompt", "vocabulary"),
         ([5] * CONTEXT, {}, "prompt", f"^This model's maximum context length is {CONTEXT} tokens"),
         ("x" * 3000, {}, "prompt", "3000 characters"),
+        ("a", {"bad_words": ["x" * 257]}, "bad_words", "at most 256 characters"),
+        ("a", {"stop": "x" * 4097}, "stop", "at most 4096 characters"),
         ("a", {"max_tokens": CONTEXT + 1}, "max_tokens", "maximum context length"),
         ("a", {"truncate_prompt_tokens": CONTEXT + 1}, "truncate_prompt_tokens", "at most"),
         ("a", {"logprobs": 21}, "logprobs", "max_logprobs"),
@@ -116,6 +119,20 @@ def test_bad_requests(core, prompt, params, param, complaint):
     with pytest.raises(RequestError, match=complaint) as caught:
         request(core, prompt, **params)
     assert caught.value.param == param
+
+
+@pytest.mark.parametrize("keep", [None, 3])
+def test_a_huge_prompt_is_never_tokenised_whole(core, monkeypatch, keep):
+    lengths, encode = [], core.tokenizer.encode
+
+    def spy(text, add_special_tokens):
+        lengths.append(len(text))
+        return encode(text, add_special_tokens)
+
+    monkeypatch.setattr(core.tokenizer, "encode", spy)
+    with nullcontext() if keep else pytest.raises(RequestError, match="1000000 characters"):
+        request(core, "x" * 10**6, truncate_prompt_tokens=keep)
+    assert 0 < sum(lengths) <= 16 * CONTEXT
 
 
 def test_allowed_tokens_that_are_all_ruled_out_are_refused(core):

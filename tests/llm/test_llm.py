@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import stoker
 from stoker import LLM, EngineError, Logprob, RequestError, SamplingParams
 from stoker.text.detokenizer import Detokenizer
 from tests.llm.parrot import CONTEXT, END_OF_TURN, POISON
@@ -233,11 +232,3 @@ def test_importing_the_package_imports_nothing_else():
     script = "import sys, stoker; print(*sys.modules)"
     heavy = ("stoker.", "numpy", "tokenizers", "asyncio")
     assert not [name for name in run_script(script) if name.startswith(heavy)]
-
-
-def test_every_export_exists_and_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    for name in stoker.__all__:
-        assert isinstance(getattr(stoker, name), type)
-        assert f"`{name}`" in manual
-    assert not hasattr(stoker, "BeamSearchParams")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -65,7 +66,12 @@ def loading_progress(parameters: int) -> Iterator[Progress]:
                 from tqdm.auto import tqdm
 
                 bar = tqdm(
-                    desc="Loading", total=parameters, initial=done, unit=" params", unit_scale=True
+                    desc="Loading",
+                    total=parameters,
+                    initial=done,
+                    unit=" params",
+                    unit_scale=True,
+                    mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 10,  # for a log
                 )
 
     try:

@@ -91,12 +91,22 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, add_special_tokens: bool, may_cut: bool) -> list[int]:
         # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
-        if len(text) > 8 * self.context:
-            most_characters = self.context * self.tokenizer.longest_token_length
-            if len(text) > most_characters and not may_cut:
+        if len(text) > 8 * self.context and (start := self._start_of_plenty(text)):
+            if not may_cut:
                 raise self._too_long(f"{len(text)} characters")
-            text = text[-2 * most_characters :]
+            text = text[start:]
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _start_of_plenty(self, text: str) -> int:
+        """From where on it would fill the context twice, so that a cut there is not felt; or 0."""
+        most, step, count = most_characters(self.context), min(2**16, 8 * self.context), 0
+        for start in range(len(text) - step, 0, -step):
+            count += len(self.tokenizer.encode(text[start : start + step], False))
+            if count > 2 * self.context:
+                return start
+            if len(text) - start >= most:
+                raise RequestError(f"A prompt may hold at most {most} characters.", "prompt")
+        return 0
 
     def _too_long(self, size: str) -> RequestError:
         return RequestError(
@@ -104,6 +114,11 @@ class PromptEncoder:
             "leaves no room for an answer; shorten it or set truncate_prompt_tokens.",
             "prompt",
         )
+
+
+def most_characters(context: int) -> int:
+    """Only the longest tokens of a vocabulary could fit more than this into the context."""
+    return max(2**22, 16 * context)
 
 
 def unpack_prompt(prompt: object) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,11 +123,6 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """`token_bytes` as text, with a replacement mark for part of a character."""
         return self._bytes[token_id].decode(errors="replace")
-
-    @cached_property
-    def longest_token_length(self) -> int:
-        """No token stands for more characters than this."""
-        return max(map(len, self._backend.get_vocab()))
 
     def special_token(self, role: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(role)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stoker.errors import RequestError
-from stoker.llm.prompts import unpack_prompt
+from stoker.llm.prompts import most_characters, unpack_prompt
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Slot, Tokenizer
 
@@ -71,14 +71,16 @@ class InputEncoder:
 
     def _tokenize(self, text: str, name: str, keep: int | None) -> list[int]:
         """With `keep`, only a start of twice the context, so that no kept token feels the cut."""
-        most = MOST_CHARACTERS_PER_TOKEN * self._context
+        most = min(MOST_CHARACTERS_PER_TOKEN * self._context, most_characters(self._context))
         if len(text) > most and keep is None:
             raise self._too_long(f"{len(text)} characters", name)
-        for length in (AMPLE_CHARACTERS_PER_TOKEN * self._context, most) if keep else (most,):
+        for length in (AMPLE_CHARACTERS_PER_TOKEN * self._context, most):
             start = text[:length].lower() if self._lower else text[:length]
             ids = self._tokenizer.encode(start, add_special_tokens=False)
             if len(text) <= length or len(ids) > 2 * self._context:
                 break
+        if len(text) > length and keep is None:
+            raise self._too_long(f"{len(text)} characters", name)
         return ids
 
     @cached_property

@@ -19,7 +19,7 @@ from stoker.server.routes.chat import ChatOptions
 from stoker.server.service import Service
 
 # No context bounds these routes, and tokenising takes a hundred times the text's memory.
-MAX_CHARACTERS = 2**22
+MAX_TEXT_BYTES = 2**22
 MAX_TOKENS = 2**20
 
 
@@ -61,8 +61,8 @@ def token_ids(
     service: Service, prompt: str | TextPrompt, param: str, add_special_tokens: bool
 ) -> list[int]:
     def encode(text: str) -> list[int]:
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(f"{param} may hold at most {MAX_CHARACTERS} characters.", param)
+        if len(text.encode(errors="replace")) > MAX_TEXT_BYTES:
+            raise RequestError(f"{param} may hold at most {MAX_TEXT_BYTES} bytes.", param)
         return service.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     if isinstance(prompt, str):
