@@ -137,6 +137,7 @@ def test_the_command_line_wins_over_the_file(config):
         ("port: many", "line 1: port must be"),
         ("port: [1, 2]", "line 1: port must be"),
         ("a:\n\tb: 1", "line 2: not valid YAML"),
+        ("port:\xa01\nhost: a", "no-break spaces"),
         ("- port", "lines of the form `flag: value`"),
         ("config: other.yaml", "cannot name another"),
         ("host: !!python/name:os.sep", "not a plain value"),

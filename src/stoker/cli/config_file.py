@@ -28,12 +28,13 @@ _Loader.add_implicit_resolver(
 def read_config(table: FlagTable, path: str, problems: Problems) -> list[Assignment]:
     """The lines that are sound; the others go to `problems`. Raises if there are no lines."""
     try:
-        root = yaml.compose(Path(path).read_bytes(), _Loader)
+        root = yaml.compose(data := Path(path).read_bytes(), _Loader)
     except OSError as error:
         raise StartError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartError(f"{path}{line}: not valid YAML ({error.problem}).") from None
+        hint = " It has no-break spaces: retype them." * ("\xa0".encode() in data)
+        raise StartError(f"{path}{line}: not valid YAML ({error.problem}).{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise StartError(f"{path} is not YAML text in UTF-8 or UTF-16.") from None
     if root is None:
