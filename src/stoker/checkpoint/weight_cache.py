@@ -41,7 +41,7 @@ SMALLEST_BYTES = 32 << 20  # less is packed in no time
 SPARE_DISK_BYTES = 2 << 30
 POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which `mmap` does not name
 SUM_BYTES = 16 << 10  # the checksum is a CRC of the sums of such blocks, which is as fast as memory
-THREAD_BYTES = 1 << 30  # worth another thread
+THREAD_BYTES = 256 << 20  # worth another thread
 
 
 class Entry(NamedTuple):
