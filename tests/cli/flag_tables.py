@@ -39,7 +39,9 @@ def reasons_table(sort):
     for flag in foreign(sort):
         passing = f"{flag.neutral} {getattr(flag, 'harmless', '')}".split()
         shown = [value for value in passing if value not in ("true", "false")]
-        by_reason[flag.help].append(code(flag.names) + (f" ({', '.join(shown)})" if shown else ""))
+        is_about_off = passing == ["true"]
+        names = [f"--no-{name[2:]}" for name in flag.names] if is_about_off else flag.names
+        by_reason[flag.help].append(code(names) + (f" ({', '.join(shown)})" if shown else ""))
     rows = [["; ".join(names), reason] for reason, names in by_reason.items()]
     return markdown(["Flags", "Why"], rows)
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 import socket
+import sys
 
 import pytest
 
@@ -9,6 +10,7 @@ from stoker.cli.doctor import environment, probes
 from stoker.cli.doctor.environment import explain
 from stoker.cli.doctor.probes import probe
 from stoker.cli.main import main
+from tests.server.harness import launch, until
 from tests.support.checkpoints import edit_config, random_model, save
 from tests.support.running import start
 
@@ -48,6 +50,16 @@ def test_the_plan_is_that_of_a_real_start(folder, doctor):
     assert report["weight_bytes_per_rank"] >= 4 * report["parameters"]
     assert report["tensors_checked"] == 30
     assert [notice.split()[0] for notice in report["notices"]] == ["--enable-torch-compile"]
+
+
+def test_a_model_whose_own_template_is_broken_is_warned_of(folder, doctor):
+    (folder / "chat_template.jinja").write_text("{% for %}")
+    notice = doctor(folder)["notices"][-1]
+    assert "not valid Jinja (line 1)" in notice
+    assert notice not in doctor(folder, "--chat-template={{ messages }}")["notices"]
+    with launch([sys.executable, "-m", "stoker"], folder) as server:
+        server.wait_until_ready()
+        until(lambda: notice in server.log())
 
 
 def test_no_weight_is_read(folder, doctor, monkeypatch):

@@ -54,8 +54,8 @@ def test_a_request_for_nothing_ends_without_a_step():
 @pytest.mark.parametrize(
     ("doomed", "cause"),
     [
-        (request(1, [1], 5, ONE_OR_TWO, bad_words=[[1], [2, 2]]), "drawn"),
-        (request(1, [1, POISON, 1], 5), "drawn"),
+        (request(1, [1], 5, ONE_OR_TWO, bad_words=[[1], [2, 2]]), "rule out all"),
+        (request(1, [1, POISON, 1], 5), "not finite"),
         (request(1, [1, POISON, 1, 1], 5, SCORED), "scored"),
     ],
 )
@@ -64,3 +64,4 @@ def test_an_impossible_token_fails_its_request_alone(doomed, cause):
     rig.run(request(0, text(0, 5), 5), doomed, request(2, text(2, 5), 5, SCORED))
     assert [rig.updates[id][-1].finish_reason for id in range(3)] == ["length", "error", "length"]
     assert cause in rig.updates[1][-1].error
+    assert rig.updates[1][-1].is_invalid == (cause == "rule out all")

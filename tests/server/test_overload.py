@@ -121,9 +121,19 @@ def test_a_body_that_drips_loses_its_place(impatient):
     impatient.wait_for(num_requests_admitted=0)
 
 
-def test_a_head_that_never_ends_is_cut_off(impatient):
-    with raw(impatient, HEAD) as link:
+@pytest.mark.parametrize("sent", [HEAD, b""])
+def test_a_head_that_never_ends_is_cut_off(impatient, sent):
+    with raw(impatient, sent) as link:
         assert link.recv(1) == b""
+
+
+def test_running_out_of_files_is_logged(parrot_folder):
+    limited = ["sh", "-c", 'ulimit -n 100 && exec "$@"', "sh", *PARROT]
+    with launch(limited, parrot_folder) as server, ExitStack() as links:
+        server.wait_until_ready()
+        for _ in range(50):
+            links.enter_context(raw(server, HEAD + b"\r\n")).recv(1)
+        assert server.log().count("near the limit of 100 open files") == 1
 
 
 def test_a_head_has_a_limit(small):

@@ -113,6 +113,19 @@ def test_a_schema_that_does_not_compile_is_a_400(client, stream):
     assert caught.value.param == "response_format"
 
 
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"guided_regex": "(a{1000}){1000}"}, "grammar"),
+        ({"guided_choice": ["yes", "no"], "allowed_token_ids": [1000]}, "rule out all"),
+        ({"guided_choice": ["a"], "bad_words": ["a"]}, "rule out all"),
+    ],
+)
+def test_a_structure_that_leaves_no_way_on_is_a_400(client, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        client.chat.completions.create(**ASK, extra_body=fields)
+
+
 def test_a_grammar_that_fails_ends_only_its_own_request(parrot):
     """The parrot heeds no mask, so it says what the grammar rules out."""
     body = {"prompt": "ab", "add_special_tokens": False, "max_tokens": 6}

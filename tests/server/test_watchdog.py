@@ -52,6 +52,16 @@ def test_a_replica_that_works_does_not_hide_one_that_is_stuck():
         assert bool(watchdog.complaint) == (now > 10)
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_only_an_engine_that_lives_is_said_to_move_again(has_failed, caplog):
+    watchdog = Watchdog(10, computes_here=True)
+    engine = Clockwork(lambda now: 0 if now < 15 else now, lambda _: 0)
+    for now in range(20):
+        watchdog.look([] if has_failed and now >= 15 else [engine.at(now)], now)
+    assert caplog.text.count("is stuck") == 1
+    assert caplog.text.count("moving again") == (not has_failed)
+
+
 def test_a_pause_is_healthy_although_requests_stand_still(parrot_folder):
     flags = "--watchdog-timeout=0.01 --enable-control-routes"
     with launch(PARROT, parrot_folder, *flags.split()) as server:

@@ -19,7 +19,7 @@ class Constraint(Protocol):
         """Whether `mask` allows nothing but an end."""
 
     def advance(self, token_ids: Sequence[int]) -> None:
-        """Move past tokens that the masks allowed. Raises `EngineError` if it cannot go on."""
+        """Move past tokens that the masks allowed. Raises `RequestError` if it cannot go on."""
 
     def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
         """The mask after each of these tokens, without moving past them.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from stoker.errors import EngineError
+from stoker.errors import StokerError
 
 
 def blame(work: str, fault: BaseException) -> str:
@@ -12,7 +12,7 @@ def blame(work: str, fault: BaseException) -> str:
 
     Callers catch `BaseException`, since that is what a panic in a Rust library is.
     """
-    if isinstance(fault, EngineError):
+    if isinstance(fault, StokerError):
         return str(fault)
     logging.getLogger("stoker").error("A request has failed in %s.", work, exc_info=fault)
     return f"The request has failed in {work}: {fault!r:.400}"

@@ -48,6 +48,7 @@ class Update:
     scheduled_at: float = 0.0  # `time.monotonic()` when it was first scheduled
     finish_reason: FinishReason | None = None
     error: str | None = None
+    is_invalid: bool = False  # with an error: the request has asked for the impossible
     vector: Any = None  # of a request that pools: `Sample.vector`
 
 

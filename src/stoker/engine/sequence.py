@@ -11,12 +11,14 @@ from operator import attrgetter
 
 from stoker.engine.faults import blame
 from stoker.engine.messages import FinishReason, Request, Update
+from stoker.errors import EngineError, RequestError
 from stoker.graph.runner import NO_TOKEN, Medium, Sample, Span, TokenLogprobs
 
-_NO_DRAW = (
-    "No token could be drawn: the sampling settings rule out every token, "
-    "or the model's logits are not finite."
+_ALL_RULED_OUT = (
+    "No token could be drawn, as together these rule out all: allowed_token_ids, bad_words, "
+    "min_tokens and the structure of the output. Loosen one."
 )
+_NO_DRAW = "No token could be drawn: the model's logits are not finite."
 _NO_SCORE = "The prompt could not be scored: the model's logits are not finite."
 
 Rank = tuple[int, int]  # priority and arrival: low is urgent, and no two are equal
@@ -56,7 +58,7 @@ class SequenceState:
         self.may_draft = True
 
         self.constraint = request.constrain() if request.constrain else None
-        self._grammar_error: str | None = None
+        self._grammar_fault: BaseException | None = None
         self._prompt_logprobs: list[TokenLogprobs] | None = [] if scores_prompt else None
         self._always_banned = [word[0] for word in request.bad_words if len(word) == 1]
         self._bad_words_after: dict[int, list[array[int]]] = {}  # by their last token but one
@@ -123,7 +125,7 @@ class SequenceState:
         try:
             masks = self.constraint.look_ahead(drafts) if self.constraint else None
         except BaseException as fault:  # the span must still be run, so the request ends after it
-            self._grammar_error = blame("its grammar", fault)
+            self._grammar_fault = fault
             return
         for token_id in drafts if masks is None else drafts[: len(masks)]:
             tokens.append(token_id)
@@ -171,10 +173,9 @@ class SequenceState:
         del tokens[self.goal :]
         token_ids, all_logprobs = [], []
         reason: FinishReason | None = None
-        error = None
         for index, (token_id, logprobs, _) in enumerate(draws):
             if token_id == NO_TOKEN:
-                reason, error, self.is_poisoned = "error", _NO_DRAW, True
+                self.is_poisoned = True
                 break
             tokens.append(token_id)
             token_ids.append(token_id)
@@ -188,16 +189,34 @@ class SequenceState:
                 break
         self.goal = len(tokens)
         self.next_output = self.goal - 1
-        if self.constraint and not reason:
-            try:
-                if (error := self._grammar_error) is None:
-                    self.constraint.advance(token_ids)
-            except BaseException as fault:
-                error = blame("its grammar", fault)
-            reason = None if error is None else "error"
+        if reason or (fault := self._go_on(token_ids)) is None:
+            return self._update(token_ids, all_logprobs or None, reason)
         if not token_ids:
-            return self.cut_short("error", error)
-        return self._update(token_ids, all_logprobs or None, reason, error)
+            self._prompt_logprobs = None
+        update = self._update(token_ids, all_logprobs or None, "error", blame("its grammar", fault))
+        update.is_invalid = isinstance(fault, RequestError)
+        return update
+
+    def _go_on(self, drawn: list[int]) -> BaseException | None:
+        """Move the grammar past these tokens. Returns what keeps the output from going on."""
+        if self._grammar_fault:
+            return self._grammar_fault
+        try:
+            if self.constraint and drawn:
+                self.constraint.advance(drawn)
+        except BaseException as fault:
+            return fault
+        if not self.is_poisoned:
+            return None
+        return RequestError(_ALL_RULED_OUT) if self._is_cornered() else EngineError(_NO_DRAW)
+
+    def _is_cornered(self) -> bool:
+        """Whether the request's own settings leave no next token, whatever the logits are."""
+        allowed = self.request.sampling.allowed_token_ids
+        if self.constraint and (mask := self.constraint.mask):
+            candidates = range(32 * len(mask)) if allowed is None else allowed
+            allowed = [each for each in candidates if mask[each // 32] >> each % 32 & 1]
+        return allowed is not None and set(self._banned_token_ids()).issuperset(allowed)
 
     def _update(
         self,

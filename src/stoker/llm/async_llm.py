@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from stoker.errors import EngineError
 from stoker.llm.aborts import Aborts
 from stoker.llm.control.async_methods import AsyncControls
 from stoker.llm.core import Core
@@ -121,7 +120,7 @@ class AsyncLLM(AsyncControls):
     async def _stream(
         self, job: Job, request_id: str, *, aborted: bool = False
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Run a job from `core.prepare`. Raises `EngineError`."""
+        """Run a job from `core.prepare`. Raises `RequestError` or `EngineError`."""
         ready = asyncio.Event()
         generation = Generation(job, request_id, self._core.tokenizer, lambda _: ready.set())
         if aborted:
@@ -134,7 +133,7 @@ class AsyncLLM(AsyncControls):
                     await asyncio.to_thread(generation.spell_out_scores)
                 ready.clear()
                 if generation.error is not None:
-                    raise EngineError(generation.error)
+                    raise generation.error
                 finished = generation.finished
                 yield generation.take()
 

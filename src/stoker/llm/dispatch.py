@@ -11,7 +11,7 @@ from stoker.engine.faults import blame
 from stoker.engine.loop import Engine
 from stoker.engine.messages import EngineStats, Update
 from stoker.engine.replicas import Replicas
-from stoker.errors import EngineError
+from stoker.errors import EngineError, RequestError, StokerError
 from stoker.graph.runner import PAGE_TOKENS
 from stoker.llm.control.state import Control
 from stoker.llm.generation import Generation
@@ -104,16 +104,18 @@ class Dispatcher:
     def _deliver(self, parcel: list[tuple[Generation, Update]], now: float, version: str) -> None:
         """Runs on the reader's thread."""
         for generation, update in parcel:
-            error = None
+            error: StokerError | None = None
             if update.id in generation.live_ids:
-                error, generation.weight_version = update.error, version
+                generation.weight_version = version
+                if update.error is not None:
+                    error = (RequestError if update.is_invalid else EngineError)(update.error)
             try:
                 if error is None and generation.apply(update, now):
                     self._drop([update.id])
             except (KeyboardInterrupt, SystemExit):
                 raise
             except BaseException as fault:
-                error = blame("turning its tokens into text", fault)
+                error = EngineError(blame("turning its tokens into text", fault))
             if error is not None:
                 self.cancel([generation])
                 generation.end("error", error)

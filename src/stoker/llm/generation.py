@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stoker.engine.messages import Update
+from stoker.errors import StokerError
 from stoker.graph.runner import TokenLogprobs
 from stoker.llm.jobs import Job
 from stoker.outputs import (
@@ -34,7 +35,7 @@ class Generation:
     ) -> None:
         self.job = job
         self.request_id = request_id
-        self.error: str | None = None
+        self.error: StokerError | None = None
         self.weight_version: str | None = None  # set with each update
         self._tokenizer = tokenizer
         self._on_output = on_output
@@ -81,7 +82,7 @@ class Generation:
             self._on_output(self)
         return sample.finish_reason is not None and update.finish_reason is None
 
-    def end(self, finish_reason: str, error: str | None = None) -> None:
+    def end(self, finish_reason: str, error: StokerError | None = None) -> None:
         """Finish all samples now, without a word from the engine."""
         self.error = error
         for engine_id in self.live_ids:

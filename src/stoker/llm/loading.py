@@ -17,6 +17,7 @@ from stoker.llm.devices import CACHE_DTYPES
 from stoker.llm.model_check import CheckedModel
 from stoker.settings.engine import EngineArgs
 
+_LOG_SECONDS = 5.0  # a log gets a line this often, in place of a bar
 QUIET_SECONDS = 2.0
 
 
@@ -54,14 +55,19 @@ def load_weights(
 def loading_progress(parameters: int) -> Iterator[Progress]:
     """A quick load shows nothing, and does not pay for importing the bar. Any thread may report."""
     began, done, bar = time.monotonic(), 0, None
+    on_terminal, logged_at = bool(sys.stderr and sys.stderr.isatty()), began
     lock, is_over = threading.Lock(), False
 
     def advance(count: int) -> None:
-        nonlocal done, bar
+        nonlocal done, bar, logged_at
         with lock:
             done += count
             if bar is not None:
                 bar.update(count)
+            elif not on_terminal:
+                if (now := time.monotonic()) - logged_at > _LOG_SECONDS:
+                    logged_at = now
+                    print(f"Loading: {done / parameters:.0%}", file=sys.stderr, flush=True)
             elif time.monotonic() - began > QUIET_SECONDS and not is_over:
                 from tqdm.auto import tqdm
 
@@ -71,7 +77,6 @@ def loading_progress(parameters: int) -> Iterator[Progress]:
                     initial=done,
                     unit=" params",
                     unit_scale=True,
-                    mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 10,  # for a log
                 )
 
     try:

@@ -23,7 +23,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._await_head(self.timeout_keep_alive)
+        self._await_head(self._patience)
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_timer)

@@ -49,15 +49,17 @@ def listen(host: str, port: int) -> list[socket.socket]:
     return sockets
 
 
-def allow_many_connections() -> None:
-    """Beyond the limit on open files, often 1,024, a connection is closed without a word."""
+def allow_many_connections() -> int:
+    """Raise the limit on open files, often 1,024, and return it: connections beyond it are lost."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in _OPEN_FILES:
         granted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         with suppress(ValueError, OSError):
             if 0 <= soft < granted:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (granted, hard))
-            return
+            break
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _OPEN_FILES[0] if soft == resource.RLIM_INFINITY else soft
 
 
 def url(listener: socket.socket, scheme: str = "http") -> str:

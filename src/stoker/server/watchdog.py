@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from stoker.engine.loop import Engine
 
 _BUSY_SHARE = 0.01  # of the timeout, in processor time; a thread that only polls uses less
 _MOST_TIMEOUTS = 10  # for a step that computes all along, as an endless loop does too
+
+logger = logging.getLogger("stoker")
 
 
 class _Sign(NamedTuple):
@@ -26,10 +28,11 @@ class Watchdog:
         self._timeout = timeout
         self._computes_here = computes_here
         self._signs: dict[Engine, _Sign] = {}
+        self._stuck: list[Engine] = []
         self.complaint: str | None = None  # while an engine is stuck
 
-    def look(self, engines: Iterable[Engine], now: float) -> None:
-        """Call it often, with `time.monotonic()`."""
+    def look(self, engines: Sequence[Engine], now: float) -> None:
+        """Call it often, with the engines that have not failed and `time.monotonic()`."""
         complaint = None
         stuck = [engine for engine in engines if self._timeout and self._is_stuck(engine, now)]
         if stuck:
@@ -37,9 +40,11 @@ class Watchdog:
                 f"The engine is stuck: a step has made no progress for {self._timeout:g} s. "
                 "Restart the server, or raise --watchdog-timeout if steps are that slow."
             )
-        if complaint != self.complaint:
-            logging.getLogger("stoker").warning(complaint or "The engine is moving again.")
-        self.complaint = complaint
+        if complaint and not self.complaint:
+            logger.warning(complaint)
+        elif not complaint and any(engine in engines for engine in self._stuck):
+            logger.warning("The engine is moving again.")
+        self.complaint, self._stuck = complaint, stuck
 
     def _is_stuck(self, engine: Engine, now: float) -> bool:
         if (began := engine.step_began) is None:

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 import time
 from functools import partial
 from types import FrameType
@@ -25,9 +26,12 @@ from stoker.server.listening import BACKLOG, allow_many_connections
 from stoker.server.service import Service
 from stoker.server.signals import exit_now
 from stoker.server.stats_log import log_stats
+from stoker.text.chat_template import warn_if_broken
 
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, or one may close under a request
 _FAREWELL_SECONDS = 1.0  # for clients to read their last bytes
+_TEMPLATE_TICK = 10  # Jinja is slow to import, so it waits until the first token is out
+_OWN_FILES = 64  # more than a server holds open besides its connections
 
 logger = logging.getLogger("stoker")
 
@@ -37,7 +41,9 @@ class WebServer(uvicorn.Server):
         self._args = args = entrance.args
         self._service = Service(llm, args)
         self._drain_until: float | None = None
-        connection: Any = partial(Connection, patience=args.client_timeout)
+        self._max_open_files = allow_many_connections()
+        self._has_warned_of_files = False
+        connection: Any = self._connect
         app: ASGIApp = create_app(self._service)
         if entrance.tracing:
             self._service.metrics.on_end = entrance.tracing.record
@@ -61,7 +67,6 @@ class WebServer(uvicorn.Server):
         self.config.ssl = entrance.tls
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        allow_many_connections()
         uvloop.run(self.serve(sockets))
 
     async def main_loop(self) -> None:
@@ -76,6 +81,9 @@ class WebServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         """Ten times a second. Says whether to shut down."""
         self._watch()
+        if counter == _TEMPLATE_TICK:
+            check = partial(warn_if_broken, self._service.tokenizer.chat_template)
+            threading.Thread(target=check, name="stoker-template", daemon=True).start()
         if self._drain_until is not None and not self.should_exit:
             is_late = time.monotonic() >= self._drain_until
             if is_late and (left := len(self._service.admission)):
@@ -104,6 +112,17 @@ class WebServer(uvicorn.Server):
         closing.result()
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _connect(self, **keywords: Any) -> Connection:
+        """libuv drops a connection in silence once there is no file for it, so this warns ahead."""
+        count, limit = len(self.server_state.connections), self._max_open_files
+        if count + _OWN_FILES >= limit and not self._has_warned_of_files:
+            self._has_warned_of_files = True
+            logger.warning(
+                f"{count:,} connections are open, near the limit of {limit:,} open files, beyond "
+                "which new ones are dropped: raise it with ulimit -n."
+            )
+        return Connection(patience=self._args.client_timeout, **keywords)
 
     def _watch(self) -> None:
         engines = self._service.llm.core.dispatcher.engine.working

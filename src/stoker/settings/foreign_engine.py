@@ -198,7 +198,7 @@ _REFUSED = (
     Refused("--enable-prompt-embeds", SWITCH, "a prompt is text or token ids"),
     Refused("--nnodes", ANY, _HOSTS, neutral="1"),
     Refused("--kv-transfer-config", ANY, "a KV cache never leaves its engine"),
-    Refused("--worker-extension-cls", ANY, "stoker has no worker processes"),
+    Refused("--worker-extension-cls", ANY, "stoker loads no code into its workers"),
     Refused("--default-mm-loras", ANY, "a request names its adapter"),
     Refused("--enable-tower-connector-lora", SWITCH, _TOWER_ADAPTERS),
     Refused("--reasoning-parser-plugin", ANY, NO_PLUGINS),

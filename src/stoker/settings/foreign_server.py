@@ -32,7 +32,7 @@ FOREIGN_SERVICE_FLAGS: tuple[Flag, ...] = (
     Refused(
         "--chat-template-content-format",
         ANY,
-        "the template gets the text of each message as a string",
+        "the template itself shows whether it reads text or parts",
         neutral="auto string",
     ),
 )

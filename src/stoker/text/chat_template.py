@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -66,6 +67,17 @@ def read_template_flag(value: str) -> str:
     except RequestError as error:
         raise StartError(f"--chat-template: {error}") from None
     return source
+
+
+def warn_if_broken(templates: Templates) -> None:
+    """For a model's own templates. They stop no start, as plain prompts need none."""
+    for source in [templates] if isinstance(templates, str) else (templates or {}).values():
+        try:
+            _compile(source)
+        except RequestError as error:
+            logging.getLogger("stoker").warning(
+                "Chat requests will fail until --chat-template replaces the model's own. %s", error
+            )
 
 
 def _read_template_file(path: Path) -> str:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from stoker.errors import EngineError
+from stoker.errors import RequestError
 from stoker.text.tokenizer import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -79,10 +79,11 @@ class Follower:
         self._matcher.consume_tokens(list(token_ids))
         mask = self._vocabulary.next_mask(self._matcher)
         if self._matcher.is_error():
-            raise EngineError(f"The output cannot follow its grammar: {_complaint(self._matcher)}.")
+            reason = _complaint(self._matcher)
+            raise RequestError(f"The output cannot follow its grammar: {reason}.")
         self._seconds_left += _SECONDS_PER_TOKEN * len(token_ids) - (time.thread_time() - began)
         if self._seconds_left < 0:
-            raise EngineError("The output's grammar takes too long for each token; simplify it.")
+            raise RequestError("The output's grammar takes too long for each token; simplify it.")
         self._set_mask(mask)
 
     def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:

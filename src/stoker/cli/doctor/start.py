@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.cli.doctor.report import Report
@@ -49,12 +50,22 @@ def check_start(server_args: Callable[[], ServerArgs], args: Callable[[], Engine
 
             problems, planned = preflight(engine, config_suffices=True)
             report.problems += problems
+            if planned and not planned.model.is_config_alone and engine.chat_template is None:
+                _check_template(planned.tokenizer_folder)
     report.facts = {"notices": notices} | _facts(planned)
     if planned:
         report.rows = _rows(planned)
         if planned.model.is_config_alone:
             report.all_clear = "No problem was found in the config, which is all that is there."
     return report
+
+
+def _check_template(folder: Path) -> None:
+    from stoker.checkpoint.reading import read_json
+    from stoker.text.chat_template import read_model_templates, warn_if_broken
+
+    config = read_json(folder / "tokenizer_config.json", missing_ok=True)
+    warn_if_broken(read_model_templates(folder, config))
 
 
 def _facts(plan: PlannedModel | None) -> dict[str, Any]:

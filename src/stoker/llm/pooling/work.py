@@ -70,7 +70,7 @@ class Work:
 
 def _output(run: Pooling, finish: Callable[[Vector], Vector]) -> Output:
     if run.vector is None:
-        raise EngineError(run.error or "The request was aborted before it had a result.")
+        raise run.error or EngineError("The request was aborted before it had a result.")
     if not np.isfinite(run.vector).all():
         raise EngineError(
             "The model's output is not finite: its weights are damaged, or --dtype float16 "
