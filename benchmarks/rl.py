@@ -62,7 +62,7 @@ def main() -> None:
     settings = vars(parser.parse_args())
     rounds = settings.pop("rounds")
 
-    files = ModelFiles(settings["model"]).weights().open()
+    files = ModelFiles(settings["model"]).weights.open()
     held = {}
     for name in files.tensors:
         stored = files.read(name)

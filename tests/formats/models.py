@@ -54,5 +54,5 @@ def errors(folder, twin, **settings):
 
 def bound(folder, wanted=None, *, headers=True):
     config = Config(json.loads((folder / "config.json").read_text()))
-    tensors = ModelFiles(str(folder)).weights().tensors if headers else None
+    tensors = ModelFiles(str(folder)).weights.tensors if headers else None
     return bind(build_graph(config), config, tensors, wanted)

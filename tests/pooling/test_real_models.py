@@ -150,7 +150,7 @@ def test_an_embedder_reranks_and_reports(embedder):
         ("/score", {"text_1": ["a", "b"], "text_2": "c"}, "text_1", "has 2 entries"),
         ("/rerank", {"query": "a", "documents": []}, "documents", "must not be empty"),
         ("/rerank", {"query": "a", "documents": [{"image": "a"}]}, "documents", "must be a string"),
-        ("/rerank", {"query": "a " * 2100, "documents": [""] * 4096}, "documents", "Repeated"),
+        ("/rerank", {"query": "." * 2100, "documents": [""] * 4096}, "documents", "Repeated"),
         ("/v1/responses", {"input": "a"}, "model", "cannot generate text"),
         ("/classify", {"input": "a"}, "model", "cannot classify"),
         (COMPLETIONS, {"prompt": "a"}, "model", "cannot generate text"),

@@ -10,7 +10,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from stoker import EngineError, RequestError
+from stoker import RequestError
 from stoker.llm.structures import GrammarCompiler
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.settings.structured_outputs import StructuredOutputs
@@ -229,7 +229,7 @@ def test_a_grammar_that_takes_too_long_is_given_up(walker, monkeypatch):
     monkeypatch.setattr(grammar.time, "thread_time", lambda: 0.4 * next(clock))
     follower.advance(walker.ids("x"))
     follower.advance(walker.ids("x"))
-    with pytest.raises(EngineError, match="too long"):
+    with pytest.raises(RequestError, match="too long"):
         follower.advance(walker.ids("x"))
 
 

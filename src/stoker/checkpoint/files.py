@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -130,6 +131,10 @@ class ModelFiles:
     def tokenizer_folder(self) -> Path:
         return self._fetch([TOKENIZER], TOKENIZER_EXTRAS)
 
+    def tokenizer_folder_if_here(self) -> Path | None:
+        return self._folder if (self._folder / TOKENIZER).is_file() else None
+
+    @cached_property
     def weights(self) -> Weights:
         names = self._weight_names()
         paths = [self._folder / name for name in names]

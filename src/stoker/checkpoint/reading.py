@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -72,6 +74,20 @@ def unreadable(path: Path, error: OSError) -> StartError:
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """A byte order mark, UTF-16, UTF-32 or CRLF line ends make no difference."""
+    with _reading(path, max_bytes) as encoding:
+        return path.read_text(encoding=encoding)
+
+
+def read_utf8(path: Path) -> bytes:
+    """For a parser of bytes: a file that claims no other encoding is not decoded at all."""
+    with _reading(path, MAX_TEXT_BYTES) as encoding:
+        content = path.read_bytes()
+        return content if encoding == "utf-8" else content.decode(encoding).encode()
+
+
+@contextmanager
+def _reading(path: Path, max_bytes: int) -> Iterator[str]:
+    """Gives the encoding of a file that is fit to read, and puts errors into words."""
     try:
         with open_regular(path) as file:
             start, size = file.read(len(LFS_POINTER)), os.fstat(file.fileno()).st_size
@@ -81,7 +97,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
                 f"{path} has {describe_bytes(size)}, and at most {describe_bytes(max_bytes)} of "
                 "such a file is read: check that it is the right file."
             )
-        return path.read_text(encoding=json.detect_encoding(start))
+        yield json.detect_encoding(start)
     except OSError as error:
         raise unreadable(path, error) from None
     except UnicodeError:

@@ -39,9 +39,8 @@ VERSION = 2
 SUFFIX, UNFINISHED = ".packed", ".unfinished"
 SMALLEST_BYTES = 32 << 20  # less is packed in no time
 SPARE_DISK_BYTES = 2 << 30
-POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which `mmap` does not name
 SUM_BYTES = 16 << 10  # the checksum is a CRC of the sums of such blocks, which is as fast as memory
-THREAD_BYTES = 256 << 20  # worth another thread
+THREAD_BYTES = 1 << 30  # one thread sums this much while the rest of the start goes on
 
 
 class Entry(NamedTuple):
@@ -121,10 +120,8 @@ class CacheFile:
             )
 
     def _map(self, size: int) -> mmap.mmap:
-        mapping = _with_huge_pages(map_for_reading(self._file, size, self._path, mmap.MAP_PRIVATE))
-        with suppress(OSError):
-            mapping.madvise(POPULATE_READ if sys.platform == "linux" else mmap.MADV_WILLNEED)
-        return mapping
+        """The checksum brings its pages in, which `madvise` would do with the GIL held."""
+        return _with_huge_pages(map_for_reading(self._file, size, self._path, mmap.MAP_PRIVATE))
 
 
 @dataclass(frozen=True)

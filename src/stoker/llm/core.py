@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,9 @@ from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from stoker.llm.vision.prompts import MediaPrompts
+
+# Parsing a tokenizer holds the GIL throughout. This lets the weights get to work that needs none.
+_HEAD_START_SECONDS = 0.04
 
 
 class Core:
@@ -119,8 +123,16 @@ def _media_prompts(
 
 def _load(args: EngineArgs, planned: PlannedModel) -> tuple[list[Replica], Tokenizer]:
     """Read the weights and the tokenizer side by side."""
+    weights_are_in = threading.Event()
+
+    def read_tokenizer() -> Tokenizer:
+        weights_are_in.wait(_HEAD_START_SECONDS)
+        return Tokenizer(planned.tokenizer_folder)
+
     with ThreadPoolExecutor(1, "stoker-tokenizer") as pool, ExitStack() as on_failure:
-        tokenizer = pool.submit(Tokenizer, planned.tokenizer_folder)
-        loaded = load_replicas(args, planned, on_failure), tokenizer.result()
+        tokenizer = pool.submit(read_tokenizer)
+        replicas = load_replicas(args, planned, on_failure)
+        weights_are_in.set()
+        loaded = replicas, tokenizer.result()
         on_failure.pop_all()
         return loaded

@@ -80,7 +80,7 @@ def check_model(
         )
     if args.load_format != "dummy" and not config_alone:
         with problems.gathering():
-            weights = files.weights()
+            weights = files.weights
             problems += weights.problems
     with problems.gathering():
         if tokenizer is None and not own_tokenizer:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from stoker.checkpoint.reading import read_json, read_text
+from stoker.checkpoint.reading import read_json, read_text, read_utf8
 from stoker.errors import StartError
 from stoker.sampling_params import checked_text, checked_token_ids
 from stoker.text.chat_template import choose_template, read_model_templates, render_chat
@@ -36,13 +36,14 @@ class Tokenizer:
                 f"There is no tokenizer.json in {folder}; name a model or folder that has one "
                 "with --tokenizer."
             )
-        source = read_text(path)
+        source = read_utf8(path)
         config = read_json(folder / "tokenizer_config.json", missing_ok=True)
         if "added_tokens_decoder" not in config:  # written before that key replaced the file
             config |= read_json(folder / "special_tokens_map.json", missing_ok=True)
         try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
+            self._backend = tokenizers.Tokenizer.from_buffer(source)
         except Exception as error:  # the library has no narrower type
+            read_text(path)  # raises if the encoding is the cause
             raise StartError(f"{path} is damaged ({error}); fetch it again.") from None
         self._backend.no_truncation()
         self._backend.no_padding()

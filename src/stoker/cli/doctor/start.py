@@ -50,8 +50,9 @@ def check_start(server_args: Callable[[], ServerArgs], args: Callable[[], Engine
 
             problems, planned = preflight(engine, config_suffices=True)
             report.problems += problems
-            if planned and not planned.model.is_config_alone and engine.chat_template is None:
-                _check_template(planned.tokenizer_folder)
+            folder = planned and planned.model.tokenizer.tokenizer_folder_if_here()
+            if folder and engine.chat_template is None:
+                _check_template(folder)
     report.facts = {"notices": notices} | _facts(planned)
     if planned:
         report.rows = _rows(planned)

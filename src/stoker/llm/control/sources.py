@@ -68,7 +68,7 @@ def _checked(pair: Any) -> tuple[str, Any]:
 def _folder(folder: Path) -> Announced:
     if not os.path.isdir(folder):  # noqa: PTH112 (which takes any text without raising)
         raise RequestError(f"{str(folder)[:200]!r} is not a folder: give one with safetensors.")
-    found = ModelFiles(str(folder.absolute())).weights()
+    found = ModelFiles(str(folder.absolute())).weights
     if found.problems:
         raise StartError(*found.problems)
     files = found.open()

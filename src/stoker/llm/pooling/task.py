@@ -115,7 +115,7 @@ def _was_cached_to_generate(files: ModelFiles, graph: Graph) -> bool:
     """
     if not files.was_cached_without(MODULES):
         return False
-    return any(name.startswith(graph.prefixes) for name in files.weights().tensors or ())
+    return any(name.startswith(graph.prefixes) for name in files.weights.tensors or ())
 
 
 def _embedder(config: Config, graph: Graph, modules: SentenceModules, method: Method) -> Task:
