@@ -15,11 +15,14 @@ from stoker.server.errors import TryLater
 from stoker.server.routes import openai
 from stoker.server.service import Service
 from stoker.server.store import Store, Stored
+from stoker.text.grammar import Follower, Grammar
+from stoker.text.reply_grammar import ReplyFollower
 from tests.server.harness import CHAT, COMPLETIONS, until
 from tests.server.inside import application, post
 from tests.server.parrot import Parrot
 
 HELLO = [{"role": "user", "content": "Hi"}]
+TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}
 SCORED = {"prompt": ["ab", "cd"], "max_tokens": 200, "logprobs": 20}
 GENERATE = {
     "text": ["ab", "cd"],
@@ -139,16 +142,33 @@ def test_a_reader_that_is_behind_gets_all_that_is_ready():
     assert asyncio.run(scenario()) == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("body", [{"n": 0}, {"prompt": "a" * 5000}, {"prompt": [[]] * 5000}])
-def test_a_refused_request_is_freed_without_the_garbage_collector(app, body):
-    def places():
-        return sum(type(each) is Place for each in gc.get_objects(generation=0))
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        (COMPLETIONS, {"prompt": "a", "n": 0}, 400),
+        (COMPLETIONS, {"prompt": "a" * 5000}, 400),
+        (COMPLETIONS, {"prompt": [[]] * 5000}, 400),
+        (COMPLETIONS, '{"prompt": "a', 400),
+        (COMPLETIONS, {"prompt": "a", "structured_outputs": {"json": {"$ref": "#/x"}}}, 400),
+        (COMPLETIONS, {"prompt": [ord("a")], "structured_outputs": {"regex": "a+"}}, 200),
+        (CHAT, {"messages": HELLO, "tools": [TOOL]}, 200),
+    ],
+)
+def test_a_request_is_freed_without_the_garbage_collector(app, path, body, status):
+    """The collector counts objects, and knows nothing of the bytes that these hold."""
 
+    def alive():
+        young = gc.get_objects(generation=0)
+        return sum(type(each) in (Place, Follower, ReplyFollower, Grammar) for each in young)
+
+    data = body if isinstance(body, str) else json.dumps(body | {"max_tokens": 8})
+    num_kept = 1 if status == 200 else 0  # its grammar
+    gc.collect()
     gc.disable()
     try:
-        before = places()
-        assert ask(app, COMPLETIONS, {"prompt": "a"} | body)[0] == 400
-        until(lambda: places() <= before)  # a thread may still be letting go
+        given, reply = asyncio.run(post(app, path, data.encode()))
+        assert given == status, reply
+        until(lambda: alive() <= num_kept)  # a thread may still be letting go
     finally:
         gc.enable()
 

@@ -93,6 +93,7 @@ class GrammarCompiler:
             if len(self._kept) > _NUM_KEPT:
                 del self._kept[next(iter(self._kept))]
         if isinstance(error := grammar.exception(), ValueError | RecursionError):
+            error.__traceback__ = None  # its frames hold the half-made grammar, in a cycle
             why = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise _refusal(f"cannot be compiled: {why}")
         return grammar.result()

@@ -176,7 +176,7 @@ def _diagnose(data: bytes | bytearray, error: Exception) -> RequestError:
     except RecursionError:
         return SchemaError(f"The body {_TOO_DEEP}.")
     except ValueError as syntax_error:
-        error = syntax_error
+        return SchemaError(f"The body is not valid JSON: {syntax_error}.")
     return SchemaError(f"The body is not valid JSON: {error}.")
 
 

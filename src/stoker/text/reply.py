@@ -29,6 +29,12 @@ class Event(NamedTuple):
     text: str
 
 
+class Turn(NamedTuple):
+    phase: Phase
+    markup: str  # what a grammar would have seen by then
+    rest: str  # what had come after it
+
+
 @dataclass(frozen=True)
 class ReplyForm:
     """What one reply may hold, and how it is written."""
@@ -54,7 +60,7 @@ class ReplyForm:
 class ReplyReader:
     """Joined up, the events do not depend on how the text was cut into pieces.
 
-    `on_turn` hears of each new phase, with the markup that a grammar would have seen by then.
+    `on_turn` hears of each new phase.
     """
 
     def __init__(
@@ -62,7 +68,7 @@ class ReplyReader:
         form: ReplyForm,
         *,
         skip_special_tokens: bool = True,
-        on_turn: Callable[[Phase, str], None] | None = None,
+        on_turn: Callable[[Turn], None] | None = None,
     ) -> None:
         self.form = form
         self.phase = form.phase
@@ -101,7 +107,7 @@ class ReplyReader:
         if phase is not self.phase:
             self.phase = phase
             if self._on_turn is not None:
-                self._on_turn(phase, markup)
+                self._on_turn(Turn(phase, markup, self.cursor.rest))
 
     def end_reasoning(self) -> None:
         assert self.form.reasoning is not None

@@ -12,7 +12,7 @@ from itertools import takewhile
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.grammar import Follower, Grammar, Vocabulary
 from stoker.text.lark import Lark
-from stoker.text.reply import Phase, ReplyForm, ReplyReader
+from stoker.text.reply import Phase, ReplyForm, ReplyReader, Turn
 
 logger = logging.getLogger("stoker")
 
@@ -71,7 +71,10 @@ class ReplyFollower:
         self._vocabulary = grammar.vocabulary
         self._form = form
         self._stop_token_ids = stop_token_ids
-        self._reader = ReplyReader(form, on_turn=self._on_turn)
+        # A reader is a reference cycle. If it led back here, the matcher's memory, which the
+        # collector does not count, would outlive the request until a full collection.
+        self._turns: list[Turn] = []
+        self._reader = ReplyReader(form, on_turn=self._turns.append)
         self._detokenizer = Detokenizer(self._vocabulary.tokenizer, marks=form.marks.by_token)
         binds_now = form.is_bound and form.phase is not Phase.THINKING
         self._follower = grammar.follow(stop_token_ids) if binds_now else None
@@ -95,6 +98,9 @@ class ReplyFollower:
             self._follower.advance(token_ids)
         if self._may_turn:  # by `look_ahead`, only with the last of the tokens
             self._reader.push("".join(map(self._detokenizer.push, token_ids)))
+            for turn in self._turns:
+                self._take(*turn)
+            self._turns.clear()
 
     def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
         token_ids = list(takewhile(self._may_draft, token_ids))
@@ -115,14 +121,14 @@ class ReplyFollower:
         text = self._vocabulary.tokenizer.token_text(token_id)
         return self._reader.cursor.record is None and self._last_characters.isdisjoint(text)
 
-    def _on_turn(self, phase: Phase, markup: str) -> None:
+    def _take(self, phase: Phase, markup: str, rest: str) -> None:
         if phase is Phase.THINKING:
             if self._form.thinks_first:
                 self._follower = None
         elif self._follower is None and (self._form.is_bound or phase is Phase.CALLS):
             # A marker that is spelt out may end inside a token. If the rest of that token
             # cannot begin a call, the marker was only mentioned.
-            self._follower = self._after(markup + self._reader.cursor.rest)
+            self._follower = self._after(markup + rest)
             if self._follower is None and self._form.is_bound:
                 self._follower = self._after(markup) or self._after("")
 
