@@ -95,13 +95,13 @@ def main():
     parser.add_argument("--json", type=Path, help="where to save every round, for chart.py")
     args = parser.parse_args()
     servers = dict(server.split("=", 1) for server in args.servers)
-    for command in servers.values():  # fills the file cache
-        measure(command, [], seed=0)
 
     runs = defaultdict(list)
     for number in range(1, args.rounds + 1):
         for name, command in servers.items():
             print(f"Round {number}: {name}", file=sys.stderr)
+            # Some hosts drop files from their cache after a minute or two out of use.
+            measure(command, [], seed=0)
             runs[name].append(measure(command, args.only, seed=number))
     if args.json:
         args.json.write_text(json.dumps(runs, indent=2) + "\n")
