@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -27,7 +28,7 @@ class Releasable:
         if self._is_released:
             return
         if keep:
-            self._copies = [_bytes(each).to("cpu", copy=True) for each in self._storages]
+            self._copies = self._copy_to_host()
         self._resize([0] * len(self._sizes))
         self._is_released = True
 
@@ -48,6 +49,13 @@ class Releasable:
         for storage, copy in zip(self._storages, self._copies, strict=False):
             _bytes(storage).copy_(copy)
         self._copies, self._is_released = [], False
+
+    def _copy_to_host(self) -> list[Tensor]:
+        """Into a mapping of their own: glibc may keep a thread's freed heap, even when asked."""
+        mapping = mmap.mmap(-1, sum(self._sizes) or 1, mmap.MAP_PRIVATE)
+        whole = torch.frombuffer(mapping, dtype=torch.uint8)[: sum(self._sizes)]
+        parts = zip(whole.split_with_sizes(self._sizes), self._storages, strict=True)
+        return [part.copy_(_bytes(storage)) for part, storage in parts]
 
     def _resize(self, sizes: list[int]) -> None:
         for storage, size in zip(self._storages, sizes, strict=True):
