@@ -20,9 +20,11 @@ from stoker import LLM
 from stoker.backends.cpu.library import Team
 from stoker.checkpoint.weight_cache import entries
 
-llm, run = LLM(sys.argv[1], kv_cache_memory_bytes="8M", threads=2), Team.run
+run, to_cut = Team.run, []
+Team.run = lambda *given: ([os.truncate(each.path, 1 << 20) for each in to_cut], run(*given))
+llm = LLM(sys.argv[1], kv_cache_memory_bytes="8M", threads=2)
 [thread.join() for thread in threading.enumerate() if thread.name == "stoker-cache"]
-Team.run = lambda *given: (os.truncate(entries()[0].path, 1 << 20), run(*given))
+to_cut += entries()
 llm.generate({"prompt_token_ids": [5]})
 """
 
