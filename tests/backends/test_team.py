@@ -31,6 +31,21 @@ def run_script(script):
     return done.stdout.splitlines()
 
 
+def test_its_threads_leave_signals_to_python_but_take_their_own_faults():
+    script = """
+before = set(os.listdir("/proc/self/task"))
+team = Team(kernels, 2)
+team.run(program)
+[thread] = set(os.listdir("/proc/self/task")) - before
+with open(f"/proc/self/task/{thread}/status") as status:
+    blocked = int(status.read().split("SigBlk:")[1].split()[0], 16)
+for name in "SIGINT SIGTERM SIGBUS SIGSEGV SIGILL SIGFPE".split():
+    if blocked >> (getattr(signal, name) - 1) & 1:
+        print(name)
+"""
+    assert run_script(script) == ["SIGINT", "SIGTERM"]
+
+
 def test_a_fork_neither_waits_for_its_parents_threads_nor_harms_them():
     script = """
 team = Team(kernels, 3)

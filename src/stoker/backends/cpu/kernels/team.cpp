@@ -80,6 +80,8 @@ Team* Team::start(int size) {
   // Signals are for Python's threads. The mutex holds ours back until their number is known.
   sigset_t all, old;
   sigfillset(&all);
+  // A fault goes to the thread that caused it, and would skip its handler if it were blocked there.
+  for (int fault : {SIGBUS, SIGSEGV, SIGILL, SIGFPE}) sigdelset(&all, fault);
   pthread_sigmask(SIG_SETMASK, &all, &old);
   pthread_mutex_lock(&team->mutex_);
   for (team->size_ = 1; team->size_ < size; team->size_++) {
