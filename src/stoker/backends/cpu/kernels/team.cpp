@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include <initializer_list>
 #include <new>
 
 #if defined(__x86_64__)
