@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -31,6 +31,7 @@ class Toolbox:
     mode: Literal["auto", "none", "required"] = "auto"
     only: Sequence[str] | None = None  # the names that may be called, if not all
     parallel: bool = True
+    strict: Collection[str] = ()  # the names of those whose schemas are enforced whole, or refused
 
     def __post_init__(self) -> None:
         if len(self.functions) > _MAX_TOOLS:
@@ -71,7 +72,8 @@ class Toolbox:
             for each in self.functions
             if self.mode != "none" and (only is None or each["name"] in only)
         }
-        return ToolUse(schemas, self.mode == "required", self.parallel)
+        strict = frozenset(schemas.keys() & set(self.strict))
+        return ToolUse(schemas, self.mode == "required", self.parallel, strict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,6 +36,7 @@ class ToolUse:
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the arguments, by tool name
     required: bool = False
     parallel: bool = True
+    strict: frozenset[str] = frozenset()  # the tools whose schemas are enforced whole, or refused
 
 
 def json_type(value: object) -> str:
