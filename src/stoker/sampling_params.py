@@ -99,6 +99,7 @@ class SamplingParams:
     seed: int | None = None
     max_tokens: int | None = 16  # None fills the context
     min_tokens: int = 0
+    thinking_token_budget: int | None = None  # after so many, the reasoning is closed; -1 is None
     stop: str | Sequence[str] | None = None  # becomes a list
     stop_token_ids: Sequence[int] | None = None  # becomes a list
     ignore_eos: bool = False
@@ -118,7 +119,6 @@ class SamplingParams:
 
     # vLLM has these too. They may be passed, as long as they ask for nothing.
     logits_processors: None = _unsupported()
-    thinking_token_budget: None = _unsupported()
     logprob_token_ids: None = _unsupported()
     repetition_detection: None = _unsupported()
     extra_args: None = _unsupported()
@@ -205,6 +205,9 @@ class SamplingParams:
             if self.min_tokens > self.max_tokens:
                 expected = f"at most max_tokens ({self.max_tokens})"
                 raise invalid("min_tokens", expected, self.min_tokens)
+        if self.thinking_token_budget is not None:
+            budget = checked_integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         self.stop = _texts("stop", stops, _LONGEST_STOP)
         if self.stop and not self.detokenize:

@@ -33,7 +33,8 @@ BAD = {
     "ignore_eos": [1, "false", None],
     "output_kind": [1, "DELTA"],
     "structured_outputs": [{"regex": "a"}],
-    "thinking_token_budget": [0],
+    "thinking_token_budget": [-2, *NOT_INTEGERS],
+    "logprob_token_ids": [[1]],
 }
 
 

@@ -79,7 +79,7 @@ BOTH_ROUTES = [
     {"suffix": "end"},
     {"use_beam_search": True},
     {"best_of": 3},
-    {"thinking_token_budget": 0},
+    {"thinking_token_budget": -2},
     {"logprob_token_ids": [1]},
 ]
 ONE_ROUTE = [

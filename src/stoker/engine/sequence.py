@@ -16,7 +16,7 @@ from stoker.graph.runner import NO_TOKEN, Medium, Sample, Span, TokenLogprobs
 
 _ALL_RULED_OUT = (
     "No token could be drawn, as together these rule out all: allowed_token_ids, bad_words, "
-    "min_tokens and the structure of the output. Loosen one."
+    "min_tokens, thinking_token_budget and the structure of the output. Loosen one."
 )
 _NO_DRAW = "No token could be drawn: the model's logits are not finite."
 _NO_SCORE = "The prompt could not be scored: the model's logits are not finite."

@@ -5,9 +5,12 @@ from __future__ import annotations
 import itertools
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from stoker.engine.constraint import Constraint
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
 from stoker.graph.runner import Sampling
@@ -20,6 +23,7 @@ from stoker.sampling_params import SamplingParams, checked_integer, checked_toke
 from stoker.settings.engine import EngineArgs
 from stoker.text.formats.model_formats import ModelFormats
 from stoker.text.reply import Phase, ReplyForm
+from stoker.text.thinking_budget import ThinkingBudget
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.tools import ToolUse
 
@@ -114,10 +118,9 @@ class JobMaker:
         all_stop_ids = stop_ids | self._eos_token_ids
         bad_words = self._bad_words(params)
         _check_first_draw(params, all_stop_ids, bad_words)
-        structure = params.structured_outputs
-        form = form and self._placed(form, encoded.token_ids, structured=structure is not None)
-        followed = form or (self._unsplit_form(encoded.token_ids) if structure else None)
-        constrain = self._grammars.constrain(structure, followed, stop_ids)
+        structured = params.structured_outputs is not None
+        form = form and self._placed(form, encoded.token_ids, structured=structured)
+        constrain = self._constrain(params, form or self._unsplit_form(encoded.token_ids, params))
         first = Request(
             id=next(self._job_numbers) << 32,
             prompt_token_ids=encoded.token_ids,
@@ -145,13 +148,25 @@ class JobMaker:
             return replace(form, phase=phase, thinks_first=False)
         return form
 
-    def _unsplit_form(self, prompt: list[int]) -> ReplyForm | None:
+    def _unsplit_form(self, prompt: list[int], params: SamplingParams) -> ReplyForm | None:
         """Whoever reads the raw text expects the structure alone, unless they asked for more."""
-        if (form := self._formats.reply_form(ToolUse())) is None:
+        structured = params.structured_outputs is not None
+        has_budget = params.thinking_token_budget is not None
+        if not (structured or has_budget) or (form := self._formats.reply_form(ToolUse())) is None:
             return None
-        form = self._placed(form, prompt, structured=True)
+        form = self._placed(form, prompt, structured=structured)
         is_asked = form.phase is Phase.THINKING or named_reasoning_parser(self._args) != "auto"
-        return form if is_asked else None
+        return form if is_asked or not structured else None
+
+    def _constrain(
+        self, params: SamplingParams, form: ReplyForm | None
+    ) -> Callable[[], Constraint] | None:
+        stop_ids = frozenset(params.stop_token_ids or ())
+        grammar = self._grammars.constrain(params.structured_outputs, form, stop_ids)
+        budget = params.thinking_token_budget
+        if budget is None or form is None or form.reasoning is None or not form.thinks_first:
+            return grammar
+        return partial(ThinkingBudget, budget, form, self._tokenizer, self._vocab_size, grammar)
 
     def _prompt_tokens_to_keep(self, asked: int | None, max_tokens: int | None) -> int | None:
         if asked == -1:
