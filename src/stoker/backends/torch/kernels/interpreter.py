@@ -41,6 +41,10 @@ def _mend_arithmetic(builder: Any) -> None:
 
     def arithmetic(a: Any, b: Any, operation: Any) -> Any:
         result = binary(widened(a), widened(b), operation)
+        if result.data.dtype == np.bool_:
+            # It gives a comparison the type of its operands. Spread over a block, a scalar one
+            # would turn into numbers, which 3.9 does not take as a mask.
+            return interpreter.TensorHandle(result.data, tl.int1)
         narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
         return rounded(result, tl.bfloat16) if narrow else result
 
