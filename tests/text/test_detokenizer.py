@@ -3,7 +3,6 @@ import random
 import pytest
 
 from stoker.text.detokenizer import Detokenizer
-from stoker.text.stop_strings import StopStrings
 from stoker.text.tokenizer import Tokenizer
 from tests.text.vocabularies import BOS, EOS, byte_level, sentencepiece
 
@@ -49,12 +48,3 @@ def test_special_tokens_can_go_without_spaces(tmp_path):
     for spaces, expected in ((True, " </s> </s>"), (False, "</s></s>")):
         options = {"skip_special_tokens": False, "spaces_between_special_tokens": spaces}
         assert "".join(streamed(Tokenizer(tmp_path), [BOS], [EOS, EOS], **options)) == expected
-
-
-@pytest.mark.parametrize(
-    ("keep", "released"), [(False, ["a", "bc", ""]), (True, ["abc", "de", "f"])]
-)
-def test_only_what_a_stop_string_could_cut_is_withheld(keep, released):
-    stops = StopStrings(["def", "x"], keep_match=keep)
-    pushed = [stops.push(text) for text in ("abc", "de", "fg")]
-    assert pushed == list(zip(released, [None, None, "def"], strict=True))

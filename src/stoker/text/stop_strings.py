@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable
 
 
 class StopStrings:
-    """Releases only text that no later match can cut. The match that ends first wins."""
+    """Withholds only an end of the text that may grow into a stop string.
 
-    def __init__(self, stops: Sequence[str], *, keep_match: bool) -> None:
-        self._stops = stops
+    The match that ends first wins, and of those the longest. A character costs a few binary
+    searches, however many stop strings there are. A copy shares the sorted tables.
+    """
+
+    def __init__(self, stops: Iterable[str], *, keep_match: bool) -> None:
         self._keep_match = keep_match
-        self._overlap = max(map(len, stops), default=1) - 1
+        self._stops = sorted(stops)
+        # Reversed, and none begins with another: so only one can fit, the last that sorts below.
+        self._endings: list[str] = []
+        for ending in sorted(stop[::-1] for stop in self._stops):
+            if not (self._endings and ending.startswith(self._endings[-1])):
+                self._endings.append(ending)
+        self._last_characters = {ending[0] for ending in self._endings}
         self._tail = ""  # where a match may have begun; already released if matches are kept
 
     def push(self, text: str, *, armed: bool = True) -> tuple[str, str | None]:
@@ -20,22 +30,28 @@ class StopStrings:
             return text, None
         seen = len(self._tail)
         window = self._tail + text
-        if armed and (found := self._first_match(window, seen)):
-            end, start, stop = found
-            self._tail = ""
-            return window[seen:end] if self._keep_match else window[:start], stop
-        safe = max(0, len(window) - self._overlap)
-        self._tail = window[safe:]
-        return text if self._keep_match else window[:safe], None
+        start = 0  # no match begins before it
+        for end, character in enumerate(text, seen + 1):
+            if armed and character in self._last_characters and self._ends(window[start:end]):
+                stop = max(filter(window[start:end].endswith, self._stops), key=len)
+                self._tail = ""
+                return window[seen:end] if self._keep_match else window[: end - len(stop)], stop
+            while start < end and not self._begins(window[start:end]):
+                start += 1
+        self._tail = window[start:]
+        return text if self._keep_match else window[:start], None
 
     def flush(self) -> str:
         """The text that was withheld, now that no more will come."""
         return "" if self._keep_match else self._tail
 
-    def _first_match(self, window: str, seen: int) -> tuple[int, int, str] | None:
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if (start := window.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
-        return min(matches) if matches else None
+    def _begins(self, text: str) -> bool:
+        """Whether a longer stop string begins with the text."""
+        after = bisect_right(self._stops, text)
+        return after < len(self._stops) and self._stops[after].startswith(text)
+
+    def _ends(self, text: str) -> bool:
+        """Whether the text ends with a stop string."""
+        backwards = text[::-1]
+        after = bisect_right(self._endings, backwards)
+        return after > 0 and backwards.startswith(self._endings[after - 1])
