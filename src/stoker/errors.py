@@ -47,5 +47,14 @@ class RequestError(StokerError, ValueError):
         self.param = param
 
 
+class ContextOverflow(RequestError):
+    """A prompt leaves no room for an answer. Agents shorten their conversation on hearing it."""
+
+    def __init__(self, message: str, num_tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message, "prompt")
+        self.num_tokens = num_tokens  # of the prompt, or a lower bound if it was not read whole
+        self.context = context
+
+
 class EngineError(StokerError, RuntimeError):
     """The engine could not finish a valid request, or has stopped."""
