@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import reprlib
 from typing import Any
 
-from stoker.errors import EngineError, RequestError, StokerError
+from stoker.errors import ContextOverflow, EngineError, RequestError, StokerError
 from stoker.llm.control.state import is_for_lack_of_weights
 
 _TYPES = {
@@ -27,10 +28,17 @@ _ANTHROPIC_TYPES = {
     503: "api_error",
 }
 _LONGEST_MESSAGE = 2000  # it may quote a name from the body, and that may be all of the body
+_MAX_NOTICES = 256  # clients choose their words
+
+_noticed: set[str] = set()
 
 
 class SchemaError(RequestError):
     """The body is not JSON of the right shape. vLLM gives these a type of their own."""
+
+
+class NoThreads(RequestError):
+    """A request to /v1/messages holds only the end of its conversation."""
 
 
 class HttpError(StokerError):
@@ -66,13 +74,35 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
             message = "The server failed on this request; its log has the cause."
     message, param = _shortened(message), param and _shortened(param)
     if "/v1/messages" in path:
-        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-        kind = "overloaded_error" if isinstance(error, TryLater) else kind
-        return status, {"type": "error", "error": {"type": kind, "message": message}}
+        return status, {"type": "error", "error": _in_anthropics_terms(error, status, message)}
     kind = (
         "Bad Request" if isinstance(error, SchemaError) else _TYPES.get(status, "BadRequestError")
     )
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    is_chat = path.endswith(("/v1/chat/completions", "/v1/responses"))
+    code = "context_length_exceeded" if is_chat and isinstance(error, ContextOverflow) else status
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _in_anthropics_terms(error: Exception, status: int, message: str) -> dict[str, Any]:
+    """Agents recover by themselves from those errors that they find in the very same form."""
+    fields = {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message}
+    match error:
+        case TryLater():
+            return fields | {"type": "overloaded_error"}
+        case ContextOverflow(num_tokens=size, context=context):
+            excess = f"prompt is too long: {size} tokens > {context - 1} maximum"
+            return fields | {"message": f"{excess}. {message}"}
+        case NoThreads():
+            return fields | {"details": {"error_code": "thread_unsupported_request"}}
+    return fields
+
+
+def notice(text: str) -> None:
+    """Log it once. Agents send the same fields with every request, and cannot be told not to."""
+    if text not in _noticed and len(_noticed) < _MAX_NOTICES:
+        _noticed.add(text)
+        last = " Further notices of requests are not logged." * (len(_noticed) == _MAX_NOTICES)
+        logging.getLogger("stoker").warning("%s%s", text, last)
 
 
 def quoted(name: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import islice
 from typing import Any, Literal
 
 from starlette.datastructures import Headers
@@ -14,7 +13,7 @@ from stoker.outputs import Logprob, PositionLogprobs
 from stoker.server.conversation import Conversation, Toolbox, Turn
 from stoker.server.endpoint import post
 from stoker.server.replies import encoded
-from stoker.server.routes.openai import Json, Writer, floored
+from stoker.server.routes.openai import Json, Writer, floored, ranked
 from stoker.server.routes.templating import TemplateBody
 from stoker.server.running import Piece, Run
 from stoker.server.service import Service
@@ -184,7 +183,7 @@ class _ChatWriter(Writer):
         }
 
     def _position(self, position: PositionLogprobs) -> Json:
-        top = [self._token(*each) for each in islice(position.items(), self._num_best)]
+        top = [self._token(*each) for each in ranked(position)[: self._num_best]]
         return self._token(*next(iter(position.items()))) | {"top_logprobs": top}
 
     def _token(self, token_id: int, entry: Logprob) -> Json:

@@ -12,7 +12,7 @@ from stoker.errors import RequestError
 from stoker.outputs import PositionLogprobs
 from stoker.server.endpoint import post
 from stoker.server.replies import encoded
-from stoker.server.routes.openai import GenerationBody, Json, Writer, best, floored
+from stoker.server.routes.openai import GenerationBody, Json, Writer, best, floored, ranked
 from stoker.server.running import Piece, Prompt, Run
 from stoker.server.service import Service
 from stoker.text.detokenizer import Detokenizer
@@ -140,7 +140,7 @@ class _CompletionWriter(Writer):
         }
 
     def _top(self, position: PositionLogprobs) -> dict[str, float]:
-        entries = best(position, self._num_best or 0).items()
+        entries = ranked(best(position, self._num_best or 0))
         return {self._spell(token_id): floored(entry) for token_id, entry in entries}
 
     def _spell(self, token_id: int) -> str:

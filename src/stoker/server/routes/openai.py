@@ -28,7 +28,28 @@ Json = dict[str, Any]
 
 MAX_STOP_STRINGS = 32
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+# One field, as vLLM, llama.cpp (twice), Qwen's own API and SGLang spell it.
+_BUDGETS = (
+    *("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
+    *("thinking_budget", "max_thinking_tokens"),
+)
 _SAMPLING_FIELDS = frozenset(each.name for each in dataclasses.fields(SamplingParams))
+
+
+# What SGLang serves on all its routes, and stoker on none.
+SGLANG_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+    **dict.fromkeys(("return_hidden_states", "return_routed_experts"), (False,)),
+    **dict.fromkeys(("return_sampling_mask", "use_audio_in_video", "watermark"), (False,)),
+    **dict.fromkeys(("session_params", "images_config", "video_config"), ({},)),
+    **dict.fromkeys(("max_dynamic_patch", "min_dynamic_patch"), ()),
+    "custom_logit_processor": ([],),
+}
+
+
+class CustomParams(msgspec.Struct, forbid_unknown_fields=True):
+    """SGLang's arguments for logit processors."""
+
+    thinking_budget: int | None = None
 
 
 class StreamOptions(msgspec.Struct):
@@ -39,8 +60,9 @@ class StreamOptions(msgspec.Struct):
 class GenerationBody(StructureFields, kw_only=True):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(UNSUPPORTED_FIELDS, ([], {})),
-        **dict.fromkeys(("prompt_embeds", "audio", "web_search_options"), ()),
-        **dict.fromkeys(("custom_logit_processor", "stop_regex"), ()),
+        **SGLANG_UNSUPPORTED,
+        **dict.fromkeys(("prompt_embeds", "audio", "web_search_options", "moderation"), ()),
+        **dict.fromkeys(("stop_regex", "input_ids", "task"), ()),
         **dict.fromkeys(("vllm_xargs", "kv_transfer_params"), ({},)),
         **dict.fromkeys(("use_beam_search", "no_stop_trim", "watermarking"), (False,)),
         **dict.fromkeys(("flat_logprobs", "skip_clone", "skip_reading_prefix_cache"), (False,)),
@@ -51,6 +73,12 @@ class GenerationBody(StructureFields, kw_only=True):
         "stream_interval": (1,),
         "truncation_side": ("left",),
     }
+    harmless: ClassVar[frozenset[str]] = frozenset(
+        (
+            *("metadata", "store", "safety_identifier", "service_tier", "prediction"),
+            *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        )
+    )
 
     # These go to `SamplingParams`, which checks their values. None takes the model's default.
     n: int | None = None
@@ -77,12 +105,20 @@ class GenerationBody(StructureFields, kw_only=True):
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
 
+    thinking_token_budget: int | None = None
+    thinking_budget_tokens: int | None = None
+    reasoning_budget_tokens: int | None = None
+    thinking_budget: int | None = None
+    max_thinking_tokens: int | None = None
+    custom_params: CustomParams | None = None
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
     best_of: int = 1
     priority: int = 0
     cache_salt: Label | None = None
+    extra_key: Label | None = None
     request_id: Label | None = None
     user: str | None = None
     return_token_ids: bool = False
@@ -96,6 +132,11 @@ class GenerationBody(StructureFields, kw_only=True):
     @property
     def num_samples(self) -> int:
         return self.n or 1
+
+    def budgets(self) -> dict[str, int | None]:
+        """Each field that may limit the thinking."""
+        custom = self.custom_params.thinking_budget if self.custom_params else None
+        return {name: getattr(self, name) for name in _BUDGETS} | {"custom_params": custom}
 
     def order(
         self,
@@ -118,13 +159,15 @@ class GenerationBody(StructureFields, kw_only=True):
             if field in _SAMPLING_FIELDS and value is not None
         }
         structure_field, given["structured_outputs"] = self.structure() or ("", None)
+        budget_field, given["thinking_token_budget"] = one_budget(self.budgets())
+        names = {"structured_outputs": structure_field, "thinking_token_budget": budget_field}
         return Order(
             id=f"{id_prefix}-{request_name(headers, self.request_id)}",
             prompts=prompts,
             sampling=given | sampling,
             priority=self.priority,
-            cache_salt=self.cache_salt,
-            field_names={"structured_outputs": structure_field, **(field_names or {})},
+            cache_salt=joint_salt(self.cache_salt, self.extra_key),
+            field_names={**names, **(field_names or {})},
             **options,
         )
 
@@ -224,6 +267,19 @@ class Writer(ABC):
         }
 
 
+def one_budget(budgets: Mapping[str, int | None]) -> tuple[str, int | None]:
+    """The field that limits the thinking, and its value. Some clients send every spelling."""
+    given = {name: budget for name, budget in budgets.items() if budget is not None}
+    if len(set(given.values())) > 1:
+        raise RequestError(f"{' and '.join(given)} differ; give one.", next(iter(given)))
+    return next(iter(given.items()), ("", None))
+
+
+def joint_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
+    """SGLang has two keys, and shares a prefix only where both are the same."""
+    return repr((cache_salt, extra_key)) if extra_key else cache_salt
+
+
 def floored(entry: Logprob) -> float:
     return max(entry.logprob, _LOWEST_LOGPROB)
 
@@ -234,6 +290,11 @@ def best(position: PositionLogprobs, count: int) -> PositionLogprobs:
         return position
     chosen = next(iter(position))
     return {key: each for key, each in position.items() if key == chosen or each.rank <= count}
+
+
+def ranked(position: PositionLogprobs) -> list[tuple[int, Logprob]]:
+    """The likeliest first. A position itself begins with its own token, however unlikely."""
+    return sorted(position.items(), key=lambda each: each[1].rank)
 
 
 def _scores(position: PositionLogprobs) -> dict[int, Json]:

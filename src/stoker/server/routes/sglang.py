@@ -15,7 +15,14 @@ from stoker.sampling_params import StructuredOutputsParams
 from stoker.server.admission import MAX_SEQUENCES, check_sequences
 from stoker.server.body import Body, Label
 from stoker.server.endpoint import post
-from stoker.server.routes.openai import MAX_STOP_STRINGS, Json
+from stoker.server.routes.openai import (
+    MAX_STOP_STRINGS,
+    SGLANG_UNSUPPORTED,
+    CustomParams,
+    Json,
+    joint_salt,
+    one_budget,
+)
 from stoker.server.routes.sglang_reply import GenerateWriter
 from stoker.server.running import Run
 from stoker.server.service import Order, Service
@@ -63,7 +70,7 @@ class Sampling(msgspec.Struct, forbid_unknown_fields=True):
     ebnf: str | None = None
     structural_tag: str | None = None
     stop_regex: Any = None
-    custom_params: Any = None
+    custom_params: CustomParams | None = None
 
     @property
     def structures(self) -> list[str]:
@@ -72,9 +79,9 @@ class Sampling(msgspec.Struct, forbid_unknown_fields=True):
     def translate(self, context: int) -> Json:
         """Fields of `SamplingParams`."""
         given = msgspec.structs.asdict(self)
-        for name in ("stop_regex", "custom_params"):
-            if given.pop(name):
-                raise RequestError(f"{name} is not supported; leave it out.", name)
+        if given.pop("stop_regex"):
+            raise RequestError("stop_regex is not supported; leave it out.", "stop_regex")
+        del given["custom_params"]
         fields = {
             _RENAMED.get(name, name): value
             for name, value in given.items()
@@ -98,17 +105,22 @@ class GenerateBody(Body, kw_only=True):
     """A field that is a list holds one value for each prompt."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("audio_data", "input_embeds"), ([],)),
-        **dict.fromkeys(("token_ids_logprob", "custom_logit_processor"), ([],)),
-        **dict.fromkeys(("return_hidden_states", "return_routed_experts"), (False,)),
-        "session_params": ({},),
+        **SGLANG_UNSUPPORTED,
+        **dict.fromkeys(("audio_data", "input_embeds", "positional_embed_overrides"), ([],)),
+        **dict.fromkeys(("token_ids_logprob", "token_ids_logprob_rows"), ([],)),
+        **dict.fromkeys(("image_max_dynamic_patch", "video_max_dynamic_patch"), ()),
+        **dict.fromkeys(("require_reasoning", "return_entropy"), (False,)),
     }
+    harmless: ClassVar[frozenset[str]] = frozenset(
+        ("log_metrics", "no_logs", "custom_labels", "modalities", "conversation_id", "routing_key")
+    )
     keeps_nulls: ClassVar[frozenset[str]] = frozenset(("sampling_params",))
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     image_data: Media = None
     video_data: Media = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     sampling_params: Sampling | Samplings = msgspec.field(default_factory=Sampling)
     rid: Label | list[Label] | None = None
     lora_path: str | list[str | None] | None = None
@@ -118,7 +130,9 @@ class GenerateBody(Body, kw_only=True):
     return_text_in_logprobs: bool = False
     stream: bool = False
     priority: int = 0
-    cache_salt: Label | None = None
+    cache_salt: Label | list[Label] | None = None
+    extra_key: Label | list[Label] | None = None
+    max_thinking_tokens: int | None = None
 
     @property
     def compiles(self) -> bool:
@@ -152,7 +166,9 @@ class GenerateBody(Body, kw_only=True):
                 if own := self.value(name, number, count) if is_batch else given:
                     media[kind] = own
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-        return {key: prompt, "multi_modal_data": media} if media else prompt
+        options = self.mm_processor_kwargs or {}
+        fields = {key: prompt, "multi_modal_data": media, "mm_processor_kwargs": options}
+        return fields if media else prompt
 
     def value(self, name: str, number: int, count: int) -> Any:
         given = getattr(self, name)
@@ -180,6 +196,10 @@ def _order(service: Service, body: GenerateBody, prompt: Any, number: int, count
         sampling["logprobs"] = body.value("top_logprobs_num", number, count)
         if body.value("logprob_start_len", number, count) >= 0:
             sampling["prompt_logprobs"] = sampling["logprobs"]
+    custom = asked.custom_params.thinking_budget if asked.custom_params else None
+    budgets = {"max_thinking_tokens": body.max_thinking_tokens, "custom_params": custom}
+    budget_field, sampling["thinking_token_budget"] = one_budget(budgets)
+    salts = (body.value(each, number, count) for each in ("cache_salt", "extra_key"))
     name = body.value("rid", number, count) or os.urandom(16).hex()
     return Order(
         id=f"{name}_{number}" if count > 1 and isinstance(body.rid, str) else name,
@@ -188,12 +208,13 @@ def _order(service: Service, body: GenerateBody, prompt: Any, number: int, count
         add_special_tokens=True,
         score_only=asked.max_new_tokens == 0,
         priority=body.priority,
-        cache_salt=body.cache_salt,
+        cache_salt=joint_salt(*salts),
         field_names={
             **{ours: theirs for theirs, ours in _RENAMED.items()},
             **dict.fromkeys(("prompt", "prompt_token_ids"), "text" if body.text else "input_ids"),
             **dict.fromkeys(("logprobs", "prompt_logprobs"), "top_logprobs_num"),
             "structured_outputs": "".join(asked.structures),
+            "thinking_token_budget": budget_field,
         },
     )
 

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.server.replies import EventStream, LateJsonReply, encoded, event
-from stoker.server.routes.openai import Json, floored
+from stoker.server.routes.openai import Json, floored, ranked
 from stoker.server.running import Piece, Prompt, Run, Written, are_bulky, merge
 
 
@@ -130,8 +130,7 @@ class _Choice:
             tops += (each and encoded(self._top(each)) for each in positions)
 
     def _top(self, position: PositionLogprobs) -> list[Any]:
-        ranked = sorted(position.items(), key=lambda each: each[1].rank)
-        return [self._entry(*each) for each in ranked[: self._num_best]]
+        return [self._entry(*each) for each in ranked(position)[: self._num_best]]
 
     def _entry(self, token_id: int, score: Logprob | None) -> tuple[float | None, int, str | None]:
         text = self._run.service.tokenizer.token_text(token_id) if self._with_text else None
