@@ -16,6 +16,7 @@ import pytest
 
 from stoker.cli.batch.requests import read_lines
 from stoker.cli.main import main
+from stoker.settings.engine import EngineArgs
 from tests.server import parrot
 from tests.server.harness import CHAT, COMPLETIONS, PARROT, PATIENCE_SECONDS
 
@@ -139,10 +140,15 @@ def test_pipes_serve_as_files():
         assert json.load(pipe)["custom_id"] == "a"
 
 
-def test_a_rerun_after_a_kill_does_only_what_is_missing(caplog):
+def cure(monkeypatch):
+    """From now on the parrot ignores its overrides, which a rerun must repeat."""
+    monkeypatch.setattr("stoker.llm.core.plan_model", lambda a: parrot.plan(EngineArgs(a.model)))
+
+
+def test_a_rerun_after_a_kill_does_only_what_is_missing(caplog, monkeypatch):
     INPUT.write_text("\n".join([line("slow", max_tokens=4000), *map(line, "abc")]))
-    command = [*PARROT, *COMMAND, "--hf-overrides.step_seconds", "0.05"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    command = [*COMMAND, "--hf-overrides.step_seconds", "0.05"]
+    with subprocess.Popen([*PARROT, *command], stderr=subprocess.DEVNULL) as process:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not OUTPUT.exists() or OUTPUT.read_text().count("\n") < 3:
             assert process.poll() is None and time.monotonic() < deadline
@@ -152,7 +158,8 @@ def test_a_rerun_after_a_kill_does_only_what_is_missing(caplog):
     OUTPUT.write_text("\n".join([*whole, torn[:-9]]))
 
     caplog.set_level("INFO", "stoker")
-    assert main([*COMMAND, "--log-requests"]) == 0
+    cure(monkeypatch)
+    assert main([*command, "--log-requests"]) == 0
     assert len(caplog.messages) == 2
     assert answers() == [("slow", "slow" * 1000), *zip("abc", "abc", strict=True)]
     assert set(whole) < set(OUTPUT.read_text().splitlines())
@@ -227,13 +234,14 @@ def test_the_files_are_checked_before_the_model_loads(flags, words, loads, capsy
     assert (loads, INPUT.read_text()) == ([], line("a"))
 
 
-def test_a_dead_engine_ends_the_run_and_blames_no_line(capsys):
+def test_a_dead_engine_ends_the_run_and_blames_no_line(capsys, monkeypatch):
     lines = [line(f"a{number}") for number in range(9)]
     flags = ["--max-num-seqs", "1", "--hf-overrides.poison", str(ord("!"))]
     assert run(*lines, line("!"), line("z"), flags=flags) == 1
     assert "stoker: poisoned" in capsys.readouterr().err
     assert all(name == text for name, text in answers())
-    assert (main(COMMAND), len(answers())) == (0, 11)
+    cure(monkeypatch)
+    assert (main([*COMMAND, *flags]), len(answers())) == (0, 11)
 
 
 def test_vllms_module_is_the_same_command(monkeypatch):

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,8 @@ class Line:
     url: str = ""
     body: bytes = b""
     model: str = ""  # as the body names it
+    adapter: str | None = None  # the one that answers it
+    truncates: bool = False  # whether it lets its prompt be cut to the context
     problem: RequestError | None = None  # why it cannot be sent
 
 
@@ -65,7 +67,7 @@ def read_lines(file: IO[str], model: str, adapters: Mapping[str, str]) -> Iterat
             continue
         line = Line(number)
         try:
-            _read(line, text, first_use)
+            _read(line, text, first_use, adapters)
         except RequestError as error:
             line.problem = error.with_traceback(None)
         what = (line.number, text) if line.problem else (line.custom_id, line.url, line.body)
@@ -84,7 +86,9 @@ def _texts(file: IO[str]) -> Iterator[str | None]:
             text = file.readline(MAX_BODY_BYTES)
 
 
-def _read(line: Line, text: str | None, first_use: dict[str | int, int]) -> None:
+def _read(
+    line: Line, text: str | None, first_use: dict[str | int, int], adapters: Container[str]
+) -> None:
     fields = _fields(text)
     custom_id = fields.get("custom_id")
     if type(custom_id) not in (str, int) or custom_id == "":
@@ -104,6 +108,9 @@ def _read(line: Line, text: str | None, first_use: dict[str | int, int]) -> None
         raise RequestError("A batch has no streams; leave out stream.", "stream")
     line.url, line.body = url, json.dumps(body).encode()
     line.model = str(body.get("model", ""))
+    names = (str(body.get("lora_path") or ""), line.model, line.model.rpartition(":")[2])
+    line.adapter = next((name for name in names if name in adapters), None)
+    line.truncates = body.get("truncate_prompt_tokens") == -1
 
 
 def _fields(text: str | None) -> dict[str, Any]:

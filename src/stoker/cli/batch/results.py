@@ -2,6 +2,9 @@
 
 A result is appended as soon as it exists, so a kill can tear the last line and no other. Lines are
 only ever moved or dropped in a copy, which then takes the file's place in one step.
+
+A result's `id` says what it answers. Its `request_id` is that hash again, followed by `.name-hash`
+for each part of its origin.
 """
 
 from __future__ import annotations
@@ -12,15 +15,25 @@ import logging
 import os
 import reprlib
 import shutil
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
+from stoker.cli.batch.origins import Origin
 from stoker.cli.batch.requests import ID_PREFIX, Line
 from stoker.errors import StartError, StokerError
 
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()
+_LINES_SHOWN = 5
+
+
+class _Result(NamedTuple):
+    line_id: str
+    custom_id: object
+    has_failed: bool
+    origin: str  # as it is written; empty if none is
 
 
 class Results:
@@ -31,6 +44,7 @@ class Results:
         self._path = path
         self._cleanup = cleanup
         self._offsets: dict[str, int | None] = dict.fromkeys(custom_ids)  # of the lines to keep
+        self._origins: dict[str, tuple[int, str]] = {}  # of those lines, after their numbers
         self._num_lines = 0  # whether to keep or not
         self._size = 0  # without a torn line
         self._lacks_newline = False
@@ -45,6 +59,30 @@ class Results:
     def __contains__(self, line_id: str) -> bool:
         return self._offsets.get(line_id) is not None
 
+    def check_origins(self, changes: Callable[[str, Origin], list[str]]) -> None:
+        """`changes` names what this run would do otherwise, given a line's id and old origin."""
+        causes: set[str] = set()
+        stale, num_unknown = [], 0
+        for line_id, (number, text) in self._origins.items():
+            if not text:
+                num_unknown += 1
+            elif changed := changes(line_id, _read_origin(text)):
+                causes.update(changed)
+                stale.append(number)
+        if stale:
+            lines = ", ".join(map(str, stale[:_LINES_SHOWN]))
+            more = f" and {len(stale) - _LINES_SHOWN} more" if stale[_LINES_SHOWN:] else ""
+            raise StartError(
+                f"{self._path} holds answers from another {' and '.join(sorted(causes))} "
+                f"(line{'s' * (len(stale) > 1)} {lines}{more}). Undo that change, delete those "
+                "lines, or name another file with --output-file."
+            )
+        if num_unknown:
+            logging.getLogger("stoker").warning(
+                f"{self._path} does not say which weights and flags made {num_unknown} of its "
+                "results, which are kept. If those have changed, name another --output-file."
+            )
+
     def resume(self) -> None:
         """Drop a torn line, and the failures, which will be tried again."""
         if self._is_file:
@@ -55,8 +93,11 @@ class Results:
             if self._num_lines > sum(offset is not None for offset in self._offsets.values()):
                 self._rewrite()
 
-    def add(self, line: Line, status: int, body: Any, error: Mapping[str, Any] | None) -> None:
-        request_id = f"req_{line.id.removeprefix(ID_PREFIX)}"
+    def add(
+        self, line: Line, status: int, body: Any, error: Mapping[str, Any] | None, origin: Origin
+    ) -> None:
+        parts = (f"{name}-{value}" for name, value in origin.items())
+        request_id = ".".join([f"req_{line.id.removeprefix(ID_PREFIX)}", *parts])
         response = {"status_code": status, "request_id": request_id, "body": body}
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
         text = json.dumps(result, ensure_ascii=False, separators=(",", ":"))
@@ -107,12 +148,13 @@ class Results:
                     break
                 self._refuse(f"line {number} is not a result of stoker run-batch")
             if result is not None:
-                line_id, custom_id, has_failed = result
+                line_id, custom_id, has_failed, origin = result
                 if not has_failed:
                     if line_id not in custom_ids:
                         name = reprlib.repr(custom_id)
                         self._refuse(f"line {number} ({name}) answers another request or model")
                     self._offsets[line_id] = self._size
+                    self._origins[line_id] = number, sys.intern(origin)
                 # A failure's request may have been mended since.
                 is_familiar |= line_id in custom_ids or custom_id in names or custom_id is None
                 self._num_lines += 1
@@ -173,14 +215,25 @@ class Results:
             ) from None
 
 
-def _parse(data: bytes) -> tuple[str, object, bool] | None:
-    """A result's id and custom_id, and whether it is a failure."""
+def _parse(data: bytes) -> _Result | None:
     with suppress(ValueError, RecursionError):
-        match json.loads(data):
+        match fields := json.loads(data):
             case {"id": str(line_id), "custom_id": str() | int() | None as name, "error": error}:
                 if line_id.startswith(ID_PREFIX):
-                    return line_id, name, error is not None
+                    return _Result(line_id, name, error is not None, _origin_text(fields))
     return None
+
+
+def _origin_text(fields: object) -> str:
+    match fields:
+        case {"response": {"request_id": str(request_id)}}:
+            return request_id.partition(".")[2]
+    return ""
+
+
+def _read_origin(text: str) -> Origin:
+    parts = (part.partition("-") for part in text.split("."))
+    return {name: value for name, _, value in parts}
 
 
 def _close(file: IO[bytes]) -> None:

@@ -15,21 +15,22 @@ from typing import Any
 from starlette.types import ASGIApp, Message
 from tqdm import tqdm
 
+from stoker.cli.batch.origins import Origin, Origins
 from stoker.cli.batch.requests import Line, open_input, read_lines
 from stoker.cli.batch.results import Results
+from stoker.cli.batch.seeding import SeededService
 from stoker.cli.options import BatchArgs
 from stoker.cli.terminal import one_line, remark
 from stoker.errors import StartError, StokerError
 from stoker.llm.async_llm import ServedLLM
 from stoker.server.app import create_app
 from stoker.server.errors import describe
-from stoker.server.service import Service
 from stoker.settings.engine import EngineArgs
 from stoker.settings.server import ServiceArgs
 
 _FAILURES_SHOWN = 10
 
-Record = Callable[[Line, int, Any], None]  # takes the status and the body of a line's reply
+Record = Callable[[Line, int, Any, Origin], None]  # with the status and the body of its reply
 
 
 def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArgs) -> int:
@@ -41,26 +42,31 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
         with suppress(OSError):
             if Path(args.input_file).samefile(args.output_file):
                 raise StartError(f"--output-file {args.output_file} is the input; name another.")
-        custom_ids, sendable = {}, []
+        custom_ids = {}
+        sendable: dict[str, str | None] = {}  # the lines' adapters, by their ids
         for line in read_lines(source, model, adapters):
             custom_ids[line.id] = line.custom_id
             if line.problem is None:
-                sendable.append(line.id)
+                sendable[line.id] = line.adapter
         if not custom_ids:
             raise StartError(f"The input file {args.input_file} holds no requests.")
         results = Results(args.output_file, custom_ids, cleanup)
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Ctrl-C would leak
+        origins = Origins(engine_args, service_args)
+        results.check_origins(lambda line_id, old: origins.changes(old, sendable.get(line_id)))
 
         service = None
         if not all(map(results.__contains__, sendable)):
-            service = Service(ServedLLM(engine_args), service_args)
+            service = SeededService(ServedLLM(engine_args), service_args)
             cleanup.callback(service.llm.shutdown)
+            origins.settle()
         results.resume()
         tally = _Tally(results, len(custom_ids), sum(map(results.__contains__, custom_ids)))
         missing = (each for each in read_lines(source, model, adapters) if each.id not in results)
         with tally.bar:
             sendable_lines = _without_bad_lines(missing, tally.record)
             if service:
-                asyncio.run(_answer_all(service, sendable_lines, tally.record))
+                asyncio.run(_answer_all(service, origins, sendable_lines, tally.record))
             elif next(sendable_lines, None):
                 raise StokerError(f"{args.input_file} has changed; run the command again.")
         results.finish()
@@ -73,18 +79,18 @@ def _without_bad_lines(lines: Iterator[Line], record: Record) -> Iterator[Line]:
         if line.problem is None:
             yield line
         else:
-            record(line, *describe(line.problem))
+            record(line, *describe(line.problem), {})
 
 
-async def _answer_all(service: Service, lines: Iterator[Line], record: Record) -> None:
-    app = create_app(service)
-
+async def _answer_all(
+    service: SeededService, origins: Origins, lines: Iterator[Line], record: Record
+) -> None:
     async def work() -> None:
         for line in lines:
-            status, body = await _post(app, line)
+            status, body = await _post(create_app(service.answering(line)), line)
             if status >= 500:
                 service.check_health()  # a dead engine ends the run; it is no fault of the line
-            record(line, status, body)
+            record(line, status, body, origins.of_reply(line, body, service.context))
 
     # Twice what the engine runs at once, so that it never waits for the next request.
     window = 2 * service.llm.core.planned.limits.max_sequences
@@ -117,18 +123,17 @@ class _Tally:
         self._total = total
         self._num_earlier = num_done
         pause = 0.1 if sys.stderr.isatty() else 10  # a log keeps every update
-        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Ctrl-C would leak
         self.bar = tqdm(
             total=total, initial=num_done, unit="request", mininterval=pause, dynamic_ncols=True
         )
 
-    def record(self, line: Line, status: int, body: Any) -> None:
+    def record(self, line: Line, status: int, body: Any, origin: Origin) -> None:
         if status == 200:
-            self._results.add(line, status, body, None)
+            self._results.add(line, status, body, None, origin)
         else:
             message = f"Line {line.number}: {body['error']['message']}"
             error = body["error"] | {"message": message, "code": status, "line": line.number}
-            self._results.add(line, status, None, error)
+            self._results.add(line, status, None, error, {})
             self.num_failed += 1
             self.bar.set_postfix_str(f"{self.num_failed} failed", refresh=False)
             if self.num_failed <= _FAILURES_SHOWN:

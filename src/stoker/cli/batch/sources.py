@@ -1,0 +1,128 @@
+"""A checkpoint, a tokenizer or an adapter, known by its content.
+
+On the hub, that is its commit. In a folder it is a hash of the files that a start may read, so a
+copy on another machine is the same, and the logs that a trainer keeps there do not count.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from tqdm import tqdm
+
+from stoker.checkpoint.files import CONFIG, TOKENIZER, WEIGHTS, ModelFiles
+from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.reading import unreadable
+from stoker.checkpoint.sentence_modules import list_modules
+from stoker.checkpoint.weight_cache import identify
+from stoker.errors import StartError
+from stoker.llm.loading import QUIET_SECONDS
+from stoker.llm.lora import peft
+from stoker.machine import usable_cores
+from stoker.settings.engine import EngineArgs
+from stoker.settings.lora import LoraModule
+
+# Results keep the digests: one more pattern would disown those of folders that have such a file.
+_TOKENIZER_FILES = (
+    *(CONFIG, TOKENIZER, "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_MODEL_FILES = (
+    *(*_TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "*quant*_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+)
+_PIECE_BYTES = 8 << 20  # hashed one by one, so that all cores can work on one file
+
+
+class Folder:
+    def __init__(self, path: Path, patterns: Iterable[str], others: Iterable[Path] = ()) -> None:
+        found = {*others, *(file for pattern in patterns for file in path.glob(pattern))}
+        self._path = path
+        self._files = sorted(each for each in found if each.is_file() and each.name[0] != ".")
+        self._stamps = identify(self._files)
+
+    @cached_property
+    def digest(self) -> str:
+        try:
+            sizes = {file: file.stat().st_size for file in self._files}
+            pieces = [(file, at) for file in sizes for at in range(0, sizes[file], _PIECE_BYTES)]
+            names = [os.path.relpath(file, self._path) for file, _ in pieces]
+            whole = hashlib.sha256(ascii(names).encode())
+            with ThreadPoolExecutor(usable_cores(), "stoker-digest") as pool:
+                for each in _shown(pool.map(_hash_piece, pieces), len(pieces), self._path):
+                    whole.update(each)
+        except OSError as error:
+            raise unreadable(Path(error.filename or self._path), error) from None
+        return whole.hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Takes the digest, and vouches that it is of the files as they were found."""
+        with suppress(OSError):
+            if self.digest and identify(self._files) == self._stamps:
+                return
+        raise StartError(f"{self._path} was written while it was loading: run the command again.")
+
+
+class Commit:
+    def __init__(self, name: str, revision: str | None, cache: str | None, file: str) -> None:
+        """`file` is one that the repository must have."""
+        repository = HubRepository(name, revision, cache)
+        repository.fetch([file], [file])
+        self.digest = repository.path.name
+
+    def check_unchanged(self) -> None:
+        """A commit never changes."""
+
+
+def checkpoint_source(args: EngineArgs) -> Folder | Commit:
+    files = ModelFiles(args.model, args.revision, args.download_dir)
+    if not (path := Path(args.model)).exists():
+        return Commit(args.model, args.revision, args.download_dir, CONFIG)
+    if path.is_file():  # a config alone
+        return Folder(path.parent, (), [path])
+    others: list[Path] = []
+    with suppress(StartError):  # the start says what is wrong with the files
+        if args.load_format != "dummy":
+            others += files.weights.open().paths
+    with suppress(StartError):
+        folders = [folder for _, folder in list_modules(files) if folder]
+        others += (path / folder / name for folder in folders for name in (CONFIG, WEIGHTS))
+    return Folder(path, _MODEL_FILES, others)
+
+
+def tokenizer_source(args: EngineArgs) -> Folder | Commit:
+    name = str(args.tokenizer)
+    ModelFiles(name, None, args.download_dir).check_tokenizer()
+    if Path(name).exists():
+        return Folder(Path(name), _TOKENIZER_FILES)
+    return Commit(name, None, args.download_dir, TOKENIZER)
+
+
+def adapter_source(module: LoraModule, cache: str | None) -> Folder | Commit:
+    try:
+        peft.open_files(module.path, cache)
+    except StartError as error:
+        raise StartError(f"The adapter {module.name!r:.200}: {error}") from None
+    if (path := Path(module.path).expanduser()).is_dir():
+        return Folder(path, (peft.CONFIG, peft.WEIGHTS))
+    return Commit(module.path, None, cache, peft.CONFIG)
+
+
+def _hash_piece(piece: tuple[Path, int]) -> bytes:
+    path, offset = piece
+    with path.open("rb") as file:
+        file.seek(offset)
+        return hashlib.sha256(file.read(_PIECE_BYTES)).digest()
+
+
+def _shown(hashes: Iterable[bytes], count: int, folder: Path) -> Iterable[bytes]:
+    pause = 0.1 if sys.stderr.isatty() else 10  # a log keeps every update
+    form = "Hashing {desc}: {percentage:.0f}%"
+    return tqdm(hashes, str(folder), count, delay=QUIET_SECONDS, mininterval=pause, bar_format=form)
