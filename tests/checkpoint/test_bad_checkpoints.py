@@ -150,8 +150,7 @@ def test_a_context_beyond_the_models_needs_consent(folder, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_harmless_oddities_change_nothing(original, folder, encoding):
-    unused = ("lm_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq")
-    edit_tensors(folder, {name: torch.ones(3) for name in unused})
+    edit_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)})
     (folder / "model.safetensors").rename(folder / "weights.safetensors")
     (folder / "._weights.safetensors").write_bytes(b"\0\5\26\7")
     for path in folder.glob("*.json"):

@@ -97,7 +97,7 @@ def test_absent_keys_take_the_familys_defaults(family):
         ("gpt-oss", lambda tensors: split_gpt_oss_experts(tensors, "experts.experts")),
         ("gemma4-moe", split_gemma4_experts),
         ("gemma4-edge", with_unused("model.language_model.layers.4.self_attn.k_proj.weight")),
-        ("gemma4", with_unused("model.audio_tower.output_proj.bias", "lm_head.weight")),
+        ("gemma4", with_unused("model.audio_tower.output_proj.bias")),
         ("gemma3-text", renamed("model.", "model.language_model.")),
         ("gpt2", renamed("transformer.", "")),
         ("gpt2", with_unused("transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias")),

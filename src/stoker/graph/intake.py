@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stoker.checkpoint.copies import fingerprint
 from stoker.checkpoint.formats.scheme import Part
 from stoker.checkpoint.quantized import Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
@@ -20,6 +21,7 @@ from stoker.graph.bind import ACTIVATION_SCALES, Binding, StoredSource
 from stoker.graph.ops import Graph, Weight
 from stoker.graph.runner import WeightValues
 from stoker.graph.stored import EXPERT, StoredWeight
+from stoker.graph.ties import own_head, tied_table
 
 _NUMBER = re.compile(r"(?<=\.)(0|[1-9]\d{0,5})(?=\.)")
 _Values = dict[tuple[Weight, int], Tensor | Quantized]
@@ -69,6 +71,7 @@ class Catalogue:
     def __init__(self, bindings: Sequence[Binding]) -> None:
         self.usual: dict[Weight, _Way] = {}
         self._ways: defaultdict[str, dict[Weight, tuple[_Way, str]]] = defaultdict(dict)
+        self.tied: Weight | None = None  # a table of floats that is also the head
         patterns = list(ACTIVATION_SCALES)
         for binding in bindings:
             graph = binding.graph
@@ -81,7 +84,18 @@ class Catalogue:
                     for part in (*origin.parts, *(origin.layout.blanks if origin.layout else ())):
                         name = stored.part_name(origin.weight, part)
                         self._ways[name].setdefault(weight, (way, part))
+            self._add_tied_head(graph)
         self._harmless = re.compile("|".join(map(fnmatch.translate, dict.fromkeys(patterns))))
+
+    def _add_tied_head(self, graph: Graph) -> None:
+        if (table := tied_table(graph)) and not self.usual[table].origin.layout:
+            self.tied = table
+            for head in stored.spellings(own_head(table), ""):
+                way = _Way(graph, table, stored.plain(head))
+                self._ways[head.name].setdefault(table, (way, "weight"))
+
+    def is_tied(self, name: str) -> bool:
+        return self.tied in self._ways.get(name, ())
 
     def uses(self, name: str) -> list[_Use]:
         """Empty for a tensor that a checkpoint may have in vain."""
@@ -130,6 +144,7 @@ class Intake:
         self._names: set[str] = set()
         self._waiting: defaultdict[tuple[_Way, int | None], _Held] = defaultdict(_Held)
         self._done: defaultdict[Weight, set[int]] = defaultdict(set)
+        self._tied_ends: dict[str, bytes | None] = {}  # their fingerprints
 
     def take(self, name: str, given: Tensor | TensorInfo) -> WeightValues:
         """What this tensor completes. Given no values, it only checks."""
@@ -146,6 +161,8 @@ class Intake:
         for way, part, expert in needed:
             weight, origin = way.weight, way.origin
             way.check(name, part, info)
+            if weight == self._catalogue.tied and self._is_second_end(name, tensor):
+                continue
             held = self._waiting[way, expert]
             held.parts.add(part)
             is_last = len(held.parts) == len(origin.parts)
@@ -165,6 +182,17 @@ class Intake:
                 source = StoredSource({weight: origin}, held)
                 values |= {(weight, each): source.read(weight, each) for each in experts}
         return values
+
+    def _is_second_end(self, name: str, tensor: Tensor | None) -> bool:
+        """The table or the head may make a tied matrix, and the other must then be the same."""
+        ends = self._tied_ends
+        ends[name] = tensor and fingerprint(tensor)
+        if len(set(ends.values()) - {None}) > 1:
+            raise RequestError(
+                f"{' and '.join(ends)} differ, but this model was started with them tied: start "
+                """it with --hf-overrides '{"tie_word_embeddings": false}'."""
+            )
+        return len(ends) > 1
 
     def finish(self) -> WeightValues:
         """Those that have a default and did not come. Raises if any other is missing."""

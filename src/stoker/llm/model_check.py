@@ -1,4 +1,4 @@
-"""Holds a model's config against its files, with no weight read or downloaded."""
+"""Holds a model's config against its files. No weight is downloaded, or read but a tied head."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from stoker.graph.bind import Binding, bind
 from stoker.graph.ops import Graph
 from stoker.graph.select import select_outputs
 from stoker.llm.pooling.task import Task, find_task
-from stoker.models import build_graph, text_config
+from stoker.llm.stored_head import judge_head
+from stoker.models import build_graph, check_direction, text_config
 from stoker.models.overrides import idle_overrides, overridden
 from stoker.settings.engine import EngineArgs
 
@@ -36,7 +37,9 @@ class CheckedModel:
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
     task: Task | None  # None if it generates
+    files: ModelFiles
     vision: CheckedVision | None = None
+    head_is_guess: bool = False
 
     @property
     def model_type(self) -> str:
@@ -45,6 +48,13 @@ class CheckedModel:
     @property
     def format(self) -> str:
         return self.binding.description or self.dtype
+
+    def head_was_misjudged(self) -> bool:
+        """If so, check the model again. Downloads the weights if only they can tell."""
+        if not (self.head_is_guess and self.weights):
+            return False
+        judged = judge_head(self.graph, self.weights, self.args, may_download=True)
+        return judged.graph is not self.graph
 
 
 def check_model(
@@ -67,6 +77,7 @@ def check_model(
         own_graph = build_graph(config, dtype)
         task = find_task(args, files, config, own_graph)
         graph = select_outputs(task.graph if task else own_graph)
+        check_direction(graph, config)
         for key in idle_overrides(stored_config, args.hf_overrides):
             log.warning(f"Overriding {key!r} has no effect: this model is the same without it.")
 
@@ -90,6 +101,11 @@ def check_model(
             files.check_tokenizer()
     if graph is None:
         return None
+
+    head_is_guess = False
+    if weights:
+        with problems.gathering():
+            graph, head_is_guess = judge_head(graph, weights, args, may_download=False)
 
     vision = None
     wants_media = not args.language_model_only and not graph.ends_in_vectors
@@ -119,7 +135,9 @@ def check_model(
             generation_config,
             frozenset(token for token in eos_token_ids if 0 <= token < graph.vocab_size),
             task,
+            files,
             vision=vision,
+            head_is_guess=head_is_guess,
         )
     return None
 

@@ -33,6 +33,8 @@ def start_ranks(
     args, placement = planned.model.args, planned.placement
     shares_memory = not placement.hosts and _has_cpu_kernels(planned.backend)
     limits, num_pages = planned.job.limits, planned.cache.num_pages
+    # On any host, and though the branch moves meanwhile, all ranks load the same commit.
+    args = with_settings(args, revision=planned.model.files.commit or args.revision)
     recipe = RankRecipe(_from_any_folder(args), placement, limits, num_pages, shares_memory)
     crew = _actors(planned) if placement.hosts else _processes(planned, replica, shares_memory)
     looks_ahead = planned.limits.looks_ahead
@@ -116,7 +118,7 @@ class RankRecipe:
         logging.disable(logging.NOTSET)
         problems.raise_if_any()
         assert model is not None
-        return model
+        return self._model() if model.head_was_misjudged() else model
 
     def _link(self, seat: Seat, backend: Backend) -> Any:
         layout = self.placement.layout

@@ -19,7 +19,10 @@ ALIASES = {
     "gemma3_text": "gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
 }
-SHARED_KEYS = ("bos_token_id", "eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings")
+SHARED_KEYS = (
+    *("bos_token_id", "eos_token_id", "dtype", "torch_dtype"),
+    *("is_causal", "tie_word_embeddings"),
+)
 MAX_WIDTH = 2**20  # of any side of a matrix, so that the kernels' sums of sizes cannot overflow
 MAX_EXPERTS_IN_ALL = 2**15  # checking a model goes through the tensors of every one
 
@@ -51,6 +54,16 @@ def build_graph(config: Config, dtype: str | None = None) -> Graph:
     if dtype:
         config = Config({**config.values, "dtype": dtype}, config.source)
     return within_limits(family_of(config).build(config))
+
+
+def check_direction(graph: Graph, config: Config) -> None:
+    """`graph` is the task's. transformers lets `is_causal` turn the attention of any family."""
+    config, is_causal = text_config(config), not graph.whole_spans
+    if config.flag("is_causal", is_causal) == is_causal:
+        return
+    if is_causal:
+        raise config.invalid("is_causal", "true, except to embed (--runner pooling) or classify")
+    raise config.invalid("is_causal", "false, since this family runs as an encoder")
 
 
 def within_limits(graph: Graph) -> Graph:

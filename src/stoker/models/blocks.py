@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Activation, Add, Embed, Glu, Graph, Linear, Node, Norm, Weight
+from stoker.graph.ties import own_head
 from stoker.models import rope
 
 Block = Callable[[Node, str, int], Node]  # of its input, its layer's name and its layer's number
@@ -16,7 +17,7 @@ ACTIVATIONS = {
     "gelu": Activation("gelu"),
     "relu": Activation("relu"),
 }
-HARMLESS = ("*lm_head.weight", "*.rotary_emb.*")  # a head that is tied, and tables of frequencies
+HARMLESS = ("*lm_head.weight", "*.rotary_emb.*")  # a head that is unused, and RoPE tables
 # Building a graph loops over these, so a damaged config could hang a start.
 MAX_LAYERS, MAX_EXPERTS, MAX_HEAD_SIZE = 512, 1024, 4096
 
@@ -65,10 +66,7 @@ def token_table(config: Config) -> Weight:
 
 
 def head(x: Node, table: Weight, config: Config) -> Node:
-    if config.flag("tie_word_embeddings"):
-        return Linear(x, table)
-    nested = Weight("language_model.lm_head.weight", table.shape)
-    return Linear(x, Weight("lm_head.weight", table.shape, alternative=nested))
+    return Linear(x, table if config.flag("tie_word_embeddings") else own_head(table))
 
 
 def decoder(config: Config, attention: Block, mlp: Block) -> Graph:

@@ -17,6 +17,7 @@ NOT_IN_GRAPH = (
     *("architectures", "is_causal", "id2label", "num_labels", "problem_type"),  # for pooling
     *("classifier_from_token", "is_original_qwen3_reranker", "sentence_transformers"),
     "sbert_ce_default_activation_function",
+    "tie_word_embeddings",  # as an override, it also wins over a stored head
 )
 
 

@@ -18,19 +18,14 @@ from stoker.graph.runner import WeightValues
 class Announced(NamedTuple):
     """Pairs whose names and shapes are known beforehand."""
 
-    headers: Iterable[tuple[str, TensorInfo]]
+    headers: Iterable[tuple[str, TensorInfo | Tensor]]  # the values, where they must be compared
     pairs: Iterable[Any] | AsyncIterable[Any]
 
 
 def feed(weights: Any, catalogue: Catalogue, write: Callable[[WeightValues], None]) -> None:
     """Whatever can be checked before the first write is. Each tensor is let go before the next."""
     try:
-        headers, pairs = _opened(weights)
-        if headers is not None:
-            rehearsal = Intake(catalogue)
-            for name, info in headers:
-                rehearsal.take(name, info)
-            rehearsal.finish()
+        pairs = _rehearsed(weights, catalogue)
         intake = Intake(catalogue)
         for pair in pairs:
             name, given = _checked(pair)
@@ -42,9 +37,21 @@ def feed(weights: Any, catalogue: Catalogue, write: Callable[[WeightValues], Non
         raise RequestError(" ".join(error.problems)) from None
 
 
-def _opened(weights: Any) -> tuple[Iterable[tuple[str, TensorInfo]] | None, Any]:
+def _rehearsed(weights: Any, catalogue: Catalogue) -> Any:
+    headers, pairs = _opened(weights, catalogue)
+    if headers is not None:
+        rehearsal = Intake(catalogue)
+        for name, info in headers:
+            rehearsal.take(name, info)
+        rehearsal.finish()
+    return pairs
+
+
+def _opened(
+    weights: Any, catalogue: Catalogue
+) -> tuple[Iterable[tuple[str, TensorInfo | Tensor]] | None, Any]:
     if isinstance(weights, str | os.PathLike):
-        return _folder(Path(weights).expanduser())
+        return _folder(Path(weights).expanduser(), catalogue)
     if isinstance(weights, Announced):
         return weights
     pairs = weights.items() if isinstance(weights, Mapping) else weights
@@ -54,7 +61,10 @@ def _opened(weights: Any) -> tuple[Iterable[tuple[str, TensorInfo]] | None, Any]
             f"an asynchronous stream. This is of type {type(pairs).__name__}."
         )
     if isinstance(pairs, Collection):
-        return [(name, describe(name, given)) for name, given in map(_checked, pairs)], pairs
+        return (
+            (name, (as_tensor if catalogue.is_tied(name) else describe)(name, given))
+            for name, given in map(_checked, pairs)
+        ), pairs
     return None, pairs
 
 
@@ -65,7 +75,7 @@ def _checked(pair: Any) -> tuple[str, Any]:
     raise RequestError(f"An update is made of (name, tensor) pairs, not of {type(pair).__name__}.")
 
 
-def _folder(folder: Path) -> Announced:
+def _folder(folder: Path, catalogue: Catalogue) -> Announced:
     if not os.path.isdir(folder):  # noqa: PTH112 (which takes any text without raising)
         raise RequestError(f"{str(folder)[:200]!r} is not a folder: give one with safetensors.")
     found = ModelFiles(str(folder.absolute())).weights
@@ -78,4 +88,5 @@ def _folder(folder: Path) -> Announced:
             yield name, files.read(name)
             files.release()
 
-    return Announced(files.tensors.items(), pairs())
+    ends = {name: files.read(name) for name in files.tensors if catalogue.is_tied(name)}
+    return Announced({**files.tensors, **ends}.items(), pairs())
