@@ -10,7 +10,7 @@ import time
 from unittest.mock import patch
 
 from stoker.cli.main import main
-from stoker.graph.runner import Batch, Sample, TokenLogprobs
+from stoker.contracts.batch import Batch, Sample, TokenLogprobs
 from stoker.llm.planned import PlannedModel
 
 WORDS = range(1000, 30_000)  # lower ids tend to be special tokens, or bytes

@@ -13,7 +13,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from stoker.graph.runner import PAGE_TOKENS, Sampling, Span
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.llm.planning import plan_model
 from stoker.settings.engine import EngineArgs
 from stoker.text.tokenizer import Tokenizer
@@ -25,7 +26,7 @@ TEXT = " ".join(" ".join(topics[name] for name in TOPICS).split())
 
 def distributions(planned, chunks):
     """Logprobs, as [scored token, vocabulary]. `LLM` would make an object for each of them."""
-    runner, groups = planned.load(), len(planned.cache.windows)
+    runner, groups = planned.load(), len(planned.cache.groups)
     pages = CHUNK // PAGE_TOKENS
     tables = [array("i", range(pages * group, pages * (group + 1))) for group in range(groups)]
     sampling = Sampling(prompt_logprobs=planned.vocab_size)

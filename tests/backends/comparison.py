@@ -17,9 +17,10 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.checkpoint.quantized import E2M1, LEVELS, NF4, UINT4, Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
 from stoker.graph.backend import Job
-from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 
 WIDTH, HEAD, VOCABULARY, EXPERTS = 96, 24, 75, 3

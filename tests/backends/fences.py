@@ -16,7 +16,7 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import LIBRARY
 from stoker.backends.cpu.memory import CACHE_LINE, Arena, Region
 from stoker.backends.cpu.runner import CpuRunner
-from stoker.graph.runner import NO_PAGE
+from stoker.contracts.cache import NO_PAGE
 
 GAP = 256  # bytes: more than a vector or a strip of floats
 MARGIN = 1 << 16  # whole pages of the system's

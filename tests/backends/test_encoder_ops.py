@@ -12,9 +12,10 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.backends.torch.backend import TorchExecutable
 from stoker.checkpoint.tensors import Tensor
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
 from stoker.graph.backend import Job
-from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 from stoker.graph.writes import adapter_weights
 from tests.support.running import DISTINCT_KERNELS
@@ -57,7 +58,7 @@ def tower(kind):
     places = ops.Weight("places", (402, WIDTH))
     x = ops.Add(x, ops.Embed(places, by_position=True, ids=range(-2, 400)))
     for name in ("gelu", "relu", "tanh"):
-        x = attend(x, name, ops.Slice(given, 21, 21 + HEAD), sees_blocks=True, rotation_parts=2)
+        x = attend(x, name, ops.Slice(given, 21, 21 + HEAD), bidirectional=True, rotation_parts=2)
         x = ops.Activate(linear(x, name), ops.Activation(name))
     pooled = ops.Pool(x, kind, 3 if kind == "joined" else 1)
     scaled = ops.Scale(linear(pooled, "out"), 0.5, vector("factors"), vector("bias"))
@@ -68,7 +69,9 @@ def decoder(num_adapters=2):
     x = ops.Given(WIDTH, ops.Embed(ops.Weight("table", (TOKENS, WIDTH))))
     x = ops.Add(x, ops.Embed(ops.Weight("second table", (TOKENS, WIDTH)), stand_in=0))
     route = ops.adapter_route(num_adapters) if num_adapters else None
-    for name, options in enumerate([{"window": 9, "sees_blocks": True}, {"sees_blocks": True}, {}]):
+    for name, options in enumerate(
+        [{"window": 9, "bidirectional": True}, {"bidirectional": True}, {}]
+    ):
         x = attend(x, str(name), **options)
         if route:
             term = linear(linear(x, f"a{name}", 4, route), f"b{name}", route=route)
@@ -96,7 +99,7 @@ def run(graph, kernels, steps, threads=1):
 
     @functools.cache
     def tables(sequence):
-        return [array("i", [next(pages) for _ in range(25)]) for _ in executable.pages.windows]
+        return [array("i", [next(pages) for _ in range(25)]) for _ in executable.pages.groups]
 
     def span(sequence, start, end, fields):
         tokens = array("i", [(i * i + sequence) % TOKENS for i in range(end)])

@@ -13,10 +13,12 @@ import pytest
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels, supported_instruction_sets
 from stoker.checkpoint.tensors import Tensor
+from stoker.contracts.batch import NO_TOKEN, Sampling, Span
+from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS
+from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
 from stoker.graph.backend import Job
 from stoker.graph.lora import with_adapters
-from stoker.graph.runner import NO_PAGE, NO_TOKEN, PAGE_TOKENS, Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 from stoker.graph.writes import adapter_weights
 from tests.backends.comparison import CASES, RandomWeights, linear
@@ -161,7 +163,7 @@ def odd_sampling(rng, size):
 @every_isa
 @pytest.mark.parametrize("size", [1, 15, 16, 33])
 def test_any_logits_give_a_possible_token_or_none(isa, size):
-    graph = ops.Graph(ops.Select(ops.Given(size)), 2, page_groups=(None,))
+    graph = ops.Graph(ops.Select(ops.Given(size)), 2, page_groups=(FULL,))
     odd = [math.nan, math.inf, -math.inf, 3.4e38, -3.4e38, 1e-45, 0.0, -0.0, 1e30, -200, 1]
     rng, num_drawn = random.Random(size), 0
     with load(graph, isa, threads=1, logprobs_mode="processed_logprobs") as runner:

@@ -16,9 +16,10 @@ from stoker.backends.torch.device.backend import Buckets, DeviceBackend
 from stoker.backends.torch.device.hardware import open_hardware
 from stoker.backends.torch.device.kernel_set import KernelSet
 from stoker.checkpoint.tensors import Tensor
+from stoker.contracts.batch import NO_TOKEN, Sampling, Span
+from stoker.contracts.runner import StepLimits
 from stoker.graph.backend import Job
 from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Weight
-from stoker.graph.runner import NO_TOKEN, Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 from tests.support.running import ALL_KERNELS, CPU_KERNELS
 
@@ -34,7 +35,7 @@ def backend_of(kernels):
     if kernels == {"isa": "twins"}:  # the runner for GPUs, on CPU tensors
         torch.set_num_threads(1)
         plain = KernelSet(triton=False, graphs=False)
-        return DeviceBackend(open_hardware("cpu"), plain, Buckets(), looks_ahead=False)
+        return DeviceBackend(open_hardware("cpu"), plain, Buckets(), async_scheduling=False)
     return CpuBackend(kernels["isa"], "float32", None) if "isa" in kernels else TorchBackend(1)
 
 

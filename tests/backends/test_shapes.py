@@ -10,9 +10,11 @@ import pytest
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.backends.torch.backend import TorchExecutable
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
 from stoker.graph.backend import Job
-from stoker.graph.runner import PAGE_TOKENS, Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 from tests.backends.comparison import CASES, COARSE, RandomWeights, linear
 from tests.support.running import DISTINCT_KERNELS

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from stoker.cli.main import main
-from stoker.graph.runner import Sample
+from stoker.contracts.batch import Sample
 from stoker.settings.engine import EngineArgs
 from tests.server import parrot
 from tests.server.harness import CHAT, COMPLETIONS

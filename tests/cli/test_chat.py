@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from stoker.cli.main import main
-from stoker.engine.loop import Engine
+from stoker.engine.core import Engine
 from tests.llm.parrot import CONTEXT, Parrot, plan_with
 from tests.text.vocabularies import byte_level
 

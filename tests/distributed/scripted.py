@@ -5,9 +5,9 @@ import time
 from array import array
 from collections import deque
 
+from stoker.contracts.batch import Sampling, Span
 from stoker.distributed.rank import PATIENCE_SECONDS
 from stoker.errors import RequestError
-from stoker.graph.runner import Sampling, Span
 
 
 def batch_of(order):

@@ -16,6 +16,9 @@ import pytest
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.cache import FULL
+from stoker.contracts.runner import StepLimits
 from stoker.distributed.group import RankGroup
 from stoker.distributed.processes import Processes
 from stoker.distributed.rank import PATIENCE_SECONDS
@@ -23,7 +26,6 @@ from stoker.errors import EngineError, RequestError, StartError
 from stoker.graph.backend import Job
 from stoker.graph.dummy import DummySource
 from stoker.graph.ops import Embed, Graph, Linear, Norm, Receive, Select, Send, Weight
-from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.shard import Layout
 from tests.distributed.scripted import Scripted, batch_of
 from tests.server import harness
@@ -104,10 +106,12 @@ def test_nothing_outlives_a_server_that_is_killed_in_a_step(checkpoint):
 
 
 @contextmanager
-def scripted_ranks(looks_ahead=False):
+def scripted_ranks(async_scheduling=False):
     with new_mailboxes(0) as shared:
         crew = Processes(shared, [None, None], 0)
-    with closing(RankGroup(crew, Layout(2), Scripted(), print, looks_ahead=looks_ahead)) as group:
+    with closing(
+        RankGroup(crew, Layout(2), Scripted(), print, async_scheduling=async_scheduling)
+    ) as group:
         yield group
 
 
@@ -117,7 +121,7 @@ def test_a_start_tells_of_a_frozen_rank_and_can_be_abandoned(caplog, monkeypatch
         crew = Processes(shared, [None], 0)
     os.kill(pid := int(crew.place(0).split()[1]), signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
-        options = {"looks_ahead": False, "abandoned": (abandoned := threading.Event())}
+        options = {"async_scheduling": False, "abandoned": (abandoned := threading.Event())}
         start = pool.submit(RankGroup, crew, Layout(), Scripted(), print, **options)
         try:
             eventually(lambda: f"Rank 0 (process {pid}) has given no sign" in caplog.text)
@@ -133,7 +137,7 @@ def test_a_stage_that_waits_for_another_is_seen_to_be_alive():
     span = Span(array("i", [1]), 1, 0, 1, 0, [], Sampling())
 
     def load(rank, graph, threads):
-        job = Job(replace(graph, page_groups=(None,)), "float32", StepLimits(8, 8, 8, 8))
+        job = Job(replace(graph, page_groups=(FULL,)), "float32", StepLimits(8, 8, 8, 8))
         executable = CpuBackend("auto", "float32", threads).compile(job)
         return closing(executable.load(source, 1, int, link=Mailboxes(file.fileno(), rank, 1)))
 
@@ -159,7 +163,7 @@ def test_a_stage_that_waits_for_another_is_seen_to_be_alive():
 
 
 def test_a_refusal_leaves_the_ranks_running_and_a_bug_does_not():
-    with scripted_ranks(looks_ahead=True) as group:
+    with scripted_ranks(async_scheduling=True) as group:
         with pytest.raises(RequestError, match="No, says rank 0"):
             group.call("refuse")
         for order in ("first", "second"):

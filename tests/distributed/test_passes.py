@@ -12,6 +12,9 @@ import torch
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.cache import FULL
+from stoker.contracts.runner import StepLimits
 from stoker.graph.backend import Job
 from stoker.graph.dummy import DummySource
 from stoker.graph.ops import (
@@ -26,7 +29,6 @@ from stoker.graph.ops import (
     Send,
     Weight,
 )
-from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.shard import Layout, shard
 from stoker.graph.tensor_split import split_tensors
 from stoker.llm.planning import plan_model
@@ -90,7 +92,7 @@ def logprobs(planned, layout=ONE, *, stopping=False):
         if model.weights:
             source = model.binding.source(model.weights.open())
         executable = backend.compile(job)
-        tables = [array("i", range(3 * n, 3 * n + 3)) for n in range(len(executable.pages.windows))]
+        tables = [array("i", range(3 * n, 3 * n + 3)) for n in range(len(executable.pages.groups))]
         link = Mailboxes(file.fileno(), rank, layout.tensor)
         if stopping or model.args.backend == "torch":
             link = QueueLink(queues, rank, layout.tensor)
@@ -170,7 +172,7 @@ def test_rows_that_fill_many_slots_arrive_whole():
     span = Span(array("i", (n % 64 for n in range(count + 1))), count + 1, 0, count, 0, [], SCORING)
 
     def run(graph, link=None):
-        job = Job(replace(graph, page_groups=(None,)), "float32", StepLimits(*[count] * 4))
+        job = Job(replace(graph, page_groups=(FULL,)), "float32", StepLimits(*[count] * 4))
         runner = CpuBackend("auto", "float32", 1).compile(job).load(source, 1, int, link=link)
         runner.submit([span])
         return runner.collect()

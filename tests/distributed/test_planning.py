@@ -75,6 +75,6 @@ def test_each_rank_needs_a_card_and_has_its_memory(monkeypatch):
 def test_stages_share_the_layers_and_the_cache_evenly():
     _, whole = plan(CONFIGS / "gpt-oss-120b.json")
     _, staged = plan(CONFIGS / "gpt-oss-120b.json", pp_size=6)
-    assert staged.cache.windows == whole.cache.windows
+    assert staged.cache.groups == whole.cache.groups
     assert staged.executable.weight_bytes < 1.15 * whole.executable.weight_bytes / 6
     assert staged.executable.pages.page_bytes < 1.02 * whole.executable.pages.page_bytes / 6

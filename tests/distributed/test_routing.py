@@ -3,12 +3,12 @@
 import pytest
 
 from stoker.engine.routing import Router
-from tests.engine.fake_model import FakeAdapter, FakeMedium
+from tests.engine.fake_model import FakeAdapter, FakeItem
 from tests.engine.rig import request, text
 
 
 def picture(key):
-    return {"media": [FakeMedium(10, 150, key, False, 0)]}
+    return {"media": [FakeItem(10, 150, key, False, 0)]}
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ def picture(key):
         ({"adapter": FakeAdapter(b"a")}, {"adapter": FakeAdapter(b"b")}, False),
         (picture(b"a"), picture(b"a"), True),
         (picture(b"a"), picture(b"b"), False),
-        ({"is_block": True}, {"is_block": True}, False),
+        ({"is_bidirectional": True}, {"is_bidirectional": True}, False),
     ],
 )
 def test_the_same_tokens_need_not_be_the_same_prefix(first, second, is_drawn):

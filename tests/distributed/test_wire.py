@@ -2,8 +2,9 @@ import pickle
 import random
 from array import array
 
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.cache import NO_PAGE
 from stoker.distributed.wire import FORGET_STEPS, BatchReader, BatchWriter
-from stoker.graph.runner import NO_PAGE, Sampling, Span
 
 
 def new_span(seed):

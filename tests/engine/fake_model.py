@@ -1,4 +1,4 @@
-"""A model of integers whose answers go wrong if any page does."""
+"""A model of integers whose answers go wrong if any page or state slot does."""
 
 from array import array
 from collections import deque
@@ -6,18 +6,24 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
+from stoker.contracts.cache import NO_PAGE, NO_SLOT, PAGE_TOKENS, CacheLayout, attention_cache
 from stoker.errors import EngineError
-from stoker.graph.runner import NO_PAGE, NO_TOKEN, PAGE_TOKENS, Sample, TokenLogprobs
 
 VOCAB_SIZE = 8
 POISON = 99  # from this token on, the logits are not finite
 
 
-class FakeMedium(NamedTuple):
+def layout(num_pages, windows, num_slots=0):
+    """`windows` has None for full attention. With slots, the model has recurrent layers too."""
+    return CacheLayout(num_pages, tuple(map(attention_cache, windows)), num_slots)
+
+
+class FakeItem(NamedTuple):
     start: int
     end: int
     key: bytes
-    is_block: bool = False
+    is_bidirectional: bool = False
     cost: int = 0
 
 
@@ -43,8 +49,8 @@ def kv_of(tokens, sampling):
     return list(states)[1:]
 
 
-def first_read(window, position):
-    return 0 if window is None else max(0, position - window + 1)
+def first_read(spec, position):
+    return max(0, position - spec.window + 1) if spec.kind == "window" else 0
 
 
 class FakeGrammar:
@@ -102,13 +108,14 @@ def sample_after(position, tokens, attended, sampling, banned):
     return Sample(token, None if sampling.logprobs is None else logprobs)
 
 
-def answer_alone(request, windows):
+def answer_alone(request, cache):
     """(tokens, logprobs, prompt logprobs, finish reason), with no engine and no pages."""
     tokens, sampling = list(request.prompt_token_ids), request.sampling
     kv = kv_of(inputs_of(tokens, request.media, request.adapter), sampling)
 
     def sample(position, banned=()):
-        attended = [kv[first_read(window, position) : position + 1] for window in windows]
+        attended = [kv[first_read(spec, position) : position + 1] for spec in cache.groups]
+        attended += [[kv[position]]] if cache.num_slots else []
         return sample_after(position, tokens, attended, sampling, banned)
 
     scores = None
@@ -151,6 +158,7 @@ class FakeRunner:
     def __init__(self, cache, limits):
         self.cache, self.limits = cache, limits
         self.slots = {}  # (page, offset) -> (group, KV)
+        self.states = {}  # state slot -> {each position that a span may start at: the state}
         self.num_steps = self.num_computed = 0
         self.num_closes = 0
         self.media = {}  # all of a request's, by the identity of its sampling
@@ -160,8 +168,8 @@ class FakeRunner:
         assert 0 < len(batch) <= self.limits.max_sequences
         assert sum(span.end - span.start for span in batch) <= self.limits.max_tokens
         assert sum(span.end - span.first_output for span in batch) <= self.limits.max_outputs
-        assert len(self._results) < self.limits.stages + self.limits.looks_ahead
-        batch = [span if span.pending is None else self._with_draw(span) for span in batch]
+        assert len(self._results) < self.limits.stages + self.limits.async_scheduling
+        batch = [span if span.pending is None else self._with_pending(span) for span in batch]
         assert len({span.adapter for span in batch} - {None}) <= self.limits.max_adapters
         truths = [kv_of(self._inputs(span), span.sampling) for span in batch]
         writers = {}
@@ -175,6 +183,9 @@ class FakeRunner:
                     page, offset = self._slot(table, position)
                     assert writers.setdefault(page, span) is span
                     self.slots[page, offset] = (group, kv[position])
+        if self.cache.num_slots:
+            reads, writes = zip(*(span.state_slots for span in batch), strict=True)
+            assert len(set(writes) - set(reads)) == len(batch)
         self._results.append(
             [
                 sample
@@ -193,19 +204,33 @@ class FakeRunner:
         media = self.media.get(id(span.sampling), ())
         overlapping = [each for each in media if each.start < span.end and each.end > span.start]
         assert list(span.media) == overlapping
-        assert all(end <= span.end for _, end in span.blocks)
+        assert all(end <= span.end for _, end in span.bidirectional_ranges)
         return inputs_of(span.tokens[: span.end], media, span.adapter)
 
-    def _with_draw(self, span):
-        assert self.limits.looks_ahead and span.mask is None and not span.num_drafts
+    def _with_pending(self, span):
+        assert self.limits.async_scheduling and span.mask is None and not span.num_drafts
         assert span.start + 1 == span.end == len(span.tokens)
         drawn = max(0, self._results[-1][span.pending].token_id)
         return replace(span, tokens=span.tokens[:-1] + array("i", [drawn]))
 
+    def _recur(self, span):
+        """The state after each position of the span, from the slot alone."""
+        read, written = span.state_slots
+        assert (read == NO_SLOT) == (span.start == 0) and 0 <= written < self.cache.num_slots
+        state = self.states[read][span.start] if span.start else span.sampling.top_k
+        states = {}
+        for position, token in enumerate(self._inputs(span)[span.start :], span.start):
+            state = states[position] = hash((state, token))
+        kept = range(span.end - span.num_drafts, span.end + 1)
+        self.states[written] = {start: states[start - 1] for start in kept}
+        return states
+
     def _attend(self, span, truth):
+        states = self._recur(span) if self.cache.num_slots else {}
+        assert all(state == truth[position] for position, state in states.items())
         read = []
-        for group, window in enumerate(self.cache.windows):
-            first = first_read(window, span.start)
+        for group, spec in enumerate(self.cache.groups):
+            first = first_read(spec, span.start)
             table = span.page_tables[group]
             found = [self.slots[self._slot(table, position)] for position in range(first, span.end)]
             # Checked here too, since a chunk with no output has no sample to spoil.
@@ -219,9 +244,10 @@ class FakeRunner:
                 banned |= ruled_out(span.mask[draw])
             tokens = span.tokens[: max(num_known, position + 1)]
             attended = [
-                kv[first_read(window, position) : position + 1]
-                for kv, window in zip(read, self.cache.windows, strict=True)
+                kv[first_read(spec, position) : position + 1]
+                for kv, spec in zip(read, self.cache.groups, strict=True)
             ]
+            attended += [[states[position]]] if states else []
             yield sample_after(position, tokens, attended, span.sampling, banned)
 
     def _slot(self, table, position):

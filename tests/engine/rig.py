@@ -1,14 +1,16 @@
-"""Steps a scheduler by hand over the fake model, and audits the pages after every step."""
+"""Steps a scheduler by hand over the fake model, and audits the cache after every step."""
 
 import random
 from collections import Counter, defaultdict
 
-from stoker.engine.draft_model import ModelDrafter
+from stoker.contracts.batch import Sampling
+from stoker.contracts.cache import NO_PAGE, NO_SLOT, PAGE_TOKENS
+from stoker.contracts.runner import StepLimits
 from stoker.engine.messages import Request
 from stoker.engine.scheduler import Scheduler
-from stoker.engine.speculation import Speculator
-from stoker.graph.runner import NO_PAGE, PAGE_TOKENS, CacheLayout, Sampling, StepLimits
-from tests.engine.fake_model import VOCAB_SIZE, FakeRunner, answer_alone, first_read
+from stoker.engine.spec_decode.draft_model import ModelDrafter
+from stoker.engine.spec_decode.speculator import Speculator
+from tests.engine.fake_model import VOCAB_SIZE, FakeRunner, answer_alone, first_read, layout
 
 SCORED = Sampling(prompt_logprobs=0)
 
@@ -39,8 +41,8 @@ class Oracle:
 
     step_cost = 0.0
 
-    def __init__(self, windows, error_rate):
-        self.windows, self.error_rate = windows, error_rate
+    def __init__(self, windows, error_rate, is_recurrent=False):
+        self.cache, self.error_rate = layout(0, windows, is_recurrent), error_rate
         self.rng = random.Random(0)
         self.answers = {}
 
@@ -55,7 +57,7 @@ class Oracle:
 
     def _guess(self, sequence, count):
         if sequence not in self.answers:
-            self.answers[sequence] = answer_alone(sequence.request, self.windows)[0]
+            self.answers[sequence] = answer_alone(sequence.request, self.cache)[0]
         rest = self.answers[sequence][len(sequence.tokens) - sequence.num_prompt_tokens :]
         return [
             (token + (self.rng.random() < self.error_rate)) % VOCAB_SIZE
@@ -65,7 +67,7 @@ class Oracle:
 
 def draft_model(windows=(None,), num_pages=1000, max_tokens=64, context=2048, step_cost=0.1):
     """With the model's own windows it agrees with the model. With others, only by chance."""
-    cache, limits = CacheLayout(num_pages, windows), StepLimits(max_tokens, 16, 16, context)
+    cache, limits = layout(num_pages, windows), StepLimits(max_tokens, 16, 16, context)
     runner = FakeRunner(cache, limits)
     return ModelDrafter(runner, cache, limits, step_cost=step_cost, prefix_caching=True)
 
@@ -75,6 +77,7 @@ class Rig:
         self,
         num_pages=1000,
         windows=(None,),
+        num_slots=0,
         max_tokens=64,
         max_sequences=8,
         max_outputs=16,
@@ -84,10 +87,12 @@ class Rig:
         max_drafts=4,
         row_cost=0.05,
         stages=1,
-        looks_ahead=False,
+        async_scheduling=False,
     ):
-        self.cache = CacheLayout(num_pages, windows)
-        limits = StepLimits(max_tokens, max_sequences, max_outputs, 2048, stages, looks_ahead, 2)
+        self.cache = layout(num_pages, windows, num_slots)
+        limits = StepLimits(
+            max_tokens, max_sequences, max_outputs, 2048, stages, async_scheduling, 2
+        )
         self.runner = FakeRunner(self.cache, limits)
         self.drafter, self.row_cost = drafter, row_cost
         speculator = drafter and Speculator(drafter, max_drafts, self.clock)
@@ -127,7 +132,7 @@ class Rig:
         """Take a turn as the engine does, and return what it submitted: {id: (start, end)}."""
         batch = self.scheduler.schedule()
         self._audit()
-        owners = {id(state.tokens): key for key, state in self.scheduler._roster.live.items()}
+        owners = {id(state.tokens): key for key, state in self.scheduler._queues.live.items()}
         if batch:
             self.runner.submit(batch)
         if not (batch and self.scheduler.has_room):
@@ -144,9 +149,9 @@ class Rig:
             assert len(steps) < 20_000, "no progress"
         assert self.stats.kv_cache_usage == self.stats.num_running == self.stats.num_waiting == 0
         if isinstance(self.drafter, ModelDrafter):
-            assert not self.drafter._cache.pool._holders
+            self.drafter._cache.pages.check([])
         for key, asked in self.requests.items():
-            answer, alone = answer_of(self.updates[key]), answer_alone(asked, self.cache.windows)
+            answer, alone = answer_of(self.updates[key]), answer_alone(asked, self.cache)
             if answer[-1] == "abort":
                 assert answer[0] == alone[0][: len(answer[0])]
             else:
@@ -169,30 +174,30 @@ class Rig:
         self._audit()
         if self.scheduler.num_in_flight:
             return
-        for state in self.scheduler._roster.running:  # between steps, nothing of a draft is left
+        for state in self.scheduler._queues.running:  # between steps, nothing of a draft is left
             assert not state.num_awaited
-            assert len(state.tokens) <= state.goal + (state.request.max_tokens == 0)
-            assert len(state.page_tables[0]) == -(-state.num_computed // PAGE_TOKENS)
+            assert len(state.tokens) <= state.num_tokens + (state.request.max_tokens == 0)
+            assert {*map(len, state.page_tables)} <= {-(-state.num_computed // PAGE_TOKENS)}
+            assert state.state_slots[1] == NO_SLOT
 
     def _audit(self):
         scheduler = self.scheduler
-        pool = scheduler._cache.pool
-        roster = scheduler._roster
-        waiting = sorted(roster.waiting.members.values(), key=lambda state: state.rank)
-        assert roster.waiting.first is (waiting[0] if waiting else None)
-        assert roster.running == sorted(roster.running, key=lambda state: state.rank)
-        assert Counter(roster.running + waiting) == Counter(roster.live.values())
+        queues = scheduler._queues
+        waiting = sorted(queues.waiting.members.values(), key=lambda state: state.priority_key)
+        assert queues.waiting.first is (waiting[0] if waiting else None)
+        assert queues.running == sorted(queues.running, key=lambda state: state.priority_key)
+        assert Counter(queues.running + waiting) == Counter(queues.live.values())
         assert not any(table for state in waiting for table in state.page_tables)
 
-        holders = Counter()
-        for state in roster.running:
-            for window, table in zip(self.cache.windows, state.page_tables, strict=True):
-                first = first_read(window, state.num_computed) // PAGE_TOKENS
+        held = []
+        for state in queues.running:
+            for spec, table in zip(self.cache.groups, state.page_tables, strict=True):
+                first = first_read(spec, state.num_computed) // PAGE_TOKENS
                 assert table[:first].count(NO_PAGE) == first
                 assert NO_PAGE not in table[first:]
-                holders.update(table[first:])
-        assert dict(holders) == pool._holders
-        assert sorted([*holders, *pool._blank, *pool._idle]) == list(range(pool._first_unused))
-        assert pool._first_unused <= self.cache.num_pages
-        assert pool._page_of == {key: page for page, key in pool._key_of.items()}
-        assert pool._idle.keys() == pool._key_of.keys() - holders.keys()
+                held += table[first:]
+        scheduler._cache.pages.check(held)
+        slots = [slot for state in queues.live.values() for slot in state.state_slots]
+        if self.cache.num_slots:
+            scheduler._cache.managers[-1].pool.check(slot for slot in slots if slot != NO_SLOT)
+        assert all(state.state_slots == (NO_SLOT, NO_SLOT) for state in waiting)

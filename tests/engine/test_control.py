@@ -8,7 +8,7 @@ import pytest
 from stoker.errors import EngineError
 from tests.engine.fake_model import FakeRunner, answer_alone
 from tests.engine.rig import answer_of, request, text
-from tests.engine.test_loop import CACHE, LIMITS, PATIENCE_S, Client, GatedRunner
+from tests.engine.test_core import CACHE, LIMITS, PATIENCE_S, Client, GatedRunner
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_request_outlives_its_cache(stepping):
     stepping.engine.resume()
     open_gate(stepping)
     stepping.last_updates([0])
-    assert answer_of(stepping.updates[0]) == answer_alone(stepping.request, CACHE.windows)
+    assert answer_of(stepping.updates[0]) == answer_alone(stepping.request, CACHE)
 
 
 def test_work_that_fails_stops_nothing(stepping):
@@ -90,7 +90,7 @@ def test_whoever_hears_of_a_runners_death_finds_the_engine_failed():
 
     def work(runner):
         asked.wait(PATIENCE_S)
-        runner.die(error := EngineError("Rank 1 has died."))
+        runner.die(error := EngineError("PriorityKey 1 has died."))
         raise error
 
     future = client.engine.call(work)
@@ -101,7 +101,7 @@ def test_whoever_hears_of_a_runners_death_finds_the_engine_failed():
 
 def test_a_runner_may_fail_while_idle():
     client = Client(Mortal(CACHE, LIMITS))
-    client.runner.die(EngineError("Rank 1 has died."))
+    client.runner.die(EngineError("PriorityKey 1 has died."))
     client.engine._thread.join(PATIENCE_S)
-    assert client.engine.why_stopped() == "Rank 1 has died."
+    assert client.engine.why_stopped() == "PriorityKey 1 has died."
     assert client.runner.num_closes == 1

@@ -30,6 +30,8 @@ class Minefield:
     def submit(self, batch):
         for span in batch:
             if span.start <= self.mines.get(id(span.sampling), -1) < span.end:
+                for each in batch:  # the step has got half way
+                    self.rig.runner.states[each.state_slots[1]] = None
                 raise ValueError("a mine")
         self.rig.runner.submit(batch)
 
@@ -43,14 +45,14 @@ class Minefield:
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_step_that_raises(seed, drafts, overlap):
     rng = random.Random(seed)
-    rig = random_rig(rng, 81, drafts, overlap)
+    rig = random_rig(rng, 81, drafts, overlap, is_recurrent=seed >= 40)
     field, stems = Minefield(rig), [text(0, 81), text(1, 81)]
-    largest_block = min(rig.runner.limits.max_tokens, rig.runner.limits.max_outputs)
+    longest_range = min(rig.runner.limits.max_tokens, rig.runner.limits.max_outputs)
     for number in range(12):
-        asked = random_request(rng, number, 81, stems, largest_block)
+        asked = random_request(rng, number, 81, stems, longest_range)
         if rng.random() < 0.3:
             field.add(asked, rng.randrange(len(asked.prompt_token_ids) + 5))
         else:
@@ -61,7 +63,7 @@ def test_a_step_that_raises(seed, drafts, overlap):
     rig.run()
 
     for number, asked in field.failed.items():
-        answer, alone = answer_of(rig.updates[number]), answer_alone(asked, rig.cache.windows)
+        answer, alone = answer_of(rig.updates[number]), answer_alone(asked, rig.cache)
         if "a mine" in (rig.updates[number][-1].error or ""):
             assert answer[0] == alone[0][: len(answer[0])]
         else:  # it found that position in the cache, or ended before it

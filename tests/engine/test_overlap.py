@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from stoker.graph.runner import Sampling
+from stoker.contracts.batch import Sampling
 from tests.engine.fake_model import FakeGrammar
 from tests.engine.rig import Rig, request, text
 
 
 def test_a_step_is_submitted_before_the_last_one_is_read():
-    rig = Rig(looks_ahead=True)
+    rig = Rig(async_scheduling=True)
     rig.add(request(0, text(0, 5), 3))
     assert rig.step() == {0: (0, 5)}
     assert not rig.updates
@@ -18,7 +18,7 @@ def test_a_step_is_submitted_before_the_last_one_is_read():
 
 
 def test_the_draw_after_a_stop_is_dropped():
-    rig = Rig(looks_ahead=True)
+    rig = Rig(async_scheduling=True)
     only = Sampling(allowed_token_ids=[3])
     steps = rig.run(request(0, text(0, 5), 9, only, stop_token_ids=frozenset([3])))
     assert steps == [{0: (0, 5)}, {0: (5, 6)}, {}]
@@ -26,14 +26,14 @@ def test_the_draw_after_a_stop_is_dropped():
 
 
 def test_a_page_that_a_pending_token_fills_is_cached_under_the_real_one():
-    rig = Rig(looks_ahead=True)
+    rig = Rig(async_scheduling=True)
     rig.run(request(0, text(0, 5), 40, Sampling(allowed_token_ids=[1, 2])))
     rig.run(request(1, text(0, 5) + rig.tokens(0)))
     assert rig.cached(1) == 32
 
 
 def test_a_grammar_is_in_every_step():
-    rig = Rig(looks_ahead=True)
+    rig = Rig(async_scheduling=True)
     held = request(1, text(1, 5), 6, constrain=partial(FakeGrammar, 1))
     steps = rig.run(request(0, text(0, 5), 6), held)
     assert [sorted(step) for step in steps if step] == [[0, 1]] * 6

@@ -1,6 +1,6 @@
 import tracemalloc
 
-from stoker.engine.pool import PagePool
+from stoker.engine.cache.pool import PagePool
 
 KEY = (0, b"digest")
 

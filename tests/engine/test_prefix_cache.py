@@ -151,7 +151,7 @@ def test_a_hit_in_a_window_starts_without_room_for_a_whole_chunk():
 def test_a_hit_falls_back_to_the_longest_that_every_group_has():
     rig = Rig(windows=(None, 17, 49))
     rig.run(request(0, text(0, 161)))
-    pool = rig.scheduler._cache.pool
+    pool = rig.scheduler._cache.pages
     keys = [[key for key in pool._page_of if key[0] == group] for group in range(3)]
     for group, index in [(0, 9), (1, 8), (2, 5), (1, 4), (1, 0), (2, 0)]:
         pool.forget(keys[group][index])
@@ -161,6 +161,6 @@ def test_a_hit_falls_back_to_the_longest_that_every_group_has():
 
 def test_with_no_prefix_cache_only_the_samples_of_one_prompt_share_it():
     rig = Rig(prefix_caching=False, max_tokens=256)
-    families = [7, 7, 8, None]
-    [step] = rig.run(*(request(id, text(0, 40), family=each) for id, each in enumerate(families)))
+    parents = [7, 7, 8, None]
+    [step] = rig.run(*(request(id, text(0, 40), parent_id=each) for id, each in enumerate(parents)))
     assert step == {0: (0, 40), 1: (32, 40), 2: (0, 40), 3: (0, 40)}

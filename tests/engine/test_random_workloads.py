@@ -1,4 +1,4 @@
-"""Whatever else goes on, each request gets the answer it would get alone, and no page is lost."""
+"""Whatever else goes on, each request gets the answer it would get alone, and no state is lost."""
 
 import random
 from functools import partial
@@ -6,57 +6,60 @@ from itertools import pairwise
 
 import pytest
 
-from stoker.engine.lookup import LookupDrafter
-from stoker.graph.runner import CacheLayout, Sampling
-from tests.engine.fake_model import POISON, VOCAB_SIZE, FakeAdapter, FakeGrammar, FakeMedium
+from stoker.contracts.batch import Sampling
+from stoker.engine.spec_decode.lookup import LookupDrafter
+from tests.engine.fake_model import POISON, VOCAB_SIZE, FakeAdapter, FakeGrammar, FakeItem, layout
 from tests.engine.rig import Oracle, Rig, draft_model, request, text
 
 WINDOWS = [(None,), (None, None), (1,), (16,), (17,), (40,), (None, 20), (8, 33), (24, None, 24)]
 SALTS = [None, None, None, "", "a"]
-OVERLAPS = [{"looks_ahead": True}, {"looks_ahead": True}, {"stages": 2}, {"stages": 3}]
+OVERLAPS = [{"async_scheduling": True}, {"async_scheduling": True}, {"stages": 2}, {"stages": 3}]
 
 
-def random_drafter(rng, windows):
+def random_drafter(rng, windows, is_recurrent):
     model = draft_model(
-        rng.choice([windows, windows, rng.choice(WINDOWS)]),
+        rng.choice([windows, windows, rng.choice(WINDOWS)]) or (None,),
         num_pages=rng.choice([3, 12, 1000]),
         max_tokens=rng.choice([16, 256]),
         context=rng.choice([40, 2048]),
     )
-    oracle = Oracle(windows, error_rate=rng.choice([0, 0.1, 0.5]))
+    oracle = Oracle(windows, rng.choice([0, 0.1, 0.5]), is_recurrent)
     return rng.choice([LookupDrafter(1, 4), model, oracle, oracle])
 
 
-def random_rig(rng, max_context, drafts, overlap):
-    windows = rng.choice(WINDOWS)
+def random_rig(rng, max_context, drafts, overlap, is_recurrent):
+    windows = rng.choice([*WINDOWS, ()] if is_recurrent else WINDOWS)
     max_tokens = rng.choice([1, 3, 7, 16, 33, 64, 256])
     max_sequences = rng.choice([1, 2, 5, 16, 16])
-    least = CacheLayout(0, windows).pages_needed(max_context, max_tokens)
+    least = layout(0, windows).pages_needed(max_context, max_tokens)
     return Rig(
         num_pages=int(least * rng.choice([1, 1, 1.3, 2, 3, 10])),
         windows=windows,
+        num_slots=2 * max_sequences + rng.choice([0, 3, 100]) if is_recurrent else 0,
         max_tokens=max_tokens,
         max_sequences=max_sequences,
         max_outputs=max_sequences + rng.choice([0, 5, 100]),
         prefix_caching=rng.random() < 0.85,
         by_priority=rng.random() < 0.6,
-        drafter=random_drafter(rng, windows) if drafts else None,
+        drafter=random_drafter(rng, windows, is_recurrent) if drafts else None,
         max_drafts=rng.choice([1, 5, 40]),
         **(rng.choice(OVERLAPS) if overlap else {}),
     )
 
 
-def random_media(rng, length, largest_block):
+def random_media(rng, length, longest_range):
     ends = [*range(0, length, rng.choice([5, 12, 40])), length]
     return [
-        FakeMedium(start, end, rng.choice([b"a", b"a", b"b"]), is_block, rng.choice([0, 9, 999]))
+        FakeItem(
+            start, end, rng.choice([b"a", b"a", b"b"]), is_bidirectional, rng.choice([0, 9, 999])
+        )
         for start, end in pairwise(ends)
-        for is_block in [end - start <= largest_block and rng.random() < 0.6]
+        for is_bidirectional in [end - start <= longest_range and rng.random() < 0.6]
         if rng.random() < 0.7
     ]
 
 
-def random_request(rng, id, max_context, stems, largest_block):
+def random_request(rng, id, max_context, stems, longest_range):
     length = rng.choice([rng.randrange(1, max_context), rng.randrange(1, 35), 16, 32, 33])
     shared = rng.choice(stems)[: rng.choice([length, rng.randint(0, length)])]
     prompt = shared + text(rng.random(), length - len(shared))
@@ -83,23 +86,23 @@ def random_request(rng, id, max_context, stems, largest_block):
         constrain=rng.choice([None, None, partial(FakeGrammar, rng.getrandbits(40))]),
         priority=rng.randint(-1, 1),
         cache_salt=salt,
-        media=random_media(rng, length, largest_block) if rng.random() < 0.2 else (),
+        media=random_media(rng, length, longest_range) if rng.random() < 0.2 else (),
         adapter=FakeAdapter(rng.choice([b"x", b"y", b"z"])) if rng.random() < 0.2 else None,
-        family=rng.choice([None, None, 0, 1]),
+        parent_id=rng.choice([None, None, 0, 1]),
     )
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(160))
 def test_random_workload(seed, drafts, overlap):
     rng = random.Random(seed)
     max_context = rng.choice([48, 81, 130])
-    rig = random_rig(rng, max_context, drafts, overlap)
-    largest_block = min(rig.runner.limits.max_tokens, rig.runner.limits.max_outputs)
+    rig = random_rig(rng, max_context, drafts, overlap, is_recurrent=seed >= 120)
+    longest_range = min(rig.runner.limits.max_tokens, rig.runner.limits.max_outputs)
     stems = [text(0, max_context), text(1, max_context)]
     for id in range(rng.randint(4, 16)):
-        rig.add(random_request(rng, id, max_context, stems, largest_block))
+        rig.add(random_request(rng, id, max_context, stems, longest_range))
         for _ in range(rng.choice([0, 0, 1, 2, 5, 30])):
             if rig.scheduler.has_work:
                 rig.step()

@@ -4,13 +4,13 @@ from queue import SimpleQueue
 
 import pytest
 
-from stoker.engine.loop import Engine
+from stoker.engine.core import Engine
 from stoker.engine.replicas import Replicas
 from stoker.engine.routing import Router
 from stoker.errors import EngineError
 from tests.engine.fake_model import FakeRunner
 from tests.engine.rig import request, text
-from tests.engine.test_loop import CACHE, LIMITS, PATIENCE_S
+from tests.engine.test_core import CACHE, LIMITS, PATIENCE_S
 
 
 def test_a_conversation_goes_back_to_its_replica_though_that_is_busier():
@@ -57,7 +57,7 @@ def pair():
 
 def test_the_samples_of_a_prompt_stay_together(pair):
     replicas, runners, run = pair
-    run(*(request(id, text(0, 33), family=0) for id in range(3)), request(3, text(1, 5)))
+    run(*(request(id, text(0, 33), parent_id=0) for id in range(3)), request(3, text(1, 5)))
     assert [runner.num_computed for runner in runners] == [35, 5]
     assert replicas.stats.prefix_cache_queries == 3 * 33 + 5
 

@@ -2,8 +2,10 @@ import sys
 
 import pytest
 
+from stoker.contracts.batch import Sample
+from stoker.contracts.runner import StepLimits
 from stoker.engine.scheduler import Scheduler
-from stoker.graph.runner import CacheLayout, Sample, StepLimits
+from tests.engine.fake_model import layout
 from tests.engine.rig import SCORED, Rig, request, text
 
 
@@ -154,7 +156,7 @@ def test_abort_ends_running_and_waiting_requests_once():
 
 
 def lines_run_in_32_decode_steps(context, num_waiting):
-    cache = CacheLayout(context // 4 + 40, (None, 32))
+    cache = layout(context // 4 + 40, (None, 32))
     limits = StepLimits(context, 8, 8, max_context=10**6)
     scheduler = Scheduler(cache, limits, prefix_caching=True, by_priority=True)
     scheduler.add([request(0, text(0, context), 100, bad_words=[[1, 1, 2]])])

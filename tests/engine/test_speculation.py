@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.engine.lookup import LookupDrafter
+from stoker.contracts.batch import Sampling
 from stoker.engine.sequence import SequenceState
-from stoker.engine.speculation import Speculator
-from stoker.graph.runner import Sampling
+from stoker.engine.spec_decode.lookup import LookupDrafter
+from stoker.engine.spec_decode.speculator import Speculator
 from tests.engine.rig import Oracle, Rig, draft_model, request, text
 
 FULL = (None,)
@@ -29,7 +29,9 @@ def test_the_prefix_cache_gets_the_output_and_no_rejected_draft(error_rate):
     for each in (plain, rig):
         each.run(request(0, text(0, 10), 60))
     assert rig.stats.num_draft_tokens > 30
-    assert rig.scheduler._cache.pool._page_of.keys() == plain.scheduler._cache.pool._page_of.keys()
+    assert (
+        rig.scheduler._cache.pages._page_of.keys() == plain.scheduler._cache.pages._page_of.keys()
+    )
     rig.run(request(1, text(0, 10) + rig.tokens(0)))
     assert rig.cached(1) == 64
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.graph.runner import Sampling
+from stoker.contracts.batch import Sampling
 from tests.engine.fake_model import POISON
 from tests.engine.rig import SCORED, Rig, answer_of, request, text
 

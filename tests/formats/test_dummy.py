@@ -10,9 +10,9 @@ import torch
 
 from stoker.backends.torch.weights import load_weights, weight_bytes
 from stoker.checkpoint.config import Config
+from stoker.contracts.runner import StepLimits
 from stoker.graph.backend import Job
 from stoker.graph.bind import bind
-from stoker.graph.runner import StepLimits
 from stoker.models import build_graph
 from tests.formats.models import KERNELS, bound, tiny
 from tests.support.checkpoints import edit_config, random_tokens

@@ -13,6 +13,6 @@ from tests.distributed.test_passes import EXPERTS, STAGES, TENSOR, assert_alike,
 @pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-moe"])
 def test_ranks_agree_with_one(variant, checkpoint):
     twins = KernelSet(triton=False, graphs=False)
-    backend = DeviceBackend(open_hardware("cpu"), twins, Buckets(), looks_ahead=False)
+    backend = DeviceBackend(open_hardware("cpu"), twins, Buckets(), async_scheduling=False)
     planned = replace(plan(checkpoint(variant)[1], backend="torch"), backend=backend)
     assert_alike(planned, TENSOR, STAGES, EXPERTS)

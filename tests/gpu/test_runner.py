@@ -11,7 +11,7 @@ from stoker import SamplingParams
 from stoker.backends.torch.device import ceilings, hardware, weights
 from stoker.backends.torch.device.graphs import bucket_sizes
 from stoker.backends.torch.device.runner import DeviceRunner
-from stoker.graph.runner import StepLimits
+from stoker.contracts.runner import StepLimits
 from stoker.settings.engine import EngineArgs
 from stoker.settings.server import ServerArgs
 from tests.gpu.test_models import EXHAUSTIVE

@@ -1,13 +1,27 @@
 import itertools
 import random
+from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 
 from stoker.checkpoint.config import Config
+from stoker.contracts.cache import FULL, RECURRENT, attention_cache
+from stoker.graph.cache_layout import lay_out_pages
 from stoker.graph.fuse import FusedLinear, fuse_linears
-from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Select, Weight, ancestry
-from stoker.graph.pages import lay_out_pages
+from stoker.graph.ops import (
+    Attention,
+    Embed,
+    Graph,
+    Linear,
+    Node,
+    Rotation,
+    Select,
+    Weight,
+    ancestry,
+)
 from stoker.graph.select import select_outputs
+from stoker.graph.stage_split import possible_cuts
 from stoker.models import build_graph
 from tests.support.checkpoints import SIZES
 
@@ -43,19 +57,37 @@ def test_layers_of_a_group_share_a_window_and_never_overlap(seed):
     rng = random.Random(seed)
     kinds = [(rng.choice([None, 8, 32]), rng.choice([64, 128, 192])) for _ in range(3)]
     layout, sizes = stack(rng.choices(kinds, k=rng.randint(1, 40)))
-    for layer, (group, offset) in layout.places.items():
-        assert layout.windows[group] == layer.window
+    for layer, (group, offset) in layout.locations.items():
+        assert layout.groups[group] == layer.cache
         assert offset + sizes[layer] <= layout.page_bytes
-    in_order = sorted(layout.places.items(), key=lambda item: item[1])
+    in_order = sorted(layout.locations.items(), key=lambda item: item[1])
     for (layer, place), (_, following) in itertools.pairwise(in_order):
         assert following.group > place.group or following.offset >= place.offset + sizes[layer]
 
 
 def test_pages_waste_nothing_on_common_layouts():
-    assert stack([(None, 100)] * 28)[0].windows == (None,)
+    assert stack([(None, 100)] * 28)[0].groups == (FULL,)
     layout, _ = stack(([(1024, 200)] * 5 + [(None, 100)]) * 10)
-    assert (layout.page_bytes, layout.windows.count(1024), layout.windows.count(None)) == (
-        1000,
-        10,
-        1,
-    )
+    assert layout.page_bytes == 1000
+    assert Counter(layout.groups) == {attention_cache(1024): 10, FULL: 1}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recurrence(Node):
+    """An op that no pass has heard of."""
+
+    mixes_tokens = True
+    cache = RECURRENT
+
+    x: Node
+
+
+@pytest.mark.parametrize("has_attention", [True, False])
+def test_passes_follow_the_traits_of_an_op(has_attention):
+    x = Embed(Weight("table", (4, 2)))
+    first = Attention(x, x, x, None, 2, 1.0) if has_attention else Recurrence(x)
+    last = Recurrence(Linear(first, Weight("inner", (2, 2))))
+    graph = select_outputs(Graph(Linear(last, Weight("head", (4, 2))), 16))
+    assert [node.x for node in graph.of_type(Select)] == [last]
+    assert lay_out_pages(graph, lambda layer: 8).groups == (FULL,) * has_attention
+    assert len(possible_cuts(graph)) == 1

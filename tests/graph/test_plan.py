@@ -3,15 +3,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker.graph.pages import PageLayout
+from stoker.contracts.cache import FULL
+from stoker.contracts.runner import StepLimits
+from stoker.graph.cache_layout import PageLayout
 from stoker.graph.plan import CacheWishes, plan_cache
-from stoker.graph.runner import StepLimits
 from stoker.machine import Memory
 
 
 def plan(available, total=None, sequences=256, **wishes):
     """A model of 1,000 bytes, whose whole context of 1,600 tokens takes 1,000 more."""
-    pages = PageLayout(10, (None,), {})
+    pages = PageLayout(10, (FULL,), {})
     executable = SimpleNamespace(weight_bytes=900, workspace_bytes=100, pages=pages)
     limits = StepLimits(512, sequences, 256, wishes.get("max_model_len", 1600))
     memory = Memory(total or available, available)
@@ -53,8 +54,8 @@ def test_what_cannot_fit_is_a_problem_and_is_planned_as_asked(available, wishes,
 
 def test_a_draft_model_shares_the_memory():
     large, small = (
-        SimpleNamespace(weight_bytes=400, workspace_bytes=100, pages=PageLayout(size, windows, {}))
-        for size, windows in [(8, (None,)), (1, (None, None))]
+        SimpleNamespace(weight_bytes=400, workspace_bytes=100, pages=PageLayout(size, groups, {}))
+        for size, groups in [(8, (FULL,)), (1, (FULL, FULL))]
     )
     limits, memory = StepLimits(512, 256, 256, 1600), Memory(11_000, 11_000)
     found = plan_cache([large, small], limits, memory, CacheWishes())
@@ -66,7 +67,7 @@ GIB = 1 << 30
 
 def on_a_card(free, **wishes):
     """The GiB of cache beside 10 of weights and 2 of workspace, on a card of 80."""
-    pages = PageLayout(GIB // 4, (None,), {})
+    pages = PageLayout(GIB // 4, (FULL,), {})
     executable = SimpleNamespace(weight_bytes=10 * GIB, workspace_bytes=2 * GIB, pages=pages)
     memory = Memory(80 * GIB, int(free * GIB), dedicated=True)
     found = plan_cache([executable], StepLimits(512, 256, 256, 64), memory, CacheWishes(**wishes))

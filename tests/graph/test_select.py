@@ -3,6 +3,7 @@
 import pytest
 
 from stoker.checkpoint.config import Config
+from stoker.graph.cache_layout import lay_out_pages
 from stoker.graph.ops import (
     Add,
     Attention,
@@ -15,7 +16,6 @@ from stoker.graph.ops import (
     Weight,
     ancestry,
 )
-from stoker.graph.pages import lay_out_pages
 from stoker.graph.select import select_outputs
 from stoker.models import build_graph
 from tests.support.checkpoints import FAMILY_SETTINGS, GEMMA4_EDGE, GEMMA4_MOE, SIZES
@@ -66,7 +66,7 @@ def test_a_route_from_before_the_last_attention_is_taken_again():
 
 def test_a_borrowed_cache_keeps_its_owner_and_takes_no_pages():
     graph = select_outputs(graph_of("gemma4_text", **GEMMA4_EDGE))
-    layers = graph.attentions
+    layers = graph.of_type(Attention)
     assert [layers.index(layer.owner) for layer in layers] == [0, 1, 2, 3, 3, 2]
     assert not any(isinstance(node, Select) for node in ancestry(layers))
-    assert list(lay_out_pages(graph, lambda layer: 1).places.keys() - layers[:4]) == []
+    assert list(lay_out_pages(graph, lambda layer: 1).locations.keys() - layers[:4]) == []

@@ -3,7 +3,9 @@
 import threading
 from types import SimpleNamespace
 
-from stoker.graph.runner import NO_TOKEN, CacheLayout, Sample, StepLimits, TokenLogprobs
+from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
+from stoker.contracts.cache import FULL, CacheLayout
+from stoker.contracts.runner import StepLimits
 from tests.text.vocabularies import EOS
 
 VOCAB_SIZE = 320  # padded, so larger than the tokenizers'
@@ -66,6 +68,6 @@ def plan_with(parrot):
         eos_token_ids=frozenset({EOS, END_OF_TURN}),
         vocab_size=VOCAB_SIZE,
         limits=StepLimits(max_tokens=64, max_sequences=16, max_outputs=32, max_context=CONTEXT),
-        cache=CacheLayout(num_pages=256, windows=(None,)),
+        cache=CacheLayout(256, (FULL,)),
         load=parrot.load,
     )

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from stoker import EngineArgs, RequestOutputKind, SamplingParams
+from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
-from stoker.graph.runner import TokenLogprobs
 from stoker.llm.core import Core
 from stoker.llm.generation import Generation
 from tests.text.vocabularies import EOS, byte_level, sentencepiece

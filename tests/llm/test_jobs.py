@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from stoker import EngineArgs, RequestError, SamplingParams, StartError
-from stoker.graph.runner import Sampling
+from stoker.contracts.batch import Sampling
 from stoker.llm.core import Core
 from tests.llm.parrot import CONTEXT, END_OF_TURN, VOCAB_SIZE
 from tests.text.vocabularies import EOS

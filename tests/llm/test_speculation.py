@@ -3,7 +3,7 @@
 import pytest
 
 from stoker import LLM, SamplingParams
-from stoker.engine import speculation
+from stoker.engine.spec_decode import speculator
 from stoker.sampling_params import StructuredOutputsParams
 from tests.server.harness import MODEL
 from tests.support.checkpoints import random_model, random_tokens, save
@@ -37,7 +37,7 @@ def answers(llm):
 
 
 def test_a_draft_model_may_have_fewer_positions(folders, tmp_path, monkeypatch):
-    monkeypatch.setattr(speculation, "_MARGIN", 0.01)
+    monkeypatch.setattr(speculator, "_MARGIN", 0.01)
     draft = save(random_model("gpt2", max_position_embeddings=40), tmp_path)
     llm = start(folders["same"], speculative_config={"model": str(draft)})
     assert answers(llm) == answers(start(folders["same"]))
@@ -47,7 +47,7 @@ def test_a_draft_model_may_have_fewer_positions(folders, tmp_path, monkeypatch):
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
 @pytest.mark.parametrize("source", ["ngram", "same", "other"])
 def test_drafts_change_no_token_and_no_logprob(folders, monkeypatch, source, mode):
-    monkeypatch.setattr(speculation, "_MARGIN", 0.01)  # draft whether or not it pays
+    monkeypatch.setattr(speculator, "_MARGIN", 0.01)  # draft whether or not it pays
     config = {"model": str(folders.get(source, source)), "num_speculative_tokens": 6}
     settings = {"dtype": "bfloat16", "logprobs_mode": mode}
     llm = start(folders["same"], speculative_config=config, **settings)

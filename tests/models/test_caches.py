@@ -48,8 +48,8 @@ def test_window_layers_give_back_their_pages(variant, kernels, checkpoint):
     settings = {"max_model_len": 320, **STEP, **kernels}
     roomy = start(folder, kv_cache_memory_bytes=1 << 22, **settings)._core.planned.cache
     # The full layers get all 20 pages of the context, and each group of window layers gets 5.
-    num_pages = sum(5 if window else 20 for window in roomy.windows)
-    assert num_pages < 0.7 * 20 * len(roomy.windows)
+    num_pages = sum(5 if spec.window else 20 for spec in roomy.groups)
+    assert num_pages < 0.7 * 20 * len(roomy.groups)
     budget = num_pages * ((1 << 22) // roomy.num_pages)
     llm = start(folder, kv_cache_memory_bytes=budget, **settings)
     assert llm._core.planned.cache.num_pages == num_pages

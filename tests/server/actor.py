@@ -12,7 +12,8 @@ from pathlib import Path
 import tokenizers
 
 from stoker.cli.main import main
-from stoker.graph.runner import Sample, StepLimits
+from stoker.contracts.batch import Sample
+from stoker.contracts.runner import StepLimits
 from stoker.llm import core
 from tests.server.parrot import EOS, VOCAB_SIZE, Parrot, write_tokenizer
 

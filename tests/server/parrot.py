@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.cli.main import main
+from stoker.contracts.batch import Sample, TokenLogprobs
+from stoker.contracts.cache import FULL, CacheLayout
+from stoker.contracts.runner import StepLimits
 from stoker.errors import EngineError
-from stoker.graph.runner import CacheLayout, Sample, StepLimits, TokenLogprobs
 from stoker.llm import core
 
 BOS, EOS = 256, 257
@@ -55,7 +57,7 @@ class Parrot:
         self.generation_config, self.task = {}, None
         self.eos_token_ids = frozenset([EOS])
         self.vocab_size = VOCAB_SIZE
-        self.cache = CacheLayout(2**16, (None,))
+        self.cache = CacheLayout(2**16, (FULL,))
         self.summary = dict.fromkeys(("model", "kernels", "memory", "context"), "parrot")
 
     def load(self):

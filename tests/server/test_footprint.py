@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 import pytest
 
-from stoker.graph.runner import StepLimits
+from stoker.contracts.runner import StepLimits
 from stoker.server import admission, running
 from stoker.server.admission import Admission, Place
 from stoker.server.errors import TryLater

@@ -16,9 +16,10 @@ from stoker.backends.torch.kernels import (
 )
 from stoker.backends.torch.kernels.interface import Cache, Draws, Groups, Packed, Sequences
 from stoker.checkpoint.config import Config
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph import ops
 from stoker.graph.fuse import FusedLinear, fuse_linears
-from stoker.graph.runner import PAGE_TOKENS
+from stoker.graph.ops import Attention
 from stoker.models import build_graph
 from tests.triton_kernels.formats import FORMATS, SCALE_TYPES
 
@@ -45,7 +46,7 @@ def launches(config):
     # Layers repeat, so the first ones and the end have all that there is.
     steps, nodes = fuse_linears(graph), graph.nodes
     steps = [step for step in steps if isinstance(step, FusedLinear)]
-    layers = {(layer.head_size, layer.window): layer for layer in graph.attentions}
+    layers = {(layer.head_size, layer.window): layer for layer in graph.of_type(Attention)}
     products = {(s.x.width, *(x.width for x in s.linears)): s for s in steps}
     others = {(type(x), x.width): x for x in nodes if not isinstance(x, ops.Attention)}
     for (name, dtype), (size, rows) in product(TYPES.items(), ROWS.items()):

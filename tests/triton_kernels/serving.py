@@ -17,7 +17,8 @@ from stoker.backends.torch.device.kernel_set import KernelSet, kernel
 from stoker.backends.torch.device.ladder import KERNELS, Setup
 from stoker.backends.torch.device.weights import DeviceWeights
 from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.graph.runner import PAGE_TOKENS, Sampling, Span
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.llm import planning
 from stoker.settings.engine import EngineArgs
 from tests.text.vocabularies import byte_level
@@ -45,7 +46,7 @@ def served(config):
     @cache
     def start():
         kernels = KernelSet(triton=True, graphs=False, strict=True)
-        backend = DeviceBackend(EmptyCard(), kernels, Buckets(), looks_ahead=True)
+        backend = DeviceBackend(EmptyCard(), kernels, Buckets(), async_scheduling=True)
         with (
             tempfile.TemporaryDirectory() as folder,
             patch.object(planning, "open_backend", return_value=backend),
@@ -55,7 +56,7 @@ def served(config):
             byte_level(Path(folder))
             args = EngineArgs(folder, load_format="dummy", language_model_only=True)
             planned = planning.plan_model(args)
-            return planned.load(), planned.cache.windows
+            return planned.load(), planned.cache.groups
 
     def step(sequences, rows):
         runner, windows = start()

@@ -6,7 +6,7 @@ import torch
 from stoker.backends.torch import twins
 from stoker.backends.torch.kernels import attention, launching, rotary
 from stoker.backends.torch.kernels.interface import Cache, Sequences
-from stoker.graph.runner import NO_PAGE, PAGE_TOKENS
+from stoker.contracts.cache import NO_PAGE, PAGE_TOKENS
 from tests.triton_kernels.comparing import assert_close, integers, rows_apart
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -34,11 +34,11 @@ def scattered(spans, kv_heads, size, dtype, window=None, sees_all=False):
         entries[slots] = torch.randn(len(seen), 2, kv_heads, size)
         table[first : first + oldest // PAGE_TOKENS] = NO_PAGE
     positions = [position for span in spans for position in range(*span)]
-    horizons = (
+    last_visible = (
         [end - 1 for start, end in spans for _ in range(start, end)] if sees_all else positions
     )
     sizes = [end - start for start, end in spans]
-    columns = [0, *accumulate(sizes)], [*positions, 0, 0], [*horizons, 0, 0]  # two padding rows
+    columns = [0, *accumulate(sizes)], [*positions, 0, 0], [*last_visible, 0, 0]  # two padding rows
     sequences = Sequences(
         *map(integers, columns), table, integers(table_starts[:-1]), max(sizes), 512
     )

@@ -14,7 +14,7 @@ from stoker.backends.torch import sampler, sampling_twin
 from stoker.backends.torch.kernels import sampling
 from stoker.backends.torch.kernels.interface import NO_MASK, Draws
 from stoker.backends.torch.kernels.sampling import gumbel_noise
-from stoker.graph.runner import NO_TOKEN, Sampling, Span
+from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from tests.triton_kernels.comparing import integers, rows_apart
 
 SETTINGS = [

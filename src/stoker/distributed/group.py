@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
+from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.runner import Tag
 from stoker.distributed.rank import PATIENCE_SECONDS, PULSE_SECONDS, Meeting, Pulse, Recipe
 from stoker.distributed.wire import BatchWriter
 from stoker.errors import EngineError, StartError, StokerError
-from stoker.graph.backend import Progress
-from stoker.graph.runner import Batch, Sample, Tag, WeightValues
+from stoker.graph.backend import Progress, WeightValues
 from stoker.graph.shard import Layout
 
 log = logging.getLogger("stoker")
@@ -61,11 +62,11 @@ class RankGroup:
         recipe: Recipe,
         progress: Progress,
         *,
-        looks_ahead: bool,
+        async_scheduling: bool,
         abandoned: threading.Event | None = None,  # lets another thread end the loading
     ) -> None:
         self._crew, self._progress = crew, progress
-        self._looks_ahead, self._abandoned = looks_ahead, abandoned
+        self._async_scheduling, self._abandoned = async_scheduling, abandoned
         self._ranks = range(layout.ranks)
         self._speaker = layout.ranks - layout.tensor  # the last stage's ranks all draw alike
         self._writer = BatchWriter()
@@ -84,7 +85,7 @@ class RankGroup:
 
     def submit(self, batch: Batch) -> None:
         # A stage must be through with one step before it waits for the next.
-        order, answering = ("submit", []) if self._looks_ahead else ("step", [self._speaker])
+        order, answering = ("submit", []) if self._async_scheduling else ("step", [self._speaker])
         try:
             self._tell(order, (self._writer.write(batch),), answering)
         except StokerError:
@@ -93,7 +94,7 @@ class RankGroup:
             raise EngineError(f"A step could not be sent to the ranks ({error!r}).") from error
 
     def collect(self) -> list[Sample]:
-        if self._looks_ahead:
+        if self._async_scheduling:
             self._tell("collect", (), [self._speaker])
         samples: list[Sample] = self._answer(self._speaker)
         return samples

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
+from stoker.contracts.batch import Sample
+from stoker.contracts.runner import Runner
 from stoker.distributed.wire import BatchReader, Changes
 from stoker.errors import StartError, StokerError
 from stoker.graph.backend import Progress
-from stoker.graph.runner import Runner, Sample
 
 PULSE_SECONDS = 0.5
 PATIENCE_SECONDS = 5  # with a rank that gives no pulse, or that stands still in a step

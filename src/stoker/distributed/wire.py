@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.graph.runner import Batch, Sampling, Span
+from stoker.contracts.batch import Batch, Sampling, Span
 
 FORGET_STEPS = 16  # a copy goes once this many steps, or twice as many, have done without it
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stoker.contracts.batch import Adapter, MultimodalItem, Sampling, TokenLogprobs
 from stoker.engine.constraint import Constraint
-from stoker.graph.runner import Adapter, Medium, Sampling, TokenLogprobs
+from stoker.errors import StokerError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -27,12 +29,12 @@ class Request:
     constrain: Callable[[], Constraint] | None = None  # called once, on the engine's thread
     priority: int = 0  # low goes first
     cache_salt: str | None = None
-    family: int | None = None  # the samples of one prompt, which share pages with no prefix cache
-    media: Sequence[Medium] = ()  # in order, within the prompt
+    parent_id: int | None = None  # one prompt's samples share pages, even with no prefix cache
+    media: Sequence[MultimodalItem] = ()  # in order, within the prompt
     adapter: Adapter | None = None
     pools: bool = False  # with no `max_tokens`: wants the vector of the prompt's last position
-    # The prompt is one block, and nothing of it comes from the cache. A step has room for it.
-    is_block: bool = False
+    # The whole prompt attends to itself, so it runs in one step and never comes from the cache.
+    is_bidirectional: bool = False
 
 
 @dataclass(slots=True)
@@ -73,3 +75,14 @@ class Report:
 
     updates: list[Update] = field(default_factory=list)
     stats: EngineStats = field(default_factory=EngineStats)
+
+
+def request_error(work: str, fault: BaseException) -> str:
+    """The error of a request whose own work has raised. An unforeseen one is logged too.
+
+    Callers catch `BaseException`, since that is what a panic in a Rust library is.
+    """
+    if isinstance(fault, StokerError):
+        return str(fault)
+    logging.getLogger("stoker").error("A request has failed in %s.", work, exc_info=fault)
+    return f"The request has failed in {work}: {fault!r:.400}"

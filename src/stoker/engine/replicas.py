@@ -9,7 +9,7 @@ from dataclasses import astuple
 from functools import partial
 from itertools import groupby
 
-from stoker.engine.loop import Engine
+from stoker.engine.core import Engine
 from stoker.engine.messages import EngineStats, Report, Request, Update
 from stoker.engine.routing import Router
 from stoker.errors import EngineError
@@ -18,7 +18,10 @@ Starter = Callable[..., Engine]  # takes `on_report`
 
 
 class Replicas:
-    """Any thread may call any method. A replica that fails takes only its own requests with it."""
+    """The data-parallel engines of one model, and the routing of requests among them.
+
+    Any thread may call any method. A replica that fails takes only its own requests with it.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Replicas:
         if len(self.engines) == 1:
             self.engines[0].add(requests)
             return
-        for number, share in self._deal(requests).items():
+        for number, share in self._route(requests).items():
             self.engines[number].add(share)
 
     def abort(self, ids: Iterable[int]) -> None:
@@ -79,7 +82,7 @@ class Replicas:
         for engine in self.engines:
             engine.close()
 
-    def _deal(self, requests: Sequence[Request]) -> dict[int, list[Request]]:
+    def _route(self, requests: Sequence[Request]) -> dict[int, list[Request]]:
         shares: defaultdict[int, list[Request]] = defaultdict(list)
         with self._routing:
             loads = {
@@ -89,12 +92,12 @@ class Replicas:
             }
             if not loads:
                 raise EngineError(" ".join(self.failures))
-            for _, group in groupby(requests, lambda r: r.id if r.family is None else r.family):
-                family = list(group)
-                number = self._router.choose(family[0], loads)
-                shares[number] += family
-                loads[number] += len(family)
-                self._live_ids[number].update([request.id for request in family])
+            for _, group in groupby(requests, _parent_id):
+                samples = list(group)
+                number = self._router.choose(samples[0], loads)
+                shares[number] += samples
+                loads[number] += len(samples)
+                self._live_ids[number].update([request.id for request in samples])
         return shares
 
     def _take(self, number: int, report: Report) -> None:
@@ -109,3 +112,7 @@ class Replicas:
 
     def _named(self, number: int, sentence: str) -> str:
         return sentence if len(self._stats) == 1 else f"Replica {number}: {sentence}"
+
+
+def _parent_id(request: Request) -> int:
+    return request.id if request.parent_id is None else request.parent_id

@@ -13,7 +13,10 @@ _SLACK = 2  # a cached prefix is worth this many more sequences, and a quarter, 
 
 
 class Router:
-    """Goes by what it has sent each replica, since a burst is routed before any of it is cached."""
+    """The prefix-aware choice of a replica.
+
+    It goes by what it has sent each one, since a burst is routed before any of it is cached.
+    """
 
     def __init__(self, num_replicas: int, cache_tokens: int) -> None:
         self._sent: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(num_replicas)]
@@ -27,7 +30,7 @@ class Router:
 
         def preference(replica: int) -> tuple[int, int, int]:
             hit = sum(1 for _ in takewhile(self._sent[replica].__contains__, prefixes))
-            # Or one system prompt would draw every request to one replica.
+            # Or one system prompt would pull every request to one replica.
             counts = 2 * hit >= len(prefixes) and loads[replica] <= 1.25 * least + _SLACK
             return -hit if counts else 0, loads[replica], (replica - self._turn) % len(self._sent)
 
@@ -48,12 +51,12 @@ class Router:
 
 def _prefixes(request: Request) -> Iterator[int]:
     """A weak hash will do: a collision only sends a request to the second best replica."""
-    if request.is_block:
+    if request.is_bidirectional:
         return
     tokens = request.prompt_token_ids
     prefix = hash((request.cache_salt, request.adapter and request.adapter.key))
     # All pictures have the same tokens.
-    media = {medium.start // _STRIDE: medium.key for medium in request.media}
+    media = {item.start // _STRIDE: item.key for item in request.media}
     for start in range(0, len(tokens) - _STRIDE + 1, _STRIDE):
         prefix = hash((prefix, media.get(start // _STRIDE), *tokens[start : start + _STRIDE]))
         yield prefix

@@ -3,18 +3,19 @@
 A sequence has tokens known and tokens computed, and a step spends one budget on closing the gaps.
 It goes through the sequences once, from the most urgent (by priority, then arrival) to the least:
 
-- Every running sequence is sure of one token, so a long prompt never holds up a stream. The rest
-  of the budget goes to whoever comes first. While there are streams, a prompt that needs several
+- Every running sequence is sure of one token, so a long prompt never holds up a decode. The rest
+  of the budget goes to whoever comes first. While some are decoding, a prompt that needs several
   steps anyway is cut finer, so that their tokens come more often.
-- A sequence that lacks pages or a slot preempts those after it, last first, and pauses if there
+- A sequence that lacks pages or a place preempts those after it, last first, and pauses if there
   are none. So the most urgent one always advances, and no span makes way for another.
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
   computed by the first of them, and the others find it in the cache.
-- A block is never cut, and an encoder's work is paid from the same budget; see `cutting.py`.
+- A bidirectional range is never cut, and an encoder's work is paid from the same budget.
 - Drafts get only the rows and the pages that are left over.
 
 Several steps may be in flight. A runner takes them in order, so what has been submitted counts as
-computed. A sequence that awaits a draw sits out, unless the runner can look ahead over that draw.
+computed. A sequence that awaits its next token sits out, unless scheduling is async: then its span
+holds that token's place.
 """
 
 from __future__ import annotations
@@ -24,14 +25,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from stoker.engine.cutting import cut
-from stoker.engine.faults import blame
-from stoker.engine.kv_cache import KVCache
-from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update
-from stoker.engine.roster import Roster
+from stoker.contracts.batch import Batch, Sample, Span
+from stoker.contracts.cache import CacheLayout
+from stoker.contracts.runner import StepLimits
+from stoker.engine.cache.coordinator import CacheCoordinator
+from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update, request_error
+from stoker.engine.queues import Queues
 from stoker.engine.sequence import SequenceState
-from stoker.engine.speculation import Speculator
-from stoker.graph.runner import Batch, CacheLayout, Sample, Span, StepLimits
+from stoker.engine.spec_decode.speculator import Speculator
 
 _LEAST_FINE_CHUNK = 128  # tokens; enough that reading the weights is a small part of the step
 
@@ -48,7 +49,10 @@ class _Budget:
 
 
 class Scheduler:
-    """Submit what `schedule` gives before any other call. `complete` the steps in that order."""
+    """Turns the live requests into batches, and the batches' samples into updates.
+
+    Submit what `schedule` gives before any other call, and `complete` the steps in that order.
+    """
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class Scheduler:
         by_priority: bool,
         speculator: Speculator | None = None,
     ) -> None:
-        self._cache = KVCache(cache, limits.max_tokens, prefix_caching=prefix_caching)
+        self._cache = CacheCoordinator(cache, limits.max_tokens, prefix_caching=prefix_caching)
         self._limits = limits
         self._by_priority = by_priority
         self._fine_chunk = max(limits.max_tokens // 4, _LEAST_FINE_CHUNK)
@@ -67,16 +71,16 @@ class Scheduler:
         self._arrivals = count()
         self._totals = EngineStats()
         drafter = speculator.drafter if speculator else None
-        self._roster = Roster(self._cache, limits, self._totals, drafter)
-        # Drafts start from the last token, so they and looking ahead exclude each other.
-        self._looks_ahead = limits.looks_ahead and not speculator
+        self._queues = Queues(self._cache, limits, self._totals, drafter)
+        # Drafts start from the last token, so they and async scheduling exclude each other.
+        self._async_scheduling = limits.async_scheduling and not speculator
         self._in_flight: deque[Step] = deque()
         self._step: Step = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
 
     @property
     def has_work(self) -> bool:
-        return bool(self._roster.live or self._in_flight)
+        return bool(self._queues.live or self._in_flight)
 
     @property
     def num_in_flight(self) -> int:
@@ -85,7 +89,7 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether another step may be scheduled before one is completed."""
-        return len(self._in_flight) < self._limits.stages + self._looks_ahead
+        return len(self._in_flight) < self._limits.stages + self._async_scheduling
 
     @property
     def has_updates(self) -> bool:
@@ -93,43 +97,43 @@ class Scheduler:
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            rank = (request.priority if self._by_priority else 0, next(self._arrivals))
+            priority_key = (request.priority if self._by_priority else 0, next(self._arrivals))
             try:
-                sequence = SequenceState(request, rank, self._cache.num_groups)
+                sequence = SequenceState(request, priority_key, self._cache.num_groups)
             except BaseException as fault:
-                error = blame("its start", fault)
+                error = request_error("its start", fault)
                 self._updates.append(Update(request.id, [], finish_reason="error", error=error))
                 continue
-            if update := sequence.accept(()):  # there is nothing to score and nothing to draw
+            if update := sequence.accept(()):  # there is nothing to score and nothing to sample
                 self._updates.append(update)
             else:
-                self._roster.add(sequence)
+                self._queues.add(sequence)
 
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
-            if sequence := self._roster.live.get(request_id):
+            if sequence := self._queues.live.get(request_id):
                 self._updates.append(sequence.cut_short("abort"))
-                self._roster.retire(sequence)
+                self._queues.retire(sequence)
 
     def abort_all(self) -> None:
-        self.abort(list(self._roster.live))
+        self.abort(list(self._queues.live))
 
     def reset_prefix_cache(self) -> None:
-        self._cache.pool.forget_keys()
+        self._cache.reset_prefix_cache()
 
     def drop_cache(self) -> None:
         """Rely on no page's contents. Nothing may be in flight."""
-        while self._roster.running:
-            self._roster.preempt()
+        while self._queues.running:
+            self._queues.preempt()
         self.reset_prefix_cache()
 
     def schedule(self) -> Batch:
         """The next step. It is empty only if there is no work, or that waits for one in flight."""
-        draws = self._draws_in_flight() if self._looks_ahead and self._in_flight else {}
-        if any(sequence.needs_each_token for sequence in draws):
+        pending = self._samples_in_flight() if self._async_scheduling and self._in_flight else {}
+        if any(sequence.needs_each_token for sequence in pending):
             return ()  # rather than leave it out of every second step
         self._count_as_computed()
-        rows_left = self._close_gaps(draws)
+        rows_left = self._close_gaps(pending)
         if self._step:
             if self._speculator:
                 self._add_drafts(self._speculator, rows_left)
@@ -137,6 +141,10 @@ class Scheduler:
         for sequence, span in self._step:
             sequence.num_awaited += span.end - span.first_output
         return [span for _, span in self._step]
+
+    def has_ended(self, number: int) -> bool:
+        """Whether the sequence of this span, in the newest step, has ended since."""
+        return not self._queues.is_live(self._in_flight[-1][number][0])
 
     def withdraw(self, errors: Mapping[int, str | None]) -> None:
         """Take some spans, by their numbers, out of the only step in flight: they were not run.
@@ -147,14 +155,14 @@ class Scheduler:
         for number in sorted(errors, reverse=True):
             sequence, span = step.pop(number)
             self._cache.unpublish(sequence, span.start)
-            if not self._roster.is_live(sequence):
+            if not self._queues.is_live(sequence):
                 continue
             sequence.take_back(span)
             if error := errors[number]:
                 self._updates.append(sequence.cut_short("error", error))
-                self._roster.retire(sequence)
+                self._queues.retire(sequence)
             else:
-                self._roster.preempt(sequence)
+                self._queues.preempt(sequence)
 
     def complete(self, samples: Sequence[Sample]) -> None:
         """Take in the results of the oldest step in flight."""
@@ -171,7 +179,7 @@ class Scheduler:
         taken = 0
         for sequence, span in step:
             first, taken = taken, taken + span.end - span.first_output
-            if not self._roster.is_live(sequence):  # it ended while this step was in flight
+            if not self._queues.is_live(sequence):  # it ended while this step was in flight
                 continue
             update = sequence.accept(samples[first:taken])
             if span.num_drafts:
@@ -181,121 +189,158 @@ class Scheduler:
                 if update.finish_reason:
                     if sequence.is_poisoned:  # there is no telling in which page that began
                         self._cache.unpublish(sequence)
-                    self._roster.retire(sequence)
+                    self._queues.retire(sequence)
 
     def report(self) -> Report:
         """The updates since the last report."""
         updates, self._updates = self._updates, []
-        pool = self._cache.pool
+        pages = self._cache.pages
         stats = replace(
             self._totals,
-            num_running=len(self._roster.running),
-            num_waiting=len(self._roster.waiting.members),
-            kv_cache_usage=1 - pool.num_free / pool.num_pages,
+            num_running=len(self._queues.running),
+            num_waiting=len(self._queues.waiting.members),
+            kv_cache_usage=(pages.num_pages - pages.num_free) / max(1, pages.num_pages),
         )
         return Report(updates, stats)
 
     def last_report(self, reason: FinishReason, error: str | None) -> Report:
         """End every request. This relies on no other state, as a step may have failed half way."""
-        ends = [sequence.cut_short(reason, error) for sequence in self._roster.live.values()]
+        ends = [sequence.cut_short(reason, error) for sequence in self._queues.live.values()]
         return Report(self._updates + ends, self._totals)
 
     def _count_as_computed(self) -> None:
         step, self._step = self._step, []
         for sequence, span in step:
-            if self._roster.is_live(sequence) and not span.num_drafts:
-                if span.pending is None:
-                    self._cache.advance(sequence, span.end)
-                else:  # the token is known by now, so its page can be published
-                    self._cache.settle(sequence, span.end)
+            if self._queues.is_live(sequence) and not span.num_drafts:
+                if span.pending is not None:  # the token is known by now
+                    self._cache.publish(sequence, span.end)
+                self._cache.commit(sequence, span.end)
 
-    def _draws_in_flight(self) -> dict[SequenceState, int]:
-        """The sequences that may go on after their awaited draw, with that sample's number."""
-        draws, taken = {}, 0
+    def _samples_in_flight(self) -> dict[SequenceState, int]:
+        """The sequences that may go on after their awaited sample, with its number."""
+        pending, taken = {}, 0
         for sequence, span in self._in_flight[-1]:
             taken += span.end - span.first_output
-            goes_on = sequence.is_blocked and sequence.room_after_draw > 0
-            if goes_on and self._roster.is_live(sequence):
-                draws[sequence] = taken - 1
-        return draws
+            goes_on = sequence.is_blocked and sequence.room_after_sample > 0
+            if goes_on and self._queues.is_live(sequence):
+                pending[sequence] = taken - 1
+        return pending
 
-    def _close_gaps(self, draws: dict[SequenceState, int]) -> int:
+    def _close_gaps(self, pending: dict[SequenceState, int]) -> int:
         """Give the step its spans. Returns how many rows with an output it still has room for."""
-        running, waiting = self._roster.running, self._roster.waiting
+        running, waiting = self._queues.running, self._queues.waiting
         cache, limits = self._cache, self._limits
         budget = _Budget(limits.max_tokens, limits.max_outputs)
-        streams_left = -(-len(running) // limits.stages)  # so that every stage has work
+        decodes_left = -(-len(running) // limits.stages)  # so that every stage has work
         may_start = True
         index = 0
         while rows_left := min(budget.tokens, budget.outputs):
             next_up = waiting.first if may_start else None
-            if next_up and (index == len(running) or next_up.rank < running[index].rank):
-                may_start = self._roster.start(next_up, index, rows_left)
+            if next_up and (
+                index == len(running) or next_up.priority_key < running[index].priority_key
+            ):
+                may_start = self._queues.start(next_up, index, rows_left)
             if index == len(running):
                 break
 
             sequence = running[index]
             index += 1
             if sequence.is_blocked:
-                if sequence not in draws:
+                if sequence not in pending:
                     continue
-                end, give_pages = sequence.goal + 1, cache.reserve
-            elif sequence.is_stream:
-                if limits.stages > 1 and (streams_left := streams_left - 1) < 0:
+                end = sequence.num_tokens + 1
+            elif sequence.is_decoding:
+                if limits.stages > 1 and (decodes_left := decodes_left - 1) < 0:
                     continue
-                end, give_pages = sequence.goal, cache.extend
+                end = sequence.num_tokens
             else:
                 if sequence.num_computed < sequence.next_output:
                     cache.skip_cached(sequence)
                 end = self._end_of_chunk(sequence, budget, reserved=len(running) - index)
-                give_pages, may_start = cache.extend, may_start and end >= sequence.goal
+                may_start = may_start and end >= sequence.num_tokens
                 if end == sequence.num_computed:
                     continue
-            while not give_pages(sequence, end):
+            while not cache.allocate(sequence, end):
                 if index == len(running):
                     return 0
-                self._roster.preempt()
+                self._queues.preempt()
 
-            draw = draws.get(sequence)
-            span = sequence.span(end) if draw is None else sequence.span_after_draw(draw)
+            if sequence in pending:
+                span = sequence.pending_span(pending[sequence])
+            else:
+                cache.publish(sequence, end)
+                span = sequence.span(end)
             self._step.append((sequence, span))
             budget.tokens -= end - span.start
             budget.outputs -= end - span.first_output
         return rows_left
 
     def _end_of_chunk(self, sequence: SequenceState, budget: _Budget, reserved: int) -> int:
-        """`reserved` is a row for each later sequence, which only a block may take from them."""
+        """Where a prompt's span ends.
+
+        `reserved` is a row for each later sequence, which only a bidirectional range may take.
+        """
         start, first_output = sequence.num_computed, sequence.next_output + sequence.num_awaited
         share = max(1, budget.tokens - reserved)
-        end = min(sequence.goal, start + share, first_output + max(1, budget.outputs - reserved))
-        if end - start > self._fine_chunk and self._delays_streams(sequence):
+        end = min(
+            sequence.num_tokens, start + share, first_output + max(1, budget.outputs - reserved)
+        )
+        if end - start > self._fine_chunk and self._delays_decodes(sequence):
             end = start + self._fine_chunk
-        if sequence.request.is_block or sequence.request.media:
+        if sequence.request.is_bidirectional or sequence.request.media:
             furthest = min(start + budget.tokens, first_output + budget.outputs)
-            end, encoding = cut(
+            end, encoding = _fit_media(
                 sequence, end, share=share, furthest=furthest, may_overspend=not budget.has_encoded
             )
             budget.has_encoded |= encoding > 0
             budget.tokens -= min(encoding, max(0, share - (end - start)))
         return end
 
-    def _delays_streams(self, sequence: SequenceState) -> bool:
-        is_long = sequence.goal - sequence.num_cached_tokens > self._limits.max_tokens
-        return is_long and any(other.is_stream for other in self._roster.running)
+    def _delays_decodes(self, sequence: SequenceState) -> bool:
+        is_long = sequence.num_tokens - sequence.num_cached_tokens > self._limits.max_tokens
+        return is_long and any(other.is_decoding for other in self._queues.running)
 
     def _add_drafts(self, speculator: Speculator, rows_left: int) -> None:
-        streams = {each: span for each, span in self._step if each.is_stream and each.may_draft}
+        decodes = {each: span for each, span in self._step if each.is_decoding and each.may_draft}
         num_rows = sum(span.end - span.start for _, span in self._step)
-        for sequence, drafts in speculator.propose(list(streams), num_rows, rows_left).items():
-            span = streams[sequence]
+        for sequence, drafts in speculator.propose(list(decodes), num_rows, rows_left).items():
+            span = decodes[sequence]
             sequence.add_drafts(span, drafts[: self._cache.room_after(sequence, span.end)])
-            self._cache.reserve(sequence, span.end)
+            self._cache.allocate(sequence, span.end)
 
     def _settle_drafts(self, sequence: SequenceState, span: Span) -> None:
-        # The last token is a draw, which has not been computed; those before it were drafts.
+        # The last token is a sample, which has not been computed; those before it were drafts.
         num_accepted = max(0, len(sequence.tokens) - span.start - 2)
         if sequence.num_computed:  # or it has been preempted meanwhile
-            self._cache.settle(sequence, span.start + 1 + num_accepted)
+            end = span.start + 1 + num_accepted
+            self._cache.publish(sequence, end)
+            self._cache.commit(sequence, end)
         self._totals.num_drafts += 1
         self._totals.num_draft_tokens += span.num_drafts
         self._totals.num_accepted_tokens += num_accepted
+
+
+def _fit_media(
+    sequence: SequenceState, end: int, *, share: int, furthest: int, may_overspend: bool
+) -> tuple[int, int]:
+    """The end of a span that was offered `end`, and the cost of the media that it must encode.
+
+    The end moves back for media that its `share` of the budget cannot pay for, and on to the end
+    of a bidirectional range, up to `furthest`. It is the span's start if the sequence must sit this
+    step out. With `may_overspend`, one item is encoded at any cost, so that an item which costs
+    more than a whole step still runs.
+    """
+    start, encoding = sequence.num_computed, 0
+    if sequence.request.is_bidirectional:
+        return sequence.num_tokens if sequence.num_tokens <= furthest else start, 0
+    for item in sequence.media_within(start, end):
+        entry, cost = max(item.start, start), item.cost
+        if entry >= end:
+            break
+        least = item.end if item.is_bidirectional else entry + 1
+        costs_too_much = cost and least - start + encoding + cost > share
+        if least > furthest or (costs_too_much and (encoding or not may_overspend)):
+            return entry, encoding
+        encoding += cost
+        end = max(least, min(end, max(item.end, start + share - encoding)))
+    return end, encoding

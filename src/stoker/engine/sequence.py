@@ -9,48 +9,51 @@ from dataclasses import replace
 from math import isnan
 from operator import attrgetter
 
-from stoker.engine.faults import blame
-from stoker.engine.messages import FinishReason, Request, Update
+from stoker.contracts.batch import NO_TOKEN, MultimodalItem, Sample, Span, TokenLogprobs
+from stoker.contracts.cache import NO_SLOT
+from stoker.engine.messages import FinishReason, Request, Update, request_error
 from stoker.errors import EngineError, RequestError
-from stoker.graph.runner import NO_TOKEN, Medium, Sample, Span, TokenLogprobs
 
 _ALL_RULED_OUT = (
-    "No token could be drawn, as together these rule out all: allowed_token_ids, bad_words, "
+    "No token could be sampled, as together these rule out all: allowed_token_ids, bad_words, "
     "min_tokens, thinking_token_budget and the structure of the output. Loosen one."
 )
-_NO_DRAW = "No token could be drawn: the model's logits are not finite."
+_NO_SAMPLE = "No token could be sampled: the model's logits are not finite."
 _NO_SCORE = "The prompt could not be scored: the model's logits are not finite."
 
-Rank = tuple[int, int]  # priority and arrival: low is urgent, and no two are equal
+PriorityKey = tuple[int, int]  # priority and arrival: low is urgent, and no two are equal
 
 
 class SequenceState:
-    """Three positions say all about a sequence's progress: `num_computed <= next_output < goal`.
+    """A request's state in the scheduler.
+
+    Three positions say all about its progress, with `num_computed <= next_output < num_tokens`:
 
     num_computed  later steps find the KV of the tokens before it; preemption sets it back to 0
     next_output   the first position whose sample is still wanted; it never goes back, so each
-                  token is scored or drawn once, and the cache may supply all that lies before it
-    goal          how far there is something to compute
+                  token is scored or sampled once, and the cache may supply all that lies before it
+    num_tokens    how far there is something to compute
 
     That holds with nothing in flight. Otherwise `num_awaited` samples from `next_output` on have
     been asked for already, and `tokens` may end in drafts, or in the place of a token still being
-    drawn, which none of the three counts.
+    sampled, which none of the three counts.
     """
 
-    def __init__(self, request: Request, rank: Rank, num_groups: int) -> None:
+    def __init__(self, request: Request, priority_key: PriorityKey, num_groups: int) -> None:
         self.request = request
-        self.rank = rank
+        self.priority_key = priority_key
         self.tokens = array("i", request.prompt_token_ids)
         self.num_prompt_tokens = len(self.tokens)
 
         scores_prompt = request.sampling.prompt_logprobs is not None
         self.num_computed = 0
         self.next_output = 0 if scores_prompt else self.num_prompt_tokens - 1
-        # The last token is computed only to draw the one after it, or to pool.
-        self.goal = self.num_prompt_tokens - (0 if request.max_tokens or request.pools else 1)
+        # The last token is computed only to sample the one after it, or to pool.
+        self.num_tokens = self.num_prompt_tokens - (0 if request.max_tokens or request.pools else 1)
         self.num_awaited = 0
 
         self.page_tables = [array("i") for _ in range(num_groups)]  # all of one length
+        self.state_slots = (NO_SLOT, NO_SLOT)  # as in `Span`
         self.page_digests: list[bytes] = []
         self.num_cached_tokens = 0
         self.scheduled_at: float | None = None
@@ -78,22 +81,25 @@ class SequenceState:
             self.request.sampling,
             self._banned_token_ids(),
             self.constraint.mask if self.constraint and end == len(self.tokens) else None,
+            state_slots=self.state_slots,
             adapter=self.request.adapter,
         )
-        if self.request.is_block:
-            span.blocks = [(0, end)]
+        if self.request.is_bidirectional:
+            span.bidirectional_ranges = [(0, end)]
         elif self.request.media:
             span.media = self.media_within(span.start, end)
-            span.blocks = [(each.start, each.end) for each in span.media if each.is_block]
+            span.bidirectional_ranges = [
+                (each.start, each.end) for each in span.media if each.is_bidirectional
+            ]
         return span
 
-    def media_within(self, start: int, end: int) -> Sequence[Medium]:
+    def media_within(self, start: int, end: int) -> Sequence[MultimodalItem]:
         media = self.request.media
         first = bisect_right(media, start, key=attrgetter("end"))
         return media[first : bisect_left(media, end, key=attrgetter("start"))]
 
-    def span_after_draw(self, sample: int) -> Span:
-        """The work of computing the token that this sample of the last step is still drawing."""
+    def pending_span(self, sample: int) -> Span:
+        """The work of computing the token that this sample of the last step will give."""
         self.tokens.append(0)
         span = self.span(len(self.tokens))
         span.pending = sample
@@ -102,25 +108,25 @@ class SequenceState:
     @property
     def is_blocked(self) -> bool:
         """Whether all that it knows has been submitted."""
-        return self.next_output + self.num_awaited >= self.goal
+        return self.next_output + self.num_awaited >= self.num_tokens
 
     @property
     def needs_each_token(self) -> bool:
-        """Whether what it may draw depends on its last token, in a way that no runner follows."""
+        """Whether what it may sample depends on its last token, in a way that no runner follows."""
         return bool(self.constraint or self._bad_words_after)
 
     @property
-    def is_stream(self) -> bool:
+    def is_decoding(self) -> bool:
         """Whether it has begun its output, and lacks at most its last token."""
-        return self.num_prompt_tokens <= self.num_computed >= self.goal - 1
+        return self.num_prompt_tokens <= self.num_computed >= self.num_tokens - 1
 
     @property
-    def room_after_draw(self) -> int:
+    def room_after_sample(self) -> int:
         """How many tokens the request may still have after the one that follows `tokens`."""
         return self.num_prompt_tokens + self.request.max_tokens - len(self.tokens) - 1
 
     def add_drafts(self, span: Span, drafts: Sequence[int]) -> None:
-        """Lengthen a span that draws a token, by those of the drafts that could be accepted."""
+        """Lengthen a span that samples a token, by those of the drafts that could be accepted."""
         tokens, num_known = self.tokens, len(self.tokens)
         try:
             masks = self.constraint.look_ahead(drafts) if self.constraint else None
@@ -150,9 +156,9 @@ class SequenceState:
             self.is_poisoned = vector is not None and isnan(vector[0])  # a norm spreads it to all
             return replace(self._update([], None, "stop"), vector=vector)
         for index, (token_id, logprobs, _) in enumerate(samples):
-            if self.next_output + 1 == self.goal and self.request.max_tokens:
+            if self.next_output + 1 == self.num_tokens and self.request.max_tokens:
                 return self._append(samples[index:])
-            if self.next_output == self.goal:  # a block went on to the last token, and drew
+            if self.next_output == self.num_tokens:  # a bidirectional range ended the prompt
                 break
             if token_id == NO_TOKEN:
                 self.is_poisoned = True
@@ -160,20 +166,20 @@ class SequenceState:
             self.next_output += 1
             assert self._prompt_logprobs is not None and logprobs is not None
             self._prompt_logprobs.append(logprobs)
-        return self._update([], None, "length") if self.next_output == self.goal else None
+        return self._update([], None, "length") if self.next_output == self.num_tokens else None
 
     def cut_short(self, reason: FinishReason, error: str | None = None) -> Update:
         self._prompt_logprobs = None  # they are reported whole or not at all
         return self._update([], None, reason, error)
 
-    def _append(self, draws: Sequence[Sample]) -> Update:
-        """Each draw counts if all the drafts before it were what was drawn in their place."""
+    def _append(self, samples: Sequence[Sample]) -> Update:
+        """Each sample counts if all the drafts before it were what was sampled in their place."""
         tokens, request = self.tokens, self.request
-        drafts = tokens[self.goal :]
-        del tokens[self.goal :]
+        drafts = tokens[self.num_tokens :]
+        del tokens[self.num_tokens :]
         token_ids, all_logprobs = [], []
         reason: FinishReason | None = None
-        for index, (token_id, logprobs, _) in enumerate(draws):
+        for index, (token_id, logprobs, _) in enumerate(samples):
             if token_id == NO_TOKEN:
                 self.is_poisoned = True
                 break
@@ -187,30 +193,31 @@ class SequenceState:
                 reason = "length"
             if reason or index == len(drafts) or token_id != drafts[index]:
                 break
-        self.goal = len(tokens)
-        self.next_output = self.goal - 1
+        self.num_tokens = len(tokens)
+        self.next_output = self.num_tokens - 1
         if reason or (fault := self._go_on(token_ids)) is None:
             return self._update(token_ids, all_logprobs or None, reason)
         if not token_ids:
             self._prompt_logprobs = None
-        update = self._update(token_ids, all_logprobs or None, "error", blame("its grammar", fault))
+        error = request_error("its grammar", fault)
+        update = self._update(token_ids, all_logprobs or None, "error", error)
         update.is_invalid = isinstance(fault, RequestError)
         return update
 
-    def _go_on(self, drawn: list[int]) -> BaseException | None:
+    def _go_on(self, sampled: list[int]) -> BaseException | None:
         """Move the grammar past these tokens. Returns what keeps the output from going on."""
         if self._grammar_fault:
             return self._grammar_fault
         try:
-            if self.constraint and drawn:
-                self.constraint.advance(drawn)
+            if self.constraint and sampled:
+                self.constraint.advance(sampled)
         except BaseException as fault:
             return fault
         if not self.is_poisoned:
             return None
-        return RequestError(_ALL_RULED_OUT) if self._is_cornered() else EngineError(_NO_DRAW)
+        return RequestError(_ALL_RULED_OUT) if self._rules_out_all() else EngineError(_NO_SAMPLE)
 
-    def _is_cornered(self) -> bool:
+    def _rules_out_all(self) -> bool:
         """Whether the request's own settings leave no next token, whatever the logits are."""
         allowed = self.request.sampling.allowed_token_ids
         if self.constraint and (mask := self.constraint.mask):

@@ -6,14 +6,19 @@ import logging
 from array import array
 from dataclasses import replace
 
-from stoker.engine.faults import blame
+from stoker.contracts.batch import Batch, Sample, Sampling, Span
+from stoker.contracts.cache import NO_SLOT, PAGE_TOKENS
+from stoker.contracts.runner import Runner
+from stoker.engine.messages import request_error
 from stoker.engine.scheduler import Scheduler
 from stoker.errors import EngineError
-from stoker.graph.runner import PAGE_TOKENS, Batch, Runner, Sample, Sampling, Span
 
 
 class Stepper:
-    """An exception from one of its methods means that the runner itself has failed."""
+    """The step loop's body: schedule, submit, collect.
+
+    An exception from one of its methods means that the runner itself has failed.
+    """
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner, self._scheduler = runner, scheduler
@@ -47,18 +52,19 @@ class Stepper:
         which then computes them itself.
         """
         to_write = [_pages_written(span) for span in batch]
-        self.drain(leave=1)  # so no draw is pending any more, and some sequences may have ended
+        self.drain(leave=1)  # so no token is pending any more, and some sequences may have ended
         samples: list[Sample] = []
         withdrawn: dict[int, str | None] = {}
         unwritten: set[int] = set()
         for number, span in enumerate(batch):
-            if span.page_tables[0] and all(map(unwritten.isdisjoint, span.page_tables)):
+            has_ended = self._scheduler.has_ended(number)
+            if not has_ended and all(map(unwritten.isdisjoint, span.page_tables)):
                 if isinstance(outcome := self._run_alone(span), list):
                     samples += outcome
                     continue
                 if isinstance(self._run_alone(_harmless(span)), Exception):
                     raise fault
-                withdrawn[number] = blame("the model's step", outcome)
+                withdrawn[number] = request_error("the model's step", outcome)
             else:
                 withdrawn[number] = None
             unwritten |= to_write[number]
@@ -83,6 +89,7 @@ def _pages_written(span: Span) -> set[int]:
 
 
 def _harmless(failed: Span) -> Span:
-    """One plain token, on pages that are now of no use. Only a broken runner fails on that."""
+    """One plain token, on state that is now of no use. Only a broken runner fails on that."""
     tables = [table[-1:] for table in failed.page_tables]
-    return Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling())
+    slots = NO_SLOT, failed.state_slots[1]
+    return Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling(), state_slots=slots)

@@ -9,13 +9,14 @@ from typing import Any, Protocol
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 from stoker.checkpoint.weight_cache import WeightCache
+from stoker.contracts.runner import Runner, StepLimits
+from stoker.graph.cache_layout import PageLayout
 from stoker.graph.ops import Exchange, Graph, Weight
-from stoker.graph.pages import PageLayout
-from stoker.graph.runner import Runner, StepLimits
 from stoker.machine import Memory
 
 Progress = Callable[[int], object]  # called with each further number of parameters loaded
-
+# By a weight of the whole model and its expert (or 0): as a `WeightSource` would read that.
+WeightValues = Mapping[tuple[Weight, int], Tensor | Quantized]
 
 CACHE_BYTES = FLOAT_BYTES | {"float8_e4m3fn": 1, "float8_e5m2": 1}
 
@@ -78,7 +79,7 @@ class Executable(Footprint, Protocol):
 class Backend(Protocol):
     description: str
     step_tokens: int  # the token budget of a step, unless the user sets one
-    looks_ahead: bool  # see `StepLimits`
+    async_scheduling: bool  # see `StepLimits`
     cards: int  # how many are visible; 0 where the model is in the host's memory
 
     @property

@@ -20,7 +20,7 @@ from stoker.graph import stored
 from stoker.graph.backend import WeightSource
 from stoker.graph.inflight import POLICIES
 from stoker.graph.mismatches import mismatches
-from stoker.graph.ops import Embed, Graph, Linear, Node, Route, Weight
+from stoker.graph.ops import Attention, Embed, Graph, Linear, Node, Route, Weight
 from stoker.graph.stored import EXPERT, StoredWeight
 
 # The scales of activations. Kernels keep activations more precisely than these would.
@@ -52,7 +52,7 @@ class Binding:
                     f"{name} is not zero, but the model has no place for it: "
                     "check that config.json belongs to these weights."
                 )
-        for layer in self.graph.attentions:
+        for layer in self.graph.of_type(Attention):
             for scale in (layer.key_scale, layer.value_scale):
                 if scale and scale in self.origins:
                     _check_cache_scale(self.origins[scale].weight.name, tensors)

@@ -21,7 +21,7 @@ def weight_bytes_per_token(job: Job, plain_bits: int) -> int:
 
 def flops_per_token(graph: Graph) -> int:
     """Of the matrices that every token of a prompt passes through."""
-    return 2 * sum(math.prod(weight.shape) for weight in _matrices_used(ancestry(graph.attentions)))
+    return 2 * sum(math.prod(weight.shape) for weight in _matrices_used(ancestry(graph.mixers)))
 
 
 def _matrices_used(nodes: Iterable[Node]) -> list[Weight]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stoker.checkpoint.formats.scheme import Role
 from stoker.checkpoint.quantized import LEVELS, NF4, Quantization
-from stoker.graph.ops import Graph, Linear, Norm, Weight
+from stoker.graph.ops import Attention, Graph, Linear, Norm, Weight
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Policy:
         # A router is small, and a slight error changes its choice.
         special = {"router": None, "embedding": ends, "head": ends}
         forms = {weight: special.get(role, self.layers) for weight, role in roles.items()}
-        for layer in graph.attentions:
+        for layer in graph.of_type(Attention):
             if isinstance(layer.values, Linear) and layer.num_kv_heads < layer.num_heads:
                 forms[layer.values.weight] = self.shared_values or self.layers
         return {weight: form for weight, form in forms.items() if form}

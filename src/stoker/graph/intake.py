@@ -17,9 +17,9 @@ from stoker.checkpoint.quantized import Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
 from stoker.errors import RequestError
 from stoker.graph import stored
+from stoker.graph.backend import WeightValues
 from stoker.graph.bind import ACTIVATION_SCALES, Binding, StoredSource
 from stoker.graph.ops import Graph, Weight
-from stoker.graph.runner import WeightValues
 from stoker.graph.stored import EXPERT, StoredWeight
 from stoker.graph.ties import own_head, tied_table
 

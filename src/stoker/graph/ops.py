@@ -10,7 +10,9 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, TypeVar
+
+from stoker.contracts.cache import CacheSpec, attention_cache
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ class Activation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """An op and its result. Passes ask for the traits below, and an op overrides those it has."""
+
+    # Whether a token's row depends on other tokens' rows. It must then be computed for all.
+    mixes_tokens: ClassVar[bool] = False
+    # Whether each column depends on that column of the inputs alone, so that ranks may split it.
+    is_columnwise: ClassVar[bool] = False
+
     # A node is made after its inputs, so this orders any graph.
     serial: int = field(default_factory=itertools.count().__next__, init=False)
     width: int = field(init=False)
@@ -60,6 +69,15 @@ class Node:
 
     def _width(self) -> int:
         return self.inputs[0].width
+
+    @property
+    def cache(self) -> CacheSpec | None:
+        """The state that it writes in one step to read in later ones."""
+        return None
+
+    def cached_values(self, head_multiple: int = 1) -> int:
+        """How many values its `cache` has for each token, with heads padded to this multiple."""
+        return 0
 
     @property
     def inputs(self) -> list[Node]:
@@ -172,6 +190,8 @@ class Combine(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activate(Node):
+    is_columnwise = True
+
     x: Node
     activation: Activation
 
@@ -180,6 +200,8 @@ class Activate(Node):
 class Glu(Node):
     """`activation(gate) * up`"""
 
+    is_columnwise = True
+
     gate: Node
     up: Node
     activation: Activation
@@ -187,12 +209,16 @@ class Glu(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Add(Node):
+    is_columnwise = True
+
     left: Node
     right: Node
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scale(Node):
+    is_columnwise = True
+
     x: Node
     factor: float = 1.0
     weight: Weight | None = None  # a further factor: one value, or one for each column
@@ -209,6 +235,8 @@ class Clamp(Node):
 @dataclass(frozen=True, eq=False, repr=False)
 class SoftCap(Node):
     """`cap * tanh(x / cap)`"""
+
+    is_columnwise = True
 
     x: Node
     cap: float
@@ -244,6 +272,8 @@ class Attention(Node):
     `value / value_scale`.
     """
 
+    mixes_tokens = True
+
     queries: Node
     keys: Node | None  # None, like the values, in a layer that reads the cache of `borrows`
     values: Node | None
@@ -259,8 +289,15 @@ class Attention(Node):
     key_scale: Weight | None = None
     value_scale: Weight | None = None
     borrows: Attention | None = None  # an earlier layer with the same window and head size
-    sees_blocks: bool = False  # a token in one of `Span.blocks` also sees the rest of that block
+    bidirectional: bool = False  # within each of `Span.bidirectional_ranges`
     rotation_parts: int = 1  # a head turns as so many heads, each by its part of `rotation`
+
+    @property
+    def cache(self) -> CacheSpec | None:
+        return None if self.borrows else attention_cache(self.window)
+
+    def cached_values(self, head_multiple: int = 1) -> int:
+        return 2 * self.num_kv_heads * -(-self.head_size // head_multiple) * head_multiple
 
     @property
     def owner(self) -> Attention:
@@ -339,6 +376,9 @@ class Receive(Exchange):
         return self.columns
 
 
+Op = TypeVar("Op", bound=Node)
+
+
 def ancestry(nodes: Iterable[Node]) -> list[Node]:
     """These nodes and all that they depend on, inputs first."""
     found = set(nodes)
@@ -358,10 +398,10 @@ class Graph:
     # What a checkpoint may have in place of the `model.` that starts a name, the published first.
     prefixes: tuple[str, ...] = ("model.",)
     notices: tuple[str, ...] = ()  # sentences for the user, such as which parts are left out
-    # A stage before the last ends in these and draws no samples. Its `logits` is the last of them.
+    # A stage before the last ends in these and yields no samples. Its `logits` is the last of them.
     sends: tuple[Node, ...] = ()
-    page_groups: tuple[int | None, ...] = ()  # their windows, where several ranks must agree
-    ends_in_vectors: bool = False  # the rows of `logits` are the samples, and no token is drawn
+    page_groups: tuple[CacheSpec, ...] = ()  # given where several ranks must agree on them
+    ends_in_vectors: bool = False  # the rows of `logits` are the samples, and no token is sampled
     whole_spans: bool = False  # each span is a whole sequence, so no cache outlasts its layer
 
     @cached_property
@@ -373,16 +413,19 @@ class Graph:
         return list(dict.fromkeys(weight for node in self.nodes for weight in node.weights))
 
     @property
-    def attentions(self) -> list[Attention]:
-        return [node for node in self.nodes if isinstance(node, Attention)]
+    def mixers(self) -> list[Node]:
+        """The ops that mix tokens: one for each layer."""
+        return [node for node in self.nodes if node.mixes_tokens]
+
+    def of_type(self, kind: type[Op]) -> list[Op]:
+        return [node for node in self.nodes if isinstance(node, kind)]
 
     @property
     def vocab_size(self) -> int:
         """Of the tokens that go in."""
-        tables = (node.table for node in self.nodes if isinstance(node, Embed))
-        return next(tables).shape[0] if self.ends_in_vectors else self.logits.width
+        return self.of_type(Embed)[0].table.shape[0] if self.ends_in_vectors else self.logits.width
 
     @property
     def has_position_table(self) -> bool:
         """If so, no sequence can be longer than `max_context`, whatever the user allows."""
-        return any(isinstance(node, Embed) and node.by_position for node in self.nodes)
+        return any(node.by_position for node in self.of_type(Embed))

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stoker.contracts.cache import CacheLayout
+from stoker.contracts.runner import StepLimits
 from stoker.graph.backend import Footprint
-from stoker.graph.runner import CacheLayout, StepLimits
 from stoker.machine import Memory, describe_bytes
 
 log = logging.getLogger("stoker")
@@ -51,7 +52,7 @@ def plan_cache(
     problems = []
 
     def pages_for(num_tokens: int, each: Footprint) -> int:
-        return CacheLayout(0, each.pages.windows).pages_needed(num_tokens, limits.max_tokens)
+        return CacheLayout(0, each.pages.groups).pages_needed(num_tokens, limits.max_tokens)
 
     def bytes_for(num_tokens: int) -> int:
         return sum(pages_for(num_tokens, each) * each.pages.page_bytes for each in executables)
@@ -93,7 +94,7 @@ def plan_cache(
             problems.append(f"{shortfall}: {fix}{other_fix}.")
             budget, context = wishes.kv_cache_memory_bytes or whole, limits.max_context
     caches = [
-        CacheLayout(budget * pages_for(context, each) // bytes_for(context), each.pages.windows)
+        CacheLayout(budget * pages_for(context, each) // bytes_for(context), each.pages.groups)
         for each in executables
     ]
     return CachePlan(caches, context, problems)

@@ -9,14 +9,14 @@ from stoker.graph.ops import Combine, Graph, Node, Pool, Route, Select, ancestry
 
 
 def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph:
-    """Drop the other tokens' rows as early as can be: right after the last attention.
+    """Drop the other tokens' rows right after the last op that mixes tokens.
 
-    Only attention looks across rows, so a prompt skips the last layer's MLP as well as the head.
+    So a prompt skips the last layer's MLP as well as the head.
     A graph that pools has a row for each output already.
     """
-    if any(isinstance(node, Pool) for node in graph.nodes):
+    if graph.of_type(Pool):
         return graph
-    for_all_tokens = set(ancestry(graph.attentions)) | {x for x in graph.nodes if not x.inputs}
+    for_all_tokens = set(ancestry(graph.mixers)) | {x for x in graph.nodes if not x.inputs}
     routed = _routed(graph)
     selected: dict[Node, Node] = {}
 

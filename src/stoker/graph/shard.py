@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from stoker.errors import StartError
 from stoker.graph.backend import Job
-from stoker.graph.ops import Graph
-from stoker.graph.pages import lay_out_pages
+from stoker.graph.cache_layout import lay_out_pages
+from stoker.graph.ops import Attention, Graph
 from stoker.graph.stage_split import possible_cuts, split_stages
 from stoker.graph.tensor_split import Indivisible, split_tensors
 
@@ -35,7 +35,7 @@ def check_layout(job: Job, layout: Layout) -> None:
     """Raises a `StartError` that names the sizes which work."""
     problems = []
     if layout.tensor > 1 and (lack := _lack(job, layout)):
-        most = min(layer.num_heads for layer in job.graph.attentions)
+        most = min(layer.num_heads for layer in job.graph.of_type(Attention))
         sizes = range(min(most, layout.tensor - 1), 1, -1)
         most = next((size for size in sizes if not _lack(job, replace(layout, tensor=size))), 1)
         problems.append(
@@ -43,8 +43,8 @@ def check_layout(job: Job, layout: Layout) -> None:
             f"{lack}: {_choices(most)}, and use --pipeline-parallel-size for more ranks."
         )
     if layout.stages > 1 and layout.stages > (most := len(possible_cuts(job.graph)) + 1):
-        layers = f"{len(job.graph.attentions)} layers"
-        if most < len(job.graph.attentions):
+        layers = f"{len(job.graph.mixers)} layers"
+        if most < len(job.graph.mixers):
             layers += ", some of which share a KV cache"
         problems.append(
             f"--pipeline-parallel-size {layout.stages} is too many for this model, which has "
@@ -59,8 +59,8 @@ def shard(job: Job, layout: Layout, ranks: Sequence[int]) -> list[Job]:
     if layout.ranks == 1:
         return [job]
     # The engine has one page table for each group, whichever ranks hold the group's layers.
-    pages = lay_out_pages(job.graph, lambda layer: layer.num_kv_heads * layer.head_size)
-    stages = split_stages(replace(job.graph, page_groups=pages.windows), layout.stages)
+    pages = lay_out_pages(job.graph, lambda layer: layer.cached_values())
+    stages = split_stages(replace(job.graph, page_groups=pages.groups), layout.stages)
 
     def job_of(rank: int) -> Job:
         stage, index = divmod(rank, layout.tensor)

@@ -17,20 +17,20 @@ class Cut(NamedTuple):
 
 
 def possible_cuts(graph: Graph) -> list[Cut]:
-    """Between one attention and the next, the last of the places that the fewest values cross.
+    """Between one layer's mixer and the next, the last of the places that the fewest values cross.
 
     A layer that borrows a cache stays in the stage of the layer that writes it.
     """
     last_reader = {x: node for node in graph.nodes for x in node.inputs}
-    borrowed = {layer.borrows for layer in graph.attentions}
+    borrowed = {layer.borrows for layer in graph.of_type(Attention)}
     live: list[Node] = []
-    best: list[Cut | None] = []  # after each attention
+    best: list[Cut | None] = []  # after each mixer
     work = 0
     for position, node in enumerate(graph.nodes[:-1], 1):
         live = [x for x in live if last_reader[x] is not node]
         live += [] if _is_free(node) else [node]
         work += _work(node)
-        if isinstance(node, Attention):
+        if node.mixes_tokens:
             best.append(None)
         if not best or any(x in borrowed or isinstance(x, Route) for x in live):
             continue

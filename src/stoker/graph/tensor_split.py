@@ -22,9 +22,6 @@ from stoker.graph.ops import AllGather, AllReduce, Attention, Combine, Linear, N
 
 Forms = Mapping[Weight, Quantization]
 
-# Each column of the result depends on that column of the inputs alone.
-COLUMNWISE = (ops.Activate, ops.Add, ops.Glu, ops.Scale, ops.SoftCap)
-
 
 class Indivisible(Exception):
     """The message says what the model has too few of."""
@@ -86,7 +83,9 @@ class _Split:
                 self._terms[node] = term
             self.whole[node] = AllReduce(term)
             return
-        passes_through = isinstance(node, (*COLUMNWISE, ops.Slice, Combine)) or _picks_rows(node)
+        passes_through = (
+            node.is_columnwise or isinstance(node, ops.Slice | Combine) or _picks_rows(node)
+        )
         if isinstance(node, Linear | Attention) or (
             passes_through and self._divisible.issuperset(_rows(node))
         ):

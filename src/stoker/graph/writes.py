@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
-from stoker.graph.backend import Job
+from stoker.graph.backend import Job, WeightValues
 from stoker.graph.lora import is_adapter_route
 from stoker.graph.ops import Graph, Linear, Weight
-from stoker.graph.runner import WeightValues
 from stoker.graph.stored import locate
 
 

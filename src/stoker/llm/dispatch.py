@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from stoker.engine.faults import blame
-from stoker.engine.loop import Engine
-from stoker.engine.messages import EngineStats, Update
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.engine.core import Engine
+from stoker.engine.messages import EngineStats, Update, blame
 from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError, RequestError, StokerError
-from stoker.graph.runner import PAGE_TOKENS
 from stoker.llm.control.state import Control
 from stoker.llm.generation import Generation
 from stoker.llm.planning import PlannedModel
@@ -45,7 +44,7 @@ class Dispatcher:
             )
             for runner, speculator in replicas
         ]
-        cache_tokens = planned.cache.num_pages // len(planned.cache.windows) * PAGE_TOKENS
+        cache_tokens = planned.cache.num_pages // len(planned.cache.groups) * PAGE_TOKENS
         self.engine = Replicas(starters, cache_tokens * args.enable_prefix_caching, self._route)
         self.control = Control(self.engine, planned, self.check_health)
 

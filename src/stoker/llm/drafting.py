@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from stoker.engine.draft_model import ModelDrafter
-from stoker.engine.lookup import LookupDrafter
-from stoker.engine.speculation import Drafter, Speculator
+from stoker.engine.spec_decode.draft_model import ModelDrafter
+from stoker.engine.spec_decode.lookup import LookupDrafter
+from stoker.engine.spec_decode.speculator import Drafter, Speculator
 from stoker.llm.planning import PlannedModel
 from stoker.settings.engine import EngineArgs
 

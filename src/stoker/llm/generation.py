@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
 from stoker.errors import StokerError
-from stoker.graph.runner import TokenLogprobs
 from stoker.llm.jobs import Job
 from stoker.outputs import (
     CompletionOutput,

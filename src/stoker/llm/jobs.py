@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stoker.contracts.batch import Sampling
 from stoker.engine.constraint import Constraint
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
-from stoker.graph.runner import Sampling
 from stoker.llm.defaults import Defaults
 from stoker.llm.planning import PlannedModel
 from stoker.llm.prompts import Prompt, PromptEncoder
@@ -136,7 +136,7 @@ class JobMaker:
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
         )
         if params.n > 1:
-            first = replace(first, family=first.id)
+            first = replace(first, parent_id=first.id)
         requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
         return Job(encoded.text, encoded.token_ids, params, requests, arrival_time, form)
 

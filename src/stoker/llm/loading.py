@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 from stoker import __version__
 from stoker.checkpoint.weight_cache import WeightCache, identify
+from stoker.contracts.runner import Runner, StepLimits
 from stoker.graph.backend import Executable, Job, Link, Progress
 from stoker.graph.lora import adaptable, with_adapters
-from stoker.graph.runner import Runner, StepLimits
 from stoker.llm.devices import CACHE_DTYPES
 from stoker.llm.model_check import CheckedModel
 from stoker.settings.engine import EngineArgs

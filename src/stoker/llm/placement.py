@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from stoker import machine
 from stoker.errors import StartError
 from stoker.graph.backend import Backend, Footprint
-from stoker.graph.pages import PageLayout
+from stoker.graph.cache_layout import PageLayout
 from stoker.graph.shard import Layout
 from stoker.machine import Memory
 from stoker.settings.engine import EngineArgs

@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stoker.contracts.cache import PAGE_TOKENS, CacheLayout
+from stoker.contracts.runner import Runner, StepLimits
 from stoker.graph import costs
 from stoker.graph.backend import Backend, Executable, Footprint, Job
-from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
 from stoker.graph.shard import Layout
 from stoker.llm.loading import load_weights, loading_progress
 from stoker.llm.model_check import CheckedModel

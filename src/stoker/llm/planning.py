@@ -10,11 +10,11 @@ import os
 from dataclasses import replace
 from typing import NamedTuple
 
+from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems, StartError
 from stoker.graph.backend import Backend, Job
 from stoker.graph.ops import AllGather, Graph
 from stoker.graph.plan import CacheWishes, plan_cache
-from stoker.graph.runner import StepLimits
 from stoker.graph.shard import Layout, check_layout, shard
 from stoker.llm.devices import open_backend
 from stoker.llm.loading import make_job
@@ -85,7 +85,7 @@ def _fit(
         max_outputs=max(args.max_num_seqs, MIN_OUTPUT_ROWS),
         max_context=args.max_model_len or model.graph.max_context,
         stages=layout.stages,
-        looks_ahead=backend.looks_ahead and layout.stages == 1,
+        async_scheduling=backend.async_scheduling and layout.stages == 1,
     )
     limits = model.task.fitted(limits, args) if model.task else limits
     tower = None

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from stoker.contracts.batch import MultimodalItem
 from stoker.errors import RequestError
-from stoker.graph.runner import Medium
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ class EncodedPrompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str | None
-    media: Sequence[Medium] = ()
+    media: Sequence[MultimodalItem] = ()
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class PromptEncoder:
         text, ids, salt, data, options = unpack_prompt(prompt)
         if text is not None:
             text = checked_text("prompt", text)
-        media: Sequence[Medium] = ()
+        media: Sequence[MultimodalItem] = ()
         if data is not None:
             ids, media = self._expand(text, ids, data, options, add_special_tokens)
         if text is not None and ids is None:
@@ -80,7 +80,7 @@ class PromptEncoder:
 
     def _expand(
         self, text: str, ids: object, data: object, options: object, add_special_tokens: bool
-    ) -> tuple[object, Sequence[Medium]]:
+    ) -> tuple[object, Sequence[MultimodalItem]]:
         if isinstance(data, Mapping) and not data:
             return ids, ()
         if self.media is None:

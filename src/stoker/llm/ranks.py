@@ -11,11 +11,11 @@ from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
+from stoker.contracts.runner import Runner, StepLimits
 from stoker.distributed.group import Crew, RankGroup
 from stoker.distributed.rank import Seat
 from stoker.errors import Problems
 from stoker.graph.backend import Backend, Progress
-from stoker.graph.runner import Runner, StepLimits
 from stoker.graph.shard import shard
 from stoker.llm.devices import open_backend
 from stoker.llm.loading import load_weights, make_job
@@ -37,7 +37,7 @@ def start_ranks(
     args = with_settings(args, revision=planned.model.files.commit or args.revision)
     recipe = RankRecipe(_from_any_folder(args), placement, limits, num_pages, shares_memory)
     crew = _actors(planned) if placement.hosts else _processes(planned, replica, shares_memory)
-    looks_ahead = planned.limits.looks_ahead
+    async_scheduling = planned.limits.async_scheduling
     counts: list[int] = []
 
     def count(parameters: int) -> None:
@@ -45,7 +45,12 @@ def start_ranks(
         progress(parameters)
 
     group = RankGroup(
-        crew, placement.layout, recipe, count, looks_ahead=looks_ahead, abandoned=abandoned
+        crew,
+        placement.layout,
+        recipe,
+        count,
+        async_scheduling=async_scheduling,
+        abandoned=abandoned,
     )
     progress(max(0, planned.parameters - sum(counts)))  # those since the ranks' last pulses
     if placement.hosts:

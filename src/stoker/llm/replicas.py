@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from threading import Event
 from typing import NamedTuple
 
-from stoker.engine.speculation import Speculator
-from stoker.graph.runner import Runner
+from stoker.contracts.runner import Runner
+from stoker.engine.spec_decode.speculator import Speculator
 from stoker.llm.drafting import load_speculator
 from stoker.llm.planning import PlannedModel
 from stoker.settings.engine import EngineArgs

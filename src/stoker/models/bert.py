@@ -65,7 +65,7 @@ def encoder(config: Config, prefix: str, first_position: int) -> Graph:
         queries, keys, values = (
             dense(x, f"{name}.attention.self.{part}", width) for part in ("query", "key", "value")
         )
-        attended = Attention(queries, keys, values, None, size, size**-0.5, sees_blocks=True)
+        attended = Attention(queries, keys, values, None, size, size**-0.5, bidirectional=True)
         x = add_and_norm(x, attended, f"{name}.attention.output")
         inner = dense(x, f"{name}.intermediate.dense", config.count("intermediate_size"))
         activated = Activate(inner, activation(config, default="gelu"))

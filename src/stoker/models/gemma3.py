@@ -74,5 +74,5 @@ def build_tower(whole: Config) -> Tower:
         stride=across,
         side=config.count("image_size"),
         colours_first=True,
-        sees_blocks=lambda layer: True,
+        bidirectional=lambda layer: True,
     )

@@ -47,7 +47,7 @@ def build_tower(whole: Config) -> Tower:
     has_blocks = text.values.get("use_bidirectional_attention") == "vision"
     return replace(
         tower,
-        sees_blocks=(lambda layer: layer.window is not None) if has_blocks else None,
+        bidirectional=(lambda layer: layer.window is not None) if has_blocks else None,
         stand_in=text.count("pad_token_id", 0, minimum=0),
     )
 
@@ -107,7 +107,7 @@ def _layer(x: Node, name: str, rotation: Node, config: Config) -> Node:
         key_norm=Weight(f"{name}.self_attn.k_norm.weight", (heads.size,)),
         normalise_values=True,
         eps=norm_eps(config),
-        sees_blocks=True,
+        bidirectional=True,
         rotation_parts=2,
     )
     mixed = linear(attended, "self_attn.o_proj", x.width)

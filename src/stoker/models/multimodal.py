@@ -39,7 +39,7 @@ class Tower:
     centres: bool = False  # it takes `2 * value - 1`
     frequencies: tuple[float, ...] = ()  # a row ends in the cosines and sines of x, then of y
     # The decoder's layers in which a tile's tokens see each other both ways, if there are any.
-    sees_blocks: Callable[[Attention], bool] | None = None
+    bidirectional: Callable[[Attention], bool] | None = None
     stand_in: int | None = None  # the token that the decoder's other tables take them for
 
 
@@ -75,8 +75,8 @@ def with_tower(decoder: Graph, tower: Tower) -> Graph:
         copy = node.rewired(new)
         if isinstance(copy, Embed) and node is not table:
             copy = replace(copy, stand_in=tower.stand_in)
-        elif isinstance(copy, Attention) and tower.sees_blocks:
-            copy = replace(copy, sees_blocks=tower.sees_blocks(copy))
+        elif isinstance(copy, Attention) and tower.bidirectional:
+            copy = replace(copy, bidirectional=tower.bidirectional(copy))
         new[node] = Given(copy.width, copy) if node is embedding else copy
     return replace(decoder, logits=new[decoder.logits])
 

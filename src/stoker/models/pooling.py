@@ -47,10 +47,10 @@ def _without_head(graph: Graph, config: Config) -> Graph:
     graph = replace(graph, logits=head.x, prefixes=prefixes, ends_in_vectors=True)
     if config.flag("is_causal", True):
         return graph
-    if any(layer.window or layer.borrows for layer in graph.attentions):
+    if any(layer.window or layer.borrows for layer in graph.of_type(Attention)):
         raise config.invalid("is_causal", "true in a model with windows or shared caches")
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         copy = node.rewired(new)
-        new[node] = replace(copy, sees_blocks=True) if isinstance(copy, Attention) else copy
+        new[node] = replace(copy, bidirectional=True) if isinstance(copy, Attention) else copy
     return replace(graph, logits=new[graph.logits], whole_spans=True)

@@ -54,7 +54,7 @@ def encode(config: Config, roots: tuple[str, ...]) -> Node:
         name = f"encoder.layers.{layer}"
         normed = norm(x, f"{name}.layer_norm1")
         q, k, v = (linear(normed, f"{name}.self_attn.{part}_proj", width) for part in "qkv")
-        attended = Attention(q, k, v, None, head_size, head_size**-0.5, sees_blocks=True)
+        attended = Attention(q, k, v, None, head_size, head_size**-0.5, bidirectional=True)
         x = Add(x, linear(attended, f"{name}.self_attn.out_proj", width))
         normed = norm(x, f"{name}.layer_norm2")
         wide = linear(normed, f"{name}.mlp.fc1", config.count("intermediate_size"))

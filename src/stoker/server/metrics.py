@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from stoker.graph.runner import PAGE_TOKENS
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.llm.core import Core
 from stoker.llm.jobs import Job
 from stoker.outputs import RequestMetrics, RequestOutput

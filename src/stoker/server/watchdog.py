@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.engine.loop import Engine
+from stoker.engine.core import Engine
 
 _BUSY_SHARE = 0.01  # of the timeout, in processor time; a thread that only polls uses less
 _MOST_TIMEOUTS = 10  # for a step that computes all along, as an endless loop does too

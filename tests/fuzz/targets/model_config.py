@@ -6,8 +6,8 @@ import tempfile
 from array import array
 from pathlib import Path
 
+from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from stoker.errors import StartError
-from stoker.graph.runner import NO_TOKEN, Sampling, Span
 from stoker.llm.planning import preflight
 from stoker.models import ALIASES, FAMILIES
 from stoker.settings.engine import EngineArgs
@@ -98,7 +98,7 @@ def take_a_step(planned):
     except StartError:
         return
     tokens = array("i", [0, *[planned.vocab_size - 1] * (TOKENS - 1)])
-    pages = [array("i", [group]) for group, _ in enumerate(planned.cache.windows)]
+    pages = [array("i", [group]) for group, _ in enumerate(planned.cache.groups)]
     try:
         runner.submit([Span(tokens, TOKENS, 0, TOKENS, TOKENS - 1, pages, Sampling())])
         [sample] = runner.collect()

@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from safetensors.numpy import save_file
 
+from stoker.contracts.runner import StepLimits
 from stoker.errors import StokerError
-from stoker.graph.runner import StepLimits
 from stoker.server.body import parse_body
 from stoker.server.routes import chat, completions, control, lora, messages, pooling, responses
 from stoker.server.routes.sglang import GenerateBody, Sampling

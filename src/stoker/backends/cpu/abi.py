@@ -134,7 +134,7 @@ AttentionOp = _struct(
     cache_element=i64,
     key_scale=pointer,
     value_scale=pointer,
-    sees_blocks=i64,
+    bidirectional=i64,
     rotation_parts=i64,
 )
 SLOT_FLOATS, PIPE_SLOTS = 1 << 19, 16
@@ -200,7 +200,7 @@ Step = _struct(
     row_spans=pointer,
     output_rows=pointer,
     top_stride=i64,
-    horizons=pointer,
+    last_visible=pointer,
     given=pointer,
 )
 Scratch = _struct(shared=i64, each=i64)

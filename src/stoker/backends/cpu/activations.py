@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.memory import Arena, round_up
 from stoker.backends.cpu.weights import PANEL, STRIP
+from stoker.contracts.runner import StepLimits
 from stoker.graph.ops import Node
-from stoker.graph.runner import StepLimits
 
 
 class Height(NamedTuple):

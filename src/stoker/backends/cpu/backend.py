@@ -17,7 +17,7 @@ log = logging.getLogger("stoker")
 class CpuBackend:
     # Prompts reach full speed well below this, and streams wait while a step runs.
     step_tokens = 512
-    looks_ahead = False
+    async_scheduling = False
     cards = 0
     device = "cpu"
 

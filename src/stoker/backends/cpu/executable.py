@@ -13,17 +13,17 @@ from stoker.backends.cpu import abi
 from stoker.backends.cpu.exchanges import Mailboxes, Stop
 from stoker.backends.cpu.library import LIBRARY, Kernels, Team
 from stoker.backends.cpu.lowering import Addresses, Lowering
-from stoker.backends.cpu.memory import CACHE_LINE, Region, round_up
+from stoker.backends.cpu.memory import CACHE_LINE, Region
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.resident import Resident
 from stoker.backends.cpu.runner import CpuRunner, Piece
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.contracts.runner import Runner
 from stoker.graph.backend import CACHE_BYTES, Job, Link, Progress, WeightSource
+from stoker.graph.cache_layout import PageLayout, lay_out_pages
 from stoker.graph.fuse import fuse_linears
-from stoker.graph.ops import Attention
-from stoker.graph.pages import PageLayout, lay_out_pages
-from stoker.graph.runner import PAGE_TOKENS, Runner
 from stoker.graph.writes import adapter_weights
 
 
@@ -122,12 +122,9 @@ def _is_exchange(op: Any) -> bool:
 
 
 def _lay_out_pages(job: Job) -> PageLayout:
-    def bytes_per_page(layer: Attention) -> int:
-        values = 2 * PAGE_TOKENS * layer.num_kv_heads * round_up(layer.head_size, STRIP)
-        return values * CACHE_BYTES[job.cache_dtype]
-
+    size = PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
+    pages = lay_out_pages(job.graph, lambda layer: size * layer.cached_values(STRIP))
     # Attention reads the same part of one page after another. Pages are often a large power of
     # two apart, which would put all those parts into the same few cache sets.
-    pages = lay_out_pages(job.graph, bytes_per_page)
     skew = CACHE_LINE * (pages.page_bytes // (256 * CACHE_LINE) | 1)
     return replace(pages, page_bytes=pages.page_bytes + min(skew, 65 * CACHE_LINE))

@@ -12,9 +12,9 @@ from stoker.backends.cpu.weights import PANEL, STRIP, PackedMatrix, Weights, cou
 from stoker.errors import StartError
 from stoker.graph import ops
 from stoker.graph.backend import CACHE_BYTES, Job
+from stoker.graph.cache_layout import PageLayout
 from stoker.graph.fuse import FusedLinear
 from stoker.graph.lora import Term
-from stoker.graph.pages import PageLayout
 from stoker.graph.writes import adapter_weights
 
 MAX_HEAD_SIZE = 512
@@ -196,7 +196,7 @@ class Lowering:
             kind = abi.NORMS["rms" if weight or wanted else None]
             return abi.Norm(kind, self.weights.vector(weight), 0, node.eps)
 
-        group, offset = self._pages.places[node.owner]
+        group, offset = self._pages.locations[node.owner]
         scaled = CACHE_BYTES[self._job.cache_dtype] == 1
         return abi.AttentionOp(
             queries=self._rows(node.queries),
@@ -219,7 +219,7 @@ class Lowering:
             cache_element=abi.ELEMENTS[self._job.cache_dtype],
             key_scale=self.weights.vector(node.owner.key_scale) if scaled else 0,
             value_scale=self.weights.vector(node.owner.value_scale) if scaled else 0,
-            sees_blocks=node.sees_blocks,
+            bidirectional=node.bidirectional,
             rotation_parts=node.rotation_parts,
         )
 

@@ -10,9 +10,9 @@ from stoker.backends.cpu import packing
 from stoker.backends.cpu.library import Team
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import PackedMatrix, Recipe, Weights
-from stoker.graph.backend import Job
+from stoker.contracts.runner import Tag
+from stoker.graph.backend import Job, WeightValues
 from stoker.graph.ops import Weight
-from stoker.graph.runner import Tag, WeightValues
 from stoker.graph.writes import Shares
 
 

@@ -13,8 +13,9 @@ from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import Team
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.resident import Resident
-from stoker.graph.runner import NO_TOKEN, Batch, Sample, Sampling, Tag, TokenLogprobs, WeightValues
-from stoker.graph.spans import horizons
+from stoker.contracts.batch import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs, last_visible
+from stoker.contracts.runner import Tag
+from stoker.graph.backend import WeightValues
 
 Piece = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
 
@@ -45,11 +46,11 @@ def _native_sampling(sampling: Sampling) -> Any:
     return native
 
 
-def _horizons(batch: Batch) -> array[int]:
+def _last_visible(batch: Batch) -> array[int]:
     last = array("i")
-    if any(span.blocks for span in batch):
+    if any(span.bidirectional_ranges for span in batch):
         for span in batch:
-            last.extend(horizons(span))
+            last.extend(last_visible(span))
     return last
 
 
@@ -119,7 +120,7 @@ class CpuRunner:
         if (op := self._sample_op) is not None:
             op.sampled = ctypes.addressof(sampled)
             op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
-        last_seen, (given, _owners) = _horizons(batch), _given_rows(batch)
+        last_seen, (given, _owners) = _last_visible(batch), _given_rows(batch)
         step = abi.Step(
             num_spans=len(batch),
             num_tokens=len(row_spans),
@@ -130,7 +131,7 @@ class CpuRunner:
             row_spans=_address(row_spans),
             output_rows=_address(output_rows),
             top_stride=stride,
-            horizons=_address(last_seen) if last_seen else 0,
+            last_visible=_address(last_seen) if last_seen else 0,
             given=_address(given) if given else 0,
         )
         self._resident.check()  # before, so as not to read beyond a cut

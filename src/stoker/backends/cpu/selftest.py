@@ -10,6 +10,8 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.checkpoint.quantized import LEVELS, Quantization
 from stoker.checkpoint.tensors import Tensor
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.runner import StepLimits
 from stoker.graph.backend import Job
 from stoker.graph.ops import (
     Activation,
@@ -23,7 +25,6 @@ from stoker.graph.ops import (
     Rotation,
     Weight,
 )
-from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 
 WIDTH, TOKENS = 32, 20

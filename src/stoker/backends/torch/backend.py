@@ -8,15 +8,16 @@ from stoker import machine
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.weights import load_weights, weight_bytes
 from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.contracts.runner import Runner
 from stoker.graph.backend import CACHE_BYTES, Executable, Job, Link, Progress, WeightSource
+from stoker.graph.cache_layout import PageLayout, lay_out_pages
 from stoker.graph.ops import Linear
-from stoker.graph.pages import PageLayout, lay_out_pages
-from stoker.graph.runner import PAGE_TOKENS, Runner
 
 
 class TorchBackend:
     step_tokens = 512
-    looks_ahead = False
+    async_scheduling = False
     cards = 0
     device = "cpu"
 
@@ -61,5 +62,5 @@ class TorchExecutable:
 
 
 def page_layout(job: Job) -> PageLayout:
-    size = 2 * PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
-    return lay_out_pages(job.graph, lambda layer: size * layer.num_kv_heads * layer.head_size)
+    size = PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
+    return lay_out_pages(job.graph, lambda layer: size * layer.cached_values())

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch.kernels.interface import Choice
+from stoker.contracts.batch import Span, last_visible
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph.ops import Activation, Attention, Embed
-from stoker.graph.runner import PAGE_TOKENS, Span
-from stoker.graph.spans import horizons
 
 
 def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -135,7 +135,7 @@ def attend(
     window = node.window or end
     first = max(0, start - window + 1)
     positions, keys = torch.arange(start, end)[:, None], torch.arange(first, end)
-    last = torch.tensor(horizons(span))[:, None] if node.sees_blocks else positions
+    last = torch.tensor(last_visible(span))[:, None] if node.bidirectional else positions
     hidden = (keys > last) | (keys <= positions - window)
     return mix_values(queries, cache.read(page_table, first, end), hidden, node.scale, sinks)
 

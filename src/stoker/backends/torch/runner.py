@@ -13,10 +13,12 @@ from stoker.backends.torch.kernels.interface import Choice
 from stoker.backends.torch.residency import Releasable, trim_heap
 from stoker.backends.torch.sampler import sample
 from stoker.backends.torch.weights import Weights
+from stoker.contracts.batch import NO_TOKEN, Batch, Sample
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.contracts.runner import Tag
 from stoker.graph import ops as op
-from stoker.graph.backend import Job, Link
-from stoker.graph.pages import PageLayout
-from stoker.graph.runner import NO_TOKEN, PAGE_TOKENS, Batch, Sample, Tag, WeightValues
+from stoker.graph.backend import Job, Link, WeightValues
+from stoker.graph.cache_layout import PageLayout
 from stoker.graph.writes import Shares
 
 
@@ -51,7 +53,7 @@ class TorchRunner:
         torch.set_num_threads(self._threads)  # here, since it holds for the calling thread
         self._caches = self._caches or {
             layer: self._cache(layer, self._pool[:, place.offset :])
-            for layer, place in self._pages.places.items()
+            for layer, place in self._pages.locations.items()
         }
         step = _Step(batch, self._weights, self._caches, self._pages, self._link)
         for node in self._job.graph.nodes:
@@ -225,7 +227,7 @@ class _Step:
                 return normed
             return ops.rotate(normed, self.results[node.rotation], node.rotation_parts)
 
-        cache, group = self._caches[node.owner], self._pages.places[node.owner].group
+        cache, group = self._caches[node.owner], self._pages.locations[node.owner].group
         if node.keys and node.values:
             values = heads(node.values)
             values = ops.norm(values, None, node.eps) if node.normalise_values else values

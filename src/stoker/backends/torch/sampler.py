@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.backends.torch.kernels.interface import LOGIT_BOUND
-from stoker.graph.runner import NO_TOKEN, Sample, Sampling, Span, TokenLogprobs
+from stoker.contracts.batch import NO_TOKEN, Sample, Sampling, Span, TokenLogprobs
 
 _LOW = 0xFFFFFFFF
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stoker.backends.torch.kernels.interface import LOGIT_BOUND, NO_MASK, Drawn, Draws
 from stoker.backends.torch.sampler import gumbel_noise, widened
-from stoker.graph.runner import NO_TOKEN
+from stoker.contracts.batch import NO_TOKEN
 
 CHUNK_VALUES = 1 << 22  # logits at a time, which bounds the memory that sorting takes
 

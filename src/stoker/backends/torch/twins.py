@@ -21,8 +21,8 @@ from stoker.backends.torch.kernels.interface import (
     Sequences,
 )
 from stoker.backends.torch.weights import decode
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph.ops import Activation
-from stoker.graph.runner import PAGE_TOKENS
 
 # These read from the device in the middle of a model, so no CUDA graph can hold them.
 READ_BACK = frozenset({"attend", "rotate_and_cache", "routed_linear"})
@@ -163,7 +163,7 @@ def attend(
     heads, result = _heads(queries, cache), queries.new_zeros(queries.shape)
     positions = sequences.positions
     oldest = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
-    firsts, lasts = oldest.tolist(), sequences.horizons.tolist()
+    firsts, lasts = oldest.tolist(), sequences.last_visible.tolist()
     ranges = pairwise(sequences.row_starts.tolist())
     for (start, end), table in zip(ranges, sequences.table_starts.tolist(), strict=True):
         if start == end:
@@ -174,7 +174,7 @@ def attend(
         entries = entries if cache.scales is None else entries * cache.scales[:, None, None]
         step = max(1, CHUNK_VALUES // (heads.shape[1] * len(seen)))
         for rows in (slice(row, min(row + step, end)) for row in range(start, end, step)):
-            hidden = (seen < oldest[rows, None]) | (seen > sequences.horizons[rows, None])
+            hidden = (seen < oldest[rows, None]) | (seen > sequences.last_visible[rows, None])
             result[rows] = ops.mix_values(heads[rows], entries, hidden, scale, sinks, soft_cap)
     return result
 

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, Timeo
 from contextvars import copy_context
 from typing import Any, Literal, TypeVar
 
-from stoker.engine.loop import PauseMode
+from stoker.engine.core import PauseMode
 from stoker.errors import EngineError
 from stoker.llm.control.methods import Weights
 from stoker.llm.control.state import Control

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from os import PathLike
 from typing import Any, Literal
 
-from stoker.engine.loop import PauseMode
+from stoker.engine.core import PauseMode
 from stoker.llm.control.state import Control
 from stoker.llm.core import Core
 

@@ -11,11 +11,12 @@ from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, get_args
 
-from stoker.engine.loop import Engine, PauseMode
+from stoker.contracts.runner import Runner, Tag
+from stoker.engine.core import Engine, PauseMode
 from stoker.engine.messages import Request
 from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError, RequestError
-from stoker.graph.runner import Runner, Tag, WeightValues
+from stoker.graph.backend import WeightValues
 from stoker.llm.planned import PlannedModel
 from stoker.sampling_params import invalid
 

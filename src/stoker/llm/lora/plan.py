@@ -9,10 +9,11 @@ from functools import cache
 import numpy as np
 
 from stoker.checkpoint.tensors import Tensor
+from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems, StartError
+from stoker.graph.backend import WeightValues
 from stoker.graph.lora import adaptable, factors
 from stoker.graph.ops import Weight
-from stoker.graph.runner import StepLimits, WeightValues
 from stoker.llm.lora import peft
 from stoker.llm.lora.adapter import Fitter, LoraAdapter
 from stoker.llm.model_check import CheckedModel

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection
 
+from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.runner import Runner, Tag, Watched
 from stoker.errors import EngineError
-from stoker.graph.runner import Batch, Runner, Sample, Tag, Watched, WeightValues
+from stoker.graph.backend import WeightValues
 from stoker.llm.lora.adapter import LoraAdapter
 from stoker.llm.lora.plan import PlannedSlots
 

@@ -39,7 +39,10 @@ class Pooler:
         self, task: Task, context: int, tokenizer: Tokenizer, prepare: Callable[..., Job]
     ) -> None:
         self.task, self._prepare = task, prepare
-        self._vocab_size, self._is_block = task.graph.vocab_size, needs_whole_spans(task.graph)
+        self._vocab_size, self._is_bidirectional = (
+            task.graph.vocab_size,
+            needs_whole_spans(task.graph),
+        )
         self._inputs = InputEncoder(tokenizer, self._vocab_size, context, task.modules.lower_case)
         self._verdicts: list[int] = tokenizer.convert_tokens_to_ids(task.verdicts)
         if not all(token in range(self._vocab_size) for token in self._verdicts):
@@ -164,5 +167,7 @@ class Pooler:
             typed = zip(tokens, given.token_types, strict=True)
             tokens = [token + self._vocab_size * token_type for token, token_type in typed]
         [request] = job.requests
-        request = replace(request, prompt_token_ids=tokens, pools=True, is_block=self._is_block)
+        request = replace(
+            request, prompt_token_ids=tokens, pools=True, is_bidirectional=self._is_bidirectional
+        )
         return replace(job, requests=[request])

@@ -10,9 +10,9 @@ from typing import Literal, cast
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import ModelFiles
 from stoker.checkpoint.sentence_modules import MODULES, SentenceModules, list_modules, read_modules
+from stoker.contracts.runner import StepLimits
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
-from stoker.graph.runner import StepLimits
 from stoker.llm.pooling.activations import activation_named
 from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled
 from stoker.settings.engine import EngineArgs

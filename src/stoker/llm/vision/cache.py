@@ -51,13 +51,13 @@ class EncoderCache:
 
 @dataclass(eq=False)
 class PlacedTile:
-    """A tile at its place in a prompt: the engine's `Medium`."""
+    """A tile at its place in a prompt: the engine's `MultimodalItem`."""
 
     tile: Tile
     start: int
     end: int
     key: bytes
-    is_block: bool
+    is_bidirectional: bool
     full_cost: int
     cache: EncoderCache
     # From the step that begins the tile to the one that ends it, whatever the cache drops.

@@ -6,10 +6,12 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
+from stoker.contracts.cache import PAGE_TOKENS, CacheLayout
+from stoker.contracts.runner import Runner, StepLimits
 from stoker.graph import costs
 from stoker.graph.backend import Backend, Job
-from stoker.graph.pages import PageLayout
-from stoker.graph.runner import PAGE_TOKENS, CacheLayout, Runner, StepLimits
+from stoker.graph.cache_layout import PageLayout
+from stoker.graph.ops import Attention
 from stoker.llm.loading import load_weights, loading_progress
 from stoker.llm.model_check import CheckedModel
 from stoker.llm.vision.cache import EncoderCache
@@ -30,10 +32,10 @@ class PlannedTower:
         job = Job(graph, model.dtype, limits, quantizations=vision.binding.quantizations)
         self._model = replace(model, graph=graph, binding=vision.binding, vision=None)
         self._executable = executable = backend.compile(job)
-        self._layout = CacheLayout(-(-patches // PAGE_TOKENS), executable.pages.windows)
+        self._layout = CacheLayout(-(-patches // PAGE_TOKENS), executable.pages.groups)
         self._token_flops = costs.flops_per_token(model.graph)
         self._patch_flops = costs.flops_per_token(graph)
-        self._attention_width = sum(layer.width for layer in graph.attentions)
+        self._attention_width = sum(layer.width for layer in graph.of_type(Attention))
         self.cache = EncoderCache(int(model.args.mm_processor_cache_gb * 2**30))
 
         self.weight_bytes, self.plain_bits = executable.weight_bytes, executable.plain_bits
@@ -54,16 +56,16 @@ class PlannedTower:
 
     def with_room(self, limits: StepLimits) -> StepLimits:
         """For the decoder. A tile whose tokens see each other cannot be split over steps."""
-        block = self.vision.tile_tokens if self.vision.tower.sees_blocks else 0
-        if limits.max_tokens < block and self._model.args.max_num_batched_tokens:
+        least = self.vision.tile_tokens if self.vision.tower.bidirectional else 0
+        if limits.max_tokens < least and self._model.args.max_num_batched_tokens:
             log.warning(
-                f"--max-num-batched-tokens is raised to {block}, since this model reads that many "
+                f"--max-num-batched-tokens is raised to {least}, since this model reads that many "
                 "tokens of an image at once; --language-model-only leaves it as it is."
             )
         return replace(
             limits,
-            max_tokens=max(limits.max_tokens, block),
-            max_outputs=max(limits.max_outputs, block),
+            max_tokens=max(limits.max_tokens, least),
+            max_outputs=max(limits.max_outputs, least),
         )
 
     def cost(self, num_patches: int) -> int:

@@ -115,9 +115,14 @@ class MediaPrompts:
         return sorted(placed, key=lambda each: each.start)
 
     def _place(self, tile: Tile, start: int) -> PlacedTile:
-        is_block, cost = tile.tower.sees_blocks is not None, self._tower.cost(tile.num_patches)
+        is_bidirectional, cost = (
+            tile.tower.bidirectional is not None,
+            self._tower.cost(tile.num_patches),
+        )
         end = start + tile.num_tokens
-        return PlacedTile(tile, start, end, tile.digest(), is_block, cost, self._tower.cache)
+        return PlacedTile(
+            tile, start, end, tile.digest(), is_bidirectional, cost, self._tower.cache
+        )
 
     def _check_placeholders(self, kinds: list[str], items: Mapping[str, Sequence[Any]]) -> None:
         for kind in self._placeholder_ids:

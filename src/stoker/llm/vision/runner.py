@@ -8,18 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from stoker.contracts.batch import Batch, Sample, Sampling, Span
+from stoker.contracts.cache import CacheLayout
+from stoker.contracts.runner import Runner, Tag, Watched
 from stoker.errors import EngineError
-from stoker.graph.runner import (
-    Batch,
-    CacheLayout,
-    Runner,
-    Sample,
-    Sampling,
-    Span,
-    Tag,
-    Watched,
-    WeightValues,
-)
+from stoker.graph.backend import WeightValues
 from stoker.llm.vision.cache import EncoderCache, PlacedTile
 from stoker.media.tiles import Tile
 
@@ -94,7 +87,7 @@ class VisionRunner:
             first_output=end - tile.num_tokens,
             page_tables=self._page_tables,
             sampling=Sampling(),
-            blocks=[(0, end)],
+            bidirectional_ranges=[(0, end)],
             rows=[(0, patches)],
         )
         self.tower.submit([span])

@@ -9,9 +9,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from stoker.engine.loop import PauseMode
+from stoker.contracts.runner import Tag
+from stoker.engine.core import PauseMode
 from stoker.errors import RequestError
-from stoker.graph.runner import Tag
 from stoker.llm.async_llm import ServedLLM
 from stoker.llm.control.async_methods import apart
 from stoker.llm.control.state import TAGS

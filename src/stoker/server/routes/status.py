@@ -7,8 +7,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from stoker import __version__
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.errors import EngineError
-from stoker.graph.runner import PAGE_TOKENS
 from stoker.sampling_params import SamplingParams
 from stoker.server.endpoint import service_of
 from stoker.server.errors import HttpError

@@ -199,7 +199,7 @@ struct AttentionOp {
   int64_t page_stride;
   Element cache_element;
   const float *key_scale, *value_scale;  // null, or what the cache's contents are divided by
-  int64_t sees_blocks, rotation_parts;
+  int64_t bidirectional, rotation_parts;
 };
 
 // Each rank of a host has a mailbox in shared memory, which starts as zeros. See `exchange.h`.
@@ -290,8 +290,8 @@ struct Step {
   const int32_t* row_spans;    // for each token, its span
   const int32_t* output_rows;  // for each output, its token
   int64_t top_stride;
-  const int32_t* horizons;    // null, or for each token the last position of its block, or its own
-  const float* const* given;  // null, or for each token its row or null
+  const int32_t* last_visible;  // null, or for each token the last position that it attends to
+  const float* const* given;    // null, or for each token its row or null
 };
 
 // Bytes of working memory: one piece that all threads share, and one for each thread.

@@ -83,7 +83,7 @@ class Attention {
   Range visible(const Task& task, int64_t first, int64_t count) const {
     const int64_t last = first + count - 1;
     return {op.window ? greater<int64_t>(0, position(task, first) - op.window + 1) : 0,
-            (op.sees_blocks && step.horizons ? step.horizons[token_of(task, last)] : position(task, last)) + 1};
+            (op.bidirectional && step.last_visible ? step.last_visible[token_of(task, last)] : position(task, last)) + 1};
   }
 
   static Range within(Range keys, int64_t segment) {

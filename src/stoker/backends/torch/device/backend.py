@@ -24,9 +24,10 @@ from stoker.backends.torch.device.weights import DeviceWeights
 from stoker.backends.torch.kernels.interface import MODULES, Ops
 from stoker.backends.torch.weights import weight_bytes
 from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.runner import Runner
 from stoker.errors import StartError
 from stoker.graph.backend import Job, Link, Progress, WeightSource
-from stoker.graph.runner import Runner, Sampling, Span
 
 LARGE_CARD_BYTES = 60 << 30
 LOGIT_BYTES = 16  # as they come, and in float32 under a soft cap and twice in the sampler
@@ -49,12 +50,16 @@ class DeviceBackend:
         kernels: KernelSet,
         buckets: Buckets,
         *,
-        looks_ahead: bool,
+        async_scheduling: bool,
         threads: int | None = None,
     ) -> None:
         self.threads = threads  # that load the weights
         self.hardware, self.kernels, self.buckets = hardware, kernels, buckets
-        self.device, self.cards, self.looks_ahead = hardware.device, hardware.cards, looks_ahead
+        self.device, self.cards, self.async_scheduling = (
+            hardware.device,
+            hardware.cards,
+            async_scheduling,
+        )
         self.step_tokens = 512
         if self.cards:
             self.step_tokens = 8192 if self.memory().total >= LARGE_CARD_BYTES else 2048
@@ -90,7 +95,7 @@ class DeviceExecutable:
         self.workspace_bytes = (
             4 * rows * program.peak_width(body)
             + LOGIT_BYTES * limits.max_outputs * job.graph.logits.width * (not job.graph.sends)
-            + InputBuffer.num_bytes(limits, len(self.pages.windows))
+            + InputBuffer.num_bytes(limits, len(self.pages.groups))
             + ExtraBuffer.num_bytes(job)
             + min(SCRATCH_BYTES, 8 * self.weight_bytes)
         )
@@ -129,13 +134,13 @@ class DeviceExecutable:
         calls = binder.bind(self._instructions)
         weights.load(source, progress, self._threads)
         hardware.trim()
-        inputs = InputBuffer(hardware, job.limits, len(self.pages.windows))
+        inputs = InputBuffer(hardware, job.limits, len(self.pages.groups))
         graphs = Graphs[Hidden](self._sizes, job.limits, hardware.recorder(), kernels)
         resident = Resident(job, hardware, weights, pool)
         return DeviceRunner(job, hardware, ops, calls, inputs, graphs, resident)
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""
-        tables = [array("i", [0]) for _ in self.pages.windows]
+        tables = [array("i", [0]) for _ in self.pages.groups]
         runner.submit([Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling())])
         runner.collect()

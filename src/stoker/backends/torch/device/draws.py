@@ -16,7 +16,7 @@ from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.device.inputs import Rows
 from stoker.backends.torch.kernels.interface import NO_MASK, Draws
 from stoker.backends.torch.sampler import noise_keys
-from stoker.graph.runner import Sampling, Span
+from stoker.contracts.batch import Sampling, Span
 
 _SETTINGS = struct.Struct("=Q6fi4x")  # the seed, and then as `Draws` starts
 _SETTING_WORDS = _SETTINGS.size // 4

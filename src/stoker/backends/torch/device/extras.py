@@ -1,4 +1,4 @@
-"""The inputs that only some graphs read: blocks, given rows, adapters, and the shares to pool."""
+"""The inputs that only some graphs read: visible ranges, given rows, adapters and pooling."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from torch import Tensor
 
 from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.device.inputs import Inputs, Rows, Shape
+from stoker.contracts.batch import last_visible
 from stoker.graph import ops as op
 from stoker.graph.backend import Job
-from stoker.graph.spans import horizons
+from stoker.graph.ops import Attention
 
 
 class Extras(NamedTuple):
-    horizons: Tensor
+    last_visible: Tensor
     adapter_slots: Tensor
     is_given: Tensor
     given: Tensor  # float32 [tokens, columns]; anything where no row is given
@@ -37,8 +38,8 @@ class ExtraBuffer:
     @staticmethod
     def is_needed(job: Job) -> bool:
         readers = op.Given | op.AdapterSlot | op.Pool
-        sees_blocks = any(layer.sees_blocks for layer in job.graph.attentions)
-        return sees_blocks or any(isinstance(node, readers) for node in job.graph.nodes)
+        bidirectional = any(layer.bidirectional for layer in job.graph.of_type(Attention))
+        return bidirectional or any(isinstance(node, readers) for node in job.graph.nodes)
 
     @staticmethod
     def num_bytes(job: Job) -> int:
@@ -46,7 +47,7 @@ class ExtraBuffer:
 
     def fill(self, rows: Rows) -> None:
         is_blank = not self._pools and not any(
-            span.blocks or span.rows or span.adapter_slot for span in rows.batch
+            span.bidirectional_ranges or span.rows or span.adapter_slot for span in rows.batch
         )
         if not (is_blank and self._is_blank):
             self._hardware.upload(self._describe(rows), self._words.view(-1).view(torch.uint8))
@@ -67,8 +68,8 @@ class ExtraBuffer:
             origin, size = end - span.end, span.end - span.start
             own = slice(end - size, end)
             slots[own] = span.adapter_slot
-            if span.blocks:
-                ahead[own] = horizons(span) - rows.positions[own]
+            if span.bidirectional_ranges:
+                ahead[own] = last_visible(span) - rows.positions[own]
             for position, values in span.rows if self._given.shape[1] else ():
                 run = slice(origin + position, origin + position + len(values))
                 is_given[run] = 1

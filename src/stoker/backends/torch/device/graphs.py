@@ -10,7 +10,7 @@ from stoker.backends.probing import failure
 from stoker.backends.torch.device.hardware import Recorder, Result
 from stoker.backends.torch.device.inputs import Shape
 from stoker.backends.torch.device.kernel_set import KernelSet
-from stoker.graph.runner import StepLimits
+from stoker.contracts.runner import StepLimits
 
 USUAL_LARGEST = 512  # tokens; beyond, launching a step takes less time than running it
 FINE_FROM = 32  # below, padding costs nothing: a step is as long as reading the weights

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.kernels.interface import NO_SLOT, Sequences
-from stoker.graph.runner import PAGE_TOKENS, Batch, StepLimits
+from stoker.contracts.batch import Batch
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.contracts.runner import StepLimits
 
 
 class Shape(NamedTuple):

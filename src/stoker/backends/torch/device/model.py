@@ -18,11 +18,11 @@ from stoker.backends.torch.device.program import Instruction, NormOfSum, head_in
 from stoker.backends.torch.device.weights import DeviceWeights
 from stoker.backends.torch.kernels.interface import Cache, Groups, Ops
 from stoker.backends.torch.weights import table_rows
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph import ops as op
 from stoker.graph.backend import Job, Link
+from stoker.graph.cache_layout import PageLayout
 from stoker.graph.fuse import FusedLinear
-from stoker.graph.pages import PageLayout
-from stoker.graph.runner import PAGE_TOKENS
 
 
 class Routed(NamedTuple):
@@ -186,7 +186,7 @@ class Binder:
 
     def _attention(self, node: op.Attention) -> Function:
         ops, vector, invariant = self._ops, self._weights.vector, self._invariant
-        cache, group = self._cache(node.owner), self._pages.places[node.owner].group
+        cache, group = self._cache(node.owner), self._pages.locations[node.owner].group
         sinks, query_norm, key_norm = map(vector, (node.sinks, node.query_norm, node.key_norm))
         in_one_part = partial(_in_one_part, node)
 
@@ -206,8 +206,8 @@ class Binder:
                 eps=node.eps,
             )
             sequences = step.sequences[group]
-            if node.sees_blocks:
-                sequences = sequences._replace(horizons=step.extras.horizons)
+            if node.bidirectional:
+                sequences = sequences._replace(last_visible=step.extras.last_visible)
             return ops.attend(
                 queries,
                 cache,
@@ -223,7 +223,7 @@ class Binder:
     def _cache(self, layer: op.Attention) -> Cache:
         if layer not in self._caches:
             shape = torch.Size((2, layer.num_kv_heads, PAGE_TOKENS, layer.head_size))
-            memory = self._pool[:, self._pages.places[layer].offset :]
+            memory = self._pool[:, self._pages.locations[layer].offset :]
             entries = memory.view(getattr(torch, self._job.cache_dtype))[:, : shape.numel()]
             scales = None
             if entries.itemsize == 1:

@@ -48,5 +48,5 @@ def open_device(args: EngineArgs, setup: ladder.Setup) -> DeviceBackend | Outcom
     kernels.give_up(failures)
     buckets = Buckets(args.cudagraph_capture_sizes if pads else (), args.max_cudagraph_capture_size)
     return DeviceBackend(
-        hardware, kernels, buckets, looks_ahead=args.async_scheduling, threads=args.threads
+        hardware, kernels, buckets, async_scheduling=args.async_scheduling, threads=args.threads
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.device.weights import DeviceWeights
 from stoker.backends.torch.residency import Releasable, trim_heap
-from stoker.graph.backend import Job
-from stoker.graph.runner import Tag, WeightValues
+from stoker.contracts.runner import Tag
+from stoker.graph.backend import Job, WeightValues
 from stoker.graph.writes import Shares
 
 

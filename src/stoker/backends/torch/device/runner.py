@@ -16,8 +16,9 @@ from stoker.backends.torch.device.inputs import InputBuffer, Rows, Shape
 from stoker.backends.torch.device.resident import Resident
 from stoker.backends.torch.device.samples import Delivery, Vectors
 from stoker.backends.torch.kernels.interface import Ops
-from stoker.graph.backend import Job
-from stoker.graph.runner import Batch, Sample, Tag, WeightValues
+from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.runner import Tag
+from stoker.graph.backend import Job, WeightValues
 
 Hidden = tuple[Values, Tensor]  # what the head reads, and the token that each row came from
 
@@ -92,6 +93,6 @@ class DeviceRunner:
             return Vectors(self._hardware.download(logits.float()))
         draws, wanted = self._draws.encode(rows, last_tokens[:count])
         drawn = self._ops.sample(logits, draws)
-        if job.limits.looks_ahead:
+        if job.limits.async_scheduling:
             self._inputs.keep_draws(drawn.tokens)
         return Delivery(self._hardware, logits, draws, drawn, wanted, job.logprobs_mode)

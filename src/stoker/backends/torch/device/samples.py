@@ -13,7 +13,7 @@ from stoker.backends.torch.device.draws import Wanted
 from stoker.backends.torch.device.hardware import Hardware
 from stoker.backends.torch.kernels.interface import Drawn, Draws
 from stoker.backends.torch.sampling_twin import masked
-from stoker.graph.runner import NO_TOKEN, Sample, TokenLogprobs
+from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
 
 CHUNK_VALUES = 1 << 23  # logits at a time, which bounds the memory that logprobs take
 

@@ -18,10 +18,11 @@ from stoker.backends.torch.device.kernel_set import KernelSet, kernel
 from stoker.backends.torch.device.ladder import Setup
 from stoker.backends.torch.kernels.interface import Cache, Drawn
 from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.runner import StepLimits
 from stoker.graph import ops as op
 from stoker.graph.backend import Job
 from stoker.graph.dummy import DummySource
-from stoker.graph.runner import Sampling, Span, StepLimits
 from stoker.graph.select import select_outputs
 
 WIDTH, VOCABULARY, EXPERTS, PROMPT = 64, 200, 3, 21
@@ -104,7 +105,7 @@ def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]
     """Two prompts and a step of decoding, on the twins but for `own`. Gives their logprobs."""
     job, kernels = _toy(setup), KernelSet(triton=False, graphs=False, invariant=setup.invariant)
     vars(kernels).update(own)
-    backend = DeviceBackend(hardware, kernels, Buckets(sizes=()), looks_ahead=False)
+    backend = DeviceBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
     source = DummySource(job.graph, job.quantizations, seed=0)
     runner = backend.compile(job).load(source, 3, lambda count: None)
     tokens = array("i", (n * n % VOCABULARY for n in range(PROMPT + 1)))

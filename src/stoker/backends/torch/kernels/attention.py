@@ -55,11 +55,12 @@ def _entries(pointers, inside, dtype: tl.constexpr, FP8: tl.constexpr):
 
 
 @kernel(
-    varying="row_starts positions horizons page_table table_starts num_sequences few_rows window"
+    varying="row_starts positions last_visible page_table table_starts num_sequences few_rows "
+    "window"
 )
 def _attend(
     queries, cache, scales, sinks, out, parts, statistics,
-    row_starts, positions, horizons, page_table, table_starts, num_sequences, few_rows, window,
+    row_starts, positions, last_visible, page_table, table_starts, num_sequences, few_rows, window,
     query_stride, page_stride, token_stride, side_stride, head_stride, scale, soft_cap,
     GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, FP8: tl.constexpr, PASSES: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
@@ -85,10 +86,10 @@ def _attend(
     rows, heads = first_row + lanes // GROUP, kv_head * GROUP + lanes % GROUP
     top = first_row + tile * LANES // GROUP
     bottom = first_row + tl.minimum((tile * LANES + LANES - 1) // GROUP, num_rows - 1)
-    lows, highs = tl.load(positions + rows) - window + 1, tl.load(horizons + rows)
+    lows, highs = tl.load(positions + rows) - window + 1, tl.load(last_visible + rows)
     # Some lane sees each key from `low` to `high`, and all see those between the common bounds.
-    low, high = tl.maximum(tl.load(positions + top) - window + 1, 0), tl.load(horizons + bottom)
-    common_low, common_high = tl.load(positions + bottom) - window + 1, tl.load(horizons + top)
+    low, high = tl.maximum(tl.load(positions + top) - window + 1, 0), tl.load(last_visible + bottom)
+    common_low, common_high = tl.load(positions + bottom) - window + 1, tl.load(last_visible + top)
     start, end = low // KEYS * KEYS, high + 1
     if SPLIT:
         share = tl.maximum(tl.cdiv(end - start, tl.num_programs(2)), MIN_SPLIT_KEYS)
@@ -197,7 +198,7 @@ def attend(
     num_kv_heads, head_size = entries.shape[3:]
     rows, num_heads = queries.shape[0], queries.shape[1] // head_size
     group, dims = num_heads // num_kv_heads, max(padded(head_size), 16)
-    row_starts, positions, horizons, page_table, table_starts, max_rows, max_context = sequences
+    row_starts, positions, last_visible, page_table, table_starts, max_rows, max_context = sequences
     num_sequences, reach = len(row_starts) - 1, min(window or max_context, max_context)
     multiprocessors, shared_bytes, _ = card(queries.device)
     out = queries.new_empty(queries.shape)
@@ -208,7 +209,7 @@ def attend(
         passes = 1 if invariant or tile.lanes == LOW_TILE else 2
         _attend[(programs, num_kv_heads, splits)](
             queries, entries, cache.scales, sinks, out, parts, statistics,
-            row_starts, positions, horizons, page_table, table_starts,
+            row_starts, positions, last_visible, page_table, table_starts,
             num_sequences, few_rows, min(window or NO_WINDOW, NO_WINDOW),
             queries.stride(0), *entries.stride()[:4], float(scale),
             float(soft_cap) if soft_cap else None,

@@ -91,7 +91,7 @@ class Sequences(NamedTuple):
 
     row_starts: Tensor  # [sequences + 1], from 0
     positions: Tensor  # [rows]
-    horizons: Tensor  # [rows]: the last position that each may see, at least its own; never falling
+    last_visible: Tensor  # [rows]: the last position that each sees, from its own on; ascending
     page_table: Tensor  # [any]: a sequence's page `n` is at its table start plus `n`
     table_starts: Tensor  # [sequences]
     max_rows: int  # no sequence has more: 1 in a graph that only decodes

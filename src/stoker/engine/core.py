@@ -12,12 +12,13 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal, TypeVar
 
+from stoker.contracts.cache import CacheLayout
+from stoker.contracts.runner import Runner, StepLimits, Tag, Watched
 from stoker.engine.messages import Report, Request, Update
 from stoker.engine.scheduler import Scheduler
-from stoker.engine.speculation import Speculator
+from stoker.engine.spec_decode.speculator import Speculator
 from stoker.engine.stepper import Stepper
 from stoker.errors import EngineError
-from stoker.graph.runner import CacheLayout, Runner, StepLimits, Tag, Watched
 
 logger = logging.getLogger("stoker")
 
@@ -72,12 +73,12 @@ class Engine:
 
     def add(self, requests: Sequence[Request]) -> None:
         """Queue requests together. Either this raises, or each of them gets a last update."""
-        # The thread may be stopping at this very moment. Whoever empties the parcel, an atomic
-        # act, answers for the requests.
-        parcel = [tuple(requests)]
+        # The thread may be stopping at this very moment. Both threads try to pop the requests
+        # from the list, which is atomic, and the one that gets them must end them.
+        handoff = [tuple(requests)]
         if not self._stopping:
-            self._inbox.put(partial(self._unpack, parcel))
-        if self._stopping and _take(parcel) is not None:
+            self._inbox.put(partial(self._unpack, handoff))
+        if self._stopping and _take(handoff) is not None:
             raise EngineError(self.why_stopped()) from self.failure
 
     def abort(self, ids: Iterable[int]) -> None:
@@ -222,8 +223,8 @@ class Engine:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _unpack(self, parcel: list[tuple[Request, ...]]) -> None:
-        requests = _take(parcel) or ()
+    def _unpack(self, handoff: list[tuple[Request, ...]]) -> None:
+        requests = _take(handoff) or ()
         if self._pause is None or self._stopping:
             self._admit(requests)
         else:
@@ -248,10 +249,10 @@ class Engine:
         """Either `answer` gets the future, or it fails because the engine has stopped."""
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()  # an asker that leaves cannot take it back
-        parcel = [True]  # as in `add`
+        handoff = [True]  # as in `add`
 
         def deliver() -> None:
-            if not _take(parcel):
+            if not _take(handoff):
                 return
             try:
                 if self._stopping:
@@ -264,7 +265,7 @@ class Engine:
                 raise
 
         self._inbox.put(deliver)
-        if self._stopping and _take(parcel):
+        if self._stopping and _take(handoff):
             self._refuse(future)
         return future
 
@@ -290,7 +291,7 @@ class Engine:
         future.set_result(None)
 
 
-def _take(parcel: list[Result]) -> Result | None:
+def _take(handoff: list[Result]) -> Result | None:
     with suppress(IndexError):
-        return parcel.pop()
+        return handoff.pop()
     return None

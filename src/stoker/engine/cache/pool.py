@@ -1,15 +1,16 @@
-"""The pool of KV pages: who holds each page, and what the idle ones still cache."""
+"""A pool of pages or state slots: who holds each, and what the idle ones still cache."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 # The page group, and a digest of all the tokens up to the page's end.
 PageKey = tuple[int, bytes]
 
 
 class PagePool:
-    """Every page is in exactly one of four states.
+    """Reference counts and an LRU cache over numbered pages. Each is in one of four states.
 
     held    in one page table or more
     blank   given back, and caches nothing
@@ -88,3 +89,11 @@ class PagePool:
         self._idle.clear()
         self._page_of.clear()
         self._key_of.clear()
+
+    def check(self, held: Iterable[int]) -> None:
+        """Audit the pool, given each page as often as sequences hold it."""
+        assert self._holders == Counter(held)
+        assert sorted([*self._holders, *self._blank, *self._idle]) == [*range(self._first_unused)]
+        assert self._first_unused <= self.num_pages
+        assert self._page_of == {key: page for page, key in self._key_of.items()}
+        assert self._idle.keys() == self._key_of.keys() - self._holders.keys()

@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Protocol
 
+from stoker.contracts.runner import Tag
 from stoker.engine.sequence import SequenceState
-from stoker.graph.runner import Tag
 
 _MARGIN = 1.1  # for what a draft costs outside the runner
 _FIRST_ROW_COST = 0.1
@@ -24,6 +24,8 @@ _LEAST_ROW_COST, _MOST_ROW_COST = 0.02, 0.7
 
 
 class Drafter(Protocol):
+    """A source of draft tokens."""
+
     step_cost: float  # of one more draft for each sequence, as a share of the model's step
 
     def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
@@ -43,7 +45,10 @@ class Drafter(Protocol):
 
 
 class Speculator:
-    """Call `propose` as the last thing before each step, and `step_done` first thing after it."""
+    """The cost model that shares a step's spare rows among the drafts that are offered.
+
+    Call `propose` as the last thing before each step, and `step_done` first thing after it.
+    """
 
     def __init__(
         self, drafter: Drafter, max_drafts: int, clock: Callable[[], float] = time.perf_counter
@@ -57,17 +62,17 @@ class Speculator:
         self._row_cost = _FIRST_ROW_COST
 
     def propose(
-        self, streams: Sequence[SequenceState], num_rows: int, rows_left: int
+        self, decodes: Sequence[SequenceState], num_rows: int, rows_left: int
     ) -> Mapping[SequenceState, Sequence[int]]:
-        """Drafts for some of the sequences that draw a token in a step of `num_rows` so far."""
+        """Drafts for some of the sequences that sample a token in a step of `num_rows` so far."""
         try:
-            counts = self._counts(streams, num_rows, rows_left) if streams and rows_left else None
+            counts = self._counts(decodes, num_rows, rows_left) if decodes and rows_left else None
             drafts = self.drafter.draft(counts) if counts else {}
         except Exception:  # a guess is not worth a request
             message = "Drafting has failed, so this step's requests go on without it."
             logging.getLogger("stoker").exception(message)
             drafts = {}
-            for sequence in streams:
+            for sequence in decodes:
                 sequence.may_draft = False
                 self.drafter.forget(sequence)
         self._began.append(self._clock())
@@ -90,19 +95,21 @@ class Speculator:
         self._row_cost = min(max(median, _LEAST_ROW_COST), _MOST_ROW_COST)
 
     def _counts(
-        self, streams: Sequence[SequenceState], num_rows: int, rows_left: int
+        self, decodes: Sequence[SequenceState], num_rows: int, rows_left: int
     ) -> dict[SequenceState, int]:
         drafter = self.drafter
         tokens, duration = float(num_rows), 1 + self._row_cost * (num_rows - 1)
-        drafting = drafter.step_cost * (self._row_cost + (1 - self._row_cost) / len(streams))
+        drafting = drafter.step_cost * (self._row_cost + (1 - self._row_cost) / len(decodes))
         price = _MARGIN * (self._row_cost + drafting)
         floor = price * tokens / duration
         if floor >= 1:
             return {}
         offers = [
             (chance, each)
-            for each in streams
-            for chance in drafter.chances(each, min(self._max_drafts, each.room_after_draw), floor)
+            for each in decodes
+            for chance in drafter.chances(
+                each, min(self._max_drafts, each.room_after_sample), floor
+            )
         ]
         offers.sort(key=itemgetter(0), reverse=True)
         counts: dict[SequenceState, int] = {}

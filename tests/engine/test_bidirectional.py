@@ -1,18 +1,20 @@
 """Media, adapters and prompts that are pooled."""
 
+from stoker.contracts.batch import Sample
+from stoker.contracts.cache import FULL, CacheLayout
+from stoker.contracts.runner import StepLimits
 from stoker.engine.scheduler import Scheduler
-from stoker.graph.runner import CacheLayout, Sample, StepLimits
-from tests.engine.fake_model import FakeAdapter, FakeMedium
+from tests.engine.fake_model import FakeAdapter, FakeItem
 from tests.engine.rig import Rig, request, text
 
 
 def test_a_block_is_never_cut():
-    picture = FakeMedium(50, 90, b"a", is_block=True)
+    picture = FakeItem(50, 90, b"a", is_bidirectional=True)
     assert Rig().run(request(0, text(0, 100), media=[picture])) == [{0: (0, 50)}, {0: (50, 100)}]
 
 
 def test_encoding_is_paid_from_the_budget():
-    tiles = [FakeMedium(10 * n, 10 * n + 8, bytes([n]), cost=20) for n in range(4)]
+    tiles = [FakeItem(10 * n, 10 * n + 8, bytes([n]), cost=20) for n in range(4)]
     assert Rig().run(request(0, text(0, 40), media=tiles)) == [{0: (0, 20)}, {0: (20, 40)}]
 
 
@@ -20,7 +22,7 @@ def test_a_step_encodes_one_dear_medium_and_streams_go_on():
     rig = Rig()
     rig.add(request(0, [1], 9, priority=1))
     rig.step()
-    dear = [FakeMedium(2, 10, b"a", cost=999)]
+    dear = [FakeItem(2, 10, b"a", cost=999)]
     steps = rig.run(*(request(id, text(id, 12), media=dear) for id in (1, 2)))
     assert steps[:2] == [{1: (0, 10), 0: (1, 2)}, {1: (10, 12), 2: (0, 10), 0: (2, 3)}]
 
@@ -29,7 +31,7 @@ def test_the_cache_tells_pictures_and_adapters_apart():
     rig, cached = Rig(), []
     kinds = [(b"a", None), (b"a", None), (b"b", None), *[(b"a", FakeAdapter(b"x"))] * 2]
     for id, (key, adapter) in enumerate(kinds):
-        rig.run(request(id, text(0, 50), media=[FakeMedium(20, 40, key)], adapter=adapter))
+        rig.run(request(id, text(0, 50), media=[FakeItem(20, 40, key)], adapter=adapter))
         cached.append(rig.cached(id))
     assert cached == [0, 48, 16, 0, 48]
 
@@ -42,15 +44,18 @@ def test_an_adapter_waits_for_a_slot():
 
 def test_encoder_inputs_are_packed_whole_and_never_cached():
     limits = StepLimits(64, 8, 8, 64)
-    scheduler = Scheduler(CacheLayout(99, (None,)), limits, prefix_caching=True, by_priority=False)
+    scheduler = Scheduler(CacheLayout(99, (FULL,)), limits, prefix_caching=True, by_priority=False)
     lengths = [40, 20, 30, 34]
     scheduler.add(
-        request(id, text(0, length), 0, pools=True, is_block=True)
+        request(id, text(0, length), 0, pools=True, is_bidirectional=True)
         for id, length in enumerate(lengths)
     )
     for expected in (lengths[:2], lengths[2:]):
         batch = scheduler.schedule()
-        shapes = [(span.start, span.first_output + 1, span.end, span.blocks) for span in batch]
+        shapes = [
+            (span.start, span.first_output + 1, span.end, span.bidirectional_ranges)
+            for span in batch
+        ]
         assert shapes == [(0, n, n, [(0, n)]) for n in expected]
         scheduler.complete([Sample(0, None, [span.end]) for span in batch])
     ends = [(update.vector, update.finish_reason) for update in scheduler.report().updates]

@@ -10,13 +10,13 @@ from queue import SimpleQueue
 
 import pytest
 
-from stoker.engine.loop import Engine
+from stoker.contracts.runner import StepLimits
+from stoker.engine.core import Engine
 from stoker.errors import EngineError
-from stoker.graph.runner import CacheLayout, StepLimits
-from tests.engine.fake_model import FakeRunner, answer_alone
+from tests.engine.fake_model import FakeRunner, answer_alone, layout
 from tests.engine.rig import answer_of, request, text
 
-CACHE = CacheLayout(40, (None, 24))
+CACHE = layout(40, (None, 24))
 LIMITS = StepLimits(max_tokens=32, max_sequences=4, max_outputs=8, max_context=400)
 PATIENCE_S = 30
 
@@ -90,7 +90,7 @@ def test_requests_from_many_threads_get_their_answers(connect):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(client.engine.add, ([one] for one in requests)))
     for one, last in zip(requests, client.last_updates(range(24)), strict=True):
-        assert answer_of(client.updates[one.id]) == answer_alone(one, CACHE.windows)
+        assert answer_of(client.updates[one.id]) == answer_alone(one, CACHE)
         assert before <= last.scheduled_at <= time.monotonic()
     assert client.stats.num_running == client.stats.kv_cache_usage == 0
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 
+from stoker.contracts.runner import Tag
 from stoker.engine.sequence import SequenceState
-from stoker.graph.runner import Tag
 
 _TOKEN_BYTES = array("i").itemsize
 # The chance that a match of this many tokens goes on, until a sequence has shown otherwise.
@@ -16,7 +16,7 @@ _LEARNING_RATE = 0.1
 
 
 class LookupDrafter:
-    """It looks only at a sequence's own prompt and output."""
+    """The n-gram `Drafter`. It looks only at a sequence's own prompt and output."""
 
     step_cost = 0.0
 

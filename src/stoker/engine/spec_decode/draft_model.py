@@ -1,8 +1,8 @@
 """Drafts by a smaller model, which has its own runner and its own pages.
 
-It draws with the request's own settings and noise, so it agrees with the model about as often when
-sampling as when greedy. It computes a sequence's tokens only when it is asked for drafts, and so
-costs nothing while drafting does not pay.
+It samples with the request's own settings and noise, so it agrees with the model about as often
+when sampling as when greedy. It computes a sequence's tokens only when it is asked for drafts, and
+so costs nothing while drafting does not pay.
 """
 
 from __future__ import annotations
@@ -10,22 +10,26 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from stoker.engine.kv_cache import KVCache
+from stoker.contracts.batch import NO_TOKEN, Span
+from stoker.contracts.cache import CacheLayout
+from stoker.contracts.runner import Runner, StepLimits, Tag
+from stoker.engine.cache.coordinator import CacheCoordinator
 from stoker.engine.sequence import SequenceState
-from stoker.graph.runner import NO_TOKEN, CacheLayout, Runner, Span, StepLimits, Tag
 
-# A sequence starts as if it had seen this, and comes back to it as its own record fades. So one
-# that has stopped drafting tries again. Each try must first compute the tokens since the last, so
-# the record fades only for so many tokens, and for a few more with each accepted draft.
-_HOPED_HITS, _HOPED_TRIES = 1.7, 2.0
+# A sequence's acceptance rate is its decayed counts of hits and tries, plus this prior.
+_PRIOR_HITS, _PRIOR_TRIES = 1.7, 2.0
+# The counts also decay while it does not draft, so that it tries again. Each try must first compute
+# the tokens since the last, so that decay lasts only so many tokens, and a few more for each hit.
 _KEPT_PER_TOKEN, _KEPT_PER_TRY = 0.98, 0.97
-_FIRST_PATIENCE, _PATIENCE_PER_HIT = 48, 4
+_FIRST_IDLE_TOKENS, _IDLE_TOKENS_PER_HIT = 48, 4
 # A long prompt is not worth computing twice for a short answer. So the draft model waits until the
 # tokens that it lacks, in the model's own time, are at most so many for each token of output.
 _CATCH_UP_PER_TOKEN = 8
 
 
 class ModelDrafter:
+    """The `Drafter` that runs a draft model, a step for each draft."""
+
     def __init__(
         self,
         runner: Runner,
@@ -35,9 +39,10 @@ class ModelDrafter:
         step_cost: float,
         prefix_caching: bool,
     ) -> None:
+        assert not cache.num_slots  # several spans follow one `allocate`, which only pages allow
         self.step_cost = step_cost
         self._runner = runner
-        self._cache = KVCache(cache, limits.max_tokens, prefix_caching=prefix_caching)
+        self._cache = CacheCoordinator(cache, limits.max_tokens, prefix_caching=prefix_caching)
         self._limits = limits
         self._shadows: dict[SequenceState, _Shadow] = {}
 
@@ -52,7 +57,7 @@ class ModelDrafter:
         lag, length = len(shadow.tokens) - shadow.num_computed, len(shadow.tokens)
         if lag * self.step_cost > _CATCH_UP_PER_TOKEN * (length - sequence.num_prompt_tokens + 1):
             return []
-        rate = (shadow.hits + _HOPED_HITS) / (shadow.tries + _HOPED_TRIES)
+        rate = (shadow.hits + _PRIOR_HITS) / (shadow.tries + _PRIOR_TRIES)
         return [chance for count in range(limit) if (chance := rate ** (count + 1)) > floor]
 
     def draft(self, counts: Mapping[SequenceState, int]) -> Mapping[SequenceState, Sequence[int]]:
@@ -61,29 +66,30 @@ class ModelDrafter:
         for sequence, count in counts.items():
             shadow = self._shadows[sequence]
             cache.skip_cached(shadow)
-            end = min(shadow.goal, shadow.num_computed + budget)
-            if budget and cache.extend(shadow, end):
+            end = min(shadow.num_tokens, shadow.num_computed + budget)
+            if budget and cache.allocate(shadow, end):
+                cache.publish(shadow, end)
                 budget -= end - shadow.num_computed
-                has_room = end == shadow.goal and cache.reserve(shadow, end + count - 1)
+                has_room = end == shadow.num_tokens and cache.allocate(shadow, end + count - 1)
                 work.append((shadow, shadow.span(end), count if has_room else 1))
         ends = [(shadow, span.end) for shadow, span, _ in work]
         try:
             while work:
                 work = self._step(work)
         except Exception:
-            cache.pool.forget_keys()  # some are of pages that were never written
+            cache.reset_prefix_cache()  # some are of pages that were never written
             raise
         for shadow, end in ends:
-            del shadow.tokens[shadow.goal :]
-            cache.settle(shadow, end)  # accepted drafts are computed again, in one span
+            del shadow.tokens[shadow.num_tokens :]
+            cache.commit(shadow, end)  # accepted drafts are computed again, in one span
         return {sequence: self._shadows[sequence].drafts for sequence in counts}
 
     def forget(self, sequence: SequenceState) -> None:
         if shadow := self._shadows.pop(sequence, None):
-            self._cache.release(shadow)
+            self._cache.free(shadow)
 
     def sleep(self, tags: Collection[Tag]) -> None:
-        self._cache.pool.forget_keys()
+        self._cache.reset_prefix_cache()
         self._runner.sleep(tags)
 
     def wake(self, tags: Collection[Tag]) -> None:
@@ -93,11 +99,13 @@ class ModelDrafter:
         self._runner.close()
 
     def _step(self, work: list[tuple[_Shadow, Span, int]]) -> list[tuple[_Shadow, Span, int]]:
-        """Draw one more draft for each that has caught up. Returns those that want another."""
+        """Sample one more draft for each that has caught up. Returns those that want another."""
         self._runner.submit([span for _, span, _ in work])
-        drawing = [each for each in work if each[1].first_output < each[1].end]
+        sampling = [each for each in work if each[1].first_output < each[1].end]
         further = []
-        for (shadow, span, count), (token, *_) in zip(drawing, self._runner.collect(), strict=True):
+        for (shadow, span, count), (token, *_) in zip(
+            sampling, self._runner.collect(), strict=True
+        ):
             if token == NO_TOKEN:
                 continue
             shadow.drafts.append(token)
@@ -117,18 +125,18 @@ class _Shadow(SequenceState):
         request = replace(
             sequence.request, sampling=sampling, constrain=None, media=(), adapter=None
         )
-        super().__init__(request, sequence.rank, num_groups)
+        super().__init__(request, sequence.priority_key, num_groups)
         self.drafts: list[int] = []
         self.hits = self.tries = 0.0
-        self._patience = _FIRST_PATIENCE
+        self._idle_tokens_left = _FIRST_IDLE_TOKENS
 
     def follow(self, sequence: SequenceState) -> None:
         new = sequence.tokens[len(self.tokens) :]
         self.tokens += new
-        self.goal = len(self.tokens)
-        self.next_output = self.goal - 1
-        idle = 0 if self.drafts else min(len(new), self._patience)
-        self._patience -= idle
+        self.num_tokens = len(self.tokens)
+        self.next_output = self.num_tokens - 1
+        idle = 0 if self.drafts else min(len(new), self._idle_tokens_left)
+        self._idle_tokens_left -= idle
         kept = _KEPT_PER_TOKEN**idle
         self.hits, self.tries = kept * self.hits, kept * self.tries
         for draft, token_id in zip(self.drafts, new, strict=False):
@@ -136,5 +144,5 @@ class _Shadow(SequenceState):
             self.tries = _KEPT_PER_TRY * self.tries + 1
             if draft != token_id:
                 break
-            self._patience += _PATIENCE_PER_HIT
+            self._idle_tokens_left += _IDLE_TOKENS_PER_HIT
         self.drafts = []

@@ -1,4 +1,4 @@
-"""Which sequences run and which wait: admission, preemption and leaving."""
+"""The running and waiting queues: admission, preemption and leaving."""
 
 from __future__ import annotations
 
@@ -7,30 +7,30 @@ from bisect import bisect_left
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
-from stoker.engine.kv_cache import KVCache
+from stoker.contracts.runner import StepLimits
+from stoker.engine.cache.coordinator import CacheCoordinator
 from stoker.engine.messages import EngineStats
-from stoker.engine.sequence import Rank, SequenceState
-from stoker.engine.speculation import Drafter
-from stoker.graph.runner import StepLimits
+from stoker.engine.sequence import PriorityKey, SequenceState
+from stoker.engine.spec_decode.speculator import Drafter
 
-_rank = attrgetter("rank")
+_priority_key = attrgetter("priority_key")
 
 
-class WaitingLine:
-    """Sequences by rank. Joining and leaving take logarithmic time, however long it is."""
+class WaitingQueue:
+    """Sequences by priority key. Joining and leaving take logarithmic time, however long it is."""
 
     def __init__(self) -> None:
-        self.members: dict[Rank, SequenceState] = {}
+        self.members: dict[PriorityKey, SequenceState] = {}
         self.first: SequenceState | None = None
-        self._heap: list[Rank] = []  # may still have those that left from behind the first
+        self._heap: list[PriorityKey] = []  # may still have those that left from behind the first
 
     def add(self, sequence: SequenceState) -> None:
-        self.members[sequence.rank] = sequence
-        heappush(self._heap, sequence.rank)
+        self.members[sequence.priority_key] = sequence
+        heappush(self._heap, sequence.priority_key)
         self.first = self.members[self._heap[0]]
 
     def remove(self, sequence: SequenceState) -> None:
-        del self.members[sequence.rank]
+        del self.members[sequence.priority_key]
         if len(self._heap) > 2 * len(self.members):
             self._heap = list(self.members)
             heapify(self._heap)
@@ -39,17 +39,21 @@ class WaitingLine:
         self.first = self.members[self._heap[0]] if self._heap else None
 
 
-class Roster:
-    """Each live sequence either runs or waits, and only those that run hold pages."""
+class Queues:
+    """The live sequences. Each either runs or waits, and only those that run hold cache."""
 
     def __init__(
-        self, cache: KVCache, limits: StepLimits, totals: EngineStats, drafter: Drafter | None
+        self,
+        cache: CacheCoordinator,
+        limits: StepLimits,
+        totals: EngineStats,
+        drafter: Drafter | None,
     ) -> None:
         self.live: dict[int, SequenceState] = {}  # by request id
-        self.running: list[SequenceState] = []  # in order of rank
-        self.waiting = WaitingLine()
+        self.running: list[SequenceState] = []  # in order of priority key
+        self.waiting = WaitingQueue()
         self._cache, self._totals, self._drafter = cache, totals, drafter
-        self._num_slots = min(limits.max_sequences, limits.max_tokens)
+        self._max_running = min(limits.max_sequences, limits.max_tokens)
         self._max_adapters = limits.max_adapters
         # Who was last refused for want of pages, and how many were free. Asking again costs time
         # in proportion to its prompt, so that waits until something has changed in its favour.
@@ -67,7 +71,7 @@ class Roster:
         running = self.running
         if sequence.num_awaited:  # preempted, with its last span still in flight
             return False
-        if len(running) == self._num_slots:
+        if len(running) == self._max_running:
             if index == len(running):
                 return False
         elif rows_left <= len(running) - index:
@@ -76,7 +80,7 @@ class Roster:
             return False
 
         self.waiting.remove(sequence)
-        if len(running) == self._num_slots:
+        if len(running) == self._max_running:
             self.preempt()
         running.insert(index, sequence)
         if sequence.scheduled_at is None:
@@ -97,15 +101,15 @@ class Roster:
 
     def retire(self, sequence: SequenceState) -> None:
         del self.live[sequence.request.id]
-        if sequence.rank in self.waiting.members:
+        if sequence.priority_key in self.waiting.members:
             self.waiting.remove(sequence)
             self._refused = None
         else:
             self._stop_running(sequence)
 
     def _stop_running(self, sequence: SequenceState) -> None:
-        del self.running[bisect_left(self.running, sequence.rank, key=_rank)]
-        self._cache.release(sequence)
+        del self.running[bisect_left(self.running, sequence.priority_key, key=_priority_key)]
+        self._cache.free(sequence)
         if self._drafter:
             self._drafter.forget(sequence)
         self._refused = None
@@ -123,12 +127,12 @@ class Roster:
         sequence. To start on less would only have it preempted again a few steps later.
         """
         running, cache, refused = self.running, self._cache, self._refused
-        if refused and refused[0] is sequence and cache.pool.num_free <= refused[1]:
+        if refused and refused[0] is sequence and cache.pages.num_free <= refused[1]:
             return False
 
         def shortfall() -> int:
             spare = cache.num_groups * len(running)
-            return cache.cost_to_start(sequence) + spare - cache.pool.num_free
+            return cache.needed_to_start(sequence) + spare - cache.pages.num_free
 
         lacking = shortfall()
         # No work is thrown away if even all of it would not be enough.
@@ -137,5 +141,5 @@ class Roster:
             while lacking > 0 and index < len(running):
                 self.preempt()
                 lacking = shortfall()
-        self._refused = (sequence, cache.pool.num_free) if lacking > 0 else None
+        self._refused = (sequence, cache.pages.num_free) if lacking > 0 else None
         return lacking <= 0

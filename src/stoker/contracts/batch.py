@@ -1,0 +1,137 @@
+"""The input and the output of one step: a batch of spans goes in, and samples come out."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from stoker.contracts.cache import NO_SLOT
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+NO_TOKEN = -1  # sampled when no token is possible: all are masked, or the logits are not finite
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one sequence's tokens are sampled. The values are already checked and normalised."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; below the vocabulary size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int = 0  # unsigned, 64 bits
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    logprobs: int | None = None  # how many of the best tokens to report, up to the vocabulary size
+    prompt_logprobs: int | None = None
+
+
+class MultimodalItem(Protocol):
+    """A picture, a tile or a frame, whose encoder gives the embeddings of `tokens[start:end]`."""
+
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+    @property
+    def key(self) -> bytes:
+        """A digest of the content."""
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether its tokens attend to each other both ways. If so, they fit in one step."""
+
+    @property
+    def cost(self) -> int:
+        """The encoder's work, in tokens of a step; 0 while its result is cached."""
+
+
+class Adapter(Protocol):
+    """A LoRA adapter, as far as the engine knows it."""
+
+    @property
+    def key(self) -> bytes:
+        """A digest of the weights."""
+
+
+@dataclass(slots=True)
+class Span:
+    """One sequence's share of a step: compute `tokens[start:end]`.
+
+    Each position from `first_output` up to `end` yields one `Sample` about the token after it. If
+    `tokens` has that token, and not as a draft, it is scored (a prompt logprob). Otherwise it is
+    sampled, just as if `tokens` ended at that position. The runner reads the arrays only during
+    `submit`.
+    """
+
+    tokens: array[int]  # type code "i": all known tokens, the prompt first
+    num_prompt_tokens: int
+    start: int
+    end: int
+    first_output: int  # `end` for no output
+    page_tables: Sequence[array[int]]  # type code "i": one for each group, from position 0
+    sampling: Sampling
+    banned_token_ids: Sequence[int] = ()  # for all of the span's samples
+    # Type code "I", or None: the sample may be token `t` only if bit `t % 32` of word `t // 32` is
+    # set. It covers the whole vocabulary, and applies before even the raw logprobs are taken.
+    # Each sample has its own `ceil(vocabulary size / 32)` words, one after another.
+    mask: array[int] | None = None
+    num_drafts: int = 0  # this many at the end of `tokens` are guesses, which the samples check
+    # If set, the span is the last of `tokens`, which only holds the place of a token that is still
+    # being sampled, by this sample of the step submitted just before. If that is `NO_TOKEN`, any
+    # token will do. Such a span has no mask and no drafts.
+    pending: int | None = None
+    # Runs of positions, as (start, end), that attend to each other in bidirectional layers.
+    # A span may start within one, but never ends within one.
+    bidirectional_ranges: Sequence[tuple[int, int]] = ()
+    # For recurrent layers: the slot to read the state at `start` from, and the slot to write. A
+    # later span may start from the written one at `end`, or before any of the drafts.
+    state_slots: tuple[int, int] = (NO_SLOT, NO_SLOT)
+    # The engine says which media and adapter the span has. A runner that wraps the backend's turns
+    # them into `rows` and `adapter_slot`, which are all that a backend reads.
+    media: Sequence[MultimodalItem] = ()
+    adapter: Adapter | None = None
+    # Embeddings that are given, each run as its first position and its [tokens, width] values.
+    # They lie within the span.
+    rows: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    adapter_slot: int = 0  # 0 is the base model
+
+
+Batch = Sequence[Span]
+
+
+class TokenLogprobs(NamedTuple):
+    """A token's logprob and rank (from 1), and the best tokens at its position, best first."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Sample(NamedTuple):
+    """What a step yields for one output position."""
+
+    token_id: int
+    logprobs: TokenLogprobs | None
+    # From a graph that ends in vectors rather than logits, which samples no token.
+    vector: NDArray[np.float32] | None = None
+
+
+def last_visible(span: Span) -> list[int]:
+    """For each row, the last position that it attends to in a bidirectional layer."""
+    last = list(range(span.start, span.end))
+    for start, end in span.bidirectional_ranges:
+        first = max(start, span.start)
+        if first < end:
+            last[first - span.start : end - span.start] = [end - 1] * (end - first)
+    return last

@@ -1,0 +1,72 @@
+"""A loaded model as the engine drives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from stoker.contracts.batch import Batch, Sample
+from stoker.errors import EngineError
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """What a runner has room for."""
+
+    max_tokens: int  # computed in one step
+    max_sequences: int
+    max_outputs: int  # rows of logits in one step; at least `max_sequences`
+    max_context: int  # tokens in one sequence, the last sampled one included
+    stages: int = 1  # of a pipeline: so many steps may be in flight, if none needs another's tokens
+    async_scheduling: bool = False  # with one stage: a second may be, with `Span.pending`
+    max_adapters: int = 0  # different ones in one step
+    max_adapter_rank: int = 0
+
+
+Tag = Literal["weights", "kv_cache"]  # a part of a runner's memory
+
+
+class Runner(Protocol):
+    """A loaded model. It keeps nothing between steps but the contents of its pages and slots.
+
+    Each layer writes the keys and values of the whole step before any span reads them, so one span
+    may read a page that another is filling. Until its first slot is written, a page holds anything.
+    Where `StepLimits` lets several steps be in flight, each layer takes them in the order of their
+    submission, so a step may read, or write over, the state of one that is not yet collected.
+    """
+
+    def submit(self, batch: Batch) -> None:
+        """Start a step."""
+
+    def collect(self) -> list[Sample]:
+        """Wait for the oldest step. Its samples are in the order of spans, then of positions."""
+
+    # The rest are called with no step in flight.
+
+    def write(self, values: Mapping[Any, Any]) -> None:
+        """Take this runner's share of these `WeightValues`, if any, and keep no reference.
+
+        An adapter's slot may be written at any time, and any other weight once after each
+        `forget_weights`. The weights are awake.
+        """
+
+    def forget_weights(self) -> None:
+        """Each weight, and each adapter's slot, holds anything until it is written."""
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        """Give back this memory. Pages are lost. Weights that are not forgotten go to the host."""
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        """Take it again. Raises `EngineError`, and sleeps on, if there is not enough."""
+
+    def close(self) -> None:
+        """Give back memory and threads."""
+
+
+@runtime_checkable
+class Watched(Protocol):
+    """A runner that can fail between steps, as one with processes of its own can."""
+
+    def watch(self, on_failure: Callable[[EngineError], None]) -> None:
+        """Called once. `on_failure` may be called on any thread."""

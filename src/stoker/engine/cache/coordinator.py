@@ -1,0 +1,144 @@
+"""The cache as the scheduler sees it: all kinds of state as one, and the prefix cache over them."""
+
+from __future__ import annotations
+
+import sys
+from hashlib import blake2b
+
+from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS, CacheLayout
+from stoker.engine.cache.manager import Manager
+from stoker.engine.cache.paged import FullManager, WindowManager
+from stoker.engine.cache.pool import PagePool
+from stoker.engine.cache.recurrent import RecurrentManager
+from stoker.engine.messages import Request
+from stoker.engine.sequence import SequenceState
+
+_PAGED_MANAGERS = {"full": FullManager, "window": WindowManager}
+
+
+class CacheCoordinator:
+    """Asks a manager for each kind of state, so that a span gets room in all of them or in none.
+
+    A span goes through `allocate`, `publish` and `commit`. If its tokens are known, it is published
+    before it runs, and must then be run or else unpublished. One with drafts, or with a token that
+    is still being sampled, is published only once its tokens are certain.
+    """
+
+    def __init__(self, layout: CacheLayout, max_step_tokens: int, *, prefix_caching: bool) -> None:
+        self.pages = PagePool(layout.num_pages)
+        self.prefix_caching = prefix_caching
+        self.num_groups = len(layout.groups)
+        self.managers: list[Manager] = []
+        for spec in sorted(set(layout.groups), key=lambda spec: spec.window):
+            groups = [group for group, each in enumerate(layout.groups) if each == spec]
+            manager = _PAGED_MANAGERS[spec.kind](spec, groups, self.pages, max_step_tokens)
+            self.managers.append(manager)
+        if layout.num_slots:
+            self.managers.append(RecurrentManager(layout.num_slots))
+        # Full attention comes first. It can resume anywhere within a hit, and the others cannot.
+        self._choosy = self.managers[FULL in layout.groups :]
+
+    def needed_to_start(self, sequence: SequenceState) -> int:
+        """The free pages that a sequence which holds none needs to compute all its known tokens."""
+        num_hit = self._longest_hit(sequence)
+        return sum(manager.needed_to_start(sequence, num_hit) for manager in self.managers)
+
+    def num_held(self, sequence: SequenceState) -> int:
+        return sum(len(table) - table.count(NO_PAGE) for table in sequence.page_tables)
+
+    def room_after(self, sequence: SequenceState, end: int) -> int:
+        """How many more tokens fit in a sequence's last page and the free ones."""
+        if not self.num_groups:
+            return sys.maxsize
+        num_pages = len(sequence.page_tables[0]) + self.pages.num_free // self.num_groups
+        return num_pages * PAGE_TOKENS - end
+
+    def skip_cached(self, sequence: SequenceState) -> None:
+        """Move a sequence past the whole pages of tokens that others have computed for it."""
+        num_own, num_hit = sequence.num_computed // PAGE_TOKENS, self._longest_hit(sequence)
+        if num_hit > num_own:
+            sequence.num_computed = num_hit * PAGE_TOKENS
+            for manager in self.managers:
+                manager.resume(sequence, num_own, num_hit)
+
+    def allocate(self, sequence: SequenceState, end: int) -> bool:
+        """Give a sequence room to compute up to `end`, or nothing if too few pages are free."""
+        needed = 0
+        for manager in self.managers:
+            needed += manager.needed(sequence, end)
+        if needed and needed > self.pages.num_free:
+            return False
+        for manager in self.managers:
+            manager.allocate(sequence, end)
+        return True
+
+    def publish(self, sequence: SequenceState, end: int) -> None:
+        """Let others find the pages of tokens that its newest span completes, up to `end`."""
+        first, last = sequence.num_computed // PAGE_TOKENS, end // PAGE_TOKENS
+        if first < last and self._shares(sequence):
+            self._extend_digests(sequence, last)
+            for manager in self.managers:
+                manager.publish(sequence, range(first, last))
+
+    def commit(self, sequence: SequenceState, end: int) -> None:
+        """Count its newest span as computed up to `end`. What lies beyond were rejected drafts."""
+        sequence.num_computed = end
+        for manager in self.managers:
+            manager.commit(sequence, end)
+
+    def free(self, sequence: SequenceState) -> None:
+        """Give back all that it holds. Full attention goes last, and so stays cached longest."""
+        sequence.num_computed = 0
+        for manager in reversed(self.managers):
+            manager.free(sequence)
+
+    def unpublish(self, sequence: SequenceState, start: int = 0) -> None:
+        """Let nobody else find the state of its tokens from `start` on."""
+        for digest in sequence.page_digests[start // PAGE_TOKENS :]:
+            for manager in self.managers:
+                for group in manager.groups:
+                    manager.pool.forget((group, digest))
+
+    def reset_prefix_cache(self) -> None:
+        for manager in self.managers:
+            manager.pool.forget_keys()
+
+    def _longest_hit(self, sequence: SequenceState) -> int:
+        """The most whole pages after which the sequence could resume, its own included."""
+        num_own = sequence.num_computed // PAGE_TOKENS
+        if not self._shares(sequence):
+            return num_own
+        num_hit = sequence.next_output // PAGE_TOKENS
+        self._extend_digests(sequence, num_hit)
+        # A shorter hit moves every window back, over pages that have not been checked yet.
+        managers = self.managers
+        while True:
+            limit = num_hit
+            for manager in managers:
+                num_hit = manager.longest_hit(sequence, num_own, num_hit)
+            if num_hit == limit:
+                return num_hit
+            managers = self._choosy
+
+    def _shares(self, sequence: SequenceState) -> bool:
+        request = sequence.request
+        may_share = self.prefix_caching or request.parent_id is not None
+        return may_share and not request.is_bidirectional
+
+    def _extend_digests(self, sequence: SequenceState, num_pages: int) -> None:
+        """A page's digest is of all that decides the state up to its end."""
+        digests = sequence.page_digests
+        for index in range(len(digests), num_pages):
+            parent = digests[-1] if digests else self._root_digest(sequence.request)
+            start, end = index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS
+            digest = blake2b(parent + sequence.tokens[start:end].tobytes(), digest_size=32)
+            if sequence.request.media:
+                for item in sequence.media_within(start, end):
+                    digest.update(ascii((item.start, item.end, item.key)).encode())
+            digests.append(digest.digest())
+
+    def _root_digest(self, request: Request) -> bytes:
+        parent_id = None if self.prefix_caching else request.parent_id
+        scope = request.cache_salt, parent_id, request.adapter and request.adapter.key
+        # `person` makes this a different hash function, so that no salt can pose as a page.
+        return blake2b(ascii(scope).encode(), digest_size=32, person=b"root").digest()

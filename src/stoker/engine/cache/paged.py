@@ -1,0 +1,104 @@
+"""The managers of paged KV: for full attention, and for sliding windows."""
+
+from __future__ import annotations
+
+from array import array
+
+from stoker.contracts.cache import NO_PAGE, PAGE_TOKENS, CacheSpec, pages_for
+from stoker.engine.cache.pool import PagePool
+from stoker.engine.sequence import SequenceState
+
+
+class FullManager:
+    """The page tables of all the groups with one spec, which grow in step.
+
+    In each, a sequence holds one unbroken run of pages, from the first that its next token reads
+    to the end of the table. Entries before that run are `NO_PAGE`.
+
+    A page is published as soon as the span that fills it is scheduled. The runner writes a layer's
+    KV for the whole step before it reads any, so later spans of the same step may share the page.
+    """
+
+    def __init__(
+        self, spec: CacheSpec, groups: list[int], pool: PagePool, max_step_tokens: int
+    ) -> None:
+        self.pool, self.groups = pool, groups
+        self._spec, self._max_step_tokens = spec, max_step_tokens
+
+    def needed(self, sequence: SequenceState, end: int) -> int:
+        return len(self.groups) * (pages_for(end) - len(sequence.page_tables[self.groups[0]]))
+
+    def needed_to_start(self, sequence: SequenceState, num_hit: int) -> int:
+        hits = sequence.page_digests[self._first_read(num_hit * PAGE_TOKENS) : num_hit]
+        peak = min(
+            len(hits) + pages_for(sequence.num_tokens) - num_hit,
+            self._spec.max_pages(sequence.num_tokens, self._max_step_tokens),
+        )
+        held = sum(self.pool.is_held((group, digest)) for group in self.groups for digest in hits)
+        return len(self.groups) * peak - held
+
+    def allocate(self, sequence: SequenceState, end: int) -> None:
+        tables = sequence.page_tables
+        if missing := pages_for(end) - len(tables[self.groups[0]]):
+            for group in self.groups:
+                tables[group].extend(self.pool.allocate() for _ in range(missing))
+
+    def publish(self, sequence: SequenceState, pages: range) -> None:
+        for group in self.groups:
+            table = sequence.page_tables[group]
+            for index in pages:
+                self.pool.publish(table[index], (group, sequence.page_digests[index]))
+
+    def commit(self, sequence: SequenceState, end: int) -> None:
+        self._truncate(sequence, pages_for(end))  # the pages of rejected drafts
+
+    def longest_hit(self, sequence: SequenceState, num_own: int, limit: int) -> int:
+        digests, has = sequence.page_digests, self.pool.has
+        for index in range(max(num_own, self._first_read(limit * PAGE_TOKENS)), limit):
+            if not all(has((group, digests[index])) for group in self.groups):
+                return index
+        return limit
+
+    def resume(self, sequence: SequenceState, num_own: int, num_hit: int) -> None:
+        self._truncate(sequence, num_own)
+        first = self._first_read(num_hit * PAGE_TOKENS)
+        for group in self.groups:
+            table = sequence.page_tables[group]
+            self._release_before(table, min(first, num_own))
+            table.extend([NO_PAGE] * (first - num_own))
+            digests = sequence.page_digests[len(table) : num_hit]
+            table.extend(self.pool.share((group, digest)) for digest in digests)
+
+    def free(self, sequence: SequenceState) -> None:
+        self._truncate(sequence, 0)
+
+    def _first_read(self, position: int) -> int:
+        """The first page that the token at `position` reads."""
+        return 0
+
+    def _truncate(self, sequence: SequenceState, num_pages: int) -> None:
+        """Last page first, to be evicted first: a cached page is of no use without those before."""
+        tables = sequence.page_tables
+        while len(tables[self.groups[0]]) > num_pages:
+            for group in self.groups:
+                if (page := tables[group].pop()) != NO_PAGE:
+                    self.pool.release(page)
+
+    def _release_before(self, table: array[int], index: int) -> None:
+        while index > 0 and table[index - 1] != NO_PAGE:
+            index -= 1
+            self.pool.release(table[index])
+            table[index] = NO_PAGE
+
+
+class WindowManager(FullManager):
+    """The same for sliding windows: it gives back the pages that leave theirs."""
+
+    def commit(self, sequence: SequenceState, end: int) -> None:
+        super().commit(sequence, end)
+        first = self._first_read(end)
+        for group in self.groups:
+            self._release_before(sequence.page_tables[group], first)
+
+    def _first_read(self, position: int) -> int:
+        return max(0, position - self._spec.window + 1) // PAGE_TOKENS
