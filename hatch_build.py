@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import os
 import platform
+import runpy
 import shlex
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 BACKEND = Path("src/stoker/backends/cpu")
 LIBRARY = BACKEND / "libstoker.so"
+ABI = BACKEND / "abi.py"  # generated, and committed so that a tree imports before it is built
 ZIGLANG = "ziglang==0.17.1"
 # A wheel's platform tag, and the zig target that keeps its promise.
 PUBLISHED = {
@@ -97,6 +99,15 @@ def run(command: list[Any]) -> None:
     sys.stderr.write(result.stderr)
 
 
+def write_abi(root: Path) -> str:
+    """Brings `abi.py` in line with `abi.h`, and returns C++ that checks its layouts."""
+    generator = runpy.run_path(str(root / "hatch_abi.py"))  # hatch does not put it on the path
+    source = generator["python_source"]((root / BACKEND / "kernels/abi.h").read_text())
+    if source != (root / ABI).read_text():
+        (root / ABI).write_text(source)
+    return str(generator["layout_checks"](source))
+
+
 def build(root: Path, target: str, system: list[str] | None, library: Path) -> None:
     """With the `system` compiler, or else with zig."""
     compiler = system or zig("c++", target)
@@ -105,6 +116,8 @@ def build(root: Path, target: str, system: list[str] | None, library: Path) -> N
     units = [("program.cpp", f if system else spelled_for_zig(f)) for f in kernel_flags(target)]
     units += [("team.cpp", []), ("library.cpp", [])]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        (checks := Path(folder, "layout.cpp")).write_text(write_abi(root))
+        units.append((str(checks), [f"-I{root / BACKEND / 'kernels'}"]))
         objects = [Path(folder, f"{number}.o") for number in range(len(units))]
         commands = [
             [*compiler, *FLAGS, *flags, *extra, "-c", root / BACKEND / "kernels" / name, "-o", out]

@@ -15,12 +15,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 PREAMBLE = """
 import os, resource, signal, warnings
-from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import Kernels, Team
 from stoker.errors import StokerError
 
 warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
-kernels, program = Kernels("portable"), abi.program([])
+kernels, program = Kernels("portable"), new_program([])
 """
 
 

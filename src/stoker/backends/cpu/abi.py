@@ -1,215 +1,82 @@
-"""The structs of `kernels/abi.h`, field for field. That file says what they mean."""
+"""Written by the build from `kernels/abi.h`, which says what these mean."""
 
-from __future__ import annotations
+from ctypes import Structure, c_double, c_int64, c_uint64
 
-import ctypes
-from collections.abc import Sequence
-from ctypes import c_double as f64
-from ctypes import c_int64 as i64
-from ctypes import c_uint64 as u64
-from typing import Any
-
-pointer = u64
-
-
-def _enum(*names: str | None) -> dict[str | None, int]:
-    return {name: number for number, name in enumerate(names)}
-
-
-ELEMENTS = _enum("bfloat16", "float16", "float32", "e4m3", "e5m2", "int8", "4bit", "e8m0")
-ELEMENTS |= {"float8_e4m3fn": ELEMENTS["e4m3"], "float8_e5m2": ELEMENTS["e5m2"]}
-NORMS = _enum(None, "rms", "centered")
-FUNCTIONS = _enum(None, "silu", "gelu", "gelu_tanh", "relu", "tanh", "clamped")
-POOLS = _enum("mean", "first", "max", "joined")
-
-
-def _struct(**fields: Any) -> Any:
-    return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
-
-
-Rows = _struct(data=pointer, width=i64, stride=i64, per_output=i64, repeat=i64)
-Quantization = _struct(group_size=i64, scale_element=i64, zeros_offset=i64, table=pointer, unit=f64)
-Matrix = _struct(
-    data=pointer,
-    element=i64,
-    num_panels=i64,
-    depth=i64,
-    panel_bytes=i64,
-    header_bytes=i64,
-    block_bytes=i64,
-    quantization=Quantization,
-    order=pointer,
-    saved=pointer,
-)
-Norm = _struct(kind=i64, weight=pointer, bias=pointer, eps=f64)
-Activation = _struct(function=i64, alpha=f64, limit=f64)
-Routing = _struct(
-    num_experts=i64,
-    k=i64,
-    experts=pointer,
-    weights=pointer,
-    slots=pointer,
-    starts=pointer,
-    first_held=i64,
-    num_held=i64,
-)
-Source = _struct(data=pointer, element=i64, row_stride=i64, column_stride=i64)
-Sampled = _struct(token_id=i64, rank=i64, logprob=f64)
-
-PackOp = _struct(
-    values=Source,
-    scales=Source,
-    zeros=Source,
-    num_rows=i64,
-    matrix=Matrix,
-    first_strip=i64,
-    strip_step=i64,
-    search_scales=i64,
-)
-CompressOp = _struct(matrix=Matrix, num_panels=i64)
-EmbedOp = _struct(
-    table=Matrix,
-    by_position=i64,
-    first_id=i64,
-    num_ids=i64,
-    unit=i64,
-    base=i64,
-    stand_in=i64,
-    out=Rows,
-)
-GivenOp = _struct(otherwise=Rows, out=Rows)
-AdapterSlotOp = _struct(out=Rows)
-RotationOp = _struct(frequencies=pointer, magnitude=f64, out=Rows)
-SelectOp = _struct(x=Rows, out=Rows)
-PoolOp = _struct(x=Rows, kind=i64, out=Rows)
-MapOp = _struct(
-    x=Rows,
-    norm=Norm,
-    activation=Activation,
-    up=Rows,
-    factor=f64,
-    factors=pointer,
-    bias=pointer,
-    cap=f64,
-    low=pointer,
-    high=pointer,
-    addend=Rows,
-    out=Rows,
-)
-RouteOp = _struct(logits=Rows, renormalise=i64, expert_scales=pointer, routing=Routing)
-CombineOp = _struct(x=Rows, routing=Routing, out=Rows)
-AdapterTerm = _struct(first_strip=i64, end_strip=i64, strip_step=i64, first_low=i64)
-AdapterSlots = _struct(down=Matrix, up=Matrix, terms=pointer, num_terms=i64, routing=Routing)
-LinearOp = _struct(
-    x=Rows,
-    norm=Norm,
-    matrix=Matrix,
-    exact=i64,
-    routing=Routing,
-    bias=pointer,
-    activation=Activation,
-    gated=i64,
-    residual=Rows,
-    out=Rows,
-    adapters=AdapterSlots,
-)
-AttentionOp = _struct(
-    queries=Rows,
-    keys=Rows,
-    values=Rows,
-    rotation=Rows,
-    out=Rows,
-    query_norm=Norm,
-    key_norm=Norm,
-    value_norm=Norm,
-    num_heads=i64,
-    num_kv_heads=i64,
-    head_size=i64,
-    scale=f64,
-    window=i64,
-    sinks=pointer,
-    group=i64,
-    cache=pointer,
-    page_stride=i64,
-    cache_element=i64,
-    key_scale=pointer,
-    value_scale=pointer,
-    bidirectional=i64,
-    rotation_parts=i64,
-)
-SLOT_FLOATS, PIPE_SLOTS = 1 << 19, 16
+ELEMENT = {'bfloat16': 0, 'float16': 1, 'float32': 2, 'e4m3': 3, 'e5m2': 4, 'int8': 5, 'nibble': 6, 'e8m0': 7}
+class Rows(Structure):
+    _fields_ = [('data', c_uint64), ('width', c_int64), ('stride', c_int64), ('per_output', c_int64), ('repeat', c_int64)]
+class Quantization(Structure):
+    _fields_ = [('group_size', c_int64), ('scale_element', c_int64), ('zeros_offset', c_int64), ('table', c_uint64), ('unit', c_double)]
+class Matrix(Structure):
+    _fields_ = [('data', c_uint64), ('element', c_int64), ('num_panels', c_int64), ('depth', c_int64), ('panel_bytes', c_int64), ('header_bytes', c_int64), ('block_bytes', c_int64), ('quantization', Quantization), ('order', c_uint64), ('saved', c_uint64)]
+NORM_KIND = {'none': 0, 'rms': 1, 'centered': 2}
+class Norm(Structure):
+    _fields_ = [('kind', c_int64), ('weight', c_uint64), ('bias', c_uint64), ('eps', c_double)]
+FUNCTION = {'none': 0, 'silu': 1, 'gelu': 2, 'gelu_tanh': 3, 'relu': 4, 'tanh': 5, 'clamped': 6}
+class Activation(Structure):
+    _fields_ = [('function', c_int64), ('alpha', c_double), ('limit', c_double)]
+class Routing(Structure):
+    _fields_ = [('num_experts', c_int64), ('k', c_int64), ('experts', c_uint64), ('weights', c_uint64), ('slots', c_uint64), ('starts', c_uint64), ('first_held', c_int64), ('num_held', c_int64)]
+class Source(Structure):
+    _fields_ = [('data', c_uint64), ('element', c_int64), ('row_stride', c_int64), ('column_stride', c_int64)]
+class PackOp(Structure):
+    _fields_ = [('values', Source), ('scales', Source), ('zeros', Source), ('num_rows', c_int64), ('matrix', Matrix), ('first_strip', c_int64), ('strip_step', c_int64), ('search_scales', c_int64)]
+class CompressOp(Structure):
+    _fields_ = [('matrix', Matrix), ('num_panels', c_int64)]
+class EmbedOp(Structure):
+    _fields_ = [('table', Matrix), ('by_position', c_int64), ('first_id', c_int64), ('num_ids', c_int64), ('unit', c_int64), ('base', c_int64), ('stand_in', c_int64), ('out', Rows)]
+class GivenOp(Structure):
+    _fields_ = [('otherwise', Rows), ('out', Rows)]
+class AdapterSlotOp(Structure):
+    _fields_ = [('out', Rows)]
+class RotationOp(Structure):
+    _fields_ = [('frequencies', c_uint64), ('magnitude', c_double), ('out', Rows)]
+class SelectOp(Structure):
+    _fields_ = [('x', Rows), ('out', Rows)]
+POOL_KIND = {'mean': 0, 'first': 1, 'max': 2, 'joined': 3}
+class PoolOp(Structure):
+    _fields_ = [('x', Rows), ('kind', c_int64), ('out', Rows)]
+class MapOp(Structure):
+    _fields_ = [('x', Rows), ('norm', Norm), ('activation', Activation), ('up', Rows), ('factor', c_double), ('factors', c_uint64), ('bias', c_uint64), ('cap', c_double), ('low', c_uint64), ('high', c_uint64), ('addend', Rows), ('out', Rows)]
+class RouteOp(Structure):
+    _fields_ = [('logits', Rows), ('renormalise', c_int64), ('expert_scales', c_uint64), ('routing', Routing)]
+class CombineOp(Structure):
+    _fields_ = [('x', Rows), ('routing', Routing), ('out', Rows)]
+class AdapterTerm(Structure):
+    _fields_ = [('first_strip', c_int64), ('end_strip', c_int64), ('strip_step', c_int64), ('first_low', c_int64)]
+class AdapterSlots(Structure):
+    _fields_ = [('down', Matrix), ('up', Matrix), ('terms', c_uint64), ('num_terms', c_int64), ('routing', Routing)]
+class LinearOp(Structure):
+    _fields_ = [('x', Rows), ('norm', Norm), ('matrix', Matrix), ('exact', c_int64), ('routing', Routing), ('bias', c_uint64), ('activation', Activation), ('gated', c_int64), ('residual', Rows), ('out', Rows), ('adapters', AdapterSlots)]
+class AttentionOp(Structure):
+    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rotation', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rotation_parts', c_int64)]
+SLOT_FLOATS = 1 << 19
+PIPE_SLOTS = 16
 MAILBOX_BYTES = 4096 + (2 + PIPE_SLOTS) * SLOT_FLOATS * 4
-ExchangeOp = _struct(
-    kind=i64, x=Rows, out=Rows, mailboxes=pointer, rank=i64, num_ranks=i64, widths=pointer
-)
-SampleOp = _struct(
-    logits=Rows,
-    report_processed=i64,
-    report_logits=i64,
-    sampled=pointer,
-    top_token_ids=pointer,
-    top_logprobs=pointer,
-)
-ReadProbeOp = _struct(data=pointer, bytes=i64, results=pointer)
-MultiplyProbeOp = _struct(element=i64, rounds=i64, results=pointer, flops_per_thread=pointer)
-KINDS = (
-    PackOp,
-    CompressOp,
-    EmbedOp,
-    GivenOp,
-    AdapterSlotOp,
-    RotationOp,
-    SelectOp,
-    PoolOp,
-    MapOp,
-    RouteOp,
-    CombineOp,
-    LinearOp,
-    AttentionOp,
-    ExchangeOp,
-    SampleOp,
-    ReadProbeOp,
-    MultiplyProbeOp,
-)
-Op = _struct(kind=i64, arguments=pointer)
-
-TokenIds = _struct(data=pointer, size=i64)
-Sampling = _struct(
-    temperature=f64,
-    top_p=f64,
-    min_p=f64,
-    repetition_penalty=f64,
-    frequency_penalty=f64,
-    presence_penalty=f64,
-    top_k=i64,
-    seed=u64,
-    logprobs=i64,
-    prompt_logprobs=i64,
-    allowed=TokenIds,
-    biased=TokenIds,
-    biases=pointer,
-)
-# `Span` is written on every step, as plain integers: see `runner.py`.
-Step = _struct(
-    num_spans=i64,
-    num_tokens=i64,
-    num_outputs=i64,
-    spans=pointer,
-    page_tables=pointer,
-    num_groups=i64,
-    row_spans=pointer,
-    output_rows=pointer,
-    top_stride=i64,
-    last_visible=pointer,
-    given=pointer,
-)
-Scratch = _struct(shared=i64, each=i64)
-_Program = _struct(ops=pointer, num_ops=i64, scratch=pointer, scratch_bytes=Scratch)
-
-
-def program(ops: Sequence[Any]) -> Any:
-    """A `Program` without scratch. It keeps its ops alive, but not the memory they point to."""
-    table = (Op * len(ops))(*((KINDS.index(type(op)), ctypes.addressof(op)) for op in ops))
-    result = _Program(ctypes.addressof(table), len(ops))
-    result.owned = (table, list(ops))
-    return result
+EXCHANGE_KIND = {'sum': 0, 'gather': 1, 'send': 2, 'receive': 3}
+class ExchangeOp(Structure):
+    _fields_ = [('kind', c_int64), ('x', Rows), ('out', Rows), ('mailboxes', c_uint64), ('rank', c_int64), ('num_ranks', c_int64), ('widths', c_uint64)]
+class Sampled(Structure):
+    _fields_ = [('token_id', c_int64), ('rank', c_int64), ('logprob', c_double)]
+class SampleOp(Structure):
+    _fields_ = [('logits', Rows), ('report_processed', c_int64), ('report_logits', c_int64), ('sampled', c_uint64), ('top_token_ids', c_uint64), ('top_logprobs', c_uint64)]
+class ReadProbeOp(Structure):
+    _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
+class MultiplyProbeOp(Structure):
+    _fields_ = [('element', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'given': 3, 'adapter_slot': 4, 'rotation': 5, 'select': 6, 'pool': 7, 'map': 8, 'route': 9, 'combine': 10, 'linear': 11, 'attention': 12, 'exchange': 13, 'sample': 14, 'read_probe': 15, 'multiply_probe': 16}
+class Op(Structure):
+    _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
+class TokenIds(Structure):
+    _fields_ = [('data', c_uint64), ('size', c_int64)]
+class Sampling(Structure):
+    _fields_ = [('temperature', c_double), ('top_p', c_double), ('min_p', c_double), ('repetition_penalty', c_double), ('frequency_penalty', c_double), ('presence_penalty', c_double), ('top_k', c_int64), ('seed', c_uint64), ('logprobs', c_int64), ('prompt_logprobs', c_int64), ('allowed', TokenIds), ('biased', TokenIds), ('biases', c_uint64)]
+class Span(Structure):
+    _fields_ = [('tokens', TokenIds), ('num_prompt_tokens', c_int64), ('start', c_int64), ('end', c_int64), ('first_row', c_int64), ('sampling', c_uint64), ('banned', TokenIds), ('masks', c_uint64), ('num_drafts', c_int64), ('first_output', c_int64), ('adapter_slot', c_int64)]
+class Step(Structure):
+    _fields_ = [('num_spans', c_int64), ('num_tokens', c_int64), ('num_outputs', c_int64), ('spans', c_uint64), ('page_tables', c_uint64), ('num_groups', c_int64), ('row_spans', c_uint64), ('output_rows', c_uint64), ('top_stride', c_int64), ('last_visible', c_uint64), ('given', c_uint64)]
+class Scratch(Structure):
+    _fields_ = [('shared', c_int64), ('each', c_int64)]
+class Program(Structure):
+    _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], GivenOp: KIND['given'], AdapterSlotOp: KIND['adapter_slot'], RotationOp: KIND['rotation'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], RouteOp: KIND['route'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.backend import CpuBackend
-from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.library import ELEMENTS, Team, new_program
 from stoker.backends.cpu.memory import Region
 
 MIB = 1 << 20
@@ -38,7 +38,7 @@ def measure_ceilings(
 
     read = abi.ReadProbeOp(region.address, len(region.bytes), ctypes.addressof(results))
     multiply = abi.MultiplyProbeOp(
-        abi.ELEMENTS[dtype], MULTIPLY_ROUNDS, ctypes.addressof(results), ctypes.addressof(flops)
+        ELEMENTS[dtype], MULTIPLY_ROUNDS, ctypes.addressof(results), ctypes.addressof(flops)
     )
     read_seconds, multiply_seconds = pick(_times(team, read)), pick(_times(team, multiply))
     team.close()
@@ -46,7 +46,7 @@ def measure_ceilings(
 
 
 def _times(team: Team, op: Any) -> list[float]:
-    program = abi.program([op])
+    program = new_program([op])
     times: list[float] = []
     while sum(times) < SECONDS_EACH:
         began = time.perf_counter()

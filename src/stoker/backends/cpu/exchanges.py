@@ -21,7 +21,12 @@ from stoker.errors import StartError
 from stoker.graph import ops
 from stoker.graph.backend import Link
 
-KINDS = (ops.AllReduce, ops.AllGather, ops.Send, ops.Receive)  # in the order of `ExchangeKind`
+KINDS = {
+    ops.AllReduce: abi.EXCHANGE_KIND["sum"],
+    ops.AllGather: abi.EXCHANGE_KIND["gather"],
+    ops.Send: abi.EXCHANGE_KIND["send"],
+    ops.Receive: abi.EXCHANGE_KIND["receive"],
+}
 
 
 def new_mailboxes(ranks: int) -> BinaryIO:

@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.exchanges import Mailboxes, Stop
-from stoker.backends.cpu.library import LIBRARY, Kernels, Team
+from stoker.backends.cpu.library import LIBRARY, Kernels, Team, new_program
 from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region
 from stoker.backends.cpu.packing import fill
@@ -35,7 +35,7 @@ class CpuExecutable:
 
         measured = self._lower(Addresses())
         self._weights = measured.weights
-        program = abi.program([*measured.ops, *self._sampling(measured)])
+        program = new_program([*measured.ops, *self._sampling(measured)])
         limits = job.limits
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
@@ -65,7 +65,7 @@ class CpuExecutable:
         ops = [*lowered.ops, *sampling]
 
         def native(ops: list[Any]) -> Piece:
-            program = abi.program(ops)
+            program = new_program(ops)
             program.scratch = workspace.address + self._activation_bytes
             program.scratch_bytes = self._scratch
             return partial(team.run, program)

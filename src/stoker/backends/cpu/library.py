@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import weakref
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,21 @@ INSTRUCTION_SETS = {
     **{"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(os.uname().machine, {}),
     "portable": "portable C++",
 }
+
+# `Element`, by the names that dtypes and quantised codes have here.
+ELEMENTS = abi.ELEMENT | {
+    "4bit": abi.ELEMENT["nibble"],
+    "float8_e4m3fn": abi.ELEMENT["e4m3"],
+    "float8_e5m2": abi.ELEMENT["e5m2"],
+}
+
+
+def new_program(ops: Sequence[Any]) -> abi.Program:
+    """A program without scratch. It keeps its ops alive, but not the memory they point to."""
+    table = (abi.Op * len(ops))(*((abi.KIND_OF[type(op)], ctypes.addressof(op)) for op in ops))
+    program = abi.Program(ctypes.addressof(table), len(ops))
+    program.owned = (table, list(ops))
+    return program
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi, exchanges
 from stoker.backends.cpu.activations import Activations, Height
+from stoker.backends.cpu.library import ELEMENTS
 from stoker.backends.cpu.weights import PANEL, STRIP, PackedMatrix, Weights, count_strips
 from stoker.errors import StartError
 from stoker.graph import ops
@@ -77,7 +78,7 @@ class Lowering:
                 return abi.SelectOp(self._rows(step.x), new_rows(step, Height(per_output=True)))
             case ops.Pool():
                 out = new_rows(step, Height(per_output=True))
-                return abi.PoolOp(self._rows(step.x), abi.POOLS[step.kind], out)
+                return abi.PoolOp(self._rows(step.x), abi.POOL_KIND[step.kind], out)
             case ops.Norm():
                 return self._map(step, step.x, norm=self._norm(step))
             case ops.Activate():
@@ -121,7 +122,7 @@ class Lowering:
     def _exchange(self, node: ops.Exchange) -> Any:
         """Where its rows go is settled on loading: see `exchanges.py`."""
         x = next(iter(node.inputs), None)
-        op = abi.ExchangeOp(exchanges.KINDS.index(type(node)), self._rows(x))
+        op = abi.ExchangeOp(exchanges.KINDS[type(node)], self._rows(x))
         if not isinstance(node, ops.Send):
             op.out = self.activations.new_rows(node, self.activations.height(x) if x else Height())
         op.node = node
@@ -193,7 +194,7 @@ class Lowering:
             )
 
         def head_norm(weight: ops.Weight | None, wanted: bool = False) -> Any:
-            kind = abi.NORMS["rms" if weight or wanted else None]
+            kind = abi.NORM_KIND["rms" if weight or wanted else "none"]
             return abi.Norm(kind, self.weights.vector(weight), 0, node.eps)
 
         group, offset = self._pages.locations[node.owner]
@@ -216,7 +217,7 @@ class Lowering:
             group=group,
             cache=self._cache + offset,
             page_stride=self._pages.page_bytes,
-            cache_element=abi.ELEMENTS[self._job.cache_dtype],
+            cache_element=ELEMENTS[self._job.cache_dtype],
             key_scale=self.weights.vector(node.owner.key_scale) if scaled else 0,
             value_scale=self.weights.vector(node.owner.value_scale) if scaled else 0,
             bidirectional=node.bidirectional,
@@ -224,7 +225,7 @@ class Lowering:
         )
 
     def _norm(self, node: ops.Norm) -> Any:
-        kind, vector = abi.NORMS["centered" if node.centered else "rms"], self.weights.vector
+        kind, vector = abi.NORM_KIND["centered" if node.centered else "rms"], self.weights.vector
         return abi.Norm(kind, vector(node.weight), vector(node.bias), node.eps)
 
 
@@ -237,4 +238,4 @@ def _rows_read_by(step: Step) -> list[ops.Node]:
 def _activation(activation: ops.Activation | None) -> Any:
     if activation is None:
         return abi.Activation()
-    return abi.Activation(abi.FUNCTIONS[activation.kind], activation.alpha, activation.limit)
+    return abi.Activation(abi.FUNCTION[activation.kind], activation.alpha, activation.limit)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.backends.cpu import abi
-from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.library import ELEMENTS, Team, new_program
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import STRIP, Recipe, Weights
 from stoker.checkpoint.tensors import Tensor
@@ -107,7 +107,7 @@ def _check_shapes(recipe: Recipe, *arrays: tuple[NDArray[Any] | None, int]) -> N
 
 def _source(array: NDArray[Any], element: str) -> Any:
     row_stride, column_stride = array.strides
-    return abi.Source(array.ctypes.data, abi.ELEMENTS[element], row_stride, column_stride)
+    return abi.Source(array.ctypes.data, ELEMENTS[element], row_stride, column_stride)
 
 
 def _pack(ops: list[Any], team: Team, progress: Progress) -> None:
@@ -116,7 +116,7 @@ def _pack(ops: list[Any], team: Team, progress: Progress) -> None:
 
 
 def run(ops: list[Any], team: Team) -> None:
-    program = abi.program(ops)
+    program = new_program(ops)
     program.scratch_bytes = team.kernels.scratch_bytes(program, 0, 0)
     scratch = np.empty(team.size * program.scratch_bytes.each, np.uint8)
     program.scratch = scratch.ctypes.data

@@ -69,9 +69,10 @@ def _given_rows(batch: Batch) -> tuple[array[int], list[object]]:
 
 
 class CpuRunner:
-    """A step runs within `submit`: on a CPU, work that overlapped it would only take its cores.
+    """The `Runner` of the native program.
 
-    `ending` is the op that draws the samples, or the array in which a step leaves its vectors, or
+    A step runs within `submit`: on a CPU, work that overlapped it would only take its cores.
+    `ending` is the op that takes the samples, or the array in which a step leaves its vectors, or
     None in a stage before the last.
     """
 
@@ -90,7 +91,7 @@ class CpuRunner:
         self._samples: list[Sample] = []
 
     def submit(self, batch: Batch) -> None:
-        spans, tables = array("Q"), array("Q")
+        spans, tables = (abi.Span * len(batch))(), array("Q")
         row_spans, output_rows = array("i"), array("i")
         wanted: list[int | None] = []  # for each output, how many logprobs
         samplings: dict[int, Any] = {}
@@ -100,11 +101,19 @@ class CpuRunner:
             native = self._samplings.get(id(sampling)) or _native_sampling(sampling)
             native = samplings.setdefault(id(sampling), native)
             banned_ids.append(banned := array("i", span.banned_token_ids))
-            spans.extend((_address(span.tokens), len(span.tokens), span.num_prompt_tokens))
-            spans.extend((span.start, span.end, first_row, ctypes.addressof(native)))
-            masks = _address(span.mask) if span.mask else 0
-            spans.extend((_address(banned), len(banned), masks, span.num_drafts))
-            spans.extend((span.first_output, span.adapter_slot))
+            spans[number] = abi.Span(
+                tokens=span.tokens.buffer_info(),
+                num_prompt_tokens=span.num_prompt_tokens,
+                start=span.start,
+                end=span.end,
+                first_row=first_row,
+                sampling=ctypes.addressof(native),
+                banned=banned.buffer_info(),
+                masks=_address(span.mask) if span.mask else 0,
+                num_drafts=span.num_drafts,
+                first_output=span.first_output,
+                adapter_slot=span.adapter_slot,
+            )
             tables.extend(map(_address, span.page_tables))
             row_spans.extend([number] * (span.end - span.start))
             for position in range(span.first_output, span.end):
@@ -125,7 +134,7 @@ class CpuRunner:
             num_spans=len(batch),
             num_tokens=len(row_spans),
             num_outputs=len(wanted),
-            spans=_address(spans),
+            spans=ctypes.addressof(spans),
             page_tables=_address(tables),
             num_groups=len(batch[0].page_tables),
             row_spans=_address(row_spans),

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from stoker.backends.cpu import abi
+from stoker.backends.cpu.library import ELEMENTS
 from stoker.backends.cpu.memory import CACHE_LINE, Arena, round_up
 from stoker.checkpoint.quantized import SCALE_BYTES, Quantization
 from stoker.graph.ops import Weight
@@ -87,7 +88,7 @@ class Weights:
             panel_bytes = count_strips(like.shape[1]) * block_bytes
             matrix = abi.Matrix(
                 data=self.arena.take(like.experts * count * panel_bytes),
-                element=abi.ELEMENTS[self.dtype],
+                element=ELEMENTS[self.dtype],
                 num_panels=count,
                 depth=like.shape[1],
                 panel_bytes=panel_bytes,
@@ -137,14 +138,14 @@ class Weights:
     def _new_matrix(self, like: Weight, num_panels: int) -> Any:
         form, depth, experts = self.quantizations.get(like), like.shape[1], like.experts or 1
         element = form.codes if form else self.dtype
-        matrix = abi.Matrix(element=abi.ELEMENTS[element], num_panels=num_panels, depth=depth)
+        matrix = abi.Matrix(element=ELEMENTS[element], num_panels=num_panels, depth=depth)
         if form:
             count = PANEL * form.num_groups(depth)
             scale_bytes = count * SCALE_BYTES[form.scale_dtype]
             matrix.header_bytes = round_up(scale_bytes + count * form.has_zeros, CACHE_LINE)
             matrix.quantization = abi.Quantization(
                 group_size=form.group_size or round_up(depth, CHUNK),
-                scale_element=abi.ELEMENTS[form.scale_dtype],
+                scale_element=ELEMENTS[form.scale_dtype],
                 zeros_offset=scale_bytes * form.has_zeros,
                 table=self.constant(form.table),
                 unit=_integer_unit(form.table),

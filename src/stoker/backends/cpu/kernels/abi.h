@@ -1,5 +1,5 @@
-// What Python hands to the library. `abi.py` mirrors every struct here, field for field.
-// All fields are eight bytes wide, so that neither side has padding to get wrong.
+// What Python hands to the library. The build writes `abi.py` from this file, and has the compiler
+// check that both lay out every field alike. So it holds only plain structs, enums and constants.
 #pragma once
 
 #include <stdint.h>
@@ -115,22 +115,22 @@ struct RotationOp {
 };
 
 struct SelectOp {
-  Rows in;
+  Rows x;
   Rows out;
 };
 
 enum class PoolKind : int64_t { mean, first, max, joined };
 
 struct PoolOp {
-  Rows in;
+  Rows x;
   PoolKind kind;
   Rows out;
 };
 
-// out = clamp(cap(activation(norm(in), up) * factor * factors + bias)) + addend.
+// out = clamp(cap(activation(norm(x), up) * factor * factors + bias)) + addend.
 // Any part may be null or 0.
 struct MapOp {
-  Rows in;
+  Rows x;
   Norm norm;
   Activation activation;
   Rows up;
@@ -150,7 +150,7 @@ struct RouteOp {
 };
 
 struct CombineOp {
-  Rows in;
+  Rows x;
   Routing routing;
   Rows out;
 };
@@ -169,10 +169,10 @@ struct AdapterSlots {
   Routing routing;
 };
 
-// out = activation(norm(in) * matrix + bias + adapter) + residual. If `gated`, a panel's first strip
+// out = activation(norm(x) * matrix + bias + adapter) + residual. If `gated`, a panel's first strip
 // is the gate and its second the values, so it yields 16 columns instead of 32.
 struct LinearOp {
-  Rows in;
+  Rows x;
   Norm norm;
   Matrix matrix;
   int64_t exact;  // multiply quantised weights in float32
@@ -210,7 +210,7 @@ enum class ExchangeKind : int64_t { sum, gather, send, receive };
 
 struct ExchangeOp {
   ExchangeKind kind;
-  Rows in, out;
+  Rows x, out;
   char* mailboxes;  // of this stage's ranks, which follow those of the stage before
   int64_t rank, num_ranks;
   const int32_t* widths;  // of the rows that each rank writes, at most `kSlotFloats`
@@ -245,6 +245,7 @@ struct MultiplyProbeOp {
   int64_t* flops_per_thread;
 };
 
+// The arguments of `read_probe` are a `ReadProbeOp`, and so on.
 enum class Kind : int64_t {
   pack, compress, embed, given, adapter_slot, rotation, select, pool, map, route, combine, linear,
   attention, exchange, sample, read_probe, multiply_probe

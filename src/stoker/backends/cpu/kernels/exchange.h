@@ -31,7 +31,7 @@ class Exchange {
         stride(round_up(*std::max_element(op.widths, op.widths + op.num_ranks), kBlock)) {}
 
   void run() const {
-    const int64_t rows = worker.count(op.kind == ExchangeKind::send ? op.in : op.out);
+    const int64_t rows = worker.count(op.kind == ExchangeKind::send ? op.x : op.out);
     for (int64_t first = 0, most = kSlotFloats / stride; first < rows; first += most) {
       const int64_t count = lesser(most, rows - first);
       switch (op.kind) {
@@ -97,7 +97,7 @@ class Exchange {
 
   void write(float* slot, int64_t first, int64_t count) const {
     worker.for_each(count, [&](int64_t row) {
-      memcpy(slot + row * stride, row_of(op.in, first + row), op.in.width * sizeof(float));
+      memcpy(slot + row * stride, row_of(op.x, first + row), op.x.width * sizeof(float));
     });
   }
 

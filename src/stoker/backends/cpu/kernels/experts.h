@@ -51,7 +51,7 @@ inline void run(const CombineOp& op, const Worker& worker) {
       Vec sum{};
       for (int64_t slot = token * k; slot < (token + 1) * k; slot++)
         if (op.routing.experts[slot] >= first && op.routing.experts[slot] < end)
-          sum = multiply_add(load(row_of(op.in, slot) + i), splat(op.routing.weights[slot]), sum);
+          sum = multiply_add(load(row_of(op.x, slot) + i), splat(op.routing.weights[slot]), sum);
       store(row_of(op.out, token) + i, sum);
     }
   });

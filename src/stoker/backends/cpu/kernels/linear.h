@@ -95,8 +95,8 @@ class Linear {
   }
 
   void prepare(const Band& band, int64_t begin, int64_t end) const {
-    const int64_t slots_per_input = op.out.repeat / op.in.repeat;
-    const auto input = [&](int64_t row) { return row_of(op.in, slot_of(band, row) / slots_per_input); };
+    const int64_t slots_per_input = op.out.repeat / op.x.repeat;
+    const auto input = [&](int64_t row) { return row_of(op.x, slot_of(band, row) / slots_per_input); };
     for (int64_t row = begin; row < end; row++)
       place(read(input(row), row + 1 < end ? input(row + 1) : nullptr), band, row);
   }
@@ -106,7 +106,7 @@ class Linear {
     for (int64_t i = 0; i < tile.count; i++) {
       const int64_t row = tile.rows[i];  // these ascend
       while (row >= band->first + band->rows) band++;
-      const float* x = read(row_of(op.in, row), i + 1 < tile.count ? row_of(op.in, tile.rows[i + 1]) : nullptr);
+      const float* x = read(row_of(op.x, row), i + 1 < tile.count ? row_of(op.x, tile.rows[i + 1]) : nullptr);
       place(x, *band, row - band->first);
       if (tile.expert >= 0) adapters.prepare(x, i);
     }

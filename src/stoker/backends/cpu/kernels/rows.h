@@ -37,12 +37,12 @@ inline void run(const RotationOp& op, const Worker& worker) {
 
 inline void run(const SelectOp& op, const Worker& worker) {
   worker.for_each(worker.step.num_outputs, [&](int64_t output) {
-    memcpy(row_of(op.out, output), row_of(op.in, worker.step.output_rows[output]), op.in.width * sizeof(float));
+    memcpy(row_of(op.out, output), row_of(op.x, worker.step.output_rows[output]), op.x.width * sizeof(float));
   });
 }
 
 inline void run(const PoolOp& op, const Worker& worker) {
-  const int64_t width = op.in.width;
+  const int64_t width = op.x.width;
   worker.for_each(worker.step.num_outputs, [&](int64_t output) {
     const int64_t token = worker.step.output_rows[output];
     const Span& span = worker.span_of(token);
@@ -51,11 +51,11 @@ inline void run(const PoolOp& op, const Worker& worker) {
     float* out = row_of(op.out, output);
     // With "joined", as many as the result has room for, and otherwise the first.
     for (int64_t row = 0; row < lesser(share, op.out.width / width); row++)
-      memcpy(out + row * width, row_of(op.in, first + row), width * sizeof(float));
+      memcpy(out + row * width, row_of(op.x, first + row), width * sizeof(float));
     if (op.kind != PoolKind::mean && op.kind != PoolKind::max) return;
     for (int64_t row = first + 1; row < first + share; row++)
       for (int64_t i = 0; i < width; i += kLanes) {
-        const Vec old = load(out + i), x = load(row_of(op.in, row) + i);
+        const Vec old = load(out + i), x = load(row_of(op.x, row) + i);
         store(out + i, op.kind == PoolKind::mean ? old + x : greater(old, x));
       }
     if (op.kind == PoolKind::mean)
@@ -67,8 +67,8 @@ inline void run(const MapOp& op, const Worker& worker) {
   const float cap = op.cap;
   worker.for_each(worker.count(op.out), [&](int64_t row) {
     float* out = row_of(op.out, row);
-    normalise(row_of(op.in, row), op.in.width, op.norm, out);
-    for (int64_t i = 0; i < op.in.width; i += kLanes) {
+    normalise(row_of(op.x, row), op.x.width, op.norm, out);
+    for (int64_t i = 0; i < op.x.width; i += kLanes) {
       Vec x = load(out + i);
       x = op.up.data ? gate(op.activation, x, load(row_of(op.up, row) + i)) : activate(op.activation, x);
       x *= float(op.factor);
