@@ -10,7 +10,7 @@ import pytest
 
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
-from stoker.backends.torch.backend import TorchExecutable
+from stoker.backends.torch.backend import plain_cpu_backend
 from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.runner import StepLimits
@@ -87,7 +87,7 @@ def run(graph, kernels, steps, threads=1):
     """`kernels` is a name or a backend. A step lists (sequence, start, end, a span's fields)."""
     job = Job(graph, "float32", LIMITS)
     if kernels == "torch":
-        executable = TorchExecutable(job, 1)
+        executable = plain_cpu_backend(1).compile(job)
     elif isinstance(kernels, str):
         executable = CpuExecutable(job, Kernels(kernels), threads)
     else:

@@ -11,10 +11,9 @@ import torch
 import transformers
 
 from stoker.backends.cpu.backend import CpuBackend
-from stoker.backends.torch.backend import TorchBackend
-from stoker.backends.torch.device.backend import Buckets, DeviceBackend
-from stoker.backends.torch.device.hardware import open_hardware
-from stoker.backends.torch.device.kernel_set import KernelSet
+from stoker.backends.torch.backend import Buckets, TorchBackend, plain_cpu_backend
+from stoker.backends.torch.hardware import open_hardware
+from stoker.backends.torch.kernel_set import KernelSet
 from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from stoker.contracts.runner import StepLimits
@@ -35,8 +34,8 @@ def backend_of(kernels):
     if kernels == {"isa": "twins"}:  # the runner for GPUs, on CPU tensors
         torch.set_num_threads(1)
         plain = KernelSet(triton=False, graphs=False)
-        return DeviceBackend(open_hardware("cpu"), plain, Buckets(), async_scheduling=False)
-    return CpuBackend(kernels["isa"], "float32", None) if "isa" in kernels else TorchBackend(1)
+        return TorchBackend(open_hardware("cpu"), plain, Buckets(), async_scheduling=False)
+    return CpuBackend(kernels["isa"], "float32", None) if "isa" in kernels else plain_cpu_backend(1)
 
 
 class Constant:

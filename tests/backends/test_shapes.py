@@ -9,7 +9,7 @@ import pytest
 
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
-from stoker.backends.torch.backend import TorchExecutable
+from stoker.backends.torch.backend import plain_cpu_backend
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
@@ -50,7 +50,7 @@ def logits(graph, case, kernels, length, step_tokens, threads):
         graph, case.dtype, limits, "raw_logits", quantizations=forms, kv_cache_dtype=case.cache
     )
     if kernels == "torch":
-        executable = TorchExecutable(job, threads)
+        executable = plain_cpu_backend(threads).compile(job)
     else:
         executable = CpuExecutable(job, Kernels(kernels), threads)
     tokens = array("i", (~(i * i // 3) % size for i in range(length + 1)))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from stoker.backends.probing import Outcome
+from stoker.backends.torch.selftest.child import Outcome
 from stoker.cli.doctor import environment, probes
 from stoker.cli.doctor.environment import explain
 from stoker.cli.doctor.probes import probe

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.backends.torch.weights import load_weights, weight_bytes
+from stoker.backends.torch import ops
+from stoker.backends.torch.hardware import Hardware
+from stoker.backends.torch.weights import DeviceWeights, weight_bytes
 from stoker.checkpoint.config import Config
 from stoker.contracts.runner import StepLimits
 from stoker.graph.backend import Job
@@ -59,13 +61,16 @@ def test_logprobs_are_finite_varied_and_the_same_on_every_backend(
 def test_weights_take_the_planned_bytes_and_have_one_size_in_every_format(writer, tmp_path):
     binding = bound(config_alone(tmp_path, "gpt_oss", writer), headers=False)
     job = Job(binding.graph, "float32", StepLimits(1, 1, 1, 1), quantizations=binding.quantizations)
-    weights = load_weights(job, binding.dummy_source(0), lambda _: None)
-    held = weights._held.values()
-    arrays = [a for each in held for a in [each, *vars(each).values()] if torch.is_tensor(a)]
-    assert sum(array.nbytes for array in arrays) == weight_bytes(job)
-    for weight in binding.graph.weights:
-        if weight.experts and len(weight.shape) == 2:
-            assert 0.125 < weights.dense(weight, 1).std() * weight.shape[1] ** 0.5 < 0.5
+    weights = DeviceWeights(job, Hardware(torch.device("cpu")))
+    matrices = {each: weights.matrix(each) for each in job.graph.weights if len(each.shape) == 2}
+    vectors = [weights.vector(each) for each in job.graph.weights if each not in matrices]
+    weights.load(binding.dummy_source(0), lambda _: None, threads=1)
+    assert sum(array.nbytes for array in (*weights.stacks(), *vectors)) == weight_bytes(job)
+    for weight, stack in matrices.items():
+        if weight.experts:
+            size = weight.shape[1]
+            own = ops.routed_linear(torch.eye(size), stack, ops.group(torch.ones(size, 1), 2))
+            assert 0.125 < own.std() * size**0.5 < 0.5
 
 
 def test_every_expert_of_gpt_oss_20b_differs():
@@ -79,8 +84,6 @@ def test_every_expert_of_gpt_oss_20b_differs():
 
 
 def test_routing_is_spread_in_the_last_layer_of_a_deep_model(tmp_path, monkeypatch):
-    from stoker.backends.torch import ops
-
     choices, route = [], ops.route
 
     def recording(*args):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from stoker.backends.torch.weights import decode
-from stoker.backends.torch.weights import quantize as quantize_matrix
+from stoker.backends.torch.quantization import decode
 from stoker.graph.inflight import POLICIES
 from tests.formats.models import KERNELS, bound, errors, tiny
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.quantized import PROJECTIONS, WRITERS, Writer, quantize
+from tests.support.quantized import packed as quantize_matrix
 from tests.support.running import all_logprobs, start
 
 ENDS = "embed_tokens|lm_head"

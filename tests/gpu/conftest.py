@@ -20,17 +20,17 @@ def one_thread():
 
 @pytest.fixture
 def fake_card(monkeypatch):
-    """Its kernels are the twins, which are quick."""
+    """Its kernels are the plain ops, which are quick."""
     return FakeCard(monkeypatch, triton=False)
 
 
 @pytest.fixture
 def card(request, monkeypatch):
-    """Settings for a card, on "twins" or on "triton". A step down the ladder fails the test.
+    """Settings for a card, on "plain" or on "triton". A fallback fails the test.
 
-    The default is Triton on a real card, where only it has graphs, and otherwise the quick twins.
+    The default is Triton on a real card, where only it has graphs, and otherwise plain torch.
     """
-    usual = "triton" if torch.cuda.is_available() else "twins"
+    usual = "triton" if torch.cuda.is_available() else "plain"
     triton = getattr(request, "param", usual) == "triton"
     if triton and not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")

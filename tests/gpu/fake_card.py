@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stoker.backends.probing import Outcome
-from stoker.backends.torch import twins
-from stoker.backends.torch.device import hardware, kernel_set, ladder
+from stoker.backends.torch import hardware, kernel_set, ops
+from stoker.backends.torch.selftest import suite
+from stoker.backends.torch.selftest.child import Outcome
 
 GIB = 1 << 30
 WITH_THE_HOST = {"item", "tolist", "numpy", "cpu", "nonzero", "tensor", "new_tensor", "from_numpy"}
@@ -69,7 +69,7 @@ class FakeCard:
         self.total, self.free, self.capture_error = 80 * GIB, 80 * GIB - GIB // 2, None
         self.graphs, self.downloads = [], []
         self.thread = type("State", (threading.local,), {"on_stream": False, "graph": None})()
-        self.outcomes = dict.fromkeys(ladder.RUNGS, Outcome("works", "passed"))
+        self.outcomes = dict.fromkeys(suite.CHECKS, Outcome("works", "passed"))
         self.kernels = {}  # in place of the usual ones
 
         fakes = {
@@ -90,11 +90,11 @@ class FakeCard:
         monkeypatch.setattr(hardware, "open_hardware", self._open)
         monkeypatch.setattr(hardware.Card, "_staging", hardware.Hardware._staging)
         monkeypatch.setattr(hardware.Card, "download", lambda _, tensor: self._download(tensor))
-        monkeypatch.setattr(ladder, "climb", lambda _, rungs, __: self._climb(rungs))
-        real = kernel_set.kernel if triton else lambda name: self._launch(getattr(twins, name))
+        monkeypatch.setattr(suite, "run", lambda _, checks, __: self._self_test(checks))
+        real = kernel_set.kernel if triton else lambda name: self._launch(getattr(ops, name))
         monkeypatch.setattr(kernel_set, "kernel", lambda name: self.kernels.get(name) or real(name))
         if triton:
-            from stoker.backends.torch.kernels.interpreter import interpreter
+            from stoker.backends.torch.triton.interpreter import interpreter
 
             launch = self._launch(interpreter.InterpretedFunction.run, returns=False)
             monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
@@ -111,8 +111,8 @@ class FakeCard:
         card.device = torch.device("cpu")
         return card
 
-    def _climb(self, rungs):
-        return {rung: self.outcomes[rung] for rung in rungs}
+    def _self_test(self, checks):
+        return {check: self.outcomes[check] for check in checks}
 
     @contextlib.contextmanager
     def _on_stream(self, stream):

@@ -1,4 +1,4 @@
-"""Stands in for the ladder's trials, in the child. The JSON in FAULTS maps rungs to faults.
+"""Stands in for the self-test's trials, in the child. The JSON in FAULTS maps checks to faults.
 
 With REAL set, the faults are put into the real kernels, which the real trials must then find.
 """
@@ -27,13 +27,13 @@ def suffer(fault):
         raise RuntimeError(fault)
 
 
-def attempt(rung, *setup):
+def attempt(check, *setup):
     with Path(os.environ["ATTEMPTS"]).open("a") as attempts:
-        print(rung, file=attempts)
+        print(check, file=attempts)
     if "REAL" not in os.environ:
-        suffer(FAULTS.get(rung))
+        suffer(FAULTS.get(check))
         return os.environ.get("CARD", "a card")
-    trials = import_module("stoker.backends.torch.device.trials")
-    if rung in FAULTS:
+    trials = import_module("stoker.backends.torch.selftest.trials")
+    if check in FAULTS:
         trials.kernel = lambda name: lambda *_, **__: suffer(FAULTS[name])
-    return trials.attempt(rung, *setup)
+    return trials.attempt(check, *setup)

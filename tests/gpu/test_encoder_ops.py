@@ -7,7 +7,7 @@ from stoker.llm.devices import open_backend
 from stoker.settings.engine import EngineArgs
 from tests.backends.test_encoder_ops import decoder, picture, prompt, run, tower
 
-BOTH = ["twins", pytest.param("triton", marks=pytest.mark.slow)]
+BOTH = ["plain", pytest.param("triton", marks=pytest.mark.slow)]
 
 
 def check(graph, steps, card):
@@ -20,7 +20,7 @@ def check(graph, steps, card):
 @pytest.mark.parametrize(
     ("card", "kind"),
     [
-        *(("twins", kind) for kind in ("mean", "first", "max", "joined")),
+        *(("plain", kind) for kind in ("mean", "first", "max", "joined")),
         pytest.param("triton", "mean", marks=pytest.mark.slow),
     ],
     indirect=["card"],

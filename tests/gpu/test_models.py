@@ -1,4 +1,4 @@
-"""Whole tiny models on a card against transformers, through the kernels and through their twins."""
+"""Whole tiny models on a card against transformers, through the kernels and in plain torch."""
 
 import os
 
@@ -27,7 +27,7 @@ def cases(card, names, usual=(), sampled=()):
     def marks(name):
         if name in usual:
             return []
-        return [pytest.mark.slow] if card == "twins" or name in sampled else EXHAUSTIVE
+        return [pytest.mark.slow] if card == "plain" or name in sampled else EXHAUSTIVE
 
     return [pytest.param(card, name, marks=marks(name)) for name in names]
 
@@ -41,7 +41,7 @@ def short_errors(model, folder, **settings):
 @pytest.mark.parametrize(
     ("card", "variant"),
     [
-        *cases("twins", VARIANTS, FAMILIES),
+        *cases("plain", VARIANTS, FAMILIES),
         *cases("triton", FAMILIES, ["qwen3"], ["gpt-oss", "gpt2"]),
     ],
     indirect=["card"],
@@ -54,7 +54,7 @@ def test_families(card, variant, checkpoint, request):
 @pytest.mark.parametrize(
     ("card", "case"),
     [
-        *cases("twins", CASES, FORMATS),
+        *cases("plain", CASES, FORMATS),
         *cases("triton", FORMATS, sampled=["one-of-each-fused-pair"]),
     ],
     indirect=["card"],
@@ -71,7 +71,7 @@ def test_stored_formats(card, case, quantized):
 @pytest.mark.parametrize(
     ("card", "quantization"),
     [
-        *cases("twins", ["bitsandbytes", "fp8", "int8", "int4"], ["fp8", "int4"]),
+        *cases("plain", ["bitsandbytes", "fp8", "int8", "int4"], ["fp8", "int4"]),
         *cases("triton", ["int4"]),
     ],
     indirect=["card"],
@@ -85,7 +85,7 @@ def test_quantising_on_the_device_is_as_on_the_host(card, quantization, checkpoi
     assert (ours - plain).abs().median() < 1e-3  # a card may round a few codes the other way
 
 
-@pytest.mark.parametrize("card", ["twins", pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
+@pytest.mark.parametrize("card", ["plain", pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
 @pytest.mark.parametrize(
     ("settings", "mean_error"),
     [

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from stoker.backends.torch.device.backend import Buckets, DeviceBackend
-from stoker.backends.torch.device.hardware import open_hardware
-from stoker.backends.torch.device.kernel_set import KernelSet
+from stoker.backends.torch.backend import Buckets, TorchBackend
+from stoker.backends.torch.hardware import open_hardware
+from stoker.backends.torch.kernel_set import KernelSet
 from tests.distributed.test_passes import EXPERTS, STAGES, TENSOR, assert_alike, plan
 
 
 @pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-moe"])
 def test_ranks_agree_with_one(variant, checkpoint):
-    twins = KernelSet(triton=False, graphs=False)
-    backend = DeviceBackend(open_hardware("cpu"), twins, Buckets(), async_scheduling=False)
+    kernels = KernelSet(triton=False, graphs=False)
+    backend = TorchBackend(open_hardware("cpu"), kernels, Buckets(), async_scheduling=False)
     planned = replace(plan(checkpoint(variant)[1], backend="torch"), backend=backend)
     assert_alike(planned, TENSOR, STAGES, EXPERTS)

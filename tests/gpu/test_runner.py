@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from stoker import SamplingParams
-from stoker.backends.torch.device import ceilings, hardware, weights
-from stoker.backends.torch.device.graphs import bucket_sizes
-from stoker.backends.torch.device.runner import DeviceRunner
+from stoker.backends.torch import ceilings, hardware, ops, weights
+from stoker.backends.torch.cuda_graphs import bucket_sizes
+from stoker.backends.torch.runner import TorchRunner
 from stoker.contracts.runner import StepLimits
 from stoker.settings.engine import EngineArgs
 from stoker.settings.server import ServerArgs
@@ -116,13 +116,13 @@ def test_batch_invariance_gives_the_same_bits_alone_and_in_company(card, checkpo
 
 
 def test_steps_replay_graphs_and_overlap(fake_card, checkpoint, monkeypatch):
-    submit, pending = DeviceRunner.submit, []
+    submit, pending = TorchRunner.submit, []
 
     def counting(self, batch):
         pending.append(sum(span.pending is not None for span in batch))
         submit(self, batch)
 
-    monkeypatch.setattr(DeviceRunner, "submit", counting)
+    monkeypatch.setattr(TorchRunner, "submit", counting)
     llm = start(checkpoint("gpt-oss")[1], device="cuda")
     assert len(fake_card.graphs) == 1  # the others wait until they are needed
     params = SamplingParams(max_tokens=10, ignore_eos=True)
@@ -141,9 +141,7 @@ def test_steps_replay_graphs_and_overlap(fake_card, checkpoint, monkeypatch):
 
 
 def test_the_fake_graph_notices_a_read_back(fake_card, checkpoint, caplog):
-    from stoker.backends.torch import twins
-
-    fake_card.kernels["attend"] = twins.attend
+    fake_card.kernels["attend"] = ops.attend
     start(checkpoint("llama")[1], device="cuda")
     assert "tolist is not permitted when stream is capturing" in caplog.text
 

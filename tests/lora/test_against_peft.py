@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 
-from stoker.backends.torch.weights import decode, quantize
+from stoker.backends.torch.quantization import decode
 from stoker.graph.inflight import POLICIES
 from tests.gpu.conftest import card  # noqa: F401
 from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score, start
 from tests.support.checkpoints import GEMMA4_EDGE, SIZES, random_model, reference_logprobs, save
+from tests.support.quantized import packed
 from tests.support.running import DISTINCT_KERNELS
 
 
@@ -96,7 +97,7 @@ def test_over_4_bit_weights(llama, folder, adapters, ranks):
     for model in (rounded, adapted.model):
         for name, weight in model.named_parameters():
             if name.removesuffix(".weight").removesuffix(".base_layer").endswith(tuple(EVERY)):
-                weight.data = decode(quantize(weight.data, POLICIES["bitsandbytes"].layers))
+                weight.data = decode(packed(weight.data, POLICIES["bitsandbytes"].layers))
     llm = start(folder, enable_lora=True, quantization="bitsandbytes", tensor_parallel_size=ranks)
     assert_matches(llm, rounded, [adapted])
 

@@ -17,6 +17,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from stoker.backends.torch.interface import Packed
+from stoker.backends.torch.quantization import quantize_rows
 from tests.support.checkpoints import edit_config, rewrite_tensors, split_gpt_oss_experts
 
 # Sizes that every format can pack, to pass to `random_model`.
@@ -278,3 +280,8 @@ WRITERS = {
     "gptq-v2-one-group": gptq(-1, sym=False, checkpoint_format="gptq_v2"),
     "gptq-int8": gptq(64, bits=8, desc_act=True),
 }
+
+
+def packed(matrix, form):
+    """By the torch backend's quantiser."""
+    return Packed(form, matrix.shape[1], *quantize_rows(matrix.float(), form))

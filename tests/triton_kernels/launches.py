@@ -5,7 +5,8 @@ from itertools import product
 
 import torch
 
-from stoker.backends.torch.kernels import (
+from stoker.backends.torch.interface import Cache, Groups, Packed, SamplerInputs, Sequences
+from stoker.backends.torch.triton import (
     activate,
     attention,
     matmul,
@@ -14,7 +15,6 @@ from stoker.backends.torch.kernels import (
     routing,
     sampling,
 )
-from stoker.backends.torch.kernels.interface import Cache, Draws, Groups, Packed, Sequences
 from stoker.checkpoint.config import Config
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph import ops
@@ -148,7 +148,9 @@ def small_calls(node, rows, dtype):
 
 
 def sample(rows, vocabulary, dtype):
-    draws = Draws(*[empty(rows)] * 6, *[integers(rows)] * (len(Draws._fields) - 6))._replace(
+    draws = SamplerInputs(
+        *[empty(rows)] * 6, *[integers(rows)] * (len(SamplerInputs._fields) - 6)
+    )._replace(
         noise_keys=empty(rows, dtype=torch.int64),
         masks=integers(rows, -(-vocabulary // 32)),
         bias_values=empty(rows),

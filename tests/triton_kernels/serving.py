@@ -10,12 +10,12 @@ from unittest.mock import patch
 import torch
 
 from stoker import machine
-from stoker.backends.torch.device import trials
-from stoker.backends.torch.device.backend import Buckets, DeviceBackend
-from stoker.backends.torch.device.hardware import Hardware
-from stoker.backends.torch.device.kernel_set import KernelSet, kernel
-from stoker.backends.torch.device.ladder import KERNELS, Setup
-from stoker.backends.torch.device.weights import DeviceWeights
+from stoker.backends.torch.backend import Buckets, TorchBackend
+from stoker.backends.torch.hardware import Hardware
+from stoker.backends.torch.kernel_set import KernelSet, kernel
+from stoker.backends.torch.selftest import trials
+from stoker.backends.torch.selftest.suite import KERNELS, Setup
+from stoker.backends.torch.weights import DeviceWeights
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
@@ -46,7 +46,7 @@ def served(config):
     @cache
     def start():
         kernels = KernelSet(triton=True, graphs=False, strict=True)
-        backend = DeviceBackend(EmptyCard(), kernels, Buckets(), async_scheduling=True)
+        backend = TorchBackend(EmptyCard(), kernels, Buckets(), async_scheduling=True)
         with (
             tempfile.TemporaryDirectory() as folder,
             patch.object(planning, "open_backend", return_value=backend),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.backends.torch import kernels
+from stoker.backends.torch import triton as kernels
 
 # The largest attention tile, a cache and experts that need decoding, and the largest matrix tile.
 HEAVY = (

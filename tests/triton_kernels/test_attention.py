@@ -3,9 +3,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from stoker.backends.torch import twins
-from stoker.backends.torch.kernels import attention, launching, rotary
-from stoker.backends.torch.kernels.interface import Cache, Sequences
+from stoker.backends.torch import ops
+from stoker.backends.torch.interface import Cache, Sequences
+from stoker.backends.torch.triton import attention, launching, rotary
 from stoker.contracts.cache import NO_PAGE, PAGE_TOKENS
 from tests.triton_kernels.comparing import assert_close, integers, rows_apart
 
@@ -49,7 +49,7 @@ def scattered(spans, kv_heads, size, dtype, window=None, sees_all=False):
 def assert_as_twin(queries, cache, sequences, **options):
     scale, rows = cache.entries.shape[-1] ** -0.5, int(sequences.row_starts[-1])
     actual = attention.attend(queries, cache, sequences, scale, **options)
-    assert_close(actual[:rows], twins.attend(queries, cache, sequences, scale, **options)[:rows])
+    assert_close(actual[:rows], ops.attend(queries, cache, sequences, scale, **options)[:rows])
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from stoker.backends.torch import twins
-from stoker.backends.torch.kernels import launching, matmul
-from stoker.backends.torch.kernels.interface import Packed
-from stoker.backends.torch.weights import decode
+from stoker.backends.torch import ops
+from stoker.backends.torch.interface import Packed
+from stoker.backends.torch.quantization import decode
+from stoker.backends.torch.triton import launching, matmul
 from stoker.checkpoint.quantized import UINT4, Quantization
 from stoker.graph.ops import Activation
 from tests.triton_kernels.comparing import FLOATS, assert_close, rows_apart
@@ -63,7 +63,7 @@ def test_each_weight_is_decoded_exactly(form):
 def test_linear(form, rows, outputs, inputs, dtype, options):
     x, matrix = rows_apart(rows, inputs, dtype), random_matrix(form, (outputs,), inputs, dtype)
     bias = torch.randn(outputs) if options else None
-    assert_close(*(ops.linear(x, matrix, bias, **options) for ops in (matmul, twins)))
+    assert_close(*(each.linear(x, matrix, bias, **options) for each in (matmul, ops)))
 
 
 @pytest.mark.skipif(not launching.INTERPRETED, reason="a card takes its own way in the other tests")
@@ -91,10 +91,10 @@ def test_routed_linear(name, dtype, rows, k, per_pair, options):
     experts = torch.randint(-1, 4, (rows, k), dtype=torch.int32)  # some pairs have none
     experts[experts == 1], experts[0, 0] = 2, 3
     outputs = 8 if name == "dense" else 74
-    x, groups = rows_apart(rows * k if per_pair else rows, 160, dtype), twins.group(experts, 4)
+    x, groups = rows_apart(rows * k if per_pair else rows, 160, dtype), ops.group(experts, 4)
     matrices, bias = random_matrix(FORMATS[name], (4, outputs), 160, dtype), torch.randn(4, outputs)
     assert_close(
-        *(ops.routed_linear(x, matrices, groups, bias, **options) for ops in (matmul, twins))
+        *(each.routed_linear(x, matrices, groups, bias, **options) for each in (matmul, ops))
     )
 
 

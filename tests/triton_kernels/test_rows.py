@@ -5,9 +5,9 @@ from typing import get_args, get_type_hints
 import pytest
 import torch
 
-from stoker.backends.torch import twins
-from stoker.backends.torch.kernels import activate, norm, rotary, routing
-from stoker.backends.torch.kernels.interface import NO_SLOT, Cache
+from stoker.backends.torch import ops
+from stoker.backends.torch.interface import NO_SLOT, Cache
+from stoker.backends.torch.triton import activate, norm, rotary, routing
 from stoker.graph.ops import Activation
 from tests.triton_kernels.comparing import FLOATS, assert_close, integers, rows_apart
 
@@ -27,7 +27,7 @@ def test_norm(dtype, width):
         (weight, {"dtype": torch.float32}),
     ]:
         normed, summed = norm.norm(x, own_weight, 1e-2, **options)
-        expected = twins.norm(x, own_weight, 1e-2, **options)
+        expected = ops.norm(x, own_weight, 1e-2, **options)
         assert_close(normed, expected[0])
         assert torch.equal(summed, expected[1])
 
@@ -37,9 +37,9 @@ def test_norm(dtype, width):
 def test_activate(activation, dtype):
     x, up = rows_apart(2, 1100, dtype).mul_(4), rows_apart(2, 1100, dtype).mul_(4)
     x[0, 0] = -1000  # whose exponential overflows
-    assert_close(activate.activate(x, activation, up), twins.activate(x, activation, up))
+    assert_close(activate.activate(x, activation, up), ops.activate(x, activation, up))
     if activation.kind != "clamped":
-        assert_close(activate.activate(x, activation), twins.activate(x, activation))
+        assert_close(activate.activate(x, activation), ops.activate(x, activation))
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
@@ -50,7 +50,7 @@ def test_route(experts, k, renormalise):
     logits = rows_apart(5, experts, torch.bfloat16).round_()  # with many ties
     logits[3, 1:], logits[4] = -torch.inf, torch.nan
     scale = None if renormalise else torch.rand(experts)
-    actual, expected = (ops.route(logits, k, renormalise, scale) for ops in (routing, twins))
+    actual, expected = (each.route(logits, k, renormalise, scale) for each in (routing, ops))
     assert torch.equal(actual.experts[:4], expected.experts[:4])
     assert_close(actual.weights[:4], expected.weights[:4])
     assert actual.experts[4].tolist() == list(range(k))
@@ -60,7 +60,7 @@ def test_route(experts, k, renormalise):
 def test_group(rows, k):
     experts = torch.randint(-1, 5, (rows, k), dtype=torch.int32)
     experts[experts == 2] = 3
-    actual, expected = routing.group(experts, 6), twins.group(experts, 6)
+    actual, expected = routing.group(experts, 6), ops.group(experts, 6)
     assert torch.equal(actual.pairs, expected.pairs)
     assert torch.equal(actual.starts, expected.starts)
     assert actual.k == k
@@ -69,12 +69,12 @@ def test_group(rows, k):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_combine(dtype):
     x, weights = rows_apart(6, 1030, dtype), torch.rand(2, 3)
-    assert_close(routing.combine(x, weights), twins.combine(x, weights))
+    assert_close(routing.combine(x, weights), ops.combine(x, weights))
 
 
 def test_rotation():
     arguments = integers([0, 1, 131071]), torch.logspace(0, -5, 12), 1.3
-    assert_close(rotary.rotation(*arguments), twins.rotation(*arguments))
+    assert_close(rotary.rotation(*arguments), ops.rotation(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -91,22 +91,24 @@ def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, rotated):
     norms = {"query_norm": torch.randn(size), "key_norm": torch.randn(size)} if normed else {}
     options = {**norms, "normalise_values": normed, "eps": 1e-2}
 
-    def run(ops, k, v):
+    def run(kernels, k, v):
         entries = torch.zeros(3, 2, kv_heads, 16, size, dtype=dtype).permute(0, 3, 1, 2, 4)
-        return ops.rotate_and_cache(q, k, v, Cache(entries), slots, rotation, **options), entries
+        return kernels.rotate_and_cache(
+            q, k, v, Cache(entries), slots, rotation, **options
+        ), entries
 
     for k_and_v in (k, v), (None, None):
-        for actual, expected in zip(run(rotary, *k_and_v), run(twins, *k_and_v), strict=True):
+        for actual, expected in zip(run(rotary, *k_and_v), run(ops, *k_and_v), strict=True):
             assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("ops", [rotary, twins], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [rotary, ops], ids=["triton", "plain"])
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2])
-def test_a_value_that_is_not_finite_spoils_its_key_instead(ops, dtype):
+def test_a_value_that_is_not_finite_spoils_its_key_instead(kernels, dtype):
     ones, values = torch.ones(1, 8), torch.ones(1, 8)
     values[0, ::3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     cache = Cache(torch.zeros(1, 16, 2, 1, 8).to(dtype))
-    ops.rotate_and_cache(ones, ones, values, cache, integers([0]), None)
+    kernels.rotate_and_cache(ones, ones, values, cache, integers([0]), None)
     stored_keys, stored_values = cache.entries[0, 0].float()
     assert torch.equal(stored_values, values.nan_to_num(0, 0, 0))
     assert dtype.itemsize == 1 or torch.equal(stored_keys.isnan(), ~values.isfinite())
@@ -120,6 +122,6 @@ def test_a_narrow_cache_rounds_and_saturates_as_torch_does(dtype):
     sizes = torch.cat([codes, ties, ties.nextafter(codes), ties.nextafter(codes.roll(1))])
     x, scales = torch.cat([sizes, -sizes])[None], torch.tensor([1.0, 0.3])
     caches = [Cache(torch.zeros(1, 16, 2, 4, 256).to(dtype), scales) for _ in range(2)]
-    for ops, cache in zip((rotary, twins), caches, strict=True):
-        ops.rotate_and_cache(x, x, x, cache, integers([3]), None)
+    for each, cache in zip((rotary, ops), caches, strict=True):
+        each.rotate_and_cache(x, x, x, cache, integers([3]), None)
     assert torch.equal(*(cache.entries.view(torch.uint8) for cache in caches))

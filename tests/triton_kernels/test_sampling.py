@@ -10,11 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from stoker.backends.torch import sampler, sampling_twin
-from stoker.backends.torch.kernels import sampling
-from stoker.backends.torch.kernels.interface import NO_MASK, Draws
-from stoker.backends.torch.kernels.sampling import gumbel_noise
+from stoker.backends.torch import ops
+from stoker.backends.torch.interface import NO_MASK, SamplerInputs
+from stoker.backends.torch.triton import sampling
+from stoker.backends.torch.triton.sampling import gumbel_noise
 from stoker.contracts.batch import NO_TOKEN, Sampling, Span
+from tests.triton_kernels import plain_sampler as sampler
 from tests.triton_kernels.comparing import integers, rows_apart
 
 SETTINGS = [
@@ -60,8 +61,8 @@ def draws_for(spans, vocabulary):
     bias_bounds = integers([0, *accumulate(map(len, biases))])
     history_bounds = integers([0, *accumulate(span.end for span in spans)])
     seeds = np.array([span.sampling.seed for span in spans], np.uint64)
-    return Draws(
-        *map(column, Draws._fields[:6]),
+    return SamplerInputs(
+        *map(column, SamplerInputs._fields[:6]),
         column("top_k", torch.int32),
         torch.tensor(sampler.noise_keys(seeds, np.array([span.end for span in spans]))),
         torch.tensor(np.stack(masks)),
@@ -104,10 +105,10 @@ def test_tokens_and_what_the_filters_keep(vocabulary, dtype, spread):
         )
         spans.append(span)
     draws = draws_for(spans, vocabulary)
-    actual, expected = sampling.sample(logits, draws), sampling_twin.sample(logits, draws)
+    actual, expected = sampling.sample(logits, draws), ops.sample(logits, draws)
     assert actual.tokens.tolist() == plain_tokens(logits, spans)
     torch.testing.assert_close(actual.scores, expected.scores)
-    kept = [(x.scores >= x.floors[:, None]) & x.scores.isfinite() for x in (actual, expected)]
+    kept = [(x.scores >= x.thresholds[:, None]) & x.scores.isfinite() for x in (actual, expected)]
     assert torch.equal(*kept)
 
 

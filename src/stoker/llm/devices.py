@@ -31,17 +31,17 @@ def open_backend(args: EngineArgs, dtype: str, card: int = 0) -> Backend:
     if args.cudagraph_capture_sizes or args.max_cudagraph_capture_size:
         log.warning("Setting the sizes of CUDA graphs has no effect: the model runs on the CPU.")
     if backend == "torch":
-        return _open_reference(args)
+        return _open_plain_torch(args)
     from stoker.backends.cpu.backend import CpuBackend
 
     return CpuBackend(args.isa, dtype, args.threads, args.strict)
 
 
 def _open_device(args: EngineArgs, device: str, dtype: str) -> Backend | None:
-    from stoker.backends.probing import Outcome
-    from stoker.backends.torch.device import fallbacks
-    from stoker.backends.torch.device.ladder import Setup
-    from stoker.backends.torch.device.opening import open_device
+    from stoker.backends.torch.opening import open_device
+    from stoker.backends.torch.selftest import fallbacks
+    from stoker.backends.torch.selftest.child import Outcome
+    from stoker.backends.torch.selftest.suite import Setup
 
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) or dtype
     opened = open_device(args, Setup(device, dtype, cache_dtype, args.batch_invariant))
@@ -53,9 +53,9 @@ def _open_device(args: EngineArgs, device: str, dtype: str) -> Backend | None:
     return None
 
 
-def _open_reference(args: EngineArgs) -> Backend:
+def _open_plain_torch(args: EngineArgs) -> Backend:
     try:
-        from stoker.backends.torch.backend import TorchBackend
+        from stoker.backends.torch.backend import plain_cpu_backend
     except (ImportError, OSError) as error:
         missing = getattr(error, "name", None) == "torch"
         fix = "install stoker's `gpu` extra" if missing else "`stoker doctor` says how to mend it"
@@ -64,4 +64,4 @@ def _open_reference(args: EngineArgs) -> Backend:
         ) from error
     if args.batch_invariant:
         log.warning("--batch-invariant has no effect: PyTorch's products depend on the batch.")
-    return TorchBackend(args.threads)
+    return plain_cpu_backend(args.threads)

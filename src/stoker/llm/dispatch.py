@@ -9,7 +9,7 @@ from functools import partial
 
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.engine.core import Engine
-from stoker.engine.messages import EngineStats, Update, blame
+from stoker.engine.messages import EngineStats, Update, request_error
 from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError, RequestError, StokerError
 from stoker.llm.control.state import Control
@@ -114,7 +114,7 @@ class Dispatcher:
             except (KeyboardInterrupt, SystemExit):
                 raise
             except BaseException as fault:
-                error = EngineError(blame("turning its tokens into text", fault))
+                error = EngineError(request_error("turning its tokens into text", fault))
             if error is not None:
                 self.cancel([generation])
                 generation.end("error", error)

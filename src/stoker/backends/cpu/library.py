@@ -7,7 +7,7 @@ import functools
 import os
 import weakref
 from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import addressof, byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ ELEMENTS = abi.ELEMENT | {
 
 def new_program(ops: Sequence[Any]) -> abi.Program:
     """A program without scratch. It keeps its ops alive, but not the memory they point to."""
-    table = (abi.Op * len(ops))(*((abi.KIND_OF[type(op)], ctypes.addressof(op)) for op in ops))
-    program = abi.Program(ctypes.addressof(table), len(ops))
+    table = (abi.Op * len(ops))(*(abi.Op(abi.KIND_OF[type(op)], addressof(op)) for op in ops))
+    program = abi.Program(addressof(table), len(ops))
     program.owned = (table, list(ops))
     return program
 

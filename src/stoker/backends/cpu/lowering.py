@@ -174,7 +174,7 @@ class Lowering:
                 lows = downs.setdefault(term.down.weight, lows)
                 end = part.first_strip + count_strips(part.width) * part.strip_step
                 ups[term.up.weight] = range(part.first_strip, end, part.strip_step)
-                table.append((part.first_strip, end, part.strip_step, lows.start))
+                table.append(abi.AdapterTerm(part.first_strip, end, part.strip_step, lows.start))
         owned = (abi.AdapterTerm * len(table))(*table)
         slots = abi.AdapterSlots(
             down=self.weights.strips(downs, len(downs) * size),

@@ -1,1 +1,1 @@
-"""Plain PyTorch: the reference for every kernel."""
+"""The PyTorch backend: one runner over Triton kernels, or over the same ops in plain torch."""

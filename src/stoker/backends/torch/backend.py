@@ -1,51 +1,107 @@
-"""The reference backend: a graph op by op, in PyTorch on the CPU."""
+"""Says what a model will take on a device, and puts it there."""
 
 from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from stoker import machine
-from stoker.backends.torch.runner import TorchRunner
-from stoker.backends.torch.weights import load_weights, weight_bytes
+from stoker.backends.torch import program
+from stoker.backends.torch.binder import Binder
+from stoker.backends.torch.cuda_graphs import Graphs, bucket_sizes
+from stoker.backends.torch.extras import ExtraBuffer
+from stoker.backends.torch.hardware import Hardware
+from stoker.backends.torch.inputs import InputBuffer
+from stoker.backends.torch.kernel_set import KernelSet
+from stoker.backends.torch.residency import Resident
+from stoker.backends.torch.runner import Hidden, TorchRunner
+from stoker.backends.torch.triton import MODULES
+from stoker.backends.torch.weights import DeviceWeights, weight_bytes
 from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
-from stoker.graph.backend import CACHE_BYTES, Executable, Job, Link, Progress, WeightSource
-from stoker.graph.cache_layout import PageLayout, lay_out_pages
-from stoker.graph.ops import Linear
+from stoker.errors import StartError
+from stoker.graph.backend import CACHE_BYTES, Job, Link, Progress, WeightSource
+from stoker.graph.cache_layout import lay_out_pages
+
+LARGE_CARD_BYTES = 60 << 30
+LOGIT_BYTES = 16  # as they come, and in float32 under a soft cap and twice in the sampler
+SCRATCH_BYTES = 512 << 20  # for the chunks of logprobs and plain ops, split attention, and cuBLAS
+GRAPH_POOL_FACTOR = 4  # small graphs are often captured first, and large ones cannot reuse theirs
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The sizes that steps are padded to, as the user asked for them."""
+
+    sizes: Sequence[int] | None = None  # empty for no padding and no graphs
+    largest: int | None = None
 
 
 class TorchBackend:
-    step_tokens = 512
-    async_scheduling = False
-    cards = 0
-    device = "cpu"
+    """The `Backend` for one torch device."""
 
-    def __init__(self, threads: int | None) -> None:
-        self._threads = threads or machine.usable_cores()
-        self.description = f"plain PyTorch {torch.__version__} on the CPU, {self._threads} threads"
+    def __init__(
+        self,
+        hardware: Hardware,
+        kernels: KernelSet,
+        buckets: Buckets,
+        *,
+        async_scheduling: bool,
+        threads: int | None = None,
+    ) -> None:
+        self.threads = threads  # that load the weights
+        self.hardware, self.kernels, self.buckets = hardware, kernels, buckets
+        self.device, self.cards = hardware.device, hardware.cards
+        self.async_scheduling = async_scheduling
+        self.step_tokens = 512
+        if self.cards:
+            self.step_tokens = 8192 if self.memory().total >= LARGE_CARD_BYTES else 2048
+        source = f"plain PyTorch {torch.__version__}"
+        if kernels.plain < MODULES.keys():
+            source = "batch-invariant Triton kernels" if kernels.invariant else "Triton kernels"
+            if kernels.plain:
+                source += f" (but for {', '.join(sorted(kernels.plain))})"
+        graphs = f", with{'out' * (not kernels.can_capture)} CUDA graphs" if self.cards else ""
+        self.description = f"{source} on {hardware.name}{graphs}"
+        if hardware.threads:
+            self.description += f", {hardware.threads} threads"
 
     def memory(self) -> machine.Memory:
-        return machine.memory()
+        return self.hardware.memory()
 
-    def compile(self, job: Job) -> Executable:
-        return TorchExecutable(job, self._threads)
+    def compile(self, job: Job) -> TorchExecutable:
+        codes = {form.codes for form in job.quantizations.values()}
+        if self.device.type == "mps" and ("e4m3" in codes or job.cache_dtype not in FLOAT_BYTES):
+            raise StartError("PyTorch has no fp8 on Apple's GPU: use --device cpu.")
+        return TorchExecutable(job, self)
 
 
 class TorchExecutable:
-    def __init__(self, job: Job, threads: int) -> None:
-        self._job, self._threads = job, threads
-        graph, self.pages = job.graph, page_layout(job)
+    """The `Executable` of a graph on that device."""
+
+    def __init__(self, job: Job, backend: TorchBackend) -> None:
+        self._job, self._kernels, self._hardware = job, backend.kernels, backend.hardware
+        self._threads, self._instructions = backend.threads, program.lower(job)
+        self._sizes = bucket_sizes(job.limits, backend.buckets.sizes, backend.buckets.largest)
+        size = PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
+        self.pages = lay_out_pages(job.graph, lambda layer: size * layer.cached_values())
         self.weight_bytes = weight_bytes(job)
         self.plain_bits = 8 * FLOAT_BYTES[job.dtype]
-        # An estimate, since torch allocates as it goes: the logits and a few of the widest layer.
-        widest = max(
-            node.x.width * (node.route.k if node.route else 1)
-            for node in graph.nodes
-            if isinstance(node, Linear)
-        )
-        self.workspace_bytes = 4 * (
-            2 * job.limits.max_outputs * graph.logits.width + 4 * job.limits.max_tokens * widest
+
+        # An estimate. Values are counted in float32, which leaves room for fragments.
+        limits, body = job.limits, self._instructions[: program.head_index(job, self._instructions)]
+        rows = limits.max_tokens + GRAPH_POOL_FACTOR * max(self._sizes, default=0)
+        self.workspace_bytes = (
+            4 * rows * program.peak_width(body)
+            + LOGIT_BYTES * limits.max_outputs * job.graph.logits.width * (not job.graph.sends)
+            + InputBuffer.num_bytes(limits, len(self.pages.groups))
+            + ExtraBuffer.num_bytes(job)
+            + min(SCRATCH_BYTES, 8 * self.weight_bytes)
         )
 
     def load(
@@ -56,11 +112,43 @@ class TorchExecutable:
         cache: object = None,
         link: Link | None = None,
     ) -> Runner:
-        weights = load_weights(self._job, source, progress)
-        pool = torch.empty((num_pages, self.pages.page_bytes), dtype=torch.uint8)
-        return TorchRunner(self._job, weights, pool, self.pages, self._threads, link)
+        try:
+            with self._hardware.running():
+                runner = self._load(source, num_pages, progress, link)
+            if self._hardware.cards:
+                self._warm_up(runner)
+        except torch.OutOfMemoryError as error:
+            raise StartError(
+                f"{self._hardware.name} ran out of memory while the model was loading: see whether "
+                "another program has taken some meanwhile, or lower --gpu-memory-utilization."
+            ) from error
+        return runner
+
+    def _load(
+        self, source: WeightSource, num_pages: int, progress: Progress, link: Link | None
+    ) -> TorchRunner:
+        job, hardware, kernels = self._job, self._hardware, self._kernels
+        shape = num_pages, self.pages.page_bytes
+        pool = torch.empty(shape, dtype=torch.uint8, device=hardware.device)
+        weights = DeviceWeights(job, hardware)
+        binder = Binder(job, kernels, weights, self.pages, link=link, pool=pool)
+        calls = binder.bind(self._instructions)
+        weights.load(source, progress, self._threads)
+        hardware.trim()
+        inputs = InputBuffer(hardware, job.limits, len(self.pages.groups))
+        graphs = Graphs[Hidden](self._sizes, job.limits, hardware.recorder(), kernels)
+        resident = Resident(job, hardware, weights, pool)
+        return TorchRunner(job, hardware, kernels, calls, inputs, graphs, resident)
+
+    def _warm_up(self, runner: Runner) -> None:
+        """One token, so that a model which cannot run says so now, and not to its first request."""
+        tables = [array("i", [0]) for _ in self.pages.groups]
+        runner.submit([Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling())])
+        runner.collect()
 
 
-def page_layout(job: Job) -> PageLayout:
-    size = PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
-    return lay_out_pages(job.graph, lambda layer: size * layer.cached_values())
+def plain_cpu_backend(threads: int | None) -> TorchBackend:
+    """Plain torch on the CPU, which needs no self-test."""
+    hardware = Hardware(torch.device("cpu"), threads or machine.usable_cores())
+    kernels = KernelSet(triton=False, graphs=False)
+    return TorchBackend(hardware, kernels, Buckets(()), async_scheduling=False, threads=threads)

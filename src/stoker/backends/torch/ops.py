@@ -1,51 +1,241 @@
-"""What each op means, as plainly as it can be said. Activations are float32."""
+"""Each op in plain torch, on any device: what its Triton kernel must give, and its fallback.
+
+No kernel reads anything back from the device, and its launches depend only on shapes and Python
+values, so a CUDA graph can replay it over tensors of fixed address. Results are new tensors. With
+`invariant`, a kernel's row has bits that depend on no other row, nor on how many there are.
+
+Activations are [rows, width] in any float type, with contiguous rows that may lie any distance
+apart, and arithmetic is in float32. Vectors of weights are float32, and integers are int32.
+A padding row may hold anything, even NaN. So may its result, but no other row is affected.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.backends.torch.kernels.interface import Choice
-from stoker.contracts.batch import Span, last_visible
+from stoker.backends.torch import sampling
+from stoker.backends.torch.interface import (
+    NO_SLOT,
+    Cache,
+    Choice,
+    Groups,
+    Packed,
+    SamplerInputs,
+    SamplerOutputs,
+    Sequences,
+)
+from stoker.backends.torch.quantization import decode
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.graph.ops import Activation, Attention, Embed
+from stoker.graph.ops import Activation, Embed
+
+# In plain torch these read from the device, so no CUDA graph can hold them.
+READ_BACK = frozenset({"attend", "rotate_and_cache", "routed_linear"})
+CHUNK_VALUES = 1 << 25  # the most weights decoded, or attention scores held, at a time
 
 
-def norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    return normed if weight is None else normed * weight
+def norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    bias: Tensor | None = None,
+    centered: bool = False,
+    residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x + residual` in `dtype` (or `x`'s), and that sum in `residual`'s type.
+
+    The sum is rounded first. Without a residual, it is `x` itself.
+    """
+    total = x if residual is None else (x.float() + residual).to(residual.dtype)
+    rows = total.float()
+    rows = _rms_norm(rows - rows.mean(-1, keepdim=True) if centered else rows, weight, eps)
+    return (rows if bias is None else rows + bias).to(dtype or x.dtype), total
 
 
-def linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    product = functional.linear(x.to(matrix.dtype), matrix).float()
-    return product if bias is None else product + bias
+def activate(x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
+    """With `up`, a GLU whose gate is `x`."""
+    gate, limit = x.float(), activation.limit
+    if activation.kind == "clamped":
+        assert up is not None
+        gate = gate.clamp(max=limit)
+        gate, up = (
+            gate * torch.sigmoid(activation.alpha * gate),
+            up.float().clamp(-limit, limit) + 1,
+        )
+    elif activation.kind == "gelu_tanh":
+        gate = functional.gelu(gate, approximate="tanh")
+    else:
+        gate = getattr(functional, activation.kind)(gate)
+    return (gate if up is None else gate * up.float()).to(x.dtype)
 
 
-def activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation.kind == "gelu_tanh":
-        return functional.gelu(x, approximate="tanh")
-    activated: Tensor = getattr(functional, activation.kind)(x)
-    return activated
+def linear(
+    x: Tensor,
+    matrix: Tensor | Packed,
+    bias: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    gated: bool = False,
+    dtype: torch.dtype | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    """`activation(x @ matrix.T + bias)`, in `dtype` (or `x`'s).
+
+    A plain matrix has `x`'s type, and a packed one is decoded to it. If `gated`, the first half
+    of the outputs are a GLU's gates and the second half its values.
+    """
+    if isinstance(matrix, Packed):
+        step = max(1, CHUNK_VALUES // matrix.num_inputs)
+        chunks = (decode(matrix, slice(i, i + step)) for i in range(0, len(matrix.codes), step))
+        result = torch.cat([_product(x, chunk.to(x.dtype)) for chunk in chunks], dim=1)
+    else:
+        result = _product(x, matrix)
+    result = result if bias is None else result + bias
+    if activation:
+        gate, up = result.chunk(2, dim=1) if gated else (result, None)
+        result = activate(gate, activation, up)
+    return result.to(dtype or x.dtype)
 
 
-def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    if activation.kind != "clamped":
-        return activate(gate, activation) * up
-    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+def routed_linear(
+    x: Tensor,
+    matrices: Tensor | Packed,
+    groups: Groups,
+    bias: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    gated: bool = False,
+    invariant: bool = False,
+) -> Tensor:
+    """`linear` for each pair with its expert's matrix and bias, or zeros if it has no expert.
+
+    `x` has a row for each token or for each pair. The result has one for each pair, by number.
+    """
+    width = (matrices.codes if isinstance(matrices, Packed) else matrices).shape[1]
+    result = x.new_zeros(len(groups.pairs), width // 2 if gated else width)
+    for expert, (start, end) in enumerate(pairwise(groups.starts.tolist())):
+        if start < end:
+            pairs = groups.pairs[start:end]
+            rows = x[pairs if len(x) == len(result) else pairs // groups.k]
+            own_bias = None if bias is None else bias[expert]
+            matrix = _of_expert(matrices, expert)
+            result[pairs] = linear(rows, matrix, own_bias, activation=activation, gated=gated)
+    return result
 
 
-def route(logits: Tensor, k: int, renormalise: bool, expert_scale: Tensor | None) -> Choice:
+def _of_expert(matrices: Tensor | Packed, expert: int) -> Tensor | Packed:
+    if isinstance(matrices, Tensor):
+        return matrices[expert]
+    stacks = {name: getattr(matrices, name) for name in ("codes", "scales", "zeros", "order")}
+    return replace(matrices, **{name: t[expert] for name, t in stacks.items() if t is not None})
+
+
+def route(logits: Tensor, k: int, renormalise: bool, expert_scale: Tensor | None = None) -> Choice:
+    """See `Route`. Even a row of NaN gets `k` experts that exist."""
+    logits = logits.float()
     experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :k]
     if renormalise:
         weights = logits.gather(1, experts).softmax(-1)
     else:
         weights = logits.softmax(-1).gather(1, experts)
-    return Choice(experts, weights if expert_scale is None else weights * expert_scale[experts])
+    weights = weights if expert_scale is None else weights * expert_scale[experts]
+    return Choice(experts.int().contiguous(), weights)
+
+
+def group(experts: Tensor, num_experts: int) -> Groups:
+    """`experts` is contiguous [rows, k]."""
+    ordered, pairs = torch.where(experts < 0, num_experts, experts).flatten().sort(stable=True)
+    numbers = torch.arange(num_experts + 1, dtype=ordered.dtype, device=experts.device)
+    return Groups(pairs.int(), torch.searchsorted(ordered, numbers).int(), experts.shape[1])
+
+
+def combine(x: Tensor, weights: Tensor) -> Tensor:
+    """Sums the `k` rows of each token in order, by `Choice.weights`."""
+    return (x.reshape(*weights.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
+
+
+def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+    """See `Rotation`. The result is float32."""
+    angles = positions.float()[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
+
+
+def rotate_and_cache(
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    cache: Cache,
+    slots: Tensor,
+    rotation: Tensor | None,
+    *,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    normalise_values: bool = False,
+    eps: float = 0.0,
+) -> Tensor:
+    """Norms and rotates as `Attention` says, writes the cache, and returns the queries.
+
+    A row's slot is `page * PAGE_TOKENS + position % PAGE_TOKENS`, or NO_SLOT for padding.
+    What is too large for the cache's type is stored as its largest value. A value that is
+    not finite is stored as zero, and its key as NaN, which an fp8 cache may saturate too.
+    """
+
+    def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
+        heads = _heads(x, cache) if weight is None else _rms_norm(_heads(x, cache), weight, eps)
+        return heads if rotation is None else _rotate(heads, rotation)
+
+    if keys is not None and values is not None:
+        values = _heads(values, cache)
+        values = _rms_norm(values, None, eps) if normalise_values else values
+        entries = torch.stack([prepared(keys, key_norm), values], dim=1)
+        entries = entries if cache.scales is None else entries / cache.scales[:, None, None]
+        live = (slots != NO_SLOT).nonzero()[:, 0]
+        stored = _indexable(_as_stored(entries[live], cache.entries.dtype))
+        _indexable(cache.entries)[slots[live] // PAGE_TOKENS, slots[live] % PAGE_TOKENS] = stored
+    return prepared(queries, query_norm).flatten(1).to(queries.dtype)
+
+
+def attend(
+    queries: Tensor,
+    cache: Cache,
+    sequences: Sequences,
+    scale: float,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    """A row at position `p` sees from `p - window + 1`, or 0, up to its last visible one."""
+    heads, result = _heads(queries, cache), queries.new_zeros(queries.shape)
+    positions = sequences.positions
+    oldest = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
+    firsts, lasts = oldest.tolist(), sequences.last_visible.tolist()
+    ranges = pairwise(sequences.row_starts.tolist())
+    for (start, end), table in zip(ranges, sequences.table_starts.tolist(), strict=True):
+        if start == end:
+            continue
+        seen = torch.arange(firsts[start], lasts[end - 1] + 1, device=queries.device)
+        slots = sequences.page_table[table + seen // PAGE_TOKENS], seen % PAGE_TOKENS
+        entries = _indexable(cache.entries)[slots].view(cache.entries.dtype).float()
+        entries = entries if cache.scales is None else entries * cache.scales[:, None, None]
+        step = max(1, CHUNK_VALUES // (heads.shape[1] * len(seen)))
+        for rows in (slice(row, min(row + step, end)) for row in range(start, end, step)):
+            hidden = (seen < oldest[rows, None]) | (seen > sequences.last_visible[rows, None])
+            result[rows] = _mix_values(heads[rows], entries, hidden, scale, sinks, soft_cap)
+    return result
+
+
+def sample(logits: Tensor, draws: SamplerInputs) -> SamplerOutputs:
+    """Always invariant. It takes two float32 buffers of the logits' shape."""
+    return sampling.sample(logits, draws)
 
 
 def held_choices(choice: Choice, held: range) -> Choice:
@@ -68,45 +258,35 @@ def embed(rows_of: Callable[[Tensor], Tensor], ids: Tensor, held: range | None) 
     return torch.where((rows + held.start == ids)[:, None], rows_of(rows).float(), 0)
 
 
-def pool(x: Tensor, kind: str, num_outputs: int) -> Tensor:
-    """Of one span's rows."""
-    shares = torch.unflatten(x, 0, (num_outputs, -1))
-    if kind in ("mean", "max"):
-        return shares.float().mean(1) if kind == "mean" else shares.amax(1)
-    return shares[:, 0] if kind == "first" else shares.flatten(1)
-
-
-def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
-    angles = positions.float()[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
-
-
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap)
 
 
-def rotate(heads: Tensor, table: Tensor, parts: int = 1) -> Tensor:
+def _heads(x: Tensor, cache: Cache) -> Tensor:
+    return torch.unflatten(x.float(), 1, (-1, cache.entries.shape[-1]))
+
+
+def _indexable(x: Tensor) -> Tensor:
+    """Not every build of torch can index fp8."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return normed if weight is None else normed * weight
+
+
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    return functional.linear(x.to(matrix.dtype), matrix).float()
+
+
+def _rotate(heads: Tensor, table: Tensor) -> Tensor:
     """`heads` is [tokens, heads, head size]."""
-    x, y = torch.unflatten(heads, -1, (parts, 2, -1)).unbind(-2)
-    cos, sin = torch.unflatten(table[:, None], -1, (parts, 2, -1)).unbind(-2)
-    return torch.stack([x * cos - y * sin, y * cos + x * sin], dim=-2).flatten(-3)
+    (x, y), (cos, sin) = heads.chunk(2, dim=-1), table[:, None].chunk(2, dim=-1)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1)
 
 
-class Cache(NamedTuple):
-    """One layer's keys and values."""
-
-    entries: Tensor  # [pages, PAGE_TOKENS, 2, heads, head size]
-    scales: Tensor  # [2, 1, 1]
-
-    def write(self, page_table: Sequence[int], start: int, entries: Tensor) -> None:
-        stored = as_stored(entries / self.scales, self.entries.dtype)
-        self.entries[_slots(page_table, start, start + len(entries))] = stored
-
-    def read(self, page_table: Sequence[int], start: int, end: int) -> Tensor:
-        return self.entries[_slots(page_table, start, end)].float() * self.scales
-
-
-def as_stored(entries: Tensor, dtype: torch.dtype) -> Tensor:
+def _as_stored(entries: Tensor, dtype: torch.dtype) -> Tensor:
     """Every value of [tokens, 2, ...] comes out finite. Where one was not, its key is NaN.
 
     A row multiplies the values that it cannot see by zero, so a NaN among them would reach earlier
@@ -118,29 +298,7 @@ def as_stored(entries: Tensor, dtype: torch.dtype) -> Tensor:
     return entries.clamp(-largest, largest).to(dtype)
 
 
-def _slots(page_table: Sequence[int], start: int, end: int) -> tuple[Tensor, Tensor]:
-    positions = torch.arange(start, end)
-    return torch.tensor(page_table)[positions // PAGE_TOKENS], positions % PAGE_TOKENS
-
-
-def attend(
-    node: Attention,
-    queries: Tensor,
-    sinks: Tensor | None,
-    cache: Cache,
-    page_table: Sequence[int],
-    span: Span,
-) -> Tensor:
-    start, end = span.start, span.end
-    window = node.window or end
-    first = max(0, start - window + 1)
-    positions, keys = torch.arange(start, end)[:, None], torch.arange(first, end)
-    last = torch.tensor(last_visible(span))[:, None] if node.bidirectional else positions
-    hidden = (keys > last) | (keys <= positions - window)
-    return mix_values(queries, cache.read(page_table, first, end), hidden, node.scale, sinks)
-
-
-def mix_values(
+def _mix_values(
     queries: Tensor,
     entries: Tensor,  # [keys, 2, KV heads, head size]
     hidden: Tensor,  # [queries, keys]

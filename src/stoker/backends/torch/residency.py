@@ -1,21 +1,61 @@
-"""Memory that can be given back and taken again, while every view of it stays the same object."""
+"""A loaded model's memory on the device, which can be written over and given back."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from stoker.backends.torch.hardware import Hardware
+from stoker.backends.torch.weights import DeviceWeights
+from stoker.contracts.runner import Tag
 from stoker.errors import EngineError
+from stoker.graph.backend import Job, WeightValues
+from stoker.graph.writes import Shares
 from stoker.machine import describe_bytes
 
 
+class Resident:
+    """The weights and the cache, for sleep and updates. Vectors, which are small, never leave."""
+
+    def __init__(self, job: Job, hardware: Hardware, weights: DeviceWeights, pool: Tensor) -> None:
+        self._hardware, self._weights, self._shares = hardware, weights, Shares(job)
+        self._parts = {"weights": Releasable(weights.stacks()), "kv_cache": Releasable([pool])}
+        self._has_weights = True
+
+    def write(self, values: WeightValues) -> None:
+        self._has_weights = True
+        writes = self._shares.of(values)
+        for weight, expert in writes.targets:
+            self._weights.write(weight, expert, writes)
+
+    def forget_weights(self) -> None:
+        self._has_weights = False
+        self._parts["weights"].forget()
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        with self._hardware.running():
+            for tag in tags:
+                self._parts[tag].release(keep=tag == "weights" and self._has_weights)
+        self._trim()
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        with self._hardware.running():
+            for tag in tags:
+                self._parts[tag].restore()
+        self._trim()
+
+    def _trim(self) -> None:
+        self._hardware.trim()
+        trim_heap()
+
+
 class Releasable:
-    """The storages of some tensors. They come back at other addresses."""
+    """The storages of some tensors. They come back at other addresses, under the same views."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._storages = [tensor.untyped_storage() for tensor in tensors]

@@ -1,171 +1,196 @@
-"""A job's weights as torch tensors. Quantised ones stay in their few bits until they are used."""
+"""Weights on the device: a fixed place for each, and the threads that stream them there."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from stoker.backends.torch.kernels.interface import Packed
-from stoker.checkpoint import tensors
+from stoker import machine
+from stoker.backends.torch.hardware import Hardware
+from stoker.backends.torch.interface import Packed
+from stoker.backends.torch.quantization import quantize_rows
 from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.graph.backend import Job, Progress, WeightSource
 from stoker.graph.ops import Weight
 from stoker.graph.writes import adapter_weights
 
-LARGEST_CODE = {"e4m3": 448.0, "int8": 127.0}
-# Where a search tries a group's extreme value, as a multiple of either end of the table.
-REACHES = (0.86, 0.92, 0.96, 1, 1.04, 1.08, 1.14)
-QUANTIZE_VALUES = 1 << 20  # at a time, which bounds the memory that quantising takes
+CHUNK_BYTES = 16 << 20  # of one copy; each thread has two under way
+MAX_THREADS = 8  # more than fill the bus
 
 
-def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
-    """In float32. It makes no copy from the host if the matrix has its `table`."""
-    form, codes, scales = matrix.quantization, matrix.codes[rows], matrix.scales[rows]
-    if form.codes == "4bit":
-        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, : matrix.num_inputs]
-    values = _values(codes, form) if matrix.table is None else matrix.table[codes.int()]
-    inputs = torch.arange(matrix.num_inputs, device=codes.device)
-    group = inputs // (form.group_size or matrix.num_inputs)
-    if matrix.zeros is not None:
-        values -= matrix.zeros[rows][:, group]
-    values *= (_powers_of_two(scales) if form.scale_dtype == "e8m0" else scales.float())[:, group]
-    return values if matrix.order is None else values[:, matrix.order.argsort()]
+class DeviceWeights:
+    """Hands out empty tensors. Weights that one op reads together lie in one, output by output."""
 
+    def __init__(self, job: Job, hardware: Hardware) -> None:
+        self._job, self._hardware = job, hardware
+        self._matrices: dict[tuple[Weight, ...], Tensor | Packed] = {}
+        self._places: dict[Weight, list[Tensor | Packed]] = {}  # each with an axis of experts
+        self._thread = threading.local()
+        self._quantising = threading.Lock()  # it takes twenty times the memory of its chunk
 
-def _powers_of_two(exponents: Tensor) -> Tensor:
-    """By their bits, since torch compiles `exp2` for a card at run time, and that can fail."""
-    return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)
+    def matrix(self, *weights: Weight) -> Tensor | Packed:
+        if weights not in self._matrices:
+            heights = [weight.shape[0] for weight in weights]
+            shape = weights[0].experts or 1, sum(heights), weights[0].shape[1]
+            form = self._job.quantizations.get(weights[0])
+            stack = self._packed(form, *shape) if form else self._empty(shape, self._job.dtype)
+            self._matrices[weights] = self._deal(stack, weights, heights)
+        return self._matrices[weights]
 
+    def vector(self, weight: Weight | None) -> Tensor | None:
+        return self.vectors([weight], weight.shape) if weight else None
 
-def table_rows(table: Tensor | Packed, dtype: torch.dtype, ids: Tensor) -> Tensor:
-    return decode(table, ids).to(dtype) if isinstance(table, Packed) else table.index_select(0, ids)
+    def vectors(
+        self,
+        weights: Sequence[Weight | None],
+        lengths: Sequence[int],
+        dtype: str = "float32",
+        missing: float = 0.0,
+    ) -> Tensor | None:
+        if not any(weights):
+            return None
+        experts = max(weight.experts for weight in weights if weight)
+        stack = self._empty((experts or 1, sum(lengths)), dtype).fill_(missing)
+        dealt = self._deal(stack, weights, lengths)
+        assert isinstance(dealt, Tensor)
+        return dealt
 
+    def stacks(self) -> Iterator[Tensor]:
+        """The tensors that hold the matrices."""
+        for each in self._matrices.values():
+            if isinstance(each, Tensor):
+                yield each
+            else:
+                arrays = each.codes, each.scales, each.zeros, each.order
+                yield from (array for array in arrays if array is not None)
 
-class Weights:
-    def __init__(self, job: Job) -> None:
-        self._job, self._dtype = job, getattr(torch, job.dtype)
-        self._held: dict[tuple[Weight, int], Tensor | Packed] = {}
+    def write(self, weight: Weight, expert: int, source: WeightSource) -> None:
+        with self._hardware.running():
+            stored = source.read(weight, expert)
+            for place in self._places.get(weight, ()):
+                own = _part(place, expert)
+                if isinstance(stored, Quantized):
+                    self._fill_packed(own, stored)
+                else:
+                    self._fill(own, stored.array, stored.dtype)
 
-    def write(self, targets: Iterable[tuple[Weight, int]], source: WeightSource) -> None:
-        for weight, expert in targets:
-            self._held[weight, expert] = _read(self._job, source, weight, expert)
+    def load(self, source: WeightSource, progress: Progress, threads: int | None) -> None:
+        """Fills all that was handed out."""
 
-    def dense(self, weight: Weight, expert: int = 0) -> Tensor:
-        """A matrix in the job's dtype, or a vector in float32."""
-        held = self._held[weight, expert]
-        return decode(held).to(self._dtype) if isinstance(held, Packed) else held
+        def fill(weight: Weight, expert: int) -> int:
+            self.write(weight, expert, source)
+            return math.prod(weight.shape)
 
-    def rows(self, table: Weight, ids: Tensor) -> Tensor:
-        """`dense(table)[ids]`, without decoding the rest."""
-        return table_rows(self._held[table, 0], self._dtype, ids)
+        slots = adapter_weights(self._job.graph)
+        tasks = [(w, n) for w in self._places if w not in slots for n in range(w.experts or 1)]
+        pool = ThreadPoolExecutor(
+            min(threads or machine.usable_cores(), MAX_THREADS), "stoker-load"
+        )
+        try:
+            for count in pool.map(fill, *zip(*tasks, strict=True)):
+                progress(count)
+        finally:
+            pool.shutdown(cancel_futures=True)
+            source.release()
 
-    def clear(self) -> None:
-        self._held.clear()
+    def _empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return torch.empty(shape, dtype=_dtype(dtype), device=self._hardware.device)
+
+    def _packed(self, form: Quantization, experts: int, outputs: int, inputs: int) -> Packed:
+        groups = experts, form.num_groups(inputs), outputs
+        table = torch.tensor(form.table, dtype=torch.float32, device=self._hardware.device)
+        return Packed(
+            form,
+            inputs,
+            self._empty((experts, outputs, form.row_bytes(inputs)), "uint8"),
+            self._empty(groups, form.scale_dtype).mT,
+            self._empty(groups, "uint8").mT if form.has_zeros else None,
+            self._empty((experts, inputs), "int32") if form.reordered else None,
+            table if form.table else None,
+        )
+
+    def _deal(
+        self, stack: Tensor | Packed, weights: Sequence[Weight | None], heights: Sequence[int]
+    ) -> Tensor | Packed:
+        start = 0
+        for weight, height in zip(weights, heights, strict=True):
+            if weight:
+                place = _part(stack, slice(None), slice(start, start + height))
+                self._places.setdefault(weight, []).append(place)
+            start += height
+        return stack if any(weight and weight.experts for weight in weights) else _part(stack, 0)
+
+    def _fill_packed(self, place: Tensor | Packed, stored: Quantized) -> None:
+        assert isinstance(place, Packed)
+        self._fill(place.codes, stored.codes, "uint8")
+        self._fill(place.scales, stored.scales.array, stored.scales.dtype)
+        if place.zeros is not None and stored.zeros is not None:
+            self._fill(place.zeros, stored.zeros, "uint8")
+        if place.order is not None and stored.order is not None:
+            self._fill(place.order, stored.order, "int32")
+
+    def _fill(self, place: Tensor | Packed, array: NDArray[Any], dtype: str) -> None:
+        """Converts, or quantises, on the device."""
+        step = max(1, CHUNK_BYTES * len(array) // array.nbytes)
+        for rows in (slice(start, start + step) for start in range(0, len(array), step)):
+            values = self._send(array[rows], dtype)
+            if isinstance(place, Packed):
+                with self._quantising:
+                    form = place.quantization
+                    place.codes[rows], place.scales[rows] = quantize_rows(values.float(), form)
+            else:
+                place[rows] = values
+
+    def _send(self, array: NDArray[Any], dtype: str) -> Tensor:
+        shape, strides = array.shape, [stride // array.itemsize for stride in array.strides]
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        overlaps = extent < array.size and min(strides) >= 0  # as the rows of dummy weights do
+        if overlaps:
+            array = np.lib.stride_tricks.as_strided(array, (extent,), (array.itemsize,))
+        values = self._hardware.upload(array).view(_dtype(dtype))
+        wait: Callable[[], None] | None = getattr(self._thread, "wait", None)
+        self._thread.wait = self._hardware.mark()
+        if wait:
+            wait()
+        return values.as_strided(shape, strides) if overlaps else values.view(shape)
 
 
 def weight_bytes(job: Job) -> int:
     def size(weight: Weight) -> int:
         if weight in job.quantizations:
             return job.quantizations[weight].num_bytes(*weight.shape)
-        return math.prod(weight.shape) * _plain_dtype(job, weight).itemsize
+        return (
+            math.prod(weight.shape)
+            * FLOAT_BYTES[job.dtype if len(weight.shape) == 2 else "float32"]
+        )
 
     return sum(size(weight) * (weight.experts or 1) for weight in job.graph.weights)
 
 
-def load_weights(job: Job, source: WeightSource, progress: Progress) -> Weights:
-    weights, slots = Weights(job), adapter_weights(job.graph)
-    for weight in (each for each in job.graph.weights if each not in slots):
-        experts = range(weight.experts or 1)
-        weights.write(((weight, expert) for expert in experts), source)
-        source.release()
-        progress(math.prod(weight.shape) * len(experts))
-    return weights
+def _part(
+    stack: Tensor | Packed, experts: int | slice, rows: slice = slice(None)
+) -> Tensor | Packed:
+    if isinstance(stack, Tensor):
+        return stack[experts, rows]
+    return replace(
+        stack,
+        codes=stack.codes[experts, rows],
+        scales=stack.scales[experts, rows],
+        zeros=None if stack.zeros is None else stack.zeros[experts, rows],
+        order=None if stack.order is None else stack.order[experts],
+    )
 
 
-def _read(job: Job, source: WeightSource, weight: Weight, expert: int) -> Tensor | Packed:
-    stored, form = source.read(weight, expert), job.quantizations.get(weight)
-    if isinstance(stored, Quantized):
-        assert form is not None
-        zeros, order = (None if a is None else _copy(a) for a in (stored.zeros, stored.order))
-        scales = _typed(stored.scales)
-        return Packed(form, weight.shape[1], _copy(stored.codes), scales, zeros, order)
-    values = _typed(stored)
-    return quantize(values, form) if form else values.to(_plain_dtype(job, weight))
-
-
-def quantize(matrix: Tensor, form: Quantization) -> Packed:
-    num_inputs = matrix.shape[1]
-    chunks = matrix.chunk(-(-matrix.numel() // QUANTIZE_VALUES))
-    codes, scales = zip(*(quantize_rows(rows.float(), form) for rows in chunks), strict=True)
-    return Packed(form, num_inputs, torch.cat(codes), torch.cat(scales))
-
-
-def quantize_rows(rows: Tensor, form: Quantization) -> tuple[Tensor, Tensor]:
-    """The codes and the scales of rows in float32, on any device."""
-    num_inputs = rows.shape[1]
-    size = form.group_size or num_inputs
-    groups = torch.unflatten(functional.pad(rows, (0, -num_inputs % size)), 1, (-1, size))
-    largest = max(map(abs, form.table)) if form.codes == "4bit" else LARGEST_CODE[form.codes]
-    plain = groups.abs().amax(-1, keepdim=True) / largest
-    wanted = _best_scales(groups, form) if form.searched else plain
-    scales = wanted.to(getattr(torch, form.scale_dtype))
-    codes = _nearest_codes(_quotient(groups, scales), form).flatten(1)[:, :num_inputs]
-    if form.codes == "4bit":
-        codes = functional.pad(codes, (0, num_inputs % 2))
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    return codes, scales[..., 0]
-
-
-def _best_scales(groups: Tensor, form: Quantization) -> Tensor:
-    """The codes that each try picks have a scale of least squared error. The best try wins."""
-    peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    best, most_explained = peak / form.table[0], torch.zeros_like(peak)
-    for end, reach in itertools.product((form.table[0], form.table[-1]), REACHES):
-        factor = _quotient(peak.new_full((), end) * reach, peak)
-        levels = _values(_nearest_codes(groups * factor, form), form)
-        overlap = (levels * groups).sum(-1, keepdim=True)
-        scales = _quotient(overlap, levels.square().sum(-1, keepdim=True))
-        best = torch.where(scales * overlap > most_explained, scales, best)
-        most_explained = torch.maximum(most_explained, scales * overlap)
-    return best
-
-
-def _quotient(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(b == 0, 0, a / b)
-
-
-def _nearest_codes(values: Tensor, form: Quantization) -> Tensor:
-    if form.codes == "4bit":
-        table, codes = values.new_tensor(form.table).sort()
-        return codes.to(torch.uint8)[torch.bucketize(values, (table[:-1] + table[1:]) / 2)]
-    values = values.clamp(-LARGEST_CODE[form.codes], LARGEST_CODE[form.codes])
-    if form.codes == "int8":
-        return values.round().to(torch.int8).view(torch.uint8)
-    return values.to(torch.float8_e4m3fn).view(torch.uint8)
-
-
-def _values(codes: Tensor, form: Quantization) -> Tensor:
-    if form.codes == "4bit":
-        return torch.tensor(form.table, dtype=torch.float32, device=codes.device)[codes.int()]
-    return codes.view(torch.int8 if form.codes == "int8" else torch.float8_e4m3fn).float()
-
-
-def _plain_dtype(job: Job, weight: Weight) -> torch.dtype:
-    return getattr(torch, job.dtype) if len(weight.shape) == 2 else torch.float32
-
-
-def _copy(array: NDArray[Any]) -> Tensor:
-    return torch.from_numpy(np.array(array, order="C"))
-
-
-def _typed(tensor: tensors.Tensor) -> Tensor:
-    values = _copy(tensor.array)
-    return values if tensor.dtype == "e8m0" else values.view(getattr(torch, tensor.dtype))
+def _dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, "uint8" if name == "e8m0" else name)
+    return dtype

@@ -15,6 +15,6 @@ def ceilings_for(args: EngineArgs, planned: PlannedModel) -> Ceilings | None:
         return cpu.measure_ceilings(args.isa, planned.dtype, args.threads)
     if str(planned.backend.device) == "cpu":
         return None
-    from stoker.backends.torch.device.ceilings import measure_ceilings
+    from stoker.backends.torch.ceilings import measure_ceilings
 
     return Ceilings(*measure_ceilings(str(planned.backend.device), planned.dtype))

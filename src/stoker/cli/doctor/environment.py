@@ -12,9 +12,9 @@ from importlib import metadata
 from pathlib import Path
 
 from stoker import __version__, machine
-from stoker.backends.cures import DRIVER, cure
-from stoker.backends.probing import Outcome
-from stoker.backends.torch.device import fallbacks, ladder
+from stoker.backends.torch.selftest import fallbacks, suite
+from stoker.backends.torch.selftest.child import Outcome
+from stoker.backends.torch.selftest.hints import DRIVER, hint
 from stoker.checkpoint.hub import default_cache
 from stoker.cli.doctor.probes import PROBES, probe
 from stoker.cli.doctor.report import Report
@@ -77,21 +77,21 @@ def explain(name: str, outcome: Outcome, version: str | None) -> str:
         reinstall = f"run `pip install --force-reinstall {requirement}` with the index it came from"
     detail = outcome.detail.rstrip(".")
     aside = "" if name == "kernels" else " stoker's cpu backend works without it."
-    return f"{subject} cannot be loaded ({detail}). {cure(outcome, reinstall)}{aside}"
+    return f"{subject} cannot be loaded ({detail}). {hint(outcome, reinstall)}{aside}"
 
 
 def _check_card(report: Report, rows: dict[str, str]) -> None:
-    """Climbs the ladder afresh, so that the next start does not go by an old verdict either."""
-    ladder.forget()
-    outcomes = ladder.climb(ladder.Setup("cuda:0"), ladder.RUNGS, identify=None)
-    failures = {rung: each for rung, each in outcomes.items() if each.status != "works"}
-    report.facts["gpu"] = {rung: outcome._asdict() for rung, outcome in outcomes.items()}
+    """Runs the self-test afresh, so that the next start does not go by an old result either."""
+    suite.forget()
+    outcomes = suite.run(suite.Setup("cuda:0"), suite.CHECKS, identify=None)
+    failures = {check: each for check, each in outcomes.items() if each.status != "works"}
+    report.facts["gpu"] = {check: outcome._asdict() for check, outcome in outcomes.items()}
     rows["GPU"] = "fails: see below"
     if "torch" not in failures:
-        passed = f"{len(outcomes) - len(failures)} of {len(ladder.RUNGS)} checks passed"
+        passed = f"{len(outcomes) - len(failures)} of {len(suite.CHECKS)} checks passed"
         rows["GPU"] = f"{outcomes['torch'].detail}; {passed}"
-    for rung, outcome in failures.items():
-        report.problems.append("{}. {}".format(*fallbacks.describe([rung], outcome)))
+    for check, outcome in failures.items():
+        report.problems.append("{}. {}".format(*fallbacks.describe([check], outcome)))
 
 
 def _processor() -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 
-from stoker.backends.probing import Outcome, try_in_child
+from stoker.backends.torch.selftest.child import Outcome, try_in_child
 
 PATIENCE_SECONDS = 60
 

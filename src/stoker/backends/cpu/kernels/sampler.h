@@ -1,4 +1,4 @@
-// From a row of logits to a token and its logprobs. `backends/torch/sampler.py` is the plain form.
+// From a row of logits to a token and its logprobs. `backends/torch/sampling.py` is the plain form.
 #pragma once
 
 #include <algorithm>

@@ -1,0 +1,261 @@
+"""Binds each instruction to its op, its weights and its cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stoker.backends.torch import ops as plain
+from stoker.backends.torch.extras import pool
+from stoker.backends.torch.inputs import Inputs
+from stoker.backends.torch.interface import Cache, Groups
+from stoker.backends.torch.kernel_set import KernelSet
+from stoker.backends.torch.program import (
+    Call,
+    Function,
+    Instruction,
+    NormOfSum,
+    head_index,
+    reads,
+    writes,
+)
+from stoker.backends.torch.quantization import table_rows
+from stoker.backends.torch.weights import DeviceWeights
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.graph import ops as op
+from stoker.graph.backend import Job, Link
+from stoker.graph.cache_layout import PageLayout
+from stoker.graph.fuse import FusedLinear
+
+
+class Routed(NamedTuple):
+    groups: Groups
+    weights: Tensor
+
+
+class Binder:
+    """Turns instructions into calls.
+
+    Embeddings, and so the residual stream, are float32. Other activations have the dtype.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        ops: KernelSet,
+        weights: DeviceWeights,
+        pages: PageLayout,
+        *,
+        link: Link | None,
+        pool: Tensor,
+    ) -> None:
+        self._job, self._ops, self._weights, self._pages = job, ops, weights, pages
+        self._invariant, self._link, self._pool = ops.invariant, link, pool
+        self._dtype: torch.dtype = getattr(torch, job.dtype)
+        self._caches: dict[op.Attention, Cache] = {}
+
+    def bind(self, instructions: list[Instruction]) -> tuple[list[Call], list[Call]]:
+        """The calls before the head, and those from it on, which need no `Inputs`."""
+        last_uses = {x: each for each in instructions for x in (*writes(each), *reads(each))}
+        if not self._job.graph.sends:
+            del last_uses[self._job.graph.logits]
+        calls = [
+            Call(
+                self._function(each),
+                reads(each),
+                writes(each),
+                [x for x in {*reads(each), *writes(each)} if last_uses.get(x) is each],
+            )
+            for each in instructions
+        ]
+        head = head_index(self._job, instructions)
+        return calls[:head], calls[head:]
+
+    def _function(self, node: Instruction) -> Function:
+        ops, device = self._ops, self._pool.device
+        match node:
+            case op.Embed():
+                return self._embed(node)
+            case op.Given():
+                return lambda step, x=0.0: step.extras.given.where(step.extras.is_given[:, None], x)
+            case op.AdapterSlot():
+                slots = torch.arange(node.width, device=device)
+                return lambda step: (step.extras.adapter_slots[:, None] == slots).float()
+            case op.Norm():
+                norm = self._norm(node)
+                return lambda _, x: norm(x)[0]
+            case NormOfSum():
+                norm = self._norm(node.norm)
+                return lambda _, left, right: norm(right, residual=left)
+            case FusedLinear():
+                return self._linear(node)
+            case op.Route():
+                return self._route(node)
+            case op.Combine():
+                return lambda _, x, routed: ops.combine(x, routed.weights)
+            case op.Activate(activation=activation) | op.Glu(activation=activation):
+                return lambda _, x, up=None: ops.activate(x, activation, up)
+            case op.Add():
+                return lambda _, left, right: left + right
+            case op.Scale():
+                return self._scale(node)
+            case op.Clamp():
+                low, high = self._weights.vector(node.low), self._weights.vector(node.high)
+                return lambda _, x: x.clamp(low, high).to(x.dtype)
+            case op.SoftCap(cap=cap):
+                return lambda _, x: plain.soft_cap(x.float(), cap)
+            case op.Slice(start=start, stop=stop):
+                return lambda _, x: x[:, start:stop]
+            case op.Rotation(magnitude=magnitude):
+                frequencies = torch.tensor(node.frequencies, dtype=torch.float32, device=device)
+                return lambda step: ops.rotation(step.positions, frequencies, magnitude)
+            case op.Attention():
+                return self._attention(node)
+            case op.Select():
+                return lambda step, x: x.index_select(0, step.output_rows)
+            case op.Pool():
+                return lambda step, x: pool(node, x, step.extras.share_starts)
+            case op.Exchange() if self._link:
+                return self._exchange(node, self._link)
+        raise TypeError(f"{type(node).__name__} is not an op")
+
+    def _embed(self, node: op.Embed) -> Function:
+        rows = partial(table_rows, self._weights.matrix(node.table), self._dtype)
+
+        def call(step: Inputs) -> Tensor:
+            is_given = step.extras and step.extras.is_given
+            ids = plain.table_ids(node, step.token_ids, step.positions, is_given)
+            return plain.embed(rows, ids, node.ids)
+
+        return call
+
+    def _scale(self, node: op.Scale) -> Function:
+        weight, bias = self._weights.vector(node.weight), self._weights.vector(node.bias)
+
+        def call(_: Inputs, x: Tensor) -> Tensor:
+            x = x if node.factor == 1 else x * node.factor
+            x = x if weight is None else x * weight
+            return x if bias is None else x + bias
+
+        return call
+
+    def _norm(self, node: op.Norm) -> Callable[..., tuple[Tensor, Tensor]]:
+        return partial(
+            self._ops.norm,
+            weight=self._weights.vector(node.weight),
+            eps=node.eps,
+            bias=self._weights.vector(node.bias),
+            centered=node.centered,
+            dtype=self._dtype,
+        )
+
+    def _linear(self, fused: FusedLinear) -> Function:
+        ops, dtype, activation, gated = self._ops, self._dtype, fused.activation, fused.gated
+        widths, is_routed = [each.width for each in fused.linears], fused.linears[0].route
+        matrix = self._weights.matrix(*(each.weight for each in fused.linears))
+        dense = None if is_routed or self._invariant or not torch.is_tensor(matrix) else matrix
+        biases = [each.bias for each in fused.linears]
+        bias = self._weights.vectors(
+            biases, widths, "float32" if dense is None else self._job.dtype
+        )
+        options: dict[str, Any] = {"activation": activation, "gated": gated}
+        options["invariant"] = self._invariant
+
+        def product(x: Tensor, routed: Routed | None) -> Any:
+            if routed:
+                return ops.routed_linear(x, matrix, routed.groups, bias, **options)
+            if dense is None:
+                return ops.linear(x, matrix, bias, **options)
+            x = functional.linear(x, dense, bias)
+            if activation is None:
+                return x
+            gate, up = x.chunk(2, dim=1) if gated else (x, None)
+            return ops.activate(gate, activation, up)
+
+        def call(_: object, x: Tensor, routed: Routed | None = None) -> object:
+            x = product(x if x.dtype == dtype else x.to(dtype), routed)
+            return x.split_with_sizes(widths, dim=1) if fused.results[1:] else x
+
+        return call
+
+    def _route(self, node: op.Route) -> Function:
+        ops, scale = self._ops, self._weights.vector(node.expert_scale)
+        num_experts = len(node.held) if node.held else node.logits.width
+
+        def call(_: Inputs, logits: Tensor) -> Routed:
+            choice = ops.route(logits, node.k, node.renormalise, scale)
+            choice = plain.held_choices(choice, node.held) if node.held else choice
+            return Routed(ops.group(choice.experts, num_experts), choice.weights)
+
+        return call
+
+    def _attention(self, node: op.Attention) -> Function:
+        ops, vector, invariant = self._ops, self._weights.vector, self._invariant
+        cache, group = self._cache(node.owner), self._pages.locations[node.owner].group
+        sinks, query_norm, key_norm = map(vector, (node.sinks, node.query_norm, node.key_norm))
+        in_one_part = partial(_in_one_part, node)
+
+        def call(step: Inputs, queries: Tensor, *others: Tensor) -> Any:
+            keys, values = others[:2] if node.keys else (None, None)
+            rotation = others[2 if node.keys else 0] if node.rotation else None
+            queries = ops.rotate_and_cache(
+                in_one_part(queries),
+                in_one_part(keys),
+                values,
+                cache,
+                step.slots[group],
+                in_one_part(rotation),
+                query_norm=in_one_part(query_norm),
+                key_norm=in_one_part(key_norm),
+                normalise_values=node.normalise_values,
+                eps=node.eps,
+            )
+            sequences = step.sequences[group]
+            if node.bidirectional:
+                sequences = sequences._replace(last_visible=step.extras.last_visible)
+            return ops.attend(
+                queries,
+                cache,
+                sequences,
+                node.scale,
+                window=node.window,
+                sinks=sinks,
+                invariant=invariant,
+            )
+
+        return call
+
+    def _cache(self, layer: op.Attention) -> Cache:
+        if layer not in self._caches:
+            shape = torch.Size((2, layer.num_kv_heads, PAGE_TOKENS, layer.head_size))
+            memory = self._pool[:, self._pages.locations[layer].offset :]
+            entries = memory.view(getattr(torch, self._job.cache_dtype))[:, : shape.numel()]
+            scales = None
+            if entries.itemsize == 1:
+                both = [layer.key_scale, layer.value_scale]
+                scales = self._weights.vectors(both, [1, 1], missing=1.0)
+            entries = torch.unflatten(entries, 1, shape).permute(0, 3, 1, 2, 4)
+            self._caches[layer] = Cache(entries, scales)
+        return self._caches[layer]
+
+    def _exchange(self, node: op.Exchange, link: Link) -> Function:
+        if isinstance(node, op.Receive):
+            return lambda step: link.exchange(
+                node, step.positions.new_empty(len(step.positions), node.width, dtype=torch.float32)
+            )
+        if isinstance(node, op.Send):
+            return lambda _, x: link.exchange(node, x.float())
+        return lambda _, x: link.exchange(node, x)
+
+
+def _in_one_part(layer: op.Attention, x: Any) -> Any:
+    """Reorders each head so that it turns as a whole. Scores are the same in any order."""
+    if x is None or layer.rotation_parts == 1:
+        return x
+    pairs = layer.head_size // layer.rotation_parts // 2
+    return x.unflatten(-1, (-1, layer.rotation_parts, 2, pairs)).transpose(-3, -2).flatten(-4)

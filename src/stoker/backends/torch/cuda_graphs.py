@@ -1,0 +1,66 @@
+"""Pads small steps to a few shapes, and replays a CUDA graph for each."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Generic
+
+from stoker.backends.torch.hardware import Recorder, Result
+from stoker.backends.torch.inputs import Shape
+from stoker.backends.torch.kernel_set import KernelSet
+from stoker.backends.torch.selftest.child import failure
+from stoker.contracts.runner import StepLimits
+
+USUAL_LARGEST = 512  # tokens; beyond, launching a step takes less time than running it
+FINE_FROM = 32  # below, padding costs nothing: a step is as long as reading the weights
+
+
+def bucket_sizes(limits: StepLimits, given: Sequence[int] | None, largest: int | None) -> list[int]:
+    largest = largest or max(given or (USUAL_LARGEST, limits.max_sequences))
+    if given is None:
+        powers = [1 << bits for bits in range(largest.bit_length())]
+        given = [*powers, *(size * 3 // 2 for size in powers if size >= FINE_FROM), largest]
+    return sorted({min(size, limits.max_tokens) for size in given if size <= largest})
+
+
+class Graphs(Generic[Result]):
+    """A graph is captured when its shape first comes up, so a start waits for none of them.
+
+    That step first runs as any other, which compiles and loads all that the capture needs. Padding
+    goes on where capture has failed, since all ranks of a model must agree on the shape.
+    """
+
+    def __init__(
+        self, sizes: list[int], limits: StepLimits, recorder: Recorder | None, kernels: KernelSet
+    ) -> None:
+        self._sizes, self._limits, self._recorder, self._kernels = sizes, limits, recorder, kernels
+        self._captured: dict[Shape, tuple[Callable[[], None], Result]] = {}
+
+    def forget(self, recorder: Recorder | None) -> None:
+        """For when tensors move. A pool of memory ends with its last graph, so a new one comes."""
+        self._captured, self._recorder = {}, recorder
+
+    def padded(self, shape: Shape) -> Shape:
+        index = bisect_left(self._sizes, shape.tokens)
+        if index == len(self._sizes):
+            return shape
+        size, limits = self._sizes[index], self._limits
+        sequences, outputs = min(size, limits.max_sequences), min(size, limits.max_outputs)
+        return Shape(size, sequences, outputs, 1 if shape.max_rows == 1 else size)
+
+    def run(self, forward: Callable[[Shape], Result], shape: Shape) -> Result:
+        """`shape` is padded. The result lasts until the next run."""
+        if not self._kernels.can_capture:  # a capture that failed took cuBLAS's workspace with it
+            self._captured.clear()
+        if captured := self._captured.get(shape):
+            replay, result = captured
+            replay()
+            return result
+        result = forward(shape)
+        if self._recorder and self._kernels.can_capture and shape.tokens in self._sizes:
+            try:
+                self._captured[shape] = self._recorder.capture(lambda: forward(shape))
+            except Exception as error:
+                self._kernels.give_up({"graphs": failure(error)})
+        return result

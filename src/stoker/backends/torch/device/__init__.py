@@ -1,1 +1,0 @@
-"""The backend for GPUs. All but the `Card` in `hardware.py` also runs on CPU tensors."""

@@ -1,0 +1,205 @@
+"""A torch device, and every call that is particular to one."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker import machine
+
+Result = TypeVar("Result")
+
+# While one engine of this process captures, torch lets no other capture or empty the cache.
+_ALLOCATOR = threading.RLock()
+_CARDS: WeakSet[Card] = WeakSet()
+_POOLED_STREAMS = 32  # which torch hands out in turn
+
+
+class Recorder(Protocol):
+    def capture(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        """Gives a way to replay what `run` launches, and the tensors that each replay fills."""
+
+
+class Hardware:
+    """The CPU, or Apple's GPU. Copies to and from it are done when they return."""
+
+    cards = 0
+    threads: int | None = None  # for torch on the CPU, if they are not left to it
+
+    def __init__(self, device: torch.device, threads: int | None = None) -> None:
+        self.device, self.threads = device, threads
+        self.name = self.identity = "Apple's GPU" if device.type == "mps" else "the CPU"
+
+    def memory(self) -> machine.Memory:
+        total, available, _ = machine.memory()
+        if self.device.type == "mps":
+            available = min(available, torch.mps.recommended_max_memory())
+        return machine.Memory(total, available)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Any thread does its work within this. The device then does it all in one order."""
+        if self.threads:
+            torch.set_num_threads(self.threads)  # here, since it holds for the calling thread
+        with torch.inference_mode():
+            yield
+
+    def upload(self, values: NDArray[Any], out: Tensor | None = None) -> Tensor:
+        """The array's bytes in C order, at the start of `out`. It may be changed at once."""
+        staged = self._staging((values.nbytes,), torch.uint8)
+        np.copyto(staged.numpy().view(values.dtype).reshape(values.shape), values)
+        return self._send(staged, out)
+
+    def upload_joined(self, parts: Sequence[array[Any]]) -> Tensor:
+        """Arrays of 32-bit values, one after another, as int32."""
+        staged = self._staging((sum(map(len, parts)),), torch.int32)
+        view, end = staged.numpy().data.cast("B"), 0
+        for part in parts:
+            start, end = end, end + 4 * len(part)
+            view[start:end] = memoryview(part).cast("B")
+        return self._send(staged, None)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, which may be read after waiting for a later `mark`."""
+        return self._copy(self._staging(tensor.shape, tensor.dtype), tensor)
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a way to wait for the copies so far."""
+        return lambda: None
+
+    def recorder(self) -> Recorder | None:
+        return None
+
+    def trim(self) -> None:
+        """Gives back the memory of tensors that are gone."""
+        if self.device.type == "mps":
+            torch.mps.empty_cache()
+
+    def _send(self, staged: Tensor, out: Tensor | None) -> Tensor:
+        if out is None:
+            return self._copy(
+                torch.empty(len(staged), dtype=staged.dtype, device=self.device), staged
+            )
+        return self._copy(out[: len(staged)], staged)
+
+    def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def _copy(self, destination: Tensor, source: Tensor) -> Tensor:
+        return destination.copy_(source)
+
+
+class Card(Hardware):
+    """A GPU under CUDA or ROCm, with a stream of its own, as the default one cannot be captured.
+
+    Copies go through pinned buffers. Torch hands such a buffer out again only once its last copy
+    is done, so they take turns by themselves, however many steps are in flight.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        if not (torch.version.cuda or torch.version.hip):
+            raise RuntimeError(f"torch {torch.__version__} was built without CUDA")
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        self.device, self.cards = device, torch.cuda.device_count()
+        if (device.index or 0) >= self.cards:
+            raise RuntimeError(f"there is no {device} among {self.cards} visible GPUs")
+        card = torch.cuda.get_device_properties(device)
+        self.name = f"{card.name} ({device})"
+        self.identity = f"{card.name}, compute capability {card.major}.{card.minor}"
+        with _ALLOCATOR:
+            self._stream = _unused_stream(device)
+            _CARDS.add(self)
+
+    def memory(self) -> machine.Memory:
+        self.trim()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return machine.Memory(total, free, dedicated=True)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with (
+            torch.inference_mode(),
+            torch.cuda.device(self.device),
+            torch.cuda.stream(self._stream),
+        ):
+            yield
+
+    def mark(self) -> Callable[[], None]:
+        event: torch.cuda.Event = self._stream.record_event()
+        return event.synchronize
+
+    def recorder(self) -> Recorder:
+        return _CudaGraphs()
+
+    def trim(self) -> None:
+        self._stream.synchronize()
+        with _ALLOCATOR, torch.cuda.device(self.device):
+            torch.cuda.empty_cache()
+
+    def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def _copy(self, destination: Tensor, source: Tensor) -> Tensor:
+        return destination.copy_(source, non_blocking=True)
+
+
+def _unused_stream(device: torch.device) -> torch.cuda.Stream:
+    """One that no other engine has, if there is one.
+
+    A capture records whatever is launched on its stream. And when a graph ends, torch frees the
+    workspace of cuBLAS for its stream, which the other graphs of that stream still write to.
+    """
+    taken = [card._stream for card in _CARDS]
+    for _ in range(_POOLED_STREAMS):
+        if (stream := torch.cuda.Stream(device)) not in taken:  # type: ignore[no-untyped-call]
+            break
+    return stream
+
+
+class _CudaGraphs:
+    """Its graphs share their memory, so the results of one last only until another is replayed."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        # `torch.cuda.graph` would wait for the steps in flight and empty the allocator's cache.
+        graph = torch.cuda.CUDAGraph()
+        with _ALLOCATOR, _without_collection():  # a finalizer that called CUDA would spoil it
+            # Other threads, such as a trainer's, may go on allocating and launching meanwhile.
+            with torch.inference_mode(False):  # it makes tensors that their captures update too
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                result = run()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        return graph.replay, result
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def open_hardware(name: str) -> Hardware:
+    device = torch.device(name)
+    return Card(device) if device.type == "cuda" else Hardware(device)

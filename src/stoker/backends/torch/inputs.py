@@ -1,0 +1,134 @@
+"""A batch as one array of integers, and that array on the device as the inputs of the ops.
+
+All page tables are sent in every step. That is a copy of 4 bytes for each page that the step then
+reads whole, and takes less Python than finding out which entries have changed.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stoker.backends.torch.hardware import Hardware
+from stoker.backends.torch.interface import NO_SLOT, Sequences
+from stoker.contracts.batch import Batch
+from stoker.contracts.cache import PAGE_TOKENS
+from stoker.contracts.runner import StepLimits
+
+
+class Shape(NamedTuple):
+    """All that a step's launches depend on."""
+
+    tokens: int
+    sequences: int
+    outputs: int
+    max_rows: int  # of one sequence
+
+
+class Inputs(NamedTuple):
+    token_ids: Tensor
+    positions: Tensor
+    output_rows: Tensor
+    slots: tuple[Tensor, ...]  # for each cache group, like the next
+    sequences: list[Sequences]
+    extras: Any = None  # the `Extras` of a graph that reads them
+
+
+class Rows:
+    """Whose each row of a batch is, and which rows give an output."""
+
+    def __init__(self, batch: Batch) -> None:
+        bounds = [n for span in batch for n in (span.start, span.end, span.first_output)]
+        starts, ends, first_outputs = np.array(bounds).reshape(-1, 3).T
+        counts = ends - starts
+        self.batch, self.ends = batch, counts.cumsum()
+        self.spans = np.arange(len(batch)).repeat(counts)
+        self.positions = np.arange(len(self.spans)) + (ends - self.ends)[self.spans]
+        [self.outputs] = (self.positions >= first_outputs[self.spans]).nonzero()
+        # No op takes an empty tensor, so there is a row of output even if none is wanted.
+        self.shape = Shape(len(self.spans), len(batch), len(self.outputs) or 1, int(counts.max()))
+
+
+class InputBuffer:
+    """Its address never changes. It holds the last step's draws, and then this step's parts.
+
+    A token is given as its place in the buffer, which for a pending one is among those draws.
+    """
+
+    def __init__(self, hardware: Hardware, limits: StepLimits, num_groups: int) -> None:
+        self._hardware, self._limits, self._num_groups = hardware, limits, num_groups
+        words = self.num_bytes(limits, num_groups) // 4
+        self._words = torch.zeros(words, dtype=torch.int32, device=hardware.device)
+        self._parts = self._words[limits.max_outputs :]
+        self._bytes = self._parts.view(torch.uint8)
+
+    @staticmethod
+    def num_bytes(limits: StepLimits, num_groups: int) -> int:
+        largest = Shape(limits.max_tokens, limits.max_sequences, limits.max_outputs, 0)
+        pages = num_groups * limits.max_sequences * (limits.max_context // PAGE_TOKENS + 1)
+        return 4 * (limits.max_outputs + sum(_sizes(largest, num_groups)) + pages)
+
+    def fill(self, rows: Rows, shape: Shape) -> None:
+        """Padding rows read token 0 and write no slot, and padding sequences have no rows."""
+        batch, count, groups = rows.batch, len(rows.spans), self._num_groups
+        tables = [table for span in batch for table in span.page_tables]
+        pages = np.frombuffer(b"".join(tables), np.int32)
+        lengths = np.fromiter(map(len, tables), np.int64, len(tables))
+        own_starts = (lengths.cumsum() - lengths).reshape(-1, groups).T
+
+        sizes = _sizes(shape, groups)
+        words = np.zeros(sum(sizes) + len(pages), np.int32)
+        ids, places, positions, outputs, row_starts, slots, table_starts, page_table = _split(
+            words, sizes
+        )
+        ids[:count] = np.frombuffer(b"".join([s.tokens[s.start : s.end] for s in batch]), np.int32)
+        places[:] = self._limits.max_outputs + np.arange(shape.tokens)
+        pending = [(n, span.pending) for n, span in enumerate(batch) if span.pending is not None]
+        if pending:
+            spans, samples = zip(*pending, strict=True)
+            places[rows.ends[list(spans)] - 1] = samples
+        positions[:count] = rows.positions
+        outputs[: len(rows.outputs)] = rows.outputs
+        row_starts[1:] = count
+        row_starts[1 : len(batch) + 1] = rows.ends
+        page_numbers, offsets = np.divmod(rows.positions, PAGE_TOKENS)
+        own_pages = pages[own_starts[:, rows.spans] + page_numbers]
+        slots[:] = NO_SLOT
+        slots.reshape(groups, -1)[:, :count] = own_pages * PAGE_TOKENS + offsets
+        table_starts.reshape(groups, -1)[:, : len(batch)] = own_starts
+        page_table[:] = pages
+        self._hardware.upload(words, self._bytes)
+
+    def read(self, shape: Shape) -> Inputs:
+        groups, context = self._num_groups, self._limits.max_context
+        sizes = _sizes(shape, groups)
+        _, places, positions, outputs, row_starts, slots, table_starts, page_table = (
+            self._parts.split_with_sizes([*sizes, len(self._parts) - sum(sizes)])
+        )
+        sequences = [
+            Sequences(row_starts, positions, positions, page_table, starts, shape.max_rows, context)
+            for starts in table_starts.chunk(groups)
+        ]
+        token_ids = self._words.index_select(0, places)
+        return Inputs(token_ids, positions, outputs, slots.chunk(groups), sequences)
+
+    def keep_sampled(self, tokens: Tensor) -> None:
+        torch.clamp(tokens, min=0, out=self._words[: len(tokens)])
+
+
+def _sizes(shape: Shape, groups: int) -> list[int]:
+    """Of the parts before the page tables."""
+    tokens, sequences, outputs, _ = shape
+    return [tokens, tokens, tokens, outputs, sequences + 1, groups * tokens, groups * sequences]
+
+
+def _split(words: NDArray[np.int32], sizes: list[int]) -> list[NDArray[np.int32]]:
+    parts = []
+    for size in sizes:
+        parts.append(words[:size])
+        words = words[size:]
+    return [*parts, words]

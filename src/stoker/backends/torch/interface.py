@@ -1,0 +1,112 @@
+"""The tensors that the ops take and give."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stoker.checkpoint.quantized import Quantization
+
+NO_SLOT = -1
+NO_MASK = -1
+LOGIT_BOUND = 1e35  # keeps an extreme penalty finite, even at the lowest temperature
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A `Quantized` on the device. A stack of experts has one more axis, first, but for `table`.
+
+    `scales` and `zeros` have the same strides, and are read fastest with outputs adjacent.
+    """
+
+    quantization: Quantization
+    num_inputs: int
+    codes: Tensor  # uint8 [out, row bytes], with contiguous rows
+    scales: Tensor  # [out, groups] of `scale_dtype`; uint8 for e8m0
+    zeros: Tensor | None = None  # uint8 [out, groups]
+    order: Tensor | None = None  # [in]: column `i` multiplies input `order[i]`
+    table: Tensor | None = None  # float32 [16]: `quantization.table`, for 4-bit codes
+
+
+class Choice(NamedTuple):
+    """A route's result. Both are contiguous [rows, k], the best expert first."""
+
+    experts: Tensor
+    weights: Tensor  # float32
+
+
+class Groups(NamedTuple):
+    """The pairs of a row and a choice, numbered `row * k + choice`, in a stable sort by expert."""
+
+    pairs: Tensor  # [rows * k]; those with a negative expert come last
+    starts: Tensor  # [experts + 1]: expert `e` has `pairs[starts[e] : starts[e + 1]]`
+    k: int
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values. Slots that no row of a sequence may see can hold even NaN.
+
+    The last axis is contiguous. The others are read fastest if laid out as [pages, 2, heads,
+    PAGE_TOKENS], with each stride a multiple of 16 entries.
+    """
+
+    entries: Tensor  # [pages, PAGE_TOKENS, 2, KV heads, head size]; a float type, or fp8
+    scales: Tensor | None = None  # float32 [2]: an fp8 cache holds keys and values over these
+
+
+class Sequences(NamedTuple):
+    """Which rows of a step belong to which sequence, and where one cache group has its pages.
+
+    A sequence's rows are adjacent, at consecutive positions. Padding sequences have no rows, and
+    padding rows come after `row_starts[-1]`. Only pages that some row can see are looked up.
+    Attention leaves the results of padding rows unwritten.
+    """
+
+    row_starts: Tensor  # [sequences + 1], from 0
+    positions: Tensor  # [rows]
+    last_visible: Tensor  # [rows]: the last position that each sees, from its own on; ascending
+    page_table: Tensor  # [any]: a sequence's page `n` is at its table start plus `n`
+    table_starts: Tensor  # [sequences]
+    max_rows: int  # no sequence has more: 1 in a graph that only decodes
+    max_context: int  # no sequence is longer
+
+
+class SamplerInputs(NamedTuple):
+    """How to draw from each row of logits. All are contiguous, and [rows] unless it says so.
+
+    A padding row is greedy, with penalties of 1, 0 and 0, no mask and no biases.
+    """
+
+    temperature: Tensor  # float32, like the next five, and as in `Sampling`
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+    top_k: Tensor
+    noise_keys: Tensor  # int64: the 64 bits that seed and position are scrambled to
+    masks: Tensor  # [any, ceil(vocabulary / 32)]: the bits of `Span.mask`
+    grammar_masks: Tensor  # a row of `masks`, or NO_MASK
+    allowed_masks: Tensor  # likewise, for `allowed_token_ids`
+    bias_starts: Tensor  # a row's biases are `[start:end]` of the next two, each token at most once
+    bias_ends: Tensor
+    bias_tokens: Tensor  # [any]
+    bias_values: Tensor  # float32 [any]; a banned token has -inf
+    # Penalties count `history[start:end]`, of which `[start:prompt_end]` is the prompt. The range
+    # is empty for a row without penalties. Its last token is the one that the row was computed
+    # from, which the host may not know yet, so `last_tokens` is read in its place.
+    history: Tensor  # [any]
+    history_starts: Tensor
+    prompt_ends: Tensor
+    history_ends: Tensor
+    last_tokens: Tensor
+
+
+class SamplerOutputs(NamedTuple):
+    tokens: Tensor  # [rows]; NO_TOKEN where none is possible
+    scores: Tensor  # float32 [rows, vocabulary], after masks, biases, penalties and temperature
+    thresholds: (
+        Tensor  # float32 [rows]: min-p, top-k and top-p left the scores that are at least this
+    )

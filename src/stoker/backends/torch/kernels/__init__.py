@@ -1,1 +1,0 @@
-"""Triton kernels. `interface` says what each computes, and is importable without Triton."""

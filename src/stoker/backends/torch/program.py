@@ -1,0 +1,114 @@
+"""A graph as a flat list of fused instructions, and running them once they are bound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from stoker.backends.torch.inputs import Inputs
+from stoker.graph.backend import Job
+from stoker.graph.fuse import FusedLinear, fuse_linears
+from stoker.graph.ops import Add, Node, Norm
+
+
+@dataclass(frozen=True, eq=False)
+class NormOfSum:
+    add: Add
+    norm: Norm
+
+
+# Here a `FusedLinear` has neither a norm nor a residual: on a GPU, those two go together.
+Instruction = Node | FusedLinear | NormOfSum
+
+
+def reads(instruction: Instruction) -> list[Node]:
+    match instruction:
+        case NormOfSum(add):
+            return [add.left, add.right]
+        case FusedLinear(x=x, linears=[first, *_]):
+            return [x, first.route] if first.route else [x]
+    return instruction.inputs
+
+
+def writes(instruction: Instruction) -> list[Node]:
+    match instruction:
+        case NormOfSum(add, norm):
+            return [norm, add]
+        case FusedLinear(results=results):
+            return results
+    return [instruction]
+
+
+def lower(job: Job) -> list[Instruction]:
+    plain: dict[Instruction, None] = {}  # in order, and each norm once
+    for step in fuse_linears(job.graph, job.quantizations):
+        if isinstance(step, Node):
+            plain[step] = None
+            continue
+        product = replace(step, x=step.norm or step.x, norm=None, residual=None)
+        parts: list[Instruction] = [step.norm, product] if step.norm else [product]
+        if step.residual:
+            parts[-1:] = [replace(product, results=list(step.linears)), *step.results]
+        plain |= dict.fromkeys(parts)
+
+    first_readers = {x: each for each in reversed(plain) for x in reads(each)}
+    fused = {
+        norm: NormOfSum(add, norm)
+        for add, norm in first_readers.items()
+        if isinstance(add, Add) and isinstance(norm, Norm)
+    }
+    gone = {each.add for each in fused.values()}
+    return [
+        fused.get(each, each) if isinstance(each, Norm) else each
+        for each in plain
+        if each not in gone
+    ]
+
+
+def head_index(job: Job, instructions: list[Instruction]) -> int:
+    """Where the logits begin. A stage of a pipeline before the last has none."""
+    if job.graph.sends or job.graph.ends_in_vectors:
+        return len(instructions)
+    return max(index for index, each in enumerate(instructions) if isinstance(each, FusedLinear))
+
+
+def peak_width(instructions: list[Instruction]) -> int:
+    """The most values for each token that are held at once."""
+
+    def width(node: Node, instruction: Instruction) -> int:
+        route = instruction.linears[0].route if isinstance(instruction, FusedLinear) else None
+        return node.width * (route.k if route else 1)
+
+    last_readers = {x: each for each in instructions for x in reads(each)}
+    live: dict[Node, int] = {}
+    peak = 0
+    for each in instructions:
+        live |= {node: width(node, each) for node in writes(each)}
+        inner = each.linears if isinstance(each, FusedLinear) and each.activation else []
+        peak = max(peak, sum(live.values()) + sum(width(node, each) for node in inner))
+        live = {node: size for node, size in live.items() if last_readers.get(node) is not each}
+    return peak
+
+
+Values = dict[Node, Any]  # tensors of [rows, width], but for a route
+Function = Callable[..., Any]  # of the step's `Inputs` and of what the instruction reads
+
+
+class Call(NamedTuple):
+    """An instruction that is bound to its op and its weights."""
+
+    function: Function
+    reads: list[Node]
+    writes: list[Node]
+    frees: list[Node]
+
+
+def run(calls: Sequence[Call], inputs: Inputs | None, values: Values) -> Values:
+    """Leaves in `values` what later calls need."""
+    for function, arguments, results, frees in calls:
+        found = function(inputs, *[values[node] for node in arguments])
+        values.update(zip(results, found if len(results) > 1 else [found], strict=True))
+        for node in frees:
+            del values[node]
+    return values

@@ -1,0 +1,161 @@
+"""The checks of the self-test, as the child process tries them on a toy model."""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.backends.torch import ops
+from stoker.backends.torch.backend import Buckets, TorchBackend
+from stoker.backends.torch.hardware import Hardware, open_hardware
+from stoker.backends.torch.interface import Cache, SamplerOutputs
+from stoker.backends.torch.kernel_set import KernelSet, kernel
+from stoker.backends.torch.selftest.suite import Setup
+from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
+from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.runner import StepLimits
+from stoker.graph import ops as op
+from stoker.graph.backend import Job
+from stoker.graph.dummy import DummySource
+from stoker.graph.select import select_outputs
+
+WIDTH, VOCABULARY, EXPERTS, PROMPT = 64, 200, 3, 21
+HEADS, CONTEXT = 8, 256  # enough for a product and for attention to split their sums
+# Rounding moves a result by under 1% of its norm, and a logprob by about 0.02.
+TOLERANCE, LOGPROB_TOLERANCE = 0.05, 0.25
+
+_hardware = functools.cache(open_hardware)
+
+
+class WrongAnswer(Exception):
+    """It ran, but what it gave is not what plain torch gives."""
+
+
+def attempt(check: str, *arguments: Any) -> str:
+    setup = Setup(*arguments)
+    hardware = _hardware(setup.device)
+    if check == "torch":
+        ours, plain = (_run_toy(each, setup, {}) for each in (hardware, _hardware("cpu")))
+        if not np.allclose(ours, plain, rtol=0, atol=LOGPROB_TOLERANCE):
+            raise WrongAnswer("a toy model gives other logprobs than on the CPU")
+        return hardware.identity
+    if check in ("triton", "graphs"):
+        with hardware.running():
+            _run_canary(hardware, captured=check == "graphs")
+    else:
+        _run_toy(hardware, setup, {check: _compared(check)})
+    return "passed"
+
+
+def _run_canary(hardware: Hardware, *, captured: bool) -> None:
+    from stoker.backends.torch.selftest.canary import double
+
+    x = torch.ones(16, 16, device=hardware.device)
+    result, expected = double(x @ x), 32
+    if captured and (recorder := hardware.recorder()):
+        replay, result = recorder.capture(lambda: double(x @ x))
+        x.fill_(2)
+        replay()
+        expected = 128
+    if not (result == expected).all():
+        raise WrongAnswer("it cannot double a number")
+
+
+def _compared(name: str) -> Callable[..., Any]:
+    """The plain op, which also holds the kernel to its result."""
+
+    def results(function: Callable[..., Any], arguments: Any, keywords: Any) -> list[Any]:
+        written = []
+        if name == "rotate_and_cache":
+            cache: Cache = arguments[3]
+            written = [torch.zeros_like(cache.entries)]
+            arguments = *arguments[:3], cache._replace(entries=written[0]), *arguments[4:]
+        found = function(*arguments, **keywords)
+        if isinstance(found, SamplerOutputs):  # a threshold may lie anywhere between two scores
+            found = found.tokens, found.scores
+        return [*(found if isinstance(found, tuple) else [found]), *written]
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        plain_op = getattr(ops, name)
+        ours, plain = (results(each, arguments, keywords) for each in (kernel(name), plain_op))
+        if len(ours) != len(plain) or not all(map(_agree, ours, plain)):
+            raise WrongAnswer("its result differs from plain PyTorch's")
+        return plain_op(*arguments, **keywords)
+
+    return call
+
+
+def _agree(ours: Tensor | int, plain: Tensor | int) -> bool:
+    if not isinstance(ours, Tensor) or not isinstance(plain, Tensor):
+        return bool(ours == plain)
+    if ours.shape != plain.shape or not plain.is_floating_point():
+        return ours.tolist() == plain.tolist()
+    ours, plain = ours.float(), plain.float()
+    error = torch.where(ours == plain, 0, ours - plain).square().sum()
+    return bool(error <= TOLERANCE**2 * plain.nan_to_num(0, 0, 0).square().sum())
+
+
+def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]]) -> list[float]:
+    """Two prompts and a step of decoding, in plain torch but for `own`. Gives their logprobs."""
+    job, kernels = _toy(setup), KernelSet(triton=False, graphs=False, invariant=setup.invariant)
+    vars(kernels).update(own)
+    backend = TorchBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
+    source = DummySource(job.graph, job.quantizations, seed=0)
+    runner = backend.compile(job).load(source, 3, lambda count: None)
+    tokens = array("i", (n * n % VOCABULARY for n in range(PROMPT + 1)))
+    random = Sampling(0.8, 50, 0.9, 0.01, 1.2, 0.1, 0.1, seed=1, logit_bias={3: 2.0})
+    logprobs = []
+    for first, second in (((0, PROMPT - 1), (0, 3)), ((PROMPT - 1, PROMPT), (3, 4))):
+        scored = Span(
+            tokens, 0, *first, first[0], [array("i", [2, 0])], Sampling(prompt_logprobs=0)
+        )
+        drawn = Span(tokens[: second[1]], 2, *second, second[1] - 1, [array("i", [1])], random)
+        runner.submit([scored, drawn])
+        scores = [sample.logprobs for sample in runner.collect()[:-1]]
+        logprobs += [score.logprob if score else np.nan for score in scores]
+    runner.close()
+    return logprobs
+
+
+def _toy(setup: Setup) -> Job:
+    """It has every op and each kind of code. All experts are chosen, whatever the rounding."""
+    forms: dict[op.Weight, Quantization] = {}
+
+    def linear(
+        x: op.Node, name: str, width: int, form: Quantization | None, route: op.Route | None = None
+    ) -> op.Node:
+        weight = op.Weight(name, (width, x.width), EXPERTS if route else 0)
+        forms.update({weight: form} if form else {})
+        return op.Linear(x, weight, route=route)
+
+    def norm(x: op.Node, name: str) -> op.Node:
+        return op.Norm(x, op.Weight(name, (WIDTH,)), 1e-6)
+
+    int8, mxfp4 = Quantization("int8", 32, "float16"), Quantization("4bit", 32, "e8m0", E2M1)
+    int4 = Quantization("4bit", 32, "float16", UINT4, has_zeros=True)
+    fp8 = None if setup.device == "mps" else Quantization("e4m3", 0)
+    silu = op.Activation("silu")
+
+    x: op.Node = op.Embed(op.Weight("table", (VOCABULARY, WIDTH)))
+    normed = norm(x, "first")
+    q, k, v = (linear(normed, name, WIDTH * (HEADS if name == "q" else 1), int8) for name in "qkv")
+    rotation = op.Rotation(tuple(0.8**i for i in range(WIDTH // 2)))
+    head_norms = {name: op.Weight(name, (WIDTH,)) for name in ("query_norm", "key_norm")}
+    options: dict[str, Any] = {**head_norms, "sinks": op.Weight("sinks", (HEADS,)), "eps": 1e-6}
+    heads = op.Attention(q, k, v, rotation, WIDTH, 0.3, **options)
+    x = op.Add(x, linear(heads, "o", WIDTH, int4))
+    normed = norm(x, "second")
+    route = op.Route(linear(normed, "router", EXPERTS, None), EXPERTS, renormalise=True)
+    gate, up = (linear(normed, name, WIDTH, mxfp4, route) for name in ("gate", "up"))
+    mixed = op.Combine(linear(op.Glu(gate, up, silu), "down", WIDTH, None, route), route)
+    x = op.Add(x, op.Glu(x, mixed, silu))
+    graph = op.Graph(linear(norm(x, "last"), "head", VOCABULARY, fp8), CONTEXT)
+    cache_dtype = setup.dtype if setup.device == "mps" else setup.cache_dtype
+    limits = StepLimits(32, 2, 32, CONTEXT)
+    return Job(select_outputs(graph), setup.dtype, limits, "raw_logprobs", forms, cache_dtype)

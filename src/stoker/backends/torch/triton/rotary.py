@@ -1,0 +1,144 @@
+"""All that comes between the projections and attention: norms, rotation and the cache write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.backends.torch.interface import Cache
+from stoker.backends.torch.triton import fp8
+from stoker.backends.torch.triton.launching import blocks, kernel, padded
+from stoker.graph import runner
+
+PAGE_TOKENS = tl.constexpr(runner.PAGE_TOKENS)
+LARGEST_VALUE = tl.constexpr(3.38e38)  # stays finite in bfloat16
+HALF_TILE = 512  # entries in the first halves of one program's heads
+
+
+@kernel(varying="positions")
+def _rotation(positions, frequencies, out, magnitude, HALF: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, BLOCK)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + dims, dims < HALF, 0.0)
+    tl.store(out + row * 2 * HALF + dims, tl.cos(angles) * magnitude, dims < HALF)
+    tl.store(out + row * 2 * HALF + HALF + dims, tl.sin(angles) * magnitude, dims < HALF)
+
+
+def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+    rows, half = len(positions), len(frequencies)
+    out = frequencies.new_empty((rows, 2 * half))
+    _rotation[(rows,)](positions, frequencies, out, float(magnitude), half, padded(half))
+    return out
+
+
+@triton.jit
+def _prepared(
+    source, heads, dims, inside, weight, angles, eps, NORMED: tl.constexpr, HALF: tl.constexpr
+):
+    """The two halves of these heads."""
+    first = source + heads * 2 * HALF + dims
+    x = tl.load(first, inside, 0.0).to(tl.float32)
+    y = tl.load(first + HALF, inside, 0.0).to(tl.float32)
+    if NORMED:
+        factor = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + eps)
+        x, y = x * factor, y * factor
+    if weight is not None:
+        x *= tl.load(weight + dims, dims < HALF)
+        y *= tl.load(weight + HALF + dims, dims < HALF)
+    if angles is not None:
+        cos, sin = tl.load(angles + dims, dims < HALF), tl.load(angles + HALF + dims, dims < HALF)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    return x, y
+
+
+@triton.jit
+def _with_finite_values(keys, values):
+    """As `ops.as_stored`, which gives the reason."""
+    sound = tl.abs(values) <= LARGEST_VALUE
+    return tl.where(sound, keys, float("nan")), tl.where(sound, values, 0.0)
+
+
+@triton.jit
+def _write(target, x, inside, scales, WHICH: tl.constexpr, FP8: tl.constexpr):
+    if scales is not None:
+        x = tl.div_rn(x, tl.load(scales + WHICH))
+    if FP8 is not None:
+        x = fp8.narrow(x, FP8)
+    elif target.dtype.element_ty == tl.float16:
+        x = tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(target, x, inside)
+
+
+@kernel(varying="slots")
+def _rotate_and_cache(
+    queries, keys, values, out, cache, scales, slots, angles, query_norm, key_norm,
+    query_stride, key_stride, value_stride, angle_stride,
+    page_stride, token_stride, side_stride, head_stride, eps,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    NORMALISE_VALUES: tl.constexpr, FP8: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    """A row's first programs take `HEADS` query heads each, and the rest as many KV heads."""
+    QUERY_PROGRAMS: tl.constexpr = (NUM_HEADS + HEADS - 1) // HEADS
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    dims = tl.arange(0, DIMS)[None, :]
+    if angles is not None:
+        angles += row * angle_stride
+    if part < QUERY_PROGRAMS:
+        heads = part * HEADS + tl.arange(0, HEADS)[:, None]
+        inside = (heads < NUM_HEADS) & (dims < HALF)
+        x, y = _prepared(
+            queries + row * query_stride, heads, dims, inside, query_norm, angles, eps,
+            query_norm is not None, HALF,
+        )  # fmt: skip
+        target = out + (row * NUM_HEADS + heads) * 2 * HALF + dims
+        tl.store(target, x, inside)
+        tl.store(target + HALF, y, inside)
+    elif keys is not None:
+        heads = (part - QUERY_PROGRAMS) * HEADS + tl.arange(0, HEADS)[:, None]
+        inside = (heads < NUM_KV_HEADS) & (dims < HALF)
+        slot = tl.load(slots + row).to(tl.int64)
+        x, y = _prepared(
+            keys + row * key_stride, heads, dims, inside, key_norm, angles, eps,
+            key_norm is not None, HALF,
+        )  # fmt: skip
+        u, v = _prepared(
+            values + row * value_stride, heads, dims, inside, None, None, eps,
+            NORMALISE_VALUES, HALF,
+        )  # fmt: skip
+        x, u = _with_finite_values(x, u)
+        y, v = _with_finite_values(y, v)
+        inside &= slot >= 0
+        entry = cache + slot // PAGE_TOKENS * page_stride + slot % PAGE_TOKENS * token_stride
+        entry += heads * head_stride + dims
+        _write(entry, x, inside, scales, 0, FP8)
+        _write(entry + HALF, y, inside, scales, 0, FP8)
+        _write(entry + side_stride, u, inside, scales, 1, FP8)
+        _write(entry + side_stride + HALF, v, inside, scales, 1, FP8)
+
+
+def rotate_and_cache(
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    cache: Cache,
+    slots: Tensor,
+    rotation: Tensor | None,
+    *,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    normalise_values: bool = False,
+    eps: float = 0.0,
+) -> Tensor:
+    entries, kind = fp8.as_codes(cache.entries)
+    num_kv_heads, head_size = entries.shape[3:]
+    rows, num_heads = queries.shape[0], queries.shape[1] // head_size
+    dims = padded(head_size // 2)
+    heads = min(max(HALF_TILE // dims, 1), padded(num_heads))
+    parts = blocks(num_heads, heads) + (0 if keys is None else blocks(num_kv_heads, heads))
+    out = queries.new_empty(queries.shape)
+    _rotate_and_cache[(rows, parts)](
+        queries, keys, values, out, entries, cache.scales, slots, rotation, query_norm, key_norm,
+        *(0 if x is None else x.stride(0) for x in (queries, keys, values, rotation)),
+        *entries.stride()[:4], float(eps),
+        num_heads, num_kv_heads, head_size // 2, normalise_values, kind, heads, dims, num_warps=2,
+    )  # fmt: skip
+    return out
