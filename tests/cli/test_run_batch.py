@@ -132,6 +132,15 @@ def test_a_file_reads_like_a_clean_one(mark, encoding, newline):
     assert answers() == [(name, name) for name in names]
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
+def test_results_are_as_private_as_the_requests(mode):
+    INPUT.write_text(line("long", "x" * 99) + "\n" + line("a"))
+    usual = INPUT.stat().st_mode
+    INPUT.chmod(mode)
+    assert main(COMMAND) == 0
+    assert OUTPUT.stat().st_mode & 0o644 == usual & (mode | 0o600)
+
+
 def test_pipes_serve_as_files():
     os.mkfifo(INPUT), os.mkfifo(OUTPUT)
     threading.Thread(target=INPUT.write_text, args=(line("a"),), daemon=True).start()

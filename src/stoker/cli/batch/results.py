@@ -18,6 +18,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
@@ -39,9 +40,14 @@ class _Result(NamedTuple):
 class Results:
     """Creating it changes no byte. Raises `StartError` if the file is not this batch's."""
 
-    def __init__(self, path: str, custom_ids: Mapping[str, object], cleanup: ExitStack) -> None:
-        """`custom_ids` has those of the input by their lines' ids, in their order."""
-        self._path = path
+    def __init__(
+        self, path: str, custom_ids: Mapping[str, object], mode: int, cleanup: ExitStack
+    ) -> None:
+        """`custom_ids` has those of the input by their lines' ids, in their order.
+
+        `mode` is for a new file.
+        """
+        self._path, self._mode = path, mode
         self._cleanup = cleanup
         self._offsets: dict[str, int | None] = dict.fromkeys(custom_ids)  # of the lines to keep
         self._origins: dict[str, tuple[int, str]] = {}  # of those lines, after their numbers
@@ -125,7 +131,8 @@ class Results:
         self._size += len(data)
 
     def _open(self, path: str | Path) -> IO[bytes]:
-        file = Path(path).open("a+b" if self._is_file else "ab")  # noqa: SIM115
+        opener = partial(os.open, mode=self._mode)
+        file = open(path, "a+b" if self._is_file else "ab", opener=opener)  # noqa: SIM115
         self._cleanup.callback(_close, file)
         return file
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import os
+import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -50,7 +52,7 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
                 sendable[line.id] = line.adapter
         if not custom_ids:
             raise StartError(f"The input file {args.input_file} holds no requests.")
-        results = Results(args.output_file, custom_ids, cleanup)
+        results = Results(args.output_file, custom_ids, _mode_like(args.input_file), cleanup)
         tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Ctrl-C would leak
         origins = Origins(engine_args, service_args)
         results.check_origins(lambda line_id, old: origins.changes(old, sendable.get(line_id)))
@@ -72,6 +74,15 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
         results.finish()
     remark(f"{tally.summary()} The results are in {args.output_file}.")
     return int(tally.num_failed == len(custom_ids))
+
+
+def _mode_like(input_file: str) -> int:
+    """Whoever may not read this user's requests may not read the answers either."""
+    about = Path(input_file).stat()
+    if not stat.S_ISREG(about.st_mode) or about.st_uid != os.geteuid():
+        return 0o666
+    readers = about.st_mode & 0o044
+    return 0o600 | readers | readers >> 1
 
 
 def _without_bad_lines(lines: Iterator[Line], record: Record) -> Iterator[Line]:
