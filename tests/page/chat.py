@@ -31,9 +31,12 @@ def echo_server(folder, *flags):
 
 
 class Chat:
-    def __init__(self, browser, url, **options):
+    def __init__(self, browser, url, page=None, **options):
+        """In a new profile, unless a `page` is given."""
         self.url = f"{url}/"
-        self.page = page = browser.new_page(reduced_motion="reduce", **options)
+        self.page = page = (
+            page or browser.new_context(reduced_motion="reduce", **options).new_page()
+        )
         self.faults = []
         page.set_default_timeout(PATIENCE_MS)
         page.on("pageerror", lambda error: self.faults.append(error.message))
@@ -62,6 +65,19 @@ class Chat:
         expect(self.page.get_by_label("API key")).to_be_focused()
         self.page.keyboard.insert_text(key)
         self.page.keyboard.press("Enter")
+
+    def another_tab(self, *, duplicate=False):
+        """A page that this one opens starts with a copy of its session storage, as a duplicate."""
+        with self.page.context.expect_page() as opened:
+            self.page.evaluate("(how) => void open('', '', how)", "" if duplicate else "noopener")
+        other = Chat(None, self.url.removesuffix("/"), opened.value)
+        if not duplicate:
+            other.give_key(KEY)
+        return other
+
+    def reload(self):
+        self.page.reload()
+        expect(self.page.get_by_label("Model")).to_be_visible()
 
     def send(self, text):
         """Returns the body of the request."""

@@ -2,6 +2,8 @@
 
 import { askForKey, keyHeaders } from "./key.js";
 
+const SHORTEN = "shorten your message, remove its pictures, or start a new chat.";
+
 export async function listModels() {
   const { data } = await (await call("v1/models")).json();
   return data.map((card) => card.id);
@@ -40,7 +42,17 @@ async function call(path, options = {}) {
 
 async function complaint(response) {
   const body = await response.json().catch(() => null); // a proxy's error need not be JSON
-  return body?.error?.message ?? `The server answered with status ${response.status}.`;
+  const { message, param } = body?.error ?? {};
+  // The server advises programs, which have other remedies than this page.
+  const [, context] = message?.match(/maximum context length is (\d+) tokens/) ?? [];
+  if (context) {
+    const limit = `This model's context holds ${context} tokens`;
+    return param === "max_tokens"
+      ? `${limit}: lower Max tokens in the settings, or leave it empty.`
+      : `${limit}, and this chat leaves no room for a reply: ${SHORTEN}`;
+  }
+  if (response.status === 413) return `This chat is too large for the server: ${SHORTEN}`;
+  return message ?? `The server answered with status ${response.status}.`;
 }
 
 /** Ends early if the connection breaks. */

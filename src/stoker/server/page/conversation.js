@@ -2,26 +2,32 @@
 
 import { streamChat } from "./api.js";
 import { byId } from "./dom.js";
-import { stored } from "./storage.js";
+import { kept } from "./tab.js";
 import { questionView, replyView } from "./turns.js";
 
-const saved = stored("sessionStorage", "conversation");
+const SAVING_PERIOD_MS = 1000; // of a running reply, in case the tab crashes
+
+const saved = kept("conversation");
 const list = byId("turns");
 const scroller = byId("scroller");
 const turns = saved.read([]);
+const save = () => saved.write(turns);
+
+/** The question that a reload found without a word of its reply, if any. It is in no turn. */
+export const unanswered = endInterruptedReply();
 
 list.append(...turns.map((turn) => (turn.role === "user" ? questionView(turn) : replyView(turn).node)));
 scrollToEnd();
 
 export function forget() {
   turns.length = 0;
-  saved.write(turns);
+  save();
   list.replaceChildren();
 }
 
 /**
  * Streams the reply to `question`. Resolves to the error, if there was one, and to whether the
- * exchange was kept: one that failed or was stopped before its first word leaves no trace.
+ * question was answered: a reply that fails or is stopped before its first word leaves no trace.
  */
 export async function exchange(question, { system, ...fields }, signal) {
   const reply = { role: "assistant", content: "", reasoning: "" };
@@ -32,6 +38,10 @@ export async function exchange(question, { system, ...fields }, signal) {
   const view = replyView(reply);
   list.append(asked, view.node);
   scrollToEnd();
+  turns.push(question, reply);
+  save();
+  const saving = setInterval(save, SAVING_PERIOD_MS);
+  addEventListener("pagehide", save);
 
   let frame = null;
   const paint = () => {
@@ -46,18 +56,34 @@ export async function exchange(question, { system, ...fields }, signal) {
     const chunks = streamChat({ ...fields, messages }, signal);
     reply.note = await read(chunks, reply, () => (frame ??= requestAnimationFrame(paint)));
   } catch (caught) {
-    if (!reply.content && !reply.reasoning) {
+    if (isEmpty(reply)) {
+      turns.splice(-2);
       asked.remove();
       view.node.remove();
-      return { kept: false, error: signal.aborted ? null : caught };
+      return { answered: false, error: signal.aborted ? null : caught };
     }
-    reply.note = signal.aborted ? "Stopped" : "Cut short by an error";
+    reply.note = signal.aborted ? "Stopped" : "Cut short";
     error = signal.aborted ? null : caught;
+  } finally {
+    clearInterval(saving);
+    removeEventListener("pagehide", save);
+    save();
   }
   paint();
-  turns.push(question, reply);
-  saved.write(turns);
-  return { kept: true, error };
+  return { answered: true, error };
+}
+
+function endInterruptedReply() {
+  const reply = turns.at(-1);
+  if (!reply || reply.note !== undefined) return null;
+  reply.note = "Cut short";
+  const [question] = isEmpty(reply) ? turns.splice(-2) : [null];
+  save();
+  return question;
+}
+
+function isEmpty(reply) {
+  return !reply.content && !reply.reasoning;
 }
 
 function asMessage({ role, content, pictures }) {

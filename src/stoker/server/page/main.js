@@ -1,12 +1,15 @@
 // The composer and the header: what a person does, and what follows from it.
 
 import { listModels } from "./api.js";
-import { exchange, forget } from "./conversation.js";
+import { exchange, forget, unanswered } from "./conversation.js";
 import { byId, element } from "./dom.js";
 import { watchLoad } from "./load.js";
 import { acceptPictures, setPictures, waitingPictures } from "./pictures.js";
 import { readSettings, showPanel } from "./settings.js";
+import { kept, lostPictures } from "./tab.js";
 
+const savedDraft = kept("draft");
+const savedModel = kept("model");
 const draft = byId("draft");
 const models = byId("model");
 const hasKeyboard = !matchMedia("(pointer: coarse)").matches;
@@ -18,7 +21,9 @@ byId("composer").onsubmit = (event) => {
   else send();
 };
 
-draft.oninput = fitDraft;
+models.onchange = () => savedModel.write(models.value);
+
+draft.oninput = draftChanged;
 draft.onkeydown = (event) => {
   // Safari ends an input method's composition before the Enter that does so, which it marks 229.
   const composing = event.isComposing || event.keyCode === 229;
@@ -40,6 +45,9 @@ byId("clear").onclick = async () => {
   draft.focus();
 };
 
+setDraft(savedDraft.read("") + draft.value); // a quick hand may have typed already
+if (unanswered) takeBack(unanswered);
+if (lostPictures) showError(new Error(`The browser has not kept ${lostPictures} of the pictures.`));
 acceptPictures(showError);
 watchLoad();
 showModels().catch(showError);
@@ -54,25 +62,28 @@ function send() {
   showError(null);
   byId("send").textContent = "Stop";
   const controller = new AbortController();
-  const fields = { ...settings, model: models.value || undefined };
+  const fields = { ...settings, model: models.value || savedModel.read("") || undefined };
   const question = { role: "user", content: text, pictures };
-  const over = exchange(question, fields, controller.signal).then(({ kept, error }) => {
+  const over = exchange(question, fields, controller.signal).then(({ answered, error }) => {
     running = null;
     byId("send").textContent = "Send";
     showError(error);
-    if (!kept) {
-      setDraft([text, draft.value].filter(Boolean).join("\n\n"));
-      setPictures([...pictures, ...waitingPictures()]);
-    }
+    if (!answered) takeBack(question);
     // The server may have been restarted with another model, or the key given only now.
-    if (error ? models.value : kept && !models.value) showModels().catch(() => {});
+    if (error ? fields.model : answered && !models.value) showModels().catch(() => {});
   });
   running = { controller, over };
 }
 
+/** Puts a question back into the composer, before whatever is there. */
+function takeBack({ content, pictures }) {
+  setDraft([content, draft.value].filter(Boolean).join("\n\n"));
+  setPictures([...pictures, ...waitingPictures()]);
+}
+
 async function showModels() {
   const names = await listModels();
-  const chosen = models.value;
+  const chosen = savedModel.read("");
   models.replaceChildren(...names.map((name) => element("option", { value: name }, [name])));
   if (names.includes(chosen)) models.value = chosen;
   models.hidden = false;
@@ -86,10 +97,11 @@ function showError(error) {
 
 function setDraft(text) {
   draft.value = text;
-  fitDraft();
+  draftChanged();
 }
 
-function fitDraft() {
+function draftChanged() {
+  savedDraft.write(draft.value);
   draft.style.height = "auto";
   draft.style.height = `${draft.scrollHeight}px`;
 }

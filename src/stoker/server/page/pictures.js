@@ -1,19 +1,29 @@
 // The pictures that wait in the composer, as data URLs of the files' own bytes.
 
 import { byId, element } from "./dom.js";
+import { kept } from "./tab.js";
 
+const saved = kept("tray");
 const tray = byId("tray");
 const chooser = byId("chooser");
 
 export const thumbnail = (url) => element("img", { src: url, alt: "Picture" });
 export const waitingPictures = () => Array.from(tray.querySelectorAll("img"), (image) => image.src);
-export const setPictures = (urls) => tray.replaceChildren(...urls.map(removable));
+
+tray.append(...saved.read({ pictures: [] }).pictures.map(removable));
+
+export function setPictures(urls) {
+  tray.replaceChildren(...urls.map(removable));
+  saved.write({ pictures: urls });
+}
 
 /** Takes files that are chosen, pasted, or dropped anywhere on the page. */
 export function acceptPictures(showError) {
   async function add(files) {
     showError(null);
-    for (const file of files) await read(file).then((url) => tray.append(removable(url)), showError);
+    for (const file of files) {
+      await read(file).then((url) => setPictures([...waitingPictures(), url]), showError);
+    }
     byId("draft").focus();
   }
   const take = (event, { files }) => {
@@ -41,6 +51,7 @@ function removable(url) {
   button.setAttribute("aria-label", "Remove picture");
   button.onclick = () => {
     button.remove();
+    saved.write({ pictures: waitingPictures() });
     byId("draft").focus();
   };
   return button;

@@ -1,15 +1,24 @@
 // The settings form, and the button that shows its panel on a narrow screen.
 
 import { byId } from "./dom.js";
-import { stored } from "./storage.js";
+import { noteSaved, stored } from "./storage.js";
+import { kept } from "./tab.js";
 
-const saved = stored("localStorage", "settings");
+// A new tab starts from each field's last edit in any tab. What it has then is its own.
+const shared = stored("localStorage", "settings");
+const own = kept("settings");
 const form = byId("settings");
 const fields = [...form.elements];
 
-const values = saved.read({});
+const filledIn = Object.entries(shared.read({})).filter(([, value]) => value);
+const values = { ...Object.fromEntries(filledIn), ...own.read({}) };
+own.write(values);
 for (const field of fields) field.value = values[field.name] ?? "";
-form.oninput = () => saved.write(Object.fromEntries(new FormData(form)));
+form.oninput = ({ target: { name, value } }) => {
+  values[name] = value;
+  own.write(values);
+  noteSaved("settings of new tabs", shared.write({ ...shared.read({}), [name]: value }));
+};
 byId("toggle").onclick = () => showPanel(!document.body.classList.contains("panel-open"));
 
 export function showPanel(open) {
