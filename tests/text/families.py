@@ -24,13 +24,50 @@ CALLS = [("get_weather", ARGUMENTS), ("get", {})]
 THOUGHT, TEXT = "So 1 < 2.\n\nHm", "I will look {it} up."
 
 _JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
-_TURNS = (
-    "{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
-    "{{ m.tool_calls | tojson if m.tool_calls }}{{ m.reasoning_content }}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
 _QWEN = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 _THINKS = f"<think>\n{THOUGHT}\n</think>\n\n"
+
+
+def turns(call, thought=None):
+    """A template that writes each call by the expression `call`, in which `f` is its function."""
+    opener, closer = thought or ("", "")
+    reasoning = f"{{{{ {opener!r} ~ m.reasoning_content ~ {closer!r} if m.reasoning_content }}}}"
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>"
+        f"{reasoning if thought else ''}{{{{ m.content }}}}"
+        f"{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}{{% endfor %}}"
+        "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+
+
+def xml_call(value):
+    return (
+        "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
+        f"<parameter={{{{ key }}}}>\n{{{{ value if value is string else {value} }}}}"
+        "\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    )
+
+
+JSON_CALL = "{{ {'name': f.name, 'arguments': f.arguments} | tojson }}"
+HERMES_CALL = f"<tool_call>\n{JSON_CALL}\n</tool_call>"
+GEMMA_VALUE = (
+    "{% macro v(x) %}{% if x is string %}<|\"|>{{ x }}<|\"|>{% elif x is mapping %}{{ '{' }}"
+    "{% for k in x %}{{ k }}:{{ v(x[k]) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif x is sequence %}[{% for y in x %}{{ v(y) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ x if x is none else x | tojson }}{% endif %}{% endmacro %}"
+)
+GEMMA_CALL = "<|tool_call>call:{{ f.name }}{{ v(f.arguments) }}<tool_call|>"
+HARMONY = (
+    "{{ tools | tojson if tools }}"
+    "{% for m in messages %}{% for c in m.tool_calls %}<|start|>assistant to=functions."
+    "{{ c.function.name }}<|channel|>commentary <|constrain|> json<|message|>"
+    "{{ c.function.arguments | tojson }}<|end|>{% else %}<|start|>{{ m.role }}"
+    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}"
+    "<|end|>{% endfor %}{% endfor %}"
+    "{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+_LLAMA = turns("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}") + "{# ipython #}"
+_THINK = ("<think>", "</think>")
 
 
 @dataclass(frozen=True)
@@ -51,7 +88,7 @@ class Family:
 
 FAMILIES = {
     "hermes": Family(
-        _TURNS + "{# <tool_call> #}{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}",
+        turns(HERMES_CALL, _THINK) + "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}",
         _QWEN,
         _THINKS,
         f"{TEXT}\n\n",
@@ -60,7 +97,7 @@ FAMILIES = {
         special=False,
     ),
     "qwen_xml": Family(
-        _TURNS + "{# <tool_call><parameter= #}<think>\n",
+        turns(xml_call("value | tojson"), _THINK) + "<think>\n",
         _QWEN,
         _THINKS.removeprefix("<think>\n"),
         f"{TEXT}\n\n",
@@ -71,7 +108,7 @@ FAMILIES = {
         special=False,
     ),
     "llama": Family(
-        _TURNS + "{# ipython #}",
+        _LLAMA,
         ("<|python_tag|>",),
         "",
         TEXT,
@@ -79,7 +116,7 @@ FAMILIES = {
         '{"type": "function", "name": "get", "parameters": {}}',
     ),
     "llama_bare": Family(
-        _TURNS + "{# ipython #}",
+        _LLAMA,
         ("<|python_tag|>",),
         "",
         f"{TEXT}\n",
@@ -87,7 +124,7 @@ FAMILIES = {
         num_calls=1,
     ),
     "mistral_old": Family(
-        _TURNS + "{# [TOOL_CALLS] #}",
+        turns(f"[TOOL_CALLS][{JSON_CALL}]"),
         ("[TOOL_CALLS]",),
         "",
         TEXT,
@@ -95,14 +132,14 @@ FAMILIES = {
         '{"name": "get", "arguments": {}}]',
     ),
     "mistral": Family(
-        _TURNS + "{# [TOOL_CALLS] [THINK] #}",
+        turns("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", ("[THINK]", "[/THINK]")),
         ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
         f"[THINK]{THOUGHT}[/THINK]",
         TEXT,
         f"[TOOL_CALLS]get_weather[ARGS]{_JSON}[TOOL_CALLS]get{{}}",
     ),
     "gemma": Family(
-        _TURNS + "{# <|tool_call> <|channel> #}",
+        GEMMA_VALUE + turns(GEMMA_CALL, ("<|channel>thought\n", "<channel|>")),
         ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
         f"<|channel>thought\n{THOUGHT}\n<channel|>",
         TEXT,
@@ -110,7 +147,7 @@ FAMILIES = {
         "<tool_call|><|tool_call>call:get{}<tool_call|>",
     ),
     "harmony": Family(
-        "{# <|channel|> #}",
+        HARMONY,
         ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>"),
         f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant",
         f"<|channel|>commentary<|message|>{TEXT}<|end|><|start|>assistant",

@@ -44,6 +44,10 @@ def formats(folder, name, *flags, with_tokens=True, **changes):
     )
 
 
+def gpt_oss(folder):
+    return formats(folder, "harmony", "openai", template="")
+
+
 def declared(schema):
     return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
 
@@ -79,8 +83,9 @@ def test_a_flag_chooses_the_format_that_is_taught(tmp_path):
 
 
 def test_a_template_that_trips_over_a_schema_still_serves(tmp_path, caplog):
-    template = "{% if tools %}{{ tools[0].function.parameters.required[0] }}{% endif %}" + PLAIN
-    assert '"get_weather"' in prompt(formats(tmp_path, "hermes", template=template))
+    template = "{% if tools %}{{ tools[0].function.parameters.required[0] }}{% endif %}"
+    template += FAMILIES["hermes"].template
+    assert "You can call" in prompt(formats(tmp_path, "hermes", template=template))
     assert "as text instead" in caplog.text
 
 
@@ -114,16 +119,6 @@ def test_no_part_of_a_system_message_is_lost(tmp_path):
     assert prompt(formats(tmp_path, "hermes", template=template), history, None) == "One\nTwo"
 
 
-def test_gemma_gets_text_before_the_calls_that_followed_it(tmp_path):
-    template = (
-        "{% for m in messages %}{{ m.reasoning }}{{ m.tool_calls | length or '' }}{{ m.content }} "
-        "{% endfor %}"
-    )
-    history = [HISTORY[4] | {"content": "Wait"}, *HISTORY[5:]]
-    model = formats(tmp_path, "gemma", "gemma4", template=template)
-    assert prompt(model, history, None) == "newWait 2 wet got "
-
-
 class Place(pydantic.BaseModel):
     name: str = pydantic.Field("Oslo", examples=["Rome"])
     near: "list[Place] | None" = None
@@ -147,13 +142,14 @@ def test_a_schema_that_unfolds_without_end_still_gives_a_prompt(tmp_path, name, 
     schema = {"$ref": "#/$defs/0", "$defs": {str(each): step(each) for each in range(1500)}}
     if shape == "product":
         schema = {"anyOf": [{}] * 5000, "oneOf": [{}] * 5000}
-    assert len(prompt(formats(tmp_path, name), tools=declared(schema))) < 10**6
+    model = formats(tmp_path, name) if name == "gemma" else gpt_oss(tmp_path)
+    assert len(prompt(model, tools=declared(schema))) < 10**6
 
 
 def test_harmony_writes_titles_examples_and_defaults(tmp_path):
     schema = Place.model_json_schema()
     schema["properties"] = {"unit": {"enum": ["C"], "default": "C", "nullable": True}}
-    text = prompt(formats(tmp_path, "harmony"), tools=declared(schema))
+    text = prompt(gpt_oss(tmp_path), tools=declared(schema))
     assert '{\n// Name\n//\n// Examples:\n// - "Rome"\nname?: string, // default: "Oslo"\n' in text
     assert '\nunit?: "C" | null, // default: C\n' in text
 
@@ -177,7 +173,7 @@ def test_llama_gets_one_call_in_a_message(tmp_path):
 
 
 def test_harmony(tmp_path):
-    assert prompt(formats(tmp_path, "harmony")) == (
+    assert prompt(gpt_oss(tmp_path)) == (
         "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n"
         f"Knowledge cutoff: 2024-06\nCurrent date: {date.today()}\n\nReasoning: high\n\n"
         "# Valid channels: analysis, commentary, final. Channel must be included for every "
@@ -202,9 +198,9 @@ def test_harmony(tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_only_missing_tokens_get_a_notice(tmp_path, caplog, name):
-    formats(tmp_path, name)
+    formats(tmp_path, name).choose()
     assert not caplog.text
-    formats(tmp_path, name, with_tokens=False)
+    formats(tmp_path, name, with_tokens=False).choose()
     assert f"no token for {FAMILIES[name].tokens[0]}" in caplog.text
 
 

@@ -54,6 +54,7 @@ class Core:
             args.tool_call_parser,
             named_reasoning_parser(args),
             template_is_given=template is not None,
+            variables=args.default_chat_template_kwargs,
         )
         self.adapters = Adapters(self.planned.slots, args.max_cpu_loras)
         self.media = _media_prompts(args, self.planned, self.tokenizer)
@@ -86,6 +87,7 @@ class Core:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        reads_calls: bool = True,  # or else the caller gets the reply's raw text
     ) -> str | TextPrompt:
         """The text has its special tokens, so prepare it with `add_special_tokens=False`."""
         if self._pooler:
@@ -99,6 +101,7 @@ class Core:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
+            reads_calls=reads_calls,
             variables={**self.args.default_chat_template_kwargs, **(chat_template_kwargs or {})},
         )
         if not media:

@@ -87,6 +87,7 @@ class LLM(Controls):
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
                 mm_processor_kwargs=mm_processor_kwargs,
+                reads_calls=False,
             )
 
         conversations = messages if is_conversation_list(messages) else [messages]

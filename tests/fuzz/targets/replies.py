@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from itertools import product
 
-from stoker.text.formats.model_formats import REASONING_FORMATS
+from stoker.text.formats.choice import REASONING_FORMATS
 from stoker.text.reply import Phase, ReplyReader
 from tests.text.families import FAMILIES, TOOLS
 from tests.text.stand_in import model_of, parse

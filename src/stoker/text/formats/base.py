@@ -18,12 +18,15 @@ if TYPE_CHECKING:
 
 
 class CallFormat(ABC):
-    sign: ClassVar[str]  # a template that holds this has the format
+    # The family's templates hold this. It counts only where no call can be read back: in the
+    # prompt of a template that writes none, and for `end_tokens`, which the start needs.
+    sign: ClassVar[str]
     # The first always begins a call. The others may, which `ReplyReader.bind` then confirms.
     openers: ClassVar[tuple[str, ...]]
     tokens: ClassVar[tuple[str, ...]]  # markers that the family's tokenizers have as tokens
     later_tokens: ClassVar[tuple[str, ...]] = ()  # those that only some of them have
     end_tokens: ClassVar[tuple[str, ...]] = ()  # they end a reply, whatever the configs say
+    framing: ClassVar[ReasoningFormat | None] = None  # that its calls cannot be read without
 
     @abstractmethod
     def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
@@ -48,6 +51,10 @@ class CallFormat(ABC):
         """A tool's parameters, in a shape that the family's templates can show."""
         return schema
 
+    def mend(self, prompt: str) -> str:
+        """A rendered prompt, without the faults that the family's templates are known for."""
+        return prompt
+
 
 @dataclass(frozen=True)
 class ReasoningFormat:
@@ -65,6 +72,26 @@ class ReasoningFormat:
     @property
     def frame(self) -> str:
         return self.opener + self.closer
+
+
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """For templates that take one call in a message: each goes before its result."""
+    adapted: list[Message] = []
+    waiting: dict[object, Message] = {}  # calls whose results have not come, by id
+    for message in messages:
+        if message["role"] != "tool":
+            adapted += waiting.values()
+            waiting = {}
+            for index, call in enumerate(message.get("tool_calls", ())):
+                key = str(call.get("id"))
+                said = {"role": message["role"], "content": ""} if index else message
+                waiting[index if key in waiting else key] = said | {"tool_calls": [call]}
+        elif waiting:
+            key = str(message.get("tool_call_id"))
+            adapted.append(waiting.pop(key if key in waiting else next(iter(waiting))))
+        if message["role"] == "tool" or "tool_calls" not in message:
+            adapted.append(message)
+    return [*adapted, *waiting.values()]
 
 
 THINK = ReasoningFormat("<think>", "</think>", ends_at_call=True)

@@ -1,6 +1,7 @@
 """Gemma 4: `<|tool_call>call:f{key:<|"|>text<|"|>,list:[1,true]}<tool_call|>`.
 
 The arguments are JSON, but that keys are bare and a string stands unescaped between two fences.
+The earlier templates write null as `None`.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.text.cursor import Steps
 from stoker.text.formats.base import CallFormat, ReasoningFormat
 from stoker.text.formats.json_calls import dumps
+from stoker.text.formats.literals import CONSTANTS, Literals
 from stoker.text.messages import Message
 from stoker.text.reply import ReplyReader
 from stoker.text.tools import Schema, ToolUse, inlined
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from stoker.text.lark import Lark
 
 _OPEN, _CLOSE, _FENCE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_TURN, _TURN_END, _RESULT_END = "<|turn>", "<turn|>\n", "<tool_response|>"
 
 REASONING = ReasoningFormat("<|channel>", "<channel|>", label="thought\n", ends_at_call=True)
 
@@ -39,7 +42,7 @@ class Gemma(CallFormat):
 
     def grammar(self, lark: Lark, tools: ToolUse) -> str:
         def rest(name: str) -> str:
-            return f"{lark.text(name)} ({' | '.join(_typed(lark, x) for x in lark.objects())})"
+            return f"{lark.text(name)} ({' | '.join(map(_Values(lark).typed, lark.objects()))})"
 
         named = lark.each_tool(tools, rest)
         call = lark.rule(f'{lark.markup(_OPEN)} "call:" {named} {lark.markup(_CLOSE)}')
@@ -49,23 +52,41 @@ class Gemma(CallFormat):
         return f"{_OPEN}call:{name}{_written(arguments)}{_CLOSE}"
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        """Text that came before calls gets a message of its own.
+        """Text that came before calls gets a message of its own, and `mend` joins the two.
 
         The templates would put it after the results, end the turn there, and open no other.
+        The reasoning stays with the calls, as the earlier ones show it nowhere else.
         """
         adapted: list[Message] = []
         for message in messages:
             if "tool_calls" in message and message["content"]:
-                text = dict(message)
-                calls = text.pop("tool_calls")
-                adapted += (text, {"role": message["role"], "content": "", "tool_calls": calls})
+                text = {"role": message["role"], "content": message["content"]}
+                adapted += (text, message | {"content": ""})
             else:
                 adapted.append(message)
         return adapted
 
+    def mend(self, prompt: str) -> str:
+        """The earlier templates end the model's turn after each text, and go on outside of any."""
+        turns = prompt.split(_TURN)
+        for index, turn in enumerate(turns):
+            role, line_end, body = turn.partition("\n")
+            if role == "model":
+                end = _TURN_END if body.endswith(_TURN_END) else ""
+                steps = body.replace(_TURN_END, "").split(_RESULT_END)
+                turns[index] = role + line_end + _RESULT_END.join(map(_thought_first, steps)) + end
+        return _TURN.join(turns)
+
     def adapt_schema(self, schema: Schema) -> Schema:
         """The templates show nothing of a `$ref` or an `anyOf`, which Pydantic writes all over."""
         return inlined(schema)
+
+
+def _thought_first(step: str) -> str:
+    """Of text, reasoning and calls, in the order that `adapt` has left them."""
+    said, opener, calls = step.partition(_OPEN)
+    text, channel, thought = said.partition(REASONING.opener)
+    return channel + thought + text + opener + calls if opener and text else step
 
 
 def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
@@ -73,14 +94,14 @@ def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
     cursor, spell, write = reader.cursor, reader.form.marks.spell, reader.arguments
     containers, found = ["{"], "{"
     while found:
-        if found in "{," and containers[-1] == "{":
+        if found in ("{", ",") and containers[-1] == "{":
             yield from cursor.space()
             key, found = yield from reader.key(tool, ":", "}")
             if found == ":":
                 write(f"{dumps(spell(key).strip())}: ")
                 continue
         else:
-            found = yield from cursor.until(_FENCE, *"{}[],", into=write)
+            found = yield from cursor.until(_FENCE, *CONSTANTS, *"{}[],", into=write)
         if found == _FENCE:
             write('"')
             found = yield from cursor.until(_FENCE, into=lambda x: write(dumps(spell(x))[1:-1]))
@@ -92,36 +113,20 @@ def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
             containers.pop()
             if not containers:
                 return True
-        write(found)
+        write(CONSTANTS.get(found, found))
     return False
 
 
-def _value(lark: Lark, schema: object) -> str:
-    def options() -> str:
-        return " | ".join(_typed(lark, each) for each in lark.branches(schema))
+class _Values(Literals):
+    def key(self, name: str | None) -> str:
+        return r"/[^\s:,{}\[\]<>][^\n:,{}\[\]<>]*/" if name is None else self.lark.text(name)
 
-    return lark.recursive(schema, options)
-
-
-def _typed(lark: Lark, schema: Schema) -> str:
-    def member(key: str | None, value: object) -> str:
-        name = r"/[^\s:,{}\[\]<>][^\n:,{}\[\]<>]*/" if key is None else lark.text(key)
-        return f'{name} ":" " "? {_value(lark, value)}'
-
-    comma, fence = '"," " "?', lark.markup(_FENCE)
-    match schema["type"]:
-        case "object":
-            return f'"{{" {lark.members(schema, member, comma)} "}}"'
-        case "array":
-            lark.note_unenforced(schema)
-            item = _value(lark, schema.get("items"))
-            return f'"[" ({item} ({comma} {item})*)? "]"'
-        case "string" if _FENCE in lark.marks.special:
-            return f"{fence} {lark.terminal(lark.bare_text(schema, _FENCE), lazy=False)} {fence}"
-        case "string":
-            rest = f"{lark.bare_text(schema, _FENCE)} {lark.text(_FENCE)}"
-            return f"{fence} {lark.terminal(rest, lazy=True)}"
-    return lark.json(schema)
+    def string(self, schema: Schema) -> str:
+        lark = self.lark
+        fence, text = lark.markup(_FENCE), lark.bare_text(schema, _FENCE)
+        if _FENCE in lark.marks.special:
+            return f"{fence} {lark.terminal(text, lazy=False)} {fence}"
+        return f"{fence} {lark.terminal(f'{text} {lark.text(_FENCE)}', lazy=True)}"
 
 
 def _written(value: object) -> str:

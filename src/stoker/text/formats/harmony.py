@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from stoker.text.cursor import Steps
-from stoker.text.formats.base import CallFormat, ReasoningFormat
+from stoker.text.formats.base import CallFormat, ReasoningFormat, with_single_calls
 from stoker.text.formats.json_calls import dumps, read_arguments
+from stoker.text.messages import Message, joined
 from stoker.text.reply import Phase, ReplyReader
 from stoker.text.tools import ToolUse
 
@@ -20,32 +21,6 @@ if TYPE_CHECKING:
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN, _TO = "<|constrain|>", "to="
 _CALL_HEADER = f"{CHANNEL}commentary {_TO}"
-
-
-class Harmony(CallFormat):
-    sign = CHANNEL
-    openers = (_TO,)
-    tokens = (START, CHANNEL, MESSAGE, END, _CONSTRAIN)
-    end_tokens = ("<|return|>", "<|call|>")
-
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
-        """A recipient that is no function gets no call, and its message is content."""
-        cursor = reader.cursor
-        name = (yield from cursor.take("functions.")) and (yield from reader.name())
-        yield from cursor.gather(MESSAGE)
-        if name and (yield from cursor.expect("{")):
-            yield from read_arguments(reader, name)
-
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
-        channel = f'({lark.markup(CHANNEL)} ("commentary" | "analysis"))?'
-        kind = f'" "? ({lark.markup(_CONSTRAIN)}? "json")?'
-        header = lark.rule(f"{channel} {kind} {lark.markup(MESSAGE)}")
-        call = lark.each_tool(tools, lambda x: f"{lark.text(x)} {header} {lark.json_arguments()}")
-        opener = f'({lark.markup(CHANNEL)} "commentary")? " {_TO}"'
-        return f'{opener} "functions." {call}'
-
-    def write(self, name: str, arguments: dict[str, Any]) -> str:
-        return f"{_CALL_HEADER}functions.{name} {_CONSTRAIN}json{MESSAGE}{dumps(arguments)}"
 
 
 def _read_reply(reader: ReplyReader) -> Steps[None]:
@@ -70,7 +45,7 @@ def _read_header(reader: ReplyReader) -> Steps[None]:
         header, end = yield from cursor.gather(MESSAGE, *openers)
     if end == _TO:
         reader.turn(Phase.CALLS, reader.form.marks.mark(_CALL_HEADER))
-        yield from Harmony().read(reader, end)
+        yield from reader.form.calls.read(reader, end)
     else:
         reader.turn(Phase.THINKING if "analysis" in header else Phase.ANSWER)
 
@@ -82,3 +57,49 @@ REASONING = ReasoningFormat(
     answer_header=f"{CHANNEL}final{MESSAGE}",
     read_reply=_read_reply,
 )
+
+
+class Harmony(CallFormat):
+    sign = CHANNEL
+    openers = (_TO,)
+    tokens = (START, CHANNEL, MESSAGE, END, _CONSTRAIN)
+    end_tokens = ("<|return|>", "<|call|>")
+    framing = REASONING
+
+    def __init__(self, *, is_parallel: bool = False) -> None:
+        """gpt-oss ends its reply with a call. Other models in its format go on to the next."""
+        self._is_parallel = is_parallel
+
+    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
+        """A recipient that is no function gets no call, and its message is content."""
+        cursor = reader.cursor
+        name = (yield from cursor.take("functions.")) and (yield from reader.name())
+        yield from cursor.gather(MESSAGE)
+        if name and (yield from cursor.expect("{")):
+            yield from read_arguments(reader, name)
+            if not self._is_parallel:
+                yield from cursor.until(into=reader.content)
+
+    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+        channel = f'({lark.markup(CHANNEL)} ("commentary" | "analysis"))?'
+        kind = f'" "? (({lark.markup(_CONSTRAIN)} " "?)? "json")?'
+        header = lark.rule(f"{channel} {kind} {lark.markup(MESSAGE)}")
+        named = lark.each_tool(tools, lambda x: f"{lark.text(x)} {header} {lark.json_arguments()}")
+        call = lark.rule(f'({lark.markup(CHANNEL)} "commentary")? " {_TO}" "functions." {named}')
+        if self._is_parallel and tools.parallel:
+            return f"{call} ({lark.markup(END + REASONING.next_turn)} {call})*"
+        return call
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        return f"{_CALL_HEADER}functions.{name} {_CONSTRAIN}json{MESSAGE}{dumps(arguments)}"
+
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """The templates know reasoning as `thinking`, and refuse it beside a call's text."""
+        for message in messages:
+            if "tool_calls" in message and (reasoning := message.get("reasoning")):
+                key = "content" if message["content"] else "thinking"
+                message[key] = joined(reasoning, message["content"])
+        return messages if self._is_parallel else with_single_calls(messages)
+
+
+VARIETIES = (Harmony(), Harmony(is_parallel=True))

@@ -19,7 +19,7 @@ def dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def read_call(reader: ReplyReader) -> Steps[bool]:
+def read_call(reader: ReplyReader, *, has_id: bool = False) -> Steps[bool]:
     """From after the call's opening brace. Returns whether it was a call."""
     cursor = reader.cursor
     typed = yield from cursor.expect('"type"')
@@ -32,6 +32,8 @@ def read_call(reader: ReplyReader) -> Steps[bool]:
     if not (yield from cursor.expect(",", _KEYS, ":", "{")):
         return False
     yield from read_arguments(reader, name)
+    if has_id and (yield from cursor.expect(",", '"id"', ":", '"')):
+        yield from cursor.gather('"')
     yield from cursor.expect("}")
     return True
 
@@ -53,7 +55,11 @@ def read_arguments(reader: ReplyReader, name: str) -> Steps[None]:
             write(end)
 
 
-def call_grammar(lark: Lark, tools: ToolUse, *, may_be_typed: bool = False) -> str:
+def call_grammar(
+    lark: Lark, tools: ToolUse, *, may_be_typed: bool = False, call_id: str = ""
+) -> str:
+    """`call_id` is the grammar of an id that may follow the arguments."""
+
     def key(*options: str) -> str:
         return f'({" | ".join(map(lark.text, options))}) ":" " "?'
 
@@ -62,4 +68,6 @@ def call_grammar(lark: Lark, tools: ToolUse, *, may_be_typed: bool = False) -> s
 
     typed = f'({key(dumps("type"))} {lark.text(dumps("function"))} "," SPACE?)?'
     head = f"{typed if may_be_typed else ''} {key(dumps('name'))}"
-    return lark.rule(f'"{{" SPACE? {head} {lark.each_tool(tools, rest)} SPACE? "}}"')
+    quote = lark.text('"')
+    tail = call_id and f'("," SPACE? {key(dumps("id"))} {quote} {call_id} {quote})?'
+    return lark.rule(f'"{{" SPACE? {head} {lark.each_tool(tools, rest)} {tail} SPACE? "}}"')

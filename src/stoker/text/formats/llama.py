@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from stoker.text.cursor import Steps
-from stoker.text.formats.base import CallFormat
+from stoker.text.formats.base import CallFormat, with_single_calls
 from stoker.text.formats.json_calls import call_grammar, dumps, read_call
 from stoker.text.messages import Message
 from stoker.text.reply import ReplyReader
@@ -38,19 +38,4 @@ class Llama(CallFormat):
         return dumps({"name": name, "parameters": arguments})
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        """The templates refuse a message with several calls, so each goes before its result."""
-        adapted: list[Message] = []
-        waiting: dict[object, Message] = {}  # calls whose results have not come, by id
-        for message in messages:
-            if message["role"] != "tool":
-                adapted += waiting.values()
-                waiting = {}
-                for index, call in enumerate(message.get("tool_calls", ())):
-                    key = str(call.get("id"))
-                    waiting[index if key in waiting else key] = message | {"tool_calls": [call]}
-            elif waiting:
-                key = str(message.get("tool_call_id"))
-                adapted.append(waiting.pop(key if key in waiting else next(iter(waiting))))
-            if message["role"] == "tool" or "tool_calls" not in message:
-                adapted.append(message)
-        return [*adapted, *waiting.values()]
+        return with_single_calls(messages)

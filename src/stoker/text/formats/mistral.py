@@ -1,4 +1,7 @@
-"""Mistral: `[TOOL_CALLS]f[ARGS]{...}` for each call, or in older models one JSON list of calls."""
+"""Mistral: `[TOOL_CALLS]f[ARGS]{...}` for each call, or in older models one JSON list of calls.
+
+Some models write an id of their own, after `[CALL_ID]` or in the JSON. It is not used.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from stoker.text.tools import ToolUse
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
 
-_CALLS, _ARGS = "[TOOL_CALLS]", "[ARGS]"
+_CALLS, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = re.compile(r"[0-9A-Za-z]{9}")
 
 REASONING = ReasoningFormat("[THINK]", "[/THINK]", ends_at_call=True)
@@ -26,27 +29,24 @@ REASONING = ReasoningFormat("[THINK]", "[/THINK]", ends_at_call=True)
 class Mistral(CallFormat):
     sign = _CALLS
     openers = tokens = (_CALLS,)
-    later_tokens = (_ARGS,)
+    later_tokens = (_CALL_ID, _ARGS)
 
     def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
         cursor = reader.cursor
         if (yield from cursor.expect("[")):
-            while (yield from cursor.expect("{")) and (yield from read_call(reader)):
+            while (yield from cursor.expect("{")) and (yield from read_call(reader, has_id=True)):
                 yield from cursor.expect((",", "]"))
         elif name := (yield from reader.name()):
-            yield from cursor.take(_ARGS)
+            if (yield from cursor.take(_ARGS, _CALL_ID)) == _CALL_ID:
+                yield from cursor.gather(_ARGS)
             if (yield from cursor.expect("{")):
                 yield from read_arguments(reader, name)
 
     def grammar(self, lark: Lark, tools: ToolUse) -> str:
-        def rest(name: str) -> str:
-            return f"{lark.text(name)} {lark.markup(_ARGS)}? {lark.json_arguments()}"
-
-        opener, new, old = (
-            lark.markup(_CALLS),
-            lark.each_tool(tools, rest),
-            call_grammar(lark, tools),
-        )
+        call_id = f"/{_ID.pattern}/"
+        between = lark.rule(f"({lark.markup(_CALL_ID)} {call_id})? {lark.markup(_ARGS)}")
+        new = lark.each_tool(tools, lambda x: f"{lark.text(x)} {between}? {lark.json_arguments()}")
+        opener, old = lark.markup(_CALLS), call_grammar(lark, tools, call_id=call_id)
         if tools.parallel:
             new, old = f"{new} ({opener} {new})*", f'{old} ("," SPACE? {old})*'
         return f'{opener} ({new} | " "? "[" SPACE? {old} SPACE? "]")'

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,12 +11,10 @@ from typing import Any
 
 from stoker.errors import RequestError
 from stoker.text.chat_template import choose_template, render_chat
-from stoker.text.formats import gemma, harmony, mistral
-from stoker.text.formats.base import THINK, CallFormat, ReasoningFormat
+from stoker.text.formats.base import CallFormat, ReasoningFormat
+from stoker.text.formats.choice import REASONING_FORMATS, Choice, choose, end_tokens
 from stoker.text.formats.harmony_prompt import render_harmony
-from stoker.text.formats.hermes import Hermes
-from stoker.text.formats.llama import Llama
-from stoker.text.formats.qwen_xml import QwenXml
+from stoker.text.formats.probe import Probe
 from stoker.text.marks import Marks
 from stoker.text.messages import Message, Placeholder, normalise_messages
 from stoker.text.reply import Phase, ReplyForm
@@ -29,30 +27,13 @@ from stoker.text.tool_prompt import (
 )
 from stoker.text.tools import ToolUse
 
-# By their names in the flags. The first whose sign a template holds is its format.
-CALL_FORMATS: dict[str, CallFormat] = {
-    "openai": harmony.Harmony(),
-    "gemma4": gemma.Gemma(),
-    "mistral": mistral.Mistral(),
-    "qwen3_xml": QwenXml(),
-    "hermes": Hermes(),
-    "llama3_json": Llama(),
-}
-REASONING_FORMATS: dict[str, ReasoningFormat] = {
-    "gemma4": gemma.REASONING,
-    "mistral": mistral.REASONING,
-    "qwen3": THINK,
-    "deepseek_r1": replace(THINK, ends_at_call=False, is_implied=True),
-}
-
 _LAST_TOKENS = 64  # enough for any marker, spelt byte by byte
-_STRING = re.compile(r"""'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?""", re.DOTALL)
 
 logger = logging.getLogger("stoker")
 
 
 class ModelFormats:
-    """Safe on any thread."""
+    """Safe on any thread. The formats are chosen at first use, as that needs Jinja."""
 
     def __init__(
         self,
@@ -61,38 +42,41 @@ class ModelFormats:
         reasoning_parser: str = "auto",
         *,
         template_is_given: bool = False,
+        variables: Mapping[str, Any] | None = None,  # that every request gives the template
     ) -> None:
         self._tokenizer = tokenizer
+        self._tool_parser = "openai" if reasoning_parser == "openai_gptoss" else tool_parser
+        self._reasoning_parser = reasoning_parser
+        self._template_is_given = template_is_given
+        known = REASONING_FORMATS.values()
+        self._probe = lru_cache(16)(lambda x: Probe(x, tokenizer, variables or {}, known))
+        self._choice: Choice | None = None
+        self._lock = threading.Lock()
         templates = tokenizer.chat_template or ""
-        source = templates if isinstance(templates, str) else "".join(templates.values())
-        if reasoning_parser == "openai_gptoss":
-            tool_parser = "openai"
-        name = _detect_calls(tokenizer, source) if tool_parser == "auto" else tool_parser
-        self.calls = CALL_FORMATS[name or "hermes"]
-        self.reasoning = REASONING_FORMATS.get(reasoning_parser)
-        tokens = [*self.calls.tokens]
-        if name == "openai":
-            self.reasoning = harmony.REASONING
-        else:
-            if reasoning_parser == "auto":
-                found = (
-                    x
-                    for x in REASONING_FORMATS.values()
-                    if x.closer in source or x.opener in source
-                )
-                self.reasoning = next(found, None)
-            tokens += (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
-        self.marks = Marks(tokenizer, [*tokens, *self.calls.later_tokens])
-        self.end_token_ids = frozenset(
-            key for key, text in tokenizer.added_tokens.items() if text in self.calls.end_tokens
-        )
-        self._renders_harmony = name == "openai" and not template_is_given
-        expected = tokens if name else tokens[len(self.calls.tokens) :]
-        if missing := [each for each in expected if each not in self.marks.of]:
-            logger.warning(
-                "The tokenizer has no token for %s, so replies are searched for that text.",
-                ", ".join(missing),
-            )
+        self._templates = {"default": templates} if isinstance(templates, str) else templates
+        ends = end_tokens(tokenizer, "".join(self._templates.values()), self._tool_parser)
+        self.end_token_ids = frozenset(k for k, x in tokenizer.added_tokens.items() if x in ends)
+
+    def choose(self) -> Choice:
+        with self._lock:
+            if self._choice is None:
+                plain = self._probe(self._templates.get("default", ""))
+                with_tools = self._probe(self._templates.get("tool_use", plain.source))
+                parsers = self._tool_parser, self._reasoning_parser
+                self._choice = choose(self._tokenizer, plain, with_tools, *parsers)
+            return self._choice
+
+    @property
+    def calls(self) -> CallFormat:
+        return self.choose().calls
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        return self.choose().reasoning
+
+    @property
+    def marks(self) -> Marks:
+        return self.choose().marks
 
     def prompt(
         self,
@@ -101,22 +85,27 @@ class ModelFormats:
         chat_template: str | None,
         tools: Sequence[Mapping[str, Any]] | None,
         variables: Mapping[str, Any],
+        reads_calls: bool = True,  # or else the caller gets the reply's raw text
         **options: bool,
     ) -> str:
         variables = {**self._tokenizer.special_tokens_map, **variables}
-        if self._renders_harmony and chat_template is None:
+        if chat_template is None and not self._template_is_given and self.choose().is_gpt_oss:
             return render_chat(
                 render_harmony, messages, tools=tools, variables=variables, **options
             )
         templates = self._tokenizer.chat_template
         source = choose_template(templates, chat_template, with_tools=tools is not None)
+        takes_tools = not tools or self._takes_tools(source, reads_calls)
+        if not takes_tools and chat_template is None:  # one that is only for tools needs them
+            source = self._templates.get("default", source)
         conversation = [
             _with_system_mended(each, knows_developer="developer" in source)
             for each in normalise_messages(messages, keep_parts=True)
         ]
 
         def render(messages: list[Message], tools: object = None) -> str:
-            return render_chat(source, messages, tools=tools, variables=variables, **options)
+            text = render_chat(source, messages, tools=tools, variables=variables, **options)
+            return self.calls.mend(text)
 
         def in_words() -> str:
             plain = with_calls_as_text(conversation, self.calls)
@@ -128,7 +117,7 @@ class ModelFormats:
             except RequestError:  # some templates know no system message either
                 return render(without_system(described))
 
-        if tools and not _reads_tools(source):
+        if not takes_tools:
             return in_words()
         if "tool_calls" in source:
             shown = self.calls.adapt(conversation)
@@ -142,6 +131,18 @@ class ModelFormats:
             text = in_words()
             _warn_once(f"Tools and calls are shown to the model as text instead. {error!r:.300}")
             return text
+
+    def _takes_tools(self, source: str, reads_calls: bool) -> bool:
+        """Whether a template shows tools, and asks for no calls that would then go unread."""
+        probe = self._probe(source)
+        if not probe.reads_tools or not reads_calls or self._tool_parser != "auto":
+            return probe.reads_tools
+        is_own = source in self._templates.values()
+        if not probe.writes_calls:
+            return not is_own or probe.shows(self.calls.sign)
+        if not (fits := probe.score(self.calls) > 0) and not is_own:
+            _warn_once("A request's chat template has another format of calls, so tools are text.")
+        return fits
 
     def _declared(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
         match tool:
@@ -173,33 +174,6 @@ class ModelFormats:
         if reasoning.is_implied or end.endswith((reasoning.opener + reasoning.label).rstrip()):
             return replace(form, phase=Phase.THINKING)
         return form
-
-
-def _detect_calls(tokenizer: Tokenizer, source: str) -> str | None:
-    name = next((name for name, each in CALL_FORMATS.items() if each.sign in source), None)
-    if name == "openai" or tokenizer.model_type == "gpt_oss":
-        known = set(tokenizer.added_tokens.values())
-        if not (missing := [x for x in harmony.Harmony.tokens if x not in known]):
-            return "openai"
-        logger.warning(
-            "The tokenizer has no token for %s, so the harmony format of gpt-oss is not used; "
-            "name the model's own tokenizer with --tokenizer.",
-            ", ".join(missing),
-        )
-        return None if name == "openai" else name
-    if name is None and _reads_tools(source):
-        logger.warning(
-            "The chat template has tools in an unknown format, so calls are read as Hermes calls; "
-            "name another format with --tool-call-parser."
-        )
-    return name
-
-
-@lru_cache(maxsize=16)
-def _reads_tools(source: str) -> bool:
-    """The variable, not a word or a message's field. Without Jinja, which is slow to import."""
-    tags = (each.partition("}}")[0].partition("%}")[0] for each in re.split("{[{%]", source)[1:])
-    return any(re.search(r"(?<![\w.])tools\b", _STRING.sub("", tag)) for tag in tags)
 
 
 def _with_system_mended(message: Message, *, knows_developer: bool) -> Message:
