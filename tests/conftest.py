@@ -7,6 +7,7 @@ from stoker import machine
 
 if not machine.has_card():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["STOKER_NO_UPDATE_CHECK"] = "1"  # which would ask the hub after each cached start
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,6 +21,10 @@ class FakeHub(ThreadingHTTPServer):
         self.downloads = []  # files that were asked for whole
         self.peeks = []  # the name and the length of each range that was sent
         self.knows_ranges = True
+        self.commit = COMMIT  # of the branch `main`
+        self.refusal = None  # the status and the error code of every reply
+        self.stumbles = False  # whether each request fails the first time, in turns in two ways
+        self.stumbled = set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -31,13 +35,21 @@ class Handler(BaseHTTPRequestHandler):
         pattern = r"(/api/models)?/(org/\w+)/(?:revision|resolve)/([^/?]+)/?([^?]*)"
         match = re.match(pattern, self.path)
         api, model, revision, name = match.groups() if match else [None] * 4
+        if hub.stumbles and (request := (self.command, self.path)) not in hub.stumbled:
+            hub.stumbled.add(request)
+            if self.command == "GET":  # the client itself repeats a HEAD, after a long pause
+                return self.reply(503, {}) if len(hub.stumbled) % 3 else None
+        if hub.refusal:
+            return self.reply(hub.refusal[0], {"X-Error-Code": hub.refusal[1], "Retry-After": 0})
         if model not in ("org/tiny", "org/gated"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        if revision not in ("main", COMMIT):
+        if revision not in ("main", COMMIT, hub.commit):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        commit = hub.commit if revision == "main" else revision
         if api:
-            files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
-            info = {"id": model, "sha": COMMIT, "siblings": files}
+            paths = (path for path in hub.folder.rglob("*") if path.is_file())
+            files = [{"rfilename": str(path.relative_to(hub.folder))} for path in paths]
+            info = {"id": model, "sha": commit, "siblings": files}
             return self.reply(200, {}, json.dumps(info).encode())
         if model == "org/gated":
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
@@ -47,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.downloads.append(name)
         etag = hashlib.sha1(content).hexdigest()
-        return self.reply(200, {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}, content)
+        return self.reply(200, {"ETag": f'"{etag}"', "X-Repo-Commit": commit}, content)
 
     do_HEAD = do_GET
 

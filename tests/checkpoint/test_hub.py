@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import namedtuple
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -17,11 +18,31 @@ import sys
 from stoker import LLM
 from stoker.errors import StartError
 try:
-    LLM(sys.argv[1], revision=sys.argv[2], dtype="float32")
+    LLM(sys.argv[1], revision=sys.argv[2] or None, dtype="float32")
 except StartError as error:
     sys.exit(f"refused: {error}")
 print("huggingface_hub" in sys.modules)
 """
+# Says what it serves, and waits for the check that follows a start.
+REPORT = """
+import json, sys, threading
+from stoker import LLM
+from stoker.checkpoint import hub
+hub.RETRY_SECONDS, hub.UPDATE_CHECK_SECONDS = (0, 0), 0.01
+reported, look_up = threading.Event(), hub._look_up
+def held_back(*given):
+    if threading.current_thread().name == "stoker-update-check":
+        reported.wait()
+    return look_up(*given)
+hub._look_up = held_back
+core = LLM("org/tiny", revision=sys.argv[1] or None, dtype="float32")._core
+asked = "huggingface_hub" in sys.modules
+print(json.dumps([core.planned.summary["commit"], asked, core.tokenizer.chat_template]))
+reported.set()
+[each.join() for each in threading.enumerate() if each.name == "stoker-update-check"]
+"""
+NEWER = "beef" + "1" * 36
+Report = namedtuple("Report", "commit asked templates log")
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +63,18 @@ def hub(original, tmp_path):
         command = [sys.executable, *arguments]
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
-    def start(model="org/tiny", revision="main", **variables):
+    def start(model="org/tiny", revision="", **variables):
         return python("-c", SCRIPT, model, revision, **variables)
+
+    def report(revision="", **variables):
+        run = python("-c", REPORT, revision, **{"STOKER_NO_UPDATE_CHECK": ""} | variables)
+        assert run.returncode == 0, run.stderr
+        return Report(*json.loads(run.stdout), run.stderr)
 
     def doctor():
         return json.loads(python("-m", "stoker", "doctor", "org/tiny", "--port=0", "--json").stdout)
 
-    hub.python, hub.start, hub.doctor = python, start, doctor
+    hub.python, hub.start, hub.report, hub.doctor = python, start, report, doctor
     hub.shards = sorted(hub.folder.glob("*.safetensors"))
     yield hub
     hub.shutdown()
@@ -61,7 +87,7 @@ def test_a_cached_model_starts_without_the_hub_or_its_client(hub):
     assert set(hub.downloads) == {
         path.name for path in hub.folder.glob("*.*[ns]") if path.suffix != ".bin"
     }
-    for revision in ("main", COMMIT):
+    for revision in ("", COMMIT):
         assert hub.start(revision=revision).stdout == "False\n"
         assert hub.requests == []
 
@@ -73,7 +99,7 @@ def test_a_partly_filled_cache_is_completed(hub):
     lost = [shard, snapshot / "generation_config.json", snapshot / "tokenizer_config.json"]
     for path in lost:
         path.resolve().unlink()
-    shutil.rmtree(hub.repository / ".no_exist")
+    shutil.rmtree(hub.repository / "stoker")
 
     assert "The cache lacks generation_config.json" in hub.start(HF_HUB_OFFLINE="1").stderr
     for path in lost[1:]:
@@ -83,6 +109,70 @@ def test_a_partly_filled_cache_is_completed(hub):
     assert f"refused: The cache lacks {shard.name}" in offline.stderr
     assert hub.start().returncode == 0
     assert sorted(hub.downloads) == sorted(path.name for path in lost)
+
+
+def test_a_cold_start_outlasts_a_busy_hub_and_takes_what_a_folder_would_give(hub):
+    tensors = {name: each for shard in hub.shards for name, each in load_file(shard).items()}
+    save_file(tensors, hub.folder / "weights.safetensors")
+    for path in hub.folder.glob("model*"):
+        path.unlink()
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    (hub.folder / "chat_template.jinja").write_text("{{ messages }}")
+    templates = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    hub.stumbles = True
+    assert hub.report()[:3] == (COMMIT, True, templates)
+    assert hub.report(HF_HUB_OFFLINE="1") == (COMMIT, False, templates, "")
+
+    # As a program that records no listing, and wants no named templates, leaves the cache.
+    shutil.rmtree(hub.repository / "stoker")
+    shutil.rmtree(hub.repository / "snapshots" / COMMIT / "additional_chat_templates")
+    assert "additional_chat_templates" in hub.report(HF_HUB_OFFLINE="1").log
+    assert hub.report().templates == templates
+
+
+def test_a_newer_commit_is_announced_after_the_start_and_taken_if_its_branch_is_named(hub):
+    assert "newer" not in hub.report().log
+    hub.commit = NEWER
+    stale = hub.report()
+    assert (stale.commit, stale.asked) == (COMMIT, False)
+    [line] = stale.log.splitlines()
+    assert NEWER in line and "--revision main" in line
+    assert hub.report("main").commit == NEWER
+    current = hub.report()
+    assert (current.commit, current.asked, current.log) == (NEWER, False, "")
+
+
+@pytest.mark.slow
+def test_a_cached_model_outlasts_what_the_hub_does_later(hub):
+    hub.report()
+    hub.commit = NEWER
+    for revision, variable in [
+        (COMMIT, "UNRELATED"),
+        ("", "STOKER_NO_UPDATE_CHECK"),
+        ("", "TRANSFORMERS_OFFLINE"),
+        ("main", "HF_HUB_OFFLINE"),
+    ]:
+        assert hub.report(revision, **{variable: "1"})[:2] == (COMMIT, False)
+        assert hub.requests == []
+
+    edit_config(hub.folder, intermediate_size=96)
+    assert "instead of [96, 72]" in hub.start(revision="main").stderr
+    hub.refusal = 503, ""
+    fallback = hub.report("main")
+    assert fallback.commit == COMMIT and "serving the cached" in fallback.log
+
+
+@pytest.mark.parametrize(
+    "refusal", [(401, "RepoNotFound"), pytest.param((403, "GatedRepo"), marks=pytest.mark.slow)]
+)
+def test_a_cached_model_needs_no_token(hub, refusal):
+    shutil.copytree(hub.folder, hub.repository / "snapshots" / COMMIT)
+    (hub.repository / "refs").mkdir()
+    (hub.repository / "refs/main").write_text(COMMIT)
+    hub.refusal = refusal
+    report = hub.report()
+    assert report.commit == COMMIT and "HF_TOKEN" in report.log
 
 
 SMALL_FILES = {"config.json", "generation_config.json", "model.safetensors.index.json"}

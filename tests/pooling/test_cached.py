@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModel, AutoModelForCausalLM
 
 from stoker import EngineArgs, StartError
-from stoker.checkpoint.hub import HubRepository, UnreachableError
+from stoker.checkpoint.hub import HubRepository, UnavailableError
 from stoker.llm.planning import plan_model
 from tests.checkpoint.fake_hub import COMMIT
 from tests.pooling.tiny import write
@@ -29,7 +29,7 @@ def test_only_an_embedder_asks_the_hub(tmp_path, monkeypatch, caplog, saved_as, 
 
     def download(_, names):
         asked.extend(names)
-        raise UnreachableError("There is no hub.")
+        raise UnavailableError("There is no hub.")
 
     monkeypatch.setattr(HubRepository, "_download", download)
     args = EngineArgs("org/tiny", revision=COMMIT, download_dir=str(tmp_path), **flags)

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.hub import HubRepository, RemoteFile
+from stoker.checkpoint.hub import HubRepository, RemoteFile, UnavailableError
 from stoker.checkpoint.reading import (
     MAX_INDEX_BYTES,
     check_json_ends,
@@ -33,15 +33,18 @@ from stoker.machine import describe_bytes
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
+TEMPLATE = "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_EXTRAS = (
     CONFIG,
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    TEMPLATE,
     "chat_template.json",
 )
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ANY_WEIGHTS = "[!.]*.safetensors"  # macOS adds `._` twins
 PARALLEL_REQUESTS = 16
 MAX_SHARDS = 4096
 
@@ -71,6 +74,18 @@ class ModelFiles:
         if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or name.endswith(".json"):
             raise StartError(f"{name!r} does not exist: give a model's folder, or its hub name.")
         self._hub = HubRepository(name, revision, cache)
+
+    @property
+    def commit(self) -> str | None:
+        """Of a hub model, once any of its files has been asked for."""
+        return self._hub.commit if self._hub else None
+
+    def follow_up(self, fix: str, *, is_whole: bool) -> None:
+        """For after a good start. `fix` says how to get a newer commit, should there be one."""
+        if self._hub is not None:
+            if is_whole:
+                self._hub.adopt()
+            self._hub.check_for_update(fix)
 
     @property
     def is_config_alone(self) -> bool:
@@ -110,7 +125,7 @@ class ModelFiles:
 
     def was_cached_without(self, name: str) -> bool:
         """Whether weights were downloaded by something that never looked for this file."""
-        if self._hub is None or self._hub.is_settled(name):
+        if self._hub is None or not self._hub.is_unknown(name):
             return False
         return any(self._folder.glob("*.safetensors"))
 
@@ -129,7 +144,10 @@ class ModelFiles:
             check_json_ends(path)
 
     def tokenizer_folder(self) -> Path:
-        return self._fetch([TOKENIZER], TOKENIZER_EXTRAS)
+        folder = self._fetch([TOKENIZER], TOKENIZER_EXTRAS)
+        if self._hub is not None:  # transformers saves named templates beside the default one
+            self._hub.fetch_matching(NAMED_TEMPLATES, may_ask=(folder / TEMPLATE).exists())
+        return folder
 
     def tokenizer_folder_if_here(self) -> Path | None:
         return self._folder if (self._folder / TOKENIZER).is_file() else None
@@ -178,20 +196,41 @@ class ModelFiles:
 
     def _weight_names(self) -> list[str]:
         folder = self._fetch([CONFIG])
-        for name in (WEIGHTS, INDEX):  # one that is here spares a question to the hub
-            if os.path.lexists(folder / name):
-                break
-        else:
-            name = WEIGHTS if self._has(WEIGHTS) else INDEX if self._has(INDEX) else ""
-        if name == INDEX:
-            return _shard_names(self._fetch([INDEX]) / INDEX)
-        visible = (path.name for path in folder.glob("[!.]*.safetensors"))  # macOS adds `._` twins
-        if names := [name] if name else sorted(visible):
+        name = self._named_in_config(folder) or self._usual_name(folder)
+        if name and name.endswith(".json"):
+            return _shard_names(self._fetch([name]) / name, folder)
+        if names := [name] if name else self._matching(ANY_WEIGHTS):
             return names
         raise StartError(
             f"{self.name} has no {WEIGHTS} and no {INDEX}: only safetensors weights are read, "
             "never pickles such as pytorch_model.bin. Use a copy of the model that has them."
         )
+
+    def _named_in_config(self, folder: Path) -> str | None:
+        config, key = Config(read_json(folder / CONFIG, missing_ok=True)), "transformers_weights"
+        if not config.has(key):
+            return None
+        check_name(name := config.text(key), folder / CONFIG)
+        if not name.endswith((".safetensors", ".safetensors.index.json")) or not self._has(name):
+            raise config.invalid(key, "a safetensors file that the model has, or an index of such")
+        inside(folder, name, folder / CONFIG)
+        return name
+
+    def _usual_name(self, folder: Path) -> str | None:
+        for name in (WEIGHTS, INDEX):  # one that is here spares a question to the hub
+            if os.path.lexists(folder / name):
+                return name
+        try:
+            return next(filter(self._has, (WEIGHTS, INDEX)), None)
+        except UnavailableError:
+            if any(folder.glob(ANY_WEIGHTS)):
+                return None
+            raise
+
+    def _matching(self, pattern: str) -> list[str]:
+        if self._hub is not None:
+            return self._hub.matching(pattern)
+        return sorted(path.name for path in self._path.glob(pattern))
 
     def _remote(self, names: Sequence[str]) -> dict[str, RemoteFile]:
         if absent := [name for name in names if not self._has(name)]:
@@ -229,7 +268,7 @@ class ModelFiles:
         return self._folder
 
 
-def _shard_names(index: Path) -> list[str]:
+def _shard_names(index: Path, folder: Path) -> list[str]:
     content = Config(read_json(index, max_bytes=MAX_INDEX_BYTES), str(index))
     weight_map = content.section("weight_map")
     names = {weight_map.text(tensor) for tensor in weight_map.values}
@@ -237,5 +276,5 @@ def _shard_names(index: Path) -> list[str]:
         raise content.invalid("weight_map", f"a map of tensors to between 1 and {MAX_SHARDS} files")
     for name in sorted(names):
         check_name(name, index)
-        inside(index.parent, name, index)
+        inside(folder, name, index)
     return sorted({str(PurePosixPath(name)) for name in names})

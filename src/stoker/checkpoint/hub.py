@@ -1,29 +1,45 @@
 """A model on the Hugging Face Hub, seen through the hub's cache folder.
 
 A file is settled when the cache either has it or records that the commit does not. Only files that
-are not settled cost a network call, or even the import of `huggingface_hub`.
+are not settled, and a branch or tag that the user names, cost a start a network call, or even the
+import of `huggingface_hub`.
 """
 
 from __future__ import annotations
 
 import errno
-import json
 import logging
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
+from stoker.checkpoint.hub_cache import COMMIT, HubCache
 from stoker.errors import StartError
 
 log = logging.getLogger("stoker")
 
 TIMEOUT_SECONDS = 10
+RETRY_SECONDS = (0.25, 1, 2, 4)  # the pauses between tries
+MAX_RETRY_SECONDS = 30  # of a pause that the hub asks for
+BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+# By name, since the client's versions use different HTTP libraries.
+DROPPED_CONNECTIONS = ("ReadError", "WriteError", "RemoteProtocolError")
+UPDATE_CHECK_SECONDS = 2  # after a start, so that its first requests have the GIL to themselves
+
+Answer = TypeVar("Answer")
 
 
-class UnreachableError(StartError):
-    """The hub did not answer, or may not be asked."""
+class UnavailableError(StartError):
+    """The hub did not answer, refused, or may not be asked. The cache may still suffice."""
+
+    def __init__(self, problem: str, reason: str = "") -> None:
+        super().__init__(problem)
+        self.reason = reason
 
 
 def default_cache() -> Path:
@@ -34,165 +50,186 @@ def default_cache() -> Path:
 
 
 class HubRepository:
+    """With no `revision`, this is the commit of `main` that the cache has, if it has one."""
+
     def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
         self.name = name
         self._revision = revision or "main"
-        self._cache = Path(cache) if cache else default_cache()
-        self._root = self._cache / f"models--{name.replace('/', '--')}"
-        self._ref = self._root / "refs" / self._revision
-        self._commit = self._cached_commit()
-        self._listing: set[str] | None = None
-        self._silence: Exception | None = None
+        self._cache = HubCache(name, Path(cache) if cache else default_cache())
+        self.commit = self._cache.commit_of(self._revision)
+        self._listing = self._cache.listing(self.commit) if self.commit else None
+        self._may_be_stale = self.commit not in (None, self._revision)
+        self._failure: Exception | None = None
+        if revision and self._may_be_stale:
+            self._follow_branch()
 
     @property
     def path(self) -> Path:
-        return self._root / "snapshots" / (self._commit or "")
+        return self._cache.snapshot(self.commit or "")
 
     def fetch(self, names: Sequence[str], required: Sequence[str] = ()) -> None:
         """Make `path` hold those of `names` that the model has.
 
         With no hub to ask, a start goes on if the cache has all that is `required`, and says so.
         """
-        wanted = [name for name in names if not self.is_settled(name)]
-        if not wanted:
-            return
         try:
-            self._download(wanted)
-        except UnreachableError:
+            if wanted := self._unsettled(names):
+                self._download(wanted)
+        except UnavailableError as error:
+            wanted = self._unsettled(names)
             known = (name in required or (self.path / name).is_symlink() for name in wanted)
             if not required or any(known):  # a link without its blob shows that there is a file
                 raise
-            log.warning(
-                f"The hub cannot be asked whether {self.name} has {', '.join(wanted)}, "
-                "which the cache lacks: starting without."
-            )
+            self._go_without(wanted, error)
 
     def has(self, name: str) -> bool:
         """Whether the model has this file, without fetching it."""
-        if not self.is_settled(name):
-            with self._asking([name]):
-                if name in self._list():
-                    return True
-            self._record([name])
-        return (self.path / name).is_file()
+        return (self.path / name).is_file() if self.is_settled(name) else name in self._list(name)
+
+    def matching(self, pattern: str) -> list[str]:
+        """The files that fit a shell pattern. Cached ones spare a question to the hub."""
+        if self._listing is None and (found := sorted(self.path.glob(pattern))):
+            return [str(path.relative_to(self.path)) for path in found]
+        names = (name for name in self._list(pattern) if name.count("/") == pattern.count("/"))
+        return sorted(name for name in names if PurePosixPath(name).match(pattern))
+
+    def fetch_matching(self, pattern: str, *, may_ask: bool) -> None:
+        """For files that a start can do without. `may_ask` is for a commit with no listing."""
+        try:
+            if may_ask or self._listing is not None:
+                self.fetch(self.matching(pattern))
+        except UnavailableError as error:
+            self._go_without([pattern], error)
+
+    def is_settled(self, name: str) -> bool:
+        if self.commit is None:
+            return False
+        if (self.path / name).is_file():
+            return True
+        if self._listing is not None:
+            return name not in self._listing
+        return self._cache.is_marked_absent(self.commit, name)
+
+    def is_unknown(self, name: str) -> bool:
+        """Whether only the hub can tell if there is such a file."""
+        return self._listing is None and not self.is_settled(name)
 
     def peek(self, name: str, count: int) -> tuple[bytes, int]:
         """The first `count` bytes of a file on the hub, and its length. Safe on any thread."""
-        import huggingface_hub as hub
-        from huggingface_hub.utils import (  # type: ignore[attr-defined]
-            build_hf_headers,
-            hf_raise_for_status,
+        return self._ask(name, partial(_read_start, self.name, self.commit, name, count))
+
+    def adopt(self) -> None:
+        """Later starts take this commit. Until it has started, they keep the one that did."""
+        if self.commit and not self._may_be_stale:
+            self._cache.point(self._revision, self.commit)
+
+    def check_for_update(self, fix: str) -> None:
+        """Returns at once, and later says if the branch has moved on."""
+        if not self._may_be_stale or self._failure:
+            return
+        if not (_is_set("STOKER_NO_UPDATE_CHECK") or _offline_variable()):
+            timer = threading.Timer(UPDATE_CHECK_SECONDS, self._report_update, [fix])
+            timer.name, timer.daemon = "stoker-update-check", True
+            timer.start()
+
+    def _report_update(self, fix: str) -> None:
+        with suppress(Exception):  # nobody has asked, so a hub that is out of reach is no news
+            newest, _ = _look_up(self.name, self._revision)
+            if newest != self.commit:
+                log.warning(
+                    f"{self.name} has a newer commit on the hub, {newest}, than the cached "
+                    f"{self.commit}, which is being served: to get it, {fix}."
+                )
+
+    def _follow_branch(self) -> None:
+        try:
+            self._resolve(self._revision, "the commit")
+        except UnavailableError as error:
+            log.warning(
+                f"The hub cannot be asked which commit {self._revision!r} of {self.name} is "
+                f"({error.reason}): serving the cached {self.commit}."
+            )
+
+    def _unsettled(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not self.is_settled(name)]
+
+    def _go_without(self, names: Sequence[str], error: UnavailableError) -> None:
+        wish = "be asked whether {} has {}" if self._listing is None else "give {}'s {}"
+        log.warning(
+            f"The hub cannot {wish.format(self.name, ', '.join(names))}, which the cache lacks "
+            f"({error.reason}): starting without."
         )
 
-        with self._asking([name]):
-            url = hub.hf_hub_url(self.name, name, revision=self._commit)
-            wish = {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-            with hub.get_session().stream(
-                "GET", url, headers=build_hf_headers() | wish, timeout=TIMEOUT_SECONDS
-            ) as reply:
-                if reply.status_code == 416:  # only an empty file has no byte 0
-                    return b"", 0
-                if reply.is_error:
-                    reply.read()
-                    hf_raise_for_status(reply)
-                start = bytearray()
-                for piece in reply.iter_bytes():
-                    start += piece
-                    if len(start) > count:  # a mirror that knows no ranges is sending it all
-                        break
-                length = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
-                return bytes(start[:count]), int(length.rpartition("/")[2])
+    def _list(self, wanted: str) -> frozenset[str]:
+        if self._listing is not None:
+            return self._listing
+        # A commit that is partly cached is completed, even if its branch has moved on.
+        return self._resolve(self.commit or self._revision, wanted)
 
-    def _cached_commit(self) -> str | None:
-        commit = self._revision
-        with suppress(OSError, ValueError):
-            commit = self._ref.read_text().strip()
-        return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
-
-    def _absence_marker(self, name: str) -> Path:
-        return self._root / ".no_exist" / (self._commit or "") / name
-
-    def is_settled(self, name: str) -> bool:
-        if self._commit is None:
-            return False
-        if (self.path / name).is_file() or self._absence_marker(name).is_file():
-            return True
-        # Newer versions of the hub's client keep a listing of each commit instead of markers.
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            tree = json.loads((self._root / "trees" / f"{self._commit}.json").read_bytes())
-            return tree["format_version"] == 1 and name not in tree["files"]
-        return False
-
-    def _list(self) -> set[str]:
-        import huggingface_hub as hub
-
-        if self._listing is None:
-            # A commit that is partly cached is completed, even if its branch has moved on.
-            revision = self._commit or self._revision
-            info = hub.model_info(self.name, revision=revision, timeout=TIMEOUT_SECONDS)
-            self._commit = info.sha
-            self._listing = {file.rfilename for file in info.siblings or ()}
-        return self._listing
+    def _resolve(self, revision: str, wanted: str) -> frozenset[str]:
+        commit, listing = self._ask(wanted, partial(_look_up, self.name, revision))
+        self.commit, self._listing = commit, listing
+        self._may_be_stale &= revision != self._revision
+        self._cache.keep_listing(commit, listing)
+        if self._cache.commit_of(self._revision) is None:
+            self.adopt()
+        return listing
 
     def _download(self, names: Sequence[str]) -> None:
-        import huggingface_hub as hub
+        def download(name: str) -> None:
+            from huggingface_hub import hf_hub_download
 
-        with self._asking(names):
-            listing = self._list()
-            for name in names:
-                if name in listing:
-                    hub.hf_hub_download(
-                        self.name, name, revision=self._commit, cache_dir=self._cache
-                    )
-        self._record([name for name in names if name not in listing])
+            hf_hub_download(self.name, name, revision=self.commit, cache_dir=self._cache.folder)
 
-    def _record(self, absent: Sequence[str]) -> None:
-        with suppress(OSError):  # a read-only cache only means asking again next time
-            for name in absent:
-                _write(self._absence_marker(name), "")
-            if self._cached_commit() is None and self._commit:
-                _write(self._ref, self._commit)
+        for name in names:
+            if name in self._list(name):
+                self._ask(name, partial(download, name))
 
-    @contextmanager
-    def _asking(self, names: Sequence[str]) -> Iterator[None]:
-        """A hub that has failed to answer is not waited for again."""
-        if self._silence is not None:
-            raise self._explain(self._silence, names)
+    def _ask(self, wanted: str, call: Callable[[], Answer]) -> Answer:
+        """A hub that has failed for good is not waited for again."""
+        if variable := _offline_variable():
+            raise self._out_of_reach(wanted, f"{variable} is set")
+        if self._failure is not None:
+            raise self._explain(self._failure, wanted)
         try:
-            yield
+            return _patiently(call)
         except Exception as error:  # the client's errors share no base class
-            explained = self._explain(error, names)
-            if isinstance(explained, UnreachableError):
-                self._silence = error
+            explained = self._explain(error, wanted)
+            if isinstance(explained, UnavailableError):
+                self._failure = error
             raise explained from error
 
-    def _explain(self, error: Exception, names: Sequence[str]) -> StartError:
+    def _explain(self, error: Exception, wanted: str) -> StartError:
         from huggingface_hub import errors
 
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
+        cause = _cause(error)
         if isinstance(cause, errors.GatedRepoError):
-            return StartError(
+            return UnavailableError(
                 f"{self.name} is gated: ask for access at https://huggingface.co/{self.name}, "
-                "then set HF_TOKEN or run `hf auth login`."
+                "then set HF_TOKEN or run `hf auth login`.",
+                "it is gated, and HF_TOKEN gives no access",
             )
         if isinstance(cause, errors.RevisionNotFoundError):
-            return StartError(f"{self.name} has no revision {self._revision!r}.")
-        if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
-            return StartError(
+            problem = f"{self.name} has no revision {self._revision!r}."
+            return UnavailableError(problem, "it has no such revision")
+        if _status(cause) in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+            return UnavailableError(
                 f"{self.name} is neither a folder nor a model that the hub will give you: "
-                "check the name, and set HF_TOKEN if it is private."
+                "check the name, and set HF_TOKEN if it is private.",
+                "it is gone, or private and HF_TOKEN gives no access",
             )
         if (fault := _disk_fault(error)) is not None:
             return StartError(
-                f"Cannot store {self.name} in {self._cache} ({fault}): "
+                f"Cannot store {self.name} in {self._cache.folder} ({fault}): "
                 "choose another folder with --download-dir or HF_HOME."
             )
-        offline = isinstance(cause, errors.OfflineModeIsEnabled)
-        reason = "HF_HUB_OFFLINE is set" if offline else (str(error) or repr(error)).splitlines()[0]
-        return UnreachableError(
-            f"The cache lacks {names[0]} of {self.name}, and it cannot be downloaded "
-            f"({reason.rstrip('.')}): let this machine reach the hub, or give a folder instead."
+        return self._out_of_reach(wanted, (str(cause) or repr(cause)).splitlines()[0].rstrip("."))
+
+    def _out_of_reach(self, wanted: str, reason: str) -> UnavailableError:
+        return UnavailableError(
+            f"The cache lacks {wanted} of {self.name}, and it cannot be downloaded ({reason}): "
+            "let this machine reach the hub, or give a folder instead.",
+            reason,
         )
 
 
@@ -211,6 +248,65 @@ class RemoteFile:
         return start, self.size
 
 
+def _look_up(model: str, revision: str) -> tuple[str, frozenset[str]]:
+    """A revision's commit and files."""
+    from huggingface_hub import model_info
+
+    info = model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
+    if not info.sha or not COMMIT.fullmatch(info.sha) or not info.siblings:
+        raise ValueError("its answer names no commit, or no files")
+    return info.sha, frozenset(file.rfilename for file in info.siblings)
+
+
+def _read_start(model: str, commit: str | None, name: str, count: int) -> tuple[bytes, int]:
+    import huggingface_hub as hub
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+    )
+
+    url = hub.hf_hub_url(model, name, revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+    with hub.get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as reply:
+        if reply.status_code == 416:  # only an empty file has no byte 0
+            return b"", 0
+        if reply.is_error:
+            reply.read()
+            hf_raise_for_status(reply)
+        start = bytearray()
+        for piece in reply.iter_bytes():
+            start += piece
+            if len(start) > count:  # a mirror that knows no ranges is sending it all
+                break
+        length = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
+        return bytes(start[:count]), int(length.rpartition("/")[2])
+
+
+def _patiently(call: Callable[[], Answer]) -> Answer:
+    """Tries again if the hub is busy or hangs up. One that cannot be reached fails at once."""
+    for pause in RETRY_SECONDS:
+        try:
+            return call()
+        except Exception as error:
+            cause, asked = _cause(error), ""
+            if _status(cause) in BUSY_STATUSES:
+                asked = cause.response.headers.get("Retry-After", "")  # type: ignore[attr-defined]
+            elif type(cause).__name__ not in DROPPED_CONNECTIONS:
+                raise
+            time.sleep(min(float(asked), MAX_RETRY_SECONDS) if asked.isdecimal() else pause)
+    return call()
+
+
+def _cause(error: Exception) -> BaseException:
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    return (error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None) or error
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _disk_fault(error: Exception) -> str | None:
     """A failed write names no file, and the client's native downloader gives only a text."""
     if type(error).__module__ == "builtins" and getattr(error, "filename", None):
@@ -219,8 +315,11 @@ def _disk_fault(error: Exception) -> str | None:
     return next((reason for reason in reasons if reason in str(error)), None)
 
 
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    draft.write_text(text)
-    draft.replace(path)
+def _offline_variable() -> str | None:
+    """The one that keeps the hub's client offline, if any does."""
+    name = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
+    return name if _is_set(name) else None
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "on", "yes", "true")

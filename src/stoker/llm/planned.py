@@ -134,10 +134,14 @@ class PlannedModel:
             "context": f"{self.limits.max_context:,} tokens, up to {self.limits.max_sequences} "
             "requests at once",
         }
+        if model.files.commit:
+            lines["commit"] = model.files.commit
         if self.task:
             lines["task"] = self.task.description
         if self.draft:
             lines["draft"] = "{model}: {memory}".format_map(self.draft.summary)
+            if commit := self.draft.model.files.commit:
+                lines["draft"] += f", at commit {commit}"
         if self.tower:
             lines["vision"] = self.tower.summary
         if self.slots:
@@ -151,6 +155,15 @@ class PlannedModel:
             self.model.weights.open()
         if self.draft:
             self.draft.download()
+
+    def follow_up(self, fix: str = "start with --revision main") -> None:
+        """For after a good start: notes the hub commits that it took, and looks for newer ones."""
+        files, tokenizer = self.model.files, self.model.tokenizer
+        files.follow_up(fix, is_whole=self.model.weights is not None)
+        if self.model.args.tokenizer and tokenizer is not files:
+            tokenizer.follow_up(f"run `hf download {tokenizer.name}`", is_whole=True)
+        if self.draft:
+            self.draft.follow_up('give --speculative-config "revision": "main"')
 
     def load(self, replica: int = 0, *, abandoned: Event | None = None) -> Runner:
         """Download and read the weights, mostly without the GIL.
