@@ -57,6 +57,25 @@ def keep(name, size=1000, limit=1 << 20):
     return file.mapping
 
 
+def test_only_their_owner_may_read_packed_weights(monkeypatch):
+    def modes():
+        return [path.stat().st_mode & 0o777 for path in cache_folder().iterdir()]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(weight_cache, "VERSION", 2)
+        keep("earlier")
+    entries()[0].path.chmod(0o644)
+    while_packed, usual = [], os.umask(0)
+    try:
+        cache = WeightCache("private", "int4", "private", 1 << 20)
+        cache.obtain(None, 1000, lambda _: while_packed.extend(modes()))
+    finally:
+        os.umask(usual)
+    wait_for_the_disk()
+    assert while_packed == modes() == [0o600, 0o600]
+    assert cache_folder().stat().st_mode & 0o077 == 0
+
+
 @pytest.mark.parametrize("quantization", [None, "int4"])
 def test_a_later_start_packs_nothing_and_has_the_same_bits(folder, packings, quantization):
     without = logprobs(folder, quantization=quantization, weight_cache_bytes=0)

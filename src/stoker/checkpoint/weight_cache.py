@@ -4,6 +4,8 @@ A file is the packed bytes, then a JSON trailer, then the trailer's length in ei
 is a hash of all that the bytes depend on. It gets that name only once it is whole on disk, and is
 never written again, so any file can be deleted at any time, even while it is in use. The
 trailer's checksum is tested when a file is mapped, and again whenever anything has touched it.
+
+Only its owner may read a file, since it gives away the weights of a checkpoint that may be private.
 """
 
 from __future__ import annotations
@@ -35,8 +37,9 @@ from stoker.machine import describe_bytes, usable_cores
 
 log = logging.getLogger("stoker")
 
-VERSION = 2
+VERSION = 3
 SUFFIX, UNFINISHED = ".packed", ".unfinished"
+PRIVATE = 0o600
 SMALLEST_BYTES = 32 << 20  # less is packed in no time
 SPARE_DISK_BYTES = 2 << 30
 SUM_BYTES = 16 << 10  # the checksum is a CRC of the sums of such blocks, which is as fast as memory
@@ -162,7 +165,7 @@ class WeightCache:
         self._make_room(size + len(trailer("")))
         unfinished = path.with_name(f"{os.urandom(8).hex()}{UNFINISHED}")
         with ExitStack() as on_failure:
-            file = on_failure.enter_context(unfinished.open("x+b", buffering=0))
+            file = on_failure.enter_context(open(unfinished, "x+b", 0, opener=_open_privately))
             on_failure.callback(unfinished.unlink, missing_ok=True)
             fcntl.flock(file, fcntl.LOCK_EX)
             if sys.platform == "linux":  # a full disk must be an error now, not a signal later
@@ -179,10 +182,18 @@ class WeightCache:
     def _make_room(self, size: int) -> None:
         if size > self.limit:
             raise OSError(0, f"{describe_bytes(size)} is more than its limit")
-        (path := cache_folder()).mkdir(parents=True, exist_ok=True)
+        (path := cache_folder()).mkdir(0o700, parents=True, exist_ok=True)
+        for entry in entries():
+            if not (entry.model or entry.path.is_symlink()):  # an earlier version's is open to all
+                with suppress(OSError):
+                    entry.path.chmod(PRIVATE)
         shrink_to(self.limit - size)
         if shutil.disk_usage(path).free < size + SPARE_DISK_BYTES:
             raise OSError(0, f"{describe_bytes(size)} would leave the disk nearly full", path)
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, PRIVATE)
 
 
 def _reuse(path: Path, key: str, size: int) -> CacheFile | None:
