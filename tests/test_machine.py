@@ -1,8 +1,11 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
-from stoker.machine import Memory, memory, usable_cores
+from stoker.machine import Memory, allowances, memory, usable_cores
+from tests.support.checkpoints import random_model, save
 
 GIB = 1 << 30
 MEMINFO = f"MemTotal: {64 << 20} kB\nMemAvailable: {48 << 20} kB\n"
@@ -65,3 +68,25 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(root):
     }
     assert usable_cores(root(files)) == 2
     assert memory(root(files)) == Memory(4 * GIB, 3 * GIB)
+
+
+def test_a_system_that_never_overcommits(root):
+    files = {"proc/meminfo": f"CommitLimit: {8 << 20} kB\nCommitted_AS: {3 << 20} kB\n"}
+    assert not any(each.is_shared for each in allowances(root(files)))
+    *_, found = allowances(root({"proc/sys/vm/overcommit_memory": "2\n"}))
+    assert found == (8 * GIB, 5 * GIB, "vm.overcommit_memory=2", True)
+
+
+@pytest.mark.parametrize("flag", ["-v", "-d"])
+def test_the_default_cache_fits_in_a_ulimit(tmp_path, flag):
+    save(random_model("llama", max_position_embeddings=1 << 17), tmp_path)
+    script = (
+        "import sys, stoker; llm = stoker.LLM(sys.argv[1], dtype='float32', threads=1);"
+        "print(len(llm.generate('a', stoker.SamplingParams(max_tokens=1))))"
+    )
+    limited = ["sh", "-c", f'ulimit {flag} {1 << 20} && exec "$@"', "sh", sys.executable]
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each of which maps its own buffers
+    run = subprocess.run(
+        [*limited, "-c", script, tmp_path], env=env, capture_output=True, text=True
+    )
+    assert run.stdout == "1\n" and f"`ulimit {flag}` leaves" in run.stderr, run.stderr

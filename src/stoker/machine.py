@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path("/")
+M_ARENA_MAX = -8  # for glibc's `mallopt`
 
 
 class Memory(NamedTuple):
     total: int
     available: int
     dedicated: bool = False  # a card's own, which no system and no file cache needs a share of
+
+
+class Allowance(NamedTuple):
+    """Address space, which counts from when it is mapped, even if it is never written."""
+
+    total: int
+    available: int
+    source: str  # the setting, as a user knows it
+    is_shared: bool = False  # by all processes. Otherwise each has as much.
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -60,6 +71,31 @@ def memory(root: Path = ROOT) -> Memory:
     return Memory(total, max(0, available))
 
 
+def allowances(root: Path = ROOT) -> list[Allowance]:
+    """Usually there are none."""
+    found = []
+    for limit, key, source in [
+        (resource.RLIMIT_AS, "VmSize:", "`ulimit -v`"),
+        (resource.RLIMIT_DATA, "VmData:", "`ulimit -d`"),
+    ]:
+        if (total := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            used = _table(root / "proc/self/status").get(key, 0) * 1024
+            found.append(Allowance(total, max(0, total - used), source))
+    if _text(root / "proc/sys/vm/overcommit_memory") == "2":
+        info = _table(root / "proc/meminfo")
+        total, used = info["CommitLimit:"] * 1024, info["Committed_AS:"] * 1024
+        found.append(Allowance(total, max(0, total - used), "vm.overcommit_memory=2", True))
+    return found
+
+
+def share_heaps() -> None:
+    """Otherwise glibc maps 64 MiB for each thread that allocates, until no stack finds room."""
+    import ctypes
+
+    with suppress(AttributeError):  # other C libraries do no such thing
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
+
+
 def has_card(root: Path = ROOT) -> bool:
     """Whether there seems to be a GPU from NVIDIA or AMD. Asking torch would take seconds."""
     hidden = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP"))
@@ -101,4 +137,5 @@ def _text(path: Path) -> str:
 
 
 def _table(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}
+    rows = map(str.split, _text(path).splitlines())
+    return {words[0]: int(words[1]) for words in rows if words[1:] and words[1].isdecimal()}

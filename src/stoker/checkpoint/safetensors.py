@@ -5,6 +5,7 @@ The format's own library cannot give bfloat16 to numpy without a slow import and
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import mmap
@@ -108,6 +109,11 @@ def _map(header: Header) -> mmap.mmap:
                 raise header.changed()
             return map_for_reading(file, stamp.size, header.path, mmap.MAP_SHARED)
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise StartError(
+                f"There is no address space left to map {header.path} beside the packed weights: "
+                "raise `ulimit -v`."
+            ) from None
         raise unreadable(header.path, error) from None
     except ValueError:  # it has just become shorter
         raise header.changed() from None

@@ -10,6 +10,7 @@ import os
 from dataclasses import replace
 from typing import NamedTuple
 
+from stoker import machine
 from stoker.errors import Problems, StartError
 from stoker.graph.backend import Backend, Job
 from stoker.graph.ops import AllGather, Graph
@@ -28,6 +29,8 @@ __all__ = ["Findings", "PlannedModel", "plan_model", "preflight"]
 log = logging.getLogger("stoker")
 
 MIN_OUTPUT_ROWS = 256  # so that scoring a prompt does not crawl where `max_num_seqs` is small
+# Address space for what a start maps after its plan: libraries, heaps, and each thread's stack.
+LATER_BYTES, STACK_BYTES = 256 << 20, 8 << 20
 
 
 class Findings(NamedTuple):
@@ -36,12 +39,14 @@ class Findings(NamedTuple):
 
 
 def plan_model(args: EngineArgs) -> PlannedModel:
-    """Raises one `StartError` with all the problems. Downloads no weights."""
+    """Raises one `StartError` with all the problems. Downloads weights only to see a tied head."""
     problems, planned = _plan(args, config_suffices=False)
     if problems:
         _check_request_defaults(args, planned, problems)  # which a good start reads for itself
     problems.raise_if_any()
     assert planned is not None
+    if any(each.model.head_was_misjudged() for each in (planned, planned.draft) if each):
+        return plan_model(args)
     return planned
 
 
@@ -117,6 +122,8 @@ def _fit(
         args.mem_fraction_static,
     )
     memory = placement.memory(backend)
+    if not (backend.cards or placement.hosts):
+        memory = _within_allowances(memory, placement.processes, placement.threads(args))
     plan = plan_cache(loads, limits, memory, wishes)
     problems += plan.problems
 
@@ -126,6 +133,18 @@ def _fit(
         return PlannedModel(*parts[index], backend, memory, own, plan.caches[index], draft)
 
     return replace(planned(0, planned(1) if draft else None), tower=tower, slots=slots)
+
+
+def _within_allowances(memory: machine.Memory, processes: int, threads: int) -> machine.Memory:
+    for total, available, source, is_shared in machine.allowances():
+        copies = 1 if is_shared else processes
+        later = (LATER_BYTES + threads * STACK_BYTES) * processes
+        room = max(available * copies - later, available * copies // 2)
+        machine.share_heaps()
+        if room < memory.available:
+            log.warning(f"{source} leaves {machine.describe_bytes(room)} for the model and cache.")
+            memory = memory._replace(total=min(memory.total, total * copies), available=room)
+    return memory
 
 
 def _shares(job: Job, layout: Layout) -> list[Job]:
