@@ -58,6 +58,9 @@ class Parrot:
         self.cache = CacheLayout(2**16, (None,))
         self.summary = dict.fromkeys(("model", "kernels", "memory", "context"), "parrot")
 
+    def follow_up(self):
+        pass
+
     def load(self):
         if self.load_seconds:
             print("loading", flush=True)

@@ -108,7 +108,7 @@ def test_where_a_model_keeps_its_template(tmp_path):
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "does not take"),
         ([{"role": "user", "content": [{"type": "text", "text": 3}]}], {}, "string 'text'"),
         ([{"role": "user", "content": "\udc00"}], {}, "lone surrogate"),
-        ([{"role": "a", "tool_calls": [{"function": {"arguments": "{"}}]}], {}, "not valid JSON"),
+        ([{"role": "a", "tool_calls": [{"function": {"arguments": "x"}}]}], {}, "not valid JSON"),
         (CHAT, {"chat_template": "{{ raise_exception('No system role') }}"}, "No system role"),
         (CHAT, {"chat_template": "{{ 1 // 0 }}"}, "refused"),
         (CHAT, {"chat_template": "{{ ''.__class__.__mro__ }}"}, "unsafe"),

@@ -35,6 +35,7 @@ HISTORY = [
     {"role": "tool", "tool_call_id": "call_123456789", "content": "got"},
 ]
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+REST = "¶{{ messages }}{{ tools }}"  # so that a template drops nothing; `prompt` cuts it off
 
 
 def formats(folder, name, *flags, with_tokens=True, **changes):
@@ -60,7 +61,7 @@ def prompt(formats, history=HISTORY, tools=DECLARED):
         variables={"reasoning_effort": "high"},
         add_generation_prompt=True,
         continue_final_message=False,
-    )
+    ).partition("¶")[0]
 
 
 def test_a_template_without_tools_gets_them_as_text(tmp_path, caplog):
@@ -113,7 +114,7 @@ def test_results_that_a_template_refuses_become_text_with_no_tools_too(tmp_path)
 def test_no_part_of_a_system_message_is_lost(tmp_path):
     template = (
         "{% for part in messages[1].content %}{% endfor %}{% set text = messages[0].content %}"
-        "{{ text if text is string else text[0].text }}"
+        "{{ text if text is string else text[0].text }}" + REST
     )
     history = [{"role": "system", "content": ["One", "Two"]}, HISTORY[1]]
     assert prompt(formats(tmp_path, "hermes", template=template), history, None) == "One\nTwo"
@@ -125,7 +126,7 @@ class Place(pydantic.BaseModel):
 
 
 def test_gemma_sees_what_references_stand_for(tmp_path):
-    template = "{{ tools[0].function.parameters.properties.near | tojson }}"
+    template = "{{ tools[0].function.parameters.properties.near | tojson }}" + REST
     model = formats(tmp_path, "gemma", "gemma4", template=template)
     near = json.loads(prompt(model, tools=declared(Place.model_json_schema())))
     assert (near["type"], near["nullable"]) == ("array", True)
@@ -157,7 +158,7 @@ def test_harmony_writes_titles_examples_and_defaults(tmp_path):
 def test_mistral_gets_ids_of_nine_characters(tmp_path):
     template = (
         "{{ tools and '' }}{% for m in messages %}{% for call in m.tool_calls %}{{ call.id }} "
-        "{% endfor %}{{ m.tool_call_id }} {% endfor %}"
+        "{% endfor %}{{ m.tool_call_id }} {% endfor %}" + REST
     )
     one, two, *results = prompt(formats(tmp_path, "mistral", "mistral", template=template)).split()
     assert results == [one, two] and two == "123456789" and one.isalnum() and len(one) == 9
@@ -167,6 +168,7 @@ def test_llama_gets_one_call_in_a_message(tmp_path):
     template = (
         "{{ tools and '' }}{% for m in messages %}"
         "{{ m.tool_calls | map(attribute='function.name') | join('+') or m.content }} {% endfor %}"
+        + REST
     )
     text = prompt(formats(tmp_path, "llama", "llama3_json", template=template))
     assert text.endswith("Rain? get_weather wet get got ")

@@ -62,6 +62,7 @@ class Core:
         task, context = self.planned.task, self.planned.limits.max_context
         self._pooler = Pooler(task, context, self.tokenizer, maker.prepare) if task else None
         self.prepare = self._pooler.refuse_to_generate if self._pooler else maker.prepare
+        self.planned.follow_up()
 
     @property
     def pooler(self) -> Pooler:
@@ -89,7 +90,7 @@ class Core:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         reads_calls: bool = True,  # or else the caller gets the reply's raw text
     ) -> str | TextPrompt:
-        """The text has its special tokens, so prepare it with `add_special_tokens=False`."""
+        """The text is a `ChatText`: prepare it as it is, with `add_special_tokens=False`."""
         if self._pooler:
             self._pooler.refuse_to_generate()
         if not isinstance(chat_template_kwargs, Mapping | None):
@@ -102,7 +103,7 @@ class Core:
             continue_final_message=continue_final_message,
             tools=tools,
             reads_calls=reads_calls,
-            variables={**self.args.default_chat_template_kwargs, **(chat_template_kwargs or {})},
+            variables=chat_template_kwargs or {},
         )
         if not media:
             return text
@@ -130,7 +131,8 @@ def _load(args: EngineArgs, planned: PlannedModel) -> tuple[list[Replica], Token
 
     def read_tokenizer() -> Tokenizer:
         weights_are_in.wait(_HEAD_START_SECONDS)
-        return Tokenizer(planned.tokenizer_folder)
+        trusts = args.trust_request_special_tokens
+        return Tokenizer(planned.tokenizer_folder, trusts_requests=trusts)
 
     with ThreadPoolExecutor(1, "stoker-tokenizer") as pool, ExitStack() as on_failure:
         tokenizer = pool.submit(read_tokenizer)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from stoker.errors import RequestError
+from stoker.errors import ContextOverflow, RequestError
 from stoker.graph.runner import Medium
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Tokenizer
@@ -73,10 +73,10 @@ class PromptEncoder:
             if text is not None:
                 text = self.tokenizer.decode(token_ids)
         if len(token_ids) + room > self.context:
-            raise self._too_long(f"{len(token_ids)} tokens")
+            raise self._too_long(f"{len(token_ids)} tokens", len(token_ids))
         if salt is not None and not checked_text("cache_salt", salt):
             raise RequestError("cache_salt must not be empty.", "cache_salt")
-        return EncodedPrompt(text, token_ids, salt, media)
+        return EncodedPrompt(text and str(text), token_ids, salt, media)
 
     def _expand(
         self, text: str, ids: object, data: object, options: object, add_special_tokens: bool
@@ -93,7 +93,7 @@ class PromptEncoder:
         # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
         if len(text) > 8 * self.context and (start := self._start_of_plenty(text)):
             if not may_cut:
-                raise self._too_long(f"{len(text)} characters")
+                raise self._too_long(f"{len(text)} characters", 2 * self.context)
             text = text[start:]
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
@@ -108,11 +108,12 @@ class PromptEncoder:
                 raise RequestError(f"A prompt may hold at most {most} characters.", "prompt")
         return 0
 
-    def _too_long(self, size: str) -> RequestError:
-        return RequestError(
+    def _too_long(self, size: str, num_tokens: int) -> ContextOverflow:
+        return ContextOverflow(
             f"This model's maximum context length is {self.context} tokens, and a prompt of {size} "
             "leaves no room for an answer; shorten it or set truncate_prompt_tokens.",
-            "prompt",
+            num_tokens,
+            self.context,
         )
 
 

@@ -137,6 +137,9 @@ class EngineArgs(Settings):
     default_chat_template_kwargs: dict[str, Any] = option(
         kinds.JSON, dict, "Variables for the chat template, unless a request sets them."
     )
+    trust_request_special_tokens: bool = option(
+        kinds.SWITCH, False, "Let the text of a chat write special tokens, as the template does."
+    )
     tool_call_parser: str = option(
         engine_kinds.TOOL_CALL_PARSER,
         "auto",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.checkpoint.reading import read_json, read_text
 from stoker.errors import RequestError, StartError
 from stoker.sampling_params import checked_text, invalid
+from stoker.text.control_tokens import NONE, ControlTokens
 from stoker.text.jinja.budget import OverBudget
 from stoker.text.messages import Message, normalise_messages, with_media_parts
 
@@ -69,11 +70,11 @@ def read_template_flag(value: str) -> str:
     return source
 
 
-def warn_if_broken(templates: Templates) -> None:
+def warn_if_broken(templates: Templates, controls: ControlTokens = NONE) -> None:
     """For a model's own templates. They stop no start, as plain prompts need none."""
     for source in [templates] if isinstance(templates, str) else (templates or {}).values():
         try:
-            _compile(source)
+            _compile(source, controls)
         except RequestError as error:
             logging.getLogger("stoker").warning(
                 "Chat requests will fail until --chat-template replaces the model's own. %s", error
@@ -112,7 +113,9 @@ def render_chat(
     continue_final_message: bool,
     tools: object,
     variables: Mapping[str, Any],
+    controls: ControlTokens = NONE,
 ) -> str:
+    """Those of the `controls` that a template spells come out marked."""
     if add_generation_prompt and continue_final_message:
         raise RequestError(
             "continue_final_message needs add_generation_prompt to be false.",
@@ -124,7 +127,7 @@ def render_chat(
             raise RequestError(message, "chat_template_kwargs")
     render, reads_parts = source, False
     if isinstance(render, str):
-        compiled = _compile(render)
+        compiled = _compile(render, controls)
         render, reads_parts = compiled.render, compiled.reads_parts
     conversation = normalise_messages(messages, keep_parts=reads_parts)
     if continue_final_message:
@@ -145,21 +148,22 @@ def render_chat(
             "chat_template",
         ) from None
     except Exception as error:  # a template is a program, and can fail in any way
-        reason = str(error)[:500].encode(errors="replace").decode()
+        reason = controls.spell(str(error)[:500]).encode(errors="replace").decode()
         raise RequestError(
             f"The chat template refused the messages: {reason}", "messages"
         ) from None
-    return checked_text("messages", _cut_at_mark(text) if continue_final_message else text)
+    checked_text("messages", controls.spell(text))
+    return _cut_at_mark(text) if continue_final_message else text
 
 
-def _compile(source: str) -> CompiledTemplate:
+def _compile(source: str, controls: ControlTokens = NONE) -> CompiledTemplate:
     from stoker.text.jinja.dialect import compile_template
 
     if len(source) > _MAX_CHARACTERS:
         message = f"The chat template has more than {_MAX_CHARACTERS:,} characters."
         raise RequestError(message, "chat_template")
     try:
-        return compile_template(source)
+        return compile_template(source, controls)
     except Exception as error:  # Jinja's own, or Python's on the code that Jinja writes
         line = f" (line {error.lineno})" if hasattr(error, "lineno") else ""
         reason = str(getattr(error, "message", error))[:500].encode(errors="replace").decode()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -12,6 +12,8 @@ from stoker.errors import RequestError
 from stoker.sampling_params import invalid
 
 Message = dict[str, Any]
+
+_OLDER_CALL_ID = "call_function"  # a `function_call` has none
 
 
 class Placeholder(str):
@@ -45,12 +47,29 @@ def normalise_messages(messages: object, *, keep_parts: bool) -> list[Message]:
         for index, message in enumerate(messages)
     ]
     called = {}  # some templates say which tool a result is from
-    for message in conversation:
+    last_id = None
+    for index, message in enumerate(conversation):
+        if message["role"] == "function" and last_id is not None:
+            message |= {"role": "tool", "tool_call_id": last_id, "content": text_of(message)}
+        last_id = None
         for call in message.get("tool_calls", ()):
-            called[str(call.get("id"))] = call.get("function", call).get("name")
+            if call.get("id") == _OLDER_CALL_ID:
+                call["id"] = f"call_{index:09}"
+            last_id = call.get("id")
+            called[str(last_id)] = call.get("function", call).get("name")
         if message["role"] == "tool" and (name := called.get(str(message.get("tool_call_id")))):
             message.setdefault("name", name)
     return conversation
+
+
+def texts_of(message: Message) -> list[str]:
+    """Of a normalised message, with its placeholders."""
+    content = message["content"]
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def text_of(message: Message) -> str:
+    return "\n".join(texts_of(message))
 
 
 def calls_of(message: Message) -> list[tuple[str, dict[str, Any]]]:
@@ -67,12 +86,12 @@ def joined(*contents: Any) -> Any:
     return [part for each in given for part in (each if isinstance(each, list) else [each])]
 
 
-def merge_turns(messages: list[Message]) -> list[Message]:
+def merge_turns(messages: list[Message], only: str | None = None) -> list[Message]:
     """Many templates refuse two messages in a row from the user, or from the assistant."""
     merged: list[Message] = []
     for role, group in groupby(messages, itemgetter("role")):
         turn = list(group)
-        if role == "tool" or len(turn) == 1:
+        if role == "tool" or len(turn) == 1 or only not in (None, role):
             merged += turn
             continue
         whole = {key: value for each in turn for key, value in each.items()}
@@ -86,20 +105,57 @@ def _normalise(given: object, where: str, keep_parts: bool) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise RequestError(f"{where} must be an object with a string 'role'.", "messages")
     message = {key: value for key, value in given.items() if value is not None}
-    content = message.setdefault("content", "")
-    if isinstance(content, list | tuple):
-        texts = [_part_text(part, where) for part in content]
-        if keep_parts and message["role"] != "tool":
-            message["content"] = [{"type": "text", "text": text} for text in texts]
-        else:
-            message["content"] = "\n".join(texts)
-    elif not isinstance(content, str):
+    if "audio" in message:
+        raise RequestError(f"{where}.audio is not supported; send its transcript.", "messages")
+    content, thoughts = message.setdefault("content", ""), []
+    if not isinstance(content, str | list | tuple):
         raise RequestError(f"{where}.content must be a string or a list of parts.", "messages")
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+    if refusal := message.pop("refusal", None):
+        if not isinstance(refusal, str):
+            raise RequestError(f"{where}.refusal must be a string.", "messages")
+        content = joined(content if isinstance(content, str) else list(content), refusal)
+    if not isinstance(content, str):
+        texts, thoughts = _read_parts(content, where, thinks=message["role"] == "assistant")
+        if texts and keep_parts and message["role"] != "tool":
+            content = [{"type": "text", "text": text} for text in texts]
+        else:
+            content = "\n".join(texts)
+    message["content"] = content
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if not (thoughts or reasoning) and isinstance(blocks := message.get("thinking_blocks"), list):
+        _, thoughts = _read_parts(blocks, where, thinks=True)  # LiteLLM's field
+    if reasoning := joined(*thoughts) or reasoning:  # clients that send both send the same
         message["reasoning"] = message["reasoning_content"] = reasoning
-    if calls := message.pop("tool_calls", None):  # templates take even an empty list for a call
-        message["tool_calls"] = _with_parsed_arguments(calls, where)
+    calls = message.pop("tool_calls", None) or []
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where}.tool_calls must be a list.", "messages")
+    calls = [_parsed_call(each, f"{where}.tool_calls") for each in calls]
+    if older := message.pop("function_call", None):
+        call = {"id": _OLDER_CALL_ID, "type": "function", "function": older}
+        calls = calls or [_parsed_call(call, f"{where}.function_call")]  # or it repeats the first
+    if calls:  # templates take even an empty list for a call
+        message["tool_calls"] = calls
     return message
+
+
+def _read_parts(parts: Sequence[object], where: str, *, thinks: bool) -> tuple[list[str], ...]:
+    """The texts and the thoughts. The thoughts of one who does not think are texts."""
+    texts: list[str] = []
+    thoughts = [] if thinks else texts
+    for part in parts:
+        match part:
+            case {"type": "thinking", "thinking": str(text)}:
+                thoughts.append(text)
+            case {"type": "thinking", "thinking": list(inner)}:  # as Mistral's clients write it
+                thoughts.append("".join(_part_text(each, where) for each in inner))
+            case {"type": "thinking"}:
+                problem = f"{where}.content has a part of type 'thinking' with no 'thinking'."
+                raise RequestError(problem, "messages")
+            case {"type": "redacted_thinking"}:
+                pass  # another model's, and encrypted
+            case _:
+                texts.append(_part_text(part, where))
+    return texts, thoughts if thinks else []
 
 
 def _part_text(part: object, where: str) -> str:
@@ -117,24 +173,29 @@ def _part_text(part: object, where: str) -> str:
     raise RequestError(f"{where}.content has {problem}.", "messages")
 
 
-def _with_parsed_arguments(calls: object, where: str) -> list[Any]:
+def _parsed_call(call: object, where: str) -> dict[str, Any]:
     """The API carries a call's arguments as a JSON string, but templates expect an object."""
-    if not isinstance(calls, list | tuple):
-        raise RequestError(f"{where}.tool_calls must be a list.", "messages")
-    parsed = []
-    for call in calls:
-        match call:
-            case {"function": {"arguments": str(text)} as function}:
-                try:
-                    call = {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
-                except (ValueError, RecursionError):
-                    message = f"The arguments in {where}.tool_calls are not valid JSON."
-                    raise RequestError(message, "messages") from None
-        function = call.get("function", call) if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping):
-            raise RequestError(f"{where}.tool_calls must hold objects.", "messages")
-        if not isinstance(function.get("arguments") or {}, Mapping):
-            message = f"The arguments in {where}.tool_calls must be a JSON object."
-            raise RequestError(message, "messages")
-        parsed.append(call)
-    return parsed
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            call = {**call, "function": {**function, "arguments": _arguments(text, where)}}
+        case {"type": "custom", "custom": {"name": str(name), "input": str(text)}}:
+            called = {"name": name, "arguments": {"input": text}}
+            call = {"id": call.get("id"), "type": "function", "function": called}
+    found = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(found, Mapping):
+        raise RequestError(f"A call in {where} must be an object.", "messages")
+    if not isinstance(found.get("arguments") or {}, Mapping):
+        raise RequestError(f"The arguments in {where} must be a JSON object.", "messages")
+    return dict(call)
+
+
+def _arguments(text: str, where: str) -> object:
+    """A call that was cut short comes back as it was sent, and the model is shown just that."""
+    try:
+        arguments = json.loads(text.strip() or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # an escape may be half a character
+    except (ValueError, RecursionError):
+        if text.lstrip().startswith("{"):
+            return {"incomplete_json": text}
+        raise RequestError(f"The arguments in {where} are not valid JSON.", "messages") from None
+    return arguments

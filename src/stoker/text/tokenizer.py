@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ import tokenizers
 from stoker.checkpoint.reading import read_json, read_text, read_utf8
 from stoker.errors import StartError
 from stoker.sampling_params import checked_text, checked_token_ids
+from stoker.text.chat_encoder import ChatEncoder
 from stoker.text.chat_template import choose_template, read_model_templates, render_chat
+from stoker.text.control_tokens import NONE, VIDEO, ChatText, ControlTokens, is_control_token
 from stoker.text.token_bytes import TokenBytes
 from stoker.text.tokenizer_config import apply_config
 
@@ -29,7 +32,8 @@ class Slot(NamedTuple):
 class Tokenizer:
     """Safe on any thread. Users get a `PublicTokenizer` over it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, trusts_requests: bool = False) -> None:
+        self._trusts_requests = trusts_requests
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise StartError(
@@ -63,14 +67,48 @@ class Tokenizer:
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    @cached_property
+    def controls(self) -> ControlTokens:
+        """The tokens that the text of a chat request cannot write."""
+        if self._trusts_requests:
+            return NONE
+        found = (
+            spelling
+            for key, spelling in self.added_tokens.items()
+            if is_control_token(spelling, is_special=key in self.special_ids)
+        )
+        return ControlTokens([*found, VIDEO])
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Any spelling of an added token becomes that token, unless it is a `ChatText`."""
         ids: list[int]
         if len(checked_text("prompt", text)) < _LONG_TEXT:
             ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         else:  # only the batch calls release the GIL
             batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             ids = batch[0].ids
-        return ids
+        if not isinstance(text, ChatText) or not self._has_unmarked(text, ids, add_special_tokens):
+            return ids
+        ids = self._chat_encoder.encode(text)
+        if not add_special_tokens:
+            return ids
+        return [
+            x for slot in self.frame(1) for x in ([slot.token_id] if slot.text is None else ids)
+        ]
+
+    def _has_unmarked(self, text: ChatText, ids: list[int], is_framed: bool) -> bool:
+        """Whether a control token among its ids is not meant as one."""
+        added = (self.added_tokens[each] for each in filter(self.added_tokens.__contains__, ids))
+        found = [each for each in added if each in text.controls.spellings]
+        if any(each in text.marked for each in set(found)):
+            return True
+        # A normaliser can make a token of other characters, such as wide ones.
+        num_framing = self._backend.num_special_tokens_to_add(False) if is_framed else 0
+        return len(found) > text.num_marks + num_framing
+
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._backend, self.controls)
 
     def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
         """Ids past the vocabulary, which a padded model can produce, decode to nothing."""
@@ -101,6 +139,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None,
         variables: Mapping[str, Any],
     ) -> str:
+        """As transformers renders it, for text that is trusted. Requests go to `ChatPrompts`."""
         return render_chat(
             choose_template(self.chat_template, chat_template, with_tools=tools is not None),
             messages,

@@ -6,15 +6,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.text.formats.base import CallFormat
 from stoker.text.messages import Message, calls_of, joined, merge_turns
+from stoker.text.speech import Speech
 
 
 def with_tools_described(
-    messages: list[Message], tools: Sequence[Mapping[str, Any]], calls: CallFormat
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], speech: Speech
 ) -> list[Message]:
     listed = "\n".join(json.dumps(each.get("function", each), ensure_ascii=False) for each in tools)
-    example = calls.write("tool_name", {"argument_name": "value"})
+    example = speech.call("tool_name", {"argument_name": "value"})
     text = (
         f"You can call these tools, whose parameters are JSON schemas:\n{listed}\n\n"
         "If you need no tool, or have its result, answer in plain words. "
@@ -35,16 +35,16 @@ def holds_calls(messages: list[Message]) -> bool:
     return any(each["role"] == "tool" or "tool_calls" in each for each in messages)
 
 
-def with_calls_as_text(messages: list[Message], calls: CallFormat) -> list[Message]:
+def with_calls_as_text(messages: list[Message], speech: Speech) -> list[Message]:
     if not holds_calls(messages):
         return messages
-    return merge_turns([_as_text(each, calls) for each in messages])
+    return merge_turns([_as_text(each, speech) for each in messages])
 
 
-def _as_text(message: Message, calls: CallFormat) -> Message:
+def _as_text(message: Message, speech: Speech) -> Message:
     if message["role"] == "tool":
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        return {"role": "user", "content": result}
-    written = "\n".join(calls.write(*each) for each in calls_of(message))
+        before, after = map(speech.controls.mark, ("<tool_response>", "</tool_response>"))
+        return {"role": "user", "content": f"{before}\n{message['content']}\n{after}"}
+    written = "\n".join(speech.call(*each) for each in calls_of(message))
     kept = {key: value for key, value in message.items() if key != "tool_calls"}
     return kept | {"content": joined(message["content"], written)}

@@ -14,10 +14,9 @@ from stoker.media.parts import take_media
 from stoker.media.processor import Piece
 from stoker.media.tiles import Tile
 from stoker.settings.engine import EngineArgs
+from stoker.text.control_tokens import NONE, VIDEO, ChatText
 from stoker.text.messages import Placeholder
 from stoker.text.tokenizer import Tokenizer
-
-_VIDEO = "<|video|>"  # Gemma 4's template writes this even where its tokenizer lacks it
 
 Pieces = Mapping[str, list[list[Piece]]]  # of each item of each kind
 
@@ -57,13 +56,15 @@ class MediaPrompts:
         """Raises `RequestError`. Token ids may also come with their placeholders expanded."""
         items, processor = self._reader.items(data), self._reader.processor(options)
         if isinstance(prompt, str):
-            marks = {self._placeholder(kind): kind for kind in self._placeholder_ids}
-            texts = re.split(f"({'|'.join(map(re.escape, marks))})", prompt)
-            kinds = [marks[mark] for mark in texts[1::2]]
+            chat = prompt if isinstance(prompt, ChatText) else ChatText(prompt, NONE)
+            mark = chat.controls.mark
+            marks = {mark(self._placeholder(kind)): kind for kind in self._placeholder_ids}
+            texts = re.split(f"({'|'.join(map(re.escape, marks))})", chat.marked)
+            kinds = [marks[each] for each in texts[1::2]]
             self._check_placeholders(kinds, items)  # before anything is fetched
             in_order = _in_order(kinds, self._reader.read(items, processor, self._context))
-            texts[1::2] = map(self._spell, in_order)
-            return self._widen(tokenize("".join(texts)), in_order)
+            texts[1::2] = (mark(self._spell(each)) for each in in_order)
+            return self._widen(tokenize(ChatText("".join(texts), chat.controls)), in_order)
         return self._expand_ids(prompt, self._reader.read(items, processor, self._context))
 
     def _expand_ids(self, ids: list[int], pieces: Pieces) -> tuple[list[int], list[PlacedTile]]:
@@ -133,7 +134,7 @@ class MediaPrompts:
         return "".join(each if isinstance(each, str) else self._name(each) for each in tokens)
 
     def _placeholder(self, kind: str) -> str:
-        return _VIDEO if kind == "video" else self._name(self._placeholder_ids[kind])
+        return VIDEO if kind == "video" else self._name(self._placeholder_ids[kind])
 
     def _name(self, token_id: int) -> str:
         if (name := self._tokenizer.added_tokens.get(token_id)) is None:

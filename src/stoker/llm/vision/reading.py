@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stoker.errors import RequestError, StartError
+from stoker.errors import ContextOverflow, RequestError, StartError
 from stoker.llm.vision.check import CheckedVision
 from stoker.media.limits import BadMedia
 from stoker.media.pictures import read_picture
@@ -102,10 +102,11 @@ def _within(pieces: Iterator[Piece], room: int, context: int) -> tuple[list[Piec
         taken.append(piece)
         room -= piece.num_tokens if isinstance(piece, Tile) else 0
         if room < 0:
-            raise RequestError(
+            raise ContextOverflow(
                 f"This model's maximum context length is {context} tokens, and the prompt's "
                 "images alone take more; send fewer.",
-                "prompt",
+                context - room,
+                context,
             )
     return taken, room
 

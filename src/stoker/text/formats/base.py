@@ -51,8 +51,11 @@ class CallFormat(ABC):
         """A tool's parameters, in a shape that the family's templates can show."""
         return schema
 
-    def mend(self, prompt: str) -> str:
-        """A rendered prompt, without the faults that the family's templates are known for."""
+    def mend(self, prompt: str, mark: Callable[[str], str]) -> str:
+        """A rendered prompt, without the faults that the family's templates are known for.
+
+        A control token stands there as `mark` gives it. What is only spelt so is a request's text.
+        """
         return prompt
 
 

@@ -6,6 +6,7 @@ The earlier templates write null as `None`.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from stoker.text.cursor import Steps
@@ -66,26 +67,29 @@ class Gemma(CallFormat):
                 adapted.append(message)
         return adapted
 
-    def mend(self, prompt: str) -> str:
+    def mend(self, prompt: str, mark: Callable[[str], str]) -> str:
         """The earlier templates end the model's turn after each text, and go on outside of any."""
-        turns = prompt.split(_TURN)
+        turn_start, turn_end, result_end = map(mark, (_TURN, _TURN_END, _RESULT_END))
+        call, channel = mark(_OPEN), mark(REASONING.opener)
+        turns = prompt.split(turn_start)
         for index, turn in enumerate(turns):
             role, line_end, body = turn.partition("\n")
             if role == "model":
-                end = _TURN_END if body.endswith(_TURN_END) else ""
-                steps = body.replace(_TURN_END, "").split(_RESULT_END)
-                turns[index] = role + line_end + _RESULT_END.join(map(_thought_first, steps)) + end
-        return _TURN.join(turns)
+                end = turn_end if body.endswith(turn_end) else ""
+                steps = body.replace(turn_end, "").split(result_end)
+                body = result_end.join(_thought_first(each, call, channel) for each in steps)
+                turns[index] = role + line_end + body + end
+        return turn_start.join(turns)
 
     def adapt_schema(self, schema: Schema) -> Schema:
         """The templates show nothing of a `$ref` or an `anyOf`, which Pydantic writes all over."""
         return inlined(schema)
 
 
-def _thought_first(step: str) -> str:
+def _thought_first(step: str, call: str, channel: str) -> str:
     """Of text, reasoning and calls, in the order that `adapt` has left them."""
-    said, opener, calls = step.partition(_OPEN)
-    text, channel, thought = said.partition(REASONING.opener)
+    said, opener, calls = step.partition(call)
+    text, channel, thought = said.partition(channel)
     return channel + thought + text + opener + calls if opener and text else step
 
 

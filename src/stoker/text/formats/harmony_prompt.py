@@ -8,14 +8,17 @@ from itertools import takewhile
 from typing import Any
 
 from stoker.errors import RequestError
+from stoker.text.control_tokens import NONE
 from stoker.text.formats.harmony import CHANNEL, END, MESSAGE, START, Harmony
 from stoker.text.formats.json_calls import dumps
 from stoker.text.messages import Message, calls_of
+from stoker.text.speech import Speech
 from stoker.text.tools import MAX_WRITTEN_DEPTH, MAX_WRITTEN_TYPES, Schema, branches, properties
 
 _IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high"}
 _EFFORTS |= {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_UNMARKED = Speech(NONE, Harmony(), None)
 
 
 def render_harmony(
@@ -24,6 +27,7 @@ def render_harmony(
     messages: list[Message],
     tools: Sequence[Mapping[str, Any]] | None,
     add_generation_prompt: bool,
+    speech: Speech = _UNMARKED,
 ) -> str:
     """Takes what a template takes."""
     opening = takewhile(lambda each: each["role"] in ("system", "developer"), messages)
@@ -34,16 +38,28 @@ def render_harmony(
         declared = (_declaration(each.get("function", each)) for each in tools)
         sections += ["# Tools", "## functions", "namespace functions {", *declared]
         sections.append("} // namespace functions")
-    text = _message("system", _system(variables, bool(tools)))
+    frames = _Frames(speech)
+    text = frames.message("system", _system(variables, bool(tools)))
     if sections:
-        text += _message("developer", "\n\n".join(sections))
-    return (
-        text + "".join(_history(messages)) + (f"{START}assistant" if add_generation_prompt else "")
-    )
+        text += frames.message("developer", "\n\n".join(sections))
+    text += "".join(_history(messages, frames))
+    return f"{text}{frames.start}assistant" if add_generation_prompt else text
 
 
-def _message(header: str, text: str) -> str:
-    return f"{START}{header}{MESSAGE}{text}{END}"
+class _Frames:
+    """Puts the control tokens, marked, around texts."""
+
+    def __init__(self, speech: Speech) -> None:
+        self._speech = speech
+        marked = map(speech.controls.mark, (START, CHANNEL, MESSAGE, END, "<|call|>"))
+        self.start, self._channel, self._message, self._end, self._call = marked
+
+    def message(self, author: str, text: str, channel: str = "") -> str:
+        header = f"{author}{self._channel}{channel}" if channel else author
+        return f"{self.start}{header}{self._message}{text}{self._end}"
+
+    def call(self, name: str, arguments: dict[str, Any]) -> str:
+        return f"{self.start}assistant{self._speech.call(name, arguments)}{self._call}"
 
 
 def _system(variables: Mapping[str, Any], has_tools: bool) -> str:
@@ -60,7 +76,7 @@ def _system(variables: Mapping[str, Any], has_tools: bool) -> str:
     return text + routing if has_tools else text
 
 
-def _history(messages: list[Message]) -> Iterator[str]:
+def _history(messages: list[Message], frames: _Frames) -> Iterator[str]:
     """The model keeps only the reasoning that has not yet led to an answer."""
     answers = [
         index
@@ -72,17 +88,17 @@ def _history(messages: list[Message]) -> Iterator[str]:
         role, content = message["role"], message["content"]
         if role == "assistant":
             if "reasoning" in message and index > max(answers[-1:], default=-1):
-                yield _message(f"assistant{CHANNEL}analysis", message["reasoning"])
+                yield frames.message("assistant", message["reasoning"], "analysis")
             calls = calls_of(message)
             if content or not calls:
-                yield _message(f"assistant{CHANNEL}{'commentary' if calls else 'final'}", content)
+                yield frames.message("assistant", content, "commentary" if calls else "final")
             for called, arguments in calls:
-                yield f"{START}assistant{Harmony().write(called, arguments)}<|call|>"
+                yield frames.call(called, arguments)
         elif role == "tool":
             author = f"functions.{message.get('name', called)}"
-            yield _message(f"{author} to=assistant{CHANNEL}commentary", content)
-        else:
-            yield _message("user" if role == "user" else "developer", content)
+            yield frames.message(f"{author} to=assistant", content, "commentary")
+        elif role in ("user", "system", "developer"):
+            yield frames.message("user" if role == "user" else "developer", content)
 
 
 def _declaration(function: Mapping[str, Any]) -> str:

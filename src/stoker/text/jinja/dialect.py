@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,15 +14,19 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
+from stoker.text.control_tokens import NONE, ControlTokens
 from stoker.text.jinja.budget import CURRENT, Budget
+from stoker.text.jinja.literals import Literals
 from stoker.text.jinja.sandbox import Sandbox, metered
 
 _MAX_DATE_PATTERN = 1024  # each character can ask for a kilobyte of padding
+_LONE_ESCAPE = re.compile(r"\\\\|\\u(d[89ab]..)(?!\\ud[c-f])")  # the first case skips a backslash
 
 
 @dataclass(frozen=True)
 class CompiledTemplate:
     template: Template
+    literals: Literals
     reads_parts: bool  # it loops over a message's content, so it knows the list form
 
     def render(self, variables: Mapping[str, Any], **others: Any) -> str:
@@ -29,16 +34,19 @@ class CompiledTemplate:
         given = {**variables, **others}
         token = CURRENT.set(Budget(given))
         try:
-            return self.template.render(given)
+            return self.literals.settle(self.template.render(given))
         finally:
             CURRENT.reset(token)
 
 
 @lru_cache(maxsize=16)
-def compile_template(source: str) -> CompiledTemplate:
+def compile_template(source: str, controls: ControlTokens = NONE) -> CompiledTemplate:
+    """In what it renders, those of the `controls` that it writes itself are marked."""
     tree = _ENVIRONMENT.parse(source)
     reads_parts = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
-    return CompiledTemplate(_ENVIRONMENT.from_string(metered(tree, _ENVIRONMENT)), reads_parts)
+    literals = Literals(tree, controls)
+    template = _ENVIRONMENT.from_string(metered(tree, _ENVIRONMENT))
+    return CompiledTemplate(template, literals, reads_parts)
 
 
 def _is_content(node: nodes.Node | None) -> bool:
@@ -75,8 +83,14 @@ def _to_json(
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    if not indent and separators is None:
-        return encoder.encode(value)
+    is_spaced = indent or separators is not None
+    text = _spaced_json(encoder, value, indent) if is_spaced else encoder.encode(value)
+    if ensure_ascii:  # a marked token stays one
+        return _LONE_ESCAPE.sub(lambda x: chr(int(x[1], 16)) if x[1] else x[0], text)
+    return text
+
+
+def _spaced_json(encoder: json.JSONEncoder, value: object, indent: int | str | None) -> str:
     budget, length, pieces = CURRENT.get(), 0, []
     budget.allow(indent if isinstance(indent, int) else 0)
     for piece in encoder.iterencode(value):  # its spacing is written once for each item and level
