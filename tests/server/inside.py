@@ -17,7 +17,7 @@ def application(folder, plan=core.plan_model, **settings):
     return create_app(Service(llm, ServerArgs(trust_request_chat_template=True)))
 
 
-async def post(app, path, data, on_send=None):
+async def post(app, path, data, on_send=None, headers=()):
     """The status and the body. `on_send` is awaited with each part, as a client's socket is."""
     incoming, sent = asyncio.Queue(), []
     incoming.put_nowait({"type": "http.request", "body": data})
@@ -27,5 +27,6 @@ async def post(app, path, data, on_send=None):
         if on_send and "body" in message:
             await on_send(message["body"])
 
-    await app({"type": "http", "method": "POST", "path": path, "headers": []}, incoming.get, send)
+    scope = {"type": "http", "method": "POST", "path": path, "headers": list(headers)}
+    await app(scope, incoming.get, send)
     return sent[0]["status"], b"".join(each.get("body", b"") for each in sent)

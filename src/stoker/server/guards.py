@@ -44,26 +44,38 @@ def guarded(app: ASGIApp, args: ServerArgs) -> ASGIApp:
 
 
 class _KeyGuard:
+    """Lets in the holders of a key, each a tenant. The scope's `user` is the number of the key."""
+
     def __init__(self, app: ASGIApp, keys: Collection[str]) -> None:
         self._app = app
         self._digests = [_digest(key.encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if scope["path"] not in _OPEN_PATHS and (problem := self._problem(scope)):
-            challenge = {"www-authenticate": "Bearer"}
-            answer = error_reply(scope["path"], HttpError(401, problem), challenge)
+        if scope["path"] not in _OPEN_PATHS:
+            try:
+                scope = {**scope, "user": self._tenant(scope)}
+            except HttpError as refusal:
+                answer = error_reply(scope["path"], refusal, {"www-authenticate": "Bearer"})
         await answer(scope, receive, send)
 
-    def _problem(self, scope: Scope) -> str | None:
+    def _tenant(self, scope: Scope) -> int:
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
         digests = [_digest(key.strip()) for key in offered if key]
         if not digests:
-            return "This server needs a key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-        matches = sum(hmac.compare_digest(one, own) for one in digests for own in self._digests)
-        return None if matches else "The API key is not one of this server's."
+            ways = "'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            raise HttpError(401, f"This server needs a key, as {ways}.")
+        tenants = [
+            number
+            for digest in digests
+            for number, own in enumerate(self._digests)
+            if hmac.compare_digest(digest, own)
+        ]
+        if not tenants:
+            raise HttpError(401, "The API key is not one of this server's.")
+        return tenants[0]
 
 
 def _digest(key: bytes) -> bytes:

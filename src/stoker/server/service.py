@@ -7,7 +7,8 @@ import copy
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from stoker import machine
@@ -68,6 +69,7 @@ class Service:
         self.place: Place  # only in a view from `holding`
         self.metrics = Metrics(llm.core, self.model_names[0], self.admission)
         self.responses = Store(args.responses_store_bytes)
+        self.tenant: int | None = None  # see `for_tenant`
         self.adapter: LoraAdapter | None = None  # see `serving`
         self.changing_adapters = asyncio.Lock()
         if both := llm.core.adapters.named.keys() & self.model_names:
@@ -81,6 +83,12 @@ class Service:
         on_cpu = core.args.device == "cpu" or not machine.has_card()
         self.watchdog = Watchdog(args.watchdog_timeout, computes_here=on_cpu)
         self.patience = args.client_timeout
+
+    def for_tenant(self, tenant: int) -> Service:
+        """A view for the holder of one API key, who shares no cache or response with the others."""
+        view = copy.copy(self)
+        view.tenant, view.responses = tenant, self.responses.of(tenant)
+        return view
 
     def holding(self, place: Place) -> Service:
         """A view for one request, whose jobs count against that place."""
@@ -114,6 +122,13 @@ class Service:
         view.adapter, view.model_names = adapters[name], [name, *self.model_names]
         return view
 
+    def own(self, job: Job) -> Job:
+        """The job as this view runs it: with its adapter, in its tenant's part of the caches."""
+        salt = job.requests[0].cache_salt
+        if self.tenant is not None:
+            salt = f"{self.tenant}:{salt or ''}"
+        return with_adapter(_salted(job, salt) if salt else job, self.adapter)
+
     def check_health(self, *, needs_weights: bool = False) -> None:
         try:
             self.llm.core.dispatcher.check_health()
@@ -128,10 +143,10 @@ class Service:
         try:
             jobs = self._jobs(order)
         except RequestError as error:
-            if (name := order.field_names.get(error.param or "")) is None:
-                raise
-            message = str(error).replace(f"{error.param} must", f"{name} must")
-            raise RequestError(message, name) from None
+            if (name := order.field_names.get(error.param or "")) is not None:
+                error.args = (str(error).replace(f"{error.param} must", f"{name} must"),)
+                error.param = name
+            raise
         if self.args.enable_log_requests:
             params = jobs[0].params
             logger.info(
@@ -168,10 +183,18 @@ class Service:
                 clamp_any_max_tokens=order.clamp_max_tokens,
                 form=order.form,
             )
-            jobs.append(with_adapter(job, self.adapter))
+            jobs.append(self.own(job))
             size = params.n * footprint.of_prompt(job) + footprint.of_media(job)
             self.place.take(size=size, param=culprit)
         return jobs
+
+
+def _salted(job: Job, salt: str) -> Job:
+    """The prefix cache goes by the salt, and the vision tower's cache by the keys of the tiles."""
+    tiles: Sequence[Any] = job.requests[0].media
+    media = [replace(each, key=blake2b(each.key + salt.encode()).digest()) for each in tiles]
+    requests = [replace(each, cache_salt=salt, media=media) for each in job.requests]
+    return replace(job, requests=requests)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
 _OVERHEAD_BYTES = 400  # of an entry's key, its three objects and its place in the map
@@ -20,32 +21,57 @@ class Stored(NamedTuple):
         return len(self.input) + len(self.response) + _OVERHEAD_BYTES
 
 
+class _Shelf:
+    """One tenant's entries, the least recently used first."""
+
+    def __init__(self) -> None:
+        self.entries: OrderedDict[str, Stored] = OrderedDict()
+        self.size = 0
+
+    def drop(self, key: str) -> None:
+        if entry := self.entries.pop(key, None):
+            self.size -= entry.size
+
+
 class Store:
-    """By id, within a number of bytes: the least recently used goes. Safe on any thread."""
+    """One tenant's responses by id, within a number of bytes for all tenants. Safe on any thread.
+
+    Room is made at the cost of whoever holds the most, so no tenant can push out an entry of one
+    who stays within an equal share.
+    """
 
     def __init__(self, max_bytes: int) -> None:
-        self._bytes_left = self._max_bytes = max_bytes
-        self._entries: OrderedDict[str, Stored] = OrderedDict()
+        self._max_bytes = max_bytes
+        self._shelves: defaultdict[int | None, _Shelf] = defaultdict(_Shelf)
+        self._own = self._shelves[None]
         self._lock = threading.Lock()
+
+    def of(self, tenant: int) -> Store:
+        view = copy.copy(self)
+        with self._lock:
+            view._own = self._shelves[tenant]
+        return view
 
     def put(self, key: str, entry: Stored) -> bool:
         """The key must be new. Returns whether the entry fits at all."""
-        if entry.size > self._max_bytes:
-            return False
         with self._lock:
-            self._entries[key] = entry
-            self._bytes_left -= entry.size
-            while self._bytes_left < 0:
-                self._bytes_left += self._entries.popitem(last=False)[1].size
+            shelves = self._shelves.values()
+            kept = sum(min(each.size, entry.size) for each in shelves if each is not self._own)
+            if kept + entry.size > self._max_bytes:
+                return False
+            self._own.entries[key] = entry
+            self._own.size += entry.size
+            while sum(each.size for each in shelves) > self._max_bytes:
+                fullest = max(shelves, key=lambda each: each.size)
+                fullest.drop(next(iter(fullest.entries)))
         return True
 
     def get(self, key: str) -> Stored | None:
         with self._lock:
-            if entry := self._entries.get(key):
-                self._entries.move_to_end(key)
+            if entry := self._own.entries.get(key):
+                self._own.entries.move_to_end(key)
             return entry
 
     def delete(self, key: str) -> None:
         with self._lock:
-            if entry := self._entries.pop(key, None):
-                self._bytes_left += entry.size
+            self._own.drop(key)
