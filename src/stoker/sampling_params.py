@@ -237,6 +237,8 @@ def invalid(name: str, expected: str, value: object) -> RequestError:
 
 
 def checked_integer(name: str, value: object, low: int, high: int = _MAX_INT64) -> int:
+    if isinstance(value, float) and value.is_integer():  # some languages have no other numbers
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise invalid(name, "an integer", value)
     number = int(value)

@@ -211,10 +211,9 @@ def test_types_and_the_wording_that_clients_match_are_vllms(server):
     assert too_long["message"].startswith("This model's maximum context length is 2048 tokens")
 
 
-def test_a_client_that_asks_for_http2_is_told_what_to_do(server):
-    headers = {"Connection": "Upgrade", "Upgrade": "h2c", "Content-Length": "0"}
-    status, data = server.request(COMPLETIONS, b"", headers=headers)
-    assert (status, b"use plain HTTP/1.1" in data) == (400, True)
+def test_a_compressed_body_is_named_as_such(server):
+    status, data = server.request(COMPLETIONS, b"\x1f\x8b", headers={"Content-Encoding": "gzip"})
+    assert (status, b"no Content-Encoding" in data) == (400, True)
 
 
 def test_one_bad_prompt_starts_none(server):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import json
-import math
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import islice
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -16,31 +15,31 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 
 from stoker.errors import RequestError
-from stoker.server import footprint
 from stoker.server.admission import Place
-from stoker.server.errors import HttpError, SchemaError
+from stoker.server.decoding import MAX_DEPTH, TOO_DEEP, decode
+from stoker.server.errors import HttpError, SchemaError, notice, quoted
+from stoker.server.integers import with_integers
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_OBJECTS = 2**20  # parsing holds the GIL, for longer with each string, list and map
-MAX_DEPTH = 64  # templates and encoders recurse over parts of a body
 MAX_LABEL_LENGTH = 512  # each chunk repeats the id, and the engine hashes the salt for each choice
 
 Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
 
 _MAX_UNCOUNTED_BYTES = 2**16  # of a body that has no place
-_MAX_DIAGNOSED_BYTES = 2**23  # of a body's footprint; beyond that, the search takes too long
+_MAX_NOTICES = 8  # for one request
+_COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 _SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's patience is spent
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
 class Body(msgspec.Struct, kw_only=True):
-    """The schema of a request. Fields that it does not name are ignored."""
+    """The schema of a request. Fields that it does not name have no effect."""
 
     # Fields that would change the answer but are not served, each with the values that ask nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     # Fields that may hold a JSON schema, in which a null is a value.
     keeps_nulls: ClassVar[frozenset[str]] = frozenset()
+    # Fields of the dialect that cannot change the answer. Any other unknown one is logged.
+    harmless: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = None
 
@@ -78,6 +77,8 @@ async def read_body(
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in ("application/json", ""):
         raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
+    if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
+        raise SchemaError("The body must not be compressed; send it with no Content-Encoding.")
     most = MAX_BODY_BYTES if place else _MAX_UNCOUNTED_BYTES
     _check_size(int(request.headers.get("content-length", 0)), most)
     data, began, has_more = bytearray(), time.monotonic(), True
@@ -96,8 +97,6 @@ async def read_body(
         if place:
             place.take(size=len(piece))
         data += piece
-    if not data and "upgrade" in request.headers:  # Java's client asks for h2c by default
-        raise SchemaError("A request with an Upgrade header loses its body; use plain HTTP/1.1.")
     return data
 
 
@@ -111,14 +110,7 @@ def parse_body(
     data: bytes | bytearray, schema: type[AnyBody], place: Place | None = None
 ) -> AnyBody:
     """Null fields are dropped first, at every level, so a schema's defaults apply to them."""
-    if len(data) > MAX_OBJECTS and footprint.count_objects(data) > MAX_OBJECTS:
-        raise HttpError(413, f"The body has more than {MAX_OBJECTS} strings, lists and maps.")
-    if place:
-        place.take(size=footprint.of_parsing(data))
-    try:
-        fields = msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise _diagnose(data, error) from None
+    fields = decode(data, place)
     if not isinstance(fields, dict):
         raise SchemaError("The body must be a JSON object.")
     present = {name: value for name, value in fields.items() if value is not None}
@@ -126,10 +118,22 @@ def parse_body(
         _tidy(value, name, MAX_DEPTH, keep_nulls=name in schema.keeps_nulls)
         if name in schema.unsupported and value not in schema.unsupported[name]:
             raise RequestError(f"{name} is not supported yet; leave it out.", name)
+    known = {*schema.__struct_encode_fields__, *schema.unsupported, *schema.harmless}
+    for name in islice((each for each in present if each not in known), _MAX_NOTICES):
+        notice(f"The field {quoted(name)} of a request is unknown, and has no effect.")
     try:
-        return msgspec.convert(present, schema, str_keys=True)
+        return _typed(present, schema)
     except msgspec.ValidationError as error:
         raise _name_field(str(error)) from None
+
+
+def _typed(fields: dict[str, Any], schema: type[AnyBody]) -> AnyBody:
+    try:
+        return msgspec.convert(fields, schema, str_keys=True)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+    return msgspec.convert(with_integers(fields, schema), schema, str_keys=True)
 
 
 def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:
@@ -140,7 +144,7 @@ def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:
     elif not isinstance(value, list):
         return
     if not depth_left:
-        raise SchemaError(f"{param} {_TOO_DEEP}.", param)
+        raise SchemaError(f"{param} {TOO_DEEP}.", param)
     for item in value:
         if isinstance(item, (dict, list)):
             _tidy(item, param, depth_left - 1, keep_nulls)
@@ -158,31 +162,3 @@ def _name_field(complaint: str) -> RequestError:
     problem = problem.replace(" | null", "").replace("`", "")
     message = f"{subject} is invalid: {problem[0].lower()}{problem[1:]}."
     return SchemaError(message, re.sub(r"(\[\d+\])+$", "", path))
-
-
-def _diagnose(data: bytes | bytearray, error: Exception) -> RequestError:
-    """msgspec refuses NaN and broken text without saying where. `json` lets them in to be found."""
-    if footprint.of_parsing(data) > _MAX_DIAGNOSED_BYTES:
-        return SchemaError(f"The body is not valid JSON: {error}.")
-    try:
-        fields = json.loads(data.decode(errors="surrogateescape"), parse_int=float)
-        for name, value in fields.items() if isinstance(fields, dict) else ():
-            param = _SURROGATE.sub("\ufffd", name)
-            for leaf in _leaves([name, value]):
-                if isinstance(leaf, float) and not math.isfinite(leaf):
-                    return SchemaError(f"{param} holds NaN, infinity or too large a number.", param)
-                if isinstance(leaf, str) and _SURROGATE.search(leaf):
-                    return SchemaError(f"{param} holds a lone surrogate or invalid UTF-8.", param)
-    except RecursionError:
-        return SchemaError(f"The body {_TOO_DEEP}.")
-    except ValueError as syntax_error:
-        return SchemaError(f"The body is not valid JSON: {syntax_error}.")
-    return SchemaError(f"The body is not valid JSON: {error}.")
-
-
-def _leaves(value: Any) -> Iterator[object]:
-    if isinstance(value, (dict, list, tuple)):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value

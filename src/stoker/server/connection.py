@@ -1,21 +1,41 @@
-"""uvicorn's HTTP connection, with an end for clients that stop sending or reading."""
+"""uvicorn's HTTP connection, which declines upgrades and ends clients that stop making headway."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from typing import Any
+from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 2**20
 
 
+class _Parser(httptools.HttpRequestParser):
+    """It stops after a head that asks for another protocol, and `unread` is then all the rest."""
+
+    def __init__(self, protocol: HttpToolsProtocol) -> None:
+        super().__init__(protocol)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own parser has
+        self.unread: memoryview | None = None
+
+    def feed_data(self, data: Any) -> None:
+        try:
+            super().feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self.unread = memoryview(data)[upgrade.args[0] :]
+
+
 class Connection(HttpToolsProtocol):
     """While a stream's writes are paused its tokens pile up, so no pause outlasts `patience`."""
 
+    parser: _Parser
+
     def __init__(self, *arguments: Any, patience: float, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        self.parser = _Parser(self)
+        self._plain_head = b""
         self._patience = patience
         self._head_bytes = 0
         self._head_timer: asyncio.TimerHandle | None = None
@@ -32,6 +52,11 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
+        while self._plain_head and (unread := self.parser.unread) is not None:
+            head, self._plain_head, self.parser = self._plain_head, b"", _Parser(self)
+            super().data_received(head)
+            if not self.transport.is_closing():
+                super().data_received(cast(bytes, unread))
         if self._head_timer and not self.transport.is_closing():
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
@@ -44,7 +69,19 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         _cancel(self._head_timer)
         self._head_timer, self._head_bytes = None, 0
-        super().on_headers_complete()
+        kept = [(name, value) for name, value in self.headers if name != b"upgrade"]
+        if self.parser.should_upgrade() and len(kept) < len(self.headers):
+            # Java's client offers h2c with each request. The parser takes the offer as accepted and
+            # skips the body, so a new one reads the request again, as if it had made none.
+            version = self.parser.get_http_version().encode()
+            start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
+            self._plain_head = b"\r\n".join([start, *map(b": ".join, kept), b"", b""])
+        else:
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()

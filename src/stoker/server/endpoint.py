@@ -13,6 +13,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from stoker.server.body import AnyBody, parse_body, read_body
+from stoker.server.decoding import in_utf8
 from stoker.server.replies import while_connected
 from stoker.server.service import Service
 
@@ -33,14 +34,15 @@ def post(path: str, schema: type[AnyBody], handler: Handler[AnyBody]) -> Route:
 
 
 def service_of(request: Request) -> Service:
+    """The only way for a route to get the service, so each sees the view for its request's key."""
     service: Service = request.app.state.service
-    return service
+    return service.for_tenant(request.user) if "user" in request.scope else service
 
 
 async def short_body(request: Request, schema: type[AnyBody]) -> AnyBody:
     """For the routes that manage the server, which answer however full it is."""
     data = await read_body(request, service_of(request).patience)
-    return parse_body(data or b"{}", schema)
+    return parse_body(in_utf8(data) or b"{}", schema)
 
 
 class _Endpoint(Generic[AnyBody]):
@@ -66,8 +68,9 @@ class _Endpoint(Generic[AnyBody]):
         lane = lanes.bulk if size > _HUGE_BODY_BYTES else lanes.computing
 
         def parse() -> tuple[AnyBody, bool]:
-            fetches = service.llm.core.media and any(each in data for each in _SIGNS_OF_MEDIA)
-            return parse_body(data, self._schema, service.place), bool(fetches)
+            text = in_utf8(data)
+            fetches = service.llm.core.media and any(each in text for each in _SIGNS_OF_MEDIA)
+            return parse_body(text, self._schema, service.place), bool(fetches)
 
         body, fetches = parse() if is_small else await lane.run(parse)
         data.clear()  # the body's strings take over its share of the place

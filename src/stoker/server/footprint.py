@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from stoker.llm.jobs import Job
 from stoker.sampling_params import SamplingParams
 
@@ -9,16 +11,33 @@ NUMBER = 40  # an int or a float, and a list's pointer to it
 _OBJECT = 100  # a short string, or an empty list or map
 _SCORE = 200  # a logprob or a bias, with its place in a map
 _IMAGE_TOKEN = 10_000  # its pixels
+_STRETCH_BYTES = 2**20  # that one call looks through, holding the GIL
 
 
-def count_objects(data: bytes | bytearray) -> int:
-    """About how many strings, lists and maps JSON holds. Brackets inside its strings count too."""
-    return (data.count(b'"') - data.count(b'\\"')) // 2 + data.count(b"[") + data.count(b"{")
+class Census(NamedTuple):
+    """About what JSON holds, by its punctuation. That inside its strings counts too."""
+
+    values: int
+    objects: int  # strings, lists and maps
+
+    @classmethod
+    def of(cls, data: bytes | bytearray) -> Census:
+        values = objects = 0
+        for start in range(0, len(data), _STRETCH_BYTES):
+            part = data[start : start + _STRETCH_BYTES]
+            values += part.count(b",")
+            objects += (part.count(b'"') - part.count(b'\\"')) // 2
+            objects += part.count(b"[") + part.count(b"{")
+        return cls(values, objects)
+
+    @property
+    def size(self) -> int:
+        """What it takes once it is parsed, beyond the bytes of its strings."""
+        return NUMBER * self.values + _OBJECT * self.objects
 
 
 def of_parsing(data: bytes | bytearray) -> int:
-    """What JSON takes once it is parsed, beyond the bytes of its strings."""
-    return NUMBER * data.count(b",") + _OBJECT * count_objects(data)
+    return Census.of(data).size
 
 
 def of_token(num_best: int | None) -> int:
