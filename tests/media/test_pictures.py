@@ -76,6 +76,31 @@ def png(width, height, depth, rows):
     return PNG[:8] + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
+HISTORY = b"<rdf:li>an earlier version</rdf:li>" * 50_000
+DEFLATED = zlib.compress(HISTORY)
+METADATA = {
+    "zTXt": chunk(b"zTXt", b"workflow\0\0" + DEFLATED),
+    "iTXt": chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + DEFLATED),
+    "over 64 MiB": chunk(b"zTXt", b"note\0\0" + zlib.compress(HISTORY[: 2**20 - 1])) * 70,
+    "a colour profile": chunk(b"iCCP", b"printer\0\0" + DEFLATED),
+    "a wrong checksum": chunk(b"tEXt", b"Author\0me")[:-1] + b"?",
+    "not deflated": chunk(b"zTXt", b"XML:com.adobe.xmp\0\0text"),
+    "cut short": chunk(b"pHYs", b"\0"),
+}
+
+
+@pytest.mark.parametrize("metadata", METADATA.values(), ids=METADATA)
+def test_no_metadata_keeps_a_png_from_being_seen(metadata):
+    for place in (33, -12):  # after the header, and before the end
+        assert distance(PNG[:place] + metadata + PNG[place:]) == 0
+
+
+def test_long_metadata_still_turns_a_png():
+    text = zlib.compress(HISTORY + b'<rdf:Description tiff:Orientation="6"/>')
+    turned = PNG[:33] + chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0en\0\0" + text) + PNG[33:]
+    assert distance(turned, CLEAN.transpose(Image.Transpose.ROTATE_270)) == 0
+
+
 def test_sixteen_bit_colour():
     deep = (np.asarray(CLEAN, int) * 257).astype(">u2")
     assert distance(png(48, 32, 16, b"".join(b"\0" + row.tobytes() for row in deep))) == 0

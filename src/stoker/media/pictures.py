@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from stoker.media import png
 from stoker.media.limits import BadMedia, Limits
 
 # Pillow knows dozens more, of which one runs Ghostscript.
@@ -46,7 +47,8 @@ def _open(given: object) -> Image.Image:
     if isinstance(given, Image.Image):
         return given
     if isinstance(given, bytes):
-        return Image.open(io.BytesIO(given), formats=[name.upper() for name in FORMATS])
+        file = png.bare(given) if given.startswith(png.SIGNATURE) else given
+        return Image.open(io.BytesIO(file), formats=[name.upper() for name in FORMATS])
     if hasattr(given, "__array__"):
         array = np.asarray(given)
         if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4:
