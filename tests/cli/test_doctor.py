@@ -99,9 +99,27 @@ def test_problems_come_together_and_with_the_plan(folder, doctor):
     assert report["kv_cache_tokens"] > 0
 
 
-@pytest.mark.parametrize("flag", ["--enable-prompt-embeds", "--hf-overrides.model_type=mamba"])
-def test_json_keeps_its_keys_where_there_is_no_plan(folder, doctor, flag):
-    report = doctor(folder, flag)
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("MODEL --frobnicate 3", "--frobnicate is not a flag"),
+        ("--frobnicate MODEL", "--frobnicate is not a flag"),
+        ("MODEL --dtype int3", "--dtype must be"),
+        ("MODEL --enable-prompt-embeds", "is not supported"),
+        ("MODEL --pooler-config.pooling_type=best", "--pooler-config"),
+        ("MODEL --config /no/such.yaml", "No such file"),
+        ("MODEL --api-key=", "--api-key is blank"),
+    ],
+)
+def test_a_wrong_flag_hides_no_other_problem(folder, doctor, flags, words):
+    edit_config(folder, model_type="mamba")
+    about_flag, about_family = doctor(*flags.replace("MODEL", str(folder)).split())["problems"]
+    assert words in about_flag
+    assert "mamba" in about_family
+
+
+def test_json_keeps_its_keys_where_there_is_no_plan(folder, doctor):
+    report = doctor(folder, "--hf-overrides.model_type=mamba")
     assert len(report["problems"]) == 1
     assert report.keys() == doctor(folder).keys()
     assert report["weight_bytes_per_rank"] is report["kv_cache_tokens"] is None
@@ -121,7 +139,8 @@ def test_the_text_has_the_plan_and_then_the_problems(folder, capsys):
     assert main(["doctor", str(hostile), "--port=0"]) == 1
     plan, verdict = capsys.readouterr().out.split("\n\n")
     labels = [line.split("  ")[0] for line in plan.splitlines()]
-    assert ",".join(labels) == "model,tensors,kernels,weights,workspace,KV cache,context,machine"
+    expected = "model,tensors,kernels,weights,workspace,KV cache,context,machine,access"
+    assert ",".join(labels) == expected
     assert "a\\x1b[2J b" in plan
     assert verdict.startswith("1 problem:\n- ")
 

@@ -7,6 +7,7 @@ from stoker.cli.commands import flag_table
 from stoker.cli.parsing import parse
 from stoker.errors import StartError
 from stoker.settings.engine import EngineArgs
+from stoker.settings.lora import LoraModule
 from stoker.settings.server import ServerArgs
 
 
@@ -40,6 +41,7 @@ def config(tmp_path):
         ("m --max-model-len -1", {}),
         ("m --max-model 1k", {"max_model_len": 1000}),
         ("m --port 1 --port 2", {"port": 2}),
+        ("m --seed 7.0 --max-media-bytes 2.5e3", {"seed": 7, "max_media_bytes": 2500}),
         ("m --no-enable-prefix-caching", {"enable_prefix_caching": False}),
         ("m --no_enable_prefix", {"enable_prefix_caching": False}),
         ("m --enable-prefix-caching False", {"enable_prefix_caching": False}),
@@ -81,6 +83,7 @@ def test_spellings(line, expected, caplog):
         ("m --port", "--port needs a value"),
         ("m --port --strict", "--port needs a value"),
         ("m --port 70000", "--port must be a whole number from 0 to 65535, not '70000'"),
+        ("m --seed 7.5", "--seed must be a whole number"),
         ("m --context-length x", "--context-length must be"),
         ("m --max-num 3", "--max-num could mean --max-num-batched-tokens, "),
         ("m --max-modle-len 3", "did you mean --max-model-len?"),
@@ -121,6 +124,50 @@ def test_a_config_file_holds_flags(config, encoding):
         "enable_prefix_caching": False,
         "hf_overrides": {"rope_theta": 1e6, "x": [1]},
     }
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        "[{name: 2024, path: p}, {name: no, path: 1.10, base_model_name: null}]",
+        "\n- lora_name: 2024\n  lora_path: p\n  pinned: true\n- no=1.10",
+        "\n- &first {name: 2024, path: p}\n- {<<: *first, name: no, path: 1.10}",
+        "{2024: p, no: 1.10}",
+        "\n- 2024: p\n- no: 1.10",
+        """'[{"name": "2024", "path": "p"}, "no=1.10"]'""",
+    ],
+)
+def test_adapters_in_a_config_file(config, modules):
+    found = settings(f"m {config(f'lora-modules: {modules}')}")["lora_modules"]
+    assert found == [LoraModule("2024", "p"), LoraModule("no", "1.10")]
+
+
+@pytest.mark.parametrize("blank", ["", "#s3cret", "null", "~", "''", "[]"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("api-key", "ssl-certfile", "ssl-cert-reqs", "allowed-hosts"),
+        *("allowed-methods", "allowed-headers", "allowed-media-domains"),
+    ],
+)
+def test_a_blank_in_a_config_file_switches_no_guard_off(config, flag, blank):
+    with pytest.raises(StartError, match=f"line 1: {flag} (is blank|must be)"):
+        settings(f"m {config(f'{flag}: {blank}')}")
+
+
+@pytest.mark.parametrize(
+    "flags", ["--api-key ''", "--api-key=", "--api-key ' '", "--api-key a ''", "--allowed-hosts []"]
+)
+def test_a_blank_on_the_command_line_switches_no_guard_off(flags):
+    with pytest.raises(StartError, match="blank"):
+        settings(f"m {flags}")
+
+
+@pytest.mark.parametrize("key", ["#s3cret", "&s3cret", "*s3cret", "!s3cret", "\n- a\n- #s3cret"])
+def test_a_key_that_yaml_takes_for_its_own_syntax_is_refused_and_not_shown(config, key):
+    with pytest.raises(StartError) as refusal:
+        settings(f"m {config(f'api-key: {key}')}")
+    assert "s3cret" not in str(refusal.value).partition("serve.yaml")[2]
 
 
 def test_the_command_line_wins_over_the_file(config):

@@ -112,9 +112,9 @@ def test_no_key_is_taken_for_the_lack_of_one(key):
     assert ServerArgs(api_key=key).api_key == [key]
 
 
-def test_an_empty_key_is_not_passed_over_in_silence(caplog):
-    assert ServerArgs(api_key="").api_key == []
-    assert caplog.messages == ["--api-key is empty, so requests need no key."]
+def test_an_authority_that_checks_no_client_says_so(caplog):
+    ServerArgs(ssl_ca_certs="ca.pem")
+    assert "--ssl-ca-certs has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_options_of_structured_output(caplog):
 
 def test_a_key_in_the_environment_is_the_default(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "s3cret\n")
-    assert ServerArgs().api_key == ServerArgs(api_key="").api_key == ["s3cret"]
+    assert ServerArgs().api_key == ["s3cret"]
     assert ServerArgs(api_key="other").api_key == ["other"]
     assert "s3cret" not in repr(ServerArgs())
 

@@ -13,7 +13,6 @@ from stoker.backends.torch.device.graphs import bucket_sizes
 from stoker.backends.torch.device.runner import DeviceRunner
 from stoker.graph.runner import StepLimits
 from stoker.settings.engine import EngineArgs
-from stoker.settings.server import ServerArgs
 from tests.gpu.test_models import EXHAUSTIVE
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
 from tests.support.running import all_logprobs, generate, start, table
@@ -209,6 +208,6 @@ def test_the_doctor_plans_for_the_card_and_its_neighbours(fake_card, checkpoint)
 
     fake_card.free = fake_card.total // 2
     args = EngineArgs(checkpoint("llama")[1], device="cuda", mem_fraction_static=0.8)
-    report = check_start(lambda: ServerArgs(port=0), lambda: args)
+    report = check_start({"port": 0}, {}, lambda _: args)
     assert (report.problems, report.rows["card"]) == ([], "40.00 GiB available, of 80.00 GiB")
     assert "0.49 would fit" in report.facts["notices"][-1]

@@ -65,6 +65,28 @@ def test_only_health_metrics_and_the_page_need_no_key():
     assert open_paths - page == {"/", "/health", "/metrics"}
 
 
+@pytest.mark.parametrize("settings", [{"host": "0.0.0.0"}, {"allowed_hosts": "llm.test"}])
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_key_in_the_environment_opens_no_server_to_others(monkeypatch, settings, blank):
+    monkeypatch.setenv("VLLM_API_KEY", blank)
+    with pytest.raises(StartError, match="VLLM_API_KEY is blank"):
+        Entrance(ServerArgs(port=0, **settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "access"),
+    [
+        ({}, "needs no API key"),
+        ({"api_key": "one", "allowed_hosts": "llm.test"}, "needs the API key"),
+        (KEYS, "needs one of 2 API keys"),
+    ],
+)
+def test_the_start_says_whether_a_key_is_needed(monkeypatch, settings, access):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with closing(Entrance(ServerArgs(port=0, **settings))) as entrance:
+        assert entrance.access == access
+
+
 def test_a_refusal_has_the_shape_of_its_dialect():
     assert '"type":"AuthenticationError"' in ask(KEYS)[2]
     assert '"type":"authentication_error"' in ask(KEYS, "/v1/messages")[2]

@@ -29,7 +29,8 @@ def parrot_with(folder, *flags, **overrides):
 
 
 def test_the_start_prints_the_plan_the_address_and_the_time(server):
-    assert " ".join(server.banner) == "stoker model kernels memory context address chat time"
+    labels = "stoker model kernels memory context commit address access chat time"
+    assert " ".join(server.banner) == labels
     assert server.url.startswith("http://127.0.0.1:")
 
 

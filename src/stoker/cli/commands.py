@@ -8,12 +8,13 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from stoker import __version__
-from stoker.cli.flag_table import FlagTable, Keywords
+from stoker.cli.flag_table import Flags, FlagTable, Keywords
 from stoker.cli.options import BatchArgs, BenchArgs, CacheArgs, ChatArgs, CommonArgs, DoctorArgs
-from stoker.cli.parsing import parse
+from stoker.cli.parsing import parse, parse_leniently
 from stoker.cli.terminal import one_line
 from stoker.errors import Problems, StartError, StokerError
 from stoker.settings.engine import EngineArgs
@@ -56,18 +57,17 @@ def _run_batch(keywords: Keywords, _started_at: float) -> int:
     return run_batch(engine_args, service_args, batch_args)
 
 
-def _doctor(keywords: Keywords, _started_at: float) -> int:
+def _doctor(keywords: Keywords, _started_at: float, wrong_flags: Sequence[str] = ()) -> int:
     args = DoctorArgs(**keywords[DoctorArgs])
     if keywords[EngineArgs] or keywords[ServerArgs]:
         from stoker.cli.doctor.start import check_start
 
-        report = check_start(
-            lambda: ServerArgs(**keywords[ServerArgs]), lambda: _engine_args(keywords)
-        )
+        report = check_start(keywords[ServerArgs], keywords[EngineArgs], _engine_args)
     else:
         from stoker.cli.doctor.environment import check_environment
 
         report = check_environment()
+    report.problems[:0] = wrong_flags
     report.show(args.json)
     return 1 if report.problems else 0
 
@@ -87,7 +87,7 @@ def _bench(keywords: Keywords, _started_at: float) -> None:
     elif misplaced := {"--api", "--api-key"} & set(keywords[BenchArgs]):
         raise StartError(f"{min(misplaced)} needs --url.")
     else:
-        engine_args = _engine_args(keywords)
+        engine_args = _engine_args(keywords[EngineArgs])
         from stoker.cli.bench.local import bench_model
 
         bench_model(engine_args, bench_args)
@@ -106,13 +106,13 @@ def _with_engine_args(
     with problems.gathering():
         own = group(**keywords[group])
     with problems.gathering():
-        engine_args = _engine_args(keywords)
+        engine_args = _engine_args(keywords[EngineArgs])
     problems.raise_if_any()
     return own, engine_args
 
 
-def _engine_args(keywords: Keywords) -> EngineArgs:
-    args = EngineArgs(**keywords[EngineArgs])
+def _engine_args(flags: Flags) -> EngineArgs:
+    args = EngineArgs(**flags)
     if args.backend != "torch":
         # Importing numpy starts a BLAS thread per core, which spin for a while beside ours.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -212,7 +212,11 @@ def _read(words: Sequence[str], defaults: Sequence[str]) -> tuple[Command, Keywo
         raise StartError(f"{name!r} is not one of the commands {', '.join(COMMANDS)}{hint}")
     else:
         command, table = COMMANDS[name], flag_table(name)
-        keywords = parse(table, flags, defaults)
+        if name == "doctor":  # to which a wrong flag is one finding among others
+            keywords, problems = parse_leniently(table, flags, defaults)
+            command = command._replace(run=partial(_doctor, wrong_flags=problems))
+        else:
+            keywords = parse(table, flags, defaults)
         if not CommonArgs(**keywords[CommonArgs]).help:
             return command, keywords
         from stoker.cli.help import command_help

@@ -13,8 +13,6 @@ from stoker.cli.flag_table import Assignment, FlagTable
 from stoker.errors import Problems, StartError
 from stoker.settings.kinds import Kind
 
-_TEXT_TAGS = (":bool", ":int", ":float", ":timestamp", ":str")
-
 
 class _Loader(yaml.SafeLoader):
     """Reads 1e6 as a number, as JSON and YAML 1.2 do."""
@@ -23,6 +21,14 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
+
+
+class _TextLoader(_Loader):
+    """Leaves every scalar but null as it is written."""
+
+
+for _type in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_type}", _TextLoader.construct_yaml_str)
 
 
 def read_config(table: FlagTable, path: str, problems: Problems) -> list[Assignment]:
@@ -34,7 +40,7 @@ def read_config(table: FlagTable, path: str, problems: Problems) -> list[Assignm
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " It has no-break spaces: retype them." * ("\xa0".encode() in data)
-        raise StartError(f"{path}{line}: not valid YAML ({error.problem}).{hint}") from None
+        raise StartError(f"{path}{line}: not valid YAML ({_problem(error)}).{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise StartError(f"{path} is not YAML text in UTF-8 or UTF-16.") from None
     if root is None:
@@ -59,22 +65,27 @@ def _assignment(table: FlagTable, key: str, node: yaml.Node) -> Assignment:
     if spelling.name == "--config":
         raise StartError("one config file cannot name another; repeat --config instead.")
     value = _construct(node) if keys else _value(spelling.flag.kind, node)
+    assignment = Assignment(spelling, keys, value)
+    assignment.check_guard(key, " A value that begins with # needs quotes." * (value is None))
     if value is not None and not keys:
         spelling.flag.kind.read(key, value)  # a wrong value is reported with its line
-    return Assignment(spelling, keys, value)
+    return assignment
 
 
 def _value(kind: Kind, node: yaml.Node) -> Any:
     """Scalars stay text, as on a command line: YAML would turn the revision 1.10 into 1.1."""
-    if isinstance(node, yaml.SequenceNode) and kind.words == "many":
-        return [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
-    if isinstance(node, yaml.ScalarNode) and kind.words != "none" and node.tag.endswith(_TEXT_TAGS):
-        return node.value
-    return _construct(node)
+    is_text = kind.words == "many" or (kind.words == "one" and isinstance(node, yaml.ScalarNode))
+    return _construct(node, _TextLoader if is_text else _Loader)
 
 
-def _construct(node: yaml.Node) -> Any:
+def _construct(node: yaml.Node, loader: type[_Loader] = _Loader) -> Any:
     try:
-        return _Loader("").construct_document(node)
+        return loader("").construct_document(node)
     except (yaml.YAMLError, ValueError) as error:
-        raise StartError(f"not a plain value ({getattr(error, 'problem', error)}).") from None
+        raise StartError(f"not a plain value ({_problem(error)}).") from None
+
+
+def _problem(error: Exception) -> str:
+    """YAML takes a value that begins with * or ! for a name, which it quotes. That may be a key."""
+    problem = str(getattr(error, "problem", error))
+    return re.sub(r"(alias|tag|handle) '.*", r"\1; put the value in quotes", problem)

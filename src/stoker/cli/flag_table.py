@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from stoker.errors import Problems, StartError
 from stoker.settings.flags import Flag, Settings, keyword_of, suggestion
 
-Keywords = dict[type[Settings], dict[str, Any]]
+Flags = dict[str, Any]  # of one group of settings, by name
+Keywords = dict[type[Settings], Flags]
 
 
 class Spelling(NamedTuple):
@@ -25,6 +26,13 @@ class Assignment(NamedTuple):
     spelling: Spelling
     keys: tuple[str, ...]  # ("a", "b") for --flag.a.b
     value: Any
+
+    def check_guard(self, name: str, hint: str = "") -> None:
+        """A variable that nobody has set, or a template's missing value, must not open a server."""
+        kind = self.spelling.flag.kind
+        if kind.if_blank and (self.value in (None, "", [""]) or kind.read(name, self.value) == []):
+            problem = f"{name} is blank, which would {kind.if_blank}"
+            raise StartError(f"{problem}: give it a value, or leave it out.{hint}")
 
 
 class FlagTable:

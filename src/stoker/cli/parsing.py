@@ -6,6 +6,7 @@ two spellings of one flag), which is all of the work that there is.
 
 from __future__ import annotations
 
+import os
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -18,6 +19,26 @@ from stoker.settings.kinds import TRUTH
 def parse(table: FlagTable, words: Sequence[str], defaults: Sequence[str] = ()) -> Keywords:
     """If a word is amiss, the error also has what is wrong with the values of all the others."""
     problems = Problems()
+    keywords = _keywords(table, words, defaults, problems)
+    if problems:
+        _drop_unsound(keywords, problems)
+    problems.raise_if_any()
+    return keywords
+
+
+def parse_leniently(
+    table: FlagTable, words: Sequence[str], defaults: Sequence[str] = ()
+) -> tuple[Keywords, Problems]:
+    """The flags that are sound, and what is wrong with the others."""
+    problems = Problems()
+    keywords = _keywords(table, words, defaults, problems)
+    _drop_unsound(keywords, problems)
+    return keywords, problems
+
+
+def _keywords(
+    table: FlagTable, words: Sequence[str], defaults: Sequence[str], problems: Problems
+) -> Keywords:
     typed = _assignments(table, deque(words), problems)
     saved: list[Assignment] = []
     for assignment in typed:
@@ -27,27 +48,33 @@ def parse(table: FlagTable, words: Sequence[str], defaults: Sequence[str] = ()) 
             with problems.gathering():
                 saved += read_config(table, flag.kind.read("--config", assignment.value), problems)
     implied = _assignments(table, deque(defaults), problems)
-    keywords = table.keywords([implied, saved, typed], problems)
-    if problems:
-        for group, given in keywords.items():
+    return table.keywords([implied, saved, typed], problems)
+
+
+def _drop_unsound(keywords: Keywords, problems: Problems) -> None:
+    for group, given in keywords.items():
+        keywords[group] = {}
+        for name, value in given.items():
             with problems.gathering():
-                group.read(given)
-    problems.raise_if_any()
-    return keywords
+                group.read({name: value})
+                keywords[group][name] = value
 
 
 def _assignments(table: FlagTable, words: deque[str], problems: Problems) -> list[Assignment]:
     assignments: list[Assignment] = []
+    skipped: list[str] = []  # these may be the values of an unknown flag
     while words:
         try:
             assignments.append(_assignment(table, words))
         except StartError as error:
             problems += error.problems
-            while words and not _is_flag(words[0]):  # these may be the values of an unknown flag
-                words.popleft()
+            while words and not _is_flag(words[0]):
+                skipped.append(words.popleft())
     bare = [each.value for each in assignments if each.spelling.flag.names[0] == table.bare]
     if others := [value for value in bare if value != bare[0]]:
         problems.append(f"Expected one {table.bare[2:]}, but got {bare[0]!r} and {others[0]!r}.")
+    if not bare and table.bare == "--model" and skipped and _is_model(skipped[-1]):
+        assignments.append(_assignment(table, deque(skipped[-1:])))  # that flag was a switch
     return assignments
 
 
@@ -58,7 +85,9 @@ def _assignment(table: FlagTable, words: deque[str]) -> Assignment:
     name, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
     spelling, keys = table.find(name)
     value = _value(spelling, [attached] if equals else [], words)
-    return Assignment(spelling, keys, json_or_text(str(value)) if keys else value)
+    assignment = Assignment(spelling, keys, json_or_text(str(value)) if keys else value)
+    assignment.check_guard(spelling.name)
+    return assignment
 
 
 def _value(spelling: Spelling, found: list[str], words: deque[str]) -> str | list[str]:
@@ -74,6 +103,12 @@ def _value(spelling: Spelling, found: list[str], words: deque[str]) -> str | lis
     if not found:
         raise StartError(f"{spelling.name} needs a value.")
     return found if takes == "many" else found[0]
+
+
+def _is_model(word: str) -> bool:
+    """A folder with a config, or a name as the hub has them."""
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", word) is not None
+    return is_name or os.access(f"{word}/config.json", os.F_OK)
 
 
 def _is_flag(word: str) -> bool:

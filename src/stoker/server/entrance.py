@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from typing import TYPE_CHECKING
 
 from stoker.errors import Problems
-from stoker.server.listening import listen, url
+from stoker.server.listening import is_loopback, listen, url
 from stoker.settings.server import ServerArgs
 
 if TYPE_CHECKING:
@@ -24,6 +25,12 @@ class Entrance:
         self.tls: SSLContext | None = None
         self.tracing: Tracing | None = None
         problems = Problems()
+        # As a container's `VLLM_API_KEY=$KEY` is, where nothing has set KEY.
+        if not args.api_key and "VLLM_API_KEY" in os.environ and self._is_for_others:
+            problems.append(
+                "VLLM_API_KEY is blank, which would let other machines in without a key: set it to "
+                "a key, or unset it for an open server."
+            )
         with problems.gathering():
             self.sockets = listen(args.host, args.port)
         with problems.gathering():
@@ -41,6 +48,18 @@ class Entrance:
     @property
     def url(self) -> str:
         return url(self.sockets[0], "https" if self.tls else "http")
+
+    @property
+    def access(self) -> str:
+        """Whether a key is needed, for the start's summary."""
+        if count := len(self.args.api_key):
+            return "needs the API key" if count == 1 else f"needs one of {count} API keys"
+        return "needs no API key" + ", even from other machines" * self._is_for_others
+
+    @property
+    def _is_for_others(self) -> bool:
+        """With --allowed-hosts, a proxy leads other machines to a server on loopback."""
+        return bool(self.args.allowed_hosts) or not is_loopback(self.args.host)
 
     def close(self) -> None:
         for each in self.sockets:

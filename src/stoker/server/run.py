@@ -39,6 +39,7 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
 
         lines = llm.core.planned.summary | {
             "address": entrance.url,
+            "access": entrance.access,
             "chat": f"open {entrance.url}{server_args.root_path or ''}/ in a browser",
             "time": f"ready in {time.monotonic() - started_at:.2f} s",
         }

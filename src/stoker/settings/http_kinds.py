@@ -30,7 +30,7 @@ def _matching(pattern: str, text: str) -> re.Match[str]:
 
 def _keys(value: Any) -> list[str]:
     """A key that was read from a file often ends in a newline, which no header can hold."""
-    return [_matching("[ -~]*", os.fsdecode(key).strip())[0] for key in ANY_LIST.convert(value)]
+    return [_matching("[ -~]+", os.fsdecode(key).strip())[0] for key in ANY_LIST.convert(value)]
 
 
 def _list_of(placeholder: str, expects: str, convert: Callable[[str], str]) -> Kind:
@@ -59,7 +59,13 @@ def _prefix(value: Any) -> str | None:
     return f"/{path}" if path else None
 
 
-KEYS = _Secret("KEY...", "one or more keys, each one line of ASCII text", _keys, words="many")
+KEYS = _Secret(
+    "KEY...",
+    "one or more keys, each one line of ASCII text that is not blank",
+    _keys,
+    words="many",
+    if_blank="let anyone in without a key",
+)
 PASSWORD = _Secret("TEXT", TEXT.expects, TEXT.convert)
 HOSTS = _list_of("NAME...", "names such as llm.example.com, *.example.com or *", _host)
 ORIGINS = _list_of("ORIGIN...", "origins such as https://example.com, or *", _origin)

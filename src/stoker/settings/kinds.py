@@ -23,6 +23,8 @@ class Kind:
     convert: Callable[[Any], Any]  # raises ValueError or TypeError
     words: Literal["none", "one", "many"] = "one"  # how many follow the flag
     has_keys: bool = False  # `--flag.key value` sets one key
+    # What follows if a flag that guards the server has no value. A blank is then an error.
+    if_blank: str = ""
 
     def read(self, name: str, value: Any) -> Any:
         try:
@@ -80,6 +82,9 @@ def _whole(value: Any) -> int:
     if match := re.fullmatch(r"(\d+)(?:\.(\d+))?([kmgt])", value.strip()):
         zeros = 3 * (1 + "kmgt".index(match[3]))
         return int(match[1] + (match[2] or "").ljust(zeros, "0")[:zeros])
+    if re.search("[.eE]", value):
+        _require(float(value).is_integer())
+        return int(float(value))
     return int(value)
 
 
@@ -120,6 +125,10 @@ def or_none(kind: Kind, *words: str) -> Kind:
         return None if str(value).lower() in words else kind.convert(value)
 
     return replace(kind, convert=convert)
+
+
+def guard(kind: Kind, if_blank: str) -> Kind:
+    return replace(kind, if_blank=if_blank)
 
 
 SWITCH = Kind("", "true or false", _boolean, words="none")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.settings import kinds
+
+_FIELDS = {"name", "path", "lora_name", "lora_path"}
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,6 @@ def _module(given: Any) -> LoraModule:
     """vLLM's JSON, SGLang's, `name=path`, or a path that is its own name."""
     if isinstance(given, LoraModule):
         return given
-    if isinstance(given, str) and given.lstrip().startswith("{"):
-        given = json.loads(given)
     if isinstance(given, Mapping):
         fields = {str(key).removeprefix("lora_"): value for key, value in given.items()}
         fields.pop("pinned", None)  # slots go to whichever adapters are in use
@@ -34,10 +34,21 @@ def _module(given: Any) -> LoraModule:
     return LoraModule(kinds.TEXT.convert(module.name), kinds.PATH.convert(module.path), base)
 
 
+def _entries(value: Any) -> Iterator[Any]:
+    """Of lists, of maps from names to paths, and of the JSON of either."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        value = json.loads(value)
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _entries(each)
+    elif isinstance(value, Mapping) and not value.keys() & _FIELDS:
+        yield from ({"name": name, "path": path} for name, path in value.items())
+    else:
+        yield value
+
+
 def _modules(value: Any) -> list[LoraModule]:
-    if isinstance(value, Mapping) and not value.keys() & {"path", "lora_path"}:
-        value = [{"name": name, "path": path} for name, path in value.items()]
-    modules = [_module(each) for each in (value if isinstance(value, list | tuple) else [value])]
+    modules = [_module(each) for each in _entries(value)]
     if len({module.name for module in modules}) < len(modules):
         raise ValueError
     return modules

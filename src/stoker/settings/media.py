@@ -33,5 +33,11 @@ def _hosts(value: Any) -> list[str]:
 
 
 COUNTS = kinds.Kind("JSON", 'counts such as {"image": 4, "video": 0}', _counts, has_keys=True)
-HOSTS = kinds.Kind("HOST...", "host names or addresses, with no port", _hosts, words="many")
+HOSTS = kinds.Kind(
+    "HOST...",
+    "host names or addresses, with no port",
+    _hosts,
+    words="many",
+    if_blank="let requests fetch from any public host",
+)
 GIB = kinds.number("a number of GiB from 0", lambda real: real >= 0)

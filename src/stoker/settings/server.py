@@ -71,24 +71,34 @@ class ServerArgs(ServiceArgs):
         http_kinds.KEYS, list, "Requests need one of these keys. By default, VLLM_API_KEY if set."
     )
     allowed_hosts: list[str] = option(
-        http_kinds.HOSTS, list, "Names besides localhost by which clients reach the server."
+        kinds.guard(http_kinds.HOSTS, "leave the names unchecked"),
+        list,
+        "Names besides localhost by which clients reach the server.",
     )
     allowed_origins: list[str] = option(
         http_kinds.ORIGINS, list, "Origins whose web pages may call the server; * for all."
     )
     allowed_methods: list[str] = option(
-        http_kinds.WORDS, list, "Methods that those pages may use. By default, all."
+        kinds.guard(http_kinds.WORDS, "allow every method"),
+        list,
+        "Methods that those pages may use. By default, all.",
     )
     allowed_headers: list[str] = option(
-        http_kinds.WORDS, list, "Headers that those pages may send. By default, all."
+        kinds.guard(http_kinds.WORDS, "allow every header"),
+        list,
+        "Headers that those pages may send. By default, all.",
     )
     allow_credentials: bool = option(kinds.SWITCH, False, "Let those pages send cookies.")
-    ssl_certfile: str | None = option(kinds.PATH, None, "Speak HTTPS, with this PEM certificate.")
+    ssl_certfile: str | None = option(
+        kinds.guard(kinds.PATH, "turn off TLS"), None, "Speak HTTPS, with this PEM certificate."
+    )
     ssl_keyfile: str | None = option(kinds.PATH, None, "Its private key, if not in the same file.")
     ssl_keyfile_password: str | None = option(http_kinds.PASSWORD, None, "The key's password.")
     ssl_ca_certs: str | None = option(kinds.PATH, None, "Who may sign the certificates of clients.")
     ssl_cert_reqs: int = option(
-        kinds.integer(0, 2), 0, "A client's certificate is ignored (0), optional (1) or needed (2)."
+        kinds.guard(kinds.integer(0, 2), "let in clients without a certificate"),
+        0,
+        "A client's certificate is ignored (0), optional (1) or needed (2).",
     )
     ssl_ciphers: str | None = option(kinds.TEXT, None, "The ciphers of TLS 1.2, in OpenSSL's form.")
     max_queued_requests: int = option(
@@ -134,11 +144,10 @@ class ServerArgs(ServiceArgs):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
         warn = logging.getLogger("stoker").warning
-        inherited = http_kinds.KEYS.read("VLLM_API_KEY", os.environ.get("VLLM_API_KEY", ""))
-        keys = [*filter(None, self.api_key)] or [*filter(None, inherited)]
-        if self.api_key and not keys:  # as `--api-key "$KEY"` is, where nothing has set KEY
-            warn("--api-key is empty, so requests need no key.")
-        vars(self)["api_key"] = keys
+        if not self.api_key and (inherited := os.environ.get("VLLM_API_KEY", "").strip()):
+            vars(self)["api_key"] = http_kinds.KEYS.read("VLLM_API_KEY", inherited)
+        if self.ssl_ca_certs and not self.ssl_cert_reqs:
+            warn("--ssl-ca-certs has no effect: no client is checked without --ssl-cert-reqs.")
         if not self.allowed_origins:
             for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
                 if getattr(self, name):

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.cli.doctor.report import Report
+from stoker.cli.flag_table import Flags
+from stoker.errors import StartError
 from stoker.machine import describe_bytes
 from stoker.server.entrance import Entrance
 from stoker.settings.engine import EngineArgs
@@ -36,16 +38,25 @@ _FACTS: dict[str, Callable[[PlannedModel], Any]] = {
     "tensors_checked": lambda plan: _count_tensors(plan),
     "download_bytes": lambda plan: _download_bytes(plan),
 }
+# Flags that are sound alone can still be wrong in these fields, which are checked as a whole.
+_COMPOUND = ("load_format", "pooler_config", "speculative_config", "structured_outputs_config")
 
 
-def check_start(server_args: Callable[[], ServerArgs], args: Callable[[], EngineArgs]) -> Report:
+def check_start(
+    server_flags: Flags, engine_flags: Flags, engine_args: Callable[[Flags], EngineArgs]
+) -> Report:
     """The settings are made here, so that what is wrong with them is a finding too."""
-    report, planned = Report(), None
+    report, planned, entrance = Report(), None, None
     with _notices() as notices:
         with report.problems.gathering():
-            Entrance(server_args()).close()
+            entrance = Entrance(ServerArgs(**server_flags))
+            entrance.close()
         with report.problems.gathering():
-            engine = args()
+            try:
+                engine = engine_args(engine_flags)
+            except StartError as error:  # the model is checked all the same
+                report.problems += error.problems
+                engine = engine_args(_without_compounds(engine_flags))
             from stoker.llm.planning import preflight
 
             problems, planned = preflight(engine, config_suffices=True)
@@ -53,12 +64,18 @@ def check_start(server_args: Callable[[], ServerArgs], args: Callable[[], Engine
             folder = planned and planned.model.tokenizer.tokenizer_folder_if_here()
             if folder and engine.chat_template is None:
                 _check_template(folder)
-    report.facts = {"notices": notices} | _facts(planned)
+    report.facts = {"notices": notices, "api_keys": entrance and len(entrance.args.api_key)}
+    report.facts |= _facts(planned)
     if planned:
-        report.rows = _rows(planned)
+        report.rows = _rows(planned) | ({"access": entrance.access} if entrance else {})
         if planned.model.is_config_alone:
             report.all_clear = "No problem was found in the config, which is all that is there."
     return report
+
+
+def _without_compounds(flags: Flags) -> Flags:
+    values, _ = EngineArgs.read(flags)
+    return {name: value for name, value in values.items() if name not in _COMPOUND}
 
 
 def _check_template(folder: Path) -> None:
@@ -80,6 +97,7 @@ def _rows(plan: PlannedModel) -> dict[str, str]:
     ranks = f"the largest of {plan.ranks} ranks" if plan.ranks > 1 else "one rank"
     rows = {
         "model": summary["model"],
+        "commit": summary.get("commit", ""),
         "tensors": f"{tensors:,} checked" if tensors else "none checked",
         "download": describe_bytes(download) if download else "",
         "kernels": plan.kernels,
