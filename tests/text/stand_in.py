@@ -18,10 +18,10 @@ from tests.text.families import FAMILIES, TOOLS
 
 
 class Model:
-    def __init__(self, folder, name, with_tokens):
-        self.family = FAMILIES[name]
-        self.tokenizer = Tokenizer(write_family(folder, self.family, with_tokens=with_tokens))
-        self.formats = ModelFormats(self.tokenizer, "openai" if name == "harmony" else "auto")
+    def __init__(self, folder, family, with_tokens=True, tool_parser="auto"):
+        self.family = family
+        self.tokenizer = Tokenizer(write_family(folder, family, with_tokens=with_tokens))
+        self.formats = ModelFormats(self.tokenizer, tool_parser)
         self.compiler = GrammarCompiler(
             self.tokenizer, len(self.tokenizer), {EOS}, StructuredOutputs()
         )
@@ -63,7 +63,8 @@ class Model:
 @cache
 def model_of(name, with_tokens=True):
     with TemporaryDirectory() as folder:
-        return Model(Path(folder), name, with_tokens)
+        tool_parser = "openai" if name == "harmony" else "auto"  # even without its tokens
+        return Model(Path(folder), FAMILIES[name], with_tokens, tool_parser)
 
 
 def allowed(follower, token):

@@ -95,11 +95,15 @@ class Harmony(CallFormat):
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """The templates know reasoning as `thinking`, and refuse it beside a call's text."""
-        for message in messages:
-            if "tool_calls" in message and (reasoning := message.get("reasoning")):
-                key = "content" if message["content"] else "thinking"
-                message[key] = joined(reasoning, message["content"])
+        messages = [_with_thinking(each) for each in messages]
         return messages if self._is_parallel else with_single_calls(messages)
+
+
+def _with_thinking(message: Message) -> Message:
+    if "tool_calls" not in message or not (reasoning := message.get("reasoning")):
+        return message
+    key = "content" if message["content"] else "thinking"
+    return message | {key: joined(reasoning, message["content"])}
 
 
 VARIETIES = (Harmony(), Harmony(is_parallel=True))

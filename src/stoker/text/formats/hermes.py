@@ -35,7 +35,8 @@ class Hermes(CallFormat):
 def tagged(lark: Lark, call: str, tools: ToolUse) -> str:
     """Calls with their closing tags, of which models may leave out the last."""
     call, close = lark.rule(f"{call} SPACE?"), lark.markup(CLOSE)
+    lead = '("\\n" | " ")?' if tools.required else ""  # where no text can set the first apart
     if not tools.parallel:
-        return f"{call} {close}?"
+        return f"{lead} {call} {close}?"
     close = lark.rule(f'{close} "\\n"? "\\n"?')
-    return f"{call} ({close} {call})* {close}?"
+    return f"{lead} {call} ({close} {call})* {close}?"

@@ -91,6 +91,8 @@ class ModelFormats:
             templates = self._tokenizer.chat_template
             template = choose_template(templates, chat_template, with_tools=tools is not None)
             shows_tools = bool(tools) and self._takes_tools(template, reads_calls)
+            if tools and not shows_tools and chat_template is None:
+                template = self._templates.get("default", template)  # the other fails without them
         return PromptWriter(
             template=template,
             shows_tools=shows_tools,

@@ -40,6 +40,7 @@ class Probe:
     ) -> None:
         self.source = source
         self._variables = {**tokenizer.special_tokens_map, **variables}
+        self._controls = tokenizer.controls
         self._marks = Marks(tokenizer, ())  # a template's text does not say what is a token
         markers = (x for each in reasonings for x in (each.opener + each.label, each.closer))
         self._blanks = re.compile("|".join([*map(re.escape, markers), r"\s"]))
@@ -128,16 +129,18 @@ class Probe:
         schema = {"type": "object", "properties": {"word": described}, "required": ["word"]}
         function = {"name": _TOOL, "description": "Tries", "parameters": schema}
         try:
-            return render_chat(
+            text = render_chat(
                 writer or self.source,
                 messages,
                 add_generation_prompt=False,
                 continue_final_message=False,
                 tools=[{"type": "function", "function": function}],
                 variables={**self._variables, **variables},
+                controls=self._controls,  # as for requests, so that it is compiled only once
             )
         except RequestError:
             return ""
+        return self._controls.spell(text)
 
 
 def _with_calls(count: int, **fields: str) -> list[Message]:
