@@ -61,7 +61,7 @@ HARMONY = (
     "{{ tools | tojson if tools }}"
     "{% for m in messages %}{% for c in m.tool_calls %}<|start|>assistant to=functions."
     "{{ c.function.name }}<|channel|>commentary <|constrain|> json<|message|>"
-    "{{ c.function.arguments | tojson }}<|end|>{% else %}<|start|>{{ m.role }}"
+    "{{ c.function.arguments | tojson }}<|call|>{% else %}<|start|>{{ m.role }}"
     "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}"
     "<|end|>{% endfor %}{% endfor %}"
     "{{ '<|start|>assistant' if add_generation_prompt }}"

@@ -225,7 +225,7 @@ WRITERS = {
     ),
     "id": ("mistral_old", turns(_OLD_MISTRAL)),
     "new line": ("hermes", turns("{{ '\\n' }}" + HERMES_CALL)),
-    "chained": ("harmony", HARMONY),
+    "chained": ("harmony", HARMONY.replace("<|call|>", "<|end|>")),
 }
 
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from itertools import product
 
-from stoker.text.formats.choice import REASONING_FORMATS
+from stoker.text.formats.choice import CALL_FORMATS, REASONING_FORMATS
 from stoker.text.reply import Phase, ReplyReader
 from tests.text.families import FAMILIES, TOOLS
 from tests.text.stand_in import model_of, parse
@@ -20,6 +20,8 @@ def _forms():
         if name == "hermes":
             implied = REASONING_FORMATS["deepseek_r1"]
             forms.append(replace(form, reasoning=implied, phase=Phase.THINKING))
+        for usual, *others in CALL_FORMATS.values():
+            forms += (replace(form, calls=each) for each in others if form.calls is usual)
         if form.reasoning is not None:
             forms.append(replace(form, tools=replace(form.tools, schemas={})))
         yield from ((name, each) for each in forms)
@@ -37,6 +39,7 @@ WORDS = [
             *(token for family in FAMILIES.values() for token in family.tokens),
             *("<function=", "</function>", "<parameter=", "\n</parameter>", "call:", "to="),
             *('"name"', '"arguments"', "functions.", "analysis", "final", "thought\n", "null"),
+            *("True", "None", "'", "\\x", "\\U", "[CALL_ID]", '"id"'),
             *("get", "set", "a:b>c", TRACER, "\n", " ", "\\", *'"{}[],:;'),
         ]
     )
@@ -56,7 +59,11 @@ def run(data):
     assert all(tool in form.tools.schemas for tool, _ in whole[2])
     shown = json.dumps(whole, ensure_ascii=False).encode().decode()  # no mark is left
     # Harmony's headers are not shown, nor is a Gemma key with no value, which its grammar forbids.
+    # Nor is Mistral's id, and a whole value in Python's spelling comes out with escapes.
     drops_text = name == "harmony" or (name == "gemma" and whole[2])
+    drops_text = (
+        drops_text or "[CALL_ID]" in form.marks.spell(text) or '"id"' in text or "u00e9" in shown
+    )
     if not drops_text and not _ends_in_a_call(form, text):
         assert shown.count(TRACER) == text.count(TRACER)
 
