@@ -53,7 +53,10 @@ def build_graph(config: Config, dtype: str | None = None) -> Graph:
     """
     if dtype:
         config = Config({**config.values, "dtype": dtype}, config.source)
-    return within_limits(family_of(config).build(config))
+    family, text = family_of(config), text_config(config)
+    if text.section("per_layer_config").values and not hasattr(family, "LAYER_KEYS"):
+        raise text.invalid("per_layer_config", "absent, since this family's layers are all alike")
+    return within_limits(family.build(config))
 
 
 def check_direction(graph: Graph, config: Config) -> None:

@@ -88,6 +88,13 @@ def self_attention(
     return block
 
 
+def same_windows(config: Config) -> list[int | None] | None:
+    """For a family in which `layer_types` means nothing."""
+    if not config.has("sliding_window"):
+        return None
+    return [config.count("sliding_window") for _ in blocks.layers(config)]
+
+
 def sliding_windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
     """Each layer's window: by `layer_types` if the config has them, else by the family's rule."""
     layers = blocks.layers(config)

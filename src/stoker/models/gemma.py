@@ -49,6 +49,7 @@ def rope_parameters(config: Config, *, sliding: bool) -> Config:
     if not set(by_type.values) <= set(LAYER_TYPES):
         raise config.invalid("rope_parameters", f"an object for {' and for '.join(LAYER_TYPES)}")
     values = {**config.values, "rope_parameters": by_type.section(LAYER_TYPES[sliding]).values}
+    values[rope.TRAINED_CONTEXT] = None  # at the top, it is not for any one kind of layer
     if sliding:
         values |= {"rope_theta": config.number("rope_local_base_freq", 1e4), "rope_scaling": None}
     return rope.rope_parameters(Config(values, config.source))

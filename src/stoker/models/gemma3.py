@@ -55,6 +55,8 @@ def build(whole: Config) -> Graph:
 def build_tower(whole: Config) -> Tower:
     """SigLIP, averaged over each cell."""
     config = whole.section("vision_config").with_defaults(**siglip.DEFAULTS)
+    if config.text("model_type", siglip.MODEL_TYPE) != siglip.MODEL_TYPE:
+        raise config.invalid("model_type", siglip.MODEL_TYPE)
     across, tokens = siglip.patches_per_side(config), whole.count("mm_tokens_per_image", 256)
     cell = math.isqrt(across**2 // tokens)
     if cell**2 * tokens != across**2:

@@ -44,6 +44,7 @@ UNIFIED_DEFAULTS = {  # the 12B has a model type of its own, and the same decode
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
+LAYER_KEYS = {"head_dim", "num_key_value_heads"}  # those that `per_layer_config` may change
 FULL_ROPE = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
 
@@ -79,7 +80,7 @@ def build(whole: Config) -> Graph:
 def _changes_by_layer(config: Config) -> dict[int, Mapping[str, object]]:
     layers = config.section("per_layer_config")
     for key in layers.values:
-        is_known = set(layers.section(key).values) <= {"head_dim", "num_key_value_heads"}
+        is_known = set(layers.section(key).values) <= LAYER_KEYS
         if not (key.isdecimal() and len(key) < 10 and is_known):
             raise layers.invalid(key, "a layer's number with its head_dim and KV heads only")
     return {int(key): layers.section(key).values for key in layers.values}

@@ -25,6 +25,7 @@ from stoker.models import blocks, gemma, text_config
 from stoker.models.attention import attention_heads
 from stoker.models.blocks import norm, norm_eps
 from stoker.models.multimodal import Tower, either, tower_graph
+from stoker.models.rope import rope_parameters
 
 DEFAULTS = {
     "hidden_size": 768,
@@ -35,6 +36,8 @@ DEFAULTS = {
     "head_dim": 64,
     "patch_size": 16,
     "pooling_kernel_size": 3,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 100,
 }
 MOST_POSITIONS = 2**15  # along a side, so that a patch's token fits in 31 bits
 _TOWER, _PROJECTION = "model.vision_tower", "model.embed_vision.embedding_projection"
@@ -42,7 +45,9 @@ _TOWER, _PROJECTION = "model.vision_tower", "model.embed_vision.embedding_projec
 
 def build_tower(whole: Config) -> Tower:
     text = text_config(whole).with_defaults(**gemma.DEFAULTS)
-    build = _embedder if "unified" in whole.text("model_type") else _transformer
+    build = _transformer
+    if "unified" in whole.text("model_type"):
+        build, text = _embedder, text.with_defaults(use_bidirectional_attention="vision")
     tower = build(whole.section("vision_config").with_defaults(**DEFAULTS), text)
     has_blocks = text.values.get("use_bidirectional_attention") == "vision"
     return replace(
@@ -73,7 +78,10 @@ def _transformer(config: Config, text: Config) -> Tower:
     else:
         x = Scale(x, width**0.5)
     vectors = blocks.linear(Norm(x, None, norm_eps(config)), _PROJECTION, text.count("hidden_size"))
-    theta, quarter = config.section("rope_parameters").number("rope_theta", 100), head_size // 4
+    rope = rope_parameters(config)
+    if rope.text("rope_type") not in ("default", "axial"):
+        raise rope.invalid("rope_type", "axial")
+    theta, quarter = rope.number("rope_theta"), head_size // 4
     return Tower(
         "gemma4",
         tower_graph(vectors, stride**2),

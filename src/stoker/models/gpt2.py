@@ -9,15 +9,23 @@ from stoker.models.blocks import HARMLESS, activation, head, layers, linear
 
 conv1d = partial(linear, bias=True, transposed=True)
 
+COMMON_NAMES = {  # other families' names for its sizes, which win over its own
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
 
 def build(config: Config) -> Graph:
     config = config.with_defaults(tie_word_embeddings=True)
-    width, heads = config.count("n_embd"), config.count("n_head")
+    keys = {own: common if config.has(common) else own for common, own in COMMON_NAMES.items()}
+    width, heads = config.count(keys["n_embd"]), config.count(keys["n_head"])
     if width % heads:
-        raise config.invalid("n_head", f"a divisor of n_embd, {width}")
+        raise config.invalid(keys["n_head"], f"a divisor of {keys['n_embd']}, {width}")
     if config.flag("add_cross_attention"):
         raise config.invalid("add_cross_attention", "false, since encoders are not supported")
-    size, context = width // heads, config.count("n_positions", 1024)
+    size, context = width // heads, config.count(keys["n_positions"], 1024)
 
     def norm(x: Node, name: str) -> Node:
         weight, bias = Weight(f"{name}.weight", (width,)), Weight(f"{name}.bias", (width,))
@@ -40,7 +48,7 @@ def build(config: Config) -> Graph:
     table = Weight("model.wte.weight", (config.count("vocab_size"), width))
     positions = Weight("model.wpe.weight", (context, width))
     x: Node = Add(Embed(table), Embed(positions, by_position=True))
-    for layer in layers(config, "n_layer"):
+    for layer in layers(config, keys["n_layer"]):
         name = f"model.h.{layer}"
         x = Add(x, attention(norm(x, f"{name}.ln_1"), f"{name}.attn", layer))
         x = Add(x, mlp(norm(x, f"{name}.ln_2"), f"{name}.mlp"))

@@ -26,7 +26,7 @@ YARN = {
 
 def build(config: Config) -> Graph:
     config = config.with_defaults(**DEFAULTS)
-    if not config.has("rope_parameters") and not config.has("rope_scaling"):
+    if not config.has("rope_parameters") and not config.section("rope_scaling").values:
         config = Config({**config.values, "rope_parameters": YARN}, config.source)
     if config.text("hidden_act", "silu") not in ("silu", "swigluoai"):
         raise config.invalid("hidden_act", "silu, which for this family means its clamped SwiGLU")

@@ -2,7 +2,7 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph, Linear, Node, Route, Weight
-from stoker.models.attention import self_attention, sliding_windows
+from stoker.models.attention import same_windows, self_attention
 from stoker.models.blocks import activation, decoder
 from stoker.models.experts import experts, routing, separate, stacked
 
@@ -33,5 +33,5 @@ def build(config: Config) -> Graph:
         ]
         return experts(x, route, width, activation(config), layouts)
 
-    attention = self_attention(config, windows=sliding_windows(config, lambda layer: True))
+    attention = self_attention(config, windows=same_windows(config))
     return decoder(config, attention, mixture)

@@ -9,6 +9,7 @@ from stoker.checkpoint.config import Config, merged
 from stoker.errors import StartError
 from stoker.graph.ops import Graph, Node
 from stoker.models import build_graph
+from stoker.models.rope import TRAINED_CONTEXT
 
 Values = Mapping[str, Any]
 
@@ -68,6 +69,8 @@ def _with_rope(stored: Values, overrides: Values) -> dict[str, Any]:
         kept = {key: value for key, value in rope.items() if key == "rope_theta" or not replaces}
         return kept | ({"rope_theta": theta} if theta and "rope_theta" in kept else {})
 
+    if isinstance(scaling, dict) and TRAINED_CONTEXT in scaling:
+        stored = _without(stored, TRAINED_CONTEXT)
     keys = [key for key in ("rope_parameters", "rope_scaling") if key in stored]
     return merged({**stored, **{key: updated(stored[key]) for key in keys}}, overrides)
 

@@ -2,7 +2,7 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph, Node, Route
-from stoker.models.attention import self_attention, sliding_windows
+from stoker.models.attention import same_windows, self_attention
 from stoker.models.blocks import activation, decoder, gated_mlp, linear
 from stoker.models.experts import experts, routing, separate, stacked
 
@@ -33,8 +33,7 @@ def build(config: Config) -> Graph:
         return experts(x, route, width, activation(config), layouts)
 
     bias = config.flag("attention_bias")
-    slides = config.flag("use_sliding_window")
-    windows = sliding_windows(config, lambda layer: True) if slides else None
+    windows = same_windows(config) if config.flag("use_sliding_window") else None
     attention = self_attention(
         config, qkv_bias=bias, output_bias=bias, head_norms=True, windows=windows
     )

@@ -14,20 +14,38 @@ from stoker.graph.ops import Rotation
 
 Frequencies = NDArray[np.floating[Any]]
 
+TRAINED_CONTEXT = "original_max_position_embeddings"  # at the top of a config, it wins
+
 
 def rope_parameters(config: Config) -> Config:
     """One object, whether the file has `rope_parameters` or `rope_theta` and `rope_scaling`."""
-    values = {
+    values: dict[str, Any] = {
         "rope_type": "default",
         "rope_theta": config.number("rope_theta", 10_000),
         "partial_rotary_factor": config.number("partial_rotary_factor", 1),
-        "original_max_position_embeddings": config.count("max_position_embeddings"),
+        TRAINED_CONTEXT: config.count("max_position_embeddings"),
     }
-    for key in ("rope_parameters", "rope_scaling"):
-        section = config.section(key).values
-        values |= {"rope_type": section["type"]} if "type" in section else {}
-        values |= section
-    return Config(values, f"the RoPE settings of {config.source}")
+    newer, older = (_section(config, key) for key in ("rope_parameters", "rope_scaling"))
+    if "rope_type" in older:  # it replaces the scaling. transformers would lose theta with that.
+        newer = {key: value for key, value in newer.items() if key == "rope_theta"}
+    values |= newer | older
+    if values["rope_type"] in ("llama3", "yarn") and config.has(TRAINED_CONTEXT):
+        values[TRAINED_CONTEXT] = config.count(TRAINED_CONTEXT)
+    rope = Config(values, f"the RoPE settings of {config.source}")
+    if values["rope_type"] != "yarn":
+        return rope
+    growth = config.count("max_position_embeddings") / rope.count(TRAINED_CONTEXT)
+    return rope.with_defaults(factor=growth)
+
+
+def _section(config: Config, key: str) -> dict[str, Any]:
+    section = dict(config.section(key).values)
+    if any(isinstance(value, dict) for value in section.values()):
+        raise config.invalid(key, "one object for all layers, in this family")
+    if "truncate" in section and section["truncate"] is None:  # elsewhere, null is the default
+        section["truncate"] = False
+    section.setdefault("rope_type", section.get("type"))
+    return {name: value for name, value in section.items() if value is not None}
 
 
 def rotation(rope: Config, head_size: int) -> Rotation:
@@ -46,19 +64,19 @@ def max_context(config: Config, rope: Config) -> int:
     stated = config.count("max_position_embeddings")
     if rope.text("rope_type") not in ("linear", "yarn"):
         return stated
-    scaled = int(rope.count("original_max_position_embeddings") * rope.number("factor"))
+    scaled = int(rope.count(TRAINED_CONTEXT) * rope.number("factor"))
     return max(stated, min(scaled, MAX_COUNT))
 
 
 def _llama3(plain: Frequencies, rope: Config) -> Frequencies:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    turns = rope.count("original_max_position_embeddings") * plain / (2 * math.pi)
+    turns = rope.count(TRAINED_CONTEXT) * plain / (2 * math.pi)
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return plain * (kept + (1 - kept) / rope.number("factor"))
 
 
 def _yarn(plain: Frequencies, rope: Config) -> Frequencies:
-    context, theta = rope.count("original_max_position_embeddings"), rope.number("rope_theta")
+    context, theta = rope.count(TRAINED_CONTEXT), rope.number("rope_theta")
     if theta <= 1:
         raise rope.invalid("rope_theta", "above 1")
 

@@ -19,6 +19,7 @@ DEFAULTS = {
     "layer_norm_eps": 1e-6,
 }
 LARGEST_SIDE = 4096
+MODEL_TYPE = "siglip_vision_model"
 
 
 def patches_per_side(config: Config) -> int:
