@@ -5,17 +5,36 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_USUAL_CLASSES = {
+    "bert": "Bert",
+    "camembert": "Camembert",
+    "gpt2": "GPT2",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "Qwen2"),
+}
+_LEAD, _UPPER, _LOWER = (
+    r"[^\r\n\p{L}\p{N}]?",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+)
+_TEKKEN_WORDS = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def apply_config(
     tokenizer: Tokenizer, config: Mapping[str, Any], model_type: object
 ) -> dict[str, str]:
     """Returns the special tokens by role, such as "eos_token"."""
-    if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
-        _follow_llama_spacing(tokenizer, config, model_type)
+    if follow := _CLASSES.get(_class_name(config, model_type)):
+        follow(tokenizer, config)
+    if config.get("fix_mistral_regex") and model_type == "mistral":
+        _split_as_tekken(tokenizer)
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
 
     listed = config.get("added_tokens_decoder") or {}
@@ -43,17 +62,66 @@ def _added_token(entry: str | Mapping[str, Any], **flags: bool) -> AddedToken:
     return AddedToken(entry["content"], **(stored | flags))
 
 
-def _follow_llama_spacing(
-    tokenizer: Tokenizer, config: Mapping[str, Any], model_type: object
-) -> None:
-    """Older sentencepiece files put a space after every special token, whatever the config says.
+def _class_name(config: Mapping[str, Any], model_type: object) -> str:
+    """The class that transformers chooses. Each has settings that win over tokenizer.json."""
+    if model_type in ("mistral", "mixtral", "smolvlm"):
+        return ""  # whatever the config names
+    usual = _USUAL_CLASSES.get(str(model_type), "")
+    named = usual if model_type == "qwen2" else config.get("tokenizer_class") or usual
+    return str(named).removesuffix("Fast").removesuffix("Tokenizer")
 
-    transformers lets the config decide, except for Mistral models, so these do the same.
-    """
-    if model_type == "mistral" or not getattr(tokenizer.model, "byte_fallback", False):
+
+def _follow_llama(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    """Older sentencepiece files put a space after every special token, whatever the config says."""
+    if not getattr(tokenizer.model, "byte_fallback", False):
         return
     scheme = "always" if config.get("legacy") else "first"
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if config.get("add_prefix_space") is False:
         scheme = "never"
+    else:
+        steps.append(decoders.Strip(" ", 1))
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    tokenizer.decoder = decoders.Sequence(steps)
+
+
+def _follow_bert(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    if isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
+        normalizer.lowercase = config.get("do_lower_case", True)
+        normalizer.strip_accents = config.get("strip_accents")
+        normalizer.handle_chinese_chars = config.get("tokenize_chinese_chars", True)
+
+
+def _follow_byte_level(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    for step in _steps(tokenizer):
+        if isinstance(step, pre_tokenizers.ByteLevel):
+            step.add_prefix_space = bool(config.get("add_prefix_space"))
+
+
+def _follow_unigram(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    for step in (*_steps(tokenizer), tokenizer.decoder):
+        if isinstance(step, pre_tokenizers.Metaspace | decoders.Metaspace):
+            step.prepend_scheme = "always" if config.get("add_prefix_space", True) else "never"
+
+
+def _split_as_tekken(tokenizer: Tokenizer) -> None:
+    """Some of Mistral's files were converted with another model's rule for words."""
+    steps = _steps(tokenizer)
+    if isinstance(steps[0], pre_tokenizers.Split):
+        words = pre_tokenizers.Split(Regex(_TEKKEN_WORDS), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, *steps[1:]])
+
+
+def _steps(tokenizer: Tokenizer) -> list[Any]:
+    """Of the pre-tokenizer. A change to one reaches the tokenizer."""
+    whole: Any = tokenizer.pre_tokenizer
+    return list(whole) if isinstance(whole, pre_tokenizers.Sequence) else [whole]
+
+
+_CLASSES = {
+    "Llama": _follow_llama,
+    "Bert": _follow_bert,
+    **dict.fromkeys(["GPT2", "Qwen2", "Roberta"], _follow_byte_level),
+    **dict.fromkeys(["Camembert", "XLMRoberta"], _follow_unigram),
+}
