@@ -63,6 +63,18 @@ def assert_problems(folder, *patterns):
         ("awq", "modules_to_not_convert", "gate", "must be a list of names"),
         ("gptq", "bits", 3, "bits is 3"),
         ("gptq", "checkpoint_format", "marlin", 'checkpoint_format is "marlin"'),
+        ("gptq", "rotation", "hadamard", 'rotation is "hadamard"'),
+        ("gptq", "adapter", {"name": "lora", "rank": 8}, "adapter is .* --lora-modules"),
+        ("gptq", "pack_dtype", "int16", 'pack_dtype is "int16"'),
+        ("gptq", "is_marlin_format", True, "is_marlin_format is true"),
+        ("gptq", "dynamic", {"+:.*up_proj": {"bits": 2}}, r"up_proj\), bits is 2"),
+        ("awq", "rotation", "random", 'rotation is "random"'),
+        ("awq", "backend", "llm-awq", 'backend is "llm-awq"'),
+        ("awq", "checkpoint_format", "marlin", 'checkpoint_format is "marlin"'),
+        ("fp8", "expert_dtype", "fp4", 'expert_dtype is "fp4"'),
+        ("fp8", "weight_scale_semantics", "direct", 'weight_scale_semantics is "direct"'),
+        ("w8a8", "moe_sparsity_config", {"method": "prune"}, "moe_sparsity_config is"),
+        ("w8a8", f"{GROUP}.weights.dynamic", True, "dynamic is true"),
         ("nf4", "load_in_8bit", True, "only the 4-bit formats"),
         ("fp8", "weight_block_size", [128], "two positive whole numbers"),
         ("fp8", "weight_block_size", [128, 8], "multiples of 32"),
@@ -141,6 +153,14 @@ def test_a_config_that_outlived_its_quantisation_is_a_notice(quantized, tmp_path
     assert binding.notices == ["config.json names awq, but none of the weights is quantised."]
 
 
+@pytest.mark.parametrize(
+    ("writer", "key"), [("fp8", "weight_block_size"), ("nf4", "quant_method"), ("gptq-int8", "sym")]
+)
+def test_an_absent_setting_takes_its_librarys_default(writer, key, changed, quantized):
+    _, twin = quantized("qwen3_moe", writer)
+    assert errors(changed(writer, settings={key: None}), twin).max() < 3e-4
+
+
 def state(**values):
     return torch.tensor(list(json.dumps(values).encode()), dtype=torch.uint8)
 
@@ -159,6 +179,12 @@ STATE = f"{DOWN}.weight.quant_state.bitsandbytes__nf4"
         ("w8a8", {f"{DOWN}.weight_zero_point": torch.ones(128, 1).char()}, {}, "is not zero"),
         ("nf4", {STATE: lambda text: text[:-1]}, {}, "damaged quant_state"),
         ("nf4", {STATE: state(shape=[192, 128], blocksize=64)}, {}, r"\[192, 128\], 64\) instead"),
+        (
+            "nf4-nested",
+            {STATE: state(shape=[128, 192], blocksize=64, nested_blocksize=300)},
+            {},
+            "nested_blocksize of 300",
+        ),
         ("nf4", {f"{DOWN}.weight.quant_map": torch.neg}, {}, "quant_map that is not nf4"),
         ("fp8", {"model.layers.0.self_attn.k_scale": torch.tensor(0.0)}, {}, "k_scale is 0.0"),
     ],

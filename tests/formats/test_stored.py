@@ -1,9 +1,13 @@
 """Each stored format against transformers, on the weights that its own library decodes."""
 
-import pytest
+import shutil
 
-from tests.formats.models import KERNELS, bound, errors
-from tests.support.quantized import EXPERTS, PROJECTIONS, WRITERS
+import pytest
+from safetensors.torch import load_file
+
+from tests.formats.models import KERNELS, bound, errors, tiny
+from tests.support.checkpoints import edit_config, rewrite_tensors, save
+from tests.support.quantized import EXPERTS, PROJECTIONS, WRITERS, gptq, quantize
 from tests.support.running import ALL_KERNELS
 
 TOLERANCE = 3e-4  # on any logprob, in float32
@@ -34,6 +38,31 @@ def test_logprobs_match(case, kernels, quantized):
 @pytest.mark.parametrize("writer", KERNEL_FORMATS)
 def test_logprobs_are_close_in_sixteen_bits(writer, kernels, quantized):
     assert errors(*quantized("qwen3_moe", writer), dtype="bfloat16", **kernels).mean() < 0.04
+
+
+def test_settings_that_differ_by_module(tmp_path):
+    rules = {
+        r"+:.*\.up_proj": {"bits": 8, "group_size": 32, "desc_act": True},
+        r".*\.[qk]_proj": {"sym": False, "mse": 2.0},
+        r"-:model\.layers\.1\.": {},
+    }
+    writers = {"up": gptq(32, bits=8, desc_act=True), "[qk]": gptq(64, sym=False)}
+    writers["(gate|down|v|o)"] = gptq(64)
+    folder, tensors = save(tiny("llama"), tmp_path / "model"), {}
+    twin = shutil.copytree(folder, tmp_path / "twin")
+    for number, (names, writer) in enumerate(writers.items()):
+        part = shutil.copytree(twin, tmp_path / str(number))
+        twin = quantize(part, writer, only=rf"layers\.[02]\..*\.{names}_proj")
+        tensors |= load_file(part / "model.safetensors")
+    packed = {name.replace(".qweight", ".weight") for name in tensors if "qweight" in name}
+    rewrite_tensors(folder, lambda _: {k: v for k, v in tensors.items() if k not in packed})
+    edit_config(folder, quantization_config=gptq(64).config | {"dynamic": rules})
+    assert errors(folder, twin).max() < TOLERANCE
+    foreseen, found = (
+        {weight: (form.codes, form.group_size) for weight, form in binding.quantizations.items()}
+        for binding in (bound(folder, headers=False), bound(folder))
+    )
+    assert foreseen == found
 
 
 @pytest.mark.parametrize("writer", [w for w in WRITERS if w not in ("mxfp4", "fp4-wide-blocks")])

@@ -159,6 +159,18 @@ def fp8(block=None):
     return Writer(config | {"weight_block_size": block}, encode)
 
 
+def gptqmodel_fp8():
+    """Its `weight_scale_inv` is what the weights were multiplied by."""
+
+    def encode(matrix):
+        gain = 448 / matrix.abs().amax(1)
+        codes = (matrix * gain[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": gain}, codes.float() / gain[:, None]
+
+    config = {"quant_method": "fp8", "format": "float8_e4m3fn", "weight_scale_method": "row"}
+    return Writer(config | {"weight_scale_semantics": "inverse"}, encode)
+
+
 def mxfp4():
     def encode(matrix):
         from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
@@ -206,6 +218,8 @@ def _rounded(matrix, groups, bits, symmetric):
     scales = ((2 * torch.maximum(-low, high) if symmetric else high - low) / top).half()
     zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
     zeros = zeros.clamp(1, top)
+    if not symmetric:
+        zeros[:, ::19] = 0  # as for a group with no negative weight
     codes = ((columns / scales[groups]).round() + zeros[groups]).clamp(0, top)
     return codes.int(), zeros.int(), scales
 
@@ -241,7 +255,9 @@ def gptq(group_size, *, bits=4, sym=True, desc_act=False, checkpoint_format="gpt
         groups = places // (group_size if group_size > 0 else len(places))
         codes, zeros, scales = _rounded(matrix, groups, bits, sym)
         parts = {"qweight": _words(codes, bits, 0), "scales": scales, "g_idx": groups.int()}
-        parts["qzeros"] = _words(zeros - int(checkpoint_format == "gptq"), bits, 1)
+        parts["qzeros"] = _words(zeros, bits, 1)
+        if checkpoint_format == "gptq":  # GPTQModel takes the ones from whole words
+            parts["qzeros"] -= {4: 0x11111111, 8: 0x01010101}[bits]
         return parts, ((codes - zeros[groups]) * scales[groups].float()).T
 
     config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym}
@@ -268,6 +284,7 @@ WRITERS = {
     "w4a16-actorder": _packed(num_bits=4, group_size=32, shuffled=True),
     "fp8": fp8([128, 128]),
     "fp8-tensor": fp8(),
+    "fp8-gptqmodel": gptqmodel_fp8(),
     "mxfp4": mxfp4(),
     "nf4": bitsandbytes(),
     "nf4-nested": bitsandbytes(nested=True),

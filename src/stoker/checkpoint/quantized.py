@@ -61,7 +61,7 @@ class Quantized:
 
     codes: NDArray[np.uint8]  # [out, in], or for 4 bits [out, ceil(in / 2)], low nibble first
     scales: Tensor  # [out, groups]
-    zeros: NDArray[np.uint8] | None = None  # [out, groups], from 0 to 16
+    zeros: NDArray[np.uint8] | None = None  # [out, groups], from 0 to 15
     order: NDArray[np.int32] | None = None  # [in]: column `i` multiplies input `order[i]`
 
 

@@ -20,7 +20,8 @@ def stored_format(config: Config) -> Format | None:
     settings = next((section for section in sections if section.values), None)
     if settings is None:
         return None
-    method = settings.text("quant_method").lower()
+    is_older = settings.flag("load_in_4bit") or settings.flag("load_in_8bit")
+    method = settings.text("quant_method", "bitsandbytes" if is_older else None).lower()
     if method not in METHODS:
         raise StartError(
             f"Checkpoints quantised with {method!r} are not supported: use one in 16 bits, "

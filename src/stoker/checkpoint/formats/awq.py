@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.formats.gptqmodel import ByModule
 from stoker.checkpoint.formats.packing import nibbles, num_words
 from stoker.checkpoint.formats.scheme import (
     Format,
@@ -29,15 +30,22 @@ CHUNK_INPUTS = 128  # few enough to stay in the cache, and a cache line of each 
 
 
 def read(settings: Config, dtype: str) -> Format:
+    if settings.values.get("backend") == "llm-awq":
+        raise unsupported(settings, "backend", "AutoAWQ's packing")
+    by_module = ByModule(settings, _scheme)
+    usual = except_listed(by_module.usual, names(settings, "modules_to_not_convert"))
+    return Format(("awq",), by_module.schemes, by_module.foreseeing(usual))
+
+
+def _scheme(settings: Config) -> Awq:
     if settings.count("bits", 4) != 4:
         raise unsupported(settings, "bits", "4")
-    for key in ("version", "format"):
+    for key in ("version", "format", "checkpoint_format"):
         if settings.text(key, "gemm").lower() != "gemm":
             raise unsupported(settings, key, "gemm")
     if not settings.flag("zero_point", True):
         raise unsupported(settings, "zero_point", "true")
-    scheme, spared = Awq(group_size(settings, 128)), names(settings, "modules_to_not_convert")
-    return Format(("awq",), [scheme], except_listed(scheme, spared))
+    return Awq(group_size(settings, 128))
 
 
 @dataclass(frozen=True)

@@ -95,12 +95,18 @@ def _check_state(stored: Tensor, shape: list[int], block: int) -> float:
     try:
         state = json.loads(stored.array.reshape(-1)[:MAX_STATE_BYTES].tobytes())
         found, offset = (state["shape"], state["blocksize"]), float(state.get("nested_offset", 0))
+        nested_block = state.get("nested_blocksize", NESTED_BLOCK)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise UnusableMatrix("has a damaged quant_state: download the model again") from error
     if found != (shape, block):
         raise UnusableMatrix(
             f"has a quant_state for the shape and block size {found!r:.80} instead of "
             f"{shape, block}: check the sizes in config.json"
+        )
+    if nested_block != NESTED_BLOCK:
+        raise UnusableMatrix(
+            f"has a nested_blocksize of {nested_block!r:.80}, but stoker supports only "
+            f"{NESTED_BLOCK}: quantise it again"
         )
     return offset
 

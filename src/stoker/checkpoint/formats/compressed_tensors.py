@@ -57,6 +57,8 @@ def _refuse_extras(settings: Config) -> None:
     sparsity = settings.section("sparsity_config")
     if sparsity.text("format", "dense") != "dense":
         raise unsupported(sparsity, "format", "dense")
+    if settings.has("moe_sparsity_config"):
+        raise unsupported(settings, "moe_sparsity_config", "layers that have all their experts")
     transforms = settings.section("transform_config").section("config_groups")
     for transform in map(transforms.section, transforms.values):
         uses = transform.values.get("apply")
@@ -74,6 +76,8 @@ def _scheme(group: Config, settings: Config, dtype: str) -> Scheme:
     weights = group.section("weights")
     kind, bits = weights.text("type", "int"), weights.count("num_bits", 8)
     symmetric, packed = weights.flag("symmetric", True), storage == "pack-quantized"
+    if weights.values.get("dynamic"):
+        raise unsupported(weights, "dynamic", "weights whose scales are stored")
     if kind != "int" and (kind != "float" or packed):
         raise unsupported(weights, "type", "int, and float where it is not packed")
     if bits != 8 and (bits != 4 or not packed):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.formats.gptqmodel import ByModule
 from stoker.checkpoint.formats.packing import codes_of, group_order, nibbles, num_words, reordered
 from stoker.checkpoint.formats.scheme import (
     Format,
@@ -28,7 +30,19 @@ ZERO_SHORTFALL = {"gptq": 1, "gptq_v2": 0}  # the first version stores each zero
 
 
 def read(settings: Config, dtype: str) -> Format:
-    bits, symmetric = settings.count("bits"), settings.flag("sym")
+    if settings.flag("is_marlin_format"):
+        raise unsupported(settings, "is_marlin_format", "false")
+    roles: list[Role] = ["linear", "expert"]
+    if settings.flag("lm_head"):
+        roles.append("head")
+    by_module = ByModule(settings, _scheme)
+    usual = except_listed(by_module.usual, names(settings, "modules_to_not_convert"), roles)
+    return Format(("gptq",), _told_apart(by_module.schemes), by_module.foreseeing(usual))
+
+
+def _scheme(settings: Config) -> Gptq:
+    bits = settings.count("bits")
+    symmetric = settings.flag("sym", bits == 8)  # without it, 4 bits go by the stored zeros
     if bits != 4 and (bits != 8 or not symmetric):
         raise unsupported(settings, "bits", "4, and 8 with sym")
     version_key = "checkpoint_format" if settings.has("checkpoint_format") else "format"
@@ -37,12 +51,21 @@ def read(settings: Config, dtype: str) -> Format:
         raise unsupported(settings, version_key, " and ".join(ZERO_SHORTFALL))
     size = group_size(settings, 128)
     shuffled = size > 0 and settings.flag("desc_act") and not settings.flag("static_groups")
-    scheme = Gptq(bits, size, symmetric, shuffled, ZERO_SHORTFALL[version])
-    roles: list[Role] = ["linear", "expert"]
-    if settings.flag("lm_head"):
-        roles.append("head")
-    spared = names(settings, "modules_to_not_convert")
-    return Format(("gptq",), [scheme], except_listed(scheme, spared, roles))
+    return Gptq(bits, size, symmetric, shuffled, ZERO_SHORTFALL[version])
+
+
+def _told_apart(schemes: Sequence[Gptq]) -> list[Gptq]:
+    """Headers show only widths and groups, so each scheme covers all those of its width."""
+    covering = (
+        replace(
+            scheme,
+            symmetric=all(each.symmetric for each in schemes if each.bits == scheme.bits),
+            shuffled=scheme.group_size > 0
+            and any(each.shuffled for each in schemes if each.bits == scheme.bits),
+        )
+        for scheme in schemes
+    )
+    return list(dict.fromkeys(covering))
 
 
 @dataclass(frozen=True)
@@ -89,8 +112,10 @@ class Gptq:
         return Layout(form, parts, decode, blanks=("bias",))
 
     def _zeros(self, stored: Tensor, outputs: int) -> NDArray[np.uint8] | None:
-        unpacked = nibbles(stored.array) if self.bits == 4 else stored.array.view(np.uint8)
-        zeros = unpacked[:, :outputs].T + np.uint8(self.zero_shortfall)
+        # The ones were taken from whole words, so a zero of 0 has borrowed from its neighbour.
+        ones = np.uint32(0xFFFFFFFF // (2**self.bits - 1) * self.zero_shortfall)
+        words = stored.array.view(np.uint32) + ones
+        zeros = (nibbles(words) if self.bits == 4 else words.view(np.uint8))[:, :outputs].T
         if self.symmetric and (zeros != 2 ** (self.bits - 1)).any():
             raise UnusableMatrix(
                 "has zero points that are not symmetric: "

@@ -42,6 +42,7 @@ class Scaled:
     codes: Literal["e4m3", "int8"]
     grid: Grid
     scale_name: str = "weight_scale"
+    divides: bool = False  # the stored scales are the inverses
 
     def marks(self, headers: Headers) -> bool:
         weight = headers("weight")
@@ -51,11 +52,14 @@ class Scaled:
         scale = self.grid.part(outputs, inputs, headers(self.scale_name))
 
         def decode(parts: Parts, window: Window) -> Quantized:
-            scales = self.grid.scales(parts[self.scale_name], outputs)
+            stored = parts[self.scale_name]
+            if self.divides:
+                stored = Tensor("float32", np.asarray(1 / stored.float32()))
+            scales = self.grid.scales(stored, outputs)
             return Quantized(window.of(parts["weight"].array).view(np.uint8), scales)
 
         return Layout(
-            Quantization(self.codes, self.grid.inputs, scale.dtype),
+            Quantization(self.codes, self.grid.inputs, "float32" if self.divides else scale.dtype),
             {"weight": Part(STORED_AS[self.codes], (outputs, inputs)), self.scale_name: scale},
             decode,
             blanks=("weight_zero_point",),
