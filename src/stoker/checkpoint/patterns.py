@@ -22,17 +22,19 @@ class Patterns:
         self._source, self._seconds_left = source, MAX_SECONDS
         self._compiled: dict[str, Any] = {}
 
-    def match(self, pattern: str, name: str) -> bool:
-        """At the start of `name`. Raises `StartError`."""
+    def match(self, pattern: str, name: str, *, whole: bool = False) -> bool:
+        """At the start of `name`, or with `whole` all of it. Raises `StartError`."""
         began = time.thread_time()
         try:
             if self._seconds_left <= 0:
                 raise TimeoutError
             if pattern not in self._compiled:
                 self._compiled[pattern] = self._compile(pattern)
-            if isinstance(compiled := self._compiled[pattern], re.Pattern):
-                return bool(compiled.match(name))
-            return bool(compiled.match(name, timeout=MAX_SECONDS))
+            compiled = self._compiled[pattern]
+            match = compiled.fullmatch if whole else compiled.match
+            if isinstance(compiled, re.Pattern):
+                return bool(match(name))
+            return bool(match(name, timeout=MAX_SECONDS))
         except TimeoutError:
             raise StartError(
                 f"The patterns in {self._source}, such as {pattern!r:.80}, take more than "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import hashlib
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class Fitter:
         """Raises `StartError`."""
         modules = {
             module: names
-            for module, names in factor_names(files.headers).items()
+            for module, names in self._targeted(request, files).items()
             if module in self._by_module or not self._is_idle(module, files, names[1])
         }
         matrices = {module: self._matrix(module) for module in modules}
@@ -81,6 +82,26 @@ class Fitter:
                 digest.update(f"{matrix.name} {tensor.array.shape}".encode())
                 digest.update(tensor.array.data)
         return LoraAdapter(request, digest.digest(), pairs)
+
+    def _targeted(self, request: LoRARequest, files: Stored) -> dict[str, tuple[str, str]]:
+        """The stored modules, less those that the config leaves out."""
+        found, targets = factor_names(files.headers), files.config.targets
+        own = [module for module in found if module in self._by_module]
+        others = [module for module in own if not targets(module)]
+        if others == own:  # the config may spell the modules as another version of transformers
+            named = {matrix for module, matrix in self._by_module.items() if targets(module)}
+            others = [module for module in own if self._by_module[module] not in named]
+        keys = f"target_modules, exclude_modules and layers_to_transform in {CONFIG}"
+        if len(others) == len(found):
+            raise StartError(f"The {keys} leave out all that it holds: correct them.")
+        if others:
+            logging.getLogger("stoker").warning(
+                f"The adapter {request.lora_name!r}: the {keys} leave out {len(others)} of its "
+                f"modules, such as {others[0]}, so those are not applied."
+            )
+        for module in others:
+            del found[module]
+        return found
 
     def _is_idle(self, module: str, files: Stored, up: str) -> bool:
         """Whether it is part of a tower that is not loaded, or is spare and was never trained."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.formats.settings import names
 from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.patterns import Patterns
 from stoker.checkpoint.reading import read_json, unreadable
@@ -35,8 +36,11 @@ _PLAIN = (
     *("use_rslora", "astra_config", "corda_config", "eva_config", "loftq_config"),
     *("lora_ga_config", "megatron_config", "runtime_config"),
 )
-_CHANGES_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
+# The values of `init_lora_weights` that leave the base weights alone. PiSSA, for one, does not.
+_PLAIN_STARTS = ("none", "true", "false", "eva", "gaussian", "mica", "nora", "orthogonal")
+_CHOICES = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 _PLAIN_NAME = re.compile(r"[\w.]+")
+_LAYER = re.compile(r"\.(\d{1,9})(?=\.)")
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
 
 
@@ -59,15 +63,53 @@ class PeftConfig:
         for exceptions in ("rank_pattern", "alpha_pattern"):
             if len(config.section(exceptions).values) > MAX_PATTERNS:
                 raise config.invalid(exceptions, f"at most {MAX_PATTERNS:,} patterns")
+        self._lists = {
+            key: set(names(config, key))
+            for key in ("target_modules", "exclude_modules")
+            if not isinstance(values.get(key), str)
+        }
         if config.text("peft_type", "LORA") != "LORA":
             raise config.invalid("peft_type", "LORA")
         if lacking := [key for key, value in values.items() if _is_lacking(key, value)]:
             raise StartError(f"It uses {' and '.join(lacking)}, which stoker lacks: {MERGE}.")
-        if str(start := values.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+        if str(start := values.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
             raise StartError(
                 f"Its init_lora_weights is {start!r:.40}, so it was trained on changed base "
                 f"weights: save it as plain LoRA, or {MERGE}."
             )
+
+    def targets(self, module: str) -> bool:
+        """PEFT leaves out the stored weights of any other module."""
+        config = self._config
+        if config.has("exclude_modules") and self._is_listed(module, "exclude_modules"):
+            return False
+        wanted = config.values.get("target_modules")
+        if not wanted or str(wanted).lower() == "all-linear":
+            return True
+        if not self._is_listed(module, "target_modules"):
+            return False
+        return isinstance(wanted, str) or module in wanted or self._is_in_chosen_layer(module)
+
+    def _is_listed(self, module: str, key: str) -> bool:
+        """The value is one pattern for the whole name, or a list of endings."""
+        if isinstance(pattern := self._config.values[key], str):
+            return self._patterns.match(pattern, module, whole=True)
+        return not self._lists[key].isdisjoint(_endings(module))
+
+    def _is_in_chosen_layer(self, module: str) -> bool:
+        layers = self._config.values.get("layers_to_transform")
+        layers = [layers] if isinstance(layers, int) else layers or []
+        if not isinstance(layers, list):
+            raise self._config.invalid("layers_to_transform", "a layer's number or a list of them")
+        if not layers:
+            return True
+        given = self._config.values.get("layers_pattern") or r"[^.]*"
+        stacks = [given] if isinstance(given, str) else names(self._config, "layers_pattern")
+        for number in _LAYER.finditer(module):
+            before = module[: number.start()]
+            if any(self._patterns.match(rf"(.*\.)?({stack})$", before) for stack in stacks):
+                return int(number[1]) in layers
+        return False
 
     def rank(self, module: str) -> int:
         config, key = self._setting(module, "r", "rank_pattern")
@@ -81,7 +123,7 @@ class PeftConfig:
     def _setting(self, module: str, key: str, exceptions: str) -> tuple[Config, str]:
         """The first pattern that matches the end of the module's name overrides the key."""
         patterns = self._config.section(exceptions)
-        endings = [module, *(module[at + 1 :] for at, each in enumerate(module) if each == ".")]
+        endings = _endings(module)
         for pattern in patterns.values:
             # PEFT writes a plain name for each module, and those need no search.
             if pattern in endings or (
@@ -92,15 +134,20 @@ class PeftConfig:
         return self._config, key
 
 
+def _endings(module: str) -> list[str]:
+    return [module, *(module[at + 1 :] for at, each in enumerate(module) if each == ".")]
+
+
 def _is_lacking(key: str, value: object) -> bool:
-    is_variant = re.fullmatch(r"use_\w+|\w+_config", key) and key not in _PLAIN
-    return bool((key in _FEATURES or is_variant) and value and value != "none")
+    if re.fullmatch(r"use_\w+|\w+_config", key) and key not in _PLAIN:
+        return bool(value) or value == {}  # which is a variant with its default settings
+    return bool(key in _FEATURES and value and value != "none")
 
 
-def factor_names(names: Iterable[str]) -> dict[str, tuple[str, str]]:
+def factor_names(tensors: Iterable[str]) -> dict[str, tuple[str, str]]:
     """For each module, the names of its tensors A and B."""
     found: dict[str, dict[str, str]] = {}
-    for name in sorted(names):
+    for name in sorted(tensors):
         match = _FACTOR.fullmatch(name)
         if match is None:
             raise StartError(
@@ -118,6 +165,8 @@ def factor_names(names: Iterable[str]) -> dict[str, tuple[str, str]]:
 
 
 def in_memory(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Stored:
+    """A trainer sends the tensors that it has trained, whatever its config calls their modules."""
+    config = {key: value for key, value in config.items() if key not in _CHOICES}
     headers = {name: TensorInfo(each.dtype, each.array.shape) for name, each in tensors.items()}
     return Stored(PeftConfig(config), headers, lambda name: tensors[name])
 
