@@ -100,8 +100,7 @@ def _flags(engine_args: EngineArgs, service_args: ServiceArgs) -> dict[str, str]
     values: dict[str, object] = {}
     for args in (engine_args, service_args):
         for field in dataclasses.fields(args):
-            is_made = field.default_factory is not dataclasses.MISSING
-            default = field.default_factory() if is_made else field.default  # type: ignore[misc]
+            default = field.default_factory() if callable(field.default_factory) else field.default
             if field.name not in _LEFT_OUT and getattr(args, field.name) != default:
                 values[field.name] = getattr(args, field.name)
     if engine_args.load_format != "dummy":  # the others read the same weights
@@ -115,4 +114,5 @@ def _flags(engine_args: EngineArgs, service_args: ServiceArgs) -> dict[str, str]
 
 
 def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:12]
+    plain = json.loads(json.dumps(value, default=repr))  # YAML's keys may be of any type
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:12]

@@ -82,7 +82,7 @@ class Commit:
 
 
 def checkpoint_source(args: EngineArgs) -> Folder | Commit:
-    files = ModelFiles(args.model, args.revision, args.download_dir)
+    files = ModelFiles(args.model, None, args.download_dir)  # refuses a name that is neither kind
     if not (path := Path(args.model)).exists():
         return Commit(args.model, args.revision, args.download_dir, CONFIG)
     if path.is_file():  # a config alone
