@@ -370,7 +370,7 @@ def test_errors_in_anthropics_shape(qwen, fields, status, words):
     [
         {"input": []},
         {"input": [{"type": "computer_call"}]},
-        {"input": [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "{"}]},
+        {"input": [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "["}]},
         {"input": [{"role": "user", "content": 1}, {"role": "user", "content": [2]}]},
         {"tools": [{"type": "function"}]},
         {"tool_choice": {"type": "web_search"}},

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Literal
 
 from stoker.errors import RequestError
@@ -131,9 +129,3 @@ class Turn:
         if finish_reason is not None:
             events += self._reader.finish(is_cut=finish_reason != "stop")
         return events
-
-
-@lru_cache(maxsize=64)
-def notice(text: str) -> None:
-    """Log it once. Agents send the same fields with every request, and cannot be told not to."""
-    logging.getLogger("stoker").warning("%s", text)

@@ -28,6 +28,7 @@ _SHORTHANDS = {
 
 class NamedSchema(msgspec.Struct):
     schema: dict[str, Any]
+    description: str | None = None
 
 
 class ResponseFormat(msgspec.Struct):

@@ -69,6 +69,42 @@ STEERING = {"stop": ["z"], "logit_bias": {"7": 1}, "stop_token_ids": [9], "n": 2
 SCORED = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": [1, 2]}
 ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": RESPONSES_TOOLS[1:]}
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+REFERENCE = {"type": "function", "name": "f"}
+AGENT_ITEMS = [
+    {"type": "additional_tools", "role": "developer", "tools": RESPONSES_TOOLS},
+    {
+        "type": "agent_message",
+        "author": "a",
+        "content": [{"type": "input_file", "file_data": "SGk="}],
+    },
+    {"type": "tool_search_call", "call_id": "c", "arguments": {}},
+    {"type": "tool_search_output", "call_id": "c", "tools": [REFERENCE]},
+    {"type": "shell_call", "call_id": "d", "action": {"commands": ["a"]}},
+    {"type": "shell_call_output", "call_id": "d", "output": [{"stdout": "a"}]},
+    {"type": "mcp_call", "id": "e", "output": "a"},
+    {
+        "type": "configuration_update",
+        "reasoning": {"effort": "low"},
+        "tools": {"remove": [REFERENCE], "add": [{"reference": REFERENCE}]},
+    },
+]
+ADDITION = {"type": "tool_addition", "tool": {"definition": {"name": "f"}}}
+DOCUMENT = {"type": "document", "title": "a", "source": {"type": "content", "content": TEXT}}
+FETCHED = {"type": "web_fetch_result", "content": DOCUMENT}
+AGENT_BLOCKS = [
+    {"type": "compaction", "content": "a", "tool_changes": [ADDITION]},
+    USE | {"type": "server_tool_use"},
+    {"type": "web_fetch_tool_result", "tool_use_id": "c", "content": FETCHED},
+]
+EDITS = [
+    {"type": "clear_thinking_20251015"},
+    {"type": "clear_tool_uses_20250919", "keep": {"type": "tool_uses", "value": 0}}
+    | {"trigger": {"type": "input_tokens", "value": 1}, "clear_tool_inputs": True},
+]
+AGENT_MESSAGES = {
+    "messages": [{"role": "assistant", "content": AGENT_BLOCKS}, *HELLO],
+    "context_management": {"edits": EDITS},
+}
 EXAMPLES = [
     ("/v1/completions", {"prompt": ["é", [1, 2]], "echo": True, "logprobs": 1} | STEERING),
     ("/v1/completions", {"prompt": "a", "bad_words": ["b"], "allowed_token_ids": [97]} | USAGE),
@@ -81,6 +117,8 @@ EXAMPLES = [
     ("/v1/messages", MESSAGES | {"max_tokens": 40, "stream": True}),
     ("/v1/messages", {"messages": HELLO, "max_tokens": 9, "output_config": {"format": FORMAT}}),
     ("/v1/messages/count_tokens", MESSAGES),
+    ("/v1/messages/count_tokens", AGENT_MESSAGES),
+    ("/v1/responses", {"input": AGENT_ITEMS, "text": {"verbosity": "low"}}),
     ("/generate", {"text": ["a", "b"], "sampling_params": [STEERING, {"regex": "a"}]} | SCORED),
     ("/generate", {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 3}, "stream": True}),
     ("/tokenize", CHAT | {"return_token_strs": True}),

@@ -9,6 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
@@ -16,17 +17,17 @@ from stoker.errors import RequestError
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.server.conversation import Conversation, Turn
 from stoker.server.replies import EventStream, LateJsonReply, event
+from stoker.server.routes.dialogue import DialogueBody
 from stoker.server.routes.openai import Json
-from stoker.server.routes.templating import TemplateBody
 from stoker.server.running import Piece, Run
 from stoker.server.service import Service
 
 
-class BlocksBody(TemplateBody, kw_only=True):
+class BlocksBody(DialogueBody, kw_only=True):
     """It has the chat route's sampling fields too, but for those that its reply has no room for."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **TemplateBody.unsupported,
+        **DialogueBody.unsupported,
         **dict.fromkeys(("echo", "return_token_ids", "logprobs"), (False,)),
         "n": (1,),
         "top_logprobs": (0,),
@@ -52,7 +53,7 @@ class BlocksBody(TemplateBody, kw_only=True):
             id_prefix,
             Headers(),
             [conversation.prompt(core)],
-            sampling,
+            sampling | self.thinking_limit(conversation),
             field_names,
             add_special_tokens=False,
             form=conversation.reply_form(core),
@@ -74,6 +75,17 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+    @property
+    def arguments(self) -> object:
+        try:
+            return msgspec.json.decode(self.text)
+        except (msgspec.MsgspecError, RecursionError):  # not yet begun, or cut short
+            return {}
+
+
+def named_event(data: Json) -> bytes:
+    return b"event: %b\n%b" % (data["type"].encode(), event(data))
 
 
 class BlockWriter(ABC):
@@ -112,7 +124,7 @@ class BlockWriter(ABC):
         return EventStream(self.run.id, self._stream(), self._failure, end=b"")
 
     def encode(self, data: Json) -> bytes:
-        return b"event: %b\n%b" % (data["type"].encode(), event(data))
+        return named_event(data)
 
     async def _content(self) -> Json:
         async with aclosing(self._events()) as batches:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from starlette.datastructures import Headers
@@ -13,40 +15,66 @@ from stoker.outputs import Logprob, PositionLogprobs
 from stoker.server.conversation import Conversation, Toolbox, Turn
 from stoker.server.endpoint import post
 from stoker.server.replies import encoded
+from stoker.server.routes.dialogue import DialogueBody, verbosity_note
+from stoker.server.routes.offer import ClientTool, Offer, client_tool, custom_input
 from stoker.server.routes.openai import Json, Writer, floored, ranked
-from stoker.server.routes.templating import TemplateBody
+from stoker.server.routes.transcript import file_parts
 from stoker.server.running import Piece, Run
 from stoker.server.service import Service
 from stoker.text.messages import normalise_messages
 
 
-class ChatOptions(TemplateBody, kw_only=True):
+class ChatOptions(DialogueBody, kw_only=True):
     """How messages become a prompt."""
 
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    verbosity: str | None = None
 
     def conversation(self, service: Service, messages: list[Json]) -> Conversation:
-        return self.converse(service, messages, self._toolbox())
+        notes = [verbosity_note(self.verbosity, "verbosity")]
+        readable = [_with_files_read(each, index) for index, each in enumerate(messages)]
+        return self.dialogue(service, readable, self._toolbox(), notes)
 
     def _toolbox(self) -> Toolbox:
-        functions = _functions(self.tools, "tools")
+        offer = Offer()
+        offer.define(_tools(self.tools, "tools"))
         match self.tool_choice:
             case str(mode):
-                return Toolbox(functions, mode, None, self.parallel_tool_calls)
-            case {"function": {"name": name}}:
-                return Toolbox(functions, "required", [name], parallel=False)
+                return offer.toolbox(mode, None, self.parallel_tool_calls)
+            case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+                return offer.toolbox("required", [name], parallel=False)
             case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}}:
-                only = [each.get("name", "") for each in _functions(some, "tool_choice")]
-                return Toolbox(functions, mode, only, self.parallel_tool_calls)
+                only = [each.name for each in _tools(some, "tool_choice")]
+                return offer.toolbox(mode, only, self.parallel_tool_calls)
         raise RequestError("tool_choice must name a function, or allowed_tools.", "tool_choice")
 
 
-def _functions(tools: list[Any], param: str) -> list[Json]:
-    if not all(isinstance(x, dict) and isinstance(x.get("function"), dict) for x in tools):
-        message = f"Each tool in {param} must be {{'type': 'function', 'function': {{...}}}}."
-        raise RequestError(message, param)
-    return [each["function"] for each in tools]
+def _tools(tools: list[Any], param: str) -> Iterator[ClientTool]:
+    for tool in tools:
+        match tool:
+            case {"function": {"name": str()} as function}:  # templates get it as it is
+                yield replace(
+                    client_tool("function", function, None), function=function, is_deferred=False
+                )
+            case {"custom": {"name": str()} as custom}:
+                yield client_tool("custom", custom, None)
+            case _:
+                shape = "{'type': 'function', 'function': {'name': ...}}"
+                raise RequestError(f"Each tool in {param} must be {shape}, or a custom one.", param)
+
+
+def _with_files_read(message: Json, index: int) -> Json:
+    if not isinstance(given := message.get("content"), list):
+        return message
+    parts: list[Any] = []
+    for number, part in enumerate(given):
+        match part:
+            case {"type": "file", "file": dict(file)}:
+                parts += file_parts(file, f"messages[{index}].content[{number}]", "messages")
+            case _:
+                parts.append(part)
+    return message | {"content": parts}
 
 
 class ChatBody(ChatOptions, kw_only=True):
@@ -73,7 +101,7 @@ def chat(service: Service, body: ChatBody, headers: Headers) -> Response:
         "chatcmpl",
         headers,
         [conversation.prompt(service.llm.core)],
-        sampling,
+        sampling | body.thinking_limit(conversation),
         add_special_tokens=body.add_special_tokens,
         field_names=field_names,
         form=conversation.reply_form(service.llm.core),
@@ -89,8 +117,12 @@ class _ChatWriter(Writer):
         super().__init__(run, body)
         self._num_best = None if body.top_logprobs == -1 else body.top_logprobs
         self._formats = run.service.llm.core.formats
-        self._shows_reasoning = body.include_reasoning
-        self._is_named = isinstance(body.tool_choice, dict) and "function" in body.tool_choice
+        self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
+        self._is_named = (
+            isinstance(body.tool_choice, dict) and "allowed_tools" not in body.tool_choice
+        )
+        self._custom_tools = {x.name for x in _tools(body.tools, "tools") if x.kind == "custom"}
+        self._held: dict[int, list[str]] = {}  # by choice: a custom call's name and arguments
         self._turns: dict[int, Turn] = {}  # by choice
         self._num_calls: Counter[int] = Counter()
         self._echo = ""
@@ -138,7 +170,7 @@ class _ChatWriter(Writer):
         turn = self._turns[piece.index]
         texts: dict[str | int, list[str]] = {}  # by field, or by the index of a call
         names = {}
-        for kind, text in turn.read(piece.text, piece.finish_reason):
+        for kind, text in self._read(turn, piece):
             if kind == "call":
                 names[self._num_calls[piece.index]] = text
                 self._num_calls[piece.index] += 1
@@ -158,16 +190,34 @@ class _ChatWriter(Writer):
                 delta["reasoning"] = delta["reasoning_content"] = text
         return delta
 
+    def _read(self, turn: Turn, piece: Piece) -> Iterator[tuple[str, str]]:
+        """The input of a custom tool can be read only from whole arguments, so its call is held."""
+        for kind, text in turn.read(piece.text, piece.finish_reason):
+            if kind == "arguments" and piece.index in self._held:
+                self._held[piece.index].append(text)
+                continue
+            yield from self._release(piece.index)
+            if kind == "call" and text in self._custom_tools:
+                self._held[piece.index] = [text]
+            else:
+                yield kind, text
+        if not turn.in_call or piece.finish_reason:
+            yield from self._release(piece.index)
+
+    def _release(self, index: int) -> Iterator[tuple[str, str]]:
+        if held := self._held.pop(index, None):
+            yield "call", held[0]
+            yield "arguments", "".join(held[1:])
+
     def _call(self, index: int, name: str | None, arguments: str) -> Json:
         """Only a call's first delta has its name."""
         if name is None:
             return {"index": index, "function": {"arguments": arguments}}
-        return {
-            "index": index,
-            "id": self._formats.calls.new_id("chatcmpl-tool-"),
-            "type": "function",
-            "function": {"name": name, "arguments": arguments},
-        }
+        call = {"index": index, "id": self._formats.calls.new_id("chatcmpl-tool-")}
+        if name in self._custom_tools:
+            custom = {"name": name, "input": custom_input(arguments)}
+            return call | {"type": "custom", "custom": custom}
+        return call | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _choice(self, piece: Piece, key: str, message: Json) -> Json:
         logprobs = None

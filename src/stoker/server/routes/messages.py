@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -11,35 +10,30 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.server.conversation import Conversation, Toolbox, notice
+from stoker.server.conversation import Conversation
 from stoker.server.endpoint import post
+from stoker.server.errors import NoThreads
 from stoker.server.replies import JsonReply
 from stoker.server.routes.blocks import BlocksBody
+from stoker.server.routes.messages_blocks import BlockReader, InputMessage
+from stoker.server.routes.messages_edits import ContextManagement
 from stoker.server.routes.messages_reply import MessageWriter
 from stoker.server.routes.openai import MAX_STOP_STRINGS, Json
 from stoker.server.routes.tokens import token_ids
 from stoker.server.service import Service
-from stoker.text.messages import joined, merge_turns
+from stoker.text.messages import merge_turns
 
-# Claude Code opens its system prompt with a line that changes every time, and would keep all the
-# rest out of the prefix cache.
-_BILLING = re.compile(r"\Ax-anthropic-billing-header.*\s*")
-
-
-class InputMessage(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[dict[str, Any]]
+_FIELD_NAMES = {
+    "prompt": "messages",
+    "stop": "stop_sequences",
+    "structured_outputs": "output_config",
+}
 
 
 class ToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
-
-
-class Thinking(msgspec.Struct):
-    type: str
-    budget_tokens: int | None = None
 
 
 class Format(msgspec.Struct):
@@ -50,9 +44,27 @@ class Format(msgspec.Struct):
 class OutputConfig(msgspec.Struct):
     effort: str | None = None
     format: Format | None = None
+    task_budget: dict[str, Any] | None = None
+
+
+class Thread(msgspec.Struct):
+    type: Literal["create", "continue"]
+
+
+class Resumption(msgspec.Struct):
+    token: str | None = None
 
 
 class CountBody(BlocksBody, kw_only=True):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **BlocksBody.unsupported,
+        "container": ({},),
+        "compaction": (),
+    }
+    harmless: ClassVar[frozenset[str]] = BlocksBody.harmless | {
+        *("cache_control", "diagnostics", "billing_policy", "inference_geo", "speed"),
+        *("fallbacks", "fallback_credit_token", "server_timeout_minutes"),
+    }
     keeps_nulls: ClassVar[frozenset[str]] = BlocksBody.keeps_nulls | {
         *("messages", "output_config", "output_format")
     }
@@ -60,41 +72,57 @@ class CountBody(BlocksBody, kw_only=True):
     messages: Annotated[list[InputMessage], msgspec.Meta(min_length=1)]
     system: str | list[dict[str, Any]] = ""
     tool_choice: ToolChoice = msgspec.field(default_factory=ToolChoice)
-    thinking: Thinking | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: Format | None = None  # the older place
+    context_management: ContextManagement = msgspec.field(default_factory=ContextManagement)
+    thread: Thread | None = None
+    resumption: Resumption | None = None
     mcp_servers: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None
 
-    def conversation(self, service: Service) -> Conversation:
-        system = list(_without_billing(_blocks(self.system)))
-        messages = [{"role": "system", "content": _content(system)}] if system else []
-        for message in self.messages:
-            messages += _translate(message)
-        last = messages[-1]
-        return self.converse(
-            service,
-            merge_turns(messages),
-            self._toolbox(),
-            effort=self.output_config.effort,
-            thinks=None if self.thinking is None else self.thinking.type != "disabled",
-            continues=last["role"] == "assistant" and "tool_calls" not in last,
-        )
+    @property
+    def compiles(self) -> bool:
+        """A block may define a tool."""
+        kinds = (block.get("type") for each in self.messages for block in each.blocks)
+        return super().compiles or any(each in ("tool_addition", "compaction") for each in kinds)
 
-    def _toolbox(self) -> Toolbox:
-        functions = []
-        for tool in self.tools:
-            if tool.get("type") in (None, "custom"):
-                keys = {"name": "name", "description": "description", "parameters": "input_schema"}
-                functions.append({ours: tool.get(theirs) for ours, theirs in keys.items()})
-            else:
-                notice(f"Tools of the type {tool['type']!r:.60} are left out: they have no schema.")
+    def conversation(self, service: Service) -> Conversation:
+        self._refuse_hosted_state()
+        reader = BlockReader(service, "messages")
+        reader.read_tools(self.tools)
+        reader.read_system(self.system)
+        reader.read_messages(self.messages)
         choice = self.tool_choice
-        return Toolbox(
-            functions,
+        toolbox = reader.offer.toolbox(
             "none" if choice.type == "none" else "auto" if choice.type == "auto" else "required",
             [choice.name] if choice.type == "tool" else None,
             parallel=choice.type != "tool" and not choice.disable_parallel_tool_use,
         )
+
+        def converse(messages: list[Json]) -> Conversation:
+            last = messages[-1] if messages else {}
+            return self.dialogue(
+                service,
+                messages,
+                toolbox,
+                reader.offer.notes(),
+                effort=reader.effort or self.output_config.effort,
+                keeps_thoughts=self.context_management.keeps_thoughts,
+                continues=last.get("role") == "assistant" and "tool_calls" not in last,
+            )
+
+        messages = merge_turns(reader.messages)
+        for edit in self.context_management.edits:
+            messages = edit.apply(messages, lambda some: _num_tokens(service, converse(some)))
+        return converse(messages)
+
+    def _refuse_hosted_state(self) -> None:
+        if self.thread is not None and self.thread.type == "continue":
+            raise NoThreads("A thread cannot be continued; send the whole conversation.", "thread")
+        if self.resumption is not None and self.resumption.token is not None:
+            raise RequestError("resumption has a token, but no turn is paused here.", "resumption")
+        if self.output_config.task_budget is not None:
+            message = "output_config.task_budget is not supported; leave it out."
+            raise RequestError(message, "output_config")
 
 
 class MessagesBody(CountBody, kw_only=True):
@@ -107,93 +135,24 @@ class MessagesBody(CountBody, kw_only=True):
 
 
 def create(service: Service, body: MessagesBody, _headers: Headers) -> Response:
-    if body.thinking is not None and body.thinking.budget_tokens is not None:
-        notice("thinking.budget_tokens has no effect: only max_tokens limits the thinking.")
     wanted = body.output_config.format or body.output_format
-    names = {"prompt": "messages", "stop": "stop_sequences", "structured_outputs": "output_config"}
-    try:
-        run = body.start(
-            service,
-            body.conversation(service),
-            "msg",
-            {"stop": body.stop_sequences or body.stop},
-            names,
-            None if wanted is None else {"json": wanted.schema},
-        )
-    except RequestError as error:
-        if "maximum context length" not in str(error):
-            raise
-        # On these words, agents shorten the conversation and try again.
-        raise RequestError(f"prompt is too long: {error}", error.param) from None
+    run = body.start(
+        service,
+        body.conversation(service),
+        "msg",
+        {"stop": body.stop_sequences or body.stop},
+        _FIELD_NAMES,
+        None if wanted is None else {"json": wanted.schema},
+    )
     return MessageWriter(run).reply(body.stream)
 
 
 def count_tokens(service: Service, body: CountBody, _headers: Headers) -> Response:
-    prompt = body.conversation(service).prompt(service.llm.core)
-    return JsonReply({"input_tokens": len(token_ids(service, prompt, "messages", False))})
+    return JsonReply({"input_tokens": _num_tokens(service, body.conversation(service))})
 
 
-def _translate(message: InputMessage) -> Iterator[Json]:
-    """Results become messages of their own, before the rest."""
-    ours: Json = {"role": "assistant" if message.role == "assistant" else "user"}
-    rest, thoughts, has_results = [], [], False
-    for block in _blocks(message.content):
-        match block:
-            case {"type": "thinking", "thinking": str(text)}:
-                thoughts.append(text)
-            case {"type": "redacted_thinking"}:
-                pass  # another model's, and encrypted
-            case {"type": "tool_use", "id": str(key), "name": str(name), "input": dict(arguments)}:
-                call = {"id": key, "type": "function"}
-                function = {"name": name, "arguments": arguments}
-                ours.setdefault("tool_calls", []).append(call | {"function": function})
-            case {"type": "tool_result", "tool_use_id": str(key)}:
-                result = _content(_blocks(block.get("content") or ""))
-                result = joined("Error:" if block.get("is_error") else "", result)
-                has_results = True
-                yield {"role": "tool", "tool_call_id": key, "content": result}
-            case {"type": "thinking" | "tool_use" | "tool_result" as kind}:
-                raise RequestError(f"messages has an incomplete {kind} block.", "messages")
-            case _:
-                rest.append(block)
-    if any(thoughts):
-        ours["reasoning"] = joined(*thoughts)
-    if rest or not has_results:
-        yield ours | {"content": _content(rest)}
-
-
-def _without_billing(blocks: list[Json]) -> Iterator[Json]:
-    """A proxy may have joined that line to the instructions."""
-    for block in blocks:
-        if not isinstance(text := block.get("text"), str):
-            yield block
-        elif text := _BILLING.sub("", text):
-            yield block | {"text": text}
-
-
-def _blocks(content: object) -> list[Any]:
-    if isinstance(content, list):
-        return content
-    return [{"type": "text", "text": content}] if content else []
-
-
-def _content(blocks: list[Any]) -> Any:
-    """As parts of a chat message. A part that the model cannot take is refused where all are."""
-    return [_part(block) for block in blocks] or ""
-
-
-def _part(block: Any) -> Any:
-    match block:
-        case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
-            return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{data}"}}
-        case {"type": "image", "source": {"url": str(url)}}:
-            return {"type": "image_url", "image_url": {"url": url}}
-        case {"type": "document", "source": {"type": "text", "data": str(text)}} | {
-            "type": "tool_reference",
-            "tool_name": str(text),
-        }:
-            return {"type": "text", "text": text}
-    return block
+def _num_tokens(service: Service, conversation: Conversation) -> int:
+    return len(token_ids(service, conversation.prompt(service.llm.core), "messages", False))
 
 
 ROUTES = [

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import msgspec
-
 from stoker.server.errors import describe
 from stoker.server.routes.blocks import Block, BlockWriter
 from stoker.server.routes.openai import Json
@@ -85,8 +83,4 @@ def _written(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    try:
-        arguments = msgspec.json.decode(block.text)
-    except (msgspec.MsgspecError, RecursionError):  # not yet begun, or cut short
-        arguments = {}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}

@@ -11,20 +11,35 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from stoker.errors import RequestError
+from stoker.errors import ContextOverflow, RequestError
 from stoker.server import footprint
 from stoker.server.conversation import Toolbox
 from stoker.server.endpoint import post, service_of
 from stoker.server.errors import HttpError
 from stoker.server.replies import JsonReply
 from stoker.server.routes.blocks import BlocksBody
+from stoker.server.routes.dialogue import format_note, verbosity_note
+from stoker.server.routes.offer import Offer, full_name
 from stoker.server.routes.openai import Json
-from stoker.server.routes.responses_items import ClientTool, as_messages, client_tools, full_name
-from stoker.server.routes.responses_reply import ResponseWriter, response_id_of
+from stoker.server.routes.responses_items import ItemReader
+from stoker.server.routes.responses_reply import ResponseWriter, failed_stream, response_id_of
+from stoker.server.routes.responses_tools import client_tools
+from stoker.server.routes.transcript import fields_of
 from stoker.server.service import Service
 from stoker.server.store import Stored
+from stoker.text.messages import merge_turns
 
 _FIELD_NAMES = {"prompt": "input", "max_tokens": "max_output_tokens", "structured_outputs": "text"}
+_SERVED_TOOLS = ("function", "custom", "namespace", "tool_search")
+_CONFIGURING_ITEMS = ("additional_tools", "tool_search_output", "configuration_update")
+
+
+class CacheOptions(msgspec.Struct):
+    prewarm: bool = False
+
+    def __post_init__(self) -> None:
+        if self.prewarm:
+            raise ValueError("prewarm is not supported; ask for one token instead")
 
 
 class ResponsesBody(BlocksBody, kw_only=True):
@@ -34,8 +49,14 @@ class ResponsesBody(BlocksBody, kw_only=True):
         "background": (False,),
         "truncation": ("disabled",),
         "context_management": ([],),
+        "background_options": ({},),
+        "multi_agent": ({"enabled": False},),
+        "image": ({}, {"context_compression": "auto"}, {"context_compression": "disabled"}),
     }
-    keeps_nulls: ClassVar[frozenset[str]] = BlocksBody.keeps_nulls | {"text"}
+    harmless: ClassVar[frozenset[str]] = BlocksBody.harmless | {
+        *("max_tool_calls", "access_programs", "storage_routing", "client_metadata")
+    }
+    keeps_nulls: ClassVar[frozenset[str]] = BlocksBody.keeps_nulls | {"text", "input"}
 
     input: str | list[dict[str, Any]]
     instructions: str | None = None
@@ -46,30 +67,33 @@ class ResponsesBody(BlocksBody, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     text: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
-    reasoning: dict[str, str] = {}  # noqa: RUF012
+    prompt_cache_options: CacheOptions | None = None
     metadata: dict[str, Any] = {}  # noqa: RUF012
 
     @property
     def compiles(self) -> bool:
         """A stored conversation may be long, so it is prepared aside too."""
-        refers = not isinstance(self.input, str) and any(map(_is_reference, self.input))
-        is_slow = self.text.get("format") or self.previous_response_id or refers
-        return bool(is_slow) or super().compiles
+        items = [] if isinstance(self.input, str) else self.input
+        return (
+            bool(self.text.get("format") or self.previous_response_id)
+            or any(_is_reference(x) or x.get("type") in _CONFIGURING_ITEMS for x in items)
+            or super().compiles
+        )
 
-    def toolbox(self, tools: list[ClientTool]) -> Toolbox:
-        functions = [each.function for each in tools]
+    def toolbox(self, offer: Offer) -> Toolbox:
         match self.tool_choice:
             case str(mode):
-                return Toolbox(functions, mode, None, self.parallel_tool_calls)
-            case {"type": "function" | "custom", "name": str()} as named:
-                return Toolbox(functions, "required", [full_name(named)], parallel=False)
+                return offer.toolbox(mode, None, self.parallel_tool_calls)
+            case {"type": "function" | "custom", "name": str(name)} as named:
+                only = [full_name(name, named.get("namespace"))]
+                return offer.toolbox("required", only, parallel=False)
             case {
                 "type": "allowed_tools",
                 "mode": "auto" | "required" as mode,
                 "tools": list(some),
             }:
-                only = [each.function["name"] for each in client_tools(some)]
-                return Toolbox(functions, mode, only, self.parallel_tool_calls)
+                only = [each.function["name"] for each in client_tools(Offer(), some)]
+                return offer.toolbox(mode, only, self.parallel_tool_calls)
         raise RequestError("tool_choice must name a function, or allowed_tools.", "tool_choice")
 
     def settings(self) -> Json:
@@ -78,7 +102,7 @@ class ResponsesBody(BlocksBody, kw_only=True):
             "previous_response_id": self.previous_response_id,
             "store": self.store,
             "max_output_tokens": self.max_output_tokens,
-            "tools": [x for x in self.tools if x["type"] in ("function", "custom", "namespace")],
+            "tools": [x for x in self.tools if x["type"] in _SERVED_TOOLS],
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": self.text | {"format": self.text.get("format") or {"type": "text"}},
@@ -87,52 +111,72 @@ class ResponsesBody(BlocksBody, kw_only=True):
             "truncation": "disabled",
         }
 
-    def text_structure(self) -> Json | None:
-        match self.text.get("format"):
-            case None | {"type": "text"}:
-                return None
-            case {"type": "json_object"}:
-                return {"json_object": True}
-            case {"type": "json_schema", "schema": dict(schema)}:
-                return {"json": schema}
-        raise RequestError(
-            "text.format must be text, json_object, or json_schema with a schema.", "text"
-        )
-
 
 def respond(service: Service, body: ResponsesBody, _headers: Headers) -> Response:
+    try:
+        return _respond(service, body)
+    except RequestError as error:
+        error.param = "input" if error.param == "messages" else error.param
+        if body.stream and isinstance(error, ContextOverflow):
+            # OpenAI reports it within the stream, and Codex recognises it nowhere else.
+            return failed_stream(service.model_names[0], body.settings(), error)
+        raise
+
+
+def _respond(service: Service, body: ResponsesBody) -> Response:
     if "message.output_text.logprobs" in body.include:
         raise RequestError("include cannot ask for logprobs; chat completions has them.", "include")
-    items: list[Json] = []
+    earlier: list[Json] = []
     if body.previous_response_id is not None:
-        earlier = _stored(service, body.previous_response_id, "previous_response_id")
-        items = _parsed(service, earlier.input) + _parsed(service, earlier.response)["output"]
-    if isinstance(body.input, str):
-        items.append({"role": "user", "content": body.input})
-    else:
-        items += _resolved(service, body.input)
-    tools = list(client_tools(body.tools))
-    conversation = body.converse(
-        service,
-        as_messages(body.instructions, items),
-        body.toolbox(tools),
-        effort=body.reasoning.get("effort"),
-    )
+        stored = _stored(service, body.previous_response_id, "previous_response_id")
+        earlier = _parsed(service, stored.input) + _parsed(service, stored.response)["output"]
+    given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    items = _resolved(service, [fields_of(each) for each in given])
+    reader = ItemReader(service, "input")
+    reader.read_tools(body.tools)
+    if body.instructions:
+        reader.say("system", body.instructions)
+    for item in earlier:
+        reader.read_item(item, "An item of the previous response")
+    for index, item in enumerate(items):
+        reader.read_item(item, f"input[{index}]")
+    messages = merge_turns(reader.messages)
+    if body.reasoning.context == "current_turn":
+        messages = _with_current_thoughts(messages)
+    structure, description = _structure(reader.format or body.text.get("format"))
+    verbosity = verbosity_note(body.text.get("verbosity"), "text.verbosity")
+    toolbox = body.toolbox(reader.offer)
+    notes = (*reader.offer.notes(), verbosity, format_note(description))
+    conversation = body.dialogue(service, messages, toolbox, notes, effort=reader.effort)
     limits = (
         body.max_output_tokens,
         body.max_tokens,
         service.llm.core.default_sampling.get("max_tokens"),
     )
     sampling = {"max_tokens": next((each for each in limits if each is not None), None)}
-    try:
-        run = body.start(
-            service, conversation, "resp", sampling, _FIELD_NAMES, body.text_structure()
-        )
-    except RequestError as error:
-        raise RequestError(
-            str(error), "input" if error.param == "messages" else error.param
-        ) from None
-    return ResponseWriter(run, body.settings(), items, tools).reply(body.stream)
+    run = body.start(service, conversation, "resp", sampling, _FIELD_NAMES, structure)
+    tools = reader.offer.tools(toolbox.only)
+    return ResponseWriter(run, body.settings(), earlier + items, tools).reply(body.stream)
+
+
+def _structure(text_format: object) -> tuple[Json | None, object]:
+    """Keywords of `StructuredOutputsParams`, and the format's description."""
+    match text_format:
+        case None | {"type": "text"}:
+            return None, None
+        case {"type": "json_object"}:
+            return {"json_object": True}, None
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return {"json": schema}, text_format.get("description")
+    raise RequestError(
+        "text.format must be text, json_object, or json_schema with a schema.", "text"
+    )
+
+
+def _with_current_thoughts(messages: list[Json]) -> list[Json]:
+    """Only the reasoning since the user last spoke."""
+    turn = max((i for i, each in enumerate(messages) if each["role"] == "user"), default=0)
+    return [fields_of(each, ["reasoning"]) for each in messages[:turn]] + messages[turn:]
 
 
 async def by_id(request: Request) -> Response:
@@ -174,7 +218,7 @@ def _resolved(service: Service, items: list[Json]) -> list[Json]:
 
 def _is_reference(item: Json) -> bool:
     """Its type may be left out."""
-    is_meant = item.get("type") == "item_reference" or len(item) == 1
+    is_meant = item.get("type") in ("item_reference", None) and "role" not in item
     return is_meant and isinstance(item.get("id"), str)
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import time
+from collections.abc import AsyncGenerator
 
 import msgspec
 
-from stoker.server.conversation import notice
-from stoker.server.errors import describe
-from stoker.server.replies import encoded
-from stoker.server.routes.blocks import Block, BlockWriter
+from stoker.errors import ContextOverflow
+from stoker.server.errors import describe, notice
+from stoker.server.replies import EventStream, encoded
+from stoker.server.routes.blocks import Block, BlockWriter, named_event
+from stoker.server.routes.offer import ClientTool, custom_input
 from stoker.server.routes.openai import Json
-from stoker.server.routes.responses_items import ClientTool
 from stoker.server.running import Run
 from stoker.server.store import Stored
 
@@ -20,6 +22,23 @@ _ID_LENGTH = 32  # an item's id is its response's, and then its index
 
 def response_id_of(item_id: str) -> str:
     return "resp_" + item_id.partition("_")[2][:_ID_LENGTH]
+
+
+def failed_stream(model: str, settings: Json, error: ContextOverflow) -> EventStream:
+    """The events of a response that never began. The SDKs raise on the second."""
+    key, failure = f"resp_{os.urandom(16).hex()}", describe(error, "/v1/responses")[1]["error"]
+    response = {"id": key, "object": "response", "created_at": int(time.time()), "model": model}
+    begun = {**response, **settings, "store": False, "output": [], "status": "in_progress"}
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        steps: list[Json] = [
+            {"type": "response.created", "response": begun},
+            {**failure, "type": "error", "error": failure},
+            {"type": "response.failed", "response": begun | {"status": "failed", "error": failure}},
+        ]
+        yield b"".join(named_event(x | {"sequence_number": i}) for i, x in enumerate(steps))
+
+    return EventStream(key, events(), end=b"")
 
 
 class ResponseWriter(BlockWriter):
@@ -59,7 +78,7 @@ class ResponseWriter(BlockWriter):
             return [self._event(block, "output_text.delta", delta=text, logprobs=[])]
         if block.kind == "reasoning":
             return [self._event(block, "reasoning_text.delta", delta=text)]
-        if self._tools[block.name].is_custom:
+        if self._tools[block.name].kind != "function":
             return []
         return [self._event(block, "function_call_arguments.delta", delta=text)]
 
@@ -73,6 +92,8 @@ class ResponseWriter(BlockWriter):
                 "custom_tool_call_input.delta": {"delta": item["input"]},
                 "custom_tool_call_input.done": {"input": item["input"]},
             }
+        elif item["type"] == "tool_search_call":
+            events = {}
         else:
             part = item["content"][0]
             events = {
@@ -141,14 +162,14 @@ class ResponseWriter(BlockWriter):
             part = {"type": "output_text", "text": block.text, "annotations": []}
             return {"type": "message", **item, "role": "assistant", "content": [part]}
         tool = self._tools[block.name]
-        item |= {"call_id": block.call_id, **tool.names}
-        if not tool.is_custom:
-            return {"type": "function_call", **item, "arguments": block.text}
-        try:
-            text = msgspec.json.decode(block.text, type=dict[str, str]).get("input", "")
-        except msgspec.MsgspecError:  # not yet begun, or cut short
-            text = ""
-        return {"type": "custom_tool_call", **item, "input": text}
+        item["call_id"] = block.call_id
+        if tool.kind == "tool_search":
+            search = {"execution": "client", "arguments": block.arguments}
+            return {"type": "tool_search_call", **item, **search}
+        item |= {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if tool.kind == "custom":
+            return {"type": "custom_tool_call", **item, "input": custom_input(block.text)}
+        return {"type": "function_call", **item, "arguments": block.text}
 
     def _event(self, block: Block, kind: str, **fields: object) -> Json:
         place: Json = {"output_index": block.index}

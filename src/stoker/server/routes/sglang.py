@@ -10,7 +10,7 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from stoker.errors import RequestError
+from stoker.errors import ContextOverflow, RequestError
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.server.admission import MAX_SEQUENCES, check_sequences
 from stoker.server.body import Body, Label
@@ -184,7 +184,11 @@ def generate(service: Service, body: GenerateBody, _headers: Headers) -> Respons
     for number, prompt in enumerate(prompts):
         adapter = body.value("lora_path", number, len(prompts)) if body.lora_path else None
         order = _order(service, body, prompt, number, len(prompts))
-        run = Run(service.serving(None, adapter), order)
+        try:
+            run = Run(service.serving(None, adapter), order)
+        except ContextOverflow as error:  # its advice names a field that this route lacks
+            message = f"{str(error).partition(';')[0].rstrip('.')}; shorten it."
+            raise RequestError(message, error.param) from None
         writer.add(run, body.value("logprob_start_len", number, len(prompts)))
     return writer.reply(body.stream)
 
