@@ -41,6 +41,8 @@ def text_cases():
     yield "30 MB of spaces", *completion(prompt=" " * 30 * 10**6)
     yield "a million emoji", *completion(prompt="\N{FIRE}" * 10**6)
     yield "10 million token ids", *completion(prompt=[7] * 10**7)
+    yield "4 million token ids", *completion(prompt=[777] * 4 * 10**6)
+    yield "a million biases", *completion(logit_bias=dict.fromkeys(range(10**6), 1))
     yield "a message of 30 MB", *chat(messages=[HELLO | {"content": "word " * 6 * 10**6}])
     yield "100,000 messages", *chat(messages=[HELLO] * 10**5)
     yield "100,000 prompts", *completion(prompt=["a"] * 10**5)

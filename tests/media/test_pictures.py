@@ -177,6 +177,12 @@ def test_spellings_of_base64():
     assert read_source(usual, LIMITS) == PNG
 
 
+@pytest.mark.parametrize("shift", range(3))
+def test_long_percent_encoded_base64(shift):
+    text = " " * shift + "%2F" * 50_000
+    assert read_source(f"data:;base64,{text}", LIMITS) == b"\xff" * 37_500
+
+
 @pytest.mark.parametrize(
     ("source", "sentence"),
     [

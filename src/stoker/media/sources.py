@@ -12,6 +12,8 @@ from urllib.parse import unquote, unquote_to_bytes
 from stoker.media.limits import BadMedia, Limits
 
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]{0,30}):")
+# Unquoting millions of escapes at once would hold the GIL for seconds. No stretch cuts an escape.
+_STRETCH = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
 
 
 def read_source(source: str | bytes | os.PathLike[str], limits: Limits) -> bytes:
@@ -49,7 +51,8 @@ def _read_base64(text: str, limits: Limits) -> bytes:
     """Also broken into lines, unpadded, percent-encoded or in the alphabet for URLs."""
     limits.check_bytes(len(text) // 4)  # whatever its form, before it is copied
     try:
-        digits = unquote_to_bytes(text).translate(None, b" \t\r\n").rstrip(b"=")
+        unquoted = b"".join(unquote_to_bytes(each[0]) for each in _STRETCH.finditer(text))
+        digits = unquoted.translate(None, b" \t\r\n").rstrip(b"=")
         limits.check_bytes(len(digits) * 3 // 4)
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:

@@ -21,7 +21,7 @@ from stoker.server.errors import HttpError, SchemaError
 
 MAX_VALUES = 2**22
 MAX_OBJECTS = 2**20
-MAX_ITEMS = 2**20  # of one list. Shorter JSON than `_PART_BYTES` cannot have so many
+MAX_ITEMS = 2**20  # of one list, which is more than `_PART_BYTES` can hold
 MAX_DEPTH = 64  # templates and encoders recurse over parts of a body
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
@@ -63,6 +63,7 @@ def decode(data: bytes | bytearray, place: Place | None = None) -> Any:
 def _in_parts(data: bytes | msgspec.Raw, param: str | None, depth_left: int) -> Any:
     if len(data) <= _PART_BYTES:
         return _whole(data)
+    _check_length(_count_numbers(bytes(data)), param)
     value = _one_level(data)
     if not isinstance(value, list | dict):
         return value
@@ -70,10 +71,20 @@ def _in_parts(data: bytes | msgspec.Raw, param: str | None, depth_left: int) -> 
         raise SchemaError(f"{param or 'The body'} {TOO_DEEP}.", param)
     if isinstance(value, dict):
         return {key: _in_parts(value[key], param or key, depth_left - 1) for key in value}
-    if len(value) > MAX_ITEMS:
-        problem = f"has a list of {len(value)} items, and the most is {MAX_ITEMS}"
-        raise RequestError(f"{param or 'The body'} {problem}; shorten it.", param)
+    _check_length(len(value), param)
     return [_in_parts(each, param, depth_left - 1) for each in value]
+
+
+def _count_numbers(text: bytes) -> int:
+    """The length of a list of bare values, such as token ids, from its commas; else 0."""
+    is_bare = text.startswith(b"[") and all(text.find(mark, 1) < 0 for mark in b'[{"')
+    return text.count(b",") + 1 if is_bare else 0
+
+
+def _check_length(length: int, param: str | None) -> None:
+    if length > MAX_ITEMS:
+        problem = f"has a list of {length} items, and the most is {MAX_ITEMS}"
+        raise RequestError(f"{param or 'The body'} {problem}; shorten it.", param)
 
 
 def _diagnose(data: bytes | bytearray, error: Exception) -> SchemaError:
