@@ -9,7 +9,6 @@ import signal
 import socket
 import threading
 import time
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -82,8 +81,9 @@ class WebServer(uvicorn.Server):
         """Ten times a second. Says whether to shut down."""
         self._watch()
         if counter == _TEMPLATE_TICK:
-            check = partial(warn_if_broken, self._service.tokenizer.chat_template)
-            threading.Thread(target=check, name="stoker-template", daemon=True).start()
+            threading.Thread(
+                target=self._read_template, name="stoker-template", daemon=True
+            ).start()
         if self._drain_until is not None and not self.should_exit:
             is_late = time.monotonic() >= self._drain_until
             if is_late and (left := len(self._service.admission)):
@@ -112,6 +112,11 @@ class WebServer(uvicorn.Server):
         closing.result()
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _read_template(self) -> None:
+        """So that its warnings follow the start, and the first chat need not wait."""
+        warn_if_broken(self._service.tokenizer.chat_template)
+        self._service.llm.core.formats.choose()
 
     def _connect(self, **keywords: Any) -> Connection:
         """libuv drops a connection in silence once there is no file for it, so this warns ahead."""
