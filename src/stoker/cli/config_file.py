@@ -28,7 +28,7 @@ class _TextLoader(_Loader):
 
 
 for _type in ("bool", "int", "float", "timestamp"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_type}", _TextLoader.construct_yaml_str)
+    yaml.add_constructor(f"tag:yaml.org,2002:{_type}", lambda _, node: node.value, _TextLoader)
 
 
 def read_config(table: FlagTable, path: str, problems: Problems) -> list[Assignment]:
