@@ -122,7 +122,7 @@ def picture(sequence, size):
         sequence,
         0,
         size,
-        {"first_output": size - size // 3, "blocks": [(0, size)], "rows": rows},
+        {"first_output": size - size // 3, "bidirectional_ranges": [(0, size)], "rows": rows},
     )
 
 
@@ -131,7 +131,7 @@ def prompt(sequence, start=0, end=290, slot=0):
     rows = [
         (max(a, start), random_rows(str(a), b - a, WIDTH)[max(0, start - a) :]) for a, b in runs
     ]
-    return sequence, start, end, {"blocks": runs, "rows": rows, "adapter_slot": slot}
+    return sequence, start, end, {"bidirectional_ranges": runs, "rows": rows, "adapter_slot": slot}
 
 
 PICTURES = [picture(0, 300), picture(1, 3), picture(2, 33)]

@@ -23,9 +23,9 @@ from stoker.backends.torch.interface import Cache, Sequences
 from stoker.backends.torch.triton import fp8
 from stoker.backends.torch.triton.launching import blocks, card, kernel, padded
 from stoker.backends.torch.triton.merging import LOG2_E, MAX_SPLITS, NO_SCORE, merge, normalised
-from stoker.graph import runner
+from stoker.contracts import cache as contract
 
-PAGE_TOKENS = tl.constexpr(runner.PAGE_TOKENS)
+PAGE_TOKENS = tl.constexpr(contract.PAGE_TOKENS)
 SEARCHED = tl.constexpr(256)  # sequences at a time
 MIN_SPLIT_KEYS = tl.constexpr(128)
 NO_WINDOW = 1 << 30

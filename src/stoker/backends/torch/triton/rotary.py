@@ -7,9 +7,9 @@ from torch import Tensor
 from stoker.backends.torch.interface import Cache
 from stoker.backends.torch.triton import fp8
 from stoker.backends.torch.triton.launching import blocks, kernel, padded
-from stoker.graph import runner
+from stoker.contracts import cache as contract
 
-PAGE_TOKENS = tl.constexpr(runner.PAGE_TOKENS)
+PAGE_TOKENS = tl.constexpr(contract.PAGE_TOKENS)
 LARGEST_VALUE = tl.constexpr(3.38e38)  # stays finite in bfloat16
 HALF_TILE = 512  # entries in the first halves of one program's heads
 

@@ -15,10 +15,10 @@ from stoker.backends.torch.interface import SamplerInputs, SamplerOutputs
 from stoker.backends.torch.triton import thresholds
 from stoker.backends.torch.triton.launching import blocks, kernel, padded
 from stoker.backends.torch.triton.thresholds import CHUNK, CLASSES, INFINITY, row_best
-from stoker.graph import runner
+from stoker.contracts import batch
 
 LOGIT_BOUND = tl.constexpr(interface.LOGIT_BOUND)
-NO_TOKEN = tl.constexpr(runner.NO_TOKEN)
+NO_TOKEN = tl.constexpr(batch.NO_TOKEN)
 IN_PROMPT = tl.constexpr(1 << 30)  # a flag above the count of times that a token was generated
 LISTED = tl.constexpr(1024)  # biases, or tokens of history, at a time
 
