@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 PREAMBLE = """
 import os, resource, signal, warnings
-from stoker.backends.cpu.library import Kernels, Team
+from stoker.backends.cpu.library import Kernels, Team, new_program
 from stoker.errors import StokerError
 
 warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
