@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 
 from stoker.engine.messages import Update
 from stoker.errors import StokerError
@@ -39,8 +40,13 @@ class Generation:
         self.weight_version: str | None = None  # set with each update
         self._tokenizer = tokenizer
         self._on_output = on_output
+        stops = {each: each for each in job.params.stop or ()}  # by how they may be written
+        if job.form is not None:
+            stops |= {job.form.marks.mark(each): each for each in stops}
+        matcher = StopStrings(stops, keep_match=job.params.include_stop_str_in_output)
         self._samples = {
-            request.id: _Sample(index, job, tokenizer) for index, request in enumerate(job.requests)
+            request.id: _Sample(index, job, tokenizer, stops, copy(matcher))
+            for index, request in enumerate(job.requests)
         }
         self.live_ids = set(self._samples)
         self._with_news: set[int] = set()  # the ids of samples that have news for a delta
@@ -145,7 +151,14 @@ class Generation:
 class _Sample:
     """One of the `n` sequences. The lists hold what no delta has taken yet."""
 
-    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        index: int,
+        job: Job,
+        tokenizer: Tokenizer,
+        stops: dict[str, str],
+        matcher: StopStrings,
+    ) -> None:
         params = job.params
         self.index = index
         self.finish_reason: str | None = None
@@ -158,11 +171,7 @@ class _Sample:
             spaces_between_special_tokens=params.spaces_between_special_tokens,
             marks=job.form.marks.by_token if job.form else None,
         )
-        self._stop_strings = {each: each for each in params.stop or ()}  # as they may be written
-        if job.form is not None:
-            self._stop_strings |= {job.form.marks.mark(each): each for each in self._stop_strings}
-        keep_match = params.include_stop_str_in_output
-        self._stops = StopStrings(list(self._stop_strings), keep_match=keep_match)
+        self._stop_strings, self._stops = stops, matcher
         self._stop_token_ids = job.requests[index].stop_token_ids
         self._stop_reason: int | str | None = None
         self.num_tokens = 0
