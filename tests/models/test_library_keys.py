@@ -1,0 +1,196 @@
+"""Every config key of the installed libraries is read by stoker, or is listed here as inert.
+
+When a new version of one fails these tests, find out what its key does. If that changes the
+maths, follow it or refuse it by name. Otherwise add it below, under the reason.
+"""
+
+import dataclasses
+import inspect
+import json
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import transformers
+
+from stoker import StartError
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.formats import stored_format
+from stoker.llm.lora.peft import PeftConfig
+from stoker.models import ALIASES, FAMILIES, build_graph, check_direction
+from stoker.models.multimodal import build_tower
+from tests.models.variants import VARIANTS
+from tests.support.checkpoints import FAMILY_SETTINGS, SIZES
+from tests.support.quantized import WRITERS
+
+MODEL_KEYS = {
+    "for training": r""".*dropout.* .*_pdrop initializer_\w+ router_aux_loss_coef
+        router_jitter_noise output_router_logits""",
+    "the same sums, in another order or precision": """pretraining_tp chunk_size_feed_forward
+        reorder_and_upcast_attn use_cache _attn_implementation""",
+    "what transformers returns or records": """output_hidden_states return_dict label2id
+        transformers_version is_encoder_decoder""",
+    "read beside the graph": r"""architectures dtype id2label num_labels problem_type
+        \w+_token_(id|index) audio_config""",
+    "for heads and towers that are not loaded": r"summary_\w+ vision_use_head",
+    "a tensor's shape shows any other value": """num_channels num_experts output_proj_dims
+        embedding_size""",
+    "made from other keys": "kv_sharing_modes model_patch_size get_text_config",
+}
+FAMILY_KEYS = {
+    "bert": "tie_word_embeddings",  # the encoders have no head
+    "xlm_roberta": "tie_word_embeddings",
+    "gemma4": "vision_config.attention_bias",  # the tower's layers never have one
+}
+QUANTISATION_KEYS = {
+    "for the quantiser": """tokenizer dataset damp_percent act_group_aware true_sequential meta
+        model_seqlen block_name_to_quantize module_name_preceding_first_block batch_size
+        pad_token_id cache_block_outputs observer observer_kwargs global_compression_ratio""",
+    "the choice of kernels": """backend max_input_length dequantize run_compressed
+        use_optimized_inference bnb_4bit_compute_dtype""",
+    "for 8 bits, which are refused": r"llm_int8_\w+",
+    "for codebooks, which are refused": "sub_block_structure",
+    "activations are not rounded": "activation_scheme output_activations kv_cache_scheme",
+    "the tensors show it": """modules_in_block_to_quantize modules_to_convert scale_fmt scale_dtype
+        zp_dtype quantization_status bnb_4bit_quant_storage bnb_4bit_use_double_quant""",
+}
+ADAPTER_KEYS = {
+    "for training": """lora_dropout inference_mode megatron_core runtime_config
+        (astra|corda|eva|loftq|lora_ga|megatron)_config""",
+    "what peft records": "auto_mapping base_model_name_or_path peft_version revision task_type",
+    "for the base layer alone": "fan_in_fan_out",
+    "for features that are refused": "ensure_weight_tying qalora_group_size",
+}
+
+
+def unclassified(keys, read, *inert):
+    patterns = "|".join(word for text in inert for word in text.split())
+    return sorted(key for key in set(keys) - read if not re.fullmatch(patterns, key))
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The keys that stoker looks up, by the object that it looks in."""
+    found, create = defaultdict(set), Config.__init__
+
+    class Watched(dict):
+        def get(self, key, default=None):
+            found[self.source].add(key)
+            return super().get(key, default)
+
+    def watched(config, values, source="config.json"):
+        create(config, Watched(values), source)
+        config.values.source = source
+
+    monkeypatch.setattr(Config, "__init__", watched)
+    return found
+
+
+def declared_keys(config_class):
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    return fields | config_class.attribute_map.keys()
+
+
+def keys_in_code(config_class):
+    """A model may read a key that its config does not declare. Audio is left out."""
+    [path] = Path(inspect.getfile(config_class)).parent.glob("modeling_*.py")
+    parts = re.split(r"\n(?=class )", path.read_text())
+    code = "".join(part for part in parts if not re.match(r"class \w+Audio", part))
+    return set(re.findall(r'config(?:\.|, ")(\w+)', code))
+
+
+def examples(model_type):
+    """Whole configs that between them have every option turned on."""
+    family = ALIASES.get(model_type, model_type)
+    changes = [settings for name, settings in VARIANTS.values() if name.startswith(family)]
+    for settings in [{}, *changes]:
+        own = SIZES | FAMILY_SETTINGS.get(model_type, {}) | {"pad_token_id": 1}
+        if "vision_config" in declared_keys(transformers.CONFIG_MAPPING[model_type]):
+            given = {"text_config": own | settings, "vision_config": {"image_size": 256}}
+        else:
+            given = own | settings
+        values = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(given)))
+        yield Config(json.loads(values.to_json_string(use_diff=False)))
+
+
+@pytest.mark.parametrize("model_type", sorted({*FAMILIES, *ALIASES} - {"xlm_roberta"}))
+def test_every_key_of_a_family(model_type, asked):
+    for config in examples(model_type):
+        check_direction(build_graph(config), config)
+        build_tower(config)
+    whole = transformers.AutoConfig.for_model(**config.values)
+    tower = asked.pop("config.json (vision_config)", set())
+    read = {*asked["config.json"], *asked["config.json (text_config)"]}
+    keys = declared_keys(type(whole)) | declared_keys(type(whole.get_text_config()))
+    inert = [*MODEL_KEYS.values(), FAMILY_KEYS.get(ALIASES.get(model_type, model_type), "")]
+    if vision := getattr(whole, "vision_config", None):
+        keys |= keys_in_code(type(whole)) - tower
+        keys |= {
+            f"vision_config.{key}"
+            for key in unclassified(declared_keys(type(vision)), tower, *inert)
+        }
+    elif not model_type.endswith("_text"):  # whose code is that of the whole model
+        keys |= keys_in_code(type(whole))
+    assert unclassified(keys, read, *inert) == []
+
+
+def test_every_key_of_rope(asked):
+    from transformers.modeling_rope_utils import RopeParameters
+
+    for config in examples("llama"):
+        build_graph(config)
+    yarn = {"rope_type": "yarn", "mscale": 1, "mscale_all_dim": 1}
+    build_graph(Config(SIZES | {"model_type": "llama", "rope_scaling": yarn}))
+    refused_types = "short_factor long_factor mrope_section"
+    read = asked["the RoPE settings of config.json"]
+    assert unclassified(RopeParameters.__annotations__, read, refused_types) == []
+
+
+def parameters(*classes):
+    found = {name for each in classes for name in inspect.signature(each.__init__).parameters}
+    return found - {"self", "kwargs"}
+
+
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [
+        ("awq", "AwqConfig"),
+        ("bitsandbytes", "BitsAndBytesConfig"),
+        ("compressed-tensors", "CompressedTensorsConfig"),
+        ("fp8", "FineGrainedFP8Config"),
+        ("gptq", "GPTQConfig"),
+        ("mxfp4", "Mxfp4Config"),
+    ],
+)
+def test_every_key_of_a_quantisation_config(method, name, asked):
+    keys = parameters(getattr(transformers, name))
+    if method == "compressed-tensors":
+        from compressed_tensors import quantization
+
+        for kind in ("Config", "Scheme", "Args"):
+            keys |= {*getattr(quantization, f"Quantization{kind}").model_fields}
+    for writer in WRITERS.values():
+        if writer.config["quant_method"] == method:
+            settings = writer.config | {"checkpoint_format": None}  # so that `format` is asked for
+            stored_format(Config({"quantization_config": settings}))
+    assert unclassified(keys, set().union(*asked.values()), *QUANTISATION_KEYS.values()) == []
+
+
+def test_every_key_of_an_adapter(asked):
+    import peft
+
+    def is_refused(key):
+        with suppress(StartError):
+            PeftConfig({key: [1]})
+            return False
+        return True
+
+    choices = {"target_modules": ["q_proj"], "layers_to_transform": [0]}
+    config = PeftConfig({"r": 1, "lora_alpha": 1} | choices)
+    for use in (config.targets, config.scale):
+        use("model.layers.0.self_attn.q_proj")
+    keys = [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    read = {*asked["adapter_config.json"]}
+    assert unclassified(keys, read | {*filter(is_refused, keys)}, *ADAPTER_KEYS.values()) == []
