@@ -64,3 +64,10 @@ def test_a_pattern_may_spell_the_modules_in_another_way(edited, llm, llama):
 def test_a_key_is_refused(changes, sentence, edited, llm):
     with pytest.raises(RequestError, match=sentence):
         score(llm, [edited(**changes).request])
+
+
+def test_an_adapter_in_the_models_folder_is_named(folder, adapters, tmp_path, caplog):
+    for part in (folder, adapters[0].folder):
+        shutil.copytree(part, tmp_path, dirs_exist_ok=True)
+    start(tmp_path)
+    assert "also holds an adapter, which is not applied" in caplog.text

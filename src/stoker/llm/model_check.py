@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.config import Config
@@ -102,6 +104,11 @@ def check_model(
     if graph is None:
         return None
 
+    if not args.enable_lora and os.path.lexists(Path(args.model, "adapter_config.json")):
+        log.warning(  # it may be merged already, and transformers would then apply it twice
+            f"{args.model} also holds an adapter, which is not applied: unless it is merged into "
+            f"the weights, add --lora-modules NAME={args.model}."
+        )
     head_is_guess = False
     if weights:
         with problems.gathering():
