@@ -131,6 +131,20 @@ def test_a_template_that_takes_no_parts_gets_the_placeholder(llm):
     assert result.prompt == f"{IMAGE}\nWhat?"
 
 
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"])
+def test_a_placeholder_that_is_typed_beside_a_picture_is_text(llm, template):
+    def ids(text):
+        messages = asking(text, data_url(encoded(A)))
+        return llm.chat(messages, PARAMS, use_tqdm=False, chat_template=template)[
+            0
+        ].prompt_token_ids
+
+    typed, encode = f"{IMAGE}{VIDEO}<boi>", llm.get_tokenizer().encode
+    plain, letters = ids("~"), [encode(each, False)[0] for each in typed]
+    at = plain.index(*encode("~", False))
+    assert ids(typed) == [*plain[:at], *letters, *plain[at + 1 :]]
+
+
 def test_forms_of_a_video(llm):
     frames = [A, B]
     forms = (frames, [frames], np.stack(frames), (np.stack(frames), {"fps": 24}))

@@ -180,7 +180,7 @@ def test_a_request_is_freed_without_the_garbage_collector(app, path, body, statu
         (COMPLETIONS, {"prompt": "a", "n": 9}, False),
         (COMPLETIONS, {"prompt": ["a"] * 40, "bad_words": ["b"] * 40}, False),
         ("/generate", {"text": "a", "sampling_params": {"n": 9, "max_new_tokens": 1}}, False),
-        (CHAT, {"messages": HELLO, "chat_template": "{{ 1 }}"}, False),
+        (CHAT, {"messages": HELLO, "chat_template": "{{ messages }}"}, False),
     ],
 )
 def test_only_little_is_prepared_on_the_event_loop(app, monkeypatch, path, body, is_on_loop):

@@ -10,6 +10,8 @@ from tokenizers import AddedToken
 
 from stoker.text.control_tokens import ChatText, ControlTokens
 
+_UNKNOWN = "\U0010fffd"  # no vocabulary has it
+
 
 class ChatEncoder:
     """A twin of a tokenizer, in which the control tokens have names that no request can guess.
@@ -30,20 +32,26 @@ class ChatEncoder:
         }
         renamed = {key: self._renamed(token) for key, token in added.items()}
         twin.add_tokens(list(renamed.values()))
-        self._ids = {twin.token_to_id(token.content): [key] for key, token in renamed.items()}
+        self._ids = {twin.token_to_id(token.content): key for key, token in renamed.items()}
         # A vocabulary may hold a control token as a piece too, which the model then finds in text.
-        for spelling in self._names:
-            if (key := backend.model.token_to_id(spelling)) is not None and len(spelling) > 1:
-                self._ids[key] = [x.id for letter in spelling for x in twin.model.tokenize(letter)]
-        if (unknown := _unknown_id(backend)) is not None:
-            self._ids.pop(unknown, None)
+        self._pieces = {twin.model.token_to_id(each): each for each in self._names}
 
     def encode(self, text: ChatText) -> list[int]:
         """Without the tokens that the tokenizer lays around a text."""
-        found = self._twin.encode_batch_fast(["".join(self._pieces(text))])[0].ids
-        return [token for each in found for token in self._ids.get(each, (each,))]
+        found = self._twin.encode_batch_fast(["".join(self._with_names(text))])[0].ids
+        ids: list[int] = []
+        for each in found:
+            ids += self._spelt(each) if each in self._pieces else [self._ids.get(each, each)]
+        return ids
 
-    def _pieces(self, text: ChatText) -> Iterator[str]:
+    def _spelt(self, token_id: int) -> list[int]:
+        """A letter at a time, unless it is the token that stands for an unknown character."""
+        tokenize = self._twin.model.tokenize
+        if [each.id for each in tokenize(_UNKNOWN)] == [token_id]:
+            return [token_id]
+        return [each.id for letter in self._pieces[token_id] for each in tokenize(letter)]
+
+    def _with_names(self, text: ChatText) -> Iterator[str]:
         plain, end = str(text), 0
         for start, spelling in text.controls.find(text.marked):
             if start >= end and spelling in self._names:
@@ -56,9 +64,3 @@ class ChatEncoder:
             return token
         name = self._names[token.content]
         return AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-
-
-def _unknown_id(backend: tokenizers.Tokenizer) -> int | None:
-    """The token for a character that the vocabulary lacks, if that is a single token."""
-    found = backend.model.tokenize("\U0010fffd")
-    return found[0].id if len(found) == 1 else None

@@ -126,9 +126,10 @@ class PromptWriter:
 def _check_unmarked(name: str, value: object) -> None:
     """A mark is a lone surrogate, so valid text holds none."""
     try:
-        checked_text(name, json.dumps(value, ensure_ascii=False, skipkeys=True, default=str))
-    except RecursionError:
+        text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+    except (RecursionError, ValueError):  # the latter if it holds itself
         raise RequestError(f"{name} is nested too deeply.", name) from None
+    checked_text(name, text)
 
 
 @lru_cache(maxsize=64)

@@ -113,9 +113,6 @@ class ChatText(str):
     def __getitem__(self, key: SupportsIndex | slice) -> ChatText:
         return ChatText(self.marked[key], self.controls)
 
-    def lower(self) -> ChatText:
-        return ChatText(self.marked.lower(), self.controls)
-
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
     """A copy of JSON-like data with each string changed, keys too."""

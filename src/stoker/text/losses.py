@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -56,10 +55,9 @@ def find_losses(chat: Chat, render: Render) -> set[Loss]:
 class _Tagger:
     def __init__(self, messages: list[Message]) -> None:
         self.losses: list[Loss] = []  # what it means if the tag of that number is missing
-        self._speakers = defaultdict[str, set[str]](set)  # by role
-        for message in messages:
-            if message["role"] != "tool" and isinstance(message.get("name"), str):
-                self._speakers[message["role"]].add(message["name"])
+        # A result's name repeats its call's, and a lone assistant is the model itself.
+        names = {str(x["name"]) for x in messages if x["role"] == "assistant" and "name" in x}
+        self._nameless = ("tool",) if len(names) > 1 else ("tool", "assistant")
 
     def message(self, index: int, message: Message) -> Message:
         def text(given: str) -> str:
@@ -73,8 +71,7 @@ class _Tagger:
             tagged["content"] = [part | {"text": text(part["text"])} for part in content]
         if "tool_calls" in message:
             tagged["tool_calls"] = [self.function("call", index, x) for x in message["tool_calls"]]
-        # A name is there to tell the speakers of one role apart, so a lone one says nothing.
-        if message.get("name") and len(self._speakers[message["role"]]) > 1:
+        if message.get("name") and message["role"] not in self._nameless:
             tagged["name"] = self._tag("name", index)
         return tagged
 

@@ -16,6 +16,7 @@ from stoker.text.messages import (
     joined,
     merge_turns,
     normalise_messages,
+    signed,
     text_of,
     texts_of,
 )
@@ -112,12 +113,6 @@ def _in_one_text(message: Message) -> Message:
     return message | {"content": text_of(message)}
 
 
-def _signed(message: Message) -> Message:
-    name, content = message["name"], message["content"]
-    signed = f"{name}: {content}" if isinstance(content, str) else [f"{name}:", *content]
-    return message | {"name": None, "content": signed}
-
-
 def _text_before_calls(chat: Chat, losses: set[Loss], _render: Render) -> Chat:
     def apart() -> Iterator[Message]:
         for index, message in enumerate(chat.messages):
@@ -171,7 +166,12 @@ def _system_from_user(chat: Chat, losses: set[Loss], render: Render) -> Chat:
     if ("text", 0) not in losses or system["role"] not in _SYSTEM:
         return chat
     users = _users(rest)
-    if users and ("text", 0) not in find_losses(Chat([system, *rest[: users[-1] + 1]]), render):
+    has_media = any(isinstance(each, Placeholder) for each in texts_of(system))  # they keep order
+    if (
+        users
+        and not has_media
+        and ("text", 0) not in find_losses(Chat([system, *rest[: users[-1] + 1]]), render)
+    ):
         users.reverse()
     return replace(chat, messages=_told(rest, users[:1], system["content"]))
 
@@ -194,7 +194,7 @@ def _told(messages: list[Message], places: list[int], content: object) -> list[M
 _MENDS = (
     _each_lost(_in_parts),
     _each_lost(_in_one_text),
-    _each_lost(_signed, "name"),
+    _each_lost(signed, "name"),
     _text_before_calls,
     _text_with_result,
     _documents_from_user,

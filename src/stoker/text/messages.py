@@ -86,6 +86,13 @@ def joined(*contents: Any) -> Any:
     return [part for each in given for part in (each if isinstance(each, list) else [each])]
 
 
+def signed(message: Message) -> Message:
+    """With its speaker's name in its content."""
+    name, content = message["name"], message["content"]
+    content = f"{name}: {content}" if isinstance(content, str) else [f"{name}:", *content]
+    return {key: value for key, value in message.items() if key != "name"} | {"content": content}
+
+
 def merge_turns(messages: list[Message], only: str | None = None) -> list[Message]:
     """Many templates refuse two messages in a row from the user, or from the assistant."""
     merged: list[Message] = []
@@ -94,6 +101,8 @@ def merge_turns(messages: list[Message], only: str | None = None) -> list[Messag
         if role == "tool" or len(turn) == 1 or only not in (None, role):
             merged += turn
             continue
+        if len({str(each.get("name")) for each in turn}) > 1:
+            turn = [signed(each) if each.get("name") else each for each in turn]
         whole = {key: value for each in turn for key, value in each.items()}
         for key in whole.keys() & {"content", "reasoning", "tool_calls"}:
             whole[key] = joined(*(each.get(key) for each in turn))

@@ -10,7 +10,7 @@ from stoker.text.formats.base import CallFormat, ReasoningFormat
 from stoker.text.messages import Message, Placeholder
 
 # By name too, since a client gets the markers of a format that is not read here, and returns them.
-_OWN = re.compile(r"think|thought|reason|channel|call|\barg|function|param|invoke|tool.sep", re.I)
+_OWN = re.compile(r"think|thought|reason|channel|call|\barg|param|invoke|tool.sep", re.I)
 _OTHERS = re.compile(r"result|response|output", re.I)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import normalizers
 
 from stoker.checkpoint.reading import read_json, read_text, read_utf8
 from stoker.errors import StartError
@@ -19,6 +20,7 @@ from stoker.text.token_bytes import TokenBytes
 from stoker.text.tokenizer_config import apply_config
 
 _LONG_TEXT = 256  # characters; a shorter text is done before another thread could use the GIL
+_MANY_TOKENS = 4096  # likewise
 
 
 class Slot(NamedTuple):
@@ -67,6 +69,11 @@ class Tokenizer:
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    def lower_case(self) -> None:
+        """From now on, all text but the added tokens. Call it before anything is encoded."""
+        own = [] if self._backend.normalizer is None else [self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+
     @cached_property
     def controls(self) -> ControlTokens:
         """The tokens that the text of a chat request cannot write."""
@@ -113,7 +120,9 @@ class Tokenizer:
     def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
         """Ids past the vocabulary, which a padded model can produce, decode to nothing."""
         ids = checked_token_ids("tokens", [token_ids] if isinstance(token_ids, int) else token_ids)
-        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        if len(ids) < _MANY_TOKENS:
+            return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        return str(self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if isinstance(tokens, str):
@@ -139,7 +148,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None,
         variables: Mapping[str, Any],
     ) -> str:
-        """As transformers renders it, for text that is trusted. Requests go to `ChatPrompts`."""
+        """As transformers renders it, for text that is trusted. A request needs `PromptWriter`."""
         return render_chat(
             choose_template(self.chat_template, chat_template, with_tools=tools is not None),
             messages,
