@@ -58,7 +58,7 @@ def test_a_bad_grammar_starts_nothing(llm, parrot):
 def test_a_request_can_be_overtaken_and_aborted_while_it_compiles(async_llm, monkeypatch):
     began, may_end = threading.Event(), threading.Event()
 
-    def slowly(structure, special):
+    def slowly(*_):
         began.set()
         assert may_end.wait(60)
         return "start: /.*/"

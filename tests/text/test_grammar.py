@@ -204,8 +204,9 @@ def test_looking_ahead_changes_nothing(walker, structure, depth):
         ({"json": "[" * 10**5}, "nested too deeply"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
-        ({"json": {"oneOf": [{"type": "string"}, {"maxLength": 3}]}}, "use anyOf"),
-        ({"json": {"$ref": "#"}}, "no text can satisfy it"),
+        ({"json": {"oneOf": [{"items": {"type": "string"}}, {"maxItems": 3}]}}, "use anyOf"),
+        ({"json": {"$ref": "#"}}, "leads back to itself"),
+        ({"grammar": "start: A\nA: /a/ & /b/"}, "no text can satisfy it"),
         ({"json_object": True, "whitespace_pattern": "("}, "unclosed group"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": "a" * 10**6}, "524,288 characters"),
@@ -237,12 +238,12 @@ def test_a_grammar_is_compiled_once_and_holds_up_no_other(walker, monkeypatch):
     began, may_end, compiled = threading.Event(), threading.Event(), []
     translate = grammar_source.grammar_source
 
-    def slowly(structure, special):
+    def slowly(structure, *rest):
         compiled.append(structure.regex)
         if structure.regex == "slow":
             began.set()
             assert may_end.wait(60)
-        return translate(structure, special)
+        return translate(structure, *rest)
 
     monkeypatch.setattr(grammar_source, "grammar_source", slowly)
     threads = [threading.Thread(target=walker.follow, kwargs={"regex": "slow"}) for _ in range(3)]

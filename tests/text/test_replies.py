@@ -157,11 +157,10 @@ def test_drafts_stop_short_of_whatever_binds(model):
     "odd",
     [
         {"type": "array", "uniqueItems": True},
-        {"type": "string", "pattern": "^(?!x)"},
-        {"type": "string", "format": "colour"},
-        {"type": "integer", "minimum": 3, "maximum": 1},
+        {"type": "string", "pattern": r"^(a+)\1"},
+        {"type": "colour"},
         {"type": "array", "items": {"$ref": "#/nowhere"}, "not": {"const": []}},
-        {"type": "object", "propertyNames": {"pattern": "a"}},
+        {"type": "object", "not": {"propertyNames": {"pattern": "a"}}},
     ],
     ids=str,
 )
@@ -176,11 +175,13 @@ def test_a_schema_that_cannot_be_enforced_is_logged_and_the_rest_holds(name, odd
 
 
 def test_schemas_too_large_to_compile_still_serve(caplog):
-    model, huge = model_of("hermes"), {"properties": {"x": {"const": "x" * 2**19}}}
+    model, huge = model_of("hermes"), {"properties": {"x": {"const": "x" * 2**22}}}
     assert model.allows(
         model.follow(model.form(TOOLS | {"z": huge})), model.ids(model.family.reply)
     )
-    assert "but not their schemas" in caplog.text
+    assert "'z' are held to only part of its schema: 'none of it" in caplog.text
+    wrong = model.ids(model.family.reply.replace("3", "0"))
+    assert not model.allows(model.follow(model.form(TOOLS | {"z": huge})), wrong)
 
 
 def test_markers_that_are_only_spelt_or_typed_are_text():

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from stoker.llm.aborts import Aborts
 from stoker.llm.control.async_methods import AsyncControls
 from stoker.llm.core import Core
+from stoker.llm.errand import errand
 from stoker.llm.generation import Generation
 from stoker.llm.jobs import Job
 from stoker.llm.pooling.work import Output, Pooling, Work, with_options
@@ -113,7 +114,8 @@ class AsyncLLM(AsyncControls):
         # Requests that wait for a grammar, a URL or an adapter could fill a pool of any size.
         own_thread = ThreadPoolExecutor(1, "stoker-prepare")
         try:
-            return await asyncio.get_running_loop().run_in_executor(own_thread, work)
+            with errand(work) as watched:
+                return await asyncio.get_running_loop().run_in_executor(own_thread, watched)
         finally:
             own_thread.shutdown(wait=False)
 

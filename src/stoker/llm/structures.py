@@ -4,39 +4,75 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Callable, Collection
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from stoker.engine.constraint import Constraint
 from stoker.errors import RequestError
+from stoker.llm.errand import has_caller_left
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.settings.engine import EngineArgs
 from stoker.settings.structured_outputs import StructuredOutputs
+from stoker.text.deep_stack import run_with_stack
 from stoker.text.reply import Phase, ReplyForm
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.tools import StrictToolError
 
 if TYPE_CHECKING:
     from stoker.text.grammar import Grammar, Vocabulary
 
 _NUM_KEPT = 32
 _NUM_AT_ONCE = 4  # the worst grammars take hundreds of megabytes to compile
+_NUM_WITH_ABANDONED = 12  # llguidance cannot be stopped, but nobody should wait behind those
+_POLL_SECONDS = 0.05
 _OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _UNSET = (None, False)  # a request's own options come first
-# llguidance recurses along a chain of rules or `$ref`s, and a full stack would end the process.
-# The deepest grammars that were tried take 800 bytes for each character.
-_STACK_PER_CHARACTER = 2048
-_stack_size_lock = threading.Lock()
-
-Result = TypeVar("Result")
 
 
 def named_reasoning_parser(args: EngineArgs) -> str:
     """Two flags can name it."""
     named = args.reasoning_parser
     return args.structured_outputs.reasoning_parser if named == "auto" else named
+
+
+class _Compilation:
+    def __init__(self) -> None:
+        self.grammar: Future[Grammar]
+        self.num_waiting = 0
+        self.is_abandoned = False
+
+
+class _Turns:
+    """Limits how many grammars compile at once."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._running: set[_Compilation] = set()
+
+    @contextmanager
+    def taken(self, compilation: _Compilation) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: compilation.is_abandoned or self._has_room())
+            self._running.add(compilation)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running.remove(compilation)
+                self._changed.notify_all()
+
+    def abandon(self, compilation: _Compilation) -> None:
+        with self._changed:
+            compilation.is_abandoned = True
+            self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        num_wanted = sum(not each.is_abandoned for each in self._running)
+        return num_wanted < _NUM_AT_ONCE and len(self._running) < _NUM_WITH_ABANDONED
 
 
 class GrammarCompiler:
@@ -54,9 +90,9 @@ class GrammarCompiler:
         self._end_token_ids = end_token_ids
         self._options = options
         self._lock = threading.Lock()
-        self._turns = threading.Semaphore(_NUM_AT_ONCE)
+        self._turns = _Turns()
         self._vocabulary: Vocabulary | None = None
-        self._kept: dict[bytes, Future[Grammar]] = {}  # the least recently used comes first
+        self._kept: dict[bytes, _Compilation] = {}  # the least recently used comes first
 
     def constrain(
         self,
@@ -88,22 +124,42 @@ class GrammarCompiler:
         framed = repr(form and (form.tools, form.phase is Phase.ANSWER, form.thinks_first))
         key = hashlib.sha256((described + framed).encode()).digest()
         with self._lock:
-            grammar = self._kept.pop(key, None) or self._start(structure, form, len(described))
-            self._kept[key] = grammar
+            found = self._kept.pop(key, None) or self._start(structure, form, len(described))
+            self._kept[key] = found
+            found.num_waiting += 1
             if len(self._kept) > _NUM_KEPT:
                 del self._kept[next(iter(self._kept))]
-        if isinstance(error := grammar.exception(), ValueError | RecursionError):
-            error.__traceback__ = None  # its frames hold the half-made grammar, in a cycle
+        self._wait(key, found)
+        if isinstance(error := found.grammar.exception(), ValueError | RecursionError):
+            # Their frames hold the half-made grammar, in a cycle.
+            error.__traceback__ = error.__context__ = None
+            if isinstance(error, StrictToolError):
+                raise RequestError(str(error), "tools")
             why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            if structure is None:
+                raise RequestError(f"The strict tools cannot be compiled: {why}.", "tools")
             raise _refusal(f"cannot be compiled: {why}")
-        return grammar.result()
+        return found.grammar.result()
+
+    def _wait(self, key: bytes, compilation: _Compilation) -> None:
+        """The last request to leave a compilation ends it."""
+        while not wait([compilation.grammar], _POLL_SECONDS).done:
+            if has_caller_left():
+                with self._lock:
+                    compilation.num_waiting -= 1
+                    if not compilation.num_waiting:
+                        self._turns.abandon(compilation)
+                        if self._kept.get(key) is compilation:
+                            del self._kept[key]
+                raise RequestError("The request was given up before its grammar was compiled.")
 
     def _start(
         self, structure: StructuredOutputsParams | None, form: ReplyForm | None, size: int
-    ) -> Future[Grammar]:
+    ) -> _Compilation:
         from stoker.text.grammar import Grammar, Vocabulary
         from stoker.text.grammar_source import MAX_CHARACTERS, grammar_source
         from stoker.text.reply_grammar import reply_grammar
+        from stoker.text.schema.limits import Budget
 
         if size > MAX_CHARACTERS:
             raise _refusal(f"is described in more than {MAX_CHARACTERS:,} characters; simplify it")
@@ -117,37 +173,21 @@ class GrammarCompiler:
         vocabulary = self._vocabulary
         special = {self._tokenizer.added_tokens[each] for each in self._tokenizer.special_ids}
 
+        compilation = _Compilation()
+        budget = Budget(lambda: compilation.is_abandoned)
+
         def work() -> Grammar:
-            with self._turns:
-                source = None if structure is None else grammar_source(structure, special)
+            with self._turns.taken(compilation):
+                budget.spend()  # which ends the work if it was abandoned while it waited
+                source = None if structure is None else grammar_source(structure, special, budget)
                 if form is not None:
-                    return reply_grammar(vocabulary, form, source)
+                    return reply_grammar(vocabulary, form, source, budget)
                 assert source is not None
                 return Grammar(vocabulary, source)
 
-        if form is not None and form.tools.schemas:
-            size += min(len(repr(form.tools)), MAX_CHARACTERS)
-        return _run_with_stack(work, stack_mib=16 + (size * _STACK_PER_CHARACTER >> 20))
+        compilation.grammar = run_with_stack(work, size)
+        return compilation
 
 
 def _refusal(predicate: str) -> RequestError:
     return RequestError(f"The structure of the output {predicate}.", "structured_outputs")
-
-
-def _run_with_stack(work: Callable[[], Result], stack_mib: int) -> Future[Result]:
-    """On a thread of its own. The stack is only address space until it is used."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:  # a panic in Rust is not an `Exception`
-            future.set_exception(error if isinstance(error, Exception) else ValueError(error))
-
-    with _stack_size_lock:
-        usual = threading.stack_size(stack_mib << 20)
-        try:
-            threading.Thread(target=run, name="stoker-grammar", daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-    return future

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from stoker.llm.errand import errand
+
 _WAITING_THREADS = 64
 
 Result = TypeVar("Result")
@@ -22,9 +24,10 @@ class Lane:
 
     async def run(self, work: Callable[[], Result]) -> Result:
         await self._free.acquire()
-        running = asyncio.get_running_loop().run_in_executor(self._pool, work)
-        running.add_done_callback(self._release)
-        await asyncio.wait([running])  # if this is cancelled, the thread is still taken
+        with errand(work) as watched:
+            running = asyncio.get_running_loop().run_in_executor(self._pool, watched)
+            running.add_done_callback(self._release)
+            await asyncio.wait([running])  # if this is cancelled, the thread is still taken
         try:
             return running.result()
         finally:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import time
 from array import array
 from collections.abc import Collection, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from stoker.errors import RequestError
+from stoker.text.deep_stack import run_with_stack
 from stoker.text.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Each optional property that may come next is a few items of the parser.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=200_000)
 _MAX_ERROR_LENGTH = 400
 
 # Masks take their time from the steps that all requests share. A usual one takes a millisecond or
@@ -47,7 +49,8 @@ class Grammar:
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         self.vocabulary = vocabulary
-        self.start = LLMatcher(vocabulary.native, source, log_level=0, limits=_LIMITS)  # to copy
+        make = partial(LLMatcher, vocabulary.native, source, log_level=0, limits=_LIMITS)
+        self.start = run_with_stack(make, len(source)).result()  # to copy
         self.first_mask = vocabulary.next_mask(self.start)
         if self.start.is_error():
             raise ValueError(_complaint(self.start))
@@ -167,6 +170,4 @@ def _complaint(matcher: LLMatcher) -> str:
     text = matcher.get_error().removesuffix("<non-verbose/>").strip()
     if text == "NoExtensionBias":
         return "no text can satisfy it"
-    if text.startswith("oneOf constraints"):
-        return "the parts of a oneOf may overlap; use anyOf"
     return text if len(text) <= _MAX_ERROR_LENGTH else text[:_MAX_ERROR_LENGTH] + "..."

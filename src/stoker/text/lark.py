@@ -2,57 +2,72 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Set
 
-from llguidance import LLMatcher, regex_to_lark
-
-from stoker.text.grammar_source import MAX_CHARACTERS, WHITE_SPACE, quoted
+from stoker.text.grammar_source import WHITE_SPACE
 from stoker.text.marks import Marks
-from stoker.text.tools import Schema, ToolUse, branches, properties, self_contained
-
-_NUM_BITS = 64  # of a rule's parameter, which remembers the properties that have been written
-_ANY_TEXT = "/(?s:.*)/"
-# Keywords that only llguidance's own compiler of JSON could enforce.
-_JSON_ONLY = frozenset(
-    """allOf not if format uniqueItems contains minItems maxItems prefixItems patternProperties
-    propertyNames minProperties maxProperties dependentRequired dependentSchemas""".split()  # noqa: SIM905
+from stoker.text.schema.bare import bare_text, limited_types, nesting_type, scalars_terminal
+from stoker.text.schema.document import Node
+from stoker.text.schema.forms import Forms, Members
+from stoker.text.schema.limits import Budget
+from stoker.text.schema.normalise import Normaliser
+from stoker.text.schema.rules import NUM_BITS, Rules
+from stoker.text.schema.shapes import Number, Object, String, Values
+from stoker.text.schema.strings import quoted
+from stoker.text.schema.writer import (
+    Constants,
+    Json,
+    Key,
+    Layout,
+    Spelling,
+    Text,
+    Writer,
+    bare_spellings,
+    json_layout,
+    members_of,
 )
+from stoker.text.tools import StrictToolError, ToolUse
 
 
 class Lark:
     """Each method returns an expression. `SPACE` is the white space that JSON may have."""
 
-    def __init__(self, marks: Marks, *, checks_parts: bool = False) -> None:
-        """`checks_parts` finds and loosens what would not compile, at thrice the cost."""
+    def __init__(self, marks: Marks, budget: Budget) -> None:
         self.marks = marks
-        self._checks_parts = checks_parts
         self.loosened: dict[str, str] = {}  # by tool, why its schema is not enforced in full
-        self._tool = ""
-        self._root: Schema = {}
-        self._lines = [f"SPACE: /{WHITE_SPACE}/"]
-        self._size = 0
-        self._names: dict[object, str] = {}
-        self._num_names = 0
+        self._budget = budget
+        self._rules = Rules()
+        self._rules.define("SPACE", f"/{WHITE_SPACE}/")
+        self.json = Json(self._rules)
+        self._json_layout = json_layout(self._rules, WHITE_SPACE, is_closed=False)
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+        return self._rules.source(start)
 
     def each_tool(self, tools: ToolUse, call: Callable[[str], str]) -> str:
-        """One of the tools. While `call` runs, references are to that tool's schema."""
+        """One of the tools. While `call` runs, the methods below are about that tool's schema."""
         options = []
         for name, schema in tools.schemas.items():
-            self._tool, self._root = name, schema
-            options.append(call(name))
+            mark = self._rules.mark()
+            try:
+                self._take_up(name, schema, self._budget, is_strict=name in tools.strict)
+                options.append(call(name))
+            except (ValueError, RecursionError) as error:
+                why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+                if name in tools.strict:
+                    raise StrictToolError(name, why) from None
+                self._rules.forget_since(mark)
+                self._take_up(name, {}, Budget(), is_strict=False)
+                options.append(call(name))
+                self.loosened[name] = f"none of it can be enforced: {why}"
         return self.rule(" | ".join(options))
 
-    def rule(self, body: str, options: str = "") -> str:
-        return self._once((body, options), lambda: body, options)
+    def rule(self, body: str) -> str:
+        return self._rules.rule(body)
 
-    def recursive(self, schema: object, body: Callable[[], str]) -> str:
-        """A rule for a part of the tool's schema, which may come to need itself."""
-        return self._once((self._tool, json.dumps(schema), "recursive"), body)
+    def terminal(self, body: str, *, lazy: bool) -> str:
+        """A lazy one ends with its first match."""
+        return self._rules.rule(self._rules.terminal(body), "[lazy]" if lazy else "")
 
     def markup(self, text: str) -> str:
         parts = self.marks.split(self.marks.mark(text))
@@ -61,124 +76,87 @@ class Lark:
     def text(self, text: str) -> str:
         return quoted(text)
 
-    def branches(self, schema: object) -> list[Schema]:
-        return branches(schema, self._root)
-
-    def objects(self) -> list[Schema]:
-        """The alternatives for the tool's arguments."""
-        found = [each for each in self.branches(self._root) if each["type"] == "object"]
-        return found or [{"type": "object"}]
-
     def json_arguments(self) -> str:
-        """llguidance wants properties in the schema's order, but models have their own."""
-        options = []
-        for schema in self.objects():
-            named, _, others = properties(schema)
-            if others is not None or len(named) > _NUM_BITS:
-                options.append(self.json(schema))
-            else:
-                members = self.members(schema, self._json_member, '"," SPACE?')
-                options.append(f'"{{" SPACE? {members} SPACE? "}}"')
+        """Models have an order of their own for arguments, so any is allowed if it can be."""
+        writer = self._writer(self.json)
+        options = (writer.object(x, keeps_order=len(x.named) > NUM_BITS) for x in self._objects())
         return self.rule(" | ".join(options))
 
-    def json(self, schema: object) -> str:
-        """As much of the schema as llguidance can enforce."""
-        whole = self_contained(schema, self._root)
-        return self._once(json.dumps(whole), lambda: self._best_json(whole, schema))
+    def arguments(self, spelling: Spelling) -> str:
+        """As one object, in a notation of the format's own."""
+        return self.rule(self._writer(spelling).one_of(self._objects()))
 
-    def members(
-        self, schema: Schema, member: Callable[[str | None, Any], str], separator: str = ""
-    ) -> str:
-        """An object's properties in any order, each once. `member` gets None for any name."""
-        named, required, others = properties(schema)
-        self.note_unenforced(schema)
-        names = list(dict.fromkeys([*required, *named]))
-        some, more = self._new_name(), self._new_name()
-        options = [
-            f"{self.rule(member(name, named[name]))} {more}::"
-            + (f"set_bit({bit}) %if bit_clear({bit})" if bit < _NUM_BITS else "_")
-            for bit, name in enumerate(names)
-        ]
-        if others is not None:
-            options.append(f"{self.rule(member(None, others))} {more}::_")
-        if not options:
-            return '""'
-        if len(required) > _NUM_BITS:
-            self._loosen(f"it requires more than {_NUM_BITS} properties")
-        may_end = f" %if is_ones([0:{min(len(required), _NUM_BITS)}])" if required else ""
-        can_run_out = others is None and len(names) <= _NUM_BITS
-        may_go_on = f" %if not(is_ones([0:{len(names)}]))" if can_run_out else ""
-        between = separator and self.rule(separator)
-        self._add(f"{some}::_ : " + "\n  | ".join(options))
-        self._add(f'{more}::_ : ""{may_end}\n  | {between} {some}::_{may_go_on}')
-        return self.rule(f"{some}::0x0") + ("" if required else "?")
+    def each_argument(self, member: Callable[[Key, Node], str]) -> str:
+        """In any order, with nothing between or around them."""
+        options = []
+        for each in self._objects():
+            listing = members_of(each, member)
+            some = self._rules.in_any_order(listing, "")
+            options.append(f"{some}{'?' * listing.may_be_empty}" if some else '""')
+        return self.rule(" | ".join(options))
 
-    def bare_text(self, schema: Schema, end: str) -> str:
+    def bare_key(self, key: Key, syntax: str) -> str:
+        """`syntax` is a terminal for the keys that can be read back."""
+        if isinstance(key, str):
+            return quoted(key)
+        return self._rules.terminal(f"{syntax} & {bare_text(key, '')}")
+
+    def bare_text(self, text: Text, end: str) -> str:
         """A terminal for a string that is written with no quotes or escapes, up to `end`."""
-        if "enum" in schema and isinstance(schema["enum"], list):
-            return f"({' | '.join(map(quoted, schema['enum']))})"
-        self.note_unenforced(schema)
-        parts = []
-        if schema.keys() & {"minLength", "maxLength"}:
-            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-            if isinstance(least, int) and (isinstance(most, int) or most == ""):
-                parts.append(f"/(?s:.{{{least},{most}}})/")
-        if isinstance(pattern := schema.get("pattern"), str):
-            before = "" if pattern.startswith("^") else _ANY_TEXT
-            after = "" if pattern.endswith("$") else _ANY_TEXT
-            inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-            parts.append(f"({before} /{inner}/ {after})")
-        if not parts:
-            return _ANY_TEXT
-        terminal = f"({' & '.join(parts)} & ~({_ANY_TEXT} {quoted(end)} {_ANY_TEXT}))"
-        return terminal if self._compiles(f"start: TEXT\nTEXT: {terminal}") else _ANY_TEXT
+        return bare_text(text, end)
 
-    def terminal(self, body: str, *, lazy: bool) -> str:
-        """A lazy one ends with its first match."""
-        name = self._new_name().upper()
-        if (known := self._names.setdefault((body, "terminal", None), name)) == name:
-            self._add(f"{name}: {body}")
-        return self.rule(known, "[lazy]" if lazy else "")
+    def is_any_text(self, text: Text) -> bool:
+        return text == String()
 
-    def note_unenforced(self, schema: Schema) -> None:
-        if keywords := sorted(schema.keys() & _JSON_ONLY):
-            self._loosen(f"{', '.join(keywords)} cannot be enforced there")
+    def bare_value(
+        self, node: Node, end: str, read_as: Set[str], constants: Constants, nested: Spelling
+    ) -> tuple[str, str]:
+        """For a reader that tries the types `read_as`, and a string last.
 
-    def _json_member(self, name: str | None, schema: object) -> str:
-        return f'{quoted(quoted(name or ""))} ":" " "? {self.json(schema)}'
+        Returns a terminal and a rule, of which one may be empty. A lexer never goes back, so all
+        that can begin as a string does is in the terminal.
+        """
+        forms = self._forms.of(node, closed=nested is not self.json)
+        if "string" not in read_as:
+            values = [x for each in forms if isinstance(each, Values) for x in each.all]
+            own = [quoted(x) for each in values for x in bare_spellings(each, constants)]
+            return "", self.rule(" | ".join([self._writer(nested).one_of(forms), *own]))
+        path, why = node[0].path if node else "#", "it cannot be told from a string in this format"
+        if any(isinstance(each, Number) and each.step not in (None, 1) for each in forms):
+            self._normaliser.leave("multipleOf", path, why)
+        reserved = {"array", "object"} & set(read_as)
+        if String() in forms:
+            limited = limited_types(forms, read_as)
+            reserved = set(limited) if self._is_strict else set()
+            if limited and not self._is_strict:
+                self._normaliser.leave(f"the {limited[0]}", path, why)
+        nesting = [each for each in forms if nesting_type(each) in reserved]
+        rule = self.rule(self._writer(nested).one_of(nesting)) if nesting else ""
+        return scalars_terminal(forms, end, read_as, reserved, constants), rule
 
-    def _best_json(self, whole: Schema, schema: object) -> str:
-        exact = {"whitespace_pattern": WHITE_SPACE}
-        lenient = exact | {"lenient": True, "coerce_one_of": True}
-        for options in (exact, lenient):
-            body = f"%json {json.dumps(whole | {'x-guidance': options})}"
-            if len(body) > MAX_CHARACTERS:
-                raise ValueError("the schemas are too large")
-            if self._compiles(f"start: {body}"):
-                return body
-        types = list(dict.fromkeys(each["type"] for each in self.branches(schema)))
-        return f"%json {json.dumps({'type': types, 'x-guidance': exact})}"
+    def _take_up(self, name: str, schema: object, budget: Budget, *, is_strict: bool) -> None:
+        def leave(why: str) -> None:
+            if is_strict:
+                raise ValueError(why)
+            self.loosened.setdefault(name, why)
 
-    def _compiles(self, part: str) -> bool:
-        if problem := self._checks_parts and LLMatcher.validate_grammar(part):
-            self._loosen(problem)
-        return not problem
+        budget.next_schema()
+        self._is_strict = is_strict
+        self._normaliser = Normaliser(schema, budget, leave)
+        self._forms = Forms(self._normaliser)
+        self._writers: dict[Spelling, Writer] = {}
 
-    def _loosen(self, why: str) -> None:
-        self.loosened.setdefault(self._tool, why.strip().partition("\n")[0][:200])
+    def _writer(self, spelling: Spelling) -> Writer:
+        if spelling not in self._writers:
+            layout = self._json_layout if spelling is self.json else Layout()
+            self._writers[spelling] = Writer(self._rules, self._forms, spelling, layout)
+        return self._writers[spelling]
 
-    def _once(self, key: object, body: Callable[[], str], options: str = "") -> str:
-        if key not in self._names:
-            name = self._names[key] = self._new_name()
-            self._add(f"{name}{options}: {body()}")
-        return self._names[key]
-
-    def _new_name(self) -> str:
-        self._num_names += 1
-        return f"r{self._num_names}"
-
-    def _add(self, line: str) -> None:
-        self._lines.append(line)
-        self._size += len(line)
-        if self._size > MAX_CHARACTERS:
-            raise ValueError("the schemas are too large")
+    def _objects(self) -> list[Members]:
+        """A model that invents an argument helps nobody, so others must be allowed expressly."""
+        forms, root = self._forms, self._forms.root
+        if found := [each for each in forms.of(root, closed=True) if isinstance(each, Members)]:
+            return found
+        shapes = [each for each in self._normaliser.shapes(root) if isinstance(each, Object)]
+        self._normaliser.leave("required" if shapes else "type", "#", "no arguments satisfy it")
+        return [forms.without_impossible(each) for each in shapes or [Object()]]

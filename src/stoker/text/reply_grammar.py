@@ -13,30 +13,36 @@ from stoker.text.detokenizer import Detokenizer
 from stoker.text.grammar import Follower, Grammar, Vocabulary
 from stoker.text.lark import Lark
 from stoker.text.reply import Phase, ReplyForm, ReplyReader, Turn
+from stoker.text.schema.limits import Budget
+from stoker.text.tools import StrictToolError
 
 logger = logging.getLogger("stoker")
 
 
-def reply_grammar(vocabulary: Vocabulary, form: ReplyForm, structure: str | None) -> Grammar:
-    """`structure` is the source of the content's grammar. Only that can raise `ValueError`.
+def reply_grammar(
+    vocabulary: Vocabulary, form: ReplyForm, structure: str | None, budget: Budget
+) -> Grammar:
+    """`structure` is the source of the content's grammar. Raises `ValueError`.
 
-    An agent cannot mend the schemas of its tools, so what cannot be enforced is only logged.
+    An agent cannot mend the schemas of its tools, so unless a tool is strict, what cannot be
+    enforced of it is only logged.
     """
-    for checks_parts in (False, True):
-        lark = Lark(form.marks, checks_parts=checks_parts)
-        try:
-            grammar = Grammar(vocabulary, _source(lark, form, structure))
-        except (ValueError, RecursionError) as error:
-            if not form.tools.schemas:
-                raise
-            problem = str(error)
-        else:
-            for name, why in lark.loosened.items():
-                logger.warning("Calls of %r are held to only part of its schema: %r", name, why)
-            return grammar
-    anything = replace(form.tools, schemas={name: {} for name in form.tools.schemas})
-    source = _source(Lark(form.marks), replace(form, tools=anything), structure)
-    grammar = Grammar(vocabulary, source)
+    lark, tools = Lark(form.marks, budget), form.tools
+    try:
+        grammar = Grammar(vocabulary, _source(lark, form, structure))
+    except StrictToolError:
+        raise
+    except ValueError as error:  # llguidance does not say whose fault it is
+        if tools.schemas.keys() <= tools.strict:
+            raise
+        problem = str(error)
+    else:
+        for name, why in lark.loosened.items():
+            logger.warning("Calls of %r are held to only part of its schema: %r", name, why)
+        return grammar
+    schemas = {name: each if name in tools.strict else {} for name, each in tools.schemas.items()}
+    form = replace(form, tools=replace(tools, schemas=schemas))
+    grammar = Grammar(vocabulary, _source(Lark(form.marks, Budget()), form, structure))
     logger.warning("Calls are held to their tools' names, but not their schemas: %.200r", problem)
     return grammar
 

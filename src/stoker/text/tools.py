@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
+Types = set[str] | None  # None where a schema says nothing
 
 # In a prompt, for one tool: references can multiply types without end, and nest them.
 MAX_WRITTEN_TYPES, MAX_WRITTEN_DEPTH = 2000, 32
@@ -22,10 +23,7 @@ _TYPES = {
     dict: "object",
     type(None): "null",
 }
-_NOT_RULES = frozenset(
-    "description title default examples $comment $schema $id $defs definitions x-guidance".split()  # noqa: SIM905
-)
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+_MAX_DEPTH = 64
 _MAX_BRANCHES = 10_000  # `anyOf` beside `oneOf` multiplies them
 
 
@@ -37,6 +35,13 @@ class ToolUse:
     required: bool = False
     parallel: bool = True
     strict: frozenset[str] = frozenset()  # the tools whose schemas are enforced whole, or refused
+
+
+class StrictToolError(ValueError):
+    def __init__(self, name: str, why: object) -> None:
+        super().__init__(
+            f"The tool {name!r:.80} is strict, but its schema cannot be compiled: {why}."
+        )
 
 
 def json_type(value: object) -> str:
@@ -70,8 +75,7 @@ def _branches(schema: object, root: Schema, seen: set[str]) -> Iterator[Schema]:
         for kind in dict.fromkeys(map(json_type, values)):
             yield rest | {"type": kind, "enum": [x for x in values if json_type(x) == kind]}
         return
-    implied = "object" if "properties" in rest else "array" if "items" in rest else None
-    named = rest.get("type", implied)
+    named = rest.get("type", _implied_type(rest))
     named = named if isinstance(named, list) else [named]
     for kind in [each for each in _TYPES.values() if each in named] or _TYPES.values():
         yield rest | {"type": kind}
@@ -92,6 +96,57 @@ def properties(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
     return named, list(dict.fromkeys(required)), None if others is False else others
 
 
+def argument_types(root: Schema, name: str | None) -> set[str]:
+    """The types that an argument may have, or more. None is any that the schema does not name.
+
+    A reply's reader asks, on the event loop, so this only follows `type` and is soon done.
+    """
+    numbers = count()
+
+    def combined(schema: object, own: Callable[[Schema], Types], depth: int = 0) -> Types:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or next(numbers) > _MAX_BRANCHES:
+            return set() if schema is False else None
+        said = [own(schema)]
+        for key in ("$ref", "allOf", "anyOf", "oneOf"):
+            parts = schema.get(key)
+            parts = [_follow(parts, root)] if isinstance(parts, str) else parts
+            parts = parts[:_MAX_BRANCHES] if isinstance(parts, list) else []
+            found = [x for each in parts if (x := combined(each, own, depth + 1)) is not None]
+            said += found if key == "allOf" or not found else [set.union(*found)]
+        if not (known := [each for each in said if each is not None]):
+            return None
+        is_nullable = own is _own_types and schema.get("nullable") is True
+        return set.intersection(*known) | ({"null"} if is_nullable else set())
+
+    def of_argument(schema: Schema) -> Types:
+        named, patterned = schema.get("properties"), schema.get("patternProperties")
+        if isinstance(named, dict) and name in named:
+            options = [named[name]]
+        else:
+            options = [*patterned.values()] if isinstance(patterned, dict) else []
+            options += [others] if (others := schema.get("additionalProperties", False)) else []
+        options = [{} if each is True else each for each in options]
+        return combined({"anyOf": options}, _own_types) if options else None
+
+    return combined(root, of_argument) or set(_TYPES.values())
+
+
+def _own_types(schema: Schema) -> set[str]:
+    named = schema.get("type", _implied_type(schema))
+    named = {str(each).lower() for each in (named if isinstance(named, list) else [named])}
+    types = named if named <= set(_TYPES.values()) else set(_TYPES.values())
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    types |= {"integer"} if "number" in types else set()
+    if isinstance(values, list):
+        listed = set(map(json_type, values))
+        types &= listed | ({"integer"} if "number" in listed else set())
+    return types
+
+
+def _implied_type(schema: Schema) -> str | None:
+    return "object" if "properties" in schema else "array" if "items" in schema else None
+
+
 def names_holding(mark: str, schema: object) -> Iterator[str]:
     """The names of properties, at any depth, that hold what ends a bare key."""
     if isinstance(schema, dict):
@@ -100,35 +155,6 @@ def names_holding(mark: str, schema: object) -> Iterator[str]:
         schema = list(schema.values())
     for each in schema if isinstance(schema, list) else ():
         yield from names_holding(mark, each)
-
-
-def self_contained(schema: object, root: Schema) -> Schema:
-    """A part of `root` with all that it refers to, and without what only describes."""
-    pointers: list[str] = []
-    numbers: dict[str, int] = {}
-
-    def copy(node: Any) -> Any:
-        if isinstance(node, list):
-            return [copy(each) for each in node]
-        if not isinstance(node, dict):
-            return node
-        copied: Schema = {}
-        for key, value in node.items():
-            if key == "$ref" and isinstance(value, str) and _follow(value, root) is not None:
-                if value not in numbers:
-                    numbers[value] = len(pointers)
-                    pointers.append(value)
-                copied[key] = f"#/$defs/{numbers[value]}"
-            elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-                copied[key] = {name: copy(each) for name, each in value.items()}
-            elif key not in _NOT_RULES:
-                copied[key] = value if key in ("const", "enum") else copy(value)
-        return copied
-
-    whole: Schema = copy(schema) if isinstance(schema, dict) else {}
-    # Copying a definition may lengthen the list.
-    defined = {str(number): copy(_follow(each, root)) for number, each in enumerate(pointers)}
-    return whole | {"$defs": defined} if defined else whole
 
 
 def inlined(root: Schema) -> Schema:

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 from stoker.text.cursor import Steps
 from stoker.text.formats.base import CallFormat, ReasoningFormat
 from stoker.text.formats.json_calls import dumps
-from stoker.text.formats.literals import CONSTANTS, Literals
+from stoker.text.formats.literals import CONSTANTS
 from stoker.text.messages import Message
 from stoker.text.reply import ReplyReader
 from stoker.text.tools import Schema, ToolUse, inlined
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
+    from stoker.text.schema.writer import Key, Text
 
 _OPEN, _CLOSE, _FENCE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _TURN, _TURN_END, _RESULT_END = "<|turn>", "<turn|>\n", "<tool_response|>"
@@ -43,7 +44,7 @@ class Gemma(CallFormat):
 
     def grammar(self, lark: Lark, tools: ToolUse) -> str:
         def rest(name: str) -> str:
-            return f"{lark.text(name)} ({' | '.join(map(_Values(lark).typed, lark.objects()))})"
+            return f"{lark.text(name)} {lark.arguments(_Values(lark))}"
 
         named = lark.each_tool(tools, rest)
         call = lark.rule(f'{lark.markup(_OPEN)} "call:" {named} {lark.markup(_CLOSE)}')
@@ -121,16 +122,24 @@ def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
     return False
 
 
-class _Values(Literals):
-    def key(self, name: str | None) -> str:
-        return r"/[^\s:,{}\[\]<>][^\n:,{}\[\]<>]*/" if name is None else self.lark.text(name)
+class _Values:
+    """A `Spelling`."""
 
-    def string(self, schema: Schema) -> str:
-        lark = self.lark
-        fence, text = lark.markup(_FENCE), lark.bare_text(schema, _FENCE)
+    def __init__(self, lark: Lark) -> None:
+        self._lark = lark
+
+    def key(self, key: Key) -> str:
+        return self._lark.bare_key(key, r"/[^\s:,{}\[\]<>]([^\n:,{}\[\]<>]*[^\s:,{}\[\]<>])?/")
+
+    def string(self, text: Text) -> str:
+        lark = self._lark
+        fence, bare = lark.markup(_FENCE), lark.bare_text(text, _FENCE)
         if _FENCE in lark.marks.special:
-            return f"{fence} {lark.terminal(text, lazy=False)} {fence}"
-        return f"{fence} {lark.terminal(f'{text} {lark.text(_FENCE)}', lazy=True)}"
+            return f"{fence} {lark.terminal(bare, lazy=False)} {fence}"
+        return f"{fence} {lark.terminal(f'{bare} {lark.text(_FENCE)}', lazy=True)}"
+
+    def constants(self, value: bool | None) -> list[str]:
+        return [dumps(value), repr(value)]
 
 
 def _written(value: object) -> str:

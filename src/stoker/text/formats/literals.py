@@ -1,19 +1,19 @@
-"""The grammar of values that are nested as JSON is, but spell their strings and constants anew."""
+"""Values as Python writes them: nested as JSON is, but with other strings and constants."""
 
 from __future__ import annotations
 
 import json
 import sys
-from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from stoker.text.cursor import Steps
 from stoker.text.formats.json_calls import dumps
 from stoker.text.reply import ReplyReader
-from stoker.text.tools import Schema
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
+    from stoker.text.schema.writer import Key, Text
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Python's, and JSON's
 
@@ -21,66 +21,29 @@ _HEX = "0123456789abcdef"
 _ESCAPE = r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-cef][0-9a-f]{3}|U00(0[1-9a-f]|10)[0-9a-f]{4})"""
 
 
-class Literals(ABC):
-    """Each method returns an expression of Lark."""
-
-    def __init__(self, lark: Lark) -> None:
-        self.lark = lark
-
-    @abstractmethod
-    def key(self, name: str | None) -> str:
-        """None is any name."""
-
-    @abstractmethod
-    def string(self, schema: Schema) -> str: ...
-
-    def value(self, schema: object) -> str:
-        def options() -> str:
-            return " | ".join(map(self.typed, self.lark.branches(schema)))
-
-        return self.lark.recursive(schema, options)
-
-    def typed(self, schema: Schema) -> str:
-        lark, comma = self.lark, '"," " "?'
-
-        def member(name: str | None, value: object) -> str:
-            return f'{self.key(name)} ":" " "? {self.value(value)}'
-
-        match schema["type"]:
-            case "object":
-                return f'"{{" {lark.members(schema, member, comma)} "}}"'
-            case "array":
-                lark.note_unenforced(schema)
-                item = self.value(schema.get("items"))
-                return f'"[" ({item} ({comma} {item})*)? "]"'
-            case "string":
-                return self.string(schema)
-        return " | ".join([lark.json(schema), *map(lark.text, python_constants(schema))])
-
-
-class PythonLiterals(Literals):
+class PythonLiterals:
     """What `repr` writes. A string may also be JSON, which alone can have escapes and a pattern."""
 
-    def key(self, name: str | None) -> str:
-        if name is None:
-            return self.string({"type": "string"})
-        return f"({self.lark.text(repr(name))} | {self.lark.text(dumps(name))})"
+    def __init__(self, lark: Lark) -> None:
+        self._lark = lark
 
-    def string(self, schema: Schema) -> str:
-        lark = self.lark
-        if isinstance(values := schema.get("enum"), list):
-            return f"({' | '.join(map(self.key, values))})"
-        if (bare := lark.bare_text(schema, "'")) == lark.bare_text({}, "'"):
+    def key(self, key: Key) -> str:
+        return self.string([key] if isinstance(key, str) else key)
+
+    def string(self, text: Text) -> str:
+        lark = self._lark
+        if isinstance(text, Sequence):
+            options = [lark.text(spell(each)) for each in text for spell in (repr, dumps)]
+            return lark.terminal(" | ".join(options), lazy=False)
+        if lark.is_any_text(text):
             quoted = (rf"/{q}([^{q}\\\x00-\x1f]|{_ESCAPE})*{q}/" for q in "'\"")
             return lark.terminal(" | ".join(quoted), lazy=False)
+        bare = lark.bare_text(text, "'")
         plain = lark.terminal(rf""""'" ({bare} & /[^'\\\x00-\x1f]*/) "'" """, lazy=False)
-        return f"({plain} | {lark.json(schema)})"
+        return f"({plain} | {lark.json.string(text)})"
 
-
-def python_constants(schema: Schema) -> list[str]:
-    """Python's spelling of the booleans or the null that one typed alternative allows."""
-    values = {"boolean": [True, False], "null": [None]}.get(schema["type"])
-    return [repr(each) for each in schema.get("enum", values)] if values else []
+    def constants(self, value: bool | None) -> list[str]:
+        return [dumps(value), repr(value)]
 
 
 def read_python(reader: ReplyReader, end: str) -> Steps[str]:

@@ -9,22 +9,24 @@ from __future__ import annotations
 import json
 from ast import literal_eval
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stoker.text.cursor import Steps
 from stoker.text.formats.base import CallFormat
 from stoker.text.formats.hermes import CLOSE, OPEN, tagged
 from stoker.text.formats.json_calls import dumps
-from stoker.text.formats.literals import CONSTANTS, PythonLiterals, python_constants, read_python
+from stoker.text.formats.literals import CONSTANTS, PythonLiterals, read_python
 from stoker.text.reply import ReplyReader
-from stoker.text.tools import Schema, ToolUse, branches, json_type, properties
+from stoker.text.tools import Schema, ToolUse, argument_types, json_type
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
+    from stoker.text.schema.document import Node
+    from stoker.text.schema.writer import Key, Spelling
 
 _FUNCTION, _PARAMETER = "<function=", "<parameter="
 _END = "\n</parameter>"  # only at the start of a line, so that a value can hold XML
-_FEW_VALUES: dict[str, list[object]] = {"boolean": [True, False]}
 
 
 class QwenXml(CallFormat):
@@ -52,7 +54,7 @@ class QwenXml(CallFormat):
         while (yield from cursor.expect(_PARAMETER)):
             key, _ = yield from reader.key(name, ">")
             reader.arguments(f"{comma}{dumps(reader.form.marks.spell(key))}: ")
-            if not (yield from self._read_value(reader, _types(schema, key))):
+            if not (yield from self._read_value(reader, argument_types(schema, key))):
                 return
             comma = ", "
         if (yield from cursor.expect("</function>")):
@@ -60,13 +62,17 @@ class QwenXml(CallFormat):
             yield from cursor.expect(CLOSE)
 
     def grammar(self, lark: Lark, tools: ToolUse) -> str:
-        def member(key: str | None, schema: object) -> str:
-            name = r"/[^<>\n]+/" if key is None else lark.text(key)
-            return f'"{_PARAMETER}" {name} ">" {self._value_grammar(lark, schema)} "\\n"?'
+        nested = PythonLiterals(lark) if self._writes_repr else lark.json
+
+        def member(schema: Schema, key: Key, node: Node) -> str:
+            name = lark.bare_key(key, r"/[^<>\n]+/")
+            types = argument_types(schema, key if isinstance(key, str) else None)
+            value = self._value_grammar(lark, node, types, nested)
+            return lark.rule(f'"{_PARAMETER}" {name} ">" "\\n" ({value}) "\\n"?')
 
         def function(name: str) -> str:
-            members = " | ".join(lark.members(each, member) for each in lark.objects())
-            return f'{lark.text(f"{name}>")} "\\n"? ({members})'
+            members = lark.each_argument(partial(member, tools.schemas[name]))
+            return f'{lark.text(f"{name}>")} "\\n"? {members}'
 
         opener = f"({lark.markup(OPEN)} SPACE?)?"
         call = f'{opener} "{_FUNCTION}" {lark.each_tool(tools, function)} "</function>"'
@@ -112,36 +118,20 @@ class QwenXml(CallFormat):
                     return text if load is json.loads else written
         return dumps(text)
 
-    def _value_grammar(self, lark: Lark, schema: object) -> str:
-        options, end = lark.branches(schema), lark.text(_END)
-        types = {each["type"] for each in options}
-        if "string" in types:
-            texts = [self._bare_grammar(lark, each) for each in options]
-            line = f'("\\n" ({" | ".join(texts)}))'
-            is_free = lark.bare_text({}, _END) in texts
-            return lark.terminal(f"{line}{'?' if is_free else ''} {end}", lazy=True)
-        if self._writes_repr:
-            return f'"\\n" {PythonLiterals(lark).value(schema)} {end}'
-        constants = (lark.text(x) for each in options for x in python_constants(each))
-        return f'"\\n" ({" | ".join([lark.json(schema), *constants])}) {end}'
+    def _value_grammar(self, lark: Lark, node: Node, types: set[str], nested: Spelling) -> str:
+        """From the start of its line. An empty string needs no line."""
 
-    def _bare_grammar(self, lark: Lark, schema: Schema) -> str:
-        """One alternative of a value that may be a string, and so must be a single terminal."""
-        if schema["type"] == "string":
-            return lark.bare_text(schema, _END)
-        if schema["type"] == "null":
-            return f"({' | '.join(map(lark.text, self._nulls))})"
-        if isinstance(values := schema.get("enum", _FEW_VALUES.get(schema["type"])), list):
-            spellings = [*map(dumps, values), *python_constants(schema)]
-            return f"({' | '.join(map(lark.text, spellings))})"
-        return lark.bare_text({}, _END)
+        def constants(value: bool | None) -> list[str]:
+            is_in_doubt = value is None and "string" in types
+            return list(self._nulls) if is_in_doubt else [dumps(value), repr(value)]
+
+        text, rule = lark.bare_value(node, _END, types, constants, nested)
+        end = lark.text(_END)
+        options = [f"{rule} {end}"] if rule else []
+        if text:
+            ended = f'{text} {end} | ({text} & "") {lark.text(_END.lstrip())}'
+            options.append(lark.terminal(ended, lazy=True))
+        return " | ".join(options)
 
 
 VARIETIES = (QwenXml(), QwenXml(writes_none=True), QwenXml(writes_none=True, writes_repr=True))
-
-
-def _types(root: Schema, key: str) -> set[str]:
-    objects = [properties(each) for each in branches(root, root) if each["type"] == "object"]
-    schemas = [named[key] for named, _, _ in objects if key in named]
-    schemas = schemas or [others for _, _, others in objects] or [{}]
-    return {each["type"] for schema in schemas for each in branches(schema, root)}
