@@ -34,9 +34,7 @@ class Hermes(CallFormat):
 
 def tagged(lark: Lark, call: str, tools: ToolUse) -> str:
     """Calls with their closing tags, of which models may leave out the last."""
-    call, close = lark.rule(f"{call} SPACE?"), lark.markup(CLOSE)
+    call, close = lark.rule(f"{call} SPACE?"), lark.rule(f'{lark.markup(CLOSE)} "\\n"? "\\n"?')
     lead = '("\\n" | " ")?' if tools.required else ""  # where no text can set the first apart
-    if not tools.parallel:
-        return f"{lead} {call} {close}?"
-    close = lark.rule(f'{close} "\\n"? "\\n"?')
-    return f"{lead} {call} ({close} {call})* {close}?"
+    more = f"({close} {call})*" if tools.parallel else ""
+    return f"{lead} {call} {more} {close}?"
