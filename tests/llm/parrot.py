@@ -68,4 +68,5 @@ def plan_with(parrot):
         limits=StepLimits(max_tokens=64, max_sequences=16, max_outputs=32, max_context=CONTEXT),
         cache=CacheLayout(num_pages=256, windows=(None,)),
         load=parrot.load,
+        follow_up=lambda: None,
     )

@@ -105,9 +105,10 @@ python:
   LoRARequest.__init__: (lora_name, lora_int_id, lora_path='', base_model_name=None, load_inplace=False)
   Logprob: logprob rank decoded_token
   PoolingOutput: data
-  PoolingParams: dimensions use_activation normalize truncate_prompt_tokens task
+  PoolingParams: dimensions use_activation normalize truncate_prompt_tokens truncation_side
+    prompt_name task
   PoolingParams.__init__: (*, dimensions=None, use_activation=None, normalize=None, truncate_prompt_tokens=None,
-    task=None)
+    truncation_side=None, prompt_name=None, task=None)
   PoolingParams.clone: ()
   PoolingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
   RequestError: param
@@ -116,20 +117,20 @@ python:
     num_cached_tokens weight_version lora_request
   RequestOutputKind: CUMULATIVE DELTA FINAL_ONLY
   SamplingParams: n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
-    seed max_tokens min_tokens stop stop_token_ids ignore_eos include_stop_str_in_output logprobs
-    prompt_logprobs logit_bias allowed_token_ids bad_words detokenize skip_special_tokens spaces_between_special_tokens
-    truncate_prompt_tokens output_kind structured_outputs guided_decoding logits_processors
-    thinking_token_budget logprob_token_ids repetition_detection extra_args stream_interval
-    flat_logprobs skip_clone skip_reading_prefix_cache prompt_logprob_token_ids prompt_logprob_start
-    routed_experts_prompt_start trace_decode_token_ids watermarking
+    seed max_tokens min_tokens thinking_token_budget stop stop_token_ids ignore_eos include_stop_str_in_output
+    logprobs prompt_logprobs logit_bias allowed_token_ids bad_words detokenize skip_special_tokens
+    spaces_between_special_tokens truncate_prompt_tokens output_kind structured_outputs guided_decoding
+    logits_processors logprob_token_ids repetition_detection extra_args stream_interval flat_logprobs
+    skip_clone skip_reading_prefix_cache prompt_logprob_token_ids prompt_logprob_start routed_experts_prompt_start
+    trace_decode_token_ids watermarking
   SamplingParams.__init__: (*, n=1, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, presence_penalty=0.0,
-    frequency_penalty=0.0, repetition_penalty=1.0, seed=None, max_tokens=16, min_tokens=0, stop=None,
-    stop_token_ids=None, ignore_eos=False, include_stop_str_in_output=False, logprobs=None,
+    frequency_penalty=0.0, repetition_penalty=1.0, seed=None, max_tokens=16, min_tokens=0, thinking_token_budget=None,
+    stop=None, stop_token_ids=None, ignore_eos=False, include_stop_str_in_output=False, logprobs=None,
     prompt_logprobs=None, logit_bias=None, allowed_token_ids=None, bad_words=None, detokenize=True,
     skip_special_tokens=True, spaces_between_special_tokens=True, truncate_prompt_tokens=None,
     output_kind=RequestOutputKind.CUMULATIVE, structured_outputs=None, guided_decoding=None,
-    logits_processors=None, thinking_token_budget=None, logprob_token_ids=None, repetition_detection=None,
-    extra_args=None, stream_interval=None, flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None,
+    logits_processors=None, logprob_token_ids=None, repetition_detection=None, extra_args=None,
+    stream_interval=None, flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None,
     prompt_logprob_token_ids=None, prompt_logprob_start=None, routed_experts_prompt_start=None,
     trace_decode_token_ids=None, watermarking=None)
   SamplingParams.clone: ()
@@ -258,6 +259,7 @@ flags:
   EngineArgs --override-generation-config: --preferred-sampling-params JSON
   EngineArgs --chat-template: PATH
   EngineArgs --default-chat-template-kwargs: JSON
+  EngineArgs --trust-request-special-tokens: switch default=False
   EngineArgs --tool-call-parser: auto hermes qwen3_xml llama3_json mistral gemma4 openai default=auto
   EngineArgs --reasoning-parser: auto none qwen3 deepseek_r1 mistral gemma4 openai_gptoss default=auto
   EngineArgs --limit-mm-per-prompt: --limit-mm-data-per-request JSON
@@ -441,6 +443,7 @@ environment:
   STOKER_CACHE_DIR: ''
   STOKER_DEVICE: ''
   STOKER_ISA: ''
+  STOKER_NO_UPDATE_CHECK: ''
   VLLM_ALLOW_LONG_MAX_MODEL_LEN: ''
   VLLM_ALLOW_RUNTIME_LORA_UPDATING: ''
   VLLM_API_KEY: ''
@@ -450,19 +453,19 @@ environment:
 routes:
   GET /: ''
   POST /classify: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
-    continue_final_message dimensions encoding_format input messages model normalize priority
-    request_id truncate_prompt_tokens use_activation
+    continue_final_message dimensions encoding_format extra_key input messages model normalize
+    priority prompt_name request_id truncate_prompt_tokens truncation_side use_activation
   POST /continue_generation: ''
   POST /detokenize: model tokens
   POST /finish_weight_update: ''
   GET /flush_cache: ''
   POST /flush_cache: ''
-  POST /generate: cache_salt image_data input_ids logprob_start_len lora_path model priority
-    return_logprob return_text_in_logprobs rid sampling_params stream text top_logprobs_num
-    video_data
-  PUT /generate: cache_salt image_data input_ids logprob_start_len lora_path model priority
-    return_logprob return_text_in_logprobs rid sampling_params stream text top_logprobs_num
-    video_data
+  POST /generate: cache_salt extra_key image_data input_ids logprob_start_len lora_path max_thinking_tokens
+    mm_processor_kwargs model priority return_logprob return_text_in_logprobs rid sampling_params
+    stream text top_logprobs_num video_data
+  PUT /generate: cache_salt extra_key image_data input_ids logprob_start_len lora_path max_thinking_tokens
+    mm_processor_kwargs model priority return_logprob return_text_in_logprobs rid sampling_params
+    stream text top_logprobs_num video_data
   GET /get_model_info: ''
   GET /get_server_info: ''
   GET /get_weight_version: ''
@@ -478,25 +481,29 @@ routes:
   POST /pause: ''
   POST /pause_generation: ''
   POST /release_memory_occupation: ''
-  POST /rerank: activation cache_salt dimensions documents model normalize priority query request_id
-    return_documents top_n truncate_prompt_tokens use_activation
+  POST /rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions documents
+    extra_key model normalize priority prompt_name query request_id return_documents top_n truncate_prompt_tokens
+    truncation_side use_activation
   POST /reset_prefix_cache: ''
   POST /resume: ''
   POST /resume_memory_occupation: ''
-  POST /score: activation cache_salt data_1 data_2 dimensions documents items model normalize
-    priority queries request_id text_1 text_2 truncate_prompt_tokens use_activation
+  POST /score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2 dimensions
+    documents extra_key items model normalize priority prompt_name queries request_id text_1
+    text_2 truncate_prompt_tokens truncation_side use_activation
   GET /server_info: ''
   POST /sleep: ''
   POST /start_weight_update: ''
   POST /tokenize: add_generation_prompt add_special_tokens allowed_token_ids bad_words best_of
-    cache_salt chat_template chat_template_kwargs continue_final_message detokenize documents
-    ebnf echo frequency_penalty grammar guided_choice guided_grammar guided_json guided_regex
-    guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema logit_bias lora_path
-    max_tokens messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
-    priority prompt prompt_logprobs reasoning_effort regex repetition_penalty request_id response_format
+    cache_salt chat_template chat_template_kwargs continue_final_message custom_params detokenize
+    documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar
+    guided_json guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output
+    json_schema logit_bias lora_path max_thinking_tokens max_tokens messages min_p min_tokens
+    mm_processor_kwargs model n parallel_tool_calls presence_penalty priority prompt prompt_logprobs
+    reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
     return_token_ids return_token_strs return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
     stop stop_token_ids stream stream_options structural_tag structured_outputs temperature
-    tool_choice tools top_k top_p truncate_prompt_tokens user
+    thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools
+    top_k top_p truncate_prompt_tokens user verbosity
   POST /unload_lora_adapter: ''
   POST /update_weights: ''
   PUT /update_weights: ''
@@ -504,65 +511,79 @@ routes:
   POST /update_weights_from_distributed: ''
   POST /update_weights_from_tensor: ''
   POST /v1/chat/completions: add_generation_prompt add_special_tokens allowed_token_ids bad_words
-    best_of cache_salt chat_template chat_template_kwargs continue_final_message detokenize
-    documents ebnf echo frequency_penalty grammar guided_choice guided_grammar guided_json guided_regex
-    guided_whitespace_pattern ignore_eos include_reasoning include_stop_str_in_output json_schema
-    logit_bias logprobs lora_path max_completion_tokens max_tokens messages min_p min_tokens
-    mm_processor_kwargs model n parallel_tool_calls presence_penalty priority prompt_logprobs
-    reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_options
-    structural_tag structured_outputs temperature tool_choice tools top_k top_logprobs top_p
-    truncate_prompt_tokens user
-  POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt detokenize
-    ebnf echo frequency_penalty grammar guided_choice guided_grammar guided_json guided_regex
-    guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema logit_bias logprobs
-    lora_path max_tokens min_p min_tokens model n presence_penalty priority prompt prompt_logprobs
+    best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
+    detokenize documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice
+    guided_grammar guided_json guided_regex guided_whitespace_pattern ignore_eos include_reasoning
+    include_stop_str_in_output json_schema logit_bias logprobs lora_path max_completion_tokens
+    max_thinking_tokens max_tokens messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
+    presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
     regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
     seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_options
-    structural_tag structured_outputs temperature top_k top_p truncate_prompt_tokens user
+    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
+    user verbosity
+  POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params
+    detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
+    guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema
+    logit_bias logprobs lora_path max_thinking_tokens max_tokens min_p min_tokens model n presence_penalty
+    priority prompt prompt_logprobs reasoning_budget_tokens regex repetition_penalty request_id
+    response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
+    stop stop_token_ids stream stream_options structural_tag structured_outputs temperature
+    thinking_budget thinking_budget_tokens thinking_token_budget top_k top_p truncate_prompt_tokens
+    user
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
-    continue_final_message dimensions encoding_format input messages model normalize priority
-    request_id truncate_prompt_tokens use_activation
+    continue_final_message dimensions encoding_format extra_key input messages model normalize
+    priority prompt_name request_id truncate_prompt_tokens truncation_side use_activation
   POST /v1/load_lora_adapter: ''
   POST /v1/messages: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
-    chat_template_kwargs continue_final_message detokenize documents ebnf echo frequency_penalty
-    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
-    ignore_eos include_stop_str_in_output json_schema logit_bias lora_path max_tokens mcp_servers
-    messages min_p min_tokens mm_processor_kwargs model n output_config output_format presence_penalty
-    priority prompt_logprobs reasoning_effort regex repetition_penalty request_id response_format
-    return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
-    stop stop_sequences stop_token_ids stream stream_options structural_tag structured_outputs
-    system temperature thinking tool_choice tools top_k top_p truncate_prompt_tokens user
+    chat_template_kwargs context_management continue_final_message custom_params detokenize
+    documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar
+    guided_json guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output
+    json_schema logit_bias lora_path max_thinking_tokens max_tokens mcp_servers messages min_p
+    min_tokens mm_processor_kwargs model n output_config output_format presence_penalty priority
+    prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
+    request_id response_format resumption return_token_ids return_tokens_as_token_ids seed skip_special_tokens
+    spaces_between_special_tokens stop stop_sequences stop_token_ids stream stream_options structural_tag
+    structured_outputs system temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget
+    thread tool_choice tools top_k top_p truncate_prompt_tokens user
   POST /v1/messages/count_tokens: add_generation_prompt allowed_token_ids bad_words best_of
-    cache_salt chat_template chat_template_kwargs continue_final_message detokenize documents
-    ebnf echo frequency_penalty grammar guided_choice guided_grammar guided_json guided_regex
-    guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema logit_bias lora_path
+    cache_salt chat_template chat_template_kwargs context_management continue_final_message
+    custom_params detokenize documents ebnf echo enable_thinking extra_key frequency_penalty
+    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include_stop_str_in_output json_schema logit_bias lora_path max_thinking_tokens
     max_tokens mcp_servers messages min_p min_tokens mm_processor_kwargs model n output_config
-    output_format presence_penalty priority prompt_logprobs reasoning_effort regex repetition_penalty
-    request_id response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens
-    spaces_between_special_tokens stop stop_token_ids stream stream_options structural_tag structured_outputs
-    system temperature thinking tool_choice tools top_k top_p truncate_prompt_tokens user
+    output_format presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens
+    reasoning_effort regex repetition_penalty request_id response_format resumption return_token_ids
+    return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids
+    stream stream_options structural_tag structured_outputs system temperature thinking thinking_budget
+    thinking_budget_tokens thinking_token_budget thread tool_choice tools top_k top_p truncate_prompt_tokens
+    user
   GET /v1/models: ''
   GET /v1/models/{id}: ''
-  POST /v1/rerank: activation cache_salt dimensions documents model normalize priority query
-    request_id return_documents top_n truncate_prompt_tokens use_activation
+  POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
+    documents extra_key model normalize priority prompt_name query request_id return_documents
+    top_n truncate_prompt_tokens truncation_side use_activation
   POST /v1/responses: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
-    chat_template_kwargs continue_final_message detokenize documents ebnf echo frequency_penalty
-    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
-    ignore_eos include include_stop_str_in_output input instructions json_schema logit_bias
-    lora_path max_output_tokens max_tokens metadata min_p min_tokens mm_processor_kwargs model
-    n parallel_tool_calls presence_penalty previous_response_id priority prompt_logprobs reasoning
+    chat_template_kwargs continue_final_message custom_params detokenize documents ebnf echo
+    enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
+    guided_regex guided_whitespace_pattern ignore_eos include include_stop_str_in_output input
+    instructions json_schema logit_bias lora_path max_output_tokens max_thinking_tokens max_tokens
+    metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
+    previous_response_id priority prompt_cache_options prompt_logprobs reasoning reasoning_budget_tokens
     reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
     seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids store stream
-    stream_options structural_tag structured_outputs temperature text tool_choice tools top_k
-    top_p truncate_prompt_tokens user
+    stream_options structural_tag structured_outputs temperature text thinking thinking_budget
+    thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p truncate_prompt_tokens
+    user
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
-  POST /v1/score: activation cache_salt data_1 data_2 dimensions documents items model normalize
-    priority queries request_id text_1 text_2 truncate_prompt_tokens use_activation
+  POST /v1/score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2
+    dimensions documents extra_key items model normalize priority prompt_name queries request_id
+    text_1 text_2 truncate_prompt_tokens truncation_side use_activation
   POST /v1/unload_lora_adapter: ''
-  POST /v2/rerank: activation cache_salt dimensions documents model normalize priority query
-    request_id return_documents top_n truncate_prompt_tokens use_activation
+  POST /v2/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
+    documents extra_key model normalize priority prompt_name query request_id return_documents
+    top_n truncate_prompt_tokens truncation_side use_activation
   GET /version: ''
   POST /wake_up: ''
   GET /weight_version: ''
