@@ -17,6 +17,8 @@ class PoolingParams:
     use_activation: bool | None = None  # normalise an embedding; give probabilities, not logits
     normalize: bool | None = None  # another name for that
     truncate_prompt_tokens: int | None = None  # keep the start of a longer input; -1 is the context
+    truncation_side: str | None = None  # "left" keeps the end instead
+    prompt_name: str | None = None  # one of the model's prompts, to go before the text; "" for none
     task: str | None = None  # "embed" or "classify", which must be the model's
 
     def __post_init__(self) -> None:
@@ -27,6 +29,10 @@ class PoolingParams:
         for name in ("use_activation", "normalize"):
             if not isinstance(getattr(self, name), bool | None):
                 raise invalid(name, "true or false", getattr(self, name))
+        if self.truncation_side not in (None, "left", "right"):
+            raise invalid("truncation_side", "'left' or 'right'", self.truncation_side)
+        if not isinstance(self.prompt_name, str | None):
+            raise invalid("prompt_name", "a string", self.prompt_name)
         if self.use_activation is None:
             self.use_activation = self.normalize
 

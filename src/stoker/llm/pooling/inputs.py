@@ -2,23 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from stoker.errors import RequestError
+from stoker.errors import RequestError, StartError
+from stoker.llm.pooling.task import Task
 from stoker.llm.prompts import most_characters, unpack_prompt
+from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Slot, Tokenizer
+
+if TYPE_CHECKING:
+    from stoker.llm.pooling.template import InputTemplate
 
 # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
 MOST_CHARACTERS_PER_TOKEN = 256
 AMPLE_CHARACTERS_PER_TOKEN = 16
 
 
+@dataclass(frozen=True)
+class TextOptions:
+    """What a request says of its texts, besides `PoolingParams`."""
+
+    add_special_tokens: bool | None = None  # those of the tokenizer, or the model's template
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for that template
+    is_rendered: bool = False  # the texts are conversations, which have been through it
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one input is made."""
+
+    wrapper: Literal["frame", "template"] | None
+    prompt: str
+    names_prompt: bool  # the request does, rather than the model
+    keep: int | None  # tokens, at most
+    cuts_left: bool
+    options: TextOptions
+
+
 class Piece(NamedTuple):
     token_ids: list[int]
-    is_text: bool  # and so still without special tokens
+    text: str | None  # as much as was read. Its ids are still without special tokens.
     cache_salt: str | None
 
 
@@ -29,59 +56,161 @@ class Input(NamedTuple):
 
 
 class InputEncoder:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, context: int, lower: bool) -> None:
-        self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
-        self._lower = lower
+    def __init__(self, tokenizer: Tokenizer, task: Task, context: int) -> None:
+        self._tokenizer, self._task, self._context = tokenizer, task, context
+        self._format = task.modules.inputs
+        if self._format.lower_case:
+            tokenizer.lower_case()
+        self._template: InputTemplate | None = None
+        self._shown: list[int] = []  # the numbers of texts that the template takes
+        if form := self._format.messages or task.pair_format:
+            from stoker.llm.pooling.template import InputTemplate
 
-    def length_to_keep(self, asked: int | None) -> int | None:
-        if asked is not None and not (asked == -1 or 0 < asked <= self._context):
+            self._template = InputTemplate(tokenizer, form)
+            counts = (1, 2) if self._format.messages else (2,)
+            self._shown = [count for count in counts if self._template.shows(count)]
+        if self._format.messages and task.kind == "embed" and 1 not in self._shown:
+            raise StartError(
+                "modality_config in sentence_bert_config.json puts each input in the chat "
+                "template, which fails on a user's message or drops it: see --chat-template."
+            )
+
+    def recipe(self, params: PoolingParams, options: TextOptions, num_texts: int) -> Recipe:
+        keep = params.truncate_prompt_tokens
+        if keep is not None and not (keep == -1 or 0 < keep <= self._context):
             expected = f"-1, or from 1 to the context ({self._context})"
-            raise invalid("truncate_prompt_tokens", expected, asked)
-        return self._context if asked == -1 else asked
+            raise invalid("truncate_prompt_tokens", expected, keep)
+        keep, wrapper = self._context if keep == -1 else keep, self._wrapper(options, num_texts)
+        most = AMPLE_CHARACTERS_PER_TOKEN * (keep or self._context)
+        if wrapper == "template" and options.variables and len(str(options.variables)) > most:
+            message = f"chat_template_kwargs is in each input, and may have {most} characters."
+            raise RequestError(message, "chat_template_kwargs")
+        return Recipe(
+            wrapper,
+            "" if options.is_rendered else self.prompt(params.prompt_name),
+            bool(params.prompt_name),
+            keep,
+            (params.truncation_side or self._format.truncation_side) == "left",
+            options,
+        )
 
-    def piece(self, prompt: object, name: str, keep: int | None) -> Piece:
+    def prompt(self, name: str | None) -> str:
+        """The text of one of the model's named prompts. The empty name has none."""
+        prompts = self._format.prompts
+        if name and name not in prompts:
+            known = f"one of {', '.join(prompts):.500}" if prompts else "absent for this model"
+            raise invalid("prompt_name", known, name)
+        prompt = self._format.default_prompt if name is None else name and prompts[name]
+        if prompt and not self._task.takes_prompts:
+            raise RequestError(
+                "This model leaves its prompt out of the pooling (include_prompt is false), which "
+                'is not supported; set prompt_name to "".',
+                "prompt_name",
+            )
+        return prompt
+
+    def piece(self, prompt: object, name: str, recipe: Recipe, *, is_first: bool = True) -> Piece:
         text, ids, salt, *media = unpack_prompt(prompt)
         if any(media):
             raise RequestError("Only text can be embedded or scored; leave out the media.", name)
         if ids is not None:
-            return Piece(checked_token_ids(name, ids, self._vocab_size), False, salt)
-        return Piece(self._tokenize(checked_text(name, text), name, keep), True, salt)
+            if is_first and recipe.names_prompt and recipe.prompt:
+                message = "Token ids are taken as they are; leave out prompt_name, or send text."
+                raise RequestError(message, "prompt_name")
+            return Piece(checked_token_ids(name, ids, self._task.graph.vocab_size), None, salt)
+        whole = checked_text(name, text)
+        if is_first and recipe.prompt and recipe.wrapper != "template":
+            whole = recipe.prompt + whole
+        return Piece(*self._tokenize(whole, name, recipe), salt)
 
-    def join(self, pieces: Sequence[Piece], name: str, keep: int | None, *, framed: bool) -> Input:
-        """One piece or two, if `framed` within the special tokens, which no cut removes."""
-        frame = self._frames[len(pieces) - 1]
-        frame = frame if framed else [slot for slot in frame if slot.text is not None]
-        lengths = [len(piece.token_ids) for piece in pieces]
-        num_special = len(frame) - len(pieces)
-        if keep is not None:
-            if keep <= num_special:
-                expected = f"more than the {num_special} special tokens"
-                raise invalid("truncate_prompt_tokens", expected, keep)
-            lengths = _cut(lengths, keep - num_special)
-        if (total := sum(lengths) + num_special) > self._context:
-            raise self._too_long(f"{total} tokens", name)
-        if not total:
+    def cost(self, piece: Piece, recipe: Recipe) -> int:
+        """Of each input that has this piece, in tokens. A template's text is tokenised anew."""
+        anew = len(piece.text or "") if recipe.wrapper == "template" else 0
+        return max(len(piece.token_ids[: recipe.keep]), anew // AMPLE_CHARACTERS_PER_TOKEN)
+
+    def join(self, pieces: Sequence[Piece], name: str, recipe: Recipe) -> Input:
+        """One piece or two."""
+        texts = [piece.text for piece in pieces if piece.text is not None]
+        if texts and recipe.wrapper == "template":
+            if len(texts) < len(pieces):
+                raise RequestError("This model takes a pair as two texts, or as token ids.", name)
+            ids = self._in_template(texts, recipe)
+            types = [0] * len(ids)
+        elif texts and recipe.options.is_rendered and self._format.messages and not recipe.wrapper:
+            ids = self._cut_whole(pieces[0].token_ids, 1, recipe)
+            types = [0] * len(ids)
+        else:
+            is_framed = recipe.wrapper == "frame" and (len(pieces) == 2 or bool(texts))
+            ids, types = self._in_frame(pieces, recipe, is_framed)
+        if len(ids) > self._context:
+            raise self._too_long(f"{len(ids)} tokens", name)
+        if not ids:
             raise RequestError(f"{name} is empty.", name)
-        ids, types = [], []
-        for text, token_id, token_type in frame:
-            run = [token_id] if text is None else pieces[text].token_ids[: lengths[text]]
-            ids += run
-            types += [token_type] * len(run)
         return Input(ids, types, pieces[0].cache_salt or pieces[-1].cache_salt)
 
-    def _tokenize(self, text: str, name: str, keep: int | None) -> list[int]:
-        """With `keep`, only a start of twice the context, so that no kept token feels the cut."""
-        most = min(MOST_CHARACTERS_PER_TOKEN * self._context, most_characters(self._context))
-        if len(text) > most and keep is None:
+    def _wrapper(self, options: TextOptions, count: int) -> Literal["frame", "template"] | None:
+        adds = options.add_special_tokens
+        if adds is None:
+            adds = self._format.has_special_tokens and not options.is_rendered
+        if not adds:
+            return None
+        if options.is_rendered or not (self._format.messages or count in self._shown):
+            return "frame"
+        if count not in self._shown:
+            wish = "a query and a document" if count == 2 else "a single text"
+            raise RequestError(f"This model's chat template has no place for {wish}.", "model")
+        return "template"
+
+    def _in_frame(
+        self, pieces: Sequence[Piece], recipe: Recipe, is_framed: bool
+    ) -> tuple[list[int], list[int]]:
+        """No cut removes the special tokens."""
+        frame = self._frames[len(pieces) - 1]
+        frame = frame if is_framed else [slot for slot in frame if slot.text is not None]
+        runs = [piece.token_ids for piece in pieces]
+        if recipe.keep is not None:
+            room = _room(recipe.keep, len(frame) - len(pieces))
+            lengths = _cut([len(run) for run in runs], room)
+            runs = [_kept(*each, recipe.cuts_left) for each in zip(runs, lengths, strict=True)]
+        ids, types = [], []
+        for text, token_id, token_type in frame:
+            run = [token_id] if text is None else runs[text]
+            ids += run
+            types += [token_type if self._format.has_token_types else 0] * len(run)
+        return ids, types
+
+    def _in_template(self, texts: Sequence[str], recipe: Recipe) -> list[int]:
+        assert self._template is not None
+        text = self._template.render(texts, recipe.prompt, recipe.options.variables)
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return self._cut_whole(ids, len(texts), recipe)
+
+    def _cut_whole(self, ids: list[int], num_texts: int, recipe: Recipe) -> list[int]:
+        """No cut removes the template's ending, where a model that reads forwards pools."""
+        assert self._template is not None
+        if recipe.keep is None or len(ids) <= recipe.keep:
+            return ids
+        if recipe.cuts_left:
+            return ids[-recipe.keep :]
+        ending = self._template.ending(num_texts, recipe.prompt, recipe.options.variables)
+        return ids[: _room(recipe.keep, len(ending))] + ending
+
+    def _tokenize(self, text: str, name: str, recipe: Recipe) -> tuple[list[int], str]:
+        """To be cut, only a part of twice the context, so that no kept token feels that."""
+        if len(text) > self._most_characters and recipe.keep is None:
             raise self._too_long(f"{len(text)} characters", name)
-        for length in (AMPLE_CHARACTERS_PER_TOKEN * self._context, most):
-            start = text[:length].lower() if self._lower else text[:length]
-            ids = self._tokenizer.encode(start, add_special_tokens=False)
+        for length in (AMPLE_CHARACTERS_PER_TOKEN * self._context, self._most_characters):
+            part = text[-length:] if recipe.cuts_left else text[:length]
+            ids = self._tokenizer.encode(part, add_special_tokens=False)
             if len(text) <= length or len(ids) > 2 * self._context:
                 break
-        if len(text) > length and keep is None:
+        if len(text) > length and recipe.keep is None:
             raise self._too_long(f"{len(text)} characters", name)
-        return ids
+        return ids, part
+
+    @property
+    def _most_characters(self) -> int:
+        return min(MOST_CHARACTERS_PER_TOKEN * self._context, most_characters(self._context))
 
     @cached_property
     def _frames(self) -> list[list[Slot]]:
@@ -93,6 +222,16 @@ class InputEncoder:
             f"{size}; shorten it, or set truncate_prompt_tokens to -1.",
             name,
         )
+
+
+def _room(keep: int, num_special: int) -> int:
+    if keep <= num_special:
+        raise invalid("truncate_prompt_tokens", f"more than the {num_special} special tokens", keep)
+    return keep - num_special
+
+
+def _kept(ids: list[int], length: int, cuts_left: bool) -> list[int]:
+    return ids[len(ids) - length :] if cuts_left else ids[:length]
 
 
 def _cut(lengths: list[int], room: int) -> list[int]:

@@ -14,7 +14,8 @@ from stoker.errors import RequestError, StartError
 from stoker.llm.indexing import at_index
 from stoker.llm.jobs import Job
 from stoker.llm.pooling.activations import Vector, activation_named
-from stoker.llm.pooling.inputs import InputEncoder, Piece
+from stoker.llm.pooling.inputs import InputEncoder, Piece, Recipe, TextOptions
+from stoker.llm.pooling.layers import apply
 from stoker.llm.pooling.task import Task
 from stoker.llm.pooling.work import Work
 from stoker.models.pooling import needs_whole_spans
@@ -25,6 +26,7 @@ from stoker.text.tokenizer import Tokenizer
 _NO_DRAWS = SamplingParams(
     temperature=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
 )
+_PLAIN = TextOptions()
 _USES = {
     "embed": "/v1/embeddings, /score or /rerank (in Python, embed or score)",
     "classify": "/classify (in Python, classify)",
@@ -40,8 +42,11 @@ class Pooler:
     ) -> None:
         self.task, self._prepare = task, prepare
         self._vocab_size, self._is_block = task.graph.vocab_size, needs_whole_spans(task.graph)
-        self._inputs = InputEncoder(tokenizer, self._vocab_size, context, task.modules.lower_case)
-        self._verdicts: list[int] = tokenizer.convert_tokens_to_ids(task.verdicts)
+        self._inputs = InputEncoder(tokenizer, task, context)
+        self._verdicts: list[int] = [
+            tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else token
+            for token in task.verdicts
+        ]
         if not all(token in range(self._vocab_size) for token in self._verdicts):
             raise StartError(
                 f"classifier_from_token is {list(task.verdicts)!r:.100}, but each must be one "
@@ -51,6 +56,9 @@ class Pooler:
     def refuse_to_generate(self, *_: Any, **__: Any) -> NoReturn:
         raise self._refusal("generate text")
 
+    def prompt(self, name: str | None) -> str:
+        return self._inputs.prompt(name)
+
     def pool(
         self,
         kind: str | None,  # None is the model's own
@@ -58,18 +66,17 @@ class Pooler:
         params: Sequence[PoolingParams],
         *,
         name: str = "prompt",
-        add_special_tokens: bool = True,
+        options: TextOptions = _PLAIN,
         priority: int = 0,
     ) -> Work:
         self._check_kind("pooling_task", kind)
         jobs, finishes = [], []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
-            finish, keep = self._read(own)
+            finishes.append(self._finisher(own))
+            recipe = self._inputs.recipe(own, options, 1)
             with at_index(index, len(prompts)):
-                piece = self._inputs.piece(prompt, name, keep)
-                framed = add_special_tokens and piece.is_text
-                jobs.append(self._job([piece], name, keep, framed, priority))
-            finishes.append(finish)
+                piece = self._inputs.piece(prompt, name, recipe)
+                jobs.append(self._job([piece], name, recipe, priority))
         return Work(jobs, finishes)
 
     def score(
@@ -79,10 +86,11 @@ class Pooler:
         params: PoolingParams,
         *,
         names: tuple[str, str] = ("queries", "documents"),
+        options: TextOptions = _PLAIN,
         priority: int = 0,
         most_repeated: float = math.inf,  # tokens of a single query, over all the documents
     ) -> Work:
-        """One query with every document, or each with its own. An embedder gives cosines."""
+        """One query with every document, or each with its own. An embedder compares vectors."""
         if self.task.kind == "classify" and self.task.width != 1:
             raise self._refusal("score pairs")
         for name, given in zip(names, (queries, documents), strict=True):
@@ -95,30 +103,42 @@ class Pooler:
                 names[0],
             )
         pairs = [(index % len(queries), index) for index in range(len(documents))]
-        finish, keep = self._read(params)
-        first_query = self._inputs.piece(queries[0], names[0], keep)
-        if len(queries) == 1 and len(first_query.token_ids[:keep]) * len(documents) > most_repeated:
+        finish, embeds = self._finisher(params), self.task.kind == "embed"
+        recipe = self._inputs.recipe(params, options, 1 if embeds else 2)
+        first_query = self._inputs.piece(queries[0], names[0], recipe)
+        repeated = self._inputs.cost(first_query, recipe) * len(documents)
+        if len(queries) == 1 and repeated > most_repeated:
             raise RequestError(
                 f"Repeated for each document, the query makes more than {most_repeated} tokens; "
                 "split the request.",
                 names[1],
             )
-        if self.task.kind == "embed":
-            unit = replace(params, use_activation=True)
-            first, second = (
-                self.pool("embed", texts, [unit] * len(texts), name=name, priority=priority)
-                for name, texts in zip(names, (queries, documents), strict=True)
-            )
+        if embeds:
+            similarity = self.task.modules.similarity
+            if similarity == "cosine":
+                params, similarity = replace(params, use_activation=True), "dot"
+            pool = partial(self.pool, "embed", options=options, priority=priority)
+            first = pool(queries, [params] * len(queries), name=names[0])
+            second = pool(documents, [self._for_documents(params)] * len(documents), name=names[1])
             pairs = [(query, len(queries) + document) for query, document in pairs]
-            return Work(first.jobs + second.jobs, first.finishes + second.finishes, pairs)
+            jobs, finishes = first.jobs + second.jobs, first.finishes + second.finishes
+            return Work(jobs, finishes, pairs, similarity)
 
-        asked = [first_query, *(self._inputs.piece(each, names[0], keep) for each in queries[1:])]
+        asked = [first_query, *(self._inputs.piece(each, names[0], recipe) for each in queries[1:])]
         jobs = []
         for query, index in pairs:
             with at_index(index, len(documents)):
-                pieces = asked[query], self._inputs.piece(documents[index], names[1], keep)
-                jobs.append(self._job(pieces, names[1], keep, True, priority))
+                document = self._inputs.piece(documents[index], names[1], recipe, is_first=False)
+                jobs.append(self._job([asked[query], document], names[1], recipe, priority))
         return Work(jobs, [finish] * len(jobs))
+
+    def _for_documents(self, params: PoolingParams) -> PoolingParams:
+        """The prompt `query` goes with the model's prompt for documents. Any other is for both."""
+        if params.prompt_name != "query":
+            return params
+        prompts = self.task.modules.inputs.prompts
+        name = next(filter(prompts.get, ("document", "passage", "corpus")), "")
+        return replace(params, prompt_name=name)
 
     def _check_kind(self, name: str, kind: str | None) -> None:
         if kind not in (None, "embed", "classify"):
@@ -133,8 +153,8 @@ class Pooler:
             f"This model cannot {wish}: it gives {task.description}. Use {uses}.", "model"
         )
 
-    def _read(self, params: PoolingParams) -> tuple[Callable[[Vector], Vector], int | None]:
-        """What to do with an input's vector, and how many tokens to cut the input to."""
+    def _finisher(self, params: PoolingParams) -> Callable[[Vector], Vector]:
+        """What to do with an input's vector."""
         task = self.task
         self._check_kind("task", params.task)
         if params.dimensions and task.kind != "embed":
@@ -142,22 +162,36 @@ class Pooler:
         if params.dimensions and params.dimensions > task.width:
             raise invalid("dimensions", f"at most this model's {task.width}", params.dimensions)
         activates = task.use_activation if params.use_activation is None else params.use_activation
-        finish = partial(self._finish, params.dimensions or task.dimensions, activates)
-        return finish, self._inputs.length_to_keep(params.truncate_prompt_tokens)
+        if task.cuts_last and params.dimensions is None and params.use_activation is None:
+            return lambda vector: self._finish(None, activates, vector)[: task.dimensions]
+        return partial(self._finish, params.dimensions or task.dimensions, activates)
 
     def _finish(self, dimensions: int | None, activates: bool, vector: Vector) -> Vector:
         if self._verdicts:
-            vector = np.diff(vector[self._verdicts])
-        for matrix, bias, name in self.task.modules.dense:  # BLAS would start threads of its own
-            vector = activation_named(name)(np.einsum("oi,i->o", matrix, vector) + bias)
+            logits = vector[self._verdicts]
+            vector = np.diff(logits) if len(logits) == 2 else logits
+        for layer in self.task.layers:
+            vector = apply(layer, vector)
         vector = vector[:dimensions]
         return activation_named(self.task.activation)(vector) if activates else vector.copy()
 
-    def _job(
-        self, pieces: Sequence[Piece], name: str, keep: int | None, framed: bool, priority: int
-    ) -> Job:
-        given = self._inputs.join(pieces, name, keep, framed=framed)
-        prompt = {"prompt_token_ids": given.token_ids, "cache_salt": given.cache_salt}
+    def _without_padding(self, tokens: list[int], name: str) -> list[int]:
+        """Pad tokens at the end cannot change what comes before, unless attention looks ahead."""
+        end = len(tokens)
+        while end > 1 and tokens[end - 1] == self.task.pad_token_id:
+            end -= 1
+        if end < len(tokens) and self._is_block:
+            raise RequestError(
+                "An input ends in the config's pad_token_id, which is not supported where "
+                "is_causal is false.",
+                name,
+            )
+        return tokens[:end]
+
+    def _job(self, pieces: Sequence[Piece], name: str, recipe: Recipe, priority: int) -> Job:
+        given = self._inputs.join(pieces, name, recipe)
+        ids = self._without_padding(given.token_ids, name)
+        prompt = {"prompt_token_ids": ids, "cache_salt": given.cache_salt}
         job = self._prepare(prompt, _NO_DRAWS, priority=priority, score_only=True)
         tokens = job.prompt_token_ids
         if self.task.token_types > 1 and any(given.token_types):  # see `bert.encoder`

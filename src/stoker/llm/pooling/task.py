@@ -9,11 +9,21 @@ from typing import Literal, cast
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import ModelFiles
-from stoker.checkpoint.sentence_modules import MODULES, SentenceModules, list_modules, read_modules
+from stoker.checkpoint.sentence_inputs import MessageFormat
+from stoker.checkpoint.sentence_modules import (
+    MODULES,
+    Layer,
+    Normalize,
+    SentenceModules,
+    list_modules,
+    read_modules,
+)
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
 from stoker.graph.runner import StepLimits
 from stoker.llm.pooling.activations import activation_named
+from stoker.llm.pooling.layers import checked_width
+from stoker.models import text_config
 from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled
 from stoker.settings.engine import EngineArgs
 
@@ -33,11 +43,21 @@ class Task:
     width: int  # of a result, before `dimensions` applies
     activation: str  # see `activations.py`
     use_activation: bool
+    layers: tuple[Layer, ...] = ()  # between the pooling and that activation
     dimensions: int | None = None
+    cuts_last: bool = False  # to `dimensions`, after the activation, unless a request names either
     labels: tuple[str, ...] = ()
-    # A reranker that is a language model: its score is the second token's logit less the first's.
-    verdicts: tuple[str, ...] = ()
+    # A reranker that is a language model: its score is the last token's logit, less the other's.
+    verdicts: tuple[str | int, ...] = ()
     token_types: int = 1
+    pad_token_id: int | None = None  # a decoder classifies by its last token that is not this
+    pair_format: MessageFormat | None = None  # of --chat-template, should that take pairs
+
+    @property
+    def takes_prompts(self) -> bool:
+        """A prompt that the pooling must leave out would need a pooling that starts later."""
+        modules = self.modules
+        return modules.pools_prompt or self.method == "last" or bool(modules.inputs.messages)
 
     @property
     def description(self) -> str:
@@ -47,7 +67,7 @@ class Task:
         return "scores" if self.width == 1 else f"classification into {self.width} labels"
 
     def fitted(self, limits: StepLimits, args: EngineArgs) -> StepLimits:
-        context = args.max_model_len or min(limits.max_context, self.modules.max_tokens)
+        context = args.max_model_len or min(limits.max_context, self.modules.inputs.max_tokens)
         tokens = max(limits.max_tokens, context if needs_whole_spans(self.graph) else 0)
         if args.max_num_batched_tokens and tokens > args.max_num_batched_tokens:
             logging.getLogger("stoker").warning(
@@ -67,7 +87,8 @@ def find_task(args: EngineArgs, files: ModelFiles, config: Config, graph: Graph)
     modules, kind = [], None
     if not generates:
         modules = list_modules(files)
-        kind = _kind(args, config, pools=any(name == "Pooling" for name, _ in modules))
+        pools = any(name.endswith(("Pooling", "LogitScore")) for name, _ in modules)
+        kind = _kind(args, config, pools=pools)
     if kind is None:
         if args.pooler_config or args.convert in ("embed", "classify"):
             flag = "--pooler-config" if args.pooler_config else f"--convert {args.convert}"
@@ -77,24 +98,50 @@ def find_task(args: EngineArgs, files: ModelFiles, config: Config, graph: Graph)
         raise StartError("This model generates no tokens to draft: drop --speculative-config.")
 
     found = read_modules(files, modules)
+    if (found.scores or found.verdicts) and args.convert != "embed":
+        kind = "classify"
     asked = "first" if args.pooler.pooling_type == "cls" else args.pooler.pooling_type
     method = cast(Method, asked or found.method or ("first" if is_encoder(config) else "last"))
     task = (_embedder if kind == "embed" else _classifier)(config, graph, found, method)
-    dimensions = args.pooler.dimensions or (found.dimensions if kind == "embed" else None)
-    if dimensions and (kind != "embed" or dimensions > task.width):
+    if found.inputs.default_prompt and not task.takes_prompts:
         raise StartError(
-            f"This model gives {task.description}, which cannot be cut to {dimensions} dimensions: "
-            "change --pooler-config."
+            "This model leaves its default prompt out of the pooling (include_prompt is false), "
+            "which is not supported: choose another model."
         )
-    if args.pooler.use_activation is not None:
-        task = replace(task, use_activation=args.pooler.use_activation)
     token_types = config.count("type_vocab_size", 2) if is_encoder(config) else 1
-    return replace(task, dimensions=dimensions, token_types=token_types)
+    return _with_flags(replace(task, token_types=token_types), args)
+
+
+def _with_flags(task: Task, args: EngineArgs) -> Task:
+    if dimensions := args.pooler.dimensions:
+        if task.kind != "embed" or dimensions > task.width:
+            raise StartError(
+                f"This model gives {task.description}, which cannot be cut to {dimensions} "
+                "dimensions: change --pooler-config."
+            )
+        task = replace(task, dimensions=dimensions, cuts_last=False)
+    if args.pooler.use_activation is not None:
+        task = replace(task, use_activation=args.pooler.use_activation, cuts_last=False)
+    inputs, variables = task.modules.inputs, args.default_chat_template_kwargs
+    if inputs.messages:
+        messages = replace(
+            inputs.messages,
+            template=None if args.chat_template else inputs.messages.template,
+            variables={**inputs.messages.variables, **variables},
+        )
+        return replace(
+            task, modules=replace(task.modules, inputs=replace(inputs, messages=messages))
+        )
+    if args.chat_template and task.kind == "classify":
+        return replace(task, pair_format=MessageFormat(variables=variables))
+    return task
 
 
 def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
     if args.convert in ("embed", "classify"):
         return args.convert
+    if pools:
+        return "embed"
     names = config.values.get("architectures")
     architecture = str(names[0]) if names and isinstance(names, list) else ""
     if architecture.endswith("ForSequenceClassification"):
@@ -104,7 +151,7 @@ def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
             f"The head of {architecture:.100} is not supported, since stoker gives one result for "
             "each input: choose an embedding model or a sequence classifier."
         )
-    embeds = args.runner == "pooling" or pools or WITHOUT_HEAD.search(architecture)
+    embeds = args.runner == "pooling" or WITHOUT_HEAD.search(architecture)
     return "embed" if embeds or is_encoder(config) else None
 
 
@@ -119,45 +166,59 @@ def _was_cached_to_generate(files: ModelFiles, graph: Graph) -> bool:
 
 
 def _embedder(config: Config, graph: Graph, modules: SentenceModules, method: Method) -> Task:
-    graph = pooled(graph, config, method, None)
-    width = graph.logits.width
-    for layer in modules.dense:
-        activation_named(layer.activation)
-        if layer.matrix.shape[1] != width:
-            raise StartError(
-                f"A Dense module takes {layer.matrix.shape[1]} values, but gets {width}: check "
-                "that modules.json belongs to this model."
-            )
-        width = len(layer.matrix)
-    return Task("embed", method, graph, modules, width, "Normalize", modules.normalises)
+    graph, (layers, num_before_pooling) = pooled(graph, config, method, None), modules.embedding
+    width = checked_width(modules.embedding, method, graph.logits.width)
+    normalises = layers[num_before_pooling:][-1:] == (Normalize(),)
+    task = Task("embed", method, graph, modules, width, "Normalize", normalises)
+    return replace(
+        task,
+        layers=layers[:-1] if normalises else layers,
+        dimensions=modules.dimensions and min(modules.dimensions, width),
+        cuts_last=True,
+    )
 
 
 def _classifier(config: Config, graph: Graph, modules: SentenceModules, method: Method) -> Task:
-    modules, verdicts = replace(modules, dense=()), _verdicts(config, graph)
+    verdicts, pads = _verdicts(config, graph, modules), []
+    layers: tuple[Layer, ...] = ()
     if verdicts:
-        graph, labels = replace(graph, ends_in_vectors=True), verdicts[1:]
+        graph = replace(graph, ends_in_vectors=True)
+        labels: tuple[str, ...] = (verdicts[-1] if isinstance(verdicts[-1], str) else "LABEL_0",)
         if method != "last":
-            raise config.invalid("classifier_from_token", "absent, unless pooling is by last token")
+            raise StartError("This model scores by its last token: drop pooling_type.")
+    elif modules.scores:
+        graph, layers = pooled(graph, config, method, None), modules.scores.layers
+        width = checked_width(modules.scores, method, graph.logits.width)
+        labels = tuple(f"LABEL_{index}" for index in range(width))
     else:
         labels = _labels(config)
         graph = pooled(graph, config, method, len(labels))
+        if method == "last" and not is_encoder(config):
+            pads = text_config(config).token_ids("pad_token_id")
+    task = Task("classify", method, graph, modules, len(labels), "Softmax", True, layers)
+    return replace(
+        task,
+        activation=_activation(config, modules, len(labels)),
+        labels=labels,
+        verdicts=verdicts,
+        pad_token_id=next(iter(pads), None),
+    )
 
-    problem = config.text("problem_type", "")
-    activation = "Softmax"
-    if len(labels) == 1 or problem == "multi_label_classification":
-        activation = "Sigmoid"
+
+def _activation(config: Config, modules: SentenceModules, num_labels: int) -> str:
     named = (
         modules.activation
         or config.section("sentence_transformers").text("activation_fn", "")
         or config.text("sbert_ce_default_activation_function", "")
     )
-    if named and len(labels) == 1:
-        activation_named(activation := named)
-    elif problem == "regression" and len(labels) > 1:
-        activation = "Identity"
-    return Task(
-        "classify", method, graph, modules, len(labels), activation, True, None, labels, verdicts
-    )
+    # Over several labels, sentence-transformers saves Identity where nothing was chosen.
+    if named and (num_labels == 1 or not named.endswith("Identity")):
+        activation_named(named)
+        return named
+    problem = config.text("problem_type", "")
+    if num_labels == 1 or problem == "multi_label_classification":
+        return "Sigmoid"
+    return "Identity" if problem == "regression" else "Softmax"
 
 
 def _labels(config: Config) -> tuple[str, ...]:
@@ -166,10 +227,16 @@ def _labels(config: Config) -> tuple[str, ...]:
     return tuple(names.get(str(i), f"LABEL_{i}") for i in range(count))
 
 
-def _verdicts(config: Config, graph: Graph) -> tuple[str, ...]:
+def _verdicts(config: Config, graph: Graph, modules: SentenceModules) -> tuple[str | int, ...]:
     tokens = config.values.get("classifier_from_token")
     if tokens is None:
-        return ()
+        if graph.ends_in_vectors and modules.verdicts:
+            raise StartError(f"{MODULES} lists LogitScore, which needs a language model.")
+        if max(modules.verdicts, default=0) >= graph.vocab_size:
+            raise StartError(
+                f"LogitScore names token {max(modules.verdicts)}, past the vocabulary."
+            )
+        return modules.verdicts
     if graph.ends_in_vectors or not isinstance(tokens, list) or len(tokens) != 2:
         raise config.invalid("classifier_from_token", 'two tokens of a decoder, as ["no", "yes"]')
     return tuple(map(str, tokens))

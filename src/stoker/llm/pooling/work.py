@@ -19,6 +19,13 @@ from stoker.sampling_params import invalid
 
 Output = PoolingRequestOutput[PoolingOutput]
 
+# Higher is more alike. A cosine is the dot product of normalised vectors.
+SIMILARITIES: dict[str, Callable[[Vector, Vector], Vector]] = {
+    "dot": lambda a, b: (a * b).sum(keepdims=True),
+    "euclidean": lambda a, b: -np.sqrt(np.square(a - b).sum(keepdims=True)),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(keepdims=True),
+}
+
 
 def with_options(
     params: object, length: int | None, tokenization: Mapping[str, Any] | None
@@ -59,13 +66,16 @@ class Work:
 
     jobs: list[Job]
     finishes: list[Callable[[Vector], Vector]]  # for each job
-    # If given, the results are the dot products of these pairs of the jobs' own.
+    # If given, the results are the similarities of these pairs of the jobs' own.
     pairs: list[tuple[int, int]] | None = None
+    similarity: str = "dot"
 
     def outputs(self, runs: Sequence[Pooling]) -> list[Output]:
         """Raises `EngineError` if any of the finished runs has no result."""
         own = [_output(run, finish) for run, finish in zip(runs, self.finishes, strict=True)]
-        return own if self.pairs is None else [_compared(own[a], own[b]) for a, b in self.pairs]
+        if self.pairs is None:
+            return own
+        return [_compared(own[a], own[b], self.similarity) for a, b in self.pairs]
 
 
 def _output(run: Pooling, finish: Callable[[Vector], Vector]) -> Output:
@@ -86,11 +96,11 @@ def _output(run: Pooling, finish: Callable[[Vector], Vector]) -> Output:
     )
 
 
-def _compared(first: Output, second: Output) -> Output:
-    product = (first.outputs.data * second.outputs.data).sum(keepdims=True)
+def _compared(first: Output, second: Output, similarity: str) -> Output:
+    score = SIMILARITIES[similarity](first.outputs.data, second.outputs.data)
     return PoolingRequestOutput(
         f"{first.request_id}_{second.request_id}",
-        PoolingOutput(product),
+        PoolingOutput(score),
         first.prompt_token_ids + second.prompt_token_ids,
         first.num_cached_tokens + second.num_cached_tokens,
         weight_version=first.weight_version,

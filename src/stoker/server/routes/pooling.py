@@ -14,8 +14,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.llm.lora.store import with_adapter
 from stoker.llm.pooling.activations import Vector
+from stoker.llm.pooling.inputs import TextOptions
 from stoker.llm.pooling.work import Pooling, Work
 from stoker.pooling_params import PoolingParams
 from stoker.server import footprint
@@ -24,12 +24,14 @@ from stoker.server.body import Body, Label, request_name
 from stoker.server.endpoint import post
 from stoker.server.metrics import JobMeter
 from stoker.server.replies import LateJsonReply, encoded
+from stoker.server.routes.openai import joint_salt
 from stoker.server.service import Service
 
 Json = dict[str, Any]
 Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
 # Cohere's and Jina's clients may send a document as {"text": ...}.
 Documents = Annotated[list[str | dict[str, Any]], msgspec.Meta(max_length=MAX_SEQUENCES)]
+_MEDIA_KEYS = frozenset(("image", "image_url", "video", "audio", "content"))
 
 _MANY_VALUES = 2**15  # writing these takes some milliseconds, for which other requests would wait
 _MOST_REPEATED_TOKENS = 2**23  # of a query, over all its documents
@@ -42,16 +44,34 @@ class PoolingBody(Body, kw_only=True):
         **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
-        "truncation_side": ("right",),
+        "padding": ("do_not_pad", False),
+        # Cohere's
+        **dict.fromkeys(("max_chunks_per_doc", "relevant_spans"), ()),
+        # SGLang's
+        **dict.fromkeys(("instruct", "label_token_ids", "score_extraction_token"), ()),
+        **dict.fromkeys(("embed_override_token_id", "embed_overrides"), ()),
+        **dict.fromkeys(("query_embed_overrides", "item_embed_overrides"), ()),
+        **dict.fromkeys(("apply_softmax", "item_first", "return_token_logprobs"), (False,)),
+        "return_pooled_hidden_states": (False,),
+        "temperature": (1,),
     }
+    # The last two are for media, which are refused.
+    harmless: ClassVar[frozenset[str]] = frozenset(
+        ("user", "rid", "media_io_kwargs", "mm_processor_kwargs")
+    )
 
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    prompt_name: Label | None = None
+    add_special_tokens: bool | None = None  # by default, true for texts and false for messages
+    chat_template_kwargs: dict[str, Any] | None = None
     dimensions: int | None = None
     use_activation: bool | None = None
     normalize: bool | None = None
     activation: bool | None = None
     priority: int = 0
     cache_salt: Label | None = None
+    extra_key: Label | None = None
     request_id: Label | None = None
 
     def params(self) -> PoolingParams:
@@ -60,13 +80,18 @@ class PoolingBody(Body, kw_only=True):
             use_activation=self.activation if self.use_activation is None else self.use_activation,
             normalize=self.normalize,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            prompt_name=self.prompt_name,
         )
+
+    def options(self, *, is_rendered: bool = False) -> TextOptions:
+        return TextOptions(self.add_special_tokens, self.chat_template_kwargs or {}, is_rendered)
 
     def prompts(self, given: Sequence[object]) -> list[Json]:
         return [
             {
                 "prompt" if isinstance(x, str) else "prompt_token_ids": x,
-                "cache_salt": self.cache_salt,
+                "cache_salt": joint_salt(self.cache_salt, self.extra_key),
             }
             for x in given
         ]
@@ -78,6 +103,7 @@ class PoolingBody(Body, kw_only=True):
             documents,
             self.params(),
             names=names,
+            options=self.options(),
             priority=self.priority,
             most_repeated=_MOST_REPEATED_TOKENS,
         )
@@ -86,19 +112,16 @@ class PoolingBody(Body, kw_only=True):
 class InputBody(PoolingBody, kw_only=True):
     input: str | list[str | int | list[int]] | None = None
     messages: list[dict[str, Any]] | None = None
-    add_special_tokens: bool | None = None  # by default, true for input and false for messages
-    add_generation_prompt: bool = False
+    add_generation_prompt: bool | None = None  # by default, only if the model's files say so
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
     def work(self, service: Service, kind: str) -> Work:
         pooler, name = service.llm.core.pooler, "input" if self.messages is None else "messages"
         prompts = self.prompts(self._inputs(service))
-        special = name == "input" if self.add_special_tokens is None else self.add_special_tokens
-        params = [self.params()] * len(prompts)
+        params, options = [self.params()] * len(prompts), self.options(is_rendered=name != "input")
         return pooler.pool(
-            kind, prompts, params, name=name, add_special_tokens=special, priority=self.priority
+            kind, prompts, params, name=name, options=options, priority=self.priority
         )
 
     def _inputs(self, service: Service) -> Sequence[object]:
@@ -106,21 +129,32 @@ class InputBody(PoolingBody, kw_only=True):
         if (given is None) == (self.messages is None):
             raise RequestError("Exactly one of input and messages is required.", "input")
         if given is None:
-            defaults = service.llm.core.args.default_chat_template_kwargs
-            given = service.tokenizer.render_chat(
-                self.messages,
-                chat_template=None,
-                add_generation_prompt=self.add_generation_prompt,
-                continue_final_message=self.continue_final_message,
-                tools=None,
-                variables=defaults | (self.chat_template_kwargs or {}),
-            )
+            return [self._conversation(service)]
         if isinstance(given, str) or (given and isinstance(given[0], int)):
             return [given]
         if not 0 < len(given) <= MAX_SEQUENCES:
             message = f"input must hold from 1 to {MAX_SEQUENCES} entries, not {len(given)}."
             raise RequestError(message, "input")
         return given
+
+    def _conversation(self, service: Service) -> str:
+        core, messages = service.llm.core, self.messages or []
+        own = core.pooler.task.modules.inputs.messages
+        if self.prompt_name and own is None:
+            raise RequestError("This model's prompts go with input, not messages.", "prompt_name")
+        if own and (prompt := core.pooler.prompt(self.prompt_name)):
+            messages = [{"role": "system", "content": prompt}, *messages]
+        opens_turn = self.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = bool(own and own.add_generation_prompt and not self.continue_final_message)
+        return core.formats.prompt(
+            messages,
+            chat_template=own.template if own else None,
+            add_generation_prompt=opens_turn,
+            continue_final_message=self.continue_final_message,
+            tools=None,
+            variables={**(own.variables if own else {}), **(self.chat_template_kwargs or {})},
+        )
 
 
 class ScoreBody(PoolingBody, kw_only=True):
@@ -142,7 +176,7 @@ class ScoreBody(PoolingBody, kw_only=True):
 
 class RerankBody(PoolingBody, kw_only=True):
     query: str
-    documents: Documents
+    documents: str | Documents
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # 0 is all
     return_documents: bool = True
 
@@ -176,7 +210,11 @@ def score(service: Service, body: ScoreBody, headers: Headers) -> Response:
 
 
 def rerank(service: Service, body: RerankBody, headers: Headers) -> Response:
-    texts = [each.get("text") if isinstance(each, dict) else each for each in body.documents]
+    documents = [body.documents] if isinstance(body.documents, str) else body.documents
+    texts = [
+        each.get("text") if isinstance(each, dict) and _MEDIA_KEYS.isdisjoint(each) else each
+        for each in documents
+    ]
     if not all(isinstance(text, str) for text in texts):
         raise RequestError("Each of documents must be a string, or {'text': ...}.", "documents")
 
@@ -209,7 +247,7 @@ def _reply(
     fields: Callable[[list[Vector]], Json],
 ) -> Response:
     service.check_health(needs_weights=True)
-    work = replace(work, jobs=[with_adapter(job, service.adapter) for job in work.jobs])
+    work = replace(work, jobs=[service.own(job) for job in work.jobs])
     request_id = f"{prefix}-{request_name(headers, body.request_id)}"
     tokens = sum(len(job.prompt_token_ids) for job in work.jobs)
     values = len(work.jobs) * service.llm.core.pooler.task.width

@@ -1,0 +1,53 @@
+"""The modules of sentence-transformers that a pooled vector passes through."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stoker.checkpoint.sentence_modules import Dense, Head, Layer, LayerNorm
+from stoker.errors import StartError
+from stoker.llm.pooling.activations import Vector, activation_named, normalised
+from stoker.models.pooling import Method
+
+LAYER_NORM_EPS = 1e-5  # torch's default, which no file changes
+
+
+def checked_width(head: Head, method: Method, width: int) -> int:
+    """Of the head's result. Layers on tokens run after the pooling, where that gives the same."""
+    for layer in head.layers[: head.num_before_pooling]:
+        is_affine = isinstance(layer, Dense) and layer.activation.endswith("Identity")
+        if method == "max" or (method == "mean" and not is_affine):
+            raise StartError(
+                f"A {type(layer).__name__} module on token_embeddings is supported before cls or "
+                "lasttoken pooling, and a Dense with no activation before mean too, but this model "
+                f"pools by {method}: choose another model."
+            )
+    for layer in head.layers:
+        inputs = outputs = len(layer.weight) if isinstance(layer, LayerNorm) else width
+        if isinstance(layer, Dense):
+            activation_named(layer.activation)
+            outputs, inputs = layer.matrix.shape
+        if inputs != width:
+            raise StartError(
+                f"A {type(layer).__name__} module takes {inputs} values, but gets {width}: check "
+                "that modules.json belongs to this model."
+            )
+        width = outputs
+    return width
+
+
+def apply(layer: Layer, x: Vector) -> Vector:
+    if isinstance(layer, Dense):
+        y = activation_named(layer.activation)(_product(layer.matrix, x) + layer.bias)
+        if not layer.adds_input:
+            return y
+        return y + (x if layer.projection is None else _product(layer.projection, x))
+    if isinstance(layer, LayerNorm):
+        scaled: Vector = (x - x.mean()) / np.sqrt(x.var() + np.float32(LAYER_NORM_EPS))
+        return scaled * layer.weight + layer.bias
+    return normalised(x)
+
+
+def _product(matrix: Vector, x: Vector) -> Vector:
+    product: Vector = np.einsum("oi,i->o", matrix, x)  # BLAS would start threads of its own
+    return product
