@@ -33,6 +33,8 @@ UPDATE_CHECK_SECONDS = 2  # after a start, so that its first requests have the G
 
 Answer = TypeVar("Answer")
 
+_checked: set[Path] = set()  # the snapshots for which this process has looked for an update
+
 
 class UnavailableError(StartError):
     """The hub did not answer, refused, or may not be asked. The cache may still suffice."""
@@ -125,8 +127,9 @@ class HubRepository:
 
     def check_for_update(self, fix: str) -> None:
         """Returns at once, and later says if the branch has moved on."""
-        if not self._may_be_stale or self._failure:
+        if not self._may_be_stale or self._failure or self.path in _checked:
             return
+        _checked.add(self.path)
         if not (_is_set("STOKER_NO_UPDATE_CHECK") or _offline_variable()):
             timer = threading.Timer(UPDATE_CHECK_SECONDS, self._report_update, [fix])
             timer.name, timer.daemon = "stoker-update-check", True
