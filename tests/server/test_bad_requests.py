@@ -133,7 +133,8 @@ def refusal(server, path, body=None, **options):
     status, data = server.request(path, body, **options)
     error = json.loads(data)["error"]
     assert error.keys() == {"message", "type", "param", "code"}
-    assert error["code"] == status
+    overflows = path == CHAT and "leaves no room" in error["message"]
+    assert error["code"] == ("context_length_exceeded" if overflows else status)
     assert 10 < len(error["message"]) < 300
     return status, error["param"]
 
