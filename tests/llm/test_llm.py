@@ -88,9 +88,11 @@ def test_chat(parrot):
     assert texts(llm.chat([HI, HI])) == ["[user]hi"] * 2
 
     llm = LLM(
-        "parrot", chat_template="{{ a }}{{ b }}", default_chat_template_kwargs={"a": 1, "b": 2}
+        "parrot",
+        chat_template="{{ a }}{{ b }}{{ messages[0].content }}",
+        default_chat_template_kwargs={"a": 1, "b": 2},
     )
-    assert llm.chat(HI, chat_template_kwargs={"b": 3})[0].prompt == "13"
+    assert llm.chat(HI, chat_template_kwargs={"b": 3})[0].prompt == "13hi"
     with pytest.raises(RequestError, match="option of its own"):
         llm.chat(HI, chat_template_kwargs={"messages": []})
 

@@ -186,7 +186,13 @@ def test_a_chat_echoes_the_message_that_it_continues(parrot):
             {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": 7}},
             "user: hé\nassistant (7):",
         ),
-        ({"chat_template": "{{ documents[0].text }}", "documents": [{"text": "x"}]}, "x"),
+        (
+            {
+                "chat_template": "{{ documents[0].text }}{{ messages[0].content }}",
+                "documents": [{"text": "x"}],
+            },
+            "xhé",
+        ),
     ],
 )
 def test_chat_options_reach_the_template_on_both_routes(parrot, fields, prompt):

@@ -44,6 +44,7 @@ class ControlTokens:
 
     def mark(self, text: str) -> str:
         """With every control token marked. It is slow on long texts: see `Phrases`."""
+        end = 0  # of the last token
 
         def swapped(first: re.Match[str]) -> str:
             nonlocal end
@@ -52,7 +53,6 @@ class ControlTokens:
             end = first.start() + len(token)
             return self._stand_ins[first[0]]
 
-        end = 0
         return self._first.sub(swapped, text)
 
     def spell(self, marked: str) -> str:

@@ -184,18 +184,18 @@ def _part_text(part: object, where: str) -> str:
 
 def _parsed_call(call: object, where: str) -> dict[str, Any]:
     """The API carries a call's arguments as a JSON string, but templates expect an object."""
+    if not isinstance(call, Mapping) or not isinstance(call.get("function", call), Mapping):
+        raise RequestError(f"A call in {where} must be an object.", "messages")
+    parsed = dict(call)
     match call:
         case {"function": {"arguments": str(text)} as function}:
-            call = {**call, "function": {**function, "arguments": _arguments(text, where)}}
+            parsed["function"] = {**function, "arguments": _arguments(text, where)}
         case {"type": "custom", "custom": {"name": str(name), "input": str(text)}}:
             called = {"name": name, "arguments": {"input": text}}
-            call = {"id": call.get("id"), "type": "function", "function": called}
-    found = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(found, Mapping):
-        raise RequestError(f"A call in {where} must be an object.", "messages")
-    if not isinstance(found.get("arguments") or {}, Mapping):
+            parsed = {"id": parsed.get("id"), "type": "function", "function": called}
+    if not isinstance(parsed.get("function", parsed).get("arguments") or {}, Mapping):
         raise RequestError(f"The arguments in {where} must be a JSON object.", "messages")
-    return dict(call)
+    return parsed
 
 
 def _arguments(text: str, where: str) -> object:

@@ -34,7 +34,7 @@ class Speech:
         if message["role"] != "assistant":
             return message
         said = {key: message[key] for key in message.keys() & {"content", "reasoning"}}
-        return message | map_texts(self._mark, said)
+        return {**message, **map_texts(self._mark, said)}
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
         """As the model would write it, with the format's markers marked and not the arguments'."""
