@@ -194,6 +194,8 @@ def open_files(place: str, hub_cache: str | None) -> Stored:
     header = read_header(path_of(WEIGHTS, no_pickles))
     if header.problem:
         raise StartError(header.problem)
+    if hub:
+        hub.check_for_update(f"run `hf download {place}`, and load it again")
     return Stored(config, header.tensors, partial(_read, header))
 
 
