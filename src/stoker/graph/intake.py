@@ -186,7 +186,7 @@ class Intake:
     def _is_second_end(self, name: str, tensor: Tensor | None) -> bool:
         """The table or the head may make a tied matrix, and the other must then be the same."""
         ends = self._tied_ends
-        ends[name] = tensor and fingerprint(tensor)
+        ends[name] = fingerprint(tensor) if tensor else None
         if len(set(ends.values()) - {None}) > 1:
             raise RequestError(
                 f"{' and '.join(ends)} differ, but this model was started with them tied: start "

@@ -116,7 +116,8 @@ def _split_as_tekken(tokenizer: Tokenizer) -> None:
 def _steps(tokenizer: Tokenizer) -> list[Any]:
     """Of the pre-tokenizer. A change to one reaches the tokenizer."""
     whole: Any = tokenizer.pre_tokenizer
-    return list(whole) if isinstance(whole, pre_tokenizers.Sequence) else [whole]
+    is_sequence = isinstance(whole, pre_tokenizers.Sequence)
+    return list(whole) if is_sequence else [whole]
 
 
 _CLASSES = {

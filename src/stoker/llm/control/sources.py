@@ -88,5 +88,8 @@ def _folder(folder: Path, catalogue: Catalogue) -> Announced:
             yield name, files.read(name)
             files.release()
 
-    ends = {name: files.read(name) for name in files.tensors if catalogue.is_tied(name)}
-    return Announced({**files.tensors, **ends}.items(), pairs())
+    headers = (
+        (name, files.read(name) if catalogue.is_tied(name) else info)
+        for name, info in files.tensors.items()
+    )
+    return Announced(headers, pairs())
