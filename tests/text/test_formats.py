@@ -225,6 +225,7 @@ WRITERS = {
     ),
     "id": ("mistral_old", turns(_OLD_MISTRAL)),
     "new line": ("hermes", turns("{{ '\\n' }}" + HERMES_CALL)),
+    "escapes": ("hermes", turns(HERMES_CALL.replace("tojson", "tojson(ensure_ascii=true)"))),
     "chained": ("harmony", HARMONY.replace("<|call|>", "<|end|>")),
 }
 

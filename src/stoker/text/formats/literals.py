@@ -48,11 +48,8 @@ class PythonLiterals:
 
 def read_python(reader: ReplyReader, end: str) -> Steps[str]:
     """Translate a value to JSON, which passes as it is. Returns `end`, if that came."""
-    cursor, write = reader.cursor, reader.arguments
-    while (found := (yield from cursor.until(end, *CONSTANTS, *"'\"", into=write))) not in (
-        end,
-        "",
-    ):
+    cursor, write, markers = reader.cursor, reader.arguments, (end, *CONSTANTS, "'", '"')
+    while (found := (yield from cursor.until(*markers, into=write))) not in (end, ""):
         if found in CONSTANTS:
             write(CONSTANTS[found])
             continue
