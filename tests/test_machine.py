@@ -77,7 +77,7 @@ def test_a_system_that_never_overcommits(root):
     assert found == (8 * GIB, 5 * GIB, "vm.overcommit_memory=2", True)
 
 
-@pytest.mark.parametrize("flag", ["-v", "-d"])
+@pytest.mark.parametrize("flag", ["-v", pytest.param("-d", marks=pytest.mark.slow)])
 def test_the_default_cache_fits_in_a_ulimit(tmp_path, flag):
     save(random_model("llama", max_position_embeddings=1 << 17), tmp_path)
     script = (

@@ -131,6 +131,7 @@ def test_a_cold_start_outlasts_a_busy_hub_and_takes_what_a_folder_would_give(hub
     assert hub.report().templates == templates
 
 
+@pytest.mark.slow
 def test_a_newer_commit_is_announced_after_the_start_and_taken_if_its_branch_is_named(hub):
     assert "newer" not in hub.report().log
     hub.commit = NEWER
