@@ -130,7 +130,7 @@ class Walk:
         if is_record(kind):
             needed = {key: kinds for key, (kinds, must) in fields(kind).items() if must}
             least = {key: self._examples(kinds[0], key)[0] for key, kinds in needed.items()}
-            return [least | self._samples.get(f"<{tag(kind)}>", {})]
+            return [least | self._samples.get(f"<{tag(kind)}>" if tag(kind) else name, {})]
         if not isinstance(kind, type):
             return [kind]
         return self._samples.get((name, kind)) or PLAIN_SAMPLES[kind]

@@ -18,14 +18,15 @@ from tests.server.sdk_types import Walk, matches
 
 USER = {"role": "user", "content": "Hi"}
 FILES = [base64.b64encode(each).decode() for each in (b"one", b"two")]
+# By a field's name and type. What else a record needs is under its tag, or its field's name.
 SAMPLES = {
     ("arguments", str): ['{"a": 1}', '{"a": 2}'],
     ("file_data", str): FILES,
     ("logit_bias", dict): [{"1": 1}, {"1": 2}],
     ("tools", dict): [{"type": "function", "name": x, "function": {"name": x}} for x in "ab"],
-    "<json_schema>": {"json_schema": {"name": "a", "schema": {}}},
+    "json_schema": {"schema": {}},
     "<document>": {"source": {"type": "text", "data": "a"}},
-    "<file>": {"file": {"file_data": FILES[0]}},
+    "file": {"file_data": FILES[0]},
     "<input_file>": {"file_data": FILES[0]},
     "<input_image>": {"image_url": "a"},
     "<computer_screenshot>": {"image_url": "a"},

@@ -132,7 +132,7 @@ class BlockReader(Transcript):
         listed = [content] if isinstance(content, str) else content
         return list(self.content(listed, where, self._parts))
 
-    def _hosted_result(self, content: object, where: str) -> object:
+    def _hosted_result(self, content: Any, where: str) -> object:
         """Of a tool that Anthropic's servers ran, earlier in the conversation."""
         match content:
             case {"type": "web_fetch_result", "content": document}:

@@ -75,7 +75,7 @@ def _description(tool: Json) -> object:
     """Templates have no other place for what else is said of a tool."""
     more = []
     match tool.get("format"):
-        case {"grammar": {"definition": str()} as grammar} | ({"definition": str()} as grammar):
+        case {"grammar": dict(grammar)} | dict(grammar) if "definition" in grammar:
             notice("The grammar of a custom tool is shown to the model, but is not enforced.")
             kind = "regular expression" if grammar.get("syntax") == "regex" else "grammar"
             more.append(f"The input has this {kind}:\n{grammar['definition']}")

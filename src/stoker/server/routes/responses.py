@@ -159,7 +159,7 @@ def _respond(service: Service, body: ResponsesBody) -> Response:
     return ResponseWriter(run, body.settings(), earlier + items, tools).reply(body.stream)
 
 
-def _structure(text_format: object) -> tuple[Json | None, object]:
+def _structure(text_format: Any) -> tuple[Json | None, object]:
     """Keywords of `StructuredOutputsParams`, and the format's description."""
     match text_format:
         case None | {"type": "text"}:

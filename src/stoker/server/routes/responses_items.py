@@ -145,8 +145,8 @@ class ItemReader(Transcript):
 
     def _foreign_output(self, fields: Json, where: str) -> object:
         match fields.get("output"):
-            case {"type": "computer_screenshot"} as screenshot:
-                picture = self._parts(screenshot | {"type": "input_image"}, f"{where}.output")
+            case {"type": "computer_screenshot", **source}:
+                picture = self._parts({"type": "input_image", **source}, f"{where}.output")
                 return [as_text(fields_of(fields, ["output"])), *picture]
             case {"frames": _} | {"audio": _}:
                 raise self.error(f"{where}.output", "is a clip; send its frames as images")

@@ -50,7 +50,7 @@ def update_tools(offer: Offer, update: object, where: str) -> None:
                 raise RequestError(f"{where} needs a definition or a reference for each.", "input")
 
 
-def _switch(offer: Offer, reference: object, on: bool, where: str) -> None:
+def _switch(offer: Offer, reference: Any, on: bool, where: str) -> None:
     match reference:
         case {"type": "function" | "custom", "name": str(name)}:
             offer.switch("tool", full_name(name, reference.get("namespace")), on)
