@@ -13,8 +13,11 @@ from stoker.errors import RequestError
 from stoker.text.deep_stack import run_with_stack
 from stoker.text.tokenizer import Tokenizer
 
-# Each optional property that may come next is a few items of the parser.
-_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=200_000)
+# Each optional property that may come next is an item of the parser, and a pattern with a few
+# look-aheads takes several times the usual fuel.
+_LIMITS = LLParserLimits(
+    verbose_errors=False, max_items_in_row=20_000, step_max_items=200_000, step_lexer_fuel=2_000_000
+)
 _MAX_ERROR_LENGTH = 400
 
 # Masks take their time from the steps that all requests share. A usual one takes a millisecond or
@@ -170,4 +173,6 @@ def _complaint(matcher: LLMatcher) -> str:
     text = matcher.get_error().removesuffix("<non-verbose/>").strip()
     if text == "NoExtensionBias":
         return "no text can satisfy it"
+    if "grammar.symbols.len()" in text:  # it numbers them in 16 bits
+        return "its grammar is too large; simplify it"
     return text if len(text) <= _MAX_ERROR_LENGTH else text[:_MAX_ERROR_LENGTH] + "..."

@@ -8,9 +8,10 @@ from stoker.text.grammar_source import WHITE_SPACE
 from stoker.text.marks import Marks
 from stoker.text.schema.bare import bare_text, limited_types, nesting_type, scalars_terminal
 from stoker.text.schema.document import Node
-from stoker.text.schema.forms import Forms, Members
+from stoker.text.schema.forms import Forms, Members, Text
 from stoker.text.schema.limits import Budget
 from stoker.text.schema.normalise import Normaliser
+from stoker.text.schema.numerals import has_terminal
 from stoker.text.schema.rules import NUM_BITS, Rules
 from stoker.text.schema.shapes import Number, Object, String, Values
 from stoker.text.schema.strings import quoted
@@ -20,7 +21,6 @@ from stoker.text.schema.writer import (
     Key,
     Layout,
     Spelling,
-    Text,
     Writer,
     bare_spellings,
     json_layout,
@@ -122,7 +122,7 @@ class Lark:
             own = [quoted(x) for each in values for x in bare_spellings(each, constants)]
             return "", self.rule(" | ".join([self._writer(nested).one_of(forms), *own]))
         path, why = node[0].path if node else "#", "it cannot be told from a string in this format"
-        if any(isinstance(each, Number) and each.step not in (None, 1) for each in forms):
+        if any(isinstance(each, Number) and not has_terminal(each) for each in forms):
             self._normaliser.leave("multipleOf", path, why)
         reserved = {"array", "object"} & set(read_as)
         if String() in forms:

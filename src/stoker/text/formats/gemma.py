@@ -19,7 +19,8 @@ from stoker.text.tools import Schema, ToolUse, inlined
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
-    from stoker.text.schema.writer import Key, Text
+    from stoker.text.schema.forms import Text
+    from stoker.text.schema.writer import Key
 
 _OPEN, _CLOSE, _FENCE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _TURN, _TURN_END, _RESULT_END = "<|turn>", "<turn|>\n", "<tool_response|>"

@@ -13,7 +13,8 @@ from stoker.text.reply import ReplyReader
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
-    from stoker.text.schema.writer import Key, Text
+    from stoker.text.schema.forms import Text
+    from stoker.text.schema.writer import Key
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Python's, and JSON's
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence, Set
 
-from stoker.text.schema.forms import Form, Items, Members, Selection
-from stoker.text.schema.numerals import number_terminal
+from stoker.text.schema.forms import Form, Items, Members, Selection, Text
+from stoker.text.schema.numerals import has_terminal, number_terminal, without_step
 from stoker.text.schema.shapes import INTEGER, Number, String, Values
 from stoker.text.schema.strings import bare_terminal, quoted
-from stoker.text.schema.writer import Constants, Text, bare_spellings
+from stoker.text.schema.writer import Constants, bare_spellings
 
 ANY_TEXT = "/(?s:.*)/"
 _SPACES = r"/[ \t\r\n]*/"
@@ -62,5 +62,9 @@ def scalars_terminal(
     texts += [listed] if (listed := [each for each in values if isinstance(each, str)]) else []
     options = [f"({bare_text(each, end)}{unlike})" for each in texts]
     options += (quoted(text) for each in values for text in bare_spellings(each, constants))
-    options += (number_terminal(each) for each in forms if isinstance(each, Number))
+    options += (
+        number_terminal(each if has_terminal(each) else without_step(each))
+        for each in forms
+        if isinstance(each, Number)
+    )
     return f"({' | '.join(options)})" if options else ""

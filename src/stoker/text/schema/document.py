@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import unquote, urljoin
 
 from stoker.text.schema.limits import Budget, Unenforceable
 
@@ -67,7 +68,9 @@ class Document:
         if (key := (id(schema), "")) not in self._terms:
             match schema:
                 case {"$id": str(name)} if len(name) + len(base) <= 10 * _MAX_PATH_LENGTH:
-                    base = urldefrag(urljoin(base, name)).url
+                    address = name.partition("#")[0]
+                    with suppress(ValueError):
+                        base = urljoin(base, address) if address else base
             path = path if len(path) <= _MAX_PATH_LENGTH else f"...{path[-_MAX_PATH_LENGTH:]}"
             self._terms[key] = Term(schema, path, base)
         return self._terms[key]

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from stoker.text.schema.document import Node
 from stoker.text.schema.limits import Unenforceable
 from stoker.text.schema.normalise import Normaliser, keywords_of
-from stoker.text.schema.numerals import multiples_grammar, number_terminal
+from stoker.text.schema.numerals import (
+    has_terminal,
+    multiples_grammar,
+    number_terminal,
+    without_step,
+)
 from stoker.text.schema.regular import Regular, complement
 from stoker.text.schema.shapes import (
-    INTEGER,
     Array,
     Number,
     Object,
@@ -24,7 +29,10 @@ from stoker.text.schema.shapes import (
     conjoined,
 )
 
-_MAX_COUNTED = 64  # a range of so few integers is a list of values, where items must be unique
+Text = Sequence[str] | String  # a set of strings
+
+_MAX_LISTED = 1000  # a range of so few integers may be taken as a list of them
+_STEPS_FOR_MULTIPLES = 200
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Members:
 
     named: dict[str, Node]  # in the order of the schema
     required: frozenset[str]
-    others: list[tuple[String, Node]]  # sets of further keys, which are apart, and their values
+    others: Sequence[tuple[Text, Node]]  # sets of further keys, which are apart, and their values
     least: int
     most: float
 
@@ -66,8 +74,8 @@ class Forms:
         self._normaliser = normaliser
         self._strings, self._budget = normaliser.strings, normaliser.budget
         self._possible: dict[Node, bool] = {}
-        self._open: set[Node] = set()
-        self._num_cycles = 0
+        self._unsettled: dict[Node, list[Node]] = {}  # and the nodes that wait for each
+        self._to_try: deque[Node] = deque()  # the first is being tried
 
     def of(self, node: Node, *, closed: bool) -> list[Form]:
         """If `closed`, an object that lists its keys has no others, unless it says so."""
@@ -75,20 +83,37 @@ class Forms:
         shapes = filter(self._holds_a_value, self._normaliser.shapes(node))
         return [self._form(each, path, closed) for each in shapes]
 
+    def identity(self, node: Node) -> Hashable:
+        """The same for all references to one schema."""
+        return tuple(map(id, self._normaliser.shapes(node)))
+
     def is_possible(self, node: Node) -> bool:
-        """Whether a finite value passes it."""
+        """Whether a finite value passes it. While that is being settled, whether one is known."""
         if node in self._possible:
             return self._possible[node]
-        if node in self._open:
-            self._num_cycles += 1
-            return False
-        self._open.add(node)
-        num_cycles = self._num_cycles
-        found = any(map(self._holds_a_value, self._normaliser.shapes(node)))
-        self._open.remove(node)
-        if found or num_cycles == self._num_cycles or not self._open:
-            self._possible[node] = found  # else it may yet be, by way of a node that is open
-        return found
+        if not self._to_try:
+            return self._settle(node)
+        if node not in self._unsettled:
+            self._to_try.append(node)
+        self._unsettled.setdefault(node, []).append(self._to_try[0])
+        return False
+
+    def _settle(self, root: Node) -> bool:
+        """A node is tried again whenever one that it has asked about turns out to be possible."""
+        self._unsettled[root], queued = [], set()
+        self._to_try.append(root)
+        while self._to_try:
+            queued.discard(node := self._to_try[0])
+            shapes = self._normaliser.shapes(node)
+            if node not in self._possible and any(map(self._holds_a_value, shapes)):
+                self._possible[node] = True
+                waiting = [x for x in dict.fromkeys(self._unsettled.pop(node)) if x not in queued]
+                self._to_try += waiting
+                queued.update(waiting)
+            self._to_try.popleft()
+        self._possible |= dict.fromkeys(self._unsettled, False)
+        self._unsettled.clear()
+        return self._possible[root]
 
     def dead_end(self) -> str:
         """For a schema that no value passes: the innermost part that is to blame, in words."""
@@ -97,7 +122,7 @@ class Forms:
             seen.add(node)
             match self._normaliser.shapes(node):
                 case [Object() as shape]:
-                    needed = (self._normaliser.value_of(shape, name) for name in shape.required)
+                    needed = (self._strings.value_of(shape, name) for name in shape.required)
                     node = next((each for each in needed if not self.is_possible(each)), node)
         keywords = (x for term in node if isinstance(term.schema, dict) for x in keywords_of(term))
         return f"{', '.join(dict.fromkeys(keywords)) or 'the schema'} at {node[0].path}"
@@ -105,23 +130,27 @@ class Forms:
     def without_impossible(self, shape: Object) -> Members:
         """For an object that holds no value: as if it required only what it can have."""
         required = {name: None for name in shape.required if self._may_have(shape, name)}
-        return self._members(replace(shape, required=required, least=0, most=math.inf), closed=True)
+        return self._members(
+            replace(shape, required=required, least=0, most=math.inf), closed=shape.lists_keys
+        )
 
     def _holds_a_value(self, shape: Shape) -> bool:
+        """It asks about all that it needs, so that those are settled side by side."""
         self._budget.spend()
         match shape:
-            case Number(step=None):
-                return bool(number_terminal(shape))
+            case Number() if has_terminal(shape):
+                self._budget.spend(len(terminal := number_terminal(shape)) // 20)
+                return bool(terminal)
             case String():
                 return self._may_exist(shape)
             case Array():
                 needed = map(shape.item, range(min(shape.least, len(shape.first) + 1)))
-                if not all(map(self.is_possible, needed)):
+                if False in [self.is_possible(each) for each in needed]:
                     return False
                 values = self._countable(shape) if shape.is_unique and shape.least else None
                 return values is None or len(values) >= shape.least
             case Object():
-                if not all(self._may_have(shape, name) for name in shape.required):
+                if False in [self._may_have(shape, name) for name in shape.required]:
                     return False
                 if shape.least <= len(shape.required):
                     return len(shape.required) <= shape.most
@@ -147,19 +176,31 @@ class Forms:
                 members = self._members(shape, closed=closed and shape.lists_keys)
                 if not members.others and len(members.named) < shape.least:
                     members = self._members(shape, closed=False)
-                others = [(self._string(keys, path), value) for keys, value in members.others]
-                return replace(members, others=others)
+                return members
         return shape
 
-    def _number(self, shape: Number, path: str) -> Number:
-        if shape.step is not None and shape.step != 1:
-            self._budget.spend(200)
-            try:
-                multiples_grammar(shape)
-            except Unenforceable as error:
-                self._normaliser.leave("multipleOf", path, error)
-                return replace(shape, step=INTEGER.step if shape.step.denominator == 1 else None)
+    def _number(self, shape: Number, path: str) -> Number | Values:
+        if has_terminal(shape):
+            return shape
+        if (values := self._multiples(shape)) is not None:
+            return Values.of(values)
+        try:
+            multiples_grammar(shape)
+        except Unenforceable as error:
+            self._normaliser.leave("multipleOf", path, error)
+            return without_step(shape)
+        self._budget.spend(_STEPS_FOR_MULTIPLES + shape.step.numerator if shape.step else 0)
         return shape
+
+    def _multiples(self, shape: Shape) -> list[Scalar] | None:
+        """If it is a few integers."""
+        if not isinstance(shape, Number) or shape.step is None or shape.step.denominator > 1:
+            return None
+        least, most = shape.multiples()
+        if math.inf in (-least, most) or most - least >= _MAX_LISTED:
+            return None
+        self._budget.spend(int(most - least))
+        return [each * shape.step.numerator for each in range(int(least), int(most) + 1)]
 
     def _string(self, shape: String, path: str) -> String:
         try:
@@ -187,15 +228,9 @@ class Forms:
         """The values that its items may have, if they are few enough to list."""
         values: list[Scalar] = []
         for each in self._normaliser.shapes(shape.rest):
-            if isinstance(each, Values):
-                values += each.all
-                continue
-            if not isinstance(each, Number) or each.step is None or each.step.denominator > 1:
+            if (some := each.all if isinstance(each, Values) else self._multiples(each)) is None:
                 return None
-            least, most = each.multiples()
-            if math.inf in (-least, most) or most - least >= _MAX_COUNTED:
-                return None
-            values += (n * each.step.numerator for n in range(int(least), int(most) + 1))
+            values += some
         self._budget.spend(len(values))
         return None if shape.first else Values.of(values).all
 
@@ -208,26 +243,27 @@ class Forms:
         names = [name for name in dict.fromkeys(offered) if self._may_have(shape, name)]
         taken = frozenset([*offered, *shape.implied])
         patterns = [x for rule in shape.rules for x in (rule.pattern, *rule.but_patterns) if x]
-        others = []
+        others, path = [], shape.keys[0].path if shape.keys else "#"
         for each in keys:
             if isinstance(each, String):
                 free = replace(each, excluded=each.excluded | taken)
                 for some, held in self._parted(free, list(dict.fromkeys(patterns))):
                     node = _value_by_patterns(shape, held)
                     if (node or not closed) and self.is_possible(node):
-                        others.append((some, node))
-        named = {name: self._normaliser.value_of(shape, name) for name in names}
+                        others.append((self._string(some, path), node))
+        named = {name: self._strings.value_of(shape, name) for name in names}
         return Members(named, frozenset(shape.required), others, shape.least, shape.most)
 
     def _may_have(self, shape: Object, name: str) -> bool:
         keys = self._normaliser.shapes(shape.keys)
         is_key = not shape.keys or any(admits(x, name, self._strings.matches) for x in keys)
-        return is_key and self.is_possible(self._normaliser.value_of(shape, name))
+        return is_key and self.is_possible(self._strings.value_of(shape, name))
 
     def _parted(
         self, keys: String, patterns: list[Regular]
     ) -> Iterator[tuple[String, frozenset[Regular]]]:
         """The keys, in groups that have the same of the patterns."""
+        self._budget.spend(1 + len(keys.patterns) + len(patterns))
         is_endless = keys.most == math.inf and not (keys.patterns or keys.formats)
         if not is_endless and not self._may_exist(keys):
             return

@@ -147,13 +147,13 @@ class Keywords:
                 return self._format(term)
             case "items" if isinstance(value, list):
                 rest = self._node(term, "additionalItems") if "additionalItems" in schema else ()
-                return Array(first=self._nodes(term, keyword), rest=rest)
+                return Array(first=self._nodes(term, keyword), rest=rest, num_declared=len(value))
             case "items":
                 first = schema.get("prefixItems")
                 skipped = len(first) if isinstance(first, list) else 0
                 return Array(first=((),) * skipped, rest=self._node(term, keyword))
             case "prefixItems":
-                return Array(first=self._nodes(term, keyword))
+                return Array(first=self._nodes(term, keyword), num_declared=len(value))
             case "uniqueItems":
                 return Array(is_unique=True) if value else None
             case "contains" if schema.get("minContains") == 0 and "maxContains" not in schema:

@@ -6,7 +6,6 @@ keywords become unions and intersections of shapes. Each keyword that is left go
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -23,6 +22,7 @@ from stoker.text.schema.keywords import (
     of_values,
 )
 from stoker.text.schema.limits import Budget, Unenforceable
+from stoker.text.schema.overlaps import Overlaps
 from stoker.text.schema.shapes import (
     ANYTHING,
     NULL,
@@ -33,6 +33,7 @@ from stoker.text.schema.shapes import (
     Shape,
     String,
     Values,
+    by_name,
     conjoined,
     intersection,
     weight,
@@ -65,6 +66,7 @@ class Normaliser:
         self._one_of_is_any_of = one_of_is_any_of
         self._document = Document(schema, budget)
         self._keywords = Keywords(self._document, self.strings)
+        self._overlaps = Overlaps(budget, self.strings, self._peek)
         self._terms: dict[Term, list[Shape]] = {}
         self._nodes: dict[Node, list[Shape]] = {}
         self._num_looks = 0  # by `_peek`, that are under way
@@ -85,18 +87,6 @@ class Normaliser:
 
     def leave(self, keyword: str, path: str, why: object) -> None:
         self._leave(f"{keyword} at {path} cannot be enforced: {why}")
-
-    def value_of(self, shape: Object, name: str) -> Node:
-        self.budget.spend(1 + len(shape.rules))
-        node = conjoined(shape.named.get(name, ()), shape.implied.get(name, ()))
-        for rule in shape.rules:
-            if (
-                name not in rule.but_names
-                and (rule.pattern is None or self.strings.has(rule.pattern, name))
-                and not any(self.strings.has(each, name) for each in rule.but_patterns)
-            ):
-                node = conjoined(node, rule.value)
-        return node
 
     def _read(self, term: Term) -> list[Shape]:
         if term in self._terms:
@@ -163,6 +153,7 @@ class Normaliser:
     def _failing(self, term: Term) -> list[Shape]:
         """A value fails a schema by failing any one of its keywords."""
         shapes = self._any(self._breaking(each, term) for each in keywords_of(term))
+        shapes = [_undeclared(each) for each in shapes]
         if term.schema.get("nullable") is True:
             return self._both(shapes, of_other_types("null"))
         return shapes
@@ -214,10 +205,10 @@ class Normaliser:
             return self._any(options)
         kept = list(options)
         try:
-            for index, rival in self._rivals(options):
+            for index, rival in self._overlaps.rivals(options):
                 kept[index] = self._any(
                     [shape]
-                    if all(self._are_apart(shape, each) for each in options[rival])
+                    if all(self._overlaps.are_apart(shape, each) for each in options[rival])
                     else self._both([shape], self._opposite(parts[rival], "oneOf"))
                     for shape in kept[index]
                 )
@@ -228,53 +219,8 @@ class Normaliser:
             kept = options
         return self._any(kept)
 
-    def _rivals(self, options: list[list[Shape]]) -> Iterator[tuple[int, int]]:
-        """The pairs that no value or tag tells apart, so that a long union takes linear time."""
-        tags = [[self._tags(shape) for shape in option] for option in options]
-        distinct = {(k, x) for option in tags for each in option for k in each for x in each[k]}
-        best = Counter(name for name, _ in distinct).most_common(1)
-        tag = best[0][0] if best else None
-        groups: dict[object, list[int]] = {}
-        untagged = [i for i, option in enumerate(tags) if any(tag not in each for each in option)]
-        for index, option in enumerate(tags):
-            for value in {x for each in option for x in each.get(tag, ())}:
-                groups.setdefault(value, []).append(index)
-        pairs = {(a, b) for a in untagged for b in self._counted(range(len(options)))}
-        pairs |= {(a, b) for group in groups.values() for a in group for b in self._counted(group)}
-        yield from sorted((a, b) for a, b in pairs | {(b, a) for a, b in pairs} if a != b)
-
-    def _counted(self, indices: range | list[int]) -> range | list[int]:
-        self.budget.spend(len(indices))
-        return indices
-
-    def _tags(self, shape: Shape) -> dict[str | None, list[object]]:
-        """The few values that it, or each required property, can have."""
-        if isinstance(shape, Values):
-            return {None: list(shape.by_key)}
-        tags: dict[str | None, list[object]] = {}
-        if isinstance(shape, Object):
-            for name in shape.required:
-                match self._peek(self.value_of(shape, name)):
-                    case [Values(by_key)]:
-                        self.budget.spend(len(by_key))
-                        tags[name] = list(by_key)
-        return tags
-
-    def _are_apart(self, a: Shape, b: Shape) -> bool:
-        return all(self._is_empty(each, depth=2) for each in self._both([a], [b]))
-
-    def _is_empty(self, shape: Shape, depth: int) -> bool:
-        """Only if that is sure."""
-        needed: Iterable[Node] = ()
-        if isinstance(shape, String):
-            return not self.strings.exist(shape)
-        if isinstance(shape, Object) and depth:
-            needed = (self.value_of(shape, name) for name in shape.required)
-        elif isinstance(shape, Array) and depth:
-            needed = map(shape.item, range(min(shape.least, len(shape.first) + 1)))
-        return any(all(self._is_empty(x, depth - 1) for x in self._peek(each)) for each in needed)
-
     def _peek(self, node: Node) -> list[Shape]:
+        """Its shapes, or more if they depend on a schema that is still being read."""
         self.budget.spend()
         self._num_looks += 1
         try:
@@ -342,10 +288,25 @@ def _may_hold(shape: Shape, kind: type) -> bool:
     return isinstance(shape, kind)
 
 
+def _undeclared(shape: Shape) -> Shape:
+    """A schema that a value fails has not evaluated any part of it."""
+    match shape:
+        case Object(rules=[_, *_]) | Array(rest=[_, *_]):
+            raise Unenforceable("it negates twice")
+        case Object() if shape.named:
+            return replace(shape, named={}, implied=by_name(shape.named, shape.implied))
+        case Array() if shape.num_declared:
+            return replace(shape, num_declared=0)
+    return shape
+
+
 def _with_rest(shape: Shape, keyword: str, node: Node) -> Shape:
     """With `node` for the properties or items of which no keyword has spoken."""
     if keyword == "unevaluatedItems":
-        return replace(shape, rest=shape.rest or node) if isinstance(shape, Array) else shape
+        if not isinstance(shape, Array) or shape.rest:
+            return shape
+        later = (conjoined(each, node) for each in shape.first[shape.num_declared :])
+        return replace(shape, first=(*shape.first[: shape.num_declared], *later), rest=node)
     if not isinstance(shape, Object) or any(each.pattern is None for each in shape.rules):
         return shape
     patterns = tuple(each.pattern for each in shape.rules if each.pattern)

@@ -11,8 +11,7 @@ import re
 import sys
 from collections.abc import Callable
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
-
-from llguidance import LLMatcher
+from functools import partial
 
 from stoker.text.schema.limits import Unenforceable
 from stoker.text.schema.shapes import INTEGER, Number
@@ -23,32 +22,55 @@ _ANY = rf"/-?{_WHOLE}{_FRACTION}([eE][+-]?[0-9]+)?/"
 _MAX_EXPONENT = 307
 _MAX_DIGITS = 80  # of a bound, beyond which it is rounded inwards; 256 bits take 78
 _MAX_EXACT = 2**53 - 1
+# llguidance has a state for each remainder, and takes gigabytes where there are millions.
+_MAX_STEP, _MAX_BOUNDED_STEP, _MIN_STEP = 10**5, 10**4, 1e-8
 _INFINITY = Decimal("inf")
 
 
+def has_terminal(shape: Number) -> bool:
+    """A multiple of a power of ten shows in the last digits. Others need `multiples_grammar`."""
+    step = shape.step or 1
+    return 1 in step.as_integer_ratio() and str(max(step.as_integer_ratio())).rstrip("0") == "1"
+
+
+def without_step(shape: Number) -> Number:
+    is_whole = shape.step is not None and shape.step.denominator == 1
+    return Number(shape.low, shape.high, INTEGER.step if is_whole else None)
+
+
 def number_terminal(shape: Number) -> str:
-    """Of a `step`, only whether it is whole counts. Empty if no numeral is in the range."""
+    """Empty if no numeral is in the range."""
     if shape == Number():
         return _ANY
+    step = shape.step or 1
+    zeros, places = (len(str(each)) - 1 for each in step.as_integer_ratio())
+    whole = f"(0|[1-9][0-9]*0{{{zeros}}})" if zeros else _WHOLE
     least, most = Number(shape.low, shape.high, INTEGER.step).multiples()
     low = Context(_MAX_DIGITS, ROUND_CEILING).create_decimal(least)
     high = Context(_MAX_DIGITS, ROUND_FLOOR).create_decimal(most)
-    options = _signed(lambda a, b: _between(_WHOLE, a, b), low, high, Decimal(1))
-    if shape.step is None or shape.step.denominator > 1:
+    options = _signed(partial(_between, whole), low, high, Decimal(1))
+    if shape.step is None or places:
         low, high = _double(*shape.low), _double(-shape.high[0], -shape.high[1]).copy_negate()
-        options += _signed(_decimals, low, high, Decimal(0))
+        rounded = partial(_between, rf"{_WHOLE}\.[0-9]{{1,{places}}}")
+        options += _signed(rounded if places else _decimals, low, high, Decimal(0))
     return f"({' | '.join(options)})" if options else ""
 
 
 def multiples_grammar(shape: Number) -> str:
-    """By llguidance's own reader, which alone can write multiples. Raises `Unenforceable`."""
+    """By llguidance's own reader, within what a double holds exactly. Raises `Unenforceable`."""
     assert shape.step is not None
     step, (least, most) = shape.step, shape.multiples()
-    most_steps = _MAX_EXACT // step.numerator // (1 if step.denominator == 1 else 10**3)
-    if not most_steps or least > most_steps or most < -most_steps:
-        raise Unenforceable("it or its bounds are too large")
+    digits = step
+    while digits.denominator > 1:
+        digits *= 10
+    is_bounded = least > -math.inf or most < math.inf
+    if digits > (_MAX_BOUNDED_STEP if is_bounded else _MAX_STEP) or step < _MIN_STEP:
+        raise Unenforceable("it has too many digits")
+    most_steps = (_MAX_EXACT if step == digits else 10**15) // digits
+    if least > most_steps or most < -most_steps:
+        raise Unenforceable("its bounds are too large")
     schema = {
-        "type": "integer" if step.denominator == 1 else "number",
+        "type": "integer" if step == digits else "number",
         "multipleOf": float(step),
         "x-guidance": {"whitespace_flexible": False},
     }
@@ -56,10 +78,7 @@ def multiples_grammar(shape: Number) -> str:
         schema["minimum"] = float(max(least, -most_steps) * step)
     if most < math.inf:
         schema["maximum"] = float(min(most, most_steps) * step)
-    grammar = f"%json {json.dumps(schema)}"
-    if LLMatcher.validate_grammar(f"start: {grammar}"):
-        raise Unenforceable("it has too many digits")
-    return grammar
+    return f"%json {json.dumps(schema)}"
 
 
 def spellings(number: float) -> list[str]:

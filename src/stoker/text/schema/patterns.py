@@ -41,6 +41,7 @@ _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "0": 0}
 _LINE_ENDS = ((10, 10), (13, 13), (0x2028, 0x2029))
 _WORD = chars(_CLASSES["w"])
 _MAX_COUNT = 2**30
+_STEPS_FOR_AN_ATOM = 5
 _STEPS_FOR_A_SEARCH = 10_000  # of all code points
 
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{(?=,?[0-9])([0-9]{0,20})(,?)([0-9]{0,20})\})\??")
@@ -77,7 +78,7 @@ class _Parser:
     def _alternatives(self) -> Regular:
         options: list[list[Regular]] = [[]]
         while self._text[self._at : self._at + 1] not in ("", ")"):
-            self._budget.spend()
+            self._budget.spend(_STEPS_FOR_AN_ATOM)
             if self._take("|"):
                 options.append([])
             else:

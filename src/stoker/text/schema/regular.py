@@ -14,6 +14,7 @@ Ranges = tuple[tuple[int, int], ...]  # inclusive, in order, and apart
 _LAST = 0x10FFFF
 _SURROGATES = (0xD800, 0xDFFF)  # no UTF-8 text holds them
 _MAX_SIZE = 200_000
+_MAX_BREADTH = 12  # each one more may double the time and the memory that llguidance takes
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -30,11 +31,12 @@ class Regular:
     shortest: int = 0  # no match is shorter, and none is longer than `longest`
     longest: float = 0
     size: int = 1  # when written out, as parts may be shared
+    breadth: int = 1  # how many patterns one text must match at once
     asserts: bool = False  # whether an assertion is anywhere in it
     is_classic: bool = True  # whether it has no intersection or complement
 
     def __post_init__(self) -> None:
-        if self.size > _MAX_SIZE:
+        if self.size > _MAX_SIZE or self.breadth > _MAX_BREADTH:
             raise Unenforceable("it is too complex")
 
 
@@ -105,6 +107,7 @@ def _over(
     longest: float,
     counts: tuple[int, float] = (1, 1),
 ) -> Regular:
+    breadths = [each.breadth - (each.kind == "not") for each in parts]
     return Regular(
         kind,
         tuple(parts),
@@ -112,6 +115,7 @@ def _over(
         shortest=shortest,
         longest=longest,
         size=1 + sum(each.size for each in parts),
+        breadth=max(1, sum(breadths) if kind == "both" else max(breadths, default=1)),
         asserts=any(each.asserts for each in parts),
         is_classic=kind not in ("both", "not") and all(each.is_classic for each in parts),
     )

@@ -65,6 +65,7 @@ class Array:
     first: tuple[Node, ...] = ()
     rest: Node = ()
     is_unique: bool = False
+    num_declared: int = 0  # of `first`, by `prefixItems`
 
     def item(self, index: int) -> Node:
         return self.first[index] if index < len(self.first) else self.rest
@@ -143,7 +144,8 @@ def intersection(a: Shape, b: Shape, matches: Matcher) -> Shape | None:
         case Number(), Number():
             number = Number(max(a.low, b.low), min(a.high, b.high), _common_step(a.step, b.step))
             least, most = number.multiples() if number.step else (0, 0)
-            return number if number.low <= number.high and least <= most else None
+            is_finite = least < math.inf and most > -math.inf
+            return number if number.low <= number.high and least <= most and is_finite else None
         case String() | Array() | Object(), String() | Array() | Object():
             least, most = max(a.least, b.least), min(a.most, b.most)
             return _sized(a, b, least, most) if least <= most else None
@@ -159,13 +161,14 @@ def _sized(a: Shape, b: Shape, least: int, most: float) -> Shape | None:
         case Array(), Array():
             indices = range(max(len(a.first), len(b.first)))
             first = tuple(conjoined(a.item(index), b.item(index)) for index in indices)
-            return Array(least, most, first, conjoined(a.rest, b.rest), a.is_unique or b.is_unique)
+            rest, num_declared = conjoined(a.rest, b.rest), max(a.num_declared, b.num_declared)
+            return Array(least, most, first, rest, a.is_unique or b.is_unique, num_declared)
         case Object(), Object():
             return Object(
                 least,
                 most,
-                _by_name(a.named, b.named),
-                _by_name(a.implied, b.implied),
+                by_name(a.named, b.named),
+                by_name(a.implied, b.implied),
                 {**a.required, **b.required},
                 a.rules + b.rules,
                 conjoined(a.keys, b.keys),
@@ -174,7 +177,7 @@ def _sized(a: Shape, b: Shape, least: int, most: float) -> Shape | None:
     return None
 
 
-def _by_name(a: Mapping[str, Node], b: Mapping[str, Node]) -> Mapping[str, Node]:
+def by_name(a: Mapping[str, Node], b: Mapping[str, Node]) -> Mapping[str, Node]:
     if not (a and b):
         return a or b
     return {**a, **{name: conjoined(a.get(name, ()), node) for name, node in b.items()}}

@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stoker.text.schema import patterns
 from stoker.text.schema.assertions import texts_holding
+from stoker.text.schema.document import Node
 from stoker.text.schema.limits import Budget, Unenforceable
 from stoker.text.schema.regular import (
     ANY_CHARACTER,
@@ -22,7 +23,7 @@ from stoker.text.schema.regular import (
     inverted,
     repeat,
 )
-from stoker.text.schema.shapes import String
+from stoker.text.schema.shapes import Object, String, conjoined
 from stoker.text.schema.string_formats import FORMATS
 
 # What JSON must escape, and DEL, which llguidance's short cut for strings takes to be escaped.
@@ -83,16 +84,30 @@ class Strings:
 
     def matches(self, shape: String, text: str) -> bool:
         is_possible = shape.least <= len(text) <= shape.most and text not in shape.excluded
-        return is_possible and all(self.has(each, text) for each in shape.patterns)
+        return is_possible and all(self._has(each, text) for each in shape.patterns)
 
-    def has(self, pattern: Regular, text: str) -> bool:
+    def value_of(self, shape: Object, name: str) -> Node:
+        """All that holds the property of that name."""
+        self._budget.spend(1 + len(shape.rules))
+        node = conjoined(shape.named.get(name, ()), shape.implied.get(name, ()))
+        for rule in shape.rules:
+            if (
+                name not in rule.but_names
+                and (rule.pattern is None or self._has(rule.pattern, name))
+                and not any(self._has(each, name) for each in rule.but_patterns)
+            ):
+                node = conjoined(node, rule.value)
+        return node
+
+    def _has(self, pattern: Regular, text: str) -> bool:
         self._budget.spend(5 + len(text))
         matcher, spelt = self._matcher(String(patterns=(pattern,))), list(quoted(text).encode())
         return matcher is not None and matcher.validate_tokens(spelt) == len(spelt)
 
     def _matcher(self, shape: String) -> LLMatcher | None:
         if shape not in self._matchers:
-            self._budget.spend(_STEPS_FOR_A_MATCHER + _language(shape).size + len(shape.excluded))
+            size = _language(shape).size * (1 + len(shape.patterns) // 4) + len(shape.excluded)
+            self._budget.spend(_STEPS_FOR_A_MATCHER + size)
             source = f"start: TEXT\nTEXT: {json_terminal(shape)}"
             matcher = LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()
@@ -102,13 +117,13 @@ class Strings:
         return self._matchers[shape]
 
 
+def format_named(name: str) -> Regular | None:
+    return _format(name) if name in FORMATS else None
+
+
 @cache
 def _format(name: str) -> Regular:
     return patterns.parse(FORMATS[name], Budget())
-
-
-def format_named(name: str) -> Regular | None:
-    return _format(name) if name in FORMATS else None
 
 
 @cache

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from stoker.text.schema.document import Node
-from stoker.text.schema.forms import Form, Forms, Items, Members, Selection
-from stoker.text.schema.numerals import multiples_grammar, number_terminal, spellings
+from stoker.text.schema.forms import Form, Forms, Items, Members, Selection, Text
+from stoker.text.schema.numerals import has_terminal, multiples_grammar, number_terminal, spellings
 from stoker.text.schema.rules import NUM_BITS, Listing, Rules
 from stoker.text.schema.shapes import Number, Scalar, String, Values
 from stoker.text.schema.strings import json_terminal, quoted
 
-Key = str | String
-Text = Sequence[str] | String
+Key = str | Text
 Constants = Callable[[bool | None], list[str]]  # the ways to write one
+
+# Each property that may come next is some items of the parser, whose time grows as their square.
+_MAX_OPTIONAL = 500
 
 
 class Spelling(Protocol):
@@ -70,26 +72,26 @@ class Writer:
         self._rules, self._forms = rules, forms
         self._spelling, self._layout = spelling, layout
         self._comma, self._colon = rules.terminal(layout.comma), rules.terminal(layout.colon)
-        self._written: dict[Node, str] = {}
+        self._written: dict[Hashable, str] = {}
         self._unwritten: list[tuple[str, list[Form]]] = []
         self._is_writing = False
 
     def value(self, node: Node) -> str:
         """The node must be possible. Nested ones wait in a list, as a schema may be very deep."""
-        if node not in self._written:
+        if (key := self._forms.identity(node)) not in self._written:
             forms = self._forms.of(node, closed=self._layout.is_closed)
             if any(isinstance(each, Items | Members) for each in forms):
-                self._written[node] = self._rules.new_name()
-                self._unwritten.append((self._written[node], forms))
+                self._written[key] = self._rules.new_name()
+                self._unwritten.append((self._written[key], forms))
             else:
-                self._written[node] = self._rules.rule(self.one_of(forms))
+                self._written[key] = self._rules.rule(self.one_of(forms))
         if not self._is_writing:
             self._is_writing = True
             while self._unwritten:
                 name, forms = self._unwritten.pop()
                 self._rules.define(name, self.one_of(forms))
             self._is_writing = False
-        return self._written[node]
+        return self._written[key]
 
     def one_of(self, forms: Sequence[Form]) -> str:
         return " | ".join(dict.fromkeys(map(self._form, forms)))
@@ -98,15 +100,28 @@ class Writer:
         def member(key: Key, node: Node) -> str:
             return f"{self._spelling.key(key)} {self._colon} {self.value(node)}"
 
+        is_wide = len(form.named) - len(form.required) > _MAX_OPTIONAL
+        if is_wide and form.least <= len(form.required) + 1:
+            form, keeps_order = self._pooled(form), False
         listing = members_of(form, member)
         arrange = self._rules.in_order if keeps_order else self._rules.in_any_order
         return self._enclosed("{}", arrange(listing, self._comma), listing.may_be_empty)
+
+    def _pooled(self, form: Members) -> Members:
+        """With one key for all optional properties of one rule, which then may repeat."""
+        pools: dict[str, list[str]] = {}
+        for name, node in form.named.items():
+            if name not in form.required:
+                pools.setdefault(self.value(node), []).append(name)
+        named = {name: node for name, node in form.named.items() if name in form.required}
+        others = [(names, form.named[names[0]]) for names in pools.values()]
+        return replace(form, named=named, others=[*others, *form.others])
 
     def _form(self, form: Form) -> str:
         match form:
             case Values():
                 return self._values(form.all)
-            case Number() if form.step in (None, 1):
+            case Number() if has_terminal(form):
                 return self._rules.terminal(number_terminal(form))
             case Number():
                 return self._rules.rule(multiples_grammar(form))
