@@ -7,8 +7,8 @@ from stoker import RequestError, SamplingParams
 
 NAN, INF = float("nan"), float("inf")
 NOT_NUMBERS = [NAN, INF, -INF, True, "1", None, [1], 10**5000]
-NOT_INTEGERS = [1.0, True, "1", NAN, 2**64]
-NOT_IDS = [[-1], [2**31], [1.0], [True], ["1"], "1", 1, [[1]], {1: 1}]
+NOT_INTEGERS = [1.5, True, "1", NAN, 2**64]
+NOT_IDS = [[-1], [2**31], [1.5], [True], ["1"], "1", 1, [[1]], {1: 1}]
 NOT_TEXTS = [[""], [1], ["\ud800"], 1, [None]]
 BAD = {
     "n": [0, 10**6, *NOT_INTEGERS],

@@ -13,10 +13,12 @@ ROOT = "/under/here"
 PATIENCE_MS = 30_000
 ENDLESS = "and on "
 # The parrot repeats its prompt, so the reply is the last message. With no end token it goes on,
-# and a message that closes reasoning finds it opened.
+# and a message that closes reasoning finds it opened. The others follow the end token, since a
+# template may not drop them.
 TEMPLATE = (
     "{% set text = messages[-1].content %}{{ text }}"
-    f"{{% if text != '{ENDLESS}' %}}</s>{{% endif %}}"
+    f"{{% if text != '{ENDLESS}' %}}</s>"
+    "{{ messages[:-1] | map(attribute='content') | join }}.{% endif %}"
     "{% if '</think>' in text %}<think>{% endif %}"
 )
 
