@@ -32,10 +32,10 @@ def rope_parameters(config: Config) -> Config:
     if values["rope_type"] in ("llama3", "yarn") and config.has(TRAINED_CONTEXT):
         values[TRAINED_CONTEXT] = config.count(TRAINED_CONTEXT)
     rope = Config(values, f"the RoPE settings of {config.source}")
-    if values["rope_type"] != "yarn" or "factor" not in values:  # only a null one is worked out
+    if values["rope_type"] != "yarn":
         return rope
     growth = config.count("max_position_embeddings") / rope.count(TRAINED_CONTEXT)
-    return rope.with_defaults(factor=growth)
+    return rope if growth == 1 else rope.with_defaults(factor=growth)  # 1 would scale nothing
 
 
 def _section(config: Config, key: str) -> dict[str, Any]:
