@@ -35,7 +35,7 @@ def rope_parameters(config: Config) -> Config:
     if values["rope_type"] != "yarn":
         return rope
     growth = config.count("max_position_embeddings") / rope.count(TRAINED_CONTEXT)
-    return rope.with_defaults(factor=growth)
+    return rope if growth == 1 else rope.with_defaults(factor=growth)  # 1 would scale nothing
 
 
 def _section(config: Config, key: str) -> dict[str, Any]:

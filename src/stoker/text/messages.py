@@ -86,6 +86,13 @@ def joined(*contents: Any) -> Any:
     return [part for each in given for part in (each if isinstance(each, list) else [each])]
 
 
+def signed(message: Message) -> Message:
+    """With its speaker's name in its content."""
+    name, content = message["name"], message["content"]
+    content = f"{name}: {content}" if isinstance(content, str) else [f"{name}:", *content]
+    return {key: value for key, value in message.items() if key != "name"} | {"content": content}
+
+
 def merge_turns(messages: list[Message], only: str | None = None) -> list[Message]:
     """Many templates refuse two messages in a row from the user, or from the assistant."""
     merged: list[Message] = []
@@ -94,6 +101,8 @@ def merge_turns(messages: list[Message], only: str | None = None) -> list[Messag
         if role == "tool" or len(turn) == 1 or only not in (None, role):
             merged += turn
             continue
+        if len({str(each.get("name")) for each in turn}) > 1:
+            turn = [signed(each) if each.get("name") else each for each in turn]
         whole = {key: value for each in turn for key, value in each.items()}
         for key in whole.keys() & {"content", "reasoning", "tool_calls"}:
             whole[key] = joined(*(each.get(key) for each in turn))
@@ -175,18 +184,18 @@ def _part_text(part: object, where: str) -> str:
 
 def _parsed_call(call: object, where: str) -> dict[str, Any]:
     """The API carries a call's arguments as a JSON string, but templates expect an object."""
+    if not isinstance(call, Mapping) or not isinstance(call.get("function", call), Mapping):
+        raise RequestError(f"A call in {where} must be an object.", "messages")
+    parsed = dict(call)
     match call:
         case {"function": {"arguments": str(text)} as function}:
-            call = {**call, "function": {**function, "arguments": _arguments(text, where)}}
+            parsed["function"] = {**function, "arguments": _arguments(text, where)}
         case {"type": "custom", "custom": {"name": str(name), "input": str(text)}}:
             called = {"name": name, "arguments": {"input": text}}
-            call = {"id": call.get("id"), "type": "function", "function": called}
-    found = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(found, Mapping):
-        raise RequestError(f"A call in {where} must be an object.", "messages")
-    if not isinstance(found.get("arguments") or {}, Mapping):
+            parsed = {"id": parsed.get("id"), "type": "function", "function": called}
+    if not isinstance(parsed.get("function", parsed).get("arguments") or {}, Mapping):
         raise RequestError(f"The arguments in {where} must be a JSON object.", "messages")
-    return dict(call)
+    return parsed
 
 
 def _arguments(text: str, where: str) -> object:
