@@ -141,7 +141,7 @@ def test_every_key_of_rope(asked):
 
     for config in examples("llama"):
         build_graph(config)
-    yarn = {"rope_type": "yarn", "mscale": 1, "mscale_all_dim": 1}
+    yarn = {"rope_type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": 1}
     build_graph(Config(SIZES | {"model_type": "llama", "rope_scaling": yarn}))
     refused_types = "short_factor long_factor mrope_section"
     read = asked["the RoPE settings of config.json"]
