@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from stoker.cli.main import main
 from stoker.contracts.batch import Batch, Sample, TokenLogprobs
-from stoker.llm.planned import PlannedModel
+from stoker.loader.planned import PlannedModel
 
 WORDS = range(1000, 30_000)  # lower ids tend to be special tokens, or bytes
 

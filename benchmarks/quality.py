@@ -13,10 +13,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.llm.planning import plan_model
-from stoker.settings.engine import EngineArgs
+from stoker.loader.plan import plan_model
 from stoker.text.tokenizer import Tokenizer
 
 CHUNK, HALF = 512, 256

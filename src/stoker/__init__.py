@@ -6,6 +6,8 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # importing `typing` would delay the command's handling of Ctrl-C
 if TYPE_CHECKING:
+    from stoker.config.engine import EngineArgs
+    from stoker.config.engine import EngineArgs as AsyncEngineArgs
     from stoker.errors import EngineError, RequestError, StartError, StokerError
     from stoker.llm.async_llm import AsyncLLM
     from stoker.llm.async_llm import AsyncLLM as AsyncLLMEngine
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
     )
     from stoker.pooling_params import PoolingParams
     from stoker.sampling_params import RequestOutputKind, SamplingParams
-    from stoker.settings.engine import EngineArgs
-    from stoker.settings.engine import EngineArgs as AsyncEngineArgs
 
 __all__ = [
     "LLM",
@@ -64,7 +64,7 @@ _MODULES = {
     ),
     "pooling_params": ("PoolingParams",),
     "sampling_params": ("RequestOutputKind", "SamplingParams"),
-    "settings.engine": ("EngineArgs",),
+    "config.engine": ("EngineArgs",),
 }
 _ALIASES = {"AsyncEngineArgs": "EngineArgs", "AsyncLLMEngine": "AsyncLLM"}
 

@@ -20,8 +20,8 @@ from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
-from stoker.graph.backend import Job
 from stoker.graph.select import select_outputs
+from stoker.graph.spec import ModelSpec
 
 WIDTH, HEAD, VOCABULARY, EXPERTS = 96, 24, 75, 3
 STEPS = range(1, 14)  # rows in each
@@ -118,7 +118,7 @@ def outputs(isa, name, steps, threads):
     case, graph = CASES[name], toy_graph()
     forms = {w: case.form for w in graph.weights if case.form and len(w.shape) == 2}
     limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
-    job = Job(graph, case.dtype, limits, quantizations=forms, kv_cache_dtype=case.cache)
+    job = ModelSpec(graph, case.dtype, limits, quantizations=forms, kv_cache_dtype=case.cache)
     weights = RandomWeights(forms if case.stored else {})
     runner = CpuExecutable(job, Kernels(isa), threads).load(weights, PAGES, lambda count: None)
     tokens = array("i", (i * i // 3 % VOCABULARY for i in range(TOKENS + 1)))

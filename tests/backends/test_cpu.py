@@ -13,8 +13,8 @@ import torch
 from stoker import SamplingParams
 from stoker.backends.cpu import backend, library, selftest
 from stoker.backends.cpu.ceilings import measure_ceilings
+from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.settings.engine import EngineArgs
 from tests.backends import comparison
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.running import CPU_KERNELS, all_logprobs, generate, start

@@ -15,9 +15,9 @@ from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
-from stoker.graph.backend import Job
 from stoker.graph.select import select_outputs
-from stoker.graph.writes import adapter_weights
+from stoker.graph.spec import ModelSpec
+from stoker.weights.writes import adapter_weights
 from tests.support.running import DISTINCT_KERNELS
 
 WIDTH, HEAD, TOKENS = 40, 20, 50
@@ -85,7 +85,7 @@ def vector(name, width=WIDTH):
 
 def run(graph, kernels, steps, threads=1):
     """`kernels` is a name or a backend. A step lists (sequence, start, end, a span's fields)."""
-    job = Job(graph, "float32", LIMITS)
+    job = ModelSpec(graph, "float32", LIMITS)
     if kernels == "torch":
         executable = plain_cpu_backend(1).compile(job)
     elif isinstance(kernels, str):

@@ -17,10 +17,10 @@ from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
-from stoker.graph.backend import Job
 from stoker.graph.lora import with_adapters
 from stoker.graph.select import select_outputs
-from stoker.graph.writes import adapter_weights
+from stoker.graph.spec import ModelSpec
+from stoker.weights.writes import adapter_weights
 from tests.backends.comparison import CASES, RandomWeights, linear
 
 WIDTH, HEAD, VOCABULARY, EXPERTS, WINDOW = 75, 18, 37, 5, 21
@@ -59,7 +59,9 @@ def toy_graph():
 def load(graph, isa, name="float32", num_pages=8 * PAGES, threads=2, **settings):
     case, slots = CASES[name], adapter_weights(graph)
     forms = {weight: case.form for weight in graph.weights if case.form and weight not in slots}
-    job = Job(graph, case.dtype, LIMITS, quantizations=forms, kv_cache_dtype=case.cache, **settings)
+    job = ModelSpec(
+        graph, case.dtype, LIMITS, quantizations=forms, kv_cache_dtype=case.cache, **settings
+    )
     weights = RandomWeights(forms if case.stored else {})
     runner = CpuExecutable(job, Kernels(isa), threads).load(weights, num_pages, lambda count: None)
     for weight in slots:

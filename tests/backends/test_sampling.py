@@ -17,9 +17,9 @@ from stoker.backends.torch.kernel_set import KernelSet
 from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from stoker.contracts.runner import StepLimits
-from stoker.graph.backend import Job
 from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Weight
 from stoker.graph.select import select_outputs
+from stoker.graph.spec import ModelSpec
 from tests.support.running import ALL_KERNELS, CPU_KERNELS
 
 VOCAB = 1003
@@ -49,7 +49,7 @@ class Constant:
         graph = Graph(Linear(attended, table, Weight("bias", (len(logits),))), 16)
         limits = StepLimits(8 * MAX_SPANS, MAX_SPANS, MAX_SPANS, 16)
         executable = backend_of(kernels).compile(
-            Job(select_outputs(graph), "float32", limits, mode)
+            ModelSpec(select_outputs(graph), "float32", limits, mode)
         )
         self.runner = executable.load(self, MAX_SPANS, lambda count: None)
 

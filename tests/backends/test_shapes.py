@@ -14,8 +14,8 @@ from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
-from stoker.graph.backend import Job
 from stoker.graph.select import select_outputs
+from stoker.graph.spec import ModelSpec
 from tests.backends.comparison import CASES, COARSE, RandomWeights, linear
 from tests.support.running import DISTINCT_KERNELS
 
@@ -46,7 +46,7 @@ def logits(graph, case, kernels, length, step_tokens, threads):
     graph, size = select_outputs(graph), graph.vocab_size
     forms = {w: case.form for w in graph.weights if case.form and len(w.shape) == 2}
     limits = StepLimits(step_tokens, 1, step_tokens, length + 1)
-    job = Job(
+    job = ModelSpec(
         graph, case.dtype, limits, "raw_logits", quantizations=forms, kv_cache_dtype=case.cache
     )
     if kernels == "torch":

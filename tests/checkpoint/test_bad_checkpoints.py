@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from stoker.llm.planning import plan_model
-from stoker.settings.engine import EngineArgs
+from stoker.config.engine import EngineArgs
+from stoker.loader.plan import plan_model
 from tests.checkpoint.folders import edit_tensors, refused
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
 from tests.support.running import all_logprobs, start

@@ -7,9 +7,9 @@ from pathlib import Path
 from stoker.cli.commands import flag_table
 from stoker.cli.help import meaning_of, usage_of
 from stoker.cli.options import BatchArgs, BenchArgs, ChatArgs, CommonArgs
-from stoker.settings.engine import EngineArgs
-from stoker.settings.flags import NoEffect, Own, Refused, Translated
-from stoker.settings.server import ServerArgs
+from stoker.config.engine import EngineArgs
+from stoker.config.flags import NoEffect, Own, Refused, Translated
+from stoker.config.server import ServerArgs
 
 PAGE = Path(__file__).parents[2] / "docs" / "cli.md"
 

@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from stoker.cli.main import main
+from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sample
-from stoker.settings.engine import EngineArgs
 from tests.server import parrot
 from tests.server.harness import CHAT, COMPLETIONS
 

@@ -7,8 +7,8 @@ from stoker.cli.bench import local
 from stoker.cli.commands import flag_table
 from stoker.cli.main import main
 from stoker.cli.parsing import parse
-from stoker.llm.planning import plan_model
-from stoker.settings.engine import EngineArgs
+from stoker.config.engine import EngineArgs
+from stoker.loader.plan import plan_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = "--max-model-len 16 --requests 3 --prompt-tokens 4 --output-tokens 2"

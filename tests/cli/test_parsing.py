@@ -5,10 +5,10 @@ import pytest
 
 from stoker.cli.commands import flag_table
 from stoker.cli.parsing import parse
+from stoker.config.engine import EngineArgs
+from stoker.config.lora import LoraModule
+from stoker.config.server import ServerArgs
 from stoker.errors import StartError
-from stoker.settings.engine import EngineArgs
-from stoker.settings.lora import LoraModule
-from stoker.settings.server import ServerArgs
 
 
 def settings(line):

@@ -16,7 +16,7 @@ import pytest
 
 from stoker.cli.batch.requests import read_lines
 from stoker.cli.main import main
-from stoker.settings.engine import EngineArgs
+from stoker.config.engine import EngineArgs
 from tests.server import parrot
 from tests.server.harness import CHAT, COMPLETIONS, PARROT, PATIENCE_SECONDS
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from stoker.config.engine import EngineArgs
+from stoker.config.flags import keyword_of
+from stoker.config.server import ServerArgs
 from stoker.errors import StartError
-from stoker.settings.engine import EngineArgs
-from stoker.settings.flags import keyword_of
-from stoker.settings.server import ServerArgs
 
 
 class TorchDtype(enum.Enum):

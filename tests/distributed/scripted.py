@@ -6,7 +6,7 @@ from array import array
 from collections import deque
 
 from stoker.contracts.batch import Sampling, Span
-from stoker.distributed.rank import PATIENCE_SECONDS
+from stoker.distributed.worker import PATIENCE_SECONDS
 from stoker.errors import RequestError
 
 

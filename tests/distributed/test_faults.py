@@ -19,14 +19,14 @@ from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import FULL
 from stoker.contracts.runner import StepLimits
-from stoker.distributed.group import RankGroup
-from stoker.distributed.processes import Processes
-from stoker.distributed.rank import PATIENCE_SECONDS
+from stoker.distributed.executor import RankGroup
+from stoker.distributed.mp import Processes
+from stoker.distributed.worker import PATIENCE_SECONDS
 from stoker.errors import EngineError, RequestError, StartError
-from stoker.graph.backend import Job
-from stoker.graph.dummy import DummySource
 from stoker.graph.ops import Embed, Graph, Linear, Norm, Receive, Select, Send, Weight
 from stoker.graph.shard import Layout
+from stoker.graph.spec import ModelSpec
+from stoker.weights.dummy import DummySource
 from tests.distributed.scripted import Scripted, batch_of
 from tests.server import harness
 from tests.server.harness import COMPLETIONS, STOKER, launch
@@ -116,7 +116,7 @@ def scripted_ranks(async_scheduling=False):
 
 
 def test_a_start_tells_of_a_frozen_rank_and_can_be_abandoned(caplog, monkeypatch):
-    monkeypatch.setattr("stoker.distributed.group.LOADING_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("stoker.distributed.executor.LOADING_PATIENCE_SECONDS", 0)
     with new_mailboxes(0) as shared:
         crew = Processes(shared, [None], 0)
     os.kill(pid := int(crew.place(0).split()[1]), signal.SIGSTOP)
@@ -137,7 +137,7 @@ def test_a_stage_that_waits_for_another_is_seen_to_be_alive():
     span = Span(array("i", [1]), 1, 0, 1, 0, [], Sampling())
 
     def load(rank, graph, threads):
-        job = Job(replace(graph, page_groups=(FULL,)), "float32", StepLimits(8, 8, 8, 8))
+        job = ModelSpec(replace(graph, page_groups=(FULL,)), "float32", StepLimits(8, 8, 8, 8))
         executable = CpuBackend("auto", "float32", threads).compile(job)
         return closing(executable.load(source, 1, int, link=Mailboxes(file.fileno(), rank, 1)))
 

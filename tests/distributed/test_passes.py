@@ -12,11 +12,10 @@ import torch
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
+from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import FULL
 from stoker.contracts.runner import StepLimits
-from stoker.graph.backend import Job
-from stoker.graph.dummy import DummySource
 from stoker.graph.ops import (
     AllGather,
     AllReduce,
@@ -30,9 +29,10 @@ from stoker.graph.ops import (
     Weight,
 )
 from stoker.graph.shard import Layout, shard
-from stoker.graph.tensor_split import split_tensors
-from stoker.llm.planning import plan_model
-from stoker.settings.engine import EngineArgs
+from stoker.graph.spec import ModelSpec
+from stoker.graph.tensor_parallel import split_tensors
+from stoker.loader.plan import plan_model
+from stoker.weights.dummy import DummySource
 from tests.formats.models import tiny
 from tests.formats.test_stored import CASES
 from tests.models.variants import VARIANTS
@@ -172,7 +172,7 @@ def test_rows_that_fill_many_slots_arrive_whole():
     span = Span(array("i", (n % 64 for n in range(count + 1))), count + 1, 0, count, 0, [], SCORING)
 
     def run(graph, link=None):
-        job = Job(replace(graph, page_groups=(FULL,)), "float32", StepLimits(*[count] * 4))
+        job = ModelSpec(replace(graph, page_groups=(FULL,)), "float32", StepLimits(*[count] * 4))
         runner = CpuBackend("auto", "float32", 1).compile(job).load(source, 1, int, link=link)
         runner.submit([span])
         return runner.collect()

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from stoker.backends.cpu.backend import CpuBackend
-from stoker.llm.planning import preflight
+from stoker.config.engine import EngineArgs
+from stoker.loader.plan import preflight
 from stoker.machine import Memory
-from stoker.settings.engine import EngineArgs
 
 CONFIGS = Path(__file__).parents[1] / "models/configs"
 GIB = 2**30

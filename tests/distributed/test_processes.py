@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from stoker import SamplingParams
+from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.llm.planning import plan_model
+from stoker.loader.plan import plan_model
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.settings.engine import EngineArgs
 from tests.models.variants import PROMPT, TOLERANCE
 from tests.support.checkpoints import random_tokens
 from tests.support.running import all_logprobs, generate, start
@@ -65,7 +65,7 @@ def test_gloo_gives_the_bits_of_shared_memory(checkpoint, monkeypatch):
     """As between hosts, the native program stops at each exchange."""
     folder, layout = checkpoint("gpt-oss"), {"tensor_parallel_size": 3} | SMALL
     _, expected = all_logprobs(start(folder, **layout), PROMPT, new=4)
-    monkeypatch.setattr("stoker.llm.ranks._has_cpu_kernels", lambda backend: False)
+    monkeypatch.setattr("stoker.loader.ranks._has_cpu_kernels", lambda backend: False)
     _, ours = all_logprobs(start(folder, **layout), PROMPT, new=4)
     assert torch.equal(ours, expected)
 

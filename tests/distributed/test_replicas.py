@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from stoker.distributed.processes import Processes
+from stoker.distributed.mp import Processes
 from stoker.errors import StartError
 from tests.distributed.test_faults import ENDLESS, eventually, is_alive, serving
 from tests.server.harness import COMPLETIONS

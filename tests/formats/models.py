@@ -7,8 +7,8 @@ import transformers
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import ModelFiles
-from stoker.graph.bind import bind
 from stoker.models import build_graph
+from stoker.weights.binding import bind
 from tests.support.checkpoints import (
     GEMMA4_EDGE,
     GEMMA4_MOE,

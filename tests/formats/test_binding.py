@@ -9,8 +9,8 @@ import pytest
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import ModelFiles
-from stoker.graph.bind import bind
 from stoker.models import build_graph
+from stoker.weights.binding import bind
 from tests.formats.models import bound, tiny
 from tests.support.quantized import EXPERTS, WRITERS
 

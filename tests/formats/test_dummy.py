@@ -13,9 +13,9 @@ from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.weights import DeviceWeights, weight_bytes
 from stoker.checkpoint.config import Config
 from stoker.contracts.runner import StepLimits
-from stoker.graph.backend import Job
-from stoker.graph.bind import bind
+from stoker.graph.spec import ModelSpec
 from stoker.models import build_graph
+from stoker.weights.binding import bind
 from tests.formats.models import KERNELS, bound, tiny
 from tests.support.checkpoints import edit_config, random_tokens
 from tests.support.quantized import WRITERS
@@ -60,7 +60,9 @@ def test_logprobs_are_finite_varied_and_the_same_on_every_backend(
 @pytest.mark.parametrize("writer", ["mxfp4", "fp8", "w8a8", "awq", "nf4", "gptq-desc-act", None])
 def test_weights_take_the_planned_bytes_and_have_one_size_in_every_format(writer, tmp_path):
     binding = bound(config_alone(tmp_path, "gpt_oss", writer), headers=False)
-    job = Job(binding.graph, "float32", StepLimits(1, 1, 1, 1), quantizations=binding.quantizations)
+    job = ModelSpec(
+        binding.graph, "float32", StepLimits(1, 1, 1, 1), quantizations=binding.quantizations
+    )
     weights = DeviceWeights(job, Hardware(torch.device("cpu")))
     matrices = {each: weights.matrix(each) for each in job.graph.weights if len(each.shape) == 2}
     vectors = [weights.vector(each) for each in job.graph.weights if each not in matrices]

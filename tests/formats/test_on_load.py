@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.backends.torch.quantization import decode
-from stoker.graph.inflight import POLICIES
+from stoker.weights.online_quant import POLICIES
 from tests.formats.models import KERNELS, bound, errors, tiny
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.quantized import PROJECTIONS, WRITERS, Writer, quantize

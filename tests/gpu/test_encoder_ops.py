@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from stoker.llm.devices import open_backend
-from stoker.settings.engine import EngineArgs
+from stoker.config.engine import EngineArgs
+from stoker.loader.devices import open_backend
 from tests.backends.test_encoder_ops import decoder, picture, prompt, run, tower
 
 BOTH = ["plain", pytest.param("triton", marks=pytest.mark.slow)]

@@ -11,8 +11,8 @@ from stoker import SamplingParams
 from stoker.backends.torch import ceilings, hardware, ops, weights
 from stoker.backends.torch.cuda_graphs import bucket_sizes
 from stoker.backends.torch.runner import TorchRunner
+from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import StepLimits
-from stoker.settings.engine import EngineArgs
 from tests.gpu.test_models import EXHAUSTIVE
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
 from tests.support.running import all_logprobs, generate, start, table
@@ -163,7 +163,7 @@ def test_bucket_sizes(tokens, sequences, given, largest, sizes):
 @pytest.mark.parametrize("settings", [{}, {"load_format": "dummy"}, {"quantization": "int8"}])
 def test_weights_arrive_whole_in_many_chunks(card, settings, checkpoint, monkeypatch):
     monkeypatch.setattr(weights, "CHUNK_BYTES", 3000)
-    monkeypatch.setattr("stoker.graph.dummy.SPAN", 2 * VOCAB_SIZE)  # so that rows overlap
+    monkeypatch.setattr("stoker.weights.dummy.SPAN", 2 * VOCAB_SIZE)  # so that rows overlap
     ours, expected = (
         all_logprobs(start(checkpoint("gpt-oss")[1], **each, **settings), random_tokens(9))[1]
         for each in (card, REFERENCE)

@@ -17,9 +17,9 @@ from stoker.backends.torch.selftest.child import Outcome
 from stoker.backends.torch.triton import MODULES
 from stoker.cli.doctor import environment
 from stoker.cli.doctor.report import Report
+from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.llm.devices import open_backend
-from stoker.settings.engine import EngineArgs
+from stoker.loader.devices import open_backend
 from tests.gpu.test_models import short_errors
 from tests.models.variants import TOLERANCE
 from tests.support.checkpoints import random_tokens

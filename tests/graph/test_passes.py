@@ -20,8 +20,8 @@ from stoker.graph.ops import (
     Weight,
     ancestry,
 )
+from stoker.graph.pipeline_parallel import possible_cuts
 from stoker.graph.select import select_outputs
-from stoker.graph.stage_split import possible_cuts
 from stoker.models import build_graph
 from tests.support.checkpoints import SIZES
 

@@ -6,7 +6,7 @@ import pytest
 from stoker.contracts.cache import FULL
 from stoker.contracts.runner import StepLimits
 from stoker.graph.cache_layout import PageLayout
-from stoker.graph.plan import CacheWishes, plan_cache
+from stoker.loader.memory import CacheConfig, plan_cache
 from stoker.machine import Memory
 
 
@@ -16,7 +16,7 @@ def plan(available, total=None, sequences=256, **wishes):
     executable = SimpleNamespace(weight_bytes=900, workspace_bytes=100, pages=pages)
     limits = StepLimits(512, sequences, 256, wishes.get("max_model_len", 1600))
     memory = Memory(total or available, available)
-    found = plan_cache([executable], limits, memory, CacheWishes(**wishes))
+    found = plan_cache([executable], limits, memory, CacheConfig(**wishes))
     return found.caches[0].num_pages, found.context, *found.problems
 
 
@@ -58,7 +58,7 @@ def test_a_draft_model_shares_the_memory():
         for size, groups in [(8, (FULL,)), (1, (FULL, FULL))]
     )
     limits, memory = StepLimits(512, 256, 256, 1600), Memory(11_000, 11_000)
-    found = plan_cache([large, small], limits, memory, CacheWishes())
+    found = plan_cache([large, small], limits, memory, CacheConfig())
     assert [cache.num_pages for cache in found.caches] == [500, 1000]  # 5,000 bytes: half the rest
 
 
@@ -70,7 +70,7 @@ def on_a_card(free, **wishes):
     pages = PageLayout(GIB // 4, (FULL,), {})
     executable = SimpleNamespace(weight_bytes=10 * GIB, workspace_bytes=2 * GIB, pages=pages)
     memory = Memory(80 * GIB, int(free * GIB), dedicated=True)
-    found = plan_cache([executable], StepLimits(512, 256, 256, 64), memory, CacheWishes(**wishes))
+    found = plan_cache([executable], StepLimits(512, 256, 256, 64), memory, CacheConfig(**wishes))
     return found.caches[0].num_pages / 4, *found.problems
 
 

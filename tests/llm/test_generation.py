@@ -9,7 +9,7 @@ from stoker import EngineArgs, RequestOutputKind, SamplingParams
 from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
 from stoker.llm.core import Core
-from stoker.llm.generation import Generation
+from stoker.llm.request_state import RequestState
 from tests.text.vocabularies import EOS, byte_level, sentencepiece
 
 ATOMS = [*"ab é😀", " the"]
@@ -32,7 +32,7 @@ def expected_result(tokenizer, prompt_ids, ids, params):
 
 def run(core, job, ids, rng):
     """The engine sends tokens in random lots, and hears of an abort late or never."""
-    generation = Generation(job, "id", core.tokenizer, lambda _: None)
+    generation = RequestState(job, "id", core.tokenizer, lambda _: None)
     outputs, sent = [], 0
     while sent < len(ids):
         lot = ids[sent : sent + rng.randint(1, 3)]

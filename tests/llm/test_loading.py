@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier, BrokenBarrierError
 from unittest.mock import Mock
 
-from stoker.llm import loading
+from stoker.loader import load as loading
 
 
 def test_threads_share_one_bar_and_none_opens_after_the_load(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from stoker import LLM, RequestError, SamplingParams
 from stoker.sampling_params import GuidedDecodingParams, StructuredOutputsParams
-from stoker.text import grammar_source
+from stoker.text.structured import grammar_source
 from tests.server.harness import MODEL
 
 NUMBERS = {

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from stoker.backends.torch.quantization import decode
-from stoker.graph.inflight import POLICIES
+from stoker.weights.online_quant import POLICIES
 from tests.gpu.conftest import card  # noqa: F401
 from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score, start
 from tests.support.checkpoints import GEMMA4_EDGE, SIZES, random_model, reference_logprobs, save

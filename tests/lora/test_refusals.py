@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stoker import EngineArgs, LoRARequest, RequestError, StartError
-from stoker.settings.lora import LoraModule
+from stoker.config.lora import LoraModule
 from tests.lora.adapters import Adapter, assert_same, edit_config, score, start
 from tests.support.checkpoints import random_model
 

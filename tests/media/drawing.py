@@ -7,7 +7,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from stoker.media.limits import Limits
+from stoker.multimodal.limits import Limits
 
 LIMITS = Limits(max_bytes=1 << 20, max_pixels=1 << 20, max_frames=200, fetch_seconds=60)
 

@@ -10,9 +10,9 @@ from urllib.parse import quote
 import pytest
 import trustme
 
-from stoker.media.addresses import is_public
-from stoker.media.fetching import Fetcher
-from stoker.media.limits import BadMedia
+from stoker.multimodal.addresses import is_public
+from stoker.multimodal.fetching import Fetcher
+from stoker.multimodal.limits import BadMedia
 from tests.media.drawing import LIMITS
 from tests.media.site import PICTURE, serving
 
@@ -148,7 +148,7 @@ def test_a_certificate_must_be_for_the_name(monkeypatch):
     authority, server = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("photos.test").configure_cert(server)
     client = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
-    monkeypatch.setattr("stoker.media.fetching._tls", lambda: client)
+    monkeypatch.setattr("stoker.multimodal.fetching._tls", lambda: client)
     with serving(server) as site:
         network = Network(site)
         assert network.fetch("https://photos.test/picture") == PICTURE

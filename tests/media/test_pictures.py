@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from stoker.media.limits import BadMedia
-from stoker.media.pictures import read_picture
-from stoker.media.sources import read_source
+from stoker.multimodal.limits import BadMedia
+from stoker.multimodal.pictures import read_picture
+from stoker.multimodal.sources import read_source
 from tests.media.drawing import LIMITS, data_url, encoded, noise
 
 CLEAN = noise(48, 32)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from stoker import AsyncLLM, SamplingParams
+from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError, StartError
-from stoker.llm.planning import plan_model
 from stoker.llm.vision.cache import EncoderCache
 from stoker.llm.vision.runner import VisionRunner
+from stoker.loader.plan import plan_model
 from stoker.machine import Memory
-from stoker.media.limits import BadMedia
-from stoker.settings.engine import EngineArgs
+from stoker.multimodal.limits import BadMedia
 from tests.media.drawing import asking, data_url, encoded, noise
 from tests.media.tiny import IMAGE, VIDEO
 from tests.support.checkpoints import rewrite_tensors

@@ -8,8 +8,8 @@ import av
 import numpy as np
 import pytest
 
-from stoker.media.limits import BadMedia
-from stoker.media.video import read_video
+from stoker.multimodal.limits import BadMedia
+from stoker.multimodal.video import read_video
 from tests.media.drawing import LIMITS, film, noise
 from tests.media.site import serving
 
@@ -66,7 +66,7 @@ def test_frames_that_are_already_decoded():
 def test_limits_are_checked_before_a_frame_is_decoded(monkeypatch):
     data = film(FRAMES)
     assert read(data, max_frames=40, max_pixels=64 * 48)
-    monkeypatch.delattr("stoker.media.video._frames_at")
+    monkeypatch.delattr("stoker.multimodal.video._frames_at")
     with pytest.raises(BadMedia, match="--max-video-frames"):
         read(data, max_frames=39)
     for large in (data, film([noise(640, 480)])):
@@ -75,7 +75,7 @@ def test_limits_are_checked_before_a_frame_is_decoded(monkeypatch):
 
 
 def test_decoding_is_bounded_in_pixels_over_all_frames(monkeypatch):
-    monkeypatch.setattr("stoker.media.limits.USUAL_FRAME_PIXELS", 64 * 48 // 4)
+    monkeypatch.setattr("stoker.multimodal.limits.USUAL_FRAME_PIXELS", 64 * 48 // 4)
     limits = {"max_frames": 40, "max_pixels": 64 * 48}
     assert len(read(film(FRAMES, g="1"), **limits)) == 4  # the others are skipped
     with pytest.raises(BadMedia, match="more decoding than 40 frames"):

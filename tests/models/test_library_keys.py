@@ -17,10 +17,10 @@ import transformers
 
 from stoker import StartError
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.formats import stored_format
 from stoker.llm.lora.peft import PeftConfig
 from stoker.models import ALIASES, FAMILIES, build_graph, check_direction
 from stoker.models.multimodal import build_tower
+from stoker.weights.formats import stored_format
 from tests.models.variants import VARIANTS
 from tests.support.checkpoints import FAMILY_SETTINGS, SIZES
 from tests.support.quantized import WRITERS

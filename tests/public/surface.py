@@ -23,9 +23,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import stoker
 from stoker.cli.commands import COMMANDS, flag_table
+from stoker.config.flags import Own, Refused, Settings
+from stoker.server.api.page import PUBLIC_PATHS
 from stoker.server.app import ROUTES
-from stoker.server.routes.page import PUBLIC_PATHS
-from stoker.settings.flags import Own, Refused, Settings
 from tests.llm.parrot import Parrot, plan_with
 from tests.server.harness import PARROT, launch
 from tests.server.parrot import write_tokenizer

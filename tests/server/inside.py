@@ -3,12 +3,12 @@
 import asyncio
 from unittest.mock import patch
 
+from stoker.config.engine import EngineArgs
+from stoker.config.server import ServerArgs
 from stoker.llm import core
 from stoker.llm.async_llm import ServedLLM
 from stoker.server.app import create_app
 from stoker.server.service import Service
-from stoker.settings.engine import EngineArgs
-from stoker.settings.server import ServerArgs
 
 
 def application(folder, plan=core.plan_model, **settings):

@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 from starlette.datastructures import Headers
 
-from stoker.media.parts import take_media
-from stoker.server.body import parse_body
-from stoker.server.routes import chat, completions, messages, responses
+from stoker.multimodal.parts import take_media
+from stoker.server.api import chat, completions, messages, responses
+from stoker.server.http.body import parse_body
 from stoker.server.service import Service
 from tests.server import actor
 from tests.server.harness import CHAT, COMPLETIONS

@@ -12,11 +12,11 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from starlette.responses import PlainTextResponse
 
+from stoker.config.server import ServerArgs
 from stoker.errors import StartError
 from stoker.server.app import ROUTES
-from stoker.server.entrance import Entrance
-from stoker.server.guards import guarded
-from stoker.settings.server import ServerArgs
+from stoker.server.http.guards import guarded
+from stoker.server.http.listener import Entrance
 from tests.server.harness import COMPLETIONS, PARROT, PATIENCE_SECONDS, STOKER, launch
 
 

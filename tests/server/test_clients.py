@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from stoker import SamplingParams
-from stoker.server import decoding
-from stoker.server.body import parse_body
-from stoker.server.routes.chat import ChatBody
+from stoker.server.api.chat import ChatBody
+from stoker.server.http import decoding
+from stoker.server.http.body import parse_body
 from tests.server.harness import CHAT, COMPLETIONS, PATIENCE_SECONDS
 
 BODY = {"prompt": "né", "max_tokens": 4, "echo": True}

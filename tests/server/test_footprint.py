@@ -11,12 +11,12 @@ import pytest
 from stoker.contracts.runner import StepLimits
 from stoker.server import admission, running
 from stoker.server.admission import Admission, Place
+from stoker.server.api import openai
 from stoker.server.errors import TryLater
-from stoker.server.routes import openai
 from stoker.server.service import Service
 from stoker.server.store import Store, Stored
-from stoker.text.grammar import Follower, Grammar
-from stoker.text.reply_grammar import ReplyFollower
+from stoker.text.structured.grammar import Follower, Grammar
+from stoker.text.structured.reply_grammar import ReplyFollower
 from tests.server.harness import CHAT, COMPLETIONS, until
 from tests.server.inside import application, post
 from tests.server.parrot import Parrot

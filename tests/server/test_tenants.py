@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from stoker.config.server import ServerArgs
 from stoker.llm.vision.runner import VisionRunner
-from stoker.server.guards import guarded
+from stoker.server.http.guards import guarded
 from stoker.server.store import Store, Stored
-from stoker.settings.server import ServerArgs
 from tests.media.conftest import tiny  # noqa: F401
 from tests.media.drawing import asking, data_url, encoded, noise
 from tests.server.harness import CHAT, COMPLETIONS, PARROT, launch

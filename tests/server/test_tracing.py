@@ -15,9 +15,9 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as services
 
+from stoker.config.server import ServerArgs
 from stoker.errors import StartError
-from stoker.server.entrance import Entrance
-from stoker.settings.server import ServerArgs
+from stoker.server.http.listener import Entrance
 from tests.server.harness import COMPLETIONS, PARROT, PATIENCE_SECONDS, launch
 
 TRACE, PARENT = "12" * 16, "34" * 8

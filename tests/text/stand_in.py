@@ -5,13 +5,13 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from stoker.llm.structures import GrammarCompiler
-from stoker.settings.structured_outputs import StructuredOutputs
+from stoker.config.structured_outputs import StructuredOutputs
+from stoker.llm.grammars import GrammarCompiler
 from stoker.text.detokenizer import Detokenizer
-from stoker.text.formats.model_formats import ModelFormats
-from stoker.text.reply import ReplyReader
+from stoker.text.parsers.model_formats import ModelFormats
+from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.tools import ToolUse
 from stoker.text.tokenizer import Tokenizer
-from stoker.text.tools import ToolUse
 from tests.server.actor import script, write_family
 from tests.server.parrot import EOS
 from tests.text.families import FAMILIES, TOOLS

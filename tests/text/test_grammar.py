@@ -11,11 +11,11 @@ import pydantic
 import pytest
 
 from stoker import RequestError
-from stoker.llm.structures import GrammarCompiler
+from stoker.config.structured_outputs import StructuredOutputs
+from stoker.llm.grammars import GrammarCompiler
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.settings.structured_outputs import StructuredOutputs
-from stoker.text import grammar, grammar_source
 from stoker.text.detokenizer import Detokenizer
+from stoker.text.structured import grammar, grammar_source
 from stoker.text.tokenizer import Tokenizer
 from tests.text.vocabularies import BOS, EOS, byte_level, sentencepiece
 

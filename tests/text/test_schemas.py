@@ -20,10 +20,10 @@ import pytest
 from stoker import RequestError
 from stoker.llm.errand import errand
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.text import grammar
-from stoker.text.grammar_source import grammar_source
-from stoker.text.schema.limits import Budget
-from stoker.text.schema.string_formats import FORMATS
+from stoker.text.structured import grammar
+from stoker.text.structured.grammar_source import grammar_source
+from stoker.text.structured.schema.limits import Budget
+from stoker.text.structured.schema.string_formats import FORMATS
 from tests.server.parrot import EOS
 from tests.text.random_schemas import orders, random_schema, random_value, walk
 from tests.text.stand_in import allowed, model_of, parse

@@ -9,7 +9,7 @@ import pytest
 
 from stoker import LLM, SamplingParams
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.text.formats.model_formats import ModelFormats
+from stoker.text.parsers.model_formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
 from tests.text.families import FAMILIES, TOOLS

@@ -17,10 +17,10 @@ from stoker.backends.torch.selftest import trials
 from stoker.backends.torch.selftest.suite import KERNELS, Setup
 from stoker.backends.torch.weights import DeviceWeights
 from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.llm import planning
-from stoker.settings.engine import EngineArgs
+from stoker.loader import plan as planning
 from tests.text.vocabularies import byte_level
 
 # Sequences, and the rows of each.

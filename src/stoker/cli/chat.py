@@ -12,11 +12,11 @@ from dataclasses import asdict, dataclass
 
 from stoker.cli.options import ChatArgs
 from stoker.cli.terminal import printable, remark
+from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
 from stoker.llm.async_llm import ServedLLM
 from stoker.outputs import RequestMetrics
 from stoker.sampling_params import RequestOutputKind, SamplingParams
-from stoker.settings.engine import EngineArgs
 
 _KEYS = "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D or /exit leaves."
 

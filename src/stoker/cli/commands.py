@@ -16,10 +16,10 @@ from stoker.cli.flag_table import Flags, FlagTable, Keywords
 from stoker.cli.options import BatchArgs, BenchArgs, CacheArgs, ChatArgs, CommonArgs, DoctorArgs
 from stoker.cli.parsing import parse, parse_leniently
 from stoker.cli.terminal import one_line
+from stoker.config.engine import EngineArgs
+from stoker.config.flags import Settings, SomeSettings, suggestion
+from stoker.config.server import ServerArgs, ServiceArgs
 from stoker.errors import Problems, StartError, StokerError
-from stoker.settings.engine import EngineArgs
-from stoker.settings.flags import Settings, SomeSettings, suggestion
-from stoker.settings.server import ServerArgs, ServiceArgs
 
 
 class Command(NamedTuple):

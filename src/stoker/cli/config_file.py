@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from stoker.cli.flag_table import Assignment, FlagTable
+from stoker.config.kinds import Kind
 from stoker.errors import Problems, StartError
-from stoker.settings.kinds import Kind
 
 
 class _Loader(yaml.SafeLoader):

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from stoker.config.flags import Flag, Settings, keyword_of, suggestion
 from stoker.errors import Problems, StartError
-from stoker.settings.flags import Flag, Settings, keyword_of, suggestion
 
 Flags = dict[str, Any]  # of one group of settings, by name
 Keywords = dict[type[Settings], Flags]

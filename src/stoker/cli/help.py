@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from stoker.cli.flag_table import FlagTable
-from stoker.settings.flags import Own
+from stoker.config.flags import Own
 
 _TITLES = {
     "ServerArgs": "Server",

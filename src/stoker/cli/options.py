@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from stoker.config import kinds
+from stoker.config.flags import NoEffect, Settings, option
 from stoker.errors import Problems
-from stoker.settings import kinds
-from stoker.settings.flags import NoEffect, Settings, option
 
 _NO_PORT = "a batch listens on no port, and its progress bar is on stderr"
 

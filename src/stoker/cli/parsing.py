@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from stoker.cli.flag_table import Assignment, FlagTable, Keywords, Spelling, json_or_text
+from stoker.config.kinds import TRUTH
 from stoker.errors import Problems, StartError
-from stoker.settings.kinds import TRUTH
 
 
 def parse(table: FlagTable, words: Sequence[str], defaults: Sequence[str] = ()) -> Keywords:

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from stoker.distributed.rank import Rank
+from stoker.distributed.worker import Rank
 
 
 def main() -> None:

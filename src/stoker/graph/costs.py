@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from stoker.graph.backend import Job
 from stoker.graph.ops import Graph, Linear, Node, Weight, ancestry
+from stoker.graph.spec import ModelSpec
 
 
 def count_parameters(graph: Graph) -> int:
@@ -14,7 +14,7 @@ def count_parameters(graph: Graph) -> int:
     return sum(math.prod(weight.shape) * max(1, weight.experts) for weight in learned)
 
 
-def weight_bytes_per_token(job: Job, plain_bits: int) -> int:
+def weight_bytes_per_token(job: ModelSpec, plain_bits: int) -> int:
     """What one decode step of one sequence reads."""
     return sum(_matrix_bytes(job, weight, plain_bits) for weight in _matrices_used(job.graph.nodes))
 
@@ -34,6 +34,6 @@ def _matrices_used(nodes: Iterable[Node]) -> list[Weight]:
     ]
 
 
-def _matrix_bytes(job: Job, weight: Weight, plain_bits: int) -> int:
+def _matrix_bytes(job: ModelSpec, weight: Weight, plain_bits: int) -> int:
     form = job.quantizations.get(weight)
     return form.num_bytes(*weight.shape) if form else math.prod(weight.shape) * plain_bits // 8

@@ -9,8 +9,8 @@ from functools import cache
 from typing import NamedTuple
 
 from stoker.graph import ops
-from stoker.graph.bind import matrix_roles
 from stoker.graph.ops import Add, Combine, Graph, Linear, Node, Route, Weight
+from stoker.weights.binding import matrix_roles
 
 
 class Factors(NamedTuple):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stoker.errors import StartError
-from stoker.graph.backend import Job
 from stoker.graph.cache_layout import lay_out_pages
 from stoker.graph.ops import Attention, Graph
-from stoker.graph.stage_split import possible_cuts, split_stages
-from stoker.graph.tensor_split import Indivisible, split_tensors
+from stoker.graph.pipeline_parallel import possible_cuts, split_stages
+from stoker.graph.spec import ModelSpec
+from stoker.graph.tensor_parallel import Indivisible, split_tensors
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Layout:
         return " in each of ".join(parts) or "one rank"
 
 
-def check_layout(job: Job, layout: Layout) -> None:
+def check_layout(job: ModelSpec, layout: Layout) -> None:
     """Raises a `StartError` that names the sizes which work."""
     problems = []
     if layout.tensor > 1 and (lack := _lack(job, layout)):
@@ -54,7 +54,7 @@ def check_layout(job: Job, layout: Layout) -> None:
         raise StartError(*problems)
 
 
-def shard(job: Job, layout: Layout, ranks: Sequence[int]) -> list[Job]:
+def shard(job: ModelSpec, layout: Layout, ranks: Sequence[int]) -> list[ModelSpec]:
     """The jobs of these ranks, in a layout that has been checked."""
     if layout.ranks == 1:
         return [job]
@@ -62,7 +62,7 @@ def shard(job: Job, layout: Layout, ranks: Sequence[int]) -> list[Job]:
     pages = lay_out_pages(job.graph, lambda layer: layer.cached_values())
     stages = split_stages(replace(job.graph, page_groups=pages.groups), layout.stages)
 
-    def job_of(rank: int) -> Job:
+    def job_of(rank: int) -> ModelSpec:
         stage, index = divmod(rank, layout.tensor)
         graph = _tensor_rank(stages[stage], job, layout, index)
         wholes = {
@@ -74,13 +74,13 @@ def shard(job: Job, layout: Layout, ranks: Sequence[int]) -> list[Job]:
     return [job_of(rank) for rank in ranks]
 
 
-def _tensor_rank(graph: Graph, job: Job, layout: Layout, index: int) -> Graph:
+def _tensor_rank(graph: Graph, job: ModelSpec, layout: Layout, index: int) -> Graph:
     if layout.tensor == 1:
         return graph
     return split_tensors(graph, job.quantizations, index, layout.tensor, by_expert=layout.by_expert)
 
 
-def _lack(job: Job, layout: Layout) -> str | None:
+def _lack(job: ModelSpec, layout: Layout) -> str | None:
     try:
         _tensor_rank(job.graph, job, layout, 0)
     except Indivisible as error:

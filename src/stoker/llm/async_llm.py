@@ -11,19 +11,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from stoker.config.engine import EngineArgs
 from stoker.llm.aborts import Aborts
 from stoker.llm.control.async_methods import AsyncControls
 from stoker.llm.core import Core
 from stoker.llm.errand import errand
-from stoker.llm.generation import Generation
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.llm.pooling.work import Output, Pooling, Work, with_options
 from stoker.llm.prompts import Prompt
+from stoker.llm.request_state import RequestState
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
-from stoker.settings.engine import EngineArgs
 from stoker.text.public_tokenizer import PublicTokenizer
 
 _LONG_TEXT = 2048  # characters; tokenising these takes about a millisecond
@@ -54,7 +54,7 @@ class AsyncLLM(AsyncControls):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one request's outputs. Closing or cancelling the generator aborts it."""
 
-        def prepare() -> Job:
+        def prepare() -> ProcessedRequest:
             job = self._core.prepare(
                 prompt, sampling_params, priority=priority, clamp_any_max_tokens=True
             )
@@ -120,11 +120,11 @@ class AsyncLLM(AsyncControls):
             own_thread.shutdown(wait=False)
 
     async def _stream(
-        self, job: Job, request_id: str, *, aborted: bool = False
+        self, job: ProcessedRequest, request_id: str, *, aborted: bool = False
     ) -> AsyncGenerator[RequestOutput, None]:
         """Run a job from `core.prepare`. Raises `RequestError` or `EngineError`."""
         ready = asyncio.Event()
-        generation = Generation(job, request_id, self._core.tokenizer, lambda _: ready.set())
+        generation = RequestState(job, request_id, self._core.tokenizer, lambda _: ready.set())
         if aborted:
             generation.end("abort")
         with self._running([] if aborted else [generation], request_id):
@@ -150,7 +150,7 @@ class AsyncLLM(AsyncControls):
         return runs
 
     @contextmanager
-    def _running(self, generations: Sequence[Generation], request_id: str) -> Iterator[None]:
+    def _running(self, generations: Sequence[RequestState], request_id: str) -> Iterator[None]:
         """They run until they end, their id is aborted, or the block is left."""
         dispatcher = self._core.dispatcher
         try:

@@ -10,21 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from stoker.config.engine import EngineArgs
 from stoker.engine.messages import EngineStats
 from stoker.errors import RequestError
-from stoker.llm.defaults import read_defaults
-from stoker.llm.dispatch import Dispatcher
-from stoker.llm.jobs import JobMaker
+from stoker.llm.grammars import named_reasoning_parser
+from stoker.llm.input_processor import InputProcessor
 from stoker.llm.lora.store import Adapters
-from stoker.llm.planning import PlannedModel, plan_model
+from stoker.llm.output_processor import OutputProcessor
 from stoker.llm.pooling.pooler import Pooler
 from stoker.llm.prompts import TextPrompt
-from stoker.llm.replicas import Replica, load_replicas
-from stoker.llm.structures import named_reasoning_parser
+from stoker.loader.defaults import read_defaults
+from stoker.loader.plan import PlannedModel, plan_model
+from stoker.loader.replicas import Replica, load_replicas
 from stoker.sampling_params import invalid
-from stoker.settings.engine import EngineArgs
-from stoker.text.chat_template import read_template_flag
-from stoker.text.formats.model_formats import ModelFormats
+from stoker.text.chat.template import read_template_flag
+from stoker.text.parsers.model_formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Core:
         self.default_sampling = defaults.sampling
         replicas, self.tokenizer = _load(args, self.planned)
         # The engine's thread refers to the dispatcher, which must never refer back to this object.
-        self.dispatcher = Dispatcher(replicas, self.planned, args)
+        self.dispatcher = OutputProcessor(replicas, self.planned, args)
         self.close = weakref.finalize(self, self.dispatcher.close)
         if template is not None:
             self.tokenizer.chat_template = template
@@ -58,7 +58,9 @@ class Core:
         )
         self.adapters = Adapters(self.planned.slots, args.max_cpu_loras)
         self.media = _media_prompts(args, self.planned, self.tokenizer)
-        maker = JobMaker(args, self.planned, self.tokenizer, defaults, self.formats, self.media)
+        maker = InputProcessor(
+            args, self.planned, self.tokenizer, defaults, self.formats, self.media
+        )
         task, context = self.planned.task, self.planned.limits.max_context
         self._pooler = Pooler(task, context, self.tokenizer, maker.prepare) if task else None
         self.prepare = self._pooler.refuse_to_generate if self._pooler else maker.prepare

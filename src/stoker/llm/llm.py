@@ -10,16 +10,17 @@ from os import PathLike
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
 from stoker.llm.control.methods import Controls
 from stoker.llm.core import Core
-from stoker.llm.generation import Generation
 from stoker.llm.indexing import at_index
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.llm.lora.store import SomeRequests
 from stoker.llm.pooling.work import Output, Pooling, Work, with_options
 from stoker.llm.progress import Progress
 from stoker.llm.prompts import Prompt
+from stoker.llm.request_state import RequestState
 from stoker.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -32,13 +33,12 @@ from stoker.outputs import (
 )
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams
-from stoker.settings.engine import EngineArgs
 from stoker.text.public_tokenizer import PublicTokenizer
 from stoker.text.tokenizer import is_conversation_list
 
 Conversation = Sequence[Mapping[str, Any]]
 SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
-_Running = TypeVar("_Running", bound=Generation)
+_Running = TypeVar("_Running", bound=RequestState)
 _Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
 
 
@@ -173,7 +173,7 @@ class LLM(Controls):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
         render: Callable[[Conversation], Prompt] | None,
-    ) -> list[Job]:
+    ) -> list[ProcessedRequest]:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(inputs))
@@ -193,7 +193,10 @@ class LLM(Controls):
         return jobs
 
     def _wait_for(
-        self, kind: type[_Running], jobs: list[Job], use_tqdm: bool | Callable[..., Any]
+        self,
+        kind: type[_Running],
+        jobs: list[ProcessedRequest],
+        use_tqdm: bool | Callable[..., Any],
     ) -> list[_Running]:
         dispatcher = self._core.dispatcher
         deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -219,8 +222,10 @@ class LLM(Controls):
         jobs = self._core.adapters.attach(work.jobs, lora_request)
         return work.outputs(self._wait_for(Pooling, jobs, use_tqdm))
 
-    def _run(self, jobs: list[Job], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
-        generations = self._wait_for(Generation, jobs, use_tqdm)
+    def _run(
+        self, jobs: list[ProcessedRequest], use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
+        generations = self._wait_for(RequestState, jobs, use_tqdm)
         if failed := [each for each in generations if each.error is not None]:
             logging.getLogger("stoker").warning(
                 "%d of %d requests failed, and have the finish reason 'error'. The first: %s",

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stoker.llm.generation import Generation
+from stoker.llm.request_state import RequestState
 
 
 class Progress:
     def __init__(self, total: int, use_tqdm: bool | Callable[..., Any]) -> None:
         self._total = total
-        self._finished: set[Generation] = set()
+        self._finished: set[RequestState] = set()
         self._prompt_tokens = 0
         self._output_tokens = 0
         self._started_at = time.monotonic()
@@ -26,7 +26,7 @@ class Progress:
     def is_complete(self) -> bool:
         return len(self._finished) == self._total
 
-    def add(self, finished: Generation) -> None:
+    def add(self, finished: RequestState) -> None:
         self._finished.add(finished)
         if self._bar is not None:
             self._prompt_tokens += len(finished.job.prompt_token_ids)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Activation, Add, Embed, Glu, Graph, Linear, Node, Norm, Weight
-from stoker.graph.ties import own_head
 from stoker.models import rope
+from stoker.weights.ties import own_head
 
 Block = Callable[[Node, str, int], Node]  # of its input, its layer's name and its layer's number
 

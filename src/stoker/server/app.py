@@ -10,9 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from stoker.errors import StokerError
-from stoker.server.errors import HttpError, describe
-from stoker.server.replies import JsonReply
-from stoker.server.routes import (
+from stoker.server.api import (
     chat,
     completions,
     control,
@@ -25,6 +23,8 @@ from stoker.server.routes import (
     status,
     tokens,
 )
+from stoker.server.errors import HttpError, describe
+from stoker.server.http.replies import JsonReply
 from stoker.server.service import Service
 
 _MODULES = (

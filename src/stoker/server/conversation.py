@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from stoker.errors import RequestError
 from stoker.llm.core import Core
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.llm.prompts import TextPrompt
 from stoker.sampling_params import invalid
-from stoker.text.messages import Message, normalise_messages
-from stoker.text.reply import Event, Phase, ReplyForm, ReplyReader
-from stoker.text.tools import ToolUse
+from stoker.text.chat.messages import Message, normalise_messages
+from stoker.text.parsers.reader import Event, Phase, ReplyForm, ReplyReader
+from stoker.text.parsers.tools import ToolUse
 
 _MAX_TOOLS = 1024
 _TOOL_NAME = re.compile(r'[^\s"\\<>{}\[\]\x00-\x1f\x7f][^"\\<>{}\[\]\x00-\x1f\x7f]{0,255}')
@@ -105,7 +105,7 @@ class Conversation:
 class Turn:
     """Reads one choice of a reply, whole or piece by piece."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ProcessedRequest) -> None:
         skip = job.params.skip_special_tokens
         self._reader = ReplyReader(job.form, skip_special_tokens=skip) if job.form else None
 

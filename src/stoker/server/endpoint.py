@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from stoker.server.body import AnyBody, parse_body, read_body
-from stoker.server.decoding import in_utf8
-from stoker.server.replies import while_connected
+from stoker.server.http.body import AnyBody, parse_body, read_body
+from stoker.server.http.decoding import in_utf8
+from stoker.server.http.replies import while_connected
 from stoker.server.service import Service
 
 # A request within all three is prepared on the event loop, in a few milliseconds at most.

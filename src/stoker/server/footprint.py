@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.sampling_params import SamplingParams
 
 NUMBER = 40  # an int or a float, and a list's pointer to it
@@ -52,11 +52,11 @@ def of_steering(params: SamplingParams) -> int:
     return NUMBER * ids + _SCORE * len(params.logit_bias or ()) + words
 
 
-def of_prompt(job: Job) -> int:
+def of_prompt(job: ProcessedRequest) -> int:
     """For each sequence, as a reply may repeat the prompt in each choice."""
     per_token = of_token(job.requests[0].sampling.prompt_logprobs)
     return len(job.prompt_token_ids) * per_token + len(job.prompt or "")
 
 
-def of_media(job: Job) -> int:
+def of_media(job: ProcessedRequest) -> int:
     return _IMAGE_TOKEN * sum(each.end - each.start for each in job.requests[0].media)

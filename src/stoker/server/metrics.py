@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.llm.core import Core
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.outputs import RequestMetrics, RequestOutput
 from stoker.server.admission import Admission
 
@@ -148,7 +148,7 @@ def _histogram_samples(histogram: Histogram) -> list[tuple[str, dict[str, str], 
 class JobMeter:
     """Follows one prompt's deltas. As in vLLM, each of its n samples counts as a request."""
 
-    def __init__(self, metrics: Metrics, job: Job, request_id: str) -> None:
+    def __init__(self, metrics: Metrics, job: ProcessedRequest, request_id: str) -> None:
         n = job.params.n
         self.metrics = metrics
         self.job = job

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from stoker import __version__
+from stoker.config.engine import EngineArgs
+from stoker.config.server import ServerArgs
 from stoker.errors import StartError
-from stoker.server.entrance import Entrance
-from stoker.settings.engine import EngineArgs
-from stoker.settings.server import ServerArgs
+from stoker.server.http.listener import Entrance
 
 
 def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
@@ -21,7 +21,7 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
         try:
             entrance = Entrance(server_args)
         except StartError as error:
-            from stoker.llm.planning import preflight
+            from stoker.loader.plan import preflight
 
             raise StartError(*error.problems, *preflight(engine_args).problems) from None
         cleanup.callback(entrance.close)
@@ -31,7 +31,7 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
             from stoker.llm.async_llm import ServedLLM
 
             loading = loader.submit(ServedLLM, engine_args)
-            from stoker.server.web import WebServer
+            from stoker.server.http.web import WebServer
         llm = loading.result()
         cleanup.callback(llm.shutdown)
         server = WebServer(llm, entrance)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from stoker.errors import EngineError
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.outputs import PositionLogprobs
 from stoker.server import footprint
 from stoker.server.metrics import JobMeter
@@ -28,7 +28,7 @@ Written = TypeVar("Written")
 class Prompt:
     """One of an order's prompts. It is complete before its first piece comes."""
 
-    job: Job
+    job: ProcessedRequest
     token_bytes: int  # the footprint of each token that is generated
     logprobs: list[PositionLogprobs | None] | None = None
     num_cached_tokens: int = 0

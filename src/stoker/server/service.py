@@ -12,9 +12,10 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from stoker import machine
+from stoker.config.server import ServerArgs, ServiceArgs
 from stoker.errors import EngineError, RequestError, StartError
 from stoker.llm.async_llm import ServedLLM
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.llm.lora.store import with_adapter
 from stoker.llm.prompts import Prompt
 from stoker.sampling_params import RequestOutputKind, SamplingParams
@@ -25,8 +26,7 @@ from stoker.server.lanes import Lanes
 from stoker.server.metrics import Metrics
 from stoker.server.store import Store
 from stoker.server.watchdog import Watchdog
-from stoker.settings.server import ServerArgs, ServiceArgs
-from stoker.text.reply import ReplyForm
+from stoker.text.parsers.reader import ReplyForm
 
 if TYPE_CHECKING:
     from stoker.llm.lora.adapter import LoraAdapter
@@ -122,7 +122,7 @@ class Service:
         view.adapter, view.model_names = adapters[name], [name, *self.model_names]
         return view
 
-    def own(self, job: Job) -> Job:
+    def own(self, job: ProcessedRequest) -> ProcessedRequest:
         """The job as this view runs it: with its adapter, in its tenant's part of the caches."""
         salt = job.requests[0].cache_salt
         if self.tenant is not None:
@@ -137,7 +137,7 @@ class Service:
         except EngineError as error:
             raise HttpError(503, str(error)) from None
 
-    def prepare(self, order: Order) -> list[Job]:
+    def prepare(self, order: Order) -> list[ProcessedRequest]:
         """A job for each prompt. Nothing starts here, so one bad prompt starts none."""
         self.check_health(needs_weights=True)
         try:
@@ -159,7 +159,7 @@ class Service:
             )
         return jobs
 
-    def _jobs(self, order: Order) -> list[Job]:
+    def _jobs(self, order: Order) -> list[ProcessedRequest]:
         core = self.llm.core
         sampling = {**core.default_sampling, **order.sampling}
         params = SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
@@ -189,7 +189,7 @@ class Service:
         return jobs
 
 
-def _salted(job: Job, salt: str) -> Job:
+def _salted(job: ProcessedRequest, salt: str) -> ProcessedRequest:
     """The prefix cache goes by the salt, and the vision tower's cache by the keys of the tiles."""
     tiles: Sequence[Any] = job.requests[0].media
     media = [replace(each, key=blake2b(each.key + salt.encode()).digest()) for each in tiles]

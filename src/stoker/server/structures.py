@@ -8,7 +8,7 @@ import msgspec
 
 from stoker.errors import RequestError
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.server.body import Body
+from stoker.server.http.body import Body
 
 Schema = dict[str, Any] | str
 

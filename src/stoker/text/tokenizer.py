@@ -13,9 +13,9 @@ from tokenizers import normalizers
 from stoker.checkpoint.reading import read_json, read_text, read_utf8
 from stoker.errors import StartError
 from stoker.sampling_params import checked_text, checked_token_ids
-from stoker.text.chat_encoder import ChatEncoder
-from stoker.text.chat_template import choose_template, read_model_templates, render_chat
-from stoker.text.control_tokens import NONE, VIDEO, ChatText, ControlTokens, is_control_token
+from stoker.text.chat.control_tokens import NONE, VIDEO, ChatText, ControlTokens, is_control_token
+from stoker.text.chat.encoder import ChatEncoder
+from stoker.text.chat.template import choose_template, read_model_templates, render_chat
 from stoker.text.token_bytes import TokenBytes
 from stoker.text.tokenizer_config import apply_config
 

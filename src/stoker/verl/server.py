@@ -15,14 +15,14 @@ from verl.workers.config import HFModelConfig
 from verl.workers.rollout.replica import RolloutMode, TokenOutput
 
 from stoker.checkpoint.tensors import Tensor
+from stoker.config.server import ServerArgs
 from stoker.errors import RequestError
 from stoker.llm.async_llm import ServedLLM
 from stoker.llm.control.async_methods import apart
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
-from stoker.server.entrance import Entrance
-from stoker.server.web import WebServer
-from stoker.settings.server import ServerArgs
+from stoker.server.http.listener import Entrance
+from stoker.server.http.web import WebServer
 from stoker.verl import settings
 from stoker.verl.rollout import Bucket
 

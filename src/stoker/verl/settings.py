@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.config.engine import EngineArgs
 from stoker.errors import Problems
 from stoker.sampling_params import RequestOutputKind, SamplingParams
-from stoker.settings.engine import EngineArgs
 
 _FLOOR_BIAS = -100.0
 

@@ -6,11 +6,11 @@ import tempfile
 from array import array
 from pathlib import Path
 
+from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from stoker.errors import StartError
-from stoker.llm.planning import preflight
+from stoker.loader.plan import preflight
 from stoker.models import ALIASES, FAMILIES
-from stoker.settings.engine import EngineArgs
 
 MOST_BYTES = 16 << 20  # a larger model is only planned
 TOKENS = 5

@@ -17,9 +17,9 @@ from safetensors.numpy import save_file
 
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StokerError
-from stoker.server.body import parse_body
-from stoker.server.routes import chat, completions, control, lora, messages, pooling, responses
-from stoker.server.routes.sglang import GenerateBody, Sampling
+from stoker.server.api import chat, completions, control, lora, messages, pooling, responses
+from stoker.server.api.sglang import GenerateBody, Sampling
+from stoker.server.http.body import parse_body
 from stoker.server.store import Stored
 from tests.server.actor import write_family
 from tests.server.inside import application, post

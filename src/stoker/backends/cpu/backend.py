@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 
 from stoker import machine
+from stoker.backends.base import Executable
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import INSTRUCTION_SETS, Kernels, supported_instruction_sets
 from stoker.backends.cpu.selftest import agrees_with_portable
 from stoker.errors import StartError
-from stoker.graph.backend import Executable, Job
+from stoker.graph.spec import ModelSpec
 
 log = logging.getLogger("stoker")
 
@@ -37,7 +38,7 @@ class CpuBackend:
     def memory(self) -> machine.Memory:
         return machine.memory()
 
-    def compile(self, job: Job) -> Executable:
+    def compile(self, job: ModelSpec) -> Executable:
         return CpuExecutable(job, self.kernels, self.threads)
 
 

@@ -15,11 +15,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.backends.base import Link
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.memory import Region
 from stoker.errors import StartError
 from stoker.graph import ops
-from stoker.graph.backend import Link
 
 KINDS = {
     ops.AllReduce: abi.EXCHANGE_KIND["sum"],

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import Link
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.exchanges import Mailboxes, Stop
 from stoker.backends.cpu.library import LIBRARY, Kernels, Team, new_program
@@ -21,14 +22,15 @@ from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
-from stoker.graph.backend import CACHE_BYTES, Job, Link, Progress, WeightSource
 from stoker.graph.cache_layout import PageLayout, lay_out_pages
 from stoker.graph.fuse import fuse_linears
-from stoker.graph.writes import adapter_weights
+from stoker.graph.spec import CACHE_BYTES, ModelSpec
+from stoker.weights.source import Progress, WeightSource
+from stoker.weights.writes import adapter_weights
 
 
 class CpuExecutable:
-    def __init__(self, job: Job, kernels: Kernels, threads: int) -> None:
+    def __init__(self, job: ModelSpec, kernels: Kernels, threads: int) -> None:
         self._job, self._kernels, self._threads = job, kernels, threads
         self._steps = fuse_linears(job.graph, job.quantizations, adapters=True)
         self.pages = _lay_out_pages(job)
@@ -121,7 +123,7 @@ def _is_exchange(op: Any) -> bool:
     return isinstance(op, abi.ExchangeOp)
 
 
-def _lay_out_pages(job: Job) -> PageLayout:
+def _lay_out_pages(job: ModelSpec) -> PageLayout:
     size = PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
     pages = lay_out_pages(job.graph, lambda layer: size * layer.cached_values(STRIP))
     # Attention reads the same part of one page after another. Pages are often a large power of

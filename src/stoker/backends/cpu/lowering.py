@@ -12,11 +12,11 @@ from stoker.backends.cpu.library import ELEMENTS
 from stoker.backends.cpu.weights import PANEL, STRIP, PackedMatrix, Weights, count_strips
 from stoker.errors import StartError
 from stoker.graph import ops
-from stoker.graph.backend import CACHE_BYTES, Job
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.fuse import FusedLinear
 from stoker.graph.lora import Term
-from stoker.graph.writes import adapter_weights
+from stoker.graph.spec import CACHE_BYTES, ModelSpec
+from stoker.weights.writes import adapter_weights
 
 MAX_HEAD_SIZE = 512
 
@@ -31,7 +31,12 @@ class Addresses(NamedTuple):
 
 class Lowering:
     def __init__(
-        self, job: Job, steps: Sequence[Step], pages: PageLayout, at: Addresses, compress: bool
+        self,
+        job: ModelSpec,
+        steps: Sequence[Step],
+        pages: PageLayout,
+        at: Addresses,
+        compress: bool,
     ) -> None:
         slots = adapter_weights(job.graph)
         self.weights = Weights(at.weights, job.dtype, job.quantizations, compress, slots)

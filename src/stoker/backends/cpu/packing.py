@@ -13,8 +13,8 @@ from stoker.backends.cpu.library import ELEMENTS, Team, new_program
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import STRIP, Recipe, Weights
 from stoker.checkpoint.tensors import Tensor
-from stoker.graph.backend import Progress, WeightSource
 from stoker.graph.ops import Weight
+from stoker.weights.source import Progress, WeightSource
 
 BATCH_BYTES = 128 << 20  # packed by one native call, and mapped from the checkpoint at one time
 

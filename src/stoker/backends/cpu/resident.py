@@ -11,16 +11,22 @@ from stoker.backends.cpu.library import Team
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import PackedMatrix, Recipe, Weights
 from stoker.contracts.runner import Tag
-from stoker.graph.backend import Job, WeightValues
 from stoker.graph.ops import Weight
-from stoker.graph.writes import Shares
+from stoker.graph.spec import ModelSpec
+from stoker.weights.source import WeightValues
+from stoker.weights.writes import Shares
 
 
 class Resident:
     """Compressing moves a matrix's panels, so it waits until every part has been written."""
 
     def __init__(
-        self, job: Job, weights: Weights, packed: Region, working: Sequence[Region], team: Team
+        self,
+        job: ModelSpec,
+        weights: Weights,
+        packed: Region,
+        working: Sequence[Region],
+        team: Team,
     ) -> None:
         self._job, self._weights, self._team = job, weights, team
         self._packed, self._working = packed, working

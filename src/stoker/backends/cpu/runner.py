@@ -15,7 +15,7 @@ from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.resident import Resident
 from stoker.contracts.batch import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs, last_visible
 from stoker.contracts.runner import Tag
-from stoker.graph.backend import WeightValues
+from stoker.weights.source import WeightValues
 
 Piece = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
 

@@ -12,7 +12,6 @@ from stoker.checkpoint.quantized import LEVELS, Quantization
 from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.runner import StepLimits
-from stoker.graph.backend import Job
 from stoker.graph.ops import (
     Activation,
     Add,
@@ -26,6 +25,7 @@ from stoker.graph.ops import (
     Weight,
 )
 from stoker.graph.select import select_outputs
+from stoker.graph.spec import ModelSpec
 
 WIDTH, TOKENS = 32, 20
 TOLERANCE = 0.1  # rounding moves a logprob by about 0.01, and a wrong kernel by about 1
@@ -63,7 +63,7 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
         up: Quantization("4bit", 32, table=LEVELS),
         down: Quantization("int8", 32),
     }
-    job = Job(graph, dtype, limits, quantizations=forms)
+    job = ModelSpec(graph, dtype, limits, quantizations=forms)
     runner = CpuExecutable(job, kernels, threads=1).load(ToyWeights(), 2, lambda count: None)
     tokens, pages = array("i", range(TOKENS + 1)), array("i", [1, 0])
     runner.submit([Span(tokens, len(tokens), 0, TOKENS, 0, [pages], Sampling(prompt_logprobs=0))])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from stoker import machine
+from stoker.backends.base import Link
 from stoker.backends.torch import program
 from stoker.backends.torch.binder import Binder
 from stoker.backends.torch.cuda_graphs import Graphs, bucket_sizes
@@ -25,8 +26,9 @@ from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
 from stoker.errors import StartError
-from stoker.graph.backend import CACHE_BYTES, Job, Link, Progress, WeightSource
 from stoker.graph.cache_layout import lay_out_pages
+from stoker.graph.spec import CACHE_BYTES, ModelSpec
+from stoker.weights.source import Progress, WeightSource
 
 LARGE_CARD_BYTES = 60 << 30
 LOGIT_BYTES = 16  # as they come, and in float32 under a soft cap and twice in the sampler
@@ -74,7 +76,7 @@ class TorchBackend:
     def memory(self) -> machine.Memory:
         return self.hardware.memory()
 
-    def compile(self, job: Job) -> TorchExecutable:
+    def compile(self, job: ModelSpec) -> TorchExecutable:
         codes = {form.codes for form in job.quantizations.values()}
         if self.device.type == "mps" and ("e4m3" in codes or job.cache_dtype not in FLOAT_BYTES):
             raise StartError("PyTorch has no fp8 on Apple's GPU: use --device cpu.")
@@ -84,7 +86,7 @@ class TorchBackend:
 class TorchExecutable:
     """The `Executable` of a graph on that device."""
 
-    def __init__(self, job: Job, backend: TorchBackend) -> None:
+    def __init__(self, job: ModelSpec, backend: TorchBackend) -> None:
         self._job, self._kernels, self._hardware = job, backend.kernels, backend.hardware
         self._threads, self._instructions = backend.threads, program.lower(job)
         self._sizes = bucket_sizes(job.limits, backend.buckets.sizes, backend.buckets.largest)

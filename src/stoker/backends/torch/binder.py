@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stoker.backends.base import Link
 from stoker.backends.torch import ops as plain
 from stoker.backends.torch.extras import pool
 from stoker.backends.torch.inputs import Inputs
@@ -28,9 +29,9 @@ from stoker.backends.torch.quantization import table_rows
 from stoker.backends.torch.weights import DeviceWeights
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph import ops as op
-from stoker.graph.backend import Job, Link
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.fuse import FusedLinear
+from stoker.graph.spec import ModelSpec
 
 
 class Routed(NamedTuple):
@@ -46,7 +47,7 @@ class Binder:
 
     def __init__(
         self,
-        job: Job,
+        job: ModelSpec,
         ops: KernelSet,
         weights: DeviceWeights,
         pages: PageLayout,

@@ -13,8 +13,8 @@ from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import Inputs, Rows, Shape
 from stoker.contracts.batch import last_visible
 from stoker.graph import ops as op
-from stoker.graph.backend import Job
 from stoker.graph.ops import Attention
+from stoker.graph.spec import ModelSpec
 
 
 class Extras(NamedTuple):
@@ -28,7 +28,7 @@ class Extras(NamedTuple):
 class ExtraBuffer:
     """Its addresses never change. Plain text is all zeros here, and so needs no copy."""
 
-    def __init__(self, hardware: Hardware, job: Job) -> None:
+    def __init__(self, hardware: Hardware, job: ModelSpec) -> None:
         self._hardware, tokens = hardware, job.limits.max_tokens
         self._pools = any(isinstance(node, op.Pool) for node in job.graph.nodes)
         self._words = torch.zeros((4, tokens + 1), dtype=torch.int32, device=hardware.device)
@@ -36,13 +36,13 @@ class ExtraBuffer:
         self._is_blank = True
 
     @staticmethod
-    def is_needed(job: Job) -> bool:
+    def is_needed(job: ModelSpec) -> bool:
         readers = op.Given | op.AdapterSlot | op.Pool
         bidirectional = any(layer.bidirectional for layer in job.graph.of_type(Attention))
         return bidirectional or any(isinstance(node, readers) for node in job.graph.nodes)
 
     @staticmethod
-    def num_bytes(job: Job) -> int:
+    def num_bytes(job: ModelSpec) -> int:
         return 4 * (job.limits.max_tokens + 1) * (4 + _given_columns(job))
 
     def fill(self, rows: Rows) -> None:
@@ -91,5 +91,5 @@ def pool(node: op.Pool, x: Tensor, share_starts: Tensor) -> Tensor:
     return torch.segment_reduce(x, node.kind, offsets=offsets, unsafe=True).to(share_starts.device)
 
 
-def _given_columns(job: Job) -> int:
+def _given_columns(job: ModelSpec) -> int:
     return max((node.columns for node in job.graph.nodes if isinstance(node, op.Given)), default=0)

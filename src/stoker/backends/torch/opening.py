@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from stoker.backends.torch.selftest import suite
 from stoker.backends.torch.selftest.child import Outcome, failure
-from stoker.settings.engine import EngineArgs
+from stoker.config.engine import EngineArgs
 
 if TYPE_CHECKING:
     from stoker.backends.torch.backend import TorchBackend

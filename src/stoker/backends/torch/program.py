@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stoker.backends.torch.inputs import Inputs
-from stoker.graph.backend import Job
 from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.ops import Add, Node, Norm
+from stoker.graph.spec import ModelSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ def writes(instruction: Instruction) -> list[Node]:
     return [instruction]
 
 
-def lower(job: Job) -> list[Instruction]:
+def lower(job: ModelSpec) -> list[Instruction]:
     plain: dict[Instruction, None] = {}  # in order, and each norm once
     for step in fuse_linears(job.graph, job.quantizations):
         if isinstance(step, Node):
@@ -66,7 +66,7 @@ def lower(job: Job) -> list[Instruction]:
     ]
 
 
-def head_index(job: Job, instructions: list[Instruction]) -> int:
+def head_index(job: ModelSpec, instructions: list[Instruction]) -> int:
     """Where the logits begin. A stage of a pipeline before the last has none."""
     if job.graph.sends or job.graph.ends_in_vectors:
         return len(instructions)

@@ -14,15 +14,18 @@ from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.weights import DeviceWeights
 from stoker.contracts.runner import Tag
 from stoker.errors import EngineError
-from stoker.graph.backend import Job, WeightValues
-from stoker.graph.writes import Shares
+from stoker.graph.spec import ModelSpec
 from stoker.machine import describe_bytes
+from stoker.weights.source import WeightValues
+from stoker.weights.writes import Shares
 
 
 class Resident:
     """The weights and the cache, for sleep and updates. Vectors, which are small, never leave."""
 
-    def __init__(self, job: Job, hardware: Hardware, weights: DeviceWeights, pool: Tensor) -> None:
+    def __init__(
+        self, job: ModelSpec, hardware: Hardware, weights: DeviceWeights, pool: Tensor
+    ) -> None:
         self._hardware, self._weights, self._shares = hardware, weights, Shares(job)
         self._parts = {"weights": Releasable(weights.stacks()), "kv_cache": Releasable([pool])}
         self._has_weights = True

@@ -18,7 +18,8 @@ from stoker.backends.torch.residency import Resident
 from stoker.backends.torch.sampler_inputs import SamplerInputEncoder
 from stoker.contracts.batch import Batch, Sample
 from stoker.contracts.runner import Tag
-from stoker.graph.backend import Job, WeightValues
+from stoker.graph.spec import ModelSpec
+from stoker.weights.source import WeightValues
 
 Hidden = tuple[Values, Tensor]  # what the head reads, and the token that each row came from
 
@@ -31,7 +32,7 @@ class TorchRunner:
 
     def __init__(
         self,
-        job: Job,
+        job: ModelSpec,
         hardware: Hardware,
         ops: KernelSet,
         calls: tuple[list[Call], list[Call]],

@@ -20,9 +20,10 @@ from stoker.backends.torch.interface import Packed
 from stoker.backends.torch.quantization import quantize_rows
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.graph.backend import Job, Progress, WeightSource
 from stoker.graph.ops import Weight
-from stoker.graph.writes import adapter_weights
+from stoker.graph.spec import ModelSpec
+from stoker.weights.source import Progress, WeightSource
+from stoker.weights.writes import adapter_weights
 
 CHUNK_BYTES = 16 << 20  # of one copy; each thread has two under way
 MAX_THREADS = 8  # more than fill the bus
@@ -31,7 +32,7 @@ MAX_THREADS = 8  # more than fill the bus
 class DeviceWeights:
     """Hands out empty tensors. Weights that one op reads together lie in one, output by output."""
 
-    def __init__(self, job: Job, hardware: Hardware) -> None:
+    def __init__(self, job: ModelSpec, hardware: Hardware) -> None:
         self._job, self._hardware = job, hardware
         self._matrices: dict[tuple[Weight, ...], Tensor | Packed] = {}
         self._places: dict[Weight, list[Tensor | Packed]] = {}  # each with an axis of experts
@@ -165,7 +166,7 @@ class DeviceWeights:
         return values.as_strided(shape, strides) if overlaps else values.view(shape)
 
 
-def weight_bytes(job: Job) -> int:
+def weight_bytes(job: ModelSpec) -> int:
     def size(weight: Weight) -> int:
         if weight in job.quantizations:
             return job.quantizations[weight].num_bytes(*weight.shape)

@@ -18,9 +18,9 @@ from stoker.checkpoint.files import GENERATION_CONFIG
 from stoker.checkpoint.reading import read_json
 from stoker.cli.batch.requests import Line
 from stoker.cli.batch.sources import adapter_source, checkpoint_source, tokenizer_source
-from stoker.settings.engine import EngineArgs
-from stoker.settings.server import ServiceArgs
-from stoker.text.chat_template import read_template_flag
+from stoker.config.engine import EngineArgs
+from stoker.config.server import ServiceArgs
+from stoker.text.chat.template import read_template_flag
 
 Origin = Mapping[str, str]
 

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from stoker.errors import RequestError, StartError
 from stoker.sampling_params import checked_text, invalid
-from stoker.server.body import MAX_BODY_BYTES
+from stoker.server.http.body import MAX_BODY_BYTES
 
 ID_PREFIX = "batch_req_"
 URLS = (

@@ -23,12 +23,12 @@ from stoker.cli.batch.results import Results
 from stoker.cli.batch.seeding import SeededService
 from stoker.cli.options import BatchArgs
 from stoker.cli.terminal import one_line, remark
+from stoker.config.engine import EngineArgs
+from stoker.config.server import ServiceArgs
 from stoker.errors import StartError, StokerError
 from stoker.llm.async_llm import ServedLLM
 from stoker.server.app import create_app
 from stoker.server.errors import describe
-from stoker.settings.engine import EngineArgs
-from stoker.settings.server import ServiceArgs
 
 _FAILURES_SHOWN = 10
 

@@ -7,7 +7,7 @@ import random
 from dataclasses import replace
 
 from stoker.cli.batch.requests import Line
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.server.service import Order, Service
 
 
@@ -21,13 +21,13 @@ class SeededService(Service):
         view._line = line
         return view
 
-    def prepare(self, order: Order) -> list[Job]:
+    def prepare(self, order: Order) -> list[ProcessedRequest]:
         line = self._line
         seeds = random.Random(ascii((self.llm.core.args.seed, line.custom_id)).encode() + line.body)
         return [_seeded(job, seeds) for job in super().prepare(order)]
 
 
-def _seeded(job: Job, seeds: random.Random) -> Job:
+def _seeded(job: ProcessedRequest, seeds: random.Random) -> ProcessedRequest:
     if job.params.seed is not None or not job.params.temperature:
         return job
     requests = [

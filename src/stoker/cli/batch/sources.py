@@ -22,12 +22,12 @@ from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.reading import unreadable
 from stoker.checkpoint.sentence_modules import list_modules
 from stoker.checkpoint.weight_cache import identify
+from stoker.config.engine import EngineArgs
+from stoker.config.lora import LoraModule
 from stoker.errors import StartError
-from stoker.llm.loading import QUIET_SECONDS
 from stoker.llm.lora import peft
+from stoker.loader.load import QUIET_SECONDS
 from stoker.machine import usable_cores
-from stoker.settings.engine import EngineArgs
-from stoker.settings.lora import LoraModule
 
 # Results keep the digests: one more pattern would disown those of folders that have such a file.
 _TOKENIZER_FILES = (

@@ -5,8 +5,8 @@ from __future__ import annotations
 from stoker.backends.cpu import ceilings as cpu
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.ceilings import Ceilings
-from stoker.llm.planning import PlannedModel
-from stoker.settings.engine import EngineArgs
+from stoker.config.engine import EngineArgs
+from stoker.loader.plan import PlannedModel
 
 
 def ceilings_for(args: EngineArgs, planned: PlannedModel) -> Ceilings | None:

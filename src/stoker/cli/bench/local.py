@@ -22,9 +22,9 @@ from stoker.cli.bench.client import Client, RequestFailed
 from stoker.cli.bench.load import Load, Result, Workload
 from stoker.cli.options import BenchArgs
 from stoker.cli.terminal import remark
+from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.llm.planning import PlannedModel, plan_model
-from stoker.settings.engine import EngineArgs
+from stoker.loader.plan import PlannedModel, plan_model
 
 _HOST = "127.0.0.1"
 _FAREWELL_SECONDS = 2

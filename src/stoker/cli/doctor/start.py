@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.cli.doctor.report import Report
 from stoker.cli.flag_table import Flags
+from stoker.config.engine import EngineArgs
+from stoker.config.server import ServerArgs
 from stoker.errors import StartError
 from stoker.machine import describe_bytes
-from stoker.server.entrance import Entrance
-from stoker.settings.engine import EngineArgs
-from stoker.settings.server import ServerArgs
+from stoker.server.http.listener import Entrance
 
 if TYPE_CHECKING:
-    from stoker.llm.planned import PlannedModel
+    from stoker.loader.planned import PlannedModel
 
 # The keys of --json. Each is null where there is no plan.
 _FACTS: dict[str, Callable[[PlannedModel], Any]] = {
@@ -57,7 +57,7 @@ def check_start(
             except StartError as error:  # the model is checked all the same
                 report.problems += error.problems
                 engine = engine_args(_without_compounds(engine_flags))
-            from stoker.llm.planning import preflight
+            from stoker.loader.plan import preflight
 
             problems, planned = preflight(engine, config_suffices=True)
             report.problems += problems
@@ -80,7 +80,7 @@ def _without_compounds(flags: Flags) -> Flags:
 
 def _check_template(folder: Path) -> None:
     from stoker.checkpoint.reading import read_json
-    from stoker.text.chat_template import read_model_templates, warn_if_broken
+    from stoker.text.chat.template import read_model_templates, warn_if_broken
 
     config = read_json(folder / "tokenizer_config.json", missing_ok=True)
     warn_if_broken(read_model_templates(folder, config))

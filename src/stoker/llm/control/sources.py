@@ -11,8 +11,8 @@ from stoker.checkpoint.arrays import as_tensor, describe
 from stoker.checkpoint.files import ModelFiles
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import RequestError, StartError
-from stoker.graph.backend import WeightValues
-from stoker.graph.intake import Catalogue, Intake
+from stoker.weights.source import WeightValues
+from stoker.weights.updates import Catalogue, Intake
 
 
 class Announced(NamedTuple):

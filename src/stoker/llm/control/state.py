@@ -16,12 +16,12 @@ from stoker.engine.core import Engine, PauseMode
 from stoker.engine.messages import Request
 from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError, RequestError
-from stoker.graph.backend import WeightValues
-from stoker.llm.planned import PlannedModel
+from stoker.loader.planned import PlannedModel
 from stoker.sampling_params import invalid
+from stoker.weights.source import WeightValues
 
 if TYPE_CHECKING:
-    from stoker.graph.intake import Catalogue
+    from stoker.weights.updates import Catalogue
 
 FIRST_VERSION = "default"
 MAX_VERSION_LENGTH = 256
@@ -136,7 +136,7 @@ class Control:
 
     @cached_property
     def _catalogue(self) -> Catalogue:
-        from stoker.graph.intake import Catalogue
+        from stoker.weights.updates import Catalogue
 
         model = self._planned.model
         return Catalogue([model.binding, *([model.vision.binding] if model.vision else [])])

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 from stoker.errors import StartError
-from stoker.graph import stored
 from stoker.graph.lora import adaptable
 from stoker.graph.ops import Weight
 from stoker.llm.lora.peft import CONFIG, MERGE, Stored, factor_names
 from stoker.lora.request import LoRARequest
 from stoker.models.multimodal import MODULES, VISION_MODULES
+from stoker.weights import stored
 
 if TYPE_CHECKING:
-    from stoker.llm.model_check import CheckedModel
+    from stoker.loader.check import CheckedModel
 
 MAX_SPARE_VALUES = 2**26  # of a tensor that is read only to see that it is zero
 

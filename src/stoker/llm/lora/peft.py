@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.formats.settings import names
 from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.patterns import Patterns
 from stoker.checkpoint.reading import read_json, unreadable
 from stoker.checkpoint.safetensors import Header, read_header
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import StartError
+from stoker.weights.formats.settings import names
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

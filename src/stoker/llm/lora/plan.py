@@ -11,13 +11,13 @@ import numpy as np
 from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems, StartError
-from stoker.graph.backend import WeightValues
 from stoker.graph.lora import adaptable, factors
 from stoker.graph.ops import Weight
 from stoker.llm.lora import peft
 from stoker.llm.lora.adapter import Fitter, LoraAdapter
-from stoker.llm.model_check import CheckedModel
+from stoker.loader.check import CheckedModel
 from stoker.lora.request import LoRARequest
+from stoker.weights.source import WeightValues
 
 USUAL_RANK, MOST_SLOTS = 16, 8  # unless the flags say otherwise
 

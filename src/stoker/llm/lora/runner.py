@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from stoker.contracts.batch import Batch, Sample
 from stoker.contracts.runner import Runner, Tag, Watched
 from stoker.errors import EngineError
-from stoker.graph.backend import WeightValues
 from stoker.llm.lora.adapter import LoraAdapter
 from stoker.llm.lora.plan import PlannedSlots
+from stoker.weights.source import WeightValues
 
 
 class AdapterRunner:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.errors import RequestError, StartError
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.lora.request import LoRARequest
 from stoker.sampling_params import invalid
 
@@ -64,7 +64,9 @@ class Adapters:
         with self._lock:
             return self._keep(lambda request: request.lora_int_id != lora_int_id)
 
-    def attach(self, jobs: Sequence[Job], requests: SomeRequests) -> list[Job]:
+    def attach(
+        self, jobs: Sequence[ProcessedRequest], requests: SomeRequests
+    ) -> list[ProcessedRequest]:
         """With one adapter for all, or with one or None for each."""
         if not isinstance(requests, list | tuple):
             requests = [requests] * len(jobs)  # type: ignore[list-item]
@@ -130,7 +132,7 @@ class Adapters:
             raise RequestError(str(error), "lora_path") from None
 
 
-def with_adapter(job: Job, adapter: LoraAdapter | None) -> Job:
+def with_adapter(job: ProcessedRequest, adapter: LoraAdapter | None) -> ProcessedRequest:
     if adapter is None:
         return job
     requests = [replace(request, adapter=adapter) for request in job.requests]

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.errors import RequestError, StartError
 from stoker.llm.indexing import at_index
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.llm.pooling.activations import Vector, activation_named
 from stoker.llm.pooling.inputs import InputEncoder, Piece, Recipe, TextOptions
 from stoker.llm.pooling.layers import apply
@@ -38,7 +38,11 @@ class Pooler:
     """Safe on any thread. Its methods raise `RequestError`, and start nothing."""
 
     def __init__(
-        self, task: Task, context: int, tokenizer: Tokenizer, prepare: Callable[..., Job]
+        self,
+        task: Task,
+        context: int,
+        tokenizer: Tokenizer,
+        prepare: Callable[..., ProcessedRequest],
     ) -> None:
         self.task, self._prepare = task, prepare
         self._vocab_size = task.graph.vocab_size
@@ -189,7 +193,9 @@ class Pooler:
             )
         return tokens[:end]
 
-    def _job(self, pieces: Sequence[Piece], name: str, recipe: Recipe, priority: int) -> Job:
+    def _job(
+        self, pieces: Sequence[Piece], name: str, recipe: Recipe, priority: int
+    ) -> ProcessedRequest:
         given = self._inputs.join(pieces, name, recipe)
         ids = self._without_padding(given.token_ids, name)
         prompt = {"prompt_token_ids": ids, "cache_salt": given.cache_salt}

@@ -18,6 +18,7 @@ from stoker.checkpoint.sentence_modules import (
     list_modules,
     read_modules,
 )
+from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
@@ -25,7 +26,6 @@ from stoker.llm.pooling.activations import activation_named
 from stoker.llm.pooling.layers import checked_width
 from stoker.models import text_config
 from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled
-from stoker.settings.engine import EngineArgs
 
 Kind = Literal["embed", "classify"]
 

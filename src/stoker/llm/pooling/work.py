@@ -10,9 +10,9 @@ import numpy as np
 
 from stoker.engine.messages import Update
 from stoker.errors import EngineError
-from stoker.llm.generation import Generation
-from stoker.llm.jobs import Job
+from stoker.llm.input_processor import ProcessedRequest
 from stoker.llm.pooling.activations import Vector
+from stoker.llm.request_state import RequestState
 from stoker.outputs import PoolingOutput, PoolingRequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import invalid
@@ -45,7 +45,7 @@ def with_options(
     return params.clone() if length is None else replace(params, truncate_prompt_tokens=length)
 
 
-class Pooling(Generation):
+class Pooling(RequestState):
     """A generation of no tokens, which ends with a vector."""
 
     vector: Vector | None = None
@@ -64,7 +64,7 @@ class Pooling(Generation):
 class Work:
     """It can be run once."""
 
-    jobs: list[Job]
+    jobs: list[ProcessedRequest]
     finishes: list[Callable[[Vector], Vector]]  # for each job
     # If given, the results are the similarities of these pairs of the jobs' own.
     pairs: list[tuple[int, int]] | None = None

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stoker.media.tiles import Tile
+from stoker.multimodal.tiles import Tile
 
 if TYPE_CHECKING:
     import numpy as np

@@ -11,13 +11,13 @@ from pathlib import Path
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import ModelFiles
 from stoker.checkpoint.tensors import TensorInfo
+from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.graph.bind import Binding, bind
-from stoker.media.families import FILES, IMAGES, ProcessorMaker, has_settings
-from stoker.media.limits import Limits
-from stoker.media.processor import Processor
 from stoker.models.multimodal import VISION_MODULES, Tower, build_tower
-from stoker.settings.engine import EngineArgs
+from stoker.multimodal.families import FILES, IMAGES, ProcessorMaker, has_settings
+from stoker.multimodal.limits import Limits
+from stoker.multimodal.processor import Processor
+from stoker.weights.binding import Binding, bind
 
 log = logging.getLogger("stoker")
 

@@ -6,17 +6,18 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
+from stoker.backends.base import Backend
 from stoker.contracts.cache import PAGE_TOKENS, CacheLayout
 from stoker.contracts.runner import Runner, StepLimits
 from stoker.graph import costs
-from stoker.graph.backend import Backend, Job
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.ops import Attention
-from stoker.llm.loading import load_weights, loading_progress
-from stoker.llm.model_check import CheckedModel
+from stoker.graph.spec import ModelSpec
 from stoker.llm.vision.cache import EncoderCache
 from stoker.llm.vision.check import CheckedVision
 from stoker.llm.vision.runner import VisionRunner
+from stoker.loader.check import CheckedModel
+from stoker.loader.load import load_weights, loading_progress
 from stoker.machine import describe_bytes
 
 log = logging.getLogger("stoker")
@@ -29,7 +30,7 @@ class PlannedTower:
         self.vision = vision
         graph, patches = vision.tower.graph, vision.processor.max_patches
         limits = StepLimits(patches, 1, vision.tile_tokens, patches + 1)
-        job = Job(graph, model.dtype, limits, quantizations=vision.binding.quantizations)
+        job = ModelSpec(graph, model.dtype, limits, quantizations=vision.binding.quantizations)
         self._model = replace(model, graph=graph, binding=vision.binding, vision=None)
         self._executable = executable = backend.compile(job)
         self._layout = CacheLayout(-(-patches // PAGE_TOKENS), executable.pages.groups)

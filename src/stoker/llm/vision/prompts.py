@@ -6,16 +6,16 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
 from stoker.llm.vision.cache import PlacedTile
 from stoker.llm.vision.plan import PlannedTower
 from stoker.llm.vision.reading import MediaReader
-from stoker.media.parts import take_media
-from stoker.media.processor import Piece
-from stoker.media.tiles import Tile
-from stoker.settings.engine import EngineArgs
-from stoker.text.control_tokens import NONE, VIDEO, ChatText
-from stoker.text.messages import Placeholder
+from stoker.multimodal.parts import take_media
+from stoker.multimodal.processor import Piece
+from stoker.multimodal.tiles import Tile
+from stoker.text.chat.control_tokens import NONE, VIDEO, ChatText
+from stoker.text.chat.messages import Placeholder
 from stoker.text.tokenizer import Tokenizer
 
 Pieces = Mapping[str, list[list[Piece]]]  # of each item of each kind

@@ -7,16 +7,16 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stoker.config.engine import EngineArgs
 from stoker.errors import ContextOverflow, RequestError, StartError
 from stoker.llm.vision.check import CheckedVision
-from stoker.media.limits import BadMedia
-from stoker.media.pictures import read_picture
-from stoker.media.processor import Piece, Processor
-from stoker.media.sources import read_source
-from stoker.media.tiles import Tile
-from stoker.media.video import read_video
+from stoker.multimodal.limits import BadMedia
+from stoker.multimodal.pictures import read_picture
+from stoker.multimodal.processor import Piece, Processor
+from stoker.multimodal.sources import read_source
+from stoker.multimodal.tiles import Tile
+from stoker.multimodal.video import read_video
 from stoker.sampling_params import invalid
-from stoker.settings.engine import EngineArgs
 
 # A photo at its full size takes hundreds of megabytes. Videos, which take long, wait apart.
 DECODING_THREADS = 4

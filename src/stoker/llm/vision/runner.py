@@ -12,9 +12,9 @@ from stoker.contracts.batch import Batch, Sample, Sampling, Span
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, Tag, Watched
 from stoker.errors import EngineError
-from stoker.graph.backend import WeightValues
 from stoker.llm.vision.cache import EncoderCache, PlacedTile
-from stoker.media.tiles import Tile
+from stoker.multimodal.tiles import Tile
+from stoker.weights.source import WeightValues
 
 if TYPE_CHECKING:
     from stoker.llm.vision.cache import Rows

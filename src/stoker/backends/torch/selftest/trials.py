@@ -21,9 +21,9 @@ from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops as op
-from stoker.graph.backend import Job
-from stoker.graph.dummy import DummySource
 from stoker.graph.select import select_outputs
+from stoker.graph.spec import ModelSpec
+from stoker.weights.dummy import DummySource
 
 WIDTH, VOCABULARY, EXPERTS, PROMPT = 64, 200, 3, 21
 HEADS, CONTEXT = 8, 256  # enough for a product and for attention to split their sums
@@ -123,7 +123,7 @@ def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]
     return logprobs
 
 
-def _toy(setup: Setup) -> Job:
+def _toy(setup: Setup) -> ModelSpec:
     """It has every op and each kind of code. All experts are chosen, whatever the rounding."""
     forms: dict[op.Weight, Quantization] = {}
 
@@ -158,4 +158,4 @@ def _toy(setup: Setup) -> Job:
     graph = op.Graph(linear(norm(x, "last"), "head", VOCABULARY, fp8), CONTEXT)
     cache_dtype = setup.dtype if setup.device == "mps" else setup.cache_dtype
     limits = StepLimits(32, 2, 32, CONTEXT)
-    return Job(select_outputs(graph), setup.dtype, limits, "raw_logprobs", forms, cache_dtype)
+    return ModelSpec(select_outputs(graph), setup.dtype, limits, "raw_logprobs", forms, cache_dtype)

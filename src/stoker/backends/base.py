@@ -1,0 +1,59 @@
+"""What a backend does before there is a runner: say what a graph will cost, then load it."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from stoker.checkpoint.weight_cache import WeightCache
+from stoker.contracts.runner import Runner
+from stoker.graph.cache_layout import PageLayout
+from stoker.graph.ops import Exchange
+from stoker.graph.spec import ModelSpec
+from stoker.machine import Memory
+from stoker.weights.source import Progress, WeightSource
+
+
+class Link(Protocol):
+    """A rank's connection to the others."""
+
+    def exchange(self, node: Exchange, x: Any) -> Any:
+        """The node's result, for a tensor or an array of its input, which may be written over.
+
+        A `Receive` has no input, and is given an empty `x` of the right shape and type.
+        """
+
+
+class Footprint(Protocol):
+    weight_bytes: int
+    plain_bits: int  # read from memory for each weight that is not quantised
+    workspace_bytes: int
+    pages: PageLayout
+
+
+class Executable(Footprint, Protocol):
+    """A graph with a kernel for every node. It has taken no memory yet."""
+
+    def load(
+        self,
+        source: WeightSource,
+        num_pages: int,
+        progress: Progress,
+        cache: WeightCache | None = None,  # of use to a backend that packs its weights
+        link: Link | None = None,  # for a graph with exchanges
+    ) -> Runner: ...
+
+
+class Backend(Protocol):
+    description: str
+    step_tokens: int  # the token budget of a step, unless the user sets one
+    async_scheduling: bool  # see `StepLimits`
+    cards: int  # how many are visible; 0 where the model is in the host's memory
+
+    @property
+    def device(self) -> Any:
+        """As torch names it."""
+
+    def memory(self) -> Memory: ...
+
+    def compile(self, job: ModelSpec) -> Executable:
+        """Raises `StartError` if a node has no kernel."""

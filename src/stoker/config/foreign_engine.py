@@ -1,0 +1,208 @@
+"""Engine flags of vLLM and SGLang, retired ones too, that are not fields of `EngineArgs`."""
+
+from __future__ import annotations
+
+from stoker.config.flags import Flag, NoEffect, Refused, Translated
+from stoker.config.kinds import (
+    ANY,
+    ANY_LIST,
+    COUNT,
+    JSON,
+    PATH,
+    POSITIVE,
+    SWITCH,
+    TEXT,
+    Kind,
+    choice,
+    integer,
+)
+
+_NO_COMPILER = "stoker does not use torch.compile"
+_OWN_KERNELS = "stoker picks its own kernels"
+_NCCL = "GPU ranks always communicate through torch.distributed"
+_HOSTS = "several hosts are joined by --distributed-executor-backend ray"
+_ONE_LOOP = "--async-scheduling decides whether steps overlap"
+_CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
+_CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
+_NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
+_SLEEP = "stoker can always sleep, and over HTTP with --enable-control-routes"
+_TRANSFER = "new weights come from a stream of tensors or from a folder"
+_TOWER_ADAPTERS = "only the language model takes adapters"
+_SAFETENSORS = "stoker reads config.json and safetensors files"
+_SERVER_ONLY = "only `stoker serve` uses it"
+NO_PLUGINS = "stoker loads no parser plugins"
+ONE_GRAMMAR_BACKEND = "structured output always runs on llguidance"
+OUR_GRAMMAR_BACKEND = "auto guidance llguidance"
+
+
+def _key(spellings: str, kind: Kind, field: str, key: str) -> Translated:
+    """A flag that sets one key of a JSON flag."""
+    dotted = f"--{field.replace('_', '-')}.{key}"
+    return Translated(spellings, kind, dotted, lambda value: {field: {key: value}})
+
+
+_DRAFTS, _GRAMMARS = "speculative_config", "structured_outputs_config"
+
+_TASKS = {
+    "auto": {},
+    "generate": {"runner": "generate"},
+    "embed": {"convert": "embed"},
+    "classify": {"convert": "classify"},
+    "score": {"runner": "pooling"},
+}
+
+_TRANSLATED = (
+    Translated(
+        "--task", choice(*_TASKS, embedding="embed"), "--runner and --convert", _TASKS.__getitem__
+    ),
+    Translated(
+        "--is-embedding", SWITCH, "--runner pooling", lambda on: {"runner": "pooling"} if on else {}
+    ),
+    Translated(
+        "--expert-parallel-size --ep-size",
+        COUNT,
+        "--enable-expert-parallel, if above 1",
+        lambda size: {"enable_expert_parallel": size > 1},
+    ),
+    Translated(
+        "--disable-mm-preprocessor-cache",
+        SWITCH,
+        "--mm-processor-cache-gb 0",
+        lambda off: {"mm_processor_cache_gb": 0} if off else {},
+    ),
+    Translated(
+        "--disable-radix-cache",
+        SWITCH,
+        "--no-enable-prefix-caching",
+        lambda off: {"enable_prefix_caching": not off},
+    ),
+    Translated(
+        "--disable-overlap-schedule",
+        SWITCH,
+        "--no-async-scheduling",
+        lambda off: {"async_scheduling": not off},
+    ),
+    Translated(
+        "--sampling-defaults",
+        choice("model", "openai"),
+        "--generation-config auto or vllm",
+        lambda source: {"generation_config": "auto" if source == "model" else "vllm"},
+    ),
+    _key("--rope-scaling", JSON, "hf_overrides", "rope_scaling"),
+    _key("--rope-theta", POSITIVE, "hf_overrides", "rope_theta"),
+    _key("--speculative-algorithm", TEXT, _DRAFTS, "method"),
+    _key("--speculative-model --speculative-draft-model-path", PATH, _DRAFTS, "model"),
+    _key(
+        "--num-speculative-tokens --speculative-num-steps", COUNT, _DRAFTS, "num_speculative_tokens"
+    ),
+    Translated(
+        "--speculative-num-draft-tokens",
+        integer(2),
+        "--speculative-config.num_speculative_tokens, plus one",
+        lambda verified: {_DRAFTS: {"num_speculative_tokens": verified - 1}},
+    ),
+    _key("--ngram-prompt-lookup-min", COUNT, _DRAFTS, "prompt_lookup_min"),
+    _key("--ngram-prompt-lookup-max", COUNT, _DRAFTS, "prompt_lookup_max"),
+    _key(
+        "--guided-decoding-disable-any-whitespace --constrained-json-disable-any-whitespace",
+        SWITCH,
+        _GRAMMARS,
+        "disable_any_whitespace",
+    ),
+    _key(
+        "--guided-decoding-disable-additional-properties",
+        SWITCH,
+        _GRAMMARS,
+        "disable_additional_properties",
+    ),
+    _key("--constrained-json-whitespace-pattern", TEXT, _GRAMMARS, "whitespace_pattern"),
+)
+
+_NO_EFFECT = (
+    NoEffect("--trust-remote-code", SWITCH, "stoker never runs code from a checkpoint"),
+    NoEffect("--code-revision", ANY, "stoker never runs code from a checkpoint"),
+    NoEffect("--optimization-level -O", ANY, _NO_COMPILER),
+    NoEffect("--compilation-config -cc", ANY, _NO_COMPILER),
+    NoEffect("--enable-torch-compile", SWITCH, _NO_COMPILER),
+    NoEffect("--torch-compile-max-bs", ANY, _NO_COMPILER),
+    NoEffect("--disable-prefill-cuda-graph", SWITCH, "any small step replays the same CUDA graphs"),
+    NoEffect("--max-seq-len-to-capture", ANY, "a CUDA graph serves sequences of any length"),
+    NoEffect("--attention-backend", ANY, _OWN_KERNELS, neutral="auto"),
+    NoEffect("--sampling-backend", ANY, _OWN_KERNELS),
+    NoEffect("--disable-cascade-attn", SWITCH, _OWN_KERNELS),
+    NoEffect("--model-impl", ANY, "stoker runs its own model code", neutral="auto"),
+    NoEffect("--block-size --page-size", ANY, "a page of KV cache holds 16 tokens", neutral="16"),
+    NoEffect("--use-v2-block-manager", SWITCH, "stoker has one kind of KV cache"),
+    NoEffect("--max-total-tokens", ANY, _CACHE_SIZE),
+    NoEffect("--num-gpu-blocks-override", ANY, _CACHE_SIZE),
+    NoEffect("--prefix-caching-hash-algo", ANY, "the prefix cache has one way to match pages"),
+    NoEffect("--swap-space", ANY, _NO_SWAP, neutral="0"),
+    NoEffect("--preemption-mode", ANY, _NO_SWAP, neutral="recompute"),
+    NoEffect("--cpu-offload-gb", ANY, "the weights stay in one memory", neutral="0"),
+    NoEffect("--enable-chunked-prefill", SWITCH, _CHUNKS, neutral="true"),
+    NoEffect("--max-prefill-tokens", ANY, _CHUNKS),
+    NoEffect("--long-prefill-token-threshold", ANY, _CHUNKS, neutral="0"),
+    NoEffect("--max-num-partial-prefills", ANY, _CHUNKS),
+    NoEffect("--enable-mixed-chunk", SWITCH, _CHUNKS, neutral="true"),
+    NoEffect("--schedule-conservativeness", ANY, "a request runs as soon as there is room"),
+    NoEffect("--schedule-policy", ANY, "--scheduling-policy sets the order", neutral="fcfs"),
+    NoEffect("--disable-async-output-proc", SWITCH, _ONE_LOOP),
+    NoEffect("--num-scheduler-steps", ANY, _ONE_LOOP, neutral="1"),
+    NoEffect("--stream-interval", ANY, "tokens are sent as they come", neutral="1"),
+    NoEffect("--enable-dp-attention", SWITCH, "tensor ranks split attention by its heads"),
+    NoEffect("--enable-p2p-check", SWITCH, _NCCL),
+    NoEffect("--base-gpu-id", ANY, "--device cuda:N names the first card", neutral="0"),
+    NoEffect("--node-rank", ANY, _HOSTS, neutral="0"),
+    NoEffect("--dist-init-addr", ANY, _HOSTS),
+    NoEffect("--disable-custom-all-reduce", SWITCH, _NCCL, neutral="true false"),
+    NoEffect("--max-parallel-loading-workers", ANY, "all ranks load at once, each its own slice"),
+    NoEffect("--speculative-eagle-topk", ANY, "drafts form a chain, not a tree", neutral="1"),
+    NoEffect(
+        "--guided-decoding-backend --grammar-backend",
+        ANY,
+        ONE_GRAMMAR_BACKEND,
+        neutral=OUR_GRAMMAR_BACKEND,
+    ),
+    NoEffect(
+        "--guided-decoding-disable-fallback", SWITCH, ONE_GRAMMAR_BACKEND, neutral="true false"
+    ),
+    NoEffect("--enable-multimodal", SWITCH, "a model's vision tower is loaded", neutral="true"),
+    NoEffect("--skip-mm-profiling", SWITCH, "memory is computed, not profiled", neutral="true"),
+    NoEffect("--enable-sleep-mode --enable-memory-saver", SWITCH, _SLEEP),
+    NoEffect("--weight-transfer-config", ANY, _TRANSFER),
+    NoEffect("--lora-dtype", ANY, "adapters have the model's --dtype", neutral="auto"),
+    NoEffect("--lora-backend", ANY, "adapters run on the kernels of --backend"),
+    NoEffect("--max-lora-chunk-size", ANY, "adapters run on the kernels of --backend"),
+    NoEffect("--fully-sharded-loras", SWITCH, "an adapter is split as its layer is"),
+    NoEffect("--lora-extra-vocab-size", ANY, "adapters add no tokens", neutral="0"),
+    NoEffect("--lora-eviction-policy", ANY, "the least recently used gives way", neutral="lru"),
+    NoEffect("--max-loaded-loras", ANY, "an adapter stays until it is unloaded"),
+    NoEffect("--skip-tokenizer-init", SWITCH, "the tokenizer is always loaded"),
+    NoEffect("--disable-log-stats", SWITCH, _SERVER_ONLY, neutral="true false"),
+    NoEffect("--served-model-name", ANY_LIST, _SERVER_ONLY),
+    NoEffect("--enable-log-requests", SWITCH, _SERVER_ONLY),
+    NoEffect("--disable-log-requests", SWITCH, _SERVER_ONLY, neutral="true"),
+    NoEffect("--otlp-traces-endpoint", ANY, _SERVER_ONLY),
+    NoEffect("--use-tqdm-on-load", SWITCH, "only a long load shows progress", neutral="true"),
+)
+
+_REFUSED = (
+    Refused("--calculate-kv-scales", SWITCH, "an fp8 KV cache has the checkpoint's scales, or 1"),
+    Refused("--config-format", ANY, _SAFETENSORS, neutral="auto hf"),
+    Refused("--hf-config-path", ANY, "--hf-overrides changes the model's config"),
+    Refused("--hf-token", ANY, "set HF_TOKEN in the environment instead", neutral="false true"),
+    Refused("--tokenizer-mode", ANY, "stoker reads tokenizer.json", "auto hf", harmless="slow"),
+    Refused("--tokenizer-revision", ANY, "give --tokenizer a folder that holds that revision"),
+    Refused("--disable-sliding-window", SWITCH, "attention follows the model's config"),
+    Refused("--logits-processors", ANY_LIST, "stoker runs no custom code while sampling"),
+    Refused("--enable-prompt-embeds", SWITCH, "a prompt is text or token ids"),
+    Refused("--nnodes", ANY, _HOSTS, neutral="1"),
+    Refused("--kv-transfer-config", ANY, "a KV cache never leaves its engine"),
+    Refused("--worker-extension-cls", ANY, "stoker loads no code into its workers"),
+    Refused("--default-mm-loras", ANY, "a request names its adapter"),
+    Refused("--enable-tower-connector-lora", SWITCH, _TOWER_ADAPTERS),
+    Refused("--reasoning-parser-plugin", ANY, NO_PLUGINS),
+    Refused("--enable-reasoning", SWITCH, "give --reasoning-parser none instead", neutral="true"),
+)
+
+FOREIGN_ENGINE_FLAGS: tuple[Flag, ...] = (*_TRANSLATED, *_NO_EFFECT, *_REFUSED)

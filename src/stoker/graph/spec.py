@@ -1,0 +1,29 @@
+"""What a backend is asked to build."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from stoker.checkpoint.quantized import Quantization
+from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.contracts.runner import StepLimits
+from stoker.graph.ops import Graph, Weight
+
+CACHE_BYTES = FLOAT_BYTES | {"float8_e4m3fn": 1, "float8_e5m2": 1}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A graph, with the types of its weights and its cache, and the limits of a step."""
+
+    graph: Graph
+    dtype: str  # of the matrices that are not quantised
+    limits: StepLimits
+    logprobs_mode: str = "raw_logprobs"
+    quantizations: Mapping[Weight, Quantization] = field(default_factory=dict)
+    kv_cache_dtype: str | None = None  # a key of CACHE_BYTES; `dtype` by default
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.kv_cache_dtype or self.dtype

@@ -1,0 +1,251 @@
+"""A running request: the engine's updates go in, and outputs come out when they are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+
+from stoker.contracts.batch import TokenLogprobs
+from stoker.engine.messages import Update
+from stoker.errors import StokerError
+from stoker.llm.input_processor import ProcessedRequest
+from stoker.outputs import (
+    CompletionOutput,
+    Logprob,
+    PositionLogprobs,
+    RequestMetrics,
+    RequestOutput,
+)
+from stoker.sampling_params import RequestOutputKind
+from stoker.text.detokenizer import Detokenizer
+from stoker.text.stop_strings import StopStrings
+from stoker.text.tokenizer import Tokenizer
+
+_MANY_SCORES = 10_000  # logprobs; each takes a microsecond to spell out
+
+
+class RequestState:
+    """Used on one thread. Nothing queues: a reader who comes late finds one larger output."""
+
+    def __init__(
+        self,
+        job: ProcessedRequest,
+        request_id: str,
+        tokenizer: Tokenizer,
+        on_output: Callable[[RequestState], object],  # called whenever `take` has something new
+    ) -> None:
+        self.job = job
+        self.request_id = request_id
+        self.error: StokerError | None = None
+        self.weight_version: str | None = None  # set with each update
+        self._tokenizer = tokenizer
+        self._on_output = on_output
+        stops = {each: each for each in job.params.stop or ()}  # by how they may be written
+        if job.form is not None:
+            stops |= {job.form.marks.mark(each): each for each in stops}
+        matcher = StopStrings(stops, keep_match=job.params.include_stop_str_in_output)
+        self._samples = {
+            request.id: _Sample(index, job, tokenizer, stops, copy(matcher))
+            for index, request in enumerate(job.requests)
+        }
+        self.live_ids = set(self._samples)
+        self._with_news: set[int] = set()  # the ids of samples that have news for a delta
+        self.raw_scores: list[TokenLogprobs] | None = None  # of the prompt, while there are many
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self._awaits_first_sample = True
+        self._num_cached_tokens = 0
+        self._scheduled_time: float | None = None
+        self._first_token_time: float | None = None
+        self._last_token_time: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not self.live_ids
+
+    @property
+    def num_output_tokens(self) -> int:
+        return sum(sample.num_tokens for sample in self._samples.values())
+
+    def apply(self, update: Update, now: float) -> bool:
+        """Returns whether a stop string has ended a sample that the engine is still running.
+
+        What the engine sends for that sample afterwards is dropped, so the result does not
+        depend on how soon it hears of the abort.
+        """
+        if update.id not in self.live_ids:
+            return False
+        sample = self._samples[update.id]
+        if self._awaits_first_sample and sample.index == 0:
+            self._read_prompt_facts(update)
+        if update.token_ids:
+            self._first_token_time = self._first_token_time or now
+            self._last_token_time = now
+        self._with_news.add(update.id)
+        sample.extend(update)
+        if sample.finish_reason is not None:
+            self.live_ids.remove(update.id)
+        if self.finished or self._streams():
+            self._on_output(self)
+        return sample.finish_reason is not None and update.finish_reason is None
+
+    def end(self, finish_reason: str, error: StokerError | None = None) -> None:
+        """Finish all samples now, without a word from the engine."""
+        self.error = error
+        for engine_id in self.live_ids:
+            self._samples[engine_id].finish_reason = finish_reason
+        self._with_news |= self.live_ids
+        self.live_ids.clear()
+        self._on_output(self)
+
+    def spell_out_scores(self) -> None:
+        """Of `raw_scores`. Another thread may do this ahead of `take`, while updates come."""
+        tokenizer = self._tokenizer if self.job.params.detokenize else None
+        scored = zip(self.job.prompt_token_ids[1:], self.raw_scores or (), strict=True)
+        self._prompt_logprobs = [None, *(_position(*each, tokenizer) for each in scored)]
+        self.raw_scores = None
+
+    def take(self) -> RequestOutput:
+        if self.raw_scores:
+            self.spell_out_scores()
+        prompt_logprobs = self._prompt_logprobs
+        if self.job.params.output_kind is RequestOutputKind.DELTA:
+            self._prompt_logprobs = None
+            outputs = [self._samples[each].take_delta() for each in sorted(self._with_news)]
+            self._with_news = set()
+        else:
+            outputs = [each.so_far() for each in self._samples.values()]
+        return RequestOutput(
+            self.request_id,
+            self.job.prompt,
+            self.job.prompt_token_ids,
+            prompt_logprobs,
+            outputs,
+            self.finished,
+            RequestMetrics(
+                self.job.arrival_time,
+                self._scheduled_time,
+                self._first_token_time,
+                self._last_token_time,
+            ),
+            self._num_cached_tokens,
+            self.weight_version,
+            self.job.lora_request,
+        )
+
+    def _streams(self) -> bool:
+        """The first output carries the facts about the prompt, which sample 0 brings."""
+        final_only = self.job.params.output_kind is RequestOutputKind.FINAL_ONLY
+        return not final_only and not self._awaits_first_sample
+
+    def _read_prompt_facts(self, update: Update) -> None:
+        self._awaits_first_sample = False
+        self._num_cached_tokens = update.num_cached_tokens
+        self._scheduled_time = update.scheduled_at or None
+        if update.prompt_logprobs is not None:
+            self.raw_scores = update.prompt_logprobs
+            width = 1 + (self.job.requests[0].sampling.prompt_logprobs or 0)
+            if len(self.raw_scores) * width <= _MANY_SCORES:
+                self.spell_out_scores()
+
+
+class _Sample:
+    """One of the `n` sequences. The lists hold what no delta has taken yet."""
+
+    def __init__(
+        self,
+        index: int,
+        job: ProcessedRequest,
+        tokenizer: Tokenizer,
+        stops: dict[str, str],
+        matcher: StopStrings,
+    ) -> None:
+        params = job.params
+        self.index = index
+        self.finish_reason: str | None = None
+        self._params = params
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(
+            tokenizer,
+            job.prompt_token_ids,
+            skip_special_tokens=params.skip_special_tokens,
+            spaces_between_special_tokens=params.spaces_between_special_tokens,
+            marks=job.form.marks.by_token if job.form else None,
+        )
+        self._stop_strings, self._stops = stops, matcher
+        self._stop_token_ids = job.requests[index].stop_token_ids
+        self._stop_reason: int | str | None = None
+        self.num_tokens = 0
+        self._cumulative_logprob = 0.0
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[PositionLogprobs] = []
+
+    def extend(self, update: Update) -> None:
+        params = self._params
+        for offset, token_id in enumerate(update.token_ids):
+            self.num_tokens += 1
+            self._token_ids.append(token_id)
+            if update.logprobs:
+                scores = update.logprobs[offset]
+                self._cumulative_logprob += scores.logprob
+                tokenizer = self._tokenizer if params.detokenize else None
+                self._logprobs.append(_position(token_id, scores, tokenizer))
+            shown = params.include_stop_str_in_output or token_id not in self._stop_token_ids
+            if params.detokenize and shown and self._write(self._detokenizer.push(token_id)):
+                return
+        if update.finish_reason is not None:
+            self._finish(update)
+
+    def take_delta(self) -> CompletionOutput:
+        output = self._output(self._token_ids, self._logprobs)
+        self._texts, self._token_ids, self._logprobs = [], [], []
+        return output
+
+    def so_far(self) -> CompletionOutput:
+        output = self._output(self._token_ids.copy(), self._logprobs.copy())
+        self._texts = [output.text]
+        return output
+
+    def _write(self, text: str) -> bool:
+        """Returns whether the text has completed a stop string."""
+        armed = self.num_tokens > self._params.min_tokens
+        released, match = self._stops.push(text, armed=armed)
+        self._texts.append(released)
+        if match is not None:
+            self.finish_reason, self._stop_reason = "stop", self._stop_strings[match]
+        return match is not None
+
+    def _finish(self, update: Update) -> None:
+        if self._write(self._detokenizer.flush()):
+            return
+        self._texts.append(self._stops.flush())
+        self.finish_reason = update.finish_reason
+        if update.finish_reason == "stop" and update.token_ids:  # pooling stops with no token
+            last = update.token_ids[-1]
+            if last != self._tokenizer.eos_token_id or self._params.ignore_eos:
+                self._stop_reason = last
+
+    def _output(self, token_ids: list[int], logprobs: list[PositionLogprobs]) -> CompletionOutput:
+        scored = self._params.logprobs is not None
+        return CompletionOutput(
+            self.index,
+            "".join(self._texts),
+            token_ids,
+            self._cumulative_logprob if scored else None,
+            logprobs if scored else None,
+            self.finish_reason,
+            self._stop_reason,
+        )
+
+
+def _position(
+    token_id: int, scores: TokenLogprobs, tokenizer: Tokenizer | None
+) -> PositionLogprobs:
+    position = {token_id: Logprob(scores.logprob, scores.rank)}
+    best = zip(scores.top_token_ids, scores.top_logprobs, strict=True)
+    for rank, (other_id, logprob) in enumerate(best, 1):
+        position[other_id] = Logprob(logprob, rank)
+    if tokenizer is not None:
+        for each_id, entry in position.items():
+            entry.decoded_token = tokenizer.token_text(each_id)
+    return position

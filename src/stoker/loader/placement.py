@@ -1,0 +1,141 @@
+"""Where a model's ranks and replicas will run, and what they need of each device together."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from stoker import machine
+from stoker.backends.base import Backend, Footprint
+from stoker.config.engine import EngineArgs
+from stoker.errors import StartError
+from stoker.graph.cache_layout import PageLayout
+from stoker.graph.shard import Layout
+from stoker.machine import Memory
+
+if TYPE_CHECKING:
+    from stoker.distributed.ray import Host
+
+log = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True)
+class Placement:
+    layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
+    replicas: int = 1
+    hosts: Sequence[Host] = ()  # of the Ray cluster; none for this host alone
+
+    @property
+    def processes(self) -> int:
+        return self.layout.ranks * self.replicas
+
+    @property
+    def per_host(self) -> int:
+        """The most ranks that share one host's cores and memory."""
+        return -(-self.processes // max(1, len(self.hosts)))
+
+    def threads(self, args: EngineArgs) -> int:
+        """Of a rank on this host. Ray counts logical CPUs, and may have been given only some."""
+        share = max(1, machine.usable_cores() // self.per_host)
+        return args.threads or (min(share, self.cpus_per_actor(args)) if self.hosts else share)
+
+    def for_one_rank(self, args: EngineArgs) -> EngineArgs:
+        return with_settings(args, threads=self.threads(args)) if self.processes > 1 else args
+
+    def check(self, args: EngineArgs, backend: Backend) -> None:
+        if self.processes == 1:
+            return
+        wish = f"This layout has {self.processes} ranks"
+        fix = "lower --tensor-parallel-size, --pipeline-parallel-size or --data-parallel-size"
+        kind, _, first = str(backend.device).partition(":")
+        if kind == "mps":
+            raise StartError(f"{wish}, and Apple's GPU takes only one: {fix}.")
+        if backend.cards:
+            cards = sum(host.cards for host in self.hosts) if self.hosts else backend.cards
+            if (cards := cards - (0 if self.hosts else int(first or 0))) < self.processes:
+                raise StartError(
+                    f"{wish}, each with a card of its own, and there are {cards}: {fix}."
+                )
+        elif self.hosts:
+            room = sum(host.cpus // self.cpus_per_actor(args) for host in self.hosts)
+            if room < self.processes:
+                raise StartError(f"{wish}, and the Ray cluster has CPUs for {room}: {fix}.")
+        elif (threads := self.processes * self.threads(args)) > (cores := machine.usable_cores()):
+            log.warning(f"{wish} with {threads} threads in all, which is slow on {cores} cores.")
+
+    def cpus_per_actor(self, args: EngineArgs) -> int:
+        return args.threads or max(1, min(host.cpus for host in self.hosts) // self.per_host)
+
+    def memory(self, backend: Backend) -> Memory:
+        """Of the device that has least. Other cards are taken to be like this host's first."""
+        if backend.cards or not self.hosts:
+            return backend.memory()
+        least = min(host.memory for host in self.hosts)
+        return Memory(least, least)
+
+    def load_on_device(self, ranks: Sequence[Footprint], backend: Backend) -> Footprint:
+        """What one replica's ranks, and the other replicas', put on the fullest device."""
+        if backend.cards:
+            return largest(ranks)
+        if self.hosts:
+            return together([largest(ranks)] * self.per_host)
+        return together([*ranks] * self.replicas)
+
+
+def place(args: EngineArgs) -> Placement:
+    layout = Layout(
+        args.tensor_parallel_size, args.pipeline_parallel_size, args.enable_expert_parallel
+    )
+    placement = Placement(layout, args.data_parallel_size)
+    if args.distributed_executor_backend != "ray":
+        return placement
+    flag = "--distributed-executor-backend ray"
+    if placement.processes == 1:
+        log.warning(f"{flag} has no effect: there is only one rank.")
+        return placement
+    if not (find_spec("ray") and find_spec("torch")):
+        raise StartError(
+            f"{flag} needs Ray and PyTorch: install stoker's `ray` extra, or on one host, drop it."
+        )
+    from stoker.distributed.ray import find_hosts
+
+    if not (hosts := [host for host in find_hosts() if host.cpus or host.cards]):
+        log.warning(f"{flag} has found no cluster, so the ranks are processes on this host.")
+    return replace(placement, hosts=hosts)
+
+
+def with_settings(args: EngineArgs, **values: object) -> EngineArgs:
+    """Unlike a new `EngineArgs`, this checks nothing and repeats no notice."""
+    changed = copy.copy(args)
+    vars(changed).update(values)
+    return changed
+
+
+@dataclass
+class _Sizes:
+    weight_bytes: int
+    plain_bits: int
+    workspace_bytes: int
+    pages: PageLayout
+
+
+def largest(ranks: Sequence[Footprint]) -> Footprint:
+    return _combined(ranks, max)
+
+
+def together(ranks: Sequence[Footprint]) -> Footprint:
+    return _combined(ranks, sum)
+
+
+def _combined(ranks: Sequence[Footprint], combine: Callable[[Iterable[int]], int]) -> Footprint:
+    """A page has the same number on every rank, where it holds that rank's layers and heads."""
+    return _Sizes(
+        combine(rank.weight_bytes for rank in ranks),
+        ranks[0].plain_bits,
+        combine(rank.workspace_bytes for rank in ranks),
+        replace(ranks[0].pages, page_bytes=combine(rank.pages.page_bytes for rank in ranks)),
+    )

@@ -1,0 +1,87 @@
+"""From a photo as people have it to what it looks like: upright RGB on a white ground."""
+
+from __future__ import annotations
+
+import io
+from contextlib import suppress
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from stoker.multimodal import png
+from stoker.multimodal.limits import BadMedia, Limits
+
+# Pillow knows dozens more, of which one runs Ghostscript.
+FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF", "AVIF")
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_picture(given: object, limits: Limits) -> Image.Image:
+    """Of a file's bytes, an array or a Pillow image, which is left as it is."""
+    try:
+        image = _open(given)
+        limits.check_pixels(*image.size)  # so far, only the header has been read
+        image.load()
+        return _upright(_as_rgb(image), image)
+    except BadMedia:
+        raise
+    except Image.DecompressionBombError:
+        if limits.max_pixels < (ceiling := 2 * (Image.MAX_IMAGE_PIXELS or 0)):
+            raise limits.too_many_pixels() from None
+        raise BadMedia(f"has more than Pillow's {ceiling:,} pixels: scale it down") from None
+    except UnidentifiedImageError:
+        raise BadMedia(f"is in none of the formats {', '.join(FORMATS)}: convert it") from None
+    except Exception as error:  # Pillow's decoders raise all sorts
+        raise BadMedia(f"is damaged ({str(error)[:80]})") from None
+
+
+def _open(given: object) -> Image.Image:
+    if isinstance(given, Image.Image):
+        return given
+    if isinstance(given, bytes):
+        file = png.bare(given) if given.startswith(png.SIGNATURE) else given
+        return Image.open(io.BytesIO(file), formats=[name.upper() for name in FORMATS])
+    if hasattr(given, "__array__"):
+        array = np.asarray(given)
+        if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4:
+            array = array.transpose(1, 2, 0)  # as torch has it
+        if array.dtype == np.uint8 and (array.ndim == 2 or array.shape[2:] in ((1,), (3,), (4,))):
+            return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    raise BadMedia("must be a Pillow image, a uint8 array of one, the bytes of a file or a URL")
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":
+        image = _in_eight_bits(image)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    ground = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(ground, image.convert("RGBA")).convert("RGB")
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip such greys, which leaves a white picture or a black one."""
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    # Floats and 32-bit integers do not say what white is.
+    whites = (65535,) if ";16" in image.mode else (1, 255, 65535)
+    highest = float(values.max())
+    white = next((each for each in whites if highest <= each), highest)
+    grey = np.rint(values.clip(0) * np.float32(255 / white)).astype(np.uint8)
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey[values == clear] = 255
+    return Image.fromarray(grey)
+
+
+def _upright(image: Image.Image, original: Image.Image) -> Image.Image:
+    turn = None
+    with suppress(Exception):  # viewers too show a photo whose metadata is damaged
+        turn = _TO_UPRIGHT.get(original.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)

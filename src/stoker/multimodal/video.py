@@ -1,0 +1,137 @@
+"""A few evenly spaced frames of a video, each with its time."""
+
+from __future__ import annotations
+
+import io
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from PIL import Image
+
+from stoker.multimodal.limits import BadMedia, Limits
+from stoker.multimodal.pictures import read_picture
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
+
+ASSUMED_FPS = 24  # of bare frames, as transformers has it
+# FFmpeg also reads playlists, which would have it open URLs and files of its own accord.
+_GUARDS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelist": "none"}
+
+
+class Frame(NamedTuple):
+    seconds: float
+    picture: Image.Image
+
+
+def read_video(given: object, count: int, limits: Limits) -> Iterator[Frame]:
+    """Up to `count` frames, each decoded when it is asked for.
+
+    `given` is a file's bytes, a sequence of pictures, or such a sequence and a map with its `fps`.
+    """
+    if isinstance(given, bytes):
+        return _decode(given, count, limits)
+    match given:
+        case (frames, Mapping() as metadata):
+            return _choose(frames, metadata, count, limits)
+    return _choose(given, {}, count, limits)
+
+
+def _spread(count: int, total: int) -> list[int]:
+    count = min(count, total)
+    return [number * total // count for number in range(count)]
+
+
+def _choose(
+    frames: Any, metadata: Mapping[str, Any], count: int, limits: Limits
+) -> Iterator[Frame]:
+    if not isinstance(frames, list | tuple) and getattr(frames, "ndim", None) != 4:
+        raise BadMedia("must be a list or an array of frames, the bytes of a file or a URL")
+    if not len(frames):
+        raise BadMedia("has no frames")
+    limits.check_frames(len(frames))
+    fps, numbers = metadata.get("fps") or ASSUMED_FPS, metadata.get("frames_indices")
+    try:
+        times = [int(n) / float(fps) for n in (range(len(frames)) if numbers is None else numbers)]
+    except (TypeError, ValueError, ArithmeticError):
+        times = []
+    if len(times) != len(frames) or not all(0 <= time < 2**31 for time in times):
+        raise BadMedia("needs a positive fps, and as many frames_indices as frames")
+    for index in _spread(count, len(frames)):
+        yield Frame(times[index], read_picture(frames[index], limits))
+
+
+def _decode(data: bytes, count: int, limits: Limits) -> Iterator[Frame]:
+    try:
+        import av
+    except ImportError:
+        raise BadMedia("needs PyAV to be decoded: pip install 'stoker[video]'") from None
+    # The decoder enforces this too, as a stream may change its size after the header.
+    ceiling = {"max_pixels": str(min(2 * limits.max_pixels + 2**16, 2**31 - 1))}
+    try:
+        with av.open(
+            io.BytesIO(data), "r", options=_GUARDS | ceiling, metadata_errors="ignore"
+        ) as container:
+            stream = container.streams.best("video")
+            if not isinstance(stream, av.VideoStream) or not stream.codec_context:
+                raise BadMedia("has no video track that can be decoded")
+            stream.codec_context.options = ceiling
+            if stream.width * stream.height > limits.max_pixels:
+                raise limits.too_many_pixels()
+            times, keyframes = _survey(container, stream, limits)
+            wanted = [times[index] for index in _spread(count, len(times))]
+            frames = _frames_at(wanted, keyframes, container, stream, limits)
+            for time, frame in zip(wanted, frames, strict=True):
+                limits.check_pixels(frame.width, frame.height)
+                picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+                picture = picture.rotate(frame.rotation, expand=True)  # phones film on their side
+                yield Frame(float((time - times[0]) * (stream.time_base or 0)), picture)
+    except (av.FFmpegError, OSError, ValueError):
+        raise BadMedia("is damaged, or is none of MP4, MOV, WebM, MKV, AVI, TS and GIF") from None
+
+
+def _survey(
+    container: InputContainer, stream: VideoStream, limits: Limits
+) -> tuple[list[int], list[tuple[int, int]]]:
+    """With nothing decoded: when each frame is shown, and each keyframe is shown and decoded."""
+    times, keyframes = [], []
+    for number, packet in enumerate(container.demux(stream)):
+        limits.check_frames(number)  # the last packet is empty
+        shown = packet.dts if packet.pts is None else packet.pts
+        if shown is None or not packet.size:
+            continue
+        if packet.is_keyframe:
+            keyframes.append((shown, shown if packet.dts is None else packet.dts))
+        if not packet.is_discard:
+            times.append(shown)
+    if not times or not keyframes:
+        raise BadMedia("has no frames")
+    return sorted(times), sorted(keyframes)
+
+
+def _frames_at(
+    wanted: Sequence[int],
+    keyframes: Sequence[tuple[int, int]],
+    container: InputContainer,
+    stream: VideoStream,
+    limits: Limits,
+) -> Iterator[VideoFrame]:
+    """The frames shown at these times. What lies between is decoded only from a keyframe on."""
+    frames: Iterator[VideoFrame] = iter(())
+    frame = reached = None
+    pixels = 0
+    for time in wanted:
+        latest = max(0, bisect_right(keyframes, time, key=lambda each: each[0]) - 1)
+        shown, decoded = keyframes[latest]
+        if reached is None or reached < shown <= time:
+            container.seek(decoded, stream=stream)
+            frames = container.decode(stream)
+        while reached is None or reached < time:
+            if (frame := next(frames, None)) is None:
+                raise BadMedia("is damaged: some of its frames cannot be decoded")
+            limits.check_decoded(pixels := pixels + frame.width * frame.height)
+            reached = frame.dts if frame.pts is None else frame.pts
+        assert frame is not None
+        yield frame

@@ -1,0 +1,184 @@
+"""Routes for trainers, under vLLM's names and SGLang's. They change the server, so need a flag."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from stoker.contracts.runner import Tag
+from stoker.engine.core import PauseMode
+from stoker.errors import RequestError
+from stoker.llm.async_llm import ServedLLM
+from stoker.llm.control.async_methods import apart
+from stoker.llm.control.state import TAGS
+from stoker.server.endpoint import service_of, short_body
+from stoker.server.errors import HttpError
+from stoker.server.http.body import Body
+from stoker.server.http.replies import JsonReply
+
+Action = Callable[[ServedLLM, Request], Awaitable[object]]
+
+_SWITCHES = {"true": True, "1": True, "false": False, "0": False}
+_SGLANG_MODES: dict[str, PauseMode] = {"abort": "abort", "retract": "keep", "in_place": "keep"}
+_OTHER_TRANSFERS = (
+    *("init_weight_transfer_engine", "start_weight_update", "finish_weight_update"),
+    *("init_weights_update_group", "update_weights_from_distributed", "update_weights_from_tensor"),
+)
+
+
+class FromDisk(Body, kw_only=True):
+    model_path: str
+    weight_version: str | int | None = None
+    abort_all_requests: bool = False
+    keep_pause: bool = False
+    load_format: Literal["auto", "safetensors"] = "auto"
+
+
+class Occupation(Body, kw_only=True):
+    tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
+
+    @property
+    def own_tags(self) -> list[Tag]:
+        return [tag for tag in TAGS if not self.tags or tag in self.tags]
+
+
+class Pause(Body, kw_only=True):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+async def sleep(llm: ServedLLM, request: Request) -> object:
+    level = _query(request, "level", "1")
+    level = {"0": 0, "1": 1, "2": 2}.get(level, level)
+    await llm.sleep(level, _query(request, "mode", "abort"))
+    return {"status": "sleeping", "level": level}
+
+
+async def wake_up(llm: ServedLLM, request: Request) -> object:
+    tags = request.query_params.getlist("tags") or None
+    await llm.wake_up(tags)
+    return {"status": "sleeping" if await llm.is_sleeping() else "awake", "tags": tags}
+
+
+async def is_sleeping(llm: ServedLLM, _request: Request) -> object:
+    return {"is_sleeping": await llm.is_sleeping()}
+
+
+async def pause(llm: ServedLLM, request: Request) -> object:
+    waits = _switch(request, "wait_for_inflight_requests", default=False)
+    mode = _query(request, "mode", "wait" if waits else "abort")
+    await llm.pause_generation(mode=mode, clear_cache=_switch(request, "clear_cache", default=True))
+    return {"status": "paused"}
+
+
+async def resume(llm: ServedLLM, _request: Request) -> object:
+    await llm.resume_generation()
+    return {"status": "resumed"}
+
+
+async def is_paused(llm: ServedLLM, _request: Request) -> object:
+    return {"is_paused": await llm.is_paused()}
+
+
+async def reset_prefix_cache(llm: ServedLLM, _request: Request) -> object:
+    return {"success": await llm.reset_prefix_cache()}
+
+
+async def weight_version(llm: ServedLLM, _request: Request) -> object:
+    return {"weight_version": await llm.get_weight_version()}
+
+
+async def update_weights(llm: ServedLLM, request: Request) -> object:
+    from stoker.server.http.uploads import uploaded_tensors
+
+    if request.headers.get("content-type", "").startswith("application/json"):
+        await other_transfer(llm, request)
+    tensors: Any = await uploaded_tensors(request, service_of(request).patience)
+    version, mode = request.query_params.get("weight_version"), _query(request, "mode", "wait")
+    return _updated(await llm.update_weights(tensors, version=version, mode=mode))
+
+
+async def update_weights_from_disk(llm: ServedLLM, request: Request) -> object:
+    body = await short_body(request, FromDisk)
+    mode: Literal["abort", "wait"] = "abort" if body.abort_all_requests else "wait"
+    if body.keep_pause:
+        await llm.pause_generation(mode=mode)
+    version = await llm.update_weights(body.model_path, version=body.weight_version, mode=mode)
+    return _updated(version)
+
+
+async def release_memory(llm: ServedLLM, request: Request) -> None:
+    if tags := (await short_body(request, Occupation)).own_tags:
+        await apart(llm.core.dispatcher.control.sleep, 2, "wait", tags)
+
+
+async def resume_memory(llm: ServedLLM, request: Request) -> None:
+    if tags := (await short_body(request, Occupation)).own_tags:
+        await llm.wake_up(tags)
+
+
+async def pause_generation(llm: ServedLLM, request: Request) -> object:
+    mode = (await short_body(request, Pause)).mode
+    await llm.pause_generation(mode=_SGLANG_MODES[mode], clear_cache=mode == "retract")
+    return {"status": "ok", "message": "RequestState is paused."}
+
+
+async def continue_generation(llm: ServedLLM, _request: Request) -> object:
+    await llm.resume_generation()
+    return {"status": "ok", "message": "RequestState goes on."}
+
+
+async def other_transfer(_llm: ServedLLM, _request: Request) -> None:
+    raise RequestError(
+        "stoker takes no weights by NCCL, by CUDA IPC or in pickles: name a folder to "
+        "/update_weights_from_disk, or send a safetensors file to /update_weights."
+    )
+
+
+def _updated(version: str) -> object:
+    return {"success": True, "message": "The weights are updated.", "weight_version": version}
+
+
+def _query(request: Request, name: str, default: str) -> Any:
+    """The engine checks it."""
+    return request.query_params.get(name, default)
+
+
+def _switch(request: Request, name: str, *, default: bool) -> bool:
+    if (value := _SWITCHES.get(_query(request, name, str(default)).lower())) is None:
+        raise RequestError(f"{name} must be true or false.", name)
+    return value
+
+
+def _route(name: str, action: Action, *methods: str) -> Route:
+    async def endpoint(request: Request) -> Response:
+        service = service_of(request)
+        if not service.args.enable_control_routes:
+            raise HttpError(404, f"/{name} is off: start the server with --enable-control-routes.")
+        service.check_health()
+        return JsonReply(await action(service.llm, request))
+
+    return Route(f"/{name}", endpoint, methods=list(methods or ["POST"]))
+
+
+ROUTES = [
+    _route("sleep", sleep),
+    _route("wake_up", wake_up),
+    _route("is_sleeping", is_sleeping, "GET"),
+    _route("pause", pause),
+    _route("resume", resume),
+    _route("is_paused", is_paused, "GET"),
+    _route("reset_prefix_cache", reset_prefix_cache),
+    _route("update_weights", update_weights, "POST", "PUT"),
+    _route("update_weights_from_disk", update_weights_from_disk),
+    _route("get_weight_version", weight_version, "GET"),
+    _route("weight_version", weight_version, "GET"),
+    _route("release_memory_occupation", release_memory),
+    _route("resume_memory_occupation", resume_memory),
+    _route("pause_generation", pause_generation),
+    _route("continue_generation", continue_generation),
+    *(_route(name, other_transfer) for name in _OTHER_TRANSFERS),
+]

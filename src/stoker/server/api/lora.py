@@ -1,0 +1,78 @@
+"""Loading and unloading LoRA adapters while serving, as vLLM and SGLang do."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from stoker.errors import RequestError
+from stoker.lora.request import LoRARequest
+from stoker.server.endpoint import service_of, short_body
+from stoker.server.errors import HttpError
+from stoker.server.http.body import AnyBody, Body
+from stoker.server.http.replies import JsonReply
+from stoker.server.service import Service
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
+
+
+class UnloadBody(Body, kw_only=True):
+    lora_name: Name
+
+
+class LoadBody(UnloadBody, kw_only=True):
+    lora_path: Name
+    load_inplace: bool = False
+
+
+async def load(service: Service, body: LoadBody) -> str:
+    name, adapters = body.lora_name, service.llm.core.adapters
+    if name in service.model_names:
+        raise RequestError(f"{name!r} is the model's own name; choose another.", "lora_name")
+    if name in adapters.named and not body.load_inplace:
+        raise RequestError(
+            f"The adapter {name!r} has already been loaded; set load_inplace to replace it.",
+            "lora_name",
+        )
+    request = LoRARequest(name, max(adapters.ids, default=0) + 1, body.lora_path)
+    await asyncio.to_thread(adapters.add, request)
+    return f"Success: the adapter {name!r} is loaded."
+
+
+async def unload(service: Service, body: UnloadBody) -> str:
+    name, adapters = body.lora_name, service.llm.core.adapters
+    if name not in adapters.named:
+        raise HttpError(404, f"The adapter {name!r} is not loaded.", "lora_name")
+    adapters.remove(adapters.named[name].request.lora_int_id)
+    return f"Success: the adapter {name!r} is unloaded."
+
+
+def _route(
+    path: str, schema: type[AnyBody], change: Callable[[Service, AnyBody], Awaitable[str]]
+) -> Route:
+    async def answer(request: Request) -> Response:
+        service = service_of(request)
+        if not service.args.allow_runtime_lora_updating:
+            raise HttpError(404, f"The route {path} needs --allow-runtime-lora-updating.")
+        body = await short_body(request, schema)
+        async with service.changing_adapters:
+            message = await change(service, body)
+        if path.startswith("/v1/"):
+            return PlainTextResponse(message)
+        named = service.llm.core.adapters.named
+        loaded = {name: each.request.lora_path for name, each in named.items()}
+        return JsonReply({"success": True, "error_message": "", "loaded_adapters": loaded})
+
+    return Route(path, answer, methods=["POST"])
+
+
+ROUTES = [
+    *(_route(f"{prefix}/load_lora_adapter", LoadBody, load) for prefix in ("/v1", "")),
+    *(_route(f"{prefix}/unload_lora_adapter", UnloadBody, unload) for prefix in ("/v1", "")),
+]

@@ -1,0 +1,291 @@
+"""POST /v1/embeddings, /classify, /score and /rerank"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from stoker.errors import RequestError
+from stoker.llm.pooling.activations import Vector
+from stoker.llm.pooling.inputs import TextOptions
+from stoker.llm.pooling.work import Pooling, Work
+from stoker.pooling_params import PoolingParams
+from stoker.server import footprint
+from stoker.server.admission import MAX_SEQUENCES
+from stoker.server.api.openai import joint_salt
+from stoker.server.endpoint import post
+from stoker.server.http.body import Body, Label, request_name
+from stoker.server.http.replies import LateJsonReply, encoded
+from stoker.server.metrics import JobMeter
+from stoker.server.service import Service
+
+Json = dict[str, Any]
+Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
+# Cohere's and Jina's clients may send a document as {"text": ...}.
+Documents = Annotated[list[str | dict[str, Any]], msgspec.Meta(max_length=MAX_SEQUENCES)]
+_MEDIA_KEYS = frozenset(("image", "image_url", "video", "audio", "content"))
+
+_MANY_VALUES = 2**15  # writing these takes some milliseconds, for which other requests would wait
+_MOST_REPEATED_TOKENS = 2**23  # of a query, over all its documents
+_VALUE_BYTES = 24  # in a vector, and as text
+
+
+class PoolingBody(Body, kw_only=True):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **dict.fromkeys(("chat_template", "instruction", "lora_path", "rank_fields"), ()),
+        **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "padding": ("do_not_pad", False),
+        # Cohere's
+        **dict.fromkeys(("max_chunks_per_doc", "relevant_spans"), ()),
+        # SGLang's
+        **dict.fromkeys(("instruct", "label_token_ids", "score_extraction_token"), ()),
+        **dict.fromkeys(("embed_override_token_id", "embed_overrides"), ()),
+        **dict.fromkeys(("query_embed_overrides", "item_embed_overrides"), ()),
+        **dict.fromkeys(("apply_softmax", "item_first", "return_token_logprobs"), (False,)),
+        "return_pooled_hidden_states": (False,),
+        "temperature": (1,),
+    }
+    # The last two are for media, which are refused.
+    harmless: ClassVar[frozenset[str]] = frozenset(
+        ("user", "rid", "media_io_kwargs", "mm_processor_kwargs")
+    )
+
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    prompt_name: Label | None = None
+    add_special_tokens: bool | None = None  # by default, true for texts and false for messages
+    chat_template_kwargs: dict[str, Any] | None = None
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None
+    activation: bool | None = None
+    priority: int = 0
+    cache_salt: Label | None = None
+    extra_key: Label | None = None
+    request_id: Label | None = None
+
+    def params(self) -> PoolingParams:
+        return PoolingParams(
+            dimensions=self.dimensions,
+            use_activation=self.activation if self.use_activation is None else self.use_activation,
+            normalize=self.normalize,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            prompt_name=self.prompt_name,
+        )
+
+    def options(self, *, is_rendered: bool = False) -> TextOptions:
+        return TextOptions(self.add_special_tokens, self.chat_template_kwargs or {}, is_rendered)
+
+    def prompts(self, given: Sequence[object]) -> list[Json]:
+        return [
+            {
+                "prompt" if isinstance(x, str) else "prompt_token_ids": x,
+                "cache_salt": joint_salt(self.cache_salt, self.extra_key),
+            }
+            for x in given
+        ]
+
+    def pairs(self, service: Service, names: tuple[str, str], *sides: Sequence[object]) -> Work:
+        queries, documents = map(self.prompts, sides)
+        return service.llm.core.pooler.score(
+            queries,
+            documents,
+            self.params(),
+            names=names,
+            options=self.options(),
+            priority=self.priority,
+            most_repeated=_MOST_REPEATED_TOKENS,
+        )
+
+
+class InputBody(PoolingBody, kw_only=True):
+    input: str | list[str | int | list[int]] | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None  # by default, only if the model's files say so
+    continue_final_message: bool = False
+    encoding_format: Literal["float", "base64"] = "float"
+
+    def work(self, service: Service, kind: str) -> Work:
+        pooler, name = service.llm.core.pooler, "input" if self.messages is None else "messages"
+        prompts = self.prompts(self._inputs(service))
+        params, options = [self.params()] * len(prompts), self.options(is_rendered=name != "input")
+        return pooler.pool(
+            kind, prompts, params, name=name, options=options, priority=self.priority
+        )
+
+    def _inputs(self, service: Service) -> Sequence[object]:
+        given = self.input
+        if (given is None) == (self.messages is None):
+            raise RequestError("Exactly one of input and messages is required.", "input")
+        if given is None:
+            return [self._conversation(service)]
+        if isinstance(given, str) or (given and isinstance(given[0], int)):
+            return [given]
+        if not 0 < len(given) <= MAX_SEQUENCES:
+            message = f"input must hold from 1 to {MAX_SEQUENCES} entries, not {len(given)}."
+            raise RequestError(message, "input")
+        return given
+
+    def _conversation(self, service: Service) -> str:
+        core, messages = service.llm.core, self.messages or []
+        own = core.pooler.task.modules.inputs.messages
+        if self.prompt_name and own is None:
+            raise RequestError("This model's prompts go with input, not messages.", "prompt_name")
+        if own and (prompt := core.pooler.prompt(self.prompt_name)):
+            messages = [{"role": "system", "content": prompt}, *messages]
+        opens_turn = self.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = bool(own and own.add_generation_prompt and not self.continue_final_message)
+        return core.formats.prompt(
+            messages,
+            chat_template=own.template if own else None,
+            add_generation_prompt=opens_turn,
+            continue_final_message=self.continue_final_message,
+            tools=None,
+            variables={**(own.variables if own else {}), **(self.chat_template_kwargs or {})},
+        )
+
+
+class ScoreBody(PoolingBody, kw_only=True):
+    text_1: Texts | None = None
+    text_2: Texts | None = None
+    data_1: Texts | None = None
+    data_2: Texts | None = None
+    queries: Texts | None = None
+    documents: Texts | None = None
+    items: Texts | None = None
+
+    def side(self, *spellings: str) -> tuple[str, list[str]]:
+        names = [name for name in spellings if getattr(self, name) is not None]
+        if len(names) != 1:
+            raise RequestError(f"Exactly one of {', '.join(spellings)} is required.", spellings[0])
+        texts = getattr(self, names[0])
+        return names[0], [texts] if isinstance(texts, str) else texts
+
+
+class RerankBody(PoolingBody, kw_only=True):
+    query: str
+    documents: str | Documents
+    top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # 0 is all
+    return_documents: bool = True
+
+
+def embeddings(service: Service, body: InputBody, headers: Headers) -> Response:
+    def entry(vector: Vector) -> Json:
+        in_base64 = body.encoding_format == "base64"  # which is how bytes are written in JSON
+        values = vector.astype("<f4").tobytes() if in_base64 else vector.tolist()
+        return {"object": "embedding", "embedding": encoded(values)}
+
+    return _reply(service, body, headers, "embd", body.work(service, "embed"), _listed(entry))
+
+
+def classify(service: Service, body: InputBody, headers: Headers) -> Response:
+    def entry(probs: Vector) -> Json:
+        label = service.llm.core.pooler.task.labels[probs.argmax()]
+        return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
+
+    work = body.work(service, "classify")
+    return _reply(service, body, headers, "classify", work, _listed(entry))
+
+
+def score(service: Service, body: ScoreBody, headers: Headers) -> Response:
+    def entry(result: Vector) -> Json:
+        return {"object": "score", "score": result.item()}
+
+    first, queries = body.side("queries", "text_1", "data_1")
+    second, documents = body.side("documents", "items", "text_2", "data_2")
+    work = body.pairs(service, (first, second), queries, documents)
+    return _reply(service, body, headers, "score", work, _listed(entry))
+
+
+def rerank(service: Service, body: RerankBody, headers: Headers) -> Response:
+    documents = [body.documents] if isinstance(body.documents, str) else body.documents
+    texts = [
+        each.get("text") if isinstance(each, dict) and _MEDIA_KEYS.isdisjoint(each) else each
+        for each in documents
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError("Each of documents must be a string, or {'text': ...}.", "documents")
+
+    def ranked(results: list[Vector]) -> Json:
+        scores = [result.item() for result in results]
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+        entries: list[Json] = [{"index": i, "relevance_score": scores[i]} for i in best]
+        for entry in entries if body.return_documents else ():
+            entry["document"] = {"text": texts[entry["index"]]}
+        return {"results": entries}
+
+    work = body.pairs(service, ("query", "documents"), [body.query], texts)
+    return _reply(service, body, headers, "rerank", work, ranked)
+
+
+def _listed(entry: Callable[[Vector], Json]) -> Callable[[list[Vector]], Json]:
+    def fields(results: list[Vector]) -> Json:
+        data = [{"index": index, **entry(result)} for index, result in enumerate(results)]
+        return {"object": "list", "created": int(time.time()), "data": data}
+
+    return fields
+
+
+def _reply(
+    service: Service,
+    body: PoolingBody,
+    headers: Headers,
+    prefix: str,
+    work: Work,
+    fields: Callable[[list[Vector]], Json],
+) -> Response:
+    service.check_health(needs_weights=True)
+    work = replace(work, jobs=[service.own(job) for job in work.jobs])
+    request_id = f"{prefix}-{request_name(headers, body.request_id)}"
+    tokens = sum(len(job.prompt_token_ids) for job in work.jobs)
+    values = len(work.jobs) * service.llm.core.pooler.task.width
+    size = tokens * footprint.NUMBER + values * _VALUE_BYTES
+    # An embedder scores a pair by two jobs, and the limit is on pairs.
+    service.place.take(sequences=min(len(work.jobs), MAX_SEQUENCES), size=size)
+    if service.args.enable_log_requests:
+        logging.getLogger("stoker").info(
+            "Request %r: prompt_tokens=%d inputs=%d", request_id, tokens, len(work.jobs)
+        )
+
+    def written(runs: list[Pooling]) -> Json:
+        results = [output.outputs.data for output in work.outputs(runs)]
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        model = body.model or service.model_names[0]
+        envelope = {"id": request_id, "model": model, "weight_version": runs[0].weight_version}
+        return {**envelope, **fields(results), "usage": usage}
+
+    async def content() -> Json:
+        meters = [JobMeter(service.metrics, job, request_id) for job in work.jobs]
+        try:
+            runs = await service.llm.pool(work, request_id)
+            for meter, run in zip(meters, runs, strict=True):
+                meter.record(run.take())
+        finally:
+            for meter in meters:
+                meter.end("abort")
+        if any(run.vector is None for run in runs):
+            service.check_health()
+        write = partial(written, runs)
+        return await service.lanes.writing.run(write) if values > _MANY_VALUES else write()
+
+    return LateJsonReply(content)
+
+
+ROUTES = [
+    post("/v1/embeddings", InputBody, embeddings),
+    post("/classify", InputBody, classify),
+    *(post(path, ScoreBody, score) for path in ("/score", "/v1/score")),
+    *(post(path, RerankBody, rerank) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+]

@@ -1,0 +1,164 @@
+"""From the bytes of a request to a typed body, or to an error that names the field at fault."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Mapping
+from itertools import islice
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+
+from stoker.errors import RequestError
+from stoker.server.admission import Place
+from stoker.server.errors import HttpError, SchemaError, notice, quoted
+from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode
+from stoker.server.http.integers import with_integers
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_LABEL_LENGTH = 512  # each chunk repeats the id, and the engine hashes the salt for each choice
+
+Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
+
+_MAX_UNCOUNTED_BYTES = 2**16  # of a body that has no place
+_MAX_NOTICES = 8  # for one request
+_COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
+_SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's patience is spent
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """The schema of a request. Fields that it does not name have no effect."""
+
+    # Fields that would change the answer but are not served, each with the values that ask nothing.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Fields that may hold a JSON schema, in which a null is a value.
+    keeps_nulls: ClassVar[frozenset[str]] = frozenset()
+    # Fields of the dialect that cannot change the answer. Any other unknown one is logged.
+    harmless: ClassVar[frozenset[str]] = frozenset()
+
+    model: str | None = None
+
+    @property
+    def adapter(self) -> str | None:
+        """The name of one, in a dialect that has a field for it besides `model`."""
+        return None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether preparing it compiles a grammar or a template, which can take seconds."""
+        return False
+
+    @property
+    def num_samples(self) -> int:
+        """The largest `n` of any of its prompts."""
+        return 1
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def request_name(headers: Headers, given: str | None) -> str:
+    name = headers.get("x-request-id") or given or os.urandom(16).hex()
+    if len(name) > MAX_LABEL_LENGTH:
+        message = f"X-Request-Id may hold at most {MAX_LABEL_LENGTH} characters."
+        raise RequestError(message, "request_id")
+    return name
+
+
+async def read_body(
+    request: Request, patience: float | None, place: Place | None = None
+) -> bytearray:
+    # Requiring JSON's type also keeps out the forms that any web page may post to localhost.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type not in ("application/json", ""):
+        raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
+    if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
+        raise SchemaError("The body must not be compressed; send it with no Content-Encoding.")
+    most = MAX_BODY_BYTES if place else _MAX_UNCOUNTED_BYTES
+    _check_size(int(request.headers.get("content-length", 0)), most)
+    data, began, has_more = bytearray(), time.monotonic(), True
+    while has_more:
+        credit = len(data) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - began)
+        seconds = None if patience is None else patience + min(credit, 0)
+        try:
+            message = await asyncio.wait_for(request.receive(), seconds)
+        except asyncio.TimeoutError:
+            problem = f"The body came too slowly, and was given up after {len(data)} bytes"
+            raise HttpError(408, f"{problem}; send it again, or raise --client-timeout.") from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        piece, has_more = message.get("body", b""), message.get("more_body", False)
+        _check_size(len(data) + len(piece), most)
+        if place:
+            place.take(size=len(piece))
+        data += piece
+    return data
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        shown = f"{most >> 20} MiB" if most >> 20 else f"{most >> 10} KiB"
+        raise HttpError(413, f"The body is larger than {shown}.")
+
+
+def parse_body(
+    data: bytes | bytearray, schema: type[AnyBody], place: Place | None = None
+) -> AnyBody:
+    """Null fields are dropped first, at every level, so a schema's defaults apply to them."""
+    fields = decode(data, place)
+    if not isinstance(fields, dict):
+        raise SchemaError("The body must be a JSON object.")
+    present = {name: value for name, value in fields.items() if value is not None}
+    for name, value in present.items():
+        _tidy(value, name, MAX_DEPTH, keep_nulls=name in schema.keeps_nulls)
+        if name in schema.unsupported and value not in schema.unsupported[name]:
+            raise RequestError(f"{name} is not supported yet; leave it out.", name)
+    known = {*schema.__struct_encode_fields__, *schema.unsupported, *schema.harmless}
+    for name in islice((each for each in present if each not in known), _MAX_NOTICES):
+        notice(f"The field {quoted(name)} of a request is unknown, and has no effect.")
+    try:
+        return _typed(present, schema)
+    except msgspec.ValidationError as error:
+        raise _name_field(str(error)) from None
+
+
+def _typed(fields: dict[str, Any], schema: type[AnyBody]) -> AnyBody:
+    try:
+        return msgspec.convert(fields, schema, str_keys=True)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+    return msgspec.convert(with_integers(fields, schema), schema, str_keys=True)
+
+
+def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:
+    if isinstance(value, dict):
+        for key in [key for key, item in value.items() if item is None and not keep_nulls]:
+            del value[key]
+        value = value.values()
+    elif not isinstance(value, list):
+        return
+    if not depth_left:
+        raise SchemaError(f"{param} {TOO_DEEP}.", param)
+    for item in value:
+        if isinstance(item, (dict, list)):
+            _tidy(item, param, depth_left - 1, keep_nulls)
+
+
+def _name_field(complaint: str) -> RequestError:
+    """msgspec says "Expected `int`, got `str` - at `$.stop_token_ids[0]`"."""
+    problem, _, place = complaint.partition(" - at ")
+    path = place.rpartition("`$")[2].rstrip("`").removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
+        path = f"{path}.{missing[1]}".removeprefix(".")
+        return SchemaError(f"{path} is required.", path)
+    path = path.removeprefix(".")
+    subject = f"A key of {path}" if place.startswith("`key`") else path
+    problem = problem.replace(" | null", "").replace("`", "")
+    message = f"{subject} is invalid: {problem[0].lower()}{problem[1:]}."
+    return SchemaError(message, re.sub(r"(\[\d+\])+$", "", path))

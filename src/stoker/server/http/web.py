@@ -1,0 +1,143 @@
+"""uvicorn, set up for token streams and for an orderly end."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+import uvicorn
+import uvloop
+from starlette.types import ASGIApp
+
+from stoker.llm.async_llm import ServedLLM
+from stoker.server.app import create_app
+from stoker.server.http.connection import Connection
+from stoker.server.http.guards import guarded
+from stoker.server.http.listener import Entrance
+from stoker.server.http.listening import BACKLOG, allow_many_connections
+from stoker.server.service import Service
+from stoker.server.signals import exit_now
+from stoker.server.stats_log import log_stats
+from stoker.text.chat.template import warn_if_broken
+
+_KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, or one may close under a request
+_FAREWELL_SECONDS = 1.0  # for clients to read their last bytes
+_TEMPLATE_TICK = 10  # Jinja is slow to import, so it waits until the first token is out
+_OWN_FILES = 64  # more than a server holds open besides its connections
+
+logger = logging.getLogger("stoker")
+
+
+class WebServer(uvicorn.Server):
+    def __init__(self, llm: ServedLLM, entrance: Entrance) -> None:
+        self._args = args = entrance.args
+        self._service = Service(llm, args)
+        self._drain_until: float | None = None
+        self._max_open_files = allow_many_connections()
+        self._has_warned_of_files = False
+        connection: Any = self._connect
+        app: ASGIApp = create_app(self._service)
+        if entrance.tracing:
+            self._service.metrics.on_end = entrance.tracing.record
+            app = entrance.tracing.around(app)
+        super().__init__(
+            uvicorn.Config(
+                guarded(app, args),
+                interface="asgi3",
+                http=connection,
+                ws="none",
+                lifespan="off",
+                log_level=args.uvicorn_log_level,
+                access_log=args.uvicorn_log_level in ("info", "debug", "trace"),
+                proxy_headers=False,
+                server_header=False,
+                backlog=BACKLOG,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            )
+        )
+        self.config.load()
+        self.config.ssl = entrance.tls
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        uvloop.run(self.serve(sockets))
+
+    async def main_loop(self) -> None:
+        if self._args.disable_log_stats:
+            return await super().main_loop()
+        reporter = asyncio.create_task(log_stats(self._service, self._args.log_stats_interval))
+        try:
+            return await super().main_loop()
+        finally:
+            reporter.cancel()
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second. Says whether to shut down."""
+        self._watch()
+        if counter == _TEMPLATE_TICK:
+            threading.Thread(
+                target=self._read_template, name="stoker-template", daemon=True
+            ).start()
+        if self._drain_until is not None and not self.should_exit:
+            is_late = time.monotonic() >= self._drain_until
+            if is_late and (left := len(self._service.admission)):
+                logger.warning("--shutdown-timeout is over, which ends %d request(s).", left)
+            self.should_exit = is_late or not self._is_answering()
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM lets requests finish. A second signal does not even wait for the step."""
+        if self._service.admission.is_closed:
+            exit_now(sig, frame)
+        self._service.admission.is_closed = True
+        if sig == signal.SIGTERM:
+            self._drain_until = time.monotonic() + self._args.shutdown_timeout
+        else:
+            self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests end with an error from the engine, so no task needs to be cancelled."""
+        closing = asyncio.ensure_future(asyncio.to_thread(self._service.llm.shutdown))
+        while not closing.done():
+            await asyncio.wait([closing], timeout=0.1)
+            self._watch()
+            if self._service.watchdog.complaint and not closing.done():
+                os._exit(1)  # its step will never end
+        closing.result()
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _read_template(self) -> None:
+        """So that its warnings follow the start, and the first chat need not wait."""
+        warn_if_broken(self._service.tokenizer.chat_template)
+        self._service.llm.core.formats.choose()
+
+    def _connect(self, **keywords: Any) -> Connection:
+        """libuv drops a connection in silence once there is no file for it, so this warns ahead."""
+        count, limit = len(self.server_state.connections), self._max_open_files
+        if count + _OWN_FILES >= limit and not self._has_warned_of_files:
+            self._has_warned_of_files = True
+            logger.warning(
+                f"{count:,} connections are open, near the limit of {limit:,} open files, beyond "
+                "which new ones are dropped: raise it with ulimit -n."
+            )
+        return Connection(patience=self._args.client_timeout, **keywords)
+
+    def _watch(self) -> None:
+        engines = self._service.llm.core.dispatcher.engine.working
+        self._service.watchdog.look(engines, time.monotonic())
+
+    def _is_answering(self) -> bool:
+        state = self.server_state
+        unsent = (each.transport.get_write_buffer_size() for each in state.connections)
+        return bool(state.tasks) or any(unsent)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,0 +1,1 @@
+"""From a conversation to a prompt: messages, chat templates and control tokens."""

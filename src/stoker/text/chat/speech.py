@@ -1,0 +1,45 @@
+"""The control tokens that belong to an assistant's own words: those of reasoning and of calls."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from stoker.text.chat.control_tokens import ControlTokens, Phrases, map_texts
+from stoker.text.chat.messages import Message, Placeholder
+from stoker.text.parsers.base import CallFormat, ReasoningFormat
+
+# By name too, since a client gets the markers of a format that is not read here, and returns them.
+_OWN = re.compile(r"think|thought|reason|channel|call|\barg|param|invoke|tool.sep", re.I)
+_OTHERS = re.compile(r"result|response|output", re.I)
+
+
+class Speech:
+    """None of these tokens opens another role's turn."""
+
+    def __init__(
+        self, controls: ControlTokens, calls: CallFormat, reasoning: ReasoningFormat | None
+    ) -> None:
+        own = {
+            each for each in controls.spellings if _OWN.search(each) and not _OTHERS.search(each)
+        }
+        own |= {*calls.tokens, *calls.later_tokens}
+        if reasoning is not None and reasoning.next_turn:  # its parts could begin anyone's turn
+            onward = reasoning.closer + reasoning.next_turn
+            own = {each for each in own if each not in onward} | {onward}
+        self.controls, self.calls, self._own = controls, calls, Phrases(controls, own)
+
+    def marked(self, message: Message) -> Message:
+        """Of a normalised message. The arguments of its calls stay text."""
+        if message["role"] != "assistant":
+            return message
+        said = {key: message[key] for key in message.keys() & {"content", "reasoning"}}
+        return {**message, **map_texts(self._mark, said)}
+
+    def call(self, name: str, arguments: dict[str, Any]) -> str:
+        """As the model would write it, with the format's markers marked and not the arguments'."""
+        written = self.calls.write(self._own.mark(name), map_texts(self._own.mark, arguments))
+        return self._own.swap(written)
+
+    def _mark(self, text: str) -> str:
+        return text if isinstance(text, Placeholder) else self._own.mark(text)

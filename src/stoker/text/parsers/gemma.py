@@ -1,0 +1,151 @@
+"""Gemma 4: `<|tool_call>call:f{key:<|"|>text<|"|>,list:[1,true]}<tool_call|>`.
+
+The arguments are JSON, but that keys are bare and a string stands unescaped between two fences.
+The earlier templates write null as `None`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from stoker.text.chat.messages import Message
+from stoker.text.parsers.base import CallFormat, ReasoningFormat
+from stoker.text.parsers.cursor import Steps
+from stoker.text.parsers.json_calls import dumps
+from stoker.text.parsers.literals import CONSTANTS
+from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.tools import Schema, ToolUse, inlined
+
+if TYPE_CHECKING:
+    from stoker.text.structured.lark import Lark
+    from stoker.text.structured.schema.forms import Text
+    from stoker.text.structured.schema.writer import Key
+
+_OPEN, _CLOSE, _FENCE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_TURN, _TURN_END, _RESULT_END = "<|turn>", "<turn|>\n", "<tool_response|>"
+
+REASONING = ReasoningFormat("<|channel>", "<channel|>", label="thought\n", ends_at_call=True)
+
+
+class Gemma(CallFormat):
+    sign = _OPEN
+    openers = (_OPEN,)
+    tokens = (_OPEN, _CLOSE, _FENCE)
+    end_tokens = ("<|tool_response>",)
+
+    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
+        cursor = reader.cursor
+        name = (yield from cursor.expect("call:")) and (yield from reader.name())
+        if name and (yield from cursor.expect("{")):
+            reader.call(name)
+            if (yield from _read_arguments(reader, name)):
+                reader.end_call()
+                yield from cursor.expect(_CLOSE)
+
+    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+        def rest(name: str) -> str:
+            return f"{lark.text(name)} {lark.arguments(_Values(lark))}"
+
+        named = lark.each_tool(tools, rest)
+        call = lark.rule(f'{lark.markup(_OPEN)} "call:" {named} {lark.markup(_CLOSE)}')
+        return f'{call} ("\\n"? {call})*' if tools.parallel else call
+
+    def write(self, name: str, arguments: dict[str, Any]) -> str:
+        return f"{_OPEN}call:{name}{_written(arguments)}{_CLOSE}"
+
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """Text that came before calls gets a message of its own, and `mend` joins the two.
+
+        The templates would put it after the results, end the turn there, and open no other.
+        The reasoning stays with the calls, as the earlier ones show it nowhere else.
+        """
+        adapted: list[Message] = []
+        for message in messages:
+            if "tool_calls" in message and message["content"]:
+                text = {"role": message["role"], "content": message["content"]}
+                adapted += (text, message | {"content": ""})
+            else:
+                adapted.append(message)
+        return adapted
+
+    def mend(self, prompt: str, mark: Callable[[str], str]) -> str:
+        """The earlier templates end the model's turn after each text, and go on outside of any."""
+        turn_start, turn_end, result_end = map(mark, (_TURN, _TURN_END, _RESULT_END))
+        call, channel = mark(_OPEN), mark(REASONING.opener)
+        turns = prompt.split(turn_start)
+        for index, turn in enumerate(turns):
+            role, line_end, body = turn.partition("\n")
+            if role == "model":
+                end = turn_end if body.endswith(turn_end) else ""
+                steps = body.replace(turn_end, "").split(result_end)
+                body = result_end.join(_thought_first(each, call, channel) for each in steps)
+                turns[index] = role + line_end + body + end
+        return turn_start.join(turns)
+
+    def adapt_schema(self, schema: Schema) -> Schema:
+        """The templates show nothing of a `$ref` or an `anyOf`, which Pydantic writes all over."""
+        return inlined(schema)
+
+
+def _thought_first(step: str, call: str, channel: str) -> str:
+    """Of text, reasoning and calls, in the order that `adapt` has left them."""
+    said, opener, calls = step.partition(call)
+    text, channel, thought = said.partition(channel)
+    return channel + thought + text + opener + calls if opener and text else step
+
+
+def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
+    """Translate to JSON, up to the closing brace. Returns whether that came."""
+    cursor, spell, write = reader.cursor, reader.form.marks.spell, reader.arguments
+    containers, found = ["{"], "{"
+    while found:
+        if found in ("{", ",") and containers[-1] == "{":
+            yield from cursor.space()
+            key, found = yield from reader.key(tool, ":", "}")
+            if found == ":":
+                write(f"{dumps(spell(key).strip())}: ")
+                continue
+        else:
+            found = yield from cursor.until(_FENCE, *CONSTANTS, *"{}[],", into=write)
+        if found == _FENCE:
+            write('"')
+            found = yield from cursor.until(_FENCE, into=lambda x: write(dumps(spell(x))[1:-1]))
+            write('"' if found else "")
+            continue
+        if found in ("{", "["):
+            containers.append(found)
+        elif found in ("}", "]"):
+            containers.pop()
+            if not containers:
+                return True
+        write(CONSTANTS.get(found, found))
+    return False
+
+
+class _Values:
+    """A `Spelling`."""
+
+    def __init__(self, lark: Lark) -> None:
+        self._lark = lark
+
+    def key(self, key: Key) -> str:
+        return self._lark.bare_key(key, r"/[^\s:,{}\[\]<>]([^\n:,{}\[\]<>]*[^\s:,{}\[\]<>])?/")
+
+    def string(self, text: Text) -> str:
+        lark = self._lark
+        fence, bare = lark.markup(_FENCE), lark.bare_text(text, _FENCE)
+        if _FENCE in lark.marks.special:
+            return f"{fence} {lark.terminal(bare, lazy=False)} {fence}"
+        return f"{fence} {lark.terminal(f'{bare} {lark.text(_FENCE)}', lazy=True)}"
+
+    def constants(self, value: bool | None) -> list[str]:
+        return [dumps(value), repr(value)]
+
+
+def _written(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    return f"{_FENCE}{value}{_FENCE}" if isinstance(value, str) else dumps(value)

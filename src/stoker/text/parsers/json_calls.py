@@ -1,0 +1,73 @@
+"""What the formats share that write a call as JSON: `{"name": ..., "arguments": {...}}`."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from stoker.text.parsers.cursor import Steps
+from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.tools import ToolUse
+
+if TYPE_CHECKING:
+    from stoker.text.structured.lark import Lark
+
+_KEYS = ('"arguments"', '"parameters"')
+
+
+def dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def read_call(reader: ReplyReader, *, has_id: bool = False) -> Steps[bool]:
+    """From after the call's opening brace. Returns whether it was a call."""
+    cursor = reader.cursor
+    typed = yield from cursor.expect('"type"')
+    if typed and not (yield from cursor.expect(":", '"function"', ",")):
+        return False
+    name = (yield from cursor.expect('"name"', ":", '"')) and (yield from reader.name())
+    if not name or not (yield from cursor.take('"')):
+        return False
+    reader.bind()
+    if not (yield from cursor.expect(",", _KEYS, ":", "{")):
+        return False
+    yield from read_arguments(reader, name)
+    if has_id and (yield from cursor.expect(",", '"id"', ":", '"')):
+        yield from cursor.gather('"')
+    yield from cursor.expect("}")
+    return True
+
+
+def read_arguments(reader: ReplyReader, name: str) -> Steps[None]:
+    """From after their opening brace. Within them no marker means anything."""
+    cursor, write, depth = reader.cursor, reader.arguments, 0
+    reader.call(name)
+    while found := (yield from cursor.until("{", "}", '"', into=write)):
+        if found == "}" and not depth:
+            reader.end_call()
+            return
+        write(found)
+        depth += (found == "{") - (found == "}")
+        if found == '"':
+            while (end := (yield from cursor.until('"', "\\", into=write))) == "\\":
+                write(end)
+                write((yield from cursor.take('"', "\\")))
+            write(end)
+
+
+def call_grammar(
+    lark: Lark, tools: ToolUse, *, may_be_typed: bool = False, call_id: str = ""
+) -> str:
+    """`call_id` is the grammar of an id that may follow the arguments."""
+
+    def key(*options: str) -> str:
+        return f'({" | ".join(map(lark.text, options))}) ":" " "?'
+
+    def rest(name: str) -> str:
+        return f'{lark.text(dumps(name))} "," SPACE? {key(*_KEYS)} {lark.json_arguments()}'
+
+    typed = f'({key(dumps("type"))} {lark.text(dumps("function"))} "," SPACE?)?'
+    head = f"{typed if may_be_typed else ''} {key(dumps('name'))}"
+    quote = lark.text('"')
+    tail = call_id and f'("," SPACE? {key(dumps("id"))} {quote} {call_id} {quote})?'
+    return lark.rule(f'"{{" SPACE? {head} {lark.each_tool(tools, rest)} {tail} SPACE? "}}"')

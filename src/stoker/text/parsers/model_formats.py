@@ -1,0 +1,148 @@
+"""Which formats a model uses, and what follows for its prompts and replies."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from stoker.text.chat.harmony_prompt import render_harmony
+from stoker.text.chat.prompt import PromptWriter
+from stoker.text.chat.speech import Speech
+from stoker.text.chat.template import choose_template
+from stoker.text.parsers.base import CallFormat, ReasoningFormat
+from stoker.text.parsers.choice import REASONING_FORMATS, Choice, choose, end_tokens
+from stoker.text.parsers.marks import Marks
+from stoker.text.parsers.probe import Probe
+from stoker.text.parsers.reader import Phase, ReplyForm
+from stoker.text.parsers.tools import ToolUse
+from stoker.text.tokenizer import Tokenizer
+
+_LAST_TOKENS = 64  # enough for any marker, spelt byte by byte
+
+logger = logging.getLogger("stoker")
+
+
+class ModelFormats:
+    """Safe on any thread. The formats are chosen at first use, as that needs Jinja."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tool_parser: str = "auto",
+        reasoning_parser: str = "auto",
+        *,
+        template_is_given: bool = False,
+        variables: Mapping[str, Any] | None = None,  # that every request gives the template
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._tool_parser = "openai" if reasoning_parser == "openai_gptoss" else tool_parser
+        self._reasoning_parser = reasoning_parser
+        self._template_is_given = template_is_given
+        self._defaults = {**tokenizer.special_tokens_map, **(variables or {})}
+        known = REASONING_FORMATS.values()
+        self._probe = lru_cache(16)(lambda x: Probe(x, tokenizer, variables or {}, known))
+        self._choice: Choice | None = None
+        self._lock = threading.Lock()
+        templates = tokenizer.chat_template or ""
+        self._templates = {"default": templates} if isinstance(templates, str) else templates
+        ends = end_tokens(tokenizer, "".join(self._templates.values()), self._tool_parser)
+        self.end_token_ids = frozenset(k for k, x in tokenizer.added_tokens.items() if x in ends)
+
+    def choose(self) -> Choice:
+        with self._lock:
+            if self._choice is None:
+                plain = self._probe(self._templates.get("default", ""))
+                with_tools = self._probe(self._templates.get("tool_use", plain.source))
+                parsers = self._tool_parser, self._reasoning_parser
+                self._choice = choose(self._tokenizer, plain, with_tools, *parsers)
+            return self._choice
+
+    @property
+    def calls(self) -> CallFormat:
+        return self.choose().calls
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        return self.choose().reasoning
+
+    @property
+    def marks(self) -> Marks:
+        return self.choose().marks
+
+    def prompt(
+        self,
+        messages: object,
+        *,
+        chat_template: str | None,
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any],
+        reads_calls: bool = True,  # or else the caller gets the reply's raw text
+        **options: bool,
+    ) -> str:
+        """A `ChatText` with all of the conversation, whose own text holds no control token."""
+        template: str | Callable[..., str]
+        if chat_template is None and not self._template_is_given and self.choose().is_gpt_oss:
+            template, shows_tools = partial(render_harmony, speech=self._speech), True
+        else:
+            templates = self._tokenizer.chat_template
+            template = choose_template(templates, chat_template, with_tools=tools is not None)
+            shows_tools = bool(tools) and self._takes_tools(template, reads_calls)
+            if tools and not shows_tools and chat_template is None:
+                template = self._templates.get("default", template)  # the other fails without them
+        return PromptWriter(
+            template=template,
+            shows_tools=shows_tools,
+            speech=self._speech,
+            defaults=self._defaults,
+            variables=variables,
+            options=options,
+        ).write(messages, tools)
+
+    @cached_property
+    def _speech(self) -> Speech:
+        return Speech(self._tokenizer.controls, self.calls, self.reasoning)
+
+    def _takes_tools(self, source: str, reads_calls: bool) -> bool:
+        """Whether a template shows tools, and asks for no calls that would then go unread."""
+        probe = self._probe(source)
+        if not probe.reads_tools or not reads_calls or self._tool_parser != "auto":
+            return probe.reads_tools
+        is_own = source in self._templates.values()
+        if not probe.writes_calls:
+            return not is_own or probe.shows(self.calls.sign)
+        if not (fits := probe.score(self.calls) > 0) and not is_own:
+            _warn_once("A request's chat template has another format of calls, so tools are text.")
+        return fits
+
+    def reply_form(self, tools: ToolUse, continued: str = "") -> ReplyForm | None:
+        """None for plain text. `continued` is the message that the prompt leaves open, if any."""
+        reasoning, phase = self.reasoning, Phase.START
+        if reasoning is None and not tools.schemas:
+            return None
+        if reasoning is None:
+            phase = Phase.ANSWER
+        elif continued:
+            is_open = continued.rfind(reasoning.opener) > continued.rfind(reasoning.closer)
+            phase = Phase.THINKING if is_open else Phase.ANSWER
+        return ReplyForm(self.marks, reasoning, self.calls, tools, phase)
+
+    def after(self, prompt_token_ids: list[int], form: ReplyForm) -> ReplyForm:
+        """Only the very end of a prompt says whether it thinks, as users may write markers too."""
+        reasoning = form.reasoning
+        if reasoning is None or form.phase is not Phase.START:
+            return form
+        end = self._tokenizer.decode(prompt_token_ids[-_LAST_TOKENS:]).rstrip()
+        if end.endswith(reasoning.answer_header or reasoning.closer):
+            return replace(form, phase=Phase.ANSWER)
+        if reasoning.is_implied or end.endswith((reasoning.opener + reasoning.label).rstrip()):
+            return replace(form, phase=Phase.THINKING)
+        return form
+
+
+@lru_cache(maxsize=64)
+def _warn_once(text: str) -> None:
+    logger.warning("%s", text)

@@ -1,0 +1,213 @@
+"""The one parser of replies: marked text goes in, and reasoning, content and calls come out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from stoker.text.parsers.cursor import Cursor, Steps
+from stoker.text.parsers.marks import Marks
+from stoker.text.parsers.tools import ToolUse, names_holding
+
+if TYPE_CHECKING:
+    from stoker.text.parsers.base import CallFormat, ReasoningFormat
+
+
+class Phase(Enum):
+    START = 0  # the model may yet begin to think
+    THINKING = 1
+    ANSWER = 2
+    CALLS = 3
+
+
+class Event(NamedTuple):
+    """A `call` holds a tool's name, and the `arguments` after it add up to a JSON object."""
+
+    kind: Literal["reasoning", "content", "call", "arguments"]
+    text: str
+
+
+class Turn(NamedTuple):
+    phase: Phase
+    markup: str  # what a grammar would have seen by then
+    rest: str  # what had come after it
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What one reply may hold, and how it is written."""
+
+    marks: Marks
+    reasoning: ReasoningFormat | None
+    calls: CallFormat
+    tools: ToolUse
+    phase: Phase  # in which the prompt leaves it
+    structured: bool = False  # its content follows a grammar
+    thinks_first: bool = True  # a grammar leaves room for reasoning
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether a grammar holds from the start of the answer, and not only within calls."""
+        return self.structured or self.tools.required
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.calls.openers if self.tools.schemas else ()
+
+
+class ReplyReader:
+    """Joined up, the events do not depend on how the text was cut into pieces.
+
+    `on_turn` hears of each new phase.
+    """
+
+    def __init__(
+        self,
+        form: ReplyForm,
+        *,
+        skip_special_tokens: bool = True,
+        on_turn: Callable[[Turn], None] | None = None,
+    ) -> None:
+        self.form = form
+        self.phase = form.phase
+        self.cursor = Cursor(form.marks)
+        self.num_calls = 0
+        self.in_call = False  # its arguments are not complete
+        self._skip_special = skip_special_tokens
+        self._on_turn = on_turn
+        self._events: list[Event] = []
+        self._trims = False  # new lines that come next only set the markup apart
+        self._space: list[str] = []  # held back, as markup may follow
+        self._odd_keys: dict[tuple[str, str], list[str]] = {}
+        self._steps = self._read()
+
+    def push(self, text: str) -> list[Event]:
+        self.cursor.feed(text)
+        next(self._steps, None)
+        events, self._events = self._events, []
+        return events
+
+    def finish(self, *, is_cut: bool) -> list[Event]:
+        """If a limit has cut the reply, what may be the beginning of markup is dropped.
+
+        So is the beginning of a call, which only a stop string or token can end.
+        """
+        self.cursor.ended = True
+        events = [] if is_cut or self.phase is Phase.CALLS else self.push("")
+        ends_in_content = self.phase is Phase.ANSWER and self.cursor.record is None
+        if ends_in_content and (space := "".join(self._space)):
+            events.append(Event("content", space))
+        return events
+
+    # The rest is for the formats.
+
+    def turn(self, phase: Phase, markup: str = "") -> None:
+        if phase is not self.phase:
+            self.phase = phase
+            if self._on_turn is not None:
+                self._on_turn(Turn(phase, markup, self.cursor.rest))
+
+    def end_reasoning(self) -> None:
+        assert self.form.reasoning is not None
+        self._space, self._trims = [], True
+        self.turn(Phase.ANSWER, self.form.marks.mark(self.form.reasoning.frame))
+
+    def bind(self) -> None:
+        """What has been read since the opener can only be a call."""
+        self.turn(Phase.CALLS, "".join(self.cursor.record or ()))
+
+    def name(self) -> Steps[str]:
+        return self.cursor.take(*self.form.tools.schemas)
+
+    def key(self, tool: str, end: str, *others: str) -> Steps[tuple[str, str]]:
+        """A bare key and what ends it. A name in the schema, such as `dc:title`, may hold `end`."""
+        if (tool, end) not in self._odd_keys:
+            names = names_holding(end, self.form.tools.schemas[tool])
+            self._odd_keys[tool, end] = [name + end for name in names]
+        if known := (yield from self.cursor.take(*self._odd_keys[tool, end])):
+            return known.removesuffix(end), end
+        return (yield from self.cursor.gather(end, *others))
+
+    def reasoning(self, text: str) -> None:
+        self._write("reasoning", text, holds_space=True)
+
+    def content(self, text: str) -> None:
+        self._write("content", text, holds_space=bool(self.form.tools.schemas))
+
+    def call(self, name: str) -> None:
+        """The object of its arguments is open after this."""
+        self.cursor.record, self._space, self._trims = None, [], True
+        self.num_calls += 1
+        self.in_call = True
+        self._events += (Event("call", name), Event("arguments", "{"))
+
+    def arguments(self, text: str) -> None:
+        self._events.append(Event("arguments", self.form.marks.spell(text)))
+
+    def end_call(self) -> None:
+        self.arguments("}")
+        self.in_call = False
+
+    def _write(self, kind: Literal["reasoning", "content"], text: str, holds_space: bool) -> None:
+        text = self.form.marks.spell(text, self._skip_special)
+        if self._trims:
+            text = text.lstrip("\n")
+            self._trims = not text
+        if holds_space:
+            words = text.rstrip()
+            if not words:
+                self._space.append(text)
+                return
+            text, self._space = "".join(self._space) + words, [text[len(words) :]]
+        if text:
+            self._events.append(Event(kind, text))
+
+    def _read(self) -> Steps[None]:
+        form, cursor = self.form, self.cursor
+        if form.reasoning is not None and form.reasoning.read_reply is not None:
+            yield from form.reasoning.read_reply(self)
+            return
+        opener = ""
+        if form.reasoning is not None and self.phase is not Phase.ANSWER:
+            opener = yield from self._read_reasoning(form.reasoning)
+        if form.structured and not opener:  # within the structure, an opener is text
+            self.content((yield from cursor.space()))
+            if not (opener := (yield from cursor.take(*form.openers))):
+                yield from cursor.until(into=self.content)
+        while opener := opener or (yield from cursor.until(*form.openers, into=self.content)):
+            yield from self._read_calls(opener)
+            opener = ""
+
+    def _read_reasoning(self, reasoning: ReasoningFormat) -> Steps[str]:
+        """Returns the opener of a call, if that is what ends the reasoning."""
+        space = yield from self.cursor.space()
+        opened = yield from self.cursor.take(reasoning.opener)
+        if not opened and self.phase is Phase.START:
+            self.content(space)
+            self.turn(Phase.ANSWER)
+            return ""
+        self.turn(Phase.THINKING)
+        self._trims = True
+        if opened:
+            yield from self.cursor.take(reasoning.label)
+        else:
+            self.reasoning(space)
+        openers = self.form.openers[:1] if reasoning.ends_at_call else ()
+        end = yield from self.cursor.until(reasoning.closer, *openers, into=self.reasoning)
+        if end == reasoning.closer:
+            self.end_reasoning()
+            return ""
+        self._space = []
+        return end
+
+    def _read_calls(self, opener: str) -> Steps[None]:
+        self.cursor.record = [self.form.marks.mark(opener)]
+        if opener == self.form.openers[0]:
+            self.bind()
+        yield from self.form.calls.read(self, opener)
+        if (record := self.cursor.record) is not None:  # it was no call after all
+            self.cursor.record = None
+            self.turn(Phase.ANSWER)
+            self.content("".join(record))

@@ -1,0 +1,1 @@
+"""Structured output: schemas and grammars, as masks over the vocabulary."""

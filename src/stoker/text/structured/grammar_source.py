@@ -1,0 +1,106 @@
+"""From each kind of structured output to a grammar that llguidance reads."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from llguidance import LLMatcher, StructTag, grammar_from, regex_to_lark
+
+from stoker.sampling_params import StructuredOutputsParams
+from stoker.text.structured.gbnf import lark_from_gbnf
+from stoker.text.structured.schema.forms import Forms
+from stoker.text.structured.schema.limits import Budget
+from stoker.text.structured.schema.normalise import Normaliser
+from stoker.text.structured.schema.rules import Rules
+from stoker.text.structured.schema.strings import quoted
+from stoker.text.structured.schema.writer import Json, Writer, json_layout
+
+MAX_CHARACTERS = 2**19
+# Between two JSON tokens: a space, or a new line and its indent. A model that is steered away from
+# what it would say tends to write white space for as long as it may.
+WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
+_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
+_SEPARATORS = {"item_separator": "comma", "key_separator": "colon"}
+_OPTIONS = {"lenient", "coerce_one_of", *_SEPARATORS}
+# Of llguidance's options, those that the request's own override, and one that is always on.
+_OVERRIDDEN = {"whitespace_pattern", "whitespace_flexible", "json_allow_general_unicode_escapes"}
+
+
+def grammar_source(
+    structure: StructuredOutputsParams, special_tokens: Collection[str], budget: Budget
+) -> str:
+    """Raises `ValueError`, with a clause that says what is wrong."""
+    if structure.regex is not None:
+        return LLMatcher.grammar_from_regex(structure.regex)
+    if structure.choice is not None:
+        return "start: " + " | ".join(map(quoted, structure.choice))
+    if structure.grammar is not None:
+        text = structure.grammar
+        return grammar_from("lark", text) if _LARK_START.search(text) else lark_from_gbnf(text)
+    if structure.structural_tag is not None:
+        return _tagged(_parse(structure.structural_tag), structure, special_tokens, budget)
+    schema = {"type": "object"} if structure.json_object else _parse(structure.json)
+    return _from_schema(schema, structure, budget)
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+
+
+def _from_schema(schema: Any, structure: StructuredOutputsParams, budget: Budget) -> str:
+    schema = {} if schema is True else schema
+    if not isinstance(schema, dict) or not isinstance(
+        options := schema.get("x-guidance", {}), dict
+    ):
+        raise ValueError("a schema, and its x-guidance, must be JSON objects")
+    if unknown := options.keys() - _OPTIONS - _OVERRIDDEN:
+        raise ValueError(f"x-guidance has no option {min(unknown)!r:.80} here")
+
+    def leave(why: str) -> None:
+        if not options.get("lenient"):
+            raise ValueError(why)
+
+    budget.next_schema()
+    is_loose = bool(options.get("coerce_one_of"))
+    forms, rules = Forms(Normaliser(schema, budget, leave, one_of_is_any_of=is_loose)), Rules()
+    if not forms.is_possible(forms.root):
+        raise ValueError(f"no value can satisfy {forms.dead_end()}")
+    space = WHITE_SPACE if structure.whitespace_pattern is None else structure.whitespace_pattern
+    space = "" if structure.disable_any_whitespace else regex_to_lark(space, "")
+    layout = json_layout(rules, space, is_closed=bool(structure.disable_additional_properties))
+    for option in options.keys() & _SEPARATORS:
+        spaced = f"{layout.space} /{regex_to_lark(str(options[option]), '')}/ {layout.space}"
+        layout = replace(layout, **{_SEPARATORS[option]: spaced})
+    return rules.source(Writer(rules, forms, Json(rules), layout).value(forms.root))
+
+
+def _tagged(
+    spec: Any, structure: StructuredOutputsParams, special_tokens: Collection[str], budget: Budget
+) -> str:
+    """Free text, in which each trigger opens one of the structures that begin with it."""
+    match spec:
+        case {"structures": [_, *_] as parts, "triggers": [_, *_] as triggers} if all(
+            isinstance(each, str) and each for each in triggers
+        ):
+            pass
+        case _:
+            raise ValueError("it needs lists of structures and triggers; format is not supported")
+    tags = []
+    for part in parts:
+        match part:
+            case {"begin": str(begin), "schema": schema, "end": str(end)}:
+                trigger = next(filter(begin.startswith, triggers), None)
+                if trigger is None:
+                    raise ValueError(f"no trigger is a beginning of {begin!r}")
+                body = _from_schema(schema, structure, budget)
+                tags.append(StructTag(trigger=trigger, begin=begin, grammar=body, end=end))
+            case _:
+                raise ValueError("each structure needs a begin, a schema and an end")
+    return StructTag.to_grammar(tags, assume_special=any(t in special_tokens for t in triggers))

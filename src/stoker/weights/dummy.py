@@ -1,0 +1,138 @@
+"""Random weights in a model's real formats, for `--load-format dummy`.
+
+Drawing billions of values would take minutes. Each matrix is instead a view of a small pool of
+random values, with overlapping rows, from an offset that no other matrix has.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.tensors import Tensor
+from stoker.graph.ops import Attention, Embed, Graph, Linear, Norm, Weight
+from stoker.weights.stored import locate
+
+SPAN = 1 << 20  # the rows of a matrix start within this many values, or one apart
+# How much a matrix scales its input. Below 1, the token's own embedding stays the larger part of
+# the residual stream, so that different tokens choose different experts even in the last layers.
+GAIN = 0.25
+BIAS = 0.005
+LOGIT_SPREAD = 2.0
+E4M3_CODES = range(0x28, 0x48)  # from 0.25 to 3.75
+RMS = {"e4m3": 1.6, "int8": 73.6}
+
+
+class DummySource:
+    def __init__(self, graph: Graph, forms: Mapping[Weight, Quantization], seed: int) -> None:
+        self._forms, self._seed = forms, seed
+        counts = [weight.experts or 1 for weight in graph.weights]
+        self._offsets = dict(zip(graph.weights, accumulate(counts, initial=0), strict=False))
+        self._pool_size = sum(counts) + max(
+            max(SPAN, weight.shape[0]) + weight.shape[-1] for weight in graph.weights
+        )
+        self._sizes = _typical_sizes(graph)
+        self._pools: dict[tuple[str, int], NDArray[Any]] = {}
+
+    def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
+        weight, expert, window = locate(weight, expert)
+        whole = self._whole(weight, expert)
+        if isinstance(whole, Quantized):
+            form = self._forms[weight]
+            codes = window.of(whole.codes, 2 if form.codes == "4bit" else 1)
+            return window.with_groups(codes, whole, form)
+        is_vector = len(weight.shape) == 1
+        return Tensor(
+            whole.dtype, whole.array[window.rows] if is_vector else window.of(whole.array)
+        )
+
+    def release(self) -> None:
+        """The pools are small enough to keep."""
+
+    def _whole(self, weight: Weight, expert: int) -> Tensor | Quantized:
+        offset, size = self._offsets[weight] + expert, self._sizes.get(weight)
+        if size is None:  # a factor
+            return Tensor("float32", np.ones(weight.shape, np.float32))
+        if len(weight.shape) == 1:
+            signs = self._view("float32", 0, offset, 1, weight.shape[0])[0]
+            return Tensor("float32", np.copysign(np.float32(size), signs))
+        (outputs, inputs), form = weight.shape, self._forms.get(weight)
+        if form is None:
+            return Tensor("bfloat16", self._view("bfloat16", _log2(size), offset, outputs, inputs))
+        groups, exponent = form.num_groups(inputs), _log2(size / _rms(form))
+        return Quantized(
+            self._view(form.codes, 0, offset, outputs, form.row_bytes(inputs)),
+            Tensor(
+                form.scale_dtype, self._view(form.scale_dtype, exponent, offset, outputs, groups)
+            ),
+            self._view("zeros", 0, offset, outputs, groups) if form.has_zeros else None,
+            self._random(offset).permutation(inputs).astype(np.int32) if form.reordered else None,
+        )
+
+    def _view(self, kind: str, exponent: int, offset: int, rows: int, columns: int) -> NDArray[Any]:
+        if (kind, exponent) not in self._pools:
+            random = self._random(*kind.encode(), abs(exponent))
+            self._pools[kind, exponent] = _draw(random, kind, exponent, self._pool_size)
+        pool = self._pools[kind, exponent]
+        strides = (max(SPAN // rows, 1) * pool.itemsize, pool.itemsize)
+        return np.ndarray((rows, columns), pool.dtype, pool, offset * pool.itemsize, strides)
+
+    def _random(self, *stream: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, *stream])
+
+
+def _typical_sizes(graph: Graph) -> dict[Weight, float]:
+    """Norms get random signs, or a tied head would always choose the token that it was given."""
+    sizes: dict[Weight | None, float] = {}
+    for node in graph.nodes:
+        if isinstance(node, Embed):
+            sizes[node.table] = 1.0
+        elif isinstance(node, Linear):
+            sizes.setdefault(node.weight, GAIN / math.sqrt(node.x.width))
+            sizes[node.bias] = BIAS
+        elif isinstance(node, Norm):
+            sizes |= {node.weight: 1.0, node.bias: BIAS}
+        elif isinstance(node, Attention):
+            sizes[node.sinks] = 1.0
+    *_, head = (node for node in graph.nodes if isinstance(node, Linear))
+    *_, last_norm = (node for node in graph.nodes if isinstance(node, Norm))
+    sizes[last_norm.weight] = LOGIT_SPREAD / (sizes[head.weight] * math.sqrt(head.x.width))
+    return {weight: size for weight, size in sizes.items() if weight}
+
+
+def _draw(random: np.random.Generator, kind: str, exponent: int, count: int) -> NDArray[Any]:
+    """Floats are near `2 ** exponent`. Their signs cancel any mean that the codes have."""
+
+    def between(low: int, high: int) -> NDArray[np.uint8]:
+        return random.integers(low, high, count, np.uint8, endpoint=True)
+
+    match kind:
+        case "4bit" | "int8":
+            return between(0, 255)
+        case "e4m3":
+            return between(E4M3_CODES[0], E4M3_CODES[-1]) | between(0, 1) << 7
+        case "zeros":
+            return between(7, 8)
+        case "e8m0":
+            return between(127 + exponent - 1, 127 + exponent)
+    uniform = random.random(count, np.float32) - np.float32(0.5)
+    values: NDArray[Any] = np.ldexp(uniform * 2 + np.copysign(np.float32(0.5), uniform), exponent)
+    if kind == "bfloat16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(kind)
+
+
+def _rms(form: Quantization) -> float:
+    if form.codes != "4bit":
+        return RMS[form.codes]
+    return math.hypot(*(value - 7.5 * form.has_zeros for value in form.table)) / 4
+
+
+def _log2(size: float) -> int:
+    return round(math.log2(size))

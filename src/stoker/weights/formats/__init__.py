@@ -1,0 +1,34 @@
+"""One file for each `quant_method`, with a function `read(settings, dtype) -> Format`."""
+
+from __future__ import annotations
+
+import importlib
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.tensors import FLOAT_BYTES
+from stoker.errors import StartError
+from stoker.weights.formats.scheme import Format
+
+METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fp8", "gptq", "mxfp4")
+
+
+def stored_format(config: Config) -> Format | None:
+    """What `config.json` says of quantisation. Raises `StartError` if that is not supported."""
+    levels = (config, config.section("text_config"))
+    keys = ("quantization_config", "compression_config")
+    sections = (level.section(key) for key in keys for level in levels)
+    settings = next((section for section in sections if section.values), None)
+    if settings is None:
+        return None
+    is_older = settings.flag("load_in_4bit") or settings.flag("load_in_8bit")
+    method = settings.text("quant_method", "bitsandbytes" if is_older else None).lower()
+    if method not in METHODS:
+        raise StartError(
+            f"Checkpoints quantised with {method!r} are not supported: use one in 16 bits, "
+            f"or in one of {', '.join(METHODS)}."
+        )
+    dtypes = (level.text(key, "") for level in levels for key in ("dtype", "torch_dtype"))
+    dtype = next((dtype for dtype in dtypes if dtype in FLOAT_BYTES), "bfloat16")
+    module = importlib.import_module(f"{__name__}.{method.replace('-', '_')}")
+    found: Format = module.read(settings, dtype)
+    return found

@@ -1,0 +1,70 @@
+"""Eight-bit weights beside a grid of scales, as both `fp8` and compressed-tensors store them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from stoker.checkpoint.quantized import Quantization, Quantized, Window
+from stoker.checkpoint.tensors import Tensor, TensorInfo
+from stoker.weights.formats.scheme import Headers, Layout, Part, Parts, float_dtype
+
+STORED_AS = {"e4m3": "float8_e4m3fn", "int8": "int8"}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How many outputs and inputs share a scale. 0 is all of them."""
+
+    outputs: int
+    inputs: int
+    usual_dtype: str
+
+    def part(self, outputs: int, inputs: int, found: TensorInfo | None) -> Part:
+        shape = (-(-outputs // (self.outputs or outputs)), -(-inputs // (self.inputs or inputs)))
+        if found and _squeezed(found.shape) == _squeezed(shape):
+            return Part(float_dtype(found, self.usual_dtype), found.shape)
+        return Part(float_dtype(found, self.usual_dtype), shape)
+
+    def scales(self, stored: Tensor, outputs: int) -> Tensor:
+        """With a row for each output."""
+        grid = stored.array.reshape(-(-outputs // (self.outputs or outputs)), -1)
+        if len(grid) in (1, outputs):
+            return Tensor(stored.dtype, np.broadcast_to(grid, (outputs, grid.shape[1])))
+        return Tensor(stored.dtype, grid[np.arange(outputs) // self.outputs])
+
+
+@dataclass(frozen=True)
+class Scaled:
+    description: str
+    codes: Literal["e4m3", "int8"]
+    grid: Grid
+    scale_name: str = "weight_scale"
+    divides: bool = False  # the stored scales are the inverses
+
+    def marks(self, headers: Headers) -> bool:
+        weight = headers("weight")
+        return weight.dtype == STORED_AS[self.codes] if weight else bool(headers(self.scale_name))
+
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+        scale = self.grid.part(outputs, inputs, headers(self.scale_name))
+
+        def decode(parts: Parts, window: Window) -> Quantized:
+            stored = parts[self.scale_name]
+            if self.divides:
+                stored = Tensor("float32", np.asarray(1 / stored.float32()))
+            scales = self.grid.scales(stored, outputs)
+            return Quantized(window.of(parts["weight"].array).view(np.uint8), scales)
+
+        return Layout(
+            Quantization(self.codes, self.grid.inputs, "float32" if self.divides else scale.dtype),
+            {"weight": Part(STORED_AS[self.codes], (outputs, inputs)), self.scale_name: scale},
+            decode,
+            blanks=("weight_zero_point",),
+        )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

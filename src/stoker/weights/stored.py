@@ -1,0 +1,159 @@
+"""One weight as a checkpoint has it: the names of its tensors, and how they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.checkpoint.quantized import Quantized, Window
+from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource, transposed
+from stoker.errors import StartError
+from stoker.graph.ops import Share, Weight
+from stoker.weights.formats.scheme import (
+    Headers,
+    Layout,
+    Part,
+    Scheme,
+    UnusableMatrix,
+    float_dtype,
+)
+
+EXPERT = "{expert}"
+
+
+def respelled(name: str, prefix: str) -> str:
+    return prefix + name.removeprefix("model.") if name.startswith("model.") else name
+
+
+def spellings(weight: Weight, prefix: str) -> Iterator[Weight]:
+    """The weight and its alternatives, under the names that a checkpoint gives them."""
+    yield replace(weight, name=respelled(weight.name, prefix))
+    if weight.alternative:
+        yield from spellings(weight.alternative, prefix)
+
+
+def part_name(weight: Weight, part: str) -> str:
+    """Stacked experts have no `.weight`, so `weight_scale` becomes `gate_up_proj_scale` there."""
+    if part.startswith("weight"):
+        return weight.name + part.removeprefix("weight")
+    return f"{weight.name.removesuffix('.weight')}.{part}"
+
+
+def stored_shape(weight: Weight) -> tuple[int, ...]:
+    return (2 * weight.shape[0], *weight.shape[1:]) if weight.half else weight.shape
+
+
+def is_stacked(weight: Weight) -> bool:
+    return weight.experts > 0 and EXPERT not in weight.name
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    weight: Weight  # the spelling that the checkpoint uses
+    parts: Mapping[str, Part]  # of one expert
+    layout: Layout | None = None  # None, like the scheme, for plain floats
+    scheme: Scheme | None = None
+
+    def names(self, part: str) -> list[str]:
+        name = part_name(self.weight, part)
+        if EXPERT not in name:
+            return [name]
+        return [name.replace(EXPERT, str(expert)) for expert in range(self.weight.experts)]
+
+    def expected(self) -> dict[str, Part]:
+        """Every tensor that it needs."""
+        found: dict[str, Part] = {}
+        for name, part in self.parts.items():
+            if is_stacked(self.weight) and part.shape is not None:
+                part = Part(part.dtype, (self.weight.experts, *part.shape))
+            found |= dict.fromkeys(self.names(name), part)
+        return found
+
+    def read(self, tensors: TensorSource, expert: int, window: Window) -> Tensor | Quantized:
+        weight = self.weight
+
+        def read_part(part: str) -> Tensor:
+            tensor = tensors.read(part_name(weight, part).replace(EXPERT, str(expert)))
+            return Tensor(tensor.dtype, tensor.array[expert, ...]) if is_stacked(weight) else tensor
+
+        parts = {part: read_part(part) for part in self.parts}
+        window = window._replace(outputs=_stored_outputs(weight)[window.rows])
+        if self.layout is None:
+            dtype, array = parts["weight"].dtype, parts["weight"].array
+            if len(weight.shape) == 1:
+                return Tensor(dtype, np.ascontiguousarray(array.reshape(-1)[window.rows]))
+            if weight.stored_as:
+                array = array.reshape(stored_shape(weight))
+            if weight.transposed:
+                return Tensor(dtype, transposed(array[window.columns(), window.rows]))
+            return Tensor(dtype, window.of(array))
+        try:
+            decoded = self.layout.decode(parts, window)
+        except UnusableMatrix as error:
+            raise StartError(f"{weight.name.replace(EXPERT, str(expert))} {error}.") from error
+        return window.with_groups(decoded.codes, decoded, self.layout.quantization)
+
+
+def locate(weight: Weight, expert: int) -> tuple[Weight, int, Window]:
+    """The model's own weight, its expert and the part of that which a rank's weight stands for."""
+    share = weight.share or Share(weight)
+    outputs = range(share.first_output, share.first_output + weight.shape[0])
+    inputs = range(share.first_input, share.first_input + weight.shape[-1])
+    return share.whole, share.first_expert + expert, Window(outputs, inputs)
+
+
+def find(
+    weight: Weight, prefix: str, schemes: Sequence[Scheme], tensors: Mapping[str, TensorInfo]
+) -> StoredWeight | None:
+    """The way of storing it that the headers fit best, or None if they have no trace of it."""
+    for spelling in spellings(weight, prefix):
+        for expert in range(spelling.experts if EXPERT in spelling.name else 1):
+            headers = _headers(spelling, expert, tensors)
+            marked = [s for s in schemes if len(spelling.shape) == 2 and s.marks(headers)]
+            if marked:
+                candidates = (quantized(spelling, scheme, headers) for scheme in marked)
+                return min(candidates, key=lambda stored: _misfit(stored, headers))
+            if found := headers("weight"):
+                return plain(spelling, found)
+    return None
+
+
+def plain(weight: Weight, found: TensorInfo | None = None) -> StoredWeight:
+    shape = weight.stored_as or stored_shape(weight)[:: -1 if weight.transposed else 1]
+    if found and (shape, found.shape) == ((1,), ()):
+        shape = ()
+    return StoredWeight(weight, {"weight": Part(float_dtype(found, "bfloat16"), shape)})
+
+
+def quantized(weight: Weight, scheme: Scheme, headers: Headers = lambda _: None) -> StoredWeight:
+    outputs, inputs = stored_shape(weight)
+    layout = scheme.layout(outputs, inputs, headers)
+    return StoredWeight(weight, layout.parts, layout, scheme)
+
+
+def _headers(weight: Weight, expert: int, tensors: Mapping[str, TensorInfo]) -> Headers:
+    def header(part: str) -> TensorInfo | None:
+        found = tensors.get(part_name(weight, part).replace(EXPERT, str(expert)))
+        return TensorInfo(found.dtype, found.shape[1:]) if found and is_stacked(weight) else found
+
+    return header
+
+
+def _misfit(stored: StoredWeight, headers: Headers) -> tuple[int, int, int]:
+    """Least for the scheme that fits, and of several that do, for the one that explains most."""
+    found = {name: headers(name) for name in stored.parts}
+    wrong = sum(not part.fits(found[name]) for name, part in stored.parts.items())
+    return wrong, sum(header is None for header in found.values()), -len(found)
+
+
+def _stored_outputs(weight: Weight) -> range:
+    count = weight.shape[0]
+    return {
+        None: range(count),
+        "first": range(count),
+        "second": range(count, 2 * count),
+        "even": range(0, 2 * count, 2),
+        "odd": range(1, 2 * count, 2),
+    }[weight.half]

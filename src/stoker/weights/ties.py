@@ -1,0 +1,70 @@
+"""A head that is tied to the table of tokens, in a checkpoint that may store it all the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from stoker.checkpoint.tensors import TensorInfo
+from stoker.graph.ops import Embed, Graph, Linear, Node, Weight
+from stoker.weights import stored
+
+CODE_PARTS = ("weight", "weight_packed", "qweight")  # a matrix has one of these in any format
+
+
+class Tie(NamedTuple):
+    """The tensor of each end, or None where the checkpoint has none."""
+
+    table: str | None
+    head: str | None
+
+
+def own_head(table: Weight) -> Weight:
+    """The head of a model that does not tie it."""
+    nested = Weight("language_model.lm_head.weight", table.shape)
+    return Weight("lm_head.weight", table.shape, alternative=nested)
+
+
+def tied_table(graph: Graph) -> Weight | None:
+    tables = {node.table for node in graph.nodes if isinstance(node, Embed)}
+    matrices = (node.weight for node in reversed(graph.nodes) if isinstance(node, Linear))
+    return head if (head := next(matrices, None)) in tables else None
+
+
+def stored_tie(graph: Graph, tensors: Mapping[str, TensorInfo]) -> Tie:
+    def tensor_of(weight: Weight) -> str | None:
+        spellings = (each for at in graph.prefixes for each in stored.spellings(weight, at))
+        names = (stored.part_name(each, part) for each in spellings for part in CODE_PARTS)
+        return next((name for name in names if name in tensors), None)
+
+    table = tied_table(graph)
+    return Tie(tensor_of(table), tensor_of(own_head(table))) if table else Tie(None, None)
+
+
+def untied(graph: Graph) -> Graph:
+    """The head gets a matrix of its own."""
+    return _with_ends(graph, table := _table(graph), own_head(table))
+
+
+def tied_to_head(graph: Graph) -> Graph:
+    """Both ends are the matrix that is stored as the head."""
+    table = _table(graph)
+    either = replace(table, alternative=own_head(table))
+    return _with_ends(graph, either, either)
+
+
+def _table(graph: Graph) -> Weight:
+    table = tied_table(graph)
+    assert table is not None
+    return table
+
+
+def _with_ends(graph: Graph, table: Weight, head: Weight) -> Graph:
+    old, new = _table(graph), dict[Node, Node]()
+    for node in graph.nodes:
+        changes: dict[str, Any] = {}
+        if old in node.weights:
+            changes = {"table": table} if isinstance(node, Embed) else {"weight": head}
+        new[node] = replace(node.rewired(new), **changes)
+    return replace(graph, logits=new[graph.logits])

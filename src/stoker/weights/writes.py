@@ -1,0 +1,70 @@
+"""New values for the weights of a model that is loaded, and each rank's part of them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.tensors import Tensor
+from stoker.graph.lora import is_adapter_route
+from stoker.graph.ops import Graph, Linear, Weight
+from stoker.graph.spec import ModelSpec
+from stoker.weights.source import WeightValues
+from stoker.weights.stored import locate
+
+
+def adapter_weights(graph: Graph) -> set[Weight]:
+    """Those whose experts are the slots of adapters. They are not loaded, but written later."""
+    return {
+        weight
+        for node in graph.nodes
+        if isinstance(node, Linear) and is_adapter_route(node.route)
+        for weight in node.weights
+    }
+
+
+@dataclass(frozen=True)
+class Writes:
+    """A `WeightSource` for `targets` alone, which are one job's own weights and experts."""
+
+    targets: list[tuple[Weight, int]]
+    values: WeightValues
+    forms: Mapping[Weight, Quantization]
+
+    def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
+        whole, expert, window = locate(weight, expert)
+        found = self.values[whole, expert]
+        if isinstance(found, Quantized):
+            form = self.forms[weight]
+            codes = window.of(found.codes, 2 if form.codes == "4bit" else 1)
+            return window.with_groups(codes, found, form)
+        if found.array.shape != whole.shape:  # kernels read as much as the weight's shape says
+            raise ValueError(f"{whole.name} is {whole.shape}, not {found.array.shape}")
+        is_vector = len(weight.shape) == 1
+        return Tensor(
+            found.dtype, found.array[window.rows] if is_vector else window.of(found.array)
+        )
+
+    def release(self) -> None:
+        """The values are their giver's."""
+
+
+class Shares:
+    """What one job holds of the whole model's weights."""
+
+    def __init__(self, job: ModelSpec) -> None:
+        self._forms = job.quantizations
+        self._own: defaultdict[Weight, list[Weight]] = defaultdict(list)
+        for weight in job.graph.weights:
+            self._own[weight.share.whole if weight.share else weight].append(weight)
+
+    def of(self, values: WeightValues) -> Writes:
+        targets = []
+        for whole, expert in values:
+            for weight in self._own.get(whole, ()):
+                own = expert - (weight.share.first_expert if weight.share else 0)
+                if 0 <= own < (weight.experts or 1):
+                    targets.append((weight, own))
+        return Writes(targets, values, self._forms)
