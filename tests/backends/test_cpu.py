@@ -17,6 +17,7 @@ from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from tests.backends import comparison
 from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.internals import plan_of
 from tests.support.running import CPU_KERNELS, all_logprobs, generate, start
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -86,7 +87,7 @@ def test_one_requests_nan_reaches_no_other(kernels, tmp_path):
 @pytest.mark.skipif(FASTEST == "portable", reason="there is nothing to fall back from")
 def test_kernels_that_fail_their_check_are_replaced_aloud(folder, monkeypatch, caplog):
     monkeypatch.setattr(backend, "agrees_with_portable", lambda kernels, dtype: False)
-    assert start(folder, isa="auto")._core.planned.summary["kernels"].startswith("portable")
+    assert plan_of(start(folder, isa="auto")).summary["kernels"].startswith("portable")
     assert "failed their start-up check" in caplog.text
     with pytest.raises(StartError, match="failed their start-up check"):
         start(folder, isa="auto", strict=True)

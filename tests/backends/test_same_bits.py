@@ -5,6 +5,7 @@ import torch
 
 from stoker import LLM, SamplingParams
 from tests.support.checkpoints import GEMMA4_MOE, random_model, random_tokens, save
+from tests.support.internals import plan_of, stats_of
 from tests.support.running import CPU_KERNELS, generate, start, table
 
 NEW = 40
@@ -78,7 +79,7 @@ def test_logits_are_equal_after_preemption(tmp_path, kernels, length):
     expected = bits(*generate(roomy, [prompt], PARAMS))
 
     # Room for both prompts, but not for what they generate. The later one has to give way.
-    page_bytes = (64 << 20) // roomy._core.planned.cache.num_pages
+    page_bytes = (64 << 20) // plan_of(roomy).cache.num_pages
     tight = start(
         folder,
         kv_cache_memory_bytes=(length // 16 + 4) * page_bytes,
@@ -88,7 +89,7 @@ def test_logits_are_equal_after_preemption(tmp_path, kernels, length):
     )
     rival = SamplingParams(max_tokens=60, ignore_eos=True)
     _, result = generate(tight, [random_tokens(15, seed=1), prompt], [rival, PARAMS])
-    assert tight._core.stats.num_preemptions > 0
+    assert stats_of(tight).num_preemptions > 0
     assert bits(result) == expected
 
 

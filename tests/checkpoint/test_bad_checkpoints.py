@@ -7,6 +7,7 @@ from stoker.config.engine import EngineArgs
 from stoker.loader.plan import plan_model
 from tests.checkpoint.folders import edit_tensors, refused
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
+from tests.support.internals import plan_of
 from tests.support.running import all_logprobs, start
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -145,7 +146,7 @@ def test_integer_weights_are_refused(folder):
 def test_a_context_beyond_the_models_needs_consent(folder, monkeypatch):
     refused(folder, "more than this model's 4096 tokens", max_model_len=5000)
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    assert start(folder, max_model_len=5000)._core.planned.limits.max_context == 5000
+    assert plan_of(start(folder, max_model_len=5000)).limits.max_context == 5000
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

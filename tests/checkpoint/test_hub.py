@@ -28,6 +28,7 @@ REPORT = """
 import json, sys, threading
 from stoker import LLM
 from stoker.checkpoint import hub
+from tests.support.internals import inside, plan_of
 hub.RETRY_SECONDS, hub.UPDATE_CHECK_SECONDS = (0, 0), 0.01
 reported, look_up = threading.Event(), hub._look_up
 def held_back(*given):
@@ -35,9 +36,9 @@ def held_back(*given):
         reported.wait()
     return look_up(*given)
 hub._look_up = held_back
-core = LLM("org/tiny", revision=sys.argv[1] or None, dtype="float32")._core
+llm = LLM("org/tiny", revision=sys.argv[1] or None, dtype="float32")
 asked = "huggingface_hub" in sys.modules
-print(json.dumps([core.planned.summary["commit"], asked, core.tokenizer.chat_template]))
+print(json.dumps([plan_of(llm).summary["commit"], asked, inside(llm).tokenizer.chat_template]))
 reported.set()
 [each.join() for each in threading.enumerate() if each.name == "stoker-update-check"]
 """

@@ -12,6 +12,7 @@ from stoker.cli.doctor.probes import probe
 from stoker.cli.main import main
 from tests.server.harness import launch, until
 from tests.support.checkpoints import edit_config, random_model, save
+from tests.support.internals import plan_of
 from tests.support.running import start
 
 
@@ -41,7 +42,7 @@ def test_the_plan_is_that_of_a_real_start(folder, doctor):
         "--dtype float32 --kv-cache-memory-bytes 64M --max-model-len 1000 --enable-torch-compile"
     )
     report = doctor(folder, *flags.split())
-    planned = start(folder, max_model_len=1000)._core.planned
+    planned = plan_of(start(folder, max_model_len=1000))
     assert report["problems"] == []
     assert report["kv_cache_tokens"] == 16 * planned.cache.num_pages
     assert report["requests_at_full_context"] == round(planned.cache.num_pages / 63, 2)

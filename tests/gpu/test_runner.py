@@ -15,6 +15,7 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import StepLimits
 from tests.gpu.test_models import EXHAUSTIVE
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
+from tests.support.internals import inside
 from tests.support.running import all_logprobs, generate, start, table
 
 REFERENCE = {"backend": "torch", "device": "cpu", "threads": 1}
@@ -182,7 +183,7 @@ def test_closing_lets_go_of_every_tensor(fake_card, checkpoint, monkeypatch):
     monkeypatch.setattr(weights.DeviceWeights, "_empty", watched)
     llm = start(checkpoint("gpt-oss")[1], device="cuda", enforce_eager=True)
     assert all(ref() is not None for ref in held)
-    llm._core.close()
+    inside(llm).close()
     assert held and not any(ref() is not None for ref in held)
 
 

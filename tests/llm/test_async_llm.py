@@ -5,6 +5,7 @@ import pytest
 
 from stoker import EngineError, RequestOutputKind, SamplingParams
 from tests.llm.parrot import CONTEXT, POISON
+from tests.support.internals import inside, stats_of
 from tests.text.vocabularies import BOS
 
 DELTA = RequestOutputKind.DELTA
@@ -111,7 +112,7 @@ def test_cancelling_the_reader_aborts(async_llm, parrot):
 
     asyncio.run(main())
     assert len(parrot.spans) <= 1 + 5
-    assert async_llm._core.stats.num_running == 0
+    assert stats_of(async_llm).num_running == 0
 
 
 def test_a_stop_string_frees_the_engine(async_llm, parrot):
@@ -153,7 +154,9 @@ def test_a_failed_request_raises_alone(async_llm):
 
 
 def test_scoring_generates_nothing(async_llm):
-    job = async_llm._core.prepare([5] * CONTEXT, SamplingParams(prompt_logprobs=1), score_only=True)
+    job = inside(async_llm).prepare(
+        [5] * CONTEXT, SamplingParams(prompt_logprobs=1), score_only=True
+    )
     (result,) = asyncio.run(collect(async_llm._stream(job, "id")))
     assert len(result.prompt_logprobs) == CONTEXT
     assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([], "length")

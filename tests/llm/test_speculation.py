@@ -7,6 +7,7 @@ from stoker.engine.spec_decode import speculator
 from stoker.sampling_params import StructuredOutputsParams
 from tests.server.harness import MODEL
 from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.internals import stats_of
 from tests.support.running import generate, start
 
 FEW = list(range(70, 74))  # with so few tokens to choose from, lookup is often right
@@ -41,7 +42,7 @@ def test_a_draft_model_may_have_fewer_positions(folders, tmp_path, monkeypatch):
     draft = save(random_model("gpt2", max_position_embeddings=40), tmp_path)
     llm = start(folders["same"], speculative_config={"model": str(draft)})
     assert answers(llm) == answers(start(folders["same"]))
-    assert llm._core.stats.num_draft_tokens > 0
+    assert stats_of(llm).num_draft_tokens > 0
 
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
@@ -53,7 +54,7 @@ def test_drafts_change_no_token_and_no_logprob(folders, monkeypatch, source, mod
     llm = start(folders["same"], speculative_config=config, **settings)
     expected = answers(start(folders["same"], **settings))
     assert answers(llm) == expected
-    stats = llm._core.stats
+    stats = stats_of(llm)
     assert 20 < stats.num_accepted_tokens < stats.num_draft_tokens
     if source == "same":  # it shares the noise, so it is right when sampling too
         assert stats.num_accepted_tokens > 3 * stats.num_drafts
@@ -66,7 +67,7 @@ def test_a_copy_takes_few_steps_on_the_real_model():
     prompt = f"{passage}\n{passage}\nThe stoker"
     [result] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=18), use_tqdm=False)
     assert passage.removeprefix("The stoker").startswith(result.outputs[0].text.partition("\n")[0])
-    assert llm._core.stats.num_accepted_tokens >= 6
+    assert stats_of(llm).num_accepted_tokens >= 6
 
 
 @pytest.mark.parametrize(

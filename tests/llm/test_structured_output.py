@@ -9,6 +9,7 @@ from stoker import LLM, RequestError, SamplingParams
 from stoker.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from stoker.text.structured import grammar_source
 from tests.server.harness import MODEL
+from tests.support.internals import stats_of
 
 NUMBERS = {
     "type": "array",
@@ -31,7 +32,7 @@ def test_samples_keep_their_place_in_the_schema_when_preempted(cramped):
     for output in result.outputs:
         jsonschema.validate(json.loads(output.text), NUMBERS)
     assert len({output.text for output in result.outputs}) == 3
-    assert cramped._core.stats.num_preemptions > 0
+    assert stats_of(cramped).num_preemptions > 0
 
 
 def test_a_request_that_no_token_can_serve_fails_alone(cramped):

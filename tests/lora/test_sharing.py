@@ -15,6 +15,7 @@ from stoker.graph.shard import Layout, shard
 from stoker.loader.plan import plan_model
 from tests.lora.adapters import PROMPT, assert_same, score, start
 from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.internals import inside
 from tests.support.running import DISTINCT_KERNELS, generate
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
@@ -58,7 +59,7 @@ def test_an_adapter_that_is_saved_again(folder, adapters, tmp_path):
     assert_same(score(llm, [LoRARequest("own", 6, tmp_path)]), [second])
     assert_same(score(llm, [LoRARequest("own", 5, tmp_path, load_inplace=True)]), [second])
     assert_same(score(llm, [LoRARequest("own", 5, adapters[0].folder)]), [first])
-    assert llm._core.adapters.ids == {2, 5, 6}
+    assert inside(llm).adapters.ids == {2, 5, 6}
 
 
 def test_slots_beside_cached_weights(folder, adapters):
@@ -76,7 +77,7 @@ def test_an_adapter_from_tensors(folder, adapters):
     arrays = load_file(source.folder / "adapter_model.safetensors")
     tensors = {name: Tensor("float32", array) for name, array in arrays.items()}
     config = json.loads((source.folder / "adapter_config.json").read_text())
-    llm._core.adapters.add(LoRARequest("sent", 9), tensors=tensors, config=config)
+    inside(llm).adapters.add(LoRARequest("sent", 9), tensors=tensors, config=config)
     for array in arrays.values():
         array[:] = 0  # the trainer's own again
     assert_same(score(llm, [LoRARequest("sent", 9, "no path")]), score(llm, [source.request]))

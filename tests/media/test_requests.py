@@ -19,6 +19,7 @@ from stoker.multimodal.limits import BadMedia
 from tests.media.drawing import asking, data_url, encoded, noise
 from tests.media.tiny import IMAGE, VIDEO
 from tests.support.checkpoints import rewrite_tensors
+from tests.support.internals import plan_of
 from tests.support.running import start
 
 A, B = noise(90, 50), noise(90, 50, seed=1)
@@ -88,7 +89,7 @@ def test_the_encoders_work_counts_against_the_budget(tiny, steps):
     llm = start(tiny("gemma4").folder, threads=1, enable_prefix_caching=False)
     three = seeing([noise(50, 50, seed) for seed in range(3)], IMAGE * 3)
     one = SamplingParams(max_tokens=1)
-    assert len(run(llm, three, one).prompt_token_ids) < llm._core.planned.limits.max_tokens
+    assert len(run(llm, three, one).prompt_token_ids) < plan_of(llm).limits.max_tokens
     assert steps == [1, 1, 1, 0]
     run(llm, three, one)
     assert steps[4:] == [0]
@@ -210,7 +211,7 @@ def test_stalled_urls_hold_up_no_other_request(tiny, monkeypatch):
 )
 def test_the_tower_can_be_left_out(settings, tiny, llm):
     text_only = start(tiny("gemma4").folder, threads=1, **settings)
-    assert text_only._core.planned.tower is None
+    assert plan_of(text_only).tower is None
     assert bits(run(text_only, "Text")) == bits(run(llm, "Text"))
     with pytest.raises(RequestError, match="only text"):
         run(text_only, seeing(A))

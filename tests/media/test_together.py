@@ -10,6 +10,7 @@ from tests.media.drawing import asking, data_url, encoded
 from tests.media.test_requests import A, B, bits, run, seeing
 from tests.media.tiny import BEGIN
 from tests.server.harness import CHAT, STOKER
+from tests.support.internals import stats_of
 from tests.support.running import start
 
 
@@ -35,7 +36,7 @@ def test_a_crowd_on_replicas_with_tiny_caches_gets_the_bits_of_each_alone(tiny):
     tight = {"kv_cache_memory_bytes": 210 * 1024, "mm_processor_cache_gb": 0}
     llm = start(folder, max_num_batched_tokens=50, data_parallel_size=2, **tight, **usual)
     assert [each.outputs for each in llm.generate(prompts, params, use_tqdm=False)] == expected
-    assert llm._core.stats.num_preemptions
+    assert stats_of(llm).num_preemptions
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from tests.support.checkpoints import (
     rewrite_tensors,
     save,
 )
+from tests.support.internals import plan_of, stats_of
 from tests.support.running import all_logprobs, generate, start, table
 
 pytestmark = pytest.mark.parametrize("kernels", KERNELS, indirect=True)
@@ -46,17 +47,17 @@ def test_prefix_hits_resume_inside_a_window(variant, kernels, checkpoint):
 def test_window_layers_give_back_their_pages(variant, kernels, checkpoint):
     model, folder = checkpoint(variant)
     settings = {"max_model_len": 320, **STEP, **kernels}
-    roomy = start(folder, kv_cache_memory_bytes=1 << 22, **settings)._core.planned.cache
+    roomy = plan_of(start(folder, kv_cache_memory_bytes=1 << 22, **settings)).cache
     # The full layers get all 20 pages of the context, and each group of window layers gets 5.
     num_pages = sum(5 if spec.window else 20 for spec in roomy.groups)
     assert num_pages < 0.7 * 20 * len(roomy.groups)
     budget = num_pages * ((1 << 22) // roomy.num_pages)
     llm = start(folder, kv_cache_memory_bytes=budget, **settings)
-    assert llm._core.planned.cache.num_pages == num_pages
+    assert plan_of(llm).cache.num_pages == num_pages
 
     prompt = random_tokens(290)
     assert cached_tokens(llm, model, prompt, new=20) == [0]
-    assert llm._core.stats.num_preemptions == 0
+    assert stats_of(llm).num_preemptions == 0
     # The last window is still there. Earlier ones were written over, so they cannot be resumed.
     assert cached_tokens(llm, model, [*prompt, 5]) == [288]
     assert cached_tokens(llm, model, [*prompt[:100], 5]) == [0]
@@ -132,4 +133,4 @@ def test_only_an_8_bit_cache_is_scaled_and_it_holds_more(kernels, editable):
     )
     tokens, ours = all_logprobs(wide, PROMPT)
     assert (ours - reference_logprobs(model, tokens[:-1])).abs().mean() < 0.005
-    assert 1.9 < narrow._core.planned.cache.num_pages / wide._core.planned.cache.num_pages < 2.1
+    assert 1.9 < plan_of(narrow).cache.num_pages / plan_of(wide).cache.num_pages < 2.1

@@ -16,6 +16,7 @@ from tests.checkpoint.fake_hub import FakeHub
 from tests.lora.adapters import Adapter, assert_matches
 from tests.models.variants import PROMPT, TOLERANCE, errors
 from tests.support.checkpoints import edit_config, random_model, rewrite_tensors, save
+from tests.support.internals import plan_of
 from tests.support.quantized import PACKABLE, quantize
 from tests.support.running import all_logprobs, start
 
@@ -40,7 +41,7 @@ def reference(folder):
 
 
 def parameters(folder, **settings):
-    return start(folder, **settings)._core.planned.parameters
+    return plan_of(start(folder, **settings)).parameters
 
 
 @pytest.mark.parametrize(

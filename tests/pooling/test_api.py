@@ -22,6 +22,7 @@ from tests.pooling.tiny import (
     write_modules,
 )
 from tests.support.checkpoints import edit_config, rewrite_tensors
+from tests.support.internals import inside
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,7 @@ def test_refused_calls(llm, call, sentence):
 
 
 def test_truncation_tokenises_little_of_a_long_text(llm, monkeypatch):
-    tokenizer, lengths = llm._core.tokenizer, []
+    tokenizer, lengths = inside(llm).tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)

@@ -13,6 +13,7 @@ from stoker.backends.cpu.runner import CpuRunner
 from tests.gpu.fake_card import FakeCard
 from tests.rl.conftest import CPU, PROMPT, bits, start, tensors_of
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
+from tests.support.internals import stats_of
 from tests.support.running import generate
 
 SHORT = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
@@ -44,10 +45,10 @@ async def begun(llm, params=LONG):
 
 async def waiting(llm):
     """A request that the engine holds back."""
-    before = llm._core.stats.num_waiting
+    before = stats_of(llm).num_waiting
     outputs = llm.generate({"prompt_token_ids": PROMPT}, SHORT, "waiting")
     task = Context().run(asyncio.create_task, last(outputs))  # as if from outside any update
-    while llm._core.stats.num_waiting == before and not task.done():
+    while stats_of(llm).num_waiting == before and not task.done():
         await asyncio.sleep(0.001)
     assert not task.done()
     return task

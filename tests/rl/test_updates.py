@@ -14,6 +14,7 @@ from tests.formats.conftest import quantized  # noqa: F401
 from tests.gpu.fake_card import FakeCard
 from tests.rl.conftest import PROMPT, bits, start, tensors_of, trained
 from tests.support.checkpoints import rewrite_tensors
+from tests.support.internals import inside
 from tests.support.quantized import EXPERTS
 from tests.support.running import generate
 
@@ -82,7 +83,7 @@ def test_every_replica_is_updated(pair):
     prompts = [PROMPT[:length] for length in range(5, 9)]  # which are dealt out by load
     ours, fresh = (generate(each, prompts, params) for each in (llm, start(new)))
     assert [each.outputs for each in ours] == [each.outputs for each in fresh]
-    assert all(each.prefix_cache_queries for each in llm._core.dispatcher.engine._stats)
+    assert all(each.prefix_cache_queries for each in inside(llm).dispatcher.engine._stats)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import pytest
 from stoker import SamplingParams
 from tests.distributed.test_ray import UNSHARE, why_no_namespace
 from tests.rl.conftest import PROMPT
+from tests.support.internals import plan_of
 from tests.support.running import generate, start
 
 PYTHON = os.environ.get("VERL_PYTHON")  # verl needs an older transformers than the other tests
@@ -46,7 +47,7 @@ def test_verl_sleeps_updates_and_generates(pair):
     )
     for step, folder in enumerate(folders):
         llm = start(folder, tensor_parallel_size=2, **settings)
-        padding = range(len(llm.get_tokenizer()), llm._core.planned.vocab_size)
+        padding = range(len(llm.get_tokenizer()), plan_of(llm).vocab_size)
         params.logit_bias = dict.fromkeys(padding, -100.0)
         [output] = generate(llm, [PROMPT], params)[0].outputs
         scores = zip(output.logprobs, output.token_ids, strict=True)
