@@ -1,4 +1,7 @@
+"""What every test shares. The tiers are the markers in pyproject.toml."""
+
 import os
+import sys
 import tempfile
 
 import pytest
@@ -8,6 +11,14 @@ from stoker import machine
 if not machine.has_card():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["STOKER_NO_UPDATE_CHECK"] = "1"  # which would ask the hub after each cached start
+
+# Hundreds of processes start here. Without bytecode, each would compile stoker anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Threads spin while they wait for each other, so workers that share the cores take one each.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
