@@ -1,4 +1,4 @@
-# A server for CPUs. docs/installing.md has the commands.
+# A server for CPUs. docs/deployment.md has the commands.
 ARG PYTHON=3.13
 
 # The full image has g++.

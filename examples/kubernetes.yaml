@@ -1,7 +1,7 @@
 # Build the Dockerfile, put the image where the cluster can pull it, and name it below. Then:
 #   kubectl create secret generic stoker --from-literal=api-key=KEY
 #   kubectl apply -f examples/kubernetes.yaml
-# It needs Kubernetes 1.30. docs/operating.md explains the behaviour that these numbers rest on.
+# It needs Kubernetes 1.30. docs/deployment.md explains the behaviour that these numbers rest on.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -12,24 +12,18 @@ UNRUN = {
         "bin/pytest": "runs these tests; .ci/run takes it from the README",
     },
     "docs/architecture.md": {"config.json ──": "a diagram"},
-    "docs/batch.md": {'{"id": "batch_req_': OUTPUT},
-    "docs/doctor.md": {"1 problem:": OUTPUT},
-    "docs/gpu.md": {
-        "pip install": INSTALLS,
-        "stoker serve": "needs a GPU",
-        "tests/gpu/run": "needs a GPU",
-        "benchmarks/gpu.py": "needs a GPU",
-    },
-    "docs/installing.md": {"pip ": INSTALLS, "docker ": "needs Docker"},
-    "docs/migration.md": {"benchmarks/clients.py": "installs lm-eval and guidellm"},
-    "docs/parallelism.md": {"backend ray": "needs a cluster", "benchmarks/": MEASURES},
+    "docs/cli.md": {'{"id": "batch_req_': OUTPUT},
+    "docs/deployment.md": {"docker ": "needs Docker", "Tokens/s:": OUTPUT},
+    "docs/gpu.md": {"pip install": INSTALLS, "stoker serve": "needs a GPU"},
+    "docs/http-api.md": {'{"error":': OUTPUT},
+    "docs/install.md": {"pip ": INSTALLS},
+    "docs/parallelism.md": {"backend ray": "needs a cluster"},
     "docs/performance.md": {
         "M=": "names the model of the benchmarks",
         "benchmarks/": MEASURES,
         "llama-perplexity": "needs llama.cpp",
     },
-    "docs/server.md": {'{"error":': OUTPUT, "Tokens/s:": OUTPUT},
-    "docs/speculation.md": {"benchmarks/": MEASURES},
+    "docs/troubleshooting.md": {"1 problem:": OUTPUT},
 }
 
 
