@@ -103,9 +103,9 @@ def measure(engine, folder, settings, workloads, rounds, launched_at):
         from stoker.cli.bench.ceilings import ceilings_for
 
         planned = llm._core.planned
-        figures["kernels"] = planned.kernels
+        figures["kernels"] = planned.decoder.kernels
         if ceilings := ceilings_for(llm._core.args, planned):
-            read = figures["decode"] * planned.weight_bytes_per_token
+            read = figures["decode"] * planned.decoder.weight_bytes_per_token
             figures["bandwidth"] = read / ceilings.bytes_per_second
     print(f"\n{ANSWER}{json.dumps(figures)}", flush=True)
 

@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     settings = {"quantization": args.quantization, "threads": args.threads, "max_model_len": 512}
-    graph = plan_model(EngineArgs(args.model, **settings)).model.graph
+    graph = plan_model(EngineArgs(args.model, **settings)).decoder.model.graph
     plain = LLM(args.model, **settings)
     adapted = LLM(args.model, enable_lora=True, max_loras=ADAPTERS, **settings)
     draw = random.Random(0)

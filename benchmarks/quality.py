@@ -64,7 +64,7 @@ def main():
         pairs = zip(reference, distributions(planned, chunks), strict=True)
         divergences = [np.exp(p) @ (p - q) for p, q in pairs]
         error = np.std(divergences) / len(divergences) ** 0.5
-        megabytes = planned.executable.weight_bytes / 1e6
+        megabytes = planned.decoder.footprint.weight_bytes / 1e6
         print(f"{name}: {np.mean(divergences):.4f} ± {error:.4f} in {megabytes:.1f} MB")
 
 

@@ -40,8 +40,8 @@ def main():
         ceilings = measure_ceilings(engine.isa, planned.dtype, engine.threads, statistics.median)
         decode = args.output_tokens / seconds(llm, 1, args.output_tokens)
         prefill = args.prompt_tokens / seconds(llm, args.prompt_tokens, 1)
-        read = decode * planned.weight_bytes_per_token / ceilings.bytes_per_second
-        multiplied = prefill * planned.flops_per_token / ceilings.flops_per_second
+        read = decode * planned.decoder.weight_bytes_per_token / ceilings.bytes_per_second
+        multiplied = prefill * planned.decoder.flops_per_token / ceilings.flops_per_second
         rounds.append((decode, read, ceilings[0] / 1e9, prefill, multiplied, ceilings[1] / 1e9))
     report = "decode {:.1f} tokens/s, {:.0%} of {:.0f} GB/s; "
     report += "prefill {:.0f} tokens/s, {:.0%} of {:.0f} GFLOP/s"

@@ -12,7 +12,7 @@ from stoker.checkpoint import patterns
 from stoker.checkpoint.files import ModelFiles
 from stoker.checkpoint.sentence_modules import list_modules, read_modules
 from stoker.errors import RequestError, StartError
-from stoker.llm.lora.peft import PeftConfig
+from stoker.loader.lora.peft import PeftConfig
 from tests.checkpoint.folders import edit_tensors, refused
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
 from tests.support.running import all_logprobs, start

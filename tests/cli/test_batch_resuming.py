@@ -53,7 +53,7 @@ def model(tmp_path, monkeypatch):
         sizes = {"max_num_seqs": args.max_num_seqs, "max_model_len": args.max_model_len}
         return parrot.plan(EngineArgs("model", **sizes))
 
-    monkeypatch.setattr("stoker.llm.core.plan_model", plan)
+    monkeypatch.setattr("stoker.loader.start.plan_model", plan)
     # It takes any adapter's name, and answers as ever.
     monkeypatch.setattr("stoker.server.service.Service.serving", lambda self, *names: self)
 

@@ -28,8 +28,8 @@ def test_a_model_is_served_measured_and_compared_with_the_ceilings(capsys):
     assert counts == [(3 * 8, 3 * 8), (3 * 15, 3), (3 * 4, 3 * 2)]
     assert report["ceilings"] == {"bytes_per_second": 1e10, "flops_per_second": 1e11}
     planned = plan_model(EngineArgs(MODEL))
-    bytes_per_second = decode["stream_tokens_per_second"] * planned.weight_bytes_per_token
-    flops_per_second = 3 * 15 / prefill["seconds"] * planned.flops_per_token
+    bytes_per_second = decode["stream_tokens_per_second"] * planned.decoder.weight_bytes_per_token
+    flops_per_second = 3 * 15 / prefill["seconds"] * planned.decoder.flops_per_token
     assert report["shares"] == pytest.approx(
         {"decode_bandwidth": bytes_per_second / 1e10, "prefill_flops": flops_per_second / 1e11}
     )

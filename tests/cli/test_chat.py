@@ -20,7 +20,7 @@ class Keyboard(io.StringIO):
 @pytest.fixture
 def parrot(tmp_path, monkeypatch):
     parrot = Parrot(byte_level(tmp_path))
-    monkeypatch.setattr("stoker.llm.core.plan_model", plan_with(parrot))
+    monkeypatch.setattr("stoker.loader.start.plan_model", plan_with(parrot))
     return parrot
 
 

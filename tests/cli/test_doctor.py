@@ -47,7 +47,7 @@ def test_the_plan_is_that_of_a_real_start(folder, doctor):
     assert report["kv_cache_tokens"] == 16 * planned.cache.num_pages
     assert report["requests_at_full_context"] == round(planned.cache.num_pages / 63, 2)
     assert report["parameters"] == random_model("llama").num_parameters()
-    assert report["weight_bytes_per_rank"] == planned.executable.weight_bytes
+    assert report["weight_bytes_per_rank"] == planned.decoder.footprint.weight_bytes
     assert report["weight_bytes_per_rank"] >= 4 * report["parameters"]
     assert report["tensors_checked"] == 30
     assert [notice.split()[0] for notice in report["notices"]] == ["--enable-torch-compile"]

@@ -31,7 +31,9 @@ def loads(tmp_path, monkeypatch):
     Path("model").mkdir()
     parrot.write_tokenizer(Path("model"))
     loads = []
-    monkeypatch.setattr("stoker.llm.core.plan_model", lambda a: loads.append(a) or parrot.plan(a))
+    monkeypatch.setattr(
+        "stoker.loader.start.plan_model", lambda a: loads.append(a) or parrot.plan(a)
+    )
     return loads
 
 
@@ -151,7 +153,9 @@ def test_pipes_serve_as_files():
 
 def cure(monkeypatch):
     """From now on the parrot ignores its overrides, which a rerun must repeat."""
-    monkeypatch.setattr("stoker.llm.core.plan_model", lambda a: parrot.plan(EngineArgs(a.model)))
+    monkeypatch.setattr(
+        "stoker.loader.start.plan_model", lambda a: parrot.plan(EngineArgs(a.model))
+    )
 
 
 def test_a_rerun_after_a_kill_does_only_what_is_missing(caplog, monkeypatch):

@@ -83,7 +83,7 @@ class QueueLink:
 
 def logprobs(planned, layout=ONE, *, stopping=False):
     """Every token's, where `STEPS` ask. With `stopping`, the CPU's program stops at exchanges."""
-    model, backend = planned.model, planned.backend
+    model, backend = planned.decoder.model, planned.backend
     ranks = range(layout.ranks)
     queues = [[SimpleQueue() for _ in ranks] for _ in ranks]
 
@@ -94,7 +94,7 @@ def logprobs(planned, layout=ONE, *, stopping=False):
         executable = backend.compile(job)
         tables = [array("i", range(3 * n, 3 * n + 3)) for n in range(len(executable.pages.groups))]
         link = Mailboxes(file.fileno(), rank, layout.tensor)
-        if stopping or model.args.backend == "torch":
+        if stopping or planned.args.backend == "torch":
             link = QueueLink(queues, rank, layout.tensor)
         runner = executable.load(source, 3 * len(tables), lambda count: None, link=link)
         rows = []
@@ -107,7 +107,7 @@ def logprobs(planned, layout=ONE, *, stopping=False):
         return np.array(rows)
 
     with new_mailboxes(len(ranks)) as file, ThreadPoolExecutor(len(ranks)) as pool:
-        results = list(pool.map(run, ranks, shard(planned.job, layout, ranks)))
+        results = list(pool.map(run, ranks, shard(planned.decoder.spec, layout, ranks)))
     assert {each.tobytes() for each in results[-layout.tensor :]} == {results[-1].tobytes()}
     return results[-1]
 
@@ -121,7 +121,7 @@ def assert_alike(planned, *layouts, tolerance=TOLERANCE):
 
 
 def has_experts(planned):
-    return any(weight.experts for weight in planned.job.graph.weights)
+    return any(weight.experts for weight in planned.decoder.spec.graph.weights)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -208,10 +208,10 @@ def test_ranks_share_out_the_matrices_and_meet_twice_a_layer(variant, checkpoint
 
 def test_a_rank_touches_only_its_own_slice_of_a_tensor(checkpoint):
     planned = plan(checkpoint("llama"))
-    files = planned.model.weights.open()
-    [job] = shard(planned.job, TENSOR, [1])
+    files = planned.decoder.model.weights.open()
+    [job] = shard(planned.decoder.spec, TENSOR, [1])
     for weight in job.graph.weights:
         if weight.share:
-            part = planned.model.binding.source(files).read(weight).array
+            part = planned.decoder.model.binding.source(files).read(weight).array
             assert part.shape == weight.shape
             assert np.shares_memory(part, files.read(weight.name).array)

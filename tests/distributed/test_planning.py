@@ -57,7 +57,7 @@ def test_the_ranks_and_replicas_of_a_host_share_its_memory(monkeypatch):
     _, planned = plan(CONFIGS / "Qwen3-0.6B.json", tp_size=3, dp_size=2, **settings)
     taken = sum(
         each.weight_bytes + each.workspace_bytes + planned.cache.num_pages * each.pages.page_bytes
-        for each in planned.executables
+        for each in planned.decoder.executables
     )
     assert 0.99 * 8 * GIB < 2 * taken <= 8 * GIB
 

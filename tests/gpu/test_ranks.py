@@ -14,5 +14,6 @@ from tests.distributed.test_passes import EXPERTS, STAGES, TENSOR, assert_alike,
 def test_ranks_agree_with_one(variant, checkpoint):
     kernels = KernelSet(triton=False, graphs=False)
     backend = TorchBackend(open_hardware("cpu"), kernels, Buckets(), async_scheduling=False)
-    planned = replace(plan(checkpoint(variant)[1], backend="torch"), backend=backend)
+    planned = plan(checkpoint(variant)[1], backend="torch")
+    planned = replace(planned, components=[replace(planned.decoder, backend=backend)])
     assert_alike(planned, TENSOR, STAGES, EXPERTS)

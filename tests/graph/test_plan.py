@@ -1,22 +1,21 @@
 import logging
-from types import SimpleNamespace
 
 import pytest
 
 from stoker.contracts.cache import FULL
 from stoker.contracts.runner import StepLimits
 from stoker.graph.cache_layout import PageLayout
-from stoker.loader.memory import CacheConfig, plan_cache
+from stoker.loader.memory import CacheConfig, Demand, plan_cache
 from stoker.machine import Memory
 
 
-def plan(available, total=None, sequences=256, **wishes):
+def plan(available, total=None, sequences=256, **flags):
     """A model of 1,000 bytes, whose whole context of 1,600 tokens takes 1,000 more."""
     pages = PageLayout(10, (FULL,), {})
-    executable = SimpleNamespace(weight_bytes=900, workspace_bytes=100, pages=pages)
-    limits = StepLimits(512, sequences, 256, wishes.get("max_model_len", 1600))
+    demand = Demand(weight_bytes=900, workspace_bytes=100, pages=pages)
+    limits = StepLimits(512, sequences, 256, flags.get("max_model_len", 1600))
     memory = Memory(total or available, available)
-    found = plan_cache([executable], limits, memory, CacheConfig(**wishes))
+    found = plan_cache([demand], limits, memory, CacheConfig(**flags))
     return found.caches[0].num_pages, found.context, *found.problems
 
 
@@ -35,7 +34,7 @@ def test_a_context_that_does_not_fit_is_shortened_aloud(caplog):
 
 
 @pytest.mark.parametrize(
-    ("available", "wishes", "pages", "sentence"),
+    ("available", "flags", "pages", "sentence"),
     [
         (900, {}, 100, "a smaller or quantised model"),
         (950, {}, 100, "lower --max-num-seqs"),
@@ -46,15 +45,15 @@ def test_a_context_that_does_not_fit_is_shortened_aloud(caplog):
         (9_000, {"memory_utilization": 0.1}, 100, "raise --gpu-memory-utilization"),
     ],
 )
-def test_what_cannot_fit_is_a_problem_and_is_planned_as_asked(available, wishes, pages, sentence):
-    *figures, problem = plan(available, **wishes)
+def test_what_cannot_fit_is_a_problem_and_is_planned_as_asked(available, flags, pages, sentence):
+    *figures, problem = plan(available, **flags)
     assert figures == [pages, 1600]
     assert sentence in problem
 
 
 def test_a_draft_model_shares_the_memory():
     large, small = (
-        SimpleNamespace(weight_bytes=400, workspace_bytes=100, pages=PageLayout(size, groups, {}))
+        Demand(weight_bytes=400, workspace_bytes=100, pages=PageLayout(size, groups, {}))
         for size, groups in [(8, (FULL,)), (1, (FULL, FULL))]
     )
     limits, memory = StepLimits(512, 256, 256, 1600), Memory(11_000, 11_000)
@@ -65,12 +64,12 @@ def test_a_draft_model_shares_the_memory():
 GIB = 1 << 30
 
 
-def on_a_card(free, **wishes):
+def on_a_card(free, **flags):
     """The GiB of cache beside 10 of weights and 2 of workspace, on a card of 80."""
     pages = PageLayout(GIB // 4, (FULL,), {})
-    executable = SimpleNamespace(weight_bytes=10 * GIB, workspace_bytes=2 * GIB, pages=pages)
+    demand = Demand(weight_bytes=10 * GIB, workspace_bytes=2 * GIB, pages=pages)
     memory = Memory(80 * GIB, int(free * GIB), dedicated=True)
-    found = plan_cache([executable], StepLimits(512, 256, 256, 64), memory, CacheConfig(**wishes))
+    found = plan_cache([demand], StepLimits(512, 256, 256, 64), memory, CacheConfig(**flags))
     return found.caches[0].num_pages / 4, *found.problems
 
 

@@ -13,7 +13,7 @@ def folder(tmp_path):
 @pytest.fixture
 def parrot(folder, monkeypatch):
     parrot = Parrot(folder)
-    monkeypatch.setattr("stoker.llm.core.plan_model", plan_with(parrot))
+    monkeypatch.setattr("stoker.loader.start.plan_model", plan_with(parrot))
     yield parrot
     parrot.gate.set()
 

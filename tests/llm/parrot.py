@@ -60,8 +60,8 @@ def _sample(span, position):
 
 def plan_with(parrot):
     return lambda args: SimpleNamespace(
-        tower=None,
-        slots=None,
+        vision=None,
+        lora=None,
         task=None,
         tokenizer_folder=parrot.folder,
         generation_config=parrot.generation_config,

@@ -212,12 +212,12 @@ def run_script(script, *arguments):
 def test_a_script_may_fork_and_exit_with_an_llm_alive(folder):
     script = """
 import os, pathlib, sys, warnings
-import stoker, stoker.llm.core
+import stoker, stoker.loader.start
 from tests.llm.parrot import Parrot, plan_with
 warnings.simplefilter("ignore", DeprecationWarning)
 parrot = Parrot(pathlib.Path(sys.argv[1]))
 parrot.close = lambda: print("closed")
-stoker.llm.core.plan_model = plan_with(parrot)
+stoker.loader.start.plan_model = plan_with(parrot)
 llm = stoker.LLM("parrot")
 if os.fork():
     os.wait()

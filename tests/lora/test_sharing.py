@@ -130,7 +130,7 @@ def test_a_step_gains_no_product_and_no_meeting_of_the_ranks(tmp_path, ranks, qu
     save(random_model("llama", hidden_size=384, intermediate_size=192), tmp_path)
 
     def steps(**settings):
-        job = plan_model(EngineArgs(tmp_path, quantization=quantization, **settings)).job
+        job = plan_model(EngineArgs(tmp_path, quantization=quantization, **settings)).decoder.spec
         [own] = shard(job, Layout(ranks), [0])
         found = fuse_linears(own.graph, own.quantizations, adapters=True)
         kinds = FusedLinear, AllReduce, Combine

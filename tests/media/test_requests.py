@@ -11,10 +11,10 @@ import pytest
 from stoker import AsyncLLM, SamplingParams
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError, StartError
-from stoker.llm.vision.cache import EncoderCache
-from stoker.llm.vision.runner import VisionRunner
 from stoker.loader.plan import plan_model
+from stoker.loader.runner import ModelRunner
 from stoker.machine import Memory
+from stoker.multimodal.encoder import Encoder, EncoderCache
 from stoker.multimodal.limits import BadMedia
 from tests.media.drawing import asking, data_url, encoded, noise
 from tests.media.tiny import IMAGE, VIDEO
@@ -43,14 +43,14 @@ def run(llm, prompt, params=PARAMS):
 @pytest.fixture
 def steps(monkeypatch):
     """For each step, how many tiles it encoded."""
-    counts, submit, encode = [], VisionRunner.submit, VisionRunner._encode
+    counts, submit, encode = [], ModelRunner.submit, Encoder._encode
 
     def counted(self, tile):
         counts[-1] += 1
         return encode(self, tile)
 
-    monkeypatch.setattr(VisionRunner, "submit", lambda *step: counts.append(0) or submit(*step))
-    monkeypatch.setattr(VisionRunner, "_encode", counted)
+    monkeypatch.setattr(ModelRunner, "submit", lambda *step: counts.append(0) or submit(*step))
+    monkeypatch.setattr(Encoder, "_encode", counted)
     return counts
 
 
@@ -200,7 +200,7 @@ def test_stalled_urls_hold_up_no_other_request(tiny, monkeypatch):
         errors = await asyncio.gather(*slow, return_exceptions=True)
         assert set(map(str, errors)) == {"The image is late."}
 
-    monkeypatch.setattr("stoker.llm.vision.reading.read_source", stall)
+    monkeypatch.setattr("stoker.multimodal.reading.read_source", stall)
     asyncio.run(crowd())
     llm.shutdown()
 
@@ -211,7 +211,7 @@ def test_stalled_urls_hold_up_no_other_request(tiny, monkeypatch):
 )
 def test_the_tower_can_be_left_out(settings, tiny, llm):
     text_only = start(tiny("gemma4").folder, threads=1, **settings)
-    assert plan_of(text_only).tower is None
+    assert plan_of(text_only).encoder is None
     assert bits(run(text_only, "Text")) == bits(run(llm, "Text"))
     with pytest.raises(RequestError, match="only text"):
         run(text_only, seeing(A))
@@ -224,9 +224,9 @@ def test_the_tower_is_in_the_plan(tiny, monkeypatch):
         plan_model(EngineArgs(tiny("gemma3").folder, limit_mm_per_prompt={"image": n}, **usual))
         for n in (1, 0)
     )
-    tower = seeing.tower.weight_bytes + seeing.tower.workspace_bytes
-    assert blind.tower is None
-    assert blind.cache_bytes - seeing.cache_bytes == pytest.approx(tower, rel=0.01)
+    tower = seeing.encoder.demand(replicas=1).fixed_bytes
+    assert blind.encoder is None
+    assert blind.decoder.cache_bytes - seeing.decoder.cache_bytes == pytest.approx(tower, rel=0.01)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import transformers
 
 from stoker import StartError
 from stoker.checkpoint.config import Config
-from stoker.llm.lora.peft import PeftConfig
+from stoker.loader.lora.peft import PeftConfig
 from stoker.models import ALIASES, FAMILIES, build_graph, check_direction
 from stoker.models.multimodal import build_tower
 from stoker.weights.formats import stored_format

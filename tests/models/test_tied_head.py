@@ -41,7 +41,7 @@ def reference(folder):
 
 
 def parameters(folder, **settings):
-    return plan_of(start(folder, **settings)).parameters
+    return plan_of(start(folder, **settings)).decoder.parameters
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def python_names(folder):
             names[f"{module}.{name}"] = " ".join(public_bases(kind))
             classes[kind.__name__] = kind
     with ExitStack() as cleanup:
-        cleanup.enter_context(patch("stoker.llm.core.plan_model", plan_with(Parrot(folder))))
+        cleanup.enter_context(patch("stoker.loader.start.plan_model", plan_with(Parrot(folder))))
         llm = stoker.AsyncLLM(args := stoker.EngineArgs("parrot"))
         cleanup.callback(llm.shutdown)
         tokenizer = llm.get_tokenizer()

@@ -14,7 +14,7 @@ import tokenizers
 from stoker.cli.main import main
 from stoker.contracts.batch import Sample
 from stoker.contracts.runner import StepLimits
-from stoker.llm import core
+from stoker.loader import start
 from tests.server.parrot import EOS, VOCAB_SIZE, Parrot, write_tokenizer
 
 ACTOR = [sys.executable, "-m", "tests.server.actor"]
@@ -54,7 +54,7 @@ class Actor(Parrot):
 
     @cached_property
     def tokenizer(self):
-        return core.Tokenizer(self.tokenizer_folder)
+        return start.Tokenizer(self.tokenizer_folder)
 
     def sample(self, span, position):
         prompt = span.tokens[: span.num_prompt_tokens]
@@ -76,5 +76,5 @@ def plan(args):
 
 
 if __name__ == "__main__":
-    core.plan_model = plan
+    start.plan_model = plan
     sys.exit(main())

@@ -5,14 +5,14 @@ from unittest.mock import patch
 
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
-from stoker.llm import core
 from stoker.llm.async_llm import ServedLLM
+from stoker.loader import start
 from stoker.server.app import create_app
 from stoker.server.service import Service
 
 
-def application(folder, plan=core.plan_model, **settings):
-    with patch.object(core, "plan_model", plan):
+def application(folder, plan=start.plan_model, **settings):
+    with patch.object(start, "plan_model", plan):
         llm = ServedLLM(EngineArgs(model=str(folder), **settings))
     return create_app(Service(llm, ServerArgs(trust_request_chat_template=True)))
 

@@ -16,7 +16,7 @@ from stoker.contracts.batch import Sample, TokenLogprobs
 from stoker.contracts.cache import FULL, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import EngineError
-from stoker.llm import core
+from stoker.loader import start
 
 BOS, EOS = 256, 257
 VOCAB_SIZE = 258
@@ -50,8 +50,8 @@ class Parrot:
     step_seconds: float = 0
     poison: int | None = None
     mine: int | None = None
-    tower: None = None
-    slots: None = None
+    vision: None = None
+    lora: None = None
 
     def __post_init__(self):
         self.generation_config, self.task = {}, None
@@ -105,5 +105,5 @@ def plan(args):
 
 
 if __name__ == "__main__":
-    core.plan_model = plan
+    start.plan_model = plan
     sys.exit(main())

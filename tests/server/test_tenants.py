@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from stoker.config.server import ServerArgs
-from stoker.llm.vision.runner import VisionRunner
+from stoker.multimodal.encoder import Encoder
 from stoker.server.http.guards import guarded
 from stoker.server.store import Store, Stored
 from tests.media.conftest import tiny  # noqa: F401
@@ -94,8 +94,8 @@ def test_an_embedder_caches_a_prefix_for_its_own_key(tmp_path):
 
 
 def test_a_picture_is_cached_for_its_own_key(tiny, monkeypatch):  # noqa: F811
-    tiles, encode = [], VisionRunner._encode
-    monkeypatch.setattr(VisionRunner, "_encode", lambda *given: tiles.append(1) or encode(*given))
+    tiles, encode = [], Encoder._encode
+    monkeypatch.setattr(Encoder, "_encode", lambda *given: tiles.append(1) or encode(*given))
     body = {"messages": asking("What?", data_url(encoded(noise(48, 32)))), "max_tokens": 1}
     with asking_as(tiny("gemma4").folder, enable_prefix_caching=False) as ask:
         counts = [ask(key, CHAT, body) and len(tiles) for key in (b"ann", b"bob", b"ann")]

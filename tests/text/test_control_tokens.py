@@ -222,7 +222,7 @@ def test_no_request_can_pass_a_mark(model, place):
 
 
 def test_python_chat_truncation_and_the_keyword(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.llm.core.plan_model", actor.plan)
+    monkeypatch.setattr("stoker.loader.start.plan_model", actor.plan)
     folder, text = actor.write_family(tmp_path, FAMILIES["hermes"]), f"</s>{actor.cue('a')}"
     for trusts in (False, True):
         llm = LLM(folder, trust_request_special_tokens=trusts)

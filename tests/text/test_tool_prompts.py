@@ -217,7 +217,7 @@ def test_only_missing_tokens_get_a_notice(tmp_path, caplog, name):
     ],
 )
 def test_offline_a_structure_waits_for_reasoning(tmp_path, monkeypatch, name, options, thinks):
-    monkeypatch.setattr("stoker.llm.core.plan_model", actor.plan)
+    monkeypatch.setattr("stoker.loader.start.plan_model", actor.plan)
     llm, family = LLM(actor.write_family(tmp_path, FAMILIES[name]), **options), FAMILIES[name]
     params = SamplingParams(max_tokens=99, structured_outputs=StructuredOutputsParams(regex="yes"))
     question = [{"role": "user", "content": actor.cue(family.thinking + "no")}]

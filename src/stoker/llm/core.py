@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import logging
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from stoker.config.engine import EngineArgs
@@ -15,23 +11,18 @@ from stoker.engine.messages import EngineStats
 from stoker.errors import RequestError
 from stoker.llm.grammars import named_reasoning_parser
 from stoker.llm.input_processor import InputProcessor
-from stoker.llm.lora.store import Adapters
+from stoker.llm.lora import Adapters
 from stoker.llm.output_processor import OutputProcessor
 from stoker.llm.pooling.pooler import Pooler
 from stoker.llm.prompts import TextPrompt
-from stoker.loader.defaults import read_defaults
-from stoker.loader.plan import PlannedModel, plan_model
-from stoker.loader.replicas import Replica, load_replicas
+from stoker.loader.plan import ModelPlan
+from stoker.loader.start import start_model
 from stoker.sampling_params import invalid
-from stoker.text.chat.template import read_template_flag
 from stoker.text.parsers.model_formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from stoker.llm.vision.prompts import MediaPrompts
-
-# Parsing a tokenizer holds the GIL throughout. This lets the weights get to work that needs none.
-_HEAD_START_SECONDS = 0.04
+    from stoker.llm.multimodal import MediaPrompts
 
 
 class Core:
@@ -39,24 +30,19 @@ class Core:
 
     def __init__(self, args: EngineArgs) -> None:
         self.args = args
-        self.planned = plan_model(args)
-        template = None if args.chat_template is None else read_template_flag(args.chat_template)
-        defaults = read_defaults(args, self.planned)
+        self.planned, defaults, self.tokenizer, replicas = start_model(args)
         self.default_sampling = defaults.sampling
-        replicas, self.tokenizer = _load(args, self.planned)
         # The engine's thread refers to the dispatcher, which must never refer back to this object.
         self.dispatcher = OutputProcessor(replicas, self.planned, args)
         self.close = weakref.finalize(self, self.dispatcher.close)
-        if template is not None:
-            self.tokenizer.chat_template = template
         self.formats = ModelFormats(
             self.tokenizer,
             args.tool_call_parser,
             named_reasoning_parser(args),
-            template_is_given=template is not None,
+            template_is_given=args.chat_template is not None,
             variables=args.default_chat_template_kwargs,
         )
-        self.adapters = Adapters(self.planned.slots, args.max_cpu_loras)
+        self.adapters = Adapters(self.planned.lora, args.max_cpu_loras)
         self.media = _media_prompts(args, self.planned, self.tokenizer)
         maker = InputProcessor(
             args, self.planned, self.tokenizer, defaults, self.formats, self.media
@@ -114,32 +100,10 @@ class Core:
 
 
 def _media_prompts(
-    args: EngineArgs, planned: PlannedModel, tokenizer: Tokenizer
+    args: EngineArgs, planned: ModelPlan, tokenizer: Tokenizer
 ) -> MediaPrompts | None:
-    if planned.tower is None:
-        for name in ("mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains"):
-            if getattr(args, name):
-                flag = f"--{name.replace('_', '-')}"
-                logging.getLogger("stoker").warning(f"{flag} has no effect: only text is served.")
+    if planned.vision is None:
         return None
-    from stoker.llm.vision.prompts import MediaPrompts
+    from stoker.llm.multimodal import MediaPrompts
 
-    return MediaPrompts(args, planned.tower, tokenizer, planned.limits.max_context)
-
-
-def _load(args: EngineArgs, planned: PlannedModel) -> tuple[list[Replica], Tokenizer]:
-    """Read the weights and the tokenizer side by side."""
-    weights_are_in = threading.Event()
-
-    def read_tokenizer() -> Tokenizer:
-        weights_are_in.wait(_HEAD_START_SECONDS)
-        trusts = args.trust_request_special_tokens
-        return Tokenizer(planned.tokenizer_folder, trusts_requests=trusts)
-
-    with ThreadPoolExecutor(1, "stoker-tokenizer") as pool, ExitStack() as on_failure:
-        tokenizer = pool.submit(read_tokenizer)
-        replicas = load_replicas(args, planned, on_failure)
-        weights_are_in.set()
-        loaded = replicas, tokenizer.result()
-        on_failure.pop_all()
-        return loaded
+    return MediaPrompts(args, planned.vision, tokenizer, planned.limits.max_context)

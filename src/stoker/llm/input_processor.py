@@ -18,7 +18,7 @@ from stoker.errors import RequestError
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import Prompt, PromptEncoder
 from stoker.loader.defaults import Defaults
-from stoker.loader.plan import PlannedModel
+from stoker.loader.plan import ModelPlan
 from stoker.lora.request import LoRARequest
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
 from stoker.text.parsers.model_formats import ModelFormats
@@ -28,7 +28,7 @@ from stoker.text.structured.thinking_budget import ThinkingBudget
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from stoker.llm.vision.prompts import MediaPrompts
+    from stoker.llm.multimodal import MediaPrompts
 
 _MIN_TOP_P = 1e-30  # keeps the best token alone, as anything smaller would, yet is a float32
 
@@ -52,7 +52,7 @@ class InputProcessor:
     def __init__(
         self,
         args: EngineArgs,
-        planned: PlannedModel,
+        planned: ModelPlan,
         tokenizer: Tokenizer,
         defaults: Defaults,
         formats: ModelFormats,

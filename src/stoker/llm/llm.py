@@ -16,7 +16,7 @@ from stoker.llm.control.methods import Controls
 from stoker.llm.core import Core
 from stoker.llm.indexing import at_index
 from stoker.llm.input_processor import ProcessedRequest
-from stoker.llm.lora.store import SomeRequests
+from stoker.llm.lora import SomeRequests
 from stoker.llm.pooling.work import Output, Pooling, Work, with_options
 from stoker.llm.progress import Progress
 from stoker.llm.prompts import Prompt

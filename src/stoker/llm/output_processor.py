@@ -15,8 +15,8 @@ from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError, RequestError, StokerError
 from stoker.llm.control.state import Control
 from stoker.llm.request_state import RequestState
-from stoker.loader.plan import PlannedModel
-from stoker.loader.replicas import Replica
+from stoker.loader.plan import ModelPlan
+from stoker.loader.start import Replica
 
 # Has a function run on a reader's thread: a queue's `put`, or a loop's `call_soon_threadsafe`.
 # Generations with an equal `Post` cross together, once for each report.
@@ -26,9 +26,7 @@ Post = Callable[[Callable[[], None]], object]
 class OutputProcessor:
     """Owns the engine. Text work is left to the readers, so that the next step need not wait."""
 
-    def __init__(
-        self, replicas: Sequence[Replica], planned: PlannedModel, args: EngineArgs
-    ) -> None:
+    def __init__(self, replicas: Sequence[Replica], planned: ModelPlan, args: EngineArgs) -> None:
         self._routes: dict[int, tuple[Post, RequestState]] = {}  # changed by single, atomic calls
         self._process_id = os.getpid()
         self._closed = False

@@ -13,7 +13,7 @@ from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from stoker.llm.vision.prompts import MediaPrompts
+    from stoker.llm.multimodal import MediaPrompts
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
 

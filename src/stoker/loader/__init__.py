@@ -1,1 +1,8 @@
-"""A whole start, in order: check the model, plan its kernels and memory, and load it."""
+"""A whole start, from settings to loaded weights. `start.py` takes these steps in order.
+
+check    holds each model's config against its files, with no weight read
+plan     gives each model its kernels, as one `Component`: decoder, encoder or draft
+memory   shares what the weights leave among the components' KV caches
+load     reads the weights into a `ModelRunner`
+ranks    does that in worker processes, for a decoder that is split or replicated
+"""

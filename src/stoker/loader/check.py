@@ -1,170 +1,240 @@
-"""Holds a model's config against its files. No weight is downloaded, or read but a tied head."""
+"""The first step of a start: holds the config of each model against its files.
+
+No weight is downloaded, and none is read but a tied head. Every check runs unless an earlier one
+has left it nothing to look at, so that all problems are reported at once.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import GENERATION_CONFIG, ModelFiles, Weights
+from stoker.config import engine_kinds, kinds
 from stoker.config.engine import EngineArgs
 from stoker.errors import Problems, StartError
 from stoker.graph.ops import Graph
 from stoker.graph.select import select_outputs
-from stoker.llm.pooling.task import Task, find_task
+from stoker.loader.model import CheckedModel, ModelSource, Role
+from stoker.loader.pooling.task import Task, find_task
 from stoker.loader.stored_head import judge_head
 from stoker.models import build_graph, check_direction, text_config
 from stoker.models.overrides import idle_overrides, overridden
+from stoker.models.pooling import is_encoder
 from stoker.weights.binding import Binding, bind
 
 if TYPE_CHECKING:
-    from stoker.llm.vision.check import CheckedVision
+    from stoker.multimodal.vision import Vision
 
 log = logging.getLogger("stoker")
 
 
 @dataclass(frozen=True)
-class CheckedModel:
-    args: EngineArgs
-    config: Config  # with the overrides
-    is_config_alone: bool  # so that it can be planned, but not served
-    graph: Graph
-    dtype: str
-    binding: Binding
-    weights: Weights | None  # None where they are not wanted, or were not found
+class CheckedStart:
+    """The models that the settings name, and what the decoder's files say about its requests."""
+
+    decoder: CheckedModel
+    encoder: CheckedModel | None
+    draft: CheckedModel | None
     tokenizer: ModelFiles
     generation_config: dict[str, Any]
-    eos_token_ids: frozenset[int]
+    eos_token_ids: frozenset[int]  # from config.json and generation_config.json
     task: Task | None  # None if it generates
-    files: ModelFiles
-    vision: CheckedVision | None = None
-    head_is_guess: bool = False
+    vision: Vision | None  # None unless there is an encoder
+    is_config_alone: bool  # so that it can be planned, but not served
 
     @property
-    def model_type(self) -> str:
-        return self.config.text("model_type")
-
-    @property
-    def format(self) -> str:
-        return self.binding.description or self.dtype
-
-    def head_was_misjudged(self) -> bool:
-        """If so, check the model again. Downloads the weights if only they can tell."""
-        if not (self.head_is_guess and self.weights):
-            return False
-        judged = judge_head(self.graph, self.weights, self.args, may_download=True)
-        return judged.graph is not self.graph
+    def models(self) -> list[CheckedModel]:
+        return [model for model in (self.decoder, self.encoder, self.draft) if model]
 
 
-def check_model(
-    args: EngineArgs,
-    problems: Problems,
-    *,
-    config_suffices: bool = False,
-    tokenizer: ModelFiles | None = None,  # one that is checked already
-) -> CheckedModel | None:
-    """Damaged files leave a model that can still be planned; a config that cannot work does not."""
-    config = graph = weights = task = None
+def check_models(
+    args: EngineArgs, problems: Problems, *, config_suffices: bool = False
+) -> CheckedStart | None:
+    """Check all the models of a start. With `config_suffices`, a config needs no other file.
+
+    Damaged files leave a model that can still be planned. A config that cannot work gives None.
+    """
+    checked = None
     with problems.gathering():
-        files = ModelFiles(args.model, args.revision, args.download_dir)
-        stored_config, generation_config = files.configs()
-        config = Config(overridden(stored_config, args.hf_overrides))
-    if config is None:
-        return None
-    with problems.gathering():
-        dtype = _choose_dtype(args.dtype, text_config(config))
-        own_graph = build_graph(config, dtype)
-        task = find_task(args, files, config, own_graph)
-        graph = select_outputs(task.graph if task else own_graph)
-        check_direction(graph, config)
-        for key in idle_overrides(stored_config, args.hf_overrides):
-            log.warning(f"Overriding {key!r} has no effect: this model is the same without it.")
+        checked = _check_decoder(args, _Checker(_source(args), problems, config_suffices))
+    if checked and args.speculation and args.speculation.model:
+        found = Problems()
+        with found.gathering():
+            source = _draft_source(args, checked.decoder)
+            draft = _check_draft(checked.decoder, _Checker(source, found, config_suffices))
+            checked = replace(checked, draft=draft)
+        problems += (f"The draft model: {problem}" for problem in found)
+    return checked
 
-    config_alone = config_suffices and files.is_config_alone
-    own_tokenizer = tokenizer is None and args.tokenizer in (None, args.model)
-    needs = {"its weights": args.load_format != "dummy", "a tokenizer": own_tokenizer}
-    lacking = [part for part, needed in needs.items() if needed and config_alone]
-    if lacking:
-        log.warning(
-            f"{args.model} is a config alone: to be served it needs {' and '.join(lacking)}."
-        )
-    if args.load_format != "dummy" and not config_alone:
-        with problems.gathering():
-            weights = files.weights
-            problems += weights.problems
+
+def head_was_misjudged(model: CheckedModel) -> bool:
+    """Whether the model must be checked again. Downloads the weights if only they can tell."""
+    if not (model.head_is_guess and model.weights):
+        return False
+    judged = judge_head(model.graph, model.weights, model.source, may_download=True)
+    return judged.graph is not model.graph
+
+
+def _source(args: EngineArgs) -> ModelSource:
+    return ModelSource(
+        args.model,
+        args.revision,
+        args.download_dir,
+        args.dtype,
+        args.quantization,
+        is_dummy=args.load_format == "dummy",
+        seed=args.seed,
+        weight_cache_bytes=args.weight_cache_bytes,
+        hf_overrides=args.hf_overrides,
+    )
+
+
+def _draft_source(args: EngineArgs, decoder: CheckedModel) -> ModelSource:
+    config = args.speculation
+    assert config and config.model
+    kind = kinds.or_none(engine_kinds.QUANTIZATION, "none", "auto")
+    return replace(
+        decoder.source,
+        name=config.model,
+        revision=config.revision,
+        dtype=decoder.dtype,
+        quantization=config.quantization and kind.read("quantization", config.quantization),
+        hf_overrides={},
+    )
+
+
+def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
+    """The served model, with its tokenizer and with the encoder that its checkpoint holds."""
+    problems, files, config = checker.problems, checker.files, checker.config
+    task = None
     with problems.gathering():
-        if tokenizer is None and not own_tokenizer:
+        graph = checker.build_graph()
+        task = find_task(args, files, config, graph)
+        checker.take_graph(task.graph if task else graph)
+
+    own_tokenizer = args.tokenizer in (None, args.model)
+    lacks_files = checker.find_weights(needs_tokenizer=own_tokenizer)
+    tokenizer = files
+    with problems.gathering():
+        if not own_tokenizer:
             tokenizer = ModelFiles(str(args.tokenizer), None, args.download_dir)
+        if not (own_tokenizer and checker.is_config_alone):
             tokenizer.check_tokenizer()
-        elif own_tokenizer and not config_alone:
-            files.check_tokenizer()
-    if graph is None:
+    if (decoder := checker.finish("decoder", takes_adapters=args.enable_lora)) is None:
         return None
 
-    if not args.enable_lora and os.path.lexists(Path(args.model, "adapter_config.json")):
-        log.warning(  # it may be merged already, and transformers would then apply it twice
-            f"{args.model} also holds an adapter, which is not applied: unless it is merged into "
-            f"the weights, add --lora-modules NAME={args.model}."
-        )
-    head_is_guess = False
-    if weights:
-        with problems.gathering():
-            graph, head_is_guess = judge_head(graph, weights, args, may_download=False)
-
-    vision = None
-    wants_media = not args.language_model_only and not graph.ends_in_vectors
+    encoder = vision = None
+    wants_media = not args.language_model_only and not decoder.graph.ends_in_vectors
     if wants_media and config.has("vision_config"):
-        from stoker.llm.vision.check import check_vision
-        from stoker.models.multimodal import with_tower
+        from stoker.loader.vision import check_encoder
 
         with problems.gathering():
-            tensors = weights.tensors if weights else None
-            vision = check_vision(args, files, config, tensors, config_alone=config_alone)
-            graph = with_tower(graph, vision.tower) if vision else graph
+            if found := check_encoder(args, decoder, config_alone=checker.is_config_alone):
+                decoder, encoder, vision = found
 
-    eos_token_ids = []
-    for source in (text_config(config), Config(generation_config, GENERATION_CONFIG)):
+    generation, eos_token_ids = checker.generation_config, []
+    for source in (text_config(config), Config(generation, GENERATION_CONFIG)):
         with problems.gathering():
             eos_token_ids += source.token_ids("eos_token_id")
-    with problems.gathering():
-        return CheckedModel(
-            args,
-            config,
-            bool(lacking),
-            graph,
-            dtype,
-            _bind(graph, config, weights, args.quantization, problems),
-            weights,
-            tokenizer or files,
-            generation_config,
-            frozenset(token for token in eos_token_ids if 0 <= token < graph.vocab_size),
-            task,
-            files,
-            vision=vision,
-            head_is_guess=head_is_guess,
+    eos = frozenset(token for token in eos_token_ids if 0 <= token < decoder.graph.vocab_size)
+    return CheckedStart(
+        decoder, encoder, None, tokenizer, generation, eos, task, vision, lacks_files
+    )
+
+
+def _check_draft(decoder: CheckedModel, checker: _Checker) -> CheckedModel | None:
+    """A draft model reads the decoder's tokens, so it needs no tokenizer and no encoder."""
+    with checker.problems.gathering():
+        graph = checker.build_graph()
+        if is_encoder(checker.config):
+            raise StartError("This encoder cannot generate text: choose a model that does.")
+        checker.take_graph(graph)
+    checker.find_weights(needs_tokenizer=False)
+    draft = checker.finish("draft", takes_adapters=False)
+    if draft and draft.graph.logits.width != decoder.graph.logits.width:
+        checker.problems.append(
+            f"Its vocabulary has {draft.graph.logits.width:,} tokens and the model's has "
+            f"{decoder.graph.logits.width:,}: choose one of the model's own family."
         )
-    return None
+    return draft
 
 
-def _bind(
-    graph: Graph, config: Config, weights: Weights | None, wanted: str | None, problems: Problems
-) -> Binding:
-    """Where the tensors or the flag are at fault, the plan goes by the config."""
-    binding = bind(graph, config, weights.tensors if weights else None, wanted)
-    if binding.problems:
-        problems += binding.problems
-        binding = bind(graph, config, None, wanted)
-        if binding.problems and wanted:
-            problems += [problem for problem in binding.problems if problem not in problems]
-            binding = bind(graph, config, None, None)
+class _Checker:
+    """The checks that every checkpoint goes through, as steps in the order of their use."""
+
+    def __init__(self, source: ModelSource, problems: Problems, config_suffices: bool) -> None:
+        """Reads the configs. Raises `StartError`."""
+        self._source, self.problems = source, problems
+        self.files = ModelFiles(source.name, source.revision, source.download_dir)
+        self._stored_config, self.generation_config = self.files.configs()
+        self.config = Config(overridden(self._stored_config, source.hf_overrides))
+        self.is_config_alone = config_suffices and self.files.is_config_alone
+        self._graph: Graph | None = None
+        self._weights: Weights | None = None
+
+    def build_graph(self) -> Graph:
+        """The family's own graph. Raises `StartError`."""
+        self._dtype = _choose_dtype(self._source.dtype, text_config(self.config))
+        return build_graph(self.config, self._dtype)
+
+    def take_graph(self, graph: Graph) -> None:
+        """Settle on the graph that is to run. Raises `StartError`."""
+        self._graph = select_outputs(graph)
+        check_direction(self._graph, self.config)
+        for key in idle_overrides(self._stored_config, self._source.hf_overrides):
+            log.warning(f"Overriding {key!r} has no effect: this model is the same without it.")
+
+    def find_weights(self, *, needs_tokenizer: bool) -> bool:
+        """Read the weights' headers. Returns whether this is a config that lacks needed files."""
+        needs = {"its weights": not self._source.is_dummy, "a tokenizer": needs_tokenizer}
+        lacking = " and ".join(part for part, needed in needs.items() if needed)
+        if self.is_config_alone and lacking:
+            log.warning(f"{self._source.name} is a config alone: to be served it needs {lacking}.")
+            return True
+        if not self._source.is_dummy:
+            with self.problems.gathering():
+                self._weights = self.files.weights
+                self.problems += self._weights.problems
+        return False
+
+    def finish(self, role: Role, *, takes_adapters: bool) -> CheckedModel | None:
+        """Bind the graph, if there is one, to the tensors. Raises `StartError`."""
+        source, graph, weights, is_guess = self._source, self._graph, self._weights, False
+        if graph is None:
+            return None
+        if not takes_adapters and os.path.lexists(Path(source.name, "adapter_config.json")):
+            log.warning(  # it may be merged already, and transformers would then apply it twice
+                f"{source.name} also holds an adapter, which is not applied: unless it is merged "
+                f"into the weights, add --lora-modules NAME={source.name}."
+            )
+        if weights:
+            with self.problems.gathering():
+                graph, is_guess = judge_head(graph, weights, source, may_download=False)
+        binding = self._bind(graph)
+        return CheckedModel(
+            role, source, self.files, self.config, graph, self._dtype, binding, weights, is_guess
+        )
+
+    def _bind(self, graph: Graph) -> Binding:
+        """Where the tensors or --quantization are at fault, the plan goes by the config."""
+        config, wanted, problems = self.config, self._source.quantization, self.problems
+        binding = bind(graph, config, self._weights.tensors if self._weights else None, wanted)
         if binding.problems:
-            raise StartError(*binding.problems)
-    for notice in (*graph.notices, *binding.notices):
-        log.warning(notice)
-    return binding
+            problems += binding.problems
+            binding = bind(graph, config, None, wanted)
+            if binding.problems and wanted:
+                problems += [problem for problem in binding.problems if problem not in problems]
+                binding = bind(graph, config, None, None)
+            if binding.problems:
+                raise StartError(*binding.problems)
+        for notice in (*graph.notices, *binding.notices):
+            log.warning(notice)
+        return binding
 
 
 def _choose_dtype(wanted: str, config: Config) -> str:

@@ -1,4 +1,4 @@
-"""From a checked model to a job, and from its executable to a runner in this process."""
+"""The step of a start that takes memory: reads the weights of a plan's components."""
 
 from __future__ import annotations
 
@@ -8,54 +8,42 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stoker import __version__
-from stoker.backends.base import Executable, Link
-from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.config.engine import EngineArgs
-from stoker.contracts.runner import Runner, StepLimits
-from stoker.graph.lora import adaptable, with_adapters
-from stoker.graph.spec import ModelSpec
-from stoker.loader.check import CheckedModel
-from stoker.loader.devices import CACHE_DTYPES
+from stoker.contracts.runner import Runner
+from stoker.loader.component import Component
 from stoker.weights.source import Progress
 
 _LOG_SECONDS = 5.0  # a log gets a line this often, in place of a bar
 QUIET_SECONDS = 2.0
 
 
-def make_job(args: EngineArgs, model: CheckedModel, limits: StepLimits) -> ModelSpec:
-    cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
-    forms = model.binding.quantizations
-    graph = model.graph
-    if limits.max_adapters:
-        matrices = adaptable(graph, args.lora_target_modules)
-        graph = with_adapters(graph, matrices, limits.max_adapters, limits.max_adapter_rank)
-    return ModelSpec(graph, model.dtype, limits, args.logprobs_mode, forms, cache_dtype)
-
-
-def load_weights(
-    model: CheckedModel,
-    executable: Executable,
-    num_pages: int,
-    progress: Progress,
-    link: Link | None = None,
+def load_component(
+    args: EngineArgs,
+    component: Component,
+    replica: int = 0,
+    abandoned: threading.Event | None = None,
 ) -> Runner:
-    args, cache = model.args, None
-    if model.weights is None:
-        source = model.binding.dummy_source(args.seed)
-    else:
-        files = model.weights.open()
-        source = model.binding.source(files)
-        if args.weight_cache_bytes:
-            reading = __version__, model.config.values, args.quantization, model.dtype
-            identity = identify(files.paths), reading
-            cache = WeightCache(args.model, model.format, identity, args.weight_cache_bytes)
-    return executable.load(source, num_pages, progress, cache, link)
+    """Download and read one component's weights, mostly without the GIL.
+
+    Several ranks or replicas are loaded by worker processes, which end as soon as the start is
+    `abandoned`.
+    """
+    with loading_progress(component.parameters) as progress:
+        if component.placement.processes > 1:
+            from stoker.loader.ranks import start_ranks
+
+            return start_ranks(args, component, replica, progress, abandoned)
+        source, weight_cache = component.model.open_weights()
+        [executable] = component.executables
+        return executable.load(source, component.cache.num_pages, progress, weight_cache)
 
 
 @contextmanager
 def loading_progress(parameters: int) -> Iterator[Progress]:
-    """A quick load shows nothing, and does not pay for importing the bar. Any thread may report."""
+    """A progress bar for a load, to which any thread may report.
+
+    A quick load shows nothing, and does not pay for importing the bar.
+    """
     began, done, bar = time.monotonic(), 0, None
     on_terminal, logged_at = bool(sys.stderr and sys.stderr.isatty()), began
     lock, is_over = threading.Lock(), False

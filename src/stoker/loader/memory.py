@@ -1,4 +1,4 @@
-"""Sizes the KV cache and the context from the memory that is left beside the model."""
+"""The third step of a start: sizes the KV caches and the context from the memory that is left."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.backends.base import Footprint
+from stoker import machine
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
+from stoker.graph.cache_layout import PageLayout
 from stoker.machine import Memory, describe_bytes
 
 log = logging.getLogger("stoker")
@@ -23,10 +24,29 @@ LARGEST_SHARE = 0.9
 USUAL_CARD_SHARE = 0.9
 CARD_RESERVE_BYTES = 512 << 20
 OWN_CONTEXT_BYTES = 1 << 30  # so much may be in use on a card that nobody else is using
+# Address space for what a start maps after its plan: libraries, heaps, and each thread's stack.
+LATER_BYTES, STACK_BYTES = 256 << 20, 8 << 20
+
+
+class Demand(NamedTuple):
+    """What one component of a plan needs of a device."""
+
+    weight_bytes: int
+    workspace_bytes: int
+    pages: PageLayout
+    fixed_pages: int | None = None  # all that it can use; None for a share of the KV cache
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All that it takes besides a share of the KV cache."""
+        pages = (self.fixed_pages or 0) * self.pages.page_bytes
+        return self.weight_bytes + self.workspace_bytes + pages
 
 
 @dataclass(frozen=True)
 class CacheConfig:
+    """The flags that size the KV cache. Each is None unless it was given."""
+
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
     memory_utilization: float | None = None  # of all memory, for weights, workspace and cache
@@ -35,27 +55,28 @@ class CacheConfig:
 
 @dataclass(frozen=True)
 class CachePlan:
-    """With problems, this is what was asked for, and not what the machine can give."""
+    """The sizes of the caches. With problems, they are what was asked for, and not what fits."""
 
-    caches: list[CacheLayout]  # of each model
+    caches: list[CacheLayout]  # of each component
     context: int  # `limits.max_context`, or less if that is all that fits and none was asked for
     problems: list[str]
 
 
 def plan_cache(
-    executables: Sequence[Footprint], limits: StepLimits, memory: Memory, wishes: CacheConfig
+    demands: Sequence[Demand], limits: StepLimits, memory: Memory, config: CacheConfig
 ) -> CachePlan:
-    """Several models share the memory so that each holds the same number of contexts."""
-    weight_bytes = sum(each.weight_bytes for each in executables)
-    model_bytes = weight_bytes + sum(each.workspace_bytes for each in executables)
+    """Share the memory among components, so that each cache holds the same number of contexts."""
+    weight_bytes = sum(each.weight_bytes for each in demands)
+    model_bytes = sum(each.fixed_bytes for each in demands)
+    sharing = [each for each in demands if each.fixed_pages is None]
     left = memory.available - model_bytes
     problems = []
 
-    def pages_for(num_tokens: int, each: Footprint) -> int:
+    def pages_for(num_tokens: int, each: Demand) -> int:
         return CacheLayout(0, each.pages.groups).pages_needed(num_tokens, limits.max_tokens)
 
     def bytes_for(num_tokens: int) -> int:
-        return sum(pages_for(num_tokens, each) * each.pages.page_bytes for each in executables)
+        return sum(pages_for(num_tokens, each) * each.pages.page_bytes for each in sharing)
 
     whole = bytes_for(limits.max_context)
     if left <= 0:
@@ -68,8 +89,8 @@ def plan_cache(
             f"{describe_bytes(memory.available)} is available{_others(memory)}: free some, or "
             f"{other_fix}."
         )
-    if wishes.kv_cache_memory_bytes is not None:
-        budget, fix = wishes.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
+    if config.kv_cache_memory_bytes is not None:
+        budget, fix = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
         if budget > left > 0:
             problems.append(
                 f"--kv-cache-memory-bytes asks for {describe_bytes(budget)}, but only "
@@ -78,7 +99,7 @@ def plan_cache(
     elif left <= 0:
         budget, fix = whole, "free some memory"
     else:
-        shares = _shares(wishes, weight_bytes, model_bytes)
+        shares = _shares(config, weight_bytes, model_bytes)
         budget, fix = _budget(memory, model_bytes, shares, whole, limits.max_sequences)
 
     context = bisect_right(range(1, limits.max_context + 1), budget, key=bytes_for)
@@ -87,29 +108,45 @@ def plan_cache(
             f"A context of {limits.max_context:,} tokens needs {describe_bytes(whole)} of KV "
             f"cache, and there is room for {describe_bytes(max(0, budget))}"
         )
-        if context >= 2 and wishes.max_model_len is None:
+        if context >= 2 and config.max_model_len is None:
             log.warning(f"{shortfall}: serving {context:,} tokens of context. For more, {fix}.")
         else:
             other_fix = f", or lower --max-model-len to {context}" if context >= 2 else ""
             problems.append(f"{shortfall}: {fix}{other_fix}.")
-            budget, context = wishes.kv_cache_memory_bytes or whole, limits.max_context
-    caches = [
-        CacheLayout(budget * pages_for(context, each) // bytes_for(context), each.pages.groups)
-        for each in executables
-    ]
-    return CachePlan(caches, context, problems)
+            budget, context = config.kv_cache_memory_bytes or whole, limits.max_context
+
+    def cache_of(each: Demand) -> CacheLayout:
+        num_pages = each.fixed_pages or budget * pages_for(context, each) // bytes_for(context)
+        return CacheLayout(num_pages, each.pages.groups)
+
+    return CachePlan([cache_of(each) for each in demands], context, problems)
+
+
+def within_allowances(memory: Memory, processes: int, threads: int) -> Memory:
+    """The host's memory, cut to what the limits on this process and its workers allow."""
+    for total, available, source, is_shared in machine.allowances():
+        copies = 1 if is_shared else processes
+        later = (LATER_BYTES + threads * STACK_BYTES) * processes
+        room = max(available * copies - later, available * copies // 2)
+        machine.share_heaps()
+        if room < memory.available:
+            log.warning(f"{source} leaves {describe_bytes(room)} for the model and cache.")
+            memory = memory._replace(total=min(memory.total, total * copies), available=room)
+    return memory
 
 
 class _Share(NamedTuple):
+    """A fraction of all the memory, as a flag gives it."""
+
     flag: str
     fraction: float
     spent: int  # the bytes of it that are not for the cache
 
 
-def _shares(wishes: CacheConfig, weight_bytes: int, model_bytes: int) -> list[_Share]:
+def _shares(config: CacheConfig, weight_bytes: int, model_bytes: int) -> list[_Share]:
     given = [
-        ("--gpu-memory-utilization", wishes.memory_utilization, model_bytes),
-        ("--mem-fraction-static", wishes.static_fraction, weight_bytes),
+        ("--gpu-memory-utilization", config.memory_utilization, model_bytes),
+        ("--mem-fraction-static", config.static_fraction, weight_bytes),
     ]
     return [_Share(flag, fraction, spent) for flag, fraction, spent in given if fraction]
 
@@ -152,6 +189,7 @@ def _fraction(num_bytes: int, memory: Memory) -> float:
 
 
 def _others(memory: Memory) -> str:
+    """A remark for messages, if other programs are using the GPU."""
     used = memory.total - memory.available
     if not memory.dedicated or used <= OWN_CONTEXT_BYTES:
         return ""

@@ -12,24 +12,29 @@ from typing import NamedTuple
 from stoker.checkpoint.copies import is_copy
 from stoker.checkpoint.files import Weights
 from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.config.engine import EngineArgs
 from stoker.graph.ops import Graph
+from stoker.loader.model import ModelSource
 from stoker.weights.ties import stored_tie, tied_table, tied_to_head, untied
 
 
 class Judged(NamedTuple):
+    """The graph with the head that the checkpoint means."""
+
     graph: Graph
     is_guess: bool = False  # the head is taken for a copy, since it is not downloaded yet
 
 
-def judge_head(graph: Graph, weights: Weights, args: EngineArgs, *, may_download: bool) -> Judged:
+def judge_head(
+    graph: Graph, weights: Weights, source: ModelSource, *, may_download: bool
+) -> Judged:
+    """Tie or untie the graph's head. It may have to compare the two stored tensors."""
     tensors = weights.tensors or {}
     table, head = stored_tie(graph, tensors)
     if head is None:
         return Judged(graph)
     if table is None:
         return Judged(tied_to_head(graph))
-    if args.hf_overrides.get("tie_word_embeddings") is True:
+    if source.hf_overrides.get("tie_word_embeddings") is True:
         return Judged(graph)
     matrix = tied_table(graph)
     assert matrix is not None
@@ -39,7 +44,7 @@ def judge_head(graph: Graph, weights: Weights, args: EngineArgs, *, may_download
             return Judged(graph)
         if weights.download_bytes and not may_download:
             return Judged(graph, is_guess=True)
-        if is_copy(weights.open(), head, table, remember=bool(args.weight_cache_bytes)):
+        if is_copy(weights.open(), head, table, remember=bool(source.weight_cache_bytes)):
             return Judged(graph)
     notice = (
         f"config.json sets tie_word_embeddings, but the stored {head} differs from the embeddings, "

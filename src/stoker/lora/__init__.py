@@ -1,1 +1,1 @@
-"""The path at which vLLM's users import `LoRARequest`. The work is in `llm/lora`."""
+"""The path at which vLLM's users import `LoRARequest`. The work is in `loader/lora`."""

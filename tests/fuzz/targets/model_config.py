@@ -88,7 +88,10 @@ def run(data):
     assert problems or planned
     if problems or planned.limits.max_context <= TOKENS:
         return
-    if planned.executable.weight_bytes + planned.executable.workspace_bytes < MOST_BYTES:
+    if (
+        planned.decoder.footprint.weight_bytes + planned.decoder.footprint.workspace_bytes
+        < MOST_BYTES
+    ):
         take_a_step(planned)
 
 

@@ -25,8 +25,8 @@ from stoker.checkpoint.weight_cache import identify
 from stoker.config.engine import EngineArgs
 from stoker.config.lora import LoraModule
 from stoker.errors import StartError
-from stoker.llm.lora import peft
 from stoker.loader.load import QUIET_SECONDS
+from stoker.loader.lora import peft
 from stoker.machine import usable_cores
 
 # Results keep the digests: one more pattern would disown those of folders that have such a file.

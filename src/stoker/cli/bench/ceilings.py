@@ -6,10 +6,10 @@ from stoker.backends.cpu import ceilings as cpu
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.ceilings import Ceilings
 from stoker.config.engine import EngineArgs
-from stoker.loader.plan import PlannedModel
+from stoker.loader.plan import ModelPlan
 
 
-def ceilings_for(args: EngineArgs, planned: PlannedModel) -> Ceilings | None:
+def ceilings_for(args: EngineArgs, planned: ModelPlan) -> Ceilings | None:
     """A CPU's are those of our own kernels, so they say nothing about PyTorch there."""
     if isinstance(planned.backend, CpuBackend):
         return cpu.measure_ceilings(args.isa, planned.dtype, args.threads)

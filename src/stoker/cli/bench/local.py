@@ -24,7 +24,7 @@ from stoker.cli.options import BenchArgs
 from stoker.cli.terminal import remark
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.loader.plan import PlannedModel, plan_model
+from stoker.loader.plan import ModelPlan, plan_model
 
 _HOST = "127.0.0.1"
 _FAREWELL_SECONDS = 2
@@ -78,18 +78,16 @@ def _workloads(args: BenchArgs, context: int) -> dict[str, Workload]:
     }
 
 
-def _shares(
-    results: dict[str, Result], planned: PlannedModel, ceilings: Ceilings
-) -> dict[str, float]:
+def _shares(results: dict[str, Result], planned: ModelPlan, ceilings: Ceilings) -> dict[str, float]:
     """Decode reads every weight for each token; prefill multiplies by every weight for each."""
     shares = {}
     if rate := results["decode"].stream_tokens_per_second:
         shares["decode_bandwidth"] = (
-            rate * planned.weight_bytes_per_token / ceilings.bytes_per_second
+            rate * planned.decoder.weight_bytes_per_token / ceilings.bytes_per_second
         )
     prefill = results["prefill"]
     if rate := (prefill.prompt_tokens - prefill.cached_tokens) / prefill.seconds:
-        shares["prefill_flops"] = rate * planned.flops_per_token / ceilings.flops_per_second
+        shares["prefill_flops"] = rate * planned.decoder.flops_per_token / ceilings.flops_per_second
     return shares
 
 

@@ -17,26 +17,26 @@ from stoker.machine import describe_bytes
 from stoker.server.http.listener import Entrance
 
 if TYPE_CHECKING:
-    from stoker.loader.planned import PlannedModel
+    from stoker.loader.component import Component
+    from stoker.loader.plan import ModelPlan
 
 # The keys of --json. Each is null where there is no plan.
-_FACTS: dict[str, Callable[[PlannedModel], Any]] = {
-    "model_type": lambda plan: plan.model.model_type,
-    "parameters": lambda plan: plan.parameters,
-    "dtype": lambda plan: plan.dtype,
-    "quantization": lambda plan: plan.model.binding.description or None,
-    "kv_cache_dtype": lambda plan: plan.job.cache_dtype,
-    "kernels": lambda plan: plan.kernels,
-    "ranks": lambda plan: plan.ranks,
-    "weight_bytes_per_rank": lambda plan: plan.executable.weight_bytes,
-    "workspace_bytes_per_rank": lambda plan: plan.executable.workspace_bytes,
-    "kv_cache_bytes_per_rank": lambda plan: plan.cache_bytes,
-    "kv_cache_tokens": lambda plan: plan.cache_tokens,
-    "max_model_len": lambda plan: plan.limits.max_context,
-    "requests_at_full_context": lambda plan: round(plan.requests_at_full_context, 2),
-    "vision_tower_bytes": lambda plan: plan.tower.weight_bytes if plan.tower else None,
-    "tensors_checked": lambda plan: _count_tensors(plan),
-    "download_bytes": lambda plan: _download_bytes(plan),
+_FACTS: dict[str, Callable[[Component], Any]] = {
+    "model_type": lambda part: part.model.model_type,
+    "parameters": lambda part: part.parameters,
+    "dtype": lambda part: part.model.dtype,
+    "quantization": lambda part: part.model.binding.description or None,
+    "kv_cache_dtype": lambda part: part.spec.cache_dtype,
+    "kernels": lambda part: part.kernels,
+    "ranks": lambda part: part.ranks,
+    "weight_bytes_per_rank": lambda part: part.footprint.weight_bytes,
+    "workspace_bytes_per_rank": lambda part: part.footprint.workspace_bytes,
+    "kv_cache_bytes_per_rank": lambda part: part.cache_bytes,
+    "kv_cache_tokens": lambda part: part.cache_tokens,
+    "max_model_len": lambda part: part.limits.max_context,
+    "requests_at_full_context": lambda part: round(part.requests_at_full_context, 2),
+    "tensors_checked": lambda part: _count_tensors(part),
+    "download_bytes": lambda part: _download_bytes(part),
 }
 # Flags that are sound alone can still be wrong in these fields, which are checked as a whole.
 _COMPOUND = ("load_format", "pooler_config", "speculative_config", "structured_outputs_config")
@@ -61,14 +61,14 @@ def check_start(
 
             problems, planned = preflight(engine, config_suffices=True)
             report.problems += problems
-            folder = planned and planned.model.tokenizer.tokenizer_folder_if_here()
+            folder = planned and planned.checked.tokenizer.tokenizer_folder_if_here()
             if folder and engine.chat_template is None:
                 _check_template(folder)
     report.facts = {"notices": notices, "api_keys": entrance and len(entrance.args.api_key)}
     report.facts |= _facts(planned)
     if planned:
         report.rows = _rows(planned) | ({"access": entrance.access} if entrance else {})
-        if planned.model.is_config_alone:
+        if planned.checked.is_config_alone:
             report.all_clear = "No problem was found in the config, which is all that is there."
     return report
 
@@ -86,27 +86,36 @@ def _check_template(folder: Path) -> None:
     warn_if_broken(read_model_templates(folder, config))
 
 
-def _facts(plan: PlannedModel | None) -> dict[str, Any]:
-    facts = {key: plan and read(plan) for key, read in _FACTS.items()}
-    return facts | {"draft": _facts(plan.draft) if plan and plan.draft else None}
+def _facts(plan: ModelPlan | None) -> dict[str, Any]:
+    def facts_of(part: Component | None, encoder: Component | None = None) -> dict[str, Any]:
+        facts = {key: part and read(part) for key, read in _FACTS.items()}
+        return facts | {
+            "vision_tower_bytes": encoder and encoder.footprint.weight_bytes,
+            "draft": None,
+        }
+
+    if plan is None:
+        return facts_of(None)
+    return facts_of(plan.decoder, plan.encoder) | {"draft": plan.draft and facts_of(plan.draft)}
 
 
-def _rows(plan: PlannedModel) -> dict[str, str]:
-    summary, executable, machine = plan.summary, plan.executable, plan.memory
-    tensors, download = _count_tensors(plan), _download_bytes(plan)
-    ranks = f"the largest of {plan.ranks} ranks" if plan.ranks > 1 else "one rank"
+def _rows(plan: ModelPlan) -> dict[str, str]:
+    part = plan.decoder
+    summary, executable, machine = plan.summary, part.footprint, plan.memory
+    tensors, download = _count_tensors(part), _download_bytes(part)
+    ranks = f"the largest of {part.ranks} ranks" if part.ranks > 1 else "one rank"
     rows = {
         "model": summary["model"],
         "commit": summary.get("commit", ""),
         "tensors": f"{tensors:,} checked" if tensors else "none checked",
         "download": describe_bytes(download) if download else "",
-        "kernels": plan.kernels,
+        "kernels": part.kernels,
         "weights": f"{describe_bytes(executable.weight_bytes)} on {ranks}",
         "workspace": describe_bytes(executable.workspace_bytes),
-        "KV cache": f"{describe_bytes(plan.cache_bytes)} of {plan.job.cache_dtype}, "
-        f"for {plan.cache_tokens:,} tokens",
-        "context": f"{plan.limits.max_context:,} tokens; the cache holds "
-        f"{plan.requests_at_full_context:,.2f} requests of that length",
+        "KV cache": f"{describe_bytes(part.cache_bytes)} of {part.spec.cache_dtype}, "
+        f"for {part.cache_tokens:,} tokens",
+        "context": f"{part.limits.max_context:,} tokens; the cache holds "
+        f"{part.requests_at_full_context:,.2f} requests of that length",
         "task": summary.get("task", ""),
         "draft": summary.get("draft", ""),
         "vision": summary.get("vision", ""),
@@ -119,12 +128,12 @@ def _rows(plan: PlannedModel) -> dict[str, str]:
     return {label: text for label, text in rows.items() if text}
 
 
-def _count_tensors(plan: PlannedModel) -> int:
-    return len(plan.model.weights.tensors or ()) if plan.model.weights else 0
+def _count_tensors(part: Component) -> int:
+    return len(part.model.weights.tensors or ()) if part.model.weights else 0
 
 
-def _download_bytes(plan: PlannedModel) -> int:
-    return plan.model.weights.download_bytes if plan.model.weights else 0
+def _download_bytes(part: Component) -> int:
+    return part.model.weights.download_bytes if part.model.weights else 0
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from stoker.engine.core import Engine, PauseMode
 from stoker.engine.messages import Request
 from stoker.engine.replicas import Replicas
 from stoker.errors import EngineError, RequestError
-from stoker.loader.planned import PlannedModel
+from stoker.loader.plan import ModelPlan
 from stoker.sampling_params import invalid
 from stoker.weights.source import WeightValues
 
@@ -40,7 +40,7 @@ class Control:
     """
 
     def __init__(
-        self, replicas: Replicas, planned: PlannedModel, check_health: Callable[[], None]
+        self, replicas: Replicas, planned: ModelPlan, check_health: Callable[[], None]
     ) -> None:
         self._replicas, self._planned, self._check_health = replicas, planned, check_health
         self.version = FIRST_VERSION
@@ -138,8 +138,7 @@ class Control:
     def _catalogue(self) -> Catalogue:
         from stoker.weights.updates import Catalogue
 
-        model = self._planned.model
-        return Catalogue([model.binding, *([model.vision.binding] if model.vision else [])])
+        return Catalogue(self._planned.bindings)
 
     @contextmanager
     def _taking_turn(self) -> Iterator[None]:

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from stoker.errors import RequestError, StartError
-from stoker.llm.pooling.task import Task
 from stoker.llm.prompts import most_characters, unpack_prompt
+from stoker.loader.pooling.task import Task
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Slot, Tokenizer

@@ -13,11 +13,10 @@ import numpy as np
 from stoker.errors import RequestError, StartError
 from stoker.llm.indexing import at_index
 from stoker.llm.input_processor import ProcessedRequest
-from stoker.llm.pooling.activations import Vector, activation_named
 from stoker.llm.pooling.inputs import InputEncoder, Piece, Recipe, TextOptions
-from stoker.llm.pooling.layers import apply
-from stoker.llm.pooling.task import Task
 from stoker.llm.pooling.work import Work
+from stoker.loader.pooling.head import Vector, activation_named, apply
+from stoker.loader.pooling.task import Task
 from stoker.models.pooling import needs_whole_spans
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams, invalid

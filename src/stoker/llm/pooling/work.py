@@ -11,8 +11,8 @@ import numpy as np
 from stoker.engine.messages import Update
 from stoker.errors import EngineError
 from stoker.llm.input_processor import ProcessedRequest
-from stoker.llm.pooling.activations import Vector
 from stoker.llm.request_state import RequestState
+from stoker.loader.pooling.head import Vector
 from stoker.outputs import PoolingOutput, PoolingRequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import invalid

@@ -14,9 +14,9 @@ from stoker.sampling_params import invalid
 
 if TYPE_CHECKING:
     from stoker.checkpoint.tensors import Tensor
-    from stoker.llm.lora.adapter import LoraAdapter
-    from stoker.llm.lora.peft import Stored
-    from stoker.llm.lora.plan import PlannedSlots
+    from stoker.loader.lora.adapter import LoraAdapter
+    from stoker.loader.lora.peft import Stored
+    from stoker.loader.lora.slots import LoraSlots
 
 SomeRequests = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -27,7 +27,7 @@ class Adapters:
     Adapters that are added stay, by name. Those that a request brought are cached.
     """
 
-    def __init__(self, slots: PlannedSlots | None, cache_size: int) -> None:
+    def __init__(self, slots: LoraSlots | None, cache_size: int) -> None:
         self._slots, self._cache_size = slots, max(cache_size, slots.count if slots else 0)
         first = slots.first if slots else []
         # Replaced and never changed, so that readers need no lock.
@@ -51,7 +51,7 @@ class Adapters:
         config: Mapping[str, Any] | None = None,
     ) -> None:
         """From its path, or from PEFT's tensors and config. It replaces any of its name or id."""
-        from stoker.llm.lora.peft import in_memory
+        from stoker.loader.lora.peft import in_memory
 
         source = None if tensors is None else lambda: in_memory(config or {}, tensors)
         adapter, name = self._read(request, source), request.lora_name

@@ -9,13 +9,13 @@ from typing import Any
 
 from stoker.config.engine import EngineArgs
 from stoker.errors import ContextOverflow, RequestError, StartError
-from stoker.llm.vision.check import CheckedVision
 from stoker.multimodal.limits import BadMedia
 from stoker.multimodal.pictures import read_picture
-from stoker.multimodal.processor import Piece, Processor
+from stoker.multimodal.processors.base import Piece, Processor
 from stoker.multimodal.sources import read_source
 from stoker.multimodal.tiles import Tile
 from stoker.multimodal.video import read_video
+from stoker.multimodal.vision import Vision
 from stoker.sampling_params import invalid
 
 # A photo at its full size takes hundreds of megabytes. Videos, which take long, wait apart.
@@ -25,7 +25,7 @@ DECODING_THREADS = 4
 class MediaReader:
     """Safe on any thread. It may wait for the network, so keep it off an event loop."""
 
-    def __init__(self, vision: CheckedVision, args: EngineArgs) -> None:
+    def __init__(self, vision: Vision, args: EngineArgs) -> None:
         self._vision = vision
         self._counts, self._options = args.limit_mm_per_prompt, args.mm_processor_kwargs
         kinds = vision.processor.placeholders

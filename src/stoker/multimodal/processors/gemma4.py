@@ -10,7 +10,7 @@ from PIL import Image
 
 from stoker.checkpoint.config import Config
 from stoker.models.multimodal import Tower
-from stoker.multimodal.processor import Piece, Processor
+from stoker.multimodal.processors.base import Piece, Processor
 from stoker.multimodal.video import Frame
 
 BUDGETS = (70, 140, 280, 560, 1120)

@@ -8,12 +8,12 @@ from typing import Any
 
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
-from stoker.llm.vision.cache import PlacedTile
-from stoker.llm.vision.plan import PlannedTower
-from stoker.llm.vision.reading import MediaReader
+from stoker.multimodal.encoder import PlacedTile
 from stoker.multimodal.parts import take_media
-from stoker.multimodal.processor import Piece
+from stoker.multimodal.processors.base import Piece
+from stoker.multimodal.reading import MediaReader
 from stoker.multimodal.tiles import Tile
+from stoker.multimodal.vision import Vision
 from stoker.text.chat.control_tokens import NONE, VIDEO, ChatText
 from stoker.text.chat.messages import Placeholder
 from stoker.text.tokenizer import Tokenizer
@@ -29,12 +29,12 @@ class MediaPrompts:
     """
 
     def __init__(
-        self, args: EngineArgs, tower: PlannedTower, tokenizer: Tokenizer, context: int
+        self, args: EngineArgs, vision: Vision, tokenizer: Tokenizer, context: int
     ) -> None:
-        self._tower, self._tokenizer, self._context = tower, tokenizer, context
-        self._reader = MediaReader(tower.vision, args)
-        self._placeholder_ids = tower.vision.processor.placeholders
-        self._image_id = tower.vision.processor.image_token_id
+        self._vision, self._tokenizer, self._context = vision, tokenizer, context
+        self._reader = MediaReader(vision, args)
+        self._placeholder_ids = vision.processor.placeholders
+        self._image_id = vision.processor.image_token_id
 
     def take(self, messages: object) -> tuple[object, dict[str, list[Any]]]:
         """The messages as a chat template takes them, and their `multi_modal_data`."""
@@ -94,7 +94,7 @@ class MediaPrompts:
         for token in narrow:
             if token == self._image_id:
                 tile = tiles[len(placed)]
-                placed.append(self._place(tile, len(ids)))
+                placed.append(self._vision.place(tile, len(ids)))
                 ids += [tile.token_id] * tile.num_tokens
             else:
                 ids.append(token)
@@ -111,19 +111,9 @@ class MediaPrompts:
                     "placeholder for each image instead.",
                     "prompt",
                 )
-            placed.append(self._place(tile, start))
+            placed.append(self._vision.place(tile, start))
             ends[token] = start + count
         return sorted(placed, key=lambda each: each.start)
-
-    def _place(self, tile: Tile, start: int) -> PlacedTile:
-        is_bidirectional, cost = (
-            tile.tower.bidirectional is not None,
-            self._tower.cost(tile.num_patches),
-        )
-        end = start + tile.num_tokens
-        return PlacedTile(
-            tile, start, end, tile.digest(), is_bidirectional, cost, self._tower.cache
-        )
 
     def _check_placeholders(self, kinds: list[str], items: Mapping[str, Sequence[Any]]) -> None:
         for kind in self._placeholder_ids:

@@ -22,8 +22,7 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
-from stoker.llm.pooling.activations import activation_named
-from stoker.llm.pooling.layers import checked_width
+from stoker.loader.pooling.head import activation_named, checked_width
 from stoker.models import text_config
 from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled
 

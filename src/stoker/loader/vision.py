@@ -4,49 +4,34 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.files import ModelFiles
-from stoker.checkpoint.tensors import TensorInfo
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.models.multimodal import VISION_MODULES, Tower, build_tower
-from stoker.multimodal.families import FILES, IMAGES, ProcessorMaker, has_settings
+from stoker.graph.costs import flops_per_token
+from stoker.loader.model import CheckedModel
+from stoker.models.multimodal import VISION_MODULES, build_tower, with_tower
+from stoker.multimodal.encoder import EncoderCache
 from stoker.multimodal.limits import Limits
-from stoker.multimodal.processor import Processor
-from stoker.weights.binding import Binding, bind
+from stoker.multimodal.processors.registry import FILES, IMAGES, ProcessorMaker, has_settings
+from stoker.multimodal.vision import Vision
+from stoker.weights.binding import bind
 
 log = logging.getLogger("stoker")
 
 _AS_TEXT = "This multimodal checkpoint runs as a text model, since"
 
 
-@dataclass(frozen=True)
-class CheckedVision:
-    tower: Tower
-    binding: Binding
-    maker: ProcessorMaker
-    processor: Processor  # with the options of the start
-    limits: Limits
+def check_encoder(
+    args: EngineArgs, decoder: CheckedModel, *, config_alone: bool
+) -> tuple[CheckedModel, CheckedModel, Vision] | None:
+    """The decoder as it takes the tower's embeddings, the tower, and the settings for media.
 
-    @property
-    def tile_tokens(self) -> int:
-        """The most that one tile takes of a prompt."""
-        return self.processor.max_patches // self.tower.cell**2
-
-
-def check_vision(
-    args: EngineArgs,
-    files: ModelFiles,
-    config: Config,
-    tensors: Mapping[str, TensorInfo] | None,
-    *,
-    config_alone: bool,
-) -> CheckedVision | None:
-    """None if the model is to run as a text model. Raises `StartError`."""
+    None if the model is to run as a text model. Raises `StartError`.
+    """
+    files, config = decoder.files, decoder.config
+    tensors = decoder.weights.tensors if decoder.weights else None
     if tensors is not None:
         tensors = {
             name: info
@@ -72,7 +57,12 @@ def check_vision(
     processor = maker.make(args.mm_processor_kwargs)
     if not any(args.limit_mm_per_prompt[kind] for kind in processor.placeholders):
         return None
-    return CheckedVision(tower, binding, maker, processor, _limits(args))
+    cache = EncoderCache(int(args.mm_processor_cache_gb * 2**30))
+    vision = Vision(tower, maker, processor, _limits(args), cache, flops_per_token(decoder.graph))
+    encoder = replace(
+        decoder, role="encoder", graph=tower.graph, binding=binding, head_is_guess=False
+    )
+    return replace(decoder, graph=with_tower(decoder.graph, tower)), encoder, vision
 
 
 def _limits(args: EngineArgs) -> Limits:

@@ -1,19 +1,56 @@
-"""The modules of sentence-transformers that a pooled vector passes through."""
+"""What a pooled vector passes through: sentence-transformers' modules, then an activation."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.checkpoint.sentence_modules import Dense, Head, Layer, LayerNorm
 from stoker.errors import StartError
-from stoker.llm.pooling.activations import Vector, activation_named, normalised
 from stoker.models.pooling import Method
 
 LAYER_NORM_EPS = 1e-5  # torch's default, which no file changes
 
+Vector = NDArray[np.float32]
+
+
+def normalised(x: Vector) -> Vector:
+    return x / np.float32(max(np.sqrt(np.square(x, dtype=np.float64).sum()), 1e-12))
+
+
+def _softmax(x: Vector) -> Vector:
+    masses: Vector = np.exp(x - x.max())
+    masses /= masses.sum()
+    return masses
+
+
+# By the names of torch's classes, which the files give.
+ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {
+    "Identity": lambda x: x,
+    "Normalize": normalised,
+    "ReLU": lambda x: np.maximum(x, np.float32(0)),
+    "Sigmoid": lambda x: np.exp(-np.logaddexp(np.float32(0), -x)),
+    "Softmax": _softmax,
+    "Tanh": np.tanh,
+}
+
+
+def activation_named(name: str) -> Callable[[Vector], Vector]:
+    if activation := ACTIVATIONS.get(name.rpartition(".")[2]):
+        return activation
+    raise StartError(
+        f"This model's activation {name!r:.100} is not supported; these are: "
+        f"{', '.join(ACTIVATIONS)}."
+    )
+
 
 def checked_width(head: Head, method: Method, width: int) -> int:
-    """Of the head's result. Layers on tokens run after the pooling, where that gives the same."""
+    """The width of the head's result. Raises `StartError` if its layers do not fit together.
+
+    Layers on tokens run after the pooling, so they are refused where that would not give the same.
+    """
     for layer in head.layers[: head.num_before_pooling]:
         is_affine = isinstance(layer, Dense) and layer.activation.endswith("Identity")
         if method == "max" or (method == "mean" and not is_affine):

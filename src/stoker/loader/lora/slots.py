@@ -1,4 +1,4 @@
-"""How many slots a model gets, and the adapters that it starts with."""
+"""The slots that a decoder has for LoRA adapters, and which adapter is in each."""
 
 from __future__ import annotations
 
@@ -9,23 +9,28 @@ from functools import cache
 import numpy as np
 
 from stoker.checkpoint.tensors import Tensor
+from stoker.config.engine import EngineArgs
+from stoker.contracts.batch import Batch
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems, StartError
 from stoker.graph.lora import adaptable, factors
 from stoker.graph.ops import Weight
-from stoker.llm.lora import peft
-from stoker.llm.lora.adapter import Fitter, LoraAdapter
-from stoker.loader.check import CheckedModel
+from stoker.loader.check import CheckedStart
+from stoker.loader.lora import peft
+from stoker.loader.lora.adapter import Fitter, LoraAdapter
 from stoker.lora.request import LoRARequest
 from stoker.weights.source import WeightValues
 
 USUAL_RANK, MOST_SLOTS = 16, 8  # unless the flags say otherwise
 
 
-class PlannedSlots:
-    def __init__(self, model: CheckedModel, problems: Problems) -> None:
-        self._args = args = model.args
-        self._dtype, self._fitter = model.dtype, Fitter(model)
+class LoraSlots:
+    """The number and rank of a decoder's slots, and the adapters that it starts with."""
+
+    def __init__(self, args: EngineArgs, checked: CheckedStart, problems: Problems) -> None:
+        model = checked.decoder
+        self._args, self._dtype = args, model.dtype
+        self._fitter = Fitter(model, args.lora_target_modules, has_tower=bool(checked.encoder))
         self._max_rank = args.max_lora_rank
         problems += (
             f"--lora-target-modules names {name!r}, but this model has no such layer that can "
@@ -50,10 +55,13 @@ class PlannedSlots:
     def with_room(self, limits: StepLimits) -> StepLimits:
         return replace(limits, max_adapters=self.count, max_adapter_rank=self.rank)
 
+    def new_table(self) -> SlotTable:
+        return SlotTable(self.count, self.values)
+
     def read(
         self, request: LoRARequest, source: Callable[[], peft.Stored] | None = None
     ) -> LoraAdapter:
-        """From the request's path by default. Raises `StartError`."""
+        """Read and check an adapter, by default from the request's path. Raises `StartError`."""
         try:
             path, hub_cache = request.lora_path, self._args.download_dir
             stored = source() if source else peft.open_files(path, hub_cache)
@@ -62,7 +70,7 @@ class PlannedSlots:
             raise StartError(f"The adapter {request.lora_name!r:.200}: {error}") from None
 
     def values(self, adapter: LoraAdapter, slot: int) -> WeightValues:
-        """All of a slot, so that nothing is left of the adapter that was there."""
+        """The weights that fill a whole slot, so that nothing is left of its last adapter."""
 
         @cache
         def zeros(shape: tuple[int, ...]) -> Tensor:
@@ -85,3 +93,37 @@ class PlannedSlots:
                 strict=True,
             )
         }
+
+
+class SlotTable:
+    """Which adapter is in each slot of one replica. The least recently used makes way.
+
+    The scheduler never puts more adapters in a step than there are slots.
+    """
+
+    def __init__(self, count: int, values: Callable[[LoraAdapter, int], WeightValues]) -> None:
+        self._count, self._values = count, values
+        self._slots: dict[bytes, int] = {}  # by key, the least recently used first
+
+    def assign(self, batch: Batch, write: Callable[[WeightValues], None]) -> None:
+        """Give each span its adapter's slot, and `write` the adapters that have none."""
+        wanted = {span.adapter.key: span.adapter for span in batch if span.adapter}
+        for key in wanted.keys() & self._slots.keys():
+            self._slots[key] = self._slots.pop(key)
+        for key, adapter in wanted.items():
+            if key not in self._slots:
+                assert isinstance(adapter, LoraAdapter)
+                slot = self._free_slot()
+                write(self._values(adapter, slot))
+                self._slots[key] = slot
+        for span in batch:
+            span.adapter_slot = self._slots[span.adapter.key] if span.adapter else 0
+
+    def clear(self) -> None:
+        self._slots.clear()
+
+    def _free_slot(self) -> int:
+        """The lowest that holds no adapter, if need be after an eviction. They count from 1."""
+        if len(self._slots) == self._count:
+            del self._slots[next(iter(self._slots))]
+        return min(set(range(1, self._count + 1)).difference(self._slots.values()))

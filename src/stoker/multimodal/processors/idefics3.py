@@ -9,7 +9,7 @@ from PIL import Image
 
 from stoker.checkpoint.config import Config
 from stoker.models.multimodal import Tower
-from stoker.multimodal.processor import Piece, Processor
+from stoker.multimodal.processors.base import Piece, Processor
 
 LONGEST_EDGE = 4096
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"

@@ -9,10 +9,10 @@ from typing import Any
 from stoker.checkpoint.config import Config
 from stoker.errors import StartError
 from stoker.models.multimodal import Tower
-from stoker.multimodal.gemma3 import Gemma3Processor
-from stoker.multimodal.gemma4 import Gemma4Processor
-from stoker.multimodal.idefics3 import Idefics3Processor
-from stoker.multimodal.processor import Processor
+from stoker.multimodal.processors.base import Processor
+from stoker.multimodal.processors.gemma3 import Gemma3Processor
+from stoker.multimodal.processors.gemma4 import Gemma4Processor
+from stoker.multimodal.processors.idefics3 import Idefics3Processor
 
 PROCESSORS: Mapping[str, type[Processor]] = {
     "gemma3": Gemma3Processor,

@@ -6,9 +6,8 @@ import fnmatch
 import hashlib
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,19 +16,19 @@ from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 from stoker.errors import StartError
 from stoker.graph.lora import adaptable
 from stoker.graph.ops import Weight
-from stoker.llm.lora.peft import CONFIG, MERGE, Stored, factor_names
+from stoker.loader.lora.peft import CONFIG, MERGE, Stored, factor_names
+from stoker.loader.model import CheckedModel
 from stoker.lora.request import LoRARequest
 from stoker.models.multimodal import MODULES, VISION_MODULES
 from stoker.weights import stored
-
-if TYPE_CHECKING:
-    from stoker.loader.check import CheckedModel
 
 MAX_SPARE_VALUES = 2**26  # of a tensor that is read only to see that it is zero
 
 
 @dataclass(frozen=True, eq=False)
 class LoraAdapter:
+    """An adapter in the host's memory, checked against the model: the engine's `Adapter`."""
+
     request: LoRARequest
     key: bytes  # a digest of the pairs
     # By the model's matrix: A, and B times its scale, both in the model's dtype.
@@ -41,11 +40,12 @@ class LoraAdapter:
 
 
 class Fitter:
-    """Safe on any thread."""
+    """Fits stored adapters to one model's matrices. Safe on any thread."""
 
-    def __init__(self, model: CheckedModel) -> None:
+    def __init__(self, model: CheckedModel, targets: Sequence[str], *, has_tower: bool) -> None:
+        self._has_tower = has_tower
         self._model, graph = model, model.graph
-        self.matrices = dict.fromkeys(adaptable(graph, model.args.lora_target_modules))
+        self.matrices = dict.fromkeys(adaptable(graph, targets))
         self._by_module = {
             spelling.name.removesuffix(".weight"): matrix
             for matrix in adaptable(graph)
@@ -54,7 +54,7 @@ class Fitter:
         }
 
     def fit(self, request: LoRARequest, files: Stored, max_rank: int | None) -> LoraAdapter:
-        """Raises `StartError`."""
+        """Check the stored adapter and read its tensors. Raises `StartError`."""
         modules = {
             module: names
             for module, names in self._targeted(request, files).items()
@@ -106,7 +106,7 @@ class Fitter:
     def _is_idle(self, module: str, files: Stored, up: str) -> bool:
         """Whether it is part of a tower that is not loaded, or is spare and was never trained."""
         towers = set(module.split(".")) & set(MODULES)
-        if towers and not (self._model.vision and towers & set(VISION_MODULES)):
+        if towers and not (self._has_tower and towers & set(VISION_MODULES)):
             return True
         spare = self._model.graph.harmless
         is_spare = towers or any(fnmatch.fnmatch(f"{module}.weight", each) for each in spare)

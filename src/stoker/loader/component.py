@@ -1,0 +1,168 @@
+"""The unit of a plan: one model with its kernels, its place and its KV cache."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from stoker.backends.base import Backend, Executable, Footprint
+from stoker.config.engine import EngineArgs
+from stoker.contracts.cache import PAGE_TOKENS, CacheLayout, pages_for
+from stoker.contracts.runner import StepLimits
+from stoker.graph import costs
+from stoker.graph.lora import adaptable, with_adapters
+from stoker.graph.ops import AllGather
+from stoker.graph.shard import Layout, check_layout, shard
+from stoker.graph.spec import ModelSpec
+from stoker.loader.devices import CACHE_DTYPES
+from stoker.loader.memory import Demand
+from stoker.loader.model import CheckedModel
+from stoker.loader.placement import Placement, largest, together
+from stoker.machine import describe_bytes
+
+log = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True)
+class Component:
+    """A model that is compiled and sized, and has taken no memory yet."""
+
+    model: CheckedModel
+    spec: ModelSpec  # of the whole model
+    backend: Backend
+    placement: Placement  # the default one is in the engine's process, once for each replica
+    executables: Sequence[Executable]  # of each rank
+    limits: StepLimits  # the spec's, with the context that the cache has room for
+    cache: CacheLayout
+    output_cache_bytes: int = 0  # of the host's memory, in which its results are kept
+
+    @property
+    def keeps_cache(self) -> bool:
+        """Whether its pages outlast a step. An encoder needs only those of one input."""
+        return self.model.role != "encoder"
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks in one replica."""
+        return self.placement.layout.ranks
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        """The most that any rank needs."""
+        return largest(self.executables)
+
+    def demand(self, replicas: int) -> Demand:
+        """What its copies put on the fullest device."""
+        if self.placement.processes > 1:
+            sizes = self.placement.load_on_device(self.executables, self.backend)
+        else:
+            sizes = together([*self.executables] * replicas)
+        outputs = 0 if self.backend.cards else self.output_cache_bytes * replicas
+        fixed_pages = None if self.keeps_cache else pages_for(self.limits.max_tokens)
+        return Demand(sizes.weight_bytes, sizes.workspace_bytes + outputs, sizes.pages, fixed_pages)
+
+    def with_cache(self, cache: CacheLayout, context: int) -> Component:
+        """With its share of the memory, which holds sequences of `context` tokens."""
+        limits = self.limits
+        if self.keeps_cache:
+            limits = replace(limits, max_context=min(context, limits.max_context))
+        return replace(self, cache=cache, limits=limits)
+
+    @cached_property
+    def parameters(self) -> int:
+        return costs.count_parameters(self.model.graph)
+
+    @property
+    def weight_bytes_per_token(self) -> int:
+        return costs.weight_bytes_per_token(self.spec, self.footprint.plain_bits)
+
+    @property
+    def flops_per_token(self) -> int:
+        return costs.flops_per_token(self.model.graph)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of the KV cache on the largest rank."""
+        return self.cache.num_pages * self.footprint.pages.page_bytes
+
+    @property
+    def cache_tokens(self) -> int:
+        """How many tokens the cache holds, in requests of the full context.
+
+        Short requests gain less from layers with a window.
+        """
+        pages = pages_for(self.limits.max_context)
+        return self.cache.num_pages * pages // self._pages_per_context * PAGE_TOKENS
+
+    @property
+    def requests_at_full_context(self) -> float:
+        return self.cache.num_pages / self._pages_per_context
+
+    @property
+    def _pages_per_context(self) -> int:
+        return self.cache.pages_needed(self.limits.max_context, self.limits.max_tokens)
+
+    @property
+    def description(self) -> str:
+        model, count = self.model, self.parameters
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+        return f"{model.source.name} ({model.model_type}, {size} parameters, {model.format})"
+
+    @property
+    def kernels(self) -> str:
+        each = f" for each of {self.placement.layout}" if self.ranks > 1 else ""
+        copies = f", in each of {count} replicas" if (count := self.placement.replicas) > 1 else ""
+        return self.backend.description + each + copies
+
+    @property
+    def memory_description(self) -> str:
+        cache_type = "" if self.spec.cache_dtype == self.spec.dtype else f"{self.spec.cache_dtype} "
+        return (
+            f"{describe_bytes(self.footprint.weight_bytes)} of weights, and up to "
+            f"{describe_bytes(self.cache_bytes)} of {cache_type}KV cache "
+            f"({self.cache_tokens:,} tokens){' on each rank' * (self.ranks > 1)}"
+        )
+
+
+def compile_component(
+    args: EngineArgs,
+    model: CheckedModel,
+    limits: StepLimits,
+    backend: Backend,
+    placement: Placement = Placement(),  # noqa: B008 (it is frozen)
+) -> Component:
+    """Give each rank's share of the model its kernels. The cache has no pages yet."""
+    spec = make_spec(args, model, limits)
+    executables = [backend.compile(share) for share in _shares(spec, placement.layout)]
+    cache = CacheLayout(0, executables[0].pages.groups)
+    return Component(model, spec, backend, placement, executables, limits, cache)
+
+
+def make_spec(args: EngineArgs, model: CheckedModel, limits: StepLimits) -> ModelSpec:
+    """What a backend is to build: the graph, with LoRA slots if the limits ask for them."""
+    graph, formats = model.graph, model.binding.quantizations
+    if model.role == "encoder":  # it samples nothing, and a narrow cache would save nothing
+        return ModelSpec(graph, model.dtype, limits, quantizations=formats)
+    if limits.max_adapters:
+        matrices = adaptable(graph, args.lora_target_modules)
+        graph = with_adapters(graph, matrices, limits.max_adapters, limits.max_adapter_rank)
+    cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
+    return ModelSpec(graph, model.dtype, limits, args.logprobs_mode, formats, cache_dtype)
+
+
+def _shares(spec: ModelSpec, layout: Layout) -> list[ModelSpec]:
+    """The spec of each rank. Warns where the layout does not pay."""
+    check_layout(spec, layout)
+    shares = shard(spec, layout, range(layout.ranks))
+    if layout.by_expert and (layout.tensor == 1 or not any(w.experts for w in spec.graph.weights)):
+        reason = "there is one tensor rank" if layout.tensor == 1 else "this model has no experts"
+        log.warning(f"--enable-expert-parallel has no effect: {reason}.")
+    last = shares[-1].graph
+    if any(isinstance(node, AllGather) and node is not last.logits for node in last.nodes):
+        log.warning(
+            f"Some layers' inputs cannot be split {layout.tensor} ways between their groups, "
+            "so ranks meet twice as often there: --pipeline-parallel-size has no such cost."
+        )
+    return shares

@@ -1,0 +1,83 @@
+"""The runner that an engine drives: a replica's decoder, with its encoder and its LoRA slots."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.runner import Runner, Tag, Watched
+from stoker.errors import EngineError
+from stoker.weights.source import WeightValues
+
+if TYPE_CHECKING:
+    from stoker.loader.lora.slots import SlotTable
+    from stoker.multimodal.encoder import Encoder
+
+
+class ModelRunner:
+    """A `Runner` over the loaded components of one replica.
+
+    The engine says which media and which adapter a span has. This turns them into the input
+    embeddings and the slot numbers that the decoder's backend reads.
+    """
+
+    def __init__(self, decoder: Runner, encoder: Encoder | None, slots: SlotTable | None) -> None:
+        self._decoder, self._encoder, self._slots = decoder, encoder, slots
+        self._runners = [decoder, encoder.runner] if encoder else [decoder]
+        self._num_in_flight = 0
+        self._collected: deque[list[Sample]] = deque()  # early, to make way for an adapter
+
+    def submit(self, batch: Batch) -> None:
+        if self._encoder:
+            self._encoder.embed(batch)
+        if self._slots:
+            self._slots.assign(batch, self._write_adapter)
+        self._decoder.submit(batch)
+        self._num_in_flight += 1
+
+    def collect(self) -> list[Sample]:
+        return self._collected.popleft() if self._collected else self._collect()
+
+    def write(self, values: WeightValues) -> None:
+        for runner in self._runners:
+            runner.write(values)
+
+    def forget_weights(self) -> None:
+        if self._encoder:
+            self._encoder.cache.clear()
+        if self._slots:
+            self._slots.clear()
+        for runner in self._runners:
+            runner.forget_weights()
+
+    def sleep(self, tags: Collection[Tag]) -> None:
+        if self._encoder:
+            self._encoder.cache.clear()
+        for runner in self._runners:
+            runner.sleep(tags)
+
+    def wake(self, tags: Collection[Tag]) -> None:
+        for runner in self._runners:
+            runner.wake(tags)
+
+    def watch(self, on_failure: Callable[[EngineError], None]) -> None:
+        if isinstance(self._decoder, Watched):
+            self._decoder.watch(on_failure)
+
+    def close(self) -> None:
+        with ExitStack() as closing:  # each is closed, whichever raises
+            for runner in reversed(self._runners):
+                closing.callback(runner.close)
+
+    def _collect(self) -> list[Sample]:
+        self._num_in_flight -= 1
+        return self._decoder.collect()
+
+    def _write_adapter(self, values: WeightValues) -> None:
+        """Fill a slot, once no step in flight can still be reading it."""
+        while self._num_in_flight:
+            self._collected.append(self._collect())
+        self._decoder.write(values)
