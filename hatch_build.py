@@ -114,7 +114,7 @@ def build(root: Path, target: str, system: list[str] | None, library: Path) -> N
     linker = system or zig("cc", target)
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
     units = [("program.cpp", f if system else spelled_for_zig(f)) for f in kernel_flags(target)]
-    units += [("team.cpp", []), ("library.cpp", [])]
+    units += [("thread_pool.cpp", []), ("library.cpp", [])]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         (checks := Path(folder, "layout.cpp")).write_text(write_abi(root))
         units.append((str(checks), [f"-I{root / BACKEND / 'kernels'}"]))

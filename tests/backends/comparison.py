@@ -17,7 +17,7 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.checkpoint.quantized import E2M1, LEVELS, NF4, UINT4, Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
 from stoker.graph.select import select_outputs
@@ -100,16 +100,16 @@ def toy_graph():
     """Every expert is chosen, so that rounding cannot change the route."""
     x = ops.Norm(ops.Embed(ops.Weight("table", (VOCABULARY, WIDTH))), None, 1e-6)
     q, k, v = linear(x, "q", WIDTH), linear(x, "k", 2 * HEAD), linear(x, "v", 2 * HEAD)
-    rotation = ops.Rotation(tuple(0.5**i for i in range(HEAD // 2)))
+    rope = ops.RopeTable(tuple(0.5**i for i in range(HEAD // 2)))
     sinks = ops.Weight("sinks", (WIDTH // HEAD,))
     scales = {name: ops.Weight(name, (1,)) for name in ("key_scale", "value_scale")}
-    heads = ops.Attention(q, k, v, rotation, HEAD, 0.3, sinks=sinks, **scales)
+    heads = ops.Attention(q, k, v, rope, HEAD, 0.3, sinks=sinks, **scales)
     x = ops.Norm(ops.Add(x, linear(heads, "o", WIDTH)), ops.Weight("norm", (WIDTH,)), 1e-6)
     route = ops.Route(linear(x, "router", EXPERTS), EXPERTS, renormalise=True)
     gate, up = linear(x, "gate", 80, route), linear(x, "up", 80, route)
     down = linear(ops.Glu(gate, up, ops.Activation("silu")), "down", WIDTH, route)
     logits = linear(ops.Add(x, ops.Combine(down, route)), "head", VOCABULARY)
-    return select_outputs(ops.Graph(logits, TOKENS + 1))
+    return select_outputs(ops.Graph({LOGITS: logits}, TOKENS + 1))
 
 
 @functools.cache

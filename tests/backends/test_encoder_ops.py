@@ -1,4 +1,4 @@
-"""Blocks, given rows, pooling and adapters on toy graphs: each set of kernels against torch."""
+"""Bidirectional ranges, named inputs, pooling and adapters on toy graphs, against torch."""
 
 import functools
 import zlib
@@ -12,7 +12,7 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.backends.torch.backend import plain_cpu_backend
 from stoker.checkpoint.tensors import Tensor
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import POOLED, Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
 from stoker.graph.select import select_outputs
@@ -44,30 +44,31 @@ def linear(x, name, width=WIDTH, route=None):
     return ops.Linear(x, weight, route=route)
 
 
-def attend(x, name, rotation=None, **options):
+def attend(x, name, rope=None, **options):
     queries, keys, values = (linear(x, name + part) for part in "qkv")
-    attended = ops.Attention(queries, keys, values, rotation, HEAD, 0.5, **options)
+    attended = ops.Attention(queries, keys, values, rope, HEAD, 0.5, **options)
     return ops.Add(x, linear(attended, name + "o"))
 
 
 def tower(kind):
-    given = ops.Given(21 + HEAD)
-    x = ops.Clamp(linear(ops.Slice(given, 0, 21), "in"), *(vector(n, 1) for n in ("low", "high")))
-    for unit in (1, 7):
-        x = ops.Add(x, ops.Embed(ops.Weight(f"table {unit}", (7, WIDTH)), digit=(unit, 7)))
+    pixels, turns = ops.Input("pixels", 21), ops.Input("turns", HEAD)
+    x = ops.Clamp(linear(pixels, "in"), *(vector(n, 1) for n in ("low", "high")))
+    for axis in "xy":
+        x = ops.Add(x, ops.Embed(ops.Weight(f"table {axis}", (7, WIDTH)), ops.IntInput(axis)))
     places = ops.Weight("places", (402, WIDTH))
-    x = ops.Add(x, ops.Embed(places, by_position=True, ids=range(-2, 400)))
+    x = ops.Add(x, ops.Embed(places, ops.POSITIONS, held=range(-2, 400)))
     for name in ("gelu", "relu", "tanh"):
-        x = attend(x, name, ops.Slice(given, 21, 21 + HEAD), bidirectional=True, rotation_parts=2)
+        x = attend(x, name, turns, bidirectional=True, rope_parts=2)
         x = ops.Activate(linear(x, name), ops.Activation(name))
     pooled = ops.Pool(x, kind, 3 if kind == "joined" else 1)
     scaled = ops.Scale(linear(pooled, "out"), 0.5, vector("factors"), vector("bias"))
-    return ops.Graph(scaled, 400, ends_in_vectors=True, whole_spans=True)
+    return ops.Graph({POOLED: scaled}, 400, whole_spans=True)
 
 
 def decoder(num_adapters=2):
-    x = ops.Given(WIDTH, ops.Embed(ops.Weight("table", (TOKENS, WIDTH))))
-    x = ops.Add(x, ops.Embed(ops.Weight("second table", (TOKENS, WIDTH)), stand_in=0))
+    x = ops.Input("rows", WIDTH, ops.Embed(ops.Weight("table", (TOKENS, WIDTH))))
+    text_ids = ops.IntInput("text_ids", otherwise="token")
+    x = ops.Add(x, ops.Embed(ops.Weight("second table", (TOKENS, WIDTH)), text_ids))
     route = ops.adapter_route(num_adapters) if num_adapters else None
     for name, options in enumerate(
         [{"window": 9, "bidirectional": True}, {"bidirectional": True}, {}]
@@ -76,7 +77,7 @@ def decoder(num_adapters=2):
         if route:
             term = linear(linear(x, f"a{name}", 4, route), f"b{name}", route=route)
             x = ops.Add(x, ops.Combine(term, route))
-    return select_outputs(ops.Graph(x, 400, ends_in_vectors=True))
+    return select_outputs(ops.Graph({POOLED: x}, 400))
 
 
 def vector(name, width=WIDTH):
@@ -111,18 +112,20 @@ def run(graph, kernels, steps, threads=1):
     vectors = []
     for step in steps:
         runner.submit([span(*each) for each in step])
-        vectors += [sample.vector for sample in runner.collect()]
+        vectors += [sample.outputs[POOLED] for sample in runner.collect()]
     runner.close()
     return np.array(vectors)
 
 
 def picture(sequence, size):
-    rows = [(0, random_rows(f"picture {sequence}", size, 21 + HEAD))]
+    rows, places = random_rows(f"picture {sequence}", size, 21 + HEAD), np.arange(size) ** 2
+    values = {"pixels": rows[:, :21], "turns": rows[:, 21:], "x": places % 7, "y": places // 7 % 7}
+    inputs = {name: [(0, each)] for name, each in values.items()}
     return (
         sequence,
         0,
         size,
-        {"first_output": size - size // 3, "bidirectional_ranges": [(0, size)], "rows": rows},
+        {"first_output": size - size // 3, "bidirectional_ranges": [(0, size)], "inputs": inputs},
     )
 
 
@@ -131,7 +134,13 @@ def prompt(sequence, start=0, end=290, slot=0):
     rows = [
         (max(a, start), random_rows(str(a), b - a, WIDTH)[max(0, start - a) :]) for a, b in runs
     ]
-    return sequence, start, end, {"bidirectional_ranges": runs, "rows": rows, "adapter_slot": slot}
+    inputs = {"rows": rows, "text_ids": [(at, [0] * len(values)) for at, values in rows]}
+    return (
+        sequence,
+        start,
+        end,
+        {"bidirectional_ranges": runs, "inputs": inputs, "adapter_slot": slot},
+    )
 
 
 PICTURES = [picture(0, 300), picture(1, 3), picture(2, 33)]

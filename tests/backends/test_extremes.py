@@ -13,7 +13,7 @@ import pytest
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels, supported_instruction_sets
 from stoker.checkpoint.tensors import Tensor
-from stoker.contracts.batch import NO_TOKEN, Sampling, Span
+from stoker.contracts.batch import LOGITS, NO_TOKEN, Sampling, Span
 from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
@@ -40,7 +40,7 @@ def attend(x, name, window):
 
 
 def tokens_or_rows():
-    return ops.Given(WIDTH, ops.Embed(ops.Weight("table", (VOCABULARY, WIDTH))))
+    return ops.Input("rows", WIDTH, ops.Embed(ops.Weight("table", (VOCABULARY, WIDTH))))
 
 
 @functools.cache
@@ -51,7 +51,9 @@ def toy_graph():
     route = ops.Route(linear(x, "router", EXPERTS), 2, renormalise=True)
     gate, up = linear(x, "gate", 41, route), linear(x, "up", 41, route)
     down = linear(ops.Glu(gate, up, ops.Activation("silu")), "down", WIDTH, route)
-    graph = ops.Graph(linear(ops.Add(x, ops.Combine(down, route)), "head", VOCABULARY), LENGTH)
+    graph = ops.Graph(
+        {LOGITS: linear(ops.Add(x, ops.Combine(down, route)), "head", VOCABULARY)}, LENGTH
+    )
     adapted = [weight for weight in graph.weights if weight.name.startswith("second")]
     return with_adapters(select_outputs(graph), adapted, slots=2, rank=5)
 
@@ -78,7 +80,15 @@ def span(place, start=0, end=LENGTH, *, slot=CLEAN, spoil=None, at=SPOILT):
     rows = [] if spoil is None else [(at, np.full((1, WIDTH), spoil, np.float32))]
     sampling = Sampling(prompt_logprobs=VOCABULARY)
     return Span(
-        tokens, len(tokens), start, end, start, tables, sampling, rows=rows, adapter_slot=slot
+        tokens,
+        len(tokens),
+        start,
+        end,
+        start,
+        tables,
+        sampling,
+        inputs={"rows": rows},
+        adapter_slot=slot,
     )
 
 
@@ -130,7 +140,9 @@ def test_it_reaches_no_earlier_token_and_every_later_one(isa, name, spoil):
 @every_isa
 def test_far_pages_and_positions_give_the_bits_of_near_ones(isa):
     """A window sees the same wherever it is, if the segments fall alike."""
-    graph = select_outputs(ops.Graph(attend(tokens_or_rows(), "only", WINDOW), LIMITS.max_context))
+    graph = select_outputs(
+        ops.Graph({LOGITS: attend(tokens_or_rows(), "only", WINDOW)}, LIMITS.max_context)
+    )
     num_pages, far = 1 << 19, 1 << 24  # over 4 GiB, and beyond the whole numbers of a float32
 
     def samples(runner, origin, pages):
@@ -165,7 +177,7 @@ def odd_sampling(rng, size):
 @every_isa
 @pytest.mark.parametrize("size", [1, 15, 16, 33])
 def test_any_logits_give_a_possible_token_or_none(isa, size):
-    graph = ops.Graph(ops.Select(ops.Given(size)), 2, page_groups=(FULL,))
+    graph = ops.Graph({LOGITS: ops.Select(ops.Input("rows", size))}, 2, page_groups=(FULL,))
     odd = [math.nan, math.inf, -math.inf, 3.4e38, -3.4e38, 1e-45, 0.0, -0.0, 1e30, -200, 1]
     rng, num_drawn = random.Random(size), 0
     with load(graph, isa, threads=1, logprobs_mode="processed_logprobs") as runner:
@@ -174,7 +186,9 @@ def test_any_logits_give_a_possible_token_or_none(isa, size):
             bits = rng.choice([2**size - 1, rng.getrandbits(size)])
             mask = array("I", bits.to_bytes(-(-size // 32) * 4, "little"))
             sampling, tokens = odd_sampling(rng, size), array("i", [size - 1])
-            one = Span(tokens, 0, 0, 1, 0, [], sampling, mask=mask, rows=[(0, logits[None])])
+            one = Span(
+                tokens, 0, 0, 1, 0, [], sampling, mask=mask, inputs={"rows": [(0, logits[None])]}
+            )
             [[(token, logprobs, _)]] = step(runner, one)
 
             ids = sampling.allowed_token_ids or range(size)

@@ -17,7 +17,7 @@ from stoker.backends.torch.kernel_set import KernelSet
 from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from stoker.contracts.runner import StepLimits
-from stoker.graph.ops import Attention, Embed, Graph, Linear, Rotation, Weight
+from stoker.graph.ops import Attention, Embed, Graph, Linear, RopeTable, Weight
 from stoker.graph.select import select_outputs
 from stoker.graph.spec import ModelSpec
 from tests.support.running import ALL_KERNELS, CPU_KERNELS
@@ -45,8 +45,8 @@ class Constant:
         self.logits = np.asarray(logits, np.float32)
         table = Weight("table", (len(logits), 2))
         x = Embed(table)
-        attended = Attention(x, x, x, Rotation((1.0,)), head_size=2, scale=1.0)
-        graph = Graph(Linear(attended, table, Weight("bias", (len(logits),))), 16)
+        attended = Attention(x, x, x, RopeTable((1.0,)), head_size=2, scale=1.0)
+        graph = Graph({"logits": Linear(attended, table, Weight("bias", (len(logits),)))}, 16)
         limits = StepLimits(8 * MAX_SPANS, MAX_SPANS, MAX_SPANS, 16)
         executable = backend_of(kernels).compile(
             ModelSpec(select_outputs(graph), "float32", limits, mode)

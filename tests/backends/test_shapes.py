@@ -10,7 +10,7 @@ import pytest
 from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.backends.torch.backend import plain_cpu_backend
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
@@ -31,14 +31,16 @@ def odd_graph(rng):
     x = ops.Norm(x, ops.Weight("norm", (width,)), 1e-6)
     queries = linear(x, "q", sharing * kv_heads * head)
     keys, values = (linear(x, name, kv_heads * head) for name in "kv")
-    rotation = ops.Rotation(tuple(0.5**i for i in range(head // 2)))
+    rope = ops.RopeTable(tuple(0.5**i for i in range(head // 2)))
     window = rng.choice([None, None, 1, 16, 17])
-    attended = ops.Attention(queries, keys, values, rotation, head, head**-0.5, window=window)
+    attended = ops.Attention(queries, keys, values, rope, head, head**-0.5, window=window)
     x = ops.Add(x, linear(attended, "o", width))
     route = ops.Route(linear(x, "router", experts), rng.choice([1, experts]), renormalise=False)
     gate, up = (linear(x, name, inner, route) for name in ("gate", "up"))
     down = linear(ops.Glu(gate, up, ops.Activation("silu")), "down", width, route)
-    return ops.Graph(linear(ops.Add(x, ops.Combine(down, route)), "head", vocabulary), 999)
+    return ops.Graph(
+        {LOGITS: linear(ops.Add(x, ops.Combine(down, route)), "head", vocabulary)}, 999
+    )
 
 
 def logits(graph, case, kernels, length, step_tokens, threads):

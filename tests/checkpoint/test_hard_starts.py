@@ -17,11 +17,11 @@ BODY = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "logprobs": 1}
 CUT_DURING_A_STEP = """
 import os, sys, threading
 from stoker import LLM
-from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.library import ThreadPool
 from stoker.checkpoint.weight_cache import entries
 
-run, to_cut = Team.run, []
-Team.run = lambda *given: ([os.truncate(each.path, 1 << 20) for each in to_cut], run(*given))
+run, to_cut = ThreadPool.run, []
+ThreadPool.run = lambda *given: ([os.truncate(each.path, 1 << 20) for each in to_cut], run(*given))
 llm = LLM(sys.argv[1], kv_cache_memory_bytes="8M", threads=2)
 [thread.join() for thread in threading.enumerate() if thread.name == "stoker-cache"]
 to_cut += entries()

@@ -16,7 +16,7 @@ import pytest
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.cache import FULL
 from stoker.contracts.runner import StepLimits
 from stoker.distributed.executor import RankGroup
@@ -131,9 +131,9 @@ def test_a_start_tells_of_a_frozen_rank_and_can_be_abandoned(caplog, monkeypatch
 
 
 def test_a_stage_that_waits_for_another_is_seen_to_be_alive():
-    """That goes by the processor time of the thread that submits, and not of its team."""
+    """That goes by the processor time of the thread that submits, and not of its pool."""
     table = Weight("table", (64, 64))
-    source = DummySource(Graph(Linear(Norm(Embed(table), None, 1e-6), table), 8), {}, 0)
+    source = DummySource(Graph({LOGITS: Linear(Norm(Embed(table), None, 1e-6), table)}, 8), {}, 0)
     span = Span(array("i", [1]), 1, 0, 1, 0, [], Sampling())
 
     def load(rank, graph, threads):
@@ -147,8 +147,8 @@ def test_a_stage_that_waits_for_another_is_seen_to_be_alive():
 
     with (
         new_mailboxes(2) as file,
-        load(0, Graph(send := Send(Embed(table)), 8, sends=(send,)), 1) as first,
-        load(1, Graph(Linear(Select(Receive(64)), table), 8), 12) as last,
+        load(0, Graph({"sent": Send(Embed(table))}, 8), 1) as first,
+        load(1, Graph({LOGITS: Linear(Select(Receive(64)), table)}, 8), 12) as last,
         ThreadPoolExecutor(1) as pool,
     ):
         clock = time.pthread_getcpuclockid(pool.submit(threading.get_ident).result())

@@ -13,7 +13,7 @@ import torch
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.config.engine import EngineArgs
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.cache import FULL
 from stoker.contracts.runner import StepLimits
 from stoker.graph.ops import (
@@ -168,7 +168,9 @@ def test_rows_that_fill_many_slots_arrive_whole():
     """They go more than once round the pipe, and every exchange takes several rounds."""
     width, count = 1 << 15, 300
     table, head = Weight("table", (64, width)), Weight("head", (64, width))
-    source = DummySource(Graph(Linear(Norm(Embed(table), None, 1e-6), head), count), {}, 0)
+    source = DummySource(
+        Graph({LOGITS: Linear(Norm(Embed(table), None, 1e-6), head)}, count), {}, 0
+    )
     span = Span(array("i", (n % 64 for n in range(count + 1))), count + 1, 0, count, 0, [], SCORING)
 
     def run(graph, link=None):
@@ -178,14 +180,14 @@ def test_rows_that_fill_many_slots_arrive_whole():
         return runner.collect()
 
     def rank(number):
-        first = Graph(send := Send(Embed(table)), count, sends=(send,))
-        last = Graph(Linear(Select(Receive(width)), head), count)
+        first = Graph({"sent": Send(Embed(table))}, count)
+        last = Graph({LOGITS: Linear(Select(Receive(width)), head)}, count)
         graph = split_tensors((first, last)[number // 2], {}, number % 2, 2)
         return run(graph, Mailboxes(file.fileno(), number, 2))
 
     with new_mailboxes(4) as file, ThreadPoolExecutor(4) as pool:
         *_, samples = pool.map(rank, range(4))
-    assert samples == run(Graph(Linear(Select(Embed(table)), head), count))
+    assert samples == run(Graph({LOGITS: Linear(Select(Embed(table)), head)}, count))
 
 
 @pytest.mark.parametrize("variant", ["llama-tied-biased", "gpt2", "gpt-oss"])

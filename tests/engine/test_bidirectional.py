@@ -1,6 +1,6 @@
 """Media, adapters and prompts that are pooled."""
 
-from stoker.contracts.batch import Sample
+from stoker.contracts.batch import POOLED, Sample
 from stoker.contracts.cache import FULL, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.engine.scheduler import Scheduler
@@ -57,6 +57,6 @@ def test_encoder_inputs_are_packed_whole_and_never_cached():
             for span in batch
         ]
         assert shapes == [(0, n, n, [(0, n)]) for n in expected]
-        scheduler.complete([Sample(0, None, [span.end]) for span in batch])
+        scheduler.complete([Sample(0, None, {POOLED: [span.end]}) for span in batch])
     ends = [(update.vector, update.finish_reason) for update in scheduler.report().updates]
     assert ends == [([n], "stop") for n in lengths]

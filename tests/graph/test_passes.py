@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from stoker.checkpoint.config import Config
+from stoker.contracts.batch import LOGITS
 from stoker.contracts.cache import FULL, RECURRENT, attention_cache
 from stoker.graph.cache_layout import lay_out_pages
 from stoker.graph.fuse import FusedLinear, fuse_linears
@@ -15,7 +16,7 @@ from stoker.graph.ops import (
     Graph,
     Linear,
     Node,
-    Rotation,
+    RopeTable,
     Select,
     Weight,
     ancestry,
@@ -30,7 +31,7 @@ GRAPH = select_outputs(build_graph(Config({"model_type": "llama", **SIZES})))
 
 def test_a_layer_is_four_matrix_passes_and_attention():
     steps = fuse_linears(GRAPH)
-    kinds = [type(step) for step in steps if not isinstance(step, Embed | Rotation | Select)]
+    kinds = [type(step) for step in steps if not isinstance(step, Embed | RopeTable | Select)]
     assert kinds == [FusedLinear, Attention, FusedLinear, FusedLinear, FusedLinear] * 3 + [
         FusedLinear
     ]
@@ -47,9 +48,9 @@ def test_only_output_rows_pass_the_last_attention():
 def stack(layers):
     x, sizes = Embed(Weight("table", (4, 2))), {}
     for window, size in layers:
-        x = Attention(x, x, x, Rotation((1.0,)), 2, 1.0, window)
+        x = Attention(x, x, x, RopeTable((1.0,)), 2, 1.0, window)
         sizes[x] = size
-    return lay_out_pages(Graph(x, 16), sizes.get), sizes
+    return lay_out_pages(Graph({LOGITS: x}, 16), sizes.get), sizes
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -87,7 +88,7 @@ def test_passes_follow_the_traits_of_an_op(has_attention):
     x = Embed(Weight("table", (4, 2)))
     first = Attention(x, x, x, None, 2, 1.0) if has_attention else Recurrence(x)
     last = Recurrence(Linear(first, Weight("inner", (2, 2))))
-    graph = select_outputs(Graph(Linear(last, Weight("head", (4, 2))), 16))
+    graph = select_outputs(Graph({LOGITS: Linear(last, Weight("head", (4, 2)))}, 16))
     assert [node.x for node in graph.of_type(Select)] == [last]
     assert lay_out_pages(graph, lambda layer: 8).groups == (FULL,) * has_attention
     assert len(possible_cuts(graph)) == 1

@@ -3,6 +3,7 @@
 import pytest
 
 from stoker.checkpoint.config import Config
+from stoker.contracts.batch import LOGITS
 from stoker.graph.cache_layout import lay_out_pages
 from stoker.graph.ops import (
     Add,
@@ -59,7 +60,7 @@ def test_a_route_from_before_the_last_attention_is_taken_again():
     mixed = Combine(early, route)
     attended = Attention(mixed, mixed, mixed, None, 2, 1.0)
     late = Linear(attended, Weight("late", (2, 2), experts=3), route=route)
-    graph = select_outputs(Graph(Combine(Add(early, late), route), 16))
+    graph = select_outputs(Graph({LOGITS: Combine(Add(early, late), route)}, 16))
     assert rows(graph)[graph.logits] == (True, False)
     assert sum(isinstance(node, Route) for node in graph.nodes) == 2
 

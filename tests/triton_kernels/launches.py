@@ -54,7 +54,7 @@ def launches(config):
             *(call for x in layers.values() for call in attention_calls(x, rows, dtype)),
             *(call for x in products.values() for call in product_calls(x, rows, dtype)),
             *(call for x in others.values() for call in small_calls(x, rows, dtype)),
-            ("sample", partial(sample, min(rows, 256), graph.logits.width, dtype)),
+            ("sample", partial(sample, min(rows, 256), graph.vocab_size, dtype)),
         ]
         yield from ((f"{name} {size} {label}", call) for label, call in calls)
 
@@ -137,8 +137,11 @@ def small_calls(node, rows, dtype):
             yield f"norm {node.width} residual", partial(call, residual=x.float())
         case ops.Glu():
             yield "activate", partial(activate.activate, x, node.activation, x)
-        case ops.Rotation():
-            yield "rotation", partial(rotary.rotation, integers(rows), empty(node.width // 2), 1.0)
+        case ops.RopeTable():
+            yield (
+                "rope_table",
+                partial(rotary.rope_table, integers(rows), empty(node.width // 2), 1.0),
+            )
         case ops.Route():
             yield "route", partial(routing.route, x, node.k, node.renormalise)
             yield "group", partial(routing.group, integers(rows, node.k), node.width)

@@ -17,7 +17,7 @@ HEAVY = (
 )
 REST = (
     "120b bf16 decode (attend 64 plain|rotate_and_cache 64 e4m3|norm 2880 residual|activate"
-    "|rotation|route|group|combine|sample|linear 2880x4096 nf4)$"
+    "|rope_table|route|group|combine|sample|linear 2880x4096 nf4)$"
 )
 
 

@@ -72,9 +72,9 @@ def test_combine(dtype):
     assert_close(routing.combine(x, weights), ops.combine(x, weights))
 
 
-def test_rotation():
+def test_rope_table():
     arguments = integers([0, 1, 131071]), torch.logspace(0, -5, 12), 1.3
-    assert_close(rotary.rotation(*arguments), ops.rotation(*arguments))
+    assert_close(rotary.rope_table(*arguments), ops.rope_table(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -87,15 +87,13 @@ def test_rotation():
 )
 def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, rotated):
     q, k, v = (rows_apart(4, count * size, dtype) for count in (heads, kv_heads, kv_heads))
-    slots, rotation = integers([47, NO_SLOT, 0, 16]), rows_apart(4, size) if rotated else None
+    slots, rope = integers([47, NO_SLOT, 0, 16]), rows_apart(4, size) if rotated else None
     norms = {"query_norm": torch.randn(size), "key_norm": torch.randn(size)} if normed else {}
     options = {**norms, "normalise_values": normed, "eps": 1e-2}
 
     def run(kernels, k, v):
         entries = torch.zeros(3, 2, kv_heads, 16, size, dtype=dtype).permute(0, 3, 1, 2, 4)
-        return kernels.rotate_and_cache(
-            q, k, v, Cache(entries), slots, rotation, **options
-        ), entries
+        return kernels.rotate_and_cache(q, k, v, Cache(entries), slots, rope, **options), entries
 
     for k_and_v in (k, v), (None, None):
         for actual, expected in zip(run(rotary, *k_and_v), run(ops, *k_and_v), strict=True):

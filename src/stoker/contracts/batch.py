@@ -11,10 +11,20 @@ from stoker.contracts.cache import NO_SLOT
 
 if TYPE_CHECKING:
     import numpy as np
-    from numpy.typing import NDArray
+    from numpy.typing import ArrayLike, NDArray
+
+    # Values for some of a span's tokens: runs of consecutive ones, each with its first position.
+    # A run is float32 [tokens, width] for an input of rows, and int32 [tokens] for one of integers.
+    Runs = Sequence[tuple[int, ArrayLike]]
 
 
 NO_TOKEN = -1  # sampled when no token is possible: all are masked, or the logits are not finite
+
+# The names of inputs and outputs that several families' graphs have.
+TOKEN_TYPE_IDS = "token_type_ids"  # in: which text of a pair a token belongs to
+LOGITS = "logits"  # out: what tokens are sampled from
+HIDDEN_STATES = "hidden_states"  # out: the last layer's, as a head reads them
+POOLED = "pooled"  # out: a sequence's embedding, or its classifier's scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,12 +107,12 @@ class Span:
     # later span may start from the written one at `end`, or before any of the drafts.
     state_slots: tuple[int, int] = (NO_SLOT, NO_SLOT)
     # The engine says which media and adapter the span has. A runner that wraps the backend's turns
-    # them into `rows` and `adapter_slot`, which are all that a backend reads.
+    # them into `inputs` and `adapter_slot`, which are all that a backend reads.
     media: Sequence[MultimodalItem] = ()
     adapter: Adapter | None = None
-    # Embeddings that are given, each run as its first position and its [tokens, width] values.
-    # They lie within the span.
-    rows: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    # The graph's named inputs, within the span. A token with no value gets the input's default,
+    # and a graph ignores the names that it lacks, as one stage of a pipeline may.
+    inputs: Mapping[str, Runs] = field(default_factory=dict)
     adapter_slot: int = 0  # 0 is the base model
 
 
@@ -121,10 +131,10 @@ class TokenLogprobs(NamedTuple):
 class Sample(NamedTuple):
     """What a step yields for one output position."""
 
-    token_id: int
+    token_id: int  # `NO_TOKEN` from a graph without logits
     logprobs: TokenLogprobs | None
-    # From a graph that ends in vectors rather than logits, which samples no token.
-    vector: NDArray[np.float32] | None = None
+    # The position's row of each named output but the logits, if the graph has any.
+    outputs: Mapping[str, NDArray[np.float32]] | None = None
 
 
 def last_visible(span: Span) -> list[int]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.contracts.batch import Adapter, MultimodalItem, Sampling, TokenLogprobs
 from stoker.engine.constraint import Constraint
 from stoker.errors import StokerError
+
+if TYPE_CHECKING:
+    from stoker.contracts.batch import Runs
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -35,6 +38,8 @@ class Request:
     pools: bool = False  # with no `max_tokens`: wants the vector of the prompt's last position
     # The whole prompt attends to itself, so it runs in one step and never comes from the cache.
     is_bidirectional: bool = False
+    # `Span.inputs` for such a prompt, and no other: the prefix cache knows nothing of them.
+    inputs: Mapping[str, Runs] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -51,7 +56,7 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None
     is_invalid: bool = False  # with an error: the request has asked for the impossible
-    vector: Any = None  # of a request that pools: `Sample.vector`
+    vector: Any = None  # of a request that pools: its `POOLED` output
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import isnan
 from operator import attrgetter
 
-from stoker.contracts.batch import NO_TOKEN, MultimodalItem, Sample, Span, TokenLogprobs
+from stoker.contracts.batch import NO_TOKEN, POOLED, MultimodalItem, Sample, Span, TokenLogprobs
 from stoker.contracts.cache import NO_SLOT
 from stoker.engine.messages import FinishReason, Request, Update, request_error
 from stoker.errors import EngineError, RequestError
@@ -85,7 +85,7 @@ class SequenceState:
             adapter=self.request.adapter,
         )
         if self.request.is_bidirectional:
-            span.bidirectional_ranges = [(0, end)]
+            span.bidirectional_ranges, span.inputs = [(0, end)], self.request.inputs
         elif self.request.media:
             span.media = self.media_within(span.start, end)
             span.bidirectional_ranges = [
@@ -152,7 +152,7 @@ class SequenceState:
         """Take in a span's samples. There is no update until the whole prompt is done."""
         self.num_awaited -= len(samples)
         if self.request.pools and samples:
-            vector = samples[0].vector
+            vector = outputs[POOLED] if (outputs := samples[0].outputs) else None
             self.is_poisoned = vector is not None and isnan(vector[0])  # a norm spreads it to all
             return replace(self._update([], None, "stop"), vector=vector)
         for index, (token_id, logprobs, _) in enumerate(samples):

@@ -39,7 +39,8 @@ def fuse_linears(
     terms = adapter_terms(graph) if adapters else {}
     taken_in = {node for term in terms.values() for node in (term.down, term.up, term.combine)}
     taken_in -= {x.x for x in graph.nodes if isinstance(x, Linear) and x not in taken_in}
-    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    readers: defaultdict[Node, list[Node | None]] = defaultdict(list)
+    readers |= {x: [None] for x in graph.outputs.values()}  # the runner reads these
     siblings: defaultdict[object, list[Linear]] = defaultdict(list)
     for node in graph.nodes:
         for x in node.inputs:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from stoker.graph import ops
 from stoker.graph.ops import Add, Combine, Graph, Linear, Node, Route, Weight
-from stoker.weights.binding import matrix_roles
+from stoker.graph.roles import matrix_roles
 
 
 class Factors(NamedTuple):
@@ -65,7 +64,7 @@ def with_adapters(graph: Graph, matrices: Collection[Weight], slots: int, rank: 
             down, up = factors(node.weight, slots, rank)
             change = Linear(Linear(new[node.x], down, route=on), up, route=on)
             new[node] = Add(new[node], Combine(change, on))
-    return replace(graph, logits=new[graph.logits])
+    return graph.rewired(new)
 
 
 def is_adapter_route(route: Route | None) -> bool:
@@ -76,7 +75,7 @@ def is_adapter_route(route: Route | None) -> bool:
 
 def adapter_terms(graph: Graph) -> dict[Node, Term]:
     """By linear layer, where only the sum is read. Tensor ranks may gather a layer first."""
-    reads = Counter(x for node in graph.nodes for x in node.inputs)
+    reads = graph.num_reads
     terms: dict[Node, Term] = {}
     for node in graph.nodes:
         match node:

@@ -2,16 +2,21 @@
 
 A node is an op and also its result: a matrix with one row for each token and `width` columns.
 Nodes hold their inputs and name the weights they expect, so building one reads no tensor.
+
+A graph reads each token's id and position, and any named inputs: an `Input` for a row, an
+`IntInput` for an integer. It ends in named outputs.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
+from stoker.contracts.batch import LOGITS
 from stoker.contracts.cache import CacheSpec, attention_cache
 
 
@@ -49,6 +54,17 @@ class Activation:
     kind: Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "clamped"]
     alpha: float = 0.0
     limit: float = 0.0
+
+
+@dataclass(frozen=True)
+class IntInput:
+    """An integer for each token: its value in `Span.inputs[name]`, or else the default."""
+
+    name: str | None
+    otherwise: Literal["zero", "token", "position"] = "zero"
+
+
+TOKEN_IDS, POSITIONS = IntInput(None, "token"), IntInput(None, "position")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,27 +114,27 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Embed(Node):
-    table: Weight  # a row for each token id, or for each position
-    by_position: bool = False
-    ids: range | None = None  # the only tokens that the table has, from row 0; others give zeros
-    # For a token that holds several numbers, as (unit, base): its id is `token // unit % base`.
-    digit: tuple[int, int] | None = None
-    stand_in: int | None = None  # takes the place of each token whose row is given
+class Input(Node):
+    """The rows of `Span.inputs[name]`. A token with none has its row of `otherwise`, or zeros."""
 
-    def _width(self) -> int:
-        return self.table.shape[1]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Given(Node):
-    """The rows of `Span.rows`. Any other token has its row of `otherwise`, or zeros."""
-
+    name: str
     columns: int
     otherwise: Node | None = None
 
     def _width(self) -> int:
         return self.columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embed(Node):
+    """For each token, the row of a table that its integer picks."""
+
+    table: Weight
+    ids: IntInput = TOKEN_IDS
+    held: range | None = None  # the only ids that the table has, from row 0; others give zeros
+
+    def _width(self) -> int:
+        return self.table.shape[1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -253,11 +269,12 @@ class Slice(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rotation(Node):
+class RopeTable(Node):
     """The cosines of `position * frequencies`, then the sines, all times `magnitude`."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
+    positions: IntInput = POSITIONS  # these turn the heads, and do not move a token in the cache
 
     def _width(self) -> int:
         return 2 * len(self.frequencies)
@@ -277,7 +294,7 @@ class Attention(Node):
     queries: Node
     keys: Node | None  # None, like the values, in a layer that reads the cache of `borrows`
     values: Node | None
-    rotation: Node | None  # rows like those of a `Rotation`
+    rope: Node | None  # rows like those of a `RopeTable`
     head_size: int
     scale: float
     window: int | None = None
@@ -290,7 +307,7 @@ class Attention(Node):
     value_scale: Weight | None = None
     borrows: Attention | None = None  # an earlier layer with the same window and head size
     bidirectional: bool = False  # within each of `Span.bidirectional_ranges`
-    rotation_parts: int = 1  # a head turns as so many heads, each by its part of `rotation`
+    rope_parts: int = 1  # a head turns as so many heads, each by its part of `rope`
 
     @property
     def cache(self) -> CacheSpec | None:
@@ -390,27 +407,56 @@ def ancestry(nodes: Iterable[Node]) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
-    logits: Node
+    """A model, or one rank's part of it: its outputs and all the nodes that they depend on.
+
+    A token is sampled from the output called `LOGITS`, and any other is returned in
+    `Sample.outputs`. The outputs of a pipeline's stage before the last are all `Send` nodes.
+    """
+
+    outputs: Mapping[str, Node]
     max_context: int  # what the model was made for
     harmless: tuple[str, ...] = ()  # shell patterns for tensors that a checkpoint may have in vain
     # What a checkpoint may have in place of the `model.` that starts a name, the published first.
     prefixes: tuple[str, ...] = ("model.",)
     notices: tuple[str, ...] = ()  # sentences for the user, such as which parts are left out
-    # A stage before the last ends in these and yields no samples. Its `logits` is the last of them.
-    sends: tuple[Node, ...] = ()
     page_groups: tuple[CacheSpec, ...] = ()  # given where several ranks must agree on them
-    ends_in_vectors: bool = False  # the rows of `logits` are the samples, and no token is sampled
     whole_spans: bool = False  # each span is a whole sequence, so no cache outlasts its layer
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestry([self.logits, *self.sends])
+        return ancestry(self.outputs.values())
 
     @cached_property
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for node in self.nodes for weight in node.weights))
+
+    @cached_property
+    def inputs(self) -> dict[str, int | None]:
+        """The named inputs, each with the width of its rows, or None for integers."""
+        fields = (value for node in self.nodes for value in vars(node).values())
+        integers = (each.name for each in fields if isinstance(each, IntInput) and each.name)
+        return {node.name: node.width for node in self.of_type(Input)} | dict.fromkeys(integers)
+
+    @property
+    def logits(self) -> Node | None:
+        return self.outputs.get(LOGITS)
+
+    @property
+    def returned(self) -> dict[str, Node]:
+        """The outputs whose rows a runner gives back with its samples."""
+        outputs = self.outputs.items()
+        return {name: x for name, x in outputs if name != LOGITS and not isinstance(x, Send)}
+
+    @cached_property
+    def num_reads(self) -> Counter[Node]:
+        """How often each node's result is needed: by other nodes, and as an output."""
+        return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs.values()])
+
+    def rewired(self, new: Mapping[Node, Node]) -> Graph:
+        """A copy that ends in `new[x]` for each output `x` that is in `new`."""
+        return replace(self, outputs={name: new.get(x, x) for name, x in self.outputs.items()})
 
     @property
     def mixers(self) -> list[Node]:
@@ -423,9 +469,9 @@ class Graph:
     @property
     def vocab_size(self) -> int:
         """Of the tokens that go in."""
-        return self.of_type(Embed)[0].table.shape[0] if self.ends_in_vectors else self.logits.width
+        return self.logits.width if self.logits else self.of_type(Embed)[0].table.shape[0]
 
     @property
     def has_position_table(self) -> bool:
         """If so, no sequence can be longer than `max_context`, whatever the user allows."""
-        return any(node.by_position for node in self.of_type(Embed))
+        return any(node.ids == POSITIONS for node in self.of_type(Embed))

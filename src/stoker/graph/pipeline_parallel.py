@@ -22,12 +22,13 @@ def possible_cuts(graph: Graph) -> list[Cut]:
     A layer that borrows a cache stays in the stage of the layer that writes it.
     """
     last_reader = {x: node for node in graph.nodes for x in node.inputs}
+    outputs = set(graph.outputs.values())  # which the last stage gives, wherever they are made
     borrowed = {layer.borrows for layer in graph.of_type(Attention)}
     live: list[Node] = []
     best: list[Cut | None] = []  # after each mixer
     work = 0
     for position, node in enumerate(graph.nodes[:-1], 1):
-        live = [x for x in live if last_reader[x] is not node]
+        live = [x for x in live if x in outputs or last_reader[x] is not node]
         live += [] if _is_free(node) else [node]
         work += _work(node)
         if node.mixes_tokens:
@@ -56,8 +57,8 @@ def _stage(graph: Graph, start: Cut, end: Cut) -> Graph:
     new: dict[Node, Node] = {x: Receive(x.width) for x in start.crossing}
     for node in graph.nodes[start.position : end.position]:
         new[node] = node.rewired(new)
-    sends = tuple(Send(new[x]) for x in end.crossing)
-    return replace(graph, logits=sends[-1] if sends else new[graph.logits], sends=sends)
+    sends = {f"sent {number}": Send(new[x]) for number, x in enumerate(end.crossing)}
+    return replace(graph, outputs=sends) if sends else graph.rewired(new)
 
 
 def _is_free(node: Node) -> bool:

@@ -1,9 +1,8 @@
-"""Computes logits only for the tokens that need them."""
+"""Computes a graph's outputs only for the tokens that need them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from stoker.graph.ops import Combine, Graph, Node, Pool, Route, Select, ancestry
 
@@ -32,7 +31,7 @@ def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph
     for node in graph.nodes:  # in order, which keeps the linears that will be fused together
         if node not in for_all_tokens:
             select(node)
-    return replace(graph, logits=select(graph.logits))
+    return graph.rewired({x: select(x) for x in graph.outputs.values()})
 
 
 def _routed(graph: Graph) -> set[Node]:

@@ -9,7 +9,6 @@ out by token. Every rank computes the rest, which is small, for itself.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -34,8 +33,7 @@ def split_tensors(
     split = _Split(graph, forms, rank, ranks, by_expert)
     for node in graph.nodes:
         split.add(node)
-    logits = split.gathered(graph.logits) or split.whole[graph.logits]
-    return replace(graph, logits=logits, sends=tuple(split.whole[node] for node in graph.sends))
+    return graph.rewired({x: split.gathered(x) or split.whole[x] for x in graph.outputs.values()})
 
 
 def deal(count: int, ranks: int, unit: int = 1) -> list[range] | None:
@@ -54,8 +52,8 @@ def deal_heads(layer: Attention, ranks: int) -> list[range]:
         return runs
     return [
         range(kv_head * sharing + run.start, kv_head * sharing + run.stop)
-        for kv_head, team in enumerate(deal(ranks, layer.num_kv_heads) or ())
-        for run in deal(sharing, len(team)) or ()
+        for kv_head, group in enumerate(deal(ranks, layer.num_kv_heads) or ())
+        for run in deal(sharing, len(group)) or ()
     ]
 
 
@@ -70,7 +68,7 @@ class _Split:
         # This rank's term of the sum that is a node's result. A reader may go on from the term and
         # leave the sum for later, but only the sole reader, since a sum may write over its term.
         self._terms: dict[Node, Node] = {}
-        self._readers = Counter(x for node in graph.nodes for x in node.inputs)
+        self._num_reads = graph.num_reads
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
         # A further plain reader of a wide node, such as an adapter, splits it like the first.
         self._first_runs: dict[Node, list[range] | None] = {}
@@ -79,7 +77,7 @@ class _Split:
 
     def add(self, node: Node) -> None:
         if term := self._term(node):
-            if self._readers[node] == 1:
+            if self._num_reads[node] == 1:
                 self._terms[node] = term
             self.whole[node] = AllReduce(term)
             return
@@ -116,10 +114,10 @@ class _Split:
 
     def _term(self, node: Node) -> Node | None:
         match node:
-            case ops.Embed(by_position=False):
+            case ops.Embed() if node.ids != ops.POSITIONS:
                 if runs := deal(node.table.shape[0], self._ranks, GROUP_MULTIPLE):
                     ids = runs[self._rank]
-                    return replace(node, table=_share(node.table, outputs=ids), ids=ids)
+                    return replace(node, table=_share(node.table, outputs=ids), held=ids)
             case Combine(x=Linear() as down) if self._is_wide(down.x) and (
                 self._by_expert or down not in self._terms
             ):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Attention, Node, Rotation, Weight
+from stoker.graph.ops import Attention, Node, RopeTable, Weight
 from stoker.models import blocks, rope
 from stoker.models.blocks import MAX_HEAD_SIZE, Block, linear, norm_eps
 
@@ -43,7 +43,7 @@ def attend(
     x: Node,
     name: str,
     heads: Heads,
-    rotation: Rotation,
+    cos_sin: RopeTable,
     *,
     bias: bool = False,
     has_v_proj: bool = True,
@@ -53,7 +53,7 @@ def attend(
     queries = linear(x, f"{name}.q_proj", heads.num_query * heads.size, bias=bias)
     keys = linear(x, f"{name}.k_proj", heads.num_kv * heads.size, bias=bias)
     values = linear(x, f"{name}.v_proj", keys.width, bias=bias) if has_v_proj else keys
-    return Attention(queries, keys, values, rotation, heads.size, **options, **cache_scales(name))
+    return Attention(queries, keys, values, cos_sin, heads.size, **options, **cache_scales(name))
 
 
 def self_attention(
@@ -66,7 +66,7 @@ def self_attention(
     windows: list[int | None] | None = None,
 ) -> Block:
     heads = attention_heads(config)
-    rotation = rope.rotation(rope.rope_parameters(config), heads.size)
+    cos_sin = rope.rope_table(rope.rope_parameters(config), heads.size)
 
     def block(x: Node, name: str, layer: int) -> Node:
         name = f"{name}.self_attn"
@@ -74,7 +74,7 @@ def self_attention(
             x,
             name,
             heads,
-            rotation,
+            cos_sin,
             bias=qkv_bias,
             scale=heads.size**-0.5,
             window=windows[layer] if windows else None,

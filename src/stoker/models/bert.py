@@ -5,7 +5,20 @@ from __future__ import annotations
 from functools import partial
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Activate, Activation, Add, Attention, Embed, Graph, Node, Norm, Weight
+from stoker.contracts.batch import HIDDEN_STATES, TOKEN_TYPE_IDS
+from stoker.graph.ops import (
+    POSITIONS,
+    Activate,
+    Activation,
+    Add,
+    Attention,
+    Embed,
+    Graph,
+    IntInput,
+    Node,
+    Norm,
+    Weight,
+)
 from stoker.models.blocks import activation, layers, linear
 
 dense = partial(linear, bias=True)
@@ -14,7 +27,6 @@ HARMLESS = (
     *("*embeddings.position_ids", "*embeddings.token_type_ids", "*pooler.dense.*"),
     *("cls.*", "lm_head.*"),  # the heads of pre-training
 )
-MAX_TOKEN_TYPES = 16
 
 
 def build(config: Config) -> Graph:
@@ -27,7 +39,7 @@ def classifier(x: Node, num_labels: int) -> Node:
 
 
 def encoder(config: Config, prefix: str, first_position: int) -> Graph:
-    """A token of the type `t` is given as its id plus `t` times the size of the vocabulary."""
+    """The graph, up to each token's hidden state. `prefix` is where checkpoints have it."""
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     if width % heads:
         raise config.invalid("num_attention_heads", f"a divisor of hidden_size, {width}")
@@ -52,13 +64,13 @@ def encoder(config: Config, prefix: str, first_position: int) -> Graph:
     def table(name: str, rows: int) -> Weight:
         return Weight(f"model.embeddings.{name}_embeddings.weight", (rows, width))
 
-    words = config.count("vocab_size", maximum=2**31 // MAX_TOKEN_TYPES - 1)
-    types = config.count("type_vocab_size", 2, maximum=MAX_TOKEN_TYPES)
+    words = config.count("vocab_size")
+    types = config.count("type_vocab_size", 2)
     places = config.count("max_position_embeddings", 512, minimum=first_position + 1)
     positions = range(-first_position, places - first_position)
-    x: Node = Embed(table("word", words), digit=(1, words))
-    x = Add(x, Embed(table("token_type", types), digit=(words, types)))
-    x = Add(x, Embed(table("position", places), by_position=True, ids=positions))
+    x: Node = Embed(table("word", words))
+    x = Add(x, Embed(table("token_type", types), IntInput(TOKEN_TYPE_IDS)))
+    x = Add(x, Embed(table("position", places), POSITIONS, held=positions))
     x = norm(x, "model.embeddings")
     for layer in layers(config):
         name = f"model.encoder.layer.{layer}"
@@ -70,4 +82,4 @@ def encoder(config: Config, prefix: str, first_position: int) -> Graph:
         inner = dense(x, f"{name}.intermediate.dense", config.count("intermediate_size"))
         activated = Activate(inner, activation(config, default="gelu"))
         x = add_and_norm(x, activated, f"{name}.output")
-    return Graph(x, positions.stop, HARMLESS, (prefix, ""), ends_in_vectors=True, whole_spans=True)
+    return Graph({HIDDEN_STATES: x}, positions.stop, HARMLESS, (prefix, ""), whole_spans=True)

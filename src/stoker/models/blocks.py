@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stoker.checkpoint.config import Config
+from stoker.contracts.batch import LOGITS
 from stoker.graph.ops import Activation, Add, Embed, Glu, Graph, Linear, Node, Norm, Weight
+from stoker.graph.roles import own_head
 from stoker.models import rope
-from stoker.weights.ties import own_head
 
 Block = Callable[[Node, str, int], Node]  # of its input, its layer's name and its layer's number
 
@@ -78,7 +79,7 @@ def decoder(config: Config, attention: Block, mlp: Block) -> Graph:
         x = Add(x, attention(norm(x, f"{name}.input_layernorm", config), name, layer))
         x = Add(x, mlp(norm(x, f"{name}.post_attention_layernorm", config), name, layer))
     return Graph(
-        logits=head(norm(x, "model.norm", config), table, config),
+        {LOGITS: head(norm(x, "model.norm", config), table, config)},
         max_context=rope.max_context(config, rope.rope_parameters(config)),
         harmless=HARMLESS,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from stoker.checkpoint.config import Config
+from stoker.contracts.batch import LOGITS
 from stoker.graph.ops import Activation, Embed, Graph, Node, Scale, SoftCap, Weight
 from stoker.models import blocks, rope
 from stoker.models.attention import LAYER_TYPES, sliding_windows
@@ -60,4 +61,4 @@ def finish(x: Node, table: Weight, config: Config, harmless: tuple[str, ...] = (
     if config.has("final_logit_softcapping"):
         logits = SoftCap(logits, config.number("final_logit_softcapping"))
     context = config.count("max_position_embeddings")  # it already counts any RoPE scaling
-    return Graph(logits, context, harmless=(*blocks.HARMLESS, *harmless))
+    return Graph({LOGITS: logits}, context, harmless=(*blocks.HARMLESS, *harmless))

@@ -18,8 +18,8 @@ def build(whole: Config) -> Graph:
         raise config.invalid("attn_logit_softcapping", "null, since capped scores are unsupported")
     norm = partial(blocks.norm, config=config, offset=1.0)  # every norm multiplies by 1 + weight
     heads, bias = attention_heads(config), config.flag("attention_bias")
-    rotations = {
-        sliding: rope.rotation(gemma.rope_parameters(config, sliding=sliding), heads.size)
+    rope_tables = {
+        sliding: rope.rope_table(gemma.rope_parameters(config, sliding=sliding), heads.size)
         for sliding in (False, True)
     }
 
@@ -28,7 +28,7 @@ def build(whole: Config) -> Graph:
             x,
             name,
             heads,
-            rotations[window is not None],
+            rope_tables[window is not None],
             bias=bias,
             scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
             window=window,

@@ -17,7 +17,7 @@ from stoker.graph.ops import (
     Graph,
     Node,
     Norm,
-    Rotation,
+    RopeTable,
     Route,
     Scale,
     Slice,
@@ -101,8 +101,8 @@ def _attention(config: Config, windows: list[int | None], first_shared: int) -> 
     owners: dict[int | None, Attention] = {}  # for each window, the last layer with a cache
 
     @cache
-    def rotation(sliding: bool, head_size: int) -> Rotation:
-        return rope.rotation(gemma.rope_parameters(config, sliding=sliding), head_size)
+    def rope_table(sliding: bool, head_size: int) -> RopeTable:
+        return rope.rope_table(gemma.rope_parameters(config, sliding=sliding), head_size)
 
     def block(x: Node, name: str, layer: int) -> Node:
         window = windows[layer]
@@ -114,7 +114,7 @@ def _attention(config: Config, windows: list[int | None], first_shared: int) -> 
                 x,
                 name,
                 heads,
-                rotation(sliding, heads.size),
+                rope_table(sliding, heads.size),
                 bias=bias,
                 has_v_proj=sliding or not config.flag("attention_k_eq_v"),
                 scale=1.0,

@@ -11,20 +11,28 @@ from stoker.graph.ops import (
     Attention,
     Clamp,
     Embed,
-    Given,
     Glu,
+    Input,
+    IntInput,
     Linear,
     Node,
     Norm,
     Pool,
     Scale,
-    Slice,
     Weight,
 )
 from stoker.models import blocks, gemma, text_config
 from stoker.models.attention import attention_heads
 from stoker.models.blocks import norm, norm_eps
-from stoker.models.multimodal import Tower, either, tower_graph
+from stoker.models.multimodal import (
+    PATCH_ROPE,
+    PATCH_X,
+    PATCH_Y,
+    PIXEL_VALUES,
+    Tower,
+    either,
+    tower_graph,
+)
 from stoker.models.rope import rope_parameters
 
 DEFAULTS = {
@@ -39,7 +47,6 @@ DEFAULTS = {
     "max_position_embeddings": 131_072,
     "rope_theta": 100,
 }
-MOST_POSITIONS = 2**15  # along a side, so that a patch's token fits in 31 bits
 _TOWER, _PROJECTION = "model.vision_tower", "model.embed_vision.embedding_projection"
 
 
@@ -62,14 +69,13 @@ def _transformer(config: Config, text: Config) -> Tower:
     head_size = attention_heads(config).size
     if head_size % 4:
         raise config.invalid("head_dim", "a multiple of 4")
-    given = Given(3 * patch**2 + head_size)
-    pixels, rotation = Slice(given, 0, 3 * patch**2), Slice(given, 3 * patch**2, given.width)
-    stride = config.count("position_embedding_size", 10_240, maximum=MOST_POSITIONS)
+    pixels, cos_sin = Input(PIXEL_VALUES, 3 * patch**2), Input(PATCH_ROPE, head_size)
+    stride = config.count("position_embedding_size", 10_240)
     table = (f"{_TOWER}.patch_embedder.position_embedding_table",)
     x = _positions(table, stride, width, stacked=True)
     x = Add(x, blocks.linear(pixels, f"{_TOWER}.patch_embedder.input_proj", width))
     for layer in blocks.layers(config):
-        x = _layer(x, f"{_TOWER}.encoder.layers.{layer}", rotation, config)
+        x = _layer(x, f"{_TOWER}.encoder.layers.{layer}", cos_sin, config)
 
     x = Pool(x, "mean")
     if config.flag("standardize"):  # `(x * root - bias) * scale`, with both signs turned
@@ -93,7 +99,7 @@ def _transformer(config: Config, text: Config) -> Tower:
     )
 
 
-def _layer(x: Node, name: str, rotation: Node, config: Config) -> Node:
+def _layer(x: Node, name: str, cos_sin: Node, config: Config) -> Node:
     def clamp(x: Node, name: str) -> Node:
         if not config.flag("use_clipped_linears"):
             return x
@@ -108,7 +114,7 @@ def _layer(x: Node, name: str, rotation: Node, config: Config) -> Node:
         linear(normed, "self_attn.q_proj", heads.num_query * heads.size),
         linear(normed, "self_attn.k_proj", heads.num_kv * heads.size),
         linear(normed, "self_attn.v_proj", heads.num_kv * heads.size),
-        rotation,
+        cos_sin,
         heads.size,
         scale=1.0,
         query_norm=Weight(f"{name}.self_attn.q_norm.weight", (heads.size,)),
@@ -116,7 +122,7 @@ def _layer(x: Node, name: str, rotation: Node, config: Config) -> Node:
         normalise_values=True,
         eps=norm_eps(config),
         bidirectional=True,
-        rotation_parts=2,
+        rope_parts=2,
     )
     mixed = linear(attended, "self_attn.o_proj", x.width)
     x = Add(x, norm(mixed, f"{name}.post_attention_layernorm", config))
@@ -130,7 +136,7 @@ def _embedder(config: Config, text: Config) -> Tower:
     """A whole cell is one patch."""
     patch = config.count("patch_size") * config.count("pooling_kernel_size")
     width = config.count("mm_embed_dim", 3840)
-    stride = config.count("mm_posemb_size", 1120, maximum=MOST_POSITIONS)
+    stride = config.count("mm_posemb_size", 1120)
 
     def names(part: str) -> tuple[str, ...]:
         return f"model.vision_embedder.{part}", f"model.embed_vision.{part}"
@@ -139,7 +145,7 @@ def _embedder(config: Config, text: Config) -> Tower:
         scale, bias = (either(names(f"{part}.{kind}"), (x.width,)) for kind in ("weight", "bias"))
         return Norm(x, scale, 1e-5, bias, centered=True)
 
-    x = layer_norm(Given(3 * patch**2), "patch_ln1")
+    x = layer_norm(Input(PIXEL_VALUES, 3 * patch**2), "patch_ln1")
     dense = either(names("patch_dense.weight"), (width, x.width))
     x = layer_norm(Linear(x, dense, either(names("patch_dense.bias"), (width,))), "patch_ln2")
     x = Add(x, _positions(names("pos_embedding"), stride, width, stacked=False))
@@ -152,9 +158,10 @@ def _embedder(config: Config, text: Config) -> Tower:
 def _positions(names: tuple[str, ...], size: int, width: int, *, stacked: bool) -> Node:
     """One tensor holds a table for x and one for y, stacked or with their rows in turn."""
 
-    def axis(half: Literal["first", "second", "even", "odd"], unit: int) -> Node:
+    def axis(half: Literal["first", "second", "even", "odd"], coordinate: str) -> Node:
         stored_as = (2, size, width) if stacked else (size, 2, width)
         table = either(names, (size, width), half=half, stored_as=stored_as)
-        return Embed(table, digit=(unit, size))
+        return Embed(table, IntInput(coordinate))
 
-    return Add(axis("first" if stacked else "even", 1), axis("second" if stacked else "odd", size))
+    by_x = axis("first" if stacked else "even", PATCH_X)
+    return Add(by_x, axis("second" if stacked else "odd", PATCH_Y))

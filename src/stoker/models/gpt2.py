@@ -3,7 +3,19 @@
 from functools import partial
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Activate, Add, Attention, Embed, Graph, Node, Norm, Slice, Weight
+from stoker.contracts.batch import LOGITS
+from stoker.graph.ops import (
+    POSITIONS,
+    Activate,
+    Add,
+    Attention,
+    Embed,
+    Graph,
+    Node,
+    Norm,
+    Slice,
+    Weight,
+)
 from stoker.models.attention import cache_scales
 from stoker.models.blocks import HARMLESS, activation, head, layers, linear
 
@@ -47,13 +59,13 @@ def build(config: Config) -> Graph:
 
     table = Weight("model.wte.weight", (config.count("vocab_size"), width))
     positions = Weight("model.wpe.weight", (context, width))
-    x: Node = Add(Embed(table), Embed(positions, by_position=True))
+    x: Node = Add(Embed(table), Embed(positions, POSITIONS))
     for layer in layers(config, keys["n_layer"]):
         name = f"model.h.{layer}"
         x = Add(x, attention(norm(x, f"{name}.ln_1"), f"{name}.attn", layer))
         x = Add(x, mlp(norm(x, f"{name}.ln_2"), f"{name}.mlp"))
     return Graph(
-        logits=head(norm(x, "model.ln_f"), table, config),
+        {LOGITS: head(norm(x, "model.ln_f"), table, config)},
         max_context=context,
         harmless=(*HARMLESS, "*.attn.bias", "*.attn.masked_bias"),  # stored causal masks
         prefixes=("", "transformer."),

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Literal
 
 from stoker.checkpoint.config import Config
+from stoker.contracts.batch import HIDDEN_STATES, POOLED
 from stoker.graph.ops import Attention, Graph, Linear, Node, Pool
 from stoker.graph.select import select_outputs
 from stoker.models import family_of, text_config
@@ -22,17 +23,19 @@ def is_encoder(config: Config) -> bool:
 
 
 def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None) -> Graph:
-    """With `num_labels`, the vector is the logits of the checkpoint's classifier."""
-    if not graph.ends_in_vectors:
+    """A graph whose one output is `POOLED`: an embedding, or with `num_labels` a classifier's."""
+    if graph.logits:
         graph = _without_head(graph, text_config(config))
-    x = graph.logits if method in ("first", "last") else Pool(graph.logits, method)
+    x = graph.outputs[HIDDEN_STATES]
+    if method in ("mean", "max"):
+        x = Pool(x, method)
     if num_labels is None:
         graph = replace(graph, harmless=(*graph.harmless, *CLASSIFIER_WEIGHTS))
     elif is_encoder(config):
         x = family_of(config).classifier(x, num_labels)
     else:
         x = linear(x, "score", num_labels)
-    graph = replace(graph, logits=x)
+    graph = replace(graph, outputs={POOLED: x})
     return select_outputs(graph, partial(Pool, kind="first")) if method == "first" else graph
 
 
@@ -44,7 +47,7 @@ def needs_whole_spans(graph: Graph) -> bool:
 def _without_head(graph: Graph, config: Config) -> Graph:
     *_, head = (node for node in graph.nodes if isinstance(node, Linear))
     prefixes = tuple(dict.fromkeys([*graph.prefixes, ""]))  # as a model with no head is saved
-    graph = replace(graph, logits=head.x, prefixes=prefixes, ends_in_vectors=True)
+    graph = replace(graph, outputs={HIDDEN_STATES: head.x}, prefixes=prefixes)
     if config.flag("is_causal", True):
         return graph
     if any(layer.window or layer.borrows for layer in graph.of_type(Attention)):
@@ -53,4 +56,4 @@ def _without_head(graph: Graph, config: Config) -> Graph:
     for node in graph.nodes:
         copy = node.rewired(new)
         new[node] = replace(copy, bidirectional=True) if isinstance(copy, Attention) else copy
-    return replace(graph, logits=new[graph.logits], whole_spans=True)
+    return replace(graph.rewired(new), whole_spans=True)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.config import MAX_COUNT, Config
-from stoker.graph.ops import Rotation
+from stoker.graph.ops import RopeTable
 
 Frequencies = NDArray[np.floating[Any]]
 
@@ -48,7 +48,7 @@ def _section(config: Config, key: str) -> dict[str, Any]:
     return {name: value for name, value in section.items() if value is not None}
 
 
-def rotation(rope: Config, head_size: int) -> Rotation:
+def rope_table(rope: Config, head_size: int) -> RopeTable:
     kind = rope.text("rope_type")
     if kind not in SCALINGS:
         raise rope.invalid("rope_type", f"one of {', '.join(SCALINGS)}")
@@ -56,7 +56,7 @@ def rotation(rope: Config, head_size: int) -> Rotation:
         raise rope.invalid("partial_rotary_factor", "1")
     plain = rope.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size)
     magnitude = _yarn_magnitude(rope) if kind == "yarn" else 1.0
-    return Rotation(tuple(SCALINGS[kind](plain, rope).tolist()), magnitude)
+    return RopeTable(tuple(SCALINGS[kind](plain, rope).tolist()), magnitude)
 
 
 def max_context(config: Config, rope: Config) -> int:

@@ -5,9 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Activate, Add, Attention, Embed, Given, Linear, Node, Norm, Weight
+from stoker.graph.ops import (
+    Activate,
+    Add,
+    Attention,
+    Embed,
+    Input,
+    IntInput,
+    Linear,
+    Node,
+    Norm,
+    Weight,
+)
 from stoker.models import blocks
-from stoker.models.multimodal import either
+from stoker.models.multimodal import PATCH_INDEX, PIXEL_VALUES, either
 
 DEFAULTS = {
     "hidden_size": 768,
@@ -46,10 +57,9 @@ def encode(config: Config, roots: tuple[str, ...]) -> Node:
         scale, bias = weight(f"{name}.weight", width), weight(f"{name}.bias", width)
         return Norm(x, scale, config.number("layer_norm_eps"), bias, centered=True)
 
-    x: Node = Embed(
-        weight("embeddings.position_embedding.weight", patches_per_side(config) ** 2, width)
-    )
-    pixels, kernel = Given(3 * patch**2), (width, 3, patch, patch)
+    places = weight("embeddings.position_embedding.weight", patches_per_side(config) ** 2, width)
+    x: Node = Embed(places, IntInput(PATCH_INDEX))
+    pixels, kernel = Input(PIXEL_VALUES, 3 * patch**2), (width, 3, patch, patch)
     x = Add(x, linear(pixels, "embeddings.patch_embedding", width, stored_as=kernel))
     for layer in blocks.layers(config):
         name = f"encoder.layers.{layer}"

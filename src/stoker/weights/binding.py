@@ -14,10 +14,11 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource
 from stoker.errors import StartError
-from stoker.graph.ops import Attention, Embed, Graph, Linear, Node, Route, Weight
+from stoker.graph.ops import Attention, Graph, Weight
+from stoker.graph.roles import Role, matrix_roles
 from stoker.weights import stored
 from stoker.weights.formats import stored_format
-from stoker.weights.formats.scheme import Format, Module, Part, Role, UnusableMatrix
+from stoker.weights.formats.scheme import Format, Module, Part, UnusableMatrix
 from stoker.weights.mismatches import mismatches
 from stoker.weights.online_quant import POLICIES
 from stoker.weights.source import WeightSource
@@ -94,27 +95,6 @@ def bind(
     if wanted is None or (declared and binding.quantizations and wanted in declared.names):
         return binding
     return _quantized_on_load(binding, roles, declared, wanted)
-
-
-def matrix_roles(graph: Graph) -> dict[Weight, Role]:
-    roles: dict[Weight, Role] = {}
-    for node in graph.nodes:
-        if isinstance(node, Linear):
-            roles[node.weight] = "expert" if node.route else "linear"
-        elif isinstance(node, Route) and (router := _last_matrix(node)):
-            roles[router] = "router"
-    if head := _last_matrix(graph.logits):
-        roles[head] = "head"
-    return roles | {node.table: "embedding" for node in graph.nodes if isinstance(node, Embed)}
-
-
-def _last_matrix(node: Node) -> Weight | None:
-    """The matrix that alone leads to this node, if there is one."""
-    while not isinstance(node, Linear):
-        if len(node.inputs) != 1:
-            return None
-        [node] = node.inputs
-    return node.weight
 
 
 def _prefix(graph: Graph, tensors: Mapping[str, TensorInfo]) -> str:

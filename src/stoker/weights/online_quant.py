@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stoker.checkpoint.quantized import LEVELS, NF4, Quantization
 from stoker.graph.ops import Attention, Graph, Linear, Norm, Weight
-from stoker.weights.formats.scheme import Role
+from stoker.graph.roles import Role
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.tensors import TensorInfo
-from stoker.graph.ops import Embed, Graph, Linear, Node, Weight
+from stoker.graph.ops import Embed, Graph, Node, Weight
+from stoker.graph.roles import own_head, tied_table
 from stoker.weights import stored
 
 CODE_PARTS = ("weight", "weight_packed", "qweight")  # a matrix has one of these in any format
@@ -18,18 +19,6 @@ class Tie(NamedTuple):
 
     table: str | None
     head: str | None
-
-
-def own_head(table: Weight) -> Weight:
-    """The head of a model that does not tie it."""
-    nested = Weight("language_model.lm_head.weight", table.shape)
-    return Weight("lm_head.weight", table.shape, alternative=nested)
-
-
-def tied_table(graph: Graph) -> Weight | None:
-    tables = {node.table for node in graph.nodes if isinstance(node, Embed)}
-    matrices = (node.weight for node in reversed(graph.nodes) if isinstance(node, Linear))
-    return head if (head := next(matrices, None)) in tables else None
 
 
 def stored_tie(graph: Graph, tensors: Mapping[str, TensorInfo]) -> Tie:
@@ -67,4 +56,4 @@ def _with_ends(graph: Graph, table: Weight, head: Weight) -> Graph:
         if old in node.weights:
             changes = {"table": table} if isinstance(node, Embed) else {"weight": head}
         new[node] = replace(node.rewired(new), **changes)
-    return replace(graph, logits=new[graph.logits])
+    return graph.rewired(new)

@@ -16,12 +16,12 @@ from stoker.checkpoint.quantized import Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
 from stoker.errors import RequestError
 from stoker.graph.ops import Graph, Weight
+from stoker.graph.roles import own_head, tied_table
 from stoker.weights import stored
 from stoker.weights.binding import ACTIVATION_SCALES, Binding, StoredSource
 from stoker.weights.formats.scheme import Part
 from stoker.weights.source import WeightValues
 from stoker.weights.stored import EXPERT, StoredWeight
-from stoker.weights.ties import own_head, tied_table
 
 _NUMBER = re.compile(r"(?<=\.)(0|[1-9]\d{0,5})(?=\.)")
 _Values = dict[tuple[Weight, int], Tensor | Quantized]

@@ -23,14 +23,17 @@ class PackOp(Structure):
     _fields_ = [('values', Source), ('scales', Source), ('zeros', Source), ('num_rows', c_int64), ('matrix', Matrix), ('first_strip', c_int64), ('strip_step', c_int64), ('search_scales', c_int64)]
 class CompressOp(Structure):
     _fields_ = [('matrix', Matrix), ('num_panels', c_int64)]
+INT_DEFAULT = {'zero': 0, 'token': 1, 'position': 2}
+class IntInput(Structure):
+    _fields_ = [('input', c_int64), ('otherwise', c_int64)]
 class EmbedOp(Structure):
-    _fields_ = [('table', Matrix), ('by_position', c_int64), ('first_id', c_int64), ('num_ids', c_int64), ('unit', c_int64), ('base', c_int64), ('stand_in', c_int64), ('out', Rows)]
-class GivenOp(Structure):
-    _fields_ = [('otherwise', Rows), ('out', Rows)]
+    _fields_ = [('table', Matrix), ('ids', IntInput), ('first_id', c_int64), ('num_ids', c_int64), ('out', Rows)]
+class InputOp(Structure):
+    _fields_ = [('input', c_int64), ('otherwise', Rows), ('out', Rows)]
 class AdapterSlotOp(Structure):
     _fields_ = [('out', Rows)]
-class RotationOp(Structure):
-    _fields_ = [('frequencies', c_uint64), ('magnitude', c_double), ('out', Rows)]
+class RopeTableOp(Structure):
+    _fields_ = [('positions', IntInput), ('frequencies', c_uint64), ('magnitude', c_double), ('out', Rows)]
 class SelectOp(Structure):
     _fields_ = [('x', Rows), ('out', Rows)]
 POOL_KIND = {'mean': 0, 'first': 1, 'max': 2, 'joined': 3}
@@ -49,7 +52,7 @@ class AdapterSlots(Structure):
 class LinearOp(Structure):
     _fields_ = [('x', Rows), ('norm', Norm), ('matrix', Matrix), ('exact', c_int64), ('routing', Routing), ('bias', c_uint64), ('activation', Activation), ('gated', c_int64), ('residual', Rows), ('out', Rows), ('adapters', AdapterSlots)]
 class AttentionOp(Structure):
-    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rotation', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rotation_parts', c_int64)]
+    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rope', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rope_parts', c_int64)]
 SLOT_FLOATS = 1 << 19
 PIPE_SLOTS = 16
 MAILBOX_BYTES = 4096 + (2 + PIPE_SLOTS) * SLOT_FLOATS * 4
@@ -64,7 +67,7 @@ class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
     _fields_ = [('element', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'given': 3, 'adapter_slot': 4, 'rotation': 5, 'select': 6, 'pool': 7, 'map': 8, 'route': 9, 'combine': 10, 'linear': 11, 'attention': 12, 'exchange': 13, 'sample': 14, 'read_probe': 15, 'multiply_probe': 16}
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'route': 9, 'combine': 10, 'linear': 11, 'attention': 12, 'exchange': 13, 'sample': 14, 'read_probe': 15, 'multiply_probe': 16}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -74,9 +77,9 @@ class Sampling(Structure):
 class Span(Structure):
     _fields_ = [('tokens', TokenIds), ('num_prompt_tokens', c_int64), ('start', c_int64), ('end', c_int64), ('first_row', c_int64), ('sampling', c_uint64), ('banned', TokenIds), ('masks', c_uint64), ('num_drafts', c_int64), ('first_output', c_int64), ('adapter_slot', c_int64)]
 class Step(Structure):
-    _fields_ = [('num_spans', c_int64), ('num_tokens', c_int64), ('num_outputs', c_int64), ('spans', c_uint64), ('page_tables', c_uint64), ('num_groups', c_int64), ('row_spans', c_uint64), ('output_rows', c_uint64), ('top_stride', c_int64), ('last_visible', c_uint64), ('given', c_uint64)]
+    _fields_ = [('num_spans', c_int64), ('num_tokens', c_int64), ('num_outputs', c_int64), ('spans', c_uint64), ('page_tables', c_uint64), ('num_groups', c_int64), ('row_spans', c_uint64), ('output_rows', c_uint64), ('top_stride', c_int64), ('last_visible', c_uint64), ('inputs', c_uint64)]
 class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], GivenOp: KIND['given'], AdapterSlotOp: KIND['adapter_slot'], RotationOp: KIND['rotation'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], RouteOp: KIND['route'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], RouteOp: KIND['route'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.backend import CpuBackend
-from stoker.backends.cpu.library import ELEMENTS, Team, new_program
+from stoker.backends.cpu.library import ELEMENTS, ThreadPool, new_program
 from stoker.backends.cpu.memory import Region
 
 MIB = 1 << 20
@@ -31,7 +31,7 @@ def measure_ceilings(
     `pick` chooses among the times of many short runs.
     """
     backend = CpuBackend(isa, dtype, threads)
-    team = Team(backend.kernels, backend.threads)
+    thread_pool = ThreadPool(backend.kernels, backend.threads)
     results, flops = (ctypes.c_float * backend.threads)(), ctypes.c_int64()
     region = Region.zeros(min(READ_BYTES, backend.memory().available // 2 // MIB * MIB))
     region.bytes[::1024] = 1  # until it is written, every page is the same page of zeros
@@ -40,16 +40,19 @@ def measure_ceilings(
     multiply = abi.MultiplyProbeOp(
         ELEMENTS[dtype], MULTIPLY_ROUNDS, ctypes.addressof(results), ctypes.addressof(flops)
     )
-    read_seconds, multiply_seconds = pick(_times(team, read)), pick(_times(team, multiply))
-    team.close()
+    read_seconds, multiply_seconds = (
+        pick(_times(thread_pool, read)),
+        pick(_times(thread_pool, multiply)),
+    )
+    thread_pool.close()
     return Ceilings(read.bytes / read_seconds, flops.value * backend.threads / multiply_seconds)
 
 
-def _times(team: Team, op: Any) -> list[float]:
+def _times(thread_pool: ThreadPool, op: Any) -> list[float]:
     program = new_program([op])
     times: list[float] = []
     while sum(times) < SECONDS_EACH:
         began = time.perf_counter()
-        team.run(program)
+        thread_pool.run(program)
         times.append(time.perf_counter() - began)
     return times

@@ -12,12 +12,12 @@ import numpy as np
 from stoker.backends.base import Link
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.exchanges import Mailboxes, Stop
-from stoker.backends.cpu.library import LIBRARY, Kernels, Team, new_program
+from stoker.backends.cpu.library import LIBRARY, Kernels, ThreadPool, new_program
 from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.resident import Resident
-from stoker.backends.cpu.runner import CpuRunner, Piece
+from stoker.backends.cpu.runner import CpuRunner, Piece, Ports
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.contracts.cache import PAGE_TOKENS
@@ -56,8 +56,8 @@ class CpuExecutable:
         cache: WeightCache | None = None,
         link: Link | Mailboxes | None = None,
     ) -> Runner:
-        team = Team(self._kernels, self._threads)
-        weights = self._packed_weights(source, team, progress, cache)
+        thread_pool = ThreadPool(self._kernels, self._threads)
+        weights = self._packed_weights(source, thread_pool, progress, cache)
         workspace = Region.zeros(self.workspace_bytes)
         pool = Region.zeros(num_pages * self.pages.page_bytes)
         regions = [weights, workspace, pool]
@@ -70,7 +70,7 @@ class CpuExecutable:
             program = new_program(ops)
             program.scratch = workspace.address + self._activation_bytes
             program.scratch_bytes = self._scratch
-            return partial(team.run, program)
+            return partial(thread_pool.run, program)
 
         pieces: list[Piece] = []
         if link is None:
@@ -84,31 +84,37 @@ class CpuExecutable:
             for stops, group in groupby(ops, _is_exchange):
                 run = list(group)
                 pieces += [Stop(op, link, workspace).run for op in run] if stops else [native(run)]
-        ending = next(iter(sampling), None)
-        if lowered.logits is not None and self._job.graph.ends_in_vectors:
-            rows, count = lowered.logits, self._job.limits.max_outputs
+        outputs = {}
+        for name, node in self._job.graph.returned.items():
+            rows = lowered.activations.rows(node)
+            shape = self._job.limits.max_outputs, rows.width
             values = workspace.view(rows.data, np.float32)
-            ending = np.ndarray((count, rows.width), np.float32, values, 0, (4 * rows.stride, 4))
-        resident = Resident(self._job, lowered.weights, weights, [workspace, pool], team)
-        return CpuRunner(team, pieces, ending, regions, resident)
+            outputs[name] = np.ndarray(shape, np.float32, values, 0, (4 * rows.stride, 4))
+        ports = Ports(self._job.graph.inputs, outputs, next(iter(sampling), None))
+        resident = Resident(self._job, lowered.weights, weights, [workspace, pool], thread_pool)
+        return CpuRunner(thread_pool, pieces, ports, regions, resident)
 
     def _sampling(self, lowered: Lowering) -> list[Any]:
-        """The op that ends a step, if that draws tokens."""
-        if lowered.logits is None or self._job.graph.ends_in_vectors:
+        """The op that ends a step, if the graph has logits to sample from."""
+        if (logits := self._job.graph.logits) is None:
             return []
         mode = self._job.logprobs_mode
         reports = mode.startswith("processed"), mode.endswith("logits")
-        return [abi.SampleOp(lowered.logits, *reports)]
+        return [abi.SampleOp(lowered.activations.rows(logits), *reports)]
 
     def _lower(self, at: Addresses) -> Lowering:
         return Lowering(self._job, self._steps, self.pages, at, self._kernels.compresses)
 
     def _packed_weights(
-        self, source: WeightSource, team: Team, progress: Progress, cache: WeightCache | None
+        self,
+        source: WeightSource,
+        thread_pool: ThreadPool,
+        progress: Progress,
+        cache: WeightCache | None,
     ) -> Region:
         def pack(region: Region) -> None:
             weights = self._lower(Addresses(region.address)).weights
-            fill(weights, region, source, team, progress, adapter_weights(self._job.graph))
+            fill(weights, region, source, thread_pool, progress, adapter_weights(self._job.graph))
 
         if cache:
             # Rounding may differ from one build or instruction set to another.

@@ -53,8 +53,8 @@ def _open() -> ctypes.CDLL:
         raise StartError(f"The kernels cannot be loaded ({error}): reinstall stoker.") from error
     for name, result, arguments in (
         ("stoker_kernels", c_void_p, [c_char_p]),
-        ("stoker_start_team", c_void_p, [c_int]),
-        ("stoker_stop_team", None, [c_void_p]),
+        ("stoker_start_thread_pool", c_void_p, [c_int]),
+        ("stoker_stop_thread_pool", None, [c_void_p]),
         ("stoker_scratch_bytes", None, [c_void_p] * 4),
         ("stoker_run", None, [c_void_p] * 4),
     ):
@@ -90,15 +90,15 @@ class Kernels:
         return result
 
 
-class Team:
+class ThreadPool:
     """A pool of threads that runs programs. The calling thread is one of them."""
 
     def __init__(self, kernels: Kernels, size: int) -> None:
         self.kernels, self.size = kernels, size
-        self._handle = kernels.library.stoker_start_team(size)
+        self._handle = kernels.library.stoker_start_thread_pool(size)
         if not self._handle:
             raise StartError(f"The system refused to start {size} threads: lower --threads.")
-        self.close = weakref.finalize(self, _stop_team, self._handle, os.getpid())
+        self.close = weakref.finalize(self, _stop_threads, self._handle, os.getpid())
         self.close.atexit = False  # a daemon thread may be in the middle of a step
 
     def run(self, program: Any, step: Any = None) -> None:
@@ -108,6 +108,6 @@ class Team:
         )
 
 
-def _stop_team(handle: int, process_id: int) -> None:
+def _stop_threads(handle: int, process_id: int) -> None:
     if os.getpid() == process_id:  # a fork would wait for ever for threads that it does not have
-        _open().stoker_stop_team(handle)
+        _open().stoker_stop_thread_pool(handle)

@@ -40,10 +40,12 @@ class Lowering:
     ) -> None:
         slots = adapter_weights(job.graph)
         self.weights = Weights(at.weights, job.dtype, job.quantizations, compress, slots)
-        reads = (x for step in steps for x in _rows_read_by(step))
+        reads = [x for step in steps for x in _rows_read_by(step)]
+        reads += job.graph.outputs.values()  # after the last op, so their buffers are never reused
         self.activations = Activations(at.activations, job.limits, reads)
         self._job, self._pages, self._cache = job, pages, at.cache
         self._rows = self.activations.rows
+        self._input_numbers = {name: number for number, name in enumerate(job.graph.inputs)}
         self._routings: dict[ops.Route | None, Any] = {None: abi.Routing(k=1)}
 
         self.ops = []
@@ -54,7 +56,6 @@ class Lowering:
                 self.ops.append(self._lower(step))
             for x in _rows_read_by(step):  # only now, so that no op writes over its own input
                 self.activations.finish_reading(x)
-        self.logits = None if job.graph.sends else self._rows(job.graph.logits)
 
     def _lower(self, step: Step) -> Any:
         new_rows, vector = self.activations.new_rows, self.weights.vector
@@ -65,8 +66,9 @@ class Lowering:
                 return self._attention(step)
             case ops.Embed():
                 return self._embed(step)
-            case ops.Given():
-                return abi.GivenOp(self._rows(step.otherwise), new_rows(step, Height()))
+            case ops.Input():
+                number = self._input_numbers[step.name]
+                return abi.InputOp(number, self._rows(step.otherwise), new_rows(step, Height()))
             case ops.AdapterSlot():
                 return abi.AdapterSlotOp(new_rows(step, Height()))
             case ops.Exchange():
@@ -76,9 +78,10 @@ class Lowering:
             case ops.Combine():
                 out = new_rows(step, self.activations.height(step.x)._replace(repeat=1))
                 return abi.CombineOp(self._rows(step.x), self._routings[step.route], out)
-            case ops.Rotation():
+            case ops.RopeTable():
                 frequencies = self.weights.constant(step.frequencies)
-                return abi.RotationOp(frequencies, step.magnitude, new_rows(step, Height()))
+                positions, out = self._integers(step.positions), new_rows(step, Height())
+                return abi.RopeTableOp(positions, frequencies, step.magnitude, out)
             case ops.Select():
                 return abi.SelectOp(self._rows(step.x), new_rows(step, Height(per_output=True)))
             case ops.Pool():
@@ -106,21 +109,21 @@ class Lowering:
         out = self.activations.new_rows(node, self.activations.height(x))
         return abi.MapOp(x=self._rows(x), factor=factor, out=out, **parts)
 
+    def _integers(self, source: ops.IntInput) -> Any:
+        number = self._input_numbers[source.name] if source.name else -1
+        return abi.IntInput(number, abi.INT_DEFAULT[source.otherwise])
+
     def _embed(self, node: ops.Embed) -> Any:
-        ids = node.ids or range(node.table.shape[0])
-        if node.by_position and self._job.limits.max_context > ids.stop:
+        ids = node.held or range(node.table.shape[0])
+        if node.ids == ops.POSITIONS and self._job.limits.max_context > ids.stop:
             raise StartError(
                 f"This model has embeddings for {ids.stop} positions: lower --max-model-len."
             )
-        unit, base = node.digit or (0, 0)
         return abi.EmbedOp(
             table=self.weights.matrix([node.table]).matrix,
-            by_position=node.by_position,
+            ids=self._integers(node.ids),
             first_id=ids.start,
             num_ids=len(ids),
-            unit=unit,
-            base=base,
-            stand_in=-1 if node.stand_in is None else node.stand_in,
             out=self.activations.new_rows(node, Height()),
         )
 
@@ -208,7 +211,7 @@ class Lowering:
             queries=self._rows(node.queries),
             keys=self._rows(node.keys),
             values=self._rows(node.values),
-            rotation=self._rows(node.rotation),
+            rope=self._rows(node.rope),
             out=self.activations.new_rows(node, Height()),
             query_norm=head_norm(node.query_norm),
             key_norm=head_norm(node.key_norm),
@@ -226,7 +229,7 @@ class Lowering:
             key_scale=self.weights.vector(node.owner.key_scale) if scaled else 0,
             value_scale=self.weights.vector(node.owner.value_scale) if scaled else 0,
             bidirectional=node.bidirectional,
-            rotation_parts=node.rotation_parts,
+            rope_parts=node.rope_parts,
         )
 
     def _norm(self, node: ops.Norm) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.backends.cpu import abi
-from stoker.backends.cpu.library import ELEMENTS, Team, new_program
+from stoker.backends.cpu.library import ELEMENTS, ThreadPool, new_program
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import STRIP, Recipe, Weights
 from stoker.checkpoint.tensors import Tensor
@@ -23,7 +23,7 @@ def fill(
     weights: Weights,
     region: Region,
     source: WeightSource,
-    team: Team,
+    thread_pool: ThreadPool,
     progress: Progress,
     slots: Container[Weight],  # of adapters, which are written later
 ) -> None:
@@ -37,11 +37,11 @@ def fill(
         ops.append(pack_op(weights, region, source, recipe, expert))
         pending_bytes += ops[-1].source_bytes
         if pending_bytes >= BATCH_BYTES:
-            _pack(ops, team, progress)
+            _pack(ops, thread_pool, progress)
             ops, pending_bytes = [], 0
             source.release()
-    _pack(ops, team, progress)
-    run([each.compression for each in matrices if each.compression], team)
+    _pack(ops, thread_pool, progress)
+    run([each.compression for each in matrices if each.compression], thread_pool)
 
     for recipe, expert in _each_expert([x for x in weights.vectors if x.weight not in slots]):
         write_vector(region, source, recipe, expert)
@@ -110,14 +110,14 @@ def _source(array: NDArray[Any], element: str) -> Any:
     return abi.Source(array.ctypes.data, ELEMENTS[element], row_stride, column_stride)
 
 
-def _pack(ops: list[Any], team: Team, progress: Progress) -> None:
-    run(ops, team)
+def _pack(ops: list[Any], thread_pool: ThreadPool, progress: Progress) -> None:
+    run(ops, thread_pool)
     progress(sum(op.num_rows * op.matrix.depth for op in ops))
 
 
-def run(ops: list[Any], team: Team) -> None:
+def run(ops: list[Any], thread_pool: ThreadPool) -> None:
     program = new_program(ops)
-    program.scratch_bytes = team.kernels.scratch_bytes(program, 0, 0)
-    scratch = np.empty(team.size * program.scratch_bytes.each, np.uint8)
+    program.scratch_bytes = thread_pool.kernels.scratch_bytes(program, 0, 0)
+    scratch = np.empty(thread_pool.size * program.scratch_bytes.each, np.uint8)
     program.scratch = scratch.ctypes.data
-    team.run(program)
+    thread_pool.run(program)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from stoker.backends.cpu import packing
-from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.library import ThreadPool
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import PackedMatrix, Recipe, Weights
 from stoker.contracts.runner import Tag
@@ -26,9 +26,9 @@ class Resident:
         weights: Weights,
         packed: Region,
         working: Sequence[Region],
-        team: Team,
+        thread_pool: ThreadPool,
     ) -> None:
-        self._job, self._weights, self._team = job, weights, team
+        self._job, self._weights, self._thread_pool = job, weights, thread_pool
         self._packed, self._working = packed, working
         self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
         self._is_blank = False
@@ -53,11 +53,11 @@ class Resident:
                         finished.append(matrix.compression)
         if self._is_blank:
             self._is_blank = False
-            self._packed.populate(self._team.size)
+            self._packed.populate(self._thread_pool.size)
         self._packed.make_writable()
         ops = [packing.pack_op(self._weights, self._packed, writes, *part) for part in parts]
         if ops:
-            packing.run([*ops, *finished], self._team)
+            packing.run([*ops, *finished], self._thread_pool)
         for vector in vectors:
             packing.write_vector(self._packed, writes, *vector)
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.backends.cpu import abi
-from stoker.backends.cpu.library import Team
+from stoker.backends.cpu.library import ThreadPool
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.resident import Resident
+from stoker.backends.named import input_runs, with_outputs
 from stoker.contracts.batch import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs, last_visible
 from stoker.contracts.runner import Tag
 from stoker.weights.source import WeightValues
@@ -54,39 +56,67 @@ def _last_visible(batch: Batch) -> array[int]:
     return last
 
 
-def _given_rows(batch: Batch) -> tuple[array[int], list[object]]:
-    """The address of each token's row, and the arrays that hold them."""
-    addresses = array("Q")
+def _input_addresses(
+    batch: Batch, inputs: Mapping[str, int | None], num_tokens: int
+) -> tuple[NDArray[np.uint64] | None, list[object]]:
+    """The table of `abi.Step.inputs`, and the arrays that it points into."""
+    if not any(span.inputs for span in batch):
+        return None, []
+    addresses = np.zeros((len(inputs), num_tokens), np.uint64)
     owners: list[object] = []
-    for span in batch if any(span.rows for span in batch) else ():
-        origin = len(addresses) - span.start
-        addresses.extend([0] * (span.end - span.start))
-        for position, values in span.rows:
-            owners.append(rows := np.ascontiguousarray(values, np.float32))
-            own = range(rows.ctypes.data, rows.ctypes.data + rows.nbytes, 4 * rows.shape[1])
-            addresses[origin + position : origin + position + len(rows)] = array("Q", own)
+    for own, (name, width) in zip(addresses, inputs.items(), strict=True):
+        for row, values in input_runs(batch, name, width):
+            offsets = np.arange(0, values.nbytes, 4 * (width or 1), np.uint64)
+            own[row : row + len(values)] = offsets + np.uint64(values.ctypes.data)
+            owners.append(values)
     return addresses, owners
+
+
+def _read_samples(
+    sampled: Any, wanted: list[int | None], top_ids: array[int], top_logprobs: array[float]
+) -> list[Sample]:
+    """What an `abi.SampleOp` has written. `wanted` is the number of logprobs for each output."""
+    samples, stride = [], len(top_ids) // max(1, len(wanted))
+    for output, (result, count) in enumerate(zip(sampled, wanted, strict=True)):
+        logprobs = None
+        if count is not None and result.token_id != NO_TOKEN:
+            top = slice(output * stride, output * stride + count)
+            logprobs = TokenLogprobs(
+                result.logprob, result.rank, top_ids[top].tolist(), top_logprobs[top].tolist()
+            )
+        samples.append(Sample(result.token_id, logprobs))
+    return samples
+
+
+class Ports(NamedTuple):
+    """Where a step's values enter and leave the native program."""
+
+    inputs: Mapping[str, int | None]  # `Graph.inputs`, which the ops know by their numbers
+    outputs: Mapping[str, NDArray[np.float32]]  # views of the rows of `Graph.returned`
+    sample_op: Any  # an `abi.SampleOp`, or None for a graph without logits
 
 
 class CpuRunner:
     """The `Runner` of the native program.
 
     A step runs within `submit`: on a CPU, work that overlapped it would only take its cores.
-    `ending` is the op that takes the samples, or the array in which a step leaves its vectors, or
-    None in a stage before the last.
     """
 
     def __init__(
         self,
-        team: Team,
+        thread_pool: ThreadPool,
         pieces: Sequence[Piece],
-        ending: Any,
+        ports: Ports,
         regions: Sequence[Region],
         resident: Resident,
     ) -> None:
-        self._team, self._pieces, self._regions, self._resident = team, pieces, regions, resident
-        self._vectors = ending if isinstance(ending, np.ndarray) else None
-        self._sample_op = ending if self._vectors is None else None
+        self._thread_pool, self._pieces, self._regions, self._resident = (
+            thread_pool,
+            pieces,
+            regions,
+            resident,
+        )
+        self._inputs, self._outputs, self._sample_op = ports
         self._samplings: dict[int, Any] = {}  # those of the last step, by the id of the original
         self._samples: list[Sample] = []
 
@@ -129,7 +159,8 @@ class CpuRunner:
         if (op := self._sample_op) is not None:
             op.sampled = ctypes.addressof(sampled)
             op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
-        last_seen, (given, _owners) = _last_visible(batch), _given_rows(batch)
+        last_seen = _last_visible(batch)
+        inputs, _owners = _input_addresses(batch, self._inputs, len(row_spans))
         step = abi.Step(
             num_spans=len(batch),
             num_tokens=len(row_spans),
@@ -141,27 +172,16 @@ class CpuRunner:
             output_rows=_address(output_rows),
             top_stride=stride,
             last_visible=_address(last_seen) if last_seen else 0,
-            given=_address(given) if given else 0,
+            inputs=0 if inputs is None else inputs.ctypes.data,
         )
         self._resident.check()  # before, so as not to read beyond a cut
         for piece in self._pieces:
             piece(step)
         self._resident.check()
 
-        self._samples = []
-        if self._vectors is not None:
-            vectors = self._vectors[: len(wanted)].copy()
-            self._samples = [Sample(NO_TOKEN, None, vector) for vector in vectors]
-        if op is None:
-            return
-        for output, (result, count) in enumerate(zip(sampled, wanted, strict=True)):
-            logprobs = None
-            if count is not None and result.token_id != NO_TOKEN:
-                top = slice(output * stride, output * stride + count)
-                logprobs = TokenLogprobs(
-                    result.logprob, result.rank, top_ids[top].tolist(), top_logprobs[top].tolist()
-                )
-            self._samples.append(Sample(result.token_id, logprobs))
+        samples = [] if op is None else _read_samples(sampled, wanted, top_ids, top_logprobs)
+        outputs = {name: rows[: len(wanted)] for name, rows in self._outputs.items()}
+        self._samples = with_outputs(samples, outputs)
 
     def collect(self) -> list[Sample]:
         return self._samples
@@ -179,6 +199,6 @@ class CpuRunner:
         """Memory comes back as it is touched."""
 
     def close(self) -> None:
-        self._team.close()
+        self._thread_pool.close()
         vars(self).pop("_resident", None)
-        self._pieces, self._regions, self._vectors = (), (), None
+        self._pieces, self._regions, self._outputs = (), (), {}

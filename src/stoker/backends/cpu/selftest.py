@@ -10,7 +10,7 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.checkpoint.quantized import LEVELS, Quantization
 from stoker.checkpoint.tensors import Tensor
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.graph.ops import (
     Activation,
@@ -21,7 +21,7 @@ from stoker.graph.ops import (
     Graph,
     Linear,
     Norm,
-    Rotation,
+    RopeTable,
     Weight,
 )
 from stoker.graph.select import select_outputs
@@ -52,10 +52,10 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
     table, q, k, v, gate, up, down = (Weight(name, (WIDTH, WIDTH)) for name in "tqkvgud")
     x = Embed(table)
     normed = Norm(x, Weight("norm", (WIDTH,)), 1e-6)
-    rotation = Rotation(tuple(0.5**i for i in range(WIDTH // 2)))
-    heads = Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rotation, WIDTH, 0.3)
+    rope = RopeTable(tuple(0.5**i for i in range(WIDTH // 2)))
+    heads = Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rope, WIDTH, 0.3)
     hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), Activation("silu")), down))
-    graph = select_outputs(Graph(Linear(hidden, table), TOKENS))
+    graph = select_outputs(Graph({LOGITS: Linear(hidden, table)}, TOKENS))
 
     limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
     forms = {

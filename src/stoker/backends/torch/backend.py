@@ -96,11 +96,13 @@ class TorchExecutable:
         self.plain_bits = 8 * FLOAT_BYTES[job.dtype]
 
         # An estimate. Values are counted in float32, which leaves room for fragments.
-        limits, body = job.limits, self._instructions[: program.head_index(job, self._instructions)]
+        limits, body = job.limits, program.split_head(job.graph, self._instructions)[0]
         rows = limits.max_tokens + GRAPH_POOL_FACTOR * max(self._sizes, default=0)
+        num_logits = job.graph.logits.width if job.graph.logits else 0
+        num_returned = sum(node.width for node in job.graph.returned.values())
         self.workspace_bytes = (
             4 * rows * program.peak_width(body)
-            + LOGIT_BYTES * limits.max_outputs * job.graph.logits.width * (not job.graph.sends)
+            + LOGIT_BYTES * limits.max_outputs * (num_logits + num_returned)
             + InputBuffer.num_bytes(limits, len(self.pages.groups))
             + ExtraBuffer.num_bytes(job)
             + min(SCRATCH_BYTES, 8 * self.weight_bytes)

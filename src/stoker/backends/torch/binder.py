@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from stoker.backends.base import Link
 from stoker.backends.torch import ops as plain
-from stoker.backends.torch.extras import pool
+from stoker.backends.torch.extras import integers, pool
 from stoker.backends.torch.inputs import Inputs
 from stoker.backends.torch.interface import Cache, Groups
 from stoker.backends.torch.kernel_set import KernelSet
@@ -21,8 +21,8 @@ from stoker.backends.torch.program import (
     Function,
     Instruction,
     NormOfSum,
-    head_index,
     reads,
+    split_head,
     writes,
 )
 from stoker.backends.torch.quantization import table_rows
@@ -62,9 +62,13 @@ class Binder:
 
     def bind(self, instructions: list[Instruction]) -> tuple[list[Call], list[Call]]:
         """The calls before the head, and those from it on, which need no `Inputs`."""
-        last_uses = {x: each for each in instructions for x in (*writes(each), *reads(each))}
-        if not self._job.graph.sends:
-            del last_uses[self._job.graph.logits]
+        graph = self._job.graph
+        body, head = split_head(graph, instructions)
+        last_uses = {x: each for each in body + head for x in (*writes(each), *reads(each))}
+        for output in filter(
+            None, [graph.logits, *graph.returned.values()]
+        ):  # the runner reads these
+            last_uses.pop(output, None)
         calls = [
             Call(
                 self._function(each),
@@ -72,18 +76,17 @@ class Binder:
                 writes(each),
                 [x for x in {*reads(each), *writes(each)} if last_uses.get(x) is each],
             )
-            for each in instructions
+            for each in body + head
         ]
-        head = head_index(self._job, instructions)
-        return calls[:head], calls[head:]
+        return calls[: len(body)], calls[len(body) :]
 
     def _function(self, node: Instruction) -> Function:
         ops, device = self._ops, self._pool.device
         match node:
             case op.Embed():
                 return self._embed(node)
-            case op.Given():
-                return lambda step, x=0.0: step.extras.given.where(step.extras.is_given[:, None], x)
+            case op.Input(name=name):
+                return lambda step, x=0.0: step.extras.inputs[name].or_else(x)
             case op.AdapterSlot():
                 slots = torch.arange(node.width, device=device)
                 return lambda step: (step.extras.adapter_slots[:, None] == slots).float()
@@ -112,9 +115,9 @@ class Binder:
                 return lambda _, x: plain.soft_cap(x.float(), cap)
             case op.Slice(start=start, stop=stop):
                 return lambda _, x: x[:, start:stop]
-            case op.Rotation(magnitude=magnitude):
+            case op.RopeTable(magnitude=magnitude, positions=source):
                 frequencies = torch.tensor(node.frequencies, dtype=torch.float32, device=device)
-                return lambda step: ops.rotation(step.positions, frequencies, magnitude)
+                return lambda step: ops.rope_table(integers(source, step), frequencies, magnitude)
             case op.Attention():
                 return self._attention(node)
             case op.Select():
@@ -127,13 +130,7 @@ class Binder:
 
     def _embed(self, node: op.Embed) -> Function:
         rows = partial(table_rows, self._weights.matrix(node.table), self._dtype)
-
-        def call(step: Inputs) -> Tensor:
-            is_given = step.extras and step.extras.is_given
-            ids = plain.table_ids(node, step.token_ids, step.positions, is_given)
-            return plain.embed(rows, ids, node.ids)
-
-        return call
+        return lambda step: plain.embed(rows, integers(node.ids, step), node.held)
 
     def _scale(self, node: op.Scale) -> Function:
         weight, bias = self._weights.vector(node.weight), self._weights.vector(node.bias)
@@ -203,14 +200,14 @@ class Binder:
 
         def call(step: Inputs, queries: Tensor, *others: Tensor) -> Any:
             keys, values = others[:2] if node.keys else (None, None)
-            rotation = others[2 if node.keys else 0] if node.rotation else None
+            rope = others[2 if node.keys else 0] if node.rope else None
             queries = ops.rotate_and_cache(
                 in_one_part(queries),
                 in_one_part(keys),
                 values,
                 cache,
                 step.slots[group],
-                in_one_part(rotation),
+                in_one_part(rope),
                 query_norm=in_one_part(query_norm),
                 key_norm=in_one_part(key_norm),
                 normalise_values=node.normalise_values,
@@ -256,7 +253,7 @@ class Binder:
 
 def _in_one_part(layer: op.Attention, x: Any) -> Any:
     """Reorders each head so that it turns as a whole. Scores are the same in any order."""
-    if x is None or layer.rotation_parts == 1:
+    if x is None or layer.rope_parts == 1:
         return x
-    pairs = layer.head_size // layer.rotation_parts // 2
-    return x.unflatten(-1, (-1, layer.rotation_parts, 2, pairs)).transpose(-3, -2).flatten(-4)
+    pairs = layer.head_size // layer.rope_parts // 2
+    return x.unflatten(-1, (-1, layer.rope_parts, 2, pairs)).transpose(-3, -2).flatten(-4)

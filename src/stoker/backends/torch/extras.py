@@ -1,7 +1,8 @@
-"""The inputs that only some graphs read: visible ranges, given rows, adapters and pooling."""
+"""The inputs that only some graphs read: named ones, visible ranges, adapters and pooling."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,76 +10,115 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stoker.backends.named import input_runs
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import Inputs, Rows, Shape
-from stoker.contracts.batch import last_visible
+from stoker.contracts.batch import Batch, last_visible
 from stoker.graph import ops as op
 from stoker.graph.ops import Attention
 from stoker.graph.spec import ModelSpec
 
+Words = NDArray[np.int32]
+
+NUM_FIXED = 3  # rows of integers that every `ExtraBuffer` has, before those of the named inputs
+
+
+class NamedInput(NamedTuple):
+    """A step's values of one of `Graph.inputs`."""
+
+    values: Tensor  # float32 [tokens, width] or int32 [tokens]; anything where none is given
+    is_given: Tensor
+
+    def or_else(self, default: Tensor | float) -> Tensor:
+        is_given = self.is_given[:, None] if self.values.ndim == 2 else self.is_given
+        return self.values.where(is_given, default)
+
 
 class Extras(NamedTuple):
+    """Those inputs of one step, on the device."""
+
     last_visible: Tensor
     adapter_slots: Tensor
-    is_given: Tensor
-    given: Tensor  # float32 [tokens, columns]; anything where no row is given
     share_starts: Tensor  # [outputs + 1]: output `i` pools the rows from entry `i` to the next
+    inputs: dict[str, NamedInput]
 
 
 class ExtraBuffer:
-    """Its addresses never change. Plain text is all zeros here, and so needs no copy."""
+    """The device memory of `Extras`, at addresses that never change.
+
+    Plain text is all zeros in its integers, and so needs no copy.
+    """
 
     def __init__(self, hardware: Hardware, job: ModelSpec) -> None:
-        self._hardware, tokens = hardware, job.limits.max_tokens
-        self._pools = any(isinstance(node, op.Pool) for node in job.graph.nodes)
-        self._words = torch.zeros((4, tokens + 1), dtype=torch.int32, device=hardware.device)
-        self._given = torch.zeros((tokens, _given_columns(job)), device=hardware.device)
+        self._hardware, self._widths = hardware, job.graph.inputs
+        self._pools = bool(job.graph.of_type(op.Pool))
+        tokens, zeros = job.limits.max_tokens, partial(torch.zeros, device=hardware.device)
+        self._words = zeros((NUM_FIXED + len(self._widths), tokens + 1), dtype=torch.int32)
+        self._values = {
+            name: zeros(tokens, dtype=torch.int32) if width is None else zeros((tokens, width))
+            for name, width in self._widths.items()
+        }
         self._is_blank = True
 
     @staticmethod
     def is_needed(job: ModelSpec) -> bool:
-        readers = op.Given | op.AdapterSlot | op.Pool
-        bidirectional = any(layer.bidirectional for layer in job.graph.of_type(Attention))
-        return bidirectional or any(isinstance(node, readers) for node in job.graph.nodes)
+        graph = job.graph
+        bidirectional = any(layer.bidirectional for layer in graph.of_type(Attention))
+        has_reader = any(isinstance(node, op.AdapterSlot | op.Pool) for node in graph.nodes)
+        return bidirectional or has_reader or bool(graph.inputs)
 
     @staticmethod
     def num_bytes(job: ModelSpec) -> int:
-        return 4 * (job.limits.max_tokens + 1) * (4 + _given_columns(job))
+        named = sum(1 + (width or 1) for width in job.graph.inputs.values())
+        return 4 * (job.limits.max_tokens + 1) * (NUM_FIXED + named)
 
     def fill(self, rows: Rows) -> None:
         is_blank = not self._pools and not any(
-            span.bidirectional_ranges or span.rows or span.adapter_slot for span in rows.batch
+            span.bidirectional_ranges or span.inputs or span.adapter_slot for span in rows.batch
         )
         if not (is_blank and self._is_blank):
-            self._hardware.upload(self._describe(rows), self._words.view(-1).view(torch.uint8))
+            words = np.zeros(self._words.shape, np.int32)
+            self._describe_spans(rows, *words[:NUM_FIXED])
+            for name, is_given in zip(self._widths, words[NUM_FIXED:], strict=True):
+                self._upload_input(rows.batch, name, is_given)
+            self._hardware.upload(words, self._words.view(-1).view(torch.uint8))
         self._is_blank = is_blank
 
     def read(self, inputs: Inputs, shape: Shape) -> Extras:
-        ahead, slots, is_given, _ = self._words[:, : shape.tokens]
-        starts = self._words[3, : shape.outputs + 1]
-        given = self._given[: shape.tokens]
-        return Extras(inputs.positions + ahead, slots, is_given != 0, given, starts)
+        ahead, slots, _, *flags = self._words[:, : shape.tokens]
+        named = {
+            name: NamedInput(values[: shape.tokens], is_given != 0)
+            for (name, values), is_given in zip(self._values.items(), flags, strict=True)
+        }
+        return Extras(inputs.positions + ahead, slots, self._words[2, : shape.outputs + 1], named)
 
-    def _describe(self, rows: Rows) -> NDArray[np.int32]:
-        """Sends the given rows on the way."""
-        words = np.zeros(self._words.shape, np.int32)
-        ahead, slots, is_given, share_starts = words
+    def _describe_spans(self, rows: Rows, ahead: Words, slots: Words, share_starts: Words) -> None:
         starts: list[int] = []
         for span, end in zip(rows.batch, rows.ends.tolist(), strict=True):
-            origin, size = end - span.end, span.end - span.start
+            size = span.end - span.start
             own = slice(end - size, end)
             slots[own] = span.adapter_slot
             if span.bidirectional_ranges:
                 ahead[own] = last_visible(span) - rows.positions[own]
-            for position, values in span.rows if self._given.shape[1] else ():
-                run = slice(origin + position, origin + position + len(values))
-                is_given[run] = 1
-                self._hardware.upload(values, self._given[run].view(-1).view(torch.uint8))
             if self._pools:
                 starts += range(own.start, end, size // (span.end - span.first_output))
         share_starts[:] = len(rows.spans)
         share_starts[: len(starts)] = starts
-        return words
+
+    def _upload_input(self, batch: Batch, name: str, is_given: Words) -> None:
+        for row, values in input_runs(batch, name, self._widths[name]):
+            run = slice(row, row + len(values))
+            is_given[run] = 1
+            self._hardware.upload(values, self._values[name][run].view(-1).view(torch.uint8))
+
+
+def integers(source: op.IntInput, step: Inputs) -> Tensor:
+    """Each token's value of an `IntInput`."""
+    default = step.token_ids if source.otherwise == "token" else step.positions
+    if source.otherwise == "zero":
+        default = torch.zeros_like(default)
+    extras: Extras = step.extras
+    return extras.inputs[source.name].or_else(default) if source.name else default
 
 
 def pool(node: op.Pool, x: Tensor, share_starts: Tensor) -> Tensor:
@@ -89,7 +129,3 @@ def pool(node: op.Pool, x: Tensor, share_starts: Tensor) -> Tensor:
     place = "cpu" if x.is_mps else x.device  # Apple's GPU has no such reduction
     x, offsets = x.to(place, torch.float32), share_starts.to(place)
     return torch.segment_reduce(x, node.kind, offsets=offsets, unsafe=True).to(share_starts.device)
-
-
-def _given_columns(job: ModelSpec) -> int:
-    return max((node.columns for node in job.graph.nodes if isinstance(node, op.Given)), default=0)

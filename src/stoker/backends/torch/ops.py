@@ -32,7 +32,7 @@ from stoker.backends.torch.interface import (
 )
 from stoker.backends.torch.quantization import decode
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.graph.ops import Activation, Embed
+from stoker.graph.ops import Activation
 
 # In plain torch these read from the device, so no CUDA graph can hold them.
 READ_BACK = frozenset({"attend", "rotate_and_cache", "routed_linear"})
@@ -161,8 +161,8 @@ def combine(x: Tensor, weights: Tensor) -> Tensor:
     return (x.reshape(*weights.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
 
-def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
-    """See `Rotation`. The result is float32."""
+def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+    """See `RopeTable`. The result is float32."""
     angles = positions.float()[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
@@ -173,7 +173,7 @@ def rotate_and_cache(
     values: Tensor | None,
     cache: Cache,
     slots: Tensor,
-    rotation: Tensor | None,
+    rope: Tensor | None,
     *,
     query_norm: Tensor | None = None,
     key_norm: Tensor | None = None,
@@ -189,7 +189,7 @@ def rotate_and_cache(
 
     def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
         heads = _heads(x, cache) if weight is None else _rms_norm(_heads(x, cache), weight, eps)
-        return heads if rotation is None else _rotate(heads, rotation)
+        return heads if rope is None else _rotate(heads, rope)
 
     if keys is not None and values is not None:
         values = _heads(values, cache)
@@ -242,13 +242,6 @@ def held_choices(choice: Choice, held: range) -> Choice:
     """Numbered from the first expert that is held. Any other choice is -1, and weighs nothing."""
     is_held = (choice.experts >= held.start) & (choice.experts < held.stop)
     return Choice(torch.where(is_held, choice.experts - held.start, -1), choice.weights * is_held)
-
-
-def table_ids(node: Embed, tokens: Tensor, positions: Tensor, is_given: Tensor | None) -> Tensor:
-    ids = positions if node.by_position else tokens
-    if node.stand_in is not None and is_given is not None:
-        ids = ids.masked_fill(is_given, node.stand_in)
-    return ids // node.digit[0] % node.digit[1] if node.digit else ids
 
 
 def embed(rows_of: Callable[[Tensor], Tensor], ids: Tensor, held: range | None) -> Tensor:

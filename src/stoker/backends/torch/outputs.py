@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +15,6 @@ from stoker.backends.torch.sampling import masked
 from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
 
 CHUNK_VALUES = 1 << 23  # logits at a time, which bounds the memory that logprobs take
-
-
-class Vectors(NamedTuple):
-    rows: Tensor  # on their way to the host
-
-    def samples(self) -> list[Sample]:
-        return [Sample(NO_TOKEN, None, vector) for vector in self.rows.numpy().copy()]
 
 
 class Delivery:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.backends.torch.inputs import Inputs
 from stoker.graph.fuse import FusedLinear, fuse_linears
-from stoker.graph.ops import Add, Node, Norm
+from stoker.graph.ops import Add, Graph, Node, Norm, ancestry
 from stoker.graph.spec import ModelSpec
 
 
@@ -66,11 +66,23 @@ def lower(job: ModelSpec) -> list[Instruction]:
     ]
 
 
-def head_index(job: ModelSpec, instructions: list[Instruction]) -> int:
-    """Where the logits begin. A stage of a pipeline before the last has none."""
-    if job.graph.sends or job.graph.ends_in_vectors:
-        return len(instructions)
-    return max(index for index, each in enumerate(instructions) if isinstance(each, FusedLinear))
+def split_head(
+    graph: Graph, instructions: list[Instruction]
+) -> tuple[list[Instruction], list[Instruction]]:
+    """The body, and the head: the last product before the logits, and all that depends on it."""
+    before = set(ancestry([graph.logits] if graph.logits else []))
+    products = (each for each in reversed(instructions) if isinstance(each, FusedLinear))
+    product = next((each for each in products if not before.isdisjoint(each.results)), None)
+    body: list[Instruction] = []
+    head: list[Instruction] = []
+    from_head: set[Node] = set()
+    for each in instructions:
+        if each is product or not from_head.isdisjoint(reads(each)):
+            from_head.update(writes(each))
+            head.append(each)
+        else:
+            body.append(each)
+    return body, head
 
 
 def peak_width(instructions: list[Instruction]) -> int:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from torch import Tensor
 
+from stoker.backends.named import with_outputs
 from stoker.backends.torch.cuda_graphs import Graphs
 from stoker.backends.torch.extras import ExtraBuffer
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import InputBuffer, Rows, Shape
 from stoker.backends.torch.kernel_set import KernelSet
-from stoker.backends.torch.outputs import Delivery, Vectors
+from stoker.backends.torch.outputs import Delivery
 from stoker.backends.torch.program import Call, Values, run
 from stoker.backends.torch.residency import Resident
 from stoker.backends.torch.sampler_inputs import SamplerInputEncoder
@@ -22,6 +24,14 @@ from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
 
 Hidden = tuple[Values, Tensor]  # what the head reads, and the token that each row came from
+
+
+class _Launched(NamedTuple):
+    """A step in flight. Its results are on their way to the host until `wait` returns."""
+
+    wait: Callable[[], None]
+    delivery: Delivery | None
+    outputs: dict[str, Tensor]
 
 
 class TorchRunner:
@@ -42,9 +52,10 @@ class TorchRunner:
     ) -> None:
         self._job, self._hardware, self._ops, self._resident = job, hardware, ops, resident
         (self._body, self._head), self._inputs, self._graphs = calls, inputs, graphs
-        self._draws = SamplerInputEncoder(hardware, job.graph.logits.width)
+        logits = job.graph.logits
+        self._draws = SamplerInputEncoder(hardware, logits.width if logits else 0)
         self._extras = ExtraBuffer(hardware, job) if ExtraBuffer.is_needed(job) else None
-        self._in_flight: deque[tuple[Callable[[], None], Delivery | Vectors | None]] = deque()
+        self._in_flight: deque[_Launched] = deque()
 
     def submit(self, batch: Batch) -> None:
         rows = Rows(batch)
@@ -54,14 +65,14 @@ class TorchRunner:
             if self._extras:
                 self._extras.fill(rows)
             hidden = self._graphs.run(self._forward, shape)
-            delivers = len(rows.outputs) and not self._job.graph.sends
-            delivery = self._sample(rows, *hidden) if delivers else None
-            self._in_flight.append((self._hardware.mark(), delivery))
+            delivery, outputs = self._finish(rows, *hidden) if len(rows.outputs) else (None, {})
+            self._in_flight.append(_Launched(self._hardware.mark(), delivery, outputs))
 
     def collect(self) -> list[Sample]:
-        wait, delivery = self._in_flight.popleft()
+        wait, delivery, outputs = self._in_flight.popleft()
         wait()
-        return delivery.samples() if delivery else []
+        samples = delivery.samples() if delivery else []
+        return with_outputs(samples, {name: rows.numpy() for name, rows in outputs.items()})
 
     def write(self, values: WeightValues) -> None:
         self._resident.write(values)
@@ -89,13 +100,22 @@ class TorchRunner:
             inputs = inputs._replace(extras=self._extras.read(inputs, shape))
         return run(self._body, inputs, {}), inputs.token_ids.index_select(0, inputs.output_rows)
 
-    def _sample(self, rows: Rows, values: Values, last_tokens: Tensor) -> Delivery | Vectors:
-        count, job = len(rows.outputs), self._job
-        wanted_rows = {node: value[:count] for node, value in values.items()}
-        logits = run(self._head, None, wanted_rows)[job.graph.logits]
-        if job.graph.ends_in_vectors:
-            return Vectors(self._hardware.download(logits.float()))
-        draws, wanted = self._draws.encode(rows, last_tokens[:count])
+    def _finish(
+        self, rows: Rows, values: Values, last_tokens: Tensor
+    ) -> tuple[Delivery | None, dict[str, Tensor]]:
+        """Runs the head, and starts sending the samples and the other outputs to the host."""
+        count, graph, download = len(rows.outputs), self._job.graph, self._hardware.download
+        if not (graph.logits or graph.returned):
+            return None, {}
+        values = run(self._head, None, {node: value[:count] for node, value in values.items()})
+        outputs = {name: download(values[node].float()) for name, node in graph.returned.items()}
+        if graph.logits is None:
+            return None, outputs
+        return self._sample(rows, values[graph.logits], last_tokens[:count]), outputs
+
+    def _sample(self, rows: Rows, logits: Tensor, last_tokens: Tensor) -> Delivery:
+        job = self._job
+        draws, wanted = self._draws.encode(rows, last_tokens)
         drawn = self._ops.sample(logits, draws)
         if job.limits.async_scheduling:
             self._inputs.keep_sampled(drawn.tokens)

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor, TensorInfo
 from stoker.errors import StartError
+from stoker.graph.roles import Role
 
 MAX_WILDCARD_CHARACTERS = 8192  # each entry is tried on each matrix
 
-Role = Literal["embedding", "head", "router", "expert", "linear"]
 Headers = Callable[[str], TensorInfo | None]  # of a part, if the checkpoint has it
 Parts = Mapping[str, Tensor]
 

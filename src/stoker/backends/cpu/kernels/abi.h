@@ -89,16 +89,23 @@ struct CompressOp {
   int64_t num_panels;  // of all the experts
 };
 
+enum class IntDefault : int64_t { zero, token, position };
+
+// An integer for each token.
+struct IntInput {
+  int64_t input;         // which of `Step::inputs`, or -1 for none
+  IntDefault otherwise;  // for a token that the step gives no value
+};
+
 struct EmbedOp {
   Matrix table;
-  int64_t by_position;
+  IntInput ids;
   int64_t first_id, num_ids;  // those in the table; any other gives zeros
-  int64_t unit, base;         // unless these are 0, the id is token / unit % base
-  int64_t stand_in;           // -1, or the token wherever a row is given
   Rows out;
 };
 
-struct GivenOp {
+struct InputOp {
+  int64_t input;   // which of `Step::inputs`
   Rows otherwise;  // `data` may be null
   Rows out;
 };
@@ -108,7 +115,8 @@ struct AdapterSlotOp {
 };
 
 // Each token's cosines, then its sines.
-struct RotationOp {
+struct RopeTableOp {
+  IntInput positions;
   const float* frequencies;
   double magnitude;
   Rows out;
@@ -188,7 +196,7 @@ struct LinearOp {
 // In a page, a layer has for each KV head its K blocks (depth: features, columns: tokens) and
 // then its V blocks (depth: tokens, columns: features).
 struct AttentionOp {
-  Rows queries, keys, values, rotation, out;  // no keys or values where another layer wrote them
+  Rows queries, keys, values, rope, out;  // no keys or values where another layer wrote them
   Norm query_norm, key_norm, value_norm;
   int64_t num_heads, num_kv_heads, head_size;
   double scale;
@@ -199,7 +207,7 @@ struct AttentionOp {
   int64_t page_stride;
   Element cache_element;
   const float *key_scale, *value_scale;  // null, or what the cache's contents are divided by
-  int64_t bidirectional, rotation_parts;
+  int64_t bidirectional, rope_parts;
 };
 
 // Each rank of a host has a mailbox in shared memory, which starts as zeros. See `exchange.h`.
@@ -247,7 +255,7 @@ struct MultiplyProbeOp {
 
 // The arguments of `read_probe` are a `ReadProbeOp`, and so on.
 enum class Kind : int64_t {
-  pack, compress, embed, given, adapter_slot, rotation, select, pool, map, route, combine, linear,
+  pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, route, combine, linear,
   attention, exchange, sample, read_probe, multiply_probe
 };
 
@@ -278,8 +286,8 @@ struct Span {
   int64_t first_row;
   const Sampling* sampling;
   TokenIds banned;
-  const uint32_t* masks;  // null, or for each draw a bit for each token that it may be
-  int64_t num_drafts;     // the last of `tokens`, which are drawn again and not scored
+  const uint32_t* masks;  // null, or for each sample a bit for each token that it may be
+  int64_t num_drafts;     // the last of `tokens`, which are sampled again and not scored
   int64_t first_output, adapter_slot;
 };
 
@@ -292,10 +300,11 @@ struct Step {
   const int32_t* output_rows;  // for each output, its token
   int64_t top_stride;
   const int32_t* last_visible;  // null, or for each token the last position that it attends to
-  const float* const* given;    // null, or for each token its row or null
+  // The graph's named inputs. Null, or [input][token]: null, or the token's float32 row or int32.
+  const void* const* inputs;
 };
 
-// Bytes of working memory: one piece that all threads share, and one for each thread.
+// Bytes of working memory: one part that all threads share, and one for each thread.
 struct Scratch {
   int64_t shared, each;
 };

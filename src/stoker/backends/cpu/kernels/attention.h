@@ -59,7 +59,7 @@ class Attention {
   Scratch scratch_bytes() const { return {shared.used, own.used}; }
 
   void run(const Worker& worker) const {
-    if (worker.thread == 0) list_tasks(worker.team.size());
+    if (worker.thread == 0) list_tasks(worker.pool.size());
     worker.for_each(op.keys.data ? step.num_tokens * op.num_kv_heads : 0, [&](int64_t i) {
       cache.write(worker, i / op.num_kv_heads, i % op.num_kv_heads);
     });

@@ -14,15 +14,15 @@ namespace {
 constexpr int kPageTokens = kBlock;
 constexpr int kMaxHeadSize = 512;
 
-// A head after its norm and its rotation, with zeros up to a multiple of 16.
+// A head after its norm and RoPE, with zeros up to a multiple of 16.
 struct Head {
   alignas(64) float values[kMaxHeadSize];
 
   Head(const AttentionOp& op, const Rows& from, int64_t token, int64_t head, const Norm& norm, bool rotate) {
     normalise(row_of(from, token) + head * op.head_size, op.head_size, norm, values);
-    if (!rotate || !op.rotation.data) return;
-    const int64_t size = op.rotation_parts == 1 ? op.head_size : op.head_size / op.rotation_parts;
-    for (int64_t at = 0; at < op.head_size; at += size) turn_part(values + at, row_of(op.rotation, token) + at, size / 2);
+    if (!rotate || !op.rope.data) return;
+    const int64_t size = op.rope_parts == 1 ? op.head_size : op.head_size / op.rope_parts;
+    for (int64_t at = 0; at < op.head_size; at += size) turn_part(values + at, row_of(op.rope, token) + at, size / 2);
   }
 
   static void turn_part(float* part, const float* cosines, int64_t pairs) {

@@ -18,16 +18,9 @@ inline void expand_column(const Panel& panel, int column, float* out) {
   }
 }
 
-inline int64_t id_of(const EmbedOp& op, const Worker& worker, int64_t token) {
-  const int64_t position = worker.position(token);
-  if (op.by_position) return position;
-  const int64_t id = op.stand_in >= 0 && worker.given(token) ? op.stand_in : worker.span_of(token).tokens.data[position];
-  return op.base ? id / op.unit % op.base : id;
-}
-
 inline void run(const EmbedOp& op, const Worker& worker) {
   worker.for_each(worker.step.num_tokens, [&](int64_t token) {
-    const int64_t id = id_of(op, worker, token) - op.first_id;
+    const int64_t id = worker.integer(op.ids, token) - op.first_id;
     float* out = row_of(op.out, token);
     if (id < 0 || id >= op.num_ids) return void(memset(out, 0, op.out.width * sizeof(float)));
     const Panel panel(op.table, id / kPanel);

@@ -45,7 +45,7 @@ struct Paired {
 
 // A block is [16 / kRun][16 columns][kRun] values.
 template <class T, int Run>
-struct Layout {
+struct BlockLayout {
   using Value = T;
   static constexpr int kRun = Run, kBlockBytes = kBlock * kBlock * sizeof(T);
   static constexpr float kUnit = 1;  // a format's `weights` are in multiples of this
@@ -54,7 +54,7 @@ struct Layout {
   }
 };
 
-struct Float32 : Widened, Layout<float, 1> {
+struct Float32 : Widened, BlockLayout<float, 1> {
   static Vec widen(const void* from) { return load(from); }
   static void narrow(Value* to, Vec x) { store(to, x); }
   static Operand weights(const char* block, int depth, int column) {
@@ -62,7 +62,7 @@ struct Float32 : Widened, Layout<float, 1> {
   }
 };
 
-struct Float16 : Widened, Layout<uint16_t, 1> {
+struct Float16 : Widened, BlockLayout<uint16_t, 1> {
   static Vec widen(const void* from) { return from_float16(load<Halves>(from)); }
   static void narrow(Value* to, Vec x) { store(to, to_float16(x)); }
   static Operand weights(const char* block, int depth, int column) {
@@ -72,7 +72,7 @@ struct Float16 : Widened, Layout<uint16_t, 1> {
 
 // Each lane holds two neighbours in depth: what `vdpbf16ps` and `bfdot` take, and a shift or a
 // mask away from float32 where they are missing.
-struct BFloat16Layout : Layout<uint16_t, 2> {
+struct BFloat16Layout : BlockLayout<uint16_t, 2> {
   static Vec widen(const void* from) { return from_bfloat16(load<Halves>(from)); }
   static void narrow(Value* to, Vec x) { store(to, to_bfloat16(x)); }
 };
@@ -85,7 +85,7 @@ struct WidenedBFloat16 : Widened, BFloat16Layout {
 };
 
 template <int Mantissa>
-struct Float8Layout : Layout<uint8_t, 2> {
+struct Float8Layout : BlockLayout<uint8_t, 2> {
   using Codec = Float8Codec<Mantissa>;
   static void narrow(Value* to, Vec x) { store(to, low_bytes(Codec::encode(x))); }
 };
@@ -120,7 +120,7 @@ using Float8 = WidenedFloat8<Mantissa>;
 #endif
 
 // Integer dot products take four neighbours in depth from each lane.
-using Int8 = Layout<uint8_t, 4>;
+using Int8 = BlockLayout<uint8_t, 4>;
 
 // A block is [2][16 columns][4] bytes. Of eight neighbours in depth, the first four are the low
 // halves of a lane's bytes, and the others the high halves.

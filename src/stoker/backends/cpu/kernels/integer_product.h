@@ -25,7 +25,7 @@ class IntegerProduct {
     int32_t correction;  // for `kWeightOffset`
   };
 
-  struct Weights {
+  struct WeightQuads {
     Bytes quads[kVectors][kQuads];
     Vec scales[kVectors];
   };
@@ -89,7 +89,7 @@ class IntegerProduct {
       group += chunk == (group + 1) * group_chunks;
       lookahead.advance();
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-        Weights weights;
+        WeightQuads weights;
 #pragma GCC unroll 2
         for (int v = 0; v < kVectors; v++) {
           unpack(codes, panel, group, column + v * kLanes, weights.quads[v]);
@@ -124,7 +124,7 @@ class IntegerProduct {
   }
 
   template <int Rows>
-  [[gnu::always_inline]] static void add_products(const Weights& weights, const Inputs* inputs, float* sums) {
+  [[gnu::always_inline]] static void add_products(const WeightQuads& weights, const Inputs* inputs, float* sums) {
     Ints dots[Rows][kVectors];
     const auto each = [&](auto use) __attribute__((always_inline)) {
 #pragma GCC unroll 8

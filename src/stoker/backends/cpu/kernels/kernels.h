@@ -2,7 +2,7 @@
 #pragma once
 
 #include "abi.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace stoker {
 
@@ -10,7 +10,7 @@ struct Kernels {
   // Enough for any step that has no more spans and tokens than `largest`. It is asked before any
   // memory is taken, so it must not read what an op's addresses point to.
   Scratch (*scratch_bytes)(const Program& program, const Step& largest);
-  void (*run)(Team& team, const Program& program, const Step& step);
+  void (*run)(ThreadPool& pool, const Program& program, const Step& step);
 };
 
 // Whether a non-temporal prefetch streams as fast as an ordinary one. It does on AMD's processors.

@@ -90,17 +90,17 @@ const Kernels* stoker_kernels(const char* name) {
   return strcmp(name, "portable") == 0 ? &portable : nullptr;
 }
 
-Team* stoker_start_team(int size) { return Team::start(size); }
+ThreadPool* stoker_start_thread_pool(int size) { return ThreadPool::start(size); }
 
-void stoker_stop_team(Team* team) { team->stop(); }
+void stoker_stop_thread_pool(ThreadPool* pool) { pool->stop(); }
 
 void stoker_scratch_bytes(const Kernels* kernels, const Program* program, const Step* largest,
                           Scratch* result) {
   *result = kernels->scratch_bytes(*program, *largest);
 }
 
-void stoker_run(const Kernels* kernels, Team* team, const Program* program, const Step* step) {
-  kernels->run(*team, *program, *step);
+void stoker_run(const Kernels* kernels, ThreadPool* pool, const Program* program, const Step* step) {
+  kernels->run(*pool, *program, *step);
 }
 }
 #pragma GCC visibility pop

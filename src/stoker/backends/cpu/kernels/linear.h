@@ -44,7 +44,7 @@ class Linear {
     const int64_t num_bands = list_bands(is_private ? own_inputs : shared_inputs), panels = op.matrix.num_panels;
     if (num_bands == 0) return worker.meet();  // every token chose other ranks' experts
     // Memory can get going on this thread's first panel while the inputs are prepared.
-    const int64_t first = num_bands * panels * worker.thread / worker.team.size();
+    const int64_t first = num_bands * panels * worker.thread / worker.pool.size();
     const char* weights = Panel(op.matrix, bands[first / panels].expert * panels + first % panels).start;
     const int64_t bytes = op.matrix.header_bytes + kStreamLookaheadBytes;
     Lookahead{weights, weights + bytes, bytes / kCacheLine, streams_past_caches}.advance();

@@ -19,9 +19,9 @@ void with_arguments(const Op& op, Use use) {
     case Kind::pack: return use(*static_cast<const PackOp*>(op.arguments));
     case Kind::compress: return use(*static_cast<const CompressOp*>(op.arguments));
     case Kind::embed: return use(*static_cast<const EmbedOp*>(op.arguments));
-    case Kind::given: return use(*static_cast<const GivenOp*>(op.arguments));
+    case Kind::input: return use(*static_cast<const InputOp*>(op.arguments));
     case Kind::adapter_slot: return use(*static_cast<const AdapterSlotOp*>(op.arguments));
-    case Kind::rotation: return use(*static_cast<const RotationOp*>(op.arguments));
+    case Kind::rope_table: return use(*static_cast<const RopeTableOp*>(op.arguments));
     case Kind::select: return use(*static_cast<const SelectOp*>(op.arguments));
     case Kind::pool: return use(*static_cast<const PoolOp*>(op.arguments));
     case Kind::map: return use(*static_cast<const MapOp*>(op.arguments));
@@ -48,18 +48,18 @@ Scratch measure_scratch(const Program& program, const Step& largest) {
   return most;
 }
 
-void replay(Team& team, const Program& program, const Step& step) {
-  const struct Job {
+void replay(ThreadPool& pool, const Program& program, const Step& step) {
+  const struct Context {
     const Program& program;
     const Step& step;
-  } job{program, step};
-  team.run([](Team& team, int thread, const void* context) {
-    const auto& [program, step] = *static_cast<const Job*>(context);
+  } shared{program, step};
+  pool.run([](ThreadPool& pool, int thread, const void* context) {
+    const auto& [program, step] = *static_cast<const Context*>(context);
     char* own = program.scratch + program.scratch_bytes.shared + thread * program.scratch_bytes.each;
-    const Worker worker{team, thread, step, program.scratch, own};
+    const Worker worker{pool, thread, step, program.scratch, own};
     for (int64_t i = 0; i < program.num_ops; i++)
       with_arguments(program.ops[i], [&](const auto& op) { run(op, worker); });
-  }, &job);
+  }, &shared);
 }
 
 }  // namespace

@@ -7,10 +7,10 @@
 namespace stoker {
 namespace {
 
-inline void run(const GivenOp& op, const Worker& worker) {
+inline void run(const InputOp& op, const Worker& worker) {
   const int64_t bytes = op.out.width * sizeof(float);
   worker.for_each(worker.step.num_tokens, [&](int64_t token) {
-    const float* row = worker.given(token);
+    const void* row = worker.input(op.input, token);
     if (!row && op.otherwise.data) row = row_of(op.otherwise, token);
     row ? memcpy(row_of(op.out, token), row, bytes) : memset(row_of(op.out, token), 0, bytes);
   });
@@ -23,12 +23,13 @@ inline void run(const AdapterSlotOp& op, const Worker& worker) {
 }
 
 // The angle is rounded to float32, as it was when these models were trained.
-inline void run(const RotationOp& op, const Worker& worker) {
+inline void run(const RopeTableOp& op, const Worker& worker) {
   const int64_t pairs = op.out.width / 2;
   worker.for_each(worker.step.num_tokens, [&](int64_t token) {
+    const float position = worker.integer(op.positions, token);
     float* out = row_of(op.out, token);
     for (int64_t i = 0; i < pairs; i++) {
-      const double angle = float(worker.position(token)) * op.frequencies[i];
+      const double angle = position * op.frequencies[i];
       out[i] = float(::cos(angle) * op.magnitude);
       out[pairs + i] = float(::sin(angle) * op.magnitude);
     }

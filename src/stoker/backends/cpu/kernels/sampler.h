@@ -70,7 +70,7 @@ inline Bits scramble(Bits x) {
   return x ^ (x >> 16);
 }
 
-// Gumbel noise for some tokens: the largest of logit plus noise is a draw from the softmax.
+// Gumbel noise for some tokens: the largest of logit plus noise is a sample from the softmax.
 inline Vec noise(uint64_t key, Bits token_ids) {
   const Bits hash = scramble(scramble(token_ids + uint32_t(key)) ^ uint32_t(key >> 32));
   const Vec whole = __builtin_convertvector(bit_cast<Ints>(hash >> 1), Vec);
@@ -98,12 +98,12 @@ class Sampler {
     const Values raw{row_of(op.logits, output), vocabulary};
     raw.pad();
     Sampled& result = op.sampled[output] = {-1, 0, 0};
-    const int64_t draw_number = next - (span.tokens.size - span.num_drafts);
-    const bool known = draw_number < 0;
-    if (!known && span.masks) keep_only(raw, span.masks + draw_number * ceil_div(vocabulary, 32));
+    const int64_t sample_number = next - (span.tokens.size - span.num_drafts);
+    const bool known = sample_number < 0;
+    if (!known && span.masks) keep_only(raw, span.masks + sample_number * ceil_div(vocabulary, 32));
     if (!isfinite(raw.largest())) return;
 
-    result.token_id = known ? span.tokens.data[next] : draw(raw, span, next);
+    result.token_id = known ? span.tokens.data[next] : sample_token(raw, span, next);
     const int64_t wanted = known ? sampling.prompt_logprobs : sampling.logprobs;
     if (wanted >= 0 && result.token_id >= 0)
       report(op.report_processed && !known ? processed : raw, wanted, result, output * worker.step.top_stride);
@@ -118,7 +118,7 @@ class Sampler {
     });
   }
 
-  int64_t draw(const Values& raw, const Span& span, int64_t position) {
+  int64_t sample_token(const Values& raw, const Span& span, int64_t position) {
     const Sampling& sampling = *span.sampling;
     mask_and_bias(raw, span);
     penalise(span, position);

@@ -3,7 +3,7 @@
 
 #include "abi.h"
 #include "simd.h"
-#include "team.h"
+#include "thread_pool.h"
 
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
@@ -13,7 +13,7 @@ namespace stoker {
 namespace {
 
 struct Worker {
-  Team& team;
+  ThreadPool& pool;
   int thread;
   const Step& step;
   // Scratch, which keeps nothing from one op to the next. An op that carves it ends at a barrier.
@@ -21,16 +21,24 @@ struct Worker {
   char* own;
 
   template <class Work>
-  void for_each(int64_t count, Work work) const { team.for_each(thread, count, work); }
+  void for_each(int64_t count, Work work) const { pool.for_each(thread, count, work); }
   void meet() const { for_each(0, [](int64_t) {}); }
 
   int64_t count(const Rows& rows) const {
     return (rows.per_output ? step.num_outputs : step.num_tokens) * rows.repeat;
   }
   const Span& span_of(int64_t token) const { return step.spans[step.row_spans[token]]; }
-  const float* given(int64_t token) const { return step.given ? step.given[token] : nullptr; }
   int64_t position(int64_t token) const {
     return span_of(token).start + token - span_of(token).first_row;
+  }
+  // Null if the step gives the token no value.
+  const void* input(int64_t number, int64_t token) const {
+    return step.inputs && number >= 0 ? step.inputs[number * step.num_tokens + token] : nullptr;
+  }
+  int64_t integer(const IntInput& source, int64_t token) const {
+    if (const void* value = input(source.input, token)) return *static_cast<const int32_t*>(value);
+    if (source.otherwise == IntDefault::token) return span_of(token).tokens.data[position(token)];
+    return source.otherwise == IntDefault::position ? position(token) : 0;
   }
 };
 

@@ -18,7 +18,7 @@ from stoker.backends.torch.interface import Cache, SamplerOutputs
 from stoker.backends.torch.kernel_set import KernelSet, kernel
 from stoker.backends.torch.selftest.suite import Setup
 from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops as op
 from stoker.graph.select import select_outputs
@@ -145,17 +145,17 @@ def _toy(setup: Setup) -> ModelSpec:
     x: op.Node = op.Embed(op.Weight("table", (VOCABULARY, WIDTH)))
     normed = norm(x, "first")
     q, k, v = (linear(normed, name, WIDTH * (HEADS if name == "q" else 1), int8) for name in "qkv")
-    rotation = op.Rotation(tuple(0.8**i for i in range(WIDTH // 2)))
+    rope = op.RopeTable(tuple(0.8**i for i in range(WIDTH // 2)))
     head_norms = {name: op.Weight(name, (WIDTH,)) for name in ("query_norm", "key_norm")}
     options: dict[str, Any] = {**head_norms, "sinks": op.Weight("sinks", (HEADS,)), "eps": 1e-6}
-    heads = op.Attention(q, k, v, rotation, WIDTH, 0.3, **options)
+    heads = op.Attention(q, k, v, rope, WIDTH, 0.3, **options)
     x = op.Add(x, linear(heads, "o", WIDTH, int4))
     normed = norm(x, "second")
     route = op.Route(linear(normed, "router", EXPERTS, None), EXPERTS, renormalise=True)
     gate, up = (linear(normed, name, WIDTH, mxfp4, route) for name in ("gate", "up"))
     mixed = op.Combine(linear(op.Glu(gate, up, silu), "down", WIDTH, None, route), route)
     x = op.Add(x, op.Glu(x, mixed, silu))
-    graph = op.Graph(linear(norm(x, "last"), "head", VOCABULARY, fp8), CONTEXT)
+    graph = op.Graph({LOGITS: linear(norm(x, "last"), "head", VOCABULARY, fp8)}, CONTEXT)
     cache_dtype = setup.dtype if setup.device == "mps" else setup.cache_dtype
     limits = StepLimits(32, 2, 32, CONTEXT)
     return ModelSpec(select_outputs(graph), setup.dtype, limits, "raw_logprobs", forms, cache_dtype)

@@ -9,7 +9,7 @@ MODULES = {
     "route": "routing",
     "group": "routing",
     "combine": "routing",
-    "rotation": "rotary",
+    "rope_table": "rotary",
     "rotate_and_cache": "rotary",
     "attend": "attention",
     "sample": "sampling",

@@ -1,4 +1,4 @@
-"""All that comes between the projections and attention: norms, rotation and the cache write."""
+"""All that comes between the projections and attention: norms, RoPE and the cache write."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ HALF_TILE = 512  # entries in the first halves of one program's heads
 
 
 @kernel(varying="positions")
-def _rotation(positions, frequencies, out, magnitude, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def _rope_table(positions, frequencies, out, magnitude, HALF: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     dims = tl.arange(0, BLOCK)
     angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + dims, dims < HALF, 0.0)
@@ -23,10 +23,10 @@ def _rotation(positions, frequencies, out, magnitude, HALF: tl.constexpr, BLOCK:
     tl.store(out + row * 2 * HALF + HALF + dims, tl.sin(angles) * magnitude, dims < HALF)
 
 
-def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
     rows, half = len(positions), len(frequencies)
     out = frequencies.new_empty((rows, 2 * half))
-    _rotation[(rows,)](positions, frequencies, out, float(magnitude), half, padded(half))
+    _rope_table[(rows,)](positions, frequencies, out, float(magnitude), half, padded(half))
     return out
 
 
@@ -121,7 +121,7 @@ def rotate_and_cache(
     values: Tensor | None,
     cache: Cache,
     slots: Tensor,
-    rotation: Tensor | None,
+    rope: Tensor | None,
     *,
     query_norm: Tensor | None = None,
     key_norm: Tensor | None = None,
@@ -136,8 +136,8 @@ def rotate_and_cache(
     parts = blocks(num_heads, heads) + (0 if keys is None else blocks(num_kv_heads, heads))
     out = queries.new_empty(queries.shape)
     _rotate_and_cache[(rows, parts)](
-        queries, keys, values, out, entries, cache.scales, slots, rotation, query_norm, key_norm,
-        *(0 if x is None else x.stride(0) for x in (queries, keys, values, rotation)),
+        queries, keys, values, out, entries, cache.scales, slots, rope, query_norm, key_norm,
+        *(0 if x is None else x.stride(0) for x in (queries, keys, values, rope)),
         *entries.stride()[:4], float(eps),
         num_heads, num_kv_heads, head_size // 2, normalise_values, kind, heads, dims, num_warps=2,
     )  # fmt: skip

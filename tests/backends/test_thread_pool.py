@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from stoker.backends.cpu import executable
-from stoker.backends.cpu.library import Team, supported_instruction_sets
+from stoker.backends.cpu.library import ThreadPool, supported_instruction_sets
 from tests.backends import comparison
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 PREAMBLE = """
 import os, resource, signal, warnings
-from stoker.backends.cpu.library import Kernels, Team, new_program
+from stoker.backends.cpu.library import Kernels, ThreadPool, new_program
 from stoker.errors import StokerError
 
 warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
@@ -33,8 +33,8 @@ def run_script(script):
 def test_its_threads_leave_signals_to_python_but_take_their_own_faults():
     script = """
 before = set(os.listdir("/proc/self/task"))
-team = Team(kernels, 2)
-team.run(program)
+thread_pool = ThreadPool(kernels, 2)
+thread_pool.run(program)
 [thread] = set(os.listdir("/proc/self/task")) - before
 with open(f"/proc/self/task/{thread}/status") as status:
     blocked = int(status.read().split("SigBlk:")[1].split()[0], 16)
@@ -47,15 +47,15 @@ for name in "SIGINT SIGTERM SIGBUS SIGSEGV SIGILL SIGFPE".split():
 
 def test_a_fork_neither_waits_for_its_parents_threads_nor_harms_them():
     script = """
-team = Team(kernels, 3)
-team.run(program)
+thread_pool = ThreadPool(kernels, 3)
+thread_pool.run(program)
 if os.fork() == 0:
     signal.alarm(100)
-    del team
+    del thread_pool
     os._exit(0)
 print(os.wait()[1])
-team.run(program)
-team.close()
+thread_pool.run(program)
+thread_pool.close()
 """
     assert run_script(script) == ["0"]
 
@@ -71,10 +71,10 @@ libc.pthread_setattr_default_np(attributes)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, [used + (7 << 29)] * 2)
 try:
-    Team(kernels, 8)
+    ThreadPool(kernels, 8)
 except StokerError as error:
     print(error)
-Team(kernels, 4).run(program)
+ThreadPool(kernels, 4).run(program)
 print("ran")
 """
     assert run_script(script) == ["The system refused to start 8 threads: lower --threads.", "ran"]
@@ -87,15 +87,15 @@ def test_threads_that_are_moved_onto_one_core_give_the_same_bits(threads, monkey
     expected, _ = comparison.outputs(isa, "bfloat16", (comparison.TOKENS,), 1)
     moved = []
 
-    def crowded_team(kernels, size):
+    def crowded_pool(kernels, size):
         before = set(Path("/proc/self/task").iterdir())
-        team = Team(kernels, size)
+        thread_pool = ThreadPool(kernels, size)
         moved.extend(set(Path("/proc/self/task").iterdir()) - before)
         for thread in [0, *(int(task.name) for task in moved)]:
             os.sched_setaffinity(thread, {min(cpus)})
-        return team
+        return thread_pool
 
-    monkeypatch.setattr(executable, "Team", crowded_team)
+    monkeypatch.setattr(executable, "ThreadPool", crowded_pool)
     try:
         logprobs, _ = comparison.outputs(isa, "bfloat16", (90, 1), threads)
     finally:

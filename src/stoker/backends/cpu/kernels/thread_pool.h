@@ -11,15 +11,15 @@ namespace stoker {
 // Returns once another process has raised `counter` to at least `value`.
 void wait_for(const std::atomic<int64_t>& counter, int64_t value);
 
-class Team {
+class ThreadPool {
  public:
-  using Job = void (*)(Team& team, int thread, const void* context);
+  using Function = void (*)(ThreadPool& pool, int thread, const void* context);
 
-  static Team* start(int size);  // null if the system has no threads to give
-  void stop();                   // joins the threads and frees the team
+  static ThreadPool* start(int size);  // null if the system has no threads to give
+  void stop();                   // joins the threads and frees the pool
 
-  // The caller is thread 0. One job at a time.
-  void run(Job job, const void* context);
+  // The caller is thread 0. One function at a time.
+  void run(Function function, const void* context);
 
   int size() const { return size_; }
 
@@ -44,7 +44,7 @@ class Team {
     std::atomic<int64_t> claimed[2];
     alignas(64) int round;
     int index;
-    Team* team;
+    ThreadPool* pool;
     pthread_t handle;
   };
 
@@ -56,7 +56,7 @@ class Team {
 
   int size_ = 0;
   Member* members_ = nullptr;
-  Job job_ = nullptr;
+  Function function_ = nullptr;
   const void* context_ = nullptr;
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t wake_ = PTHREAD_COND_INITIALIZER;

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "thread_pool.h"
 
 #include <sched.h>
 #include <signal.h>
@@ -71,12 +71,12 @@ void wait_for(const std::atomic<int64_t>& counter, int64_t value) {
   for (const timespec nap{0, kNapNanoseconds}; !reached();) nanosleep(&nap, nullptr);
 }
 
-Team* Team::start(int size) {
-  void* memory = aligned_alloc(alignof(Team), sizeof(Team) + size * sizeof(Member));
+ThreadPool* ThreadPool::start(int size) {
+  void* memory = aligned_alloc(alignof(ThreadPool), sizeof(ThreadPool) + size * sizeof(Member));
   if (!memory) return nullptr;
-  Team* team = new (memory) Team;
-  team->members_ = reinterpret_cast<Member*>(team + 1);
-  new (team->members_) Member{};
+  ThreadPool* pool = new (memory) ThreadPool;
+  pool->members_ = reinterpret_cast<Member*>(pool + 1);
+  new (pool->members_) Member{};
 
   // Signals are for Python's threads. The mutex holds ours back until their number is known.
   sigset_t all, old;
@@ -84,63 +84,63 @@ Team* Team::start(int size) {
   // A fault goes to the thread that caused it, and would skip its handler if it were blocked there.
   for (int fault : {SIGBUS, SIGSEGV, SIGILL, SIGFPE}) sigdelset(&all, fault);
   pthread_sigmask(SIG_SETMASK, &all, &old);
-  pthread_mutex_lock(&team->mutex_);
-  for (team->size_ = 1; team->size_ < size; team->size_++) {
-    Member* member = new (team->members_ + team->size_) Member{};
-    member->index = team->size_;
-    member->team = team;
+  pthread_mutex_lock(&pool->mutex_);
+  for (pool->size_ = 1; pool->size_ < size; pool->size_++) {
+    Member* member = new (pool->members_ + pool->size_) Member{};
+    member->index = pool->size_;
+    member->pool = pool;
     if (pthread_create(&member->handle, nullptr, serve, member) != 0) break;
   }
-  pthread_mutex_unlock(&team->mutex_);
+  pthread_mutex_unlock(&pool->mutex_);
   pthread_sigmask(SIG_SETMASK, &old, nullptr);
 
-  if (team->size_ == size) return team;
-  team->stop();
+  if (pool->size_ == size) return pool;
+  pool->stop();
   return nullptr;
 }
 
-void Team::stop() {
-  job_ = nullptr;
+void ThreadPool::stop() {
+  function_ = nullptr;
   barrier();
   for (int thread = 1; thread < size_; thread++) pthread_join(members_[thread].handle, nullptr);
   free(this);
 }
 
-void Team::run(Job job, const void* context) {
-  job_ = job;
+void ThreadPool::run(Function function, const void* context) {
+  function_ = function;
   context_ = context;
   barrier();
   work(0);
 }
 
-void* Team::serve(void* argument) {
+void* ThreadPool::serve(void* argument) {
   const Member& member = *static_cast<Member*>(argument);
-  Team& team = *member.team;
-  pthread_mutex_lock(&team.mutex_);
-  pthread_mutex_unlock(&team.mutex_);
-  for (team.barrier(); team.job_; team.barrier()) team.work(member.index);
+  ThreadPool& pool = *member.pool;
+  pthread_mutex_lock(&pool.mutex_);
+  pthread_mutex_unlock(&pool.mutex_);
+  for (pool.barrier(); pool.function_; pool.barrier()) pool.work(member.index);
   return nullptr;
 }
 
-void Team::work(int thread) {
+void ThreadPool::work(int thread) {
   const FloatMode old = swap_float_mode(kFloatMode);
-  job_(*this, thread, context_);
+  function_(*this, thread, context_);
   swap_float_mode(old);
   barrier();
 }
 
-int64_t Team::claim(int thread, int owner) {
+int64_t ThreadPool::claim(int thread, int owner) {
   return members_[owner].claimed[members_[thread].round].fetch_add(1, std::memory_order_relaxed);
 }
 
-void Team::finish_round(int thread) {
+void ThreadPool::finish_round(int thread) {
   Member& member = members_[thread];
   member.round ^= 1;
   member.claimed[member.round].store(0, std::memory_order_relaxed);
   barrier();
 }
 
-void Team::barrier() {
+void ThreadPool::barrier() {
   const unsigned generation = generation_.load();
   if (arrived_.fetch_add(1) == size_ - 1) {
     arrived_.store(0, std::memory_order_relaxed);

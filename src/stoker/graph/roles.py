@@ -1,0 +1,43 @@
+"""What each matrix of a graph is for, and whether the head is tied to the embeddings."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from stoker.graph.ops import Embed, Graph, Linear, Node, Route, Weight
+
+Role = Literal["embedding", "head", "router", "expert", "linear"]
+
+
+def matrix_roles(graph: Graph) -> dict[Weight, Role]:
+    """A tied head counts as an embedding."""
+    roles: dict[Weight, Role] = {}
+    for node in graph.nodes:
+        if isinstance(node, Linear):
+            roles[node.weight] = "expert" if node.route else "linear"
+        elif isinstance(node, Route) and (router := _last_matrix(node)):
+            roles[router] = "router"
+    roles |= {head: "head" for x in graph.outputs.values() if (head := _last_matrix(x))}
+    return roles | {node.table: "embedding" for node in graph.of_type(Embed)}
+
+
+def _last_matrix(node: Node) -> Weight | None:
+    """The matrix that alone leads to this node, if there is one."""
+    while not isinstance(node, Linear):
+        if len(node.inputs) != 1:
+            return None
+        [node] = node.inputs
+    return node.weight
+
+
+def own_head(table: Weight) -> Weight:
+    """The head of a model that does not tie it to this table of embeddings."""
+    nested = Weight("language_model.lm_head.weight", table.shape)
+    return Weight("lm_head.weight", table.shape, alternative=nested)
+
+
+def tied_table(graph: Graph) -> Weight | None:
+    """The table of embeddings that is also the head, if there is one."""
+    tables = {node.table for node in graph.of_type(Embed)}
+    matrices = (node.weight for node in reversed(graph.nodes) if isinstance(node, Linear))
+    return head if (head := next(matrices, None)) in tables else None
