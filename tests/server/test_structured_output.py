@@ -1,7 +1,9 @@
 """Structured output from the real model, through the official client."""
 
+import asyncio
 import json
 import re
+import threading
 from typing import Literal
 
 import jsonschema
@@ -9,6 +11,8 @@ import openai
 import pydantic
 import pytest
 
+from stoker.llm.errand import has_caller_left
+from stoker.server.lanes import Lane
 from tests.server.harness import COMPLETIONS
 
 ASK = {
@@ -133,3 +137,25 @@ def test_a_grammar_that_fails_ends_only_its_own_request(parrot):
     assert "cannot follow its grammar" in last["error"]["message"]
     reply = parrot.json(COMPLETIONS, body | {"guided_regex": "[ab]+"})
     assert reply["choices"][0]["text"] == "ababab"
+
+
+def test_work_in_a_lane_can_tell_that_its_client_has_gone():
+    began, may_end, seen = threading.Event(), threading.Event(), []
+
+    def work():
+        seen.append(has_caller_left())
+        began.set()
+        assert may_end.wait(60)
+        seen.append(has_caller_left())
+
+    async def main():
+        lane = Lane(1)
+        asking = asyncio.create_task(lane.run(work))
+        assert await asyncio.to_thread(began.wait, 60)
+        asking.cancel()
+        await asyncio.wait([asking])
+        may_end.set()
+        seen.append(await lane.run(has_caller_left))
+
+    asyncio.run(main())
+    assert seen == [False, True, False]

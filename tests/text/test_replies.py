@@ -136,6 +136,14 @@ def test_a_structure_starts_after_the_reasoning(name, tools):
         assert model.allows(model.follow(form, structure), calls) == bool(tools)
 
 
+def test_a_bare_call_and_a_structure_may_begin_alike():
+    model, named = model_of("llama_bare"), {"properties": {"name": {"maxLength": 3}}}
+    structure = StructuredOutputsParams(json=named | {"additionalProperties": False})
+    for text in (model.family.calls, '{\n "name": "Bob" }'):
+        follower = model.follow(model.form(structured=True), structure)
+        assert model.allows(follower, [*model.ids(text), EOS])
+
+
 def test_drafts_stop_short_of_whatever_binds(model):
     for form in (model.form(), model.form(required=True)):
         family = model.family

@@ -193,6 +193,7 @@ CASES = [
         [{"a": 1}, {"b": 1}],
         [{}, {"a": 1, "b": 1}],
     ),
+    ({"oneOf": [{"type": "integer"}, {"type": "number", "minimum": 0}]}, [-1, 0.5], [1, 1.0, -0.5]),
     (pattern(r"^(?!0)\d{1,3}$"), ["10"], ["01", "1000"]),
     (pattern(r"^(?=.*[A-Z])(?=.*\d).{4,8}$"), ['a"1B'], ["abc1", "A1"]),
     (pattern(r"^((?!-)[a-z-]{1,9}(?<!-)\.)+com$"), ["a-b.c.com"], ["a-.com", "a.-b.com"]),
@@ -321,6 +322,20 @@ def test_every_format_compiles():
     assert outputs(
         compiled({"anyOf": [TEXT | {"format": x} for x in FORMATS]}), random.Random(0), 3
     )
+
+
+def test_the_options_of_llguidance_are_followed_or_refused():
+    options = {"x-guidance": {"key_separator": ": "}}
+    start = compiled(json=holding(a=TEXT) | options, disable_any_whitespace=True)
+    assert [takes(start, each) for each in ('{"a": ""}', '{"a":""}')] == [True, False]
+    assert takes(compiled({"oneOf": [TEXT, TEXT], "x-guidance": {"coerce_one_of": True}}), '""')
+    with pytest.raises(RequestError, match="json_allowed_escapes"):
+        compiled({"x-guidance": {"json_allowed_escapes": "n"}})
+
+
+def test_no_exponent_overflows_a_double():
+    start = compiled({"type": "number"})
+    assert [takes(start, each) for each in ("1e307", "-2.5E-07", "1e999")] == [True, True, False]
 
 
 def test_a_plain_string_may_escape_any_character():

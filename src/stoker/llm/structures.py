@@ -185,6 +185,8 @@ class GrammarCompiler:
                 assert source is not None
                 return Grammar(vocabulary, source)
 
+        if form is not None and form.tools.schemas:
+            size += min(len(repr(form.tools)), MAX_CHARACTERS)
         compilation.grammar = run_with_stack(work, size)
         return compilation
 

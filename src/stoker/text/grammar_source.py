@@ -24,7 +24,7 @@ MAX_CHARACTERS = 2**19
 # what it would say tends to write white space for as long as it may.
 WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
 _LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
-_SEPARATORS = {"item_separator": "comma", "key_separator": "colon"}
+_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
 _OPTIONS = {"lenient", "coerce_one_of", *_SEPARATORS}
 # Of llguidance's options, those that the request's own override, and one that is always on.
 _OVERRIDDEN = {"whitespace_pattern", "whitespace_flexible", "json_allow_general_unicode_escapes"}
@@ -75,9 +75,12 @@ def _from_schema(schema: Any, structure: StructuredOutputsParams, budget: Budget
     space = WHITE_SPACE if structure.whitespace_pattern is None else structure.whitespace_pattern
     space = "" if structure.disable_any_whitespace else regex_to_lark(space, "")
     layout = json_layout(rules, space, is_closed=bool(structure.disable_additional_properties))
-    for option in options.keys() & _SEPARATORS:
-        spaced = f"{layout.space} /{regex_to_lark(str(options[option]), '')}/ {layout.space}"
-        layout = replace(layout, **{_SEPARATORS[option]: spaced})
+    comma, colon = (
+        f"{layout.space} /{regex_to_lark(str(options.get(name, usual)), '')}/ {layout.space}"
+        for name, usual in _SEPARATORS.items()
+    )
+    if options.keys() & _SEPARATORS:
+        layout = replace(layout, comma=comma, colon=colon)
     return rules.source(Writer(rules, forms, Json(rules), layout).value(forms.root))
 
 

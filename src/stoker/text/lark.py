@@ -26,7 +26,7 @@ from stoker.text.schema.writer import (
     json_layout,
     members_of,
 )
-from stoker.text.tools import StrictToolError, ToolUse
+from stoker.text.tools import Schema, StrictToolError, ToolUse, argument_types
 
 
 class Lark:
@@ -76,6 +76,15 @@ class Lark:
     def text(self, text: str) -> str:
         return quoted(text)
 
+    def punctuation(self, mark: str) -> str:
+        """One of JSON's, with its white space.
+
+        A lexer takes the longest terminal, so a call that may begin as a structured answer does
+        must be cut into the same ones.
+        """
+        before, after = "" if mark in "{[" else "SPACE?", "" if mark in "}]" else "SPACE?"
+        return self._rules.terminal(f"{before} {quoted(mark)} {after}")
+
     def json_arguments(self) -> str:
         """Models have an order of their own for arguments, so any is allowed if it can be."""
         writer = self._writer(self.json)
@@ -108,6 +117,11 @@ class Lark:
     def is_any_text(self, text: Text) -> bool:
         return text == String()
 
+    def argument_types(self, key: Key) -> set[str]:
+        """Those that a reader of bare values will try."""
+        name = key if isinstance(key, str) else None
+        return argument_types(self._schema, name, self._normaliser.budget.spend)
+
     def bare_value(
         self, node: Node, end: str, read_as: Set[str], constants: Constants, nested: Spelling
     ) -> tuple[str, str]:
@@ -134,14 +148,14 @@ class Lark:
         rule = self.rule(self._writer(nested).one_of(nesting)) if nesting else ""
         return scalars_terminal(forms, end, read_as, reserved, constants), rule
 
-    def _take_up(self, name: str, schema: object, budget: Budget, *, is_strict: bool) -> None:
+    def _take_up(self, name: str, schema: Schema, budget: Budget, *, is_strict: bool) -> None:
         def leave(why: str) -> None:
             if is_strict:
                 raise ValueError(why)
             self.loosened.setdefault(name, why)
 
         budget.next_schema()
-        self._is_strict = is_strict
+        self._schema, self._is_strict = schema, is_strict
         self._normaliser = Normaliser(schema, budget, leave)
         self._forms = Forms(self._normaliser)
         self._writers: dict[Spelling, Writer] = {}

@@ -96,10 +96,13 @@ def properties(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
     return named, list(dict.fromkeys(required)), None if others is False else others
 
 
-def argument_types(root: Schema, name: str | None) -> set[str]:
+def argument_types(
+    root: Schema, name: str | None, spend: Callable[[int], None] | None = None
+) -> set[str]:
     """The types that an argument may have, or more. None is any that the schema does not name.
 
     A reply's reader asks, on the event loop, so this only follows `type` and is soon done.
+    `spend` is told how many schemas that took.
     """
     numbers = count()
 
@@ -128,7 +131,10 @@ def argument_types(root: Schema, name: str | None) -> set[str]:
         options = [{} if each is True else each for each in options]
         return combined({"anyOf": options}, _own_types) if options else None
 
-    return combined(root, of_argument) or set(_TYPES.values())
+    types = combined(root, of_argument)
+    if spend is not None:
+        spend(next(numbers))
+    return types or set(_TYPES.values())
 
 
 def _own_types(schema: Schema) -> set[str]:

@@ -59,15 +59,16 @@ def call_grammar(
     lark: Lark, tools: ToolUse, *, may_be_typed: bool = False, call_id: str = ""
 ) -> str:
     """`call_id` is the grammar of an id that may follow the arguments."""
+    opener, colon, comma, closer = map(lark.punctuation, "{:,}")
 
     def key(*options: str) -> str:
-        return f'({" | ".join(map(lark.text, options))}) ":" " "?'
+        return f"({' | '.join(map(lark.text, options))}) {colon}"
 
     def rest(name: str) -> str:
-        return f'{lark.text(dumps(name))} "," SPACE? {key(*_KEYS)} {lark.json_arguments()}'
+        return f"{lark.text(dumps(name))} {comma} {key(*_KEYS)} {lark.json_arguments()}"
 
-    typed = f'({key(dumps("type"))} {lark.text(dumps("function"))} "," SPACE?)?'
+    typed = f"({key(dumps('type'))} {lark.text(dumps('function'))} {comma})?"
     head = f"{typed if may_be_typed else ''} {key(dumps('name'))}"
     quote = lark.text('"')
-    tail = call_id and f'("," SPACE? {key(dumps("id"))} {quote} {call_id} {quote})?'
-    return lark.rule(f'"{{" SPACE? {head} {lark.each_tool(tools, rest)} {tail} SPACE? "}}"')
+    tail = call_id and f"({comma} {key(dumps('id'))} {quote} {call_id} {quote})?"
+    return lark.rule(f"{opener} {head} {lark.each_tool(tools, rest)} {tail} {closer}")

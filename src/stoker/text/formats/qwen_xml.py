@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 from ast import literal_eval
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stoker.text.cursor import Steps
@@ -18,7 +17,7 @@ from stoker.text.formats.hermes import CLOSE, OPEN, tagged
 from stoker.text.formats.json_calls import dumps
 from stoker.text.formats.literals import CONSTANTS, PythonLiterals, read_python
 from stoker.text.reply import ReplyReader
-from stoker.text.tools import Schema, ToolUse, argument_types, json_type
+from stoker.text.tools import ToolUse, argument_types, json_type
 
 if TYPE_CHECKING:
     from stoker.text.lark import Lark
@@ -64,14 +63,13 @@ class QwenXml(CallFormat):
     def grammar(self, lark: Lark, tools: ToolUse) -> str:
         nested = PythonLiterals(lark) if self._writes_repr else lark.json
 
-        def member(schema: Schema, key: Key, node: Node) -> str:
+        def member(key: Key, node: Node) -> str:
             name = lark.bare_key(key, r"/[^<>\n]+/")
-            types = argument_types(schema, key if isinstance(key, str) else None)
-            value = self._value_grammar(lark, node, types, nested)
+            value = self._value_grammar(lark, node, lark.argument_types(key), nested)
             return lark.rule(f'"{_PARAMETER}" {name} ">" "\\n" ({value}) "\\n"?')
 
         def function(name: str) -> str:
-            members = lark.each_argument(partial(member, tools.schemas[name]))
+            members = lark.each_argument(member)
             return f'{lark.text(f"{name}>")} "\\n"? {members}'
 
         opener = f"({lark.markup(OPEN)} SPACE?)?"

@@ -70,9 +70,8 @@ def of_types(value: object) -> list[Shape]:
 
 def of_other_types(value: object) -> list[Shape]:
     names = _type_names(value)
-    if "integer" in names:
-        raise Unenforceable("it asks for what is not an integer")
-    return [each for name, each in _TYPES.items() if name not in (*names, "integer")]
+    others = _TYPES | ({"number": Number(is_fractional=True)} if "integer" in names else {})
+    return [each for name, each in others.items() if name not in (*names, "integer")]
 
 
 def _type_names(value: object) -> list[str]:

@@ -9,7 +9,7 @@ _STEPS_FOR_ONE_SCHEMA = 1_000_000
 _STEPS_IN_ALL = 2_000_000
 
 
-class Unenforceable(Exception):
+class Unenforceable(ValueError):
     """Raised where a keyword is read, with a clause that says why no grammar can hold it."""
 
 

@@ -10,6 +10,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from functools import partial
 
@@ -18,7 +19,7 @@ from stoker.text.schema.shapes import INTEGER, Number
 
 _FRACTION = r"(\.[0-9]+)?"
 _WHOLE = "(0|[1-9][0-9]*)"
-_ANY = rf"/-?{_WHOLE}{_FRACTION}([eE][+-]?[0-9]+)?/"
+_ANY = rf"/-?{_WHOLE}{_FRACTION}([eE][+-]?(0?[12]?[0-9]{{1,2}}|30[0-7]))?/"
 _MAX_EXPONENT = 307
 _MAX_DIGITS = 80  # of a bound, beyond which it is rounded inwards; 256 bits take 78
 _MAX_EXACT = 2**53 - 1
@@ -35,7 +36,7 @@ def has_terminal(shape: Number) -> bool:
 
 def without_step(shape: Number) -> Number:
     is_whole = shape.step is not None and shape.step.denominator == 1
-    return Number(shape.low, shape.high, INTEGER.step if is_whole else None)
+    return replace(shape, step=INTEGER.step if is_whole else None)
 
 
 def number_terminal(shape: Number) -> str:
@@ -48,11 +49,15 @@ def number_terminal(shape: Number) -> str:
     least, most = Number(shape.low, shape.high, INTEGER.step).multiples()
     low = Context(_MAX_DIGITS, ROUND_CEILING).create_decimal(least)
     high = Context(_MAX_DIGITS, ROUND_FLOOR).create_decimal(most)
-    options = _signed(partial(_between, whole), low, high, Decimal(1))
+    options = (
+        [] if shape.is_fractional else _signed(partial(_between, whole), low, high, Decimal(1))
+    )
     if shape.step is None or places:
         low, high = _double(*shape.low), _double(-shape.high[0], -shape.high[1]).copy_negate()
-        rounded = partial(_between, rf"{_WHOLE}\.[0-9]{{1,{places}}}")
-        options += _signed(rounded if places else _decimals, low, high, Decimal(0))
+        form = rf"{_WHOLE}\.[0-9]{{1,{places}}}" if places else ""
+        if shape.is_fractional:  # with so few digits that a double keeps the last
+            form = rf"(0|[1-9][0-9]{{0,8}})\.[0-9]{{0,{min(places or 6, 6) - 1}}}[1-9]"
+        options += _signed(partial(_between, form) if form else _decimals, low, high, Decimal(0))
     return f"({' | '.join(options)})" if options else ""
 
 
@@ -60,6 +65,8 @@ def multiples_grammar(shape: Number) -> str:
     """By llguidance's own reader, within what a double holds exactly. Raises `Unenforceable`."""
     assert shape.step is not None
     step, (least, most) = shape.step, shape.multiples()
+    if shape.is_fractional:
+        raise Unenforceable("it is beside a ban on integers")
     digits = step
     while digits.denominator > 1:
         digits *= 10

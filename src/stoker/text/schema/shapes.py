@@ -38,6 +38,7 @@ class Number:
     low: tuple[float, int] = (-math.inf, 0)
     high: tuple[float, int] = (math.inf, 0)
     step: Fraction | None = None  # of which it is a multiple: an integer has a whole one
+    is_fractional: bool = False  # whether it is no integer
 
     def multiples(self) -> tuple[float, float]:
         """The least and the greatest number of steps within the bounds."""
@@ -46,7 +47,8 @@ class Number:
 
     def admits(self, value: float) -> bool:
         is_multiple = self.step is None or not exact(value) % self.step
-        return self.low <= (value, 0) <= self.high and is_multiple
+        is_within = self.low <= (value, 0) <= self.high
+        return is_within and is_multiple and not (self.is_fractional and value == int(value))
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,14 +144,23 @@ def intersection(a: Shape, b: Shape, matches: Matcher) -> Shape | None:
             kept = [each for each in some.all if admits(other, each, matches)]
             return Values.of(kept) if kept else None
         case Number(), Number():
-            number = Number(max(a.low, b.low), min(a.high, b.high), _common_step(a.step, b.step))
-            least, most = number.multiples() if number.step else (0, 0)
-            is_finite = least < math.inf and most > -math.inf
-            return number if number.low <= number.high and least <= most and is_finite else None
+            return _numbers(a, b)
         case String() | Array() | Object(), String() | Array() | Object():
             least, most = max(a.least, b.least), min(a.most, b.most)
             return _sized(a, b, least, most) if least <= most else None
     return None
+
+
+def _numbers(a: Number, b: Number) -> Number | None:
+    step, is_fractional = _common_step(a.step, b.step), a.is_fractional or b.is_fractional
+    number = Number(max(a.low, b.low), min(a.high, b.high), step, is_fractional)
+    if step is None:
+        return number if number.low <= number.high else None
+    least, most = number.multiples()
+    is_empty = (
+        least > most or math.inf in (least, -most) or (is_fractional and step.denominator == 1)
+    )
+    return None if is_empty else number
 
 
 def _sized(a: Shape, b: Shape, least: int, most: float) -> Shape | None:
