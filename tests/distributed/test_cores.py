@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.distributed.cores import deal_cpus
+from stoker.distributed.mp import assign_cpus
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ EVEN, ODD = set(range(0, 16, 2)), set(range(1, 16, 2))
     ],
 )
 def test_ranks_stay_within_their_nodes(ranks, threads, expected, two_sockets):
-    assert deal_cpus(ranks, threads, two_sockets) == expected
+    assert assign_cpus(ranks, threads, two_sockets) == expected
 
 
 def test_ranks_that_leave_cores_of_one_node_free_are_not_pinned(two_sockets, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: EVEN)
-    assert deal_cpus(2, 1, two_sockets) == [None, None]
+    assert assign_cpus(2, 1, two_sockets) == [None, None]

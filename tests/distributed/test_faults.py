@@ -19,9 +19,9 @@ from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.cache import FULL
 from stoker.contracts.runner import StepLimits
-from stoker.distributed.executor import RankGroup
-from stoker.distributed.mp import Processes
-from stoker.distributed.worker import PATIENCE_SECONDS
+from stoker.distributed.executor import Executor
+from stoker.distributed.mp import ProcessWorkers
+from stoker.distributed.worker import TIMEOUT_SECONDS
 from stoker.errors import EngineError, RequestError, StartError
 from stoker.graph.ops import Embed, Graph, Linear, Norm, Receive, Select, Send, Weight
 from stoker.graph.shard import Layout
@@ -108,21 +108,21 @@ def test_nothing_outlives_a_server_that_is_killed_in_a_step(checkpoint):
 @contextmanager
 def scripted_ranks(async_scheduling=False):
     with new_mailboxes(0) as shared:
-        crew = Processes(shared, [None, None], 0)
+        workers = ProcessWorkers(shared, [None, None], 0)
     with closing(
-        RankGroup(crew, Layout(2), Scripted(), print, async_scheduling=async_scheduling)
+        Executor(workers, Layout(2), Scripted(), print, async_scheduling=async_scheduling)
     ) as group:
         yield group
 
 
 def test_a_start_tells_of_a_frozen_rank_and_can_be_abandoned(caplog, monkeypatch):
-    monkeypatch.setattr("stoker.distributed.executor.LOADING_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("stoker.distributed.executor.LOADING_SILENCE_SECONDS", 0)
     with new_mailboxes(0) as shared:
-        crew = Processes(shared, [None], 0)
-    os.kill(pid := int(crew.place(0).split()[1]), signal.SIGSTOP)
+        workers = ProcessWorkers(shared, [None], 0)
+    os.kill(pid := int(workers.location(0).split()[1]), signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
         options = {"async_scheduling": False, "abandoned": (abandoned := threading.Event())}
-        start = pool.submit(RankGroup, crew, Layout(), Scripted(), print, **options)
+        start = pool.submit(Executor, workers, Layout(), Scripted(), print, **options)
         try:
             eventually(lambda: f"Rank 0 (process {pid}) has given no sign" in caplog.text)
         finally:
@@ -186,5 +186,5 @@ def test_a_long_step_is_not_a_hang_but_a_deadlock_is():
         group.call("refuse", False)  # which waits for the slow rank
         group.submit(batch_of("deadlock"))
         group.collect()
-        with pytest.raises(EngineError, match=f"Rank 1 .* stood still .* {PATIENCE_SECONDS} sec"):
+        with pytest.raises(EngineError, match=f"Rank 1 .* stood still .* {TIMEOUT_SECONDS} sec"):
             group.call("refuse", False)

@@ -62,7 +62,7 @@ def test_the_ranks_and_replicas_of_a_host_share_its_memory(monkeypatch):
     assert 0.99 * 8 * GIB < 2 * taken <= 8 * GIB
 
 
-def test_each_rank_needs_a_card_and_has_its_memory(monkeypatch):
+def test_each_rank_needs_a_gpu_and_has_its_memory(monkeypatch):
     monkeypatch.setattr(CpuBackend, "cards", 2)
     monkeypatch.setattr(CpuBackend, "memory", lambda self: Memory(GIB, GIB, dedicated=True))
     settings = {"max_model_len": 256, "max_num_seqs": 1, "kv_cache_memory_bytes": 32 << 20}

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from stoker.distributed.mp import Processes
+from stoker.distributed.mp import ProcessWorkers
 from stoker.errors import StartError
 from tests.distributed.test_faults import ENDLESS, eventually, is_alive, serving
 from tests.server.harness import COMPLETIONS
@@ -18,14 +18,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def test_a_replica_that_cannot_load_stops_the_others_at_once(checkpoint, monkeypatch):
-    pids, begin = [], Processes.__init__
+    pids, begin = [], ProcessWorkers.__init__
 
-    def spoiled(crew, shared, cpus, first_card):
-        begin(crew, shared, cpus, first_card)
-        pids.append(pid := int(crew.place(0).split()[1]))
-        os.kill(pid, signal.SIGTERM if first_card else signal.SIGSTOP)
+    def spoiled(workers, shared, cpus, first_gpu):
+        begin(workers, shared, cpus, first_gpu)
+        pids.append(pid := int(workers.location(0).split()[1]))
+        os.kill(pid, signal.SIGTERM if first_gpu else signal.SIGSTOP)
 
-    monkeypatch.setattr(Processes, "__init__", spoiled)
+    monkeypatch.setattr(ProcessWorkers, "__init__", spoiled)
     with pytest.raises(StartError, match="signal 15"):
         start(checkpoint("gpt-oss"), data_parallel_size=2, threads=1)
     assert len(pids) == 2 and not any(map(is_alive, pids))

@@ -64,8 +64,8 @@ def test_a_draft_model_shares_the_memory():
 GIB = 1 << 30
 
 
-def on_a_card(free, **flags):
-    """The GiB of cache beside 10 of weights and 2 of workspace, on a card of 80."""
+def on_a_gpu(free, **flags):
+    """The GiB of cache beside 10 of weights and 2 of workspace, on a GPU of 80."""
     pages = PageLayout(GIB // 4, (FULL,), {})
     demand = Demand(weight_bytes=10 * GIB, workspace_bytes=2 * GIB, pages=pages)
     memory = Memory(80 * GIB, int(free * GIB), dedicated=True)
@@ -73,26 +73,26 @@ def on_a_card(free, **flags):
     return found.caches[0].num_pages / 4, *found.problems
 
 
-def test_each_engines_share_of_a_card_keeps_its_meaning(caplog):
-    assert on_a_card(79.5) == (72 - 12,)
-    assert on_a_card(79.5, memory_utilization=0.95) == (76 - 12,)
-    assert on_a_card(79.5, static_fraction=0.95) == (76 - 10,)
-    assert on_a_card(79.5, memory_utilization=0.5, static_fraction=0.5) == (40 - 12,)
+def test_each_engines_share_of_a_gpu_keeps_its_meaning(caplog):
+    assert on_a_gpu(79.5) == (72 - 12,)
+    assert on_a_gpu(79.5, memory_utilization=0.95) == (76 - 12,)
+    assert on_a_gpu(79.5, static_fraction=0.95) == (76 - 10,)
+    assert on_a_gpu(79.5, memory_utilization=0.5, static_fraction=0.5) == (40 - 12,)
     assert caplog.text == ""
 
 
 @pytest.mark.parametrize(
     ("wish", "fits"), [("memory_utilization", 0.49), ("static_fraction", 0.46)]
 )
-def test_a_card_that_others_use_is_reported_with_the_share_that_fits(wish, fits, caplog):
-    assert on_a_card(40, **{wish: 0.9}) == (27.5,)
-    assert f"(40.00 GiB of the card's 80.00 GiB is in use), and {fits} would fit" in caplog.text
+def test_a_gpu_that_others_use_is_reported_with_the_share_that_fits(wish, fits, caplog):
+    assert on_a_gpu(40, **{wish: 0.9}) == (27.5,)
+    assert f"(40.00 GiB of the GPU's 80.00 GiB is in use), and {fits} would fit" in caplog.text
     caplog.clear()
-    assert on_a_card(40, **{wish: fits})[0] > 26.5
+    assert on_a_gpu(40, **{wish: fits})[0] > 26.5
     assert caplog.text == ""
 
 
-def test_a_card_that_others_have_filled_is_named(caplog):
-    assert on_a_card(40) == (27.5,)
+def test_a_gpu_that_others_have_filled_is_named(caplog):
+    assert on_a_gpu(40) == (27.5,)
     assert "--gpu-memory-utilization 0.49" in caplog.text
-    assert "75.00 GiB of the card's 80.00 GiB is in use" in on_a_card(5)[1]
+    assert "75.00 GiB of the GPU's 80.00 GiB is in use" in on_a_gpu(5)[1]

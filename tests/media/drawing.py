@@ -7,9 +7,9 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from stoker.multimodal.limits import Limits
+from stoker.multimodal.limits import MediaLimits
 
-LIMITS = Limits(max_bytes=1 << 20, max_pixels=1 << 20, max_frames=200, fetch_seconds=60)
+LIMITS = MediaLimits(max_bytes=1 << 20, max_pixels=1 << 20, max_frames=200, fetch_seconds=60)
 
 
 def noise(width, height, seed=0):

@@ -10,8 +10,7 @@ from urllib.parse import quote
 import pytest
 import trustme
 
-from stoker.multimodal.addresses import is_public
-from stoker.multimodal.fetching import Fetcher
+from stoker.multimodal.fetching import Fetcher, is_public
 from stoker.multimodal.limits import BadMedia
 from tests.media.drawing import LIMITS
 from tests.media.site import PICTURE, serving

@@ -1,4 +1,4 @@
-"""The program of a rank's process. `processes.py` is the other side."""
+"""The main function of a worker process. `mp.py` is the other side."""
 
 from __future__ import annotations
 
@@ -11,45 +11,49 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from stoker.distributed.worker import Rank
+from stoker.distributed.worker import Worker
 
 
 def main() -> None:
-    number, card, parent, orders_end, pulse_end, *cpus = map(int, sys.argv[1].split(","))
+    rank, gpu, parent, commands_end, heartbeat_end, *cpus = map(int, sys.argv[1].split(","))
     if cpus:  # before there are threads, and before any memory is written
         os.sched_setaffinity(0, cpus)
-    rank, orders, pulses = Rank(number, card), Connection(orders_end), Connection(pulse_end)
+    worker, commands, heartbeats = (
+        Worker(rank, gpu),
+        Connection(commands_end),
+        Connection(heartbeat_end),
+    )
     inbox: SimpleQueue[Any] = SimpleQueue()
 
     def listen() -> None:
-        """Apart from the work, so that orders and answers never wait for each other."""
+        """Receive on its own thread, so that commands and replies never wait for each other."""
         while True:
-            inbox.put(orders.recv())
+            inbox.put(commands.recv())
 
     def beat() -> None:
         while os.getppid() == parent:  # a fork of it could keep the sockets open
-            pulses.send(pulse := rank.pulse())
-            if pulse.failure:
+            heartbeats.send(heartbeat := worker.heartbeat())
+            if heartbeat.failure:
                 threading.Event().wait()
 
-    for job in (listen, beat):
-        threading.Thread(target=_exit_after, args=[job], daemon=True).start()
+    for loop in (listen, beat):
+        threading.Thread(target=_exit_after, args=[loop], daemon=True).start()
     while True:
-        order, arguments, answering = inbox.get()
+        command, arguments, replying = inbox.get()
         try:
-            result = rank.obey(order, arguments)
-        except Exception:  # which the pulse reports
+            result = worker.execute(command, arguments)
+        except Exception:  # which the heartbeat reports
             continue
-        if number in answering:
+        if rank in replying:
             with suppress(OSError):
-                orders.send(result)
+                commands.send(result)
 
 
-def _exit_after(job: Callable[[], None]) -> None:
-    """Even in the middle of a step, which may be waiting for a rank that is gone."""
+def _exit_after(loop: Callable[[], None]) -> None:
+    """End the process when `loop` ends, even in a step, which may wait for a rank that is gone."""
     try:
         with suppress(OSError, EOFError):
-            job()
+            loop()
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:

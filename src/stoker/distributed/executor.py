@@ -1,4 +1,4 @@
-"""The runner that the engine sees: it passes each step to all the ranks, and watches over them."""
+"""The executor: a runner that sends each step to the workers of all ranks, and watches them."""
 
 from __future__ import annotations
 
@@ -12,72 +12,84 @@ from typing import Any, Protocol
 from stoker.contracts.batch import Batch, Sample
 from stoker.contracts.runner import Tag
 from stoker.distributed.wire import BatchWriter
-from stoker.distributed.worker import PATIENCE_SECONDS, PULSE_SECONDS, Meeting, Pulse, Recipe
+from stoker.distributed.worker import (
+    HEARTBEAT_SECONDS,
+    TIMEOUT_SECONDS,
+    Heartbeat,
+    RankLoader,
+    Rendezvous,
+)
 from stoker.errors import EngineError, StartError, StokerError
 from stoker.graph.shard import Layout
 from stoker.weights.source import Progress, WeightValues
 
 log = logging.getLogger("stoker")
 
-SILENT = f"has given no sign of life for {PATIENCE_SECONDS} seconds"
-# An import can hold up a pulse for any time, so silence while loading is only remarked on.
-LOADING_PATIENCE_SECONDS = 30
+SILENT = f"has given no sign of life for {TIMEOUT_SECONDS} seconds"
+# An import can hold up a heartbeat for any time, so silence while loading is only remarked on.
+LOADING_SILENCE_SECONDS = 30
 
 
-class Lost(Exception):
-    """A rank cannot be reached. Its pulse will tell why."""
+class WorkerLost(Exception):
+    """A worker cannot be reached. Its heartbeat will say why."""
 
 
-class Crew(Protocol):
-    """The ranks' processes or actors. One thread takes pulses, and another does the rest."""
+class Workers(Protocol):
+    """The processes or Ray actors of one replica, with a worker for each rank.
 
-    meeting: Meeting
+    One thread takes their heartbeats, and another does the rest.
+    """
 
-    def place(self, rank: int) -> str:
-        """Such as its process id, for messages."""
+    rendezvous: Rendezvous
 
-    def tell(self, order: str, arguments: tuple[Any, ...], answering: Sequence[int]) -> None:
-        """Has every rank obey, in the order of these calls, and does not wait for that."""
+    def location(self, rank: int) -> str:
+        """Where the worker is, such as its process id, for messages."""
 
-    def answer(self, rank: int) -> Any:
-        """Waits for its oldest."""
+    def send(self, command: str, arguments: tuple[Any, ...], replying: Sequence[int]) -> None:
+        """Have every worker run a command, in the order of these calls, without waiting."""
 
-    def pulses(self, seconds: float) -> list[tuple[int, Pulse]]:
-        """Waits at most so long for the first. One that has a failure is its rank's last."""
+    def receive(self, rank: int) -> Any:
+        """Wait for the worker's oldest reply."""
+
+    def heartbeats(self, seconds: float) -> list[tuple[int, Heartbeat]]:
+        """The heartbeats that arrive within `seconds`. One with a failure is its rank's last."""
 
     def kill(self) -> None:
-        """From any thread. Whoever waits for a rank gets `Lost`."""
+        """End all workers, from any thread. Whoever waits for one gets `WorkerLost`."""
 
     def release(self) -> None:
-        """After `kill`."""
+        """Free the connections, after `kill`."""
 
 
-class RankGroup:
-    """One rank's failure ends them all, since each has a part of every sequence's cache."""
+class Executor:
+    """A `Runner` whose model is in workers, one for each rank. Creating it loads them.
+
+    One rank's failure ends them all, since each has a part of every sequence's cache.
+    """
 
     def __init__(
         self,
-        crew: Crew,
+        workers: Workers,
         layout: Layout,
-        recipe: Recipe,
+        loader: RankLoader,
         progress: Progress,
         *,
         async_scheduling: bool,
         abandoned: threading.Event | None = None,  # lets another thread end the loading
     ) -> None:
-        self._crew, self._progress = crew, progress
+        self._workers, self._progress = workers, progress
         self._async_scheduling, self._abandoned = async_scheduling, abandoned
         self._ranks = range(layout.ranks)
-        self._speaker = layout.ranks - layout.tensor  # the last stage's ranks all draw alike
+        self._output_rank = layout.ranks - layout.tensor  # the last stage's ranks all sample alike
         self._writer = BatchWriter()
         self._failure: StokerError | None = None
         self._on_failure: Callable[[EngineError], None] | None = None
         self._is_loaded = self._is_closed = False
-        self._heard: set[str] = set()
+        self._logged: set[str] = set()
         self._watcher = threading.Thread(target=self._watch, name="stoker-ranks", daemon=True)
         self._watcher.start()
         try:
-            self._ask_all("load", recipe, crew.meeting, log.getEffectiveLevel())
+            self._ask_all("load", loader, workers.rendezvous, log.getEffectiveLevel())
         except BaseException:
             self._end()
             raise
@@ -85,9 +97,11 @@ class RankGroup:
 
     def submit(self, batch: Batch) -> None:
         # A stage must be through with one step before it waits for the next.
-        order, answering = ("submit", []) if self._async_scheduling else ("step", [self._speaker])
+        command, replying = (
+            ("submit", []) if self._async_scheduling else ("step", [self._output_rank])
+        )
         try:
-            self._tell(order, (self._writer.write(batch),), answering)
+            self._send(command, (self._writer.write(batch),), replying)
         except StokerError:
             raise
         except Exception as error:  # the ranks' copies may lack changes, so no step can follow
@@ -95,8 +109,8 @@ class RankGroup:
 
     def collect(self) -> list[Sample]:
         if self._async_scheduling:
-            self._tell("collect", (), [self._speaker])
-        samples: list[Sample] = self._answer(self._speaker)
+            self._send("collect", (), [self._output_rank])
+        samples: list[Sample] = self._receive(self._output_rank)
         return samples
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
@@ -138,92 +152,97 @@ class RankGroup:
 
     def _end(self) -> None:
         self._is_closed = True
-        self._crew.kill()
+        self._workers.kill()
         self._watcher.join()
-        self._crew.release()
+        self._workers.release()
 
-    def _ask_all(self, order: str, *arguments: Any) -> list[Any]:
-        self._tell(order, arguments, self._ranks)
-        return [self._answer(rank) for rank in self._ranks]
+    def _ask_all(self, command: str, *arguments: Any) -> list[Any]:
+        self._send(command, arguments, self._ranks)
+        return [self._receive(rank) for rank in self._ranks]
 
-    def _tell(self, order: str, arguments: tuple[Any, ...], answering: Sequence[int]) -> None:
+    def _send(self, command: str, arguments: tuple[Any, ...], replying: Sequence[int]) -> None:
         try:
-            self._crew.tell(order, arguments, answering)
-        except Lost as lost:
-            raise self._verdict(lost) from None
+            self._workers.send(command, arguments, replying)
+        except WorkerLost as lost:
+            raise self._diagnose(lost) from None
 
-    def _answer(self, rank: int) -> Any:
+    def _receive(self, rank: int) -> Any:
         try:
-            return self._crew.answer(rank)
-        except Lost as lost:
-            raise self._verdict(lost) from None
+            return self._workers.receive(rank)
+        except WorkerLost as lost:
+            raise self._diagnose(lost) from None
 
-    def _verdict(self, lost: Lost) -> StokerError:
-        self._watcher.join(3 * PATIENCE_SECONDS)
+    def _diagnose(self, lost: WorkerLost) -> StokerError:
+        """The failure that the watcher has found behind a lost connection."""
+        self._watcher.join(3 * TIMEOUT_SECONDS)
         return self._failure or EngineError(f"The ranks cannot be reached ({lost}).")
 
     def _watch(self) -> None:
+        """The watcher's loop: takes heartbeats until a worker fails or falls silent."""
         silence, is_loading = [0.0 for _ in self._ranks], True
         while not self._is_closed:
             if is_loading and self._is_loaded:
                 silence, is_loading = [0.0 for _ in self._ranks], False
             began = time.monotonic()
-            pulses = self._take_pulses(PULSE_SECONDS)
+            heartbeats = self._take_heartbeats(HEARTBEAT_SECONDS)
             # This process may have been suspended with the ranks, and that time does not count.
-            waited = min(time.monotonic() - began, 2 * PULSE_SECONDS)
-            silence = [0 if rank in pulses else silence[rank] + waited for rank in self._ranks]
+            waited = min(time.monotonic() - began, 2 * HEARTBEAT_SECONDS)
+            silence = [0 if rank in heartbeats else silence[rank] + waited for rank in self._ranks]
             quietest = silence.index(longest := max(silence))
-            if any(pulse.failure for pulse in pulses.values()):
-                return self._fail(*self._culprit(pulses))
-            if longest > PATIENCE_SECONDS and not is_loading:
+            if any(heartbeat.failure for heartbeat in heartbeats.values()):
+                return self._fail(*self._culprit(heartbeats))
+            if longest > TIMEOUT_SECONDS and not is_loading:
                 return self._fail(quietest, SILENT)
             if is_loading and self._abandoned and self._abandoned.is_set():
                 return self._fail(quietest, "was stopped while it loaded")
-            if longest > LOADING_PATIENCE_SECONDS:
-                self._say(
+            if longest > LOADING_SILENCE_SECONDS:
+                self._log_once(
                     logging.WARNING,
                     f"{self._name(quietest)} has given no sign of life for "
-                    f"{LOADING_PATIENCE_SECONDS} seconds, and the start still waits for it.",
+                    f"{LOADING_SILENCE_SECONDS} seconds, and the start still waits for it.",
                 )
         return None
 
-    def _take_pulses(self, seconds: float) -> dict[int, Pulse]:
-        pulses = dict(self._crew.pulses(seconds))
-        for pulse in pulses.values():
-            if pulse.loaded and not self._is_loaded:
-                self._progress(pulse.loaded)
-            for level, message in pulse.notices:
-                self._say(level, message)
-        return pulses
+    def _take_heartbeats(self, seconds: float) -> dict[int, Heartbeat]:
+        heartbeats = dict(self._workers.heartbeats(seconds))
+        for heartbeat in heartbeats.values():
+            if heartbeat.loaded and not self._is_loaded:
+                self._progress(heartbeat.loaded)
+            for level, message in heartbeat.notices:
+                self._log_once(level, message)
+        return heartbeats
 
-    def _say(self, level: int, message: str) -> None:
-        if message not in self._heard:  # ranks tend to say the same
-            self._heard.add(message)
+    def _log_once(self, level: int, message: str) -> None:
+        if message not in self._logged:  # ranks tend to say the same
+            self._logged.add(message)
             log.log(level, "%s", message)
 
     def _name(self, rank: int) -> str:
-        return f"Rank {rank} ({self._crew.place(rank)})"
+        return f"Rank {rank} ({self._workers.location(rank)})"
 
-    def _culprit(self, pulses: dict[int, Pulse]) -> tuple[int, str | StartError]:
-        """A death makes others fail, and their news may come first. So all must be heard from."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def _culprit(self, heartbeats: dict[int, Heartbeat]) -> tuple[int, str | StartError]:
+        """The rank that failed first, and how.
+
+        A death makes others fail, and their news may come first. So all must be heard from.
+        """
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         failures: dict[int, str | StartError] = {}
         beats: Counter[int] = Counter()
         while True:
-            for rank, pulse in pulses.items():
-                if pulse.failure:
-                    failures[rank] = pulse.failure
-                if pulse.is_dead:
+            for rank, heartbeat in heartbeats.items():
+                if heartbeat.failure:
+                    failures[rank] = heartbeat.failure
+                if heartbeat.is_dead:
                     return rank, failures[rank]
-            beats.update(pulses.keys())
-            # One pulse may have been on its way since before the death.
+            beats.update(heartbeats.keys())
+            # One heartbeat may have been on its way since before the death.
             unheard = [rank for rank in self._ranks if rank not in failures and beats[rank] < 2]
             is_late = time.monotonic() > deadline
             if unheard and is_late and self._is_loaded:
                 return unheard[0], SILENT
             if not unheard or is_late:
                 return next(iter(failures.items()))
-            pulses = self._take_pulses(PULSE_SECONDS)
+            heartbeats = self._take_heartbeats(HEARTBEAT_SECONDS)
 
     def _fail(self, rank: int, failure: str | StartError) -> None:
         if self._is_closed:
@@ -233,7 +252,7 @@ class RankGroup:
             self._failure = failure
         else:
             self._failure = EngineError(sentence) if self._is_loaded else StartError(sentence)
-        self._crew.kill()
+        self._workers.kill()
         self._report()
 
     def _report(self) -> None:

@@ -1,7 +1,7 @@
-"""Ranks as child processes of this one.
+"""Workers as child processes of this one.
 
-Each has two sockets: one for orders and answers, and one for its pulse. It ends as soon as the
-first is closed, which the system does for us however this process ends. On Linux it also has a
+Each has two sockets: one for commands and replies, and one for heartbeats. It ends as soon as
+the first is closed, which the system does however this process ends. On Linux it also has a
 lifeline, for when it is too stuck to notice that.
 """
 
@@ -14,14 +14,17 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, BinaryIO
 
-from stoker.distributed.executor import Lost
-from stoker.distributed.worker import Meeting, Pulse
+from stoker.distributed.executor import WorkerLost
+from stoker.distributed.worker import Heartbeat, Rendezvous
 from stoker.errors import StartError
+from stoker.machine import ROOT
 
 # Unlike multiprocessing, this never runs the user's own script again.
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; import stoker.distributed.child as c; c.main()"
@@ -33,17 +36,19 @@ _DEFAULTS = {
 }
 
 
-class Processes:
-    def __init__(self, shared: BinaryIO, cpus: Sequence[set[int] | None], first_card: int) -> None:
-        """A rank for each of `cpus`, which it is pinned to. All get the `shared` file."""
-        self.meeting: Meeting = shared.fileno()
+class ProcessWorkers:
+    """`Workers` on this host."""
+
+    def __init__(self, shared: BinaryIO, cpus: Sequence[set[int] | None], first_gpu: int) -> None:
+        """Start a worker for each of `cpus`, pinned to those. All get the `shared` file."""
+        self.rendezvous: Rendezvous = shared.fileno()
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._orders: list[Connection] = []
-        self._pulses: list[Connection] = []
+        self._commands: list[Connection] = []
+        self._heartbeats: list[Connection] = []
         self._lifelines: list[socket.socket] = []
         try:
             for rank, own in enumerate(cpus):
-                self._start(rank, own, first_card + rank, shared.fileno())
+                self._start(rank, own, first_gpu + rank, shared.fileno())
         except BaseException as error:
             self.kill()
             self.release()
@@ -51,14 +56,14 @@ class Processes:
                 raise StartError(f"The system refused to start a rank: {error}.") from error
             raise
 
-    def _start(self, rank: int, cpus: set[int] | None, card: int, shared: int) -> None:
+    def _start(self, rank: int, cpus: set[int] | None, gpu: int, shared: int) -> None:
         with ExitStack() as closing:
             theirs = []
-            for ours in (self._orders, self._pulses):
+            for ours in (self._commands, self._heartbeats):
                 near, far = socket.socketpair()
                 ours.append(Connection(near.detach()))
                 theirs.append(closing.enter_context(far).fileno())
-            numbers = ",".join(map(str, (rank, card, os.getpid(), *theirs, *(cpus or ()))))
+            numbers = ",".join(map(str, (rank, gpu, os.getpid(), *theirs, *(cpus or ()))))
             near, lifeline = socket.socketpair()
             self._lifelines.append(near)
             closing.enter_context(lifeline)
@@ -74,44 +79,48 @@ class Processes:
             )
             _kill_on_hangup(lifeline, self._processes[-1].pid)
 
-    def place(self, rank: int) -> str:
+    def location(self, rank: int) -> str:
         return f"process {self._processes[rank].pid}"
 
-    def tell(self, order: str, arguments: tuple[Any, ...], answering: Sequence[int]) -> None:
-        message = pickle.dumps((order, arguments, answering), pickle.HIGHEST_PROTOCOL)
+    def send(self, command: str, arguments: tuple[Any, ...], replying: Sequence[int]) -> None:
+        message = pickle.dumps((command, arguments, replying), pickle.HIGHEST_PROTOCOL)
         try:
-            for connection in self._orders:
+            for connection in self._commands:
                 connection.send_bytes(message)
         except OSError as error:
-            raise Lost(error) from error
+            raise WorkerLost(error) from error
 
-    def answer(self, rank: int) -> Any:
+    def receive(self, rank: int) -> Any:
         try:
-            return self._orders[rank].recv()
+            return self._commands[rank].recv()
         except (OSError, EOFError) as error:
-            raise Lost(error) from error
+            raise WorkerLost(error) from error
 
-    def pulses(self, seconds: float) -> list[tuple[int, Pulse]]:
-        ready = wait([each for each in self._pulses if not each.closed], seconds)
+    def heartbeats(self, seconds: float) -> list[tuple[int, Heartbeat]]:
+        ready = wait([each for each in self._heartbeats if not each.closed], seconds)
         return [
-            (rank, self._pulse(rank)) for rank, each in enumerate(self._pulses) if each in ready
+            (rank, self._heartbeat(rank))
+            for rank, each in enumerate(self._heartbeats)
+            if each in ready
         ]
 
-    def _pulse(self, rank: int) -> Pulse:
+    def _heartbeat(self, rank: int) -> Heartbeat:
         try:
-            pulse: Pulse = self._pulses[rank].recv()
+            heartbeat: Heartbeat = self._heartbeats[rank].recv()
         except (OSError, EOFError):
-            pulse = Pulse(failure=_cause_of_death(self._processes[rank].wait()), is_dead=True)
-        if pulse.failure:
-            self._pulses[rank].close()
-        return pulse
+            heartbeat = Heartbeat(
+                failure=_cause_of_death(self._processes[rank].wait()), is_dead=True
+            )
+        if heartbeat.failure:
+            self._heartbeats[rank].close()
+        return heartbeat
 
     def kill(self) -> None:
         for process in self._processes:
             process.kill()
 
     def release(self) -> None:
-        for connection in (*self._orders, *self._pulses):
+        for connection in (*self._commands, *self._heartbeats):
             connection.close()
         for lifeline in self._lifelines:
             lifeline.close()
@@ -137,3 +146,33 @@ def _cause_of_death(status: int) -> str:
     if status < 0:
         return f"was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"has ended with status {status}"
+
+
+def assign_cpus(ranks: int, threads: int, root: Path = ROOT) -> list[set[int] | None]:
+    """The processors to pin each rank to, or None for no pinning.
+
+    Cores are given out in runs, node after node, so that a rank's memory is near its threads.
+    Ranks that use all the cores are pinned to their own. Those that leave some may have other
+    programs beside them, and are pinned only to their nodes.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return [None] * ranks
+    cores: defaultdict[tuple[int, str], set[int]] = defaultdict(set)  # by node and siblings
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder, siblings = root / f"sys/devices/system/cpu/cpu{cpu}", str(cpu)
+        node = next((int(path.name[4:]) for path in folder.glob("node[0-9]*")), 0)
+        with suppress(OSError):
+            siblings = (folder / "topology/thread_siblings_list").read_text()
+        cores[node, siblings].add(cpu)
+    order = sorted(cores, key=lambda core: core[0])
+    if ranks * threads > len(order):
+        return [None] * ranks
+
+    def cpus_of(rank: int) -> set[int] | None:
+        own = order[len(order) * rank // ranks : len(order) * (rank + 1) // ranks]
+        if threads < len(order) // ranks:
+            nodes = {node for node, _ in own}
+            own = [core for core in order if core[0] in nodes]
+        return {cpu for core in own for cpu in cores[core]} if own != order else None
+
+    return [cpus_of(rank) for rank in range(ranks)]

@@ -1,4 +1,4 @@
-"""Ranks as Ray actors in a placement group. They end with this process, which owns them."""
+"""Workers as Ray actors in a placement group. They end with this process, which owns them."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from stoker.distributed.executor import Lost
-from stoker.distributed.worker import PULSE_SECONDS, Meeting, Pulse, Rank
+from stoker.distributed.executor import WorkerLost
+from stoker.distributed.worker import HEARTBEAT_SECONDS, Heartbeat, Rendezvous, Worker
 from stoker.errors import StartError
 
 PLACEMENT_SECONDS = 60
@@ -23,13 +23,15 @@ DISCONNECTED = "the connection to Ray is closed"
 
 
 class Host(NamedTuple):
+    """The resources of one of the cluster's nodes."""
+
     cpus: int
-    cards: int
+    gpus: int
     memory: int
 
 
 def find_hosts() -> list[Host]:
-    """Joins the cluster of RAY_ADDRESS, or that this host is part of. Empty if there is none."""
+    """Join the cluster of RAY_ADDRESS, or of this host, and list its nodes. Empty with none."""
     if not ray.is_initialized():
         handler = signal.getsignal(signal.SIGTERM)  # which Ray replaces
         try:
@@ -45,9 +47,11 @@ def find_hosts() -> list[Host]:
     return [Host(*(int(has.get(key, 0)) for key in ("CPU", "GPU", "memory"))) for has in living]
 
 
-class RankActor:
-    def __init__(self, number: int) -> None:
-        self._rank = Rank(number, card=0)  # Ray hides the others
+class WorkerActor:
+    """A `Worker` as a Ray actor, whose heartbeats have a thread of their own."""
+
+    def __init__(self, rank: int) -> None:
+        self._worker = Worker(rank, gpu=0)  # Ray hides the others
 
     def open_store(self) -> tuple[str, int]:
         from stoker.backends.torch.link import open_store
@@ -56,20 +60,22 @@ class RankActor:
         self._store = open_store(host)
         return host, self._store.port
 
-    def obey(self, order: str, arguments: tuple[Any, ...]) -> Any:
-        return self._rank.obey(order, arguments)
+    def execute(self, command: str, arguments: tuple[Any, ...]) -> Any:
+        return self._worker.execute(command, arguments)
 
-    @ray.method(concurrency_group="pulse")
-    def pulse(self) -> Pulse:
-        return self._rank.pulse()
+    @ray.method(concurrency_group="heartbeat")
+    def heartbeat(self) -> Heartbeat:
+        return self._worker.heartbeat()
 
 
-class Actors:
+class RayWorkers:
+    """`Workers` on a Ray cluster."""
+
     def __init__(self, ranks: int, needs: dict[str, float]) -> None:
         """`needs` are each rank's resources, under Ray's names."""
         self._group = ray.util.placement_group([needs] * ranks, strategy="PACK")
         self._actors: list[Any] = []
-        self._answers: list[deque[Any]] = [deque() for _ in range(ranks)]
+        self._replies: list[deque[Any]] = [deque() for _ in range(ranks)]
         self._is_killed = False
         try:
             self._start(ranks, needs)
@@ -81,7 +87,9 @@ class Actors:
                     "with its `ray` extra, on every host."
                 ) from error
             raise
-        self._pulses = {actor.pulse.remote(): rank for rank, actor in enumerate(self._actors)}
+        self._heartbeats = {
+            actor.heartbeat.remote(): rank for rank, actor in enumerate(self._actors)
+        }
 
     def _start(self, ranks: int, needs: dict[str, float]) -> None:
         if not self._group.wait(PLACEMENT_SECONDS):
@@ -92,8 +100,8 @@ class Actors:
         nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         bundles = sorted(nodes, key=nodes.get)  # so that a stage's ranks share a host if they can
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}  # type: ignore[no-untyped-call]
-        self._places = [f"on {addresses[nodes[n]]}, Ray node {nodes[n][:8]}" for n in bundles]
-        kind = ray.remote(concurrency_groups={"pulse": 1})(RankActor)  # type: ignore[call-overload]
+        self._locations = [f"on {addresses[nodes[n]]}, Ray node {nodes[n][:8]}" for n in bundles]
+        kind = ray.remote(concurrency_groups={"heartbeat": 1})(WorkerActor)  # type: ignore[call-overload]
         self._actors = [
             kind.options(
                 num_cpus=needs.get("CPU", 0),
@@ -103,50 +111,50 @@ class Actors:
             ).remote(rank)
             for rank, bundle in enumerate(bundles)
         ]
-        self.meeting: Meeting = ray.get(self._actors[0].open_store.remote())
+        self.rendezvous: Rendezvous = ray.get(self._actors[0].open_store.remote())
 
     @property
     def _is_connected(self) -> bool:
         """After `ray.shutdown()`, any call to Ray would start a new cluster."""
         return not self._is_killed and ray.is_initialized()
 
-    def place(self, rank: int) -> str:
-        return self._places[rank]
+    def location(self, rank: int) -> str:
+        return self._locations[rank]
 
-    def tell(self, order: str, arguments: tuple[Any, ...], answering: Sequence[int]) -> None:
+    def send(self, command: str, arguments: tuple[Any, ...], replying: Sequence[int]) -> None:
         if not self._is_connected:
-            raise Lost(DISCONNECTED)
+            raise WorkerLost(DISCONNECTED)
         for rank, actor in enumerate(self._actors):
-            answer = actor.obey.remote(order, arguments)
-            if rank in answering:
-                self._answers[rank].append(answer)
+            reply = actor.execute.remote(command, arguments)
+            if rank in replying:
+                self._replies[rank].append(reply)
 
-    def answer(self, rank: int) -> Any:
-        answer = self._answers[rank].popleft()
+    def receive(self, rank: int) -> Any:
+        reply = self._replies[rank].popleft()
         while self._is_connected:  # Ray takes long to give up on a host that is cut off
             try:
-                return ray.get(answer, timeout=PULSE_SECONDS)
+                return ray.get(reply, timeout=HEARTBEAT_SECONDS)
             except ray.exceptions.GetTimeoutError:
                 continue
             except RayError as error:
-                raise Lost(_last_line(error)) from error
-        raise Lost(DISCONNECTED)
+                raise WorkerLost(_last_line(error)) from error
+        raise WorkerLost(DISCONNECTED)
 
-    def pulses(self, seconds: float) -> list[tuple[int, Pulse]]:
+    def heartbeats(self, seconds: float) -> list[tuple[int, Heartbeat]]:
         if not self._is_connected:
-            return [(0, Pulse(failure=f"is lost ({DISCONNECTED})", is_dead=True))]
-        ready, _ = ray.wait(list(self._pulses), timeout=seconds)
-        return [self._pulse(each) for each in ready]
+            return [(0, Heartbeat(failure=f"is lost ({DISCONNECTED})", is_dead=True))]
+        ready, _ = ray.wait(list(self._heartbeats), timeout=seconds)
+        return [self._heartbeat(each) for each in ready]
 
-    def _pulse(self, pending: Any) -> tuple[int, Pulse]:
-        rank = self._pulses.pop(pending)
+    def _heartbeat(self, pending: Any) -> tuple[int, Heartbeat]:
+        rank = self._heartbeats.pop(pending)
         try:
-            pulse: Pulse = ray.get(pending)
+            heartbeat: Heartbeat = ray.get(pending)
         except RayError as error:
-            pulse = Pulse(failure=f"is lost ({_last_line(error)})", is_dead=True)
-        if not pulse.failure and self._is_connected:
-            self._pulses[self._actors[rank].pulse.remote()] = rank
-        return rank, pulse
+            heartbeat = Heartbeat(failure=f"is lost ({_last_line(error)})", is_dead=True)
+        if not heartbeat.failure and self._is_connected:
+            self._heartbeats[self._actors[rank].heartbeat.remote()] = rank
+        return rank, heartbeat
 
     def kill(self) -> None:
         was_connected, self._is_killed = self._is_connected, True

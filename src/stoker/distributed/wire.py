@@ -22,6 +22,8 @@ Patch = tuple[int, int, bytes]
 
 
 class Changes(NamedTuple):
+    """One batch, as its differences from what the workers already have."""
+
     spans: list[tuple[int, Sampling | None, list[Patch], tuple[Any, ...]]]
     forgotten: list[int]
     num_tables: int
@@ -29,6 +31,8 @@ class Changes(NamedTuple):
 
 @dataclass(slots=True)
 class _Sent:
+    """What the workers have of one sequence."""
+
     tokens: array[int]  # kept, so that its id stays its own
     contents: list[bytes]
     sampling: Sampling | None = None
@@ -36,6 +40,8 @@ class _Sent:
 
 
 class BatchWriter:
+    """The executor's side: turns each batch into `Changes`."""
+
     def __init__(self) -> None:
         self._sent: dict[int, _Sent] = {}
         self._step = 0
@@ -76,7 +82,10 @@ def _patch(number: int, old: bytes, new: bytes) -> Patch:
 
 
 class BatchReader:
-    """A sequence's arrays and sampling keep their identity between steps, as at the source."""
+    """A worker's side: turns `Changes` back into a batch.
+
+    A sequence's arrays and sampling keep their identity between steps, as at the source.
+    """
 
     def __init__(self) -> None:
         self._arrays: dict[int, list[array[int]]] = {}

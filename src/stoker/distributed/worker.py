@@ -1,4 +1,4 @@
-"""One rank, wherever it lives: it obeys orders on one thread, and gives its pulse on another."""
+"""The worker of one rank, which runs commands on one thread and sends heartbeats on another."""
 
 from __future__ import annotations
 
@@ -16,68 +16,74 @@ from stoker.distributed.wire import BatchReader, Changes
 from stoker.errors import StartError, StokerError
 from stoker.weights.source import Progress
 
-PULSE_SECONDS = 0.5
-PATIENCE_SECONDS = 5  # with a rank that gives no pulse, or that stands still in a step
+HEARTBEAT_SECONDS = 0.5
+TIMEOUT_SECONDS = 5  # for a worker that sends no heartbeat, or stands still in a step
 
 
 # Where the ranks find each other: in a file that all have open, or at an address of rank 0.
-Meeting = int | tuple[str, int]
+Rendezvous = int | tuple[str, int]
 
 
-class Seat(NamedTuple):
+class WorkerInfo(NamedTuple):
+    """What a worker knows of its place among the others."""
+
     rank: int
-    card: int  # among those that this process sees
-    meeting: Meeting
+    gpu: int  # among those that this process sees
+    rendezvous: Rendezvous
 
 
-class Recipe(Protocol):
-    """Pickled, and followed by each rank."""
+class RankLoader(Protocol):
+    """Loads the model in a worker. It is pickled, and sent to each."""
 
-    def load(self, seat: Seat, progress: Progress) -> tuple[Runner, object]:
-        """The rank's runner, and its link. That may say in `is_waiting` when it is."""
+    def load(self, worker: WorkerInfo, progress: Progress) -> tuple[Runner, object]:
+        """The rank's runner, and its link to the others, which may have an `is_waiting`."""
 
 
-class Pulse(NamedTuple):
-    loaded: int = 0  # parameters, since the last pulse
+class Heartbeat(NamedTuple):
+    """A worker's sign of life, with what has happened since the last."""
+
+    loaded: int = 0  # parameters, since the last heartbeat
     notices: tuple[tuple[int, str], ...] = ()  # log levels and messages
-    failure: str | StartError | None = None  # text goes on from the rank's name
+    failure: str | StartError | None = None  # text completes a sentence about the rank
     is_dead: bool = False
 
 
-class Rank:
-    def __init__(self, number: int, card: int) -> None:
-        self._number, self._card = number, card
+class Worker:
+    """Holds one rank's runner, in a child process or a Ray actor."""
+
+    def __init__(self, rank: int, gpu: int) -> None:
+        self._rank, self._gpu = rank, gpu
         self._runner: Runner
         self._link: object = None
         self._reader = BatchReader()
-        self._news: SimpleQueue[int | tuple[int, str]] = SimpleQueue()
+        self._outbox: SimpleQueue[int | tuple[int, str]] = SimpleQueue()
         self._failure: str | StartError | None = None
         self._has_failed = threading.Event()
-        self._clock: Callable[[], float] | None = None  # of the thread that obeys
+        self._clock: Callable[[], float] | None = None  # of the thread that runs commands
         self._in_step = False
         self._last_reading, self._still_seconds = 0.0, 0.0
         logger = logging.getLogger("stoker")
-        logger.handlers, logger.propagate = [_Forwarder(self._news)], False
+        logger.handlers, logger.propagate = [_LogForwarder(self._outbox)], False
 
-    def obey(self, order: str, arguments: tuple[Any, ...]) -> Any:
-        """An order is the name of one of the methods below. After a failure, this only raises."""
+    def execute(self, command: str, arguments: tuple[Any, ...]) -> Any:
+        """Run a command, which names one of the methods below. After a failure, only raise."""
         if self._failure is not None:
             raise StokerError("This rank has failed.")
-        self._in_step = order in ("step", "submit", "collect")
+        self._in_step = command in ("step", "submit", "collect")
         try:
-            return getattr(self, f"_{order}")(*arguments)
+            return getattr(self, f"_{command}")(*arguments)
         except Exception as error:
             if not isinstance(error, StokerError):
-                self._news.put((logging.DEBUG, traceback.format_exc()))
+                self._outbox.put((logging.DEBUG, traceback.format_exc()))
             self._fail(error if isinstance(error, StartError) else f"has failed ({error!r})")
             raise
         finally:
             self._in_step = False
 
-    def _load(self, recipe: Recipe, meeting: Meeting, log_level: int) -> None:
+    def _load(self, loader: RankLoader, rendezvous: Rendezvous, log_level: int) -> None:
         logging.getLogger("stoker").setLevel(log_level)
-        seat = Seat(self._number, self._card, meeting)
-        self._runner, self._link = recipe.load(seat, self._news.put)
+        worker = WorkerInfo(self._rank, self._gpu, rendezvous)
+        self._runner, self._link = loader.load(worker, self._outbox.put)
         if hasattr(time, "pthread_getcpuclockid"):
             clock = time.pthread_getcpuclockid(threading.get_ident())
             self._clock = lambda: time.clock_gettime(clock)
@@ -104,34 +110,39 @@ class Rank:
             if thread.name == "stoker-cache":  # the packed weights are still being saved
                 thread.join()
 
-    def pulse(self) -> Pulse:
-        """Takes `PULSE_SECONDS`, but returns at once on a failure."""
-        self._has_failed.wait(PULSE_SECONDS)
+    def heartbeat(self) -> Heartbeat:
+        """The next heartbeat, after `HEARTBEAT_SECONDS`, or at once on a failure."""
+        self._has_failed.wait(HEARTBEAT_SECONDS)
         if self._is_stuck():
-            self._fail(f"has stood still in a step for {PATIENCE_SECONDS} seconds")
+            self._fail(f"has stood still in a step for {TIMEOUT_SECONDS} seconds")
         failure = self._failure  # first, so that all that was said before it goes with it
-        news = [self._news.get() for _ in range(self._news.qsize())]
-        loaded = sum(each for each in news if isinstance(each, int))
-        return Pulse(loaded, tuple(each for each in news if isinstance(each, tuple)), failure)
+        outbox = [self._outbox.get() for _ in range(self._outbox.qsize())]
+        loaded = sum(each for each in outbox if isinstance(each, int))
+        return Heartbeat(loaded, tuple(each for each in outbox if isinstance(each, tuple)), failure)
 
     def _is_stuck(self) -> bool:
-        """A step may take any time, so long as it uses the processor or waits for another rank."""
+        """Whether a step has stood still too long.
+
+        It may take any time, so long as it uses the processor or waits for another rank.
+        """
         reading = self._clock() if self._clock else time.monotonic()
         is_still = self._in_step and reading == self._last_reading
         is_still = is_still and not getattr(self._link, "is_waiting", False)
         self._last_reading = reading
-        self._still_seconds = self._still_seconds + PULSE_SECONDS if is_still else 0
-        return self._still_seconds >= PATIENCE_SECONDS
+        self._still_seconds = self._still_seconds + HEARTBEAT_SECONDS if is_still else 0
+        return self._still_seconds >= TIMEOUT_SECONDS
 
     def _fail(self, failure: str | StartError) -> None:
         self._failure = self._failure or failure
         self._has_failed.set()
 
 
-class _Forwarder(logging.Handler):
-    def __init__(self, news: SimpleQueue[int | tuple[int, str]]) -> None:
+class _LogForwarder(logging.Handler):
+    """Puts the worker's log into its heartbeats."""
+
+    def __init__(self, outbox: SimpleQueue[int | tuple[int, str]]) -> None:
         super().__init__()
-        self._news = news
+        self._outbox = outbox
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._news.put((record.levelno, record.getMessage()))
+        self._outbox.put((record.levelno, record.getMessage()))

@@ -15,7 +15,7 @@ from stoker.sampling_params import invalid
 if TYPE_CHECKING:
     from stoker.checkpoint.tensors import Tensor
     from stoker.loader.lora.adapter import LoraAdapter
-    from stoker.loader.lora.peft import Stored
+    from stoker.loader.lora.peft import StoredAdapter
     from stoker.loader.lora.slots import LoraSlots
 
 SomeRequests = LoRARequest | Sequence[LoRARequest | None] | None
@@ -118,7 +118,7 @@ class Adapters:
         return len(self.named) + len(self._cached) < count
 
     def _read(
-        self, request: LoRARequest, source: Callable[[], Stored] | None = None
+        self, request: LoRARequest, source: Callable[[], StoredAdapter] | None = None
     ) -> LoraAdapter:
         if self._slots is None:
             raise RequestError(

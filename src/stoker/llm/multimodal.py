@@ -10,7 +10,7 @@ from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
 from stoker.multimodal.encoder import PlacedTile
 from stoker.multimodal.parts import take_media
-from stoker.multimodal.processors.base import Piece
+from stoker.multimodal.processors.base import Segment
 from stoker.multimodal.reading import MediaReader
 from stoker.multimodal.tiles import Tile
 from stoker.multimodal.vision import Vision
@@ -18,13 +18,13 @@ from stoker.text.chat.control_tokens import NONE, VIDEO, ChatText
 from stoker.text.chat.messages import Placeholder
 from stoker.text.tokenizer import Tokenizer
 
-Pieces = Mapping[str, list[list[Piece]]]  # of each item of each kind
+Segments = Mapping[str, list[list[Segment]]]  # of each item of each kind
 
 
 class MediaPrompts:
-    """Safe on any thread.
+    """Puts a request's pictures and videos into its prompt. Safe on any thread.
 
-    An item's pieces are spelled out and tokenised with the text around them, as in training, since
+    An item's segments are spelled out and tokenised with the text around them, as in training:
     tokens may form across their ends. Each tile is spelled as one image token, and widened after.
     """
 
@@ -67,21 +67,21 @@ class MediaPrompts:
             return self._widen(tokenize(ChatText("".join(texts), chat.controls)), in_order)
         return self._expand_ids(prompt, self._reader.read(items, processor, self._context))
 
-    def _expand_ids(self, ids: list[int], pieces: Pieces) -> tuple[list[int], list[PlacedTile]]:
-        tiles = [tile for each in pieces.values() for tile in _tiles(each)]
+    def _expand_ids(self, ids: list[int], segments: Segments) -> tuple[list[int], list[PlacedTile]]:
+        tiles = [tile for each in segments.values() for tile in _tiles(each)]
         stand_ins = {tile.token_id for tile in tiles}
         if sum(token in stand_ins for token in ids) == sum(tile.num_tokens for tile in tiles):
             return ids, self._find(ids, tiles)
         marks = {token: kind for kind, token in self._placeholder_ids.items()}
         kinds = [marks[token] for token in ids if token in marks]
-        self._check_placeholders(kinds, pieces)
-        in_order = _in_order(kinds, pieces)
+        self._check_placeholders(kinds, segments)
+        in_order = _in_order(kinds, segments)
         spelled = (self._tokenizer.encode(self._spell(each), False) for each in in_order)
         narrow = [new for token in ids for new in (next(spelled) if token in marks else [token])]
         return self._widen(narrow, in_order)
 
     def _widen(
-        self, narrow: list[int], in_order: Sequence[list[Piece]]
+        self, narrow: list[int], in_order: Sequence[list[Segment]]
     ) -> tuple[list[int], list[PlacedTile]]:
         tiles = _tiles(in_order)
         if narrow.count(self._image_id) != len(tiles):
@@ -124,8 +124,8 @@ class MediaPrompts:
                     "prompt",
                 )
 
-    def _spell(self, pieces: Iterable[Piece]) -> str:
-        tokens = (self._image_id if isinstance(each, Tile) else each for each in pieces)
+    def _spell(self, segments: Iterable[Segment]) -> str:
+        tokens = (self._image_id if isinstance(each, Tile) else each for each in segments)
         return "".join(each if isinstance(each, str) else self._name(each) for each in tokens)
 
     def _placeholder(self, kind: str) -> str:
@@ -141,10 +141,10 @@ class MediaPrompts:
         return name
 
 
-def _in_order(kinds: Iterable[str], pieces: Pieces) -> list[list[Piece]]:
-    waiting = {kind: iter(each) for kind, each in pieces.items()}
+def _in_order(kinds: Iterable[str], segments: Segments) -> list[list[Segment]]:
+    waiting = {kind: iter(each) for kind, each in segments.items()}
     return [next(waiting[kind]) for kind in kinds]
 
 
-def _tiles(items: Iterable[list[Piece]]) -> list[Tile]:
-    return [piece for pieces in items for piece in pieces if isinstance(piece, Tile)]
+def _tiles(items: Iterable[list[Segment]]) -> list[Tile]:
+    return [segment for segments in items for segment in segments if isinstance(segment, Tile)]

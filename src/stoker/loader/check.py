@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.files import GENERATION_CONFIG, ModelFiles, Weights
-from stoker.config import engine_kinds, kinds
+from stoker.config import types
 from stoker.config.engine import EngineArgs
 from stoker.errors import Problems, StartError
 from stoker.graph.ops import Graph
@@ -97,7 +97,7 @@ def _source(args: EngineArgs) -> ModelSource:
 def _draft_source(args: EngineArgs, decoder: CheckedModel) -> ModelSource:
     config = args.speculation
     assert config and config.model
-    kind = kinds.or_none(engine_kinds.QUANTIZATION, "none", "auto")
+    kind = types.or_none(types.QUANTIZATION, "none", "auto")
     return replace(
         decoder.source,
         name=config.model,
@@ -129,7 +129,7 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
         return None
 
     encoder = vision = None
-    wants_media = not args.language_model_only and not decoder.graph.ends_in_vectors
+    wants_media = not args.language_model_only and decoder.graph.logits is not None
     if wants_media and config.has("vision_config"):
         from stoker.loader.vision import check_encoder
 
@@ -156,10 +156,10 @@ def _check_draft(decoder: CheckedModel, checker: _Checker) -> CheckedModel | Non
         checker.take_graph(graph)
     checker.find_weights(needs_tokenizer=False)
     draft = checker.finish("draft", takes_adapters=False)
-    if draft and draft.graph.logits.width != decoder.graph.logits.width:
+    if draft and draft.graph.vocab_size != decoder.graph.vocab_size:
         checker.problems.append(
-            f"Its vocabulary has {draft.graph.logits.width:,} tokens and the model's has "
-            f"{decoder.graph.logits.width:,}: choose one of the model's own family."
+            f"Its vocabulary has {draft.graph.vocab_size:,} tokens and the model's has "
+            f"{decoder.graph.vocab_size:,}: choose one of the model's own family."
         )
     return draft
 

@@ -14,16 +14,19 @@ log = logging.getLogger("stoker")
 CACHE_DTYPES = {"auto": None, "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
-def open_backend(args: EngineArgs, dtype: str, card: int = 0) -> Backend:
-    """`card` counts from the one that --device names. With no card, torch is never imported."""
+def open_backend(args: EngineArgs, dtype: str, gpu: int = 0) -> Backend:
+    """The backend that the flags ask for. On a CPU, that imports no torch unless they name it.
+
+    `gpu` counts from the one that --device names.
+    """
     device, backend = args.device, args.backend
     if device == "auto":
-        wants_card = backend == "triton" or (backend == "auto" and machine.has_card())
-        device = "cuda" if wants_card else "cpu"
+        wants_gpu = backend == "triton" or (backend == "auto" and machine.has_card())
+        device = "cuda" if wants_gpu else "cpu"
     if device != "cpu" and backend == "cpu":
         raise StartError(f"--backend cpu contradicts --device {device}: drop one of them.")
     if device.startswith("cuda"):
-        device = f"cuda:{int(device.partition(':')[2] or 0) + card}"
+        device = f"cuda:{int(device.partition(':')[2] or 0) + gpu}"
     is_device = device != "cpu" or backend == "triton"
     if is_device and (opened := _open_device(args, device, dtype)):
         return opened
@@ -38,6 +41,7 @@ def open_backend(args: EngineArgs, dtype: str, card: int = 0) -> Backend:
 
 
 def _open_device(args: EngineArgs, device: str, dtype: str) -> Backend | None:
+    """The torch backend on that device, or None if it fails and the CPU may take its place."""
     from stoker.backends.torch.opening import open_device
     from stoker.backends.torch.selftest import fallbacks
     from stoker.backends.torch.selftest.child import Outcome

@@ -20,10 +20,10 @@ log = logging.getLogger("stoker")
 # half of what is left, and more only where a single full context needs it.
 USUAL_SHARE = 0.5
 LARGEST_SHARE = 0.9
-# A card is usually there for the model alone. The driver takes more as kernels and graphs load.
-USUAL_CARD_SHARE = 0.9
-CARD_RESERVE_BYTES = 512 << 20
-OWN_CONTEXT_BYTES = 1 << 30  # so much may be in use on a card that nobody else is using
+# A GPU is usually there for the model alone. The driver takes more as kernels and graphs load.
+USUAL_GPU_SHARE = 0.9
+GPU_RESERVE_BYTES = 512 << 20
+OWN_CONTEXT_BYTES = 1 << 30  # so much may be in use on a GPU that nobody else is using
 # Address space for what a start maps after its plan: libraries, heaps, and each thread's stack.
 LATER_BYTES, STACK_BYTES = 256 << 20, 8 << 20
 
@@ -156,7 +156,7 @@ def _budget(
 ) -> tuple[int, str]:
     """The bytes for a cache whose size the user left open, and how to get more."""
     left = memory.available - model_bytes
-    largest = max(0, left - CARD_RESERVE_BYTES) if memory.dedicated else int(LARGEST_SHARE * left)
+    largest = max(0, left - GPU_RESERVE_BYTES) if memory.dedicated else int(LARGEST_SHARE * left)
     free_some = f"free some memory{_others(memory)}"
 
     def asked(share: _Share) -> int:
@@ -165,7 +165,7 @@ def _budget(
     if not shares:
         usual = int(USUAL_SHARE * left)
         if memory.dedicated:
-            usual = int(USUAL_CARD_SHARE * memory.total) - model_bytes
+            usual = int(USUAL_GPU_SHARE * memory.total) - model_bytes
         usual = min(usual, context_bytes * sequences)
         if usual > largest and _others(memory):
             log.warning(
@@ -193,4 +193,4 @@ def _others(memory: Memory) -> str:
     used = memory.total - memory.available
     if not memory.dedicated or used <= OWN_CONTEXT_BYTES:
         return ""
-    return f" ({describe_bytes(used)} of the card's {describe_bytes(memory.total)} is in use)"
+    return f" ({describe_bytes(used)} of the GPU's {describe_bytes(memory.total)} is in use)"

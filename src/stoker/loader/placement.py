@@ -25,6 +25,8 @@ log = logging.getLogger("stoker")
 
 @dataclass(frozen=True)
 class Placement:
+    """How a component is split into ranks, how often it is replicated, and on which hosts."""
+
     layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
     replicas: int = 1
     hosts: Sequence[Host] = ()  # of the Ray cluster; none for this host alone
@@ -39,7 +41,7 @@ class Placement:
         return -(-self.processes // max(1, len(self.hosts)))
 
     def threads(self, args: EngineArgs) -> int:
-        """Of a rank on this host. Ray counts logical CPUs, and may have been given only some."""
+        """The threads of a rank on this host. Ray counts logical CPUs, and may have only some."""
         share = max(1, machine.usable_cores() // self.per_host)
         return args.threads or (min(share, self.cpus_per_actor(args)) if self.hosts else share)
 
@@ -47,6 +49,7 @@ class Placement:
         return with_settings(args, threads=self.threads(args)) if self.processes > 1 else args
 
     def check(self, args: EngineArgs, backend: Backend) -> None:
+        """Raise `StartError` if the ranks lack GPUs or CPUs."""
         if self.processes == 1:
             return
         wish = f"This layout has {self.processes} ranks"
@@ -55,10 +58,10 @@ class Placement:
         if kind == "mps":
             raise StartError(f"{wish}, and Apple's GPU takes only one: {fix}.")
         if backend.cards:
-            cards = sum(host.cards for host in self.hosts) if self.hosts else backend.cards
-            if (cards := cards - (0 if self.hosts else int(first or 0))) < self.processes:
+            gpus = sum(host.gpus for host in self.hosts) if self.hosts else backend.cards
+            if (gpus := gpus - (0 if self.hosts else int(first or 0))) < self.processes:
                 raise StartError(
-                    f"{wish}, each with a card of its own, and there are {cards}: {fix}."
+                    f"{wish}, each with a GPU of its own, and there are {gpus}: {fix}."
                 )
         elif self.hosts:
             room = sum(host.cpus // self.cpus_per_actor(args) for host in self.hosts)
@@ -71,7 +74,7 @@ class Placement:
         return args.threads or max(1, min(host.cpus for host in self.hosts) // self.per_host)
 
     def memory(self, backend: Backend) -> Memory:
-        """Of the device that has least. Other cards are taken to be like this host's first."""
+        """The memory of the device that has least. Other GPUs are taken to be like the first."""
         if backend.cards or not self.hosts:
             return backend.memory()
         least = min(host.memory for host in self.hosts)
@@ -87,6 +90,7 @@ class Placement:
 
 
 def place(args: EngineArgs) -> Placement:
+    """The decoder's placement. It joins the Ray cluster if the flags ask for one."""
     layout = Layout(
         args.tensor_parallel_size, args.pipeline_parallel_size, args.enable_expert_parallel
     )
@@ -103,13 +107,13 @@ def place(args: EngineArgs) -> Placement:
         )
     from stoker.distributed.ray import find_hosts
 
-    if not (hosts := [host for host in find_hosts() if host.cpus or host.cards]):
+    if not (hosts := [host for host in find_hosts() if host.cpus or host.gpus]):
         log.warning(f"{flag} has found no cluster, so the ranks are processes on this host.")
     return replace(placement, hosts=hosts)
 
 
 def with_settings(args: EngineArgs, **values: object) -> EngineArgs:
-    """Unlike a new `EngineArgs`, this checks nothing and repeats no notice."""
+    """A changed copy. Unlike a new `EngineArgs`, it checks nothing and repeats no notice."""
     changed = copy.copy(args)
     vars(changed).update(values)
     return changed
@@ -124,10 +128,12 @@ class _Sizes:
 
 
 def largest(ranks: Sequence[Footprint]) -> Footprint:
+    """The footprint of ranks that each have their own device."""
     return _combined(ranks, max)
 
 
 def together(ranks: Sequence[Footprint]) -> Footprint:
+    """The footprint of ranks that share one device."""
     return _combined(ranks, sum)
 
 

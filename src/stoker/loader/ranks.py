@@ -14,8 +14,8 @@ from stoker.backends.base import Backend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import Runner, StepLimits
-from stoker.distributed.executor import Crew, RankGroup
-from stoker.distributed.worker import Seat
+from stoker.distributed.executor import Executor, Workers
+from stoker.distributed.worker import WorkerInfo
 from stoker.errors import Problems
 from stoker.graph.shard import shard
 from stoker.loader.check import check_models, head_was_misjudged
@@ -32,7 +32,7 @@ def start_ranks(
     replica: int,
     progress: Progress,
     abandoned: Event | None = None,
-) -> RankGroup:
+) -> Executor:
     """Start one replica's workers, and wait until each has loaded its share."""
     placement = component.placement
     shares_memory = not placement.hosts and _has_cpu_kernels(component.backend)
@@ -40,11 +40,11 @@ def start_ranks(
     # On any host, and though the branch moves meanwhile, all ranks load the same commit.
     commit = component.model.files.commit or args.revision
     theirs = _from_any_folder(with_settings(args, revision=commit, speculation=None))
-    recipe = RankRecipe(theirs, placement, limits, num_pages, shares_memory)
+    loader = DecoderLoader(theirs, placement, limits, num_pages, shares_memory)
     if placement.hosts:
-        crew = _actors(args, component)
+        workers = _actors(args, component)
     else:
-        crew = _processes(args, component, replica, shares_memory)
+        workers = _processes(args, component, replica, shares_memory)
     async_scheduling = component.limits.async_scheduling
     counts: list[int] = []
 
@@ -52,38 +52,39 @@ def start_ranks(
         counts.append(parameters)
         progress(parameters)
 
-    group = RankGroup(
-        crew,
+    executor = Executor(
+        workers,
         placement.layout,
-        recipe,
+        loader,
         count,
         async_scheduling=async_scheduling,
         abandoned=abandoned,
     )
-    progress(max(0, component.parameters - sum(counts)))  # those since the ranks' last pulses
+    progress(max(0, component.parameters - sum(counts)))  # those since the ranks' last heartbeats
     if placement.hosts:
-        atexit.register(group.close)  # which then comes before Ray's own shutdown
-    return group
+        atexit.register(executor.close)  # which then comes before Ray's own shutdown
+    return executor
 
 
-def _processes(args: EngineArgs, component: Component, replica: int, shares_memory: bool) -> Crew:
-    from stoker.distributed.cores import deal_cpus
-    from stoker.distributed.mp import Processes
+def _processes(
+    args: EngineArgs, component: Component, replica: int, shares_memory: bool
+) -> Workers:
+    from stoker.distributed.mp import ProcessWorkers, assign_cpus
 
     placement, ranks = component.placement, component.ranks
     if component.model.weights:
         component.model.weights.open()  # one download, and not one for each rank
     cpus: list[set[int] | None] = [None] * ranks
     if not component.backend.cards:
-        every = deal_cpus(placement.processes, placement.threads(args))
+        every = assign_cpus(placement.processes, placement.threads(args))
         cpus = every[replica * ranks :][:ranks]
-    # For torch.distributed, an empty file is the place to meet.
+    # For torch.distributed, an empty file is the rendezvous.
     with new_mailboxes(ranks if shares_memory else 0) as shared:
-        return Processes(shared, cpus, first_card=replica * ranks)
+        return ProcessWorkers(shared, cpus, first_gpu=replica * ranks)
 
 
-def _actors(args: EngineArgs, component: Component) -> Crew:
-    from stoker.distributed.ray import Actors
+def _actors(args: EngineArgs, component: Component) -> Workers:
+    from stoker.distributed.ray import RayWorkers
 
     needs: dict[str, float] = {"GPU": 1}
     if not component.backend.cards:
@@ -92,7 +93,7 @@ def _actors(args: EngineArgs, component: Component) -> Crew:
             "CPU": component.placement.cpus_per_actor(args),
             "memory": sizes.weight_bytes + sizes.workspace_bytes + component.cache_bytes,
         }
-    return Actors(component.ranks, needs)
+    return RayWorkers(component.ranks, needs)
 
 
 def _from_any_folder(args: EngineArgs) -> EngineArgs:
@@ -109,7 +110,7 @@ def _has_cpu_kernels(backend: Backend) -> bool:
 
 
 @dataclass(frozen=True)
-class RankRecipe:
+class DecoderLoader:
     """How a worker loads its rank: it checks the decoder on its own host, and takes its share."""
 
     args: EngineArgs
@@ -118,11 +119,11 @@ class RankRecipe:
     num_pages: int
     shares_memory: bool  # exchanges go through mailboxes, and not through torch.distributed
 
-    def load(self, seat: Seat, progress: Progress) -> tuple[Runner, object]:
-        model = self._model()
-        backend = open_backend(self.placement.for_one_rank(self.args), model.dtype, seat.card)
-        [spec] = shard(make_spec(self.args, model, self.limits), self.placement.layout, [seat.rank])
-        link = self._link(seat, backend) if self.placement.layout.ranks > 1 else None
+    def load(self, worker: WorkerInfo, progress: Progress) -> tuple[Runner, object]:
+        model, layout = self._model(), self.placement.layout
+        backend = open_backend(self.placement.for_one_rank(self.args), model.dtype, worker.gpu)
+        [spec] = shard(make_spec(self.args, model, self.limits), layout, [worker.rank])
+        link = self._link(worker, backend) if layout.ranks > 1 else None
         executable = backend.compile(spec)
         source, weight_cache = model.open_weights()
         return executable.load(source, self.num_pages, progress, weight_cache, link), link
@@ -135,10 +136,12 @@ class RankRecipe:
         assert checked is not None
         return self._model() if head_was_misjudged(checked.decoder) else checked.decoder
 
-    def _link(self, seat: Seat, backend: Backend) -> Any:
+    def _link(self, worker: WorkerInfo, backend: Backend) -> Any:
         layout = self.placement.layout
-        if isinstance(seat.meeting, int) and self.shares_memory:
-            return Mailboxes(seat.meeting, seat.rank, layout.tensor)
+        if isinstance(worker.rendezvous, int) and self.shares_memory:
+            return Mailboxes(worker.rendezvous, worker.rank, layout.tensor)
         from stoker.backends.torch.link import TorchLink
 
-        return TorchLink(seat.meeting, layout, seat.rank, backend.device, self.args.batch_invariant)
+        return TorchLink(
+            worker.rendezvous, layout, worker.rank, backend.device, self.args.batch_invariant
+        )

@@ -13,8 +13,9 @@ from stoker.checkpoint.copies import is_copy
 from stoker.checkpoint.files import Weights
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.graph.ops import Graph
+from stoker.graph.roles import tied_table
 from stoker.loader.model import ModelSource
-from stoker.weights.ties import stored_tie, tied_table, tied_to_head, untied
+from stoker.weights.ties import stored_tie, tied_to_head, untied
 
 
 class Judged(NamedTuple):

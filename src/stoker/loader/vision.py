@@ -13,7 +13,7 @@ from stoker.graph.costs import flops_per_token
 from stoker.loader.model import CheckedModel
 from stoker.models.multimodal import VISION_MODULES, build_tower, with_tower
 from stoker.multimodal.encoder import EncoderCache
-from stoker.multimodal.limits import Limits
+from stoker.multimodal.limits import MediaLimits
 from stoker.multimodal.processors.registry import FILES, IMAGES, ProcessorMaker, has_settings
 from stoker.multimodal.vision import Vision
 from stoker.weights.binding import bind
@@ -65,13 +65,13 @@ def check_encoder(
     return replace(decoder, graph=with_tower(decoder.graph, tower)), encoder, vision
 
 
-def _limits(args: EngineArgs) -> Limits:
+def _limits(args: EngineArgs) -> MediaLimits:
     folder = None
     if (given := args.allowed_local_media_path) is not None:
         folder = Path(os.path.realpath(given))
         if not os.path.isdir(folder):  # noqa: PTH112 (pathlib raises where it may not look)
             raise StartError(f"--allowed-local-media-path {given} is not a folder.")
-    return Limits(
+    return MediaLimits(
         args.max_media_bytes,
         args.max_media_pixels,
         args.max_video_frames,

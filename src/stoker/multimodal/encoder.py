@@ -13,6 +13,7 @@ import numpy as np
 from stoker.contracts.batch import Batch, Sampling, Span
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner
+from stoker.models.multimodal import INPUTS_EMBEDS
 from stoker.multimodal.tiles import Tile
 
 if TYPE_CHECKING:
@@ -87,9 +88,12 @@ class Encoder:
         """Give each span the embeddings of its media, and encode the tiles that are not cached."""
         for span in batch:
             if span.media:
-                span.rows = [self._rows_within(span, item) for item in span.media]
+                runs, first = [self._rows_within(span, item) for item in span.media], span.media[0]
+                assert isinstance(first, PlacedTile)
+                span.inputs = first.tile.tower.decoder_inputs(runs)
 
     def _rows_within(self, span: Span, placed: object) -> tuple[int, Rows]:
+        """The position and embeddings of the part of a tile that the span computes."""
         assert isinstance(placed, PlacedTile)
         rows = placed.cache.get(placed.key) if placed.rows is None else placed.rows
         if rows is None:
@@ -100,8 +104,8 @@ class Encoder:
         return first, rows[first - placed.start : span.end - placed.start]
 
     def _encode(self, tile: Tile) -> Rows:
-        tokens, patches = tile.patches()
-        end = len(tokens)
+        end = tile.num_patches
+        tokens = array("i", [0]) * end  # the tower reads only its named inputs
         span = Span(
             tokens,
             num_prompt_tokens=end,
@@ -111,7 +115,10 @@ class Encoder:
             page_tables=self._page_tables,
             sampling=Sampling(),
             bidirectional_ranges=[(0, end)],
-            rows=[(0, patches)],
+            inputs={name: [(0, values)] for name, values in tile.patches().items()},
         )
         self.runner.submit([span])
-        return np.array([sample.vector for sample in self.runner.collect()], np.float32)
+        return np.array(
+            [each.outputs[INPUTS_EMBEDS] for each in self.runner.collect() if each.outputs],
+            np.float32,
+        )

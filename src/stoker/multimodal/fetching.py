@@ -18,11 +18,11 @@ from concurrent import futures
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
-from stoker.multimodal.addresses import is_public
-from stoker.multimodal.limits import BadMedia, Limits
+from stoker.multimodal.limits import BadMedia, MediaLimits
 
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -31,6 +31,26 @@ _HEADERS = {"User-Agent": "stoker", "Accept": "image/*, video/*, */*;q=0.1"}
 _CHUNK_BYTES = 1 << 16
 
 _tls = cache(ssl.create_default_context)
+
+_GLOBAL_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+# Protocol assignments, Teredo among them, some of which older Pythons take for global; and the
+# address at which Azure's hosts serve their guests.
+_ALSO_PRIVATE = tuple(map(ip_network, ("192.0.0.0/24", "2001::/23", "168.63.129.16/32")))
+
+
+def is_public(text: str) -> bool:
+    """Whether an address is on the public internet, and not one that only this host can reach."""
+    address = ip_address(text)
+    if isinstance(address, IPv6Address):
+        if address in _NAT64:
+            return is_public(str(IPv4Address(address.packed[-4:])))
+        if carried := address.ipv4_mapped or address.sixtofour:
+            return is_public(str(carried))
+        if address not in _GLOBAL_UNICAST:
+            return False
+    is_special = address.is_multicast or any(address in network for network in _ALSO_PRIVATE)
+    return address.is_global and not is_special
 
 
 class _Target(NamedTuple):
@@ -47,7 +67,7 @@ def _resolve(host: str) -> Sequence[str]:
 
 @dataclass(frozen=True)
 class Fetcher:
-    limits: Limits
+    limits: MediaLimits
     resolve: Callable[[str], Sequence[str]] = _resolve
     connect: Callable[[tuple[str, int], float], socket.socket] = socket.create_connection
 
@@ -99,7 +119,7 @@ class Fetcher:
         return addresses
 
     def _resolve_by(self, host: str, deadline: float) -> Sequence[str]:
-        """The system's resolver cannot be interrupted, so a slow one is left to finish alone."""
+        """Resolve a name by the deadline. A slow resolver cannot be interrupted, and ends alone."""
         answer: futures.Future[Sequence[str]] = futures.Future()
 
         def ask() -> None:
@@ -112,7 +132,7 @@ class Fetcher:
         return answer.result(_seconds_until(deadline))
 
     def _open(self, addresses: Sequence[str], port: int, deadline: float) -> socket.socket:
-        """An address that is silent leaves time for the next."""
+        """Connect to the first address that answers. A silent one leaves time for the next."""
         for address in addresses[:-1]:
             with suppress(OSError):
                 return self.connect((address, port), _seconds_until(deadline) / 3)
@@ -151,7 +171,10 @@ def _seconds_until(deadline: float) -> float:
 
 @contextmanager
 def _cut_off(plain: socket.socket, deadline: float) -> Iterator[None]:
-    """A socket's own timeout is for each read, which a server that drips would never reach."""
+    """Shut the socket at the deadline.
+
+    A socket's own timeout is for each read, which a server that drips would never reach.
+    """
 
     def cut() -> None:
         with suppress(OSError):
@@ -170,7 +193,7 @@ def _cut_off(plain: socket.socket, deadline: float) -> Iterator[None]:
 
 
 def _reason(error: Exception) -> str:
-    """Never the other side's own words."""
+    """Why a fetch failed, never in the other side's own words."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return "its certificate is not trusted"
     if isinstance(error, OSError) and error.strerror:

@@ -12,11 +12,13 @@ USUAL_FRAME_PIXELS = 1920 * 1080
 
 
 class BadMedia(Exception):
-    """Its text completes a sentence whose subject is the picture or the video."""
+    """A picture or a video is refused. The text completes a sentence that has it as subject."""
 
 
 @dataclass(frozen=True)
-class Limits:
+class MediaLimits:
+    """The flags that bound one item's size and origin. The checks raise `BadMedia`."""
+
     max_bytes: int
     max_pixels: int  # of a picture or a frame
     max_frames: int

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from stoker.multimodal import png
-from stoker.multimodal.limits import BadMedia, Limits
+from stoker.multimodal.limits import BadMedia, MediaLimits
 
 # Pillow knows dozens more, of which one runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF", "AVIF")
@@ -24,8 +24,8 @@ _TO_UPRIGHT = {
 }
 
 
-def read_picture(given: object, limits: Limits) -> Image.Image:
-    """Of a file's bytes, an array or a Pillow image, which is left as it is."""
+def read_picture(given: object, limits: MediaLimits) -> Image.Image:
+    """Decode a file's bytes, an array or a Pillow image, which is left as it is."""
     try:
         image = _open(given)
         limits.check_pixels(*image.size)  # so far, only the header has been read
@@ -68,7 +68,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip such greys, which leaves a white picture or a black one."""
+    """Scale deep greys to 8 bits. Pillow would clip them, to a white picture or a black one."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     # Floats and 32-bit integers do not say what white is.
     whites = (65535,) if ";16" in image.mode else (1, 255, 65535)

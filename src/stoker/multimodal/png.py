@@ -23,17 +23,17 @@ _MAX_TEXT_BYTES = 2**24
 
 def bare(file: bytes) -> bytes:
     """Texts that may say which way is up stay, inflated."""
-    pieces, wanted = [SIGNATURE], set(_ORIENTING)
+    segments, wanted = [SIGNATURE], set(_ORIENTING)
     for kind, chunk in _chunks(file):
         if kind in _KEPT:
-            pieces.append(chunk)
+            segments.append(chunk)
         elif kind in _TEXTS:
             keyword, _, rest = chunk[_HEAD.size : -_CHECKSUM.size].partition(b"\0")
             if keyword in wanted:
                 wanted.remove(keyword)
                 with suppress(zlib.error):
-                    pieces.append(_text_chunk(keyword + b"\0" + _text(kind, rest)))
-    return b"".join(pieces)
+                    segments.append(_text_chunk(keyword + b"\0" + _text(kind, rest)))
+    return b"".join(segments)
 
 
 def _chunks(file: bytes) -> Iterator[tuple[bytes, bytes]]:

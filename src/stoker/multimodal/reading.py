@@ -1,4 +1,4 @@
-"""From a prompt's `multi_modal_data` to the pieces that take its placeholders' places."""
+"""From a prompt's `multi_modal_data` to the segments that take its placeholders' places."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from stoker.config.engine import EngineArgs
 from stoker.errors import ContextOverflow, RequestError, StartError
 from stoker.multimodal.limits import BadMedia
 from stoker.multimodal.pictures import read_picture
-from stoker.multimodal.processors.base import Piece, Processor
+from stoker.multimodal.processors.base import Processor, Segment
 from stoker.multimodal.sources import read_source
 from stoker.multimodal.tiles import Tile
 from stoker.multimodal.video import read_video
@@ -23,7 +23,10 @@ DECODING_THREADS = 4
 
 
 class MediaReader:
-    """Safe on any thread. It may wait for the network, so keep it off an event loop."""
+    """Fetches, decodes and processes a request's pictures and videos.
+
+    It is safe on any thread. It may wait for the network, so keep it off an event loop.
+    """
 
     def __init__(self, vision: Vision, args: EngineArgs) -> None:
         self._vision = vision
@@ -32,7 +35,7 @@ class MediaReader:
         self._decoding = {kind: threading.Semaphore(DECODING_THREADS) for kind in kinds}
 
     def processor(self, options: object) -> Processor:
-        """With a request's own `mm_processor_kwargs`."""
+        """The processor for a request's own `mm_processor_kwargs`."""
         usual = self._vision.processor
         if not isinstance(options, Mapping | None):
             raise invalid("mm_processor_kwargs", "a map", options)
@@ -51,7 +54,7 @@ class MediaReader:
         return own
 
     def items(self, data: object) -> dict[str, list[Any]]:
-        """Of each kind that the prompt has any of. Nothing is read yet."""
+        """The prompt's items by kind, checked for their number. Nothing is read yet."""
         if not isinstance(data, Mapping):
             raise invalid("multi_modal_data", "a map such as {'image': picture}", data)
         found = {kind: _listed(kind, given) for kind, given in data.items()}
@@ -72,9 +75,9 @@ class MediaReader:
 
     def read(
         self, items: Mapping[str, list[Any]], processor: Processor, context: int
-    ) -> dict[str, list[list[Piece]]]:
-        """The pieces of each item. Stops as soon as they are more than the context holds."""
-        pieces: dict[str, list[list[Piece]]] = {kind: [] for kind in items}
+    ) -> dict[str, list[list[Segment]]]:
+        """The segments of each item. Stops as soon as they are more than the context holds."""
+        segments: dict[str, list[list[Segment]]] = {kind: [] for kind in items}
         room = context
         for kind, listed in items.items():
             for number, item in enumerate(listed, 1):
@@ -82,25 +85,25 @@ class MediaReader:
                     if isinstance(item, str | bytes | os.PathLike):
                         item = read_source(item, self._vision.limits)
                     with self._decoding[kind]:
-                        own, room = _within(self._pieces(kind, item, processor), room, context)
+                        own, room = _within(self._segments(kind, item, processor), room, context)
                 except BadMedia as problem:
                     subject = f"{kind.title()} {number}" if listed[1:] else f"The {kind}"
                     raise RequestError(f"{subject} {problem}.", "prompt") from None
-                pieces[kind].append(own)
-        return pieces
+                segments[kind].append(own)
+        return segments
 
-    def _pieces(self, kind: str, item: object, processor: Processor) -> Iterator[Piece]:
+    def _segments(self, kind: str, item: object, processor: Processor) -> Iterator[Segment]:
         limits = self._vision.limits
         if kind == "image":
             return processor.image(read_picture(item, limits))
         return processor.video(read_video(item, processor.num_frames, limits))
 
 
-def _within(pieces: Iterator[Piece], room: int, context: int) -> tuple[list[Piece], int]:
+def _within(segments: Iterator[Segment], room: int, context: int) -> tuple[list[Segment], int]:
     taken = []
-    for piece in pieces:
-        taken.append(piece)
-        room -= piece.num_tokens if isinstance(piece, Tile) else 0
+    for segment in segments:
+        taken.append(segment)
+        room -= segment.num_tokens if isinstance(segment, Tile) else 0
         if room < 0:
             raise ContextOverflow(
                 f"This model's maximum context length is {context} tokens, and the prompt's "

@@ -9,14 +9,15 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
-from stoker.multimodal.limits import BadMedia, Limits
+from stoker.multimodal.limits import BadMedia, MediaLimits
 
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]{0,30}):")
 # Unquoting millions of escapes at once would hold the GIL for seconds. No stretch cuts an escape.
 _STRETCH = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
 
 
-def read_source(source: str | bytes | os.PathLike[str], limits: Limits) -> bytes:
+def read_source(source: str | bytes | os.PathLike[str], limits: MediaLimits) -> bytes:
+    """The bytes that a request names. Raises `BadMedia`."""
     if isinstance(source, bytes):
         limits.check_bytes(len(source))
         return source
@@ -39,16 +40,16 @@ def read_source(source: str | bytes | os.PathLike[str], limits: Limits) -> bytes
     raise BadMedia("must be a data:, http:, https: or file: URL")
 
 
-def _read_data_url(url: str, limits: Limits) -> bytes:
-    """The media type is not read: clients often get it wrong, and the bytes tell."""
+def _read_data_url(url: str, limits: MediaLimits) -> bytes:
+    """Decode a data: URL. Its media type is ignored: clients often get it wrong."""
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise BadMedia("must be a data: URL of the form data:TYPE;base64,DATA")
     return _read_base64(payload, limits)
 
 
-def _read_base64(text: str, limits: Limits) -> bytes:
-    """Also broken into lines, unpadded, percent-encoded or in the alphabet for URLs."""
+def _read_base64(text: str, limits: MediaLimits) -> bytes:
+    """Decode base64, also broken into lines, unpadded, percent-encoded or in the URL alphabet."""
     limits.check_bytes(len(text) // 4)  # whatever its form, before it is copied
     try:
         unquoted = b"".join(unquote_to_bytes(each[0]) for each in _STRETCH.finditer(text))
@@ -59,8 +60,8 @@ def _read_base64(text: str, limits: Limits) -> bytes:
         raise BadMedia("is neither a URL nor valid base64") from None
 
 
-def _read_file(path: Path, limits: Limits) -> bytes:
-    """No message tells whether a file outside the allowed folder exists."""
+def _read_file(path: Path, limits: MediaLimits) -> bytes:
+    """Read a file in the allowed folder. No message tells whether one outside it exists."""
     if limits.local_folder is None:
         raise BadMedia("is a local file, which needs --allowed-local-media-path")
     try:

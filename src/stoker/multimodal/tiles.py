@@ -1,15 +1,14 @@
-"""The piece of a picture that a tower reads at once, and its form as rows."""
+"""The part of a picture that a tower reads at once, and its form as rows."""
 
 from __future__ import annotations
 
 import hashlib
-from array import array
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stoker.models.multimodal import Tower
+from stoker.models.multimodal import PATCH_INDEX, PATCH_ROPE, PATCH_X, PATCH_Y, PIXEL_VALUES, Tower
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Tile:
+    """The pixels that the vision tower encodes in one step: a whole picture, a crop or a frame."""
+
     tower: Tower
     pixels: NDArray[np.uint8]  # [height, width, 3], in whole cells
     levels: NDArray[np.float32]  # [3, 256]: the tower's input for each value of each colour
@@ -35,8 +36,8 @@ class Tile:
         digest.update(np.ascontiguousarray(self.pixels).data)
         return digest.digest()
 
-    def patches(self) -> tuple[array[int], NDArray[np.float32]]:
-        """The tower's token and row for each patch. Those of one cell are neighbours."""
+    def patches(self) -> dict[str, NDArray[Any]]:
+        """The tower's inputs, with a value for each patch. Those of one cell are neighbours."""
         tower = self.tower
         cell, patch = tower.cell, tower.patch
         down, across = (side // (cell * patch) for side in self.pixels.shape[:2])
@@ -47,8 +48,9 @@ class Tile:
 
         grid = np.indices((down * cell, across * cell)).reshape(2, down, cell, across, cell)
         y, x = grid.transpose(0, 1, 3, 2, 4).reshape(2, -1)
+        inputs = {PIXEL_VALUES: rows, PATCH_X: x, PATCH_Y: y, PATCH_INDEX: x + tower.stride * y}
         if tower.frequencies:
             angles = [np.outer(axis, tower.frequencies) for axis in (x, y)]
             turns = [wave(angle) for angle in angles for wave in (np.cos, np.sin)]
-            rows = np.concatenate([rows, *turns], axis=1, dtype=np.float32)
-        return array("i", (x + tower.stride * y).tolist()), np.ascontiguousarray(rows)
+            inputs[PATCH_ROPE] = np.concatenate(turns, axis=1, dtype=np.float32)
+        return inputs

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
 
-from stoker.multimodal.limits import BadMedia, Limits
+from stoker.multimodal.limits import BadMedia, MediaLimits
 from stoker.multimodal.pictures import read_picture
 
 if TYPE_CHECKING:
@@ -22,11 +22,13 @@ _GUARDS = {"format_whitelist": "mov,matroska,avi,mpegts,gif", "protocol_whitelis
 
 
 class Frame(NamedTuple):
+    """One picture of a video, with its time from the start."""
+
     seconds: float
     picture: Image.Image
 
 
-def read_video(given: object, count: int, limits: Limits) -> Iterator[Frame]:
+def read_video(given: object, count: int, limits: MediaLimits) -> Iterator[Frame]:
     """Up to `count` frames, each decoded when it is asked for.
 
     `given` is a file's bytes, a sequence of pictures, or such a sequence and a map with its `fps`.
@@ -45,7 +47,7 @@ def _spread(count: int, total: int) -> list[int]:
 
 
 def _choose(
-    frames: Any, metadata: Mapping[str, Any], count: int, limits: Limits
+    frames: Any, metadata: Mapping[str, Any], count: int, limits: MediaLimits
 ) -> Iterator[Frame]:
     if not isinstance(frames, list | tuple) and getattr(frames, "ndim", None) != 4:
         raise BadMedia("must be a list or an array of frames, the bytes of a file or a URL")
@@ -63,7 +65,7 @@ def _choose(
         yield Frame(times[index], read_picture(frames[index], limits))
 
 
-def _decode(data: bytes, count: int, limits: Limits) -> Iterator[Frame]:
+def _decode(data: bytes, count: int, limits: MediaLimits) -> Iterator[Frame]:
     try:
         import av
     except ImportError:
@@ -93,7 +95,7 @@ def _decode(data: bytes, count: int, limits: Limits) -> Iterator[Frame]:
 
 
 def _survey(
-    container: InputContainer, stream: VideoStream, limits: Limits
+    container: InputContainer, stream: VideoStream, limits: MediaLimits
 ) -> tuple[list[int], list[tuple[int, int]]]:
     """With nothing decoded: when each frame is shown, and each keyframe is shown and decoded."""
     times, keyframes = [], []
@@ -116,7 +118,7 @@ def _frames_at(
     keyframes: Sequence[tuple[int, int]],
     container: InputContainer,
     stream: VideoStream,
-    limits: Limits,
+    limits: MediaLimits,
 ) -> Iterator[VideoFrame]:
     """The frames shown at these times. What lies between is decoded only from a keyframe on."""
     frames: Iterator[VideoFrame] = iter(())

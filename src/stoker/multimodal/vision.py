@@ -12,7 +12,7 @@ from stoker.graph import costs
 from stoker.graph.ops import Attention
 from stoker.models.multimodal import Tower
 from stoker.multimodal.encoder import Encoder, EncoderCache, PlacedTile
-from stoker.multimodal.limits import Limits
+from stoker.multimodal.limits import MediaLimits
 from stoker.multimodal.processors.base import Processor
 from stoker.multimodal.processors.registry import ProcessorMaker
 from stoker.multimodal.tiles import Tile
@@ -27,7 +27,7 @@ class Vision:
     tower: Tower
     maker: ProcessorMaker
     processor: Processor  # with the options of the start
-    limits: Limits
+    limits: MediaLimits
     cache: EncoderCache
     token_flops: int  # of the decoder
 

@@ -16,7 +16,7 @@ from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 from stoker.errors import StartError
 from stoker.graph.lora import adaptable
 from stoker.graph.ops import Weight
-from stoker.loader.lora.peft import CONFIG, MERGE, Stored, factor_names
+from stoker.loader.lora.peft import CONFIG, MERGE, StoredAdapter, factor_names
 from stoker.loader.model import CheckedModel
 from stoker.lora.request import LoRARequest
 from stoker.models.multimodal import MODULES, VISION_MODULES
@@ -53,7 +53,7 @@ class Fitter:
             for spelling in stored.spellings(matrix, prefix)
         }
 
-    def fit(self, request: LoRARequest, files: Stored, max_rank: int | None) -> LoraAdapter:
+    def fit(self, request: LoRARequest, files: StoredAdapter, max_rank: int | None) -> LoraAdapter:
         """Check the stored adapter and read its tensors. Raises `StartError`."""
         modules = {
             module: names
@@ -83,7 +83,7 @@ class Fitter:
                 digest.update(tensor.array.data)
         return LoraAdapter(request, digest.digest(), pairs)
 
-    def _targeted(self, request: LoRARequest, files: Stored) -> dict[str, tuple[str, str]]:
+    def _targeted(self, request: LoRARequest, files: StoredAdapter) -> dict[str, tuple[str, str]]:
         """The stored modules, less those that the config leaves out."""
         found, targets = factor_names(files.headers), files.config.targets
         own = [module for module in found if module in self._by_module]
@@ -103,7 +103,7 @@ class Fitter:
             del found[module]
         return found
 
-    def _is_idle(self, module: str, files: Stored, up: str) -> bool:
+    def _is_idle(self, module: str, files: StoredAdapter, up: str) -> bool:
         """Whether it is part of a tower that is not loaded, or is spare and was never trained."""
         towers = set(module.split(".")) & set(MODULES)
         if towers and not (self._has_tower and towers & set(VISION_MODULES)):
@@ -130,7 +130,9 @@ class Fitter:
         raise StartError(f"It adapts {module!r:.200}, {why}.")
 
 
-def _factor(files: Stored, name: str, shape: tuple[int, int], scale: float, dtype: str) -> Tensor:
+def _factor(
+    files: StoredAdapter, name: str, shape: tuple[int, int], scale: float, dtype: str
+) -> Tensor:
     found = files.headers[name]
     if found.shape != shape:
         raise StartError(

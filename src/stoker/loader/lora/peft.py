@@ -45,17 +45,21 @@ _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.[^.]+)?\.we
 
 
 class Reader(Protocol):
+    """Reads one of an adapter's tensors by its name."""
+
     def __call__(self, name: str) -> Tensor: ...
 
 
-class Stored(NamedTuple):
+class StoredAdapter(NamedTuple):
+    """An adapter as PEFT has saved it, whose tensors are not read yet."""
+
     config: PeftConfig
     headers: Mapping[str, TensorInfo]
     read: Reader
 
 
 class PeftConfig:
-    """Raises `StartError` unless it describes plain LoRA."""
+    """An adapter's config. Raises `StartError` unless it describes plain LoRA."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._config = config = Config(values, CONFIG)
@@ -79,7 +83,7 @@ class PeftConfig:
             )
 
     def targets(self, module: str) -> bool:
-        """PEFT leaves out the stored weights of any other module."""
+        """Whether the config adapts this module. PEFT ignores the stored weights of any other."""
         config = self._config
         if config.has("exclude_modules") and self._is_listed(module, "exclude_modules"):
             return False
@@ -164,15 +168,15 @@ def factor_names(tensors: Iterable[str]) -> dict[str, tuple[str, str]]:
     return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
 
 
-def in_memory(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Stored:
-    """A trainer sends the tensors that it has trained, whatever its config calls their modules."""
+def in_memory(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> StoredAdapter:
+    """An adapter from a trainer, all of whose tensors apply, whatever its config calls them."""
     config = {key: value for key, value in config.items() if key not in _CHOICES}
     headers = {name: TensorInfo(each.dtype, each.array.shape) for name, each in tensors.items()}
-    return Stored(PeftConfig(config), headers, lambda name: tensors[name])
+    return StoredAdapter(PeftConfig(config), headers, lambda name: tensors[name])
 
 
-def open_files(place: str, hub_cache: str | None) -> Stored:
-    """From a folder or a hub name. The config is checked before the weights are downloaded."""
+def open_files(place: str, hub_cache: str | None) -> StoredAdapter:
+    """Open a folder or a hub name. The config is checked before the weights are downloaded."""
     folder, hub = Path(os.path.expanduser(place)), None  # noqa: PTH111 (Path needs a home)
     if not (place and os.path.isdir(folder)):  # noqa: PTH112 (Path raises for a long name)
         if os.path.lexists(folder) or not re.fullmatch(r"\w[\w.-]{,95}/\w[\w.-]{,95}", place):
@@ -196,11 +200,11 @@ def open_files(place: str, hub_cache: str | None) -> Stored:
         raise StartError(header.problem)
     if hub:
         hub.check_for_update(f"run `hf download {place}`, and load it again")
-    return Stored(config, header.tensors, partial(_read, header))
+    return StoredAdapter(config, header.tensors, partial(_read, header))
 
 
 def _read(header: Header, name: str) -> Tensor:
-    """Not mapped: a trainer may be writing the file again, and a cut map would end the process."""
+    """Read a tensor, unmapped: a trainer may rewrite the file, and a cut map ends the process."""
     stored = header.tensors[name]
     try:
         array = np.fromfile(stored.path, stored.storage, math.prod(stored.shape), "", stored.offset)

@@ -59,7 +59,7 @@ class LoraSlots:
         return SlotTable(self.count, self.values)
 
     def read(
-        self, request: LoRARequest, source: Callable[[], peft.Stored] | None = None
+        self, request: LoRARequest, source: Callable[[], peft.StoredAdapter] | None = None
     ) -> LoraAdapter:
         """Read and check an adapter, by default from the request's path. Raises `StartError`."""
         try:

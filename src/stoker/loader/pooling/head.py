@@ -74,6 +74,7 @@ def checked_width(head: Head, method: Method, width: int) -> int:
 
 
 def apply(layer: Layer, x: Vector) -> Vector:
+    """One module's output."""
     if isinstance(layer, Dense):
         y = activation_named(layer.activation)(_product(layer.matrix, x) + layer.bias)
         if not layer.adds_input:

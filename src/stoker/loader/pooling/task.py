@@ -19,6 +19,7 @@ from stoker.checkpoint.sentence_modules import (
     read_modules,
 )
 from stoker.config.engine import EngineArgs
+from stoker.contracts.batch import LOGITS, POOLED
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
@@ -35,6 +36,8 @@ MAX_LABELS = 2**20
 
 @dataclass(frozen=True)
 class Task:
+    """What a model that does not generate gives for an input, and how its vectors become that."""
+
     kind: Kind
     method: Method
     graph: Graph
@@ -54,7 +57,7 @@ class Task:
 
     @property
     def takes_prompts(self) -> bool:
-        """A prompt that the pooling must leave out would need a pooling that starts later."""
+        """Whether inputs may have a prompt. One that the pooling must leave out is unsupported."""
         modules = self.modules
         return modules.pools_prompt or self.method == "last" or bool(modules.inputs.messages)
 
@@ -66,6 +69,7 @@ class Task:
         return "scores" if self.width == 1 else f"classification into {self.width} labels"
 
     def fitted(self, limits: StepLimits, args: EngineArgs) -> StepLimits:
+        """The step limits with this task's context, raised where an input must fit in one step."""
         context = args.max_model_len or min(limits.max_context, self.modules.inputs.max_tokens)
         tokens = max(limits.max_tokens, context if needs_whole_spans(self.graph) else 0)
         if args.max_num_batched_tokens and tokens > args.max_num_batched_tokens:
@@ -77,7 +81,7 @@ class Task:
 
 
 def find_task(args: EngineArgs, files: ModelFiles, config: Config, graph: Graph) -> Task | None:
-    """`graph` is the family's own. None means that the model generates."""
+    """The model's pooling task, or None if it generates. `graph` is the family's own."""
     if args.runner == "generate" and is_encoder(config):
         raise StartError("This encoder cannot generate text: drop --runner or --task.")
     generates = args.runner == "generate" or (
@@ -155,9 +159,10 @@ def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
 
 
 def _was_cached_to_generate(files: ModelFiles, graph: Graph) -> bool:
-    """Such a model starts without the hub, although only that could tell that it has no modules.
+    """Whether the hub cache holds it as a generating model, so that it starts without the hub.
 
-    An embedder may name its architecture as if it generated, but is saved under other names.
+    Only the hub could tell that it has no modules. But an embedder whose architecture is named as
+    if it generated is saved under other names.
     """
     if not files.was_cached_without(MODULES):
         return False
@@ -166,7 +171,7 @@ def _was_cached_to_generate(files: ModelFiles, graph: Graph) -> bool:
 
 def _embedder(config: Config, graph: Graph, modules: SentenceModules, method: Method) -> Task:
     graph, (layers, num_before_pooling) = pooled(graph, config, method, None), modules.embedding
-    width = checked_width(modules.embedding, method, graph.logits.width)
+    width = checked_width(modules.embedding, method, graph.outputs[POOLED].width)
     normalises = layers[num_before_pooling:][-1:] == (Normalize(),)
     task = Task("embed", method, graph, modules, width, "Normalize", normalises)
     return replace(
@@ -181,13 +186,13 @@ def _classifier(config: Config, graph: Graph, modules: SentenceModules, method: 
     verdicts, pads = _verdicts(config, graph, modules), []
     layers: tuple[Layer, ...] = ()
     if verdicts:
-        graph = replace(graph, ends_in_vectors=True)
+        graph = replace(graph, outputs={POOLED: graph.outputs[LOGITS]})
         labels: tuple[str, ...] = (verdicts[-1] if isinstance(verdicts[-1], str) else "LABEL_0",)
         if method != "last":
             raise StartError("This model scores by its last token: drop pooling_type.")
     elif modules.scores:
         graph, layers = pooled(graph, config, method, None), modules.scores.layers
-        width = checked_width(modules.scores, method, graph.logits.width)
+        width = checked_width(modules.scores, method, graph.outputs[POOLED].width)
         labels = tuple(f"LABEL_{index}" for index in range(width))
     else:
         labels = _labels(config)
@@ -227,15 +232,16 @@ def _labels(config: Config) -> tuple[str, ...]:
 
 
 def _verdicts(config: Config, graph: Graph, modules: SentenceModules) -> tuple[str | int, ...]:
+    """The tokens by whose logits a language model reranks, if it is one that does."""
     tokens = config.values.get("classifier_from_token")
     if tokens is None:
-        if graph.ends_in_vectors and modules.verdicts:
+        if graph.logits is None and modules.verdicts:
             raise StartError(f"{MODULES} lists LogitScore, which needs a language model.")
         if max(modules.verdicts, default=0) >= graph.vocab_size:
             raise StartError(
                 f"LogitScore names token {max(modules.verdicts)}, past the vocabulary."
             )
         return modules.verdicts
-    if graph.ends_in_vectors or not isinstance(tokens, list) or len(tokens) != 2:
+    if graph.logits is None or not isinstance(tokens, list) or len(tokens) != 2:
         raise config.invalid("classifier_from_token", 'two tokens of a decoder, as ["no", "yes"]')
     return tuple(map(str, tokens))

@@ -15,11 +15,14 @@ from stoker.multimodal.tiles import Tile
 from stoker.multimodal.video import Frame
 
 # What takes a picture's place in the prompt is made of text, single tokens and tiles.
-Piece = str | int | Tile
+Segment = str | int | Tile
 
 
 class Processor(ABC):
-    """Reads the files of transformers' processors. Raises `StartError` for a bad value."""
+    """Turns a picture or a video into the segments of a prompt, as transformers' processor does.
+
+    It is made from that processor's files, and raises `StartError` for a bad value.
+    """
 
     defaults: ClassVar[Mapping[str, Any]]  # for keys that the files leave out
     options: ClassVar[tuple[str, ...]]  # the keys that `mm_processor_kwargs` may set
@@ -42,17 +45,17 @@ class Processor(ABC):
         self._levels = (2 * levels - 1 if tower.centres else levels).astype(np.float32)
 
     @abstractmethod
-    def image(self, picture: Image.Image) -> Iterator[Piece]: ...
+    def image(self, picture: Image.Image) -> Iterator[Segment]: ...
 
-    def video(self, frames: Iterator[Frame]) -> Iterator[Piece]:
-        """Only for a family that has a placeholder for it."""
+    def video(self, frames: Iterator[Frame]) -> Iterator[Segment]:
+        """The segments of a video, in a family that has a placeholder for one."""
         raise NotImplementedError
 
     def _resized(self, picture: Image.Image, width: int, height: int) -> Image.Image:
         return picture.resize((width, height), self._filter)
 
     def _tile(self, picture: Image.Image, token_id: int | None = None) -> Tile:
-        """A margin of less than a patch is dropped, as the tower's convolution drops it."""
+        """The picture as a tile, less any margin under a patch, which the convolution drops."""
         width, height = (side - side % self.tower.patch for side in picture.size)
         pixels = np.asarray(picture)[:height, :width]
         stand_in = self.image_token_id if token_id is None else token_id

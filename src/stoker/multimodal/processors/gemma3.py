@@ -9,12 +9,14 @@ from PIL import Image
 
 from stoker.checkpoint.config import Config
 from stoker.models.multimodal import Tower
-from stoker.multimodal.processors.base import Piece, Processor
+from stoker.multimodal.processors.base import Processor, Segment
 
 MOST_CROPS = 64
 
 
 class Gemma3Processor(Processor):
+    """Gemma 3's processor, with pan and scan."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         "resample": Image.Resampling.BILINEAR.value,
         "do_normalize": True,
@@ -44,7 +46,7 @@ class Gemma3Processor(Processor):
         self.placeholders = {"image": self._begin}
         self.max_patches = tower.stride**2
 
-    def image(self, picture: Image.Image) -> Iterator[Piece]:
+    def image(self, picture: Image.Image) -> Iterator[Segment]:
         boxes = self._crops(*picture.size) if self._scans else []
         if not boxes:
             yield from self._square(picture)
@@ -56,12 +58,12 @@ class Gemma3Processor(Processor):
             yield " "
             yield from self._square(picture.crop(box))
 
-    def _square(self, picture: Image.Image) -> list[Piece]:
+    def _square(self, picture: Image.Image) -> list[Segment]:
         tile = self._tile(self._resized(picture, self._side, self._side))
         return ["\n\n", self._begin, tile, self._end, "\n\n"]
 
     def _crops(self, width: int, height: int) -> list[tuple[int, int, int, int]]:
-        """Nearly square ones, side by side along the longer edge."""
+        """The boxes of nearly square crops, side by side along the longer edge."""
         short, long = sorted((width, height))
         fitting = min(int(long / short + 0.5), long // self._least_crop)
         step = -(-long // min(max(2, fitting), self._most_crops))

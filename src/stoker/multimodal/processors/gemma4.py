@@ -10,7 +10,7 @@ from PIL import Image
 
 from stoker.checkpoint.config import Config
 from stoker.models.multimodal import Tower
-from stoker.multimodal.processors.base import Piece, Processor
+from stoker.multimodal.processors.base import Processor, Segment
 from stoker.multimodal.video import Frame
 
 BUDGETS = (70, 140, 280, 560, 1120)
@@ -18,6 +18,8 @@ MOST_FRAMES = 1024
 
 
 class Gemma4Processor(Processor):
+    """Gemma 4's processor, for pictures and video."""
+
     defaults: ClassVar[Mapping[str, Any]] = {"resample": Image.Resampling.BICUBIC.value}
     options = ("max_soft_tokens", "num_frames")
 
@@ -32,10 +34,10 @@ class Gemma4Processor(Processor):
         self.max_patches = max(self._image_budget, self._frame_budget) * tower.cell**2
         self.num_frames = videos.count("num_frames", 32, maximum=MOST_FRAMES)
 
-    def image(self, picture: Image.Image) -> Iterator[Piece]:
+    def image(self, picture: Image.Image) -> Iterator[Segment]:
         yield from (self._begin, self._tile(self._within(picture, self._image_budget)), self._end)
 
-    def video(self, frames: Iterator[Frame]) -> Iterator[Piece]:
+    def video(self, frames: Iterator[Frame]) -> Iterator[Segment]:
         for number, frame in enumerate(frames):
             minutes, seconds = divmod(int(frame.seconds), 60)
             yield f"{' ' if number else ''}{minutes:02}:{seconds:02} "

@@ -9,13 +9,15 @@ from PIL import Image
 
 from stoker.checkpoint.config import Config
 from stoker.models.multimodal import Tower
-from stoker.multimodal.processors.base import Piece, Processor
+from stoker.multimodal.processors.base import Processor, Segment
 
 LONGEST_EDGE = 4096
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
 class Idefics3Processor(Processor):
+    """The processor of Idefics3 and SmolVLM."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         "resample": Image.Resampling.LANCZOS.value,
         "do_normalize": True,
@@ -38,8 +40,8 @@ class Idefics3Processor(Processor):
         self.placeholders = {"image": self.image_token_id}
         self.max_patches = tower.stride**2
 
-    def image(self, picture: Image.Image) -> Iterator[Piece]:
-        """Each resizing is one that training made: to fold them into one changes the pixels."""
+    def image(self, picture: Image.Image) -> Iterator[Segment]:
+        """The tiles. Each resizing is one that training made: to merge them changes the pixels."""
         side = self._side
         picture = self._with_longest_edge(picture, self._edge, 2)
         if self._splits:
@@ -55,7 +57,7 @@ class Idefics3Processor(Processor):
         yield from (_BORDER + _WHOLE, self._tile(self._resized(picture, side, side)), _BORDER)
 
     def _with_longest_edge(self, picture: Image.Image, edge: int, unit: int) -> Image.Image:
-        """The other edge follows, and is rounded up to a multiple of `unit`."""
+        """Resize to that longest edge. The other follows, rounded up to a multiple of `unit`."""
         aspect = picture.width / picture.height
         other = int(edge / aspect if aspect >= 1 else edge * aspect)
         other = max(1, _round_up(other, unit))

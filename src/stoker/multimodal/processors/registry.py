@@ -33,12 +33,14 @@ def has_settings(files: Mapping[str, Mapping[str, Any]]) -> bool:
 
 @dataclass(frozen=True)
 class ProcessorMaker:
+    """Makes a model's processor, with the options of the start or those of a request."""
+
     tower: Tower
     model: Config
     files: Mapping[str, Mapping[str, Any]]  # those of `FILES` that the model has
 
     def make(self, options: Mapping[str, Any]) -> Processor:
-        """Raises `StartError`."""
+        """A processor with these `mm_processor_kwargs`. Raises `StartError`."""
         kind = PROCESSORS[self.tower.family]
         for key in options:
             if key not in kind.options:
