@@ -1,5 +1,6 @@
 """What every test shares. The tiers are the markers in pyproject.toml."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -19,6 +20,20 @@ sys.dont_write_bytecode = False
 # Threads spin while they wait for each other, so workers that share the cores take one each.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides what the tests import from the garbage collector.
+
+    With torch and transformers in it, each of its full passes would take most of a second.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
