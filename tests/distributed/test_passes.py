@@ -28,7 +28,7 @@ from stoker.graph.ops import (
     Send,
     Weight,
 )
-from stoker.graph.shard import Layout, shard
+from stoker.graph.shard import ParallelLayout, shard
 from stoker.graph.spec import ModelSpec
 from stoker.graph.tensor_parallel import split_tensors
 from stoker.loader.plan import plan_model
@@ -43,7 +43,12 @@ TOLERANCE = 1e-4  # on any logprob, in float32
 TOKENS = array("i", random_tokens(41))  # longer than the windows
 STEPS = [(0, 30, 30), (30, 38, 30), (38, 39, 38), (39, 40, 39)]  # start, end and first output
 SCORING = Sampling(prompt_logprobs=0)
-ONE, TENSOR, STAGES, EXPERTS = Layout(), Layout(2), Layout(stages=2), Layout(2, by_expert=True)
+ONE, TENSOR, STAGES, EXPERTS = (
+    ParallelLayout(),
+    ParallelLayout(2),
+    ParallelLayout(stages=2),
+    ParallelLayout(2, by_expert=True),
+)
 BACKENDS = ["cpu", pytest.param("torch", marks=pytest.mark.slow)]
 FAMILIES = [name for name in VARIANTS if not re.search("rope|tuned|window", name)]
 # One for each way of cutting codes out of a tensor. The other formats are slow.
@@ -87,11 +92,11 @@ def logprobs(planned, layout=ONE, *, stopping=False):
     ranks = range(layout.ranks)
     queues = [[SimpleQueue() for _ in ranks] for _ in ranks]
 
-    def run(rank, job):
+    def run(rank, spec):
         source = model.binding.dummy_source(0)
         if model.weights:
             source = model.binding.source(model.weights.open())
-        executable = backend.compile(job)
+        executable = backend.compile(spec)
         tables = [array("i", range(3 * n, 3 * n + 3)) for n in range(len(executable.pages.groups))]
         link = Mailboxes(file.fileno(), rank, layout.tensor)
         if stopping or planned.args.backend == "torch":
@@ -134,7 +139,13 @@ def test_each_family_matches_one_rank(variant, backend, checkpoint):
 @pytest.mark.parametrize("variant", ["llama-tied-biased", "gpt-oss", "gemma4-text-everything"])
 def test_uneven_and_mixed_layouts(variant, checkpoint):
     """Six heads share two KV heads, and there are five experts."""
-    layouts = Layout(3), Layout(5), Layout(stages=3), Layout(2, 2), Layout(3, 2, by_expert=True)
+    layouts = (
+        ParallelLayout(3),
+        ParallelLayout(5),
+        ParallelLayout(stages=3),
+        ParallelLayout(2, 2),
+        ParallelLayout(3, 2, by_expert=True),
+    )
     assert_alike(plan(checkpoint(variant)), *layouts)
 
 
@@ -143,7 +154,9 @@ def test_each_stored_format_matches_one_rank(case, backend, tmp_path):
     family, writer, options = CASES[case]
     quantize(folder := save(tiny(family), tmp_path / "model"), writer, **options)
     planned = plan(folder, backend=backend)
-    assert_alike(planned, TENSOR, Layout(3), *[EXPERTS] * has_experts(planned), tolerance=3e-4)
+    assert_alike(
+        planned, TENSOR, ParallelLayout(3), *[EXPERTS] * has_experts(planned), tolerance=3e-4
+    )
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4", "bitsandbytes"])
@@ -159,7 +172,7 @@ def test_dummy_weights_do_not_depend_on_the_layout(quantization, checkpoint):
 
 def test_neither_threads_nor_the_kind_of_link_change_a_bit(checkpoint):
     one, two = (plan(checkpoint("gpt-oss"), dtype="bfloat16", threads=n) for n in (1, 2))
-    expected = logprobs(one, layout := Layout(3, 2))
+    expected = logprobs(one, layout := ParallelLayout(3, 2))
     assert np.array_equal(logprobs(two, layout), expected)
     assert np.array_equal(logprobs(one, layout, stopping=True), expected)
 
@@ -174,8 +187,8 @@ def test_rows_that_fill_many_slots_arrive_whole():
     span = Span(array("i", (n % 64 for n in range(count + 1))), count + 1, 0, count, 0, [], SCORING)
 
     def run(graph, link=None):
-        job = ModelSpec(replace(graph, page_groups=(FULL,)), "float32", StepLimits(*[count] * 4))
-        runner = CpuBackend("auto", "float32", 1).compile(job).load(source, 1, int, link=link)
+        spec = ModelSpec(replace(graph, page_groups=(FULL,)), "float32", StepLimits(*[count] * 4))
+        runner = CpuBackend("auto", "float32", 1).compile(spec).load(source, 1, int, link=link)
         runner.submit([span])
         return runner.collect()
 
@@ -192,15 +205,15 @@ def test_rows_that_fill_many_slots_arrive_whole():
 
 @pytest.mark.parametrize("variant", ["llama-tied-biased", "gpt2", "gpt-oss"])
 def test_ranks_share_out_the_matrices_and_meet_twice_a_layer(variant, checkpoint):
-    job = plan(checkpoint(variant)).job
-    graphs = [each.graph for each in shard(job, TENSOR, range(2))]
+    spec = plan(checkpoint(variant)).decoder.spec
+    graphs = [each.graph for each in shard(spec, TENSOR, range(2))]
 
     def parameters(graph):
         small = ("router", "wpe")  # which every rank has
         matrices = (w for w in graph.weights if not any(name in w.name for name in small))
         return sum(np.prod(w.shape) * (w.experts or 1) for w in matrices if len(w.shape) == 2)
 
-    assert sum(map(parameters, graphs)) == parameters(job.graph)
+    assert sum(map(parameters, graphs)) == parameters(spec.graph)
     for graph in graphs:
         kinds = [type(node) for node in graph.nodes]
         assert (kinds.count(AllReduce), kinds.count(AllGather)) == (1 + 2 * 3, 1)
@@ -211,8 +224,8 @@ def test_ranks_share_out_the_matrices_and_meet_twice_a_layer(variant, checkpoint
 def test_a_rank_touches_only_its_own_slice_of_a_tensor(checkpoint):
     planned = plan(checkpoint("llama"))
     files = planned.decoder.model.weights.open()
-    [job] = shard(planned.decoder.spec, TENSOR, [1])
-    for weight in job.graph.weights:
+    [spec] = shard(planned.decoder.spec, TENSOR, [1])
+    for weight in spec.graph.weights:
         if weight.share:
             part = planned.decoder.model.binding.source(files).read(weight).array
             assert part.shape == weight.shape

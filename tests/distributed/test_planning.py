@@ -63,7 +63,7 @@ def test_the_ranks_and_replicas_of_a_host_share_its_memory(monkeypatch):
 
 
 def test_each_rank_needs_a_gpu_and_has_its_memory(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "cards", 2)
+    monkeypatch.setattr(CpuBackend, "num_gpus", 2)
     monkeypatch.setattr(CpuBackend, "memory", lambda self: Memory(GIB, GIB, dedicated=True))
     settings = {"max_model_len": 256, "max_num_seqs": 1, "kv_cache_memory_bytes": 32 << 20}
     config = CONFIGS / "Qwen3-0.6B.json"  # with 1.1 GiB of weights
@@ -76,5 +76,6 @@ def test_stages_share_the_layers_and_the_cache_evenly():
     _, whole = plan(CONFIGS / "gpt-oss-120b.json")
     _, staged = plan(CONFIGS / "gpt-oss-120b.json", pp_size=6)
     assert staged.cache.groups == whole.cache.groups
-    assert staged.executable.weight_bytes < 1.15 * whole.executable.weight_bytes / 6
-    assert staged.executable.pages.page_bytes < 1.02 * whole.executable.pages.page_bytes / 6
+    stage, model = staged.decoder.footprint, whole.decoder.footprint
+    assert stage.weight_bytes < 1.15 * model.weight_bytes / 6
+    assert stage.pages.page_bytes < 1.02 * model.pages.page_bytes / 6

@@ -96,3 +96,11 @@ def test_a_gpu_that_others_have_filled_is_named(caplog):
     assert on_a_gpu(40) == (27.5,)
     assert "--gpu-memory-utilization 0.49" in caplog.text
     assert "75.00 GiB of the GPU's 80.00 GiB is in use" in on_a_gpu(5)[1]
+
+
+def test_fixed_pages_are_taken_before_the_rest_is_shared():
+    decoder = Demand(400, 100, PageLayout(10, (FULL,), {}))
+    encoder = Demand(300, 100, PageLayout(25, (FULL,), {}), fixed_pages=4)
+    limits, memory = StepLimits(512, 256, 256, 1600), Memory(11_000, 11_000)
+    found = plan_cache([decoder, encoder], limits, memory, CacheConfig())
+    assert [cache.num_pages for cache in found.caches] == [500, 4]
