@@ -9,7 +9,7 @@ import pytest
 
 from stoker import machine
 
-if not machine.has_card():  # before anything imports Triton
+if not machine.has_gpu():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["STOKER_NO_UPDATE_CHECK"] = "1"  # which would ask the hub after each cached start
 
@@ -40,7 +40,7 @@ def pytest_collection():
 def own_weight_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_CACHE_DIR", folder)
-        if machine.has_card():  # only the tests that ask for it use it
+        if machine.has_gpu():  # only the tests that ask for it use it
             patch.setenv("STOKER_DEVICE", "cpu")
         yield
 

@@ -14,13 +14,15 @@ M_ARENA_MAX = -8  # for glibc's `mallopt`
 
 
 class Memory(NamedTuple):
+    """The bytes of a machine or of a GPU."""
+
     total: int
     available: int
-    dedicated: bool = False  # a card's own, which no system and no file cache needs a share of
+    dedicated: bool = False  # a GPU's own, which no system and no file cache needs a share of
 
 
 class Allowance(NamedTuple):
-    """Address space, which counts from when it is mapped, even if it is never written."""
+    """A limit on address space, which counts from when it is mapped, even if never written."""
 
     total: int
     available: int
@@ -50,7 +52,7 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def memory(root: Path = ROOT) -> Memory:
-    """Within the machine and every cgroup above us. The file cache counts as available."""
+    """The host memory within every cgroup above us. The file cache counts as available."""
     info = _table(root / "proc/meminfo")
     if "MemAvailable:" in info:
         total, available = info["MemTotal:"] * 1024, info["MemAvailable:"] * 1024
@@ -72,7 +74,7 @@ def memory(root: Path = ROOT) -> Memory:
 
 
 def allowances(root: Path = ROOT) -> list[Allowance]:
-    """Usually there are none."""
+    """The limits on this process's address space. Usually there are none."""
     found = []
     for limit, key, source in [
         (resource.RLIMIT_AS, "VmSize:", "`ulimit -v`"),
@@ -89,14 +91,14 @@ def allowances(root: Path = ROOT) -> list[Allowance]:
 
 
 def share_heaps() -> None:
-    """Otherwise glibc maps 64 MiB for each thread that allocates, until no stack finds room."""
+    """Has threads share glibc's heaps, or each maps 64 MiB until no stack finds room."""
     import ctypes
 
     with suppress(AttributeError):  # other C libraries do no such thing
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
 
 
-def has_card(root: Path = ROOT) -> bool:
+def has_gpu(root: Path = ROOT) -> bool:
     """Whether there seems to be a GPU from NVIDIA or AMD. Asking torch would take seconds."""
     hidden = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP"))
     if any(value in ("", "-1") for value in hidden):

@@ -114,13 +114,13 @@ def toy_graph():
 
 @functools.cache
 def outputs(isa, name, steps, threads):
-    """Each position's logprobs, and the tokens drawn after some of them."""
+    """Each position's logprobs, and the tokens sampled after some of them."""
     case, graph = CASES[name], toy_graph()
     forms = {w: case.form for w in graph.weights if case.form and len(w.shape) == 2}
     limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
-    job = ModelSpec(graph, case.dtype, limits, quantizations=forms, kv_cache_dtype=case.cache)
+    spec = ModelSpec(graph, case.dtype, limits, quantizations=forms, kv_cache_dtype=case.cache)
     weights = RandomWeights(forms if case.stored else {})
-    runner = CpuExecutable(job, Kernels(isa), threads).load(weights, PAGES, lambda count: None)
+    runner = CpuExecutable(spec, Kernels(isa), threads).load(weights, PAGES, lambda count: None)
     tokens = array("i", (i * i // 3 % VOCABULARY for i in range(TOKENS + 1)))
     pages = [array("i", reversed(range(PAGES)))]
 
@@ -135,23 +135,23 @@ def outputs(isa, name, steps, threads):
             logprobs[position, scores.top_token_ids] = scores.top_logprobs
         start += rows
     sampling = Sampling(0.8, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=1.2, seed=7)
-    drawn = [step(end, end - 1, end, sampling)[0].token_id for end in range(1, TOKENS, 4)]
+    sampled = [step(end, end - 1, end, sampling)[0].token_id for end in range(1, TOKENS, 4)]
     runner.close()
-    return logprobs, np.array(drawn)
+    return logprobs, np.array(sampled)
 
 
 def check(isa, name):
-    logprobs, drawn = outputs(isa, name, (TOKENS,), 1)
-    stepwise, drawn_stepwise = outputs(isa, name, STEPS, 2)
+    logprobs, sampled = outputs(isa, name, (TOKENS,), 1)
+    stepwise, sampled_stepwise = outputs(isa, name, STEPS, 2)
     assert logprobs.tobytes() == stepwise.tobytes()
-    assert drawn.tolist() == drawn_stepwise.tolist()
+    assert sampled.tolist() == sampled_stepwise.tolist()
 
-    expected, expected_drawn = outputs("portable", name, (TOKENS,), 1)
+    expected, expected_sampled = outputs("portable", name, (TOKENS,), 1)
     differences, tolerance = np.abs(logprobs - expected), CASES[name].tolerance
-    assert expected.std() > 0.5 and len(set(expected_drawn)) > 5
+    assert expected.std() > 0.5 and len(set(expected_sampled)) > 5
     assert differences.mean() < tolerance, differences.mean()
     assert differences.max() < 25 * tolerance, differences.max()
-    assert np.mean(drawn == expected_drawn) > 0.8
+    assert np.mean(sampled == expected_sampled) > 0.8
     return differences.mean(), differences.max()
 
 

@@ -86,13 +86,13 @@ def vector(name, width=WIDTH):
 
 def run(graph, kernels, steps, threads=1):
     """`kernels` is a name or a backend. A step lists (sequence, start, end, a span's fields)."""
-    job = ModelSpec(graph, "float32", LIMITS)
+    spec = ModelSpec(graph, "float32", LIMITS)
     if kernels == "torch":
-        executable = plain_cpu_backend(1).compile(job)
+        executable = plain_cpu_backend(1).compile(spec)
     elif isinstance(kernels, str):
-        executable = CpuExecutable(job, Kernels(kernels), threads)
+        executable = CpuExecutable(spec, Kernels(kernels), threads)
     else:
-        executable = kernels.compile(job)
+        executable = kernels.compile(spec)
     runner, pages = executable.load(RandomWeights(), 300, lambda count: None), count()
     slots = [(weight, n) for weight in adapter_weights(graph) for n in range(weight.experts)]
     if slots:

@@ -61,11 +61,11 @@ def toy_graph():
 def load(graph, isa, name="float32", num_pages=8 * PAGES, threads=2, **settings):
     case, slots = CASES[name], adapter_weights(graph)
     forms = {weight: case.form for weight in graph.weights if case.form and weight not in slots}
-    job = ModelSpec(
+    spec = ModelSpec(
         graph, case.dtype, LIMITS, quantizations=forms, kv_cache_dtype=case.cache, **settings
     )
     weights = RandomWeights(forms if case.stored else {})
-    runner = CpuExecutable(job, Kernels(isa), threads).load(weights, num_pages, lambda count: None)
+    runner = CpuExecutable(spec, Kernels(isa), threads).load(weights, num_pages, lambda count: None)
     for weight in slots:
         broken = Tensor("float32", np.full(weight.shape, np.nan, np.float32))
         runner.write({(weight, 0): weights.read(weight), (weight, 1): broken})
@@ -179,7 +179,7 @@ def odd_sampling(rng, size):
 def test_any_logits_give_a_possible_token_or_none(isa, size):
     graph = ops.Graph({LOGITS: ops.Select(ops.Input("rows", size))}, 2, page_groups=(FULL,))
     odd = [math.nan, math.inf, -math.inf, 3.4e38, -3.4e38, 1e-45, 0.0, -0.0, 1e30, -200, 1]
-    rng, num_drawn = random.Random(size), 0
+    rng, num_sampled = random.Random(size), 0
     with load(graph, isa, threads=1, logprobs_mode="processed_logprobs") as runner:
         for _ in range(200):
             logits = np.float32(rng.choices(rng.sample(odd, 3), [1, size, 3 * size], k=size))
@@ -198,9 +198,9 @@ def test_any_logits_give_a_possible_token_or_none(isa, size):
             elif token == NO_TOKEN:  # only where the temperature makes the best logit overflow
                 assert sampling.temperature == 0.01 and abs(logits[possible].max()) > 1e38
             else:
-                num_drawn += 1
+                num_sampled += 1
                 top = logprobs.top_token_ids
                 assert token in possible and logprobs.logprob <= 0
                 assert len(set(top) & set(range(size))) == len(top) == sampling.logprobs
                 assert logprobs.top_logprobs == sorted(logprobs.top_logprobs, reverse=True)
-    assert num_drawn > 50
+    assert num_sampled > 50

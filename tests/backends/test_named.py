@@ -10,15 +10,14 @@ import pytest
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.torch.backend import plain_cpu_backend
-from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import HIDDEN_STATES, LOGITS, Sampling, Span
 from stoker.contracts.runner import StepLimits
 from stoker.distributed.wire import BatchReader, BatchWriter
 from stoker.graph import ops
 from stoker.graph.select import select_outputs
-from stoker.graph.shard import Layout, shard
+from stoker.graph.shard import ParallelLayout, shard
 from stoker.graph.spec import ModelSpec
-from stoker.weights.stored import locate
+from stoker.weights.stored import locate, within
 from tests.backends.test_encoder_ops import RandomWeights, attend, linear, random_rows
 from tests.distributed.test_passes import QueueLink
 
@@ -41,7 +40,7 @@ class SharedOut(RandomWeights):
 
     def read(self, weight, expert=0):
         whole, _, window = locate(weight, expert)
-        return Tensor("float32", window.of(super().read(whole).array))
+        return within(window, super().read(whole), None)
 
 
 def toy_graph():
@@ -61,7 +60,7 @@ def toy_graph():
 
 def run(backend, inputs=INPUTS, layout=None):
     """The samples of plain text, and in the same step those of the same tokens with `inputs`."""
-    layout = layout or Layout()
+    layout = layout or ParallelLayout()
     ranks = range(layout.ranks)
     queues = [[SimpleQueue() for _ in ranks] for _ in ranks]
     if isinstance(backend, str):
@@ -141,7 +140,9 @@ def test_the_backends_agree():
 
 
 @both_backends
-@pytest.mark.parametrize("layout", [Layout(2), Layout(stages=2), Layout(2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [ParallelLayout(2), ParallelLayout(stages=2), ParallelLayout(2, 2)], ids=str
+)
 def test_ranks_give_what_one_does(backend, layout):
     assert_same(run(backend, layout=layout), run(backend))
 

@@ -60,7 +60,7 @@ class Constant:
     def release(self):
         pass
 
-    def draw(self, samplings, prompt=PROMPT, output=OUTPUT, banned=()):
+    def sample(self, samplings, prompt=PROMPT, output=OUTPUT, banned=()):
         tokens = array("i", prompt + output)
         end = len(tokens)
         self.runner.submit(
@@ -72,7 +72,7 @@ class Constant:
         return self.runner.collect()
 
     def verify(self, sampling, drafts, masks=None):
-        """The draws after OUTPUT and after each draft. A mask is the tokens that it allows."""
+        """The samples after OUTPUT and after each draft. A mask is the tokens that it allows."""
         tokens, words = array("i", PROMPT + OUTPUT + drafts), None
         if masks is not None:
             size = 4 * math.ceil(VOCAB / 32)
@@ -128,32 +128,32 @@ def by_transformers(sampling):
 @everywhere
 def test_processed_logprobs_match_transformers(kernels):
     samplings = [random_sampling(random.Random(seed)) for seed in range(150)]
-    for sampling, sample in zip(samplings, Constant(kernels).draw(samplings), strict=True):
+    for sampling, sample in zip(samplings, Constant(kernels).sample(samplings), strict=True):
         expected = by_transformers(sampling)
         torch.testing.assert_close(distribution(sample), expected, atol=1e-3, rtol=1e-5)
         assert sample.logprobs.logprob == pytest.approx(expected[sample.token_id].item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("kernels", [*CPU_KERNELS, "twins"], indirect=True)
-def test_a_seed_draws_the_same_token_on_both_backends(kernels):
+def test_a_seed_samples_the_same_token_on_both_backends(kernels):
     samplings = [random_sampling(random.Random(seed)) for seed in range(150)]
-    ours, plain = (Constant(each).draw(samplings) for each in (kernels, {"backend": "torch"}))
+    ours, plain = (Constant(each).sample(samplings) for each in (kernels, {"backend": "torch"}))
     assert [sample.token_id for sample in ours] == [sample.token_id for sample in plain]
 
 
 @everywhere
-def test_draws_follow_the_distribution(kernels):
+def test_samples_follow_the_distribution(kernels):
     probabilities = np.array([0.4, 0.25, 0.15, 0.1, 0.05, 0.03, 0.02])
     model = Constant(kernels, np.log(probabilities))
     samplings = [Sampling(temperature=1, seed=seed) for seed in range(MAX_SPANS)]
     first, second = (
-        np.array([sample.token_id for sample in model.draw(samplings, [0] * length, [])])
+        np.array([sample.token_id for sample in model.sample(samplings, [0] * length, [])])
         for length in (1, 2)
     )
     expected = 2 * MAX_SPANS * probabilities
     chi_square = ((np.bincount([*first, *second]) - expected) ** 2 / expected).sum()
     assert chi_square < 22.5  # six degrees of freedom, p = 0.001
-    # One seed's draws at two positions agree only by chance.
+    # One seed's samples at two positions agree only by chance.
     assert np.mean(first == second) == pytest.approx((probabilities**2).sum(), abs=0.035)
 
 
@@ -164,7 +164,7 @@ def test_draws_follow_the_distribution(kernels):
 def test_logprobs_modes(kernels, mode):
     best = int(LOGITS.argmax())
     sampling = Sampling(temperature=0.5, logit_bias={7: 100, best: -1}, logprobs=3)
-    [sample] = Constant(kernels, mode=mode).draw([sampling])
+    [sample] = Constant(kernels, mode=mode).sample([sampling])
     values = torch.tensor(LOGITS)
     if mode.startswith("processed"):
         values[[7, best]] += torch.tensor([100, -1])
@@ -181,7 +181,7 @@ def test_logprobs_modes(kernels, mode):
 @everywhere
 def test_ties_go_to_the_lowest_id_and_survive_top_k(kernels):
     model = Constant(kernels, [0, 5, 1, 5, 5])
-    greedy, cut = model.draw([Sampling(), Sampling(temperature=1, top_k=2, logprobs=5)], [0], [])
+    greedy, cut = model.sample([Sampling(), Sampling(temperature=1, top_k=2, logprobs=5)], [0], [])
     assert greedy.token_id == 1
     assert cut.logprobs.top_token_ids == [1, 3, 4, 0, 2]
     assert cut.logprobs.top_logprobs == pytest.approx([-math.log(3)] * 3 + [-math.inf] * 2)
@@ -194,14 +194,14 @@ def test_masks(kernels):
         Sampling(temperature=temperature, allowed_token_ids=worst, top_k=50, seed=seed)
         for seed, temperature in enumerate([0] + [2] * 60)
     ]
-    drawn = [sample.token_id for sample in model.draw(samplings, banned=[worst[2]])]
-    assert (drawn[0], set(drawn)) == (worst[1], set(worst[:2]))
-    assert {sample.token_id for sample in model.draw(samplings, banned=worst)} == {NO_TOKEN}
+    sampled = [sample.token_id for sample in model.sample(samplings, banned=[worst[2]])]
+    assert (sampled[0], set(sampled)) == (worst[1], set(worst[:2]))
+    assert {sample.token_id for sample in model.sample(samplings, banned=worst)} == {NO_TOKEN}
 
 
 @everywhere
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_each_draw_has_its_own_grammar_mask(kernels, temperature):
+def test_each_sample_has_its_own_grammar_mask(kernels, temperature):
     masks = [[0], [31], [32], [VOCAB - 1], [], [VOCAB + 2]]  # the last word has bits to spare
     sampling = Sampling(temperature=temperature, logit_bias={7: 100})
     samples = Constant(kernels).verify(sampling, [1] * 5, masks)
@@ -221,19 +221,19 @@ def test_raw_logprobs_are_taken_under_the_grammar_mask(kernels):
 
 
 @everywhere
-def test_a_draw_among_drafts_is_the_draw_of_a_sequence_that_ends_there(kernels):
+def test_a_sample_among_drafts_is_the_sample_of_a_sequence_that_ends_there(kernels):
     model, drafts = Constant(kernels), np.argsort(-LOGITS)[[4, 1, 5, 4]].tolist()
     for seed in range(8):
         sampling = random_sampling(random.Random(seed))
-        alone = [model.draw([sampling], output=OUTPUT + drafts[:count])[0] for count in range(5)]
+        alone = [model.sample([sampling], output=OUTPUT + drafts[:count])[0] for count in range(5)]
         assert model.verify(sampling, drafts) == alone
 
 
 @everywhere
 @pytest.mark.parametrize("penalty", [1e-37, 1e37])
-def test_extreme_penalties_still_draw(kernels, penalty):
+def test_extreme_penalties_still_sample(kernels, penalty):
     sampling = Sampling(temperature=0.01, repetition_penalty=penalty, top_p=0.5, logprobs=1)
-    [sample] = Constant(kernels).draw([sampling])
+    [sample] = Constant(kernels).sample([sampling])
     assert (sample.token_id in PROMPT + OUTPUT) == (penalty < 1)
     assert math.isfinite(sample.logprobs.logprob)
 
@@ -241,5 +241,7 @@ def test_extreme_penalties_still_draw(kernels, penalty):
 @everywhere
 @pytest.mark.parametrize("broken", [math.nan, math.inf])
 def test_broken_logits_give_no_token(kernels, broken):
-    samples = Constant(kernels, [1, broken, 2]).draw([Sampling(), Sampling(temperature=1)], [0], [])
+    samples = Constant(kernels, [1, broken, 2]).sample(
+        [Sampling(), Sampling(temperature=1)], [0], []
+    )
     assert [sample.token_id for sample in samples] == [NO_TOKEN] * 2

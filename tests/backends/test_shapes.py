@@ -48,13 +48,13 @@ def logits(graph, case, kernels, length, step_tokens, threads):
     graph, size = select_outputs(graph), graph.vocab_size
     forms = {w: case.form for w in graph.weights if case.form and len(w.shape) == 2}
     limits = StepLimits(step_tokens, 1, step_tokens, length + 1)
-    job = ModelSpec(
+    spec = ModelSpec(
         graph, case.dtype, limits, "raw_logits", quantizations=forms, kv_cache_dtype=case.cache
     )
     if kernels == "torch":
-        executable = plain_cpu_backend(threads).compile(job)
+        executable = plain_cpu_backend(threads).compile(spec)
     else:
-        executable = CpuExecutable(job, Kernels(kernels), threads)
+        executable = CpuExecutable(spec, Kernels(kernels), threads)
     tokens = array("i", (~(i * i // 3) % size for i in range(length + 1)))
     pages = array("i", reversed(range(-(-length // PAGE_TOKENS))))
     weights, sampling = RandomWeights(forms if case.stored else {}), Sampling(prompt_logprobs=size)

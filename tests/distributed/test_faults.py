@@ -24,7 +24,7 @@ from stoker.distributed.mp import ProcessWorkers
 from stoker.distributed.worker import TIMEOUT_SECONDS
 from stoker.errors import EngineError, RequestError, StartError
 from stoker.graph.ops import Embed, Graph, Linear, Norm, Receive, Select, Send, Weight
-from stoker.graph.shard import Layout
+from stoker.graph.shard import ParallelLayout
 from stoker.graph.spec import ModelSpec
 from stoker.weights.dummy import DummySource
 from tests.distributed.scripted import Scripted, batch_of
@@ -110,7 +110,7 @@ def scripted_ranks(async_scheduling=False):
     with new_mailboxes(0) as shared:
         workers = ProcessWorkers(shared, [None, None], 0)
     with closing(
-        Executor(workers, Layout(2), Scripted(), print, async_scheduling=async_scheduling)
+        Executor(workers, ParallelLayout(2), Scripted(), print, async_scheduling=async_scheduling)
     ) as group:
         yield group
 
@@ -122,7 +122,7 @@ def test_a_start_tells_of_a_frozen_rank_and_can_be_abandoned(caplog, monkeypatch
     os.kill(pid := int(workers.location(0).split()[1]), signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
         options = {"async_scheduling": False, "abandoned": (abandoned := threading.Event())}
-        start = pool.submit(Executor, workers, Layout(), Scripted(), print, **options)
+        start = pool.submit(Executor, workers, ParallelLayout(), Scripted(), print, **options)
         try:
             eventually(lambda: f"Rank 0 (process {pid}) has given no sign" in caplog.text)
         finally:

@@ -1,4 +1,4 @@
-"""These tests run on a card if there is one, and otherwise on CPU tensors behind a fake."""
+"""These tests run on a GPU if there is one, and otherwise on CPU tensors behind a fake."""
 
 import importlib.util
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.formats.conftest import quantized  # noqa: F401
-from tests.gpu.fake_card import FakeCard
+from tests.gpu.fake_gpu import FakeGpu
 from tests.models.conftest import checkpoint  # noqa: F401
 
 
@@ -19,16 +19,16 @@ def one_thread():
 
 
 @pytest.fixture
-def fake_card(monkeypatch):
+def fake_gpu(monkeypatch):
     """Its kernels are the plain ops, which are quick."""
-    return FakeCard(monkeypatch, triton=False)
+    return FakeGpu(monkeypatch, triton=False)
 
 
 @pytest.fixture
-def card(request, monkeypatch):
-    """Settings for a card, on "plain" or on "triton". A fallback fails the test.
+def gpu(request, monkeypatch):
+    """Settings for a GPU, on "plain" or on "triton". A fallback fails the test.
 
-    The default is Triton on a real card, where only it has graphs, and otherwise plain torch.
+    The default is Triton on a real GPU, where only it has graphs, and otherwise plain torch.
     """
     usual = "triton" if torch.cuda.is_available() else "plain"
     triton = getattr(request, "param", usual) == "triton"
@@ -36,5 +36,5 @@ def card(request, monkeypatch):
         pytest.skip("Triton is not installed")
     if torch.cuda.is_available():
         return {"device": "cuda", "backend": "triton" if triton else "torch", "strict": True}
-    FakeCard(monkeypatch, triton=triton)
+    FakeGpu(monkeypatch, triton=triton)
     return {"device": "cuda", "strict": True}

@@ -32,7 +32,7 @@ def attempt(check, *setup):
         print(check, file=attempts)
     if "REAL" not in os.environ:
         suffer(FAULTS.get(check))
-        return os.environ.get("CARD", "a card")
+        return os.environ.get("GPU", "a GPU")
     trials = import_module("stoker.backends.torch.selftest.trials")
     if check in FAULTS:
         trials.kernel = lambda name: lambda *_, **__: suffer(FAULTS[name])

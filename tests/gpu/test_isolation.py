@@ -43,7 +43,7 @@ def test_on_the_reference(poisoned):
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize(
-    "card", ["plain", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+    "gpu", ["plain", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
 )
-def test_on_a_card(card, poisoned):
-    assert_isolated(*poisoned, card)
+def test_on_a_gpu(gpu, poisoned):
+    assert_isolated(*poisoned, gpu)

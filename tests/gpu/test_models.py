@@ -1,4 +1,4 @@
-"""Whole tiny models on a card against transformers, through the kernels and in plain torch."""
+"""Whole tiny models on a GPU against transformers, through the kernels and in plain torch."""
 
 import os
 
@@ -21,15 +21,15 @@ FORMATS = ["fp8", "w8a8", "gptq-desc-act", "nf4", "gpt-oss-mxfp4", "mixtral-awq"
 FORMATS += ["embeddings-and-head", "one-of-each-fused-pair"]
 
 
-def cases(card, names, usual=(), sampled=()):
+def cases(gpu, names, usual=(), sampled=()):
     """The interpreter takes seconds for a step, so even `-m slow` has only some of its cases."""
 
     def marks(name):
         if name in usual:
             return []
-        return [pytest.mark.slow] if card == "plain" or name in sampled else EXHAUSTIVE
+        return [pytest.mark.slow] if gpu == "plain" or name in sampled else EXHAUSTIVE
 
-    return [pytest.param(card, name, marks=marks(name)) for name in names]
+    return [pytest.param(gpu, name, marks=marks(name)) for name in names]
 
 
 def short_errors(model, folder, **settings):
@@ -39,53 +39,53 @@ def short_errors(model, folder, **settings):
 
 
 @pytest.mark.parametrize(
-    ("card", "variant"),
+    ("gpu", "variant"),
     [
         *cases("plain", VARIANTS, FAMILIES),
         *cases("triton", FAMILIES, ["qwen3"], ["gpt-oss", "gpt2"]),
     ],
-    indirect=["card"],
+    indirect=["gpu"],
 )
-def test_families(card, variant, checkpoint, request):
+def test_families(gpu, variant, checkpoint, request):
     measure = short_errors if "triton" in request.node.name else errors
-    assert measure(*checkpoint(variant), **card).max() < TOLERANCE
+    assert measure(*checkpoint(variant), **gpu).max() < TOLERANCE
 
 
 @pytest.mark.parametrize(
-    ("card", "case"),
+    ("gpu", "case"),
     [
         *cases("plain", CASES, FORMATS),
         *cases("triton", FORMATS, sampled=["one-of-each-fused-pair"]),
     ],
-    indirect=["card"],
+    indirect=["gpu"],
 )
-def test_stored_formats(card, case, quantized):
+def test_stored_formats(gpu, case, quantized):
     family, writer, options = CASES[case]
     try:
         folder, twin = quantized(family, writer, **options)
     except ModuleNotFoundError as error:
         pytest.skip(f"{error.name} writes this format")
-    assert short_errors(formats.reference(twin), folder, **card).max() < 3e-4
+    assert short_errors(formats.reference(twin), folder, **gpu).max() < 3e-4
 
 
 @pytest.mark.parametrize(
-    ("card", "quantization"),
+    ("gpu", "quantization"),
     [
         *cases("plain", ["bitsandbytes", "fp8", "int8", "int4"], ["fp8", "int4"]),
         *cases("triton", ["int4"]),
     ],
-    indirect=["card"],
+    indirect=["gpu"],
 )
-def test_quantising_on_the_device_is_as_on_the_host(card, quantization, checkpoint):
+def test_quantising_on_the_device_is_as_on_the_host(gpu, quantization, checkpoint):
     _, folder = checkpoint("qwen3-moe")
     ours, plain = (
         all_logprobs(start(folder, quantization=quantization, **each), random_tokens(23))[1]
-        for each in (card, {"backend": "torch", "threads": 1})
+        for each in (gpu, {"backend": "torch", "threads": 1})
     )
-    assert (ours - plain).abs().median() < 1e-3  # a card may round a few codes the other way
+    assert (ours - plain).abs().median() < 1e-3  # a GPU may round a few codes the other way
 
 
-@pytest.mark.parametrize("card", ["plain", pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
+@pytest.mark.parametrize("gpu", ["plain", pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
 @pytest.mark.parametrize(
     ("settings", "mean_error"),
     [
@@ -94,6 +94,6 @@ def test_quantising_on_the_device_is_as_on_the_host(card, quantization, checkpoi
         ({"dtype": "bfloat16", "kv_cache_dtype": "fp8"}, 0.15),
     ],
 )
-def test_narrow_types_stay_within_their_rounding(card, settings, mean_error, checkpoint):
-    found = short_errors(*checkpoint("qwen3-windows-biased"), **card, **settings)
+def test_narrow_types_stay_within_their_rounding(gpu, settings, mean_error, checkpoint):
+    found = short_errors(*checkpoint("qwen3-windows-biased"), **gpu, **settings)
     assert TOLERANCE < found.mean() < mean_error

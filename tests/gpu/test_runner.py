@@ -81,17 +81,17 @@ def assert_same(folder, settings, work, common=TIGHT):
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}},
     ],
 )
-def test_a_mixed_workload_gives_the_reference_tokens(card, settings, checkpoint):
-    assert_same(checkpoint("mistral")[1], card, workload(12), TIGHT | settings)
+def test_a_mixed_workload_gives_the_reference_tokens(gpu, settings, checkpoint):
+    assert_same(checkpoint("mistral")[1], gpu, workload(12), TIGHT | settings)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["triton"], indirect=True)
-def test_so_it_does_through_the_kernels(card, checkpoint):
-    assert_same(checkpoint("mistral")[1], card, workload(5, longest=6))
+@pytest.mark.parametrize("gpu", ["triton"], indirect=True)
+def test_so_it_does_through_the_kernels(gpu, checkpoint):
+    assert_same(checkpoint("mistral")[1], gpu, workload(5, longest=6))
 
 
-def test_a_grammar_and_a_draft_model_run_on_the_card(card, checkpoint):
+def test_a_grammar_and_a_draft_model_run_on_the_gpu(gpu, checkpoint):
     pytest.importorskip("llguidance")
     from stoker.sampling_params import StructuredOutputsParams
 
@@ -101,13 +101,13 @@ def test_a_grammar_and_a_draft_model_run_on_the_card(card, checkpoint):
         SamplingParams(seed=1, logprobs=2, structured_outputs=each) for each in (digits, None)
     ]
     drafts = {"speculative_config": {"model": str(folder), "num_speculative_tokens": 3}}
-    assert_same(folder, card | drafts, ([random_tokens(5), random_tokens(9)], params), {})
+    assert_same(folder, gpu | drafts, ([random_tokens(5), random_tokens(9)], params), {})
 
 
-@pytest.mark.parametrize("card", [pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
-def test_batch_invariance_gives_the_same_bits_alone_and_in_company(card, checkpoint):
+@pytest.mark.parametrize("gpu", [pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
+def test_batch_invariance_gives_the_same_bits_alone_and_in_company(gpu, checkpoint):
     def logprobs(others, **settings):
-        llm = start(checkpoint("qwen3-moe")[1], **card, **settings, batch_invariant=True)
+        llm = start(checkpoint("qwen3-moe")[1], **gpu, **settings, batch_invariant=True)
         params = SamplingParams(seed=0, max_tokens=3, ignore_eos=True, logprobs=-1)
         prompts = [*(random_tokens(4 + n, n) for n in range(others)), random_tokens(20, 9)]
         return table(generate(llm, prompts, params)[-1].outputs[0].logprobs)
@@ -115,7 +115,7 @@ def test_batch_invariance_gives_the_same_bits_alone_and_in_company(card, checkpo
     assert torch.equal(logprobs(0, enforce_eager=True), logprobs(2, max_num_batched_tokens=16))
 
 
-def test_steps_replay_graphs_and_overlap(fake_card, checkpoint, monkeypatch):
+def test_steps_replay_graphs_and_overlap(fake_gpu, checkpoint, monkeypatch):
     submit, pending = TorchRunner.submit, []
 
     def counting(self, batch):
@@ -124,24 +124,24 @@ def test_steps_replay_graphs_and_overlap(fake_card, checkpoint, monkeypatch):
 
     monkeypatch.setattr(TorchRunner, "submit", counting)
     llm = start(checkpoint("gpt-oss")[1], device="cuda")
-    assert len(fake_card.graphs) == 1  # the others wait until they are needed
+    assert len(fake_gpu.graphs) == 1  # the others wait until they are needed
     params = SamplingParams(max_tokens=10, ignore_eos=True)
     generate(llm, [random_tokens(4, n) for n in range(3)], params)
-    assert [graph.replays for graph in fake_card.graphs] == [0, 0, 8]
+    assert [graph.replays for graph in fake_gpu.graphs] == [0, 0, 8]
     assert pending == [0, 0, *[3] * 9]
 
     for flags in (
         {"disable_cuda_graph": True},
         {"cudagraph_capture_sizes": [], "backend": "torch"},
     ):
-        del fake_card.graphs[:], pending[:]
+        del fake_gpu.graphs[:], pending[:]
         llm = start(checkpoint("gpt-oss")[1], device="cuda", disable_overlap_schedule=True, **flags)
         generate(llm, [random_tokens(4)], params)
-        assert (fake_card.graphs, set(pending)) == ([], {0})
+        assert (fake_gpu.graphs, set(pending)) == ([], {0})
 
 
-def test_the_fake_graph_notices_a_read_back(fake_card, checkpoint, caplog):
-    fake_card.kernels["attend"] = ops.attend
+def test_the_fake_graph_notices_a_read_back(fake_gpu, checkpoint, caplog):
+    fake_gpu.kernels["attend"] = ops.attend
     start(checkpoint("llama")[1], device="cuda")
     assert "tolist is not permitted when stream is capturing" in caplog.text
 
@@ -162,17 +162,17 @@ def test_bucket_sizes(tokens, sequences, given, largest, sizes):
 
 
 @pytest.mark.parametrize("settings", [{}, {"load_format": "dummy"}, {"quantization": "int8"}])
-def test_weights_arrive_whole_in_many_chunks(card, settings, checkpoint, monkeypatch):
+def test_weights_arrive_whole_in_many_chunks(gpu, settings, checkpoint, monkeypatch):
     monkeypatch.setattr(weights, "CHUNK_BYTES", 3000)
     monkeypatch.setattr("stoker.weights.dummy.SPAN", 2 * VOCAB_SIZE)  # so that rows overlap
     ours, expected = (
         all_logprobs(start(checkpoint("gpt-oss")[1], **each, **settings), random_tokens(9))[1]
-        for each in (card, REFERENCE)
+        for each in (gpu, REFERENCE)
     )
     assert (ours - expected).abs().max() < 1e-3
 
 
-def test_closing_lets_go_of_every_tensor(fake_card, checkpoint, monkeypatch):
+def test_closing_lets_go_of_every_tensor(fake_gpu, checkpoint, monkeypatch):
     empty, held = weights.DeviceWeights._empty, []
 
     def watched(*arguments):
@@ -187,7 +187,7 @@ def test_closing_lets_go_of_every_tensor(fake_card, checkpoint, monkeypatch):
     assert held and not any(ref() is not None for ref in held)
 
 
-def test_engines_that_are_alive_share_no_stream(fake_card, monkeypatch):
+def test_engines_that_are_alive_share_no_stream(fake_gpu, monkeypatch):
     pool = itertools.cycle(range(3))
     monkeypatch.setattr(hardware.torch.cuda, "Stream", lambda device: next(pool))
     kept = hardware.open_hardware("cuda:0")
@@ -201,11 +201,11 @@ def test_a_device_has_ceilings(monkeypatch):
     assert all(1e3 < rate < 1e16 for rate in ceilings.measure_ceilings(device, "bfloat16"))
 
 
-def test_the_doctor_plans_for_the_card_and_its_neighbours(fake_card, checkpoint):
+def test_the_doctor_plans_for_the_gpu_and_its_neighbours(fake_gpu, checkpoint):
     pytest.importorskip("msgspec")
     from stoker.cli.doctor.start import check_start
 
-    fake_card.free = fake_card.total // 2
+    fake_gpu.free = fake_gpu.total // 2
     args = EngineArgs(checkpoint("llama")[1], device="cuda", mem_fraction_static=0.8)
     report = check_start({"port": 0}, {}, lambda _: args)
     assert (report.problems, report.rows["card"]) == ([], "40.00 GiB available, of 80.00 GiB")

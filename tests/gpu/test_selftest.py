@@ -56,10 +56,10 @@ def attempts(tmp_path, monkeypatch):
 def self_test(attempts, monkeypatch):
     """Gives the checks that failed."""
 
-    def self_test(card="a card", dtype="bfloat16", **faults):
+    def self_test(gpu="a GPU", dtype="bfloat16", **faults):
         monkeypatch.setenv("FAULTS", json.dumps(faults))
-        monkeypatch.setenv("CARD", card)
-        outcomes = suite.run(suite.Setup("cuda:0", dtype), suite.CHECKS, lambda: card)
+        monkeypatch.setenv("GPU", gpu)
+        outcomes = suite.run(suite.Setup("cuda:0", dtype), suite.CHECKS, lambda: gpu)
         return {check: each for check, each in outcomes.items() if each.status != "works"}
 
     return self_test
@@ -73,11 +73,11 @@ def test_every_op_is_a_rung():
     assert set(suite.CHECKS) > MODULES.keys()
 
 
-def test_a_verdict_is_kept_for_each_card_and_setup(self_test, attempts):
-    for arguments, tried in [({}, 1), ({}, 0), ({"card": "other"}, 1), ({"dtype": "float16"}, 1)]:
+def test_a_verdict_is_kept_for_each_gpu_and_setup(self_test, attempts):
+    for arguments, tried in [({}, 1), ({}, 0), ({"gpu": "other"}, 1), ({"dtype": "float16"}, 1)]:
         assert self_test(**arguments) == {}
         assert attempts() == [*suite.CHECKS] * tried
-    assert (self_test(), self_test(card="other"), attempts()) == ({}, {}, [])
+    assert (self_test(), self_test(gpu="other"), attempts()) == ({}, {}, [])
 
 
 def test_another_driver_is_tried_again(self_test, attempts, tmp_path, monkeypatch):
@@ -118,7 +118,7 @@ def test_the_ladder_goes_on_after_a_crash_and_retries_only_what_may_pass(
 
 
 def test_a_hang_is_given_up_on(self_test, monkeypatch):
-    monkeypatch.setattr(suite, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(suite, "TIMEOUT_SECONDS", 0.2)
     assert self_test(torch="hang") == {"torch": ("hangs", "no answer in 0.2 s")}
 
 
@@ -184,7 +184,7 @@ def test_the_trial_finds_a_wrong_answer(name, monkeypatch):
     plain_op, setup = getattr(ops, name), suite.Setup("cpu")
     monkeypatch.setattr(trials, "kernel", lambda _: plain_op)
     assert trials.attempt(name, *setup) == "passed"
-    wrong = {"sample": lambda logits, draws: plain_op(logits.flip(1), draws)}
+    wrong = {"sample": lambda logits, params: plain_op(logits.flip(1), params)}
     wrong = wrong.get(name, lambda *args, **options: spoiled(plain_op(*args, **options)))
     monkeypatch.setattr(trials, "kernel", lambda _: wrong)
     with pytest.raises(trials.WrongAnswer):
@@ -226,7 +226,7 @@ def test_a_torch_that_cannot_load_leaves_the_cpu(
     model = checkpoint("qwen2")
     (tmp_path / "torch.py").write_text(source)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    monkeypatch.setattr(machine, "has_card", lambda: True)
+    monkeypatch.setattr(machine, "has_gpu", lambda: True)
     assert short_errors(*model).max() < TOLERANCE
     [line] = lines(caplog)
     assert cause in line and "so the model runs on the CPU" in line
@@ -235,9 +235,9 @@ def test_a_torch_that_cannot_load_leaves_the_cpu(
             start(model[1], **insisting)
 
 
-def test_a_failed_capture_leaves_the_kernels(fake_card, checkpoint, caplog):
+def test_a_failed_capture_leaves_the_kernels(fake_gpu, checkpoint, caplog):
     """Graph capture needed a run-time build, and ninja was missing."""
-    fake_card.capture_error = "No such file or directory: 'ninja'"
+    fake_gpu.capture_error = "No such file or directory: 'ninja'"
     assert short_errors(*checkpoint("llama"), device="cuda").max() < TOLERANCE
     [line] = lines(caplog)
     assert line.startswith("A CUDA graph cannot be captured (RuntimeError: No such file")
@@ -245,32 +245,32 @@ def test_a_failed_capture_leaves_the_kernels(fake_card, checkpoint, caplog):
         start(checkpoint("llama")[1], device="cuda", strict=True)
 
 
-def test_no_graph_is_replayed_after_a_capture_has_failed(fake_card, checkpoint):
+def test_no_graph_is_replayed_after_a_capture_has_failed(fake_gpu, checkpoint):
     llm = start(checkpoint("llama")[1], device="cuda")
-    fake_card.capture_error = "CUDA out of memory"
+    fake_gpu.capture_error = "CUDA out of memory"
     generate(llm, [random_tokens(5)], SamplingParams(max_tokens=3, ignore_eos=True))
-    assert [graph.replays for graph in fake_card.graphs] == [0]
+    assert [graph.replays for graph in fake_gpu.graphs] == [0]
 
 
 @pytest.mark.parametrize(("name", "keeps_graphs"), [("norm", True), ("attend", False)])
 def test_a_kernel_that_fails_at_the_models_own_size_gives_way(
-    name, keeps_graphs, fake_card, checkpoint, caplog
+    name, keeps_graphs, fake_gpu, checkpoint, caplog
 ):
     def out_of_resources(*_, **__):
         raise RuntimeError("out of resource: shared memory")
 
-    fake_card.kernels[name] = out_of_resources
+    fake_gpu.kernels[name] = out_of_resources
     assert short_errors(*checkpoint("llama"), device="cuda").max() < TOLERANCE
     [line] = lines(caplog)
     assert f"kernel for {name} failed (RuntimeError: out of resource" in line
-    assert bool(fake_card.graphs) == keeps_graphs == ("without CUDA graphs" not in line)
+    assert bool(fake_gpu.graphs) == keeps_graphs == ("without CUDA graphs" not in line)
 
 
-def test_the_backend_says_what_runs_where(fake_card, monkeypatch, caplog):
-    def description(card=0, **settings):
-        return open_backend(EngineArgs("model", **settings), "bfloat16", card).description
+def test_the_backend_says_what_runs_where(fake_gpu, monkeypatch, caplog):
+    def description(gpu=0, **settings):
+        return open_backend(EngineArgs("model", **settings), "bfloat16", gpu).description
 
-    monkeypatch.setattr(machine, "has_card", lambda: True)
+    monkeypatch.setattr(machine, "has_gpu", lambda: True)
     assert description() == "Triton kernels on Fake (cuda:0), with CUDA graphs"
     assert description(1, enforce_eager=True).endswith("(cuda:1), without CUDA graphs")
     assert "on the CPU" in description(backend="torch")
@@ -280,16 +280,16 @@ def test_the_backend_says_what_runs_where(fake_card, monkeypatch, caplog):
         description(device="cuda", backend="cpu")
     assert lines(caplog) == []
 
-    fake_card.outcomes["linear"] = fake_card.outcomes["group"] = Outcome("fails", "no")
+    fake_gpu.outcomes["linear"] = fake_gpu.outcomes["group"] = Outcome("fails", "no")
     assert "Triton kernels (but for group, linear) on" in description(batch_invariant=True)
     [line] = lines(caplog)
     assert "kernels for linear, group failed" in line and "no longer holds" in line
-    fake_card.outcomes["triton"] = Outcome("fails", "fatal error: Python.h: No such file")
+    fake_gpu.outcomes["triton"] = Outcome("fails", "fatal error: Python.h: No such file")
     assert description().startswith("plain PyTorch")
     assert "python3-dev" in caplog.text
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="this torch can use the card")
+@pytest.mark.skipif(DEVICE == "cuda", reason="this torch can use the GPU")
 @pytest.mark.slow
 def test_a_torch_without_cuda_is_named():
     with pytest.raises(StartError, match="Install a build of torch for CUDA"):
@@ -300,17 +300,17 @@ def test_the_doctor_self_tests_afresh(self_test, attempts, monkeypatch):
     self_test(sample="no"), attempts()
     monkeypatch.setenv("FAULTS", json.dumps({"norm": "crash"}))
     report, rows = Report(), {}
-    environment._check_card(report, rows)
-    assert rows == {"GPU": "a card; 13 of 14 checks passed"}
+    environment._check_gpu(report, rows)
+    assert rows == {"GPU": "a GPU; 13 of 14 checks passed"}
     [problem] = report.problems
     assert problem.startswith("The Triton kernel for norm failed (killed by SIGSEGV). Try")
 
 
-def test_a_card_is_seen_without_torch(tmp_path, monkeypatch):
+def test_a_gpu_is_seen_without_torch(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert not machine.has_card(tmp_path)
+    assert not machine.has_gpu(tmp_path)
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/nvidiactl").touch()
-    assert machine.has_card(tmp_path)
+    assert machine.has_gpu(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not machine.has_card(tmp_path)
+    assert not machine.has_gpu(tmp_path)

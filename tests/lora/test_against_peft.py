@@ -8,7 +8,7 @@ import transformers
 
 from stoker.backends.torch.quantization import decode
 from stoker.weights.online_quant import POLICIES
-from tests.gpu.conftest import card  # noqa: F401
+from tests.gpu.conftest import gpu  # noqa: F401
 from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score, start
 from tests.support.checkpoints import GEMMA4_EDGE, SIZES, random_model, reference_logprobs, save
 from tests.support.quantized import packed
@@ -21,8 +21,8 @@ def test_three_adapters_and_the_base_model(llama, folder, adapters, kernels):
 
 
 @pytest.mark.parametrize("slots", [1, 3])
-def test_on_the_device_runner(llama, folder, adapters, card, slots):  # noqa: F811
-    assert_matches(start(folder, enable_lora=True, max_loras=slots, **card), llama, adapters)
+def test_on_the_device_runner(llama, folder, adapters, gpu, slots):  # noqa: F811
+    assert_matches(start(folder, enable_lora=True, max_loras=slots, **gpu), llama, adapters)
 
 
 @pytest.mark.parametrize(

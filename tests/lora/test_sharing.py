@@ -11,7 +11,7 @@ from stoker import AsyncLLM, EngineArgs, LoRARequest, RequestError, SamplingPara
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.ops import AllReduce, Combine
-from stoker.graph.shard import Layout, shard
+from stoker.graph.shard import ParallelLayout, shard
 from stoker.loader.plan import plan_model
 from tests.lora.adapters import PROMPT, assert_same, score, start
 from tests.support.checkpoints import random_model, random_tokens, save
@@ -131,7 +131,7 @@ def test_a_step_gains_no_product_and_no_meeting_of_the_ranks(tmp_path, ranks, qu
 
     def steps(**settings):
         job = plan_model(EngineArgs(tmp_path, quantization=quantization, **settings)).decoder.spec
-        [own] = shard(job, Layout(ranks), [0])
+        [own] = shard(job, ParallelLayout(ranks), [0])
         found = fuse_linears(own.graph, own.quantizations, adapters=True)
         kinds = FusedLinear, AllReduce, Combine
         return [sum(isinstance(step, kind) for step in found) for kind in kinds]

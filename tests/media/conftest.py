@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.gpu.conftest import card  # noqa: F401
+from tests.gpu.conftest import gpu  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -90,11 +90,11 @@ def test_images_on_several_ranks(variant, flag, tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("variant", "card"),
+    ("variant", "gpu"),
     [*((variant, "twins") for variant in VARIANTS), ("gemma3", "triton")],
-    indirect=["card"],
+    indirect=["gpu"],
 )
-def test_images_on_a_card(variant, card, tiny):
+def test_images_on_a_gpu(variant, gpu, tiny):
     model, small = tiny(variant), {"max_num_seqs": 2, "max_num_batched_tokens": 80}
-    llm = start(model.folder, threads=1, **card, **small)
+    llm = start(model.folder, threads=1, **gpu, **small)
     assert error(llm, model, *two_pictures(model)) < TOLERANCE

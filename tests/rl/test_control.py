@@ -10,7 +10,7 @@ import torch
 
 from stoker import AsyncLLM, EngineArgs, EngineError, RequestError, SamplingParams
 from stoker.backends.cpu.runner import CpuRunner
-from tests.gpu.fake_card import FakeCard
+from tests.gpu.fake_gpu import FakeGpu
 from tests.rl.conftest import CPU, PROMPT, bits, start, tensors_of
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
 from tests.support.internals import stats_of
@@ -226,7 +226,7 @@ def test_sleeping_gives_the_memory_back(tmp_path, monkeypatch, settings):
     if "device" in settings:
         if torch.cuda.is_available():
             pytest.skip("this measures the host's memory")
-        FakeCard(monkeypatch, triton=False)
+        FakeGpu(monkeypatch, triton=False)
     folder = save(random_model("llama"), tmp_path)
     wide = {"num_attention_heads": 24, "num_key_value_heads": 24, "head_dim": 128}
     edit_config(folder, **wide, vocab_size=200_000)

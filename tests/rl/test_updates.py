@@ -11,7 +11,7 @@ import torch
 from stoker import EngineError, RequestError, SamplingParams
 from stoker.checkpoint import weight_cache
 from tests.formats.conftest import quantized  # noqa: F401
-from tests.gpu.fake_card import FakeCard
+from tests.gpu.fake_gpu import FakeGpu
 from tests.rl.conftest import PROMPT, bits, start, tensors_of, trained
 from tests.support.checkpoints import rewrite_tensors
 from tests.support.internals import inside
@@ -69,7 +69,7 @@ def test_the_bits_are_those_of_a_fresh_engine(pair, variant, settings):
 @pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=slow)])
 def test_on_a_device(pair, monkeypatch, quantization):
     if not torch.cuda.is_available():
-        FakeCard(monkeypatch, triton=False)
+        FakeGpu(monkeypatch, triton=False)
     check(*pair("qwen3-moe"), device="cuda", quantization=quantization)
 
 

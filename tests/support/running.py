@@ -6,7 +6,7 @@ import torch
 from stoker import LLM, SamplingParams
 from stoker.backends.cpu.library import INSTRUCTION_SETS, LIBRARY, supported_instruction_sets
 
-# The tests for a card also run from a checkout in which nothing has been built.
+# The tests for a GPU also run from a checkout in which nothing has been built.
 SUPPORTED = supported_instruction_sets() if LIBRARY.exists() else []
 CPU_KERNELS = [
     pytest.param(

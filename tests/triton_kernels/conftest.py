@@ -1,4 +1,4 @@
-"""These tests run on a card if there is one, and otherwise in Triton's interpreter."""
+"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import importlib.util
 import os
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-# Torch may see no card where there is one, if it was built for the CPU.
+# Torch may see no GPU where there is one, if it was built for the CPU.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if not importlib.util.find_spec("triton"):

@@ -151,11 +151,11 @@ def small_calls(node, rows, dtype):
 
 
 def sample(rows, vocabulary, dtype):
-    draws = SamplerInputs(
+    params = SamplerInputs(
         *[empty(rows)] * 6, *[integers(rows)] * (len(SamplerInputs._fields) - 6)
     )._replace(
         noise_keys=empty(rows, dtype=torch.int64),
         masks=integers(rows, -(-vocabulary // 32)),
         bias_values=empty(rows),
     )
-    sampling.sample(empty(rows, vocabulary, dtype=dtype), draws)
+    sampling.sample(empty(rows, vocabulary, dtype=dtype), params)

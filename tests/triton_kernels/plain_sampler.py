@@ -16,13 +16,13 @@ from stoker.contracts.batch import NO_TOKEN, Sample, Sampling, Span, TokenLogpro
 def sample(logits: Tensor, span: Span, position: int, logprobs_mode: str) -> Sample:
     """Draw the token at `position`, or score it if the span has it and it is no draft."""
     sampling, reported = span.sampling, logits
-    first_drawn = len(span.tokens) - span.num_drafts
+    first_sampled = len(span.tokens) - span.num_drafts
     if not logits.max().isfinite():
         return Sample(NO_TOKEN, None)
-    if position < first_drawn:
+    if position < first_sampled:
         token, wanted = span.tokens[position], sampling.prompt_logprobs
     else:
-        logits = reported = constrained(logits, span, position - first_drawn)
+        logits = reported = constrained(logits, span, position - first_sampled)
         scores = penalised(masked_and_biased(logits, span), span, position)
         if not scores.max().isfinite():
             return Sample(NO_TOKEN, None)
@@ -44,11 +44,11 @@ def sample(logits: Tensor, span: Span, position: int, logprobs_mode: str) -> Sam
     )
 
 
-def constrained(logits: Tensor, span: Span, draw: int) -> Tensor:
-    """Under the mask of the span's draw with this number."""
+def constrained(logits: Tensor, span: Span, number: int) -> Tensor:
+    """Under the mask of the span's sample with this number."""
     if span.mask is None:
         return logits
-    words = np.asarray(span.mask, "<u4").reshape(-1, -(-len(logits) // 32))[draw]
+    words = np.asarray(span.mask, "<u4").reshape(-1, -(-len(logits) // 32))[number]
     bits = np.unpackbits(words.view(np.uint8), count=len(logits), bitorder="little")
     return logits.masked_fill(torch.from_numpy(bits == 0), -math.inf)
 

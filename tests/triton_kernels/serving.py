@@ -1,4 +1,4 @@
-"""Steps of the real runner, on a card whose tensors have no memory."""
+"""Steps of the real runner, on a GPU whose tensors have no memory."""
 
 import json
 import tempfile
@@ -27,8 +27,8 @@ from tests.text.vocabularies import byte_level
 STEPS = [(1, 1), (1, 32), (3, 1), (16, 1), (33, 1), (256, 1), (7, 77), (1, 2049), (64, 128)]
 
 
-class EmptyCard(Hardware):
-    cards = 1
+class EmptyGpu(Hardware):
+    num_gpus = 1
 
     def __init__(self):
         super().__init__(torch.device("meta"))
@@ -46,7 +46,7 @@ def served(config):
     @cache
     def start():
         kernels = KernelSet(triton=True, graphs=False, strict=True)
-        backend = TorchBackend(EmptyCard(), kernels, Buckets(), async_scheduling=True)
+        backend = TorchBackend(EmptyGpu(), kernels, Buckets(), async_scheduling=True)
         with (
             tempfile.TemporaryDirectory() as folder,
             patch.object(planning, "open_backend", return_value=backend),
@@ -74,4 +74,4 @@ def tried():
     kernels = {name: kernel(name) for name in KERNELS}
     for dtype, cache_dtype in ("bfloat16", "float8_e4m3fn"), *[(t, t) for t in FLOAT_BYTES]:
         setup = Setup("cuda:0", dtype, cache_dtype)
-        yield f"trial {dtype} {cache_dtype}", partial(trials._run_toy, EmptyCard(), setup, kernels)
+        yield f"trial {dtype} {cache_dtype}", partial(trials._run_toy, EmptyGpu(), setup, kernels)

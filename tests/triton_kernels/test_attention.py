@@ -15,10 +15,12 @@ MIXED = [(300, 301), (0, 37), (5, 5), (126, 130), (70, 115), (0, 1), (0, 0)]
 
 
 @pytest.fixture(autouse=True)
-def large_card(monkeypatch):
+def large_gpu(monkeypatch):
     """Enough multiprocessors for the interpreter to split contexts too."""
     if launching.INTERPRETED:
-        monkeypatch.setattr(attention, "card", lambda device: launching.Card(32, 99 << 10))
+        monkeypatch.setattr(
+            attention, "gpu_properties", lambda device: launching.GpuProperties(32, 99 << 10)
+        )
 
 
 def scattered(spans, kv_heads, size, dtype, window=None, sees_all=False):
@@ -77,15 +79,19 @@ def test_a_mixed_step(dtype, cache_type, size, group, kv_heads, options):
     )
 
 
-@pytest.mark.skipif(not launching.INTERPRETED, reason="a card takes its own way in the other tests")
-def test_where_the_card_widens_fp8(monkeypatch):
-    monkeypatch.setattr(launching, "card", lambda device: launching.Card(2, 99 << 10, True))
+@pytest.mark.skipif(not launching.INTERPRETED, reason="a GPU takes its own way in the other tests")
+def test_where_the_gpu_widens_fp8(monkeypatch):
+    monkeypatch.setattr(
+        launching, "gpu_properties", lambda device: launching.GpuProperties(2, 99 << 10, True)
+    )
     cache, sequences = scattered([(30, 31), (0, 20)], 1, 32, torch.float8_e4m3fn)
     assert_as_twin(rows_apart(23, 32, BF16), cache, sequences)
 
 
-def test_sequences_that_fill_the_card_are_not_split(monkeypatch):
-    monkeypatch.setattr(attention, "card", lambda device: launching.Card(1, 99 << 10))
+def test_sequences_that_fill_the_gpu_are_not_split(monkeypatch):
+    monkeypatch.setattr(
+        attention, "gpu_properties", lambda device: launching.GpuProperties(1, 99 << 10)
+    )
     monkeypatch.setattr(attention, "merge", None)
     cache, sequences = scattered([(200, 201), (0, 0), (3, 5), (0, 1), (0, 9)], 1, 32, FP16)
     assert_as_twin(rows_apart(15, 96, FP16), cache, sequences, sinks=torch.randn(3))

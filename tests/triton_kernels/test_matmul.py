@@ -66,9 +66,11 @@ def test_linear(form, rows, outputs, inputs, dtype, options):
     assert_close(*(each.linear(x, matrix, bias, **options) for each in (matmul, ops)))
 
 
-@pytest.mark.skipif(not launching.INTERPRETED, reason="a card takes its own way in the other tests")
-def test_where_the_card_widens_fp8(monkeypatch):
-    monkeypatch.setattr(launching, "card", lambda device: launching.Card(2, 99 << 10, True))
+@pytest.mark.skipif(not launching.INTERPRETED, reason="a GPU takes its own way in the other tests")
+def test_where_the_gpu_widens_fp8(monkeypatch):
+    monkeypatch.setattr(
+        launching, "gpu_properties", lambda device: launching.GpuProperties(2, 99 << 10, True)
+    )
     test_each_weight_is_decoded_exactly(FORMATS["fp8-blocks"])
 
 

@@ -45,7 +45,7 @@ def span_with(settings, tokens=(1, 2), **fields):
     return Span(array("i", tokens), end // 2, end - 1, end, end - 1, [], chosen, **fields)
 
 
-def draws_for(spans, vocabulary):
+def inputs_for(spans, vocabulary):
     def column(name, dtype=torch.float32):
         return torch.tensor([getattr(span.sampling, name) for span in spans], dtype=dtype)
 
@@ -104,8 +104,8 @@ def test_tokens_and_what_the_filters_keep(vocabulary, dtype, spread):
             mask=rng.choice([None, array("I", mask.tobytes())]),
         )
         spans.append(span)
-    draws = draws_for(spans, vocabulary)
-    actual, expected = sampling.sample(logits, draws), ops.sample(logits, draws)
+    params = inputs_for(spans, vocabulary)
+    actual, expected = sampling.sample(logits, params), ops.sample(logits, params)
     assert actual.tokens.tolist() == plain_tokens(logits, spans)
     torch.testing.assert_close(actual.scores, expected.scores)
     kept = [(x.scores >= x.thresholds[:, None]) & x.scores.isfinite() for x in (actual, expected)]
@@ -118,7 +118,7 @@ def test_rows_without_a_token_and_ties(settings):
     logits[0, 4100], logits[1, 7], logits[2] = torch.nan, torch.inf, -torch.inf
     spans = [span_with(settings, banned_token_ids=[0, 7]) for _ in logits]
     spans[3].mask = array("I", mask_of([0], 4200).tobytes())
-    tokens = sampling.sample(logits, draws_for(spans, 4200)).tokens.tolist()
+    tokens = sampling.sample(logits, inputs_for(spans, 4200)).tokens.tolist()
     assert tokens == [NO_TOKEN] * 4 + plain_tokens(logits[4:], spans[4:])
 
 

@@ -24,6 +24,8 @@ class Link(Protocol):
 
 
 class Footprint(Protocol):
+    """The memory that a graph will take."""
+
     weight_bytes: int
     plain_bits: int  # read from memory for each weight that is not quantised
     workspace_bytes: int
@@ -44,10 +46,12 @@ class Executable(Footprint, Protocol):
 
 
 class Backend(Protocol):
+    """A device and its kernels."""
+
     description: str
     step_tokens: int  # the token budget of a step, unless the user sets one
     async_scheduling: bool  # see `StepLimits`
-    cards: int  # how many are visible; 0 where the model is in the host's memory
+    num_gpus: int  # how many are visible; 0 where the model is in the host's memory
 
     @property
     def device(self) -> Any:
@@ -55,5 +59,5 @@ class Backend(Protocol):
 
     def memory(self) -> Memory: ...
 
-    def compile(self, job: ModelSpec) -> Executable:
+    def compile(self, spec: ModelSpec) -> Executable:
         """Raises `StartError` if a node has no kernel."""

@@ -20,7 +20,7 @@ from stoker.distributed.worker import (
     Rendezvous,
 )
 from stoker.errors import EngineError, StartError, StokerError
-from stoker.graph.shard import Layout
+from stoker.graph.shard import ParallelLayout
 from stoker.weights.source import Progress, WeightValues
 
 log = logging.getLogger("stoker")
@@ -70,7 +70,7 @@ class Executor:
     def __init__(
         self,
         workers: Workers,
-        layout: Layout,
+        layout: ParallelLayout,
         loader: RankLoader,
         progress: Progress,
         *,

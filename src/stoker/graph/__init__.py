@@ -1,1 +1,1 @@
-"""The ops, the passes over them, and the contracts that backends fulfil."""
+"""The ops that models are made of, and the passes that rewrite a graph of them."""

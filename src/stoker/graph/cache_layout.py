@@ -33,7 +33,9 @@ class PageLayout:
 
 
 def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Node], int]) -> PageLayout:
-    """A group holds layers of one spec and size.
+    """Divides the layers into cache groups, and gives each its place in a page.
+
+    A group holds layers of one spec and size.
 
     Every group costs each sequence a page table, so this takes the fewest groups that waste little.
     A model with one kind of layer has one group and wastes nothing.

@@ -14,13 +14,15 @@ def count_parameters(graph: Graph) -> int:
     return sum(math.prod(weight.shape) * max(1, weight.experts) for weight in learned)
 
 
-def weight_bytes_per_token(job: ModelSpec, plain_bits: int) -> int:
-    """What one decode step of one sequence reads."""
-    return sum(_matrix_bytes(job, weight, plain_bits) for weight in _matrices_used(job.graph.nodes))
+def weight_bytes_per_token(spec: ModelSpec, plain_bits: int) -> int:
+    """The bytes of weights that one decode step of one sequence reads."""
+    return sum(
+        _matrix_bytes(spec, weight, plain_bits) for weight in _matrices_used(spec.graph.nodes)
+    )
 
 
 def flops_per_token(graph: Graph) -> int:
-    """Of the matrices that every token of a prompt passes through."""
+    """The arithmetic of the matrices that every token of a prompt passes through."""
     return 2 * sum(math.prod(weight.shape) for weight in _matrices_used(ancestry(graph.mixers)))
 
 
@@ -34,6 +36,6 @@ def _matrices_used(nodes: Iterable[Node]) -> list[Weight]:
     ]
 
 
-def _matrix_bytes(job: ModelSpec, weight: Weight, plain_bits: int) -> int:
-    form = job.quantizations.get(weight)
+def _matrix_bytes(spec: ModelSpec, weight: Weight, plain_bits: int) -> int:
+    form = spec.quantizations.get(weight)
     return form.num_bytes(*weight.shape) if form else math.prod(weight.shape) * plain_bits // 8

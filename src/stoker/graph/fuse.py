@@ -49,12 +49,12 @@ def fuse_linears(
             form = quantizations.get(node.weight)
             siblings[node if form and form.reordered else (node.x, node.route, form)].append(node)
 
-    steps: dict[Node, Node | FusedLinear] = {x: x for x in graph.nodes if x not in taken_in}
+    order: dict[Node, Node | FusedLinear] = {x: x for x in graph.nodes if x not in taken_in}
     for linears in siblings.values():
         x = linears[0].x
         norm: Norm | None = None
         if isinstance(x, Norm) and all(isinstance(node, Linear) for node in readers[x]):
-            steps.pop(x, None)
+            order.pop(x, None)
             norm = x
             x = norm.x
         sums: list[Node] = [terms[node].total if node in terms else node for node in linears]
@@ -71,6 +71,6 @@ def fuse_linears(
         if terms:
             fused = replace(fused, terms=[terms.get(node) for node in fused.linears])
         for node in {*linears, *sums} - {fused.results[0]}:
-            del steps[node]
-        steps[fused.results[0]] = fused
-    return list(steps.values())
+            del order[node]
+        order[fused.results[0]] = fused
+    return list(order.values())

@@ -36,6 +36,7 @@ def adaptable(graph: Graph, modules: Collection[str] = ()) -> list[Weight]:
 
 
 def factors(matrix: Weight, slots: int, rank: int) -> Factors:
+    """LoRA's A and B for one matrix of the model, with a slot for each adapter."""
     module, (outputs, inputs) = matrix.name.removesuffix(".weight"), matrix.shape
     return Factors(
         Weight(f"{module}.lora_A.weight", (rank, inputs), slots, default=0.0),
@@ -44,6 +45,7 @@ def factors(matrix: Weight, slots: int, rank: int) -> Factors:
 
 
 def with_adapters(graph: Graph, matrices: Collection[Weight], slots: int, rank: int) -> Graph:
+    """The graph with LoRA on these matrices, for `slots` adapters of up to this rank."""
     wanted = set(matrices)
     pools = any(isinstance(node, ops.Pool) for node in graph.nodes)
 
@@ -74,7 +76,10 @@ def is_adapter_route(route: Route | None) -> bool:
 
 
 def adapter_terms(graph: Graph) -> dict[Node, Term]:
-    """By linear layer, where only the sum is read. Tensor ranks may gather a layer first."""
+    """The LoRA term of each linear layer that a kernel may fuse it into.
+
+    That is where only their sum is read: tensor ranks may gather a layer first.
+    """
     reads = graph.num_reads
     terms: dict[Node, Term] = {}
     for node in graph.nodes:

@@ -38,7 +38,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Share:
-    """Which part. It starts at these indices of the whole, and its shape says how far it goes."""
+    """A rank's part of a weight: from these indices of the whole, as far as its shape goes."""
 
     whole: Weight
     first_output: int = 0
@@ -48,8 +48,11 @@ class Share:
 
 @dataclass(frozen=True)
 class Activation:
-    """`clamped` is for a GLU only: `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate, at
-    most `limit`, and `u` is the other input, within `limit` of zero."""
+    """An activation function.
+
+    `clamped` is for a GLU only: `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate, at most
+    `limit`, and `u` is the other input, within `limit` of zero.
+    """
 
     kind: Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "clamped"]
     alpha: float = 0.0
@@ -139,7 +142,7 @@ class Embed(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AdapterSlot(Node):
-    """1 in the column of `Span.adapter_slot`, and 0 in the others. See `adapter_route`."""
+    """Each token's LoRA slot, `Span.adapter_slot`, as a one-hot row. See `adapter_route`."""
 
     num_slots: int
 
@@ -149,7 +152,7 @@ class AdapterSlot(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Norm(Node):
-    """`x / sqrt(mean(x²) + eps) * weight + bias`, after taking away the mean if `centered`."""
+    """RMSNorm, or with `centered` LayerNorm: `x / sqrt(mean(x²) + eps) * weight + bias`."""
 
     x: Node
     weight: Weight | None
@@ -175,16 +178,20 @@ class Route(Node):
 
 
 def adapter_route(num_adapters: int) -> Route:
-    """Slot `n` has expert `n - 1`, at a weight of 1. Slot 0 has none, and combines to zeros."""
+    """The route that sends each token to its LoRA adapter.
+
+    Slot `n` has expert `n - 1`, at a weight of 1. Slot 0 has none, and combines to zeros.
+    """
     slots = range(1, num_adapters + 1)
     return Route(AdapterSlot(slots.stop), k=1, renormalise=True, held=slots)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Node):
-    """With a route, each token goes through its `k` experts' matrices and has `k` rows of result.
+    """`x @ weight.T + bias`
 
-    Its input may have a row for each token, or already `k`.
+    With a route, each token goes through its `k` experts' matrices and has `k` rows of result. Its
+    input may then have a row for each token, or already `k`.
     """
 
     x: Node
@@ -206,6 +213,8 @@ class Combine(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activate(Node):
+    """`activation(x)`"""
+
     is_columnwise = True
 
     x: Node
@@ -225,6 +234,8 @@ class Glu(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Add(Node):
+    """`left + right`"""
+
     is_columnwise = True
 
     left: Node
@@ -233,6 +244,8 @@ class Add(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scale(Node):
+    """`x * factor * weight + bias`"""
+
     is_columnwise = True
 
     x: Node
@@ -243,6 +256,8 @@ class Scale(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clamp(Node):
+    """`x`, held between two learned bounds."""
+
     x: Node
     low: Weight  # one value, like the next
     high: Weight
@@ -260,6 +275,8 @@ class SoftCap(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slice(Node):
+    """The columns `x[:, start:stop]`."""
+
     x: Node
     start: int
     stop: int
@@ -270,7 +287,7 @@ class Slice(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RopeTable(Node):
-    """The cosines of `position * frequencies`, then the sines, all times `magnitude`."""
+    """RoPE's cosines of `position * frequencies`, then its sines, all times `magnitude`."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0

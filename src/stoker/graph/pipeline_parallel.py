@@ -11,13 +11,17 @@ from stoker.graph.ops import Attention, Graph, Linear, Node, Receive, Route, Sen
 
 
 class Cut(NamedTuple):
+    """A place where one stage may end and the next begin."""
+
     position: int  # in `graph.nodes`, of the first node after it
     crossing: list[Node]  # computed before it, and read after it
     work: int  # the parameters of the matrices before it
 
 
 def possible_cuts(graph: Graph) -> list[Cut]:
-    """Between one layer's mixer and the next, the last of the places that the fewest values cross.
+    """The places where a stage may end.
+
+    Between one layer's mixer and the next, the last of the places that the fewest values cross.
 
     A layer that borrows a cache stays in the stage of the layer that writes it.
     """

@@ -10,7 +10,7 @@ Role = Literal["embedding", "head", "router", "expert", "linear"]
 
 
 def matrix_roles(graph: Graph) -> dict[Weight, Role]:
-    """A tied head counts as an embedding."""
+    """The role of each matrix. A tied head counts as an embedding."""
     roles: dict[Weight, Role] = {}
     for node in graph.nodes:
         if isinstance(node, Linear):

@@ -1,4 +1,4 @@
-"""From one job to a job for each rank."""
+"""Splits a model into a `ModelSpec` for each tensor- and pipeline-parallel rank."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from stoker.graph.tensor_parallel import Indivisible, split_tensors
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Rank `stage * tensor + i` is tensor rank `i` of that stage."""
+class ParallelLayout:
+    """The tensor- and pipeline-parallel sizes.
+
+    Rank `stage * tensor + i` is tensor rank `i` of that stage.
+    """
 
     tensor: int = 1  # ranks in each stage
     stages: int = 1
@@ -31,20 +34,20 @@ class Layout:
         return " in each of ".join(parts) or "one rank"
 
 
-def check_layout(job: ModelSpec, layout: Layout) -> None:
-    """Raises a `StartError` that names the sizes which work."""
+def check_layout(spec: ModelSpec, layout: ParallelLayout) -> None:
+    """Checks that the model can be split so, or raises a `StartError` with the sizes that work."""
     problems = []
-    if layout.tensor > 1 and (lack := _lack(job, layout)):
-        most = min(layer.num_heads for layer in job.graph.of_type(Attention))
+    if layout.tensor > 1 and (lack := _lack(spec, layout)):
+        most = min(layer.num_heads for layer in spec.graph.of_type(Attention))
         sizes = range(min(most, layout.tensor - 1), 1, -1)
-        most = next((size for size in sizes if not _lack(job, replace(layout, tensor=size))), 1)
+        most = next((size for size in sizes if not _lack(spec, replace(layout, tensor=size))), 1)
         problems.append(
             f"--tensor-parallel-size {layout.tensor} is too many for this model, which has "
             f"{lack}: {_choices(most)}, and use --pipeline-parallel-size for more ranks."
         )
-    if layout.stages > 1 and layout.stages > (most := len(possible_cuts(job.graph)) + 1):
-        layers = f"{len(job.graph.mixers)} layers"
-        if most < len(job.graph.mixers):
+    if layout.stages > 1 and layout.stages > (most := len(possible_cuts(spec.graph)) + 1):
+        layers = f"{len(spec.graph.mixers)} layers"
+        if most < len(spec.graph.mixers):
             layers += ", some of which share a KV cache"
         problems.append(
             f"--pipeline-parallel-size {layout.stages} is too many for this model, which has "
@@ -54,35 +57,37 @@ def check_layout(job: ModelSpec, layout: Layout) -> None:
         raise StartError(*problems)
 
 
-def shard(job: ModelSpec, layout: Layout, ranks: Sequence[int]) -> list[ModelSpec]:
-    """The jobs of these ranks, in a layout that has been checked."""
+def shard(spec: ModelSpec, layout: ParallelLayout, ranks: Sequence[int]) -> list[ModelSpec]:
+    """The specs of these ranks, in a layout that has been checked."""
     if layout.ranks == 1:
-        return [job]
+        return [spec]
     # The engine has one page table for each group, whichever ranks hold the group's layers.
-    pages = lay_out_pages(job.graph, lambda layer: layer.cached_values())
-    stages = split_stages(replace(job.graph, page_groups=pages.groups), layout.stages)
+    pages = lay_out_pages(spec.graph, lambda layer: layer.cached_values())
+    stages = split_stages(replace(spec.graph, page_groups=pages.groups), layout.stages)
 
-    def job_of(rank: int) -> ModelSpec:
+    def spec_of(rank: int) -> ModelSpec:
         stage, index = divmod(rank, layout.tensor)
-        graph = _tensor_rank(stages[stage], job, layout, index)
+        graph = _tensor_rank(stages[stage], spec, layout, index)
         wholes = {
             weight: weight.share.whole if weight.share else weight for weight in graph.weights
         }
-        forms = {w: form for w, whole in wholes.items() if (form := job.quantizations.get(whole))}
-        return replace(job, graph=graph, quantizations=forms)
+        forms = {w: form for w, whole in wholes.items() if (form := spec.quantizations.get(whole))}
+        return replace(spec, graph=graph, quantizations=forms)
 
-    return [job_of(rank) for rank in ranks]
+    return [spec_of(rank) for rank in ranks]
 
 
-def _tensor_rank(graph: Graph, job: ModelSpec, layout: Layout, index: int) -> Graph:
+def _tensor_rank(graph: Graph, spec: ModelSpec, layout: ParallelLayout, index: int) -> Graph:
     if layout.tensor == 1:
         return graph
-    return split_tensors(graph, job.quantizations, index, layout.tensor, by_expert=layout.by_expert)
+    return split_tensors(
+        graph, spec.quantizations, index, layout.tensor, by_expert=layout.by_expert
+    )
 
 
-def _lack(job: ModelSpec, layout: Layout) -> str | None:
+def _lack(spec: ModelSpec, layout: ParallelLayout) -> str | None:
     try:
-        _tensor_rank(job.graph, job, layout, 0)
+        _tensor_rank(spec.graph, spec, layout, 0)
     except Indivisible as error:
         return str(error)
     return None

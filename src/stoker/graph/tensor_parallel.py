@@ -23,13 +23,16 @@ Forms = Mapping[Weight, Quantization]
 
 
 class Indivisible(Exception):
-    """The message says what the model has too few of."""
+    """The model cannot be split this many ways. The message says what it has too few of."""
 
 
 def split_tensors(
     graph: ops.Graph, forms: Forms, rank: int, ranks: int, *, by_expert: bool = False
 ) -> ops.Graph:
-    """With `by_expert`, each rank has some whole experts instead of a slice of every one."""
+    """One tensor rank's graph.
+
+    With `by_expert`, each rank has some whole experts instead of a slice of every one.
+    """
     split = _Split(graph, forms, rank, ranks, by_expert)
     for node in graph.nodes:
         split.add(node)

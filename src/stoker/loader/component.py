@@ -14,7 +14,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.graph import costs
 from stoker.graph.lora import adaptable, with_adapters
 from stoker.graph.ops import AllGather
-from stoker.graph.shard import Layout, check_layout, shard
+from stoker.graph.shard import ParallelLayout, check_layout, shard
 from stoker.graph.spec import ModelSpec
 from stoker.loader.devices import CACHE_DTYPES
 from stoker.loader.memory import Demand
@@ -59,7 +59,7 @@ class Component:
             sizes = self.placement.load_on_device(self.executables, self.backend)
         else:
             sizes = together([*self.executables] * replicas)
-        outputs = 0 if self.backend.cards else self.output_cache_bytes * replicas
+        outputs = 0 if self.backend.num_gpus else self.output_cache_bytes * replicas
         fixed_pages = None if self.keeps_cache else pages_for(self.limits.max_tokens)
         return Demand(sizes.weight_bytes, sizes.workspace_bytes + outputs, sizes.pages, fixed_pages)
 
@@ -152,7 +152,7 @@ def make_spec(args: EngineArgs, model: CheckedModel, limits: StepLimits) -> Mode
     return ModelSpec(graph, model.dtype, limits, args.logprobs_mode, formats, cache_dtype)
 
 
-def _shares(spec: ModelSpec, layout: Layout) -> list[ModelSpec]:
+def _shares(spec: ModelSpec, layout: ParallelLayout) -> list[ModelSpec]:
     """The spec of each rank. Warns where the layout does not pay."""
     check_layout(spec, layout)
     shares = shard(spec, layout, range(layout.ranks))

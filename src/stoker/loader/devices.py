@@ -21,7 +21,7 @@ def open_backend(args: EngineArgs, dtype: str, gpu: int = 0) -> Backend:
     """
     device, backend = args.device, args.backend
     if device == "auto":
-        wants_gpu = backend == "triton" or (backend == "auto" and machine.has_card())
+        wants_gpu = backend == "triton" or (backend == "auto" and machine.has_gpu())
         device = "cuda" if wants_gpu else "cpu"
     if device != "cpu" and backend == "cpu":
         raise StartError(f"--backend cpu contradicts --device {device}: drop one of them.")

@@ -14,7 +14,7 @@ from stoker.backends.base import Backend, Footprint
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from stoker.graph.cache_layout import PageLayout
-from stoker.graph.shard import Layout
+from stoker.graph.shard import ParallelLayout
 from stoker.machine import Memory
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ log = logging.getLogger("stoker")
 class Placement:
     """How a component is split into ranks, how often it is replicated, and on which hosts."""
 
-    layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
+    layout: ParallelLayout = ParallelLayout()  # noqa: RUF009 (it is frozen)
     replicas: int = 1
     hosts: Sequence[Host] = ()  # of the Ray cluster; none for this host alone
 
@@ -57,8 +57,8 @@ class Placement:
         kind, _, first = str(backend.device).partition(":")
         if kind == "mps":
             raise StartError(f"{wish}, and Apple's GPU takes only one: {fix}.")
-        if backend.cards:
-            gpus = sum(host.gpus for host in self.hosts) if self.hosts else backend.cards
+        if backend.num_gpus:
+            gpus = sum(host.gpus for host in self.hosts) if self.hosts else backend.num_gpus
             if (gpus := gpus - (0 if self.hosts else int(first or 0))) < self.processes:
                 raise StartError(
                     f"{wish}, each with a GPU of its own, and there are {gpus}: {fix}."
@@ -75,14 +75,14 @@ class Placement:
 
     def memory(self, backend: Backend) -> Memory:
         """The memory of the device that has least. Other GPUs are taken to be like the first."""
-        if backend.cards or not self.hosts:
+        if backend.num_gpus or not self.hosts:
             return backend.memory()
         least = min(host.memory for host in self.hosts)
         return Memory(least, least)
 
     def load_on_device(self, ranks: Sequence[Footprint], backend: Backend) -> Footprint:
         """What one replica's ranks, and the other replicas', put on the fullest device."""
-        if backend.cards:
+        if backend.num_gpus:
             return largest(ranks)
         if self.hosts:
             return together([largest(ranks)] * self.per_host)
@@ -91,7 +91,7 @@ class Placement:
 
 def place(args: EngineArgs) -> Placement:
     """The decoder's placement. It joins the Ray cluster if the flags ask for one."""
-    layout = Layout(
+    layout = ParallelLayout(
         args.tensor_parallel_size, args.pipeline_parallel_size, args.enable_expert_parallel
     )
     placement = Placement(layout, args.data_parallel_size)

@@ -272,7 +272,7 @@ def _compile(
 
 def _memory(args: EngineArgs, placement: Placement, backend: Backend) -> Memory:
     memory = placement.memory(backend)
-    if backend.cards or placement.hosts:
+    if backend.num_gpus or placement.hosts:
         return memory
     return within_allowances(memory, placement.processes, placement.threads(args))
 

@@ -75,7 +75,7 @@ def _processes(
     if component.model.weights:
         component.model.weights.open()  # one download, and not one for each rank
     cpus: list[set[int] | None] = [None] * ranks
-    if not component.backend.cards:
+    if not component.backend.num_gpus:
         every = assign_cpus(placement.processes, placement.threads(args))
         cpus = every[replica * ranks :][:ranks]
     # For torch.distributed, an empty file is the rendezvous.
@@ -87,7 +87,7 @@ def _actors(args: EngineArgs, component: Component) -> Workers:
     from stoker.distributed.ray import RayWorkers
 
     needs: dict[str, float] = {"GPU": 1}
-    if not component.backend.cards:
+    if not component.backend.num_gpus:
         sizes = component.footprint
         needs = {
             "CPU": component.placement.cpus_per_actor(args),

@@ -1,4 +1,7 @@
-"""One file for each family, named after its `model_type`, with a function `build(config)`."""
+"""One file for each family, named after its `model_type`, with a function `build(config)`.
+
+What families share is in `layers/`.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +40,7 @@ def text_config(config: Config) -> Config:
 
 
 def family_of(config: Config) -> ModuleType:
+    """The module that builds this config's `model_type`."""
     model_type = config.text("model_type")
     family = ALIASES.get(model_type, model_type)
     if family not in FAMILIES:
@@ -47,9 +51,11 @@ def family_of(config: Config) -> ModuleType:
 
 
 def build_graph(config: Config, dtype: str | None = None) -> Graph:
-    """`dtype` is the type that the model will run in, if that is not the checkpoint's own.
+    """The graph of the model that a config describes.
 
-    A decoder's graph ends in logits, and an encoder's in a vector for each token.
+    `dtype` is the type that the model will run in, if that is not the checkpoint's own.
+
+    A decoder's graph ends in logits, and an encoder's in hidden states.
     """
     if dtype:
         config = Config({**config.values, "dtype": dtype}, config.source)
@@ -60,7 +66,10 @@ def build_graph(config: Config, dtype: str | None = None) -> Graph:
 
 
 def check_direction(graph: Graph, config: Config) -> None:
-    """`graph` is the task's. transformers lets `is_causal` turn the attention of any family."""
+    """Refuses an `is_causal` that the graph does not follow.
+
+    `graph` is the task's. transformers lets `is_causal` turn the attention of any family.
+    """
     config, is_causal = text_config(config), not graph.whole_spans
     if config.flag("is_causal", is_causal) == is_causal:
         return
@@ -70,7 +79,10 @@ def check_direction(graph: Graph, config: Config) -> None:
 
 
 def within_limits(graph: Graph) -> Graph:
-    """For what several keys make together. `blocks.py` has the limits of single keys."""
+    """The graph, unless several keys together make it too large.
+
+    `layers/common.py` has the limits of single keys.
+    """
     for weight in graph.weights:
         if max(weight.shape) > MAX_WIDTH:
             raise StartError(

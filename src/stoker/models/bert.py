@@ -19,7 +19,7 @@ from stoker.graph.ops import (
     Norm,
     Weight,
 )
-from stoker.models.blocks import activation, layers, linear
+from stoker.models.layers.common import activation, layers, linear
 
 dense = partial(linear, bias=True)
 

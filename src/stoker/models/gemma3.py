@@ -5,8 +5,9 @@ from functools import partial
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Add, Graph, Linear, Node, Norm, Pool, Weight
-from stoker.models import blocks, gemma, rope, siglip, text_config
-from stoker.models.attention import attend, attention_heads
+from stoker.models import text_config
+from stoker.models.layers import common, gemma, rope, siglip
+from stoker.models.layers.attention import attend, attention_heads
 from stoker.models.multimodal import Tower, text_only, tower_graph
 
 DEFAULTS = {"vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096}
@@ -16,7 +17,7 @@ def build(whole: Config) -> Graph:
     config = text_config(whole).with_defaults(**gemma.DEFAULTS, **DEFAULTS)
     if config.has("attn_logit_softcapping"):
         raise config.invalid("attn_logit_softcapping", "null, since capped scores are unsupported")
-    norm = partial(blocks.norm, config=config, offset=1.0)  # every norm multiplies by 1 + weight
+    norm = partial(common.norm, config=config, offset=1.0)  # every norm multiplies by 1 + weight
     heads, bias = attention_heads(config), config.flag("attention_bias")
     rope_tables = {
         sliding: rope.rope_table(gemma.rope_parameters(config, sliding=sliding), heads.size)
@@ -34,11 +35,11 @@ def build(whole: Config) -> Graph:
             window=window,
             query_norm=Weight(f"{name}.q_norm.weight", (heads.size,), offset=1.0),
             key_norm=Weight(f"{name}.k_norm.weight", (heads.size,), offset=1.0),
-            eps=blocks.norm_eps(config),
+            eps=common.norm_eps(config),
         )
-        return blocks.linear(attended, f"{name}.o_proj", x.width, bias=bias)
+        return common.linear(attended, f"{name}.o_proj", x.width, bias=bias)
 
-    table = blocks.token_table(config)
+    table = common.token_table(config)
     x = gemma.embed(table, config.count("hidden_size"), config)
     for layer, window in enumerate(gemma.windows(config)):
         name = f"model.layers.{layer}"
@@ -46,7 +47,7 @@ def build(whole: Config) -> Graph:
         x = Add(x, norm(attended, f"{name}.post_attention_layernorm"))
         normed = norm(x, f"{name}.pre_feedforward_layernorm")
         width = config.count("intermediate_size")
-        mixed = blocks.glu(normed, f"{name}.mlp", width, gemma.activation(config))
+        mixed = common.glu(normed, f"{name}.mlp", width, gemma.activation(config))
         x = Add(x, norm(mixed, f"{name}.post_feedforward_layernorm"))
     graph = gemma.finish(norm(x, "model.norm"), table, config)
     return text_only(graph, whole, "language_model.model.")

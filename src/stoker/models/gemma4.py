@@ -23,11 +23,12 @@ from stoker.graph.ops import (
     Slice,
     Weight,
 )
-from stoker.models import gemma, rope, text_config
-from stoker.models.attention import Heads, attend, attention_heads
-from stoker.models.blocks import Block, glu, linear, norm, norm_eps, token_table
-from stoker.models.experts import experts, routing, separate, stacked
+from stoker.models import text_config
 from stoker.models.gemma4_vision import build_tower
+from stoker.models.layers import gemma, rope
+from stoker.models.layers.attention import Heads, attend, attention_heads
+from stoker.models.layers.common import Block, glu, linear, norm, norm_eps, token_table
+from stoker.models.layers.experts import experts, routing, separate, stacked
 from stoker.models.multimodal import text_only
 
 __all__ = ["build", "build_tower"]

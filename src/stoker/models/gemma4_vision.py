@@ -21,9 +21,11 @@ from stoker.graph.ops import (
     Scale,
     Weight,
 )
-from stoker.models import blocks, gemma, text_config
-from stoker.models.attention import attention_heads
-from stoker.models.blocks import norm, norm_eps
+from stoker.models import text_config
+from stoker.models.layers import common, gemma
+from stoker.models.layers.attention import attention_heads
+from stoker.models.layers.common import norm, norm_eps
+from stoker.models.layers.rope import rope_parameters
 from stoker.models.multimodal import (
     PATCH_ROPE,
     PATCH_X,
@@ -33,7 +35,6 @@ from stoker.models.multimodal import (
     either,
     tower_graph,
 )
-from stoker.models.rope import rope_parameters
 
 DEFAULTS = {
     "hidden_size": 768,
@@ -56,10 +57,10 @@ def build_tower(whole: Config) -> Tower:
     if "unified" in whole.text("model_type"):
         build, text = _embedder, text.with_defaults(use_bidirectional_attention="vision")
     tower = build(whole.section("vision_config").with_defaults(**DEFAULTS), text)
-    has_blocks = text.values.get("use_bidirectional_attention") == "vision"
+    is_bidirectional = text.values.get("use_bidirectional_attention") == "vision"
     return replace(
         tower,
-        bidirectional=(lambda layer: layer.window is not None) if has_blocks else None,
+        bidirectional=(lambda layer: layer.window is not None) if is_bidirectional else None,
         stand_in=text.count("pad_token_id", 0, minimum=0),
     )
 
@@ -73,8 +74,8 @@ def _transformer(config: Config, text: Config) -> Tower:
     stride = config.count("position_embedding_size", 10_240)
     table = (f"{_TOWER}.patch_embedder.position_embedding_table",)
     x = _positions(table, stride, width, stacked=True)
-    x = Add(x, blocks.linear(pixels, f"{_TOWER}.patch_embedder.input_proj", width))
-    for layer in blocks.layers(config):
+    x = Add(x, common.linear(pixels, f"{_TOWER}.patch_embedder.input_proj", width))
+    for layer in common.layers(config):
         x = _layer(x, f"{_TOWER}.encoder.layers.{layer}", cos_sin, config)
 
     x = Pool(x, "mean")
@@ -83,7 +84,7 @@ def _transformer(config: Config, text: Config) -> Tower:
         x = Scale(x, -1.0, Weight(f"{_TOWER}.std_scale", (width,)))
     else:
         x = Scale(x, width**0.5)
-    vectors = blocks.linear(Norm(x, None, norm_eps(config)), _PROJECTION, text.count("hidden_size"))
+    vectors = common.linear(Norm(x, None, norm_eps(config)), _PROJECTION, text.count("hidden_size"))
     rope = rope_parameters(config)
     if rope.text("rope_type") not in ("default", "axial"):
         raise rope.invalid("rope_type", "axial")
@@ -106,7 +107,7 @@ def _layer(x: Node, name: str, cos_sin: Node, config: Config) -> Node:
         return Clamp(x, Weight(f"{name}_min", (1,)), Weight(f"{name}_max", (1,)))
 
     def linear(x: Node, part: str, width: int) -> Node:
-        product = blocks.linear(clamp(x, f"{name}.{part}.input"), f"{name}.{part}.linear", width)
+        product = common.linear(clamp(x, f"{name}.{part}.input"), f"{name}.{part}.linear", width)
         return clamp(product, f"{name}.{part}.output")
 
     heads, normed = attention_heads(config), norm(x, f"{name}.input_layernorm", config)

@@ -16,8 +16,8 @@ from stoker.graph.ops import (
     Slice,
     Weight,
 )
-from stoker.models.attention import cache_scales
-from stoker.models.blocks import HARMLESS, activation, head, layers, linear
+from stoker.models.layers.attention import cache_scales
+from stoker.models.layers.common import HARMLESS, activation, head, layers, linear
 
 conv1d = partial(linear, bias=True, transposed=True)
 

@@ -2,9 +2,9 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Activation, Graph, Node, Route
-from stoker.models.attention import self_attention, sliding_windows
-from stoker.models.blocks import decoder, linear
-from stoker.models.experts import experts, routing, separate, stacked
+from stoker.models.layers.attention import self_attention, sliding_windows
+from stoker.models.layers.common import decoder, linear
+from stoker.models.layers.experts import experts, routing, separate, stacked
 
 DEFAULTS = {
     "max_position_embeddings": 131_072,

@@ -2,8 +2,9 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph, Pool
-from stoker.models import llama, siglip, text_config
-from stoker.models.blocks import linear
+from stoker.models import llama, text_config
+from stoker.models.layers import siglip
+from stoker.models.layers.common import linear
 from stoker.models.multimodal import Tower, text_only, tower_graph
 
 # Published configs leave out keys that have these values.

@@ -2,8 +2,8 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
-from stoker.models.attention import self_attention, sliding_windows
-from stoker.models.blocks import decoder, gated_mlp
+from stoker.models.layers.attention import self_attention, sliding_windows
+from stoker.models.layers.common import decoder, gated_mlp
 
 
 def build(config: Config) -> Graph:

@@ -2,9 +2,9 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph, Linear, Node, Route, Weight
-from stoker.models.attention import same_windows, self_attention
-from stoker.models.blocks import activation, decoder
-from stoker.models.experts import experts, routing, separate, stacked
+from stoker.models.layers.attention import same_windows, self_attention
+from stoker.models.layers.common import activation, decoder
+from stoker.models.layers.experts import experts, routing, separate, stacked
 
 DEFAULTS = {
     "max_position_embeddings": 131_072,

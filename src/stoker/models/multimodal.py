@@ -37,7 +37,9 @@ TEXT_IDS = "text_ids"  # what its other tables of embeddings take the token for
 
 @dataclass(frozen=True)
 class Tower:
-    """From one tile of a picture to the decoder's embeddings, one for each cell of patches.
+    """A vision encoder, and how it wants its pixels.
+
+    From one tile of a picture to the decoder's embeddings, one for each cell of patches.
 
     The graph's tokens are the patches, cell by cell, with the inputs that are named above.
     """
@@ -64,7 +66,10 @@ class Tower:
 
 
 def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
-    """`config` is the whole one, and `prefix` is where the family publishes its decoder."""
+    """A multimodal checkpoint's decoder, which passes over the other tensors.
+
+    `config` is the whole one, and `prefix` is where the family publishes its decoder.
+    """
     if not config.has("text_config"):
         return replace(graph, prefixes=PREFIXES)  # one cut from a multimodal model keeps its names
     audio = ("This model's audio tower is not loaded, so it takes no audio.",)
@@ -77,7 +82,7 @@ def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
 
 
 def build_tower(config: Config) -> Tower | None:
-    """For a config that `build_graph` has accepted."""
+    """The vision tower, if there is one, for a config that `build_graph` has accepted."""
     family = family_of(config)
     if not (hasattr(family, "build_tower") and config.has("text_config")):
         return None
@@ -86,7 +91,7 @@ def build_tower(config: Config) -> Tower | None:
 
 
 def with_tower(decoder: Graph, tower: Tower) -> Graph:
-    """The decoder, with the tower's rows in place of its own embeddings wherever they are given."""
+    """The decoder, with the inputs that `Tower.decoder_inputs` gives in place of embeddings."""
     table = next(node for node in decoder.nodes if isinstance(node, Embed))
     scaled = (node for node in decoder.nodes if isinstance(node, Scale) and node.x is table)
     embedding = next(scaled, table)

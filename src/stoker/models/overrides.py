@@ -9,7 +9,7 @@ from stoker.checkpoint.config import Config, merged
 from stoker.errors import StartError
 from stoker.graph.ops import Graph, Node
 from stoker.models import build_graph
-from stoker.models.rope import TRAINED_CONTEXT
+from stoker.models.layers.rope import TRAINED_CONTEXT
 
 Values = Mapping[str, Any]
 
@@ -23,7 +23,10 @@ NOT_IN_GRAPH = (
 
 
 def overridden(stored: Values, overrides: Values) -> dict[str, Any]:
-    """In a multimodal config, a key that the top does not have is the decoder's."""
+    """The config with `--hf-overrides` applied.
+
+    In a multimodal config, a key that the top does not have is the decoder's.
+    """
     if not isinstance(stored.get("text_config"), dict):
         return _with_rope(stored, overrides)
     nested = overrides.get("text_config", {})

@@ -11,7 +11,7 @@ from stoker.contracts.batch import HIDDEN_STATES, POOLED
 from stoker.graph.ops import Attention, Graph, Linear, Node, Pool
 from stoker.graph.select import select_outputs
 from stoker.models import family_of, text_config
-from stoker.models.blocks import linear
+from stoker.models.layers.common import linear
 
 Method = Literal["first", "last", "mean", "max"]
 
@@ -40,7 +40,10 @@ def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None)
 
 
 def needs_whole_spans(graph: Graph) -> bool:
-    """Otherwise its vector is the last token's, so a prompt may come in chunks, or from a cache."""
+    """Whether a prompt must run in one step.
+
+    Otherwise its vector is the last token's, so a prompt may come in chunks, or from a cache.
+    """
     return graph.whole_spans or any(isinstance(node, Pool) for node in graph.nodes)
 
 

@@ -2,9 +2,9 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph, Node, Route
-from stoker.models.attention import same_windows, self_attention
-from stoker.models.blocks import activation, decoder, gated_mlp, linear
-from stoker.models.experts import experts, routing, separate, stacked
+from stoker.models.layers.attention import same_windows, self_attention
+from stoker.models.layers.common import activation, decoder, gated_mlp, linear
+from stoker.models.layers.experts import experts, routing, separate, stacked
 
 DEFAULTS = {
     "max_position_embeddings": 32_768,

@@ -16,7 +16,7 @@ from stoker.config.server import ServerArgs, ServiceArgs
 from stoker.errors import EngineError, RequestError, StartError
 from stoker.llm.async_llm import ServedLLM
 from stoker.llm.input_processor import ProcessedRequest
-from stoker.llm.lora.store import with_adapter
+from stoker.llm.lora import with_adapter
 from stoker.llm.prompts import Prompt
 from stoker.sampling_params import RequestOutputKind, SamplingParams
 from stoker.server import footprint
@@ -29,7 +29,7 @@ from stoker.server.watchdog import Watchdog
 from stoker.text.parsers.reader import ReplyForm
 
 if TYPE_CHECKING:
-    from stoker.llm.lora.adapter import LoraAdapter
+    from stoker.loader.lora.adapter import LoraAdapter
 
 logger = logging.getLogger("stoker")
 
@@ -80,7 +80,7 @@ class Service:
         running = core.planned.limits.max_sequences * len(core.dispatcher.engine.engines)
         most = args.max_num_queued_reqs or running + args.max_queued_requests
         self.admission = Admission(most, args.max_queued_bytes)
-        on_cpu = core.args.device == "cpu" or not machine.has_card()
+        on_cpu = core.args.device == "cpu" or not machine.has_gpu()
         self.watchdog = Watchdog(args.watchdog_timeout, computes_here=on_cpu)
         self.patience = args.client_timeout
 

@@ -68,7 +68,10 @@ class Binding:
 def bind(
     graph: Graph, config: Config, tensors: Mapping[str, TensorInfo] | None, wanted: str | None
 ) -> Binding:
-    """Without `tensors`, go by the config alone. `wanted` is the user's `--quantization`."""
+    """Finds the tensors and the format of each weight, and lists all that does not fit.
+
+    Without `tensors`, go by the config alone. `wanted` is the user's `--quantization`.
+    """
     roles = matrix_roles(graph)
     try:
         declared = stored_format(config)
@@ -186,6 +189,8 @@ def _check_cache_scale(name: str, tensors: TensorSource) -> None:
 
 @dataclass(frozen=True)
 class StoredSource:
+    """The `WeightSource` of a checkpoint's tensors."""
+
     origins: Mapping[Weight, StoredWeight]
     tensors: TensorSource
 

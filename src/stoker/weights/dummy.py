@@ -1,6 +1,6 @@
 """Random weights in a model's real formats, for `--load-format dummy`.
 
-Drawing billions of values would take minutes. Each matrix is instead a view of a small pool of
+Generating billions of values would take minutes. Each matrix is instead a view of a small pool of
 random values, with overlapping rows, from an offset that no other matrix has.
 """
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.ops import Attention, Embed, Graph, Linear, Norm, Weight
-from stoker.weights.stored import locate
+from stoker.weights.stored import locate, within
 
 SPAN = 1 << 20  # the rows of a matrix start within this many values, or one apart
 # How much a matrix scales its input. Below 1, the token's own embedding stays the larger part of
@@ -30,6 +30,8 @@ RMS = {"e4m3": 1.6, "int8": 73.6}
 
 
 class DummySource:
+    """A `WeightSource` of random values, which are the same for the same seed."""
+
     def __init__(self, graph: Graph, forms: Mapping[Weight, Quantization], seed: int) -> None:
         self._forms, self._seed = forms, seed
         counts = [weight.experts or 1 for weight in graph.weights]
@@ -41,16 +43,8 @@ class DummySource:
         self._pools: dict[tuple[str, int], NDArray[Any]] = {}
 
     def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
-        weight, expert, window = locate(weight, expert)
-        whole = self._whole(weight, expert)
-        if isinstance(whole, Quantized):
-            form = self._forms[weight]
-            codes = window.of(whole.codes, 2 if form.codes == "4bit" else 1)
-            return window.with_groups(codes, whole, form)
-        is_vector = len(weight.shape) == 1
-        return Tensor(
-            whole.dtype, whole.array[window.rows] if is_vector else window.of(whole.array)
-        )
+        whole, expert, window = locate(weight, expert)
+        return within(window, self._whole(whole, expert), self._forms.get(whole))
 
     def release(self) -> None:
         """The pools are small enough to keep."""
@@ -78,7 +72,7 @@ class DummySource:
     def _view(self, kind: str, exponent: int, offset: int, rows: int, columns: int) -> NDArray[Any]:
         if (kind, exponent) not in self._pools:
             random = self._random(*kind.encode(), abs(exponent))
-            self._pools[kind, exponent] = _draw(random, kind, exponent, self._pool_size)
+            self._pools[kind, exponent] = _random_values(random, kind, exponent, self._pool_size)
         pool = self._pools[kind, exponent]
         strides = (max(SPAN // rows, 1) * pool.itemsize, pool.itemsize)
         return np.ndarray((rows, columns), pool.dtype, pool, offset * pool.itemsize, strides)
@@ -106,7 +100,9 @@ def _typical_sizes(graph: Graph) -> dict[Weight, float]:
     return {weight: size for weight, size in sizes.items() if weight}
 
 
-def _draw(random: np.random.Generator, kind: str, exponent: int, count: int) -> NDArray[Any]:
+def _random_values(
+    random: np.random.Generator, kind: str, exponent: int, count: int
+) -> NDArray[Any]:
     """Floats are near `2 ** exponent`. Their signs cancel any mean that the codes have."""
 
     def between(low: int, high: int) -> NDArray[np.uint8]:

@@ -16,6 +16,8 @@ NUMBER = re.compile(r"\.\d+\.")
 
 
 class Case(NamedTuple):
+    """One tensor's fault."""
+
     cause: object  # cases with equal causes share a sentence
     fact: str
     fix: str
@@ -24,6 +26,7 @@ class Case(NamedTuple):
 def mismatches(
     expected: Mapping[str, Part], tensors: Mapping[str, TensorInfo], unused: Collection[str]
 ) -> list[str]:
+    """The problems to report for tensors that are missing, misshapen or not used."""
     wrong = {name: part for name, part in expected.items() if not part.fits(tensors.get(name))}
     if not wrong and not unused:
         return []

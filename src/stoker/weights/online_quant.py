@@ -1,4 +1,4 @@
-"""What `--quantization` makes of a checkpoint that is not quantised."""
+"""Online quantisation: what `--quantization` makes of a checkpoint that is not quantised."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from stoker.graph.roles import Role
 
 @dataclass(frozen=True)
 class Policy:
+    """The formats that one value of `--quantization` gives to a model's matrices."""
+
     description: str
     layers: Quantization
     ends: Quantization | None = None  # the embeddings and the head

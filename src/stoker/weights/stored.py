@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.checkpoint.quantized import Quantized, Window
+from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource, transposed
 from stoker.errors import StartError
 from stoker.graph.ops import Share, Weight
 from stoker.weights.formats.scheme import (
     Headers,
-    Layout,
     Part,
     Scheme,
+    StoredLayout,
     UnusableMatrix,
     float_dtype,
 )
@@ -35,7 +35,10 @@ def spellings(weight: Weight, prefix: str) -> Iterator[Weight]:
 
 
 def part_name(weight: Weight, part: str) -> str:
-    """Stacked experts have no `.weight`, so `weight_scale` becomes `gate_up_proj_scale` there."""
+    """The name of the tensor that holds one part of a weight.
+
+    Stacked experts have no `.weight`, so `weight_scale` becomes `gate_up_proj_scale` there.
+    """
     if part.startswith("weight"):
         return weight.name + part.removeprefix("weight")
     return f"{weight.name.removesuffix('.weight')}.{part}"
@@ -51,9 +54,11 @@ def is_stacked(weight: Weight) -> bool:
 
 @dataclass(frozen=True)
 class StoredWeight:
+    """The tensors that a checkpoint has for one weight, plain or quantised."""
+
     weight: Weight  # the spelling that the checkpoint uses
     parts: Mapping[str, Part]  # of one expert
-    layout: Layout | None = None  # None, like the scheme, for plain floats
+    layout: StoredLayout | None = None  # None, like the scheme, for plain floats
     scheme: Scheme | None = None
 
     def names(self, part: str) -> list[str]:
@@ -102,6 +107,18 @@ def locate(weight: Weight, expert: int) -> tuple[Weight, int, Window]:
     outputs = range(share.first_output, share.first_output + weight.shape[0])
     inputs = range(share.first_input, share.first_input + weight.shape[-1])
     return share.whole, share.first_expert + expert, Window(outputs, inputs)
+
+
+def within(
+    window: Window, whole: Tensor | Quantized, form: Quantization | None
+) -> Tensor | Quantized:
+    """That part of a weight which is already in memory."""
+    if isinstance(whole, Quantized):
+        assert form is not None
+        codes = window.of(whole.codes, 2 if form.codes == "4bit" else 1)
+        return window.with_groups(codes, whole, form)
+    is_vector = whole.array.ndim == 1
+    return Tensor(whole.dtype, whole.array[window.rows] if is_vector else window.of(whole.array))
 
 
 def find(

@@ -22,6 +22,8 @@ class Tie(NamedTuple):
 
 
 def stored_tie(graph: Graph, tensors: Mapping[str, TensorInfo]) -> Tie:
+    """Which tensors a checkpoint has for the two ends of a tied matrix."""
+
     def tensor_of(weight: Weight) -> str | None:
         spellings = (each for at in graph.prefixes for each in stored.spellings(weight, at))
         names = (stored.part_name(each, part) for each in spellings for part in CODE_PARTS)

@@ -1,4 +1,4 @@
-"""From tensors that come one by one, in any order, to the weights that they make."""
+"""Weight updates: from tensors that come one by one, in any order, to a model's weights."""
 
 from __future__ import annotations
 
@@ -60,13 +60,15 @@ class _Way:
 
 
 class _Use(NamedTuple):
+    """The part of a weight that one tensor fills."""
+
     way: _Way
     part: str
     expert: int | None  # None for all that the weight has
 
 
-class Catalogue:
-    """Every name that a model's tensors may have. That covers a trainer's own spellings."""
+class TensorIndex:
+    """The weights that each tensor's name may stand for, in a trainer's own spellings too."""
 
     def __init__(self, bindings: Sequence[Binding]) -> None:
         self.usual: dict[Weight, _Way] = {}
@@ -136,11 +138,14 @@ class _Held:
         self.tensors.clear()
 
 
-class Intake:
-    """One update. It holds only the parts of a quantised matrix that wait for the others."""
+class WeightUpdate:
+    """One update of all the weights, which turns tensors into `WeightValues` as they come.
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
+    It holds only the parts of a quantised matrix that wait for the others.
+    """
+
+    def __init__(self, index: TensorIndex) -> None:
+        self._index = index
         self._names: set[str] = set()
         self._waiting: defaultdict[tuple[_Way, int | None], _Held] = defaultdict(_Held)
         self._done: defaultdict[Weight, set[int]] = defaultdict(set)
@@ -150,7 +155,7 @@ class Intake:
         """What this tensor completes. Given no values, it only checks."""
         tensor = given if isinstance(given, Tensor) else None
         info = TensorInfo(given.dtype, given.array.shape) if isinstance(given, Tensor) else given
-        uses = self._catalogue.uses(name)
+        uses = self._index.uses(name)
         if name in self._names:
             raise RequestError(f"{name} came twice in one update.")
         self._names.add(name)
@@ -161,7 +166,7 @@ class Intake:
         for way, part, expert in needed:
             weight, origin = way.weight, way.origin
             way.check(name, part, info)
-            if weight == self._catalogue.tied and self._is_second_end(name, tensor):
+            if weight == self._index.tied and self._is_second_end(name, tensor):
                 continue
             held = self._waiting[way, expert]
             held.parts.add(part)
@@ -198,7 +203,7 @@ class Intake:
         """Those that have a default and did not come. Raises if any other is missing."""
         values: _Values = {}
         missing = []
-        for weight, way in self._catalogue.usual.items():
+        for weight, way in self._index.usual.items():
             done = self._done[weight]
             lacking = [expert for expert in range(weight.experts or 1) if expert not in done]
             if weight.default is None:

@@ -12,11 +12,11 @@ from stoker.graph.lora import is_adapter_route
 from stoker.graph.ops import Graph, Linear, Weight
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
-from stoker.weights.stored import locate
+from stoker.weights.stored import locate, within
 
 
 def adapter_weights(graph: Graph) -> set[Weight]:
-    """Those whose experts are the slots of adapters. They are not loaded, but written later."""
+    """The weights whose experts are LoRA slots. They are not loaded, but written later."""
     return {
         weight
         for node in graph.nodes
@@ -27,7 +27,7 @@ def adapter_weights(graph: Graph) -> set[Weight]:
 
 @dataclass(frozen=True)
 class Writes:
-    """A `WeightSource` for `targets` alone, which are one job's own weights and experts."""
+    """A `WeightSource` for `targets` alone, which are one rank's own weights and experts."""
 
     targets: list[tuple[Weight, int]]
     values: WeightValues
@@ -36,28 +36,22 @@ class Writes:
     def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
         whole, expert, window = locate(weight, expert)
         found = self.values[whole, expert]
-        if isinstance(found, Quantized):
-            form = self.forms[weight]
-            codes = window.of(found.codes, 2 if form.codes == "4bit" else 1)
-            return window.with_groups(codes, found, form)
-        if found.array.shape != whole.shape:  # kernels read as much as the weight's shape says
+        # Kernels read as much as the weight's shape says.
+        if isinstance(found, Tensor) and found.array.shape != whole.shape:
             raise ValueError(f"{whole.name} is {whole.shape}, not {found.array.shape}")
-        is_vector = len(weight.shape) == 1
-        return Tensor(
-            found.dtype, found.array[window.rows] if is_vector else window.of(found.array)
-        )
+        return within(window, found, self.forms.get(weight))
 
     def release(self) -> None:
         """The values are their giver's."""
 
 
 class Shares:
-    """What one job holds of the whole model's weights."""
+    """What one rank holds of the whole model's weights."""
 
-    def __init__(self, job: ModelSpec) -> None:
-        self._forms = job.quantizations
+    def __init__(self, spec: ModelSpec) -> None:
+        self._forms = spec.quantizations
         self._own: defaultdict[Weight, list[Weight]] = defaultdict(list)
-        for weight in job.graph.weights:
+        for weight in spec.graph.weights:
             self._own[weight.share.whole if weight.share else weight].append(weight)
 
     def of(self, values: WeightValues) -> Writes:

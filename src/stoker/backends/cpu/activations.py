@@ -15,12 +15,16 @@ from stoker.graph.ops import Node
 
 
 class Height(NamedTuple):
+    """How many rows a node has in a step."""
+
     per_output: bool = False  # rows for each output of a step, not for each token
     repeat: int = 1  # how many for each
 
 
 @dataclass
 class Buffer:
+    """Memory for the rows of one node, or of several side by side."""
+
     address: int
     stride: int
     height: Height
@@ -28,6 +32,8 @@ class Buffer:
 
 
 class Activations:
+    """The plan of the activations' memory, made while the ops are lowered in order."""
+
     def __init__(self, address: int, limits: StepLimits, reads: Iterable[Node]) -> None:
         self.arena = Arena(address)
         self._limits, self._reads = limits, Counter(reads)

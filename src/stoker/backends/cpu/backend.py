@@ -16,10 +16,12 @@ log = logging.getLogger("stoker")
 
 
 class CpuBackend:
+    """The `Backend` of the C++ kernels."""
+
     # Prompts reach full speed well below this, and streams wait while a step runs.
     step_tokens = 512
     async_scheduling = False
-    cards = 0
+    num_gpus = 0
     device = "cpu"
 
     def __init__(self, isa: str, dtype: str, threads: int | None, strict: bool = False) -> None:
@@ -38,8 +40,8 @@ class CpuBackend:
     def memory(self) -> machine.Memory:
         return machine.memory()
 
-    def compile(self, job: ModelSpec) -> Executable:
-        return CpuExecutable(job, self.kernels, self.threads)
+    def compile(self, spec: ModelSpec) -> Executable:
+        return CpuExecutable(spec, self.kernels, self.threads)
 
 
 def _working_instruction_set(isa: str, dtype: str, strict: bool) -> str:

@@ -19,6 +19,8 @@ SECONDS_EACH = 0.8
 
 
 class Ceilings(NamedTuple):
+    """The machine's memory bandwidth and rate of arithmetic."""
+
     bytes_per_second: float
     flops_per_second: float
 
@@ -26,10 +28,7 @@ class Ceilings(NamedTuple):
 def measure_ceilings(
     isa: str, dtype: str, threads: int | None, pick: Callable[[list[float]], float] = min
 ) -> Ceilings:
-    """With the threads and the multiply instruction that a model of this dtype would use.
-
-    `pick` chooses among the times of many short runs.
-    """
+    """Measures both with the threads and the instruction that a model of this dtype would use."""
     backend = CpuBackend(isa, dtype, threads)
     thread_pool = ThreadPool(backend.kernels, backend.threads)
     results, flops = (ctypes.c_float * backend.threads)(), ctypes.c_int64()

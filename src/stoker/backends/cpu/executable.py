@@ -17,7 +17,7 @@ from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.resident import Resident
-from stoker.backends.cpu.runner import CpuRunner, Piece, Ports
+from stoker.backends.cpu.runner import CpuRunner, Ports, Segment
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.contracts.cache import PAGE_TOKENS
@@ -30,20 +30,22 @@ from stoker.weights.writes import adapter_weights
 
 
 class CpuExecutable:
-    def __init__(self, job: ModelSpec, kernels: Kernels, threads: int) -> None:
-        self._job, self._kernels, self._threads = job, kernels, threads
-        self._steps = fuse_linears(job.graph, job.quantizations, adapters=True)
-        self.pages = _lay_out_pages(job)
+    """The `Executable` of the C++ kernels. It lowers the graph to measure it, and again to load."""
+
+    def __init__(self, spec: ModelSpec, kernels: Kernels, threads: int) -> None:
+        self._spec, self._kernels, self._threads = spec, kernels, threads
+        self._nodes = fuse_linears(spec.graph, spec.quantizations, adapters=True)
+        self.pages = _lay_out_pages(spec)
 
         measured = self._lower(Addresses())
         self._weights = measured.weights
         program = new_program([*measured.ops, *self._sampling(measured)])
-        limits = job.limits
+        limits = spec.limits
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
         self.weight_bytes = measured.weights.arena.size
         compresses = any(each.compression for each in measured.weights.matrices.values())
-        self.plain_bits = 12 if compresses else BITS[job.dtype]
+        self.plain_bits = 12 if compresses else BITS[spec.dtype]
         self.workspace_bytes: int = (
             self._activation_bytes + self._scratch.shared + threads * self._scratch.each
         )
@@ -66,44 +68,46 @@ class CpuExecutable:
         sampling = self._sampling(lowered)
         ops = [*lowered.ops, *sampling]
 
-        def native(ops: list[Any]) -> Piece:
+        def native(ops: list[Any]) -> Segment:
             program = new_program(ops)
             program.scratch = workspace.address + self._activation_bytes
             program.scratch_bytes = self._scratch
             return partial(thread_pool.run, program)
 
-        pieces: list[Piece] = []
+        segments: list[Segment] = []
         if link is None:
-            pieces.append(native(ops))
+            segments.append(native(ops))
         elif isinstance(link, Mailboxes):
             for op in filter(_is_exchange, ops):
                 link.connect(op)
             regions.append(link.region)
-            pieces.append(native(ops))
+            segments.append(native(ops))
         else:
             for stops, group in groupby(ops, _is_exchange):
                 run = list(group)
-                pieces += [Stop(op, link, workspace).run for op in run] if stops else [native(run)]
+                segments += (
+                    [Stop(op, link, workspace).run for op in run] if stops else [native(run)]
+                )
         outputs = {}
-        for name, node in self._job.graph.returned.items():
+        for name, node in self._spec.graph.returned.items():
             rows = lowered.activations.rows(node)
-            shape = self._job.limits.max_outputs, rows.width
+            shape = self._spec.limits.max_outputs, rows.width
             values = workspace.view(rows.data, np.float32)
             outputs[name] = np.ndarray(shape, np.float32, values, 0, (4 * rows.stride, 4))
-        ports = Ports(self._job.graph.inputs, outputs, next(iter(sampling), None))
-        resident = Resident(self._job, lowered.weights, weights, [workspace, pool], thread_pool)
-        return CpuRunner(thread_pool, pieces, ports, regions, resident)
+        ports = Ports(self._spec.graph.inputs, outputs, next(iter(sampling), None))
+        resident = Resident(self._spec, lowered.weights, weights, [workspace, pool], thread_pool)
+        return CpuRunner(thread_pool, segments, ports, regions, resident)
 
     def _sampling(self, lowered: Lowering) -> list[Any]:
         """The op that ends a step, if the graph has logits to sample from."""
-        if (logits := self._job.graph.logits) is None:
+        if (logits := self._spec.graph.logits) is None:
             return []
-        mode = self._job.logprobs_mode
+        mode = self._spec.logprobs_mode
         reports = mode.startswith("processed"), mode.endswith("logits")
         return [abi.SampleOp(lowered.activations.rows(logits), *reports)]
 
     def _lower(self, at: Addresses) -> Lowering:
-        return Lowering(self._job, self._steps, self.pages, at, self._kernels.compresses)
+        return Lowering(self._spec, self._nodes, self.pages, at, self._kernels.compresses)
 
     def _packed_weights(
         self,
@@ -114,7 +118,7 @@ class CpuExecutable:
     ) -> Region:
         def pack(region: Region) -> None:
             weights = self._lower(Addresses(region.address)).weights
-            fill(weights, region, source, thread_pool, progress, adapter_weights(self._job.graph))
+            fill(weights, region, source, thread_pool, progress, adapter_weights(self._spec.graph))
 
         if cache:
             # Rounding may differ from one build or instruction set to another.
@@ -129,9 +133,9 @@ def _is_exchange(op: Any) -> bool:
     return isinstance(op, abi.ExchangeOp)
 
 
-def _lay_out_pages(job: ModelSpec) -> PageLayout:
-    size = PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
-    pages = lay_out_pages(job.graph, lambda layer: size * layer.cached_values(STRIP))
+def _lay_out_pages(spec: ModelSpec) -> PageLayout:
+    size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
+    pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values(STRIP))
     # Attention reads the same part of one page after another. Pages are often a large power of
     # two apart, which would put all those parts into the same few cache sets.
     skew = CACHE_LINE * (pages.page_bytes // (256 * CACHE_LINE) | 1)

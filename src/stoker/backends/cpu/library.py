@@ -64,7 +64,7 @@ def _open() -> ctypes.CDLL:
 
 
 def supported_instruction_sets() -> list[str]:
-    """Fastest first."""
+    """The instruction sets that this processor has kernels for, fastest first."""
     return [name for name in INSTRUCTION_SETS if _open().stoker_kernels(name.encode())]
 
 

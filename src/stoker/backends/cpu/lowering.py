@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from stoker.backends.cpu import abi, exchanges
 from stoker.backends.cpu.activations import Activations, Height
 from stoker.backends.cpu.library import ELEMENTS
-from stoker.backends.cpu.weights import PANEL, STRIP, PackedMatrix, Weights, count_strips
+from stoker.backends.cpu.weights import PANEL, STRIP, PackedMatrix, PackedWeights, count_strips
 from stoker.errors import StartError
 from stoker.graph import ops
 from stoker.graph.cache_layout import PageLayout
@@ -20,90 +20,94 @@ from stoker.weights.writes import adapter_weights
 
 MAX_HEAD_SIZE = 512
 
-Step = ops.Node | FusedLinear
+FusedNode = ops.Node | FusedLinear
 
 
 class Addresses(NamedTuple):
+    """Where the three regions of memory start. Zeros will do to measure them."""
+
     weights: int = 0
     activations: int = 0
     cache: int = 0
 
 
 class Lowering:
+    """A graph's native ops, with the places of its weights and activations."""
+
     def __init__(
         self,
-        job: ModelSpec,
-        steps: Sequence[Step],
+        spec: ModelSpec,
+        nodes: Sequence[FusedNode],
         pages: PageLayout,
         at: Addresses,
         compress: bool,
     ) -> None:
-        slots = adapter_weights(job.graph)
-        self.weights = Weights(at.weights, job.dtype, job.quantizations, compress, slots)
-        reads = [x for step in steps for x in _rows_read_by(step)]
-        reads += job.graph.outputs.values()  # after the last op, so their buffers are never reused
-        self.activations = Activations(at.activations, job.limits, reads)
-        self._job, self._pages, self._cache = job, pages, at.cache
+        slots = adapter_weights(spec.graph)
+        self.weights = PackedWeights(at.weights, spec.dtype, spec.quantizations, compress, slots)
+        reads = [x for node in nodes for x in _rows_read_by(node)]
+        reads += spec.graph.outputs.values()  # after the last op, so their buffers are never reused
+        self.activations = Activations(at.activations, spec.limits, reads)
+        self._spec, self._pages, self._cache = spec, pages, at.cache
         self._rows = self.activations.rows
-        self._input_numbers = {name: number for number, name in enumerate(job.graph.inputs)}
+        self._input_numbers = {name: number for number, name in enumerate(spec.graph.inputs)}
         self._routings: dict[ops.Route | None, Any] = {None: abi.Routing(k=1)}
 
         self.ops = []
-        for step in steps:
-            if isinstance(step, ops.Slice):
-                self.activations.house_within(step, step.x, step.start)
+        for node in nodes:
+            if isinstance(node, ops.Slice):
+                self.activations.house_within(node, node.x, node.start)
             else:
-                self.ops.append(self._lower(step))
-            for x in _rows_read_by(step):  # only now, so that no op writes over its own input
+                self.ops.append(self._lower(node))
+            for x in _rows_read_by(node):  # only now, so that no op writes over its own input
                 self.activations.finish_reading(x)
 
-    def _lower(self, step: Step) -> Any:
+    def _lower(self, node: FusedNode) -> Any:
         new_rows, vector = self.activations.new_rows, self.weights.vector
-        match step:
+        match node:
             case FusedLinear():
-                return self._linear(step)
+                return self._linear(node)
             case ops.Attention():
-                return self._attention(step)
+                return self._attention(node)
             case ops.Embed():
-                return self._embed(step)
+                return self._embed(node)
             case ops.Input():
-                number = self._input_numbers[step.name]
-                return abi.InputOp(number, self._rows(step.otherwise), new_rows(step, Height()))
+                number = self._input_numbers[node.name]
+                return abi.InputOp(number, self._rows(node.otherwise), new_rows(node, Height()))
             case ops.AdapterSlot():
-                return abi.AdapterSlotOp(new_rows(step, Height()))
+                return abi.AdapterSlotOp(new_rows(node, Height()))
             case ops.Exchange():
-                return self._exchange(step)
+                return self._exchange(node)
             case ops.Route():
-                return self._route(step)
+                return self._route(node)
             case ops.Combine():
-                out = new_rows(step, self.activations.height(step.x)._replace(repeat=1))
-                return abi.CombineOp(self._rows(step.x), self._routings[step.route], out)
+                out = new_rows(node, self.activations.height(node.x)._replace(repeat=1))
+                return abi.CombineOp(self._rows(node.x), self._routings[node.route], out)
             case ops.RopeTable():
-                frequencies = self.weights.constant(step.frequencies)
-                positions, out = self._integers(step.positions), new_rows(step, Height())
-                return abi.RopeTableOp(positions, frequencies, step.magnitude, out)
+                frequencies = self.weights.constant(node.frequencies)
+                positions, out = self._integers(node.positions), new_rows(node, Height())
+                return abi.RopeTableOp(positions, frequencies, node.magnitude, out)
             case ops.Select():
-                return abi.SelectOp(self._rows(step.x), new_rows(step, Height(per_output=True)))
+                return abi.SelectOp(self._rows(node.x), new_rows(node, Height(per_output=True)))
             case ops.Pool():
-                out = new_rows(step, Height(per_output=True))
-                return abi.PoolOp(self._rows(step.x), abi.POOL_KIND[step.kind], out)
+                out = new_rows(node, Height(per_output=True))
+                return abi.PoolOp(self._rows(node.x), abi.POOL_KIND[node.kind], out)
             case ops.Norm():
-                return self._map(step, step.x, norm=self._norm(step))
+                return self._map(node, node.x, norm=self._norm(node))
             case ops.Activate():
-                return self._map(step, step.x, activation=_activation(step.activation))
+                return self._map(node, node.x, activation=_activation(node.activation))
             case ops.Glu():
-                activation = _activation(step.activation)
-                return self._map(step, step.gate, activation=activation, up=self._rows(step.up))
+                activation = _activation(node.activation)
+                return self._map(node, node.gate, activation=activation, up=self._rows(node.up))
             case ops.Add():
-                return self._map(step, step.left, addend=self._rows(step.right))
+                return self._map(node, node.left, addend=self._rows(node.right))
             case ops.Scale():
-                factors, bias = vector(step.weight, step.width), vector(step.bias, step.width)
-                return self._map(step, step.x, factor=step.factor, factors=factors, bias=bias)
+                factors, bias = vector(node.weight, node.width), vector(node.bias, node.width)
+                return self._map(node, node.x, factor=node.factor, factors=factors, bias=bias)
             case ops.Clamp():
-                return self._map(step, step.x, low=vector(step.low), high=vector(step.high))
+                return self._map(node, node.x, low=vector(node.low), high=vector(node.high))
             case ops.SoftCap():
-                return self._map(step, step.x, cap=step.cap)
-        raise StartError(f"The CPU backend has no kernel for {type(step).__name__}.")
+                return self._map(node, node.x, cap=node.cap)
+        raise StartError(f"The CPU backend has no kernel for {type(node).__name__}.")
 
     def _map(self, node: ops.Node, x: ops.Node, factor: float = 1.0, **parts: Any) -> Any:
         out = self.activations.new_rows(node, self.activations.height(x))
@@ -115,7 +119,7 @@ class Lowering:
 
     def _embed(self, node: ops.Embed) -> Any:
         ids = node.held or range(node.table.shape[0])
-        if node.ids == ops.POSITIONS and self._job.limits.max_context > ids.stop:
+        if node.ids == ops.POSITIONS and self._spec.limits.max_context > ids.stop:
             raise StartError(
                 f"This model has embeddings for {ids.stop} positions: lower --max-model-len."
             )
@@ -146,29 +150,29 @@ class Lowering:
         scales = self.weights.vector(node.expert_scale)
         return abi.RouteOp(self._rows(node.logits), node.renormalise, scales, routing)
 
-    def _linear(self, step: FusedLinear) -> Any:
-        packed = self.weights.matrix([linear.weight for linear in step.linears], step.gated)
-        route, height = step.linears[0].route, self.activations.height(step.x)
+    def _linear(self, node: FusedLinear) -> Any:
+        packed = self.weights.matrix([linear.weight for linear in node.linears], node.gated)
+        route, height = node.linears[0].route, self.activations.height(node.x)
         buffer = self.activations.buffer(
-            packed.matrix.num_panels * (STRIP if step.gated else PANEL),
+            packed.matrix.num_panels * (STRIP if node.gated else PANEL),
             height._replace(repeat=route.k) if route else height,
         )
-        for result, part in zip(step.results, packed.parts, strict=False):
+        for result, part in zip(node.results, packed.parts, strict=False):
             self.activations.house(result, buffer, part.first_strip * STRIP)
         op = abi.LinearOp(
-            x=self._rows(step.x),
-            norm=self._norm(step.norm) if step.norm else abi.Norm(),
+            x=self._rows(node.x),
+            norm=self._norm(node.norm) if node.norm else abi.Norm(),
             matrix=packed.matrix,
-            exact=self._job.dtype == "float32",
+            exact=self._spec.dtype == "float32",
             routing=self._routings[route],
-            bias=self.weights.bias(packed, [linear.bias for linear in step.linears]),
-            activation=_activation(step.activation),
-            gated=step.gated,
-            residual=self._rows(step.residual),
-            out=self._rows(step.results[0]),
+            bias=self.weights.bias(packed, [linear.bias for linear in node.linears]),
+            activation=_activation(node.activation),
+            gated=node.gated,
+            residual=self._rows(node.residual),
+            out=self._rows(node.results[0]),
         )
-        if any(step.terms):
-            op.adapters = op.owned = self._adapters(step.terms, packed)
+        if any(node.terms):
+            op.adapters = op.owned = self._adapters(node.terms, packed)
         return op
 
     def _adapters(self, terms: Sequence[Term | None], packed: PackedMatrix) -> Any:
@@ -206,7 +210,7 @@ class Lowering:
             return abi.Norm(kind, self.weights.vector(weight), 0, node.eps)
 
         group, offset = self._pages.locations[node.owner]
-        scaled = CACHE_BYTES[self._job.cache_dtype] == 1
+        scaled = CACHE_BYTES[self._spec.cache_dtype] == 1
         return abi.AttentionOp(
             queries=self._rows(node.queries),
             keys=self._rows(node.keys),
@@ -225,7 +229,7 @@ class Lowering:
             group=group,
             cache=self._cache + offset,
             page_stride=self._pages.page_bytes,
-            cache_element=ELEMENTS[self._job.cache_dtype],
+            cache_element=ELEMENTS[self._spec.cache_dtype],
             key_scale=self.weights.vector(node.owner.key_scale) if scaled else 0,
             value_scale=self.weights.vector(node.owner.value_scale) if scaled else 0,
             bidirectional=node.bidirectional,
@@ -237,10 +241,10 @@ class Lowering:
         return abi.Norm(kind, vector(node.weight), vector(node.bias), node.eps)
 
 
-def _rows_read_by(step: Step) -> list[ops.Node]:
+def _rows_read_by(node: FusedNode) -> list[ops.Node]:
     """Routes and borrowed caches are inputs too, but they are not rows."""
-    borrowed = step.borrows if isinstance(step, ops.Attention) else None
-    return [x for x in step.inputs if not isinstance(x, ops.Route) and x is not borrowed]
+    borrowed = node.borrows if isinstance(node, ops.Attention) else None
+    return [x for x in node.inputs if not isinstance(x, ops.Route) and x is not borrowed]
 
 
 def _activation(activation: ops.Activation | None) -> Any:

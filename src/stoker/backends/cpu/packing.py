@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import ELEMENTS, ThreadPool, new_program
 from stoker.backends.cpu.memory import Region
-from stoker.backends.cpu.weights import STRIP, Recipe, Weights
+from stoker.backends.cpu.weights import STRIP, PackedWeights, Recipe
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.ops import Weight
 from stoker.weights.source import Progress, WeightSource
@@ -20,13 +20,14 @@ BATCH_BYTES = 128 << 20  # packed by one native call, and mapped from the checkp
 
 
 def fill(
-    weights: Weights,
+    weights: PackedWeights,
     region: Region,
     source: WeightSource,
     thread_pool: ThreadPool,
     progress: Progress,
     slots: Container[Weight],  # of adapters, which are written later
 ) -> None:
+    """Reads all the weights from `source`, and packs them into `region`."""
     write_constants(weights, region)
 
     # Few native calls, so that a thread that is busy importing seldom holds this up.
@@ -49,7 +50,7 @@ def fill(
     source.release()
 
 
-def write_constants(weights: Weights, region: Region) -> None:
+def write_constants(weights: PackedWeights, region: Region) -> None:
     for constants, address in weights.constants.items():
         region.view(address, np.float32)[: len(constants)] = constants
 
@@ -67,8 +68,9 @@ def _each_expert(recipes: list[Recipe]) -> Iterator[tuple[Recipe, int]]:
 
 
 def pack_op(
-    weights: Weights, region: Region, source: WeightSource, recipe: Recipe, expert: int
+    weights: PackedWeights, region: Region, source: WeightSource, recipe: Recipe, expert: int
 ) -> Any:
+    """The native op that packs one matrix of one expert."""
     stored, matrix = source.read(recipe.weight, expert), recipe.destination
     form = weights.quantizations.get(recipe.weight)
     op = abi.PackOp(

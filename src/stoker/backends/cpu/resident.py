@@ -9,7 +9,7 @@ from functools import cached_property
 from stoker.backends.cpu import packing
 from stoker.backends.cpu.library import ThreadPool
 from stoker.backends.cpu.memory import Region
-from stoker.backends.cpu.weights import PackedMatrix, Recipe, Weights
+from stoker.backends.cpu.weights import PackedMatrix, PackedWeights, Recipe
 from stoker.contracts.runner import Tag
 from stoker.graph.ops import Weight
 from stoker.graph.spec import ModelSpec
@@ -18,17 +18,20 @@ from stoker.weights.writes import Shares
 
 
 class Resident:
-    """Compressing moves a matrix's panels, so it waits until every part has been written."""
+    """A loaded model's weights and working memory, for sleep and updates.
+
+    Compressing moves a matrix's panels, so it waits until every part has been written.
+    """
 
     def __init__(
         self,
-        job: ModelSpec,
-        weights: Weights,
+        spec: ModelSpec,
+        weights: PackedWeights,
         packed: Region,
         working: Sequence[Region],
         thread_pool: ThreadPool,
     ) -> None:
-        self._job, self._weights, self._thread_pool = job, weights, thread_pool
+        self._spec, self._weights, self._thread_pool = spec, weights, thread_pool
         self._packed, self._working = packed, working
         self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
         self._is_blank = False
@@ -76,7 +79,7 @@ class Resident:
 
     @cached_property
     def _shares(self) -> Shares:
-        return Shares(self._job)
+        return Shares(self._spec)
 
     @cached_property
     def _places(self) -> defaultdict[Weight, list[tuple[Recipe, PackedMatrix | None]]]:

@@ -19,7 +19,7 @@ from stoker.contracts.batch import NO_TOKEN, Batch, Sample, Sampling, TokenLogpr
 from stoker.contracts.runner import Tag
 from stoker.weights.source import WeightValues
 
-Piece = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
+Segment = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
 
 
 def _address(values: array[Any]) -> int:
@@ -105,14 +105,14 @@ class CpuRunner:
     def __init__(
         self,
         thread_pool: ThreadPool,
-        pieces: Sequence[Piece],
+        segments: Sequence[Segment],
         ports: Ports,
         regions: Sequence[Region],
         resident: Resident,
     ) -> None:
-        self._thread_pool, self._pieces, self._regions, self._resident = (
+        self._thread_pool, self._segments, self._regions, self._resident = (
             thread_pool,
-            pieces,
+            segments,
             regions,
             resident,
         )
@@ -175,8 +175,8 @@ class CpuRunner:
             inputs=0 if inputs is None else inputs.ctypes.data,
         )
         self._resident.check()  # before, so as not to read beyond a cut
-        for piece in self._pieces:
-            piece(step)
+        for segment in self._segments:
+            segment(step)
         self._resident.check()
 
         samples = [] if op is None else _read_samples(sampled, wanted, top_ids, top_logprobs)
@@ -201,4 +201,4 @@ class CpuRunner:
     def close(self) -> None:
         self._thread_pool.close()
         vars(self).pop("_resident", None)
-        self._pieces, self._regions, self._outputs = (), (), {}
+        self._segments, self._regions, self._outputs = (), (), {}

@@ -32,6 +32,8 @@ TOLERANCE = 0.1  # rounding moves a logprob by about 0.01, and a wrong kernel by
 
 
 class ToyWeights:
+    """A `WeightSource` for the toy model."""
+
     def read(self, weight: Weight, expert: int = 0) -> Tensor:
         name = weight.name
         shape = (WIDTH,) if name == "norm" else (WIDTH, WIDTH)
@@ -63,8 +65,8 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
         up: Quantization("4bit", 32, table=LEVELS),
         down: Quantization("int8", 32),
     }
-    job = ModelSpec(graph, dtype, limits, quantizations=forms)
-    runner = CpuExecutable(job, kernels, threads=1).load(ToyWeights(), 2, lambda count: None)
+    spec = ModelSpec(graph, dtype, limits, quantizations=forms)
+    runner = CpuExecutable(spec, kernels, threads=1).load(ToyWeights(), 2, lambda count: None)
     tokens, pages = array("i", range(TOKENS + 1)), array("i", [1, 0])
     runner.submit([Span(tokens, len(tokens), 0, TOKENS, 0, [pages], Sampling(prompt_logprobs=0))])
     samples = runner.collect()

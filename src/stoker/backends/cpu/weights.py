@@ -21,7 +21,9 @@ BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "e4m3": 8, "int8": 8, "4bi
 
 @dataclass(frozen=True)
 class Recipe:
-    """Strip `i` of a weight, 16 of its outputs, becomes strip `first_strip + i * strip_step`.
+    """Where one weight goes in the packed memory.
+
+    Strip `i` of a weight, 16 of its outputs, becomes strip `first_strip + i * strip_step`.
 
     Each further expert's strips come `expert_strips` later.
     """
@@ -36,13 +38,18 @@ class Recipe:
 
 @dataclass(frozen=True, eq=False)
 class PackedMatrix:
+    """One or more weights as a single matrix in the kernels' layout."""
+
     matrix: Any
     parts: list[Recipe]
     compression: Any  # a `CompressOp`, if it wants one
 
 
-class Weights:
-    """Gives out addresses at once, and keeps the recipes that fill them later."""
+class PackedWeights:
+    """The plan of the weights' memory.
+
+    Gives out addresses at once, and keeps the recipes that fill them later.
+    """
 
     def __init__(
         self,

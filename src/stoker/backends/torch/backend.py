@@ -12,12 +12,12 @@ from stoker import machine
 from stoker.backends.base import Link
 from stoker.backends.torch import program
 from stoker.backends.torch.binder import Binder
-from stoker.backends.torch.cuda_graphs import Graphs, bucket_sizes
+from stoker.backends.torch.cuda_graphs import CudaGraphs, bucket_sizes
 from stoker.backends.torch.extras import ExtraBuffer
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import InputBuffer
 from stoker.backends.torch.kernel_set import KernelSet
-from stoker.backends.torch.residency import Resident
+from stoker.backends.torch.resident import Resident
 from stoker.backends.torch.runner import Hidden, TorchRunner
 from stoker.backends.torch.triton import MODULES
 from stoker.backends.torch.weights import DeviceWeights, weight_bytes
@@ -30,7 +30,7 @@ from stoker.graph.cache_layout import lay_out_pages
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.source import Progress, WeightSource
 
-LARGE_CARD_BYTES = 60 << 30
+LARGE_GPU_BYTES = 60 << 30
 LOGIT_BYTES = 16  # as they come, and in float32 under a soft cap and twice in the sampler
 SCRATCH_BYTES = 512 << 20  # for the chunks of logprobs and plain ops, split attention, and cuBLAS
 GRAPH_POOL_FACTOR = 4  # small graphs are often captured first, and large ones cannot reuse theirs
@@ -58,17 +58,17 @@ class TorchBackend:
     ) -> None:
         self.threads = threads  # that load the weights
         self.hardware, self.kernels, self.buckets = hardware, kernels, buckets
-        self.device, self.cards = hardware.device, hardware.cards
+        self.device, self.num_gpus = hardware.device, hardware.num_gpus
         self.async_scheduling = async_scheduling
         self.step_tokens = 512
-        if self.cards:
-            self.step_tokens = 8192 if self.memory().total >= LARGE_CARD_BYTES else 2048
+        if self.num_gpus:
+            self.step_tokens = 8192 if self.memory().total >= LARGE_GPU_BYTES else 2048
         source = f"plain PyTorch {torch.__version__}"
         if kernels.plain < MODULES.keys():
             source = "batch-invariant Triton kernels" if kernels.invariant else "Triton kernels"
             if kernels.plain:
                 source += f" (but for {', '.join(sorted(kernels.plain))})"
-        graphs = f", with{'out' * (not kernels.can_capture)} CUDA graphs" if self.cards else ""
+        graphs = f", with{'out' * (not kernels.can_capture)} CUDA graphs" if self.num_gpus else ""
         self.description = f"{source} on {hardware.name}{graphs}"
         if hardware.threads:
             self.description += f", {hardware.threads} threads"
@@ -76,35 +76,35 @@ class TorchBackend:
     def memory(self) -> machine.Memory:
         return self.hardware.memory()
 
-    def compile(self, job: ModelSpec) -> TorchExecutable:
-        codes = {form.codes for form in job.quantizations.values()}
-        if self.device.type == "mps" and ("e4m3" in codes or job.cache_dtype not in FLOAT_BYTES):
+    def compile(self, spec: ModelSpec) -> TorchExecutable:
+        codes = {form.codes for form in spec.quantizations.values()}
+        if self.device.type == "mps" and ("e4m3" in codes or spec.cache_dtype not in FLOAT_BYTES):
             raise StartError("PyTorch has no fp8 on Apple's GPU: use --device cpu.")
-        return TorchExecutable(job, self)
+        return TorchExecutable(spec, self)
 
 
 class TorchExecutable:
     """The `Executable` of a graph on that device."""
 
-    def __init__(self, job: ModelSpec, backend: TorchBackend) -> None:
-        self._job, self._kernels, self._hardware = job, backend.kernels, backend.hardware
-        self._threads, self._instructions = backend.threads, program.lower(job)
-        self._sizes = bucket_sizes(job.limits, backend.buckets.sizes, backend.buckets.largest)
-        size = PAGE_TOKENS * CACHE_BYTES[job.cache_dtype]
-        self.pages = lay_out_pages(job.graph, lambda layer: size * layer.cached_values())
-        self.weight_bytes = weight_bytes(job)
-        self.plain_bits = 8 * FLOAT_BYTES[job.dtype]
+    def __init__(self, spec: ModelSpec, backend: TorchBackend) -> None:
+        self._spec, self._kernels, self._hardware = spec, backend.kernels, backend.hardware
+        self._threads, self._instructions = backend.threads, program.lower(spec)
+        self._sizes = bucket_sizes(spec.limits, backend.buckets.sizes, backend.buckets.largest)
+        size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
+        self.pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values())
+        self.weight_bytes = weight_bytes(spec)
+        self.plain_bits = 8 * FLOAT_BYTES[spec.dtype]
 
         # An estimate. Values are counted in float32, which leaves room for fragments.
-        limits, body = job.limits, program.split_head(job.graph, self._instructions)[0]
+        limits, body = spec.limits, program.split_head(spec.graph, self._instructions)[0]
         rows = limits.max_tokens + GRAPH_POOL_FACTOR * max(self._sizes, default=0)
-        num_logits = job.graph.logits.width if job.graph.logits else 0
-        num_returned = sum(node.width for node in job.graph.returned.values())
+        num_logits = spec.graph.logits.width if spec.graph.logits else 0
+        num_returned = sum(node.width for node in spec.graph.returned.values())
         self.workspace_bytes = (
             4 * rows * program.peak_width(body)
             + LOGIT_BYTES * limits.max_outputs * (num_logits + num_returned)
             + InputBuffer.num_bytes(limits, len(self.pages.groups))
-            + ExtraBuffer.num_bytes(job)
+            + ExtraBuffer.num_bytes(spec)
             + min(SCRATCH_BYTES, 8 * self.weight_bytes)
         )
 
@@ -119,7 +119,7 @@ class TorchExecutable:
         try:
             with self._hardware.running():
                 runner = self._load(source, num_pages, progress, link)
-            if self._hardware.cards:
+            if self._hardware.num_gpus:
                 self._warm_up(runner)
         except torch.OutOfMemoryError as error:
             raise StartError(
@@ -131,18 +131,18 @@ class TorchExecutable:
     def _load(
         self, source: WeightSource, num_pages: int, progress: Progress, link: Link | None
     ) -> TorchRunner:
-        job, hardware, kernels = self._job, self._hardware, self._kernels
+        spec, hardware, kernels = self._spec, self._hardware, self._kernels
         shape = num_pages, self.pages.page_bytes
         pool = torch.empty(shape, dtype=torch.uint8, device=hardware.device)
-        weights = DeviceWeights(job, hardware)
-        binder = Binder(job, kernels, weights, self.pages, link=link, pool=pool)
+        weights = DeviceWeights(spec, hardware)
+        binder = Binder(spec, kernels, weights, self.pages, link=link, pool=pool)
         calls = binder.bind(self._instructions)
         weights.load(source, progress, self._threads)
         hardware.trim()
-        inputs = InputBuffer(hardware, job.limits, len(self.pages.groups))
-        graphs = Graphs[Hidden](self._sizes, job.limits, hardware.recorder(), kernels)
-        resident = Resident(job, hardware, weights, pool)
-        return TorchRunner(job, hardware, kernels, calls, inputs, graphs, resident)
+        inputs = InputBuffer(hardware, spec.limits, len(self.pages.groups))
+        graphs = CudaGraphs[Hidden](self._sizes, spec.limits, hardware.recorder(), kernels)
+        resident = Resident(spec, hardware, weights, pool)
+        return TorchRunner(spec, hardware, kernels, calls, inputs, graphs, resident)
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""

@@ -35,6 +35,8 @@ from stoker.graph.spec import ModelSpec
 
 
 class Routed(NamedTuple):
+    """The value of a `Route`: the rows of each expert, and the weight of each choice."""
+
     groups: Groups
     weights: Tensor
 
@@ -47,7 +49,7 @@ class Binder:
 
     def __init__(
         self,
-        job: ModelSpec,
+        spec: ModelSpec,
         ops: KernelSet,
         weights: DeviceWeights,
         pages: PageLayout,
@@ -55,14 +57,14 @@ class Binder:
         link: Link | None,
         pool: Tensor,
     ) -> None:
-        self._job, self._ops, self._weights, self._pages = job, ops, weights, pages
+        self._spec, self._ops, self._weights, self._pages = spec, ops, weights, pages
         self._invariant, self._link, self._pool = ops.invariant, link, pool
-        self._dtype: torch.dtype = getattr(torch, job.dtype)
+        self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._caches: dict[op.Attention, Cache] = {}
 
     def bind(self, instructions: list[Instruction]) -> tuple[list[Call], list[Call]]:
         """The calls before the head, and those from it on, which need no `Inputs`."""
-        graph = self._job.graph
+        graph = self._spec.graph
         body, head = split_head(graph, instructions)
         last_uses = {x: each for each in body + head for x in (*writes(each), *reads(each))}
         for output in filter(
@@ -159,7 +161,7 @@ class Binder:
         dense = None if is_routed or self._invariant or not torch.is_tensor(matrix) else matrix
         biases = [each.bias for each in fused.linears]
         bias = self._weights.vectors(
-            biases, widths, "float32" if dense is None else self._job.dtype
+            biases, widths, "float32" if dense is None else self._spec.dtype
         )
         options: dict[str, Any] = {"activation": activation, "gated": gated}
         options["invariant"] = self._invariant
@@ -232,7 +234,7 @@ class Binder:
         if layer not in self._caches:
             shape = torch.Size((2, layer.num_kv_heads, PAGE_TOKENS, layer.head_size))
             memory = self._pool[:, self._pages.locations[layer].offset :]
-            entries = memory.view(getattr(torch, self._job.cache_dtype))[:, : shape.numel()]
+            entries = memory.view(getattr(torch, self._spec.cache_dtype))[:, : shape.numel()]
             scales = None
             if entries.itemsize == 1:
                 both = [layer.key_scale, layer.value_scale]

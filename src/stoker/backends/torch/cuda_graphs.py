@@ -17,6 +17,7 @@ FINE_FROM = 32  # below, padding costs nothing: a step is as long as reading the
 
 
 def bucket_sizes(limits: StepLimits, given: Sequence[int] | None, largest: int | None) -> list[int]:
+    """The numbers of tokens that steps are padded to."""
     largest = largest or max(given or (USUAL_LARGEST, limits.max_sequences))
     if given is None:
         powers = [1 << bits for bits in range(largest.bit_length())]
@@ -24,11 +25,12 @@ def bucket_sizes(limits: StepLimits, given: Sequence[int] | None, largest: int |
     return sorted({min(size, limits.max_tokens) for size in given if size <= largest})
 
 
-class Graphs(Generic[Result]):
-    """A graph is captured when its shape first comes up, so a start waits for none of them.
+class CudaGraphs(Generic[Result]):
+    """The CUDA graphs of a model's forward pass, one for each padded shape.
 
-    That step first runs as any other, which compiles and loads all that the capture needs. Padding
-    goes on where capture has failed, since all ranks of a model must agree on the shape.
+    Each is captured when its shape first comes up, so a start waits for none of them. That step
+    first runs as any other, which compiles and loads all that the capture needs. Padding goes on
+    where capture has failed, since all ranks of a model must agree on the shape.
     """
 
     def __init__(

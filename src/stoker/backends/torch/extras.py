@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stoker.backends.named import input_runs
 from stoker.backends.torch.hardware import Hardware
-from stoker.backends.torch.inputs import Inputs, Rows, Shape
+from stoker.backends.torch.inputs import BatchRows, Inputs, Shape
 from stoker.contracts.batch import Batch, last_visible
 from stoker.graph import ops as op
 from stoker.graph.ops import Attention
@@ -49,10 +49,10 @@ class ExtraBuffer:
     Plain text is all zeros in its integers, and so needs no copy.
     """
 
-    def __init__(self, hardware: Hardware, job: ModelSpec) -> None:
-        self._hardware, self._widths = hardware, job.graph.inputs
-        self._pools = bool(job.graph.of_type(op.Pool))
-        tokens, zeros = job.limits.max_tokens, partial(torch.zeros, device=hardware.device)
+    def __init__(self, hardware: Hardware, spec: ModelSpec) -> None:
+        self._hardware, self._widths = hardware, spec.graph.inputs
+        self._pools = bool(spec.graph.of_type(op.Pool))
+        tokens, zeros = spec.limits.max_tokens, partial(torch.zeros, device=hardware.device)
         self._words = zeros((NUM_FIXED + len(self._widths), tokens + 1), dtype=torch.int32)
         self._values = {
             name: zeros(tokens, dtype=torch.int32) if width is None else zeros((tokens, width))
@@ -61,18 +61,18 @@ class ExtraBuffer:
         self._is_blank = True
 
     @staticmethod
-    def is_needed(job: ModelSpec) -> bool:
-        graph = job.graph
+    def is_needed(spec: ModelSpec) -> bool:
+        graph = spec.graph
         bidirectional = any(layer.bidirectional for layer in graph.of_type(Attention))
         has_reader = any(isinstance(node, op.AdapterSlot | op.Pool) for node in graph.nodes)
         return bidirectional or has_reader or bool(graph.inputs)
 
     @staticmethod
-    def num_bytes(job: ModelSpec) -> int:
-        named = sum(1 + (width or 1) for width in job.graph.inputs.values())
-        return 4 * (job.limits.max_tokens + 1) * (NUM_FIXED + named)
+    def num_bytes(spec: ModelSpec) -> int:
+        named = sum(1 + (width or 1) for width in spec.graph.inputs.values())
+        return 4 * (spec.limits.max_tokens + 1) * (NUM_FIXED + named)
 
-    def fill(self, rows: Rows) -> None:
+    def fill(self, rows: BatchRows) -> None:
         is_blank = not self._pools and not any(
             span.bidirectional_ranges or span.inputs or span.adapter_slot for span in rows.batch
         )
@@ -92,7 +92,9 @@ class ExtraBuffer:
         }
         return Extras(inputs.positions + ahead, slots, self._words[2, : shape.outputs + 1], named)
 
-    def _describe_spans(self, rows: Rows, ahead: Words, slots: Words, share_starts: Words) -> None:
+    def _describe_spans(
+        self, rows: BatchRows, ahead: Words, slots: Words, share_starts: Words
+    ) -> None:
         starts: list[int] = []
         for span, end in zip(rows.batch, rows.ends.tolist(), strict=True):
             size = span.end - span.start
@@ -122,7 +124,10 @@ def integers(source: op.IntInput, step: Inputs) -> Tensor:
 
 
 def pool(node: op.Pool, x: Tensor, share_starts: Tensor) -> Tensor:
-    """A padding output has an empty share, and may come out as anything."""
+    """The `Pool` op.
+
+    A padding output has an empty share, and may come out as anything.
+    """
     if node.kind in ("first", "joined"):
         rows = share_starts[:-1, None] + torch.arange(node.rows, device=x.device)
         return x[rows.clamp(max=len(x) - 1)].flatten(1)

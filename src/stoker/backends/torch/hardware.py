@@ -21,11 +21,13 @@ Result = TypeVar("Result")
 
 # While one engine of this process captures, torch lets no other capture or empty the cache.
 _ALLOCATOR = threading.RLock()
-_CARDS: WeakSet[Card] = WeakSet()
+_GPUS: WeakSet[Gpu] = WeakSet()
 _POOLED_STREAMS = 32  # which torch hands out in turn
 
 
 class Recorder(Protocol):
+    """Captures CUDA graphs."""
+
     def capture(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         """Gives a way to replay what `run` launches, and the tensors that each replay fills."""
 
@@ -33,7 +35,7 @@ class Recorder(Protocol):
 class Hardware:
     """The CPU, or Apple's GPU. Copies to and from it are done when they return."""
 
-    cards = 0
+    num_gpus = 0
     threads: int | None = None  # for torch on the CPU, if they are not left to it
 
     def __init__(self, device: torch.device, threads: int | None = None) -> None:
@@ -99,7 +101,7 @@ class Hardware:
         return destination.copy_(source)
 
 
-class Card(Hardware):
+class Gpu(Hardware):
     """A GPU under CUDA or ROCm, with a stream of its own, as the default one cannot be captured.
 
     Copies go through pinned buffers. Torch hands such a buffer out again only once its last copy
@@ -110,15 +112,15 @@ class Card(Hardware):
         if not (torch.version.cuda or torch.version.hip):
             raise RuntimeError(f"torch {torch.__version__} was built without CUDA")
         torch.cuda.init()  # type: ignore[no-untyped-call]
-        self.device, self.cards = device, torch.cuda.device_count()
-        if (device.index or 0) >= self.cards:
-            raise RuntimeError(f"there is no {device} among {self.cards} visible GPUs")
-        card = torch.cuda.get_device_properties(device)
-        self.name = f"{card.name} ({device})"
-        self.identity = f"{card.name}, compute capability {card.major}.{card.minor}"
+        self.device, self.num_gpus = device, torch.cuda.device_count()
+        if (device.index or 0) >= self.num_gpus:
+            raise RuntimeError(f"there is no {device} among {self.num_gpus} visible GPUs")
+        gpu = torch.cuda.get_device_properties(device)
+        self.name = f"{gpu.name} ({device})"
+        self.identity = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}"
         with _ALLOCATOR:
             self._stream = _unused_stream(device)
-            _CARDS.add(self)
+            _GPUS.add(self)
 
     def memory(self) -> machine.Memory:
         self.trim()
@@ -139,7 +141,7 @@ class Card(Hardware):
         return event.synchronize
 
     def recorder(self) -> Recorder:
-        return _CudaGraphs()
+        return _CudaRecorder()
 
     def trim(self) -> None:
         self._stream.synchronize()
@@ -159,15 +161,15 @@ def _unused_stream(device: torch.device) -> torch.cuda.Stream:
     A capture records whatever is launched on its stream. And when a graph ends, torch frees the
     workspace of cuBLAS for its stream, which the other graphs of that stream still write to.
     """
-    taken = [card._stream for card in _CARDS]
+    taken = [gpu._stream for gpu in _GPUS]
     for _ in range(_POOLED_STREAMS):
         if (stream := torch.cuda.Stream(device)) not in taken:  # type: ignore[no-untyped-call]
             break
     return stream
 
 
-class _CudaGraphs:
-    """Its graphs share their memory, so the results of one last only until another is replayed."""
+class _CudaRecorder:
+    """A `Recorder` whose graphs share memory, so one's results last only until another runs."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -202,4 +204,4 @@ def _without_collection() -> Iterator[None]:
 
 def open_hardware(name: str) -> Hardware:
     device = torch.device(name)
-    return Card(device) if device.type == "cuda" else Hardware(device)
+    return Gpu(device) if device.type == "cuda" else Hardware(device)

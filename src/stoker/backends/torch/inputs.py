@@ -30,6 +30,8 @@ class Shape(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """What the ops read of one step, on the device."""
+
     token_ids: Tensor
     positions: Tensor
     output_rows: Tensor
@@ -38,7 +40,7 @@ class Inputs(NamedTuple):
     extras: Any = None  # the `Extras` of a graph that reads them
 
 
-class Rows:
+class BatchRows:
     """Whose each row of a batch is, and which rows give an output."""
 
     def __init__(self, batch: Batch) -> None:
@@ -54,9 +56,10 @@ class Rows:
 
 
 class InputBuffer:
-    """Its address never changes. It holds the last step's draws, and then this step's parts.
+    """The device memory of `Inputs`, at an address that never changes.
 
-    A token is given as its place in the buffer, which for a pending one is among those draws.
+    It holds the last step's sampled tokens, and then this step's parts. A token is given as its
+    place in the buffer, which for a pending one is among the sampled.
     """
 
     def __init__(self, hardware: Hardware, limits: StepLimits, num_groups: int) -> None:
@@ -72,7 +75,7 @@ class InputBuffer:
         pages = num_groups * limits.max_sequences * (limits.max_context // PAGE_TOKENS + 1)
         return 4 * (limits.max_outputs + sum(_sizes(largest, num_groups)) + pages)
 
-    def fill(self, rows: Rows, shape: Shape) -> None:
+    def fill(self, rows: BatchRows, shape: Shape) -> None:
         """Padding rows read token 0 and write no slot, and padding sequences have no rows."""
         batch, count, groups = rows.batch, len(rows.spans), self._num_groups
         tables = [table for span in batch for table in span.page_tables]

@@ -74,7 +74,7 @@ class Sequences(NamedTuple):
 
 
 class SamplerInputs(NamedTuple):
-    """How to draw from each row of logits. All are contiguous, and [rows] unless it says so.
+    """How to sample from each row of logits. All are contiguous, and [rows] unless it says so.
 
     A padding row is greedy, with penalties of 1, 0 and 0, no mask and no biases.
     """
@@ -105,6 +105,8 @@ class SamplerInputs(NamedTuple):
 
 
 class SamplerOutputs(NamedTuple):
+    """Each row's token, with the scores and the threshold that it was sampled under."""
+
     tokens: Tensor  # [rows]; NO_TOKEN where none is possible
     scores: Tensor  # float32 [rows, vocabulary], after masks, biases, penalties and temperature
     thresholds: (

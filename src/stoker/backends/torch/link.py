@@ -1,4 +1,4 @@
-"""Rows between ranks through torch.distributed: NCCL between cards, and Gloo between CPUs."""
+"""Rows between ranks through torch.distributed: NCCL between GPUs, and Gloo between CPUs."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from stoker.graph import ops
-from stoker.graph.shard import Layout
+from stoker.graph.shard import ParallelLayout
 
-# The last resort, for a card that never finishes a kernel. Other hangs are noticed in seconds.
+# The last resort, for a GPU that never finishes a kernel. Other hangs are noticed in seconds.
 TIMEOUT = timedelta(minutes=10)
 
 
@@ -30,31 +30,38 @@ def open_store(host: str) -> TCPStore:
 
 
 class TorchLink:
+    """The `Link` over a torch process group."""
+
     def __init__(
-        self, meeting: int | tuple[str, int], layout: Layout, rank: int, device: Any, ordered: bool
+        self,
+        meeting: int | tuple[str, int],
+        layout: ParallelLayout,
+        rank: int,
+        device: Any,
+        ordered: bool,
     ) -> None:
         """`meeting` is an empty file that all the ranks have open, or the address of the store.
 
-        With `ordered`, cards add up in the order of the ranks too, whatever the tensor's size.
+        With `ordered`, GPUs add up in the order of the ranks too, whatever the tensor's size.
         """
         device, size = torch.device(device), layout.tensor
-        on_card = device.type == "cuda"
-        if on_card:
+        on_gpu = device.type == "cuda"
+        if on_gpu:
             torch.cuda.set_device(device)
         dist.init_process_group(
-            "nccl" if on_card else "gloo",
+            "nccl" if on_gpu else "gloo",
             store=FileStore(f"/dev/fd/{meeting}", layout.ranks)
             if isinstance(meeting, int)
             else TCPStore(*meeting, timeout=TIMEOUT),
             rank=rank,
             world_size=layout.ranks,
             timeout=TIMEOUT,
-            device_id=device if on_card else None,  # connects now, and not within a graph's capture
+            device_id=device if on_gpu else None,  # connects now, and not within a graph's capture
         )
         stages = [list(range(first, first + size)) for first in range(0, layout.ranks, size)]
         self._stage = [dist.new_group(ranks, TIMEOUT) for ranks in stages][rank // size]
         self._rank, self._size = rank, size
-        self._ordered = size > 2 and (ordered or not on_card)  # two terms have one sum
+        self._ordered = size > 2 and (ordered or not on_gpu)  # two terms have one sum
         self.is_waiting = False
 
     def exchange(self, node: ops.Exchange, x: Any) -> Any:

@@ -17,7 +17,7 @@ log = logging.getLogger("stoker")
 
 
 def open_device(args: EngineArgs, setup: suite.Setup) -> TorchBackend | Outcome:
-    """Or why torch cannot use the device."""
+    """A backend that has passed its self-test, or why torch cannot use the device."""
 
     def open_hardware() -> Hardware:
         from stoker.backends.torch import hardware
@@ -33,7 +33,7 @@ def open_device(args: EngineArgs, setup: suite.Setup) -> TorchBackend | Outcome:
         return failures["torch"]
     try:
         hardware = open_hardware()
-        hardware.memory()  # the first call that needs room on the card
+        hardware.memory()  # the first call that needs room on the GPU
     except (ImportError, OSError, RuntimeError) as error:
         return failure(error)
 

@@ -233,9 +233,9 @@ def attend(
     return result
 
 
-def sample(logits: Tensor, draws: SamplerInputs) -> SamplerOutputs:
+def sample(logits: Tensor, params: SamplerInputs) -> SamplerOutputs:
     """Always invariant. It takes two float32 buffers of the logits' shape."""
-    return sampling.sample(logits, draws)
+    return sampling.sample(logits, params)
 
 
 def held_choices(choice: Choice, held: range) -> Choice:

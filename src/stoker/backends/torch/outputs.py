@@ -18,18 +18,21 @@ CHUNK_VALUES = 1 << 23  # logits at a time, which bounds the memory that logprob
 
 
 class Delivery:
-    """Creating one launches the work and the copies. Wait for them before asking for `samples`."""
+    """One step's tokens and logprobs, on their way to the host.
+
+    Creating one launches the work and the copies. Wait for them before asking for `samples`.
+    """
 
     def __init__(
         self,
         hardware: Hardware,
         logits: Tensor,
-        draws: SamplerInputs,
-        drawn: SamplerOutputs,
+        params: SamplerInputs,
+        sampled: SamplerOutputs,
         wanted: Wanted,
         logprobs_mode: str,
     ) -> None:
-        self._wanted, self._tokens = wanted, hardware.download(drawn.tokens)
+        self._wanted, self._tokens = wanted, hardware.download(sampled.tokens)
         self._chunks: list[list[Tensor]] = []
         if wanted.logprobs:
             pairs = [(row, wanted.known_tokens.get(row, NO_TOKEN)) for row in wanted.logprobs]
@@ -38,11 +41,11 @@ class Delivery:
             for chunk in table.split_with_sizes(_chunk_sizes(len(table), logits.shape[1])):
                 rows, known = chunk.unbind(1)
                 if logprobs_mode.startswith("processed"):
-                    scores = drawn.scores[rows]
-                    scores = scores.masked_fill(scores < drawn.thresholds[rows, None], -torch.inf)
+                    scores = sampled.scores[rows]
+                    scores = scores.masked_fill(scores < sampled.thresholds[rows, None], -torch.inf)
                 else:
-                    scores = masked(logits[rows].float(), draws, draws.grammar_masks[rows])
-                tokens = torch.where(known == NO_TOKEN, drawn.tokens[rows].clamp(min=0), known)
+                    scores = masked(logits[rows].float(), params, params.grammar_masks[rows])
+                tokens = torch.where(known == NO_TOKEN, sampled.tokens[rows].clamp(min=0), known)
                 parts = _report(scores, tokens, most, as_logits=logprobs_mode.endswith("logits"))
                 self._chunks.append([hardware.download(part) for part in parts])
 

@@ -14,6 +14,8 @@ from stoker.graph.spec import ModelSpec
 
 @dataclass(frozen=True, eq=False)
 class NormOfSum:
+    """A residual sum and the norm that follows it, as one instruction."""
+
     add: Add
     norm: Norm
 
@@ -40,16 +42,17 @@ def writes(instruction: Instruction) -> list[Node]:
     return [instruction]
 
 
-def lower(job: ModelSpec) -> list[Instruction]:
+def lower(spec: ModelSpec) -> list[Instruction]:
+    """The graph's fused instructions, in order of execution."""
     plain: dict[Instruction, None] = {}  # in order, and each norm once
-    for step in fuse_linears(job.graph, job.quantizations):
-        if isinstance(step, Node):
-            plain[step] = None
+    for node in fuse_linears(spec.graph, spec.quantizations):
+        if isinstance(node, Node):
+            plain[node] = None
             continue
-        product = replace(step, x=step.norm or step.x, norm=None, residual=None)
-        parts: list[Instruction] = [step.norm, product] if step.norm else [product]
-        if step.residual:
-            parts[-1:] = [replace(product, results=list(step.linears)), *step.results]
+        product = replace(node, x=node.norm or node.x, norm=None, residual=None)
+        parts: list[Instruction] = [node.norm, product] if node.norm else [product]
+        if node.residual:
+            parts[-1:] = [replace(product, results=list(node.linears)), *node.results]
         plain |= dict.fromkeys(parts)
 
     first_readers = {x: each for each in reversed(plain) for x in reads(each)}
@@ -117,7 +120,7 @@ class Call(NamedTuple):
 
 
 def run(calls: Sequence[Call], inputs: Inputs | None, values: Values) -> Values:
-    """Leaves in `values` what later calls need."""
+    """Runs the calls in order, and leaves in `values` what later ones need."""
     for function, arguments, results, frees in calls:
         found = function(inputs, *[values[node] for node in arguments])
         values.update(zip(results, found if len(results) > 1 else [found], strict=True))

@@ -17,7 +17,7 @@ REACHES = (0.86, 0.92, 0.96, 1, 1.04, 1.08, 1.14)
 
 
 def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
-    """In float32. It makes no copy from the host if the matrix has its `table`."""
+    """A quantised matrix in float32. It makes no copy from the host if it has its `table`."""
     form, codes, scales = matrix.quantization, matrix.codes[rows], matrix.scales[rows]
     if form.codes == "4bit":
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, : matrix.num_inputs]
@@ -31,7 +31,7 @@ def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
 
 
 def _powers_of_two(exponents: Tensor) -> Tensor:
-    """By their bits, since torch compiles `exp2` for a card at run time, and that can fail."""
+    """By their bits, since torch compiles `exp2` for a GPU at run time, and that can fail."""
     return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)
 
 

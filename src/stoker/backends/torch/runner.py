@@ -9,14 +9,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stoker.backends.named import with_outputs
-from stoker.backends.torch.cuda_graphs import Graphs
+from stoker.backends.torch.cuda_graphs import CudaGraphs
 from stoker.backends.torch.extras import ExtraBuffer
 from stoker.backends.torch.hardware import Hardware
-from stoker.backends.torch.inputs import InputBuffer, Rows, Shape
+from stoker.backends.torch.inputs import BatchRows, InputBuffer, Shape
 from stoker.backends.torch.kernel_set import KernelSet
 from stoker.backends.torch.outputs import Delivery
 from stoker.backends.torch.program import Call, Values, run
-from stoker.backends.torch.residency import Resident
+from stoker.backends.torch.resident import Resident
 from stoker.backends.torch.sampler_inputs import SamplerInputEncoder
 from stoker.contracts.batch import Batch, Sample
 from stoker.contracts.runner import Tag
@@ -42,23 +42,23 @@ class TorchRunner:
 
     def __init__(
         self,
-        job: ModelSpec,
+        spec: ModelSpec,
         hardware: Hardware,
         ops: KernelSet,
         calls: tuple[list[Call], list[Call]],
         inputs: InputBuffer,
-        graphs: Graphs[Hidden],
+        graphs: CudaGraphs[Hidden],
         resident: Resident,
     ) -> None:
-        self._job, self._hardware, self._ops, self._resident = job, hardware, ops, resident
+        self._spec, self._hardware, self._ops, self._resident = spec, hardware, ops, resident
         (self._body, self._head), self._inputs, self._graphs = calls, inputs, graphs
-        logits = job.graph.logits
-        self._draws = SamplerInputEncoder(hardware, logits.width if logits else 0)
-        self._extras = ExtraBuffer(hardware, job) if ExtraBuffer.is_needed(job) else None
+        logits = spec.graph.logits
+        self._sampler_inputs = SamplerInputEncoder(hardware, logits.width if logits else 0)
+        self._extras = ExtraBuffer(hardware, spec) if ExtraBuffer.is_needed(spec) else None
         self._in_flight: deque[_Launched] = deque()
 
     def submit(self, batch: Batch) -> None:
-        rows = Rows(batch)
+        rows = BatchRows(batch)
         shape = self._graphs.padded(rows.shape)
         with self._hardware.running():
             self._inputs.fill(rows, shape)
@@ -101,10 +101,10 @@ class TorchRunner:
         return run(self._body, inputs, {}), inputs.token_ids.index_select(0, inputs.output_rows)
 
     def _finish(
-        self, rows: Rows, values: Values, last_tokens: Tensor
+        self, rows: BatchRows, values: Values, last_tokens: Tensor
     ) -> tuple[Delivery | None, dict[str, Tensor]]:
         """Runs the head, and starts sending the samples and the other outputs to the host."""
-        count, graph, download = len(rows.outputs), self._job.graph, self._hardware.download
+        count, graph, download = len(rows.outputs), self._spec.graph, self._hardware.download
         if not (graph.logits or graph.returned):
             return None, {}
         values = run(self._head, None, {node: value[:count] for node, value in values.items()})
@@ -113,10 +113,10 @@ class TorchRunner:
             return None, outputs
         return self._sample(rows, values[graph.logits], last_tokens[:count]), outputs
 
-    def _sample(self, rows: Rows, logits: Tensor, last_tokens: Tensor) -> Delivery:
-        job = self._job
-        draws, wanted = self._draws.encode(rows, last_tokens)
-        drawn = self._ops.sample(logits, draws)
-        if job.limits.async_scheduling:
-            self._inputs.keep_sampled(drawn.tokens)
-        return Delivery(self._hardware, logits, draws, drawn, wanted, job.logprobs_mode)
+    def _sample(self, rows: BatchRows, logits: Tensor, last_tokens: Tensor) -> Delivery:
+        spec = self._spec
+        params, wanted = self._sampler_inputs.encode(rows, last_tokens)
+        sampled = self._ops.sample(logits, params)
+        if spec.limits.async_scheduling:
+            self._inputs.keep_sampled(sampled.tokens)
+        return Delivery(self._hardware, logits, params, sampled, wanted, spec.logprobs_mode)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
-from stoker.backends.torch.inputs import Rows
+from stoker.backends.torch.inputs import BatchRows
 from stoker.backends.torch.interface import NO_MASK, SamplerInputs
 from stoker.backends.torch.sampling import noise_keys
 from stoker.contracts.batch import Sampling, Span
@@ -24,9 +24,9 @@ _NO_EXTRAS = np.array([[NO_MASK], [NO_MASK], [0], [0], [0], [0], [0]], np.int32)
 
 
 class Wanted(NamedTuple):
-    """What the outputs need beyond a drawn token, by their number."""
+    """What the outputs need beyond a sampled token, by their number."""
 
-    known_tokens: dict[int, int]  # which are scored, not drawn
+    known_tokens: dict[int, int]  # which are scored, not sampled
     logprobs: dict[int, int]  # how many of the best
 
 
@@ -60,7 +60,7 @@ class _Extras:
         self._mask_words = mask_words
 
     def add(self, span: Span, encoded: _Encoded, first_row: int, positions: range) -> None:
-        """For the rows that draw the tokens at these positions."""
+        """For the rows that sample the tokens at these positions."""
         grammar, allowed = len(self.masks) // self._mask_words, NO_MASK
         if span.mask:
             self.masks += span.mask[: len(positions) * self._mask_words]
@@ -77,9 +77,9 @@ class _Extras:
         if counts:
             self.histories.append(span.tokens)
             self.history_length += len(span.tokens)
-        for draw, position in enumerate(positions):
-            self.rows.append(first_row + draw)
-            self.places += (grammar + draw if span.mask else NO_MASK, allowed)
+        for number, position in enumerate(positions):
+            self.rows.append(first_row + number)
+            self.places += (grammar + number if span.mask else NO_MASK, allowed)
             self.places += (first_bias, len(self.bias_tokens))
             self.places += (
                 start,
@@ -89,25 +89,27 @@ class _Extras:
 
 
 class SamplerInputEncoder:
+    """Makes and uploads each step's `SamplerInputs`."""
+
     def __init__(self, hardware: Hardware, vocab_size: int) -> None:
         self._hardware, self._mask_words = hardware, -(-vocab_size // 32)
         self._scored = _Encoded(Sampling(), self._mask_words).settings
         self._known: dict[int, _Encoded] = {}  # those of the last step, by the id of the original
 
-    def encode(self, rows: Rows, last_tokens: Tensor) -> tuple[SamplerInputs, Wanted]:
+    def encode(self, rows: BatchRows, last_tokens: Tensor) -> tuple[SamplerInputs, Wanted]:
         settings: list[bytes] = []
         extras, wanted = _Extras(self._mask_words), Wanted({}, {})
         earlier, known = self._known, {}
         for span in rows.batch:
             sampling, first, stop = span.sampling, span.first_output + 1, span.end + 1
-            first_drawn = len(span.tokens) - span.num_drafts
-            if first < first_drawn:
-                for token in span.tokens[first : min(stop, first_drawn)]:
+            first_sampled = len(span.tokens) - span.num_drafts
+            if first < first_sampled:
+                for token in span.tokens[first : min(stop, first_sampled)]:
                     wanted.known_tokens[len(settings)] = token
                     if sampling.prompt_logprobs is not None:
                         wanted.logprobs[len(settings)] = sampling.prompt_logprobs
                     settings.append(self._scored)
-                first = first_drawn
+                first = first_sampled
             if first >= stop:
                 continue
             key, row = id(sampling), len(settings)
@@ -121,7 +123,7 @@ class SamplerInputEncoder:
         return self._upload(b"".join(settings), extras, rows, last_tokens), wanted
 
     def _upload(
-        self, settings: bytes, extras: _Extras, rows: Rows, last_tokens: Tensor
+        self, settings: bytes, extras: _Extras, rows: BatchRows, last_tokens: Tensor
     ) -> SamplerInputs:
         count = len(rows.outputs)
         seeds = np.frombuffer(settings, np.uint64)[:: _SETTING_WORDS // 2]

@@ -16,48 +16,55 @@ CHUNK_VALUES = 1 << 22  # logits at a time, which bounds the memory that sorting
 _LOW = 0xFFFFFFFF
 
 
-def sample(logits: Tensor, draws: SamplerInputs) -> SamplerOutputs:
-    scores = masked(masked(logits.float(), draws, draws.grammar_masks), draws, draws.allowed_masks)
-    columns = draws.bias_starts, draws.bias_ends, draws.history_starts, draws.history_ends
+def sample(logits: Tensor, params: SamplerInputs) -> SamplerOutputs:
+    """A token for each row of logits, after masks, biases, penalties and thresholds."""
+    scores = masked(
+        masked(logits.float(), params, params.grammar_masks), params, params.allowed_masks
+    )
+    columns = params.bias_starts, params.bias_ends, params.history_starts, params.history_ends
     for row, (first, last, start, end) in enumerate(torch.stack(columns, dim=1).tolist()):
         if first < last:
-            scores[row, draws.bias_tokens[first:last]] += draws.bias_values[first:last]
+            scores[row, params.bias_tokens[first:last]] += params.bias_values[first:last]
         if start < end:
-            scores[row] = _penalised(scores[row], draws, row)
+            scores[row] = _penalised(scores[row], params, row)
     possible = logits.amax(1).isfinite() & scores.amax(1).isfinite()
-    scores /= torch.where(draws.temperature > 0, draws.temperature, 1)[:, None]
+    scores /= torch.where(params.temperature > 0, params.temperature, 1)[:, None]
 
     tokens, thresholds = scores.argmax(1), scores.new_full((len(scores),), -torch.inf)
-    random = (draws.temperature > 0).nonzero()[:, 0]
+    random = (params.temperature > 0).nonzero()[:, 0]
     step = max(1, CHUNK_VALUES // scores.shape[1])
     for rows in (random[start : start + step] for start in range(0, len(random), step)):
         own = scores[rows]
-        thresholds[rows] = _thresholds(own, draws.min_p[rows], draws.top_k[rows], draws.top_p[rows])
+        thresholds[rows] = _thresholds(
+            own, params.min_p[rows], params.top_k[rows], params.top_p[rows]
+        )
         kept = own.masked_fill(own < thresholds[rows, None], -torch.inf) - own.amax(1, keepdim=True)
-        tokens[rows] = (kept + gumbel_noise(draws.noise_keys[rows], own.shape[1])).argmax(1)
+        tokens[rows] = (kept + gumbel_noise(params.noise_keys[rows], own.shape[1])).argmax(1)
     return SamplerOutputs(torch.where(possible, tokens, NO_TOKEN).int(), scores, thresholds)
 
 
-def masked(logits: Tensor, draws: SamplerInputs, mask_rows: Tensor) -> Tensor:
-    """A copy, with each row under its row of `draws.masks`."""
-    if not len(draws.masks):
+def masked(logits: Tensor, params: SamplerInputs, mask_rows: Tensor) -> Tensor:
+    """A copy, with each row under its row of `params.masks`."""
+    if not len(params.masks):
         return logits.clone()
     shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-    bits = (draws.masks[mask_rows.clamp(min=0)][..., None] >> shifts & 1).flatten(1)
+    bits = (params.masks[mask_rows.clamp(min=0)][..., None] >> shifts & 1).flatten(1)
     barred = (bits[:, : logits.shape[1]] == 0) & (mask_rows != NO_MASK)[:, None]
     return logits.masked_fill(barred, -torch.inf)
 
 
-def _penalised(scores: Tensor, draws: SamplerInputs, row: int) -> Tensor:
-    start, end = int(draws.history_starts[row]), int(draws.history_ends[row])
-    tokens = torch.cat([draws.history[start : end - 1], draws.last_tokens[row, None]])
+def _penalised(scores: Tensor, params: SamplerInputs, row: int) -> Tensor:
+    start, end = int(params.history_starts[row]), int(params.history_ends[row])
+    tokens = torch.cat([params.history[start : end - 1], params.last_tokens[row, None]])
     seen = (tokens.bincount(minlength=len(scores)) > 0) & scores.isfinite()
-    counts = tokens[int(draws.prompt_ends[row]) - start :].bincount(minlength=len(scores))
-    penalty = draws.repetition_penalty[row]
+    counts = tokens[int(params.prompt_ends[row]) - start :].bincount(minlength=len(scores))
+    penalty = params.repetition_penalty[row]
     weakened = torch.where(scores > 0, scores / penalty, scores * penalty)
     scores = torch.where(seen, weakened.clamp(-LOGIT_BOUND, LOGIT_BOUND), scores)
     return (
-        scores - draws.frequency_penalty[row] * counts - draws.presence_penalty[row] * (counts > 0)
+        scores
+        - params.frequency_penalty[row] * counts
+        - params.presence_penalty[row] * (counts > 0)
     )
 
 
@@ -77,7 +84,7 @@ def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np
 
 
 def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
-    """A function of seed, position and token id alone. The best of logit plus noise is a draw."""
+    """A function of seed, position and token id alone. The best of logit plus noise is a sample."""
     ids, keys = torch.arange(vocab_size, device=keys.device), keys[:, None]
     bits = _scramble32(_scramble32(ids + (keys & _LOW)) ^ (keys >> 32))
     uniform = ((widened(bits >> 1) + 0.5) / 2**31).clamp(max=1 - 2**-24)

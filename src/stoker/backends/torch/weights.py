@@ -32,8 +32,8 @@ MAX_THREADS = 8  # more than fill the bus
 class DeviceWeights:
     """Hands out empty tensors. Weights that one op reads together lie in one, output by output."""
 
-    def __init__(self, job: ModelSpec, hardware: Hardware) -> None:
-        self._job, self._hardware = job, hardware
+    def __init__(self, spec: ModelSpec, hardware: Hardware) -> None:
+        self._spec, self._hardware = spec, hardware
         self._matrices: dict[tuple[Weight, ...], Tensor | Packed] = {}
         self._places: dict[Weight, list[Tensor | Packed]] = {}  # each with an axis of experts
         self._thread = threading.local()
@@ -43,8 +43,8 @@ class DeviceWeights:
         if weights not in self._matrices:
             heights = [weight.shape[0] for weight in weights]
             shape = weights[0].experts or 1, sum(heights), weights[0].shape[1]
-            form = self._job.quantizations.get(weights[0])
-            stack = self._packed(form, *shape) if form else self._empty(shape, self._job.dtype)
+            form = self._spec.quantizations.get(weights[0])
+            stack = self._packed(form, *shape) if form else self._empty(shape, self._spec.dtype)
             self._matrices[weights] = self._deal(stack, weights, heights)
         return self._matrices[weights]
 
@@ -92,7 +92,7 @@ class DeviceWeights:
             self.write(weight, expert, source)
             return math.prod(weight.shape)
 
-        slots = adapter_weights(self._job.graph)
+        slots = adapter_weights(self._spec.graph)
         tasks = [(w, n) for w in self._places if w not in slots for n in range(w.experts or 1)]
         pool = ThreadPoolExecutor(
             min(threads or machine.usable_cores(), MAX_THREADS), "stoker-load"
@@ -166,16 +166,16 @@ class DeviceWeights:
         return values.as_strided(shape, strides) if overlaps else values.view(shape)
 
 
-def weight_bytes(job: ModelSpec) -> int:
+def weight_bytes(spec: ModelSpec) -> int:
     def size(weight: Weight) -> int:
-        if weight in job.quantizations:
-            return job.quantizations[weight].num_bytes(*weight.shape)
+        if weight in spec.quantizations:
+            return spec.quantizations[weight].num_bytes(*weight.shape)
         return (
             math.prod(weight.shape)
-            * FLOAT_BYTES[job.dtype if len(weight.shape) == 2 else "float32"]
+            * FLOAT_BYTES[spec.dtype if len(weight.shape) == 2 else "float32"]
         )
 
-    return sum(size(weight) * (weight.experts or 1) for weight in job.graph.weights)
+    return sum(size(weight) * (weight.experts or 1) for weight in spec.graph.weights)
 
 
 def _part(

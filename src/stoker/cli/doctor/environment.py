@@ -26,6 +26,7 @@ _SECRET = re.compile("TOKEN|KEY|SECRET|PASSWORD|CREDENTIAL|AUTH")
 
 
 def check_environment() -> Report:
+    """Reports on the machine, the packages and the GPU, with what fails to load."""
     with ThreadPoolExecutor(len(PROBES)) as pool:
         outcomes = dict(zip(PROBES, pool.map(probe, PROBES), strict=True))
     memory, cores = machine.memory(), machine.usable_cores()
@@ -51,8 +52,8 @@ def check_environment() -> Report:
         if outcome.status not in ("works", "absent"):
             rows[name] = f"{outcome.status}: see below"
             report.problems.append(explain(name, outcome, _version(name)))
-    if machine.has_card() and outcomes["torch"].status in ("works", "absent"):
-        _check_card(report, rows)
+    if machine.has_gpu() and outcomes["torch"].status in ("works", "absent"):
+        _check_gpu(report, rows)
     report.problems += (
         f"stoker needs the package {name}, which is not installed: reinstall stoker."
         for name, version in packages.items()
@@ -66,7 +67,7 @@ def check_environment() -> Report:
 
 
 def explain(name: str, outcome: Outcome, version: str | None) -> str:
-    """`version` is that of the installed package, if it is one."""
+    """The problem and the fix for a failed probe. `version` is the installed package's."""
     if name == "kernels":
         subject, reinstall = "The kernels", "reinstall stoker"
     elif name == "CUDA driver":
@@ -80,7 +81,7 @@ def explain(name: str, outcome: Outcome, version: str | None) -> str:
     return f"{subject} cannot be loaded ({detail}). {hint(outcome, reinstall)}{aside}"
 
 
-def _check_card(report: Report, rows: dict[str, str]) -> None:
+def _check_gpu(report: Report, rows: dict[str, str]) -> None:
     """Runs the self-test afresh, so that the next start does not go by an old result either."""
     suite.forget()
     outcomes = suite.run(suite.Setup("cuda:0"), suite.CHECKS, identify=None)
@@ -108,7 +109,7 @@ def _version(package: str) -> str | None:
 
 
 def _packages() -> dict[str, str | None]:
-    """Those that stoker needs, and the CUDA wheels that are installed."""
+    """The versions of the packages that stoker needs, and of the installed CUDA wheels."""
     required: list[str] = []
     with suppress(metadata.PackageNotFoundError):
         required = [line for line in metadata.requires("stoker") or () if ";" not in line]
@@ -119,7 +120,7 @@ def _packages() -> dict[str, str | None]:
 
 
 def _variables() -> dict[str, str]:
-    """The report gets pasted in public, so keys and the passwords in URLs are left out."""
+    """The relevant environment variables, less keys and passwords, as reports get posted."""
     return {
         name: "(hidden)" if _SECRET.search(name) else re.sub(r"(?<=//).*@|(?<=\?).*", "...", value)
         for name, value in sorted(os.environ.items())

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.arrays import as_tensor, describe
-from stoker.checkpoint.files import ModelFiles
+from stoker.checkpoint.hf import HfCheckpoint
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import RequestError, StartError
 from stoker.weights.source import WeightValues
-from stoker.weights.updates import Catalogue, Intake
+from stoker.weights.updates import TensorIndex, WeightUpdate
 
 
 class Announced(NamedTuple):
@@ -22,25 +22,25 @@ class Announced(NamedTuple):
     pairs: Iterable[Any] | AsyncIterable[Any]
 
 
-def feed(weights: Any, catalogue: Catalogue, write: Callable[[WeightValues], None]) -> None:
+def feed(weights: Any, tensor_index: TensorIndex, write: Callable[[WeightValues], None]) -> None:
     """Whatever can be checked before the first write is. Each tensor is let go before the next."""
     try:
-        pairs = _rehearsed(weights, catalogue)
-        intake = Intake(catalogue)
+        pairs = _rehearsed(weights, tensor_index)
+        update = WeightUpdate(tensor_index)
         for pair in pairs:
             name, given = _checked(pair)
-            if values := intake.take(name, as_tensor(name, given)):
+            if values := update.take(name, as_tensor(name, given)):
                 write(values)
             del pair, given, values
-        write(intake.finish())
+        write(update.finish())
     except StartError as error:
         raise RequestError(" ".join(error.problems)) from None
 
 
-def _rehearsed(weights: Any, catalogue: Catalogue) -> Any:
-    headers, pairs = _opened(weights, catalogue)
+def _rehearsed(weights: Any, tensor_index: TensorIndex) -> Any:
+    headers, pairs = _opened(weights, tensor_index)
     if headers is not None:
-        rehearsal = Intake(catalogue)
+        rehearsal = WeightUpdate(tensor_index)
         for name, info in headers:
             rehearsal.take(name, info)
         rehearsal.finish()
@@ -48,10 +48,10 @@ def _rehearsed(weights: Any, catalogue: Catalogue) -> Any:
 
 
 def _opened(
-    weights: Any, catalogue: Catalogue
+    weights: Any, tensor_index: TensorIndex
 ) -> tuple[Iterable[tuple[str, TensorInfo | Tensor]] | None, Any]:
     if isinstance(weights, str | os.PathLike):
-        return _folder(Path(weights).expanduser(), catalogue)
+        return _folder(Path(weights).expanduser(), tensor_index)
     if isinstance(weights, Announced):
         return weights
     pairs = weights.items() if isinstance(weights, Mapping) else weights
@@ -62,7 +62,7 @@ def _opened(
         )
     if isinstance(pairs, Collection):
         return (
-            (name, (as_tensor if catalogue.is_tied(name) else describe)(name, given))
+            (name, (as_tensor if tensor_index.is_tied(name) else describe)(name, given))
             for name, given in map(_checked, pairs)
         ), pairs
     return None, pairs
@@ -75,10 +75,10 @@ def _checked(pair: Any) -> tuple[str, Any]:
     raise RequestError(f"An update is made of (name, tensor) pairs, not of {type(pair).__name__}.")
 
 
-def _folder(folder: Path, catalogue: Catalogue) -> Announced:
+def _folder(folder: Path, tensor_index: TensorIndex) -> Announced:
     if not os.path.isdir(folder):  # noqa: PTH112 (which takes any text without raising)
         raise RequestError(f"{str(folder)[:200]!r} is not a folder: give one with safetensors.")
-    found = ModelFiles(str(folder.absolute())).weights
+    found = HfCheckpoint(str(folder.absolute())).weights
     if found.problems:
         raise StartError(*found.problems)
     files = found.open()
@@ -89,7 +89,7 @@ def _folder(folder: Path, catalogue: Catalogue) -> Announced:
             files.release()
 
     headers = (
-        (name, files.read(name) if catalogue.is_tied(name) else info)
+        (name, files.read(name) if tensor_index.is_tied(name) else info)
         for name, info in files.tensors.items()
     )
     return Announced(headers, pairs())

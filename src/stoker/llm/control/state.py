@@ -21,7 +21,7 @@ from stoker.sampling_params import invalid
 from stoker.weights.source import WeightValues
 
 if TYPE_CHECKING:
-    from stoker.weights.updates import Catalogue
+    from stoker.weights.updates import TensorIndex
 
 FIRST_VERSION = "default"
 MAX_VERSION_LENGTH = 256
@@ -127,7 +127,7 @@ class Control:
             self._on_runners(lambda runner: runner.write(values))
 
         with self._taking_turn():
-            feed(weights, self._catalogue, write)
+            feed(weights, self._tensor_index, write)
             self.version = str(self._highest_number + 1 if version is None else version)
             if self.version.isdecimal():
                 self._highest_number = max(self._highest_number, int(self.version))
@@ -135,10 +135,10 @@ class Control:
             return self.version
 
     @cached_property
-    def _catalogue(self) -> Catalogue:
-        from stoker.weights.updates import Catalogue
+    def _tensor_index(self) -> TensorIndex:
+        from stoker.weights.updates import TensorIndex
 
-        return Catalogue(self._planned.bindings)
+        return TensorIndex(self._planned.bindings)
 
     @contextmanager
     def _taking_turn(self) -> Iterator[None]:

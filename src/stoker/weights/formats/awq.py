@@ -15,9 +15,9 @@ from stoker.weights.formats.packing import nibbles, num_words
 from stoker.weights.formats.scheme import (
     Format,
     Headers,
-    Layout,
     Part,
     Parts,
+    StoredLayout,
     UnusableMatrix,
     except_listed,
     float_dtype,
@@ -50,13 +50,15 @@ def _scheme(settings: Config) -> Awq:
 
 @dataclass(frozen=True)
 class Awq:
+    """The `Scheme` of AWQ's `qweight`, `qzeros` and `scales`."""
+
     group_size: int
     description = "AWQ"
 
     def marks(self, headers: Headers) -> bool:
         return bool(headers("qweight") or headers("qzeros"))
 
-    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         if outputs % 8 or inputs % 8:
             raise UnusableMatrix(
                 f"has the shape {[outputs, inputs]}, which AWQ cannot pack: "
@@ -70,7 +72,7 @@ class Awq:
             "qzeros": Part("int32", (groups, words)),
             "scales": Part(scale_dtype, (groups, outputs)),
         }
-        return Layout(form, parts, _decode)
+        return StoredLayout(form, parts, _decode)
 
 
 def _decode(parts: Parts, window: Window) -> Quantized:

@@ -18,9 +18,9 @@ from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 from stoker.weights.formats.scheme import (
     Format,
     Headers,
-    Layout,
     Part,
     Parts,
+    StoredLayout,
     UnusableMatrix,
     except_listed,
     float_dtype,
@@ -46,6 +46,8 @@ def read(settings: Config, dtype: str) -> Format:
 
 @dataclass(frozen=True)
 class FourBit:
+    """The `Scheme` of bitsandbytes' NF4 and FP4."""
+
     kind: str
 
     @property
@@ -55,7 +57,7 @@ class FourBit:
     def marks(self, headers: Headers) -> bool:
         return bool(headers("weight.absmax") or headers("weight.quant_map"))
 
-    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         count, absmax = outputs * inputs, headers("weight.absmax")
         fitting = (size for size in BLOCK_SIZES if absmax and absmax.shape == (-(-count // size),))
         block = next(fitting, BLOCK_SIZES[0])
@@ -87,7 +89,9 @@ class FourBit:
             pairs = window.of(parts["weight"].array.reshape(outputs, -1).view(np.uint8), 2)
             return Quantized(pairs >> 4 | pairs << 4, Tensor("float32", scales))
 
-        return Layout(Quantization("4bit", group, "float32", TABLES[self.kind]), parts, decode)
+        return StoredLayout(
+            Quantization("4bit", group, "float32", TABLES[self.kind]), parts, decode
+        )
 
 
 def _check_state(stored: Tensor, shape: list[int], block: int) -> float:

@@ -16,11 +16,11 @@ from stoker.weights.formats.scaled import Grid, Scaled
 from stoker.weights.formats.scheme import (
     Format,
     Headers,
-    Layout,
     Module,
     Part,
     Parts,
     Scheme,
+    StoredLayout,
     UnusableMatrix,
 )
 from stoker.weights.formats.settings import block_size, group_size, names, unsupported
@@ -126,7 +126,10 @@ class _Entries:
 
 @dataclass(frozen=True)
 class Packed:
-    """Consecutive inputs share a word. Codes and zeros are stored with half their range added."""
+    """The `Scheme` of packed integer weights.
+
+    Consecutive inputs share a word. Codes and zeros are stored with half their range added.
+    """
 
     description: str
     bits: int
@@ -137,7 +140,7 @@ class Packed:
     def marks(self, headers: Headers) -> bool:
         return bool(headers("weight_packed") or headers("weight_shape"))
 
-    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         scale = self.grid.part(outputs, inputs, headers("weight_scale"))
         form = Quantization(
             "4bit" if self.bits == 4 else "int8",
@@ -170,7 +173,7 @@ class Packed:
                 codes = reordered(codes, form, order)
             return Quantized(codes, self.grid.scales(parts["weight_scale"], outputs), zeros, order)
 
-        return Layout(form, parts, decode, blanks=("weight_zero_point",))
+        return StoredLayout(form, parts, decode, blanks=("weight_zero_point",))
 
 
 def _order(groups: NDArray[np.int32], form: Quantization) -> NDArray[np.int32]:

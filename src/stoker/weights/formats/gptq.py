@@ -16,10 +16,10 @@ from stoker.weights.formats.packing import codes_of, group_order, nibbles, num_w
 from stoker.weights.formats.scheme import (
     Format,
     Headers,
-    Layout,
     Part,
     Parts,
     Role,
+    StoredLayout,
     UnusableMatrix,
     except_listed,
     float_dtype,
@@ -70,6 +70,8 @@ def _told_apart(schemes: Sequence[Gptq]) -> list[Gptq]:
 
 @dataclass(frozen=True)
 class Gptq:
+    """The `Scheme` of GPTQ's `qweight`, `qzeros`, `scales` and `g_idx`."""
+
     bits: int
     group_size: int
     symmetric: bool
@@ -80,7 +82,7 @@ class Gptq:
     def marks(self, headers: Headers) -> bool:
         return bool(headers("qweight") or headers("qzeros"))
 
-    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         form = Quantization(
             "4bit" if self.bits == 4 else "int8",
             self.group_size,
@@ -109,7 +111,7 @@ class Gptq:
                 order,
             )
 
-        return Layout(form, parts, decode, blanks=("bias",))
+        return StoredLayout(form, parts, decode, blanks=("bias",))
 
     def _zeros(self, stored: Tensor, outputs: int) -> NDArray[np.uint8] | None:
         # The ones were taken from whole words, so a zero of 0 has borrowed from its neighbour.

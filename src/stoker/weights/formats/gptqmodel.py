@@ -18,7 +18,7 @@ MODULE_KEYS = ("bits", "group_size", "sym", "desc_act")  # others concern only t
 
 
 def refuse_additions(settings: Config) -> None:
-    """Each of these needs more at run time than a product with the stored matrix."""
+    """Refuses the settings that need more at run time than a product with the stored matrix."""
     if settings.values.get("rotation"):
         raise unsupported(settings, "rotation", "checkpoints that need no Hadamard transform")
     if settings.values.get("adapter"):
@@ -28,7 +28,10 @@ def refuse_additions(settings: Config) -> None:
 
 
 class ByModule(Generic[S]):
-    """`dynamic` maps patterns of module names to other settings, or after `-:` to none at all."""
+    """The scheme of each module, where a config gives them different settings.
+
+    `dynamic` maps patterns of module names to other settings, or after `-:` to none at all.
+    """
 
     def __init__(self, settings: Config, scheme_of: Callable[[Config], S]) -> None:
         refuse_additions(settings)

@@ -8,9 +8,9 @@ from stoker.checkpoint.tensors import Tensor
 from stoker.weights.formats.scheme import (
     Format,
     Headers,
-    Layout,
     Part,
     Parts,
+    StoredLayout,
     UnusableMatrix,
     except_listed,
 )
@@ -25,12 +25,14 @@ def read(settings: Config, dtype: str) -> Format:
 
 
 class Mxfp4:
+    """The `Scheme` of MXFP4's blocks and scales."""
+
     description = "MXFP4"
 
     def marks(self, headers: Headers) -> bool:
         return bool(headers("weight_blocks") or headers("weight_scales"))
 
-    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         if inputs % BLOCK:
             raise UnusableMatrix(
                 f"has {inputs} inputs, but MXFP4 needs a multiple of {BLOCK}: "
@@ -45,4 +47,4 @@ class Mxfp4:
             "weight_blocks": Part("uint8", (outputs, inputs // BLOCK, BLOCK // 2)),
             "weight_scales": Part("uint8", (outputs, inputs // BLOCK)),
         }
-        return Layout(Quantization("4bit", BLOCK, "e8m0", E2M1), parts, decode)
+        return StoredLayout(Quantization("4bit", BLOCK, "e8m0", E2M1), parts, decode)

@@ -23,12 +23,16 @@ def nibbles(words: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def codes_of(words: NDArray[Any], form: Quantization, inputs: int) -> NDArray[np.uint8]:
-    """From a row of words for each output. Eight-bit codes are packed with 128 added."""
+    """A matrix's codes, in the order that `Quantized` has them.
+
+    From a row of words for each output. Eight-bit codes are packed with 128 added.
+    """
     codes = words.view(np.uint8)[:, : form.row_bytes(inputs)]
     return codes if form.codes == "4bit" else codes ^ np.uint8(128)
 
 
 def reordered(codes: NDArray[np.uint8], form: Quantization, order: NDArray[Any]) -> NDArray[Any]:
+    """The codes with each row's inputs in this order."""
     if form.codes != "4bit":
         return codes.take(order, axis=1)
     pairs = np.append(order, order[: len(order) % 2]).reshape(-1, 2)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo
-from stoker.weights.formats.scheme import Headers, Layout, Part, Parts, float_dtype
+from stoker.weights.formats.scheme import Headers, Part, Parts, StoredLayout, float_dtype
 
 STORED_AS = {"e4m3": "float8_e4m3fn", "int8": "int8"}
 
@@ -38,6 +38,8 @@ class Grid:
 
 @dataclass(frozen=True)
 class Scaled:
+    """The `Scheme` of FP8 or int8 codes with a grid of scales."""
+
     description: str
     codes: Literal["e4m3", "int8"]
     grid: Grid
@@ -48,7 +50,7 @@ class Scaled:
         weight = headers("weight")
         return weight.dtype == STORED_AS[self.codes] if weight else bool(headers(self.scale_name))
 
-    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         scale = self.grid.part(outputs, inputs, headers(self.scale_name))
 
         def decode(parts: Parts, window: Window) -> Quantized:
@@ -58,7 +60,7 @@ class Scaled:
             scales = self.grid.scales(stored, outputs)
             return Quantized(window.of(parts["weight"].array).view(np.uint8), scales)
 
-        return Layout(
+        return StoredLayout(
             Quantization(self.codes, self.grid.inputs, "float32" if self.divides else scale.dtype),
             {"weight": Part(STORED_AS[self.codes], (outputs, inputs)), self.scale_name: scale},
             decode,

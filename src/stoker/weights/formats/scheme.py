@@ -23,10 +23,12 @@ Parts = Mapping[str, Tensor]
 
 
 class UnusableMatrix(Exception):
-    """The message goes on from the name of the matrix to make a sentence."""
+    """A matrix that its format cannot hold. The message goes on from its name."""
 
 
 class Part(NamedTuple):
+    """The type and shape that one of a matrix's tensors must have."""
+
     dtype: str
     shape: tuple[int, ...] | None  # None for any
 
@@ -35,7 +37,9 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class StoredLayout:
+    """The tensors that hold one quantised matrix, and how to decode them."""
+
     quantization: Quantization
     parts: Mapping[str, Part]
     # Reads only the window's codes. The scales and zeros, which are few, are the whole matrix's.
@@ -44,13 +48,15 @@ class Layout:
 
 
 class Scheme(Protocol):
+    """One way of storing a quantised matrix."""
+
     @property
     def description(self) -> str: ...
 
     def marks(self, headers: Headers) -> bool:
         """Whether the matrix seems to be stored this way, rightly or not."""
 
-    def layout(self, outputs: int, inputs: int, headers: Headers) -> Layout:
+    def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         """The parts to expect. Where writers differ, `headers` decides, if it knows the part."""
 
 
@@ -64,6 +70,8 @@ class Module:
 
 @dataclass(frozen=True)
 class Format:
+    """A checkpoint's `quantization_config`: the schemes it allows, and which matrix has which."""
+
     names: tuple[str, ...]  # the values of `--quantization` that mean it, its method first
     schemes: Sequence[Scheme]
     foresee: Callable[[Module], Scheme | None]  # for when there are no tensors to go by
@@ -72,7 +80,10 @@ class Format:
 def except_listed(
     scheme: Scheme, entries: Sequence[str], roles: Sequence[Role] = ("linear", "expert")
 ) -> Callable[[Module], Scheme | None]:
-    """An entry is any run of the words in a name, and may have shell wildcards."""
+    """A `Format.foresee` that gives `scheme` to all matrices of these roles but the listed ones.
+
+    An entry is any run of the words in a name, and may have shell wildcards.
+    """
     plain, wild = set(entries), [f"*.{entry}.*" for entry in entries if "*" in entry]
     if sum(map(len, wild)) > MAX_WILDCARD_CHARACTERS:
         raise StartError(

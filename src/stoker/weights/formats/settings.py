@@ -29,7 +29,7 @@ def names(settings: Config, *keys: str) -> list[str]:
 
 
 def group_size(settings: Config, default: int | None = None) -> int:
-    """0 for all the inputs."""
+    """How many inputs share a scale, or 0 for all of them."""
     size = max(settings.count("group_size", default, minimum=-1), 0)
     if size % GROUP_MULTIPLE:
         raise unsupported(settings, "group_size", f"multiples of {GROUP_MULTIPLE}, and -1")
@@ -37,7 +37,7 @@ def group_size(settings: Config, default: int | None = None) -> int:
 
 
 def block_size(settings: Config, key: str) -> tuple[int, int]:
-    """Outputs, then inputs."""
+    """The outputs and the inputs of a block that shares a scale."""
     match settings.values.get(key):
         case [int(outputs), int(inputs)] if 0 < outputs < 2**31 and 0 < inputs < 2**31:
             if inputs % GROUP_MULTIPLE:

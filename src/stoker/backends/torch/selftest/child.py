@@ -20,12 +20,17 @@ _LONGEST_DETAIL = 500
 
 
 class Outcome(NamedTuple):
+    """The result of one check."""
+
     status: Literal["works", "absent", "fails", "crashes", "hangs"]
     detail: str
 
 
 def failure(error: BaseException) -> Outcome:
-    """A compiler's message quotes the source first, so a long one keeps both its ends."""
+    """The outcome of a check that has raised.
+
+    A compiler's message quotes the source first, so a long one keeps both its ends.
+    """
     text = f"{type(error).__name__}: {' '.join(str(error).split())}"
     if len(text) > _LONGEST_DETAIL:
         text = f"{text[: _LONGEST_DETAIL // 2 - 5]} ... {text[-_LONGEST_DETAIL // 2 :]}"
@@ -33,7 +38,7 @@ def failure(error: BaseException) -> Outcome:
 
 
 def try_in_child(
-    module: str, names: Sequence[str], arguments: Sequence[object], patience: float
+    module: str, names: Sequence[str], arguments: Sequence[object], timeout: float
 ) -> dict[str, Outcome]:
     """Calls the module's `attempt(name, *arguments)` for each name, up to the first that fails.
 
@@ -43,11 +48,11 @@ def try_in_child(
     command = [sys.executable, "-c", _CHILD, task, *map(str, sys.path)]
     try:
         child = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=patience
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
         )
     except subprocess.TimeoutExpired as expired:
         output, errors = expired.stdout or b"", ""
-        end = Outcome("hangs", f"no answer in {patience} s")
+        end = Outcome("hangs", f"no answer in {timeout} s")
     except OSError as error:
         output, errors = b"", ""
         end = Outcome("fails", f"no process could be started to try it: {error.strerror}")
@@ -66,7 +71,7 @@ def try_in_child(
 
 
 def answer(task: str) -> None:
-    """In the child."""
+    """The child's side of `try_in_child`."""
     module, names, arguments = json.loads(task)
     for name in names:
         try:

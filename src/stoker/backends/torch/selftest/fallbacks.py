@@ -40,6 +40,7 @@ def announce(
     loses_graphs: bool = False,
     loses_invariance: bool = False,
 ) -> None:
+    """Logs what runs in place of the failed checks, or with `strict` raises a `StartError`."""
     fault, advice = describe(checks, outcome)
     if strict:
         raise StartError(f"{fault}, and --strict allows nothing slower. {advice}")

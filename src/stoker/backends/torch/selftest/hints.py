@@ -71,6 +71,7 @@ def hint(outcome: Outcome, reinstall: str) -> str:
 
 
 def known_hint(outcome: Outcome, reinstall: str) -> str | None:
+    """The likely cause and fix of a failure, if it is a familiar one."""
     if outcome.status == "hangs":
         return "A slow network disk or a stuck GPU does this: try again, and look at `nvidia-smi`."
     for pattern, cause in _CAUSES.items():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def system_compiler() -> str | None:
-    """The one that Triton would take."""
+    """The C compiler that Triton would take."""
     return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
 
 

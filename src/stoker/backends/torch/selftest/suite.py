@@ -31,7 +31,7 @@ log = logging.getLogger("stoker")
 
 VERSION = 1
 CHECKS = ("torch", "triton", *MODULES, "graphs")
-PATIENCE_SECONDS = 600  # for all of them, each of which compiles
+TIMEOUT_SECONDS = 600  # for all of them, each of which compiles
 
 _TRIALS = "stoker.backends.torch.selftest.trials"
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
@@ -54,7 +54,7 @@ def run(
 ) -> dict[str, Outcome]:
     """The outcome of each check, up to the first that the rest cannot do without.
 
-    `identify` names the card. It imports torch, so it is called only if that is known to be safe.
+    `identify` names the GPU. It imports torch, so it is called only if that is known to be safe.
     Without it, every check is tried.
     """
     if find_spec("torch") is None:
@@ -89,7 +89,7 @@ def _try(setup: Setup, checks: list[str]) -> dict[str, Outcome]:
     """Up to the first failure. If that is the C compiler's, zig gets a chance."""
 
     def attempt(checks: list[str]) -> dict[str, Outcome]:
-        return try_in_child(_TRIALS, checks, list(setup), PATIENCE_SECONDS)
+        return try_in_child(_TRIALS, checks, list(setup), TIMEOUT_SECONDS)
 
     if "triton" not in checks or zig_script() is None:
         return attempt(checks)
@@ -125,7 +125,7 @@ def _lasts(check: str, outcome: Outcome) -> bool:
 
 
 def _software(setup: Setup) -> object:
-    """All that a result depends on, but the card."""
+    """All that a result depends on, but the GPU."""
     files = [*sorted(Path(__file__).parent.parent.rglob("*.py")), *map(Path, _DRIVER_FILES)]
     homes = [spec.origin for spec in map(find_spec, ("torch", "triton", "ziglang")) if spec]
     for home in filter(None, homes):
@@ -136,8 +136,8 @@ def _software(setup: Setup) -> object:
             contents.update(path.read_bytes())
     variables = sorted(item for item in os.environ.items() if _VARIABLES.fullmatch(item[0]))
     system = sys.version, platform.release(), Path(system_compiler() or "").name, variables
-    any_card = setup._replace(device=setup.device.partition(":")[0])
-    return VERSION, any_card, homes, contents.hexdigest(), system
+    any_gpu = setup._replace(device=setup.device.partition(":")[0])
+    return VERSION, any_gpu, homes, contents.hexdigest(), system
 
 
 def _digest(value: object) -> str:
@@ -154,24 +154,24 @@ def _is_known(software: str) -> bool:
     return False
 
 
-def _read(software: str, card: str) -> dict[str, Outcome]:
+def _read(software: str, gpu: str) -> dict[str, Outcome]:
     """A file that is damaged counts as none."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        stored = json.loads((_folder() / software / f"{_digest(card)}.json").read_bytes())
+        stored = json.loads((_folder() / software / f"{_digest(gpu)}.json").read_bytes())
         outcomes = {check: Outcome(*each) for check, each in stored["checks"].items()}
         is_text = all(isinstance(part, str) for each in outcomes.values() for part in each)
-        if stored["version"] == VERSION and is_text and outcomes["torch"] == ("works", card):
+        if stored["version"] == VERSION and is_text and outcomes["torch"] == ("works", gpu):
             return outcomes
     return {}
 
 
-def _write(software: str, card: str, outcomes: dict[str, Outcome]) -> None:
+def _write(software: str, gpu: str, outcomes: dict[str, Outcome]) -> None:
     try:
         folder = _folder() / software
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".part", delete=False) as file:
             json.dump({"version": VERSION, "checks": outcomes}, file, indent=2)
-        Path(file.name).replace(folder / f"{_digest(card)}.json")
+        Path(file.name).replace(folder / f"{_digest(gpu)}.json")
     except OSError as error:
         log.warning(
             f"What works on this GPU cannot be noted ({error.strerror}), so each start checks "

@@ -38,6 +38,7 @@ class WrongAnswer(Exception):
 
 
 def attempt(check: str, *arguments: Any) -> str:
+    """Runs one check for the fields of a `Setup`, and raises if it fails."""
     setup = Setup(*arguments)
     hardware = _hardware(setup.device)
     if check == "torch":
@@ -103,11 +104,11 @@ def _agree(ours: Tensor | int, plain: Tensor | int) -> bool:
 
 def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]]) -> list[float]:
     """Two prompts and a step of decoding, in plain torch but for `own`. Gives their logprobs."""
-    job, kernels = _toy(setup), KernelSet(triton=False, graphs=False, invariant=setup.invariant)
+    spec, kernels = _toy(setup), KernelSet(triton=False, graphs=False, invariant=setup.invariant)
     vars(kernels).update(own)
     backend = TorchBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
-    source = DummySource(job.graph, job.quantizations, seed=0)
-    runner = backend.compile(job).load(source, 3, lambda count: None)
+    source = DummySource(spec.graph, spec.quantizations, seed=0)
+    runner = backend.compile(spec).load(source, 3, lambda count: None)
     tokens = array("i", (n * n % VOCABULARY for n in range(PROMPT + 1)))
     random = Sampling(0.8, 50, 0.9, 0.01, 1.2, 0.1, 0.1, seed=1, logit_bias={3: 2.0})
     logprobs = []
@@ -115,8 +116,8 @@ def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]
         scored = Span(
             tokens, 0, *first, first[0], [array("i", [2, 0])], Sampling(prompt_logprobs=0)
         )
-        drawn = Span(tokens[: second[1]], 2, *second, second[1] - 1, [array("i", [1])], random)
-        runner.submit([scored, drawn])
+        sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, [array("i", [1])], random)
+        runner.submit([scored, sampled])
         scores = [sample.logprobs for sample in runner.collect()[:-1]]
         logprobs += [score.logprob if score else np.nan for score in scores]
     runner.close()

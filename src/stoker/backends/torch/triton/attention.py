@@ -5,7 +5,7 @@ all of them. A *lane* is a token and one of those heads, and a program takes a t
 sequence's lanes. A step launches the kernel twice at most:
 
 - Sequences with few rows get low tiles, and each one's context is split between programs, so that
-  even a single sequence fills the card. A second kernel merges the parts, if there are several.
+  even a single sequence fills the GPU. A second kernel merges the parts, if there are several.
 - The others get high tiles, which keep the tensor cores busy.
 
 Invariant attention uses one kind of tile for all, and no splits. Blocks of keys start at multiples
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from stoker.backends.torch.interface import Cache, Sequences
 from stoker.backends.torch.triton import fp8
-from stoker.backends.torch.triton.launching import blocks, card, kernel, padded
+from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel, padded
 from stoker.backends.torch.triton.merging import LOG2_E, MAX_SPLITS, NO_SCORE, merge, normalised
 from stoker.contracts import cache as contract
 
@@ -163,6 +163,8 @@ def _attend(
 
 
 class Tile(NamedTuple):
+    """The block sizes and launch settings of the attention kernel."""
+
     lanes: int
     keys: int
     warps: int
@@ -174,7 +176,7 @@ def _tile(lanes: int, dims: int, itemsize: int, shared_bytes: int) -> Tile:
     if itemsize == 4:  # multiplied without tensor cores
         warps = 4 if shared_bytes <= 64 << 10 else 8  # AMD's have twice as many threads
         return Tile(LOW_TILE, 16 if dims > 64 else 32, warps, 1)
-    # A thread holds `lanes * dims / (32 * warps)` sums, and on most cards half as much of queries.
+    # A thread holds `lanes * dims / (32 * warps)` sums, and on most GPUs half as much of queries.
     roomy = shared_bytes > 200 << 10  # Hopper, whose tensor cores read queries from shared memory
     lanes = min(lanes, 128 if dims <= 128 else 64 if dims == 256 and roomy else 32)
     keys = min(64, 8192 // dims)
@@ -200,7 +202,7 @@ def attend(
     group, dims = num_heads // num_kv_heads, max(padded(head_size), 16)
     row_starts, positions, last_visible, page_table, table_starts, max_rows, max_context = sequences
     num_sequences, reach = len(row_starts) - 1, min(window or max_context, max_context)
-    multiprocessors, shared_bytes, _ = card(queries.device)
+    multiprocessors, shared_bytes, _ = gpu_properties(queries.device)
     out = queries.new_empty(queries.shape)
 
     def launch(
@@ -217,7 +219,7 @@ def attend(
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not invariant,
         )  # fmt: skip
 
-    # Many sequences fill the card unsplit, and then only those that fit one low tile have few rows.
+    # Many sequences fill the GPU unsplit, and then only those that fit one low tile have few rows.
     few_rows = min(max(LOW_TILE // group, multiprocessors // num_sequences, 1), MAX_FEW_ROWS)
     few_rows = 0 if invariant else min(few_rows, max_rows)
     if few_rows:

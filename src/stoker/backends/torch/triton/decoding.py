@@ -1,6 +1,6 @@
 """From a tile of codes to a tile of weights, in registers.
 
-A card can spend about four instructions on a 4-bit weight before they, and not memory, set the
+A GPU can spend about four instructions on a 4-bit weight before they, and not memory, set the
 pace. So a byte's two codes become two 16-bit floats in one register, by operations on its bits.
 """
 

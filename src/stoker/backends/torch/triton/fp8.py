@@ -18,8 +18,8 @@ def as_codes(x: Tensor) -> tuple[Tensor, str | None]:
 
 
 def readable(x: Tensor) -> tuple[Tensor, str | None]:
-    """`as_codes`, unless the card can widen 8-bit floats by itself."""
-    return (x, None) if launching.card(x.device).has_fp8 else as_codes(x)
+    """`as_codes`, unless the GPU can widen 8-bit floats by itself."""
+    return (x, None) if launching.gpu_properties(x.device).has_fp8 else as_codes(x)
 
 
 @triton.jit

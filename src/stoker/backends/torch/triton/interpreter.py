@@ -1,6 +1,6 @@
 """Mends Triton's interpreter, which runs the kernels on a CPU if TRITON_INTERPRET=1.
 
-The faults are mended here, so that a card runs the very source that was tested.
+The faults are mended here, so that a GPU runs the very source that was tested.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def _mend_arithmetic(builder: Any) -> None:
         return rounded(result, tl.bfloat16) if narrow else result
 
     def dot(a: Any, b: Any, sums: Any, *options: Any) -> Any:
-        """In float64, as BLAS orders a sum by the row's place in the tile, and a card does not."""
+        """In float64, as BLAS orders a sum by the row's place in the tile, and a GPU does not."""
         product = np.matmul(widened(a).data, widened(b).data, dtype=np.float64) + sums.data
         return interpreter.TensorHandle(product.astype(sums.data.dtype), sums.dtype.scalar)
 
@@ -66,7 +66,7 @@ def _mend_launches() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def quiet_launch(*args: Any, **options: Any) -> None:
-        """A card does not warn of infinities in lanes that are masked off."""
+        """A GPU does not warn of infinities in lanes that are masked off."""
         with np.errstate(all="ignore"):
             launch(*args, **options)
 

@@ -22,14 +22,19 @@ if INTERPRETED:
     mend()
 
 
-class Card(NamedTuple):
+class GpuProperties(NamedTuple):
+    """What the launchers choose their tiles by."""
+
     multiprocessors: int
     shared_bytes: int  # the most that one program may have
     has_fp8: bool = False  # instructions that convert it
 
 
 class Kernel:
-    """It asks for fused multiply-adds, as Triton's default changes in 3.10 and warns in 3.9."""
+    """A Triton kernel, compiled when it is first launched.
+
+    It asks for fused multiply-adds, as Triton's default changes in 3.10 and warns in 3.9.
+    """
 
     def __init__(self, function: Callable[..., Any], varying: str) -> None:
         self._function = triton.jit(function, do_not_specialize=varying.split())
@@ -44,13 +49,13 @@ def kernel(varying: str = "") -> Callable[[Callable[..., Any]], Kernel]:
 
 
 @functools.cache
-def card(device: torch.device) -> Card:
+def gpu_properties(device: torch.device) -> GpuProperties:
     if INTERPRETED:
-        return Card(2, 227 << 10)  # programs run in turn, so work is split only a little
+        return GpuProperties(2, 227 << 10)  # programs run in turn, so work is split only a little
     driver = triton.runtime.driver.active
     target, sizes = driver.get_current_target(), driver.utils.get_device_properties(device.index)
     has_fp8 = target.backend == "cuda" and target.arch >= 89
-    return Card(sizes["multiprocessor_count"], sizes["max_shared_mem"], has_fp8)
+    return GpuProperties(sizes["multiprocessor_count"], sizes["max_shared_mem"], has_fp8)
 
 
 # Triton's own two go through its compiler's wrappers, which costs microseconds at each launch.

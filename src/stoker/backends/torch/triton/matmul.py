@@ -1,7 +1,7 @@
 """Cuts a matrix product into programs for the kernel in `product.py`.
 
 A program adds its products in order. With few rows, the inputs are split between programs to fill
-the card, and a second kernel adds the parts. An invariant product has one tile and no splits.
+the GPU, and a second kernel adds the parts. An invariant product has one tile and no splits.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stoker.backends.torch.interface import Groups, Packed
 from stoker.backends.torch.triton.decoding import operands
-from stoker.backends.torch.triton.launching import blocks, card, padded
+from stoker.backends.torch.triton.launching import blocks, gpu_properties, padded
 from stoker.backends.torch.triton.product import add_parts, multiply
 from stoker.graph.ops import Activation
 
@@ -23,6 +23,8 @@ ADDED = 256  # outputs in one program of the second kernel
 
 
 class Tile(NamedTuple):
+    """The block sizes and launch settings of a matrix product."""
+
     rows: int
     outputs: int
     inputs: int
@@ -34,7 +36,7 @@ def _tile(x: Tensor, rows: int, num_results: int, invariant: bool) -> Tile:
     """`rows` is how many a matrix is likely to have. Each kind of tile is one more compilation."""
     if x.itemsize == 4:  # multiplied without tensor cores
         return Tile(16, 64, 32, 4, 2)
-    multiprocessors, shared_bytes, _ = card(x.device)
+    multiprocessors, shared_bytes, _ = gpu_properties(x.device)
     if rows <= 16 and not invariant:
         tile = Tile(16, 64, 128, 4, 4)
     elif invariant or rows <= 64 or num_results < 128 * 128 * multiprocessors // 2:
@@ -111,7 +113,7 @@ def linear(
     out = x.new_empty((rows, num_outputs // (1 + gated)), dtype=dtype)
     tile = _tile(x, rows, rows * num_outputs, invariant)
     programs = blocks(rows, tile.rows) * blocks(num_outputs, tile.outputs)
-    wanted = PROGRAMS_PER_MULTIPROCESSOR * card(x.device).multiprocessors // programs
+    wanted = PROGRAMS_PER_MULTIPROCESSOR * gpu_properties(x.device).multiprocessors // programs
     splits = min(wanted, num_inputs // MIN_SPLIT_INPUTS, MAX_SPLITS)
     if invariant or splits < 2 or tile.rows > 64:
         _launch(x, matrix, bias, out, tile, activation=activation, gated=gated)

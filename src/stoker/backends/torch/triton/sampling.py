@@ -1,8 +1,8 @@
-"""From logits to tokens in five launches. A row is cut into chunks, so that one row fills the card.
+"""From logits to tokens in five launches. A row is cut into chunks, so that one row fills the GPU.
 
 1. `_score` applies masks, biases, penalties and temperature.
 2. `_shortlist` and 3. `_search`, in `thresholds.py`, do min-p, top-k and top-p.
-4. `_draw` finds each chunk's best score plus noise, and 5. `_pick` each row's.
+4. `_sample_chunks` finds each chunk's best score plus noise, and 5. `_pick` each row's.
 """
 
 import torch
@@ -139,13 +139,13 @@ def gumbel_noise(key, tokens):
 
 
 @kernel(varying="temperatures noise_keys")
-def _draw(
-    all_scores, chunk_bests, all_floors, temperatures, noise_keys, winners, winning, vocabulary,
+def _sample_chunks(
+    all_scores, chunk_bests, all_thresholds, temperatures, noise_keys, winners, winning, vocabulary,
     CHUNKS: tl.constexpr,
 ):  # fmt: skip
     row, chunk, num_chunks = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     place = row * num_chunks + chunk
-    best, threshold = row_best(chunk_bests, row, num_chunks, CHUNKS), tl.load(all_floors + row)
+    best, threshold = row_best(chunk_bests, row, num_chunks, CHUNKS), tl.load(all_thresholds + row)
     own_best, greedy = tl.load(chunk_bests + place), tl.load(temperatures + row) == 0
     if (own_best < tl.where(greedy, best, threshold)) | (tl.abs(best) == INFINITY):
         tl.store(winning + place, -INFINITY)
@@ -169,7 +169,7 @@ def _pick(winners, winning, out, num_chunks, CHUNKS: tl.constexpr):
     tl.store(out + row, tl.load(winners + row * num_chunks + chunk, best > -INFINITY, NO_TOKEN))
 
 
-def sample(logits: Tensor, draws: SamplerInputs) -> SamplerOutputs:
+def sample(logits: Tensor, params: SamplerInputs) -> SamplerOutputs:
     rows, vocabulary = logits.shape
     chunks = blocks(vocabulary, CHUNK.value)
     scores = logits.new_empty((rows, vocabulary), dtype=torch.float32)
@@ -179,16 +179,19 @@ def sample(logits: Tensor, draws: SamplerInputs) -> SamplerOutputs:
     sizes, tokens = winners.new_empty(rows), winners.new_empty(rows)
     _score[(rows, chunks)](
         logits, scores, scratch, chunk_bests, class_bests, sizes,
-        draws.temperature, draws.repetition_penalty, draws.frequency_penalty,
-        draws.presence_penalty, draws.masks, draws.grammar_masks, draws.allowed_masks,
-        draws.bias_starts, draws.bias_ends, draws.bias_tokens, draws.bias_values, draws.history,
-        draws.history_starts, draws.prompt_ends, draws.history_ends, draws.last_tokens,
-        draws.masks.stride(0), logits.stride(0), vocabulary, num_warps=8, enable_fp_fusion=False,
+        params.temperature, params.repetition_penalty, params.frequency_penalty,
+        params.presence_penalty, params.masks, params.grammar_masks, params.allowed_masks,
+        params.bias_starts, params.bias_ends, params.bias_tokens, params.bias_values,
+        params.history, params.history_starts, params.prompt_ends, params.history_ends,
+        params.last_tokens, params.masks.stride(0), logits.stride(0), vocabulary, num_warps=8,
+        enable_fp_fusion=False,
     )  # fmt: skip
-    row_floors = thresholds.find_floors(scores, chunk_bests, class_bests, scratch, sizes, draws)
-    _draw[(rows, chunks)](
-        scores, chunk_bests, row_floors, draws.temperature, draws.noise_keys, winners, winning,
-        vocabulary, padded(chunks), num_warps=8,
+    row_thresholds = thresholds.find_thresholds(
+        scores, chunk_bests, class_bests, scratch, sizes, params
+    )
+    _sample_chunks[(rows, chunks)](
+        scores, chunk_bests, row_thresholds, params.temperature, params.noise_keys, winners,
+        winning, vocabulary, padded(chunks), num_warps=8,
     )  # fmt: skip
     _pick[(rows,)](winners, winning, tokens, chunks, padded(chunks), num_warps=1)
-    return SamplerOutputs(tokens, scores, row_floors)
+    return SamplerOutputs(tokens, scores, row_thresholds)

@@ -33,7 +33,7 @@ def _mass(scores, best):
 
 
 @triton.jit
-def _min_p_floor(best, min_p):
+def _min_p_threshold(best, min_p):
     return tl.where(min_p > 0, best + tl.log(min_p), -INFINITY)
 
 
@@ -54,7 +54,7 @@ def _shortlist(
         return
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
     scores = tl.load(all_scores + row * vocabulary + tokens, tokens < vocabulary, -INFINITY)
-    bound = tl.maximum(_min_p_floor(best, tl.load(min_ps + row)), LOWEST)
+    bound = tl.maximum(_min_p_threshold(best, tl.load(min_ps + row)), LOWEST)
     if top_k == 0:
         mass = tl.sum(tl.where(scores >= bound, _mass(scores, best), 0))
         tl.store(chunk_masses + row * num_chunks + chunk, mass)
@@ -99,7 +99,7 @@ def _cut(threshold, head, head_weights, shortlist, size, best, BY_MASS: tl.const
 
 
 @triton.jit
-def _highest_floor(needed, threshold, head, shortlist, size, best, BY_MASS: tl.constexpr):
+def _highest_threshold(needed, threshold, head, shortlist, size, best, BY_MASS: tl.constexpr):
     """The highest that leaves the count or mass `needed`, or else `threshold`.
 
     It bisects, and moves each new bound on to the nearest score, so a dozen rounds are typical.
@@ -123,13 +123,13 @@ def _search(
     temperature = tl.load(temperatures + row)
     top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
     best = row_best(chunk_bests, row, num_chunks, CHUNKS)
-    threshold = tl.where(temperature > 0, _min_p_floor(best, tl.load(min_ps + row)), -INFINITY)
+    threshold = tl.where(temperature > 0, _min_p_threshold(best, tl.load(min_ps + row)), -INFINITY)
     if _searches(temperature, top_k, top_p, best):
         shortlist, size = shortlists + row * vocabulary, tl.load(sizes + row)
         places = tl.arange(0, SEARCHED)
         head = tl.load(shortlist + places, places < size, -INFINITY)
         if top_k > 0:
-            threshold = _highest_floor(top_k, threshold, head, shortlist, size, best, False)
+            threshold = _highest_threshold(top_k, threshold, head, shortlist, size, best, False)
         if top_p < 1:
             if top_k > 0:
                 total = _cut(threshold, head, _mass(head, best), shortlist, size, best, True)[0]
@@ -139,22 +139,22 @@ def _search(
                     tl.load(chunk_masses + row * num_chunks + chunks, chunks < num_chunks, 0)
                 )
             needed = tl.ceil(total.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
-            threshold = _highest_floor(needed, threshold, head, shortlist, size, best, True)
+            threshold = _highest_threshold(needed, threshold, head, shortlist, size, best, True)
     tl.store(thresholds + row, threshold)
 
 
-def find_floors(
+def find_thresholds(
     scores: Tensor,
     chunk_bests: Tensor,
     class_bests: Tensor,
     shortlists: Tensor,
     sizes: Tensor,
-    draws: SamplerInputs,
+    params: SamplerInputs,
 ) -> Tensor:
     """`shortlists` is room of the scores' shape, and `sizes` has a zero for each row."""
     (rows, chunks), vocabulary = chunk_bests.shape, scores.shape[1]
     masses, thresholds = scores.new_empty((rows, chunks), dtype=torch.int64), scores.new_empty(rows)
-    settings = draws.temperature, draws.top_k, draws.top_p, draws.min_p
+    settings = params.temperature, params.top_k, params.top_p, params.min_p
     _shortlist[(rows, chunks)](
         scores, chunk_bests, class_bests, shortlists, sizes, masses, *settings, vocabulary,
         padded(chunks), num_warps=8,

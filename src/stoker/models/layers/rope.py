@@ -49,6 +49,7 @@ def _section(config: Config, key: str) -> dict[str, Any]:
 
 
 def rope_table(rope: Config, head_size: int) -> RopeTable:
+    """The RoPE table for heads of this size, from the result of `rope_parameters`."""
     kind = rope.text("rope_type")
     if kind not in SCALINGS:
         raise rope.invalid("rope_type", f"one of {', '.join(SCALINGS)}")
@@ -60,7 +61,10 @@ def rope_table(rope: Config, head_size: int) -> RopeTable:
 
 
 def max_context(config: Config, rope: Config) -> int:
-    """Configs that scale linearly or by YaRN often leave `max_position_embeddings` as it was."""
+    """The longest sequence that the model was made for.
+
+    Configs that scale linearly or by YaRN often leave `max_position_embeddings` as it was.
+    """
     stated = config.count("max_position_embeddings")
     if rope.text("rope_type") not in ("linear", "yarn"):
         return stated

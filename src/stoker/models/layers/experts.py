@@ -8,45 +8,52 @@ from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Activation, Combine, Glu, Linear, Node, Route, Weight
-from stoker.models.blocks import MAX_EXPERTS
+from stoker.models.layers.common import MAX_EXPERTS
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExpertWeights:
     """Where the gate, up and down matrices are. These weights have no shapes yet."""
 
     matrices: Sequence[Weight]
     biases: Sequence[Weight]
 
 
-def separate(name: str, parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> Layout:
+def separate(
+    name: str, parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+) -> ExpertWeights:
     """Each expert has three linear layers of its own."""
-    return Layout(
+    return ExpertWeights(
         [Weight(f"{name}.{{expert}}.{part}.weight", ()) for part in parts],
         [Weight(f"{name}.{{expert}}.{part}.bias", ()) for part in parts],
     )
 
 
-def stacked(name: str, *, interleaved: bool = False, transposed: bool = False) -> Layout:
+def stacked(name: str, *, interleaved: bool = False, transposed: bool = False) -> ExpertWeights:
     """One tensor holds the gate and up matrices of all experts, and another the down ones."""
     parts = [
         Weight(f"{name}.gate_up_proj", (), half="even" if interleaved else "first"),
         Weight(f"{name}.gate_up_proj", (), half="odd" if interleaved else "second"),
         Weight(f"{name}.down_proj", ()),
     ]
-    return Layout(
+    return ExpertWeights(
         [replace(part, transposed=transposed) for part in parts],
         [replace(part, name=f"{part.name}_bias") for part in parts],
     )
 
 
 class Routing(NamedTuple):
+    """How many experts a layer has, and how many a token goes to."""
+
     num_experts: int
     k: int
 
 
 def routing(config: Config, k_key: str = "num_experts_per_tok") -> Routing:
-    """Families and versions of transformers differ in what they call the number of experts."""
+    """The config's numbers of experts.
+
+    Families and versions of transformers differ in what they call the number of experts.
+    """
     key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
     count = config.count(key, maximum=MAX_EXPERTS)
     if config.count(k_key) > count:
@@ -59,7 +66,7 @@ def experts(
     route: Route,
     width: int,
     activation: Activation,
-    layouts: Sequence[Layout],
+    layouts: Sequence[ExpertWeights],
     *,
     bias: bool = False,
 ) -> Node:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Attention, Node, RopeTable, Weight
-from stoker.models import blocks, rope
-from stoker.models.blocks import MAX_HEAD_SIZE, Block, linear, norm_eps
+from stoker.models.layers import common, rope
+from stoker.models.layers.common import MAX_HEAD_SIZE, Block, linear, norm_eps
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class Heads(NamedTuple):
+    """How many query and KV heads a layer has, and their size."""
+
     num_query: int
     num_kv: int
     size: int
@@ -65,6 +67,7 @@ def self_attention(
     sinks: bool = False,
     windows: list[int | None] | None = None,
 ) -> Block:
+    """Llama's attention block, with the options in which families differ."""
     heads = attention_heads(config)
     cos_sin = rope.rope_table(rope.rope_parameters(config), heads.size)
 
@@ -89,15 +92,15 @@ def self_attention(
 
 
 def same_windows(config: Config) -> list[int | None] | None:
-    """For a family in which `layer_types` means nothing."""
+    """One window for all layers, for a family in which `layer_types` means nothing."""
     if not config.has("sliding_window"):
         return None
-    return [config.count("sliding_window") for _ in blocks.layers(config)]
+    return [config.count("sliding_window") for _ in common.layers(config)]
 
 
 def sliding_windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
     """Each layer's window: by `layer_types` if the config has them, else by the family's rule."""
-    layers = blocks.layers(config)
+    layers = common.layers(config)
     if not config.has("sliding_window"):
         return [None for _ in layers]
     types = config.values.get("layer_types") or [LAYER_TYPES[slides(layer)] for layer in layers]

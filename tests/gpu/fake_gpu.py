@@ -1,4 +1,4 @@
-"""The real `Card`, on CPU tensors, over a `torch.cuda` that is as unforgiving as the real one.
+"""The real `Gpu`, on CPU tensors, over a `torch.cuda` that is as unforgiving as the real one.
 
 A graph replays the very calls that it recorded, on the same tensors, and refuses to record one that
 involves the host. A download holds rubbish until it has been waited for.
@@ -29,21 +29,21 @@ def tensors(result):
 class FakeGraph(TorchFunctionMode):
     real = torch.cuda.CUDAGraph
 
-    def __init__(self, card):
+    def __init__(self, gpu):
         super().__init__()
-        self.card, self.calls, self.replays = card, [], 0
+        self.gpu, self.calls, self.replays = gpu, [], 0
 
     def capture_begin(self, *args, **options):
         inspect.signature(self.real.capture_begin).bind(self, *args, **options)
-        assert self.card.thread.on_stream, "the default stream cannot be captured"
-        if self.card.capture_error:
-            raise RuntimeError(self.card.capture_error)
-        self.card.thread.graph = self.__enter__()
+        assert self.gpu.thread.on_stream, "the default stream cannot be captured"
+        if self.gpu.capture_error:
+            raise RuntimeError(self.gpu.capture_error)
+        self.gpu.thread.graph = self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
-        self.card.thread.graph = None
-        self.card.graphs.append(self)
+        self.gpu.thread.graph = None
+        self.gpu.graphs.append(self)
 
     def __torch_function__(self, function, types, args=(), options=None):
         if function.__name__ in WITH_THE_HOST:
@@ -54,7 +54,7 @@ class FakeGraph(TorchFunctionMode):
         return result
 
     def replay(self):
-        assert self.card.thread.on_stream
+        assert self.gpu.thread.on_stream
         self.replays += 1
         for function, args, options, recorded in self.calls:
             for old, new in zip(
@@ -64,7 +64,7 @@ class FakeGraph(TorchFunctionMode):
                     old.copy_(new)
 
 
-class FakeCard:
+class FakeGpu:
     def __init__(self, monkeypatch, *, triton):
         self.total, self.free, self.capture_error = 80 * GIB, 80 * GIB - GIB // 2, None
         self.graphs, self.downloads = [], []
@@ -88,8 +88,8 @@ class FakeCard:
         parts = {"cuda": SimpleNamespace(**fakes), "version": SimpleNamespace(cuda="13.0")}
         monkeypatch.setattr(hardware, "torch", SimpleNamespace(**vars(torch) | parts))
         monkeypatch.setattr(hardware, "open_hardware", self._open)
-        monkeypatch.setattr(hardware.Card, "_staging", hardware.Hardware._staging)
-        monkeypatch.setattr(hardware.Card, "download", lambda _, tensor: self._download(tensor))
+        monkeypatch.setattr(hardware.Gpu, "_staging", hardware.Hardware._staging)
+        monkeypatch.setattr(hardware.Gpu, "download", lambda _, tensor: self._download(tensor))
         monkeypatch.setattr(suite, "run", lambda _, checks, __: self._self_test(checks))
         real = kernel_set.kernel if triton else lambda name: self._launch(getattr(ops, name))
         monkeypatch.setattr(kernel_set, "kernel", lambda name: self.kernels.get(name) or real(name))
@@ -107,9 +107,9 @@ class FakeCard:
         assert self.thread.graph is None
 
     def _open(self, name):
-        card = hardware.Card(torch.device(name))
-        card.device = torch.device("cpu")
-        return card
+        gpu = hardware.Gpu(torch.device(name))
+        gpu.device = torch.device("cpu")
+        return gpu
 
     def _self_test(self, checks):
         return {check: self.outcomes[check] for check in checks}

@@ -7,8 +7,8 @@ import math
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
 from stoker.graph.ops import Activation, Embed, Graph, Node, Scale, SoftCap, Weight
-from stoker.models import blocks, rope
-from stoker.models.attention import LAYER_TYPES, sliding_windows
+from stoker.models.layers import common, rope
+from stoker.models.layers.attention import LAYER_TYPES, sliding_windows
 
 # Published configs leave out keys that have these values.
 DEFAULTS = {
@@ -25,11 +25,14 @@ SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
 
 
 def activation(config: Config) -> Activation:
-    return blocks.activation(config, "hidden_activation", "gelu_pytorch_tanh")
+    return common.activation(config, "hidden_activation", "gelu_pytorch_tanh")
 
 
 def embed(table: Weight, width: int, config: Config) -> Node:
-    """Times the root of `width`, which is first rounded to the model's type, as in training."""
+    """The tokens' embeddings, scaled.
+
+    Times the root of `width`, which is first rounded to the model's type, as in training.
+    """
     dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
     root = math.sqrt(width)
     step = 2.0 ** (math.frexp(root)[1] - SIGNIFICANT_BITS.get(dtype, 24))
@@ -45,7 +48,10 @@ def windows(config: Config) -> list[int | None]:
 
 
 def rope_parameters(config: Config, *, sliding: bool) -> Config:
-    """Of one kind of layer. In the older spelling, theta and the scaling are the full layers'."""
+    """The RoPE settings of the window layers, or of the full ones.
+
+    Of one kind of layer. In the older spelling, theta and the scaling are the full layers'.
+    """
     by_type = config.section("rope_parameters")
     if not set(by_type.values) <= set(LAYER_TYPES):
         raise config.invalid("rope_parameters", f"an object for {' and for '.join(LAYER_TYPES)}")
@@ -57,8 +63,8 @@ def rope_parameters(config: Config, *, sliding: bool) -> Config:
 
 
 def finish(x: Node, table: Weight, config: Config, harmless: tuple[str, ...] = ()) -> Graph:
-    logits = blocks.head(x, table, config)
+    logits = common.head(x, table, config)
     if config.has("final_logit_softcapping"):
         logits = SoftCap(logits, config.number("final_logit_softcapping"))
     context = config.count("max_position_embeddings")  # it already counts any RoPE scaling
-    return Graph({LOGITS: logits}, context, harmless=(*blocks.HARMLESS, *harmless))
+    return Graph({LOGITS: logits}, context, harmless=(*common.HARMLESS, *harmless))

@@ -17,7 +17,7 @@ from stoker.graph.ops import (
     Norm,
     Weight,
 )
-from stoker.models import blocks
+from stoker.models.layers import common
 from stoker.models.multimodal import PATCH_INDEX, PIXEL_VALUES, either
 
 DEFAULTS = {
@@ -44,7 +44,7 @@ def encode(config: Config, roots: tuple[str, ...]) -> Node:
     if width % heads:
         raise config.invalid("num_attention_heads", f"a divisor of hidden_size, {width}")
     head_size, patch = width // heads, config.count("patch_size")
-    activation = blocks.activation(config, "hidden_act", "gelu_pytorch_tanh")
+    activation = common.activation(config, "hidden_act", "gelu_pytorch_tanh")
 
     def weight(name: str, *shape: int, **options: Any) -> Weight:
         return either(tuple(f"{root}.{name}" for root in roots), shape, **options)
@@ -61,7 +61,7 @@ def encode(config: Config, roots: tuple[str, ...]) -> Node:
     x: Node = Embed(places, IntInput(PATCH_INDEX))
     pixels, kernel = Input(PIXEL_VALUES, 3 * patch**2), (width, 3, patch, patch)
     x = Add(x, linear(pixels, "embeddings.patch_embedding", width, stored_as=kernel))
-    for layer in blocks.layers(config):
+    for layer in common.layers(config):
         name = f"encoder.layers.{layer}"
         normed = norm(x, f"{name}.layer_norm1")
         q, k, v = (linear(normed, f"{name}.self_attn.{part}_proj", width) for part in "qkv")

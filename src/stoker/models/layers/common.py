@@ -8,7 +8,7 @@ from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
 from stoker.graph.ops import Activation, Add, Embed, Glu, Graph, Linear, Node, Norm, Weight
 from stoker.graph.roles import own_head
-from stoker.models import rope
+from stoker.models.layers import rope
 
 Block = Callable[[Node, str, int], Node]  # of its input, its layer's name and its layer's number
 

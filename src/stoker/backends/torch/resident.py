@@ -24,9 +24,9 @@ class Resident:
     """The weights and the cache, for sleep and updates. Vectors, which are small, never leave."""
 
     def __init__(
-        self, job: ModelSpec, hardware: Hardware, weights: DeviceWeights, pool: Tensor
+        self, spec: ModelSpec, hardware: Hardware, weights: DeviceWeights, pool: Tensor
     ) -> None:
-        self._hardware, self._weights, self._shares = hardware, weights, Shares(job)
+        self._hardware, self._weights, self._shares = hardware, weights, Shares(spec)
         self._parts = {"weights": Releasable(weights.stacks()), "kv_cache": Releasable([pool])}
         self._has_weights = True
 
