@@ -100,7 +100,7 @@ def measure(engine, folder, settings, workloads, rounds, launched_at):
         rate(*workload)  # compiles and captures what this work needs
         figures[name] = statistics.median(rate(*workload) for _ in range(rounds))
     if engine == "stoker" and workloads:
-        from stoker.cli.bench.ceilings import ceilings_for
+        from stoker.cli.bench.local import ceilings_for
 
         planned = llm._core.planned
         figures["kernels"] = planned.decoder.kernels

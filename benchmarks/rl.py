@@ -15,7 +15,7 @@ from os import getpid
 from statistics import median
 
 from stoker import LLM, SamplingParams
-from stoker.checkpoint.files import ModelFiles
+from stoker.checkpoint.hf import HfCheckpoint
 from stoker.checkpoint.tensors import Tensor
 
 MIB = 1 << 20
@@ -62,7 +62,7 @@ def main() -> None:
     settings = vars(parser.parse_args())
     rounds = settings.pop("rounds")
 
-    files = ModelFiles(settings["model"]).weights.open()
+    files = HfCheckpoint(settings["model"]).weights.open()
     held = {}
     for name in files.tensors:
         stored = files.read(name)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class StokerError(Exception):
-    """The command line prints the message alone, with no traceback."""
+    """The base of all errors. The command line prints the message alone, with no traceback."""
 
 
 class StartError(StokerError, ValueError):

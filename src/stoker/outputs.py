@@ -29,6 +29,8 @@ __all__ = [
 
 @dataclass(slots=True)
 class Logprob:
+    """A token's log probability at one position, and its rank there."""
+
     logprob: float
     rank: int  # 1 is the likeliest token
     decoded_token: str | None = None  # None without `detokenize`
@@ -56,7 +58,7 @@ class CompletionOutput:
 
 @dataclass(slots=True)
 class RequestMetrics:
-    """Readings of `time.monotonic()`. Each is None until it has happened."""
+    """When a request reached each stage, by `time.monotonic()`. None until it has."""
 
     arrival_time: float
     first_scheduled_time: float | None = None
@@ -66,6 +68,8 @@ class RequestMetrics:
 
 @dataclass(slots=True)
 class RequestOutput:
+    """The samples of one prompt: all that they have so far, or as a delta what is new."""
+
     request_id: str
     prompt: str | None  # None if it was given as token ids
     prompt_token_ids: list[int]
@@ -81,11 +85,15 @@ class RequestOutput:
 
 @dataclass(slots=True, eq=False)
 class PoolingOutput:
+    """The pooled values of one input."""
+
     data: NDArray[np.float32]
 
 
 @dataclass(slots=True)
 class EmbeddingOutput:
+    """The embedding of one input."""
+
     embedding: list[float]
 
     @property
@@ -95,6 +103,8 @@ class EmbeddingOutput:
 
 @dataclass(slots=True)
 class ClassificationOutput:
+    """The probability of each class for one input."""
+
     probs: list[float]
 
     @property
@@ -104,6 +114,8 @@ class ClassificationOutput:
 
 @dataclass(slots=True)
 class ScoringOutput:
+    """The score of one pair of texts."""
+
     score: float
 
 
@@ -112,6 +124,8 @@ _Result = TypeVar("_Result")
 
 @dataclass
 class PoolingRequestOutput(Generic[_Result]):
+    """The result of one input to a pooling model."""
+
     request_id: str
     outputs: _Result
     prompt_token_ids: list[int]
@@ -121,12 +135,12 @@ class PoolingRequestOutput(Generic[_Result]):
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
-    pass
+    """What `embed` returns for each input."""
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
-    pass
+    """What `classify` returns for each input."""
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
-    pass
+    """What `score` returns for each pair."""

@@ -11,7 +11,10 @@ __all__ = ["PoolingParams"]
 
 @dataclass(kw_only=True)
 class PoolingParams:
-    """None takes the model's default. Raises `RequestError` for a bad value."""
+    """The options of a pooling request.
+
+    None takes the model's default. A bad value raises `RequestError`.
+    """
 
     dimensions: int | None = None  # keep the first values of an embedding, then normalise it
     use_activation: bool | None = None  # normalise an embedding; give probabilities, not logits

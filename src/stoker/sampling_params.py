@@ -1,4 +1,4 @@
-"""How a request's tokens are drawn, when it stops, and what it reports."""
+"""How a request's tokens are sampled, when it stops, and what it reports."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _STRUCTURES = ("json", "regex", "choice", "grammar", "json_object", "structural_
 
 
 class RequestOutputKind(Enum):
+    """What a stream yields: all output so far, only what is new, or only the end."""
+
     CUMULATIVE = 0  # every output holds everything so far
     DELTA = 1  # every output holds what is new
     FINAL_ONLY = 2  # one output, at the end
@@ -75,7 +77,7 @@ class StructuredOutputsParams:
 
 @dataclass(slots=True)
 class GuidedDecodingParams(StructuredOutputsParams):
-    """The older name. Whichever `backend` is named, the output has the same form."""
+    """vLLM's older name for `StructuredOutputsParams`. `backend` has no effect."""
 
     backend: str | None = None
 
@@ -86,7 +88,10 @@ def _unsupported() -> Any:
 
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
-    """Checked on creation and again on use. Raises `RequestError`, which names the field."""
+    """The options of a generation request.
+
+    They are checked on creation and again on use. A `RequestError` names the field at fault.
+    """
 
     n: int = 1
     temperature: float = 1.0

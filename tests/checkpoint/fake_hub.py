@@ -32,9 +32,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
-        pattern = r"(/api/models)?/(org/\w+)/(?:revision|resolve)/([^/?]+)/?([^?]*)"
+        pattern = r"(/api/models)?/(org/\w+)/(revision|resolve|tree)/([^/?]+)/?([^?]*)"
         match = re.match(pattern, self.path)
-        api, model, revision, name = match.groups() if match else [None] * 4
+        api, model, route, revision, name = match.groups() if match else [None] * 5
         if hub.stumbles and (request := (self.command, self.path)) not in hub.stumbled:
             hub.stumbled.add(request)
             if self.command == "GET":  # the client itself repeats a HEAD, after a long pause
@@ -48,9 +48,10 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.commit if revision == "main" else revision
         if api:
             paths = (path for path in hub.folder.rglob("*") if path.is_file())
-            files = [{"rfilename": str(path.relative_to(hub.folder))} for path in paths]
-            info = {"id": model, "sha": commit, "siblings": files}
-            return self.reply(200, {}, json.dumps(info).encode())
+            names = [str(path.relative_to(hub.folder)) for path in paths]
+            info = {"id": model, "sha": commit, "siblings": [{"rfilename": x} for x in names]}
+            tree = [{"type": "file", "path": x, "size": 0, "oid": "0" * 40} for x in names]
+            return self.reply(200, {}, json.dumps(tree if route == "tree" else info).encode())
         if model == "org/gated":
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
         content = (hub.folder / name).read_bytes()

@@ -43,6 +43,7 @@ reported.set()
 [each.join() for each in threading.enumerate() if each.name == "stoker-update-check"]
 """
 NEWER = "beef" + "1" * 36
+CLIENTS_OWN = {"blobs", "refs", "snapshots", "trees"}  # what `huggingface_hub` writes
 Report = namedtuple("Report", "commit asked templates log")
 
 
@@ -88,6 +89,7 @@ def test_a_cached_model_starts_without_the_hub_or_its_client(hub):
     assert set(hub.downloads) == {
         path.name for path in hub.folder.glob("*.*[ns]") if path.suffix != ".bin"
     }
+    assert {path.name for path in hub.repository.iterdir()} == CLIENTS_OWN
     for revision in ("", COMMIT):
         assert hub.start(revision=revision).stdout == "False\n"
         assert hub.requests == []
@@ -100,7 +102,7 @@ def test_a_partly_filled_cache_is_completed(hub):
     lost = [shard, snapshot / "generation_config.json", snapshot / "tokenizer_config.json"]
     for path in lost:
         path.resolve().unlink()
-    shutil.rmtree(hub.repository / "stoker")
+    shutil.rmtree(hub.repository / "trees")
 
     assert "The cache lacks generation_config.json" in hub.start(HF_HUB_OFFLINE="1").stderr
     for path in lost[1:]:
@@ -126,7 +128,7 @@ def test_a_cold_start_outlasts_a_busy_hub_and_takes_what_a_folder_would_give(hub
     assert hub.report(HF_HUB_OFFLINE="1") == (COMMIT, False, templates, "")
 
     # As a program that records no listing, and wants no named templates, leaves the cache.
-    shutil.rmtree(hub.repository / "stoker")
+    shutil.rmtree(hub.repository / "trees")
     shutil.rmtree(hub.repository / "snapshots" / COMMIT / "additional_chat_templates")
     assert "additional_chat_templates" in hub.report(HF_HUB_OFFLINE="1").log
     assert hub.report().templates == templates

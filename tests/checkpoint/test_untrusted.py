@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from stoker.checkpoint import patterns
-from stoker.checkpoint.files import ModelFiles
+from stoker.checkpoint.hf import HfCheckpoint
 from stoker.checkpoint.sentence_modules import list_modules, read_modules
 from stoker.errors import RequestError, StartError
 from stoker.loader.lora.peft import PeftConfig
@@ -52,7 +52,7 @@ def test_an_index_names_only_files_of_the_folder(folder, names, sentence):
 def test_links_into_a_hub_cache_work(folder, tmp_path, place):
     (blob := tmp_path / "hub" / place).parent.mkdir(parents=True)
     (folder / "part").symlink_to(name_the_weights(folder, "part", "./part").rename(blob))
-    assert "model.norm.weight" in ModelFiles(str(folder)).weights.open().tensors
+    assert "model.norm.weight" in HfCheckpoint(str(folder)).weights.open().tensors
 
 
 def test_a_folder_of_links_to_another_works(folder, tmp_path):
@@ -60,7 +60,7 @@ def test_a_folder_of_links_to_another_works(folder, tmp_path):
     (links := tmp_path / "links").mkdir()
     for path in folder.iterdir():
         (links / path.name).symlink_to(path)
-    assert "model.norm.weight" in ModelFiles(str(links)).weights.open().tensors
+    assert "model.norm.weight" in HfCheckpoint(str(links)).weights.open().tensors
 
 
 @pytest.mark.parametrize("place", ["../elsewhere", "link"])
@@ -71,7 +71,7 @@ def test_modules_lie_in_the_folder(folder, tmp_path, place):
     modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": place}]
     (folder / "modules.json").write_text(json.dumps(modules))
     with pytest.raises(StartError, match="outside the model's folder"):
-        read_modules(files := ModelFiles(str(folder)), list_modules(files))
+        read_modules(files := HfCheckpoint(str(folder)), list_modules(files))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_weights_that_are_not_numbers_end_a_request_and_not_the_process(tmp_path
 @pytest.mark.parametrize("when", ["before", "during"])
 @pytest.mark.parametrize("change", ["cut", "rewritten", "replaced"])
 def test_a_file_that_changes_before_it_is_all_read_is_refused(folder, original, change, when):
-    files, path = ModelFiles(str(folder)).weights.open(), folder / "model.safetensors"
+    files, path = HfCheckpoint(str(folder)).weights.open(), folder / "model.safetensors"
     if when == "during":
         files.read("model.norm.weight")
     if change == "cut":

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from stoker import StartError
-from stoker.checkpoint.files import ModelFiles
+from stoker.checkpoint.hf import HfCheckpoint
 from tests.support.checkpoints import edit_config
 
 NORM = "model.norm.weight"
@@ -16,7 +16,9 @@ def test_the_config_may_name_them(folder):
     save_file(tensors | {NORM: tensors[NORM] + 1}, folder / "tuned.safetensors")
     edit_config(folder, transformers_weights="tuned.safetensors")
     expected = AutoModelForCausalLM.from_pretrained(folder).get_parameter(NORM)
-    assert ModelFiles(str(folder)).weights.open().read(NORM).float32().tolist() == expected.tolist()
+    assert (
+        HfCheckpoint(str(folder)).weights.open().read(NORM).float32().tolist() == expected.tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,4 +32,4 @@ def test_the_config_may_name_them(folder):
 def test_a_name_that_gives_no_weights(folder, name, sentence):
     edit_config(folder, transformers_weights=name)
     with pytest.raises(StartError, match=sentence):
-        ModelFiles(str(folder)).weights.open()
+        HfCheckpoint(str(folder)).weights.open()

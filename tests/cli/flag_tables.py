@@ -8,7 +8,7 @@ from stoker.cli.commands import flag_table
 from stoker.cli.help import meaning_of, usage_of
 from stoker.cli.options import BatchArgs, BenchArgs, ChatArgs, CommonArgs
 from stoker.config.engine import EngineArgs
-from stoker.config.flags import NoEffect, Own, Refused, Translated
+from stoker.config.flags import FieldFlag, NoEffect, Refused, Translated
 from stoker.config.server import ServerArgs
 
 PAGE = Path(__file__).parents[2] / "docs" / "cli.md"
@@ -23,7 +23,7 @@ def markdown(header, rows):
 
 
 def own_table(command, group):
-    flags = [flag for flag in flag_table(command).flags(group) if isinstance(flag, Own)]
+    flags = [flag for flag in flag_table(command).flags(group) if isinstance(flag, FieldFlag)]
     rows = [[code([usage_of(f).replace(",", ", "), *f.names[1:]]), meaning_of(f)] for f in flags]
     return markdown(["Flag, and its other names", "Meaning"], rows)
 

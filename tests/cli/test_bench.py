@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stoker.cli.bench.client import Client, Recording
-from stoker.cli.bench.load import Spread, Workload, summarise
+from stoker.cli.bench.load import Percentiles, Workload, summarise
 from stoker.cli.main import main
 
 
@@ -136,8 +136,8 @@ def test_the_figures_of_known_streams():
     chat += [(7, delta(content="b")), (9, delta("stop")), (9, usage(20, 2)), (9, b"data: [DONE]")]
     recordings = [Recording(0, [*completion, (9, usage(10, 3))]), Recording(0, chat)]
     result = summarise(Workload(2, 2, 10, 3), recordings, seconds=10)
-    assert result.first_token_ms == Spread(median=2000, p99=3000)
-    assert result.gap_ms == Spread(median=1000, p99=4000)
+    assert result.first_token_ms == Percentiles(median=2000, p99=3000)
+    assert result.gap_ms == Percentiles(median=1000, p99=4000)
     assert (result.output_tokens_per_second, result.total_tokens_per_second) == (0.5, 3.5)
     assert result.stream_tokens_per_second == (1 + 0.25) / 2
     assert (result.short_replies, result.failures) == (1, {})

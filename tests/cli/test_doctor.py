@@ -171,7 +171,7 @@ def test_a_crash_is_a_finding_and_secrets_stay_out(installed, monkeypatch, capsy
 
 def test_a_probe_that_hangs_is_ended(installed, monkeypatch):
     installed("torch", "import time; time.sleep(1000)")
-    monkeypatch.setattr(probes, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(probes, "TIMEOUT_SECONDS", 0.2)
     assert probe("torch").status == "hangs"
 
 

@@ -134,6 +134,12 @@ def test_a_file_reads_like_a_clean_one(mark, encoding, newline):
     assert answers() == [(name, name) for name in names]
 
 
+def test_a_utf16_file_that_is_cut_within_a_character_is_named(capsys):
+    INPUT.write_bytes((line("a") + "\n").encode("utf-16")[:-1])
+    assert main(COMMAND) == 1
+    assert f"{INPUT} is not whole UTF-16 text" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
 def test_results_are_as_private_as_the_requests(mode):
     INPUT.write_text(line("long", "x" * 99) + "\n" + line("a"))

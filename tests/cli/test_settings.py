@@ -197,6 +197,6 @@ def test_replace_checks_again():
 
 @pytest.mark.parametrize("group", [EngineArgs, ServerArgs])
 def test_no_name_has_two_rows(group):
-    """A flag that starts to work must leave the table of foreign flags."""
+    """A flag that starts to work must leave the table of compatibility flags."""
     keywords = [keyword_of(name) for flag in group.flags() for name in flag.names]
     assert len(keywords) == len(set(keywords))

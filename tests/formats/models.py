@@ -6,7 +6,7 @@ import json
 import transformers
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.files import ModelFiles
+from stoker.checkpoint.hf import HfCheckpoint
 from stoker.models import build_graph
 from stoker.weights.binding import bind
 from tests.support.checkpoints import (
@@ -54,5 +54,5 @@ def errors(folder, twin, **settings):
 
 def bound(folder, wanted=None, *, headers=True):
     config = Config(json.loads((folder / "config.json").read_text()))
-    tensors = ModelFiles(str(folder)).weights.tensors if headers else None
+    tensors = HfCheckpoint(str(folder)).weights.tensors if headers else None
     return bind(build_graph(config), config, tensors, wanted)

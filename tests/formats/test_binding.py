@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.files import ModelFiles
+from stoker.checkpoint.hf import HfCheckpoint
 from stoker.models import build_graph
 from stoker.weights.binding import bind
 from tests.formats.models import bound, tiny
@@ -68,7 +68,7 @@ def test_targets_by_name_come_before_those_by_class():
 )
 def test_codes_are_read_in_place(family, writer, options, quantized):
     folder, _ = quantized(family, writer, **options)
-    binding, file = bound(folder), ModelFiles(str(folder)).weights.open()
+    binding, file = bound(folder), HfCheckpoint(str(folder)).weights.open()
     source, mapped = binding.source(file), [file.read(name).array for name in file.tensors]
     assert binding.tensors.keys() == file.tensors.keys()
     for weight in binding.quantizations:

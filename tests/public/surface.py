@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import stoker
 from stoker.cli.commands import COMMANDS, flag_table
-from stoker.config.flags import Own, Refused, Settings
+from stoker.config.flags import FieldFlag, Refused, Settings
 from stoker.server.api.page import PUBLIC_PATHS
 from stoker.server.app import ROUTES
 from tests.llm.parrot import Parrot, plan_with
@@ -42,7 +42,7 @@ MODULES = (
 )
 # The pages name these as not public. The engine reads them, so an underscore would not suit.
 INTERNAL = {
-    *(f"EngineArgs.{name}" for name in ("flags", "foreign", "read", "within")),
+    *(f"EngineArgs.{name}" for name in ("flags", "compat_flags", "read", "within")),
     *(f"EngineArgs.{name}" for name in ("pooler", "speculation", "structured_outputs")),
 }
 # Numbers that only size or tune may get better defaults. These two choose what a user gets.
@@ -157,10 +157,10 @@ def flags():
     found = {}
     for group in dict.fromkeys(each for name in COMMANDS for each in flag_table(name).groups):
         for flag in group.flags():
-            takes = re.findall(r"[\w.]+", flag.kind.placeholder) or ["switch"]
+            takes = re.findall(r"[\w.]+", flag.type.placeholder) or ["switch"]
             if isinstance(flag, Refused):
                 takes = f"{flag.neutral} {flag.harmless}".split()
-            elif isinstance(flag, Own) and has_fixed_default(flag):
+            elif isinstance(flag, FieldFlag) and has_fixed_default(flag):
                 takes.append(f"default={flag.default}")
             found[f"{group.__name__} {flag.names[0]}"] = " ".join([*flag.names[1:], *takes])
     return found

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from stoker.config.structured_outputs import StructuredOutputs
+from stoker.config.nested import StructuredOutputsConfig
 from stoker.llm.grammars import GrammarCompiler
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.parsers.model_formats import ModelFormats
@@ -23,7 +23,7 @@ class Model:
         self.tokenizer = Tokenizer(write_family(folder, family, with_tokens=with_tokens))
         self.formats = ModelFormats(self.tokenizer, tool_parser)
         self.compiler = GrammarCompiler(
-            self.tokenizer, len(self.tokenizer), {EOS}, StructuredOutputs()
+            self.tokenizer, len(self.tokenizer), {EOS}, StructuredOutputsConfig()
         )
 
     def form(self, tools=TOOLS, question="Hi", structured=False, **options):

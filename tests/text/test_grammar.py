@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from stoker import RequestError
-from stoker.config.structured_outputs import StructuredOutputs
+from stoker.config.nested import StructuredOutputsConfig
 from stoker.llm.grammars import GrammarCompiler
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.detokenizer import Detokenizer
@@ -39,7 +39,7 @@ class Walker:
     def __init__(self, folder, **options):
         self.tokenizer = Tokenizer(folder)
         self.compiler = GrammarCompiler(
-            self.tokenizer, VOCAB_SIZE, {EOS}, StructuredOutputs(**options)
+            self.tokenizer, VOCAB_SIZE, {EOS}, StructuredOutputsConfig(**options)
         )
 
     def follow(self, stops=(), **structure):

@@ -1,1 +1,1 @@
-"""Finding, fetching and reading the files of a model."""
+"""Finding, fetching and reading a model's files. `base.py` has what the loader asks of them."""

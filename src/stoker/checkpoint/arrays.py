@@ -33,7 +33,7 @@ def describe(name: str, given: Any) -> TensorInfo:
 
 
 def as_tensor(name: str, given: Any) -> Tensor:
-    """In C order on the host. It shares the given memory where it can."""
+    """A torch or numpy tensor as ours, in C order on the host. It shares memory where it can."""
     if isinstance(given, Tensor):
         return given
     info = describe(name, given)

@@ -18,26 +18,26 @@ BLOCK_VALUES = 1 << 18  # at a time, to stay in the processor's cache
 
 
 def is_copy(files: Safetensors, name: str, original: str, *, remember: bool) -> bool:
-    """Of two float matrices of one shape. A single row may differ, so all of them are compared.
+    """Whether two float matrices of one shape are equal in every row.
 
-    The verdict is remembered as the name of an empty file, and later starts read neither matrix.
+    The result is remembered as the name of an empty file, and later starts read neither matrix.
     """
     ours, theirs = files.read(name), files.read(original)  # mapped, and not yet touched
     remember = remember and ours.array.nbytes >= SMALLEST_BYTES
     identity = VERSION, identify({files.tensors[each].path for each in (name, original)}), name
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     known = _recall(key) if remember else None
-    verdict = all(map(_are_equal, _blocks(ours), _blocks(theirs))) if known is None else known
+    is_same = all(map(_are_equal, _blocks(ours), _blocks(theirs))) if known is None else known
     files.release()
     if remember and known is None:
         with suppress(OSError):  # the packed weights' own warning says that nothing can be kept
-            (path := _record(key, verdict)).parent.mkdir(parents=True, exist_ok=True)
+            (path := _record(key, is_same)).parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-    return verdict
+    return is_same
 
 
 def fingerprint(matrix: Tensor) -> bytes:
-    """Equal for equal values in any float type. It finds changes, not forgery, at memory speed."""
+    """A fast hash of a matrix, equal in any float type. It finds changes, not forgery."""
     digest = hashlib.sha256()
     for block in _blocks(matrix):
         if block.dtype == "bfloat16":
@@ -48,8 +48,8 @@ def fingerprint(matrix: Tensor) -> bytes:
     return digest.digest()
 
 
-def _record(key: str, verdict: bool) -> Path:
-    return cache_folder().with_name("heads") / f"{key}.{'same' if verdict else 'different'}"
+def _record(key: str, is_same: bool) -> Path:
+    return cache_folder().with_name("heads") / f"{key}.{'same' if is_same else 'different'}"
 
 
 def _recall(key: str) -> bool | None:

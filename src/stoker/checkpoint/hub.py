@@ -1,24 +1,25 @@
 """A model on the Hugging Face Hub, seen through the hub's cache folder.
 
-A file is settled when the cache either has it or records that the commit does not. Only files that
-are not settled, and a branch or tag that the user names, cost a start a network call, or even the
-import of `huggingface_hub`.
+stoker reads that folder, and only `huggingface_hub` writes it. A file is known when the cache
+has it or records that the commit does not. Only the other files, and a branch or tag that the user
+names, cost a start a network call, or even the slow import of `huggingface_hub`.
 """
 
 from __future__ import annotations
 
 import errno
+import json
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from stoker.checkpoint.hub_cache import COMMIT, HubCache
 from stoker.errors import StartError
 
 log = logging.getLogger("stoker")
@@ -30,6 +31,10 @@ BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 # By name, since the client's versions use different HTTP libraries.
 DROPPED_CONNECTIONS = ("ReadError", "WriteError", "RemoteProtocolError")
 UPDATE_CHECK_SECONDS = 2  # after a start, so that its first requests have the GIL to themselves
+COMMIT = re.compile("[0-9a-f]{40}")
+LISTING_VERSION = 1  # of the client's record of a commit's files
+# A model, an adapter or a tokenizer has one of these, and a start fetches it in any case.
+FIRST_FILES = ("config.json", "adapter_config.json", "tokenizer.json")
 
 Answer = TypeVar("Answer")
 
@@ -45,14 +50,46 @@ class UnavailableError(StartError):
 
 
 def default_cache() -> Path:
+    """The hub's cache folder, by the variables that `huggingface_hub` reads."""
     env = os.environ.get
     home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expanduser(os.path.expandvars(cache)))  # noqa: PTH111 (Path needs a home)
 
 
+class HubCache:
+    """A read-only view of what the hub's cache folder holds of one model."""
+
+    def __init__(self, model: str, folder: Path) -> None:
+        self.folder = folder
+        self._root = folder / f"models--{model.replace('/', '--')}"
+
+    def snapshot(self, commit: str) -> Path:
+        return self._root / "snapshots" / commit
+
+    def commit_of(self, revision: str) -> str | None:
+        with suppress(OSError, ValueError):
+            revision = (self._root / "refs" / revision).read_text().strip()
+        return revision if COMMIT.fullmatch(revision) else None
+
+    def is_marked_absent(self, commit: str, name: str) -> bool:
+        """Whether the hub's client has asked for this file in vain."""
+        return (self._root / ".no_exist" / commit / name).is_file()
+
+    def listing(self, commit: str) -> frozenset[str] | None:
+        """The names of all of a commit's files, if the client has recorded them."""
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            record = json.loads((self._root / "trees" / f"{commit}.json").read_bytes())
+            if record["format_version"] == LISTING_VERSION:
+                return frozenset(map(str, record["files"]))
+        return None
+
+
 class HubRepository:
-    """With no `revision`, this is the commit of `main` that the cache has, if it has one."""
+    """One commit of a model on the hub, whose files are downloaded as they are asked for.
+
+    With no `revision`, it is the commit of `main` that the cache has, if it has one.
+    """
 
     def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
         self.name = name
@@ -75,10 +112,10 @@ class HubRepository:
         With no hub to ask, a start goes on if the cache has all that is `required`, and says so.
         """
         try:
-            if wanted := self._unsettled(names):
+            if wanted := self._unknown(names):
                 self._download(wanted)
         except UnavailableError as error:
-            wanted = self._unsettled(names)
+            wanted = self._unknown(names)
             known = (name in required or (self.path / name).is_symlink() for name in wanted)
             if not required or any(known):  # a link without its blob shows that there is a file
                 raise
@@ -86,7 +123,7 @@ class HubRepository:
 
     def has(self, name: str) -> bool:
         """Whether the model has this file, without fetching it."""
-        return (self.path / name).is_file() if self.is_settled(name) else name in self._list(name)
+        return (self.path / name).is_file() if self.is_known(name) else name in self._list(name)
 
     def matching(self, pattern: str) -> list[str]:
         """The files that fit a shell pattern. Cached ones spare a question to the hub."""
@@ -96,14 +133,15 @@ class HubRepository:
         return sorted(name for name in names if PurePosixPath(name).match(pattern))
 
     def fetch_matching(self, pattern: str, *, may_ask: bool) -> None:
-        """For files that a start can do without. `may_ask` is for a commit with no listing."""
+        """Fetches optional files by pattern. With no listing, only `may_ask` lets it ask."""
         try:
             if may_ask or self._listing is not None:
                 self.fetch(self.matching(pattern))
         except UnavailableError as error:
             self._go_without([pattern], error)
 
-    def is_settled(self, name: str) -> bool:
+    def is_known(self, name: str) -> bool:
+        """Whether the cache has this file, or records that the commit has none."""
         if self.commit is None:
             return False
         if (self.path / name).is_file():
@@ -112,21 +150,34 @@ class HubRepository:
             return name not in self._listing
         return self._cache.is_marked_absent(self.commit, name)
 
-    def is_unknown(self, name: str) -> bool:
+    def needs_asking(self, name: str) -> bool:
         """Whether only the hub can tell if there is such a file."""
-        return self._listing is None and not self.is_settled(name)
+        return self._listing is None and not self.is_known(name)
 
     def peek(self, name: str, count: int) -> tuple[bytes, int]:
         """The first `count` bytes of a file on the hub, and its length. Safe on any thread."""
         return self._ask(name, partial(_read_start, self.name, self.commit, name, count))
 
     def adopt(self) -> None:
-        """Later starts take this commit. Until it has started, they keep the one that did."""
-        if self.commit and not self._may_be_stale:
-            self._cache.point(self._revision, self.commit)
+        """Points the cached branch at this commit, which has started well.
+
+        Until then, later starts keep the commit that did. The client records whichever commit the
+        branch has by now, so it is not called if that is yet another.
+        """
+        if self._may_be_stale or self._cache.commit_of(self._revision) == self.commit:
+            return
+        with suppress(StartError):
+            newest, listing = self._ask("the commit", partial(_look_up, self.name, self._revision))
+            if newest == self.commit:
+                self._record(self._revision, listing)
+        if self._cache.commit_of(self._revision) != self.commit:
+            log.warning(
+                f"The cache could not record {self.commit} as {self._revision!r} of {self.name}: "
+                f"give --revision {self._revision} at the next start too."
+            )
 
     def check_for_update(self, fix: str) -> None:
-        """Returns at once, and later says if the branch has moved on."""
+        """Starts a thread that warns, a little later, if the branch has a newer commit."""
         if not self._may_be_stale or self._failure or self.path in _checked:
             return
         _checked.add(self.path)
@@ -153,8 +204,8 @@ class HubRepository:
                 f"({error.reason}): serving the cached {self.commit}."
             )
 
-    def _unsettled(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if not self.is_settled(name)]
+    def _unknown(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not self.is_known(name)]
 
     def _go_without(self, names: Sequence[str], error: UnavailableError) -> None:
         wish = "be asked whether {} has {}" if self._listing is None else "give {}'s {}"
@@ -173,10 +224,17 @@ class HubRepository:
         commit, listing = self._ask(wanted, partial(_look_up, self.name, revision))
         self.commit, self._listing = commit, listing
         self._may_be_stale &= revision != self._revision
-        self._cache.keep_listing(commit, listing)
         if self._cache.commit_of(self._revision) is None:
-            self.adopt()
+            self._record(self._revision, listing)
+        elif self._cache.listing(commit) is None:
+            self._record(commit, listing)
         return listing
+
+    def _record(self, revision: str, listing: frozenset[str]) -> None:
+        """Has the client note a revision's commit and files, as it does with any snapshot."""
+        if first := next((name for name in FIRST_FILES if name in listing), None):
+            with suppress(Exception):  # a read-only cache only means asking again next time
+                _with_retries(partial(_snapshot, self.name, revision, first, self._cache.folder))
 
     def _download(self, names: Sequence[str]) -> None:
         def download(name: str) -> None:
@@ -189,13 +247,13 @@ class HubRepository:
                 self._ask(name, partial(download, name))
 
     def _ask(self, wanted: str, call: Callable[[], Answer]) -> Answer:
-        """A hub that has failed for good is not waited for again."""
+        """Calls the hub, with errors as sentences. After a failure it is not asked again."""
         if variable := _offline_variable():
             raise self._out_of_reach(wanted, f"{variable} is set")
         if self._failure is not None:
             raise self._explain(self._failure, wanted)
         try:
-            return _patiently(call)
+            return _with_retries(call)
         except Exception as error:  # the client's errors share no base class
             explained = self._explain(error, wanted)
             if isinstance(explained, UnavailableError):
@@ -261,6 +319,17 @@ def _look_up(model: str, revision: str) -> tuple[str, frozenset[str]]:
     return info.sha, frozenset(file.rfilename for file in info.siblings)
 
 
+def _snapshot(model: str, revision: str, name: str, cache: Path) -> None:
+    """Downloads one file as a snapshot, without the progress bars of a whole one."""
+    from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    hidden: Any = partial(tqdm, disable=True)
+    snapshot_download(
+        model, revision=revision, cache_dir=cache, allow_patterns=name, tqdm_class=hidden
+    )
+
+
 def _read_start(model: str, commit: str | None, name: str, count: int) -> tuple[bytes, int]:
     import huggingface_hub as hub
     from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -285,7 +354,7 @@ def _read_start(model: str, commit: str | None, name: str, count: int) -> tuple[
         return bytes(start[:count]), int(length.rpartition("/")[2])
 
 
-def _patiently(call: Callable[[], Answer]) -> Answer:
+def _with_retries(call: Callable[[], Answer]) -> Answer:
     """Tries again if the hub is busy or hangs up. One that cannot be reached fails at once."""
     for pause in RETRY_SECONDS:
         try:
@@ -311,7 +380,7 @@ def _status(error: BaseException) -> int | None:
 
 
 def _disk_fault(error: Exception) -> str | None:
-    """A failed write names no file, and the client's native downloader gives only a text."""
+    """Why a write failed, if that is the error. The native downloader gives only a text."""
     if type(error).__module__ == "builtins" and getattr(error, "filename", None):
         return os.strerror(error.errno)  # type: ignore[attr-defined]
     reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG))
@@ -319,7 +388,7 @@ def _disk_fault(error: Exception) -> str | None:
 
 
 def _offline_variable() -> str | None:
-    """The one that keeps the hub's client offline, if any does."""
+    """The environment variable that keeps the hub's client offline, if any does."""
     name = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
     return name if _is_set(name) else None
 

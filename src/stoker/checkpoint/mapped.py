@@ -17,7 +17,7 @@ _ending = threading.Lock()  # every thread of a step may meet the cut
 
 
 class Stamp(NamedTuple):
-    """Changes whenever a file is written or replaced, even if its date is then set back."""
+    """A file's size and times, which change with any write even if its date is then set back."""
 
     size: int
     modified_ns: int
@@ -30,7 +30,7 @@ class Stamp(NamedTuple):
 
 
 def map_for_reading(file: BinaryIO, size: int, path: Path, flags: int) -> mmap.mmap:
-    """Reading beyond a cut ends the process, with a line that names `path`."""
+    """Maps a file. If it is cut, reading beyond the cut ends the process with a line naming it."""
     mapping = mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ)
     _paths[mapping] = path
     _catch_bus_errors()
@@ -39,7 +39,10 @@ def map_for_reading(file: BinaryIO, size: int, path: Path, flags: int) -> mmap.m
 
 @functools.cache
 def _catch_bus_errors() -> None:
-    """Unless the program has its own handler. One set through `signal` would never get to run."""
+    """Installs the SIGBUS handler, unless the program has its own.
+
+    It goes through libc, since a handler set through `signal` would never get to run.
+    """
     action = (ctypes.c_void_p * 32)()  # room for any `struct sigaction`, which starts with it
     libc = ctypes.CDLL(None)
     if libc.sigaction(signal.SIGBUS, None, action) == 0 and not action[0]:
@@ -47,7 +50,10 @@ def _catch_bus_errors() -> None:
 
 
 def _on_bus_error(number: int) -> None:
-    """Python is safe in this handler: it runs in place of a plain read, and never returns to it."""
+    """Names the file that was cut, and ends the process.
+
+    Python is safe in this handler: it runs in place of a plain read, and never returns to it.
+    """
     _ending.acquire()
     try:
         mapped = list(_paths.items())

@@ -1,4 +1,4 @@
-"""Regular expressions from a config. A bad one could backtrack for years."""
+"""Matching a config's regular expressions within a time limit, as a bad one may never end."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _MAX_UNROLLED = 100_000  # `regex` compiles a counted repeat by writing it out
 
 
 class Patterns:
-    """Matches them with one budget of time, which includes compiling."""
+    """The patterns of one config, which share a budget of time for compiling and matching."""
 
     def __init__(self, source: str) -> None:
         self._source, self._seconds_left = source, MAX_SECONDS
         self._compiled: dict[str, Any] = {}
 
     def match(self, pattern: str, name: str, *, whole: bool = False) -> bool:
-        """At the start of `name`, or with `whole` all of it. Raises `StartError`."""
+        """Whether it matches the start of `name`, or with `whole` all of it. May raise."""
         began = time.thread_time()
         try:
             if self._seconds_left <= 0:

@@ -1,12 +1,11 @@
-"""Reading the files of a folder that may be anyone's, however an editor has saved them."""
+"""Reads the text and JSON files of an untrusted folder, with limits and with plain errors."""
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -24,14 +23,14 @@ HUB_BLOBS = ("models--*/blobs/*", "blobs/??/" + "?" * 64)
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """Raises `OSError` for a pipe, which could block for ever, and for a device or a folder."""
+    """Opens a regular file. Anything else raises `OSError`, since a pipe could block for ever."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(0, "it is not a regular file", str(path))
     return path.open("rb")
 
 
 def check_name(name: str, source: Path) -> None:
-    """Of a file or a subfolder that the file `source` names."""
+    """Refuses a name, given by the file `source`, that is unusable or leaves the folder."""
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise StartError(f"{source} names {name!r:.200}, which is outside the model's folder.")
     if not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
@@ -62,6 +61,7 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 
 
 def unreadable(path: Path, error: OSError) -> StartError:
+    """The error to raise for a file that could not be opened or read."""
     if not isinstance(error, FileNotFoundError):
         return StartError(f"Cannot read {path}: {error.strerror}.")
     if path.is_symlink():
@@ -72,39 +72,44 @@ def unreadable(path: Path, error: OSError) -> StartError:
     return StartError(f"Cannot read {path}, which does not exist: check the path.")
 
 
-def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """A byte order mark, UTF-16, UTF-32 or CRLF line ends make no difference."""
-    with _reading(path, max_bytes) as encoding:
-        return path.read_text(encoding=encoding)
-
-
-def read_utf8(path: Path) -> bytes:
-    """For a parser of bytes: a file that claims no other encoding is not decoded at all."""
-    with _reading(path, MAX_TEXT_BYTES) as encoding:
-        content = path.read_bytes()
-        return content if encoding == "utf-8" else content.decode(encoding).encode()
-
-
-@contextmanager
-def _reading(path: Path, max_bytes: int) -> Iterator[str]:
-    """Gives the encoding of a file that is fit to read, and puts errors into words."""
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
+    """A file's content. Raises `StartError`, which names the file."""
     try:
         with open_regular(path) as file:
-            start, size = file.read(len(LFS_POINTER)), os.fstat(file.fileno()).st_size
-        refuse_lfs_pointer(path, start)
-        if size > max_bytes:
-            raise StartError(
-                f"{path} has {describe_bytes(size)}, and at most {describe_bytes(max_bytes)} of "
-                "such a file is read: check that it is the right file."
-            )
-        yield json.detect_encoding(start)
+            if (size := os.fstat(file.fileno()).st_size) > max_bytes:
+                raise StartError(
+                    f"{path} has {describe_bytes(size)}, and at most {describe_bytes(max_bytes)} "
+                    "of such a file is read: check that it is the right file."
+                )
+            content = file.read()
     except OSError as error:
         raise unreadable(path, error) from None
+    refuse_lfs_pointer(path, content)
+    return content
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """A file's text, in any encoding that `json` reads, with its line ends as they are."""
+    content = _read_bytes(path, max_bytes)
+    try:
+        return content.decode(json.detect_encoding(content))
     except UnicodeError:
         raise StartError(f"{path} is not UTF-8 text: save it in that encoding.") from None
 
 
+def read_utf8(path: Path) -> bytes:
+    """A file's text for a parser of bytes. Decoding a large tokenizer would slow the start."""
+    content = _read_bytes(path, MAX_TEXT_BYTES)
+    return content if json.detect_encoding(content) == "utf-8" else read_text(path).encode()
+
+
+def read_template(path: Path) -> str:
+    """A template's text, with Unix line ends whatever an editor has saved."""
+    return io.StringIO(read_text(path), newline=None).read()
+
+
 def read_any_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> object:
+    """The JSON value in a file, of any type."""
     text = read_text(path, max_bytes)
     if not text or text.isspace():
         raise StartError(f"{path} is empty: download or save it again.")
@@ -120,6 +125,7 @@ def read_any_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> object:
 def read_json(
     path: Path, *, missing_ok: bool = False, max_bytes: int = MAX_JSON_BYTES
 ) -> dict[str, Any]:
+    """The JSON object in a file. With `missing_ok`, an absent file is an empty object."""
     if missing_ok and not os.path.lexists(path):
         return {}
     content = read_any_json(path, max_bytes)

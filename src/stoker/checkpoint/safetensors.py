@@ -12,7 +12,6 @@ import mmap
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +19,7 @@ import numpy as np
 
 from stoker.checkpoint.mapped import Stamp, map_for_reading
 from stoker.checkpoint.reading import open_regular, refuse_lfs_pointer, unreadable
-from stoker.checkpoint.tensors import Tensor, TensorInfo
+from stoker.checkpoint.tensors import StoredTensor, Tensor
 from stoker.errors import StartError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -48,14 +47,9 @@ DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class StoredTensor(TensorInfo):
-    path: Path
-    offset: int
-    storage: str
-
-
 class Header(NamedTuple):
+    """The tensors that one file declares, or the problem with it."""
+
     path: Path
     tensors: dict[str, StoredTensor]  # empty if the header itself is damaged
     problem: str | None = None
@@ -119,8 +113,8 @@ def _map(header: Header) -> mmap.mmap:
         raise header.changed() from None
 
 
-class Origin(Protocol):
-    """Where a file is."""
+class HeaderSource(Protocol):
+    """Where the start of a file comes from: the disk, the hub or a request's body."""
 
     name: str  # for the user
     fix: str  # for damage
@@ -130,6 +124,8 @@ class Origin(Protocol):
 
 
 class _OnDisk:
+    """The `HeaderSource` of a local file."""
+
     fix = "download it again"
 
     def __init__(self, path: Path) -> None:
@@ -149,16 +145,16 @@ class _OnDisk:
         return start, size
 
 
-def read_header(path: Path, origin: Origin | None = None) -> Header:
-    """`origin` is for a file that is not at `path` yet."""
-    origin, length = origin or _OnDisk(path), 0
+def read_header(path: Path, source: HeaderSource | None = None) -> Header:
+    """Reads and checks a header. `source` is for a file that is not at `path` yet."""
+    source, length = source or _OnDisk(path), 0
     try:
-        start, size = origin.peek(USUAL_HEADER_BYTES)
+        start, size = source.peek(USUAL_HEADER_BYTES)
         data_start = 8 + int.from_bytes(start[:8], "little")
         if data_start > min(MAX_HEADER_BYTES, size):
             raise ValueError("its header does not fit in it")
         if (length := data_start) > len(start):
-            start, _ = origin.peek(data_start)
+            start, _ = source.peek(data_start)
         entries = json.loads(start[8:data_start].decode())
         if not isinstance(entries, dict):
             raise ValueError("its header is not a JSON object")
@@ -168,15 +164,15 @@ def read_header(path: Path, origin: Origin | None = None) -> Header:
     except StartError as error:
         return Header(path, {}, str(error), length)
     except (ValueError, RecursionError) as error:
-        problem = f"{origin.name} is not a valid safetensors file ({error}): {origin.fix}."
+        problem = f"{source.name} is not a valid safetensors file ({error}): {source.fix}."
         return Header(path, {}, problem, length)
     if size == expected:
-        stamp = origin.stamp if isinstance(origin, _OnDisk) else None
+        stamp = source.stamp if isinstance(source, _OnDisk) else None
         return Header(path, tensors, None, length, stamp)
     fault = f"is cut short, at {size:,} of {expected:,} bytes"
     if size > expected:
         fault = f"is too long, at {size:,} bytes where its header says {expected:,}"
-    return Header(path, tensors, f"{origin.name} {fault}: {origin.fix}.", length)
+    return Header(path, tensors, f"{source.name} {fault}: {source.fix}.", length)
 
 
 def merge_headers(headers: Iterable[Header]) -> tuple[dict[str, StoredTensor], list[str]]:
@@ -203,7 +199,7 @@ def _likewise(names: list[str]) -> str:
 
 
 def _parse(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
-    """Kernels read as many bytes as the shape says, so nothing here is taken on trust."""
+    """Checks one entry of a header. Kernels read as many bytes as its shape says."""
     try:
         kind, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
     except (TypeError, KeyError, ValueError):
@@ -226,7 +222,7 @@ def _parse(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
 
 
 def _data_bytes(entries: dict[str, Any]) -> int:
-    """The format has each byte belong to one tensor."""
+    """The length of the data, each byte of which must belong to exactly one tensor."""
     total = 0
     for (begin, end), name in sorted(
         (each["data_offsets"], name) for name, each in entries.items()

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import MAX_COUNT, Config
-from stoker.checkpoint.files import ModelFiles
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TRANSFORMER_CONFIG = "sentence_bert_config.json"
@@ -53,7 +53,7 @@ _REFUSED_CHAT_OPTIONS = ("tools", "continue_final_message", "tokenizer_kwargs")
 
 @dataclass(frozen=True)
 class MessageFormat:
-    """Each text is a message, and goes through the chat template."""
+    """How a text becomes a message, for a model whose inputs go through its chat template."""
 
     has_parts: bool | None = None  # whether a content is a list; with None the template tells
     template: str | None = None  # a name or a text, in place of the default one
@@ -64,6 +64,8 @@ class MessageFormat:
 
 @dataclass(frozen=True)
 class InputFormat:
+    """How a pooling model's texts are prefixed, tokenized and truncated."""
+
     max_tokens: int = MAX_COUNT
     truncation_side: str = "right"
     lower_case: bool = False
@@ -74,16 +76,21 @@ class InputFormat:
     messages: MessageFormat | None = None
 
 
-def read_tokenizer_format(files: ModelFiles) -> InputFormat:
-    """Of a model that has no modules."""
-    return _of_tokenizer(_config(files, TOKENIZER_CONFIG))
+def read_tokenizer_format(checkpoint: Checkpoint) -> InputFormat:
+    """The input format of a model without modules, from its tokenizer's config."""
+    return _of_tokenizer(_config(checkpoint, TOKENIZER_CONFIG))
 
 
-def read_input_format(files: ModelFiles, model: Config, tasks: Collection[str]) -> InputFormat:
-    """`model` is config_sentence_transformers.json. `tasks` are those that the modules allow."""
-    config = _config(files, TRANSFORMER_CONFIG)
-    if not config.values and not files.was_cached_without(OLDER_CONFIGS[0]):
-        older = (Config(each, name) for name, each in files.optional_configs(OLDER_CONFIGS).items())
+def read_input_format(checkpoint: Checkpoint, model: Config, tasks: Collection[str]) -> InputFormat:
+    """The input format of a sentence-transformers model.
+
+    `model` is config_sentence_transformers.json. `tasks` are those that the modules allow.
+    """
+    config = _config(checkpoint, TRANSFORMER_CONFIG)
+    if not config.values and not checkpoint.was_cached_without(OLDER_CONFIGS[0]):
+        older = (
+            Config(each, name) for name, each in checkpoint.optional_configs(OLDER_CONFIGS).items()
+        )
         config = next(older, config)
     _allow(config, _TRANSFORMER_KEYS)
     for names, keys in _SECTIONS.items():
@@ -92,7 +99,7 @@ def read_input_format(files: ModelFiles, model: Config, tasks: Collection[str]) 
     _check_outputs(config, tasks)
 
     given = config.section("tokenizer_args" if config.has("tokenizer_args") else "processor_kwargs")
-    tokenizer = _config(files, TOKENIZER_CONFIG)
+    tokenizer = _config(checkpoint, TOKENIZER_CONFIG)
     length = _length(given) or (config.has("max_seq_length") and config.count("max_seq_length"))
     found = _of_tokenizer(Config({**tokenizer.values, **given.values}, tokenizer.source))
 
@@ -119,8 +126,8 @@ def read_input_format(files: ModelFiles, model: Config, tasks: Collection[str]) 
     )
 
 
-def _config(files: ModelFiles, name: str) -> Config:
-    return Config(files.optional_configs([name]).get(name, {}), name)
+def _config(checkpoint: Checkpoint, name: str) -> Config:
+    return Config(checkpoint.optional_configs([name]).get(name, {}), name)
 
 
 def _allow(config: Config, keys: Collection[str]) -> None:
@@ -182,7 +189,7 @@ def _messages(modalities: Config, options: Config) -> MessageFormat | None:
 
 
 def _prompts(model: Config) -> dict[str, str]:
-    """Any model answers to the names `query` and `document`, if only with no text."""
+    """The prompts by name. Any model has `query` and `document`, if only as empty texts."""
     stored = model.section("prompts")
     prompts = {name: stored.text(name, "") for name in ("query", "document", *stored.values)}
     if model.has("default_prompt_name") and model.text("default_prompt_name") not in prompts:

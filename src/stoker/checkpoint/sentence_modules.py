@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.files import CONFIG, WEIGHTS, ModelFiles
+from stoker.checkpoint.hf import CONFIG, WEIGHTS
 from stoker.checkpoint.reading import check_name, read_any_json, read_json
 from stoker.checkpoint.safetensors import Safetensors, read_header
 from stoker.checkpoint.sentence_inputs import InputFormat, read_input_format, read_tokenizer_format
@@ -40,12 +41,16 @@ Floats = NDArray[np.float32]
 
 
 class Module(NamedTuple):
+    """One entry of `modules.json`."""
+
     kind: str  # its class, in full unless that is one of sentence-transformers' own
     folder: str
 
 
 @dataclass(frozen=True)
 class Dense:
+    """A linear layer with an activation, and perhaps a residual connection."""
+
     matrix: Floats
     bias: Floats
     activation: str
@@ -55,13 +60,15 @@ class Dense:
 
 @dataclass(frozen=True)
 class LayerNorm:
+    """A layer norm over an embedding."""
+
     weight: Floats
     bias: Floats
 
 
 @dataclass(frozen=True)
 class Normalize:
-    pass
+    """Scaling to unit length."""
 
 
 Layer = Dense | LayerNorm | Normalize
@@ -76,6 +83,8 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True)
 class SentenceModules:
+    """All that sentence-transformers does around the transformer, from input to result."""
+
     inputs: InputFormat = field(default_factory=InputFormat)
     modes: tuple[str, ...] | None = None  # of the pooling module, if there is one
     pools_prompt: bool = True
@@ -96,9 +105,9 @@ class SentenceModules:
         return METHODS[self.modes[0]] if self.modes else None
 
 
-def list_modules(files: ModelFiles) -> list[Module]:
-    """In order. There are none in other models."""
-    if (path := files.find([MODULES]).get(MODULES)) is None:
+def list_modules(checkpoint: Checkpoint) -> list[Module]:
+    """The entries of `modules.json` in order, or none if the model has no such file."""
+    if (path := checkpoint.find([MODULES]).get(MODULES)) is None:
         return []
     entries = read_any_json(path)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
@@ -111,9 +120,10 @@ def list_modules(files: ModelFiles) -> list[Module]:
     return [module for module in modules if module.kind != "Dropout"]
 
 
-def read_modules(files: ModelFiles, modules: list[Module]) -> SentenceModules:
+def read_modules(checkpoint: Checkpoint, modules: list[Module]) -> SentenceModules:
+    """Reads the configs and weights of `modules`. Raises `StartError` if one is unsupported."""
     if not modules:
-        return SentenceModules(read_tokenizer_format(files))
+        return SentenceModules(read_tokenizer_format(checkpoint))
     kinds = [kind for kind, _ in modules]
     if not ORDER.fullmatch(" ".join(kinds)) or kinds.count("Dense") > MAX_DENSE_MODULES:
         raise StartError(
@@ -126,7 +136,7 @@ def read_modules(files: ModelFiles, modules: list[Module]) -> SentenceModules:
             f"{MODULES} puts the transformer in {modules[0].folder!r:.200}, which is not "
             "supported: save the model again with a recent sentence-transformers."
         )
-    model = Config(files.optional_configs([MODEL_CONFIG]).get(MODEL_CONFIG, {}), MODEL_CONFIG)
+    model = Config(checkpoint.optional_configs([MODEL_CONFIG]).get(MODEL_CONFIG, {}), MODEL_CONFIG)
     if model.text("model_type", "CrossEncoder") not in ("SentenceTransformer", "CrossEncoder"):
         raise model.invalid("model_type", "SentenceTransformer or CrossEncoder")
     if (similarity := model.text("similarity_fn_name", "cosine")) not in SIMILARITIES:
@@ -134,17 +144,17 @@ def read_modules(files: ModelFiles, modules: list[Module]) -> SentenceModules:
     tasks = ["feature-extraction", *["sequence-classification"] * (len(kinds) == 1)]
     tasks = ["text-generation", "any-to-any"] if "LogitScore" in kinds else tasks
     result = SentenceModules(
-        read_input_format(files, model, tasks),
+        read_input_format(checkpoint, model, tasks),
         dimensions=model.count("truncate_dim") if model.has("truncate_dim") else None,
         similarity=similarity,
         activation=model.text("activation_fn") if model.has("activation_fn") else None,
     )
     if "LogitScore" in kinds:
-        return replace(result, verdicts=_verdicts(_config(files, modules[1].folder)))
+        return replace(result, verdicts=_verdicts(_config(checkpoint, modules[1].folder)))
     if "Pooling" not in kinds:
         return result
-    pooling = _config(files, modules[kinds.index("Pooling")].folder)
-    heads = _heads(files, modules[1:])
+    pooling = _config(checkpoint, modules[kinds.index("Pooling")].folder)
+    heads = _heads(checkpoint, modules[1:])
     return replace(
         result,
         modes=_modes(pooling),
@@ -154,19 +164,21 @@ def read_modules(files: ModelFiles, modules: list[Module]) -> SentenceModules:
     )
 
 
-def _heads(files: ModelFiles, modules: list[Module]) -> dict[str, Head]:
+def _heads(checkpoint: Checkpoint, modules: list[Module]) -> dict[str, Head]:
     heads = {TOKENS: Head()}
     for kind, folder in modules:
         if kind == "Pooling":
             heads[SENTENCE] = Head(layers := heads[TOKENS].layers, len(layers))
             continue
-        config = _config(files, folder, missing_ok=kind == "Normalize")
+        config = _config(checkpoint, folder, missing_ok=kind == "Normalize")
         source = config.text("module_input_name", SENTENCE)
         if source not in heads:
             if kind == "Normalize":  # which passes over a value that is not there
                 continue
             raise config.invalid("module_input_name", f"one of {', '.join(heads):.200}")
-        head = heads[source]._replace(layers=(*heads[source].layers, _layer(files, kind, folder)))
+        head = heads[source]._replace(
+            layers=(*heads[source].layers, _layer(checkpoint, kind, folder))
+        )
         target = config.text("module_output_name", source)
         if target in (TOKENS, SENTENCE, SCORES) and (target == TOKENS) != (head[1] is None):
             raise config.invalid("module_output_name", f"a value of the same shape as {source}")
@@ -174,12 +186,14 @@ def _heads(files: ModelFiles, modules: list[Module]) -> dict[str, Head]:
     return heads
 
 
-def _config(files: ModelFiles, folder: str, *, missing_ok: bool = False) -> Config:
+def _config(checkpoint: Checkpoint, folder: str, *, missing_ok: bool = False) -> Config:
     name = str(PurePosixPath(folder, CONFIG))
-    if missing_ok and (name == CONFIG or files.was_cached_without(name)):
+    if missing_ok and (name == CONFIG or checkpoint.was_cached_without(name)):
         return Config({}, name)
-    if (path := files.find([name], MODULES).get(name)) is None and not missing_ok:
-        raise StartError(f"{files.name} lacks {name}, which {MODULES} names: download it again.")
+    if (path := checkpoint.find([name], MODULES).get(name)) is None and not missing_ok:
+        raise StartError(
+            f"{checkpoint.name} lacks {name}, which {MODULES} names: download it again."
+        )
     return Config(read_json(path) if path else {}, name)
 
 
@@ -198,10 +212,10 @@ def _verdicts(config: Config) -> tuple[int, ...]:
     return tuple(config.count(key, minimum=0) for key in keys)
 
 
-def _layer(files: ModelFiles, kind: str, folder: str) -> Layer:
+def _layer(checkpoint: Checkpoint, kind: str, folder: str) -> Layer:
     if kind == "Normalize":
         return Normalize()
-    config, read = _config(files, folder), _reader(files, folder)
+    config, read = _config(checkpoint, folder), _reader(checkpoint, folder)
     if kind == "LayerNorm":
         width = config.count("dimension", maximum=MAX_DENSE_WEIGHTS)
         return LayerNorm(read("norm.weight", width), read("norm.bias", width))
@@ -216,12 +230,12 @@ def _layer(files: ModelFiles, kind: str, folder: str) -> Layer:
     )
 
 
-def _reader(files: ModelFiles, folder: str) -> Callable[..., Floats]:
+def _reader(checkpoint: Checkpoint, folder: str) -> Callable[..., Floats]:
     name = str(PurePosixPath(folder, WEIGHTS))
-    if (path := files.find([name], MODULES).get(name)) is None:
+    if (path := checkpoint.find([name], MODULES).get(name)) is None:
         raise StartError(
-            f"{files.name} lacks {name}, and pickles are never read: use a copy of the model that "
-            "has it."
+            f"{checkpoint.name} lacks {name}, and pickles are never read: use a copy of the model "
+            "that has it."
         )
     stored = Safetensors([read_header(path)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,13 +15,24 @@ TRANSPOSE_ROWS = 64  # at a time, so that the lines being read stay in the cache
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's type and shape."""
+
     dtype: str  # as torch names it
     shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
+class StoredTensor(TensorInfo):
+    """A tensor's type and shape, and where its bytes lie in a file."""
+
+    path: Path
+    offset: int
+    storage: str  # the numpy type that holds the bits
+
+
+@dataclass(frozen=True)
 class Tensor:
-    """numpy has no bfloat16, so `dtype` says what the bits of `array` mean."""
+    """A tensor's values. numpy has no bfloat16, so `dtype` says what the bits of `array` mean."""
 
     dtype: str
     array: NDArray[Any]
@@ -32,6 +44,8 @@ class Tensor:
 
 
 class TensorSource(Protocol):
+    """Anything that gives tensors by name."""
+
     def read(self, name: str) -> Tensor: ...
 
     def release(self) -> None:

@@ -47,6 +47,8 @@ THREAD_BYTES = 1 << 30  # one thread sums this much while the rest of the start 
 
 
 class Entry(NamedTuple):
+    """One file of the cache, as `stoker cache` lists it."""
+
     path: Path
     size: int
     last_used: float
@@ -64,7 +66,7 @@ def cache_folder() -> Path:
 
 
 def entries() -> list[Entry]:
-    """The most recently used first."""
+    """The cache's finished files, the most recently used first."""
     found = []
     for path in cache_folder().glob(f"*{SUFFIX}"):
         with suppress(OSError), open_regular(path) as file:
@@ -73,7 +75,7 @@ def entries() -> list[Entry]:
 
 
 def leftovers() -> list[Entry]:
-    """What starts that were killed had written so far. A living writer holds a lock."""
+    """The unfinished files of starts that were killed. A living writer holds a lock."""
     found = []
     for path in cache_folder().glob(f"*{UNFINISHED}"):
         with suppress(OSError), open_regular(path) as file:
@@ -93,7 +95,7 @@ def shrink_to(limit: int) -> list[Entry]:
 
 
 def identify(paths: Iterable[Path]) -> list[object]:
-    """Changes whenever one of the files is written or replaced."""
+    """A key for some files, which changes whenever one of them is written or replaced."""
     return [(str(path.resolve()), *Stamp.of(path)) for path in sorted(paths)]
 
 
@@ -101,7 +103,7 @@ class CacheFile:
     """A private, read-only mapping of packed weights, whose pages follow any write to the file."""
 
     def __init__(self, file: BinaryIO, path: Path, size: int, checksum: str | None) -> None:
-        """With no checksum, this process has just written the file."""
+        """Maps the file and tests it. With no checksum, this process has just written it."""
         self._file, self._path = os.fdopen(os.dup(file.fileno()), "rb"), path
         weakref.finalize(self, self._file.close)
         self._stamp = Stamp.of(file.fileno())
@@ -123,7 +125,7 @@ class CacheFile:
             )
 
     def _map(self, size: int) -> mmap.mmap:
-        """The checksum brings its pages in, which `madvise` would do with the GIL held."""
+        """Maps the weights. The checksum brings the pages in; `madvise` would hold the GIL."""
         return _with_huge_pages(map_for_reading(self._file, size, self._path, mmap.MAP_PRIVATE))
 
 
@@ -213,7 +215,10 @@ def _reuse(path: Path, key: str, size: int) -> CacheFile | None:
 
 
 def _checksum(mapping: mmap.mmap) -> str:
-    """Finds damage, not forgery. It reads the weights once, as one token does, without the GIL."""
+    """A checksum of the weights, which finds damage but not forgery.
+
+    It reads them once, as one token does, without the GIL.
+    """
     whole = len(mapping) // SUM_BYTES * SUM_BYTES
     blocks = np.frombuffer(mapping, np.uint64, whole // 8).reshape(-1, SUM_BYTES // 8)
     threads = min(1 + whole // THREAD_BYTES, usable_cores())
@@ -238,7 +243,7 @@ def _entry(path: Path, file: BinaryIO) -> Entry:
 
 
 def _trailer(file: BinaryIO) -> dict[str, object]:
-    """Empty if there is none of this version. Leaves the position at the end of the weights."""
+    """A file's trailer, or {} if none is of this version. Seeks to the end of the weights."""
     with suppress(OSError, ValueError, OverflowError, RecursionError):
         end = file.seek(-8, os.SEEK_END)
         start = end - min(int.from_bytes(file.read(8), "little"), 1 << 16)

@@ -23,6 +23,8 @@ from stoker.errors import Problems, StartError, StokerError
 
 
 class Command(NamedTuple):
+    """A subcommand: its help, its groups of flags, and the function that runs it."""
+
     usage: str
     summary: str
     settings: tuple[type[Settings], ...]
@@ -160,7 +162,10 @@ def flag_table(command: str) -> FlagTable:
 
 
 def run(words: Sequence[str], defaults: Sequence[str], started_at: float) -> int:
-    """The exit status. `defaults` are flags that give way to all others, a config file's too."""
+    """Runs a command line, and returns the exit status.
+
+    `defaults` are flags that give way to all others, a config file's too.
+    """
     status = None
     verbose = "--verbose" in words  # also for an error in the other flags
     logger, handler = logging.getLogger("stoker"), logging.StreamHandler()
@@ -226,5 +231,7 @@ def _read(words: Sequence[str], defaults: Sequence[str]) -> tuple[Command, Keywo
 
 
 class _OneLine(logging.Formatter):
+    """A log format that keeps each record on one printable line."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return one_line(record.message)

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from stoker.cli.flag_table import Assignment, FlagTable
-from stoker.config.kinds import Kind
+from stoker.config.types import FlagType
 from stoker.errors import Problems, StartError
 
 
@@ -34,12 +34,13 @@ for _type in ("bool", "int", "float", "timestamp"):
 def read_config(table: FlagTable, path: str, problems: Problems) -> list[Assignment]:
     """The lines that are sound; the others go to `problems`. Raises if there are no lines."""
     try:
-        root = yaml.compose(data := Path(path).read_bytes(), _Loader)
+        root = yaml.compose(Path(path).read_bytes(), _Loader)
     except OSError as error:
         raise StartError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " It has no-break spaces: retype them." * ("\xa0".encode() in data)
+        mark = error.problem_mark
+        line, text = (f", line {mark.line + 1}", mark.buffer or "") if mark else ("", "")
+        hint = " It has no-break spaces: retype them." * ("\xa0" in text)
         raise StartError(f"{path}{line}: not valid YAML ({_problem(error)}).{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise StartError(f"{path} is not YAML text in UTF-8 or UTF-16.") from None
@@ -64,17 +65,19 @@ def _assignment(table: FlagTable, key: str, node: yaml.Node) -> Assignment:
     spelling, keys = table.find(key)
     if spelling.name == "--config":
         raise StartError("one config file cannot name another; repeat --config instead.")
-    value = _construct(node) if keys else _value(spelling.flag.kind, node)
+    value = _construct(node) if keys else _value(spelling.flag.type, node)
     assignment = Assignment(spelling, keys, value)
     assignment.check_guard(key, " A value that begins with # needs quotes." * (value is None))
     if value is not None and not keys:
-        spelling.flag.kind.read(key, value)  # a wrong value is reported with its line
+        spelling.flag.type.read(key, value)  # a wrong value is reported with its line
     return assignment
 
 
-def _value(kind: Kind, node: yaml.Node) -> Any:
-    """Scalars stay text, as on a command line: YAML would turn the revision 1.10 into 1.1."""
-    is_text = kind.words == "many" or (kind.words == "one" and isinstance(node, yaml.ScalarNode))
+def _value(flag_type: FlagType, node: yaml.Node) -> Any:
+    """The value of one flag. Scalars stay text: YAML would turn the revision 1.10 into 1.1."""
+    is_text = flag_type.words == "many" or (
+        flag_type.words == "one" and isinstance(node, yaml.ScalarNode)
+    )
     return _construct(node, _TextLoader if is_text else _Loader)
 
 
@@ -86,6 +89,6 @@ def _construct(node: yaml.Node, loader: type[_Loader] = _Loader) -> Any:
 
 
 def _problem(error: Exception) -> str:
-    """YAML takes a value that begins with * or ! for a name, which it quotes. That may be a key."""
+    """YAML's complaint, less any alias or tag that it quotes, which may be an API key."""
     problem = str(getattr(error, "problem", error))
     return re.sub(r"(alias|tag|handle) '.*", r"\1; put the value in quotes", problem)

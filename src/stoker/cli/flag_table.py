@@ -23,15 +23,19 @@ class Spelling(NamedTuple):
 
 
 class Assignment(NamedTuple):
+    """One value given to a flag, or to a dotted key of it."""
+
     spelling: Spelling
     keys: tuple[str, ...]  # ("a", "b") for --flag.a.b
     value: Any
 
     def check_guard(self, name: str, hint: str = "") -> None:
-        """A variable that nobody has set, or a template's missing value, must not open a server."""
-        kind = self.spelling.flag.kind
-        if kind.if_blank and (self.value in (None, "", [""]) or kind.read(name, self.value) == []):
-            problem = f"{name} is blank, which would {kind.if_blank}"
+        """Refuses a blank value for a flag that protects the server, as from an unset `$KEY`."""
+        flag_type = self.spelling.flag.type
+        if flag_type.if_blank and (
+            self.value in (None, "", [""]) or flag_type.read(name, self.value) == []
+        ):
+            problem = f"{name} is blank, which would {flag_type.if_blank}"
             raise StartError(f"{problem}: give it a value, or leave it out.{hint}")
 
 
@@ -47,7 +51,7 @@ class FlagTable:
             for flag in group.flags():
                 for name in flag.names:
                     self._spellings.setdefault(keyword_of(name), Spelling(name, flag, group))
-                    if flag.kind.words == "none" and name.startswith("--"):
+                    if flag.type.words == "none" and name.startswith("--"):
                         negation = Spelling(name, flag, group, negated=True)
                         self._spellings.setdefault(f"no_{keyword_of(name)}", negation)
 
@@ -62,7 +66,7 @@ class FlagTable:
         # `-ep` is a switch, but `--ep` is short for `--ep-size`.
         if spelling is None or (name.startswith("--") and not spelling.name.startswith("--")):
             spelling = self._complete(name)
-        if keys and not spelling.flag.kind.has_keys:
+        if keys and not spelling.flag.type.has_keys:
             raise StartError(f"{spelling.name} is not a JSON flag, so {typed} means nothing.")
         if not all(keys):
             raise StartError(f"{typed} has an empty key.")
@@ -95,10 +99,10 @@ class FlagTable:
                 _, earlier = latest.pop(flag, (None, {}))
                 with problems.gathering():
                     if assignment.keys:
-                        earlier = flag.kind.read(spelling.name, earlier)
+                        earlier = flag.type.read(spelling.name, earlier)
                         value = _with_key(earlier, assignment.keys, value)
                     elif spelling.negated:
-                        value = not flag.kind.read(_as_typed(spelling), value)
+                        value = not flag.type.read(_as_typed(spelling), value)
                     latest[flag] = spelling, value
         keywords: Keywords = {group: {} for group in self.groups}
         for spelling, value in latest.values():

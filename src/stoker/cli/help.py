@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from stoker.cli.flag_table import FlagTable
-from stoker.config.flags import Own
+from stoker.config.flags import FieldFlag
 
 _TITLES = {
     "ServerArgs": "Server",
@@ -30,9 +30,9 @@ def command_help(table: FlagTable, usage: str, summary: str) -> str:
     parts = [f"Usage: stoker {table.command} {usage} [FLAGS]", summary]
     for group in table.groups:
         title = _TITLES.get(group.__name__, table.command.title())
-        own = [flag for flag in table.flags(group) if isinstance(flag, Own)]
+        own = [flag for flag in table.flags(group) if isinstance(flag, FieldFlag)]
         parts.append(_section(title, [(usage_of(flag), meaning_of(flag)) for flag in own], 34))
-    if any(group.foreign for group in table.groups):
+    if any(group.compat_flags for group in table.groups):
         parts.append(
             "The flags of vLLM and SGLang are known too. Each one works, says that it has\n"
             "no effect here, or is refused by name."
@@ -40,19 +40,19 @@ def command_help(table: FlagTable, usage: str, summary: str) -> str:
     return "\n\n".join(parts)
 
 
-def usage_of(flag: Own) -> str:
+def usage_of(flag: FieldFlag) -> str:
     if flag.default is True:
         return f"--[no-]{flag.names[0][2:]}"
-    return f"{flag.names[0]} {flag.kind.placeholder}".rstrip()
+    return f"{flag.names[0]} {flag.type.placeholder}".rstrip()
 
 
-def meaning_of(flag: Own) -> str:
+def meaning_of(flag: FieldFlag) -> str:
     if flag.default is False or flag.default in (None, [], {}):
         return flag.help
     default = "on" if flag.default is True else flag.default
-    if flag.kind.placeholder == "BYTES" and flag.default % 2**30 == 0:
+    if flag.type.placeholder == "BYTES" and flag.default % 2**30 == 0:
         default = f"{flag.default >> 30}G"
-    elif flag.kind.placeholder == "BYTES" and flag.default % 2**20 == 0:
+    elif flag.type.placeholder == "BYTES" and flag.default % 2**20 == 0:
         default = f"{flag.default >> 20}M"
     return f"{flag.help} Default: {default}."
 

@@ -9,7 +9,7 @@ from stoker.server.signals import end_on_signals
 
 
 def main(argv: list[str] | None = None, *, command: str = "", port: int | None = None) -> int:
-    """Without `argv` this is the whole program, and it takes over the signals and the streams.
+    """Runs a command. Without `argv` it is the whole program, and takes over signals and streams.
 
     An alias of one `command` names that, and perhaps its own default `port`.
     """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stoker.config import kinds
+from stoker.config import types
 from stoker.config.flags import NoEffect, Settings, option
 from stoker.errors import Problems
 
@@ -12,41 +12,47 @@ _NO_PORT = "a batch listens on no port, and its progress bar is on stderr"
 
 
 class CommonArgs(Settings):
+    """The flags of every command."""
+
     config: str | None = option(
-        kinds.PATH, None, "A YAML file of flags. The command line wins over it."
+        types.PATH, None, "A YAML file of flags. The command line wins over it."
     )
-    verbose: bool = option(kinds.SWITCH, False, "Log more, and show the traceback of an error.")
-    help: bool = option(kinds.SWITCH, False, "Show the flags of the command.", also="-h")
+    verbose: bool = option(types.SWITCH, False, "Log more, and show the traceback of an error.")
+    help: bool = option(types.SWITCH, False, "Show the flags of the command.", also="-h")
 
 
 class ChatArgs(Settings):
+    """The flags of `stoker chat`."""
+
     system: str | None = option(
-        kinds.MAYBE_EMPTY_TEXT, None, "The system prompt.", also="--system-prompt"
+        types.MAYBE_EMPTY_TEXT, None, "The system prompt.", also="--system-prompt"
     )
     temperature: float | None = option(
-        kinds.number("a number from 0 to 2", lambda temperature: 0 <= temperature <= 2),
+        types.number("a number from 0 to 2", lambda temperature: 0 <= temperature <= 2),
         None,
         "0 always picks the likeliest token.",
     )
-    top_p: float | None = option(kinds.FRACTION, None, "Sample from this share of the probability.")
-    top_k: int | None = option(kinds.integer(-1), None, "Sample from this many tokens; 0 for all.")
+    top_p: float | None = option(types.FRACTION, None, "Sample from this share of the probability.")
+    top_k: int | None = option(types.integer(-1), None, "Sample from this many tokens; 0 for all.")
     repetition_penalty: float | None = option(
-        kinds.POSITIVE, None, "Above 1, tokens already seen become less likely."
+        types.POSITIVE, None, "Above 1, tokens already seen become less likely."
     )
-    max_tokens: int | None = option(kinds.COUNT, None, "The longest reply.")
+    max_tokens: int | None = option(types.COUNT, None, "The longest reply.")
 
 
 class BatchArgs(Settings):
-    foreign = (
-        NoEffect("--enable-metrics", kinds.SWITCH, _NO_PORT),
-        NoEffect("--host --url", kinds.ANY, _NO_PORT),
-        NoEffect("--port", kinds.ANY, _NO_PORT),
-        NoEffect("--output-tmp-dir", kinds.ANY, "results go straight to --output-file"),
+    """The flags of `stoker run-batch`."""
+
+    compat_flags = (
+        NoEffect("--enable-metrics", types.SWITCH, _NO_PORT),
+        NoEffect("--host --url", types.ANY, _NO_PORT),
+        NoEffect("--port", types.ANY, _NO_PORT),
+        NoEffect("--output-tmp-dir", types.ANY, "results go straight to --output-file"),
     )
 
-    input_file: str = option(kinds.PATH, None, "The requests, one on each line.", also="-i")
+    input_file: str = option(types.PATH, None, "The requests, one on each line.", also="-i")
     output_file: str = option(
-        kinds.PATH, None, "The results. A run goes on from those that are there.", also="-o"
+        types.PATH, None, "The results. A run goes on from those that are there.", also="-o"
     )
 
     def __init__(self, **keywords: Any) -> None:
@@ -61,44 +67,50 @@ class BatchArgs(Settings):
 
 
 class DoctorArgs(Settings):
-    json: bool = option(kinds.SWITCH, False, "Print JSON instead of text.")
+    """The flags of `stoker doctor`."""
+
+    json: bool = option(types.SWITCH, False, "Print JSON instead of text.")
 
 
 class CacheArgs(Settings):
-    action: str = option(kinds.choice("list", "clear"), "list", "It may also stand alone.")
-    json: bool = option(kinds.SWITCH, False, "Print JSON instead of text.")
+    """The flags of `stoker cache`."""
+
+    action: str = option(types.choice("list", "clear"), "list", "It may also stand alone.")
+    json: bool = option(types.SWITCH, False, "Print JSON instead of text.")
 
 
 class BenchArgs(Settings):
+    """The flags of `stoker bench`."""
+
     url: str | None = option(
-        kinds.TEXT, None, "Load this server instead of starting one.", also="--base-url"
+        types.TEXT, None, "Load this server instead of starting one.", also="--base-url"
     )
     api: str = option(
-        kinds.choice("completions", "chat"),
+        types.choice("completions", "chat"),
         "completions",
         "With --url: send token ids to /v1/completions, or words to /v1/chat/completions.",
     )
-    api_key: str | None = option(kinds.MAYBE_EMPTY_TEXT, None, "With --url: the server's key.")
-    requests: int = option(kinds.COUNT, 32, "How many requests to send.", also="--num-prompts")
+    api_key: str | None = option(types.MAYBE_EMPTY_TEXT, None, "With --url: the server's key.")
+    requests: int = option(types.COUNT, 32, "How many requests to send.", also="--num-prompts")
     concurrency: int = option(
-        kinds.integer(1, 4096), 16, "How many are in flight at once.", also="--max-concurrency"
+        types.integer(1, 4096), 16, "How many are in flight at once.", also="--max-concurrency"
     )
     prompt_tokens: int = option(
-        kinds.COUNT, 128, "The length of each prompt's own part.", also="--random-input-len"
+        types.COUNT, 128, "The length of each prompt's own part.", also="--random-input-len"
     )
     output_tokens: int = option(
-        kinds.COUNT, 64, "The length of each reply.", also="--random-output-len"
+        types.COUNT, 64, "The length of each reply.", also="--random-output-len"
     )
     prefix_tokens: int = option(
-        kinds.integer(0), 0, "Shared tokens before each prompt.", also="--random-prefix-len"
+        types.integer(0), 0, "Shared tokens before each prompt.", also="--random-prefix-len"
     )
-    vocab_size: int = option(kinds.COUNT, 30000, "Token ids in prompts stay below this.")
+    vocab_size: int = option(types.COUNT, 30000, "Token ids in prompts stay below this.")
     seed: int | None = option(
-        kinds.integer(0), None, "Seeds the prompts. By default they are new, to miss the cache."
+        types.integer(0), None, "Seeds the prompts. By default they are new, to miss the cache."
     )
     timeout: float = option(
-        kinds.number("from 0.001 to 86400 seconds", lambda seconds: 0.001 <= seconds <= 86400),
+        types.number("from 0.001 to 86400 seconds", lambda seconds: 0.001 <= seconds <= 86400),
         600,
         "Seconds of silence after which a request has failed.",
     )
-    json: bool = option(kinds.SWITCH, False, "Print JSON instead of a table.")
+    json: bool = option(types.SWITCH, False, "Print JSON instead of a table.")

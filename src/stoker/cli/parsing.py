@@ -12,12 +12,12 @@ from collections import deque
 from collections.abc import Sequence
 
 from stoker.cli.flag_table import Assignment, FlagTable, Keywords, Spelling, json_or_text
-from stoker.config.kinds import TRUTH
+from stoker.config.types import TRUTH
 from stoker.errors import Problems, StartError
 
 
 def parse(table: FlagTable, words: Sequence[str], defaults: Sequence[str] = ()) -> Keywords:
-    """If a word is amiss, the error also has what is wrong with the values of all the others."""
+    """Reads a command line. Its error has every problem, those of the other values too."""
     problems = Problems()
     keywords = _keywords(table, words, defaults, problems)
     if problems:
@@ -46,7 +46,7 @@ def _keywords(
             from stoker.cli.config_file import read_config
 
             with problems.gathering():
-                saved += read_config(table, flag.kind.read("--config", assignment.value), problems)
+                saved += read_config(table, flag.type.read("--config", assignment.value), problems)
     implied = _assignments(table, deque(defaults), problems)
     return table.keywords([implied, saved, typed], problems)
 
@@ -92,7 +92,7 @@ def _assignment(table: FlagTable, words: deque[str]) -> Assignment:
 
 def _value(spelling: Spelling, found: list[str], words: deque[str]) -> str | list[str]:
     """Takes from `words` what belongs to a flag. `found` holds the text after its `=`, if any."""
-    takes = spelling.flag.kind.words
+    takes = spelling.flag.type.words
     if takes == "none":
         # Older scripts say `--enable-chunked-prefill False`.
         spelled_out = not found and words and words[0].lower() in TRUTH
@@ -106,11 +106,11 @@ def _value(spelling: Spelling, found: list[str], words: deque[str]) -> str | lis
 
 
 def _is_model(word: str) -> bool:
-    """A folder with a config, or a name as the hub has them."""
+    """Whether a word names a model: a folder with a config, or a name like the hub's."""
     is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", word) is not None
     return is_name or os.access(f"{word}/config.json", os.F_OK)
 
 
 def _is_flag(word: str) -> bool:
-    """Negative numbers are values, and so is prose that starts with a dash."""
+    """Whether a word is a flag. Negative numbers are not, nor is prose that starts with a dash."""
     return re.match(r"--|-[A-Za-z][^\s=]*(=|$)", word) is not None

@@ -9,7 +9,10 @@ from typing import Any, TextIO
 
 
 def secure_streams(*, stdout_is_log: bool) -> None:
-    """Losing a log must not stop the work. Losing a command's result is still an error."""
+    """Makes the standard streams safe to use.
+
+    Losing a log must not stop the work. Losing a command's result is still an error.
+    """
     # A closed stream's number would go to the next socket or file, and native code writes to 2.
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
@@ -28,7 +31,7 @@ def _log(number: int, original: TextIO | None) -> TextIO:
 
 
 class _Lossy(io.FileIO):
-    """Drops what cannot be written. The next write tries again, as the disk may have room then."""
+    """A file that drops what cannot be written. The next write tries again."""
 
     def write(self, data: Any, /) -> int:
         try:

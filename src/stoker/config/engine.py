@@ -6,12 +6,15 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
-from stoker.config import engine_kinds, kinds, lora, media
+from stoker.config import lora, types
+from stoker.config.compat import ENGINE_FLAGS
 from stoker.config.flags import Settings, option
-from stoker.config.foreign_engine import FOREIGN_ENGINE_FLAGS
-from stoker.config.pooler import PoolerConfig
-from stoker.config.speculation import Speculation, read_speculation
-from stoker.config.structured_outputs import StructuredOutputs
+from stoker.config.nested import (
+    PoolerConfig,
+    SpeculativeConfig,
+    StructuredOutputsConfig,
+    read_speculation,
+)
 from stoker.errors import StartError
 
 
@@ -20,179 +23,183 @@ def _invariance_from_environment() -> bool:
 
 
 class EngineArgs(Settings):
-    """Checked on creation: raises `StartError`. Also takes the keywords of vLLM and SGLang."""
+    """The settings of a model and its engine.
 
-    foreign = FOREIGN_ENGINE_FLAGS
+    They are checked on creation, which raises `StartError`. The keywords of vLLM and SGLang are
+    taken too.
+    """
+
+    compat_flags = ENGINE_FLAGS
 
     model: str = option(
-        kinds.PATH, None, "A name on the Hugging Face hub, or a folder.", also="--model-path"
+        types.PATH, None, "A name on the Hugging Face hub, or a folder.", also="--model-path"
     )
     tokenizer: str | None = option(
-        kinds.PATH, None, "Take the tokenizer from another name or folder.", also="--tokenizer-path"
+        types.PATH, None, "Take the tokenizer from another name or folder.", also="--tokenizer-path"
     )
-    revision: str | None = option(kinds.TEXT, None, "A branch, tag or commit on the hub.")
-    download_dir: str | None = option(kinds.PATH, None, "Use this folder as the hub cache.")
+    revision: str | None = option(types.TEXT, None, "A branch, tag or commit on the hub.")
+    download_dir: str | None = option(types.PATH, None, "Use this folder as the hub cache.")
     hf_overrides: dict[str, Any] = option(
-        kinds.JSON, dict, "Keys that replace config.json's.", also="--json-model-override-args"
+        types.JSON, dict, "Keys that replace config.json's.", also="--json-model-override-args"
     )
     runner: Literal["auto", "generate", "pooling"] = option(
-        kinds.choice("auto", "generate", "pooling"),
+        types.choice("auto", "generate", "pooling"),
         "auto",
         "Generate text, or give embeddings and scores. By default, what the model is made for.",
     )
     convert: Literal["auto", "none", "embed", "classify"] = option(
-        kinds.choice("auto", "none", "embed", "classify"),
+        types.choice("auto", "none", "embed", "classify"),
         "auto",
         "Run any model as an embedder, or one that has a classifier's weights as that.",
     )
     pooler_config: dict[str, Any] = option(
-        kinds.JSON,
+        types.JSON,
         dict,
         'Replaces the pooling that the model names: {"pooling_type": "MEAN"}.',
         also="--override-pooler-config",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        engine_kinds.DTYPE,
+        types.DTYPE,
         "auto",
         "The type of the weights and the KV cache; half and float work too.",
     )
     quantization: str | None = option(
-        kinds.or_none(engine_kinds.QUANTIZATION, "none", "auto"),
+        types.or_none(types.QUANTIZATION, "none", "auto"),
         None,
         "The first four quantise a 16-bit checkpoint on loading. A stored format needs no flag.",
         also="-q",
     )
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"] = option(
-        engine_kinds.CACHE_DTYPE,
+        types.CACHE_DTYPE,
         "auto",
         "The type of the KV cache: auto is --dtype, and fp8 is fp8_e4m3.",
     )
     load_format: Literal["auto", "safetensors", "dummy", "bitsandbytes"] = option(
-        engine_kinds.LOAD_FORMAT,
+        types.LOAD_FORMAT,
         "auto",
         "dummy makes up random weights; bitsandbytes is --quantization bitsandbytes.",
     )
     weight_cache_bytes: int = option(
-        kinds.BYTES_OR_ZERO,
+        types.BYTES_OR_ZERO,
         32 << 30,
         "The most disk for packed weights, which make later starts quick; 0 for none.",
     )
     max_model_len: int | None = option(
-        kinds.LENGTH,
+        types.LENGTH,
         None,
         "Tokens of prompt and reply together. By default, the model's limit or the most that fit.",
         also="--context-length",
     )
     seed: int = option(
-        kinds.integer(0), 0, "Seeds the requests that bring no seed.", also="--random-seed"
+        types.integer(0), 0, "Seeds the requests that bring no seed.", also="--random-seed"
     )
     gpu_memory_utilization: float | None = option(
-        kinds.FRACTION,
+        types.FRACTION,
         None,
-        "The share of memory for the weights, the workspace and the KV cache; 0.9 of a card.",
+        "The share of memory for the weights, the workspace and the KV cache; 0.9 of a GPU.",
     )
     mem_fraction_static: float | None = option(
-        kinds.FRACTION, None, "The share of memory for the weights and the KV cache alone."
+        types.FRACTION, None, "The share of memory for the weights and the KV cache alone."
     )
     kv_cache_memory_bytes: int | None = option(
-        kinds.BYTES, None, "The size of the KV cache. By default it is sized to the machine."
+        types.BYTES, None, "The size of the KV cache. By default it is sized to the machine."
     )
     enable_prefix_caching: bool = option(
-        kinds.SWITCH, True, "Reuse the work done on a prompt that starts the same way."
+        types.SWITCH, True, "Reuse the work done on a prompt that starts the same way."
     )
     max_num_seqs: int = option(
-        kinds.COUNT, 256, "The most sequences that run at once.", also="--max-running-requests"
+        types.COUNT, 256, "The most sequences that run at once.", also="--max-running-requests"
     )
     max_num_batched_tokens: int | None = option(
-        kinds.LENGTH,
+        types.LENGTH,
         None,
         "The most tokens in one step. By default the backend chooses.",
         also="--chunked-prefill-size",
     )
     scheduling_policy: Literal["fcfs", "priority"] = option(
-        kinds.choice("fcfs", "priority"), "fcfs", "Serve by arrival, or lowest priority first."
+        types.choice("fcfs", "priority"), "fcfs", "Serve by arrival, or lowest priority first."
     )
     max_logprobs: int = option(
-        kinds.integer(-1), 20, "The most logprobs a request may ask for per token; -1 for any."
+        types.integer(-1), 20, "The most logprobs a request may ask for per token; -1 for any."
     )
     logprobs_mode: str = option(
-        kinds.choice("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+        types.choice("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
         "raw_logprobs",
         "Report values from before or after penalties, temperature and truncation.",
     )
     generation_config: str = option(
-        kinds.PATH,
+        types.PATH,
         "auto",
         "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder.",
     )
     override_generation_config: dict[str, Any] = option(
-        kinds.JSON,
+        types.JSON,
         dict,
         "Sampling defaults that replace the model's.",
         also="--preferred-sampling-params",
     )
     chat_template: str | None = option(
-        kinds.PATH, None, "A Jinja chat template, as a file or as text."
+        types.PATH, None, "A Jinja chat template, as a file or as text."
     )
     default_chat_template_kwargs: dict[str, Any] = option(
-        kinds.JSON, dict, "Variables for the chat template, unless a request sets them."
+        types.JSON, dict, "Variables for the chat template, unless a request sets them."
     )
     trust_request_special_tokens: bool = option(
-        kinds.SWITCH, False, "Let the text of a chat write special tokens, as the template does."
+        types.SWITCH, False, "Let the text of a chat write special tokens, as the template does."
     )
     tool_call_parser: str = option(
-        engine_kinds.TOOL_CALL_PARSER,
+        types.TOOL_CALL_PARSER,
         "auto",
         "The format of tool calls. By default, the chat template's.",
     )
     reasoning_parser: str = option(
-        engine_kinds.REASONING_PARSER,
+        types.REASONING_PARSER,
         "auto",
         "The format of reasoning. By default, the chat template's.",
     )
     limit_mm_per_prompt: dict[str, int] = option(
-        media.COUNTS,
-        media.DEFAULT_COUNTS.copy,
+        types.MEDIA_COUNTS,
+        types.DEFAULT_MEDIA_COUNTS.copy,
         "The most images and videos in one prompt. With neither, the vision tower is not loaded.",
         also="--limit-mm-data-per-request",
     )
-    language_model_only: bool = option(kinds.SWITCH, False, "Do not load the vision tower.")
+    language_model_only: bool = option(types.SWITCH, False, "Do not load the vision tower.")
     mm_processor_kwargs: dict[str, Any] = option(
-        kinds.JSON, dict, "Options of the model's image processor, such as max_soft_tokens."
+        types.JSON, dict, "Options of the model's image processor, such as max_soft_tokens."
     )
     mm_processor_cache_gb: float = option(
-        media.GIB, 0.5, "GiB for the vision tower's outputs, which are cached by content."
+        types.GIB, 0.5, "GiB for the vision tower's outputs, which are cached by content."
     )
     allowed_local_media_path: str | None = option(
-        kinds.or_none(kinds.PATH, ""), None, "Requests may name the files within this folder."
+        types.or_none(types.PATH, ""), None, "Requests may name the files within this folder."
     )
     allowed_media_domains: list[str] = option(
-        media.HOSTS,
+        types.MEDIA_HOSTS,
         list,
         "Fetch only from these hosts, which may be private; '*' is any public host, the default.",
     )
     media_fetch_timeout: float = option(
-        kinds.number("a number of seconds from 0 to 86400", lambda real: 0 < real <= 86400),
+        types.number("a number of seconds from 0 to 86400", lambda real: 0 < real <= 86400),
         20,
         "Seconds for fetching one URL, redirects included.",
     )
-    max_media_bytes: int = option(kinds.BYTES, 64 << 20, "The largest image or video file.")
-    max_media_pixels: int = option(kinds.COUNT, 64 << 20, "The most pixels in an image or a frame.")
-    max_video_frames: int = option(kinds.COUNT, 20_000, "The most frames in a video file.")
+    max_media_bytes: int = option(types.BYTES, 64 << 20, "The largest image or video file.")
+    max_media_pixels: int = option(types.COUNT, 64 << 20, "The most pixels in an image or a frame.")
+    max_video_frames: int = option(types.COUNT, 20_000, "The most frames in a video file.")
     enable_lora: bool = option(
-        kinds.SWITCH, False, "Make slots for LoRA adapters. --lora-modules implies it."
+        types.SWITCH, False, "Make slots for LoRA adapters. --lora-modules implies it."
     )
     lora_modules: list[lora.LoraModule] = option(
         lora.MODULES, list, "Adapters that requests may name as their model.", also="--lora-paths"
     )
     max_loras: int | None = option(
-        kinds.integer(1, 1024),
+        types.integer(1, 1024),
         None,
         "The most adapters in one step. By default, as many as --lora-modules has, from 1 to 8.",
         also="--max-loras-per-batch",
     )
     max_lora_rank: int | None = option(
-        kinds.integer(1, 1024),
+        types.integer(1, 1024),
         None,
         "The highest rank of an adapter. By default 16, or the highest of --lora-modules.",
     )
@@ -200,92 +207,92 @@ class EngineArgs(Settings):
         lora.TARGETS, list, "Only these layers take adapters, such as q_proj. By default, all."
     )
     max_cpu_loras: int = option(
-        kinds.COUNT, 8, "How many of the adapters that a LoRARequest has brought stay in memory."
+        types.COUNT, 8, "How many of the adapters that a LoRARequest has brought stay in memory."
     )
     speculative_config: dict[str, Any] = option(
-        kinds.JSON,
+        types.JSON,
         dict,
         'Draft tokens and verify them, for the same output sooner: {"method": "ngram"}.',
         also="-sc",
     )
     structured_outputs_config: dict[str, Any] = option(
-        kinds.JSON, dict, "Options for all structured output, such as disable_any_whitespace."
+        types.JSON, dict, "Options for all structured output, such as disable_any_whitespace."
     )
     device: str = option(
-        engine_kinds.DEVICE,
-        engine_kinds.device_from_environment,
+        types.DEVICE,
+        types.device_from_environment,
         "auto (the best that works), cpu, cuda, cuda:N or mps; ROCm is cuda. Also STOKER_DEVICE.",
     )
     backend: Literal["auto", "cpu", "triton", "torch"] = option(
-        kinds.choice("auto", "cpu", "triton", "torch"),
+        types.choice("auto", "cpu", "triton", "torch"),
         "auto",
         "stoker's kernels for the CPU or for a GPU, or plain PyTorch. auto goes by the device.",
     )
     batch_invariant: bool = option(
-        kinds.SWITCH,
+        types.SWITCH,
         _invariance_from_environment,
         "On a GPU, give the same bits in any batch, as the CPU does; also VLLM_BATCH_INVARIANT=1.",
         also="--enable-deterministic-inference",
     )
     enforce_eager: bool = option(
-        kinds.SWITCH,
+        types.SWITCH,
         False,
         "Capture no CUDA graphs.",
         also="--disable-cuda-graph --disable-decode-cuda-graph",
     )
     cudagraph_capture_sizes: list[int] | None = option(
-        engine_kinds.SIZES,
+        types.SIZES,
         None,
         "The numbers of tokens that steps are padded to, each with its CUDA graph.",
         also="--cuda-graph-sizes --cuda-graph-bs",
     )
     max_cudagraph_capture_size: int | None = option(
-        kinds.COUNT, None, "Larger steps run without a CUDA graph.", also="--cuda-graph-max-bs"
+        types.COUNT, None, "Larger steps run without a CUDA graph.", also="--cuda-graph-max-bs"
     )
     async_scheduling: bool = option(
-        kinds.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
+        types.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
     )
     tensor_parallel_size: int = option(
-        engine_kinds.RANKS, 1, "Split every layer over so many ranks.", also="-tp --tp-size"
+        types.RANKS, 1, "Split every layer over so many ranks.", also="-tp --tp-size"
     )
     pipeline_parallel_size: int = option(
-        engine_kinds.RANKS, 1, "Deal the layers into so many stages.", also="-pp --pp-size"
+        types.RANKS, 1, "Deal the layers into so many stages.", also="-pp --pp-size"
     )
     data_parallel_size: int = option(
-        engine_kinds.RANKS,
+        types.RANKS,
         1,
         "Run so many replicas of the model behind one port.",
         also="-dp --dp-size",
     )
     enable_expert_parallel: bool = option(
-        kinds.SWITCH,
+        types.SWITCH,
         False,
         "Give each tensor rank some whole experts, not a slice of every one.",
         also="-ep",
     )
     distributed_executor_backend: Literal["mp", "ray"] = option(
-        kinds.choice("mp", "ray", uni="mp"),
+        types.choice("mp", "ray", uni="mp"),
         "mp",
         "Run ranks as processes on this host, or as actors of a Ray cluster.",
     )
     threads: int | None = option(
-        kinds.integer(1, 4096), None, "Compute threads of each rank. By default, one per core."
+        types.integer(1, 4096), None, "Compute threads of each rank. By default, one per core."
     )
     isa: str = option(
-        engine_kinds.ISA,
-        engine_kinds.isa_from_environment,
+        types.ISA,
+        types.isa_from_environment,
         "The instruction set of the CPU kernels; also STOKER_ISA.",
     )
-    strict: bool = option(kinds.SWITCH, False, "Fail rather than fall back to a slower path.")
+    strict: bool = option(types.SWITCH, False, "Fail rather than fall back to a slower path.")
 
     if TYPE_CHECKING:  # not fields, but the checked forms of three
 
         @property
-        def speculation(self) -> Speculation | None: ...
+        def speculation(self) -> SpeculativeConfig | None: ...
         @property
         def pooler(self) -> PoolerConfig: ...
         @property
-        def structured_outputs(self) -> StructuredOutputs: ...
+        def structured_outputs(self) -> StructuredOutputsConfig: ...
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
         super().__init__(model=model, **keywords)
@@ -306,7 +313,7 @@ class EngineArgs(Settings):
         vars(self).update(
             pooler=PoolerConfig.within("--pooler-config", self.pooler_config),
             speculation=read_speculation(self.speculative_config, self.strict),
-            structured_outputs=StructuredOutputs.within(
+            structured_outputs=StructuredOutputsConfig.within(
                 "--structured-outputs-config", self.structured_outputs_config
             ),
         )

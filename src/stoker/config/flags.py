@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from stoker.config.kinds import SWITCH, Kind
+from stoker.config.types import SWITCH, FlagType
 from stoker.errors import Problems, StartError
 
 SomeSettings = TypeVar("SomeSettings", bound="Settings")
@@ -16,8 +16,10 @@ SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
 @dataclass(frozen=True, eq=False)
 class Flag:
+    """A command-line flag, which is also a keyword of its `Settings` class."""
+
     spellings: str  # separated by spaces, the main one first
-    kind: Kind
+    type: FlagType
     help: str
 
     @property
@@ -26,8 +28,8 @@ class Flag:
 
 
 @dataclass(frozen=True, eq=False)
-class Own(Flag):
-    """Sets the field of the same name."""
+class FieldFlag(Flag):
+    """A flag that sets the field of the same name."""
 
     default: Any = None
 
@@ -41,31 +43,32 @@ class Translated(Flag):
 
 @dataclass(frozen=True, eq=False)
 class NoEffect(Flag):
-    """Accepted with a notice, whose reason is `help`."""
+    """Another engine's flag, accepted with a notice whose reason is `help`."""
 
     neutral: str = "false"  # values that ask for what stoker does anyway, and pass in silence
 
 
 @dataclass(frozen=True, eq=False)
 class Refused(Flag):
-    """Ignoring it would change the answers or weaken security. `help` is the reason.
+    """Another engine's flag that would change answers or weaken security if it were ignored.
 
-    To make one work, delete its row and add a field of the same name.
+    `help` is the reason. To make one work, delete its row and add a field of the same name.
     """
 
     neutral: str = "false"
     harmless: str = ""  # values that only get a notice
 
 
-def option(kind: Kind, default: Any, help: str, *, also: str = "") -> Any:
+def option(flag_type: FlagType, default: Any, help: str, *, also: str = "") -> Any:
     """A field that is a flag too. A callable `default` is a factory; `also` has other spellings."""
-    metadata = {"kind": kind, "help": help, "also": also}
+    metadata = {"type": flag_type, "help": help, "also": also}
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
 def keyword_of(name: str) -> str:
+    """A flag's name as a Python keyword: `--top-p` is `top_p`."""
     return name.lstrip("-").replace("-", "_")
 
 
@@ -80,7 +83,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 @dataclass(init=False, repr=False, eq=False)
 class Settings:
-    """Takes every spelling of every flag as a keyword, and checks it. None counts as absent.
+    """The base of a group of checked settings, whose fields are made by `option`.
+
+    Takes every spelling of every flag as a keyword, and checks it. None counts as absent.
 
     The command line passes its keywords with their dashes ("--seed"), so that each message names
     a setting the way that its user wrote it.
@@ -89,7 +94,7 @@ class Settings:
     for each class would slow every start.
     """
 
-    foreign: ClassVar[tuple[Flag, ...]] = ()
+    compat_flags: ClassVar[tuple[Flag, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         dataclass(init=False, repr=False, eq=False)(cls)
@@ -115,7 +120,9 @@ class Settings:
         """The values of the fields, and the notices. Each keyword is checked on its own."""
         flags = cls.flags()
         by_keyword = {keyword_of(name): flag for flag in flags for name in flag.names}
-        values = {keyword_of(flag.names[0]): flag.default for flag in flags if type(flag) is Own}
+        values = {
+            keyword_of(flag.names[0]): flag.default for flag in flags if type(flag) is FieldFlag
+        }
         notices, problems = [], Problems()
         for name, given in keywords.items():
             flag = by_keyword.get(keyword_of(name))
@@ -123,7 +130,7 @@ class Settings:
                 problems.append(f"Unknown setting {name!r}{suggestion(name, by_keyword)}")
             elif given is not None:
                 with problems.gathering():
-                    value = flag.kind.read(name, given)
+                    value = flag.type.read(name, given)
                     if isinstance(flag, NoEffect | Refused):
                         notices += _judge(flag, name, value)
                     elif isinstance(flag, Translated):
@@ -135,7 +142,7 @@ class Settings:
 
     @classmethod
     def within(cls: type[SomeSettings], flag: str, values: Mapping[str, Any]) -> SomeSettings:
-        """From the keys of one JSON flag."""
+        """Creates the settings from the keys of one JSON flag, which errors then name."""
         try:
             return cls(**{str(key): value for key, value in values.items()})
         except StartError as error:
@@ -143,13 +150,13 @@ class Settings:
 
     @classmethod
     def flags(cls) -> list[Flag]:
-        return [*map(_flag_of, dataclasses.fields(cls)), *cls.foreign]
+        return [*map(_flag_of, dataclasses.fields(cls)), *cls.compat_flags]
 
 
-def _flag_of(field: dataclasses.Field[Any]) -> Own:
+def _flag_of(field: dataclasses.Field[Any]) -> FieldFlag:
     spellings = f"--{field.name.replace('_', '-')} {field.metadata['also']}"
     default = field.default if field.default_factory is MISSING else field.default_factory()
-    return Own(spellings, field.metadata["kind"], field.metadata["help"], default)
+    return FieldFlag(spellings, field.metadata["type"], field.metadata["help"], default)
 
 
 def _merge(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
@@ -159,14 +166,14 @@ def _merge(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
 
 
 def _judge(flag: NoEffect | Refused, name: str, value: Any) -> list[str]:
-    """The notice that a foreign flag deserves, if any. Raises if the flag cannot be ignored."""
+    """The notice for a compatibility flag, if any. Raises if the flag cannot be ignored."""
     word = str(value).lower()
     if word in ("", "none", "[]", "['']", "{}", *flag.neutral.split()):
         return []
-    if flag.kind is SWITCH and not value:
+    if flag.type is SWITCH and not value:
         name = f"--no-{name[2:]}" if name.startswith("--") else f"{name}=False"
-    elif flag.kind is not SWITCH and "false" not in flag.neutral:
-        # Only a value that decides the verdict is shown: the others may be secrets.
+    elif flag.type is not SWITCH and "false" not in flag.neutral:
+        # Only a value that decides the outcome is shown: the others may be secrets.
         name = f"{name} {value}" if name.startswith("-") else f"{name}={value!r}"
     if isinstance(flag, Refused) and word not in flag.harmless.split():
         raise StartError(f"{name} is not supported: {flag.help}.")

@@ -7,35 +7,37 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.config import kinds
+from stoker.config import types
 
 _FIELDS = {"name", "path", "lora_name", "lora_path"}
 
 
 @dataclass(frozen=True)
 class LoraModule:
+    """An adapter that `--lora-modules` names."""
+
     name: str
     path: str
     base_model_name: str | None = None
 
 
 def _module(given: Any) -> LoraModule:
-    """vLLM's JSON, SGLang's, `name=path`, or a path that is its own name."""
+    """Reads vLLM's JSON, SGLang's, `name=path`, or a path that is its own name."""
     if isinstance(given, LoraModule):
         return given
     if isinstance(given, Mapping):
         fields = {str(key).removeprefix("lora_"): value for key, value in given.items()}
         fields.pop("pinned", None)  # slots go to whichever adapters are in use
     else:
-        name, equals, path = kinds.TEXT.convert(given).partition("=")
+        name, equals, path = types.TEXT.convert(given).partition("=")
         fields = {"name": name, "path": path if equals else name}
     module = LoraModule(**fields)
-    base = module.base_model_name and kinds.TEXT.convert(module.base_model_name)
-    return LoraModule(kinds.TEXT.convert(module.name), kinds.PATH.convert(module.path), base)
+    base = module.base_model_name and types.TEXT.convert(module.base_model_name)
+    return LoraModule(types.TEXT.convert(module.name), types.PATH.convert(module.path), base)
 
 
 def _entries(value: Any) -> Iterator[Any]:
-    """Of lists, of maps from names to paths, and of the JSON of either."""
+    """Flattens lists, maps from names to paths, and the JSON of either."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         value = json.loads(value)
     if isinstance(value, list | tuple):
@@ -55,14 +57,14 @@ def _modules(value: Any) -> list[LoraModule]:
 
 
 def _targets(value: Any) -> list[str]:
-    names = [name.strip() for each in kinds.NAMES.convert(value) for name in each.split(",")]
+    names = [name.strip() for each in types.NAMES.convert(value) for name in each.split(",")]
     return [] if {"all", "all-linear"} & set(names) else names
 
 
-MODULES = kinds.Kind(
+MODULES = types.FlagType(
     "NAME=PATH...",
     'name=path or {"name": ..., "path": ...}, with no name twice',
     _modules,
     words="many",
 )
-TARGETS = kinds.Kind("NAME...", "the names of layers, or all", _targets, words="many")
+TARGETS = types.FlagType("NAME...", "the names of layers, or all", _targets, words="many")

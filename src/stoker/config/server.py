@@ -6,114 +6,114 @@ import logging
 import os
 from typing import Any
 
-from stoker.config import http_kinds, kinds
+from stoker.config import types
+from stoker.config.compat import SERVER_FLAGS, SERVICE_FLAGS
 from stoker.config.flags import Settings, option
-from stoker.config.foreign_server import FOREIGN_SERVER_FLAGS, FOREIGN_SERVICE_FLAGS
 
-_SECONDS = kinds.number("0 or more seconds", lambda seconds: seconds >= 0)
+_SECONDS = types.number("0 or more seconds", lambda seconds: seconds >= 0)
 
 
 class ServiceArgs(Settings):
     """How requests are answered, whether they come over HTTP or in a batch file."""
 
-    foreign = FOREIGN_SERVICE_FLAGS
+    compat_flags = SERVICE_FLAGS
 
     served_model_name: list[str] = option(
-        kinds.NAMES, list, "Names that requests may use; replies use the first. By default, MODEL."
+        types.NAMES, list, "Names that requests may use; replies use the first. By default, MODEL."
     )
     enable_prompt_tokens_details: bool = option(
-        kinds.SWITCH, False, "Report cached tokens in usage.", also="--enable-cache-report"
+        types.SWITCH, False, "Report cached tokens in usage.", also="--enable-cache-report"
     )
     trust_request_chat_template: bool = option(
-        kinds.SWITCH, False, "Let a request bring its own chat template."
+        types.SWITCH, False, "Let a request bring its own chat template."
     )
     return_tokens_as_token_ids: bool = option(
-        kinds.SWITCH, False, "Write the tokens in logprobs as token_id:N."
+        types.SWITCH, False, "Write the tokens in logprobs as token_id:N."
     )
     responses_store_bytes: int = option(
-        kinds.BYTES_OR_ZERO,
+        types.BYTES_OR_ZERO,
         64 << 20,
         "The most memory for stored responses, which previous_response_id continues; 0 for none.",
     )
     incremental_streaming_output: bool = option(
-        kinds.SWITCH,
+        types.SWITCH,
         False,
         "Stream only what is new from /generate, not all so far.",
         also="--stream-output",
     )
     enable_control_routes: bool = option(
-        kinds.SWITCH,
+        types.SWITCH,
         lambda: os.environ.get("VLLM_SERVER_DEV_MODE", "").lower() in ("1", "true"),
         "Let clients pause the engine, put it to sleep and replace its weights. "
         "By default, on with VLLM_SERVER_DEV_MODE=1.",
     )
     allow_runtime_lora_updating: bool = option(
-        kinds.SWITCH,
+        types.SWITCH,
         lambda: os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
         "Let clients load and unload adapters; also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
     )
     enable_log_requests: bool = option(
-        kinds.SWITCH, False, "Log a line for each request.", also="--log-requests"
+        types.SWITCH, False, "Log a line for each request.", also="--log-requests"
     )
 
 
 class ServerArgs(ServiceArgs):
     """Checked on creation: raises `StartError`."""
 
-    foreign = (*FOREIGN_SERVICE_FLAGS, *FOREIGN_SERVER_FLAGS)
+    compat_flags = (*SERVICE_FLAGS, *SERVER_FLAGS)
 
-    host: str = option(kinds.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
-    port: int = option(kinds.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
+    host: str = option(types.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+    port: int = option(types.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
     root_path: str | None = option(
-        http_kinds.PREFIX, None, "The prefix under which a proxy offers the routes."
+        types.PREFIX, None, "The prefix under which a proxy offers the routes."
     )
     api_key: list[str] = option(
-        http_kinds.KEYS, list, "Requests need one of these keys. By default, VLLM_API_KEY if set."
+        types.KEYS, list, "Requests need one of these keys. By default, VLLM_API_KEY if set."
     )
     allowed_hosts: list[str] = option(
-        kinds.guard(http_kinds.HOSTS, "leave the names unchecked"),
+        types.guard(types.SERVER_HOSTS, "leave the names unchecked"),
         list,
         "Names besides localhost by which clients reach the server.",
     )
     allowed_origins: list[str] = option(
-        http_kinds.ORIGINS, list, "Origins whose web pages may call the server; * for all."
+        types.ORIGINS, list, "Origins whose web pages may call the server; * for all."
     )
     allowed_methods: list[str] = option(
-        kinds.guard(http_kinds.WORDS, "allow every method"),
+        types.guard(types.WORDS, "allow every method"),
         list,
         "Methods that those pages may use. By default, all.",
     )
     allowed_headers: list[str] = option(
-        kinds.guard(http_kinds.WORDS, "allow every header"),
+        types.guard(types.WORDS, "allow every header"),
         list,
         "Headers that those pages may send. By default, all.",
     )
-    allow_credentials: bool = option(kinds.SWITCH, False, "Let those pages send cookies.")
+    allow_credentials: bool = option(types.SWITCH, False, "Let those pages send cookies.")
     ssl_certfile: str | None = option(
-        kinds.guard(kinds.PATH, "turn off TLS"), None, "Speak HTTPS, with this PEM certificate."
+        types.guard(types.PATH, "turn off TLS"), None, "Speak HTTPS, with this PEM certificate."
     )
-    ssl_keyfile: str | None = option(kinds.PATH, None, "Its private key, if not in the same file.")
-    ssl_keyfile_password: str | None = option(http_kinds.PASSWORD, None, "The key's password.")
-    ssl_ca_certs: str | None = option(kinds.PATH, None, "Who may sign the certificates of clients.")
+    ssl_keyfile: str | None = option(types.PATH, None, "Its private key, if not in the same file.")
+    ssl_keyfile_password: str | None = option(types.PASSWORD, None, "The key's password.")
+    ssl_ca_certs: str | None = option(types.PATH, None, "Who may sign the certificates of clients.")
     ssl_cert_reqs: int = option(
-        kinds.guard(kinds.integer(0, 2), "let in clients without a certificate"),
+        types.guard(types.integer(0, 2), "let in clients without a certificate"),
         0,
         "A client's certificate is ignored (0), optional (1) or needed (2).",
     )
-    ssl_ciphers: str | None = option(kinds.TEXT, None, "The ciphers of TLS 1.2, in OpenSSL's form.")
+    ssl_ciphers: str | None = option(types.TEXT, None, "The ciphers of TLS 1.2, in OpenSSL's form.")
     max_queued_requests: int = option(
-        kinds.integer(0),
+        types.integer(0),
         16384,
         "How many sequences may wait beyond --max-num-seqs; more get a 503.",
     )
     max_num_queued_reqs: int | None = option(
-        kinds.COUNT, None, "That bound as vLLM counts it, with the running ones; it replaces that."
+        types.COUNT, None, "That bound as vLLM counts it, with the running ones; it replaces that."
     )
     max_queued_bytes: int = option(
-        kinds.BYTES, 2 << 30, "The most memory for the bodies and prompts of unfinished requests."
+        types.BYTES, 2 << 30, "The most memory for the bodies and prompts of unfinished requests."
     )
     client_timeout: float = option(
-        kinds.POSITIVE, 60, "Seconds to wait for a client that has stopped sending or reading."
+        types.POSITIVE, 60, "Seconds to wait for a client that has stopped sending or reading."
     )
     shutdown_timeout: float = option(
         _SECONDS, 25, "Seconds that requests get to end after SIGTERM."
@@ -122,18 +122,18 @@ class ServerArgs(ServiceArgs):
         _SECONDS, 300, "/health fails once a step makes no progress for this long; 0 for never."
     )
     otlp_traces_endpoint: str | None = option(
-        kinds.or_none(kinds.TEXT, "", "none"),
+        types.or_none(types.TEXT, "", "none"),
         None,
         "Send OpenTelemetry traces to this collector. Needs the otel extra.",
     )
-    disable_log_stats: bool = option(kinds.SWITCH, False, "Do not log the throughput.")
+    disable_log_stats: bool = option(types.SWITCH, False, "Do not log the throughput.")
     log_stats_interval: float = option(
-        kinds.number("at least 0.01 seconds", lambda seconds: seconds >= 0.01),
+        types.number("at least 0.01 seconds", lambda seconds: seconds >= 0.01),
         10,
         "Seconds between the lines that log it.",
     )
     uvicorn_log_level: str = option(
-        kinds.choice("critical", "error", "warning", "info", "debug", "trace", warn="warning"),
+        types.choice("critical", "error", "warning", "info", "debug", "trace", warn="warning"),
         "warning",
         "How much the HTTP layer logs.",
         also="--log-level --log-level-http",
@@ -145,7 +145,7 @@ class ServerArgs(ServiceArgs):
         super().__init__(**keywords)
         warn = logging.getLogger("stoker").warning
         if not self.api_key and (inherited := os.environ.get("VLLM_API_KEY", "").strip()):
-            vars(self)["api_key"] = http_kinds.KEYS.read("VLLM_API_KEY", inherited)
+            vars(self)["api_key"] = types.KEYS.read("VLLM_API_KEY", inherited)
         if self.ssl_ca_certs and not self.ssl_cert_reqs:
             warn("--ssl-ca-certs has no effect: no client is checked without --ssl-cert-reqs.")
         if not self.allowed_origins:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stoker.config.engine import EngineArgs
-from stoker.config.structured_outputs import StructuredOutputs
+from stoker.config.nested import StructuredOutputsConfig
 from stoker.engine.constraint import Constraint
 from stoker.errors import RequestError
 from stoker.llm.errand import has_caller_left
@@ -83,7 +83,7 @@ class GrammarCompiler:
         tokenizer: Tokenizer,
         vocab_size: int,
         end_token_ids: Collection[int],
-        options: StructuredOutputs,
+        options: StructuredOutputsConfig,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stoker.checkpoint.base import Checkpoint, StoredWeights
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.files import GENERATION_CONFIG, ModelFiles, Weights
+from stoker.checkpoint.hf import GENERATION_CONFIG, HfCheckpoint
 from stoker.config import types
 from stoker.config.engine import EngineArgs
 from stoker.errors import Problems, StartError
@@ -40,7 +41,7 @@ class CheckedStart:
     decoder: CheckedModel
     encoder: CheckedModel | None
     draft: CheckedModel | None
-    tokenizer: ModelFiles
+    tokenizer: Checkpoint
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]  # from config.json and generation_config.json
     task: Task | None  # None if it generates
@@ -122,7 +123,7 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
     tokenizer = files
     with problems.gathering():
         if not own_tokenizer:
-            tokenizer = ModelFiles(str(args.tokenizer), None, args.download_dir)
+            tokenizer = HfCheckpoint(str(args.tokenizer), None, args.download_dir)
         if not (own_tokenizer and checker.is_config_alone):
             tokenizer.check_tokenizer()
     if (decoder := checker.finish("decoder", takes_adapters=args.enable_lora)) is None:
@@ -170,12 +171,12 @@ class _Checker:
     def __init__(self, source: ModelSource, problems: Problems, config_suffices: bool) -> None:
         """Reads the configs. Raises `StartError`."""
         self._source, self.problems = source, problems
-        self.files = ModelFiles(source.name, source.revision, source.download_dir)
+        self.files = HfCheckpoint(source.name, source.revision, source.download_dir)
         self._stored_config, self.generation_config = self.files.configs()
         self.config = Config(overridden(self._stored_config, source.hf_overrides))
         self.is_config_alone = config_suffices and self.files.is_config_alone
         self._graph: Graph | None = None
-        self._weights: Weights | None = None
+        self._weights: StoredWeights | None = None
 
     def build_graph(self) -> Graph:
         """The family's own graph. Raises `StartError`."""

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stoker.checkpoint.base import Checkpoint, StoredWeights
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.files import ModelFiles, Weights
 from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.graph.ops import Graph
 from stoker.version import __version__
@@ -40,12 +40,12 @@ class CheckedModel:
 
     role: Role
     source: ModelSource
-    files: ModelFiles
+    files: Checkpoint
     config: Config  # with the overrides
     graph: Graph
     dtype: str
     binding: Binding
-    weights: Weights | None  # None where they are not wanted, or were not found
+    weights: StoredWeights | None  # None where they are not wanted, or were not found
     head_is_guess: bool = False  # see `stored_head.py`
 
     @property

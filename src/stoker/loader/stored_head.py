@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from stoker.checkpoint.base import StoredWeights
 from stoker.checkpoint.copies import is_copy
-from stoker.checkpoint.files import Weights
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.graph.ops import Graph
 from stoker.graph.roles import tied_table
@@ -26,7 +26,7 @@ class Judged(NamedTuple):
 
 
 def judge_head(
-    graph: Graph, weights: Weights, source: ModelSource, *, may_download: bool
+    graph: Graph, weights: StoredWeights, source: ModelSource, *, may_download: bool
 ) -> Judged:
     """Tie or untie the graph's head. It may have to compare the two stored tensors."""
     tensors = weights.tensors or {}

@@ -20,7 +20,10 @@ _DRAFT = r"\b[0-9a-f]{16}\.unfinished$|/blobs/\w+\.[0-9a-f]{8}\.incomplete$"
 
 
 def end_on_signals(is_server: bool) -> None:
-    """A server is meant to be stopped, so its status is 0. Any other command was cut short."""
+    """Has Ctrl-C and SIGTERM end the process at once.
+
+    A server is meant to be stopped, so its status is 0. Any other command was cut short.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         if is_server:
             signal.signal(number, exit_now)
@@ -34,7 +37,7 @@ def exit_now(_number: int, _frame: FrameType | None) -> None:
 
 
 def _die(number: int, _frame: FrameType | None) -> None:
-    """Of the signal itself, or else a shell would go on with its loop."""
+    """Dies of the signal itself, or else a shell would go on with its loop."""
     _delete_drafts()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
@@ -42,7 +45,7 @@ def _die(number: int, _frame: FrameType | None) -> None:
 
 
 def _delete_drafts() -> None:
-    """Going by our open files spares those of other starts. Only Linux lists them."""
+    """Deletes this process's unfinished files, which only Linux lists."""
     with suppress(OSError):
         for number in os.listdir("/proc/self/fd"):
             with suppress(OSError):

@@ -23,6 +23,8 @@ Bucket = list[tuple[str, Tensor]]
 
 
 class StokerRollout(BaseRollout):  # type: ignore[misc]
+    """verl's rollout adapter, through which a trainer sends weights and sleeps the engine."""
+
     def __init__(
         self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1
     ) -> None:
@@ -64,7 +66,7 @@ class StokerRollout(BaseRollout):  # type: ignore[misc]
 
     @cached_property
     def _server(self) -> Any:
-        """It is started after this object."""
+        """The replica's server actor, found on first use since it starts after this object."""
         return ray.get_actor(server_name(self.replica_rank))
 
     async def _send(self, pairs: AsyncIterator[tuple[str, Any]], global_steps: int | None) -> None:
@@ -85,13 +87,13 @@ class StokerRollout(BaseRollout):  # type: ignore[misc]
 
 
 def _copy(name: str, given: Any) -> Tensor:
-    """The trainer may use the same memory for the next one."""
+    """A copy of a tensor, since the trainer may use the same memory for the next one."""
     tensor = as_tensor(name, given)
     return Tensor(tensor.dtype, tensor.array.copy()) if given.is_cpu else tensor
 
 
 def _plain(config: Any) -> dict[str, Any]:
-    """As PEFT would write it to adapter_config.json."""
+    """A LoRA config as PEFT would write it to adapter_config.json."""
     fields = config if isinstance(config, dict) else dataclasses.asdict(config)
     return {
         name: sorted(value) if isinstance(value, set) else getattr(value, "value", value)

@@ -13,12 +13,12 @@ _FLOOR_BIAS = -100.0
 
 
 def server_name(replica_rank: int, role: str = "") -> str:
-    """Of the Ray actor, by which a trainer's ranks find it."""
+    """The name of a replica's Ray actor, by which the trainer's ranks find it."""
     return f"stoker_server{role}_{replica_rank}"
 
 
 def engine_args(rollout: Any, model: Any, replica_rank: int, *, gets_weights: bool) -> EngineArgs:
-    """`rollout.engine_kwargs.stoker` has the last word."""
+    """The engine's settings from verl's. `rollout.engine_kwargs.stoker` has the last word."""
     _check(rollout)
     is_dummy = gets_weights and "dummy" in rollout.load_format
     overrides = dict(model.override_config.get("model_config", model.override_config))
@@ -53,14 +53,14 @@ def engine_args(rollout: Any, model: Any, replica_rank: int, *, gets_weights: bo
 
 
 def lora_rank(model: Any) -> int:
-    """Of an adapter that the trainer sends apart from the weights, or 0."""
+    """The rank of an adapter that the trainer sends apart from the weights, or 0."""
     return 0 if model.lora.get("merge") else int(model.lora_rank or model.lora.get("rank") or 0)
 
 
 def sampling_params(
     asked: Mapping[str, Any], rollout: Any, prompt_tokens: int, padding: range
 ) -> SamplingParams:
-    """`padding` has the ids that the model has and the tokenizer lacks."""
+    """A request's sampling from verl's. `padding` has the ids that the tokenizer lacks."""
     fields = {"ignore_eos": rollout.ignore_eos, "repetition_penalty": rollout.repetition_penalty}
     fields |= asked
     room = rollout.prompt_length + rollout.response_length - prompt_tokens

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from stoker.cli.batch.requests import URLS, open_input, read_lines
+from stoker.errors import StartError
 
 TEXT = (
     '{"custom_id": "é", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a"}}\r\n\n'
@@ -19,8 +20,12 @@ _folder = tempfile.TemporaryDirectory()
 
 def run(data):
     (path := Path(_folder.name, "batch.jsonl")).write_bytes(data)
-    with open_input(str(path)) as file:
-        first, second = (list(read_lines(file, "m", {"tuned": "adapter"})) for _ in range(2))
+    try:
+        with open_input(str(path)) as file:
+            first, second = (list(read_lines(file, "m", {"tuned": "adapter"})) for _ in range(2))
+    except StartError as error:
+        assert b"\0" in data[:4] or data[:2] in (b"\xff\xfe", b"\xfe\xff"), error
+        return
     assert [line.id for line in first] == [line.id for line in second]
     assert len({line.id for line in first}) == len(first)
     for line in first:

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stoker.checkpoint.files import GENERATION_CONFIG
+from stoker.checkpoint.hf import GENERATION_CONFIG
 from stoker.checkpoint.reading import read_json
 from stoker.cli.batch.requests import Line
 from stoker.cli.batch.sources import adapter_source, checkpoint_source, tokenizer_source
@@ -50,7 +50,7 @@ _LEFT_OUT = {
 
 
 class Origins:
-    """Of one run's results. Creating it finds the files, but reads no weights."""
+    """The origins of one run's results. Creating it finds the files, but reads no weights."""
 
     def __init__(self, engine_args: EngineArgs, service_args: ServiceArgs) -> None:
         self._sources = {"checkpoint": checkpoint_source(engine_args)}
@@ -69,13 +69,16 @@ class Origins:
             source.check_unchanged()
 
     def of_reply(self, line: Line, reply: Mapping[str, Any], context: int) -> Origin:
-        """The context counts only where it may have cut, so that raising it mends failures."""
+        """The origin of one reply.
+
+        The context length counts only where it may have cut, so that raising it can fix failures.
+        """
         usage = reply.get("usage") or {}
         tokens = usage.get("total_tokens") or sum(n for n in usage.values() if type(n) is int)
         return self._of(line.adapter, with_context=line.truncates or tokens >= context)
 
     def changes(self, earlier: Origin, adapter: str | None) -> list[str]:
-        """What this run has otherwise, by the names that a user knows."""
+        """What differs between this run and an earlier origin, by the names that a user knows."""
         origin = self._of(adapter, with_context=_CONTEXT in earlier)
         return [
             name if name in ("checkpoint", "adapter") else f"--{name.replace('_', '-')}"

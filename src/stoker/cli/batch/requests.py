@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import io
 import json
@@ -25,12 +24,11 @@ URLS = (
     *("/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
 )
 
-# A broken character becomes a lone surrogate, for which its request alone is refused.
-codecs.register_error("stoker.mark", lambda error: ("\udcff", error.end))
-
 
 @dataclass(slots=True)
 class Line:
+    """One request of the input file, or the reason why its line is not one."""
+
     number: int
     id: str = ""  # a hash of the model and the request, by which a later run knows the result
     custom_id: str | int | None = None
@@ -44,6 +42,7 @@ class Line:
 
 @contextmanager
 def open_input(path: str) -> Iterator[IO[str]]:
+    """The input as seekable text. Raises `StartError` if it cannot be read or decoded."""
     with ExitStack() as cleanup:
         try:
             file: IO[bytes] = cleanup.enter_context(Path(path).open("rb"))
@@ -54,7 +53,15 @@ def open_input(path: str) -> Iterator[IO[str]]:
             encoding = json.detect_encoding(file.read(4))
         except OSError as error:
             raise StartError(f"Cannot read the input file {path}: {error.strerror}.") from None
-        yield io.TextIOWrapper(file, encoding, "stoker.mark")
+        # A broken character becomes a lone surrogate, for which its request alone is refused.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        try:
+            yield io.TextIOWrapper(file, encoding, errors)
+        except UnicodeDecodeError as error:
+            raise StartError(
+                f"The input file {path} is not whole {encoding.upper()} text ({error.reason}): "
+                "save it again."
+            ) from None
 
 
 def read_lines(file: IO[str], model: str, adapters: Mapping[str, str]) -> Iterator[Line]:
@@ -78,7 +85,7 @@ def read_lines(file: IO[str], model: str, adapters: Mapping[str, str]) -> Iterat
 
 
 def _texts(file: IO[str]) -> Iterator[str | None]:
-    """None stands for a line that is too long, and that is never in memory as a whole."""
+    """The file's lines. None stands for one that is too long, which is never held whole."""
     while text := file.readline(MAX_BODY_BYTES):
         fits = len(text) < MAX_BODY_BYTES
         yield text if fits else None
@@ -114,7 +121,7 @@ def _read(
 
 
 def _fields(text: str | None) -> dict[str, Any]:
-    """`json` lets in NaN and broken text, so that the route's error can carry the custom_id."""
+    """Parses a line. NaN and broken text pass, so that the route's error has the custom_id."""
     if text is None:
         raise RequestError(f"The line is longer than {MAX_BODY_BYTES // 2**20} MiB.")
     try:

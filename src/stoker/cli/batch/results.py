@@ -31,6 +31,8 @@ _LINES_SHOWN = 5
 
 
 class _Result(NamedTuple):
+    """What resuming needs to know of one line of the output."""
+
     line_id: str
     custom_id: object
     has_failed: bool
@@ -38,7 +40,10 @@ class _Result(NamedTuple):
 
 
 class Results:
-    """Creating it changes no byte. Raises `StartError` if the file is not this batch's."""
+    """The output file of a batch, with the results that earlier runs have left in it.
+
+    Creating it changes no byte, and raises `StartError` if the file is not this batch's.
+    """
 
     def __init__(
         self, path: str, custom_ids: Mapping[str, object], mode: int, cleanup: ExitStack
@@ -66,7 +71,10 @@ class Results:
         return self._offsets.get(line_id) is not None
 
     def check_origins(self, changes: Callable[[str, Origin], list[str]]) -> None:
-        """`changes` names what this run would do otherwise, given a line's id and old origin."""
+        """Refuses to resume from results that another model or other flags made.
+
+        `changes` names what this run would do otherwise, given a line's id and old origin.
+        """
         causes: set[str] = set()
         stale, num_unknown = [], 0
         for line_id, (number, text) in self._origins.items():

@@ -36,7 +36,10 @@ Record = Callable[[Line, int, Any, Origin], None]  # with the status and the bod
 
 
 def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArgs) -> int:
-    """Both files are checked before the model loads. The status is 1 if every request failed."""
+    """Runs `stoker run-batch`, and returns its exit status: 1 if every request failed.
+
+    Both files are checked before the model loads.
+    """
     model = engine_args.model
     adapters = {each.name: str(each.path) for each in engine_args.lora_modules}
     with ExitStack() as cleanup:
@@ -77,7 +80,7 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
 
 
 def _mode_like(input_file: str) -> int:
-    """Whoever may not read this user's requests may not read the answers either."""
+    """The output's file mode: whoever may not read the requests may not read the answers."""
     about = Path(input_file).stat()
     if not stat.S_ISREG(about.st_mode) or about.st_uid != os.geteuid():
         return 0o666

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from stoker.checkpoint.files import CONFIG, TOKENIZER, WEIGHTS, ModelFiles
+from stoker.checkpoint.hf import CONFIG, TOKENIZER, WEIGHTS, HfCheckpoint
 from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.reading import unreadable
 from stoker.checkpoint.sentence_modules import list_modules
@@ -42,6 +42,8 @@ _PIECE_BYTES = 8 << 20  # hashed one by one, so that all cores can work on one f
 
 
 class Folder:
+    """A source on disk, known by a hash of its files."""
+
     def __init__(self, path: Path, patterns: Iterable[str], others: Iterable[Path] = ()) -> None:
         found = {*others, *(file for pattern in patterns for file in path.glob(pattern))}
         self._path = path
@@ -71,6 +73,8 @@ class Folder:
 
 
 class Commit:
+    """A source on the hub, known by its commit."""
+
     def __init__(self, name: str, revision: str | None, cache: str | None, file: str) -> None:
         """`file` is one that the repository must have."""
         repository = HubRepository(name, revision, cache)
@@ -82,7 +86,7 @@ class Commit:
 
 
 def checkpoint_source(args: EngineArgs) -> Folder | Commit:
-    files = ModelFiles(args.model, None, args.download_dir)  # refuses a name that is neither kind
+    files = HfCheckpoint(args.model, None, args.download_dir)  # refuses a name that is neither kind
     if not (path := Path(args.model)).exists():
         return Commit(args.model, args.revision, args.download_dir, CONFIG)
     if path.is_file():  # a config alone
@@ -99,7 +103,7 @@ def checkpoint_source(args: EngineArgs) -> Folder | Commit:
 
 def tokenizer_source(args: EngineArgs) -> Folder | Commit:
     name = str(args.tokenizer)
-    ModelFiles(name, None, args.download_dir).check_tokenizer()
+    HfCheckpoint(name, None, args.download_dir).check_tokenizer()
     if Path(name).exists():
         return Folder(Path(name), _TOKENIZER_FILES)
     return Commit(name, None, args.download_dir, TOKENIZER)

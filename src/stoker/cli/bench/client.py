@@ -22,11 +22,13 @@ Prompt = list[int] | str  # token ids for the completions route, or words for th
 
 
 class RequestFailed(StokerError):
-    """The message is a phrase, the same for all requests that failed the same way."""
+    """A failed request. Its message is a phrase, the same for all that failed alike."""
 
 
 @dataclass
 class Recording:
+    """The raw lines of one stream, each with the time at which it came."""
+
     sent_at: float
     lines: list[tuple[float, bytes]] = field(default_factory=list)
     failure: str | None = None
@@ -34,7 +36,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Reply:
-    """The counts are the server's own, from `usage`."""
+    """The timings of a whole reply, and the server's own token counts from `usage`."""
 
     sent_at: float
     arrivals: list[float]  # of each piece of the reply
@@ -44,6 +46,8 @@ class Reply:
 
 
 class Client:
+    """A blocking HTTP client of an OpenAI-compatible server."""
+
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -109,7 +113,7 @@ class Client:
 
 
 def read_reply(recording: Recording) -> Reply:
-    """Raises `RequestFailed` unless the stream is a whole reply."""
+    """Parses a recording. Raises `RequestFailed` unless the stream is a whole reply."""
     if recording.failure is not None:
         raise RequestFailed(recording.failure)
     try:
@@ -147,7 +151,7 @@ def _read_events(recording: Recording) -> Reply:
 
 
 def _holds_tokens(choice: dict[str, Any]) -> bool:
-    """A chat stream opens with the role alone, perhaps before the prompt has been read."""
+    """Whether a chunk has output. A chat stream opens with the role alone, before any."""
     delta = choice.get("delta")
     return delta is None or any(value for key, value in delta.items() if key != "role")
 

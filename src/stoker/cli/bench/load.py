@@ -25,6 +25,8 @@ _WORDS = (
 
 @dataclass(frozen=True)
 class Workload:
+    """How many requests to send, how many at once, and how long each is."""
+
     requests: int
     concurrency: int
     prompt_tokens: int
@@ -38,14 +40,16 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Spread:
+class Percentiles:
+    """The median and the 99th percentile of a latency."""
+
     median: float
     p99: float
 
 
 @dataclass(frozen=True)
 class Result:
-    """All figures count the requests that succeeded; `seconds` is the time that all took."""
+    """The figures of one workload. They count the requests that succeeded, in the time of all."""
 
     workload: Workload
     succeeded: int
@@ -60,12 +64,12 @@ class Result:
     output_tokens_per_second: float
     total_tokens_per_second: float
     stream_tokens_per_second: float | None  # the median stream, after its first token
-    first_token_ms: Spread | None
-    gap_ms: Spread | None
+    first_token_ms: Percentiles | None
+    gap_ms: Percentiles | None
 
 
-class Load:
-    """One server, and a source of prompts that never repeats itself."""
+class LoadGenerator:
+    """Sends workloads to one server, with prompts that never repeat."""
 
     def __init__(self, client: Client, model: str, args: BenchArgs, vocab_size: int) -> None:
         self._client, self._model, self._api = client, model, args.api
@@ -102,13 +106,13 @@ class Load:
         return summarise(workload, recordings, time.perf_counter() - began)
 
     def _prompts(self, workload: Workload) -> list[Prompt]:
-        draw, count = self._random.choices, workload.requests
+        sample, count = self._random.choices, workload.requests
         if self._api == "chat":
             words = _WORDS.split()
-            start = draw(words, k=workload.prefix_tokens)
-            return [" ".join(start + draw(words, k=workload.prompt_tokens)) for _ in range(count)]
-        prefix = draw(self._token_ids, k=workload.prefix_tokens)
-        return [prefix + draw(self._token_ids, k=workload.prompt_tokens) for _ in range(count)]
+            start = sample(words, k=workload.prefix_tokens)
+            return [" ".join(start + sample(words, k=workload.prompt_tokens)) for _ in range(count)]
+        prefix = sample(self._token_ids, k=workload.prefix_tokens)
+        return [prefix + sample(self._token_ids, k=workload.prompt_tokens) for _ in range(count)]
 
 
 def summarise(workload: Workload, recordings: list[Recording], seconds: float) -> Result:
@@ -145,8 +149,8 @@ def summarise(workload: Workload, recordings: list[Recording], seconds: float) -
     )
 
 
-def _spread(seconds: list[float]) -> Spread | None:
+def _spread(seconds: list[float]) -> Percentiles | None:
     if not seconds:
         return None
     p99 = sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1]
-    return Spread(1000 * statistics.median(seconds), 1000 * p99)
+    return Percentiles(1000 * statistics.median(seconds), 1000 * p99)

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from stoker.backends.cpu import ceilings as cpu
+from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.ceilings import Ceilings
 from stoker.cli.bench import report
-from stoker.cli.bench.ceilings import ceilings_for
 from stoker.cli.bench.client import Client, RequestFailed
-from stoker.cli.bench.load import Load, Result, Workload
+from stoker.cli.bench.load import LoadGenerator, Result, Workload
 from stoker.cli.options import BenchArgs
 from stoker.cli.terminal import remark
 from stoker.config.engine import EngineArgs
@@ -31,23 +32,25 @@ _FAREWELL_SECONDS = 2
 
 
 def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
-    planned = plan_model(engine_args)
-    workloads = _workloads(args, planned.limits.max_context)
-    planned.download()  # so that the start is timed without
+    plan = plan_model(engine_args)
+    workloads = _workloads(args, plan.limits.max_context)
+    plan.download()  # so that the start is timed without
     remark("Measuring this machine")
-    ceilings = ceilings_for(engine_args, planned)
+    ceilings = ceilings_for(engine_args, plan)
     results = {}
     remark("Starting the server")
     with _server(engine_args, args.timeout) as (client, start_seconds):
-        load = Load(client, client.first_model(), args, min(args.vocab_size, planned.vocab_size))
+        load = LoadGenerator(
+            client, client.first_model(), args, min(args.vocab_size, plan.vocab_size)
+        )
         load.warm_up()
         for name, workload in workloads.items():
             remark(f"Measuring {name}")
             results[name] = load.run(workload)
-    shares = _shares(results, planned, ceilings) if ceilings else {}
+    shares = _shares(results, plan, ceilings) if ceilings else {}
     if engine_args.speculation and shares.pop("decode_bandwidth", None):
         remark("No share of the bandwidth: with speculation, one step can give several tokens.")
-    facts = {**planned.summary, "seed": load.seed}
+    facts = {**plan.summary, "seed": load.seed}
     if args.json:
         limits = ceilings._asdict() if ceilings else None
         figures = {"start_seconds": start_seconds, "ceilings": limits, "shares": shares}
@@ -78,16 +81,19 @@ def _workloads(args: BenchArgs, context: int) -> dict[str, Workload]:
     }
 
 
-def _shares(results: dict[str, Result], planned: ModelPlan, ceilings: Ceilings) -> dict[str, float]:
-    """Decode reads every weight for each token; prefill multiplies by every weight for each."""
+def _shares(results: dict[str, Result], plan: ModelPlan, ceilings: Ceilings) -> dict[str, float]:
+    """The share of each ceiling that was reached.
+
+    Decode reads every weight for each token; prefill multiplies by every weight for each.
+    """
     shares = {}
     if rate := results["decode"].stream_tokens_per_second:
         shares["decode_bandwidth"] = (
-            rate * planned.decoder.weight_bytes_per_token / ceilings.bytes_per_second
+            rate * plan.decoder.weight_bytes_per_token / ceilings.bytes_per_second
         )
     prefill = results["prefill"]
     if rate := (prefill.prompt_tokens - prefill.cached_tokens) / prefill.seconds:
-        shares["prefill_flops"] = rate * planned.decoder.flops_per_token / ceilings.flops_per_second
+        shares["prefill_flops"] = rate * plan.decoder.flops_per_token / ceilings.flops_per_second
     return shares
 
 
@@ -139,7 +145,7 @@ def _server(args: EngineArgs, timeout: float) -> Iterator[tuple[Client, float]]:
 
 @contextmanager
 def _on_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
-    """To end at once, as the program otherwise does, would leave the server running."""
+    """Handles signals meanwhile, since ending at once would leave the child server running."""
     before = {each: signal.signal(each, handler) for each in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -172,3 +178,17 @@ def _answers(client: Client) -> bool:
     except RequestFailed:
         return False
     return True
+
+
+def ceilings_for(args: EngineArgs, plan: ModelPlan) -> Ceilings | None:
+    """Measures the bandwidth and arithmetic limits of the plan's device.
+
+    A CPU's are those of stoker's own kernels, so there are none for PyTorch on a CPU.
+    """
+    if isinstance(plan.backend, CpuBackend):
+        return cpu.measure_ceilings(args.isa, plan.dtype, args.threads)
+    if str(plan.backend.device) == "cpu":
+        return None
+    from stoker.backends.torch.ceilings import measure_ceilings
+
+    return Ceilings(*measure_ceilings(str(plan.backend.device), plan.dtype))

@@ -6,7 +6,7 @@ import dataclasses
 
 from stoker.cli.bench import report
 from stoker.cli.bench.client import Client, RequestFailed
-from stoker.cli.bench.load import Load, Workload
+from stoker.cli.bench.load import LoadGenerator, Workload
 from stoker.cli.options import BenchArgs
 from stoker.errors import StokerError
 
@@ -17,7 +17,7 @@ def bench_url(url: str, model: str | None, args: BenchArgs) -> None:
         model = model or client.first_model()
     except RequestFailed as failure:
         raise StokerError(f"Cannot read {client.url}/models: {failure}.") from None
-    load = Load(client, model, args, args.vocab_size)
+    load = LoadGenerator(client, model, args, args.vocab_size)
     load.warm_up()
     result = load.run(Workload.from_args(args))
     facts = {"url": client.url, "model": model, "seed": load.seed}

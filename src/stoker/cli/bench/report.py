@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stoker.cli.bench.load import Result, Spread, Workload
+from stoker.cli.bench.load import Percentiles, Result, Workload
 from stoker.cli.terminal import one_line
 from stoker.errors import StokerError
 
@@ -67,7 +67,7 @@ def _lengths(workload: Workload) -> str:
     return f"{shared}{workload.prompt_tokens} + {workload.output_tokens}"
 
 
-def _spread_cells(name: str, spread: Spread | None) -> dict[str, str]:
+def _spread_cells(name: str, spread: Percentiles | None) -> dict[str, str]:
     return {
         f"{name}, median ms": _figure(spread.median if spread else None),
         f"{name}, p99 ms": _figure(spread.p99 if spread else None),

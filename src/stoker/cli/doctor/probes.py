@@ -9,15 +9,16 @@ from importlib.util import find_spec
 
 from stoker.backends.torch.selftest.child import Outcome, try_in_child
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 def probe(name: str) -> Outcome:
-    return try_in_child(__name__, [name], [], PATIENCE_SECONDS)[name]
+    """Runs one of `PROBES` in a child process."""
+    return try_in_child(__name__, [name], [], TIMEOUT_SECONDS)[name]
 
 
 def attempt(name: str) -> str | None:
-    """In the child."""
+    """What the child runs. It returns a description, or None if the thing is not installed."""
     return PROBES[name]()
 
 
@@ -38,7 +39,7 @@ def _torch() -> str | None:
         return f"{torch.__version__}, built without CUDA"
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
     devices = range(torch.cuda.device_count())
-    for device in devices:  # this raises where the driver is too old, or the card too new
+    for device in devices:  # this raises where the driver is too old, or the GPU too new
         torch.ones(8, device=f"cuda:{device}").sum().item()
     names = ", ".join(torch.cuda.get_device_name(device) for device in devices)
     return f"{torch.__version__}, built for {build}, with {names or 'no GPU'}"

@@ -12,6 +12,8 @@ from stoker.errors import Problems
 
 @dataclass
 class Report:
+    """The doctor's findings."""
+
     problems: Problems = field(default_factory=Problems)
     facts: dict[str, Any] = field(default_factory=dict)  # for programs
     rows: dict[str, str] = field(default_factory=dict)  # for people

@@ -45,7 +45,7 @@ _COMPOUND = ("load_format", "pooler_config", "speculative_config", "structured_o
 def check_start(
     server_flags: Flags, engine_flags: Flags, engine_args: Callable[[Flags], EngineArgs]
 ) -> Report:
-    """The settings are made here, so that what is wrong with them is a finding too."""
+    """Checks and plans a start. It makes the settings too, so their errors are findings."""
     report, planned, entrance = Report(), None, None
     with _notices() as notices:
         with report.problems.gathering():

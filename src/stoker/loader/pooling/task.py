@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.files import ModelFiles
 from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.checkpoint.sentence_modules import (
     MODULES,
@@ -80,7 +80,7 @@ class Task:
         return replace(limits, max_tokens=tokens, max_context=context)
 
 
-def find_task(args: EngineArgs, files: ModelFiles, config: Config, graph: Graph) -> Task | None:
+def find_task(args: EngineArgs, files: Checkpoint, config: Config, graph: Graph) -> Task | None:
     """The model's pooling task, or None if it generates. `graph` is the family's own."""
     if args.runner == "generate" and is_encoder(config):
         raise StartError("This encoder cannot generate text: drop --runner or --task.")
@@ -158,7 +158,7 @@ def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
     return "embed" if embeds or is_encoder(config) else None
 
 
-def _was_cached_to_generate(files: ModelFiles, graph: Graph) -> bool:
+def _was_cached_to_generate(files: Checkpoint, graph: Graph) -> bool:
     """Whether the hub cache holds it as a generating model, so that it starts without the hub.
 
     Only the hub could tell that it has no modules. But an embedder whose architecture is named as

@@ -13,7 +13,7 @@ MAX_HEAD_BYTES = 2**20
 
 
 class _Parser(httptools.HttpRequestParser):
-    """It stops after a head that asks for another protocol, and `unread` is then all the rest."""
+    """A parser that stops at an upgrade request, and keeps the bytes after it in `unread`."""
 
     def __init__(self, protocol: HttpToolsProtocol) -> None:
         super().__init__(protocol)

@@ -79,7 +79,7 @@ class _KeyGuard:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are all of one length, so the time to compare them does not tell a key's."""
+    """A key's hash. Hashes have one length, so the time to compare them does not tell a key's."""
     return hashlib.sha256(key).digest()
 
 

@@ -13,7 +13,7 @@ _Rules = dict[type, Callable[[Any], Any]]
 
 
 def with_integers(value: Any, schema: type) -> Any:
-    """Only where the schema wants an integer: the 1.0 of a tool's argument stays as it is."""
+    """`value` with whole floats made integers, only where the schema wants an integer."""
     return _apply(_rules_of(schema), value)
 
 

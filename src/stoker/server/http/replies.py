@@ -26,13 +26,15 @@ def encoded(value: object) -> msgspec.Raw:
 
 
 class JsonReply(Response):
+    """A JSON response."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
         return _encode(content)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """In slices, so that a request keeps its place while a slow client keeps its reply."""
+        """Sends it in slices, so that a slow client's request keeps its admission slot."""
         start = {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **start})
         for offset in range(0, len(self.body), _SLICE_BYTES):
@@ -44,7 +46,7 @@ class JsonReply(Response):
 
 
 class LateJsonReply(Response):
-    """Awaits its content only when it is sent, so that any thread may create it."""
+    """A JSON response that awaits its content only when sent, so any thread may create it."""
 
     def __init__(self, content: Callable[[], Awaitable[object]]) -> None:
         self._content = content
@@ -62,7 +64,7 @@ def _error_event(error: Exception) -> bytes:
 
 
 class EventStream(Response):
-    """Sends each piece of `events` as it comes, and closes the generator however the reply ends.
+    """A response of server-sent events. It closes their generator however it ends.
 
     The status has gone by the time of an error, so it is sent as the events that `failed` makes.
     """

@@ -12,6 +12,7 @@ from stoker.errors import Problems, StartError
 
 
 def tls_context(args: ServerArgs) -> ssl.SSLContext:
+    """The server's TLS context. Raises `StartError`."""
     certificate = _check_files(args)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     # OpenSSL has one error for a bad certificate and for a bad key, so try the first alone.

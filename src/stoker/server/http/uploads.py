@@ -11,15 +11,18 @@ from pathlib import Path
 import numpy as np
 from starlette.requests import Request
 
-from stoker.checkpoint.safetensors import MAX_HEADER_BYTES, StoredTensor, read_header
-from stoker.checkpoint.tensors import Tensor
+from stoker.checkpoint.safetensors import MAX_HEADER_BYTES, read_header
+from stoker.checkpoint.tensors import StoredTensor, Tensor
 from stoker.errors import RequestError
 from stoker.llm.control.sources import Announced
 from stoker.server.errors import HttpError
 
 
 async def uploaded_tensors(request: Request, patience: float | None) -> Announced:
-    """`patience` is with a sender who has fallen silent, for whom all requests would wait."""
+    """Reads the body's header, and returns the tensors as they will arrive.
+
+    The timeout is for a sender who has fallen silent, for whom all requests would wait.
+    """
     size = request.headers.get("content-length", "")
     if not size.isdecimal():
         raise HttpError(411, "A safetensors file must be sent with its Content-Length.")
@@ -52,7 +55,7 @@ def _size(stored: StoredTensor) -> int:
 
 @dataclass
 class _Start:
-    """An `Origin`, of which no more than the header is known."""
+    """An `HeaderSource`, of which no more than the header is known."""
 
     known: bytes
     size: int
@@ -64,6 +67,8 @@ class _Start:
 
 
 class _Body:
+    """A request's body, read a given number of bytes at a time."""
+
     def __init__(self, request: Request, patience: float | None) -> None:
         self._patience = patience
         self._pieces, self._ahead = request.stream(), bytearray()

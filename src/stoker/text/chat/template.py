@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.checkpoint.reading import read_json, read_text
+from stoker.checkpoint.reading import read_json, read_template
 from stoker.errors import RequestError, StartError
 from stoker.sampling_params import checked_text, invalid
 from stoker.text.chat.control_tokens import NONE, ControlTokens
@@ -31,7 +31,7 @@ def read_model_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> T
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
     if files:
-        named = {name: read_text(path) for name, path in files.items()}
+        named = {name: read_template(path) for name, path in files.items()}
         return named["default"] if list(named) == ["default"] else named
     stored = tokenizer_config.get("chat_template")
     if stored is None:
@@ -83,7 +83,7 @@ def warn_if_broken(templates: Templates, controls: ControlTokens = NONE) -> None
 
 def _read_template_file(path: Path) -> str:
     if path.suffix.lower() != ".json":
-        return read_text(path)
+        return read_template(path)
     stored = _checked_templates(read_json(path).get("chat_template"), path) or ""
     return stored if isinstance(stored, str) else stored.get("default", "")
 

@@ -1,9 +1,12 @@
-"""Engine flags of vLLM and SGLang, retired ones too, that are not fields of `EngineArgs`."""
+"""The flags of vLLM and SGLang, retired ones too, that are not fields of stoker's settings.
+
+Each is translated to a field, accepted with a notice, or refused. None is ignored in silence.
+"""
 
 from __future__ import annotations
 
 from stoker.config.flags import Flag, NoEffect, Refused, Translated
-from stoker.config.kinds import (
+from stoker.config.types import (
     ANY,
     ANY_LIST,
     COUNT,
@@ -12,7 +15,7 @@ from stoker.config.kinds import (
     POSITIVE,
     SWITCH,
     TEXT,
-    Kind,
+    FlagType,
     choice,
     integer,
 )
@@ -35,10 +38,10 @@ ONE_GRAMMAR_BACKEND = "structured output always runs on llguidance"
 OUR_GRAMMAR_BACKEND = "auto guidance llguidance"
 
 
-def _key(spellings: str, kind: Kind, field: str, key: str) -> Translated:
+def _key(spellings: str, flag_type: FlagType, field: str, key: str) -> Translated:
     """A flag that sets one key of a JSON flag."""
     dotted = f"--{field.replace('_', '-')}.{key}"
-    return Translated(spellings, kind, dotted, lambda value: {field: {key: value}})
+    return Translated(spellings, flag_type, dotted, lambda value: {field: {key: value}})
 
 
 _DRAFTS, _GRAMMARS = "speculative_config", "structured_outputs_config"
@@ -132,7 +135,7 @@ _NO_EFFECT = (
     NoEffect("--disable-cascade-attn", SWITCH, _OWN_KERNELS),
     NoEffect("--model-impl", ANY, "stoker runs its own model code", neutral="auto"),
     NoEffect("--block-size --page-size", ANY, "a page of KV cache holds 16 tokens", neutral="16"),
-    NoEffect("--use-v2-block-manager", SWITCH, "stoker has one kind of KV cache"),
+    NoEffect("--use-v2-block-manager", SWITCH, "stoker has one flag_type of KV cache"),
     NoEffect("--max-total-tokens", ANY, _CACHE_SIZE),
     NoEffect("--num-gpu-blocks-override", ANY, _CACHE_SIZE),
     NoEffect("--prefix-caching-hash-algo", ANY, "the prefix cache has one way to match pages"),
@@ -151,7 +154,7 @@ _NO_EFFECT = (
     NoEffect("--stream-interval", ANY, "tokens are sent as they come", neutral="1"),
     NoEffect("--enable-dp-attention", SWITCH, "tensor ranks split attention by its heads"),
     NoEffect("--enable-p2p-check", SWITCH, _NCCL),
-    NoEffect("--base-gpu-id", ANY, "--device cuda:N names the first card", neutral="0"),
+    NoEffect("--base-gpu-id", ANY, "--device cuda:N names the first GPU", neutral="0"),
     NoEffect("--node-rank", ANY, _HOSTS, neutral="0"),
     NoEffect("--dist-init-addr", ANY, _HOSTS),
     NoEffect("--disable-custom-all-reduce", SWITCH, _NCCL, neutral="true false"),
@@ -205,4 +208,56 @@ _REFUSED = (
     Refused("--enable-reasoning", SWITCH, "give --reasoning-parser none instead", neutral="true"),
 )
 
-FOREIGN_ENGINE_FLAGS: tuple[Flag, ...] = (*_TRANSLATED, *_NO_EFFECT, *_REFUSED)
+ENGINE_FLAGS: tuple[Flag, ...] = (*_TRANSLATED, *_NO_EFFECT, *_REFUSED)
+
+
+_ONE_PROCESS = "the server and the engine share one process"
+_LOG_LINES = "logs are plain lines on stderr"
+_ONE_SPAN = "--otlp-traces-endpoint gets one span for each prompt"
+
+SERVICE_FLAGS: tuple[Flag, ...] = (
+    Translated(
+        "--disable-log-requests",
+        SWITCH,
+        "--no-enable-log-requests",
+        lambda off: {"enable_log_requests": not off},
+    ),
+    NoEffect("--max-log-len", ANY, _LOG_LINES),
+    NoEffect("--log-config-file", ANY, _LOG_LINES),
+    NoEffect("--enable-log-outputs", SWITCH, "replies are never logged"),
+    NoEffect("--enable-auto-tool-choice", SWITCH, "tool calls are always parsed", neutral="true"),
+    NoEffect(
+        "--exclude-tools-when-tool-choice-none",
+        SWITCH,
+        "with that choice the model never sees the tools",
+        neutral="true",
+    ),
+    Refused("--tool-parser-plugin", ANY, "stoker loads no parser plugins"),
+    Refused("--response-role", ANY, "replies have the role assistant", neutral="assistant"),
+    Refused("--enable-force-include-usage", SWITCH, "ask for usage in stream_options"),
+    Refused(
+        "--chat-template-content-format",
+        ANY,
+        "the template itself shows whether it reads text or parts",
+        neutral="auto string",
+    ),
+)
+
+SERVER_FLAGS: tuple[Flag, ...] = (
+    NoEffect("--enable-metrics", SWITCH, "/metrics is always on", neutral="true"),
+    NoEffect("--api-server-count -asc", ANY, _ONE_PROCESS, neutral="1"),
+    NoEffect("--disable-frontend-multiprocessing", SWITCH, _ONE_PROCESS, neutral="true false"),
+    NoEffect("--disable-fastapi-docs", SWITCH, "there are no such pages", neutral="true false"),
+    NoEffect("--skip-server-warmup", SWITCH, "there is no warm-up", neutral="true false"),
+    NoEffect("--disable-uvicorn-access-log", SWITCH, "--uvicorn-log-level decides what is logged"),
+    NoEffect("--enable-request-id-headers", SWITCH, "the id of a request is in the reply's body"),
+    NoEffect("--enable-server-load-tracking", SWITCH, "/metrics reports the load"),
+    NoEffect("--decode-log-interval", ANY, "--log-stats-interval sets it, in seconds"),
+    NoEffect("--collect-detailed-traces", ANY_LIST, _ONE_SPAN),
+    NoEffect("--enable-trace", SWITCH, _ONE_SPAN),
+    NoEffect("--max-num-queued-tokens", ANY, "--max-queued-bytes bounds the waiting prompts"),
+    Refused("--admin-api-key", ANY_LIST, "each key of --api-key opens every route"),
+    Refused("--enable-ssl-refresh", SWITCH, "certificates are read once, so restart to renew one"),
+    Refused("--uds", ANY, "stoker listens on TCP only"),
+    Refused("--middleware", ANY, "stoker loads no middleware"),
+)

@@ -1,15 +1,15 @@
-"""The files of a model, by folder or by hub name."""
+"""A checkpoint in the Hugging Face layout: a folder, or a name on the hub."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from stoker.checkpoint.base import StoredWeights
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.hub import HubRepository, RemoteFile, UnavailableError
 from stoker.checkpoint.reading import (
@@ -26,7 +26,6 @@ from stoker.checkpoint.safetensors import (
     merge_headers,
     read_header,
 )
-from stoker.checkpoint.tensors import TensorInfo
 from stoker.errors import StartError
 from stoker.machine import describe_bytes
 
@@ -49,18 +48,8 @@ PARALLEL_REQUESTS = 16
 MAX_SHARDS = 4096
 
 
-@dataclass(frozen=True)
-class Weights:
-    """What the headers say. The files themselves may still be on the hub."""
-
-    tensors: Mapping[str, TensorInfo] | None  # None if a header cannot be read
-    problems: list[str]
-    download_bytes: int
-    open: Callable[[], Safetensors]  # downloads what the cache lacks
-
-
-class ModelFiles:
-    """Each method fetches only what it needs, so a model can be refused before its weights come."""
+class HfCheckpoint:
+    """A `Checkpoint` of `config.json`, `tokenizer.json` and safetensors files."""
 
     def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
         self.name = name
@@ -77,11 +66,9 @@ class ModelFiles:
 
     @property
     def commit(self) -> str | None:
-        """Of a hub model, once any of its files has been asked for."""
         return self._hub.commit if self._hub else None
 
     def follow_up(self, fix: str, *, is_whole: bool) -> None:
-        """For after a good start. `fix` says how to get a newer commit, should there be one."""
         if self._hub is not None:
             if is_whole:
                 self._hub.adopt()
@@ -89,14 +76,12 @@ class ModelFiles:
 
     @property
     def is_config_alone(self) -> bool:
-        """A config file, or a folder with no sign of weights or of a tokenizer."""
         if self._hub is not None:
             return False
         signs = ("*.safetensors*", "*.bin", "*.gguf", "*.pt*", TOKENIZER)
         return not any(any(self._path.glob(pattern)) for pattern in signs)
 
     def configs(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """`config.json`, and `generation_config.json` or nothing."""
         if self._path.suffix == ".json" and self._path.is_file():
             return read_json(self._path), {}
         folder = self._fetch([CONFIG], [GENERATION_CONFIG])
@@ -113,7 +98,6 @@ class ModelFiles:
         return read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG, missing_ok=True)
 
     def find(self, names: Sequence[str], named_in: str | None = None) -> dict[str, Path]:
-        """Those of these files that the model has. `named_in` is the file that gave the names."""
         if self._path.is_file():
             return {}
         folder = self._fetch([CONFIG], names)
@@ -124,8 +108,7 @@ class ModelFiles:
         }
 
     def was_cached_without(self, name: str) -> bool:
-        """Whether weights were downloaded by something that never looked for this file."""
-        if self._hub is None or not self._hub.is_unknown(name):
+        if self._hub is None or not self._hub.needs_asking(name):
             return False
         return any(self._folder.glob("*.safetensors"))
 
@@ -153,7 +136,7 @@ class ModelFiles:
         return self._folder if (self._folder / TOKENIZER).is_file() else None
 
     @cached_property
-    def weights(self) -> Weights:
+    def weights(self) -> StoredWeights:
         names = self._weight_names()
         paths = [self._folder / name for name in names]
         remote = self._remote([name for name in names if not self._is_here(self._folder / name)])
@@ -180,10 +163,10 @@ class ModelFiles:
             return arrived
 
         whole = all(header.tensors or not header.problem for header in headers)
-        return Weights(tensors if whole else None, problems, download_bytes, open_files)
+        return StoredWeights(tensors if whole else None, problems, download_bytes, open_files)
 
     def _bounded(self, headers: Iterable[Header]) -> list[Header]:
-        """Many links to one large file must not cost more than the file."""
+        """Reads headers up to a total size, which many links to one large file cannot evade."""
         found, length = [], 0
         for header in headers:
             found.append(header)
@@ -195,6 +178,7 @@ class ModelFiles:
         return found
 
     def _weight_names(self) -> list[str]:
+        """The weight files: those that the config names, the usual ones, or else all."""
         folder = self._fetch([CONFIG])
         name = self._named_in_config(folder) or self._usual_name(folder)
         if name and name.endswith(".json"):

@@ -1,0 +1,342 @@
+"""The types of flag values. Each reads both the text of a command line and a Python value."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from stoker.errors import StartError
+
+TRUTH = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class FlagType:
+    """How one flag's value is parsed, checked and described in errors and in `--help`."""
+
+    placeholder: str  # stands for the value in --help
+    expects: str  # completes "X must be ..."
+    convert: Callable[[Any], Any]  # raises ValueError or TypeError
+    words: Literal["none", "one", "many"] = "one"  # how many follow the flag
+    has_keys: bool = False  # `--flag.key value` sets one key
+    # What follows if a flag that guards the server has no value. A blank is then an error.
+    if_blank: str = ""
+
+    def read(self, name: str, value: Any) -> Any:
+        """The checked value. Raises `StartError`, which names the flag."""
+        try:
+            return self.convert(value)
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            raise StartError(f"{name} must be {self.expects}, not {value!r:.80}.") from None
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _boolean(value: Any) -> bool:
+    if isinstance(value, str):
+        value = TRUTH.get(value.strip().lower())
+    _require(value in (True, False))
+    return bool(value)
+
+
+def _text(value: Any) -> str:
+    text = os.fsdecode(value)
+    _require(bool(text) and "\0" not in text)
+    return text
+
+
+def _path(value: Any) -> str:
+    """Expands the `~` that no shell does: that of `--flag=~/x`, a config file or a keyword."""
+    return os.path.expanduser(_text(value))  # noqa: PTH111 (Path would also rewrite "./x")
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _texts(value: Any) -> list[str]:
+    return [_text(item) for item in _items(value)]
+
+
+def _json_object(value: Any) -> dict[str, Any]:
+    parsed = json.loads(value) if isinstance(value, str) else value
+    _require(isinstance(parsed, Mapping))
+    return dict(parsed)
+
+
+def _whole(value: Any) -> int:
+    """A whole number. `k m g t` are powers of 1000, and `K M G T` powers of 1024."""
+    _require(not isinstance(value, bool))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, str):
+        return operator.index(value)
+    if match := re.fullmatch(r"(\d+)([KMGT])", value.strip()):
+        return int(match[1]) << 10 * (1 + "KMGT".index(match[2]))
+    if match := re.fullmatch(r"(\d+)(?:\.(\d+))?([kmgt])", value.strip()):
+        zeros = 3 * (1 + "kmgt".index(match[3]))
+        return int(match[1] + (match[2] or "").ljust(zeros, "0")[:zeros])
+    if re.search("[.eE]", value):
+        _require(float(value).is_integer())
+        return int(float(value))
+    return int(value)
+
+
+def integer(low: int, high: int | None = None) -> FlagType:
+    def convert(value: Any) -> int:
+        whole = _whole(value)
+        _require(low <= whole < 2**63 if high is None else low <= whole <= high)
+        return whole
+
+    span = f"of at least {low}" if high is None else f"from {low} to {high}"
+    return FlagType("N", f"a whole number {span}", convert)
+
+
+def number(expects: str, holds: Callable[[float], bool]) -> FlagType:
+    def convert(value: Any) -> float:
+        _require(not isinstance(value, bool))
+        real = float(value)
+        _require(math.isfinite(real) and holds(real))
+        return real
+
+    return FlagType("X", expects, convert)
+
+
+def choice(*options: str, **synonyms: str) -> FlagType:
+    """One of `options`, in any case. `synonyms` maps other names to them."""
+
+    def convert(value: Any) -> str:
+        name = str(value).lower().removeprefix("torch.")  # a torch.dtype counts as its name
+        name = synonyms.get(name, name)
+        _require(name in options)
+        return name
+
+    return FlagType("{" + ",".join(options) + "}", "one of " + ", ".join(options), convert)
+
+
+def or_none(flag_type: FlagType, *words: str) -> FlagType:
+    """`flag_type`, with each of `words` meaning that there is no value."""
+
+    def convert(value: Any) -> Any:
+        return None if str(value).lower() in words else flag_type.convert(value)
+
+    return replace(flag_type, convert=convert)
+
+
+def guard(flag_type: FlagType, if_blank: str) -> FlagType:
+    """`flag_type` for a flag that protects the server, so that a blank value is an error."""
+    return replace(flag_type, if_blank=if_blank)
+
+
+SWITCH = FlagType("", "true or false", _boolean, words="none")
+TEXT = FlagType("TEXT", "text that is not empty", _text)
+MAYBE_EMPTY_TEXT = FlagType("TEXT", "text", os.fsdecode)
+PATH = FlagType("PATH", "a name or a path", _path)
+NAMES = FlagType("NAME...", "one or more names", _texts, words="many")
+JSON = FlagType("JSON", 'a JSON object such as {"key": 1}', _json_object, has_keys=True)
+COUNT = integer(1)
+BYTES = FlagType("BYTES", "a number of bytes such as 500m or 4G", COUNT.convert)
+BYTES_OR_ZERO = replace(BYTES, convert=integer(0).convert)
+LENGTH = or_none(
+    FlagType("N", "auto or a number of tokens such as 4096, 25.6k or 32K", COUNT.convert),
+    "auto",
+    "-1",
+)
+POSITIVE = number("a number above 0", lambda real: real > 0)
+FRACTION = number("a number above 0 and at most 1", lambda real: 0 < real <= 1)
+# For flags whose value stoker does not use.
+ANY = FlagType("VALUE", "anything", lambda value: value, has_keys=True)
+ANY_LIST = FlagType("VALUE...", "anything", _items, words="many")
+
+
+# The engine's flags, with the synonyms of vLLM and SGLang.
+
+TOOL_CALL_PARSER = choice(
+    *("auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "gemma4", "openai"),
+    qwen="hermes",
+    qwen25="hermes",
+    qwen3_coder="qwen3_xml",
+    llama3="llama3_json",
+    **{"gpt-oss": "openai"},
+)
+REASONING_PARSER = choice(
+    *("auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"),
+    **{"deepseek-r1": "deepseek_r1", "qwen3-thinking": "deepseek_r1", "gpt-oss": "openai_gptoss"},
+)
+DTYPE = choice(
+    "auto",
+    "bfloat16",
+    "float16",
+    "float32",
+    bf16="bfloat16",
+    half="float16",
+    fp16="float16",
+    float="float32",
+    fp32="float32",
+)
+QUANTIZATION = choice(
+    *("bitsandbytes", "fp8", "int8", "int4", "awq", "gptq", "compressed-tensors", "mxfp4"),
+    awq_marlin="awq",
+    gptq_marlin="gptq",
+    compressed_tensors="compressed-tensors",
+)
+CACHE_DTYPE = choice(
+    *("auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),
+    fp8="fp8_e4m3",
+    bf16="bfloat16",
+    half="float16",
+    fp16="float16",
+)
+LOAD_FORMAT = choice(
+    *("auto", "safetensors", "dummy", "bitsandbytes"),
+    hf="auto",
+    fastsafetensors="safetensors",
+    runai_streamer="safetensors",
+)
+RANKS = integer(1, 1024)
+_X86 = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2")
+_ARM = ("neon_bf16", "neon_dotprod", "neon")
+_OWN = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(os.uname().machine, ())
+# The help is the same everywhere, but an error offers only this architecture's.
+ISA = replace(
+    choice("auto", *_X86, *_ARM, "portable"),
+    expects=choice("auto", *_OWN, "portable").expects,
+)
+
+
+def isa_from_environment() -> Any:
+    return ISA.read("STOKER_ISA", os.environ.get("STOKER_ISA") or "auto")
+
+
+def _device(value: Any) -> str:
+    name = re.sub("^(gpu|rocm|hip)", "cuda", str(value).lower())
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
+        raise ValueError
+    return name
+
+
+def _sizes(value: Any) -> list[int]:
+    words = re.findall(r"[^][(),'\s]+", str(value))
+    return sorted({COUNT.convert(word) for word in words})
+
+
+DEVICE = FlagType("DEVICE", "auto, cpu, cuda, cuda:N or mps", _device)
+SIZES = FlagType("N...", "whole numbers of at least 1", _sizes, words="many")
+
+
+def device_from_environment() -> Any:
+    return DEVICE.read("STOKER_DEVICE", os.environ.get("STOKER_DEVICE") or "auto")
+
+
+# The flags about images and video.
+
+DEFAULT_MEDIA_COUNTS = {"image": 100, "video": 10}
+
+
+def _media_counts(value: Any) -> dict[str, int]:
+    """A JSON object, perhaps with a `count` in each value, or the older `image=2,video=1`."""
+    if isinstance(value, str) and re.fullmatch(r"\w+=\d+(, ?\w+=\d+)*", value):
+        value = dict(re.findall(r"(\w+)=(\d+)", value))
+    counts = {}
+    for modality, given in JSON.convert(value).items():
+        if modality not in (*DEFAULT_MEDIA_COUNTS, "audio"):
+            raise ValueError
+        count = given.get("count") if isinstance(given, Mapping) else given
+        counts[modality] = integer(0).convert(count)
+    return counts
+
+
+def _media_hosts(value: Any) -> list[str]:
+    names = (name.strip() for each in NAMES.convert(value) for name in each.split(","))
+    hosts = [name.lower().strip("[]").removesuffix(".") for name in names]
+    if not all(re.fullmatch(r"\*|[\w.-]+|[0-9a-f.]*(:[0-9a-f.]*){2,}", host) for host in hosts):
+        raise ValueError
+    return hosts
+
+
+MEDIA_COUNTS = FlagType(
+    "JSON", 'counts such as {"image": 4, "video": 0}', _media_counts, has_keys=True
+)
+MEDIA_HOSTS = FlagType(
+    "HOST...",
+    "host names or addresses, with no port",
+    _media_hosts,
+    words="many",
+    if_blank="let requests fetch from any public host",
+)
+GIB = number("a number of GiB from 0", lambda real: real >= 0)
+
+
+# The HTTP server's flags.
+
+
+class _Secret(FlagType):
+    """A type whose error does not quote the value."""
+
+    def read(self, name: str, value: Any) -> Any:
+        try:
+            return super().read(name, value)
+        except StartError:
+            raise StartError(f"{name} must be {self.expects}.") from None
+
+
+def _matching(pattern: str, text: str) -> re.Match[str]:
+    if match := re.fullmatch(pattern, text, re.ASCII):
+        return match
+    raise ValueError
+
+
+def _keys(value: Any) -> list[str]:
+    """API keys, stripped: one read from a file often ends in a newline."""
+    return [_matching("[ -~]+", os.fsdecode(key).strip())[0] for key in ANY_LIST.convert(value)]
+
+
+def _list_of(placeholder: str, expects: str, convert: Callable[[str], str]) -> FlagType:
+    """A list type whose items are words, or one JSON list as in vLLM."""
+
+    def convert_all(value: Any) -> list[str]:
+        words = NAMES.convert(value)
+        if len(words) == 1 and re.match(r'\s*\[\s*["\]]', words[0]):
+            words = NAMES.convert(json.loads(words[0]))
+        return [convert(word) for word in words]
+
+    return FlagType(placeholder, expects, convert_all, words="many")
+
+
+def _server_host(word: str) -> str:
+    return _matching(r"(?:https?://)?(\*|(?:\*\.)?[\w.-]+)(?::\d+)?/?", word.lower())[1]
+
+
+def _origin(word: str) -> str:
+    origin = _matching(r"\*|null|[\w+.-]+://[\w.:\[\]-]*", re.sub(r"(?<!/)/$", "", word))[0]
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.lower())
+
+
+def _prefix(value: Any) -> str | None:
+    path = _matching(r"([\w.~@:+=,-]+(/|$))*", os.fsdecode(value).strip("/"))[0]
+    return f"/{path}" if path else None
+
+
+KEYS = _Secret(
+    "KEY...",
+    "one or more keys, each one line of ASCII text that is not blank",
+    _keys,
+    words="many",
+    if_blank="let anyone in without a key",
+)
+PASSWORD = _Secret("TEXT", TEXT.expects, TEXT.convert)
+SERVER_HOSTS = _list_of(
+    "NAME...", "names such as llm.example.com, *.example.com or *", _server_host
+)
+ORIGINS = _list_of("ORIGIN...", "origins such as https://example.com, or *", _origin)
+WORDS = _list_of("NAME...", "names, or a JSON list", lambda word: _matching(r"[\w*-]+", word)[0])
+PREFIX = FlagType("PATH", "the start of a URL's path, such as /llm", _prefix)
