@@ -102,9 +102,9 @@ def measure(engine, folder, settings, workloads, rounds, launched_at):
     if engine == "stoker" and workloads:
         from stoker.cli.bench.local import ceilings_for
 
-        planned = llm._core.planned
+        planned = llm._model.plan
         figures["kernels"] = planned.decoder.kernels
-        if ceilings := ceilings_for(llm._core.args, planned):
+        if ceilings := ceilings_for(llm._model.info.args, planned):
             read = figures["decode"] * planned.decoder.weight_bytes_per_token
             figures["bandwidth"] = read / ceilings.bytes_per_second
     print(f"\n{ANSWER}{json.dumps(figures)}", flush=True)

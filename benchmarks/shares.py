@@ -32,7 +32,7 @@ def main():
     parser.add_argument("--output-tokens", type=int, default=64)
     args = parser.parse_args()
     llm = LLM(args.model, max_model_len=2048, **dict(each.split("=") for each in args.settings))
-    planned, engine = llm._core.planned, llm._core.args
+    planned, engine = llm._model.plan, llm._model.info.args
     seconds(llm, 8, 4)
 
     rounds = []

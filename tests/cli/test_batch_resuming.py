@@ -55,7 +55,7 @@ def model(tmp_path, monkeypatch):
 
     monkeypatch.setattr("stoker.loader.start.plan_model", plan)
     # It takes any adapter's name, and answers as ever.
-    monkeypatch.setattr("stoker.server.service.Service.serving", lambda self, *names: self)
+    monkeypatch.setattr("stoker.server.service.ServedModel.find_adapter", lambda *_: None)
 
 
 def request(name, url=COMPLETIONS, **fields):

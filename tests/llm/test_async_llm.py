@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from stoker import EngineError, RequestOutputKind, SamplingParams
+from stoker.llm.request import GenerationRequest
 from tests.llm.parrot import CONTEXT, POISON
 from tests.support.internals import inside, stats_of
 from tests.text.vocabularies import BOS
@@ -154,12 +155,11 @@ def test_a_failed_request_raises_alone(async_llm):
 
 
 def test_scoring_generates_nothing(async_llm):
-    job = inside(async_llm).prepare(
-        [5] * CONTEXT, SamplingParams(prompt_logprobs=1), score_only=True
-    )
-    (result,) = asyncio.run(collect(async_llm._stream(job, "id")))
-    assert len(result.prompt_logprobs) == CONTEXT
-    assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([], "length")
+    model = inside(async_llm)
+    request = GenerationRequest([5] * CONTEXT, SamplingParams(prompt_logprobs=1), score_only=True)
+    [[delta]] = asyncio.run(collect(model.stream(model.prepare(request), "id")))
+    assert len(delta.state.prompt_logprobs) == CONTEXT
+    assert (delta.token_ids, delta.finish_reason) == ([], "length")
 
 
 def test_after_shutdown(async_llm, parrot):

@@ -8,7 +8,8 @@ import pytest
 from stoker import EngineArgs, RequestOutputKind, SamplingParams
 from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
-from stoker.llm.core import Core
+from stoker.llm.model import Model
+from stoker.llm.request import GenerationRequest
 from stoker.llm.request_state import RequestState
 from tests.text.vocabularies import EOS, byte_level, sentencepiece
 
@@ -30,33 +31,33 @@ def expected_result(tokenizer, prompt_ids, ids, params):
     return text, ids, "stop" if ids[-1] == EOS else "length", None
 
 
-def run(core, job, ids, rng):
+def run(model, prepared, ids, rng):
     """The engine sends tokens in random lots, and hears of an abort late or never."""
-    generation = RequestState(job, "id", core.tokenizer, lambda _: None)
+    state = RequestState(prepared, "id", model.tokenizer, lambda _: None)
     outputs, sent = [], 0
     while sent < len(ids):
         lot = ids[sent : sent + rng.randint(1, 3)]
         sent += len(lot)
-        update = Update(job.requests[0].id, lot, [TokenLogprobs(-1.0, 1, [], []) for _ in lot])
+        update = Update(prepared.requests[0].id, lot, [TokenLogprobs(-1.0, 1, [], []) for _ in lot])
         if sent == len(ids):
             update.finish_reason = "stop" if lot[-1] == EOS else "length"
-        elif generation.finished and rng.random() < 0.5:
+        elif state.finished and rng.random() < 0.5:
             update.finish_reason, sent = "abort", len(ids)
-        generation.apply(update, 1.0)
+        state.apply(update, 1.0)
         if rng.random() < 0.6:
-            outputs += generation.take().outputs
-    return outputs + generation.take().outputs
+            outputs += state.take().outputs
+    return outputs + state.take().outputs
 
 
 @pytest.mark.parametrize("write", [byte_level, sentencepiece])
 def test_streamed_equals_unstreamed(parrot, tmp_path, write):
     parrot.folder = write(tmp_path / "tokenizer")
-    core = Core(EngineArgs("parrot"))
-    prompt_ids = core.tokenizer.encode("x.")
+    model = Model(EngineArgs("parrot"))
+    prompt_ids = model.tokenizer.encode("x.")
     rng = random.Random(0)
     reasons = set()
     for _ in range(400):
-        ids = core.tokenizer.encode("x." + "".join(rng.choices(ATOMS, k=12)))[len(prompt_ids) :]
+        ids = model.tokenizer.encode("x." + "".join(rng.choices(ATOMS, k=12)))[len(prompt_ids) :]
         ids += [EOS] * rng.randrange(2)
         params = SamplingParams(
             stop=[
@@ -67,10 +68,10 @@ def test_streamed_equals_unstreamed(parrot, tmp_path, write):
             min_tokens=rng.choice([0, 5]),
             logprobs=0,
         )
-        expected = expected_result(core.tokenizer, prompt_ids, ids, params)
+        expected = expected_result(model.tokenizer, prompt_ids, ids, params)
         reasons.add((expected[2], type(expected[3])))
         for params.output_kind in RequestOutputKind:
-            outputs = run(core, core.prepare(prompt_ids, params), ids, rng)
+            outputs = run(model, model.prepare(GenerationRequest(prompt_ids, params)), ids, rng)
             last = outputs[-1]
             parts = outputs if params.output_kind is RequestOutputKind.DELTA else [last]
             text = "".join(each.text for each in parts)

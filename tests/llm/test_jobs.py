@@ -7,25 +7,26 @@ import pytest
 
 from stoker import EngineArgs, RequestError, SamplingParams, StartError
 from stoker.contracts.batch import Sampling
-from stoker.llm.core import Core
+from stoker.llm.model import Model
+from stoker.llm.request import GenerationRequest
 from tests.llm.parrot import CONTEXT, END_OF_TURN, VOCAB_SIZE
 from tests.text.vocabularies import EOS
 
 
 def start(**keywords):
-    return Core(EngineArgs("parrot", **keywords))
+    return Model(EngineArgs("parrot", **keywords))
 
 
 @pytest.fixture
-def core(parrot):
+def model(parrot):
     return start()
 
 
-def request(core, prompt="a", **params):
-    return core.prepare(prompt, SamplingParams(**params)).requests[0]
+def request(model, prompt="a", **params):
+    return model.prepare(GenerationRequest(prompt, SamplingParams(**params))).requests[0]
 
 
-def test_every_field_reaches_the_runner(core):
+def test_every_field_reaches_the_runner(model):
     fields = {
         "temperature": 0.5,
         "top_k": 7,
@@ -40,52 +41,57 @@ def test_every_field_reaches_the_runner(core):
         "logprobs": 3,
         "prompt_logprobs": 0,
     }
-    assert request(core, **fields).sampling == Sampling(**fields)
+    assert request(model, **fields).sampling == Sampling(**fields)
 
 
-def test_extreme_values_fit_the_kernels(core):
-    sampling = request(core, top_k=2**40, top_p=1e-300, seed=-2).sampling
+def test_extreme_values_fit_the_kernels(model):
+    sampling = request(model, top_k=2**40, top_p=1e-300, seed=-2).sampling
     assert (sampling.top_k, sampling.top_p, sampling.seed) == (0, 1e-30, 2**64 - 2)
     assert request(start(max_logprobs=-1), logprobs=-1).sampling.logprobs == VOCAB_SIZE
 
 
-def test_seeds(core):
-    def seeds(core, **params):
-        job = core.prepare("a", SamplingParams(n=3, **params))
-        return [each.sampling.seed for each in job.requests]
+def test_seeds(model):
+    def seeds(model, **params):
+        prepared = model.prepare(GenerationRequest("a", SamplingParams(n=3, **params)))
+        return [each.sampling.seed for each in prepared.requests]
 
-    assert seeds(core, seed=2**64 - 2) == [2**64 - 2, 2**64 - 1, 0]
-    first = seeds(core)
-    assert len({*first, *seeds(core), *seeds(start(seed=1))}) == 9
+    assert seeds(model, seed=2**64 - 2) == [2**64 - 2, 2**64 - 1, 0]
+    first = seeds(model)
+    assert len({*first, *seeds(model), *seeds(start(seed=1))}) == 9
     assert seeds(start()) == first
 
 
-def test_stop_ids(core):
-    assert request(core, stop_token_ids=[9]).stop_token_ids == {9, EOS, END_OF_TURN}
-    ignoring = request(core, stop_token_ids=[9], ignore_eos=True, min_tokens=2)
+def test_stop_ids(model):
+    assert request(model, stop_token_ids=[9]).stop_token_ids == {9, EOS, END_OF_TURN}
+    ignoring = request(model, stop_token_ids=[9], ignore_eos=True, min_tokens=2)
     assert ignoring.stop_token_ids == {9}
     assert ignoring.early_banned_token_ids == {9, EOS, END_OF_TURN}
 
 
-def test_a_bad_word_is_banned_with_and_without_a_space(core):
-    runs = request(core, bad_words=["the"]).bad_words
-    assert sorted(core.tokenizer.decode(run) for run in runs) == [" the", "the"]
+def test_a_bad_word_is_banned_with_and_without_a_space(model):
+    runs = request(model, bad_words=["the"]).bad_words
+    assert sorted(model.tokenizer.decode(run) for run in runs) == [" the", "the"]
 
 
-def test_lengths_are_clamped_to_the_context(core):
+def test_lengths_are_clamped_to_the_context(model):
     nearly_full = [5] * (CONTEXT - 3)
-    assert request(core, nearly_full, max_tokens=None).max_tokens == 3
-    clamped = request(core, nearly_full, max_tokens=CONTEXT, min_tokens=9)
+    assert request(model, nearly_full, max_tokens=None).max_tokens == 3
+    clamped = request(model, nearly_full, max_tokens=CONTEXT, min_tokens=9)
     assert (clamped.max_tokens, clamped.min_tokens) == (3, 3)
     assert (
-        core.prepare([5] * CONTEXT, SamplingParams(), score_only=True).requests[0].max_tokens == 0
+        model.prepare(GenerationRequest([5] * CONTEXT, SamplingParams(), score_only=True))
+        .requests[0]
+        .max_tokens
+        == 0
     )
 
 
-def test_truncation_keeps_the_tail(core):
-    job = core.prepare("x" * 100_000 + "yz", SamplingParams(truncate_prompt_tokens=3))
-    assert (job.prompt, core.tokenizer.decode(job.prompt_token_ids)) == ("xyz", "xyz")
-    fitted = request(core, [5] * 1000, truncate_prompt_tokens=-1, max_tokens=10)
+def test_truncation_keeps_the_tail(model):
+    prepared = model.prepare(
+        GenerationRequest("x" * 100_000 + "yz", SamplingParams(truncate_prompt_tokens=3))
+    )
+    assert (prepared.prompt, model.tokenizer.decode(prepared.prompt_token_ids)) == ("xyz", "xyz")
+    fitted = request(model, [5] * 1000, truncate_prompt_tokens=-1, max_tokens=10)
     assert (len(fitted.prompt_token_ids), fitted.max_tokens) == (CONTEXT - 10, 10)
 
 
@@ -115,69 +121,71 @@ def test_truncation_keeps_the_tail(core):
     ],
     ids=lambda value: ascii(value)[:20],
 )
-def test_bad_requests(core, prompt, params, param, complaint):
+def test_bad_requests(model, prompt, params, param, complaint):
     with pytest.raises(RequestError, match=complaint) as caught:
-        request(core, prompt, **params)
+        request(model, prompt, **params)
     assert caught.value.param == param
 
 
 @pytest.mark.parametrize("keep", [None, 3])
-def test_a_huge_prompt_is_never_tokenised_whole(core, monkeypatch, keep):
-    lengths, encode = [], core.tokenizer.encode
+def test_a_huge_prompt_is_never_tokenised_whole(model, monkeypatch, keep):
+    lengths, encode = [], model.tokenizer.encode
 
     def spy(text, add_special_tokens):
         lengths.append(len(text))
         return encode(text, add_special_tokens)
 
-    monkeypatch.setattr(core.tokenizer, "encode", spy)
+    monkeypatch.setattr(model.tokenizer, "encode", spy)
     with nullcontext() if keep else pytest.raises(RequestError, match="1000000 characters"):
-        request(core, "x" * 10**6, truncate_prompt_tokens=keep)
+        request(model, "x" * 10**6, truncate_prompt_tokens=keep)
     assert 0 < sum(lengths) <= 16 * CONTEXT
 
 
-def test_allowed_tokens_that_are_all_ruled_out_are_refused(core):
-    [letter] = core.tokenizer.encode("a", add_special_tokens=False)
+def test_allowed_tokens_that_are_all_ruled_out_are_refused(model):
+    [letter] = model.tokenizer.encode("a", add_special_tokens=False)
     for params in (
         {"allowed_token_ids": [EOS, 9], "stop_token_ids": [9], "min_tokens": 1},
         {"allowed_token_ids": [letter], "bad_words": ["a"]},
         {"allowed_token_ids": [letter, EOS], "bad_words": ["a"], "min_tokens": 1},
     ):
         with pytest.raises(RequestError, match="None of allowed_token_ids"):
-            request(core, **params)
-    assert request(core, allowed_token_ids=[EOS]).sampling.allowed_token_ids == [EOS]
-    assert request(core, allowed_token_ids=[letter, EOS], min_tokens=1).min_tokens == 1
+            request(model, **params)
+    assert request(model, allowed_token_ids=[EOS]).sampling.allowed_token_ids == [EOS]
+    assert request(model, allowed_token_ids=[letter, EOS], min_tokens=1).min_tokens == 1
 
 
-def test_params_are_checked_again_on_use(core):
+def test_params_are_checked_again_on_use(model):
     params = SamplingParams()
     params.temperature = float("nan")
     with pytest.raises(RequestError, match="temperature"):
-        core.prepare("a", params)
+        model.prepare(GenerationRequest("a", params))
 
 
-def test_priority_needs_its_policy(core):
+def test_priority_needs_its_policy(model):
     with pytest.raises(RequestError, match="scheduling policy"):
-        core.prepare("a", SamplingParams(), priority=1)
-    job = start(scheduling_policy="priority").prepare("a", SamplingParams(), priority=-3)
-    assert job.requests[0].priority == -3
+        model.prepare(GenerationRequest("a", SamplingParams(), priority=1))
+    prepared = start(scheduling_policy="priority").prepare(
+        GenerationRequest("a", SamplingParams(), priority=-3)
+    )
+    assert prepared.requests[0].priority == -3
 
 
 def test_where_defaults_come_from(parrot, tmp_path, caplog):
     parrot.generation_config |= {"temperature": 0.6, "top_k": 20, "top_p": None, "do_sample": False}
-    assert start().default_sampling == {"temperature": 0.6, "top_k": 20}
-    assert start(generation_config="vllm").default_sampling == {}
+    assert start().info.default_sampling == {"temperature": 0.6, "top_k": 20}
+    assert start(generation_config="vllm").info.default_sampling == {}
     overridden = start(override_generation_config={"top_k": 5, "top_z": 1})
-    assert overridden.default_sampling == {"temperature": 0.6, "top_k": 5}
+    assert overridden.info.default_sampling == {"temperature": 0.6, "top_k": 5}
     assert "top_z" in caplog.text
     (tmp_path / "generation_config.json").write_text(json.dumps({"min_p": 0.1, "eos_token_id": 9}))
     from_folder = start(generation_config=str(tmp_path))
-    assert from_folder.default_sampling == {"min_p": 0.1}
+    assert from_folder.info.default_sampling == {"min_p": 0.1}
     assert 9 in request(from_folder).stop_token_ids
 
 
 def test_max_new_tokens_is_a_cap_only_if_the_operator_set_it(parrot):
     parrot.generation_config["max_new_tokens"] = 4096
-    assert start().default_sampling == {"max_tokens": CONTEXT}
+    assert start().info.default_sampling == {"max_tokens": CONTEXT}
     parrot.generation_config["max_new_tokens"] = 4
     assert request(start(), max_tokens=9).max_tokens == 9
     assert (

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
-from stoker.llm.async_llm import ServedLLM
+from stoker.llm.model import Model
 from stoker.loader import start
 from stoker.server.app import create_app
 from stoker.server.service import Service
@@ -13,8 +13,8 @@ from stoker.server.service import Service
 
 def application(folder, plan=start.plan_model, **settings):
     with patch.object(start, "plan_model", plan):
-        llm = ServedLLM(EngineArgs(model=str(folder), **settings))
-    return create_app(Service(llm, ServerArgs(trust_request_chat_template=True)))
+        model = Model(EngineArgs(model=str(folder), **settings))
+    return create_app(Service(model, ServerArgs(trust_request_chat_template=True)))
 
 
 async def post(app, path, data, on_send=None, headers=()):

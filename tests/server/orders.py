@@ -4,14 +4,17 @@ import json
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
 from starlette.datastructures import Headers
 
+from stoker.llm.request import Chat
 from stoker.multimodal.parts import take_media
-from stoker.server.api import chat, completions, messages, responses
+from stoker.server.api.anthropic import messages
+from stoker.server.api.openai import chat, completions, responses
+from stoker.server.context import RequestContext
 from stoker.server.http.body import parse_body
-from stoker.server.service import Service
 from tests.server import actor
 from tests.server.harness import CHAT, COMPLETIONS
 from tests.server.inside import application
@@ -34,27 +37,44 @@ TEMPLATE = (
 )
 
 
+class Order(NamedTuple):
+    """What the model is asked for, once its template has been applied."""
+
+    prompts: list
+    sampling: dict
+    form: object
+
+
 class Ordered(Exception):
     pass
 
 
-def _place(_service, order):
-    raise Ordered(order)
+def _take_order(context, _request_id, requests):
+    prompts, inputs, form = [each.prompt for each in requests], context.model._inputs, None
+    if isinstance(chat := prompts[0], Chat):
+        prompts, form = [inputs._render(chat)], inputs._reply_form(chat)
+    raise Ordered(Order(prompts, requests[0].params.fields, form))
+
+
+def _unchecked(_context, fields):
+    return SimpleNamespace(n=1, fields=fields)
 
 
 @contextmanager
 def order_taker(folder):
     """Gives `take(path, body)`, which returns the `Order`. A picture is written as `(image)`."""
     family = replace(FAMILIES["hermes"], template=TEMPLATE)
-    service = application(actor.write_family(folder, family), actor.plan).state.service
-    core = service.llm.core
-    core.media = SimpleNamespace(take=lambda given: take_media(given, "({})".format))
+    media = SimpleNamespace(take=lambda given: take_media(given, "({})".format))
+    with patch("stoker.llm.model._media_prompts", lambda *_: media):
+        service = application(actor.write_family(folder, family), actor.plan).state.service
+    nobody = dict.fromkeys(("adapter", "slot", "tenant", "seed"))
+    context = RequestContext(service=service, served=service.served, headers=Headers(), **nobody)
 
     def take(path, body):
         schema, handler = ROUTES[path]
         try:
-            with patch.object(Service, "prepare", _place):
-                handler(service, parse_body(json.dumps(body).encode(), schema), Headers())
+            with patch.multiple(RequestContext, prepare=_take_order, sampling_params=_unchecked):
+                handler(context, parse_body(json.dumps(body).encode(), schema))
         except Ordered as ordered:
             return ordered.args[0]
         raise AssertionError("nothing was ordered")
@@ -62,4 +82,4 @@ def order_taker(folder):
     try:
         yield take
     finally:
-        core.close()
+        context.model.close()

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from stoker import SamplingParams
-from stoker.server.api.chat import ChatBody
+from stoker.server.api.openai.chat import ChatBody
 from stoker.server.http import decoding
 from stoker.server.http.body import parse_body
 from tests.server.harness import CHAT, COMPLETIONS, PATIENCE_SECONDS

@@ -9,11 +9,11 @@ from contextlib import aclosing
 import pytest
 
 from stoker.contracts.runner import StepLimits
-from stoker.server import admission, running
-from stoker.server.admission import Admission, Place
-from stoker.server.api import openai
+from stoker.server import admission, choices
+from stoker.server.admission import Admission, AdmissionSlot
+from stoker.server.api.openai.writer import Writer
+from stoker.server.context import RequestContext
 from stoker.server.errors import TryLater
-from stoker.server.service import Service
 from stoker.server.store import Store, Stored
 from stoker.text.structured.grammar import Follower, Grammar
 from stoker.text.structured.reply_grammar import ReplyFollower
@@ -37,7 +37,7 @@ GENERATE = {
 def app(parrot_folder):
     app = application(parrot_folder, lambda _: Parrot(parrot_folder, StepLimits(512, 64, 512, 512)))
     yield app
-    app.state.service.llm.shutdown()
+    app.state.service.served.model.close()
 
 
 @pytest.fixture
@@ -112,10 +112,10 @@ def test_the_store_drops_the_least_recently_used():
 
 def test_a_growing_reply_is_never_refused_but_keeps_others_out():
     limits = Admission(max_bytes=100)
-    with limits.place() as first, limits.place() as second:
+    with limits.slot() as first, limits.slot() as second:
         first.keep(100)
         second.keep(100)
-        with pytest.raises(TryLater), limits.place():
+        with pytest.raises(TryLater), limits.slot():
             pass
 
 
@@ -136,7 +136,7 @@ def test_a_reader_that_is_behind_gets_all_that_is_ready():
         await asyncio.Future()
 
     async def scenario():
-        async with aclosing(running.merge([source(name) for name in "abc"])) as merged:
+        async with aclosing(choices.merge([source(name) for name in "abc"])) as merged:
             return await anext(merged)
 
     assert asyncio.run(scenario()) == ["a", "b", "c"]
@@ -159,7 +159,9 @@ def test_a_request_is_freed_without_the_garbage_collector(app, path, body, statu
 
     def alive():
         young = gc.get_objects(generation=0)
-        return sum(type(each) in (Place, Follower, ReplyFollower, Grammar) for each in young)
+        return sum(
+            type(each) in (AdmissionSlot, Follower, ReplyFollower, Grammar) for each in young
+        )
 
     data = body if isinstance(body, str) else json.dumps(body | {"max_tokens": 8})
     num_kept = 1 if status == 200 else 0  # its grammar
@@ -184,14 +186,14 @@ def test_a_request_is_freed_without_the_garbage_collector(app, path, body, statu
     ],
 )
 def test_only_little_is_prepared_on_the_event_loop(app, monkeypatch, path, body, is_on_loop):
-    on_loop = threads_of(monkeypatch, Service, "prepare")
+    on_loop = threads_of(monkeypatch, RequestContext, "prepare")
     assert ask(app, path, body | {"max_tokens": 1})[0] == 200
     assert on_loop == [is_on_loop]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_echo_is_written_off_the_event_loop(app, monkeypatch, stream):
-    on_loop = threads_of(monkeypatch, openai.Writer, "prompt_fields")
+    on_loop = threads_of(monkeypatch, Writer, "prompt_fields")
     body = {"prompt": "a" * 500, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": stream}
     assert ask(app, COMPLETIONS, body)[0] == 200
     assert on_loop == [False]
@@ -201,11 +203,11 @@ def test_a_reply_is_the_same_wherever_it_is_written(app, monkeypatch):
     def replies():
         chat = {"messages": HELLO, "logprobs": True, "max_tokens": 3}
         bodies = {COMPLETIONS: SCORED | {"max_tokens": 3, "echo": True}, CHAT: chat}
-        choices = [json.loads(ask(app, *each)[1])["choices"] for each in bodies.items()]
+        written = [json.loads(ask(app, *each)[1])["choices"] for each in bodies.items()]
         body = GENERATE | {"sampling_params": {"max_new_tokens": 3}}
         generated = json.loads(ask(app, "/generate", body)[1])
-        return choices, [each["meta_info"]["input_top_logprobs"] for each in generated]
+        return written, [each["meta_info"]["input_top_logprobs"] for each in generated]
 
     on_loop = replies()
-    monkeypatch.setattr(running, "_BULKY_BYTES", 0)
+    monkeypatch.setattr(choices, "_BULKY_BYTES", 0)
     assert replies() == on_loop

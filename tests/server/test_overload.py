@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from stoker.llm.executors import Executor
 from stoker.server.admission import Admission
 from stoker.server.errors import TryLater
-from stoker.server.lanes import Lane
 from tests.server.harness import CHAT, COMPLETIONS, PARROT, PATIENCE_SECONDS, launch
 
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -82,7 +82,7 @@ def test_bodies_and_prompts_count_as_memory(small, large):
 
 def test_requests_that_came_together_cannot_all_grow():
     admission = Admission(max_sequences=4)
-    with admission.place() as first, admission.place() as second, admission.place() as third:
+    with admission.slot() as first, admission.slot() as second, admission.slot() as third:
         first.take(sequences=4096)
         with pytest.raises(TryLater):
             second.take(sequences=2)
@@ -97,9 +97,9 @@ def test_a_thread_stays_taken_after_its_client_has_left():
     release, ran = threading.Event(), []
 
     async def scenario():
-        lane = Lane(1)
+        executor = Executor(1)
         works = (release.wait, lambda: ran.append("left"), lambda: ran.append("stayed"))
-        running, leaving, staying = (asyncio.create_task(lane.run(each)) for each in works)
+        running, leaving, staying = (asyncio.create_task(executor.run(each)) for each in works)
         await asyncio.sleep(0)
         running.cancel()
         await asyncio.sleep(0.01)

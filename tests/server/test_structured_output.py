@@ -11,8 +11,8 @@ import openai
 import pydantic
 import pytest
 
-from stoker.llm.errand import has_caller_left
-from stoker.server.lanes import Lane
+from stoker.llm.cancellation import has_caller_left
+from stoker.llm.executors import Executor
 from tests.server.harness import COMPLETIONS
 
 ASK = {
@@ -139,7 +139,7 @@ def test_a_grammar_that_fails_ends_only_its_own_request(parrot):
     assert reply["choices"][0]["text"] == "ababab"
 
 
-def test_work_in_a_lane_can_tell_that_its_client_has_gone():
+def test_work_in_an_executor_can_tell_that_its_client_has_gone():
     began, may_end, seen = threading.Event(), threading.Event(), []
 
     def work():
@@ -149,13 +149,13 @@ def test_work_in_a_lane_can_tell_that_its_client_has_gone():
         seen.append(has_caller_left())
 
     async def main():
-        lane = Lane(1)
-        asking = asyncio.create_task(lane.run(work))
+        executor = Executor(1)
+        asking = asyncio.create_task(executor.run(work))
         assert await asyncio.to_thread(began.wait, 60)
         asking.cancel()
         await asyncio.wait([asking])
         may_end.set()
-        seen.append(await lane.run(has_caller_left))
+        seen.append(await executor.run(has_caller_left))
 
     asyncio.run(main())
     assert seen == [False, True, False]

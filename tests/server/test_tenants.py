@@ -78,12 +78,12 @@ def asking_as(folder, **settings):
         sending = post(server, path, json.dumps(body).encode(), headers=[(b"x-api-key", key)])
         status, data = asyncio.run(sending)
         assert status == 200, data
-        return app.state.service.llm.core.stats
+        return app.state.service.served.model.stats
 
     try:
         yield ask
     finally:
-        app.state.service.llm.shutdown()
+        app.state.service.served.model.close()
 
 
 def test_an_embedder_caches_a_prefix_for_its_own_key(tmp_path):

@@ -2,13 +2,13 @@
 
 
 def inside(llm):
-    """What an LLM or AsyncLLM runs on: its tokenizer, adapters and dispatcher."""
-    return llm._core
+    """The `Model` under an LLM or AsyncLLM."""
+    return llm._model
 
 
 def plan_of(llm):
     """What the start decided: limits, cache, parameters."""
-    return inside(llm).planned
+    return inside(llm).plan
 
 
 def stats_of(llm):

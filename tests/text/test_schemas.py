@@ -18,7 +18,7 @@ import pydantic
 import pytest
 
 from stoker import RequestError
-from stoker.llm.errand import errand
+from stoker.llm.cancellation import cancellable
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.structured import grammar
 from stoker.text.structured.grammar_source import grammar_source
@@ -400,7 +400,7 @@ def test_grammars_that_nobody_waits_for_hold_up_no_other(monkeypatch):
 
     monkeypatch.setattr(grammar, "LLMatcher", slowly)
     with ExitStack() as clients:
-        works = [clients.enter_context(errand(partial(ask, number))) for number in range(4)]
+        works = [clients.enter_context(cancellable(partial(ask, number))) for number in range(4)]
         threads = [threading.Thread(target=each) for each in works]
         for thread in threads:
             thread.start()

@@ -14,9 +14,10 @@ from stoker.cli.options import ChatArgs
 from stoker.cli.terminal import printable, remark
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
-from stoker.llm.async_llm import ServedLLM
+from stoker.llm.model import Model
+from stoker.llm.request import Chat, GenerationRequest
 from stoker.outputs import RequestMetrics
-from stoker.sampling_params import RequestOutputKind, SamplingParams
+from stoker.sampling_params import SamplingParams
 
 _KEYS = "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D or /exit leaves."
 
@@ -24,11 +25,11 @@ _KEYS = "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D or /exit leaves."
 def chat(engine_args: EngineArgs, args: ChatArgs, started_at: float) -> None:
     sampling = {name: value for name, value in asdict(args).items() if value is not None}
     sampling.pop("system", None)
-    llm = ServedLLM(engine_args)
+    model = Model(engine_args)
     try:
-        fields = {"max_tokens": None, **llm.core.default_sampling, **sampling}
-        params = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
-        conversation = Conversation(llm, params, args.system)
+        fields = {"max_tokens": None, **model.info.default_sampling, **sampling}
+        params = SamplingParams(**fields)
+        conversation = Conversation(model, params, args.system)
         if sys.stdin.isatty():
             remark(f"{engine_args.model} is ready after {time.monotonic() - started_at:.1f} s.")
             _talk(conversation)
@@ -37,7 +38,7 @@ def chat(engine_args: EngineArgs, args: ChatArgs, started_at: float) -> None:
                 if not conversation.handle(line, interruptible=False):
                     break
     finally:
-        llm.shutdown()
+        model.close()
 
 
 def _talk(conversation: Conversation) -> None:
@@ -83,9 +84,9 @@ class _Reply:
 
 
 class Conversation:
-    def __init__(self, llm: ServedLLM, params: SamplingParams, system: str | None) -> None:
-        self._llm, self._params = llm, params
-        self._context = llm.core.planned.limits.max_context
+    def __init__(self, model: Model, params: SamplingParams, system: str | None) -> None:
+        self._model, self._params = model, params
+        self._context = model.info.max_model_len
         self._full = f"The context of {self._context} tokens is full"
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
@@ -126,22 +127,19 @@ class Conversation:
                 remark("The reply is cut short; --max-tokens sets the limit.")
 
     def _prompt(self, text: str) -> list[int]:
-        core = self._llm.core
         messages = [*self._opening, *self._turns, {"role": "user", "content": text}]
-        prompt = core.chat_prompt(messages)
-        assert isinstance(prompt, str)  # a terminal has no pictures
-        token_ids = core.tokenizer.encode(prompt, add_special_tokens=False)
+        token_ids = self._model.tokenize(Chat(messages=messages), add_special_tokens=False)
         if len(token_ids) >= self._context:
             fix = "/clear starts afresh" if self._turns else "say less, or raise --max-model-len"
             raise RequestError(f"{self._full} ({len(token_ids)} needed); {fix}.")
         return token_ids
 
     async def _stream(self, prompt: list[int], reply: _Reply) -> None:
-        outputs = self._llm.generate({"prompt_token_ids": prompt}, self._params, "chat")
-        async with aclosing(outputs):
-            async for output in outputs:
-                reply.metrics = output.metrics
-                for delta in output.outputs:
+        request = GenerationRequest(prompt, self._params, clamp_max_tokens=True)
+        async with aclosing(self._model.stream(self._model.prepare(request), "chat")) as ready:
+            async for deltas in ready:
+                reply.metrics = deltas[0].state.times
+                for delta in deltas:
                     reply.pieces.append(delta.text)
                     reply.tokens += len(delta.token_ids)
                     reply.finish_reason = delta.finish_reason

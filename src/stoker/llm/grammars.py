@@ -15,7 +15,7 @@ from stoker.config.engine import EngineArgs
 from stoker.config.nested import StructuredOutputsConfig
 from stoker.engine.constraint import Constraint
 from stoker.errors import RequestError
-from stoker.llm.errand import has_caller_left
+from stoker.llm.cancellation import has_caller_left
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.parsers.reader import Phase, ReplyForm
 from stoker.text.parsers.tools import StrictToolError
@@ -34,12 +34,14 @@ _UNSET = (None, False)  # a request's own options come first
 
 
 def named_reasoning_parser(args: EngineArgs) -> str:
-    """Two flags can name it."""
+    """The reasoning parser, which either of two flags may name."""
     named = args.reasoning_parser
     return args.structured_outputs.reasoning_parser if named == "auto" else named
 
 
 class _Compilation:
+    """One grammar, compiled or not yet, with the number of requests that wait for it."""
+
     def __init__(self) -> None:
         self.grammar: Future[Grammar]
         self.num_waiting = 0
@@ -76,7 +78,10 @@ class _Turns:
 
 
 class GrammarCompiler:
-    """Safe on any thread. It imports and builds nothing until the first grammar."""
+    """Compiles grammars, and keeps the recent ones.
+
+    Safe on any thread. It imports and builds nothing until the first grammar.
+    """
 
     def __init__(
         self,
@@ -100,7 +105,7 @@ class GrammarCompiler:
         form: ReplyForm | None,
         stop_token_ids: Collection[int],
     ) -> Callable[[], Constraint] | None:
-        """What a request gives the engine. Raises `RequestError`."""
+        """What makes the constraint of each sample, if there is one. Raises `RequestError`."""
         if form is not None and form.tools.required:
             structure = None  # the reply has no content
         if form is None or not (form.tools.schemas or form.phase is not Phase.ANSWER):
@@ -116,7 +121,7 @@ class GrammarCompiler:
     def compile(
         self, structure: StructuredOutputsParams | None, form: ReplyForm | None = None
     ) -> Grammar:
-        """Requests that bring one grammar at once compile it once. Raises `RequestError`."""
+        """The grammar, compiled once for all who bring it at once. Raises `RequestError`."""
         if structure is not None:
             unset = [name for name in _OPTIONS if getattr(structure, name) in _UNSET]
             structure = replace(structure, **{name: getattr(self._options, name) for name in unset})
@@ -142,7 +147,7 @@ class GrammarCompiler:
         return found.grammar.result()
 
     def _wait(self, key: bytes, compilation: _Compilation) -> None:
-        """The last request to leave a compilation ends it."""
+        """Wait for a compilation. The last request to leave it abandons it."""
         while not wait([compilation.grammar], _POLL_SECONDS).done:
             if has_caller_left():
                 with self._lock:

@@ -1,12 +1,12 @@
-"""From a prompt and `SamplingParams` to checked requests for the engine."""
+"""From a `GenerationRequest` to checked requests for the engine."""
 
 from __future__ import annotations
 
 import itertools
 import random
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,11 +16,12 @@ from stoker.engine.constraint import Constraint
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
-from stoker.llm.prompts import Prompt, PromptEncoder
+from stoker.llm.prompts import PromptEncoder, TextPrompt
+from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
 from stoker.loader.defaults import Defaults
 from stoker.loader.plan import ModelPlan
-from stoker.lora.request import LoRARequest
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
+from stoker.text.chat.messages import normalise_messages
 from stoker.text.parsers.model_formats import ModelFormats
 from stoker.text.parsers.reader import Phase, ReplyForm
 from stoker.text.parsers.tools import ToolUse
@@ -33,73 +34,51 @@ if TYPE_CHECKING:
 _MIN_TOP_P = 1e-30  # keeps the best token alone, as anything smaller would, yet is a float32
 
 
-@dataclass(frozen=True, slots=True)
-class ProcessedRequest:
-    """A request that has passed every check. It can be run once."""
-
-    prompt: str | None
-    prompt_token_ids: list[int]
-    params: SamplingParams  # a private copy
-    requests: list[Request]  # one for each sample, with consecutive ids
-    arrival_time: float
-    form: ReplyForm | None = None  # with one, the outputs are marked text for a `ReplyReader`
-    lora_request: LoRARequest | None = None
-
-
 class InputProcessor:
-    """Safe on any thread."""
+    """Renders, tokenises and checks requests, and compiles their grammars. Safe on any thread."""
 
     def __init__(
         self,
         args: EngineArgs,
-        planned: ModelPlan,
+        plan: ModelPlan,
         tokenizer: Tokenizer,
         defaults: Defaults,
         formats: ModelFormats,
         media: MediaPrompts | None = None,
     ) -> None:
         self._formats = formats
+        self._media = media
         self._args = args
         self._tokenizer = tokenizer
-        self._vocab_size = planned.vocab_size
-        self._context = planned.limits.max_context
+        self._vocab_size = plan.vocab_size
+        self._context = plan.limits.max_context
         self._max_tokens_cap = defaults.max_tokens_cap
         self._eos_token_ids = frozenset(
             each
             for each in (*defaults.eos_token_ids, tokenizer.eos_token_id, *formats.end_token_ids)
-            if each is not None and 0 <= each < planned.vocab_size
+            if each is not None and 0 <= each < plan.vocab_size
         )
-        self._prompts = PromptEncoder(tokenizer, planned.vocab_size, self._context, media)
+        self._prompts = PromptEncoder(tokenizer, plan.vocab_size, self._context, media)
         self._grammars = GrammarCompiler(
-            tokenizer, planned.vocab_size, self._eos_token_ids, args.structured_outputs
+            tokenizer, plan.vocab_size, self._eos_token_ids, args.structured_outputs
         )
         self._seeds = random.Random(args.seed)
-        self._job_numbers = itertools.count()
+        self._request_numbers = itertools.count()
 
-    def prepare(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        *,
-        priority: int = 0,
-        add_special_tokens: bool = True,
-        score_only: bool = False,
-        clamp_any_max_tokens: bool = False,
-        form: ReplyForm | None = None,
-    ) -> ProcessedRequest:
-        """Tokenise and check everything. Raises `RequestError`.
-
-        A `cache_salt` is a key of the prompt. `score_only` generates nothing, whatever
-        `params.max_tokens` says: that is the server's `max_tokens: 0`. `max_tokens` is clamped to
-        the room that the prompt leaves, but one above the whole context is refused unless
-        `clamp_any_max_tokens`.
-        """
+    def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        """Raises `RequestError`."""
+        prompt, form, score_only = request.prompt, None, request.score_only
+        if isinstance(prompt, Chat):
+            chat = prompt
+            prompt, form = self._render(chat), self._reply_form(chat)
+            if not prompt:  # even where the tokenizer would add a start token
+                raise RequestError("The prompt is empty.", "prompt")
         arrival_time = time.monotonic()
-        if not isinstance(params, SamplingParams):
-            raise invalid("sampling_params", "a SamplingParams", params)
-        params = params.clone()
+        if not isinstance(request.params, SamplingParams):
+            raise invalid("sampling_params", "a SamplingParams", request.params)
+        params = request.params.clone()
         wanted = 0 if score_only else params.max_tokens
-        if wanted is not None and wanted > self._context and not clamp_any_max_tokens:
+        if wanted is not None and wanted > self._context and not request.clamp_max_tokens:
             raise RequestError(
                 f"This model's maximum context length is {self._context} tokens, "
                 f"so max_tokens must be at most that, not {wanted}.",
@@ -107,7 +86,8 @@ class InputProcessor:
             )
         encoded = self._prompts.encode(
             prompt,
-            add_special_tokens=add_special_tokens,
+            add_special_tokens=request.add_special_tokens,
+            cache_salt=request.cache_salt,
             keep_last=self._prompt_tokens_to_keep(params.truncate_prompt_tokens, wanted),
             room=0 if score_only else 1,
         )
@@ -117,12 +97,12 @@ class InputProcessor:
         stop_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
         all_stop_ids = stop_ids | self._eos_token_ids
         bad_words = self._bad_words(params)
-        _check_first_draw(params, all_stop_ids, bad_words)
+        _check_first_token(params, all_stop_ids, bad_words)
         structured = params.structured_outputs is not None
         form = form and self._placed(form, encoded.token_ids, structured=structured)
         constrain = self._constrain(params, form or self._unsplit_form(encoded.token_ids, params))
         first = Request(
-            id=next(self._job_numbers) << 32,
+            id=next(self._request_numbers) << 32,
             prompt_token_ids=encoded.token_ids,
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
@@ -130,7 +110,7 @@ class InputProcessor:
             early_banned_token_ids=all_stop_ids,
             bad_words=bad_words,
             constrain=constrain,
-            priority=self._priority(priority),
+            priority=self._priority(request.priority),
             cache_salt=encoded.cache_salt,
             media=encoded.media,
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
@@ -138,11 +118,56 @@ class InputProcessor:
         if params.n > 1:
             first = replace(first, parent_id=first.id)
         requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
-        return ProcessedRequest(
+        return PreparedRequest(
             encoded.text, encoded.token_ids, params, requests, arrival_time, form
         )
 
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool, max_bytes: float) -> list[int]:
+        """The token ids of a prompt of any length, with those of its images."""
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
+
+        def encode(text: str) -> list[int]:
+            if len(text.encode(errors="replace")) > max_bytes:
+                raise RequestError(f"{param} may hold at most {max_bytes} bytes.", param)
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+        given = self._render(prompt) if isinstance(prompt, Chat) else prompt
+        if isinstance(given, str):
+            return encode(given)
+        assert self._media is not None
+        data, options = given["multi_modal_data"], given["mm_processor_kwargs"]
+        return self._media.expand(given["prompt"], data, options, encode)[0]
+
+    def _render(self, chat: Chat) -> str | TextPrompt:
+        """Apply the chat template. The text is a `ChatText`, which knows its control tokens."""
+        if not isinstance(chat.chat_template_kwargs, Mapping | None):
+            raise invalid("chat_template_kwargs", "a map", chat.chat_template_kwargs)
+        messages, media = self._media.take(chat.messages) if self._media else (chat.messages, {})
+        text = self._formats.prompt(
+            messages,
+            chat_template=chat.chat_template,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            tools=chat.tools,
+            reads_calls=chat.tool_use is not None,
+            variables=chat.chat_template_kwargs or {},
+        )
+        if not media:
+            return text
+        options = chat.mm_processor_kwargs or {}
+        return {"prompt": text, "multi_modal_data": media, "mm_processor_kwargs": options}
+
+    def _reply_form(self, chat: Chat) -> ReplyForm | None:
+        """How the reply is to be parsed, or None if it is plain text."""
+        if chat.tool_use is None:
+            return None
+        continued = ""
+        if chat.continue_final_message:
+            continued = normalise_messages(chat.messages[-1:], keep_parts=False)[0]["content"]
+        return self._formats.reply_form(chat.tool_use, continued)
+
     def _placed(self, form: ReplyForm, prompt: list[int], *, structured: bool) -> ReplyForm:
+        """The form, in the phase in which the prompt leaves the reply."""
         form = self._formats.after(prompt, form)
         form = replace(form, structured=structured and not form.tools.required)
         if form.is_bound and self._args.structured_outputs.enable_in_reasoning:
@@ -151,7 +176,10 @@ class InputProcessor:
         return form
 
     def _unsplit_form(self, prompt: list[int], params: SamplingParams) -> ReplyForm | None:
-        """Whoever reads the raw text expects the structure alone, unless they asked for more."""
+        """The form that a grammar or a thinking budget needs for a reply that is not parsed.
+
+        Whoever reads the raw text expects the structure alone, unless they asked for reasoning.
+        """
         structured = params.structured_outputs is not None
         has_budget = params.thinking_token_budget is not None
         if not (structured or has_budget) or (form := self._formats.reply_form(ToolUse())) is None:
@@ -183,7 +211,7 @@ class InputProcessor:
         return checked_token_ids(name, ids or (), self._vocab_size)
 
     def _bad_words(self, params: SamplingParams) -> list[tuple[int, ...]]:
-        """A word has one spelling in tokens at the start of a line and another after a space."""
+        """Each word as runs of tokens: one for the start of a line, and one after a space."""
         words = [word.lstrip() or word for word in params.bad_words or ()]
         runs = {
             tuple(self._tokenizer.encode(space + word, add_special_tokens=False))
@@ -232,7 +260,7 @@ class InputProcessor:
         return self._seeds.getrandbits(64) if params.temperature else 0
 
 
-def _check_first_draw(
+def _check_first_token(
     params: SamplingParams, stop_ids: frozenset[int], bad_words: list[tuple[int, ...]]
 ) -> None:
     if not params.allowed_token_ids:
@@ -245,13 +273,13 @@ def _check_first_draw(
     else:
         return
     raise RequestError(
-        f"None of allowed_token_ids can be drawn, as {cause}; allow another token.",
+        f"None of allowed_token_ids can be sampled, as {cause}; allow another token.",
         "allowed_token_ids",
     )
 
 
 def _sibling(first: Request, index: int) -> Request:
-    """The samples share one prompt, so only the first scores it."""
+    """The request for a further sample. They share one prompt, so only the first scores it."""
     seed = (first.sampling.seed + index) % 2**64
     sampling = replace(first.sampling, seed=seed, prompt_logprobs=None)
     return replace(first, id=first.id + index, sampling=sampling)

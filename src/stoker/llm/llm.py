@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
@@ -13,13 +14,12 @@ from typing import Any, TypeVar
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
 from stoker.llm.control.methods import Controls
-from stoker.llm.core import Core
-from stoker.llm.indexing import at_index
-from stoker.llm.input_processor import ProcessedRequest
 from stoker.llm.lora import SomeRequests
-from stoker.llm.pooling.work import Output, Pooling, Work, with_options
+from stoker.llm.model import Model
+from stoker.llm.pooling.batch import Output, PoolingBatch, PoolingState, with_options
 from stoker.llm.progress import Progress
-from stoker.llm.prompts import Prompt
+from stoker.llm.prompts import Prompt, at_index
+from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
 from stoker.llm.request_state import RequestState
 from stoker.outputs import (
     ClassificationOutput,
@@ -46,7 +46,7 @@ class LLM(Controls):
     """A model in this process. It takes the engine's flags as keywords, and suits any thread."""
 
     def __init__(self, model: str | PathLike[str], **engine_args: Any) -> None:
-        self._core = Core(EngineArgs(model, **engine_args))
+        super().__init__(Model(EngineArgs(model, **engine_args)))
         self._request_numbers = itertools.count()
 
     def generate(
@@ -59,8 +59,8 @@ class LLM(Controls):
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or several. The results are a list, in the prompts' order."""
-        jobs = self._prepare(_prompt_list(prompts), sampling_params, priority, render=None)
-        return self._run(self._core.adapters.attach(jobs, lora_request), use_tqdm)
+        prepared = self._prepare(_prompt_list(prompts), sampling_params, priority)
+        return self._run(prepared, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -77,22 +77,20 @@ class LLM(Controls):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. The results are a list, in their order."""
-
-        def render(conversation: Conversation) -> Prompt:
-            return self._core.chat_prompt(
-                conversation,
+        conversations: Any = messages if is_conversation_list(messages) else [messages]
+        chats = [
+            Chat(
+                messages=each,
+                tools=tools,
                 chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                tools=tools,
-                chat_template_kwargs=chat_template_kwargs,
                 mm_processor_kwargs=mm_processor_kwargs,
-                reads_calls=False,
             )
-
-        conversations = messages if is_conversation_list(messages) else [messages]
-        jobs = self._prepare(conversations, sampling_params, None, render)
-        return self._run(self._core.adapters.attach(jobs, lora_request), use_tqdm)
+            for each in conversations
+        ]
+        return self._run(self._prepare(chats, sampling_params, None), lora_request, use_tqdm)
 
     def embed(
         self,
@@ -132,8 +130,8 @@ class LLM(Controls):
         """One query against each document, or two lists pair by pair."""
         params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         sides = _prompt_list(data_1), _prompt_list(data_2)
-        work = self._core.pooler.score(*sides, params, names=("data_1", "data_2"))
-        results = self._pool(work, lora_request, use_tqdm)
+        batch = self._model.pooler.score(*sides, params, names=("data_1", "data_2"))
+        results = self._pool(batch, lora_request, use_tqdm)
         return [_as(ScoringRequestOutput, ScoringOutput(*_values(x)), x) for x in results]
 
     def encode(
@@ -153,87 +151,83 @@ class LLM(Controls):
             with_options(each, truncate_prompt_tokens, tokenization_kwargs)
             for each in _one_each("pooling_params", pooling_params, len(inputs))
         ]
-        work = self._core.pooler.pool(pooling_task, inputs, params)
-        return self._pool(work, lora_request, use_tqdm)
+        batch = self._model.pooler.pool(pooling_task, inputs, params)
+        return self._pool(batch, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> PublicTokenizer:
-        return PublicTokenizer(self._core.tokenizer)
+        return PublicTokenizer(self._model.tokenizer)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the model's generation config."""
-        return SamplingParams(**self._core.default_sampling)
-
-    def reset_prefix_cache(self) -> bool:
-        self._core.dispatcher.engine.reset_prefix_cache()
-        return True
+        return SamplingParams(**self._model.info.default_sampling)
 
     def _prepare(
         self,
-        inputs: Sequence[Any],
+        inputs: Sequence[Prompt | Chat],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
-        render: Callable[[Conversation], Prompt] | None,
-    ) -> list[ProcessedRequest]:
+    ) -> list[PreparedRequest]:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(inputs))
         priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
-        jobs = []
+        prompts = []
         for index, given in enumerate(inputs):
+            request = GenerationRequest(
+                given,
+                all_params[index],
+                add_special_tokens=not isinstance(given, Chat),
+                priority=priorities[index],
+                clamp_max_tokens=True,
+            )
             with at_index(index, len(inputs)):
-                job = self._core.prepare(
-                    given if render is None else render(given),
-                    all_params[index],
-                    priority=priorities[index],
-                    add_special_tokens=render is None,
-                    clamp_any_max_tokens=True,
-                )
-            job.params.output_kind = RequestOutputKind.FINAL_ONLY
-            jobs.append(job)
-        return jobs
+                prepared = self._model.prepare(request)
+            prepared.params.output_kind = RequestOutputKind.FINAL_ONLY
+            prompts.append(prepared)
+        return prompts
 
     def _wait_for(
         self,
         kind: type[_Running],
-        jobs: list[ProcessedRequest],
+        prompts: list[PreparedRequest],
         use_tqdm: bool | Callable[..., Any],
     ) -> list[_Running]:
-        dispatcher = self._core.dispatcher
+        outputs = self._model.outputs
         deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        progress = Progress(len(jobs), use_tqdm)
-        generations = [
-            kind(job, str(next(self._request_numbers)), self._core.tokenizer, progress.add)
-            for job in jobs
+        progress = Progress(len(prompts), use_tqdm)
+        states = [
+            kind(each, str(next(self._request_numbers)), self._model.tokenizer, progress.add)
+            for each in prompts
         ]
-        try:
-            dispatcher.start(generations, deliveries.put, blocks=True)
+        with closing(progress), outputs.running(states, "", deliveries.put, blocks=True):
             while not progress.is_complete:
                 deliveries.get()()
-        finally:
-            dispatcher.cancel(generations)
-            progress.close()
-        if any(each.error is not None for each in generations):
-            dispatcher.check_health()
-        return generations
+        if any(each.error is not None for each in states):
+            outputs.check_health()
+        return states
 
     def _pool(
-        self, work: Work, lora_request: SomeRequests, use_tqdm: bool | Callable[..., Any]
+        self, batch: PoolingBatch, lora_request: SomeRequests, use_tqdm: bool | Callable[..., Any]
     ) -> list[Output]:
-        jobs = self._core.adapters.attach(work.jobs, lora_request)
-        return work.outputs(self._wait_for(Pooling, jobs, use_tqdm))
+        prompts = self._model.adapters.attach(batch.inputs, lora_request)
+        return batch.outputs(self._wait_for(PoolingState, prompts, use_tqdm))
 
     def _run(
-        self, jobs: list[ProcessedRequest], use_tqdm: bool | Callable[..., Any]
+        self,
+        prompts: list[PreparedRequest],
+        lora_request: SomeRequests,
+        use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
-        generations = self._wait_for(RequestState, jobs, use_tqdm)
-        if failed := [each for each in generations if each.error is not None]:
+        prompts = self._model.adapters.attach(prompts, lora_request)
+        states = self._wait_for(RequestState, prompts, use_tqdm)
+        if failed := [each for each in states if each.error is not None]:
             logging.getLogger("stoker").warning(
                 "%d of %d requests failed, and have the finish reason 'error'. The first: %s",
                 len(failed),
-                len(generations),
+                len(states),
                 failed[0].error,
             )
-        return [each.take() for each in generations]
+        return [each.take() for each in states]
 
 
 def _values(output: Output) -> list[float]:

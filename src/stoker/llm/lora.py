@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.errors import RequestError, StartError
-from stoker.llm.input_processor import ProcessedRequest
+from stoker.llm.request import PreparedRequest
 from stoker.lora.request import LoRARequest
 from stoker.sampling_params import invalid
 
 if TYPE_CHECKING:
     from stoker.checkpoint.tensors import Tensor
-    from stoker.loader.lora.adapter import LoraAdapter
+    from stoker.loader.lora.adapter import LoraAdapter as LoraAdapter
     from stoker.loader.lora.peft import StoredAdapter
     from stoker.loader.lora.slots import LoraSlots
 
@@ -22,9 +22,9 @@ SomeRequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class Adapters:
-    """Safe on any thread. Its methods raise `RequestError`, and then have changed nothing.
+    """A model's LoRA adapters: those that were added, by name, and a cache of those of requests.
 
-    Adapters that are added stay, by name. Those that a request brought are cached.
+    Safe on any thread. Its methods raise `RequestError`, and then have changed nothing.
     """
 
     def __init__(self, slots: LoraSlots | None, cache_size: int) -> None:
@@ -65,22 +65,22 @@ class Adapters:
             return self._keep(lambda request: request.lora_int_id != lora_int_id)
 
     def attach(
-        self, jobs: Sequence[ProcessedRequest], requests: SomeRequests
-    ) -> list[ProcessedRequest]:
-        """With one adapter for all, or with one or None for each."""
+        self, prompts: Sequence[PreparedRequest], requests: SomeRequests
+    ) -> list[PreparedRequest]:
+        """The prompts with one adapter for all, or with one or None for each."""
         if not isinstance(requests, list | tuple):
-            requests = [requests] * len(jobs)  # type: ignore[list-item]
-        if len(requests) != len(jobs):
+            requests = [requests] * len(prompts)  # type: ignore[list-item]
+        if len(requests) != len(prompts):
             raise RequestError(
-                f"lora_request has {len(requests)} entries for {len(jobs)} prompts: give one "
+                f"lora_request has {len(requests)} entries for {len(prompts)} prompts: give one "
                 "LoRARequest, or as many.",
                 "lora_request",
             )
         distinct = dict.fromkeys(_checked(each) for each in requests if each is not None)
         found = {request: self._find(request) for request in distinct}
         return [
-            with_adapter(job, found[request] if request else None)
-            for job, request in zip(jobs, requests, strict=True)
+            with_adapter(prepared, found[request] if request else None)
+            for prepared, request in zip(prompts, requests, strict=True)
         ]
 
     def _find(self, request: LoRARequest) -> LoraAdapter:
@@ -132,11 +132,11 @@ class Adapters:
             raise RequestError(str(error), "lora_path") from None
 
 
-def with_adapter(job: ProcessedRequest, adapter: LoraAdapter | None) -> ProcessedRequest:
+def with_adapter(prepared: PreparedRequest, adapter: LoraAdapter | None) -> PreparedRequest:
     if adapter is None:
-        return job
-    requests = [replace(request, adapter=adapter) for request in job.requests]
-    return replace(job, requests=requests, lora_request=adapter.request)
+        return prepared
+    requests = [replace(request, adapter=adapter) for request in prepared.requests]
+    return replace(prepared, requests=requests, lora_request=adapter.request)
 
 
 def _checked(request: object) -> LoRARequest:

@@ -11,6 +11,8 @@ from stoker.llm.request_state import RequestState
 
 
 class Progress:
+    """The finished requests of one call of `LLM`."""
+
     def __init__(self, total: int, use_tqdm: bool | Callable[..., Any]) -> None:
         self._total = total
         self._finished: set[RequestState] = set()
@@ -29,7 +31,7 @@ class Progress:
     def add(self, finished: RequestState) -> None:
         self._finished.add(finished)
         if self._bar is not None:
-            self._prompt_tokens += len(finished.job.prompt_token_ids)
+            self._prompt_tokens += len(finished.prepared.prompt_token_ids)
             self._output_tokens += finished.num_output_tokens
             seconds = time.monotonic() - self._started_at
             rates = (

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -25,10 +26,14 @@ class _Extras(TypedDict, total=False):
 
 
 class TextPrompt(_Extras):
+    """A prompt as text, with what may go with it."""
+
     prompt: str
 
 
 class TokensPrompt(_Extras):
+    """A prompt as token ids, with what may go with it."""
+
     prompt_token_ids: Sequence[int]
 
 
@@ -45,16 +50,25 @@ class EncodedPrompt:
 
 @dataclass(frozen=True)
 class PromptEncoder:
+    """Turns a prompt in any form to checked token ids, with its media items."""
+
     tokenizer: Tokenizer
     vocab_size: int
     context: int
     media: MediaPrompts | None = None
 
     def encode(
-        self, prompt: Prompt, *, add_special_tokens: bool, keep_last: int | None, room: int
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool,
+        cache_salt: str | None,
+        keep_last: int | None,
+        room: int,
     ) -> EncodedPrompt:
         """Cut the prompt to its `keep_last` tokens. It must leave `room` tokens of the context."""
         text, ids, salt, data, options = unpack_prompt(prompt)
+        salt = salt if cache_salt is None else cache_salt
         if text is not None:
             text = checked_text("prompt", text)
         media: Sequence[MultimodalItem] = ()
@@ -98,7 +112,7 @@ class PromptEncoder:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _start_of_plenty(self, text: str) -> int:
-        """From where on it would fill the context twice, so that a cut there is not felt; or 0."""
+        """The start of a tail that fills the context twice, so a cut there is not felt; or 0."""
         most, step, count = most_characters(self.context), min(2**16, 8 * self.context), 0
         for start in range(len(text) - step, 0, -step):
             count += len(self.tokenizer.encode(text[start : start + step], False))
@@ -118,7 +132,7 @@ class PromptEncoder:
 
 
 def most_characters(context: int) -> int:
-    """Only the longest tokens of a vocabulary could fit more than this into the context."""
+    """The longest text of a prompt. Only a vocabulary's longest tokens could fit more."""
     return max(2**22, 16 * context)
 
 
@@ -138,3 +152,13 @@ def unpack_prompt(prompt: object) -> tuple[Any, ...]:
     if text is None and ids is None:
         raise RequestError("A prompt needs the key 'prompt' or 'prompt_token_ids'.", "prompt")
     return text, ids, *extras
+
+
+@contextmanager
+def at_index(index: int, count: int) -> Iterator[None]:
+    """An error within the block says which of several prompts it is about."""
+    try:
+        yield
+    except RequestError as error:
+        where = f" (At index {index}.)" if count > 1 else ""
+        raise RequestError(f"{error}{where}", error.param) from None

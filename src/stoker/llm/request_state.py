@@ -8,7 +8,7 @@ from copy import copy
 from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
 from stoker.errors import StokerError
-from stoker.llm.input_processor import ProcessedRequest
+from stoker.llm.request import PreparedRequest
 from stoker.outputs import (
     CompletionOutput,
     Logprob,
@@ -25,35 +25,38 @@ _MANY_SCORES = 10_000  # logprobs; each takes a microsecond to spell out
 
 
 class RequestState:
-    """Used on one thread. Nothing queues: a reader who comes late finds one larger output."""
+    """The output of one running request, which only its reader's thread may use.
+
+    Nothing queues: a reader who comes late finds one larger output.
+    """
 
     def __init__(
         self,
-        job: ProcessedRequest,
+        prepared: PreparedRequest,
         request_id: str,
         tokenizer: Tokenizer,
         on_output: Callable[[RequestState], object],  # called whenever `take` has something new
     ) -> None:
-        self.job = job
+        self.prepared = prepared
         self.request_id = request_id
         self.error: StokerError | None = None
         self.weight_version: str | None = None  # set with each update
         self._tokenizer = tokenizer
         self._on_output = on_output
-        stops = {each: each for each in job.params.stop or ()}  # by how they may be written
-        if job.form is not None:
-            stops |= {job.form.marks.mark(each): each for each in stops}
-        matcher = StopStrings(stops, keep_match=job.params.include_stop_str_in_output)
+        stops = {each: each for each in prepared.params.stop or ()}  # by how they may be written
+        if prepared.form is not None:
+            stops |= {prepared.form.marks.mark(each): each for each in stops}
+        matcher = StopStrings(stops, keep_match=prepared.params.include_stop_str_in_output)
         self._samples = {
-            request.id: _Sample(index, job, tokenizer, stops, copy(matcher))
-            for index, request in enumerate(job.requests)
+            request.id: SampleState(index, prepared, tokenizer, stops, copy(matcher))
+            for index, request in enumerate(prepared.requests)
         }
         self.live_ids = set(self._samples)
         self._with_news: set[int] = set()  # the ids of samples that have news for a delta
         self.raw_scores: list[TokenLogprobs] | None = None  # of the prompt, while there are many
-        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self.prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._awaits_first_sample = True
-        self._num_cached_tokens = 0
+        self.num_cached_tokens = 0
         self._scheduled_time: float | None = None
         self._first_token_time: float | None = None
         self._last_token_time: float | None = None
@@ -66,8 +69,17 @@ class RequestState:
     def num_output_tokens(self) -> int:
         return sum(sample.num_tokens for sample in self._samples.values())
 
+    @property
+    def times(self) -> RequestMetrics:
+        return RequestMetrics(
+            self.prepared.arrival_time,
+            self._scheduled_time,
+            self._first_token_time,
+            self._last_token_time,
+        )
+
     def apply(self, update: Update, now: float) -> bool:
-        """Returns whether a stop string has ended a sample that the engine is still running.
+        """Add an update. Says whether a stop string has ended a sample that the engine still runs.
 
         What the engine sends for that sample afterwards is dropped, so the result does not
         depend on how soon it hears of the abort.
@@ -98,85 +110,85 @@ class RequestState:
         self._on_output(self)
 
     def spell_out_scores(self) -> None:
-        """Of `raw_scores`. Another thread may do this ahead of `take`, while updates come."""
-        tokenizer = self._tokenizer if self.job.params.detokenize else None
-        scored = zip(self.job.prompt_token_ids[1:], self.raw_scores or (), strict=True)
-        self._prompt_logprobs = [None, *(_position(*each, tokenizer) for each in scored)]
+        """Turn `raw_scores` to `prompt_logprobs`. Another thread may do it, while updates come."""
+        tokenizer = self._tokenizer if self.prepared.params.detokenize else None
+        scored = zip(self.prepared.prompt_token_ids[1:], self.raw_scores or (), strict=True)
+        self.prompt_logprobs = [None, *(_position(*each, tokenizer) for each in scored)]
         self.raw_scores = None
 
+    def take_news(self) -> list[SampleState]:
+        """The samples that have changed since the last call, in their order."""
+        changed, self._with_news = sorted(self._with_news), set()
+        return [self._samples[each] for each in changed]
+
     def take(self) -> RequestOutput:
+        """The output as `LLM` and `AsyncLLM` give it."""
         if self.raw_scores:
             self.spell_out_scores()
-        prompt_logprobs = self._prompt_logprobs
-        if self.job.params.output_kind is RequestOutputKind.DELTA:
-            self._prompt_logprobs = None
-            outputs = [self._samples[each].take_delta() for each in sorted(self._with_news)]
-            self._with_news = set()
+        prompt_logprobs = self.prompt_logprobs
+        if self.prepared.params.output_kind is RequestOutputKind.DELTA:
+            self.prompt_logprobs = None
+            outputs = [each.take_delta() for each in self.take_news()]
         else:
             outputs = [each.so_far() for each in self._samples.values()]
         return RequestOutput(
             self.request_id,
-            self.job.prompt,
-            self.job.prompt_token_ids,
+            self.prepared.prompt,
+            self.prepared.prompt_token_ids,
             prompt_logprobs,
             outputs,
             self.finished,
-            RequestMetrics(
-                self.job.arrival_time,
-                self._scheduled_time,
-                self._first_token_time,
-                self._last_token_time,
-            ),
-            self._num_cached_tokens,
+            self.times,
+            self.num_cached_tokens,
             self.weight_version,
-            self.job.lora_request,
+            self.prepared.lora_request,
         )
 
     def _streams(self) -> bool:
-        """The first output carries the facts about the prompt, which sample 0 brings."""
-        final_only = self.job.params.output_kind is RequestOutputKind.FINAL_ONLY
+        """Whether news is passed on at once: not before sample 0 brings the prompt's facts."""
+        final_only = self.prepared.params.output_kind is RequestOutputKind.FINAL_ONLY
         return not final_only and not self._awaits_first_sample
 
     def _read_prompt_facts(self, update: Update) -> None:
         self._awaits_first_sample = False
-        self._num_cached_tokens = update.num_cached_tokens
+        self.num_cached_tokens = update.num_cached_tokens
         self._scheduled_time = update.scheduled_at or None
         if update.prompt_logprobs is not None:
             self.raw_scores = update.prompt_logprobs
-            width = 1 + (self.job.requests[0].sampling.prompt_logprobs or 0)
+            width = 1 + (self.prepared.requests[0].sampling.prompt_logprobs or 0)
             if len(self.raw_scores) * width <= _MANY_SCORES:
                 self.spell_out_scores()
 
 
-class _Sample:
-    """One of the `n` sequences. The lists hold what no delta has taken yet."""
+class SampleState:
+    """The output of one of a request's `n` samples. Its lists hold what has not been taken."""
 
     def __init__(
         self,
         index: int,
-        job: ProcessedRequest,
+        prepared: PreparedRequest,
         tokenizer: Tokenizer,
         stops: dict[str, str],
         matcher: StopStrings,
     ) -> None:
-        params = job.params
+        params = prepared.params
         self.index = index
         self.finish_reason: str | None = None
         self._params = params
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
             tokenizer,
-            job.prompt_token_ids,
+            prepared.prompt_token_ids,
             skip_special_tokens=params.skip_special_tokens,
             spaces_between_special_tokens=params.spaces_between_special_tokens,
-            marks=job.form.marks.by_token if job.form else None,
+            marks=prepared.form.marks.by_token if prepared.form else None,
         )
         self._stop_strings, self._stops = stops, matcher
-        self._stop_token_ids = job.requests[index].stop_token_ids
-        self._stop_reason: int | str | None = None
+        self._stop_token_ids = prepared.requests[index].stop_token_ids
+        self.stop_reason: int | str | None = None
         self.num_tokens = 0
         self._cumulative_logprob = 0.0
-        self._texts: list[str] = []
+        self._texts: list[str] = []  # one for each token, and then what the end has released
         self._token_ids: list[int] = []
         self._logprobs: list[PositionLogprobs] = []
 
@@ -191,10 +203,19 @@ class _Sample:
                 tokenizer = self._tokenizer if params.detokenize else None
                 self._logprobs.append(_position(token_id, scores, tokenizer))
             shown = params.include_stop_str_in_output or token_id not in self._stop_token_ids
-            if params.detokenize and shown and self._write(self._detokenizer.push(token_id)):
+            if not (params.detokenize and shown):
+                self._texts.append("")
+            elif self._write(self._detokenizer.push(token_id)):
                 return
         if update.finish_reason is not None:
             self._finish(update)
+
+    def take_tokens(self) -> tuple[list[str], list[int], list[PositionLogprobs] | None]:
+        """The texts, ids and logprobs of the new tokens."""
+        logprobs = None if self._params.logprobs is None else self._logprobs
+        taken = self._texts, self._token_ids, logprobs
+        self._texts, self._token_ids, self._logprobs = [], [], []
+        return taken
 
     def take_delta(self) -> CompletionOutput:
         output = self._output(self._token_ids, self._logprobs)
@@ -212,7 +233,7 @@ class _Sample:
         released, match = self._stops.push(text, armed=armed)
         self._texts.append(released)
         if match is not None:
-            self.finish_reason, self._stop_reason = "stop", self._stop_strings[match]
+            self.finish_reason, self.stop_reason = "stop", self._stop_strings[match]
         return match is not None
 
     def _finish(self, update: Update) -> None:
@@ -223,7 +244,7 @@ class _Sample:
         if update.finish_reason == "stop" and update.token_ids:  # pooling stops with no token
             last = update.token_ids[-1]
             if last != self._tokenizer.eos_token_id or self._params.ignore_eos:
-                self._stop_reason = last
+                self.stop_reason = last
 
     def _output(self, token_ids: list[int], logprobs: list[PositionLogprobs]) -> CompletionOutput:
         scored = self._params.logprobs is not None
@@ -234,7 +255,7 @@ class _Sample:
             self._cumulative_logprob if scored else None,
             logprobs if scored else None,
             self.finish_reason,
-            self._stop_reason,
+            self.stop_reason,
         )
 
 

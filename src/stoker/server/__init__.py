@@ -1,1 +1,1 @@
-"""The HTTP server: one file for each dialect, over the one request path in `service`."""
+"""The HTTP server: `http` is its plumbing, and `api` its dialects, all over one `llm.Model`."""

@@ -1,4 +1,4 @@
-"""How much the server takes on. A request has its place from its head to the end of its reply."""
+"""Admission control. A request holds a slot from its head to the end of its reply."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_BYTES = 2**30
 
 
 class Admission:
-    """Safe on any thread. With no limits it refuses nothing.
+    """Counts the sequences and bytes of all requests against two limits. Safe on any thread.
 
     A request is refused only if the others fill a limit without it. So the largest one fits an idle
     server, and the load passes a limit by one request at most.
@@ -25,14 +25,14 @@ class Admission:
     def __init__(self, max_sequences: float = math.inf, max_bytes: float = math.inf) -> None:
         self._max_sequences, self._max_bytes = max_sequences, max_bytes
         self._lock = threading.Lock()
-        self._places: set[Place] = set()
+        self._slots: set[AdmissionSlot] = set()
         self._num_bytes = 0
         self.num_sequences = 0
         self.num_refused = 0
         self.is_closed = False
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._slots)
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -41,34 +41,34 @@ class Admission:
             raise refusal
 
     @contextmanager
-    def place(self) -> Iterator[Place]:
-        """Raises `TryLater`. Until more is known, the request counts as one sequence."""
+    def slot(self) -> Iterator[AdmissionSlot]:
+        """Admit a request, as one sequence until more is known. Raises `TryLater`."""
         self.check_open()
-        place = Place(self)
+        slot = AdmissionSlot(self)
         with self._lock:
             self._check_sequences(self.num_sequences)
             self._check_bytes(self._num_bytes)
-            self._places.add(place)
+            self._slots.add(slot)
             self.num_sequences += 1
         try:
-            yield place
+            yield slot
         finally:
             with self._lock:
-                self._places.remove(place)
-                self.num_sequences -= max(1, place.num_sequences)
-                self._num_bytes -= place.num_bytes
+                self._slots.remove(slot)
+                self.num_sequences -= max(1, slot.num_sequences)
+                self._num_bytes -= slot.num_bytes
 
-    def grow(self, place: Place, sequences: int, size: int, *, may_refuse: bool) -> None:
+    def grow(self, slot: AdmissionSlot, sequences: int, size: int, *, may_refuse: bool) -> None:
         with self._lock:
-            if place not in self._places:  # which stops a thread that is still preparing it
+            if slot not in self._slots:  # which stops a thread that is still preparing it
                 raise TryLater("The client has left.")
-            counted = max(1, place.num_sequences)
-            if more := max(1, place.num_sequences + sequences) - counted:
+            counted = max(1, slot.num_sequences)
+            if more := max(1, slot.num_sequences + sequences) - counted:
                 self._check_sequences(self.num_sequences - counted)
             if size and may_refuse:
-                self._check_bytes(self._num_bytes - place.num_bytes)
-            place.num_sequences += sequences
-            place.num_bytes += size
+                self._check_bytes(self._num_bytes - slot.num_bytes)
+            slot.num_sequences += sequences
+            slot.num_bytes += size
             self.num_sequences += more
             self._num_bytes += size
 
@@ -85,8 +85,8 @@ class Admission:
         return TryLater(f"The server is full, with {load}; try again soon, or raise {flag}.")
 
 
-class Place:
-    """One request's share. Sizes are the estimates of `footprint.py`."""
+class AdmissionSlot:
+    """One request's share of the limits. Sizes are the estimates of `footprint.py`."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission

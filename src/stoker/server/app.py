@@ -10,25 +10,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from stoker.errors import StokerError
-from stoker.server.api import (
-    chat,
-    completions,
-    control,
-    lora,
-    messages,
-    page,
-    pooling,
-    responses,
-    sglang,
-    status,
-    tokens,
-)
+from stoker.server.api import control, lora, page, pooling, status, tokens
+from stoker.server.api.anthropic import messages
+from stoker.server.api.openai import chat, completions, responses
+from stoker.server.api.sglang import generate
 from stoker.server.errors import HttpError, describe
 from stoker.server.http.replies import JsonReply
 from stoker.server.service import Service
 
 _MODULES = (
-    *(completions, chat, responses, messages, sglang, pooling, tokens),
+    *(completions, chat, responses, messages, generate, pooling, tokens),
     *(status, control, lora, page),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]

@@ -1,4 +1,4 @@
-"""What every POST route does before and around its own work."""
+"""What every POST route does around its own work: admit, read, parse, prepare, and reply."""
 
 from __future__ import annotations
 
@@ -6,46 +6,56 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from stoker.llm.executors import Size
+from stoker.server.admission import AdmissionSlot
+from stoker.server.context import RequestContext
 from stoker.server.http.body import AnyBody, parse_body, read_body
 from stoker.server.http.decoding import in_utf8
 from stoker.server.http.replies import while_connected
 from stoker.server.service import Service
 
-# A request within all three is prepared on the event loop, in a few milliseconds at most.
+SEED_KEY = "stoker.seed"  # in the ASGI scope, for `RequestContext.seed`
+
+# A request within all three is small.
 _SMALL_BODY_BYTES = 4096
 _FEW_VALUES = 64
 _FEW_SAMPLES = 8
 _HUGE_BODY_BYTES = 2**20
-# No dialect can name a picture, which may take long to fetch, without one of these in its body.
-_SIGNS_OF_MEDIA = (b"image", b"video", rb"\u006", rb"\u007")
 
 # Checks and tokenises a request, on any thread. Generation begins when the reply is sent.
-Handler = Callable[[Service, AnyBody, Headers], Response]
+Handler = Callable[[RequestContext, AnyBody], Response]
 
 
 def post(path: str, schema: type[AnyBody], handler: Handler[AnyBody]) -> Route:
+    """A route that gives the model work, and so needs an admission slot."""
     return Route(path, _Endpoint(schema, handler), methods=["POST"])
 
 
 def service_of(request: Request) -> Service:
-    """The only way for a route to get the service, so each sees the view for its request's key."""
     service: Service = request.app.state.service
-    return service.for_tenant(request.user) if "user" in request.scope else service
+    return service
+
+
+def tenant_of(request: Request) -> int | None:
+    """The number of the request's API key, if the server has any."""
+    tenant: int | None = request.scope.get("user")
+    return tenant
 
 
 async def short_body(request: Request, schema: type[AnyBody]) -> AnyBody:
-    """For the routes that manage the server, which answer however full it is."""
-    data = await read_body(request, service_of(request).patience)
+    """The body of a route that manages the server, which answers however full it is."""
+    data = await read_body(request, service_of(request).client_timeout)
     return parse_body(in_utf8(data) or b"{}", schema)
 
 
 class _Endpoint(Generic[AnyBody]):
+    """The ASGI application of one route."""
+
     def __init__(self, schema: type[AnyBody], handler: Handler[AnyBody]) -> None:
         self._schema = schema
         self._handler = handler
@@ -53,32 +63,43 @@ class _Endpoint(Generic[AnyBody]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         service = service_of(request)
-        with service.admission.place() as place:
-            data = await read_body(request, service.patience, place)
+        with service.admission.slot() as slot:
+            data = await read_body(request, service.client_timeout, slot)
 
             async def answer() -> None:
-                reply = await self._prepare(service.holding(place), data, request.headers)
+                reply = await self._prepare(request, data, slot)
                 await reply(scope, receive, send)
 
             await while_connected(answer(), receive)
 
-    async def _prepare(self, service: Service, data: bytearray, headers: Headers) -> Response:
-        lanes, size = service.lanes, len(data)
-        is_small = size <= _SMALL_BODY_BYTES and data.count(b",") <= _FEW_VALUES
-        lane = lanes.bulk if size > _HUGE_BODY_BYTES else lanes.computing
+    async def _prepare(self, request: Request, data: bytearray, slot: AdmissionSlot) -> Response:
+        service, size = service_of(request), _size(data)
 
         def parse() -> tuple[AnyBody, bool]:
-            text = in_utf8(data)
-            fetches = service.llm.core.media and any(each in text for each in _SIGNS_OF_MEDIA)
-            return parse_body(text, self._schema, service.place), bool(fetches)
+            body = parse_body(in_utf8(data), self._schema, slot)
+            return body, body.has_media
 
-        body, fetches = parse() if is_small else await lane.run(parse)
-        data.clear()  # the body's strings take over its share of the place
-        handle = partial(self._handler, service.serving(body.model, body.adapter), body, headers)
-        if fetches:
-            lane = lanes.fetching
-        elif body.compiles and lane is not lanes.bulk:
-            lane = lanes.compiling
-        elif is_small and body.num_samples <= _FEW_SAMPLES:
-            return handle()
-        return await lane.run(handle)
+        body, has_media = await service.executors.prepare(parse, size)
+        data.clear()  # the body's strings take over its share of the slot
+        served, adapter = service.resolve(*body.model_and_adapter)
+        context = RequestContext(
+            service=service,
+            served=served,
+            adapter=adapter,
+            slot=slot,
+            headers=request.headers,
+            tenant=tenant_of(request),
+            seed=request.scope.get(SEED_KEY),
+        )
+        return await service.executors.prepare(
+            partial(self._handler, context, body),
+            "large" if size == "small" and body.num_samples > _FEW_SAMPLES else size,
+            compiles=body.compiles,
+            fetches=has_media and served.model.info.takes_media,
+        )
+
+
+def _size(data: bytearray) -> Size:
+    if len(data) <= _SMALL_BODY_BYTES and data.count(b",") <= _FEW_VALUES:
+        return "small"
+    return "huge" if len(data) > _HUGE_BODY_BYTES else "large"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stoker.llm.input_processor import ProcessedRequest
+from stoker.llm.request import PreparedRequest
 from stoker.sampling_params import SamplingParams
 
 NUMBER = 40  # an int or a float, and a list's pointer to it
@@ -41,22 +41,22 @@ def of_parsing(data: bytes | bytearray) -> int:
 
 
 def of_token(num_best: int | None) -> int:
-    """`num_best` is the number of top logprobs, or None for no logprobs at all."""
+    """Of one token with `num_best` top logprobs, or with no logprobs at all for None."""
     return NUMBER if num_best is None else NUMBER + _SCORE * (2 + num_best)
 
 
 def of_steering(params: SamplingParams) -> int:
-    """For each sequence. A bad word has two spellings."""
+    """Of the lists of tokens and words that each sequence has. A bad word has two spellings."""
     ids = len(params.allowed_token_ids or ()) + len(params.stop_token_ids or ())
     words = sum(2 * (_SCORE + len(word)) for word in params.bad_words or ())
     return NUMBER * ids + _SCORE * len(params.logit_bias or ()) + words
 
 
-def of_prompt(job: ProcessedRequest) -> int:
-    """For each sequence, as a reply may repeat the prompt in each choice."""
-    per_token = of_token(job.requests[0].sampling.prompt_logprobs)
-    return len(job.prompt_token_ids) * per_token + len(job.prompt or "")
+def of_prompt(prepared: PreparedRequest) -> int:
+    """Of a prompt in each sequence, as a reply may repeat it in each choice."""
+    per_token = of_token(prepared.requests[0].sampling.prompt_logprobs)
+    return len(prepared.prompt_token_ids) * per_token + len(prepared.prompt or "")
 
 
-def of_media(job: ProcessedRequest) -> int:
-    return _IMAGE_TOKEN * sum(each.end - each.start for each in job.requests[0].media)
+def of_media(prepared: PreparedRequest) -> int:
+    return _IMAGE_TOKEN * sum(each.end - each.start for each in prepared.requests[0].media)

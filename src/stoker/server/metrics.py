@@ -9,13 +9,14 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING
 
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.llm.core import Core
-from stoker.llm.input_processor import ProcessedRequest
-from stoker.outputs import RequestMetrics, RequestOutput
+from stoker.llm.deltas import Delta
+from stoker.llm.model import Model
+from stoker.llm.request import PreparedRequest
+from stoker.outputs import RequestMetrics
 from stoker.server.admission import Admission
 
 if TYPE_CHECKING:
@@ -42,19 +43,21 @@ class Histogram:
 class Metrics:
     """One server's numbers. To prometheus_client it is a registry."""
 
-    def __init__(self, core: Core, model_name: str, admission: Admission) -> None:
-        self._core = core
+    def __init__(self, model: Model, model_name: str, admission: Admission) -> None:
+        self._model = model
         self._admission = admission
         self.model_name = model_name
-        self.on_end: Callable[[JobMeter], None] | None = None  # hears of each job once
+        self.on_end: Callable[[RequestMeter], None] | None = None  # hears of each request once
         self._labels = {"model_name": model_name, "engine": "0"}
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self.adapted: dict[JobMeter, str] = {}  # the live jobs that have an adapter, and its name
+        self.adapted: dict[
+            RequestMeter, str
+        ] = {}  # the live requests that have an adapter, and its name
 
         steps = [step * 10**power for power in range(8) for step in (1, 2, 5)]
-        tokens = [each for each in steps if each <= core.planned.limits.max_context]
+        tokens = [each for each in steps if each <= model.info.max_model_len]
         self.first_token = Histogram("time_to_first_token_seconds", "Arrival to first token.")
         self.gap = Histogram("inter_token_latency_seconds", "From one token to the next.")
         self.mean_gap = Histogram(
@@ -88,7 +91,7 @@ class Metrics:
             yield family
 
     def _families(self) -> Iterator[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]:
-        stats, replicas = self._core.stats, self._core.dispatcher.engine.working
+        stats, replicas = self._model.stats, self._model.engines
         for name, meaning, value in (
             ("num_requests_running", "Sequences being computed.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
@@ -99,8 +102,8 @@ class Metrics:
             yield "gauge", name, meaning, [("", {}, value)]
         cache = {
             "block_size": str(PAGE_TOKENS),
-            "num_gpu_blocks": str(self._core.planned.cache.num_pages),
-            "enable_prefix_caching": str(self._core.args.enable_prefix_caching),
+            "num_gpu_blocks": str(self._model.info.num_pages),
+            "enable_prefix_caching": str(self._model.info.args.enable_prefix_caching),
         }
         yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
         adapters = [("", self._adapter_labels(), time.time())]
@@ -128,7 +131,7 @@ class Metrics:
 
     def _adapter_labels(self) -> dict[str, str]:
         """A request counts as running from its first token."""
-        labels = {"max_lora": str(self._core.planned.limits.max_adapters)}
+        labels = {"max_lora": str(self._model.info.max_loras)}
         for state, has_begun in (("running", True), ("waiting", False)):
             names = {name for each, name in self.adapted.items() if any(each.lengths) == has_begun}
             labels[f"{state}_lora_adapters"] = ",".join(sorted(names))
@@ -145,37 +148,39 @@ def _histogram_samples(histogram: Histogram) -> list[tuple[str, dict[str, str], 
     ]
 
 
-class JobMeter:
+class RequestMeter:
     """Follows one prompt's deltas. As in vLLM, each of its n samples counts as a request."""
 
-    def __init__(self, metrics: Metrics, job: ProcessedRequest, request_id: str) -> None:
-        n = job.params.n
+    def __init__(self, metrics: Metrics, prepared: PreparedRequest, request_id: str) -> None:
+        n = prepared.params.n
         self.metrics = metrics
-        self.job = job
+        self.prepared = prepared
         self.request_id = request_id
-        self.times = RequestMetrics(job.arrival_time)
+        self.times = RequestMetrics(prepared.arrival_time)
         self.finish_reasons: list[str] = []
         self._has_ended = False
-        self._uncounted_prompt_tokens = len(job.prompt_token_ids)
+        self._uncounted_prompt_tokens = len(prepared.prompt_token_ids)
         self.lengths = [0] * n
         self._first_times = [0.0] * n
         self._last_times = [0.0] * n
-        if job.lora_request:
-            metrics.adapted[self] = job.lora_request.lora_name
+        if prepared.lora_request:
+            metrics.adapted[self] = prepared.lora_request.lora_name
 
-    def record(self, output: RequestOutput) -> None:
+    def record(self, deltas: Sequence[Delta]) -> None:
+        """Count the deltas that a stream has yielded together."""
         metrics = self.metrics
-        self.times = times = output.metrics
+        self.times = times = deltas[0].state.times
         metrics.prompt_tokens += self._uncounted_prompt_tokens
         self._uncounted_prompt_tokens = 0
-        for delta in output.outputs:
-            if delta.token_ids:
-                self._count_tokens(delta.index, len(delta.token_ids), times)
-            if delta.finish_reason is not None:
-                self.finish_reasons.append(delta.finish_reason)
-                metrics.finished[delta.finish_reason] += 1
-                self._count_sample(delta.index, times)
-        if output.finished:
+        for index, group in groupby(deltas, lambda delta: delta.index):
+            own = list(group)
+            if count := sum(len(each.token_ids) for each in own):
+                self._count_tokens(index, count, times)
+            if (reason := own[-1].finish_reason) is not None:
+                self.finish_reasons.append(reason)
+                metrics.finished[reason] += 1
+                self._count_sample(index, times)
+        if len(self.finish_reasons) == len(self.lengths):
             metrics.longest.observe(max(self.lengths))
             metrics.n.observe(len(self.lengths))
 
@@ -207,9 +212,9 @@ class JobMeter:
 
     def _count_sample(self, index: int, times: RequestMetrics) -> None:
         metrics, length = self.metrics, self.lengths[index]
-        metrics.prompt_length.observe(len(self.job.prompt_token_ids))
+        metrics.prompt_length.observe(len(self.prepared.prompt_token_ids))
         metrics.length.observe(length)
-        metrics.max_tokens.observe(self.job.requests[index].max_tokens)
+        metrics.max_tokens.observe(self.prepared.requests[index].max_tokens)
         scheduled = times.first_scheduled_time
         if scheduled is None or not length:
             return

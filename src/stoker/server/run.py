@@ -21,29 +21,29 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
         try:
             entrance = Entrance(server_args)
         except StartError as error:
-            from stoker.loader.plan import preflight
+            from stoker.llm.model import Model
 
-            raise StartError(*error.problems, *preflight(engine_args).problems) from None
+            raise StartError(*error.problems, *Model.problems(engine_args)) from None
         cleanup.callback(entrance.close)
 
         # Imports come late, so that the weights need not wait for the HTTP stack.
         with ThreadPoolExecutor(1, "stoker-load") as loader, _without_collections():
-            from stoker.llm.async_llm import ServedLLM
+            from stoker.llm.model import Model
 
-            loading = loader.submit(ServedLLM, engine_args)
+            loading = loader.submit(Model, engine_args)
             from stoker.server.http.web import WebServer
-        llm = loading.result()
-        cleanup.callback(llm.shutdown)
-        server = WebServer(llm, entrance)
+        model = loading.result()
+        cleanup.callback(model.close)
+        server = WebServer(model, entrance)
         gc.freeze()  # collections pause every stream, so let them skip what the start has made
 
-        lines = llm.core.planned.summary | {
+        lines = dict(model.summary) | {
             "address": entrance.url,
             "access": entrance.access,
             "chat": f"open {entrance.url}{server_args.root_path or ''}/ in a browser",
             "time": f"ready in {time.monotonic() - started_at:.2f} s",
         }
-        if llm.core.planned.task:
+        if not model.info.generates:
             del lines["chat"]
         rows = (f"  {label:<9}{line}" for label, line in lines.items())
         print(f"stoker {__version__}", *rows, sep="\n", flush=True)
@@ -52,7 +52,7 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Imports make hardly any garbage, and looking for it would take a tenth of the start."""
+    """Pause the garbage collector, which would spend a tenth of the start on the imports."""
     gc.disable()
     try:
         yield

@@ -6,15 +6,15 @@ import asyncio
 import logging
 import time
 
-from stoker.server.service import Service
+from stoker.server.service import ServedModel
 
 
-async def log_stats(service: Service, interval: float) -> None:
+async def log_stats(served: ServedModel, interval: float) -> None:
     """Runs until it is cancelled. Rates and shares are those of the last interval."""
-    before = _totals(service)
+    before = _totals(served)
     while True:
         await asyncio.sleep(interval)
-        now, stats = _totals(service), service.llm.core.stats
+        now, stats = _totals(served), served.model.stats
         seconds, read, written, queries, hits, drafted, accepted, preempted = (
             new - old for new, old in zip(now, before, strict=True)
         )
@@ -35,8 +35,8 @@ async def log_stats(service: Service, interval: float) -> None:
         logging.getLogger("stoker").info("%s", "; ".join(parts))
 
 
-def _totals(service: Service) -> tuple[float, ...]:
-    metrics, stats = service.metrics, service.llm.core.stats
+def _totals(served: ServedModel) -> tuple[float, ...]:
+    metrics, stats = served.metrics, served.model.stats
     return (
         time.monotonic(),
         metrics.prompt_tokens,

@@ -11,7 +11,7 @@ _OVERHEAD_BYTES = 400  # of an entry's key, its three objects and its place in t
 
 
 class Stored(NamedTuple):
-    """Both are JSON."""
+    """A response and the whole input that led to it, both as JSON."""
 
     input: bytes
     response: bytes
@@ -46,14 +46,15 @@ class Store:
         self._own = self._shelves[None]
         self._lock = threading.Lock()
 
-    def of(self, tenant: int) -> Store:
+    def of(self, tenant: int | None) -> Store:
+        """The same store, as that tenant sees it."""
         view = copy.copy(self)
         with self._lock:
             view._own = self._shelves[tenant]
         return view
 
     def put(self, key: str, entry: Stored) -> bool:
-        """The key must be new. Returns whether the entry fits at all."""
+        """Store an entry under a new key. Returns whether it fits at all."""
         with self._lock:
             shelves = self._shelves.values()
             kept = sum(min(each.size, entry.size) for each in shelves if each is not self._own)

@@ -23,7 +23,7 @@ from stoker import __version__
 from stoker.errors import StartError
 
 if TYPE_CHECKING:
-    from stoker.server.metrics import JobMeter
+    from stoker.server.metrics import RequestMeter
 
 _HTTP_PORT = 4318  # OTLP's; gRPC has 4317
 _FLUSH_SECONDS = 3.0  # a collector that is down must not hold up the exit
@@ -55,8 +55,8 @@ class Tracing:
 
         return traced
 
-    def record(self, meter: JobMeter) -> None:
-        seconds = time.monotonic() - meter.job.arrival_time
+    def record(self, meter: RequestMeter) -> None:
+        seconds = time.monotonic() - meter.prepared.arrival_time
         now = time.time_ns()
         span = self._tracer.start_span(
             "llm_request",
@@ -77,18 +77,18 @@ class Tracing:
             logging.getLogger("stoker").warning("The collector did not take the last traces.")
 
 
-def _attributes(meter: JobMeter, seconds: float) -> dict[str, Any]:
+def _attributes(meter: RequestMeter, seconds: float) -> dict[str, Any]:
     """Counts and times only: a prompt or a reply never leaves the server this way."""
-    job, params, times = meter.job, meter.job.params, meter.times
+    prepared, params, times = meter.prepared, meter.prepared.params, meter.times
     values = {
         "request.id": meter.request_id,
-        "request.max_tokens": job.requests[0].max_tokens,
+        "request.max_tokens": prepared.requests[0].max_tokens,
         "request.n": params.n,
         "request.temperature": params.temperature,
         "request.top_p": params.top_p,
         "response.model": meter.metrics.model_name,
         "response.finish_reasons": meter.finish_reasons,
-        "usage.prompt_tokens": len(job.prompt_token_ids),
+        "usage.prompt_tokens": len(prepared.prompt_token_ids),
         "usage.completion_tokens": sum(meter.lengths),
         "latency.e2e": seconds,
     }

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
-
-from stoker.engine.core import Engine
+from typing import NamedTuple, Protocol
 
 _BUSY_SHARE = 0.01  # of the timeout, in processor time; a thread that only polls uses less
 _MOST_TIMEOUTS = 10  # for a step that computes all along, as an endless loop does too
 
 logger = logging.getLogger("stoker")
+
+
+class Engine(Protocol):
+    """What the watchdog sees of an engine."""
+
+    step_began: float | None  # `time.monotonic()`, while a step runs
+
+    def processor_seconds(self) -> float: ...
 
 
 class _Sign(NamedTuple):

@@ -17,8 +17,8 @@ from verl.workers.rollout.replica import RolloutMode, TokenOutput
 from stoker.checkpoint.tensors import Tensor
 from stoker.config.server import ServerArgs
 from stoker.errors import RequestError
-from stoker.llm.async_llm import ServedLLM
-from stoker.llm.control.async_methods import apart
+from stoker.llm.async_llm import AsyncLLM, model_of
+from stoker.llm.executors import on_own_thread
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.server.http.listener import Entrance
@@ -47,10 +47,10 @@ class StokerServer:
         )
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         entrance = Entrance(ServerArgs(host=host, port=0))
-        self._llm = await asyncio.to_thread(ServedLLM, args)
-        vocab_size, tokenizer = self._llm.core.planned.vocab_size, self._model.tokenizer
+        self._llm = await asyncio.to_thread(AsyncLLM, args)
+        vocab_size, tokenizer = model_of(self._llm).info.vocab_size, self._model.tokenizer
         self._padding = range(vocab_size if tokenizer is None else len(tokenizer), vocab_size)
-        web = WebServer(self._llm, entrance)
+        web = WebServer(model_of(self._llm), entrance)
         threading.Thread(None, web.run, "stoker-http", [entrance.sockets], daemon=True).start()
         return entrance.url.removeprefix("http://")
 
@@ -116,7 +116,7 @@ class StokerServer:
 
     async def release_kv_cache(self) -> None:
         if self._rollout.free_cache_engine:
-            await apart(self._llm.core.dispatcher.control.sleep, 1, "wait", ["kv_cache"])
+            await on_own_thread(model_of(self._llm).control.sleep, 1, "wait", ["kv_cache"])
 
     async def resume_kv_cache(self) -> None:
         await self._llm.wake_up(["kv_cache"])
@@ -131,7 +131,7 @@ class StokerServer:
         self, tensors: dict[str, Tensor], config: dict[str, Any], steps: int | None
     ) -> None:
         await asyncio.to_thread(
-            self._llm.core.adapters.add, _ADAPTER, tensors=tensors, config=config
+            model_of(self._llm).adapters.add, _ADAPTER, tensors=tensors, config=config
         )
         self._adapter, self._adapter_steps = _ADAPTER, steps
 

@@ -17,8 +17,10 @@ from safetensors.numpy import save_file
 
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StokerError
-from stoker.server.api import chat, completions, control, lora, messages, pooling, responses
-from stoker.server.api.sglang import GenerateBody, Sampling
+from stoker.server.api import control, lora, pooling
+from stoker.server.api.anthropic import messages
+from stoker.server.api.openai import chat, completions, responses
+from stoker.server.api.sglang.generate import GenerateBody, Sampling
 from stoker.server.http.body import parse_body
 from stoker.server.store import Stored
 from tests.server.actor import write_family

@@ -20,15 +20,16 @@ from tqdm import tqdm
 from stoker.cli.batch.origins import Origin, Origins
 from stoker.cli.batch.requests import Line, open_input, read_lines
 from stoker.cli.batch.results import Results
-from stoker.cli.batch.seeding import SeededService
 from stoker.cli.options import BatchArgs
 from stoker.cli.terminal import one_line, remark
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServiceArgs
 from stoker.errors import StartError, StokerError
-from stoker.llm.async_llm import ServedLLM
+from stoker.llm.model import Model
 from stoker.server.app import create_app
+from stoker.server.endpoint import SEED_KEY
 from stoker.server.errors import describe
+from stoker.server.service import Service
 
 _FAILURES_SHOWN = 10
 
@@ -62,8 +63,8 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
 
         service = None
         if not all(map(results.__contains__, sendable)):
-            service = SeededService(ServedLLM(engine_args), service_args)
-            cleanup.callback(service.llm.shutdown)
+            service = Service(Model(engine_args), service_args)
+            cleanup.callback(service.served.model.close)
             origins.settle()
         results.resume()
         tally = _Tally(results, len(custom_ids), sum(map(results.__contains__, custom_ids)))
@@ -97,23 +98,28 @@ def _without_bad_lines(lines: Iterator[Line], record: Record) -> Iterator[Line]:
 
 
 async def _answer_all(
-    service: SeededService, origins: Origins, lines: Iterator[Line], record: Record
+    service: Service, origins: Origins, lines: Iterator[Line], record: Record
 ) -> None:
+    app, info = create_app(service), service.served.model.info
+
     async def work() -> None:
         for line in lines:
-            status, body = await _post(create_app(service.answering(line)), line)
+            status, body = await _post(app, line, info.args.seed)
             if status >= 500:
-                service.check_health()  # a dead engine ends the run; it is no fault of the line
-            record(line, status, body, origins.of_reply(line, body, service.context))
+                service.served.check_health()  # a dead engine is no fault of the line
+            record(line, status, body, origins.of_reply(line, body, info.max_model_len))
 
     # Twice what the engine runs at once, so that it never waits for the next request.
-    window = 2 * service.llm.core.planned.limits.max_sequences
+    window = 2 * info.max_num_seqs
     await asyncio.gather(*(work() for _ in range(window)))
 
 
-async def _post(app: ASGIApp, line: Line) -> tuple[int, Any]:
+async def _post(app: ASGIApp, line: Line, seed: int | None) -> tuple[int, Any]:
     """The line as a request to the application, with no socket between them."""
-    scope = {"type": "http", "method": "POST", "path": line.url, "headers": []}
+    # A line's samples must not depend on which others run. A `seed` in the body would not do:
+    # Messages has none, and all prompts would share it.
+    own_seed = ascii((seed, line.custom_id)).encode() + line.body
+    scope = {"type": "http", "method": "POST", "path": line.url, "headers": [], SEED_KEY: own_seed}
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": line.body})
     sent: list[Message] = []

@@ -1,33 +1,35 @@
-"""The methods of `AsyncLLM` that trainers call."""
+"""The methods of `AsyncLLM` that trainers call, directly or through the server's routes."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, Callable, Collection, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, TimeoutError
-from contextvars import copy_context
-from typing import Any, Literal, TypeVar
+from collections.abc import AsyncIterable, Collection, Iterator
+from concurrent.futures import CancelledError, Future, TimeoutError
+from typing import Any, Literal
 
 from stoker.engine.core import PauseMode
 from stoker.errors import EngineError
 from stoker.llm.control.methods import Weights
-from stoker.llm.control.state import Control
-from stoker.llm.core import Core
+from stoker.llm.executors import on_own_thread
+from stoker.llm.model import Model
 
-Result = TypeVar("Result")
 _LOOK_SECONDS = 0.2  # a loop that is closed under a waiting thread gives it no sign
 
 
 class AsyncControls:
-    """As `LLM`'s. One that is cancelled still takes effect, unless that cuts its stream short."""
+    """Sleep, pause and weight updates as coroutines, which are otherwise those of `LLM`.
 
-    _core: Core
+    One that is cancelled still takes effect, unless that cuts its stream of weights short.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._control = model, model.control
 
     async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
-        await apart(self._control.sleep, level, mode)
+        await on_own_thread(self._control.sleep, level, mode)
 
     async def wake_up(self, tags: Collection[str] | None = None) -> None:
-        await apart(self._control.wake, tags)
+        await on_own_thread(self._control.wake, tags)
 
     async def is_sleeping(self) -> bool:
         return bool(self._control.asleep)
@@ -35,10 +37,10 @@ class AsyncControls:
     async def pause_generation(
         self, *, mode: PauseMode = "abort", clear_cache: bool = True
     ) -> None:
-        await apart(self._control.pause, mode, clear_cache)
+        await on_own_thread(self._control.pause, mode, clear_cache)
 
     async def resume_generation(self) -> None:
-        await apart(self._control.resume)
+        await on_own_thread(self._control.resume)
 
     async def is_paused(self) -> bool:
         return self._control.is_paused
@@ -55,26 +57,17 @@ class AsyncControls:
 
         stream = weights.pairs if isinstance(weights, Announced) else weights
         if not isinstance(stream, AsyncIterable):
-            return await apart(self._control.update, weights, version, mode)
+            return await on_own_thread(self._control.update, weights, version, mode)
         with _Bridge(stream) as pairs:
             given = weights._replace(pairs=pairs) if isinstance(weights, Announced) else pairs
-            return await apart(self._control.update, given, version, mode)
+            return await on_own_thread(self._control.update, given, version, mode)
 
     async def get_weight_version(self) -> str:
         return self._control.version
 
-    @property
-    def _control(self) -> Control:
-        return self._core.dispatcher.control
-
-
-async def apart(work: Callable[..., Result], *arguments: Any) -> Result:
-    """On a thread of its own: it may wait long, and an update's stream may need the loop's."""
-    thread = ThreadPoolExecutor(1, "stoker-control")
-    try:
-        return await asyncio.wrap_future(thread.submit(copy_context().run, work, *arguments))
-    finally:
-        thread.shutdown(wait=False)
+    async def reset_prefix_cache(self) -> bool:
+        self._model.reset_prefix_cache()
+        return True
 
 
 class _Bridge:

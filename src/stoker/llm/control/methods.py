@@ -7,14 +7,16 @@ from os import PathLike
 from typing import Any, Literal
 
 from stoker.engine.core import PauseMode
-from stoker.llm.control.state import Control
-from stoker.llm.core import Core
+from stoker.llm.model import Model
 
 Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | PathLike[str]
 
 
 class Controls:
-    _core: Core
+    """Sleep, pause and weight updates, as blocking calls."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._control = model, model.control
 
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Stop (level 0), also give back the memory (1), and also drop the weights (2)."""
@@ -50,6 +52,6 @@ class Controls:
     def get_weight_version(self) -> str:
         return self._control.version
 
-    @property
-    def _control(self) -> Control:
-        return self._core.dispatcher.control
+    def reset_prefix_cache(self) -> bool:
+        self._model.reset_prefix_cache()
+        return True

@@ -33,16 +33,18 @@ _own_turns: ContextVar[tuple[object, ...]] = ContextVar("turns", default=())
 
 
 class Control:
-    """Any thread may call any method. Those that change something take turns, and block.
+    """Pauses the engines, puts them to sleep, and replaces their weights.
+
+    Any thread may call any method. Those that change something take turns, and block.
 
     Requests wait while the engine is paused, asleep or being updated. Otherwise they run, unless
     the weights are not whole. No request is part-way through when the weights change.
     """
 
     def __init__(
-        self, replicas: Replicas, planned: ModelPlan, check_health: Callable[[], None]
+        self, replicas: Replicas, plan: ModelPlan, check_health: Callable[[], None]
     ) -> None:
-        self._replicas, self._planned, self._check_health = replicas, planned, check_health
+        self._replicas, self._plan, self._check_health = replicas, plan, check_health
         self.version = FIRST_VERSION
         self.is_paused = False
         self.asleep: frozenset[str] = frozenset()
@@ -51,7 +53,7 @@ class Control:
         self._highest_number = 0  # among the versions so far
         self._turn = threading.Lock()
         self._present_turn: object = None
-        self._door = threading.Lock()
+        self._admitting = threading.Lock()
 
     @property
     def is_stopped(self) -> bool:
@@ -68,7 +70,7 @@ class Control:
             raise EngineError(refusal)
 
     def admit(self, requests: Sequence[Request], *, blocks: bool) -> None:
-        with self._door:
+        with self._admitting:
             self.check(blocks=blocks)
             self._replicas.add(requests)
 
@@ -138,7 +140,7 @@ class Control:
     def _tensor_index(self) -> TensorIndex:
         from stoker.weights.updates import TensorIndex
 
-        return TensorIndex(self._planned.bindings)
+        return TensorIndex(self._plan.bindings)
 
     @contextmanager
     def _taking_turn(self) -> Iterator[None]:
@@ -166,7 +168,7 @@ class Control:
         return "keep" if mode == "wait" and self.asleep else mode
 
     def _stop(self, mode: PauseMode) -> None:
-        with self._door:
+        with self._admitting:
             pass  # whoever was let in before the state changed has been queued by now
         self._on_each(lambda engine: engine.pause(mode))
 
@@ -197,7 +199,7 @@ class Control:
 
 
 def is_for_lack_of_weights(error: EngineError) -> bool:
-    """A request that was held back hears of that from the engine, which passes on only the text."""
+    """Whether the engine had no whole weights. It passes on only the text of such a refusal."""
     return str(error).endswith(_SEND_WEIGHTS)
 
 

@@ -1,28 +1,31 @@
-"""From inputs and `PoolingParams` to checked work for the engine."""
+"""From inputs and `PoolingParams` to checked requests for the engine."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from stoker.contracts.batch import TOKEN_TYPE_IDS
 from stoker.errors import RequestError, StartError
-from stoker.llm.indexing import at_index
-from stoker.llm.input_processor import ProcessedRequest
+from stoker.llm.input_processor import InputProcessor
+from stoker.llm.pooling.batch import PoolingBatch
 from stoker.llm.pooling.inputs import InputEncoder, Piece, Recipe, TextOptions
-from stoker.llm.pooling.work import Work
+from stoker.llm.prompts import at_index
+from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.loader.pooling.head import Vector, activation_named, apply
 from stoker.loader.pooling.task import Task
 from stoker.models.pooling import needs_whole_spans
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams, invalid
+from stoker.text.parsers.model_formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 
-_NO_DRAWS = SamplingParams(
+_NO_SAMPLING = SamplingParams(
     temperature=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
 )
 _PLAIN = TextOptions()
@@ -34,34 +37,62 @@ _USES = {
 
 
 class Pooler:
-    """Safe on any thread. Its methods raise `RequestError`, and start nothing."""
+    """Prepares the inputs of a model that embeds, classifies or scores.
+
+    Safe on any thread. Its methods raise `RequestError`, and start nothing.
+    """
 
     def __init__(
         self,
         task: Task,
         context: int,
         tokenizer: Tokenizer,
-        prepare: Callable[..., ProcessedRequest],
+        formats: ModelFormats,
+        processor: InputProcessor,
     ) -> None:
-        self.task, self._prepare = task, prepare
+        self.task, self._formats, self._processor = task, formats, processor
         self._vocab_size = task.graph.vocab_size
         self._is_bidirectional = needs_whole_spans(task.graph)
         self._inputs = InputEncoder(tokenizer, task, context)
-        self._verdicts: list[int] = [
+        self._label_ids: list[int] = [
             tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else token
             for token in task.verdicts
         ]
-        if not all(token in range(self._vocab_size) for token in self._verdicts):
+        if not all(token in range(self._vocab_size) for token in self._label_ids):
             raise StartError(
                 f"classifier_from_token is {list(task.verdicts)!r:.100}, but each must be one "
                 "token, spelled as in tokenizer.json."
             )
 
-    def refuse_to_generate(self, *_: Any, **__: Any) -> NoReturn:
+    def refuse_to_generate(self) -> NoReturn:
         raise self._refusal("generate text")
 
-    def prompt(self, name: str | None) -> str:
-        return self._inputs.prompt(name)
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        prompt_name: str | None,
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool | None,  # by default, only if the model's files say so
+        continue_final_message: bool,
+    ) -> str:
+        """A conversation as the text of one input."""
+        own = self.task.modules.inputs.messages
+        if prompt_name and own is None:
+            raise RequestError("This model's prompts go with input, not messages.", "prompt_name")
+        if own and (prompt := self._inputs.prompt(prompt_name)):
+            messages = [{"role": "system", "content": prompt}, *messages]
+        opens_turn = add_generation_prompt
+        if opens_turn is None:
+            opens_turn = bool(own and own.add_generation_prompt and not continue_final_message)
+        return self._formats.prompt(
+            messages,
+            chat_template=own.template if own else None,
+            add_generation_prompt=opens_turn,
+            continue_final_message=continue_final_message,
+            tools=None,
+            variables={**(own.variables if own else {}), **variables},
+        )
 
     def pool(
         self,
@@ -72,16 +103,16 @@ class Pooler:
         name: str = "prompt",
         options: TextOptions = _PLAIN,
         priority: int = 0,
-    ) -> Work:
+    ) -> PoolingBatch:
         self._check_kind("pooling_task", kind)
-        jobs, finishes = [], []
+        inputs, finishes = [], []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             finishes.append(self._finisher(own))
             recipe = self._inputs.recipe(own, options, 1)
             with at_index(index, len(prompts)):
                 piece = self._inputs.piece(prompt, name, recipe)
-                jobs.append(self._job([piece], name, recipe, priority))
-        return Work(jobs, finishes)
+                inputs.append(self._prepare([piece], name, recipe, priority))
+        return PoolingBatch(inputs, finishes)
 
     def score(
         self,
@@ -93,7 +124,7 @@ class Pooler:
         options: TextOptions = _PLAIN,
         priority: int = 0,
         most_repeated: float = math.inf,  # tokens of a single query, over all the documents
-    ) -> Work:
+    ) -> PoolingBatch:
         """One query with every document, or each with its own. An embedder compares vectors."""
         if self.task.kind == "classify" and self.task.width != 1:
             raise self._refusal("score pairs")
@@ -125,16 +156,16 @@ class Pooler:
             first = pool(queries, [params] * len(queries), name=names[0])
             second = pool(documents, [self._for_documents(params)] * len(documents), name=names[1])
             pairs = [(query, len(queries) + document) for query, document in pairs]
-            jobs, finishes = first.jobs + second.jobs, first.finishes + second.finishes
-            return Work(jobs, finishes, pairs, similarity)
+            inputs, finishes = first.inputs + second.inputs, first.finishes + second.finishes
+            return PoolingBatch(inputs, finishes, pairs, similarity)
 
         asked = [first_query, *(self._inputs.piece(each, names[0], recipe) for each in queries[1:])]
-        jobs = []
+        inputs = []
         for query, index in pairs:
             with at_index(index, len(documents)):
                 document = self._inputs.piece(documents[index], names[1], recipe, is_first=False)
-                jobs.append(self._job([asked[query], document], names[1], recipe, priority))
-        return Work(jobs, [finish] * len(jobs))
+                inputs.append(self._prepare([asked[query], document], names[1], recipe, priority))
+        return PoolingBatch(inputs, [finish] * len(inputs))
 
     def _for_documents(self, params: PoolingParams) -> PoolingParams:
         """The prompt `query` goes with the model's prompt for documents. Any other is for both."""
@@ -150,11 +181,11 @@ class Pooler:
         if kind and kind != self.task.kind:
             raise self._refusal(kind)
 
-    def _refusal(self, wish: str) -> RequestError:
+    def _refusal(self, action: str) -> RequestError:
         task = self.task
         uses = _USES["score" if task.kind == "classify" and task.width == 1 else task.kind]
         return RequestError(
-            f"This model cannot {wish}: it gives {task.description}. Use {uses}.", "model"
+            f"This model cannot {action}: it gives {task.description}. Use {uses}.", "model"
         )
 
     def _finisher(self, params: PoolingParams) -> Callable[[Vector], Vector]:
@@ -171,8 +202,8 @@ class Pooler:
         return partial(self._finish, params.dimensions or task.dimensions, activates)
 
     def _finish(self, dimensions: int | None, activates: bool, vector: Vector) -> Vector:
-        if self._verdicts:
-            logits = vector[self._verdicts]
+        if self._label_ids:
+            logits = vector[self._label_ids]
             vector = np.diff(logits) if len(logits) == 2 else logits
         for layer in self.task.layers:
             vector = apply(layer, vector)
@@ -192,19 +223,19 @@ class Pooler:
             )
         return tokens[:end]
 
-    def _job(
+    def _prepare(
         self, pieces: Sequence[Piece], name: str, recipe: Recipe, priority: int
-    ) -> ProcessedRequest:
+    ) -> PreparedRequest:
         given = self._inputs.join(pieces, name, recipe)
         ids = self._without_padding(given.token_ids, name)
-        prompt = {"prompt_token_ids": ids, "cache_salt": given.cache_salt}
-        job = self._prepare(prompt, _NO_DRAWS, priority=priority, score_only=True)
-        tokens = job.prompt_token_ids
-        if self.task.token_types > 1 and any(given.token_types):  # see `bert.encoder`
-            typed = zip(tokens, given.token_types, strict=True)
-            tokens = [token + self._vocab_size * token_type for token, token_type in typed]
-        [request] = job.requests
-        request = replace(
-            request, prompt_token_ids=tokens, pools=True, is_bidirectional=self._is_bidirectional
+        asked = GenerationRequest(
+            ids, _NO_SAMPLING, priority=priority, cache_salt=given.cache_salt, score_only=True
         )
-        return replace(job, requests=[request])
+        prepared = self._processor.prepare(asked)
+        types = [each % self.task.token_types for each in given.token_types]
+        inputs = {TOKEN_TYPE_IDS: [(0, types)]} if self._is_bidirectional and any(types) else {}
+        [request] = prepared.requests
+        request = replace(
+            request, inputs=inputs, pools=True, is_bidirectional=self._is_bidirectional
+        )
+        return replace(prepared, requests=[request])

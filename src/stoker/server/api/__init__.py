@@ -1,1 +1,1 @@
-"""The routes. Each file translates one dialect to an `Order`, and a `Run` back to that dialect."""
+"""The routes: a package for each dialect that generates, and a module for each other group."""

@@ -10,20 +10,23 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from stoker.contracts.runner import Tag
-from stoker.engine.core import PauseMode
 from stoker.errors import RequestError
-from stoker.llm.async_llm import ServedLLM
-from stoker.llm.control.async_methods import apart
+from stoker.llm.control.async_methods import AsyncControls
 from stoker.llm.control.state import TAGS
+from stoker.llm.executors import on_own_thread
 from stoker.server.endpoint import service_of, short_body
 from stoker.server.errors import HttpError
 from stoker.server.http.body import Body
 from stoker.server.http.replies import JsonReply
 
-Action = Callable[[ServedLLM, Request], Awaitable[object]]
+Action = Callable[[AsyncControls, Request], Awaitable[object]]
 
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
-_SGLANG_MODES: dict[str, PauseMode] = {"abort": "abort", "retract": "keep", "in_place": "keep"}
+_SGLANG_MODES: dict[str, Literal["abort", "keep"]] = {
+    "abort": "abort",
+    "retract": "keep",
+    "in_place": "keep",
+}
 _OTHER_TRANSFERS = (
     *("init_weight_transfer_engine", "start_weight_update", "finish_weight_update"),
     *("init_weights_update_group", "update_weights_from_distributed", "update_weights_from_tensor"),
@@ -50,88 +53,91 @@ class Pause(Body, kw_only=True):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-async def sleep(llm: ServedLLM, request: Request) -> object:
+async def sleep(controls: AsyncControls, request: Request) -> object:
     level = _query(request, "level", "1")
     level = {"0": 0, "1": 1, "2": 2}.get(level, level)
-    await llm.sleep(level, _query(request, "mode", "abort"))
+    await controls.sleep(level, _query(request, "mode", "abort"))
     return {"status": "sleeping", "level": level}
 
 
-async def wake_up(llm: ServedLLM, request: Request) -> object:
+async def wake_up(controls: AsyncControls, request: Request) -> object:
     tags = request.query_params.getlist("tags") or None
-    await llm.wake_up(tags)
-    return {"status": "sleeping" if await llm.is_sleeping() else "awake", "tags": tags}
+    await controls.wake_up(tags)
+    return {"status": "sleeping" if await controls.is_sleeping() else "awake", "tags": tags}
 
 
-async def is_sleeping(llm: ServedLLM, _request: Request) -> object:
-    return {"is_sleeping": await llm.is_sleeping()}
+async def is_sleeping(controls: AsyncControls, _request: Request) -> object:
+    return {"is_sleeping": await controls.is_sleeping()}
 
 
-async def pause(llm: ServedLLM, request: Request) -> object:
+async def pause(controls: AsyncControls, request: Request) -> object:
     waits = _switch(request, "wait_for_inflight_requests", default=False)
     mode = _query(request, "mode", "wait" if waits else "abort")
-    await llm.pause_generation(mode=mode, clear_cache=_switch(request, "clear_cache", default=True))
+    await controls.pause_generation(
+        mode=mode, clear_cache=_switch(request, "clear_cache", default=True)
+    )
     return {"status": "paused"}
 
 
-async def resume(llm: ServedLLM, _request: Request) -> object:
-    await llm.resume_generation()
+async def resume(controls: AsyncControls, _request: Request) -> object:
+    await controls.resume_generation()
     return {"status": "resumed"}
 
 
-async def is_paused(llm: ServedLLM, _request: Request) -> object:
-    return {"is_paused": await llm.is_paused()}
+async def is_paused(controls: AsyncControls, _request: Request) -> object:
+    return {"is_paused": await controls.is_paused()}
 
 
-async def reset_prefix_cache(llm: ServedLLM, _request: Request) -> object:
-    return {"success": await llm.reset_prefix_cache()}
+async def reset_prefix_cache(controls: AsyncControls, _request: Request) -> object:
+    return {"success": await controls.reset_prefix_cache()}
 
 
-async def weight_version(llm: ServedLLM, _request: Request) -> object:
-    return {"weight_version": await llm.get_weight_version()}
+async def weight_version(controls: AsyncControls, _request: Request) -> object:
+    return {"weight_version": await controls.get_weight_version()}
 
 
-async def update_weights(llm: ServedLLM, request: Request) -> object:
+async def update_weights(controls: AsyncControls, request: Request) -> object:
     from stoker.server.http.uploads import uploaded_tensors
 
     if request.headers.get("content-type", "").startswith("application/json"):
-        await other_transfer(llm, request)
-    tensors: Any = await uploaded_tensors(request, service_of(request).patience)
+        await other_transfer(controls, request)
+    tensors: Any = await uploaded_tensors(request, service_of(request).client_timeout)
     version, mode = request.query_params.get("weight_version"), _query(request, "mode", "wait")
-    return _updated(await llm.update_weights(tensors, version=version, mode=mode))
+    return _updated(await controls.update_weights(tensors, version=version, mode=mode))
 
 
-async def update_weights_from_disk(llm: ServedLLM, request: Request) -> object:
+async def update_weights_from_disk(controls: AsyncControls, request: Request) -> object:
     body = await short_body(request, FromDisk)
     mode: Literal["abort", "wait"] = "abort" if body.abort_all_requests else "wait"
     if body.keep_pause:
-        await llm.pause_generation(mode=mode)
-    version = await llm.update_weights(body.model_path, version=body.weight_version, mode=mode)
+        await controls.pause_generation(mode=mode)
+    version = await controls.update_weights(body.model_path, version=body.weight_version, mode=mode)
     return _updated(version)
 
 
-async def release_memory(llm: ServedLLM, request: Request) -> None:
+async def release_memory(_controls: AsyncControls, request: Request) -> None:
     if tags := (await short_body(request, Occupation)).own_tags:
-        await apart(llm.core.dispatcher.control.sleep, 2, "wait", tags)
+        control = service_of(request).served.model.control
+        await on_own_thread(control.sleep, 2, "wait", tags)
 
 
-async def resume_memory(llm: ServedLLM, request: Request) -> None:
+async def resume_memory(controls: AsyncControls, request: Request) -> None:
     if tags := (await short_body(request, Occupation)).own_tags:
-        await llm.wake_up(tags)
+        await controls.wake_up(tags)
 
 
-async def pause_generation(llm: ServedLLM, request: Request) -> object:
+async def pause_generation(controls: AsyncControls, request: Request) -> object:
     mode = (await short_body(request, Pause)).mode
-    await llm.pause_generation(mode=_SGLANG_MODES[mode], clear_cache=mode == "retract")
-    return {"status": "ok", "message": "RequestState is paused."}
+    await controls.pause_generation(mode=_SGLANG_MODES[mode], clear_cache=mode == "retract")
+    return {"status": "ok", "message": "Generation is paused."}
 
 
-async def continue_generation(llm: ServedLLM, _request: Request) -> object:
-    await llm.resume_generation()
-    return {"status": "ok", "message": "RequestState goes on."}
+async def continue_generation(controls: AsyncControls, _request: Request) -> object:
+    await controls.resume_generation()
+    return {"status": "ok", "message": "Generation goes on."}
 
 
-async def other_transfer(_llm: ServedLLM, _request: Request) -> None:
+async def other_transfer(_controls: AsyncControls, _request: Request) -> None:
     raise RequestError(
         "stoker takes no weights by NCCL, by CUDA IPC or in pickles: name a folder to "
         "/update_weights_from_disk, or send a safetensors file to /update_weights."
@@ -143,7 +149,7 @@ def _updated(version: str) -> object:
 
 
 def _query(request: Request, name: str, default: str) -> Any:
-    """The engine checks it."""
+    """A query parameter, which `Control` checks."""
     return request.query_params.get(name, default)
 
 
@@ -158,8 +164,8 @@ def _route(name: str, action: Action, *methods: str) -> Route:
         service = service_of(request)
         if not service.args.enable_control_routes:
             raise HttpError(404, f"/{name} is off: start the server with --enable-control-routes.")
-        service.check_health()
-        return JsonReply(await action(service.llm, request))
+        service.served.check_health()
+        return JsonReply(await action(AsyncControls(service.served.model), request))
 
     return Route(f"/{name}", endpoint, methods=list(methods or ["POST"]))
 

@@ -17,7 +17,7 @@ from stoker.server.endpoint import service_of, short_body
 from stoker.server.errors import HttpError
 from stoker.server.http.body import AnyBody, Body
 from stoker.server.http.replies import JsonReply
-from stoker.server.service import Service
+from stoker.server.service import ServedModel
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
 
@@ -31,9 +31,9 @@ class LoadBody(UnloadBody, kw_only=True):
     load_inplace: bool = False
 
 
-async def load(service: Service, body: LoadBody) -> str:
-    name, adapters = body.lora_name, service.llm.core.adapters
-    if name in service.model_names:
+async def load(served: ServedModel, body: LoadBody) -> str:
+    name, adapters = body.lora_name, served.model.adapters
+    if name in served.names:
         raise RequestError(f"{name!r} is the model's own name; choose another.", "lora_name")
     if name in adapters.named and not body.load_inplace:
         raise RequestError(
@@ -45,8 +45,8 @@ async def load(service: Service, body: LoadBody) -> str:
     return f"Success: the adapter {name!r} is loaded."
 
 
-async def unload(service: Service, body: UnloadBody) -> str:
-    name, adapters = body.lora_name, service.llm.core.adapters
+async def unload(served: ServedModel, body: UnloadBody) -> str:
+    name, adapters = body.lora_name, served.model.adapters
     if name not in adapters.named:
         raise HttpError(404, f"The adapter {name!r} is not loaded.", "lora_name")
     adapters.remove(adapters.named[name].request.lora_int_id)
@@ -54,18 +54,18 @@ async def unload(service: Service, body: UnloadBody) -> str:
 
 
 def _route(
-    path: str, schema: type[AnyBody], change: Callable[[Service, AnyBody], Awaitable[str]]
+    path: str, schema: type[AnyBody], change: Callable[[ServedModel, AnyBody], Awaitable[str]]
 ) -> Route:
     async def answer(request: Request) -> Response:
-        service = service_of(request)
-        if not service.args.allow_runtime_lora_updating:
+        served = service_of(request).served
+        if not service_of(request).args.allow_runtime_lora_updating:
             raise HttpError(404, f"The route {path} needs --allow-runtime-lora-updating.")
         body = await short_body(request, schema)
-        async with service.changing_adapters:
-            message = await change(service, body)
+        async with served.changing_adapters:
+            message = await change(served, body)
         if path.startswith("/v1/"):
             return PlainTextResponse(message)
-        named = service.llm.core.adapters.named
+        named = served.model.adapters.named
         loaded = {name: each.request.lora_path for name, each in named.items()}
         return JsonReply({"success": True, "error_message": "", "loaded_adapters": loaded})
 

@@ -10,24 +10,23 @@ from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.llm.pooling.activations import Vector
+from stoker.llm.deltas import DeltaReader
+from stoker.llm.pooling.batch import PoolingBatch, PoolingState, Vector
 from stoker.llm.pooling.inputs import TextOptions
-from stoker.llm.pooling.work import Pooling, Work
 from stoker.pooling_params import PoolingParams
 from stoker.server import footprint
 from stoker.server.admission import MAX_SEQUENCES
-from stoker.server.api.openai import joint_salt
+from stoker.server.api.common import Json
+from stoker.server.api.common.sampling import joint_salt
+from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
 from stoker.server.http.body import Body, Label, request_name
 from stoker.server.http.replies import LateJsonReply, encoded
-from stoker.server.metrics import JobMeter
-from stoker.server.service import Service
+from stoker.server.metrics import RequestMeter
 
-Json = dict[str, Any]
 Texts = str | Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
 # Cohere's and Jina's clients may send a document as {"text": ...}.
 Documents = Annotated[list[str | dict[str, Any]], msgspec.Meta(max_length=MAX_SEQUENCES)]
@@ -39,6 +38,8 @@ _VALUE_BYTES = 24  # in a vector, and as text
 
 
 class PoolingBody(Body, kw_only=True):
+    """The fields that all four routes share."""
+
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("chat_template", "instruction", "lora_path", "rank_fields"), ()),
         **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
@@ -96,9 +97,11 @@ class PoolingBody(Body, kw_only=True):
             for x in given
         ]
 
-    def pairs(self, service: Service, names: tuple[str, str], *sides: Sequence[object]) -> Work:
+    def pairs(
+        self, context: RequestContext, names: tuple[str, str], *sides: Sequence[object]
+    ) -> PoolingBatch:
         queries, documents = map(self.prompts, sides)
-        return service.llm.core.pooler.score(
+        return context.model.pooler.score(
             queries,
             documents,
             self.params(),
@@ -110,26 +113,28 @@ class PoolingBody(Body, kw_only=True):
 
 
 class InputBody(PoolingBody, kw_only=True):
+    """The body of embeddings and of classify."""
+
     input: str | list[str | int | list[int]] | None = None
     messages: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None  # by default, only if the model's files say so
     continue_final_message: bool = False
     encoding_format: Literal["float", "base64"] = "float"
 
-    def work(self, service: Service, kind: str) -> Work:
-        pooler, name = service.llm.core.pooler, "input" if self.messages is None else "messages"
-        prompts = self.prompts(self._inputs(service))
+    def batch(self, context: RequestContext, kind: str) -> PoolingBatch:
+        pooler, name = context.model.pooler, "input" if self.messages is None else "messages"
+        prompts = self.prompts(self._inputs(context))
         params, options = [self.params()] * len(prompts), self.options(is_rendered=name != "input")
         return pooler.pool(
             kind, prompts, params, name=name, options=options, priority=self.priority
         )
 
-    def _inputs(self, service: Service) -> Sequence[object]:
+    def _inputs(self, context: RequestContext) -> Sequence[object]:
         given = self.input
         if (given is None) == (self.messages is None):
             raise RequestError("Exactly one of input and messages is required.", "input")
         if given is None:
-            return [self._conversation(service)]
+            return [self._rendered(context)]
         if isinstance(given, str) or (given and isinstance(given[0], int)):
             return [given]
         if not 0 < len(given) <= MAX_SEQUENCES:
@@ -137,23 +142,13 @@ class InputBody(PoolingBody, kw_only=True):
             raise RequestError(message, "input")
         return given
 
-    def _conversation(self, service: Service) -> str:
-        core, messages = service.llm.core, self.messages or []
-        own = core.pooler.task.modules.inputs.messages
-        if self.prompt_name and own is None:
-            raise RequestError("This model's prompts go with input, not messages.", "prompt_name")
-        if own and (prompt := core.pooler.prompt(self.prompt_name)):
-            messages = [{"role": "system", "content": prompt}, *messages]
-        opens_turn = self.add_generation_prompt
-        if opens_turn is None:
-            opens_turn = bool(own and own.add_generation_prompt and not self.continue_final_message)
-        return core.formats.prompt(
-            messages,
-            chat_template=own.template if own else None,
-            add_generation_prompt=opens_turn,
+    def _rendered(self, context: RequestContext) -> str:
+        return context.model.pooler.render(
+            self.messages or [],
+            self.prompt_name,
+            self.chat_template_kwargs or {},
+            add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            tools=None,
-            variables={**(own.variables if own else {}), **(self.chat_template_kwargs or {})},
         )
 
 
@@ -181,35 +176,35 @@ class RerankBody(PoolingBody, kw_only=True):
     return_documents: bool = True
 
 
-def embeddings(service: Service, body: InputBody, headers: Headers) -> Response:
+def embeddings(context: RequestContext, body: InputBody) -> Response:
     def entry(vector: Vector) -> Json:
         in_base64 = body.encoding_format == "base64"  # which is how bytes are written in JSON
         values = vector.astype("<f4").tobytes() if in_base64 else vector.tolist()
         return {"object": "embedding", "embedding": encoded(values)}
 
-    return _reply(service, body, headers, "embd", body.work(service, "embed"), _listed(entry))
+    return _reply(context, body, "embd", body.batch(context, "embed"), _listed(entry))
 
 
-def classify(service: Service, body: InputBody, headers: Headers) -> Response:
+def classify(context: RequestContext, body: InputBody) -> Response:
     def entry(probs: Vector) -> Json:
-        label = service.llm.core.pooler.task.labels[probs.argmax()]
+        label = context.model.pooler.task.labels[probs.argmax()]
         return {"label": label, "probs": probs.tolist(), "num_classes": len(probs)}
 
-    work = body.work(service, "classify")
-    return _reply(service, body, headers, "classify", work, _listed(entry))
+    batch = body.batch(context, "classify")
+    return _reply(context, body, "classify", batch, _listed(entry))
 
 
-def score(service: Service, body: ScoreBody, headers: Headers) -> Response:
+def score(context: RequestContext, body: ScoreBody) -> Response:
     def entry(result: Vector) -> Json:
         return {"object": "score", "score": result.item()}
 
     first, queries = body.side("queries", "text_1", "data_1")
     second, documents = body.side("documents", "items", "text_2", "data_2")
-    work = body.pairs(service, (first, second), queries, documents)
-    return _reply(service, body, headers, "score", work, _listed(entry))
+    batch = body.pairs(context, (first, second), queries, documents)
+    return _reply(context, body, "score", batch, _listed(entry))
 
 
-def rerank(service: Service, body: RerankBody, headers: Headers) -> Response:
+def rerank(context: RequestContext, body: RerankBody) -> Response:
     documents = [body.documents] if isinstance(body.documents, str) else body.documents
     texts = [
         each.get("text") if isinstance(each, dict) and _MEDIA_KEYS.isdisjoint(each) else each
@@ -226,8 +221,8 @@ def rerank(service: Service, body: RerankBody, headers: Headers) -> Response:
             entry["document"] = {"text": texts[entry["index"]]}
         return {"results": entries}
 
-    work = body.pairs(service, ("query", "documents"), [body.query], texts)
-    return _reply(service, body, headers, "rerank", work, ranked)
+    batch = body.pairs(context, ("query", "documents"), [body.query], texts)
+    return _reply(context, body, "rerank", batch, ranked)
 
 
 def _listed(entry: Callable[[Vector], Json]) -> Callable[[list[Vector]], Json]:
@@ -239,46 +234,47 @@ def _listed(entry: Callable[[Vector], Json]) -> Callable[[list[Vector]], Json]:
 
 
 def _reply(
-    service: Service,
+    context: RequestContext,
     body: PoolingBody,
-    headers: Headers,
     prefix: str,
-    work: Work,
+    batch: PoolingBatch,
     fields: Callable[[list[Vector]], Json],
 ) -> Response:
-    service.check_health(needs_weights=True)
-    work = replace(work, jobs=[service.own(job) for job in work.jobs])
-    request_id = f"{prefix}-{request_name(headers, body.request_id)}"
-    tokens = sum(len(job.prompt_token_ids) for job in work.jobs)
-    values = len(work.jobs) * service.llm.core.pooler.task.width
+    context.served.check_health(needs_weights=True)
+    batch = replace(batch, inputs=[context.scoped(each) for each in batch.inputs])
+    request_id = f"{prefix}-{request_name(context.headers, body.request_id)}"
+    tokens = sum(len(each.prompt_token_ids) for each in batch.inputs)
+    values = len(batch.inputs) * context.model.pooler.task.width
     size = tokens * footprint.NUMBER + values * _VALUE_BYTES
-    # An embedder scores a pair by two jobs, and the limit is on pairs.
-    service.place.take(sequences=min(len(work.jobs), MAX_SEQUENCES), size=size)
-    if service.args.enable_log_requests:
+    # An embedder scores a pair as two inputs, and the limit is on pairs.
+    context.slot.take(sequences=min(len(batch.inputs), MAX_SEQUENCES), size=size)
+    if context.args.enable_log_requests:
         logging.getLogger("stoker").info(
-            "Request %r: prompt_tokens=%d inputs=%d", request_id, tokens, len(work.jobs)
+            "Request %r: prompt_tokens=%d inputs=%d", request_id, tokens, len(batch.inputs)
         )
 
-    def written(runs: list[Pooling]) -> Json:
-        results = [output.outputs.data for output in work.outputs(runs)]
+    def written(states: list[PoolingState]) -> Json:
+        results = [output.outputs.data for output in batch.outputs(states)]
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
-        model = body.model or service.model_names[0]
-        envelope = {"id": request_id, "model": model, "weight_version": runs[0].weight_version}
+        model = body.model or context.model_name
+        envelope = {"id": request_id, "model": model, "weight_version": states[0].weight_version}
         return {**envelope, **fields(results), "usage": usage}
 
     async def content() -> Json:
-        meters = [JobMeter(service.metrics, job, request_id) for job in work.jobs]
+        meters = [RequestMeter(context.served.metrics, each, request_id) for each in batch.inputs]
         try:
-            runs = await service.llm.pool(work, request_id)
-            for meter, run in zip(meters, runs, strict=True):
-                meter.record(run.take())
+            states = await context.model.pool(batch, request_id)
+            for meter, state in zip(meters, states, strict=True):
+                meter.record(DeltaReader(state.prepared, by_token=False).take(state))
         finally:
             for meter in meters:
                 meter.end("abort")
-        if any(run.vector is None for run in runs):
-            service.check_health()
-        write = partial(written, runs)
-        return await service.lanes.writing.run(write) if values > _MANY_VALUES else write()
+        if any(state.vector is None for state in states):
+            context.served.check_health()
+        write = partial(written, states)
+        return (
+            await context.service.executors.writing.run(write) if values > _MANY_VALUES else write()
+        )
 
     return LateJsonReply(content)
 

@@ -9,110 +9,122 @@ from starlette.routing import Route
 from stoker import __version__
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.errors import EngineError
+from stoker.llm.model import Model
+from stoker.llm.request import GenerationRequest
+from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
 from stoker.server.endpoint import service_of
 from stoker.server.errors import HttpError
 from stoker.server.http.replies import JsonReply
 from stoker.server.metrics import CONTENT_TYPE
-from stoker.server.service import Service
+from stoker.server.service import ServedModel
 
 
 async def models(request: Request) -> Response:
-    return JsonReply({"object": "list", "data": _cards(service_of(request))})
+    return JsonReply({"object": "list", "data": _model_cards(service_of(request).served)})
 
 
 async def model(request: Request) -> Response:
-    service, name = service_of(request), request.path_params["id"]
-    for card in _cards(service):
+    served, name = service_of(request).served, request.path_params["id"]
+    for card in _model_cards(served):
         if card["id"] == name:
             return JsonReply(card)
     raise HttpError(404, f"The model {name!r:.200} does not exist; see /v1/models.", "model")
 
 
-def _cards(service: Service) -> list[dict[str, object]]:
+def _model_cards(served: ServedModel) -> list[dict[str, object]]:
     card = {
         "object": "model",
-        "created": service.created,
+        "created": served.created,
         "owned_by": "stoker",
-        "root": service.llm.core.args.model,
+        "root": served.model.info.args.model,
         "parent": None,
-        "max_model_len": service.context,
+        "max_model_len": served.model.info.max_model_len,
         "permission": [],
     }
-    cards: list[dict[str, object]] = [{"id": name, **card} for name in service.model_names]
-    for name, adapter in service.llm.core.adapters.named.items():
-        parent = adapter.request.base_model_name or service.model_names[0]
+    cards: list[dict[str, object]] = [{"id": name, **card} for name in served.names]
+    for name, adapter in served.model.adapters.named.items():
+        parent = adapter.request.base_model_name or served.names[0]
         cards.append({"id": name, **card, "root": adapter.request.lora_path, "parent": parent})
     return cards
 
 
 async def health(request: Request) -> Response:
-    service = service_of(request)
-    service.admission.check_open()
-    service.check_health()
-    if service.watchdog.complaint:
-        raise HttpError(503, service.watchdog.complaint)
+    service_of(request).admission.check_open()
+    served = service_of(request).served
+    served.check_health()
+    if served.watchdog.complaint:
+        raise HttpError(503, served.watchdog.complaint)
     return Response()
 
 
 async def health_generate(request: Request) -> Response:
-    """A busy engine needs no probe, which would only wait in its queue. Metrics do not see it."""
+    """Health, proved by a probe that no metric counts. A busy engine needs none."""
     await health(request)
-    llm = service_of(request).llm
-    if not (llm.core.stats.num_running or llm.core.dispatcher.control.is_stopped):
-        params = SamplingParams(max_tokens=1, temperature=0)
-        pools = llm.core.planned.task is not None
-        probe = llm.encode([0], None, "health") if pools else llm.generate([0], params, "health")
+    probed = service_of(request).served.model
+    if not (probed.stats.num_running or probed.control.is_stopped):
         try:
-            async for _ in probe:
-                pass
+            await _probe(probed)
         except EngineError as error:
             raise HttpError(503, str(error)) from None
     return await health(request)
 
 
+async def _probe(model: Model) -> None:
+    """Run a prompt of one token."""
+    if model.info.generates:
+        request = GenerationRequest([0], SamplingParams(max_tokens=1, temperature=0))
+        async for _ in model.stream(model.prepare(request), "health"):
+            pass
+    else:
+        batch = model.pooler.pool(None, [[0]], [PoolingParams()])
+        if not (states := await model.pool(batch, "health"))[0].is_aborted:
+            batch.outputs(states)
+
+
 async def model_info(request: Request) -> Response:
-    return JsonReply(_model_info(service_of(request)))
+    return JsonReply(_model_info(service_of(request).served))
 
 
 async def server_info(request: Request) -> Response:
-    """Settings are picked one by one, so that no key or password can slip in."""
-    service = service_of(request)
-    args, planned = service.llm.core.args, service.llm.core.planned
+    """The settings, picked one by one so that no key or password can slip in."""
+    served = service_of(request).served
+    info = served.model.info
+    args = info.args
     settings = {
         "version": __version__,
         "status": "ready",
-        "served_model_name": service.model_names[0],
+        "served_model_name": served.names[0],
         "dtype": args.dtype,
         "kv_cache_dtype": args.kv_cache_dtype,
         "quantization": args.quantization,
         "random_seed": args.seed,
-        "context_length": service.context,
-        "max_req_input_len": service.context - 1,
-        "max_running_requests": planned.limits.max_sequences,
-        "chunked_prefill_size": planned.limits.max_tokens,
-        "max_total_num_tokens": planned.cache.num_pages * PAGE_TOKENS,
+        "context_length": info.max_model_len,
+        "max_req_input_len": info.max_model_len - 1,
+        "max_running_requests": info.max_num_seqs,
+        "chunked_prefill_size": info.max_num_batched_tokens,
+        "max_total_num_tokens": info.num_pages * PAGE_TOKENS,
         "page_size": PAGE_TOKENS,
         "disable_radix_cache": not args.enable_prefix_caching,
     }
-    return JsonReply(_model_info(service) | settings)
+    return JsonReply(_model_info(served) | settings)
 
 
-def _model_info(service: Service) -> dict[str, object]:
-    args = service.llm.core.args
+def _model_info(served: ServedModel) -> dict[str, object]:
+    args = served.model.info.args
     return {
         "model_path": args.model,
         "tokenizer_path": args.tokenizer or args.model,
-        "weight_version": service.llm.core.dispatcher.control.version,
-        "is_generation": service.llm.core.planned.task is None,
+        "weight_version": served.model.control.version,
+        "is_generation": served.model.info.generates,
         "preferred_sampling_params": args.override_generation_config or None,
     }
 
 
 async def flush_cache(request: Request) -> Response:
-    service = service_of(request)
-    service.check_health()
-    await service.llm.reset_prefix_cache()
+    served = service_of(request).served
+    served.check_health()
+    served.model.reset_prefix_cache()
     return PlainTextResponse("Cache flushed.\n")
 
 
@@ -121,7 +133,7 @@ async def version(_request: Request) -> Response:
 
 
 async def metrics(request: Request) -> Response:
-    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE)
+    return Response(service_of(request).served.metrics.render(), media_type=CONTENT_TYPE)
 
 
 ROUTES = [

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.llm.prompts import TextPrompt
+from stoker.llm.request import Chat
 from stoker.sampling_params import checked_token_ids
-from stoker.server.api.chat import ChatOptions
+from stoker.server.api.common.transcript import holds_media
+from stoker.server.api.openai.chat import ChatOptions
+from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
 from stoker.server.http.body import Body
 from stoker.server.http.replies import JsonReply
-from stoker.server.service import Service
 
 # No context bounds these routes, and tokenising takes a hundred times the text's memory.
 MAX_TEXT_BYTES = 2**22
@@ -31,51 +31,42 @@ class TokenizeBody(ChatOptions, kw_only=True):
     add_special_tokens: bool | None = None  # by default, true for a prompt and false for messages
     return_token_strs: bool = False
 
+    @property
+    def has_media(self) -> bool:
+        return holds_media(self.messages)
+
 
 class DetokenizeBody(Body, kw_only=True):
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_TOKENS)]
 
 
-def tokenize(service: Service, body: TokenizeBody, _headers: Headers) -> Response:
-    text: str | TextPrompt
+def tokenize(context: RequestContext, body: TokenizeBody) -> Response:
+    prompt: str | Chat
     if body.prompt is not None and body.messages is None:
-        text, param = body.prompt, "prompt"
+        prompt = body.prompt
     elif body.prompt is None and body.messages is not None:
-        text, param = body.conversation(service, body.messages).prompt(service.llm.core), "messages"
+        prompt = body.to_chat(context, body.messages)
     else:
         raise RequestError("Exactly one of prompt and messages is required.", "prompt")
-    special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    ids = token_ids(service, text, param, special)
-    spellings = service.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    ids = context.model.tokenize(prompt, add_special_tokens=special, max_bytes=MAX_TEXT_BYTES)
+    spellings = (
+        context.model.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    )
     return JsonReply(
         {
             "count": len(ids),
-            "max_model_len": service.context,
+            "max_model_len": context.model.info.max_model_len,
             "tokens": ids,
             "token_strs": spellings,
         }
     )
 
 
-def token_ids(
-    service: Service, prompt: str | TextPrompt, param: str, add_special_tokens: bool
-) -> list[int]:
-    def encode(text: str) -> list[int]:
-        if len(text.encode(errors="replace")) > MAX_TEXT_BYTES:
-            raise RequestError(f"{param} may hold at most {MAX_TEXT_BYTES} bytes.", param)
-        return service.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    if isinstance(prompt, str):
-        return encode(prompt)
-    media, options = service.llm.core.media, prompt.get("mm_processor_kwargs")
-    assert media is not None
-    return media.expand(prompt["prompt"], prompt["multi_modal_data"], options, encode)[0]
-
-
-def detokenize(service: Service, body: DetokenizeBody, _headers: Headers) -> Response:
-    vocab_size = max(len(service.tokenizer), service.llm.core.planned.vocab_size)
+def detokenize(context: RequestContext, body: DetokenizeBody) -> Response:
+    vocab_size = max(len(context.model.tokenizer), context.model.info.vocab_size)
     ids = checked_token_ids("tokens", body.tokens, vocab_size)
-    return JsonReply({"prompt": service.tokenizer.decode(ids)})
+    return JsonReply({"prompt": context.model.tokenizer.decode(ids)})
 
 
 ROUTES = [

@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 
 from stoker.errors import RequestError
-from stoker.server.admission import Place
+from stoker.server.admission import AdmissionSlot
 from stoker.server.errors import HttpError, SchemaError, notice, quoted
 from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode
 from stoker.server.http.integers import with_integers
@@ -25,13 +25,13 @@ MAX_LABEL_LENGTH = 512  # each chunk repeats the id, and the engine hashes the s
 
 Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
 
-_MAX_UNCOUNTED_BYTES = 2**16  # of a body that has no place
+_MAX_UNCOUNTED_BYTES = 2**16  # of a body that has no admission slot
 _MAX_NOTICES = 8  # for one request
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 _SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's patience is spent
 
 
-class Body(msgspec.Struct, kw_only=True):
+class BaseBody(msgspec.Struct, kw_only=True):
     """The schema of a request. Fields that it does not name have no effect."""
 
     # Fields that would change the answer but are not served, each with the values that ask nothing.
@@ -41,12 +41,15 @@ class Body(msgspec.Struct, kw_only=True):
     # Fields of the dialect that cannot change the answer. Any other unknown one is logged.
     harmless: ClassVar[frozenset[str]] = frozenset()
 
-    model: str | None = None
+    @property
+    def model_and_adapter(self) -> tuple[str | None, str | None]:
+        """Its `model`, and the adapter's name in a dialect that has a field for that."""
+        return None, None
 
     @property
-    def adapter(self) -> str | None:
-        """The name of one, in a dialect that has a field for it besides `model`."""
-        return None
+    def has_media(self) -> bool:
+        """Whether it holds or names an image or a video, which may take long to fetch."""
+        return False
 
     @property
     def compiles(self) -> bool:
@@ -59,7 +62,17 @@ class Body(msgspec.Struct, kw_only=True):
         return 1
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+class Body(BaseBody, kw_only=True):
+    """A request that may name a model. `BaseBody` has no field, so that it mixes with a struct."""
+
+    model: str | None = None
+
+    @property
+    def model_and_adapter(self) -> tuple[str | None, str | None]:
+        return self.model, None
+
+
+AnyBody = TypeVar("AnyBody", bound=BaseBody)
 
 
 def request_name(headers: Headers, given: str | None) -> str:
@@ -71,7 +84,7 @@ def request_name(headers: Headers, given: str | None) -> str:
 
 
 async def read_body(
-    request: Request, patience: float | None, place: Place | None = None
+    request: Request, patience: float | None, slot: AdmissionSlot | None = None
 ) -> bytearray:
     # Requiring JSON's type also keeps out the forms that any web page may post to localhost.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -79,7 +92,7 @@ async def read_body(
         raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
     if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
         raise SchemaError("The body must not be compressed; send it with no Content-Encoding.")
-    most = MAX_BODY_BYTES if place else _MAX_UNCOUNTED_BYTES
+    most = MAX_BODY_BYTES if slot else _MAX_UNCOUNTED_BYTES
     _check_size(int(request.headers.get("content-length", 0)), most)
     data, began, has_more = bytearray(), time.monotonic(), True
     while has_more:
@@ -94,8 +107,8 @@ async def read_body(
             raise ClientDisconnect
         piece, has_more = message.get("body", b""), message.get("more_body", False)
         _check_size(len(data) + len(piece), most)
-        if place:
-            place.take(size=len(piece))
+        if slot:
+            slot.take(size=len(piece))
         data += piece
     return data
 
@@ -107,10 +120,10 @@ def _check_size(size: int, most: int) -> None:
 
 
 def parse_body(
-    data: bytes | bytearray, schema: type[AnyBody], place: Place | None = None
+    data: bytes | bytearray, schema: type[AnyBody], slot: AdmissionSlot | None = None
 ) -> AnyBody:
     """Null fields are dropped first, at every level, so a schema's defaults apply to them."""
-    fields = decode(data, place)
+    fields = decode(data, slot)
     if not isinstance(fields, dict):
         raise SchemaError("The body must be a JSON object.")
     present = {name: value for name, value in fields.items() if value is not None}

@@ -16,7 +16,7 @@ import msgspec
 
 from stoker.errors import RequestError
 from stoker.server import footprint
-from stoker.server.admission import Place
+from stoker.server.admission import AdmissionSlot
 from stoker.server.errors import HttpError, SchemaError
 
 MAX_VALUES = 2**22
@@ -44,15 +44,15 @@ def in_utf8(data: bytes | bytearray) -> bytes | bytearray:
         raise _invalid(error) from None
 
 
-def decode(data: bytes | bytearray, place: Place | None = None) -> Any:
+def decode(data: bytes | bytearray, slot: AdmissionSlot | None = None) -> Any:
     """Raises an error that names the field at fault, where one can be found."""
     census = footprint.Census.of(data)
     if census.values > MAX_VALUES:
         raise HttpError(413, f"The body has more than {MAX_VALUES} values; split the request.")
     if census.objects > MAX_OBJECTS:
         raise HttpError(413, f"The body has more than {MAX_OBJECTS} strings, lists and maps.")
-    if place:
-        place.take(size=census.size)
+    if slot:
+        slot.take(size=census.size)
     try:
         return _in_parts(bytes(data), None, MAX_DEPTH + 1)  # a part would pin a bytearray's size
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

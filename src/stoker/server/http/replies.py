@@ -111,4 +111,4 @@ async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> 
         with suppress(asyncio.CancelledError):
             await working
     finally:
-        del working  # as in `Lane.run`
+        del working  # its error's traceback leads back here, and that cycle would keep the body

@@ -16,7 +16,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from stoker.llm.async_llm import ServedLLM
+from stoker.llm.model import Model
 from stoker.server.app import create_app
 from stoker.server.http.connection import Connection
 from stoker.server.http.guards import guarded
@@ -25,7 +25,6 @@ from stoker.server.http.listening import BACKLOG, allow_many_connections
 from stoker.server.service import Service
 from stoker.server.signals import exit_now
 from stoker.server.stats_log import log_stats
-from stoker.text.chat.template import warn_if_broken
 
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, or one may close under a request
 _FAREWELL_SECONDS = 1.0  # for clients to read their last bytes
@@ -36,16 +35,17 @@ logger = logging.getLogger("stoker")
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, llm: ServedLLM, entrance: Entrance) -> None:
+    def __init__(self, model: Model, entrance: Entrance) -> None:
         self._args = args = entrance.args
-        self._service = Service(llm, args)
+        self._service = Service(model, args)
+        self._served = self._service.served
         self._drain_until: float | None = None
         self._max_open_files = allow_many_connections()
         self._has_warned_of_files = False
         connection: Any = self._connect
         app: ASGIApp = create_app(self._service)
         if entrance.tracing:
-            self._service.metrics.on_end = entrance.tracing.record
+            self._served.metrics.on_end = entrance.tracing.record
             app = entrance.tracing.around(app)
         super().__init__(
             uvicorn.Config(
@@ -71,7 +71,7 @@ class WebServer(uvicorn.Server):
     async def main_loop(self) -> None:
         if self._args.disable_log_stats:
             return await super().main_loop()
-        reporter = asyncio.create_task(log_stats(self._service, self._args.log_stats_interval))
+        reporter = asyncio.create_task(log_stats(self._served, self._args.log_stats_interval))
         try:
             return await super().main_loop()
         finally:
@@ -82,7 +82,7 @@ class WebServer(uvicorn.Server):
         self._watch()
         if counter == _TEMPLATE_TICK:
             threading.Thread(
-                target=self._read_template, name="stoker-template", daemon=True
+                target=self._served.model.read_chat_template, name="stoker-template", daemon=True
             ).start()
         if self._drain_until is not None and not self.should_exit:
             is_late = time.monotonic() >= self._drain_until
@@ -103,20 +103,15 @@ class WebServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests end with an error from the engine, so no task needs to be cancelled."""
-        closing = asyncio.ensure_future(asyncio.to_thread(self._service.llm.shutdown))
+        closing = asyncio.ensure_future(asyncio.to_thread(self._served.model.close))
         while not closing.done():
             await asyncio.wait([closing], timeout=0.1)
             self._watch()
-            if self._service.watchdog.complaint and not closing.done():
+            if self._served.watchdog.complaint and not closing.done():
                 os._exit(1)  # its step will never end
         closing.result()
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
-
-    def _read_template(self) -> None:
-        """So that its warnings follow the start, and the first chat need not wait."""
-        warn_if_broken(self._service.tokenizer.chat_template)
-        self._service.llm.core.formats.choose()
 
     def _connect(self, **keywords: Any) -> Connection:
         """libuv drops a connection in silence once there is no file for it, so this warns ahead."""
@@ -130,8 +125,8 @@ class WebServer(uvicorn.Server):
         return Connection(patience=self._args.client_timeout, **keywords)
 
     def _watch(self) -> None:
-        engines = self._service.llm.core.dispatcher.engine.working
-        self._service.watchdog.look(engines, time.monotonic())
+        engines = self._served.model.engines
+        self._served.watchdog.look(engines, time.monotonic())
 
     def _is_answering(self) -> bool:
         state = self.server_state

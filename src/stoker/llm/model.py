@@ -1,0 +1,175 @@
+"""A running model: the one interface under `LLM`, `AsyncLLM`, the server and the commands."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from stoker.config.engine import EngineArgs
+from stoker.engine.core import Engine
+from stoker.engine.messages import EngineStats
+from stoker.errors import RequestError
+from stoker.llm.deltas import Delta, DeltaReader
+from stoker.llm.grammars import named_reasoning_parser
+from stoker.llm.input_processor import InputProcessor
+from stoker.llm.lora import Adapters
+from stoker.llm.output_processor import OutputProcessor
+from stoker.llm.pooling.batch import PoolingBatch, PoolingState
+from stoker.llm.pooling.pooler import Pooler
+from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
+from stoker.loader.plan import preflight
+from stoker.loader.start import LoadedModel, start_model
+from stoker.text.chat.template import warn_if_broken
+from stoker.text.parsers.model_formats import ModelFormats
+
+if TYPE_CHECKING:
+    from stoker.llm.multimodal import MediaPrompts
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What the start has settled about a model."""
+
+    args: EngineArgs
+    generates: bool  # or else it pools: it embeds, classifies or scores
+    takes_media: bool
+    default_sampling: Mapping[str, Any]  # fields of `SamplingParams`, from its generation config
+    vocab_size: int
+    max_model_len: int
+    num_replicas: int
+    # Of each replica:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_loras: int
+    num_pages: int
+
+
+class Model:
+    """A loaded model and its engine. A request is first prepared, and then streamed.
+
+    Creating one starts the engine; closing it, or dropping the last reference, stops it. Its
+    methods may be called on any thread, and on any event loop.
+    """
+
+    def __init__(self, args: EngineArgs) -> None:
+        loaded = start_model(args)
+        self.plan = plan = loaded.plan
+        self.tokenizer = tokenizer = loaded.tokenizer
+        # The engine's thread refers to this processor, which must never refer back to the model.
+        self.outputs = OutputProcessor(loaded.replicas, plan, args, tokenizer)
+        self.close = weakref.finalize(self, self.outputs.close)
+        self.control = self.outputs.control
+        self.adapters = Adapters(plan.lora, args.max_cpu_loras)
+        self._formats = formats = ModelFormats(
+            tokenizer,
+            args.tool_call_parser,
+            named_reasoning_parser(args),
+            template_is_given=args.chat_template is not None,
+            variables=args.default_chat_template_kwargs,
+        )
+        media = _media_prompts(args, loaded)
+        self._inputs = InputProcessor(args, plan, tokenizer, loaded.defaults, formats, media)
+        task, context = plan.task, plan.limits.max_context
+        self._pooler = Pooler(task, context, tokenizer, formats, self._inputs) if task else None
+        self.info = ModelInfo(
+            args=args,
+            generates=plan.task is None,
+            takes_media=media is not None,
+            default_sampling=loaded.defaults.sampling,
+            vocab_size=plan.vocab_size,
+            max_model_len=context,
+            num_replicas=len(loaded.replicas),
+            max_num_seqs=plan.limits.max_sequences,
+            max_num_batched_tokens=plan.limits.max_tokens,
+            max_loras=plan.limits.max_adapters,
+            num_pages=plan.cache.num_pages,
+        )
+        plan.follow_up()
+
+    @staticmethod
+    def problems(args: EngineArgs) -> Sequence[str]:
+        """All that would stop a start with these arguments. No weight is read."""
+        return preflight(args).problems
+
+    def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        """Render, tokenise and check a request, without starting it. Raises `RequestError`.
+
+        It may fetch images or compile a grammar, so see `executors.py` for where to call it.
+        """
+        if self._pooler:
+            self._pooler.refuse_to_generate()
+        return self._inputs.prepare(request)
+
+    def stream(
+        self, prepared: PreparedRequest, request_id: str, *, by_token: bool = True
+    ) -> AsyncGenerator[list[Delta], None]:
+        """Run a request, and yield the deltas that are ready. Closing the stream aborts it.
+
+        A reader that falls behind finds several tokens at once: as a delta each if `by_token`,
+        or else as one for each sample. Raises `RequestError` or `EngineError`.
+        """
+        from stoker.llm.streaming import stream  # `LLM` does without asyncio
+
+        return stream(self.outputs, prepared, request_id, DeltaReader(prepared, by_token).take)
+
+    def tokenize(
+        self, prompt: str | Chat, *, add_special_tokens: bool, max_bytes: float = math.inf
+    ) -> list[int]:
+        """The token ids of a prompt, whether or not they fit the context."""
+        if self._pooler and isinstance(prompt, Chat):
+            self._pooler.refuse_to_generate()
+        return self._inputs.tokenize(prompt, add_special_tokens, max_bytes)
+
+    @property
+    def pooler(self) -> Pooler:
+        """What prepares the inputs of `pool`. Raises `RequestError` if the model generates."""
+        if self._pooler is None:
+            raise RequestError(
+                "This model generates text, and gives no embeddings or scores: start one that "
+                "does, or this one with --runner pooling.",
+                "model",
+            )
+        return self._pooler
+
+    async def pool(self, batch: PoolingBatch, request_id: str) -> list[PoolingState]:
+        """Run all of a batch's inputs to their end."""
+        from stoker.llm.streaming import pool
+
+        return await pool(self.outputs, batch, request_id)
+
+    @property
+    def stats(self) -> EngineStats:
+        return self.outputs.replicas.stats
+
+    @property
+    def engines(self) -> Sequence[Engine]:
+        """One for each replica that has not failed, for whoever watches them."""
+        return self.outputs.replicas.working
+
+    @property
+    def summary(self) -> Mapping[str, str]:
+        """The lines that describe the start, by their labels."""
+        return self.plan.summary
+
+    def check_health(self) -> None:
+        """Raises `EngineError` if the engine has failed or was shut down."""
+        self.outputs.check_health()
+
+    def reset_prefix_cache(self) -> None:
+        self.outputs.replicas.reset_prefix_cache()
+
+    def read_chat_template(self) -> None:
+        """Do what the first chat would have to, and log what is wrong with the template."""
+        warn_if_broken(self.tokenizer.chat_template)
+        self._formats.choose()
+
+
+def _media_prompts(args: EngineArgs, loaded: LoadedModel) -> MediaPrompts | None:
+    if (vision := loaded.plan.vision) is None:
+        return None
+    from stoker.llm.multimodal import MediaPrompts
+
+    return MediaPrompts(args, vision, loaded.tokenizer, loaded.plan.limits.max_context)

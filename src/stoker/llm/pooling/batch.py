@@ -1,0 +1,107 @@
+"""Inputs that have passed every check, on their way through the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stoker.engine.messages import Update
+from stoker.errors import EngineError
+from stoker.llm.request import PreparedRequest
+from stoker.llm.request_state import RequestState
+from stoker.loader.pooling import head
+from stoker.outputs import PoolingOutput, PoolingRequestOutput
+from stoker.pooling_params import PoolingParams
+from stoker.sampling_params import invalid
+
+Output = PoolingRequestOutput[PoolingOutput]
+Vector = head.Vector
+
+# Higher is more alike. A cosine is the dot product of normalised vectors.
+SIMILARITIES: dict[str, Callable[[Vector, Vector], Vector]] = {
+    "dot": lambda a, b: (a * b).sum(keepdims=True),
+    "euclidean": lambda a, b: -np.sqrt(np.square(a - b).sum(keepdims=True)),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(keepdims=True),
+}
+
+
+def with_options(
+    params: object, length: int | None, tokenization: Mapping[str, Any] | None
+) -> PoolingParams:
+    """A checked copy, with the two other ways in which a call may ask for truncation."""
+    if not isinstance(params, PoolingParams | None):
+        raise invalid("pooling_params", "a PoolingParams", params)
+    params = params or PoolingParams()
+    match tokenization or {}:
+        case {"truncation": True, **rest} if rest.keys() <= {"max_length"}:
+            length = rest.get("max_length", -1)
+        case {**given} if given.keys() <= {"truncate_prompt_tokens"}:
+            length = given.get("truncate_prompt_tokens", length)
+        case _:
+            expected = "truncate_prompt_tokens, or truncation and max_length"
+            raise invalid("tokenization_kwargs", expected, tokenization)
+    return params.clone() if length is None else replace(params, truncate_prompt_tokens=length)
+
+
+class PoolingState(RequestState):
+    """A running request that generates no token, and ends with a vector."""
+
+    vector: Vector | None = None
+
+    def apply(self, update: Update, now: float) -> bool:
+        self.vector = update.vector
+        return super().apply(update, now)
+
+    @property
+    def is_aborted(self) -> bool:
+        return self.vector is None and self.error is None
+
+
+@dataclass(frozen=True)
+class PoolingBatch:
+    """The prepared inputs of one call, with what to do with their vectors. It runs once."""
+
+    inputs: list[PreparedRequest]
+    finishes: list[Callable[[Vector], Vector]]  # for each input
+    # If given, the results are the similarities of these pairs of the inputs' own.
+    pairs: list[tuple[int, int]] | None = None
+    similarity: str = "dot"
+
+    def outputs(self, states: Sequence[PoolingState]) -> list[Output]:
+        """The results, from the inputs' finished states. Raises `EngineError` if one has none."""
+        own = [_output(state, finish) for state, finish in zip(states, self.finishes, strict=True)]
+        if self.pairs is None:
+            return own
+        return [_compared(own[a], own[b], self.similarity) for a, b in self.pairs]
+
+
+def _output(state: PoolingState, finish: Callable[[Vector], Vector]) -> Output:
+    if state.vector is None:
+        raise state.error or EngineError("The request was aborted before it had a result.")
+    if not np.isfinite(state.vector).all():
+        raise EngineError(
+            "The model's output is not finite: its weights are damaged, or --dtype float16 "
+            "is too narrow for it."
+        )
+    result = PoolingOutput(finish(state.vector))
+    return PoolingRequestOutput(
+        state.request_id,
+        result,
+        state.prepared.prompt_token_ids,
+        state.num_cached_tokens,
+        weight_version=state.weight_version,
+    )
+
+
+def _compared(first: Output, second: Output, similarity: str) -> Output:
+    score = SIMILARITIES[similarity](first.outputs.data, second.outputs.data)
+    return PoolingRequestOutput(
+        f"{first.request_id}_{second.request_id}",
+        PoolingOutput(score),
+        first.prompt_token_ids + second.prompt_token_ids,
+        first.num_cached_tokens + second.num_cached_tokens,
+        weight_version=first.weight_version,
+    )

@@ -1,0 +1,81 @@
+"""A request as every front end states it, and as it is once it has been tokenised and checked."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from typing import Any
+
+from stoker.engine.messages import Request
+from stoker.llm.prompts import Prompt
+from stoker.lora.request import LoRARequest
+from stoker.sampling_params import SamplingParams
+from stoker.text.parsers.reader import ReplyForm
+from stoker.text.parsers.tools import ToolUse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A prompt that is given as messages, with what the chat template needs to render them."""
+
+    messages: Sequence[Mapping[str, Any]]  # as in OpenAI's chat completions
+    tools: Sequence[Mapping[str, Any]] | None = None  # as the template shows them
+    tool_use: ToolUse | None = None  # what may be called; without it, the reply is left unparsed
+    chat_template: str | None = None  # text, or the name of one of the model's; never a path
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """What a caller asks for, in no dialect: `params.n` completions of one prompt or chat."""
+
+    prompt: Prompt | Chat
+    params: SamplingParams
+    add_special_tokens: bool = True
+    priority: int = 0
+    cache_salt: str | None = None  # in place of the prompt's own
+    score_only: bool = False  # generate nothing, whatever `params.max_tokens` says
+    # `max_tokens` is clamped to the room that the prompt leaves. Without this, one that is above
+    # the whole context is refused.
+    clamp_max_tokens: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedRequest:
+    """The engine's requests for one prompt, with what turns their tokens to text. It runs once."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams  # a private copy
+    requests: list[Request]  # one for each of the n samples, with consecutive ids
+    arrival_time: float
+    form: ReplyForm | None = None  # with one, the text is marked for a `ReplyReader`
+    lora_request: LoRARequest | None = None
+
+    def isolated(self, tenant: int | None) -> PreparedRequest:
+        """A copy that shares cached pages and images only within its tenant and its salt."""
+        salt = self.requests[0].cache_salt
+        if tenant is not None:
+            salt = f"{tenant}:{salt or ''}"
+        if not salt:
+            return self
+        # The prefix cache goes by the salt, and the encoder's cache by the keys of the items.
+        items: Sequence[Any] = self.requests[0].media
+        media = [replace(each, key=blake2b(each.key + salt.encode()).digest()) for each in items]
+        requests = [replace(each, cache_salt=salt, media=media) for each in self.requests]
+        return replace(self, requests=requests)
+
+    def seeded(self, seeds: random.Random) -> PreparedRequest:
+        """A copy whose samples take their seeds from `seeds`, unless the caller gave one."""
+        if self.params.seed is not None or not self.params.temperature:
+            return self
+        requests = [
+            replace(each, sampling=replace(each.sampling, seed=seeds.getrandbits(64)))
+            for each in self.requests
+        ]
+        return replace(self, requests=requests)

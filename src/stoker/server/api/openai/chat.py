@@ -1,0 +1,235 @@
+"""POST /v1/chat/completions"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from starlette.responses import Response
+
+from stoker.errors import RequestError
+from stoker.llm.deltas import Block, BlockText, Delta
+from stoker.llm.request import Chat
+from stoker.outputs import Logprob, PositionLogprobs
+from stoker.server.api.common import Json
+from stoker.server.api.common.chat_body import ChatFields, verbosity_note
+from stoker.server.api.common.logprobs import floored, ranked
+from stoker.server.api.common.tools import ClientTool, Toolbox, ToolSet, client_tool, custom_input
+from stoker.server.api.common.transcript import file_parts, holds_media
+from stoker.server.api.openai.writer import Writer
+from stoker.server.choices import Choices
+from stoker.server.context import RequestContext
+from stoker.server.endpoint import post
+from stoker.server.http.replies import encoded
+from stoker.text.chat.messages import normalise_messages
+
+
+class ChatOptions(ChatFields, kw_only=True):
+    """The fields of a chat completion that /tokenize takes too."""
+
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    verbosity: str | None = None
+
+    def to_chat(self, context: RequestContext, messages: list[Json]) -> Chat:
+        notes = [verbosity_note(self.verbosity, "verbosity")]
+        readable = [_with_files_read(each, index) for index, each in enumerate(messages)]
+        return self.chat(context, readable, self._toolbox(), notes)
+
+    def _toolbox(self) -> Toolbox:
+        toolset = ToolSet()
+        toolset.define(_tools(self.tools, "tools"))
+        match self.tool_choice:
+            case str(mode):
+                return toolset.toolbox(mode, None, self.parallel_tool_calls)
+            case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+                return toolset.toolbox("required", [name], parallel=False)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}}:
+                only = [each.name for each in _tools(some, "tool_choice")]
+                return toolset.toolbox(mode, only, self.parallel_tool_calls)
+        raise RequestError("tool_choice must name a function, or allowed_tools.", "tool_choice")
+
+
+def _tools(tools: list[Any], param: str) -> Iterator[ClientTool]:
+    for tool in tools:
+        match tool:
+            case {"function": {"name": str()} as function}:  # templates get it as it is
+                yield replace(
+                    client_tool("function", function, None), function=function, is_deferred=False
+                )
+            case {"custom": {"name": str()} as custom}:
+                yield client_tool("custom", custom, None)
+            case _:
+                shape = "{'type': 'function', 'function': {'name': ...}}"
+                raise RequestError(f"Each tool in {param} must be {shape}, or a custom one.", param)
+
+
+def _with_files_read(message: Json, index: int) -> Json:
+    if not isinstance(given := message.get("content"), list):
+        return message
+    parts: list[Any] = []
+    for number, part in enumerate(given):
+        match part:
+            case {"type": "file", "file": dict(file)}:
+                parts += file_parts(file, f"messages[{index}].content[{number}]", "messages")
+            case _:
+                parts.append(part)
+    return message | {"content": parts}
+
+
+class ChatBody(ChatOptions, kw_only=True):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    add_special_tokens: bool = False
+    include_reasoning: bool = True
+
+    @property
+    def has_media(self) -> bool:
+        return holds_media(self.messages)
+
+
+def chat(context: RequestContext, body: ChatBody) -> Response:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    sampling: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
+    field_names = {"prompt": "messages", "logprobs": "top_logprobs"}
+    if body.max_completion_tokens is not None:
+        sampling["max_tokens"] = body.max_completion_tokens
+        field_names["max_tokens"] = "max_completion_tokens"
+    elif body.max_tokens is None:
+        sampling["max_tokens"] = context.model.info.default_sampling.get("max_tokens")
+    prompt = body.to_chat(context, body.messages)
+    choices = body.prepare(
+        context,
+        body.reply_id(context, "chatcmpl"),
+        [prompt],
+        sampling | body.thinking_limit(prompt),
+        field_names,
+        add_special_tokens=body.add_special_tokens,
+    )
+    return _ChatWriter(choices, body).reply()
+
+
+class _ChatWriter(Writer):
+    """Writes each choice as a message, or as the chunks of one."""
+
+    object_name = "chat.completion"
+    chunk_object_name = "chat.completion.chunk"
+
+    def __init__(self, choices: Choices, body: ChatBody) -> None:
+        super().__init__(choices, body)
+        self._num_best = None if body.top_logprobs == -1 else body.top_logprobs
+        self._form = choices.prompts[0].form
+        self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
+        self._is_named = (
+            isinstance(body.tool_choice, dict) and "allowed_tools" not in body.tool_choice
+        )
+        self._custom_tools = {x.name for x in _tools(body.tools, "tools") if x.kind == "custom"}
+        # Both by choice:
+        self._held: dict[int, list[BlockText]] = {}  # a custom call that is not complete
+        self._num_calls: Counter[int] = Counter()  # those that have been announced
+        self._echo = ""
+        if body.echo and body.messages[-1]["role"] == "assistant":
+            self._echo = normalise_messages(body.messages[-1:], keep_parts=False)[0]["content"]
+            # It is whole even where the prompt was truncated.
+            choices.context.slot.take(size=len(self._echo) * body.num_samples, param="echo")
+
+    def whole(self, choices: list[Delta]) -> Json:
+        written = [self._choice(each, "message", self._message(each)) for each in choices]
+        return {"choices": written, **self.prompt_fields(choices[0].state)}
+
+    def chunks(self, delta: Delta) -> bytes:
+        opening, state, news = b"", delta.state, self._fields(delta)
+        if not delta.start:
+            empty = Delta(state, delta.index, 0, "", [], None)
+            role = self._choice(empty, "delta", {"role": "assistant", "content": ""})
+            opening = self.chunk({"choices": [role], **self.prompt_fields(state)}, state, 0)
+            if self._echo:
+                news["content"] = self._echo + news.get("content", "")
+        fields = {"choices": [self._choice(delta, "delta", news or {"content": ""})]}
+        return opening + self.chunk(fields, state, delta.start + len(delta.token_ids))
+
+    def _message(self, whole: Delta) -> Json:
+        fields = self._fields(whole)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        content = self._echo + fields.pop("content", "")
+        message = {
+            "role": "assistant",
+            "content": content or (None if fields else ""),
+            "reasoning": None,
+        }
+        if self._form is not None and self._form.reasoning is not None:
+            message["reasoning_content"] = None
+        return message | fields
+
+    def _fields(self, delta: Delta) -> Json:
+        """What a delta adds to the fields of its message."""
+        texts: dict[str | Block, list[str]] = {}  # by field, or by call
+        for block, text in self._released(delta):
+            texts.setdefault(block if block.kind == "call" else block.kind, []).append(text)
+        fields: Json = {}
+        for key, parts in texts.items():
+            text = "".join(parts)
+            if isinstance(key, Block):
+                fields.setdefault("tool_calls", []).append(self._call(delta.index, key, text))
+            elif key == "content":
+                fields[key] = text
+            elif self._shows_reasoning:
+                fields["reasoning"] = fields["reasoning_content"] = text
+        return fields
+
+    def _released(self, delta: Delta) -> list[BlockText]:
+        """The events to write. A custom tool's call is held, as its input needs whole arguments."""
+        events = self._held.pop(delta.index, [])
+        events += delta.events
+        if not events or not delta.in_call or delta.finish_reason:
+            return events
+        if (call := events[-1].block).name not in self._custom_tools:
+            return events
+        first = next(at for at, each in enumerate(events) if each.block == call)
+        self._held[delta.index] = events[first:] if first else events
+        return events[:first]
+
+    def _call(self, choice: int, block: Block, arguments: str) -> Json:
+        """An entry of `tool_calls`. Only the first for a call has its name and an id."""
+        index, name = block.call_number, block.name
+        if index < self._num_calls[choice]:
+            return {"index": index, "function": {"arguments": arguments}}
+        self._num_calls[choice] += 1
+        assert self._form is not None
+        call = {"index": index, "id": self._form.calls.new_id("chatcmpl-tool-")}
+        if name in self._custom_tools:
+            custom = {"name": name, "input": custom_input(arguments)}
+            return call | {"type": "custom", "custom": custom}
+        return call | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def _choice(self, delta: Delta, key: str, message: Json) -> Json:
+        logprobs = None
+        if delta.logprobs is not None:
+            logprobs = {"content": [encoded(self._position(each)) for each in delta.logprobs]}
+        ends_in_calls = delta.finish_reason == "stop" and delta.has_called and not self._is_named
+        return {
+            "index": delta.index,
+            key: message,
+            "logprobs": logprobs,
+            "finish_reason": "tool_calls" if ends_in_calls else delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if self.body.return_token_ids else None,
+        }
+
+    def _position(self, position: PositionLogprobs) -> Json:
+        top = [self._token(*each) for each in ranked(position)[: self._num_best]]
+        return self._token(*next(iter(position.items()))) | {"top_logprobs": top}
+
+    def _token(self, token_id: int, entry: Logprob) -> Json:
+        text = f"token_id:{token_id}" if self.tokens_as_ids else self.tokenizer.token_text(token_id)
+        spelling = list(self.tokenizer.token_bytes(token_id))
+        return {"token": text, "logprob": floored(entry), "bytes": spelling}
+
+
+ROUTES = [post("/v1/chat/completions", ChatBody, chat)]

@@ -1,0 +1,182 @@
+"""The reply of the Responses API, and its events."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import AsyncGenerator
+
+import msgspec
+
+from stoker.errors import ContextOverflow
+from stoker.server.api.common import Json
+from stoker.server.api.common.blocks import BlockWriter, OutputBlock, named_event
+from stoker.server.api.common.tools import ClientTool, custom_input
+from stoker.server.choices import Choices
+from stoker.server.errors import describe, notice
+from stoker.server.http.replies import EventStream, encoded
+from stoker.server.store import Stored
+
+_ID_LENGTH = 32  # an item's id is its response's, and then its index
+
+
+def response_id_of(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2][:_ID_LENGTH]
+
+
+def failed_stream(model: str, settings: Json, error: ContextOverflow) -> EventStream:
+    """The events of a response that never began. The SDKs raise on the second."""
+    key, failure = f"resp_{os.urandom(16).hex()}", describe(error, "/v1/responses")[1]["error"]
+    response = {"id": key, "object": "response", "created_at": int(time.time()), "model": model}
+    begun = {**response, **settings, "store": False, "output": [], "status": "in_progress"}
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        steps: list[Json] = [
+            {"type": "response.created", "response": begun},
+            {**failure, "type": "error", "error": failure},
+            {"type": "response.failed", "response": begun | {"status": "failed", "error": failure}},
+        ]
+        yield b"".join(named_event(x | {"sequence_number": i}) for i, x in enumerate(steps))
+
+    return EventStream(key, events(), end=b"")
+
+
+class ResponseWriter(BlockWriter):
+    """Writes a response and its events, and stores it."""
+
+    call_id_prefix = "call_"
+
+    def __init__(
+        self, choices: Choices, settings: Json, items: list[Json], tools: list[ClientTool]
+    ) -> None:
+        """`settings` are the request's fields that a reply repeats, and `items` its whole input."""
+        super().__init__(choices)
+        self._settings = {name: encoded(value) for name, value in settings.items()}
+        self._input = msgspec.json.encode(items) if settings["store"] else None  # while it is kept
+        self._tools = {each.function["name"]: each for each in tools}
+        self._created_at = int(time.time())
+        self._num_events = 0
+
+    def encode(self, data: Json) -> bytes:
+        data["sequence_number"] = self._num_events
+        self._num_events += 1
+        return super().encode(data)
+
+    def opening(self) -> list[Json]:
+        kinds = ("response.created", "response.in_progress")
+        return [{"type": kind, "response": self.whole()} for kind in kinds]
+
+    def begun(self, block: OutputBlock) -> list[Json]:
+        item = self._item(block) | {"status": "in_progress"}
+        if block.kind == "call":
+            return [self._event(block, "output_item.added", item=item)]
+        return [
+            self._event(block, "output_item.added", item=item | {"content": []}),
+            self._event(block, "content_part.added", part=item["content"][0]),
+        ]
+
+    def grown(self, block: OutputBlock, text: str) -> list[Json]:
+        if block.kind == "content":
+            return [self._event(block, "output_text.delta", delta=text, logprobs=[])]
+        if block.kind == "reasoning":
+            return [self._event(block, "reasoning_text.delta", delta=text)]
+        if self._tools[block.name].kind != "function":
+            return []
+        return [self._event(block, "function_call_arguments.delta", delta=text)]
+
+    def ended(self, block: OutputBlock) -> list[Json]:
+        item, text = self._item(block), block.text
+        events: dict[str, Json]
+        if item["type"] == "function_call":
+            events = {"function_call_arguments.done": {"arguments": text, "name": item["name"]}}
+        elif item["type"] == "custom_tool_call":
+            events = {
+                "custom_tool_call_input.delta": {"delta": item["input"]},
+                "custom_tool_call_input.done": {"input": item["input"]},
+            }
+        elif item["type"] == "tool_search_call":
+            events = {}
+        else:
+            part = item["content"][0]
+            events = {
+                f"{part['type']}.done": {"text": text, "logprobs": []},
+                "content_part.done": {"part": part},
+            }
+        events["output_item.done"] = {"item": item}
+        return [self._event(block, kind, **fields) for kind, fields in events.items()]
+
+    def closing(self) -> list[Json]:
+        if self._input is not None:
+            entry = Stored(self._input, msgspec.json.encode(self.whole()))
+            if not self.choices.context.responses.put(self.choices.id, entry):
+                notice("A response was not stored, as it is larger than --responses-store-bytes.")
+                self._input = None
+        response = self.whole()
+        return [{"type": f"response.{response['status']}", "response": response}]
+
+    def failed(self, error: Exception) -> list[Json]:
+        failure = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
+        response = self.whole() | {"status": "failed", "error": failure, "store": False}
+        return [{"type": "response.failed", "response": response}]
+
+    def whole(self) -> Json:
+        params = self.prepared.params
+        is_cut = self.finish_reason == "length"
+        status = {None: "in_progress", "stop": "completed"}.get(self.finish_reason, "incomplete")
+        return {
+            "id": self.choices.id,
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self.model,
+            "weight_version": self.choices.weight_version,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(block) for block in self.blocks],
+            "usage": self._usage() if self.finish_reason else None,
+            **self._settings,
+            "store": self._input is not None,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+        }
+
+    def _usage(self) -> Json:
+        given, made = self.choices.num_prompt_tokens, self.choices.num_completion_tokens
+        cached = {"cached_tokens": self.choices.num_cached_tokens, "cache_write_tokens": 0}
+        return {
+            "input_tokens": given,
+            "input_tokens_details": cached,
+            "output_tokens": made,
+            "output_tokens_details": {"reasoning_tokens": self.num_reasoning_tokens},
+            "total_tokens": given + made,
+        }
+
+    def _item_id(self, block: OutputBlock) -> str:
+        prefix = {"reasoning": "rs", "content": "msg", "call": "fc"}[block.kind]
+        return f"{prefix}_{self.choices.id[-_ID_LENGTH:]}{block.index}"
+
+    def _item(self, block: OutputBlock) -> Json:
+        item = {"id": self._item_id(block), "status": "incomplete" if block.is_cut else "completed"}
+        if block.kind == "reasoning":
+            part: Json = {"type": "reasoning_text", "text": block.text}
+            return {"type": "reasoning", **item, "summary": [], "content": [part]}
+        if block.kind == "content":
+            part = {"type": "output_text", "text": block.text, "annotations": []}
+            return {"type": "message", **item, "role": "assistant", "content": [part]}
+        tool = self._tools[block.name]
+        item["call_id"] = block.call_id
+        if tool.kind == "tool_search":
+            search = {"execution": "client", "arguments": block.arguments}
+            return {"type": "tool_search_call", **item, **search}
+        item |= {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if tool.kind == "custom":
+            return {"type": "custom_tool_call", **item, "input": custom_input(block.text)}
+        return {"type": "function_call", **item, "arguments": block.text}
+
+    def _event(self, block: OutputBlock, kind: str, **fields: object) -> Json:
+        place: Json = {"output_index": block.index}
+        if "item" not in fields:
+            place["item_id"] = self._item_id(block)
+            if block.kind != "call":
+                place["content_index"] = 0
+        return {"type": f"response.{kind}", **place, **fields}

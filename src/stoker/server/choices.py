@@ -1,0 +1,164 @@
+"""Reading the choices of a reply. Streamed or not, it is made of the same deltas."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import TypeVar
+
+from stoker.errors import EngineError
+from stoker.llm.deltas import Delta
+from stoker.llm.request import PreparedRequest
+from stoker.server import footprint
+from stoker.server.context import RequestContext
+from stoker.server.metrics import RequestMeter
+
+# Deltas with this footprint take about 15 ms to write, and each by itself as long as 1,000 bytes.
+_BULKY_BYTES = 2**21
+_DELTA_BYTES = 1000
+_STARTS_AT_ONCE = 64  # each takes the event loop a tenth of a millisecond
+
+Written = TypeVar("Written")
+Deltas = AsyncGenerator[list[Delta], None]
+
+
+class Choices:
+    """The streams of one reply's prompts, merged and metered. They run once, while being read.
+
+    The index of a delta is that of its choice: the prompt's number times n, plus the sample's.
+    """
+
+    def __init__(
+        self, context: RequestContext, request_id: str, prompts: list[PreparedRequest]
+    ) -> None:
+        self.context = context
+        self.id = request_id
+        self.prompts = prompts
+        self.num_prompt_tokens = sum(len(each.prompt_token_ids) for each in prompts)
+        self.num_completion_tokens = 0
+        self.weight_version: str | None = None  # known once there is a delta
+        self._num_cached_tokens = [0] * len(prompts)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(self._num_cached_tokens)
+
+    def stream(self, *, by_token: bool = True) -> Deltas:
+        """Lists of the deltas that are ready. Closing it aborts."""
+        sources = [self._stream(number, by_token) for number in range(len(self.prompts))]
+        return sources[0] if len(sources) == 1 else merge(sources)
+
+    async def complete(self) -> list[Delta]:
+        """One delta for each choice, with all of it, in their order."""
+        choices: dict[int, Delta] = {}
+        texts: dict[int, list[str]] = {}
+        async with aclosing(self.stream(by_token=False)) as ready:
+            async for deltas in ready:
+                for delta in deltas:
+                    self.keep(delta)
+                    texts.setdefault(delta.index, []).append(delta.text)
+                    whole = choices.setdefault(delta.index, delta)
+                    if whole is not delta:
+                        _extend(whole, delta)
+        for index, whole in choices.items():
+            whole.text = "".join(texts[index])
+        return [choices[index] for index in sorted(choices)]
+
+    def keep(self, delta: Delta) -> None:
+        """Count a delta that is held until the reply ends. Raises `RequestError`."""
+        self.context.slot.keep(_token_bytes(delta) + len(delta.text))
+
+    async def write_aside(
+        self, write: Callable[[list[Delta]], Written], deltas: list[Delta]
+    ) -> Written:
+        """Call `write` off the event loop, for deltas that `are_bulky`."""
+        return await self.context.service.executors.writing.run(partial(write, deltas))
+
+    async def _stream(self, number: int, by_token: bool) -> Deltas:
+        served, prepared = self.context.served, self.prompts[number]
+        first_index = number * prepared.params.n
+        meter = RequestMeter(served.metrics, prepared, self.id)
+        ready = served.model.stream(prepared, self.id, by_token=by_token)
+        try:
+            async for deltas in ready:
+                meter.record(deltas)
+                state = deltas[0].state
+                if self.weight_version not in (None, state.weight_version):
+                    raise EngineError("The weights changed between two prompts; try again.")
+                self.weight_version = state.weight_version
+                self._num_cached_tokens[number] = state.num_cached_tokens
+                for delta in deltas:
+                    if delta.finish_reason == "abort":
+                        served.check_health()  # a shutdown is an error, not a short answer
+                    delta.index += first_index
+                    self.num_completion_tokens += len(delta.token_ids)
+                yield deltas
+        except Exception:
+            meter.end("error")
+            raise
+        finally:
+            meter.end("abort")
+            await ready.aclose()
+
+
+def are_bulky(deltas: list[Delta], with_prompts: bool) -> bool:
+    """Whether writing them would hold up the event loop. A choice may begin with its prompt."""
+    size = 0
+    for delta in deltas:
+        size += _DELTA_BYTES + _token_bytes(delta)
+        if with_prompts and not delta.start:
+            size += footprint.of_prompt(delta.state.prepared)
+    return size > _BULKY_BYTES
+
+
+def _token_bytes(delta: Delta) -> int:
+    num_best = delta.state.prepared.requests[0].sampling.logprobs
+    return len(delta.token_ids) * footprint.of_token(num_best)
+
+
+def _extend(whole: Delta, delta: Delta) -> None:
+    """Append a delta to a choice, but for its text, which is joined at the end."""
+    whole.token_ids += delta.token_ids
+    whole.events += delta.events
+    if whole.logprobs is not None:
+        whole.logprobs += delta.logprobs or ()
+    whole.in_call, whole.has_called = delta.in_call, delta.has_called
+    whole.finish_reason, whole.stop_reason = delta.finish_reason, delta.stop_reason
+
+
+async def merge(sources: list[Deltas]) -> Deltas:
+    """Read all sources side by side. If one fails, or the reader leaves, all are closed.
+
+    The reader gets all that is ready at once, so a slow one cannot fall ever further behind.
+    """
+    queue: asyncio.Queue[list[Delta] | Exception | None] = asyncio.Queue(len(sources))
+
+    async def forward(source: Deltas) -> None:
+        try:
+            async with aclosing(source):
+                async for deltas in source:
+                    await queue.put(deltas)
+            await queue.put(None)
+        except Exception as error:
+            await queue.put(error)
+
+    tasks, num_open = [], len(sources)
+    try:
+        for source in sources:
+            tasks.append(asyncio.create_task(forward(source)))
+            if not len(tasks) % _STARTS_AT_ONCE:
+                await asyncio.sleep(0)
+        while num_open:
+            items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+            num_open -= items.count(None)
+            if deltas := [delta for item in items if isinstance(item, list) for delta in item]:
+                yield deltas
+            for item in items:
+                if isinstance(item, Exception):
+                    raise item
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

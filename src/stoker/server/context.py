@@ -1,0 +1,110 @@
+"""One HTTP request's view of the server, and its way into the model."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from starlette.datastructures import Headers
+
+from stoker.config.server import ServiceArgs
+from stoker.errors import RequestError
+from stoker.llm.lora import with_adapter
+from stoker.llm.model import Model
+from stoker.llm.request import GenerationRequest, PreparedRequest
+from stoker.sampling_params import SamplingParams
+from stoker.server import footprint
+from stoker.server.admission import AdmissionSlot
+from stoker.server.service import ServedModel, Service
+from stoker.server.store import Store
+
+if TYPE_CHECKING:
+    from stoker.llm.lora import LoraAdapter
+
+logger = logging.getLogger("stoker")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestContext:
+    """What a route gets beside the body: who asks, which model answers, and the request's slot."""
+
+    service: Service
+    served: ServedModel
+    adapter: LoraAdapter | None
+    slot: AdmissionSlot
+    headers: Headers
+    tenant: int | None  # the number of its API key; tenants share no cache and no stored response
+    seed: bytes | None  # for samples that are given none, in place of the engine's
+
+    @property
+    def model(self) -> Model:
+        return self.served.model
+
+    @property
+    def model_name(self) -> str:
+        """As a reply gives it."""
+        return self.adapter.request.lora_name if self.adapter else self.served.names[0]
+
+    @property
+    def args(self) -> ServiceArgs:
+        return self.service.args
+
+    @property
+    def responses(self) -> Store:
+        return self.service.responses.of(self.tenant)
+
+    def sampling_params(self, fields: Mapping[str, Any]) -> SamplingParams:
+        """From a request's fields. The model's generation config fills in the rest."""
+        return SamplingParams(**{**self.model.info.default_sampling, **fields})
+
+    def prepare(
+        self, request_id: str, requests: Sequence[GenerationRequest]
+    ) -> list[PreparedRequest]:
+        """Prepare requests that differ only in their prompts, and count them against the slot.
+
+        Nothing starts here, so one bad prompt starts none.
+        """
+        self.served.check_health(needs_weights=True)
+        params = requests[0].params
+        sequences, culprit = params.n * len(requests), "n" if params.n > 1 else "prompt"
+        steering = sequences * footprint.of_steering(params)
+        self.slot.take(sequences=sequences, size=steering, param=culprit)
+        seeds = None if self.seed is None else random.Random(self.seed)
+        prompts = []
+        for request in requests:
+            if not request.prompt:  # even where the tokenizer would add a start token
+                raise RequestError("The prompt is empty.", "prompt")
+            prepared = self.scoped(self.model.prepare(request))
+            size = params.n * footprint.of_prompt(prepared) + footprint.of_media(prepared)
+            self.slot.take(size=size, param=culprit)
+            prompts.append(prepared.seeded(seeds) if seeds else prepared)
+        if self.args.enable_log_requests:
+            logger.info(
+                "Request %r: prompt_tokens=%d choices=%d max_tokens=%d temperature=%g",
+                request_id,
+                sum(len(each.prompt_token_ids) for each in prompts),
+                sequences,
+                prompts[0].requests[0].max_tokens,
+                params.temperature,
+            )
+        return prompts
+
+    def scoped(self, prepared: PreparedRequest) -> PreparedRequest:
+        """The request with this caller's adapter, in this tenant's part of the caches."""
+        return with_adapter(prepared.isolated(self.tenant), self.adapter)
+
+
+@contextmanager
+def fields_named(names: Mapping[str, str]) -> Iterator[None]:
+    """An error within the block names its field as a dialect does. `names` maps ours to theirs."""
+    try:
+        yield
+    except RequestError as error:
+        if (name := names.get(error.param or "")) is not None:
+            error.args = (str(error).replace(f"{error.param} must", f"{name} must"),)
+            error.param = name
+        raise
