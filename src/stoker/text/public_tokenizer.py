@@ -10,13 +10,15 @@ from stoker.text.tokenizer import Tokenizer, is_conversation_list
 
 
 class _Encoded(dict[str, Any]):
+    """What calling the tokenizer returns, like transformers' `BatchEncoding`."""
+
     @property
     def input_ids(self) -> Any:
         return self["input_ids"]
 
 
 class PublicTokenizer:
-    """Safe on any thread."""
+    """A tokenizer with the everyday methods of a transformers one. Safe on any thread."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

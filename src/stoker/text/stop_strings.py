@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class StopStrings:
-    """Withholds only an end of the text that may grow into a stop string.
+    """Matches stop strings in streamed text, and withholds only what may grow into one.
 
     The match that ends first wins, and of those the longest. A character costs a few binary
     searches, however many stop strings there are. A copy shares the sorted tables.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,18 +14,30 @@ from tokenizers import normalizers
 from stoker.checkpoint.reading import read_json, read_text, read_utf8
 from stoker.errors import StartError
 from stoker.sampling_params import checked_text, checked_token_ids
-from stoker.text.chat.control_tokens import NONE, VIDEO, ChatText, ControlTokens, is_control_token
-from stoker.text.chat.encoder import ChatEncoder
+from stoker.text.chat.control_tokens import (
+    NONE,
+    VIDEO,
+    ChatEncoder,
+    ChatText,
+    ControlTokens,
+    is_control_token,
+)
 from stoker.text.chat.template import choose_template, read_model_templates, render_chat
-from stoker.text.token_bytes import TokenBytes
 from stoker.text.tokenizer_config import apply_config
 
 _LONG_TEXT = 256  # characters; a shorter text is done before another thread could use the GIL
 _MANY_TOKENS = 4096  # likewise
 
+# Byte-level vocabularies write a printable Latin-1 byte as itself, and the others from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
 
 class Slot(NamedTuple):
-    """A special token, or the place of a text's tokens."""
+    """One place in a tokenizer's frame: a special token, or the tokens of a text."""
 
     text: int | None  # which text
     token_id: int
@@ -32,7 +45,10 @@ class Slot(NamedTuple):
 
 
 class Tokenizer:
-    """Safe on any thread. Users get a `PublicTokenizer` over it."""
+    """A model's tokenizer, with its special tokens and chat templates.
+
+    It is safe on any thread. Users get a `PublicTokenizer` over it.
+    """
 
     def __init__(self, folder: Path, *, trusts_requests: bool = False) -> None:
         self._trusts_requests = trusts_requests
@@ -70,7 +86,7 @@ class Tokenizer:
         return int(self._backend.get_vocab_size())
 
     def lower_case(self) -> None:
-        """From now on, all text but the added tokens. Call it before anything is encoded."""
+        """Makes it lower-case all text but added tokens. Call it before anything is encoded."""
         own = [] if self._backend.normalizer is None else [self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
@@ -87,7 +103,10 @@ class Tokenizer:
         return ControlTokens([*found, VIDEO])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Any spelling of an added token becomes that token, unless it is a `ChatText`."""
+        """The token ids of a text.
+
+        Any spelling of an added token becomes that token, unless it is a `ChatText`.
+        """
         ids: list[int]
         if len(checked_text("prompt", text)) < _LONG_TEXT:
             ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
@@ -118,7 +137,7 @@ class Tokenizer:
         return ChatEncoder(self._backend, self.controls)
 
     def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
-        """Ids past the vocabulary, which a padded model can produce, decode to nothing."""
+        """The text of some tokens. Ids past the vocabulary, from a padded model, have none."""
         ids = checked_token_ids("tokens", [token_ids] if isinstance(token_ids, int) else token_ids)
         if len(ids) < _MANY_TOKENS:
             return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
@@ -148,7 +167,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None,
         variables: Mapping[str, Any],
     ) -> str:
-        """As transformers renders it, for text that is trusted. A request needs `PromptWriter`."""
+        """Renders trusted messages as transformers does. A request needs `PromptWriter`."""
         return render_chat(
             choose_template(self.chat_template, chat_template, with_tools=tools is not None),
             messages,
@@ -179,6 +198,37 @@ class Tokenizer:
 
 
 def is_conversation_list(messages: object) -> bool:
+    """Whether this is a batch of conversations, and not one list of messages."""
     return isinstance(messages, list | tuple) and any(
         isinstance(first, list | tuple) for first in messages[:1]
     )
+
+
+class TokenBytes(dict[int, bytes]):
+    """The bytes that each token adds to a text, which may be part of a character.
+
+    They are worked out on first use. An id that the tokenizer lacks has no bytes.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        decoder = tokenizer.decoder
+        self._join = " ".join if decoder is None else decoder.decode
+        self._byte_level = self._join(["a", "\u0100"]) == "a\0"
+        self._byte_fallback = self._join(["a", "<0x41>"]).endswith("A")
+
+    def __missing__(self, token_id: int) -> bytes:
+        token = self._tokenizer.id_to_token(token_id)
+        if token is None:
+            return b""
+        self[token_id] = spelling = self._spell(token)
+        return spelling
+
+    def _spell(self, token: str) -> bytes:
+        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in token):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat the ends of a text specially, so put the token between two others.
+        text: str = self._join(["a", token, "a"])
+        return text.removeprefix("a").removesuffix(self._join(["a", "a"])[1:]).encode()

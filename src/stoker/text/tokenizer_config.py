@@ -30,7 +30,7 @@ _TEKKEN_WORDS = (
 def apply_config(
     tokenizer: Tokenizer, config: Mapping[str, Any], model_type: object
 ) -> dict[str, str]:
-    """Returns the special tokens by role, such as "eos_token"."""
+    """Applies the config to the tokenizer. Returns the special tokens by role."""
     if follow := _CLASSES.get(_class_name(config, model_type)):
         follow(tokenizer, config)
     if config.get("fix_mistral_regex") and model_type == "mistral":
@@ -72,7 +72,7 @@ def _class_name(config: Mapping[str, Any], model_type: object) -> str:
 
 
 def _follow_llama(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
-    """Older sentencepiece files put a space after every special token, whatever the config says."""
+    """Corrects older sentencepiece files, which put a space after every special token."""
     if not getattr(tokenizer.model, "byte_fallback", False):
         return
     scheme = "always" if config.get("legacy") else "first"
@@ -106,7 +106,7 @@ def _follow_unigram(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
 
 
 def _split_as_tekken(tokenizer: Tokenizer) -> None:
-    """Some of Mistral's files were converted with another model's rule for words."""
+    """Corrects the pre-tokenizer of Mistral files that were converted with another's."""
     steps = _steps(tokenizer)
     if isinstance(steps[0], pre_tokenizers.Split):
         words = pre_tokenizers.Split(Regex(_TEKKEN_WORDS), "isolated")
@@ -114,7 +114,7 @@ def _split_as_tekken(tokenizer: Tokenizer) -> None:
 
 
 def _steps(tokenizer: Tokenizer) -> list[Any]:
-    """Of the pre-tokenizer. A change to one reaches the tokenizer."""
+    """The steps of the pre-tokenizer. A change to one reaches the tokenizer."""
     whole: Any = tokenizer.pre_tokenizer
     is_sequence = isinstance(whole, pre_tokenizers.Sequence)
     return list(whole) if is_sequence else [whole]

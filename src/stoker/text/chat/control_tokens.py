@@ -7,9 +7,13 @@ joins or quotes that text, it cannot become a mark, and only marks become contro
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, SupportsIndex
+
+import tokenizers
+from tokenizers import AddedToken
 
 VIDEO = "<|video|>"  # Gemma 4's template writes this even where its tokenizer lacks it
 
@@ -26,14 +30,14 @@ _HTML = re.compile(
 
 
 def is_control_token(spelling: str, *, is_special: bool) -> bool:
-    """Of an added token."""
+    """Whether an added token gives a chat its structure, or is ordinary vocabulary."""
     if is_special:
         return bool(spelling.strip())
     return bool(_MARKER.fullmatch(spelling)) and not _HTML.fullmatch(spelling)
 
 
 class ControlTokens:
-    """Their spellings. With none, marking changes nothing, and all text is trusted."""
+    """The set of a tokenizer's control tokens. With none, all text is trusted."""
 
     def __init__(self, spellings: Iterable[str] = ()) -> None:
         self.spellings = frozenset(spellings)
@@ -43,7 +47,7 @@ class ControlTokens:
         self._first = re.compile("|".join(map(re.escape, self._stand_ins)) or "(?!)")
 
     def mark(self, text: str) -> str:
-        """With every control token marked. It is slow on long texts: see `Phrases`."""
+        """The text with every control token marked. It is slow on long texts: see `Phrases`."""
         end = 0  # of the last token
 
         def swapped(first: re.Match[str]) -> str:
@@ -56,6 +60,7 @@ class ControlTokens:
         return self._first.sub(swapped, text)
 
     def spell(self, marked: str) -> str:
+        """Marked text as it reads."""
         for first, stand_in in self._stand_ins.items():
             marked = marked.replace(stand_in, first)
         return marked
@@ -88,7 +93,7 @@ class Phrases:
         return self._pattern.sub(lambda found: self._marked[found[0]], text)
 
     def swap(self, marked: str) -> str:
-        """The phrases that were marked become text, and the others are marked."""
+        """Unmarks the phrases that are marked, and marks the others."""
         pieces = re.split(f"({_STAND_IN.pattern})", marked)
         pieces[::2] = map(self.mark, pieces[::2])
         pieces[1::2] = map(self._controls.spell, pieces[1::2])
@@ -96,7 +101,10 @@ class Phrases:
 
 
 class ChatText(str):
-    """A prompt as it reads. `Tokenizer.encode` makes control tokens only of those in `marked`."""
+    """A rendered prompt that knows which control tokens in it are meant as tokens.
+
+    `Tokenizer.encode` makes control tokens only of those in `marked`.
+    """
 
     marked: str  # as long as the text
     controls: ControlTokens
@@ -123,3 +131,60 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [map_texts(change, each) for each in value]
     return value
+
+
+_UNKNOWN = "\U0010fffd"  # no vocabulary has it
+
+
+class ChatEncoder:
+    """Tokenizes a chat in which a request has spelt a control token, which must stay text.
+
+    It is a copy of the tokenizer in which control tokens have names that no request can guess. It
+    shares the model and every stage, so the text around a token is read as ever, and the spelling
+    of a token as if there were no such token.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, controls: ControlTokens) -> None:
+        self._twin = twin = tokenizers.Tokenizer(backend.model)
+        twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        added = backend.get_added_tokens_decoder()
+        secret = os.urandom(16).hex()
+        self._names = {
+            token.content: f"<{secret}{key}>"
+            for key, token in added.items()
+            if token.content in controls.spellings
+        }
+        renamed = {key: self._renamed(token) for key, token in added.items()}
+        twin.add_tokens(list(renamed.values()))
+        self._ids = {twin.token_to_id(token.content): key for key, token in renamed.items()}
+        # A vocabulary may hold a control token as a piece too, which the model then finds in text.
+        self._pieces = {twin.model.token_to_id(each): each for each in self._names}
+
+    def encode(self, text: ChatText) -> list[int]:
+        """The text's token ids, without those that the tokenizer lays around a text."""
+        found = self._twin.encode_batch_fast(["".join(self._with_names(text))])[0].ids
+        ids: list[int] = []
+        for each in found:
+            ids += self._spelt(each) if each in self._pieces else [self._ids.get(each, each)]
+        return ids
+
+    def _spelt(self, token_id: int) -> list[int]:
+        """A token spelt a letter at a time, unless it stands for an unknown character."""
+        tokenize = self._twin.model.tokenize
+        if [each.id for each in tokenize(_UNKNOWN)] == [token_id]:
+            return [token_id]
+        return [each.id for letter in self._pieces[token_id] for each in tokenize(letter)]
+
+    def _with_names(self, text: ChatText) -> Iterator[str]:
+        plain, end = str(text), 0
+        for start, spelling in text.controls.find(text.marked):
+            if start >= end and spelling in self._names:
+                yield from (plain[end:start], self._names[spelling])
+                end = start + len(spelling)
+        yield plain[end:]
+
+    def _renamed(self, token: AddedToken) -> AddedToken:
+        if token.content not in self._names:
+            return token
+        name = self._names[token.content]
+        return AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)

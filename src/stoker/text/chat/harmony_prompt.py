@@ -9,8 +9,8 @@ from typing import Any
 
 from stoker.errors import RequestError
 from stoker.text.chat.control_tokens import NONE
+from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.messages import Message, calls_of
-from stoker.text.chat.speech import Speech
 from stoker.text.parsers.harmony import CHANNEL, END, MESSAGE, START, Harmony
 from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.tools import (
@@ -24,7 +24,7 @@ from stoker.text.parsers.tools import (
 _IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high"}
 _EFFORTS |= {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_UNMARKED = Speech(NONE, Harmony(), None)
+_UNMARKED = AssistantMarkup(NONE, Harmony(), None)
 
 
 def render_harmony(
@@ -33,9 +33,9 @@ def render_harmony(
     messages: list[Message],
     tools: Sequence[Mapping[str, Any]] | None,
     add_generation_prompt: bool,
-    speech: Speech = _UNMARKED,
+    markup: AssistantMarkup = _UNMARKED,
 ) -> str:
-    """Takes what a template takes."""
+    """Renders a conversation in the harmony format. It takes what a template takes."""
     opening = takewhile(lambda each: each["role"] in ("system", "developer"), messages)
     instructions = [each["content"] for each in opening]
     messages = messages[len(instructions) :]
@@ -44,7 +44,7 @@ def render_harmony(
         declared = (_declaration(each.get("function", each)) for each in tools)
         sections += ["# Tools", "## functions", "namespace functions {", *declared]
         sections.append("} // namespace functions")
-    frames = _Frames(speech)
+    frames = _Frames(markup)
     text = frames.message("system", _system(variables, bool(tools)))
     if sections:
         text += frames.message("developer", "\n\n".join(sections))
@@ -55,9 +55,9 @@ def render_harmony(
 class _Frames:
     """Puts the control tokens, marked, around texts."""
 
-    def __init__(self, speech: Speech) -> None:
-        self._speech = speech
-        marked = map(speech.controls.mark, (START, CHANNEL, MESSAGE, END, "<|call|>"))
+    def __init__(self, markup: AssistantMarkup) -> None:
+        self._markup = markup
+        marked = map(markup.controls.mark, (START, CHANNEL, MESSAGE, END, "<|call|>"))
         self.start, self._channel, self._message, self._end, self._call = marked
 
     def message(self, author: str, text: str, channel: str = "") -> str:
@@ -65,7 +65,7 @@ class _Frames:
         return f"{self.start}{header}{self._message}{text}{self._end}"
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        return f"{self.start}assistant{self._speech.call(name, arguments)}{self._call}"
+        return f"{self.start}assistant{self._markup.call(name, arguments)}{self._call}"
 
 
 def _system(variables: Mapping[str, Any], has_tools: bool) -> str:
@@ -83,7 +83,7 @@ def _system(variables: Mapping[str, Any], has_tools: bool) -> str:
 
 
 def _history(messages: list[Message], frames: _Frames) -> Iterator[str]:
-    """The model keeps only the reasoning that has not yet led to an answer."""
+    """Renders the past turns. Only reasoning that has not yet led to an answer is kept."""
     answers = [
         index
         for index, each in enumerate(messages)
@@ -136,6 +136,8 @@ def _default(schema: Schema) -> str:
 
 
 class _TypeWriter:
+    """Writes a tool's JSON schema as a TypeScript type."""
+
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._open: list[object] = []  # the schemas that are being written

@@ -28,7 +28,7 @@ class Placeholder(str):
 
 
 def with_media_parts(message: Message) -> Message:
-    """Of a normalised message. Until this last step, a placeholder passes for a part with text."""
+    """A normalised message with each placeholder as the media part that it stands for."""
     if not isinstance(message["content"], list):
         return message
     parts = [
@@ -39,7 +39,10 @@ def with_media_parts(message: Message) -> Message:
 
 
 def normalise_messages(messages: object, *, keep_parts: bool) -> list[Message]:
-    """Copies, without null fields. Content in parts is joined by newlines unless `keep_parts`."""
+    """Checked copies of the messages, without null fields.
+
+    Content in parts is joined by newlines unless `keep_parts`.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise invalid("messages", "a list of at least one message", messages)
     conversation = [
@@ -63,7 +66,7 @@ def normalise_messages(messages: object, *, keep_parts: bool) -> list[Message]:
 
 
 def texts_of(message: Message) -> list[str]:
-    """Of a normalised message, with its placeholders."""
+    """The texts of a normalised message, placeholders included."""
     content = message["content"]
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
@@ -86,15 +89,15 @@ def joined(*contents: Any) -> Any:
     return [part for each in given for part in (each if isinstance(each, list) else [each])]
 
 
-def signed(message: Message) -> Message:
-    """With its speaker's name in its content."""
+def with_name_in_content(message: Message) -> Message:
+    """A message with its speaker's name in its content."""
     name, content = message["name"], message["content"]
     content = f"{name}: {content}" if isinstance(content, str) else [f"{name}:", *content]
     return {key: value for key, value in message.items() if key != "name"} | {"content": content}
 
 
 def merge_turns(messages: list[Message], only: str | None = None) -> list[Message]:
-    """Many templates refuse two messages in a row from the user, or from the assistant."""
+    """Merges consecutive messages of one role, which many templates refuse."""
     merged: list[Message] = []
     for role, group in groupby(messages, itemgetter("role")):
         turn = list(group)
@@ -102,7 +105,7 @@ def merge_turns(messages: list[Message], only: str | None = None) -> list[Messag
             merged += turn
             continue
         if len({str(each.get("name")) for each in turn}) > 1:
-            turn = [signed(each) if each.get("name") else each for each in turn]
+            turn = [with_name_in_content(each) if each.get("name") else each for each in turn]
         whole = {key: value for each in turn for key, value in each.items()}
         for key in whole.keys() & {"content", "reasoning", "tool_calls"}:
             whole[key] = joined(*(each.get(key) for each in turn))
@@ -183,7 +186,7 @@ def _part_text(part: object, where: str) -> str:
 
 
 def _parsed_call(call: object, where: str) -> dict[str, Any]:
-    """The API carries a call's arguments as a JSON string, but templates expect an object."""
+    """A call with its arguments as an object, where the API has a JSON string."""
     if not isinstance(call, Mapping) or not isinstance(call.get("function", call), Mapping):
         raise RequestError(f"A call in {where} must be an object.", "messages")
     parsed = dict(call)
@@ -199,7 +202,7 @@ def _parsed_call(call: object, where: str) -> dict[str, Any]:
 
 
 def _arguments(text: str, where: str) -> object:
-    """A call that was cut short comes back as it was sent, and the model is shown just that."""
+    """A call's parsed arguments. If they were cut short, the model is shown their text."""
     try:
         arguments = json.loads(text.strip() or "{}")
         json.dumps(arguments, ensure_ascii=False).encode()  # an escape may be half a character

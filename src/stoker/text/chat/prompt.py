@@ -1,4 +1,4 @@
-"""From a request's conversation to a prompt that has all of it, and has it as text."""
+"""Rendering a request's conversation as a prompt that omits none of it, and trusts none of it."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from typing import Any
 from stoker.errors import RequestError
 from stoker.sampling_params import checked_text
 from stoker.text.chat.control_tokens import ChatText, map_texts
-from stoker.text.chat.losses import Chat
-from stoker.text.chat.mending import render_whole, with_known_roles
+from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.messages import Message, Placeholder, normalise_messages, text_of, texts_of
-from stoker.text.chat.speech import Speech
+from stoker.text.chat.repair import Chat, render_complete, with_known_roles
 from stoker.text.chat.template import render_chat
 from stoker.text.chat.tool_prompt import (
     holds_calls,
@@ -29,38 +28,40 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 @dataclass(frozen=True, kw_only=True)
 class PromptWriter:
-    """For one request."""
+    """Renders one request's messages and tools with a chat template."""
 
     template: str | Callable[..., str]  # or a function that takes what one does, and knows tools
     shows_tools: bool  # if not, they are described in the system message
-    speech: Speech
+    markup: AssistantMarkup
     defaults: Mapping[str, Any]  # the variables of the model and the operator, which are trusted
     variables: Mapping[str, Any]
     options: Mapping[str, bool]
 
     def write(self, messages: object, tools: Tools) -> ChatText:
-        """Raises `RequestError`."""
+        """The prompt. Raises `RequestError`."""
         _check_unmarked("tools", tools)
         _check_unmarked("chat_template_kwargs", self.variables)
         try:
             text = self._with_tools(self._conversation(messages), tools)
         except RecursionError:
             raise RequestError("messages is nested too deeply.", "messages") from None
-        return ChatText(text, self.speech.controls)
+        return ChatText(text, self.markup.controls)
 
     def _conversation(self, messages: object) -> list[Message]:
+        """The messages, checked and normalised, with trusted control tokens marked."""
+
         def checked(text: str) -> str:
             if isinstance(text, Placeholder):
-                return Placeholder(text.kind, self.speech.controls.mark(text))
+                return Placeholder(text.kind, self.markup.controls.mark(text))
             return checked_text("messages", text)
 
         conversation = normalise_messages(map_texts(checked, messages), keep_parts=True)
         conversation = with_known_roles(conversation, self._render)
-        conversation = [self.speech.marked(self._system_mended(each)) for each in conversation]
+        conversation = [self.markup.marked(self._flatten_system(each)) for each in conversation]
         return normalise_messages(conversation, keep_parts=True)
 
-    def _system_mended(self, message: Message) -> Message:
-        """Its parts become one text, as Gemma 3's and Mistral's templates read only the first."""
+    def _flatten_system(self, message: Message) -> Message:
+        """Joins a system message's parts: Gemma 3 and Mistral read only the first."""
         knows_developer = not isinstance(self.template, str) or "developer" in self.template
         if message["role"] == "developer" and not knows_developer:
             message = message | {"role": "system"}
@@ -71,44 +72,44 @@ class PromptWriter:
 
     def _with_tools(self, conversation: list[Message], tools: Tools) -> str:
         if not isinstance(self.template, str):
-            return self._whole(conversation, tools)
+            return self._render_complete(conversation, tools)
         if tools and not self.shows_tools:
-            return self._in_words(conversation, tools)
+            return self._with_tools_as_text(conversation, tools)
         if "tool_calls" in self.template:
-            shown = self.speech.calls.adapt(conversation)
+            shown = self.markup.calls.adapt_messages(conversation)
         else:
-            shown = with_calls_as_text(conversation, self.speech)
+            shown = with_calls_as_text(conversation, self.markup)
         try:
-            return self._whole(shown, tools and [self._declared(each) for each in tools])
+            return self._render_complete(shown, tools and [self._declared(each) for each in tools])
         except RequestError as error:  # templates trip over many a valid schema or history
             if error.param != "messages" or not (tools or holds_calls(shown)):
                 raise
-            text = self._in_words(conversation, tools)
+            text = self._with_tools_as_text(conversation, tools)
             _warn_once(f"Tools and calls are shown to the model as text instead. {error!r:.300}")
             return text
 
-    def _in_words(self, conversation: list[Message], tools: Tools) -> str:
-        plain = with_calls_as_text(conversation, self.speech)
+    def _with_tools_as_text(self, conversation: list[Message], tools: Tools) -> str:
+        plain = with_calls_as_text(conversation, self.markup)
         if not tools:
-            return self._whole(plain)
-        described = with_tools_described(plain, tools, self.speech)
+            return self._render_complete(plain)
+        described = with_tools_described(plain, tools, self.markup)
         try:
-            return self._whole(described)
+            return self._render_complete(described)
         except RequestError:  # some templates know no system message either
-            return self._whole(without_system(described))
+            return self._render_complete(without_system(described))
 
     def _declared(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
         match tool:
             case {"function": {"parameters": dict(schema)} as function}:
-                adapted = self.speech.calls.adapt_schema(schema)
+                adapted = self.markup.calls.adapt_schema(schema)
                 return {**tool, "function": {**function, "parameters": adapted}}
         return tool
 
-    def _whole(self, messages: list[Message], tools: Tools = None) -> str:
-        return render_whole(Chat(messages, tools, self.variables.get("documents")), self._render)
+    def _render_complete(self, messages: list[Message], tools: Tools = None) -> str:
+        return render_complete(Chat(messages, tools, self.variables.get("documents")), self._render)
 
     def _render(self, chat: Chat) -> str:
-        controls = self.speech.controls
+        controls = self.markup.controls
         variables = {**map_texts(controls.mark, self.defaults), **self.variables}
         if "documents" in self.variables:
             variables["documents"] = chat.documents
@@ -120,11 +121,11 @@ class PromptWriter:
             controls=controls,
             **self.options,
         )
-        return self.speech.calls.mend(text, controls.mark)
+        return self.markup.calls.fix_prompt(text, controls.mark)
 
 
 def _check_unmarked(name: str, value: object) -> None:
-    """A mark is a lone surrogate, so valid text holds none."""
+    """Refuses a value that could pass for marked text: a mark is a lone surrogate."""
     try:
         text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
     except (RecursionError, ValueError):  # the latter if it holds itself

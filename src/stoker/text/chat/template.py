@@ -27,6 +27,7 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_
 
 
 def read_model_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> Templates:
+    """A model's chat template, or several by name, or None."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
@@ -40,7 +41,7 @@ def read_model_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> T
 
 
 def _checked_templates(stored: Any, source: Path) -> Templates:
-    """Of the key `chat_template` in a JSON file."""
+    """The templates under the key `chat_template` of a JSON file."""
     if isinstance(stored, str | None):
         return stored
     with suppress(TypeError, KeyError):
@@ -71,7 +72,7 @@ def read_template_flag(value: str) -> str:
 
 
 def warn_if_broken(templates: Templates, controls: ControlTokens = NONE) -> None:
-    """For a model's own templates. They stop no start, as plain prompts need none."""
+    """Warns if a model's own template does not compile. Plain prompts need none."""
     for source in [templates] if isinstance(templates, str) else (templates or {}).values():
         try:
             _compile(source, controls)
@@ -89,6 +90,7 @@ def _read_template_file(path: Path) -> str:
 
 
 def choose_template(templates: Templates, asked: str | None, *, with_tools: bool) -> str:
+    """The source of the template for one request."""
     named = {"default": templates} if isinstance(templates, str) else templates or {}
     if asked is not None:
         source = named.get(checked_text("chat_template", asked), asked)
@@ -115,7 +117,7 @@ def render_chat(
     variables: Mapping[str, Any],
     controls: ControlTokens = NONE,
 ) -> str:
-    """Those of the `controls` that a template spells come out marked."""
+    """Renders messages with a template. The `controls` that it spells come out marked."""
     if add_generation_prompt and continue_final_message:
         raise RequestError(
             "continue_final_message needs add_generation_prompt to be false.",

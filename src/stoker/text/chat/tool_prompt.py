@@ -6,15 +6,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.messages import Message, calls_of, joined, merge_turns
-from stoker.text.chat.speech import Speech
 
 
 def with_tools_described(
-    messages: list[Message], tools: Sequence[Mapping[str, Any]], speech: Speech
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], markup: AssistantMarkup
 ) -> list[Message]:
+    """The messages, with the tools and an example of a call in the system message."""
     listed = "\n".join(json.dumps(each.get("function", each), ensure_ascii=False) for each in tools)
-    example = speech.call("tool_name", {"argument_name": "value"})
+    example = markup.call("tool_name", {"argument_name": "value"})
     text = (
         f"You can call these tools, whose parameters are JSON schemas:\n{listed}\n\n"
         "If you need no tool, or have its result, answer in plain words. "
@@ -27,7 +28,7 @@ def with_tools_described(
 
 
 def without_system(messages: list[Message]) -> list[Message]:
-    """The first message, which is the system's, becomes the beginning of the user's."""
+    """The messages, with the opening system message made the start of the user's."""
     return merge_turns([messages[0] | {"role": "user"}, *messages[1:]])
 
 
@@ -35,16 +36,17 @@ def holds_calls(messages: list[Message]) -> bool:
     return any(each["role"] == "tool" or "tool_calls" in each for each in messages)
 
 
-def with_calls_as_text(messages: list[Message], speech: Speech) -> list[Message]:
+def with_calls_as_text(messages: list[Message], markup: AssistantMarkup) -> list[Message]:
+    """The messages, with calls as the assistant's text and results as the user's."""
     if not holds_calls(messages):
         return messages
-    return merge_turns([_as_text(each, speech) for each in messages])
+    return merge_turns([_as_text(each, markup) for each in messages])
 
 
-def _as_text(message: Message, speech: Speech) -> Message:
+def _as_text(message: Message, markup: AssistantMarkup) -> Message:
     if message["role"] == "tool":
-        before, after = map(speech.controls.mark, ("<tool_response>", "</tool_response>"))
+        before, after = map(markup.controls.mark, ("<tool_response>", "</tool_response>"))
         return {"role": "user", "content": f"{before}\n{message['content']}\n{after}"}
-    written = "\n".join(speech.call(*each) for each in calls_of(message))
+    written = "\n".join(markup.call(*each) for each in calls_of(message))
     kept = {key: value for key, value in message.items() if key != "tool_calls"}
     return kept | {"content": joined(message["content"], written)}

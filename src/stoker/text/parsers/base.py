@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 
 class CallFormat(ABC):
+    """How one family of models writes tool calls: their parser, grammar and history."""
+
     # The family's templates hold this. It counts only where no call can be read back: in the
     # prompt of a template that writes none, and for `end_tokens`, which the start needs.
-    sign: ClassVar[str]
+    signature: ClassVar[str]
     # The first always begins a call. The others may, which `ReplyReader.bind` then confirms.
     openers: ClassVar[tuple[str, ...]]
     tokens: ClassVar[tuple[str, ...]]  # markers that the family's tokenizers have as tokens
@@ -34,7 +36,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: ToolUse) -> str:
-        """From the first opener to the end of the reply."""
+        """The Lark expression of the calls, from the first opener to the end of the reply."""
 
     @abstractmethod
     def write(self, name: str, arguments: dict[str, Any]) -> str:
@@ -43,7 +45,7 @@ class CallFormat(ABC):
     def new_id(self, prefix: str) -> str:
         return prefix + os.urandom(12).hex()
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """Past calls and results, in a shape that the family's templates accept."""
         return messages
 
@@ -51,7 +53,7 @@ class CallFormat(ABC):
         """A tool's parameters, in a shape that the family's templates can show."""
         return schema
 
-    def mend(self, prompt: str, mark: Callable[[str], str]) -> str:
+    def fix_prompt(self, prompt: str, mark: Callable[[str], str]) -> str:
         """A rendered prompt, without the faults that the family's templates are known for.
 
         A control token stands there as `mark` gives it. What is only spelt so is a request's text.
@@ -61,6 +63,8 @@ class CallFormat(ABC):
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The markers with which one family of models sets its reasoning apart."""
+
     opener: str
     closer: str
     label: str = ""  # follows the opener, and is no part of the reasoning
@@ -78,7 +82,7 @@ class ReasoningFormat:
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
-    """For templates that take one call in a message: each goes before its result."""
+    """Splits messages so that each has one call, before its result, as some templates need."""
     adapted: list[Message] = []
     waiting: dict[object, Message] = {}  # calls whose results have not come, by id
     for message in messages:

@@ -11,7 +11,7 @@ from stoker.text.parsers.base import THINK, CallFormat, ReasoningFormat
 from stoker.text.parsers.hermes import Hermes
 from stoker.text.parsers.llama import Llama
 from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.probe import Probe
+from stoker.text.parsers.probe import TemplateProbe
 from stoker.text.tokenizer import Tokenizer
 
 # By their names in the flags, each in the varieties that templates write. Of two that read a call
@@ -36,7 +36,9 @@ logger = logging.getLogger("stoker")
 
 
 @dataclass(frozen=True)
-class Choice:
+class DetectedFormats:
+    """A model's formats of tool calls and of reasoning."""
+
     calls: CallFormat
     reasoning: ReasoningFormat | None
     marks: Marks
@@ -44,9 +46,13 @@ class Choice:
 
 
 def choose(
-    tokenizer: Tokenizer, plain: Probe, with_tools: Probe, tool_parser: str, reasoning_parser: str
-) -> Choice:
-    """For a model's two templates, which are most often one. Logs what does not fit."""
+    tokenizer: Tokenizer,
+    plain: TemplateProbe,
+    with_tools: TemplateProbe,
+    tool_parser: str,
+    reasoning_parser: str,
+) -> DetectedFormats:
+    """Detects the formats from a model's plain and tool templates, and logs what does not fit."""
     name = _calls_name(tokenizer, with_tools, tool_parser)
     calls = max(CALL_FORMATS[name or _TAUGHT], key=with_tools.score)
     if calls.framing is None and reasoning_parser == "auto":
@@ -61,19 +67,19 @@ def choose(
             ", ".join(missing),
         )
     is_gpt_oss = name == "openai" and (not plain.source or with_tools.agrees_with(render_harmony))
-    return Choice(calls, reasoning, marks, is_gpt_oss)
+    return DetectedFormats(calls, reasoning, marks, is_gpt_oss)
 
 
 def end_tokens(tokenizer: Tokenizer, source: str, tool_parser: str) -> set[str]:
-    """What ends a reply, whatever the configs say. Every start needs it, so nothing is rendered."""
-    names = {name for name, (each, *_) in CALL_FORMATS.items() if each.sign in source}
+    """The tokens that end a reply, whatever the configs say. A start needs them unrendered."""
+    names = {name for name, (each, *_) in CALL_FORMATS.items() if each.signature in source}
     if tokenizer.model_type == "gpt_oss":
         names.add("openai")
     chosen = names if tool_parser == "auto" else {tool_parser}
     return {token for name in chosen for token in CALL_FORMATS[name][0].end_tokens}
 
 
-def _calls_name(tokenizer: Tokenizer, probe: Probe, tool_parser: str) -> str | None:
+def _calls_name(tokenizer: Tokenizer, probe: TemplateProbe, tool_parser: str) -> str | None:
     found = _written_by(probe)
     if tool_parser != "auto":
         if probe.writes_calls and found not in (None, tool_parser):
@@ -101,17 +107,22 @@ def _calls_name(tokenizer: Tokenizer, probe: Probe, tool_parser: str) -> str | N
     return found
 
 
-def _written_by(probe: Probe) -> str | None:
-    """A template that writes no call may still tell the model how to."""
+def _written_by(probe: TemplateProbe) -> str | None:
+    """The format that a template writes calls in, or else the one that it describes."""
     if not probe.writes_calls:
-        return next((name for name, (x, *_) in CALL_FORMATS.items() if probe.shows(x.sign)), None)
+        return next(
+            (name for name, (x, *_) in CALL_FORMATS.items() if probe.shows(x.signature)), None
+        )
     scores = {name: max(map(probe.score, each)) for name, each in CALL_FORMATS.items()}
     best = max(scores, key=scores.__getitem__)
     return best if scores[best] else None
 
 
-def _reasoning(calls: CallFormat, *probes: Probe) -> ReasoningFormat | None:
-    """A template that drops past reasoning still holds a marker, to cut it out or to open it."""
+def _reasoning(calls: CallFormat, *probes: TemplateProbe) -> ReasoningFormat | None:
+    """Detects the format of reasoning.
+
+    A template that drops past reasoning still holds a marker, to cut it out or to open it.
+    """
     formats = REASONING_FORMATS.values()
     probe = next((each for each in probes if each.writes_reasoning), None)
     if probe is None:

@@ -20,6 +20,8 @@ _SPACE = re.compile(r"\s*")
 
 
 class Cursor:
+    """A position in streamed text. Its generator methods yield until enough has come."""
+
     def __init__(self, marks: Marks) -> None:
         self.ended = False
         self.record: list[str] | None = None  # while it is a list, what is read is added to it

@@ -29,7 +29,9 @@ REASONING = ReasoningFormat("<|channel>", "<channel|>", label="thought\n", ends_
 
 
 class Gemma(CallFormat):
-    sign = _OPEN
+    """Gemma 4's tool calls."""
+
+    signature = _OPEN
     openers = (_OPEN,)
     tokens = (_OPEN, _CLOSE, _FENCE)
     end_tokens = ("<|tool_response>",)
@@ -54,8 +56,8 @@ class Gemma(CallFormat):
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         return f"{_OPEN}call:{name}{_written(arguments)}{_CLOSE}"
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
-        """Text that came before calls gets a message of its own, and `mend` joins the two.
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
+        """Text that came before calls gets a message of its own, and `fix_prompt` joins the two.
 
         The templates would put it after the results, end the turn there, and open no other.
         The reasoning stays with the calls, as the earlier ones show it nowhere else.
@@ -69,7 +71,7 @@ class Gemma(CallFormat):
                 adapted.append(message)
         return adapted
 
-    def mend(self, prompt: str, mark: Callable[[str], str]) -> str:
+    def fix_prompt(self, prompt: str, mark: Callable[[str], str]) -> str:
         """The earlier templates end the model's turn after each text, and go on outside of any."""
         turn_start, turn_end, result_end = map(mark, (_TURN, _TURN_END, _RESULT_END))
         call, channel = mark(_OPEN), mark(REASONING.opener)
@@ -89,7 +91,7 @@ class Gemma(CallFormat):
 
 
 def _thought_first(step: str, call: str, channel: str) -> str:
-    """Of text, reasoning and calls, in the order that `adapt` has left them."""
+    """Reorders rendered text, reasoning and calls, so that the reasoning comes first."""
     said, opener, calls = step.partition(call)
     text, channel, thought = said.partition(channel)
     return channel + thought + text + opener + calls if opener and text else step
@@ -124,7 +126,7 @@ def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
 
 
 class _Values:
-    """A `Spelling`."""
+    """The `Spelling` of Gemma's argument values in a grammar."""
 
     def __init__(self, lark: Lark) -> None:
         self._lark = lark

@@ -37,7 +37,7 @@ def _read_reply(reader: ReplyReader) -> Steps[None]:
 
 
 def _read_header(reader: ReplyReader) -> Steps[None]:
-    """And the call, if it is one. Text that has no header is content."""
+    """Reads a message's header, and its call if it is one. Text with no header is content."""
     cursor, openers, header = reader.cursor, reader.form.openers, ""
     yield from cursor.space()
     end = yield from cursor.take(START, CHANNEL, *openers)
@@ -60,7 +60,9 @@ REASONING = ReasoningFormat(
 
 
 class Harmony(CallFormat):
-    sign = CHANNEL
+    """Tool calls in the harmony format."""
+
+    signature = CHANNEL
     openers = (_TO,)
     tokens = (START, CHANNEL, MESSAGE, END, _CONSTRAIN)
     end_tokens = ("<|return|>", "<|call|>")
@@ -93,7 +95,7 @@ class Harmony(CallFormat):
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         return f"{_CALL_HEADER}functions.{name} {_CONSTRAIN}json{MESSAGE}{dumps(arguments)}"
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """The templates know reasoning as `thinking`, and refuse it beside a call's text."""
         messages = [_with_thinking(each) for each in messages]
         return messages if self._is_parallel else with_single_calls(messages)

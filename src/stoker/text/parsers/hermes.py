@@ -17,7 +17,9 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
 class Hermes(CallFormat):
-    sign = OPEN
+    """Tool calls as JSON between `<tool_call>` tags."""
+
+    signature = OPEN
     openers = (OPEN,)
     tokens = (OPEN, CLOSE)
 
@@ -33,7 +35,7 @@ class Hermes(CallFormat):
 
 
 def tagged(lark: Lark, call: str, tools: ToolUse) -> str:
-    """Calls with their closing tags, of which models may leave out the last."""
+    """The grammar of calls with their closing tags, of which models may leave out the last."""
     call, close = lark.rule(f"{call} SPACE?"), lark.rule(f'{lark.markup(CLOSE)} "\\n"? "\\n"?')
     lead = '("\\n" | " ")?' if tools.required else ""  # where no text can set the first apart
     more = f"({close} {call})*" if tools.parallel else ""

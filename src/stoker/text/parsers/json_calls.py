@@ -20,7 +20,7 @@ def dumps(value: object) -> str:
 
 
 def read_call(reader: ReplyReader, *, has_id: bool = False) -> Steps[bool]:
-    """From after the call's opening brace. Returns whether it was a call."""
+    """Reads a call from after its opening brace. Returns whether it was a call."""
     cursor = reader.cursor
     typed = yield from cursor.expect('"type"')
     if typed and not (yield from cursor.expect(":", '"function"', ",")):
@@ -39,7 +39,7 @@ def read_call(reader: ReplyReader, *, has_id: bool = False) -> Steps[bool]:
 
 
 def read_arguments(reader: ReplyReader, name: str) -> Steps[None]:
-    """From after their opening brace. Within them no marker means anything."""
+    """Reads arguments from after their opening brace. Within them no marker means anything."""
     cursor, write, depth = reader.cursor, reader.arguments, 0
     reader.call(name)
     while found := (yield from cursor.until("{", "}", '"', into=write)):
@@ -58,7 +58,7 @@ def read_arguments(reader: ReplyReader, name: str) -> Steps[None]:
 def call_grammar(
     lark: Lark, tools: ToolUse, *, may_be_typed: bool = False, call_id: str = ""
 ) -> str:
-    """`call_id` is the grammar of an id that may follow the arguments."""
+    """The grammar of one call. `call_id` is that of an id that may follow the arguments."""
     opener, colon, comma, closer = map(lark.punctuation, "{:,}")
 
     def key(*options: str) -> str:

@@ -23,7 +23,10 @@ _ESCAPE = r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-cef][0-9a-f]{3}|U00(0[1-9a-f]|10)
 
 
 class PythonLiterals:
-    """What `repr` writes. A string may also be JSON, which alone can have escapes and a pattern."""
+    """The `Spelling` of values as `repr` writes them.
+
+    A string may also be JSON, which alone can have escapes and a pattern.
+    """
 
     def __init__(self, lark: Lark) -> None:
         self._lark = lark

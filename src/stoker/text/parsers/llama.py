@@ -18,7 +18,9 @@ _TAG = "<|python_tag|>"
 
 
 class Llama(CallFormat):
-    sign = "ipython"
+    """Llama 3's tool calls."""
+
+    signature = "ipython"
     openers = (_TAG, "{")  # without the tag, only a tool's name tells a call from other JSON
     tokens = (_TAG,)
     end_tokens = ("<|eom_id|>",)
@@ -37,5 +39,5 @@ class Llama(CallFormat):
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         return dumps({"name": name, "parameters": arguments})
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
         return with_single_calls(messages)

@@ -12,7 +12,7 @@ _MARK = re.compile("([\ud800-\udbff])")
 
 
 class Marks:
-    """One character for each marker that is a token. The other markers stay as they are spelt."""
+    """Stands one character in for each marker that is a token. Other markers stay as spelt."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
         ids = {text: token_id for token_id, text in tokenizer.added_tokens.items()}

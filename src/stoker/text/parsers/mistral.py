@@ -27,7 +27,9 @@ REASONING = ReasoningFormat("[THINK]", "[/THINK]", ends_at_call=True)
 
 
 class Mistral(CallFormat):
-    sign = _CALLS
+    """Mistral's tool calls."""
+
+    signature = _CALLS
     openers = tokens = (_CALLS,)
     later_tokens = (_CALL_ID, _ARGS)
 
@@ -57,8 +59,8 @@ class Mistral(CallFormat):
     def new_id(self, prefix: str) -> str:
         return _nine(os.urandom(5).hex())
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
-        """The templates refuse an id that is not nine letters and digits."""
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
+        """Gives each call an id of nine letters and digits, as the templates demand."""
         for message in messages:
             if message["role"] == "tool":
                 message["tool_call_id"] = _nine(message.get("tool_call_id"))

@@ -10,13 +10,13 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from stoker.text.chat.harmony_prompt import render_harmony
+from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.prompt import PromptWriter
-from stoker.text.chat.speech import Speech
 from stoker.text.chat.template import choose_template
 from stoker.text.parsers.base import CallFormat, ReasoningFormat
-from stoker.text.parsers.choice import REASONING_FORMATS, Choice, choose, end_tokens
+from stoker.text.parsers.choice import REASONING_FORMATS, DetectedFormats, choose, end_tokens
 from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.probe import Probe
+from stoker.text.parsers.probe import TemplateProbe
 from stoker.text.parsers.reader import Phase, ReplyForm
 from stoker.text.parsers.tools import ToolUse
 from stoker.text.tokenizer import Tokenizer
@@ -27,7 +27,10 @@ logger = logging.getLogger("stoker")
 
 
 class ModelFormats:
-    """Safe on any thread. The formats are chosen at first use, as that needs Jinja."""
+    """A model's chat formats: it renders prompts, and says how replies are parsed.
+
+    It is safe on any thread. The formats are detected at first use, as that needs Jinja.
+    """
 
     def __init__(
         self,
@@ -44,15 +47,15 @@ class ModelFormats:
         self._template_is_given = template_is_given
         self._defaults = {**tokenizer.special_tokens_map, **(variables or {})}
         known = REASONING_FORMATS.values()
-        self._probe = lru_cache(16)(lambda x: Probe(x, tokenizer, variables or {}, known))
-        self._choice: Choice | None = None
+        self._probe = lru_cache(16)(lambda x: TemplateProbe(x, tokenizer, variables or {}, known))
+        self._choice: DetectedFormats | None = None
         self._lock = threading.Lock()
         templates = tokenizer.chat_template or ""
         self._templates = {"default": templates} if isinstance(templates, str) else templates
         ends = end_tokens(tokenizer, "".join(self._templates.values()), self._tool_parser)
         self.end_token_ids = frozenset(k for k, x in tokenizer.added_tokens.items() if x in ends)
 
-    def choose(self) -> Choice:
+    def choose(self) -> DetectedFormats:
         with self._lock:
             if self._choice is None:
                 plain = self._probe(self._templates.get("default", ""))
@@ -86,7 +89,7 @@ class ModelFormats:
         """A `ChatText` with all of the conversation, whose own text holds no control token."""
         template: str | Callable[..., str]
         if chat_template is None and not self._template_is_given and self.choose().is_gpt_oss:
-            template, shows_tools = partial(render_harmony, speech=self._speech), True
+            template, shows_tools = partial(render_harmony, markup=self._markup), True
         else:
             templates = self._tokenizer.chat_template
             template = choose_template(templates, chat_template, with_tools=tools is not None)
@@ -96,15 +99,15 @@ class ModelFormats:
         return PromptWriter(
             template=template,
             shows_tools=shows_tools,
-            speech=self._speech,
+            markup=self._markup,
             defaults=self._defaults,
             variables=variables,
             options=options,
         ).write(messages, tools)
 
     @cached_property
-    def _speech(self) -> Speech:
-        return Speech(self._tokenizer.controls, self.calls, self.reasoning)
+    def _markup(self) -> AssistantMarkup:
+        return AssistantMarkup(self._tokenizer.controls, self.calls, self.reasoning)
 
     def _takes_tools(self, source: str, reads_calls: bool) -> bool:
         """Whether a template shows tools, and asks for no calls that would then go unread."""
@@ -113,13 +116,16 @@ class ModelFormats:
             return probe.reads_tools
         is_own = source in self._templates.values()
         if not probe.writes_calls:
-            return not is_own or probe.shows(self.calls.sign)
+            return not is_own or probe.shows(self.calls.signature)
         if not (fits := probe.score(self.calls) > 0) and not is_own:
             _warn_once("A request's chat template has another format of calls, so tools are text.")
         return fits
 
     def reply_form(self, tools: ToolUse, continued: str = "") -> ReplyForm | None:
-        """None for plain text. `continued` is the message that the prompt leaves open, if any."""
+        """How a reply is parsed, or None for plain text.
+
+        `continued` is the message that the prompt leaves open, if any.
+        """
         reasoning, phase = self.reasoning, Phase.START
         if reasoning is None and not tools.schemas:
             return None
@@ -131,7 +137,10 @@ class ModelFormats:
         return ReplyForm(self.marks, reasoning, self.calls, tools, phase)
 
     def after(self, prompt_token_ids: list[int], form: ReplyForm) -> ReplyForm:
-        """Only the very end of a prompt says whether it thinks, as users may write markers too."""
+        """`form`, in the phase in which this prompt leaves the reply.
+
+        Only the very end of a prompt says whether it thinks, as users may write markers too.
+        """
         reasoning = form.reasoning
         if reasoning is None or form.phase is not Phase.START:
             return form

@@ -28,8 +28,8 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _STRING = re.compile(r"""'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?""", re.DOTALL)
 
 
-class Probe:
-    """A template under examination. It renders nothing until it is asked, and each thing once."""
+class TemplateProbe:
+    """Examines a chat template by rendering samples, each once and only when asked."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Probe:
 
     @cached_property
     def reads_tools(self) -> bool:
-        """The variable, not a word or a message's field."""
+        """Whether the template reads the variable `tools`."""
         parts = re.split("{[{%]", self.source)[1:]
         tags = (each.partition("}}")[0].partition("%}")[0] for each in parts)
         return any(re.search(r"(?<![\w.])tools\b", _STRING.sub("", tag)) for tag in tags)
@@ -114,7 +114,7 @@ class Probe:
 
     @cached_property
     def _thought(self) -> str:
-        """Some templates keep reasoning only in the last message, and some only before a call."""
+        """Rendered reasoning, tried in the last message and before a call, as templates differ."""
         thought = {"reasoning": _THOUGHT, "thinking": _THOUGHT}
         for messages in ([_USER, _REPLY | thought], _with_calls(1, **thought)):
             if _THOUGHT in (text := self._render(messages, enable_thinking=True)):
@@ -124,7 +124,7 @@ class Probe:
     def _render(
         self, messages: list[Message], writer: Callable[..., str] | None = None, **variables: object
     ) -> str:
-        """Empty if the template refuses."""
+        """The rendered messages, or "" if the template refuses them."""
         described = {"type": "string", "description": "Any"}
         schema = {"type": "object", "properties": {"word": described}, "required": ["word"]}
         function = {"name": _TOOL, "description": "Tries", "parameters": schema}

@@ -29,7 +29,9 @@ _END = "\n</parameter>"  # only at the start of a line, so that a value can hold
 
 
 class QwenXml(CallFormat):
-    sign = _PARAMETER
+    """Qwen3-Coder's tool calls."""
+
+    signature = _PARAMETER
     openers = (OPEN, _FUNCTION)  # the models sometimes forget the first
     tokens = (OPEN, CLOSE)
 

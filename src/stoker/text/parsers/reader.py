@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Phase(Enum):
+    """The part of a reply that is being written."""
+
     START = 0  # the model may yet begin to think
     THINKING = 1
     ANSWER = 2
@@ -23,13 +25,18 @@ class Phase(Enum):
 
 
 class Event(NamedTuple):
-    """A `call` holds a tool's name, and the `arguments` after it add up to a JSON object."""
+    """One parsed piece of a reply.
+
+    A `call` holds a tool's name, and the `arguments` after it add up to a JSON object.
+    """
 
     kind: Literal["reasoning", "content", "call", "arguments"]
     text: str
 
 
 class Turn(NamedTuple):
+    """A change of phase, as a grammar that follows the reply needs to know it."""
+
     phase: Phase
     markup: str  # what a grammar would have seen by then
     rest: str  # what had come after it
@@ -58,9 +65,10 @@ class ReplyForm:
 
 
 class ReplyReader:
-    """Joined up, the events do not depend on how the text was cut into pieces.
+    """Parses a streamed reply into events of reasoning, content and tool calls.
 
-    `on_turn` hears of each new phase.
+    Joined up, the events do not depend on how the text was cut into pieces. `on_turn` hears of each
+    new phase.
     """
 
     def __init__(
@@ -84,15 +92,17 @@ class ReplyReader:
         self._steps = self._read()
 
     def push(self, text: str) -> list[Event]:
+        """Takes more text, and returns the events that it completes."""
         self.cursor.feed(text)
         next(self._steps, None)
         events, self._events = self._events, []
         return events
 
     def finish(self, *, is_cut: bool) -> list[Event]:
-        """If a limit has cut the reply, what may be the beginning of markup is dropped.
+        """Ends the reply, and returns the last events.
 
-        So is the beginning of a call, which only a stop string or token can end.
+        If a limit has cut it, what may be the beginning of markup is dropped. So is the beginning
+        of a call, which only a stop string or token can end.
         """
         self.cursor.ended = True
         events = [] if is_cut or self.phase is Phase.CALLS else self.push("")
@@ -115,7 +125,7 @@ class ReplyReader:
         self.turn(Phase.ANSWER, self.form.marks.mark(self.form.reasoning.frame))
 
     def bind(self) -> None:
-        """What has been read since the opener can only be a call."""
+        """Enters the calls: what has been read since the opener can only be one."""
         self.turn(Phase.CALLS, "".join(self.cursor.record or ()))
 
     def name(self) -> Steps[str]:
@@ -137,7 +147,7 @@ class ReplyReader:
         self._write("content", text, holds_space=bool(self.form.tools.schemas))
 
     def call(self, name: str) -> None:
-        """The object of its arguments is open after this."""
+        """Begins a call, and opens the object of its arguments."""
         self.cursor.record, self._space, self._trims = None, [], True
         self.num_calls += 1
         self.in_call = True

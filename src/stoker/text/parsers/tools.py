@@ -29,7 +29,7 @@ _MAX_BRANCHES = 10_000  # `anyOf` beside `oneOf` multiplies them
 
 @dataclass(frozen=True)
 class ToolUse:
-    """With no `schemas`, nothing may be called."""
+    """The tools that a reply may or must call. With no `schemas`, nothing may be called."""
 
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the arguments, by tool name
     required: bool = False
@@ -38,6 +38,8 @@ class ToolUse:
 
 
 class StrictToolError(ValueError):
+    """A strict tool's schema cannot be enforced."""
+
     def __init__(self, name: str, why: object) -> None:
         super().__init__(
             f"The tool {name!r:.80} is strict, but its schema cannot be compiled: {why}."
@@ -164,7 +166,7 @@ def names_holding(mark: str, schema: object) -> Iterator[str]:
 
 
 def inlined(root: Schema) -> Schema:
-    """With references written out, but for recursive ones, and "this or null" as `nullable`."""
+    """A schema with references written out, but recursive ones, and "or null" as `nullable`."""
     numbers = count()
 
     def copy(schema: Any, outer: tuple[object, ...]) -> Any:

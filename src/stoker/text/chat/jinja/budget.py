@@ -23,11 +23,13 @@ _COLLECTIONS = (list, tuple, set, KeysView, ValuesView)
 
 
 class OverBudget(Exception):
-    """Its text completes a sentence whose subject is the template."""
+    """A rendering has run out of time or memory. Its text follows "The template"."""
 
 
 class Budget:
-    """A value's weight is about the length of its text, with a shared part counted each time.
+    """The limits of one rendering, and what it has used of them.
+
+    A value's weight is about the length of its text, with a shared part counted each time.
 
     No value outweighs the limit, so no single step that prints, compares or hashes one takes long.
     """
@@ -55,7 +57,7 @@ class Budget:
                 raise OverBudget(f"builds more than {self.characters:,} characters")
 
     def write(self, characters: int) -> None:
-        """For pieces that pile up out of sight, and are joined later."""
+        """Counts output that piles up out of sight, and is joined later."""
         self._written += characters + _LEAST
         if self._written > self.characters:
             self.allow(self._written)
@@ -67,7 +69,7 @@ class Budget:
         return value
 
     def metered(self, items: Iterator[Value], sources: object) -> Iterator[Value]:
-        """For a filter that is lazy. All its items together are held to the limit of one value."""
+        """Meters a lazy filter: all its items together are held to the limit of one value."""
 
         def counted(weight: int = 0) -> Iterator[Value]:
             for item in items:
@@ -104,7 +106,7 @@ class Budget:
         return weight
 
     def hold(self, value: Value, weight: int | None = None) -> Value:
-        """Counts its own memory, without that of its parts, for as long as it is in use."""
+        """Counts a value's own memory, without that of its parts, for as long as it is in use."""
         key = id(value)
         if weight is not None:
             self.allow(weight)
@@ -139,7 +141,7 @@ class Budget:
 
 
 def check_bits(count: int) -> None:
-    """Arithmetic on longer numbers takes quadratic time."""
+    """Refuses a very long integer, on which arithmetic takes quadratic time."""
     if count > _MAX_BITS:
         raise OverBudget(f"builds a number of more than {_MAX_BITS} bits")
 

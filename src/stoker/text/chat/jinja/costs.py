@@ -18,12 +18,12 @@ _WIDTH = re.compile(r"[%)][-#+ 0]*(\d+|\*)?(?:\.(\d+|\*))?")
 
 
 def as_items(value: object, *_: object, **__: object) -> int:
-    """A text that is taken apart becomes an object for each character."""
+    """The cost of taking a value apart: a text becomes an object for each character."""
     return _POINTER * len(value) if isinstance(value, str) else 0
 
 
 def percent(pattern: object, /, *values: object, **named: object) -> int:
-    """Of `pattern % values`."""
+    """The cost of `pattern % values`."""
     pattern, budget = str(pattern), CURRENT.get()
     fields = pattern.count("%") * budget.weight((values, named))
     budget.allow(fields)

@@ -25,12 +25,14 @@ _LONE_ESCAPE = re.compile(r"\\\\|\\u(d[89ab]..)(?!\\ud[c-f])")  # the first case
 
 @dataclass(frozen=True)
 class CompiledTemplate:
+    """A chat template that is ready to render within a budget."""
+
     template: Template
     literals: Literals
     reads_parts: bool  # it loops over a message's content, so it knows the list form
 
     def render(self, variables: Mapping[str, Any], **others: Any) -> str:
-        """Raises `OverBudget`, or whatever the template runs into."""
+        """The rendered text. Raises `OverBudget`, or whatever the template runs into."""
         given = {**variables, **others}
         token = CURRENT.set(Budget(given))
         try:
@@ -41,7 +43,7 @@ class CompiledTemplate:
 
 @lru_cache(maxsize=16)
 def compile_template(source: str, controls: ControlTokens = NONE) -> CompiledTemplate:
-    """In what it renders, those of the `controls` that it writes itself are marked."""
+    """Compiles a template. It will mark those of the `controls` that it writes itself."""
     tree = _ENVIRONMENT.parse(source)
     reads_parts = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
     literals = Literals(tree, controls)
@@ -79,7 +81,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
+    """The `tojson` filter. Jinja's own escapes HTML and sorts keys, unlike any training data."""
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

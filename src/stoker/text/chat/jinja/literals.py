@@ -18,7 +18,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipyth
 
 
 class Literals:
-    """Creating one marks the tree.
+    """The control tokens in a template's string literals. Creating one marks them in the tree.
 
     A token counts as the template's only if its own strings and the usual roles can make it up.
     Otherwise `'<' ~ key ~ '>'` would let a request write any token, as the key of a schema.

@@ -36,7 +36,7 @@ _JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """Only a tree that has been through `metered` is held to the budget."""
+    """A Jinja environment that meters the templates whose trees have been through `metered`."""
 
     intercepted_binops = frozenset(["-", "*", "/", "//", "%", "**"])
 
@@ -65,7 +65,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The shortcuts, for the commonest steps of all, pay for the metering."""
+        """Reads an attribute. Its shortcuts for the commonest cases pay for the metering."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -76,7 +76,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """Filters use this too, on each of their items."""
+        """Reads an item. Filters use this too, on each of their items."""
         if type(obj) is dict and type(argument) is str and argument in obj:
             return obj[argument]
         found, budget = super().getitem(obj, argument), CURRENT.get()
@@ -114,6 +114,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def metered(tree: nodes.Template, sandbox: Sandbox) -> nodes.Template:
+    """A template's tree, with a hook to the budget around each step."""
     _Metering().visit(tree)
     tree.set_environment(sandbox)
     return tree
@@ -258,6 +259,8 @@ def _sized(items: Any) -> Any:
 
 
 class _Formatter(SandboxedFormatter):
+    """`str.format`, held to the budget."""
+
     def format_field(self, value: Any, format_spec: str) -> Any:
         budget = CURRENT.get()
         budget.allow(costs.as_items(format_spec))
@@ -266,6 +269,8 @@ class _Formatter(SandboxedFormatter):
 
 
 class _Namespace(Namespace):
+    """Jinja's `namespace()`, held to the budget."""
+
     __getattribute__ = object.__getattribute__
 
     def __init__(self, values: dict[str, Any]) -> None:
@@ -289,12 +294,12 @@ def _namespace(*args: Any, **kwargs: Any) -> Namespace:
 
 
 def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
-    """Not the class, through which `dict.update(message, ...)` would change the caller's data."""
+    """`dict` as a function: the class would let `dict.update(message, ...)` change the input."""
     return dict(*args, **kwargs)
 
 
 def _range(*args: int) -> range:
-    """Larger numbers could all have one hash, and a map of them takes quadratic time."""
+    """`range` for small numbers. Large ones could share a hash, which makes a map quadratic."""
     if any(abs(each) > 2**62 for each in args):
         raise OverflowError("the bounds of a range are too large")
     return safe_range(*args)

@@ -14,8 +14,11 @@ _OWN = re.compile(r"think|thought|reason|channel|call|\barg|param|invoke|tool.se
 _OTHERS = re.compile(r"result|response|output", re.I)
 
 
-class Speech:
-    """None of these tokens opens another role's turn."""
+class AssistantMarkup:
+    """Marks the control tokens of reasoning and tool calls in an assistant's past turns.
+
+    A request may write these, since none of them opens another role's turn.
+    """
 
     def __init__(
         self, controls: ControlTokens, calls: CallFormat, reasoning: ReasoningFormat | None
@@ -30,14 +33,14 @@ class Speech:
         self.controls, self.calls, self._own = controls, calls, Phrases(controls, own)
 
     def marked(self, message: Message) -> Message:
-        """Of a normalised message. The arguments of its calls stay text."""
+        """A normalised message with those tokens marked. Its calls' arguments stay text."""
         if message["role"] != "assistant":
             return message
         said = {key: message[key] for key in message.keys() & {"content", "reasoning"}}
         return {**message, **map_texts(self._mark, said)}
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """As the model would write it, with the format's markers marked and not the arguments'."""
+        """A call as the model writes it. The format's markers are marked, and not the values'."""
         written = self.calls.write(self._own.mark(name), map_texts(self._own.mark, arguments))
         return self._own.swap(written)
 
