@@ -1,10 +1,11 @@
-"""Blocks, given rows, pooling and adapters on the device runner, against the reference."""
+"""Named inputs and outputs, pooling and adapters in padded steps on a GPU, against the CPU."""
 
 import numpy as np
 import pytest
 
 from stoker.config.engine import EngineArgs
 from stoker.loader.devices import open_backend
+from tests.backends import test_named as named
 from tests.backends.test_encoder_ops import decoder, picture, prompt, run, tower
 
 BOTH = ["plain", pytest.param("triton", marks=pytest.mark.slow)]
@@ -33,3 +34,9 @@ def test_a_tower(gpu, kind):
 def test_plain_text_between_pictures_and_adapters(gpu):
     first, last = prompt(0, end=30, slot=2), prompt(2, end=25, slot=1)
     check(decoder(), [[first, prompt(3, end=3)], [(1, 0, 40, {})], [(1, 40, 44, {}), last]], gpu)
+
+
+@pytest.mark.parametrize("gpu", BOTH, indirect=True)
+def test_named_inputs_and_outputs(gpu):
+    backend = open_backend(EngineArgs("toy", cudagraph_capture_sizes=[24], **gpu), "float32")
+    named.assert_same(named.run(backend), named.run("cpu"))

@@ -66,7 +66,7 @@ def _input_addresses(
     owners: list[object] = []
     for own, (name, width) in zip(addresses, inputs.items(), strict=True):
         for row, values in input_runs(batch, name, width):
-            offsets = np.arange(0, values.nbytes, 4 * (width or 1), np.uint64)
+            offsets = np.arange(0, values.nbytes, 4 * (width or 1), dtype=np.uint64)
             own[row : row + len(values)] = offsets + np.uint64(values.ctypes.data)
             owners.append(values)
     return addresses, owners

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, transposed
+from stoker.graph.roles import Role
 from stoker.weights.formats.gptqmodel import ByModule
 from stoker.weights.formats.packing import codes_of, group_order, nibbles, num_words, reordered
 from stoker.weights.formats.scheme import (
@@ -18,7 +19,6 @@ from stoker.weights.formats.scheme import (
     Headers,
     Part,
     Parts,
-    Role,
     StoredLayout,
     UnusableMatrix,
     except_listed,
