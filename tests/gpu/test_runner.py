@@ -208,5 +208,5 @@ def test_the_doctor_plans_for_the_gpu_and_its_neighbours(fake_gpu, checkpoint):
     fake_gpu.free = fake_gpu.total // 2
     args = EngineArgs(checkpoint("llama")[1], device="cuda", mem_fraction_static=0.8)
     report = check_start({"port": 0}, {}, lambda _: args)
-    assert (report.problems, report.rows["card"]) == ([], "40.00 GiB available, of 80.00 GiB")
+    assert (report.problems, report.rows["GPU"]) == ([], "40.00 GiB available, of 80.00 GiB")
     assert "0.49 would fit" in report.facts["notices"][-1]

@@ -16,7 +16,7 @@ from stoker.config.server import ServerArgs
 from stoker.errors import StartError
 from stoker.server.app import ROUTES
 from stoker.server.http.guards import guarded
-from stoker.server.http.listener import Entrance
+from stoker.server.http.listener import Listener
 from tests.server.harness import COMPLETIONS, PARROT, PATIENCE_SECONDS, STOKER, launch
 
 
@@ -70,7 +70,7 @@ def test_only_health_metrics_and_the_page_need_no_key():
 def test_a_blank_key_in_the_environment_opens_no_server_to_others(monkeypatch, settings, blank):
     monkeypatch.setenv("VLLM_API_KEY", blank)
     with pytest.raises(StartError, match="VLLM_API_KEY is blank"):
-        Entrance(ServerArgs(port=0, **settings))
+        Listener(ServerArgs(port=0, **settings))
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_a_blank_key_in_the_environment_opens_no_server_to_others(monkeypatch, s
 )
 def test_the_start_says_whether_a_key_is_needed(monkeypatch, settings, access):
     monkeypatch.setenv("VLLM_API_KEY", "")
-    with closing(Entrance(ServerArgs(port=0, **settings))) as entrance:
-        assert entrance.access == access
+    with closing(Listener(ServerArgs(port=0, **settings))) as listener:
+        assert listener.access == access
 
 
 def test_a_refusal_has_the_shape_of_its_dialect():
@@ -206,7 +206,7 @@ PAIR = {"certfile": "cert", "keyfile": "key"}
 def test_a_wrong_tls_flag_is_a_sentence(pems, monkeypatch, flags, words):
     monkeypatch.chdir(pems)
     with pytest.raises(StartError, match=words):
-        Entrance(ServerArgs(port=0, **{f"ssl_{name}": value for name, value in flags.items()}))
+        Listener(ServerArgs(port=0, **{f"ssl_{name}": value for name, value in flags.items()}))
 
 
 def test_a_bad_certificate_is_found_along_with_the_models_problems(tmp_path):

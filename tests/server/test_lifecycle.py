@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from stoker.errors import StartError
-from stoker.server.http.listening import listen, url
+from stoker.server.http.listener import listen, url
 from tests.server.harness import (
     COMPLETIONS,
     PARROT,

@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 
 from stoker.config.server import ServerArgs
 from stoker.errors import StartError
-from stoker.server.http.listener import Entrance
+from stoker.server.http.listener import Listener
 from tests.server.harness import COMPLETIONS, PARROT, PATIENCE_SECONDS, launch
 
 TRACE, PARENT = "12" * 16, "34" * 8
@@ -107,14 +107,14 @@ def test_each_prompt_is_a_span_in_its_callers_trace(parrot_folder, collector, re
 @pytest.mark.parametrize("endpoint", ["ftp://127.0.0.1", "http://", "127.0.0.1:port"])
 def test_a_malformed_endpoint_stops_the_start(endpoint):
     with pytest.raises(StartError, match="Cannot send traces"):
-        Entrance(ServerArgs(port=0, otlp_traces_endpoint=endpoint))
+        Listener(ServerArgs(port=0, otlp_traces_endpoint=endpoint))
 
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "stoker.server.tracing", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     with pytest.raises(StartError, match="otel extra"):
-        Entrance(ServerArgs(port=0, otlp_traces_endpoint="http://"))
+        Listener(ServerArgs(port=0, otlp_traces_endpoint="http://"))
 
 
 def test_throughput_is_logged_while_there_is_work(parrot_folder):

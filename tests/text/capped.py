@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from stoker.errors import RequestError
-from stoker.text.chat.jinja import budget
-from stoker.text.chat.template import render_chat
+from stoker.text.templates.jinja import budget
+from stoker.text.templates.rendering import render_chat
 
 CHAT = [{"role": "user", "content": "Hi"}]
 MORE_BYTES, MOST_SECONDS = 2**29, 30

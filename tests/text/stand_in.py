@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 
 from stoker.config.nested import StructuredOutputsConfig
 from stoker.llm.grammars import GrammarCompiler
+from stoker.text.chat.formats import ModelFormats
 from stoker.text.detokenizer import Detokenizer
-from stoker.text.parsers.model_formats import ModelFormats
 from stoker.text.parsers.reader import ReplyReader
 from stoker.text.parsers.tools import ToolUse
 from stoker.text.tokenizer import Tokenizer

@@ -5,8 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from stoker.errors import RequestError, StartError
-from stoker.text.chat.template import read_template_flag
 from stoker.text.public_tokenizer import PublicTokenizer
+from stoker.text.templates.rendering import read_template_flag
 from stoker.text.tokenizer import Tokenizer
 from tests.text.vocabularies import TEMPLATE, byte_level
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from stoker import LLM, SamplingParams
 from stoker.errors import RequestError
-from stoker.text.parsers.model_formats import ModelFormats
+from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
 from tests.text.families import FAMILIES, HERMES_CALL

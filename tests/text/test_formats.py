@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from stoker import LLM, SamplingParams
-from stoker.text.parsers.model_formats import ModelFormats
+from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
 from tests.server.parrot import EOS

@@ -3,7 +3,7 @@
 import pytest
 
 from stoker.errors import RequestError
-from stoker.text.chat.messages import normalise_messages
+from stoker.text.templates.messages import normalise_messages
 from tests.text.test_control_tokens import Model, said
 from tests.text.vocabularies import byte_level
 

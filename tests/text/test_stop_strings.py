@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from stoker.text.stop_strings import StopStrings
+from stoker.text.detokenizer import StopStrings
 
 
 def word(rng, shortest, longest):

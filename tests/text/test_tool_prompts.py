@@ -9,7 +9,7 @@ import pytest
 
 from stoker import LLM, SamplingParams
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.text.parsers.model_formats import ModelFormats
+from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
 from tests.text.families import FAMILIES, TOOLS
@@ -200,9 +200,9 @@ def test_harmony(tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_only_missing_tokens_get_a_notice(tmp_path, caplog, name):
-    formats(tmp_path, name).choose()
+    formats(tmp_path, name).detect()
     assert not caplog.text
-    formats(tmp_path, name, with_tokens=False).choose()
+    formats(tmp_path, name, with_tokens=False).detect()
     assert f"no token for {FAMILIES[name].tokens[0]}" in caplog.text
 
 

@@ -23,6 +23,7 @@ _KEYS = "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D or /exit leaves."
 
 
 def chat(engine_args: EngineArgs, args: ChatArgs, started_at: float) -> None:
+    """Runs `stoker chat`."""
     sampling = {name: value for name, value in asdict(args).items() if value is not None}
     sampling.pop("system", None)
     model = Model(engine_args)
@@ -77,6 +78,8 @@ def _typed_lines() -> Iterator[str]:
 
 @dataclass
 class _Reply:
+    """The assistant's turn so far."""
+
     pieces: list[str]
     tokens: int = 0
     finish_reason: str | None = None  # stays None if the user stopped it
@@ -84,6 +87,8 @@ class _Reply:
 
 
 class Conversation:
+    """A terminal chat's history, and the commands and turns that change it."""
+
     def __init__(self, model: Model, params: SamplingParams, system: str | None) -> None:
         self._model, self._params = model, params
         self._context = model.info.max_model_len

@@ -135,7 +135,7 @@ _NO_EFFECT = (
     NoEffect("--disable-cascade-attn", SWITCH, _OWN_KERNELS),
     NoEffect("--model-impl", ANY, "stoker runs its own model code", neutral="auto"),
     NoEffect("--block-size --page-size", ANY, "a page of KV cache holds 16 tokens", neutral="16"),
-    NoEffect("--use-v2-block-manager", SWITCH, "stoker has one flag_type of KV cache"),
+    NoEffect("--use-v2-block-manager", SWITCH, "stoker has one kind of KV cache"),
     NoEffect("--max-total-tokens", ANY, _CACHE_SIZE),
     NoEffect("--num-gpu-blocks-override", ANY, _CACHE_SIZE),
     NoEffect("--prefix-caching-hash-algo", ANY, "the prefix cache has one way to match pages"),

@@ -21,11 +21,11 @@ from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
 from stoker.loader.defaults import Defaults
 from stoker.loader.plan import ModelPlan
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
-from stoker.text.chat.messages import normalise_messages
-from stoker.text.parsers.model_formats import ModelFormats
+from stoker.text.chat.formats import ModelFormats
 from stoker.text.parsers.reader import Phase, ReplyForm
 from stoker.text.parsers.tools import ToolUse
 from stoker.text.structured.thinking_budget import ThinkingBudget
+from stoker.text.templates.messages import normalise_messages
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ from stoker.llm.pooling.pooler import Pooler
 from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
 from stoker.loader.plan import preflight
 from stoker.loader.start import LoadedModel, start_model
-from stoker.text.chat.template import warn_if_broken
-from stoker.text.parsers.model_formats import ModelFormats
+from stoker.text.chat.formats import ModelFormats
+from stoker.text.templates.rendering import warn_if_broken
 
 if TYPE_CHECKING:
     from stoker.llm.multimodal import MediaPrompts
@@ -164,7 +164,7 @@ class Model:
     def read_chat_template(self) -> None:
         """Do what the first chat would have to, and log what is wrong with the template."""
         warn_if_broken(self.tokenizer.chat_template)
-        self._formats.choose()
+        self._formats.detect()
 
 
 def _media_prompts(args: EngineArgs, loaded: LoadedModel) -> MediaPrompts | None:

@@ -14,8 +14,8 @@ from stoker.multimodal.processors.base import Segment
 from stoker.multimodal.reading import MediaReader
 from stoker.multimodal.tiles import Tile
 from stoker.multimodal.vision import Vision
-from stoker.text.chat.control_tokens import NONE, VIDEO, ChatText
-from stoker.text.chat.messages import Placeholder
+from stoker.text.templates.control_tokens import NONE, VIDEO, ChatText
+from stoker.text.templates.messages import Placeholder
 from stoker.text.tokenizer import Tokenizer
 
 Segments = Mapping[str, list[list[Segment]]]  # of each item of each kind

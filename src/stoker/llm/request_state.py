@@ -17,8 +17,7 @@ from stoker.outputs import (
     RequestOutput,
 )
 from stoker.sampling_params import RequestOutputKind
-from stoker.text.detokenizer import Detokenizer
-from stoker.text.stop_strings import StopStrings
+from stoker.text.detokenizer import Detokenizer, StopStrings
 from stoker.text.tokenizer import Tokenizer
 
 _MANY_SCORES = 10_000  # logprobs; each takes a microsecond to spell out

@@ -307,7 +307,7 @@ def _check_context(context: int, graph: Graph) -> None:
 
 def _check_request_defaults(args: EngineArgs, plan: ModelPlan | None, problems: Problems) -> None:
     if args.chat_template is not None:
-        from stoker.text.chat.template import read_template_flag
+        from stoker.text.templates.rendering import read_template_flag
 
         with problems.gathering():
             read_template_flag(args.chat_template)

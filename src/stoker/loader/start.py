@@ -16,7 +16,7 @@ from stoker.engine.spec_decode.speculator import Drafter, Speculator
 from stoker.loader.defaults import Defaults
 from stoker.loader.load import load_component
 from stoker.loader.plan import ModelPlan, plan_model, request_defaults
-from stoker.text.chat.template import read_template_flag
+from stoker.text.templates.rendering import read_template_flag
 from stoker.text.tokenizer import Tokenizer
 
 log = logging.getLogger("stoker")

@@ -52,7 +52,7 @@ class HttpError(StokerError):
 
 
 class TryLater(HttpError):
-    """Nothing has run, so the client may send the same again, here or to another server."""
+    """A refusal before anything has run, so the client may retry here or elsewhere."""
 
     def __init__(self, message: str) -> None:
         super().__init__(503, message)
@@ -60,7 +60,7 @@ class TryLater(HttpError):
 
 
 def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
-    """The status and the body. The text of a bug of ours goes to the log, not to the client."""
+    """An error's status and body. The text of a bug of ours goes to the log, not to the client."""
     message, param = str(error), None
     if isinstance(error, HttpError):
         status, param = error.status, error.param
@@ -84,7 +84,10 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
 
 
 def _in_anthropics_terms(error: Exception, status: int, message: str) -> dict[str, Any]:
-    """Agents recover by themselves from those errors that they find in the very same form."""
+    """An error in Anthropic's shape and words.
+
+    Agents recover by themselves from those errors that they find in the very same form.
+    """
     fields = {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message}
     match error:
         case TryLater():
@@ -98,7 +101,7 @@ def _in_anthropics_terms(error: Exception, status: int, message: str) -> dict[st
 
 
 def notice(text: str) -> None:
-    """Log it once. Agents send the same fields with every request, and cannot be told not to."""
+    """Logs a warning once, since agents send the same fields with every request."""
     if text not in _noticed and len(_noticed) < _MAX_NOTICES:
         _noticed.add(text)
         last = " Further notices of requests are not logged." * (len(_noticed) == _MAX_NOTICES)

@@ -28,6 +28,8 @@ _SECONDS = [step * 10**power / 10000 for power in range(7) for step in (10, 15, 
 
 
 class Histogram:
+    """A Prometheus histogram as plain counts."""
+
     def __init__(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> None:
         self.name = name
         self.meaning = meaning
@@ -41,7 +43,7 @@ class Histogram:
 
 
 class Metrics:
-    """One server's numbers. To prometheus_client it is a registry."""
+    """One server's metrics. To prometheus_client it is a registry."""
 
     def __init__(self, model: Model, model_name: str, admission: Admission) -> None:
         self._model = model
@@ -95,7 +97,7 @@ class Metrics:
         for name, meaning, value in (
             ("num_requests_running", "Sequences being computed.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
-            ("num_requests_admitted", "Sequences with a place.", self._admission.num_sequences),
+            ("num_requests_admitted", "Sequences admitted.", self._admission.num_sequences),
             ("kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.kv_cache_usage),
             ("num_replicas_working", "Replicas that have not failed.", len(replicas)),
         ):

@@ -12,19 +12,19 @@ from stoker import __version__
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
 from stoker.errors import StartError
-from stoker.server.http.listener import Entrance
+from stoker.server.http.listener import Listener
 
 
 def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
     """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch."""
     with ExitStack() as cleanup:
         try:
-            entrance = Entrance(server_args)
+            listener = Listener(server_args)
         except StartError as error:
             from stoker.llm.model import Model
 
             raise StartError(*error.problems, *Model.problems(engine_args)) from None
-        cleanup.callback(entrance.close)
+        cleanup.callback(listener.close)
 
         # Imports come late, so that the weights need not wait for the HTTP stack.
         with ThreadPoolExecutor(1, "stoker-load") as loader, _without_collections():
@@ -34,20 +34,20 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
             from stoker.server.http.web import WebServer
         model = loading.result()
         cleanup.callback(model.close)
-        server = WebServer(model, entrance)
+        server = WebServer(model, listener)
         gc.freeze()  # collections pause every stream, so let them skip what the start has made
 
         lines = dict(model.summary) | {
-            "address": entrance.url,
-            "access": entrance.access,
-            "chat": f"open {entrance.url}{server_args.root_path or ''}/ in a browser",
+            "address": listener.url,
+            "access": listener.access,
+            "chat": f"open {listener.url}{server_args.root_path or ''}/ in a browser",
             "time": f"ready in {time.monotonic() - started_at:.2f} s",
         }
         if not model.info.generates:
             del lines["chat"]
         rows = (f"  {label:<9}{line}" for label, line in lines.items())
         print(f"stoker {__version__}", *rows, sep="\n", flush=True)
-        server.run(entrance.sockets)
+        server.run(listener.sockets)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from stoker.server.service import ServedModel
 
 
 async def log_stats(served: ServedModel, interval: float) -> None:
-    """Runs until it is cancelled. Rates and shares are those of the last interval."""
+    """Logs the line at each interval until cancelled. Rates are those of the last interval."""
     before = _totals(served)
     while True:
         await asyncio.sleep(interval)

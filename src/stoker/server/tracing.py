@@ -32,7 +32,7 @@ _caller: ContextVar[Context | None] = ContextVar("caller", default=None)
 
 
 class Tracing:
-    """A span is made in one go when its prompt has ended, and is sent by another thread."""
+    """Exports traces. A span is made when its prompt has ended, and sent by another thread."""
 
     def __init__(self, endpoint: str) -> None:
         try:
@@ -46,7 +46,7 @@ class Tracing:
         self._tracer = self._provider.get_tracer("stoker", __version__)
 
     def around(self, app: ASGIApp) -> ASGIApp:
-        """Spans of a request that has a `traceparent` header join that trace."""
+        """Wraps an app so that a request's spans join the trace of its `traceparent` header."""
         propagator = TraceContextTextMapPropagator()
 
         async def traced(scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,7 +78,7 @@ class Tracing:
 
 
 def _attributes(meter: RequestMeter, seconds: float) -> dict[str, Any]:
-    """Counts and times only: a prompt or a reply never leaves the server this way."""
+    """A span's attributes: counts and times, and never the text of a prompt or a reply."""
     prepared, params, times = meter.prepared, meter.prepared.params, meter.times
     values = {
         "request.id": meter.request_id,

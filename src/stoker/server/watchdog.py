@@ -29,6 +29,8 @@ class _Sign(NamedTuple):
 
 
 class Watchdog:
+    """Reports an engine whose step has made no progress for `timeout` seconds."""
+
     def __init__(self, timeout: float, *, computes_here: bool) -> None:
         """Without `computes_here`, a busy thread proves nothing: it spins while a GPU hangs."""
         self._timeout = timeout
@@ -38,7 +40,7 @@ class Watchdog:
         self.complaint: str | None = None  # while an engine is stuck
 
     def look(self, engines: Sequence[Engine], now: float) -> None:
-        """Call it often, with the engines that have not failed and `time.monotonic()`."""
+        """Checks the engines that have not failed. Call it often, with `time.monotonic()`."""
         complaint = None
         stuck = [engine for engine in engines if self._timeout and self._is_stuck(engine, now)]
         if stuck:

@@ -1,1 +1,4 @@
-"""Tokenizer, chat templates, incremental decoding, grammars, tool calls and reasoning."""
+"""All that turns requests into tokens and tokens into replies.
+
+From the bottom up: `templates/`, the tokenizer, `structured/`, `parsers/` and `chat/`.
+"""

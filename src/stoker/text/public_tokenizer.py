@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from stoker.text.chat.template import Templates
+from stoker.text.templates.rendering import Templates
 from stoker.text.tokenizer import Tokenizer, is_conversation_list
 
 

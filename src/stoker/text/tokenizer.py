@@ -14,7 +14,7 @@ from tokenizers import normalizers
 from stoker.checkpoint.reading import read_json, read_text, read_utf8
 from stoker.errors import StartError
 from stoker.sampling_params import checked_text, checked_token_ids
-from stoker.text.chat.control_tokens import (
+from stoker.text.templates.control_tokens import (
     NONE,
     VIDEO,
     ChatEncoder,
@@ -22,7 +22,7 @@ from stoker.text.chat.control_tokens import (
     ControlTokens,
     is_control_token,
 )
-from stoker.text.chat.template import choose_template, read_model_templates, render_chat
+from stoker.text.templates.rendering import choose_template, read_model_templates, render_chat
 from stoker.text.tokenizer_config import apply_config
 
 _LONG_TEXT = 256  # characters; a shorter text is done before another thread could use the GIL

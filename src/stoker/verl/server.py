@@ -21,7 +21,7 @@ from stoker.llm.async_llm import AsyncLLM, model_of
 from stoker.llm.executors import on_own_thread
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
-from stoker.server.http.listener import Entrance
+from stoker.server.http.listener import Listener
 from stoker.server.http.web import WebServer
 from stoker.verl import settings
 from stoker.verl.rollout import Bucket
@@ -30,6 +30,8 @@ _ADAPTER = LoRARequest("verl", 1, "verl")
 
 
 class StokerServer:
+    """The server of one rollout replica, with the methods that verl calls on it."""
+
     def __init__(self, rollout: Any, model: Any, mode: RolloutMode, replica_rank: int) -> None:
         self._rollout, self._mode, self._replica_rank = rollout, mode, replica_rank
         self._model = omega_conf_to_dataclass(model, dataclass_type=HFModelConfig)
@@ -40,19 +42,19 @@ class StokerServer:
         self._update: asyncio.Task[str] | None = None
 
     async def launch(self) -> str:
-        """Gives the address of the HTTP routes."""
+        """Starts the engine and the HTTP routes, and returns their address."""
         is_hybrid = self._mode is RolloutMode.HYBRID  # whose trainer sends weights before a request
         args = settings.engine_args(
             self._rollout, self._model, self._replica_rank, gets_weights=is_hybrid
         )
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        entrance = Entrance(ServerArgs(host=host, port=0))
+        listener = Listener(ServerArgs(host=host, port=0))
         self._llm = await asyncio.to_thread(AsyncLLM, args)
         vocab_size, tokenizer = model_of(self._llm).info.vocab_size, self._model.tokenizer
         self._padding = range(vocab_size if tokenizer is None else len(tokenizer), vocab_size)
-        web = WebServer(model_of(self._llm), entrance)
-        threading.Thread(None, web.run, "stoker-http", [entrance.sockets], daemon=True).start()
-        return entrance.url.removeprefix("http://")
+        web = WebServer(model_of(self._llm), listener)
+        threading.Thread(None, web.run, "stoker-http", [listener.sockets], daemon=True).start()
+        return listener.url.removeprefix("http://")
 
     async def generate(
         self,
@@ -125,7 +127,7 @@ class StokerServer:
         logging.getLogger("stoker").warning("verl's profiler has no effect on stoker's rollouts.")
 
     async def stop_profile(self) -> None:
-        """None was started."""
+        """Does nothing, since no profile is ever started."""
 
     async def set_adapter(
         self, tensors: dict[str, Tensor], config: dict[str, Any], steps: int | None
@@ -136,7 +138,7 @@ class StokerServer:
         self._adapter, self._adapter_steps = _ADAPTER, steps
 
     async def begin_update(self, steps: int | None) -> None:
-        """One that a lost trainer has left unfinished ends here."""
+        """Begins a weight update, and ends any that a lost trainer has left unfinished."""
         await self.cancel_update()
         self._buckets: asyncio.Queue[Bucket | None] = asyncio.Queue(1)
         version = None if steps is None else str(steps)
@@ -144,7 +146,7 @@ class StokerServer:
         self._update = asyncio.create_task(self._llm.update_weights(self._pairs(), version=version))
 
     async def add_weights(self, bucket: Bucket | None) -> None:
-        """Waits for room, or raises what has ended the update."""
+        """Queues tensors for the update once there is room, or raises what has ended it."""
         assert self._update
         queued = asyncio.create_task(self._buckets.put(bucket))
         await asyncio.wait((queued, self._update), return_when=asyncio.FIRST_COMPLETED)

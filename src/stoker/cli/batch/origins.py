@@ -20,7 +20,7 @@ from stoker.cli.batch.requests import Line
 from stoker.cli.batch.sources import adapter_source, checkpoint_source, tokenizer_source
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServiceArgs
-from stoker.text.chat.template import read_template_flag
+from stoker.text.templates.rendering import read_template_flag
 
 Origin = Mapping[str, str]
 

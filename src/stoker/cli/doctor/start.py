@@ -14,7 +14,7 @@ from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
 from stoker.errors import StartError
 from stoker.machine import describe_bytes
-from stoker.server.http.listener import Entrance
+from stoker.server.http.listener import Listener
 
 if TYPE_CHECKING:
     from stoker.loader.component import Component
@@ -46,11 +46,11 @@ def check_start(
     server_flags: Flags, engine_flags: Flags, engine_args: Callable[[Flags], EngineArgs]
 ) -> Report:
     """Checks and plans a start. It makes the settings too, so their errors are findings."""
-    report, planned, entrance = Report(), None, None
+    report, plan, listener = Report(), None, None
     with _notices() as notices:
         with report.problems.gathering():
-            entrance = Entrance(ServerArgs(**server_flags))
-            entrance.close()
+            listener = Listener(ServerArgs(**server_flags))
+            listener.close()
         with report.problems.gathering():
             try:
                 engine = engine_args(engine_flags)
@@ -59,16 +59,16 @@ def check_start(
                 engine = engine_args(_without_compounds(engine_flags))
             from stoker.loader.plan import preflight
 
-            problems, planned = preflight(engine, config_suffices=True)
+            problems, plan = preflight(engine, config_suffices=True)
             report.problems += problems
-            folder = planned and planned.checked.tokenizer.tokenizer_folder_if_here()
+            folder = plan and plan.checked.tokenizer.tokenizer_folder_if_here()
             if folder and engine.chat_template is None:
                 _check_template(folder)
-    report.facts = {"notices": notices, "api_keys": entrance and len(entrance.args.api_key)}
-    report.facts |= _facts(planned)
-    if planned:
-        report.rows = _rows(planned) | ({"access": entrance.access} if entrance else {})
-        if planned.checked.is_config_alone:
+    report.facts = {"notices": notices, "api_keys": listener and len(listener.args.api_key)}
+    report.facts |= _facts(plan)
+    if plan:
+        report.rows = _rows(plan) | ({"access": listener.access} if listener else {})
+        if plan.checked.is_config_alone:
             report.all_clear = "No problem was found in the config, which is all that is there."
     return report
 
@@ -80,7 +80,7 @@ def _without_compounds(flags: Flags) -> Flags:
 
 def _check_template(folder: Path) -> None:
     from stoker.checkpoint.reading import read_json
-    from stoker.text.chat.template import read_model_templates, warn_if_broken
+    from stoker.text.templates.rendering import read_model_templates, warn_if_broken
 
     config = read_json(folder / "tokenizer_config.json", missing_ok=True)
     warn_if_broken(read_model_templates(folder, config))
@@ -104,6 +104,7 @@ def _rows(plan: ModelPlan) -> dict[str, str]:
     summary, executable, machine = plan.summary, part.footprint, plan.memory
     tensors, download = _count_tensors(part), _download_bytes(part)
     ranks = f"the largest of {part.ranks} ranks" if part.ranks > 1 else "one rank"
+    holder = "GPU" if machine.dedicated else "machine"
     rows = {
         "model": summary["model"],
         "commit": summary.get("commit", ""),
@@ -120,9 +121,7 @@ def _rows(plan: ModelPlan) -> dict[str, str]:
         "draft": summary.get("draft", ""),
         "vision": summary.get("vision", ""),
         "lora": summary.get("lora", ""),
-        "card"
-        if machine.dedicated
-        else "machine": f"{describe_bytes(machine.available)} available, "
+        holder: f"{describe_bytes(machine.available)} available, "
         f"of {describe_bytes(machine.total)}",
     }
     return {label: text for label, text in rows.items() if text}

@@ -22,7 +22,7 @@ from stoker.loader.pooling.task import Task
 from stoker.models.pooling import needs_whole_spans
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams, invalid
-from stoker.text.parsers.model_formats import ModelFormats
+from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 
 _NO_SAMPLING = SamplingParams(

@@ -9,10 +9,10 @@ from typing import Any
 
 from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.errors import RequestError, StartError
-from stoker.text.chat.control_tokens import ChatText, map_texts
-from stoker.text.chat.jinja.dialect import compile_template
-from stoker.text.chat.messages import Message
-from stoker.text.chat.template import choose_template, render_chat
+from stoker.text.templates.control_tokens import ChatText, map_texts
+from stoker.text.templates.jinja.dialect import compile_template
+from stoker.text.templates.messages import Message
+from stoker.text.templates.rendering import choose_template, render_chat
 from stoker.text.tokenizer import Tokenizer
 
 ROLES = {1: ("user",), 2: ("query", "document")}  # by the number of texts

@@ -28,7 +28,7 @@ Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
 _MAX_UNCOUNTED_BYTES = 2**16  # of a body that has no admission slot
 _MAX_NOTICES = 8  # for one request
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
-_SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's patience is spent
+_SLOWEST_BYTES_PER_SECOND = 2**14  # of a client, once the server's timeout is spent
 
 
 class BaseBody(msgspec.Struct, kw_only=True):
@@ -76,6 +76,7 @@ AnyBody = TypeVar("AnyBody", bound=BaseBody)
 
 
 def request_name(headers: Headers, given: str | None) -> str:
+    """A request's id: its `X-Request-Id`, the one in its body, or a random one."""
     name = headers.get("x-request-id") or given or os.urandom(16).hex()
     if len(name) > MAX_LABEL_LENGTH:
         message = f"X-Request-Id may hold at most {MAX_LABEL_LENGTH} characters."
@@ -84,8 +85,9 @@ def request_name(headers: Headers, given: str | None) -> str:
 
 
 async def read_body(
-    request: Request, patience: float | None, slot: AdmissionSlot | None = None
+    request: Request, timeout: float | None, slot: AdmissionSlot | None = None
 ) -> bytearray:
+    """Receives a JSON body within the limits of size and time, and counts it against `slot`."""
     # Requiring JSON's type also keeps out the forms that any web page may post to localhost.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in ("application/json", ""):
@@ -97,7 +99,7 @@ async def read_body(
     data, began, has_more = bytearray(), time.monotonic(), True
     while has_more:
         credit = len(data) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - began)
-        seconds = None if patience is None else patience + min(credit, 0)
+        seconds = None if timeout is None else timeout + min(credit, 0)
         try:
             message = await asyncio.wait_for(request.receive(), seconds)
         except asyncio.TimeoutError:
@@ -122,7 +124,7 @@ def _check_size(size: int, most: int) -> None:
 def parse_body(
     data: bytes | bytearray, schema: type[AnyBody], slot: AdmissionSlot | None = None
 ) -> AnyBody:
-    """Null fields are dropped first, at every level, so a schema's defaults apply to them."""
+    """Decodes a body into `schema`. Nulls are dropped at every level, so that defaults apply."""
     fields = decode(data, slot)
     if not isinstance(fields, dict):
         raise SchemaError("The body must be a JSON object.")
@@ -141,6 +143,7 @@ def parse_body(
 
 
 def _typed(fields: dict[str, Any], schema: type[AnyBody]) -> AnyBody:
+    """Converts fields to `schema`. Whole floats are tried as integers if that fails."""
     try:
         return msgspec.convert(fields, schema, str_keys=True)
     except msgspec.ValidationError as error:
@@ -150,6 +153,7 @@ def _typed(fields: dict[str, Any], schema: type[AnyBody]) -> AnyBody:
 
 
 def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:
+    """Drops null fields in place, and refuses a value that is nested too deeply."""
     if isinstance(value, dict):
         for key in [key for key, item in value.items() if item is None and not keep_nulls]:
             del value[key]
@@ -164,14 +168,14 @@ def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:
 
 
 def _name_field(complaint: str) -> RequestError:
-    """msgspec says "Expected `int`, got `str` - at `$.stop_token_ids[0]`"."""
-    problem, _, place = complaint.partition(" - at ")
-    path = place.rpartition("`$")[2].rstrip("`").removesuffix("[...]")
+    """Rewords msgspec's error, such as "Expected `int`, got `str` - at `$.stop[0]`"."""
+    problem, _, location = complaint.partition(" - at ")
+    path = location.rpartition("`$")[2].rstrip("`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         path = f"{path}.{missing[1]}".removeprefix(".")
         return SchemaError(f"{path} is required.", path)
     path = path.removeprefix(".")
-    subject = f"A key of {path}" if place.startswith("`key`") else path
+    subject = f"A key of {path}" if location.startswith("`key`") else path
     problem = problem.replace(" | null", "").replace("`", "")
     message = f"{subject} is invalid: {problem[0].lower()}{problem[1:]}."
     return SchemaError(message, re.sub(r"(\[\d+\])+$", "", path))

@@ -28,22 +28,25 @@ class _Parser(httptools.HttpRequestParser):
 
 
 class Connection(HttpToolsProtocol):
-    """While a stream's writes are paused its tokens pile up, so no pause outlasts `patience`."""
+    """One HTTP connection, which ends a client that stalls for `timeout` seconds.
+
+    That goes for reading too, since a stream's tokens pile up while its writes are paused.
+    """
 
     parser: _Parser
 
-    def __init__(self, *arguments: Any, patience: float, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, timeout: float, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.parser = _Parser(self)
         self._plain_head = b""
-        self._patience = patience
+        self._timeout = timeout
         self._head_bytes = 0
         self._head_timer: asyncio.TimerHandle | None = None
         self._reader_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._await_head(self._patience)
+        self._await_head(self._timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_timer)
@@ -64,7 +67,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._await_head(self._patience)
+        self._await_head(self._timeout)
 
     def on_headers_complete(self) -> None:
         _cancel(self._head_timer)
@@ -86,7 +89,7 @@ class Connection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         _cancel(self._reader_timer)
-        self._reader_timer = self.loop.call_later(self._patience, self._cut_off)
+        self._reader_timer = self.loop.call_later(self._timeout, self._cut_off)
 
     def resume_writing(self) -> None:
         _cancel(self._reader_timer)
@@ -100,12 +103,12 @@ class Connection(HttpToolsProtocol):
         if self.cycle is None or self.cycle.response_complete:
             self.transport.close()
         else:  # pipelined, and nothing is read before the reply ahead of it ends
-            self._await_head(self._patience)
+            self._await_head(self._timeout)
 
     def _cut_off(self) -> None:
         logging.getLogger("stoker").warning(
             "A client was cut off, as it left its reply unread for %g s (--client-timeout).",
-            self._patience,
+            self._timeout,
         )
         self.transport.abort()
 

@@ -36,7 +36,7 @@ _one_level = msgspec.json.Decoder(
 
 
 def in_utf8(data: bytes | bytearray) -> bytes | bytearray:
-    """Windows puts a byte order mark before JSON, and its older shell writes UTF-16."""
+    """A body as plain UTF-8. Windows adds a byte order mark, and its older shell writes UTF-16."""
     encoding = json.detect_encoding(data)
     try:
         return data if encoding == "utf-8" else data.decode(encoding).encode()
@@ -45,7 +45,7 @@ def in_utf8(data: bytes | bytearray) -> bytes | bytearray:
 
 
 def decode(data: bytes | bytearray, slot: AdmissionSlot | None = None) -> Any:
-    """Raises an error that names the field at fault, where one can be found."""
+    """Parses JSON within limits. An error names the field at fault, where one can be found."""
     census = footprint.Census.of(data)
     if census.values > MAX_VALUES:
         raise HttpError(413, f"The body has more than {MAX_VALUES} values; split the request.")
@@ -88,7 +88,7 @@ def _check_length(length: int, param: str | None) -> None:
 
 
 def _diagnose(data: bytes | bytearray, error: Exception) -> SchemaError:
-    """msgspec refuses NaN and broken text without saying where. `json` lets them in to be found."""
+    """Finds the field with NaN or broken text, which msgspec refuses without saying where."""
     try:
         fields = json.loads(data.decode(errors="surrogateescape"), parse_int=float)
         for name, value in fields.items() if isinstance(fields, dict) else ():

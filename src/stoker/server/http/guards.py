@@ -19,7 +19,7 @@ from stoker.config.server import ServerArgs
 from stoker.server.api.page import PUBLIC_PATHS
 from stoker.server.app import ROUTES, error_reply
 from stoker.server.errors import HttpError, quoted
-from stoker.server.http.listening import is_loopback
+from stoker.server.http.listener import is_loopback
 
 _OPEN_PATHS = PUBLIC_PATHS | {"/health", "/metrics"}
 # No stranger's name server can answer for these.
@@ -123,8 +123,10 @@ class _BrowserGuard:
         return _is_address(name) or any(fnmatchcase(name, each) for each in self._hosts)
 
     def _trusts(self, origin: str, host: str) -> bool:
-        place = origin.partition("://")[2]
-        is_own = place == host or _without_port(place) in self._proxies  # which may rewrite Host
+        origin_host = origin.partition("://")[2]
+        is_own = (
+            origin_host == host or _without_port(origin_host) in self._proxies
+        )  # which may rewrite Host
         return is_own or origin in self._origins or "*" in self._origins
 
 

@@ -1,14 +1,17 @@
-"""All that the server's own flags can fail on, made before the model is read."""
+"""The server's port, certificate and trace exporter, all claimed before the model is read."""
 
 from __future__ import annotations
 
+import errno
+import ipaddress
 import os
+import resource
 import socket
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from stoker.config.server import ServerArgs
-from stoker.errors import Problems
-from stoker.server.http.listening import is_loopback, listen, url
+from stoker.errors import Problems, StartError
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -16,8 +19,14 @@ if TYPE_CHECKING:
     from stoker.server.tracing import Tracing
 
 
-class Entrance:
-    """The port, the certificate and the way to the trace collector. Raises `StartError`."""
+BACKLOG = 2048
+_OPEN_FILES = (2**20, 10240)  # macOS may grant only the second
+
+_NO_SUCH_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+
+class Listener:
+    """The server's open sockets, TLS context and tracing. Creating it may raise `StartError`."""
 
     def __init__(self, args: ServerArgs) -> None:
         self.args = args
@@ -47,7 +56,7 @@ class Entrance:
 
     @property
     def url(self) -> str:
-        return url(self.sockets[0], "https" if self.tls else "http")
+        return _url(self.sockets[0], "https" if self.tls else "http")
 
     @property
     def access(self) -> str:
@@ -58,7 +67,7 @@ class Entrance:
 
     @property
     def _is_for_others(self) -> bool:
-        """With --allowed-hosts, a proxy leads other machines to a server on loopback."""
+        """Whether other machines can reach it. --allowed-hosts implies a proxy that can."""
         return bool(self.args.allowed_hosts) or not is_loopback(self.args.host)
 
     def close(self) -> None:
@@ -78,3 +87,75 @@ def _start_tracing(endpoint: str, problems: Problems) -> Tracing | None:
             f"--otlp-traces-endpoint needs OpenTelemetry ({error}); install stoker's otel extra."
         )
         return None
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """Listen on every address of `host` that this machine has, on one port.
+
+    Binding alone would not keep a second server off the port while the model loads. Clients that
+    come early wait in the backlog.
+    """
+    sockets: list[socket.socket] = []
+    for family, address in _resolve(host):
+        try:
+            sockets.append(
+                socket.create_server(
+                    (address[0], port, *address[2:]),
+                    family=family,
+                    backlog=BACKLOG,
+                    dualstack_ipv6=address[0] == "::" and socket.has_dualstack_ipv6(),
+                )
+            )
+        except OSError as error:
+            if error.errno in _NO_SUCH_ADDRESS:  # as ::1 is for "localhost" where IPv6 is off
+                continue
+            for opened in sockets:
+                opened.close()
+            raise StartError(_explain(error, host, port)) from None
+        port = sockets[0].getsockname()[1]
+    if not sockets:
+        raise StartError(
+            f"--host {host!r} is not an address of this machine; use 127.0.0.1, or 0.0.0.0 for "
+            "every interface."
+        )
+    return sockets
+
+
+def allow_many_connections() -> int:
+    """Raise the limit on open files, often 1,024, and return it: connections beyond it are lost."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _OPEN_FILES:
+        granted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):
+            if 0 <= soft < granted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (granted, hard))
+            break
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _OPEN_FILES[0] if soft == resource.RLIM_INFINITY else soft
+
+
+def _url(bound: socket.socket, scheme: str = "http") -> str:
+    host, port = bound.getsockname()[:2]
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    return all(ipaddress.ip_address(str(each[0])).is_loopback for _, each in _resolve(host))
+
+
+def _resolve(host: str) -> list[tuple[socket.AddressFamily, tuple[object, ...]]]:
+    name = host.removeprefix("[").removesuffix("]")
+    try:
+        found = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):  # a malformed name is a UnicodeError
+        return []
+    return sorted({(family, address) for family, *_, address in found})  # IPv4 first
+
+
+def _explain(error: OSError, host: str, port: int) -> str:
+    if error.errno == errno.EADDRINUSE:
+        return f"Port {port} on {host} is already in use; choose another with --port."
+    if error.errno == errno.EACCES:
+        return f"This user may not listen on port {port}; choose one from 1024 up with --port."
+    reason = os.strerror(error.errno) if error.errno else error
+    return f"Cannot listen on port {port} of {host} ({reason}); check --host and --port."

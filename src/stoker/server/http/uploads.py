@@ -18,7 +18,7 @@ from stoker.llm.control.sources import Announced
 from stoker.server.errors import HttpError
 
 
-async def uploaded_tensors(request: Request, patience: float | None) -> Announced:
+async def uploaded_tensors(request: Request, timeout: float | None) -> Announced:
     """Reads the body's header, and returns the tensors as they will arrive.
 
     The timeout is for a sender who has fallen silent, for whom all requests would wait.
@@ -26,7 +26,7 @@ async def uploaded_tensors(request: Request, patience: float | None) -> Announce
     size = request.headers.get("content-length", "")
     if not size.isdecimal():
         raise HttpError(411, "A safetensors file must be sent with its Content-Length.")
-    body = _Body(request, patience)
+    body = _Body(request, timeout)
     start = await body.read(8)
     if (length := int.from_bytes(start, "little")) <= min(MAX_HEADER_BYTES, int(size) - 8):
         start += await body.read(length)
@@ -69,15 +69,15 @@ class _Start:
 class _Body:
     """A request's body, read a given number of bytes at a time."""
 
-    def __init__(self, request: Request, patience: float | None) -> None:
-        self._patience = patience
+    def __init__(self, request: Request, timeout: float | None) -> None:
+        self._timeout = timeout
         self._pieces, self._ahead = request.stream(), bytearray()
 
     async def read(self, count: int) -> bytearray:
         data = self._ahead
         while len(data) < count:
             try:
-                data += await asyncio.wait_for(anext(self._pieces), self._patience)
+                data += await asyncio.wait_for(anext(self._pieces), self._timeout)
             except StopAsyncIteration:
                 raise RequestError("The body ends early: send a whole safetensors file.") from None
             except asyncio.TimeoutError:

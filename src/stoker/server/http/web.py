@@ -20,8 +20,7 @@ from stoker.llm.model import Model
 from stoker.server.app import create_app
 from stoker.server.http.connection import Connection
 from stoker.server.http.guards import guarded
-from stoker.server.http.listener import Entrance
-from stoker.server.http.listening import BACKLOG, allow_many_connections
+from stoker.server.http.listener import BACKLOG, Listener, allow_many_connections
 from stoker.server.service import Service
 from stoker.server.signals import exit_now
 from stoker.server.stats_log import log_stats
@@ -35,8 +34,10 @@ logger = logging.getLogger("stoker")
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, model: Model, entrance: Entrance) -> None:
-        self._args = args = entrance.args
+    """The uvicorn server for one model's routes, which drains requests before it ends."""
+
+    def __init__(self, model: Model, listener: Listener) -> None:
+        self._args = args = listener.args
         self._service = Service(model, args)
         self._served = self._service.served
         self._drain_until: float | None = None
@@ -44,9 +45,9 @@ class WebServer(uvicorn.Server):
         self._has_warned_of_files = False
         connection: Any = self._connect
         app: ASGIApp = create_app(self._service)
-        if entrance.tracing:
-            self._served.metrics.on_end = entrance.tracing.record
-            app = entrance.tracing.around(app)
+        if listener.tracing:
+            self._served.metrics.on_end = listener.tracing.record
+            app = listener.tracing.around(app)
         super().__init__(
             uvicorn.Config(
                 guarded(app, args),
@@ -63,7 +64,7 @@ class WebServer(uvicorn.Server):
             )
         )
         self.config.load()
-        self.config.ssl = entrance.tls
+        self.config.ssl = listener.tls
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         uvloop.run(self.serve(sockets))
@@ -78,7 +79,7 @@ class WebServer(uvicorn.Server):
             reporter.cancel()
 
     async def on_tick(self, counter: int) -> bool:
-        """Ten times a second. Says whether to shut down."""
+        """uvicorn calls this ten times a second. It says whether to shut down."""
         self._watch()
         if counter == _TEMPLATE_TICK:
             threading.Thread(
@@ -92,7 +93,7 @@ class WebServer(uvicorn.Server):
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """SIGTERM lets requests finish. A second signal does not even wait for the step."""
+        """Handles a signal. SIGTERM lets requests finish; a second signal ends at once."""
         if self._service.admission.is_closed:
             exit_now(sig, frame)
         self._service.admission.is_closed = True
@@ -102,7 +103,7 @@ class WebServer(uvicorn.Server):
             self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests end with an error from the engine, so no task needs to be cancelled."""
+        """Stops serving. Requests end with the engine's error, so no task is cancelled."""
         closing = asyncio.ensure_future(asyncio.to_thread(self._served.model.close))
         while not closing.done():
             await asyncio.wait([closing], timeout=0.1)
@@ -114,7 +115,7 @@ class WebServer(uvicorn.Server):
         await super().shutdown(sockets)
 
     def _connect(self, **keywords: Any) -> Connection:
-        """libuv drops a connection in silence once there is no file for it, so this warns ahead."""
+        """Makes a connection. It warns when files run low, as libuv then drops them silently."""
         count, limit = len(self.server_state.connections), self._max_open_files
         if count + _OWN_FILES >= limit and not self._has_warned_of_files:
             self._has_warned_of_files = True
@@ -122,7 +123,7 @@ class WebServer(uvicorn.Server):
                 f"{count:,} connections are open, near the limit of {limit:,} open files, beyond "
                 "which new ones are dropped: raise it with ulimit -n."
             )
-        return Connection(patience=self._args.client_timeout, **keywords)
+        return Connection(timeout=self._args.client_timeout, **keywords)
 
     def _watch(self) -> None:
         engines = self._served.model.engines

@@ -1,1 +1,1 @@
-"""From a conversation to a prompt: messages, chat templates and control tokens."""
+"""A model's chat formats: detecting them, and writing a request's prompt in them."""

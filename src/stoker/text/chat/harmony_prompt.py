@@ -8,9 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from stoker.errors import RequestError
-from stoker.text.chat.control_tokens import NONE
 from stoker.text.chat.markup import AssistantMarkup
-from stoker.text.chat.messages import Message, calls_of
 from stoker.text.parsers.harmony import CHANNEL, END, MESSAGE, START, Harmony
 from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.tools import (
@@ -20,6 +18,8 @@ from stoker.text.parsers.tools import (
     branches,
     properties,
 )
+from stoker.text.templates.control_tokens import NONE
+from stoker.text.templates.messages import Message, calls_of
 
 _IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high"}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from stoker.text.chat.control_tokens import ControlTokens, Phrases, map_texts
-from stoker.text.chat.messages import Message, Placeholder
-from stoker.text.parsers.base import CallFormat, ReasoningFormat
+from stoker.text.parsers.reader import CallFormat, ReasoningFormat
+from stoker.text.templates.control_tokens import ControlTokens, Phrases, map_texts
+from stoker.text.templates.messages import Message, Placeholder
 
 # By name too, since a client gets the markers of a format that is not read here, and returns them.
 _OWN = re.compile(r"think|thought|reason|channel|call|\barg|param|invoke|tool.sep", re.I)

@@ -11,17 +11,23 @@ from typing import Any
 
 from stoker.errors import RequestError
 from stoker.sampling_params import checked_text
-from stoker.text.chat.control_tokens import ChatText, map_texts
 from stoker.text.chat.markup import AssistantMarkup
-from stoker.text.chat.messages import Message, Placeholder, normalise_messages, text_of, texts_of
 from stoker.text.chat.repair import Chat, render_complete, with_known_roles
-from stoker.text.chat.template import render_chat
 from stoker.text.chat.tool_prompt import (
     holds_calls,
     with_calls_as_text,
     with_tools_described,
     without_system,
 )
+from stoker.text.templates.control_tokens import ChatText, map_texts
+from stoker.text.templates.messages import (
+    Message,
+    Placeholder,
+    normalise_messages,
+    text_of,
+    texts_of,
+)
+from stoker.text.templates.rendering import render_chat
 
 Tools = Sequence[Mapping[str, Any]] | None
 

@@ -15,7 +15,7 @@ from itertools import pairwise, takewhile
 from typing import Any, Literal, NamedTuple
 
 from stoker.errors import RequestError
-from stoker.text.chat.messages import (
+from stoker.text.templates.messages import (
     Message,
     Placeholder,
     joined,

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.text.chat.markup import AssistantMarkup
-from stoker.text.chat.messages import Message, calls_of, joined, merge_turns
+from stoker.text.templates.messages import Message, calls_of, joined, merge_turns
 
 
 def with_tools_described(

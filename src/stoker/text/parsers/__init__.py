@@ -1,1 +1,1 @@
-"""How each family of models writes tool calls and reasoning, one file for each."""
+"""Parsing tool calls and reasoning out of a reply, with one file for each family of models."""

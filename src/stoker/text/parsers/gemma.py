@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stoker.text.chat.messages import Message
-from stoker.text.parsers.base import CallFormat, ReasoningFormat
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.literals import CONSTANTS
-from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.reader import CallFormat, ReasoningFormat, ReplyReader
 from stoker.text.parsers.tools import Schema, ToolUse, inlined
+from stoker.text.templates.messages import Message
 
 if TYPE_CHECKING:
     from stoker.text.structured.lark import Lark

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stoker.text.chat.messages import Message, joined
-from stoker.text.parsers.base import CallFormat, ReasoningFormat, with_single_calls
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import dumps, read_arguments
-from stoker.text.parsers.reader import Phase, ReplyReader
+from stoker.text.parsers.reader import CallFormat, Phase, ReasoningFormat, ReplyReader
 from stoker.text.parsers.tools import ToolUse
+from stoker.text.templates.messages import Message, joined, with_single_calls
 
 if TYPE_CHECKING:
     from stoker.text.structured.lark import Lark

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stoker.text.parsers.base import CallFormat
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import call_grammar, dumps, read_call
-from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.reader import CallFormat, ReplyReader
 from stoker.text.parsers.tools import ToolUse
 
 if TYPE_CHECKING:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stoker.text.chat.messages import Message
-from stoker.text.parsers.base import CallFormat, with_single_calls
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import call_grammar, dumps, read_call
-from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.reader import CallFormat, ReplyReader
 from stoker.text.parsers.tools import ToolUse
+from stoker.text.templates.messages import Message, with_single_calls
 
 if TYPE_CHECKING:
     from stoker.text.structured.lark import Lark

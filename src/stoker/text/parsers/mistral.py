@@ -10,12 +10,11 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from stoker.text.chat.messages import Message
-from stoker.text.parsers.base import CallFormat, ReasoningFormat
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import call_grammar, dumps, read_arguments, read_call
-from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.reader import CallFormat, ReasoningFormat, ReplyReader
 from stoker.text.parsers.tools import ToolUse
+from stoker.text.templates.messages import Message
 
 if TYPE_CHECKING:
     from stoker.text.structured.lark import Lark

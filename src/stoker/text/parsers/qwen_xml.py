@@ -11,12 +11,11 @@ from ast import literal_eval
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from stoker.text.parsers.base import CallFormat
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.hermes import CLOSE, OPEN, tagged
 from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.literals import CONSTANTS, PythonLiterals, read_python
-from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.reader import CallFormat, ReplyReader
 from stoker.text.parsers.tools import ToolUse, argument_types, json_type
 
 if TYPE_CHECKING:

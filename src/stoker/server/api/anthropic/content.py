@@ -11,7 +11,7 @@ import msgspec
 from stoker.server.api.common import Json
 from stoker.server.api.common.tools import ClientTool, client_tool, full_name
 from stoker.server.api.common.transcript import Transcript, as_text, heading, text_part
-from stoker.text.chat.messages import joined
+from stoker.text.templates.messages import joined
 
 # Claude Code opens its system prompt with a line that changes every time, and would keep all the
 # rest out of the prefix cache.

@@ -22,7 +22,7 @@ from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
 from stoker.server.errors import NoThreads
 from stoker.server.http.replies import JsonReply
-from stoker.text.chat.messages import merge_turns
+from stoker.text.templates.messages import merge_turns
 
 _FIELD_NAMES = {
     "prompt": "messages",

@@ -18,7 +18,7 @@ from stoker.server.api.common import Json
 from stoker.server.api.common.generation_body import GenerationBody
 from stoker.server.api.common.tools import Toolbox
 from stoker.server.context import RequestContext
-from stoker.text.chat.messages import joined
+from stoker.text.templates.messages import joined
 
 _VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 # The variables by which templates are told to show the thinking of earlier turns.

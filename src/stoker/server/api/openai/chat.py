@@ -23,7 +23,7 @@ from stoker.server.choices import Choices
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
 from stoker.server.http.replies import encoded
-from stoker.text.chat.messages import normalise_messages
+from stoker.text.templates.messages import normalise_messages
 
 
 class ChatOptions(ChatFields, kw_only=True):

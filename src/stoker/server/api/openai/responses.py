@@ -25,7 +25,7 @@ from stoker.server.endpoint import post, service_of, tenant_of
 from stoker.server.errors import HttpError
 from stoker.server.http.replies import JsonReply
 from stoker.server.store import Store, Stored
-from stoker.text.chat.messages import merge_turns
+from stoker.text.templates.messages import merge_turns
 
 _FIELD_NAMES = {"prompt": "input", "max_tokens": "max_output_tokens", "structured_outputs": "text"}
 _SERVED_TOOLS = ("function", "custom", "namespace", "tool_search")

@@ -14,10 +14,10 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from stoker.text.chat.control_tokens import NONE, ControlTokens
-from stoker.text.chat.jinja.budget import CURRENT, Budget
-from stoker.text.chat.jinja.literals import Literals
-from stoker.text.chat.jinja.sandbox import Sandbox, metered
+from stoker.text.templates.control_tokens import NONE, ControlTokens
+from stoker.text.templates.jinja.budget import CURRENT, Budget
+from stoker.text.templates.jinja.literals import Literals
+from stoker.text.templates.jinja.sandbox import Sandbox, metered
 
 _MAX_DATE_PATTERN = 1024  # each character can ask for a kilobyte of padding
 _LONE_ESCAPE = re.compile(r"\\\\|\\u(d[89ab]..)(?!\\ud[c-f])")  # the first case skips a backslash

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from stoker.checkpoint.reading import read_json, read_template
 from stoker.errors import RequestError, StartError
 from stoker.sampling_params import checked_text, invalid
-from stoker.text.chat.control_tokens import NONE, ControlTokens
-from stoker.text.chat.jinja.budget import OverBudget
-from stoker.text.chat.messages import Message, normalise_messages, with_media_parts
+from stoker.text.templates.control_tokens import NONE, ControlTokens
+from stoker.text.templates.jinja.budget import OverBudget
+from stoker.text.templates.messages import Message, normalise_messages, with_media_parts
 
 if TYPE_CHECKING:
-    from stoker.text.chat.jinja.dialect import CompiledTemplate
+    from stoker.text.templates.jinja.dialect import CompiledTemplate
 
 Templates = str | dict[str, str] | None  # a model may have several, by name
 
@@ -159,7 +159,7 @@ def render_chat(
 
 
 def _compile(source: str, controls: ControlTokens = NONE) -> CompiledTemplate:
-    from stoker.text.chat.jinja.dialect import compile_template
+    from stoker.text.templates.jinja.dialect import compile_template
 
     if len(source) > _MAX_CHARACTERS:
         message = f"The chat template has more than {_MAX_CHARACTERS:,} characters."

@@ -18,8 +18,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter, sa
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from stoker.text.chat.jinja import costs
-from stoker.text.chat.jinja.budget import CURRENT, check_bits
+from stoker.text.templates.jinja import costs
+from stoker.text.templates.jinja.budget import CURRENT, check_bits
 
 _DATA = (str, int, float, list, tuple, dict, set, range, MappingView, GeneratorType)
 _DATA_ATTRIBUTES = frozenset(

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from stoker.text.chat.jinja.budget import CURRENT, OverBudget
+from stoker.text.templates.jinja.budget import CURRENT, OverBudget
 
 _POINTER = 8
 _COMPARISONS_PER_CHARACTER = 256

@@ -9,16 +9,15 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from stoker.text.chat.detection import REASONING_FORMATS, DetectedFormats, detect, end_tokens
 from stoker.text.chat.harmony_prompt import render_harmony
 from stoker.text.chat.markup import AssistantMarkup
+from stoker.text.chat.probe import TemplateProbe
 from stoker.text.chat.prompt import PromptWriter
-from stoker.text.chat.template import choose_template
-from stoker.text.parsers.base import CallFormat, ReasoningFormat
-from stoker.text.parsers.choice import REASONING_FORMATS, DetectedFormats, choose, end_tokens
 from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.probe import TemplateProbe
-from stoker.text.parsers.reader import Phase, ReplyForm
+from stoker.text.parsers.reader import CallFormat, Phase, ReasoningFormat, ReplyForm
 from stoker.text.parsers.tools import ToolUse
+from stoker.text.templates.rendering import choose_template
 from stoker.text.tokenizer import Tokenizer
 
 _LAST_TOKENS = 64  # enough for any marker, spelt byte by byte
@@ -48,33 +47,34 @@ class ModelFormats:
         self._defaults = {**tokenizer.special_tokens_map, **(variables or {})}
         known = REASONING_FORMATS.values()
         self._probe = lru_cache(16)(lambda x: TemplateProbe(x, tokenizer, variables or {}, known))
-        self._choice: DetectedFormats | None = None
+        self._detected: DetectedFormats | None = None
         self._lock = threading.Lock()
         templates = tokenizer.chat_template or ""
         self._templates = {"default": templates} if isinstance(templates, str) else templates
         ends = end_tokens(tokenizer, "".join(self._templates.values()), self._tool_parser)
         self.end_token_ids = frozenset(k for k, x in tokenizer.added_tokens.items() if x in ends)
 
-    def choose(self) -> DetectedFormats:
+    def detect(self) -> DetectedFormats:
+        """The model's formats, detected on the first call."""
         with self._lock:
-            if self._choice is None:
+            if self._detected is None:
                 plain = self._probe(self._templates.get("default", ""))
                 with_tools = self._probe(self._templates.get("tool_use", plain.source))
                 parsers = self._tool_parser, self._reasoning_parser
-                self._choice = choose(self._tokenizer, plain, with_tools, *parsers)
-            return self._choice
+                self._detected = detect(self._tokenizer, plain, with_tools, *parsers)
+            return self._detected
 
     @property
     def calls(self) -> CallFormat:
-        return self.choose().calls
+        return self.detect().calls
 
     @property
     def reasoning(self) -> ReasoningFormat | None:
-        return self.choose().reasoning
+        return self.detect().reasoning
 
     @property
     def marks(self) -> Marks:
-        return self.choose().marks
+        return self.detect().marks
 
     def prompt(
         self,
@@ -88,7 +88,7 @@ class ModelFormats:
     ) -> str:
         """A `ChatText` with all of the conversation, whose own text holds no control token."""
         template: str | Callable[..., str]
-        if chat_template is None and not self._template_is_given and self.choose().is_gpt_oss:
+        if chat_template is None and not self._template_is_given and self.detect().is_gpt_oss:
             template, shows_tools = partial(render_harmony, markup=self._markup), True
         else:
             templates = self._tokenizer.chat_template

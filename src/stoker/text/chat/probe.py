@@ -9,12 +9,18 @@ from functools import cached_property
 from typing import Any
 
 from stoker.errors import RequestError
-from stoker.text.chat.messages import Message
-from stoker.text.chat.template import render_chat
-from stoker.text.parsers.base import CallFormat, ReasoningFormat
 from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.reader import Event, Phase, ReplyForm, ReplyReader
+from stoker.text.parsers.reader import (
+    CallFormat,
+    Event,
+    Phase,
+    ReasoningFormat,
+    ReplyForm,
+    ReplyReader,
+)
 from stoker.text.parsers.tools import ToolUse
+from stoker.text.templates.messages import Message
+from stoker.text.templates.rendering import render_chat
 from stoker.text.tokenizer import Tokenizer
 
 _QUESTION, _THOUGHT, _ANSWER, _TOOL = "probe_question", "probe_thought", "probe_answer", "probe"

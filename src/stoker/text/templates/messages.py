@@ -113,6 +113,26 @@ def merge_turns(messages: list[Message], only: str | None = None) -> list[Messag
     return merged
 
 
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """Splits messages so that each has one call, before its result, as some templates need."""
+    adapted: list[Message] = []
+    waiting: dict[object, Message] = {}  # calls whose results have not come, by id
+    for message in messages:
+        if message["role"] != "tool":
+            adapted += waiting.values()
+            waiting = {}
+            for index, call in enumerate(message.get("tool_calls", ())):
+                key = str(call.get("id"))
+                said = {"role": message["role"], "content": ""} if index else message
+                waiting[index if key in waiting else key] = said | {"tool_calls": [call]}
+        elif waiting:
+            key = str(message.get("tool_call_id"))
+            adapted.append(waiting.pop(key if key in waiting else next(iter(waiting))))
+        if message["role"] == "tool" or "tool_calls" not in message:
+            adapted.append(message)
+    return [*adapted, *waiting.values()]
+
+
 def _normalise(given: object, where: str, keep_parts: bool) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise RequestError(f"{where} must be an object with a string 'role'.", "messages")

@@ -8,7 +8,7 @@ from functools import cache
 
 from jinja2 import nodes
 
-from stoker.text.chat.control_tokens import ControlTokens
+from stoker.text.templates.control_tokens import ControlTokens
 
 # It stands before the first piece of what may become a token, such as the "<|" of
 # `'<|' + role + '|>'`. It is a lone surrogate too, and no stand-in.

@@ -1,4 +1,4 @@
-"""The formats that there are, and choosing a model's by reading back what its template writes."""
+"""The table of tool-call and reasoning formats, and detecting a model's from its template."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import logging
 from dataclasses import dataclass, replace
 
 from stoker.text.chat.harmony_prompt import render_harmony
+from stoker.text.chat.probe import TemplateProbe
 from stoker.text.parsers import gemma, harmony, mistral, qwen_xml
-from stoker.text.parsers.base import THINK, CallFormat, ReasoningFormat
 from stoker.text.parsers.hermes import Hermes
 from stoker.text.parsers.llama import Llama
 from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.probe import TemplateProbe
+from stoker.text.parsers.reader import THINK, CallFormat, ReasoningFormat
 from stoker.text.tokenizer import Tokenizer
 
 # By their names in the flags, each in the varieties that templates write. Of two that read a call
@@ -45,7 +45,7 @@ class DetectedFormats:
     is_gpt_oss: bool  # its template is gpt-oss's own, or it has none
 
 
-def choose(
+def detect(
     tokenizer: Tokenizer,
     plain: TemplateProbe,
     with_tools: TemplateProbe,
