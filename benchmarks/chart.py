@@ -1,4 +1,4 @@
-"""SamplerInputs the README's chart from what `race.py --json` saved. It needs matplotlib.
+"""Draws the README's chart from what `race.py --json` saved. It needs matplotlib.
 
     python benchmarks/chart.py docs/race.json docs/images/race.svg
 
