@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from stoker import SamplingParams, machine
-from stoker.backends.torch import ops
-from stoker.backends.torch.selftest import launcher, suite, trials
+from stoker.backends.torch import ops, trials
+from stoker.backends.torch.selftest import launcher, suite
 from stoker.backends.torch.selftest.child import Outcome
 from stoker.backends.torch.triton import MODULES
 from stoker.cli.doctor import environment

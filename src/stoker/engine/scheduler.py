@@ -36,7 +36,7 @@ from stoker.engine.spec_decode.speculator import Speculator
 
 _LEAST_FINE_CHUNK = 128  # tokens; enough that reading the weights is a small part of the step
 
-Step = list[tuple[SequenceState, Span]]
+ScheduledBatch = list[tuple[SequenceState, Span]]
 
 
 @dataclass(slots=True)
@@ -74,8 +74,8 @@ class Scheduler:
         self._queues = Queues(self._cache, limits, self._totals, drafter)
         # Drafts start from the last token, so they and async scheduling exclude each other.
         self._async_scheduling = limits.async_scheduling and not speculator
-        self._in_flight: deque[Step] = deque()
-        self._step: Step = []  # the newest, until its tokens count as computed
+        self._in_flight: deque[ScheduledBatch] = deque()
+        self._step: ScheduledBatch = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
 
     @property

@@ -33,7 +33,7 @@ VERSION = 1
 CHECKS = ("torch", "triton", *MODULES, "graphs")
 TIMEOUT_SECONDS = 600  # for all of them, each of which compiles
 
-_TRIALS = "stoker.backends.torch.selftest.trials"
+_TRIALS = "stoker.backends.torch.trials"
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
 _VARIABLES = re.compile(r"TRITON_.*|PYTORCH_.*|HSA_.*|LD_LIBRARY_PATH|LD_PRELOAD")
 _PASSING_TROUBLE = re.compile("out of memory|SIGKILL|No space left", re.IGNORECASE)
