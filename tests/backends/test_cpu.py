@@ -121,6 +121,7 @@ def test_every_format_agrees_with_the_portable_kernels(isa, case):
     comparison.check(isa, case)
 
 
+@pytest.mark.slow
 def test_ceilings_are_physically_plausible():
     ceilings = measure_ceilings("auto", "bfloat16", 1)
     assert 1e8 < ceilings.bytes_per_second < 1e12

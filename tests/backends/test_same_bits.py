@@ -1,14 +1,17 @@
 """A token's logits depend on the model and on the tokens before it, and on nothing else."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from stoker import LLM, SamplingParams
 from tests.support.checkpoints import GEMMA4_MOE, random_model, random_tokens, save
 from tests.support.internals import plan_of, stats_of
-from tests.support.running import CPU_KERNELS, generate, start, table
+from tests.support.running import BEST_KERNELS, CPU_KERNELS, generate, start, table
+from tests.support.tiers import full, slow
 
-NEW = 40
+NEW, LONG = 40, 4000
 PARAMS = SamplingParams(temperature=1, seed=7, max_tokens=NEW, ignore_eos=True, logprobs=-1)
 
 
@@ -19,13 +22,24 @@ def folder(tmp_path_factory):
     return save(model, tmp_path_factory.mktemp("model"))
 
 
+def on_every_set(*cases):
+    """Each case on each instruction set. CI has the long prompts only on the best."""
+    params = []
+    for each, case in product(CPU_KERNELS, cases):
+        [name] = each.values
+        tier = [] if name in BEST_KERNELS else [full if LONG in case else slow]
+        params.append(pytest.param(name, *case, marks=[*each.marks, *tier]))
+    return params
+
+
 def bits(result):
     return table(result.outputs[0].logprobs).view(torch.int32).tolist()
 
 
-@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
 @pytest.mark.parametrize(
-    ("dtype", "length"), [("bfloat16", 4000), ("bfloat16", 45), ("float16", 45), ("float32", 250)]
+    ("kernels", "dtype", "length"),
+    on_every_set(("bfloat16", LONG), ("bfloat16", 45), ("float16", 45), ("float32", 250)),
+    indirect=["kernels"],
 )
 def test_logits_are_equal_bit_for_bit(folder, kernels, dtype, length):
     def engine(**settings):
@@ -34,10 +48,12 @@ def test_logits_are_equal_bit_for_bit(folder, kernels, dtype, length):
     check_every_way(engine, length)
 
 
-@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
 @pytest.mark.parametrize(
-    ("family", "quantization", "cache"),
-    [("gpt_oss", "int4", "auto"), ("gemma4", "fp8", "fp8"), ("qwen3_moe", "int8", "fp8_e5m2")],
+    ("kernels", "family", "quantization", "cache"),
+    on_every_set(
+        ("gpt_oss", "int4", "auto"), ("gemma4", "fp8", "fp8"), ("qwen3_moe", "int8", "fp8_e5m2")
+    ),
+    indirect=["kernels"],
 )
 def test_so_are_those_of_experts_and_of_few_bits(tmp_path, kernels, family, quantization, cache):
     folder = save(random_model(family, **GEMMA4_MOE if family == "gemma4" else {}), tmp_path)
@@ -70,8 +86,7 @@ def check_every_way(engine, length):
     assert bits(*generate(engine(), [longer], PARAMS))[0] == expected[-1]
 
 
-@pytest.mark.parametrize("kernels", CPU_KERNELS, indirect=True)
-@pytest.mark.parametrize("length", [45, 4000])
+@pytest.mark.parametrize(("kernels", "length"), on_every_set([45], [LONG]), indirect=["kernels"])
 def test_logits_are_equal_after_preemption(tmp_path, kernels, length):
     folder = save(random_model("llama", num_hidden_layers=2), tmp_path)
     settings = {"dtype": "bfloat16", "logprobs_mode": "raw_logits", **kernels}
@@ -93,6 +108,7 @@ def test_logits_are_equal_after_preemption(tmp_path, kernels, length):
     assert bits(result) == expected
 
 
+@pytest.mark.slow
 def test_a_real_model_gives_the_same_answer_in_a_crowd():
     model, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "The three primary colours are"
     params = SamplingParams(temperature=1, top_p=0.9, seed=1, max_tokens=8, logprobs=20)

@@ -18,6 +18,7 @@ from stoker.graph.select import select_outputs
 from stoker.graph.spec import ModelSpec
 from tests.backends.comparison import CASES, COARSE, RandomWeights, linear
 from tests.support.running import DISTINCT_KERNELS
+from tests.support.tiers import seeds
 
 
 def odd_graph(rng):
@@ -68,7 +69,7 @@ def logits(graph, case, kernels, length, step_tokens, threads):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(3, quick_every=3))
 def test_odd_sizes_give_the_logits_of_torch_and_the_same_bits_in_any_steps(name, seed):
     rng, case = random.Random(f"{name} {seed}"), CASES[name]
     graph, length = odd_graph(rng), rng.choice([1, 9, 17, 97, 259])

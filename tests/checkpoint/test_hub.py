@@ -95,6 +95,7 @@ def test_a_cached_model_starts_without_the_hub_or_its_client(hub):
         assert hub.requests == []
 
 
+@pytest.mark.slow
 def test_a_partly_filled_cache_is_completed(hub):
     hub.start()
     snapshot = hub.repository / "snapshots" / COMMIT
@@ -114,6 +115,7 @@ def test_a_partly_filled_cache_is_completed(hub):
     assert sorted(hub.downloads) == sorted(path.name for path in lost)
 
 
+@pytest.mark.slow
 def test_a_cold_start_outlasts_a_busy_hub_and_takes_what_a_folder_would_give(hub):
     tensors = {name: each for shard in hub.shards for name, each in load_file(shard).items()}
     save_file(tensors, hub.folder / "weights.safetensors")
@@ -205,6 +207,7 @@ def test_the_doctor_reads_only_headers(hub, knows_ranges):
     assert len(hub.peeks) == (len(hub.shards) + 1 if knows_ranges else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "sentence"),
     [
@@ -225,6 +228,7 @@ def test_weights_that_the_disk_cannot_hold_are_not_fetched(hub):
     assert set(hub.downloads) == SMALL_FILES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "revision", "sentence"),
     [

@@ -35,6 +35,7 @@ def test_a_model_is_served_measured_and_compared_with_the_ceilings(capsys):
     )
 
 
+@pytest.mark.slow
 def test_drafted_tokens_do_not_count_as_bandwidth(capsys):
     assert main(f"bench {MODEL} {SMALL} --json --speculative-config.method ngram".split()) == 0
     output = capsys.readouterr()

@@ -15,9 +15,9 @@ NEVER = r"""
     (torch | triton | transformers | safetensors | huggingface_hub | httpx\d* | jinja2 | llguidance
     | prometheus_client | tqdm | yaml | rich | difflib | numpy\.random | opentelemetry | grpc
     | stoker\.backends\.torch | stoker\.cli\.(batch|bench|chat|doctor|config_file)
-    | stoker\.graph\.dummy | PIL | av | stoker\.(multimodal|llm\.multimodal|loader\.(vision|lora))
+    | stoker\.weights\.dummy | PIL | av | stoker\.(multimodal|llm\.multimodal|loader\.(vision|lora))
     | stoker\.models\.(qwen\w+|gemma\w*|gpt\w+|mi[sx]tral)
-    | stoker\.checkpoint\.formats\.(awq|gptq|fp8|mxfp4|bitsandbytes|compressed_tensors)
+    | stoker\.weights\.formats\.(awq|gptq|fp8|mxfp4|bitsandbytes|compressed_tensors)
     )(\.|$)
 """
 ONLY_FOR_HTTP = (

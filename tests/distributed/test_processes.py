@@ -40,6 +40,7 @@ def test_a_layout_matches_one_rank_and_gives_the_same_bits_every_time(checkpoint
     assert json.loads(result.outputs[0].text) in ("left", "right")
 
 
+@pytest.mark.slow
 def test_preempted_requests_are_computed_again_on_every_stage(checkpoint):
     folder, prompts = checkpoint("gemma3"), [random_tokens(30, seed) for seed in range(8)]
     params = SamplingParams(seed=5, max_tokens=60, ignore_eos=True, frequency_penalty=0.5)

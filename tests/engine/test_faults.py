@@ -8,6 +8,7 @@ from stoker.engine.stepper import Stepper
 from tests.engine.fake_model import FakeGrammar, answer_alone
 from tests.engine.rig import Oracle, Rig, answer_of, request, text
 from tests.engine.test_random_workloads import random_request, random_rig
+from tests.support.tiers import seeds
 
 
 class Panic(BaseException):
@@ -45,7 +46,7 @@ class Minefield:
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, quick_every=5))
 def test_a_step_that_raises(seed, drafts, overlap):
     rng = random.Random(seed)
     rig = random_rig(rng, 81, drafts, overlap, is_recurrent=seed >= 40)

@@ -10,6 +10,7 @@ from stoker.contracts.batch import Sampling
 from stoker.engine.spec_decode.lookup import LookupDrafter
 from tests.engine.fake_model import POISON, VOCAB_SIZE, FakeAdapter, FakeGrammar, FakeItem, layout
 from tests.engine.rig import Oracle, Rig, draft_model, request, text
+from tests.support.tiers import seeds
 
 WINDOWS = [(None,), (None, None), (1,), (16,), (17,), (40,), (None, 20), (8, 33), (24, None, 24)]
 SALTS = [None, None, None, "", "a"]
@@ -94,7 +95,7 @@ def random_request(rng, id, max_context, stems, longest_range):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("seed", range(160))
+@pytest.mark.parametrize("seed", seeds(160, quick_every=5))
 def test_random_workload(seed, drafts, overlap):
     rng = random.Random(seed)
     max_context = rng.choice([48, 81, 130])

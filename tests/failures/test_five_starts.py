@@ -188,6 +188,7 @@ print(json.dumps([result.outputs[0].text, [entry[token].logprob for entry, token
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name"), [("gemma4", "google/gemma-4-31B"), ("gemma3", "google/gemma-3-27b-it")]
 )

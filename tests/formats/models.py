@@ -17,9 +17,8 @@ from tests.support.checkpoints import (
     reference_logprobs,
 )
 from tests.support.quantized import PACKABLE
-from tests.support.running import DISTINCT_KERNELS, all_logprobs, start
+from tests.support.running import all_logprobs, start
 
-KERNELS = [*DISTINCT_KERNELS, "torch"]
 TWO_LAYERS = {"num_hidden_layers": 2}
 SETTINGS = {
     # One dense layer and one of experts, so that one checkpoint has a format in both.

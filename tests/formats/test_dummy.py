@@ -16,10 +16,10 @@ from stoker.contracts.runner import StepLimits
 from stoker.graph.spec import ModelSpec
 from stoker.models import build_graph
 from stoker.weights.binding import bind
-from tests.formats.models import KERNELS, bound, tiny
+from tests.formats.models import bound, tiny
 from tests.support.checkpoints import edit_config, random_tokens
 from tests.support.quantized import WRITERS
-from tests.support.running import all_logprobs, start
+from tests.support.running import KERNELS, all_logprobs, start
 from tests.text.vocabularies import byte_level
 
 CASES = [
@@ -85,6 +85,7 @@ def test_every_expert_of_gpt_oss_20b_differs():
     assert len(np.unique(matrices[0].codes, axis=0)) == 2880
 
 
+@pytest.mark.slow
 def test_routing_is_spread_in_the_last_layer_of_a_deep_model(tmp_path, monkeypatch):
     choices, route = [], ops.route
 

@@ -5,11 +5,11 @@ import torch
 
 from stoker.backends.torch.quantization import decode
 from stoker.weights.online_quant import POLICIES
-from tests.formats.models import KERNELS, bound, errors, tiny
+from tests.formats.models import bound, errors, tiny
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.quantized import PROJECTIONS, WRITERS, Writer, quantize
 from tests.support.quantized import packed as quantize_matrix
-from tests.support.running import all_logprobs, start
+from tests.support.running import KERNELS, all_logprobs, start
 
 ENDS = "embed_tokens|lm_head"
 

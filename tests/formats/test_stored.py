@@ -5,10 +5,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.formats.models import KERNELS, bound, errors, tiny
+from tests.formats.models import bound, errors, tiny
 from tests.support.checkpoints import edit_config, rewrite_tensors, save
 from tests.support.quantized import EXPERTS, PROJECTIONS, WRITERS, gptq, quantize
-from tests.support.running import ALL_KERNELS
+from tests.support.running import ALL_KERNELS, KERNELS
 
 TOLERANCE = 3e-4  # on any logprob, in float32
 KERNEL_FORMATS = ["fp8", "w8a8", "gptq-int8", "gptq", "gptq-desc-act", "mxfp4", "nf4"]

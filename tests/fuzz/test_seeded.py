@@ -8,6 +8,7 @@ import pytest
 from tests.fuzz.mutations import TARGETS, mutated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_parser_survives_mutated_input(name):
     target = importlib.import_module(f"tests.fuzz.targets.{name}")

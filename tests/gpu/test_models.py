@@ -1,18 +1,14 @@
 """Whole tiny models on a GPU against transformers, through the kernels and in plain torch."""
 
-import os
-
 import pytest
-import torch
 
 from tests.formats import models as formats
 from tests.formats.test_stored import CASES
 from tests.models.variants import TOLERANCE, VARIANTS, errors
 from tests.support.checkpoints import random_tokens, reference_logprobs
 from tests.support.running import all_logprobs, start
+from tests.support.tiers import full, slow
 
-RUNS_ALL = torch.cuda.is_available() or "STOKER_TEST_ALL" in os.environ
-EXHAUSTIVE = [pytest.mark.slow, pytest.mark.skipif(not RUNS_ALL, reason="set STOKER_TEST_ALL=1")]
 EVERY_OP = ["gpt-oss", "gemma4-text-everything", "gpt2"]
 # The rest differ from these only in constants, or in how the checkpoint is read.
 FAMILIES = [*EVERY_OP, "llama-tied-biased", "mistral", "qwen2", "qwen3", "qwen3-moe", "mixtral"]
@@ -22,12 +18,12 @@ FORMATS += ["embeddings-and-head", "one-of-each-fused-pair"]
 
 
 def cases(gpu, names, usual=(), sampled=()):
-    """The interpreter takes seconds for a step, so even `-m slow` has only some of its cases."""
+    """The interpreter takes seconds for a step, so CI has only some of its cases."""
 
     def marks(name):
         if name in usual:
             return []
-        return [pytest.mark.slow] if gpu == "plain" or name in sampled else EXHAUSTIVE
+        return slow if gpu == "plain" or name in sampled else full
 
     return [pytest.param(gpu, name, marks=marks(name)) for name in names]
 
@@ -42,7 +38,7 @@ def short_errors(model, folder, **settings):
     ("gpu", "variant"),
     [
         *cases("plain", VARIANTS, FAMILIES),
-        *cases("triton", FAMILIES, ["qwen3"], ["gpt-oss", "gpt2"]),
+        *cases("triton", FAMILIES, sampled=["qwen3", "gpt-oss", "gpt2"]),
     ],
     indirect=["gpu"],
 )
@@ -85,7 +81,7 @@ def test_quantising_on_the_device_is_as_on_the_host(gpu, quantization, checkpoin
     assert (ours - plain).abs().median() < 1e-3  # a GPU may round a few codes the other way
 
 
-@pytest.mark.parametrize("gpu", ["plain", pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
+@pytest.mark.parametrize("gpu", ["plain", pytest.param("triton", marks=full)], indirect=True)
 @pytest.mark.parametrize(
     ("settings", "mean_error"),
     [

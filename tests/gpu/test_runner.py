@@ -13,7 +13,6 @@ from stoker.backends.torch.cuda_graphs import bucket_sizes
 from stoker.backends.torch.runner import TorchRunner
 from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import StepLimits
-from tests.gpu.test_models import EXHAUSTIVE
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
 from tests.support.internals import inside
 from tests.support.running import all_logprobs, generate, start, table
@@ -104,7 +103,8 @@ def test_a_grammar_and_a_draft_model_run_on_the_gpu(gpu, checkpoint):
     assert_same(folder, gpu | drafts, ([random_tokens(5), random_tokens(9)], params), {})
 
 
-@pytest.mark.parametrize("gpu", [pytest.param("triton", marks=EXHAUSTIVE)], indirect=True)
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", ["triton"], indirect=True)
 def test_batch_invariance_gives_the_same_bits_alone_and_in_company(gpu, checkpoint):
     def logprobs(others, **settings):
         llm = start(checkpoint("qwen3-moe")[1], **gpu, **settings, batch_invariant=True)

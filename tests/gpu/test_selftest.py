@@ -127,6 +127,7 @@ def test_no_kernel_is_tried_without_triton_which_is_tried_at_each_start(self_tes
     assert (self_test(), attempts()) == ({}, [*suite.CHECKS[1:]])
 
 
+@pytest.mark.slow
 @needs_zig
 @pytest.mark.parametrize("compiler", [None, "/bin/false"])
 def test_zig_stands_in_for_a_compiler_that_is_missing_or_fails(

@@ -12,10 +12,10 @@ from tests.gpu.conftest import gpu  # noqa: F401
 from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score, start
 from tests.support.checkpoints import GEMMA4_EDGE, SIZES, random_model, reference_logprobs, save
 from tests.support.quantized import packed
-from tests.support.running import DISTINCT_KERNELS
+from tests.support.running import KERNELS
 
 
-@pytest.mark.parametrize("kernels", [*DISTINCT_KERNELS, "torch"], indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_three_adapters_and_the_base_model(llama, folder, adapters, kernels):
     assert_matches(start(folder, enable_lora=True, max_loras=3, **kernels), llama, adapters)
 

@@ -6,19 +6,13 @@ import torch
 from stoker import SamplingParams
 from tests.media.drawing import film, noise
 from tests.media.tiny import VARIANTS, VIDEO
-from tests.support.running import DISTINCT_KERNELS, start, table
+from tests.support.running import BEST_KERNELS, KERNELS, start, table
 
 TOLERANCE = 5e-4
 PICTURES = [noise(90, 50), noise(41, 67, seed=1)]
 EVERYTHING = SamplingParams(
     temperature=0, max_tokens=3, logprobs=-1, prompt_logprobs=-1, allowed_token_ids=[40, 50, 60]
 )
-# The default suite has the best kernels and the reference backend.
-KERNELS = [
-    *DISTINCT_KERNELS[:1],
-    "torch",
-    *(pytest.param(name, marks=pytest.mark.slow) for name in DISTINCT_KERNELS[1:]),
-]
 
 
 def error(llm, model, inputs, prompt):
@@ -42,7 +36,9 @@ def test_images_match_transformers(variant, kernels, tiny):
     assert error(llm, model, *two_pictures(model)) < TOLERANCE
 
 
-@pytest.mark.parametrize("kernels", KERNELS[:2], indirect=True)
+@pytest.mark.parametrize(
+    "kernels", [*BEST_KERNELS, pytest.param("torch", marks=pytest.mark.slow)], indirect=True
+)
 @pytest.mark.parametrize("variant", ["gemma4", "gemma4-edge"])
 def test_a_video_beside_an_image_matches_transformers(variant, kernels, tiny):
     model, frames = tiny(variant), [noise(64, 48, seed) for seed in range(100)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stoker import SamplingParams
-from tests.models.variants import KERNELS, PROMPT, TOLERANCE
+from tests.models.variants import PROMPT, TOLERANCE
 from tests.support.checkpoints import (
     random_model,
     random_tokens,
@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
     save,
 )
 from tests.support.internals import plan_of, stats_of
-from tests.support.running import all_logprobs, generate, start, table
+from tests.support.running import KERNELS, all_logprobs, generate, start, table
 
 pytestmark = pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 

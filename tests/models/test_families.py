@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.models.variants import KERNELS, LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
+from tests.models.variants import LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
 from tests.support.checkpoints import (
     FULL,
     SLIDING,
@@ -16,7 +16,7 @@ from tests.support.checkpoints import (
     reference_logprobs,
     save,
 )
-from tests.support.running import ALL_KERNELS, all_logprobs, start
+from tests.support.running import ALL_KERNELS, KERNELS, all_logprobs, start
 
 
 @pytest.mark.parametrize("kernels", KERNELS, indirect=True)
@@ -35,7 +35,7 @@ def test_16_bit_types_stay_within_their_rounding(dtype, mean_error, kernels, che
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
 @pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-text-everything", "gpt2"])
 def test_every_op_on_every_instruction_set(variant, kernels, checkpoint):
-    assert errors(*checkpoint(variant), **kernels).max() < TOLERANCE
+    assert errors(*checkpoint(variant), **{"threads": 2} | kernels).max() < TOLERANCE
     # The median, since rounding sends a few tokens to other experts.
     assert TOLERANCE < errors(*checkpoint(variant), dtype="bfloat16", **kernels).median() < 0.05
 
@@ -103,6 +103,7 @@ def distance(model, other):
     return (reference_logprobs(model, PROMPT) - reference_logprobs(other, PROMPT)).abs().max()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "variant",
     [
@@ -131,6 +132,7 @@ def test_every_norm_bias_scale_and_sink_matters(variant, checkpoint):
         assert distance(model, crippled) > 100 * TOLERANCE, kind
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("variant", "part", "attribute", "nothing"),
     [
@@ -153,6 +155,7 @@ def test_a_part_left_out_is_noticed(variant, part, attribute, nothing, checkpoin
     assert distance(model, crippled) > 100 * TOLERANCE
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("variant", "change"),
     [

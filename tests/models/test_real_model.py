@@ -5,9 +5,8 @@ import torch
 import transformers
 
 from stoker import LLM, SamplingParams
-from tests.models.variants import KERNELS
 from tests.support.checkpoints import reference_logprobs
-from tests.support.running import ALL_KERNELS, generate
+from tests.support.running import ALL_KERNELS, KERNELS, generate
 
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 TEXT = (
@@ -30,12 +29,13 @@ def reference(name):
 def errors(name, **settings):
     tokens, expected = reference(name)
     [result] = generate(
-        LLM(name, **settings), [tokens], SamplingParams(max_tokens=1, prompt_logprobs=0)
+        LLM(name, threads=1, **settings), [tokens], SamplingParams(max_tokens=1, prompt_logprobs=0)
     )
     scored = zip(tokens[1:], result.prompt_logprobs[1:], strict=True)
     return (torch.tensor([entry[token].logprob for token, entry in scored]) - expected).abs()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
 def test_bfloat16_is_close_to_float32_transformers(kernels):
     assert errors(SMOLLM2, dtype="bfloat16", **kernels).mean() < 0.05
@@ -45,6 +45,7 @@ def test_float32_computes_in_float32():
     assert errors(SMOLLM2, dtype="float32").max() < 5e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_gpt2_matches_transformers(kernels):
     assert errors(GPT2, dtype="float32", **kernels).max() < 1e-3

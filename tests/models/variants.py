@@ -8,10 +8,9 @@ from tests.support.checkpoints import (
     random_tokens,
     reference_logprobs,
 )
-from tests.support.running import DISTINCT_KERNELS, all_logprobs, start
+from tests.support.running import all_logprobs, start
 
 TOLERANCE = 2e-4  # on any logprob, in float32
-KERNELS = [*DISTINCT_KERNELS, "torch"]
 PROMPT = random_tokens(70)
 
 SHORT = {"original_max_position_embeddings": 64, "rope_theta": 1000.0}

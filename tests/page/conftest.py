@@ -2,6 +2,9 @@ import os
 import shutil
 
 import pytest
+
+pytest.importorskip("playwright", reason="install the test-all extra")
+
 from playwright.sync_api import expect, sync_playwright
 
 from tests.page.chat import KEY, PATIENCE_MS, ROOT, Chat, echo_server

@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 
 from tests.page.chat import ENDLESS, KEY, ROOT, Chat, echo_server
 
+pytestmark = pytest.mark.slow
+
 MARKUP = (
     "<script>window.ran = 1</script><img src=beacon onerror='window.ran = 1'>"
     "<a href='javascript:window.ran = 1'>a</a> [b](javascript:window.ran=1) &lt; é🚂"
@@ -80,7 +82,6 @@ def test_markdown(chat):
     assert [html.replace(' dir="auto"', "") for html in made] == list(MARKDOWN.values())
 
 
-@pytest.mark.slow
 def test_markdown_loses_no_letter_wherever_it_is_cut(chat):
     whole = "\n".join(text for text in MARKDOWN if "http" not in text)
     texts = [whole[:end] for end in range(len(whole))]
@@ -124,7 +125,6 @@ def test_stopping_aborts_the_request(chat, echo, way):
         expect(chat.reply).to_contain_text(re.compile(f"{ENDLESS}.*Stopped"))
 
 
-@pytest.mark.slow
 def test_the_plots_follow_the_server(chat, echo):
     body = {"prompt": "a", "max_tokens": 90_000}
     link = echo.send("/v1/completions", body, headers={"x-api-key": KEY})
@@ -151,7 +151,6 @@ def test_the_keyboard_is_enough(chat):
         expect(control).to_be_focused()
 
 
-@pytest.mark.slow
 def test_settings_reach_the_server_and_a_refusal_loses_nothing(chat):
     assert chat.say("plain").keys() == {"model", "messages", "stream", "stream_options"}
     settings = {"System prompt": "Be brief.", "Temperature": "0", "Max tokens": "2", "Top p": "0"}
@@ -176,7 +175,6 @@ def test_settings_reach_the_server_and_a_refusal_loses_nothing(chat):
         chat.page.get_by_label(label).fill("")
 
 
-@pytest.mark.slow
 def test_pictures_are_sent_and_come_back_if_refused(chat):
     data, waiting = base64.b64decode(GIF), chat.button("Remove picture")
     chat.page.evaluate(HAND_OVER, [list(data), "text/plain"])
@@ -201,7 +199,6 @@ def test_pictures_are_sent_and_come_back_if_refused(chat):
     expect(waiting).to_have_count(0)
 
 
-@pytest.mark.slow
 def test_a_phone_is_asked_for_the_key_and_fits_everything(browser, echo):
     phone = {"viewport": {"width": 320, "height": 600}, "is_mobile": True, "has_touch": True}
     chat = Chat(browser, echo.url + ROOT, color_scheme="dark", **phone)
@@ -221,7 +218,6 @@ def test_a_phone_is_asked_for_the_key_and_fits_everything(browser, echo):
     chat.page.close()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("end", "message"), [("terminate", "shut"), ("kill", "connection")])
 def test_a_server_that_goes_away_leaves_the_reply_so_far(browser, tmp_path, end, message):
     with echo_server(tmp_path) as server:

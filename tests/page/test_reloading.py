@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 
 from tests.page.chat import ENDLESS, KEY, ROOT, Chat
 
+pytestmark = pytest.mark.slow
+
 REPLY = 'data: {"choices": [{"delta": {"content": "noise"}}]}\n\ndata: [DONE]\n\n'
 FIRST_RELEASE_SETTINGS = {
     "system": "Be brief.\né🚂",
@@ -100,7 +102,6 @@ def test_a_full_context_names_the_pages_own_remedies(chat):
     chat.page.get_by_label("Max tokens").fill("")
 
 
-@pytest.mark.slow
 def test_a_photo_beyond_the_quota_is_kept_until_a_new_chat(fresh):
     fresh.say("before")
     attach(fresh, 1300)
@@ -116,7 +117,6 @@ def test_a_photo_beyond_the_quota_is_kept_until_a_new_chat(fresh):
     assert fresh.page.evaluate(COUNT_RECORDS) == 0
 
 
-@pytest.mark.slow
 def test_text_beyond_the_quota_is_kept(fresh):
     fill = """() => {
         for (let size = 1 << 23, key = 0; size > 99; size >>= 1) {
@@ -138,7 +138,6 @@ def test_text_beyond_the_quota_is_kept(fresh):
     expect(fresh.page.get_by_role("status")).to_be_hidden()
 
 
-@pytest.mark.slow
 def test_a_duplicated_tab_has_its_own_pictures_and_a_closed_ones_expire(fresh):
     attach(fresh, 2)
     ask_about_picture(fresh)
@@ -157,7 +156,6 @@ def test_a_duplicated_tab_has_its_own_pictures_and_a_closed_ones_expire(fresh):
     expect(twin.turns).to_contain_text(["what?", "noise"])
 
 
-@pytest.mark.slow
 def test_the_first_releases_settings_open_whole_and_no_tab_erases_anothers(fresh):
     old = FIRST_RELEASE_SETTINGS
     store = "([key, text]) => localStorage.setItem(key, text)"
@@ -178,7 +176,6 @@ def test_the_first_releases_settings_open_whole_and_no_tab_erases_anothers(fresh
     assert settings(second) == old | {"system": "Rhyme.", "top_k": "", "temperature": "1"}
 
 
-@pytest.mark.slow
 def test_the_chosen_model_is_kept(fresh):
     cards = {"data": [{"id": "base"}, {"id": "tuned"}]}
     fresh.page.route("**/v1/models", lambda route: route.fulfill(json=cards))

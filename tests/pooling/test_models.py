@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 from stoker import PoolingParams
 from tests.pooling.tiny import TEXTS, assert_close, embed, score, start, text, write, write_modules
 from tests.support.checkpoints import rewrite_tensors
-from tests.support.running import DISTINCT_KERNELS
+from tests.support.running import KERNELS
 
 
 def reference_embeddings(folder, texts=TEXTS):
@@ -24,7 +24,7 @@ def forward(model, folder, texts=TEXTS):
     return [model(**tokenizer(each, return_tensors="pt")) for each in texts]
 
 
-@pytest.mark.parametrize("kernels", [*DISTINCT_KERNELS, "torch"], indirect=True)
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_bert_on_every_backend(bert_folder, kernels):
     assert_close(embed(start(bert_folder, **kernels), TEXTS), reference_embeddings(bert_folder))
 

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,8 @@ PATIENCE_SECONDS = 120
 @contextmanager
 def launch(program, model, *flags):
     command = [*program, "serve", str(model), "--port", "0", *flags]
+    if "PYTEST_XDIST_WORKER" in os.environ and program == STOKER and "--threads" not in flags:
+        command += ["--threads", "1"]  # the other cores belong to the other workers
     with (
         tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,

@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse
 from stoker.config.server import ServerArgs
 from stoker.errors import StartError
 from stoker.server.app import ROUTES
-from stoker.server.http.guards import guarded
+from stoker.server.guards import guarded
 from stoker.server.http.listener import Listener
 from tests.server.harness import COMPLETIONS, PARROT, PATIENCE_SECONDS, STOKER, launch
 

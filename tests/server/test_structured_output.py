@@ -56,6 +56,7 @@ def test_the_client_parses_a_pydantic_model(client):
     assert isinstance(reply.choices[0].message.parsed, City)
 
 
+@pytest.mark.slow
 def test_each_of_several_streamed_samples_fits_the_schema(client):
     ask = ASK | {"n": 3, "temperature": 1.5, "seed": 1, "response_format": response_format(CITY)}
     texts = [""] * 3
@@ -99,6 +100,7 @@ def test_each_way_to_ask(client, fields, pattern):
     assert re.fullmatch(pattern, answer(client, **fields))
 
 
+@pytest.mark.slow
 def test_a_model_that_loves_white_space_still_ends(client, server):
     def ids(*texts):
         return [server.json("/tokenize", {"prompt": text})["tokens"][0] for text in texts]

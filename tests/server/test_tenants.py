@@ -8,7 +8,7 @@ import pytest
 
 from stoker.config.server import ServerArgs
 from stoker.multimodal.encoder import Encoder
-from stoker.server.http.guards import guarded
+from stoker.server.guards import guarded
 from stoker.server.store import Store, Stored
 from tests.media.conftest import tiny  # noqa: F401
 from tests.media.drawing import asking, data_url, encoded, noise

@@ -1,10 +1,13 @@
 """Running stoker on each set of kernels, and reading whole distributions from it."""
 
+import os
+
 import pytest
 import torch
 
 from stoker import LLM, SamplingParams
 from stoker.backends.cpu.library import INSTRUCTION_SETS, LIBRARY, supported_instruction_sets
+from tests.support.tiers import full, slow
 
 # The tests for a GPU also run from a checkout in which nothing has been built.
 SUPPORTED = supported_instruction_sets() if LIBRARY.exists() else []
@@ -20,10 +23,21 @@ ALL_KERNELS = [*CPU_KERNELS, "torch"]
 DISTINCT_KERNELS = [
     name for rank, name in enumerate(SUPPORTED) if rank == 0 or name in ("avx2", "portable")
 ]
+BEST_KERNELS = SUPPORTED[:1]
+# For a test with many cases. CI runs them all on the best kernels and on both references.
+KERNELS = [
+    *BEST_KERNELS,
+    *(
+        pytest.param(name, marks=slow if name in ("portable", "torch") else full)
+        for name in (*DISTINCT_KERNELS[1:], "torch")
+    ),
+]
 
 
 def start(folder, **settings):
     usual = {"dtype": "float32", "max_logprobs": -1, "kv_cache_memory_bytes": 64 << 20}
+    if "PYTEST_XDIST_WORKER" in os.environ and "device" not in settings:
+        usual["threads"] = 1  # the other cores belong to the other workers
     return LLM(str(folder), **usual | settings)
 
 

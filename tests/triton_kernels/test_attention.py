@@ -9,6 +9,8 @@ from stoker.backends.torch.triton import attention, launching, rotary
 from stoker.contracts.cache import NO_PAGE, PAGE_TOKENS
 from tests.triton_kernels.comparing import assert_close, integers, rows_apart
 
+pytestmark = pytest.mark.slow
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # Ranges of positions: a decode, a prompt, nothing, drafts, a later chunk, a first token, padding.
 MIXED = [(300, 301), (0, 37), (5, 5), (126, 130), (70, 115), (0, 1), (0, 0)]

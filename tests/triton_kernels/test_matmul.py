@@ -12,6 +12,8 @@ from stoker.graph.ops import Activation
 from tests.triton_kernels.comparing import FLOATS, assert_close, rows_apart
 from tests.triton_kernels.formats import FORMATS, SCALE_TYPES
 
+pytestmark = pytest.mark.slow
+
 CLAMPED, GELU = Activation("clamped", 1.702, 1.5), Activation("gelu_tanh")
 ALL_FORMATS = FORMATS | {
     "groups-of-96": replace(FORMATS["awq"], group_size=96),

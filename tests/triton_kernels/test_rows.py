@@ -11,6 +11,8 @@ from stoker.backends.torch.triton import activate, norm, rotary, routing
 from stoker.graph.ops import Activation
 from tests.triton_kernels.comparing import FLOATS, assert_close, integers, rows_apart
 
+pytestmark = pytest.mark.slow
+
 ACTIVATIONS = [
     Activation(kind, 1.702, 7.0) for kind in get_args(get_type_hints(Activation)["kind"])
 ]

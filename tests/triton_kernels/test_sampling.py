@@ -18,6 +18,8 @@ from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from tests.triton_kernels import plain_sampler as sampler
 from tests.triton_kernels.comparing import integers, rows_apart
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = [
     {"temperature": 0.0},
     {"temperature": 0.0, "repetition_penalty": 1e-38},

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.checkpoint.safetensors import Safetensors
+from stoker.checkpoint.base import WeightFiles
 from stoker.checkpoint.tensors import Tensor
 from stoker.checkpoint.weight_cache import SMALLEST_BYTES, cache_folder, identify
 
@@ -17,7 +17,7 @@ VERSION = 1
 BLOCK_VALUES = 1 << 18  # at a time, to stay in the processor's cache
 
 
-def is_copy(files: Safetensors, name: str, original: str, *, remember: bool) -> bool:
+def is_copy(files: WeightFiles, name: str, original: str, *, remember: bool) -> bool:
     """Whether two float matrices of one shape are equal in every row.
 
     The result is remembered as the name of an empty file, and later starts read neither matrix.

@@ -31,7 +31,7 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
             from stoker.llm.model import Model
 
             loading = loader.submit(Model, engine_args)
-            from stoker.server.http.web import WebServer
+            from stoker.server.web import WebServer
         model = loading.result()
         cleanup.callback(model.close)
         server = WebServer(model, listener)

@@ -22,7 +22,7 @@ from stoker.llm.executors import on_own_thread
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.server.http.listener import Listener
-from stoker.server.http.web import WebServer
+from stoker.server.web import WebServer
 from stoker.verl import settings
 from stoker.verl.rollout import Bucket
 

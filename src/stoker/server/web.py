@@ -18,8 +18,8 @@ from starlette.types import ASGIApp
 
 from stoker.llm.model import Model
 from stoker.server.app import create_app
+from stoker.server.guards import guarded
 from stoker.server.http.connection import Connection
-from stoker.server.http.guards import guarded
 from stoker.server.http.listener import BACKLOG, Listener, allow_many_connections
 from stoker.server.service import Service
 from stoker.server.signals import exit_now

@@ -123,10 +123,8 @@ class _BrowserGuard:
         return _is_address(name) or any(fnmatchcase(name, each) for each in self._hosts)
 
     def _trusts(self, origin: str, host: str) -> bool:
-        origin_host = origin.partition("://")[2]
-        is_own = (
-            origin_host == host or _without_port(origin_host) in self._proxies
-        )  # which may rewrite Host
+        site = origin.partition("://")[2]
+        is_own = site == host or _without_port(site) in self._proxies  # which may rewrite Host
         return is_own or origin in self._origins or "*" in self._origins
 
 
