@@ -12,7 +12,8 @@ from starlette.datastructures import Headers
 from stoker.llm.request import Chat
 from stoker.multimodal.parts import take_media
 from stoker.server.api.anthropic import messages
-from stoker.server.api.openai import chat, completions, responses
+from stoker.server.api.openai import chat, completions
+from stoker.server.api.openai.responses import routes as responses
 from stoker.server.context import RequestContext
 from stoker.server.http.body import parse_body
 from tests.server import actor

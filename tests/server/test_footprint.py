@@ -4,16 +4,25 @@ import asyncio
 import gc
 import json
 import threading
+import weakref
 from contextlib import aclosing
+from functools import partial
 
 import pytest
 
 from stoker.contracts.runner import StepLimits
+from stoker.llm.executors import Executor
 from stoker.server import admission, choices
 from stoker.server.admission import Admission, AdmissionSlot
+from stoker.server.api.anthropic.messages import CountBody
+from stoker.server.api.openai.chat import ChatBody
+from stoker.server.api.openai.responses.routes import ResponsesBody
 from stoker.server.api.openai.writer import Writer
+from stoker.server.api.sglang.generate import GenerateBody
+from stoker.server.api.tokens import TokenizeBody
 from stoker.server.context import RequestContext
 from stoker.server.errors import TryLater
+from stoker.server.http.body import parse_body
 from stoker.server.store import Store, Stored
 from stoker.text.structured.grammar import Follower, Grammar
 from stoker.text.structured.reply_grammar import ReplyFollower
@@ -211,3 +220,50 @@ def test_a_reply_is_the_same_wherever_it_is_written(app, monkeypatch):
     on_loop = replies()
     monkeypatch.setattr(choices, "_BULKY_BYTES", 0)
     assert replies() == on_loop
+
+
+URL = "https://example.com/a.png"
+ANTHROPIC_IMAGE = {"type": "image", "source": {"type": "url", "url": URL}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "body", "has_media"),
+    [
+        (ChatBody, {"messages": [{"role": "user", "content": "An image, or a video?"}]}, False),
+        (ChatBody, {"messages": [{"content": [{"type": "video_url", "video_url": URL}]}]}, True),
+        (ChatBody, {"messages": [{"content": [{"image_url": {"url": URL}}]}]}, True),
+        (TokenizeBody, {"messages": [{"content": [{"type": "image", "url": URL}]}]}, True),
+        (ResponsesBody, {"input": "image"}, False),
+        (ResponsesBody, {"input": [{"output": [{"type": "input_image", "image_url": URL}]}]}, True),
+        (ResponsesBody, {"input": [{"type": "image_generation_call", "result": "AA=="}]}, True),
+        (
+            CountBody,
+            {"messages": [{"role": "user", "content": [{"content": [ANTHROPIC_IMAGE]}]}]},
+            True,
+        ),
+        (CountBody, {"messages": HELLO, "system": [ANTHROPIC_IMAGE]}, True),
+        (GenerateBody, {"text": "image"}, False),
+        (GenerateBody, {"text": "a", "image_data": URL}, True),
+    ],
+)
+def test_a_body_knows_whether_it_has_media(schema, body, has_media):
+    assert parse_body(json.dumps(body).encode(), schema).has_media is has_media
+
+
+def test_work_that_is_cancelled_in_the_queue_is_let_go_at_once():
+    release = threading.Event()
+
+    async def scenario():
+        executor, work = Executor(1), partial(print)
+        running = asyncio.create_task(executor.run(release.wait))
+        queued, held = asyncio.create_task(executor.run(work)), weakref.ref(work)
+        await asyncio.sleep(0)
+        queued.cancel()
+        await asyncio.wait([queued])
+        del work, queued
+        is_gone = held() is None
+        release.set()
+        await running
+        return is_gone
+
+    assert asyncio.run(scenario())

@@ -1,1 +1,1 @@
-"""`LLM` and `AsyncLLM`: text in, text out."""
+"""Requests to a running model: `Model`, and `LLM` and `AsyncLLM` over it."""

@@ -51,12 +51,12 @@ class DeltaReader:
 
     def __init__(self, prepared: PreparedRequest, by_token: bool) -> None:
         self._by_token = by_token
-        self._parsers = [_Parser(prepared) for _ in prepared.requests]
+        self._folders = [_BlockFolder(prepared) for _ in prepared.requests]
 
     def take(self, state: RequestState) -> list[Delta]:
         deltas = [each for sample in state.take_news() for each in self._split(state, sample)]
         for delta in deltas:
-            self._parsers[delta.index].parse(delta)
+            self._folders[delta.index].fold(delta)
         return deltas
 
     def _split(self, state: RequestState, sample: SampleState) -> Iterator[Delta]:
@@ -72,7 +72,7 @@ class DeltaReader:
         yield delta
 
 
-class _Parser:
+class _BlockFolder:
     """Folds the events of one sample's reply into blocks, once for all dialects."""
 
     def __init__(self, prepared: PreparedRequest) -> None:
@@ -81,7 +81,7 @@ class _Parser:
         self._block: Block | None = None
         self._num_calls = 0
 
-    def parse(self, delta: Delta) -> None:
+    def fold(self, delta: Delta) -> None:
         """Fill in all that follows from the delta's text."""
         reader = self._reader
         if reader is None:

@@ -66,7 +66,7 @@ class InputProcessor:
         self._request_numbers = itertools.count()
 
     def prepare(self, request: GenerationRequest) -> PreparedRequest:
-        """Raises `RequestError`."""
+        """The engine's requests for it. Raises `RequestError`."""
         prompt, form, score_only = request.prompt, None, request.score_only
         if isinstance(prompt, Chat):
             chat = prompt

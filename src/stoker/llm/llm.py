@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
@@ -17,7 +19,6 @@ from stoker.llm.control.methods import Controls
 from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
 from stoker.llm.pooling.batch import Output, PoolingBatch, PoolingState, with_options
-from stoker.llm.progress import Progress
 from stoker.llm.prompts import Prompt, at_index
 from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
 from stoker.llm.request_state import RequestState
@@ -38,6 +39,7 @@ from stoker.text.tokenizer import is_conversation_list
 
 Conversation = Sequence[Mapping[str, Any]]
 SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
+_NO_ID = ""  # to abort by: a blocking call is ended by an interrupt
 _Running = TypeVar("_Running", bound=RequestState)
 _Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
 
@@ -194,12 +196,12 @@ class LLM(Controls):
     ) -> list[_Running]:
         outputs = self._model.outputs
         deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        progress = Progress(len(prompts), use_tqdm)
+        progress = _Progress(len(prompts), use_tqdm)
         states = [
             kind(each, str(next(self._request_numbers)), self._model.tokenizer, progress.add)
             for each in prompts
         ]
-        with closing(progress), outputs.running(states, "", deliveries.put, blocks=True):
+        with closing(progress), outputs.running(states, _NO_ID, deliveries.put, blocks=True):
             while not progress.is_complete:
                 deliveries.get()()
         if any(each.error is not None for each in states):
@@ -228,6 +230,47 @@ class LLM(Controls):
                 failed[0].error,
             )
         return [each.take() for each in states]
+
+
+class _Progress:
+    """The finished requests of one call of `LLM`."""
+
+    def __init__(self, total: int, use_tqdm: bool | Callable[..., Any]) -> None:
+        self._total = total
+        self._finished: set[RequestState] = set()
+        self._prompt_tokens = 0
+        self._output_tokens = 0
+        self._started_at = time.monotonic()
+        self._bar: Any = None
+        if use_tqdm and total:
+            make_bar = use_tqdm if callable(use_tqdm) else _default_bar()
+            self._bar = make_bar(total=total, desc="Generating")
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._finished) == self._total
+
+    def add(self, finished: RequestState) -> None:
+        self._finished.add(finished)
+        if self._bar is not None:
+            self._prompt_tokens += len(finished.prepared.prompt_token_ids)
+            self._output_tokens += finished.num_output_tokens
+            seconds = time.monotonic() - self._started_at
+            rates = (
+                f"{self._prompt_tokens / seconds:.0f} in, {self._output_tokens / seconds:.0f} out"
+            )
+            self._bar.set_postfix_str(f"tokens/s: {rates}", refresh=False)
+            self._bar.update()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _default_bar() -> Callable[..., Any]:
+    from tqdm import tqdm
+
+    return partial(tqdm, unit="prompt", dynamic_ncols=True)
 
 
 def _values(output: Output) -> list[float]:

@@ -53,7 +53,10 @@ class MediaPrompts:
         options: object,
         tokenize: Callable[[str], list[int]],
     ) -> tuple[list[int], list[PlacedTile]]:
-        """Raises `RequestError`. Token ids may also come with their placeholders expanded."""
+        """The token ids with those of the media, and where each tile stands in them.
+
+        Raises `RequestError`. Token ids may also come with their placeholders expanded.
+        """
         items, processor = self._reader.items(data), self._reader.processor(options)
         if isinstance(prompt, str):
             chat = prompt if isinstance(prompt, ChatText) else ChatText(prompt, NONE)

@@ -42,6 +42,8 @@ Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
 
 @dataclass(frozen=True, slots=True)
 class EncodedPrompt:
+    """A prompt whose token ids fit the context."""
+
     text: str | None
     token_ids: list[int]
     cache_salt: str | None

@@ -45,7 +45,7 @@ class GenerationRequest:
     clamp_max_tokens: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class PreparedRequest:
     """The engine's requests for one prompt, with what turns their tokens to text. It runs once."""
 

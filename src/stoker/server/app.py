@@ -12,7 +12,8 @@ from starlette.responses import Response
 from stoker.errors import StokerError
 from stoker.server.api import control, lora, page, pooling, status, tokens
 from stoker.server.api.anthropic import messages
-from stoker.server.api.openai import chat, completions, responses
+from stoker.server.api.openai import chat, completions
+from stoker.server.api.openai.responses import routes as responses
 from stoker.server.api.sglang import generate
 from stoker.server.errors import HttpError, describe
 from stoker.server.http.replies import JsonReply

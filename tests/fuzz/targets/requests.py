@@ -19,7 +19,8 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import StokerError
 from stoker.server.api import control, lora, pooling
 from stoker.server.api.anthropic import messages
-from stoker.server.api.openai import chat, completions, responses
+from stoker.server.api.openai import chat, completions
+from stoker.server.api.openai.responses import routes as responses
 from stoker.server.api.sglang.generate import GenerateBody, Sampling
 from stoker.server.http.body import parse_body
 from stoker.server.store import Stored

@@ -23,7 +23,7 @@ class Announced(NamedTuple):
 
 
 def feed(weights: Any, tensor_index: TensorIndex, write: Callable[[WeightValues], None]) -> None:
-    """Whatever can be checked before the first write is. Each tensor is let go before the next."""
+    """Write an update tensor by tensor, after every check that can be made before the first."""
     try:
         pairs = _rehearsed(weights, tensor_index)
         update = WeightUpdate(tensor_index)

@@ -1,1 +1,1 @@
-"""Embeddings, classifications and scores: models that end in a vector, and draw no token."""
+"""Embeddings, classifications and scores: models that end in a vector, and sample no token."""

@@ -43,19 +43,25 @@ class Recipe:
     options: TextOptions
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
+    """One text of an input, tokenised: its only one, a query or a document."""
+
     token_ids: list[int]
     text: str | None  # as much as was read. Its ids are still without special tokens.
     cache_salt: str | None
 
 
 class Input(NamedTuple):
+    """One sequence for the model, with its special tokens."""
+
     token_ids: list[int]
     token_types: list[int]
     cache_salt: str | None
 
 
 class InputEncoder:
+    """Tokenises, frames and truncates the inputs of a pooling model."""
+
     def __init__(self, tokenizer: Tokenizer, task: Task, context: int) -> None:
         self._tokenizer, self._task, self._context = tokenizer, task, context
         self._format = task.modules.inputs
@@ -109,7 +115,9 @@ class InputEncoder:
             )
         return prompt
 
-    def piece(self, prompt: object, name: str, recipe: Recipe, *, is_first: bool = True) -> Piece:
+    def segment(
+        self, prompt: object, name: str, recipe: Recipe, *, is_first: bool = True
+    ) -> Segment:
         text, ids, salt, *media = unpack_prompt(prompt)
         if any(media):
             raise RequestError("Only text can be embedded or scored; leave out the media.", name)
@@ -117,36 +125,36 @@ class InputEncoder:
             if is_first and recipe.names_prompt and recipe.prompt:
                 message = "Token ids are taken as they are; leave out prompt_name, or send text."
                 raise RequestError(message, "prompt_name")
-            return Piece(checked_token_ids(name, ids, self._task.graph.vocab_size), None, salt)
+            return Segment(checked_token_ids(name, ids, self._task.graph.vocab_size), None, salt)
         whole = checked_text(name, text)
         if is_first and recipe.prompt and recipe.wrapper != "template":
             whole = recipe.prompt + whole
-        return Piece(*self._tokenize(whole, name, recipe), salt)
+        return Segment(*self._tokenize(whole, name, recipe), salt)
 
-    def cost(self, piece: Piece, recipe: Recipe) -> int:
-        """Of each input that has this piece, in tokens. A template's text is tokenised anew."""
-        anew = len(piece.text or "") if recipe.wrapper == "template" else 0
-        return max(len(piece.token_ids[: recipe.keep]), anew // AMPLE_CHARACTERS_PER_TOKEN)
+    def cost(self, segment: Segment, recipe: Recipe) -> int:
+        """The tokens that a segment adds to each input. A template's text is tokenised anew."""
+        anew = len(segment.text or "") if recipe.wrapper == "template" else 0
+        return max(len(segment.token_ids[: recipe.keep]), anew // AMPLE_CHARACTERS_PER_TOKEN)
 
-    def join(self, pieces: Sequence[Piece], name: str, recipe: Recipe) -> Input:
-        """One piece or two."""
-        texts = [piece.text for piece in pieces if piece.text is not None]
+    def join(self, segments: Sequence[Segment], name: str, recipe: Recipe) -> Input:
+        """The input that one segment makes, or a pair of them."""
+        texts = [segment.text for segment in segments if segment.text is not None]
         if texts and recipe.wrapper == "template":
-            if len(texts) < len(pieces):
+            if len(texts) < len(segments):
                 raise RequestError("This model takes a pair as two texts, or as token ids.", name)
             ids = self._in_template(texts, recipe)
             types = [0] * len(ids)
         elif texts and recipe.options.is_rendered and self._format.messages and not recipe.wrapper:
-            ids = self._cut_whole(pieces[0].token_ids, 1, recipe)
+            ids = self._cut_whole(segments[0].token_ids, 1, recipe)
             types = [0] * len(ids)
         else:
-            is_framed = recipe.wrapper == "frame" and (len(pieces) == 2 or bool(texts))
-            ids, types = self._in_frame(pieces, recipe, is_framed)
+            is_framed = recipe.wrapper == "frame" and (len(segments) == 2 or bool(texts))
+            ids, types = self._in_frame(segments, recipe, is_framed)
         if len(ids) > self._context:
             raise self._too_long(f"{len(ids)} tokens", name)
         if not ids:
             raise RequestError(f"{name} is empty.", name)
-        return Input(ids, types, pieces[0].cache_salt or pieces[-1].cache_salt)
+        return Input(ids, types, segments[0].cache_salt or segments[-1].cache_salt)
 
     def _wrapper(self, options: TextOptions, count: int) -> Literal["frame", "template"] | None:
         adds = options.add_special_tokens
@@ -157,19 +165,19 @@ class InputEncoder:
         if options.is_rendered or not (self._format.messages or count in self._shown):
             return "frame"
         if count not in self._shown:
-            wish = "a query and a document" if count == 2 else "a single text"
-            raise RequestError(f"This model's chat template has no place for {wish}.", "model")
+            shape = "a query and a document" if count == 2 else "a single text"
+            raise RequestError(f"This model's chat template has no place for {shape}.", "model")
         return "template"
 
     def _in_frame(
-        self, pieces: Sequence[Piece], recipe: Recipe, is_framed: bool
+        self, segments: Sequence[Segment], recipe: Recipe, is_framed: bool
     ) -> tuple[list[int], list[int]]:
-        """No cut removes the special tokens."""
-        frame = self._frames[len(pieces) - 1]
+        """The ids and types of the segments between the special tokens, which no cut removes."""
+        frame = self._frames[len(segments) - 1]
         frame = frame if is_framed else [slot for slot in frame if slot.text is not None]
-        runs = [piece.token_ids for piece in pieces]
+        runs = [segment.token_ids for segment in segments]
         if recipe.keep is not None:
-            room = _room(recipe.keep, len(frame) - len(pieces))
+            room = _room(recipe.keep, len(frame) - len(segments))
             lengths = _cut([len(run) for run in runs], room)
             runs = [_kept(*each, recipe.cuts_left) for each in zip(runs, lengths, strict=True)]
         ids, types = [], []
@@ -186,7 +194,7 @@ class InputEncoder:
         return self._cut_whole(ids, len(texts), recipe)
 
     def _cut_whole(self, ids: list[int], num_texts: int, recipe: Recipe) -> list[int]:
-        """No cut removes the template's ending, where a model that reads forwards pools."""
+        """Truncate a rendered input, but keep the template's ending, where a causal model pools."""
         assert self._template is not None
         if recipe.keep is None or len(ids) <= recipe.keep:
             return ids
@@ -196,7 +204,7 @@ class InputEncoder:
         return ids[: _room(recipe.keep, len(ending))] + ending
 
     def _tokenize(self, text: str, name: str, recipe: Recipe) -> tuple[list[int], str]:
-        """To be cut, only a part of twice the context, so that no kept token feels that."""
+        """The ids, and the text that was read: of a long one, enough for twice the context."""
         if len(text) > self._most_characters and recipe.keep is None:
             raise self._too_long(f"{len(text)} characters", name)
         for length in (AMPLE_CHARACTERS_PER_TOKEN * self._context, self._most_characters):
@@ -235,7 +243,7 @@ def _kept(ids: list[int], length: int, cuts_left: bool) -> list[int]:
 
 
 def _cut(lengths: list[int], room: int) -> list[int]:
-    """Of two pieces, the longer loses tokens until they are level, and then both do."""
+    """The lengths that fit. The longer of two loses tokens until they are level, then both."""
     if len(lengths) == 1:
         return [min(lengths[0], room)]
     shorter = min(*lengths, room // 2)

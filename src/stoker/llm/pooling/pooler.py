@@ -14,7 +14,7 @@ from stoker.contracts.batch import TOKEN_TYPE_IDS
 from stoker.errors import RequestError, StartError
 from stoker.llm.input_processor import InputProcessor
 from stoker.llm.pooling.batch import PoolingBatch
-from stoker.llm.pooling.inputs import InputEncoder, Piece, Recipe, TextOptions
+from stoker.llm.pooling.inputs import InputEncoder, Recipe, Segment, TextOptions
 from stoker.llm.prompts import at_index
 from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.loader.pooling.head import Vector, activation_named, apply
@@ -110,8 +110,8 @@ class Pooler:
             finishes.append(self._finisher(own))
             recipe = self._inputs.recipe(own, options, 1)
             with at_index(index, len(prompts)):
-                piece = self._inputs.piece(prompt, name, recipe)
-                inputs.append(self._prepare([piece], name, recipe, priority))
+                segment = self._inputs.segment(prompt, name, recipe)
+                inputs.append(self._prepare([segment], name, recipe, priority))
         return PoolingBatch(inputs, finishes)
 
     def score(
@@ -140,7 +140,7 @@ class Pooler:
         pairs = [(index % len(queries), index) for index in range(len(documents))]
         finish, embeds = self._finisher(params), self.task.kind == "embed"
         recipe = self._inputs.recipe(params, options, 1 if embeds else 2)
-        first_query = self._inputs.piece(queries[0], names[0], recipe)
+        first_query = self._inputs.segment(queries[0], names[0], recipe)
         repeated = self._inputs.cost(first_query, recipe) * len(documents)
         if len(queries) == 1 and repeated > most_repeated:
             raise RequestError(
@@ -159,16 +159,19 @@ class Pooler:
             inputs, finishes = first.inputs + second.inputs, first.finishes + second.finishes
             return PoolingBatch(inputs, finishes, pairs, similarity)
 
-        asked = [first_query, *(self._inputs.piece(each, names[0], recipe) for each in queries[1:])]
+        asked = [
+            first_query,
+            *(self._inputs.segment(each, names[0], recipe) for each in queries[1:]),
+        ]
         inputs = []
         for query, index in pairs:
             with at_index(index, len(documents)):
-                document = self._inputs.piece(documents[index], names[1], recipe, is_first=False)
+                document = self._inputs.segment(documents[index], names[1], recipe, is_first=False)
                 inputs.append(self._prepare([asked[query], document], names[1], recipe, priority))
         return PoolingBatch(inputs, [finish] * len(inputs))
 
     def _for_documents(self, params: PoolingParams) -> PoolingParams:
-        """The prompt `query` goes with the model's prompt for documents. Any other is for both."""
+        """The documents' parameters, with the model's prompt for them in place of `query`."""
         if params.prompt_name != "query":
             return params
         prompts = self.task.modules.inputs.prompts
@@ -211,7 +214,7 @@ class Pooler:
         return activation_named(self.task.activation)(vector) if activates else vector.copy()
 
     def _without_padding(self, tokens: list[int], name: str) -> list[int]:
-        """Pad tokens at the end cannot change what comes before, unless attention looks ahead."""
+        """Drop trailing pad tokens, which change nothing before them under causal attention."""
         end = len(tokens)
         while end > 1 and tokens[end - 1] == self.task.pad_token_id:
             end -= 1
@@ -224,9 +227,9 @@ class Pooler:
         return tokens[:end]
 
     def _prepare(
-        self, pieces: Sequence[Piece], name: str, recipe: Recipe, priority: int
+        self, segments: Sequence[Segment], name: str, recipe: Recipe, priority: int
     ) -> PreparedRequest:
-        given = self._inputs.join(pieces, name, recipe)
+        given = self._inputs.join(segments, name, recipe)
         ids = self._without_padding(given.token_ids, name)
         asked = GenerationRequest(
             ids, _NO_SAMPLING, priority=priority, cache_salt=given.cache_salt, score_only=True

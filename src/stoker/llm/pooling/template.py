@@ -21,6 +21,8 @@ _SAMPLES = ("0", "1 2 3 4")  # two texts with no token in common at their end
 
 
 class InputTemplate:
+    """A chat template that renders the texts of one input."""
+
     def __init__(self, tokenizer: Tokenizer, form: MessageFormat) -> None:
         self._tokenizer, self._form, self._controls = tokenizer, form, tokenizer.controls
         try:
@@ -36,7 +38,7 @@ class InputTemplate:
         self._trusted = map_texts(self._controls.mark, trusted)
 
     def render(self, texts: Sequence[str], prompt: str, variables: Mapping[str, Any]) -> ChatText:
-        """`prompt` is the model's own, so it may hold control tokens."""
+        """The text of an input. `prompt` is the model's own, so it may hold control tokens."""
         messages = [{"role": "system", "content": self._controls.mark(prompt)}] if prompt else []
         messages += [
             {"role": x, "content": y} for x, y in zip(ROLES[len(texts)], texts, strict=True)

@@ -34,6 +34,8 @@ _OTHER_TRANSFERS = (
 
 
 class FromDisk(Body, kw_only=True):
+    """The body of /update_weights_from_disk."""
+
     model_path: str
     weight_version: str | int | None = None
     abort_all_requests: bool = False
@@ -42,6 +44,8 @@ class FromDisk(Body, kw_only=True):
 
 
 class Occupation(Body, kw_only=True):
+    """The body of SGLang's routes that release and resume memory."""
+
     tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
 
     @property
@@ -50,6 +54,8 @@ class Occupation(Body, kw_only=True):
 
 
 class Pause(Body, kw_only=True):
+    """The body of /pause_generation."""
+
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 

@@ -23,10 +23,14 @@ Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
 
 
 class UnloadBody(Body, kw_only=True):
+    """The body of /unload_lora_adapter."""
+
     lora_name: Name
 
 
 class LoadBody(UnloadBody, kw_only=True):
+    """The body of /load_lora_adapter."""
+
     lora_path: Name
     load_inplace: bool = False
 

@@ -153,6 +153,8 @@ class InputBody(PoolingBody, kw_only=True):
 
 
 class ScoreBody(PoolingBody, kw_only=True):
+    """The body of /score, whose two sides have several spellings."""
+
     text_1: Texts | None = None
     text_2: Texts | None = None
     data_1: Texts | None = None
@@ -170,6 +172,8 @@ class ScoreBody(PoolingBody, kw_only=True):
 
 
 class RerankBody(PoolingBody, kw_only=True):
+    """The body of /rerank."""
+
     query: str
     documents: str | Documents
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # 0 is all
@@ -271,10 +275,9 @@ def _reply(
                 meter.end("abort")
         if any(state.vector is None for state in states):
             context.served.check_health()
-        write = partial(written, states)
-        return (
-            await context.service.executors.writing.run(write) if values > _MANY_VALUES else write()
-        )
+        if values <= _MANY_VALUES:
+            return written(states)
+        return await context.service.executors.writing.run(partial(written, states))
 
     return LateJsonReply(content)
 

@@ -24,6 +24,8 @@ MAX_TOKENS = 2**20
 
 
 class TokenizeBody(ChatOptions, kw_only=True):
+    """The body of /tokenize: a prompt, or a chat."""
+
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"functions": ([],)}
 
     prompt: str | None = None
@@ -37,6 +39,8 @@ class TokenizeBody(ChatOptions, kw_only=True):
 
 
 class DetokenizeBody(Body, kw_only=True):
+    """The body of /detokenize."""
+
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_TOKENS)]
 
 

@@ -22,10 +22,14 @@ _STATES = {"failed": "Error:", "running": "Still running:"}
 
 
 class TurnConfig(msgspec.Struct):
+    """The settings that a message may change for the turns after it."""
+
     effort: str | None = None
 
 
 class InputMessage(msgspec.Struct):
+    """One entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[dict[str, Any]] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None

@@ -17,11 +17,15 @@ _CLEARED = "This result was cleared to save room."
 
 
 class Amount(msgspec.Struct, frozen=True):
+    """A threshold, with its unit."""
+
     type: Literal["input_tokens", "tool_uses", "thinking_turns", "all"]
     value: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class ClearThinking(msgspec.Struct, tag="clear_thinking_20251015"):
+    """An edit that drops the thinking of all but the latest turns."""
+
     keep: Amount | Literal["all"] = Amount("thinking_turns", 1)
 
     def apply(self, messages: list[Json], _count: CountTokens) -> list[Json]:
@@ -42,6 +46,8 @@ class ClearThinking(msgspec.Struct, tag="clear_thinking_20251015"):
 
 
 class ClearToolUses(msgspec.Struct, tag="clear_tool_uses_20250919"):
+    """An edit that empties the results of older calls, once the conversation is long."""
+
     trigger: Amount = Amount("input_tokens", 100_000)
     keep: Amount = Amount("tool_uses", 3)
     clear_at_least: Amount | None = None
@@ -74,6 +80,8 @@ class ClearToolUses(msgspec.Struct, tag="clear_tool_uses_20250919"):
 
 
 class Compact(msgspec.Struct, tag="compact_20260112"):
+    """An edit that asks for a summary at some length, where the request is then refused."""
+
     trigger: Amount = Amount("input_tokens", 150_000)
 
     def apply(self, messages: list[Json], count: CountTokens) -> list[Json]:
@@ -87,6 +95,8 @@ class Compact(msgspec.Struct, tag="compact_20260112"):
 
 
 class ContextManagement(msgspec.Struct):
+    """The edits, in the order in which they apply."""
+
     # One of each. Any of them may have the whole prompt tokenised.
     edits: Annotated[
         tuple[ClearThinking | ClearToolUses | Compact, ...], msgspec.Meta(max_length=3)

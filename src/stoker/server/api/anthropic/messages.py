@@ -31,28 +31,38 @@ _FIELD_NAMES = {
 }
 
 
-class ToolChoice(msgspec.Struct):
+class ToolChoiceField(msgspec.Struct):
+    """Whether the model must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class Format(msgspec.Struct):
+    """The JSON schema of the answer."""
+
     type: Literal["json_schema"]
     schema: dict[str, Any]
 
 
 class OutputConfig(msgspec.Struct):
+    """The effort and the format of the answer."""
+
     effort: str | None = None
     format: Format | None = None
     task_budget: dict[str, Any] | None = None
 
 
 class Thread(msgspec.Struct):
+    """A conversation that Anthropic's servers keep. None can be continued here."""
+
     type: Literal["create", "continue"]
 
 
 class Resumption(msgspec.Struct):
+    """A turn that Anthropic's servers have paused. None can be resumed here."""
+
     token: str | None = None
 
 
@@ -74,7 +84,7 @@ class CountBody(BlocksBody, kw_only=True):
 
     messages: Annotated[list[InputMessage], msgspec.Meta(min_length=1)]
     system: str | list[dict[str, Any]] = ""
-    tool_choice: ToolChoice = msgspec.field(default_factory=ToolChoice)
+    tool_choice: ToolChoiceField = msgspec.field(default_factory=ToolChoiceField)
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: Format | None = None  # the older place
     context_management: ContextManagement = msgspec.field(default_factory=ContextManagement)
@@ -133,6 +143,8 @@ class CountBody(BlocksBody, kw_only=True):
 
 
 class MessagesBody(CountBody, kw_only=True):
+    """The body of /v1/messages."""
+
     max_tokens: int
     stop_sequences: StopStrings | None = None
 

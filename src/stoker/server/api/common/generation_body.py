@@ -27,6 +27,8 @@ _BUDGETS = (
 
 
 class StreamOptions(msgspec.Struct):
+    """Whether a stream reports its usage at the end, and in every chunk."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 

@@ -28,6 +28,8 @@ _SHORTHANDS = {
 
 
 class NamedSchema(msgspec.Struct):
+    """The `json_schema` of a `response_format`."""
+
     schema: dict[str, Any]
     description: str | None = None
 

@@ -80,6 +80,8 @@ def _with_files_read(message: Json, index: int) -> Json:
 
 
 class ChatBody(ChatOptions, kw_only=True):
+    """The body of /v1/chat/completions."""
+
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False

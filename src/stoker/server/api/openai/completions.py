@@ -26,6 +26,8 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody, kw_only=True):
+    """The body of /v1/completions."""
+
     prompt: str | list[int | str | list[int]]
     logprobs: int | None = None
     add_special_tokens: bool = True

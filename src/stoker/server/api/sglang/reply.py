@@ -10,6 +10,7 @@ from typing import Any
 from starlette.responses import Response
 
 from stoker.llm.deltas import Delta
+from stoker.llm.request import PreparedRequest
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.server.api.common import Json
 from stoker.server.api.common.logprobs import floored, ranked
@@ -24,7 +25,7 @@ class GenerateWriter:
         self._is_list = is_batch
         self._with_text = with_text  # in logprobs
         self._sources: list[Choices] = []  # one for each prompt, as each may have its own sampling
-        self._choices: dict[int, list[_Choice]] = {}  # by the `id` of their prepared prompt
+        self._choices: dict[PreparedRequest, list[_Choice]] = {}
         self._num_choices = 0
         self._scores_prompts = False
         self._forgets = False  # what it has sent
@@ -35,7 +36,7 @@ class GenerateWriter:
         self._is_list |= self._num_choices > 1
         self._scores_prompts |= logprob_start >= 0
         self._sources.append(source)
-        self._choices[id(prepared)] = [
+        self._choices[prepared] = [
             _Choice(source, index, logprob_start, self._with_text)
             for index in range(first, self._num_choices)
         ]
@@ -67,8 +68,8 @@ class GenerateWriter:
                 yield await first.write_aside(write, deltas) if is_bulky else write(deltas)
 
     def _gather(self, deltas: list[Delta]) -> list[_Choice]:
-        """Each choice with news comes once, however many tokens: a chunk repeats all so far."""
-        choices = [self._choices[id(delta.state.prepared)][delta.index] for delta in deltas]
+        """Add the deltas, and return each choice with news once: a chunk repeats all so far."""
+        choices = [self._choices[delta.state.prepared][delta.index] for delta in deltas]
         for choice, delta in zip(choices, deltas, strict=True):
             choice.add(delta)
         return list(dict.fromkeys(choices))

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.server.api.common import Json
 from stoker.server.api.common.tools import full_name
 from stoker.server.api.common.transcript import Transcript, as_text, fields_of, file_parts, heading
-from stoker.server.api.openai.responses_tools import client_tools, update_tools
+from stoker.server.api.openai.responses.tools import client_tools, update_tools
 from stoker.text.templates.messages import joined
 
 _CIPHER = "gAAAAA"  # how a Fernet token begins, which is what OpenAI's servers encrypt to

@@ -17,9 +17,9 @@ from stoker.server.api.common.blocks import BlocksBody
 from stoker.server.api.common.chat_body import format_note, verbosity_note
 from stoker.server.api.common.tools import Toolbox, ToolSet, full_name
 from stoker.server.api.common.transcript import fields_of, holds_media
-from stoker.server.api.openai.responses_items import ItemReader
-from stoker.server.api.openai.responses_reply import ResponseWriter, failed_stream, response_id_of
-from stoker.server.api.openai.responses_tools import client_tools
+from stoker.server.api.openai.responses.items import ItemReader
+from stoker.server.api.openai.responses.reply import ResponseWriter, failed_stream, response_id_of
+from stoker.server.api.openai.responses.tools import client_tools
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import post, service_of, tenant_of
 from stoker.server.errors import HttpError
@@ -33,6 +33,8 @@ _CONFIGURING_ITEMS = ("additional_tools", "tool_search_output", "configuration_u
 
 
 class CacheOptions(msgspec.Struct):
+    """The `prompt_cache_options`, of which only `prewarm` would change the reply."""
+
     prewarm: bool = False
 
     def __post_init__(self) -> None:
@@ -41,6 +43,8 @@ class CacheOptions(msgspec.Struct):
 
 
 class ResponsesBody(BlocksBody, kw_only=True):
+    """The body of /v1/responses."""
+
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **BlocksBody.unsupported,
         **dict.fromkeys(("conversation", "prompt"), ()),

@@ -14,7 +14,7 @@ _SERVED = ("function", "custom")
 def client_tools(
     toolset: ToolSet, tools: list[Any], namespace: str | None = None
 ) -> Iterator[ClientTool]:
-    """What else the list holds is noted in `toolset`."""
+    """The tools of a list that the client runs. What else it holds is noted in `toolset`."""
     for tool in tools:
         match tool:
             case {"type": "namespace", "name": str(name), "tools": list(members)}:
@@ -33,7 +33,7 @@ def client_tools(
 
 
 def update_tools(toolset: ToolSet, update: object, where: str) -> None:
-    """The `tools` of a `configuration_update`."""
+    """Apply the `tools` of a `configuration_update`."""
     if not isinstance(update, dict) or not all(isinstance(x, list | None) for x in update.values()):
         raise RequestError(f"{where} must hold the lists add and remove, or replace.", "input")
     if update.get("replace") is not None:
