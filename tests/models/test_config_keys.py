@@ -7,6 +7,7 @@ import transformers
 
 from stoker import StartError
 from stoker.checkpoint.config import Config, merged
+from stoker.graph.ops import Attention
 from stoker.models import build_graph
 from stoker.models.multimodal import build_tower
 from tests.models.variants import LLAMA3, TOLERANCE, YARN, errors, rope
@@ -83,7 +84,7 @@ def test_an_encoder_cannot_be_made_causal(tmp_path):
 def test_a_tower_takes_what_transformers_fills_in(family, vision):
     def described(values):
         tower = build_tower(Config(values))
-        layers = build_graph(Config(values)).attentions
+        layers = build_graph(Config(values)).of_type(Attention)
         return tower.frequencies, [
             bool(tower.bidirectional and tower.bidirectional(x)) for x in layers
         ]
