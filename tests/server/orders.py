@@ -53,7 +53,7 @@ class Ordered(Exception):
 def _take_order(context, _request_id, requests):
     prompts, inputs, form = [each.prompt for each in requests], context.model._inputs, None
     if isinstance(chat := prompts[0], Chat):
-        prompts, form = [inputs._render(chat)], inputs._reply_form(chat)
+        prompts, form = [inputs._render(chat)], inputs._parser_config(chat)
     raise Ordered(Order(prompts, requests[0].params.fields, form))
 
 

@@ -24,8 +24,8 @@ from stoker.server.context import RequestContext
 from stoker.server.errors import TryLater
 from stoker.server.http.body import parse_body
 from stoker.server.store import Store, Stored
-from stoker.text.structured.grammar import Follower, Grammar
-from stoker.text.structured.reply_grammar import ReplyFollower
+from stoker.text.parsers.reply_grammar import ReplyConstraint
+from stoker.text.structured.grammar import Grammar, GrammarConstraint
 from tests.server.harness import CHAT, COMPLETIONS, until
 from tests.server.inside import application, post
 from tests.server.parrot import Parrot
@@ -169,7 +169,8 @@ def test_a_request_is_freed_without_the_garbage_collector(app, path, body, statu
     def alive():
         young = gc.get_objects(generation=0)
         return sum(
-            type(each) in (AdmissionSlot, Follower, ReplyFollower, Grammar) for each in young
+            type(each) in (AdmissionSlot, GrammarConstraint, ReplyConstraint, Grammar)
+            for each in young
         )
 
     data = body if isinstance(body, str) else json.dumps(body | {"max_tokens": 8})

@@ -9,8 +9,8 @@ from stoker.config.nested import StructuredOutputsConfig
 from stoker.llm.grammars import GrammarCompiler
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.detokenizer import Detokenizer
-from stoker.text.parsers.reader import ReplyReader
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.parser import ReplyParser
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.tokenizer import Tokenizer
 from tests.server.actor import script, write_family
 from tests.server.parrot import EOS
@@ -28,8 +28,8 @@ class Model:
 
     def form(self, tools=TOOLS, question="Hi", structured=False, **options):
         prompt = self.prompt([{"role": "user", "content": question}])
-        form = self.formats.reply_form(ToolUse(tools, **options))
-        return replace(self.formats.after(self.ids(prompt), form), structured=structured)
+        form = self.formats.parser_config(ToolChoice(tools, **options))
+        return replace(self.formats.after_prompt(self.ids(prompt), form), structured=structured)
 
     def prompt(self, messages, tools=None):
         return self.formats.prompt(
@@ -72,7 +72,7 @@ def allowed(follower, token):
 
 
 def parse(form, pieces, is_cut=False):
-    reader = ReplyReader(form)
+    reader = ReplyParser(form)
     events = [each for piece in pieces for each in reader.push(piece)]
     texts, calls = {"reasoning": "", "content": ""}, []
     for kind, text in events + reader.finish(is_cut=is_cut):

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.text.parsers.reader import Phase
-from stoker.text.structured.thinking_budget import ThinkingBudget
+from stoker.text.parsers.parser import Phase
+from stoker.text.parsers.thinking_budget import ThinkingBudget
 from tests.server.parrot import EOS
 from tests.text.families import FAMILIES, THOUGHT, TOOLS
 from tests.text.stand_in import allowed, model_of, parse

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from stoker.llm.request import PreparedRequest
 from stoker.llm.request_state import RequestState, SampleState
 from stoker.outputs import PositionLogprobs
-from stoker.text.parsers.reader import Phase, ReplyReader
+from stoker.text.parsers.parser import Phase, ReplyParser
 
 
 class Block(NamedTuple):
@@ -76,14 +76,14 @@ class _BlockFolder:
     """Folds the events of one sample's reply into blocks, once for all dialects."""
 
     def __init__(self, prepared: PreparedRequest) -> None:
-        form, skip = prepared.form, prepared.params.skip_special_tokens
-        self._reader = ReplyReader(form, skip_special_tokens=skip) if form else None
+        parsing, skip = prepared.parser_config, prepared.params.skip_special_tokens
+        self._parser = ReplyParser(parsing, skip_special_tokens=skip) if parsing else None
         self._block: Block | None = None
         self._num_calls = 0
 
     def fold(self, delta: Delta) -> None:
         """Fill in all that follows from the delta's text."""
-        reader = self._reader
+        reader = self._parser
         if reader is None:
             self._add(delta, "content", delta.text)
             return

@@ -17,7 +17,7 @@ from stoker.engine.constraint import Constraint
 from stoker.errors import RequestError
 from stoker.llm.cancellation import has_caller_left
 from stoker.sampling_params import StructuredOutputsParams
-from stoker.text.parsers.reader import Phase, ReplyForm
+from stoker.text.parsers.parser import ParserConfig, Phase
 from stoker.text.parsers.tools import StrictToolError
 from stoker.text.structured.deep_stack import run_with_stack
 from stoker.text.tokenizer import Tokenizer
@@ -102,34 +102,36 @@ class GrammarCompiler:
     def constrain(
         self,
         structure: StructuredOutputsParams | None,
-        form: ReplyForm | None,
+        parsing: ParserConfig | None,
         stop_token_ids: Collection[int],
     ) -> Callable[[], Constraint] | None:
         """What makes the constraint of each sample, if there is one. Raises `RequestError`."""
-        if form is not None and form.tools.required:
+        if parsing is not None and parsing.tools.required:
             structure = None  # the reply has no content
-        if form is None or not (form.tools.schemas or form.phase is not Phase.ANSWER):
+        if parsing is None or not (parsing.tools.schemas or parsing.phase is not Phase.ANSWER):
             if structure is None:
                 return None
             return partial(self.compile(structure).follow, stop_token_ids)
-        if not (form.is_bound or form.tools.schemas):
+        if not (parsing.is_bound or parsing.tools.schemas):
             return None
-        from stoker.text.structured.reply_grammar import ReplyFollower
+        from stoker.text.parsers.reply_grammar import ReplyConstraint
 
-        return partial(ReplyFollower, self.compile(structure, form), form, stop_token_ids)
+        return partial(ReplyConstraint, self.compile(structure, parsing), parsing, stop_token_ids)
 
     def compile(
-        self, structure: StructuredOutputsParams | None, form: ReplyForm | None = None
+        self, structure: StructuredOutputsParams | None, parsing: ParserConfig | None = None
     ) -> Grammar:
         """The grammar, compiled once for all who bring it at once. Raises `RequestError`."""
         if structure is not None:
             unset = [name for name in _OPTIONS if getattr(structure, name) in _UNSET]
             structure = replace(structure, **{name: getattr(self._options, name) for name in unset})
         described = repr(structure and asdict(structure))
-        framed = repr(form and (form.tools, form.phase is Phase.ANSWER, form.thinks_first))
+        framed = repr(
+            parsing and (parsing.tools, parsing.phase is Phase.ANSWER, parsing.thinks_first)
+        )
         key = hashlib.sha256((described + framed).encode()).digest()
         with self._lock:
-            found = self._kept.pop(key, None) or self._start(structure, form, len(described))
+            found = self._kept.pop(key, None) or self._start(structure, parsing, len(described))
             self._kept[key] = found
             found.num_waiting += 1
             if len(self._kept) > _NUM_KEPT:
@@ -159,11 +161,11 @@ class GrammarCompiler:
                 raise RequestError("The request was given up before its grammar was compiled.")
 
     def _start(
-        self, structure: StructuredOutputsParams | None, form: ReplyForm | None, size: int
+        self, structure: StructuredOutputsParams | None, parsing: ParserConfig | None, size: int
     ) -> _Compilation:
+        from stoker.text.parsers.reply_grammar import reply_grammar
         from stoker.text.structured.grammar import Grammar, Vocabulary
         from stoker.text.structured.grammar_source import MAX_CHARACTERS, grammar_source
-        from stoker.text.structured.reply_grammar import reply_grammar
         from stoker.text.structured.schema.limits import Budget
 
         if size > MAX_CHARACTERS:
@@ -185,13 +187,13 @@ class GrammarCompiler:
             with self._turns.taken(compilation):
                 budget.spend()  # which ends the work if it was abandoned while it waited
                 source = None if structure is None else grammar_source(structure, special, budget)
-                if form is not None:
-                    return reply_grammar(vocabulary, form, source, budget)
+                if parsing is not None:
+                    return reply_grammar(vocabulary, parsing, source, budget)
                 assert source is not None
                 return Grammar(vocabulary, source)
 
-        if form is not None and form.tools.schemas:
-            size += min(len(repr(form.tools)), MAX_CHARACTERS)
+        if parsing is not None and parsing.tools.schemas:
+            size += min(len(repr(parsing.tools)), MAX_CHARACTERS)
         compilation.grammar = run_with_stack(work, size)
         return compilation
 

@@ -22,9 +22,9 @@ from stoker.loader.defaults import Defaults
 from stoker.loader.plan import ModelPlan
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
 from stoker.text.chat.formats import ModelFormats
-from stoker.text.parsers.reader import Phase, ReplyForm
-from stoker.text.parsers.tools import ToolUse
-from stoker.text.structured.thinking_budget import ThinkingBudget
+from stoker.text.parsers.parser import ParserConfig, Phase
+from stoker.text.parsers.thinking_budget import ThinkingBudget
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.templates.messages import normalise_messages
 from stoker.text.tokenizer import Tokenizer
 
@@ -67,10 +67,10 @@ class InputProcessor:
 
     def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """The engine's requests for it. Raises `RequestError`."""
-        prompt, form, score_only = request.prompt, None, request.score_only
+        prompt, parsing, score_only = request.prompt, None, request.score_only
         if isinstance(prompt, Chat):
             chat = prompt
-            prompt, form = self._render(chat), self._reply_form(chat)
+            prompt, parsing = self._render(chat), self._parser_config(chat)
             if not prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
         arrival_time = time.monotonic()
@@ -99,8 +99,10 @@ class InputProcessor:
         bad_words = self._bad_words(params)
         _check_first_token(params, all_stop_ids, bad_words)
         structured = params.structured_outputs is not None
-        form = form and self._placed(form, encoded.token_ids, structured=structured)
-        constrain = self._constrain(params, form or self._unsplit_form(encoded.token_ids, params))
+        parsing = parsing and self._placed(parsing, encoded.token_ids, structured=structured)
+        constrain = self._constrain(
+            params, parsing or self._unparsed_config(encoded.token_ids, params)
+        )
         first = Request(
             id=next(self._request_numbers) << 32,
             prompt_token_ids=encoded.token_ids,
@@ -119,7 +121,7 @@ class InputProcessor:
             first = replace(first, parent_id=first.id)
         requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
         return PreparedRequest(
-            encoded.text, encoded.token_ids, params, requests, arrival_time, form
+            encoded.text, encoded.token_ids, params, requests, arrival_time, parsing
         )
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool, max_bytes: float) -> list[int]:
@@ -157,46 +159,56 @@ class InputProcessor:
         options = chat.mm_processor_kwargs or {}
         return {"prompt": text, "multi_modal_data": media, "mm_processor_kwargs": options}
 
-    def _reply_form(self, chat: Chat) -> ReplyForm | None:
+    def _parser_config(self, chat: Chat) -> ParserConfig | None:
         """How the reply is to be parsed, or None if it is plain text."""
         if chat.tool_use is None:
             return None
         continued = ""
         if chat.continue_final_message:
             continued = normalise_messages(chat.messages[-1:], keep_parts=False)[0]["content"]
-        return self._formats.reply_form(chat.tool_use, continued)
+        return self._formats.parser_config(chat.tool_use, continued)
 
-    def _placed(self, form: ReplyForm, prompt: list[int], *, structured: bool) -> ReplyForm:
-        """The form, in the phase in which the prompt leaves the reply."""
-        form = self._formats.after(prompt, form)
-        form = replace(form, structured=structured and not form.tools.required)
-        if form.is_bound and self._args.structured_outputs.enable_in_reasoning:
-            phase = Phase.ANSWER if form.phase is Phase.THINKING else form.phase
-            return replace(form, phase=phase, thinks_first=False)
-        return form
+    def _placed(
+        self, parsing: ParserConfig, prompt: list[int], *, structured: bool
+    ) -> ParserConfig:
+        """The parser config, in the phase in which the prompt leaves the reply."""
+        parsing = self._formats.after_prompt(prompt, parsing)
+        parsing = replace(parsing, structured=structured and not parsing.tools.required)
+        if parsing.is_bound and self._args.structured_outputs.enable_in_reasoning:
+            phase = Phase.ANSWER if parsing.phase is Phase.THINKING else parsing.phase
+            return replace(parsing, phase=phase, thinks_first=False)
+        return parsing
 
-    def _unsplit_form(self, prompt: list[int], params: SamplingParams) -> ReplyForm | None:
-        """The form that a grammar or a thinking budget needs for a reply that is not parsed.
+    def _unparsed_config(self, prompt: list[int], params: SamplingParams) -> ParserConfig | None:
+        """The config that a grammar or a thinking budget needs for a reply that is not parsed.
 
         Whoever reads the raw text expects the structure alone, unless they asked for reasoning.
         """
         structured = params.structured_outputs is not None
         has_budget = params.thinking_token_budget is not None
-        if not (structured or has_budget) or (form := self._formats.reply_form(ToolUse())) is None:
+        if (
+            not (structured or has_budget)
+            or (parsing := self._formats.parser_config(ToolChoice())) is None
+        ):
             return None
-        form = self._placed(form, prompt, structured=structured)
-        is_asked = form.phase is Phase.THINKING or named_reasoning_parser(self._args) != "auto"
-        return form if is_asked or not structured else None
+        parsing = self._placed(parsing, prompt, structured=structured)
+        is_asked = parsing.phase is Phase.THINKING or named_reasoning_parser(self._args) != "auto"
+        return parsing if is_asked or not structured else None
 
     def _constrain(
-        self, params: SamplingParams, form: ReplyForm | None
+        self, params: SamplingParams, parsing: ParserConfig | None
     ) -> Callable[[], Constraint] | None:
         stop_ids = frozenset(params.stop_token_ids or ())
-        grammar = self._grammars.constrain(params.structured_outputs, form, stop_ids)
+        grammar = self._grammars.constrain(params.structured_outputs, parsing, stop_ids)
         budget = params.thinking_token_budget
-        if budget is None or form is None or form.reasoning is None or not form.thinks_first:
+        if (
+            budget is None
+            or parsing is None
+            or parsing.reasoning is None
+            or not parsing.thinks_first
+        ):
             return grammar
-        return partial(ThinkingBudget, budget, form, self._tokenizer, self._vocab_size, grammar)
+        return partial(ThinkingBudget, budget, parsing, self._tokenizer, self._vocab_size, grammar)
 
     def _prompt_tokens_to_keep(self, asked: int | None, max_tokens: int | None) -> int | None:
         if asked == -1:

@@ -12,8 +12,8 @@ from stoker.engine.messages import Request
 from stoker.llm.prompts import Prompt
 from stoker.lora.request import LoRARequest
 from stoker.sampling_params import SamplingParams
-from stoker.text.parsers.reader import ReplyForm
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.parser import ParserConfig
+from stoker.text.parsers.tools import ToolChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Chat:
 
     messages: Sequence[Mapping[str, Any]]  # as in OpenAI's chat completions
     tools: Sequence[Mapping[str, Any]] | None = None  # as the template shows them
-    tool_use: ToolUse | None = None  # what may be called; without it, the reply is left unparsed
+    tool_use: ToolChoice | None = None  # what may be called; without it, the reply is left unparsed
     chat_template: str | None = None  # text, or the name of one of the model's; never a path
     chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
@@ -54,7 +54,7 @@ class PreparedRequest:
     params: SamplingParams  # a private copy
     requests: list[Request]  # one for each of the n samples, with consecutive ids
     arrival_time: float
-    form: ReplyForm | None = None  # with one, the text is marked for a `ReplyReader`
+    parser_config: ParserConfig | None = None  # with one, the text is marked for a `ReplyParser`
     lora_request: LoRARequest | None = None
 
     def isolated(self, tenant: int | None) -> PreparedRequest:

@@ -43,8 +43,8 @@ class RequestState:
         self._tokenizer = tokenizer
         self._on_output = on_output
         stops = {each: each for each in prepared.params.stop or ()}  # by how they may be written
-        if prepared.form is not None:
-            stops |= {prepared.form.marks.mark(each): each for each in stops}
+        if prepared.parser_config is not None:
+            stops |= {prepared.parser_config.marks.mark(each): each for each in stops}
         matcher = StopStrings(stops, keep_match=prepared.params.include_stop_str_in_output)
         self._samples = {
             request.id: SampleState(index, prepared, tokenizer, stops, copy(matcher))
@@ -180,7 +180,7 @@ class SampleState:
             prepared.prompt_token_ids,
             skip_special_tokens=params.skip_special_tokens,
             spaces_between_special_tokens=params.spaces_between_special_tokens,
-            marks=prepared.form.marks.by_token if prepared.form else None,
+            marks=prepared.parser_config.marks.by_token if prepared.parser_config else None,
         )
         self._stop_strings, self._stops = stops, matcher
         self._stop_token_ids = prepared.requests[index].stop_token_ids

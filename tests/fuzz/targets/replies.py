@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from stoker.text.chat.detection import CALL_FORMATS, REASONING_FORMATS
-from stoker.text.parsers.reader import Phase, ReplyReader
+from stoker.text.parsers.parser import Phase, ReplyParser
 from tests.text.families import FAMILIES, TOOLS
 from tests.text.stand_in import model_of, parse
 
@@ -69,6 +69,6 @@ def run(data):
 
 
 def _ends_in_a_call(form, text):
-    reader = ReplyReader(form)
+    reader = ReplyParser(form)
     reader.push(text)
     return reader.in_call or (reader.phase is Phase.CALLS and reader.cursor.record is not None)

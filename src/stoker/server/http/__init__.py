@@ -1,1 +1,1 @@
-"""HTTP itself: sockets, connections, guards, bodies and replies. It knows no dialect."""
+"""HTTP itself: sockets, connections, bodies and replies. It knows no dialect."""

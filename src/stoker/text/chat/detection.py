@@ -10,8 +10,8 @@ from stoker.text.chat.probe import TemplateProbe
 from stoker.text.parsers import gemma, harmony, mistral, qwen_xml
 from stoker.text.parsers.hermes import Hermes
 from stoker.text.parsers.llama import Llama
-from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.reader import THINK, CallFormat, ReasoningFormat
+from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.parser import THINK, CallFormat, ReasoningFormat
 from stoker.text.tokenizer import Tokenizer
 
 # By their names in the flags, each in the varieties that templates write. Of two that read a call
@@ -41,7 +41,7 @@ class DetectedFormats:
 
     calls: CallFormat
     reasoning: ReasoningFormat | None
-    marks: Marks
+    marks: MarkerTokens
     is_gpt_oss: bool  # its template is gpt-oss's own, or it has none
 
 
@@ -60,7 +60,7 @@ def detect(
     else:
         reasoning = calls.framing or REASONING_FORMATS.get(reasoning_parser)
     pair = (reasoning.opener, reasoning.closer) if reasoning and not calls.framing else ()
-    marks = Marks(tokenizer, [*calls.tokens, *calls.later_tokens, *pair])
+    marks = MarkerTokens(tokenizer, [*calls.tokens, *calls.later_tokens, *pair])
     if missing := [x for x in (*(calls.tokens if name else ()), *pair) if x not in marks.of]:
         logger.warning(
             "The tokenizer has no token for %s, so replies are searched for that text.",

@@ -14,9 +14,9 @@ from stoker.text.chat.harmony_prompt import render_harmony
 from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.probe import TemplateProbe
 from stoker.text.chat.prompt import PromptWriter
-from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.reader import CallFormat, Phase, ReasoningFormat, ReplyForm
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.parser import CallFormat, ParserConfig, Phase, ReasoningFormat
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.templates.rendering import choose_template
 from stoker.text.tokenizer import Tokenizer
 
@@ -73,7 +73,7 @@ class ModelFormats:
         return self.detect().reasoning
 
     @property
-    def marks(self) -> Marks:
+    def marks(self) -> MarkerTokens:
         return self.detect().marks
 
     def prompt(
@@ -121,7 +121,7 @@ class ModelFormats:
             _warn_once("A request's chat template has another format of calls, so tools are text.")
         return fits
 
-    def reply_form(self, tools: ToolUse, continued: str = "") -> ReplyForm | None:
+    def parser_config(self, tools: ToolChoice, continued: str = "") -> ParserConfig | None:
         """How a reply is parsed, or None for plain text.
 
         `continued` is the message that the prompt leaves open, if any.
@@ -134,22 +134,22 @@ class ModelFormats:
         elif continued:
             is_open = continued.rfind(reasoning.opener) > continued.rfind(reasoning.closer)
             phase = Phase.THINKING if is_open else Phase.ANSWER
-        return ReplyForm(self.marks, reasoning, self.calls, tools, phase)
+        return ParserConfig(self.marks, reasoning, self.calls, tools, phase)
 
-    def after(self, prompt_token_ids: list[int], form: ReplyForm) -> ReplyForm:
-        """`form`, in the phase in which this prompt leaves the reply.
+    def after_prompt(self, prompt_token_ids: list[int], config: ParserConfig) -> ParserConfig:
+        """`config`, in the phase in which this prompt leaves the reply.
 
         Only the very end of a prompt says whether it thinks, as users may write markers too.
         """
-        reasoning = form.reasoning
-        if reasoning is None or form.phase is not Phase.START:
-            return form
+        reasoning = config.reasoning
+        if reasoning is None or config.phase is not Phase.START:
+            return config
         end = self._tokenizer.decode(prompt_token_ids[-_LAST_TOKENS:]).rstrip()
         if end.endswith(reasoning.answer_header or reasoning.closer):
-            return replace(form, phase=Phase.ANSWER)
+            return replace(config, phase=Phase.ANSWER)
         if reasoning.is_implied or end.endswith((reasoning.opener + reasoning.label).rstrip()):
-            return replace(form, phase=Phase.THINKING)
-        return form
+            return replace(config, phase=Phase.THINKING)
+        return config
 
 
 @lru_cache(maxsize=64)

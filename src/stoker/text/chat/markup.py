@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from stoker.text.parsers.reader import CallFormat, ReasoningFormat
+from stoker.text.parsers.parser import CallFormat, ReasoningFormat
 from stoker.text.templates.control_tokens import ControlTokens, Phrases, map_texts
 from stoker.text.templates.messages import Message, Placeholder
 

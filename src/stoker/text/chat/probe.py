@@ -9,16 +9,16 @@ from functools import cached_property
 from typing import Any
 
 from stoker.errors import RequestError
-from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.reader import (
+from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.parser import (
     CallFormat,
     Event,
+    ParserConfig,
     Phase,
     ReasoningFormat,
-    ReplyForm,
-    ReplyReader,
+    ReplyParser,
 )
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.templates.messages import Message
 from stoker.text.templates.rendering import render_chat
 from stoker.text.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ class TemplateProbe:
         self.source = source
         self._variables = {**tokenizer.special_tokens_map, **variables}
         self._controls = tokenizer.controls
-        self._marks = Marks(tokenizer, ())  # a template's text does not say what is a token
+        self._marks = MarkerTokens(tokenizer, ())  # a template's text does not say what is a token
         markers = (x for each in reasonings for x in (each.opener + each.label, each.closer))
         self._blanks = re.compile("|".join([*map(re.escape, markers), r"\s"]))
         self._scores: dict[CallFormat, int] = {}
@@ -82,9 +82,11 @@ class TemplateProbe:
 
     def _score(self, calls: CallFormat) -> int:
         schema = {"properties": {key: {"type": [kind, "null"]} for key, kind in _TYPES.items()}}
-        form = ReplyForm(self._marks, calls.framing, calls, ToolUse({_TOOL: schema}), Phase.ANSWER)
+        config = ParserConfig(
+            self._marks, calls.framing, calls, ToolChoice({_TOOL: schema}), Phase.ANSWER
+        )
         before, written = [], list[str]()
-        for kind, text in _events(form, self._calls):
+        for kind, text in _events(config, self._calls):
             if kind == "call":
                 written.append("")
             elif kind == "arguments":
@@ -99,8 +101,8 @@ class TemplateProbe:
     def reads_back(self, reasoning: ReasoningFormat, calls: CallFormat) -> bool:
         text = self._thought
         start = text.rfind(reasoning.opener, 0, text.find(_THOUGHT))
-        form = ReplyForm(self._marks, reasoning, calls, ToolUse(), Phase.START)
-        events = _events(form, text[start:]) if start >= 0 else []
+        config = ParserConfig(self._marks, reasoning, calls, ToolChoice(), Phase.START)
+        events = _events(config, text[start:]) if start >= 0 else []
         return "".join(text for kind, text in events if kind == "reasoning").strip() == _THOUGHT
 
     def agrees_with(self, writer: Callable[..., str]) -> bool:
@@ -157,9 +159,9 @@ def _with_calls(count: int, **fields: str) -> list[Message]:
     return [_USER, {"role": "assistant", "tool_calls": calls, **fields}, *results]
 
 
-def _events(form: ReplyForm, text: str) -> list[Event]:
-    reader = ReplyReader(form)
-    return reader.push(text) + reader.finish(is_cut=False)
+def _events(config: ParserConfig, text: str) -> list[Event]:
+    parser = ReplyParser(config)
+    return parser.push(text) + parser.finish(is_cut=False)
 
 
 def _num_right(arguments: str) -> int:

@@ -1,1 +1,4 @@
-"""Parsing tool calls and reasoning out of a reply, with one file for each family of models."""
+"""Tool calls and reasoning: parsing them out of a reply, and holding a reply to their grammar.
+
+Each family of models has a file of its own.
+"""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
-from stoker.text.parsers.marks import Marks
+from stoker.text.parsers.markers import MarkerTokens
 
 Result = TypeVar("Result")
 Steps: TypeAlias = Generator[None, None, Result]
@@ -22,7 +22,7 @@ _SPACE = re.compile(r"\s*")
 class Cursor:
     """A position in streamed text. Its generator methods yield until enough has come."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: MarkerTokens) -> None:
         self.ended = False
         self.record: list[str] | None = None  # while it is a list, what is read is added to it
         self._marks = marks.of

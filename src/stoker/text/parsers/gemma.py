@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.literals import CONSTANTS
-from stoker.text.parsers.reader import CallFormat, ReasoningFormat, ReplyReader
-from stoker.text.parsers.tools import Schema, ToolUse, inlined
+from stoker.text.parsers.parser import CallFormat, ReasoningFormat, ReplyParser
+from stoker.text.parsers.tools import Schema, ToolChoice, inlined
 from stoker.text.templates.messages import Message
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
     from stoker.text.structured.schema.forms import Text
     from stoker.text.structured.schema.writer import Key
 
@@ -35,16 +35,16 @@ class Gemma(CallFormat):
     tokens = (_OPEN, _CLOSE, _FENCE)
     end_tokens = ("<|tool_response>",)
 
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
-        cursor = reader.cursor
-        name = (yield from cursor.expect("call:")) and (yield from reader.name())
+    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
+        cursor = parser.cursor
+        name = (yield from cursor.expect("call:")) and (yield from parser.name())
         if name and (yield from cursor.expect("{")):
-            reader.call(name)
-            if (yield from _read_arguments(reader, name)):
-                reader.end_call()
+            parser.call(name)
+            if (yield from _read_arguments(parser, name)):
+                parser.end_call()
                 yield from cursor.expect(_CLOSE)
 
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
         def rest(name: str) -> str:
             return f"{lark.text(name)} {lark.arguments(_Values(lark))}"
 
@@ -96,14 +96,14 @@ def _thought_first(step: str, call: str, channel: str) -> str:
     return channel + thought + text + opener + calls if opener and text else step
 
 
-def _read_arguments(reader: ReplyReader, tool: str) -> Steps[bool]:
+def _read_arguments(parser: ReplyParser, tool: str) -> Steps[bool]:
     """Translate to JSON, up to the closing brace. Returns whether that came."""
-    cursor, spell, write = reader.cursor, reader.form.marks.spell, reader.arguments
+    cursor, spell, write = parser.cursor, parser.config.marks.spell, parser.arguments
     containers, found = ["{"], "{"
     while found:
         if found in ("{", ",") and containers[-1] == "{":
             yield from cursor.space()
-            key, found = yield from reader.key(tool, ":", "}")
+            key, found = yield from parser.key(tool, ":", "}")
             if found == ":":
                 write(f"{dumps(spell(key).strip())}: ")
                 continue

@@ -10,43 +10,43 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import dumps, read_arguments
-from stoker.text.parsers.reader import CallFormat, Phase, ReasoningFormat, ReplyReader
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.parser import CallFormat, Phase, ReasoningFormat, ReplyParser
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.templates.messages import Message, joined, with_single_calls
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN, _TO = "<|constrain|>", "to="
 _CALL_HEADER = f"{CHANNEL}commentary {_TO}"
 
 
-def _read_reply(reader: ReplyReader) -> Steps[None]:
-    if reader.phase is Phase.START:
-        yield from _read_header(reader)
+def _read_reply(parser: ReplyParser) -> Steps[None]:
+    if parser.phase is Phase.START:
+        yield from _read_header(parser)
     while True:
-        is_thinking = reader.phase is Phase.THINKING
-        write = reader.reasoning if is_thinking else reader.content
-        if not (yield from reader.cursor.until(END, into=write)):
+        is_thinking = parser.phase is Phase.THINKING
+        write = parser.reasoning if is_thinking else parser.content
+        if not (yield from parser.cursor.until(END, into=write)):
             return
         if is_thinking:
-            reader.end_reasoning()
-        yield from _read_header(reader)
+            parser.end_reasoning()
+        yield from _read_header(parser)
 
 
-def _read_header(reader: ReplyReader) -> Steps[None]:
+def _read_header(parser: ReplyParser) -> Steps[None]:
     """Reads a message's header, and its call if it is one. Text with no header is content."""
-    cursor, openers, header = reader.cursor, reader.form.openers, ""
+    cursor, openers, header = parser.cursor, parser.config.openers, ""
     yield from cursor.space()
     end = yield from cursor.take(START, CHANNEL, *openers)
     if end in (START, CHANNEL):
         header, end = yield from cursor.gather(MESSAGE, *openers)
     if end == _TO:
-        reader.turn(Phase.CALLS, reader.form.marks.mark(_CALL_HEADER))
-        yield from reader.form.calls.read(reader, end)
+        parser.enter(Phase.CALLS, parser.config.marks.mark(_CALL_HEADER))
+        yield from parser.config.calls.read(parser, end)
     else:
-        reader.turn(Phase.THINKING if "analysis" in header else Phase.ANSWER)
+        parser.enter(Phase.THINKING if "analysis" in header else Phase.ANSWER)
 
 
 REASONING = ReasoningFormat(
@@ -71,17 +71,17 @@ class Harmony(CallFormat):
         """gpt-oss ends its reply with a call. Other models in its format go on to the next."""
         self._is_parallel = is_parallel
 
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
+    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
         """A recipient that is no function gets no call, and its message is content."""
-        cursor = reader.cursor
-        name = (yield from cursor.take("functions.")) and (yield from reader.name())
+        cursor = parser.cursor
+        name = (yield from cursor.take("functions.")) and (yield from parser.name())
         yield from cursor.gather(MESSAGE)
         if name and (yield from cursor.expect("{")):
-            yield from read_arguments(reader, name)
+            yield from read_arguments(parser, name)
             if not self._is_parallel:
-                yield from cursor.until(into=reader.content)
+                yield from cursor.until(into=parser.content)
 
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
         channel = f'({lark.markup(CHANNEL)} ("commentary" | "analysis"))?'
         kind = f'" "? (({lark.markup(_CONSTRAIN)} " "?)? "json")?'
         header = lark.rule(f"{channel} {kind} {lark.markup(MESSAGE)}")

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import call_grammar, dumps, read_call
-from stoker.text.parsers.reader import CallFormat, ReplyReader
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.parser import CallFormat, ReplyParser
+from stoker.text.parsers.tools import ToolChoice
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
@@ -22,18 +22,18 @@ class Hermes(CallFormat):
     openers = (OPEN,)
     tokens = (OPEN, CLOSE)
 
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
-        if (yield from reader.cursor.expect("{")) and (yield from read_call(reader)):
-            yield from reader.cursor.expect(CLOSE)
+    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
+        if (yield from parser.cursor.expect("{")) and (yield from read_call(parser)):
+            yield from parser.cursor.expect(CLOSE)
 
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
         return tagged(lark, f"{lark.markup(OPEN)} SPACE? {call_grammar(lark, tools)}", tools)
 
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         return f"{OPEN}\n{dumps({'name': name, 'arguments': arguments})}\n{CLOSE}"
 
 
-def tagged(lark: Lark, call: str, tools: ToolUse) -> str:
+def tagged(lark: Lark, call: str, tools: ToolChoice) -> str:
     """The grammar of calls with their closing tags, of which models may leave out the last."""
     call, close = lark.rule(f"{call} SPACE?"), lark.rule(f'{lark.markup(CLOSE)} "\\n"? "\\n"?')
     lead = '("\\n" | " ")?' if tools.required else ""  # where no text can set the first apart

@@ -6,11 +6,11 @@ import json
 from typing import TYPE_CHECKING
 
 from stoker.text.parsers.cursor import Steps
-from stoker.text.parsers.reader import ReplyReader
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.parser import ReplyParser
+from stoker.text.parsers.tools import ToolChoice
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
 
 _KEYS = ('"arguments"', '"parameters"')
 
@@ -19,32 +19,32 @@ def dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def read_call(reader: ReplyReader, *, has_id: bool = False) -> Steps[bool]:
+def read_call(parser: ReplyParser, *, has_id: bool = False) -> Steps[bool]:
     """Reads a call from after its opening brace. Returns whether it was a call."""
-    cursor = reader.cursor
+    cursor = parser.cursor
     typed = yield from cursor.expect('"type"')
     if typed and not (yield from cursor.expect(":", '"function"', ",")):
         return False
-    name = (yield from cursor.expect('"name"', ":", '"')) and (yield from reader.name())
+    name = (yield from cursor.expect('"name"', ":", '"')) and (yield from parser.name())
     if not name or not (yield from cursor.take('"')):
         return False
-    reader.bind()
+    parser.bind()
     if not (yield from cursor.expect(",", _KEYS, ":", "{")):
         return False
-    yield from read_arguments(reader, name)
+    yield from read_arguments(parser, name)
     if has_id and (yield from cursor.expect(",", '"id"', ":", '"')):
         yield from cursor.gather('"')
     yield from cursor.expect("}")
     return True
 
 
-def read_arguments(reader: ReplyReader, name: str) -> Steps[None]:
+def read_arguments(parser: ReplyParser, name: str) -> Steps[None]:
     """Reads arguments from after their opening brace. Within them no marker means anything."""
-    cursor, write, depth = reader.cursor, reader.arguments, 0
-    reader.call(name)
+    cursor, write, depth = parser.cursor, parser.arguments, 0
+    parser.call(name)
     while found := (yield from cursor.until("{", "}", '"', into=write)):
         if found == "}" and not depth:
-            reader.end_call()
+            parser.end_call()
             return
         write(found)
         depth += (found == "{") - (found == "}")
@@ -56,7 +56,7 @@ def read_arguments(reader: ReplyReader, name: str) -> Steps[None]:
 
 
 def call_grammar(
-    lark: Lark, tools: ToolUse, *, may_be_typed: bool = False, call_id: str = ""
+    lark: Lark, tools: ToolChoice, *, may_be_typed: bool = False, call_id: str = ""
 ) -> str:
     """The grammar of one call. `call_id` is that of an id that may follow the arguments."""
     opener, colon, comma, closer = map(lark.punctuation, "{:,}")

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import dumps
-from stoker.text.parsers.reader import ReplyReader
+from stoker.text.parsers.parser import ReplyParser
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
     from stoker.text.structured.schema.forms import Text
     from stoker.text.structured.schema.writer import Key
 
@@ -50,9 +50,9 @@ class PythonLiterals:
         return [dumps(value), repr(value)]
 
 
-def read_python(reader: ReplyReader, end: str) -> Steps[str]:
+def read_python(parser: ReplyParser, end: str) -> Steps[str]:
     """Translate a value to JSON, which passes as it is. Returns `end`, if that came."""
-    cursor, write, markers = reader.cursor, reader.arguments, (end, *CONSTANTS, "'", '"')
+    cursor, write, markers = parser.cursor, parser.arguments, (end, *CONSTANTS, "'", '"')
     while (found := (yield from cursor.until(*markers, into=write))) not in (end, ""):
         if found in CONSTANTS:
             write(CONSTANTS[found])
@@ -61,17 +61,17 @@ def read_python(reader: ReplyReader, end: str) -> Steps[str]:
         while (mark := (yield from cursor.until(end, found, '"', "\\", into=write))) != found:
             if mark in (end, ""):
                 return mark
-            write('\\"' if mark == '"' else (yield from _read_escape(reader)))
+            write('\\"' if mark == '"' else (yield from _read_escape(parser)))
         write('"')
     return found
 
 
-def _read_escape(reader: ReplyReader) -> Steps[str]:
+def _read_escape(parser: ReplyParser) -> Steps[str]:
     """From after its backslash. Returns as much of JSON's as was read."""
-    letter = yield from reader.cursor.take(*"\\\"'xU")
+    letter = yield from parser.cursor.take(*"\\\"'xU")
     if letter != "U":
         return {"'": "'", "x": "\\u00"}.get(letter, f"\\{letter}")
     digits = "0"
     for _ in range(8):
-        digits += yield from reader.cursor.take(*_HEX)
+        digits += yield from parser.cursor.take(*_HEX)
     return json.dumps(chr(min(int(digits, 16), sys.maxunicode)))[1:-1]

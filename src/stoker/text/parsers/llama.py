@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import call_grammar, dumps, read_call
-from stoker.text.parsers.reader import CallFormat, ReplyReader
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.parser import CallFormat, ReplyParser
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.templates.messages import Message, with_single_calls
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
 
 _TAG = "<|python_tag|>"
 
@@ -24,13 +24,13 @@ class Llama(CallFormat):
     tokens = (_TAG,)
     end_tokens = ("<|eom_id|>",)
 
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
-        if opener == _TAG and not (yield from reader.cursor.expect("{")):
+    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
+        if opener == _TAG and not (yield from parser.cursor.expect("{")):
             return
-        if (yield from read_call(reader)):
-            yield from reader.cursor.expect((";", ","))
+        if (yield from read_call(parser)):
+            yield from parser.cursor.expect((";", ","))
 
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
         call = call_grammar(lark, tools, may_be_typed=True)
         more = f'((";" | ",")? SPACE? {call})*' if tools.parallel else ""
         return f"({lark.markup(_TAG)} SPACE?)? {call} {more}"

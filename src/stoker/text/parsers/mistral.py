@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.json_calls import call_grammar, dumps, read_arguments, read_call
-from stoker.text.parsers.reader import CallFormat, ReasoningFormat, ReplyReader
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.parser import CallFormat, ReasoningFormat, ReplyParser
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.templates.messages import Message
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
 
 _CALLS, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = re.compile(r"[0-9A-Za-z]{9}")
@@ -32,18 +32,18 @@ class Mistral(CallFormat):
     openers = tokens = (_CALLS,)
     later_tokens = (_CALL_ID, _ARGS)
 
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
-        cursor = reader.cursor
+    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
+        cursor = parser.cursor
         if (yield from cursor.expect("[")):
-            while (yield from cursor.expect("{")) and (yield from read_call(reader, has_id=True)):
+            while (yield from cursor.expect("{")) and (yield from read_call(parser, has_id=True)):
                 yield from cursor.expect((",", "]"))
-        elif name := (yield from reader.name()):
+        elif name := (yield from parser.name()):
             if (yield from cursor.take(_ARGS, _CALL_ID)) == _CALL_ID:
                 yield from cursor.gather(_ARGS)
             if (yield from cursor.expect("{")):
-                yield from read_arguments(reader, name)
+                yield from read_arguments(parser, name)
 
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
         call_id = f"/{_ID.pattern}/"
         between = lark.rule(f"({lark.markup(_CALL_ID)} {call_id})? {lark.markup(_ARGS)}")
         new = lark.each_tool(tools, lambda x: f"{lark.text(x)} {between}? {lark.json_arguments()}")

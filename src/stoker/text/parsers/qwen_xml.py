@@ -15,11 +15,11 @@ from stoker.text.parsers.cursor import Steps
 from stoker.text.parsers.hermes import CLOSE, OPEN, tagged
 from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.literals import CONSTANTS, PythonLiterals, read_python
-from stoker.text.parsers.reader import CallFormat, ReplyReader
-from stoker.text.parsers.tools import ToolUse, argument_types, json_type
+from stoker.text.parsers.parser import CallFormat, ReplyParser
+from stoker.text.parsers.tools import ToolChoice, argument_types, json_type
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
     from stoker.text.structured.schema.document import Node
     from stoker.text.structured.schema.writer import Key, Spelling
 
@@ -42,26 +42,26 @@ class QwenXml(CallFormat):
         self._nulls = ("null", "None") if writes_none else ("null",)
         self._writes_repr = writes_repr
 
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
-        cursor = reader.cursor
+    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
+        cursor = parser.cursor
         if opener == OPEN and not (yield from cursor.expect(_FUNCTION)):
             return
-        if not ((name := (yield from reader.name())) and (yield from cursor.take(">"))):
+        if not ((name := (yield from parser.name())) and (yield from cursor.take(">"))):
             return
-        reader.bind()
-        reader.call(name)
-        comma, schema = "", reader.form.tools.schemas[name]
+        parser.bind()
+        parser.call(name)
+        comma, schema = "", parser.config.tools.schemas[name]
         while (yield from cursor.expect(_PARAMETER)):
-            key, _ = yield from reader.key(name, ">")
-            reader.arguments(f"{comma}{dumps(reader.form.marks.spell(key))}: ")
-            if not (yield from self._read_value(reader, argument_types(schema, key))):
+            key, _ = yield from parser.key(name, ">")
+            parser.arguments(f"{comma}{dumps(parser.config.marks.spell(key))}: ")
+            if not (yield from self._read_value(parser, argument_types(schema, key))):
                 return
             comma = ", "
         if (yield from cursor.expect("</function>")):
-            reader.end_call()
+            parser.end_call()
             yield from cursor.expect(CLOSE)
 
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
         nested = PythonLiterals(lark) if self._writes_repr else lark.json
 
         def member(key: Key, node: Node) -> str:
@@ -84,16 +84,16 @@ class QwenXml(CallFormat):
         )
         return f"{OPEN}\n{_FUNCTION}{name}>\n{parameters}</function>\n{CLOSE}"
 
-    def _read_value(self, reader: ReplyReader, types: set[str]) -> Steps[bool]:
+    def _read_value(self, parser: ReplyParser, types: set[str]) -> Steps[bool]:
         """Returns whether the value was complete."""
-        cursor, spell, write = reader.cursor, reader.form.marks.spell, reader.arguments
+        cursor, spell, write = parser.cursor, parser.config.marks.spell, parser.arguments
         nulls = [f"\n{each}{_END}" for each in self._nulls if "null" in types]
         start = yield from cursor.take("\n", _END, *nulls)
         if start in (_END, *nulls):
             write('""' if start == _END else "null")
             return True
         if "string" not in types:
-            end = yield from read_python(reader, _END)
+            end = yield from read_python(parser, _END)
         elif types <= {"string", "null"}:
             write('"')
             end = yield from cursor.until(_END, into=lambda text: write(dumps(spell(text))[1:-1]))

@@ -28,7 +28,7 @@ _MAX_BRANCHES = 10_000  # `anyOf` beside `oneOf` multiplies them
 
 
 @dataclass(frozen=True)
-class ToolUse:
+class ToolChoice:
     """The tools that a reply may or must call. With no `schemas`, nothing may be called."""
 
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the arguments, by tool name
@@ -103,7 +103,7 @@ def argument_types(
 ) -> set[str]:
     """The types that an argument may have, or more. None is any that the schema does not name.
 
-    A reply's reader asks, on the event loop, so this only follows `type` and is soon done.
+    A reply's parser asks, on the event loop, so this only follows `type` and is soon done.
     `spend` is told how many schemas that took.
     """
     numbers = count()

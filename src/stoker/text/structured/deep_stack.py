@@ -17,7 +17,10 @@ Result = TypeVar("Result")
 
 
 def run_with_stack(work: Callable[[], Result], num_characters: int) -> Future[Result]:
-    """For a grammar of that size. The stack is only address space until it is used."""
+    """Runs a call on a thread with a large stack.
+
+    For a grammar of that size. The stack is only address space until it is used.
+    """
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -20,7 +20,7 @@ _AWKWARD = re.compile(
 
 
 def lark_from_gbnf(text: str) -> str:
-    """Raises `ValueError`."""
+    """Translates a GBNF grammar to Lark. Raises `ValueError`."""
     if text.count("::=") > _MAX_RULES:
         raise ValueError(f"a GBNF grammar may have {_MAX_RULES} rules; write it in Lark")
     lark = grammar_from("gbnf", _translatable(text))

@@ -48,7 +48,10 @@ class Vocabulary:
 
 
 class Grammar:
-    """Compiled once, mostly without the GIL, for any number of sequences. Raises `ValueError`."""
+    """A compiled grammar, shared by any number of sequences. Creating it may raise `ValueError`.
+
+    It compiles mostly without the GIL.
+    """
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         self.vocabulary = vocabulary
@@ -58,12 +61,12 @@ class Grammar:
         if self.start.is_error():
             raise ValueError(_complaint(self.start))
 
-    def follow(self, stop_token_ids: Collection[int]) -> Follower:
-        return Follower(self, stop_token_ids)
+    def follow(self, stop_token_ids: Collection[int]) -> GrammarConstraint:
+        return GrammarConstraint(self, stop_token_ids)
 
 
-class Follower:
-    """One sequence's place in a grammar: the engine's `Constraint`."""
+class GrammarConstraint:
+    """The `Constraint` that holds one sequence to a grammar."""
 
     def __init__(self, grammar: Grammar, stop_token_ids: Collection[int]) -> None:
         self._grammar = grammar
@@ -117,7 +120,7 @@ class Follower:
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        """Made late, so that a sequence costs no memory while it waits."""
+        """llguidance's state, made late so that a waiting sequence costs no memory."""
         return self._grammar.start.deep_copy()
 
     def _set_mask(self, mask: array[int]) -> None:

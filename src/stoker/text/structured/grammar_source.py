@@ -12,6 +12,7 @@ from llguidance import LLMatcher, StructTag, grammar_from, regex_to_lark
 
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.structured.gbnf import lark_from_gbnf
+from stoker.text.structured.schema.clashes import log_clashes
 from stoker.text.structured.schema.forms import Forms
 from stoker.text.structured.schema.limits import Budget
 from stoker.text.structured.schema.normalise import Normaliser
@@ -33,7 +34,7 @@ _OVERRIDDEN = {"whitespace_pattern", "whitespace_flexible", "json_allow_general_
 def grammar_source(
     structure: StructuredOutputsParams, special_tokens: Collection[str], budget: Budget
 ) -> str:
-    """Raises `ValueError`, with a clause that says what is wrong."""
+    """The grammar for a request's structured output. A `ValueError` says what is wrong."""
     if structure.regex is not None:
         return LLMatcher.grammar_from_regex(structure.regex)
     if structure.choice is not None:
@@ -69,9 +70,11 @@ def _from_schema(schema: Any, structure: StructuredOutputsParams, budget: Budget
 
     budget.next_schema()
     is_loose = bool(options.get("coerce_one_of"))
-    forms, rules = Forms(Normaliser(schema, budget, leave, one_of_is_any_of=is_loose)), Rules()
+    normaliser = Normaliser(schema, budget, leave, one_of_is_any_of=is_loose)
+    forms, rules = Forms(normaliser), Rules()
     if not forms.is_possible(forms.root):
         raise ValueError(f"no value can satisfy {forms.dead_end()}")
+    log_clashes(normaliser)
     space = WHITE_SPACE if structure.whitespace_pattern is None else structure.whitespace_pattern
     space = "" if structure.disable_any_whitespace else regex_to_lark(space, "")
     layout = json_layout(rules, space, is_closed=bool(structure.disable_additional_properties))

@@ -165,7 +165,7 @@ class BlockWriter(ABC):
     def _begin(self, block: Block) -> Iterator[Json]:
         if self.blocks:
             yield from self.ended(self.blocks[-1])
-        form = self.prepared.form
-        call_id = form.calls.new_id(self.call_id_prefix) if form and block.name else ""
+        parsing = self.prepared.parser_config
+        call_id = parsing.calls.new_id(self.call_id_prefix) if parsing and block.name else ""
         self.blocks.append(OutputBlock(block.kind, block.number, block.name, call_id))
         yield from self.begun(self.blocks[-1])

@@ -15,7 +15,7 @@ from stoker.sampling_params import invalid
 from stoker.server.api.common import Json
 from stoker.server.errors import notice, quoted
 from stoker.text.parsers.json_calls import dumps
-from stoker.text.parsers.tools import ToolUse
+from stoker.text.parsers.tools import ToolChoice
 
 Kind = Literal["function", "custom", "tool_search"]
 Mode = Literal["auto", "none", "required"]
@@ -74,7 +74,7 @@ class Toolbox:
         whole = (each | {"parameters": each.get("parameters", _NO_ARGUMENTS)} for each in functions)
         return [{"type": "function", "function": each} for each in whole]
 
-    def use(self) -> ToolUse:
+    def use(self) -> ToolChoice:
         only = None if self.only is None else set(self.only)
         schemas = {
             each["name"]: each.get("parameters") or _NO_ARGUMENTS
@@ -82,7 +82,7 @@ class Toolbox:
             if self.mode != "none" and (only is None or each["name"] in only)
         }
         strict = frozenset(schemas.keys() & set(self.strict))
-        return ToolUse(schemas, self.mode == "required", self.parallel, strict)
+        return ToolChoice(schemas, self.mode == "required", self.parallel, strict)
 
 
 @dataclass(frozen=True)

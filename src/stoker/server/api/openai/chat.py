@@ -125,7 +125,7 @@ class _ChatWriter(Writer):
     def __init__(self, choices: Choices, body: ChatBody) -> None:
         super().__init__(choices, body)
         self._num_best = None if body.top_logprobs == -1 else body.top_logprobs
-        self._form = choices.prompts[0].form
+        self._parser_config = choices.prompts[0].parser_config
         self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
         self._is_named = (
             isinstance(body.tool_choice, dict) and "allowed_tools" not in body.tool_choice
@@ -165,7 +165,7 @@ class _ChatWriter(Writer):
             "content": content or (None if fields else ""),
             "reasoning": None,
         }
-        if self._form is not None and self._form.reasoning is not None:
+        if self._parser_config is not None and self._parser_config.reasoning is not None:
             message["reasoning_content"] = None
         return message | fields
 
@@ -203,8 +203,8 @@ class _ChatWriter(Writer):
         if index < self._num_calls[choice]:
             return {"index": index, "function": {"arguments": arguments}}
         self._num_calls[choice] += 1
-        assert self._form is not None
-        call = {"index": index, "id": self._form.calls.new_id("chatcmpl-tool-")}
+        assert self._parser_config is not None
+        call = {"index": index, "id": self._parser_config.calls.new_id("chatcmpl-tool-")}
         if name in self._custom_tools:
             custom = {"name": name, "input": custom_input(arguments)}
             return call | {"type": "custom", "custom": custom}

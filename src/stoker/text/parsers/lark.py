@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 
-from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.tools import Schema, StrictToolError, ToolUse, argument_types
+from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.tools import Schema, StrictToolError, ToolChoice, argument_types
 from stoker.text.structured.grammar_source import WHITE_SPACE
 from stoker.text.structured.schema.bare import (
     bare_text,
@@ -35,9 +35,9 @@ from stoker.text.structured.schema.writer import (
 
 
 class Lark:
-    """Each method returns an expression. `SPACE` is the white space that JSON may have."""
+    """Builds a Lark grammar. Each method returns an expression; `SPACE` is JSON's white space."""
 
-    def __init__(self, marks: Marks, budget: Budget) -> None:
+    def __init__(self, marks: MarkerTokens, budget: Budget) -> None:
         self.marks = marks
         self.loosened: dict[str, str] = {}  # by tool, why its schema is not enforced in full
         self._budget = budget
@@ -49,7 +49,7 @@ class Lark:
     def source(self, start: str) -> str:
         return self._rules.source(start)
 
-    def each_tool(self, tools: ToolUse, call: Callable[[str], str]) -> str:
+    def each_tool(self, tools: ToolChoice, call: Callable[[str], str]) -> str:
         """One of the tools. While `call` runs, the methods below are about that tool's schema."""
         options = []
         for name, schema in tools.schemas.items():
@@ -123,14 +123,14 @@ class Lark:
         return text == String()
 
     def argument_types(self, key: Key) -> set[str]:
-        """Those that a reader of bare values will try."""
+        """Those that a parser of bare values will try."""
         name = key if isinstance(key, str) else None
         return argument_types(self._schema, name, self._normaliser.budget.spend)
 
     def bare_value(
         self, node: Node, end: str, read_as: Set[str], constants: Constants, nested: Spelling
     ) -> tuple[str, str]:
-        """For a reader that tries the types `read_as`, and a string last.
+        """For a parser that tries the types `read_as`, and a string last.
 
         Returns a terminal and a rule, of which one may be empty. A lexer never goes back, so all
         that can begin as a string does is in the terminal.

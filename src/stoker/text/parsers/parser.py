@@ -13,12 +13,12 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from stoker.text.parsers.cursor import Cursor, Steps
-from stoker.text.parsers.marks import Marks
-from stoker.text.parsers.tools import Schema, ToolUse, names_holding
+from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.tools import Schema, ToolChoice, names_holding
 from stoker.text.templates.messages import Message
 
 if TYPE_CHECKING:
-    from stoker.text.structured.lark import Lark
+    from stoker.text.parsers.lark import Lark
 
 
 class CallFormat(ABC):
@@ -27,7 +27,7 @@ class CallFormat(ABC):
     # The family's templates hold this. It counts only where no call can be read back: in the
     # prompt of a template that writes none, and for `end_tokens`, which the start needs.
     signature: ClassVar[str]
-    # The first always begins a call. The others may, which `ReplyReader.bind` then confirms.
+    # The first always begins a call. The others may, which `ReplyParser.bind` then confirms.
     openers: ClassVar[tuple[str, ...]]
     tokens: ClassVar[tuple[str, ...]]  # markers that the family's tokenizers have as tokens
     later_tokens: ClassVar[tuple[str, ...]] = ()  # those that only some of them have
@@ -35,11 +35,11 @@ class CallFormat(ABC):
     framing: ClassVar[ReasoningFormat | None] = None  # that its calls cannot be read without
 
     @abstractmethod
-    def read(self, reader: ReplyReader, opener: str) -> Steps[None]:
-        """Read what follows an opener. If it makes no `reader.call`, all of that is content."""
+    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
+        """Read what follows an opener. If it makes no `parser.call`, all of that is content."""
 
     @abstractmethod
-    def grammar(self, lark: Lark, tools: ToolUse) -> str:
+    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
         """The Lark expression of the calls, from the first opener to the end of the reply."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class ReasoningFormat:
     # For a format that frames the whole reply.
     next_turn: str = ""  # follows the closer
     answer_header: str = ""
-    read_reply: Callable[[ReplyReader], Steps[None]] | None = None
+    read_reply: Callable[[ReplyParser], Steps[None]] | None = None
 
     @property
     def frame(self) -> str:
@@ -107,7 +107,7 @@ class Event(NamedTuple):
     text: str
 
 
-class Turn(NamedTuple):
+class PhaseChange(NamedTuple):
     """A change of phase, as a grammar that follows the reply needs to know it."""
 
     phase: Phase
@@ -116,13 +116,13 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ReplyForm:
-    """What one reply may hold, and how it is written."""
+class ParserConfig:
+    """What one reply may hold, and the formats in which it is parsed."""
 
-    marks: Marks
+    marks: MarkerTokens
     reasoning: ReasoningFormat | None
     calls: CallFormat
-    tools: ToolUse
+    tools: ToolChoice
     phase: Phase  # in which the prompt leaves it
     structured: bool = False  # its content follows a grammar
     thinks_first: bool = True  # a grammar leaves room for reasoning
@@ -137,27 +137,27 @@ class ReplyForm:
         return self.calls.openers if self.tools.schemas else ()
 
 
-class ReplyReader:
+class ReplyParser:
     """Parses a streamed reply into events of reasoning, content and tool calls.
 
-    Joined up, the events do not depend on how the text was cut into pieces. `on_turn` hears of each
-    new phase.
+    Joined up, the events do not depend on how the text was cut into pieces. `on_phase_change`
+    hears of each new phase.
     """
 
     def __init__(
         self,
-        form: ReplyForm,
+        config: ParserConfig,
         *,
         skip_special_tokens: bool = True,
-        on_turn: Callable[[Turn], None] | None = None,
+        on_phase_change: Callable[[PhaseChange], None] | None = None,
     ) -> None:
-        self.form = form
-        self.phase = form.phase
-        self.cursor = Cursor(form.marks)
+        self.config = config
+        self.phase = config.phase
+        self.cursor = Cursor(config.marks)
         self.num_calls = 0
         self.in_call = False  # its arguments are not complete
         self._skip_special = skip_special_tokens
-        self._on_turn = on_turn
+        self._on_phase_change = on_phase_change
         self._events: list[Event] = []
         self._trims = False  # new lines that come next only set the markup apart
         self._space: list[str] = []  # held back, as markup may follow
@@ -186,28 +186,28 @@ class ReplyReader:
 
     # The rest is for the formats.
 
-    def turn(self, phase: Phase, markup: str = "") -> None:
+    def enter(self, phase: Phase, markup: str = "") -> None:
         if phase is not self.phase:
             self.phase = phase
-            if self._on_turn is not None:
-                self._on_turn(Turn(phase, markup, self.cursor.rest))
+            if self._on_phase_change is not None:
+                self._on_phase_change(PhaseChange(phase, markup, self.cursor.rest))
 
     def end_reasoning(self) -> None:
-        assert self.form.reasoning is not None
+        assert self.config.reasoning is not None
         self._space, self._trims = [], True
-        self.turn(Phase.ANSWER, self.form.marks.mark(self.form.reasoning.frame))
+        self.enter(Phase.ANSWER, self.config.marks.mark(self.config.reasoning.frame))
 
     def bind(self) -> None:
         """Enters the calls: what has been read since the opener can only be one."""
-        self.turn(Phase.CALLS, "".join(self.cursor.record or ()))
+        self.enter(Phase.CALLS, "".join(self.cursor.record or ()))
 
     def name(self) -> Steps[str]:
-        return self.cursor.take(*self.form.tools.schemas)
+        return self.cursor.take(*self.config.tools.schemas)
 
     def key(self, tool: str, end: str, *others: str) -> Steps[tuple[str, str]]:
         """A bare key and what ends it. A name in the schema, such as `dc:title`, may hold `end`."""
         if (tool, end) not in self._odd_keys:
-            names = names_holding(end, self.form.tools.schemas[tool])
+            names = names_holding(end, self.config.tools.schemas[tool])
             self._odd_keys[tool, end] = [name + end for name in names]
         if known := (yield from self.cursor.take(*self._odd_keys[tool, end])):
             return known.removesuffix(end), end
@@ -217,7 +217,7 @@ class ReplyReader:
         self._write("reasoning", text, holds_space=True)
 
     def content(self, text: str) -> None:
-        self._write("content", text, holds_space=bool(self.form.tools.schemas))
+        self._write("content", text, holds_space=bool(self.config.tools.schemas))
 
     def call(self, name: str) -> None:
         """Begins a call, and opens the object of its arguments."""
@@ -227,14 +227,14 @@ class ReplyReader:
         self._events += (Event("call", name), Event("arguments", "{"))
 
     def arguments(self, text: str) -> None:
-        self._events.append(Event("arguments", self.form.marks.spell(text)))
+        self._events.append(Event("arguments", self.config.marks.spell(text)))
 
     def end_call(self) -> None:
         self.arguments("}")
         self.in_call = False
 
     def _write(self, kind: Literal["reasoning", "content"], text: str, holds_space: bool) -> None:
-        text = self.form.marks.spell(text, self._skip_special)
+        text = self.config.marks.spell(text, self._skip_special)
         if self._trims:
             text = text.lstrip("\n")
             self._trims = not text
@@ -248,18 +248,18 @@ class ReplyReader:
             self._events.append(Event(kind, text))
 
     def _read(self) -> Steps[None]:
-        form, cursor = self.form, self.cursor
-        if form.reasoning is not None and form.reasoning.read_reply is not None:
-            yield from form.reasoning.read_reply(self)
+        config, cursor = self.config, self.cursor
+        if config.reasoning is not None and config.reasoning.read_reply is not None:
+            yield from config.reasoning.read_reply(self)
             return
         opener = ""
-        if form.reasoning is not None and self.phase is not Phase.ANSWER:
-            opener = yield from self._read_reasoning(form.reasoning)
-        if form.structured and not opener:  # within the structure, an opener is text
+        if config.reasoning is not None and self.phase is not Phase.ANSWER:
+            opener = yield from self._read_reasoning(config.reasoning)
+        if config.structured and not opener:  # within the structure, an opener is text
             self.content((yield from cursor.space()))
-            if not (opener := (yield from cursor.take(*form.openers))):
+            if not (opener := (yield from cursor.take(*config.openers))):
                 yield from cursor.until(into=self.content)
-        while opener := opener or (yield from cursor.until(*form.openers, into=self.content)):
+        while opener := opener or (yield from cursor.until(*config.openers, into=self.content)):
             yield from self._read_calls(opener)
             opener = ""
 
@@ -269,15 +269,15 @@ class ReplyReader:
         opened = yield from self.cursor.take(reasoning.opener)
         if not opened and self.phase is Phase.START:
             self.content(space)
-            self.turn(Phase.ANSWER)
+            self.enter(Phase.ANSWER)
             return ""
-        self.turn(Phase.THINKING)
+        self.enter(Phase.THINKING)
         self._trims = True
         if opened:
             yield from self.cursor.take(reasoning.label)
         else:
             self.reasoning(space)
-        openers = self.form.openers[:1] if reasoning.ends_at_call else ()
+        openers = self.config.openers[:1] if reasoning.ends_at_call else ()
         end = yield from self.cursor.until(reasoning.closer, *openers, into=self.reasoning)
         if end == reasoning.closer:
             self.end_reasoning()
@@ -286,11 +286,11 @@ class ReplyReader:
         return end
 
     def _read_calls(self, opener: str) -> Steps[None]:
-        self.cursor.record = [self.form.marks.mark(opener)]
-        if opener == self.form.openers[0]:
+        self.cursor.record = [self.config.marks.mark(opener)]
+        if opener == self.config.openers[0]:
             self.bind()
-        yield from self.form.calls.read(self, opener)
+        yield from self.config.calls.read(self, opener)
         if (record := self.cursor.record) is not None:  # it was no call after all
             self.cursor.record = None
-            self.turn(Phase.ANSWER)
+            self.enter(Phase.ANSWER)
             self.content("".join(record))

@@ -1,4 +1,4 @@
-"""A limit on the tokens of a reply's reasoning, kept by drawing its closer for the model."""
+"""A limit on the tokens of a reply's reasoning, kept by forcing the marker that closes it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from itertools import takewhile
 
 from stoker.engine.constraint import Constraint
 from stoker.text.detokenizer import Detokenizer
-from stoker.text.parsers.reader import Phase, ReplyForm, ReplyReader
+from stoker.text.parsers.parser import ParserConfig, Phase, ReplyParser
 from stoker.text.tokenizer import Tokenizer
 
 
 class ThinkingBudget:
-    """The engine's `Constraint`, around that of the reply's grammar if it has one.
+    """A `Constraint` that ends reasoning at a budget. It wraps the reply's grammar, if any.
 
     The tokens between the opener and the closer count. A grammar leaves those free and binds only
     after the closer, so the two never disagree.
@@ -22,22 +22,22 @@ class ThinkingBudget:
     def __init__(
         self,
         num_tokens: int,
-        form: ReplyForm,
+        config: ParserConfig,
         tokenizer: Tokenizer,
         vocab_size: int,
         grammar: Callable[[], Constraint] | None,
     ) -> None:
-        assert form.reasoning is not None
+        assert config.reasoning is not None
         self._num_left = num_tokens
-        self._reasoning = form.reasoning
-        self._marks = form.marks.by_token
-        self._opens = form.marks.mark(form.reasoning.opener)[-1]
+        self._reasoning = config.reasoning
+        self._marks = config.marks.by_token
+        self._opens = config.marks.mark(config.reasoning.opener)[-1]
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._grammar = grammar() if grammar else None
-        self._reader = ReplyReader(form)
+        self._parser = ReplyParser(config)
         self._detokenizer = Detokenizer(tokenizer, marks=self._marks)
-        self._ending = form.reasoning.closer
+        self._ending = config.reasoning.closer
         self._forced: list[int] = []  # the tokens that must come next
         self._close_if_spent()
 
@@ -60,16 +60,16 @@ class ThinkingBudget:
         for token_id in token_ids:
             if self._forced:
                 del self._forced[0]
-            elif self._reader.phase is Phase.THINKING:
+            elif self._parser.phase is Phase.THINKING:
                 self._num_left -= 1
-            self._reader.push(self._detokenizer.push(token_id))
+            self._parser.push(self._detokenizer.push(token_id))
         self._close_if_spent()
 
     def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
         if self._forced:
             return []
-        if self._reader.phase is Phase.THINKING:
-            token_ids = token_ids[: self._num_left - 1]  # one more is drawn after the last
+        if self._parser.phase is Phase.THINKING:
+            token_ids = token_ids[: self._num_left - 1]  # one more is sampled after the last
         else:
             token_ids = list(takewhile(self._cannot_open, token_ids))
         if self._grammar:
@@ -82,7 +82,7 @@ class ThinkingBudget:
         )
 
     def _close_if_spent(self) -> None:
-        if self._reader.phase is not Phase.THINKING or self._num_left or self._forced:
+        if self._parser.phase is not Phase.THINKING or self._num_left or self._forced:
             return
         self._forced = self._tokenizer.encode(self._ending, add_special_tokens=False)
         # gpt-oss may then choose a call or an answer. If it thinks again instead, it must answer.

@@ -11,7 +11,7 @@ _FIRST = 0xD800  # lone surrogates, which no decoded text holds
 _MARK = re.compile("([\ud800-\udbff])")
 
 
-class Marks:
+class MarkerTokens:
     """Stands one character in for each marker that is a token. Other markers stay as spelt."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
