@@ -257,10 +257,64 @@ def test_a_keyword_that_is_left_is_refused_by_name_or_alone_left_out(keyword, od
 
 def test_a_tool_that_no_arguments_satisfy_can_be_called_unless_it_is_strict():
     schema = holding(a=TEXT, b={"type": "integer", "minimum": 3, "maximum": 1})
-    assert may_call("hermes", schema, {"a": "x"})
+    assert may_call("hermes", schema, {"a": "x", "b": 3})
+    assert not may_call("hermes", schema, {"a": "x"})
     assert not may_call("hermes", schema, {})
     with pytest.raises(RequestError, match="no arguments satisfy it"):
         may_call("hermes", schema, {}, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("slip", "lost", "good", "bad"),
+    [
+        ({"type": "integer", "enum": ["1", "2"]}, "enum at {}", 2, 0.5),
+        ({"type": "array", "items": TEXT, "enum": ["x"]}, "enum at {}", ["x"], [1]),
+        ({"type": "boolean", "enum": ["True"]}, "enum at {}", True, 1),
+        (TEXT | {"enum": [1, 2], "maxLength": 1}, "enum at {}", "1", "12"),
+        (TEXT | {"enum": [], "minLength": 2, "maxLength": 1}, "maxLength at {}", "ab", "a"),
+        (pattern("^abc$") | {"maxLength": 2}, "maxLength at {}", "abc", "ab"),
+        ({"type": "array", "items": INT64 | {"const": ""}, "minItems": 1}, "{}/items", [1], []),
+        (holding(a=False, b=INT64), "{}/properties/a", {"a": 1, "b": 1}, {"b": 1}),
+        (
+            holding(a=INT64) | {"required": ["a", "b"], "additionalProperties": False},
+            "additionalProperties at {}",
+            {"a": 1, "b": 1},
+            {"a": 1},
+        ),
+    ],
+    ids=lambda x: str(x)[:30],
+)
+def test_a_subschema_with_no_value_loses_the_keyword_that_clashes(slip, lost, good, bad, caplog):
+    place = "#/properties/job/properties/days"
+    needed = holding(job=holding(days=slip))
+    optional = holding(job={"type": "object", "properties": {"days": slip}})
+    for name in NOTATIONS:
+        for schema in (needed, optional):
+            assert may_call(name, schema, {"job": {"days": good}})
+            assert not may_call(name, schema, {"job": {"days": bad}})
+        assert not may_call(name, needed, {"job": {}})
+        assert not may_call(name, needed, {})
+    assert all(f"{lost.format(place)} cannot be" in each for each in caplog.messages)
+    assert caplog.messages
+    for refused in (partial(compiled, needed), partial(may_call, "hermes", needed, {}, True)):
+        with pytest.raises(RequestError, match=place):
+            refused()
+    caplog.clear()
+    assert not takes_value(compiled(optional), {"job": {"days": good}})
+    assert not may_call("hermes", optional, {"job": {"days": good}}, strict=True)
+    assert [place in each for each in caplog.messages] == [True, True]
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_a_clash_is_found_behind_references_and_a_ban_is_none(name, caplog):
+    code = {"anyOf": [TEXT | {"enum": [1]}, {"type": "null"}]}
+    schema = holding(code={"$ref": "#/$defs/code"}) | {"$defs": {"code": code, "no": {"not": {}}}}
+    schema["properties"] |= {"next": {"$ref": "#"}, "old": {"$ref": "#/$defs/no"}, "gone": False}
+    assert may_call(name, schema, {"code": "1", "next": {"code": None}})
+    for other in ({"next": {}}, {"old": 1}, {"gone": 1}):
+        assert not may_call(name, schema, {"code": "1"} | other)
+    assert set(re.findall(r"\S+ at #\S*", caplog.text)) == {"'enum at #/$defs/code/anyOf/0"}
+    assert may_call(name, holding(next={"$ref": "#"}), {"next": {}})
 
 
 def test_a_bare_string_cannot_pass_for_another_type():

@@ -13,13 +13,14 @@ from stoker.text.structured.schema.bare import (
     nesting_type,
     scalars_terminal,
 )
+from stoker.text.structured.schema.clashes import log_clashes, without_clashes
 from stoker.text.structured.schema.document import Node
 from stoker.text.structured.schema.forms import Forms, Members, Text
 from stoker.text.structured.schema.limits import Budget
 from stoker.text.structured.schema.normalise import Normaliser
 from stoker.text.structured.schema.numerals import has_terminal
 from stoker.text.structured.schema.rules import NUM_BITS, Rules
-from stoker.text.structured.schema.shapes import Number, Object, String, Values
+from stoker.text.structured.schema.shapes import Number, String, Values
 from stoker.text.structured.schema.strings import quoted
 from stoker.text.structured.schema.writer import (
     Constants,
@@ -39,7 +40,7 @@ class Lark:
 
     def __init__(self, marks: MarkerTokens, budget: Budget) -> None:
         self.marks = marks
-        self.loosened: dict[str, str] = {}  # by tool, why its schema is not enforced in full
+        self.loosened: dict[str, dict[str, None]] = {}  # by tool, what is not enforced, in order
         self._budget = budget
         self._rules = Rules()
         self._rules.define("SPACE", f"/{WHITE_SPACE}/")
@@ -64,7 +65,7 @@ class Lark:
                 self._rules.forget_since(mark)
                 self._take_up(name, {}, Budget(), is_strict=False)
                 options.append(call(name))
-                self.loosened[name] = f"none of it can be enforced: {why}"
+                self.loosened[name] = {f"none of it can be enforced: {why}": None}
         return self.rule(" | ".join(options))
 
     def rule(self, body: str) -> str:
@@ -157,12 +158,17 @@ class Lark:
         def leave(why: str) -> None:
             if is_strict:
                 raise ValueError(why)
-            self.loosened.setdefault(name, why)
+            self.loosened.setdefault(name, {})[why] = None
 
         budget.next_schema()
         self._schema, self._is_strict = schema, is_strict
-        self._normaliser = Normaliser(schema, budget, leave)
-        self._forms = Forms(self._normaliser)
+        normaliser = Normaliser(schema, budget, leave)
+        self._normaliser = normaliser if is_strict else without_clashes(normaliser)
+        self._forms = forms = Forms(self._normaliser)
+        if not forms.is_possible(forms.root):
+            raise ValueError(f"{forms.dead_end()} cannot be enforced: no arguments satisfy it")
+        if is_strict:
+            log_clashes(normaliser)
         self._writers: dict[Spelling, Writer] = {}
 
     def _writer(self, spelling: Spelling) -> Writer:
@@ -176,6 +182,4 @@ class Lark:
         forms, root = self._forms, self._forms.root
         if found := [each for each in forms.of(root, closed=True) if isinstance(each, Members)]:
             return found
-        shapes = [each for each in self._normaliser.shapes(root) if isinstance(each, Object)]
-        self._normaliser.leave("required" if shapes else "type", "#", "no arguments satisfy it")
-        return [forms.without_impossible(each) for each in shapes or [Object()]]
+        raise ValueError("type at # cannot be enforced: no arguments satisfy it")

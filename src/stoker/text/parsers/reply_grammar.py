@@ -39,8 +39,9 @@ def reply_grammar(
             raise
         problem = str(error)
     else:
-        for name, why in lark.loosened.items():
-            logger.warning("Calls of %r are held to only part of its schema: %r", name, why)
+        for name, causes in lark.loosened.items():
+            why = "; ".join(causes)
+            logger.warning("Calls of %r are held to only part of its schema: %.2000r", name, why)
         return grammar
     schemas = {name: each if name in tools.strict else {} for name, each in tools.schemas.items()}
     config = replace(config, tools=replace(tools, schemas=schemas))

@@ -147,7 +147,8 @@ def _own_types(schema: Schema) -> set[str]:
     types |= {"integer"} if "number" in types else set()
     if isinstance(values, list):
         listed = set(map(json_type, values))
-        types &= listed | ({"integer"} if "number" in listed else set())
+        listed |= {"integer"} if "number" in listed else set()
+        types = types & listed or types  # values of other types are a slip, and are left out
     return types
 
 

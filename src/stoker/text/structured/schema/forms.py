@@ -124,15 +124,10 @@ class Forms:
                 case [Object() as shape]:
                     needed = (self._strings.value_of(shape, name) for name in shape.required)
                     node = next((each for each in needed if not self.is_possible(each)), node)
-        keywords = (x for term in node if isinstance(term.schema, dict) for x in keywords_of(term))
-        return f"{', '.join(dict.fromkeys(keywords)) or 'the schema'} at {node[0].path}"
-
-    def without_impossible(self, shape: Object) -> Members:
-        """For an object that holds no value: as if it required only what it can have."""
-        required = {name: None for name in shape.required if self._may_have(shape, name)}
-        return self._members(
-            replace(shape, required=required, least=0, most=math.inf), closed=shape.lists_keys
-        )
+                case [Array() as shape]:
+                    needed = (shape.item(x) for x in range(min(shape.least, len(shape.first) + 1)))
+                    node = next((each for each in needed if not self.is_possible(each)), node)
+        return place_of(node)
 
     def _holds_a_value(self, shape: Shape) -> bool:
         """It asks about all that it needs, so that those are settled side by side."""
@@ -274,6 +269,12 @@ class Forms:
         for some, held in self._parted(replace(keys, patterns=(*keys.patterns, first)), rest):
             yield some, held | {first}
         yield from self._parted(replace(keys, patterns=(*keys.patterns, complement(first))), rest)
+
+
+def place_of(node: Node) -> str:
+    """Its keywords and its path, for a message."""
+    keywords = (x for term in node if isinstance(term.schema, dict) for x in keywords_of(term))
+    return f"{', '.join(dict.fromkeys(keywords)) or 'the schema'} at {node[0].path}"
 
 
 def _value_by_patterns(shape: Object, held: frozenset[Regular]) -> Node:

@@ -58,20 +58,37 @@ class _Undecided(Exception):
 
 class Normaliser:
     def __init__(
-        self, schema: object, budget: Budget, leave: Leave, *, one_of_is_any_of: bool = False
+        self,
+        schema: object,
+        budget: Budget,
+        leave: Leave,
+        *,
+        one_of_is_any_of: bool = False,
+        strings: Strings | None = None,
     ) -> None:
         self.budget = budget
-        self.strings = Strings(budget)
+        self.strings = strings or Strings(budget)
         self._leave = leave
         self._one_of_is_any_of = one_of_is_any_of
-        self._document = Document(schema, budget)
-        self._keywords = Keywords(self._document, self.strings)
+        self.document = Document(schema, budget)
+        self._keywords = Keywords(self.document, self.strings)
         self._overlaps = Overlaps(budget, self.strings, self._peek)
         self._terms: dict[Term, list[Shape]] = {}
         self._nodes: dict[Node, list[Shape]] = {}
         self._num_looks = 0  # by `_peek`, that are under way
         self._open: dict[Term, int] = {}  # those that are being read, and `_num_looks` then
-        self.root: Node = (self._document.root,)
+        self.root: Node = (self.document.root,)
+
+    def for_schema(self, schema: object, *, is_quiet: bool = False) -> Normaliser:
+        """A fresh one that shares what is known of patterns. A quiet one reports nothing."""
+        leave: Leave = (lambda why: None) if is_quiet else self._leave
+        return Normaliser(
+            schema,
+            self.budget,
+            leave,
+            one_of_is_any_of=self._one_of_is_any_of,
+            strings=self.strings,
+        )
 
     def shapes(self, node: Node) -> list[Shape]:
         """Some of them may hold no value, by what lies within them."""
@@ -195,7 +212,7 @@ class Normaliser:
         for name, needed in expect(term.schema[keyword], dict, "a map").items():
             if isinstance(needed, list):
                 needed = {"required": list(names_in(needed))}
-            yield name, self._document.child(term, needed, keyword, name)
+            yield name, self.document.child(term, needed, keyword, name)
 
     def _one_of(self, shapes: list[Shape], term: Term) -> list[Shape]:
         """Each part, without the others that it may overlap."""
@@ -231,17 +248,17 @@ class Normaliser:
             self._num_looks -= 1
 
     def _opposite(self, term: Term, keyword: str) -> list[Shape]:
-        return self._read(self._document.negation(term, keyword))
+        return self._read(self.document.negation(term, keyword))
 
     def _child(self, term: Term, keyword: str) -> Term:
-        return self._document.child(term, term.schema.get(keyword, True), keyword)
+        return self.document.child(term, term.schema.get(keyword, True), keyword)
 
     def _parts(self, term: Term, keyword: str) -> list[Term]:
         value = term.schema[keyword]
         if keyword == "$ref":
-            return [self._document.target(term, expect(value, str, "a string"))]
+            return [self.document.target(term, expect(value, str, "a string"))]
         listed = enumerate(expect(value, list, "a list of schemas"))
-        return [self._document.child(term, each, keyword, index) for index, each in listed]
+        return [self.document.child(term, each, keyword, index) for index, each in listed]
 
     def _both(self, some: list[Shape], others: list[Shape]) -> list[Shape]:
         if some is ANYTHING:
