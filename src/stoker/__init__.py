@@ -2,8 +2,6 @@
 
 from importlib import import_module
 
-from stoker.version import __version__ as __version__
-
 TYPE_CHECKING = False  # importing `typing` would delay the command's handling of Ctrl-C
 if TYPE_CHECKING:
     from stoker.config.engine import EngineArgs
@@ -25,6 +23,7 @@ if TYPE_CHECKING:
     )
     from stoker.pooling_params import PoolingParams
     from stoker.sampling_params import RequestOutputKind, SamplingParams
+    from stoker.version import __version__ as __version__
 
 __all__ = [
     "LLM",
@@ -65,6 +64,7 @@ _MODULES = {
     "pooling_params": ("PoolingParams",),
     "sampling_params": ("RequestOutputKind", "SamplingParams"),
     "config.engine": ("EngineArgs",),
+    "version": ("__version__",),
 }
 _ALIASES = {"AsyncEngineArgs": "EngineArgs", "AsyncLLMEngine": "AsyncLLM"}
 
