@@ -198,6 +198,7 @@ CASES = [
     (pattern(r"^(?=.*[A-Z])(?=.*\d).{4,8}$"), ['a"1B'], ["abc1", "A1"]),
     (pattern(r"^((?!-)[a-z-]{1,9}(?<!-)\.)+com$"), ["a-b.c.com"], ["a-.com", "a.-b.com"]),
     (pattern(r"^((?!ab).)*$"), ["ba", "a"], ["cab"]),
+    (pattern("(?x)^ a + [ ] \\# # a note )\n (?-x: b) $ "), ["aa # b"], ["a #b", " a # b"]),
     (pattern(r"\bcat\b"), ["a cat!"], ["cats"]),
     (pattern(r"^a|b$"), ["ax", "xb"], ["xa", "bx"]),
     (pattern(r"^[\w-.]+?\/[^]{2}\e{$"), ["a-./\n.e{"], ["a/e{"]),
@@ -479,3 +480,32 @@ def test_gbnf_may_have_any_names_and_escapes(source, good, bad):
     start = compiled(grammar=source)
     assert takes(start, good)
     assert not takes(start, bad)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "multipleOf": 0.123456789},
+        {"enum": [0], "multipleOf": 99991, "minimum": 0},
+        {"items": {"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}},
+        {"allOf": [holding(a={"multipleOf": x}) for x in (9973, 9967)]},
+    ],
+    ids=lambda x: str(x)[:30],
+)
+def test_a_step_of_many_digits_never_reaches_llguidance(schema):
+    def source(**structure):
+        return grammar_source(StructuredOutputsParams(**structure), (), Budget())
+
+    tag = {"structures": [{"begin": "<a>", "schema": schema, "end": ""}], "triggers": ["<a>"]}
+    for text in (json.dumps(schema), json.dumps(schema).replace("Of", r"\u004ff")):
+        with pytest.raises(ValueError, match=r"multipleOf in %json .* too many digits"):
+            source(grammar=f'start: "%json {{" | a\na: %json\n{text}')
+    if "enum" not in schema:
+        with pytest.raises(ValueError, match="too many digits"):
+            source(structural_tag=json.dumps(tag))
+
+
+def test_usual_steps_are_followed_in_a_lark_grammar():
+    schema = holding(a={"type": "integer", "multipleOf": 1024}, b={"multipleOf": 0.999})
+    start = compiled(grammar=f"start: %json {json.dumps(schema)}")
+    assert [takes_value(start, {"a": a, "b": 0}) for a in (2048, 2049)] == [True, False]

@@ -14,6 +14,7 @@ from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.structured.gbnf import lark_from_gbnf
 from stoker.text.structured.schema.clashes import log_clashes
 from stoker.text.structured.schema.forms import Forms
+from stoker.text.structured.schema.inline import check_inline_schemas
 from stoker.text.structured.schema.limits import Budget
 from stoker.text.structured.schema.normalise import Normaliser
 from stoker.text.structured.schema.rules import Rules
@@ -41,7 +42,9 @@ def grammar_source(
         return "start: " + " | ".join(map(quoted, structure.choice))
     if structure.grammar is not None:
         text = structure.grammar
-        return grammar_from("lark", text) if _LARK_START.search(text) else lark_from_gbnf(text)
+        lark = grammar_from("lark", text) if _LARK_START.search(text) else lark_from_gbnf(text)
+        check_inline_schemas(lark, budget)
+        return lark
     if structure.structural_tag is not None:
         return _tagged(_parse(structure.structural_tag), structure, special_tokens, budget)
     schema = {"type": "object"} if structure.json_object else _parse(structure.json)
@@ -98,6 +101,8 @@ def _tagged(
             pass
         case _:
             raise ValueError("it needs lists of structures and triggers; format is not supported")
+    for trigger in triggers:  # one that looks like a special token goes into the Lark unquoted
+        check_inline_schemas(trigger, budget)
     tags = []
     for part in parts:
         match part:

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from fractions import Fraction
 from functools import partial
 
 from stoker.text.structured.schema.limits import Unenforceable
@@ -61,18 +62,23 @@ def number_terminal(shape: Number) -> str:
     return f"({' | '.join(options)})" if options else ""
 
 
+def checked_digits(step: Fraction, *, is_bounded: bool) -> Fraction:
+    """A step without its point. Raises `Unenforceable` if llguidance must not be given it."""
+    digits = step
+    while digits.denominator > 1:
+        digits *= 10
+    if digits > (_MAX_BOUNDED_STEP if is_bounded else _MAX_STEP) or step < _MIN_STEP:
+        raise Unenforceable("it has too many digits")
+    return digits
+
+
 def multiples_grammar(shape: Number) -> str:
     """By llguidance's own reader, within what a double holds exactly. Raises `Unenforceable`."""
     assert shape.step is not None
     step, (least, most) = shape.step, shape.multiples()
     if shape.is_fractional:
         raise Unenforceable("it is beside a ban on integers")
-    digits = step
-    while digits.denominator > 1:
-        digits *= 10
-    is_bounded = least > -math.inf or most < math.inf
-    if digits > (_MAX_BOUNDED_STEP if is_bounded else _MAX_STEP) or step < _MIN_STEP:
-        raise Unenforceable("it has too many digits")
+    digits = checked_digits(step, is_bounded=least > -math.inf or most < math.inf)
     most_steps = (_MAX_EXACT if step == digits else 10**15) // digits
     if least > most_steps or most < -most_steps:
         raise Unenforceable("its bounds are too large")

@@ -45,11 +45,12 @@ _STEPS_FOR_AN_ATOM = 5
 _STEPS_FOR_A_SEARCH = 10_000  # of all code points
 
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{(?=,?[0-9])([0-9]{0,20})(,?)([0-9]{0,20})\})\??")
-_GROUP = re.compile(r"\((?:\?(?:(<?)([=!])|P?<[^>()]{1,200}>|([imsu]*)(?:-([imsu]+))?([:)])))?")
+_GROUP = re.compile(r"\((?:\?(?:(<?)([=!])|P?<[^>()]{1,200}>|([imsux]*)(?:-([imsux]+))?([:)])))?")
 _CODE = re.compile(
     r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})"
     r"|[xu]\{([0-9a-fA-F]{1,6})\}|x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})"
 )
+_LAYOUT = re.compile(r"(?:\s|#.*)*", re.ASCII)
 _CONTROL_LETTER = re.compile("c([a-zA-Z])")
 _PROPERTY = re.compile(r"([pP])(\{[\w =:&-]{1,60}\}|[A-Z])")
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]{4,6}:\]")
@@ -77,7 +78,7 @@ class _Parser:
 
     def _alternatives(self) -> Regular:
         options: list[list[Regular]] = [[]]
-        while self._text[self._at : self._at + 1] not in ("", ")"):
+        while self._peek() not in ("", ")"):
             self._budget.spend(_STEPS_FOR_AN_ATOM)
             if self._take("|"):
                 options.append([])
@@ -86,7 +87,7 @@ class _Parser:
         return either(*(chain(*each) for each in options))
 
     def _quantified(self, atom: Regular) -> Regular:
-        if not (found := self._match(_QUANTIFIER)):
+        if not self._peek() or not (found := self._match(_QUANTIFIER)):
             return atom
         sign, first, comma, last = found.groups()
         least = int(sign == "+") if sign else int(first or 0)
@@ -193,6 +194,12 @@ class _Parser:
         others = [(other, other) for span in spans for _, other in span]
         self._budget.spend(len(others))
         return united([*ranges, *others])
+
+    def _peek(self) -> str:
+        """The next character outside a class, after the layout that the flag `x` allows."""
+        if "x" in self._flags:
+            self._match(_LAYOUT)
+        return self._text[self._at : self._at + 1]
 
     def _next(self) -> str:
         if self._at == len(self._text):
