@@ -75,8 +75,16 @@ def test_thinking_is_off_even_where_the_template_has_no_switch(tmp_path):
         for kind in ("disabled", "between_tools"):
             reply = server.json(MESSAGES, ask | {"thinking": {"type": kind}})
             assert [each["type"] for each in reply["content"]] == ["text"]
-        (choice,) = server.json(CHAT, ask | {"reasoning_effort": "none"})["choices"]
-        assert choice["message"]["reasoning"] is None
+
+        def reasoning(**fields):
+            return server.json(CHAT, ask | fields)["choices"][0]["message"]["reasoning"]
+
+        assert reasoning(reasoning_effort="none") is None
+        for name in ("enable_thinking", "thinking"):
+            assert reasoning(chat_template_kwargs={name: False}) is None
+        assert {reasoning(reasoning=x) for x in (False, "none")} == {None}
+        assert {reasoning(reasoning=x) for x in (True, "high")} == {"aaa"}
+        assert [reasoning(thinking=x) for x in ("auto", "disabled")] == ["aaa", None]
 
 
 def test_an_overflow_is_told_as_each_client_expects(qwen, gpt, claude):

@@ -10,6 +10,8 @@ import pytest
 from stoker import LLM, SamplingParams
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.chat.formats import ModelFormats
+from stoker.text.parsers.parser import Phase
+from stoker.text.parsers.tools import ToolChoice
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
 from tests.text.families import FAMILIES, TOOLS
@@ -223,3 +225,32 @@ def test_offline_a_structure_waits_for_reasoning(tmp_path, monkeypatch, name, op
     question = [{"role": "user", "content": actor.cue(family.thinking + "no")}]
     text = llm.chat(question, params, use_tqdm=False)[0].outputs[0].text
     assert text == (family.thinking if thinks else "") + "yes"
+
+
+def test_the_operator_turns_thinking_off_under_a_template_with_no_switch(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.loader.start.plan_model", actor.plan)
+    folder = actor.write_family(tmp_path, FAMILIES["qwen_xml"])
+    llm = LLM(folder, default_chat_template_kwargs={"enable_thinking": False})
+    question = [{"role": "user", "content": actor.cue("aaa</think>Done")}]
+
+    def reply(**options):
+        return llm.chat(question, use_tqdm=False, **options)[0].outputs[0].text
+
+    assert reply().startswith("</think>")
+    assert reply(chat_template_kwargs={"enable_thinking": True}).startswith("aaa")
+
+
+@pytest.mark.parametrize(
+    ("role", "phase"),
+    [("user", Phase.ANSWER), ("assistant", Phase.THINKING), ("model", Phase.THINKING)],
+)
+def test_only_an_assistant_can_leave_its_reasoning_open(tmp_path, role, phase):
+    model, message = formats(tmp_path, "hermes"), {"role": role, "content": "Say <think>"}
+    assert model.parser_config(ToolChoice(), message).phase is phase
+
+
+def test_a_template_that_needs_a_list_of_tools_serves_them_as_text(tmp_path):
+    template = "{% for tool in tools %}{{ raise_exception('No') }}{% endfor %}" + PLAIN
+    model = formats(tmp_path, "hermes", template=template)
+    assert "You can call" in prompt(model)
+    assert prompt(model, HISTORY[1:2], tools=None) == "[user]Hi"

@@ -25,7 +25,7 @@ from stoker.text.chat.formats import ModelFormats
 from stoker.text.parsers.parser import ParserConfig, Phase
 from stoker.text.parsers.thinking_budget import ThinkingBudget
 from stoker.text.parsers.tools import ToolChoice
-from stoker.text.templates.messages import normalise_messages
+from stoker.text.templates.messages import Message, normalise_messages
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -68,15 +68,17 @@ class InputProcessor:
     def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """The engine's requests for it. Raises `RequestError`."""
         prompt, parsing, score_only = request.prompt, None, request.score_only
+        chat = prompt if isinstance(prompt, Chat) else None
         if isinstance(prompt, Chat):
-            chat = prompt
-            prompt, parsing = self._render(chat), self._parser_config(chat)
+            prompt, parsing = self._render(prompt), self._parser_config(prompt)
             if not prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
         arrival_time = time.monotonic()
         if not isinstance(request.params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", request.params)
         params = request.params.clone()
+        if chat and self._formats.turns_thinking_off(chat.chat_template_kwargs or {}):
+            params.thinking_token_budget = 0  # as some templates have no switch
         wanted = 0 if score_only else params.max_tokens
         if wanted is not None and wanted > self._context and not request.clamp_max_tokens:
             raise RequestError(
@@ -101,7 +103,7 @@ class InputProcessor:
         structured = params.structured_outputs is not None
         parsing = parsing and self._placed(parsing, encoded.token_ids, structured=structured)
         constrain = self._constrain(
-            params, parsing or self._unparsed_config(encoded.token_ids, params)
+            params, parsing or self._unparsed_config(encoded.token_ids, params, chat)
         )
         first = Request(
             id=next(self._request_numbers) << 32,
@@ -163,10 +165,7 @@ class InputProcessor:
         """How the reply is to be parsed, or None if it is plain text."""
         if chat.tool_use is None:
             return None
-        continued = ""
-        if chat.continue_final_message:
-            continued = normalise_messages(chat.messages[-1:], keep_parts=False)[0]["content"]
-        return self._formats.parser_config(chat.tool_use, continued)
+        return self._formats.parser_config(chat.tool_use, _continued(chat))
 
     def _placed(
         self, parsing: ParserConfig, prompt: list[int], *, structured: bool
@@ -179,7 +178,9 @@ class InputProcessor:
             return replace(parsing, phase=phase, thinks_first=False)
         return parsing
 
-    def _unparsed_config(self, prompt: list[int], params: SamplingParams) -> ParserConfig | None:
+    def _unparsed_config(
+        self, prompt: list[int], params: SamplingParams, chat: Chat | None
+    ) -> ParserConfig | None:
         """The config that a grammar or a thinking budget needs for a reply that is not parsed.
 
         Whoever reads the raw text expects the structure alone, unless they asked for reasoning.
@@ -188,7 +189,7 @@ class InputProcessor:
         has_budget = params.thinking_token_budget is not None
         if (
             not (structured or has_budget)
-            or (parsing := self._formats.parser_config(ToolChoice())) is None
+            or (parsing := self._formats.parser_config(ToolChoice(), _continued(chat))) is None
         ):
             return None
         parsing = self._placed(parsing, prompt, structured=structured)
@@ -206,6 +207,7 @@ class InputProcessor:
             or parsing is None
             or parsing.reasoning is None
             or not parsing.thinks_first
+            or (parsing.phase is Phase.ANSWER and not parsing.reasoning.next_turn)  # it is over
         ):
             return grammar
         return partial(ThinkingBudget, budget, parsing, self._tokenizer, self._vocab_size, grammar)
@@ -270,6 +272,13 @@ class InputProcessor:
         if params.seed is not None:
             return params.seed % 2**64
         return self._seeds.getrandbits(64) if params.temperature else 0
+
+
+def _continued(chat: Chat | None) -> Message | None:
+    """The message that a chat leaves open, with its content as one text."""
+    if chat is None or not chat.continue_final_message:
+        return None
+    return normalise_messages(chat.messages[-1:], keep_parts=False)[0]
 
 
 def _check_first_token(

@@ -242,7 +242,7 @@ def _nodes(node):
 
 def _edited(route, example, edits):
     body = json.loads(json.dumps(example))
-    fields = [name for each in SCHEMAS.get(route, ()) for name in each.__struct_fields__]
+    fields = [name for each in SCHEMAS.get(route, ()) for name in each.__struct_encode_fields__]
     for place, name, choice in zip(edits[:15:3], edits[1::3], edits[2::3], strict=False):
         value = json.loads(json.dumps(VALUES[choice % len(VALUES)]))
         nodes = list(_nodes(body))

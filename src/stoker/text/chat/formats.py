@@ -14,13 +14,16 @@ from stoker.text.chat.harmony_prompt import render_harmony
 from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.probe import TemplateProbe
 from stoker.text.chat.prompt import PromptWriter
+from stoker.text.chat.repair import usual_role
 from stoker.text.parsers.markers import MarkerTokens
 from stoker.text.parsers.parser import CallFormat, ParserConfig, Phase, ReasoningFormat
 from stoker.text.parsers.tools import ToolChoice
+from stoker.text.templates.messages import Message
 from stoker.text.templates.rendering import choose_template
 from stoker.text.tokenizer import Tokenizer
 
 _LAST_TOKENS = 64  # enough for any marker, spelt byte by byte
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
 
 logger = logging.getLogger("stoker")
 
@@ -121,7 +124,14 @@ class ModelFormats:
             _warn_once("A request's chat template has another format of calls, so tools are text.")
         return fits
 
-    def parser_config(self, tools: ToolChoice, continued: str = "") -> ParserConfig | None:
+    def turns_thinking_off(self, variables: Mapping[str, Any]) -> bool:
+        """Whether a request's template variables, or else the operator's, ask for no reasoning."""
+        switches = (each.get(x) for each in (variables, self._defaults) for x in _THINKING_SWITCHES)
+        return next((each for each in switches if each is not None), None) is False
+
+    def parser_config(
+        self, tools: ToolChoice, continued: Message | None = None
+    ) -> ParserConfig | None:
         """How a reply is parsed, or None for plain text.
 
         `continued` is the message that the prompt leaves open, if any.
@@ -129,10 +139,10 @@ class ModelFormats:
         reasoning, phase = self.reasoning, Phase.START
         if reasoning is None and not tools.schemas:
             return None
-        if reasoning is None:
-            phase = Phase.ANSWER
-        elif continued:
-            is_open = continued.rfind(reasoning.opener) > continued.rfind(reasoning.closer)
+        if reasoning is None or (continued and usual_role(continued["role"]) != "assistant"):
+            phase = Phase.ANSWER  # a marker in anyone else's message is text
+        elif continued and (text := continued["content"]):
+            is_open = text.rfind(reasoning.opener) > text.rfind(reasoning.closer)
             phase = Phase.THINKING if is_open else Phase.ANSWER
         return ParserConfig(self.marks, reasoning, self.calls, tools, phase)
 

@@ -119,14 +119,23 @@ class PromptWriter:
         variables = {**map_texts(controls.mark, self.defaults), **self.variables}
         if "documents" in self.variables:
             variables["documents"] = chat.documents
-        text = render_chat(
-            self.template,
-            chat.messages,
-            tools=chat.tools,
-            variables=variables,
-            controls=controls,
-            **self.options,
-        )
+
+        def render(tools: Tools) -> str:
+            return render_chat(
+                self.template,
+                chat.messages,
+                tools=tools,
+                variables=variables,
+                controls=controls,
+                **self.options,
+            )
+
+        try:
+            text = render(chat.tools)
+        except RequestError as error:
+            if chat.tools is not None or error.param != "messages":
+                raise
+            text = render([])  # some templates loop over the tools without asking if there are any
         return self.markup.calls.fix_prompt(text, controls.mark)
 
 

@@ -128,6 +128,11 @@ _USUAL_ROLES = {
 _SYSTEM = ("system", "developer")
 
 
+def usual_role(role: str) -> str:
+    """`user` for `human`, and so on. A role with no usual name keeps its own."""
+    return _USUAL_ROLES.get(role.lower(), role)
+
+
 def with_known_roles(messages: list[Message], render: Render) -> list[Message]:
     """Replaces a role such as `human` with the usual one, if the template does not know it."""
 
@@ -140,7 +145,7 @@ def with_known_roles(messages: list[Message], render: Render) -> list[Message]:
 
     def known(message: Message) -> Message:
         role = message["role"]
-        usual = _USUAL_ROLES.get(role.lower(), role)
+        usual = usual_role(role)
         if role in (usual, "developer") or outcome(role) not in (None, outcome("stranger")):
             return message
         return message | {"role": usual}

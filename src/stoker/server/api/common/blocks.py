@@ -52,7 +52,7 @@ class BlocksBody(ChatFields, kw_only=True):
             context,
             f"{id_prefix}_{os.urandom(16).hex()}",  # the key to a stored reply, so not the client's
             [chat],
-            sampling | self.thinking_limit(chat),
+            sampling,
             field_names,
             add_special_tokens=False,
             clamp_max_tokens=True,  # agents ask for what their makers' models can give

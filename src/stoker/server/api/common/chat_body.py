@@ -28,10 +28,14 @@ _KEEPING_THOUGHTS = {
 }
 
 
+ThinkingType = Literal["enabled", "adaptive", "auto", "disabled", "between_tools"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
 class Thinking(msgspec.Struct):
     """Anthropic's field, which gateways send to chat completions too."""
 
-    type: Literal["enabled", "adaptive", "auto", "disabled", "between_tools"] = "enabled"
+    type: ThinkingType = "enabled"
     budget_tokens: int | None = None
     effort: str | None = None
 
@@ -73,9 +77,19 @@ class ChatFields(GenerationBody, kw_only=True):
     mm_processor_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
-    thinking: Thinking | bool | None = None
-    reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
+    thinking: Thinking | ThinkingType | bool | None = None
+    given_reasoning: Reasoning | Effort | bool | None = msgspec.field(
+        default=None, name="reasoning"
+    )
     enable_thinking: bool | None = None
+
+    @property
+    def reasoning(self) -> Reasoning:
+        """The field as an object, where a client has sent only a switch or an effort."""
+        given = self.given_reasoning
+        if isinstance(given, str):
+            return Reasoning(effort=given)
+        return given if isinstance(given, Reasoning) else Reasoning(enabled=given)
 
     @property
     def compiles(self) -> bool:
@@ -121,19 +135,13 @@ class ChatFields(GenerationBody, kw_only=True):
             mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
-    def thinking_limit(self, chat: Chat) -> Json:
-        """A budget of 0 where thinking is off, as some templates have no switch for it."""
-        is_off = (chat.chat_template_kwargs or {}).get("enable_thinking") is False
-        is_for_template = "enable_thinking" in self.chat_template_kwargs
-        return {"thinking_token_budget": 0} if is_off and not is_for_template else {}
-
     def _variables(self, effort: str | None, keeps_thoughts: bool) -> Json:
         """The template's variables. Those in `chat_template_kwargs` have the last word."""
         keeps_thoughts = keeps_thoughts or self.reasoning.context == "all_turns"
         variables: Json = dict(_KEEPING_THOUGHTS) if keeps_thoughts else {}
         if self.documents is not None:
             variables["documents"] = self.documents
-        thinks = self.thinking
+        thinks = Thinking(self.thinking) if isinstance(self.thinking, str) else self.thinking
         if isinstance(thinks, Thinking):
             effort = effort or thinks.effort
             thinks = thinks.type not in ("disabled", "between_tools")

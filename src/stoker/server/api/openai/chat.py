@@ -109,7 +109,7 @@ def chat(context: RequestContext, body: ChatBody) -> Response:
         context,
         body.reply_id(context, "chatcmpl"),
         [prompt],
-        sampling | body.thinking_limit(prompt),
+        sampling,
         field_names,
         add_special_tokens=body.add_special_tokens,
     )
