@@ -8,7 +8,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 from transformers import AutoModelForSequenceClassification as Classifier
 
-from stoker import PoolingParams
+from stoker import PoolingParams, RequestError
 from tests.pooling.tiny import TEXTS, assert_close, embed, score, start, text, write, write_modules
 from tests.support.checkpoints import rewrite_tensors
 from tests.support.running import KERNELS
@@ -136,3 +136,9 @@ def test_over_ranks(bert_folder, layout, pooling, caplog):
     expected = embed(start(bert_folder, **settings), TEXTS)
     assert_close(embed(start(bert_folder, **settings | {layout: 2, "threads": 2}), TEXTS), expected)
     assert "cannot be split" not in caplog.text
+
+
+def test_roberta_refuses_a_pad_token_within_an_input(tmp_path):
+    write(tmp_path, "xlm-roberta")
+    with pytest.raises(RequestError, match="holds the pad token"):
+        start(tmp_path).embed({"prompt_token_ids": [20, 0, 21]})

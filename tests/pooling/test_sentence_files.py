@@ -266,6 +266,15 @@ def test_the_routes_take_prompts_and_the_template(folder):
         assert_close(vector(input=given), model.encode(given))
         expected = model.encode(given, prompt_name="query")
         assert_close(vector(input=given, prompt_name="query"), expected)
+        assert_close(vector(input=given, task="retrieval.query", padding=True), expected)
+        assert_close(vector(input=given, task_type="RETRIEVAL_QUERY", padding="longest"), expected)
+        assert_close(
+            vector(input=given, input_type="search_document"), model.encode_document(given)
+        )
+        assert len(vector(input=given, output_dimension=4)) == 4
+        for field, value in [("input_type", "clustering"), ("output_dtype", "int8")]:
+            status, data = server.request("/v1/embeddings", {"input": given, field: value})
+            assert (status, json.loads(data)["error"]["param"]) == (400, field)
         messages = [{"role": "user", "content": given}]
         assert_close(vector(messages=messages, prompt_name="query"), expected)
         written = f"<s>system:Ask: </s>user:{given}</s>plain<s>so:"

@@ -22,6 +22,12 @@ def is_encoder(config: Config) -> bool:
     return hasattr(family_of(config), "classifier")
 
 
+def unplaced_token_id(config: Config) -> int | None:
+    """A token that the family gives no position, and that its graph therefore cannot take."""
+    family = family_of(config)
+    return family.unplaced_token_id(config) if hasattr(family, "unplaced_token_id") else None
+
+
 def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None) -> Graph:
     """A graph whose one output is `POOLED`: an embedding, or with `num_labels` a classifier's."""
     if graph.logits:

@@ -6,7 +6,12 @@ from stoker.models.bert import dense, encoder
 
 
 def build(config: Config) -> Graph:
-    return encoder(config, "roberta.", config.count("pad_token_id", 1, minimum=0) + 1)
+    return encoder(config, "roberta.", unplaced_token_id(config) + 1)
+
+
+def unplaced_token_id(config: Config) -> int:
+    """The pad token, which transformers skips as it counts positions. The graph skips none."""
+    return config.count("pad_token_id", 1, minimum=0)
 
 
 def classifier(x: Node, num_labels: int) -> Node:

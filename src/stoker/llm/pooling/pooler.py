@@ -29,6 +29,11 @@ _NO_SAMPLING = SamplingParams(
     temperature=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
 )
 _PLAIN = TextOptions()
+# What models and hosted APIs call a query, and what it searches.
+_RETRIEVAL_SIDES = (
+    ("query", "search_query", "retrieval.query", "retrieval_query"),
+    ("document", "passage", "corpus", "search_document", "retrieval.passage", "retrieval_document"),
+)
 _USES = {
     "embed": "/v1/embeddings, /score or /rerank (in Python, embed or score)",
     "classify": "/classify (in Python, classify)",
@@ -66,6 +71,23 @@ class Pooler:
 
     def refuse_to_generate(self) -> NoReturn:
         raise self._refusal("generate text")
+
+    def prompt_for(self, purpose: str, param: str) -> str | None:
+        """The name of the model's prompt for what a hosted API calls, say, `search_document`.
+
+        A model with no prompts embeds alike for every purpose. The empty name has no prompt.
+        """
+        prompts = self.task.modules.inputs.prompts
+        if not any(prompts.values()):
+            return None
+        spelled = purpose.lower()
+        kin = next((each for each in _RETRIEVAL_SIDES if spelled in each), ())
+        names = {name.lower(): name for name, prompt in prompts.items() if prompt}
+        if found := next(filter(None, map(names.get, (spelled, *kin))), None):
+            return found
+        if kin or purpose in prompts:
+            return ""
+        raise invalid(param, f"query, document or one of {', '.join(prompts):.500}", purpose)
 
     def render(
         self,
@@ -174,9 +196,7 @@ class Pooler:
         """The documents' parameters, with the model's prompt for them in place of `query`."""
         if params.prompt_name != "query":
             return params
-        prompts = self.task.modules.inputs.prompts
-        name = next(filter(prompts.get, ("document", "passage", "corpus")), "")
-        return replace(params, prompt_name=name)
+        return replace(params, prompt_name=self.prompt_for("document", "prompt_name"))
 
     def _check_kind(self, name: str, kind: str | None) -> None:
         if kind not in (None, "embed", "classify"):
@@ -231,6 +251,12 @@ class Pooler:
     ) -> PreparedRequest:
         given = self._inputs.join(segments, name, recipe)
         ids = self._without_padding(given.token_ids, name)
+        if self.task.unplaced_token_id in ids:
+            raise RequestError(
+                f"An input holds the pad token (id {self.task.unplaced_token_id}), to which this "
+                "model gives no position. That is not supported; take it out.",
+                name,
+            )
         asked = GenerationRequest(
             ids, _NO_SAMPLING, priority=priority, cache_salt=given.cache_salt, score_only=True
         )

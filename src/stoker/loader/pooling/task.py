@@ -25,7 +25,7 @@ from stoker.errors import StartError
 from stoker.graph.ops import Graph
 from stoker.loader.pooling.head import activation_named, checked_width
 from stoker.models import text_config
-from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled
+from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled, unplaced_token_id
 
 Kind = Literal["embed", "classify"]
 
@@ -53,6 +53,7 @@ class Task:
     verdicts: tuple[str | int, ...] = ()
     token_types: int = 1
     pad_token_id: int | None = None  # a decoder classifies by its last token that is not this
+    unplaced_token_id: int | None = None  # no input may hold it
     pair_format: MessageFormat | None = None  # of --chat-template, should that take pairs
 
     @property
@@ -112,7 +113,8 @@ def find_task(args: EngineArgs, files: Checkpoint, config: Config, graph: Graph)
             "which is not supported: choose another model."
         )
     token_types = config.count("type_vocab_size", 2) if is_encoder(config) else 1
-    return _with_flags(replace(task, token_types=token_types), args)
+    task = replace(task, token_types=token_types, unplaced_token_id=unplaced_token_id(config))
+    return _with_flags(task, args)
 
 
 def _with_flags(task: Task, args: EngineArgs) -> Task:

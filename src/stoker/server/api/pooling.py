@@ -20,7 +20,7 @@ from stoker.pooling_params import PoolingParams
 from stoker.server import footprint
 from stoker.server.admission import MAX_SEQUENCES
 from stoker.server.api.common import Json
-from stoker.server.api.common.sampling import joint_salt
+from stoker.server.api.common.sampling import joint_salt, one_value
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
 from stoker.server.http.body import Body, Label, request_name
@@ -45,9 +45,13 @@ class PoolingBody(Body, kw_only=True):
         **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
-        "padding": ("do_not_pad", False),
-        # Cohere's
+        "padding": ("do_not_pad", False, "longest", True),  # inputs are packed, so none is padded
+        # Cohere's, Voyage's and Jina's
         **dict.fromkeys(("max_chunks_per_doc", "relevant_spans"), ()),
+        **dict.fromkeys(
+            ("output_dtype", "embedding_type", "embedding_types"), ("float", ["float"])
+        ),
+        "late_chunking": (False,),
         # SGLang's
         **dict.fromkeys(("instruct", "label_token_ids", "score_extraction_token"), ()),
         **dict.fromkeys(("embed_override_token_id", "embed_overrides"), ()),
@@ -120,21 +124,48 @@ class InputBody(PoolingBody, kw_only=True):
     add_generation_prompt: bool | None = None  # by default, only if the model's files say so
     continue_final_message: bool = False
     encoding_format: Literal["float", "base64"] = "float"
+    # What hosted APIs have in place of `prompt_name`, `dimensions` and `normalize`.
+    input_type: Label | None = None
+    task: Label | None = None
+    task_type: Label | None = None
+    output_dimension: int | None = None
+    output_dimensionality: int | None = None
+    dimensionality: int | None = None
+    normalized: bool | None = None
 
     def batch(self, context: RequestContext, kind: str) -> PoolingBatch:
         pooler, name = context.model.pooler, "input" if self.messages is None else "messages"
-        prompts = self.prompts(self._inputs(context))
-        params, options = [self.params()] * len(prompts), self.options(is_rendered=name != "input")
+        own = self._respelled(context, kind)
+        prompts = self.prompts(self._inputs(context, own.prompt_name))
+        params, options = [own] * len(prompts), self.options(is_rendered=name != "input")
         return pooler.pool(
             kind, prompts, params, name=name, options=options, priority=self.priority
         )
 
-    def _inputs(self, context: RequestContext) -> Sequence[object]:
+    def _respelled(self, context: RequestContext, kind: str) -> PoolingParams:
+        """The parameters, under whichever API's names they came."""
+        names = {
+            field: context.model.pooler.prompt_for(purpose, field)
+            for field in ("input_type", "task", "task_type")
+            if (purpose := getattr(self, field)) not in (None, kind)
+        }
+        sizes = ("dimensions", "output_dimension", "output_dimensionality", "dimensionality")
+        params = self.params()
+        return replace(
+            params,
+            prompt_name=one_value({"prompt_name": self.prompt_name} | names)[1],
+            dimensions=one_value({field: getattr(self, field) for field in sizes})[1],
+            use_activation=self.normalized
+            if params.use_activation is None
+            else params.use_activation,
+        )
+
+    def _inputs(self, context: RequestContext, prompt_name: str | None) -> Sequence[object]:
         given = self.input
         if (given is None) == (self.messages is None):
             raise RequestError("Exactly one of input and messages is required.", "input")
         if given is None:
-            return [self._rendered(context)]
+            return [self._rendered(context, prompt_name)]
         if isinstance(given, str) or (given and isinstance(given[0], int)):
             return [given]
         if not 0 < len(given) <= MAX_SEQUENCES:
@@ -142,10 +173,10 @@ class InputBody(PoolingBody, kw_only=True):
             raise RequestError(message, "input")
         return given
 
-    def _rendered(self, context: RequestContext) -> str:
+    def _rendered(self, context: RequestContext, prompt_name: str | None) -> str:
         return context.model.pooler.render(
             self.messages or [],
-            self.prompt_name,
+            prompt_name,
             self.chat_template_kwargs or {},
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

@@ -13,7 +13,7 @@ from stoker.llm.request import Chat, GenerationRequest
 from stoker.sampling_params import UNSUPPORTED_FIELDS
 from stoker.server.admission import check_sequences
 from stoker.server.api.common import Json
-from stoker.server.api.common.sampling import SGLANG_UNSUPPORTED, joint_salt, one_budget
+from stoker.server.api.common.sampling import SGLANG_UNSUPPORTED, joint_salt, one_value
 from stoker.server.api.common.structured_outputs import StructureFields
 from stoker.server.choices import Choices
 from stoker.server.context import RequestContext, fields_named
@@ -126,7 +126,7 @@ class GenerationBody(StructureFields, kw_only=True):
             raise RequestError("best_of is not supported; use n, and choose.", "best_of")
         given = self.given_sampling()
         structure_field, given["structured_outputs"] = self.structure() or ("", None)
-        budget_field, given["thinking_token_budget"] = one_budget(self.budgets())
+        budget_field, given["thinking_token_budget"] = one_value(self.budgets())
         names = {"structured_outputs": structure_field, "thinking_token_budget": budget_field}
         salt = joint_salt(self.cache_salt, self.extra_key)
         with fields_named({**names, **(field_names or {})}):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -12,6 +12,7 @@ from stoker.errors import RequestError
 from stoker.sampling_params import SamplingParams
 from stoker.server.api.common import Json
 
+Value = TypeVar("Value")
 StopStrings = Annotated[list[str], msgspec.Meta(max_length=32)]
 
 _OURS = frozenset(each.name for each in dataclasses.fields(SamplingParams))
@@ -61,9 +62,9 @@ class SamplingFields(msgspec.Struct, kw_only=True):
         return {name: value for name, value in fields if name in _OURS and value is not None}
 
 
-def one_budget(budgets: Mapping[str, int | None]) -> tuple[str, int | None]:
-    """The field that limits the thinking, and its value. Some clients send every spelling."""
-    given = {name: budget for name, budget in budgets.items() if budget is not None}
+def one_value(spellings: Mapping[str, Value | None]) -> tuple[str, Value | None]:
+    """Of several fields for one setting, the one that is given. Some clients send them all."""
+    given = {name: value for name, value in spellings.items() if value is not None}
     if len(set(given.values())) > 1:
         raise RequestError(f"{' and '.join(given)} differ; give one.", next(iter(given)))
     return next(iter(given.items()), ("", None))

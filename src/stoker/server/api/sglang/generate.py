@@ -19,7 +19,7 @@ from stoker.server.api.common.sampling import (
     SGLANG_UNSUPPORTED,
     SamplingFields,
     joint_salt,
-    one_budget,
+    one_value,
 )
 from stoker.server.api.sglang.reply import GenerateWriter
 from stoker.server.choices import Choices
@@ -195,7 +195,7 @@ def _prepare(
         "max_thinking_tokens": body.max_thinking_tokens,
         "custom_params": asked.custom_budget,
     }
-    budget_field, sampling["thinking_token_budget"] = one_budget(budgets)
+    budget_field, sampling["thinking_token_budget"] = one_value(budgets)
     salts = (body.value(each, number, count) for each in ("cache_salt", "extra_key"))
     name = body.value("rid", number, count) or os.urandom(16).hex()
     request_id = f"{name}_{number}" if count > 1 and isinstance(body.rid, str) else name
