@@ -104,6 +104,7 @@ def test_a_thread_stays_taken_after_its_client_has_left():
         running.cancel()
         await asyncio.sleep(0.01)
         leaving.cancel()
+        await asyncio.wait([leaving])
         assert not ran
         release.set()
         await staying

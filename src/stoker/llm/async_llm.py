@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from stoker.config.engine import EngineArgs
-from stoker.llm.control.async_methods import AsyncControls
+from stoker.llm.async_controls import AsyncControls
 from stoker.llm.executors import Executors
 from stoker.llm.model import Model
 from stoker.llm.pooling.batch import Output, PoolingBatch, with_options

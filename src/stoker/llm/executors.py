@@ -11,8 +11,6 @@ from typing import Any, Literal, TypeVar
 
 from stoker.llm.cancellation import cancellable
 
-_WAITING_THREADS = 64
-
 Result = TypeVar("Result")
 # Of a request. A small one is prepared in a few milliseconds at most.
 Size = Literal["small", "large", "huge"]
@@ -21,18 +19,21 @@ Size = Literal["small", "large", "huge"]
 class Executor:
     """A thread pool that any event loop may use. Work whose caller has left never starts."""
 
-    def __init__(self, num_threads: int) -> None:
-        self._pool = ThreadPoolExecutor(num_threads, "stoker-prepare")
+    def __init__(self, num_threads: int | None) -> None:
+        """With None, each piece of work has a thread of its own."""
+        self._pool = ThreadPoolExecutor(num_threads, "stoker-prepare") if num_threads else None
 
     async def run(self, work: Callable[[], Result]) -> Result:
+        pool = self._pool or ThreadPoolExecutor(1, "stoker-prepare")
         # The pool's queue holds on to cancelled work, and must not keep a request's body with it.
         with cancellable(work) as watched:
             box = [watched]
             try:
-                loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(self._pool, _call_boxed, box)
+                return await asyncio.get_running_loop().run_in_executor(pool, _call_boxed, box)
             finally:
                 box.clear()
+                if pool is not self._pool:
+                    pool.shutdown(wait=False)
 
 
 def _call_boxed(box: list[Callable[[], Result]]) -> Result:
@@ -42,13 +43,14 @@ def _call_boxed(box: list[Callable[[], Result]]) -> Result:
 class Executors:
     """One pool for each kind of work. Threads start on demand, and end once this is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_waiting: int | None = None) -> None:
+        """`max_waiting` bounds the threads that compile, and those that fetch."""
         self.writing = Executor(4)  # large replies
         self._computing = Executor(min(32, (os.cpu_count() or 1) + 4))
         # A huge body holds the GIL for long, and tokenising takes a hundred times its memory.
         self._bulk = Executor(2)
-        self._compiling = Executor(_WAITING_THREADS)
-        self._fetching = Executor(_WAITING_THREADS)  # each thread holds one download at a time
+        self._compiling = Executor(max_waiting)
+        self._fetching = Executor(max_waiting)  # each thread holds one download at a time
 
     async def prepare(
         self,

@@ -68,9 +68,10 @@ class InputProcessor:
     def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """The engine's requests for it. Raises `RequestError`."""
         prompt, parsing, score_only = request.prompt, None, request.score_only
-        chat = prompt if isinstance(prompt, Chat) else None
+        chat = None
         if isinstance(prompt, Chat):
-            prompt, parsing = self._render(prompt), self._parser_config(prompt)
+            chat = prompt
+            prompt, parsing = self._render(chat), self._parser_config(chat)
             if not prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
         arrival_time = time.monotonic()

@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from stoker.config.engine import EngineArgs
+from stoker.engine.core import PauseMode
 from stoker.errors import RequestError
-from stoker.llm.control.methods import Controls
+from stoker.llm.control.state import Weights
 from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
 from stoker.llm.pooling.batch import Output, PoolingBatch, PoolingState, with_options
@@ -44,11 +45,11 @@ _Running = TypeVar("_Running", bound=RequestState)
 _Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
 
 
-class LLM(Controls):
+class LLM:
     """A model in this process. It takes the engine's flags as keywords, and suits any thread."""
 
     def __init__(self, model: str | PathLike[str], **engine_args: Any) -> None:
-        super().__init__(Model(EngineArgs(model, **engine_args)))
+        self._model = Model(EngineArgs(model, **engine_args))
         self._request_numbers = itertools.count()
 
     def generate(
@@ -162,6 +163,44 @@ class LLM(Controls):
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the model's generation config."""
         return SamplingParams(**self._model.info.default_sampling)
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Stop (level 0), also give back the memory (1), and also drop the weights (2)."""
+        self._model.control.sleep(level, mode)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Wake "weights", "kv_cache" or both. Requests run again once both are awake."""
+        self._model.control.wake(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._model.control.asleep)
+
+    def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Running requests end now ("abort"), finish first ("wait") or stand still ("keep")."""
+        self._model.control.pause(mode, clear_cache)
+
+    def resume_generation(self) -> None:
+        self._model.control.resume()
+
+    def is_paused(self) -> bool:
+        return self._model.control.is_paused
+
+    def update_weights(
+        self,
+        weights: Weights,
+        *,
+        version: str | int | None = None,
+        mode: Literal["wait", "abort"] = "wait",
+    ) -> str:
+        """Replace all the weights, from (name, tensor) pairs or a folder. Returns the version."""
+        return self._model.control.update(weights, version, mode)
+
+    def get_weight_version(self) -> str:
+        return self._model.control.version
+
+    def reset_prefix_cache(self) -> bool:
+        self._model.reset_prefix_cache()
+        return True
 
     def _prepare(
         self,

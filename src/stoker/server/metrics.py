@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from stoker.contracts.cache import PAGE_TOKENS
@@ -174,14 +174,17 @@ class RequestMeter:
         self.times = times = deltas[0].state.times
         metrics.prompt_tokens += self._uncounted_prompt_tokens
         self._uncounted_prompt_tokens = 0
-        for index, group in groupby(deltas, lambda delta: delta.index):
-            own = list(group)
-            if count := sum(len(each.token_ids) for each in own):
+        counts: dict[int, int] = {}  # tokens that came together share the time since the last
+        for delta in deltas:
+            counts[delta.index] = counts.get(delta.index, 0) + len(delta.token_ids)
+        for index, count in counts.items():
+            if count:
                 self._count_tokens(index, count, times)
-            if (reason := own[-1].finish_reason) is not None:
-                self.finish_reasons.append(reason)
-                metrics.finished[reason] += 1
-                self._count_sample(index, times)
+        for delta in deltas:
+            if delta.finish_reason is not None:
+                self.finish_reasons.append(delta.finish_reason)
+                metrics.finished[delta.finish_reason] += 1
+                self._count_sample(delta.index, times)
         if len(self.finish_reasons) == len(self.lengths):
             metrics.longest.observe(max(self.lengths))
             metrics.n.observe(len(self.lengths))

@@ -21,6 +21,8 @@ from stoker.server.watchdog import Watchdog
 if TYPE_CHECKING:
     from stoker.llm.lora import LoraAdapter
 
+_WAITING_THREADS = 64  # or clients could have any number of downloads in memory
+
 
 class ServedModel:
     """A model with what the server keeps about it. Safe on any thread, but for `metrics`."""
@@ -75,7 +77,7 @@ class Service:
 
     def __init__(self, model: Model, args: ServiceArgs) -> None:
         self.args = args
-        self.executors = Executors()
+        self.executors = Executors(_WAITING_THREADS)
         self.responses = Store(args.responses_store_bytes)
         self.admission = Admission()  # a batch file is never refused or hurried
         self.client_timeout: float | None = None

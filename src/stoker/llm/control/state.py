@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
 from numbers import Integral
+from os import PathLike
 from typing import TYPE_CHECKING, Any, get_args
 
 from stoker.contracts.runner import Runner, Tag
@@ -22,6 +23,8 @@ from stoker.weights.source import WeightValues
 
 if TYPE_CHECKING:
     from stoker.weights.updates import TensorIndex
+
+Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | PathLike[str]
 
 FIRST_VERSION = "default"
 MAX_VERSION_LENGTH = 256

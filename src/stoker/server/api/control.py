@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from stoker.contracts.runner import Tag
 from stoker.errors import RequestError
-from stoker.llm.control.async_methods import AsyncControls
+from stoker.llm.async_controls import AsyncControls
 from stoker.llm.control.state import TAGS
 from stoker.llm.executors import on_own_thread
 from stoker.server.endpoint import service_of, short_body

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from stoker.engine.core import PauseMode
 from stoker.errors import EngineError
-from stoker.llm.control.methods import Weights
+from stoker.llm.control.state import Weights
 from stoker.llm.executors import on_own_thread
 from stoker.llm.model import Model
 
