@@ -453,8 +453,9 @@ environment:
 routes:
   GET /: ''
   POST /classify: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
-    continue_final_message dimensions encoding_format extra_key input messages model normalize
-    priority prompt_name request_id truncate_prompt_tokens truncation_side use_activation
+    continue_final_message dimensionality dimensions encoding_format extra_key input input_type
+    messages model normalize normalized output_dimension output_dimensionality priority prompt_name
+    request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /continue_generation: ''
   POST /detokenize: model tokens
   POST /finish_weight_update: ''
@@ -532,8 +533,9 @@ routes:
     thinking_budget thinking_budget_tokens thinking_token_budget top_k top_p truncate_prompt_tokens
     user
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
-    continue_final_message dimensions encoding_format extra_key input messages model normalize
-    priority prompt_name request_id truncate_prompt_tokens truncation_side use_activation
+    continue_final_message dimensionality dimensions encoding_format extra_key input input_type
+    messages model normalize normalized output_dimension output_dimensionality priority prompt_name
+    request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /v1/load_lora_adapter: ''
   POST /v1/messages: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
     chat_template_kwargs context_management continue_final_message custom_params detokenize

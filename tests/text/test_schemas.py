@@ -316,6 +316,8 @@ def test_a_clash_is_found_behind_references_and_a_ban_is_none(name, caplog):
         assert not may_call(name, schema, {"code": "1"} | other)
     assert set(re.findall(r"\S+ at #\S*", caplog.text)) == {"'enum at #/$defs/code/anyOf/0"}
     assert may_call(name, holding(next={"$ref": "#"}), {"next": {}})
+    untyped = {"required": ["a"], "additionalProperties": False}
+    assert [may_call(name, untyped, each) for each in ({"a": 1}, {})] == [True, False]
 
 
 def test_a_bare_string_cannot_pass_for_another_type():

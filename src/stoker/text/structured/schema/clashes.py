@@ -32,9 +32,14 @@ def log_clashes(normaliser: Normaliser) -> None:
 
 
 def without_clashes(normaliser: Normaliser) -> Normaliser:
-    """One for the schema less each keyword that clashes with those beside it. `leave` is told."""
+    """One for a tool's schema, less each keyword that clashes with others. `leave` is told."""
     schema = normaliser.root[0].schema
-    if not _Survey(normaliser, schema).slips():
+    survey = _Survey(normaliser, schema)
+    if not survey.allows_an_object():
+        if "object" not in str(schema.get("type") or "object").lower():
+            normaliser.leave("type", "#", "no arguments satisfy it")
+        schema = schema | {"type": "object"}  # as arguments are, so that the clash shows
+    elif not survey.slips():
         return normaliser
     schema = deepcopy(schema)
     while slips := _Survey(normaliser, schema).slips():
@@ -72,6 +77,9 @@ class _Survey:
     def __init__(self, normaliser: Normaliser, schema: object) -> None:
         self._normaliser = normaliser.for_schema(schema, is_quiet=True)
         self._forms = Forms(self._normaliser)
+
+    def allows_an_object(self) -> bool:
+        return self._forms.is_possible((*self._forms.root, Term({"type": "object"})))
 
     def slips(self) -> list[Term]:
         """The innermost ones, which may be all that is wrong with those around them."""
