@@ -18,6 +18,7 @@ from tests.server.harness import MODEL, STOKER, launch
 
 EXAMPLES = [example for page in MANUAL for example in examples(page)]
 TO_RUN = [example for example in EXAMPLES if not is_unrun(example)]
+BENCHMARKS = [example for example in TO_RUN if example.text.startswith("stoker bench ")]
 _PROGRAMS = re.compile(r"(\.venv/bin/)?(stoker|curl|cat|echo) ")
 
 
@@ -83,6 +84,15 @@ def usual_server(tmp_path_factory):
 def test_a_reader_can_follow(page, usual_server):
     with Reader(usual_server) as reader:
         for example in TO_RUN:
-            if example.page == page:
+            if example.page == page and example not in BENCHMARKS:
                 assert can_run(example), example
                 reader.follow(example)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("example", BENCHMARKS, ids=str)
+def test_a_reader_can_benchmark(example, usual_server):
+    """Each takes about a minute. CI has the same commands on a tiny model, in tests/cli."""
+    with Reader(usual_server) as reader:
+        assert can_run(example), example
+        reader.follow(example)

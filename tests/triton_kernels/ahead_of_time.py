@@ -124,10 +124,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--only", default="", help="a regular expression for the printed labels")
-    parser.add_argument("--specs", type=int, default=os.cpu_count(), help="targets at a time")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="targets at a time")
     args = parser.parse_args()
     # A process for each target, since a kernel remembers the first GPU that it was launched on.
-    with get_context("spawn").Pool(min(args.specs, len(args.targets)), maxtasksperchild=1) as pool:
+    with get_context("spawn").Pool(min(args.jobs, len(args.targets)), maxtasksperchild=1) as pool:
         results = pool.starmap(check, [(name, args.only) for name in args.targets], chunksize=1)
     count, faults = sum(n for n, _ in results), [line for _, lines in results for line in lines]
     print(f"{count} kernels compiled, with {len(faults)} faults.", *faults, sep="\n")

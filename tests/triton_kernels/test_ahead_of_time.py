@@ -40,7 +40,7 @@ def test_every_kernel_compiles(target):
     assert set(compiled_kernels(target, f"{HEAVY}|{REST}")) == every_kernel()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_120"])
 def test_the_largest_kernels_fit(target):
     assert set(compiled_kernels(target, HEAVY)) == {"_attend", "merge", "multiply"}
