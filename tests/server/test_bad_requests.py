@@ -201,11 +201,11 @@ def test_an_error_does_not_repeat_a_long_name(server):
     assert status == 400 and b"unknown field" in data and len(data) < 5000
 
 
-def test_each_status_has_one_type_and_the_wording_that_clients_match_is_vllms(server):
+def test_types_and_the_wording_that_clients_match_are_vllms(server):
     def error(body):
         return json.loads(server.request(COMPLETIONS, body)[1])["error"]
 
-    assert error({"prompt": 5})["type"] == "BadRequestError"
+    assert error({"prompt": 5})["type"] == "Bad Request"
     assert error({"prompt": "a", "model": "x"})["type"] == "NotFoundError"
     too_long = error({"prompt": [7] * 3000})
     assert too_long["type"] == "BadRequestError"

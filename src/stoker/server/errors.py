@@ -33,6 +33,10 @@ _MAX_NOTICES = 256  # clients choose their words
 _noticed: set[str] = set()
 
 
+class SchemaError(RequestError):
+    """The body is not JSON of the right shape. vLLM gives these a type of their own."""
+
+
 class NoThreads(RequestError):
     """A request to /v1/messages holds only the end of its conversation."""
 
@@ -71,7 +75,9 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
     message, param = _shortened(message), param and _shortened(param)
     if "/v1/messages" in path:
         return status, {"type": "error", "error": _in_anthropics_terms(error, status, message)}
-    kind = _TYPES.get(status, "BadRequestError")
+    kind = (
+        "Bad Request" if isinstance(error, SchemaError) else _TYPES.get(status, "BadRequestError")
+    )
     is_chat = path.endswith(("/v1/chat/completions", "/v1/responses"))
     code = "context_length_exceeded" if is_chat and isinstance(error, ContextOverflow) else status
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from stoker.errors import RequestError
 from stoker.server.admission import AdmissionSlot
-from stoker.server.errors import HttpError, notice, quoted
+from stoker.server.errors import HttpError, SchemaError, notice, quoted
 from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode
 from stoker.server.http.integers import with_integers
 
@@ -91,9 +91,9 @@ async def read_body(
     # Requiring JSON's type also keeps out the forms that any web page may post to localhost.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in ("application/json", ""):
-        raise RequestError("The body must be sent with 'Content-Type: application/json'.")
+        raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
     if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
-        raise RequestError("The body must not be compressed; send it with no Content-Encoding.")
+        raise SchemaError("The body must not be compressed; send it with no Content-Encoding.")
     most = MAX_BODY_BYTES if slot else _MAX_UNCOUNTED_BYTES
     _check_size(int(request.headers.get("content-length", 0)), most)
     data, began, has_more = bytearray(), time.monotonic(), True
@@ -127,7 +127,7 @@ def parse_body(
     """Decodes a body into `schema`. Nulls are dropped at every level, so that defaults apply."""
     fields = decode(data, slot)
     if not isinstance(fields, dict):
-        raise RequestError("The body must be a JSON object.")
+        raise SchemaError("The body must be a JSON object.")
     present = {name: value for name, value in fields.items() if value is not None}
     for name, value in present.items():
         _tidy(value, name, MAX_DEPTH, keep_nulls=name in schema.keeps_nulls)
@@ -161,7 +161,7 @@ def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:
     elif not isinstance(value, list):
         return
     if not depth_left:
-        raise RequestError(f"{param} {TOO_DEEP}.", param)
+        raise SchemaError(f"{param} {TOO_DEEP}.", param)
     for item in value:
         if isinstance(item, (dict, list)):
             _tidy(item, param, depth_left - 1, keep_nulls)
@@ -173,9 +173,9 @@ def _name_field(complaint: str) -> RequestError:
     path = location.rpartition("`$")[2].rstrip("`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         path = f"{path}.{missing[1]}".removeprefix(".")
-        return RequestError(f"{path} is required.", path)
+        return SchemaError(f"{path} is required.", path)
     path = path.removeprefix(".")
     subject = f"A key of {path}" if location.startswith("`key`") else path
     problem = problem.replace(" | null", "").replace("`", "")
     message = f"{subject} is invalid: {problem[0].lower()}{problem[1:]}."
-    return RequestError(message, re.sub(r"(\[\d+\])+$", "", path))
+    return SchemaError(message, re.sub(r"(\[\d+\])+$", "", path))

@@ -17,7 +17,7 @@ import msgspec
 from stoker.errors import RequestError
 from stoker.server import footprint
 from stoker.server.admission import AdmissionSlot
-from stoker.server.errors import HttpError
+from stoker.server.errors import HttpError, SchemaError
 
 MAX_VALUES = 2**22
 MAX_OBJECTS = 2**20
@@ -68,7 +68,7 @@ def _in_parts(data: bytes | msgspec.Raw, param: str | None, depth_left: int) -> 
     if not isinstance(value, list | dict):
         return value
     if not depth_left:
-        raise RequestError(f"{param or 'The body'} {TOO_DEEP}.", param)
+        raise SchemaError(f"{param or 'The body'} {TOO_DEEP}.", param)
     if isinstance(value, dict):
         return {key: _in_parts(value[key], param or key, depth_left - 1) for key in value}
     _check_length(len(value), param)
@@ -87,7 +87,7 @@ def _check_length(length: int, param: str | None) -> None:
         raise RequestError(f"{param or 'The body'} {problem}; shorten it.", param)
 
 
-def _diagnose(data: bytes | bytearray, error: Exception) -> RequestError:
+def _diagnose(data: bytes | bytearray, error: Exception) -> SchemaError:
     """Finds the field with NaN or broken text, which msgspec refuses without saying where."""
     try:
         fields = json.loads(data.decode(errors="surrogateescape"), parse_int=float)
@@ -95,20 +95,18 @@ def _diagnose(data: bytes | bytearray, error: Exception) -> RequestError:
             param = _SURROGATE.sub("\ufffd", name)
             for leaf in _leaves([name, value]):
                 if isinstance(leaf, float) and not math.isfinite(leaf):
-                    return RequestError(
-                        f"{param} holds NaN, infinity or too large a number.", param
-                    )
+                    return SchemaError(f"{param} holds NaN, infinity or too large a number.", param)
                 if isinstance(leaf, str) and _SURROGATE.search(leaf):
-                    return RequestError(f"{param} holds a lone surrogate or invalid UTF-8.", param)
+                    return SchemaError(f"{param} holds a lone surrogate or invalid UTF-8.", param)
     except RecursionError:
-        return RequestError(f"The body {TOO_DEEP}.")
+        return SchemaError(f"The body {TOO_DEEP}.")
     except ValueError as syntax_error:
         return _invalid(syntax_error)
     return _invalid(error)
 
 
-def _invalid(error: Exception) -> RequestError:
-    return RequestError(f"The body is not valid JSON: {error}.")
+def _invalid(error: Exception) -> SchemaError:
+    return SchemaError(f"The body is not valid JSON: {error}.")
 
 
 def _leaves(value: Any) -> Iterator[object]:
