@@ -11,7 +11,7 @@ UNRUN = {
         "pip install": INSTALLS,
         "bin/pytest": "runs these tests; .ci/run takes it from the README",
     },
-    "docs/architecture.md": {"config.json ──": "a diagram"},
+    "docs/architecture.md": {"ChatBody ──": "a diagram"},
     "docs/cli.md": {'{"id": "batch_req_': OUTPUT},
     "docs/deployment.md": {"docker ": "needs Docker", "Tokens/s:": OUTPUT},
     "docs/gpu.md": {"pip install": INSTALLS, "stoker serve": "needs a GPU"},
