@@ -1,5 +1,6 @@
-"""What the pages point at exists: other pages, headings, files and flags."""
+"""What the pages point at exists: other pages, headings, files, flags and messages."""
 
+import ast
 import os
 import re
 from collections import Counter
@@ -102,3 +103,18 @@ def tables():
 def test_named_flags_exist(page):
     starts = (re.match(r"--[a-z][\w-]+", span) for span in code_spans(page))
     assert not [found[0] for found in starts if found and not is_a_flag(found[0])]
+
+
+def source_strings():
+    for path in (ROOT / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value
+
+
+def test_the_symptoms_quote_messages_that_exist():
+    cells = re.findall(r"(?m)^\|([^|]+)\|", prose("docs/troubleshooting.md"))
+    quotes = [quote for quote in re.findall(r"`([^`]+)`", "".join(cells)) if " " in quote]
+    messages = "\n".join(source_strings())
+    assert quotes
+    assert not [each for quote in quotes for each in quote.split("…") if each not in messages]
