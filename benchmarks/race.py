@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.cli.bench.client import Client
-from stoker.cli.bench.load import Load, Workload
+from stoker.cli.bench.load import LoadGenerator, Workload
 from stoker.cli.options import BenchArgs
 from stoker.errors import StokerError
 
@@ -54,7 +54,9 @@ def await_tokens(process, client, seed):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(StokerError):
-            load = Load(client, client.first_model(), BenchArgs(seed=seed), vocab_size=30000)
+            load = LoadGenerator(
+                client, client.first_model(), BenchArgs(seed=seed), vocab_size=30000
+            )
             load.warm_up()
             return load
         time.sleep(0.01)
