@@ -76,7 +76,7 @@ class EngineStats:
 
 @dataclass(slots=True)
 class Report:
-    """Sent after every step, and whenever an abort has changed the stats."""
+    """An engine's updates and stats, sent after every step and when an abort changes them."""
 
     updates: list[Update] = field(default_factory=list)
     stats: EngineStats = field(default_factory=EngineStats)

@@ -47,7 +47,7 @@ class Delta:
 
 
 class DeltaReader:
-    """Takes the news of one running request as deltas."""
+    """Turns the new tokens of one running request into deltas."""
 
     def __init__(self, prepared: PreparedRequest, by_token: bool) -> None:
         self._by_token = by_token

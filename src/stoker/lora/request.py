@@ -12,7 +12,10 @@ __all__ = ["LoRARequest"]
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """The adapter is read once for each name, id and path, unless `load_inplace` is set."""
+    """The LoRA adapter that a request runs with.
+
+    It is read once for each name, id and path, unless `load_inplace` is set.
+    """
 
     lora_name: str
     lora_int_id: int

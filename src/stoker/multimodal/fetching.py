@@ -67,6 +67,8 @@ def _resolve(host: str) -> Sequence[str]:
 
 @dataclass(frozen=True)
 class Fetcher:
+    """Downloads a picture or a video over HTTP, within its limits."""
+
     limits: MediaLimits
     resolve: Callable[[str], Sequence[str]] = _resolve
     connect: Callable[[tuple[str, int], float], socket.socket] = socket.create_connection

@@ -15,7 +15,7 @@ _STRETCH_BYTES = 2**20  # that one call looks through, holding the GIL
 
 
 class Census(NamedTuple):
-    """About what JSON holds, by its punctuation. That inside its strings counts too."""
+    """An estimate of how many values JSON holds, from its punctuation, even within strings."""
 
     values: int
     objects: int  # strings, lists and maps

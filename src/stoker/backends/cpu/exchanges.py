@@ -40,7 +40,7 @@ def new_mailboxes(ranks: int) -> BinaryIO:
 
 
 class Mailboxes:
-    """One rank's view of that file."""
+    """One rank's view of the shared memory through which a host's ranks exchange rows."""
 
     def __init__(self, descriptor: int, rank: int, tensor_ranks: int) -> None:
         self.region = Region.of(mmap.mmap(descriptor, 0))

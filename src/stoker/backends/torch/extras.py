@@ -35,7 +35,7 @@ class NamedInput(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """Those inputs of one step, on the device."""
+    """One step's inputs that only some graphs read, on the device."""
 
     last_visible: Tensor
     adapter_slots: Tensor

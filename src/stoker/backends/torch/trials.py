@@ -34,7 +34,7 @@ _hardware = functools.cache(open_hardware)
 
 
 class WrongAnswer(Exception):
-    """It ran, but what it gave is not what plain torch gives."""
+    """A kernel ran, but did not give what plain torch gives."""
 
 
 def attempt(check: str, *arguments: Any) -> str:

@@ -92,7 +92,7 @@ class FullManager:
 
 
 class WindowManager(FullManager):
-    """The same for sliding windows: it gives back the pages that leave theirs."""
+    """The page tables of sliding windows. It frees the pages that have left the window."""
 
     def commit(self, sequence: SequenceState, end: int) -> None:
         super().commit(sequence, end)

@@ -55,7 +55,7 @@ def _size(stored: StoredTensor) -> int:
 
 @dataclass
 class _Start:
-    """An `HeaderSource`, of which no more than the header is known."""
+    """A `HeaderSource`, of which no more than the header is known."""
 
     known: bytes
     size: int

@@ -52,7 +52,7 @@ def _prepared(
 
 @triton.jit
 def _with_finite_values(keys, values):
-    """As `ops.as_stored`, which gives the reason."""
+    """As `ops._as_stored`, which gives the reason."""
     sound = tl.abs(values) <= LARGEST_VALUE
     return tl.where(sound, keys, float("nan")), tl.where(sound, values, 0.0)
 

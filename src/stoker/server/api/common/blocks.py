@@ -24,7 +24,7 @@ from stoker.server.http.replies import EventStream, LateJsonReply, event
 
 
 class BlocksBody(ChatFields, kw_only=True):
-    """The body of such a request: the chat route's fields, less those its reply has no room for."""
+    """The body of Responses or Messages: the chat fields, less those that they cannot answer."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ChatFields.unsupported,

@@ -37,7 +37,10 @@ def texts_holding(pattern: Regular, budget: Budget) -> Regular:
 
 
 class _Rewriter:
-    """`starts` and `ends` say whether a part is known to reach that end of the text."""
+    """Rewrites a regular expression without its anchors and look-arounds.
+
+    `starts` and `ends` say whether a part is known to reach that end of the text.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget

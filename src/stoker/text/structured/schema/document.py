@@ -32,7 +32,7 @@ NEVER: Node = (Term(False),)
 
 
 class Document:
-    """It makes one `Term` of each schema, so that there are only so many nodes."""
+    """A schema and its subschemas. Each is one `Term`, so there are only so many nodes."""
 
     def __init__(self, root: object, budget: Budget) -> None:
         self._budget = budget

@@ -56,7 +56,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Members:
-    """An object."""
+    """The form of an object: the keys that it may and must have, with their values."""
 
     named: dict[str, Node]  # in the order of the schema
     required: frozenset[str]
@@ -69,6 +69,8 @@ Form = Values | Number | String | Items | Selection | Members
 
 
 class Forms:
+    """Gives each node of a normalised schema its forms, less those that no value can have."""
+
     def __init__(self, normaliser: Normaliser) -> None:
         self.root = normaliser.root
         self._normaliser = normaliser

@@ -121,7 +121,7 @@ def _scalars(values: list[Any]) -> list[Scalar]:
 
 
 class Keywords:
-    """For those in `KINDS`. Its methods raise `Unenforceable`."""
+    """Turns the keywords of `KINDS` into shapes. Its methods raise `Unenforceable`."""
 
     def __init__(self, document: Document, strings: Strings) -> None:
         self._document = document

@@ -57,6 +57,8 @@ class _Undecided(Exception):
 
 
 class Normaliser:
+    """Turns a JSON schema into unions of shapes, each node when it is first asked for."""
+
     def __init__(
         self,
         schema: object,

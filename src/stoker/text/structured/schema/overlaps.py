@@ -24,6 +24,8 @@ Tags = dict[str | None, list[object]]  # the few values of each required propert
 
 
 class Overlaps:
+    """Finds the parts of a `oneOf` that may have a value in common."""
+
     def __init__(
         self, budget: Budget, strings: Strings, peek: Callable[[Node], list[Shape]]
     ) -> None:

@@ -19,7 +19,7 @@ _MAX_BREADTH = 12  # each one more may double the time and the memory that llgui
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Regular:
-    """Made by the functions below. The last four kinds are assertions, which match no text."""
+    """A regular expression as a tree. The last four kinds are assertions, which match no text."""
 
     kind: Literal[
         "chars", "chain", "either", "both", "not", "repeat", "start", "end", "ahead", "behind"

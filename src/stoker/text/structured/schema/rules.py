@@ -36,7 +36,10 @@ class Listing:
 
 
 class Rules:
-    """Each method returns an expression. Raises `ValueError` if the grammar grows too large."""
+    """The Lark rules of one grammar.
+
+    Each method returns an expression. Raises `ValueError` if the grammar grows too large.
+    """
 
     def __init__(self) -> None:
         self._lines: list[str] = []

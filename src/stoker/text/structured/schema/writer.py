@@ -38,6 +38,8 @@ class Spelling(Protocol):
 
 
 class Json:
+    """The `Spelling` of JSON."""
+
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
 
@@ -55,7 +57,7 @@ class Json:
 
 @dataclass(frozen=True)
 class Layout:
-    """Of arrays and objects. Its strings are terminals."""
+    """The spacing and the keys that arrays and objects may have. Its strings are terminals."""
 
     space: str = '""'  # within brackets
     comma: str = '"," " "?'
@@ -71,7 +73,7 @@ def json_layout(rules: Rules, white_space: str, *, is_closed: bool) -> Layout:
 
 
 class Writer:
-    """Each method returns an expression."""
+    """Writes a schema's forms as Lark rules. Each method returns an expression."""
 
     def __init__(self, rules: Rules, forms: Forms, spelling: Spelling, layout: Layout) -> None:
         self._rules, self._forms = rules, forms
