@@ -36,6 +36,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at the exit
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_weight_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

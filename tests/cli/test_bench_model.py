@@ -20,6 +20,7 @@ def known_ceilings(monkeypatch):
     monkeypatch.setattr("stoker.backends.cpu.ceilings.measure_ceilings", lambda *_: ceilings)
 
 
+@pytest.mark.slow
 def test_a_model_is_served_measured_and_compared_with_the_ceilings(capsys):
     assert main(f"bench {MODEL} {SMALL} --json".split()) == 0
     report = json.loads(capsys.readouterr().out)

@@ -129,6 +129,7 @@ def has_experts(planned):
     return any(weight.experts for weight in planned.decoder.spec.graph.weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_each_family_matches_one_rank(variant, backend, checkpoint):

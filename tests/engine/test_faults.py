@@ -46,7 +46,7 @@ class Minefield:
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("seed", seeds(60, quick_every=5))
+@pytest.mark.parametrize("seed", seeds(60, quick_every=10))
 def test_a_step_that_raises(seed, drafts, overlap):
     rng = random.Random(seed)
     rig = random_rig(rng, 81, drafts, overlap, is_recurrent=seed >= 40)

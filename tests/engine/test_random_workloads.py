@@ -95,7 +95,7 @@ def random_request(rng, id, max_context, stems, longest_range):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("seed", seeds(160, quick_every=5))
+@pytest.mark.parametrize("seed", seeds(160, quick_every=10))
 def test_random_workload(seed, drafts, overlap):
     rng = random.Random(seed)
     max_context = rng.choice([48, 81, 130])

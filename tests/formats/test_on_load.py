@@ -45,6 +45,7 @@ def test_logprobs_match(policy_and_twin, kernels, plain):
     assert errors(plain, twin, quantization=name, **kernels).max() < tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POLICIES)
 @pytest.mark.parametrize("family", ["gpt_oss", "gpt2"])
 def test_backends_agree_on_short_groups_and_transposed_matrices(family, name, tmp_path):

@@ -34,6 +34,7 @@ def test_logprobs_match(case, kernels, quantized):
     assert errors(*quantized(family, writer, **options), **kernels).max() < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ALL_KERNELS, indirect=True)
 @pytest.mark.parametrize("writer", KERNEL_FORMATS)
 def test_logprobs_are_close_in_sixteen_bits(writer, kernels, quantized):

@@ -180,6 +180,7 @@ def spoiled(result):
     return result * 1.1 if result.is_floating_point() else result.flip(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODULES)
 def test_the_trial_finds_a_wrong_answer(name, monkeypatch):
     plain_op, setup = getattr(ops, name), suite.Setup("cpu")

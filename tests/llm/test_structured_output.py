@@ -25,6 +25,7 @@ def cramped():
     return LLM(MODEL, max_model_len=64, kv_cache_memory_bytes=5 * 16 * 30 * 2 * 192 * 2)
 
 
+@pytest.mark.slow
 def test_samples_keep_their_place_in_the_schema_when_preempted(cramped):
     structure = StructuredOutputsParams(json=NUMBERS, disable_any_whitespace=True)
     params = SamplingParams(n=3, seed=0, max_tokens=50, structured_outputs=structure)

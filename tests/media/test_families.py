@@ -67,6 +67,7 @@ def test_the_processors_options(variant, options, tiny):
     assert error(llm, model, inputs, prompt | {"mm_processor_kwargs": options}) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["gemma3", "gemma4", "idefics3"])
 @pytest.mark.parametrize("size", [(1, 1), (400, 3), (2, 333), (26, 26)])
 def test_any_shape_matches_transformers(variant, size, tiny):

@@ -32,6 +32,7 @@ def read(given, count=4, **limits):
     return list(read_video(given, count, replace(LIMITS, **limits)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("count", [1, 3, 7, 64])
 def test_it_finds_the_frames_that_decoding_everything_finds(form, count):

@@ -50,6 +50,7 @@ def with_unused(*names):
     return lambda tensors: tensors | {name: torch.ones(3) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant", ["qwen3-moe", "mixtral", "gpt-oss", "gemma3", "gemma4", "gemma4-edge"]
 )

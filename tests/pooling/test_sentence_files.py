@@ -166,6 +166,7 @@ HEADS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEADS)
 def test_modules_work_on_the_values_that_they_name(bert_folder, tmp_path, name):
     torch.manual_seed(0)

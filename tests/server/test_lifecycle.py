@@ -8,8 +8,9 @@ from contextlib import closing
 
 import pytest
 
+from stoker.config.server import ServerArgs
 from stoker.errors import StartError
-from stoker.server.http.listener import listen, url
+from stoker.server.http.listener import Listener, listen
 from tests.server.harness import (
     COMPLETIONS,
     PARROT,
@@ -69,10 +70,10 @@ def test_an_ipv6_host(host):
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("the loopback interface has no IPv6 address")
-    (listener,) = listen(host, 0)
-    with listener:
-        port = listener.getsockname()[1]
-        assert url(listener) == f"http://[::1]:{port}"
+    with closing(Listener(ServerArgs(host=host, port=0))) as listener:
+        (bound,) = listener.sockets
+        port = bound.getsockname()[1]
+        assert listener.url == f"http://[::1]:{port}"
         socket.create_connection(("::1", port)).close()
 
 

@@ -5,11 +5,6 @@ import pytest
 slow, full = pytest.mark.slow, pytest.mark.full
 
 
-def in_tier(tier, values):
-    """Parameters for a test that takes one."""
-    return [pytest.param(value, marks=tier) for value in values]
-
-
 def seeds(count, *, quick_every):
     """An even sample of `range(count)` is quick, and the rest are slow."""
     return [pytest.param(seed, marks=[slow] * bool(seed % quick_every)) for seed in range(count)]

@@ -425,6 +425,7 @@ def test_many_optional_properties_make_a_grammar_that_can_be_followed():
         assert not takes_value(start, {"p9": ""})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [

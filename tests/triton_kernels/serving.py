@@ -10,11 +10,12 @@ from unittest.mock import patch
 import torch
 
 from stoker import machine
-from stoker.backends.torch import trials
 from stoker.backends.torch.backend import Buckets, TorchBackend
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.kernel_set import KernelSet, kernel
-from stoker.backends.torch.selftest.suite import KERNELS, Setup
+from stoker.backends.torch.selftest import trials
+from stoker.backends.torch.selftest.suite import Setup
+from stoker.backends.torch.triton import MODULES
 from stoker.backends.torch.weights import DeviceWeights
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.config.engine import EngineArgs
@@ -71,7 +72,7 @@ def served(config):
 
 def tried():
     """The toy model of a first start."""
-    kernels = {name: kernel(name) for name in KERNELS}
+    kernels = {name: kernel(name) for name in MODULES}
     for dtype, cache_dtype in ("bfloat16", "float8_e4m3fn"), *[(t, t) for t in FLOAT_BYTES]:
         setup = Setup("cuda:0", dtype, cache_dtype)
         yield f"trial {dtype} {cache_dtype}", partial(trials._run_toy, EmptyGpu(), setup, kernels)
