@@ -33,7 +33,7 @@ def attempt(check, *setup):
     if "REAL" not in os.environ:
         suffer(FAULTS.get(check))
         return os.environ.get("GPU", "a GPU")
-    trials = import_module("stoker.backends.torch.selftest.trials")
+    trials = import_module("stoker.backends.torch.trials")
     if check in FAULTS:
         trials.kernel = lambda name: lambda *_, **__: suffer(FAULTS[name])
     return trials.attempt(check, *setup)

@@ -10,10 +10,10 @@ from unittest.mock import patch
 import torch
 
 from stoker import machine
+from stoker.backends.torch import trials
 from stoker.backends.torch.backend import Buckets, TorchBackend
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.kernel_set import KernelSet, kernel
-from stoker.backends.torch.selftest import trials
 from stoker.backends.torch.selftest.suite import Setup
 from stoker.backends.torch.triton import MODULES
 from stoker.backends.torch.weights import DeviceWeights
