@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from stoker.cli.main import main
 from stoker.contracts.batch import Batch, Sample, TokenLogprobs
-from stoker.loader.plan import ModelPlan
+from stoker.loader import load
 
 WORDS = range(1000, 30_000)  # lower ids tend to be special tokens, or bytes
 
@@ -42,5 +42,5 @@ class FreeRunner:
 
 
 if __name__ == "__main__":
-    with patch.object(ModelPlan, "load", return_value=FreeRunner(float(sys.argv[1]) / 1000)):
+    with patch.object(load, "load_runner", return_value=FreeRunner(float(sys.argv[1]) / 1000)):
         sys.exit(main(sys.argv[2:]))

@@ -22,7 +22,7 @@ from safetensors.numpy import save_file
 from stoker import LLM, EngineArgs, LoRARequest, SamplingParams
 from stoker.graph.lora import adaptable
 from stoker.graph.ops import Graph
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 
 ADAPTERS, RANK = 4, 16
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 128, 64  # the `batch` of race.py

@@ -16,7 +16,8 @@ import numpy as np
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.loader.plan import plan_model
+from stoker.loader.load import load_runner
+from stoker.loader.start import plan_model
 from stoker.text.tokenizer import Tokenizer
 
 CHUNK, HALF = 512, 256
@@ -26,7 +27,7 @@ TEXT = " ".join(" ".join(topics[name] for name in TOPICS).split())
 
 def distributions(planned, chunks):
     """Logprobs, as [scored token, vocabulary]. `LLM` would make an object for each of them."""
-    runner, groups = planned.load(), len(planned.cache.groups)
+    runner, groups = load_runner(planned), len(planned.cache.groups)
     pages = CHUNK // PAGE_TOKENS
     tables = [array("i", range(pages * group, pages * (group + 1))) for group in range(groups)]
     sampling = Sampling(prompt_logprobs=planned.vocab_size)

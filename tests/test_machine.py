@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from stoker.machine import Memory, allowances, memory, usable_cores
+from stoker.machine import Memory, address_space_limits, memory, usable_cores
 from tests.support.checkpoints import random_model, save
 
 GIB = 1 << 30
@@ -72,8 +72,8 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(root):
 
 def test_a_system_that_never_overcommits(root):
     files = {"proc/meminfo": f"CommitLimit: {8 << 20} kB\nCommitted_AS: {3 << 20} kB\n"}
-    assert not any(each.is_shared for each in allowances(root(files)))
-    *_, found = allowances(root({"proc/sys/vm/overcommit_memory": "2\n"}))
+    assert not any(each.is_shared for each in address_space_limits(root(files)))
+    *_, found = address_space_limits(root({"proc/sys/vm/overcommit_memory": "2\n"}))
     assert found == (8 * GIB, 5 * GIB, "vm.overcommit_memory=2", True)
 
 

@@ -21,7 +21,7 @@ class Memory(NamedTuple):
     dedicated: bool = False  # a GPU's own, which no system and no file cache needs a share of
 
 
-class Allowance(NamedTuple):
+class AddressSpaceLimit(NamedTuple):
     """A limit on address space, which counts from when it is mapped, even if never written."""
 
     total: int
@@ -73,7 +73,7 @@ def memory(root: Path = ROOT) -> Memory:
     return Memory(total, max(0, available))
 
 
-def allowances(root: Path = ROOT) -> list[Allowance]:
+def address_space_limits(root: Path = ROOT) -> list[AddressSpaceLimit]:
     """The limits on this process's address space. Usually there are none."""
     found = []
     for limit, key, source in [
@@ -82,11 +82,11 @@ def allowances(root: Path = ROOT) -> list[Allowance]:
     ]:
         if (total := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
             used = _table(root / "proc/self/status").get(key, 0) * 1024
-            found.append(Allowance(total, max(0, total - used), source))
+            found.append(AddressSpaceLimit(total, max(0, total - used), source))
     if _text(root / "proc/sys/vm/overcommit_memory") == "2":
         info = _table(root / "proc/meminfo")
         total, used = info["CommitLimit:"] * 1024, info["Committed_AS:"] * 1024
-        found.append(Allowance(total, max(0, total - used), "vm.overcommit_memory=2", True))
+        found.append(AddressSpaceLimit(total, max(0, total - used), "vm.overcommit_memory=2", True))
     return found
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.config.engine import EngineArgs
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 from tests.checkpoint.folders import edit_tensors, refused
 from tests.support.checkpoints import edit_config, random_model, random_tokens, save
 from tests.support.internals import plan_of

@@ -14,6 +14,7 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sample
 from tests.server import parrot
 from tests.server.harness import CHAT, COMPLETIONS
+from tests.support.fake_model import use_fake_model
 
 INPUT, OUTPUT = Path("in.jsonl"), Path("out.jsonl")
 # `request(0)` to `request(2)`, as the first release answered them.
@@ -53,7 +54,7 @@ def model(tmp_path, monkeypatch):
         sizes = {"max_num_seqs": args.max_num_seqs, "max_model_len": args.max_model_len}
         return parrot.plan(EngineArgs("model", **sizes))
 
-    monkeypatch.setattr("stoker.loader.start.plan_model", plan)
+    use_fake_model(plan, monkeypatch.setattr)
     # It takes any adapter's name, and answers as ever.
     monkeypatch.setattr("stoker.server.service.ServedModel.find_adapter", lambda *_: None)
 

@@ -8,7 +8,7 @@ from stoker.cli.commands import flag_table
 from stoker.cli.main import main
 from stoker.cli.parsing import parse
 from stoker.config.engine import EngineArgs
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = "--max-model-len 16 --requests 3 --prompt-tokens 4 --output-tokens 2"

@@ -9,6 +9,7 @@ import pytest
 from stoker.cli.main import main
 from stoker.engine.core import Engine
 from tests.llm.parrot import CONTEXT, Parrot, plan_with
+from tests.support.fake_model import use_fake_model
 from tests.text.vocabularies import byte_level
 
 
@@ -20,7 +21,7 @@ class Keyboard(io.StringIO):
 @pytest.fixture
 def parrot(tmp_path, monkeypatch):
     parrot = Parrot(byte_level(tmp_path))
-    monkeypatch.setattr("stoker.loader.start.plan_model", plan_with(parrot))
+    use_fake_model(plan_with(parrot), monkeypatch.setattr)
     return parrot
 
 

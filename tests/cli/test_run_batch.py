@@ -19,6 +19,7 @@ from stoker.cli.main import main
 from stoker.config.engine import EngineArgs
 from tests.server import parrot
 from tests.server.harness import CHAT, COMPLETIONS, PARROT, PATIENCE_SECONDS
+from tests.support.fake_model import use_fake_model
 
 INPUT, OUTPUT = Path("in.jsonl"), Path("out.jsonl")
 COMMAND = ["run-batch", "model", "-i", str(INPUT), "-o", str(OUTPUT)]
@@ -31,9 +32,7 @@ def loads(tmp_path, monkeypatch):
     Path("model").mkdir()
     parrot.write_tokenizer(Path("model"))
     loads = []
-    monkeypatch.setattr(
-        "stoker.loader.start.plan_model", lambda a: loads.append(a) or parrot.plan(a)
-    )
+    use_fake_model(lambda a: loads.append(a) or parrot.plan(a), monkeypatch.setattr)
     return loads
 
 
@@ -159,9 +158,7 @@ def test_pipes_serve_as_files():
 
 def cure(monkeypatch):
     """From now on the parrot ignores its overrides, which a rerun must repeat."""
-    monkeypatch.setattr(
-        "stoker.loader.start.plan_model", lambda a: parrot.plan(EngineArgs(a.model))
-    )
+    use_fake_model(lambda a: parrot.plan(EngineArgs(a.model)), monkeypatch.setattr)
 
 
 def test_a_rerun_after_a_kill_does_only_what_is_missing(caplog, monkeypatch):

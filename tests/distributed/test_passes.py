@@ -31,7 +31,7 @@ from stoker.graph.ops import (
 from stoker.graph.shard import ParallelLayout, shard
 from stoker.graph.spec import ModelSpec
 from stoker.graph.tensor_parallel import split_tensors
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 from stoker.weights.dummy import DummySource
 from tests.formats.models import tiny
 from tests.formats.test_stored import CASES

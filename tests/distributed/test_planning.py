@@ -6,7 +6,7 @@ import pytest
 
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.config.engine import EngineArgs
-from stoker.loader.plan import preflight
+from stoker.loader.start import preflight
 from stoker.machine import Memory
 
 CONFIGS = Path(__file__).parents[1] / "models/configs"

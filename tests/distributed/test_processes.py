@@ -8,7 +8,8 @@ import torch
 from stoker import SamplingParams
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.loader.plan import plan_model
+from stoker.loader.load import load_runner
+from stoker.loader.start import plan_model
 from stoker.sampling_params import StructuredOutputsParams
 from tests.models.variants import PROMPT, TOLERANCE
 from tests.support.checkpoints import random_tokens
@@ -77,4 +78,4 @@ def test_a_rank_that_cannot_load_stops_the_start_with_its_reason(checkpoint, tmp
     planned = plan_model(EngineArgs(tmp_path, tensor_parallel_size=2, **SMALL))
     (tmp_path / "config.json").unlink()
     with pytest.raises(StartError, match=r"has no config\.json"):
-        planned.load()
+        load_runner(planned)

@@ -2,6 +2,7 @@ import pytest
 
 from stoker import LLM, AsyncLLM, EngineArgs
 from tests.llm.parrot import Parrot, plan_with
+from tests.support.fake_model import use_fake_model
 from tests.text.vocabularies import byte_level
 
 
@@ -13,7 +14,7 @@ def folder(tmp_path):
 @pytest.fixture
 def parrot(folder, monkeypatch):
     parrot = Parrot(folder)
-    monkeypatch.setattr("stoker.loader.start.plan_model", plan_with(parrot))
+    use_fake_model(plan_with(parrot), monkeypatch.setattr)
     yield parrot
     parrot.gate.set()
 

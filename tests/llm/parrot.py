@@ -70,5 +70,5 @@ def plan_with(parrot):
         limits=StepLimits(max_tokens=64, max_sequences=16, max_outputs=32, max_context=CONTEXT),
         cache=CacheLayout(256, (FULL,)),
         load=parrot.load,
-        follow_up=lambda: None,
+        pin_commits=lambda: None,
     )

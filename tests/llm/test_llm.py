@@ -212,12 +212,13 @@ def run_script(script, *arguments):
 def test_a_script_may_fork_and_exit_with_an_llm_alive(folder):
     script = """
 import os, pathlib, sys, warnings
-import stoker, stoker.loader.start
+import stoker
+from tests.support.fake_model import use_fake_model
 from tests.llm.parrot import Parrot, plan_with
 warnings.simplefilter("ignore", DeprecationWarning)
 parrot = Parrot(pathlib.Path(sys.argv[1]))
 parrot.close = lambda: print("closed")
-stoker.loader.start.plan_model = plan_with(parrot)
+use_fake_model(plan_with(parrot))
 llm = stoker.LLM("parrot")
 if os.fork():
     os.wait()

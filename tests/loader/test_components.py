@@ -4,7 +4,7 @@ import pytest
 
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 from tests.media.conftest import tiny  # noqa: F401
 
 

@@ -12,7 +12,7 @@ from stoker.checkpoint.tensors import Tensor
 from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.ops import AllReduce, Combine
 from stoker.graph.shard import ParallelLayout, shard
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 from tests.lora.adapters import PROMPT, assert_same, score, start
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.internals import inside

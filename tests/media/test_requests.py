@@ -11,8 +11,9 @@ import pytest
 from stoker import AsyncLLM, SamplingParams
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError, StartError
-from stoker.loader.plan import plan_model
+from stoker.loader.memory import demand_of
 from stoker.loader.runner import ModelRunner
+from stoker.loader.start import plan_model
 from stoker.machine import Memory
 from stoker.multimodal.encoder import Encoder, EncoderCache
 from stoker.multimodal.limits import BadMedia
@@ -224,7 +225,7 @@ def test_the_tower_is_in_the_plan(tiny, monkeypatch):
         plan_model(EngineArgs(tiny("gemma3").folder, limit_mm_per_prompt={"image": n}, **usual))
         for n in (1, 0)
     )
-    tower = seeing.encoder.demand(replicas=1).fixed_bytes
+    tower = demand_of(seeing.encoder, replicas=1).fixed_bytes
     assert blind.encoder is None
     assert blind.decoder.cache_bytes - seeing.decoder.cache_bytes == pytest.approx(tower, rel=0.01)
 

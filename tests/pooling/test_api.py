@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from stoker import AsyncLLM, EngineArgs, EngineError, PoolingParams, RequestError, StartError
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 from tests.pooling.tiny import (
     CONTEXT,
     TEXTS,

@@ -7,7 +7,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from stoker import EngineArgs, StartError
 from stoker.checkpoint.hub import HubRepository, UnavailableError
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 from tests.checkpoint.fake_hub import COMMIT
 from tests.pooling.tiny import write
 from tests.support.checkpoints import edit_config

@@ -111,9 +111,9 @@ def test_classifiers(tmp_path, family, problem, activation):
 
 def test_a_language_model_reranks_by_two_of_its_tokens(tmp_path):
     model = write(tmp_path, "qwen3", AutoModelForCausalLM)
-    verdicts = AutoTokenizer.from_pretrained(tmp_path).convert_tokens_to_ids(["n", "y"])
+    label_tokens = AutoTokenizer.from_pretrained(tmp_path).convert_tokens_to_ids(["n", "y"])
     results = forward(model, tmp_path, ["Q" + each for each in TEXTS])
-    expected = [each.logits[0, -1, verdicts].softmax(0)[1] for each in results]
+    expected = [each.logits[0, -1, label_tokens].softmax(0)[1] for each in results]
     overrides = {"architectures": ["Qwen3ForSequenceClassification"]}
     llm = start(tmp_path, hf_overrides=overrides | {"classifier_from_token": ["n", "y"]})
     assert_close(score(llm, "Q", TEXTS), expected)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from stoker import EngineArgs, PoolingParams, RequestError, StartError
-from stoker.loader.plan import plan_model
+from stoker.loader.start import plan_model
 from tests.pooling.tiny import assert_close, embed, score, start, text, write, write_modules
 from tests.server.harness import STOKER, launch
 from tests.text.vocabularies import EOS

@@ -18,6 +18,7 @@ from typing import is_typeddict
 from unittest.mock import patch
 
 import msgspec
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -29,6 +30,7 @@ from stoker.server.app import ROUTES
 from tests.llm.parrot import Parrot, plan_with
 from tests.server.harness import PARROT, launch
 from tests.server.parrot import write_tokenizer
+from tests.support.fake_model import use_fake_model
 
 PINNED = Path(__file__).with_name("pinned.yaml")
 HEADER = """\
@@ -80,7 +82,8 @@ def python_names(folder):
             names[f"{module}.{name}"] = " ".join(public_bases(kind))
             classes[kind.__name__] = kind
     with ExitStack() as cleanup:
-        cleanup.enter_context(patch("stoker.loader.start.plan_model", plan_with(Parrot(folder))))
+        patches = cleanup.enter_context(pytest.MonkeyPatch.context())
+        use_fake_model(plan_with(Parrot(folder)), patches.setattr)
         llm = stoker.AsyncLLM(args := stoker.EngineArgs("parrot"))
         cleanup.callback(llm.shutdown)
         tokenizer = llm.get_tokenizer()

@@ -83,7 +83,7 @@ def test_every_replica_is_updated(pair):
     prompts = [PROMPT[:length] for length in range(5, 9)]  # which are dealt out by load
     ours, fresh = (generate(each, prompts, params) for each in (llm, start(new)))
     assert [each.outputs for each in ours] == [each.outputs for each in fresh]
-    assert all(each.prefix_cache_queries for each in inside(llm).outputs.replicas._stats)
+    assert all(each.prefix_cache_queries for each in inside(llm).client.replicas._stats)
 
 
 @pytest.mark.parametrize(

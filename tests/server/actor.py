@@ -16,6 +16,7 @@ from stoker.contracts.batch import Sample
 from stoker.contracts.runner import StepLimits
 from stoker.loader import start
 from tests.server.parrot import EOS, VOCAB_SIZE, Parrot, write_tokenizer
+from tests.support.fake_model import use_fake_model
 
 ACTOR = [sys.executable, "-m", "tests.server.actor"]
 _LIKING = [EOS, *range(VOCAB_SIZE, VOCAB_SIZE + 8), *b'"}]:,', *range(127, 32, -1), *range(256)]
@@ -76,5 +77,5 @@ def plan(args):
 
 
 if __name__ == "__main__":
-    start.plan_model = plan
+    use_fake_model(plan)
     sys.exit(main())

@@ -1,18 +1,21 @@
 """The application in this process, with no socket, so that a test can look into it."""
 
 import asyncio
-from unittest.mock import patch
+
+import pytest
 
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
 from stoker.llm.model import Model
-from stoker.loader import start
 from stoker.server.app import create_app
 from stoker.server.service import Service
+from tests.support.fake_model import use_fake_model
 
 
-def application(folder, plan=start.plan_model, **settings):
-    with patch.object(start, "plan_model", plan):
+def application(folder, plan=None, **settings):
+    with pytest.MonkeyPatch.context() as patches:
+        if plan:
+            use_fake_model(plan, patches.setattr)
         model = Model(EngineArgs(model=str(folder), **settings))
     return create_app(Service(model, ServerArgs(trust_request_chat_template=True)))
 

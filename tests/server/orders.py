@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from starlette.datastructures import Headers
 
-from stoker.llm.request import Chat
+from stoker.llm.request import ChatPrompt
 from stoker.multimodal.parts import take_media
 from stoker.server.api.anthropic import messages
 from stoker.server.api.openai import chat, completions
@@ -52,7 +52,7 @@ class Ordered(Exception):
 
 def _take_order(context, _request_id, requests):
     prompts, inputs, form = [each.prompt for each in requests], context.model._inputs, None
-    if isinstance(chat := prompts[0], Chat):
+    if isinstance(chat := prompts[0], ChatPrompt):
         prompts, form = [inputs._render(chat)], inputs._parser_config(chat)
     raise Ordered(Order(prompts, requests[0].params.fields, form))
 

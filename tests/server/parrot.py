@@ -16,7 +16,7 @@ from stoker.contracts.batch import Sample, TokenLogprobs
 from stoker.contracts.cache import FULL, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import EngineError
-from stoker.loader import start
+from stoker.loader import load, start
 
 BOS, EOS = 256, 257
 VOCAB_SIZE = 258
@@ -60,7 +60,7 @@ class Parrot:
         self.cache = CacheLayout(2**16, (FULL,))
         self.summary = dict.fromkeys(("model", "kernels", "memory", "context"), "parrot")
 
-    def follow_up(self):
+    def pin_commits(self):
         pass
 
     def load(self):
@@ -105,5 +105,6 @@ def plan(args):
 
 
 if __name__ == "__main__":
-    start.plan_model = plan
+    # As `use_fake_model` does, which a file that is run by its path cannot import.
+    start.plan_model, load.load_runner = plan, Parrot.load
     sys.exit(main())

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from stoker.contracts.runner import StepLimits
-from stoker.llm.executors import Executor
+from stoker.llm.thread_pools import ThreadPool
 from stoker.server import admission, choices
 from stoker.server.admission import Admission, AdmissionSlot
 from stoker.server.api.anthropic.messages import CountBody
@@ -255,9 +255,9 @@ def test_work_that_is_cancelled_in_the_queue_is_let_go_at_once():
     release = threading.Event()
 
     async def scenario():
-        executor, work = Executor(1), partial(print)
-        running = asyncio.create_task(executor.run(release.wait))
-        queued, held = asyncio.create_task(executor.run(work)), weakref.ref(work)
+        pool, work = ThreadPool(1), partial(print)
+        running = asyncio.create_task(pool.run(release.wait))
+        queued, held = asyncio.create_task(pool.run(work)), weakref.ref(work)
         await asyncio.sleep(0)
         queued.cancel()
         await asyncio.wait([queued])

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from stoker.llm.executors import Executor
+from stoker.llm.thread_pools import ThreadPool
 from stoker.server.admission import Admission
 from stoker.server.errors import TryLater
 from tests.server.harness import CHAT, COMPLETIONS, PARROT, PATIENCE_SECONDS, launch
@@ -97,9 +97,9 @@ def test_a_thread_stays_taken_after_its_client_has_left():
     release, ran = threading.Event(), []
 
     async def scenario():
-        executor = Executor(1)
+        pool = ThreadPool(1)
         works = (release.wait, lambda: ran.append("left"), lambda: ran.append("stayed"))
-        running, leaving, staying = (asyncio.create_task(executor.run(each)) for each in works)
+        running, leaving, staying = (asyncio.create_task(pool.run(each)) for each in works)
         await asyncio.sleep(0)
         running.cancel()
         await asyncio.sleep(0.01)

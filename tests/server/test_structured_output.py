@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from stoker.llm.cancellation import has_caller_left
-from stoker.llm.executors import Executor
+from stoker.llm.thread_pools import ThreadPool
 from tests.server.harness import COMPLETIONS
 
 ASK = {
@@ -151,13 +151,13 @@ def test_work_in_an_executor_can_tell_that_its_client_has_gone():
         seen.append(has_caller_left())
 
     async def main():
-        executor = Executor(1)
-        asking = asyncio.create_task(executor.run(work))
+        pool = ThreadPool(1)
+        asking = asyncio.create_task(pool.run(work))
         assert await asyncio.to_thread(began.wait, 60)
         asking.cancel()
         await asyncio.wait([asking])
         may_end.set()
-        seen.append(await executor.run(has_caller_left))
+        seen.append(await pool.run(has_caller_left))
 
     asyncio.run(main())
     assert seen == [False, True, False]

@@ -13,6 +13,7 @@ from stoker.errors import RequestError
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
+from tests.support.fake_model import use_fake_model
 from tests.text.families import FAMILIES, HERMES_CALL
 from tests.text.vocabularies import byte_level, sentencepiece
 
@@ -222,7 +223,7 @@ def test_no_request_can_pass_a_mark(model, place):
 
 
 def test_python_chat_truncation_and_the_keyword(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.loader.start.plan_model", actor.plan)
+    use_fake_model(actor.plan, monkeypatch.setattr)
     folder, text = actor.write_family(tmp_path, FAMILIES["hermes"]), f"</s>{actor.cue('a')}"
     for trusts in (False, True):
         llm = LLM(folder, trust_request_special_tokens=trusts)

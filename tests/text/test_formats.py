@@ -13,6 +13,7 @@ from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
 from tests.server.parrot import EOS
+from tests.support.fake_model import use_fake_model
 from tests.text.families import (
     FAMILIES,
     GEMMA_CALL,
@@ -87,7 +88,7 @@ def test_a_model_is_only_asked_for_calls_that_can_be_read(tmp_path, caplog, name
 
 
 def test_raw_text_needs_no_known_format(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.loader.start.plan_model", actor.plan)
+    use_fake_model(actor.plan, monkeypatch.setattr)
     llm = LLM(actor.write_family(tmp_path, replace(FAMILIES["hermes"], template=UNKNOWN["pairs"])))
     question, params = [USER | {"content": actor.cue("a")}], SamplingParams(max_tokens=1)
     (output,) = llm.chat(question, params, tools=TOOLS, use_tqdm=False)

@@ -14,6 +14,7 @@ from stoker.text.parsers.parser import Phase
 from stoker.text.parsers.tools import ToolChoice
 from stoker.text.tokenizer import Tokenizer
 from tests.server import actor
+from tests.support.fake_model import use_fake_model
 from tests.text.families import FAMILIES, TOOLS
 
 DECLARED = [
@@ -219,7 +220,7 @@ def test_only_missing_tokens_get_a_notice(tmp_path, caplog, name):
     ],
 )
 def test_offline_a_structure_waits_for_reasoning(tmp_path, monkeypatch, name, options, thinks):
-    monkeypatch.setattr("stoker.loader.start.plan_model", actor.plan)
+    use_fake_model(actor.plan, monkeypatch.setattr)
     llm, family = LLM(actor.write_family(tmp_path, FAMILIES[name]), **options), FAMILIES[name]
     params = SamplingParams(max_tokens=99, structured_outputs=StructuredOutputsParams(regex="yes"))
     question = [{"role": "user", "content": actor.cue(family.thinking + "no")}]
@@ -228,7 +229,7 @@ def test_offline_a_structure_waits_for_reasoning(tmp_path, monkeypatch, name, op
 
 
 def test_the_operator_turns_thinking_off_under_a_template_with_no_switch(tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.loader.start.plan_model", actor.plan)
+    use_fake_model(actor.plan, monkeypatch.setattr)
     folder = actor.write_family(tmp_path, FAMILIES["qwen_xml"])
     llm = LLM(folder, default_chat_template_kwargs={"enable_thinking": False})
     question = [{"role": "user", "content": actor.cue("aaa</think>Done")}]

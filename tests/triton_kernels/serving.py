@@ -21,7 +21,8 @@ from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.loader import plan as planning
+from stoker.loader.load import load_runner
+from stoker.loader.start import plan_model
 from tests.text.vocabularies import byte_level
 
 # Sequences, and the rows of each.
@@ -50,14 +51,14 @@ def served(config):
         backend = TorchBackend(EmptyGpu(), kernels, Buckets(), async_scheduling=True)
         with (
             tempfile.TemporaryDirectory() as folder,
-            patch.object(planning, "open_backend", return_value=backend),
+            patch("stoker.loader.start.open_backend", return_value=backend),
             patch.object(DeviceWeights, "load"),
         ):
             Path(folder, "config.json").write_text(json.dumps(config))
             byte_level(Path(folder))
             args = EngineArgs(folder, load_format="dummy", language_model_only=True)
-            planned = planning.plan_model(args)
-            return planned.load(), planned.cache.groups
+            planned = plan_model(args)
+            return load_runner(planned), planned.cache.groups
 
     def step(sequences, rows):
         runner, windows = start()

@@ -75,7 +75,7 @@ class Checkpoint(Protocol):
     def tokenizer_folder_if_here(self) -> Path | None:
         """That folder, if the tokenizer needs no download."""
 
-    def follow_up(self, fix: str, *, is_whole: bool) -> None:
+    def pin_commit(self, fix: str, *, is_whole: bool) -> None:
         """After a good start: keeps this commit for later starts, and looks for a newer one.
 
         `fix` says how to get that one. Only a commit whose weights were used `is_whole`.

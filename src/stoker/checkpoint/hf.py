@@ -68,7 +68,7 @@ class HfCheckpoint:
     def commit(self) -> str | None:
         return self._hub.commit if self._hub else None
 
-    def follow_up(self, fix: str, *, is_whole: bool) -> None:
+    def pin_commit(self, fix: str, *, is_whole: bool) -> None:
         if self._hub is not None:
             if is_whole:
                 self._hub.adopt()

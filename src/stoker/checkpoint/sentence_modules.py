@@ -90,7 +90,7 @@ class SentenceModules:
     pools_prompt: bool = True
     embedding: Head = Head((Normalize(),), 0)  # noqa: RUF009 (it is a tuple)
     scores: Head | None = None
-    verdicts: tuple[int, ...] = ()  # the tokens whose logits make the score, the true one last
+    label_tokens: tuple[int, ...] = ()  # the tokens whose logits make the score, the true one last
     dimensions: int | None = None
     similarity: str = "cosine"
     activation: str | None = None  # of a cross-encoder's score
@@ -150,7 +150,7 @@ def read_modules(checkpoint: Checkpoint, modules: list[Module]) -> SentenceModul
         activation=model.text("activation_fn") if model.has("activation_fn") else None,
     )
     if "LogitScore" in kinds:
-        return replace(result, verdicts=_verdicts(_config(checkpoint, modules[1].folder)))
+        return replace(result, label_tokens=_label_tokens(_config(checkpoint, modules[1].folder)))
     if "Pooling" not in kinds:
         return result
     pooling = _config(checkpoint, modules[kinds.index("Pooling")].folder)
@@ -205,7 +205,7 @@ def _modes(config: Config) -> tuple[str, ...]:
     return tuple(modes) or ("mean",)
 
 
-def _verdicts(config: Config) -> tuple[int, ...]:
+def _label_tokens(config: Config) -> tuple[int, ...]:
     if config.text("module_input_name", "causal_logits") != "causal_logits":
         raise config.invalid("module_input_name", '"causal_logits"')
     keys = [*["false_token_id"] * config.has("false_token_id"), "true_token_id"]

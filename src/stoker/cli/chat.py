@@ -15,7 +15,7 @@ from stoker.cli.terminal import printable, remark
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError
 from stoker.llm.model import Model
-from stoker.llm.request import Chat, GenerationRequest
+from stoker.llm.request import ChatPrompt, GenerationRequest
 from stoker.outputs import RequestMetrics
 from stoker.sampling_params import SamplingParams
 
@@ -133,7 +133,7 @@ class Conversation:
 
     def _prompt(self, text: str) -> list[int]:
         messages = [*self._opening, *self._turns, {"role": "user", "content": text}]
-        token_ids = self._model.tokenize(Chat(messages=messages), add_special_tokens=False)
+        token_ids = self._model.tokenize(ChatPrompt(messages=messages), add_special_tokens=False)
         if len(token_ids) >= self._context:
             fix = "/clear starts afresh" if self._turns else "say less, or raise --max-model-len"
             raise RequestError(f"{self._full} ({len(token_ids)} needed); {fix}.")

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from stoker.engine.core import PauseMode
 from stoker.errors import EngineError
 from stoker.llm.control.state import Weights
-from stoker.llm.executors import on_own_thread
 from stoker.llm.model import Model
+from stoker.llm.thread_pools import on_own_thread
 
 _LOOK_SECONDS = 0.2  # a loop that is closed under a waiting thread gives it no sign
 
@@ -53,13 +53,13 @@ class AsyncControls:
         mode: Literal["wait", "abort"] = "wait",
     ) -> str:
         """An ordinary iterable is read on another thread, and an asynchronous one on this loop."""
-        from stoker.llm.control.sources import Announced
+        from stoker.llm.control.sources import WeightStream
 
-        stream = weights.pairs if isinstance(weights, Announced) else weights
+        stream = weights.pairs if isinstance(weights, WeightStream) else weights
         if not isinstance(stream, AsyncIterable):
             return await on_own_thread(self._control.update, weights, version, mode)
         with _Bridge(stream) as pairs:
-            given = weights._replace(pairs=pairs) if isinstance(weights, Announced) else pairs
+            given = weights._replace(pairs=pairs) if isinstance(weights, WeightStream) else pairs
             return await on_own_thread(self._control.update, given, version, mode)
 
     async def get_weight_version(self) -> str:

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from stoker.config.engine import EngineArgs
 from stoker.llm.async_controls import AsyncControls
-from stoker.llm.executors import Executors
 from stoker.llm.model import Model
 from stoker.llm.pooling.batch import Output, PoolingBatch, with_options
 from stoker.llm.prompts import Prompt
 from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.llm.request_state import RequestState
 from stoker.llm.streaming import stream
+from stoker.llm.thread_pools import ThreadPools
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.pooling_params import PoolingParams
@@ -38,7 +38,7 @@ class AsyncLLM(AsyncControls):
 
     def __init__(self, engine_args: EngineArgs) -> None:
         super().__init__(Model(engine_args))
-        self._executors = Executors()
+        self._thread_pools = ThreadPools()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
@@ -65,7 +65,7 @@ class AsyncLLM(AsyncControls):
         is_structured = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
         compiles = is_structured or lora_request is not None
         prepared, aborted = await self._prepare(prepare, prompt, request_id, compiles)
-        outputs = stream(model.outputs, prepared, request_id, RequestState.take, aborted=aborted)
+        outputs = stream(model.client, prepared, request_id, RequestState.take, aborted=aborted)
         async with aclosing(outputs):
             async for output in outputs:
                 yield output
@@ -97,7 +97,7 @@ class AsyncLLM(AsyncControls):
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request with such an id ends with the finish reason "abort"."""
         ids = [request_id] if isinstance(request_id, str) else request_id
-        self._model.outputs.aborts.abort(ids)
+        self._model.client.aborts.abort(ids)
 
     async def check_health(self) -> None:
         """Raises `EngineError` if the engine has failed or was shut down."""
@@ -121,7 +121,7 @@ class AsyncLLM(AsyncControls):
     def shutdown(self) -> None:
         """Abort all requests, and give back the threads and the memory."""
         self._model.close()
-        self._executors = Executors()  # the threads of the old ones end with them
+        self._thread_pools = ThreadPools()  # the threads of the old ones end with them
 
     async def _prepare(
         self, work: Callable[[], Prepared], prompt: Prompt, request_id: str, compiles: bool
@@ -131,8 +131,8 @@ class AsyncLLM(AsyncControls):
         is_long = isinstance(text, str) and len(text) > _LONG_TEXT
         has_media = isinstance(prompt, Mapping) and "multi_modal_data" in prompt
         aborted = threading.Event()
-        with self._model.outputs.aborts.calling(aborted.set, request_id):
-            prepared = await self._executors.prepare(
+        with self._model.client.aborts.calling(aborted.set, request_id):
+            prepared = await self._thread_pools.prepare(
                 work, "large" if is_long else "small", compiles=compiles, fetches=has_media
             )
         return prepared, aborted.is_set()

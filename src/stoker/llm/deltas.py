@@ -12,7 +12,7 @@ from stoker.outputs import PositionLogprobs
 from stoker.text.parsers.parser import Phase, ReplyParser
 
 
-class Block(NamedTuple):
+class ReplyBlock(NamedTuple):
     """One of the parts that a reply is made of: a run of reasoning or of content, or a call."""
 
     kind: Literal["reasoning", "content", "call"]
@@ -24,7 +24,7 @@ class Block(NamedTuple):
 class BlockText(NamedTuple):
     """More of a block's text, which is never empty. That of a call adds up to a JSON object."""
 
-    block: Block
+    block: ReplyBlock
     text: str
 
 
@@ -54,7 +54,7 @@ class DeltaReader:
         self._folders = [_BlockFolder(prepared) for _ in prepared.requests]
 
     def take(self, state: RequestState) -> list[Delta]:
-        deltas = [each for sample in state.take_news() for each in self._split(state, sample)]
+        deltas = [each for sample in state.take_changed() for each in self._split(state, sample)]
         for delta in deltas:
             self._folders[delta.index].fold(delta)
         return deltas
@@ -78,7 +78,7 @@ class _BlockFolder:
     def __init__(self, prepared: PreparedRequest) -> None:
         parsing, skip = prepared.parser_config, prepared.params.skip_special_tokens
         self._parser = ReplyParser(parsing, skip_special_tokens=skip) if parsing else None
-        self._block: Block | None = None
+        self._block: ReplyBlock | None = None
         self._num_calls = 0
 
     def fold(self, delta: Delta) -> None:
@@ -93,7 +93,7 @@ class _BlockFolder:
             events += reader.finish(is_cut=delta.finish_reason != "stop")
         for kind, text in events:
             if kind == "call":
-                self._block = Block("call", self._num_blocks, text, self._num_calls)
+                self._block = ReplyBlock("call", self._num_blocks, text, self._num_calls)
                 self._num_calls += 1
             else:
                 self._add(delta, "call" if kind == "arguments" else kind, text)
@@ -108,5 +108,5 @@ class _BlockFolder:
     def _add(self, delta: Delta, kind: Literal["reasoning", "content", "call"], text: str) -> None:
         if text:
             if self._block is None or self._block.kind != kind:
-                self._block = Block(kind, self._num_blocks)
+                self._block = ReplyBlock(kind, self._num_blocks)
             delta.events.append(BlockText(self._block, text))

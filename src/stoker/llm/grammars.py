@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from stoker.config.engine import EngineArgs
 from stoker.config.nested import StructuredOutputsConfig
-from stoker.engine.constraint import Constraint
+from stoker.engine.messages import Constraint
 from stoker.errors import RequestError
 from stoker.llm.cancellation import has_caller_left
 from stoker.sampling_params import StructuredOutputsParams

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling
-from stoker.engine.constraint import Constraint
-from stoker.engine.messages import Request
+from stoker.engine.messages import Constraint, Request
 from stoker.errors import RequestError
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import PromptEncoder, TextPrompt
-from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
+from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.loader.defaults import Defaults
 from stoker.loader.plan import ModelPlan
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
@@ -69,7 +68,7 @@ class InputProcessor:
         """The engine's requests for it. Raises `RequestError`."""
         prompt, parsing, score_only = request.prompt, None, request.score_only
         chat = None
-        if isinstance(prompt, Chat):
+        if isinstance(prompt, ChatPrompt):
             chat = prompt
             prompt, parsing = self._render(chat), self._parser_config(chat)
             if not prompt:  # even where the tokenizer would add a start token
@@ -127,23 +126,25 @@ class InputProcessor:
             encoded.text, encoded.token_ids, params, requests, arrival_time, parsing
         )
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool, max_bytes: float) -> list[int]:
+    def tokenize(
+        self, prompt: str | ChatPrompt, add_special_tokens: bool, max_bytes: float
+    ) -> list[int]:
         """The token ids of a prompt of any length, with those of its images."""
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
+        param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
 
         def encode(text: str) -> list[int]:
             if len(text.encode(errors="replace")) > max_bytes:
                 raise RequestError(f"{param} may hold at most {max_bytes} bytes.", param)
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-        given = self._render(prompt) if isinstance(prompt, Chat) else prompt
+        given = self._render(prompt) if isinstance(prompt, ChatPrompt) else prompt
         if isinstance(given, str):
             return encode(given)
         assert self._media is not None
         data, options = given["multi_modal_data"], given["mm_processor_kwargs"]
         return self._media.expand(given["prompt"], data, options, encode)[0]
 
-    def _render(self, chat: Chat) -> str | TextPrompt:
+    def _render(self, chat: ChatPrompt) -> str | TextPrompt:
         """Apply the chat template. The text is a `ChatText`, which knows its control tokens."""
         if not isinstance(chat.chat_template_kwargs, Mapping | None):
             raise invalid("chat_template_kwargs", "a map", chat.chat_template_kwargs)
@@ -162,7 +163,7 @@ class InputProcessor:
         options = chat.mm_processor_kwargs or {}
         return {"prompt": text, "multi_modal_data": media, "mm_processor_kwargs": options}
 
-    def _parser_config(self, chat: Chat) -> ParserConfig | None:
+    def _parser_config(self, chat: ChatPrompt) -> ParserConfig | None:
         """How the reply is to be parsed, or None if it is plain text."""
         if chat.tool_use is None:
             return None
@@ -180,7 +181,7 @@ class InputProcessor:
         return parsing
 
     def _unparsed_config(
-        self, prompt: list[int], params: SamplingParams, chat: Chat | None
+        self, prompt: list[int], params: SamplingParams, chat: ChatPrompt | None
     ) -> ParserConfig | None:
         """The config that a grammar or a thinking budget needs for a reply that is not parsed.
 
@@ -275,7 +276,7 @@ class InputProcessor:
         return self._seeds.getrandbits(64) if params.temperature else 0
 
 
-def _continued(chat: Chat | None) -> Message | None:
+def _continued(chat: ChatPrompt | None) -> Message | None:
     """The message that a chat leaves open, with its content as one text."""
     if chat is None or not chat.continue_final_message:
         return None

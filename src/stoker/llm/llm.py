@@ -21,7 +21,7 @@ from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
 from stoker.llm.pooling.batch import Output, PoolingBatch, PoolingState, with_options
 from stoker.llm.prompts import Prompt, at_index
-from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
+from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.llm.request_state import RequestState
 from stoker.outputs import (
     ClassificationOutput,
@@ -82,7 +82,7 @@ class LLM:
         """Answer one conversation or several. The results are a list, in their order."""
         conversations: Any = messages if is_conversation_list(messages) else [messages]
         chats = [
-            Chat(
+            ChatPrompt(
                 messages=each,
                 tools=tools,
                 chat_template=chat_template,
@@ -204,7 +204,7 @@ class LLM:
 
     def _prepare(
         self,
-        inputs: Sequence[Prompt | Chat],
+        inputs: Sequence[Prompt | ChatPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
     ) -> list[PreparedRequest]:
@@ -217,7 +217,7 @@ class LLM:
             request = GenerationRequest(
                 given,
                 all_params[index],
-                add_special_tokens=not isinstance(given, Chat),
+                add_special_tokens=not isinstance(given, ChatPrompt),
                 priority=priorities[index],
                 clamp_max_tokens=True,
             )
@@ -233,18 +233,18 @@ class LLM:
         prompts: list[PreparedRequest],
         use_tqdm: bool | Callable[..., Any],
     ) -> list[_Running]:
-        outputs = self._model.outputs
+        client = self._model.client
         deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
         progress = _Progress(len(prompts), use_tqdm)
         states = [
             kind(each, str(next(self._request_numbers)), self._model.tokenizer, progress.add)
             for each in prompts
         ]
-        with closing(progress), outputs.running(states, _NO_ID, deliveries.put, blocks=True):
+        with closing(progress), client.running(states, _NO_ID, deliveries.put, blocks=True):
             while not progress.is_complete:
                 deliveries.get()()
         if any(each.error is not None for each in states):
-            outputs.check_health()
+            client.check_health()
         return states
 
     def _pool(

@@ -13,15 +13,14 @@ from stoker.engine.core import Engine
 from stoker.engine.messages import EngineStats
 from stoker.errors import RequestError
 from stoker.llm.deltas import Delta, DeltaReader
+from stoker.llm.engine_client import EngineClient
 from stoker.llm.grammars import named_reasoning_parser
 from stoker.llm.input_processor import InputProcessor
 from stoker.llm.lora import Adapters
-from stoker.llm.output_processor import OutputProcessor
 from stoker.llm.pooling.batch import PoolingBatch, PoolingState
 from stoker.llm.pooling.pooler import Pooler
-from stoker.llm.request import Chat, GenerationRequest, PreparedRequest
-from stoker.loader.plan import preflight
-from stoker.loader.start import LoadedModel, start_model
+from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
+from stoker.loader.start import LoadedModel, preflight, start_model
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.templates.rendering import warn_if_broken
 
@@ -58,10 +57,10 @@ class Model:
         loaded = start_model(args)
         self.plan = plan = loaded.plan
         self.tokenizer = tokenizer = loaded.tokenizer
-        # The engine's thread refers to this processor, which must never refer back to the model.
-        self.outputs = OutputProcessor(loaded.replicas, plan, args, tokenizer)
-        self.close = weakref.finalize(self, self.outputs.close)
-        self.control = self.outputs.control
+        # The engine's thread refers to this client, which must never refer back to the model.
+        self.client = EngineClient(loaded.replicas, plan, args, tokenizer)
+        self.close = weakref.finalize(self, self.client.close)
+        self.control = self.client.control
         self.adapters = Adapters(plan.lora, args.max_cpu_loras)
         self._formats = formats = ModelFormats(
             tokenizer,
@@ -87,7 +86,7 @@ class Model:
             max_loras=plan.limits.max_adapters,
             num_pages=plan.cache.num_pages,
         )
-        plan.follow_up()
+        plan.pin_commits()
 
     @staticmethod
     def problems(args: EngineArgs) -> Sequence[str]:
@@ -97,7 +96,7 @@ class Model:
     def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """Render, tokenise and check a request, without starting it. Raises `RequestError`.
 
-        It may fetch images or compile a grammar, so see `executors.py` for where to call it.
+        It may fetch images or compile a grammar, so see `thread_pools.py` for where to call it.
         """
         if self._pooler:
             self._pooler.refuse_to_generate()
@@ -113,13 +112,13 @@ class Model:
         """
         from stoker.llm.streaming import stream  # `LLM` does without asyncio
 
-        return stream(self.outputs, prepared, request_id, DeltaReader(prepared, by_token).take)
+        return stream(self.client, prepared, request_id, DeltaReader(prepared, by_token).take)
 
     def tokenize(
-        self, prompt: str | Chat, *, add_special_tokens: bool, max_bytes: float = math.inf
+        self, prompt: str | ChatPrompt, *, add_special_tokens: bool, max_bytes: float = math.inf
     ) -> list[int]:
         """The token ids of a prompt, whether or not they fit the context."""
-        if self._pooler and isinstance(prompt, Chat):
+        if self._pooler and isinstance(prompt, ChatPrompt):
             self._pooler.refuse_to_generate()
         return self._inputs.tokenize(prompt, add_special_tokens, max_bytes)
 
@@ -138,16 +137,16 @@ class Model:
         """Run all of a batch's inputs to their end."""
         from stoker.llm.streaming import pool
 
-        return await pool(self.outputs, batch, request_id)
+        return await pool(self.client, batch, request_id)
 
     @property
     def stats(self) -> EngineStats:
-        return self.outputs.replicas.stats
+        return self.client.replicas.stats
 
     @property
     def engines(self) -> Sequence[Engine]:
         """One for each replica that has not failed, for whoever watches them."""
-        return self.outputs.replicas.working
+        return self.client.replicas.working
 
     @property
     def summary(self) -> Mapping[str, str]:
@@ -156,10 +155,10 @@ class Model:
 
     def check_health(self) -> None:
         """Raises `EngineError` if the engine has failed or was shut down."""
-        self.outputs.check_health()
+        self.client.check_health()
 
     def reset_prefix_cache(self) -> None:
-        self.outputs.replicas.reset_prefix_cache()
+        self.client.replicas.reset_prefix_cache()
 
     def read_chat_template(self) -> None:
         """Do what the first chat would have to, and log what is wrong with the template."""

@@ -17,7 +17,7 @@ from stoker.text.parsers.tools import ToolChoice
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chat:
+class ChatPrompt:
     """A prompt that is given as messages, with what the chat template needs to render them."""
 
     messages: Sequence[Mapping[str, Any]]  # as in OpenAI's chat completions
@@ -34,7 +34,7 @@ class Chat:
 class GenerationRequest:
     """What a caller asks for, in no dialect: `params.n` completions of one prompt or chat."""
 
-    prompt: Prompt | Chat
+    prompt: Prompt | ChatPrompt
     params: SamplingParams
     add_special_tokens: bool = True
     priority: int = 0

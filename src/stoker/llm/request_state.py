@@ -51,7 +51,7 @@ class RequestState:
             for index, request in enumerate(prepared.requests)
         }
         self.live_ids = set(self._samples)
-        self._with_news: set[int] = set()  # the ids of samples that have news for a delta
+        self._changed: set[int] = set()  # the ids of samples that have changed since the last delta
         self.raw_scores: list[TokenLogprobs] | None = None  # of the prompt, while there are many
         self.prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._awaits_first_sample = True
@@ -91,7 +91,7 @@ class RequestState:
         if update.token_ids:
             self._first_token_time = self._first_token_time or now
             self._last_token_time = now
-        self._with_news.add(update.id)
+        self._changed.add(update.id)
         sample.extend(update)
         if sample.finish_reason is not None:
             self.live_ids.remove(update.id)
@@ -104,7 +104,7 @@ class RequestState:
         self.error = error
         for engine_id in self.live_ids:
             self._samples[engine_id].finish_reason = finish_reason
-        self._with_news |= self.live_ids
+        self._changed |= self.live_ids
         self.live_ids.clear()
         self._on_output(self)
 
@@ -115,9 +115,9 @@ class RequestState:
         self.prompt_logprobs = [None, *(_position(*each, tokenizer) for each in scored)]
         self.raw_scores = None
 
-    def take_news(self) -> list[SampleState]:
+    def take_changed(self) -> list[SampleState]:
         """The samples that have changed since the last call, in their order."""
-        changed, self._with_news = sorted(self._with_news), set()
+        changed, self._changed = sorted(self._changed), set()
         return [self._samples[each] for each in changed]
 
     def take(self) -> RequestOutput:
@@ -127,7 +127,7 @@ class RequestState:
         prompt_logprobs = self.prompt_logprobs
         if self.prepared.params.output_kind is RequestOutputKind.DELTA:
             self.prompt_logprobs = None
-            outputs = [each.take_delta() for each in self.take_news()]
+            outputs = [each.take_delta() for each in self.take_changed()]
         else:
             outputs = [each.so_far() for each in self._samples.values()]
         return RequestOutput(

@@ -10,23 +10,27 @@ import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.checkpoint.base import Checkpoint, StoredWeights
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.hf import GENERATION_CONFIG, HfCheckpoint
+from stoker.checkpoint.copies import is_copy
+from stoker.checkpoint.hf import GENERATION_CONFIG
+from stoker.checkpoint.layouts import open_checkpoint
+from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.config import types
 from stoker.config.engine import EngineArgs
 from stoker.errors import Problems, StartError
 from stoker.graph.ops import Graph
+from stoker.graph.roles import tied_table
 from stoker.graph.select import select_outputs
 from stoker.loader.model import CheckedModel, ModelSource, Role
 from stoker.loader.pooling.task import Task, find_task
-from stoker.loader.stored_head import judge_head
 from stoker.models import build_graph, check_direction, text_config
 from stoker.models.overrides import idle_overrides, overridden
 from stoker.models.pooling import is_encoder
 from stoker.weights.binding import Binding, bind
+from stoker.weights.ties import stored_tie, tied_to_head, untied
 
 if TYPE_CHECKING:
     from stoker.multimodal.vision import Vision
@@ -73,12 +77,24 @@ def check_models(
     return checked
 
 
-def head_was_misjudged(model: CheckedModel) -> bool:
+def check_context(context: int, graph: Graph) -> None:
+    """Raises `StartError` if --max-model-len asks for more than the model was made for."""
+    if context <= graph.max_context:
+        return
+    problem = f"--max-model-len {context} is more than this model's {graph.max_context} tokens"
+    if graph.has_position_table:
+        raise StartError(f"{problem}, and it has weights for no further position: lower it.")
+    if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() not in ("1", "true"):
+        raise StartError(f"{problem}: lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.")
+    log.warning(f"{problem}: expect poor answers beyond that.")
+
+
+def head_guess_was_wrong(model: CheckedModel) -> bool:
     """Whether the model must be checked again. Downloads the weights if only they can tell."""
     if not (model.head_is_guess and model.weights):
         return False
-    judged = judge_head(model.graph, model.weights, model.source, may_download=True)
-    return judged.graph is not model.graph
+    resolved = _resolve_head(model.graph, model.weights, model.source, may_download=True)
+    return resolved.graph is not model.graph
 
 
 def _source(args: EngineArgs) -> ModelSource:
@@ -123,7 +139,7 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
     tokenizer = files
     with problems.gathering():
         if not own_tokenizer:
-            tokenizer = HfCheckpoint(str(args.tokenizer), None, args.download_dir)
+            tokenizer = open_checkpoint(str(args.tokenizer), None, args.download_dir)
         if not (own_tokenizer and checker.is_config_alone):
             tokenizer.check_tokenizer()
     if (decoder := checker.finish("decoder", takes_adapters=args.enable_lora)) is None:
@@ -171,7 +187,7 @@ class _Checker:
     def __init__(self, source: ModelSource, problems: Problems, config_suffices: bool) -> None:
         """Reads the configs. Raises `StartError`."""
         self._source, self.problems = source, problems
-        self.files = HfCheckpoint(source.name, source.revision, source.download_dir)
+        self.files = open_checkpoint(source.name, source.revision, source.download_dir)
         self._stored_config, self.generation_config = self.files.configs()
         self.config = Config(overridden(self._stored_config, source.hf_overrides))
         self.is_config_alone = config_suffices and self.files.is_config_alone
@@ -215,7 +231,7 @@ class _Checker:
             )
         if weights:
             with self.problems.gathering():
-                graph, is_guess = judge_head(graph, weights, source, may_download=False)
+                graph, is_guess = _resolve_head(graph, weights, source, may_download=False)
         binding = self._bind(graph)
         return CheckedModel(
             role, source, self.files, self.config, graph, self._dtype, binding, weights, is_guess
@@ -236,6 +252,46 @@ class _Checker:
         for notice in (*graph.notices, *binding.notices):
             log.warning(notice)
         return binding
+
+
+class _ResolvedHead(NamedTuple):
+    """The graph with the head that the checkpoint means."""
+
+    graph: Graph
+    is_guess: bool = False  # the head is taken for a copy, since it is not downloaded yet
+
+
+def _resolve_head(
+    graph: Graph, weights: StoredWeights, source: ModelSource, *, may_download: bool
+) -> _ResolvedHead:
+    """Tie or untie the graph's head. It may have to compare the two stored tensors.
+
+    As in transformers, a stored head that differs from the table of tokens wins over a config that
+    ties them. Merged fine-tunes have those. Far more hold a mere copy, which is never loaded.
+    """
+    tensors = weights.tensors or {}
+    table, head = stored_tie(graph, tensors)
+    if head is None:
+        return _ResolvedHead(graph)
+    if table is None:
+        return _ResolvedHead(tied_to_head(graph))
+    if source.hf_overrides.get("tie_word_embeddings") is True:
+        return _ResolvedHead(graph)
+    matrix = tied_table(graph)
+    assert matrix is not None
+    ends = tensors[table], tensors[head]
+    if all(end.dtype in FLOAT_BYTES and end.shape == matrix.shape for end in ends):
+        if weights.problems:
+            return _ResolvedHead(graph)
+        if weights.download_bytes and not may_download:
+            return _ResolvedHead(graph, is_guess=True)
+        if is_copy(weights.open(), head, table, remember=bool(source.weight_cache_bytes)):
+            return _ResolvedHead(graph)
+    notice = (
+        f"config.json sets tie_word_embeddings, but the stored {head} differs from the embeddings, "
+        "so it is used, as in transformers."
+    )
+    return _ResolvedHead(replace(untied(graph), notices=(*graph.notices, notice)))
 
 
 def _choose_dtype(wanted: str, config: Config) -> str:

@@ -17,9 +17,8 @@ from stoker.graph.ops import AllGather
 from stoker.graph.shard import ParallelLayout, check_layout, shard
 from stoker.graph.spec import ModelSpec
 from stoker.loader.devices import CACHE_DTYPES
-from stoker.loader.memory import Demand
 from stoker.loader.model import CheckedModel
-from stoker.loader.placement import Placement, largest, together
+from stoker.loader.placement import Placement, largest
 from stoker.machine import describe_bytes
 
 log = logging.getLogger("stoker")
@@ -52,16 +51,6 @@ class Component:
     def footprint(self) -> Footprint:
         """The most that any rank needs."""
         return largest(self.executables)
-
-    def demand(self, replicas: int) -> Demand:
-        """What its copies put on the fullest device."""
-        if self.placement.processes > 1:
-            sizes = self.placement.load_on_device(self.executables, self.backend)
-        else:
-            sizes = together([*self.executables] * replicas)
-        outputs = 0 if self.backend.num_gpus else self.output_cache_bytes * replicas
-        fixed_pages = None if self.keeps_cache else pages_for(self.limits.max_tokens)
-        return Demand(sizes.weight_bytes, sizes.workspace_bytes + outputs, sizes.pages, fixed_pages)
 
     def with_cache(self, cache: CacheLayout, context: int) -> Component:
         """With its share of the memory, which holds sequences of `context` tokens."""

@@ -10,6 +10,7 @@ from typing import Any
 from stoker.checkpoint.reading import read_json
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError, StartError
+from stoker.loader.plan import ModelPlan
 from stoker.sampling_params import SamplingParams, checked_token_ids
 
 _KEYS = (
@@ -34,14 +35,8 @@ class Defaults:
     eos_token_ids: frozenset[int]
 
 
-def read_defaults(
-    args: EngineArgs,
-    stored: dict[str, Any],
-    eos_token_ids: frozenset[int],
-    vocab_size: int,
-    context: int,
-) -> Defaults:
-    """Merge the flags into the `stored` generation config. Raises `StartError`.
+def read_defaults(args: EngineArgs, plan: ModelPlan) -> Defaults:
+    """Merge the flags into the model's generation config. Raises `StartError`.
 
     --override-generation-config beats a folder given as --generation-config, or else the model's.
     """
@@ -49,7 +44,7 @@ def read_defaults(
     if args.generation_config not in ("auto", "vllm"):
         chosen = read_json(Path(args.generation_config).expanduser() / "generation_config.json")
     chosen |= args.override_generation_config
-    config = (stored if args.generation_config == "auto" else {}) | chosen
+    config = (plan.generation_config if args.generation_config == "auto" else {}) | chosen
     if unused := sorted(args.override_generation_config.keys() - {*_KEYS, "eos_token_id"}):
         logging.getLogger("stoker").warning("override_generation_config: %r has no effect.", unused)
 
@@ -60,15 +55,15 @@ def read_defaults(
     try:
         SamplingParams(**sampling)
         eos_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
-        eos_ids = checked_token_ids("eos_token_id", eos_ids, vocab_size)
+        eos_ids = checked_token_ids("eos_token_id", eos_ids, plan.vocab_size)
     except RequestError as error:
         raise StartError(
             f"The generation config is invalid (--override-generation-config can mend it): {error}"
         ) from None
 
-    cap = context
+    cap = plan.limits.max_context
     if "max_tokens" in sampling:
         sampling["max_tokens"] = min(sampling["max_tokens"], cap)
         if "max_new_tokens" in chosen:
             cap = sampling["max_tokens"]
-    return Defaults(sampling, cap, eos_token_ids.union(eos_ids))
+    return Defaults(sampling, cap, plan.eos_token_ids.union(eos_ids))

@@ -1,4 +1,4 @@
-"""The step of a start that takes memory: reads the weights of a plan's components."""
+"""The last step of a start, and the one that takes memory: reads each component's weights."""
 
 from __future__ import annotations
 
@@ -6,18 +6,94 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import Runner
+from stoker.engine.spec_decode.draft_model import ModelDrafter
+from stoker.engine.spec_decode.lookup import LookupDrafter
+from stoker.engine.spec_decode.speculator import Drafter, Speculator
 from stoker.loader.component import Component
+from stoker.loader.plan import ModelPlan
+from stoker.loader.runner import ModelRunner
 from stoker.weights.source import Progress
 
 _LOG_SECONDS = 5.0  # a log gets a line this often, in place of a bar
 QUIET_SECONDS = 2.0
+_DRAFT_OVERHEAD = 0.03  # what a step costs even with no weights, as a share of the decoder's
 
 
-def load_component(
+class Replica(NamedTuple):
+    """What one data-parallel engine runs."""
+
+    runner: Runner
+    speculator: Speculator | None
+
+
+def load_replicas(args: EngineArgs, plan: ModelPlan, on_failure: ExitStack) -> list[Replica]:
+    """Load each replica's components, side by side. `on_failure` closes what has loaded."""
+
+    def around(runner: Runner) -> Replica:
+        on_failure.callback(runner.close)
+        if speculator := _load_speculator(args, plan):
+            on_failure.callback(speculator.drafter.close)
+        return Replica(runner, speculator)
+
+    if (count := args.data_parallel_size) == 1:
+        return [around(load_runner(plan))]
+    if not plan.decoder.placement.hosts:
+        plan.download()  # once, and on this thread, which Ctrl-C can reach
+    abandoned = threading.Event()
+
+    def load(number: int) -> Replica:
+        return around(load_runner(plan, number, abandoned))
+
+    with ThreadPoolExecutor(count, "stoker-replica") as pool:
+        try:
+            loads = [pool.submit(load, number) for number in range(count)]
+            for each in as_completed(loads):
+                each.result()
+        except BaseException:
+            abandoned.set()
+            raise
+    return [each.result() for each in loads]
+
+
+def load_runner(
+    plan: ModelPlan, replica: int = 0, abandoned: threading.Event | None = None
+) -> ModelRunner:
+    """Read the weights of one replica's decoder and encoder. See `_load_component`."""
+    with ExitStack() as on_failure:
+        decoder, encoder = _load_component(plan.args, plan.decoder, replica, abandoned), None
+        on_failure.callback(decoder.close)
+        if (tower := plan.encoder) and plan.vision:
+            encoder = plan.vision.encoder(_load_component(plan.args, tower), tower.cache)
+        on_failure.pop_all()
+    return ModelRunner(decoder, encoder, plan.lora.new_table() if plan.lora else None)
+
+
+def _load_speculator(args: EngineArgs, plan: ModelPlan) -> Speculator | None:
+    """The part of an engine that drafts, with the draft model's weights if there is one."""
+    if (config := args.speculation) is None:
+        return None
+    drafter: Drafter
+    if config.model is not None and (draft := plan.draft) is not None:
+        share = draft.weight_bytes_per_token / plan.decoder.weight_bytes_per_token
+        drafter = ModelDrafter(
+            _load_component(args, draft),
+            draft.cache,
+            draft.limits,
+            step_cost=share + _DRAFT_OVERHEAD,
+            prefix_caching=args.enable_prefix_caching,
+        )
+    else:
+        drafter = LookupDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
+    return Speculator(drafter, config.num_speculative_tokens)
+
+
+def _load_component(
     args: EngineArgs,
     component: Component,
     replica: int = 0,

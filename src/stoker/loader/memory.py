@@ -9,9 +9,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker import machine
-from stoker.contracts.cache import CacheLayout
+from stoker.backends.base import Backend
+from stoker.config.engine import EngineArgs
+from stoker.contracts.cache import CacheLayout, pages_for
 from stoker.contracts.runner import StepLimits
+from stoker.errors import Problems
 from stoker.graph.cache_layout import PageLayout
+from stoker.loader.component import Component
+from stoker.loader.placement import Placement, together
 from stoker.machine import Memory, describe_bytes
 
 log = logging.getLogger("stoker")
@@ -62,6 +67,42 @@ class CachePlan:
     problems: list[str]
 
 
+def device_memory(args: EngineArgs, placement: Placement, backend: Backend) -> Memory:
+    """The memory that the components have to share."""
+    memory = placement.memory(backend)
+    if backend.num_gpus or placement.hosts:
+        return memory
+    return _within_limits(memory, placement.processes, placement.threads(args))
+
+
+def size_caches(
+    args: EngineArgs, components: list[Component], memory: Memory, problems: Problems
+) -> list[Component]:
+    """The components, each with its share of the memory."""
+    config = CacheConfig(
+        args.max_model_len,
+        args.kv_cache_memory_bytes,
+        args.gpu_memory_utilization,
+        args.mem_fraction_static,
+    )
+    demands = [demand_of(each, args.data_parallel_size) for each in components]
+    found = plan_cache(demands, components[0].limits, memory, config)
+    problems += found.problems
+    pairs = zip(components, found.caches, strict=True)
+    return [component.with_cache(cache, found.context) for component, cache in pairs]
+
+
+def demand_of(component: Component, replicas: int) -> Demand:
+    """What a component's copies put on the fullest device."""
+    if component.placement.processes > 1:
+        sizes = component.placement.load_on_device(component.executables, component.backend)
+    else:
+        sizes = together([*component.executables] * replicas)
+    outputs = 0 if component.backend.num_gpus else component.output_cache_bytes * replicas
+    fixed_pages = None if component.keeps_cache else pages_for(component.limits.max_tokens)
+    return Demand(sizes.weight_bytes, sizes.workspace_bytes + outputs, sizes.pages, fixed_pages)
+
+
 def plan_cache(
     demands: Sequence[Demand], limits: StepLimits, memory: Memory, config: CacheConfig
 ) -> CachePlan:
@@ -72,11 +113,11 @@ def plan_cache(
     left = memory.available - model_bytes
     problems = []
 
-    def pages_for(num_tokens: int, each: Demand) -> int:
+    def pages_needed(num_tokens: int, each: Demand) -> int:
         return CacheLayout(0, each.pages.groups).pages_needed(num_tokens, limits.max_tokens)
 
     def bytes_for(num_tokens: int) -> int:
-        return sum(pages_for(num_tokens, each) * each.pages.page_bytes for each in sharing)
+        return sum(pages_needed(num_tokens, each) * each.pages.page_bytes for each in sharing)
 
     whole = bytes_for(limits.max_context)
     if left <= 0:
@@ -116,15 +157,15 @@ def plan_cache(
             budget, context = config.kv_cache_memory_bytes or whole, limits.max_context
 
     def cache_of(each: Demand) -> CacheLayout:
-        num_pages = each.fixed_pages or budget * pages_for(context, each) // bytes_for(context)
-        return CacheLayout(num_pages, each.pages.groups)
+        pages = each.fixed_pages or budget * pages_needed(context, each) // bytes_for(context)
+        return CacheLayout(pages, each.pages.groups)
 
     return CachePlan([cache_of(each) for each in demands], context, problems)
 
 
-def within_allowances(memory: Memory, processes: int, threads: int) -> Memory:
+def _within_limits(memory: Memory, processes: int, threads: int) -> Memory:
     """The host's memory, cut to what the limits on this process and its workers allow."""
-    for total, available, source, is_shared in machine.allowances():
+    for total, available, source, is_shared in machine.address_space_limits():
         copies = 1 if is_shared else processes
         later = (LATER_BYTES + threads * STACK_BYTES) * processes
         room = max(available * copies - later, available * copies // 2)

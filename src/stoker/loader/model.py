@@ -46,7 +46,7 @@ class CheckedModel:
     dtype: str
     binding: Binding
     weights: StoredWeights | None  # None where they are not wanted, or were not found
-    head_is_guess: bool = False  # see `stored_head.py`
+    head_is_guess: bool = False  # a stored head is taken for a copy until it is downloaded
 
     @property
     def model_type(self) -> str:

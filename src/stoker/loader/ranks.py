@@ -18,7 +18,7 @@ from stoker.distributed.executor import Executor, Workers
 from stoker.distributed.worker import WorkerInfo
 from stoker.errors import Problems
 from stoker.graph.shard import shard
-from stoker.loader.check import check_models, head_was_misjudged
+from stoker.loader.check import check_models, head_guess_was_wrong
 from stoker.loader.component import Component, make_spec
 from stoker.loader.devices import open_backend
 from stoker.loader.model import CheckedModel
@@ -134,7 +134,7 @@ class DecoderLoader:
         logging.disable(logging.NOTSET)
         problems.raise_if_any()
         assert checked is not None
-        return self._model() if head_was_misjudged(checked.decoder) else checked.decoder
+        return self._model() if head_guess_was_wrong(checked.decoder) else checked.decoder
 
     def _link(self, worker: WorkerInfo, backend: Backend) -> Any:
         layout = self.placement.layout

@@ -1,21 +1,22 @@
-"""A whole start: the plan, and then the weights of every replica beside the tokenizer."""
+"""A whole start: check, plan and size every component, and then load them beside the tokenizer."""
 
 from __future__ import annotations
 
 import logging
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from threading import Event
 from typing import NamedTuple
 
 from stoker.config.engine import EngineArgs
-from stoker.contracts.runner import Runner
-from stoker.engine.spec_decode.draft_model import ModelDrafter
-from stoker.engine.spec_decode.lookup import LookupDrafter
-from stoker.engine.spec_decode.speculator import Drafter, Speculator
-from stoker.loader.defaults import Defaults
-from stoker.loader.load import load_component
-from stoker.loader.plan import ModelPlan, plan_model, request_defaults
+from stoker.errors import Problems
+from stoker.loader.check import check_context, check_models, head_guess_was_wrong
+from stoker.loader.defaults import Defaults, read_defaults
+from stoker.loader.devices import open_backend
+from stoker.loader.load import Replica, load_replicas
+from stoker.loader.memory import device_memory, size_caches
+from stoker.loader.placement import place
+from stoker.loader.plan import ModelPlan, plan_components, plan_lora
 from stoker.text.templates.rendering import read_template_flag
 from stoker.text.tokenizer import Tokenizer
 
@@ -23,15 +24,7 @@ log = logging.getLogger("stoker")
 
 # Parsing a tokenizer holds the GIL throughout. This lets the weights get to work that needs none.
 _HEAD_START_SECONDS = 0.04
-_DRAFT_OVERHEAD = 0.03  # what a step costs even with no weights, as a share of the decoder's
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains")
-
-
-class Replica(NamedTuple):
-    """What one data-parallel engine runs."""
-
-    runner: Runner
-    speculator: Speculator | None
 
 
 class LoadedModel(NamedTuple):
@@ -43,11 +36,18 @@ class LoadedModel(NamedTuple):
     replicas: list[Replica]
 
 
+class Findings(NamedTuple):
+    """The result of all the checks of a start."""
+
+    problems: Problems
+    plan: ModelPlan | None  # with problems, what was asked for: it must not be loaded
+
+
 def start_model(args: EngineArgs) -> LoadedModel:
-    """Check, plan and load a model. Raises `StartError`, and then leaves nothing open."""
+    """Check, plan, size and load a model. Raises `StartError`, and leaves nothing open."""
     plan = plan_model(args)
     template = None if args.chat_template is None else read_template_flag(args.chat_template)
-    defaults = request_defaults(args, plan)
+    defaults = read_defaults(args, plan)
     weights_are_in = Event()
 
     def read_tokenizer() -> Tokenizer:
@@ -56,7 +56,7 @@ def start_model(args: EngineArgs) -> LoadedModel:
 
     with ThreadPoolExecutor(1, "stoker-tokenizer") as pool, ExitStack() as on_failure:
         reading = pool.submit(read_tokenizer)
-        replicas = _load_replicas(args, plan, on_failure)
+        replicas = load_replicas(args, plan, on_failure)
         weights_are_in.set()
         tokenizer = reading.result()
         if template is not None:
@@ -68,49 +68,53 @@ def start_model(args: EngineArgs) -> LoadedModel:
     return LoadedModel(plan, defaults, tokenizer, replicas)
 
 
-def _load_replicas(args: EngineArgs, plan: ModelPlan, on_failure: ExitStack) -> list[Replica]:
-    """Load them side by side. Whatever has been loaded is closed by `on_failure`."""
+def plan_model(args: EngineArgs) -> ModelPlan:
+    """The first three steps of a start. Raises one `StartError` with all its problems.
 
-    def around(runner: Runner) -> Replica:
-        on_failure.callback(runner.close)
-        if speculator := _load_speculator(args, plan):
-            on_failure.callback(speculator.drafter.close)
-        return Replica(runner, speculator)
-
-    if (count := args.data_parallel_size) == 1:
-        return [around(plan.load())]
-    if not plan.decoder.placement.hosts:
-        plan.download()  # once, and on this thread, which Ctrl-C can reach
-    abandoned = Event()
-
-    def load(number: int) -> Replica:
-        return around(plan.load(number, abandoned=abandoned))
-
-    with ThreadPoolExecutor(count, "stoker-replica") as pool:
-        try:
-            loads = [pool.submit(load, number) for number in range(count)]
-            for each in as_completed(loads):
-                each.result()
-        except BaseException:
-            abandoned.set()
-            raise
-    return [each.result() for each in loads]
+    Weights are downloaded only where nothing else can tell whether the head is tied.
+    """
+    problems, plan = _check_plan_and_size(args, config_suffices=False)
+    if problems:
+        _check_request_defaults(args, plan, problems)  # which a good start reads for itself
+    problems.raise_if_any()
+    assert plan is not None
+    if any(map(head_guess_was_wrong, plan.checked.models)):
+        return plan_model(args)
+    return plan
 
 
-def _load_speculator(args: EngineArgs, plan: ModelPlan) -> Speculator | None:
-    """The part of an engine that drafts, with the draft model's weights if there is one."""
-    if (config := args.speculation) is None:
-        return None
-    drafter: Drafter
-    if config.model is not None and (draft := plan.draft) is not None:
-        share = draft.weight_bytes_per_token / plan.decoder.weight_bytes_per_token
-        drafter = ModelDrafter(
-            load_component(args, draft),
-            draft.cache,
-            draft.limits,
-            step_cost=share + _DRAFT_OVERHEAD,
-            prefix_caching=args.enable_prefix_caching,
-        )
-    else:
-        drafter = LookupDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
-    return Speculator(drafter, config.num_speculative_tokens)
+def preflight(args: EngineArgs, *, config_suffices: bool = False) -> Findings:
+    """Run the checks of a start, and raise nothing. See `check_models`."""
+    problems, plan = findings = _check_plan_and_size(args, config_suffices)
+    _check_request_defaults(args, plan, problems)
+    return findings
+
+
+def _check_plan_and_size(args: EngineArgs, config_suffices: bool) -> Findings:
+    problems, plan = Problems(), None
+    checked = check_models(args, problems, config_suffices=config_suffices)
+    if checked and args.max_model_len:
+        with problems.gathering():
+            check_context(args.max_model_len, checked.decoder.graph)
+    with problems.gathering():
+        placement = place(args)
+        dtype = checked.decoder.dtype if checked else "bfloat16"
+        backend = open_backend(placement.for_one_rank(args), dtype)
+        with problems.gathering():
+            placement.check(args, backend)
+        if checked:
+            lora = plan_lora(args, checked, problems)
+            components = plan_components(args, checked, lora, placement, backend)
+            memory = device_memory(args, placement, backend)
+            components = size_caches(args, components, memory, problems)
+            plan = ModelPlan(args, checked, components, memory, lora)
+    return Findings(problems, plan)
+
+
+def _check_request_defaults(args: EngineArgs, plan: ModelPlan | None, problems: Problems) -> None:
+    if args.chat_template is not None:
+        with problems.gathering():
+            read_template_flag(args.chat_template)
+    if plan is not None:
+        with problems.gathering():
+            read_defaults(args, plan)

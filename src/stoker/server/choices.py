@@ -74,7 +74,7 @@ class Choices:
         self, write: Callable[[list[Delta]], Written], deltas: list[Delta]
     ) -> Written:
         """Call `write` off the event loop, for deltas that `are_bulky`."""
-        return await self.context.service.executors.writing.run(partial(write, deltas))
+        return await self.context.service.thread_pools.writing.run(partial(write, deltas))
 
     async def _stream(self, number: int, by_token: bool) -> Deltas:
         served, prepared = self.context.served, self.prompts[number]

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from stoker.llm.executors import Size
+from stoker.llm.thread_pools import Size
 from stoker.server.admission import AdmissionSlot
 from stoker.server.context import RequestContext
 from stoker.server.http.body import AnyBody, parse_body, read_body
@@ -79,7 +79,7 @@ class _Endpoint(Generic[AnyBody]):
             body = parse_body(in_utf8(data), self._schema, slot)
             return body, body.has_media
 
-        body, has_media = await service.executors.prepare(parse, size)
+        body, has_media = await service.thread_pools.prepare(parse, size)
         data.clear()  # the body's strings take over its share of the slot
         served, adapter = service.resolve(*body.model_and_adapter)
         context = RequestContext(
@@ -91,7 +91,7 @@ class _Endpoint(Generic[AnyBody]):
             tenant=tenant_of(request),
             seed=request.scope.get(SEED_KEY),
         )
-        return await service.executors.prepare(
+        return await service.thread_pools.prepare(
             partial(self._handler, context, body),
             "large" if size == "small" and body.num_samples > _FEW_SAMPLES else size,
             compiles=body.compiles,

@@ -37,7 +37,7 @@ class SchemaError(RequestError):
     """The body is not JSON of the right shape. vLLM gives these a type of their own."""
 
 
-class NoThreads(RequestError):
+class UnsupportedThreadError(RequestError):
     """A request to /v1/messages holds only the end of its conversation."""
 
 
@@ -95,7 +95,7 @@ def _in_anthropics_terms(error: Exception, status: int, message: str) -> dict[st
         case ContextOverflow(num_tokens=size, context=context):
             excess = f"prompt is too long: {size} tokens > {context - 1} maximum"
             return fields | {"message": f"{excess}. {message}"}
-        case NoThreads():
+        case UnsupportedThreadError():
             return fields | {"details": {"error_code": "thread_unsupported_request"}}
     return fields
 

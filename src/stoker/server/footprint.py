@@ -14,14 +14,14 @@ _IMAGE_TOKEN = 10_000  # its pixels
 _STRETCH_BYTES = 2**20  # that one call looks through, holding the GIL
 
 
-class Census(NamedTuple):
+class JsonCounts(NamedTuple):
     """An estimate of how many values JSON holds, from its punctuation, even within strings."""
 
     values: int
     objects: int  # strings, lists and maps
 
     @classmethod
-    def of(cls, data: bytes | bytearray) -> Census:
+    def of(cls, data: bytes | bytearray) -> JsonCounts:
         values = objects = 0
         for start in range(0, len(data), _STRETCH_BYTES):
             part = data[start : start + _STRETCH_BYTES]
@@ -37,7 +37,7 @@ class Census(NamedTuple):
 
 
 def of_parsing(data: bytes | bytearray) -> int:
-    return Census.of(data).size
+    return JsonCounts.of(data).size
 
 
 def of_token(num_best: int | None) -> int:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from stoker import machine
 from stoker.config.server import ServerArgs, ServiceArgs
 from stoker.errors import EngineError, RequestError, StartError
-from stoker.llm.executors import Executors
 from stoker.llm.model import Model
+from stoker.llm.thread_pools import ThreadPools
 from stoker.server.admission import Admission
 from stoker.server.errors import HttpError, quoted
 from stoker.server.metrics import Metrics
@@ -77,7 +77,7 @@ class Service:
 
     def __init__(self, model: Model, args: ServiceArgs) -> None:
         self.args = args
-        self.executors = Executors(_WAITING_THREADS)
+        self.thread_pools = ThreadPools(_WAITING_THREADS)
         self.responses = Store(args.responses_store_bytes)
         self.admission = Admission()  # a batch file is never refused or hurried
         self.client_timeout: float | None = None

@@ -18,7 +18,7 @@ from stoker.checkpoint.tensors import Tensor
 from stoker.config.server import ServerArgs
 from stoker.errors import RequestError
 from stoker.llm.async_llm import AsyncLLM, model_of
-from stoker.llm.executors import on_own_thread
+from stoker.llm.thread_pools import on_own_thread
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.server.http.listener import Listener

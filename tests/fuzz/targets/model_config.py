@@ -9,7 +9,8 @@ from pathlib import Path
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import NO_TOKEN, Sampling, Span
 from stoker.errors import StartError
-from stoker.loader.plan import preflight
+from stoker.loader.load import load_runner
+from stoker.loader.start import preflight
 from stoker.models import ALIASES, FAMILIES
 
 MOST_BYTES = 16 << 20  # a larger model is only planned
@@ -97,7 +98,7 @@ def run(data):
 
 def take_a_step(planned):
     try:
-        runner = planned.load()
+        runner = load_runner(planned)
     except StartError:
         return
     tokens = array("i", [0, *[planned.vocab_size - 1] * (TOKENS - 1)])

@@ -17,8 +17,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from stoker.checkpoint.hf import CONFIG, TOKENIZER, WEIGHTS, HfCheckpoint
+from stoker.checkpoint.hf import CONFIG, TOKENIZER, WEIGHTS
 from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.layouts import open_checkpoint
 from stoker.checkpoint.reading import unreadable
 from stoker.checkpoint.sentence_modules import list_modules
 from stoker.checkpoint.weight_cache import identify
@@ -86,7 +87,7 @@ class Commit:
 
 
 def checkpoint_source(args: EngineArgs) -> Folder | Commit:
-    files = HfCheckpoint(args.model, None, args.download_dir)  # refuses a name that is neither kind
+    files = open_checkpoint(args.model, None, args.download_dir)  # refuses a name of neither kind
     if not (path := Path(args.model)).exists():
         return Commit(args.model, args.revision, args.download_dir, CONFIG)
     if path.is_file():  # a config alone
@@ -103,7 +104,7 @@ def checkpoint_source(args: EngineArgs) -> Folder | Commit:
 
 def tokenizer_source(args: EngineArgs) -> Folder | Commit:
     name = str(args.tokenizer)
-    HfCheckpoint(name, None, args.download_dir).check_tokenizer()
+    open_checkpoint(name, None, args.download_dir).check_tokenizer()
     if Path(name).exists():
         return Folder(Path(name), _TOKENIZER_FILES)
     return Commit(name, None, args.download_dir, TOKENIZER)

@@ -25,7 +25,8 @@ from stoker.cli.options import BenchArgs
 from stoker.cli.terminal import remark
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.loader.plan import ModelPlan, plan_model
+from stoker.loader.plan import ModelPlan
+from stoker.loader.start import plan_model
 
 _HOST = "127.0.0.1"
 _FAREWELL_SECONDS = 2

@@ -14,7 +14,7 @@ from pathlib import Path
 from stoker import __version__, machine
 from stoker.backends.torch.selftest import fallbacks, suite
 from stoker.backends.torch.selftest.child import Outcome
-from stoker.backends.torch.selftest.hints import DRIVER, hint
+from stoker.backends.torch.selftest.fallbacks import DRIVER, hint
 from stoker.checkpoint.hub import default_cache
 from stoker.cli.doctor.probes import PROBES, probe
 from stoker.cli.doctor.report import Report

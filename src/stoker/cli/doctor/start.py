@@ -57,7 +57,7 @@ def check_start(
             except StartError as error:  # the model is checked all the same
                 report.problems += error.problems
                 engine = engine_args(_without_compounds(engine_flags))
-            from stoker.loader.plan import preflight
+            from stoker.loader.start import preflight
 
             problems, plan = preflight(engine, config_suffices=True)
             report.problems += problems

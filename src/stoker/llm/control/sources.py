@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.arrays import as_tensor, describe
-from stoker.checkpoint.hf import HfCheckpoint
+from stoker.checkpoint.layouts import open_checkpoint
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import RequestError, StartError
 from stoker.weights.source import WeightValues
 from stoker.weights.updates import TensorIndex, WeightUpdate
 
 
-class Announced(NamedTuple):
+class WeightStream(NamedTuple):
     """Pairs whose names and shapes are known beforehand."""
 
     headers: Iterable[tuple[str, TensorInfo | Tensor]]  # the values, where they must be compared
@@ -52,7 +52,7 @@ def _opened(
 ) -> tuple[Iterable[tuple[str, TensorInfo | Tensor]] | None, Any]:
     if isinstance(weights, str | os.PathLike):
         return _folder(Path(weights).expanduser(), tensor_index)
-    if isinstance(weights, Announced):
+    if isinstance(weights, WeightStream):
         return weights
     pairs = weights.items() if isinstance(weights, Mapping) else weights
     if not isinstance(pairs, Iterable):
@@ -75,10 +75,10 @@ def _checked(pair: Any) -> tuple[str, Any]:
     raise RequestError(f"An update is made of (name, tensor) pairs, not of {type(pair).__name__}.")
 
 
-def _folder(folder: Path, tensor_index: TensorIndex) -> Announced:
+def _folder(folder: Path, tensor_index: TensorIndex) -> WeightStream:
     if not os.path.isdir(folder):  # noqa: PTH112 (which takes any text without raising)
         raise RequestError(f"{str(folder)[:200]!r} is not a folder: give one with safetensors.")
-    found = HfCheckpoint(str(folder.absolute())).weights
+    found = open_checkpoint(str(folder.absolute())).weights
     if found.problems:
         raise StartError(*found.problems)
     files = found.open()
@@ -92,4 +92,4 @@ def _folder(folder: Path, tensor_index: TensorIndex) -> Announced:
         (name, files.read(name) if tensor_index.is_tied(name) else info)
         for name, info in files.tensors.items()
     )
-    return Announced(headers, pairs())
+    return WeightStream(headers, pairs())

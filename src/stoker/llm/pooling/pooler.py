@@ -61,11 +61,11 @@ class Pooler:
         self._inputs = InputEncoder(tokenizer, task, context)
         self._label_ids: list[int] = [
             tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else token
-            for token in task.verdicts
+            for token in task.label_tokens
         ]
         if not all(token in range(self._vocab_size) for token in self._label_ids):
             raise StartError(
-                f"classifier_from_token is {list(task.verdicts)!r:.100}, but each must be one "
+                f"classifier_from_token is {list(task.label_tokens)!r:.100}, but each must be one "
                 "token, spelled as in tokenizer.json."
             )
 

@@ -39,8 +39,8 @@ class LoraAdapter:
         return max((len(down.array) for down, _ in self.pairs.values()), default=0)
 
 
-class Fitter:
-    """Fits stored adapters to one model's matrices. Safe on any thread."""
+class AdapterBinder:
+    """Binds stored adapters to one model's matrices. Safe on any thread."""
 
     def __init__(self, model: CheckedModel, targets: Sequence[str], *, has_tower: bool) -> None:
         self._has_tower = has_tower
@@ -53,7 +53,7 @@ class Fitter:
             for spelling in stored.spellings(matrix, prefix)
         }
 
-    def fit(self, request: LoRARequest, files: StoredAdapter, max_rank: int | None) -> LoraAdapter:
+    def bind(self, request: LoRARequest, files: StoredAdapter, max_rank: int | None) -> LoraAdapter:
         """Check the stored adapter and read its tensors. Raises `StartError`."""
         modules = {
             module: names

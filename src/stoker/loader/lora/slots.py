@@ -17,7 +17,7 @@ from stoker.graph.lora import adaptable, factors
 from stoker.graph.ops import Weight
 from stoker.loader.check import CheckedStart
 from stoker.loader.lora import peft
-from stoker.loader.lora.adapter import Fitter, LoraAdapter
+from stoker.loader.lora.adapter import AdapterBinder, LoraAdapter
 from stoker.lora.request import LoRARequest
 from stoker.weights.source import WeightValues
 
@@ -30,7 +30,9 @@ class LoraSlots:
     def __init__(self, args: EngineArgs, checked: CheckedStart, problems: Problems) -> None:
         model = checked.decoder
         self._args, self._dtype = args, model.dtype
-        self._fitter = Fitter(model, args.lora_target_modules, has_tower=bool(checked.encoder))
+        self._binder = AdapterBinder(
+            model, args.lora_target_modules, has_tower=bool(checked.encoder)
+        )
         self._max_rank = args.max_lora_rank
         problems += (
             f"--lora-target-modules names {name!r}, but this model has no such layer that can "
@@ -65,7 +67,7 @@ class LoraSlots:
         try:
             path, hub_cache = request.lora_path, self._args.download_dir
             stored = source() if source else peft.open_files(path, hub_cache)
-            return self._fitter.fit(request, stored, self._max_rank)
+            return self._binder.bind(request, stored, self._max_rank)
         except StartError as error:
             raise StartError(f"The adapter {request.lora_name!r:.200}: {error}") from None
 
@@ -86,7 +88,7 @@ class LoraSlots:
 
         return {
             (weight, slot - 1): padded(own, weight)
-            for matrix in self._fitter.matrices
+            for matrix in self._binder.matrices
             for weight, own in zip(
                 factors(matrix, self.count, self.rank),
                 adapter.pairs.get(matrix, (None, None)),

@@ -50,7 +50,7 @@ class Task:
     cuts_last: bool = False  # to `dimensions`, after the activation, unless a request names either
     labels: tuple[str, ...] = ()
     # A reranker that is a language model: its score is the last token's logit, less the other's.
-    verdicts: tuple[str | int, ...] = ()
+    label_tokens: tuple[str | int, ...] = ()
     token_types: int = 1
     pad_token_id: int | None = None  # a decoder classifies by its last token that is not this
     unplaced_token_id: int | None = None  # no input may hold it
@@ -102,7 +102,7 @@ def find_task(args: EngineArgs, files: Checkpoint, config: Config, graph: Graph)
         raise StartError("This model generates no tokens to draft: drop --speculative-config.")
 
     found = read_modules(files, modules)
-    if (found.scores or found.verdicts) and args.convert != "embed":
+    if (found.scores or found.label_tokens) and args.convert != "embed":
         kind = "classify"
     asked = "first" if args.pooler.pooling_type == "cls" else args.pooler.pooling_type
     method = cast(Method, asked or found.method or ("first" if is_encoder(config) else "last"))
@@ -185,11 +185,12 @@ def _embedder(config: Config, graph: Graph, modules: SentenceModules, method: Me
 
 
 def _classifier(config: Config, graph: Graph, modules: SentenceModules, method: Method) -> Task:
-    verdicts, pads = _verdicts(config, graph, modules), []
+    label_tokens, pads = _label_tokens(config, graph, modules), []
     layers: tuple[Layer, ...] = ()
-    if verdicts:
+    if label_tokens:
         graph = replace(graph, outputs={POOLED: graph.outputs[LOGITS]})
-        labels: tuple[str, ...] = (verdicts[-1] if isinstance(verdicts[-1], str) else "LABEL_0",)
+        true = label_tokens[-1]
+        labels: tuple[str, ...] = (true if isinstance(true, str) else "LABEL_0",)
         if method != "last":
             raise StartError("This model scores by its last token: drop pooling_type.")
     elif modules.scores:
@@ -206,7 +207,7 @@ def _classifier(config: Config, graph: Graph, modules: SentenceModules, method: 
         task,
         activation=_activation(config, modules, len(labels)),
         labels=labels,
-        verdicts=verdicts,
+        label_tokens=label_tokens,
         pad_token_id=next(iter(pads), None),
     )
 
@@ -233,17 +234,17 @@ def _labels(config: Config) -> tuple[str, ...]:
     return tuple(names.get(str(i), f"LABEL_{i}") for i in range(count))
 
 
-def _verdicts(config: Config, graph: Graph, modules: SentenceModules) -> tuple[str | int, ...]:
+def _label_tokens(config: Config, graph: Graph, modules: SentenceModules) -> tuple[str | int, ...]:
     """The tokens by whose logits a language model reranks, if it is one that does."""
     tokens = config.values.get("classifier_from_token")
     if tokens is None:
-        if graph.logits is None and modules.verdicts:
+        if graph.logits is None and modules.label_tokens:
             raise StartError(f"{MODULES} lists LogitScore, which needs a language model.")
-        if max(modules.verdicts, default=0) >= graph.vocab_size:
+        if max(modules.label_tokens, default=0) >= graph.vocab_size:
             raise StartError(
-                f"LogitScore names token {max(modules.verdicts)}, past the vocabulary."
+                f"LogitScore names token {max(modules.label_tokens)}, past the vocabulary."
             )
-        return modules.verdicts
+        return modules.label_tokens
     if graph.logits is None or not isinstance(tokens, list) or len(tokens) != 2:
         raise config.invalid("classifier_from_token", 'two tokens of a decoder, as ["no", "yes"]')
     return tuple(map(str, tokens))

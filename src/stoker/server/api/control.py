@@ -13,7 +13,7 @@ from stoker.contracts.runner import Tag
 from stoker.errors import RequestError
 from stoker.llm.async_controls import AsyncControls
 from stoker.llm.control.state import TAGS
-from stoker.llm.executors import on_own_thread
+from stoker.llm.thread_pools import on_own_thread
 from stoker.server.endpoint import service_of, short_body
 from stoker.server.errors import HttpError
 from stoker.server.http.body import Body

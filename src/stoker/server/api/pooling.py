@@ -308,7 +308,7 @@ def _reply(
             context.served.check_health()
         if values <= _MANY_VALUES:
             return written(states)
-        return await context.service.executors.writing.run(partial(written, states))
+        return await context.service.thread_pools.writing.run(partial(written, states))
 
     return LateJsonReply(content)
 

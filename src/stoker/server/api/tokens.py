@@ -9,7 +9,7 @@ import msgspec
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.llm.request import Chat
+from stoker.llm.request import ChatPrompt
 from stoker.sampling_params import checked_token_ids
 from stoker.server.api.common.transcript import holds_media
 from stoker.server.api.openai.chat import ChatOptions
@@ -45,7 +45,7 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 def tokenize(context: RequestContext, body: TokenizeBody) -> Response:
-    prompt: str | Chat
+    prompt: str | ChatPrompt
     if body.prompt is not None and body.messages is None:
         prompt = body.prompt
     elif body.prompt is None and body.messages is not None:

@@ -17,8 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from stoker.errors import RequestError
 from stoker.server.admission import AdmissionSlot
 from stoker.server.errors import HttpError, SchemaError, notice, quoted
-from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode
-from stoker.server.http.integers import with_integers
+from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode, with_integers
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_LABEL_LENGTH = 512  # each chunk repeats the id, and the engine hashes the salt for each choice

@@ -9,10 +9,12 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec import inspect
 
 from stoker.errors import RequestError
 from stoker.server import footprint
@@ -28,6 +30,9 @@ TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _PART_BYTES = 2**19
 _MAX_DIAGNOSED_BYTES = 2**23  # of a body's footprint; beyond that, the search takes too long
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+# For each type of JSON value that may hold an integer at some place, what to do with one.
+_Rules = dict[type, Callable[[Any], Any]]
 
 _whole = msgspec.json.Decoder().decode
 _one_level = msgspec.json.Decoder(
@@ -46,17 +51,17 @@ def in_utf8(data: bytes | bytearray) -> bytes | bytearray:
 
 def decode(data: bytes | bytearray, slot: AdmissionSlot | None = None) -> Any:
     """Parses JSON within limits. An error names the field at fault, where one can be found."""
-    census = footprint.Census.of(data)
-    if census.values > MAX_VALUES:
+    counts = footprint.JsonCounts.of(data)
+    if counts.values > MAX_VALUES:
         raise HttpError(413, f"The body has more than {MAX_VALUES} values; split the request.")
-    if census.objects > MAX_OBJECTS:
+    if counts.objects > MAX_OBJECTS:
         raise HttpError(413, f"The body has more than {MAX_OBJECTS} strings, lists and maps.")
     if slot:
-        slot.take(size=census.size)
+        slot.take(size=counts.size)
     try:
         return _in_parts(bytes(data), None, MAX_DEPTH + 1)  # a part would pin a bytearray's size
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        is_small = census.size <= _MAX_DIAGNOSED_BYTES
+        is_small = counts.size <= _MAX_DIAGNOSED_BYTES
         raise (_diagnose(data, error) if is_small else _invalid(error)) from None
 
 
@@ -115,3 +120,39 @@ def _leaves(value: Any) -> Iterator[object]:
             yield from _leaves(item)
     else:
         yield value
+
+
+def with_integers(value: Any, schema: type) -> Any:
+    """`value` with whole floats made integers, only where the schema wants an integer.
+
+    A client whose numbers are all doubles writes 20 as `20.0`.
+    """
+    return _apply(_rules_of(schema), value)
+
+
+@cache
+def _rules_of(schema: type) -> _Rules:
+    return _rules(inspect.type_info(schema))
+
+
+def _apply(rules: _Rules, value: Any) -> Any:
+    rule = rules.get(type(value))
+    return rule(value) if rule else value
+
+
+def _rules(expected: inspect.Type) -> _Rules:
+    match expected:
+        case inspect.IntType() | inspect.LiteralType():
+            return {float: lambda number: int(number) if number.is_integer() else number}
+        case inspect.Metadata():
+            return _rules(expected.type)
+        case inspect.UnionType():
+            return {kind: rule for each in expected.types for kind, rule in _rules(each).items()}
+        case inspect.CollectionType() if items := _rules(expected.item_type):
+            return {list: lambda given: [_apply(items, each) for each in given]}
+        case inspect.DictType() if values := _rules(expected.value_type):
+            return {dict: lambda given: {key: _apply(values, given[key]) for key in given}}
+        case inspect.StructType():
+            fields = {each.encode_name: _rules(each.type) for each in expected.fields}
+            return {dict: lambda given: {k: _apply(fields.get(k, {}), given[k]) for k in given}}
+    return {}

@@ -14,11 +14,11 @@ from starlette.requests import Request
 from stoker.checkpoint.safetensors import MAX_HEADER_BYTES, read_header
 from stoker.checkpoint.tensors import StoredTensor, Tensor
 from stoker.errors import RequestError
-from stoker.llm.control.sources import Announced
+from stoker.llm.control.sources import WeightStream
 from stoker.server.errors import HttpError
 
 
-async def uploaded_tensors(request: Request, timeout: float | None) -> Announced:
+async def uploaded_tensors(request: Request, timeout: float | None) -> WeightStream:
     """Reads the body's header, and returns the tensors as they will arrive.
 
     The timeout is for a sender who has fallen silent, for whom all requests would wait.
@@ -46,7 +46,7 @@ async def uploaded_tensors(request: Request, timeout: float | None) -> Announced
             array = np.frombuffer(await body.read(_size(stored)), stored.storage)
             yield name, Tensor(stored.dtype, array.reshape(stored.shape))
 
-    return Announced(in_order, pairs())
+    return WeightStream(in_order, pairs())
 
 
 def _size(stored: StoredTensor) -> int:

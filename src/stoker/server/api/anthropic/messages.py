@@ -9,7 +9,7 @@ import msgspec
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.llm.request import Chat
+from stoker.llm.request import ChatPrompt
 from stoker.server.api.anthropic.content import BlockReader, InputMessage
 from stoker.server.api.anthropic.context_management import ContextManagement
 from stoker.server.api.anthropic.reply import MessageWriter
@@ -20,7 +20,7 @@ from stoker.server.api.common.transcript import holds_media
 from stoker.server.api.tokens import MAX_TEXT_BYTES
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
-from stoker.server.errors import NoThreads
+from stoker.server.errors import UnsupportedThreadError
 from stoker.server.http.replies import JsonReply
 from stoker.text.templates.messages import merge_turns
 
@@ -102,7 +102,7 @@ class CountBody(BlocksBody, kw_only=True):
     def has_media(self) -> bool:
         return holds_media([self.system, *(each.content for each in self.messages)])
 
-    def to_chat(self, context: RequestContext) -> Chat:
+    def to_chat(self, context: RequestContext) -> ChatPrompt:
         self._refuse_hosted_state()
         reader = BlockReader(context, "messages")
         reader.read_tools(self.tools)
@@ -115,7 +115,7 @@ class CountBody(BlocksBody, kw_only=True):
             parallel=choice.type != "tool" and not choice.disable_parallel_tool_use,
         )
 
-        def converse(messages: list[Json]) -> Chat:
+        def converse(messages: list[Json]) -> ChatPrompt:
             last = messages[-1] if messages else {}
             return self.chat(
                 context,
@@ -134,7 +134,9 @@ class CountBody(BlocksBody, kw_only=True):
 
     def _refuse_hosted_state(self) -> None:
         if self.thread is not None and self.thread.type == "continue":
-            raise NoThreads("A thread cannot be continued; send the whole conversation.", "thread")
+            raise UnsupportedThreadError(
+                "A thread cannot be continued; send the whole conversation.", "thread"
+            )
         if self.resumption is not None and self.resumption.token is not None:
             raise RequestError("resumption has a token, but no turn is paused here.", "resumption")
         if self.output_config.task_budget is not None:
@@ -170,7 +172,7 @@ def count_tokens(context: RequestContext, body: CountBody) -> Response:
     return JsonReply({"input_tokens": _num_tokens(context, body.to_chat(context))})
 
 
-def _num_tokens(context: RequestContext, chat: Chat) -> int:
+def _num_tokens(context: RequestContext, chat: ChatPrompt) -> int:
     return len(context.model.tokenize(chat, add_special_tokens=False, max_bytes=MAX_TEXT_BYTES))
 
 

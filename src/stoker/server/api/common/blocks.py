@@ -13,8 +13,8 @@ import msgspec
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.llm.deltas import Block, Delta
-from stoker.llm.request import Chat
+from stoker.llm.deltas import Delta, ReplyBlock
+from stoker.llm.request import ChatPrompt
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.server.api.common import Json
 from stoker.server.api.common.chat_body import ChatFields
@@ -37,7 +37,7 @@ class BlocksBody(ChatFields, kw_only=True):
     def prepare_chat(
         self,
         context: RequestContext,
-        chat: Chat,
+        chat: ChatPrompt,
         id_prefix: str,
         sampling: Json,
         field_names: Mapping[str, str],
@@ -61,7 +61,7 @@ class BlocksBody(ChatFields, kw_only=True):
 
 @dataclass
 class OutputBlock:
-    """A `Block` of the reply, with its text so far."""
+    """A `ReplyBlock` of the reply, with its text so far."""
 
     kind: str
     index: int
@@ -145,7 +145,7 @@ class BlockWriter(ABC):
             async for deltas in ready:
                 yield [each for delta in deltas for each in self._read(delta)]
         events = (
-            [] if self.blocks else list(self._begin(Block("content", 0)))
+            [] if self.blocks else list(self._begin(ReplyBlock("content", 0)))
         )  # clients expect a block
         last = self.blocks[-1]
         last.is_cut = self.in_call if last.kind == "call" else self.finish_reason != "stop"
@@ -162,7 +162,7 @@ class BlockWriter(ABC):
         if delta.is_reasoning:
             self.num_reasoning_tokens += len(delta.token_ids)
 
-    def _begin(self, block: Block) -> Iterator[Json]:
+    def _begin(self, block: ReplyBlock) -> Iterator[Json]:
         if self.blocks:
             yield from self.ended(self.blocks[-1])
         parsing = self.prepared.parser_config

@@ -1,4 +1,4 @@
-"""The fields that every chat dialect has, and how they and its messages become a `Chat`.
+"""The fields that every chat dialect has, and how they and its messages become a `ChatPrompt`.
 
 A note is a sentence for the model. It stands for a field that hosted models are trained to heed,
 and that no chat template has a place for.
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from stoker.errors import RequestError
-from stoker.llm.request import Chat
+from stoker.llm.request import ChatPrompt
 from stoker.sampling_params import invalid
 from stoker.server.api.common import Json
 from stoker.server.api.common.generation_body import GenerationBody
@@ -113,7 +113,7 @@ class ChatFields(GenerationBody, kw_only=True):
         effort: str | None = None,
         keeps_thoughts: bool = False,
         continues: bool = False,
-    ) -> Chat:
+    ) -> ChatPrompt:
         """The messages with all that the template needs. The keywords are the dialect's own."""
         if self.chat_template is not None and not context.args.trust_request_chat_template:
             raise RequestError(
@@ -124,7 +124,7 @@ class ChatFields(GenerationBody, kw_only=True):
             notes = (*notes, format_note(self.response_format.json_schema.description))
         continues = continues or self.continue_final_message
         opens_turn = self.add_generation_prompt
-        return Chat(
+        return ChatPrompt(
             messages=_with_notes(messages, joined(*notes)),
             tools=toolbox.declarations(),
             tool_use=toolbox.use(),

@@ -9,7 +9,7 @@ import msgspec
 
 from stoker.errors import RequestError
 from stoker.llm.prompts import Prompt
-from stoker.llm.request import Chat, GenerationRequest
+from stoker.llm.request import ChatPrompt, GenerationRequest
 from stoker.sampling_params import UNSUPPORTED_FIELDS
 from stoker.server.admission import check_sequences
 from stoker.server.api.common import Json
@@ -112,7 +112,7 @@ class GenerationBody(StructureFields, kw_only=True):
         self,
         context: RequestContext,
         request_id: str,
-        prompts: Sequence[Prompt | Chat],
+        prompts: Sequence[Prompt | ChatPrompt],
         sampling: Json,  # what the route makes of the fields, where that is more than a copy
         field_names: Mapping[str, str] | None = None,  # the route's, for errors
         **options: bool,  # of `GenerationRequest`

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from starlette.responses import Response
 
 from stoker.errors import RequestError
-from stoker.llm.deltas import Block, BlockText, Delta
-from stoker.llm.request import Chat
+from stoker.llm.deltas import BlockText, Delta, ReplyBlock
+from stoker.llm.request import ChatPrompt
 from stoker.outputs import Logprob, PositionLogprobs
 from stoker.server.api.common import Json
 from stoker.server.api.common.chat_body import ChatFields, verbosity_note
@@ -33,7 +33,7 @@ class ChatOptions(ChatFields, kw_only=True):
     parallel_tool_calls: bool = True
     verbosity: str | None = None
 
-    def to_chat(self, context: RequestContext, messages: list[Json]) -> Chat:
+    def to_chat(self, context: RequestContext, messages: list[Json]) -> ChatPrompt:
         notes = [verbosity_note(self.verbosity, "verbosity")]
         readable = [_with_files_read(each, index) for index, each in enumerate(messages)]
         return self.chat(context, readable, self._toolbox(), notes)
@@ -171,13 +171,13 @@ class _ChatWriter(Writer):
 
     def _fields(self, delta: Delta) -> Json:
         """What a delta adds to the fields of its message."""
-        texts: dict[str | Block, list[str]] = {}  # by field, or by call
+        texts: dict[str | ReplyBlock, list[str]] = {}  # by field, or by call
         for block, text in self._released(delta):
             texts.setdefault(block if block.kind == "call" else block.kind, []).append(text)
         fields: Json = {}
         for key, parts in texts.items():
             text = "".join(parts)
-            if isinstance(key, Block):
+            if isinstance(key, ReplyBlock):
                 fields.setdefault("tool_calls", []).append(self._call(delta.index, key, text))
             elif key == "content":
                 fields[key] = text
@@ -197,7 +197,7 @@ class _ChatWriter(Writer):
         self._held[delta.index] = events[first:] if first else events
         return events[:first]
 
-    def _call(self, choice: int, block: Block, arguments: str) -> Json:
+    def _call(self, choice: int, block: ReplyBlock, arguments: str) -> Json:
         """An entry of `tool_calls`. Only the first for a call has its name and an id."""
         index, name = block.call_number, block.name
         if index < self._num_calls[choice]:

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 Size = Literal["small", "large", "huge"]
 
 
-class Executor:
+class ThreadPool:
     """A thread pool that any event loop may use. Work whose caller has left never starts."""
 
     def __init__(self, num_threads: int | None) -> None:
@@ -40,17 +40,17 @@ def _call_boxed(box: list[Callable[[], Result]]) -> Result:
     return box.pop()()
 
 
-class Executors:
+class ThreadPools:
     """One pool for each kind of work. Threads start on demand, and end once this is dropped."""
 
     def __init__(self, max_waiting: int | None = None) -> None:
         """`max_waiting` bounds the threads that compile, and those that fetch."""
-        self.writing = Executor(4)  # large replies
-        self._computing = Executor(min(32, (os.cpu_count() or 1) + 4))
+        self.writing = ThreadPool(4)  # large replies
+        self._computing = ThreadPool(min(32, (os.cpu_count() or 1) + 4))
         # A huge body holds the GIL for long, and tokenising takes a hundred times its memory.
-        self._bulk = Executor(2)
-        self._compiling = Executor(max_waiting)
-        self._fetching = Executor(max_waiting)  # each thread holds one download at a time
+        self._bulk = ThreadPool(2)
+        self._compiling = ThreadPool(max_waiting)
+        self._fetching = ThreadPool(max_waiting)  # each thread holds one download at a time
 
     async def prepare(
         self,

@@ -17,8 +17,8 @@ from stoker.errors import EngineError, RequestError, StokerError
 from stoker.llm.cancellation import Aborts
 from stoker.llm.control.state import Control
 from stoker.llm.request_state import RequestState
+from stoker.loader.load import Replica
 from stoker.loader.plan import ModelPlan
-from stoker.loader.start import Replica
 from stoker.text.tokenizer import Tokenizer
 
 # Has a function run on a reader's thread: a queue's `put`, or a loop's `call_soon_threadsafe`.
@@ -26,7 +26,7 @@ from stoker.text.tokenizer import Tokenizer
 Post = Callable[[Callable[[], None]], object]
 
 
-class OutputProcessor:
+class EngineClient:
     """Starts the engines, sends them requests, and routes their updates to each one's reader.
 
     Detokenising is left to the readers' threads, so that the next step need not wait for it.
@@ -59,9 +59,8 @@ class OutputProcessor:
     def check_health(self) -> None:
         """Raises `EngineError` unless some replica works."""
         if not self.replicas.working:
-            raise EngineError(" ".join(self.replicas.failures)) from self.replicas.engines[
-                0
-            ].failure
+            cause = self.replicas.engines[0].failure
+            raise EngineError(" ".join(self.replicas.failures)) from cause
         if self._closed:
             raise EngineError("The engine has been shut down.")
         if os.getpid() != self._process_id:
