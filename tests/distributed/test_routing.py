@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker.engine.routing import Router
+from stoker.engine.replicas import Router
 from tests.engine.fake_model import FakeAdapter, FakeItem
 from tests.engine.rig import request, text
 

@@ -5,8 +5,7 @@ from queue import SimpleQueue
 import pytest
 
 from stoker.engine.core import Engine
-from stoker.engine.replicas import Replicas
-from stoker.engine.routing import Router
+from stoker.engine.replicas import Replicas, Router
 from stoker.errors import EngineError
 from tests.engine.fake_model import FakeRunner
 from tests.engine.rig import request, text

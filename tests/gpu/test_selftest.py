@@ -12,7 +12,7 @@ import torch
 
 from stoker import SamplingParams, machine
 from stoker.backends.torch import ops, trials
-from stoker.backends.torch.selftest import launcher, suite
+from stoker.backends.torch.selftest import suite
 from stoker.backends.torch.selftest.child import Outcome
 from stoker.backends.torch.triton import MODULES
 from stoker.cli.doctor import environment
@@ -27,11 +27,11 @@ from tests.support.running import SUPPORTED, generate, start
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_cpu_kernels = pytest.mark.skipif(not SUPPORTED, reason="the CPU kernels are not built")
-needs_zig = pytest.mark.skipif(not launcher.zig_script(), reason="ziglang is not installed")
+needs_zig = pytest.mark.skipif(not suite.zig_script(), reason="ziglang is not installed")
 
 
 @pytest.fixture(autouse=True)
-def own_verdicts(tmp_path, monkeypatch):
+def own_results(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", os.environ.get("CC", "cc"))  # so that it is put back
     monkeypatch.delenv("STOKER_DEVICE", raising=False)
@@ -73,7 +73,7 @@ def test_every_op_is_a_rung():
     assert set(suite.CHECKS) > MODULES.keys()
 
 
-def test_a_verdict_is_kept_for_each_gpu_and_setup(self_test, attempts):
+def test_a_result_is_kept_for_each_gpu_and_setup(self_test, attempts):
     for arguments, tried in [({}, 1), ({}, 0), ({"gpu": "other"}, 1), ({"dtype": "float16"}, 1)]:
         assert self_test(**arguments) == {}
         assert attempts() == [*suite.CHECKS] * tried
@@ -90,16 +90,16 @@ def test_another_driver_is_tried_again(self_test, attempts, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     "damage", ["", "[]", '{"version": 1, "checks": {"torch": 3}}', "\xff", '"version": 0']
 )
-def test_a_damaged_verdict_counts_as_none(damage, self_test, attempts, tmp_path):
+def test_a_damaged_result_counts_as_none(damage, self_test, attempts, tmp_path):
     self_test(), attempts()
-    [path] = tmp_path.glob("verdicts/*/*")
+    [path] = tmp_path.glob("selftest/*/*")
     older = path.read_text().replace(f'"version": {suite.VERSION}', damage)
     path.write_text(older if damage.startswith('"version"') else damage, "latin-1")
     assert (self_test(), attempts()) == ({}, [*suite.CHECKS])
 
 
-def test_a_verdict_that_cannot_be_kept_is_said(self_test, tmp_path, caplog):
-    (tmp_path / "verdicts").write_text("in the way")
+def test_a_result_that_cannot_be_kept_is_said(self_test, tmp_path, caplog):
+    (tmp_path / "selftest").write_text("in the way")
     assert self_test() == {}
     assert "each start checks again" in caplog.text
 

@@ -3,18 +3,43 @@
 from __future__ import annotations
 
 import logging
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from stoker.contracts.batch import Adapter, MultimodalItem, Sampling, TokenLogprobs
-from stoker.engine.constraint import Constraint
 from stoker.errors import StokerError
 
 if TYPE_CHECKING:
     from stoker.contracts.batch import Runs
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Constraint(Protocol):
+    """What the engine knows of a request's grammar: which tokens may come next.
+
+    It follows one sequence's output. Masks are laid out as `Span.mask`, and are never changed.
+    """
+
+    @property
+    def mask(self) -> array[int] | None:
+        """For the next token. None while the output is free, as it is before a tool call."""
+
+    @property
+    def must_end(self) -> bool:
+        """Whether `mask` allows nothing but an end."""
+
+    def advance(self, token_ids: Sequence[int]) -> None:
+        """Move past tokens that the masks allowed. Raises `RequestError` if it cannot go on."""
+
+    def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
+        """The mask after each of these tokens, without moving past them.
+
+        It stops short of a token that is not allowed, or after which the output must end.
+        While `mask` is None only their number counts: it stops short of a token that may bind.
+        """
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
@@ -34,6 +34,11 @@ class Weight:
     default: float | None = None  # fills a vector that the checkpoint does not have
     alternative: Weight | None = None  # another way in which checkpoints store the same thing
     share: Share | None = None  # set if this is one rank's part of a larger weight
+
+    @property
+    def whole(self) -> Weight:
+        """The weight as the model has it, before any split."""
+        return self.share.whole if self.share else self
 
 
 @dataclass(frozen=True)
@@ -475,10 +480,27 @@ class Graph:
         """A copy that ends in `new[x]` for each output `x` that is in `new`."""
         return replace(self, outputs={name: new.get(x, x) for name, x in self.outputs.items()})
 
+    def mapped(self, change: Callable[[Node, Node], Node]) -> Graph:
+        """A copy with `change(node, copy)` for each node, whose `copy` reads the changed inputs."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = change(node, node.rewired(new))
+        return self.rewired(new)
+
     @property
     def mixers(self) -> list[Node]:
         """The ops that mix tokens: one for each layer."""
         return [node for node in self.nodes if node.mixes_tokens]
+
+    @cached_property
+    def routed(self) -> set[Node]:
+        """The routes, and the nodes that have a row for each token and chosen expert."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            inherits = not isinstance(node, Combine) and not found.isdisjoint(node.inputs)
+            if isinstance(node, Route) or inherits:
+                found.add(node)
+        return found
 
     def of_type(self, kind: type[Op]) -> list[Op]:
         return [node for node in self.nodes if isinstance(node, kind)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from stoker.graph.ops import Combine, Graph, Node, Pool, Route, Select, ancestry
+from stoker.graph.ops import Graph, Node, Pool, Select, ancestry
 
 
 def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph:
@@ -16,13 +16,12 @@ def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph
     if graph.of_type(Pool):
         return graph
     for_all_tokens = set(ancestry(graph.mixers)) | {x for x in graph.nodes if not x.inputs}
-    routed = _routed(graph)
     selected: dict[Node, Node] = {}
 
     def select(node: Node) -> Node:
         if node not in selected:
             # A route, and the k rows that follow it, cannot be selected, only computed again.
-            if node in for_all_tokens and node not in routed:
+            if node in for_all_tokens and node not in graph.routed:
                 selected[node] = keep(node)
             else:
                 selected[node] = node.rewired({x: select(x) for x in node.inputs})
@@ -32,13 +31,3 @@ def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph
         if node not in for_all_tokens:
             select(node)
     return graph.rewired({x: select(x) for x in graph.outputs.values()})
-
-
-def _routed(graph: Graph) -> set[Node]:
-    """The routes, and the nodes that have a row for each token and chosen expert."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        inherits = not isinstance(node, Combine) and not found.isdisjoint(node.inputs)
-        if isinstance(node, Route) or inherits:
-            found.add(node)
-    return found

@@ -68,10 +68,7 @@ def shard(spec: ModelSpec, layout: ParallelLayout, ranks: Sequence[int]) -> list
     def spec_of(rank: int) -> ModelSpec:
         stage, index = divmod(rank, layout.tensor)
         graph = _tensor_rank(stages[stage], spec, layout, index)
-        wholes = {
-            weight: weight.share.whole if weight.share else weight for weight in graph.weights
-        }
-        forms = {w: form for w, whole in wholes.items() if (form := spec.quantizations.get(whole))}
+        forms = {w: form for w in graph.weights if (form := spec.quantizations.get(w.whole))}
         return replace(spec, graph=graph, quantizations=forms)
 
     return [spec_of(rank) for rank in ranks]

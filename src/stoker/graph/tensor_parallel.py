@@ -4,6 +4,9 @@ Attention and the inside of an MLP are wide, and their columns never mix until t
 that narrows them again. A rank computes only its own columns of them, multiplies those by its
 share of that layer's inputs, and the ranks add up the results. Embeddings and the head are dealt
 out by token. Every rank computes the rest, which is small, for itself.
+
+Of the ops that mix tokens, only attention has a rule for its split. Every rank computes any other
+whole, unless it keeps a cache: each would then hold all of that, so the model is refused.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from itertools import pairwise
 from typing import Any
 
 from stoker.checkpoint.quantized import GROUP_MULTIPLE, Quantization
+from stoker.errors import StartError
 from stoker.graph import ops
 from stoker.graph.ops import AllGather, AllReduce, Attention, Combine, Linear, Node, Share, Weight
 
@@ -71,7 +75,7 @@ class _Split:
         # This rank's term of the sum that is a node's result. A reader may go on from the term and
         # leave the sum for later, but only the sole reader, since a sum may write over its term.
         self._terms: dict[Node, Node] = {}
-        self._num_reads = graph.num_reads
+        self._num_reads, self._routed = graph.num_reads, graph.routed
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
         # A further plain reader of a wide node, such as an adapter, splits it like the first.
         self._first_runs: dict[Node, list[range] | None] = {}
@@ -79,6 +83,9 @@ class _Split:
         self._on_route = cache(self._new_on_route)
 
     def add(self, node: Node) -> None:
+        if node.mixes_tokens or node.cache:
+            self.whole[node] = self._mixer(node)
+            return
         if term := self._term(node):
             if self._num_reads[node] == 1:
                 self._terms[node] = term
@@ -87,19 +94,26 @@ class _Split:
         passes_through = (
             node.is_columnwise or isinstance(node, ops.Slice | Combine) or _picks_rows(node)
         )
-        if isinstance(node, Linear | Attention) or (
-            passes_through and self._divisible.issuperset(_rows(node))
-        ):
+        if isinstance(node, Linear) or (passes_through and self._divisible.issuperset(_rows(node))):
             self._divisible.add(node)
-        if isinstance(node, Attention):  # never whole on one rank, which would take all its cache
-            self.whole[node] = self._gather(node, self._heads(node))
-        elif isinstance(node, Linear) and not node.route and self._is_wide(node.x):
+        if isinstance(node, Linear) and not node.route and self._is_wide(node.x):
             # Its inputs cannot be split where the quantisation's groups end, so its outputs are.
             wide = self.gathered(node.x) if not _attention(node.x) else None
             self.whole[node.x] = wide or self.whole[node.x]
             self.whole[node] = self.gathered(node) or node.rewired(self.whole)
         else:
             self.whole[node] = node.rewired(self.whole)
+
+    def _mixer(self, node: Node) -> Node:
+        if isinstance(node, Attention):  # never whole on one rank, which would take all its cache
+            self._divisible.add(node)
+            return self._gather(node, self._heads(node))
+        if node.cache:
+            raise StartError(
+                "--tensor-parallel-size cannot split the cache of this model's "
+                f"{type(node).__name__} layers: leave it at 1, and use --pipeline-parallel-size."
+            )
+        return node.rewired(self.whole)
 
     def gathered(self, node: Node) -> Node | None:
         runs = deal(node.width, self._ranks, GROUP_MULTIPLE)
@@ -185,7 +199,7 @@ class _Split:
         if isinstance(node, ops.Route):
             return _changed(node.rewired(self.whole), held=held)
         inputs = {
-            x: self._on_route(x, held) if _is_routed(x) else self.whole[x] for x in node.inputs
+            x: self._on_route(x, held) if x in self._routed else self.whole[x] for x in node.inputs
         }
         shares = {w: _share(w, experts=held) for w in node.weights if w.experts}
         return _reweighted(node.rewired(inputs), shares)
@@ -193,12 +207,6 @@ class _Split:
 
 def _rows(node: Node) -> list[Node]:
     return [x for x in node.inputs if not isinstance(x, ops.Route)]
-
-
-def _is_routed(node: Node) -> bool:
-    if isinstance(node, ops.Glu | ops.Activate):
-        return _is_routed(node.inputs[0])
-    return isinstance(node, ops.Route) or (isinstance(node, Linear) and node.route is not None)
 
 
 def _attention(node: Node) -> Attention | None:

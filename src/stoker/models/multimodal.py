@@ -95,15 +95,15 @@ def with_tower(decoder: Graph, tower: Tower) -> Graph:
     table = next(node for node in decoder.nodes if isinstance(node, Embed))
     scaled = (node for node in decoder.nodes if isinstance(node, Scale) and node.x is table)
     embedding = next(scaled, table)
-    new: dict[Node, Node] = {}
-    for node in decoder.nodes:
-        copy = node.rewired(new)
+
+    def change(node: Node, copy: Node) -> Node:
         if isinstance(copy, Embed) and node is not table and tower.stand_in is not None:
             copy = replace(copy, ids=IntInput(TEXT_IDS, otherwise="token"))
         elif isinstance(copy, Attention) and tower.bidirectional:
             copy = replace(copy, bidirectional=tower.bidirectional(copy))
-        new[node] = Input(INPUTS_EMBEDS, copy.width, copy) if node is embedding else copy
-    return decoder.rewired(new)
+        return Input(INPUTS_EMBEDS, copy.width, copy) if node is embedding else copy
+
+    return decoder.mapped(change)
 
 
 def tower_graph(vectors: Node, max_patches: int) -> Graph:

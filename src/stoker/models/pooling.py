@@ -8,7 +8,7 @@ from typing import Literal
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import HIDDEN_STATES, POOLED
-from stoker.graph.ops import Attention, Graph, Linear, Node, Pool
+from stoker.graph.ops import Attention, Graph, Linear, Pool
 from stoker.graph.select import select_outputs
 from stoker.models import family_of, text_config
 from stoker.models.layers.common import linear
@@ -50,19 +50,18 @@ def needs_whole_spans(graph: Graph) -> bool:
 
     Otherwise its vector is the last token's, so a prompt may come in chunks, or from a cache.
     """
-    return graph.whole_spans or any(isinstance(node, Pool) for node in graph.nodes)
+    return graph.whole_spans or bool(graph.of_type(Pool))
 
 
 def _without_head(graph: Graph, config: Config) -> Graph:
-    *_, head = (node for node in graph.nodes if isinstance(node, Linear))
+    *_, head = graph.of_type(Linear)
     prefixes = tuple(dict.fromkeys([*graph.prefixes, ""]))  # as a model with no head is saved
     graph = replace(graph, outputs={HIDDEN_STATES: head.x}, prefixes=prefixes)
     if config.flag("is_causal", True):
         return graph
     if any(layer.window or layer.borrows for layer in graph.of_type(Attention)):
         raise config.invalid("is_causal", "true in a model with windows or shared caches")
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        copy = node.rewired(new)
-        new[node] = replace(copy, bidirectional=True) if isinstance(copy, Attention) else copy
-    return replace(graph.rewired(new), whole_spans=True)
+    graph = graph.mapped(
+        lambda _, x: replace(x, bidirectional=True) if isinstance(x, Attention) else x
+    )
+    return replace(graph, whole_spans=True)

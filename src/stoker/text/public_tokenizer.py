@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from stoker.text.templates.rendering import Templates
+from stoker.text.templates.rendering import Templates, choose_template, render_chat
 from stoker.text.tokenizer import Tokenizer, is_conversation_list
 
 
@@ -74,19 +74,22 @@ class PublicTokenizer:
         tokenize: bool = True,
         **variables: Any,
     ) -> Any:
-        """The text or the token ids of a conversation, or a list of them for several."""
+        """The text or the token ids of a conversation, or a list of them for several.
+
+        The messages are trusted, as in transformers. A request's need `PromptWriter`.
+        """
         for name in ("return_dict", "return_tensors", "padding", "truncation"):
             if variables.pop(name, None):
                 raise TypeError(f"apply_chat_template() does not support {name}.")
         several = is_conversation_list(conversation)
         texts = [
-            self._tokenizer.render_chat(
+            render_chat(
+                choose_template(self.chat_template, chat_template, with_tools=tools is not None),
                 messages,
-                chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
-                variables=variables,
+                variables={**self._tokenizer.special_tokens_map, **variables},
             )
             for messages in (conversation if several else [conversation])
         ]

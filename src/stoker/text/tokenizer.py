@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from stoker.text.templates.control_tokens import (
     ControlTokens,
     is_control_token,
 )
-from stoker.text.templates.rendering import choose_template, read_model_templates, render_chat
+from stoker.text.templates.rendering import read_model_templates
 from stoker.text.tokenizer_config import apply_config
 
 _LONG_TEXT = 256  # characters; a shorter text is done before another thread could use the GIL
@@ -156,26 +156,6 @@ class Tokenizer:
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
-
-    def render_chat(
-        self,
-        messages: object,
-        *,
-        chat_template: str | None,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-        tools: Sequence[Mapping[str, Any]] | None,
-        variables: Mapping[str, Any],
-    ) -> str:
-        """Renders trusted messages as transformers does. A request needs `PromptWriter`."""
-        return render_chat(
-            choose_template(self.chat_template, chat_template, with_tools=tools is not None),
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            tools=tools,
-            variables={**self.special_tokens_map, **variables},
-        )
 
     def frame(self, num_texts: int) -> list[Slot]:
         """How special tokens and token types are laid around one text, or around a pair."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stoker.checkpoint.tensors import TensorInfo
-from stoker.graph.ops import Embed, Graph, Node, Weight
+from stoker.graph.ops import Embed, Graph, Linear, Node, Weight
 from stoker.graph.roles import own_head, tied_table
 from stoker.weights import stored
 
@@ -52,10 +52,13 @@ def _table(graph: Graph) -> Weight:
 
 
 def _with_ends(graph: Graph, table: Weight, head: Weight) -> Graph:
-    old, new = _table(graph), dict[Node, Node]()
-    for node in graph.nodes:
-        changes: dict[str, Any] = {}
-        if old in node.weights:
-            changes = {"table": table} if isinstance(node, Embed) else {"weight": head}
-        new[node] = replace(node.rewired(new), **changes)
-    return graph.rewired(new)
+    old = _table(graph)
+
+    def change(node: Node, copy: Node) -> Node:
+        if isinstance(copy, Embed) and copy.table == old:
+            return replace(copy, table=table)
+        if isinstance(copy, Linear) and copy.weight == old:
+            return replace(copy, weight=head)
+        return copy
+
+    return graph.mapped(change)

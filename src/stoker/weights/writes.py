@@ -52,7 +52,7 @@ class Shares:
         self._forms = spec.quantizations
         self._own: defaultdict[Weight, list[Weight]] = defaultdict(list)
         for weight in spec.graph.weights:
-            self._own[weight.share.whole if weight.share else weight].append(weight)
+            self._own[weight.whole].append(weight)
 
     def of(self, values: WeightValues) -> Writes:
         targets = []

@@ -15,8 +15,8 @@ from stoker.backends.cpu.exchanges import Mailboxes, Stop
 from stoker.backends.cpu.library import LIBRARY, Kernels, ThreadPool, new_program
 from stoker.backends.cpu.lowering import Addresses, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region
+from stoker.backends.cpu.model_memory import ModelMemory
 from stoker.backends.cpu.packing import fill
-from stoker.backends.cpu.resident import Resident
 from stoker.backends.cpu.runner import CpuRunner, Ports, Segment
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
@@ -95,8 +95,8 @@ class CpuExecutable:
             values = workspace.view(rows.data, np.float32)
             outputs[name] = np.ndarray(shape, np.float32, values, 0, (4 * rows.stride, 4))
         ports = Ports(self._spec.graph.inputs, outputs, next(iter(sampling), None))
-        resident = Resident(self._spec, lowered.weights, weights, [workspace, pool], thread_pool)
-        return CpuRunner(thread_pool, segments, ports, regions, resident)
+        memory = ModelMemory(self._spec, lowered.weights, weights, [workspace, pool], thread_pool)
+        return CpuRunner(thread_pool, segments, ports, regions, memory)
 
     def _sampling(self, lowered: Lowering) -> list[Any]:
         """The op that ends a step, if the graph has logits to sample from."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import ThreadPool
 from stoker.backends.cpu.memory import Region
-from stoker.backends.cpu.resident import Resident
+from stoker.backends.cpu.model_memory import ModelMemory
 from stoker.backends.named import input_runs, with_outputs
 from stoker.contracts.batch import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs, last_visible
 from stoker.contracts.runner import Tag
@@ -108,13 +108,13 @@ class CpuRunner:
         segments: Sequence[Segment],
         ports: Ports,
         regions: Sequence[Region],
-        resident: Resident,
+        memory: ModelMemory,
     ) -> None:
-        self._thread_pool, self._segments, self._regions, self._resident = (
+        self._thread_pool, self._segments, self._regions, self._memory = (
             thread_pool,
             segments,
             regions,
-            resident,
+            memory,
         )
         self._inputs, self._outputs, self._sample_op = ports
         self._samplings: dict[int, Any] = {}  # those of the last step, by the id of the original
@@ -174,10 +174,10 @@ class CpuRunner:
             last_visible=_address(last_seen) if last_seen else 0,
             inputs=0 if inputs is None else inputs.ctypes.data,
         )
-        self._resident.check()  # before, so as not to read beyond a cut
+        self._memory.check()  # before, so as not to read beyond a cut
         for segment in self._segments:
             segment(step)
-        self._resident.check()
+        self._memory.check()
 
         samples = [] if op is None else _read_samples(sampled, wanted, top_ids, top_logprobs)
         outputs = {name: rows[: len(wanted)] for name, rows in self._outputs.items()}
@@ -187,18 +187,18 @@ class CpuRunner:
         return self._samples
 
     def write(self, values: WeightValues) -> None:
-        self._resident.write(values)
+        self._memory.write(values)
 
     def forget_weights(self) -> None:
-        self._resident.forget_weights()
+        self._memory.forget_weights()
 
     def sleep(self, tags: Collection[Tag]) -> None:
-        self._resident.sleep(tags)
+        self._memory.sleep(tags)
 
     def wake(self, tags: Collection[Tag]) -> None:
         """Memory comes back as it is touched."""
 
     def close(self) -> None:
         self._thread_pool.close()
-        vars(self).pop("_resident", None)
+        vars(self).pop("_memory", None)
         self._segments, self._regions, self._outputs = (), (), {}

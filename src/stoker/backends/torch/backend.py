@@ -17,7 +17,7 @@ from stoker.backends.torch.extras import ExtraBuffer
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import InputBuffer
 from stoker.backends.torch.kernel_set import KernelSet
-from stoker.backends.torch.resident import Resident
+from stoker.backends.torch.model_memory import ModelMemory
 from stoker.backends.torch.runner import Hidden, TorchRunner
 from stoker.backends.torch.triton import MODULES
 from stoker.backends.torch.weights import DeviceWeights, weight_bytes
@@ -141,8 +141,8 @@ class TorchExecutable:
         hardware.trim()
         inputs = InputBuffer(hardware, spec.limits, len(self.pages.groups))
         graphs = CudaGraphs[Hidden](self._sizes, spec.limits, hardware.recorder(), kernels)
-        resident = Resident(spec, hardware, weights, pool)
-        return TorchRunner(spec, hardware, kernels, calls, inputs, graphs, resident)
+        memory = ModelMemory(spec, hardware, weights, pool)
+        return TorchRunner(spec, hardware, kernels, calls, inputs, graphs, memory)
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""

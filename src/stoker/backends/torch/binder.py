@@ -67,10 +67,8 @@ class Binder:
         graph = self._spec.graph
         body, head = split_head(graph, instructions)
         last_uses = {x: each for each in body + head for x in (*writes(each), *reads(each))}
-        for output in filter(
-            None, [graph.logits, *graph.returned.values()]
-        ):  # the runner reads these
-            last_uses.pop(output, None)
+        for output in filter(None, [graph.logits, *graph.returned.values()]):
+            last_uses.pop(output, None)  # the runner reads it
         calls = [
             Call(
                 self._function(each),

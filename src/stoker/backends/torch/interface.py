@@ -109,6 +109,5 @@ class SamplerOutputs(NamedTuple):
 
     tokens: Tensor  # [rows]; NO_TOKEN where none is possible
     scores: Tensor  # float32 [rows, vocabulary], after masks, biases, penalties and temperature
-    thresholds: (
-        Tensor  # float32 [rows]: min-p, top-k and top-p left the scores that are at least this
-    )
+    # float32 [rows]: min-p, top-k and top-p left the scores that are at least this
+    thresholds: Tensor

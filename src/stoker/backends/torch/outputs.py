@@ -10,14 +10,14 @@ from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.interface import SamplerInputs, SamplerOutputs
-from stoker.backends.torch.sampler_inputs import Wanted
+from stoker.backends.torch.sampler_inputs import LogprobsMetadata
 from stoker.backends.torch.sampling import masked
 from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
 
 CHUNK_VALUES = 1 << 23  # logits at a time, which bounds the memory that logprobs take
 
 
-class Delivery:
+class PendingSamples:
     """One step's tokens and logprobs, on their way to the host.
 
     Creating one launches the work and the copies. Wait for them before asking for `samples`.
@@ -29,7 +29,7 @@ class Delivery:
         logits: Tensor,
         params: SamplerInputs,
         sampled: SamplerOutputs,
-        wanted: Wanted,
+        wanted: LogprobsMetadata,
         logprobs_mode: str,
     ) -> None:
         self._wanted, self._tokens = wanted, hardware.download(sampled.tokens)

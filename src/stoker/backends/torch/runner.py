@@ -14,9 +14,9 @@ from stoker.backends.torch.extras import ExtraBuffer
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import BatchRows, InputBuffer, Shape
 from stoker.backends.torch.kernel_set import KernelSet
-from stoker.backends.torch.outputs import Delivery
+from stoker.backends.torch.model_memory import ModelMemory
+from stoker.backends.torch.outputs import PendingSamples
 from stoker.backends.torch.program import Call, Values, run
-from stoker.backends.torch.resident import Resident
 from stoker.backends.torch.sampler_inputs import SamplerInputEncoder
 from stoker.contracts.batch import Batch, Sample
 from stoker.contracts.runner import Tag
@@ -30,7 +30,7 @@ class _Launched(NamedTuple):
     """A step in flight. Its results are on their way to the host until `wait` returns."""
 
     wait: Callable[[], None]
-    delivery: Delivery | None
+    pending: PendingSamples | None
     outputs: dict[str, Tensor]
 
 
@@ -48,9 +48,9 @@ class TorchRunner:
         calls: tuple[list[Call], list[Call]],
         inputs: InputBuffer,
         graphs: CudaGraphs[Hidden],
-        resident: Resident,
+        memory: ModelMemory,
     ) -> None:
-        self._spec, self._hardware, self._ops, self._resident = spec, hardware, ops, resident
+        self._spec, self._hardware, self._ops, self._memory = spec, hardware, ops, memory
         (self._body, self._head), self._inputs, self._graphs = calls, inputs, graphs
         logits = spec.graph.logits
         self._sampler_inputs = SamplerInputEncoder(hardware, logits.width if logits else 0)
@@ -65,33 +65,33 @@ class TorchRunner:
             if self._extras:
                 self._extras.fill(rows)
             hidden = self._graphs.run(self._forward, shape)
-            delivery, outputs = self._finish(rows, *hidden) if len(rows.outputs) else (None, {})
-            self._in_flight.append(_Launched(self._hardware.mark(), delivery, outputs))
+            pending, outputs = self._finish(rows, *hidden) if len(rows.outputs) else (None, {})
+            self._in_flight.append(_Launched(self._hardware.mark(), pending, outputs))
 
     def collect(self) -> list[Sample]:
-        wait, delivery, outputs = self._in_flight.popleft()
+        wait, pending, outputs = self._in_flight.popleft()
         wait()
-        samples = delivery.samples() if delivery else []
+        samples = pending.samples() if pending else []
         return with_outputs(samples, {name: rows.numpy() for name, rows in outputs.items()})
 
     def write(self, values: WeightValues) -> None:
-        self._resident.write(values)
+        self._memory.write(values)
 
     def forget_weights(self) -> None:
-        self._resident.forget_weights()
+        self._memory.forget_weights()
 
     def sleep(self, tags: Collection[Tag]) -> None:
         self._graphs.forget(self._hardware.recorder())
-        self._resident.sleep(tags)
+        self._memory.sleep(tags)
 
     def wake(self, tags: Collection[Tag]) -> None:
-        self._resident.wake(tags)
+        self._memory.wake(tags)
 
     def close(self) -> None:
         if self._body:
             self._hardware.trim()  # which waits, as nothing may go while it is in use
             self._body, self._head = [], []
-            del self._inputs, self._extras, self._graphs, self._resident
+            del self._inputs, self._extras, self._graphs, self._memory
             self._hardware.trim()
 
     def _forward(self, shape: Shape) -> Hidden:
@@ -102,7 +102,7 @@ class TorchRunner:
 
     def _finish(
         self, rows: BatchRows, values: Values, last_tokens: Tensor
-    ) -> tuple[Delivery | None, dict[str, Tensor]]:
+    ) -> tuple[PendingSamples | None, dict[str, Tensor]]:
         """Runs the head, and starts sending the samples and the other outputs to the host."""
         count, graph, download = len(rows.outputs), self._spec.graph, self._hardware.download
         if not (graph.logits or graph.returned):
@@ -113,10 +113,10 @@ class TorchRunner:
             return None, outputs
         return self._sample(rows, values[graph.logits], last_tokens[:count]), outputs
 
-    def _sample(self, rows: BatchRows, logits: Tensor, last_tokens: Tensor) -> Delivery:
+    def _sample(self, rows: BatchRows, logits: Tensor, last_tokens: Tensor) -> PendingSamples:
         spec = self._spec
         params, wanted = self._sampler_inputs.encode(rows, last_tokens)
         sampled = self._ops.sample(logits, params)
         if spec.limits.async_scheduling:
             self._inputs.keep_sampled(sampled.tokens)
-        return Delivery(self._hardware, logits, params, sampled, wanted, spec.logprobs_mode)
+        return PendingSamples(self._hardware, logits, params, sampled, wanted, spec.logprobs_mode)

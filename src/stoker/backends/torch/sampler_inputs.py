@@ -23,7 +23,7 @@ _SETTING_WORDS = _SETTINGS.size // 4
 _NO_EXTRAS = np.array([[NO_MASK], [NO_MASK], [0], [0], [0], [0], [0]], np.int32)
 
 
-class Wanted(NamedTuple):
+class LogprobsMetadata(NamedTuple):
     """What the outputs need beyond a sampled token, by their number."""
 
     known_tokens: dict[int, int]  # which are scored, not sampled
@@ -96,9 +96,11 @@ class SamplerInputEncoder:
         self._scored = _Encoded(Sampling(), self._mask_words).settings
         self._known: dict[int, _Encoded] = {}  # those of the last step, by the id of the original
 
-    def encode(self, rows: BatchRows, last_tokens: Tensor) -> tuple[SamplerInputs, Wanted]:
+    def encode(
+        self, rows: BatchRows, last_tokens: Tensor
+    ) -> tuple[SamplerInputs, LogprobsMetadata]:
         settings: list[bytes] = []
-        extras, wanted = _Extras(self._mask_words), Wanted({}, {})
+        extras, wanted = _Extras(self._mask_words), LogprobsMetadata({}, {})
         earlier, known = self._known, {}
         for span in rows.batch:
             sampling, first, stop = span.sampling, span.first_output + 1, span.end + 1

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from stoker.text.chat.harmony_prompt import render_harmony
 from stoker.text.chat.probe import TemplateProbe
 from stoker.text.parsers import gemma, harmony, mistral, qwen_xml
+from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.hermes import Hermes
 from stoker.text.parsers.llama import Llama
-from stoker.text.parsers.markers import MarkerTokens
 from stoker.text.parsers.parser import THINK, CallFormat, ReasoningFormat
 from stoker.text.tokenizer import Tokenizer
 

@@ -15,7 +15,7 @@ from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.probe import TemplateProbe
 from stoker.text.chat.prompt import PromptWriter
 from stoker.text.chat.repair import usual_role
-from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.parser import CallFormat, ParserConfig, Phase, ReasoningFormat
 from stoker.text.parsers.tools import ToolChoice
 from stoker.text.templates.messages import Message

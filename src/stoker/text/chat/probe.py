@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from stoker.errors import RequestError
-from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.parser import (
     CallFormat,
     Event,

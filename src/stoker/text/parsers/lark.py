@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 
-from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.tools import Schema, StrictToolError, ToolChoice, argument_types
 from stoker.text.structured.grammar_source import WHITE_SPACE
 from stoker.text.structured.schema.bare import (

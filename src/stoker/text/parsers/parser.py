@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from stoker.text.parsers.cursor import Cursor, Steps
-from stoker.text.parsers.markers import MarkerTokens
+from stoker.text.parsers.cursor import Cursor, MarkerTokens, Steps
 from stoker.text.parsers.tools import Schema, ToolChoice, names_holding
 from stoker.text.templates.messages import Message
 

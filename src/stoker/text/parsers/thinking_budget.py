@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
-from stoker.engine.constraint import Constraint
+from stoker.engine.messages import Constraint
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.parsers.parser import ParserConfig, Phase, ReplyParser
 from stoker.text.tokenizer import Tokenizer

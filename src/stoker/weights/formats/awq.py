@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.quantized import UINT4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor
-from stoker.weights.formats.gptqmodel import ByModule
 from stoker.weights.formats.packing import nibbles, num_words
 from stoker.weights.formats.scheme import (
     Format,
@@ -22,7 +21,7 @@ from stoker.weights.formats.scheme import (
     except_listed,
     float_dtype,
 )
-from stoker.weights.formats.settings import group_size, names, unsupported
+from stoker.weights.formats.settings import ByModule, group_size, names, unsupported
 
 NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 SWAPS = ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F))  # a side in nibbles, and its mask

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from stoker.checkpoint.config import Config
-from stoker.weights.formats.gptqmodel import refuse_additions
 from stoker.weights.formats.scaled import Grid, Scaled
 from stoker.weights.formats.scheme import Format, except_listed
-from stoker.weights.formats.settings import block_size, names, unsupported
+from stoker.weights.formats.settings import block_size, names, refuse_additions, unsupported
 
 SCALE_NAMES = ("weight_scale", "weight_scale_inv")  # both are multiplied in
 SEMANTICS = "weight_scale_semantics"  # GPTQModel writes this, and divides by its scales

@@ -12,7 +12,6 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.quantized import INT4, UINT4, Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, transposed
 from stoker.graph.roles import Role
-from stoker.weights.formats.gptqmodel import ByModule
 from stoker.weights.formats.packing import codes_of, group_order, nibbles, num_words, reordered
 from stoker.weights.formats.scheme import (
     Format,
@@ -24,7 +23,7 @@ from stoker.weights.formats.scheme import (
     except_listed,
     float_dtype,
 )
-from stoker.weights.formats.settings import group_size, names, unsupported
+from stoker.weights.formats.settings import ByModule, group_size, names, unsupported
 
 ZERO_SHORTFALL = {"gptq": 1, "gptq_v2": 0}  # the first version stores each zero less one
 

@@ -13,6 +13,7 @@ import logging
 import os
 import platform
 import re
+import shlex
 import shutil
 import sys
 import tempfile
@@ -23,7 +24,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.backends.torch.selftest.child import Outcome, failure, try_in_child
-from stoker.backends.torch.selftest.launcher import system_compiler, zig_script
 from stoker.backends.torch.triton import MODULES
 from stoker.checkpoint.weight_cache import cache_folder
 
@@ -145,7 +145,7 @@ def _digest(value: object) -> str:
 
 
 def _folder() -> Path:
-    return cache_folder().with_name("verdicts")
+    return cache_folder().with_name("selftest")
 
 
 def _is_known(software: str) -> bool:
@@ -177,3 +177,19 @@ def _write(software: str, gpu: str, outcomes: dict[str, Outcome]) -> None:
             f"What works on this GPU cannot be noted ({error.strerror}), so each start checks "
             "again: set STOKER_CACHE_DIR to a folder that can be written."
         )
+
+
+def system_compiler() -> str | None:
+    """The C compiler that Triton would take to build its launchers."""
+    return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+
+
+def zig_script() -> str | None:
+    """A compiler for a machine that has none. Triton takes one word, so zig needs a script."""
+    spec = find_spec("ziglang")
+    if sys.platform != "linux" or spec is None or spec.origin is None:
+        return None
+    zig = shlex.quote(str(Path(spec.origin).with_name("zig")))
+    # With a target, zig brings its own libc headers. Debian's Python.h needs one more of its own.
+    flags = f"-target {os.uname().machine}-linux-gnu.2.17 -idirafter /usr/include -w"
+    return f'#!/bin/sh\nexec {zig} cc {flags} "$@"\n'

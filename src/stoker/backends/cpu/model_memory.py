@@ -17,7 +17,7 @@ from stoker.weights.source import WeightValues
 from stoker.weights.writes import Shares
 
 
-class Resident:
+class ModelMemory:
     """A loaded model's weights and working memory, for sleep and updates.
 
     Compressing moves a matrix's panels, so it waits until every part has been written.

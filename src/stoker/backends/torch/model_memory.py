@@ -20,7 +20,7 @@ from stoker.weights.source import WeightValues
 from stoker.weights.writes import Shares
 
 
-class Resident:
+class ModelMemory:
     """The weights and the cache, for sleep and updates. Vectors, which are small, never leave."""
 
     def __init__(
