@@ -42,6 +42,7 @@ class Executable(Footprint, Protocol):
         progress: Progress,
         cache: WeightCache | None = None,  # of use to a backend that packs its weights
         link: Link | None = None,  # for a graph with exchanges
+        num_slots: int = 0,  # of recurrent state
     ) -> Runner: ...
 
 

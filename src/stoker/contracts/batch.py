@@ -103,9 +103,11 @@ class Span:
     # Runs of positions, as (start, end), that attend to each other in bidirectional layers.
     # A span may start within one, but never ends within one.
     bidirectional_ranges: Sequence[tuple[int, int]] = ()
-    # For recurrent layers: the slot to read the state at `start` from, and the slot to write. A
-    # later span may start from the written one at `end`, or before any of the drafts.
-    state_slots: tuple[int, int] = (NO_SLOT, NO_SLOT)
+    # For recurrent layers: the slot that holds the state of `tokens[:start]`, and in ascending
+    # order some (position, slot), where the state of `tokens[:position]` is to be written. Those
+    # positions are above `start`, and the last is `end`. No span of the step reads a written slot.
+    state_slot: int = NO_SLOT
+    state_writes: Sequence[tuple[int, int]] = ()
     # The engine says which media and adapter the span has. A runner that wraps the backend's turns
     # them into `inputs` and `adapter_slot`, which are all that a backend reads.
     media: Sequence[MultimodalItem] = ()
@@ -145,3 +147,15 @@ def last_visible(span: Span) -> list[int]:
         if first < end:
             last[first - span.start : end - span.start] = [end - 1] * (end - first)
     return last
+
+
+def state_writes_by_row(batch: Batch) -> array[int]:
+    """For each row, the slot that takes the state after it. Empty with no recurrent layers."""
+    slots = array("i")
+    if batch[0].state_writes:
+        for span in batch:
+            before = len(slots) - span.start - 1
+            slots.extend([NO_SLOT] * (span.end - span.start))
+            for position, slot in span.state_writes:
+                slots[before + position] = slot
+    return slots

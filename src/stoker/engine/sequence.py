@@ -81,7 +81,8 @@ class SequenceState:
             self.request.sampling,
             self._banned_token_ids(),
             self.constraint.mask if self.constraint and end == len(self.tokens) else None,
-            state_slots=self.state_slots,
+            state_slot=self.state_slots[0],
+            state_writes=[(end, slot) for slot in self.state_slots[1:] if slot != NO_SLOT],
             adapter=self.request.adapter,
         )
         if self.request.is_bidirectional:

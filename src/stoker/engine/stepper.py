@@ -7,7 +7,7 @@ from array import array
 from dataclasses import replace
 
 from stoker.contracts.batch import Batch, Sample, Sampling, Span
-from stoker.contracts.cache import NO_SLOT, PAGE_TOKENS
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
 from stoker.engine.messages import request_error
 from stoker.engine.scheduler import Scheduler
@@ -91,5 +91,5 @@ def _pages_written(span: Span) -> set[int]:
 def _harmless(failed: Span) -> Span:
     """One plain token, on state that is now of no use. Only a broken runner fails on that."""
     tables = [table[-1:] for table in failed.page_tables]
-    slots = NO_SLOT, failed.state_slots[1]
-    return Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling(), state_slots=slots)
+    writes = [(1, slot) for _, slot in failed.state_writes[-1:]]
+    return Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling(), state_writes=writes)

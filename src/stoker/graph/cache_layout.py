@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from stoker.contracts.cache import FULL, CacheSpec
+from stoker.contracts.cache import FULL, RECURRENT, CacheSpec
 from stoker.graph.ops import Graph, Node
 
 TOLERATED_WASTE = 1.05
+STATE_ALIGNMENT = 256  # bytes
 
 # The layers that have one spec and take the same bytes of a page.
 Kinds = dict[tuple[CacheSpec, int], list[Node]]
@@ -25,11 +26,13 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class PageLayout:
-    """What is in a page of each group."""
+    """What is in a page of each group, and in a slot of recurrent state."""
 
     page_bytes: int
     groups: tuple[CacheSpec, ...]
     locations: dict[Node, Location]  # of the layers that own a paged cache
+    slot_bytes: int = 0
+    slot_offsets: dict[Node, int] = field(default_factory=dict)  # in bytes
 
 
 def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Node], int]) -> PageLayout:
@@ -60,6 +63,16 @@ def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Node], int]) -> PageLa
                 groups.append(spec)
             locations[layer] = Location(len(groups) - 1, index * size)
     return PageLayout(page_bytes, tuple(groups), locations)
+
+
+def with_states(pages: PageLayout, graph: Graph, head_multiple: int = 1) -> PageLayout:
+    """Gives each recurrent layer its place in a slot."""
+    offsets, size = {}, 0
+    for node in graph.nodes:
+        if node.cache == RECURRENT:
+            offsets[node] = size
+            size += -(-4 * node.cached_values(head_multiple) // STATE_ALIGNMENT) * STATE_ALIGNMENT
+    return replace(pages, slot_bytes=size, slot_offsets=offsets)
 
 
 def _best_page_bytes(kinds: Kinds) -> int:

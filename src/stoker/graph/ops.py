@@ -10,6 +10,7 @@ A graph reads each token's id and position, and any named inputs: an `Input` for
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
 from stoker.contracts.batch import LOGITS
-from stoker.contracts.cache import CacheSpec, attention_cache
+from stoker.contracts.cache import RECURRENT, CacheSpec, attention_cache
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Weight:
     shape: tuple[int, ...]  # of one expert
     experts: int = 0  # if the name has no `{expert}`, they are stacked along a first axis
     transposed: bool = False  # stored as [in, out], unless it is quantised
-    half: Literal["first", "second", "even", "odd"] | None = None  # of twice as many stored outputs
+    within: Fused | None = None  # set if the tensor holds other weights' outputs too
     stored_as: tuple[int, ...] | None = None  # the same values in other axes, as a convolution's
     offset: float = 0.0  # added to a vector on loading, in float32
     default: float | None = None  # fills a vector that the checkpoint does not have
@@ -39,6 +40,19 @@ class Weight:
     def whole(self) -> Weight:
         """The weight as the model has it, before any split."""
         return self.share.whole if self.share else self
+
+
+@dataclass(frozen=True)
+class Fused:
+    """A weight's place in a fused tensor: `size` outputs from `start` on, in every `period`.
+
+    The second of two matrices of `n` outputs is `Fused(n, n, 2 * n)` if it follows the first, and
+    `Fused(1, 1, 2)` if they are interleaved.
+    """
+
+    start: int
+    size: int
+    period: int
 
 
 @dataclass(frozen=True)
@@ -55,11 +69,12 @@ class Share:
 class Activation:
     """An activation function.
 
+    `relu2` is the square of `relu`.
     `clamped` is for a GLU only: `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate, at most
     `limit`, and `u` is the other input, within `limit` of zero.
     """
 
-    kind: Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "clamped"]
+    kind: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "tanh", "clamped"]
     alpha: float = 0.0
     limit: float = 0.0
 
@@ -100,7 +115,10 @@ class Node:
         return None
 
     def cached_values(self, head_multiple: int = 1) -> int:
-        """How many values its `cache` has for each token, with heads padded to this multiple."""
+        """How many values its `cache` has, with heads padded to this multiple.
+
+        That is for each token if the cache is paged, and else for a sequence, in float32.
+        """
         return 0
 
     @property
@@ -167,10 +185,25 @@ class Norm(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class GroupNorm(Node):
+    """RMSNorm of each run of `group_size` columns, such as a head."""
+
+    x: Node
+    group_size: int
+    weight: Weight  # for one group, which all then share, or for every column
+    eps: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Route(Node):
     """Chooses each token's `k` best experts, ties to the lowest, and weighs them.
 
-    The weights are a softmax over all experts, or with `renormalise` over the chosen ones.
+    An expert's score is a softmax of the logits, or its own logit's sigmoid. The weights are the
+    chosen ones' scores, which `renormalise` divides by `eps` plus their sum, times `scale`.
+
+    Experts are chosen by score plus `choice_bias`. Where they form `num_groups` consecutive groups,
+    a group is rated by the sum of its best two, and only the `top_groups` best take part.
+
     With `held`, the matrices on this route have only those experts, numbered from 0, and `Combine`
     leaves out a token's other choices.
     """
@@ -180,6 +213,13 @@ class Route(Node):
     renormalise: bool
     expert_scale: Weight | None = None  # multiplies the weights
     held: range | None = None
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scale: float = 1.0
+    # The rest are for sigmoids only.
+    eps: float = 0.0
+    choice_bias: Weight | None = None
+    num_groups: int = 1
+    top_groups: int = 1
 
 
 def adapter_route(num_adapters: int) -> Route:
@@ -248,6 +288,14 @@ class Add(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Multiply(Node):
+    """`x * factors`. With fewer factors than columns, each is for a run of columns, as a head."""
+
+    x: Node
+    factors: Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Scale(Node):
     """`x * factor * weight + bias`"""
 
@@ -307,7 +355,8 @@ class Attention(Node):
     """Causal attention over the sequence's cached keys and values, this step's included.
 
     Each query and key head is first normalised, if it has a norm, and then rotated: dimension `i`
-    pairs with `i + head_size / 2`. An 8-bit cache holds `key / key_scale` and
+    pairs with `i + head_size / 2`. If `rope` is narrower than a head, only so many of its first
+    dimensions turn, and pair among themselves. An 8-bit cache holds `key / key_scale` and
     `value / value_scale`.
     """
 
@@ -336,7 +385,7 @@ class Attention(Node):
         return None if self.borrows else attention_cache(self.window)
 
     def cached_values(self, head_multiple: int = 1) -> int:
-        return 2 * self.num_kv_heads * -(-self.head_size // head_multiple) * head_multiple
+        return 2 * self.num_kv_heads * _padded(self.head_size, head_multiple)
 
     @property
     def owner(self) -> Attention:
@@ -351,6 +400,100 @@ class Attention(Node):
     def num_kv_heads(self) -> int:
         assert self.owner.keys is not None
         return self.owner.keys.width // self.head_size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recurrence(Node):
+    """An op whose memory of a sequence is one state, which starts as zeros.
+
+    It takes tokens one by one, in a prompt too, so no result depends on where a span begins.
+    """
+
+    mixes_tokens = True
+
+    @property
+    def cache(self) -> CacheSpec:
+        return RECURRENT
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolution(Recurrence):
+    """A causal, depthwise convolution: `activation(sum of weight[:, j] * x[t-K+1+j] + bias)`.
+
+    Its state is the last `K - 1` rows of `x`.
+    """
+
+    x: Node
+    weight: Weight  # [width, K], which is kept in float32 and never quantised
+    bias: Weight | None = None
+    activation: Activation | None = None
+
+    def cached_values(self, head_multiple: int = 1) -> int:
+        return (self.weight.shape[1] - 1) * _padded(self.width, head_multiple)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeltaRule(Recurrence):
+    """The gated delta rule of Gated DeltaNet. Each value head has a state S, [key, value].
+
+    Heads of queries and keys are divided by `sqrt(sum(x²) + 1e-6)`, and queries also by
+    `sqrt(key_size)`. Consecutive value heads share one of them. Then for each token:
+
+        S = S * exp(-exp(a_log) * softplus(dt + dt_bias))
+        S = S + outer(k, sigmoid(beta) * (v - k @ S))
+        result = q @ S
+    """
+
+    values: Node
+    queries: Node
+    keys: Node
+    key_size: int
+    dt: Node  # one column for each value head, like the rest
+    beta: Node
+    a_log: Weight
+    dt_bias: Weight
+
+    @property
+    def num_heads(self) -> int:
+        return self.dt.width
+
+    def cached_values(self, head_multiple: int = 1) -> int:
+        value_size = _padded(self.width // self.num_heads, head_multiple)
+        return self.num_heads * self.key_size * value_size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SelectiveScan(Recurrence):
+    """Mamba-2's state space model. Each head of `x` has a state S, [state_size, head size].
+
+    `b` and `c` have `state_size` columns for each group of consecutive heads. For each token:
+
+        step = clamp(softplus(dt + dt_bias), *dt_limits)
+        S = S * exp(-exp(a_log) * step) + outer(b, step * x)
+        result = c @ S + d * x
+    """
+
+    x: Node
+    b: Node
+    c: Node
+    state_size: int
+    dt: Node  # one column for each head, like the weights
+    a_log: Weight
+    dt_bias: Weight
+    d: Weight
+    dt_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def num_heads(self) -> int:
+        return self.dt.width
+
+    def cached_values(self, head_multiple: int = 1) -> int:
+        head_size = _padded(self.width // self.num_heads, head_multiple)
+        return self.num_heads * self.state_size * head_size
+
+
+def _padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -111,7 +111,8 @@ def _load_component(
             return start_ranks(args, component, replica, progress, abandoned)
         source, weight_cache = component.model.open_weights()
         [executable] = component.executables
-        return executable.load(source, component.cache.num_pages, progress, weight_cache)
+        pages, slots = component.cache.num_pages, component.cache.num_slots
+        return executable.load(source, pages, progress, weight_cache, num_slots=slots)
 
 
 @contextmanager

@@ -159,12 +159,13 @@ def _feed_forward(x: Node, name: str, width: int, config: Config) -> Node:
     expert_scale = Weight(f"{name}.router.per_expert_scale", (num_experts,))
     route = Route(logits, k, renormalise=True, expert_scale=expert_scale)
     older = config.has("expert_intermediate_size") and not config.has("moe_intermediate_size")
+    width = config.count("expert_intermediate_size" if older else "moe_intermediate_size")
     routed = experts(
         norm(x, f"{name}.pre_feedforward_layernorm_2", config),
         route,
-        config.count("expert_intermediate_size" if older else "moe_intermediate_size"),
+        width,
         activation,
-        [stacked(f"{name}.experts"), separate(f"{name}.experts")],
+        [stacked(f"{name}.experts", width), separate(f"{name}.experts")],
     )
     return Add(dense, norm(routed, f"{name}.post_feedforward_layernorm_2", config))
 

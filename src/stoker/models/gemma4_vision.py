@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Literal
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import (
@@ -11,6 +10,7 @@ from stoker.graph.ops import (
     Attention,
     Clamp,
     Embed,
+    Fused,
     Glu,
     Input,
     IntInput,
@@ -159,10 +159,11 @@ def _embedder(config: Config, text: Config) -> Tower:
 def _positions(names: tuple[str, ...], size: int, width: int, *, stacked: bool) -> Node:
     """One tensor holds a table for x and one for y, stacked or with their rows in turn."""
 
-    def axis(half: Literal["first", "second", "even", "odd"], coordinate: str) -> Node:
+    def axis(number: int, coordinate: str) -> Node:
         stored_as = (2, size, width) if stacked else (size, 2, width)
-        table = either(names, (size, width), half=half, stored_as=stored_as)
+        run = size if stacked else 1
+        within = Fused(number * run, run, 2 * run)
+        table = either(names, (size, width), within=within, stored_as=stored_as)
         return Embed(table, IntInput(coordinate))
 
-    by_x = axis("first" if stacked else "even", PATCH_X)
-    return Add(by_x, axis("second" if stacked else "odd", PATCH_Y))
+    return Add(axis(0, PATCH_X), axis(1, PATCH_Y))

@@ -34,15 +34,16 @@ def build(config: Config) -> Graph:
         "clamped", config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7)
     )
     num_experts, k = routing(config)
+    width = config.count("intermediate_size")
 
     def mixture(x: Node, name: str, layer: int) -> Node:
         route = Route(linear(x, f"{name}.mlp.router", num_experts, bias=True), k, renormalise=True)
         layouts = [
-            stacked(f"{name}.mlp.experts", interleaved=True, transposed=True),
+            stacked(f"{name}.mlp.experts", width, interleaved=True, transposed=True),
             separate(f"{name}.mlp.experts"),  # this and the next come from llm-compressor
             separate(f"{name}.mlp.experts.experts"),
         ]
-        return experts(x, route, config.count("intermediate_size"), clamped, layouts, bias=True)
+        return experts(x, route, width, clamped, layouts, bias=True)
 
     bias = config.flag("attention_bias", True)
     windows = sliding_windows(config, lambda layer: layer % 2 == 0)

@@ -29,7 +29,7 @@ def build(config: Config) -> Graph:
         route = Route(Linear(x, router), k, renormalise=True)
         layouts = [
             separate(f"{published}.experts", ["w1", "w3", "w2"]),
-            stacked(f"{in_memory}.experts"),
+            stacked(f"{in_memory}.experts", config.count("intermediate_size")),
         ]
         return experts(x, route, width, activation(config), layouts)
 

@@ -29,7 +29,7 @@ def build(config: Config) -> Graph:
         if layer in dense or (layer + 1) % step:
             return gated_mlp(config)(x, name, layer)
         route = Route(linear(x, f"{name}.mlp.gate", num_experts), k, config.flag("norm_topk_prob"))
-        layouts = [separate(f"{name}.mlp.experts"), stacked(f"{name}.mlp.experts")]
+        layouts = [separate(f"{name}.mlp.experts"), stacked(f"{name}.mlp.experts", width)]
         return experts(x, route, width, activation(config), layouts)
 
     bias = config.flag("attention_bias")

@@ -45,7 +45,9 @@ def part_name(weight: Weight, part: str) -> str:
 
 
 def stored_shape(weight: Weight) -> tuple[int, ...]:
-    return (2 * weight.shape[0], *weight.shape[1:]) if weight.half else weight.shape
+    if (fused := weight.within) is None:
+        return weight.shape
+    return weight.shape[0] // fused.size * fused.period, *weight.shape[1:]
 
 
 def is_stacked(weight: Weight) -> bool:
@@ -167,10 +169,9 @@ def _misfit(stored: StoredWeight, headers: Headers) -> tuple[int, int, int]:
 
 def _stored_outputs(weight: Weight) -> range:
     count = weight.shape[0]
-    return {
-        None: range(count),
-        "first": range(count),
-        "second": range(count, 2 * count),
-        "even": range(0, 2 * count, 2),
-        "odd": range(1, 2 * count, 2),
-    }[weight.half]
+    if (fused := weight.within) is None:
+        return range(count)
+    if fused.size == count:
+        return range(fused.start, fused.start + count)
+    assert fused.size == 1
+    return range(fused.start, count * fused.period, fused.period)

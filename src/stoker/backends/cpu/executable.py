@@ -22,7 +22,7 @@ from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
-from stoker.graph.cache_layout import PageLayout, lay_out_pages
+from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
 from stoker.graph.fuse import fuse_linears
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.source import Progress, WeightSource
@@ -57,12 +57,14 @@ class CpuExecutable:
         progress: Progress,
         cache: WeightCache | None = None,
         link: Link | Mailboxes | None = None,
+        num_slots: int = 0,
     ) -> Runner:
         thread_pool = ThreadPool(self._kernels, self._threads)
         weights = self._packed_weights(source, thread_pool, progress, cache)
         workspace = Region.zeros(self.workspace_bytes)
         pool = Region.zeros(num_pages * self.pages.page_bytes)
-        regions = [weights, workspace, pool]
+        states = Region.zeros(num_slots * self.pages.slot_bytes)
+        regions = [weights, workspace, pool, states]
         lowered = self._lower(Addresses(*(region.address for region in regions)))
 
         sampling = self._sampling(lowered)
@@ -95,7 +97,8 @@ class CpuExecutable:
             values = workspace.view(rows.data, np.float32)
             outputs[name] = np.ndarray(shape, np.float32, values, 0, (4 * rows.stride, 4))
         ports = Ports(self._spec.graph.inputs, outputs, next(iter(sampling), None))
-        memory = ModelMemory(self._spec, lowered.weights, weights, [workspace, pool], thread_pool)
+        working = [workspace, pool, states]
+        memory = ModelMemory(self._spec, lowered.weights, weights, working, thread_pool)
         return CpuRunner(thread_pool, segments, ports, regions, memory)
 
     def _sampling(self, lowered: Lowering) -> list[Any]:
@@ -136,6 +139,7 @@ def _is_exchange(op: Any) -> bool:
 def _lay_out_pages(spec: ModelSpec) -> PageLayout:
     size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
     pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values(STRIP))
+    pages = with_states(pages, spec.graph, STRIP)
     # Attention reads the same part of one page after another. Pages are often a large power of
     # two apart, which would put all those parts into the same few cache sets.
     skew = CACHE_LINE * (pages.page_bytes // (256 * CACHE_LINE) | 1)

@@ -24,11 +24,12 @@ FusedNode = ops.Node | FusedLinear
 
 
 class Addresses(NamedTuple):
-    """Where the three regions of memory start. Zeros will do to measure them."""
+    """Where the regions of memory start. Zeros will do to measure them."""
 
     weights: int = 0
     activations: int = 0
     cache: int = 0
+    states: int = 0
 
 
 class Lowering:

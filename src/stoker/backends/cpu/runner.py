@@ -15,7 +15,15 @@ from stoker.backends.cpu.library import ThreadPool
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.model_memory import ModelMemory
 from stoker.backends.named import input_runs, with_outputs
-from stoker.contracts.batch import NO_TOKEN, Batch, Sample, Sampling, TokenLogprobs, last_visible
+from stoker.contracts.batch import (
+    NO_TOKEN,
+    Batch,
+    Sample,
+    Sampling,
+    TokenLogprobs,
+    last_visible,
+    state_writes_by_row,
+)
 from stoker.contracts.runner import Tag
 from stoker.weights.source import WeightValues
 
@@ -143,6 +151,7 @@ class CpuRunner:
                 num_drafts=span.num_drafts,
                 first_output=span.first_output,
                 adapter_slot=span.adapter_slot,
+                state_slot=span.state_slot,
             )
             tables.extend(map(_address, span.page_tables))
             row_spans.extend([number] * (span.end - span.start))
@@ -159,7 +168,7 @@ class CpuRunner:
         if (op := self._sample_op) is not None:
             op.sampled = ctypes.addressof(sampled)
             op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
-        last_seen = _last_visible(batch)
+        last_seen, state_writes = _last_visible(batch), state_writes_by_row(batch)
         inputs, _owners = _input_addresses(batch, self._inputs, len(row_spans))
         step = abi.Step(
             num_spans=len(batch),
@@ -173,6 +182,7 @@ class CpuRunner:
             top_stride=stride,
             last_visible=_address(last_seen) if last_seen else 0,
             inputs=0 if inputs is None else inputs.ctypes.data,
+            state_writes=_address(state_writes) if state_writes else 0,
         )
         self._memory.check()  # before, so as not to read beyond a cut
         for segment in self._segments:

@@ -26,7 +26,7 @@ from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
 from stoker.errors import StartError
-from stoker.graph.cache_layout import lay_out_pages
+from stoker.graph.cache_layout import lay_out_pages, with_states
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.source import Progress, WeightSource
 
@@ -91,7 +91,8 @@ class TorchExecutable:
         self._threads, self._instructions = backend.threads, program.lower(spec)
         self._sizes = bucket_sizes(spec.limits, backend.buckets.sizes, backend.buckets.largest)
         size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
-        self.pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values())
+        pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values())
+        self.pages = with_states(pages, spec.graph)
         self.weight_bytes = weight_bytes(spec)
         self.plain_bits = 8 * FLOAT_BYTES[spec.dtype]
 
@@ -115,6 +116,7 @@ class TorchExecutable:
         progress: Progress,
         cache: object = None,
         link: Link | None = None,
+        num_slots: int = 0,
     ) -> Runner:
         try:
             with self._hardware.running():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Activation, Combine, Glu, Linear, Node, Route, Weight
+from stoker.graph.ops import Activation, Combine, Fused, Glu, Linear, Node, Route, Weight
 from stoker.models.layers.common import MAX_EXPERTS
 
 
@@ -29,11 +29,14 @@ def separate(
     )
 
 
-def stacked(name: str, *, interleaved: bool = False, transposed: bool = False) -> ExpertWeights:
+def stacked(
+    name: str, width: int, *, interleaved: bool = False, transposed: bool = False
+) -> ExpertWeights:
     """One tensor holds the gate and up matrices of all experts, and another the down ones."""
+    size = 1 if interleaved else width
     parts = [
-        Weight(f"{name}.gate_up_proj", (), half="even" if interleaved else "first"),
-        Weight(f"{name}.gate_up_proj", (), half="odd" if interleaved else "second"),
+        Weight(f"{name}.gate_up_proj", (), within=Fused(0, size, 2 * size)),
+        Weight(f"{name}.gate_up_proj", (), within=Fused(size, size, 2 * size)),
         Weight(f"{name}.down_proj", ()),
     ]
     return ExpertWeights(

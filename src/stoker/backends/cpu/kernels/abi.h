@@ -289,6 +289,7 @@ struct Span {
   const uint32_t* masks;  // null, or for each sample a bit for each token that it may be
   int64_t num_drafts;     // the last of `tokens`, which are sampled again and not scored
   int64_t first_output, adapter_slot;
+  int64_t state_slot;  // holds the recurrent state before `start`; -1 for zeros
 };
 
 struct Step {
@@ -302,6 +303,8 @@ struct Step {
   const int32_t* last_visible;  // null, or for each token the last position that it attends to
   // The graph's named inputs. Null, or [input][token]: null, or the token's float32 row or int32.
   const void* const* inputs;
+  // Null, or for each token the slot that takes the state after it, or -1. A span's last has one.
+  const int32_t* state_writes;
 };
 
 // Bytes of working memory: one part that all threads share, and one for each thread.
