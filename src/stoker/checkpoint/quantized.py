@@ -68,12 +68,13 @@ class Quantized:
 class Window(NamedTuple):
     """Some of a matrix. If that is quantised, the inputs start where a group does."""
 
-    outputs: range
+    outputs: range | NDArray[np.intp]  # ascending; a range is read in place, and others are copied
     inputs: range
 
     @property
-    def rows(self) -> slice:
-        return slice(self.outputs.start, self.outputs.stop, self.outputs.step)
+    def rows(self) -> slice | NDArray[np.intp]:
+        rows = self.outputs
+        return slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
     def columns(self, inputs_each: int = 1) -> slice:
         """Of an array that has so many inputs in each element, or with 0, all of them."""

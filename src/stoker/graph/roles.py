@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import Literal
 
-from stoker.graph.ops import Embed, Graph, Linear, Node, Route, Weight
+from stoker.graph.ops import (
+    DeltaRule,
+    Embed,
+    Graph,
+    Linear,
+    Multiply,
+    Node,
+    Route,
+    SelectiveScan,
+    Weight,
+)
 
 Role = Literal["embedding", "head", "router", "expert", "linear"]
 
@@ -19,6 +29,19 @@ def matrix_roles(graph: Graph) -> dict[Weight, Role]:
             roles[router] = "router"
     roles |= {head: "head" for x in graph.outputs.values() if (head := _last_matrix(x))}
     return roles | {node.table: "embedding" for node in graph.of_type(Embed)}
+
+
+def gate_matrices(graph: Graph) -> set[Weight]:
+    """The narrow matrices, each of whose outputs scales a whole head or a shared expert."""
+    gates: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, DeltaRule):
+            gates += node.dt, node.beta
+        elif isinstance(node, SelectiveScan):
+            gates.append(node.dt)
+        elif isinstance(node, Multiply) and node.factors.width < node.width:
+            gates.append(node.factors)
+    return {matrix for matrix in map(_last_matrix, gates) if matrix}
 
 
 def _last_matrix(node: Node) -> Weight | None:

@@ -117,12 +117,14 @@ def _origin(
 ) -> StoredWeight | None:
     """Where the headers have no trace of a weight, this is what the config leads one to expect."""
     try:
-        schemes = declared.schemes if declared else ()
+        schemes = declared.schemes if declared and role else ()
         if tensors and (found := stored.find(weight, prefix, schemes, tensors)):
             return found
         if weight.default is not None:
             return None
         spelling = next(stored.spellings(weight, prefix))
+        if stored.stored_shape(spelling)[0] == 1:  # quantisers skip these, often without saying so
+            return stored.plain(spelling)
         scheme = declared and role and declared.foresee(_module(weight, role, graph))
         return stored.quantized(spelling, scheme) if scheme else stored.plain(spelling)
     except UnusableMatrix as error:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
+from stoker.graph import ops
 from stoker.graph.ops import Attention, Embed, Graph, Linear, Norm, Weight
 from stoker.weights.stored import locate, within
 
@@ -24,9 +25,13 @@ SPAN = 1 << 20  # the rows of a matrix start within this many values, or one apa
 # the residual stream, so that different tokens choose different experts even in the last layers.
 GAIN = 0.25
 BIAS = 0.005
+CHOICE_BIAS = 0.0005  # far below the spread of a router's scores, so that no expert is favoured
 LOGIT_SPREAD = 2.0
 E4M3_CODES = range(0x28, 0x48)  # from 0.25 to 3.75
 RMS = {"e4m3": 1.6, "int8": 73.6}
+# A state decays by `exp(-rate * step)` for each token. As in Mamba-2 before training, heads then
+# remember from about one token to a thousand. Both are stored as logarithms, the step nearly so.
+RATES, STEPS = (1.0, 16.0), (0.001, 0.1)
 
 
 class DummySource:
@@ -39,7 +44,7 @@ class DummySource:
         self._pool_size = sum(counts) + max(
             max(SPAN, weight.shape[0]) + weight.shape[-1] for weight in graph.weights
         )
-        self._sizes = _typical_sizes(graph)
+        self._sizes, self._ranges = _typical_sizes(graph), _decay_ranges(graph)
         self._pools: dict[tuple[str, int], NDArray[Any]] = {}
 
     def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
@@ -51,6 +56,9 @@ class DummySource:
 
     def _whole(self, weight: Weight, expert: int) -> Tensor | Quantized:
         offset, size = self._offsets[weight] + expert, self._sizes.get(weight)
+        if bounds := self._ranges.get(weight):
+            logarithms = self._random(offset).uniform(*np.log(bounds), weight.shape)
+            return Tensor("float32", logarithms.astype(np.float32))
         if size is None:  # a factor
             return Tensor("float32", np.ones(weight.shape, np.float32))
         if len(weight.shape) == 1:
@@ -94,10 +102,24 @@ def _typical_sizes(graph: Graph) -> dict[Weight, float]:
             sizes |= {node.weight: 1.0, node.bias: BIAS}
         elif isinstance(node, Attention):
             sizes[node.sinks] = 1.0
+        elif isinstance(node, ops.GroupNorm):
+            sizes[node.weight] = 1.0
+        elif isinstance(node, ops.Convolution):
+            sizes |= {node.weight: 1 / math.sqrt(node.weight.shape[1]), node.bias: BIAS}
+        elif isinstance(node, ops.Route):
+            sizes[node.choice_bias] = CHOICE_BIAS
     *_, head = (node for node in graph.nodes if isinstance(node, Linear))
     *_, last_norm = (node for node in graph.nodes if isinstance(node, Norm))
     sizes[last_norm.weight] = LOGIT_SPREAD / (sizes[head.weight] * math.sqrt(head.x.width))
     return {weight: size for weight, size in sizes.items() if weight}
+
+
+def _decay_ranges(graph: Graph) -> dict[Weight, tuple[float, float]]:
+    ranges: dict[Weight, tuple[float, float]] = {}
+    for node in graph.nodes:
+        if isinstance(node, ops.DeltaRule | ops.SelectiveScan):
+            ranges |= {node.a_log: RATES, node.dt_bias: STEPS}
+    return ranges
 
 
 def _random_values(

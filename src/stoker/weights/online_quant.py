@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stoker.checkpoint.quantized import LEVELS, NF4, Quantization
 from stoker.graph.ops import Attention, Graph, Linear, Norm, Weight
-from stoker.graph.roles import Role
+from stoker.graph.roles import Role, gate_matrices
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Policy:
         # A router is small, and a slight error changes its choice.
         special = {"router": None, "embedding": ends, "head": ends}
         forms = {weight: special.get(role, self.layers) for weight, role in roles.items()}
+        # So is a gate, and an error in a state's decay compounds with every token.
+        forms |= dict.fromkeys(gate_matrices(graph))
         for layer in graph.of_type(Attention):
             if isinstance(layer.values, Linear) and layer.num_kv_heads < layer.num_heads:
                 forms[layer.values.weight] = self.shared_values or self.layers

@@ -20,7 +20,8 @@ class WeightSource(Protocol):
     def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
         """In the weight's own shape, with each row contiguous.
 
-        A plain tensor for a weight that the spec quantises is for the backend to quantise.
+        A plain tensor may have any type of float, and the backend converts it. One for a weight
+        that the spec quantises is for the backend to quantise.
         """
 
     def release(self) -> None:

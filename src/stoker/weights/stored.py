@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource, transposed
@@ -50,6 +52,22 @@ def stored_shape(weight: Weight) -> tuple[int, ...]:
     return weight.shape[0] // fused.size * fused.period, *weight.shape[1:]
 
 
+def stored_outputs(weight: Weight, outputs: range) -> range | NDArray[np.intp]:
+    """Where these consecutive outputs of a weight are in its tensor. A range if one can say it."""
+    if (fused := weight.within) is None:
+        return outputs
+
+    def place(output: Any) -> Any:
+        return output // fused.size * fused.period + fused.start + output % fused.size
+
+    first, last = place(outputs[0]), place(outputs[-1])
+    if last - first == len(outputs) - 1:
+        return range(first, last + 1)
+    if fused.size == 1:
+        return range(first, last + 1, fused.period)
+    return np.asarray(place(np.arange(outputs.start, outputs.stop)))
+
+
 def is_stacked(weight: Weight) -> bool:
     return weight.experts > 0 and EXPERT not in weight.name
 
@@ -86,7 +104,8 @@ class StoredWeight:
             return Tensor(tensor.dtype, tensor.array[expert, ...]) if is_stacked(weight) else tensor
 
         parts = {part: read_part(part) for part in self.parts}
-        window = window._replace(outputs=_stored_outputs(weight)[window.rows])
+        assert isinstance(window.outputs, range)
+        window = window._replace(outputs=stored_outputs(weight, window.outputs))
         if self.layout is None:
             dtype, array = parts["weight"].dtype, parts["weight"].array
             if len(weight.shape) == 1:
@@ -165,13 +184,3 @@ def _misfit(stored: StoredWeight, headers: Headers) -> tuple[int, int, int]:
     found = {name: headers(name) for name in stored.parts}
     wrong = sum(not part.fits(found[name]) for name, part in stored.parts.items())
     return wrong, sum(header is None for header in found.values()), -len(found)
-
-
-def _stored_outputs(weight: Weight) -> range:
-    count = weight.shape[0]
-    if (fused := weight.within) is None:
-        return range(count)
-    if fused.size == count:
-        return range(fused.start, fused.start + count)
-    assert fused.size == 1
-    return range(fused.start, count * fused.period, fused.period)

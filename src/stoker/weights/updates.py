@@ -163,6 +163,8 @@ class WeightUpdate:
         needed = [use for use in uses if use.part in use.way.origin.parts]  # the rest are blanks
         if uses and not needed and tensor and tensor.float32().any():
             raise RequestError(f"{name} is not zero, but the model has no place for it.")
+        if tensor and any(self._will_wait(use) for use in needed):
+            tensor = Tensor(tensor.dtype, tensor.array.copy())  # its giver may use the memory again
         for way, part, expert in needed:
             weight, origin = way.weight, way.origin
             way.check(name, part, info)
@@ -170,11 +172,9 @@ class WeightUpdate:
                 continue
             held = self._waiting[way, expert]
             held.parts.add(part)
-            is_last = len(held.parts) == len(origin.parts)
-            if tensor:  # whose giver may use its memory again
-                array = tensor.array if is_last else tensor.array.copy()
-                held.tensors[name] = Tensor(tensor.dtype, array)
-            if not is_last:
+            if tensor:
+                held.tensors[name] = tensor
+            if len(held.parts) < len(origin.parts):
                 continue
             del self._waiting[way, expert]
             experts = range(weight.experts or 1) if expert is None else [expert]
@@ -187,6 +187,11 @@ class WeightUpdate:
                 source = StoredSource({weight: origin}, held)
                 values |= {(weight, each): source.read(weight, each) for each in experts}
         return values
+
+    def _will_wait(self, use: _Use) -> bool:
+        """Whether the weight lacks another part besides this one."""
+        held = self._waiting.get((use.way, use.expert), _Held())
+        return len(held.parts) + 1 < len(use.way.origin.parts)
 
     def _is_second_end(self, name: str, tensor: Tensor | None) -> bool:
         """The table or the head may make a tied matrix, and the other must then be the same."""

@@ -78,9 +78,13 @@ def _decode(parts: Parts, window: Window) -> Quantized:
     scales = parts["scales"]
     shuffled = nibbles(parts["qzeros"].array).reshape(len(scales.array), -1, 8)
     zeros = shuffled[..., NIBBLE_OF_OUTPUT].reshape(scales.array.shape)
-    outputs = window.outputs
-    words = parts["qweight"].array[window.columns(), outputs.start // 8 : outputs[-1] // 8 + 1]
-    codes = _codes(words.view(np.uint32))[outputs.start % 8 :: outputs.step][: len(outputs)]
+    outputs, words = window.outputs, parts["qweight"].array[window.columns()].view(np.uint32)
+    if isinstance(outputs, range):
+        codes = _codes(words[:, outputs.start // 8 : outputs[-1] // 8 + 1])
+        codes = codes[outputs.start % 8 :: outputs.step][: len(outputs)]
+    else:
+        needed, place = np.unique(outputs // 8, return_inverse=True)
+        codes = _codes(words.take(needed, axis=1))[8 * place + outputs % 8]
     return Quantized(codes, Tensor(scales.dtype, scales.array.T), zeros.T)
 
 

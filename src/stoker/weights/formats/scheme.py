@@ -84,6 +84,7 @@ def except_listed(
 
     An entry is any run of the words in a name, and may have shell wildcards.
     """
+    entries = [entry.strip(".") for entry in entries]  # as in `model.layers.1.`
     plain, wild = set(entries), [f"*.{entry}.*" for entry in entries if "*" in entry]
     if sum(map(len, wild)) > MAX_WILDCARD_CHARACTERS:
         raise StartError(
