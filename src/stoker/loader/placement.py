@@ -138,10 +138,15 @@ def together(ranks: Sequence[Footprint]) -> Footprint:
 
 
 def _combined(ranks: Sequence[Footprint], combine: Callable[[Iterable[int]], int]) -> Footprint:
-    """A page has the same number on every rank, where it holds that rank's layers and heads."""
+    """A page or a slot has one number on all ranks, and holds each one's own layers and heads."""
+    pages = replace(
+        ranks[0].pages,
+        page_bytes=combine(rank.pages.page_bytes for rank in ranks),
+        slot_bytes=combine(rank.pages.slot_bytes for rank in ranks),
+    )
     return _Sizes(
         combine(rank.weight_bytes for rank in ranks),
         ranks[0].plain_bits,
         combine(rank.workspace_bytes for rank in ranks),
-        replace(ranks[0].pages, page_bytes=combine(rank.pages.page_bytes for rank in ranks)),
+        pages,
     )

@@ -13,6 +13,7 @@ from typing import Any
 from stoker.backends.base import Backend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.config.engine import EngineArgs
+from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, StepLimits
 from stoker.distributed.executor import Executor, Workers
 from stoker.distributed.worker import WorkerInfo
@@ -36,11 +37,10 @@ def start_ranks(
     """Start one replica's workers, and wait until each has loaded its share."""
     placement = component.placement
     shares_memory = not placement.hosts and _has_cpu_kernels(component.backend)
-    limits, num_pages = component.spec.limits, component.cache.num_pages
     # On any host, and though the branch moves meanwhile, all ranks load the same commit.
     commit = component.model.files.commit or args.revision
     theirs = _from_any_folder(with_settings(args, revision=commit, speculation=None))
-    loader = DecoderLoader(theirs, placement, limits, num_pages, shares_memory)
+    loader = DecoderLoader(theirs, placement, component.spec.limits, component.cache, shares_memory)
     if placement.hosts:
         workers = _actors(args, component)
     else:
@@ -116,7 +116,7 @@ class DecoderLoader:
     args: EngineArgs
     placement: Placement
     limits: StepLimits
-    num_pages: int
+    cache: CacheLayout
     shares_memory: bool  # exchanges go through mailboxes, and not through torch.distributed
 
     def load(self, worker: WorkerInfo, progress: Progress) -> tuple[Runner, object]:
@@ -126,7 +126,8 @@ class DecoderLoader:
         link = self._link(worker, backend) if layout.ranks > 1 else None
         executable = backend.compile(spec)
         source, weight_cache = model.open_weights()
-        return executable.load(source, self.num_pages, progress, weight_cache, link), link
+        pages, slots = self.cache.num_pages, self.cache.num_slots
+        return executable.load(source, pages, progress, weight_cache, link, slots), link
 
     def _model(self) -> CheckedModel:
         logging.disable(logging.WARNING)  # the start has given these notices
