@@ -1,9 +1,11 @@
 """The tiny models that stand for each family and its options."""
 
 from tests.support.checkpoints import (
+    CONV,
     FULL,
     GEMMA4_EDGE,
     GEMMA4_MOE,
+    LINEAR,
     SLIDING,
     random_tokens,
     reference_logprobs,
@@ -26,6 +28,57 @@ def rope(**parameters):
 GEMMA3_ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 100.0},
     FULL: {"rope_type": "linear", "rope_theta": 1000.0, "factor": 8.0},
+}
+
+# Those with recurrent layers. The plain name is as the family is published.
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5", {}),
+    "qwen3.5-text-tuned": (
+        "qwen3_5_text",
+        {"layer_types": [LINEAR, LINEAR, FULL], "tie_word_embeddings": True, "rms_norm_eps": 0.01}
+        | {"attention_bias": True, "linear_conv_kernel_dim": 2, "linear_num_key_heads": 6}
+        | rope(**YARN, partial_rotary_factor=0.5),
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe", {}),
+    "qwen3-next": ("qwen3_next", {}),
+    "qwen3-next-tuned": (
+        "qwen3_next",
+        {"norm_topk_prob": False, "mlp_only_layers": [1], "hidden_act": "gelu"},
+    ),
+    "lfm2": ("lfm2", {}),
+    "lfm2-tuned": (
+        "lfm2",
+        {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.3, "block_multiple_of": 12}
+        | {"conv_bias": True, "conv_L_cache": 5, "norm_eps": 0.01, "tie_word_embeddings": False},
+    ),
+    "lfm2-moe": ("lfm2_moe", {}),
+    "lfm2-moe-tuned": (
+        "lfm2_moe",
+        {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+    ),
+    "lfm3": ("lfm3", {}),
+    "lfm3-tuned": (
+        "lfm3",
+        {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}
+        | {"layer_types": [SLIDING, CONV, CONV, FULL], "rope_parameters": GEMMA3_ROPE},
+    ),
+    "nemotron-h": ("nemotron_h", {}),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        {"layers_block_type": [LINEAR, FULL, "moe"], "moe_latent_size": 28}
+        | {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2},
+    ),
+    "nemotron-h-tuned": (
+        "nemotron_h",
+        {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "moe_latent_size": 28}
+        | {"time_step_limit": [0.3, 1.2], "norm_topk_prob": False, "layer_norm_epsilon": 0.01},
+    ),
+    "granite": ("granitemoehybrid", {"tie_word_embeddings": True}),
+    "granite-tuned": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope", "attention_bias": True}
+        | {"mamba_proj_bias": True, "mamba_n_groups": 2, "mamba_d_conv": 3, "mamba_expand": 1},
+    ),
 }
 
 VARIANTS = {
@@ -82,6 +135,7 @@ VARIANTS = {
         {"n_inner": 100, "scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.01}
         | {"tie_word_embeddings": False},
     ),
+    **HYBRIDS,
 }
 
 

@@ -41,8 +41,51 @@ GEMMA4 = GEMMA | {  # as the 31B: its full layers have wider heads, fewer of the
     "final_logit_softcapping": 3.0,
     "pad_token_id": 0,
 }
+# The hybrids have attention in their second layer, and so a recurrent one before and after it.
+LINEAR, CONV = "linear_attention", "conv"
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44}
+QWEN3_5 = {
+    "head_dim": 24,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 52}
+NEMOTRON_H = {
+    "layers_block_type": [LINEAR, "moe", FULL, "mlp", LINEAR],
+    "head_dim": 16,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 20,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 44,
+    "moe_shared_expert_intermediate_size": 52,
+    "routed_scaling_factor": 2.5,
+}
+GRANITE = {
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 12,
+    "num_local_experts": 5,
+    "shared_intermediate_size": 52,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 FAMILY_SETTINGS = {
-    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44},
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text"], QWEN3_5),
+    **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"], QWEN3_5_MOE),
+    "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": EXPERTS | {"layer_types": [CONV, FULL, CONV], "num_dense_layers": 1},
+    "lfm3": {"num_hidden_layers": 4, "layer_types": [CONV, FULL, SLIDING, CONV]}
+    | {"head_dim": 16, "sliding_window": 20},
+    "nemotron_h": NEMOTRON_H,
+    "granitemoehybrid": GRANITE,
+    "qwen3_moe": EXPERTS,
     "mixtral": {"num_local_experts": 5},
     "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 3, "head_dim": 16}
     | {"sliding_window": 20, "max_position_embeddings": 131_072},
@@ -59,7 +102,10 @@ VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "out_hidden_size": 72}
 VISION_TOWERS = {
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], QWEN_VISION),
     "gemma3": VISION | {"image_size": 32, "patch_size": 2},
     "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
     "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
@@ -82,6 +128,13 @@ GEMMA4_EDGE = {
 }
 
 
+def auto_class(family):
+    """The one that keeps the tower, so that a saved model has the published names."""
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def random_model(family, **settings):
     """Every weight is large enough to matter: norms are far from 1, and attention is sharp.
 
@@ -92,29 +145,39 @@ def random_model(family, **settings):
     if family in VISION_TOWERS:
         settings = {"text_config": settings, "vision_config": dict(VISION_TOWERS[family])}
     config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(
+    model = auto_class(family).from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
     for name in ("alpha", "limit"):  # which transformers 5.17 does not read
         if f"swiglu_{name}" in settings:
             for layer in model.model.layers:
                 setattr(layer.mlp.experts, name, settings[f"swiglu_{name}"])
-    scalars = [item for item in model.named_buffers() if item[0].endswith("layer_scalar")]
+    learned = [item for item in model.named_buffers() if item[0].endswith(("_scalar", "_bias"))]
     with torch.no_grad():
-        for name, weight in [*model.named_parameters(), *scalars]:
+        for name, weight in [*model.named_parameters(), *learned]:
             _randomise(family, name, weight)
     return model.eval()
+
+
+def adds_one(family, name):
+    """Whether this is the weight of a norm that multiplies by 1 + weight."""
+    qwen = family.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+    return "norm" in name and (qwen or family.startswith("gemma3"))
 
 
 def _randomise(family, name, weight):
     if re.search(r"norm|\.ln_|scale$|scalar$", name) and "bias" not in name:
         weight.uniform_(0.5, 1.5)
-        if family.startswith("gemma3"):
-            weight -= 1  # which the model adds back
+        if adds_one(family, name):
+            weight -= 1
         if family.startswith("gemma4") and "q_norm" in name:
             weight *= 0.4  # since the model does not scale its scores
         if name.endswith("router.scale"):
             weight *= len(weight) ** 0.5  # which the model divides by
+    elif name.endswith("A_log"):  # some heads remember for a few tokens, and some for a hundred
+        weight.copy_(torch.linspace(-4.5, 0, len(weight))[torch.randperm(len(weight))])
+    elif name.endswith(("expert_bias", "correction_bias")):
+        weight.normal_(0, 0.15)  # it sways the choice, and does not make it
     elif name.endswith("sinks"):
         weight.normal_(3, 1)
     elif weight.ndim == 1 or name.endswith("bias"):

@@ -339,6 +339,17 @@ class Slice(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Concat(Node):
+    """The columns of `left`, then those of `right`."""
+
+    left: Node
+    right: Node
+
+    def _width(self) -> int:
+        return self.left.width + self.right.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class RopeTable(Node):
     """RoPE's cosines of `position * frequencies`, then its sines, all times `magnitude`."""
 

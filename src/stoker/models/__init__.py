@@ -13,14 +13,17 @@ from stoker.errors import StartError
 from stoker.graph.ops import Graph, Route
 
 FAMILIES = (
-    *("bert", "gemma3", "gemma4", "gpt2", "gpt_oss", "idefics3", "llama"),
-    *("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "xlm_roberta"),
+    *("bert", "gemma3", "gemma4", "gpt2", "gpt_oss", "granitemoehybrid", "idefics3"),
+    *("lfm2", "lfm2_moe", "lfm3", "llama", "mistral", "mixtral", "nemotron_h"),
+    *("qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "xlm_roberta"),
 )
 ALIASES = {
     "smolvlm": "idefics3",
     **dict.fromkeys(["xlm-roberta", "roberta", "camembert"], "xlm_roberta"),
     "gemma3_text": "gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5_moe",
 }
 SHARED_KEYS = (
     *("bos_token_id", "eos_token_id", "dtype", "torch_dtype"),

@@ -24,7 +24,7 @@ from stoker.graph.ops import (
 from stoker.models import text_config
 from stoker.models.layers import common, gemma
 from stoker.models.layers.attention import attention_heads
-from stoker.models.layers.common import norm, norm_eps
+from stoker.models.layers.common import either, norm, norm_eps
 from stoker.models.layers.rope import rope_parameters
 from stoker.models.multimodal import (
     PATCH_ROPE,
@@ -32,7 +32,6 @@ from stoker.models.multimodal import (
     PATCH_Y,
     PIXEL_VALUES,
     Tower,
-    either,
     tower_graph,
 )
 

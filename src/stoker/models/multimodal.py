@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Attention, Embed, Graph, Input, IntInput, Node, Scale, Weight
+from stoker.graph.ops import Attention, Embed, Graph, Input, IntInput, Node, Scale
 from stoker.models import family_of, within_limits
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 VISION_MODULES = (
     *("vision_tower", "vision_embedder", "embed_vision", "multi_modal_projector"),
-    *("vision_model", "connector"),
+    *("vision_model", "connector", "visual"),
 )
 MODULES = (*VISION_MODULES, "audio_tower", "embed_audio")
 
@@ -111,9 +111,3 @@ def tower_graph(vectors: Node, max_patches: int) -> Graph:
     prefixes = ("model.", "")
     graph = Graph({INPUTS_EMBEDS: vectors}, max_patches, harmless, prefixes, whole_spans=True)
     return within_limits(graph)
-
-
-def either(names: tuple[str, ...], shape: tuple[int, ...], **options: Any) -> Weight:
-    """A weight that checkpoints have under any of these names."""
-    others = either(names[1:], shape, **options) if names[1:] else None
-    return Weight(names[0], shape, alternative=others, **options)

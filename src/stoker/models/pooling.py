@@ -8,7 +8,7 @@ from typing import Literal
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import HIDDEN_STATES, POOLED
-from stoker.graph.ops import Attention, Graph, Linear, Pool
+from stoker.graph.ops import Attention, Graph, Linear, Pool, Recurrence
 from stoker.graph.select import select_outputs
 from stoker.models import family_of, text_config
 from stoker.models.layers.common import linear
@@ -59,6 +59,8 @@ def _without_head(graph: Graph, config: Config) -> Graph:
     graph = replace(graph, outputs={HIDDEN_STATES: head.x}, prefixes=prefixes)
     if config.flag("is_causal", True):
         return graph
+    if graph.of_type(Recurrence):
+        raise config.invalid("is_causal", "true in a model with recurrent layers")
     if any(layer.window or layer.borrows for layer in graph.of_type(Attention)):
         raise config.invalid("is_causal", "true in a model with windows or shared caches")
     graph = graph.mapped(

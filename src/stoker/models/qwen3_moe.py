@@ -3,7 +3,7 @@
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph, Node, Route
 from stoker.models.layers.attention import same_windows, self_attention
-from stoker.models.layers.common import activation, decoder, gated_mlp, linear
+from stoker.models.layers.common import Block, activation, decoder, gated_mlp, layer_numbers, linear
 from stoker.models.layers.experts import experts, routing, separate, stacked
 
 DEFAULTS = {
@@ -19,15 +19,9 @@ DEFAULTS = {
 def build(config: Config) -> Graph:
     config = config.with_defaults(**DEFAULTS)
     num_experts, k = routing(config)
-    width, step = config.count("moe_intermediate_size"), config.count("decoder_sparse_step", 1)
-    dense_layers = config.values.get("mlp_only_layers") or []
-    if not isinstance(dense_layers, list) or any(type(layer) is not int for layer in dense_layers):
-        raise config.invalid("mlp_only_layers", "a list of layer numbers")
-    dense = set(dense_layers)
+    width = config.count("moe_intermediate_size")
 
-    def mlp(x: Node, name: str, layer: int) -> Node:
-        if layer in dense or (layer + 1) % step:
-            return gated_mlp(config)(x, name, layer)
+    def mixture(x: Node, name: str, layer: int) -> Node:
         route = Route(linear(x, f"{name}.mlp.gate", num_experts), k, config.flag("norm_topk_prob"))
         layouts = [separate(f"{name}.mlp.experts"), stacked(f"{name}.mlp.experts", width)]
         return experts(x, route, width, activation(config), layouts)
@@ -37,4 +31,15 @@ def build(config: Config) -> Graph:
     attention = self_attention(
         config, qkv_bias=bias, output_bias=bias, head_norms=True, windows=windows
     )
-    return decoder(config, attention, mlp)
+    return decoder(config, attention, in_sparse_layers(config, mixture))
+
+
+def in_sparse_layers(config: Config, mixture: Block) -> Block:
+    """`mixture` in the layers that have experts, and a plain MLP in the others."""
+    dense, step = layer_numbers(config, "mlp_only_layers"), config.count("decoder_sparse_step", 1)
+
+    def block(x: Node, name: str, layer: int) -> Node:
+        is_dense = layer in dense or (layer + 1) % step
+        return (gated_mlp(config) if is_dense else mixture)(x, name, layer)
+
+    return block

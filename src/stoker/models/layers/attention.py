@@ -6,11 +6,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Attention, Node, RopeTable, Weight
+from stoker.graph.ops import Attention, Glu, Node, RopeTable, Weight
 from stoker.models.layers import common, rope
-from stoker.models.layers.common import MAX_HEAD_SIZE, Block, linear, norm_eps
+from stoker.models.layers.common import (
+    FULL,
+    MAX_HEAD_SIZE,
+    SIGMOID,
+    SLIDING,
+    Block,
+    linear,
+    norm_eps,
+    split_linear,
+)
 
-LAYER_TYPES = ("full_attention", "sliding_attention")
+LAYER_TYPES = (FULL, SLIDING)
 
 
 class Heads(NamedTuple):
@@ -45,14 +54,15 @@ def attend(
     x: Node,
     name: str,
     heads: Heads,
-    cos_sin: RopeTable,
+    cos_sin: RopeTable | None,
     *,
+    queries: Node | None = None,
     bias: bool = False,
     has_v_proj: bool = True,
     **options: Any,
 ) -> Attention:
     """The projections of `x` and the attention over them. `options` are the op's."""
-    queries = linear(x, f"{name}.q_proj", heads.num_query * heads.size, bias=bias)
+    queries = queries or linear(x, f"{name}.q_proj", heads.num_query * heads.size, bias=bias)
     keys = linear(x, f"{name}.k_proj", heads.num_kv * heads.size, bias=bias)
     values = linear(x, f"{name}.v_proj", keys.width, bias=bias) if has_v_proj else keys
     return Attention(queries, keys, values, cos_sin, heads.size, **options, **cache_scales(name))
@@ -91,6 +101,48 @@ def self_attention(
     return block
 
 
+def gated_attention(config: Config, norm_offset: float) -> Block:
+    """Qwen's attention with partial RoPE, whose `q_proj` has `[query | gate]` for each head."""
+    if not config.flag("attn_output_gate", True):
+        raise config.invalid("attn_output_gate", "true")
+    heads, bias = attention_heads(config), config.flag("attention_bias")
+    cos_sin = rope.rope_table(rope.rope_parameters(config), heads.size, partial=True)
+
+    def block(x: Node, name: str, layer: int) -> Node:
+        name, widths = f"{name}.self_attn", [heads.num_query * heads.size] * 2
+        queries, gate = split_linear(x, f"{name}.q_proj", widths, runs=heads.num_query, bias=bias)
+        attended = attend(
+            x,
+            name,
+            heads,
+            cos_sin,
+            queries=queries,
+            bias=bias,
+            scale=heads.size**-0.5,
+            query_norm=Weight(f"{name}.q_norm.weight", (heads.size,), offset=norm_offset),
+            key_norm=Weight(f"{name}.k_norm.weight", (heads.size,), offset=norm_offset),
+            eps=norm_eps(config),
+        )
+        return linear(Glu(gate, attended, SIGMOID), f"{name}.o_proj", x.width, bias=bias)
+
+    return block
+
+
+def rope_by_layer_type(config: Config, *, sliding: bool, window_theta: float) -> Config:
+    """The RoPE settings of the window layers, or of the full ones.
+
+    A theta or a scaling at the top of the config is the full layers'.
+    """
+    by_type = config.section("rope_parameters")
+    if not set(by_type.values) <= set(LAYER_TYPES):
+        raise config.invalid("rope_parameters", f"an object for {' and for '.join(LAYER_TYPES)}")
+    values = {**config.values, "rope_parameters": by_type.section(LAYER_TYPES[sliding]).values}
+    values[rope.TRAINED_CONTEXT] = None  # at the top, it is not for any one kind of layer
+    if sliding:
+        values |= {"rope_theta": window_theta, "rope_scaling": None}
+    return rope.rope_parameters(Config(values, config.source))
+
+
 def same_windows(config: Config) -> list[int | None] | None:
     """One window for all layers, for a family in which `layer_types` means nothing."""
     if not config.has("sliding_window"):
@@ -112,4 +164,4 @@ def sliding_windows(config: Config, slides: Callable[[int], bool]) -> list[int |
         expected = f"{' or '.join(LAYER_TYPES)} for each of the {len(layers)} layers"
         raise config.invalid("layer_types", expected)
     window = config.count("sliding_window")
-    return [window if types[layer] == "sliding_attention" else None for layer in layers]
+    return [window if types[layer] == SLIDING else None for layer in layers]

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
-from stoker.graph.ops import Activation, Add, Embed, Glu, Graph, Linear, Node, Norm, Weight
+from stoker.graph.ops import Activation, Add, Embed, Fused, Glu, Graph, Linear, Node, Norm, Weight
 from stoker.graph.roles import own_head
 from stoker.models.layers import rope
 
 Block = Callable[[Node, str, int], Node]  # of its input, its layer's name and its layer's number
+LayerRule = Callable[[int], str]  # a layer's type by its number
 
+FULL, SLIDING, LINEAR, CONV = "full_attention", "sliding_attention", "linear_attention", "conv"
+OLDER_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
+
+SILU, SIGMOID = Activation("silu"), Activation("sigmoid")
 ACTIVATIONS = {
-    **dict.fromkeys(["silu", "swish"], Activation("silu")),
+    **dict.fromkeys(["silu", "swish"], SILU),
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], Activation("gelu_tanh")),
     "gelu": Activation("gelu"),
     "relu": Activation("relu"),
+    "relu2": Activation("relu2"),
 }
+GLU_PARTS = ("gate_proj", "up_proj", "down_proj")
 HARMLESS = ("*lm_head.weight", "*.rotary_emb.*")  # a head that is unused, and RoPE tables
 # Building a graph loops over these, so a damaged config could hang a start.
 MAX_LAYERS, MAX_EXPERTS, MAX_HEAD_SIZE = 512, 1024, 4096
@@ -27,6 +36,42 @@ def layers(config: Config, key: str = "num_hidden_layers") -> range:
     return range(config.count(key, maximum=MAX_LAYERS))
 
 
+def spelling(config: Config, *keys: str) -> str:
+    """The first of these names for one setting that the config has, or else the last."""
+    return next(filter(config.has, keys), keys[-1])
+
+
+def layer_numbers(config: Config, key: str, default: Collection[int] = ()) -> Collection[int]:
+    if (numbers := config.values.get(key)) is None:
+        return default
+    if not isinstance(numbers, list) or any(type(layer) is not int for layer in numbers):
+        raise config.invalid(key, "a list of layer numbers")
+    return set(numbers)
+
+
+def layer_types(config: Config, key: str, known: Sequence[str]) -> list[str]:
+    listed = config.values.get(key)
+    if isinstance(listed, list) and 0 < len(listed) <= MAX_LAYERS:
+        types = [OLDER_LAYER_TYPES.get(str(each), each) for each in listed]
+        if all(each in known for each in types):
+            return types
+    raise config.invalid(key, f"{' or '.join(known)} for each of at most {MAX_LAYERS} layers")
+
+
+def by_layer_type(
+    config: Config,
+    blocks: Mapping[str, Block],
+    default: LayerRule | None,
+    key: str = "layer_types",
+) -> Block:
+    """In each layer, the block of its type: as the config lists it, else by the family's rule."""
+    if default and not config.has(key):
+        types = [default(layer) for layer in layers(config)]
+    elif len(types := layer_types(config, key, tuple(blocks))) < len(layers(config)):
+        raise config.invalid(key, f"a type for each of the {len(layers(config))} layers")
+    return lambda x, name, layer: blocks[types[layer]](x, name, layer)
+
+
 def activation(config: Config, key: str = "hidden_act", default: str = "silu") -> Activation:
     name = config.text(key, default)
     if name not in ACTIVATIONS:
@@ -34,9 +79,45 @@ def activation(config: Config, key: str = "hidden_act", default: str = "silu") -
     return ACTIVATIONS[name]
 
 
-def linear(x: Node, name: str, width: int, *, bias: bool = False, transposed: bool = False) -> Node:
-    weight = Weight(f"{name}.weight", (width, x.width), transposed=transposed)
-    return Linear(x, weight, Weight(f"{name}.bias", (width,)) if bias else None)
+def either(names: tuple[str, ...], shape: tuple[int, ...], **options: Any) -> Weight:
+    """A weight that checkpoints have under any of these names."""
+    others = either(names[1:], shape, **options) if names[1:] else None
+    return Weight(names[0], shape, alternative=others, **options)
+
+
+def linear(
+    x: Node,
+    name: str,
+    width: int,
+    *,
+    bias: bool = False,
+    transposed: bool = False,
+    within: Fused | None = None,
+) -> Node:
+    weight = Weight(f"{name}.weight", (width, x.width), transposed=transposed, within=within)
+    return Linear(x, weight, Weight(f"{name}.bias", (width,), within=within) if bias else None)
+
+
+def side_by_side(*sizes: int) -> list[Fused | None]:
+    """The places of parts that follow each other in one tensor."""
+    if len(sizes) == 1:
+        return [None]
+    ends = accumulate(sizes)
+    return [Fused(end - size, size, sum(sizes)) for size, end in zip(sizes, ends, strict=True)]
+
+
+def split_linear(
+    x: Node, name: str, widths: Sequence[int], *, runs: int = 1, bias: bool = False
+) -> list[Node]:
+    """The parts of one stored linear layer, each as a layer of its own, which ranks can split.
+
+    The parts take turns `runs` times, as when the tensor is laid out head by head.
+    """
+    places = side_by_side(*(width // runs for width in widths))
+    return [
+        linear(x, name, width, bias=bias, within=within)
+        for width, within in zip(widths, places, strict=True)
+    ]
 
 
 def norm(x: Node, name: str, config: Config, offset: float = 0.0) -> Node:
@@ -47,10 +128,17 @@ def norm_eps(config: Config) -> float:
     return config.number("rms_norm_eps", 1e-6)
 
 
-def glu(x: Node, name: str, width: int, activation: Activation, *, bias: bool = False) -> Node:
-    gate = linear(x, f"{name}.gate_proj", width, bias=bias)
-    up = linear(x, f"{name}.up_proj", width, bias=bias)
-    return linear(Glu(gate, up, activation), f"{name}.down_proj", x.width, bias=bias)
+def glu(
+    x: Node,
+    name: str,
+    width: int,
+    activation: Activation,
+    parts: Sequence[str] = GLU_PARTS,
+    *,
+    bias: bool = False,
+) -> Node:
+    gate, up = (linear(x, f"{name}.{part}", width, bias=bias) for part in parts[:2])
+    return linear(Glu(gate, up, activation), f"{name}.{parts[2]}", x.width, bias=bias)
 
 
 def gated_mlp(config: Config, *, bias: bool = False) -> Block:
@@ -70,16 +158,30 @@ def head(x: Node, table: Weight, config: Config) -> Node:
     return Linear(x, table if config.flag("tie_word_embeddings") else own_head(table))
 
 
-def decoder(config: Config, attention: Block, mlp: Block) -> Graph:
-    """Llama's layout: each block reads a norm of the residual stream and adds to it."""
-    table = token_table(config)
-    x: Node = Embed(table)
+def decoder_layer(config: Config, attention: Block, mlp: Block, norm_offset: float = 0.0) -> Block:
+    """Llama's layer: each block reads a norm of the residual stream and adds to it."""
+
+    def block(x: Node, name: str, layer: int) -> Node:
+        for part, branch in (("input_layernorm", attention), ("post_attention_layernorm", mlp)):
+            x = Add(x, branch(norm(x, f"{name}.{part}", config, norm_offset), name, layer))
+        return x
+
+    return block
+
+
+def stack(x: Node, block: Block, config: Config) -> Node:
+    """`x` after all the layers."""
     for layer in layers(config):
-        name = f"model.layers.{layer}"
-        x = Add(x, attention(norm(x, f"{name}.input_layernorm", config), name, layer))
-        x = Add(x, mlp(norm(x, f"{name}.post_attention_layernorm", config), name, layer))
+        x = block(x, f"model.layers.{layer}", layer)
+    return x
+
+
+def decoder(config: Config, attention: Block, mlp: Block, norm_offset: float = 0.0) -> Graph:
+    """Llama's layout, with these blocks."""
+    table = token_table(config)
+    x = stack(Embed(table), decoder_layer(config, attention, mlp, norm_offset), config)
     return Graph(
-        {LOGITS: head(norm(x, "model.norm", config), table, config)},
+        {LOGITS: head(norm(x, "model.norm", config, norm_offset), table, config)},
         max_context=rope.max_context(config, rope.rope_parameters(config)),
         harmless=HARMLESS,
     )

@@ -7,22 +7,33 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Activation, Combine, Fused, Glu, Linear, Node, Route, Weight
-from stoker.models.layers.common import MAX_EXPERTS
+from stoker.graph.ops import (
+    Activate,
+    Activation,
+    Add,
+    Combine,
+    Fused,
+    Glu,
+    Linear,
+    Multiply,
+    Node,
+    Route,
+    Weight,
+)
+from stoker.models.layers import common
+from stoker.models.layers.common import GLU_PARTS, MAX_EXPERTS, SIGMOID, Block, linear, spelling
 
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """Where the gate, up and down matrices are. These weights have no shapes yet."""
+    """Where the gate (if any), up and down matrices are. These weights have no shapes yet."""
 
     matrices: Sequence[Weight]
     biases: Sequence[Weight]
 
 
-def separate(
-    name: str, parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
-) -> ExpertWeights:
-    """Each expert has three linear layers of its own."""
+def separate(name: str, parts: Sequence[str] = GLU_PARTS) -> ExpertWeights:
+    """Each expert has linear layers of its own."""
     return ExpertWeights(
         [Weight(f"{name}.{{expert}}.{part}.weight", ()) for part in parts],
         [Weight(f"{name}.{{expert}}.{part}.bias", ()) for part in parts],
@@ -30,19 +41,31 @@ def separate(
 
 
 def stacked(
-    name: str, width: int, *, interleaved: bool = False, transposed: bool = False
+    name: str,
+    width: int,
+    tensors: tuple[str, str] = ("gate_up_proj", "down_proj"),
+    *,
+    interleaved: bool = False,
+    transposed: bool = False,
 ) -> ExpertWeights:
     """One tensor holds the gate and up matrices of all experts, and another the down ones."""
     size = 1 if interleaved else width
+    gate_up, down = (f"{name}.{tensor}" for tensor in tensors)
     parts = [
-        Weight(f"{name}.gate_up_proj", (), within=Fused(0, size, 2 * size)),
-        Weight(f"{name}.gate_up_proj", (), within=Fused(size, size, 2 * size)),
-        Weight(f"{name}.down_proj", ()),
+        Weight(gate_up, (), within=Fused(0, size, 2 * size)),
+        Weight(gate_up, (), within=Fused(size, size, 2 * size)),
+        Weight(down, ()),
     ]
     return ExpertWeights(
         [replace(part, transposed=transposed) for part in parts],
         [replace(part, name=f"{part.name}_bias") for part in parts],
     )
+
+
+def ungated(name: str) -> list[ExpertWeights]:
+    """The layouts of experts that have no gate: separate, and stacked."""
+    parts = GLU_PARTS[1:]
+    return [separate(name, parts), ExpertWeights([Weight(f"{name}.{p}", ()) for p in parts], [])]
 
 
 class Routing(NamedTuple):
@@ -52,16 +75,28 @@ class Routing(NamedTuple):
     k: int
 
 
-def routing(config: Config, k_key: str = "num_experts_per_tok") -> Routing:
+def routing(
+    config: Config, k_key: str = "num_experts_per_tok", count_key: str = "num_experts"
+) -> Routing:
     """The config's numbers of experts.
 
     Families and versions of transformers differ in what they call the number of experts.
     """
-    key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
-    count = config.count(key, maximum=MAX_EXPERTS)
+    count = config.count(spelling(config, "num_local_experts", count_key), maximum=MAX_EXPERTS)
     if config.count(k_key) > count:
         raise config.invalid(k_key, f"at most the number of experts, {count}")
     return Routing(count, config.count(k_key))
+
+
+def expert_groups(config: Config, chosen: Routing) -> tuple[int, int]:
+    """How many groups the experts form, and from how many of them a token's are taken."""
+    groups = config.count("n_group", 1)
+    size, rest = divmod(chosen.num_experts, groups)
+    if groups > 1 and (rest or size < 2):
+        expected = f"a divisor of the {chosen.num_experts} experts that leaves two in a group"
+        raise config.invalid("n_group", expected)
+    fewest = -(-chosen.k // size)
+    return groups, config.count("topk_group", 1, minimum=fewest, maximum=groups)
 
 
 def experts(
@@ -73,7 +108,7 @@ def experts(
     *,
     bias: bool = False,
 ) -> Node:
-    """A gated MLP for each expert. A checkpoint may have any of `layouts`, the published first."""
+    """An MLP for each expert. A checkpoint may have any of `layouts`, the published first."""
 
     def any_of(choices: Sequence[Weight], *shape: int) -> Weight:
         other = any_of(choices[1:], *shape) if choices[1:] else None
@@ -84,5 +119,29 @@ def experts(
         biases = any_of([layout.biases[part] for layout in layouts], width) if bias else None
         return Linear(x, matrix, biases, route)
 
-    gate, up = projection(x, 0, width), projection(x, 1, width)
-    return Combine(projection(Glu(gate, up, activation), 2, x.width), route)
+    if len(layouts[0].matrices) == len(GLU_PARTS):
+        inner: Node = Glu(projection(x, 0, width), projection(x, 1, width), activation)
+    else:
+        inner = Activate(projection(x, 0, width), activation)
+    return Combine(projection(inner, -1, x.width), route)
+
+
+def with_gated_shared_expert(config: Config, *, published_stacked: bool) -> Block:
+    """Qwen's routed experts, plus one that every token takes, at a weight of its own."""
+    num_experts, k = routing(config)
+    width = config.count("moe_intermediate_size", 512)
+    shared_width = config.count("shared_expert_intermediate_size", 512)
+    activation = common.activation(config)
+
+    def block(x: Node, name: str, layer: int) -> Node:
+        name, shared = f"{name}.mlp", f"{name}.mlp.shared_expert"
+        logits, weight = linear(x, f"{name}.gate", num_experts), linear(x, f"{shared}_gate", 1)
+        gate, up = (linear(x, f"{shared}.{part}", shared_width) for part in GLU_PARTS[:2])
+        # Weighed before the last matrix, whose result can then go straight into the sum.
+        inner = Multiply(Glu(gate, up, activation), Activate(weight, SIGMOID))
+        layouts = [separate(f"{name}.experts"), stacked(f"{name}.experts", width)]
+        route = Route(logits, k, config.flag("norm_topk_prob", True))
+        routed = experts(x, route, width, activation, layouts[:: -1 if published_stacked else 1])
+        return Add(routed, linear(inner, f"{shared}.down_proj", x.width))
+
+    return block

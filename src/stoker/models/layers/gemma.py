@@ -7,8 +7,8 @@ import math
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
 from stoker.graph.ops import Activation, Embed, Graph, Node, Scale, SoftCap, Weight
-from stoker.models.layers import common, rope
-from stoker.models.layers.attention import LAYER_TYPES, sliding_windows
+from stoker.models.layers import common
+from stoker.models.layers.attention import rope_by_layer_type, sliding_windows
 
 # Published configs leave out keys that have these values.
 DEFAULTS = {
@@ -48,18 +48,8 @@ def windows(config: Config) -> list[int | None]:
 
 
 def rope_parameters(config: Config, *, sliding: bool) -> Config:
-    """The RoPE settings of the window layers, or of the full ones.
-
-    Of one kind of layer. In the older spelling, theta and the scaling are the full layers'.
-    """
-    by_type = config.section("rope_parameters")
-    if not set(by_type.values) <= set(LAYER_TYPES):
-        raise config.invalid("rope_parameters", f"an object for {' and for '.join(LAYER_TYPES)}")
-    values = {**config.values, "rope_parameters": by_type.section(LAYER_TYPES[sliding]).values}
-    values[rope.TRAINED_CONTEXT] = None  # at the top, it is not for any one kind of layer
-    if sliding:
-        values |= {"rope_theta": config.number("rope_local_base_freq", 1e4), "rope_scaling": None}
-    return rope.rope_parameters(Config(values, config.source))
+    theta = config.number("rope_local_base_freq", 1e4)
+    return rope_by_layer_type(config, sliding=sliding, window_theta=theta)
 
 
 def finish(x: Node, table: Weight, config: Config, harmless: tuple[str, ...] = ()) -> Graph:

@@ -48,14 +48,20 @@ def _section(config: Config, key: str) -> dict[str, Any]:
     return {name: value for name, value in section.items() if value is not None}
 
 
-def rope_table(rope: Config, head_size: int) -> RopeTable:
-    """The RoPE table for heads of this size, from the result of `rope_parameters`."""
+def rope_table(rope: Config, head_size: int, *, partial: bool = False) -> RopeTable:
+    """The RoPE table for heads of this size, from the result of `rope_parameters`.
+
+    `partial` is for a family that can turn only the first dimensions of a head.
+    """
     kind = rope.text("rope_type")
     if kind not in SCALINGS:
         raise rope.invalid("rope_type", f"one of {', '.join(SCALINGS)}")
-    if kind != "proportional" and rope.number("partial_rotary_factor") != 1:
+    share = 1 if kind == "proportional" else rope.number("partial_rotary_factor")
+    if share != 1 and not partial:
         raise rope.invalid("partial_rotary_factor", "1")
-    plain = rope.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size)
+    if not 1 <= (turning := int(head_size * share)) <= head_size:
+        raise rope.invalid("partial_rotary_factor", f"from 1/{head_size} to 1")
+    plain = rope.number("rope_theta") ** -(np.arange(0, turning, 2) / turning)
     magnitude = _yarn_magnitude(rope) if kind == "yarn" else 1.0
     return RopeTable(tuple(SCALINGS[kind](plain, rope).tolist()), magnitude)
 

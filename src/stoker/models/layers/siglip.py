@@ -18,7 +18,7 @@ from stoker.graph.ops import (
     Weight,
 )
 from stoker.models.layers import common
-from stoker.models.multimodal import PATCH_INDEX, PIXEL_VALUES, either
+from stoker.models.multimodal import PATCH_INDEX, PIXEL_VALUES
 
 DEFAULTS = {
     "hidden_size": 768,
@@ -47,7 +47,7 @@ def encode(config: Config, roots: tuple[str, ...]) -> Node:
     activation = common.activation(config, "hidden_act", "gelu_pytorch_tanh")
 
     def weight(name: str, *shape: int, **options: Any) -> Weight:
-        return either(tuple(f"{root}.{name}" for root in roots), shape, **options)
+        return common.either(tuple(f"{root}.{name}" for root in roots), shape, **options)
 
     def linear(x: Node, name: str, outputs: int, **options: Any) -> Node:
         matrix = weight(f"{name}.weight", outputs, x.width, **options)

@@ -1,0 +1,30 @@
+"""Qwen3-Next: Qwen3.5-MoE's forerunner, whose DeltaNet has its projections fused by key head."""
+
+from stoker.checkpoint.config import Config
+from stoker.graph.ops import Graph
+from stoker.models import qwen3_5, qwen3_moe
+from stoker.models.layers.common import Block, gated_mlp
+from stoker.models.layers.experts import with_gated_shared_expert
+from stoker.models.layers.recurrent import gated_delta_net
+
+DEFAULTS = qwen3_5.DEFAULTS | {
+    "num_key_value_heads": 2,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+}
+
+
+def build(whole: Config) -> Graph:
+    config = settings(whole)
+    return qwen3_5.decoder(config, gated_delta_net(config, by_key_head=True), feed_forward(config))
+
+
+def settings(whole: Config) -> Config:
+    return whole.with_defaults(**DEFAULTS)
+
+
+def feed_forward(config: Config) -> Block:
+    if not config.count("num_experts", minimum=0):
+        return gated_mlp(config)
+    mixture = with_gated_shared_expert(config, published_stacked=False)
+    return qwen3_moe.in_sparse_layers(config, mixture)
