@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 
 from stoker import machine
 from stoker.backends.base import Backend
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
+from stoker.graph.ops import Graph
 
 log = logging.getLogger("stoker")
 
 CACHE_DTYPES = {"auto": None, "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
-def open_backend(args: EngineArgs, dtype: str, gpu: int = 0) -> Backend:
+def open_backend(
+    args: EngineArgs, dtype: str, gpu: int = 0, graphs: Iterable[Graph] = ()
+) -> Backend:
     """The backend that the flags ask for. On a CPU, that imports no torch unless they name it.
 
-    `gpu` counts from the one that --device names.
+    `gpu` counts from the one that --device names. A GPU's self-test covers the ops of `graphs`.
     """
     device, backend = args.device, args.backend
     if device == "auto":
@@ -28,7 +32,7 @@ def open_backend(args: EngineArgs, dtype: str, gpu: int = 0) -> Backend:
     if device.startswith("cuda"):
         device = f"cuda:{int(device.partition(':')[2] or 0) + gpu}"
     is_device = device != "cpu" or backend == "triton"
-    if is_device and (opened := _open_device(args, device, dtype)):
+    if is_device and (opened := _open_device(args, device, dtype, graphs)):
         return opened
 
     if args.cudagraph_capture_sizes or args.max_cudagraph_capture_size:
@@ -40,7 +44,9 @@ def open_backend(args: EngineArgs, dtype: str, gpu: int = 0) -> Backend:
     return CpuBackend(args.isa, dtype, args.threads, args.strict)
 
 
-def _open_device(args: EngineArgs, device: str, dtype: str) -> Backend | None:
+def _open_device(
+    args: EngineArgs, device: str, dtype: str, graphs: Iterable[Graph]
+) -> Backend | None:
     """The torch backend on that device, or None if it fails and the CPU may take its place."""
     from stoker.backends.torch.opening import open_device
     from stoker.backends.torch.selftest import fallbacks
@@ -48,7 +54,7 @@ def _open_device(args: EngineArgs, device: str, dtype: str) -> Backend | None:
     from stoker.backends.torch.selftest.suite import Setup
 
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) or dtype
-    opened = open_device(args, Setup(device, dtype, cache_dtype, args.batch_invariant))
+    opened = open_device(args, Setup(device, dtype, cache_dtype, args.batch_invariant), graphs)
     if not isinstance(opened, Outcome):
         return opened
     if (args.device, args.backend) != ("auto", "auto"):

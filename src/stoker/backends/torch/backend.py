@@ -104,7 +104,7 @@ class TorchExecutable:
         self.workspace_bytes = (
             4 * rows * program.peak_width(body)
             + LOGIT_BYTES * limits.max_outputs * (num_logits + num_returned)
-            + InputBuffer.num_bytes(limits, len(self.pages.groups))
+            + InputBuffer.num_bytes(limits, self.pages)
             + ExtraBuffer.num_bytes(spec)
             + min(SCRATCH_BYTES, 8 * self.weight_bytes)
         )
@@ -120,7 +120,7 @@ class TorchExecutable:
     ) -> Runner:
         try:
             with self._hardware.running():
-                runner = self._load(source, num_pages, progress, link)
+                runner = self._load(source, num_pages, num_slots, progress, link)
             if self._hardware.num_gpus:
                 self._warm_up(runner)
         except torch.OutOfMemoryError as error:
@@ -131,25 +131,33 @@ class TorchExecutable:
         return runner
 
     def _load(
-        self, source: WeightSource, num_pages: int, progress: Progress, link: Link | None
+        self,
+        source: WeightSource,
+        num_pages: int,
+        num_slots: int,
+        progress: Progress,
+        link: Link | None,
     ) -> TorchRunner:
         spec, hardware, kernels = self._spec, self._hardware, self._kernels
-        shape = num_pages, self.pages.page_bytes
-        pool = torch.empty(shape, dtype=torch.uint8, device=hardware.device)
+        pool, states = (
+            torch.empty(shape, dtype=torch.uint8, device=hardware.device)
+            for shape in ((num_pages, self.pages.page_bytes), (num_slots, self.pages.slot_bytes))
+        )
         weights = DeviceWeights(spec, hardware)
-        binder = Binder(spec, kernels, weights, self.pages, link=link, pool=pool)
+        binder = Binder(spec, kernels, weights, self.pages, link=link, pool=pool, states=states)
         calls = binder.bind(self._instructions)
         weights.load(source, progress, self._threads)
         hardware.trim()
-        inputs = InputBuffer(hardware, spec.limits, len(self.pages.groups))
+        inputs = InputBuffer(hardware, spec.limits, self.pages)
         graphs = CudaGraphs[Hidden](self._sizes, spec.limits, hardware.recorder(), kernels)
-        memory = ModelMemory(spec, hardware, weights, pool)
+        memory = ModelMemory(spec, hardware, weights, [pool, states])
         return TorchRunner(spec, hardware, kernels, calls, inputs, graphs, memory)
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""
         tables = [array("i", [0]) for _ in self.pages.groups]
-        runner.submit([Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling())])
+        writes = [(1, 0)] if self.pages.slot_offsets else []
+        runner.submit([Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling(), state_writes=writes)])
         runner.collect()
 
 

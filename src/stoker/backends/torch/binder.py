@@ -55,10 +55,11 @@ class Binder:
         pages: PageLayout,
         *,
         link: Link | None,
-        pool: Tensor,
+        pool: Tensor,  # the bytes of each page
+        states: Tensor,  # and of each slot
     ) -> None:
         self._spec, self._ops, self._weights, self._pages = spec, ops, weights, pages
-        self._invariant, self._link, self._pool = ops.invariant, link, pool
+        self._invariant, self._link, self._pool, self._states = ops.invariant, link, pool, states
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._caches: dict[op.Attention, Cache] = {}
 
@@ -93,6 +94,9 @@ class Binder:
             case op.Norm():
                 norm = self._norm(node)
                 return lambda _, x: norm(x)[0]
+            case op.GroupNorm(group_size=size, eps=eps):
+                weight = self._weights.vector(node.weight)
+                return lambda _, x: ops.group_norm(x, size, weight, eps)
             case NormOfSum():
                 norm = self._norm(node.norm)
                 return lambda _, left, right: norm(right, residual=left)
@@ -106,6 +110,8 @@ class Binder:
                 return lambda _, x, up=None: ops.activate(x, activation, up)
             case op.Add():
                 return lambda _, left, right: left + right
+            case op.Multiply():
+                return lambda _, x, factors: plain.multiply(x, factors)
             case op.Scale():
                 return self._scale(node)
             case op.Clamp():
@@ -115,11 +121,17 @@ class Binder:
                 return lambda _, x: plain.soft_cap(x.float(), cap)
             case op.Slice(start=start, stop=stop):
                 return lambda _, x: x[:, start:stop]
+            case op.Concat():
+                return lambda _, left, right: torch.cat([left, right], dim=1)
             case op.RopeTable(magnitude=magnitude, positions=source):
                 frequencies = torch.tensor(node.frequencies, dtype=torch.float32, device=device)
                 return lambda step: ops.rope_table(integers(source, step), frequencies, magnitude)
             case op.Attention():
                 return self._attention(node)
+            case op.Convolution():
+                return self._convolution(node)
+            case op.DeltaRule() | op.SelectiveScan():
+                return self._scan(node)
             case op.Select():
                 return lambda step, x: x.index_select(0, step.output_rows)
             case op.Pool():
@@ -182,11 +194,22 @@ class Binder:
         return call
 
     def _route(self, node: op.Route) -> Function:
-        ops, scale = self._ops, self._weights.vector(node.expert_scale)
+        ops, vector = self._ops, self._weights.vector
+        settings = node.k, node.renormalise, vector(node.expert_scale)
+        choose = partial(ops.route, scale=node.scale)
+        if node.scoring == "sigmoid":
+            choose = partial(
+                ops.sigmoid_route,
+                scale=node.scale,
+                eps=node.eps,
+                choice_bias=vector(node.choice_bias),
+                num_groups=node.num_groups,
+                top_groups=node.top_groups,
+            )
         num_experts = len(node.held) if node.held else node.logits.width
 
         def call(_: Inputs, logits: Tensor) -> Routed:
-            choice = ops.route(logits, node.k, node.renormalise, scale)
+            choice = choose(logits, *settings)
             choice = plain.held_choices(choice, node.held) if node.held else choice
             return Routed(ops.group(choice.experts, num_experts), choice.weights)
 
@@ -240,6 +263,28 @@ class Binder:
             entries = torch.unflatten(entries, 1, shape).permute(0, 3, 1, 2, 4)
             self._caches[layer] = Cache(entries, scales)
         return self._caches[layer]
+
+    def _convolution(self, node: op.Convolution) -> Function:
+        ops, states = self._ops, self._state(node, node.weight.shape[1] - 1, node.width)
+        settings = self._weights.taps(node.weight), self._weights.vector(node.bias), node.activation
+        return lambda step, x: ops.convolve(x, states, step.state_slots, *settings)
+
+    def _scan(self, node: op.DeltaRule | op.SelectiveScan) -> Function:
+        ops, vector = self._ops, self._weights.vector
+        if isinstance(node, op.DeltaRule):
+            key_size, scan = node.key_size, ops.delta_rule
+        else:
+            key_size = node.state_size
+            scan = partial(ops.selective_scan, d=vector(node.d), dt_limits=node.dt_limits)
+        a_log, dt_bias = vector(node.a_log), vector(node.dt_bias)
+        scan = partial(scan, a_log=a_log, dt_bias=dt_bias, invariant=self._invariant)
+        states = self._state(node, node.num_heads, node.width // node.num_heads, key_size)
+        return lambda step, values, *others: scan(values, states, step.state_slots, *others)
+
+    def _state(self, layer: op.Recurrence, *shape: int) -> Tensor:
+        """The layer's part of every slot."""
+        memory = self._states[:, self._pages.slot_offsets[layer] :].view(torch.float32)
+        return torch.unflatten(memory[:, : layer.cached_values()], 1, shape)
 
     def _exchange(self, node: op.Exchange, link: Link) -> Function:
         if isinstance(node, op.Receive):

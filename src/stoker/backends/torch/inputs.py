@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
-from stoker.backends.torch.interface import NO_SLOT, Sequences
-from stoker.contracts.batch import Batch
+from stoker.backends.torch.interface import NO_SLOT, Sequences, StateSlots
+from stoker.contracts.batch import Batch, state_writes_by_row
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
+from stoker.graph.cache_layout import PageLayout
 
 
 class Shape(NamedTuple):
@@ -37,6 +38,7 @@ class Inputs(NamedTuple):
     output_rows: Tensor
     slots: tuple[Tensor, ...]  # for each cache group, like the next
     sequences: list[Sequences]
+    state_slots: StateSlots  # of use only with recurrent layers
     extras: Any = None  # the `Extras` of a graph that reads them
 
 
@@ -62,31 +64,31 @@ class InputBuffer:
     place in the buffer, which for a pending one is among the sampled.
     """
 
-    def __init__(self, hardware: Hardware, limits: StepLimits, num_groups: int) -> None:
-        self._hardware, self._limits, self._num_groups = hardware, limits, num_groups
-        words = self.num_bytes(limits, num_groups) // 4
+    def __init__(self, hardware: Hardware, limits: StepLimits, layout: PageLayout) -> None:
+        self._hardware, self._limits, self._layout = hardware, limits, layout
+        words = self.num_bytes(limits, layout) // 4
         self._words = torch.zeros(words, dtype=torch.int32, device=hardware.device)
         self._parts = self._words[limits.max_outputs :]
         self._bytes = self._parts.view(torch.uint8)
 
     @staticmethod
-    def num_bytes(limits: StepLimits, num_groups: int) -> int:
+    def num_bytes(limits: StepLimits, layout: PageLayout) -> int:
         largest = Shape(limits.max_tokens, limits.max_sequences, limits.max_outputs, 0)
-        pages = num_groups * limits.max_sequences * (limits.max_context // PAGE_TOKENS + 1)
-        return 4 * (limits.max_outputs + sum(_sizes(largest, num_groups)) + pages)
+        pages = len(layout.groups) * limits.max_sequences * (limits.max_context // PAGE_TOKENS + 1)
+        return 4 * (limits.max_outputs + sum(_sizes(largest, layout)) + pages)
 
     def fill(self, rows: BatchRows, shape: Shape) -> None:
         """Padding rows read token 0 and write no slot, and padding sequences have no rows."""
-        batch, count, groups = rows.batch, len(rows.spans), self._num_groups
+        batch, count, groups = rows.batch, len(rows.spans), len(self._layout.groups)
         tables = [table for span in batch for table in span.page_tables]
         pages = np.frombuffer(b"".join(tables), np.int32)
         lengths = np.fromiter(map(len, tables), np.int64, len(tables))
-        own_starts = (lengths.cumsum() - lengths).reshape(-1, groups).T
+        own_starts = (lengths.cumsum() - lengths).reshape(len(batch), groups).T
 
-        sizes = _sizes(shape, groups)
+        sizes = _sizes(shape, self._layout)
         words = np.zeros(sum(sizes) + len(pages), np.int32)
-        ids, places, positions, outputs, row_starts, slots, table_starts, page_table = _split(
-            words, sizes
+        ids, places, positions, outputs, row_starts, slots, table_starts, states, page_table = (
+            _split(words, sizes)
         )
         ids[:count] = np.frombuffer(b"".join([s.tokens[s.start : s.end] for s in batch]), np.int32)
         places[:] = self._limits.max_outputs + np.arange(shape.tokens)
@@ -101,32 +103,49 @@ class InputBuffer:
         page_numbers, offsets = np.divmod(rows.positions, PAGE_TOKENS)
         own_pages = pages[own_starts[:, rows.spans] + page_numbers]
         slots[:] = NO_SLOT
-        slots.reshape(groups, -1)[:, :count] = own_pages * PAGE_TOKENS + offsets
-        table_starts.reshape(groups, -1)[:, : len(batch)] = own_starts
+        slots.reshape(groups, shape.tokens)[:, :count] = own_pages * PAGE_TOKENS + offsets
+        table_starts.reshape(groups, shape.sequences)[:, : len(batch)] = own_starts
+        if self._layout.slot_offsets:
+            _describe_states(rows, row_starts, states.reshape(3, -1))
         page_table[:] = pages
         self._hardware.upload(words, self._bytes)
 
     def read(self, shape: Shape) -> Inputs:
-        groups, context = self._num_groups, self._limits.max_context
-        sizes = _sizes(shape, groups)
-        _, places, positions, outputs, row_starts, slots, table_starts, page_table = (
+        groups, context = len(self._layout.groups), self._limits.max_context
+        sizes = _sizes(shape, self._layout)
+        _, places, positions, outputs, row_starts, slots, table_starts, states, page_table = (
             self._parts.split_with_sizes([*sizes, len(self._parts) - sum(sizes)])
         )
         sequences = [
             Sequences(row_starts, positions, positions, page_table, starts, shape.max_rows, context)
-            for starts in table_starts.chunk(groups)
+            for starts in table_starts.view(groups, shape.sequences).unbind()
         ]
+        page_slots = slots.view(groups, shape.tokens).unbind()
+        state_slots = StateSlots(row_starts, *states.chunk(3))
         token_ids = self._words.index_select(0, places)
-        return Inputs(token_ids, positions, outputs, slots.chunk(groups), sequences)
+        return Inputs(token_ids, positions, outputs, page_slots, sequences, state_slots)
 
     def keep_sampled(self, tokens: Tensor) -> None:
         torch.clamp(tokens, min=0, out=self._words[: len(tokens)])
 
 
-def _sizes(shape: Shape, groups: int) -> list[int]:
+def _sizes(shape: Shape, layout: PageLayout) -> list[int]:
     """Of the parts before the page tables."""
     tokens, sequences, outputs, _ = shape
-    return [tokens, tokens, tokens, outputs, sequences + 1, groups * tokens, groups * sequences]
+    groups, states = len(layout.groups), 3 * tokens if layout.slot_offsets else 0
+    common = [tokens, tokens, tokens, outputs, sequences + 1]
+    return [*common, groups * tokens, groups * sequences, states]
+
+
+def _describe_states(
+    rows: BatchRows, row_starts: NDArray[np.int32], parts: NDArray[np.int32]
+) -> None:
+    """Fills the parts of `StateSlots` that have an entry for each row."""
+    (earlier_rows, reads, writes), count = parts, len(rows.spans)
+    reads[count:] = writes[count:] = NO_SLOT
+    earlier_rows[:count] = np.arange(count) - row_starts[rows.spans]
+    reads[:count] = np.array([span.state_slot for span in rows.batch])[rows.spans]
+    writes[:count] = state_writes_by_row(rows.batch)
 
 
 def _split(words: NDArray[np.int32], sizes: list[int]) -> list[NDArray[np.int32]]:

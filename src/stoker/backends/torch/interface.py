@@ -73,6 +73,19 @@ class Sequences(NamedTuple):
     max_context: int  # no sequence is longer
 
 
+class StateSlots(NamedTuple):
+    """Where the recurrent layers of a step read their states, and where they write them.
+
+    No slot is both read and written, so an op may run again. A slot that is not read can hold even
+    NaN. Padding is as in `Sequences`, and a padding row has no earlier rows and no slots.
+    """
+
+    row_starts: Tensor
+    earlier_rows: Tensor  # [rows]: how many rows of its sequence come before each
+    reads: Tensor  # [rows]: the state before its sequence's first row, or NO_SLOT for zeros
+    writes: Tensor  # [rows]: the slot that takes the state after it, or NO_SLOT
+
+
 class SamplerInputs(NamedTuple):
     """How to sample from each row of logits. All are contiguous, and [rows] unless it says so.
 

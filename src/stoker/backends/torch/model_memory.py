@@ -21,13 +21,13 @@ from stoker.weights.writes import Shares
 
 
 class ModelMemory:
-    """The weights and the cache, for sleep and updates. Vectors, which are small, never leave."""
+    """The weights and the caches, for sleep and updates. Vectors, which are small, never leave."""
 
     def __init__(
-        self, spec: ModelSpec, hardware: Hardware, weights: DeviceWeights, pool: Tensor
+        self, spec: ModelSpec, hardware: Hardware, weights: DeviceWeights, pools: Iterable[Tensor]
     ) -> None:
         self._hardware, self._weights, self._shares = hardware, weights, Shares(spec)
-        self._parts = {"weights": Releasable(weights.stacks()), "kv_cache": Releasable([pool])}
+        self._parts = {"weights": Releasable(weights.stacks()), "kv_cache": Releasable(pools)}
         self._has_weights = True
 
     def write(self, values: WeightValues) -> None:

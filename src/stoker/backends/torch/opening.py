@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from stoker.backends.torch.selftest import suite
 from stoker.backends.torch.selftest.child import Outcome, failure
+from stoker.backends.torch.triton import kernels_to_try
 from stoker.config.engine import EngineArgs
+from stoker.graph.ops import Graph
 
 if TYPE_CHECKING:
     from stoker.backends.torch.backend import TorchBackend
@@ -16,8 +19,10 @@ if TYPE_CHECKING:
 log = logging.getLogger("stoker")
 
 
-def open_device(args: EngineArgs, setup: suite.Setup) -> TorchBackend | Outcome:
-    """A backend that has passed its self-test, or why torch cannot use the device."""
+def open_device(
+    args: EngineArgs, setup: suite.Setup, graphs: Iterable[Graph]
+) -> TorchBackend | Outcome:
+    """A backend that has passed its self-test for these graphs, or why torch cannot use it."""
 
     def open_hardware() -> Hardware:
         from stoker.backends.torch import hardware
@@ -26,7 +31,8 @@ def open_device(args: EngineArgs, setup: suite.Setup) -> TorchBackend | Outcome:
 
     triton = args.backend == "triton" or (args.backend == "auto" and setup.device != "mps")
     pads = triton and not args.enforce_eager
-    checks = suite.CHECKS[: None if pads else -1] if triton else suite.CHECKS[:1]
+    checks = ["torch", "triton", *kernels_to_try(graphs)] if triton else ["torch"]
+    checks += ["graphs"] if pads else []
     outcomes = suite.run(setup, checks, lambda: open_hardware().identity)
     failures = {check: each for check, each in outcomes.items() if each.status != "works"}
     if "torch" in failures:

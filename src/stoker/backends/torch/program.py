@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.backends.torch.inputs import Inputs
 from stoker.graph.fuse import FusedLinear, fuse_linears
-from stoker.graph.ops import Add, Graph, Node, Norm, ancestry
+from stoker.graph.ops import Add, Attention, Graph, Node, Norm, Recurrence, ancestry
 from stoker.graph.spec import ModelSpec
 
 
@@ -30,6 +30,8 @@ def reads(instruction: Instruction) -> list[Node]:
             return [add.left, add.right]
         case FusedLinear(x=x, linears=[first, *_]):
             return [x, first.route] if first.route else [x]
+        case Attention(borrows=owner):  # of which it reads the cache, and no rows
+            return [x for x in instruction.inputs if x is not owner]
     return instruction.inputs
 
 
@@ -95,13 +97,18 @@ def peak_width(instructions: list[Instruction]) -> int:
         route = instruction.linears[0].route if isinstance(instruction, FusedLinear) else None
         return node.width * (route.k if route else 1)
 
+    def inner(instruction: Instruction) -> Sequence[Node]:
+        """What it holds only while it runs: products before their activation, or copied inputs."""
+        if isinstance(instruction, FusedLinear) and instruction.activation:
+            return instruction.linears
+        return instruction.inputs if isinstance(instruction, Recurrence) else []
+
     last_readers = {x: each for each in instructions for x in reads(each)}
     live: dict[Node, int] = {}
     peak = 0
     for each in instructions:
         live |= {node: width(node, each) for node in writes(each)}
-        inner = each.linears if isinstance(each, FusedLinear) and each.activation else []
-        peak = max(peak, sum(live.values()) + sum(width(node, each) for node in inner))
+        peak = max(peak, sum(live.values()) + sum(width(node, each) for node in inner(each)))
         live = {node: size for node, size in live.items() if last_readers.get(node) is not each}
     return peak
 

@@ -1,11 +1,12 @@
-"""The checks of the self-test, as the child process tries them on a toy model."""
+"""The checks of the self-test, as the child process tries them on toy models."""
 
 from __future__ import annotations
 
 import functools
+import zlib
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor
 from stoker.backends.torch import ops
 from stoker.backends.torch.backend import Buckets, TorchBackend
 from stoker.backends.torch.hardware import Hardware, open_hardware
-from stoker.backends.torch.interface import Cache, SamplerOutputs
+from stoker.backends.torch.interface import NO_SLOT, Cache, SamplerOutputs, StateSlots
 from stoker.backends.torch.kernel_set import KernelSet, kernel
 from stoker.backends.torch.selftest.suite import Setup
+from stoker.backends.torch.triton import RARE
+from stoker.checkpoint import tensors
 from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
 from stoker.contracts.batch import LOGITS, Sampling, Span
 from stoker.contracts.runner import StepLimits
@@ -24,9 +27,11 @@ from stoker.graph import ops as op
 from stoker.graph.select import select_outputs
 from stoker.graph.spec import ModelSpec
 from stoker.weights.dummy import DummySource
+from stoker.weights.source import WeightSource
 
 WIDTH, VOCABULARY, EXPERTS, PROMPT = 64, 200, 3, 21
 HEADS, CONTEXT = 8, 256  # enough for a product and for attention to split their sums
+LIMITS = StepLimits(32, 2, 32, CONTEXT)
 # Rounding moves a result by under 1% of its norm, and a logprob by about 0.02.
 TOLERANCE, LOGPROB_TOLERANCE = 0.05, 0.25
 
@@ -37,12 +42,33 @@ class WrongAnswer(Exception):
     """A kernel ran, but did not give what plain torch gives."""
 
 
+class Toy(NamedTuple):
+    """A small model and its weights."""
+
+    spec: ModelSpec
+    source: WeightSource
+
+
+class _NormalWeights:
+    """A `WeightSource` of normal values, with which a recurrent state is slow to fade."""
+
+    def read(self, weight: op.Weight, expert: int = 0) -> tensors.Tensor:
+        random = np.random.default_rng([zlib.crc32(weight.name.encode()), expert])
+        values = random.standard_normal(weight.shape, np.float32)
+        spread = weight.shape[1] ** -0.5 if values.ndim == 2 else 1.0
+        return tensors.Tensor("float32", values * np.float32(spread))
+
+    def release(self) -> None:
+        """It keeps nothing."""
+
+
 def attempt(check: str, *arguments: Any) -> str:
     """Runs one check for the fields of a `Setup`, and raises if it fails."""
     setup = Setup(*arguments)
     hardware = _hardware(setup.device)
     if check == "torch":
-        ours, plain = (_run_toy(each, setup, {}) for each in (hardware, _hardware("cpu")))
+        toy = _transformer(setup)
+        ours, plain = (_run_toy(toy, each, setup, {}) for each in (hardware, _hardware("cpu")))
         if not np.allclose(ours, plain, rtol=0, atol=LOGPROB_TOLERANCE):
             raise WrongAnswer("a toy model gives other logprobs than on the CPU")
         return hardware.identity
@@ -50,7 +76,8 @@ def attempt(check: str, *arguments: Any) -> str:
         with hardware.running():
             _run_canary(hardware, captured=check == "graphs")
     else:
-        _run_toy(hardware, setup, {check: _compared(check)})
+        toy = _hybrid(setup) if check in RARE else _transformer(setup)
+        _run_toy(toy, hardware, setup, {check: _compared(check)})
     return "passed"
 
 
@@ -77,6 +104,11 @@ def _compared(name: str) -> Callable[..., Any]:
             cache: Cache = arguments[3]
             written = [torch.zeros_like(cache.entries)]
             arguments = *arguments[:3], cache._replace(entries=written[0]), *arguments[4:]
+        elif isinstance(slots := next(iter(arguments[2:]), None), StateSlots):
+            states, read = arguments[1], slots.reads[slots.reads != NO_SLOT]
+            written = [torch.zeros_like(states)]
+            written[0][read] = states[read]
+            arguments = arguments[0], written[0], *arguments[2:]
         found = function(*arguments, **keywords)
         if isinstance(found, SamplerOutputs):  # a threshold may lie anywhere between two scores
             found = found.tokens, found.scores
@@ -102,21 +134,26 @@ def _agree(ours: Tensor | int, plain: Tensor | int) -> bool:
     return bool(error <= TOLERANCE**2 * plain.nan_to_num(0, 0, 0).square().sum())
 
 
-def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]]) -> list[float]:
+def _run_toy(
+    toy: Toy, hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]]
+) -> list[float]:
     """Two prompts and a step of decoding, in plain torch but for `own`. Gives their logprobs."""
-    spec, kernels = _toy(setup), KernelSet(triton=False, graphs=False, invariant=setup.invariant)
+    kernels = KernelSet(triton=False, graphs=False, invariant=setup.invariant)
     vars(kernels).update(own)
     backend = TorchBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
-    source = DummySource(spec.graph, spec.quantizations, seed=0)
-    runner = backend.compile(spec).load(source, 3, lambda count: None)
+    runner = backend.compile(toy.spec).load(toy.source, 3, lambda count: None, num_slots=4)
     tokens = array("i", (n * n % VOCABULARY for n in range(PROMPT + 1)))
     random = Sampling(0.8, 50, 0.9, 0.01, 1.2, 0.1, 0.1, seed=1, logit_bias={3: 2.0})
     logprobs = []
-    for first, second in (((0, PROMPT - 1), (0, 3)), ((PROMPT - 1, PROMPT), (3, 4))):
+    steps = ((0, PROMPT - 1), (0, 3)), ((PROMPT - 1, PROMPT), (3, 4))
+    for step, (first, second) in enumerate(steps):
         scored = Span(
             tokens, 0, *first, first[0], [array("i", [2, 0])], Sampling(prompt_logprobs=0)
         )
         sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, [array("i", [1])], random)
+        for number, span in enumerate([scored, sampled]):
+            span.state_slot = number if step else NO_SLOT
+            span.state_writes = [(span.end, 2 * step + number)]
         runner.submit([scored, sampled])
         scores = [sample.logprobs for sample in runner.collect()[:-1]]
         logprobs += [score.logprob if score else np.nan for score in scores]
@@ -124,8 +161,8 @@ def _run_toy(hardware: Hardware, setup: Setup, own: dict[str, Callable[..., Any]
     return logprobs
 
 
-def _toy(setup: Setup) -> ModelSpec:
-    """It has every op and each kind of code. All experts are chosen, whatever the rounding."""
+def _transformer(setup: Setup) -> Toy:
+    """It has every usual op and each kind of code. All experts are chosen, however they round."""
     forms: dict[op.Weight, Quantization] = {}
 
     def linear(
@@ -146,7 +183,7 @@ def _toy(setup: Setup) -> ModelSpec:
     x: op.Node = op.Embed(op.Weight("table", (VOCABULARY, WIDTH)))
     normed = norm(x, "first")
     q, k, v = (linear(normed, name, WIDTH * (HEADS if name == "q" else 1), int8) for name in "qkv")
-    rope = op.RopeTable(tuple(0.8**i for i in range(WIDTH // 2)))
+    rope = op.RopeTable(tuple(0.8**i for i in range(WIDTH // 4)))  # which turns half of a head
     head_norms = {name: op.Weight(name, (WIDTH,)) for name in ("query_norm", "key_norm")}
     options: dict[str, Any] = {**head_norms, "sinks": op.Weight("sinks", (HEADS,)), "eps": 1e-6}
     heads = op.Attention(q, k, v, rope, WIDTH, 0.3, **options)
@@ -158,5 +195,30 @@ def _toy(setup: Setup) -> ModelSpec:
     x = op.Add(x, op.Glu(x, mixed, silu))
     graph = op.Graph({LOGITS: linear(norm(x, "last"), "head", VOCABULARY, fp8)}, CONTEXT)
     cache_dtype = setup.dtype if setup.device == "mps" else setup.cache_dtype
-    limits = StepLimits(32, 2, 32, CONTEXT)
-    return ModelSpec(select_outputs(graph), setup.dtype, limits, "raw_logprobs", forms, cache_dtype)
+    spec = ModelSpec(select_outputs(graph), setup.dtype, LIMITS, "raw_logprobs", forms, cache_dtype)
+    return Toy(spec, DummySource(spec.graph, forms, seed=0))
+
+
+def _hybrid(setup: Setup) -> Toy:
+    """It has every rare op. Its keys are as long as published ones, and so are laid out alike."""
+
+    def linear(x: op.Node, name: str, width: int, route: op.Route | None = None) -> op.Node:
+        weight = op.Weight(name, (width, x.width), route.width if route else 0)
+        return op.Linear(x, weight, route=route)
+
+    x: op.Node = op.Embed(op.Weight("table", (VOCABULARY, WIDTH)))
+    x, heads, key_size = op.Norm(x, None, 1e-6), 2, 128
+    q, k = (linear(x, name, key_size) for name in "qk")
+    dt, beta = (linear(x, name, heads) for name in ("dt", "beta"))
+    a_log, dt_bias, d = (op.Weight(name, (heads,)) for name in ("a_log", "dt_bias", "d"))
+    taps, bias = op.Weight("taps", (32, 4)), op.Weight("bias", (32,))
+    x = op.Convolution(linear(x, "v", 32), taps, bias, op.Activation("silu"))
+    x = op.DeltaRule(x, q, k, key_size, dt, beta, a_log, dt_bias)
+    x = op.GroupNorm(x, 16, op.Weight("norm", (32,)), 1e-6)
+    x = op.SelectiveScan(x, k, q, key_size, dt, a_log, dt_bias, d)
+    options: dict[str, Any] = {"num_groups": 4, "top_groups": 2, "scale": 2.5}
+    options["choice_bias"] = op.Weight("choice_bias", (12,))
+    route = op.Route(linear(x, "router", 12), 3, renormalise=True, scoring="sigmoid", **options)
+    x = op.Combine(linear(x, "experts", WIDTH, route), route)
+    graph = op.Graph({LOGITS: linear(x, "head", VOCABULARY)}, CONTEXT)
+    return Toy(ModelSpec(select_outputs(graph), setup.dtype, LIMITS), _NormalWeights())

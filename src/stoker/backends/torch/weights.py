@@ -20,7 +20,7 @@ from stoker.backends.torch.interface import Packed
 from stoker.backends.torch.quantization import quantize_rows
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.graph.ops import Weight
+from stoker.graph.ops import Convolution, Weight
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import Progress, WeightSource
 from stoker.weights.writes import adapter_weights
@@ -66,9 +66,15 @@ class DeviceWeights:
         assert isinstance(dealt, Tensor)
         return dealt
 
-    def stacks(self) -> Iterator[Tensor]:
-        """The tensors that hold the matrices."""
-        for each in self._matrices.values():
+    def taps(self, weight: Weight) -> Tensor:
+        """A convolution's [width, K] in float32, with the channels of each tap adjacent."""
+        stack = self._empty((1, *reversed(weight.shape)), "float32").mT
+        self._deal(stack, [weight], weight.shape[:1])
+        return stack[0]
+
+    def stacks(self, wanted: Callable[[Weight], bool] = lambda _: True) -> Iterator[Tensor]:
+        """The tensors that hold the matrices whose first weight is wanted."""
+        for each in (stack for weights, stack in self._matrices.items() if wanted(weights[0])):
             if isinstance(each, Tensor):
                 yield each
             else:
@@ -167,13 +173,13 @@ class DeviceWeights:
 
 
 def weight_bytes(spec: ModelSpec) -> int:
+    taps = {node.weight for node in spec.graph.of_type(Convolution)}
+
     def size(weight: Weight) -> int:
         if weight in spec.quantizations:
             return spec.quantizations[weight].num_bytes(*weight.shape)
-        return (
-            math.prod(weight.shape)
-            * FLOAT_BYTES[spec.dtype if len(weight.shape) == 2 else "float32"]
-        )
+        is_matrix = len(weight.shape) == 2 and weight not in taps
+        return math.prod(weight.shape) * FLOAT_BYTES[spec.dtype if is_matrix else "float32"]
 
     return sum(size(weight) * (weight.experts or 1) for weight in spec.graph.weights)
 

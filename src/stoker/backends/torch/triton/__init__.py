@@ -1,5 +1,11 @@
 """Triton kernels. Each computes what the function of its name in `ops.py` does."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from stoker.graph import ops
+
 # Every kernel, and the module that has it. This imports neither torch nor Triton.
 MODULES = {
     "norm": "norm",
@@ -13,4 +19,24 @@ MODULES = {
     "rotate_and_cache": "rotary",
     "attend": "attention",
     "sample": "sampling",
+    "group_norm": "norm",
+    "sigmoid_route": "routing",
+    "convolve": "convolution",
+    "delta_rule": "scan",
+    "selective_scan": "scan",
 }
+
+# The kernels that few models use, each with a test for the nodes that do.
+RARE: dict[str, Callable[[ops.Node], bool]] = {
+    "group_norm": lambda node: isinstance(node, ops.GroupNorm),
+    "sigmoid_route": lambda node: isinstance(node, ops.Route) and node.scoring == "sigmoid",
+    "convolve": lambda node: isinstance(node, ops.Convolution),
+    "delta_rule": lambda node: isinstance(node, ops.DeltaRule),
+    "selective_scan": lambda node: isinstance(node, ops.SelectiveScan),
+}
+
+
+def kernels_to_try(graphs: Iterable[ops.Graph]) -> list[str]:
+    """All but the rare ones that none of these graphs uses."""
+    nodes = [node for graph in graphs for node in graph.nodes]
+    return [name for name in MODULES if name not in RARE or any(map(RARE[name], nodes))]

@@ -11,7 +11,7 @@ BLOCK = 1024
 
 
 @triton.jit
-def _sigmoid(x):
+def sigmoid(x):
     return 1 / (1 + tl.exp(-x))
 
 
@@ -19,20 +19,25 @@ def _sigmoid(x):
 def activated(x, up, ACTIVATION: tl.constexpr, alpha, limit):
     """`up` is None unless `x` is a gate."""
     if ACTIVATION == "silu":
-        x *= _sigmoid(x)
+        x *= sigmoid(x)
     elif ACTIVATION == "clamped":
         x = tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
-        x *= _sigmoid(alpha * x)
+        x *= sigmoid(alpha * x)
         up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL) + 1
     elif ACTIVATION == "gelu_tanh":
-        x *= _sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # that is sqrt(8 / pi)
+        x *= sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # that is sqrt(8 / pi)
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
     elif ACTIVATION == "relu":
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    elif ACTIVATION == "relu2":
+        x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        x *= x
+    elif ACTIVATION == "sigmoid":
+        x = sigmoid(x)
     else:
         tl.static_assert(ACTIVATION == "tanh", "this activation has no kernel")
-        x = 2 * _sigmoid(2 * x) - 1
+        x = 2 * sigmoid(2 * x) - 1
     if up is not None:
         x *= up
     return x

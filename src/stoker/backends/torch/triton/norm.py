@@ -1,10 +1,12 @@
-"""A residual sum and the norm after it, in one pass. A program holds one whole row."""
+"""Norms: of a whole row, in one pass with the residual sum before it, and of groups of columns."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.torch.triton.launching import kernel, padded
+from stoker.backends.torch.triton.launching import blocks, kernel, padded
+
+GROUPED_COLUMNS = 1024  # in one program, unless one group has more
 
 
 @kernel()
@@ -50,6 +52,36 @@ def norm(
     _norm[(rows,)](
         x, residual, weight, bias, normed, summed,
         x.stride(0), 0 if residual is None else residual.stride(0), width, float(eps),
-        centered, block, num_warps=min(max(block // 256, 1), 16),
+        centered, block, num_warps=_warps(block),
     )  # fmt: skip
     return normed, summed
+
+
+@kernel()
+def _group_norm(
+    x, weight, out, x_stride, weight_stride, num_groups, eps,
+    SIZE: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (groups < num_groups) & (columns < SIZE)
+    values = tl.load(x + row * x_stride + groups * SIZE + columns, inside, 0.0).to(tl.float32)
+    factors = tl.load(weight + groups * weight_stride + columns, inside)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
+    tl.store(out + (row * num_groups + groups) * SIZE + columns, values * factors, inside)
+
+
+def group_norm(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tensor:
+    rows, num_groups, block = len(x), x.shape[1] // group_size, padded(group_size)
+    groups = min(max(GROUPED_COLUMNS // block, 1), padded(num_groups))
+    out = x.new_empty(x.shape)
+    _group_norm[(rows, blocks(num_groups, groups))](
+        x, weight, out, x.stride(0), group_size if len(weight) > group_size else 0, num_groups,
+        float(eps), group_size, groups, block, num_warps=_warps(groups * block),
+    )  # fmt: skip
+    return out
+
+
+def _warps(columns: int) -> int:
+    return min(max(columns // 256, 1), 16)

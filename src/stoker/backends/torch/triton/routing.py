@@ -1,50 +1,129 @@
 """Around the experts' matrices: choosing experts, sorting rows by expert, and summing results."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.interface import Choice, Groups
+from stoker.backends.torch.triton.activate import sigmoid
 from stoker.backends.torch.triton.launching import blocks, kernel, padded
 
 BLOCK = 1024
 
 
-@kernel()
-def _route(
-    logits, expert_scale, experts, weights, stride, num_experts,
-    K: tl.constexpr, RENORMALISE: tl.constexpr, RANKS: tl.constexpr, EXPERTS: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    ids, ranks = tl.arange(0, EXPERTS), tl.arange(0, RANKS)
-    free = ids < num_experts
-    scores = tl.load(logits + row * stride + ids, free, -float("inf")).to(tl.float32)
-    shares = tl.exp(scores - tl.max(scores))
-    scores = tl.where(scores == scores, scores, -float("inf"))  # NaN would equal no maximum
+@triton.jit
+def _choose(scores, shares, ids, num_experts, K: tl.constexpr, RANKS: tl.constexpr):
+    """The `K` experts with the best scores, in order, and their shares."""
+    ranks, free = tl.arange(0, RANKS), ids < num_experts
     chosen, chosen_shares = tl.zeros([RANKS], tl.int32), tl.zeros([RANKS], tl.float32)
     for rank in range(K):
         best = tl.max(tl.where(free, scores, -float("inf")))
-        expert = tl.min(tl.where(free & (scores == best), ids, EXPERTS))
+        expert = tl.min(tl.where(free & (scores == best), ids, num_experts))
         free &= ids != expert
         chosen = tl.where(ranks == rank, expert, chosen)
         share = tl.sum(tl.where(ids == expert, shares, 0.0))
         chosen_shares = tl.where(ranks == rank, share, chosen_shares)
-    chosen_shares /= tl.sum(chosen_shares) if RENORMALISE else tl.sum(shares)
+    return chosen, chosen_shares
+
+
+@triton.jit
+def _store_choice(chosen, shares, expert_scale, experts, weights, K: tl.constexpr):
+    row, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, chosen.shape[0])
     if expert_scale is not None:
-        chosen_shares *= tl.load(expert_scale + chosen)
+        shares *= tl.load(expert_scale + chosen)
     tl.store(experts + row * K + ranks, chosen, ranks < K)
-    tl.store(weights + row * K + ranks, chosen_shares, ranks < K)
+    tl.store(weights + row * K + ranks, shares, ranks < K)
 
 
-def route(logits: Tensor, k: int, renormalise: bool, expert_scale: Tensor | None = None) -> Choice:
-    rows, num_experts = logits.shape
-    experts = logits.new_empty((rows, k), dtype=torch.int32)
-    weights = logits.new_empty((rows, k), dtype=torch.float32)
+@kernel()
+def _route(
+    logits, expert_scale, experts, weights, stride, num_experts, scale,
+    K: tl.constexpr, RENORMALISE: tl.constexpr, RANKS: tl.constexpr, EXPERTS: tl.constexpr,
+):  # fmt: skip
+    row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS)
+    scores = tl.load(logits + row * stride + ids, ids < num_experts, -float("inf")).to(tl.float32)
+    shares = tl.exp(scores - tl.max(scores))
+    scores = tl.where(scores == scores, scores, -float("inf"))  # NaN would equal no maximum
+    chosen, chosen_shares = _choose(scores, shares, ids, num_experts, K, RANKS)
+    chosen_shares /= tl.sum(chosen_shares) if RENORMALISE else tl.sum(shares)
+    _store_choice(chosen, chosen_shares * scale, expert_scale, experts, weights, K)
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    renormalise: bool,
+    expert_scale: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+) -> Choice:
+    (rows, num_experts), choice = logits.shape, _empty_choice(logits, k)
     _route[(rows,)](
-        logits, expert_scale, experts, weights, logits.stride(0), num_experts,
+        logits, expert_scale, *choice, logits.stride(0), num_experts, float(scale),
         k, renormalise, padded(k), padded(num_experts), num_warps=1,
     )  # fmt: skip
-    return Choice(experts, weights)
+    return choice
+
+
+@triton.jit
+def _is_top_group(scores, ids, num_experts, TOP_GROUPS: tl.constexpr):
+    """For each row of `scores`, whether its best two add up to one of the highest sums."""
+    best = tl.max(scores, 1)
+    first = tl.min(tl.where(scores == best[:, None], ids, num_experts), 1)
+    ratings = best + tl.max(tl.where(ids == first[:, None], -float("inf"), scores), 1)
+    groups, own, others = tl.arange(0, scores.shape[0]), ratings[:, None], ratings[None, :]
+    ahead = (others > own) | ((others == own) & (groups[None, :] < groups[:, None]))
+    return tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS
+
+
+@kernel()
+def _sigmoid_route(
+    logits, choice_bias, expert_scale, experts, weights, stride, num_experts, scale, eps,
+    K: tl.constexpr, RENORMALISE: tl.constexpr, RANKS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr,
+):  # fmt: skip
+    row, members = tl.program_id(0).to(tl.int64), tl.arange(0, MEMBERS)[None, :]
+    ids = tl.arange(0, GROUPS)[:, None] * GROUP_SIZE + members
+    ids = tl.where(members < GROUP_SIZE, ids, num_experts)
+    real = ids < num_experts
+    shares = sigmoid(tl.load(logits + row * stride + ids, real).to(tl.float32))
+    scores = shares if choice_bias is None else shares + tl.load(choice_bias + ids, real)
+    scores = tl.where(real & (scores == scores), scores, -float("inf"))
+    if GROUPS > 1:
+        is_top = _is_top_group(scores, ids, num_experts, TOP_GROUPS)
+        scores = tl.where(is_top, scores, -float("inf"))
+    chosen, chosen_shares = _choose(scores, shares, ids, num_experts, K, RANKS)
+    if RENORMALISE:
+        chosen_shares /= tl.sum(chosen_shares) + eps
+    _store_choice(chosen, chosen_shares * scale, expert_scale, experts, weights, K)
+
+
+def sigmoid_route(
+    logits: Tensor,
+    k: int,
+    renormalise: bool,
+    expert_scale: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    eps: float = 0.0,
+    choice_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+) -> Choice:
+    (rows, num_experts), choice = logits.shape, _empty_choice(logits, k)
+    group_size = num_experts // num_groups
+    _sigmoid_route[(rows,)](
+        logits, choice_bias, expert_scale, *choice, logits.stride(0), num_experts,
+        float(scale), float(eps), k, renormalise, padded(k), group_size,
+        top_groups, padded(num_groups), padded(group_size), num_warps=1,
+    )  # fmt: skip
+    return choice
+
+
+def _empty_choice(logits: Tensor, k: int) -> Choice:
+    types = torch.int32, torch.float32
+    return Choice(*(logits.new_empty((len(logits), k), dtype=dtype) for dtype in types))
 
 
 @kernel(varying="experts num_pairs")

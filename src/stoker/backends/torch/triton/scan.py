@@ -1,0 +1,202 @@
+"""The gated delta rule and Mamba-2's scan: one recurrence, taken token by token in float32.
+
+    S = decay * S + outer(rate * (value - S @ key), key)    # Mamba-2 has no `S @ key`
+    result = S @ query
+
+No value column of a head needs another, so a program is one warp that keeps a *strip* of a few in
+its registers for a whole span. One prompt of 32 heads of 128 is then 512 programs. The strip is the
+same for any step, and so are a token's sums, wherever its span begins.
+
+The loop over tokens is bound by latency. A first kernel therefore does all that needs no state, for
+all rows side by side, and leaves it in float32: Triton fetches only items of 32 bits ahead.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.backends.torch.interface import StateSlots
+from stoker.backends.torch.triton.activate import sigmoid
+from stoker.backends.torch.triton.launching import blocks, kernel, padded
+
+STRIP = 1024  # values of state in a program: 32 registers of each thread
+RUNS = 8  # that a column's keys are cut into
+STAGES = tl.constexpr(4)  # tokens under way from memory
+
+
+@triton.jit
+def _softplus(x):
+    """The factor beside the logarithm undoes the rounding of `1 + small`."""
+    small = tl.exp(-tl.abs(x))
+    total = 1 + small
+    return tl.maximum(x, 0.0) + tl.where(total == 1, small, tl.log(total) * (small / (total - 1)))
+
+
+@kernel()
+def _prepare(
+    values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates,
+    value_stride, query_stride, key_stride, dt_stride, beta_stride, query_scale, low, high,
+    KEY_SIZE: tl.constexpr, GROUP: tl.constexpr, GROUP_WIDTH: tl.constexpr,
+    KEYS: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A program takes one row's `GROUP` of heads that share a query and a key."""
+    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    place = row * tl.num_programs(1) + group
+    dims, heads, columns = tl.arange(0, KEYS), tl.arange(0, HEADS), tl.arange(0, COLUMNS)
+    in_key, in_group, in_values = dims < KEY_SIZE, heads < GROUP, columns < GROUP_WIDTH
+    own_dims, own_heads = group * KEY_SIZE + dims, group * GROUP + heads
+
+    value = tl.load(values + row * value_stride + group * GROUP_WIDTH + columns, in_values)
+    query = tl.load(queries + row * query_stride + own_dims, in_key, 0.0).to(tl.float32)
+    key = tl.load(keys + row * key_stride + own_dims, in_key, 0.0).to(tl.float32)
+    step = tl.load(dt + row * dt_stride + own_heads, in_group).to(tl.float32)
+    step = _softplus(step + tl.load(dt_bias + own_heads, in_group))
+    if beta is None:
+        step = tl.clamp(step, low, high, propagate_nan=tl.PropagateNan.ALL)
+        rate = step
+    else:
+        rate = sigmoid(tl.load(beta + row * beta_stride + own_heads, in_group).to(tl.float32))
+        query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * query_scale
+        key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
+    decay = tl.exp(-tl.exp(tl.load(a_log + own_heads, in_group)) * step)
+
+    tl.store(wide_values + place * GROUP_WIDTH + columns, value.to(tl.float32), in_values)
+    tl.store(vectors + place * 2 * KEYS + dims, query)
+    tl.store(vectors + place * 2 * KEYS + KEYS + dims, key)
+    tl.store(gates + 2 * (place * GROUP + heads), decay, in_group)
+    tl.store(gates + 2 * (place * GROUP + heads) + 1, rate, in_group)
+
+
+@triton.jit
+def _recall(state, vector):
+    return tl.sum(tl.sum(state * vector, 0, keep_dims=True), 2, keep_dims=True)
+
+
+@kernel(varying="row_starts reads writes")
+def _scan(
+    values, vectors, gates, d, states, out, row_starts, reads, writes, slot_stride,
+    NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr,
+    DELTA: tl.constexpr, RUNS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    """The strip is [runs, columns, keys of a run].
+
+    Triton deals the last axes to threads first, so a sum over keys stays mostly within a thread.
+    """
+    STRIPS: tl.constexpr = (VALUE_SIZE + COLUMNS - 1) // COLUMNS
+    KEYS: tl.constexpr = RUNS * RUN
+    head, strip, sequence = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS, tl.program_id(1)
+    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    if start == end:
+        return
+
+    dims = tl.arange(0, RUNS)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
+    columns = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :, None]
+    in_head = columns < VALUE_SIZE
+    inside = in_head & (dims < KEY_SIZE)
+    columns += head * VALUE_SIZE
+    states += columns * KEY_SIZE + dims
+    read = tl.load(reads + start).to(tl.int64)
+    state = tl.load(states + read * slot_stride, inside & (read >= 0), 0.0)
+    if d is not None:
+        skip = tl.load(d + head)
+    alone = tl.zeros([1, 1, 1], tl.int32)  # makes a scalar a block, which is fetched ahead too
+    for token in tl.range(start, end, num_stages=STAGES):
+        row = tl.cast(token, tl.int64)
+        places = row * (NUM_HEADS * VALUE_SIZE) + columns
+        vector = vectors + (row * (NUM_HEADS // GROUP) + head // GROUP) * (2 * KEYS) + dims
+        gate = gates + 2 * (row * NUM_HEADS + head) + alone
+        query, key = tl.load(vector), tl.load(vector + KEYS)
+        decay, rate = tl.load(gate), tl.load(gate + 1)
+        value, write = tl.load(values + places, in_head, 0.0), tl.load(writes + row + alone)
+
+        state *= decay
+        news = value - _recall(state, key) if DELTA else value
+        state = tl.fma(rate * news, key, state)
+        result = _recall(state, query)
+        if d is not None:
+            result = tl.fma(skip, value, result)
+        tl.store(out + places, result, in_head)
+        tl.store(states + write.to(tl.int64) * slot_stride, state, inside & (write >= 0))
+
+
+def _launch(
+    values: Tensor,
+    states: Tensor,
+    slots: StateSlots,
+    queries: Tensor,
+    keys: Tensor,
+    dt: Tensor,
+    *,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    invariant: bool,
+    beta: Tensor | None = None,  # only the delta rule has it, and only Mamba-2 the rest
+    d: Tensor | None = None,
+    dt_limits: tuple[float, float] = (0.0, math.inf),
+) -> Tensor:
+    rows, (num_heads, value_size, key_size) = len(values), states.shape[1:]
+    num_groups, padded_keys = keys.shape[1] // key_size, padded(key_size)
+    group, group_width = num_heads // num_groups, values.shape[1] // num_groups
+    wide_values, vectors, gates = (
+        values.new_empty((rows, width), dtype=torch.float32)
+        for width in (values.shape[1], 2 * num_groups * padded_keys, 2 * num_heads)
+    )
+    _prepare[(rows, num_groups)](
+        values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates,
+        *(0 if x is None else x.stride(0) for x in (values, queries, keys, dt, beta)),
+        key_size**-0.5, *map(float, dt_limits),
+        key_size, group, group_width, padded_keys, padded(group), padded(group_width),
+        num_warps=min(max(padded(group_width) // 512, 1), 16),
+    )  # fmt: skip
+
+    columns, runs = min(max(STRIP // padded_keys, 1), padded(value_size)), min(RUNS, padded_keys)
+    out = values.new_empty(values.shape)
+    # A compiler may copy the loop's last turns, and need not fuse the same products in each copy.
+    _scan[(num_heads * blocks(value_size, columns), len(slots.row_starts) - 1)](
+        wide_values, vectors, gates, d, states, out, slots.row_starts, slots.reads, slots.writes,
+        states.stride(0), num_heads, group, value_size, key_size, beta is not None,
+        runs, columns, padded_keys // runs, num_warps=1, enable_fp_fusion=not invariant,
+    )  # fmt: skip
+    return out
+
+
+def delta_rule(
+    values: Tensor,
+    states: Tensor,
+    slots: StateSlots,
+    queries: Tensor,
+    keys: Tensor,
+    dt: Tensor,
+    beta: Tensor,
+    *,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    invariant: bool = False,
+) -> Tensor:
+    return _launch(
+        values, states, slots, queries, keys, dt,
+        a_log=a_log, dt_bias=dt_bias, invariant=invariant, beta=beta,
+    )  # fmt: skip
+
+
+def selective_scan(
+    x: Tensor,
+    states: Tensor,
+    slots: StateSlots,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    *,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    d: Tensor,
+    dt_limits: tuple[float, float],
+    invariant: bool = False,
+) -> Tensor:
+    return _launch(
+        x, states, slots, c, b, dt,
+        a_log=a_log, dt_bias=dt_bias, invariant=invariant, d=d, dt_limits=dt_limits,
+    )  # fmt: skip
