@@ -152,13 +152,25 @@ def answer_alone(request, cache):
     return output, logprobs, scores, "length"
 
 
+def check_slots(batch, num_slots):
+    """What `Span` promises of a step's state slots."""
+    written = [slot for span in batch for _, slot in span.state_writes]
+    assert len(set(written) - {span.state_slot for span in batch}) == len(written)
+    assert 0 <= min(written) <= max(written) < num_slots
+    for span in batch:
+        assert (span.state_slot == NO_SLOT) == (span.start == 0)
+        ends = [end for end, _ in span.state_writes]
+        assert ends == sorted(set(ends)) and ends[0] > span.start
+        assert ends[-1 - span.num_drafts :] == [*range(span.end - span.num_drafts, span.end + 1)]
+
+
 class FakeRunner:
     """Writes KV into pages, reads it back through the page tables, and checks the limits."""
 
     def __init__(self, cache, limits):
         self.cache, self.limits = cache, limits
         self.slots = {}  # (page, offset) -> (group, KV)
-        self.states = {}  # state slot -> {each position that a span may start at: the state}
+        self.states = {}  # state slot -> (how many tokens it is after, the state)
         self.num_steps = self.num_computed = 0
         self.num_closes = 0
         self.media = {}  # all of a request's, by the identity of its sampling
@@ -184,8 +196,7 @@ class FakeRunner:
                     assert writers.setdefault(page, span) is span
                     self.slots[page, offset] = (group, kv[position])
         if self.cache.num_slots:
-            reads, writes = zip(*(span.state_slots for span in batch), strict=True)
-            assert len(set(writes) - set(reads)) == len(batch)
+            check_slots(batch, self.cache.num_slots)
         self._results.append(
             [
                 sample
@@ -215,14 +226,12 @@ class FakeRunner:
 
     def _recur(self, span):
         """The state after each position of the span, from the slot alone."""
-        read, written = span.state_slots
-        assert (read == NO_SLOT) == (span.start == 0) and 0 <= written < self.cache.num_slots
-        state = self.states[read][span.start] if span.start else span.sampling.top_k
+        start, state = self.states[span.state_slot] if span.start else (0, span.sampling.top_k)
+        assert start == span.start
         states = {}
         for position, token in enumerate(self._inputs(span)[span.start :], span.start):
             state = states[position] = hash((state, token))
-        kept = range(span.end - span.num_drafts, span.end + 1)
-        self.states[written] = {start: states[start - 1] for start in kept}
+        self.states |= {slot: (end, states[end - 1]) for end, slot in span.state_writes}
         return states
 
     def _attend(self, span, truth):

@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter, defaultdict
+from itertools import takewhile
+from operator import eq
 
 from stoker.contracts.batch import Sampling
 from stoker.contracts.cache import NO_PAGE, NO_SLOT, PAGE_TOKENS
@@ -20,6 +22,11 @@ def text(seed, length):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
 
 
+def num_common(ours, theirs):
+    """The length of their common prefix."""
+    return sum(takewhile(bool, map(eq, ours, theirs)))
+
+
 def request(id, prompt, max_tokens=1, sampling=None, **fields):
     return Request(id, prompt, sampling or Sampling(seed=id), max_tokens, **fields)
 
@@ -34,6 +41,11 @@ def answer_of(updates):
         updates[0].prompt_logprobs,
         updates[-1].finish_reason,
     )
+
+
+def slots_of(state):
+    slots = [state.state_slot, *(slot for _, slot in state.state_writes)]
+    return [slot for slot in slots if slot != NO_SLOT]
 
 
 class Oracle:
@@ -178,7 +190,7 @@ class Rig:
             assert not state.num_awaited
             assert len(state.tokens) <= state.num_tokens + (state.request.max_tokens == 0)
             assert {*map(len, state.page_tables)} <= {-(-state.num_computed // PAGE_TOKENS)}
-            assert state.state_slots[1] == NO_SLOT
+            assert not state.state_writes
 
     def _audit(self):
         scheduler = self.scheduler
@@ -197,7 +209,7 @@ class Rig:
                 assert NO_PAGE not in table[first:]
                 held += table[first:]
         scheduler._cache.pages.check(held)
-        slots = [slot for state in queues.live.values() for slot in state.state_slots]
-        if self.cache.num_slots:
-            scheduler._cache.managers[-1].pool.check(slot for slot in slots if slot != NO_SLOT)
-        assert all(state.state_slots == (NO_SLOT, NO_SLOT) for state in waiting)
+        assert not any(map(slots_of, waiting))
+        if snapshots := scheduler._cache.snapshots:
+            snapshots.pool.check(slot for state in queues.running for slot in slots_of(state))
+            assert not snapshots.promised and snapshots._trails.keys() <= set(queues.running)

@@ -32,7 +32,7 @@ class Minefield:
         for span in batch:
             if span.start <= self.mines.get(id(span.sampling), -1) < span.end:
                 for each in batch:  # the step has got half way
-                    self.rig.runner.states[each.state_slots[1]] = None
+                    self.rig.runner.states |= {slot: None for _, slot in each.state_writes}
                 raise ValueError("a mine")
         self.rig.runner.submit(batch)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from stoker.contracts.batch import Sampling
+from stoker.engine.messages import Markers
 from stoker.engine.spec_decode.lookup import LookupDrafter
 from tests.engine.fake_model import POISON, VOCAB_SIZE, FakeAdapter, FakeGrammar, FakeItem, layout
 from tests.engine.rig import Oracle, Rig, draft_model, request, text
@@ -28,6 +29,11 @@ def random_drafter(rng, windows, is_recurrent):
     return rng.choice([LookupDrafter(1, 4), model, oracle, oracle])
 
 
+def random_slots(rng, max_sequences):
+    """From too few for all the sequences to more than are of use."""
+    return rng.choice([2, 5, *(2 * max_sequences + spare for spare in (0, 1, 3, 8, 100))])
+
+
 def random_rig(rng, max_context, drafts, overlap, is_recurrent):
     windows = rng.choice([*WINDOWS, ()] if is_recurrent else WINDOWS)
     max_tokens = rng.choice([1, 3, 7, 16, 33, 64, 256])
@@ -36,7 +42,7 @@ def random_rig(rng, max_context, drafts, overlap, is_recurrent):
     return Rig(
         num_pages=int(least * rng.choice([1, 1, 1.3, 2, 3, 10])),
         windows=windows,
-        num_slots=2 * max_sequences + rng.choice([0, 3, 100]) if is_recurrent else 0,
+        num_slots=random_slots(rng, max_sequences) if is_recurrent else 0,
         max_tokens=max_tokens,
         max_sequences=max_sequences,
         max_outputs=max_sequences + rng.choice([0, 5, 100]),
@@ -90,6 +96,7 @@ def random_request(rng, id, max_context, stems, longest_range):
         media=random_media(rng, length, longest_range) if rng.random() < 0.2 else (),
         adapter=FakeAdapter(rng.choice([b"x", b"y", b"z"])) if rng.random() < 0.2 else None,
         parent_id=rng.choice([None, None, 0, 1]),
+        markers=Markers(frozenset({5}), (6, 7)),
     )
 
 
@@ -99,7 +106,7 @@ def random_request(rng, id, max_context, stems, longest_range):
 def test_random_workload(seed, drafts, overlap):
     rng = random.Random(seed)
     max_context = rng.choice([48, 81, 130])
-    rig = random_rig(rng, max_context, drafts, overlap, is_recurrent=seed >= 120)
+    rig = random_rig(rng, max_context, drafts, overlap, is_recurrent=seed >= 100)
     longest_range = min(rig.runner.limits.max_tokens, rig.runner.limits.max_outputs)
     stems = [text(0, max_context), text(1, max_context)]
     for id in range(rng.randint(4, 16)):

@@ -104,3 +104,71 @@ def test_fixed_pages_are_taken_before_the_rest_is_shared():
     limits, memory = StepLimits(512, 256, 256, 1600), Memory(11_000, 11_000)
     found = plan_cache([decoder, encoder], limits, memory, CacheConfig())
     assert [cache.num_pages for cache in found.caches] == [500, 4]
+
+
+MIB = 1 << 20
+
+
+def hybrid(available, slot_bytes=150 * MIB, groups=(FULL,), sequences=256, **flags):
+    """(GiB of pages, slots, sequences, context, problems). By default, of a Qwen3.5-27B."""
+    pages = PageLayout(MIB, groups, {}, slot_bytes)
+    limits = StepLimits(512, sequences, 256, flags.get("max_model_len", 262_144))
+    memory = Memory(int(available * GIB), int(available * GIB))
+    found = plan_cache([Demand(0, 0, pages)], limits, memory, CacheConfig(**flags))
+    [cache] = found.caches
+    assert found.problems or cache.num_pages * MIB + cache.num_slots * slot_bytes <= memory.total
+    assert cache.num_slots >= 2 * found.sequences
+    size = round(cache.num_pages / 1024, 1)
+    return size, cache.num_slots, found.sequences, found.context, *found.problems
+
+
+def test_slots_and_pages_share_the_cache():
+    assert hybrid(150) == (37.5, 256, 85, 262_144)  # half of it each
+    assert hybrid(48) == (16.1, 54, 18, 262_144)  # but one whole context comes first
+    assert hybrid(30) == (16, 32, 10, 262_144)  # it grows for that and a few sequences
+    assert hybrid(12)[1:] == (32, 10, 100_144)  # for which the context is shortened
+    assert hybrid(20, max_model_len=262_144) == (16.1, 13, 4, 262_144)  # unless it was asked for
+    assert hybrid(48, max_model_len=1024) == (3, 143, 47, 1024)  # pages that nobody could use
+    assert hybrid(150, sequences=2, max_model_len=4096) == (0.5, 24, 2, 4096)  # nor slots
+    assert hybrid(48, slot_bytes=MIB // 8)[:3] == (23.7, 2432, 256)  # as in LFM2
+
+
+def test_without_a_prefix_cache_slots_are_for_running_and_for_drafts():
+    assert hybrid(48, prefix_caching=False)[1:3] == (54, 27)
+    assert hybrid(150, sequences=4, prefix_caching=False, max_drafts=3)[1:3] == (11, 4)
+
+
+def test_a_model_with_no_paged_layer():
+    assert hybrid(30, groups=()) == (0, 102, 34, 262_144)
+
+
+def test_fewer_sequences_than_were_asked_for_are_told(caplog):
+    hybrid(150, sequences=85)
+    assert caplog.text == ""
+    hybrid(150, sequences=86)
+    assert "up to 85 sequences at once, not the 86 of --max-num-seqs" in caplog.text
+
+
+def test_sglangs_flags_size_the_slots(caplog):
+    assert hybrid(150, max_mamba_cache_size=100)[1:3] == (100, 33)
+    assert hybrid(150, mamba_full_memory_ratio=3)[:2] == (18.8, 384)
+    assert "no effect" not in caplog.text
+    assert hybrid(150, max_mamba_cache_size=2, mamba_full_memory_ratio=3)[1:3] == (2, 1)
+    assert "ratio has no effect: --max-mamba-cache-size is given" in caplog.text
+    assert plan(11_000, max_mamba_cache_size=9, mamba_full_memory_ratio=3) == (500, 1600)
+    assert caplog.text.count("has no effect: this model has no recurrent layers") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "sentence"),
+    [
+        ({"kv_cache_memory_bytes": 200 * MIB}, "2 slots of recurrent state need 300 MiB"),
+        ({"max_mamba_cache_size": 1000}, "or lower --max-mamba-cache-size"),
+        (
+            {"kv_cache_memory_bytes": GIB, "max_model_len": 16_384},
+            "room for 724 MiB beside 300 MiB of recurrent state",
+        ),
+    ],
+)
+def test_state_that_cannot_fit_is_a_problem(flags, sentence):
+    assert sentence in hybrid(30, **flags)[-1]

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 PAGE_TOKENS = 16
 NO_PAGE = -1  # in a page table, a page that has left the attention window
 NO_SLOT = -1  # read in place of the recurrent state before a sequence's first token
+SLOTS_TO_RUN = 2  # a span reads its sequence's state from one slot, and writes it to another
 
 
 class CacheSpec(NamedTuple):
@@ -51,8 +52,8 @@ class CacheLayout:
 
     num_pages: int
     groups: tuple[CacheSpec, ...]
-    # 0 with no recurrent layer. Otherwise at least two for each sequence that may run, so that
-    # none ever waits for one. The rest keep snapshots for the prefix cache.
+    # 0 with no recurrent layer. Otherwise no more sequences run than have `SLOTS_TO_RUN` each, so
+    # that none ever waits for one. The rest keep snapshots, and the states after draft tokens.
     num_slots: int = 0
 
     def pages_needed(self, num_tokens: int, max_step_tokens: int) -> int:

@@ -6,7 +6,7 @@ import logging
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from stoker.contracts.batch import Adapter, MultimodalItem, Sampling, TokenLogprobs
 from stoker.errors import StokerError
@@ -42,6 +42,13 @@ class Constraint(Protocol):
         """
 
 
+class Markers(NamedTuple):
+    """The tokens that give a chat its structure. Snapshots of recurrent state go by them."""
+
+    turn_ends: frozenset[int] = frozenset()
+    reasoning: tuple[int, int] | None = None  # what opens it, and what closes it
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate, already checked: prompt plus `max_tokens` fits the context."""
@@ -58,6 +65,7 @@ class Request:
     priority: int = 0  # low goes first
     cache_salt: str | None = None
     parent_id: int | None = None  # one prompt's samples share pages, even with no prefix cache
+    markers: Markers = Markers()  # noqa: RUF009 (it is a tuple)
     media: Sequence[MultimodalItem] = ()  # in order, within the prompt
     adapter: Adapter | None = None
     pools: bool = False  # with no `max_tokens`: wants the vector of the prompt's last position
@@ -93,6 +101,8 @@ class EngineStats:
     kv_cache_usage: float = 0.0  # 0 to 1; pages that only the prefix cache holds count as free
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
+    num_snapshots: int = 0  # of recurrent state, now
+    snapshot_misses: int = 0  # tokens whose pages were cached, computed again for want of a state
     num_preemptions: int = 0
     num_drafts: int = 0  # times that a sequence's span ended in draft tokens
     num_draft_tokens: int = 0

@@ -53,7 +53,8 @@ class Queues:
         self.running: list[SequenceState] = []  # in order of priority key
         self.waiting = WaitingQueue()
         self._cache, self._totals, self._drafter = cache, totals, drafter
-        self._max_running = min(limits.max_sequences, limits.max_tokens)
+        self.max_running = min(limits.max_sequences, limits.max_tokens, cache.max_sequences)
+        self._aside: list[SequenceState] = []  # waiting too, but not for the step being scheduled
         self._max_adapters = limits.max_adapters
         # Who was last refused for want of pages, and how many were free. Asking again costs time
         # in proportion to its prompt, so that waits until something has changed in its favour.
@@ -71,16 +72,16 @@ class Queues:
         running = self.running
         if sequence.num_awaited:  # preempted, with its last span still in flight
             return False
-        if len(running) == self._max_running:
+        if len(running) == self.max_running:
             if index == len(running):
                 return False
-        elif rows_left <= len(running) - index:
+        elif rows_left <= len(running) - index or not self._has_place:
             return False
         if not (self._has_adapter_slot(sequence) and self._free_pages_for(sequence, index)):
             return False
 
         self.waiting.remove(sequence)
-        if len(running) == self._max_running:
+        if len(running) == self.max_running:
             self.preempt()
         running.insert(index, sequence)
         if sequence.scheduled_at is None:
@@ -91,6 +92,19 @@ class Queues:
                 self._totals.prefix_cache_queries += sequence.num_prompt_tokens
                 self._totals.prefix_cache_hits += sequence.num_cached_tokens
         return True
+
+    def set_aside(self, sequence: SequenceState) -> bool:
+        """Keep a place for the first waiting sequence, if there is one, and let others go by."""
+        if not self._has_place:
+            return False
+        self.waiting.remove(sequence)
+        self._aside.append(sequence)
+        return True
+
+    def recall(self) -> None:
+        """Those that were set aside wait in their turn again."""
+        while self._aside:
+            self.waiting.add(self._aside.pop())
 
     def preempt(self, sequence: SequenceState | None = None) -> None:
         """Send a running sequence back to wait: by default, the least urgent."""
@@ -106,6 +120,10 @@ class Queues:
             self._refused = None
         else:
             self._stop_running(sequence)
+
+    @property
+    def _has_place(self) -> bool:
+        return len(self.running) + len(self._aside) < self.max_running
 
     def _stop_running(self, sequence: SequenceState) -> None:
         del self.running[bisect_left(self.running, sequence.priority_key, key=_priority_key)]

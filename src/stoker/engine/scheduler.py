@@ -9,9 +9,10 @@ It goes through the sequences once, from the most urgent (by priority, then arri
 - A sequence that lacks pages or a place preempts those after it, last first, and pauses if there
   are none. So the most urgent one always advances, and no span makes way for another.
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
-  computed by the first of them, and the others find it in the cache.
+  computed by the first of them, and the others find it in the cache. A recurrent state is there
+  only in the next step, so whoever needs it waits for that, and lets later ones go by.
 - A bidirectional range is never cut, and an encoder's work is paid from the same budget.
-- Drafts get only the rows and the pages that are left over.
+- Drafts get only the rows, the pages and the slots that are left over.
 
 Several steps may be in flight. A runner takes them in order, so what has been submitted counts as
 computed. A sequence that awaits its next token sits out, unless scheduling is async: then its span
@@ -23,10 +24,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
 
 from stoker.contracts.batch import Batch, Sample, Span
-from stoker.contracts.cache import CacheLayout
+from stoker.contracts.cache import SLOTS_TO_RUN, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.engine.cache.coordinator import CacheCoordinator
 from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update, request_error
@@ -122,7 +123,7 @@ class Scheduler:
         self._cache.reset_prefix_cache()
 
     def drop_cache(self) -> None:
-        """Rely on no page's contents. Nothing may be in flight."""
+        """Rely on no page's or slot's contents. Nothing may be in flight."""
         while self._queues.running:
             self._queues.preempt()
         self.reset_prefix_cache()
@@ -134,6 +135,9 @@ class Scheduler:
             return ()  # rather than leave it out of every second step
         self._count_as_computed()
         rows_left = self._close_gaps(pending)
+        if self._cache.snapshots:
+            self._queues.recall()
+            self._cache.allocate_snapshots()
         if self._step:
             if self._speculator:
                 self._add_drafts(self._speculator, rows_left)
@@ -201,6 +205,9 @@ class Scheduler:
             num_waiting=len(self._queues.waiting.members),
             kv_cache_usage=(pages.num_pages - pages.num_free) / max(1, pages.num_pages),
         )
+        if snapshots := self._cache.snapshots:
+            stats.num_snapshots = snapshots.pool.num_snapshots
+            stats.snapshot_misses = snapshots.num_missed_tokens
         return Report(updates, stats)
 
     def last_report(self, reason: FinishReason, error: str | None) -> Report:
@@ -239,6 +246,9 @@ class Scheduler:
             if next_up and (
                 index == len(running) or next_up.priority_key < running[index].priority_key
             ):
+                if cache.snapshots and cache.awaits_snapshot(next_up):
+                    may_start = self._queues.set_aside(next_up)
+                    continue
                 may_start = self._queues.start(next_up, index, rows_left)
             if index == len(running):
                 break
@@ -260,6 +270,9 @@ class Scheduler:
                 may_start = may_start and end >= sequence.num_tokens
                 if end == sequence.num_computed:
                     continue
+                if cache.snapshots:
+                    soon = islice(waiting.members.values(), self._queues.max_running)
+                    cache.plan_snapshots(sequence, end, soon)
             while not cache.allocate(sequence, end):
                 if index == len(running):
                     return 0
@@ -303,10 +316,30 @@ class Scheduler:
     def _add_drafts(self, speculator: Speculator, rows_left: int) -> None:
         decodes = {each: span for each, span in self._step if each.is_decoding and each.may_draft}
         num_rows = sum(span.end - span.start for _, span in self._step)
-        for sequence, drafts in speculator.propose(list(decodes), num_rows, rows_left).items():
+        cache = self._cache
+
+        def make_room(sequence: SequenceState, count: int) -> int:
+            """Pages come before the drafts do, as a draft head writes to them."""
+            end = decodes[sequence].end
+            count = min(count, cache.room_after(sequence, end))
+            cache.allocate_pages(sequence, end + count)
+            return count
+
+        rows_left = min(rows_left, self._slots_for_drafts())
+        proposed = speculator.propose(list(decodes), num_rows, rows_left, make_room)
+        for sequence, drafts in proposed.items():
             span = decodes[sequence]
-            sequence.add_drafts(span, drafts[: self._cache.room_after(sequence, span.end)])
-            self._cache.allocate(sequence, span.end)
+            sequence.add_drafts(span, drafts)
+            cache.allocate(sequence, span.end)
+
+    def _slots_for_drafts(self) -> int:
+        """In a pipeline, drafts hold their slots while other sequences start and need theirs."""
+        spare = self._cache.num_spare_slots
+        if self._limits.stages == 1 or not (snapshots := self._cache.snapshots):
+            return spare
+        taken = sum(span.num_drafts for step in self._in_flight for _, span in step)
+        reserved = SLOTS_TO_RUN * self._queues.max_running
+        return min(spare, snapshots.pool.num_pages - reserved - taken)
 
     def _settle_drafts(self, sequence: SequenceState, span: Span) -> None:
         # The last token is a sample, which has not been computed; those before it were drafts.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import isnan
 from operator import attrgetter
+from typing import Any
 
 from stoker.contracts.batch import NO_TOKEN, POOLED, MultimodalItem, Sample, Span, TokenLogprobs
 from stoker.contracts.cache import NO_SLOT
@@ -53,12 +54,15 @@ class SequenceState:
         self.num_awaited = 0
 
         self.page_tables = [array("i") for _ in range(num_groups)]  # all of one length
-        self.state_slots = (NO_SLOT, NO_SLOT)  # as in `Span`
+        # As in `Span`, which shares the list: writes may be added until its step is submitted.
+        self.state_slot = NO_SLOT
+        self.state_writes: list[tuple[int, int]] = []
         self.page_digests: list[bytes] = []
         self.num_cached_tokens = 0
         self.scheduled_at: float | None = None
-        self.is_poisoned = False  # whether its pages may hold NaN
+        self.is_poisoned = False  # whether its pages and states may hold NaN
         self.may_draft = True
+        self.last_outputs: Mapping[str, Any] | None = None  # of the sample that gave its last token
 
         self.constraint = request.constrain() if request.constrain else None
         self._grammar_fault: BaseException | None = None
@@ -81,8 +85,8 @@ class SequenceState:
             self.request.sampling,
             self._banned_token_ids(),
             self.constraint.mask if self.constraint and end == len(self.tokens) else None,
-            state_slot=self.state_slots[0],
-            state_writes=[(end, slot) for slot in self.state_slots[1:] if slot != NO_SLOT],
+            state_slot=self.state_slot,
+            state_writes=self.state_writes,
             adapter=self.request.adapter,
         )
         if self.request.is_bidirectional:
@@ -180,10 +184,11 @@ class SequenceState:
         del tokens[self.num_tokens :]
         token_ids, all_logprobs = [], []
         reason: FinishReason | None = None
-        for index, (token_id, logprobs, _) in enumerate(samples):
+        for index, (token_id, logprobs, outputs) in enumerate(samples):
             if token_id == NO_TOKEN:
                 self.is_poisoned = True
                 break
+            self.last_outputs = outputs
             tokens.append(token_id)
             token_ids.append(token_id)
             if logprobs is not None:

@@ -52,7 +52,11 @@ class EngineClient:
             )
             for runner, speculator in replicas
         ]
-        cache_tokens = plan.cache.num_pages // len(plan.cache.groups) * PAGE_TOKENS
+        cache = plan.cache
+        if cache.groups:
+            cache_tokens = cache.num_pages // len(cache.groups) * PAGE_TOKENS
+        else:  # a snapshot stands for a prefix of any length
+            cache_tokens = cache.num_slots * plan.limits.max_context
         self.replicas = Replicas(starters, cache_tokens * args.enable_prefix_caching, self._route)
         self.control = Control(self.replicas, plan, self.check_health)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling
-from stoker.engine.messages import Constraint, Request
+from stoker.engine.messages import Constraint, Markers, Request
 from stoker.errors import RequestError
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import PromptEncoder, TextPrompt
@@ -20,6 +20,7 @@ from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.loader.defaults import Defaults
 from stoker.loader.plan import ModelPlan
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
+from stoker.text.chat.detection import REASONING_FORMATS
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.parsers.parser import ParserConfig, Phase
 from stoker.text.parsers.thinking_budget import ThinkingBudget
@@ -57,6 +58,9 @@ class InputProcessor:
             for each in (*defaults.eos_token_ids, tokenizer.eos_token_id, *formats.end_token_ids)
             if each is not None and 0 <= each < plan.vocab_size
         )
+        self._markers = Markers()
+        if plan.cache.num_slots:
+            self._markers = Markers(self._eos_token_ids, _reasoning_ids(tokenizer))
         self._prompts = PromptEncoder(tokenizer, plan.vocab_size, self._context, media)
         self._grammars = GrammarCompiler(
             tokenizer, plan.vocab_size, self._eos_token_ids, args.structured_outputs
@@ -116,6 +120,7 @@ class InputProcessor:
             constrain=constrain,
             priority=self._priority(request.priority),
             cache_salt=encoded.cache_salt,
+            markers=self._markers,
             media=encoded.media,
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
         )
@@ -274,6 +279,15 @@ class InputProcessor:
         if params.seed is not None:
             return params.seed % 2**64
         return self._seeds.getrandbits(64) if params.temperature else 0
+
+
+def _reasoning_ids(tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """The tokens around reasoning, if the vocabulary has a known pair. No template is read."""
+    for each in REASONING_FORMATS.values():
+        opener, closer = tokenizer.convert_tokens_to_ids([each.opener, each.closer])
+        if opener is not None and closer is not None:
+            return opener, closer
+    return None
 
 
 def _continued(chat: ChatPrompt | None) -> Message | None:

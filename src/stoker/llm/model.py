@@ -44,6 +44,7 @@ class ModelInfo:
     max_num_batched_tokens: int
     max_loras: int
     num_pages: int
+    num_slots: int  # of recurrent state
 
 
 class Model:
@@ -85,6 +86,7 @@ class Model:
             max_num_batched_tokens=plan.limits.max_tokens,
             max_loras=plan.limits.max_adapters,
             num_pages=plan.cache.num_pages,
+            num_slots=plan.cache.num_slots,
         )
         plan.pin_commits()
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 
 from stoker.backends.base import Backend, Executable, Footprint
 from stoker.config.engine import EngineArgs
@@ -33,7 +34,7 @@ class Component:
     backend: Backend
     placement: Placement  # the default one is in the engine's process, once for each replica
     executables: Sequence[Executable]  # of each rank
-    limits: StepLimits  # the spec's, with the context that the cache has room for
+    limits: StepLimits  # the spec's, with the context and sequences that the cache has room for
     cache: CacheLayout
     output_cache_bytes: int = 0  # of the host's memory, in which its results are kept
 
@@ -52,11 +53,12 @@ class Component:
         """The most that any rank needs."""
         return largest(self.executables)
 
-    def with_cache(self, cache: CacheLayout, context: int) -> Component:
-        """With its share of the memory, which holds sequences of `context` tokens."""
+    def with_cache(self, cache: CacheLayout, context: int, sequences: int) -> Component:
+        """With its share of the memory, which runs so many sequences of up to `context` tokens."""
         limits = self.limits
         if self.keeps_cache:
-            limits = replace(limits, max_context=min(context, limits.max_context))
+            context = min(context, limits.max_context)
+            limits = replace(limits, max_context=context, max_sequences=sequences)
         return replace(self, cache=cache, limits=limits)
 
     @cached_property
@@ -77,17 +79,25 @@ class Component:
         return self.cache.num_pages * self.footprint.pages.page_bytes
 
     @property
+    def state_bytes(self) -> int:
+        """The size of the slots of recurrent state on the largest rank."""
+        return self.cache.num_slots * self.footprint.pages.slot_bytes
+
+    @property
     def cache_tokens(self) -> int:
         """How many tokens the cache holds, in requests of the full context.
 
         Short requests gain less from layers with a window.
         """
+        if not self.cache.groups:
+            return 0
         pages = pages_for(self.limits.max_context)
         return self.cache.num_pages * pages // self._pages_per_context * PAGE_TOKENS
 
     @property
     def requests_at_full_context(self) -> float:
-        return self.cache.num_pages / self._pages_per_context
+        by_pages = self.cache.num_pages / self._pages_per_context if self.cache.groups else inf
+        return min(by_pages, self.limits.max_sequences) if self.cache.num_slots else by_pages
 
     @property
     def _pages_per_context(self) -> int:
@@ -114,6 +124,17 @@ class Component:
             f"({self.cache_tokens:,} tokens){' on each rank' * (self.ranks > 1)}"
         )
 
+    @property
+    def state_description(self) -> str:
+        """Empty for a model with no recurrent layers."""
+        if not self.cache.num_slots:
+            return ""
+        return (
+            f"up to {describe_bytes(self.state_bytes)} of recurrent state, in "
+            f"{self.cache.num_slots:,} slots of {describe_bytes(self.footprint.pages.slot_bytes)}"
+            f"{' on each rank' * (self.ranks > 1)}"
+        )
+
 
 def compile_component(
     args: EngineArgs,
@@ -131,11 +152,11 @@ def compile_component(
 
 def make_spec(args: EngineArgs, model: CheckedModel, limits: StepLimits) -> ModelSpec:
     """What a backend is to build: the graph, with LoRA slots if the limits ask for them."""
-    graph, formats = model.graph, model.binding.quantizations
+    graph, formats = model.running_graph, model.quantizations
     if model.role == "encoder":  # it samples nothing, and a narrow cache would save nothing
         return ModelSpec(graph, model.dtype, limits, quantizations=formats)
     if limits.max_adapters:
-        matrices = adaptable(graph, args.lora_target_modules)
+        matrices = adaptable(model.graph, args.lora_target_modules)  # not a draft head
         graph = with_adapters(graph, matrices, limits.max_adapters, limits.max_adapter_rank)
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
     return ModelSpec(graph, model.dtype, limits, args.logprobs_mode, formats, cache_dtype)
@@ -149,7 +170,7 @@ def _shares(spec: ModelSpec, layout: ParallelLayout) -> list[ModelSpec]:
         reason = "there is one tensor rank" if layout.tensor == 1 else "this model has no experts"
         log.warning(f"--enable-expert-parallel has no effect: {reason}.")
     last = shares[-1].graph
-    if any(isinstance(node, AllGather) and node is not last.logits for node in last.nodes):
+    if any(node not in last.outputs.values() for node in last.of_type(AllGather)):
         log.warning(
             f"Some layers' inputs cannot be split {layout.tensor} ways between their groups, "
             "so ranks meet twice as often there: --pipeline-parallel-size has no such cost."

@@ -1,4 +1,4 @@
-"""The third step of a start: sizes the KV caches and the context from the memory that is left."""
+"""The third step of a start: sizes the caches and the context from the memory that is left."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import NamedTuple
 from stoker import machine
 from stoker.backends.base import Backend
 from stoker.config.engine import EngineArgs
-from stoker.contracts.cache import CacheLayout, pages_for
+from stoker.contracts.cache import SLOTS_TO_RUN, CacheLayout, pages_for
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
 from stoker.graph.cache_layout import PageLayout
 from stoker.loader.component import Component
 from stoker.loader.placement import Placement, together
+from stoker.loader.states import SlotDemand
 from stoker.machine import Memory, describe_bytes
 
 log = logging.getLogger("stoker")
@@ -50,12 +51,16 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheConfig:
-    """The flags that size the KV cache. Each is None unless it was given."""
+    """The flags that size the cache. Each size is None unless it was given."""
 
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
     memory_utilization: float | None = None  # of all memory, for weights, workspace and cache
     static_fraction: float | None = None  # of all memory, for weights and cache alone
+    max_mamba_cache_size: int | None = None
+    mamba_full_memory_ratio: float | None = None
+    prefix_caching: bool = True
+    max_drafts: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class CachePlan:
 
     caches: list[CacheLayout]  # of each component
     context: int  # `limits.max_context`, or less if that is all that fits and none was asked for
+    sequences: int  # `limits.max_sequences`, or as many as have slots of recurrent state
     problems: list[str]
 
 
@@ -84,12 +90,16 @@ def size_caches(
         args.kv_cache_memory_bytes,
         args.gpu_memory_utilization,
         args.mem_fraction_static,
+        args.max_mamba_cache_size,
+        args.mamba_full_memory_ratio,
+        args.enable_prefix_caching,
+        args.speculation.num_speculative_tokens if args.speculation else 0,
     )
     demands = [demand_of(each, args.data_parallel_size) for each in components]
     found = plan_cache(demands, components[0].limits, memory, config)
     problems += found.problems
     pairs = zip(components, found.caches, strict=True)
-    return [component.with_cache(cache, found.context) for component, cache in pairs]
+    return [each.with_cache(cache, found.context, found.sequences) for each, cache in pairs]
 
 
 def demand_of(component: Component, replicas: int) -> Demand:
@@ -106,7 +116,10 @@ def demand_of(component: Component, replicas: int) -> Demand:
 def plan_cache(
     demands: Sequence[Demand], limits: StepLimits, memory: Memory, config: CacheConfig
 ) -> CachePlan:
-    """Share the memory among components, so that each cache holds the same number of contexts."""
+    """Share the memory among components, so that each cache holds the same number of contexts.
+
+    Those with recurrent layers get the same number of slots, from the same budget.
+    """
     weight_bytes = sum(each.weight_bytes for each in demands)
     model_bytes = sum(each.fixed_bytes for each in demands)
     sharing = [each for each in demands if each.fixed_pages is None]
@@ -120,6 +133,8 @@ def plan_cache(
         return sum(pages_needed(num_tokens, each) * each.pages.page_bytes for each in sharing)
 
     whole = bytes_for(limits.max_context)
+    states = _slot_demand(sharing, limits, whole, config)
+    usual = whole + states.usual_bytes
     if left <= 0:
         other_fix = "use a smaller or quantised model"
         if weight_bytes < memory.available:
@@ -138,29 +153,77 @@ def plan_cache(
                 f"{describe_bytes(left)} is available beside the model: lower it."
             )
     elif left <= 0:
-        budget, fix = whole, "free some memory"
+        budget, fix = usual, "free some memory"
     else:
         shares = _shares(config, weight_bytes, model_bytes)
-        budget, fix = _budget(memory, model_bytes, shares, whole, limits.max_sequences)
+        most = whole * limits.max_sequences + states.most_bytes
+        budget, fix = _budget(memory, model_bytes, shares, usual, most)
 
+    num_slots = states.num_slots(budget, may_shorten_context=config.max_model_len is None)
+    state_bytes = num_slots * states.slot_bytes
+    budget -= state_bytes
     context = bisect_right(range(1, limits.max_context + 1), budget, key=bytes_for)
-    if context < limits.max_context:
+    if num_slots and budget < 0:
+        other_fix = ", or lower --max-mamba-cache-size" if num_slots > SLOTS_TO_RUN else ""
+        problems.append(
+            f"{num_slots:,} slots of recurrent state need {describe_bytes(state_bytes)}, and there "
+            f"is room for {describe_bytes(max(0, budget + state_bytes))}: {fix}{other_fix}."
+        )
+        budget, context = whole, limits.max_context
+    elif context < limits.max_context:
+        beside = f" beside {describe_bytes(state_bytes)} of recurrent state" if num_slots else ""
         shortfall = (
             f"A context of {limits.max_context:,} tokens needs {describe_bytes(whole)} of KV "
-            f"cache, and there is room for {describe_bytes(max(0, budget))}"
+            f"cache, and there is room for {describe_bytes(max(0, budget))}{beside}"
         )
         if context >= 2 and config.max_model_len is None:
             log.warning(f"{shortfall}: serving {context:,} tokens of context. For more, {fix}.")
         else:
             other_fix = f", or lower --max-model-len to {context}" if context >= 2 else ""
             problems.append(f"{shortfall}: {fix}{other_fix}.")
-            budget, context = config.kv_cache_memory_bytes or whole, limits.max_context
+            budget, context = budget if config.kv_cache_memory_bytes else whole, limits.max_context
+
+    sequences = states.sequences_with(num_slots)
+    if sequences < limits.max_sequences and not problems:
+        log.warning(
+            f"There are {num_slots:,} slots of recurrent state, of "
+            f"{describe_bytes(states.slot_bytes)} each: running up to {sequences} sequences at "
+            f"once, not the {limits.max_sequences} of --max-num-seqs. For more, "
+            + ("" if states.fixed else f"{fix}, or ")
+            + "raise --max-mamba-cache-size."
+        )
 
     def cache_of(each: Demand) -> CacheLayout:
-        pages = each.fixed_pages or budget * pages_needed(context, each) // bytes_for(context)
-        return CacheLayout(pages, each.pages.groups)
+        pages = budget * pages_needed(context, each) // max(1, bytes_for(context))
+        slots = num_slots if each.pages.slot_bytes else 0
+        return CacheLayout(each.fixed_pages or pages, each.pages.groups, slots)
 
-    return CachePlan([cache_of(each) for each in demands], context, problems)
+    return CachePlan([cache_of(each) for each in demands], context, sequences, problems)
+
+
+def _slot_demand(
+    sharing: Sequence[Demand], limits: StepLimits, context_bytes: int, config: CacheConfig
+) -> SlotDemand:
+    """What all the recurrent layers ask for. Warns of a flag that then has nothing to do."""
+    slot_bytes = sum(each.pages.slot_bytes for each in sharing)
+    fixed, ratio = config.max_mamba_cache_size, config.mamba_full_memory_ratio
+    reason = "this model has no recurrent layers"
+    if fixed and not slot_bytes:
+        log.warning(f"--max-mamba-cache-size has no effect: {reason}.")
+    if ratio and (fixed or not slot_bytes or not context_bytes):
+        if slot_bytes:
+            reason = "--max-mamba-cache-size is given" if fixed else "this model has no KV pages"
+        log.warning(f"--mamba-full-memory-ratio has no effect: {reason}.")
+    return SlotDemand(
+        slot_bytes,
+        limits.max_sequences,
+        limits.max_context,
+        context_bytes,
+        config.prefix_caching,
+        config.max_drafts,
+        fixed,
+        ratio,
+    )
 
 
 def _within_limits(memory: Memory, processes: int, threads: int) -> Memory:
@@ -193,9 +256,12 @@ def _shares(config: CacheConfig, weight_bytes: int, model_bytes: int) -> list[_S
 
 
 def _budget(
-    memory: Memory, model_bytes: int, shares: list[_Share], context_bytes: int, sequences: int
+    memory: Memory, model_bytes: int, shares: list[_Share], least: int, most: int
 ) -> tuple[int, str]:
-    """The bytes for a cache whose size the user left open, and how to get more."""
+    """The bytes for a cache whose size the user left open, and how to get more.
+
+    It needs `least` for one full context, and has no use for more than `most`.
+    """
     left = memory.available - model_bytes
     largest = max(0, left - GPU_RESERVE_BYTES) if memory.dedicated else int(LARGEST_SHARE * left)
     free_some = f"free some memory{_others(memory)}"
@@ -207,13 +273,13 @@ def _budget(
         usual = int(USUAL_SHARE * left)
         if memory.dedicated:
             usual = int(USUAL_GPU_SHARE * memory.total) - model_bytes
-        usual = min(usual, context_bytes * sequences)
+        usual = min(usual, most)
         if usual > largest and _others(memory):
             log.warning(
                 f"The KV cache gets only {describe_bytes(largest)}{_others(memory)}, as with "
                 f"--gpu-memory-utilization {_fraction(largest + model_bytes, memory)}."
             )
-        return min(max(usual, context_bytes), largest), free_some
+        return min(max(usual, least), largest), free_some
     share = min(shares, key=asked)
     if asked(share) <= largest:
         return asked(share), f"raise {share.flag}"

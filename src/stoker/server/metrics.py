@@ -107,6 +107,11 @@ class Metrics:
             "num_gpu_blocks": str(self._model.info.num_pages),
             "enable_prefix_caching": str(self._model.info.args.enable_prefix_caching),
         }
+        if num_slots := self._model.info.num_slots:
+            cache["max_mamba_cache_size"] = str(num_slots)
+            kept, missed = [("", {}, stats.num_snapshots)], [("_total", {}, stats.snapshot_misses)]
+            yield "gauge", "num_state_snapshots", "Recurrent states in the prefix cache.", kept
+            yield "counter", "state_snapshot_misses", "Tokens cached with no state.", missed
         yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
         adapters = [("", self._adapter_labels(), time.time())]
         yield "gauge", "lora_requests_info", "Adapters in use, and when.", adapters

@@ -26,6 +26,8 @@ async def log_stats(served: ServedModel, interval: float) -> None:
             f"requests: {stats.num_running} running, {stats.num_waiting} waiting",
             f"KV cache: {stats.kv_cache_usage:.1%} used",
         ]
+        if served.model.info.num_slots:
+            parts.append(f"snapshots of state: {stats.num_snapshots}")
         if queries:
             parts.append(f"prefix hits: {hits / queries:.0%}")
         if drafted:

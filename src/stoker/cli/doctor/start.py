@@ -33,6 +33,9 @@ _FACTS: dict[str, Callable[[Component], Any]] = {
     "workspace_bytes_per_rank": lambda part: part.footprint.workspace_bytes,
     "kv_cache_bytes_per_rank": lambda part: part.cache_bytes,
     "kv_cache_tokens": lambda part: part.cache_tokens,
+    "state_bytes_per_rank": lambda part: part.state_bytes,
+    "state_slots": lambda part: part.cache.num_slots,
+    "max_num_seqs": lambda part: part.limits.max_sequences,
     "max_model_len": lambda part: part.limits.max_context,
     "requests_at_full_context": lambda part: round(part.requests_at_full_context, 2),
     "tensors_checked": lambda part: _count_tensors(part),
@@ -115,6 +118,8 @@ def _rows(plan: ModelPlan) -> dict[str, str]:
         "workspace": describe_bytes(executable.workspace_bytes),
         "KV cache": f"{describe_bytes(part.cache_bytes)} of {part.spec.cache_dtype}, "
         f"for {part.cache_tokens:,} tokens",
+        "state": part.state_description
+        and f"{part.state_description}, for {part.limits.max_sequences} requests at once",
         "context": f"{part.limits.max_context:,} tokens; the cache holds "
         f"{part.requests_at_full_context:,.2f} requests of that length",
         "task": summary.get("task", ""),

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import sys
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from hashlib import blake2b
 
-from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS, CacheLayout
+from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
 from stoker.engine.cache.manager import Manager
 from stoker.engine.cache.paged import FullManager, WindowManager
 from stoker.engine.cache.pool import PagePool
 from stoker.engine.cache.recurrent import RecurrentManager
+from stoker.engine.cache.snapshots import Snapshots, key_at
 from stoker.engine.messages import Request
 from stoker.engine.sequence import SequenceState
 
@@ -22,6 +26,9 @@ class CacheCoordinator:
     A span goes through `allocate`, `publish` and `commit`. If its tokens are known, it is published
     before it runs, and must then be run or else unpublished. One with drafts, or with a token that
     is still being sampled, is published only once its tokens are certain.
+
+    With recurrent layers, a prompt's span also goes through `plan_snapshots`, and each step through
+    `allocate_snapshots` once it has all its spans, and before it gets any drafts.
     """
 
     def __init__(self, layout: CacheLayout, max_step_tokens: int, *, prefix_caching: bool) -> None:
@@ -33,8 +40,13 @@ class CacheCoordinator:
             groups = [group for group, each in enumerate(layout.groups) if each == spec]
             manager = _PAGED_MANAGERS[spec.kind](spec, groups, self.pages, max_step_tokens)
             self.managers.append(manager)
+        self._paged = self.managers.copy()
+        self.max_sequences = layout.num_slots // SLOTS_TO_RUN or sys.maxsize  # that may hold cache
+        self.snapshots: Snapshots | None = None
         if layout.num_slots:
-            self.managers.append(RecurrentManager(layout.num_slots))
+            self.snapshots = Snapshots(layout.num_slots, prefix_caching=prefix_caching)
+            self.managers.append(RecurrentManager(self.snapshots))
+        self._full = self.managers[0] if FULL in layout.groups else None
         # Full attention comes first. It can resume anywhere within a hit, and the others cannot.
         self._choosy = self.managers[FULL in layout.groups :]
 
@@ -71,6 +83,70 @@ class CacheCoordinator:
         for manager in self.managers:
             manager.allocate(sequence, end)
         return True
+
+    def allocate_pages(self, sequence: SequenceState, end: int) -> bool:
+        """As `allocate`, but with no slots. `commit` gives back what was not used."""
+        if sum(manager.needed(sequence, end) for manager in self._paged) > self.pages.num_free:
+            return False
+        for manager in self._paged:
+            manager.allocate(sequence, end)
+        return True
+
+    def plan_snapshots(
+        self, sequence: SequenceState, end: int, waiting: Iterable[SequenceState] = ()
+    ) -> None:
+        """Choose the snapshots of a prompt's span, with one where any of `waiting` parts."""
+        if not (snapshots := self.snapshots) or not self._shares(sequence):
+            return
+        first, last = sequence.num_computed // PAGE_TOKENS, end // PAGE_TOKENS
+        known = min(last + 1, sequence.num_tokens // PAGE_TOKENS)  # to see a fork at the very end
+        self._extend_digests(sequence, known)
+        if not snapshots.has_begun(sequence):
+            limit = sequence.next_output // PAGE_TOKENS
+            self._extend_digests(sequence, limit)
+            num_paged = self._full.longest_hit(sequence, first, limit) if self._full else first
+            snapshots.begin(sequence, num_paged)
+        if first < last:
+            for other in waiting:
+                if first < (fork := self._num_common(sequence, other, first, known)) <= last:
+                    snapshots.mark_fork(sequence, fork)
+        snapshots.plan(sequence, end)
+
+    def allocate_snapshots(self) -> None:
+        if self.snapshots:
+            self.snapshots.allocate()
+
+    def awaits_snapshot(self, sequence: SequenceState) -> bool:
+        """Whether a waiting sequence had better start after the step that is being scheduled.
+
+        Pages can be shared in the step that fills them, but a state only in the next.
+        """
+        if not (self.snapshots and self.snapshots.promised and self._shares(sequence)):
+            return False
+        limit = sequence.next_output // PAGE_TOKENS
+        self._extend_digests(sequence, limit)
+        promised = self.snapshots.promised.items()
+        pages = [page for key, page in promised if page <= limit and key == key_at(sequence, page)]
+        return bool(pages) and max(pages) > self._longest_hit(sequence) + 1
+
+    @property
+    def num_spare_slots(self) -> int:
+        """How many drafts can have a slot, at no cost to the snapshots that are worth most."""
+        return self.snapshots.pool.num_free if self.snapshots else sys.maxsize
+
+    @contextmanager
+    def scratch_slots(self, count: int) -> Iterator[list[int]]:
+        """Up to so many spare slots, for states that are thrown away."""
+        if not self.snapshots:
+            yield []
+            return
+        pool = self.snapshots.pool
+        slots = [pool.allocate() for _ in range(min(count, pool.num_free))]
+        try:
+            yield slots
+        finally:
+            for slot in slots:
+                pool.release(slot)
 
     def publish(self, sequence: SequenceState, end: int) -> None:
         """Let others find the pages of tokens that its newest span completes, up to `end`."""
@@ -119,6 +195,18 @@ class CacheCoordinator:
             if num_hit == limit:
                 return num_hit
             managers = self._choosy
+
+    def _num_common(
+        self, sequence: SequenceState, other: SequenceState, first: int, limit: int
+    ) -> int:
+        """How many pages, from `first` up to `limit`, a waiting sequence could take from it."""
+        limit = min(limit, other.next_output // PAGE_TOKENS)
+        page = slice(first * PAGE_TOKENS, (first + 1) * PAGE_TOKENS)  # to hash only what is related
+        if limit <= first or sequence.tokens[page] != other.tokens[page] or not self._shares(other):
+            return first
+        self._extend_digests(other, limit)
+        ours, theirs = sequence.page_digests, other.page_digests
+        return bisect_left(range(limit), True, first, key=lambda at: ours[at] != theirs[at])
 
     def _shares(self, sequence: SequenceState) -> bool:
         request = sequence.request

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from stoker.contracts.cache import NO_SLOT, PAGE_TOKENS
 from stoker.engine.cache.pool import PagePool
+from stoker.engine.cache.snapshots import GROUP, Snapshots, key_at
 from stoker.engine.sequence import SequenceState
-
-_GROUP = 0  # a slot holds all the recurrent layers
 
 
 class RecurrentManager:
     """The state slots, in a pool of their own. They take no pages.
 
-    A span reads one slot and writes another, so a step that fails can be run again, and a written
-    slot never changes. That makes any slot a snapshot: if its span ends where a page does, it is
-    published under that page's digest. Only later steps can read it, so that waits for `commit`.
+    A span reads one slot and writes others: for its end, for each draft token and for snapshots.
+    So a step that fails can be run again, and a slot never changes while anyone holds it. Only
+    later steps can read what a span writes, so snapshots are published on `commit`.
     """
 
-    def __init__(self, num_slots: int) -> None:
-        self.pool, self.groups = PagePool(num_slots), [_GROUP]
+    def __init__(self, snapshots: Snapshots) -> None:
+        self.pool: PagePool = snapshots.pool
+        self.groups = [GROUP]
+        self._snapshots = snapshots
 
     def needed(self, sequence: SequenceState, end: int) -> int:
         return 0
@@ -27,36 +28,41 @@ class RecurrentManager:
         return 0
 
     def allocate(self, sequence: SequenceState, end: int) -> None:
-        read, written = sequence.state_slots
-        if written == NO_SLOT:
-            sequence.state_slots = read, self.pool.allocate()
+        """A later `end` is for drafts, any of which may be the last that is accepted."""
+        writes = sequence.state_writes
+        for position in range(writes[-1][0] + 1 if writes else end, end + 1):
+            self._snapshots.pool.make_free(1)
+            writes.append((position, self.pool.allocate()))
 
     def publish(self, sequence: SequenceState, pages: range) -> None:
         """Too early for a state."""
 
     def commit(self, sequence: SequenceState, end: int) -> None:
-        read, written = sequence.state_slots
-        self._release(read)
-        sequence.state_slots = written, NO_SLOT
-        num_pages, rest = divmod(end, PAGE_TOKENS)
-        if not rest and num_pages <= len(sequence.page_digests):  # none if it shares nothing
-            self.pool.publish(written, (_GROUP, sequence.page_digests[num_pages - 1]))
+        state = NO_SLOT
+        for position, slot in sequence.state_writes:
+            if position <= end and not position % PAGE_TOKENS:
+                self._snapshots.publish(sequence, position // PAGE_TOKENS, slot)
+            if position == end:
+                state = slot
+        self._move(sequence, state)
 
     def longest_hit(self, sequence: SequenceState, num_own: int, limit: int) -> int:
-        while limit > num_own and not self.pool.has((_GROUP, sequence.page_digests[limit - 1])):
+        while limit > num_own and not self.pool.has(key_at(sequence, limit)):
             limit -= 1
         return limit
 
     def resume(self, sequence: SequenceState, num_own: int, num_hit: int) -> None:
-        self.free(sequence)
-        snapshot = self.pool.share((_GROUP, sequence.page_digests[num_hit - 1]))
-        sequence.state_slots = snapshot, NO_SLOT
+        self._move(sequence, self.pool.share(key_at(sequence, num_hit)))
 
     def free(self, sequence: SequenceState) -> None:
-        for slot in sequence.state_slots:
-            self._release(slot)
-        sequence.state_slots = NO_SLOT, NO_SLOT
+        self._move(sequence, NO_SLOT)
+        self._snapshots.end(sequence)
 
-    def _release(self, slot: int) -> None:
-        if slot != NO_SLOT:
-            self.pool.release(slot)
+    def _move(self, sequence: SequenceState, state: int) -> None:
+        """Give back its slots, but the one that it goes on from. A span keeps the old list."""
+        if sequence.state_slot != NO_SLOT:
+            self.pool.release(sequence.state_slot)
+        for _, slot in sequence.state_writes:
+            if slot != state:
+                self.pool.release(slot)
+        sequence.state_slot, sequence.state_writes = state, []

@@ -104,6 +104,7 @@ async def server_info(request: Request) -> Response:
         "max_running_requests": info.max_num_seqs,
         "chunked_prefill_size": info.max_num_batched_tokens,
         "max_total_num_tokens": info.num_pages * PAGE_TOKENS,
+        "max_mamba_cache_size": info.num_slots or None,
         "page_size": PAGE_TOKENS,
         "disable_radix_cache": not args.enable_prefix_caching,
     }

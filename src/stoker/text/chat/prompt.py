@@ -84,7 +84,8 @@ class PromptWriter:
         if "tool_calls" in self.template:
             shown = self.markup.calls.adapt_messages(conversation)
         else:
-            shown = with_calls_as_text(conversation, self.markup)
+            keeps = self.markup.calls.has_tool_role
+            shown = with_calls_as_text(conversation, self.markup, keeps_results=keeps)
         try:
             return self._render_complete(shown, tools and [self._declared(each) for each in tools])
         except RequestError as error:  # templates trip over many a valid schema or history
