@@ -1,9 +1,9 @@
 """A pytest plugin for `.ci/sanitize`, which lets the sanitizers see into the mapped memory.
 
 To AddressSanitizer a mapping is one object. So this forbids a margin around each region, a gap
-after each weight and each row of activations, and every KV page but those of the step at hand.
-`Carver` does the same for scratch. ThreadSanitizer goes by addresses, so ranks that are threads
-get one mapping of their mailboxes.
+after each weight and each row of activations, and every KV page and state slot but those of
+the step at hand. `Carver` does the same for scratch. ThreadSanitizer goes by addresses, so ranks
+that are threads get one mapping of their mailboxes.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import LIBRARY
 from stoker.backends.cpu.memory import CACHE_LINE, Arena, Region
 from stoker.backends.cpu.runner import CpuRunner
-from stoker.contracts.cache import NO_PAGE
+from stoker.contracts.cache import NO_PAGE, NO_SLOT
 
 GAP = 256  # bytes: more than a vector or a strip of floats
 MARGIN = 1 << 16  # whole pages of the system's
@@ -78,30 +78,40 @@ def fence_buffers():
         return buffer
 
 
-def fence_pages():
+def pages_used(span):
+    return {page for table in span.page_tables for page in table} - {NO_PAGE}
+
+
+def slots_used(span):
+    return {span.state_slot, *(slot for _, slot in span.state_writes)} - {NO_SLOT}
+
+
+def fence_caches():
     @around(CpuExecutable, "load")
     def _(load, executable, *args, **named):
         runner = load(executable, *args, **named)
-        pool, page_bytes = runner._regions[2], executable.pages.page_bytes
-        address, size = pool.address, len(pool.bytes)
-        if size <= LARGEST:
-            forbid(address, size)
-            runner.fenced_pool = address, page_bytes
+        pools = [
+            (runner._regions[2], executable.pages.page_bytes, CACHE_LINE, pages_used),
+            (runner._regions[3], executable.pages.slot_bytes, 0, slots_used),
+        ]  # a page ends in a skew, which holds nothing
+        runner.fenced = [each for each in pools if 0 < len(each[0].bytes) <= LARGEST]
+        for pool, *_ in runner.fenced:
+            forbid(pool.address, len(pool.bytes))
         return runner
 
     @around(CpuRunner, "submit")
     def _(submit, runner, batch):
-        if not hasattr(runner, "fenced_pool"):
-            submit(runner, batch)
-            return
-        address, page_bytes = runner.fenced_pool
-        pages = {page for span in batch for table in span.page_tables for page in table}
-        starts = [address + page * page_bytes for page in pages - {NO_PAGE}]
-        for start in starts:
-            allow(start, page_bytes - CACHE_LINE)  # a page ends in a skew, which holds nothing
+        extents = [
+            (pool.address + number * size, size - skew)
+            for pool, size, skew, used in getattr(runner, "fenced", ())
+            for span in batch
+            for number in used(span)
+        ]
+        for extent in extents:
+            allow(*extent)
         submit(runner, batch)
-        for start in starts:
-            forbid(start, page_bytes)
+        for extent in extents:
+            forbid(*extent)
 
 
 def share_mailboxes():
@@ -118,5 +128,5 @@ def pytest_configure():
     if hasattr(runtime, "__asan_init"):
         fence_regions()
         fence_buffers()
-        fence_pages()
+        fence_caches()
     share_mailboxes()

@@ -34,7 +34,8 @@ def fuse_linears(
 ) -> list[Node | FusedLinear]:
     """The graph in order of execution. A node that was fused away has no other reader.
 
-    With `adapters`, a linear layer takes in the products of its adapters.
+    Linear layers of one input, format and route become one matrix, but a GLU's two keep to
+    themselves, so that it can be fused too. With `adapters`, a linear layer takes in its adapters.
     """
     terms = adapter_terms(graph) if adapters else {}
     taken_in = {node for term in terms.values() for node in (term.down, term.up, term.combine)}
@@ -49,15 +50,24 @@ def fuse_linears(
             form = quantizations.get(node.weight)
             siblings[node if form and form.reordered else (node.x, node.route, form)].append(node)
 
+    def total(linear: Linear) -> Node:
+        return terms[linear].total if linear in terms else linear
+
+    groups: defaultdict[object, list[Linear]] = defaultdict(list)
+    for key, linears in siblings.items():
+        totals = set(map(total, linears))
+        for linear in linears:
+            groups[key, _glu_among(total(linear), totals, readers)].append(linear)
+
     order: dict[Node, Node | FusedLinear] = {x: x for x in graph.nodes if x not in taken_in}
-    for linears in siblings.values():
+    for linears in groups.values():
         x = linears[0].x
         norm: Norm | None = None
         if isinstance(x, Norm) and all(isinstance(node, Linear) for node in readers[x]):
             order.pop(x, None)
             norm = x
             x = norm.x
-        sums: list[Node] = [terms[node].total if node in terms else node for node in linears]
+        sums = list(map(total, linears))
         match list(dict.fromkeys(node for each in sums for node in readers[each])):
             case [Glu() as glu] if len(sums) == 2 and {glu.gate, glu.up} == {*sums}:
                 pair = [linears[sums.index(each)] for each in (glu.gate, glu.up)]
@@ -74,3 +84,13 @@ def fuse_linears(
             del order[node]
         order[fused.results[0]] = fused
     return list(order.values())
+
+
+def _glu_among(
+    node: Node, siblings: set[Node], readers: Mapping[Node, list[Node | None]]
+) -> Glu | None:
+    """The GLU that alone reads this node and one of its siblings, if there is one."""
+    match readers[node]:
+        case [Glu() as glu] if all(x in siblings and readers[x] == [glu] for x in glu.inputs):
+            return glu
+    return None

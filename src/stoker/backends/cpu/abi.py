@@ -12,7 +12,7 @@ class Matrix(Structure):
 NORM_KIND = {'none': 0, 'rms': 1, 'centered': 2}
 class Norm(Structure):
     _fields_ = [('kind', c_int64), ('weight', c_uint64), ('bias', c_uint64), ('eps', c_double)]
-FUNCTION = {'none': 0, 'silu': 1, 'gelu': 2, 'gelu_tanh': 3, 'relu': 4, 'tanh': 5, 'clamped': 6}
+FUNCTION = {'none': 0, 'silu': 1, 'gelu': 2, 'gelu_tanh': 3, 'relu': 4, 'relu2': 5, 'sigmoid': 6, 'tanh': 7, 'clamped': 8}
 class Activation(Structure):
     _fields_ = [('function', c_int64), ('alpha', c_double), ('limit', c_double)]
 class Routing(Structure):
@@ -41,8 +41,15 @@ class PoolOp(Structure):
     _fields_ = [('x', Rows), ('kind', c_int64), ('out', Rows)]
 class MapOp(Structure):
     _fields_ = [('x', Rows), ('norm', Norm), ('activation', Activation), ('up', Rows), ('factor', c_double), ('factors', c_uint64), ('bias', c_uint64), ('cap', c_double), ('low', c_uint64), ('high', c_uint64), ('addend', Rows), ('out', Rows)]
+class GroupNormOp(Structure):
+    _fields_ = [('x', Rows), ('group_size', c_int64), ('norm', Norm), ('weight_stride', c_int64), ('out', Rows)]
+class MultiplyOp(Structure):
+    _fields_ = [('x', Rows), ('factors', Rows), ('out', Rows)]
+class ConcatOp(Structure):
+    _fields_ = [('left', Rows), ('right', Rows), ('out', Rows)]
+SCORING = {'softmax': 0, 'sigmoid': 1}
 class RouteOp(Structure):
-    _fields_ = [('logits', Rows), ('renormalise', c_int64), ('expert_scales', c_uint64), ('routing', Routing)]
+    _fields_ = [('logits', Rows), ('scoring', c_int64), ('renormalise', c_int64), ('scale', c_double), ('eps', c_double), ('expert_scales', c_uint64), ('choice_bias', c_uint64), ('num_groups', c_int64), ('top_groups', c_int64), ('routing', Routing)]
 class CombineOp(Structure):
     _fields_ = [('x', Rows), ('routing', Routing), ('out', Rows)]
 class AdapterTerm(Structure):
@@ -53,6 +60,16 @@ class LinearOp(Structure):
     _fields_ = [('x', Rows), ('norm', Norm), ('matrix', Matrix), ('exact', c_int64), ('routing', Routing), ('bias', c_uint64), ('activation', Activation), ('gated', c_int64), ('residual', Rows), ('out', Rows), ('adapters', AdapterSlots)]
 class AttentionOp(Structure):
     _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rope', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rope_parts', c_int64)]
+class States(Structure):
+    _fields_ = [('data', c_uint64), ('slot_bytes', c_int64)]
+class ConvolutionOp(Structure):
+    _fields_ = [('x', Rows), ('taps', c_uint64), ('num_taps', c_int64), ('bias', c_uint64), ('activation', Activation), ('states', States), ('out', Rows)]
+class Scan(Structure):
+    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('key_size', c_int64), ('dt', Rows), ('a_log', c_uint64), ('dt_bias', c_uint64), ('states', States), ('out', Rows)]
+class DeltaRuleOp(Structure):
+    _fields_ = [('scan', Scan), ('beta', Rows)]
+class SelectiveScanOp(Structure):
+    _fields_ = [('scan', Scan), ('d', c_uint64), ('least_step', c_double), ('most_step', c_double)]
 SLOT_FLOATS = 1 << 19
 PIPE_SLOTS = 16
 MAILBOX_BYTES = 4096 + (2 + PIPE_SLOTS) * SLOT_FLOATS * 4
@@ -67,7 +84,7 @@ class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
     _fields_ = [('element', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'route': 9, 'combine': 10, 'linear': 11, 'attention': 12, 'exchange': 13, 'sample': 14, 'read_probe': 15, 'multiply_probe': 16}
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'route': 12, 'combine': 13, 'linear': 14, 'attention': 15, 'convolution': 16, 'delta_rule': 17, 'selective_scan': 18, 'exchange': 19, 'sample': 20, 'read_probe': 21, 'multiply_probe': 22}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -75,11 +92,11 @@ class TokenIds(Structure):
 class Sampling(Structure):
     _fields_ = [('temperature', c_double), ('top_p', c_double), ('min_p', c_double), ('repetition_penalty', c_double), ('frequency_penalty', c_double), ('presence_penalty', c_double), ('top_k', c_int64), ('seed', c_uint64), ('logprobs', c_int64), ('prompt_logprobs', c_int64), ('allowed', TokenIds), ('biased', TokenIds), ('biases', c_uint64)]
 class Span(Structure):
-    _fields_ = [('tokens', TokenIds), ('num_prompt_tokens', c_int64), ('start', c_int64), ('end', c_int64), ('first_row', c_int64), ('sampling', c_uint64), ('banned', TokenIds), ('masks', c_uint64), ('num_drafts', c_int64), ('first_output', c_int64), ('adapter_slot', c_int64), ('state_slot', c_int64)]
+    _fields_ = [('tokens', TokenIds), ('num_prompt_tokens', c_int64), ('start', c_int64), ('end', c_int64), ('first_row', c_int64), ('sampling', c_uint64), ('banned', TokenIds), ('masks', c_uint64), ('num_drafts', c_int64), ('first_output', c_int64), ('adapter_slot', c_int64), ('state_slot', c_int64), ('lead', c_int64)]
 class Step(Structure):
     _fields_ = [('num_spans', c_int64), ('num_tokens', c_int64), ('num_outputs', c_int64), ('spans', c_uint64), ('page_tables', c_uint64), ('num_groups', c_int64), ('row_spans', c_uint64), ('output_rows', c_uint64), ('top_stride', c_int64), ('last_visible', c_uint64), ('inputs', c_uint64), ('state_writes', c_uint64)]
 class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], RouteOp: KIND['route'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], RouteOp: KIND['route'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

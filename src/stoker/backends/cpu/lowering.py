@@ -48,7 +48,7 @@ class Lowering:
         reads = [x for node in nodes for x in _rows_read_by(node)]
         reads += spec.graph.outputs.values()  # after the last op, so their buffers are never reused
         self.activations = Activations(at.activations, spec.limits, reads)
-        self._spec, self._pages, self._cache = spec, pages, at.cache
+        self._spec, self._pages, self._at = spec, pages, at
         self._rows = self.activations.rows
         self._input_numbers = {name: number for number, name in enumerate(spec.graph.inputs)}
         self._routings: dict[ops.Route | None, Any] = {None: abi.Routing(k=1)}
@@ -69,6 +69,14 @@ class Lowering:
                 return self._linear(node)
             case ops.Attention():
                 return self._attention(node)
+            case ops.Convolution():
+                return self._convolution(node)
+            case ops.DeltaRule():
+                scan = self._scan(node, node.queries, node.keys, node.values, node.key_size)
+                return abi.DeltaRuleOp(scan, self._rows(node.beta))
+            case ops.SelectiveScan():
+                scan = self._scan(node, node.c, node.b, node.x, node.state_size)
+                return abi.SelectiveScanOp(scan, vector(node.d), *node.dt_limits)
             case ops.Embed():
                 return self._embed(node)
             case ops.Input():
@@ -89,11 +97,16 @@ class Lowering:
                 return abi.RopeTableOp(positions, frequencies, node.magnitude, out)
             case ops.Select():
                 return abi.SelectOp(self._rows(node.x), new_rows(node, Height(per_output=True)))
+            case ops.Concat():
+                out = new_rows(node, self.activations.height(node.left))
+                return abi.ConcatOp(self._rows(node.left), self._rows(node.right), out)
             case ops.Pool():
                 out = new_rows(node, Height(per_output=True))
                 return abi.PoolOp(self._rows(node.x), abi.POOL_KIND[node.kind], out)
             case ops.Norm():
                 return self._map(node, node.x, norm=self._norm(node))
+            case ops.GroupNorm():
+                return self._group_norm(node)
             case ops.Activate():
                 return self._map(node, node.x, activation=_activation(node.activation))
             case ops.Glu():
@@ -101,6 +114,11 @@ class Lowering:
                 return self._map(node, node.gate, activation=activation, up=self._rows(node.up))
             case ops.Add():
                 return self._map(node, node.left, addend=self._rows(node.right))
+            case ops.Multiply() if node.factors.width == node.width:
+                return self._map(node, node.x, up=self._rows(node.factors))
+            case ops.Multiply():
+                out = new_rows(node, self.activations.height(node.x))
+                return abi.MultiplyOp(self._rows(node.x), self._rows(node.factors), out)
             case ops.Scale():
                 factors, bias = vector(node.weight, node.width), vector(node.bias, node.width)
                 return self._map(node, node.x, factor=node.factor, factors=factors, bias=bias)
@@ -113,6 +131,15 @@ class Lowering:
     def _map(self, node: ops.Node, x: ops.Node, factor: float = 1.0, **parts: Any) -> Any:
         out = self.activations.new_rows(node, self.activations.height(x))
         return abi.MapOp(x=self._rows(x), factor=factor, out=out, **parts)
+
+    def _group_norm(self, node: ops.GroupNorm) -> Any:
+        return abi.GroupNormOp(
+            x=self._rows(node.x),
+            group_size=node.group_size,
+            norm=abi.Norm(abi.NORM_KIND["rms"], self.weights.vector(node.weight), 0, node.eps),
+            weight_stride=node.group_size if node.weight.shape[0] == node.width else 0,
+            out=self.activations.new_rows(node, self.activations.height(node.x)),
+        )
 
     def _integers(self, source: ops.IntInput) -> Any:
         number = self._input_numbers[source.name] if source.name else -1
@@ -148,8 +175,18 @@ class Lowering:
         held = node.held or range(node.width)
         routing = abi.Routing(node.width, node.k, *arrays, held.start, len(held))
         self._routings[node] = routing
-        scales = self.weights.vector(node.expert_scale)
-        return abi.RouteOp(self._rows(node.logits), node.renormalise, scales, routing)
+        return abi.RouteOp(
+            logits=self._rows(node.logits),
+            scoring=abi.SCORING[node.scoring],
+            renormalise=node.renormalise,
+            scale=node.scale,
+            eps=node.eps,
+            expert_scales=self.weights.vector(node.expert_scale),
+            choice_bias=self.weights.vector(node.choice_bias),
+            num_groups=node.num_groups,
+            top_groups=node.top_groups,
+            routing=routing,
+        )
 
     def _linear(self, node: FusedLinear) -> Any:
         packed = self.weights.matrix([linear.weight for linear in node.linears], node.gated)
@@ -228,7 +265,7 @@ class Lowering:
             window=node.window or 0,
             sinks=self.weights.vector(node.sinks),
             group=group,
-            cache=self._cache + offset,
+            cache=self._at.cache + offset,
             page_stride=self._pages.page_bytes,
             cache_element=ELEMENTS[self._spec.cache_dtype],
             key_scale=self.weights.vector(node.owner.key_scale) if scaled else 0,
@@ -236,6 +273,40 @@ class Lowering:
             bidirectional=node.bidirectional,
             rope_parts=node.rope_parts,
         )
+
+    def _convolution(self, node: ops.Convolution) -> Any:
+        return abi.ConvolutionOp(
+            x=self._rows(node.x),
+            taps=self.weights.taps(node.weight),
+            num_taps=node.weight.shape[1],
+            bias=self.weights.vector(node.bias),
+            activation=_activation(node.activation),
+            states=self._states(node),
+            out=self.activations.new_rows(node, Height()),
+        )
+
+    def _scan(
+        self,
+        node: ops.DeltaRule | ops.SelectiveScan,
+        queries: ops.Node,
+        keys: ops.Node,
+        values: ops.Node,
+        key_size: int,
+    ) -> Any:
+        return abi.Scan(
+            queries=self._rows(queries),
+            keys=self._rows(keys),
+            values=self._rows(values),
+            key_size=key_size,
+            dt=self._rows(node.dt),
+            a_log=self.weights.vector(node.a_log),
+            dt_bias=self.weights.vector(node.dt_bias),
+            states=self._states(node),
+            out=self.activations.new_rows(node, Height()),
+        )
+
+    def _states(self, node: ops.Recurrence) -> Any:
+        return abi.States(self._at.states + self._pages.slot_offsets[node], self._pages.slot_bytes)
 
     def _norm(self, node: ops.Norm) -> Any:
         kind, vector = abi.NORM_KIND["centered" if node.centered else "rms"], self.weights.vector

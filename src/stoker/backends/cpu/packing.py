@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -46,7 +47,7 @@ def fill(
 
     for recipe, expert in _each_expert([x for x in weights.vectors if x.weight not in slots]):
         write_vector(region, source, recipe, expert)
-        progress(recipe.weight.shape[0])
+        progress(math.prod(recipe.weight.shape))
     source.release()
 
 
@@ -60,7 +61,9 @@ def write_vector(region: Region, source: WeightSource, recipe: Recipe, expert: i
     assert isinstance(tensor, Tensor)
     strip, column = np.divmod(np.arange(recipe.width), STRIP)
     strip = recipe.first_strip + expert * recipe.expert_strips + strip * recipe.strip_step
-    region.view(recipe.destination, np.float32)[strip * STRIP + column] = tensor.float32()
+    values = tensor.float32().reshape(recipe.weight.shape[0], -1)  # a strip follows for each tap
+    places = np.add.outer(strip * STRIP + column, STRIP * np.arange(values.shape[1]))
+    region.view(recipe.destination, np.float32)[places] = values
 
 
 def _each_expert(recipes: list[Recipe]) -> Iterator[tuple[Recipe, int]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from array import array
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,23 +13,15 @@ from stoker.backends.cpu.library import Kernels
 from stoker.checkpoint.quantized import LEVELS, Quantization
 from stoker.checkpoint.tensors import Tensor
 from stoker.contracts.batch import LOGITS, Sampling, Span
+from stoker.contracts.cache import NO_SLOT
 from stoker.contracts.runner import StepLimits
-from stoker.graph.ops import (
-    Activation,
-    Add,
-    Attention,
-    Embed,
-    Glu,
-    Graph,
-    Linear,
-    Norm,
-    RopeTable,
-    Weight,
-)
+from stoker.graph import ops
+from stoker.graph.ops import Activation, Add, Glu, Linear, Node, Weight
 from stoker.graph.select import select_outputs
 from stoker.graph.spec import ModelSpec
 
 WIDTH, TOKENS = 32, 20
+NORM = Weight("norm", (WIDTH,))
 TOLERANCE = 0.1  # rounding moves a logprob by about 0.01, and a wrong kernel by about 1
 
 
@@ -35,10 +29,9 @@ class ToyWeights:
     """A `WeightSource` for the toy model."""
 
     def read(self, weight: Weight, expert: int = 0) -> Tensor:
-        name = weight.name
-        shape = (WIDTH,) if name == "norm" else (WIDTH, WIDTH)
-        values = np.sin(np.arange(np.prod(shape)) ** 2 * float(sum(name.encode())))
-        scaled = values * {"norm": 1, "t": 0.6}.get(name, 0.25)
+        name, shape = weight.name, weight.shape
+        values = np.sin(np.arange(math.prod(shape)) ** 2 * float(sum(name.encode()) + expert))
+        scaled = values * {"norm": 1, "taps": 1, "t": 0.6}.get(name, 0.25)
         return Tensor("float32", scaled.astype(np.float32).reshape(shape))
 
     def release(self) -> None:
@@ -52,12 +45,12 @@ def agrees_with_portable(kernels: Kernels, dtype: str) -> bool:
 
 def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
     table, q, k, v, gate, up, down = (Weight(name, (WIDTH, WIDTH)) for name in "tqkvgud")
-    x = Embed(table)
-    normed = Norm(x, Weight("norm", (WIDTH,)), 1e-6)
-    rope = RopeTable(tuple(0.5**i for i in range(WIDTH // 2)))
-    heads = Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rope, WIDTH, 0.3)
+    x = ops.Embed(table)
+    normed = ops.Norm(x, NORM, 1e-6)
+    rope = ops.RopeTable(tuple(0.5**i for i in range(WIDTH // 2)))
+    heads = ops.Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rope, WIDTH, 0.3)
     hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), Activation("silu")), down))
-    graph = select_outputs(Graph({LOGITS: Linear(hidden, table)}, TOKENS))
+    graph = select_outputs(ops.Graph({LOGITS: Linear(Add(hidden, _hybrid(x)), table)}, TOKENS))
 
     limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
     forms = {
@@ -66,9 +59,26 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
         down: Quantization("int8", 32),
     }
     spec = ModelSpec(graph, dtype, limits, quantizations=forms)
-    runner = CpuExecutable(spec, kernels, threads=1).load(ToyWeights(), 2, lambda count: None)
+    executable = CpuExecutable(spec, kernels, threads=1)
+    runner = executable.load(ToyWeights(), 2, lambda count: None, num_slots=2)
     tokens, pages = array("i", range(TOKENS + 1)), array("i", [1, 0])
-    runner.submit([Span(tokens, len(tokens), 0, TOKENS, 0, [pages], Sampling(prompt_logprobs=0))])
-    samples = runner.collect()
+    samples = []
+    for start, end, read, written in (0, TOKENS - 3, NO_SLOT, 1), (TOKENS - 3, TOKENS, 1, 0):
+        span = Span(tokens, len(tokens), start, end, start, [pages], Sampling(prompt_logprobs=0))
+        runner.submit([replace(span, state_slot=read, state_writes=[(end, written)])])
+        samples += runner.collect()
     runner.close()
     return [sample.logprobs.logprob if sample.logprobs else np.nan for sample in samples]
+
+
+def _hybrid(x: Node) -> Node:
+    """The ops of hybrid models. Both experts are chosen, so rounding cannot change the route."""
+    x = ops.Convolution(x, Weight("taps", (WIDTH, 4)), activation=Activation("silu"))
+    gate, each_head = ops.Slice(x, 1, 2), Weight("head", (1,))
+    recalled = ops.DeltaRule(x, x, x, WIDTH, gate, gate, each_head, each_head)
+    scanned = ops.SelectiveScan(x, recalled, x, WIDTH, gate, each_head, each_head, each_head)
+    route = ops.Route(ops.Slice(x, 2, 4), 2, renormalise=True, scoring="sigmoid")
+    normed = ops.GroupNorm(scanned, WIDTH // 2, NORM, 1e-6)
+    routed = Linear(normed, Weight("e", (WIDTH, WIDTH), experts=2), route=route)
+    combined = ops.Combine(ops.Activate(routed, Activation("relu2")), route)
+    return ops.Multiply(combined, ops.Activate(gate, Activation("sigmoid")))

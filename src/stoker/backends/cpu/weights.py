@@ -125,8 +125,15 @@ class PackedWeights:
         if weight is None:
             return 0
         width = width or weight.shape[0]
-        address = self.arena.take(4 * round_up(width, STRIP))
+        address = self.arena.take(4 * (width + STRIP))  # a vector may be read from any column
         self.vectors.append(Recipe(weight, address, width))
+        return address
+
+    def taps(self, weight: Weight) -> int:
+        """A convolution's weights in float32, as [strip][tap][16]."""
+        width, num_taps = weight.shape
+        address = self.arena.take(4 * round_up(width, STRIP) * num_taps)
+        self.vectors.append(Recipe(weight, address, width, strip_step=num_taps))
         return address
 
     def constant(self, values: tuple[float, ...]) -> int:

@@ -48,7 +48,7 @@ struct Norm {
   double eps;
 };
 
-enum class Function : int64_t { none, silu, gelu, gelu_tanh, relu, tanh, clamped };
+enum class Function : int64_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, tanh, clamped };
 
 struct Activation {
   Function function;
@@ -150,10 +150,33 @@ struct MapOp {
   Rows out;
 };
 
+// Normalises each run of `group_size` columns.
+struct GroupNormOp {
+  Rows x;
+  int64_t group_size;
+  Norm norm;
+  int64_t weight_stride;  // from one group's to the next
+  Rows out;
+};
+
+// Each factor is for a run of columns.
+struct MultiplyOp {
+  Rows x, factors, out;
+};
+
+struct ConcatOp {
+  Rows left, right, out;
+};
+
+enum class Scoring : int64_t { softmax, sigmoid };
+
 struct RouteOp {
   Rows logits;
+  Scoring scoring;
   int64_t renormalise;
-  const float* expert_scales;  // may be null
+  double scale, eps;
+  const float *expert_scales, *choice_bias;  // may be null
+  int64_t num_groups, top_groups;
   Routing routing;
 };
 
@@ -210,6 +233,45 @@ struct AttentionOp {
   int64_t bidirectional, rope_parts;
 };
 
+// One recurrent layer's part of every slot, in float32. It is aligned to a cache line.
+struct States {
+  char* data;  // in slot 0
+  int64_t slot_bytes;
+};
+
+// A state is the last `num_taps - 1` rows of `x`, each padded to a multiple of 16.
+struct ConvolutionOp {
+  Rows x;
+  const float* taps;  // [width / 16][num_taps][16], the oldest row's first
+  int64_t num_taps;
+  const float* bias;  // may be null
+  Activation activation;
+  States states;
+  Rows out;
+};
+
+// What the two ops of `scan.h` share. Consecutive heads of `values` share a head of the other two.
+struct Scan {
+  Rows queries, keys, values;
+  int64_t key_size;
+  Rows dt;  // a column for each head, like the vectors
+  const float *a_log, *dt_bias;
+  States states;
+  Rows out;
+};
+
+struct DeltaRuleOp {
+  Scan scan;
+  Rows beta;
+};
+
+// Mamba-2's C, B and x are the queries, keys and values.
+struct SelectiveScanOp {
+  Scan scan;
+  const float* d;
+  double least_step, most_step;
+};
+
 // Each rank of a host has a mailbox in shared memory, which starts as zeros. See `exchange.h`.
 constexpr int64_t kSlotFloats = 1 << 19, kPipeSlots = 16;
 constexpr int64_t kMailboxBytes = 4096 + (2 + kPipeSlots) * kSlotFloats * 4;
@@ -255,8 +317,9 @@ struct MultiplyProbeOp {
 
 // The arguments of `read_probe` are a `ReadProbeOp`, and so on.
 enum class Kind : int64_t {
-  pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, route, combine, linear,
-  attention, exchange, sample, read_probe, multiply_probe
+  pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, group_norm, multiply,
+  concat, route, combine, linear, attention, convolution, delta_rule, selective_scan, exchange,
+  sample, read_probe, multiply_probe
 };
 
 struct Op {
@@ -290,6 +353,7 @@ struct Span {
   int64_t num_drafts;     // the last of `tokens`, which are sampled again and not scored
   int64_t first_output, adapter_slot;
   int64_t state_slot;  // holds the recurrent state before `start`; -1 for zeros
+  int64_t lead;        // added to a position where it keys the sampler's noise
 };
 
 struct Step {

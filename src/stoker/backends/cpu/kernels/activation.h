@@ -8,6 +8,7 @@ namespace stoker {
 namespace {
 
 inline Vec times_sigmoid(Vec x, Vec argument) { return x / (1.f + exp(-argument)); }
+inline Vec sigmoid(Vec x) { return times_sigmoid(splat(1), x); }
 inline Vec tanh(Vec x) { return 1.f - 2.f / (exp(2.f * x) + 1.f); }
 
 // x times its normal distribution function, to within 1e-7. The terms are a minimax fit to the
@@ -24,6 +25,8 @@ inline Vec gelu(Vec x) {
     case Function::silu: return times_sigmoid(x, x);
     case Function::gelu: return gelu(x);
     case Function::relu: return greater(x, Vec{});
+    case Function::relu2: return greater(x, Vec{}) * greater(x, Vec{});
+    case Function::sigmoid: return sigmoid(x);
     case Function::tanh: return tanh(x);
     case Function::gelu_tanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
       return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));

@@ -21,8 +21,8 @@ struct Head {
   Head(const AttentionOp& op, const Rows& from, int64_t token, int64_t head, const Norm& norm, bool rotate) {
     normalise(row_of(from, token) + head * op.head_size, op.head_size, norm, values);
     if (!rotate || !op.rope.data) return;
-    const int64_t size = op.rope_parts == 1 ? op.head_size : op.head_size / op.rope_parts;
-    for (int64_t at = 0; at < op.head_size; at += size) turn_part(values + at, row_of(op.rope, token) + at, size / 2);
+    const int64_t turned = op.rope.width, size = op.rope_parts == 1 ? turned : turned / op.rope_parts;
+    for (int64_t at = 0; at < turned; at += size) turn_part(values + at, row_of(op.rope, token) + at, size / 2);
   }
 
   static void turn_part(float* part, const float* cosines, int64_t pairs) {

@@ -1,5 +1,6 @@
 // Replays a flat list of ops. Compiled once for each instruction set, as `STOKER_KERNELS`.
 #include "attention.h"
+#include "convolution.h"
 #include "embed.h"
 #include "exchange.h"
 #include "experts.h"
@@ -9,6 +10,7 @@
 #include "probes.h"
 #include "rows.h"
 #include "sampler.h"
+#include "scan.h"
 
 namespace stoker {
 namespace {
@@ -25,10 +27,16 @@ void with_arguments(const Op& op, Use use) {
     case Kind::select: return use(*static_cast<const SelectOp*>(op.arguments));
     case Kind::pool: return use(*static_cast<const PoolOp*>(op.arguments));
     case Kind::map: return use(*static_cast<const MapOp*>(op.arguments));
+    case Kind::group_norm: return use(*static_cast<const GroupNormOp*>(op.arguments));
+    case Kind::multiply: return use(*static_cast<const MultiplyOp*>(op.arguments));
+    case Kind::concat: return use(*static_cast<const ConcatOp*>(op.arguments));
     case Kind::route: return use(*static_cast<const RouteOp*>(op.arguments));
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));
     case Kind::linear: return use(*static_cast<const LinearOp*>(op.arguments));
     case Kind::attention: return use(*static_cast<const AttentionOp*>(op.arguments));
+    case Kind::convolution: return use(*static_cast<const ConvolutionOp*>(op.arguments));
+    case Kind::delta_rule: return use(*static_cast<const DeltaRuleOp*>(op.arguments));
+    case Kind::selective_scan: return use(*static_cast<const SelectiveScanOp*>(op.arguments));
     case Kind::exchange: return use(*static_cast<const ExchangeOp*>(op.arguments));
     case Kind::sample: return use(*static_cast<const SampleOp*>(op.arguments));
     case Kind::read_probe: return use(*static_cast<const ReadProbeOp*>(op.arguments));

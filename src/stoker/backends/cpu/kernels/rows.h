@@ -42,6 +42,13 @@ inline void run(const SelectOp& op, const Worker& worker) {
   });
 }
 
+inline void run(const ConcatOp& op, const Worker& worker) {
+  worker.for_each(worker.count(op.out), [&](int64_t row) {
+    memcpy(row_of(op.out, row), row_of(op.left, row), op.left.width * sizeof(float));
+    memcpy(row_of(op.out, row) + op.left.width, row_of(op.right, row), op.right.width * sizeof(float));
+  });
+}
+
 inline void run(const PoolOp& op, const Worker& worker) {
   const int64_t width = op.x.width;
   worker.for_each(worker.step.num_outputs, [&](int64_t output) {
@@ -80,6 +87,26 @@ inline void run(const MapOp& op, const Worker& worker) {
       if (op.addend.data) x += load(row_of(op.addend, row) + i);
       store(out + i, x);
     }
+  });
+}
+
+// In this op and the next, a run's last vector may reach into the following run, which then
+// writes over it.
+inline void run(const GroupNormOp& op, const Worker& worker) {
+  worker.for_each(worker.count(op.out), [&](int64_t row) {
+    Norm norm = op.norm;
+    for (int64_t at = 0; at < op.x.width; at += op.group_size, norm.weight += op.weight_stride)
+      normalise_vectors(row_of(op.x, row) + at, op.group_size, norm, row_of(op.out, row) + at);
+  });
+}
+
+inline void run(const MultiplyOp& op, const Worker& worker) {
+  const int64_t size = op.x.width / op.factors.width;
+  worker.for_each(worker.count(op.out), [&](int64_t row) {
+    const float *x = row_of(op.x, row), *factors = row_of(op.factors, row);
+    float* out = row_of(op.out, row);
+    for (int64_t run = 0; run < op.factors.width; run++)
+      for (int64_t i = run * size; i < (run + 1) * size; i += kLanes) store(out + i, load(x + i) * factors[run]);
   });
 }
 

@@ -132,7 +132,7 @@ class Sampler {
     if (op.report_processed)
       processed.each([&](int64_t i, Vec x) { store(processed.data + i, x >= floor ? x : splat(-INFINITY)); });
     gather(processed, greater(floor, largest - kNoiseRange));
-    const uint64_t key = scramble(scramble(sampling.seed + 0x9e3779b97f4a7c15) + position);
+    const uint64_t key = scramble(scramble(sampling.seed + 0x9e3779b97f4a7c15) + position + span.lead);
     candidates.each([&](int64_t i, Vec x) {
       store(candidates.data + i, x - largest + noise(key, load<Bits>(ids + i)));
     });

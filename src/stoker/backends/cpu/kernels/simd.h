@@ -67,6 +67,26 @@ To bit_cast(From value) {
   return load<To>(&value);
 }
 
+// Stores past the caches, so that the line is not read first. `to` is aligned, and other threads
+// may read it after `finish_streaming`. The sanitizers see only plain stores.
+inline void stream(float* to, Vec x) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  store(to, x);
+#elif defined(STOKER_AVX512)
+  _mm512_stream_ps(to, x);
+#elif defined(STOKER_AVX2)
+  _mm256_stream_ps(to, x);
+#else
+  store(to, x);
+#endif
+}
+
+inline void finish_streaming() {
+#if defined(STOKER_AVX512) || defined(STOKER_AVX2)
+  _mm_sfence();
+#endif
+}
+
 inline Vec splat(float value) { return value - Vec{}; }
 
 inline Ints lane_numbers() {

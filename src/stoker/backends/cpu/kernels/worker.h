@@ -31,6 +31,8 @@ struct Worker {
   int64_t position(int64_t token) const {
     return span_of(token).start + token - span_of(token).first_row;
   }
+  // The slot that takes the recurrent state after this token, or -1.
+  int64_t slot_after(int64_t token) const { return step.state_writes ? step.state_writes[token] : -1; }
   // Null if the step gives the token no value.
   const void* input(int64_t number, int64_t token) const {
     return step.inputs && number >= 0 ? step.inputs[number * step.num_tokens + token] : nullptr;
@@ -43,6 +45,11 @@ struct Worker {
 };
 
 inline float* row_of(const Rows& rows, int64_t row) { return rows.data + row * rows.stride; }
+
+// Null for slot -1.
+inline float* state_in(const States& states, int64_t slot) {
+  return slot < 0 ? nullptr : reinterpret_cast<float*>(states.data + slot * states.slot_bytes);
+}
 
 // Deals out scratch. Starting from null, it measures what the same calls will need.
 struct Carver {
@@ -64,10 +71,9 @@ struct Carver {
   }
 };
 
-// Writes norm(x), with zeros up to a multiple of 32.
-inline void normalise(const float* x, int64_t width, const Norm& norm, float* out) {
+// Writes norm(x), with zeros up to a whole vector.
+inline void normalise_vectors(const float* x, int64_t width, const Norm& norm, float* out) {
   const int64_t whole = round_up(width, kLanes);
-  for (int64_t i = whole; i < round_up(width, 32); i += kLanes) store(out + i, Vec{});
   if (norm.kind == NormKind::none) {
     for (int64_t i = 0; i < whole; i += kLanes) store(out + i, first_lanes(load(x + i), width - i));
     return;
@@ -88,6 +94,12 @@ inline void normalise(const float* x, int64_t width, const Norm& norm, float* ou
     if (bias) value += load(bias + i);
     store(out + i, first_lanes(value, width - i));
   }
+}
+
+// The same, with zeros up to a multiple of 32.
+inline void normalise(const float* x, int64_t width, const Norm& norm, float* out) {
+  for (int64_t i = round_up(width, kLanes); i < round_up(width, 32); i += kLanes) store(out + i, Vec{});
+  normalise_vectors(x, width, norm, out);
 }
 
 }  // namespace
