@@ -57,6 +57,18 @@ GEMMA_VALUE = (
     "{% else %}{{ x if x is none else x | tojson }}{% endif %}{% endmacro %}"
 )
 GEMMA_CALL = "<|tool_call>call:{{ f.name }}{{ v(f.arguments) }}<tool_call|>"
+
+
+def lfm2_calls(string):
+    """`string` is the expression that writes `v` if it is a string."""
+    return (
+        "{{ '<|tool_call_start|>[' if loop.first }}{{ f.name }}("
+        "{% for k, v in f.arguments | items %}"
+        f"{{{{ k }}}}={{{{ {string} if v is string else v | tojson if v is mapping else v }}}}"
+        "{{ ', ' if not loop.last }}{% endfor %}){{ ']<|tool_call_end|>' if loop.last else ', ' }}"
+    )
+
+
 HARMONY = (
     "{{ tools | tojson if tools }}"
     "{% for m in messages %}{% for c in m.tool_calls %}<|start|>assistant to=functions."
@@ -145,6 +157,14 @@ FAMILIES = {
         TEXT,
         f'<|tool_call>call:get_weather{{city:<|"|>{CITY}<|"|>,days:3,near:[{{wet:true,x:-1.5}}]}}'
         "<tool_call|><|tool_call>call:get{}<tool_call|>",
+    ),
+    "lfm2": Family(
+        turns(lfm2_calls("v | tojson"), _THINK),
+        ("<|tool_call_start|>", "<|tool_call_end|>", "<think>", "</think>"),
+        f"<think>{THOUGHT}</think>",
+        TEXT,
+        f"<|tool_call_start|>[get_weather(city={CITY!r}, days=3, near={ARGUMENTS['near']}), get()]"
+        "<|tool_call_end|>",
     ),
     "harmony": Family(
         HARMONY,

@@ -21,6 +21,7 @@ from tests.text.families import (
     HARMONY,
     HERMES_CALL,
     JSON_CALL,
+    lfm2_calls,
     turns,
     xml_call,
 )
@@ -99,6 +100,25 @@ def test_a_template_may_describe_calls_that_it_does_not_write(tmp_path, caplog):
     formats = formats_of(tmp_path, UNKNOWN["no call"] + "Say [TOOL_CALLS]", family="mistral")
     assert formats.calls is model_of("mistral").formats.calls
     assert IN_WORDS not in prompt(formats) and not caplog.text
+
+
+LFM2_WITHOUT_CALLS = (
+    "{{ 'List of tools: ' ~ tools | tojson if tools }}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+)
+
+
+def test_lfm2_gets_its_own_calls_and_results_from_a_template_that_writes_none(tmp_path, caplog):
+    formats = formats_of(tmp_path, LFM2_WITHOUT_CALLS, family="lfm2")
+    assert prompt(formats, [USER, *calling({"a": "x", "b": [None]}, {})]) == (
+        f"List of tools: {json.dumps(TOOLS)}<user>Hi<assistant>"
+        '<|tool_call_start|>[f(a="x", b=[None]), f()]<|tool_call_end|><tool>got<tool>got'
+    )
+    assert not caplog.text
+
+
+def test_lfm2s_words_without_its_tokens_are_not_its_format(tmp_path):
+    assert IN_WORDS in prompt(formats_of(tmp_path, LFM2_WITHOUT_CALLS))
 
 
 def test_the_template_for_tools_decides(tmp_path):
@@ -220,6 +240,8 @@ WRITERS = {
     "True": ("qwen_xml", turns(xml_call("value | tojson if value is iterable else value"))),
     "repr": ("qwen_xml", turns(xml_call("value"))),
     "None": ("gemma", FAMILIES["gemma"].template),
+    "Python": ("lfm2", FAMILIES["lfm2"].template),
+    "unescaped": ("lfm2", turns(lfm2_calls('"\'" ~ v ~ "\'"'))),
     "CALL_ID": (
         "mistral",
         turns("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"),
@@ -251,7 +273,7 @@ def test_what_a_template_writes_is_allowed_and_read(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["True", "repr", "None"])
+@pytest.mark.parametrize("name", ["True", "repr", "None", "Python"])
 def test_python_spellings_are_held_to_the_schema(tmp_path, name):
     model, rng = writer_of(tmp_path, name), random.Random(2)
     named = {key: ITEM["properties"][key] for key in ("on", "code", "it's")}

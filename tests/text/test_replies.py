@@ -240,6 +240,25 @@ def test_bare_values_take_their_type_from_the_schema():
     assert model.allows(model.follow(model.form(tools)), ids)
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("'sed -n '1,9p' it's'", "sed -n '1,9p' it's"),
+        ("'echo 'a''", "echo 'a'"),
+        ('"one\n\ttwo"', "one\n\ttwo"),
+        (r"'\d+\.\n\x41\', \\'", "\\d+\\.\nA', \\"),
+        ("'s/a\\/b/'", "s/a\\/b/"),
+        ("''", ""),
+    ],
+)
+def test_an_lfm2_string_need_not_be_escaped(written, meant):
+    model = model_of("lfm2")
+    ids = model.ids(f"<|tool_call_start|>[get_weather(city={written},days=2)]<|tool_call_end|>")
+    assert model.allows(model.follow(model.form()), [*ids, EOS])
+    *_, calls = parse(model.form(), model.marked(ids))
+    assert loaded(calls) == [("get_weather", {"city": meant, "days": 2})]
+
+
 def test_what_a_format_writes_it_reads(model):
     written = model.formats.calls.write(*CALLS[0])
     *_, calls = parse(model.form(), [model.marked(model.ids(model.family.thinking + written))])

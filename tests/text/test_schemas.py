@@ -31,7 +31,7 @@ from tests.text.stand_in import allowed, model_of, parse
 BIG = 1181234567890123457
 INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
 TEXT = {"type": "string"}
-NOTATIONS = ["hermes", "qwen_xml", "gemma"]
+NOTATIONS = ["hermes", "qwen_xml", "gemma", "lfm2"]
 
 
 def compiled(schema=None, **structure):

@@ -40,7 +40,7 @@ WORDS = [
             *("<function=", "</function>", "<parameter=", "\n</parameter>", "call:", "to="),
             *('"name"', '"arguments"', "functions.", "analysis", "final", "thought\n", "null"),
             *("True", "None", "'", "\\x", "\\U", "[CALL_ID]", '"id"'),
-            *("get", "set", "a:b>c", TRACER, "\n", " ", "\\", *'"{}[],:;'),
+            *("get", "set", "a:b>c", TRACER, "\n", " ", "\\", *'"{}[],:;()='),
         ]
     )
 ]
@@ -58,9 +58,9 @@ def run(data):
     assert parse(form, text) == whole
     assert all(tool in form.tools.schemas for tool, _ in whole[2])
     shown = json.dumps(whole, ensure_ascii=False).encode().decode()  # no mark is left
-    # Harmony's headers are not shown, nor is a Gemma key with no value, which its grammar forbids.
+    # Harmony's headers are not shown, nor is a bare key with no value, which the grammars forbid.
     # Nor is Mistral's id, and a whole value in Python's spelling comes out with escapes.
-    drops_text = name == "harmony" or (name == "gemma" and whole[2])
+    drops_text = name == "harmony" or (name in ("gemma", "lfm2") and whole[2])
     drops_text = (
         drops_text or "[CALL_ID]" in form.marks.spell(text) or '"id"' in text or "u00e9" in shown
     )

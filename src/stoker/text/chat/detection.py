@@ -10,6 +10,7 @@ from stoker.text.chat.probe import TemplateProbe
 from stoker.text.parsers import gemma, harmony, mistral, qwen_xml
 from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.hermes import Hermes
+from stoker.text.parsers.lfm2 import Lfm2
 from stoker.text.parsers.llama import Llama
 from stoker.text.parsers.parser import THINK, CallFormat, ReasoningFormat
 from stoker.text.tokenizer import Tokenizer
@@ -23,6 +24,7 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     "qwen3_xml": qwen_xml.VARIETIES,
     "hermes": (Hermes(),),
     "llama3_json": (Llama(),),
+    "lfm2": (Lfm2(),),
 }
 REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "gemma4": gemma.REASONING,
@@ -92,6 +94,8 @@ def _calls_name(tokenizer: Tokenizer, probe: TemplateProbe, tool_parser: str) ->
     if not probe.source and tokenizer.model_type == "gpt_oss":
         found = "openai"
     known = set(tokenizer.added_tokens.values())
+    if found == "lfm2" and not probe.writes_calls and known.isdisjoint(Lfm2.tokens):
+        found = None  # its signature is plain words, which any template may have
     if found == "openai" and (missing := [x for x in harmony.Harmony.tokens if x not in known]):
         logger.warning(
             "The tokenizer has no token for %s, so the harmony format of gpt-oss is not used; "

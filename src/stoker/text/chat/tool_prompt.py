@@ -36,11 +36,15 @@ def holds_calls(messages: list[Message]) -> bool:
     return any(each["role"] == "tool" or "tool_calls" in each for each in messages)
 
 
-def with_calls_as_text(messages: list[Message], markup: AssistantMarkup) -> list[Message]:
-    """The messages, with calls as the assistant's text and results as the user's."""
+def with_calls_as_text(
+    messages: list[Message], markup: AssistantMarkup, *, keeps_results: bool = False
+) -> list[Message]:
+    """The messages, with calls as the assistant's text, and results as the user's unless kept."""
     if not holds_calls(messages):
         return messages
-    return merge_turns([_as_text(each, markup) for each in messages])
+    return merge_turns(
+        [x if keeps_results and x["role"] == "tool" else _as_text(x, markup) for x in messages]
+    )
 
 
 def _as_text(message: Message, markup: AssistantMarkup) -> Message:

@@ -101,13 +101,19 @@ class Lark:
         """As one object, in a notation of the format's own."""
         return self.rule(self._writer(spelling).one_of(self._objects()))
 
-    def each_argument(self, member: Callable[[Key, Node], str]) -> str:
-        """In any order, with nothing between or around them."""
+    def each_argument(self, member: Callable[[Key, Node], str], comma: str = "") -> str:
+        """In any order, with nothing around them."""
         options = []
         for each in self._objects():
             listing = members_of(each, member)
-            some = self._rules.in_any_order(listing, "")
+            some = self._rules.in_any_order(listing, comma)
             options.append(f"{some}{'?' * listing.may_be_empty}" if some else '""')
+        return self.rule(" | ".join(options))
+
+    def value(self, node: Node, spelling: Spelling, any_text: str) -> str:
+        """An argument's value. `any_text` is what it is where it may be any string."""
+        writer, forms = self._writer(spelling), self._forms.of(node, closed=True)
+        options = (any_text if each == String() else writer.one_of([each]) for each in forms)
         return self.rule(" | ".join(options))
 
     def bare_key(self, key: Key, syntax: str) -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Python's, and JSON's
 
 _HEX = "0123456789abcdef"
-_ESCAPE = r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-cef][0-9a-f]{3}|U00(0[1-9a-f]|10)[0-9a-f]{4})"""
+ESCAPE = r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-cef][0-9a-f]{3}|U00(0[1-9a-f]|10)[0-9a-f]{4})"""
 
 
 class PythonLiterals:
@@ -40,7 +40,7 @@ class PythonLiterals:
             options = [lark.text(spell(each)) for each in text for spell in (repr, dumps)]
             return lark.terminal(" | ".join(options), lazy=False)
         if lark.is_any_text(text):
-            quoted = (rf"/{q}([^{q}\\\x00-\x1f]|{_ESCAPE})*{q}/" for q in "'\"")
+            quoted = (rf"/{q}([^{q}\\\x00-\x1f]|{ESCAPE})*{q}/" for q in "'\"")
             return lark.terminal(" | ".join(quoted), lazy=False)
         bare = lark.bare_text(text, "'")
         plain = lark.terminal(rf""""'" ({bare} & /[^'\\\x00-\x1f]*/) "'" """, lazy=False)
@@ -61,16 +61,20 @@ def read_python(parser: ReplyParser, end: str) -> Steps[str]:
         while (mark := (yield from cursor.until(end, found, '"', "\\", into=write))) != found:
             if mark in (end, ""):
                 return mark
-            write('\\"' if mark == '"' else (yield from _read_escape(parser)))
+            write('\\"' if mark == '"' else (yield from read_escape(parser, found)))
         write('"')
     return found
 
 
-def _read_escape(parser: ReplyParser) -> Steps[str]:
-    """From after its backslash. Returns as much of JSON's as was read."""
-    letter = yield from parser.cursor.take(*"\\\"'xU")
+def read_escape(parser: ReplyParser, quote: str) -> Steps[str]:
+    """From after its backslash. Returns as much of JSON's as was read.
+
+    As in Python, a backslash that begins no escape stands for itself. Within double quotes, the
+    string may be JSON's, which can escape a slash.
+    """
+    letter = yield from parser.cursor.take(*"\\\"'bfnrtuxU", *"/" * (quote == '"'))
     if letter != "U":
-        return {"'": "'", "x": "\\u00"}.get(letter, f"\\{letter}")
+        return {"": "\\\\", "'": "'", "x": "\\u00"}.get(letter, f"\\{letter}")
     digits = "0"
     for _ in range(8):
         digits += yield from parser.cursor.take(*_HEX)

@@ -32,6 +32,7 @@ class CallFormat(ABC):
     later_tokens: ClassVar[tuple[str, ...]] = ()  # those that only some of them have
     end_tokens: ClassVar[tuple[str, ...]] = ()  # they end a reply, whatever the configs say
     framing: ClassVar[ReasoningFormat | None] = None  # that its calls cannot be read without
+    has_tool_role: ClassVar[bool] = False  # for results, even in templates that write no calls
 
     @abstractmethod
     def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
