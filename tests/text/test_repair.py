@@ -104,6 +104,16 @@ def test_nothing_is_dropped(model, template, messages, expected):
     assert model.prompt(messages, template) == expected
 
 
+def test_system_messages_that_a_template_refuses_are_moved(model):
+    refusal = (
+        "{{ raise_exception('Too late') if 'system' in messages[1:] | map(attribute='role') }}"
+    )
+    messages = [SYSTEM, said("More", "developer"), ASKED, said("Late", "system")]
+    assert model.prompt(messages, refusal + ANY_ROLE) == "[system]Rule\n\nMore[user]Ask\n\nLate"
+    with pytest.raises(RequestError, match="Too late"):
+        model.prompt(messages, refusal + "{{ raise_exception('Never') }}")
+
+
 def test_documents_reach_the_model_once(model):
     documents = [{"title": "T", "text": "Long"}]
     told = model.prompt([ASKED], OWN_ROLES, documents=documents)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise, takewhile
@@ -158,8 +159,8 @@ def render_complete(chat: Chat, render: Render) -> str:
 
     A chat that loses nothing is rendered as it is. Raises `RequestError` if no repair helps.
     """
-    chat = _normalised(chat)
-    text, omissions = render(chat), find_omissions(chat, render)
+    chat, text = _accepted(_normalised(chat), render)
+    omissions = find_omissions(chat, render)
     for repair in _REPAIRS:
         if not omissions:
             break
@@ -176,6 +177,18 @@ def render_complete(chat: Chat, render: Render) -> str:
     if omissions:
         raise _refusal(chat, min(omissions))
     return text
+
+
+def _accepted(chat: Chat, render: Render) -> tuple[Chat, str]:
+    """The chat and its text. Qwen3.5's template refuses a system message that is not the first."""
+    try:
+        return chat, render(chat)
+    except RequestError as error:
+        later = {Omission("text", index) for index in range(1, len(chat.messages))}
+        if error.param == "messages" and (repaired := _one_system(chat, later, render)) != chat:
+            with suppress(RequestError):
+                return (repaired := _normalised(repaired)), render(repaired)
+        raise
 
 
 def _normalised(chat: Chat) -> Chat:
