@@ -5,12 +5,12 @@ import json
 import pytest
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen2Tokenizer
 
 from stoker.text.tokenizer import Tokenizer
 from tests.text.vocabularies import byte_level, sentencepiece
 
-TEXTS = ["The cAb", " the cab", "a</s>the<s> b", "thé 日本 ab/\n"]
+TEXTS = ["The cAb", " the cab", "a</s>the<s> b", "thé 日本 ab/\n", "कि the\u0301"]
 
 
 def written(folder, tokenizer, config):
@@ -49,6 +49,14 @@ def tekken(folder, **config):
     written(folder, tokenizer, config)
 
 
+def qwen2(folder, **config):
+    """Its pre-tokenizer parts a letter from a mark, and one token joins the two."""
+    joining = ("ķ", "à")  # the last byte of क and the first of its vowel sign
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "".join(joining)]
+    tokenizer = Qwen2Tokenizer({token: index for index, token in enumerate(tokens)}, [joining])
+    written(folder, tokenizer.backend_tokenizer, config)
+
+
 LLAMA = {"tokenizer_class": "LlamaTokenizer"}
 
 
@@ -62,6 +70,12 @@ LLAMA = {"tokenizer_class": "LlamaTokenizer"}
         ("gpt2", byte_level, {"tokenizer_class": "GPT2TokenizerFast", "add_prefix_space": True}),
         ("gpt2", byte_level, {"add_prefix_space": True}),  # the class that takes the file as it is
         ("roberta", byte_level, {"tokenizer_class": None, "add_prefix_space": True}),
+        ("qwen3_5", qwen2, {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("qwen3_5_moe_text", qwen2, {"tokenizer_class": "TokenizersBackend"}),
+        ("qwen3_5_text", qwen2, {"add_prefix_space": True}),
+        ("qwen3_5_text", qwen2, {"tokenizer_class": "TokenizersBackend"}),
+        ("qwen3_next", qwen2, {"add_prefix_space": True}),
+        ("granitemoehybrid", qwen2, {"tokenizer_class": "GPT2Tokenizer"}),
         ("bert", wordpiece, {}),
         ("bert", wordpiece, {"do_lower_case": False}),
         ("bert", wordpiece, {"strip_accents": False, "tokenize_chinese_chars": False}),

@@ -14,7 +14,13 @@ _USUAL_CLASSES = {
     "gpt2": "GPT2",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
-    **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "Qwen2"),
+    **dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_next"], "Qwen2"),
+    "qwen3_5_text": "Qwen3_5",
+}
+_FORCED_CLASSES = {  # whatever the config names. With none, the file is taken as it is.
+    **dict.fromkeys(["mistral", "mixtral", "smolvlm", "granitemoehybrid"], ""),
+    "qwen2": "Qwen2",
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5"),
 }
 _LEAD, _UPPER, _LOWER = (
     r"[^\r\n\p{L}\p{N}]?",
@@ -24,6 +30,10 @@ _LEAD, _UPPER, _LOWER = (
 _TEKKEN_WORDS = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN3_5_WORDS = (
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[\p{{L}}\p{{M}}]+"
+    r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
@@ -64,10 +74,9 @@ def _added_token(entry: str | Mapping[str, Any], **flags: bool) -> AddedToken:
 
 def _class_name(config: Mapping[str, Any], model_type: object) -> str:
     """The class that transformers chooses. Each has settings that win over tokenizer.json."""
-    if model_type in ("mistral", "mixtral", "smolvlm"):
-        return ""  # whatever the config names
-    usual = _USUAL_CLASSES.get(str(model_type), "")
-    named = usual if model_type == "qwen2" else config.get("tokenizer_class") or usual
+    if str(model_type) in _FORCED_CLASSES:
+        return _FORCED_CLASSES[str(model_type)]
+    named = config.get("tokenizer_class") or _USUAL_CLASSES.get(str(model_type), "")
     return str(named).removesuffix("Fast").removesuffix("Tokenizer")
 
 
@@ -99,6 +108,17 @@ def _follow_byte_level(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
             step.add_prefix_space = bool(config.get("add_prefix_space"))
 
 
+def _follow_qwen3_5(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    """Corrects files that were saved through Qwen2's class, which parts a letter from its marks."""
+    if not any(isinstance(step, pre_tokenizers.ByteLevel) for step in _steps(tokenizer)):
+        return
+    words = pre_tokenizers.Split(Regex(_QWEN3_5_WORDS), "isolated")
+    has_space = bool(config.get("add_prefix_space"))
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=has_space, use_regex=False)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
+
+
 def _follow_unigram(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
     for step in (*_steps(tokenizer), tokenizer.decoder):
         if isinstance(step, pre_tokenizers.Metaspace | decoders.Metaspace):
@@ -123,6 +143,7 @@ def _steps(tokenizer: Tokenizer) -> list[Any]:
 _CLASSES = {
     "Llama": _follow_llama,
     "Bert": _follow_bert,
+    "Qwen3_5": _follow_qwen3_5,
     **dict.fromkeys(["GPT2", "Qwen2", "Roberta"], _follow_byte_level),
     **dict.fromkeys(["Camembert", "XLMRoberta"], _follow_unigram),
 }
