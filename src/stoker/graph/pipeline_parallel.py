@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from stoker.graph.ops import Attention, Graph, Linear, Node, Receive, Route, Send
+from stoker.graph.ops import Attention, Graph, Linear, Node, Receive, Recurrence, Route, Send
 
 
 class Cut(NamedTuple):
@@ -18,16 +18,24 @@ class Cut(NamedTuple):
     work: int  # the parameters of the matrices before it
 
 
+def layer_mixers(graph: Graph) -> list[Node]:
+    """One op for each layer that mixes tokens. A convolution that feeds a recurrence is none."""
+    inner = {x for node in graph.of_type(Recurrence) for x in node.inputs}
+    return [node for node in graph.mixers if node not in inner]
+
+
 def possible_cuts(graph: Graph) -> list[Cut]:
     """The places where a stage may end.
 
     Between one layer's mixer and the next, the last of the places that the fewest values cross.
 
-    A layer that borrows a cache stays in the stage of the layer that writes it.
+    A layer that borrows a cache stays in the stage of the layer that writes it, and one that has
+    no mixer stays with the layer before.
     """
     last_reader = {x: node for node in graph.nodes for x in node.inputs}
     outputs = set(graph.outputs.values())  # which the last stage gives, wherever they are made
     borrowed = {layer.borrows for layer in graph.of_type(Attention)}
+    mixers = set(layer_mixers(graph))
     live: list[Node] = []
     best: list[Cut | None] = []  # after each mixer
     work = 0
@@ -35,7 +43,7 @@ def possible_cuts(graph: Graph) -> list[Cut]:
         live = [x for x in live if x in outputs or last_reader[x] is not node]
         live += [] if _is_free(node) else [node]
         work += _work(node)
-        if node.mixes_tokens:
+        if node in mixers:
             best.append(None)
         if not best or any(x in borrowed or isinstance(x, Route) for x in live):
             continue

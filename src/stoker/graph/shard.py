@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from stoker.errors import StartError
 from stoker.graph.cache_layout import lay_out_pages
-from stoker.graph.ops import Attention, Graph
-from stoker.graph.pipeline_parallel import possible_cuts, split_stages
+from stoker.graph.ops import Graph, Recurrence
+from stoker.graph.pipeline_parallel import layer_mixers, possible_cuts, split_stages
 from stoker.graph.spec import ModelSpec
-from stoker.graph.tensor_parallel import Indivisible, split_tensors
+from stoker.graph.tensor_parallel import Indivisible, heads_of, split_tensors
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,19 @@ def check_layout(spec: ModelSpec, layout: ParallelLayout) -> None:
     """Checks that the model can be split so, or raises a `StartError` with the sizes that work."""
     problems = []
     if layout.tensor > 1 and (lack := _lack(spec, layout)):
-        most = min(layer.num_heads for layer in spec.graph.of_type(Attention))
-        sizes = range(min(most, layout.tensor - 1), 1, -1)
+        counts = [heads.count for heads in map(heads_of, spec.graph.mixers) if heads]
+        sizes = range(min([*counts, layout.tensor - 1]), 1, -1)
         most = next((size for size in sizes if not _lack(spec, replace(layout, tensor=size))), 1)
         problems.append(
             f"--tensor-parallel-size {layout.tensor} is too many for this model, which has "
             f"{lack}: {_choices(most)}, and use --pipeline-parallel-size for more ranks."
         )
     if layout.stages > 1 and layout.stages > (most := len(possible_cuts(spec.graph)) + 1):
-        layers = f"{len(spec.graph.mixers)} layers"
-        if most < len(spec.graph.mixers):
+        count = len(layer_mixers(spec.graph))
+        layers = f"{count} layers"
+        if spec.graph.of_type(Recurrence):  # such a model may have others, of an MLP alone
+            layers += " with attention or a recurrent state"
+        if most < count:
             layers += ", some of which share a KV cache"
         problems.append(
             f"--pipeline-parallel-size {layout.stages} is too many for this model, which has "

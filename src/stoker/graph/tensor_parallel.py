@@ -1,12 +1,12 @@
 """Gives one of several tensor ranks its share of a graph.
 
-Attention and the inside of an MLP are wide, and their columns never mix until the linear layer
-that narrows them again. A rank computes only its own columns of them, multiplies those by its
-share of that layer's inputs, and the ranks add up the results. Embeddings and the head are dealt
-out by token. Every rank computes the rest, which is small, for itself.
+Attention, a recurrence and the inside of an MLP are wide, and their heads or columns never mix
+until the linear layer that narrows them again. A rank computes only its own columns of them,
+multiplies those by its share of that layer's inputs, and the ranks add up the results. Embeddings
+and the head are dealt out by token. Every rank computes the rest, which is small, for itself.
 
-Of the ops that mix tokens, only attention has a rule for its split. Every rank computes any other
-whole, unless it keeps a cache: each would then hold all of that, so the model is refused.
+An op that mixes tokens is split only by a rule here. Every rank computes any other whole, unless
+it keeps a cache: each would then hold all of that, so the model is refused.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.checkpoint.quantized import GROUP_MULTIPLE, Quantization
 from stoker.errors import StartError
@@ -50,18 +50,43 @@ def deal(count: int, ranks: int, unit: int = 1) -> list[range] | None:
     return [range(*pair) for pair in pairwise(bounds)] if units >= ranks else None
 
 
-def deal_heads(layer: Attention, ranks: int) -> list[range]:
-    """The query heads of each rank: those of some KV heads, or some of those of one KV head."""
-    sharing = layer.num_heads // layer.num_kv_heads
-    if ranks > layer.num_heads:
-        raise Indivisible(f"{layer.num_heads} attention heads")
-    if runs := deal(layer.num_heads, ranks, sharing):
-        return runs
-    return [
-        range(kv_head * sharing + run.start, kv_head * sharing + run.stop)
-        for kv_head, group in enumerate(deal(ranks, layer.num_kv_heads) or ())
-        for run in deal(sharing, len(group)) or ()
-    ]
+class Heads(NamedTuple):
+    """An op's heads. Consecutive ones form a group that shares some inputs, such as a KV head."""
+
+    kind: str  # for messages
+    count: int
+    num_groups: int
+    own: tuple[Node | Weight | None, ...]  # what has an equal part for each head
+    shared: tuple[Node | None, ...]  # and for each group
+
+    def dealt(self, ranks: int) -> list[range]:
+        """The heads of each rank: those of some groups, or some of those of one group."""
+        sharing = self.count // self.num_groups
+        if ranks > self.count:
+            raise Indivisible(f"{self.count} {self.kind} heads")
+        if runs := deal(self.count, ranks, sharing):
+            return runs
+        return [
+            range(group * sharing + run.start, group * sharing + run.stop)
+            for group, members in enumerate(deal(ranks, self.num_groups) or ())
+            for run in deal(sharing, len(members)) or ()
+        ]
+
+
+def heads_of(op: Node) -> Heads | None:
+    """How an op that mixes tokens divides into heads, if it does."""
+    match op:
+        case Attention():
+            own = op.queries, op.borrows, op.sinks
+            return Heads("attention", op.num_heads, op.num_kv_heads, own, (op.keys, op.values))
+        case ops.DeltaRule():
+            parts = op.values, op.dt, op.beta, op.a_log, op.dt_bias
+            groups = op.keys.width // op.key_size
+            return Heads("linear attention", op.num_heads, groups, parts, (op.queries, op.keys))
+        case ops.SelectiveScan():
+            parts = op.x, op.dt, op.a_log, op.dt_bias, op.d
+            return Heads("Mamba", op.num_heads, op.b.width // op.state_size, parts, (op.b, op.c))
+    return None
 
 
 class _Split:
@@ -77,6 +102,8 @@ class _Split:
         self._terms: dict[Node, Node] = {}
         self._num_reads, self._routed = graph.num_reads, graph.routed
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
+        # Each rank's columns of a node that heads have made, which can be split in no other way.
+        self._head_runs: dict[Node, list[range]] = {}
         # A further plain reader of a wide node, such as an adapter, splits it like the first.
         self._first_runs: dict[Node, list[range] | None] = {}
         self._columns = cache(self._new_columns)
@@ -91,23 +118,42 @@ class _Split:
                 self._terms[node] = term
             self.whole[node] = AllReduce(term)
             return
-        passes_through = (
-            node.is_columnwise or isinstance(node, ops.Slice | Combine) or _picks_rows(node)
-        )
-        if isinstance(node, Linear) or (passes_through and self._divisible.issuperset(_rows(node))):
-            self._divisible.add(node)
-        if isinstance(node, Linear) and not node.route and self._is_wide(node.x):
+        self._note_divisible(node)
+        is_narrowing = isinstance(node, Linear) and not node.route and self._is_wide(node.x)
+        if isinstance(node, Linear) and is_narrowing and node.x not in self._head_runs:
             # Its inputs cannot be split where the quantisation's groups end, so its outputs are.
-            wide = self.gathered(node.x) if not _attention(node.x) else None
-            self.whole[node.x] = wide or self.whole[node.x]
-            self.whole[node] = self.gathered(node) or node.rewired(self.whole)
-        else:
-            self.whole[node] = node.rewired(self.whole)
+            self.whole[node.x] = self.gathered(node.x) or self.whole[node.x]
+        gathered = self.gathered(node) if is_narrowing or node in self._head_runs else None
+        self.whole[node] = gathered or node.rewired(self.whole)
+
+    def _note_divisible(self, node: Node) -> None:
+        if isinstance(node, Linear):
+            self._divisible.add(node)
+            return
+        unit, rows = _column_unit(node), _rows(node)
+        if not (unit and self._divisible.issuperset(rows)):
+            return
+        dealt = [self._head_runs[x] for x in rows if x in self._head_runs]
+        if not dealt:
+            if unit == 1:
+                self._divisible.add(node)
+            return
+        runs, *others = dealt
+        fits = runs[-1].stop == node.width and not any(run.start % unit for run in runs)
+        if fits and all(each == runs for each in others):
+            self._divisible.add(node)
+            self._head_runs[node] = runs
 
     def _mixer(self, node: Node) -> Node:
-        if isinstance(node, Attention):  # never whole on one rank, which would take all its cache
+        """A rank keeps only the cache or the state of its own columns."""
+        if heads := heads_of(node):
+            runs = [_scaled(run, node.width // heads.count) for run in heads.dealt(self._ranks)]
             self._divisible.add(node)
-            return self._gather(node, self._heads(node))
+            self._head_runs[node] = runs
+            return self._gather(node, runs)
+        if isinstance(node, ops.Convolution):  # its reader says which columns
+            self._divisible.add(node)
+            return self.gathered(node) or node.rewired(self.whole)
         if node.cache:
             raise StartError(
                 "--tensor-parallel-size cannot split the cache of this model's "
@@ -116,18 +162,17 @@ class _Split:
         return node.rewired(self.whole)
 
     def gathered(self, node: Node) -> Node | None:
-        runs = deal(node.width, self._ranks, GROUP_MULTIPLE)
+        runs = self._head_runs.get(node) or deal(node.width, self._ranks, GROUP_MULTIPLE)
         return self._gather(node, runs) if runs and node in self._divisible else None
 
     def _gather(self, node: Node, runs: list[range]) -> Node:
         return AllGather(self._columns(node, runs[self._rank]), tuple(map(len, runs)))
 
     def _is_wide(self, node: Node) -> bool:
-        is_inner = isinstance(node, ops.Glu | ops.Activate) or _attention(node) is not None
-        return is_inner and node in self._divisible
-
-    def _heads(self, layer: Attention) -> list[range]:
-        return [_scaled(run, layer.head_size) for run in deal_heads(layer, self._ranks)]
+        if isinstance(node, ops.Norm | ops.GroupNorm):  # which may have had to gather the heads
+            return node.x in self._head_runs
+        is_inner = isinstance(node, ops.Glu | ops.Activate | ops.Multiply)
+        return node in self._head_runs or (is_inner and node in self._divisible)
 
     def _term(self, node: Node) -> Node | None:
         match node:
@@ -148,7 +193,8 @@ class _Split:
                     own = runs[self._rank]
                     x, weight = self._columns(node.x, own), _share(node.weight, inputs=own)
                     return self._linear_term(node, x, weight)
-            case Linear() if node.route and node.x in self._terms:
+            # The second half of an adapter, or the way back from the experts' latent space.
+            case Linear() if node.x in self._terms and (node.route or isinstance(node.x, Combine)):
                 return self._linear_term(node, self._terms[node.x], node.weight)
             case Combine() | ops.Add() if all(x in self._terms for x in _rows(node)):
                 terms = {x: self._terms.get(x) or self.whole[x] for x in node.inputs}
@@ -165,8 +211,7 @@ class _Split:
         if form and form.reordered:
             return None
         unit = math.lcm(GROUP_MULTIPLE, form.group_size or 1) if form else GROUP_MULTIPLE
-        if layer := _attention(node.x):
-            runs = self._heads(layer)
+        if runs := self._head_runs.get(node.x):
             return None if form and any(run.start % unit for run in runs) else runs
         return deal(node.x.width, self._ranks, unit)
 
@@ -175,24 +220,26 @@ class _Split:
             return ops.Slice(self.whole[node], columns.start, columns.stop)
         if isinstance(node, ops.Slice):
             return self._columns(node.x, range(node.start, node.stop)[columns.start : columns.stop])
-        if isinstance(node, Attention):
-            return self._some_heads(node, columns)
-        parts = (
-            {} if isinstance(node, Linear) else {x: self._columns(x, columns) for x in _rows(node)}
-        )
+        if heads := heads_of(node):
+            return self._some_heads(node, heads, columns)
+        rows = [] if isinstance(node, Linear) else _rows(node)
+        parts = {x: self._columns(x, _matching(columns, node.width, x.width)) for x in rows}
         inputs = {x: parts.get(x) or self.whole[x] for x in node.inputs}
         shares = {w: _share(w, outputs=columns) for w in node.weights if w.shape[0] == node.width}
         return _reweighted(node.rewired(inputs), shares)
 
-    def _some_heads(self, layer: Attention, columns: range) -> Node:
-        size, sharing = layer.head_size, layer.num_heads // layer.num_kv_heads
-        heads = range(columns.start // size, columns.stop // size)
-        kv_columns = _scaled(range(heads[0] // sharing, heads[-1] // sharing + 1), size)
-        inputs = {x: self.whole[x] for x in layer.inputs}
-        inputs |= {x: self._columns(x, columns) for x in (layer.queries, layer.borrows) if x}
-        inputs |= {x: self._columns(x, kv_columns) for x in (layer.keys, layer.values) if x}
-        shares = {layer.sinks: _share(layer.sinks, outputs=heads)} if layer.sinks else {}
-        return _reweighted(layer.rewired(inputs), shares)
+    def _some_heads(self, node: Node, heads: Heads, columns: range) -> Node:
+        own = _matching(columns, node.width, heads.count)
+        groups = _matching(own, heads.count, heads.num_groups)
+        inputs, shares = {x: self.whole[x] for x in node.inputs}, {}
+        for x in heads.own:
+            if isinstance(x, Node):
+                inputs[x] = self._columns(x, _scaled(own, x.width // heads.count))
+            elif x:
+                shares[x] = _share(x, outputs=own)
+        for x in filter(None, heads.shared):
+            inputs[x] = self._columns(x, _scaled(groups, x.width // heads.num_groups))
+        return _reweighted(node.rewired(inputs), shares)
 
     def _new_on_route(self, node: Node, held: range) -> Node:
         """A node between a route and its `Combine`, for only the experts that this rank holds."""
@@ -209,13 +256,21 @@ def _rows(node: Node) -> list[Node]:
     return [x for x in node.inputs if not isinstance(x, ops.Route)]
 
 
-def _attention(node: Node) -> Attention | None:
-    node = node.inputs[0] if _picks_rows(node) else node
-    return node if isinstance(node, Attention) else None
+def _column_unit(node: Node) -> int | None:
+    """The width of the runs of columns that an op computes apart, or None if it mixes them all."""
+    match node:
+        case ops.GroupNorm():
+            return node.group_size
+        case ops.Multiply() if node.factors.width > 1:
+            return node.width // node.factors.width
+        case ops.Multiply() | ops.Slice() | Combine() | ops.Select() | ops.Pool(kind="first"):
+            return 1
+    return 1 if node.is_columnwise else None
 
 
-def _picks_rows(node: Node) -> bool:
-    return isinstance(node, ops.Select) or (isinstance(node, ops.Pool) and node.kind == "first")
+def _matching(run: range, count: int, groups: int) -> range:
+    """The groups that a run touches, where `count` things form so many equal groups."""
+    return range(run.start * groups // count, -(-run.stop * groups // count))
 
 
 def _scaled(run: range, factor: int) -> range:
