@@ -36,8 +36,13 @@ def adaptable(graph: Graph, modules: Collection[str] = ()) -> list[Weight]:
 
 
 def factors(matrix: Weight, slots: int, rank: int) -> Factors:
-    """LoRA's A and B for one matrix of the model, with a slot for each adapter."""
+    """LoRA's A and B for one matrix of the model, with a slot for each adapter.
+
+    Each part of a fused tensor has its own rows of B, and its own copy of A.
+    """
     module, (outputs, inputs) = matrix.name.removesuffix(".weight"), matrix.shape
+    if matrix.within:
+        module += f"[{matrix.within.start}:]"
     return Factors(
         Weight(f"{module}.lora_A.weight", (rank, inputs), slots, default=0.0),
         Weight(f"{module}.lora_B.weight", (outputs, rank), slots, default=0.0),

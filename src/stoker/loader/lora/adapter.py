@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.checkpoint.quantized import Window
 from stoker.checkpoint.tensors import FLOAT_BYTES, Tensor
 from stoker.errors import StartError
 from stoker.graph.lora import adaptable
@@ -46,12 +47,13 @@ class AdapterBinder:
         self._has_tower = has_tower
         self._model, graph = model, model.graph
         self.matrices = dict.fromkeys(adaptable(graph, targets))
-        self._by_module = {
-            spelling.name.removesuffix(".weight"): matrix
-            for matrix in adaptable(graph)
-            for prefix in ("", "model.", *graph.prefixes)
-            for spelling in stored.spellings(matrix, prefix)
-        }
+        # The matrices in each module, several if it is fused, and how it holds each.
+        self._by_module: dict[str, dict[Weight, Weight]] = {}
+        for matrix in adaptable(graph):
+            for prefix in ("", "model.", *graph.prefixes):
+                for spelling in stored.spellings(matrix, prefix):
+                    module = spelling.name.removesuffix(".weight")
+                    self._by_module.setdefault(module, {})[matrix] = spelling
 
     def bind(self, request: LoRARequest, files: StoredAdapter, max_rank: int | None) -> LoraAdapter:
         """Check the stored adapter and read its tensors. Raises `StartError`."""
@@ -60,7 +62,7 @@ class AdapterBinder:
             for module, names in self._targeted(request, files).items()
             if module in self._by_module or not self._is_idle(module, files, names[1])
         }
-        matrices = {module: self._matrix(module) for module in modules}
+        matrices = {module: self._matrices(module) for module in modules}
         rank = max(map(files.config.rank, modules), default=0)
         if max_rank and rank > max_rank:
             raise StartError(
@@ -69,14 +71,14 @@ class AdapterBinder:
             )
         pairs: dict[Weight, tuple[Tensor, Tensor]] = {}
         digest, dtype = hashlib.sha256(), self._model.dtype
-        for module, (down, up) in modules.items():
-            matrix, rank = matrices[module], files.config.rank(module)
-            if matrix in pairs:
+        for module, (down_name, up_name) in modules.items():
+            parts, rank = matrices[module], files.config.rank(module)
+            if not pairs.keys().isdisjoint(parts):
                 raise StartError(f"It adapts {module} under two names: save it again.")
-            pairs[matrix] = (
-                _factor(files, down, (rank, matrix.shape[1]), 1, dtype),
-                _factor(files, up, (matrix.shape[0], rank), files.config.scale(module), dtype),
-            )
+            outputs, inputs = stored.stored_shape(next(iter(parts.values())))
+            down = _factor(files, down_name, (rank, inputs), 1, dtype)
+            up = _factor(files, up_name, (outputs, rank), files.config.scale(module), dtype)
+            pairs |= {matrix: (down, _own_rows(up, part)) for matrix, part in parts.items()}
         for matrix in sorted(pairs, key=lambda matrix: matrix.name):
             for tensor in pairs[matrix]:
                 digest.update(f"{matrix.name} {tensor.array.shape}".encode())
@@ -89,8 +91,10 @@ class AdapterBinder:
         own = [module for module in found if module in self._by_module]
         others = [module for module in own if not targets(module)]
         if others == own:  # the config may spell the modules as another version of transformers
-            named = {matrix for module, matrix in self._by_module.items() if targets(module)}
-            others = [module for module in own if self._by_module[module] not in named]
+            named = {
+                x for module, parts in self._by_module.items() if targets(module) for x in parts
+            }
+            others = [module for module in own if named.isdisjoint(self._by_module[module])]
         keys = f"target_modules, exclude_modules and layers_to_transform in {CONFIG}"
         if len(others) == len(found):
             raise StartError(f"The {keys} leave out all that it holds: correct them.")
@@ -113,12 +117,11 @@ class AdapterBinder:
         is_thin = math.prod(files.headers[up].shape) <= MAX_SPARE_VALUES
         return bool(is_spare) and is_thin and not files.read(up).array.any()
 
-    def _matrix(self, module: str) -> Weight:
-        matrix = self._by_module.get(module)
-        if matrix in self.matrices:
-            assert matrix is not None
-            return matrix
-        if matrix:
+    def _matrices(self, module: str) -> dict[Weight, Weight]:
+        parts = self._by_module.get(module)
+        if parts and parts.keys() <= self.matrices.keys():
+            return parts
+        if parts:
             why = "which --lora-target-modules leaves out: add it there"
         elif set(module.split(".")) & set(VISION_MODULES):
             why = f"in the vision tower, which takes no adapter: {MERGE}"
@@ -147,6 +150,12 @@ def _factor(
     if not (np.isfinite(values).all() and np.isfinite(tensor.float32()).all()):
         raise StartError(f"{name!r:.200} holds NaN, or values too large for {dtype}.")
     return tensor
+
+
+def _own_rows(up: Tensor, part: Weight) -> Tensor:
+    """Of a module's B, the rows for one of the matrices that the module holds."""
+    window = Window(stored.stored_outputs(part, range(part.shape[0])), range(up.array.shape[1]))
+    return Tensor(up.dtype, np.ascontiguousarray(window.of(up.array)))
 
 
 def _rounded(values: NDArray[np.float32], dtype: str) -> Tensor:
