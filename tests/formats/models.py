@@ -10,8 +10,10 @@ from stoker.checkpoint.hf import HfCheckpoint
 from stoker.models import build_graph
 from stoker.weights.binding import bind
 from tests.support.checkpoints import (
+    FULL,
     GEMMA4_EDGE,
     GEMMA4_MOE,
+    LINEAR,
     random_model,
     random_tokens,
     reference_logprobs,
@@ -20,11 +22,18 @@ from tests.support.quantized import PACKABLE
 from tests.support.running import all_logprobs, start
 
 TWO_LAYERS = {"num_hidden_layers": 2}
+DELTA_NET = {"linear_num_value_heads": 8, "linear_key_head_dim": 20, "linear_value_head_dim": 32}
+DELTA_NET |= {"num_experts": 3, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
 SETTINGS = {
     # One dense layer and one of experts, so that one checkpoint has a format in both.
     "qwen3_moe": TWO_LAYERS
     | {"mlp_only_layers": [0], "moe_intermediate_size": 192, "num_experts": 3}
     | {"attention_bias": True},
+    **dict.fromkeys(["qwen3_next", "qwen3_5_moe"], TWO_LAYERS | DELTA_NET),
+    "nemotron_h": {"layers_block_type": [LINEAR, FULL, "moe"], "moe_latent_size": 64}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_routed_experts": 3}
+    | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128},
+    "granitemoehybrid": {"num_local_experts": 3, "shared_intermediate_size": 128},
     "gpt_oss": TWO_LAYERS | {"intermediate_size": 128},
     "gemma4": GEMMA4_MOE | {"moe_intermediate_size": 64},
     "gemma4_text": GEMMA4_EDGE | {"hidden_size_per_layer_input": 32},

@@ -50,6 +50,50 @@ def test_a_listed_layer_is_not_a_prefix_of_others():
     assert modules(foreseen(values, spared))["q_proj"] == 27
 
 
+QWEN_LAYERS = "model.language_model.layers"
+DELTA_NET = {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "spared"),
+    [
+        (
+            "qwen3_5_moe",
+            WRITERS["fp8"].config
+            | {"modules_to_not_convert": [f"{QWEN_LAYERS}.0.linear_attn.in_proj_a", "in_proj_b"]},
+            {"in_proj_a", "in_proj_b"},
+        ),
+        ("qwen3_5_moe", WRITERS["awq"].config, set()),
+        (
+            "qwen3_5_moe",
+            WRITERS["awq"].config | {"modules_to_not_convert": ["layers.0.linear_attn."]},
+            DELTA_NET,
+        ),
+        ("qwen3_5_moe", WRITERS["gptq"].config | {"dynamic": {"-:.*linear_attn.*": {}}}, DELTA_NET),
+        (
+            "nemotron_h",
+            FP8 | {"ignore": ["backbone.layers.0.mixer.in_proj", "re:backbone.*fc1"]},
+            {"in_proj", "fc1_latent_proj"},
+        ),
+    ],
+)
+def test_a_hybrids_lists_go_by_its_published_names(family, settings, spared):
+    values = tiny(family).config.to_dict()
+    matrices = (w.name for w in build_graph(Config(values)).weights if len(w.shape) == 2)
+    plain = modules(
+        {name for name in matrices if ".layers." in name} - {*foreseen(values, settings)}
+    )
+    assert plain.keys() - {"conv1d", "gate", "shared_expert_gate"} == spared
+
+
+def test_modelopt_is_refused_where_only_its_own_file_names_it(tmp_path):
+    tiny("nemotron_h").config.save_pretrained(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    config = Config(HfCheckpoint(str(tmp_path)).configs()[0])
+    [problem] = bind(build_graph(config), config, None, None).problems
+    assert "quantised with 'modelopt' are not supported" in problem
+
+
 def test_targets_by_name_come_before_those_by_class():
     mlp = W4["config_groups"]["group_0"] | {"targets": ["re:.*mlp"], "format": "pack-quantized"}
     mixed = FP8 | {"config_groups": FP8["config_groups"] | {"group_1": mlp}, "ignore": []}

@@ -31,6 +31,7 @@ from stoker.machine import describe_bytes
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 TOKENIZER = "tokenizer.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -95,7 +96,13 @@ class HfCheckpoint:
                 f"{self.name} has no {CONFIG}: give a model in the Hugging Face layout, or the "
                 "folder that holds that file."
             )
-        return read_json(folder / CONFIG), read_json(folder / GENERATION_CONFIG, missing_ok=True)
+        config = read_json(folder / CONFIG)
+        # ModelOpt may name its format only in a file of its own. The hub is not asked for that,
+        # since there the tensors' types show it.
+        modelopt = Config(read_json(folder / MODELOPT_CONFIG, missing_ok=True), MODELOPT_CONFIG)
+        if modelopt.section("quantization").has("quant_algo"):
+            config.setdefault("quantization_config", {"quant_method": "modelopt"})
+        return config, read_json(folder / GENERATION_CONFIG, missing_ok=True)
 
     def find(self, names: Sequence[str], named_in: str | None = None) -> dict[str, Path]:
         if self._path.is_file():
