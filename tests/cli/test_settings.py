@@ -121,6 +121,13 @@ def test_an_authority_that_checks_no_client_says_so(caplog):
     ("keywords", "expected"),
     [
         ({"speculative_config": '{"method": "suffix"}'}, {"method": "suffix", "model": None}),
+        ({"speculative_config": {"method": "qwen3_next_mtp"}}, {"method": "mtp", "model": None}),
+        ({"speculative_algorithm": "NEXTN"}, {"method": "mtp"}),
+        ({"speculative_algorithm": "EAGLE"}, {"method": "mtp"}),
+        (
+            {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "head"},
+            {"method": "eagle3", "model": "head"},
+        ),
         ({"speculative_config": {"model": "small"}}, {"method": "draft_model", "model": "small"}),
         (
             {"speculative_model": "[ngram]", "ngram_prompt_lookup_max": 1},
@@ -144,6 +151,7 @@ def test_every_spelling_of_speculation(keywords, expected):
         ({"method": "draft_model"}, "needs a model"),
         ({"method": "ngram", "model": "small"}, "takes no model"),
         ({"num_speculative_tokens": 3}, "give a method"),
+        ({"method": "eagle3"}, "eagle3 needs a model"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens must be"),
         ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "is above"),
     ],
@@ -154,10 +162,10 @@ def test_a_wrong_speculative_config(config, sentence):
 
 
 def test_a_method_that_stoker_lacks_costs_only_speed(caplog):
-    config = {"method": "eagle3", "model": "heads"}
+    config = {"method": "eagle", "model": "heads"}
     assert EngineArgs("m", speculative_config=config).speculation is None
-    assert "eagle3 has no effect" in caplog.text
-    with pytest.raises(StartError, match="eagle3 is not supported"):
+    assert "eagle has no effect" in caplog.text
+    with pytest.raises(StartError, match="eagle is not supported"):
         EngineArgs("m", speculative_config=config, strict=True)
 
 

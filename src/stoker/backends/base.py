@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stoker.checkpoint.weight_cache import WeightCache
 from stoker.contracts.runner import Runner
 from stoker.graph.cache_layout import PageLayout
@@ -32,6 +35,20 @@ class Footprint(Protocol):
     pages: PageLayout
 
 
+class Headed(Runner, Protocol):
+    """A backend's runner. Where its graph has a draft head, it runs only the model."""
+
+    @property
+    def head(self) -> Runner | None:
+        """Runs the head, in this runner's memory, and sleeps, wakes and closes with it.
+
+        The head's own weights outlast `forget_weights`.
+        """
+
+    def taps(self) -> NDArray[np.float32]:
+        """The `TAP` of each row of the step just collected. It lasts until the model's next."""
+
+
 class Executable(Footprint, Protocol):
     """A graph with a kernel for every node. It has taken no memory yet."""
 
@@ -43,7 +60,7 @@ class Executable(Footprint, Protocol):
         cache: WeightCache | None = None,  # of use to a backend that packs its weights
         link: Link | None = None,  # for a graph with exchanges
         num_slots: int = 0,  # of recurrent state
-    ) -> Runner: ...
+    ) -> Headed: ...
 
 
 class Backend(Protocol):

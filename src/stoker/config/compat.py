@@ -27,6 +27,9 @@ _HOSTS = "several hosts are joined by --distributed-executor-backend ray"
 _ONE_LOOP = "--async-scheduling decides whether steps overlap"
 _CHUNKS = "long prompts always run in chunks of at most --max-num-batched-tokens"
 _CACHE_SIZE = "--kv-cache-memory-bytes sizes the KV cache"
+_FLOAT32_STATE = "recurrent state is always float32"
+_SNAPSHOTS = "with prefix caching, stoker chooses where to keep snapshots of recurrent state"
+_DRAFT_STATES = "each draft token's state takes a spare slot"
 _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
 _SLEEP = "stoker can always sleep, and over HTTP with --enable-control-routes"
 _TRANSFER = "new weights come from a stream of tensors or from a folder"
@@ -104,6 +107,8 @@ _TRANSLATED = (
         "--speculative-config.num_speculative_tokens, plus one",
         lambda verified: {_DRAFTS: {"num_speculative_tokens": verified - 1}},
     ),
+    _key("--speculative-draft-model-revision", TEXT, _DRAFTS, "revision"),
+    _key("--speculative-draft-model-quantization", TEXT, _DRAFTS, "quantization"),
     _key("--ngram-prompt-lookup-min", COUNT, _DRAFTS, "prompt_lookup_min"),
     _key("--ngram-prompt-lookup-max", COUNT, _DRAFTS, "prompt_lookup_max"),
     _key(
@@ -139,6 +144,28 @@ _NO_EFFECT = (
     NoEffect("--max-total-tokens", ANY, _CACHE_SIZE),
     NoEffect("--num-gpu-blocks-override", ANY, _CACHE_SIZE),
     NoEffect("--prefix-caching-hash-algo", ANY, "the prefix cache has one way to match pages"),
+    NoEffect("--mamba-cache-dtype", ANY, _FLOAT32_STATE, neutral="auto float32"),
+    NoEffect("--mamba-ssm-cache-dtype --mamba-ssm-dtype", ANY, _FLOAT32_STATE, "auto float32"),
+    NoEffect("--enable-mamba-cache-stochastic-rounding", SWITCH, _FLOAT32_STATE),
+    NoEffect("--enable-int8-mamba-checkpoint", SWITCH, _FLOAT32_STATE),
+    NoEffect("--mamba-cache-philox-rounds", ANY, _FLOAT32_STATE),
+    NoEffect("--int8-mamba-ckpt-size", ANY, _FLOAT32_STATE),
+    NoEffect("--mamba-cache-mode", ANY, _SNAPSHOTS, neutral="auto"),
+    NoEffect("--mamba-scheduler-strategy --mamba-radix-cache-strategy", ANY, _SNAPSHOTS, "auto"),
+    NoEffect("--mamba-block-size", ANY, _SNAPSHOTS),
+    NoEffect("--mamba-track-interval", ANY, _SNAPSHOTS),
+    NoEffect("--prefix-cache-retention-interval", ANY, _SNAPSHOTS),
+    NoEffect("--enable-mamba-shared-prefix-checkpoint", SWITCH, _SNAPSHOTS, neutral="true"),
+    NoEffect("--prefix-match-unit", ANY, "prefixes match in pages of 16 tokens", neutral="16"),
+    NoEffect("--use-replayssm --enable-linear-replayssm-spec", SWITCH, _DRAFT_STATES),
+    NoEffect("--replayssm-buffer-len", ANY, _DRAFT_STATES),
+    NoEffect("--mamba-backend", ANY, _OWN_KERNELS, neutral="auto"),
+    NoEffect("--mamba-ssu-algorithm", ANY, _OWN_KERNELS, neutral="auto"),
+    NoEffect("--gdn-prefill-backend", ANY, _OWN_KERNELS, neutral="auto"),
+    NoEffect("--linear-attn-backend", ANY, _OWN_KERNELS, neutral="auto"),
+    NoEffect(
+        "--disable-hybrid-kv-cache-manager", SWITCH, "each kind of layer keeps only what it reads"
+    ),
     NoEffect("--swap-space", ANY, _NO_SWAP, neutral="0"),
     NoEffect("--preemption-mode", ANY, _NO_SWAP, neutral="recompute"),
     NoEffect("--cpu-offload-gb", ANY, "the weights stay in one memory", neutral="0"),

@@ -102,7 +102,17 @@ class EngineArgs(Settings):
         types.FRACTION, None, "The share of memory for the weights and the KV cache alone."
     )
     kv_cache_memory_bytes: int | None = option(
-        types.BYTES, None, "The size of the KV cache. By default it is sized to the machine."
+        types.BYTES,
+        None,
+        "The size of the KV cache and any recurrent state. By default, sized to the machine.",
+    )
+    max_mamba_cache_size: int | None = option(
+        types.integer(2),
+        None,
+        "The number of slots of recurrent state. A running sequence takes two.",
+    )
+    mamba_full_memory_ratio: float | None = option(
+        types.POSITIVE, None, "The memory for recurrent state, over that for KV pages."
     )
     enable_prefix_caching: bool = option(
         types.SWITCH, True, "Reuse the work done on a prompt that starts the same way."

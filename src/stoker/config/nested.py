@@ -65,16 +65,18 @@ class StructuredOutputsConfig(Settings):
     )
 
 
-# These need weights or heads that are trained for one model.
-_TRAINED = ("eagle", "eagle3", "mtp", "nextn", "medusa", "mlp_speculator")
+_LACKING = ("eagle", "medusa", "mlp_speculator", "dflash", "dspark")  # kinds of trained head
 _METHOD = types.choice(
-    "ngram", "suffix", "draft_model", ngram_gpu="ngram", standalone="draft_model"
+    *("ngram", "suffix", "draft_model", "mtp", "eagle3"),
+    ngram_gpu="ngram",
+    standalone="draft_model",
+    nextn="mtp",
 )
 _BACKS_OFF = "drafting backs off by itself when it does not pay"
 _LIKE_TARGET = "a draft model runs as the model itself does"
 _OWN_SUFFIXES = "stoker sizes its own suffix lookup"
+_LOOKUPS = ("ngram", "suffix")
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
-_DRAFT_MODEL_KEYS = ("revision", "quantization")
 
 
 class SpeculativeConfig(Settings):
@@ -86,16 +88,21 @@ class SpeculativeConfig(Settings):
         NoEffect("draft_tensor_parallel_size", ANY, _LIKE_TARGET, neutral="1"),
         NoEffect("enforce_eager", ANY, _LIKE_TARGET),
         NoEffect("max_model_len", ANY, _LIKE_TARGET),
+        NoEffect("attention_backend moe_backend kv_cache_dtype", ANY, _LIKE_TARGET),
+        NoEffect("num_speculative_tokens_per_batch_size", ANY, _BACKS_OFF),
+        NoEffect("parallel_drafting", SWITCH, "each draft is made from the one before"),
+        NoEffect("draft_sample_method", ANY, "drafts take the request's own random numbers"),
+        NoEffect("rejection_sample_method", ANY, "drafts never change the output", "standard"),
         NoEffect("suffix_decoding_max_tree_depth", ANY, _OWN_SUFFIXES),
         NoEffect("suffix_decoding_max_cached_requests", ANY, _OWN_SUFFIXES),
         NoEffect("suffix_decoding_max_spec_factor", ANY, _OWN_SUFFIXES),
         NoEffect("suffix_decoding_min_token_prob", ANY, _OWN_SUFFIXES),
     )
 
-    method: Literal["ngram", "suffix", "draft_model"] = option(
+    method: Literal["ngram", "suffix", "draft_model", "mtp", "eagle3"] = option(
         _METHOD, None, "Where drafts come from. A model implies draft_model."
     )
-    model: str | None = option(types.PATH, None, "The draft model: a name on the hub, or a folder.")
+    model: str | None = option(types.PATH, None, "The draft model or head, on the hub or here.")
     revision: str | None = option(types.TEXT, None, "The draft model's branch, tag or commit.")
     quantization: str | None = option(types.TEXT, None, "The draft model's --quantization.")
     num_speculative_tokens: int = option(types.integer(1, 64), 16, "The most drafts in a step.")
@@ -108,11 +115,11 @@ class SpeculativeConfig(Settings):
         if self.model in ("ngram", "[ngram]", "suffix"):  # older scripts name the method so
             values.update(method=self.method or self.model.strip("[]"), model=None)
         if not (self.method or self.model):
-            raise StartError("give a method (ngram or suffix), or a draft model as model.")
+            raise StartError("give a method (ngram, suffix or mtp), or a draft model as model.")
         values["method"] = self.method or "draft_model"
-        if self.method == "draft_model" and not self.model:
-            raise StartError("the method draft_model needs a model.")
-        if self.method != "draft_model" and self.model:
+        if self.method in ("draft_model", "eagle3") and not self.model:
+            raise StartError(f"the method {self.method} needs a model.")
+        if self.method in _LOOKUPS and self.model:
             raise StartError(f"the method {self.method} takes no model: drop one of the two.")
         shortest = self.prompt_lookup_min or min(2, self.prompt_lookup_max or 2)
         longest = self.prompt_lookup_max or max(12, shortest)
@@ -127,8 +134,11 @@ def read_speculation(config: Mapping[str, Any], strict: bool) -> SpeculativeConf
     Drafts change only the speed, so a method that stoker lacks need not stop the start.
     """
     method = str(config.get("method")).lower()
-    if method in _TRAINED or method.endswith("_mtp"):
-        fix = "use the method ngram, suffix or draft_model"
+    # vLLM once had a name for each family's MTP, and SGLang runs a model's own head as EAGLE.
+    if method.endswith("_mtp") or (method == "eagle" and not config.get("model")):
+        config = {**config, "method": "mtp"}
+    elif method in _LACKING:
+        fix = "use the method ngram, mtp, eagle3 or draft_model"
         if strict:
             raise StartError(f"Speculative decoding by {method} is not supported: {fix}.")
         log.warning(
@@ -138,7 +148,8 @@ def read_speculation(config: Mapping[str, Any], strict: bool) -> SpeculativeConf
     if not config:
         return None
     speculation = SpeculativeConfig.within("--speculative-config", config)
-    for key in _DRAFT_MODEL_KEYS if speculation.model is None else _LOOKUP_KEYS:
+    idle = ["quantization"] if speculation.method in _LOOKUPS else [*_LOOKUP_KEYS]
+    for key in idle if speculation.model else [*idle, "revision"]:
         if config.get(key) is not None:
             log.warning(
                 f"--speculative-config: {key} has no effect with the method {speculation.method}."

@@ -161,15 +161,18 @@ ANY_LIST = FlagType("VALUE...", "anything", _items, words="many")
 # The engine's flags, with the synonyms of vLLM and SGLang.
 
 TOOL_CALL_PARSER = choice(
-    *("auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "gemma4", "openai"),
+    *("auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "gemma4", "openai", "lfm2"),
     qwen="hermes",
     qwen25="hermes",
     qwen3_coder="qwen3_xml",
     llama3="llama3_json",
+    granite4="hermes",
+    granite_toolcall="qwen3_xml",
     **{"gpt-oss": "openai"},
 )
 REASONING_PARSER = choice(
     *("auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"),
+    **dict.fromkeys(["nemotron_v3", "nemotron_3", "granite_thinking_parser"], "qwen3"),
     **{"deepseek-r1": "deepseek_r1", "qwen3-thinking": "deepseek_r1", "gpt-oss": "openai_gptoss"},
 )
 DTYPE = choice(

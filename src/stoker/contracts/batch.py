@@ -25,6 +25,10 @@ TOKEN_TYPE_IDS = "token_type_ids"  # in: which text of a pair a token belongs to
 LOGITS = "logits"  # out: what tokens are sampled from
 HIDDEN_STATES = "hidden_states"  # out: the last layer's, as a head reads them
 POOLED = "pooled"  # out: a sequence's embedding, or its classifier's scores
+# Those of a model with a draft head, which `graph/heads.py` explains.
+TAP = "tap"  # out, for every token: the row that the head reads
+DRAFT_STATE = "draft_state"  # in and out: the row that a draft is made from
+DRAFT_POSITIONS = "draft_positions"  # in: the position after the row's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +120,9 @@ class Span:
     # and a graph ignores the names that it lacks, as one stage of a pipeline may.
     inputs: Mapping[str, Runs] = field(default_factory=dict)
     adapter_slot: int = 0  # 0 is the base model
+    # A draft head's `tokens` are the sequence's without so many at the start. Its samples take the
+    # noise of their true positions, and so agree with the model's.
+    lead: int = 0
 
 
 Batch = Sequence[Span]

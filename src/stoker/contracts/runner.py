@@ -64,6 +64,21 @@ class Runner(Protocol):
         """Give back memory and threads."""
 
 
+class Drafting(Runner, Protocol):
+    """The runner of a model with a draft head.
+
+    Of a span's samples, the last that its drafts leave valid has a `DRAFT_STATE` in its outputs.
+    """
+
+    def draft(self, batch: Batch) -> list[list[int]]:
+        """For each span, guesses at the tokens after `tokens`: up to one for each position.
+
+        A span starts at the last position that was computed, which is the last token but one, and
+        has that position's `DRAFT_STATE` as an input. Its pages reach to its end, and may be
+        written from its start on. No step is in flight.
+        """
+
+
 @runtime_checkable
 class Watched(Protocol):
     """A runner that can fail between steps, as one with processes of its own can."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from stoker.graph.heads import split_programs
+from stoker.graph.lora import is_adapter_route
 from stoker.graph.ops import Graph, Linear, Node, Weight, ancestry
 from stoker.graph.spec import ModelSpec
 
@@ -16,14 +18,34 @@ def count_parameters(graph: Graph) -> int:
 
 def weight_bytes_per_token(spec: ModelSpec, plain_bits: int) -> int:
     """The bytes of weights that one decode step of one sequence reads."""
-    return sum(
-        _matrix_bytes(spec, weight, plain_bits) for weight in _matrices_used(spec.graph.nodes)
-    )
+    model, _ = split_programs(spec.graph)
+    return _bytes_read(spec, model.nodes, plain_bits)
+
+
+def weight_bytes_per_draft(spec: ModelSpec, plain_bits: int) -> int:
+    """Those that its draft head reads for one token."""
+    whole = _bytes_read(spec, spec.graph.nodes, plain_bits)
+    return whole - weight_bytes_per_token(spec, plain_bits)
+
+
+def expert_traffic(spec: ModelSpec, plain_bits: int) -> tuple[float, float]:
+    """The share of a token's bytes that are routed experts', and the share of those it wakes."""
+    model, _ = split_programs(spec.graph)
+    routed = [x for x in model.of_type(Linear) if x.route and not is_adapter_route(x.route)]
+    if not routed:
+        return 0.0, 1.0
+    woken = _bytes_read(spec, routed, plain_bits)
+    stored = sum(x.weight.experts * _matrix_bytes(spec, x.weight, plain_bits) for x in routed)
+    return woken / weight_bytes_per_token(spec, plain_bits), woken / stored
 
 
 def flops_per_token(graph: Graph) -> int:
     """The arithmetic of the matrices that every token of a prompt passes through."""
     return 2 * sum(math.prod(weight.shape) for weight in _matrices_used(ancestry(graph.mixers)))
+
+
+def _bytes_read(spec: ModelSpec, nodes: Iterable[Node], plain_bits: int) -> int:
+    return sum(_matrix_bytes(spec, weight, plain_bits) for weight in _matrices_used(nodes))
 
 
 def _matrices_used(nodes: Iterable[Node]) -> list[Weight]:

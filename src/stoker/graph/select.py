@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from stoker.contracts.batch import TAP
 from stoker.graph.ops import Graph, Node, Pool, Select, ancestry
 
 
 def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph:
     """Drop the other tokens' rows right after the last op that mixes tokens.
 
-    So a prompt skips the last layer's MLP as well as the head.
+    So a prompt skips the last layer's MLP as well as the head, unless a draft head taps it.
     A graph that pools has a row for each output already.
     """
     if graph.of_type(Pool):
         return graph
-    for_all_tokens = set(ancestry(graph.mixers)) | {x for x in graph.nodes if not x.inputs}
+    taps = [x for name, x in graph.outputs.items() if name == TAP]
+    for_all_tokens = set(ancestry(graph.mixers + taps)) | {x for x in graph.nodes if not x.inputs}
     selected: dict[Node, Node] = {}
 
     def select(node: Node) -> Node:
@@ -30,4 +32,4 @@ def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph
     for node in graph.nodes:  # in order, which keeps the linears that will be fused together
         if node not in for_all_tokens:
             select(node)
-    return graph.rewired({x: select(x) for x in graph.outputs.values()})
+    return graph.rewired({x: select(x) for x in graph.outputs.values() if x not in taps})

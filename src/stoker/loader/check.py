@@ -67,12 +67,11 @@ def check_models(
     checked = None
     with problems.gathering():
         checked = _check_decoder(args, _Checker(_source(args), problems, config_suffices))
-    if checked and args.speculation and args.speculation.model:
+    config = args.speculation
+    if checked and config and (config.model or config.method == "mtp"):
         found = Problems()
         with found.gathering():
-            source = _draft_source(args, checked.decoder)
-            draft = _check_draft(checked.decoder, _Checker(source, found, config_suffices))
-            checked = replace(checked, draft=draft)
+            checked = _with_drafts(args, checked, found, config_suffices)
         problems += (f"The draft model: {problem}" for problem in found)
     return checked
 
@@ -113,16 +112,13 @@ def _source(args: EngineArgs) -> ModelSource:
 
 def _draft_source(args: EngineArgs, decoder: CheckedModel) -> ModelSource:
     config = args.speculation
-    assert config and config.model
+    assert config
     kind = types.or_none(types.QUANTIZATION, "none", "auto")
-    return replace(
-        decoder.source,
-        name=config.model,
-        revision=config.revision,
-        dtype=decoder.dtype,
-        quantization=config.quantization and kind.read("quantization", config.quantization),
-        hf_overrides={},
-    )
+    quantization = config.quantization and kind.read("quantization", config.quantization)
+    source = replace(decoder.source, dtype=decoder.dtype, quantization=quantization)
+    if config.model is None:  # the model's own head
+        return source
+    return replace(source, name=config.model, revision=config.revision, hf_overrides={})
 
 
 def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
@@ -164,6 +160,37 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
     )
 
 
+def _with_drafts(
+    args: EngineArgs, checked: CheckedStart, problems: Problems, config_suffices: bool
+) -> CheckedStart:
+    """With the draft model or the head that `--speculative-config` names."""
+    from stoker.loader.heads import bind_head
+    from stoker.models.heads import kind_of_head
+
+    decoder, config = checked.decoder, args.speculation
+    assert config
+    source = _draft_source(args, decoder)
+    if config.model is None:
+        files, settings, weights = decoder.files, decoder.config, decoder.weights
+        kind: str | None = "mtp"
+    else:
+        checker = _Checker(source, problems, config_suffices)
+        if (kind := kind_of_head(checker.config, config.method)) is None:
+            return replace(checked, draft=_check_draft(decoder, checker))
+        checker.find_weights(needs_tokenizer=False)
+        files, settings, weights = checker.files, checker.config, checker.weights
+    if args.pipeline_parallel_size > 1:
+        raise StartError(
+            "A draft head needs both ends of the model, so it does not work with "
+            "--pipeline-parallel-size: use --tensor-parallel-size, or the method ngram."
+        )
+    assert kind
+    binding = bind_head(kind, settings, weights, decoder, source.quantization)
+    graph = binding.graph
+    head = CheckedModel("head", source, files, settings, graph, decoder.dtype, binding, weights)
+    return replace(checked, decoder=replace(decoder, draft_head=head))
+
+
 def _check_draft(decoder: CheckedModel, checker: _Checker) -> CheckedModel | None:
     """A draft model reads the decoder's tokens, so it needs no tokenizer and no encoder."""
     with checker.problems.gathering():
@@ -192,7 +219,7 @@ class _Checker:
         self.config = Config(overridden(self._stored_config, source.hf_overrides))
         self.is_config_alone = config_suffices and self.files.is_config_alone
         self._graph: Graph | None = None
-        self._weights: StoredWeights | None = None
+        self.weights: StoredWeights | None = None
 
     def build_graph(self) -> Graph:
         """The family's own graph. Raises `StartError`."""
@@ -215,13 +242,13 @@ class _Checker:
             return True
         if not self._source.is_dummy:
             with self.problems.gathering():
-                self._weights = self.files.weights
-                self.problems += self._weights.problems
+                self.weights = self.files.weights
+                self.problems += self.weights.problems
         return False
 
     def finish(self, role: Role, *, takes_adapters: bool) -> CheckedModel | None:
         """Bind the graph, if there is one, to the tensors. Raises `StartError`."""
-        source, graph, weights, is_guess = self._source, self._graph, self._weights, False
+        source, graph, weights, is_guess = self._source, self._graph, self.weights, False
         if graph is None:
             return None
         if not takes_adapters and os.path.lexists(Path(source.name, "adapter_config.json")):
@@ -240,7 +267,7 @@ class _Checker:
     def _bind(self, graph: Graph) -> Binding:
         """Where the tensors or --quantization are at fault, the plan goes by the config."""
         config, wanted, problems = self.config, self._source.quantization, self.problems
-        binding = bind(graph, config, self._weights.tensors if self._weights else None, wanted)
+        binding = bind(graph, config, self.weights.tensors if self.weights else None, wanted)
         if binding.problems:
             problems += binding.problems
             binding = bind(graph, config, None, wanted)

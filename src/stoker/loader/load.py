@@ -13,8 +13,10 @@ from typing import NamedTuple
 from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import Runner
 from stoker.engine.spec_decode.draft_model import ModelDrafter
+from stoker.engine.spec_decode.head import HeadDrafter
 from stoker.engine.spec_decode.lookup import LookupDrafter
-from stoker.engine.spec_decode.speculator import Drafter, Speculator
+from stoker.engine.spec_decode.speculator import Drafter, Experts, Speculator
+from stoker.graph import costs
 from stoker.loader.component import Component
 from stoker.loader.plan import ModelPlan
 from stoker.loader.runner import ModelRunner
@@ -35,9 +37,9 @@ class Replica(NamedTuple):
 def load_replicas(args: EngineArgs, plan: ModelPlan, on_failure: ExitStack) -> list[Replica]:
     """Load each replica's components, side by side. `on_failure` closes what has loaded."""
 
-    def around(runner: Runner) -> Replica:
+    def around(runner: ModelRunner) -> Replica:
         on_failure.callback(runner.close)
-        if speculator := _load_speculator(args, plan):
+        if speculator := _load_speculator(args, plan, runner):
             on_failure.callback(speculator.drafter.close)
         return Replica(runner, speculator)
 
@@ -74,13 +76,17 @@ def load_runner(
     return ModelRunner(decoder, encoder, plan.lora.new_table() if plan.lora else None)
 
 
-def _load_speculator(args: EngineArgs, plan: ModelPlan) -> Speculator | None:
+def _load_speculator(args: EngineArgs, plan: ModelPlan, runner: ModelRunner) -> Speculator | None:
     """The part of an engine that drafts, with the draft model's weights if there is one."""
     if (config := args.speculation) is None:
         return None
     drafter: Drafter
-    if config.model is not None and (draft := plan.draft) is not None:
-        share = draft.weight_bytes_per_token / plan.decoder.weight_bytes_per_token
+    decoder, bits = plan.decoder, plan.decoder.footprint.plain_bits
+    if decoder.model.draft_head:
+        share = costs.weight_bytes_per_draft(decoder.spec, bits) / decoder.weight_bytes_per_token
+        drafter = HeadDrafter(runner, step_cost=share + _DRAFT_OVERHEAD)
+    elif draft := plan.draft:
+        share = draft.weight_bytes_per_token / decoder.weight_bytes_per_token
         drafter = ModelDrafter(
             _load_component(args, draft),
             draft.cache,
@@ -90,7 +96,8 @@ def _load_speculator(args: EngineArgs, plan: ModelPlan) -> Speculator | None:
         )
     else:
         drafter = LookupDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
-    return Speculator(drafter, config.num_speculative_tokens)
+    experts = Experts(*costs.expert_traffic(decoder.spec, bits))
+    return Speculator(drafter, config.num_speculative_tokens, experts=experts)
 
 
 def _load_component(
@@ -104,15 +111,23 @@ def _load_component(
     Several ranks or replicas are loaded by worker processes, which end as soon as the start is
     `abandoned`.
     """
-    with loading_progress(component.parameters) as progress:
+    model = component.model
+    with loading_progress(costs.count_parameters(model.running_graph)) as progress:
         if component.placement.processes > 1:
             from stoker.loader.ranks import start_ranks
 
+            if (head := model.draft_head) and head.weights and not component.placement.hosts:
+                head.weights.open()  # one download, and not one for each rank
             return start_ranks(args, component, replica, progress, abandoned)
-        source, weight_cache = component.model.open_weights()
+        source, weight_cache = model.open_weights()
         [executable] = component.executables
         pages, slots = component.cache.num_pages, component.cache.num_slots
-        return executable.load(source, pages, progress, weight_cache, num_slots=slots)
+        runner = executable.load(source, pages, progress, weight_cache, num_slots=slots)
+        with ExitStack() as on_failure:
+            on_failure.callback(runner.close)
+            drafting = model.with_drafting(runner)
+            on_failure.pop_all()
+        return drafting
 
 
 @contextmanager

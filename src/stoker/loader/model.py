@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from stoker.backends.base import Headed
 from stoker.checkpoint.base import Checkpoint, StoredWeights
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.quantized import Quantization, Quantized
+from stoker.checkpoint.tensors import Tensor
 from stoker.checkpoint.weight_cache import WeightCache, identify
-from stoker.graph.ops import Graph
+from stoker.contracts.runner import Runner
+from stoker.errors import StartError
+from stoker.graph.heads import DRAFT_LOGITS, HeadGraph, attach, is_of_head
+from stoker.graph.ops import Graph, Weight
 from stoker.version import __version__
 from stoker.weights.binding import Binding
 from stoker.weights.source import WeightSource
 
 # The decoder is the model that requests are for, even where it only embeds. The encoder turns
 # pictures into the decoder's input embeddings, and the draft guesses the decoder's next tokens.
-Role = Literal["decoder", "encoder", "draft"]
+# A head guesses them too, but is no component: it runs as a part of the decoder.
+Role = Literal["decoder", "encoder", "draft", "head"]
+
+OFFSETS = "d2t"  # the tensor of a head with logits for only some tokens: `i + d2t[i]` are those
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,18 @@ class CheckedModel:
     binding: Binding
     weights: StoredWeights | None  # None where they are not wanted, or were not found
     head_is_guess: bool = False  # a stored head is taken for a copy until it is downloaded
+    draft_head: CheckedModel | None = None
+
+    @cached_property
+    def running_graph(self) -> Graph:
+        """The graph with its draft head attached."""
+        return attach(self.graph, self._head_graph) if self.draft_head else self.graph
+
+    @property
+    def quantizations(self) -> Mapping[Weight, Quantization]:
+        """The formats of the weights of `running_graph`."""
+        own = self.binding.quantizations
+        return {**own, **self.draft_head.quantizations} if self.draft_head else own
 
     @property
     def model_type(self) -> str:
@@ -58,12 +82,63 @@ class CheckedModel:
 
     def open_weights(self) -> tuple[WeightSource, WeightCache | None]:
         """The weights, downloaded if need be, and the disk cache for their packed form."""
+        source, identity = self._open()
+        if self.draft_head:
+            of_head, head_identity = self.draft_head._open()
+            source, identity = _WithHead(source, of_head), identity and (identity, head_identity)
+        name, most_bytes = self.source.name, self.source.weight_cache_bytes
+        return source, WeightCache(name, self.format, identity, most_bytes) if identity else None
+
+    def with_drafting(self, runner: Headed) -> Runner:
+        """The runner of `running_graph`, as a `Drafting` one if there is a head."""
+        if self.draft_head is None:
+            return runner
+        from stoker.backends.drafting import DraftingRunner
+
+        has_cache = self._head_graph.has_cache
+        return DraftingRunner(runner, has_cache=has_cache, vocabulary=self._draft_vocabulary())
+
+    @property
+    def _head_graph(self) -> HeadGraph:
+        assert self.draft_head and isinstance(self.draft_head.graph, HeadGraph)
+        return self.draft_head.graph
+
+    def _open(self) -> tuple[WeightSource, object]:
+        """Its own weights, and all that decides their packed form if that is to be kept."""
         source = self.source
         if self.weights is None:
             return self.binding.dummy_source(source.seed), None
-        files, cache = self.weights.open(), None
+        files, identity = self.weights.open(), None
         if source.weight_cache_bytes:
             reading = __version__, self.config.values, source.quantization, self.dtype
             identity = identify(files.paths), reading
-            cache = WeightCache(source.name, self.format, identity, source.weight_cache_bytes)
-        return self.binding.source(files), cache
+        return self.binding.source(files), identity
+
+    def _draft_vocabulary(self) -> list[int] | None:
+        """The token of each of the head's logits, unless it has them all."""
+        head, logits = self.draft_head, self._head_graph.outputs.get(DRAFT_LOGITS)
+        if head is None or logits is None or logits.width == self.graph.vocab_size:
+            return None
+        tokens = np.arange(logits.width)
+        if head.weights:
+            tokens += head.weights.open().read(OFFSETS).array
+        if tokens.min() < 0 or tokens.max() >= self.graph.vocab_size:
+            raise StartError(
+                f"The draft head's {OFFSETS} names tokens beyond the model's "
+                f"{self.graph.vocab_size:,}: choose a head that was trained for this model."
+            )
+        return list(tokens.tolist())
+
+
+class _WithHead(NamedTuple):
+    """The `WeightSource` of a model and its draft head."""
+
+    model: WeightSource
+    head: WeightSource
+
+    def read(self, weight: Weight, expert: int = 0) -> Tensor | Quantized:
+        return (self.head if is_of_head(weight) else self.model).read(weight, expert)
+
+    def release(self) -> None:
+        self.model.release()
+        self.head.release()

@@ -13,6 +13,7 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
+from stoker.graph.costs import count_parameters
 from stoker.loader.check import CheckedStart
 from stoker.loader.component import Component, compile_component
 from stoker.loader.model import Role
@@ -115,6 +116,8 @@ class ModelPlan:
             "context": f"{self.limits.max_context:,} tokens, up to {self.limits.max_sequences} "
             "requests at once",
         }
+        if state := self.decoder.state_description:
+            lines["state"] = state
         if commit := self.decoder.model.files.commit:
             lines["commit"] = commit
         if self.task:
@@ -123,6 +126,9 @@ class ModelPlan:
             lines["draft"] = f"{draft.description}: {draft.memory_description}"
             if commit := draft.model.files.commit:
                 lines["draft"] += f", at commit {commit}"
+        if head := self.decoder.model.draft_head:
+            size = f"{count_parameters(head.graph) / 1e6:,.1f}M parameters, {head.format}"
+            lines["draft"] = f"the head in {head.source.name} ({size}), counted with the model"
         if self.encoder and self.vision:
             counts = self.args.limit_mm_per_prompt
             kinds = [f"{kind}s" for kind in self.vision.processor.placeholders if counts[kind]]
@@ -135,9 +141,9 @@ class ModelPlan:
     def download(self) -> None:
         """Fetch all that the hub cache lacks now, rather than when it is first needed."""
         self.checked.tokenizer.tokenizer_folder()
-        for component in self.components:
-            if component.model.weights:
-                component.model.weights.open()
+        for model in (*self.checked.models, self.decoder.model.draft_head):
+            if model and model.weights:
+                model.weights.open()
 
     def pin_commits(self) -> None:
         """After a good start, note the hub commits that it took, and look for newer ones."""
@@ -145,7 +151,7 @@ class ModelPlan:
         model.files.pin_commit("start with --revision main", is_whole=model.weights is not None)
         if tokenizer is not model.files:
             tokenizer.pin_commit(f"run `hf download {tokenizer.name}`", is_whole=True)
-        if draft := self.checked.draft:
+        if (draft := self.checked.draft or model.draft_head) and draft.files is not model.files:
             fix = 'give --speculative-config "revision": "main"'
             draft.files.pin_commit(fix, is_whole=draft.weights is not None)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from stoker.contracts.batch import Batch, Sample
-from stoker.contracts.runner import Runner, Tag, Watched
+from stoker.contracts.runner import Drafting, Runner, Tag, Watched
 from stoker.errors import EngineError
 from stoker.weights.source import WeightValues
 
@@ -40,6 +40,10 @@ class ModelRunner:
 
     def collect(self) -> list[Sample]:
         return self._collected.popleft() if self._collected else self._collect()
+
+    def draft(self, batch: Batch) -> list[list[int]]:
+        """Only for a decoder with a draft head, which reads no media and takes no adapters."""
+        return cast(Drafting, self._decoder).draft(batch)
 
     def write(self, values: WeightValues) -> None:
         for runner in self._runners:

@@ -8,22 +8,25 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.backends.base import Link
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.exchanges import Mailboxes, Stop
 from stoker.backends.cpu.library import LIBRARY, Kernels, ThreadPool, new_program
-from stoker.backends.cpu.lowering import Addresses, Lowering
+from stoker.backends.cpu.lowering import Addresses, FusedNode, Lowering
 from stoker.backends.cpu.memory import CACHE_LINE, Region
 from stoker.backends.cpu.model_memory import ModelMemory
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.runner import CpuRunner, Ports, Segment
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import WeightCache, identify
+from stoker.contracts.batch import TAP
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.contracts.runner import Runner
 from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
-from stoker.graph.fuse import fuse_linears
+from stoker.graph.fuse import FusedLinear, fuse_linears
+from stoker.graph.heads import split_programs
+from stoker.graph.ops import Graph, Node, ancestry
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.source import Progress, WeightSource
 from stoker.weights.writes import adapter_weights
@@ -34,12 +37,13 @@ class CpuExecutable:
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, threads: int) -> None:
         self._spec, self._kernels, self._threads = spec, kernels, threads
-        self._nodes = fuse_linears(spec.graph, spec.quantizations, adapters=True)
+        self._model, self._head = split_programs(spec.graph)
+        self._parts = _in_parts(fuse_linears(spec.graph, spec.quantizations, adapters=True), spec)
         self.pages = _lay_out_pages(spec)
 
         measured = self._lower(Addresses())
         self._weights = measured.weights
-        program = new_program([*measured.ops, *self._sampling(measured)])
+        program = new_program([*measured.ops, *self._sampling(measured, self._model)])
         limits = spec.limits
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
@@ -58,7 +62,7 @@ class CpuExecutable:
         cache: WeightCache | None = None,
         link: Link | Mailboxes | None = None,
         num_slots: int = 0,
-    ) -> Runner:
+    ) -> CpuRunner:
         thread_pool = ThreadPool(self._kernels, self._threads)
         weights = self._packed_weights(source, thread_pool, progress, cache)
         workspace = Region.zeros(self.workspace_bytes)
@@ -67,8 +71,34 @@ class CpuExecutable:
         regions = [weights, workspace, pool, states]
         lowered = self._lower(Addresses(*(region.address for region in regions)))
 
-        sampling = self._sampling(lowered)
-        ops = [*lowered.ops, *sampling]
+        if isinstance(link, Mailboxes):
+            regions.append(link.region)
+        num_ops, head_bytes = len(lowered.ops), 0
+        if self._head:
+            num_ops = len(self._lower(Addresses(), num_parts=2).ops)
+            head_bytes = self.weight_bytes - self._lower(Addresses(), 1).weights.arena.size
+        working = [workspace, pool, states]
+        memory = ModelMemory(self._spec, lowered.weights, weights, working, thread_pool, head_bytes)
+
+        def runner(graph: Graph, ops: list[Any], head: CpuRunner | None = None) -> CpuRunner:
+            sampling = self._sampling(lowered, graph)
+            segments = self._segments([*ops, *sampling], link, thread_pool, workspace)
+            views = {name: _view(lowered, x, workspace) for name, x in graph.returned.items()}
+            taps = views.pop(TAP, None)
+            ports = Ports(self._spec.graph.inputs, views, next(iter(sampling), None), taps)
+            return CpuRunner(thread_pool, segments, ports, regions, memory, head)
+
+        head = runner(self._head, lowered.ops[num_ops:]) if self._head else None
+        return runner(self._model, lowered.ops[:num_ops], head)
+
+    def _segments(
+        self,
+        ops: list[Any],
+        link: Link | Mailboxes | None,
+        thread_pool: ThreadPool,
+        workspace: Region,
+    ) -> list[Segment]:
+        """One native program, unless it must stop for Python to make its exchanges."""
 
         def native(ops: list[Any]) -> Segment:
             program = new_program(ops)
@@ -76,41 +106,29 @@ class CpuExecutable:
             program.scratch_bytes = self._scratch
             return partial(thread_pool.run, program)
 
-        segments: list[Segment] = []
         if link is None:
-            segments.append(native(ops))
-        elif isinstance(link, Mailboxes):
+            return [native(ops)]
+        if isinstance(link, Mailboxes):
             for op in filter(_is_exchange, ops):
                 link.connect(op)
-            regions.append(link.region)
-            segments.append(native(ops))
-        else:
-            for stops, group in groupby(ops, _is_exchange):
-                run = list(group)
-                segments += (
-                    [Stop(op, link, workspace).run for op in run] if stops else [native(run)]
-                )
-        outputs = {}
-        for name, node in self._spec.graph.returned.items():
-            rows = lowered.activations.rows(node)
-            shape = self._spec.limits.max_outputs, rows.width
-            values = workspace.view(rows.data, np.float32)
-            outputs[name] = np.ndarray(shape, np.float32, values, 0, (4 * rows.stride, 4))
-        ports = Ports(self._spec.graph.inputs, outputs, next(iter(sampling), None))
-        working = [workspace, pool, states]
-        memory = ModelMemory(self._spec, lowered.weights, weights, working, thread_pool)
-        return CpuRunner(thread_pool, segments, ports, regions, memory)
+            return [native(ops)]
+        segments: list[Segment] = []
+        for stops, group in groupby(ops, _is_exchange):
+            run = list(group)
+            segments += [Stop(op, link, workspace).run for op in run] if stops else [native(run)]
+        return segments
 
-    def _sampling(self, lowered: Lowering) -> list[Any]:
+    def _sampling(self, lowered: Lowering, graph: Graph) -> list[Any]:
         """The op that ends a step, if the graph has logits to sample from."""
-        if (logits := self._spec.graph.logits) is None:
+        if (logits := graph.logits) is None:
             return []
         mode = self._spec.logprobs_mode
         reports = mode.startswith("processed"), mode.endswith("logits")
         return [abi.SampleOp(lowered.activations.rows(logits), *reports)]
 
-    def _lower(self, at: Addresses) -> Lowering:
-        return Lowering(self._spec, self._nodes, self.pages, at, self._kernels.compresses)
+    def _lower(self, at: Addresses, num_parts: int | None = None) -> Lowering:
+        nodes = [node for part in self._parts[:num_parts] for node in part]
+        return Lowering(self._spec, nodes, self.pages, at, self._kernels.compresses)
 
     def _packed_weights(
         self,
@@ -130,6 +148,29 @@ class CpuExecutable:
                 return Region.of_cache_file(file)
         pack(region := Region.zeros(self.weight_bytes))
         return region
+
+
+def _in_parts(nodes: list[FusedNode], spec: ModelSpec) -> list[list[FusedNode]]:
+    """With a draft head: the nodes of the logits, the further ones of the tap, and the head's.
+
+    Ops and weights are laid out in this order, so the head has the last of both.
+    """
+    model, head = split_programs(spec.graph)
+    if head is None or model.logits is None:
+        return [nodes]
+    of_logits, of_model = set(ancestry([model.logits])), set(model.nodes)
+    parts: list[list[FusedNode]] = [[], [], []]
+    for node in nodes:
+        result = node.results[0] if isinstance(node, FusedLinear) else node
+        parts[0 if result in of_logits else 1 if result in of_model else 2].append(node)
+    return parts
+
+
+def _view(lowered: Lowering, node: Node, workspace: Region) -> NDArray[np.float32]:
+    activations = lowered.activations
+    rows, count = activations.rows(node), activations.most_rows(activations.height(node))
+    values = workspace.view(rows.data, np.float32)
+    return np.ndarray((count, rows.width), np.float32, values, 0, (4 * rows.stride, 4))
 
 
 def _is_exchange(op: Any) -> bool:

@@ -30,7 +30,9 @@ class ModelMemory:
         packed: Region,
         working: Sequence[Region],
         thread_pool: ThreadPool,
+        head_bytes: int = 0,  # at the end of `packed`: a draft head's, which no update brings
     ) -> None:
+        self._head_bytes = head_bytes
         self._spec, self._weights, self._thread_pool = spec, weights, thread_pool
         self._packed, self._working = packed, working
         self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
@@ -65,7 +67,10 @@ class ModelMemory:
             packing.write_vector(self._packed, writes, *vector)
 
     def forget_weights(self) -> None:
+        head = slice(len(self._packed.bytes) - self._head_bytes, None)
+        kept = self._packed.bytes[head].copy()
         self._packed.clear()
+        self._packed.bytes[head] = kept
         self._num_written.clear()
         self._is_blank = True
         packing.write_constants(self._weights, self._packed)

@@ -102,6 +102,7 @@ class Ports(NamedTuple):
     inputs: Mapping[str, int | None]  # `Graph.inputs`, which the ops know by their numbers
     outputs: Mapping[str, NDArray[np.float32]]  # views of the rows of `Graph.returned`
     sample_op: Any  # an `abi.SampleOp`, or None for a graph without logits
+    taps: NDArray[np.float32] | None = None  # a view of the rows of `TAP`
 
 
 class CpuRunner:
@@ -117,14 +118,16 @@ class CpuRunner:
         ports: Ports,
         regions: Sequence[Region],
         memory: ModelMemory,
+        head: CpuRunner | None = None,
     ) -> None:
+        self.head = head
         self._thread_pool, self._segments, self._regions, self._memory = (
             thread_pool,
             segments,
             regions,
             memory,
         )
-        self._inputs, self._outputs, self._sample_op = ports
+        self._inputs, self._outputs, self._sample_op, self._taps = ports
         self._samplings: dict[int, Any] = {}  # those of the last step, by the id of the original
         self._samples: list[Sample] = []
 
@@ -152,6 +155,7 @@ class CpuRunner:
                 first_output=span.first_output,
                 adapter_slot=span.adapter_slot,
                 state_slot=span.state_slot,
+                lead=span.lead,
             )
             tables.extend(map(_address, span.page_tables))
             row_spans.extend([number] * (span.end - span.start))
@@ -196,6 +200,10 @@ class CpuRunner:
     def collect(self) -> list[Sample]:
         return self._samples
 
+    def taps(self) -> NDArray[np.float32]:
+        assert self._taps is not None
+        return self._taps
+
     def write(self, values: WeightValues) -> None:
         self._memory.write(values)
 
@@ -212,3 +220,4 @@ class CpuRunner:
         self._thread_pool.close()
         vars(self).pop("_memory", None)
         self._segments, self._regions, self._outputs = (), (), {}
+        self.head = self._taps = None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -22,11 +23,12 @@ from stoker.backends.torch.runner import Hidden, TorchRunner
 from stoker.backends.torch.triton import MODULES
 from stoker.backends.torch.weights import DeviceWeights, weight_bytes
 from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.batch import TAP, Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
 from stoker.errors import StartError
-from stoker.graph.cache_layout import lay_out_pages, with_states
+from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
+from stoker.graph.heads import split_programs
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.source import Progress, WeightSource
 
@@ -88,7 +90,7 @@ class TorchExecutable:
 
     def __init__(self, spec: ModelSpec, backend: TorchBackend) -> None:
         self._spec, self._kernels, self._hardware = spec, backend.kernels, backend.hardware
-        self._threads, self._instructions = backend.threads, program.lower(spec)
+        self._threads, self._programs = backend.threads, _programs(spec)
         self._sizes = bucket_sizes(spec.limits, backend.buckets.sizes, backend.buckets.largest)
         size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
         pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values())
@@ -96,17 +98,21 @@ class TorchExecutable:
         self.weight_bytes = weight_bytes(spec)
         self.plain_bits = 8 * FLOAT_BYTES[spec.dtype]
 
-        # An estimate. Values are counted in float32, which leaves room for fragments.
-        limits, body = spec.limits, program.split_head(spec.graph, self._instructions)[0]
+        estimates = (self._workspace_bytes(*each) for each in self._programs)
+        self.workspace_bytes = sum(estimates) + min(SCRATCH_BYTES, 8 * self.weight_bytes)
+
+    def _workspace_bytes(self, spec: ModelSpec, instructions: list[program.Instruction]) -> int:
+        """An estimate. Values are counted in float32, which leaves room for fragments."""
+        limits, body = spec.limits, program.split_head(spec.graph, instructions)[0]
         rows = limits.max_tokens + GRAPH_POOL_FACTOR * max(self._sizes, default=0)
         num_logits = spec.graph.logits.width if spec.graph.logits else 0
-        num_returned = sum(node.width for node in spec.graph.returned.values())
-        self.workspace_bytes = (
-            4 * rows * program.peak_width(body)
-            + LOGIT_BYTES * limits.max_outputs * (num_logits + num_returned)
+        returned = {name: node.width for name, node in spec.graph.returned.items()}
+        width = program.peak_width(body) + returned.pop(TAP, 0)
+        return (
+            4 * rows * width
+            + LOGIT_BYTES * limits.max_outputs * (num_logits + sum(returned.values()))
             + InputBuffer.num_bytes(limits, self.pages)
             + ExtraBuffer.num_bytes(spec)
-            + min(SCRATCH_BYTES, 8 * self.weight_bytes)
         )
 
     def load(
@@ -117,12 +123,13 @@ class TorchExecutable:
         cache: object = None,
         link: Link | None = None,
         num_slots: int = 0,
-    ) -> Runner:
+    ) -> TorchRunner:
         try:
             with self._hardware.running():
                 runner = self._load(source, num_pages, num_slots, progress, link)
             if self._hardware.num_gpus:
-                self._warm_up(runner)
+                for each in filter(None, [runner, runner.head]):
+                    self._warm_up(each)
         except torch.OutOfMemoryError as error:
             raise StartError(
                 f"{self._hardware.name} ran out of memory while the model was loading: see whether "
@@ -144,14 +151,24 @@ class TorchExecutable:
             for shape in ((num_pages, self.pages.page_bytes), (num_slots, self.pages.slot_bytes))
         )
         weights = DeviceWeights(spec, hardware)
-        binder = Binder(spec, kernels, weights, self.pages, link=link, pool=pool, states=states)
-        calls = binder.bind(self._instructions)
+        bind = partial(Binder, link=link, pool=pool, states=states)
+        bound = [
+            (own, bind(own, kernels, weights, self.pages).bind(instructions))
+            for own, instructions in self._programs
+        ]
         weights.load(source, progress, self._threads)
         hardware.trim()
-        inputs = InputBuffer(hardware, spec.limits, self.pages)
-        graphs = CudaGraphs[Hidden](self._sizes, spec.limits, hardware.recorder(), kernels)
-        memory = ModelMemory(spec, hardware, weights, [pool, states])
-        return TorchRunner(spec, hardware, kernels, calls, inputs, graphs, memory)
+        memory, runner = ModelMemory(spec, hardware, weights, [pool, states]), None
+        for own, calls in reversed(bound):  # the model's runner holds the head's
+            inputs = InputBuffer(hardware, spec.limits, self._pages_of(own))
+            graphs = CudaGraphs[Hidden](self._sizes, spec.limits, hardware.recorder(), kernels)
+            runner = TorchRunner(own, hardware, kernels, calls, inputs, graphs, memory, runner)
+        assert runner is not None
+        return runner
+
+    def _pages_of(self, spec: ModelSpec) -> PageLayout:
+        """A draft head's spans have no recurrent state."""
+        return self.pages if spec is self._programs[0][0] else replace(self.pages, slot_offsets={})
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""
@@ -159,6 +176,17 @@ class TorchExecutable:
         writes = [(1, 0)] if self.pages.slot_offsets else []
         runner.submit([Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling(), state_writes=writes)])
         runner.collect()
+
+
+def _programs(spec: ModelSpec) -> list[tuple[ModelSpec, list[program.Instruction]]]:
+    """The model's spec and instructions, and then those of its draft head, if it has one."""
+    instructions, (model, head) = program.lower(spec), split_programs(spec.graph)
+    if head is None:
+        return [(spec, instructions)]
+    of_model = set(model.nodes)
+    own = [each for each in instructions if program.writes(each)[0] in of_model]
+    others = [each for each in instructions if program.writes(each)[0] not in of_model]
+    return [(replace(spec, graph=model), own), (replace(spec, graph=head), others)]
 
 
 def plain_cpu_backend(threads: int | None) -> TorchBackend:

@@ -14,6 +14,7 @@ from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.weights import DeviceWeights
 from stoker.contracts.runner import Tag
 from stoker.errors import EngineError
+from stoker.graph.heads import is_of_head
 from stoker.graph.spec import ModelSpec
 from stoker.machine import describe_bytes
 from stoker.weights.source import WeightValues
@@ -27,7 +28,9 @@ class ModelMemory:
         self, spec: ModelSpec, hardware: Hardware, weights: DeviceWeights, pools: Iterable[Tensor]
     ) -> None:
         self._hardware, self._weights, self._shares = hardware, weights, Shares(spec)
-        self._parts = {"weights": Releasable(weights.stacks()), "kv_cache": Releasable(pools)}
+        own = weights.stacks(lambda weight: not is_of_head(weight))
+        self._parts = {"weights": Releasable(own), "kv_cache": Releasable(pools)}
+        self._head = Releasable(weights.stacks(is_of_head))  # which no update brings
         self._has_weights = True
 
     def write(self, values: WeightValues) -> None:
@@ -44,12 +47,16 @@ class ModelMemory:
         with self._hardware.running():
             for tag in tags:
                 self._parts[tag].release(keep=tag == "weights" and self._has_weights)
+            if "weights" in tags:
+                self._head.release(keep=True)
         self._trim()
 
     def wake(self, tags: Collection[Tag]) -> None:
         with self._hardware.running():
             for tag in tags:
                 self._parts[tag].restore()
+            if "weights" in tags:
+                self._head.restore()
         self._trim()
 
     def _trim(self) -> None:

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.backends.named import with_outputs
@@ -18,7 +20,7 @@ from stoker.backends.torch.model_memory import ModelMemory
 from stoker.backends.torch.outputs import PendingSamples
 from stoker.backends.torch.program import Call, Values, run
 from stoker.backends.torch.sampler_inputs import SamplerInputEncoder
-from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.batch import TAP, Batch, Sample
 from stoker.contracts.runner import Tag
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
@@ -32,6 +34,7 @@ class _Launched(NamedTuple):
     wait: Callable[[], None]
     pending: PendingSamples | None
     outputs: dict[str, Tensor]
+    taps: Tensor | None
 
 
 class TorchRunner:
@@ -49,12 +52,17 @@ class TorchRunner:
         inputs: InputBuffer,
         graphs: CudaGraphs[Hidden],
         memory: ModelMemory,
+        head: TorchRunner | None = None,  # of a draft head
     ) -> None:
+        self.head = head
         self._spec, self._hardware, self._ops, self._memory = spec, hardware, ops, memory
-        (self._body, self._head), self._inputs, self._graphs = calls, inputs, graphs
+        (self._body, self._tail), self._inputs, self._graphs = calls, inputs, graphs
         logits = spec.graph.logits
         self._sampler_inputs = SamplerInputEncoder(hardware, logits.width if logits else 0)
         self._extras = ExtraBuffer(hardware, spec) if ExtraBuffer.is_needed(spec) else None
+        self._returned = spec.graph.returned
+        self._tap = self._returned.pop(TAP, None)
+        self._taps: Tensor | None = None
         self._in_flight: deque[_Launched] = deque()
 
     def submit(self, batch: Batch) -> None:
@@ -65,14 +73,21 @@ class TorchRunner:
             if self._extras:
                 self._extras.fill(rows)
             hidden = self._graphs.run(self._forward, shape)
+            taps = None
+            if self._tap:
+                taps = self._hardware.download(hidden[0][self._tap][: len(rows.spans)].float())
             pending, outputs = self._finish(rows, *hidden) if len(rows.outputs) else (None, {})
-            self._in_flight.append(_Launched(self._hardware.mark(), pending, outputs))
+            self._in_flight.append(_Launched(self._hardware.mark(), pending, outputs, taps))
 
     def collect(self) -> list[Sample]:
-        wait, pending, outputs = self._in_flight.popleft()
+        wait, pending, outputs, self._taps = self._in_flight.popleft()
         wait()
         samples = pending.samples() if pending else []
         return with_outputs(samples, {name: rows.numpy() for name, rows in outputs.items()})
+
+    def taps(self) -> NDArray[np.float32]:
+        assert self._taps is not None
+        return self._taps.numpy()
 
     def write(self, values: WeightValues) -> None:
         self._memory.write(values)
@@ -81,16 +96,19 @@ class TorchRunner:
         self._memory.forget_weights()
 
     def sleep(self, tags: Collection[Tag]) -> None:
-        self._graphs.forget(self._hardware.recorder())
+        for runner in filter(None, [self, self.head]):
+            runner._graphs.forget(self._hardware.recorder())
         self._memory.sleep(tags)
 
     def wake(self, tags: Collection[Tag]) -> None:
         self._memory.wake(tags)
 
     def close(self) -> None:
+        if self.head:
+            self.head.close()
         if self._body:
             self._hardware.trim()  # which waits, as nothing may go while it is in use
-            self._body, self._head = [], []
+            self._body, self._tail = [], []
             del self._inputs, self._extras, self._graphs, self._memory
             self._hardware.trim()
 
@@ -105,10 +123,10 @@ class TorchRunner:
     ) -> tuple[PendingSamples | None, dict[str, Tensor]]:
         """Runs the head, and starts sending the samples and the other outputs to the host."""
         count, graph, download = len(rows.outputs), self._spec.graph, self._hardware.download
-        if not (graph.logits or graph.returned):
+        if not (graph.logits or self._returned):
             return None, {}
-        values = run(self._head, None, {node: value[:count] for node, value in values.items()})
-        outputs = {name: download(values[node].float()) for name, node in graph.returned.items()}
+        values = run(self._tail, None, {node: value[:count] for node, value in values.items()})
+        outputs = {name: download(values[node].float()) for name, node in self._returned.items()}
         if graph.logits is None:
             return None, outputs
         return self._sample(rows, values[graph.logits], last_tokens[:count]), outputs

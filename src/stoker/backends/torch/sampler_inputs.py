@@ -129,7 +129,10 @@ class SamplerInputEncoder:
     ) -> SamplerInputs:
         count = len(rows.outputs)
         seeds = np.frombuffer(settings, np.uint64)[:: _SETTING_WORDS // 2]
-        keys = noise_keys(seeds, rows.positions[rows.outputs] + 1)
+        positions = rows.positions[rows.outputs] + 1
+        if rows.batch[0].lead:
+            positions += np.array([span.lead for span in rows.batch])[rows.spans[rows.outputs]]
+        keys = noise_keys(seeds, positions)
         columns = np.frombuffer(settings, np.int32).reshape(count, -1).T[2:9]
         places = _NO_EXTRAS.repeat(count, axis=1)
         if extras.rows:

@@ -1,0 +1,77 @@
+"""Multi-token prediction: one more layer of the model's own kind, in the model's own checkpoint.
+
+It reads a projection of the next token's embedding and of the model's last hidden row, in that
+order, and its result goes through the model's output matrix.
+"""
+
+from collections.abc import Collection
+from types import ModuleType
+
+from stoker.checkpoint.config import Config
+from stoker.contracts.batch import DRAFT_STATE, HIDDEN_STATES, TAP
+from stoker.errors import StartError
+from stoker.graph.heads import HeadGraph, Target
+from stoker.graph.ops import Concat, Input, Node
+from stoker.models import family_of, nemotron_h, qwen3_5, qwen3_5_moe, qwen3_next
+from stoker.models.layers.attention import gated_attention
+from stoker.models.layers.common import FULL, decoder_layer, linear, norm, spelling
+
+PREFIX = "mtp."
+_OTHER_TENSORS = ("[!m]*", "m[!t]*")  # all but the head's
+
+
+def build(whole: Config, target: Target, tensors: Collection[str]) -> HeadGraph:
+    family = family_of(whole)
+    if family not in (qwen3_5, qwen3_5_moe, qwen3_next, nemotron_h):
+        raise StartError(
+            f"A model of type {whole.text('model_type')!r} has no MTP head that stoker runs "
+            "(Qwen3.5, Qwen3-Next and Nemotron have): name a draft model, or use the method ngram."
+        )
+    if tensors and not any(name.startswith(PREFIX) for name in tensors):
+        raise StartError(
+            f"This checkpoint has no {PREFIX}* tensors, which fine-tuning and quantising often "
+            'drop: name the original checkpoint as "model", or use the method ngram.'
+        )
+    config = family.settings(whole)
+    for key in ("mtp_num_hidden_layers", "num_nextn_predict_layers"):
+        if config.count(key, 1, minimum=0) != 1:
+            raise config.invalid(key, "1 to draft by MTP")
+    if config.count("hidden_size") != target.embedding.width:
+        raise config.invalid("hidden_size", f"the model's {target.embedding.width}")
+
+    state = Input(DRAFT_STATE, target.final_state.width)
+    if family is nemotron_h:
+        x = _nemotron(target.embedding, state, config)
+    else:
+        x = _qwen(target.embedding, state, config, family)
+    outputs = {TAP: target.final_state, DRAFT_STATE: x, HIDDEN_STATES: x}
+    return target.head(outputs, harmless=_OTHER_TENSORS)
+
+
+def _qwen(embedding: Node, state: Node, config: Config, family: ModuleType) -> Node:
+    if config.flag("mtp_use_dedicated_embeddings"):
+        raise config.invalid("mtp_use_dedicated_embeddings", "false to draft by MTP")
+    offset = qwen3_5.NORM_OFFSET
+    both = Concat(
+        norm(embedding, "mtp.pre_fc_norm_embedding", config, offset),
+        norm(state, "mtp.pre_fc_norm_hidden", config, offset),
+    )
+    x = linear(both, "mtp.fc", state.width)
+    attention, mlp = gated_attention(config, offset), family.feed_forward(config)
+    x = decoder_layer(config, attention, mlp, offset)(x, "mtp.layers.0", 0)
+    return norm(x, "mtp.norm", config, offset)
+
+
+def _nemotron(embedding: Node, state: Node, config: Config) -> Node:
+    """Its one layer is several of the family's single blocks."""
+    key = spelling(config, "mtp_layers_block_type", "mtp_hybrid_override_pattern")
+    types = nemotron_h.layer_types(config, key)
+    if not {FULL} <= {*types} <= {FULL, "moe"}:
+        raise config.invalid(key, "attention, and perhaps experts")
+    both = Concat(
+        norm(embedding, "mtp.layers.0.enorm", config), norm(state, "mtp.layers.0.hnorm", config)
+    )
+    x = linear(both, "mtp.layers.0.eh_proj", state.width)
+    for number, layer_type in enumerate(types):
+        x = nemotron_h.layer(x, f"mtp.layers.{number}", layer_type, config)
+    return norm(x, f"mtp.layers.{len(types) - 1}.final_layernorm", config)

@@ -1,0 +1,169 @@
+"""Drafts with hybrid models and with the engine's other features, and what a start refuses."""
+
+import shutil
+
+import pytest
+import torch
+
+from stoker import EngineArgs, SamplingParams, StartError
+from stoker.graph import costs
+from stoker.loader.start import plan_model
+from tests.drafts.heads import answers, assistant, drafting
+from tests.support.checkpoints import edit_config, random_tokens, rewrite_tensors
+from tests.support.internals import plan_of, stats_of
+from tests.support.running import generate, start
+from tests.support.tiers import full, slow
+
+GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=0)
+
+
+def is_often_right(llm):
+    stats = stats_of(llm)
+    return stats.num_accepted_tokens > stats.num_draft_tokens / 5 > 0
+
+
+@pytest.mark.parametrize("source", ["ngram", "hybrid"])
+def test_lookup_and_a_hybrid_draft_model_change_no_bit_of_a_hybrid(pair, source):
+    folder, settings = pair("qwen3.5").folder, {"max_num_batched_tokens": 27, "max_num_seqs": 4}
+    few = SamplingParams(max_tokens=60, seed=0, allowed_token_ids=[70, 71], logprobs=0)
+
+    def run(llm):
+        return answers(llm), generate(llm, [random_tokens(9)], few)[0].outputs
+
+    config = {"model": "ngram" if source == "ngram" else str(folder), "num_speculative_tokens": 4}
+    llm, expected = start(folder, speculative_config=config, **settings), run(start(folder))
+    assert run(llm) == expected
+    assert run(llm) == expected
+    stats = stats_of(llm)
+    assert stats.num_accepted_tokens > (10 if source == "ngram" else 0.9 * stats.num_draft_tokens)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
+@pytest.mark.parametrize("name", [pytest.param("qwen3.5", marks=slow), "speculators"])
+def test_a_head_outlasts_sleep_and_an_update(pair, name, backend):
+    made = pair(name, 0)
+    llm = drafting(made, backend=backend)
+    [before] = generate(llm, [random_tokens(20)], GREEDY)
+    accepted = stats_of(llm).num_accepted_tokens
+    llm.sleep(2)
+    llm.update_weights(made.folder)
+    llm.wake_up()
+    assert generate(llm, [random_tokens(20)], GREEDY)[0].outputs == before.outputs
+    assert stats_of(llm).num_accepted_tokens == 2 * accepted > 30
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("qwen3.5-moe", marks=slow)]
+    + [pytest.param(name, marks=full) for name in ("nemotron", "speculators", "assistant")],
+)
+def test_tensor_ranks_split_the_head_too(pair, name):
+    made, settings = pair(name, 0.03), {"tensor_parallel_size": 2, "threads": 1}
+    if name == "speculators":
+        made = pair(name)  # the predictable one has a single attention head
+    llm = drafting(made, **settings)
+    assert answers(llm) == answers(start(made.folder, **settings))
+    assert stats_of(llm).num_draft_tokens if name == "speculators" else is_often_right(llm)
+
+
+@slow
+def test_a_request_with_an_adapter_gets_the_base_models_drafts(pair, tmp_path):
+    import transformers
+
+    from tests.lora.adapters import Adapter
+
+    made = pair("eagle3", 0.03)
+    model = transformers.AutoModelForCausalLM.from_pretrained(made.folder)
+    options = {
+        "lora_request": Adapter(model, tmp_path, target_modules=["q_proj", "up_proj"]).request
+    }
+    llm = drafting(made, enable_lora=True)
+    assert answers(llm, **options) == answers(start(made.folder, enable_lora=True), **options)
+    assert is_often_right(llm)
+
+
+@slow
+def test_an_assistant_goes_with_pictures(tmp_path):
+    from tests.media.test_requests import A, bits, run, seeing
+    from tests.media.tiny import Tiny
+
+    folder = Tiny("gemma4", tmp_path / "tower").folder
+    llm = start(folder, speculative_config=assistant(tmp_path).config)
+    assert bits(run(llm, seeing(A))) == bits(run(start(folder), seeing(A)))
+    assert stats_of(llm).num_draft_tokens
+
+
+def test_the_output_matrix_is_shared_unless_the_head_is_to_have_a_quantised_one(pair):
+    made, settings = pair("qwen3.5", 0.03), {"dtype": "bfloat16"}
+    shared, llm = (
+        drafting(made, **settings),
+        drafting(made, config={"quantization": "int4"}, **settings),
+    )
+    assert answers(llm) == answers(shared)
+    assert is_often_right(llm)
+    for each, copies in ((shared, 1), (llm, 2)):
+        spec = plan_of(each).decoder.spec
+        assert sum(weight.name == "lm_head.weight" for weight in spec.graph.weights) == copies
+    plain, small = (
+        costs.weight_bytes_per_draft(plan_of(x).decoder.spec, 16) for x in (shared, llm)
+    )
+    assert small < 0.45 * plain
+
+
+def test_a_head_with_broken_weights_only_drafts_nothing(pair, tmp_path):
+    made = pair("qwen3.5")
+    folder = shutil.copytree(made.folder, tmp_path / "model")
+    rewrite_tensors(folder, lambda x: x | {"mtp.fc.weight": x["mtp.fc.weight"] * torch.nan})
+    llm = drafting(made._replace(folder=folder))
+    assert answers(llm) == answers(start(made.folder))
+    assert stats_of(llm).num_draft_tokens == 0
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "eagle3", "assistant"])
+def test_dummy_weights_have_a_head(pair, name):
+    llm = drafting(pair(name), load_format="dummy")
+    generate(llm, [random_tokens(5)], GREEDY)
+    assert stats_of(llm).num_draft_tokens
+    assert "the head in" in plan_of(llm).summary["draft"]
+
+
+def refusal(folder, config, **settings):
+    with pytest.raises(StartError) as caught:
+        plan_model(EngineArgs(folder, speculative_config=config, **settings))
+    return str(caught.value)
+
+
+def without(prefix):
+    return lambda tensors: {name: x for name, x in tensors.items() if not name.startswith(prefix)}
+
+
+def test_a_checkpoint_without_its_mtp_head_can_take_the_originals(pair, tmp_path):
+    made = pair("qwen3.5", 0)
+    tuned = rewrite_tensors(shutil.copytree(made.folder, tmp_path / "tuned"), without("mtp."))
+    assert "has no mtp.* tensors" in refusal(tuned, made.config)
+    llm = drafting(made._replace(folder=tuned), config={"model": str(made.folder)})
+    generate(llm, [random_tokens(5)], GREEDY)
+    assert is_often_right(llm)
+
+
+def test_a_start_says_why_a_head_cannot_run(pair, tmp_path):
+    qwen, eagle, gemma = map(pair, ("qwen3.5", "eagle3", "assistant"))
+    assert "type 'llama' has no MTP head" in refusal(eagle.folder, qwen.config)
+    assert "--pipeline-parallel-size" in refusal(qwen.folder, qwen.config, pipeline_parallel_size=2)
+    assert "reads a Gemma 4 layer" in refusal(eagle.folder, gemma.config)
+    assert "generates no text" in refusal(eagle.folder, eagle.config, convert="embed")
+    assert "one of" in refusal(qwen.folder, qwen.config | {"quantization": "awq"})
+    partial = shutil.copytree(qwen.folder, tmp_path / "partial")
+    assert "mtp.fc.weight" in refusal(rewrite_tensors(partial, without("mtp.fc")), qwen.config)
+
+    head = shutil.copytree(eagle.config["model"], tmp_path / "head")
+    config = {"model": str(head)}
+    rewrite_tensors(head, lambda x: x | {"d2t": x["d2t"] + 1})
+    with pytest.raises(StartError, match="d2t names tokens beyond"):
+        start(eagle.folder, speculative_config=config)
+    rewrite_tensors(head, without("d2t"))
+    assert "lacks d2t" in refusal(eagle.folder, config)
+    edit_config(head, eagle_aux_hidden_state_layer_ids=[1, 2, 8])
+    assert "the model's layers, from 0 to 7" in refusal(eagle.folder, config)
+    edit_config(head, vocab_size=300)
+    assert "vocab_size must be the model's 301" in refusal(eagle.folder, config)
