@@ -100,18 +100,19 @@ class Executor:
         command, replying = (
             ("submit", []) if self._async_scheduling else ("step", [self._output_rank])
         )
-        try:
-            self._send(command, (self._writer.write(batch),), replying)
-        except StokerError:
-            raise
-        except Exception as error:  # the ranks' copies may lack changes, so no step can follow
-            raise EngineError(f"A step could not be sent to the ranks ({error!r}).") from error
+        self._send_batch(command, batch, replying)
 
     def collect(self) -> list[Sample]:
         if self._async_scheduling:
             self._send("collect", (), [self._output_rank])
         samples: list[Sample] = self._receive(self._output_rank)
         return samples
+
+    def draft(self, batch: Batch) -> list[list[int]]:
+        """Only for a model with a draft head."""
+        self._send_batch("draft", batch, [self._output_rank])
+        drafts: list[list[int]] = self._receive(self._output_rank)
+        return drafts
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of every rank's runner, with no step in flight, and gives the results.
@@ -159,6 +160,14 @@ class Executor:
     def _ask_all(self, command: str, *arguments: Any) -> list[Any]:
         self._send(command, arguments, self._ranks)
         return [self._receive(rank) for rank in self._ranks]
+
+    def _send_batch(self, command: str, batch: Batch, replying: Sequence[int]) -> None:
+        try:
+            self._send(command, (self._writer.write(batch),), replying)
+        except StokerError:
+            raise
+        except Exception as error:  # the ranks' copies may lack changes, so no step can follow
+            raise EngineError(f"A step could not be sent to the ranks ({error!r}).") from error
 
     def _send(self, command: str, arguments: tuple[Any, ...], replying: Sequence[int]) -> None:
         try:

@@ -8,10 +8,10 @@ import time
 import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from stoker.contracts.batch import Sample
-from stoker.contracts.runner import Runner
+from stoker.contracts.runner import Drafting, Runner
 from stoker.distributed.wire import BatchReader, Changes
 from stoker.errors import StartError, StokerError
 from stoker.weights.source import Progress
@@ -69,7 +69,7 @@ class Worker:
         """Run a command, which names one of the methods below. After a failure, only raise."""
         if self._failure is not None:
             raise StokerError("This rank has failed.")
-        self._in_step = command in ("step", "submit", "collect")
+        self._in_step = command in ("step", "submit", "collect", "draft")
         try:
             return getattr(self, f"_{command}")(*arguments)
         except Exception as error:
@@ -97,6 +97,9 @@ class Worker:
 
     def _collect(self) -> list[Sample]:
         return self._runner.collect()
+
+    def _draft(self, changes: Changes) -> list[list[int]]:
+        return cast(Drafting, self._runner).draft(self._reader.read(changes))
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, StokerError | None]:
         try:

@@ -7,11 +7,12 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from stoker import machine
 from stoker.backends.base import Backend, Footprint
 from stoker.config.engine import EngineArgs
+from stoker.config.flags import Settings
 from stoker.errors import StartError
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.shard import ParallelLayout
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from stoker.distributed.ray import Host
 
 log = logging.getLogger("stoker")
+
+S = TypeVar("S", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,8 @@ def place(args: EngineArgs) -> Placement:
     return replace(placement, hosts=hosts)
 
 
-def with_settings(args: EngineArgs, **values: object) -> EngineArgs:
-    """A changed copy. Unlike a new `EngineArgs`, it checks nothing and repeats no notice."""
+def with_settings(args: S, **values: object) -> S:
+    """A changed copy. Unlike new settings, it checks nothing and repeats no notice."""
     changed = copy.copy(args)
     vars(changed).update(values)
     return changed

@@ -13,6 +13,7 @@ from typing import Any
 from stoker.backends.base import Backend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.config.engine import EngineArgs
+from stoker.config.nested import SpeculativeConfig
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, StepLimits
 from stoker.distributed.executor import Executor, Workers
@@ -38,8 +39,8 @@ def start_ranks(
     placement = component.placement
     shares_memory = not placement.hosts and _has_cpu_kernels(component.backend)
     # On any host, and though the branch moves meanwhile, all ranks load the same commit.
-    commit = component.model.files.commit or args.revision
-    theirs = _from_any_folder(with_settings(args, revision=commit, speculation=None))
+    commit, speculation = component.model.files.commit or args.revision, _for_ranks(args, component)
+    theirs = _from_any_folder(with_settings(args, revision=commit, speculation=speculation))
     loader = DecoderLoader(theirs, placement, component.spec.limits, component.cache, shares_memory)
     if placement.hosts:
         workers = _actors(args, component)
@@ -96,6 +97,17 @@ def _actors(args: EngineArgs, component: Component) -> Workers:
     return RayWorkers(component.ranks, needs)
 
 
+def _for_ranks(args: EngineArgs, component: Component) -> SpeculativeConfig | None:
+    """A draft head runs on the ranks. Any other drafter stays in the server's process."""
+    config, head = args.speculation, component.model.draft_head
+    if not (config and head):
+        return None
+    if config.model is None:
+        return config
+    model = str(Path(config.model).absolute()) if os.path.lexists(config.model) else config.model
+    return with_settings(config, model=model, revision=head.files.commit or config.revision)
+
+
 def _from_any_folder(args: EngineArgs) -> EngineArgs:
     """The settings with absolute paths, since an actor has another working folder."""
     paths = {name: getattr(args, name) for name in ("model", "tokenizer", "download_dir")}
@@ -121,13 +133,15 @@ class DecoderLoader:
 
     def load(self, worker: WorkerInfo, progress: Progress) -> tuple[Runner, object]:
         model, layout = self._model(), self.placement.layout
-        backend = open_backend(self.placement.for_one_rank(self.args), model.dtype, worker.gpu)
+        args = self.placement.for_one_rank(self.args)
+        backend = open_backend(args, model.dtype, worker.gpu, [model.running_graph])
         [spec] = shard(make_spec(self.args, model, self.limits), layout, [worker.rank])
         link = self._link(worker, backend) if layout.ranks > 1 else None
         executable = backend.compile(spec)
         source, weight_cache = model.open_weights()
         pages, slots = self.cache.num_pages, self.cache.num_slots
-        return executable.load(source, pages, progress, weight_cache, link, slots), link
+        runner = executable.load(source, pages, progress, weight_cache, link, slots)
+        return model.with_drafting(runner), link
 
     def _model(self) -> CheckedModel:
         logging.disable(logging.WARNING)  # the start has given these notices
