@@ -18,7 +18,7 @@ from stoker.loader.memory import CacheConfig, Demand, plan_cache
 from stoker.machine import Memory
 from tests.engine.fake_model import check_slots
 from tests.engine.rig import num_common, slots_of
-from tests.support.tiers import slow
+from tests.support.tiers import full, slow
 
 START, END, THINK, UNTHINK, SYSTEM, USER, TOOL, ASSISTANT, NEWLINE = range(9)
 MARKERS = Markers(frozenset([END]), (THINK, UNTHINK))
@@ -146,7 +146,8 @@ def test_twenty_turns_that_strip_old_reasoning_in_a_few_slots(style):
     assert len(excess) > 40 and max(excess) <= SLACK
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=full) for seed in (1, 2, 3))])
+@slow
 def test_sixteen_conversations_at_once(seed):
     rng = random.Random(seed)
     system = words(rng, 700, 700)

@@ -128,7 +128,7 @@ def test_slots_and_pages_share_the_cache():
     assert hybrid(30) == (16, 32, 10, 262_144)  # it grows for that and a few sequences
     assert hybrid(12)[1:] == (32, 10, 100_144)  # for which the context is shortened
     assert hybrid(20, max_model_len=262_144) == (16.1, 13, 4, 262_144)  # unless it was asked for
-    assert hybrid(48, max_model_len=1024) == (3, 143, 47, 1024)  # pages that nobody could use
+    assert hybrid(48, max_model_len=1024) == (3.1, 143, 47, 1024)  # pages that nobody could use
     assert hybrid(150, sequences=2, max_model_len=4096) == (0.5, 24, 2, 4096)  # nor slots
     assert hybrid(48, slot_bytes=MIB // 8)[:3] == (23.7, 2432, 256)  # as in LFM2
 

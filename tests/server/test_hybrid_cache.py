@@ -77,9 +77,9 @@ def test_twenty_turns_compute_what_changed_and_give_the_bits_of_an_empty_cache(h
             said = {"role": "assistant", "reasoning": choice["message"]["reasoning"]}
             messages.append(said | {"content": words(30), "tool_calls": [CALL] * bool(calls_left)})
 
-    assert 256 <= ask([system, {"role": "user", "content": words(200)}])[2] <= 320
     raw = hybrid.json(COMPLETIONS, {"prompt": [*seen, 5, 6], "max_tokens": 1})
     assert raw["usage"]["prompt_tokens_details"]["cached_tokens"] >= len(seen) - 64
+    assert 256 <= ask([system, {"role": "user", "content": words(200)}])[2] <= 320
     assert 0 < hybrid.metrics()["num_state_snapshots"] <= 8
 
     assert hybrid.request("/flush_cache", {})[0] == 200

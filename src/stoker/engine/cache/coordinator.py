@@ -99,7 +99,7 @@ class CacheCoordinator:
         if not (snapshots := self.snapshots) or not self._shares(sequence):
             return
         first, last = sequence.num_computed // PAGE_TOKENS, end // PAGE_TOKENS
-        known = min(last + 1, sequence.num_tokens // PAGE_TOKENS)  # to see a fork at the very end
+        known = min(last + 1, len(sequence.tokens) // PAGE_TOKENS)  # to see a fork at the very end
         self._extend_digests(sequence, known)
         if not snapshots.has_begun(sequence):
             limit = sequence.next_output // PAGE_TOKENS

@@ -22,7 +22,7 @@ class Worth(IntEnum):
 
     SPARE = 0  # an edit might need it
     TURN = 1  # a conversation's next request needs it, and says whether the one after that does
-    SHARED = 2  # several requests have parted there
+    SHARED = 2  # several conversations part there
 
 
 # Places for snapshots, each as the number of whole pages of tokens before it.
@@ -47,15 +47,17 @@ def prompt_marks(prompt: array[int], markers: Markers, num_hit: int, num_message
     ends = list(compress(count(1), map(markers.turn_ends.__contains__, prompt)))
     found = [(last, Worth.TURN)]
     if ends:  # the first is that of the system message, which holds the tools
-        found.append((ends[0] // PAGE_TOKENS, Worth.TURN))
+        found.append((ends[0] // PAGE_TOKENS, Worth.SHARED))
         if opened := _first_reasoning(prompt, markers, ends[0]):
             found.append((opened // PAGE_TOKENS, Worth.TURN))
     new = [page for end in ends if num_hit + 1 < (page := end // PAGE_TOKENS) < last]
     spare = [*new[:num_messages], *new[-num_messages:], *_thinning(last)]
     marks: Marks = {}
     for page, worth in sorted([*found, *((page, Worth.SPARE) for page in spare)]):
-        if page > 0:
+        if page > num_hit + 1:
             add_mark(marks, page, worth)
+        elif page > 0:  # it stands for whichever snapshot is there, so it must not move
+            marks[page] = worth
     return marks
 
 

@@ -19,7 +19,9 @@ from stoker.engine.sequence import SequenceState
 
 GROUP = 0  # a slot holds all the recurrent layers
 _UNPINNED_SHARE = 0.25  # of the slots that no sequence holds: for drafts and spare snapshots
-_LEAST_MESSAGES, _SLOTS_PER_MESSAGE = 3, 32
+_NEAR_ENOUGH = 2  # pages, by which a snapshot may lie before the place that it serves
+# At either end of a prompt, a message gets a snapshot for so many free slots.
+_LEAST_MESSAGES, _SLOTS_PER_MESSAGE = 3, 4
 
 
 def key_at(sequence: SequenceState, page: int) -> PageKey:
@@ -37,6 +39,7 @@ class SlotPool(PagePool):
     def __init__(self, num_slots: int) -> None:
         super().__init__(num_slots)
         self.pins: OrderedDict[PageKey, Worth] = OrderedDict()  # the next to go comes first
+        self._turn_of: dict[PageKey, list[PageKey]] = {}  # the pins that one request left together
 
     @property
     def num_snapshots(self) -> int:
@@ -56,7 +59,18 @@ class SlotPool(PagePool):
     def unpin(self, key: PageKey) -> None:
         """Make a snapshot the newest of the spare ones."""
         if self.pins.pop(key, None) is not None:
+            self._turn_of.pop(key, None)
             self.release(self._page_of[key])
+
+    def leave_turn(self, keys: list[PageKey]) -> None:
+        """A request has ended, and its conversation may go on from any one of these."""
+        self._turn_of |= {key: keys for key in keys if self.pins.get(key) is Worth.TURN}
+
+    def take_turn(self, key: PageKey) -> None:
+        """Its conversation goes on from this one, so the others have served their time."""
+        for each in self._turn_of.get(key, ()):
+            if self.pins.get(each) is Worth.TURN:
+                self.unpin(each)
 
     def make_free(self, count: int) -> bool:
         """Unpin until so many slots are free. Returns whether they are."""
@@ -73,6 +87,7 @@ class SlotPool(PagePool):
         super().forget_keys()
 
     def check(self, held: Iterable[int]) -> None:
+        assert self._turn_of.keys() <= self.pins.keys()
         super().check([*held, *(self._page_of[key] for key in self.pins)])
 
 
@@ -103,7 +118,6 @@ class Snapshots:
         self.num_missed_tokens = 0  # whose pages were found, and computed again for want of a state
         self._planned: list[tuple[SequenceState, int, Worth]] = []
         self._trails: dict[SequenceState, _Trail] = {}
-        self._num_messages = max(_LEAST_MESSAGES, num_slots // _SLOTS_PER_MESSAGE)
 
     def has_begun(self, sequence: SequenceState) -> bool:
         return sequence in self._trails
@@ -112,16 +126,19 @@ class Snapshots:
         """Mark a sequence that has just resumed, though its pages went on to `num_paged`."""
         pool, num_hit = self.pool, sequence.num_computed // PAGE_TOKENS
         prompt = sequence.tokens[: sequence.num_prompt_tokens]
-        marks = prompt_marks(prompt, sequence.request.markers, num_hit, self._num_messages)
-        if num_paged > num_hit + 1:
+        num_messages = max(_LEAST_MESSAGES, pool.num_free // _SLOTS_PER_MESSAGE)
+        marks = prompt_marks(prompt, sequence.request.markers, num_hit, num_messages)
+        if num_paged > num_hit + _NEAR_ENOUGH:
             add_mark(marks, num_paged, Worth.SHARED)
             self.num_missed_tokens += (num_paged - num_hit) * PAGE_TOKENS
 
         # It takes over from the turns that it has passed, and keeps only those that it marks too.
         passed = [page for page in range(1, num_hit + 1) if pool.has(key_at(sequence, page))]
         trail = self._trails[sequence] = _Trail(num_hit, {})
-        for page in passed:
+        for page in reversed(passed):
             if pool.pins.get(key := key_at(sequence, page)) is Worth.TURN:
+                if page == num_hit:
+                    pool.take_turn(key)
                 pool.unpin(key)
             elif page == num_hit:
                 self._keep(sequence, page, Worth.SHARED)
@@ -176,7 +193,9 @@ class Snapshots:
             self._roll(sequence, trail, page)
 
     def end(self, sequence: SequenceState) -> None:
-        self._trails.pop(sequence, None)
+        if trail := self._trails.pop(sequence, None):
+            pages = filter(None, [trail.rolling, *trail.pinned])
+            self.pool.leave_turn([key_at(sequence, page) for page in pages])
 
     def _keep(self, sequence: SequenceState, page: int, worth: Worth) -> None:
         self.pool.keep(key_at(sequence, page), worth)
