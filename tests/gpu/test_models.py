@@ -12,7 +12,7 @@ from tests.support.tiers import full, slow
 EVERY_OP = ["gpt-oss", "gemma4-text-everything", "gpt2"]
 # The rest differ from these only in constants, or in how the checkpoint is read.
 FAMILIES = [*EVERY_OP, "llama-tied-biased", "mistral", "qwen2", "qwen3", "qwen3-moe", "mixtral"]
-FAMILIES += ["gemma3"]
+FAMILIES += ["gemma3", "qwen3.5-moe", "nemotron-h-latent", "lfm3"]
 FORMATS = ["fp8", "w8a8", "gptq-desc-act", "nf4", "gpt-oss-mxfp4", "mixtral-awq"]
 FORMATS += ["embeddings-and-head", "one-of-each-fused-pair"]
 
@@ -83,13 +83,15 @@ def test_quantising_on_the_device_is_as_on_the_host(gpu, quantization, checkpoin
 
 @pytest.mark.parametrize("gpu", ["plain", pytest.param("triton", marks=full)], indirect=True)
 @pytest.mark.parametrize(
-    ("settings", "mean_error"),
+    ("variant", "settings", "mean_error"),
     [
-        ({"dtype": "bfloat16"}, 0.04),
-        ({"dtype": "float16", "batch_invariant": True}, 0.005),
-        ({"dtype": "bfloat16", "kv_cache_dtype": "fp8"}, 0.15),
+        ("qwen3-windows-biased", {"dtype": "bfloat16"}, 0.04),
+        ("qwen3-windows-biased", {"dtype": "float16", "batch_invariant": True}, 0.005),
+        ("qwen3-windows-biased", {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}, 0.15),
+        ("qwen3.5", {"dtype": "bfloat16"}, 0.04),
+        ("granite-tuned", {"dtype": "float16", "batch_invariant": True}, 0.005),
     ],
 )
-def test_narrow_types_stay_within_their_rounding(gpu, settings, mean_error, checkpoint):
-    found = short_errors(*checkpoint("qwen3-windows-biased"), **gpu, **settings)
+def test_narrow_types_stay_within_their_rounding(gpu, variant, settings, mean_error, checkpoint):
+    found = short_errors(*checkpoint(variant), **gpu, **settings)
     assert TOLERANCE < found.mean() < mean_error

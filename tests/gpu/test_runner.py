@@ -105,9 +105,10 @@ def test_a_grammar_and_a_draft_model_run_on_the_gpu(gpu, checkpoint):
 
 @pytest.mark.full
 @pytest.mark.parametrize("gpu", ["triton"], indirect=True)
-def test_batch_invariance_gives_the_same_bits_alone_and_in_company(gpu, checkpoint):
+@pytest.mark.parametrize("variant", ["qwen3-moe", "qwen3.5-moe", "nemotron-h-latent"])
+def test_batch_invariance_gives_the_same_bits_alone_and_in_company(gpu, variant, checkpoint):
     def logprobs(others, **settings):
-        llm = start(checkpoint("qwen3-moe")[1], **gpu, **settings, batch_invariant=True)
+        llm = start(checkpoint(variant)[1], **gpu, **settings, batch_invariant=True)
         params = SamplingParams(seed=0, max_tokens=3, ignore_eos=True, logprobs=-1)
         prompts = [*(random_tokens(4 + n, n) for n in range(others)), random_tokens(20, 9)]
         return table(generate(llm, prompts, params)[-1].outputs[0].logprobs)

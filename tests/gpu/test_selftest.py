@@ -14,7 +14,7 @@ from stoker import SamplingParams, machine
 from stoker.backends.torch import ops, trials
 from stoker.backends.torch.selftest import suite
 from stoker.backends.torch.selftest.child import Outcome
-from stoker.backends.torch.triton import MODULES
+from stoker.backends.torch.triton import MODULES, RARE
 from stoker.cli.doctor import environment
 from stoker.cli.doctor.report import Report
 from stoker.config.engine import EngineArgs
@@ -66,7 +66,8 @@ def self_test(attempts, monkeypatch):
 
 
 def lines(caplog):
-    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    ours = (record for record in caplog.records if record.name == "stoker")
+    return [record.message for record in ours if record.levelno >= logging.WARNING]
 
 
 def test_every_op_is_a_rung():
@@ -194,6 +195,26 @@ def test_the_trial_finds_a_wrong_answer(name, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["convolve", "delta_rule", "selective_scan"])
+@pytest.mark.parametrize("lost", ["reads", "writes"])
+def test_the_trial_finds_a_state_that_is_not_read_or_not_written(name, lost, monkeypatch):
+    def forgetful(x, states, slots, *others, **options):
+        slots = slots._replace(**{lost: torch.full_like(slots.reads, -1)})
+        return getattr(ops, name)(x, states, slots, *others, **options)
+
+    monkeypatch.setattr(trials, "kernel", lambda _: forgetful)
+    with pytest.raises(trials.WrongAnswer):
+        trials.attempt(name, *suite.Setup("cpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RARE)
+def test_a_rare_kernel_passes_its_trial(name):
+    pytest.importorskip("triton")
+    assert trials.attempt(name, *suite.Setup(DEVICE)) == "passed"
+
+
+@pytest.mark.slow
 def test_real_trials_find_a_crash_and_a_missing_toolkit(attempts, checkpoint, monkeypatch, caplog):
     """A run-time build for an fp8 cache lacked cuda_fp8.h. Every other kernel must pass."""
     pytest.importorskip("triton")
@@ -205,7 +226,7 @@ def test_real_trials_find_a_crash_and_a_missing_toolkit(attempts, checkpoint, mo
     crash, toolkit = lines(caplog)
     assert crash.startswith("The Triton kernel for route failed (killed by SIGSEGV")
     assert "cuda_fp8.h" in toolkit and "plain PyTorch runs instead, without CUDA graphs" in toolkit
-    assert attempts() == [*suite.CHECKS]
+    assert attempts() == [check for check in suite.CHECKS if check not in RARE]
     with pytest.raises(StartError, match=r"route failed .* --strict"):
         start(checkpoint("qwen3")[1], **settings, strict=True)
     assert attempts() == []
@@ -254,15 +275,18 @@ def test_no_graph_is_replayed_after_a_capture_has_failed(fake_gpu, checkpoint):
     assert [graph.replays for graph in fake_gpu.graphs] == [0]
 
 
-@pytest.mark.parametrize(("name", "keeps_graphs"), [("norm", True), ("attend", False)])
+@pytest.mark.parametrize(
+    ("variant", "name", "keeps_graphs"),
+    [("llama", "norm", True), ("llama", "attend", False), ("qwen3-next", "delta_rule", False)],
+)
 def test_a_kernel_that_fails_at_the_models_own_size_gives_way(
-    name, keeps_graphs, fake_gpu, checkpoint, caplog
+    variant, name, keeps_graphs, fake_gpu, checkpoint, caplog
 ):
     def out_of_resources(*_, **__):
         raise RuntimeError("out of resource: shared memory")
 
     fake_gpu.kernels[name] = out_of_resources
-    assert short_errors(*checkpoint("llama"), device="cuda").max() < TOLERANCE
+    assert short_errors(*checkpoint(variant), device="cuda").max() < TOLERANCE
     [line] = lines(caplog)
     assert f"kernel for {name} failed (RuntimeError: out of resource" in line
     assert bool(fake_gpu.graphs) == keeps_graphs == ("without CUDA graphs" not in line)
@@ -303,7 +327,7 @@ def test_the_doctor_self_tests_afresh(self_test, attempts, monkeypatch):
     monkeypatch.setenv("FAULTS", json.dumps({"norm": "crash"}))
     report, rows = Report(), {}
     environment._check_gpu(report, rows)
-    assert rows == {"GPU": "a GPU; 13 of 14 checks passed"}
+    assert rows == {"GPU": "a GPU; 18 of 19 checks passed"}
     [problem] = report.problems
     assert problem.startswith("The Triton kernel for norm failed (killed by SIGSEGV). Try")
 

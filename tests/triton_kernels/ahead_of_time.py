@@ -22,6 +22,42 @@ from typing import NamedTuple
 
 CONFIGS = Path(__file__).parents[1] / "models/configs"
 MAX_SPILLED_BYTES = 256  # in each thread
+# The published sizes of two hybrids, with one layer of each kind.
+HYBRIDS = {
+    "Qwen3.5-35B-A3B": {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "vocab_size": 248_320,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    "Nemotron-3-Nano": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "ME*",
+        "vocab_size": 131_072,
+        "hidden_size": 2688,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "mamba_num_heads": 64,
+        "mamba_head_dim": 64,
+        "n_groups": 8,
+        "ssm_state_size": 128,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
+}
 
 
 class Target(NamedTuple):
@@ -86,10 +122,12 @@ def labelled_calls():
     from tests.triton_kernels.serving import served, tried
 
     yield from tried()
-    for path in sorted(CONFIGS.glob("*.json")):
-        config = json.loads(path.read_text())
+    configs = {path.stem: json.loads(path.read_text()) for path in sorted(CONFIGS.glob("*.json"))}
+    for name, sizes in HYBRIDS.items():
+        configs[name] = sizes | {"dtype": "bfloat16", "max_position_embeddings": 262_144}
+    for name, config in configs.items():
         for label, call in chain(served(config), launches(config)):
-            yield f"{path.stem} {label}", call
+            yield f"{name} {label}", call
 
 
 def check(name, pattern):

@@ -5,15 +5,24 @@ from itertools import product
 
 import torch
 
-from stoker.backends.torch.interface import Cache, Groups, Packed, SamplerInputs, Sequences
+from stoker.backends.torch.interface import (
+    Cache,
+    Groups,
+    Packed,
+    SamplerInputs,
+    Sequences,
+    StateSlots,
+)
 from stoker.backends.torch.triton import (
     activate,
     attention,
+    convolution,
     matmul,
     norm,
     rotary,
     routing,
     sampling,
+    scan,
 )
 from stoker.checkpoint.config import Config
 from stoker.contracts.cache import PAGE_TOKENS
@@ -49,11 +58,13 @@ def launches(config):
     layers = {(layer.head_size, layer.window): layer for layer in graph.of_type(Attention)}
     products = {(s.x.width, *(x.width for x in s.linears)): s for s in steps}
     others = {(type(x), x.width): x for x in nodes if not isinstance(x, ops.Attention)}
+    recurrences = [x for x in others.values() if isinstance(x, ops.Recurrence)]
     for (name, dtype), (size, rows) in product(TYPES.items(), ROWS.items()):
         calls = [
             *(call for x in layers.values() for call in attention_calls(x, rows, dtype)),
             *(call for x in products.values() for call in product_calls(x, rows, dtype)),
             *(call for x in others.values() for call in small_calls(x, rows, dtype)),
+            *(call for x in recurrences for call in recurrence_calls(x, rows, dtype)),
             ("sample", partial(sample, min(rows, 256), graph.vocab_size, dtype)),
         ]
         yield from ((f"{name} {size} {label}", call) for label, call in calls)
@@ -65,7 +76,7 @@ def attention_calls(layer, rows, dtype):
         empty(rows, layer.queries.width, dtype=dtype),
         empty(rows, heads * size, dtype=dtype),
     )
-    count = min(rows, 64)
+    count, rope = min(rows, 64), layer.rope and empty(rows, layer.rope.width)
     sequences = Sequences(
         *map(integers, (count + 1, rows, rows, 1 << 16, count)), rows // count, 1 << 17
     )
@@ -75,7 +86,7 @@ def attention_calls(layer, rows, dtype):
         entries = empty(1 << 20, 2, heads, PAGE_TOKENS, size, dtype=cache_type or dtype)
         cache = Cache(entries.permute(0, 3, 1, 2, 4), cache_type and empty(2))
         write = partial(
-            rotary.rotate_and_cache, queries, keys, keys, cache, integers(rows), empty(rows, size),
+            rotary.rotate_and_cache, queries, keys, keys, cache, integers(rows), rope,
             query_norm=vector(layer.query_norm), key_norm=vector(layer.key_norm),
             normalise_values=layer.normalise_values,
         )  # fmt: skip
@@ -89,6 +100,28 @@ def attention_calls(layer, rows, dtype):
             yield f"attend {size} {kind} invariant", partial(attend, invariant=True)
         if kind == "plain" and dtype == torch.bfloat16:
             yield f"attend {size} {kind} capped", partial(attend, soft_cap=50.0)
+
+
+def recurrence_calls(node, rows, dtype):
+    x, *others = (empty(rows, each.width, dtype=dtype) for each in node.inputs)
+    slots = StateSlots(*map(integers, (min(rows, 64) + 1, rows, rows, rows)))
+    if isinstance(node, ops.Convolution):
+        taps = node.weight.shape[1]
+        arguments = empty(1024, taps - 1, node.width), slots, empty(taps, node.width).T
+        call = partial(convolution.convolve, x, *arguments, vector(node.bias), node.activation)
+        yield f"convolve {node.width}", call
+        return
+    if isinstance(node, ops.DeltaRule):
+        key_size, call = node.key_size, partial(scan.delta_rule)
+    else:
+        key_size = node.state_size
+        call = partial(scan.selective_scan, d=vector(node.d), dt_limits=node.dt_limits)
+    states = empty(1024, node.num_heads, node.width // node.num_heads, key_size)
+    weights = {"a_log": vector(node.a_log), "dt_bias": vector(node.dt_bias)}
+    call = partial(call, x, states, slots, *others, **weights)
+    yield call.func.__name__, call
+    if dtype == torch.bfloat16:
+        yield f"{call.func.__name__} invariant", partial(call, invariant=True)
 
 
 def product_calls(step, rows, dtype):
@@ -135,6 +168,11 @@ def small_calls(node, rows, dtype):
             call = partial(norm.norm, x, vector(node.weight), node.eps)
             yield f"norm {node.width}", call
             yield f"norm {node.width} residual", partial(call, residual=x.float())
+        case ops.GroupNorm():
+            call = partial(norm.group_norm, x, node.group_size, vector(node.weight), node.eps)
+            yield f"group_norm {node.group_size}", call
+        case ops.Activate():
+            yield f"activate {node.activation.kind}", partial(activate.activate, x, node.activation)
         case ops.Glu():
             yield "activate", partial(activate.activate, x, node.activation, x)
         case ops.RopeTable():
@@ -142,6 +180,11 @@ def small_calls(node, rows, dtype):
                 "rope_table",
                 partial(rotary.rope_table, integers(rows), empty(node.width // 2), 1.0),
             )
+        case ops.Route(scoring="sigmoid"):
+            call = partial(routing.sigmoid_route, x, node.k, node.renormalise)
+            call = partial(call, choice_bias=vector(node.choice_bias))
+            yield "sigmoid_route", call
+            yield "sigmoid_route grouped", partial(call, num_groups=8, top_groups=4)
         case ops.Route():
             yield "route", partial(routing.route, x, node.k, node.renormalise)
             yield "group", partial(routing.group, integers(rows, node.k), node.width)

@@ -64,6 +64,7 @@ def served(config):
         runner, windows = start()
         tables = [array("i", range(rows // PAGE_TOKENS + 1)) for _ in windows]
         span = Span(array("i", [1] * rows), rows, 0, rows, rows - 1, tables, Sampling())
+        span.state_writes = [(rows, 0)]
         runner.submit([span] * sequences)
         runner.collect()
 
@@ -72,8 +73,10 @@ def served(config):
 
 
 def tried():
-    """The toy model of a first start."""
+    """The toy models of a first start."""
     kernels = {name: kernel(name) for name in MODULES}
     for dtype, cache_dtype in ("bfloat16", "float8_e4m3fn"), *[(t, t) for t in FLOAT_BYTES]:
         setup = Setup("cuda:0", dtype, cache_dtype)
-        yield f"trial {dtype} {cache_dtype}", partial(trials._run_toy, EmptyGpu(), setup, kernels)
+        for name, toy in {"transformer": trials._transformer, "hybrid": trials._hybrid}.items():
+            run = partial(trials._run_toy, toy(setup), EmptyGpu(), setup, kernels)
+            yield f"trial {dtype} {cache_dtype} {name}", run

@@ -89,6 +89,7 @@ def test_more_rows_than_a_band_and_a_wider_result():
         ("gptq-ordered", torch.float32, 30, 2, False, {"activation": GELU}),
         ("fp8", torch.float16, 150, 2, True, {}),
         ("dense", torch.float16, 20, 1, False, {}),
+        ("int8", torch.bfloat16, 5, 2, False, {"activation": Activation("relu2")}),
     ],
 )
 def test_routed_linear(name, dtype, rows, k, per_pair, options):

@@ -34,6 +34,15 @@ def test_norm(dtype, width):
         assert torch.equal(summed, expected[1])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "groups", "size", "shared"),
+    [(torch.bfloat16, 9, 128, True), (torch.float32, 3, 20, False), (torch.float16, 1, 1100, True)],
+)
+def test_group_norm(dtype, groups, size, shared):
+    x, weight = rows_apart(2, groups * size, dtype), torch.randn(size if shared else groups * size)
+    assert_close(*(each.group_norm(x, size, weight, 1e-2) for each in (norm, ops)))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_activate(activation, dtype):
@@ -52,10 +61,35 @@ def test_route(experts, k, renormalise):
     logits = rows_apart(5, experts, torch.bfloat16).round_()  # with many ties
     logits[3, 1:], logits[4] = -torch.inf, torch.nan
     scale = None if renormalise else torch.rand(experts)
-    actual, expected = (each.route(logits, k, renormalise, scale) for each in (routing, ops))
-    assert torch.equal(actual.experts[:4], expected.experts[:4])
-    assert_close(actual.weights[:4], expected.weights[:4])
-    assert actual.experts[4].tolist() == list(range(k))
+    assert_same_choice(
+        *(each.route(logits, k, renormalise, scale, scale=1.5) for each in (routing, ops))
+    )
+
+
+@pytest.mark.parametrize(
+    ("experts", "k", "biased", "options"),
+    [
+        (5, 3, False, {}),
+        (130, 22, True, {"scale": 2.5, "eps": 0.3}),
+        (15, 4, True, {"num_groups": 5, "top_groups": 2}),
+        (16, 4, False, {"num_groups": 8, "top_groups": 3, "eps": 1e-20}),
+    ],
+)
+def test_sigmoid_route(experts, k, biased, options):
+    logits = rows_apart(5, experts, torch.bfloat16).round_()
+    logits[3, 1:], logits[4] = -torch.inf, torch.nan
+    # Where the bias is far below zero, an expert of a group that is left out must still lose.
+    bias, scale = (torch.randn(experts) / 4 - 2, torch.rand(experts)) if biased else (None, None)
+    arguments, options = (logits, k, "eps" in options, scale), options | {"choice_bias": bias}
+    assert_same_choice(*(each.sigmoid_route(*arguments, **options) for each in (routing, ops)))
+
+
+def assert_same_choice(actual, expected):
+    """The last row is NaN."""
+    assert torch.equal(actual.experts[:-1], expected.experts[:-1])
+    assert_close(actual.weights[:-1], expected.weights[:-1])
+    assert actual.experts[-1].tolist() == list(range(actual.experts.shape[1]))
+    assert actual.weights[-1].isnan().all()
 
 
 @pytest.mark.parametrize(("rows", "k"), [(1, 1), (700, 3)])
@@ -80,16 +114,19 @@ def test_rope_table():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "heads", "kv_heads", "normed", "rotated"),
+    ("dtype", "size", "heads", "kv_heads", "normed", "turned"),
     [
-        (torch.float32, 24, 6, 3, True, True),
-        (torch.bfloat16, 512, 3, 3, True, False),
-        (torch.float16, 64, 20, 1, False, True),
+        (torch.float32, 24, 6, 3, True, 24),
+        (torch.float32, 21, 6, 3, True, 6),
+        (torch.float32, 9, 2, 1, True, 0),
+        (torch.bfloat16, 256, 4, 1, True, 64),
+        (torch.bfloat16, 512, 3, 3, True, 0),
+        (torch.float16, 64, 20, 1, False, 64),
     ],
 )
-def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, rotated):
+def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, turned):
     q, k, v = (rows_apart(4, count * size, dtype) for count in (heads, kv_heads, kv_heads))
-    slots, rope = integers([47, NO_SLOT, 0, 16]), rows_apart(4, size) if rotated else None
+    slots, rope = integers([47, NO_SLOT, 0, 16]), rows_apart(4, turned) if turned else None
     norms = {"query_norm": torch.randn(size), "key_norm": torch.randn(size)} if normed else {}
     options = {**norms, "normalise_values": normed, "eps": 1e-2}
 

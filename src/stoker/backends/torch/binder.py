@@ -283,8 +283,9 @@ class Binder:
 
     def _state(self, layer: op.Recurrence, *shape: int) -> Tensor:
         """The layer's part of every slot."""
-        memory = self._states[:, self._pages.slot_offsets[layer] :].view(torch.float32)
-        return torch.unflatten(memory[:, : layer.cached_values()], 1, shape)
+        slots = self._states.flatten().view(torch.float32).view(len(self._states), -1)
+        own = slots.narrow(1, self._pages.slot_offsets[layer] // 4, layer.cached_values())
+        return torch.unflatten(own, 1, shape)
 
     def _exchange(self, node: op.Exchange, link: Link) -> Function:
         if isinstance(node, op.Receive):

@@ -141,16 +141,16 @@ def _run_toy(
     kernels = KernelSet(triton=False, graphs=False, invariant=setup.invariant)
     vars(kernels).update(own)
     backend = TorchBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
-    runner = backend.compile(toy.spec).load(toy.source, 3, lambda count: None, num_slots=4)
+    executable = backend.compile(toy.spec)
+    runner = executable.load(toy.source, 3, lambda count: None, num_slots=4)
+    tables = [[array("i", pages)] * len(executable.pages.groups) for pages in ([2, 0], [1])]
     tokens = array("i", (n * n % VOCABULARY for n in range(PROMPT + 1)))
     random = Sampling(0.8, 50, 0.9, 0.01, 1.2, 0.1, 0.1, seed=1, logit_bias={3: 2.0})
     logprobs = []
     steps = ((0, PROMPT - 1), (0, 3)), ((PROMPT - 1, PROMPT), (3, 4))
     for step, (first, second) in enumerate(steps):
-        scored = Span(
-            tokens, 0, *first, first[0], [array("i", [2, 0])], Sampling(prompt_logprobs=0)
-        )
-        sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, [array("i", [1])], random)
+        scored = Span(tokens, 0, *first, first[0], tables[0], Sampling(prompt_logprobs=0))
+        sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, tables[1], random)
         for number, span in enumerate([scored, sampled]):
             span.state_slot = number if step else NO_SLOT
             span.state_writes = [(span.end, 2 * step + number)]

@@ -12,7 +12,7 @@ from stoker.backends.torch.triton.activate import activated
 from stoker.backends.torch.triton.launching import blocks, kernel
 from stoker.graph.ops import Activation
 
-ROWS, COLUMNS = 8, 128
+ROWS, COLUMNS = 4, 512
 
 
 @kernel(varying="earlier_rows reads writes num_rows")
@@ -22,7 +22,8 @@ def _convolve(
     K: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # Each thread has the same four columns of every operand, whatever its type.
+    columns = tl.max_contiguous(tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), 4)[None, :]
     real, in_row = rows < num_rows, columns < width
     earlier = tl.load(earlier_rows + rows, real, 0)
     read = tl.load(reads + rows, real, -1).to(tl.int64)

@@ -31,31 +31,32 @@ def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tens
 
 
 @triton.jit
-def _halves(dims, HALF: tl.constexpr, TURNED: tl.constexpr):
-    """The two dimensions of each pair. The `TURNED` pairs are first, and the rest pair up too."""
-    if TURNED == HALF:
+def _halves(dims, SIZE: tl.constexpr, TURNED: tl.constexpr):
+    """The two dimensions of each pair, or `SIZE` and above for none. `TURNED` pairs come first."""
+    HALF: tl.constexpr = (SIZE + 1) // 2
+    if TURNED == 0 or TURNED == HALF:
         firsts, seconds = dims, dims + HALF
     else:
-        firsts = dims + tl.where(dims < TURNED, 0, TURNED)
-        seconds = dims + tl.where(dims < TURNED, TURNED, HALF)
-    return firsts, seconds
+        firsts = tl.where(dims < TURNED, dims, dims + TURNED)
+        seconds = tl.where(dims < TURNED, dims + TURNED, dims + HALF)
+    return tl.where(dims < HALF, firsts, dims + HALF), seconds
 
 
 @triton.jit
 def _prepared(
-    source, heads, dims, inside, weight, angles, eps,
-    NORMED: tl.constexpr, HALF: tl.constexpr, TURNED: tl.constexpr,
+    source, heads, dims, real, weight, angles, eps,
+    NORMED: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
 ):  # fmt: skip
     """The two halves of these heads."""
-    firsts, seconds = _halves(dims, HALF, TURNED)
-    x = tl.load(source + heads * 2 * HALF + firsts, inside, 0.0).to(tl.float32)
-    y = tl.load(source + heads * 2 * HALF + seconds, inside, 0.0).to(tl.float32)
+    firsts, seconds = _halves(dims, SIZE, TURNED)
+    x = tl.load(source + heads * SIZE + firsts, real & (firsts < SIZE), 0.0).to(tl.float32)
+    y = tl.load(source + heads * SIZE + seconds, real & (seconds < SIZE), 0.0).to(tl.float32)
     if NORMED:
-        factor = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + eps)
+        factor = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / SIZE + eps)
         x, y = x * factor, y * factor
     if weight is not None:
-        x *= tl.load(weight + firsts, dims < HALF)
-        y *= tl.load(weight + seconds, dims < HALF)
+        x *= tl.load(weight + firsts, firsts < SIZE)
+        y *= tl.load(weight + seconds, seconds < SIZE)
     if angles is not None:
         cos = tl.load(angles + dims, dims < TURNED, 1.0)
         sin = tl.load(angles + TURNED + dims, dims < TURNED, 0.0)
@@ -86,47 +87,47 @@ def _rotate_and_cache(
     queries, keys, values, out, cache, scales, slots, angles, query_norm, key_norm,
     query_stride, key_stride, value_stride, angle_stride,
     page_stride, token_stride, side_stride, head_stride, eps,
-    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HALF: tl.constexpr, TURNED: tl.constexpr,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
     NORMALISE_VALUES: tl.constexpr, FP8: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     """A row's first programs take `HEADS` query heads each, and the rest as many KV heads."""
     QUERY_PROGRAMS: tl.constexpr = (NUM_HEADS + HEADS - 1) // HEADS
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dims = tl.arange(0, DIMS)[None, :]
-    firsts, seconds = _halves(dims, HALF, TURNED)
+    firsts, seconds = _halves(dims, SIZE, TURNED)
     if angles is not None:
         angles += row * angle_stride
     if part < QUERY_PROGRAMS:
         heads = part * HEADS + tl.arange(0, HEADS)[:, None]
-        inside = (heads < NUM_HEADS) & (dims < HALF)
+        real = heads < NUM_HEADS
         x, y = _prepared(
-            queries + row * query_stride, heads, dims, inside, query_norm, angles, eps,
-            query_norm is not None, HALF, TURNED,
+            queries + row * query_stride, heads, dims, real, query_norm, angles, eps,
+            query_norm is not None, SIZE, TURNED,
         )  # fmt: skip
-        target = out + (row * NUM_HEADS + heads) * 2 * HALF
-        tl.store(target + firsts, x, inside)
-        tl.store(target + seconds, y, inside)
+        target = out + (row * NUM_HEADS + heads) * SIZE
+        tl.store(target + firsts, x, real & (firsts < SIZE))
+        tl.store(target + seconds, y, real & (seconds < SIZE))
     elif keys is not None:
         heads = (part - QUERY_PROGRAMS) * HEADS + tl.arange(0, HEADS)[:, None]
-        inside = (heads < NUM_KV_HEADS) & (dims < HALF)
+        real = heads < NUM_KV_HEADS
         slot = tl.load(slots + row).to(tl.int64)
         x, y = _prepared(
-            keys + row * key_stride, heads, dims, inside, key_norm, angles, eps,
-            key_norm is not None, HALF, TURNED,
+            keys + row * key_stride, heads, dims, real, key_norm, angles, eps,
+            key_norm is not None, SIZE, TURNED,
         )  # fmt: skip
         u, v = _prepared(
-            values + row * value_stride, heads, dims, inside, None, None, eps,
-            NORMALISE_VALUES, HALF, TURNED,
+            values + row * value_stride, heads, dims, real, None, None, eps,
+            NORMALISE_VALUES, SIZE, TURNED,
         )  # fmt: skip
         x, u = _with_finite_values(x, u)
         y, v = _with_finite_values(y, v)
-        inside &= slot >= 0
+        real &= slot >= 0
         entry = cache + slot // PAGE_TOKENS * page_stride + slot % PAGE_TOKENS * token_stride
         entry += heads * head_stride
-        _write(entry + firsts, x, inside, scales, 0, FP8)
-        _write(entry + seconds, y, inside, scales, 0, FP8)
-        _write(entry + side_stride + firsts, u, inside, scales, 1, FP8)
-        _write(entry + side_stride + seconds, v, inside, scales, 1, FP8)
+        _write(entry + firsts, x, real & (firsts < SIZE), scales, 0, FP8)
+        _write(entry + seconds, y, real & (seconds < SIZE), scales, 0, FP8)
+        _write(entry + side_stride + firsts, u, real & (firsts < SIZE), scales, 1, FP8)
+        _write(entry + side_stride + seconds, v, real & (seconds < SIZE), scales, 1, FP8)
 
 
 def rotate_and_cache(
@@ -145,15 +146,15 @@ def rotate_and_cache(
     entries, kind = fp8.as_codes(cache.entries)
     num_kv_heads, head_size = entries.shape[3:]
     rows, num_heads = queries.shape[0], queries.shape[1] // head_size
-    dims = padded(head_size // 2)
+    dims = padded(blocks(head_size, 2))
     heads = min(max(HALF_TILE // dims, 1), padded(num_heads))
     parts = blocks(num_heads, heads) + (0 if keys is None else blocks(num_kv_heads, heads))
-    turned = head_size if rope is None else rope.shape[1]
+    turned = 0 if rope is None else rope.shape[1] // 2
     out = queries.new_empty(queries.shape)
     _rotate_and_cache[(rows, parts)](
         queries, keys, values, out, entries, cache.scales, slots, rope, query_norm, key_norm,
         *(0 if x is None else x.stride(0) for x in (queries, keys, values, rope)),
-        *entries.stride()[:4], float(eps), num_heads, num_kv_heads, head_size // 2, turned // 2,
+        *entries.stride()[:4], float(eps), num_heads, num_kv_heads, head_size, turned,
         normalise_values, kind, heads, dims, num_warps=2,
     )  # fmt: skip
     return out
