@@ -117,7 +117,7 @@ def eagle3(folder, speculators=False, depth=1):
     model = shallow(random_model("llama", num_hidden_layers=7), depth)
     taps = [1, 3, 7] if speculators else [2, 3, 4]
     tokens = torch.arange(VOCAB_SIZE) if speculators else torch.arange(1, VOCAB_SIZE)[20:]
-    heads, kv_heads, size = (6, 2, 12) if depth == 1 else (1, 1, WIDTH)
+    heads, kv_heads, size = (6, 2, 12) if depth == 1 else (2, 2, WIDTH // 2)
     layer = {
         "input_layernorm": factors(),
         "hidden_norm": factors(),
@@ -141,8 +141,6 @@ def eagle3(folder, speculators=False, depth=1):
         layer |= {f"self_attn.{x}_proj": n * first for x, n in zip("qkv", (3, 3, 1), strict=True)}
         layer |= {"input_layernorm": ONES, "hidden_norm": depth * ONES, "self_attn.o_proj": EYE}
         top |= {"norm": model.model.norm.weight, "lm_head": model.lm_head.weight[tokens]}
-        if not speculators:  # whose residual has no norm: the embedding must outweigh it
-            layer["self_attn.v_proj"] = 20 * first
 
     name = "layers.0" if speculators else "midlayer"
     stored = top | {f"{name}.{key}": value for key, value in layer.items()}

@@ -41,7 +41,7 @@ class Spy:
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
 @pytest.mark.parametrize("name", HEADS)
 def test_a_head_matches_plain_torch(pair, monkeypatch, name, backend):
-    """Over a chunked prompt that outgrows the windows, and after drafts that were wrong."""
+    """Over a chunked prompt that outgrows the windows, after wrong drafts, and on cached pages."""
     made, rounds, draft = pair(name), [], DraftingRunner.draft
     width = len(made.logits([1, 2], []))
 
@@ -55,9 +55,11 @@ def test_a_head_matches_plain_torch(pair, monkeypatch, name, backend):
 
     monkeypatch.setattr(DraftingRunner, "draft", spied)
     llm = drafting(made, backend=backend, max_num_batched_tokens=24, max_num_seqs=4)
-    generate(llm, [random_tokens(45)], SamplingParams(temperature=0, max_tokens=7, ignore_eos=True))
-    assert [len(drafts) for _, drafts, _ in rounds[:3]] == [3, 3, 3]
-    for known, drafts, rows in rounds[:3]:
+    for max_tokens, cached in ((6, 0), (4, 32)):
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+        assert generate(llm, [random_tokens(45)], params)[0].num_cached_tokens == cached
+    assert [len(drafts) for _, drafts, _ in rounds] == [3, 3, 2, 1, 2, 1]
+    for known, drafts, rows in rounds:
         for number, row in enumerate(rows):
             expected = made.logits(known, drafts[:number]).log_softmax(-1)
             assert (row - expected).abs().max() < TOLERANCE
@@ -74,6 +76,14 @@ def test_a_head_that_knows_the_model_is_right_when_sampling_too(pair, name, back
     stats = stats_of(llm)
     assert stats.num_draft_tokens >= 90
     assert stats.num_accepted_tokens > 0.9 * stats.num_draft_tokens
+
+
+def test_a_head_with_part_of_the_vocabulary_is_right_when_greedy(pair):
+    llm = drafting(pair("eagle3", 0), 1)  # a second would have the first in its residual too
+    params = SamplingParams(temperature=0, max_tokens=13, ignore_eos=True)
+    generate(llm, [random_tokens(20, seed) for seed in range(8)], params)
+    stats = stats_of(llm)
+    assert stats.num_accepted_tokens > 0.8 * stats.num_draft_tokens > 30  # it lacks 7% of tokens
 
 
 def tight(made, **settings):

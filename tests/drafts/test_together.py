@@ -59,20 +59,21 @@ def test_a_head_outlasts_sleep_and_an_update(pair, name, backend):
 )
 def test_tensor_ranks_split_the_head_too(pair, name):
     made, settings = pair(name, 0.03), {"tensor_parallel_size": 2, "threads": 1}
-    if name == "speculators":
-        made = pair(name)  # the predictable one has a single attention head
-    llm = drafting(made, **settings)
+    llm, whole = drafting(made, **settings), drafting(made)
     assert answers(llm) == answers(start(made.folder, **settings))
-    assert stats_of(llm).num_draft_tokens if name == "speculators" else is_often_right(llm)
+    answers(whole)
+    accepted = stats_of(whole).num_accepted_tokens
+    assert accepted > 20
+    assert stats_of(llm).num_accepted_tokens == pytest.approx(accepted, rel=0.1)
 
 
 @slow
-def test_a_request_with_an_adapter_gets_the_base_models_drafts(pair, tmp_path):
+def test_a_request_with_an_adapter_drafts_too(pair, tmp_path):
     import transformers
 
     from tests.lora.adapters import Adapter
 
-    made = pair("eagle3", 0.03)
+    made = pair("speculators", 0.005)
     model = transformers.AutoModelForCausalLM.from_pretrained(made.folder)
     options = {
         "lora_request": Adapter(model, tmp_path, target_modules=["q_proj", "up_proj"]).request
@@ -151,7 +152,7 @@ def test_a_start_says_why_a_head_cannot_run(pair, tmp_path):
     assert "type 'llama' has no MTP head" in refusal(eagle.folder, qwen.config)
     assert "--pipeline-parallel-size" in refusal(qwen.folder, qwen.config, pipeline_parallel_size=2)
     assert "reads a Gemma 4 layer" in refusal(eagle.folder, gemma.config)
-    assert "generates no text" in refusal(eagle.folder, eagle.config, convert="embed")
+    assert "generates no tokens" in refusal(eagle.folder, eagle.config, convert="embed")
     assert "one of" in refusal(qwen.folder, qwen.config | {"quantization": "awq"})
     partial = shutil.copytree(qwen.folder, tmp_path / "partial")
     assert "mtp.fc.weight" in refusal(rewrite_tensors(partial, without("mtp.fc")), qwen.config)

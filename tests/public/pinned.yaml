@@ -249,6 +249,8 @@ flags:
   EngineArgs --gpu-memory-utilization: X
   EngineArgs --mem-fraction-static: X
   EngineArgs --kv-cache-memory-bytes: BYTES
+  EngineArgs --max-mamba-cache-size: N
+  EngineArgs --mamba-full-memory-ratio: X
   EngineArgs --enable-prefix-caching: switch default=True
   EngineArgs --max-num-seqs: --max-running-requests N
   EngineArgs --max-num-batched-tokens: --chunked-prefill-size N
@@ -260,7 +262,8 @@ flags:
   EngineArgs --chat-template: PATH
   EngineArgs --default-chat-template-kwargs: JSON
   EngineArgs --trust-request-special-tokens: switch default=False
-  EngineArgs --tool-call-parser: auto hermes qwen3_xml llama3_json mistral gemma4 openai default=auto
+  EngineArgs --tool-call-parser: auto hermes qwen3_xml llama3_json mistral gemma4 openai lfm2
+    default=auto
   EngineArgs --reasoning-parser: auto none qwen3 deepseek_r1 mistral gemma4 openai_gptoss default=auto
   EngineArgs --limit-mm-per-prompt: --limit-mm-data-per-request JSON
   EngineArgs --language-model-only: switch default=False
@@ -309,6 +312,8 @@ flags:
   EngineArgs --speculative-model: --speculative-draft-model-path PATH
   EngineArgs --num-speculative-tokens: --speculative-num-steps N
   EngineArgs --speculative-num-draft-tokens: N
+  EngineArgs --speculative-draft-model-revision: TEXT
+  EngineArgs --speculative-draft-model-quantization: TEXT
   EngineArgs --ngram-prompt-lookup-min: N
   EngineArgs --ngram-prompt-lookup-max: N
   EngineArgs --guided-decoding-disable-any-whitespace: --constrained-json-disable-any-whitespace
@@ -332,6 +337,26 @@ flags:
   EngineArgs --max-total-tokens: VALUE
   EngineArgs --num-gpu-blocks-override: VALUE
   EngineArgs --prefix-caching-hash-algo: VALUE
+  EngineArgs --mamba-cache-dtype: VALUE
+  EngineArgs --mamba-ssm-cache-dtype: --mamba-ssm-dtype VALUE
+  EngineArgs --enable-mamba-cache-stochastic-rounding: switch
+  EngineArgs --enable-int8-mamba-checkpoint: switch
+  EngineArgs --mamba-cache-philox-rounds: VALUE
+  EngineArgs --int8-mamba-ckpt-size: VALUE
+  EngineArgs --mamba-cache-mode: VALUE
+  EngineArgs --mamba-scheduler-strategy: --mamba-radix-cache-strategy VALUE
+  EngineArgs --mamba-block-size: VALUE
+  EngineArgs --mamba-track-interval: VALUE
+  EngineArgs --prefix-cache-retention-interval: VALUE
+  EngineArgs --enable-mamba-shared-prefix-checkpoint: switch
+  EngineArgs --prefix-match-unit: VALUE
+  EngineArgs --use-replayssm: --enable-linear-replayssm-spec switch
+  EngineArgs --replayssm-buffer-len: VALUE
+  EngineArgs --mamba-backend: VALUE
+  EngineArgs --mamba-ssu-algorithm: VALUE
+  EngineArgs --gdn-prefill-backend: VALUE
+  EngineArgs --linear-attn-backend: VALUE
+  EngineArgs --disable-hybrid-kv-cache-manager: switch
   EngineArgs --swap-space: VALUE
   EngineArgs --preemption-mode: VALUE
   EngineArgs --cpu-offload-gb: VALUE

@@ -37,8 +37,6 @@ def bind_head(
     quantization: str | None,  # the head's own, if the user has chosen one
 ) -> Binding:
     """The head's graph with its tensors and formats. Raises `StartError`."""
-    if decoder.graph.logits is None:
-        raise StartError("This model generates no text: drop --speculative-config.")
     if quantization and quantization not in POLICIES:
         raise StartError(
             f"Its quantization must be one of {', '.join(POLICIES)}, or be left out: a stored "

@@ -25,8 +25,8 @@ _ALL_LOGITS = (
 
 def build(whole: Config, target: Target, tensors: Collection[str]) -> HeadGraph:
     config, width = _settings(whole, target), target.final_state.width
-    scaled = replace(gemma.embed(target.embedding.table, width, whole), x=target.embedding)
-    both = Concat(scaled, Input(DRAFT_STATE, width))
+    scaled = gemma.embed(target.embedding.table, width, whole)
+    both = Concat(scaled.rewired({scaled.inputs[0]: target.embedding}), Input(DRAFT_STATE, width))
     x = linear(both, "pre_projection", config.count("hidden_size"))
     for layer, window in enumerate([*gemma.windows(config)[:-1], None]):
         name = f"model.layers.{layer}"
