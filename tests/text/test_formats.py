@@ -117,6 +117,12 @@ def test_lfm2_gets_its_own_calls_and_results_from_a_template_that_writes_none(tm
     assert not caplog.text
 
 
+def test_lfm2_gets_past_reasoning_under_the_name_that_it_reads(tmp_path):
+    template = FAMILIES["lfm2"].template.replace("reasoning_content", "thinking")
+    history = [USER, *calling({}, reasoning="Hm")]
+    assert "<think>Hm</think>" in prompt(formats_of(tmp_path, template, family="lfm2"), history)
+
+
 def test_lfm2s_words_without_its_tokens_are_not_its_format(tmp_path):
     assert IN_WORDS in prompt(formats_of(tmp_path, LFM2_WITHOUT_CALLS))
 

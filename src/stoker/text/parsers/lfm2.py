@@ -14,6 +14,7 @@ from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.literals import CONSTANTS, ESCAPE, PythonLiterals, read_escape
 from stoker.text.parsers.parser import CallFormat, ReplyParser
 from stoker.text.parsers.tools import ToolChoice
+from stoker.text.templates.messages import Message
 
 if TYPE_CHECKING:
     from stoker.text.parsers.lark import Lark
@@ -65,6 +66,10 @@ class Lfm2(CallFormat):
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         listed = ", ".join(f"{key}={_written(value)}" for key, value in arguments.items())
         return f"{_OPEN}[{name}({listed})]{_CLOSE}"
+
+    def adapt_messages(self, messages: list[Message]) -> list[Message]:
+        """Some of the templates look for reasoning only under `thinking`."""
+        return [x | {"thinking": x["reasoning"]} if "reasoning" in x else x for x in messages]
 
     def fix_prompt(self, prompt: str, mark: Callable[[str], str]) -> str:
         """The calls of one message are one list, also where they were written one by one."""
