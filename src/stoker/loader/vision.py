@@ -11,7 +11,7 @@ from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from stoker.graph.costs import flops_per_token
 from stoker.loader.model import CheckedModel
-from stoker.models.multimodal import VISION_MODULES, build_tower, with_tower
+from stoker.models.multimodal import VISION_MODULES, build_tower, has_tower, with_tower
 from stoker.multimodal.encoder import EncoderCache
 from stoker.multimodal.limits import MediaLimits
 from stoker.multimodal.processors.registry import FILES, IMAGES, ProcessorMaker, has_settings
@@ -21,6 +21,7 @@ from stoker.weights.binding import bind
 log = logging.getLogger("stoker")
 
 _AS_TEXT = "This multimodal checkpoint runs as a text model, since"
+_NO_TOWER = f"{_AS_TEXT} it has no vision tower that stoker can load."
 
 
 def check_encoder(
@@ -38,13 +39,16 @@ def check_encoder(
             for name, info in tensors.items()
             if name.removeprefix("model.").partition(".")[0] in VISION_MODULES
         }
+    if not has_tower(config):
+        log.warning(_NO_TOWER)
+        return None
     stored = files.optional_configs(FILES)
     if not (config_alone or has_settings(stored)):
         log.warning(f"{_AS_TEXT} it has no {IMAGES}.")
         return None
     try:
         if tensors == {} or (tower := build_tower(config)) is None:
-            log.warning(f"{_AS_TEXT} it has no vision tower that stoker can load.")
+            log.warning(_NO_TOWER)
             return None
         # --quantization is for the decoder: a tower is small, and its errors reach every token.
         binding = bind(tower.graph, config, tensors, None)

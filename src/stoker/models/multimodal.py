@@ -81,13 +81,14 @@ def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
     )
 
 
+def has_tower(config: Config) -> bool:
+    """Whether this is a multimodal config, of a family whose vision tower is supported."""
+    return hasattr(family_of(config), "build_tower") and config.has("text_config")
+
+
 def build_tower(config: Config) -> Tower | None:
     """The vision tower, if there is one, for a config that `build_graph` has accepted."""
-    family = family_of(config)
-    if not (hasattr(family, "build_tower") and config.has("text_config")):
-        return None
-    tower: Tower = family.build_tower(config)
-    return tower
+    return family_of(config).build_tower(config) if has_tower(config) else None
 
 
 def with_tower(decoder: Graph, tower: Tower) -> Graph:
