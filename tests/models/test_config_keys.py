@@ -37,6 +37,8 @@ GEMMA_YARN[SLIDING] = {"rope_type": "default", "rope_theta": 100.0}
         ("mixtral", {"layer_types": [FULL, SLIDING, FULL]}),
         ("qwen3-moe-partly-dense", {"layer_types": [FULL] * 4}),
         ("gpt2", {"num_attention_heads": 3}),
+        ("llama", {"hidden_act": "relu2"}),
+        ("lfm3", {"rms_norm_eps": 0.01}),
     ],
     ids=str,
 )
@@ -46,6 +48,21 @@ def test_a_key_is_followed(variant, changes, editable):
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False, **options)
     assert errors(model, folder).max() < TOLERANCE
+
+
+def test_the_gate_of_a_delta_net_may_be_a_sigmoid(editable):
+    """transformers has the maths, but reads no key for it."""
+    _, folder = editable("qwen3-next")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    for layer in model.model.layers[::2]:
+        layer.linear_attn.norm.activation = "sigmoid"
+    edit_config(folder, output_gate_type="sigmoid")
+    assert errors(model, folder).max() < TOLERANCE
+
+
+def test_a_hybrid_cannot_attend_both_ways(checkpoint):
+    with pytest.raises(StartError, match="is_causal must be true in a model with recurrent"):
+        start(checkpoint("lfm2")[1], runner="pooling", hf_overrides={"is_causal": False})
 
 
 def test_an_override_of_the_scaling_wins_over_the_top_of_the_config(editable):

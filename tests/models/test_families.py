@@ -6,10 +6,12 @@ import re
 import pytest
 import torch
 
-from tests.models.variants import LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
+from tests.models.variants import HYBRIDS, LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
 from tests.support.checkpoints import (
     FULL,
+    LINEAR,
     SLIDING,
+    adds_one,
     edit_config,
     random_model,
     random_tokens,
@@ -83,6 +85,25 @@ def test_heads_as_wide_as_gemma_4s(kernels, tmp_path):
     assert errors(model, save(model, tmp_path), **kernels).max() < 10 * TOLERANCE
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", KERNELS, indirect=True)
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        (
+            "nemotron_h",
+            {"layers_block_type": [LINEAR], "mamba_head_dim": 64, "ssm_state_size": 128},
+        ),
+    ],
+    ids=["delta rule", "Mamba-2 alone"],
+)
+def test_states_of_the_published_size_over_a_long_prompt(family, sizes, kernels, tmp_path):
+    model = random_model(family, use_cache=False, **sizes)
+    tokens, ours = all_logprobs(start(save(model, tmp_path), **kernels), random_tokens(300), new=3)
+    assert (ours - reference_logprobs(model, tokens[:-1])).abs().max() < TOLERANCE
+
+
 @pytest.mark.parametrize("kernels", KERNELS, indirect=True)
 def test_experts_that_tie_go_to_the_lowest(kernels, tmp_path):
     model = random_model("mixtral")
@@ -114,18 +135,20 @@ def distance(model, other):
         "gemma3",
         "gemma4-text-everything",
         "gpt2",
+        *HYBRIDS,
     ],
 )
 def test_every_norm_bias_scale_and_sink_matters(variant, checkpoint):
     model, _ = checkpoint(variant)
     kinds = {}
     for name, tensor in model.state_dict().items():
-        if (tensor.ndim == 1 or "bias" in name) and not re.search("vision|modal", name):
+        if (tensor.ndim == 1 or "bias" in name) and not re.search("vision|visual|modal", name):
             kinds.setdefault(re.sub(r"\d+\.", "", name), []).append(name)
     assert kinds
     crippled = copy.deepcopy(model)
     for kind, names in kinds.items():
-        nothing = -1e4 if "sinks" in kind else 0 if "bias" in kind or variant == "gemma3" else 1
+        is_added = "bias" in kind or "A_log" in kind or adds_one(VARIANTS[variant][0], kind)
+        nothing = -1e4 if "sinks" in kind else 0 if is_added else 1
         crippled.load_state_dict(model.state_dict())
         for name in names:
             crippled.state_dict()[name].fill_(nothing)
@@ -144,6 +167,11 @@ def test_every_norm_bias_scale_and_sink_matters(variant, checkpoint):
         ("gemma4", "self_attn", "v_norm", torch.nn.Identity()),
         ("gemma4-moe", "router", "scalar_root_size", 1.0),
         ("gemma4-edge", "embed_tokens_per_layer", "embed_scale", torch.ones(())),
+        ("qwen3.5", "linear_attn", "activation", None),
+        ("qwen3.5", "linear_attn.norm", "activation", "sigmoid"),
+        ("lfm3", "self_attn", "g_proj", None),
+        ("lfm3", "layers.0", "post_operator_norm", torch.nn.Identity()),
+        ("nemotron-h", "mixer.norm", "group_size", 80),
     ],
 )
 def test_a_part_left_out_is_noticed(variant, part, attribute, nothing, checkpoint):
@@ -176,6 +204,25 @@ def test_a_part_left_out_is_noticed(variant, part, attribute, nothing, checkpoin
         ("gemma4", {"sliding_window": 21}),
         ("gpt2-tuned", {"scale_attn_by_inverse_layer_idx": False}),
         ("gpt2-tuned", {"layer_norm_epsilon": 1e-5}),
+        ("qwen3.5", {"partial_rotary_factor": 0.5}),
+        ("qwen3.5-text-tuned", {"rms_norm_eps": 1e-6}),
+        ("qwen3.5-text-tuned", rope(rope_type="default", partial_rotary_factor=0.5)),
+        ("qwen3-next-tuned", {"norm_topk_prob": True}),
+        ("qwen3-next-tuned", {"hidden_act": "silu"}),
+        ("lfm2-tuned", {"norm_eps": 1e-5}),
+        ("lfm2-moe", {"norm_topk_prob": False}),
+        ("lfm2-moe-tuned", {"routed_scaling_factor": 1.0}),
+        ("lfm3", {"sliding_window": 21}),
+        ("lfm3-tuned", {"rope_parameters": None}),
+        ("nemotron-h", {"routed_scaling_factor": 1.0}),
+        ("nemotron-h", {"mlp_hidden_act": "relu"}),
+        ("nemotron-h-latent", {"topk_group": 4}),
+        ("nemotron-h-tuned", {"time_step_limit": [0.0, 1.2]}),
+        ("nemotron-h-tuned", {"time_step_limit": [0.3, 99.0]}),
+        ("nemotron-h-tuned", {"layer_norm_epsilon": 1e-5}),
+        *(("granite", {f"{x}_multiplier": 1.0}) for x in ("embedding", "attention", "residual")),
+        ("granite", {"logits_scaling": 1.0}),
+        ("granite", {"position_embedding_type": "rope"}),
     ],
 )
 def test_a_setting_ignored_is_noticed(variant, change, checkpoint):

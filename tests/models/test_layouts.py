@@ -13,6 +13,7 @@ from stoker.graph.ops import Scale
 from stoker.models import ALIASES, FAMILIES, build_graph
 from tests.models.variants import TOLERANCE, errors
 from tests.support.checkpoints import (
+    CONV,
     FULL,
     SIZES,
     SLIDING,
@@ -36,7 +37,7 @@ def renamed(old, new):
     return lambda tensors: {name.replace(old, new, 1): value for name, value in tensors.items()}
 
 
-def split_gemma4_experts(tensors):
+def split_experts(tensors):
     for name in [name for name in tensors if ".experts." in name]:
         experts, _, stored = name.rpartition(".")
         parts = ["gate", "up"] if "gate" in stored else ["down"]
@@ -52,7 +53,11 @@ def with_unused(*names):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "variant", ["qwen3-moe", "mixtral", "gpt-oss", "gemma3", "gemma4", "gemma4-edge"]
+    "variant",
+    [
+        *("qwen3-moe", "mixtral", "gpt-oss", "gemma3", "gemma4", "gemma4-edge"),
+        *("qwen3-next", "lfm2-tuned", "nemotron-h-tuned", "granite"),
+    ],
 )
 def test_the_published_spelling_of_the_config(variant, editable):
     model, folder = editable(variant)
@@ -71,6 +76,8 @@ def test_the_published_spelling_of_the_config(variant, editable):
         "gemma4_text",
         "gemma4_unified_text",
         "gpt2",
+        *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "lfm3"),
+        *("nemotron_h", "granitemoehybrid"),
     ],
 )
 def test_absent_keys_take_the_familys_defaults(family):
@@ -78,6 +85,11 @@ def test_absent_keys_take_the_familys_defaults(family):
     del sizes["num_key_value_heads"], sizes["max_position_embeddings"]
     if family == "gpt2":
         sizes = {"vocab_size": 301, "n_embd": 72, "n_head": 6, "n_layer": 2}
+    sizes |= {  # what a config of the family cannot do without
+        "lfm2_moe": {"layer_types": [CONV, FULL] * 4},
+        "nemotron_h": {"hybrid_override_pattern": "M*E-"}
+        | dict.fromkeys(["moe_intermediate_size", "moe_shared_expert_intermediate_size"], 8),
+    }.get(family, {})
     spelled_out = json.loads(transformers.AutoConfig.for_model(family, **sizes).to_json_string())
 
     def described(values):
@@ -96,12 +108,16 @@ def test_absent_keys_take_the_familys_defaults(family):
     [
         ("gpt-oss", split_gpt_oss_experts),
         ("gpt-oss", lambda tensors: split_gpt_oss_experts(tensors, "experts.experts")),
-        ("gemma4-moe", split_gemma4_experts),
+        ("gemma4-moe", split_experts),
         ("gemma4-edge", with_unused("model.language_model.layers.4.self_attn.k_proj.weight")),
         ("gemma4", with_unused("model.audio_tower.output_proj.bias")),
         ("gemma3-text", renamed("model.", "model.language_model.")),
         ("gpt2", renamed("transformer.", "")),
         ("gpt2", with_unused("transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias")),
+        ("qwen3.5", with_unused("mtp.fc.weight")),
+        ("qwen3.5-text-tuned", with_unused("model.visual.pos_embed.weight")),
+        ("nemotron-h", with_unused("mtp.layers.0.eh_proj.weight")),
+        ("nemotron-h", renamed(".embeddings.", ".embedding.")),
     ],
 )
 def test_other_layouts_of_the_tensors(variant, change, editable):
@@ -109,10 +125,26 @@ def test_other_layouts_of_the_tensors(variant, change, editable):
     assert errors(model, rewrite_tensors(folder, change)).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("variant", ["qwen3-moe", "mixtral", "gemma3"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *("qwen3-moe", "mixtral", "gemma3"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("qwen3.5-moe", "qwen3-next", "lfm2-moe", "lfm3", "nemotron-h", "granite")
+        ),
+    ],
+)
 def test_a_raw_state_dict(variant, editable):
     model, folder = editable(variant)
     assert errors(model, rewrite_tensors(folder, lambda _: model.state_dict())).max() < TOLERANCE
+
+
+@pytest.mark.slow
+def test_granites_experts_as_a_quantiser_parts_them(editable):
+    model, folder = editable("granite")
+    rewrite_tensors(folder, lambda _: split_experts(model.state_dict()))
+    assert errors(model, folder).max() < TOLERANCE
 
 
 def test_a_multimodal_model_with_a_head_of_its_own(tmp_path):
@@ -130,7 +162,8 @@ def test_a_v_proj_stored_for_a_layer_that_has_none_is_an_error(editable):
 
 
 @pytest.mark.parametrize(
-    ("variant", "said"), [("gemma3", True), ("gemma4", True), ("gemma3-text", False)]
+    ("variant", "said"),
+    [("gemma3", True), ("gemma4", True), ("qwen3.5", True), ("gemma3-text", False)],
 )
 def test_a_multimodal_checkpoint_says_that_it_runs_as_text(variant, said, checkpoint, caplog):
     start(checkpoint(variant)[1])
@@ -173,7 +206,7 @@ def test_gemma_3s_context_already_counts_its_scaling(checkpoint):
 @pytest.mark.parametrize(
     ("variant", "changes", "sentence"),
     [
-        ("mixtral", {"hidden_act": "relu2"}, 'hidden_act must be one of .* but is "relu2"'),
+        ("mixtral", {"hidden_act": "mish"}, 'hidden_act must be one of .* but is "mish"'),
         ("mixtral", {"num_experts_per_tok": 6}, "at most the number of experts, 5, but is 6"),
         ("mixtral", {"num_local_experts": 10**9}, "num_local_experts must be at most 1024"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 512"),
@@ -203,6 +236,28 @@ def test_gemma_3s_context_already_counts_its_scaling(checkpoint):
         ("gemma4", {"enable_moe_block": True}, "lacks num_experts"),
         ("gemma4-edge", {"per_layer_config": {"5": {"head_dim": 8}}}, "layers that share a cache"),
         ("gemma4-edge", {"vocab_size_per_layer_input": 300}, "at least vocab_size"),
+        ("qwen3.5", {"layer_types": [FULL, SLIDING, FULL]}, "linear_attention or full_attention"),
+        ("qwen3.5", {"layer_types": [FULL]}, "a type for each of the 3 layers"),
+        ("qwen3.5", {"linear_num_key_heads": 4}, "a divisor of the 6 value heads"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 17}, "linear_conv_kernel_dim must be at most 16"),
+        ("qwen3.5", {"output_gate_type": "tanh"}, "output_gate_type must be one of"),
+        ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate must be true"),
+        ("qwen3.5", {"rope_parameters": {"partial_rotary_factor": 2}}, "from 1/24 to 1"),
+        ("qwen3.5-moe", {"norm_topk_prob": False}, "norm_topk_prob must be true"),
+        ("lfm2", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "factor must be 1"),
+        ("lfm2-moe", {"layer_types": None}, "layer_types must be conv or full_attention"),
+        ("lfm3", {"sliding_window": None}, "lacks sliding_window"),
+        ("nemotron-h", {"layers_block_type": None, "hybrid_override_pattern": "MA"}, "signs M"),
+        ("nemotron-h", {"layers_block_type": ["mlp"]}, "a layer of Mamba or of attention"),
+        ("nemotron-h", {"n_groups": 3}, "n_groups must be a divisor of the 4 Mamba heads"),
+        ("nemotron-h", {"n_group": 4}, "n_group must be a divisor of the 6 experts"),
+        ("nemotron-h", {"n_group": 3, "num_experts_per_tok": 3}, "topk_group must be .* from 2"),
+        ("nemotron-h", {"n_shared_experts": 2}, "n_shared_experts must be 1"),
+        ("nemotron-h", {"sliding_window": 20}, "sliding_window must be null"),
+        ("nemotron-h", {"time_step_limit": [2, 1]}, "time_step_limit must be a lower and"),
+        ("granite", {"mamba_d_head": 8}, "mamba_d_head must be 36"),
+        ("granite", {"mamba_n_heads": 7}, "mamba_n_heads must be a divisor of 144"),
+        ("granite", {"position_embedding_type": "alibi"}, "must be rope or nope"),
     ],
 )
 def test_an_unsupported_variant_ends_in_a_sentence(variant, changes, sentence, editable):

@@ -19,7 +19,7 @@ from stoker import StartError
 from stoker.checkpoint.config import Config
 from stoker.loader.lora.peft import PeftConfig
 from stoker.models import ALIASES, FAMILIES, build_graph, check_direction
-from stoker.models.multimodal import build_tower
+from stoker.models.multimodal import build_tower, has_tower
 from stoker.weights.formats import stored_format
 from tests.models.variants import VARIANTS
 from tests.support.checkpoints import FAMILY_SETTINGS, SIZES
@@ -27,22 +27,28 @@ from tests.support.quantized import WRITERS
 
 MODEL_KEYS = {
     "for training": r""".*dropout.* .*_pdrop initializer_\w+ router_aux_loss_coef
-        router_jitter_noise output_router_logits""",
+        router_jitter_noise output_router_logits rescale_prenorm_residual
+        time_step_(min|max|floor)""",
     "the same sums, in another order or precision": """pretraining_tp chunk_size_feed_forward
-        reorder_and_upcast_attn use_cache _attn_implementation""",
+        reorder_and_upcast_attn use_cache _attn_implementation (mamba_)?chunk_size
+        use_mamba_kernels mamba_ssm_cache_dtype residual_in_fp32 moe_shared_expert_overlap""",
     "what transformers returns or records": """output_hidden_states return_dict label2id
-        transformers_version is_encoder_decoder""",
+        transformers_version is_encoder_decoder num_logits_to_keep""",
     "read beside the graph": r"""architectures dtype id2label num_labels problem_type
         \w+_token_(id|index) audio_config""",
     "for heads and towers that are not loaded": r"summary_\w+ vision_use_head",
     "a tensor's shape shows any other value": """num_channels num_experts output_proj_dims
         embedding_size""",
-    "made from other keys": "kv_sharing_modes model_patch_size get_text_config",
+    "made from other keys": "kv_sharing_modes model_patch_size get_text_config _rope_type_labels",
 }
 FAMILY_KEYS = {
     "bert": "tie_word_embeddings",  # the encoders have no head
     "xlm_roberta": "tie_word_embeddings",
     "gemma4": "vision_config.attention_bias",  # the tower's layers never have one
+    # No layer reads the first four, and the rest are the draft head's.
+    "nemotron_h": r"""attention_bias mamba_proj_bias expand num_hidden_layers
+        num_nextn_predict_layers mtp_\w+""",
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "vision_config spatial_merge_size"),  # no tower
 }
 QUANTISATION_KEYS = {
     "for the quantiser": """tokenizer dataset damp_percent act_group_aware true_sequential meta
@@ -93,18 +99,20 @@ def declared_keys(config_class):
     return fields | config_class.attribute_map.keys()
 
 
-def keys_in_code(config_class):
-    """A model may read a key that its config does not declare. Audio is left out."""
+def keys_in_code(config_class, but="Audio"):
+    """A model may read a key that its config does not declare. `but` is a tower to leave out."""
     [path] = Path(inspect.getfile(config_class)).parent.glob("modeling_*.py")
     parts = re.split(r"\n(?=class )", path.read_text())
-    code = "".join(part for part in parts if not re.match(r"class \w+Audio", part))
+    code = "".join(part for part in parts if not re.match(rf"class \w+{but}", part))
     return set(re.findall(r'config(?:\.|, ")(\w+)', code))
 
 
 def examples(model_type):
     """Whole configs that between them have every option turned on."""
     family = ALIASES.get(model_type, model_type)
-    changes = [settings for name, settings in VARIANTS.values() if name.startswith(family)]
+    changes = [
+        settings for name, settings in VARIANTS.values() if ALIASES.get(name, name) == family
+    ]
     for settings in [{}, *changes]:
         own = SIZES | FAMILY_SETTINGS.get(model_type, {}) | {"pad_token_id": 1}
         if "vision_config" in declared_keys(transformers.CONFIG_MAPPING[model_type]):
@@ -120,12 +128,15 @@ def test_every_key_of_a_family(model_type, asked):
     for config in examples(model_type):
         check_direction(build_graph(config), config)
         build_tower(config)
+    config.values.pop("time_step_limit", None)  # whose infinity is decoded only from a file
     whole = transformers.AutoConfig.for_model(**config.values)
     tower = asked.pop("config.json (vision_config)", set())
     read = {*asked["config.json"], *asked["config.json (text_config)"]}
     keys = declared_keys(type(whole)) | declared_keys(type(whole.get_text_config()))
     inert = [*MODEL_KEYS.values(), FAMILY_KEYS.get(ALIASES.get(model_type, model_type), "")]
-    if vision := getattr(whole, "vision_config", None):
+    if hasattr(whole, "vision_config") and not has_tower(config):
+        keys |= keys_in_code(type(whole), but="Vision")
+    elif vision := getattr(whole, "vision_config", None):
         keys |= keys_in_code(type(whole)) - tower
         keys |= {
             f"vision_config.{key}"

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import random
 import re
 
@@ -225,11 +226,32 @@ def as_published(folder):
             rope = rope[FULL]
         text["rope_theta"] = rope.pop("rope_theta")
         text["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-        config["torch_dtype"] = config.pop("dtype")
+        config["torch_dtype"] = config.pop("dtype", None)
     if family == "qwen3_moe":
         text["num_experts"] = text.pop("num_local_experts")
+    _respell_hybrid(family, text)
     path.write_text(json.dumps(config))
     return folder
+
+
+def _respell_hybrid(family, text):
+    if family.startswith(("qwen3_5", "qwen3_next")):
+        text["full_attention_interval"] = text.pop("layer_types").index(FULL) + 1
+    elif family == "lfm2":
+        text["full_attn_idxs"] = [text.pop("layer_types").index(FULL)]
+        text["block_ff_dim"] = text.pop("intermediate_size")
+        text["tie_embedding"] = text.pop("tie_word_embeddings")
+    elif family == "granitemoehybrid":
+        older = {LINEAR: "mamba", FULL: "attention"}
+        text["layer_types"] = [older[each] for each in text["layer_types"]]
+        text["time_step_limit"] = [0.0, math.inf]
+    elif family == "nemotron_h":
+        letters = {LINEAR: "M", FULL: "*", "moe": "E", "mlp": "-"}
+        text["hybrid_override_pattern"] = "".join(map(letters.get, text.pop("layers_block_type")))
+        text["attention_head_dim"] = text.pop("head_dim")
+        older = {"n_groups": "n_groups", "conv_kernel": "d_conv", "use_conv_bias": "conv_bias"}
+        for key, name in (older | {"time_step_limit": "dt_limit"}).items():
+            text[f"mamba_{name}"] = text.pop(key)
 
 
 def split_gpt_oss_experts(tensors, experts="experts"):

@@ -55,7 +55,29 @@ FORMATS = [
     {"quant_method": "fp8", "weight_block_size": [32, 32]},
     {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"},
 ]
+HYBRID = SIZES | EXPERTS | {"num_hidden_layers": 2}
+DELTA_NET = {
+    "full_attention_interval": 2,
+    "shared_expert_intermediate_size": 8,
+    "linear_conv_kernel_dim": 4,
+    **{f"linear_num_{x}_heads": 2 for x in ("key", "value")},
+    **{f"linear_{x}_head_dim": 8 for x in ("key", "value")},
+}
+MAMBA = {
+    "hybrid_override_pattern": "M*E-",
+    "mamba_num_heads": 2,
+    "mamba_head_dim": 8,
+    "n_groups": 2,
+    "ssm_state_size": 4,
+    "time_step_limit": [0, 1e308],
+    "n_group": 2,
+    "moe_latent_size": 8,
+    "moe_shared_expert_intermediate_size": 8,
+}
 CONFIGS = [
+    HYBRID | DELTA_NET | {"model_type": "qwen3_next", "partial_rotary_factor": 0.5},
+    HYBRID | MAMBA | {"model_type": "nemotron_h"},
+    HYBRID | {"model_type": "lfm2_moe", "layer_types": ["conv"] * 2, "num_dense_layers": 1},
     SIZES
     | {"model_type": "llama", "rope_scaling": LLAMA3, "eos_token_id": [2], "dtype": "float16"},
     SIZES | {"model_type": "mistral", "sliding_window": 3, "rope_scaling": YARN, "rope_theta": 1e4},
@@ -103,8 +125,10 @@ def take_a_step(planned):
         return
     tokens = array("i", [0, *[planned.vocab_size - 1] * (TOKENS - 1)])
     pages = [array("i", [group]) for group, _ in enumerate(planned.cache.groups)]
+    writes = [(TOKENS, 0)] if planned.cache.num_slots else []
+    span = Span(tokens, TOKENS, 0, TOKENS, TOKENS - 1, pages, Sampling(), state_writes=writes)
     try:
-        runner.submit([Span(tokens, TOKENS, 0, TOKENS, TOKENS - 1, pages, Sampling())])
+        runner.submit([span])
         [sample] = runner.collect()
     finally:
         runner.close()

@@ -52,7 +52,7 @@ def layer_numbers(config: Config, key: str, default: Collection[int] = ()) -> Co
 def layer_types(config: Config, key: str, known: Sequence[str]) -> list[str]:
     listed = config.values.get(key)
     if isinstance(listed, list) and 0 < len(listed) <= MAX_LAYERS:
-        types = [OLDER_LAYER_TYPES.get(str(each), each) for each in listed]
+        types = [OLDER_LAYER_TYPES.get(each, each) for each in map(str, listed)]
         if all(each in known for each in types):
             return types
     raise config.invalid(key, f"{' or '.join(known)} for each of at most {MAX_LAYERS} layers")
