@@ -14,7 +14,7 @@ from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import LOGITS, Sampling, Span
-from stoker.contracts.cache import FULL
+from stoker.contracts.cache import FULL, NO_SLOT
 from stoker.contracts.runner import StepLimits
 from stoker.graph.ops import (
     AllGather,
@@ -24,6 +24,7 @@ from stoker.graph.ops import (
     Linear,
     Norm,
     Receive,
+    Recurrence,
     Select,
     Send,
     Weight,
@@ -35,8 +36,8 @@ from stoker.loader.start import plan_model
 from stoker.weights.dummy import DummySource
 from tests.formats.models import tiny
 from tests.formats.test_stored import CASES
-from tests.models.variants import VARIANTS
-from tests.support.checkpoints import VOCAB_SIZE, random_tokens, save
+from tests.models.variants import HYBRIDS, VARIANTS
+from tests.support.checkpoints import LINEAR, VOCAB_SIZE, random_model, random_tokens, save
 from tests.support.quantized import quantize
 
 TOLERANCE = 1e-4  # on any logprob, in float32
@@ -51,6 +52,8 @@ ONE, TENSOR, STAGES, EXPERTS = (
 )
 BACKENDS = ["cpu", pytest.param("torch", marks=pytest.mark.slow)]
 FAMILIES = [name for name in VARIANTS if not re.search("rope|tuned|window", name)]
+QUICK_HYBRIDS = ("qwen3-next", "nemotron-h-tuned")
+OTHER_HYBRIDS = [name for name in HYBRIDS if name not in (*QUICK_HYBRIDS, "nemotron-h-latent")]
 # One for each way of cutting codes out of a tensor. The other formats are slow.
 QUICK = ("awq", "gptq-desc-act", "w4a16-asymmetric", "gpt-oss-mxfp4", "fp8", "gpt2-gptq")
 FORMATS = [
@@ -101,11 +104,14 @@ def logprobs(planned, layout=ONE, *, stopping=False):
         link = Mailboxes(file.fileno(), rank, layout.tensor)
         if stopping or planned.args.backend == "torch":
             link = QueueLink(queues, rank, layout.tensor)
-        runner = executable.load(source, 3 * len(tables), lambda count: None, link=link)
+        runner = executable.load(source, 3 * len(tables), int, link=link, num_slots=len(STEPS))
         rows = []
-        for step in STEPS:
-            sampling = Sampling(prompt_logprobs=VOCAB_SIZE)
-            runner.submit([Span(TOKENS, len(TOKENS), *step, tables, sampling)])
+        for number, step in enumerate(STEPS):
+            span = Span(TOKENS, len(TOKENS), *step, tables, Sampling(prompt_logprobs=VOCAB_SIZE))
+            if model.graph.of_type(Recurrence):
+                span.state_slot = number - 1 if number else NO_SLOT
+                span.state_writes = [(span.end, number)]
+            runner.submit([span])
             for scores in (sample.logprobs for sample in runner.collect()):
                 rows.append(np.array(scores.top_logprobs)[np.argsort(scores.top_token_ids)])
         runner.close()
@@ -150,6 +156,41 @@ def test_uneven_and_mixed_layouts(variant, checkpoint):
     assert_alike(plan(checkpoint(variant)), *layouts)
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *QUICK_HYBRIDS,
+        *(pytest.param(name, marks=pytest.mark.full) for name in OTHER_HYBRIDS),
+    ],
+)
+def test_recurrent_layers_in_uneven_and_mixed_layouts(variant, checkpoint):
+    """Three ranks are more than the key heads or Mamba's groups, and a stage has no attention."""
+    layouts = ParallelLayout(3), ParallelLayout(stages=3), ParallelLayout(2, 2, by_expert=True)
+    assert_alike(plan(checkpoint(variant)), *layouts)
+
+
+@pytest.mark.parametrize(
+    ("variant", "sums", "gathers"),
+    [
+        ("qwen3.5-moe", 6, 0),
+        ("lfm3", 8, 0),
+        ("nemotron-h-latent", 3, 0),
+        ("granite", 6, 2),  # its two Mamba layers norm all their heads together
+    ],
+)
+def test_ranks_share_out_the_states_and_meet_once_a_block(variant, sums, gathers, checkpoint):
+    spec = plan(checkpoint(variant)).decoder.spec
+    graphs = [each.graph for each in shard(spec, TENSOR, range(2))]
+
+    def states(graph):
+        return sum(node.cached_values() for node in graph.of_type(Recurrence))
+
+    assert states(spec.graph) <= sum(map(states, graphs)) < 1.05 * states(spec.graph)
+    for graph in graphs:  # the embeddings and the head take one more of each
+        assert len(graph.of_type(AllReduce)) == sums + 1
+        assert len(graph.of_type(AllGather)) == gathers + 1
+
+
 @pytest.mark.parametrize(("case", "backend"), FORMATS)
 def test_each_stored_format_matches_one_rank(case, backend, tmp_path):
     family, writer, options = CASES[case]
@@ -163,6 +204,12 @@ def test_each_stored_format_matches_one_rank(case, backend, tmp_path):
 @pytest.mark.parametrize("quantization", ["int8", "int4", "bitsandbytes"])
 def test_groups_that_are_quantised_on_loading_stay_the_same(quantization, checkpoint):
     assert_alike(plan(checkpoint("qwen3-moe"), quantization=quantization), TENSOR, EXPERTS)
+
+
+@pytest.mark.slow
+def test_a_model_with_no_attention(tmp_path):
+    save(random_model("nemotron_h", layers_block_type=[LINEAR, "moe", LINEAR]), tmp_path)
+    assert_alike(plan(tmp_path, quantization="int8"), ParallelLayout(2, 2))
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8", "int4"])

@@ -22,6 +22,9 @@ def plan(model, **settings):
     [
         ("llama", {"tp_size": 7}, "has 6 attention heads: choose from 1 to 6"),
         ("mixtral", {"tp_size": 6, "ep": True}, "has 5 experts in a layer: choose from 1 to 5"),
+        ("nemotron-h", {"tp_size": 5}, "has 4 Mamba heads: choose from 1 to 4"),
+        ("nemotron-h", {"pp_size": 4}, "3 layers with attention or a recurrent state: choose"),
+        ("qwen3.5", {"pp_size": 4}, "has 3 layers with attention or a recurrent state: choose"),
         ("llama", {"pp_size": 4}, "has 3 layers: choose from 1 to 3"),
         ("gemma4-edge", {"pp_size": 4}, "some of which share a KV cache: choose from 1 to 3"),
     ],

@@ -13,7 +13,7 @@ from stoker.loader.start import plan_model
 from stoker.sampling_params import StructuredOutputsParams
 from tests.models.variants import PROMPT, TOLERANCE
 from tests.support.checkpoints import random_tokens
-from tests.support.running import all_logprobs, generate, start
+from tests.support.running import all_logprobs, generate, start, table
 
 BOTH = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
 SMALL = {"threads": 1, "max_num_batched_tokens": 32, "max_model_len": 256}
@@ -52,6 +52,21 @@ def test_preempted_requests_are_computed_again_on_every_stage(checkpoint):
     tight = {"kv_cache_memory_bytes": 250_000, "max_model_len": 96}
     staged = start(folder, pipeline_parallel_size=3, **SMALL | tight)
     assert tokens(staged) == tokens(start(folder, **SMALL))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [BOTH, {"data_parallel_size": 2}], ids=str)
+def test_a_hybrid_resumes_from_its_ranks_snapshots_with_the_same_bits(checkpoint, layout):
+    folder = checkpoint("qwen3.5-moe")
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=-1)
+    [expected] = generate(start(folder, **SMALL), [PROMPT], params)
+    llm = start(folder, **layout, **SMALL)
+    [first] = generate(llm, [PROMPT], params)
+    again, _ = generate(llm, [PROMPT, random_tokens(40, 1)], params)
+    assert (first.num_cached_tokens, again.num_cached_tokens) == (0, 64)
+    ours, cached, theirs = (table(each.outputs[0].logprobs) for each in (first, again, expected))
+    assert torch.equal(ours, cached)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ def change(span, draw):
             span.sampling = Sampling(seed=draw.randrange(99), logit_bias={3: 1.0})
     values.extend(draw.choices(range(1 << 20), k=draw.randrange(4)))
     span.end, span.mask = len(span.tokens), draw.choice([None, array("I", [7])])
+    span.state_slot, span.state_writes = draw.randrange(9), [(span.end, draw.randrange(9))]
 
 
 def test_a_rank_reads_the_batch_that_was_written():

@@ -17,7 +17,7 @@ from stoker.graph.spec import ModelSpec
 from stoker.models import build_graph
 from stoker.weights.binding import bind
 from tests.formats.models import bound, tiny
-from tests.support.checkpoints import edit_config, random_tokens
+from tests.support.checkpoints import LINEAR, edit_config, random_tokens
 from tests.support.quantized import WRITERS
 from tests.support.running import KERNELS, all_logprobs, start
 from tests.text.vocabularies import byte_level
@@ -31,6 +31,8 @@ CASES = [
     ("gemma4_text", None, None),
     ("gemma3", "awq", None),
     ("gpt2", None, "int4"),
+    pytest.param("qwen3_next", "awq", None, marks=pytest.mark.full),
+    ("nemotron_h", None, "int4"),
 ]
 
 
@@ -85,17 +87,30 @@ def test_every_expert_of_gpt_oss_20b_differs():
     assert len(np.unique(matrices[0].codes, axis=0)) == 2880
 
 
-@pytest.mark.slow
-def test_routing_is_spread_in_the_last_layer_of_a_deep_model(tmp_path, monkeypatch):
-    choices, route = [], ops.route
+DEEP = {"num_hidden_layers": 24, "layer_types": None}
 
-    def recording(*args):
-        choices.append(route(*args))
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "writer", "sizes"),
+    [
+        ("gpt_oss", "mxfp4", DEEP | {"num_local_experts": 16}),
+        ("qwen3_next", None, DEEP | {"num_experts": 16}),
+        ("nemotron_h", None, {"layers_block_type": [LINEAR, "moe"] * 23, "n_routed_experts": 16}),
+    ],
+)
+def test_routing_is_spread_in_the_last_layer_of_a_deep_model(
+    family, writer, sizes, tmp_path, monkeypatch
+):
+    name = "sigmoid_route" if family == "nemotron_h" else "route"
+    choices, route = [], getattr(ops, name)
+
+    def recording(*args, **options):
+        choices.append(route(*args, **options))
         return choices[-1]
 
-    monkeypatch.setattr(ops, "route", recording)
-    sizes = {"num_hidden_layers": 24, "layer_types": None, "num_local_experts": 16}
-    config_alone(tmp_path, "gpt_oss", "mxfp4", **sizes)
+    monkeypatch.setattr(ops, name, recording)
+    config_alone(tmp_path, family, writer, **sizes)
     all_logprobs(start(tmp_path, load_format="dummy", backend="torch"), random_tokens(200))
     counts = choices[-1].experts.flatten().bincount(minlength=16)
     assert counts.min() > counts.float().mean() / 2

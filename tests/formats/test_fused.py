@@ -41,6 +41,7 @@ def part_of(whole, place):
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_part_has_the_values_that_its_library_decodes(writer):
+    torch.set_num_threads(1)  # on a busy machine, more are many times slower
     torch.manual_seed(0)
     parts, decoded = WRITERS[writer].encode(torch.randn(OUTPUTS, INPUTS))
     tensors = {f"fused.{name}": tensor for name, tensor in parts.items()}

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from stoker.backends.torch.quantization import decode
+from stoker.checkpoint.config import Config
+from stoker.models import build_graph
+from stoker.weights.binding import bind
 from stoker.weights.online_quant import POLICIES
 from tests.formats.models import bound, errors, tiny
 from tests.support.checkpoints import random_model, random_tokens, save
@@ -102,6 +105,21 @@ def test_routers_are_spared_and_the_ends_follow_the_policy(name, plain):
     }
     ends = set() if name.startswith("int") else {"model.embed_tokens.weight", "lm_head.weight"}
     assert spared == {"model.layers.1.mlp.gate.weight", *ends}
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("qwen3_5_moe", {"conv1d", "in_proj_a", "in_proj_b", "gate", "shared_expert_gate"}),
+        ("nemotron_h", {"conv1d", "in_proj", "gate"}),
+    ],
+)
+def test_a_hybrid_keeps_its_convolutions_decays_and_gates(family, expected):
+    config = Config(tiny(family).config.to_dict())
+    binding = bind(build_graph(config), config, None, "int4")
+    spared = [w for w in binding.graph.weights if w.shape[1:] and w not in binding.quantizations]
+    assert {weight.name.split(".")[-2] for weight in spared} == expected
+    assert all(min(weight.shape) <= 8 for weight in spared)  # of Mamba's in_proj, only dt
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])

@@ -24,6 +24,11 @@ CASES = {writer: ("qwen3_moe", writer, {}) for writer in WRITERS} | {
     "gpt2-gptq": ("gpt2", "gptq", {}),
     "embeddings-and-head": ("llama", "w4a16", {"only": "embed_tokens|lm_head"}),
     "one-of-each-fused-pair": ("llama", "awq", {"only": "k_proj|up_proj"}),
+    "qwen3-next-awq": ("qwen3_next", "awq", {}),
+    "qwen3.5-fp8": ("qwen3_5_moe", "fp8", {"only": f"^(?!.*in_proj_[ab]).*({PROJECTIONS})"}),
+    "nemotron-nf4": ("nemotron_h", "nf4-nested", {}),
+    "granite-w4a16": ("granitemoehybrid", "w4a16-asymmetric", {}),
+    "lfm2-gptq-desc-act": ("lfm2", "gptq-desc-act", {}),
 }
 
 
@@ -32,6 +37,13 @@ CASES = {writer: ("qwen3_moe", writer, {}) for writer in WRITERS} | {
 def test_logprobs_match(case, kernels, quantized):
     family, writer, options = CASES[case]
     assert errors(*quantized(family, writer, **options), **kernels).max() < TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_hybrids_in_every_format(family, writer, quantized):
+    assert errors(*quantized(family, writer)).max() < TOLERANCE
 
 
 @pytest.mark.slow

@@ -6,13 +6,15 @@ import pytest
 import torch
 import transformers
 
+from stoker import SamplingParams
 from stoker.backends.torch.quantization import decode
 from stoker.weights.online_quant import POLICIES
 from tests.gpu.conftest import gpu  # noqa: F401
 from tests.lora.adapters import ATTENTION, EVERY, PROMPT, Adapter, assert_matches, score, start
 from tests.support.checkpoints import GEMMA4_EDGE, SIZES, random_model, reference_logprobs, save
 from tests.support.quantized import packed
-from tests.support.running import KERNELS
+from tests.support.running import KERNELS, generate
+from tests.support.tiers import full, slow
 
 
 @pytest.mark.parametrize("kernels", KERNELS, indirect=True)
@@ -72,6 +74,43 @@ def test_families(tmp_path, name, ranks):
     adapter = Adapter(model, tmp_path / "adapter", **settings)
     llm = start(tmp_path, enable_lora=True, language_model_only=True, tensor_parallel_size=ranks)
     assert_matches(llm, model, [adapter], 1e-3)
+
+
+HYBRIDS = {  # each fused tensor, and the narrow matrices
+    "qwen3_next": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "shared_expert_gate"],
+    "qwen3_5": r".*language_model.*_proj\w*",
+    "nemotron_h": ["in_proj", "q_proj", "o_proj"],
+    "granitemoehybrid": r".*(_proj|shared_mlp\.\w+_linear)",
+    "lfm3": "all-linear",
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_next", {}),
+        *(pytest.param(family, {}, marks=slow) for family in [*HYBRIDS][1:]),
+        pytest.param("qwen3_next", {"backend": "torch"}, marks=slow),
+        pytest.param("qwen3_next", {"tensor_parallel_size": 2}, marks=slow),
+        *(pytest.param(name, {"tp_size": 3, "pp_size": 2}, marks=full) for name in HYBRIDS),
+    ],
+    ids=str,
+)
+def test_hybrids(tmp_path, family, settings):
+    save(model := random_model(family), tmp_path)
+    adapter = Adapter(model, tmp_path / "adapter", target_modules=HYBRIDS[family])
+    assert_matches(start(tmp_path, enable_lora=True, **settings), model, [adapter], 1e-3)
+
+
+@slow
+def test_an_adapter_and_the_base_model_share_no_snapshot(tmp_path):
+    save(model := random_model("nemotron_h"), tmp_path)
+    adapter = Adapter(model, tmp_path / "adapter", target_modules=["in_proj"])
+    llm, params = start(tmp_path, enable_lora=True), SamplingParams(temperature=0, logprobs=1)
+    requests = [None, adapter.request] * 2
+    results = [generate(llm, [PROMPT], params, lora_request=each)[0] for each in requests]
+    assert [each.num_cached_tokens for each in results] == [0, 0, 16, 16]
+    assert results[2].outputs == results[0].outputs != results[1].outputs == results[3].outputs
 
 
 @pytest.mark.parametrize("pooling", ["CLS", "MEAN"])

@@ -39,6 +39,7 @@ def test_bert_on_every_backend(bert_folder, kernels):
         ("mistral", "mean_tokens", (), {"sliding_window": 20}),
         ("llama", "mean_tokens", (), {"is_causal": False}),
         ("mixtral", "cls_token", (), {}),
+        ("lfm2", "mean_tokens", (), {}),
     ],
 )
 def test_pooling_follows_the_sentence_transformers_files(
@@ -70,7 +71,7 @@ def test_a_pretrained_encoder_with_older_names_gives_its_first_token(tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma4_text"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma4_text", "qwen3_next"])
 def test_a_language_model_embeds_by_its_last_token_in_chunks_and_from_the_cache(tmp_path, family):
     model = write(tmp_path, family, AutoModelForCausalLM)
     expected = [each.last_hidden_state[0, -1] for each in forward(model.base_model, tmp_path)]
@@ -100,6 +101,7 @@ def test_cross_encoders_cut_and_score_pairs_as_the_reference_does(tmp_path, fami
         ("bert", None, lambda logits: logits.softmax(-1)),
         ("xlm-roberta", "multi_label_classification", torch.sigmoid),
         ("qwen2", "regression", lambda logits: logits),
+        ("qwen3_5_text", None, lambda logits: logits.softmax(-1)),
     ],
 )
 def test_classifiers(tmp_path, family, problem, activation):

@@ -21,8 +21,8 @@ LONG = SamplingParams(temperature=0, max_tokens=1000, ignore_eos=True, logprobs=
 
 
 @pytest.fixture
-def folders(pair):
-    return pair("llama")
+def folders(pair, request):
+    return pair(getattr(request, "param", "llama"))
 
 
 @pytest.fixture
@@ -98,6 +98,9 @@ def test_bad_arguments_change_nothing(folders):
     assert (llm.is_sleeping(), llm.is_paused(), llm.get_weight_version()) == (0, 0, "default")
 
 
+@pytest.mark.parametrize(
+    "folders", ["llama", pytest.param("nemotron-h", marks=pytest.mark.slow)], indirect=True
+)
 def test_a_request_is_kept_over_a_sleep(run, folders):
     async def scenario(llm):
         kept = await begun(llm)

@@ -53,6 +53,10 @@ def check(old, new, **settings):
         ("qwen3-moe", {"quantization": "int4"}),
         ("gpt-oss", {}),
         ("gpt2", {}),
+        ("qwen3-next", {}),
+        pytest.param("nemotron-h-tuned", {"quantization": "int8"}, marks=slow),
+        pytest.param("granite", {"backend": "torch"}, marks=slow),
+        pytest.param("qwen3.5", {"tensor_parallel_size": 2}, marks=slow),
         pytest.param("llama-tied-biased", {"backend": "torch"}, marks=slow),
         ("llama-tied-biased", {"tensor_parallel_size": 2}),
         pytest.param("qwen3-moe", {"backend": "torch", "quantization": "int8"}, marks=slow),
@@ -91,6 +95,7 @@ def test_every_replica_is_updated(pair):
     [
         pytest.param("qwen3_moe", "gptq-desc-act", {}, {}, marks=slow),
         ("gpt_oss", "mxfp4", {"only": EXPERTS, "stacked": True}, {}),
+        pytest.param("qwen3_next", "awq", {}, {}, marks=slow),
         pytest.param("qwen3_moe", "awq", {}, {"tensor_parallel_size": 2}, marks=slow),
     ],
 )
@@ -108,13 +113,31 @@ def test_a_quantised_checkpoint_takes_its_own_format(
             start(old).update_weights(floats)
 
 
-@pytest.mark.parametrize("variant", ["llama-tied-biased", "mixtral", "gpt2"])
+@pytest.mark.parametrize(
+    "variant", ["llama-tied-biased", "mixtral", "gpt2", "nemotron-h", "granite"]
+)
 def test_a_trainers_own_names_fill_a_dummy_model(pair, variant):
     """transformers stacks the experts in memory, and names a tied head."""
     old, new = pair(variant)
     llm = start(old, load_format="dummy")
     llm.update_weights(trained(variant).state_dict())
     assert bits(llm) == bits(start(new))
+
+
+@pytest.mark.parametrize("event", ["update", "sleep"])
+def test_no_snapshot_of_a_recurrent_state_outlasts(pair, event):
+    old, new = pair("qwen3-next")
+    llm, params = start(old), SamplingParams(temperature=0, max_tokens=4, logprobs=5)
+    results = [generate(llm, [PROMPT], params)[0] for _ in range(2)]
+    if event == "update":
+        llm.update_weights(new)
+    else:
+        llm.sleep(1)
+        llm.wake_up()
+    results += [generate(llm, [PROMPT], params)[0] for _ in range(2)]
+    assert [each.num_cached_tokens for each in results] == [0, 32, 0, 32]
+    [fresh] = generate(start(new if event == "update" else old), [PROMPT], params)
+    assert results[2].outputs == results[3].outputs == fresh.outputs
 
 
 def test_numpy_arrays_in_any_layout_are_let_go_one_by_one(pair):

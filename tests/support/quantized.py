@@ -24,8 +24,9 @@ from tests.support.checkpoints import edit_config, rewrite_tensors, split_gpt_os
 # Sizes that every format can pack, to pass to `random_model`.
 PACKABLE = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
 PACKABLE |= {"head_dim": 32}
-PROJECTIONS = r"\.layers\.\d+\.(self_attn|mlp|block_sparse_moe|experts)\."
-PROJECTIONS += r".*(proj|w\d)(\.weight)?$|\.c_\w+\.weight$"
+PROJECTIONS = r"\.layers\.\d+\.(self_attn|mlp|block_sparse_moe|experts"
+PROJECTIONS += r"|linear_attn|mixer|mamba|shared_mlp|conv|feed_forward)\."
+PROJECTIONS += r".*(proj|w\d|in_proj_\w+|put_linear)(\.weight)?$|\.c_\w+\.weight$"
 EXPERTS = r"\.experts\..*(proj|w\d)(\.weight)?$"
 
 
@@ -48,7 +49,7 @@ def quantize(folder, writer, only=PROJECTIONS, *, stacked=False, experts="expert
     views = values if stacked else _split(values, family, experts)  # these write through
     stored, dtype = {}, next(iter(original.values())).dtype
     for name, view in views.items():
-        if "vision" in name or view.ndim < 2 or not re.search(only, name):
+        if re.search("vision|visual", name) or view.ndim < 2 or not re.search(only, name):
             stored[name] = view.to(dtype)
             continue
         turned = family == "gpt2" or (family == "gpt_oss" and view.ndim == 3)

@@ -13,10 +13,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.checkpoint.quantized import GROUP_MULTIPLE, Quantization
 from stoker.errors import StartError
@@ -50,7 +50,8 @@ def deal(count: int, ranks: int, unit: int = 1) -> list[range] | None:
     return [range(*pair) for pair in pairwise(bounds)] if units >= ranks else None
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     """An op's heads. Consecutive ones form a group that shares some inputs, such as a KV head."""
 
     kind: str  # for messages
@@ -75,17 +76,18 @@ class Heads(NamedTuple):
 
 def heads_of(op: Node) -> Heads | None:
     """How an op that mixes tokens divides into heads, if it does."""
+    own: tuple[Node | Weight | None, ...]
     match op:
         case Attention():
             own = op.queries, op.borrows, op.sinks
             return Heads("attention", op.num_heads, op.num_kv_heads, own, (op.keys, op.values))
         case ops.DeltaRule():
-            parts = op.values, op.dt, op.beta, op.a_log, op.dt_bias
+            own = op.values, op.dt, op.beta, op.a_log, op.dt_bias
             groups = op.keys.width // op.key_size
-            return Heads("linear attention", op.num_heads, groups, parts, (op.queries, op.keys))
+            return Heads("linear attention", op.num_heads, groups, own, (op.queries, op.keys))
         case ops.SelectiveScan():
-            parts = op.x, op.dt, op.a_log, op.dt_bias, op.d
-            return Heads("Mamba", op.num_heads, op.b.width // op.state_size, parts, (op.b, op.c))
+            own = op.x, op.dt, op.a_log, op.dt_bias, op.d
+            return Heads("Mamba", op.num_heads, op.b.width // op.state_size, own, (op.b, op.c))
     return None
 
 

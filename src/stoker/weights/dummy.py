@@ -57,7 +57,8 @@ class DummySource:
     def _whole(self, weight: Weight, expert: int) -> Tensor | Quantized:
         offset, size = self._offsets[weight] + expert, self._sizes.get(weight)
         if bounds := self._ranges.get(weight):
-            logarithms = self._random(offset).uniform(*np.log(bounds), weight.shape)
+            low, high = map(math.log, bounds)
+            logarithms = self._random(offset).uniform(low, high, weight.shape)
             return Tensor("float32", logarithms.astype(np.float32))
         if size is None:  # a factor
             return Tensor("float32", np.ones(weight.shape, np.float32))
