@@ -6,9 +6,14 @@ import pytest
 import torch
 
 from stoker import EngineArgs, SamplingParams, StartError
+from stoker.contracts.runner import StepLimits
+from stoker.engine.spec_decode.draft_model import ModelDrafter
 from stoker.graph import costs
 from stoker.loader.start import plan_model
 from tests.drafts.heads import answers, assistant, drafting
+from tests.engine.fake_model import FakeRunner, layout
+from tests.engine.rig import Rig, request, text
+from tests.gpu.conftest import gpu  # noqa: F401
 from tests.support.checkpoints import edit_config, random_tokens, rewrite_tensors
 from tests.support.internals import plan_of, stats_of
 from tests.support.running import generate, start
@@ -36,6 +41,40 @@ def test_lookup_and_a_hybrid_draft_model_change_no_bit_of_a_hybrid(pair, source)
     assert run(llm) == expected
     stats = stats_of(llm)
     assert stats.num_accepted_tokens > (10 if source == "ngram" else 0.9 * stats.num_draft_tokens)
+
+
+@pytest.mark.parametrize("num_slots", [8, 9, 11, 40])
+def test_a_hybrid_draft_model_makes_do_with_the_slots_that_it_has(num_slots):
+    """The fake runner checks every state that a span reads, and the rig every answer."""
+    cache, limits = layout(1000, (None,), num_slots), StepLimits(64, 4, 16, 2048)
+    drafter = ModelDrafter(
+        FakeRunner(cache, limits), cache, limits, step_cost=0.1, prefix_caching=True
+    )
+    rig = Rig(num_slots=40, max_sequences=4, drafter=drafter)
+    rig.run(*(request(id, text(0, 40) + text(id, 3 * id), 50) for id in range(7)))
+    assert rig.stats.num_accepted_tokens == rig.stats.num_draft_tokens > 100
+    drafter._cache.snapshots.pool.check([])
+
+
+@pytest.mark.parametrize(
+    "gpu", [pytest.param("plain", marks=slow), pytest.param("triton", marks=full)], indirect=True
+)
+@pytest.mark.parametrize("name", ["qwen3.5", "speculators", "assistant"])
+def test_a_head_runs_on_the_device_runner(pair, gpu, name):  # noqa: F811
+    """With padded steps, CUDA graphs and a sleep that moves every tensor."""
+    made, prompts = pair(name, 0.005), [random_tokens(20), random_tokens(5, 1)]
+    params = SamplingParams(seed=0, max_tokens=9, ignore_eos=True)
+
+    def tokens(llm):
+        return [result.outputs[0].token_ids for result in generate(llm, prompts, params)]
+
+    llm, expected = drafting(made, **gpu), tokens(start(made.folder))
+    assert tokens(llm) == expected
+    accepted = stats_of(llm).num_accepted_tokens
+    llm.sleep(1)
+    llm.wake_up()
+    assert tokens(llm) == expected
+    assert stats_of(llm).num_accepted_tokens == 2 * accepted > 10
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
