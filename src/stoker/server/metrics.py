@@ -109,9 +109,10 @@ class Metrics:
         }
         if num_slots := self._model.info.num_slots:
             cache["max_mamba_cache_size"] = str(num_slots)
-            kept, missed = [("", {}, stats.num_snapshots)], [("_total", {}, stats.snapshot_misses)]
-            yield "gauge", "num_state_snapshots", "Recurrent states in the prefix cache.", kept
-            yield "counter", "state_snapshot_misses", "Tokens cached with no state.", missed
+            meaning = "Recurrent states in the prefix cache."
+            yield "gauge", "num_state_snapshots", meaning, [("", {}, stats.num_snapshots)]
+            meaning, missed = "Tokens with cached pages and no snapshot.", stats.snapshot_misses
+            yield "counter", "state_snapshot_misses", meaning, [("_total", {}, missed)]
         yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
         adapters = [("", self._adapter_labels(), time.time())]
         yield "gauge", "lora_requests_info", "Adapters in use, and when.", adapters

@@ -50,7 +50,8 @@ class FullManager:
                 self.pool.publish(table[index], (group, sequence.page_digests[index]))
 
     def commit(self, sequence: SequenceState, end: int) -> None:
-        self._truncate(sequence, pages_for(end))  # the pages of rejected drafts
+        if (len(sequence.page_tables[self.groups[0]]) - 1) * PAGE_TOKENS >= end:
+            self._truncate(sequence, pages_for(end))  # the pages of rejected drafts
 
     def longest_hit(self, sequence: SequenceState, num_own: int, limit: int) -> int:
         digests, has = sequence.page_digests, self.pool.has

@@ -143,7 +143,7 @@ class Snapshots:
             elif page == num_hit:
                 self._keep(sequence, page, Worth.SHARED)
         for page, worth in marks.items():
-            if page > num_hit + bool(num_hit):
+            if not num_hit or page > num_hit + 1:
                 trail.marks[page] = worth
             elif number := bisect_right(passed, page):
                 self._keep(sequence, passed[number - 1], worth)
