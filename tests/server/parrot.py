@@ -57,6 +57,7 @@ class Parrot:
         self.generation_config, self.task = {}, None
         self.eos_token_ids = frozenset([EOS])
         self.vocab_size = VOCAB_SIZE
+        self.draft, self.has_draft_head, self.expert_traffic = None, False, (0.0, 1.0)
         self.cache = CacheLayout(2**16, (FULL,))
         self.summary = dict.fromkeys(("model", "kernels", "memory", "context"), "parrot")
 

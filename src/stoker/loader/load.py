@@ -81,12 +81,12 @@ def _load_speculator(args: EngineArgs, plan: ModelPlan, runner: ModelRunner) -> 
     if (config := args.speculation) is None:
         return None
     drafter: Drafter
-    decoder, bits = plan.decoder, plan.decoder.footprint.plain_bits
-    if decoder.model.draft_head:
+    if plan.has_draft_head:
+        decoder, bits = plan.decoder, plan.decoder.footprint.plain_bits
         share = costs.weight_bytes_per_draft(decoder.spec, bits) / decoder.weight_bytes_per_token
         drafter = HeadDrafter(runner, step_cost=share + _DRAFT_OVERHEAD)
     elif draft := plan.draft:
-        share = draft.weight_bytes_per_token / decoder.weight_bytes_per_token
+        share = draft.weight_bytes_per_token / plan.decoder.weight_bytes_per_token
         drafter = ModelDrafter(
             _load_component(args, draft),
             draft.cache,
@@ -96,7 +96,7 @@ def _load_speculator(args: EngineArgs, plan: ModelPlan, runner: ModelRunner) -> 
         )
     else:
         drafter = LookupDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
-    experts = Experts(*costs.expert_traffic(decoder.spec, bits))
+    experts = Experts(*plan.expert_traffic)
     return Speculator(drafter, config.num_speculative_tokens, experts=experts)
 
 

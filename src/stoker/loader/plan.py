@@ -13,6 +13,7 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
+from stoker.graph import costs
 from stoker.graph.costs import count_parameters
 from stoker.loader.check import CheckedStart
 from stoker.loader.component import Component, compile_component
@@ -54,6 +55,15 @@ class ModelPlan:
     @property
     def draft(self) -> Component | None:
         return self._find("draft")
+
+    @property
+    def has_draft_head(self) -> bool:
+        return self.decoder.model.draft_head is not None
+
+    @property
+    def expert_traffic(self) -> tuple[float, float]:
+        """What the decoder's experts add to the cost of a draft."""
+        return costs.expert_traffic(self.decoder.spec, self.decoder.footprint.plain_bits)
 
     def _find(self, role: Role) -> Component | None:
         return next((each for each in self.components if each.model.role == role), None)
