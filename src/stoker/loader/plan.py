@@ -13,8 +13,7 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
-from stoker.graph import costs
-from stoker.graph.costs import count_parameters
+from stoker.graph.costs import count_parameters, expert_traffic
 from stoker.loader.check import CheckedStart
 from stoker.loader.component import Component, compile_component
 from stoker.loader.model import Role
@@ -63,7 +62,7 @@ class ModelPlan:
     @property
     def expert_traffic(self) -> tuple[float, float]:
         """What the decoder's experts add to the cost of a draft."""
-        return costs.expert_traffic(self.decoder.spec, self.decoder.footprint.plain_bits)
+        return expert_traffic(self.decoder.spec, self.decoder.footprint.plain_bits)
 
     def _find(self, role: Role) -> Component | None:
         return next((each for each in self.components if each.model.role == role), None)
