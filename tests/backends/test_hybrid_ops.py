@@ -5,6 +5,9 @@ from itertools import count
 import numpy as np
 import pytest
 
+from stoker.contracts.batch import POOLED
+from stoker.graph.fuse import FusedLinear, fuse_linears
+from stoker.graph.ops import Graph
 from tests.backends.hybrid_ops import CASES, RECURRENCES, TOKENS, Model, check
 from tests.support.running import SUPPORTED
 
@@ -31,3 +34,14 @@ def test_a_nan_reaches_no_earlier_token_no_other_sequence_and_no_later_user_of_i
     model.free_slots = count(model.slots[1, TOKENS])
     model.step((0, 0, 1))
     assert model.step((0, 1, TOKENS))[0].tobytes() == healthy[0, 1:].tobytes()
+
+
+def test_a_glu_is_fused_apart_from_the_other_matrices_of_its_input():
+    steps = fuse_linears(Graph({POOLED: CASES["shared expert"]}, TOKENS))
+    products = [each for each in steps if isinstance(each, FusedLinear)]
+    assert [([x.weight.name for x in each.linears], each.gated) for each in products] == [
+        (["router", "shared gate"], False),
+        (["gates", "ups"], True),
+        (["gate", "up"], True),
+        (["downs"], False),
+    ]

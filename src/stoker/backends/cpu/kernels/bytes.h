@@ -46,6 +46,22 @@ constexpr int kWeightOffset = 0;
 #endif
 }
 
+// The same where the inputs meet several weights, of which none is -128. Without VNNI, x86 must
+// take the sizes of `dot`'s first factor, and so does that once for all.
+[[gnu::always_inline]] inline Ints dot_with_shared(Ints sum, Bytes weights, Bytes inputs) {
+  return kWeightOffset ? dot(sum, weights, inputs) : dot(sum, inputs, weights);
+}
+
+// Has a sum computed by this point. Or the compiler reorders exact sums, and spills their terms.
+[[gnu::always_inline]] inline Ints settled(Ints sum) {
+#if defined(STOKER_AVX512) || defined(STOKER_AVX2)
+  asm volatile("" : "+v"(sum));
+#elif defined(STOKER_NEON)
+  asm volatile("" : "+w"(sum));
+#endif
+  return sum;
+}
+
 #if defined(STOKER_I8MM)
 // What `dot` would sum over eight quads, for two rows at once. `smmla` multiplies two rows by two
 // columns over two quads, so the operands are regrouped on the way in and the sums on the way out.

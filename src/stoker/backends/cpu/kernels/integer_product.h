@@ -2,6 +2,7 @@
 //
 // Inputs are rounded to int8 with a scale for each chunk of 32, so that an outlier spoils only its
 // neighbours. A chunk of weights is unpacked into registers once, and all the rows pass by it.
+// With one or two rows, unpacking 4-bit codes is most of the work, so each is used as it comes.
 #pragma once
 
 #include "bytes.h"
@@ -73,13 +74,18 @@ class IntegerProduct {
   void multiply(const char* band, int64_t rows, const Panel& panel, Finish finish) const {
     alignas(64) float sums[kBandRows][kPanel];
     memset(sums, 0, rows * sizeof sums[0]);
-    accumulate(reinterpret_cast<const Inputs*>(band), rows, panel, sums[0]);
+    const Inputs* inputs = reinterpret_cast<const Inputs*>(band);
+    if (kNibbles && rows <= 2)
+      accumulate_few(inputs, rows, panel, sums[0]);
+    else
+      accumulate(inputs, rows, panel, sums[0]);
     for (int64_t row = 0; row < rows; row++) finish(row, sums[row], sums[row] + kBlock);
   }
 
  private:
-  [[gnu::noinline]] void accumulate(const Inputs* inputs, int64_t rows, const Panel& panel,
-                                    float* __restrict sums) const {
+  // Hands `use` each chunk's inputs, its codes and its group.
+  template <class Use>
+  [[gnu::always_inline]] void each_chunk(const Inputs* inputs, int64_t rows, const Panel& panel, Use use) const {
     const char* codes = panel.block(0, 0);
     const char* ahead = codes + kStreamLookaheadBytes;
     const int64_t lines = ceil_div(matrix.panel_bytes, chunks * kCacheLine);
@@ -88,6 +94,13 @@ class IntegerProduct {
     for (int64_t chunk = 0, group = 0; chunk < chunks; chunk++, inputs += rows, codes += 4 * Codes::kBlockBytes) {
       group += chunk == (group + 1) * group_chunks;
       lookahead.advance();
+      use(inputs, codes, group);
+    }
+  }
+
+  [[gnu::noinline]] void accumulate(const Inputs* band, int64_t rows, const Panel& panel,
+                                    float* __restrict sums) const {
+    each_chunk(band, rows, panel, [&](const Inputs* inputs, const char* codes, int64_t group) {
       for (int column = 0; column < kPanel; column += kVectors * kLanes) {
         WeightQuads weights;
 #pragma GCC unroll 2
@@ -100,26 +113,75 @@ class IntegerProduct {
           add_products<kRowsAtOnce>(weights, inputs + row, sums + row * kPanel + column);
         for (; row < rows; row++) add_products<1>(weights, inputs + row, sums + row * kPanel + column);
       }
+    });
+  }
+
+  void accumulate_few(const Inputs* band, int64_t rows, const Panel& panel, float* sums) const {
+    if constexpr (kNibbles) {
+      if (matrix.quantization.zeros_offset)
+        rows == 1 ? accumulate_few<1, true>(band, panel, sums) : accumulate_few<2, true>(band, panel, sums);
+      else
+        rows == 1 ? accumulate_few<1, false>(band, panel, sums) : accumulate_few<2, false>(band, panel, sums);
     }
+  }
+
+  // The dot products are exact, and they are scaled as in `add_products`, so the bits are the same.
+  template <int Rows, bool HasZeros>
+  [[gnu::noinline]] void accumulate_few(const Inputs* band, const Panel& panel, float* __restrict sums) const {
+    constexpr int kAtOnce = kPanel / kLanes < 4 / Rows ? kPanel / kLanes : 4 / Rows;  // vectors of columns
+    const Bytes table = levels;
+    each_chunk(band, Rows, panel, [&](const Inputs* inputs, const char* codes, int64_t group) {
+#pragma GCC unroll 1  // or the inputs of all the quads are kept for the next turn
+      for (int first = 0; first < kPanel; first += kAtOnce * kLanes) {
+        Ints dots[Rows][kAtOnce];
+        Bytes zeros[kAtOnce];
+        const auto each = [&](auto use) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+          for (int i = 0; i < Rows * kAtOnce; i++) use(i % Rows, i / Rows, first + i / Rows * kLanes);
+        };
+        each([&](int row, int v, int column) {
+          dots[row][v] = Ints{} + (kWeightOffset ? inputs[row].correction : 0);
+          zeros[v] = HasZeros ? (Bytes)(panel.zeros(group, column) * 0x01010101) : Bytes{};
+        });
+#pragma GCC unroll 8
+        for (int quad = 0; quad < kQuads; quad++)
+          each([&](int row, int v, int column) __attribute__((always_inline)) {
+            const Bytes weights = look_up(table, nibbles(codes, column, quad)) - zeros[v];
+            dots[row][v] = settled(dot_with_shared(dots[row][v], weights, (Bytes)(Bits{} + inputs[row].quads[quad])));
+          });
+        each([&](int row, int v, int column) {
+          add_scaled(dots[row][v], panel.scales(group, column) * inputs[row].scale, sums + row * kPanel + column);
+        });
+      }
+    });
+  }
+
+  // A vector of columns' lanes number `i` of a chunk, which has `per_block` in each block.
+  [[gnu::always_inline]] static Bits lanes(const char* codes, int column, int i, int per_block) {
+    const int block = i / per_block * 2 + column / kBlock;
+    return load<Bits>(codes + block * Codes::kBlockBytes + (i % per_block * kBlock + column % kBlock) * 4);
+  }
+
+  [[gnu::always_inline]] static Bytes nibbles(const char* codes, int column, int quad) {
+    return (Bytes)((lanes(codes, column, quad / 2, 2) >> quad % 2 * 4) & 0x0f0f0f0f);
+  }
+
+  [[gnu::always_inline]] static void add_scaled(Ints dots, Vec scale, float* sum) {
+    store(sum, multiply_add(__builtin_convertvector(dots, Vec), scale, load(sum)));
   }
 
   [[gnu::always_inline]] void unpack(const char* codes, const Panel& panel, int64_t group, int column,
                                      Bytes (&quads)[kQuads]) const {
-    codes += column / kBlock * Codes::kBlockBytes + column % kBlock * 4;
-    const auto lanes = [&](int i, int per_block) {
-      return load<Bits>(codes + i / per_block * 2 * Codes::kBlockBytes + i % per_block * 4 * kBlock);
-    };
     if constexpr (kNibbles) {
 #pragma GCC unroll 8
-      for (int quad = 0; quad < kQuads; quad++)
-        quads[quad] = look_up(levels, (Bytes)((lanes(quad / 2, 2) >> quad % 2 * 4) & 0x0f0f0f0f));
+      for (int quad = 0; quad < kQuads; quad++) quads[quad] = look_up(levels, nibbles(codes, column, quad));
       if (!matrix.quantization.zeros_offset) return;
       const Bytes zeros = (Bytes)(panel.zeros(group, column) * 0x01010101);
 #pragma GCC unroll 8
       for (Bytes& quad : quads) quad -= zeros;
     } else {
 #pragma GCC unroll 8
-      for (int quad = 0; quad < kQuads; quad++) quads[quad] = (Bytes)lanes(quad, 4) ^ kWeightOffset;
+      for (int quad = 0; quad < kQuads; quad++) quads[quad] = (Bytes)lanes(codes, column, quad, 4) ^ kWeightOffset;
     }
   }
 
@@ -147,9 +209,7 @@ class IntegerProduct {
         });
     }
     each([&](int row, int v) {
-      float* sum = sums + row * kPanel + v * kLanes;
-      const Vec scale = weights.scales[v] * inputs[row].scale;
-      store(sum, multiply_add(__builtin_convertvector(dots[row][v], Vec), scale, load(sum)));
+      add_scaled(dots[row][v], weights.scales[v] * inputs[row].scale, sums + row * kPanel + v * kLanes);
     });
   }
 

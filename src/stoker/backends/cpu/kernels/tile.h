@@ -88,7 +88,12 @@ template <class Format, int Rows, int NumStrips, class Blocks>
         if (v == 0) row_inputs[row] = Format::broadcast(inputs + row * kBlock + depth);
         if (row == 0)
           weights[v] = Format::weights(blocks[v / kStripVectors], depth, v % kStripVectors * kLanes);
-        sum[row][v] = Format::accumulate(sum[row][v], weights[v], row_inputs[row]);
+#if defined(STOKER_AVX2)
+        if constexpr (NumStrips == 1)  // in place, or GCC moves a tall tile's sums about and spills some
+          asm("vfmadd231ps %2, %1, %0" : "+x"(sum[row][v]) : "x"(weights[v]), "x"(row_inputs[row]));
+        else
+#endif
+          sum[row][v] = Format::accumulate(sum[row][v], weights[v], row_inputs[row]);
 #if defined(STOKER_NEON) && defined(__clang__)
         asm volatile("" : "+w"(sum[row][v])::"memory");  // or clang loads all of a step's operands first
 #endif
