@@ -7,7 +7,8 @@ import torch
 
 from stoker.backends.torch import ops
 from stoker.backends.torch.interface import NO_SLOT, StateSlots
-from stoker.backends.torch.kernel_set import kernel
+from stoker.backends.torch.triton.convolution import convolve
+from stoker.backends.torch.triton.scan import delta_rule, selective_scan
 from stoker.graph.ops import Activation
 from tests.triton_kernels.comparing import assert_close, integers, rows_apart
 
@@ -19,29 +20,29 @@ SPANS = [(1, 5, {0: 0}), (7, NO_SLOT, {1: 1, 6: 2}), (2, 5, {0: 6, 1: 3}), (1, 7
 
 
 def convolution(dtype, width, taps, plain=False):
-    """The op's name, a state's shape, the inputs with a row for each token, and the rest."""
+    """The kernel, a state's shape, the inputs with a row for each token, and the rest."""
     options = {} if plain else {"bias": torch.randn(width), "activation": Activation("silu")}
     options["weight"] = torch.randn(taps, width).T
-    return "convolve", (taps - 1, width), [rows_apart(ROWS, width, dtype)], options
+    return convolve, (taps - 1, width), [rows_apart(ROWS, width, dtype)], options
 
 
-def scan(name, dtype, heads, size, groups, key_size, limits=(0.0, torch.inf)):
+def scan(kernel, dtype, heads, size, groups, key_size, limits=(0.0, torch.inf)):
     widths = [heads * size, groups * key_size, groups * key_size, heads]
     options = {"a_log": torch.randn(heads) - 2, "dt_bias": torch.randn(heads), "invariant": True}
-    if name == "delta_rule":
+    if kernel is delta_rule:
         widths.append(heads)
     else:
         options |= {"d": torch.randn(heads), "dt_limits": limits}
-    return name, (heads, size, key_size), [rows_apart(ROWS, n, dtype) for n in widths], options
+    return kernel, (heads, size, key_size), [rows_apart(ROWS, n, dtype) for n in widths], options
 
 
 CASES = {
     "convolution": partial(convolution, torch.bfloat16, 150, 4),
     "plain convolution": partial(convolution, torch.float32, 1, 7, plain=True),
-    "delta rule": partial(scan, "delta_rule", torch.bfloat16, 2, 12, 1, 128),
-    "ragged delta rule": partial(scan, "delta_rule", torch.float32, 6, 5, 2, 12),
-    "selective scan": partial(scan, "selective_scan", torch.float16, 1, 16, 1, 128),
-    "ragged selective scan": partial(scan, "selective_scan", torch.float32, 4, 3, 2, 3, (0.4, 1.1)),
+    "delta rule": partial(scan, delta_rule, torch.bfloat16, 2, 12, 1, 128),
+    "ragged delta rule": partial(scan, delta_rule, torch.float32, 6, 5, 2, 12),
+    "selective scan": partial(scan, selective_scan, torch.float16, 1, 16, 1, 128),
+    "ragged selective scan": partial(scan, selective_scan, torch.float32, 4, 3, 2, 3, (0.4, 1.1)),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -64,7 +65,7 @@ def pool(shape):
 
 @each_case
 def test_results_and_states_are_the_plain_ops(case):
-    name, shape, (x, *others), options = case()
+    kernel, shape, (x, *others), options = case()
     before, slots = torch.randn(2, *shape), slots_of(SPANS, ROWS)
     real = int(slots.row_starts[-1])
     for each in (x, *others):
@@ -78,18 +79,18 @@ def test_results_and_states_are_the_plain_ops(case):
         assert whole.isnan().sum() == whole.numel() - states.numel()
         return result[:real], states
 
-    for actual, expected in zip(run(kernel(name)), run(getattr(ops, name)), strict=True):
+    for actual, expected in zip(run(kernel), run(getattr(ops, kernel.__name__)), strict=True):
         assert_close(actual, expected)
 
 
 @each_case
 def test_bits_depend_on_no_cut_and_no_neighbour(case):
-    name, shape, inputs, options = case()
+    kernel, shape, inputs, options = case()
     _, states = pool(shape)
 
     def run(rows, *spans):
         x, *others = (each[rows] for each in inputs)
-        return kernel(name)(x, states, slots_of(spans, len(x)), *others, **options)
+        return kernel(x, states, slots_of(spans, len(x)), *others, **options)
 
     whole = run(slice(0, 6), (6, NO_SLOT, {1: 0, 5: 1}))
     # The first span reads a slot of NaN.
@@ -105,5 +106,5 @@ def test_a_tiny_step_keeps_its_precision():
     zeros, states = torch.zeros(14), torch.zeros(1, 14, 1, 1)
     options = {"a_log": zeros, "dt_bias": zeros, "d": zeros, "dt_limits": (0.0, torch.inf)}
     slots = slots_of([(1, NO_SLOT, {0: 0})], 1)
-    steps = kernel("selective_scan")(ones, states, slots, ones, ones, dt, **options)
+    steps = selective_scan(ones, states, slots, ones, ones, dt, **options)
     torch.testing.assert_close(steps, dt.double().exp().log1p().float(), rtol=1e-5, atol=0)

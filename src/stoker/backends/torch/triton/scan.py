@@ -83,7 +83,8 @@ def _scan(
 ):  # fmt: skip
     """The strip is [runs, columns, keys of a run].
 
-    Triton deals the last axes to threads first, so a sum over keys stays mostly within a thread.
+    A thread has part of every run of one column, so a sum over keys takes two shuffles. For that,
+    the last two axes are loaded and stored as one: given three, Triton 3.6 deals out the runs.
     """
     STRIPS: tl.constexpr = (VALUE_SIZE + COLUMNS - 1) // COLUMNS
     KEYS: tl.constexpr = RUNS * RUN
@@ -95,17 +96,20 @@ def _scan(
     dims = tl.arange(0, RUNS)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
     columns = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :, None]
     in_head = columns < VALUE_SIZE
-    inside = in_head & (dims < KEY_SIZE)
-    columns += head * VALUE_SIZE
-    states += columns * KEY_SIZE + dims
+    joined = tl.arange(0, COLUMNS * RUN)[None, :]
+    stored_columns = strip * COLUMNS + joined // RUN
+    stored_dims = tl.arange(0, RUNS)[:, None] * RUN + joined % RUN
+    inside = (stored_columns < VALUE_SIZE) & (stored_dims < KEY_SIZE)
+    states += (head * VALUE_SIZE + stored_columns) * KEY_SIZE + stored_dims
     read = tl.load(reads + start).to(tl.int64)
     state = tl.load(states + read * slot_stride, inside & (read >= 0), 0.0)
+    state = tl.reshape(state, [RUNS, COLUMNS, RUN])
     if d is not None:
         skip = tl.load(d + head)
-    alone = tl.zeros([1, 1, 1], tl.int32)  # makes a scalar a block, which is fetched ahead too
+    alone = tl.zeros([1], tl.int32)  # makes a scalar a block, which is fetched ahead too
     for token in tl.range(start, end, num_stages=STAGES):
         row = tl.cast(token, tl.int64)
-        places = row * (NUM_HEADS * VALUE_SIZE) + columns
+        places = (row * NUM_HEADS + head) * VALUE_SIZE + columns
         vector = vectors + (row * (NUM_HEADS // GROUP) + head // GROUP) * (2 * KEYS) + dims
         gate = gates + 2 * (row * NUM_HEADS + head) + alone
         query, key = tl.load(vector), tl.load(vector + KEYS)
@@ -119,7 +123,8 @@ def _scan(
         if d is not None:
             result = tl.fma(skip, value, result)
         tl.store(out + places, result, in_head)
-        tl.store(states + write.to(tl.int64) * slot_stride, state, inside & (write >= 0))
+        stored = tl.reshape(state, [RUNS, COLUMNS * RUN])
+        tl.store(states + write.to(tl.int64) * slot_stride, stored, inside & (write >= 0))
 
 
 def _launch(
