@@ -95,6 +95,9 @@ def main():
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="where to save every round, for chart.py")
+    parser.add_argument(
+        "--warm-once", action="store_true", help="one untimed launch, not one before each round"
+    )
     args = parser.parse_args()
     servers = dict(server.split("=", 1) for server in args.servers)
 
@@ -103,7 +106,8 @@ def main():
         for name, command in servers.items():
             print(f"Round {number}: {name}", file=sys.stderr)
             # Some hosts drop files from their cache after a minute or two out of use.
-            measure(command, [], seed=0)
+            if number == 1 or not args.warm_once:
+                measure(command, [], seed=0)
             runs[name].append(measure(command, args.only, seed=number))
     if args.json:
         args.json.write_text(json.dumps(runs, indent=2) + "\n")

@@ -29,7 +29,9 @@ def reference(name):
 def errors(name, **settings):
     tokens, expected = reference(name)
     [result] = generate(
-        LLM(name, threads=1, **settings), [tokens], SamplingParams(max_tokens=1, prompt_logprobs=0)
+        LLM(name, **{"threads": 1} | settings),
+        [tokens],
+        SamplingParams(max_tokens=1, prompt_logprobs=0),
     )
     scored = zip(tokens[1:], result.prompt_logprobs[1:], strict=True)
     return (torch.tensor([entry[token].logprob for token, entry in scored]) - expected).abs()
