@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from stoker.checkpoint import patterns
 from stoker.checkpoint.hf import HfCheckpoint
-from stoker.checkpoint.sentence_modules import list_modules, read_modules
+from stoker.checkpoint.module_list import list_modules
+from stoker.checkpoint.sentence_modules import read_modules
 from stoker.errors import RequestError, StartError
 from stoker.loader.lora.peft import PeftConfig
 from tests.checkpoint.folders import edit_tensors, refused

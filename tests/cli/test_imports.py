@@ -16,6 +16,7 @@ NEVER = r"""
     | prometheus_client | tqdm | yaml | rich | difflib | numpy\.random | opentelemetry | grpc
     | stoker\.backends\.torch | stoker\.cli\.(batch|bench|chat|doctor|config_file)
     | stoker\.weights\.dummy | PIL | av | stoker\.(multimodal|llm\.multimodal|loader\.(vision|lora))
+    | stoker\.(checkpoint\.sentence_\w+|loader\.pooling\.(task|head)|llm\.pooling\.pooler)
     | stoker\.models\.(qwen\w+|gemma\w*|gpt\w+|mi[sx]tral)
     | stoker\.weights\.formats\.(awq|gptq|fp8|mxfp4|bitsandbytes|compressed_tensors)
     )(\.|$)

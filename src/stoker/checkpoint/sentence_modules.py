@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.hf import CONFIG, WEIGHTS
-from stoker.checkpoint.reading import check_name, read_any_json, read_json
+from stoker.checkpoint.module_list import MODULES, Module
+from stoker.checkpoint.reading import read_json
 from stoker.checkpoint.safetensors import Safetensors, read_header
 from stoker.checkpoint.sentence_inputs import InputFormat, read_input_format, read_tokenizer_format
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.errors import StartError
 
-MODULES = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
 TOKENS, SENTENCE, SCORES = "token_embeddings", "sentence_embedding", "scores"
 
@@ -38,13 +38,6 @@ OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 
 Floats = NDArray[np.float32]
-
-
-class Module(NamedTuple):
-    """One entry of `modules.json`."""
-
-    kind: str  # its class, in full unless that is one of sentence-transformers' own
-    folder: str
 
 
 @dataclass(frozen=True)
@@ -103,21 +96,6 @@ class SentenceModules:
                 f"{', '.join(METHODS)} is supported: choose that with --pooler-config.pooling_type."
             )
         return METHODS[self.modes[0]] if self.modes else None
-
-
-def list_modules(checkpoint: Checkpoint) -> list[Module]:
-    """The entries of `modules.json` in order, or none if the model has no such file."""
-    if (path := checkpoint.find([MODULES]).get(MODULES)) is None:
-        return []
-    entries = read_any_json(path)
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise StartError(f"{path} must hold a JSON list of objects.")
-    modules = []
-    for entry in (Config(entry, MODULES) for entry in entries):
-        check_name(entry.text("path", ""), path)
-        kind = re.sub(r"^sentence_transformers\.(.*\.)?", "", entry.text("type"))
-        modules.append(Module(kind, entry.text("path", "")))
-    return [module for module in modules if module.kind != "Dropout"]
 
 
 def read_modules(checkpoint: Checkpoint, modules: list[Module]) -> SentenceModules:

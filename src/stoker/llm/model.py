@@ -17,8 +17,6 @@ from stoker.llm.engine_client import EngineClient
 from stoker.llm.grammars import named_reasoning_parser
 from stoker.llm.input_processor import InputProcessor
 from stoker.llm.lora import Adapters
-from stoker.llm.pooling.batch import PoolingBatch, PoolingState
-from stoker.llm.pooling.pooler import Pooler
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.loader.start import LoadedModel, preflight, start_model
 from stoker.text.chat.formats import ModelFormats
@@ -26,6 +24,8 @@ from stoker.text.templates.rendering import warn_if_broken
 
 if TYPE_CHECKING:
     from stoker.llm.multimodal import MediaPrompts
+    from stoker.llm.pooling.batch import PoolingBatch, PoolingState
+    from stoker.llm.pooling.pooler import Pooler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +71,12 @@ class Model:
         )
         media = _media_prompts(args, loaded)
         self._inputs = InputProcessor(args, plan, tokenizer, loaded.defaults, formats, media)
-        task, context = plan.task, plan.limits.max_context
-        self._pooler = Pooler(task, context, tokenizer, formats, self._inputs) if task else None
+        context = plan.limits.max_context
+        self._pooler: Pooler | None = None
+        if plan.task:
+            from stoker.llm.pooling import pooler
+
+            self._pooler = pooler.Pooler(plan.task, context, tokenizer, formats, self._inputs)
         self.info = ModelInfo(
             args=args,
             generates=plan.task is None,

@@ -25,7 +25,7 @@ from stoker.graph.ops import Graph
 from stoker.graph.roles import tied_table
 from stoker.graph.select import select_outputs
 from stoker.loader.model import CheckedModel, ModelSource, Role
-from stoker.loader.pooling.task import Task, find_task
+from stoker.loader.pooling.kind import pooling_kind
 from stoker.models import build_graph, check_direction, text_config
 from stoker.models.overrides import idle_overrides, overridden
 from stoker.models.pooling import is_encoder
@@ -33,6 +33,7 @@ from stoker.weights.binding import Binding, bind
 from stoker.weights.ties import stored_tie, tied_to_head, untied
 
 if TYPE_CHECKING:
+    from stoker.loader.pooling.task import Task
     from stoker.multimodal.vision import Vision
 
 log = logging.getLogger("stoker")
@@ -131,7 +132,10 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
     task = None
     with problems.gathering():
         graph = checker.build_graph()
-        task = find_task(args, files, config, graph)
+        if kind := pooling_kind(args, files, config, graph):
+            from stoker.loader.pooling.task import read_task
+
+            task = read_task(args, files, config, graph, kind)
         checker.take_graph(task.graph if task else graph)
 
     own_tokenizer = args.tokenizer in (None, args.model)

@@ -17,12 +17,12 @@ from stoker.loader.check import CheckedStart
 from stoker.loader.component import Component, compile_component
 from stoker.loader.model import Role
 from stoker.loader.placement import Placement
-from stoker.loader.pooling.task import Task
 from stoker.machine import Memory, describe_bytes
 from stoker.weights.binding import Binding
 
 if TYPE_CHECKING:
     from stoker.loader.lora.slots import LoraSlots
+    from stoker.loader.pooling.task import Task
     from stoker.multimodal.vision import Vision
 
 MIN_OUTPUT_ROWS = 256  # so that scoring a prompt does not crawl where `max_num_seqs` is small

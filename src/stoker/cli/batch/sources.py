@@ -20,8 +20,8 @@ from tqdm import tqdm
 from stoker.checkpoint.hf import CONFIG, TOKENIZER, WEIGHTS
 from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.layouts import open_checkpoint
+from stoker.checkpoint.module_list import list_modules
 from stoker.checkpoint.reading import unreadable
-from stoker.checkpoint.sentence_modules import list_modules
 from stoker.checkpoint.weight_cache import identify
 from stoker.config.engine import EngineArgs
 from stoker.config.lora import LoraModule

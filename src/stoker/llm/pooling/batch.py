@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.engine.messages import Update
 from stoker.errors import EngineError
 from stoker.llm.request import PreparedRequest
 from stoker.llm.request_state import RequestState
-from stoker.loader.pooling import head
 from stoker.outputs import PoolingOutput, PoolingRequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import invalid
 
 Output = PoolingRequestOutput[PoolingOutput]
-Vector = head.Vector
+Vector = NDArray[np.float32]
 
 # Higher is more alike. A cosine is the dot product of normalised vectors.
 SIMILARITIES: dict[str, Callable[[Vector, Vector], Vector]] = {

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from stoker.errors import RequestError, StartError
 from stoker.llm.prompts import most_characters, unpack_prompt
-from stoker.loader.pooling.task import Task
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Slot, Tokenizer
 
 if TYPE_CHECKING:
     from stoker.llm.pooling.template import InputTemplate
+    from stoker.loader.pooling.task import Task
 
 # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
 MOST_CHARACTERS_PER_TOKEN = 256

@@ -1,21 +1,19 @@
-"""Works out from a model's files and the flags whether it generates, embeds or classifies."""
+"""What an embedder or a classifier computes, from its files and the flags."""
 
 from __future__ import annotations
 
 import logging
-import re
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import cast
 
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.module_list import MODULES, list_modules
 from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.checkpoint.sentence_modules import (
-    MODULES,
     Layer,
     Normalize,
     SentenceModules,
-    list_modules,
     read_modules,
 )
 from stoker.config.engine import EngineArgs
@@ -24,13 +22,10 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
 from stoker.loader.pooling.head import activation_named, checked_width
+from stoker.loader.pooling.kind import Kind
 from stoker.models import text_config
 from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled, unplaced_token_id
 
-Kind = Literal["embed", "classify"]
-
-FOR_EACH_TOKEN = re.compile(r"For(TokenClassification|QuestionAnswering|MultipleChoice)$")
-WITHOUT_HEAD = re.compile(r"(?<!Head)(?<!Heads)Model$")
 MAX_LABELS = 2**20
 
 
@@ -81,27 +76,11 @@ class Task:
         return replace(limits, max_tokens=tokens, max_context=context)
 
 
-def find_task(args: EngineArgs, files: Checkpoint, config: Config, graph: Graph) -> Task | None:
-    """The model's pooling task, or None if it generates. `graph` is the family's own."""
-    if args.runner == "generate" and is_encoder(config):
-        raise StartError("This encoder cannot generate text: drop --runner or --task.")
-    generates = args.runner == "generate" or (
-        _kind(args, config, pools=False) is None and _was_cached_to_generate(files, graph)
-    )
-    modules, kind = [], None
-    if not generates:
-        modules = list_modules(files)
-        pools = any(name.endswith(("Pooling", "LogitScore")) for name, _ in modules)
-        kind = _kind(args, config, pools=pools)
-    if kind is None:
-        if args.pooler_config or args.convert in ("embed", "classify"):
-            flag = "--pooler-config" if args.pooler_config else f"--convert {args.convert}"
-            raise StartError(f"{flag} is not for generating: drop it, or give --runner pooling.")
-        return None
-    if args.speculation:
-        raise StartError("This model generates no tokens to draft: drop --speculative-config.")
-
-    found = read_modules(files, modules)
+def read_task(
+    args: EngineArgs, files: Checkpoint, config: Config, graph: Graph, kind: Kind
+) -> Task:
+    """The task of a model that does not generate. `graph` is the family's own."""
+    found = read_modules(files, list_modules(files))
     if (found.scores or found.label_tokens) and args.convert != "embed":
         kind = "classify"
     asked = "first" if args.pooler.pooling_type == "cls" else args.pooler.pooling_type
@@ -140,35 +119,6 @@ def _with_flags(task: Task, args: EngineArgs) -> Task:
     if args.chat_template and task.kind == "classify":
         return replace(task, pair_format=MessageFormat(variables=variables))
     return task
-
-
-def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
-    if args.convert in ("embed", "classify"):
-        return args.convert
-    if pools:
-        return "embed"
-    names = config.values.get("architectures")
-    architecture = str(names[0]) if names and isinstance(names, list) else ""
-    if architecture.endswith("ForSequenceClassification"):
-        return "classify"
-    if FOR_EACH_TOKEN.search(architecture):
-        raise StartError(
-            f"The head of {architecture:.100} is not supported, since stoker gives one result for "
-            "each input: choose an embedding model or a sequence classifier."
-        )
-    embeds = args.runner == "pooling" or WITHOUT_HEAD.search(architecture)
-    return "embed" if embeds or is_encoder(config) else None
-
-
-def _was_cached_to_generate(files: Checkpoint, graph: Graph) -> bool:
-    """Whether the hub cache holds it as a generating model, so that it starts without the hub.
-
-    Only the hub could tell that it has no modules. But an embedder whose architecture is named as
-    if it generated is saved under other names.
-    """
-    if not files.was_cached_without(MODULES):
-        return False
-    return any(name.startswith(graph.prefixes) for name in files.weights.tensors or ())
 
 
 def _embedder(config: Config, graph: Graph, modules: SentenceModules, method: Method) -> Task:

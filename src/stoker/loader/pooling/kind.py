@@ -1,0 +1,70 @@
+"""Works out from a model's files and the flags whether it generates, embeds or classifies."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.module_list import MODULES, list_modules
+from stoker.config.engine import EngineArgs
+from stoker.errors import StartError
+from stoker.graph.ops import Graph
+from stoker.models.pooling import is_encoder
+
+Kind = Literal["embed", "classify"]
+
+FOR_EACH_TOKEN = re.compile(r"For(TokenClassification|QuestionAnswering|MultipleChoice)$")
+WITHOUT_HEAD = re.compile(r"(?<!Head)(?<!Heads)Model$")
+
+
+def pooling_kind(args: EngineArgs, files: Checkpoint, config: Config, graph: Graph) -> Kind | None:
+    """What the model does, or None if it generates. `graph` is the family's own."""
+    if args.runner == "generate" and is_encoder(config):
+        raise StartError("This encoder cannot generate text: drop --runner or --task.")
+    generates = args.runner == "generate" or (
+        _kind(args, config, pools=False) is None and _was_cached_to_generate(files, graph)
+    )
+    kind = None
+    if not generates:
+        modules = list_modules(files)
+        pools = any(name.endswith(("Pooling", "LogitScore")) for name, _ in modules)
+        kind = _kind(args, config, pools=pools)
+    if kind is None:
+        if args.pooler_config or args.convert in ("embed", "classify"):
+            flag = "--pooler-config" if args.pooler_config else f"--convert {args.convert}"
+            raise StartError(f"{flag} is not for generating: drop it, or give --runner pooling.")
+        return None
+    if args.speculation:
+        raise StartError("This model generates no tokens to draft: drop --speculative-config.")
+    return kind
+
+
+def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
+    if args.convert in ("embed", "classify"):
+        return args.convert
+    if pools:
+        return "embed"
+    names = config.values.get("architectures")
+    architecture = str(names[0]) if names and isinstance(names, list) else ""
+    if architecture.endswith("ForSequenceClassification"):
+        return "classify"
+    if FOR_EACH_TOKEN.search(architecture):
+        raise StartError(
+            f"The head of {architecture:.100} is not supported, since stoker gives one result for "
+            "each input: choose an embedding model or a sequence classifier."
+        )
+    embeds = args.runner == "pooling" or WITHOUT_HEAD.search(architecture)
+    return "embed" if embeds or is_encoder(config) else None
+
+
+def _was_cached_to_generate(files: Checkpoint, graph: Graph) -> bool:
+    """Whether the hub cache holds it as a generating model, so that it starts without the hub.
+
+    Only the hub could tell that it has no modules. But an embedder whose architecture is named as
+    if it generated is saved under other names.
+    """
+    if not files.was_cached_without(MODULES):
+        return False
+    return any(name.startswith(graph.prefixes) for name in files.weights.tensors or ())
