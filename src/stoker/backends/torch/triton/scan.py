@@ -72,7 +72,7 @@ def _prepare(
 
 @triton.jit
 def _recall(state, vector):
-    return tl.sum(tl.sum(state * vector, 0, keep_dims=True), 2, keep_dims=True)
+    return tl.sum(tl.sum(state * vector[:, None, :], 0), 1)
 
 
 @kernel(varying="row_starts reads writes")
@@ -93,8 +93,8 @@ def _scan(
     if start == end:
         return
 
-    dims = tl.arange(0, RUNS)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
-    columns = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :, None]
+    dims = tl.arange(0, RUNS)[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    columns = strip * COLUMNS + tl.arange(0, COLUMNS)
     in_head = columns < VALUE_SIZE
     joined = tl.arange(0, COLUMNS * RUN)[None, :]
     stored_columns = strip * COLUMNS + joined // RUN
@@ -118,7 +118,7 @@ def _scan(
 
         state *= decay
         news = value - _recall(state, key) if DELTA else value
-        state = tl.fma(rate * news, key, state)
+        state = tl.fma((rate * news)[None, :, None], key[:, None, :], state)
         result = _recall(state, query)
         if d is not None:
             result = tl.fma(skip, value, result)
