@@ -79,7 +79,7 @@ def test_a_head_runs_on_the_device_runner(pair, gpu, name):  # noqa: F811
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
 @pytest.mark.parametrize("name", [pytest.param("qwen3.5", marks=slow), "speculators"])
-def test_a_head_outlasts_sleep_and_an_update(pair, name, backend):
+def test_a_head_outlasts_sleep_and_an_update(pair, name, backend, caplog):
     made = pair(name, 0)
     llm = drafting(made, backend=backend)
     [before] = generate(llm, [random_tokens(20)], GREEDY)
@@ -89,6 +89,7 @@ def test_a_head_outlasts_sleep_and_an_update(pair, name, backend):
     llm.wake_up()
     assert generate(llm, [random_tokens(20)], GREEDY)[0].outputs == before.outputs
     assert stats_of(llm).num_accepted_tokens == 2 * accepted > 30
+    assert "An update leaves the draft head with the weights" in caplog.text
 
 
 @pytest.mark.parametrize(

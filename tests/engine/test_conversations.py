@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 from functools import reduce
-from itertools import count
+from itertools import count, islice
 
 import pytest
 
@@ -97,14 +97,14 @@ class Reciter:
         return self.samples
 
 
-def serve(agents, available=24 * GIB):
+def serve(agents, available=24 * GIB, **flags):
     """The tokens that each request computed beyond what its conversation had not seen before.
 
     The memory is planned as for Qwen3.5-35B-A3B, with no flag and so much beside the weights.
     """
     pages = PageLayout(320 * KIB, (FULL,), {}, slot_bytes=63 * MIB)
     limits, memory = StepLimits(512, 256, 256, 262_144), Memory(available, available)
-    plan = plan_cache([Demand(0, 0, pages)], limits, memory, CacheConfig())
+    plan = plan_cache([Demand(0, 0, pages)], limits, memory, CacheConfig(**flags))
     [cache] = plan.caches
     assert cache.num_pages * pages.page_bytes + cache.num_slots * pages.slot_bytes < available
     assert plan.sequences >= len(agents)
@@ -153,6 +153,25 @@ def test_sixteen_conversations_at_once(seed):
     system = words(rng, 700, 700)
     excess = serve([agent(random.Random(rng.random()), system) for _ in range(16)])
     assert len(excess) > 16 * 40 and max(excess) <= SLACK
+
+
+def test_six_slots_each_keep_conversations_that_share_nothing():
+    rng = random.Random(0)
+    agents = [agent(random.Random(number), words(rng, 300, 300)) for number in range(16)]
+    assert max(serve([islice(each, 8) for each in agents], max_mamba_cache_size=96)) <= SLACK
+
+
+def test_a_last_message_that_is_not_kept_leaves_no_pins_behind():
+    def reminded(rng):
+        messages = [Message(SYSTEM, words(rng, 300, 300))]
+        for _ in range(20):
+            messages.append(Message(USER, words(rng, 100, 200)))
+            reply = Message(ASSISTANT, words(rng, 20, 40), words(rng, 20, 40))
+            prompt = render([*messages, Message(USER, words(rng, 100, 100))], "qwen")
+            yield prompt, [*reply.reasoning, UNTHINK, *reply.content, END]
+            messages.append(reply)
+
+    assert max(serve([reminded(random.Random(0))], max_mamba_cache_size=20)) <= SLACK
 
 
 def test_a_new_conversation_resumes_after_the_system_message():

@@ -124,9 +124,9 @@ def hybrid(available, slot_bytes=150 * MIB, groups=(FULL,), sequences=256, **fla
 
 def test_slots_and_pages_share_the_cache():
     assert hybrid(150) == (37.5, 256, 85, 262_144)  # half of it each
-    assert hybrid(48) == (16.1, 54, 18, 262_144)  # but one whole context comes first
-    assert hybrid(30) == (16, 32, 10, 262_144)  # it grows for that and a few sequences
-    assert hybrid(12)[1:] == (32, 10, 100_144)  # for which the context is shortened
+    assert hybrid(48) == (16, 96, 32, 262_144)  # it grows for a context and 16 conversations
+    assert hybrid(30) == (16, 75, 25, 262_144)  # of which the context comes first
+    assert hybrid(12)[1:] == (32, 10, 100_144)  # but it is shortened for a few sequences
     assert hybrid(20, max_model_len=262_144) == (16.1, 13, 4, 262_144)  # unless it was asked for
     assert hybrid(48, max_model_len=1024) == (3.1, 143, 47, 1024)  # pages that nobody could use
     assert hybrid(150, sequences=2, max_model_len=4096) == (0.5, 24, 2, 4096)  # nor slots
@@ -149,9 +149,24 @@ def test_fewer_sequences_than_were_asked_for_are_told(caplog):
     assert "up to 85 sequences at once, not the 86 of --max-num-seqs" in caplog.text
 
 
+def test_the_advised_context_leaves_slots_for_snapshots():
+    usual = hybrid(12)
+    assert hybrid(12, max_model_len=262_144)[-1].endswith(f"lower --max-model-len to {usual[3]}.")
+    assert hybrid(12, max_model_len=usual[3])[1] >= usual[1]
+
+
+def test_too_few_slots_for_the_prefix_cache_are_told(caplog):
+    hybrid(150, sequences=1, max_mamba_cache_size=8)
+    hybrid(150, sequences=1, max_mamba_cache_size=2, prefix_caching=False)
+    assert caplog.text == ""
+    assert hybrid(12, sequences=1, max_model_len=170_000)[1] < 8
+    assert "the prefix cache needs 8" in caplog.text and "lower --max-model-len" in caplog.text
+
+
 def test_sglangs_flags_size_the_slots(caplog):
     assert hybrid(150, max_mamba_cache_size=100)[1:3] == (100, 33)
     assert hybrid(150, mamba_full_memory_ratio=3)[:2] == (18.8, 384)
+    assert hybrid(150, mamba_full_memory_ratio=1e308)[1] >= 2
     assert "no effect" not in caplog.text
     assert hybrid(150, max_mamba_cache_size=2, mamba_full_memory_ratio=3)[1:3] == (2, 1)
     assert "ratio has no effect: --max-mamba-cache-size is given" in caplog.text

@@ -241,6 +241,7 @@ flags:
   EngineArgs --pooler-config: --override-pooler-config JSON
   EngineArgs --dtype: auto bfloat16 float16 float32 default=auto
   EngineArgs --quantization: -q bitsandbytes fp8 int8 int4 awq gptq compressed tensors mxfp4
+    moe_wna16
   EngineArgs --kv-cache-dtype: auto fp8_e4m3 fp8_e5m2 bfloat16 float16 default=auto
   EngineArgs --load-format: auto safetensors dummy bitsandbytes default=auto
   EngineArgs --weight-cache-bytes: BYTES
@@ -381,6 +382,8 @@ flags:
   EngineArgs --guided-decoding-backend: --grammar-backend VALUE
   EngineArgs --guided-decoding-disable-fallback: switch
   EngineArgs --enable-multimodal: switch
+  EngineArgs --mm-encoder-tp-mode: VALUE
+  EngineArgs --mm-processor-cache-type: VALUE
   EngineArgs --skip-mm-profiling: switch
   EngineArgs --enable-sleep-mode: --enable-memory-saver switch
   EngineArgs --weight-transfer-config: VALUE
@@ -412,6 +415,7 @@ flags:
   EngineArgs --worker-extension-cls: 'false'
   EngineArgs --default-mm-loras: 'false'
   EngineArgs --enable-tower-connector-lora: 'false'
+  EngineArgs --media-io-kwargs: 'false'
   EngineArgs --reasoning-parser-plugin: 'false'
   EngineArgs --enable-reasoning: 'true'
   CommonArgs --config: PATH

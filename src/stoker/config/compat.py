@@ -36,7 +36,7 @@ _TRANSFER = "new weights come from a stream of tensors or from a folder"
 _TOWER_ADAPTERS = "only the language model takes adapters"
 _SAFETENSORS = "stoker reads config.json and safetensors files"
 _SERVER_ONLY = "only `stoker serve` uses it"
-NO_PLUGINS = "stoker loads no parser plugins"
+NO_PLUGINS = "stoker loads no parser plugins, and with no such flags finds a model's formats itself"
 ONE_GRAMMAR_BACKEND = "structured output always runs on llguidance"
 OUR_GRAMMAR_BACKEND = "auto guidance llguidance"
 
@@ -197,6 +197,8 @@ _NO_EFFECT = (
         "--guided-decoding-disable-fallback", SWITCH, ONE_GRAMMAR_BACKEND, neutral="true false"
     ),
     NoEffect("--enable-multimodal", SWITCH, "a model's vision tower is loaded", neutral="true"),
+    NoEffect("--mm-encoder-tp-mode", ANY, "a vision tower is never split among ranks"),
+    NoEffect("--mm-processor-cache-type", ANY, "pictures are cached in the engine's process"),
     NoEffect("--skip-mm-profiling", SWITCH, "memory is computed, not profiled", neutral="true"),
     NoEffect("--enable-sleep-mode --enable-memory-saver", SWITCH, _SLEEP),
     NoEffect("--weight-transfer-config", ANY, _TRANSFER),
@@ -231,6 +233,7 @@ _REFUSED = (
     Refused("--worker-extension-cls", ANY, "stoker loads no code into its workers"),
     Refused("--default-mm-loras", ANY, "a request names its adapter"),
     Refused("--enable-tower-connector-lora", SWITCH, _TOWER_ADAPTERS),
+    Refused("--media-io-kwargs", ANY, "a video's num_frames goes in --mm-processor-kwargs"),
     Refused("--reasoning-parser-plugin", ANY, NO_PLUGINS),
     Refused("--enable-reasoning", SWITCH, "give --reasoning-parser none instead", neutral="true"),
 )
@@ -259,7 +262,7 @@ SERVICE_FLAGS: tuple[Flag, ...] = (
         "with that choice the model never sees the tools",
         neutral="true",
     ),
-    Refused("--tool-parser-plugin", ANY, "stoker loads no parser plugins"),
+    Refused("--tool-parser-plugin", ANY, NO_PLUGINS),
     Refused("--response-role", ANY, "replies have the role assistant", neutral="assistant"),
     Refused("--enable-force-include-usage", SWITCH, "ask for usage in stream_options"),
     Refused(

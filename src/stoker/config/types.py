@@ -172,7 +172,8 @@ TOOL_CALL_PARSER = choice(
 )
 REASONING_PARSER = choice(
     *("auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"),
-    **dict.fromkeys(["nemotron_v3", "nemotron_3", "granite_thinking_parser"], "qwen3"),
+    **dict.fromkeys(["nemotron_v3", "nemotron_3", "nano_v3", "super_v3"], "qwen3"),
+    granite_thinking_parser="qwen3",
     **{"deepseek-r1": "deepseek_r1", "qwen3-thinking": "deepseek_r1", "gpt-oss": "openai_gptoss"},
 )
 DTYPE = choice(
@@ -188,6 +189,7 @@ DTYPE = choice(
 )
 QUANTIZATION = choice(
     *("bitsandbytes", "fp8", "int8", "int4", "awq", "gptq", "compressed-tensors", "mxfp4"),
+    "moe_wna16",  # GPTQ or AWQ, whichever the checkpoint is
     awq_marlin="awq",
     gptq_marlin="gptq",
     compressed_tensors="compressed-tensors",

@@ -110,6 +110,11 @@ class Component:
         return f"{model.source.name} ({model.model_type}, {size} parameters, {model.format})"
 
     @property
+    def concurrency(self) -> str:
+        count = self.limits.max_sequences
+        return f"{count} request{'s' * (count > 1)} at once"
+
+    @property
     def kernels(self) -> str:
         each = f" for each of {self.placement.layout}" if self.ranks > 1 else ""
         copies = f", in each of {count} replicas" if (count := self.placement.replicas) > 1 else ""

@@ -132,6 +132,9 @@ def plan_cache(
     def bytes_for(num_tokens: int) -> int:
         return sum(pages_needed(num_tokens, each) * each.pages.page_bytes for each in sharing)
 
+    def longest_in(num_bytes: int) -> int:
+        return bisect_right(range(1, limits.max_context + 1), num_bytes, key=bytes_for)
+
     whole = bytes_for(limits.max_context)
     states = _slot_demand(sharing, limits, whole, config)
     usual = whole + states.usual_bytes
@@ -161,8 +164,13 @@ def plan_cache(
 
     num_slots = states.num_slots(budget, may_shorten_context=config.max_model_len is None)
     state_bytes = num_slots * states.slot_bytes
+    # What a start with no --max-model-len serves. The longest that fits would leave no snapshots.
+    usual_slots = states.num_slots(budget, may_shorten_context=True)
+    usual_context = longest_in(budget - usual_slots * states.slot_bytes)
     budget -= state_bytes
-    context = bisect_right(range(1, limits.max_context + 1), budget, key=bytes_for)
+    context = longest_in(budget)
+    if states.ratio and num_slots and not states.fixed:
+        fix += ", or change --mamba-full-memory-ratio"
     if num_slots and budget < 0:
         other_fix = ", or lower --max-mamba-cache-size" if num_slots > SLOTS_TO_RUN else ""
         problems.append(
@@ -179,19 +187,13 @@ def plan_cache(
         if context >= 2 and config.max_model_len is None:
             log.warning(f"{shortfall}: serving {context:,} tokens of context. For more, {fix}.")
         else:
-            other_fix = f", or lower --max-model-len to {context}" if context >= 2 else ""
+            other_fix = f", or lower --max-model-len to {usual_context}" * (usual_context >= 2)
             problems.append(f"{shortfall}: {fix}{other_fix}.")
             budget, context = budget if config.kv_cache_memory_bytes else whole, limits.max_context
 
     sequences = states.sequences_with(num_slots)
-    if sequences < limits.max_sequences and not problems:
-        log.warning(
-            f"There are {num_slots:,} slots of recurrent state, of "
-            f"{describe_bytes(states.slot_bytes)} each: running up to {sequences} sequences at "
-            f"once, not the {limits.max_sequences} of --max-num-seqs. For more, "
-            + ("" if states.fixed else f"{fix}, or ")
-            + "raise --max-mamba-cache-size."
-        )
+    if not problems:
+        _warn_of_few_slots(states, num_slots, fix, usual_context if usual_slots > num_slots else 0)
 
     def cache_of(each: Demand) -> CacheLayout:
         pages = budget * pages_needed(context, each) // max(1, bytes_for(context))
@@ -199,6 +201,31 @@ def plan_cache(
         return CacheLayout(each.fixed_pages or pages, each.pages.groups, slots)
 
     return CachePlan([cache_of(each) for each in demands], context, sequences, problems)
+
+
+def _warn_of_few_slots(states: SlotDemand, num_slots: int, fix: str, usual_context: int) -> None:
+    """`usual_context` is a shorter one that would leave more slots, or 0."""
+    effects = []
+    if (sequences := states.sequences_with(num_slots)) < states.sequences:
+        effects.append(
+            f"running up to {sequences} sequence{'s' * (sequences > 1)} at once, not the "
+            f"{states.sequences} of --max-num-seqs"
+        )
+    if num_slots < states.fewest_to_cache:
+        effects.append(
+            f"the prefix cache needs {states.fewest_to_cache}, so a conversation's turns may "
+            "compute all of its history again"
+        )
+    if not effects:
+        return
+    fixes = [] if states.fixed else [fix]
+    if usual_context >= 2:
+        fixes.append(f"lower --max-model-len to {usual_context}")
+    log.warning(
+        f"There are {num_slots:,} slots of recurrent state, of {describe_bytes(states.slot_bytes)} "
+        f"each: {'; '.join(effects)}. For more, "
+        f"{', or '.join([*fixes, 'raise --max-mamba-cache-size'])}."
+    )
 
 
 def _slot_demand(

@@ -122,8 +122,7 @@ class ModelPlan:
             "model": self.decoder.description,
             "kernels": self.decoder.kernels,
             "memory": self.decoder.memory_description,
-            "context": f"{self.limits.max_context:,} tokens, up to {self.limits.max_sequences} "
-            "requests at once",
+            "context": f"{self.limits.max_context:,} tokens, up to {self.decoder.concurrency}",
         }
         if state := self.decoder.state_description:
             lines["state"] = state

@@ -13,6 +13,7 @@ from stoker.contracts.cache import SLOTS_TO_RUN
 _SNAPSHOTS_PER_SEQUENCE = 6  # three that a conversation relies on, and as many for its edits
 _TOKENS_PER_SNAPSHOT = 1024  # and one more for so many tokens of KV, which outlast their sequence
 _FEW_SEQUENCES = 4  # have all their slots, even if the context must be shortened for them
+_USUAL_SEQUENCES = 12  # have them if memory allows. That is enough to keep 16 conversations cached
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,12 @@ class SlotDemand:
     @property
     def usual_bytes(self) -> int:
         """What is worth more memory than the cache's usual share."""
-        return (self.fixed or self._ample(min(self.sequences, _FEW_SEQUENCES))) * self.slot_bytes
+        return (self.fixed or self._ample(min(self.sequences, _USUAL_SEQUENCES))) * self.slot_bytes
+
+    @property
+    def fewest_to_cache(self) -> int:
+        """The slots in which one conversation keeps its snapshots from turn to turn."""
+        return self._ample(1) - self.max_drafts if self.slot_bytes and self.prefix_caching else 0
 
     @property
     def most_bytes(self) -> int:
@@ -46,7 +52,7 @@ class SlotDemand:
         if self.fixed:
             return self.fixed
         if self.ratio and self.context_bytes:
-            share = int(budget * self.ratio / (1 + self.ratio)) // self.slot_bytes
+            share = int(budget * (self.ratio / (1 + self.ratio))) // self.slot_bytes
         else:
             share = min(self._share(budget, may_shorten_context), self._useful(budget))
         return max(share, SLOTS_TO_RUN)
@@ -65,7 +71,8 @@ class SlotDemand:
         """Half of the budget: less if one context needs the rest, and more if pages would idle."""
         half = budget // 2 // self.slot_bytes
         beside_one_context = (budget - self.context_bytes) // self.slot_bytes
-        at_least = min(half, self.usual_bytes // self.slot_bytes) if may_shorten_context else 0
+        few = self._ample(min(self.sequences, _FEW_SEQUENCES))
+        at_least = min(half, few) if may_shorten_context else 0
         contexts = budget // (self.context_bytes + self._per_sequence * self.slot_bytes)
         contexts = max(1, min(contexts, self.sequences))
         beside_all_contexts = (budget - contexts * self.context_bytes) // self.slot_bytes

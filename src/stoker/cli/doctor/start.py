@@ -118,8 +118,7 @@ def _rows(plan: ModelPlan) -> dict[str, str]:
         "workspace": describe_bytes(executable.workspace_bytes),
         "KV cache": f"{describe_bytes(part.cache_bytes)} of {part.spec.cache_dtype}, "
         f"for {part.cache_tokens:,} tokens",
-        "state": part.state_description
-        and f"{part.state_description}, for {part.limits.max_sequences} requests at once",
+        "state": part.state_description and f"{part.state_description}, for {part.concurrency}",
         "context": f"{part.limits.max_context:,} tokens; the cache holds "
         f"{part.requests_at_full_context:,.2f} requests of that length",
         "task": summary.get("task", ""),

@@ -19,6 +19,7 @@ from stoker.engine.sequence import SequenceState
 
 GROUP = 0  # a slot holds all the recurrent layers
 _UNPINNED_SHARE = 0.25  # of the slots that no sequence holds: for drafts and spare snapshots
+_PINS_PER_TURN = 4  # at most: the first message, the oldest reasoning, the prompt and the reply
 _NEAR_ENOUGH = 2  # pages, by which a snapshot may lie before the place that it serves
 # At either end of a prompt, a message gets a snapshot for so many free slots.
 _LEAST_MESSAGES, _SLOTS_PER_MESSAGE = 3, 4
@@ -39,7 +40,10 @@ class SlotPool(PagePool):
     def __init__(self, num_slots: int) -> None:
         super().__init__(num_slots)
         self.pins: OrderedDict[PageKey, Worth] = OrderedDict()  # the next to go comes first
-        self._turn_of: dict[PageKey, list[PageKey]] = {}  # the pins that one request left together
+        self.clock = 0  # counts the sequences that have begun
+        self._used_at: dict[PageKey, int] = {}  # of each pin
+        # For a slot, the keys of all the snapshots that one request left together with it.
+        self._turn_of: dict[int, list[PageKey]] = {}
 
     @property
     def num_snapshots(self) -> int:
@@ -55,27 +59,41 @@ class SlotPool(PagePool):
                 self.pins[key] = worth
             else:
                 self.release(slot)
+        if key in self.pins:
+            self._used_at[key] = self.clock
 
     def unpin(self, key: PageKey) -> None:
         """Make a snapshot the newest of the spare ones."""
         if self.pins.pop(key, None) is not None:
-            self._turn_of.pop(key, None)
+            del self._used_at[key]
+            self._turn_of.pop(self._page_of[key], None)
             self.release(self._page_of[key])
 
     def leave_turn(self, keys: list[PageKey]) -> None:
         """A request has ended, and its conversation may go on from any one of these."""
-        self._turn_of |= {key: keys for key in keys if self.pins.get(key) is Worth.TURN}
+        for key in filter(self.has, keys):
+            if self.pins.get(key) is not Worth.SHARED:
+                self._turn_of[self._page_of[key]] = keys
 
-    def take_turn(self, key: PageKey) -> None:
-        """Its conversation goes on from this one, so the others have served their time."""
-        for each in self._turn_of.get(key, ()):
+    def take_turn(self, key: PageKey) -> bool:
+        """Its conversation goes on from this one, so the others have served their time.
+
+        Returns whether it was left by a turn that nothing had gone on from.
+        """
+        turn = self._turn_of.pop(self._page_of[key], [])
+        if key not in turn:  # if there is one, the slot has been reused since
+            return False
+        for each in turn:
             if self.pins.get(each) is Worth.TURN:
                 self.unpin(each)
+        return True
 
-    def make_free(self, count: int) -> bool:
-        """Unpin until so many slots are free. Returns whether they are."""
+    def make_free(self, count: int, least_age: int = 0) -> bool:
+        """Unpin those of that age until so many slots are free. Returns whether they are."""
         while self.num_free < count and self.pins:
-            self.unpin(next(iter(self.pins)))
+            if self.clock - self._used_at[oldest := next(iter(self.pins))] < least_age:
+                break
+            self.unpin(oldest)
         return self.num_free >= count
 
     def forget(self, key: PageKey) -> None:
@@ -87,7 +105,6 @@ class SlotPool(PagePool):
         super().forget_keys()
 
     def check(self, held: Iterable[int]) -> None:
-        assert self._turn_of.keys() <= self.pins.keys()
         super().check([*held, *(self._page_of[key] for key in self.pins)])
 
 
@@ -98,6 +115,7 @@ class _Trail:
     resumed: int
     marks: Marks  # those still to be written
     pinned: list[int] = field(default_factory=list)  # which stay fresh for as long as it runs
+    spare: list[int] = field(default_factory=list)
     rolling: int = 0
     before_rolling: int = 0  # for a reply whose last tokens are cut, as by a stop string
     interval: int = 0  # the last that was kept of its reply
@@ -114,6 +132,8 @@ class Snapshots:
         self.pool = SlotPool(num_slots)
         # With no prefix cache, only a prompt's further samples want a snapshot, and at once.
         self._unpinned_share = _UNPINNED_SHARE if prefix_caching else 1.0
+        # Conversations that take turns must outlast one round, and as many fit as this says.
+        self._least_age = num_slots // _PINS_PER_TURN if prefix_caching else 0
         self.promised: dict[PageKey, int] = {}  # the places that the step being scheduled writes
         self.num_missed_tokens = 0  # whose pages were found, and computed again for want of a state
         self._planned: list[tuple[SequenceState, int, Worth]] = []
@@ -125,6 +145,7 @@ class Snapshots:
     def begin(self, sequence: SequenceState, num_paged: int) -> None:
         """Mark a sequence that has just resumed, though its pages went on to `num_paged`."""
         pool, num_hit = self.pool, sequence.num_computed // PAGE_TOKENS
+        pool.clock += 1
         prompt = sequence.tokens[: sequence.num_prompt_tokens]
         num_messages = max(_LEAST_MESSAGES, pool.num_free // _SLOTS_PER_MESSAGE)
         marks = prompt_marks(prompt, sequence.request.markers, num_hit, num_messages)
@@ -141,7 +162,8 @@ class Snapshots:
                     pool.take_turn(key)
                 pool.unpin(key)
             elif page == num_hit:
-                self._keep(sequence, page, Worth.SHARED)
+                is_edit = key not in pool.pins and pool.take_turn(key)
+                self._keep(sequence, page, Worth.TURN if is_edit else Worth.SHARED)
         for page, worth in marks.items():
             if not num_hit or page > num_hit + 1:
                 trail.marks[page] = worth
@@ -179,7 +201,8 @@ class Snapshots:
                 writes.insert(bisect_right(writes, (position,)), (position, pool.allocate()))
         self._planned.clear()
         self.promised.clear()
-        pool.make_free(int(self._unpinned_share * (pool.num_free + len(pool.pins))))
+        unpinned = int(self._unpinned_share * (pool.num_free + len(pool.pins)))
+        pool.make_free(unpinned, self._least_age)
 
     def publish(self, sequence: SequenceState, page: int, slot: int) -> None:
         """This slot has been written with its state after so many pages."""
@@ -194,13 +217,13 @@ class Snapshots:
 
     def end(self, sequence: SequenceState) -> None:
         if trail := self._trails.pop(sequence, None):
-            pages = filter(None, [trail.rolling, *trail.pinned])
+            pages = filter(None, [trail.rolling, *trail.pinned, *trail.spare])
             self.pool.leave_turn([key_at(sequence, page) for page in pages])
 
     def _keep(self, sequence: SequenceState, page: int, worth: Worth) -> None:
         self.pool.keep(key_at(sequence, page), worth)
-        if worth:
-            self._trails[sequence].pinned.append(page)
+        trail = self._trails[sequence]
+        (trail.pinned if worth else trail.spare).append(page)
 
     def _roll(self, sequence: SequenceState, trail: _Trail, page: int) -> None:
         """The rolling snapshot moves on. The last one becomes spare, and the one before it goes."""

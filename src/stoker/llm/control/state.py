@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -143,6 +144,11 @@ class Control:
     def _tensor_index(self) -> TensorIndex:
         from stoker.weights.updates import TensorIndex
 
+        if self._plan.decoder.model.draft_head:
+            logging.getLogger("stoker").warning(
+                "An update leaves the draft head with the weights that it started with, so fewer "
+                "drafts may be accepted, and almost none after a start with --load-format dummy."
+            )
         return TensorIndex(self._plan.bindings)
 
     @contextmanager

@@ -25,7 +25,8 @@ def build(whole: Config, target: Target, tensors: Collection[str]) -> HeadGraph:
     if family not in (qwen3_5, qwen3_5_moe, qwen3_next, nemotron_h):
         raise StartError(
             f"A model of type {whole.text('model_type')!r} has no MTP head that stoker runs "
-            "(Qwen3.5, Qwen3-Next and Nemotron have): name a draft model, or use the method ngram."
+            "(Qwen3.5, Qwen3-Next and Nemotron have): name a draft model or Gemma 4's assistant as "
+            '"model", or use the method ngram.'
         )
     if tensors and not any(name.startswith(PREFIX) for name in tensors):
         raise StartError(
@@ -65,6 +66,10 @@ def _qwen(embedding: Node, state: Node, config: Config, family: ModuleType) -> N
 def _nemotron(embedding: Node, state: Node, config: Config) -> Node:
     """Its one layer is several of the family's single blocks."""
     key = spelling(config, "mtp_layers_block_type", "mtp_hybrid_override_pattern")
+    if not config.has(key):
+        raise StartError(
+            f"This Nemotron has no MTP head, as config.json lacks {key}: use the method ngram."
+        )
     types = nemotron_h.layer_types(config, key)
     if not {FULL} <= {*types} <= {FULL, "moe"}:
         raise config.invalid(key, "attention, and perhaps experts")

@@ -33,7 +33,7 @@ def read(settings: Config, dtype: str) -> Format:
         raise unsupported(settings, "backend", "AutoAWQ's packing")
     by_module = ByModule(settings, _scheme)
     usual = except_listed(by_module.usual, names(settings, "modules_to_not_convert"))
-    return Format(("awq",), by_module.schemes, by_module.foreseeing(usual))
+    return Format(("awq", "moe_wna16"), by_module.schemes, by_module.foreseeing(usual))
 
 
 def _scheme(settings: Config) -> Awq:

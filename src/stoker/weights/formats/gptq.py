@@ -36,7 +36,8 @@ def read(settings: Config, dtype: str) -> Format:
         roles.append("head")
     by_module = ByModule(settings, _scheme)
     usual = except_listed(by_module.usual, names(settings, "modules_to_not_convert"), roles)
-    return Format(("gptq",), _told_apart(by_module.schemes), by_module.foreseeing(usual))
+    methods = "gptq", "moe_wna16"
+    return Format(methods, _told_apart(by_module.schemes), by_module.foreseeing(usual))
 
 
 def _scheme(settings: Config) -> Gptq:
