@@ -128,10 +128,10 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
     task = None
     with problems.gathering():
         graph = checker.build_graph()
-        if kind := pooling_kind(args, files, config, graph):
+        if pooling := pooling_kind(args, files, config, graph):
             from stoker.loader.pooling.task import read_task
 
-            task = read_task(args, files, config, graph, kind)
+            task = read_task(args, files, config, graph, *pooling)
         checker.take_graph(task.graph if task else graph)
 
     own_tokenizer = args.tokenizer in (None, args.model)

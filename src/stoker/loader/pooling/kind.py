@@ -7,7 +7,7 @@ from typing import Literal
 
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.module_list import MODULES, list_modules
+from stoker.checkpoint.module_list import MODULES, Module, list_modules
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
@@ -19,14 +19,16 @@ FOR_EACH_TOKEN = re.compile(r"For(TokenClassification|QuestionAnswering|Multiple
 WITHOUT_HEAD = re.compile(r"(?<!Head)(?<!Heads)Model$")
 
 
-def pooling_kind(args: EngineArgs, files: Checkpoint, config: Config, graph: Graph) -> Kind | None:
-    """What the model does, or None if it generates. `graph` is the family's own."""
+def pooling_kind(
+    args: EngineArgs, files: Checkpoint, config: Config, graph: Graph
+) -> tuple[Kind, list[Module]] | None:
+    """What the model does and the modules that it lists, or None if it generates."""
     if args.runner == "generate" and is_encoder(config):
         raise StartError("This encoder cannot generate text: drop --runner or --task.")
     generates = args.runner == "generate" or (
         _kind(args, config, pools=False) is None and _was_cached_to_generate(files, graph)
     )
-    kind = None
+    modules, kind = [], None
     if not generates:
         modules = list_modules(files)
         pools = any(name.endswith(("Pooling", "LogitScore")) for name, _ in modules)
@@ -38,7 +40,7 @@ def pooling_kind(args: EngineArgs, files: Checkpoint, config: Config, graph: Gra
         return None
     if args.speculation:
         raise StartError("This model generates no tokens to draft: drop --speculative-config.")
-    return kind
+    return kind, modules
 
 
 def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:

@@ -8,7 +8,7 @@ from typing import cast
 
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.module_list import MODULES, list_modules
+from stoker.checkpoint.module_list import MODULES, Module
 from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.checkpoint.sentence_modules import (
     Layer,
@@ -77,10 +77,15 @@ class Task:
 
 
 def read_task(
-    args: EngineArgs, files: Checkpoint, config: Config, graph: Graph, kind: Kind
+    args: EngineArgs,
+    files: Checkpoint,
+    config: Config,
+    graph: Graph,
+    kind: Kind,
+    modules: list[Module],
 ) -> Task:
     """The task of a model that does not generate. `graph` is the family's own."""
-    found = read_modules(files, list_modules(files))
+    found = read_modules(files, modules)
     if (found.scores or found.label_tokens) and args.convert != "embed":
         kind = "classify"
     asked = "first" if args.pooler.pooling_type == "cls" else args.pooler.pooling_type
