@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -63,7 +64,8 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
     runner = executable.load(ToyWeights(), 2, lambda count: None, num_slots=2)
     tokens, pages = array("i", range(TOKENS + 1)), array("i", [1, 0])
     samples = []
-    for start, end, read, written in (0, TOKENS - 3, NO_SLOT, 1), (TOKENS - 3, TOKENS, 1, 0):
+    # Products of two rows and of one have loops of their own.
+    for (start, read), (end, written) in pairwise([(0, NO_SLOT), (17, 1), (19, 0), (TOKENS, 1)]):
         span = Span(tokens, len(tokens), start, end, start, [pages], Sampling(prompt_logprobs=0))
         runner.submit([replace(span, state_slot=read, state_writes=[(end, written)])])
         samples += runner.collect()
