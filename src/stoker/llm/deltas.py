@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -54,22 +53,27 @@ class DeltaReader:
         self._folders = [_BlockFolder(prepared) for _ in prepared.requests]
 
     def take(self, state: RequestState) -> list[Delta]:
-        deltas = [each for sample in state.take_changed() for each in self._split(state, sample)]
+        deltas: list[Delta] = []
+        for sample in state.take_changed():
+            deltas += self._split(state, sample)
         for delta in deltas:
             self._folders[delta.index].fold(delta)
         return deltas
 
-    def _split(self, state: RequestState, sample: SampleState) -> Iterator[Delta]:
+    def _split(self, state: RequestState, sample: SampleState) -> list[Delta]:
         texts, ids, logprobs = sample.take_tokens()
         index, start = sample.index, sample.num_tokens - len(ids)
-        last = max(len(ids) - 1, 0) if self._by_token else 0
-        for at in range(last):
-            scores = logprobs and [logprobs[at]]
-            yield Delta(state, index, start + at, texts[at], [ids[at]], scores)
-        scores = logprobs and logprobs[last:]
-        delta = Delta(state, index, start + last, "".join(texts[last:]), ids[last:], scores)
+        deltas = []
+        if self._by_token and (last := len(ids) - 1) > 0:
+            for at in range(last):
+                scores = logprobs and [logprobs[at]]
+                deltas.append(Delta(state, index, start + at, texts[at], [ids[at]], scores))
+            start, texts, ids = start + last, texts[last:], ids[last:]
+            logprobs = logprobs and logprobs[last:]
+        delta = Delta(state, index, start, "".join(texts), ids, logprobs)
         delta.finish_reason, delta.stop_reason = sample.finish_reason, sample.stop_reason
-        yield delta
+        deltas.append(delta)
+        return deltas
 
 
 class _BlockFolder:
