@@ -14,10 +14,6 @@ from stoker.config.server import ServerArgs
 from stoker.errors import StartError
 from stoker.server.http.listener import Listener
 
-# Between collections. With Python's few hundred, a step's outputs would live through one, and so
-# count towards the next collection of everything, which walks all the requests in the queue.
-_YOUNG_OBJECTS = 10_000
-
 
 def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
     """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch."""
@@ -40,7 +36,6 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
         cleanup.callback(model.close)
         server = WebServer(model, listener)
         gc.freeze()  # collections pause every stream, so let them skip what the start has made
-        gc.set_threshold(_YOUNG_OBJECTS)
 
         lines = dict(model.summary) | {
             "address": listener.url,
