@@ -30,6 +30,7 @@ class Footprint(Protocol):
     """The memory that a graph will take."""
 
     weight_bytes: int
+    offloadable_bytes: int  # of those, the experts that may stay on disk; 0 on a GPU
     plain_bits: int  # read from memory for each weight that is not quantised
     workspace_bytes: int
     pages: PageLayout

@@ -4,6 +4,8 @@ A file is the packed bytes, then a JSON trailer, then the trailer's length in ei
 is a hash of all that the bytes depend on. It gets that name only once it is whole on disk, and is
 never written again, so any file can be deleted at any time, even while it is in use. The
 trailer's checksum is tested when a file is mapped, and again whenever anything has touched it.
+Weights that exceed the memory would have to come from the disk for that, so a second checksum
+covers only samples of them.
 
 Only its owner may read a file, since it gives away the weights of a checkpoint that may be private.
 """
@@ -18,6 +20,7 @@ import mmap
 import os
 import shutil
 import sys
+import tempfile
 import threading
 import weakref
 import zlib
@@ -31,19 +34,24 @@ import numpy as np
 
 from stoker.checkpoint.mapped import Stamp, map_for_reading
 from stoker.checkpoint.reading import open_regular
-from stoker.errors import EngineError
+from stoker.errors import EngineError, StartError
 from stoker.machine import describe_bytes, usable_cores
 from stoker.records import Record
 
 log = logging.getLogger("stoker")
 
-VERSION = 3
+VERSION = 4
 SUFFIX, UNFINISHED = ".packed", ".unfinished"
 PRIVATE = 0o600
 SMALLEST_BYTES = 32 << 20  # less is packed in no time
 SPARE_DISK_BYTES = 2 << 30
 SUM_BYTES = 16 << 10  # the checksum is a CRC of the sums of such blocks, which is as fast as memory
 THREAD_BYTES = 1 << 30  # one thread sums this much while the rest of the start goes on
+NUM_SAMPLES, SAMPLE_BYTES = 32, 64 << 10
+NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it only from Python 3.13
+
+
+Summing = Callable[[mmap.mmap], str]
 
 
 class Entry(NamedTuple):
@@ -94,6 +102,16 @@ def shrink_to(limit: int) -> list[Entry]:
     return deleted
 
 
+def room_on_disk() -> tuple[Path, int]:
+    """The cache's folder, and how large a file could be there, if it is among its files already."""
+    try:
+        folder = cache_folder().absolute()
+        free = shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free
+    except OSError as error:
+        return Path(error.filename), 0
+    return folder, max([0, free - SPARE_DISK_BYTES, *(entry.size for entry in entries())])
+
+
 def identify(paths: Iterable[Path]) -> list[object]:
     """A key for some files, which changes whenever one of them is written or replaced."""
     return [(str(path.resolve()), *Stamp.of(path)) for path in sorted(paths)]
@@ -102,13 +120,15 @@ def identify(paths: Iterable[Path]) -> list[object]:
 class CacheFile:
     """A private, read-only mapping of packed weights, whose pages follow any write to the file."""
 
-    def __init__(self, file: BinaryIO, path: Path, size: int, checksum: str) -> None:
+    def __init__(
+        self, file: BinaryIO, path: Path, size: int, checksum: str, summing: Summing
+    ) -> None:
         """Maps the file. Any change from now on has it tested against `checksum`."""
         self._file, self._path = os.fdopen(os.dup(file.fileno()), "rb"), path
         weakref.finalize(self, self._file.close)
         self._stamp = Stamp.of(file.fileno())
         self.mapping = self._map(size)
-        self._checksum, self._is_sound = checksum, True
+        self._checksum, self._summing, self._is_sound = checksum, summing, True
 
     def check(self) -> None:
         """Raises `EngineError`, now and from then on, if the weights are not what they were."""
@@ -116,7 +136,7 @@ class CacheFile:
             # Another start, or deleting the file, changes the stamp too. The file is mapped again
             # since adapters may have been written over `mapping`.
             self._stamp, size = stamp, len(self.mapping)
-            self._is_sound = stamp.size >= size and _checksum(self._map(size)) == self._checksum
+            self._is_sound = stamp.size >= size and self._summing(self._map(size)) == self._checksum
         if not self._is_sound:
             raise EngineError(
                 f"The packed weights in {self._path} were cut or written over while in use: "
@@ -125,7 +145,8 @@ class CacheFile:
 
     def _map(self, size: int) -> mmap.mmap:
         """Maps the weights. The checksum brings the pages in; `madvise` would hold the GIL."""
-        return _with_huge_pages(map_for_reading(self._file, size, self._path, mmap.MAP_PRIVATE))
+        flags = mmap.MAP_PRIVATE | NO_RESERVE  # or writing adapters would reserve all its size
+        return _with_huge_pages(map_for_reading(self._file, size, self._path, flags))
 
 
 class WeightCache(Record):
@@ -135,18 +156,23 @@ class WeightCache(Record):
     format: str
     identity: object  # its `repr` covers the files, and all that says how to read them
     limit: int  # for all the files together
+    exceeds_memory: bool = False  # so the weights need a file, even if it cannot be kept
 
     def obtain(
         self, layout: object, size: int, pack: Callable[[mmap.mmap], None]
     ) -> CacheFile | None:
         """What `pack` writes into `size` zeros, or None if that cannot be kept."""
-        if size < SMALLEST_BYTES:
+        if self.exceeds_memory and not (self.identity and size < self.limit):
+            return self._temporary(size, pack)
+        if size < SMALLEST_BYTES and not self.exceeds_memory:
             return None
         key = hashlib.sha256(repr((VERSION, self.identity, layout, size)).encode()).hexdigest()
         try:
             path = cache_folder() / f"{key[:32]}{SUFFIX}"
-            return _reuse(path, key, size) or self._create(path, key, size, pack)
+            return _reuse(path, key, size, self._summing) or self._create(path, key, size, pack)
         except OSError as error:
+            if self.exceeds_memory:
+                return self._temporary(size, pack)
             where = f"{error.filename}: " if error.filename else ""
             log.warning(
                 f"The packed weights cannot be kept ({where}{error.strerror}), so every start "
@@ -154,26 +180,49 @@ class WeightCache(Record):
             )
             return None
 
+    @property
+    def _summing(self) -> Summing:
+        return _sample_checksum if self.exceeds_memory else _checksum
+
+    def _temporary(self, size: int, pack: Callable[[mmap.mmap], None]) -> CacheFile:
+        """A file with no name, which goes when the process does."""
+        try:
+            folder = _folder_with_room(size)
+            if self.identity:
+                log.warning(
+                    f"The packed weights cannot be kept, so every start writes their "
+                    f"{describe_bytes(size)} again: raise --weight-cache-bytes above that."
+                )
+            with tempfile.TemporaryFile(dir=folder) as file:
+                pack(written := _map_for_writing(file, size))
+                return CacheFile(file, folder, size, _sample_checksum(written), _sample_checksum)
+        except OSError as error:
+            raise StartError(
+                f"The experts do not fit in memory, and cannot be written to disk ({error}): "
+                "set STOKER_CACHE_DIR to a folder with room for them."
+            ) from error
+
     def _create(
         self, path: Path, key: str, size: int, pack: Callable[[mmap.mmap], None]
     ) -> CacheFile:
-        def trailer(checksum: str) -> bytes:
+        def trailer(checksums: dict[str, str]) -> bytes:
             about = {"version": VERSION, "key": key, "model": self.model, "format": self.format}
-            text = json.dumps(about | {"checksum": checksum}).encode()
+            text = json.dumps(about | checksums).encode()
             return text + len(text).to_bytes(8, "little")
 
-        self._make_room(size + len(trailer("")))
+        self._make_room(size + len(trailer({})))
         unfinished = path.with_name(f"{os.urandom(8).hex()}{UNFINISHED}")
         with ExitStack() as on_failure:
             file = on_failure.enter_context(open(unfinished, "x+b", 0, opener=_open_privately))
             on_failure.callback(unfinished.unlink, missing_ok=True)
             fcntl.flock(file, fcntl.LOCK_EX)
-            if sys.platform == "linux":  # a full disk must be an error now, not a signal later
-                os.posix_fallocate(file.fileno(), 0, size)
-            os.pwrite(file.fileno(), trailer(""), size)  # says whose it is, if this start is killed
-            pack(written := _with_huge_pages(mmap.mmap(file.fileno(), size)))
-            os.pwrite(file.fileno(), trailer(checksum := _checksum(written)), size)
-            packed = CacheFile(file, path, size, checksum)  # last, or it would see a change
+            written = _map_for_writing(file, size)
+            os.pwrite(file.fileno(), trailer({}), size)  # says whose it is, if this start is killed
+            pack(written)
+            checksums = {name: summing(written) for summing, name in _CHECKSUMS.items()}
+            os.pwrite(file.fileno(), trailer(checksums), size)
+            checksum = checksums[_CHECKSUMS[self._summing]]
+            packed = CacheFile(file, path, size, checksum, self._summing)  # after the last write
             # The start does not wait for the disk; the end of the process does.
             arguments = (file, unfinished, path, on_failure.pop_all())
         threading.Thread(None, _publish, "stoker-cache", arguments, daemon=False).start()
@@ -182,21 +231,33 @@ class WeightCache(Record):
     def _make_room(self, size: int) -> None:
         if size > self.limit:
             raise OSError(0, f"{describe_bytes(size)} is more than its limit")
-        (path := cache_folder()).mkdir(0o700, parents=True, exist_ok=True)
         for entry in entries():
             if not (entry.model or entry.path.is_symlink()):  # an earlier version's is open to all
                 with suppress(OSError):
                     entry.path.chmod(PRIVATE)
         shrink_to(self.limit - size)
-        if shutil.disk_usage(path).free < size + SPARE_DISK_BYTES:
-            raise OSError(0, f"{describe_bytes(size)} would leave the disk nearly full", path)
+        _folder_with_room(size)
+
+
+def _folder_with_room(size: int) -> Path:
+    (path := cache_folder()).mkdir(0o700, parents=True, exist_ok=True)
+    if shutil.disk_usage(path).free < size + SPARE_DISK_BYTES:
+        raise OSError(0, f"{describe_bytes(size)} would leave the disk nearly full", path)
+    return path
+
+
+def _map_for_writing(file: BinaryIO, size: int) -> mmap.mmap:
+    if sys.platform == "linux":  # a full disk must be an error now, not a signal later
+        os.posix_fallocate(file.fileno(), 0, size)
+    file.truncate(size)
+    return _with_huge_pages(mmap.mmap(file.fileno(), size))
 
 
 def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, PRIVATE)
 
 
-def _reuse(path: Path, key: str, size: int) -> CacheFile | None:
+def _reuse(path: Path, key: str, size: int, summing: Summing) -> CacheFile | None:
     if not os.path.lexists(path):
         return None
     with suppress(OSError, ValueError), open_regular(path) as file:
@@ -204,8 +265,9 @@ def _reuse(path: Path, key: str, size: int) -> CacheFile | None:
         if about.get("key") == key and file.tell() == size:
             with suppress(OSError):  # the cache may be someone else's, or read-only
                 os.utime(path)
-            found = CacheFile(file, path, size, checksum := str(about.get("checksum")))
-            if _checksum(found.mapping) == checksum:
+            checksum = str(about.get(_CHECKSUMS[summing]))
+            found = CacheFile(file, path, size, checksum, summing)
+            if summing(found.mapping) == checksum:
                 return found
     log.warning(f"{path} is damaged or unreadable, so the weights are packed again.")
     with suppress(OSError):
@@ -224,6 +286,15 @@ def _checksum(mapping: mmap.mmap) -> str:
     with ThreadPoolExecutor(threads, "stoker-checksum") as pool:
         sums = pool.map(lambda part: part.sum(axis=1).tobytes(), np.array_split(blocks, threads))
         return f"{zlib.crc32(b''.join(sums) + mapping[whole:]):08x}"
+
+
+def _sample_checksum(mapping: mmap.mmap) -> str:
+    """A checksum of evenly spread pieces, the first and the last among them."""
+    starts = np.linspace(0, max(0, len(mapping) - SAMPLE_BYTES), NUM_SAMPLES, dtype=np.int64)
+    return f"{zlib.crc32(b''.join(mapping[at : at + SAMPLE_BYTES] for at in starts)):08x}"
+
+
+_CHECKSUMS: dict[Summing, str] = {_checksum: "checksum", _sample_checksum: "sample_checksum"}
 
 
 def _publish(file: BinaryIO, unfinished: Path, path: Path, cleanup: ExitStack) -> None:

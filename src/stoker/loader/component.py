@@ -20,6 +20,7 @@ from stoker.graph.shard import ParallelLayout, check_layout, shard
 from stoker.graph.spec import ModelSpec
 from stoker.loader.devices import CACHE_DTYPES
 from stoker.loader.model import CheckedModel
+from stoker.loader.offload import Offload
 from stoker.loader.placement import Placement, largest
 from stoker.machine import describe_bytes
 from stoker.records import Record
@@ -38,6 +39,7 @@ class Component(Record):
     limits: StepLimits  # the spec's, with the context and sequences that the cache has room for
     cache: CacheLayout
     output_cache_bytes: int = 0  # of the host's memory, in which its results are kept
+    offload: Offload | None = None  # if its experts do not all fit in memory
 
     @property
     def keeps_cache(self) -> bool:
@@ -133,6 +135,14 @@ class Component(Record):
             f"{describe_bytes(self.cache_bytes)} of {cache_type}KV cache "
             f"({self.cache_tokens:,} tokens){' on each rank' * (self.ranks > 1)}"
         )
+
+    @property
+    def offload_description(self) -> str:
+        """Empty if all the weights are in memory."""
+        if self.offload is None:
+            return ""
+        _, woken_share = costs.expert_traffic(self.spec, self.footprint.plain_bits)
+        return self.offload.description(woken_share)
 
     @property
     def state_description(self) -> str:

@@ -133,7 +133,7 @@ def _load_component(
             if (head := model.draft_head) and head.weights and not component.placement.hosts:
                 head.weights.open()  # one download, and not one for each rank
             return start_ranks(args, component, replica, progress, abandoned)
-        source, weight_cache = model.open_weights()
+        source, weight_cache = model.open_weights(exceed_memory=bool(component.offload))
         [executable] = component.executables
         pages, slots = component.cache.num_pages, component.cache.num_slots
         runner = executable.load(source, pages, progress, weight_cache, num_slots=slots)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from stoker import machine
@@ -15,6 +17,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
 from stoker.graph.cache_layout import PageLayout
 from stoker.loader.component import Component
+from stoker.loader.offload import Offload, lack_of_disk, plan_offload
 from stoker.loader.placement import Placement, together
 from stoker.loader.states import SlotDemand
 from stoker.machine import Memory, describe_bytes
@@ -32,6 +35,7 @@ GPU_RESERVE_BYTES = 512 << 20
 OWN_CONTEXT_BYTES = 1 << 30  # so much may be in use on a GPU that nobody else is using
 # Address space for what a start maps after its plan: libraries, heaps, and each thread's stack.
 LATER_BYTES, STACK_BYTES = 256 << 20, 8 << 20
+LEAST_CONTEXT = 4096  # where less would fit beside all the experts, some of them stay on disk
 
 
 class Demand(NamedTuple):
@@ -41,6 +45,7 @@ class Demand(NamedTuple):
     workspace_bytes: int
     pages: PageLayout
     fixed_pages: int | None = None  # all that it can use; None for a share of the KV cache
+    offloadable_bytes: int = 0  # of the weights
 
     @property
     def fixed_bytes(self) -> int:
@@ -94,7 +99,17 @@ def size_caches(
         args.speculation.num_speculative_tokens if args.speculation else 0,
     )
     demands = [demand_of(each, args.data_parallel_size) for each in components]
-    found = plan_cache(demands, components[0].limits, memory, config)
+    decoder = components[0]
+    if offload := _offload(demands, decoder, memory, config):
+        whole = demands[0].weight_bytes
+        demands[0] = demands[0]._replace(weight_bytes=whole - offload.disk_bytes)
+        components = [decoder := replace(decoder, offload=offload), *components[1:]]
+        log.warning(
+            f"Memory is short, which is slow. Of the experts, {decoder.offload_description}."
+        )
+        if problem := lack_of_disk(whole):
+            problems.append(problem)
+    found = plan_cache(demands, decoder.limits, memory, config)
     problems += found.problems
     pairs = zip(components, found.caches, strict=True)
     return [each.with_cache(cache, found.context, found.sequences) for each, cache in pairs]
@@ -108,7 +123,41 @@ def demand_of(component: Component, replicas: int) -> Demand:
         sizes = together([*component.executables] * replicas)
     outputs = 0 if component.backend.num_gpus else component.output_cache_bytes * replicas
     fixed_pages = None if component.keeps_cache else pages_for(component.limits.max_tokens)
-    return Demand(sizes.weight_bytes, sizes.workspace_bytes + outputs, sizes.pages, fixed_pages)
+    workspace = sizes.workspace_bytes + outputs
+    return Demand(sizes.weight_bytes, workspace, sizes.pages, fixed_pages, sizes.offloadable_bytes)
+
+
+def _offload(
+    demands: Sequence[Demand], decoder: Component, memory: Memory, config: CacheConfig
+) -> Offload | None:
+    """How many of the decoder's experts fit, if not all do beside a small cache and some can."""
+    experts, limits = demands[0].offloadable_bytes, decoder.limits
+    # A file's mapping counts against a limit on the address space, and Ray gives out only memory.
+    if not experts or decoder.placement.hosts or machine.address_space_limits():
+        return None
+    sharing = [each for each in demands if each.fixed_pages is None]
+
+    def cache_bytes(context: int) -> int:
+        states = SLOTS_TO_RUN * sum(each.pages.slot_bytes for each in sharing)
+        needed = _bytes_for(sharing, context, limits) + states
+        return config.kv_cache_memory_bytes or math.ceil(needed / LARGEST_SHARE)
+
+    least_context = min(LEAST_CONTEXT, limits.max_context)
+    others = sum(each.fixed_bytes for each in demands) - experts
+    if others + experts + cache_bytes(least_context) <= memory.available:
+        return None
+    fraction = min(config.memory_utilization or 1, config.static_fraction or 1)
+    room = min(memory.available, int(fraction * memory.total)) - others
+    return plan_offload(experts, room, cache_bytes(config.max_model_len or least_context))
+
+
+def _bytes_for(sharing: Sequence[Demand], num_tokens: int, limits: StepLimits) -> int:
+    """The pages of one sequence, in every component that keeps a cache."""
+    return sum(_pages_needed(each, num_tokens, limits) * each.pages.page_bytes for each in sharing)
+
+
+def _pages_needed(demand: Demand, num_tokens: int, limits: StepLimits) -> int:
+    return CacheLayout(0, demand.pages.groups).pages_needed(num_tokens, limits.max_tokens)
 
 
 def plan_cache(
@@ -124,11 +173,8 @@ def plan_cache(
     left = memory.available - model_bytes
     problems = []
 
-    def pages_needed(num_tokens: int, each: Demand) -> int:
-        return CacheLayout(0, each.pages.groups).pages_needed(num_tokens, limits.max_tokens)
-
     def bytes_for(num_tokens: int) -> int:
-        return sum(pages_needed(num_tokens, each) * each.pages.page_bytes for each in sharing)
+        return _bytes_for(sharing, num_tokens, limits)
 
     def longest_in(num_bytes: int) -> int:
         return bisect_right(range(1, limits.max_context + 1), num_bytes, key=bytes_for)
@@ -194,7 +240,7 @@ def plan_cache(
         _warn_of_few_slots(states, num_slots, fix, usual_context if usual_slots > num_slots else 0)
 
     def cache_of(each: Demand) -> CacheLayout:
-        pages = budget * pages_needed(context, each) // max(1, bytes_for(context))
+        pages = budget * _pages_needed(each, context, limits) // max(1, bytes_for(context))
         slots = num_slots if each.pages.slot_bytes else 0
         return CacheLayout(each.fixed_pages or pages, each.pages.groups, slots)
 

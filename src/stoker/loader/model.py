@@ -80,14 +80,15 @@ class CheckedModel(Record):
     def format(self) -> str:
         return self.binding.description or self.dtype
 
-    def open_weights(self) -> tuple[WeightSource, WeightCache | None]:
+    def open_weights(self, *, exceed_memory: bool) -> tuple[WeightSource, WeightCache | None]:
         """The weights, downloaded if need be, and the disk cache for their packed form."""
         source, identity = self._open()
         if self.draft_head:
             of_head, head_identity = self.draft_head._open()
             source, identity = _WithHead(source, of_head), identity and (identity, head_identity)
         name, most_bytes = self.source.name, self.source.weight_cache_bytes
-        return source, WeightCache(name, self.format, identity, most_bytes) if identity else None
+        cache = WeightCache(name, self.format, identity, most_bytes, exceed_memory)
+        return source, cache if identity or exceed_memory else None
 
     def with_drafting(self, runner: Headed) -> Runner:
         """The runner of `running_graph`, as a `Drafting` one if there is a head."""

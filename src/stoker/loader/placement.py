@@ -125,6 +125,7 @@ def with_settings(args: S, **values: object) -> S:
 @dataclass
 class _Sizes:
     weight_bytes: int
+    offloadable_bytes: int
     plain_bits: int
     workspace_bytes: int
     pages: PageLayout
@@ -149,6 +150,7 @@ def _combined(ranks: Sequence[Footprint], combine: Callable[[Iterable[int]], int
     )
     return _Sizes(
         combine(rank.weight_bytes for rank in ranks),
+        combine(rank.offloadable_bytes for rank in ranks),
         ranks[0].plain_bits,
         combine(rank.workspace_bytes for rank in ranks),
         pages,

@@ -133,6 +133,8 @@ class ModelPlan(Record):
             "memory": self.decoder.memory_description,
             "context": f"{self.limits.max_context:,} tokens, up to {self.decoder.concurrency}",
         }
+        if experts := self.decoder.offload_description:
+            lines["experts"] = experts
         if state := self.decoder.state_description:
             lines["state"] = state
         files = self.decoder.model.files

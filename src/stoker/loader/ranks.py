@@ -40,7 +40,8 @@ def start_ranks(
     # On any host, and though the branch moves meanwhile, all ranks load the same commit.
     commit, speculation = component.model.files.commit or args.revision, _for_ranks(args, component)
     theirs = _from_any_folder(with_settings(args, revision=commit, speculation=speculation))
-    loader = DecoderLoader(theirs, placement, component.spec.limits, component.cache, shares_memory)
+    limits, offloads = component.spec.limits, bool(component.offload)
+    loader = DecoderLoader(theirs, placement, limits, component.cache, shares_memory, offloads)
     if placement.hosts:
         workers = _actors(args, component)
     else:
@@ -130,6 +131,7 @@ class DecoderLoader:
     limits: StepLimits
     cache: CacheLayout
     shares_memory: bool  # exchanges go through mailboxes, and not through torch.distributed
+    offloads: bool = False  # its experts stay on disk
 
     def load(self, worker: WorkerInfo, progress: Progress) -> tuple[Runner, object]:
         model, layout = self._model(), self.placement.layout
@@ -138,7 +140,7 @@ class DecoderLoader:
         [spec] = shard(make_spec(self.args, model, self.limits, backend), layout, [worker.rank])
         link = self._link(worker, backend) if layout.ranks > 1 else None
         executable = backend.compile(spec)
-        source, weight_cache = model.open_weights()
+        source, weight_cache = model.open_weights(exceed_memory=self.offloads)
         pages, slots = self.cache.num_pages, self.cache.num_slots
         runner = executable.load(source, pages, progress, weight_cache, link, slots)
         return model.with_drafting(runner), link

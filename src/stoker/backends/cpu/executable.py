@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -48,6 +49,11 @@ class CpuExecutable:
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
         self.weight_bytes = measured.weights.arena.size
+        experts = {op.matrix.data: op for op in measured.ops if _multiplies_experts(op)}
+        self.offloadable_bytes: int = sum(
+            op.routing.num_held * op.matrix.num_panels * op.matrix.panel_bytes
+            for op in experts.values()
+        )
         compresses = any(each.compression for each in measured.weights.matrices.values())
         self.plain_bits = 12 if compresses else BITS[spec.dtype]
         self.workspace_bytes: int = (
@@ -82,6 +88,7 @@ class CpuExecutable:
 
         def runner(graph: Graph, ops: list[Any], head: CpuRunner | None = None) -> CpuRunner:
             sampling = self._sampling(lowered, graph)
+            ops = _with_read_ahead(ops) if cache and cache.exceeds_memory else ops
             segments = self._segments([*ops, *sampling], link, thread_pool, workspace)
             views = {name: _view(lowered, x, workspace) for name, x in graph.returned.items()}
             taps = views.pop(TAP, None)
@@ -175,6 +182,22 @@ def _view(lowered: Lowering, node: Node, workspace: Region) -> NDArray[np.float3
 
 def _is_exchange(op: Any) -> bool:
     return isinstance(op, abi.ExchangeOp)
+
+
+def _multiplies_experts(op: Any) -> bool:
+    """Chosen ones, and not one for each head of attention."""
+    return isinstance(op, abi.LinearOp) and op.routing.k < op.routing.num_experts
+
+
+def _with_read_ahead(ops: list[Any]) -> list[Any]:
+    """The ops, which ask the disk for all of a layer's experts as soon as they are chosen."""
+    reads = defaultdict(list)
+    for op in filter(_multiplies_experts, ops):
+        reads[op.routing.starts].append(abi.ReadAheadOp(op.routing, op.matrix))
+    result = []
+    for op in ops:
+        result += [op, *reads[op.routing.starts]] if isinstance(op, abi.RouteOp) else [op]
+    return result
 
 
 def _lay_out_pages(spec: ModelSpec) -> PageLayout:

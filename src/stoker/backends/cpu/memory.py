@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.checkpoint.weight_cache import CacheFile
+from stoker.checkpoint.weight_cache import NO_RESERVE, CacheFile
 from stoker.errors import EngineError, StartError
 from stoker.machine import describe_bytes
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
-NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it only from Python 3.13
-FIXED, POPULATE_WRITE = 0x10, 23  # which it never names
+FIXED, POPULATE_WRITE = 0x10, 23  # which `mmap` does not name
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 

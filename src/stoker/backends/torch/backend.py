@@ -100,7 +100,7 @@ class TorchExecutable:
         size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
         pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values())
         self.pages = with_states(pages, spec.graph)
-        self.weight_bytes = weight_bytes(spec)
+        self.weight_bytes, self.offloadable_bytes = weight_bytes(spec), 0
         self.plain_bits = 8 * FLOAT_BYTES[spec.dtype]
 
         estimates = (self._workspace_bytes(*each) for each in self._programs)

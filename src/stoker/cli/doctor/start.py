@@ -29,6 +29,7 @@ _FACTS: dict[str, Callable[[Component], Any]] = {
     "kernels": lambda part: part.kernels,
     "ranks": lambda part: part.ranks,
     "weight_bytes_per_rank": lambda part: part.footprint.weight_bytes,
+    "expert_bytes_on_disk": lambda part: part.offload.disk_bytes if part.offload else 0,
     "workspace_bytes_per_rank": lambda part: part.footprint.workspace_bytes,
     "kv_cache_bytes_per_rank": lambda part: part.cache_bytes,
     "kv_cache_tokens": lambda part: part.cache_tokens,
@@ -109,6 +110,7 @@ def _rows(plan: ModelPlan) -> dict[str, str]:
         "download": describe_bytes(download) if download else "",
         "kernels": part.kernels,
         "weights": f"{describe_bytes(executable.weight_bytes)} on {ranks}",
+        "experts": part.offload_description,
         "workspace": describe_bytes(executable.workspace_bytes),
         "KV cache": f"{describe_bytes(part.cache_bytes)} of {part.spec.cache_dtype}, "
         f"for {part.cache_tokens:,} tokens",

@@ -30,7 +30,6 @@ Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | PathLike[str]
 FIRST_VERSION = "default"
 MAX_VERSION_LENGTH = 256
 TAGS: tuple[Tag, ...] = get_args(Tag)
-_NO_UPDATES = "A model from a GGUF file takes no new weights"
 _SCHEDULING = "scheduling"  # all that sleeps at level 0
 _SEND_WEIGHTS = "send all the weights with update_weights."
 # The turns that this code runs within. An update's stream inherits them on any thread or loop.
@@ -95,8 +94,8 @@ class Control:
     def sleep(self, level: int, mode: PauseMode, tags: Collection[Tag] = TAGS) -> None:
         _check_choice("level", level, (0, 1, 2))
         _check_choice("mode", mode, get_args(PauseMode))
-        if level == 2 and self._plan.is_gguf:
-            raise RequestError(f"{_NO_UPDATES}, so it could not wake from level 2: use 1.", "level")
+        if level == 2 and (obstacle := self._obstacle_to_updates):
+            raise RequestError(f"{obstacle[0]}, so it could not wake from level 2: use 1.", "level")
         if level == 2 and mode == "keep":
             raise RequestError("No request can be kept over a sleep at level 2: use 1.", "mode")
         with self._taking_turn():
@@ -120,8 +119,8 @@ class Control:
     def update(self, weights: Any, version: str | int | None, mode: PauseMode) -> str:
         from stoker.llm.control.sources import feed
 
-        if self._plan.is_gguf:
-            raise RequestError(f"{_NO_UPDATES}: start from safetensors, with any --quantization.")
+        if obstacle := self._obstacle_to_updates:
+            raise RequestError(": ".join(obstacle))
         _check_choice("mode", mode, ("wait", "abort"))
         is_named = isinstance(version, str | Integral) and not isinstance(version, bool)
         is_named = is_named and 0 < len(str(version)) <= MAX_VERSION_LENGTH
@@ -144,6 +143,17 @@ class Control:
                 self._highest_number = max(self._highest_number, int(self.version))
             self._refusal = None
             return self.version
+
+    @property
+    def _obstacle_to_updates(self) -> tuple[str, str] | None:
+        """Why the model takes no new weights, and the fix."""
+        if self._plan.is_gguf:
+            fix = "start from safetensors, with any --quantization."
+            return "A model from a GGUF file takes no new weights", fix
+        if self._plan.decoder.offload:
+            fix = "start it where all its weights fit in memory."
+            return "A model whose experts stay on disk takes no new weights", fix
+        return None
 
     @cached_property
     def _tensor_index(self) -> TensorIndex:

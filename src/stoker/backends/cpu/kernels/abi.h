@@ -186,6 +186,12 @@ struct RouteOp {
   Routing routing;
 };
 
+// Follows a `RouteOp`, for each of its matrices, where experts stay on disk.
+struct ReadAheadOp {
+  Routing routing;
+  Matrix matrix;
+};
+
 struct CombineOp {
   Rows x;
   Routing routing;
@@ -325,7 +331,7 @@ struct MultiplyProbeOp {
 enum class Kind : int64_t {
   pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, group_norm, multiply,
   concat, route, combine, linear, attention, convolution, delta_rule, selective_scan, exchange,
-  sample, read_probe, multiply_probe
+  sample, read_probe, multiply_probe, read_ahead
 };
 
 struct Op {

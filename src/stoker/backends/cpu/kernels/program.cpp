@@ -8,6 +8,7 @@
 #include "linear.h"
 #include "pack.h"
 #include "probes.h"
+#include "read_ahead.h"
 #include "rows.h"
 #include "sampler.h"
 #include "scan.h"
@@ -31,6 +32,7 @@ void with_arguments(const Op& op, Use use) {
     case Kind::multiply: return use(*static_cast<const MultiplyOp*>(op.arguments));
     case Kind::concat: return use(*static_cast<const ConcatOp*>(op.arguments));
     case Kind::route: return use(*static_cast<const RouteOp*>(op.arguments));
+    case Kind::read_ahead: return use(*static_cast<const ReadAheadOp*>(op.arguments));
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));
     case Kind::linear: return use(*static_cast<const LinearOp*>(op.arguments));
     case Kind::attention: return use(*static_cast<const AttentionOp*>(op.arguments));

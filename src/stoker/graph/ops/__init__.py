@@ -1,0 +1,95 @@
+"""The ops that a model is made of.
+
+A node is an op and also its result: a matrix with one row for each token and `width` columns.
+Nodes hold their inputs and name the weights they expect, so building one reads no tensor.
+
+A graph reads each token's id and position, and any named inputs: an `Input` for a row, an
+`IntInput` for an integer. It ends in named outputs.
+"""
+
+from stoker.graph.ops.exchanges import AllGather, AllReduce, Exchange, Receive, Send
+from stoker.graph.ops.graph import Graph
+from stoker.graph.ops.mixers import (
+    Attention,
+    Convolution,
+    DeltaRule,
+    PositionScale,
+    Recurrence,
+    SelectiveScan,
+)
+from stoker.graph.ops.node import Node, ancestry
+from stoker.graph.ops.rows import (
+    POSITIONS,
+    TOKEN_IDS,
+    Activate,
+    Activation,
+    AdapterSlot,
+    Add,
+    Clamp,
+    Combine,
+    Concat,
+    Embed,
+    Glu,
+    GroupNorm,
+    HeadLinear,
+    Input,
+    IntInput,
+    Linear,
+    Multiply,
+    Norm,
+    Pool,
+    RopeTable,
+    Route,
+    Scale,
+    Select,
+    Slice,
+    SoftCap,
+    adapter_route,
+)
+from stoker.graph.ops.weights import Fused, Share, Weight
+
+__all__ = [
+    "POSITIONS",
+    "TOKEN_IDS",
+    "Activate",
+    "Activation",
+    "AdapterSlot",
+    "Add",
+    "AllGather",
+    "AllReduce",
+    "Attention",
+    "Clamp",
+    "Combine",
+    "Concat",
+    "Convolution",
+    "DeltaRule",
+    "Embed",
+    "Exchange",
+    "Fused",
+    "Glu",
+    "Graph",
+    "GroupNorm",
+    "HeadLinear",
+    "Input",
+    "IntInput",
+    "Linear",
+    "Multiply",
+    "Node",
+    "Norm",
+    "Pool",
+    "PositionScale",
+    "Receive",
+    "Recurrence",
+    "RopeTable",
+    "Route",
+    "Scale",
+    "Select",
+    "SelectiveScan",
+    "Send",
+    "Share",
+    "Slice",
+    "SoftCap",
+    "Weight",
+    "adapter_route",
+    "ancestry",
+]
