@@ -36,6 +36,8 @@ class Inputs(NamedTuple):
     token_ids: Tensor
     positions: Tensor
     output_rows: Tensor
+    num_rows: Tensor  # [1]: those that are no padding, like the next
+    num_outputs: Tensor
     slots: tuple[Tensor, ...]  # for each cache group, like the next
     sequences: list[Sequences]
     state_slots: StateSlots  # of use only with recurrent layers
@@ -98,7 +100,7 @@ class InputBuffer:
             spans, samples = zip(*pending, strict=True)
             places[rows.ends[list(spans)] - 1] = samples
         positions[:count] = rows.positions
-        outputs[: len(rows.outputs)] = rows.outputs
+        outputs[: len(rows.outputs)], outputs[-1] = rows.outputs, len(rows.outputs)
         row_starts[1:] = count
         row_starts[1 : len(batch) + 1] = rows.ends
         page_numbers, offsets = np.divmod(rows.positions, PAGE_TOKENS)
@@ -117,14 +119,19 @@ class InputBuffer:
         _, places, positions, outputs, row_starts, slots, table_starts, states, page_table = (
             self._parts.split_with_sizes([*sizes, len(self._parts) - sum(sizes)])
         )
+        plans: dict[Any, Any] = {}
+        rows = row_starts, positions, positions
         sequences = [
-            Sequences(row_starts, positions, positions, page_table, starts, shape.max_rows, context)
+            Sequences(*rows, page_table, starts, shape.max_rows, context, plans)
             for starts in table_starts.view(groups, shape.sequences).unbind()
         ]
         page_slots = slots.view(groups, shape.tokens).unbind()
         state_slots = StateSlots(row_starts, *states.chunk(3))
         token_ids = self._words.index_select(0, places)
-        return Inputs(token_ids, positions, outputs, page_slots, sequences, state_slots)
+        counts = row_starts[-1:], outputs[-1:]
+        return Inputs(
+            token_ids, positions, outputs[:-1], *counts, page_slots, sequences, state_slots
+        )
 
     def keep_sampled(self, tokens: Tensor) -> None:
         torch.clamp(tokens, min=0, out=self._words[: len(tokens)])
@@ -134,7 +141,7 @@ def _sizes(shape: Shape, layout: PageLayout) -> list[int]:
     """Of the parts before the page tables."""
     tokens, sequences, outputs, _ = shape
     groups, states = len(layout.groups), 3 * tokens if layout.slot_offsets else 0
-    common = [tokens, tokens, tokens, outputs, sequences + 1]
+    common = [tokens, tokens, tokens, outputs + 1, sequences + 1]
     return [*common, groups * tokens, groups * sequences, states]
 
 

@@ -86,6 +86,8 @@ class Sequences(NamedTuple):
     table_starts: Tensor  # [sequences]
     max_rows: int  # no sequence has more: 1 in a graph that only decodes
     max_context: int  # no sequence is longer
+    # Empty at the start of a step. Attention keeps here how it divides the work, for later layers.
+    plans: dict[Any, Any] | None = None
 
 
 class StateSlots(NamedTuple):

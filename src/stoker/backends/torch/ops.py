@@ -168,8 +168,11 @@ def sigmoid_route(
     return Choice(experts.int().contiguous(), weights * scale)
 
 
-def group(experts: Tensor, num_experts: int) -> Groups:
-    """`experts` is contiguous [rows, k]."""
+def group(experts: Tensor, num_experts: int, num_rows: Tensor | None = None) -> Groups:
+    """`experts` is contiguous [rows, k]. Rows from `num_rows[0]` on are padding, and have none."""
+    if num_rows is not None:
+        is_real = torch.arange(len(experts), device=experts.device) < num_rows
+        experts = experts.where(is_real[:, None], -1)
     ordered, pairs = torch.where(experts < 0, num_experts, experts).flatten().sort(stable=True)
     numbers = torch.arange(num_experts + 1, dtype=ordered.dtype, device=experts.device)
     return Groups(pairs.int(), torch.searchsorted(ordered, numbers).int(), experts.shape[1])

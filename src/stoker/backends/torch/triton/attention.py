@@ -239,7 +239,7 @@ def attend(
     num_kv_heads, head_size = entries.shape[3:]
     rows, num_heads = queries.shape[0], queries.shape[1] // head_size
     group, dims = num_heads // num_kv_heads, max(padded(head_size), 16)
-    row_starts, positions, last_visible, page_table, table_starts, max_rows, max_context = sequences
+    row_starts, positions, last_visible, page_table, table_starts, max_rows, max_context, _ = sequences
     num_sequences, reach = len(row_starts) - 1, min(window or max_context, max_context)
     multiprocessors, shared_bytes, _ = gpu_properties(queries.device)
     out = queries.new_empty(queries.shape)
