@@ -169,7 +169,7 @@ class WeightCache(Record):
         key = hashlib.sha256(repr((VERSION, self.identity, layout, size)).encode()).hexdigest()
         try:
             path = cache_folder() / f"{key[:32]}{SUFFIX}"
-            return _reuse(path, key, size, self._summing) or self._create(path, key, size, pack)
+            return _reuse(path, key, size, *self._summing) or self._create(path, key, size, pack)
         except OSError as error:
             if self.exceeds_memory:
                 return self._temporary(size, pack)
@@ -181,8 +181,9 @@ class WeightCache(Record):
             return None
 
     @property
-    def _summing(self) -> Summing:
-        return _sample_checksum if self.exceeds_memory else _checksum
+    def _summing(self) -> tuple[str, Summing]:
+        """Which of the trailer's checksums is tested, and how."""
+        return ("samples", _sample_checksum) if self.exceeds_memory else ("checksum", _checksum)
 
     def _temporary(self, size: int, pack: Callable[[mmap.mmap], None]) -> CacheFile:
         """A file with no name, which goes when the process does."""
@@ -219,10 +220,10 @@ class WeightCache(Record):
             written = _map_for_writing(file, size)
             os.pwrite(file.fileno(), trailer({}), size)  # says whose it is, if this start is killed
             pack(written)
-            checksums = {name: summing(written) for summing, name in _CHECKSUMS.items()}
+            checksums = {"checksum": _checksum(written), "samples": _sample_checksum(written)}
             os.pwrite(file.fileno(), trailer(checksums), size)
-            checksum = checksums[_CHECKSUMS[self._summing]]
-            packed = CacheFile(file, path, size, checksum, self._summing)  # after the last write
+            name, summing = self._summing
+            packed = CacheFile(file, path, size, checksums[name], summing)  # after the last write
             # The start does not wait for the disk; the end of the process does.
             arguments = (file, unfinished, path, on_failure.pop_all())
         threading.Thread(None, _publish, "stoker-cache", arguments, daemon=False).start()
@@ -257,7 +258,7 @@ def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, PRIVATE)
 
 
-def _reuse(path: Path, key: str, size: int, summing: Summing) -> CacheFile | None:
+def _reuse(path: Path, key: str, size: int, name: str, summing: Summing) -> CacheFile | None:
     if not os.path.lexists(path):
         return None
     with suppress(OSError, ValueError), open_regular(path) as file:
@@ -265,7 +266,7 @@ def _reuse(path: Path, key: str, size: int, summing: Summing) -> CacheFile | Non
         if about.get("key") == key and file.tell() == size:
             with suppress(OSError):  # the cache may be someone else's, or read-only
                 os.utime(path)
-            checksum = str(about.get(_CHECKSUMS[summing]))
+            checksum = str(about.get(name))
             found = CacheFile(file, path, size, checksum, summing)
             if summing(found.mapping) == checksum:
                 return found
@@ -292,9 +293,6 @@ def _sample_checksum(mapping: mmap.mmap) -> str:
     """A checksum of evenly spread pieces, the first and the last among them."""
     starts = np.linspace(0, max(0, len(mapping) - SAMPLE_BYTES), NUM_SAMPLES, dtype=np.int64)
     return f"{zlib.crc32(b''.join(mapping[at : at + SAMPLE_BYTES] for at in starts)):08x}"
-
-
-_CHECKSUMS: dict[Summing, str] = {_checksum: "checksum", _sample_checksum: "sample_checksum"}
 
 
 def _publish(file: BinaryIO, unfinished: Path, path: Path, cleanup: ExitStack) -> None:
