@@ -126,29 +126,31 @@ def _empty_choice(logits: Tensor, k: int) -> Choice:
     return Choice(*(logits.new_empty((len(logits), k), dtype=dtype) for dtype in types))
 
 
-@kernel(varying="experts num_pairs")
-def _group(experts, pairs, starts, num_pairs, num_experts, BLOCK: tl.constexpr):
+@kernel(varying="experts num_rows num_pairs k")
+def _group(experts, num_rows, pairs, starts, num_pairs, k, num_experts, BLOCK: tl.constexpr):
     """A counting sort, with a program for each expert and a last one for the pairs without."""
     own = tl.program_id(0)
+    num_real = num_pairs if num_rows is None else tl.minimum(tl.load(num_rows) * k, num_pairs)
     earlier = tl.zeros([BLOCK], tl.int32)
     for first in range(0, num_pairs, BLOCK):
         ids = first + tl.arange(0, BLOCK)
-        chosen = tl.load(experts + ids, ids < num_pairs, -1)
+        chosen = tl.load(experts + ids, ids < num_real, -1)
         earlier += ((chosen >= 0) & (chosen < own)).to(tl.int32)
     place = tl.sum(earlier)
     tl.store(starts + own, place)
     for first in range(0, num_pairs, BLOCK):
         ids = first + tl.arange(0, BLOCK)
-        chosen = tl.load(experts + ids, ids < num_pairs, -1)
+        chosen = tl.load(experts + ids, ids < num_real, -1)
         mine = (tl.where(chosen < 0, num_experts, chosen) == own) & (ids < num_pairs)
         tl.store(pairs + place + tl.cumsum(mine.to(tl.int32), 0) - 1, ids, mine)
         place += tl.sum(mine.to(tl.int32))
 
 
-def group(experts: Tensor, num_experts: int) -> Groups:
-    pairs, starts = experts.new_empty(experts.numel()), experts.new_empty(num_experts + 1)
-    _group[(num_experts + 1,)](experts, pairs, starts, experts.numel(), num_experts, BLOCK)
-    return Groups(pairs, starts, experts.shape[1])
+def group(experts: Tensor, num_experts: int, num_rows: Tensor | None = None) -> Groups:
+    num_pairs, k = experts.numel(), experts.shape[1]
+    pairs, starts = experts.new_empty(num_pairs), experts.new_empty(num_experts + 1)
+    _group[(num_experts + 1,)](experts, num_rows, pairs, starts, num_pairs, k, num_experts, BLOCK)
+    return Groups(pairs, starts, k)
 
 
 @kernel()
