@@ -36,7 +36,7 @@ from stoker.loader.start import plan_model
 from stoker.weights.dummy import DummySource
 from tests.formats.models import tiny
 from tests.formats.test_stored import CASES
-from tests.models.variants import HYBRIDS, VARIANTS
+from tests.models.variants import HYBRIDS, VARIANTS, tiered
 from tests.support.checkpoints import LINEAR, VOCAB_SIZE, random_model, random_tokens, save
 from tests.support.quantized import quantize
 
@@ -137,7 +137,7 @@ def has_experts(planned):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("variant", tiered(FAMILIES))
 def test_each_family_matches_one_rank(variant, backend, checkpoint):
     planned = plan(checkpoint(variant), backend=backend)
     assert_alike(planned, TENSOR, STAGES, *[EXPERTS] * has_experts(planned))

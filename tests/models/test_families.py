@@ -6,10 +6,22 @@ import re
 import pytest
 import torch
 
-from tests.models.variants import HYBRIDS, LATE_WINDOWS, PROMPT, TOLERANCE, VARIANTS, errors, rope
+from tests.models.variants import (
+    HYBRIDS,
+    LATE_WINDOWS,
+    LONG_TAIL,
+    PROMPT,
+    TOLERANCE,
+    VARIANTS,
+    errors,
+    is_sampled,
+    rope,
+    tiered,
+)
 from tests.support.checkpoints import (
     FULL,
     LINEAR,
+    MINISTRAL3,
     SLIDING,
     adds_one,
     edit_config,
@@ -22,9 +34,14 @@ from tests.support.running import ALL_KERNELS, KERNELS, all_logprobs, start
 
 
 @pytest.mark.parametrize("kernels", KERNELS, indirect=True)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", tiered(VARIANTS))
 def test_logprobs_match_transformers(variant, kernels, checkpoint):
     assert errors(*checkpoint(variant), **kernels).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if not is_sampled(name)])
+def test_the_long_tail_on_the_best_kernels(variant, checkpoint):
+    assert errors(*checkpoint(variant)).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("kernels", KERNELS, indirect=True)
@@ -136,6 +153,7 @@ def distance(model, other):
         "gemma4-text-everything",
         "gpt2",
         *HYBRIDS,
+        *LONG_TAIL,
     ],
 )
 def test_every_norm_bias_scale_and_sink_matters(variant, checkpoint):
@@ -223,6 +241,24 @@ def test_a_part_left_out_is_noticed(variant, part, attribute, nothing, checkpoin
         *(("granite", {f"{x}_multiplier": 1.0}) for x in ("embedding", "attention", "residual")),
         ("granite", {"logits_scaling": 1.0}),
         ("granite", {"position_embedding_type": "rope"}),
+        *(("granite3", {f"{x}_multiplier": 1.0}) for x in ("embedding", "attention", "residual")),
+        *((name, {"sliding_window": 21}) for name in ("cohere2", "exaone4", "gemma2", "olmo3")),
+        *((name, {"sliding_window": 21}) for name in ("muse-glimmer", "starcoder2", "phi3-window")),
+        ("cohere2", {"logit_scale": 1.0}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("llama4", {"attention_chunk_size": 25}),
+        ("llama4", {"floor_scale": 21}),
+        ("llama4", {"use_qk_norm": False}),
+        ("minimax-m2", {"rotary_dim": 16}),
+        ("ministral3", rope(**MINISTRAL3["rope_parameters"] | {"llama_4_scaling_beta": 0.0})),
+        ("muse-glimmer", {"qk_scale_factor": 1.0}),
+        ("muse-glimmer-tuned", {"post_norm_eps": 1e-8}),
+        ("muse-glimmer-tuned", {"layer_rope_theta": [1e4] * 3}),
+        ("olmo3", {"rope_parameters": None}),
+        ("phi3", {"original_max_position_embeddings": 128}),
+        ("phi3", {"max_position_embeddings": 128}),
+        ("qwen2-moe", {"norm_topk_prob": True}),
+        ("smollm3", {"no_rope_layer_interval": 4}),
     ],
 )
 def test_a_setting_ignored_is_noticed(variant, change, checkpoint):

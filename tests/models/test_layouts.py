@@ -10,7 +10,8 @@ import transformers
 from stoker.checkpoint.config import Config, merged
 from stoker.errors import StartError
 from stoker.graph.ops import Scale
-from stoker.models import ALIASES, FAMILIES, build_graph
+from stoker.models import ALIASES, FAMILIES, LACKS, build_graph
+from tests.models import family_table
 from tests.models.variants import TOLERANCE, errors
 from tests.support.checkpoints import (
     CONV,
@@ -274,6 +275,12 @@ def test_an_unsupported_variant_ends_in_a_sentence(variant, changes, sentence, e
         start(folder)
 
 
-def test_the_manual_lists_every_family():
-    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    assert [family for family in [*FAMILIES, *ALIASES] if f"`{family}`" not in manual] == []
+def test_the_manuals_table_of_families_is_current():
+    page = family_table.PAGE.read_text()
+    assert family_table.with_current_table(page) == page, "run python -m tests.models.family_table"
+
+
+def test_a_well_known_family_is_refused_with_what_it_needs():
+    assert LACKS.keys().isdisjoint([*FAMILIES, *ALIASES])
+    with pytest.raises(StartError, match="'deepseek_v4' are not supported, as stoker lacks comp"):
+        build_graph(Config({"model_type": "deepseek_v4"}))

@@ -1,16 +1,20 @@
 """The tiny models that stand for each family and its options."""
 
+import pytest
+
 from tests.support.checkpoints import (
     CONV,
     FULL,
     GEMMA4_EDGE,
     GEMMA4_MOE,
     LINEAR,
+    MINISTRAL3,
     SLIDING,
     random_tokens,
     reference_logprobs,
 )
 from tests.support.running import all_logprobs, start
+from tests.support.tiers import full
 
 TOLERANCE = 2e-4  # on any logprob, in float32
 PROMPT = random_tokens(70)
@@ -81,6 +85,67 @@ HYBRIDS = {
     ),
 }
 
+# The prompt is longer than the original context, so transformers takes the long factors too.
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.2, 1.5], "long_factor": [1.1, 3.0, 9]}
+BIASED = {"attention_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.01}
+
+# Those that are made of the same parts as others. The plain name is as the family is published.
+LONG_TAIL = {
+    "cohere2": ("cohere2", {"logit_scale": 0.7}),
+    "cohere2-tuned": (
+        "cohere2",
+        {"attention_bias": True, "tie_word_embeddings": False, "layer_norm_eps": 0.01}
+        | {"layer_types": None, "sliding_window_pattern": 3, "logit_scale": 1.5},
+    ),
+    "exaone4": ("exaone4", {"head_dim": 16} | rope(**LLAMA3, **SHORT)),
+    "exaone4-no-window": ("exaone4", {"sliding_window": None, "layer_types": [FULL] * 3}),
+    "gemma2": ("gemma2", {}),
+    "gemma2-tuned": (
+        "gemma2",
+        BIASED | dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"]),
+    ),
+    "granite3": ("granite", BIASED | {"mlp_bias": True}),
+    "llama4": ("llama4", rope(**LLAMA3 | {"high_freq_factor": 1.0}, **SHORT)),
+    "llama4-text-tuned": (
+        "llama4_text",
+        BIASED | {"use_qk_norm": False, "interleave_moe_layer_step": 2, "attn_scale": 0.4},
+    ),
+    "minimax-m2": ("minimax_m2", {}),
+    "ministral3": ("mistral3", MINISTRAL3 | {"model_type": "ministral3"}),
+    "ministral3-text-window": ("ministral3", {"sliding_window": 20}),
+    "mistral3": ("mistral3", {"head_dim": 16, "sliding_window": None}),
+    "muse-glimmer": ("muse_glimmer", {}),
+    "muse-glimmer-tuned": (
+        "muse_glimmer",
+        {"attention_bias": True, "post_norm_eps": 0.05, "layer_rope_theta": [0, 1e4, 1e4]}
+        | {"hidden_activation": "gelu", "rms_norm_eps": 0.01},
+    ),
+    "olmo2": ("olmo2", {}),
+    "olmo2-tuned": ("olmo2", BIASED),
+    "olmo3": ("olmo3", {"rope_parameters": {FULL: YARN | {"rope_theta": 5e5}}}),
+    "phi3": (
+        "phi3",
+        {"original_max_position_embeddings": 64} | rope(**LONGROPE, partial_rotary_factor=0.5),
+    ),
+    "phi3-window": ("phi3", {"sliding_window": 20}),
+    "qwen2-moe": ("qwen2_moe", {}),
+    "qwen2-moe-tuned": (
+        "qwen2_moe",
+        LATE_WINDOWS | {"norm_topk_prob": True, "qkv_bias": False, "mlp_only_layers": [1]},
+    ),
+    "qwen3-vl": ("qwen3_vl", {}),
+    "qwen3-vl-moe": ("qwen3_vl_moe", {}),
+    "smollm3": ("smollm3", {}),
+    "smollm3-tuned": (
+        "smollm3",
+        BIASED | {"mlp_bias": True, "use_sliding_window": True, "sliding_window": 20},
+    ),
+    "starcoder2": ("starcoder2", {"sliding_window": 20}),
+    "starcoder2-tuned": ("starcoder2", {"use_bias": False, "norm_epsilon": 0.01}),
+}
+# CI runs the others on the best kernels alone.
+SAMPLED = ("cohere2", "gemma2", "llama4", "minimax-m2")
+
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-tied-biased": (
@@ -136,7 +201,17 @@ VARIANTS = {
         | {"tie_word_embeddings": False},
     ),
     **HYBRIDS,
+    **LONG_TAIL,
 }
+
+
+def is_sampled(variant):
+    return variant not in LONG_TAIL or variant in SAMPLED
+
+
+def tiered(variants):
+    """As a test's parameters, with most of the long tail left to the full tier."""
+    return [pytest.param(name, marks=[] if is_sampled(name) else full) for name in variants]
 
 
 def errors(model, folder, **settings):

@@ -66,17 +66,36 @@ NEMOTRON_H = {
     "moe_shared_expert_intermediate_size": 52,
     "routed_scaling_factor": 2.5,
 }
-GRANITE = {
-    "layer_types": [LINEAR, FULL, LINEAR],
-    "mamba_n_heads": 4,
-    "mamba_d_state": 12,
-    "num_local_experts": 5,
-    "shared_intermediate_size": 52,
+GRANITE_FACTORS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.2,
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+GRANITE = GRANITE_FACTORS | {
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 12,
+    "num_local_experts": 5,
+    "shared_intermediate_size": 52,
+}
+WINDOWS = {"sliding_window": 20, "layer_types": [SLIDING, FULL, SLIDING]}
+LLAMA4 = {  # its chunks end within pages, and its queries grow three times in a prompt
+    "head_dim": 16,
+    "num_local_experts": 5,
+    "intermediate_size_mlp": 84,
+    "no_rope_layer_interval": 2,
+    "attention_chunk_size": 24,
+    "floor_scale": 20,
+}
+MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 256.0}
+MINISTRAL3_ROPE |= {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1}
+MINISTRAL3 = {
+    "head_dim": 16,
+    "rope_parameters": MINISTRAL3_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+M_ROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+QWEN3_VL = {"head_dim": 16, "rope_parameters": M_ROPE}
 FAMILY_SETTINGS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_text"], QWEN3_5),
     **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"], QWEN3_5_MOE),
@@ -96,6 +115,24 @@ FAMILY_SETTINGS = {
     "gemma4_text": GEMMA4,
     "gemma4_unified": {key: value for key, value in GEMMA4.items() if "per_layer" not in key},
     "gpt2": {"max_position_embeddings": 128},
+    **dict.fromkeys(["cohere2", "exaone4", "olmo3"], WINDOWS),
+    "gemma2": {"head_dim": 16, "sliding_window": 20, "query_pre_attn_scalar": 9}
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "granite": GRANITE_FACTORS,
+    **dict.fromkeys(["llama4", "llama4_text"], LLAMA4),
+    "minimax_m2": {
+        "head_dim": 16,
+        "rotary_dim": 8,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+    },
+    "ministral3": MINISTRAL3,
+    "muse_glimmer": {"head_dim": 16, "sliding_window": 20, "qk_scale_factor": 1.6}
+    | {"output_multiplier": 0.8, "final_logit_softcapping": 3.0},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 52},
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL | EXPERTS,
+    "smollm3": {"no_rope_layer_interval": 2},
 }
 VISION = {
     "hidden_size": 16,
@@ -107,6 +144,12 @@ QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_head
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "out_hidden_size": 72}
 VISION_TOWERS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], QWEN_VISION),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "llama4": VISION
+    | {"image_size": 28, "intermediate_size": 64}
+    | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
+    "mistral3": VISION | {"image_size": 28},
+    "muse_glimmer": VISION | {"pos_emb_height": 2, "pos_emb_width": 2, "patch_size": 2},
     "gemma3": VISION | {"image_size": 32, "patch_size": 2},
     "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
     "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
@@ -131,7 +174,7 @@ GEMMA4_EDGE = {
 
 def auto_class(family):
     """The one that keeps the tower, so that a saved model has the published names."""
-    if family in ("qwen3_5", "qwen3_5_moe"):
+    if family in VISION_TOWERS and not family.startswith("gemma"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -145,6 +188,8 @@ def random_model(family, **settings):
     settings = copy.deepcopy(SIZES | FAMILY_SETTINGS.get(family, {}) | settings)
     if family in VISION_TOWERS:
         settings = {"text_config": settings, "vision_config": dict(VISION_TOWERS[family])}
+    if family == "muse_glimmer":
+        settings |= {"out_hidden_size": 64, "projector_hidden_size": 16}
     config = transformers.AutoConfig.for_model(family, **settings)
     model = auto_class(family).from_config(
         config, attn_implementation="eager", experts_implementation="eager"
@@ -163,7 +208,8 @@ def random_model(family, **settings):
 def adds_one(family, name):
     """Whether this is the weight of a norm that multiplies by 1 + weight."""
     qwen = family.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
-    return "norm" in name and (qwen or family.startswith("gemma3"))
+    muse = family == "muse_glimmer" and "layernorm" in name
+    return "norm" in name and (qwen or muse or family.startswith(("gemma2", "gemma3")))
 
 
 def _randomise(family, name, weight):
@@ -186,6 +232,8 @@ def _randomise(family, name, weight):
     elif family == "gpt_oss" and "experts" in name:
         gain = 4 if "gate_up" in name else 0.1  # so that some values reach the clamp at 7
         weight.normal_(0, gain * weight.shape[-2] ** -0.5)
+    elif family.startswith("llama4") and ".experts." in name:
+        weight.normal_(0, 1.3 * weight.shape[-2] ** -0.5)
     else:
         weight.normal_(0, 1.3 * weight.shape[0 if ".c_" in name else -1] ** -0.5)
 
@@ -223,7 +271,7 @@ def as_published(folder):
         if family == "gemma3":
             text["rope_local_base_freq"] = rope[SLIDING]["rope_theta"]
             text["sliding_window_pattern"] = text.pop("layer_types").index(FULL) + 1
-            rope = rope[FULL]
+        rope = rope.get(FULL, rope)
         text["rope_theta"] = rope.pop("rope_theta")
         text["rope_scaling"] = None if rope["rope_type"] == "default" else rope
         config["torch_dtype"] = config.pop("dtype", None)

@@ -130,7 +130,7 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
     problems, files, config = checker.problems, checker.files, checker.config
     task = None
     with problems.gathering():
-        graph = checker.build_graph()
+        graph = checker.build_graph(args.max_model_len)
         if pooling := pooling_kind(args, files, config, graph):
             from stoker.loader.pooling.task import read_task
 
@@ -183,7 +183,7 @@ def _with_drafts(
     else:
         checker = _Checker(source, problems, config_suffices)
         if (kind := kind_of_head(checker.config, config.method)) is None:
-            return replace(checked, draft=_check_draft(decoder, checker))
+            return replace(checked, draft=_check_draft(args, decoder, checker))
         checker.find_weights(needs_tokenizer=False)
         files, settings, weights = checker.files, checker.config, checker.weights
     if args.pipeline_parallel_size > 1:
@@ -198,10 +198,10 @@ def _with_drafts(
     return replace(checked, decoder=replace(decoder, draft_head=head))
 
 
-def _check_draft(decoder: CheckedModel, checker: _Checker) -> CheckedModel | None:
+def _check_draft(args: EngineArgs, decoder: CheckedModel, checker: _Checker) -> CheckedModel | None:
     """A draft model reads the decoder's tokens, so it needs no tokenizer and no encoder."""
     with checker.problems.gathering():
-        graph = checker.build_graph()
+        graph = checker.build_graph(args.max_model_len)
         if is_encoder(checker.config):
             raise StartError("This encoder cannot generate text: choose a model that does.")
         checker.take_graph(graph)
@@ -234,10 +234,10 @@ class _Checker:
         self._graph: Graph | None = None
         self.weights: StoredWeights | None = None
 
-    def build_graph(self) -> Graph:
+    def build_graph(self, context: int | None) -> Graph:
         """The family's own graph. Raises `StartError`."""
         self._dtype = _choose_dtype(self._source.dtype, text_config(self.config))
-        return build_graph(self.config, self._dtype)
+        return build_graph(self.config, self._dtype, context)
 
     def take_graph(self, graph: Graph) -> None:
         """Settle on the graph that is to run. Raises `StartError`."""

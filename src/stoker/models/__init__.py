@@ -1,6 +1,6 @@
 """One file for each family, named after its `model_type`, with a function `build(config)`.
 
-What families share is in `layers/`.
+The first line of its docstring is its row in docs/models.md. What families share is in `layers/`.
 """
 
 from __future__ import annotations
@@ -11,23 +11,41 @@ from types import ModuleType
 from stoker.checkpoint.config import Config
 from stoker.errors import StartError
 from stoker.graph.ops import Graph, Route
+from stoker.models.layers.rope import SERVED_CONTEXT
 
 FAMILIES = (
-    *("bert", "gemma3", "gemma4", "gpt2", "gpt_oss", "granitemoehybrid", "idefics3"),
-    *("lfm2", "lfm2_moe", "lfm3", "llama", "mistral", "mixtral", "nemotron_h"),
-    *("qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "xlm_roberta"),
+    *("bert", "cohere2", "exaone4", "gemma2", "gemma3", "gemma4", "gpt2", "gpt_oss"),
+    *("granite", "granitemoehybrid", "idefics3", "lfm2", "lfm2_moe", "lfm3", "llama", "llama4"),
+    *("mimo", "minimax_m2", "ministral3", "mistral", "mistral3", "mixtral", "muse_glimmer"),
+    *("nemotron_h", "olmo2", "olmo3", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5"),
+    *("qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "smollm3"),
+    *("starcoder2", "xlm_roberta"),
 )
 ALIASES = {
     "smolvlm": "idefics3",
     **dict.fromkeys(["xlm-roberta", "roberta", "camembert"], "xlm_roberta"),
     "gemma3_text": "gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
+    "llama4_text": "llama4",
     "qwen3_5_text": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
 }
+# What stoker would need for well-known families that it does not run.
+LACKS = {
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], "indexed attention"),
+    **dict.fromkeys(["minimax_m3", "minimax_m3_vl"], "attention that is indexed by blocks"),
+    **dict.fromkeys(
+        ["glm5_next", "qwen4", "qwen4_exp", "qwen4_moe"], "indexed attention and residual streams"
+    ),
+    "deepseek_v4": "compressed, indexed attention, residual streams and routing by token id",
+    "kimi_k3": "attention over earlier layers' outputs, and a gate on latent attention",
+    "mimo_v2_flash": "attention whose values are narrower than its keys",
+    "nemotron-nas": "layers that each have sizes of their own",
+    **dict.fromkeys(["step3p5", "step3p7"], "a GLU with a limit for each layer"),
+}
 SHARED_KEYS = (
     *("bos_token_id", "eos_token_id", "dtype", "torch_dtype"),
-    *("is_causal", "tie_word_embeddings"),
+    *("is_causal", "tie_word_embeddings", SERVED_CONTEXT),
 )
 MAX_WIDTH = 2**20  # of any side of a matrix, so that the kernels' sums of sizes cannot overflow
 MAX_EXPERTS_IN_ALL = 2**15  # checking a model goes through the tensors of every one
@@ -47,21 +65,24 @@ def family_of(config: Config) -> ModuleType:
     model_type = config.text("model_type")
     family = ALIASES.get(model_type, model_type)
     if family not in FAMILIES:
+        reason = f", as stoker lacks {LACKS[family]}" if family in LACKS else ""
         raise StartError(
-            f"Models of type {family!r} are not supported; these are: {', '.join(FAMILIES)}."
+            f"Models of type {family!r} are not supported{reason}; "
+            f"these are: {', '.join(FAMILIES)}."
         )
     return importlib.import_module(f"{__name__}.{family}")
 
 
-def build_graph(config: Config, dtype: str | None = None) -> Graph:
+def build_graph(config: Config, dtype: str | None = None, context: int | None = None) -> Graph:
     """The graph of the model that a config describes.
 
-    `dtype` is the type that the model will run in, if that is not the checkpoint's own.
+    `dtype` is the type that the model will run in, if that is not the checkpoint's own, and
+    `context` is `--max-model-len`.
 
     A decoder's graph ends in logits, and an encoder's in hidden states.
     """
-    if dtype:
-        config = Config({**config.values, "dtype": dtype}, config.source)
+    given = {SERVED_CONTEXT: context, **({"dtype": dtype} if dtype else {})}
+    config = Config({**config.values, **given}, config.source)
     family, text = family_of(config), text_config(config)
     if text.section("per_layer_config").values and not hasattr(family, "LAYER_KEYS"):
         raise text.invalid("per_layer_config", "absent, since this family's layers are all alike")

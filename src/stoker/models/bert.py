@@ -1,4 +1,4 @@
-"""BERT: an encoder with learned positions and token types, and a LayerNorm after each sum."""
+"""BERT, MiniLM, E5 and BGE: learned positions and token types, and a LayerNorm after each sum."""
 
 from __future__ import annotations
 

@@ -1,10 +1,9 @@
 """Granite 4: Mamba-2 or attention, an MLP with or without experts, and four fixed factors."""
 
 from stoker.checkpoint.config import Config
-from stoker.contracts.batch import LOGITS
-from stoker.graph.ops import Add, Embed, Glu, Graph, Linear, Node, Route, Scale
+from stoker.graph.ops import Add, Glu, Graph, Linear, Node, Route
+from stoker.models import granite
 from stoker.models.layers import common, recurrent, rope
-from stoker.models.layers.attention import attend, attention_heads
 from stoker.models.layers.common import FULL, LINEAR, MAX_HEAD_SIZE, Block, linear
 from stoker.models.layers.experts import experts, routing, separate, stacked
 
@@ -16,29 +15,11 @@ def build(config: Config) -> Graph:
     positions = config.text("position_embedding_type", "nope")
     if positions not in ("rope", "nope"):
         raise config.invalid("position_embedding_type", "rope or nope")
-    rope_parameters = rope.rope_parameters(config) if positions == "rope" else None
-    blocks = {LINEAR: _mamba(config), FULL: _attention(config, rope_parameters)}
+    turns = positions == "rope"
+    blocks = {LINEAR: _mamba(config), FULL: granite.attention(config, turns=turns)}
     key = common.spelling(config, "layers_block_type", "layer_types")
     mixer = common.by_layer_type(config, blocks, lambda layer: LINEAR, key)
-
-    def damped(block: Block) -> Block:
-        factor = config.number("residual_multiplier", 1)
-        return lambda x, name, layer: _times(block(x, name, layer), factor)
-
-    table = common.token_table(config)
-    x = _times(Embed(table), config.number("embedding_multiplier", 1))
-    x = common.stack(x, common.decoder_layer(config, damped(mixer), damped(_mlp(config))), config)
-    logits = common.head(common.norm(x, "model.norm", config), table, config)
-    context = config.count("max_position_embeddings")
-    return Graph(
-        {LOGITS: _times(logits, 1 / config.number("logits_scaling", 1))},
-        max_context=rope.max_context(config, rope_parameters) if rope_parameters else context,
-        harmless=common.HARMLESS,
-    )
-
-
-def _times(x: Node, factor: float) -> Node:
-    return x if factor == 1 else Scale(x, factor)
+    return granite.decoder(config, mixer, _mlp(config), None if turns else rope.PLAIN)
 
 
 def _mamba(config: Config) -> Block:
@@ -63,18 +44,6 @@ def _mamba(config: Config) -> Block:
             convolution_bias=config.flag("mamba_conv_bias", True),
         )
         return mamba(x, f"{name}.mamba")
-
-    return block
-
-
-def _attention(config: Config, rope_parameters: Config | None) -> Block:
-    heads, bias = attention_heads(config), config.flag("attention_bias")
-    cos_sin = rope.rope_table(rope_parameters, heads.size) if rope_parameters else None
-
-    def block(x: Node, name: str, layer: int) -> Node:
-        name, scale = f"{name}.self_attn", config.number("attention_multiplier", 1)
-        attended = attend(x, name, heads, cos_sin, bias=bias, scale=scale)
-        return linear(attended, f"{name}.o_proj", x.width, bias=bias)
 
     return block
 

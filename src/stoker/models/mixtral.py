@@ -3,7 +3,7 @@
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph, Linear, Node, Route, Weight
 from stoker.models.layers.attention import same_windows, self_attention
-from stoker.models.layers.common import activation, decoder
+from stoker.models.layers.common import Block, activation, decoder, either
 from stoker.models.layers.experts import experts, routing, separate, stacked
 
 DEFAULTS = {
@@ -18,20 +18,31 @@ DEFAULTS = {
 
 def build(config: Config) -> Graph:
     config = config.with_defaults(**DEFAULTS)
+    return decoder(config, self_attention(config, windows=same_windows(config)), mixture(config))
+
+
+def mixture(config: Config, *, sigmoid: bool = False) -> Block:
+    """Experts under Mixtral's names. With `sigmoid`, they are chosen by that and a bias."""
     num_experts, k = routing(config)
     width = config.count("intermediate_size")
 
-    def mixture(x: Node, name: str, layer: int) -> Node:
-        published, in_memory = f"{name}.block_sparse_moe", f"{name}.mlp"
-        shape = (num_experts, x.width)
-        renamed = Weight(f"{in_memory}.gate.weight", shape)
-        router = Weight(f"{published}.gate.weight", shape, alternative=renamed)
-        route = Route(Linear(x, router), k, renormalise=True)
+    def block(x: Node, name: str, layer: int) -> Node:
+        published, in_memory = modules = f"{name}.block_sparse_moe", f"{name}.mlp"
+
+        def weight(part: str, *shape: int) -> Weight:
+            return either(tuple(f"{module}.{part}" for module in modules), shape)
+
+        route = Route(
+            Linear(x, weight("gate.weight", num_experts, x.width)),
+            k,
+            renormalise=True,
+            scoring="sigmoid" if sigmoid else "softmax",
+            choice_bias=weight("e_score_correction_bias", num_experts) if sigmoid else None,
+        )
         layouts = [
             separate(f"{published}.experts", ["w1", "w3", "w2"]),
-            stacked(f"{in_memory}.experts", config.count("intermediate_size")),
+            stacked(f"{in_memory}.experts", width),
         ]
         return experts(x, route, width, activation(config), layouts)
 
-    attention = self_attention(config, windows=same_windows(config))
-    return decoder(config, attention, mixture)
+    return block

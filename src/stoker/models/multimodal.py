@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 VISION_MODULES = (
     *("vision_tower", "vision_embedder", "embed_vision", "multi_modal_projector"),
-    *("vision_model", "connector", "visual"),
+    *("vision_model", "connector", "visual", "vision_adapter", "vision_projection"),
 )
 MODULES = (*VISION_MODULES, "audio_tower", "embed_audio")
 
@@ -77,7 +77,7 @@ def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
         graph,
         harmless=(*graph.harmless, *(f"{at}{name}.*" for name in MODULES for at in ("", "model."))),
         prefixes=tuple(dict.fromkeys([prefix, *PREFIXES])),
-        notices=audio if config.has("audio_config") else (),
+        notices=(*graph.notices, *(audio if config.has("audio_config") else ())),
     )
 
 

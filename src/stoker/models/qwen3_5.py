@@ -1,9 +1,7 @@
-"""Qwen3.5: three Gated DeltaNet layers to each of gated attention. Its tower is not loaded.
+"""Qwen3.5 and Qwen3.6: three Gated DeltaNet layers to each of gated attention.
 
 Every norm multiplies by 1 + weight, except that within a DeltaNet.
 """
-
-from dataclasses import replace
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
@@ -44,4 +42,4 @@ def decoder(config: Config, delta_net: Block, mlp: Block) -> Graph:
     mixers = {LINEAR: delta_net, FULL: gated_attention(config, NORM_OFFSET)}
     mixer = common.by_layer_type(config, mixers, lambda i: LINEAR if (i + 1) % period else FULL)
     graph = common.decoder(config, mixer, mlp, NORM_OFFSET)
-    return replace(graph, harmless=(*graph.harmless, *UNUSED))
+    return common.with_harmless(graph, *UNUSED)

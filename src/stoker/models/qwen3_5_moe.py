@@ -3,7 +3,7 @@
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
 from stoker.models import qwen3_5, text_config
-from stoker.models.layers.common import Block
+from stoker.models.layers.common import Block, require
 from stoker.models.layers.experts import with_gated_shared_expert
 from stoker.models.layers.recurrent import gated_delta_net
 from stoker.models.multimodal import text_only
@@ -26,6 +26,5 @@ def settings(whole: Config) -> Config:
 
 
 def feed_forward(config: Config) -> Block:
-    if not config.flag("norm_topk_prob", True):  # vLLM would follow it, and transformers not
-        raise config.invalid("norm_topk_prob", "true in this family")
+    require(config, norm_topk_prob=True)
     return with_gated_shared_expert(config, published_stacked=True)

@@ -23,7 +23,11 @@ def build(config: Config) -> Graph:
 
     def mixture(x: Node, name: str, layer: int) -> Node:
         route = Route(linear(x, f"{name}.mlp.gate", num_experts), k, config.flag("norm_topk_prob"))
-        layouts = [separate(f"{name}.mlp.experts"), stacked(f"{name}.mlp.experts", width)]
+        layouts = [
+            separate(f"{name}.mlp.experts"),
+            stacked(f"{name}.mlp.experts", width),
+            stacked(f"{name}.mlp.experts", width, transposed=True),  # as Qwen3-VL is published
+        ]
         return experts(x, route, width, activation(config), layouts)
 
     bias = config.flag("attention_bias")

@@ -2,10 +2,9 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
-from stoker.models import qwen3_5, qwen3_moe
-from stoker.models.layers.common import Block, gated_mlp
-from stoker.models.layers.experts import with_gated_shared_expert
+from stoker.models import qwen3_5
 from stoker.models.layers.recurrent import gated_delta_net
+from stoker.models.qwen2_moe import feed_forward
 
 DEFAULTS = qwen3_5.DEFAULTS | {
     "num_key_value_heads": 2,
@@ -21,10 +20,3 @@ def build(whole: Config) -> Graph:
 
 def settings(whole: Config) -> Config:
     return whole.with_defaults(**DEFAULTS)
-
-
-def feed_forward(config: Config) -> Block:
-    if not config.count("num_experts", minimum=0):
-        return gated_mlp(config)
-    mixture = with_gated_shared_expert(config, published_stacked=False)
-    return qwen3_moe.in_sparse_layers(config, mixture)

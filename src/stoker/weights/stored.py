@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource, transposed
 from stoker.errors import StartError
-from stoker.graph.ops import Share, Weight
+from stoker.graph.ops import Fused, Share, Weight
 from stoker.records import Record
 from stoker.weights.formats.scheme import (
     Headers,
@@ -56,12 +57,15 @@ def stored_shape(weight: Weight) -> tuple[int, ...]:
 
 def stored_outputs(weight: Weight, outputs: range) -> Rows:
     """Where these consecutive outputs of a weight are in its tensor. A range if one can say it."""
-    if (fused := weight.within) is None:
-        return outputs
+    fused = weight.within or Fused(0, weight.shape[0], weight.shape[0])
 
     def place(output: Any) -> Any:
         return output // fused.size * fused.period + fused.start + output % fused.size
 
+    if size := weight.adjacent_pairs:
+        run, index = np.divmod(np.arange(outputs.start, outputs.stop), size)
+        half, pair = np.divmod(index, size // 2)
+        return np.asarray(place(run * size + 2 * pair + half))
     first, last = place(outputs[0]), place(outputs[-1])
     if last - first == len(outputs) - 1:
         return range(first, last + 1)
@@ -152,16 +156,22 @@ def within(
 def find(
     weight: Weight, prefix: str, schemes: Sequence[Scheme], tensors: Mapping[str, TensorInfo]
 ) -> StoredWeight | None:
-    """The way of storing it that the headers fit best, or None if they have no trace of it."""
-    for spelling in spellings(weight, prefix):
-        for expert in range(spelling.experts if EXPERT in spelling.name else 1):
-            headers = _headers(spelling, expert, tensors)
-            marked = [s for s in schemes if len(spelling.shape) == 2 and s.marks(headers)]
-            if marked:
-                candidates = (quantized(spelling, scheme, headers) for scheme in marked)
-                return min(candidates, key=lambda stored: _misfit(stored, headers))
-            if found := headers("weight"):
-                return plain(spelling, found)
+    """The way of storing it that the headers fit best, or None if they have no trace of it.
+
+    Spellings may share a name, as where some writers transpose a tensor.
+    """
+    for _, same_name in groupby(spellings(weight, prefix), lambda spelling: spelling.name):
+        first, *_ = named = list(same_name)
+        for expert in range(first.experts if EXPERT in first.name else 1):
+            headers = _headers(first, expert, tensors)
+            marked = [s for s in schemes if len(first.shape) == 2 and s.marks(headers)]
+            ways = [quantized(each, scheme, headers) for each in named for scheme in marked]
+            if not ways and (found := headers("weight")):
+                ways = [plain(each, found) for each in named]
+            if len(ways) > 1:
+                return min(ways, key=lambda stored: _misfit(stored, headers))
+            if ways:
+                return ways[0]
     return None
 
 

@@ -13,6 +13,8 @@ class Weight(Record):
     experts: int = 0  # if the name has no `{expert}`, they are stacked along a first axis
     transposed: bool = False  # stored as [in, out], unless it is quantised
     within: Fused | None = None  # set if the tensor holds other weights' outputs too
+    # In each run of so many outputs, RoPE's pair `i` and `i + half` is stored side by side.
+    adjacent_pairs: int = 0
     stored_as: tuple[int, ...] | None = None  # the same values in other axes, as a convolution's
     offset: float = 0.0  # added to a vector on loading, in float32
     default: float | None = None  # fills a vector that the checkpoint does not have

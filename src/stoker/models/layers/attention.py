@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
@@ -30,6 +31,9 @@ class Heads(NamedTuple):
     size: int
 
 
+Projections = Callable[[Node, str, Heads], Sequence[Node]]  # queries, keys and values
+
+
 def attention_heads(config: Config) -> Heads:
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
@@ -50,6 +54,35 @@ def cache_scales(name: str) -> dict[str, Any]:
         return Weight(f"{name}.{kind}_scale", (1,), default=1.0, alternative=in_projection)
 
     return {"key_scale": scale("k"), "value_scale": scale("v")}
+
+
+def project(
+    x: Node, name: str, heads: Heads, *, bias: bool = False, adjacent_pairs: bool = False
+) -> list[Node]:
+    """Queries, keys and values. With `adjacent_pairs`, RoPE turns dimension `2i` with `2i + 1`."""
+    pairs = heads.size if adjacent_pairs else 0
+    return [
+        linear(x, f"{name}.q_proj", heads.num_query * heads.size, bias=bias, adjacent_pairs=pairs),
+        linear(x, f"{name}.k_proj", heads.num_kv * heads.size, bias=bias, adjacent_pairs=pairs),
+        linear(x, f"{name}.v_proj", heads.num_kv * heads.size, bias=bias),
+    ]
+
+
+def normed_across_heads(config: Config, *, bias: bool) -> Projections:
+    """One norm for all of a token's queries, and one for all of its keys."""
+
+    def projections(x: Node, name: str, heads: Heads) -> list[Node]:
+        queries, keys, values = project(x, name, heads, bias=bias)
+        queries = common.norm(queries, f"{name}.q_norm", config)
+        return [queries, common.norm(keys, f"{name}.k_norm", config), values]
+
+    return projections
+
+
+def weightless_head_norms(name: str, heads: Heads, config: Config) -> dict[str, Any]:
+    """The op's options for norms that have no weights in the checkpoint."""
+    ones = Weight(f"{name}.qk_norm.ones", (heads.size,), default=1.0)
+    return {"query_norm": ones, "key_norm": ones, "eps": norm_eps(config)}
 
 
 def attend(
@@ -75,32 +108,62 @@ def self_attention(
     *,
     qkv_bias: bool = False,
     output_bias: bool = False,
+    projections: Projections | None = None,
     head_norms: bool = False,
+    norm_offset: float = 0.0,
     sinks: bool = False,
-    windows: list[int | None] | None = None,
+    windows: Sequence[int | None] | None = None,
+    partial_rope: bool = False,
+    ropes: Sequence[RopeTable | None] | None = None,
+    **options: Any,
 ) -> Block:
-    """Llama's attention block, with the options in which families differ."""
+    """Llama's attention block, with the options in which families differ.
+
+    `windows` and `ropes` have one for each layer. `options` are the op's.
+    """
     heads = attention_heads(config)
-    cos_sin = rope.rope_table(rope.rope_parameters(config), heads.size)
+    cos_sin = None if ropes else _rope_table(config, partial_rope)
+    projections = projections or partial(project, bias=qkv_bias)
+    options = {"scale": heads.size**-0.5, "eps": norm_eps(config)} | options
 
     def block(x: Node, name: str, layer: int) -> Node:
         name = f"{name}.self_attn"
-        attended = attend(
-            x,
-            name,
-            heads,
-            cos_sin,
-            bias=qkv_bias,
-            scale=heads.size**-0.5,
+        query_norm, key_norm = (
+            Weight(f"{name}.{side}_norm.weight", (heads.size,), offset=norm_offset) for side in "qk"
+        )
+        queries, keys, values = projections(x, name, heads)
+        attended = Attention(
+            queries,
+            keys,
+            values,
+            ropes[layer] if ropes else cos_sin,
+            heads.size,
             window=windows[layer] if windows else None,
-            query_norm=Weight(f"{name}.q_norm.weight", (heads.size,)) if head_norms else None,
-            key_norm=Weight(f"{name}.k_norm.weight", (heads.size,)) if head_norms else None,
-            eps=norm_eps(config),
+            query_norm=query_norm if head_norms else None,
+            key_norm=key_norm if head_norms else None,
             sinks=Weight(f"{name}.sinks", (heads.num_query,)) if sinks else None,
+            **options,
+            **cache_scales(name),
         )
         return linear(attended, f"{name}.o_proj", x.width, bias=output_bias)
 
     return block
+
+
+def rope_tables(config: Config, turns: Sequence[object]) -> list[RopeTable | None]:
+    """The config's table in the layers that `turns` marks, and None in the others."""
+    table = _rope_table(config, is_partial=False)
+    return [table if each else None for each in turns]
+
+
+def _rope_table(config: Config, is_partial: bool) -> RopeTable:
+    size = attention_heads(config).size
+    return rope.rope_table(rope.rope_parameters(config), size, partial=is_partial)
+
+
+def all_but_every(config: Config, period_key: str, default: int) -> Callable[[int], bool]:
+    """The rule that leaves out the last layer of each period."""
+    return lambda layer: (layer + 1) % config.count(period_key, default) != 0
 
 
 def gated_attention(config: Config, norm_offset: float) -> Block:
@@ -108,7 +171,7 @@ def gated_attention(config: Config, norm_offset: float) -> Block:
     if not config.flag("attn_output_gate", True):
         raise config.invalid("attn_output_gate", "true")
     heads, bias = attention_heads(config), config.flag("attention_bias")
-    cos_sin = rope.rope_table(rope.rope_parameters(config), heads.size, partial=True)
+    cos_sin = _rope_table(config, is_partial=True)
 
     def block(x: Node, name: str, layer: int) -> Node:
         name, widths = f"{name}.self_attn", [heads.num_query * heads.size] * 2

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
-from stoker.graph.ops import Activation, Add, Embed, Fused, Glu, Graph, Linear, Node, Norm, Weight
+from stoker.graph.ops import (
+    Activation,
+    Add,
+    Embed,
+    Fused,
+    Glu,
+    Graph,
+    Linear,
+    Node,
+    Norm,
+    Scale,
+    SoftCap,
+    Weight,
+)
 from stoker.graph.roles import own_head
 from stoker.models.layers import rope
 
 Block = Callable[[Node, str, int], Node]  # of its input, its layer's name and its layer's number
+Normaliser = Callable[[Node, str], Node]  # of its input and its module's name
 LayerRule = Callable[[int], str]  # a layer's type by its number
 
 FULL, SLIDING, LINEAR, CONV = "full_attention", "sliding_attention", "linear_attention", "conv"
@@ -39,6 +56,25 @@ def layers(config: Config, key: str = "num_hidden_layers") -> range:
 def spelling(config: Config, *keys: str) -> str:
     """The first of these names for one setting that the config has, or else the last."""
     return next(filter(config.has, keys), keys[-1])
+
+
+def require(config: Config, **only: object) -> None:
+    """Refuses any other value of these keys, on which transformers and vLLM would disagree."""
+    for key, value in only.items():
+        if config.has(key) and config.values[key] != value:
+            raise config.invalid(key, f"{json.dumps(value)} in this family")
+
+
+def layer_flags(config: Config, key: str, default: Callable[[int], object]) -> list[bool]:
+    """For each layer, whether the config's list has other than 0, or else the family's rule."""
+    flags = config.values.get(key) or [bool(default(layer)) for layer in layers(config)]
+    if (
+        not isinstance(flags, list)
+        or len(flags) < len(layers(config))
+        or not all(isinstance(each, int | float) for each in flags)
+    ):
+        raise config.invalid(key, f"a number for each of the {len(layers(config))} layers")
+    return [bool(flags[layer]) for layer in layers(config)]
 
 
 def layer_numbers(config: Config, key: str, default: Collection[int] = ()) -> Collection[int]:
@@ -93,9 +129,11 @@ def linear(
     bias: bool = False,
     transposed: bool = False,
     within: Fused | None = None,
+    adjacent_pairs: int = 0,
 ) -> Node:
-    weight = Weight(f"{name}.weight", (width, x.width), transposed=transposed, within=within)
-    return Linear(x, weight, Weight(f"{name}.bias", (width,), within=within) if bias else None)
+    rows = partial(Weight, within=within, adjacent_pairs=adjacent_pairs)
+    weight = rows(f"{name}.weight", (width, x.width), transposed=transposed)
+    return Linear(x, weight, rows(f"{name}.bias", (width,)) if bias else None)
 
 
 def side_by_side(*sizes: int) -> list[Fused | None]:
@@ -122,6 +160,15 @@ def split_linear(
 
 def norm(x: Node, name: str, config: Config, offset: float = 0.0) -> Node:
     return Norm(x, Weight(f"{name}.weight", (x.width,), offset=offset), norm_eps(config))
+
+
+def layer_norm(x: Node, name: str, eps: float, *, bias: bool = True) -> Node:
+    weight, added = (Weight(f"{name}.{part}", (x.width,)) for part in ("weight", "bias"))
+    return Norm(x, weight, eps, added if bias else None, centered=True)
+
+
+def times(x: Node, factor: float) -> Node:
+    return x if factor == 1 else Scale(x, factor)
 
 
 def norm_eps(config: Config) -> float:
@@ -169,6 +216,29 @@ def decoder_layer(config: Config, attention: Block, mlp: Block, norm_offset: flo
     return block
 
 
+def post_norm_layer(config: Config, attention: Block, mlp: Block) -> Block:
+    """OLMo 2's layer: each block reads the residual stream as it is, and its result is normed."""
+
+    def block(x: Node, name: str, layer: int) -> Node:
+        for part, branch in (("attention", attention), ("feedforward", mlp)):
+            x = Add(x, norm(branch(x, name, layer), f"{name}.post_{part}_layernorm", config))
+        return x
+
+    return block
+
+
+def sandwich_layer(attention: Block, mlp: Block, before: Normaliser, after: Normaliser) -> Block:
+    """Gemma's layer: a norm before each block, and one after it."""
+
+    def block(x: Node, name: str, layer: int) -> Node:
+        attended = attention(before(x, f"{name}.input_layernorm"), name, layer)
+        x = Add(x, after(attended, f"{name}.post_attention_layernorm"))
+        mixed = mlp(before(x, f"{name}.pre_feedforward_layernorm"), name, layer)
+        return Add(x, after(mixed, f"{name}.post_feedforward_layernorm"))
+
+    return block
+
+
 def stack(x: Node, block: Block, config: Config) -> Node:
     """`x` after all the layers."""
     for layer in layers(config):
@@ -176,12 +246,37 @@ def stack(x: Node, block: Block, config: Config) -> Node:
     return x
 
 
+def language_model(
+    config: Config,
+    layer: Block,
+    final_norm: Normaliser | None = None,
+    *,
+    embed: Callable[[Weight], Node] = Embed,
+    rope_parameters: Config | None = None,
+) -> Graph:
+    """Embeddings, this layer many times, a norm and the head, under Llama's names."""
+    table, final_norm = token_table(config), final_norm or partial(norm, config=config)
+    x = final_norm(stack(embed(table), layer, config), "model.norm")
+    rope_parameters = rope_parameters or rope.rope_parameters(config)
+    return Graph(
+        {LOGITS: head(x, table, config)},
+        max_context=rope.max_context(config, rope_parameters),
+        harmless=HARMLESS,
+        notices=rope.notices(rope_parameters),
+    )
+
+
 def decoder(config: Config, attention: Block, mlp: Block, norm_offset: float = 0.0) -> Graph:
     """Llama's layout, with these blocks."""
-    table = token_table(config)
-    x = stack(Embed(table), decoder_layer(config, attention, mlp, norm_offset), config)
-    return Graph(
-        {LOGITS: head(norm(x, "model.norm", config, norm_offset), table, config)},
-        max_context=rope.max_context(config, rope.rope_parameters(config)),
-        harmless=HARMLESS,
-    )
+    layer = decoder_layer(config, attention, mlp, norm_offset)
+    return language_model(config, layer, partial(norm, config=config, offset=norm_offset))
+
+
+def with_logits(graph: Graph, *, scale: float = 1.0, cap: float | None = None) -> Graph:
+    """The graph with its logits scaled, and then softly capped."""
+    logits = times(graph.outputs[LOGITS], scale)
+    return replace(graph, outputs={LOGITS: SoftCap(logits, cap) if cap else logits})
+
+
+def with_harmless(graph: Graph, *patterns: str) -> Graph:
+    return replace(graph, harmless=(*graph.harmless, *patterns))

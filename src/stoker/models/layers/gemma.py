@@ -1,14 +1,16 @@
-"""What Gemma 3 and Gemma 4 share: scaled embeddings, two kinds of layer and capped logits."""
+"""What the Gemmas share: scaled embeddings, two kinds of layer and capped logits."""
 
 from __future__ import annotations
 
 import math
+from functools import partial
+from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
 from stoker.graph.ops import Activation, Embed, Graph, Node, Scale, SoftCap, Weight
 from stoker.models.layers import common
-from stoker.models.layers.attention import rope_by_layer_type, sliding_windows
+from stoker.models.layers.attention import rope_by_layer_type, self_attention, sliding_windows
 
 # Published configs leave out keys that have these values.
 DEFAULTS = {
@@ -39,17 +41,34 @@ def embed(table: Weight, width: int, config: Config) -> Node:
     return Scale(Embed(table), round(root / step) * step)
 
 
-def windows(config: Config) -> list[int | None]:
+def windows(config: Config, usual_period: int = 6) -> list[int | None]:
     if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise config.invalid("use_bidirectional_attention", "off for text, in this family")
     config.count("sliding_window")  # it cannot be null: a layer's window also decides its RoPE
-    period = config.count("sliding_window_pattern", 6)
+    period = config.count("sliding_window_pattern", usual_period)
     return sliding_windows(config, lambda layer: (layer + 1) % period != 0)
 
 
 def rope_parameters(config: Config, *, sliding: bool) -> Config:
     theta = config.number("rope_local_base_freq", 1e4)
     return rope_by_layer_type(config, sliding=sliding, window_theta=theta)
+
+
+def decoder(config: Config, **options: Any) -> Graph:
+    """Gemma 2 and 3, with these options of `self_attention`."""
+    norm = partial(common.norm, config=config, offset=1.0)  # every norm multiplies by 1 + weight
+    bias, scale = config.flag("attention_bias"), config.number("query_pre_attn_scalar", 256) ** -0.5
+    attention = self_attention(
+        config, qkv_bias=bias, output_bias=bias, norm_offset=1.0, scale=scale, **options
+    )
+
+    def mlp(x: Node, name: str, layer: int) -> Node:
+        return common.glu(x, f"{name}.mlp", config.count("intermediate_size"), activation(config))
+
+    table = common.token_table(config)
+    x = embed(table, config.count("hidden_size"), config)
+    x = common.stack(x, common.sandwich_layer(attention, mlp, norm, norm), config)
+    return finish(norm(x, "model.norm"), table, config)
 
 
 def finish(x: Node, table: Weight, config: Config, harmless: tuple[str, ...] = ()) -> Graph:

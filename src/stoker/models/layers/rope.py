@@ -15,6 +15,8 @@ from stoker.graph.ops import RopeTable
 Frequencies = NDArray[np.floating[Any]]
 
 TRAINED_CONTEXT = "original_max_position_embeddings"  # at the top of a config, it wins
+SERVED_CONTEXT = "--max-model-len"  # no checkpoint's key: `build_graph` adds it
+PLAIN = Config({"rope_type": "default"})
 
 
 def rope_parameters(config: Config) -> Config:
@@ -29,10 +31,11 @@ def rope_parameters(config: Config) -> Config:
     if "rope_type" in older:  # it replaces the scaling. transformers would lose theta with that.
         newer = {key: value for key, value in newer.items() if key == "rope_theta"}
     values |= newer | older
-    if values["rope_type"] in ("llama3", "yarn") and config.has(TRAINED_CONTEXT):
+    if values["rope_type"] in ("llama3", "yarn", "longrope") and config.has(TRAINED_CONTEXT):
         values[TRAINED_CONTEXT] = config.count(TRAINED_CONTEXT)
+    values[SERVED_CONTEXT] = config.count(SERVED_CONTEXT, config.count("max_position_embeddings"))
     rope = Config(values, f"the RoPE settings of {config.source}")
-    if values["rope_type"] != "yarn":
+    if values["rope_type"] not in ("yarn", "longrope"):
         return rope
     growth = config.count("max_position_embeddings") / rope.count(TRAINED_CONTEXT)
     return rope if growth == 1 else rope.with_defaults(factor=growth)  # 1 would scale nothing
@@ -62,7 +65,7 @@ def rope_table(rope: Config, head_size: int, *, partial: bool = False) -> RopeTa
     if not 1 <= (turning := int(head_size * share)) <= head_size:
         raise rope.invalid("partial_rotary_factor", f"from 1/{head_size} to 1")
     plain = rope.number("rope_theta") ** -(np.arange(0, turning, 2) / turning)
-    magnitude = _yarn_magnitude(rope) if kind == "yarn" else 1.0
+    magnitude = MAGNITUDES[kind](rope) if kind in MAGNITUDES else 1.0
     return RopeTable(tuple(_divided(SCALINGS[kind](plain, rope), rope).tolist()), magnitude)
 
 
@@ -78,16 +81,33 @@ def max_context(config: Config, rope: Config) -> int:
     return max(stated, min(scaled, MAX_COUNT))
 
 
+def notices(rope: Config) -> tuple[str, ...]:
+    if rope.text("rope_type") != "longrope" or not _is_long(rope):
+        return ()
+    trained = rope.count(TRAINED_CONTEXT)
+    return (
+        f"Every request gets LongRoPE's factors for more than {trained:,} tokens, which answer "
+        f"short prompts a little worse: --max-model-len {trained} takes those for short ones.",
+    )
+
+
 def _divided(frequencies: Frequencies, rope: Config) -> Frequencies:
     """By `frequency_divisors`, which can spell out any scaling. The largest stops its pair."""
-    match rope.values.get("frequency_divisors"):
-        case None:
-            return frequencies
-        case list(divisors) if len(divisors) == len(frequencies) and all(
-            type(each) is float and each >= 1 / MAX_NUMBER for each in divisors
+    if not rope.has("frequency_divisors"):
+        return frequencies
+    divisors = _for_each_pair(rope, "frequency_divisors", len(frequencies))
+    return np.where(divisors < MAX_NUMBER, frequencies / divisors, 0)
+
+
+def _for_each_pair(rope: Config, key: str, count: int) -> Frequencies:
+    match rope.values.get(key):
+        case list(numbers) if len(numbers) == count and all(
+            (type(each) is float or (type(each) is int and each < MAX_COUNT))
+            and each >= 1 / MAX_NUMBER
+            for each in numbers
         ):
-            return np.where(np.less(divisors, MAX_NUMBER), frequencies / divisors, 0)
-    raise rope.invalid("frequency_divisors", f"{len(frequencies)} positive floats")
+            return np.array(numbers, np.float64)
+    raise rope.invalid(key, f"{count} positive floats")
 
 
 def _llama3(plain: Frequencies, rope: Config) -> Frequencies:
@@ -124,6 +144,23 @@ def _yarn_magnitude(rope: Config) -> float:
     return rope.number("attention_factor", usual)
 
 
+def _is_long(rope: Config) -> bool:
+    """Decided once, as in vLLM. transformers goes by each length, which no cache survives."""
+    return rope.count(SERVED_CONTEXT) > rope.count(TRAINED_CONTEXT)
+
+
+def _longrope(plain: Frequencies, rope: Config) -> Frequencies:
+    key = "long_factor" if _is_long(rope) else "short_factor"
+    return plain / _for_each_pair(rope, key, len(plain))
+
+
+def _longrope_magnitude(rope: Config) -> float:
+    for key in filter(rope.has, ("short_mscale", "long_mscale")):  # which transformers ignores
+        raise rope.invalid(key, "absent")
+    growth, trained = max(1, rope.number("factor", 1)), rope.count(TRAINED_CONTEXT, minimum=2)
+    return rope.number("attention_factor", math.sqrt(1 + math.log(growth, trained)))
+
+
 def _proportional(plain: Frequencies, rope: Config) -> Frequencies:
     turning = np.arange(len(plain)) < int(rope.number("partial_rotary_factor") * len(plain))
     return np.where(turning, plain / rope.number("factor", 1), 0)
@@ -134,5 +171,7 @@ SCALINGS: dict[str, Callable[[Frequencies, Config], Frequencies]] = {
     "linear": lambda plain, rope: plain / rope.number("factor"),
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
     "proportional": _proportional,
 }
+MAGNITUDES = {"yarn": _yarn_magnitude, "longrope": _longrope_magnitude}

@@ -14,7 +14,9 @@ USUAL_BLOCK = (128, 128)  # in transformers, where the config names none
 
 def read(settings: Config, dtype: str) -> Format:
     refuse_additions(settings)
-    for key, usual in (("fmt", "e4m3"), ("expert_dtype", "fp8"), (SEMANTICS, "inverse")):
+    if settings.text("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
+        raise unsupported(settings, "fmt", "e4m3")
+    for key, usual in (("expert_dtype", "fp8"), (SEMANTICS, "inverse")):
         if settings.text(key, usual) != usual:
             raise unsupported(settings, key, usual)
     if settings.has("weight_block_size"):
