@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from stoker.backends.torch import hardware, kernel_set, ops
 from stoker.backends.torch.selftest import suite
 from stoker.backends.torch.selftest.child import Outcome
+from stoker.machine import Memory
 
 GIB = 1 << 30
 PASSED = Outcome("works", "passed")
@@ -37,6 +38,7 @@ class FakeGraph(TorchFunctionMode):
     def capture_begin(self, *args, **options):
         inspect.signature(self.real.capture_begin).bind(self, *args, **options)
         assert self.gpu.thread.on_stream, "the default stream cannot be captured"
+        self.stream = self.gpu.thread.on_stream
         if self.gpu.capture_error:
             raise RuntimeError(self.gpu.capture_error)
         self.gpu.thread.graph, self.gpu.open_pool = self.__enter__(), options["pool"]
@@ -67,11 +69,23 @@ class FakeGraph(TorchFunctionMode):
                     old.copy_(new)
 
 
+class FakeStream:
+    """All work is done at once, so it only notes whether any ran on it."""
+
+    def __init__(self, gpu):
+        self.record_event, self.synchronize = gpu.record_event, gpu.synchronize
+        self.has_run = False
+        gpu.has_context = True
+
+    def wait_stream(self, other):
+        assert other is not self
+
+
 class FakeGpu:
     def __init__(self, monkeypatch, *, triton):
         self.total, self.free, self.capture_error = 80 * GIB, 80 * GIB - GIB // 2, None
         self.graphs, self.downloads = [], []
-        self.spoils_captures, self.open_pool = False, None
+        self.spoils_captures, self.open_pool, self.has_context = False, None, False
         self.thread = type("State", (threading.local,), {"on_stream": False, "graph": None})()
         self.outcomes, self.checks = {}, []  # those that fail, and all of the last start
         self.kernels = {}  # in place of the usual ones
@@ -85,7 +99,7 @@ class FakeGpu:
             "graph_pool_handle": lambda: (0, 1),
             "device": lambda _: contextlib.nullcontext(),
             "stream": self._on_stream,
-            "Stream": lambda _: self,
+            "Stream": lambda _: FakeStream(self),
             "CUDAGraph": lambda: FakeGraph(self),
         }
         assert all(hasattr(torch.cuda, name) for name in fakes)
@@ -97,6 +111,7 @@ class FakeGpu:
         monkeypatch.setattr(hardware.Gpu, "_staging", hardware.Hardware._staging)
         monkeypatch.setattr(hardware.Gpu, "download", lambda _, tensor: self._download(tensor))
         monkeypatch.setattr(suite, "run", lambda _, checks, __: self._self_test(checks))
+        monkeypatch.setattr(suite, "memory_of", lambda _: Memory(self.total, self.free, True))
         real = kernel_set.kernel if triton else lambda name: self.launch(getattr(ops, name))
         monkeypatch.setattr(kernel_set, "kernel", lambda name: self.kernels.get(name) or real(name))
         if triton:
@@ -132,7 +147,7 @@ class FakeGpu:
 
     @contextlib.contextmanager
     def _on_stream(self, stream):
-        before, self.thread.on_stream = self.thread.on_stream, True
+        before, self.thread.on_stream = self.thread.on_stream, stream
         try:
             yield
         finally:
@@ -154,6 +169,7 @@ class FakeGpu:
         def launch(*args, **options):
             assert self.thread.on_stream
             if (graph := self.thread.graph) is None:
+                self.thread.on_stream.has_run = True
                 return function(*args, **options)
             self.check_capture()
             with torch._C.DisableTorchFunction():

@@ -7,8 +7,9 @@ import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,8 +22,9 @@ Result = TypeVar("Result")
 
 # While one engine of this process captures, torch lets no other capture or empty the cache.
 _ALLOCATOR = threading.RLock()
-_GPUS: WeakSet[Gpu] = WeakSet()
+_STREAMS: WeakKeyDictionary[Gpu, list[torch.cuda.Stream]] = WeakKeyDictionary()
 _POOLED_STREAMS = 32  # which torch hands out in turn
+BEFORE_CAPTURE: list[Callable[[], None]] = []  # each waits for something that would spoil one
 
 
 class Recorder(Protocol):
@@ -38,6 +40,7 @@ class Hardware:
     num_gpus = 0
     compute_capability: tuple[int, int] | None = None  # of a GPU from NVIDIA
     threads: int | None = None  # for torch on the CPU, if they are not left to it
+    known_memory: machine.Memory | None = None  # of a GPU, if another process has asked it
 
     def __init__(self, device: torch.device, threads: int | None = None) -> None:
         self.device, self.threads = device, threads
@@ -103,7 +106,9 @@ class Hardware:
 
 
 class Gpu(Hardware):
-    """A GPU under CUDA or ROCm, with a stream of its own, as the default one cannot be captured.
+    """A GPU under CUDA or ROCm, with one stream to run on and one to capture on.
+
+    The process has no context on it until it runs something or asks for the memory.
 
     Copies go through pinned buffers. Torch hands such a buffer out again only once its last copy
     is done, so they take turns by themselves, however many steps are in flight.
@@ -120,11 +125,21 @@ class Gpu(Hardware):
         self.name = f"{gpu.name} ({device})"
         self.identity = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}"
         self.compute_capability = (gpu.major, gpu.minor) if torch.version.cuda else None
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return self._own_streams()[0]
+
+    def _own_streams(self) -> list[torch.cuda.Stream]:
         with _ALLOCATOR:
-            self._stream = _unused_stream(device)
-            _GPUS.add(self)
+            own = _STREAMS.setdefault(self, [])
+            while len(own) < 2:
+                own.append(_unused_stream(self.device))
+        return own
 
     def memory(self) -> machine.Memory:
+        if self.known_memory:
+            return self.known_memory
         self.trim()
         free, total = torch.cuda.mem_get_info(self.device)
         return machine.Memory(total, free, dedicated=True)
@@ -143,7 +158,7 @@ class Gpu(Hardware):
         return event.synchronize
 
     def recorder(self) -> Recorder:
-        return _CudaRecorder(self.device.index or 0)
+        return _CudaRecorder(self.device.index or 0, *self._own_streams())
 
     def trim(self) -> None:
         self._stream.synchronize()
@@ -163,7 +178,7 @@ def _unused_stream(device: torch.device) -> torch.cuda.Stream:
     A capture records whatever is launched on its stream. And when a graph ends, torch frees the
     workspace of cuBLAS for its stream, which the other graphs of that stream still write to.
     """
-    taken = [gpu._stream for gpu in _GPUS]
+    taken = [stream for own in _STREAMS.values() for stream in own]
     for _ in range(_POOLED_STREAMS):
         if (stream := torch.cuda.Stream(device)) not in taken:  # type: ignore[no-untyped-call]
             break
@@ -171,12 +186,27 @@ def _unused_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class _CudaRecorder:
-    """A `Recorder` whose graphs share memory, so one's results last only until another runs."""
+    """A `Recorder` whose graphs share memory, so one's results last only until another runs.
 
-    def __init__(self, gpu: int) -> None:
+    cuBLAS has a workspace for each stream, and `torch.compile` frees them all. Nothing runs on the
+    stream that is captured, so its workspace comes from the graphs' pool, and stays there.
+    """
+
+    def __init__(self, gpu: int, running: torch.cuda.Stream, captured: torch.cuda.Stream) -> None:
         self._gpu, self._pool = gpu, torch.cuda.graph_pool_handle()
+        self._running, self._captured = running, captured
 
     def capture(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        for wait in BEFORE_CAPTURE:
+            wait()
+        # A capture begins by setting the generator's state, as does each replay.
+        self._captured.wait_stream(self._running)
+        with torch.cuda.stream(self._captured):
+            recorded = self._record(run)
+        self._running.wait_stream(self._captured)
+        return recorded
+
+    def _record(self, run: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         # `torch.cuda.graph` would wait for the steps in flight and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph()
         with _ALLOCATOR, _without_collection():  # a finalizer that called CUDA would spoil it

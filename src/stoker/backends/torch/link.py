@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,7 @@ from torch import distributed as dist
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 from torch.nn import functional
 
+from stoker.backends.torch.hardware import BEFORE_CAPTURE
 from stoker.graph import ops
 from stoker.graph.shard import ParallelLayout
 
@@ -63,6 +65,15 @@ class TorchLink:
         self._rank, self._size = rank, size
         self._ordered = size > 2 and (ordered or not on_gpu)  # two terms have one sum
         self.is_waiting = False
+        # NCCL does not watch the exchanges in a CUDA graph, so the worker holds a step to this.
+        self.patience_seconds = TIMEOUT.total_seconds() if on_gpu else math.inf
+        if on_gpu and torch.version.hip:
+            BEFORE_CAPTURE.append(self.settle)
+
+    def settle(self) -> None:
+        """Waits until NCCL's watchdog has no event left to poll, which on ROCm spoils a capture."""
+        for group in dist.group.WORLD, self._stage:
+            group._wait_for_pending_works()
 
     def exchange(self, node: ops.Exchange, x: Any) -> Any:
         if not isinstance(x, Tensor):

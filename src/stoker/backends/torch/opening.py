@@ -25,10 +25,13 @@ def open_device(
     setup: suite.Setup,
     graphs: Iterable[Graph],
     quantizations: Iterable[Mapping[Weight, Quantization]] = (),
+    *,
+    plans_only: bool = False,
 ) -> TorchBackend | Outcome:
     """A backend that has passed its self-test, or why torch cannot use it.
 
-    The test covers the ops of these graphs, and the forms that each one's matrices have.
+    The test covers the ops of these graphs, and the forms that each one's matrices have. With
+    `plans_only`, other processes will run the model, and a GPU may admit only one.
     """
 
     def open_hardware() -> Hardware:
@@ -48,6 +51,8 @@ def open_device(
         return failures["torch"]
     try:
         hardware = open_hardware()
+        if plans_only and hardware.num_gpus:
+            hardware.known_memory = suite.memory_of(setup)
         hardware.memory()  # the first call that needs room on the GPU
     except (ImportError, OSError, RuntimeError) as error:
         return failure(error)

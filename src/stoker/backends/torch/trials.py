@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import zlib
 from array import array
@@ -70,6 +71,8 @@ def attempt(check: str, *arguments: Any) -> str:
     """Runs one check for the fields of a `Setup`, and raises if it fails."""
     setup = Setup(*arguments)
     hardware = _hardware(setup.device)
+    if check == "memory":
+        return json.dumps(hardware.memory())
     if check == "torch":
         toy = _transformer(setup)
         ours, plain = (_run_toy(toy, each, setup, {}) for each in (hardware, _hardware("cpu")))
@@ -110,7 +113,7 @@ def _compared(name: str) -> Callable[..., Any]:
 
     def results(function: Callable[..., Any], arguments: Any, keywords: Any) -> list[Any]:
         written = []
-        if name == "rotate_and_cache":
+        if name in ("rotate_and_cache", "cache_latents"):
             cache: Cache = arguments[3]
             written = [torch.zeros_like(cache.entries)]
             arguments = *arguments[:3], cache._replace(entries=written[0]), *arguments[4:]

@@ -29,6 +29,7 @@ from stoker.backends.torch.selftest.child import Outcome, failure, try_in_child
 from stoker.backends.torch.triton import MODULES
 from stoker.checkpoint.quantized import Quantization
 from stoker.checkpoint.weight_cache import cache_folder
+from stoker.machine import Memory
 
 log = logging.getLogger("stoker")
 
@@ -93,6 +94,14 @@ def run(
     if "torch" in lasting and lasting != known:
         _write(software, outcomes["torch"].detail, lasting)
     return {check: outcomes[check] for check in checks if check in outcomes}
+
+
+def memory_of(setup: Setup) -> Memory:
+    """The device's, from a child, whose context on it has ended by the time this returns."""
+    [outcome] = try_in_child(_TRIALS, ["memory"], list(setup), TIMEOUT_SECONDS).values()
+    if outcome.status != "works":
+        raise RuntimeError(outcome.detail.removeprefix("RuntimeError: "))
+    return Memory(*json.loads(outcome.detail))
 
 
 def forget() -> None:
