@@ -60,9 +60,10 @@ def convolution(width, taps, plain=False):
     return ops.Convolution(x, weight, *([] if plain else [vector("bias", width), SILU]))
 
 
-def delta_rule(heads, size, groups, key_size):
-    v, q, k, dt, beta = columns(heads * size, *[groups * key_size] * 2, heads, heads)
-    weights = (vector(name, heads) for name in ("a_log", "dt_bias"))
+def delta_rule(heads, size, groups, key_size, by_key=False):
+    decays = heads * key_size if by_key else heads
+    v, q, k, dt, beta = columns(heads * size, *[groups * key_size] * 2, decays, heads)
+    weights = vector("a_log", heads), vector("dt_bias", decays)
     return ops.DeltaRule(v, q, k, key_size, dt, beta, *weights)
 
 
@@ -104,6 +105,26 @@ def gated_attention(size, turned):
     return ops.Glu(gate, ops.Attention(*heads, rope, size, size**-0.5), SIGMOID)
 
 
+def attention(heads, size, **options):
+    rope = ops.RopeTable(tuple(0.7**i for i in range(size // 2)))
+    return ops.Attention(*columns(heads * size, size, size), rope, size, size**-0.5, **options)
+
+
+def latent_attention(heads, size, rotary_size, turns=True, **options):
+    queries, keys, *rotary = columns(heads * size, size, heads * rotary_size, rotary_size)
+    rope = ops.RopeTable(tuple(0.7**i for i in range(rotary_size // 2))) if turns else None
+    options |= {"rotary_queries": rotary[0], "rotary_keys": rotary[1], "eps": 0.1}
+    return ops.Attention(
+        queries, keys, None, rope, size, 0.2, key_norm=vector("norm", size), **options
+    )
+
+
+def head_linear(heads, outputs, inputs):
+    weight = ops.Weight("heads", (outputs, inputs), heads, per_head=True)
+    return ops.HeadLinear(*columns(heads * inputs), weight)
+
+
+GROWING = ops.PositionScale(beta=0.3, period=7, offset=1)
 BIASED = {"scoring": "sigmoid", "choice_bias": vector("choice", 21), "scale": 2.5, "eps": 0.3}
 RECURRENCES = {
     "convolution": convolution(21, 4),
@@ -111,6 +132,8 @@ RECURRENCES = {
     "convolution of one tap": convolution(16, 1),
     "delta rule": delta_rule(2, 128, 1, 128),
     "delta rule, odd heads": delta_rule(6, 19, 2, 5),
+    "delta rule by key": delta_rule(1, 128, 1, 96, by_key=True),
+    "delta rule by key, odd heads": delta_rule(6, 19, 2, 5, by_key=True),
     "selective scan": selective_scan(4, 64, 1, 128),
     "selective scan, odd heads": selective_scan(6, 3, 3, 9, dt_limits=(0.4, 1.1)),
 }
@@ -129,6 +152,14 @@ CASES = RECURRENCES | {
     "shared expert": shared_expert(),
     "partial RoPE": gated_attention(128, 32),
     "partial RoPE, odd heads": gated_attention(21, 6),
+    "capped scores": attention(3, 20, cap=1.5),
+    "attention in chunks": attention(3, 20, window=11, chunked=True),
+    "queries that grow": attention(3, 20, position_scale=GROWING),
+    "latent attention": latent_attention(2, 128, 32),
+    "latent attention, odd heads": latent_attention(13, 21, 6, position_scale=GROWING),
+    "latent attention, no RoPE": latent_attention(7, 40, 18, turns=False, cap=1.5),
+    "a matrix for each head": head_linear(3, 70, 64),
+    "a matrix for each odd head": head_linear(11, 5, 19),
 }
 
 
@@ -156,10 +187,11 @@ def expected_delta_rule(node, v, q, k, dt, beta):
     q, k = (heads_of(x, node.key_size, node.num_heads) for x in (q, k))
     q, k = (x / np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
     v = heads_of(v, node.width // node.num_heads)
-    decay = np.exp(-np.exp(values_of(node.a_log)) * np.logaddexp(0, dt + values_of(node.dt_bias)))
+    steps = np.logaddexp(0, dt + values_of(node.dt_bias)).reshape(len(v), node.num_heads, -1)
+    decay = np.exp(-np.exp(values_of(node.a_log))[:, None] * steps)
     state, results = np.zeros((node.num_heads, node.key_size, v.shape[2])), []
     for t in range(len(v)):
-        state *= decay[t, :, None, None]
+        state *= decay[t, :, :, None]
         error = v[t] - np.einsum("hk,hkv->hv", k[t], state)
         state += np.einsum("h,hk,hv->hkv", sigmoid(beta[t]), k[t], error)
         results.append(np.einsum("hk,hkv->hv", q[t], state).ravel())
@@ -198,14 +230,38 @@ def expected_linear(node, x, route=None):
     return (matrices[route[0]] @ x.reshape(len(x), -1, node.x.width, 1))[..., 0]
 
 
-def expected_attention(node, q, k, v, turns):
-    def turned(x):
-        first, second, rest = np.split(x, [turns.shape[1], 2 * turns.shape[1]], 1)
-        pairs = (first + 1j * second) * turns
-        return np.hstack([pairs.real, pairs.imag, rest])
+def expected_head_linear(node, x):
+    matrices = np.array([values_of(node.weight, n) for n in range(node.weight.experts)])
+    return np.einsum("hoi,thi->tho", matrices, heads_of(x, matrices.shape[2])).reshape(len(x), -1)
 
-    weights = np.tril(np.exp(turned(q) @ turned(k).T * node.scale))
-    return weights @ v / weights.sum(1, keepdims=True)
+
+def expected_attention(node, *inputs):
+    """With one KV head."""
+    given = dict(zip(node.inputs, inputs, strict=True))
+
+    def turned(x):
+        turns = given[node.rope][:, None] if node.rope else np.ones((1, 1, 0))
+        first, second, rest = np.split(x, [turns.shape[2], 2 * turns.shape[2]], 2)
+        pairs = (first + 1j * second) * turns
+        return np.dstack([pairs.real, pairs.imag, rest])
+
+    q, k = (heads_of(given[x], node.head_size) for x in (node.queries, node.keys))
+    if node.is_latent:
+        v = k / np.sqrt((k**2).mean(-1, keepdims=True) + node.eps) * values_of(node.key_norm)
+        q = np.dstack([q, turned(heads_of(given[node.rotary_queries], node.rotary_size))])
+        k = np.dstack([v, turned(given[node.rotary_keys][:, None])])
+    else:
+        q, k, v = turned(q), turned(k), given[node.values][:, None]
+    scores = np.einsum("thd,sd->hts", q, k[:, 0]) * node.scale
+    now, then = np.indices(scores.shape[1:])
+    if growth := node.position_scale:
+        scores *= 1 + growth.beta * np.log(1 + np.floor((now + growth.offset) / growth.period))
+    scores = node.cap * np.tanh(scores / node.cap) if node.cap else scores
+    weights = np.exp(scores) * (then <= now)
+    if node.chunked:
+        weights *= now // node.window == then // node.window
+    weights /= weights.sum(2, keepdims=True)
+    return np.einsum("hts,sd->thd", weights, v[:, 0]).reshape(len(q), -1)
 
 
 def expected_group_norm(node, x):
@@ -233,6 +289,7 @@ def expected(output, rows):
         ops.GroupNorm: expected_group_norm,
         ops.Route: expected_route,
         ops.Linear: expected_linear,
+        ops.HeadLinear: expected_head_linear,
         ops.Attention: expected_attention,
     }
     found = {}

@@ -49,9 +49,15 @@ class MultiplyOp(Structure):
     _fields_ = [('x', Rows), ('factors', Rows), ('out', Rows)]
 class ConcatOp(Structure):
     _fields_ = [('left', Rows), ('right', Rows), ('out', Rows)]
+class SplitHeadsOp(Structure):
+    _fields_ = [('x', Rows), ('out', Rows), ('routing', Routing)]
+class JoinHeadsOp(Structure):
+    _fields_ = [('x', Rows), ('out', Rows)]
 SCORING = {'softmax': 0, 'sigmoid': 1}
 class RouteOp(Structure):
     _fields_ = [('logits', Rows), ('scoring', c_int64), ('renormalise', c_int64), ('scale', c_double), ('eps', c_double), ('expert_scales', c_uint64), ('choice_bias', c_uint64), ('num_groups', c_int64), ('top_groups', c_int64), ('routing', Routing)]
+class ReadAheadOp(Structure):
+    _fields_ = [('routing', Routing), ('matrix', Matrix)]
 class CombineOp(Structure):
     _fields_ = [('x', Rows), ('routing', Routing), ('out', Rows)]
 class AdapterTerm(Structure):
@@ -60,14 +66,16 @@ class AdapterSlots(Structure):
     _fields_ = [('down', Matrix), ('up', Matrix), ('terms', c_uint64), ('num_terms', c_int64), ('routing', Routing)]
 class LinearOp(Structure):
     _fields_ = [('x', Rows), ('norm', Norm), ('matrix', Matrix), ('exact', c_int64), ('routing', Routing), ('bias', c_uint64), ('activation', Activation), ('gated', c_int64), ('residual', Rows), ('out', Rows), ('adapters', AdapterSlots)]
+class PositionScale(Structure):
+    _fields_ = [('beta', c_double), ('period', c_int64), ('offset', c_int64)]
 class AttentionOp(Structure):
-    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rope', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rope_parts', c_int64)]
+    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rope', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rope_parts', c_int64), ('chunked', c_int64), ('cap', c_double), ('position_scale', PositionScale), ('rotary_size', c_int64), ('rotary_queries', Rows), ('rotary_keys', Rows)]
 class States(Structure):
     _fields_ = [('data', c_uint64), ('slot_bytes', c_int64)]
 class ConvolutionOp(Structure):
     _fields_ = [('x', Rows), ('taps', c_uint64), ('num_taps', c_int64), ('bias', c_uint64), ('activation', Activation), ('states', States), ('out', Rows)]
 class Scan(Structure):
-    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('key_size', c_int64), ('dt', Rows), ('a_log', c_uint64), ('dt_bias', c_uint64), ('states', States), ('out', Rows)]
+    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('num_heads', c_int64), ('key_size', c_int64), ('dt', Rows), ('a_log', c_uint64), ('dt_bias', c_uint64), ('states', States), ('out', Rows)]
 class DeltaRuleOp(Structure):
     _fields_ = [('scan', Scan), ('beta', Rows)]
 class SelectiveScanOp(Structure):
@@ -86,7 +94,7 @@ class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
     _fields_ = [('element', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'route': 12, 'combine': 13, 'linear': 14, 'attention': 15, 'convolution': 16, 'delta_rule': 17, 'selective_scan': 18, 'exchange': 19, 'sample': 20, 'read_probe': 21, 'multiply_probe': 22}
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -101,4 +109,4 @@ class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], RouteOp: KIND['route'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

@@ -30,6 +30,9 @@ class Buffer:
     height: Height
     pending_reads: int = 0
 
+    def rows(self, width: int, first_column: int = 0) -> Any:
+        return abi.Rows(self.address + 4 * first_column, width, self.stride, *self.height)
+
 
 class Activations:
     """The plan of the activations' memory, made while the ops are lowered in order."""
@@ -44,7 +47,7 @@ class Activations:
         if node is None:
             return abi.Rows()
         buffer, column = self._homes[node]
-        return abi.Rows(buffer.address + 4 * column, node.width, buffer.stride, *buffer.height)
+        return buffer.rows(node.width, column)
 
     def height(self, node: Node) -> Height:
         return self._homes[node][0].height
@@ -77,4 +80,7 @@ class Activations:
         buffer, _ = self._homes[node]
         buffer.pending_reads -= 1
         if buffer.pending_reads == 0:
-            self._free[buffer.stride, buffer.height].append(buffer)
+            self.release(buffer)
+
+    def release(self, buffer: Buffer) -> None:
+        self._free[buffer.stride, buffer.height].append(buffer)

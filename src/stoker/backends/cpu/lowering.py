@@ -52,11 +52,14 @@ class Lowering:
         self._rows = self.activations.rows
         self._input_numbers = {name: number for number, name in enumerate(spec.graph.inputs)}
         self._routings: dict[ops.Route | None, Any] = {None: abi.Routing(k=1)}
+        self._head_routings: dict[Height, Any] = {}
 
         self.ops = []
         for node in nodes:
             if isinstance(node, ops.Slice):
                 self.activations.house_within(node, node.x, node.start)
+            elif isinstance(node, ops.HeadLinear):
+                self.ops += self._head_linear(node)
             else:
                 self.ops.append(self._lower(node))
             for x in _rows_read_by(node):  # only now, so that no op writes over its own input
@@ -213,6 +216,38 @@ class Lowering:
             op.adapters = op.owned = self._adapters(node.terms, packed)
         return op
 
+    def _head_linear(self, node: ops.HeadLinear) -> list[Any]:
+        """A routed product over a row for each token and head."""
+        activations, heads, (outputs, inputs) = (
+            self.activations,
+            node.weight.experts,
+            node.weight.shape,
+        )
+        height = activations.height(node.x)
+        by_head = height._replace(repeat=heads)
+        if by_head not in self._head_routings:
+            slots, starts = (
+                activations.arena.take(4 * size)
+                for size in (activations.most_rows(by_head), heads + 1)
+            )
+            self._head_routings[by_head] = abi.Routing(heads, heads, 0, 0, slots, starts, 0, heads)
+        routing = self._head_routings[by_head]
+        split, product = activations.buffer(inputs, by_head), activations.buffer(outputs, by_head)
+        lowered = [
+            abi.SplitHeadsOp(self._rows(node.x), split.rows(inputs), routing),
+            abi.LinearOp(
+                x=split.rows(inputs),
+                matrix=self.weights.matrix([node.weight]).matrix,
+                exact=self._spec.dtype == "float32",
+                routing=routing,
+                out=product.rows(outputs),
+            ),
+            abi.JoinHeadsOp(product.rows(outputs), activations.new_rows(node, height)),
+        ]
+        activations.release(split)
+        activations.release(product)
+        return lowered
+
     def _adapters(self, terms: Sequence[Term | None], packed: PackedMatrix) -> Any:
         downs: dict[ops.Weight, range] = {}
         ups: dict[ops.Weight, range] = {}
@@ -237,10 +272,14 @@ class Lowering:
         return slots
 
     def _attention(self, node: ops.Attention) -> Any:
-        if node.head_size > MAX_HEAD_SIZE:
+        if (size := max(node.head_size, node.rotary_size)) > MAX_HEAD_SIZE:
             raise StartError(
                 f"The CPU kernels take heads of up to {MAX_HEAD_SIZE} values, and this model's "
-                f"have {node.head_size}: use --backend torch."
+                f"have {size}: use --backend torch."
+            )
+        if node.is_latent and not node.rotary_size:  # the cache marks a broken token there
+            raise StartError(
+                "The CPU kernels need a rotary part in latent attention: use --backend torch."
             )
 
         def head_norm(weight: ops.Weight | None, wanted: bool = False) -> Any:
@@ -272,6 +311,14 @@ class Lowering:
             value_scale=self.weights.vector(node.owner.value_scale) if scaled else 0,
             bidirectional=node.bidirectional,
             rope_parts=node.rope_parts,
+            chunked=node.chunked,
+            cap=node.cap,
+            position_scale=abi.PositionScale(
+                **vars(node.position_scale or ops.PositionScale(0, 1))
+            ),
+            rotary_size=node.rotary_size,
+            rotary_queries=self._rows(node.rotary_queries),
+            rotary_keys=self._rows(node.rotary_keys),
         )
 
     def _convolution(self, node: ops.Convolution) -> Any:
@@ -297,6 +344,7 @@ class Lowering:
             queries=self._rows(queries),
             keys=self._rows(keys),
             values=self._rows(values),
+            num_heads=node.num_heads,
             key_size=key_size,
             dt=self._rows(node.dt),
             a_log=self.weights.vector(node.a_log),

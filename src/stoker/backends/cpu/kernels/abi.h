@@ -174,6 +174,16 @@ struct ConcatOp {
   Rows left, right, out;
 };
 
+// From a row for each token to one for each of its heads, which `routing` sends to that expert.
+struct SplitHeadsOp {
+  Rows x, out;
+  Routing routing;  // has only `slots` and `starts`
+};
+
+struct JoinHeadsOp {
+  Rows x, out;
+};
+
 enum class Scoring : int64_t { softmax, sigmoid };
 
 struct RouteOp {
@@ -228,8 +238,15 @@ struct LinearOp {
   AdapterSlots adapters;
 };
 
+// 1 + beta * ln(1 + (position + offset) / period), by integer division.
+struct PositionScale {
+  double beta;  // 0 for none
+  int64_t period, offset;
+};
+
 // In a page, a layer has for each KV head its K blocks (depth: features, columns: tokens) and
 // then its V blocks (depth: tokens, columns: features). `queries` and `out` may be `per_output`.
+// A latent layer has only V blocks: those of its key, and then those of the key's rotary part.
 struct AttentionOp {
   Rows queries, keys, values, rope, out;  // no keys or values where another layer wrote them
   Norm query_norm, key_norm, value_norm;
@@ -242,7 +259,11 @@ struct AttentionOp {
   int64_t page_stride;
   Element cache_element;
   const float *key_scale, *value_scale;  // null, or what the cache's contents are divided by
-  int64_t bidirectional, rope_parts;
+  int64_t bidirectional, rope_parts, chunked;
+  double cap;  // 0 for none
+  PositionScale position_scale;
+  int64_t rotary_size;  // 0 unless it is latent
+  Rows rotary_queries, rotary_keys;
 };
 
 // One recurrent layer's part of every slot, in float32. It is aligned to a cache line.
@@ -265,8 +286,8 @@ struct ConvolutionOp {
 // What the two ops of `scan.h` share. Consecutive heads of `values` share a head of the other two.
 struct Scan {
   Rows queries, keys, values;
-  int64_t key_size;
-  Rows dt;  // a column for each head, like the vectors
+  int64_t num_heads, key_size;
+  Rows dt;  // like `dt_bias`, a column for each head or, in the delta rule, for each of its keys
   const float *a_log, *dt_bias;
   States states;
   Rows out;
@@ -330,8 +351,8 @@ struct MultiplyProbeOp {
 // The arguments of `read_probe` are a `ReadProbeOp`, and so on.
 enum class Kind : int64_t {
   pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, group_norm, multiply,
-  concat, route, combine, linear, attention, convolution, delta_rule, selective_scan, exchange,
-  sample, read_probe, multiply_probe, read_ahead
+  concat, split_heads, join_heads, route, combine, linear, attention, convolution, delta_rule,
+  selective_scan, exchange, sample, read_probe, multiply_probe, read_ahead
 };
 
 struct Op {

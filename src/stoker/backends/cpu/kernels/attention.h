@@ -7,7 +7,9 @@
 // because a key that a row cannot see adds an exact zero.
 #pragma once
 
+#include "activation.h"
 #include "attention_tasks.h"
+#include "latent.h"
 
 namespace stoker {
 namespace {
@@ -32,6 +34,9 @@ struct PageLookahead {
 template <class Format>
 class Attention {
   using Input = typename Format::Input;
+  using LatentFormat = typename Unpaired<Format>::type;
+
+  static constexpr int64_t kMergeBlocks = 128;  // threads share a merge where one token has more
 
   // Rows that read one segment of one head together.
   struct Piece {
@@ -41,9 +46,10 @@ class Attention {
 
  public:
   Attention(const AttentionOp& op, const Step& step, char* shared_base, char* own_base)
-      : op(op), cache(op), shared{shared_base}, own{own_base}, list(op, step, shared) {
-    queries = own.take<Input>(kTaskRows * cache.blocks * kBlock);
-    tile_queries = own.take<Input>(cache.blocks * kTileBlock);
+      : op(op), cache(op), shared{shared_base}, own{own_base}, list(op, step, shared),
+        query_bytes(cache.key_blocks * kBlock * (cache.is_latent ? sizeof(float) : sizeof(Input))) {
+    queries = own.take<char>(kTaskRows * query_bytes);
+    tile_queries = own.take<char>(kTileRows * query_bytes);
     scores = own.take<float>(kSegmentPages * kTileBlock);
     weights = own.take<Input>(kSegmentPages * kTileBlock);
     latest = own.take<float>(Partial::floats(kTileRows, round_up(cache.blocks, 2)));
@@ -59,7 +65,9 @@ class Attention {
     worker.for_each(counts.tasks, [&](int64_t i) {
       attend(list.tasks[i], i + 1 < counts.tasks ? &list.tasks[i + 1] : nullptr);
     });
-    if (counts.merges) worker.for_each(counts.merges, [&](int64_t i) { merge_parts(list.merges[i]); });
+    if (!counts.merges) return;
+    const int64_t shares = ceil_div(lesser<int64_t>(list.sharing, kTaskRows) * cache.blocks, kMergeBlocks);
+    worker.for_each(counts.merges * shares, [&](int64_t i) { merge_parts(list.merges[i / shares], i % shares, shares); });
   }
 
  private:
@@ -83,9 +91,9 @@ class Attention {
         next = piece_at(*next_task, next_task->rows.begin, next_task->segments.begin);
 
       PageLookahead lookahead = look_at(next, piece);
-      for (int32_t first = piece.rows.begin; first < piece.rows.end; first += kTileRows) {
-        const int32_t rows = lesser(kTileRows, piece.rows.end - first);
-        const Input* from = queries + (first - task.rows.begin) * cache.blocks * kBlock;
+      for (int32_t first = piece.rows.begin, rows; first < piece.rows.end; first += rows) {
+        rows = tile_rows(piece.rows.end - first);
+        const char* from = queries + (first - task.rows.begin) * query_bytes;
         if (attend_tile({{first, first + rows}, piece.segment, piece.head}, from, lookahead))
           sum.merge(Partial(latest, kTileRows), first - task.rows.begin, rows, cache.blocks);
       }
@@ -94,17 +102,34 @@ class Attention {
     if (task.parts < 0) write_output(task, sum);
   }
 
+  // Latent rows are spread evenly, since a last tile of one or two would wait for its own sums.
+  int32_t tile_rows(int32_t left) const {
+    return cache.is_latent ? ceil_div(left, ceil_div(left, kTileRows)) : lesser(kTileRows, left);
+  }
+
   // One task's rows of queries and of results are far apart, so they are fetched ahead of time.
   void read_queries(const Task& task, const Task* next) const {
-    Input* to = queries;
     for (int32_t row = task.rows.begin; row < task.rows.end; row++) {
-      const Head query(op, head_in(op.queries, task, row), op.query_norm, list.query(row).token);
-      for (int64_t i = 0; i < cache.blocks * kBlock; i += kLanes, to += kLanes)
-        Format::store_inputs(to, load(query.values + i));
+      read_query(task, row, queries + (row - task.rows.begin) * query_bytes);
       if (task.parts < 0) prefetch<1>(head_in(op.out, task, row), op.head_size);
       if (const int32_t index = row - task.rows.begin; next && index < next->rows.size())
         prefetch<0>(head_in(op.queries, *next, next->rows.begin + index), op.head_size);
     }
+  }
+
+  void read_query(const Task& task, int32_t row, char* to) const {
+    const Query& query = list.query(row);
+    const auto [beta, period, offset] = op.position_scale;
+    const float factor = beta ? 1 + beta * log1p((query.position + offset) / period) : 1;
+    const auto append = [&]<class As>(As, const Head& head) {
+      for (int64_t i = 0; i < head.padded; i += kLanes, to += kLanes * sizeof(typename As::Input))
+        As::store_inputs(reinterpret_cast<typename As::Input*>(to), load(head.values + i) * factor);
+    };
+    Head head(head_in(op.queries, task, row), op.head_size, op.query_norm);
+    if (!cache.is_latent) return head.turn(op, query.token), append(Format{}, head);
+    Head rotary(row_of(op.rotary_queries, query.row) + list.head_of(task, row) * op.rotary_size, op.rotary_size);
+    rotary.turn(op, query.token);
+    append(LatentFormat{}, head), append(LatentFormat{}, rotary);
   }
 
   float* head_in(const Rows& rows, const Task& task, int32_t row) const {
@@ -119,11 +144,12 @@ class Attention {
   // The next piece's pages are fetched evenly while the present one is multiplied.
   PageLookahead look_at(const Piece& next, const Piece& present) const {
     const int64_t rows = present.rows.size(), passes = ceil_div(rows, kTileRows) * passes_per_tile(rows);
-    const int64_t blocks = pages_in(present).size() * cache.blocks * passes;
+    // Latent scores fetch nothing, which leaves the half that the values take.
+    const int64_t blocks = pages_in(present).size() * ceil_div(cache.blocks, 1 + cache.is_latent) * passes;
     if (next.rows.empty() || blocks == 0) return {};
     const Range pages = pages_in(next);
     const int32_t* table = list.query(next.rows.begin).table;
-    const int64_t count = round_up(pages.size(), PageLookahead::kStreams), bytes = 2 * cache.half_bytes;
+    const int64_t count = round_up(pages.size(), PageLookahead::kStreams), bytes = cache.head_bytes;
     PageLookahead ahead{{}, count, bytes, ceil_div(count * bytes, blocks * PageLookahead::kStreams * kCacheLine)};
     for (int32_t i = 0; i < count; i++)
       ahead.starts[i] = cache.keys(next.head) + table[lesser(pages.begin + i, pages.end - 1)] * op.page_stride;
@@ -131,22 +157,23 @@ class Attention {
   }
 
   // Leaves the result in `latest`, unless the rows see nothing of the segment.
-  bool attend_tile(const Piece& tile, const Input* from, PageLookahead& lookahead) const {
+  bool attend_tile(const Piece& tile, const char* from, PageLookahead& lookahead) const {
     const Range pages = pages_in(tile);
     if (pages.empty()) return false;
     const int32_t rows = tile.rows.size(), count = pages.size();
     const int32_t* table = list.query(tile.rows.begin).table + pages.begin;
-    for (int32_t row = 0; row < rows; row++)
-      for (int64_t block = 0; block < cache.blocks; block++, from += kBlock)
-        memcpy(tile_queries + block * kTileBlock + row * kBlock, from, kBlock * sizeof(Input));
-
-    // Strips go in pairs. An odd one out is paired with itself.
-    for (int64_t page = 0; page < count; page += 2) {
-      const int64_t gap = page + 1 < count ? (table[page + 1] - table[page]) * op.page_stride : 0;
-      const Strips strips{cache.keys(tile.head) + table[page] * op.page_stride, gap, Format::kBlockBytes,
-                          nullptr, cache.blocks};
-      multiply_tile<Format>(rows, tile_queries, strips, false, scores + page * kTileBlock, lookahead);
+    float scale = float(op.scale) * cache.key_scale();
+    if (cache.is_latent) {
+      const float* inputs = as_tile<float>(from, rows);
+      for (int64_t page = 0; page < count; page++)
+        score_latents<LatentFormat>(rows, inputs, cache.keys(0) + table[page] * op.page_stride, cache.key_blocks,
+                                    scores + page * kTileBlock);
+      scale *= LatentFormat::kUnit;
+    } else {
+      score_keys(tile, as_tile<Input>(from, rows), table, count, lookahead);
+      scale *= Format::kUnit;
     }
+    if (op.cap) squash(rows, count, scale / float(op.cap)), scale = op.cap;
     const int32_t first_key = pages.begin * kPageTokens, num_keys = count * kPageTokens;
     for (int32_t row = 0; row < rows; row++) {
       const Range seen = list.query(tile.rows.begin + row).keys;
@@ -154,14 +181,39 @@ class Attention {
       if (seen.end < first_key + num_keys) hide(row, greater(seen.end - first_key, 0), num_keys);
     }
     const Partial result(latest, kTileRows);
-    const float scale = float(op.scale) * cache.key_scale() * Format::kUnit * kLog2E;
-    softmax<Format>(scores, scale, 0, rows, count, weights, result);
+    softmax<Format>(scores, scale * kLog2E, 0, rows, count, weights, result);
     for (int64_t block = 0; block < cache.blocks; block += 2) {
       const Strips strips{cache.values(tile.head) + block * Format::kBlockBytes,
                           block + 1 < cache.blocks ? Format::kBlockBytes : 0, op.page_stride, table, count};
       multiply_tile<Format>(rows, weights, strips, false, result.weighted + block * kTileBlock, lookahead);
     }
     return true;
+  }
+
+  template <class T>
+  const T* as_tile(const char* from, int32_t rows) const {
+    T* tile = reinterpret_cast<T*>(tile_queries);
+    for (int32_t row = 0; row < rows; row++)
+      for (int64_t block = 0; block < cache.key_blocks; block++, from += kBlock * sizeof(T))
+        memcpy(tile + block * kTileBlock + row * kBlock, from, kBlock * sizeof(T));
+    return tile;
+  }
+
+  // Strips go in pairs. An odd one out is paired with itself.
+  void score_keys(const Piece& tile, const Input* inputs, const int32_t* table, int64_t count,
+                  PageLookahead& lookahead) const {
+    for (int64_t page = 0; page < count; page += 2) {
+      const int64_t gap = page + 1 < count ? (table[page + 1] - table[page]) * op.page_stride : 0;
+      const Strips strips{cache.keys(tile.head) + table[page] * op.page_stride, gap, Format::kBlockBytes,
+                          nullptr, cache.blocks};
+      multiply_tile<Format>(tile.rows.size(), inputs, strips, false, scores + page * kTileBlock, lookahead);
+    }
+  }
+
+  // score = tanh(score * scale)
+  void squash(int64_t rows, int64_t pages, float scale) const {
+    for (float* page = scores; page < scores + pages * kTileBlock; page += kTileBlock)
+      for (int64_t i = 0; i < rows * kBlock; i += kLanes) store(page + i, tanh(load(page + i) * scale));
   }
 
   void hide(int32_t row, int32_t begin, int32_t end) const {
@@ -181,10 +233,14 @@ class Attention {
     return sum;
   }
 
-  void merge_parts(const Task& task) const {
+  // For one of so many shares of its rows.
+  void merge_parts(const Task& whole, int32_t share, int32_t shares) const {
+    const int32_t first = whole.rows.size() * share / shares, end = whole.rows.size() * (share + 1) / shares;
+    Task task = whole;
+    task.rows = {whole.rows.begin + first, whole.rows.begin + end};
     const Partial sum = begin_merging(task);
-    for (int32_t i = 0; i < task.segments.size(); i++)
-      sum.merge(list.part(task, i), 0, task.rows.size(), cache.blocks);
+    for (int32_t i = 0; i < whole.segments.size(); i++)
+      sum.merge(list.part(whole, i).from(first), 0, task.rows.size(), cache.blocks);
     write_output(task, sum);
   }
 
@@ -204,7 +260,9 @@ class Attention {
   const Cache<Format> cache;
   Carver shared, own;
   const AttentionTasks list;
-  Input *queries, *tile_queries, *weights;  // a task's queries are row after row
+  const int64_t query_bytes;     // of one row: `Input`s, or floats where the cache is latent
+  char *queries, *tile_queries;  // a task's are row after row
+  Input* weights;
   float *scores, *latest, *running;
 };
 

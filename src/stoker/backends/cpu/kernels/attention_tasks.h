@@ -32,6 +32,7 @@ struct Query {
   const int32_t* table;  // its sequence's pages
   Range keys;            // those that it sees
   int32_t token, row;    // the second is of the op's queries and result
+  int32_t position;
 
   // Whether one reading of the segment serves both.
   bool shares(const Query& other, int32_t segment) const {
@@ -49,7 +50,7 @@ struct Task {
 
 class AttentionTasks {
   static constexpr int64_t kMostParts = 4096;
-  static constexpr int32_t kSplitRows = 16;  // a longer span makes enough tasks as it is
+  static constexpr int32_t kSplitRows = 16;  // a longer span makes enough tasks, unless it is latent
 
   struct Band {
     Task task;
@@ -67,7 +68,8 @@ class AttentionTasks {
 
   AttentionTasks(const AttentionOp& op, const Step& step, Carver& shared)
       : sharing(op.num_heads / op.num_kv_heads), op(op), step(step), blocks(ceil_div(op.head_size, kBlock)),
-        part_floats(kMostParts / 2 * Partial::floats(kTileRows, blocks)) {
+        part_floats(kMostParts / 2 *
+                    Partial::floats(op.rotary_size ? lesser<int64_t>(sharing, kTaskRows) : kTileRows, blocks)) {
     const int64_t most_bands = step.num_spans + step.num_tokens * sharing / kTaskRows;
     counts = shared.take<Counts>(1);
     sources = shared.take<Source>(step.num_spans);
@@ -92,8 +94,8 @@ class AttentionTasks {
         task.head = head;
         const int64_t count = task.segments.size(), floats = floats_of(task);
         const bool is_long = threads > 1 && count > 1 && band->cost * 8 * threads >= total_cost;
-        if (!is_long || (task.rows.size() > kSplitRows && !band->joined) || num_parts + count > kMostParts ||
-            used + count * floats > part_floats) {
+        const bool is_rare = task.rows.size() <= kSplitRows || band->joined || op.rotary_size;
+        if (!is_long || !is_rare || num_parts + count > kMostParts || used + count * floats > part_floats) {
           tasks[listed.tasks++] = task;
           continue;
         }
@@ -161,9 +163,13 @@ class AttentionTasks {
     for (int32_t i = 0, position = span.end - source.count; i < source.count; i++, position++) {
       const int32_t token = span.first_row + position - span.start;
       const int32_t last = op.bidirectional && step.last_visible ? step.last_visible[token] : position;
-      const int32_t first = op.window ? greater<int64_t>(0, position - op.window + 1) : 0;
-      to[i] = {table_of(source.span), {first, last + 1}, token, source.first_row + i};
+      to[i] = {table_of(source.span), {first_visible(position), last + 1}, token, source.first_row + i, position};
     }
+  }
+
+  int32_t first_visible(int64_t position) const {
+    if (!op.window) return 0;
+    return op.chunked ? position / op.window * op.window : greater<int64_t>(0, position - op.window + 1);
   }
 
   // A band is a task for any head. Short spans with a segment in common join, unless that would

@@ -2,7 +2,8 @@
 //
 // Every value in a page that is in use is finite. A row multiplies the values that it cannot see by
 // zero, so a NaN there would spread to the tokens before it, whose pages other requests may share.
-// Keys may be anything, since the score of a key that a row cannot see is replaced.
+// Keys may be anything, since the score of a key that a row cannot see is replaced. Of a latent
+// layer's, that goes for the rotary part alone.
 #pragma once
 
 #include <type_traits>
@@ -16,13 +17,17 @@ namespace {
 constexpr int kPageTokens = kBlock;
 constexpr int kMaxHeadSize = 512;
 
-// A head after its norm and RoPE, with zeros up to a multiple of 16.
+// A head, or one part of a latent one, after its norm and with zeros up to a multiple of 16.
 struct Head {
   alignas(64) float values[kMaxHeadSize];
+  const int64_t padded;
 
-  Head(const AttentionOp& op, const float* from, const Norm& norm) { normalise(from, op.head_size, norm, values); }
+  Head(const float* from, int64_t size, const Norm& norm = {}) : padded(round_up(size, kBlock)) {
+    normalise(from, size, norm, values);
+  }
 
-  Head(const AttentionOp& op, const float* from, const Norm& norm, int64_t token) : Head(op, from, norm) {
+  // By RoPE, if the layer has it.
+  void turn(const AttentionOp& op, int64_t token) {
     if (!op.rope.data) return;
     const int64_t turned = op.rope.width, size = op.rope_parts == 1 ? turned : turned / op.rope_parts;
     for (int64_t at = 0; at < turned; at += size) turn_part(values + at, row_of(op.rope, token) + at, size / 2);
@@ -47,14 +52,17 @@ class Cache {
 
  public:
   explicit Cache(const AttentionOp& op)
-      : blocks(ceil_div(op.head_size, kBlock)), half_bytes(blocks * Format::kBlockBytes), op(op) {}
+      : is_latent(op.rotary_size), blocks(ceil_div(op.head_size, kBlock)),
+        key_blocks(blocks + ceil_div(op.rotary_size, kBlock)),
+        values_start(is_latent ? 0 : blocks * Format::kBlockBytes),
+        head_bytes(values_start + key_blocks * Format::kBlockBytes), op(op) {}
 
   float key_scale() const { return op.key_scale ? *op.key_scale : 1; }
-  float value_scale() const { return op.value_scale ? *op.value_scale : 1; }
+  float value_scale() const { return is_latent ? key_scale() : op.value_scale ? *op.value_scale : 1; }
 
   // In page 0.
-  char* keys(int64_t head) const { return op.cache + 2 * head * half_bytes; }
-  char* values(int64_t head) const { return keys(head) + half_bytes; }
+  char* keys(int64_t head) const { return op.cache + head * head_bytes; }
+  char* values(int64_t head) const { return keys(head) + values_start; }
 
   // Writes the step's keys and values, if the layer has its own. It ends at a barrier.
   void write(const Worker& worker) const {
@@ -66,7 +74,9 @@ class Cache {
     });
   }
 
-  const int64_t blocks, half_bytes;  // of one head's keys, or values, in one page
+  const bool is_latent;
+  const int64_t blocks, key_blocks;        // of a value; of a key, with its rotary part
+  const int64_t values_start, head_bytes;  // of one KV head in one page
 
  private:
   // Tokens of one page share cache lines, so the first of them in the step writes for all.
@@ -76,34 +86,51 @@ class Cache {
     if (position % kPageTokens != 0 && position != span.start) return;
     const Step& step = worker.step;
     const int64_t page = step.page_tables[step.row_spans[token] * step.num_groups + op.group][position / kPageTokens];
-    char *key_blocks = keys(head) + page * op.page_stride, *value_blocks = key_blocks + half_bytes;
-    if (position % kPageTokens == 0) memset(value_blocks, 0, half_bytes);
+    char* const start = keys(head) + page * op.page_stride;
+    if (position % kPageTokens == 0) memset(start + values_start, 0, head_bytes - values_start);
     do {
       const int slot = position % kPageTokens;
-      const float* raw_key = row_of(op.keys, token) + head * op.head_size;
-      const float* raw_value = row_of(op.values, token) + head * op.head_size;
-      if (head + 1 < op.num_kv_heads)  // for the next task
-        prefetch<0>(raw_key + op.head_size, op.head_size), prefetch<0>(raw_value + op.head_size, op.head_size);
-      Head key(op, raw_key, op.key_norm, token);
-      const Head value(op, raw_value, op.value_norm);
-      Value k[kMaxHeadSize], v[kMaxHeadSize];
-      narrow(value, value_scale(), v);
-      if (!is_finite(v)) [[unlikely]] {  // the key then spoils exactly the rows that see it
-        memset(v, 0, sizeof v);
-        key.values[0] = NAN;
-      }
-      narrow(key, key_scale(), k);
-      for (int64_t block = 0; block < blocks; block++) {
-        write_column<Format>(key_blocks + block * Format::kBlockBytes, slot, k + block * kBlock);
-        write_step(value_blocks + block * Format::kBlockBytes, slot, v + block * kBlock);
-      }
+      is_latent ? write_latent(start, slot, token) : write_pair(start, slot, token, head);
       token++, position++;
     } while (position % kPageTokens != 0 && position < span.end);
   }
 
+  void write_pair(char* start, int slot, int64_t token, int64_t head) const {
+    const float* raw_key = row_of(op.keys, token) + head * op.head_size;
+    const float* raw_value = row_of(op.values, token) + head * op.head_size;
+    if (head + 1 < op.num_kv_heads)  // for the next task
+      prefetch<0>(raw_key + op.head_size, op.head_size), prefetch<0>(raw_value + op.head_size, op.head_size);
+    Head key(raw_key, op.head_size, op.key_norm);
+    key.turn(op, token);
+    Value k[kMaxHeadSize], v[kMaxHeadSize];
+    narrow_both(key, Head(raw_value, op.head_size, op.value_norm), k, v);
+    for (int64_t block = 0; block < blocks; block++, start += Format::kBlockBytes) {
+      write_column<Format>(start, slot, k + block * kBlock);
+      write_step(start + values_start, slot, v + block * kBlock);
+    }
+  }
+
+  void write_latent(char* start, int slot, int64_t token) const {
+    Head rotary(row_of(op.rotary_keys, token), op.rotary_size);
+    rotary.turn(op, token);
+    Value both[2 * kMaxHeadSize];
+    narrow_both(rotary, Head(row_of(op.keys, token), op.head_size, op.key_norm), both + blocks * kBlock, both);
+    for (int64_t block = 0; block < key_blocks; block++, start += Format::kBlockBytes)
+      write_step(start, slot, both + block * kBlock);
+  }
+
+  void narrow_both(Head& key, const Head& value, Value* k, Value* v) const {
+    narrow(value, value_scale(), v);
+    if (!is_finite(v)) [[unlikely]] {  // the key then spoils exactly the rows that see it
+      memset(v, 0, value.padded * sizeof(Value));
+      key.values[0] = NAN;
+    }
+    narrow(key, key_scale(), k);
+  }
+
   // Only 8 bits have a scale, and they saturate.
-  void narrow(const Head& head, float scale, Value* to) const {
-    for (int64_t i = 0; i < blocks * kBlock; i += kLanes)
+  static void narrow(const Head& head, float scale, Value* to) {
+    for (int64_t i = 0; i < head.padded; i += kLanes)
       Format::narrow(to + i, sizeof(Value) == 1 ? load(head.values + i) / scale : load(head.values + i));
   }
 

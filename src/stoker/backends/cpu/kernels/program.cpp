@@ -31,6 +31,8 @@ void with_arguments(const Op& op, Use use) {
     case Kind::group_norm: return use(*static_cast<const GroupNormOp*>(op.arguments));
     case Kind::multiply: return use(*static_cast<const MultiplyOp*>(op.arguments));
     case Kind::concat: return use(*static_cast<const ConcatOp*>(op.arguments));
+    case Kind::split_heads: return use(*static_cast<const SplitHeadsOp*>(op.arguments));
+    case Kind::join_heads: return use(*static_cast<const JoinHeadsOp*>(op.arguments));
     case Kind::route: return use(*static_cast<const RouteOp*>(op.arguments));
     case Kind::read_ahead: return use(*static_cast<const ReadAheadOp*>(op.arguments));
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));

@@ -49,6 +49,26 @@ inline void run(const ConcatOp& op, const Worker& worker) {
   });
 }
 
+inline void run(const SplitHeadsOp& op, const Worker& worker) {
+  const int64_t tokens = worker.count(op.x), heads = op.out.repeat, size = op.out.width;
+  worker.for_each(heads, [&](int64_t head) {
+    op.routing.starts[head + 1] = (head + 1) * tokens;
+    if (head == 0) op.routing.starts[0] = 0;
+    for (int64_t token = 0; token < tokens; token++) {
+      op.routing.slots[head * tokens + token] = token * heads + head;
+      memcpy(row_of(op.out, token * heads + head), row_of(op.x, token) + head * size, size * sizeof(float));
+    }
+  });
+}
+
+inline void run(const JoinHeadsOp& op, const Worker& worker) {
+  const int64_t tokens = worker.count(op.out), heads = op.x.repeat, size = op.x.width;
+  worker.for_each(heads, [&](int64_t head) {
+    for (int64_t token = 0; token < tokens; token++)
+      memcpy(row_of(op.out, token) + head * size, row_of(op.x, token * heads + head), size * sizeof(float));
+  });
+}
+
 inline void run(const PoolOp& op, const Worker& worker) {
   const int64_t width = op.x.width;
   worker.for_each(worker.step.num_outputs, [&](int64_t output) {

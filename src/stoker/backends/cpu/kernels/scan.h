@@ -4,8 +4,9 @@
 //   result = query @ S
 //
 // The update is `gain * value`, from which the delta rule first takes what the decayed state
-// recalls for the key. Tokens go one by one, in a prompt too. A lane owns a column of S and sums
-// down it in order, so neither the cuts between spans nor the threads change a bit.
+// recalls for the key. With `ByKey`, each row of S has a decay of its own. Tokens go one by one, in
+// a prompt too. A lane owns a column of S and sums down it in order, so neither the cuts between
+// spans nor the threads change a bit.
 //
 // A state is [head][strip][key_size][Width]. A task takes one strip, which stays in L1, through
 // a whole span.
@@ -19,14 +20,14 @@
 namespace stoker {
 namespace {
 
-template <class Op, int Width>
+template <class Op, int Width, bool ByKey>
 class Scanner {
   static constexpr bool kIsDelta = std::is_same_v<Op, DeltaRuleOp>;
   static constexpr int kVectors = Width / kLanes;
   static constexpr int64_t kTokensAhead = 4;  // a strip's values and results are a row apart
 
   struct Gates {
-    float decay, gain;
+    float decay, gain;  // the decay is 1 with `ByKey`
   };
 
   struct Strip {
@@ -40,19 +41,20 @@ class Scanner {
 
   // What one token does to a strip. It recalls for the next token in the same pass.
   struct Pass {
-    const float *from, *key, *query, *next_key;
+    const float *from, *key, *query, *next_key, *decays;
     float decay;
     Columns update;
   };
 
  public:
   Scanner(const Op& op, const Step& step, char* shared_base, char* own_base)
-      : op(op), scan(op.scan), step(step), num_heads(scan.dt.width), head_size(scan.values.width / num_heads),
+      : op(op), scan(op.scan), step(step), num_heads(scan.num_heads), head_size(scan.values.width / num_heads),
         num_groups(scan.keys.width / scan.key_size), sharing(num_heads / num_groups),
         strips(ceil_div(head_size, Width)), key_stride(round_up(scan.key_size, kBlock)),
         shared{shared_base}, own{own_base} {
     keys_and_queries = shared.take<float>(num_groups * step.num_tokens * 2 * key_stride);
     gates = shared.take<Gates>(num_heads * step.num_tokens);
+    decays = shared.take<float>(ByKey ? num_heads * step.num_tokens * 2 * key_stride : 0);
     working = own.take<float>(scan.key_size * Width);
   }
 
@@ -70,13 +72,36 @@ class Scanner {
     return keys_and_queries + (group * step.num_tokens + token) * 2 * key_stride;
   }
 
+  // With `ByKey`. The token's key times these follows them.
+  float* decays_of(int64_t head, int64_t token) const {
+    return ByKey ? decays + (head * step.num_tokens + token) * 2 * key_stride : nullptr;
+  }
+
+  // What recalls for a token from the state before it.
+  const float* recalling_key(int64_t head, int64_t group, int64_t token) const {
+    return ByKey ? decays_of(head, token) + key_stride : key_of(group, token);
+  }
+
   void prepare(int64_t token, int64_t group) const {
     const int64_t first = group * scan.key_size;
     float* key = key_of(group, token);
     copy_head(row_of(scan.keys, token) + first, 1, key);
     copy_head(row_of(scan.queries, token) + first, 1 / sqrtf(float(scan.key_size)), key + key_stride);
-    for (int64_t head = group * sharing; head < (group + 1) * sharing; head++)
+    for (int64_t head = group * sharing; head < (group + 1) * sharing; head++) {
       gates[head * step.num_tokens + token] = gates_of(token, head);
+      if constexpr (ByKey) write_decays(token, head, key);
+    }
+  }
+
+  void write_decays(int64_t token, int64_t head, const float* key) const {
+    const float rate = expf(scan.a_log[head]);
+    float* to = decays_of(head, token);
+    for (int64_t i = 0, at = head * scan.key_size; i < scan.key_size; i += kLanes, at += kLanes) {
+      const Vec dt = load(row_of(scan.dt, token) + at) + load(scan.dt_bias + at);
+      const Vec decay = exp(-rate * (dt <= 20.f ? log(1.f + exp(dt)) : dt));
+      store(to + i, decay);
+      store(to + key_stride + i, decay * load(key + i));
+    }
   }
 
   // The delta rule takes a head at this length, and Mamba-2 as it is.
@@ -97,7 +122,7 @@ class Scanner {
     const float dt = row_of(scan.dt, token)[head] + scan.dt_bias[head];
     const float softplus = dt > 20 ? dt : log1pf(expf(dt)), rate = expf(scan.a_log[head]);
     if constexpr (kIsDelta) {
-      return {expf(-rate * softplus), 1 / (1 + expf(-row_of(op.beta, token)[head]))};
+      return {ByKey ? 1 : expf(-rate * softplus), 1 / (1 + expf(-row_of(op.beta, token)[head]))};
     } else {
       const float time = lesser(greater(softplus, float(op.least_step)), float(op.most_step));
       return {expf(-rate * time), time};
@@ -121,7 +146,7 @@ class Scanner {
     const int64_t count = lesser<int64_t>(Width, head_size - strip.first_column);
     const float* state = stored(strip);
     if (state == working) memset(working, 0, scan.key_size * Width * sizeof(float));
-    Columns recalled = kIsDelta ? recall(state, key_of(group, first)) : Columns{};
+    Columns recalled = kIsDelta ? recall(state, recalling_key(strip.head, group, first)) : Columns{};
 
     for (int64_t token = first; token <= last; token++, state = working) {
       const int64_t ahead = lesser(token + kTokensAhead, last);
@@ -130,7 +155,8 @@ class Scanner {
 
       const auto [decay, gain] = gates[strip.head * step.num_tokens + token];
       const float* key = key_of(group, token);
-      Pass pass{state, key, key + key_stride, key_of(group, lesser(token + 1, last)), decay, {}};
+      const float* next_key = recalling_key(strip.head, group, lesser(token + 1, last));
+      Pass pass{state, key, key + key_stride, next_key, decays_of(strip.head, token), decay, {}};
       Columns values, result;
       for (int v = 0; v < kVectors; v++) {
         values.vectors[v] = first_lanes(load(row_of(scan.values, token) + column + v * kLanes), count - v * kLanes);
@@ -168,10 +194,11 @@ class Scanner {
     Columns results{}, recalls{};
     for (int64_t row = 0, rows = scan.key_size; row < rows; row++) {
       const Vec key = splat(pass.key[row]), query = splat(pass.query[row]), next_key = splat(pass.next_key[row]);
+      const float decay = ByKey ? pass.decays[row] : pass.decay;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; v++) {
         const int64_t at = row * Width + v * kLanes;
-        const Vec s = multiply_add(key, pass.update.vectors[v], load(pass.from + at) * pass.decay);
+        const Vec s = multiply_add(key, pass.update.vectors[v], load(pass.from + at) * decay);
         store(to + at, s);
         results.vectors[v] = multiply_add(s, query, results.vectors[v]);
         if constexpr (kIsDelta) recalls.vectors[v] = multiply_add(s, next_key, recalls.vectors[v]);
@@ -190,6 +217,7 @@ class Scanner {
   Carver shared, own;
   float* keys_and_queries;  // [group][token][2][key_stride]
   Gates* gates;             // [head][token]
+  float* decays;            // [head][token][2][key_stride]
   float* working;
 };
 
@@ -197,11 +225,14 @@ template <class Op>
 concept ScanOp = std::is_same_v<decltype(Op::scan), Scan>;
 
 // A strip of one vector would wait for its own sums, so it has two wherever the heads allow.
-template <ScanOp Op, class Use>
+template <bool ByKey = false, ScanOp Op, class Use>
 auto with_scanner(const Op& op, const Step& step, char* shared, char* own, Use use) {
+  if constexpr (std::is_same_v<Op, DeltaRuleOp> && !ByKey)
+    if (op.scan.dt.width > op.scan.num_heads) return with_scanner<true>(op, step, shared, own, use);
   constexpr int kWide = kStripVectors > 1 ? kBlock : 2 * kBlock;
-  if (op.scan.values.width / op.scan.dt.width % kWide == 0) return use(Scanner<Op, kWide>(op, step, shared, own));
-  return use(Scanner<Op, kBlock>(op, step, shared, own));
+  if (op.scan.values.width / op.scan.num_heads % kWide == 0)
+    return use(Scanner<Op, kWide, ByKey>(op, step, shared, own));
+  return use(Scanner<Op, kBlock, ByKey>(op, step, shared, own));
 }
 
 template <ScanOp Op>

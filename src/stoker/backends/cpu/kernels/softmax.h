@@ -19,6 +19,12 @@ struct Partial {
   Partial(float* at, int64_t rows)
       : largest(at), total(at + padded(rows)), weighted(at + 2 * padded(rows)), stride(rows * kBlock) {}
 
+  Partial from(int64_t row) const {
+    Partial rest = *this;
+    rest.largest += row, rest.total += row, rest.weighted += row * kBlock;
+    return rest;
+  }
+
   void clear(int64_t blocks) const {
     for (float* at = largest; at < total; at += kLanes) store(at, splat(-INFINITY));
     memset(total, 0, (weighted + blocks * stride - total) * sizeof(float));
