@@ -26,9 +26,10 @@ def convolution(dtype, width, taps, plain=False):
     return convolve, (taps - 1, width), [rows_apart(ROWS, width, dtype)], options
 
 
-def scan(kernel, dtype, heads, size, groups, key_size, limits=(0.0, torch.inf)):
-    widths = [heads * size, groups * key_size, groups * key_size, heads]
-    options = {"a_log": torch.randn(heads) - 2, "dt_bias": torch.randn(heads), "invariant": True}
+def scan(kernel, dtype, heads, size, groups, key_size, limits=(0.0, torch.inf), by_key=False):
+    steps = heads * key_size if by_key else heads
+    widths = [heads * size, groups * key_size, groups * key_size, steps]
+    options = {"a_log": torch.randn(heads) - 2, "dt_bias": torch.randn(steps), "invariant": True}
     if kernel is delta_rule:
         widths.append(heads)
     else:
@@ -41,6 +42,7 @@ CASES = {
     "plain convolution": partial(convolution, torch.float32, 1, 7, plain=True),
     "delta rule": partial(scan, delta_rule, torch.bfloat16, 2, 12, 1, 128),
     "ragged delta rule": partial(scan, delta_rule, torch.float32, 6, 5, 2, 12),
+    "decays by key": partial(scan, delta_rule, torch.float32, 3, 5, 1, 12, by_key=True),
     "selective scan": partial(scan, selective_scan, torch.float16, 1, 16, 1, 128),
     "ragged selective scan": partial(scan, selective_scan, torch.float32, 4, 3, 2, 3, (0.4, 1.1)),
 }

@@ -8,7 +8,7 @@ import torch
 from stoker.backends.torch import ops
 from stoker.backends.torch.interface import NO_SLOT, Cache
 from stoker.backends.torch.triton import activate, norm, rotary, routing
-from stoker.graph.ops import Activation
+from stoker.graph.ops import Activation, PositionScale
 from tests.triton_kernels.comparing import FLOATS, assert_close, integers, rows_apart
 
 pytestmark = pytest.mark.slow
@@ -96,10 +96,12 @@ def assert_same_choice(actual, expected):
 def test_group(rows, k):
     experts = torch.randint(-1, 5, (rows, k), dtype=torch.int32)
     experts[experts == 2] = 3
-    actual, expected = routing.group(experts, 6), ops.group(experts, 6)
-    assert torch.equal(actual.pairs, expected.pairs)
-    assert torch.equal(actual.starts, expected.starts)
-    assert actual.k == k
+    for num_rows in None, integers([rows // 2]):
+        actual, expected = (each.group(experts, 6, num_rows) for each in (routing, ops))
+        assert torch.equal(actual.pairs, expected.pairs)
+        assert torch.equal(actual.starts, expected.starts)
+        assert actual.k == k
+    assert actual.starts[-1] == (experts[: rows // 2] >= 0).sum()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -111,6 +113,10 @@ def test_combine(dtype):
 def test_rope_table():
     arguments = integers([0, 1, 131071]), torch.logspace(0, -5, 12), 1.3
     assert_close(rotary.rope_table(*arguments), ops.rope_table(*arguments))
+
+
+def scaling():
+    return {"position_scale": PositionScale(0.3, 8, 1), "positions": integers([6, 0, 7, 900])}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +134,7 @@ def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, turned):
     q, k, v = (rows_apart(4, count * size, dtype) for count in (heads, kv_heads, kv_heads))
     slots, rope = integers([47, NO_SLOT, 0, 16]), rows_apart(4, turned) if turned else None
     norms = {"query_norm": torch.randn(size), "key_norm": torch.randn(size)} if normed else {}
-    options = {**norms, "normalise_values": normed, "eps": 1e-2}
+    options = {**norms, "normalise_values": normed, "eps": 1e-2, **(scaling() if size < 99 else {})}
 
     def run(kernels, k, v):
         entries = torch.zeros(3, 2, kv_heads, 16, size, dtype=dtype).permute(0, 3, 1, 2, 4)
@@ -137,6 +143,35 @@ def test_rotate_and_cache(dtype, size, heads, kv_heads, normed, turned):
     for k_and_v in (k, v), (None, None):
         for actual, expected in zip(run(rotary, *k_and_v), run(ops, *k_and_v), strict=True):
             assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "rotary_size", "heads", "turns"),
+    [
+        (torch.bfloat16, 512, 64, 20, True),
+        (torch.float32, 21, 6, 3, True),
+        (torch.float32, 8, 4, 1, False),
+        (torch.float16, 32, 0, 2, False),
+    ],
+)
+def test_cache_latents(dtype, size, rotary_size, heads, turns):
+    q, k = rows_apart(4, heads * size, dtype), rows_apart(4, size, dtype)
+    parts = (rows_apart(4, n * rotary_size, dtype) if rotary_size else None for n in (heads, 1))
+    (rotary_q, rotary_k), slots = parts, integers([47, NO_SLOT, 0, 16])
+    rope = rows_apart(4, rotary_size) if turns else None
+    options = {"key_norm": torch.randn(size), "eps": 1e-2, **(scaling() if turns else {})}
+    k[2, -1] = torch.inf
+
+    def run(kernels):
+        cache = Cache(torch.zeros(3, 16, 1, 1, size + rotary_size, dtype=dtype), None, rotary_size)
+        queries = kernels.cache_latents(q, k, rotary_q, cache, slots, rope, rotary_k, **options)
+        latent, rotary_key = cache.entries[0, 0, 0, 0].split([size, rotary_size])
+        assert latent.isfinite().all()
+        assert rotary_key.isnan().all()
+        return queries, cache.entries[1:]
+
+    for actual, expected in zip(run(rotary), run(ops), strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("kernels", [rotary, ops], ids=["triton", "plain"])

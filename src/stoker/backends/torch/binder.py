@@ -22,6 +22,7 @@ from stoker.backends.torch.program import (
     Instruction,
     NormOfSum,
     reads,
+    selected_nodes,
     split_head,
     writes,
 )
@@ -62,6 +63,7 @@ class Binder:
         self._invariant, self._link, self._pool, self._states = ops.invariant, link, pool, states
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._caches: dict[op.Attention, Cache] = {}
+        self._selected = selected_nodes(spec.graph)
 
     def bind(self, instructions: list[Instruction]) -> tuple[list[Call], list[Call]]:
         """The calls before the head, and those from it on, which need no `Inputs`."""
@@ -102,6 +104,8 @@ class Binder:
                 return lambda _, left, right: norm(right, residual=left)
             case FusedLinear():
                 return self._linear(node)
+            case op.HeadLinear():
+                return self._head_linear(node)
             case op.Route():
                 return self._route(node)
             case op.Combine():
@@ -193,6 +197,21 @@ class Binder:
 
         return call
 
+    def _head_linear(self, node: op.HeadLinear) -> Function:
+        ops, dtype, invariant = self._ops, self._dtype, self._invariant
+        matrices, num_heads = self._weights.matrix(node.weight), node.weight.experts
+        if isinstance(matrices, Tensor) and not invariant:
+            return lambda _, x: plain.head_linear(x.to(dtype), matrices)
+
+        def call(step: Inputs, x: Tensor) -> Any:
+            """Each head of a row goes to an expert of its own."""
+            make = partial(plain.head_groups, len(x), num_heads, x.device)
+            groups = step.sequences[0].planned(make.args, make)
+            pairs = x.to(dtype).reshape(len(groups.pairs), -1)
+            return ops.routed_linear(pairs, matrices, groups, invariant=invariant).view(len(x), -1)
+
+        return call
+
     def _route(self, node: op.Route) -> Function:
         ops, vector = self._ops, self._weights.vector
         settings = node.k, node.renormalise, vector(node.expert_scale)
@@ -208,60 +227,82 @@ class Binder:
             )
         num_experts = len(node.held) if node.held else node.logits.width
 
-        def call(_: Inputs, logits: Tensor) -> Routed:
+        def call(step: Inputs, logits: Tensor) -> Routed:
             choice = choose(logits, *settings)
             choice = plain.held_choices(choice, node.held) if node.held else choice
-            return Routed(ops.group(choice.experts, num_experts), choice.weights)
+            num_rows = step.num_outputs if node in self._selected else step.num_rows
+            return Routed(ops.group(choice.experts, num_experts, num_rows), choice.weights)
 
         return call
 
     def _attention(self, node: op.Attention) -> Function:
-        ops, vector, invariant = self._ops, self._weights.vector, self._invariant
         cache, group = self._cache(node.owner), self._pages.locations[node.owner].group
-        sinks, query_norm, key_norm = map(vector, (node.sinks, node.query_norm, node.key_norm))
-        in_one_part = partial(_in_one_part, node)
+        prepare, sources = self._preparation(node, cache), reads(node)
+        attend = partial(
+            self._ops.attend_latents if node.is_latent else self._ops.attend,
+            window=node.window,
+            chunked=node.chunked,
+            sinks=self._weights.vector(node.sinks),
+            soft_cap=node.cap,
+            invariant=self._invariant,
+        )
 
-        def call(step: Inputs, queries: Tensor, *others: Tensor) -> Any:
-            keys, values = others[:2] if node.keys else (None, None)
-            rope = others[2 if node.keys else 0] if node.rope else None
-            queries = ops.rotate_and_cache(
-                in_one_part(queries),
-                in_one_part(keys),
-                values,
-                cache,
-                step.slots[group],
-                in_one_part(rope),
-                query_norm=in_one_part(query_norm),
-                key_norm=in_one_part(key_norm),
-                normalise_values=node.normalise_values,
-                eps=node.eps,
-            )
+        def call(step: Inputs, *values: Tensor) -> Any:
+            queries = prepare(step, step.slots[group], dict(zip(sources, values, strict=True)).get)
             sequences = step.sequences[group]
             if node.bidirectional:
                 sequences = sequences._replace(last_visible=step.extras.last_visible)
-            return ops.attend(
-                queries,
-                cache,
-                sequences,
-                node.scale,
-                window=node.window,
-                sinks=sinks,
-                invariant=invariant,
-            )
+            return attend(queries, cache, sequences, node.scale)
 
         return call
 
+    def _preparation(self, node: op.Attention, cache: Cache) -> Callable[..., Any]:
+        """What writes a layer's cache and gives its queries, from the `value` of each input."""
+        ops, in_one_part = self._ops, partial(_in_one_part, node)
+        query_norm, key_norm = map(self._weights.vector, (node.query_norm, node.key_norm))
+        options: dict[str, Any] = {"eps": node.eps, "position_scale": node.position_scale}
+
+        def latent(step: Inputs, slots: Tensor, value: Callable[[op.Node | None], Any]) -> Any:
+            return ops.cache_latents(
+                *map(value, (node.queries, node.keys, node.rotary_queries)),
+                cache,
+                slots,
+                *map(value, (node.rope, node.rotary_keys)),
+                query_norm=query_norm,
+                key_norm=key_norm,
+                positions=step.positions,
+                **options,
+            )
+
+        def usual(step: Inputs, slots: Tensor, value: Callable[[op.Node | None], Any]) -> Any:
+            return ops.rotate_and_cache(
+                in_one_part(value(node.queries)),
+                in_one_part(value(node.keys)),
+                value(node.values),
+                cache,
+                slots,
+                in_one_part(value(node.rope)),
+                query_norm=in_one_part(query_norm),
+                key_norm=in_one_part(key_norm),
+                normalise_values=node.normalise_values,
+                positions=step.positions,
+                **options,
+            )
+
+        return latent if node.is_latent else usual
+
     def _cache(self, layer: op.Attention) -> Cache:
         if layer not in self._caches:
-            shape = torch.Size((2, layer.num_kv_heads, PAGE_TOKENS, layer.head_size))
+            sides, size = 1 if layer.is_latent else 2, layer.head_size + layer.rotary_size
+            shape = torch.Size((sides, layer.num_kv_heads, PAGE_TOKENS, size))
             memory = self._pool[:, self._pages.locations[layer].offset :]
             entries = memory.view(getattr(torch, self._spec.cache_dtype))[:, : shape.numel()]
             scales = None
             if entries.itemsize == 1:
-                both = [layer.key_scale, layer.value_scale]
-                scales = self._weights.vectors(both, [1, 1], missing=1.0)
+                weights = [layer.key_scale, layer.value_scale][:sides]
+                scales = self._weights.vectors(weights, [1] * sides, missing=1.0)
             entries = torch.unflatten(entries, 1, shape).permute(0, 3, 1, 2, 4)
-            self._caches[layer] = Cache(entries, scales)
+            self._caches[layer] = Cache(entries, scales, layer.rotary_size)
         return self._caches[layer]
 
     def _convolution(self, node: op.Convolution) -> Function:
@@ -272,7 +313,8 @@ class Binder:
     def _scan(self, node: op.DeltaRule | op.SelectiveScan) -> Function:
         ops, vector = self._ops, self._weights.vector
         if isinstance(node, op.DeltaRule):
-            key_size, scan = node.key_size, ops.delta_rule
+            key_size = node.key_size
+            scan = ops.delta_rule_by_key if node.decays_by_key else ops.delta_rule
         else:
             key_size = node.state_size
             scan = partial(ops.selective_scan, d=vector(node.d), dt_limits=node.dt_limits)

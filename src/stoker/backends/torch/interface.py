@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from stoker.checkpoint.quantized import Quantization
+
+Plan = TypeVar("Plan")
 
 NO_SLOT = -1
 NO_MASK = -1
@@ -65,10 +68,18 @@ class Cache(NamedTuple):
 
     The last axis is contiguous. The others are read fastest if laid out as [pages, 2, heads,
     PAGE_TOKENS], with each stride a multiple of 16 entries.
+
+    A latent cache has one side in place of 2, and one head: `[latent | rotary key]`.
     """
 
     entries: Tensor  # [pages, PAGE_TOKENS, 2, KV heads, head size]; a float type, or fp8
     scales: Tensor | None = None  # float32 [2]: an fp8 cache holds keys and values over these
+    rotary_size: int = 0
+
+    @property
+    def head_size(self) -> int:
+        """Without a rotary part."""
+        return self.entries.shape[-1] - self.rotary_size
 
 
 class Sequences(NamedTuple):
@@ -86,8 +97,14 @@ class Sequences(NamedTuple):
     table_starts: Tensor  # [sequences]
     max_rows: int  # no sequence has more: 1 in a graph that only decodes
     max_context: int  # no sequence is longer
-    # Empty at the start of a step. Attention keeps here how it divides the work, for later layers.
-    plans: dict[Any, Any] | None = None
+    plans: dict[Any, Any] | None = None  # empty at the start of each step
+
+    def planned(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
+        """How a layer divides its work: as an earlier one of this step has, or else anew."""
+        plans: dict[Any, Plan] = {} if self.plans is None else self.plans
+        if key not in plans:
+            plans[key] = make()
+        return plans[key]
 
 
 class StateSlots(NamedTuple):

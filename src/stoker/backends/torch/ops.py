@@ -19,28 +19,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.torch import sampling
-from stoker.backends.torch.activation import activate as activate
+from stoker.backends.torch.attention import attend as attend
+from stoker.backends.torch.attention import cache_latents as cache_latents
+from stoker.backends.torch.attention import rope_table as rope_table
+from stoker.backends.torch.attention import rotate_and_cache as rotate_and_cache
 from stoker.backends.torch.interface import (
-    NO_SLOT,
-    Cache,
     Choice,
     Groups,
     Packed,
     SamplerInputs,
     SamplerOutputs,
-    Sequences,
 )
 from stoker.backends.torch.quantization import decode
 from stoker.backends.torch.recurrences import convolve as convolve
 from stoker.backends.torch.recurrences import delta_rule as delta_rule
 from stoker.backends.torch.recurrences import selective_scan as selective_scan
-from stoker.contracts.cache import PAGE_TOKENS
+from stoker.backends.torch.rowwise import activate as activate
+from stoker.backends.torch.rowwise import rms_norm
+from stoker.backends.torch.rowwise import soft_cap as soft_cap
 from stoker.graph.ops import Activation
 
+# Cases whose kernels are built so differently that each is tried, and given up, by itself.
+attend_latents, delta_rule_by_key = attend, delta_rule
+
 # In plain torch these read from the device, so no CUDA graph can hold them.
-READ_BACK = frozenset({"attend", "rotate_and_cache", "routed_linear"})
-READ_BACK |= {"convolve", "delta_rule", "selective_scan"}
-CHUNK_VALUES = 1 << 25  # the most weights decoded, or attention scores held, at a time
+READ_BACK = frozenset({"attend", "attend_latents", "rotate_and_cache", "cache_latents"})
+READ_BACK |= {"routed_linear", "convolve", "delta_rule", "delta_rule_by_key", "selective_scan"}
+CHUNK_VALUES = 1 << 25  # the most weights decoded at a time
 
 
 def norm(
@@ -59,14 +64,14 @@ def norm(
     """
     total = x if residual is None else (x.float() + residual).to(residual.dtype)
     rows = total.float()
-    rows = _rms_norm(rows - rows.mean(-1, keepdim=True) if centered else rows, weight, eps)
+    rows = rms_norm(rows - rows.mean(-1, keepdim=True) if centered else rows, weight, eps)
     return (rows if bias is None else rows + bias).to(dtype or x.dtype), total
 
 
 def group_norm(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tensor:
     """See `GroupNorm`."""
     groups = torch.unflatten(x.float(), 1, (-1, group_size))
-    return _rms_norm(groups, weight.view(-1, group_size), eps).flatten(1).to(x.dtype)
+    return rms_norm(groups, weight.view(-1, group_size), eps).flatten(1).to(x.dtype)
 
 
 def linear(
@@ -178,81 +183,24 @@ def group(experts: Tensor, num_experts: int, num_rows: Tensor | None = None) -> 
     return Groups(pairs.int(), torch.searchsorted(ordered, numbers).int(), experts.shape[1])
 
 
+def head_groups(rows: int, num_heads: int, device: torch.device) -> Groups:
+    """Each row has chosen every head, in order."""
+    numbers = torch.arange(rows * num_heads + 1, dtype=torch.int32, device=device)
+    pairs = numbers[:-1].view(rows, num_heads).T.flatten()
+    return Groups(pairs.contiguous(), numbers[::rows].contiguous(), num_heads)
+
+
+def head_linear(x: Tensor, matrices: Tensor) -> Tensor:
+    """A `HeadLinear` of plain matrices, which have `x`'s type."""
+    num_heads, width, num_inputs = matrices.shape
+    heads, out = torch.unflatten(x, 1, (-1, num_inputs)), x.new_empty((len(x), num_heads, width))
+    torch.bmm(heads.transpose(0, 1), matrices.mT, out=out.transpose(0, 1))
+    return out.flatten(1)
+
+
 def combine(x: Tensor, weights: Tensor) -> Tensor:
     """Sums the `k` rows of each token in order, by `Choice.weights`."""
     return (x.reshape(*weights.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
-
-
-def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
-    """See `RopeTable`. The result is float32."""
-    angles = positions.float()[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
-
-
-def rotate_and_cache(
-    queries: Tensor,
-    keys: Tensor | None,
-    values: Tensor | None,
-    cache: Cache,
-    slots: Tensor,
-    rope: Tensor | None,
-    *,
-    query_norm: Tensor | None = None,
-    key_norm: Tensor | None = None,
-    normalise_values: bool = False,
-    eps: float = 0.0,
-) -> Tensor:
-    """Norms and rotates as `Attention` says, writes the cache, and returns the queries.
-
-    A row's slot is `page * PAGE_TOKENS + position % PAGE_TOKENS`, or NO_SLOT for padding.
-    What is too large for the cache's type is stored as its largest value. A value that is
-    not finite is stored as zero, and its key as NaN, which an fp8 cache may saturate too.
-    """
-
-    def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
-        heads = _heads(x, cache) if weight is None else _rms_norm(_heads(x, cache), weight, eps)
-        return heads if rope is None else _rotate(heads, rope)
-
-    if keys is not None and values is not None:
-        values = _heads(values, cache)
-        values = _rms_norm(values, None, eps) if normalise_values else values
-        entries = torch.stack([prepared(keys, key_norm), values], dim=1)
-        entries = entries if cache.scales is None else entries / cache.scales[:, None, None]
-        live = (slots != NO_SLOT).nonzero()[:, 0]
-        stored = _indexable(_as_stored(entries[live], cache.entries.dtype))
-        _indexable(cache.entries)[slots[live] // PAGE_TOKENS, slots[live] % PAGE_TOKENS] = stored
-    return prepared(queries, query_norm).flatten(1).to(queries.dtype)
-
-
-def attend(
-    queries: Tensor,
-    cache: Cache,
-    sequences: Sequences,
-    scale: float,
-    *,
-    window: int | None = None,
-    sinks: Tensor | None = None,
-    soft_cap: float | None = None,
-    invariant: bool = False,
-) -> Tensor:
-    """A row at position `p` sees from `p - window + 1`, or 0, up to its last visible one."""
-    heads, result = _heads(queries, cache), queries.new_zeros(queries.shape)
-    positions = sequences.positions
-    oldest = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
-    firsts, lasts = oldest.tolist(), sequences.last_visible.tolist()
-    ranges = pairwise(sequences.row_starts.tolist())
-    for (start, end), table in zip(ranges, sequences.table_starts.tolist(), strict=True):
-        if start == end:
-            continue
-        seen = torch.arange(firsts[start], lasts[end - 1] + 1, device=queries.device)
-        slots = sequences.page_table[table + seen // PAGE_TOKENS], seen % PAGE_TOKENS
-        entries = _indexable(cache.entries)[slots].view(cache.entries.dtype).float()
-        entries = entries if cache.scales is None else entries * cache.scales[:, None, None]
-        step = max(1, CHUNK_VALUES // (heads.shape[1] * len(seen)))
-        for rows in (slice(row, min(row + step, end)) for row in range(start, end, step)):
-            hidden = (seen < oldest[rows, None]) | (seen > sequences.last_visible[rows, None])
-            result[rows] = _mix_values(heads[rows], entries, hidden, scale, sinks, soft_cap)
-    return result
 
 
 def sample(logits: Tensor, params: SamplerInputs) -> SamplerOutputs:
@@ -273,10 +221,6 @@ def embed(rows_of: Callable[[Tensor], Tensor], ids: Tensor, held: range | None) 
     return torch.where((rows + held.start == ids)[:, None], rows_of(rows).float(), 0)
 
 
-def soft_cap(x: Tensor, cap: float) -> Tensor:
-    return cap * torch.tanh(x / cap)
-
-
 def multiply(x: Tensor, factors: Tensor) -> Tensor:
     return (torch.unflatten(x, 1, (factors.shape[1], -1)) * factors[..., None]).flatten(1)
 
@@ -286,59 +230,5 @@ def _best(scores: Tensor, k: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :k]
 
 
-def _heads(x: Tensor, cache: Cache) -> Tensor:
-    return torch.unflatten(x.float(), 1, (-1, cache.entries.shape[-1]))
-
-
-def _indexable(x: Tensor) -> Tensor:
-    """Not every build of torch can index fp8."""
-    return x.view(torch.uint8) if x.itemsize == 1 else x
-
-
-def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    return normed if weight is None else normed * weight
-
-
 def _product(x: Tensor, matrix: Tensor) -> Tensor:
     return functional.linear(x.to(matrix.dtype), matrix).float()
-
-
-def _rotate(heads: Tensor, table: Tensor) -> Tensor:
-    """`heads` is [tokens, heads, head size]. As much of each turns as the table is wide."""
-    turned, rest = heads[..., : table.shape[1]], heads[..., table.shape[1] :]
-    (x, y), (cos, sin) = turned.chunk(2, dim=-1), table[:, None].chunk(2, dim=-1)
-    return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=-1)
-
-
-def _as_stored(entries: Tensor, dtype: torch.dtype) -> Tensor:
-    """Every value of [tokens, 2, ...] comes out finite. Where one was not, its key is NaN.
-
-    A row multiplies the values that it cannot see by zero, so a NaN among them would reach earlier
-    tokens, whose pages other requests share. A key spoils only the rows that see it.
-    """
-    keys, values = entries.unbind(1)
-    sound, largest = values.isfinite(), torch.finfo(dtype).max
-    entries = torch.stack([keys.where(sound, torch.nan), values.where(sound, 0)], dim=1)
-    return entries.clamp(-largest, largest).to(dtype)
-
-
-def _mix_values(
-    queries: Tensor,
-    entries: Tensor,  # [keys, 2, KV heads, head size]
-    hidden: Tensor,  # [queries, keys]
-    scale: float,
-    sinks: Tensor | None,
-    cap: float | None = None,
-) -> Tensor:
-    keys, values = entries.unbind(1)
-    num_kv_heads = keys.shape[1]
-    # Letters: q query, k key, h KV head, g query head of that KV head, d dimension.
-    grouped = torch.unflatten(queries, 1, (num_kv_heads, -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
-    scores = (soft_cap(scores, cap) if cap else scores).masked_fill(hidden, -torch.inf)
-    if sinks is not None:
-        column = sinks.view(num_kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
-        scores = torch.cat([scores, column], dim=-1)
-    shares = scores.softmax(-1)[..., : len(keys)]
-    return torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1)

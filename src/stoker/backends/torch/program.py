@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.backends.torch.inputs import Inputs
 from stoker.graph.fuse import FusedLinear, fuse_linears
-from stoker.graph.ops import Add, Attention, Graph, Node, Norm, Recurrence, ancestry
+from stoker.graph.ops import Add, Attention, Graph, Node, Norm, Pool, Recurrence, Select, ancestry
 from stoker.graph.spec import ModelSpec
 
 
@@ -90,6 +90,15 @@ def split_head(
     return body, head
 
 
+def selected_nodes(graph: Graph) -> set[Node]:
+    """Those that have a row for each output, and not for each token."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node, Select | Pool) or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
 def peak_width(instructions: list[Instruction]) -> int:
     """The most values for each token that are held at once."""
 
@@ -101,7 +110,8 @@ def peak_width(instructions: list[Instruction]) -> int:
         """What it holds only while it runs: products before their activation, or copied inputs."""
         if isinstance(instruction, FusedLinear) and instruction.activation:
             return instruction.linears
-        return instruction.inputs if isinstance(instruction, Recurrence) else []
+        is_latent = isinstance(instruction, Attention) and instruction.is_latent
+        return reads(instruction) if is_latent or isinstance(instruction, Recurrence) else []
 
     last_readers = {x: each for each in instructions for x in reads(each)}
     live: dict[Node, int] = {}

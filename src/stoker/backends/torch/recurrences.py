@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.backends.torch.activation import activate
 from stoker.backends.torch.interface import NO_SLOT, StateSlots
+from stoker.backends.torch.rowwise import activate
 from stoker.graph.ops import Activation
 
 
@@ -52,7 +52,8 @@ def delta_rule(
     key_size = states.shape[3]
     q, k = (torch.unflatten(x.float(), 1, (-1, key_size)) for x in (queries, keys))
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    decays = torch.exp(-a_log.exp() * functional.softplus(dt + dt_bias))
+    steps = torch.unflatten(functional.softplus(dt + dt_bias), 1, (len(a_log), -1))
+    decays = torch.exp(-a_log.exp()[:, None] * steps)
     rates = beta.float().sigmoid()
     result = _scan(values, states, slots, q * key_size**-0.5, k, decays, rates, delta=True)
     return result.flatten(1).to(values.dtype)
@@ -95,8 +96,8 @@ def _scan(
     slots: StateSlots,
     queries: Tensor,  # [rows, groups of heads, key size], like the keys
     keys: Tensor,
-    decays: Tensor,  # [rows, heads], like the rates
-    rates: Tensor,
+    decays: Tensor,  # like the rates, or with one more axis for the keys
+    rates: Tensor,  # [rows, heads]
     *,
     delta: bool,
 ) -> Tensor:
@@ -111,7 +112,7 @@ def _scan(
     for rows, before, writes in _spans(states, slots):
         state = torch.unflatten(before, 0, heads)
         for row, slot in enumerate(writes, rows.start):
-            state *= decays[row]
+            state *= decays[row].mT
             news = values[row] - state @ keys[row].mT if delta else values[row]
             state.addcmul_(rates[row] * news, keys[row])
             result[row] = state @ queries[row].mT

@@ -24,6 +24,7 @@ from stoker.backends.torch.triton import RARE
 from stoker.checkpoint import tensors
 from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
 from stoker.contracts.batch import LOGITS, Sampling, Span
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops as op
 from stoker.graph.select import select_outputs
@@ -32,7 +33,8 @@ from stoker.weights.dummy import DummySource
 from stoker.weights.source import WeightSource
 
 WIDTH, VOCABULARY, EXPERTS, PROMPT = 64, 200, 3, 21
-HEADS, CONTEXT = 8, 256  # enough for a product and for attention to split their sums
+HEADS, CONTEXT = 8, 512  # enough for a product and for attention to split their sums
+REPEATS = 17  # of a prompt's first page, which make the context long when it decodes
 PRODUCT_INPUTS = 1024  # several superblocks, and enough to split the sum
 LIMITS = StepLimits(32, 2, 32, CONTEXT)
 # Rounding moves a result by under 1% of its norm, and a logprob by about 0.02.
@@ -156,14 +158,15 @@ def _run_toy(
     backend = TorchBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
     executable = backend.compile(toy.spec)
     runner = executable.load(toy.source, 3, lambda count: None, num_slots=4)
-    tables = [[array("i", pages)] * len(executable.pages.groups) for pages in ([2, 0], [1])]
-    tokens = array("i", (n * n % VOCABULARY for n in range(PROMPT + 1)))
+    pages, far = ([2, 0], [2] * REPEATS + [2, 0], [1]), PROMPT + REPEATS * PAGE_TOKENS
+    tables = [[array("i", each)] * len(executable.pages.groups) for each in pages]
+    tokens = array("i", (n * n % VOCABULARY for n in range(far + 1)))
     random = Sampling(0.8, 50, 0.9, 0.01, 1.2, 0.1, 0.1, seed=1, logit_bias={3: 2.0})
     logprobs = []
-    steps = ((0, PROMPT - 1), (0, 3)), ((PROMPT - 1, PROMPT), (3, 4))
+    steps = ((0, PROMPT - 1), (0, 3)), ((far - 1, far), (3, 4))
     for step, (first, second) in enumerate(steps):
-        scored = Span(tokens, 0, *first, first[0], tables[0], Sampling(prompt_logprobs=0))
-        sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, tables[1], random)
+        scored = Span(tokens, 0, *first, first[0], tables[step], Sampling(prompt_logprobs=0))
+        sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, tables[2], random)
         for number, span in enumerate([scored, sampled]):
             span.state_slot = number if step else NO_SLOT
             span.state_writes = [(span.end, 2 * step + number)]
@@ -199,6 +202,7 @@ def _transformer(setup: Setup) -> Toy:
     rope = op.RopeTable(tuple(0.8**i for i in range(WIDTH // 4)))  # which turns half of a head
     head_norms = {name: op.Weight(name, (WIDTH,)) for name in ("query_norm", "key_norm")}
     options: dict[str, Any] = {**head_norms, "sinks": op.Weight("sinks", (HEADS,)), "eps": 1e-6}
+    options |= {"cap": 5.0, "position_scale": op.PositionScale(0.5, 4)}
     heads = op.Attention(q, k, v, rope, WIDTH, 0.3, **options)
     x = op.Add(x, linear(heads, "o", WIDTH, int4))
     normed = norm(x, "second")
@@ -243,6 +247,9 @@ def _hybrid(setup: Setup) -> Toy:
     taps, bias = op.Weight("taps", (32, 4)), op.Weight("bias", (32,))
     x = op.Convolution(linear(x, "v", 32), taps, bias, op.Activation("silu"))
     x = op.DeltaRule(x, q, k, key_size, dt, beta, a_log, dt_bias)
+    by_key = linear(x, "key_dt", heads * key_size), op.Weight("key_bias", (heads * key_size,))
+    x = op.DeltaRule(x, q, k, key_size, by_key[0], beta, a_log, by_key[1])
+    x = _latent_attention(x, q, k)
     x = op.GroupNorm(x, 16, op.Weight("norm", (32,)), 1e-6)
     x = op.SelectiveScan(x, k, q, key_size, dt, a_log, dt_bias, d)
     options: dict[str, Any] = {"num_groups": 4, "top_groups": 2, "scale": 2.5}
@@ -251,3 +258,18 @@ def _hybrid(setup: Setup) -> Toy:
     x = op.Combine(linear(x, "experts", WIDTH, route), route)
     graph = op.Graph({LOGITS: linear(x, "head", VOCABULARY)}, CONTEXT)
     return Toy(ModelSpec(select_outputs(graph), setup.dtype, LIMITS), _NormalWeights())
+
+
+def _latent_attention(x: op.Node, queries: op.Node, keys: op.Node) -> op.Node:
+    """Two heads, whose latents are twice as wide as their rotary parts."""
+    latents, rotary_keys = op.Slice(keys, 0, 64), op.Slice(keys, 64, 96)
+    absorbed = op.HeadLinear(x, op.Weight("absorb", (64, 16), 2, per_head=True))
+    options: dict[str, Any] = {
+        "rotary_queries": op.Slice(queries, 0, 64),
+        "rotary_keys": rotary_keys,
+    }
+    options |= {"key_norm": op.Weight("latent_norm", (64,)), "eps": 1e-6}
+    options["position_scale"] = op.PositionScale(0.5, 4)
+    rope = op.RopeTable(tuple(0.8**i for i in range(16)))
+    mixed = op.Attention(absorbed, latents, None, rope, 64, 0.1, **options)
+    return op.HeadLinear(mixed, op.Weight("expand", (16, 64), 2, per_head=True))

@@ -24,6 +24,9 @@ MODULES = {
     "convolve": "convolution",
     "delta_rule": "scan",
     "selective_scan": "scan",
+    "cache_latents": "rotary",
+    "attend_latents": "attention",
+    "delta_rule_by_key": "scan",
 }
 
 # The kernels that few models use, each with a test for the nodes that do.
@@ -31,8 +34,11 @@ RARE: dict[str, Callable[[ops.Node], bool]] = {
     "group_norm": lambda node: isinstance(node, ops.GroupNorm),
     "sigmoid_route": lambda node: isinstance(node, ops.Route) and node.scoring == "sigmoid",
     "convolve": lambda node: isinstance(node, ops.Convolution),
-    "delta_rule": lambda node: isinstance(node, ops.DeltaRule),
+    "delta_rule": lambda node: isinstance(node, ops.DeltaRule) and not node.decays_by_key,
     "selective_scan": lambda node: isinstance(node, ops.SelectiveScan),
+    "cache_latents": lambda node: isinstance(node, ops.Attention) and node.is_latent,
+    "attend_latents": lambda node: isinstance(node, ops.Attention) and node.is_latent,
+    "delta_rule_by_key": lambda node: isinstance(node, ops.DeltaRule) and node.decays_by_key,
 }
 
 

@@ -1,18 +1,17 @@
 """Paged attention: one kernel for prompts, decoding and the checking of drafts.
 
 The query heads that share a KV head are rows of one product, so keys and values are read once for
-all of them. A *lane* is a token and one of those heads, and a program takes a tile of one
-sequence's lanes. A step launches the kernel twice at most:
-
-- Sequences with few rows get low tiles, and each one's context is split between programs, so that
-  even a single sequence fills the GPU. A second kernel merges the parts, if there are several.
-- The others get high tiles, which keep the tensor cores busy.
+all of them. A *lane* is a token and one of those heads. A program takes the lanes of one of the
+items that `work.py` lists. Sequences with few rows get low tiles, and in a second launch the others
+get high ones, which keep the tensor cores busy.
 
 A part is a sum of values, each weighed by `2^(score - best)`, with two statistics: that best score,
-and the total of the weights. Where the total is zero, the sum may not have been written.
+and the total of the weights.
 
-Invariant attention uses one kind of tile for all, and no splits. Blocks of keys start at multiples
-of their size and a key that a row cannot see adds an exact zero, so its tile mates do not matter.
+Invariant attention has one kind of tile. It makes a part of each *segment* of keys and merges those
+in order, within the program if the tile is whole, so it can split a tile and keep its bits.
+Segments and blocks of keys start at multiples of their size, and a key that a row cannot see adds
+an exact zero, so its tile mates do not matter.
 """
 
 from typing import NamedTuple
@@ -23,127 +22,153 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.interface import Cache, Sequences
-from stoker.backends.torch.triton import fp8
-from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel, padded
+from stoker.backends.torch.triton import fp8, work
+from stoker.backends.torch.triton.launching import (
+    blocks,
+    gpu_properties,
+    kernel,
+    padded,
+)
+from stoker.backends.torch.triton.work import NO_LIMIT, oldest_key
 from stoker.contracts import cache as contract
 
 PAGE_TOKENS = tl.constexpr(contract.PAGE_TOKENS)
-SEARCHED = tl.constexpr(256)  # sequences at a time
-MIN_SPLIT_KEYS = tl.constexpr(128)
-NO_WINDOW = 1 << 30
 LOW_TILE = 16  # lanes: the fewest that tensor cores take
-MAX_FEW_ROWS = 8
-PROGRAMS_PER_MULTIPROCESSOR = 8  # to aim for: two waves or more even out ragged lengths
+SEGMENT = 256  # keys
+PARTS_BYTES = 128 << 20  # of the scratch memory that the plan leaves
+# For low and for high tiles: the programs to aim for on a multiprocessor, and the fewest keys.
+LOW_PROGRAMS, LOW_KEYS = 8, 128
+HIGH_PROGRAMS, HIGH_KEYS = 4, 512
+MERGE_PROGRAMS = 8  # on a multiprocessor
+MERGED_VALUES = 512  # of each part, in one program
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in base 2
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet makes no NaN
-MAX_SPLITS = tl.constexpr(32)
+PARTS_AT_ONCE = tl.constexpr(8)  # whose loads are under way together
 
 
 @triton.jit
-def normalised(sums, best, total, sinks, heads):
+def _empty_part(LANES: tl.constexpr, DIMS: tl.constexpr):
+    sums, total = tl.zeros([LANES, DIMS], tl.float32), tl.zeros([LANES], tl.float32)
+    return sums, tl.full([LANES], NO_SCORE, tl.float32), total
+
+
+@triton.jit
+def _merged(sums, best, total, other_sums, other_best, other_total):
+    """One part from two. If either is empty, it is exactly the other."""
+    new_best = tl.maximum(best, other_best)
+    decay, other_decay = tl.exp2(best - new_best), tl.exp2(other_best - new_best)
+    sums = sums * decay[:, None] + other_sums * other_decay[:, None]
+    return sums, new_best, total * decay + other_total * other_decay
+
+
+@triton.jit
+def _store_rows(target, places, x, real, SIZE: tl.constexpr):
+    dims = tl.arange(0, x.shape[1])[None, :]
+    tl.store(target + places[:, None] * SIZE + dims, x, real[:, None] & (dims < SIZE))
+
+
+@triton.jit
+def _store_part(parts, statistics, places, sums, best, total, real, SIZE: tl.constexpr):
+    _store_rows(parts, places, sums, real, SIZE)
+    tl.store(statistics + 2 * places, best, real)
+    tl.store(statistics + 2 * places + 1, total, real)
+
+
+@triton.jit
+def _store_result(out, places, sums, best, total, sinks, heads, real, SIZE: tl.constexpr):
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + heads) * LOG2_E - best)
-    return sums / total
+    _store_rows(out, places.to(tl.int64), sums / total[:, None], real, SIZE)
 
 
-@kernel(varying="row_starts num_splits")
+@kernel()
 def merge(
-    parts, statistics, sinks, out, row_starts, num_splits,
-    HEAD_SIZE: tl.constexpr, DIMS: tl.constexpr,
+    parts, statistics, sinks, out, splits, counts,
+    NUM_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, LANES: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    sequence, token, head = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    few_rows, num_heads = tl.num_programs(1), tl.num_programs(2)
-    first_row = tl.load(row_starts + sequence)
-    num_rows = tl.load(row_starts + sequence + 1) - first_row
-    if (token >= num_rows) | (num_rows > few_rows):
-        return
-    splits, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, DIMS)
-    places = ((sequence * few_rows + token).to(tl.int64) * num_heads + head) * num_splits + splits
-    bests = tl.load(statistics + 2 * places, splits < num_splits, NO_SCORE)
-    totals = tl.load(statistics + 2 * places + 1, splits < num_splits, 0.0)
-    written = (totals != 0)[:, None] & (dims < HEAD_SIZE)[None, :]
-    sums = tl.load(parts + places[:, None] * HEAD_SIZE + dims[None, :], written, 0.0)
-    best = tl.max(bests)
-    decays = tl.exp2(bests - best)
-    merged = normalised(
-        tl.sum(sums * decays[:, None], 0), best, tl.sum(totals * decays), sinks, head
-    )
-    place = (first_row + token).to(tl.int64) * num_heads + head
-    tl.store(out + place * HEAD_SIZE + dims, merged, dims < HEAD_SIZE)
+    """A program takes the same few lanes of some of the split tiles, and their parts in order."""
+    lanes, dims = tl.program_id(0) * LANES + tl.arange(0, LANES), tl.arange(0, DIMS)[None, :]
+    for index in range(tl.program_id(1), tl.load(counts + 1), tl.num_programs(1)):
+        split = splits + index * work.SPLIT
+        num_lanes = tl.load(split + work.SPLIT_ROWS) * NUM_HEADS
+        first_lane = tl.load(split + work.SPLIT_PLACE) * NUM_HEADS
+        num_parts = tl.load(split + work.SPLIT_PARTS)
+        if tl.program_id(0) * LANES < num_lanes:
+            sums, best, total = _empty_part(LANES, DIMS)
+            for first in range(0, num_parts, PARTS_AT_ONCE):
+                for offset in tl.static_range(PARTS_AT_ONCE):
+                    places = first_lane + (first + offset) * num_lanes + lanes
+                    exists = (lanes < num_lanes) & (first + offset < num_parts)
+                    inside = exists[:, None] & (dims < HEAD_SIZE)
+                    sums, best, total = _merged(
+                        sums, best, total,
+                        tl.load(parts + places[:, None] * HEAD_SIZE + dims, inside, 0.0),
+                        tl.load(statistics + 2 * places, exists, NO_SCORE),
+                        tl.load(statistics + 2 * places + 1, exists, 0.0),
+                    )  # fmt: skip
+            _store_result(
+                out, tl.load(split + work.SPLIT_TOP) * NUM_HEADS + lanes, sums, best, total,
+                sinks, lanes % NUM_HEADS, lanes < num_lanes, HEAD_SIZE,
+            )  # fmt: skip
 
 
 @triton.jit
-def _find_tile(row_starts, num_sequences, GROUP: tl.constexpr, LANES: tl.constexpr):
-    """Sequence `i` has the programs from `row_starts[i] * GROUP // LANES + i`, which are enough."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take the longest
-    sequence = -1
-    for first in range(0, num_sequences, SEARCHED):
-        ids = first + tl.arange(0, SEARCHED)
-        starts = tl.load(row_starts + ids, ids < num_sequences, 0) * GROUP // LANES + ids
-        sequence += tl.sum(((starts <= program) & (ids < num_sequences)).to(tl.int32))
-    return sequence, program - tl.load(row_starts + sequence) * GROUP // LANES - sequence
-
-
-@triton.jit
-def _entries(pointers, inside, dtype: tl.constexpr, FP8: tl.constexpr):
-    x = tl.load(pointers, inside, 0.0)
-    if FP8 is not None:
-        x = fp8.widen(x, FP8)
-    return x.to(dtype)
-
-
-@kernel(
-    varying="row_starts positions last_visible page_table table_starts num_sequences few_rows "
-    "window"
-)
-def _attend(
-    queries, cache, scales, sinks, out, parts, statistics,
-    row_starts, positions, last_visible, page_table, table_starts, num_sequences, few_rows, window,
-    query_stride, page_stride, token_stride, side_stride, head_stride, scale, soft_cap,
-    GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, FP8: tl.constexpr, PASSES: tl.constexpr,
-    LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
-):  # fmt: skip
-    """With `parts`, it takes the sequences of up to `few_rows`, and otherwise the rest."""
-    SPLIT: tl.constexpr = parts is not None
-    if SPLIT:
-        tiles = tl.cdiv(few_rows * GROUP, LANES)
-        sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    else:
-        sequence, tile = _find_tile(row_starts, num_sequences, GROUP, LANES)
-    first_row = tl.load(row_starts + sequence)
-    num_rows = tl.load(row_starts + sequence + 1) - first_row
-    page_table += tl.load(table_starts + sequence)
-    if (tile * LANES >= num_rows * GROUP) | ((num_rows <= few_rows) != SPLIT):
-        return
-
-    # Spare lanes repeat the last real one, so they need no masks until the end.
-    kv_head, num_heads = tl.program_id(1), tl.num_programs(1) * GROUP
-    lanes = tile * LANES + tl.arange(0, LANES)
-    real = lanes < num_rows * GROUP
-    lanes = tl.minimum(lanes, num_rows * GROUP - 1)
-    rows, heads = first_row + lanes // GROUP, kv_head * GROUP + lanes % GROUP
-    top = first_row + tile * LANES // GROUP
-    bottom = first_row + tl.minimum((tile * LANES + LANES - 1) // GROUP, num_rows - 1)
-    lows, highs = tl.load(positions + rows) - window + 1, tl.load(last_visible + rows)
-    # Some lane sees each key from `low` to `high`, and all see those between the common bounds.
-    low, high = tl.maximum(tl.load(positions + top) - window + 1, 0), tl.load(last_visible + bottom)
-    common_low, common_high = tl.load(positions + bottom) - window + 1, tl.load(last_visible + top)
-    start, end = low // KEYS * KEYS, high + 1
-    if SPLIT:
-        share = tl.maximum(tl.cdiv(end - start, tl.num_programs(2)), MIN_SPLIT_KEYS)
-        share = tl.cdiv(share, KEYS) * KEYS
-        start += tl.program_id(2) * share
-        end = tl.minimum(end, start + share)
-
+def _queries(starts, cache, SIZE: tl.constexpr, DIMS: tl.constexpr):
     dims = tl.arange(0, DIMS)[None, :]
-    in_head = dims < HEAD_SIZE
-    q = queries + (rows.to(tl.int64) * query_stride + heads * HEAD_SIZE)[:, None] + dims
-    q = tl.load(q, in_head, 0.0)
+    q = tl.load(starts[:, None] + dims, dims < SIZE, 0.0)
     ENTRY_BITS: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth
     if ENTRY_BITS == 8 and q.dtype == tl.bfloat16:
         # 8-bit entries widen to float16 far quicker.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+    return q
+
+
+@triton.jit
+def _entries(starts, needed, like, SIZE: tl.constexpr, FP8: tl.constexpr):
+    """A row for each key, as wide as `like` and of its type."""
+    dims = tl.arange(0, like.shape[1])[None, :]
+    x = tl.load(starts[:, None] + dims, needed[:, None] & (dims < SIZE), 0.0)
+    if FP8 is not None:
+        x = fp8.widen(x, FP8)
+    return x.to(like.dtype)
+
+
+@kernel(varying="positions last_visible page_table table_starts window chunk")
+def _attend(
+    queries, cache, scales, sinks, out, parts, statistics,
+    items, counts, positions, last_visible, page_table, table_starts, window, chunk,
+    query_stride, page_stride, token_stride, side_stride, head_stride, scale, soft_cap,
+    NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    ROTARY_SIZE: tl.constexpr, FP8: tl.constexpr, PASSES: tl.constexpr, SEGMENT: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, ROTARY_DIMS: tl.constexpr,
+):  # fmt: skip
+    """A program has `HEADS` of a group. With no `side_stride`, the keys are the values too."""
+    PER_GROUP: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    PER_ITEM: tl.constexpr = NUM_KV_HEADS * PER_GROUP
+    NUM_HEADS: tl.constexpr = NUM_KV_HEADS * GROUP
+    index, kv_head = tl.program_id(0) // PER_ITEM, tl.program_id(0) % PER_ITEM // PER_GROUP
+    if index >= tl.load(counts):
+        return
+    item = items + index * work.ITEM
+    top, num_rows = tl.load(item + work.TOP), tl.load(item + work.ROWS)
+    low, end = tl.load(item + work.START), tl.load(item + work.END)
+    start, place = low // KEYS * KEYS, tl.load(item + work.PLACE)
+    page_table += tl.load(table_starts + tl.load(item + work.SEQUENCE))
+    cache += kv_head * head_stride
+
+    # Spare lanes repeat a real one, so they need no masks until the end.
+    tokens = tl.arange(0, LANES) // HEADS
+    heads = tl.program_id(0) % PER_GROUP * HEADS + tl.arange(0, LANES) % HEADS
+    real = (tokens < num_rows) & (heads < GROUP)
+    tokens, heads = tl.minimum(tokens, num_rows - 1), kv_head * GROUP + tl.minimum(heads, GROUP - 1)
+    rows, lanes = top + tokens, tokens * NUM_HEADS + heads
+    lows, highs = oldest_key(tl.load(positions + rows), window, chunk), tl.load(last_visible + rows)
+
+    queries += rows.to(tl.int64) * query_stride + heads * (HEAD_SIZE + ROTARY_SIZE)
+    q = _queries(queries, cache, HEAD_SIZE, DIMS)
+    if ROTARY_SIZE:
+        rotary_q = _queries(queries + HEAD_SIZE, cache, ROTARY_SIZE, ROTARY_DIMS)
     key_factor = scale
     value_factor = 1.0
     if FP8 == "e4m3":
@@ -151,31 +176,36 @@ def _attend(
         value_factor *= fp8.E4M3_FACTOR
     if scales is not None:
         key_factor *= tl.load(scales)
-        value_factor *= tl.load(scales + 1)
+        value_factor *= tl.load(scales if side_stride is None else scales + 1)
     factor = (key_factor if soft_cap is None else soft_cap) * LOG2_E
 
-    cache += kv_head * head_stride
-    best = tl.full([LANES], NO_SCORE, tl.float32)
-    total = tl.zeros([LANES], tl.float32)
-    sums = tl.zeros([LANES, DIMS], tl.float32)
+    sums, best, total = _empty_part(LANES, DIMS)
+    if SEGMENT:
+        all_sums, all_best, all_total = _empty_part(LANES, DIMS)
     # Of two passes, the first takes the blocks that every lane sees whole, and needs no masks.
-    whole_start = tl.cdiv(tl.maximum(common_low, 0), KEYS) * KEYS
-    whole_size = tl.maximum((common_high + 1) // KEYS * KEYS - whole_start, 0) * (PASSES - 1)
+    common_low = oldest_key(tl.load(positions + top + num_rows - 1), window, chunk)
+    common_end = tl.minimum(tl.load(last_visible + top) + 1, end)
+    whole_start = tl.cdiv(tl.maximum(common_low, low), KEYS) * KEYS
+    whole_size = tl.maximum(common_end // KEYS * KEYS - whole_start, 0) * (PASSES - 1)
     for MASKED in tl.static_range(2 - PASSES, 2):
         for offset in range(0, end - start - whole_size if MASKED else whole_size, KEYS):
             if MASKED:
                 first = start + offset + tl.where(start + offset < whole_start, 0, whole_size)
                 keys = first + tl.arange(0, KEYS)
-                needed = (keys >= low) & (keys <= high)
+                needed = (keys >= low) & (keys < end)
             else:
                 keys = whole_start + offset + tl.arange(0, KEYS)
                 needed = tl.full([KEYS], True, tl.int1)
             pages = tl.load(page_table + keys // PAGE_TOKENS, needed, 0).to(tl.int64)
-            slots = pages * page_stride + tl.arange(0, KEYS) % PAGE_TOKENS * token_stride
-            entries, inside = cache + slots[:, None] + dims, needed[:, None] & in_head
-            k = _entries(entries, inside, q.dtype, FP8)
-            v = _entries(entries + side_stride, inside, q.dtype, FP8)
+            entries = cache + pages * page_stride + tl.arange(0, KEYS) % PAGE_TOKENS * token_stride
+            k = _entries(entries, needed, q, HEAD_SIZE, FP8)
+            v = k if side_stride is None else _entries(
+                entries + side_stride, needed, q, HEAD_SIZE, FP8
+            )  # fmt: skip
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if ROTARY_SIZE:
+                rotary_k = _entries(entries + HEAD_SIZE, needed, rotary_q, ROTARY_SIZE, FP8)
+                scores = tl.dot(rotary_q, tl.trans(rotary_k), scores, input_precision="ieee")
             if soft_cap is not None:
                 scores = 1 - 2 / (tl.exp(scores * (2 * key_factor / soft_cap)) + 1)
             if MASKED:
@@ -186,19 +216,31 @@ def _attend(
             total = total * decay + tl.sum(shares, 1)
             sums = tl.dot(shares.to(q.dtype), v, sums * decay[:, None], input_precision="ieee")
             best = new_best
-    sums *= value_factor
+            if SEGMENT:  # noqa: SIM102 - it is known when compiling, and the next is not
+                if ((first + KEYS) % SEGMENT == 0) | (first + KEYS >= end):
+                    sums *= value_factor
+                    if place == work.WHOLE:
+                        all_sums, all_best, all_total = _merged(
+                            all_sums, all_best, all_total, sums, best, total
+                        )
+                    else:
+                        places = place * NUM_HEADS + lanes
+                        _store_part(parts, statistics, places, sums, best, total, real, HEAD_SIZE)
+                        place += num_rows
+                    sums, best, total = _empty_part(LANES, DIMS)
 
-    wanted = real[:, None] & in_head
-    if (tl.num_programs(2) == 1) if SPLIT else True:  # the only part is the result
-        places = rows.to(tl.int64) * num_heads + heads
-        result = normalised(sums, best[:, None], total[:, None], sinks, heads[:, None])
-        tl.store(out + places[:, None] * HEAD_SIZE + dims, result, wanted)
+    if SEGMENT:
+        sums, best, total = all_sums, all_best, all_total
     else:
-        places = (sequence * few_rows + rows - first_row).to(tl.int64) * num_heads + heads
-        places = places * tl.num_programs(2) + tl.program_id(2)
-        tl.store(statistics + 2 * places, best, real)
-        tl.store(statistics + 2 * places + 1, total, real)
-        tl.store(parts + places[:, None] * HEAD_SIZE + dims, sums, wanted & (start < end))
+        sums *= value_factor
+    if place == work.WHOLE:
+        _store_result(
+            out, top * NUM_HEADS + lanes, sums, best, total, sinks, heads, real, HEAD_SIZE
+        )
+    elif not SEGMENT:
+        _store_part(
+            parts, statistics, place * NUM_HEADS + lanes, sums, best, total, real, HEAD_SIZE
+        )
 
 
 class Tile(NamedTuple):
@@ -207,7 +249,8 @@ class Tile(NamedTuple):
     lanes: int
     keys: int
     warps: int
-    stages: int = 3  # of the pipeline: page numbers, then keys and values, then arithmetic
+    # Of the pipeline. Page numbers take half, so with 5 the next keys come while these are used.
+    stages: int = 5
 
 
 def _tile(lanes: int, dims: int, itemsize: int, shared_bytes: int) -> Tile:
@@ -224,6 +267,53 @@ def _tile(lanes: int, dims: int, itemsize: int, shared_bytes: int) -> Tile:
     return Tile(lanes, keys, 8 if lanes == 128 or dims == 512 else 4)
 
 
+class Launch(NamedTuple):
+    """One launch of the attention kernel."""
+
+    tile: Tile
+    heads: int  # of a group, in one tile
+    division: work.Division
+
+
+def launches(
+    queries: Tensor,
+    cache: Cache,
+    max_rows: int,
+    window: int | None = None,
+    *,
+    chunked: bool = False,
+    invariant: bool = False,
+) -> list[Launch]:
+    """Those that a step needs if no sequence has more than `max_rows`."""
+    gpu, (num_kv_heads, key_size) = gpu_properties(queries.device), cache.entries.shape[3:]
+    num_heads, dims = queries.shape[1] // key_size, _dims(cache.head_size)
+    group, reach = num_heads // num_kv_heads, min(window or NO_LIMIT, NO_LIMIT)
+    limits = (NO_LIMIT, reach) if chunked else (reach, NO_LIMIT)
+    part_rows = PARTS_BYTES // (4 * num_heads * (cache.head_size + 2))
+
+    def launch(tile: Tile, lengths: range, programs: int, least_keys: int) -> Launch:
+        per_group = blocks(group, tile.lanes)
+        heads, unit = blocks(group, per_group), SEGMENT if invariant else tile.keys
+        wanted = blocks(programs * gpu.multiprocessors, num_kv_heads * per_group)
+        sizes = unit, blocks(least_keys, unit), wanted, part_rows
+        division = work.Division(lengths, tile.lanes // heads, *limits, *sizes, invariant)
+        return Launch(tile, heads, division)
+
+    low, high = (
+        _tile(lanes, dims, queries.itemsize, gpu.shared_bytes)
+        for lanes in ((64, 64) if invariant else (max(padded(group), LOW_TILE), 128))
+    )
+    few_rows = max_rows if low == high else min(max(low.lanes // group, 1), max_rows)
+    found = [launch(low, range(1, few_rows + 1), LOW_PROGRAMS, LOW_KEYS)]
+    if few_rows < max_rows:
+        found.append(launch(high, range(few_rows + 1, max_rows + 1), HIGH_PROGRAMS, HIGH_KEYS))
+    return found
+
+
+def _dims(size: int) -> int:
+    return max(padded(size), 16)
+
+
 def attend(
     queries: Tensor,
     cache: Cache,
@@ -231,49 +321,44 @@ def attend(
     scale: float,
     *,
     window: int | None = None,
+    chunked: bool = False,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     invariant: bool = False,
 ) -> Tensor:
     entries, kind = fp8.readable(cache.entries)
-    num_kv_heads, head_size = entries.shape[3:]
-    rows, num_heads = queries.shape[0], queries.shape[1] // head_size
-    group, dims = num_heads // num_kv_heads, max(padded(head_size), 16)
-    row_starts, positions, last_visible, page_table, table_starts, max_rows, max_context, _ = sequences
-    num_sequences, reach = len(row_starts) - 1, min(window or max_context, max_context)
-    multiprocessors, shared_bytes, _ = gpu_properties(queries.device)
-    out = queries.new_empty(queries.shape)
-
-    def launch(
-        tile: Tile, programs: int, splits: int, parts: Tensor | None, statistics: Tensor | None
-    ) -> None:
+    (sides, num_kv_heads, key_size), head_size = entries.shape[2:], cache.head_size
+    page_stride, token_stride, side_stride, head_stride, _ = entries.stride()
+    num_heads, dims = queries.shape[1] // key_size, _dims(head_size)
+    group, out = num_heads // num_kv_heads, queries.new_empty((len(queries), num_heads * head_size))
+    for tile, heads, division in launches(
+        queries, cache, sequences.max_rows, window, chunked=chunked, invariant=invariant
+    ):
+        items, splits, counts, part_rows = work.divide(sequences, division)
+        parts, statistics = (
+            out.new_empty((max(part_rows, 1), num_heads, size), dtype=torch.float32)
+            for size in (head_size, 2)
+        )
         passes = 1 if invariant or tile.lanes == LOW_TILE else 2
-        _attend[(programs, num_kv_heads, splits)](
-            queries, entries, cache.scales, sinks, out, parts, statistics,
-            row_starts, positions, last_visible, page_table, table_starts,
-            num_sequences, few_rows, min(window or NO_WINDOW, NO_WINDOW),
-            queries.stride(0), *entries.stride()[:4], float(scale),
-            float(soft_cap) if soft_cap else None,
-            group, head_size, kind, passes, tile.lanes, tile.keys, dims,
+        _attend[(len(items) * num_kv_heads * blocks(group, heads),)](
+            queries, entries, cache.scales, sinks, out, parts, statistics, items, counts,
+            sequences.positions, sequences.last_visible, sequences.page_table,
+            sequences.table_starts, division.window, division.chunk,
+            queries.stride(0), page_stride, token_stride, side_stride if sides == 2 else None,
+            head_stride, float(scale), float(soft_cap) if soft_cap else None,
+            num_kv_heads, group, heads, head_size, cache.rotary_size, kind, passes,
+            SEGMENT if invariant else 0, tile.lanes, tile.keys, dims, _dims(cache.rotary_size),
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not invariant,
         )  # fmt: skip
-
-    # Many sequences fill the GPU unsplit, and then only those that fit one low tile have few rows.
-    few_rows = min(max(LOW_TILE // group, multiprocessors // num_sequences, 1), MAX_FEW_ROWS)
-    few_rows = 0 if invariant else min(few_rows, max_rows)
-    if few_rows:
-        programs = num_sequences * blocks(few_rows * group, LOW_TILE)
-        wanted = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // (programs * num_kv_heads)
-        splits = max(min(wanted, blocks(reach, MIN_SPLIT_KEYS.value), MAX_SPLITS.value), 1)
-        shape = (num_sequences, few_rows, num_heads)
-        parts = out.new_empty((*shape, splits, head_size), dtype=torch.float32)
-        statistics = parts.new_empty((*shape, splits, 2))
-        launch(
-            _tile(LOW_TILE, dims, out.itemsize, shared_bytes), programs, splits, parts, statistics
-        )
-        if splits > 1:
-            merge[shape](parts, statistics, sinks, out, row_starts, splits, head_size, dims)
-    if max_rows > few_rows:
-        tile = _tile(64 if invariant else 128, dims, out.itemsize, shared_bytes)
-        launch(tile, rows * group // tile.lanes + num_sequences, 1, None, None)
+        if part_rows:
+            lanes = max(MERGED_VALUES // dims, 1)
+            strips = blocks(min(division.tile_rows, sequences.max_rows) * num_heads, lanes)
+            programs = MERGE_PROGRAMS * gpu_properties(out.device).multiprocessors
+            merge[(strips, min(blocks(programs, strips), len(splits)))](
+                parts, statistics, sinks, out, splits, counts, num_heads, head_size, lanes, dims,
+                enable_fp_fusion=not invariant,
+            )  # fmt: skip
     return out
+
+
+attend_latents = attend

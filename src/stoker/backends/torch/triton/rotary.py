@@ -8,10 +8,12 @@ from stoker.backends.torch.interface import Cache
 from stoker.backends.torch.triton import fp8
 from stoker.backends.torch.triton.launching import blocks, kernel, padded
 from stoker.contracts import cache as contract
+from stoker.graph.ops import PositionScale
 
 PAGE_TOKENS = tl.constexpr(contract.PAGE_TOKENS)
 LARGEST_VALUE = tl.constexpr(3.38e38)  # stays finite in bfloat16
 HALF_TILE = 512  # entries in the first halves of one program's heads
+LATENT_HALF_TILE = 2048
 
 
 @kernel(varying="positions")
@@ -66,7 +68,7 @@ def _prepared(
 
 @triton.jit
 def _with_finite_values(keys, values):
-    """As `ops._as_stored`, which gives the reason."""
+    """As in the plain op, which gives the reason."""
     sound = tl.abs(values) <= LARGEST_VALUE
     return tl.where(sound, keys, float("nan")), tl.where(sound, values, 0.0)
 
@@ -82,11 +84,30 @@ def _write(target, x, inside, scales, WHICH: tl.constexpr, FP8: tl.constexpr):
     tl.store(target, x, inside)
 
 
-@kernel(varying="slots")
+@triton.jit
+def _write_queries(
+    target, source, heads, real, weight, angles, eps, positions, beta, period, offset,
+    SIZE: tl.constexpr, TURNED: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    """`target` has the start of each head. `positions` comes with a `PositionScale`."""
+    dims = tl.arange(0, DIMS)[None, :]
+    firsts, seconds = _halves(dims, SIZE, TURNED)
+    x, y = _prepared(
+        source, heads, dims, real, weight, angles, eps, weight is not None, SIZE, TURNED
+    )
+    if positions is not None:
+        periods = (tl.load(positions + tl.program_id(0)) + offset) // period
+        factor = 1 + beta * tl.log(1 + periods.to(tl.float32))
+        x, y = x * factor, y * factor
+    tl.store(target + firsts, x, real & (firsts < SIZE))
+    tl.store(target + seconds, y, real & (seconds < SIZE))
+
+
+@kernel(varying="slots positions")
 def _rotate_and_cache(
     queries, keys, values, out, cache, scales, slots, angles, query_norm, key_norm,
     query_stride, key_stride, value_stride, angle_stride,
-    page_stride, token_stride, side_stride, head_stride, eps,
+    page_stride, token_stride, side_stride, head_stride, eps, positions, beta, period, offset,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, SIZE: tl.constexpr, TURNED: tl.constexpr,
     NORMALISE_VALUES: tl.constexpr, FP8: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
@@ -99,14 +120,11 @@ def _rotate_and_cache(
         angles += row * angle_stride
     if part < QUERY_PROGRAMS:
         heads = part * HEADS + tl.arange(0, HEADS)[:, None]
-        real = heads < NUM_HEADS
-        x, y = _prepared(
-            queries + row * query_stride, heads, dims, real, query_norm, angles, eps,
-            query_norm is not None, SIZE, TURNED,
+        _write_queries(
+            out + (row * NUM_HEADS + heads) * SIZE, queries + row * query_stride, heads,
+            heads < NUM_HEADS, query_norm, angles, eps, positions, beta, period, offset,
+            SIZE, TURNED, DIMS,
         )  # fmt: skip
-        target = out + (row * NUM_HEADS + heads) * SIZE
-        tl.store(target + firsts, x, real & (firsts < SIZE))
-        tl.store(target + seconds, y, real & (seconds < SIZE))
     elif keys is not None:
         heads = (part - QUERY_PROGRAMS) * HEADS + tl.arange(0, HEADS)[:, None]
         real = heads < NUM_KV_HEADS
@@ -142,6 +160,8 @@ def rotate_and_cache(
     key_norm: Tensor | None = None,
     normalise_values: bool = False,
     eps: float = 0.0,
+    position_scale: PositionScale | None = None,
+    positions: Tensor | None = None,
 ) -> Tensor:
     entries, kind = fp8.as_codes(cache.entries)
     num_kv_heads, head_size = entries.shape[3:]
@@ -154,7 +174,91 @@ def rotate_and_cache(
     _rotate_and_cache[(rows, parts)](
         queries, keys, values, out, entries, cache.scales, slots, rope, query_norm, key_norm,
         *(0 if x is None else x.stride(0) for x in (queries, keys, values, rope)),
-        *entries.stride()[:4], float(eps), num_heads, num_kv_heads, head_size, turned,
-        normalise_values, kind, heads, dims, num_warps=2,
+        *entries.stride()[:4], float(eps), *_scaling(position_scale, positions),
+        num_heads, num_kv_heads, head_size, turned, normalise_values, kind, heads, dims,
+        num_warps=2,
+    )  # fmt: skip
+    return out
+
+
+def _scaling(scale: PositionScale | None, positions: Tensor | None) -> tuple[object, ...]:
+    return (positions, float(scale.beta), scale.period, scale.offset) if scale else (None,) * 4
+
+
+@kernel(varying="slots positions")
+def _cache_latents(
+    queries, keys, rotary_queries, rotary_keys, out, cache, scales, slots, angles,
+    query_norm, key_norm, query_stride, key_stride, rotary_query_stride, rotary_key_stride,
+    angle_stride, page_stride, token_stride, eps, positions, beta, period, offset,
+    NUM_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY_SIZE: tl.constexpr, TURNED: tl.constexpr,
+    FP8: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr, ROTARY_DIMS: tl.constexpr,
+):  # fmt: skip
+    """A row's first programs take `HEADS` query heads each, and one more writes the cache."""
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if angles is not None:
+        angles += row * angle_stride
+    if part * HEADS < NUM_HEADS:
+        heads = part * HEADS + tl.arange(0, HEADS)[:, None]
+        target, real = out + (row * NUM_HEADS + heads) * (SIZE + ROTARY_SIZE), heads < NUM_HEADS
+        _write_queries(
+            target, queries + row * query_stride, heads, real, query_norm, None, eps,
+            positions, beta, period, offset, SIZE, 0, DIMS,
+        )  # fmt: skip
+        if ROTARY_SIZE:
+            _write_queries(
+                target + SIZE, rotary_queries + row * rotary_query_stride, heads, real, None,
+                angles, eps, positions, beta, period, offset, ROTARY_SIZE, TURNED, ROTARY_DIMS,
+            )  # fmt: skip
+    elif keys is not None:
+        slot, dims = tl.load(slots + row).to(tl.int64), tl.arange(0, DIMS)[None, :]
+        entry = cache + slot // PAGE_TOKENS * page_stride + slot % PAGE_TOKENS * token_stride
+        firsts, seconds = _halves(dims, SIZE, 0)
+        x, y = _prepared(
+            keys + row * key_stride, 0, dims, slot >= 0, key_norm, None, eps,
+            key_norm is not None, SIZE, 0,
+        )  # fmt: skip
+        x_fault, x = _with_finite_values(0.0, tl.where(firsts < SIZE, x, 0.0))
+        y_fault, y = _with_finite_values(0.0, tl.where(seconds < SIZE, y, 0.0))
+        _write(entry + firsts, x, (slot >= 0) & (firsts < SIZE), scales, 0, FP8)
+        _write(entry + seconds, y, (slot >= 0) & (seconds < SIZE), scales, 0, FP8)
+        if ROTARY_SIZE:
+            fault, pairs = tl.sum(x_fault + y_fault), tl.arange(0, ROTARY_DIMS)[None, :]
+            lefts, rights = _halves(pairs, ROTARY_SIZE, TURNED)
+            u, v = _prepared(
+                rotary_keys + row * rotary_key_stride, 0, pairs, slot >= 0, None, angles, eps,
+                False, ROTARY_SIZE, TURNED,
+            )  # fmt: skip
+            entry += SIZE
+            _write(entry + lefts, u + fault, (slot >= 0) & (lefts < ROTARY_SIZE), scales, 0, FP8)
+            _write(entry + rights, v + fault, (slot >= 0) & (rights < ROTARY_SIZE), scales, 0, FP8)
+
+
+def cache_latents(
+    queries: Tensor,
+    keys: Tensor | None,
+    rotary_queries: Tensor | None,
+    cache: Cache,
+    slots: Tensor,
+    rope: Tensor | None,
+    rotary_keys: Tensor | None,
+    *,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    eps: float = 0.0,
+    position_scale: PositionScale | None = None,
+    positions: Tensor | None = None,
+) -> Tensor:
+    entries, kind = fp8.as_codes(cache.entries)
+    rows, num_heads = queries.shape[0], queries.shape[1] // cache.head_size
+    sizes, turned = (cache.head_size, cache.rotary_size), 0 if rope is None else rope.shape[1] // 2
+    dims, rotary_dims = (padded(blocks(size, 2)) for size in sizes)
+    heads = min(max(LATENT_HALF_TILE // dims, 1), padded(num_heads))
+    out = queries.new_empty((rows, num_heads * sum(sizes)))
+    inputs = queries, keys, rotary_queries, rotary_keys
+    _cache_latents[(rows, blocks(num_heads, heads) + (keys is not None))](
+        *inputs, out, entries, cache.scales, slots, rope, query_norm, key_norm,
+        *(0 if x is None else x.stride(0) for x in (*inputs, rope)),
+        *entries.stride()[:2], float(eps), *_scaling(position_scale, positions),
+        num_heads, *sizes, turned, kind, heads, dims, rotary_dims,
     )  # fmt: skip
     return out

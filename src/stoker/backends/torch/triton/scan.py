@@ -3,6 +3,8 @@
     S = decay * S + outer(rate * (value - S @ key), key)    # Mamba-2 has no `S @ key`
     result = S @ query
 
+The decay is one number for a head, or in Kimi's form one for each of its keys.
+
 No value column of a head needs another, so a program is one warp that keeps a *strip* of a few in
 its registers for a whole span. One prompt of 32 heads of 128 is then 512 programs. The strip is the
 same for any step, and so are a token's sums, wherever its span begins.
@@ -37,7 +39,7 @@ def _softplus(x):
 
 @kernel()
 def _prepare(
-    values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates,
+    values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates, key_decays,
     value_stride, query_stride, key_stride, dt_stride, beta_stride, query_scale, low, high,
     KEY_SIZE: tl.constexpr, GROUP: tl.constexpr, GROUP_WIDTH: tl.constexpr,
     KEYS: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -52,8 +54,12 @@ def _prepare(
     value = tl.load(values + row * value_stride + group * GROUP_WIDTH + columns, in_values)
     query = tl.load(queries + row * query_stride + own_dims, in_key, 0.0).to(tl.float32)
     key = tl.load(keys + row * key_stride + own_dims, in_key, 0.0).to(tl.float32)
-    step = tl.load(dt + row * dt_stride + own_heads, in_group).to(tl.float32)
-    step = _softplus(step + tl.load(dt_bias + own_heads, in_group))
+    speed, steps, in_steps = tl.exp(tl.load(a_log + own_heads, in_group)), own_heads, in_group
+    if key_decays is not None:
+        speed, steps = speed[:, None], own_heads[:, None] * KEY_SIZE + dims[None, :]
+        in_steps = in_group[:, None] & in_key[None, :]
+    step = tl.load(dt + row * dt_stride + steps, in_steps, 0.0).to(tl.float32)
+    step = _softplus(step + tl.load(dt_bias + steps, in_steps, 0.0))
     if beta is None:
         step = tl.clamp(step, low, high, propagate_nan=tl.PropagateNan.ALL)
         rate = step
@@ -61,12 +67,16 @@ def _prepare(
         rate = sigmoid(tl.load(beta + row * beta_stride + own_heads, in_group).to(tl.float32))
         query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * query_scale
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-    decay = tl.exp(-tl.exp(tl.load(a_log + own_heads, in_group)) * step)
+    decay = tl.exp(-speed * step)
 
     tl.store(wide_values + place * GROUP_WIDTH + columns, value.to(tl.float32), in_values)
     tl.store(vectors + place * 2 * KEYS + dims, query)
     tl.store(vectors + place * 2 * KEYS + KEYS + dims, key)
-    tl.store(gates + 2 * (place * GROUP + heads), decay, in_group)
+    if key_decays is None:
+        tl.store(gates + 2 * (place * GROUP + heads), decay, in_group)
+    else:
+        key_decays += (place * GROUP + heads[:, None]) * KEYS + dims[None, :]
+        tl.store(key_decays, decay, in_group[:, None])
     tl.store(gates + 2 * (place * GROUP + heads) + 1, rate, in_group)
 
 
@@ -77,7 +87,7 @@ def _recall(state, vector):
 
 @kernel(varying="row_starts reads writes")
 def _scan(
-    values, vectors, gates, d, states, out, row_starts, reads, writes, slot_stride,
+    values, vectors, gates, key_decays, d, states, out, row_starts, reads, writes, slot_stride,
     NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr,
     DELTA: tl.constexpr, RUNS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
@@ -113,7 +123,11 @@ def _scan(
         vector = vectors + (row * (NUM_HEADS // GROUP) + head // GROUP) * (2 * KEYS) + dims
         gate = gates + 2 * (row * NUM_HEADS + head) + alone
         query, key = tl.load(vector), tl.load(vector + KEYS)
-        decay, rate = tl.load(gate), tl.load(gate + 1)
+        if key_decays is None:
+            decay = tl.load(gate)
+        else:
+            decay = tl.load(key_decays + (row * NUM_HEADS + head) * KEYS + dims)[:, None, :]
+        rate = tl.load(gate + 1)
         value, write = tl.load(values + places, in_head, 0.0), tl.load(writes + row + alone)
 
         state *= decay
@@ -149,8 +163,11 @@ def _launch(
         values.new_empty((rows, width), dtype=torch.float32)
         for width in (values.shape[1], 2 * num_groups * padded_keys, 2 * num_heads)
     )
+    key_decays = (
+        gates.new_empty((rows, num_heads, padded_keys)) if dt.shape[1] > num_heads else None
+    )
     _prepare[(rows, num_groups)](
-        values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates,
+        values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates, key_decays,
         *(0 if x is None else x.stride(0) for x in (values, queries, keys, dt, beta)),
         key_size**-0.5, *map(float, dt_limits),
         key_size, group, group_width, padded_keys, padded(group), padded(group_width),
@@ -161,7 +178,8 @@ def _launch(
     out = values.new_empty(values.shape)
     # A compiler may copy the loop's last turns, and need not fuse the same products in each copy.
     _scan[(num_heads * blocks(value_size, columns), len(slots.row_starts) - 1)](
-        wide_values, vectors, gates, d, states, out, slots.row_starts, slots.reads, slots.writes,
+        wide_values, vectors, gates, key_decays, d, states, out,
+        slots.row_starts, slots.reads, slots.writes,
         states.stride(0), num_heads, group, value_size, key_size, beta is not None,
         runs, columns, padded_keys // runs, num_warps=1, enable_fp_fusion=not invariant,
     )  # fmt: skip
@@ -205,3 +223,6 @@ def selective_scan(
         x, states, slots, c, b, dt,
         a_log=a_log, dt_bias=dt_bias, invariant=invariant, d=d, dt_limits=dt_limits,
     )  # fmt: skip
+
+
+delta_rule_by_key = delta_rule

@@ -1,4 +1,4 @@
-"""The activation functions of `ops.py`, in plain torch."""
+"""Functions of single rows that several plain ops share."""
 
 from __future__ import annotations
 
@@ -26,3 +26,12 @@ def activate(x: Tensor, activation: Activation, up: Tensor | None = None) -> Ten
     else:
         gate = getattr(functional, activation.kind)(gate)
     return (gate if up is None else gate * up.float()).to(x.dtype)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return normed if weight is None else normed * weight
