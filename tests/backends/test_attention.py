@@ -39,6 +39,14 @@ def model(sharing, window):
     return select_outputs(ops.Graph({POOLED: linear(borrower, "o2")}, CONTEXT))
 
 
+def latent_model(heads, size=HEAD):
+    x = ops.Embed(ops.Weight("table", (TOKENS, WIDTH)))
+    queries, keys = linear(x, "q", heads * size), linear(x, "k", size)
+    rotary = {"rotary_queries": linear(x, "rq", heads * 4), "rotary_keys": linear(x, "rk", 4)}
+    attended = ops.Attention(queries, keys, None, ops.RopeTable((1, 0.1)), size, 2.0, **rotary)
+    return select_outputs(ops.Graph({POOLED: linear(attended, "o")}, CONTEXT))
+
+
 def family(rng, size):
     """Sequences that branch from each other: (tokens, pages, how many tokens are inherited)."""
     pages, members = count(), []
@@ -81,6 +89,7 @@ def run(graph, kernels, num_pages, steps, threads=1, cache=None):
         pytest.param(1, None, None, marks=slow),
         pytest.param(3, None, "bfloat16", marks=slow),
         pytest.param(4, 600, None, marks=slow),
+        pytest.param("latent", None, "bfloat16", marks=slow),
     ],
 )
 def test_sequences_that_share_pages_get_the_bits_of_each_alone(sharing, window, cache):
@@ -95,7 +104,7 @@ def test_sequences_that_share_pages_get_the_bits_of_each_alone(sharing, window, 
         last.append(span(member, start, end, rng.choice([start, start, end - 1, end]), window))
     rng.shuffle(last)
 
-    graph = model(sharing, window)
+    graph = latent_model(7) if sharing == "latent" else model(sharing, window)
     for kernels in DISTINCT_KERNELS:
         alone = run(graph, kernels, num_pages, prompts + [[each] for each in last], 1, cache)
         for each, threads in (graph, 1), (select_queries(graph), 1), (select_queries(graph), 5):
@@ -106,14 +115,15 @@ def test_sequences_that_share_pages_get_the_bits_of_each_alone(sharing, window, 
         np.testing.assert_allclose(alone, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("threads", [2, 7])
-def test_many_samples_of_one_prompt_are_split_between_threads(threads):
+@pytest.mark.parametrize(("threads", "is_latent"), [(2, False), (7, False), (3, True)])
+def test_many_samples_of_one_prompt_are_split_between_threads(threads, is_latent):
     """One band of rows with a long context, whose segments go to different threads."""
     prompt, table = random.Random(0).choices(range(TOKENS), k=1024), list(range(64))
     samples = [([*prompt, n], [*table, 64 + n], 1024) for n in range(11)]
     first = [span((prompt, table, 0), 0, 1024, 1024)]
     last = [span(sample, 1024, 1025, 1024) for sample in samples]
-    graph, kernels = select_queries(model(2, None)), DISTINCT_KERNELS[0]
+    graph = select_queries(latent_model(50, 48) if is_latent else model(2, None))
+    kernels = DISTINCT_KERNELS[0]
     alone = run(graph, kernels, 75, [first, *([each] for each in last)])
     assert len({row.tobytes() for row in alone}) == len(samples)
     assert run(graph, kernels, 75, [first, last], threads).tobytes() == alone.tobytes()

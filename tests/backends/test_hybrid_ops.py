@@ -18,7 +18,7 @@ def test_an_op_matches_numpy_with_the_same_bits_in_any_batch(name, isa):
     check(name, isa)
 
 
-@pytest.mark.parametrize("name", [*RECURRENCES, "grouped router"])
+@pytest.mark.parametrize("name", [*RECURRENCES, "grouped router", "latent attention"])
 def test_a_nan_reaches_no_earlier_token_no_other_sequence_and_no_later_user_of_its_slot(name):
     model = Model(name, SUPPORTED[0])
     spans = [(sequence, 0, TOKENS, 9) for sequence in range(3)]

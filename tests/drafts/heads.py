@@ -61,13 +61,14 @@ def shallow(model, depth):
 @torch.no_grad()
 def mtp(folder, family, depth=1):
     """The head's layer and last norm are those of a one-layer model from transformers."""
-    is_nemotron = family == "nemotron_h"
+    is_nemotron, is_qwen = family == "nemotron_h", family.startswith("qwen")
     model = shallow(random_model(family), depth)
-    layers = {"num_hidden_layers": 1, "layer_types": [FULL]}
+    layers = {"layer_types": [FULL]} if is_qwen else {"first_k_dense_replace": 0}
+    layers |= {"mlp_layer_types": ["sparse"]} if family == "glm4_moe_lite" else {}
     layers = {"layers_block_type": [FULL, "moe"]} if is_nemotron else layers
-    inner = shallow(random_model(family, **layers), depth)
+    inner = shallow(random_model(family, **layers, num_hidden_layers=1), depth)
     last_norm = "norm_f" if is_nemotron else "norm"
-    one, eps = (0, 1e-5) if is_nemotron else (1, 1e-6)
+    eps = 1e-5 if is_nemotron else model.config.get_text_config().rms_norm_eps
     fc, norms = matrix(WIDTH, 2 * WIDTH), [factors(), factors()]
     if depth < 1:
         fc, norms[0] = torch.cat([EYE, 0 * EYE], 1) + depth * fc, ONES
@@ -75,14 +76,32 @@ def mtp(folder, family, depth=1):
             model.get_decoder(), last_norm
         ).weight
 
+    at, first = "mtp.", "mtp.layers.0."
     names = ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+    values = [
+        fc,
+        *(x - int(is_qwen) for x in norms),
+        getattr(inner.get_decoder(), last_norm).weight,
+    ]
     if is_nemotron:
         names = ["layers.0.eh_proj", "layers.0.enorm", "layers.0.hnorm", "layers.1.final_layernorm"]
-    values = [fc, *(each - one for each in norms), getattr(inner.get_decoder(), last_norm).weight]
-    own = {f"mtp.{name}.weight": value for name, value in zip(names, values, strict=True)}
+    elif not is_qwen:  # a fourth layer, with copies of the model's two ends
+        at = first = "model.layers.3."
+        names = [
+            "eh_proj",
+            "enorm",
+            "hnorm",
+            "shared_head.norm",
+            "shared_head.head",
+            "embed_tokens",
+        ]
+        values += [model.lm_head.weight, model.model.embed_tokens.weight]
+    own = {f"{at}{name}.weight": value for name, value in zip(names, values, strict=True)}
     for name, value in load_file(save(inner, folder / "inner") / "model.safetensors").items():
         if ".layers." in name:
-            own["mtp.layers." + name.partition(".layers.")[2]] = value
+            own[f"mtp.layers.{name.partition('.layers.')[2]}".replace("mtp.layers.0.", first)] = (
+                value
+            )
     served = rewrite_tensors(save(model, folder / "model"), lambda tensors: tensors | own)
     if is_nemotron:
         edit_config(served, num_nextn_predict_layers=1, mtp_layers_block_type=["attention", "moe"])
@@ -232,6 +251,9 @@ MAKERS = {
     "qwen3.5-moe": lambda folder, depth: mtp(folder, "qwen3_5_moe_text", depth),
     "qwen3-next": lambda folder, depth: mtp(folder, "qwen3_next", depth),
     "nemotron": lambda folder, depth: mtp(folder, "nemotron_h", depth),
+    "deepseek": lambda folder, depth: mtp(folder, "deepseek_v3", depth),
+    "glm": lambda folder, depth: mtp(folder, "glm4_moe", depth),
+    "glm-lite": lambda folder, depth: mtp(folder, "glm4_moe_lite", depth),
     "eagle3": lambda folder, depth: eagle3(folder, False, depth),
     "speculators": lambda folder, depth: eagle3(folder, True, depth),
     "assistant": assistant,

@@ -12,11 +12,12 @@ from tests.drafts.heads import MAKERS, answers, drafting
 from tests.support.checkpoints import VOCAB_SIZE, random_tokens
 from tests.support.internals import stats_of
 from tests.support.running import generate, start
-from tests.support.tiers import slow
+from tests.support.tiers import full, slow
 
 TOLERANCE = 2e-4
 KINDS = ["qwen3.5", "eagle3", "assistant"]
-HEADS = [name if name in KINDS else pytest.param(name, marks=slow) for name in MAKERS]
+TIERS = dict.fromkeys(KINDS, ()) | dict.fromkeys(["glm", "glm-lite"], full)
+HEADS = [pytest.param(name, marks=TIERS.get(name, slow)) for name in MAKERS]
 
 
 class Spy:

@@ -33,6 +33,10 @@ SETTINGS = {
     | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_routed_experts": 3}
     | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128},
     "granitemoehybrid": {"num_local_experts": 3, "shared_intermediate_size": 128},
+    "deepseek_v3": TWO_LAYERS
+    | {"num_key_value_heads": 4, "moe_intermediate_size": 64, "q_lora_rank": 64}
+    | {"kv_lora_rank": 192, "qk_nope_head_dim": 40, "qk_rope_head_dim": 32, "v_head_dim": 32}
+    | {"n_routed_experts": 4, "n_group": 2, "topk_group": 2},
     "gpt_oss": TWO_LAYERS | {"intermediate_size": 128},
     "gemma4": GEMMA4_MOE | {"moe_intermediate_size": 64},
     "gemma4_text": GEMMA4_EDGE | {"hidden_size_per_layer_input": 32},

@@ -29,6 +29,7 @@ CASES = {writer: ("qwen3_moe", writer, {}) for writer in WRITERS} | {
     "nemotron-nf4": ("nemotron_h", "nf4-nested", {}),
     "nemotron-nvfp4": ("nemotron_h", "modelopt-nvfp4", {"only": f"{PROJECTIONS}|lm_head"}),
     "granite-w4a16": ("granitemoehybrid", "w4a16-asymmetric", {}),
+    "deepseek-fp8": ("deepseek_v3", "fp8", {"only": f"{PROJECTIONS}|with_mqa"}),
     "lfm2-gptq-desc-act": ("lfm2", "gptq-desc-act", {}),
 }
 
@@ -42,8 +43,8 @@ def test_logprobs_match(case, kernels, quantized):
 
 @pytest.mark.full
 @pytest.mark.parametrize("writer", WRITERS)
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
-def test_hybrids_in_every_format(family, writer, quantized):
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "deepseek_v3"])
+def test_hybrids_and_latents_in_every_format(family, writer, quantized):
     assert errors(*quantized(family, writer)).max() < TOLERANCE
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from stoker import SamplingParams
+from stoker import SamplingParams, StokerError
 from stoker.backends.torch.quantization import decode
 from stoker.weights.online_quant import POLICIES
 from tests.gpu.conftest import gpu  # noqa: F401
@@ -100,6 +100,18 @@ def test_hybrids(tmp_path, family, settings):
     save(model := random_model(family), tmp_path)
     adapter = Adapter(model, tmp_path / "adapter", target_modules=HYBRIDS[family])
     assert_matches(start(tmp_path, enable_lora=True, **settings), model, [adapter], 1e-3)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+def test_latent_attention(tmp_path, ranks):
+    save(model := random_model("glm4_moe_lite"), tmp_path)
+    targets = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+    adapter = Adapter(model, tmp_path / "adapter", target_modules=targets)
+    llm = start(tmp_path, enable_lora=True, tensor_parallel_size=ranks)
+    assert_matches(llm, model, [adapter], 1e-3)
+    absorbed = Adapter(model, tmp_path / "absorbed", target_modules=["kv_b_proj"])
+    with pytest.raises(StokerError, match=r"kv_b_proj.*latent attention absorbs"):
+        score(llm, [absorbed.request])
 
 
 @slow

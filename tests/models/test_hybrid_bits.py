@@ -17,7 +17,7 @@ LIMITS = {"max_model_len": 128, "max_num_seqs": 4, "max_mamba_cache_size": 24}
 
 def cases():
     """CI runs one family for each kind of state, and only Qwen's in the quick tier."""
-    tiers = {"qwen3.5-moe": [], "lfm3": slow, "nemotron-h": slow}
+    tiers = {"qwen3.5-moe": [], "lfm3": slow, "nemotron-h": slow, "kimi-linear": slow}
     for variant in (name for name in HYBRIDS if "tuned" not in name):
         yield pytest.param(variant, DISTINCT_KERNELS[0], "bfloat16", marks=tiers.get(variant, full))
         for kernels in DISTINCT_KERNELS:

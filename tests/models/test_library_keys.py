@@ -10,6 +10,7 @@ import json
 import re
 from collections import defaultdict
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -32,14 +33,17 @@ MODEL_KEYS = {
     "the same sums, in another order or precision": """pretraining_tp chunk_size_feed_forward
         reorder_and_upcast_attn use_cache _attn_implementation (mamba_)?chunk_size
         use_mamba_kernels mamba_ssm_cache_dtype residual_in_fp32 moe_shared_expert_overlap""",
-    "what transformers returns or records": """output_hidden_states return_dict label2id
-        transformers_version is_encoder_decoder num_logits_to_keep""",
+    "what transformers returns or records": """output_(hidden_states|attentions) return_dict
+        label2id transformers_version is_encoder_decoder num_logits_to_keep""",
     "read beside the graph": r"""architectures dtype id2label num_labels problem_type
         \w+_token_(id|index) audio_config""",
-    "for heads and towers that are not loaded": r"summary_\w+ vision_use_head",
+    "for heads and towers that are not loaded": r"""summary_\w+ vision_use_head out_hidden_size
+        spatial_merge_size vision_feature_layer \w*projector_\w+""",
     "a tensor's shape shows any other value": """num_channels num_experts output_proj_dims
         embedding_size""",
-    "made from other keys": "kv_sharing_modes model_patch_size get_text_config _rope_type_labels",
+    "spelled out as a list": "no_rope_layer_interval sliding_window_pattern",
+    "made from other keys": """num_mtp_layers kv_sharing_modes model_patch_size get_text_config
+        _rope_type_labels""",
 }
 FAMILY_KEYS = {
     "bert": "tie_word_embeddings",  # the encoders have no head
@@ -48,7 +52,11 @@ FAMILY_KEYS = {
     # No layer reads the first four, and the rest are the draft head's.
     "nemotron_h": r"""attention_bias mamba_proj_bias expand num_hidden_layers
         num_nextn_predict_layers mtp_\w+""",
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "vision_config spatial_merge_size"),  # no tower
+    **dict.fromkeys(["deepseek_v3", "glm4_moe_lite", "mistral4"], "head_dim"),  # made of the parts
+    "kimi_k25": r"projection_\w+",  # the tower's
+    "llama4": "patch_size",  # the tower's
+    "qwen3_vl": "layer_types",  # which its attention keeps and never uses
+    "qwen3_vl_moe": "layer_types intermediate_size",  # the last is read where a layer is dense
 }
 QUANTISATION_KEYS = {
     "for the quantiser": """tokenizer dataset damp_percent act_group_aware true_sequential meta
@@ -123,7 +131,9 @@ def examples(model_type):
         yield Config(json.loads(values.to_json_string(use_diff=False)))
 
 
-@pytest.mark.parametrize("model_type", sorted({*FAMILIES, *ALIASES} - {"xlm_roberta"}))
+@pytest.mark.parametrize(
+    "model_type", sorted({*FAMILIES, *ALIASES} & {*transformers.CONFIG_MAPPING.keys()})
+)
 def test_every_key_of_a_family(model_type, asked):
     for config in examples(model_type):
         check_direction(build_graph(config), config)
@@ -135,7 +145,7 @@ def test_every_key_of_a_family(model_type, asked):
     keys = declared_keys(type(whole)) | declared_keys(type(whole.get_text_config()))
     inert = [*MODEL_KEYS.values(), FAMILY_KEYS.get(ALIASES.get(model_type, model_type), "")]
     if hasattr(whole, "vision_config") and not has_tower(config):
-        keys |= keys_in_code(type(whole), but="Vision")
+        keys = (keys | keys_in_code(type(whole), but="Vision")) - {"vision_config"}
     elif vision := getattr(whole, "vision_config", None):
         keys |= keys_in_code(type(whole)) - tower
         keys |= {
@@ -154,9 +164,12 @@ def test_every_key_of_rope(asked):
         build_graph(config)
     yarn = {"rope_type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": 1}
     build_graph(Config(SIZES | {"model_type": "llama", "rope_scaling": yarn}))
-    refused_types = "short_factor long_factor mrope_section"
+    for config, context in product(examples("phi3"), (64, 65)):  # short and long factors
+        build_graph(config, context=context)
     read = asked["the RoPE settings of config.json"]
-    assert unclassified(RopeParameters.__annotations__, read, refused_types) == []
+    assert (
+        unclassified(RopeParameters.__annotations__, read, "mrope_section") == []
+    )  # text is the same in each
 
 
 def parameters(*classes):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.checkpoints import (
     CONV,
+    FAMILY_SETTINGS,
     FULL,
     GEMMA4_EDGE,
     GEMMA4_MOE,
@@ -66,6 +67,12 @@ HYBRIDS = {
         {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}
         | {"layer_types": [SLIDING, CONV, CONV, FULL], "rope_parameters": GEMMA3_ROPE},
     ),
+    "kimi-linear": ("kimi_linear", {}),
+    "kimi-linear-tuned": (
+        "kimi_linear",
+        {"q_lora_rank": 28, "linear_conv_kernel_dim": 2, "norm_topk_prob": False}
+        | {"mlp_layer_types": ["sparse", "dense", "sparse"], "rms_norm_eps": 0.01},
+    ),
     "nemotron-h": ("nemotron_h", {}),
     "nemotron-h-latent": (
         "nemotron_h",
@@ -97,12 +104,37 @@ LONG_TAIL = {
         {"attention_bias": True, "tie_word_embeddings": False, "layer_norm_eps": 0.01}
         | {"layer_types": None, "sliding_window_pattern": 3, "logit_scale": 1.5},
     ),
+    "deepseek-v3": ("deepseek_v3", rope(**YARN, mscale=1.0, mscale_all_dim=1.0)),
+    "deepseek-v3-tuned": (
+        "deepseek_v3",
+        BIASED
+        | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2}
+        | {"norm_topk_prob": False, "first_k_dense_replace": 0}
+        | rope(**YARN, mscale=1.0, mscale_all_dim=0.7),
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", {}),
+    "glm4-moe-lite-tuned": (
+        "glm4_moe_lite",
+        BIASED | {"mlp_layer_types": ["sparse", "dense", "sparse"]},
+    ),
+    "kimi-k2.5": ("kimi_k25", {"n_group": 1, "topk_group": 1}),
+    "mistral4": ("mistral3", FAMILY_SETTINGS["mistral4"] | {"model_type": "mistral4"}),
+    "mistral4-text-tuned": (
+        "mistral4",
+        {"first_k_dense_replace": 1, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+    ),
     "exaone4": ("exaone4", {"head_dim": 16} | rope(**LLAMA3, **SHORT)),
     "exaone4-no-window": ("exaone4", {"sliding_window": None, "layer_types": [FULL] * 3}),
     "gemma2": ("gemma2", {}),
     "gemma2-tuned": (
         "gemma2",
         BIASED | dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"]),
+    ),
+    "glm4-moe": ("glm4_moe", {"attention_bias": True, "use_qk_norm": True}),
+    "glm4-moe-tuned": (
+        "glm4_moe",
+        {"n_group": 3, "topk_group": 2, "norm_topk_prob": False, "n_shared_experts": 2}
+        | {"first_k_dense_replace": 0, "partial_rotary_factor": 1.0},
     ),
     "granite3": ("granite", BIASED | {"mlp_bias": True}),
     "llama4": ("llama4", rope(**LLAMA3 | {"high_freq_factor": 1.0}, **SHORT)),
@@ -144,7 +176,7 @@ LONG_TAIL = {
     "starcoder2-tuned": ("starcoder2", {"use_bias": False, "norm_epsilon": 0.01}),
 }
 # CI runs the others on the best kernels alone.
-SAMPLED = ("cohere2", "gemma2", "llama4", "minimax-m2")
+SAMPLED = ("cohere2", "deepseek-v3", "gemma2", "llama4", "minimax-m2")
 
 VARIANTS = {
     "llama": ("llama", {}),

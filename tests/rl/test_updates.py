@@ -49,6 +49,7 @@ def check(old, new, **settings):
     [
         ("llama-tied-biased", {}),
         ("llama", {"dtype": "float16"}),
+        pytest.param("deepseek-v3", {"quantization": "int8", "tp_size": 2}, marks=slow),
         ("llama-tied-biased", {"quantization": "int8"}),
         ("qwen3-moe", {"quantization": "int4"}),
         ("gpt-oss", {}),
@@ -96,6 +97,7 @@ def test_every_replica_is_updated(pair):
         pytest.param("qwen3_moe", "gptq-desc-act", {}, {}, marks=slow),
         ("gpt_oss", "mxfp4", {"only": EXPERTS, "stacked": True}, {}),
         pytest.param("qwen3_next", "awq", {}, {}, marks=slow),
+        pytest.param("deepseek_v3", "awq", {}, {}, marks=slow),
         pytest.param("qwen3_moe", "awq", {}, {"tensor_parallel_size": 2}, marks=slow),
     ],
 )
@@ -114,7 +116,7 @@ def test_a_quantised_checkpoint_takes_its_own_format(
 
 
 @pytest.mark.parametrize(
-    "variant", ["llama-tied-biased", "mixtral", "gpt2", "nemotron-h", "granite"]
+    "variant", ["llama-tied-biased", "mixtral", "gpt2", "nemotron-h", "granite", "kimi-linear"]
 )
 def test_a_trainers_own_names_fill_a_dummy_model(pair, variant):
     """transformers stacks the experts in memory, and names a tied head."""

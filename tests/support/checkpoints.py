@@ -96,7 +96,29 @@ MINISTRAL3 = {
 }
 M_ROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 QWEN3_VL = {"head_dim": 16, "rope_parameters": M_ROPE}
+LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 36,
+    "qk_nope_head_dim": 18,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 20,
+    "moe_intermediate_size": 44,
+    "num_experts_per_tok": 3,
+}
+DEEPSEEK = LATENT | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+DEEPSEEK |= {"first_k_dense_replace": 1}
+KIMI_LINEAR = LATENT | {"num_local_experts": 5, "layer_types": [LINEAR, FULL, LINEAR]}
+KIMI_LINEAR |= {"q_lora_rank": None, "linear_num_heads": 3, "linear_head_dim": 20}
 FAMILY_SETTINGS = {
+    **dict.fromkeys(["deepseek_v3", "kimi_k25"], DEEPSEEK),
+    "glm4_moe_lite": LATENT | {"n_routed_experts": 5},
+    "mistral4": LATENT
+    | {
+        "n_routed_experts": 5,
+        "rope_parameters": MINISTRAL3["rope_parameters"] | {"mscale_all_dim": 0.3},
+    },
+    "kimi_linear": KIMI_LINEAR,
     **dict.fromkeys(["qwen3_5", "qwen3_5_text"], QWEN3_5),
     **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"], QWEN3_5_MOE),
     "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
@@ -118,6 +140,8 @@ FAMILY_SETTINGS = {
     **dict.fromkeys(["cohere2", "exaone4", "olmo3"], WINDOWS),
     "gemma2": {"head_dim": 16, "sliding_window": 20, "query_pre_attn_scalar": 9}
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "glm4_moe": {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 44}
+    | {"head_dim": 16, "routed_scaling_factor": 2.5},
     "granite": GRANITE_FACTORS,
     **dict.fromkeys(["llama4", "llama4_text"], LLAMA4),
     "minimax_m2": {
@@ -148,6 +172,7 @@ VISION_TOWERS = {
     "llama4": VISION
     | {"image_size": 28, "intermediate_size": 64}
     | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
+    "kimi_k25": VISION | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
     "mistral3": VISION | {"image_size": 28},
     "muse_glimmer": VISION | {"pos_emb_height": 2, "pos_emb_width": 2, "patch_size": 2},
     "gemma3": VISION | {"image_size": 32, "patch_size": 2},
@@ -174,7 +199,7 @@ GEMMA4_EDGE = {
 
 def auto_class(family):
     """The one that keeps the tower, so that a saved model has the published names."""
-    if family in VISION_TOWERS and not family.startswith("gemma"):
+    if family == "mistral4" or (family in VISION_TOWERS and not family.startswith("gemma")):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -222,7 +247,8 @@ def _randomise(family, name, weight):
         if name.endswith("router.scale"):
             weight *= len(weight) ** 0.5  # which the model divides by
     elif name.endswith("A_log"):  # some heads remember for a few tokens, and some for a hundred
-        weight.copy_(torch.linspace(-4.5, 0, len(weight))[torch.randperm(len(weight))])
+        count = weight.numel()
+        weight.copy_(torch.linspace(-4.5, 0, count)[torch.randperm(count)].view_as(weight))
     elif name.endswith(("expert_bias", "correction_bias")):
         weight.normal_(0, 0.15)  # it sways the choice, and does not make it
     elif name.endswith("sinks"):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
 
 from stoker.graph.heads import split_programs
 from stoker.graph.lora import is_adapter_route
-from stoker.graph.ops import Attention, Graph, Linear, Node, Select, Weight, ancestry
+from stoker.graph.ops import Attention, Graph, HeadLinear, Linear, Node, Select, Weight, ancestry
 from stoker.graph.spec import ModelSpec
 
 
@@ -47,12 +47,30 @@ def flops_per_token(graph: Graph) -> int:
 
 def attention_flops(graph: Graph, tokens: int) -> int:
     """The arithmetic of both products of causal attention, over a whole prompt."""
+    return sum(x.flops_per_key * _keys_seen(x, tokens) for x in _attention_of_prompts(graph))
 
-    def keys_seen(window: int) -> int:
-        return window * (window + 1) // 2 + (tokens - window) * window
 
-    layers = (x for x in _for_all_tokens(graph) if isinstance(x, Attention))
-    return sum(4 * x.width * keys_seen(min(x.window or tokens, tokens)) for x in layers)
+def key_costs(graph: Graph) -> dict[int | None, float]:
+    """By window, a prompt token's arithmetic for one key, over that for its matrices."""
+    flops = Counter[int | None]()
+    for layer in _attention_of_prompts(graph):
+        flops[layer.window] += layer.flops_per_key
+    of_matrices = flops_per_token(graph)
+    return {window: each / of_matrices for window, each in flops.items()}
+
+
+def _attention_of_prompts(graph: Graph) -> list[Attention]:
+    return [node for node in _for_all_tokens(graph) if isinstance(node, Attention)]
+
+
+def _keys_seen(layer: Attention, tokens: int) -> int:
+    """By all the tokens of a prompt together."""
+    window = min(layer.window or tokens, tokens)
+    first_window = window * (window + 1) // 2
+    if not layer.chunked:
+        return first_window + (tokens - window) * window
+    chunks, rest = divmod(tokens, window)
+    return chunks * first_window + rest * (rest + 1) // 2
 
 
 def _for_all_tokens(graph: Graph) -> list[Node]:
@@ -65,27 +83,19 @@ def _for_all_tokens(graph: Graph) -> list[Node]:
     return [node for node in nodes if node not in selected]
 
 
-def key_costs(graph: Graph) -> dict[int | None, float]:
-    """By window, the arithmetic of attending to one key, over that of a token's matrices."""
-    flops: defaultdict[int | None, int] = defaultdict(int)
-    for layer in graph.of_type(Attention):
-        flops[layer.window] += 4 * layer.queries.width
-    of_matrices = flops_per_token(graph)
-    return {window: each / of_matrices for window, each in flops.items()}
-
-
 def _bytes_read(spec: ModelSpec, nodes: Iterable[Node], plain_bits: int) -> int:
     return sum(_matrix_bytes(spec, weight, plain_bits) for weight in _matrices_used(nodes))
 
 
 def _matrices_used(nodes: Iterable[Node]) -> list[Weight]:
-    """An expert's matrix is listed once for each expert that a token is routed to."""
-    return [
-        node.weight
-        for node in nodes
-        if isinstance(node, Linear)
-        for _ in range(node.route.k if node.route else 1)
-    ]
+    """A weight is listed once for each of its experts or heads that a token goes through."""
+    used: list[Weight] = []
+    for node in nodes:
+        if isinstance(node, Linear):
+            used += [node.weight] * (node.route.k if node.route else 1)
+        elif isinstance(node, HeadLinear):
+            used += [node.weight] * node.weight.experts
+    return used
 
 
 def _matrix_bytes(spec: ModelSpec, weight: Weight, plain_bits: int) -> int:

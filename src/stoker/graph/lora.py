@@ -31,8 +31,8 @@ class Term(NamedTuple):
 def adaptable(graph: Graph, modules: Collection[str] = ()) -> list[Weight]:
     """The matrices that take adapters, or those whose names end in one of `modules`."""
     endings = tuple(f".{name}.weight" for name in modules) or ".weight"
-    roles = matrix_roles(graph)
-    return [each for each in roles if roles[each] == "linear" and each.name.endswith(endings)]
+    linear = (each for each, role in matrix_roles(graph).items() if role == "linear")
+    return [each for each in linear if each.name.endswith(endings) and not each.per_head]
 
 
 def factors(matrix: Weight, slots: int, rank: int) -> Factors:

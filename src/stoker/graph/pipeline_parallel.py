@@ -7,7 +7,17 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from stoker.graph.ops import Attention, Graph, Linear, Node, Receive, Recurrence, Route, Send
+from stoker.graph.ops import (
+    Attention,
+    Graph,
+    HeadLinear,
+    Linear,
+    Node,
+    Receive,
+    Recurrence,
+    Route,
+    Send,
+)
 
 
 class Cut(NamedTuple):
@@ -80,6 +90,6 @@ def _is_free(node: Node) -> bool:
 
 
 def _work(node: Node) -> int:
-    if not isinstance(node, Linear):
+    if not isinstance(node, Linear | HeadLinear):
         return 0
     return math.prod(node.weight.shape) * max(1, node.weight.experts)

@@ -8,6 +8,7 @@ from stoker.graph.ops import (
     DeltaRule,
     Embed,
     Graph,
+    HeadLinear,
     Linear,
     Multiply,
     Node,
@@ -25,6 +26,8 @@ def matrix_roles(graph: Graph) -> dict[Weight, Role]:
     for node in graph.nodes:
         if isinstance(node, Linear):
             roles[node.weight] = "expert" if node.route else "linear"
+        elif isinstance(node, HeadLinear):
+            roles[node.weight] = "linear"
         elif isinstance(node, Route) and (router := _last_matrix(node)):
             roles[router] = "router"
     roles |= {head: "head" for x in graph.outputs.values() if (head := _last_matrix(x))}

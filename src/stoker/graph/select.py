@@ -40,6 +40,8 @@ def unselected(graph: Graph) -> Graph:
 def _needed_for_all_tokens(mixer: Node) -> list[Node]:
     if not isinstance(mixer, Attention):
         return [mixer]
+    if mixer.is_latent:
+        return [x for x in (mixer.keys, mixer.rotary_keys, mixer.rope) if x]
     # Queries that come with keys are one matrix with them.
     inputs = mixer.keys, mixer.values, mixer.rope, mixer.keys and mixer.queries
     return [x for x in inputs if x]
@@ -60,7 +62,9 @@ def _select_after(graph: Graph, needed: Iterable[Node], keep: Callable[[Node], N
             owner = node.borrows
             if owner and owner not in for_all_tokens:
                 owner = cast(Attention, select(owner))
-            selected[node] = replace(node, queries=select(node.queries), borrows=owner)
+            queries = select(node.queries)
+            rotary = node.rotary_queries and select(node.rotary_queries)
+            selected[node] = replace(node, queries=queries, rotary_queries=rotary, borrows=owner)
         else:
             selected[node] = node.rewired({x: select(x) for x in node.inputs})
         return selected[node]

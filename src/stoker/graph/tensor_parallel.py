@@ -3,7 +3,8 @@
 Attention, a recurrence and the inside of an MLP are wide, and their heads or columns never mix
 until the linear layer that narrows them again. A rank computes only its own columns of them,
 multiplies those by its share of that layer's inputs, and the ranks add up the results. Embeddings
-and the head are dealt out by token. Every rank computes the rest, which is small, for itself.
+and the head are dealt out by token. Every rank computes the rest, which is small, for itself. That
+includes the latent of latent attention, which all heads read, so each rank caches all of it.
 
 An op that mixes tokens is split only by a rule here. Every rank computes any other whole, unless
 it keeps a cache: each would then hold all of that, so the model is refused.
@@ -78,8 +79,9 @@ def heads_of(op: Node) -> Heads | None:
     own: tuple[Node | Weight | None, ...]
     match op:
         case Attention():
-            own = op.queries, op.borrows, op.sinks
-            return Heads("attention", op.num_heads, op.num_kv_heads, own, (op.keys, op.values))
+            own = op.queries, op.rotary_queries, op.borrows, op.sinks
+            shared = op.keys, op.rotary_keys, op.values
+            return Heads("attention", op.num_heads, op.num_kv_heads, own, shared)
         case ops.DeltaRule():
             own = op.values, op.dt, op.beta, op.a_log, op.dt_bias
             groups = op.keys.width // op.key_size
@@ -102,6 +104,7 @@ class _Split:
         # leave the sum for later, but only the sole reader, since a sum may write over its term.
         self._terms: dict[Node, Node] = {}
         self._num_reads, self._routed = graph.num_reads, graph.routed
+        self._mixed = {x for mixer in graph.mixers for x in mixer.inputs}
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
         # Each rank's columns of a node that heads have made, which can be split in no other way.
         self._head_runs: dict[Node, list[range]] = {}
@@ -124,12 +127,19 @@ class _Split:
         if isinstance(node, Linear) and is_narrowing and node.x not in self._head_runs:
             # Its inputs cannot be split where the quantisation's groups end, so its outputs are.
             self.whole[node.x] = self.gathered(node.x) or self.whole[node.x]
+        if isinstance(node, ops.Norm) and node in self._mixed:  # it spans all of a token's heads
+            self.whole[node.x] = self.gathered(node.x) or self.whole[node.x]
         gathered = self.gathered(node) if is_narrowing or node in self._head_runs else None
         self.whole[node] = gathered or node.rewired(self.whole)
 
     def _note_divisible(self, node: Node) -> None:
         if isinstance(node, Linear):
             self._divisible.add(node)
+            return
+        if isinstance(node, ops.HeadLinear):  # its readers ask for whole heads
+            self._divisible.add(node)
+            if runs := self._head_runs.get(node.x):
+                self._head_runs[node] = [_matching(run, node.x.width, node.width) for run in runs]
             return
         unit, rows = _column_unit(node), _rows(node)
         if not (unit and self._divisible.issuperset(rows)):
@@ -223,6 +233,10 @@ class _Split:
             return self._columns(node.x, range(node.start, node.stop)[columns.start : columns.stop])
         if heads := heads_of(node):
             return self._some_heads(node, heads, columns)
+        if isinstance(node, ops.HeadLinear):
+            own = _matching(columns, node.width, node.weight.experts)
+            x = self._columns(node.x, _scaled(own, node.weight.shape[1]))
+            return ops.HeadLinear(x, _share(node.weight, experts=own))
         rows = [] if isinstance(node, Linear) else _rows(node)
         parts = {x: self._columns(x, _matching(columns, node.width, x.width)) for x in rows}
         inputs = {x: parts.get(x) or self.whole[x] for x in node.inputs}
@@ -237,7 +251,7 @@ class _Split:
             if isinstance(x, Node):
                 inputs[x] = self._columns(x, _scaled(own, x.width // heads.count))
             elif x:
-                shares[x] = _share(x, outputs=own)
+                shares[x] = _share(x, outputs=_scaled(own, x.shape[0] // heads.count))
         for x in filter(None, heads.shared):
             inputs[x] = self._columns(x, _scaled(groups, x.width // heads.num_groups))
         return _reweighted(node.rewired(inputs), shares)
@@ -291,6 +305,7 @@ def _share(
         (len(outputs), len(inputs))[: len(whole.shape)],
         len(experts),
         share=Share(whole, outputs.start, inputs.start, experts.start),
+        per_head=whole.per_head,
     )
 
 

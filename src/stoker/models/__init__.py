@@ -14,10 +14,11 @@ from stoker.graph.ops import Graph, Route
 from stoker.models.layers.rope import SERVED_CONTEXT
 
 FAMILIES = (
-    *("bert", "cohere2", "exaone4", "gemma2", "gemma3", "gemma4", "gpt2", "gpt_oss"),
-    *("granite", "granitemoehybrid", "idefics3", "lfm2", "lfm2_moe", "lfm3", "llama", "llama4"),
-    *("mimo", "minimax_m2", "ministral3", "mistral", "mistral3", "mixtral", "muse_glimmer"),
-    *("nemotron_h", "olmo2", "olmo3", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5"),
+    *("bert", "cohere2", "deepseek_v3", "exaone4", "gemma2", "gemma3", "gemma4", "glm4_moe"),
+    *("glm4_moe_lite", "gpt2", "gpt_oss", "granite", "granitemoehybrid", "idefics3", "kimi_k25"),
+    *("kimi_linear", "lfm2", "lfm2_moe", "lfm3", "llama", "llama4", "mimo", "minimax_m2"),
+    *("ministral3", "mistral", "mistral3", "mistral4", "mixtral", "muse_glimmer", "nemotron_h"),
+    *("nemotron_nas", "olmo2", "olmo3", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5"),
     *("qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "smollm3"),
     *("starcoder2", "xlm_roberta"),
 )
@@ -26,7 +27,10 @@ ALIASES = {
     **dict.fromkeys(["xlm-roberta", "roberta", "camembert"], "xlm_roberta"),
     "gemma3_text": "gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
+    "kimi_k2": "deepseek_v3",
     "llama4_text": "llama4",
+    "muse_glimmer_text": "muse_glimmer",
+    "nemotron-nas": "nemotron_nas",
     "qwen3_5_text": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
 }
@@ -40,7 +44,6 @@ LACKS = {
     "deepseek_v4": "compressed, indexed attention, residual streams and routing by token id",
     "kimi_k3": "attention over earlier layers' outputs, and a gate on latent attention",
     "mimo_v2_flash": "attention whose values are narrower than its keys",
-    "nemotron-nas": "layers that each have sizes of their own",
     **dict.fromkeys(["step3p5", "step3p7"], "a GLU with a limit for each layer"),
 }
 SHARED_KEYS = (

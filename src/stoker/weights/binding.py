@@ -97,7 +97,7 @@ def bind(
     )
     binding = Binding(
         graph,
-        quantizations={w: o.layout.quantization for w, o in origins.items() if o.layout},
+        quantizations={w: o.quantization for w, o in origins.items() if o.quantization},
         notices=notices,
         description=description,
         origins=origins,

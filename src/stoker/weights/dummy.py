@@ -120,6 +120,8 @@ def _typical_sizes(graph: Graph) -> dict[Weight, float]:
         elif isinstance(node, Linear):
             sizes.setdefault(node.weight, GAIN / math.sqrt(node.x.width))
             sizes[node.bias] = BIAS
+        elif isinstance(node, ops.HeadLinear):
+            sizes[node.weight] = 1 / math.sqrt(node.weight.shape[1])
         elif isinstance(node, Norm):
             sizes |= {node.weight: 1.0, node.bias: BIAS}
         elif isinstance(node, Attention):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from stoker.checkpoint.quantized import INT5, INT6, NF4, Quantization
-from stoker.graph.ops import Add, Attention, Graph, Linear, Norm, Weight
+from stoker.graph.ops import Add, Attention, Graph, HeadLinear, Linear, Node, Norm, Weight
 from stoker.graph.roles import Role, gate_matrices
 
 
@@ -50,12 +50,22 @@ def _mixer_matrices(graph: Graph) -> set[Weight]:
     for node in reversed(between):
         if node in inside:
             inside.update(node.inputs)
-    return outward | {node.weight for node in inside if isinstance(node, Linear)}
+    inward = [node for node in inside if isinstance(node, Linear | HeadLinear)]
+    return outward | {node.weight for node in inward} | _first_factors(inward)
+
+
+def _first_factors(nodes: Iterable[Linear | HeadLinear]) -> set[Weight]:
+    """The matrices that narrow the inputs of these, where a projection is of a low rank."""
+    sources = (node.x.x if isinstance(node.x, Norm) else node.x for node in nodes)
+    return {node.weight for node in sources if isinstance(node, Linear)}
 
 
 def _value_matrices(graph: Graph) -> set[Weight]:
-    values = (layer.values for layer in graph.of_type(Attention))
-    return {node.weight for node in values if isinstance(node, Linear)}
+    """A latent's are those that make it, with its rotary part, and those that expand it."""
+    values: list[Node | None] = [x for x in graph.of_type(HeadLinear) if isinstance(x.x, Attention)]
+    for layer in graph.of_type(Attention):
+        values += [layer.keys, layer.rotary_keys] if layer.is_latent else [layer.values]
+    return {node.weight for node in values if isinstance(node, Linear | HeadLinear)}
 
 
 def _final_matrices(graph: Graph) -> set[Weight]:

@@ -15,6 +15,7 @@ from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource, transpos
 from stoker.errors import StartError
 from stoker.graph.ops import Fused, Share, Weight
 from stoker.records import Record
+from stoker.weights.dequantize import dequantize
 from stoker.weights.formats.scheme import (
     Headers,
     Part,
@@ -50,6 +51,8 @@ def part_name(weight: Weight, part: str) -> str:
 
 
 def stored_shape(weight: Weight) -> tuple[int, ...]:
+    if weight.per_head:
+        return stored_shape(weight.joined)
     if (fused := weight.within) is None:
         return weight.shape
     return weight.shape[0] // fused.size * fused.period, *weight.shape[1:]
@@ -75,7 +78,7 @@ def stored_outputs(weight: Weight, outputs: range) -> Rows:
 
 
 def is_stacked(weight: Weight) -> bool:
-    return weight.experts > 0 and EXPERT not in weight.name
+    return weight.experts > 0 and EXPERT not in weight.name and not weight.per_head
 
 
 class StoredWeight(Record):
@@ -85,6 +88,12 @@ class StoredWeight(Record):
     parts: Mapping[str, Part]  # of one expert
     layout: StoredLayout | None = None  # None, like the scheme, for plain floats
     scheme: Scheme | None = None
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """The form in which `read` gives it."""
+        is_decoded = self.weight.per_head and self.weight.transposed
+        return self.layout.quantization if self.layout and not is_decoded else None
 
     def name(self, part: str) -> str:
         return part_name(self.weight, part)
@@ -106,8 +115,23 @@ class StoredWeight(Record):
 
     def read(self, tensors: TensorSource, expert: int, window: Window) -> Tensor | Quantized:
         assert isinstance(window.outputs, range)
+        if self.weight.per_head:
+            return within(window, self._read_head(tensors, expert), self.quantization)
         rows = stored_outputs(self.weight, window.outputs)
         return self.read_rows(tensors, expert, window._replace(outputs=rows))
+
+    def _read_head(self, tensors: TensorSource, head: int) -> Tensor | Quantized:
+        joined = replace(self, weight=self.weight.joined)
+        size, columns = joined.weight.shape[0] // self.weight.experts, joined.weight.shape[1]
+        found = joined.read(
+            tensors, 0, Window(range(head * size, (head + 1) * size), range(columns))
+        )
+        if not self.weight.transposed:
+            return found
+        if isinstance(found, Tensor):
+            return Tensor(found.dtype, transposed(found.array))
+        assert self.layout is not None
+        return Tensor("float32", transposed(dequantize(found, self.layout.quantization, columns)))
 
     def read_part(self, tensors: TensorSource, part: str, expert: int) -> Tensor:
         tensor = tensors.read(self.name(part).replace(EXPERT, str(expert)))
@@ -176,7 +200,8 @@ def find(
 
 
 def plain(weight: Weight, found: TensorInfo | None = None) -> StoredWeight:
-    shape = weight.stored_as or stored_shape(weight)[:: -1 if weight.transposed else 1]
+    is_flipped = weight.transposed and not weight.per_head
+    shape = weight.stored_as or stored_shape(weight)[:: -1 if is_flipped else 1]
     if found and (shape, found.shape) == ((1,), ()):
         shape = ()
     return StoredWeight(weight, {"weight": Part(float_dtype(found, "bfloat16"), shape)})

@@ -47,6 +47,7 @@ class AdapterBinder:
         self._has_tower = has_tower
         self._model, graph = model, model.graph
         self.matrices = dict.fromkeys(adaptable(graph, targets))
+        self._absorbed = {each.name.split(".")[-2] for each in graph.weights if each.per_head}
         # The matrices in each module, several if it is fused, and how it holds each.
         self._by_module: dict[str, dict[Weight, Weight]] = {}
         for matrix in adaptable(graph):
@@ -123,6 +124,8 @@ class AdapterBinder:
             return parts
         if parts:
             why = "which --lora-target-modules leaves out: add it there"
+        elif module.rpartition(".")[2] in self._absorbed:
+            why = f"which latent attention absorbs: train without it, or {MERGE}"
         elif set(module.split(".")) & set(VISION_MODULES):
             why = f"in the vision tower, which takes no adapter: {MERGE}"
         else:

@@ -12,28 +12,34 @@ from stoker.contracts.batch import DRAFT_STATE, HIDDEN_STATES, TAP
 from stoker.errors import StartError
 from stoker.graph.heads import HeadGraph, Target
 from stoker.graph.ops import Concat, Input, Node
-from stoker.models import family_of, nemotron_h, qwen3_5, qwen3_5_moe, qwen3_next
+from stoker.models import family_of, nemotron_h, qwen3_5
 from stoker.models.layers.attention import gated_attention
-from stoker.models.layers.common import FULL, decoder_layer, linear, norm, spelling
+from stoker.models.layers.common import FULL, decoder_layer, layers, linear, norm, spelling
 
 PREFIX = "mtp."
-_OTHER_TENSORS = ("[!m]*", "m[!t]*")  # all but the head's
+_OTHER_TENSORS = ("[!m]*", "m[!t]*")  # all but those with the prefix
+QWENS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+# These store the head as one more layer after the last, which their `layer(config)` builds.
+WITH_FURTHER_LAYER = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
+_ENDS = ("*.embed_tokens.*", "lm_head.*", "*.shared_head.head.*")  # the model's, and their copies
 
 
 def build(whole: Config, target: Target, tensors: Collection[str]) -> HeadGraph:
     family = family_of(whole)
-    if family not in (qwen3_5, qwen3_5_moe, qwen3_next, nemotron_h):
+    kind = family.__name__.rpartition(".")[2]
+    if kind not in (*QWENS, *WITH_FURTHER_LAYER, "nemotron_h"):
         raise StartError(
             f"A model of type {whole.text('model_type')!r} has no MTP head that stoker runs "
-            "(Qwen3.5, Qwen3-Next and Nemotron have): name a draft model or Gemma 4's assistant as "
-            '"model", or use the method ngram.'
-        )
-    if tensors and not any(name.startswith(PREFIX) for name in tensors):
-        raise StartError(
-            f"This checkpoint has no {PREFIX}* tensors, which fine-tuning and quantising often "
-            'drop: name the original checkpoint as "model", or use the method ngram.'
+            "(Qwen3.5, Qwen3-Next, Nemotron, DeepSeek and GLM have): name a draft model or "
+            """Gemma 4's assistant as "model", or use the method ngram."""
         )
     config = family.settings(whole)
+    prefix = f"model.layers.{len(layers(config))}." if kind in WITH_FURTHER_LAYER else PREFIX
+    if tensors and not any(name.startswith(prefix) for name in tensors):
+        raise StartError(
+            f"This checkpoint has no {prefix}* tensors, which fine-tuning and quantising often "
+            'drop: name the original checkpoint as "model", or use the method ngram.'
+        )
     for key in ("mtp_num_hidden_layers", "num_nextn_predict_layers"):
         if config.count(key, 1, minimum=0) != 1:
             raise config.invalid(key, "1 to draft by MTP")
@@ -41,12 +47,24 @@ def build(whole: Config, target: Target, tensors: Collection[str]) -> HeadGraph:
         raise config.invalid("hidden_size", f"the model's {target.embedding.width}")
 
     state = Input(DRAFT_STATE, target.final_state.width)
-    if family is nemotron_h:
-        x = _nemotron(target.embedding, state, config)
-    else:
+    others: tuple[str, ...] = _OTHER_TENSORS
+    if kind in QWENS:
         x = _qwen(target.embedding, state, config, family)
+    elif kind in WITH_FURTHER_LAYER:
+        x = _deepseek(target.embedding, state, config, family)
+        others = (*(f"model.layers.{n}.*" for n in layers(config)), "model.norm.*", *_ENDS)
+    else:
+        x = _nemotron(target.embedding, state, config)
     outputs = {TAP: target.final_state, DRAFT_STATE: x, HIDDEN_STATES: x}
-    return target.head(outputs, harmless=_OTHER_TENSORS)
+    return target.head(outputs, harmless=others)
+
+
+def _deepseek(embedding: Node, state: Node, config: Config, family: ModuleType) -> Node:
+    number = len(layers(config))
+    name = f"model.layers.{number}"
+    both = Concat(norm(embedding, f"{name}.enorm", config), norm(state, f"{name}.hnorm", config))
+    x = family.layer(config)(linear(both, f"{name}.eh_proj", state.width), name, number)
+    return norm(x, f"{name}.shared_head.norm", config)
 
 
 def _qwen(embedding: Node, state: Node, config: Config, family: ModuleType) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import (
@@ -21,7 +21,18 @@ from stoker.graph.ops import (
     Weight,
 )
 from stoker.models.layers import common
-from stoker.models.layers.common import GLU_PARTS, MAX_EXPERTS, SIGMOID, Block, linear, spelling
+from stoker.models.layers.common import (
+    GLU_PARTS,
+    MAX_EXPERTS,
+    MAX_LAYERS,
+    SIGMOID,
+    Block,
+    linear,
+    spelling,
+)
+
+Scoring = Literal["softmax", "sigmoid"]
+DENSE, SPARSE = "dense", "sparse"
 
 
 @dataclass(frozen=True)
@@ -145,3 +156,73 @@ def with_gated_shared_expert(config: Config, *, published_stacked: bool) -> Bloc
         return Add(routed, linear(inner, f"{shared}.down_proj", x.width))
 
     return block
+
+
+def router(x: Node, name: str, config: Config, scoring: Scoring = "sigmoid") -> Route:
+    """DeepSeek's router: sigmoids, a bias for the choice, and groups. Or a plain softmax."""
+    chosen = routing(config, count_key="n_routed_experts")
+    num_groups, top_groups = expert_groups(config, chosen)
+    plain = Route(
+        linear(x, name, chosen.num_experts),
+        chosen.k,
+        config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor", 1),
+    )
+    if scoring == "softmax":
+        if top_groups < num_groups:
+            raise config.invalid("topk_group", f"all the {num_groups} groups, in this family")
+        return plain
+    return replace(
+        plain,
+        scoring=scoring,
+        eps=1e-20,
+        choice_bias=Weight(f"{name}.e_score_correction_bias", (chosen.num_experts,)),
+        num_groups=num_groups,
+        top_groups=top_groups,
+    )
+
+
+def with_shared_experts(
+    config: Config,
+    *,
+    scoring: Scoring = "sigmoid",
+    listed: bool = False,
+    parts: Sequence[str] = GLU_PARTS,
+) -> Block:
+    """DeepSeek's routed experts, plus an MLP that every token takes.
+
+    The first layers have a plain MLP instead, or with `listed` those that `mlp_layer_types` names.
+    A draft head's layer, which comes after the last, has experts.
+    """
+    common.require(config, scoring_func=scoring, moe_layer_freq=1)
+    if scoring == "sigmoid":
+        common.require(config, topk_method="noaux_tc")
+    width, activation = config.count("moe_intermediate_size"), common.activation(config)
+    shared_width = width * config.count("n_shared_experts", 1, minimum=0)
+    num_dense, layers = config.count("first_k_dense_replace", 0, minimum=0), common.layers(config)
+
+    def mixture(x: Node, name: str, layer: int) -> Node:
+        name = f"{name}.mlp"
+        layouts = [separate(f"{name}.experts", parts), stacked(f"{name}.experts", width)]
+        route = router(x, f"{name}.gate", config, scoring)
+        routed = experts(x, route, width, activation, layouts)
+        if not shared_width:
+            return routed
+        return Add(routed, common.glu(x, f"{name}.shared_experts", shared_width, activation))
+
+    dense = common.gated_mlp(config)
+
+    def by_number(x: Node, name: str, layer: int) -> Node:
+        return (dense if layer < num_dense else mixture)(x, name, layer)
+
+    if not (listed and config.has("mlp_layer_types")):
+        return by_number
+    by_list = common.by_layer_type(config, {DENSE: dense, SPARSE: mixture}, None, "mlp_layer_types")
+    return lambda x, name, layer: (by_list if layer in layers else mixture)(x, name, layer)
+
+
+def draft_layers(config: Config) -> list[str]:
+    """Patterns for the tensors of MTP heads, which DeepSeek and GLM store as further layers."""
+    key = spelling(config, "num_nextn_predict_layers", "num_mtp_layers")
+    first, count = len(common.layers(config)), config.count(key, 1, minimum=0, maximum=MAX_LAYERS)
+    return [f"model.layers.{first + each}.*" for each in range(count)]

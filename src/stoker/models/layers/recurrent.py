@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stoker.checkpoint.config import MAX_NUMBER, Config
 from stoker.graph.ops import (
     Activation,
     Convolution,
     DeltaRule,
+    Fused,
     Glu,
     GroupNorm,
+    Linear,
     Multiply,
     Node,
     SelectiveScan,
@@ -24,6 +27,7 @@ from stoker.models.layers.common import (
     SILU,
     Block,
     activation,
+    either,
     linear,
     norm_eps,
     side_by_side,
@@ -108,6 +112,49 @@ def gated_delta_net(config: Config, *, by_key_head: bool = False) -> Block:
         scale = Weight(f"{name}.norm.weight", (value_size,))
         normed = GroupNorm(mixed, value_size, scale, norm_eps(config))
         return linear(Glu(gate, normed, OUTPUT_GATES[gate_type]), f"{name}.out_proj", x.width)
+
+    return block
+
+
+def kimi_delta_attention(config: Config) -> Block:
+    """The delta rule with a decay for each key channel. That and the gate are of a low rank.
+
+    The second name of a tensor is the one that transformers has in memory.
+    """
+    heads = config.count("linear_num_heads", 32)
+    head_size = config.count("linear_head_dim", 128, maximum=MAX_HEAD_SIZE)
+    width, size = heads * head_size, kernel_size(config, "linear_conv_kernel_dim", 4)
+
+    def convolved(x: Node, name: str, part: str, within: Fused | None) -> Node:
+        shape = width, size
+        fused = Weight(
+            f"{name}.conv1d.weight", shape, within=within, stored_as=(3 * width, 1, size)
+        )
+        own = f"{name}.{part}_conv1d.weight"
+        weight = Weight(own, shape, stored_as=(width, 1, size), alternative=fused)
+        return Convolution(x, weight, activation=activation(config))
+
+    def block(x: Node, name: str, layer: int) -> Node:
+        name = f"{name}.self_attn"
+
+        def of_decay(part: str, *shape: int, **options: Any) -> Weight:
+            return either((f"{name}.{part}", f"{name}.forget_gate.{part}"), shape, **options)
+
+        qkv = [linear(x, f"{name}.{part}_proj", width) for part in "qkv"]
+        beta, gate = linear(x, f"{name}.b_proj", heads), linear(x, f"{name}.g_a_proj", head_size)
+        dt = Linear(x, of_decay("f_a_proj.weight", head_size, x.width))
+        dt = Linear(dt, of_decay("f_b_proj.weight", width, head_size))
+        queries, keys, values = (
+            convolved(each, name, part, within)
+            for each, part, within in zip(qkv, "qkv", side_by_side(*[width] * 3), strict=True)
+        )
+        older = of_decay("A_log", heads, stored_as=(1, 1, heads, 1))
+        a_log, dt_bias = Weight(older.name, (heads,), alternative=older), of_decay("dt_bias", width)
+        mixed = DeltaRule(values, queries, keys, head_size, dt, beta, a_log, dt_bias)
+        scale = Weight(f"{name}.o_norm.weight", (head_size,))
+        normed = GroupNorm(mixed, head_size, scale, norm_eps(config))
+        gated = Glu(linear(gate, f"{name}.g_b_proj", width), normed, SIGMOID)
+        return linear(gated, f"{name}.o_proj", x.width)
 
     return block
 
