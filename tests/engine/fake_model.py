@@ -3,7 +3,8 @@
 from array import array
 from collections import deque
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, takewhile
+from operator import eq
 from typing import NamedTuple
 
 from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
@@ -177,6 +178,12 @@ class FakeRunner:
         self._results = deque()
 
     def submit(self, batch):
+        for span in batch:
+            assert span.pending is None or not (span.num_drafts or span.num_unsure or span.mask)
+        self.begin(batch)
+        self.finish([span for span, _, _ in self._begun])
+
+    def begin(self, batch):
         assert 0 < len(batch) <= self.limits.max_sequences
         assert sum(span.end - span.start for span in batch) <= self.limits.max_tokens
         assert sum(span.end - span.first_output for span in batch) <= self.limits.max_outputs
@@ -197,13 +204,16 @@ class FakeRunner:
                     self.slots[page, offset] = (group, kv[position])
         if self.cache.num_slots:
             check_slots(batch, self.cache.num_slots)
-        self._results.append(
-            [
-                sample
-                for span, kv in zip(batch, truths, strict=True)
-                for sample in self._attend(span, kv)
-            ]
-        )
+        self._begun = [self._attend(span, kv) for span, kv in zip(batch, truths, strict=True)]
+
+    def finish(self, batch):
+        samples = []
+        for span, (begun, read, states) in zip(batch, self._begun, strict=True):
+            if span.first_output < span.end:
+                assert (span.start, span.first_output) == (begun.start, begun.first_output)
+                assert span.end <= begun.end and span.tokens == begun.tokens[: len(span.tokens)]
+                samples += self._sample(span, read, states)
+        self._results.append(samples)
 
     def collect(self):
         return self._results.popleft()
@@ -219,10 +229,14 @@ class FakeRunner:
         return inputs_of(span.tokens[: span.end], media, span.adapter)
 
     def _with_pending(self, span):
-        assert self.limits.async_scheduling and span.mask is None and not span.num_drafts
-        assert span.start + 1 == span.end == len(span.tokens)
-        drawn = max(0, self._results[-1][span.pending].token_id)
-        return replace(span, tokens=span.tokens[:-1] + array("i", [drawn]))
+        assert self.limits.async_scheduling and not (span.num_unsure and self.cache.num_slots)
+        assert span.start + 1 + span.num_drafts == span.end == len(span.tokens)
+        sure, samples = span.start - span.num_unsure, self._results[-1][: span.pending + 1]
+        drawn = [max(0, each.token_id) for each in samples[-1 - span.num_unsure :]]
+        accepted = sum(takewhile(bool, map(eq, drawn, span.tokens[sure : span.start])))
+        start, drafts = sure + accepted, span.tokens[span.start + 1 :]
+        tokens = span.tokens[:start] + array("i", [drawn[accepted]]) + drafts
+        return replace(span, tokens=tokens, start=start, first_output=start, end=len(tokens))
 
     def _recur(self, span):
         """The state after each position of the span, from the slot alone."""
@@ -245,6 +259,9 @@ class FakeRunner:
             # Checked here too, since a chunk with no output has no sample to spoil.
             assert found == [(group, kv) for kv in truth[first:]]
             read.append([None] * first + [kv for _, kv in found])
+        return replace(span, tokens=span.tokens[:]), read, states
+
+    def _sample(self, span, read, states):
         num_known = len(span.tokens) - span.num_drafts
         assert span.mask is None or len(span.mask) == span.end - num_known + 1
         for position in range(span.first_output, span.end):

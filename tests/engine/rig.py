@@ -52,7 +52,7 @@ def slots_of(state):
 class Oracle:
     """A drafter that is sure of itself and knows the answers, but spoils some of their tokens."""
 
-    step_cost = 0.0
+    step_cost, overlap = 0.0, "ahead"
 
     def __init__(self, windows, error_rate, is_recurrent=False):
         self.cache, self.error_rate = layout(0, windows, is_recurrent), error_rate
@@ -154,11 +154,14 @@ class Rig:
         batch = self.scheduler.schedule()
         self._audit()
         owners = {id(state.tokens): key for key, state in self.scheduler._queues.live.items()}
+        in_halves = self.scheduler.is_unsettled
         if batch:
-            self.runner.submit(batch)
+            (self.runner.begin if in_halves else self.runner.submit)(batch)
             self.num_products += sum(sum(range(span.start, span.end)) for span in batch)
         if not (batch and self.scheduler.has_room):
             self.scheduler.complete(self.runner.collect())
+        if in_halves:
+            self.runner.finish(batch)
         self._take_report()
         return {owners[id(span.tokens)]: (span.start, span.end) for span in batch}
 

@@ -29,12 +29,24 @@ class Minefield:
         self.failed[asked.id] = self.rig.requests.pop(asked.id)
 
     def submit(self, batch):
+        self._tread(batch)
+        self.rig.runner.submit(batch)
+
+    def begin(self, batch):
+        if self.rig.runner.num_steps % 2:  # so either half may be the one that fails
+            self._tread(batch)
+        self.rig.runner.begin(batch)
+
+    def finish(self, batch):
+        self._tread(batch)
+        self.rig.runner.finish(batch)
+
+    def _tread(self, batch):
         for span in batch:
             if span.start <= self.mines.get(id(span.sampling), -1) < span.end:
                 for each in batch:  # the step has got half way
                     self.rig.runner.states |= {slot: None for _, slot in each.state_writes}
                 raise ValueError("a mine")
-        self.rig.runner.submit(batch)
 
     def collect(self):
         return self.rig.runner.collect()

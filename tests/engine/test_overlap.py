@@ -1,10 +1,13 @@
-"""Several steps in flight: looking ahead over a draw, and the stages of a pipeline."""
+"""Several steps in flight: ahead of a draw, a grammar or drafts, and in a pipeline's stages."""
 
 from functools import partial
 
+import pytest
+
 from stoker.contracts.batch import Sampling
+from stoker.engine.spec_decode.lookup import LookupDrafter
 from tests.engine.fake_model import FakeGrammar
-from tests.engine.rig import Rig, request, text
+from tests.engine.rig import Oracle, Rig, draft_model, request, text
 
 
 def test_a_step_is_submitted_before_the_last_one_is_read():
@@ -32,11 +35,38 @@ def test_a_page_that_a_pending_token_fills_is_cached_under_the_real_one():
     assert rig.cached(1) == 32
 
 
-def test_a_grammar_is_in_every_step():
+def test_a_grammar_is_in_every_step_and_none_waits_for_it():
     rig = Rig(async_scheduling=True)
     held = request(1, text(1, 5), 6, constrain=partial(FakeGrammar, 1))
     steps = rig.run(request(0, text(0, 5), 6), held)
-    assert [sorted(step) for step in steps if step] == [[0, 1]] * 6
+    assert [sorted(step) for step in steps] == [*[[0, 1]] * 6, []]
+
+
+@pytest.mark.parametrize("constrain", [None, partial(FakeGrammar, 3)])
+@pytest.mark.parametrize("error_rate", [0, 0.3, 1])
+def test_drafts_follow_drafts_that_are_still_being_checked(error_rate, constrain):
+    rig = Rig(async_scheduling=True, drafter=Oracle((None,), error_rate))
+    steps = rig.run(request(0, text(0, 5), 41, constrain=constrain))
+    assert all(steps[:-4])  # near its end, it may have no room for a further step
+    assert rig.stats.num_draft_tokens
+    if (error_rate, constrain) == (0, None):
+        assert steps == [{0: (0, 5)}, *({0: (at, at + 5)} for at in range(5, 45, 5)), {}]
+
+
+def test_lookup_keeps_its_pace_through_a_loop():
+    only, found = Sampling(allowed_token_ids=[3]), {}
+    for overlaps in (False, True):
+        rig = Rig(async_scheduling=overlaps, drafter=LookupDrafter(1, 12))
+        found[overlaps] = rig.run(request(0, [3] * 20, 101, only))
+    assert found[True] == [*found[False], {}] and len(found[False]) == 21
+
+
+def test_a_draft_model_leaves_the_overlap_to_steps_that_it_cannot_help():
+    useless = Rig(async_scheduling=True, drafter=draft_model(step_cost=5))
+    assert all(useless.run(request(0, text(0, 5), 30))[:-1])
+    useful = Rig(async_scheduling=True, drafter=draft_model())
+    useful.run(request(0, text(0, 5), 30))
+    assert useful.stats.num_accepted_tokens > 20
 
 
 def test_stages_share_the_streams():

@@ -78,6 +78,7 @@ def test_the_cost_of_a_row_is_measured_through_noise(row_cost, count):
     rng, now = random.Random(0), 0.0
     drafter = SimpleNamespace(
         step_cost=0.0,
+        overlap="ahead",
         chances=lambda *_: [0.95, 0.7, 0.3, 0.12, 0.02],
         draft=lambda counts: counts,
     )
@@ -124,4 +125,5 @@ def test_lookup_keeps_its_place_in_a_copy_and_finds_it_again_after_an_edit():
         ([22], [23, 24]),
     ):
         sequence.tokens += array("i", new)
+        sequence.num_tokens += len(new)
         assert look_up(drafter, sequence, 2) == expected

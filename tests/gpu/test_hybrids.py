@@ -79,4 +79,4 @@ def test_a_start_tries_only_the_rare_kernels_that_it_needs(
     monkeypatch.setattr(suite, "run", lambda *args: tried.update(args[1]) or run(*args))
     start(checkpoint(variant)[1], device="cuda")
     assert tried == {*suite.CHECKS} - RARE.keys() | rare
-    assert len(fake_gpu.graphs) == 1
+    assert len(fake_gpu.graphs) == 2

@@ -125,10 +125,10 @@ def test_steps_replay_graphs_and_overlap(fake_gpu, checkpoint, monkeypatch):
 
     monkeypatch.setattr(TorchRunner, "submit", counting)
     llm = start(checkpoint("gpt-oss")[1], device="cuda")
-    assert len(fake_gpu.graphs) == 1  # the others wait until they are needed
+    assert len(fake_gpu.graphs) == 2  # a body and a head: the others wait until they are needed
     params = SamplingParams(max_tokens=10, ignore_eos=True)
     generate(llm, [random_tokens(4, n) for n in range(3)], params)
-    assert [graph.replays for graph in fake_gpu.graphs] == [0, 0, 8]
+    assert [graph.replays for graph in fake_gpu.graphs] == [0, 0, 0, 9, 8]
     assert pending == [0, 0, *[3] * 9]
 
     for flags in (
@@ -146,12 +146,13 @@ def test_graphs_can_all_be_captured_before_any_request(variant, fake_gpu, checkp
     folder, work = checkpoint(variant)[1], workload(8)
     settings = {"max_num_seqs": 6, "max_num_batched_tokens": 24}
     llm = start(folder, device="cuda", strict=True, cudagraph_capture_at_start=True, **settings)
-    assert len(fake_gpu.graphs) == 9  # for 1, 2, 4 and 8 that decode, and 2, 4, 8, 16 and 24 others
+    # For 1, 2, 4 and 8 that decode, for 2, 4, 8, 16 and 24 others, and for six sizes of the head.
+    assert len(fake_gpu.graphs) == 15
     llm.sleep()
     llm.wake_up(["weights"])
     llm.wake_up(["kv_cache"])
     ours, expected = answers(llm, *work), answers(start(folder, **REFERENCE), *work)
-    assert len(fake_gpu.graphs) == 18
+    assert len(fake_gpu.graphs) == 30
     assert ours[0] == expected[0] and ours[1] == pytest.approx(expected[1], abs=2e-4)
 
 
@@ -171,9 +172,15 @@ def test_the_fake_graph_notices_a_read_back(fake_gpu, checkpoint, caplog):
 @pytest.mark.parametrize(
     ("tokens", "sequences", "given", "largest", "sizes"),
     [
-        (8192, 256, None, None, [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]),
+        (
+            8192,
+            256,
+            None,
+            None,
+            [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 513, 32)],
+        ),
         (8192, 256, None, 20, [1, 2, 4, 8, 16, 20]),
-        (40, 256, None, None, [1, 2, 4, 8, 16, 32, 40]),
+        (40, 256, None, None, [1, 2, 4, 8, 16, 24, 32, 40]),
         (8192, 256, [3, 900], None, [3, 900]),
         (8192, 256, [3, 900], 512, [3]),
         (8192, 256, [], None, []),
@@ -181,6 +188,12 @@ def test_the_fake_graph_notices_a_read_back(fake_gpu, checkpoint, caplog):
 )
 def test_bucket_sizes(tokens, sequences, given, largest, sizes):
     assert bucket_sizes(StepLimits(tokens, sequences, 256, 99), given, largest) == sizes
+
+
+def test_padding_adds_at_most_an_eighth_to_a_large_step():
+    sizes = bucket_sizes(StepLimits(8192, 3000, 3000, 99), None, None)
+    assert all(after <= 1.125 * size for size, after in itertools.pairwise(sizes) if size >= 64)
+    assert sizes[-1] == 3000
 
 
 @pytest.mark.parametrize("settings", [{}, {"load_format": "dummy"}, {"quantization": "int8"}])

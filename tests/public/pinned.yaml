@@ -293,6 +293,7 @@ flags:
   EngineArgs --max-cudagraph-capture-size: --cuda-graph-max-bs N
   EngineArgs --cudagraph-capture-at-start: switch default=False
   EngineArgs --async-scheduling: switch default=True
+  EngineArgs --engine-process: switch
   EngineArgs --tensor-parallel-size: -tp --tp-size N
   EngineArgs --pipeline-parallel-size: -pp --pp-size N
   EngineArgs --data-parallel-size: -dp --dp-size N

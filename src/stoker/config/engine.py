@@ -279,6 +279,11 @@ class EngineArgs(Settings):
     async_scheduling: bool = option(
         types.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
     )
+    engine_process: bool | None = option(
+        types.SWITCH,
+        None,
+        "Run each engine in a process of its own. By default, `serve` and `run-batch` do on a GPU.",
+    )
     tensor_parallel_size: int = option(
         types.RANKS, 1, "Split every layer over so many ranks.", also="-tp --tp-size"
     )

@@ -100,10 +100,14 @@ class Span:
     # Each sample has its own `ceil(vocabulary size / 32)` words, one after another.
     mask: array[int] | None = None
     num_drafts: int = 0  # this many at the end of `tokens` are guesses, which the samples check
-    # If set, the span is the last of `tokens`, which only holds the place of a token that is still
-    # being sampled, by this sample of the step submitted just before. If that is `NO_TOKEN`, any
-    # token will do. Such a span has no mask and no drafts.
+    # If set, `tokens[start]` only holds the place of a token that is still being sampled, by this
+    # sample of the step submitted just before. If that is `NO_TOKEN`, any token will do. Only
+    # drafts follow it. If there are any, or the next field is set, the step is not submitted whole:
+    # see `Overlapping`.
     pending: int | None = None
+    # So many tokens before a pending one are drafts, which as many samples before `pending` check.
+    # For each from the first that is rejected, the span and `pending` are one place earlier.
+    num_unsure: int = 0
     # Runs of positions, as (start, end), that attend to each other in bidirectional layers.
     # A span may start within one, but never ends within one.
     bidirectional_ranges: Sequence[tuple[int, int]] = ()

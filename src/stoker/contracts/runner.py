@@ -63,6 +63,23 @@ class Runner(Protocol):
         """Give back memory and threads."""
 
 
+class Overlapping(Runner, Protocol):
+    """A runner with `async_scheduling`, which can also take a step in two halves.
+
+    The first half computes, behind the step before. Meanwhile that one is collected, and its tokens
+    settle all that sampling depends on. No other step comes between the halves.
+    """
+
+    def begin(self, batch: Batch) -> None:
+        """Start all but the sampling. What the pending spans say about that is not yet true."""
+
+    def finish(self, batch: Batch) -> None:
+        """Sample for the same spans, where they have turned out to be and with their true tokens.
+
+        Some may have lost their last drafts, or all their outputs. If it raises, the step is gone.
+        """
+
+
 class Drafting(Runner, Protocol):
     """The runner of a model with a draft head.
 

@@ -37,7 +37,7 @@ def main() -> None:
                 threading.Event().wait()
 
     for loop in (listen, beat):
-        threading.Thread(target=_exit_after, args=[loop], daemon=True).start()
+        threading.Thread(target=exit_after, args=[loop], daemon=True).start()
     while True:
         command, arguments, replying = inbox.get()
         try:
@@ -49,7 +49,7 @@ def main() -> None:
                 commands.send(result)
 
 
-def _exit_after(loop: Callable[[], None]) -> None:
+def exit_after(loop: Callable[[], None]) -> None:
     """End the process when `loop` ends, even in a step, which may wait for a rank that is gone."""
     try:
         with suppress(OSError, EOFError):

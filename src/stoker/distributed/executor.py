@@ -102,6 +102,12 @@ class Executor:
         )
         self._send_batch(command, batch, replying)
 
+    def begin(self, batch: Batch) -> None:
+        self._send_batch("begin", batch, [])
+
+    def finish(self, batch: Batch) -> None:
+        self._send_batch("finish", batch, [])
+
     def collect(self) -> list[Sample]:
         if self._async_scheduling:
             self._send("collect", (), [self._output_rank])

@@ -1,8 +1,8 @@
-"""Workers as child processes of this one.
+"""Child processes of this one, and workers in them.
 
-Each has two sockets: one for commands and replies, and one for heartbeats. It ends as soon as
-the first is closed, which the system does however this process ends. On Linux it also has a
-lifeline, for when it is too stuck to notice that.
+A worker has two sockets: one for commands and replies, and one for heartbeats. It ends as soon as
+the first is closed, which the system does however this process ends. On Linux every child also has
+a lifeline, for when it is too stuck to notice that.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -27,7 +27,7 @@ from stoker.errors import StartError
 from stoker.machine import ROOT
 
 # Unlike multiprocessing, this never runs the user's own script again.
-_CHILD = "import sys; sys.path[:] = sys.argv[2:]; import stoker.distributed.child as c; c.main()"
+_CHILD = "import sys; sys.path[:] = sys.argv[2:]; import stoker.distributed.{} as c; c.main()"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _DEFAULTS = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -36,16 +36,49 @@ _DEFAULTS = {
 }
 
 
+class Child:
+    """A process that runs the `main` of a module of this package, and ends with this process."""
+
+    def __init__(self, module: str, numbers: Iterable[int], files: Iterable[int]) -> None:
+        """It finds the `numbers` in `sys.argv[1]`, and has the `files` open."""
+        words = [_CHILD.format(module), ",".join(map(str, numbers)), *map(str, sys.path)]
+        self._lifeline, far = socket.socketpair()
+        with far, ExitStack() as on_failure:
+            on_failure.enter_context(self._lifeline)
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", *words],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[*files, far.fileno()],
+                env=_DEFAULTS | dict(os.environ),
+                start_new_session=True,  # Ctrl-C is for the server, which then ends its children
+            )
+            _kill_on_hangup(far, self.process.pid)
+            on_failure.pop_all()
+
+    def cause_of_death(self) -> str:
+        """Waits for its end, and completes a sentence about it."""
+        if (status := self.process.wait()) == -signal.SIGKILL:
+            return "was killed, perhaps by the system for lack of memory"
+        if status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"has ended with status {status}"
+
+    def release(self) -> None:
+        """After it has been killed."""
+        self._lifeline.close()
+        self.process.wait()
+
+
 class ProcessWorkers:
     """`Workers` on this host."""
 
     def __init__(self, shared: BinaryIO, cpus: Sequence[set[int] | None], first_gpu: int) -> None:
         """Start a worker for each of `cpus`, pinned to those. All get the `shared` file."""
         self.rendezvous: Rendezvous = shared.fileno()
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._children: list[Child] = []
         self._commands: list[Connection] = []
         self._heartbeats: list[Connection] = []
-        self._lifelines: list[socket.socket] = []
         try:
             for rank, own in enumerate(cpus):
                 self._start(rank, own, first_gpu + rank, shared.fileno())
@@ -63,24 +96,11 @@ class ProcessWorkers:
                 near, far = socket.socketpair()
                 ours.append(Connection(near.detach()))
                 theirs.append(closing.enter_context(far).fileno())
-            numbers = ",".join(map(str, (rank, gpu, os.getpid(), *theirs, *(cpus or ()))))
-            near, lifeline = socket.socketpair()
-            self._lifelines.append(near)
-            closing.enter_context(lifeline)
-            self._processes.append(
-                subprocess.Popen(
-                    [sys.executable, "-c", _CHILD, numbers, *map(str, sys.path)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[*theirs, lifeline.fileno(), shared],
-                    env=_DEFAULTS | dict(os.environ),
-                    start_new_session=True,  # Ctrl-C is for the server, which then ends its ranks
-                )
-            )
-            _kill_on_hangup(lifeline, self._processes[-1].pid)
+            numbers = rank, gpu, os.getpid(), *theirs, *(cpus or ())
+            self._children.append(Child("child", numbers, [*theirs, shared]))
 
     def location(self, rank: int) -> str:
-        return f"process {self._processes[rank].pid}"
+        return f"process {self._children[rank].process.pid}"
 
     def send(self, command: str, arguments: tuple[Any, ...], replying: Sequence[int]) -> None:
         message = pickle.dumps((command, arguments, replying), pickle.HIGHEST_PROTOCOL)
@@ -108,24 +128,20 @@ class ProcessWorkers:
         try:
             heartbeat: Heartbeat = self._heartbeats[rank].recv()
         except (OSError, EOFError):
-            heartbeat = Heartbeat(
-                failure=_cause_of_death(self._processes[rank].wait()), is_dead=True
-            )
+            heartbeat = Heartbeat(failure=self._children[rank].cause_of_death(), is_dead=True)
         if heartbeat.failure:
             self._heartbeats[rank].close()
         return heartbeat
 
     def kill(self) -> None:
-        for process in self._processes:
-            process.kill()
+        for child in self._children:
+            child.process.kill()
 
     def release(self) -> None:
         for connection in (*self._commands, *self._heartbeats):
             connection.close()
-        for lifeline in self._lifelines:
-            lifeline.close()
-        for process in self._processes:
-            process.wait()
+        for child in self._children:
+            child.release()
 
 
 def _kill_on_hangup(end: socket.socket, pid: int) -> None:
@@ -138,14 +154,6 @@ def _kill_on_hangup(end: socket.socket, pid: int) -> None:
             fcntl.fcntl(end, fcntl.F_SETOWN, pid)
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _cause_of_death(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed, perhaps by the system for lack of memory"
-    if status < 0:
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"has ended with status {status}"
 
 
 def assign_cpus(ranks: int, threads: int, root: Path = ROOT) -> list[set[int] | None]:

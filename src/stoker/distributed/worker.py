@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 import traceback
@@ -11,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, cast
 
 from stoker.contracts.batch import Sample
-from stoker.contracts.runner import Drafting, Runner
+from stoker.contracts.runner import Drafting, Overlapping, Runner
 from stoker.distributed.wire import BatchReader, Changes
 from stoker.errors import StartError, StokerError
 from stoker.weights.source import Progress
@@ -60,16 +61,17 @@ class Worker:
         self._failure: str | StartError | None = None
         self._has_failed = threading.Event()
         self._clock: Callable[[], float] | None = None  # of the thread that runs commands
-        self._in_step = False
+        self._in_step, self._step_seconds = False, 0.0
         self._last_reading, self._still_seconds = 0.0, 0.0
         logger = logging.getLogger("stoker")
-        logger.handlers, logger.propagate = [_LogForwarder(self._outbox)], False
+        logger.handlers, logger.propagate = [LogForwarder(self._outbox.put)], False
 
     def execute(self, command: str, arguments: tuple[Any, ...]) -> Any:
         """Run a command, which names one of the methods below. After a failure, only raise."""
         if self._failure is not None:
             raise StokerError("This rank has failed.")
-        self._in_step = command in ("step", "submit", "collect", "draft")
+        self._step_seconds = 0.0
+        self._in_step = command in ("step", "submit", "begin", "finish", "collect", "draft")
         try:
             return getattr(self, f"_{command}")(*arguments)
         except Exception as error:
@@ -95,6 +97,12 @@ class Worker:
     def _submit(self, changes: Changes) -> None:
         self._runner.submit(self._reader.read(changes))
 
+    def _begin(self, changes: Changes) -> None:
+        cast(Overlapping, self._runner).begin(self._reader.read(changes))
+
+    def _finish(self, changes: Changes) -> None:
+        cast(Overlapping, self._runner).finish(self._reader.read(changes))
+
     def _collect(self) -> list[Sample]:
         return self._runner.collect()
 
@@ -109,15 +117,16 @@ class Worker:
 
     def _close(self) -> None:
         self._runner.close()
-        for thread in threading.enumerate():
-            if thread.name == "stoker-cache":  # the packed weights are still being saved
-                thread.join()
+        await_cache_files()
 
     def heartbeat(self) -> Heartbeat:
         """The next heartbeat, after `HEARTBEAT_SECONDS`, or at once on a failure."""
         self._has_failed.wait(HEARTBEAT_SECONDS)
         if self._is_stuck():
             self._fail(f"has stood still in a step for {TIMEOUT_SECONDS} seconds")
+        self._step_seconds += HEARTBEAT_SECONDS * self._in_step
+        if self._step_seconds > (limit := getattr(self._link, "patience_seconds", math.inf)):
+            self._fail(f"has waited {limit:.0f} seconds for its GPU")
         failure = self._failure  # first, so that all that was said before it goes with it
         outbox = [self._outbox.get() for _ in range(self._outbox.qsize())]
         loaded = sum(each for each in outbox if isinstance(each, int))
@@ -140,12 +149,19 @@ class Worker:
         self._has_failed.set()
 
 
-class _LogForwarder(logging.Handler):
-    """Puts the worker's log into its heartbeats."""
+def await_cache_files() -> None:
+    """Before a process ends, as its packed weights may still be on their way to the disk."""
+    for thread in threading.enumerate():
+        if thread.name == "stoker-cache":
+            thread.join()
 
-    def __init__(self, outbox: SimpleQueue[int | tuple[int, str]]) -> None:
+
+class LogForwarder(logging.Handler):
+    """Passes on a child's log, as levels and messages."""
+
+    def __init__(self, send: Callable[[tuple[int, str]], None]) -> None:
         super().__init__()
-        self._outbox = outbox
+        self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._outbox.put((record.levelno, record.getMessage()))
+        self._send((record.levelno, self.format(record)))

@@ -27,6 +27,8 @@ logger = logging.getLogger("stoker")
 PauseMode = Literal["abort", "wait", "keep"]
 Result = TypeVar("Result")
 
+SHUT_DOWN = "The engine has been shut down."
+
 
 class Engine:
     """Runs requests on a thread of its own, which sleeps while there are none.
@@ -148,7 +150,7 @@ class Engine:
 
     def why_stopped(self) -> str:
         if self.failure is None:
-            return "The engine has been shut down."
+            return SHUT_DOWN
         if isinstance(self.failure, EngineError):
             return str(self.failure)
         return f"The engine has stopped on an error ({self.failure!r})."
@@ -159,7 +161,11 @@ class Engine:
             self._stopping = True
             self._inbox.put(lambda: None)  # wakes the thread
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self.join()
+
+    def join(self) -> None:
+        """Wait until it has been closed, or has failed."""
+        self._thread.join()
 
     def _run(self) -> None:
         if hasattr(time, "pthread_getcpuclockid"):

@@ -14,9 +14,9 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import exp, log
-from operator import mul
+from operator import attrgetter, mul
 
 from stoker.contracts.batch import Batch
 from stoker.engine.spec_decode.speculator import Experts
@@ -29,6 +29,8 @@ _FIRST_PRICES = (8.0, 1.0, 1.0, 4.0)  # only their ratios count
 _LARGEST_SURPRISE = 2.0  # a step that was held up counts as at most so many times too slow
 # Variances of logarithms: of a step's time, and of a step's drift in all prices and in each alone.
 _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.02, 0.002, 0.00005
+
+_media, _run = attrgetter("media"), attrgetter("start", "end")
 
 
 class Pacer:
@@ -53,7 +55,7 @@ class Pacer:
 
     def seconds_for_prompts(self, contexts: Iterable[int]) -> float:
         """What the target leaves beside streams of these lengths, but at least half of a step."""
-        streams = self._prices.of(self._amounts((each - 1, each) for each in contexts))
+        streams = self._prices.of(self._amounts([(each - 1, each) for each in contexts]))
         weights = self._prices.of([self._passes(_TYPICAL_CHUNK), 0, 0, 0])
         return max(self._target - streams, streams, _LEAST_CHUNK_OVER_WEIGHTS * weights)
 
@@ -62,8 +64,8 @@ class Pacer:
         return self._prices.of([0, 1, self._keys(position), 0])
 
     def step_began(self, batch: Batch) -> None:
-        has_tower = any(span.media for span in batch)  # whose time says nothing of the prices
-        runs = () if has_tower else ((span.start, span.end) for span in batch)
+        has_tower = any(map(_media, batch))  # whose time says nothing of the prices
+        runs = [] if has_tower else [*map(_run, batch)]
         self._in_flight.append((self._clock(), self._amounts(runs)))
 
     def step_done(self) -> None:
@@ -74,14 +76,15 @@ class Pacer:
         if amounts[1] and seconds > 0:
             self._prices.learn(amounts, seconds)
 
-    def _amounts(self, runs: Iterable[tuple[int, int]]) -> list[float]:
-        rows, products, keys = 0, 0.0, 0.0
-        for start, end in runs:
-            seen = self._keys((start + end) // 2)
-            rows += end - start
-            products += (end - start) * seen
-            keys += seen
-        return [self._passes(rows), rows, products, keys]
+    def _amounts(self, runs: Sequence[tuple[int, int]]) -> list[float]:
+        """Each row of a run is taken to see as many keys as the one in its middle."""
+        counts = [end - start for start, end in runs]
+        middles, products, keys = [(start + end) // 2 for start, end in runs], 0.0, 0.0
+        for window, cost in self._key_costs.items():
+            seen = [min(each, window) for each in middles] if window else middles
+            products += cost * sum(map(mul, counts, seen))
+            keys += cost * sum(seen)
+        return [self._passes(rows := sum(counts)), rows, products, keys]
 
     def _passes(self, rows: int) -> float:
         return 1 + self._experts.time(max(rows, 1))

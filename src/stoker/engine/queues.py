@@ -60,9 +60,6 @@ class Queues:
         # in proportion to its prompt, so that waits until something has changed in its favour.
         self._refused: tuple[SequenceState, int] | None = None
 
-    def is_live(self, sequence: SequenceState) -> bool:
-        return self.live.get(sequence.request.id) is sequence
-
     def add(self, sequence: SequenceState) -> None:
         self.live[sequence.request.id] = sequence
         self.waiting.add(sequence)
@@ -115,6 +112,7 @@ class Queues:
 
     def retire(self, sequence: SequenceState) -> None:
         del self.live[sequence.request.id]
+        sequence.is_live = False
         if sequence.priority_key in self.waiting.members:
             self.waiting.remove(sequence)
             self._refused = None

@@ -4,19 +4,44 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import astuple
 from functools import partial
 from itertools import groupby, takewhile
+from typing import Any, Protocol
 
-from stoker.engine.core import Engine
+from stoker.contracts.runner import Runner, Tag
+from stoker.engine.core import PauseMode
 from stoker.engine.messages import EngineStats, Report, Request, Update
 from stoker.errors import EngineError
 
-Starter = Callable[..., Engine]  # takes `on_report`
-
 _STRIDE = 64  # tokens
 _SLACK = 2  # a cached prefix is worth this many more sequences, and a quarter, than the least
+
+
+class EngineHandle(Protocol):
+    """An `Engine`, or what stands for one in another process."""
+
+    failure: BaseException | None
+
+    @property
+    def step_began(self) -> float | None: ...
+    def add(self, requests: Sequence[Request]) -> None: ...
+    def abort(self, ids: Iterable[int]) -> None: ...
+    def reset_prefix_cache(self) -> None: ...
+    def pause(self, mode: PauseMode) -> Future[None]: ...
+    def resume(self, refusal: str | None = None) -> Future[None]: ...
+    def drop_cache(self) -> Future[None]: ...
+    def sleep(self, tags: Collection[Tag]) -> Future[None]: ...
+    def wake(self, tags: Collection[Tag]) -> Future[None]: ...
+    def call(self, work: Callable[[Runner], Any]) -> Future[Any]: ...
+    def processor_seconds(self) -> float: ...
+    def why_stopped(self) -> str: ...
+    def close(self) -> None: ...
+
+
+Starter = Callable[..., EngineHandle]  # takes `on_report`
 
 
 class Replicas:
@@ -41,7 +66,7 @@ class Replicas:
         ]
 
     @property
-    def working(self) -> list[Engine]:
+    def working(self) -> list[EngineHandle]:
         return [engine for engine in self.engines if engine.failure is None]
 
     @property

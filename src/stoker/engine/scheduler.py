@@ -16,7 +16,8 @@ It goes through the sequences once, from the most urgent (by priority, then arri
 
 Several steps may be in flight. A runner takes them in order, so what has been submitted counts as
 computed. A sequence that awaits its next token sits out, unless scheduling is async: then its span
-holds that token's place.
+holds that token's place. Where the token decides more, such as a grammar's mask or how many drafts
+were right, the span is settled once it is known, between the two halves of an `Overlapping` step.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from itertools import count, islice
 from math import inf
 
 from stoker.contracts.batch import Batch, Sample, Span
-from stoker.contracts.cache import SLOTS_TO_RUN, CacheLayout
+from stoker.contracts.cache import PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.engine.cache.coordinator import CacheCoordinator
 from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update, request_error
@@ -74,8 +75,11 @@ class Scheduler:
         self._totals = EngineStats()
         drafter = speculator.drafter if speculator else None
         self._queues = Queues(self._cache, limits, self._totals, drafter)
-        # Drafts start from the last token, so they and async scheduling exclude each other.
-        self._async_scheduling = limits.async_scheduling and not speculator
+        overlap = drafter.overlap if drafter else "ahead"
+        self._async_scheduling = limits.async_scheduling and overlap != "never"
+        # No runner chooses a recurrent state by the drafts that were accepted.
+        self._drafts_ahead = overlap == "ahead" and not cache.num_slots
+        self._unsettled: ScheduledBatch = []  # of the newest step
         self._in_flight: deque[ScheduledBatch] = deque()
         self._step: ScheduledBatch = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
@@ -92,6 +96,11 @@ class Scheduler:
     def has_room(self) -> bool:
         """Whether another step may be scheduled before one is completed."""
         return len(self._in_flight) < self._limits.stages + self._async_scheduling
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the newest step cannot be sampled until the one before has been completed."""
+        return bool(self._unsettled)
 
     @property
     def has_updates(self) -> bool:
@@ -131,27 +140,34 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """The next step. It is empty only if there is no work, or that waits for one in flight."""
-        pending = self._samples_in_flight() if self._async_scheduling and self._in_flight else {}
-        if any(sequence.needs_each_token for sequence in pending):
-            return ()  # rather than leave it out of every second step
+        is_behind = self._async_scheduling and bool(self._in_flight)
+        pending = self._samples_in_flight() if is_behind else {}
+        may_draft = self._drafts_ahead or not is_behind
+        if not may_draft and self._drafts_need_tokens(pending):
+            return ()
         self._count_as_computed()
         rows_left = self._close_gaps(pending)
         if self._cache.snapshots:
             self._queues.recall()
             self._cache.allocate_snapshots()
+        batch = [span for _, span in self._step]
         if self._step:
             if self._speculator:
-                self._add_drafts(self._speculator, rows_left)
+                self._add_drafts(self._speculator, rows_left * may_draft)
             self._in_flight.append(self._step)
             if self._pacer:
-                self._pacer.step_began([span for _, span in self._step])
+                self._pacer.step_began(batch)
         for sequence, span in self._step:
             sequence.num_awaited += span.end - span.first_output
-        return [span for _, span in self._step]
+            is_guess = sequence.needs_each_token or span.num_drafts or span.num_unsure
+            if is_guess and span.pending is not None:
+                sequence.reach = span.end
+                self._unsettled.append((sequence, span))
+        return batch
 
     def has_ended(self, number: int) -> bool:
         """Whether the sequence of this span, in the newest step, has ended since."""
-        return not self._queues.is_live(self._in_flight[-1][number][0])
+        return not self._in_flight[-1][number][0].is_live
 
     def withdraw(self, errors: Mapping[int, str | None]) -> None:
         """Take some spans, by their numbers, out of the only step in flight: they were not run.
@@ -162,7 +178,7 @@ class Scheduler:
         for number in sorted(errors, reverse=True):
             sequence, span = step.pop(number)
             self._cache.unpublish(sequence, span.start)
-            if not self._queues.is_live(sequence):
+            if not sequence.is_live:
                 continue
             sequence.take_back(span)
             if error := errors[number]:
@@ -179,8 +195,9 @@ class Scheduler:
         if self._speculator:
             is_decode = all(span.start == span.first_output for _, span in step)
             num_rows = sum(span.end - span.start for _, span in step)
-            self._speculator.step_done(len(step) if is_decode else 0, num_rows)
-        wanted = sum(span.end - span.first_output for _, span in step)
+            num_decodes = len(step) if is_decode else 0
+            self._speculator.step_done(num_decodes, num_rows, queues=self._async_scheduling)
+        wanted = sum([span.end - span.first_output for _, span in step])
         if len(samples) != wanted:
             raise RuntimeError(f"The runner gave {len(samples)} samples for {wanted} outputs.")
         if step is self._step:
@@ -188,7 +205,7 @@ class Scheduler:
         taken = 0
         for sequence, span in step:
             first, taken = taken, taken + span.end - span.first_output
-            if not self._queues.is_live(sequence):  # it ended while this step was in flight
+            if not sequence.is_live:  # it ended while this step was in flight
                 continue
             update = sequence.accept(samples[first:taken])
             if span.num_drafts:
@@ -199,6 +216,8 @@ class Scheduler:
                     if sequence.is_poisoned:  # there is no telling in which page that began
                         self._cache.unpublish(sequence)
                     self._queues.retire(sequence)
+        if self._unsettled:
+            self._settle()
 
     def report(self) -> Report:
         """The updates since the last report."""
@@ -220,11 +239,29 @@ class Scheduler:
         ends = [sequence.cut_short(reason, error) for sequence in self._queues.live.values()]
         return Report(self._updates + ends, self._totals)
 
+    def _settle(self) -> None:
+        """The other pending spans stay as they are, unless their sequences have ended."""
+        unsettled, self._unsettled = self._unsettled, []
+        for sequence, span in unsettled:
+            if sequence.is_live:
+                sequence.settle(span)
+        for sequence, span in self._step:
+            if not sequence.is_live:
+                span.first_output = span.end
+
+    def _drafts_need_tokens(self, pending: Mapping[SequenceState, int]) -> bool:
+        """Whether to wait for the step in flight: it checks drafts, or the next one should."""
+        if self._speculator is None:
+            return False
+        if any(span.num_drafts for _, span in self._in_flight[-1]):
+            return True
+        return self._speculator.would_draft([each for each in pending if each.may_draft])
+
     def _count_as_computed(self) -> None:
         step, self._step = self._step, []
         for sequence, span in step:
-            if self._queues.is_live(sequence) and not span.num_drafts:
-                if span.pending is not None:  # the token is known by now
+            if sequence.is_live and not span.num_drafts:
+                if span.pending is not None and not span.end % PAGE_TOKENS:  # its token is known
                     self._cache.publish(sequence, span.end)
                 self._cache.commit(sequence, span.end)
 
@@ -233,8 +270,7 @@ class Scheduler:
         pending, taken = {}, 0
         for sequence, span in self._in_flight[-1]:
             taken += span.end - span.first_output
-            goes_on = sequence.is_blocked and sequence.room_after_sample > 0
-            if goes_on and self._queues.is_live(sequence):
+            if span.end == len(sequence.tokens) < sequence.max_length - 1 and sequence.is_live:
                 pending[sequence] = taken - 1
         return pending
 
@@ -246,7 +282,7 @@ class Scheduler:
         decodes_left = -(-len(running) // limits.stages)  # so that every stage has work
         may_start = True
         index = 0
-        while rows_left := min(budget.tokens, budget.outputs):
+        while rows_left := budget.tokens if budget.tokens < budget.outputs else budget.outputs:
             next_up = waiting.first if may_start else None
             if next_up and (
                 index == len(running) or next_up.priority_key < running[index].priority_key
@@ -260,10 +296,10 @@ class Scheduler:
 
             sequence = running[index]
             index += 1
-            if sequence.is_blocked:
-                if sequence not in pending:
-                    continue
-                end = sequence.num_tokens + 1
+            if (sample := pending.get(sequence)) is not None:
+                end = len(sequence.tokens) + 1
+            elif sequence.is_blocked:
+                continue
             elif sequence.is_decoding:
                 if limits.stages > 1 and (decodes_left := decodes_left - 1) < 0:
                     continue
@@ -283,8 +319,8 @@ class Scheduler:
                     return 0
                 self._queues.preempt()
 
-            if sequence in pending:
-                span = sequence.pending_span(pending[sequence])
+            if sample is not None:
+                span = sequence.pending_span(sample)
             else:
                 cache.publish(sequence, end)
                 span = sequence.span(end)
@@ -341,7 +377,7 @@ class Scheduler:
         proposed = speculator.propose(list(decodes), num_rows, rows_left, make_room)
         for sequence, drafts in proposed.items():
             span = decodes[sequence]
-            sequence.add_drafts(span, drafts)
+            (sequence.add_drafts if span.pending is None else sequence.guess)(span, drafts)
             cache.allocate(sequence, span.end)
 
     def _slots_for_drafts(self) -> int:

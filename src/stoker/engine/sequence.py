@@ -36,15 +36,17 @@ class SequenceState:
     num_tokens    how far there is something to compute
 
     That holds with nothing in flight. Otherwise `num_awaited` samples from `next_output` on have
-    been asked for already, and `tokens` may end in drafts, or in the place of a token still being
-    sampled, which none of the three counts.
+    been asked for already, and `tokens` may end in drafts, in the place of a token still being
+    sampled, and in more drafts, which none of the three counts.
     """
 
     def __init__(self, request: Request, priority_key: PriorityKey, num_groups: int) -> None:
         self.request = request
         self.priority_key = priority_key
+        self.is_live = True  # until it leaves the queues
         self.tokens = array("i", request.prompt_token_ids)
         self.num_prompt_tokens = len(self.tokens)
+        self.max_length = self.num_prompt_tokens + request.max_tokens
 
         scores_prompt = request.sampling.prompt_logprobs is not None
         self.num_computed = 0
@@ -52,6 +54,7 @@ class SequenceState:
         # The last token is computed only to sample the one after it, or to pool.
         self.num_tokens = self.num_prompt_tokens - (0 if request.max_tokens or request.pools else 1)
         self.num_awaited = 0
+        self.reach = 0  # the end of a span that is yet to be settled, whose pages must stay
 
         self.page_tables = [array("i") for _ in range(num_groups)]  # all of one length
         # As in `Span`, which shares the list: writes may be added until its step is submitted.
@@ -72,6 +75,9 @@ class SequenceState:
         for word in request.bad_words:
             if len(word) > 1:
                 self._bad_words_after.setdefault(word[-2], []).append(array("i", word))
+        # What it may sample depends on its last token, in a way that no runner follows.
+        self.needs_each_token = bool(self.constraint or self._bad_words_after)
+        self._guesses: Sequence[int] = ()
 
     def span(self, end: int) -> Span:
         """The work of computing up to `end`."""
@@ -104,21 +110,53 @@ class SequenceState:
         return media[first : bisect_left(media, end, key=attrgetter("start"))]
 
     def pending_span(self, sample: int) -> Span:
-        """The work of computing the token that this sample of the last step will give."""
-        self.tokens.append(0)
-        span = self.span(len(self.tokens))
-        span.pending = sample
-        return span
+        """The work of computing the token that this sample of the last step will give.
+
+        It follows any drafts of that step, as if all will be accepted.
+        """
+        tokens, request = self.tokens, self.request
+        start = len(tokens)
+        tokens.append(0)
+        return Span(
+            tokens,
+            self.num_prompt_tokens,
+            start,
+            start + 1,
+            start,
+            self.page_tables,
+            request.sampling,
+            self._banned_token_ids() if request.min_tokens else self._always_banned,
+            None,
+            0,
+            sample,
+            start - self.num_tokens,
+            (),
+            self.state_slot,
+            self.state_writes,
+            (),
+            request.adapter,
+        )
+
+    def guess(self, span: Span, drafts: Sequence[int]) -> None:
+        """Lengthen a pending span by drafts, which nothing can be asked about until `settle`."""
+        self.tokens.extend(drafts)
+        self._guesses, span.num_drafts, span.end = drafts, len(drafts), len(self.tokens)
+
+    def settle(self, span: Span) -> None:
+        """Make a pending span true, now that the step before it has been accepted."""
+        guesses, self._guesses = self._guesses, ()
+        span.start = span.first_output = self.num_tokens - 1
+        span.end, span.num_drafts, span.num_unsure = self.num_tokens, 0, 0
+        span.banned_token_ids = self._banned_token_ids()
+        span.mask = self.constraint.mask if self.constraint else None
+        if guesses:
+            self.add_drafts(span, guesses)
+        self.num_awaited, self.reach = span.end - span.start, 0
 
     @property
     def is_blocked(self) -> bool:
         """Whether all that it knows has been submitted."""
         return self.next_output + self.num_awaited >= self.num_tokens
-
-    @property
-    def needs_each_token(self) -> bool:
-        """Whether what it may sample depends on its last token, in a way that no runner follows."""
-        return bool(self.constraint or self._bad_words_after)
 
     @property
     def is_decoding(self) -> bool:
@@ -128,7 +166,7 @@ class SequenceState:
     @property
     def room_after_sample(self) -> int:
         """How many tokens the request may still have after the one that follows `tokens`."""
-        return self.num_prompt_tokens + self.request.max_tokens - len(self.tokens) - 1
+        return self.max_length - len(self.tokens) - 1
 
     def add_drafts(self, span: Span, drafts: Sequence[int]) -> None:
         """Lengthen a span that samples a token, by those of the drafts that could be accepted."""
@@ -156,6 +194,18 @@ class SequenceState:
     def accept(self, samples: Sequence[Sample]) -> Update | None:
         """Take in a span's samples. There is no update until the whole prompt is done."""
         self.num_awaited -= len(samples)
+        if len(samples) == 1 and self.num_prompt_tokens < self.num_tokens < self.max_length - 1:
+            # Nearly every token is one like any other, and `_append` takes three times as long.
+            [(token_id, logprobs, outputs)], request = samples, self.request
+            if not (token_id == NO_TOKEN or token_id in request.stop_token_ids or self.constraint):
+                del self.tokens[self.num_tokens :]
+                self.tokens.append(token_id)
+                self.next_output, self.last_outputs = self.num_tokens, outputs
+                self.num_tokens += 1
+                scores, cached = logprobs and [logprobs], self.num_cached_tokens
+                return Update(
+                    request.id, [token_id], scores, None, cached, self.scheduled_at or 0.0
+                )
         if self.request.pools and samples:
             vector = outputs[POOLED] if (outputs := samples[0].outputs) else None
             self.is_poisoned = vector is not None and isnan(vector[0])  # a norm spreads it to all
@@ -180,7 +230,7 @@ class SequenceState:
     def _append(self, samples: Sequence[Sample]) -> Update:
         """Each sample counts if all the drafts before it were what was sampled in their place."""
         tokens, request = self.tokens, self.request
-        drafts = tokens[self.num_tokens :]
+        drafts = tokens[self.num_tokens : self.num_tokens + len(samples) - 1]
         del tokens[self.num_tokens :]
         token_ids, all_logprobs = [], []
         reason: FinishReason | None = None
@@ -195,7 +245,7 @@ class SequenceState:
                 all_logprobs.append(logprobs)
             if token_id in request.stop_token_ids:
                 reason = "stop"
-            elif len(tokens) - self.num_prompt_tokens == request.max_tokens:
+            elif len(tokens) == self.max_length:
                 reason = "length"
             if reason or index == len(drafts) or token_id != drafts[index]:
                 break

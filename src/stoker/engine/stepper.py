@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from array import array
+from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from stoker.contracts.batch import Batch, Sample, Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.contracts.runner import Runner
+from stoker.contracts.runner import Overlapping, Runner
 from stoker.engine.messages import request_error
 from stoker.engine.scheduler import Scheduler
 from stoker.errors import EngineError
@@ -27,12 +29,9 @@ class Stepper:
         """Submit a step, complete one, or both. Returns whether any was completed."""
         scheduler = self._scheduler
         if batch := scheduler.schedule():
-            try:
-                self._runner.submit(batch)
-            except EngineError:
-                raise
-            except Exception as fault:
-                self._redo_apart(batch, fault)
+            if scheduler.is_unsettled:
+                return self._advance_in_halves(batch)
+            if not self._try(self._runner.submit, batch):
                 return True
             if scheduler.has_room:
                 return False
@@ -44,6 +43,25 @@ class Stepper:
     def drain(self, leave: int = 0) -> None:
         while self._scheduler.num_in_flight > leave:
             self._scheduler.complete(self._runner.collect())
+
+    def _advance_in_halves(self, batch: Batch) -> bool:
+        """Grammars move on while the runner computes the step that their masks are for."""
+        runner = cast(Overlapping, self._runner)
+        if self._try(runner.begin, batch):
+            self._scheduler.complete(runner.collect())
+            self._try(runner.finish, batch)
+        return True
+
+    def _try(self, launch: Callable[[Batch], None], batch: Batch) -> bool:
+        """False if it has failed, and all steps have been completed in another way."""
+        try:
+            launch(batch)
+        except EngineError:
+            raise
+        except Exception as fault:
+            self._redo_apart(batch, fault)
+            return False
+        return True
 
     def _redo_apart(self, batch: Batch, fault: Exception) -> None:
         """Run the spans of a failed step one at a time, and withdraw those that fail again.

@@ -10,15 +10,14 @@ from functools import partial
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.engine.core import Engine
+from stoker.engine.core import SHUT_DOWN
 from stoker.engine.messages import Update, request_error
-from stoker.engine.replicas import Replicas
+from stoker.engine.replicas import Replicas, Starter
 from stoker.errors import EngineError, RequestError, StokerError
 from stoker.llm.cancellation import Aborts
 from stoker.llm.control.state import Control
 from stoker.llm.request_state import RequestState
-from stoker.loader.load import Replica
-from stoker.loader.plan import ModelPlan
+from stoker.loader.checked_plan import Plan
 from stoker.text.tokenizer import Tokenizer
 
 # Has a function run on a reader's thread: a queue's `put`, or a loop's `call_soon_threadsafe`.
@@ -33,26 +32,13 @@ class EngineClient:
     """
 
     def __init__(
-        self, replicas: Sequence[Replica], plan: ModelPlan, args: EngineArgs, tokenizer: Tokenizer
+        self, starters: Sequence[Starter], plan: Plan, args: EngineArgs, tokenizer: Tokenizer
     ) -> None:
         self.tokenizer = tokenizer
         self.aborts = Aborts()
         self._routes: dict[int, tuple[Post, RequestState]] = {}  # changed by single, atomic calls
         self._process_id = os.getpid()
         self._closed = False
-        starters = [
-            partial(
-                Engine,
-                runner,
-                plan.cache,
-                plan.limits,
-                prefix_caching=args.enable_prefix_caching,
-                by_priority=args.scheduling_policy == "priority",
-                speculator=speculator,
-                pacer=pacer,
-            )
-            for runner, speculator, pacer in replicas
-        ]
         cache = plan.cache
         if cache.groups:
             cache_tokens = cache.num_pages // len(cache.groups) * PAGE_TOKENS
@@ -67,7 +53,7 @@ class EngineClient:
             cause = self.replicas.engines[0].failure
             raise EngineError(" ".join(self.replicas.failures)) from cause
         if self._closed:
-            raise EngineError("The engine has been shut down.")
+            raise EngineError(SHUT_DOWN)
         if os.getpid() != self._process_id:
             raise EngineError("An engine does not survive a fork; create it in the new process.")
 

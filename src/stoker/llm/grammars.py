@@ -89,7 +89,9 @@ class GrammarCompiler:
         vocab_size: int,
         end_token_ids: Collection[int],
         options: StructuredOutputsConfig,
+        share: Callable[[object], None] = lambda _: None,  # as in `LoadedModel`
     ) -> None:
+        self._share = share
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_token_ids = end_token_ids
@@ -188,9 +190,13 @@ class GrammarCompiler:
                 budget.spend()  # which ends the work if it was abandoned while it waited
                 source = None if structure is None else grammar_source(structure, special, budget)
                 if parsing is not None:
-                    return reply_grammar(vocabulary, parsing, source, budget)
-                assert source is not None
-                return Grammar(vocabulary, source)
+                    grammar = reply_grammar(vocabulary, parsing, source, budget)
+                else:
+                    assert source is not None
+                    grammar = Grammar(vocabulary, source)
+                self._share(vocabulary)
+                self._share(grammar)
+                return grammar
 
         if parsing is not None and parsing.tools.schemas:
             size += min(len(repr(parsing.tools)), MAX_CHARACTERS)

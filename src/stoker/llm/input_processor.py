@@ -17,8 +17,8 @@ from stoker.errors import RequestError
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import PromptEncoder, TextPrompt
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
+from stoker.loader.checked_plan import Plan
 from stoker.loader.defaults import Defaults
-from stoker.loader.plan import ModelPlan
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
 from stoker.text.chat.detection import REASONING_FORMATS
 from stoker.text.chat.formats import ModelFormats
@@ -40,11 +40,12 @@ class InputProcessor:
     def __init__(
         self,
         args: EngineArgs,
-        plan: ModelPlan,
+        plan: Plan,
         tokenizer: Tokenizer,
         defaults: Defaults,
         formats: ModelFormats,
-        media: MediaPrompts | None = None,
+        media: MediaPrompts | None,
+        share: Callable[[object], None],  # as in `LoadedModel`
     ) -> None:
         self._formats = formats
         self._media = media
@@ -63,7 +64,7 @@ class InputProcessor:
             self._markers = Markers(self._eos_token_ids, _reasoning_ids(tokenizer))
         self._prompts = PromptEncoder(tokenizer, plan.vocab_size, self._context, media)
         self._grammars = GrammarCompiler(
-            tokenizer, plan.vocab_size, self._eos_token_ids, args.structured_outputs
+            tokenizer, plan.vocab_size, self._eos_token_ids, args.structured_outputs, share
         )
         self._seeds = random.Random(args.seed)
         self._request_numbers = itertools.count()

@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stoker.config.engine import EngineArgs
-from stoker.engine.core import Engine
 from stoker.engine.messages import EngineStats
+from stoker.engine.replicas import EngineHandle
 from stoker.errors import MediaRefused, RequestError
 from stoker.llm.deltas import Delta, DeltaReader
 from stoker.llm.engine_client import EngineClient
@@ -17,6 +17,7 @@ from stoker.llm.grammars import named_reasoning_parser
 from stoker.llm.input_processor import InputProcessor
 from stoker.llm.lora import Adapters
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
+from stoker.loader.devices import wants_gpu
 from stoker.loader.start import LoadedModel, preflight, start_model
 from stoker.records import Record
 from stoker.text.chat.formats import ModelFormats
@@ -59,8 +60,11 @@ class Model:
     methods may be called on any thread, and on any event loop.
     """
 
-    def __init__(self, args: EngineArgs, *, is_offline: bool = False) -> None:
-        loaded = start_model(args, is_offline=is_offline)
+    def __init__(
+        self, args: EngineArgs, *, is_offline: bool = False, is_served: bool = False
+    ) -> None:
+        """If it `is_served`, an event loop will keep this process busy."""
+        loaded = _start(args, is_offline, is_served)
         self.plan = plan = loaded.plan
         self.tokenizer = tokenizer = loaded.tokenizer
         # The engine's thread refers to this client, which must never refer back to the model.
@@ -76,7 +80,9 @@ class Model:
             variables=args.default_chat_template_kwargs,
         )
         media = _media_prompts(args, loaded)
-        self._inputs = InputProcessor(args, plan, tokenizer, loaded.defaults, formats, media)
+        self._inputs = InputProcessor(
+            args, plan, tokenizer, loaded.defaults, formats, media, loaded.share
+        )
         context = plan.limits.max_context
         self._pooler: Pooler | None = None
         if plan.task:
@@ -159,7 +165,7 @@ class Model:
         return self.client.replicas.stats
 
     @property
-    def engines(self) -> Sequence[Engine]:
+    def engines(self) -> Sequence[EngineHandle]:
         """One for each replica that has not failed, for whoever watches them."""
         return self.client.replicas.working
 
@@ -179,6 +185,16 @@ class Model:
         """Do what the first chat would have to, and log what is wrong with the template."""
         warn_if_broken(self.tokenizer.chat_template)
         self._formats.detect()
+
+
+def _start(args: EngineArgs, is_offline: bool, is_served: bool) -> LoadedModel:
+    """A step on the CPU is one native call, but one on a GPU needs the GIL again and again."""
+    by_default = is_served and wants_gpu(args)
+    if not (by_default if args.engine_process is None else args.engine_process):
+        return start_model(args, is_offline=is_offline)
+    from stoker.loader.engines import start_engines
+
+    return start_engines(args, is_offline=is_offline)
 
 
 def _media_prompts(args: EngineArgs, loaded: LoadedModel) -> MediaPrompts | None:

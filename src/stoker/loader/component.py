@@ -124,8 +124,7 @@ class Component(Record):
     @property
     def kernels(self) -> str:
         each = f" for each of {self.placement.layout}" if self.ranks > 1 else ""
-        copies = f", in each of {count} replicas" if (count := self.placement.replicas) > 1 else ""
-        return self.backend.description + each + copies
+        return self.backend.description + each + self.placement.copies
 
     @property
     def memory_description(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from stoker.checkpoint.reading import read_json
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError, StartError
-from stoker.loader.plan import ModelPlan
+from stoker.loader.checked_plan import Plan
 from stoker.records import Record
 from stoker.sampling_params import SamplingParams, checked_token_ids
 
@@ -34,7 +34,7 @@ class Defaults(Record):
     eos_token_ids: frozenset[int]
 
 
-def read_defaults(args: EngineArgs, plan: ModelPlan) -> Defaults:
+def read_defaults(args: EngineArgs, plan: Plan) -> Defaults:
     """Merge the flags into the model's generation config. Raises `StartError`.
 
     --override-generation-config beats a folder given as --generation-config, or else the model's.

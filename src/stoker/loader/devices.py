@@ -16,24 +16,40 @@ log = logging.getLogger("stoker")
 CACHE_DTYPES = {"auto": None, "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
+def wants_gpu(args: EngineArgs) -> bool:
+    if args.device != "auto":
+        return args.device != "cpu"
+    return args.backend == "triton" or (args.backend == "auto" and machine.has_gpu())
+
+
+def nth_gpu(device: str, number: int) -> str:
+    """The device that comes so many after the one that --device names."""
+    kind, _, first = device.partition(":")
+    return f"cuda:{int(first or 0) + number}" if kind in ("cuda", "auto") else device
+
+
 def open_backend(
-    args: EngineArgs, dtype: str, gpu: int = 0, models: Sequence[CheckedModel] = ()
+    args: EngineArgs,
+    dtype: str,
+    gpu: int = 0,
+    models: Sequence[CheckedModel] = (),
+    *,
+    plans_only: bool = False,
 ) -> Backend:
     """The backend that the flags ask for. On a CPU, that imports no torch unless they name it.
 
     `gpu` counts from the one that --device names. A GPU's self-test covers the ops and formats of
-    `models`.
+    `models`. With `plans_only` it will run nothing, and leaves a GPU to other processes.
     """
     device, backend = args.device, args.backend
     if device == "auto":
-        wants_gpu = backend == "triton" or (backend == "auto" and machine.has_gpu())
-        device = "cuda" if wants_gpu else "cpu"
+        device = "cuda" if wants_gpu(args) else "cpu"
     if device != "cpu" and backend == "cpu":
         raise StartError(f"--backend cpu contradicts --device {device}: drop one of them.")
-    if device.startswith("cuda"):
-        device = f"cuda:{int(device.partition(':')[2] or 0) + gpu}"
     is_device = device != "cpu" or backend == "triton"
-    if is_device and (opened := _open_device(args, device, dtype, models)):
+    if is_device and (
+        opened := _open_device(args, nth_gpu(device, gpu), dtype, models, plans_only)
+    ):
         return opened
 
     sizes = args.cudagraph_capture_sizes or args.max_cudagraph_capture_size
@@ -47,7 +63,7 @@ def open_backend(
 
 
 def _open_device(
-    args: EngineArgs, device: str, dtype: str, models: Sequence[CheckedModel]
+    args: EngineArgs, device: str, dtype: str, models: Sequence[CheckedModel], plans_only: bool
 ) -> Backend | None:
     """The torch backend on that device, or None if it fails and the CPU may take its place."""
     from stoker.backends.torch.opening import open_device
@@ -58,7 +74,8 @@ def _open_device(
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) or dtype
     setup = Setup(device, dtype, cache_dtype, args.batch_invariant)
     graphs = [model.running_graph for model in models]
-    opened = open_device(args, setup, graphs, [model.quantizations for model in models])
+    forms = [model.quantizations for model in models]
+    opened = open_device(args, setup, graphs, forms, plans_only=plans_only)
     if not isinstance(opened, Outcome):
         return opened
     if (args.device, args.backend) != ("auto", "auto"):

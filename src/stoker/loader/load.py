@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from functools import partial
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import Runner
+from stoker.engine.core import Engine
 from stoker.engine.pacing import Pacer
 from stoker.engine.spec_decode.head import HeadDrafter
 from stoker.engine.spec_decode.lookup import LookupDrafter
@@ -28,32 +29,19 @@ _TOKEN_GAP_SECONDS = 0.1
 _DRAFT_OVERHEAD = 0.03  # what a step costs even with no weights, as a share of the decoder's
 
 
-class Replica(NamedTuple):
-    """What one data-parallel engine runs."""
-
-    runner: Runner
-    speculator: Speculator | None
-    pacer: Pacer | None
+Replica = Callable[..., Engine]  # a loaded one, which takes `on_report` and starts its engine
 
 
 def load_replicas(plan: ModelPlan, on_failure: ExitStack, *, is_offline: bool) -> list[Replica]:
     """Load each replica's components, side by side. `on_failure` closes what has loaded."""
-    args = plan.args
-
-    def around(runner: ModelRunner) -> Replica:
-        on_failure.callback(runner.close)
-        if speculator := _load_speculator(args, plan, runner):
-            on_failure.callback(speculator.drafter.close)
-        return Replica(runner, speculator, _pacer(plan, is_offline))
-
-    if (count := args.data_parallel_size) == 1:
-        return [around(load_runner(plan))]
+    if (count := plan.args.data_parallel_size) == 1:
+        return [around(plan, load_runner(plan), on_failure, is_offline=is_offline)]
     if not plan.decoder.placement.hosts:
         plan.download()  # once, and on this thread, which Ctrl-C can reach
     abandoned = threading.Event()
 
     def load(number: int) -> Replica:
-        return around(load_runner(plan, number, abandoned))
+        return around(plan, load_runner(plan, number, abandoned), on_failure, is_offline=is_offline)
 
     with ThreadPoolExecutor(count, "stoker-replica") as pool:
         try:
@@ -64,6 +52,26 @@ def load_replicas(plan: ModelPlan, on_failure: ExitStack, *, is_offline: bool) -
             abandoned.set()
             raise
     return [each.result() for each in loads]
+
+
+def around(
+    plan: ModelPlan, runner: ModelRunner, on_failure: ExitStack, *, is_offline: bool
+) -> Replica:
+    """The replica that this runner is the model of."""
+    args = plan.args
+    on_failure.callback(runner.close)
+    if speculator := _load_speculator(args, plan, runner):
+        on_failure.callback(speculator.drafter.close)
+    return partial(
+        Engine,
+        runner,
+        plan.cache,
+        plan.limits,
+        prefix_caching=args.enable_prefix_caching,
+        by_priority=args.scheduling_policy == "priority",
+        speculator=speculator,
+        pacer=_pacer(plan, is_offline),
+    )
 
 
 def load_runner(

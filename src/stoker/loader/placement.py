@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from stoker import machine
 from stoker.backends.base import Backend, Footprint
@@ -27,6 +27,15 @@ log = logging.getLogger("stoker")
 S = TypeVar("S", bound=Settings)
 
 
+class Devices(Protocol):
+    """What a `Backend` knows of its device and those beside it."""
+
+    @property
+    def device(self) -> Any: ...
+    @property
+    def num_gpus(self) -> int: ...
+
+
 class Placement(Record):
     """How a component is split into ranks, how often it is replicated, and on which hosts."""
 
@@ -43,6 +52,11 @@ class Placement(Record):
         """The most ranks that share one host's cores and memory."""
         return -(-self.processes // max(1, len(self.hosts)))
 
+    @property
+    def copies(self) -> str:
+        """The end of a line that describes one replica."""
+        return f", in each of {self.replicas} replicas" if self.replicas > 1 else ""
+
     def threads(self, args: EngineArgs) -> int:
         """The threads of a rank on this host. Ray counts logical CPUs, and may have only some."""
         share = max(1, machine.usable_cores() // self.per_host)
@@ -51,7 +65,7 @@ class Placement(Record):
     def for_one_rank(self, args: EngineArgs) -> EngineArgs:
         return with_settings(args, threads=self.threads(args)) if self.processes > 1 else args
 
-    def check(self, args: EngineArgs, backend: Backend) -> None:
+    def check(self, args: EngineArgs, backend: Devices) -> None:
         """Raise `StartError` if the ranks lack GPUs or CPUs."""
         if self.processes == 1:
             return

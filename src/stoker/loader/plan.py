@@ -4,44 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from stoker.backends.base import Backend
-from stoker.checkpoint.tokenizer import TokenizerSource
 from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
 from stoker.graph.costs import count_parameters, expert_traffic, key_costs
 from stoker.loader.check import CheckedStart
+from stoker.loader.checked_plan import Plan
 from stoker.loader.component import Component, compile_component
 from stoker.loader.model import Role
 from stoker.loader.placement import Placement
 from stoker.machine import Memory, describe_bytes
-from stoker.records import Record
-from stoker.weights.binding import Binding
 
 if TYPE_CHECKING:
     from stoker.loader.lora.slots import LoraSlots
-    from stoker.loader.pooling.task import Task
-    from stoker.multimodal.vision import Vision
 
 MIN_OUTPUT_ROWS = 256  # so that scoring a prompt does not crawl where `max_num_seqs` is small
 
 
-class ModelPlan(Record):
+class ModelPlan(Plan):
     """All that a start will load: a list of components, fitted together into one device's memory.
 
     A draft has the decoder's vocabulary and step limits, perhaps a shorter context, and a cache
     that holds as many full contexts as the decoder's.
     """
 
-    args: EngineArgs
-    checked: CheckedStart
     components: Sequence[Component]  # the decoder first
     memory: Memory  # of the device that the plan was fitted to
-    lora: LoraSlots | None
 
     @property
     def decoder(self) -> Component:
@@ -56,8 +48,8 @@ class ModelPlan(Record):
         return self._find("draft")
 
     @property
-    def is_gguf(self) -> bool:
-        return bool(self.decoder.model.files.gguf_parts)
+    def has_offload(self) -> bool:
+        return bool(self.decoder.offload)
 
     @property
     def has_draft_head(self) -> bool:
@@ -71,7 +63,7 @@ class ModelPlan(Record):
     @property
     def key_costs(self) -> dict[int | None, float]:
         """What the decoder's attention adds to the cost of a row."""
-        return key_costs(self.decoder.model.graph)
+        return key_costs(self.decoder.spec.graph)
 
     def _find(self, role: Role) -> Component | None:
         return next((each for each in self.components if each.model.role == role), None)
@@ -93,40 +85,7 @@ class ModelPlan(Record):
         return self.decoder.model.dtype
 
     @property
-    def vocab_size(self) -> int:
-        """The size of the model's vocabulary. The tokenizer's may differ."""
-        return self.decoder.model.graph.vocab_size
-
-    @property
-    def task(self) -> Task | None:
-        return self.checked.task
-
-    @property
-    def vision(self) -> Vision | None:
-        return self.checked.vision
-
-    @property
-    def generation_config(self) -> dict[str, Any]:
-        """The checkpoint's generation_config.json, or empty."""
-        return self.checked.generation_config
-
-    @property
-    def eos_token_ids(self) -> frozenset[int]:
-        return self.checked.eos_token_ids
-
-    @property
-    def bindings(self) -> list[Binding]:
-        """The bindings of the served checkpoint's weights, which an update replaces."""
-        return [each.model.binding for each in (self.decoder, self.encoder) if each]
-
-    @cached_property
-    def tokenizer_source(self) -> TokenizerSource:
-        """The tokenizer's files, downloaded if need be."""
-        return self.checked.tokenizer.tokenizer()
-
-    @property
     def summary(self) -> dict[str, str]:
-        """A readable line each for "model", "kernels", "memory", "context" and any other part."""
         lines = {
             "model": self.decoder.description,
             "kernels": self.decoder.kernels,
@@ -159,26 +118,6 @@ class ModelPlan(Record):
         if self.lora:
             lines["lora"] = self.lora.summary
         return lines
-
-    def download(self) -> None:
-        """Fetch all that the hub cache lacks now, rather than when it is first needed."""
-        self.checked.tokenizer.tokenizer()
-        for model in (*self.checked.models, self.decoder.model.draft_head):
-            if model and model.weights:
-                model.weights.open()
-
-    def pin_commits(self) -> None:
-        """After a good start, note the hub commits that it took, and look for newer ones."""
-        model, tokenizer = self.decoder.model, self.checked.tokenizer
-        model.files.pin_commit("start with --revision main", is_whole=model.weights is not None)
-        if tokenizer is not model.files:
-            fix = f"run `hf download {tokenizer.name}`"
-            if tokenizer.gguf_parts:  # that command takes no tag
-                fix = "start it once as the model, with --revision main"
-            tokenizer.pin_commit(fix, is_whole=True)
-        if (draft := self.checked.draft or model.draft_head) and draft.files is not model.files:
-            fix = 'give --speculative-config "revision": "main"'
-            draft.files.pin_commit(fix, is_whole=draft.weights is not None)
 
 
 def plan_lora(args: EngineArgs, checked: CheckedStart, problems: Problems) -> LoraSlots | None:

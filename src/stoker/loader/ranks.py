@@ -12,7 +12,6 @@ from stoker.backends.base import Backend
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.checkpoint.layouts import from_any_folder
 from stoker.config.engine import EngineArgs
-from stoker.config.nested import SpeculativeConfig
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, StepLimits
 from stoker.distributed.executor import Executor, Workers
@@ -37,9 +36,10 @@ def start_ranks(
     """Start one replica's workers, and wait until each has loaded its share."""
     placement = component.placement
     shares_memory = not placement.hosts and _has_cpu_kernels(component.backend)
-    # On any host, and though the branch moves meanwhile, all ranks load the same commit.
-    commit, speculation = component.model.files.commit or args.revision, _for_ranks(args, component)
-    theirs = _from_any_folder(with_settings(args, revision=commit, speculation=speculation))
+    theirs = at_checked_commits(args, component.model)
+    if not component.model.draft_head:  # any other drafter stays in the engine's process
+        theirs = with_settings(theirs, speculation=None)
+    theirs = _from_any_folder(theirs)
     limits, offloads = component.spec.limits, bool(component.offload)
     loader = DecoderLoader(theirs, placement, limits, component.cache, shares_memory, offloads)
     if placement.hosts:
@@ -97,15 +97,13 @@ def _actors(args: EngineArgs, component: Component) -> Workers:
     return RayWorkers(component.ranks, needs)
 
 
-def _for_ranks(args: EngineArgs, component: Component) -> SpeculativeConfig | None:
-    """A draft head runs on the ranks. Any other drafter stays in the server's process."""
-    config, head = args.speculation, component.model.draft_head
-    if not (config and head):
-        return None
-    if config.model is None:
-        return config
-    model = from_any_folder(config.model)
-    return with_settings(config, model=model, revision=head.files.commit or config.revision)
+def at_checked_commits(args: EngineArgs, model: CheckedModel) -> EngineArgs:
+    """Settings with which another process loads the same files, though a branch moves meanwhile."""
+    config, head = args.speculation, model.draft_head
+    if config and config.model and head:
+        revision = head.files.commit or config.revision
+        config = with_settings(config, model=from_any_folder(config.model), revision=revision)
+    return with_settings(args, revision=model.files.commit or args.revision, speculation=config)
 
 
 def _from_any_folder(args: EngineArgs) -> EngineArgs:

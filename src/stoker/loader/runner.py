@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
 from stoker.contracts.batch import Batch, Sample
-from stoker.contracts.runner import Drafting, Runner, Tag, Watched
+from stoker.contracts.runner import Drafting, Overlapping, Runner, Tag, Watched
 from stoker.errors import EngineError
 from stoker.weights.source import WeightValues
 
@@ -31,11 +31,16 @@ class ModelRunner:
         self._collected: deque[list[Sample]] = deque()  # early, to make way for an adapter
 
     def submit(self, batch: Batch) -> None:
-        if self._encoder:
-            self._encoder.embed(batch)
-        if self._slots:
-            self._slots.assign(batch, self._write_adapter)
+        self._translate(batch)
         self._decoder.submit(batch)
+        self._num_in_flight += 1
+
+    def begin(self, batch: Batch) -> None:
+        self._translate(batch)
+        cast(Overlapping, self._decoder).begin(batch)
+
+    def finish(self, batch: Batch) -> None:
+        cast(Overlapping, self._decoder).finish(batch)
         self._num_in_flight += 1
 
     def collect(self) -> list[Sample]:
@@ -75,6 +80,12 @@ class ModelRunner:
         with ExitStack() as closing:  # each is closed, whichever raises
             for runner in reversed(self._runners):
                 closing.callback(runner.close)
+
+    def _translate(self, batch: Batch) -> None:
+        if self._encoder:
+            self._encoder.embed(batch)
+        if self._slots:
+            self._slots.assign(batch, self._write_adapter)
 
     def _collect(self) -> list[Sample]:
         self._num_in_flight -= 1

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from threading import Event
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stoker.backends.base import Backend
 from stoker.config.engine import EngineArgs
 from stoker.config.nested import SpeculativeConfig
+from stoker.engine.replicas import Starter
 from stoker.errors import Problems
 from stoker.loader.check import CheckedStart, check_context, check_models, head_guess_was_wrong
+from stoker.loader.checked_plan import Plan
 from stoker.loader.defaults import Defaults, read_defaults
 from stoker.loader.devices import open_backend
-from stoker.loader.load import Replica, load_replicas
+from stoker.loader.load import load_replicas
 from stoker.loader.memory import device_memory, size_caches
 from stoker.loader.placement import place, with_settings
 from stoker.loader.plan import ModelPlan, plan_components, plan_lora
@@ -29,13 +32,18 @@ _HEAD_START_SECONDS = 0.04
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains")
 
 
-class LoadedModel(NamedTuple):
-    """The result of a start. The caller closes the replicas, or hands them to engines that do."""
+Loaded = TypeVar("Loaded")
 
-    plan: ModelPlan
+
+class LoadedModel(NamedTuple):
+    """The result of a start. The caller starts the replicas' engines, and closes those."""
+
+    plan: Plan
     defaults: Defaults
     tokenizer: Tokenizer  # with the template of --chat-template, if that is given
-    replicas: list[Replica]
+    replicas: Sequence[Starter]
+    # Readies all engines for requests that refer to this, such as a grammar. It may wait for them.
+    share: Callable[[object], None] = lambda _: None
 
 
 class Findings(NamedTuple):
@@ -51,6 +59,17 @@ def start_model(args: EngineArgs, *, is_offline: bool = False) -> LoadedModel:
     Offline, nobody waits for a single token, and only the whole time counts.
     """
     plan = plan_model(args)
+    with ExitStack() as on_failure:
+        defaults, tokenizer, replicas = load_beside_text(
+            plan, lambda: load_replicas(plan, on_failure, is_offline=is_offline)
+        )
+        on_failure.pop_all()
+    return LoadedModel(plan, defaults, tokenizer, replicas)
+
+
+def load_beside_text(plan: Plan, load: Callable[[], Loaded]) -> tuple[Defaults, Tokenizer, Loaded]:
+    """Read what requests need, the tokenizer on another thread while this one does `load`."""
+    args = plan.args
     template = None if args.chat_template is None else read_template_flag(args.chat_template)
     defaults = read_defaults(args, plan)
     weights_are_in = Event()
@@ -59,18 +78,17 @@ def start_model(args: EngineArgs, *, is_offline: bool = False) -> LoadedModel:
         weights_are_in.wait(_HEAD_START_SECONDS)
         return Tokenizer(plan.tokenizer_source, trusts_requests=args.trust_request_special_tokens)
 
-    with ThreadPoolExecutor(1, "stoker-tokenizer") as pool, ExitStack() as on_failure:
+    with ThreadPoolExecutor(1, "stoker-tokenizer") as pool:
         reading = pool.submit(read_tokenizer)
-        replicas = load_replicas(plan, on_failure, is_offline=is_offline)
+        loaded = load()
         weights_are_in.set()
         tokenizer = reading.result()
-        if template is not None:
-            tokenizer.chat_template = template
-        on_failure.pop_all()
+    if template is not None:
+        tokenizer.chat_template = template
     for name in _MEDIA_SETTINGS:
         if plan.vision is None and getattr(args, name):
             log.warning(f"--{name.replace('_', '-')} has no effect: only text is served.")
-    return LoadedModel(plan, defaults, tokenizer, replicas)
+    return defaults, tokenizer, loaded
 
 
 def plan_model(args: EngineArgs) -> ModelPlan:
@@ -105,7 +123,11 @@ def _check_plan_and_size(args: EngineArgs, config_suffices: bool) -> Findings:
         placement = place(args)
         dtype = checked.decoder.dtype if checked else "bfloat16"
         models = checked.models if checked else []
-        backend = open_backend(placement.for_one_rank(args), dtype, models=models)
+        # Ranks run the decoder, but a tower or a draft model stays with the engine.
+        plans_only = placement.processes > 1 and len(models) < 2
+        backend = open_backend(
+            placement.for_one_rank(args), dtype, 0, models, plans_only=plans_only
+        )
         with problems.gathering():
             placement.check(args, backend)
         if checked:
@@ -114,7 +136,7 @@ def _check_plan_and_size(args: EngineArgs, config_suffices: bool) -> Findings:
             components = plan_components(args, checked, lora, placement, backend)
             memory = device_memory(args, placement, backend)
             components = size_caches(args, components, memory, problems)
-            plan = ModelPlan(args, checked, components, memory, lora)
+            plan = ModelPlan(args, checked, lora, components, memory)
     return Findings(problems, plan)
 
 

@@ -30,7 +30,7 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
         with ThreadPoolExecutor(1, "stoker-load") as loader, _without_collections():
             from stoker.llm.model import Model
 
-            loading = loader.submit(Model, engine_args)
+            loading = loader.submit(Model, engine_args, is_served=True)
             from stoker.server.web import WebServer
         model = loading.result()
         cleanup.callback(model.close)

@@ -19,7 +19,8 @@ from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import InputBuffer
 from stoker.backends.torch.kernel_set import KernelSet
 from stoker.backends.torch.model_memory import ModelMemory
-from stoker.backends.torch.runner import Hidden, TorchRunner
+from stoker.backends.torch.runner import TorchRunner
+from stoker.backends.torch.sampler_inputs import SamplerBuffer
 from stoker.backends.torch.triton import MODULES
 from stoker.backends.torch.weights import DeviceWeights, weight_bytes
 from stoker.checkpoint.tensors import FLOAT_BYTES
@@ -35,7 +36,6 @@ from stoker.weights.source import Progress, WeightSource
 LARGE_GPU_BYTES = 60 << 30
 LOGIT_BYTES = 16  # as they come, and in float32 under a soft cap and twice in the sampler
 SCRATCH_BYTES = 512 << 20  # for the chunks of logprobs and plain ops, split attention, and cuBLAS
-GRAPH_POOL_FACTOR = 4  # small graphs are often captured first, and large ones cannot reuse theirs
 
 
 @dataclass(frozen=True)
@@ -108,17 +108,20 @@ class TorchExecutable:
 
     def _workspace_bytes(self, spec: ModelSpec, instructions: list[program.Instruction]) -> int:
         """An estimate. Values are counted in float32, which leaves room for fragments."""
-        limits, body = spec.limits, program.split_head(spec.graph, instructions)[0]
-        rows = limits.max_tokens + GRAPH_POOL_FACTOR * max(self._sizes, default=0)
-        num_logits = spec.graph.logits.width if spec.graph.logits else 0
-        returned = {name: node.width for name, node in spec.graph.returned.items()}
-        width = program.peak_width(body) + returned.pop(TAP, 0)
+        limits, logits = spec.limits, spec.graph.logits
+        head = program.split_head(spec.graph, instructions)[1]
+        kept = [*spec.graph.returned.values(), *(program.reads(head[0]) if head else ())]
         return (
-            4 * rows * width
-            + LOGIT_BYTES * limits.max_outputs * (num_logits + sum(returned.values()))
+            sum(_step_bytes(spec, instructions, limits.max_tokens))
+            + self._pool_bytes(spec, instructions)
+            + 4 * sum(self._sizes) * sum(node.width for node in kept)  # two graphs' results each
             + InputBuffer.num_bytes(limits, self.pages)
             + ExtraBuffer.num_bytes(spec)
+            + (SamplerBuffer.num_bytes(limits, logits.width) if logits else 0)
         )
+
+    def _pool_bytes(self, spec: ModelSpec, instructions: list[program.Instruction]) -> int:
+        return max(_step_bytes(spec, instructions, max(self._sizes, default=0)))
 
     def load(
         self,
@@ -161,16 +164,17 @@ class TorchExecutable:
         weights = DeviceWeights(spec, hardware)
         bind = partial(Binder, link=link, pool=pool, states=states)
         bound = [
-            (own, bind(own, kernels, weights, self.pages).bind(instructions))
+            (own, instructions, bind(own, kernels, weights, self.pages).bind(instructions))
             for own, instructions in self._programs
         ]
         weights.load(source, progress, self._threads)
         hardware.trim()
         memory, runner = ModelMemory(spec, hardware, weights, [pool, states]), None
-        for own, calls in reversed(bound):  # the model's runner holds the head's
+        for own, instructions, calls in reversed(bound):  # the model's runner holds the head's
             inputs = InputBuffer(hardware, spec.limits, self._pages_of(own))
-            graphs = CudaGraphs[Hidden](
-                self._sizes, spec.limits, hardware, kernels, ahead=self._ahead
+            size = self._pool_bytes(own, instructions)
+            graphs = CudaGraphs(
+                self._sizes, spec.limits, hardware, kernels, ahead=self._ahead, pool_bytes=size
             )
             runner = TorchRunner(own, hardware, kernels, calls, inputs, graphs, memory, runner)
         assert runner is not None
@@ -186,6 +190,17 @@ class TorchExecutable:
         writes = [(1, 0)] if self.pages.slot_offsets else []
         runner.submit([Span(array("i", [0]), 1, 0, 1, 0, tables, Sampling(), state_writes=writes)])
         runner.collect()
+
+
+def _step_bytes(
+    spec: ModelSpec, instructions: list[program.Instruction], rows: int
+) -> tuple[int, int]:
+    """What the body and the head hold while they run."""
+    body = program.split_head(spec.graph, instructions)[0]
+    returned = {name: node.width for name, node in spec.graph.returned.items()}
+    width = program.peak_width(body) + returned.pop(TAP, 0)
+    num_outputs = sum(returned.values()) + (spec.graph.logits.width if spec.graph.logits else 0)
+    return 4 * rows * width, LOGIT_BYTES * min(rows, spec.limits.max_outputs) * num_outputs
 
 
 def _programs(spec: ModelSpec) -> list[tuple[ModelSpec, list[program.Instruction]]]:

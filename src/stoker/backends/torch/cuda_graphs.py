@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import Any, Generic
+from itertools import chain, pairwise
+from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -16,10 +16,11 @@ from stoker.backends.torch.kernel_set import KernelSet
 from stoker.contracts.runner import StepLimits
 
 USUAL_LARGEST = 512  # tokens; beyond, launching a step takes less time than running it
-FINE_FROM = 32  # below, padding costs nothing: a step is as long as reading the weights
+LEAST_STRIDE = 8  # so few rows cost nothing: a step is as long as reading the weights
+SIZES_TO_DOUBLE = 8  # so that an eighth more is the most that padding adds to a larger step
 
 # A graph that fails or ends takes with it the workspace of cuBLAS that all these write to.
-_OF_HARDWARE: WeakKeyDictionary[Hardware, WeakSet[CudaGraphs[Any]]] = WeakKeyDictionary()
+_OF_HARDWARE: WeakKeyDictionary[Hardware, WeakSet[CudaGraphs]] = WeakKeyDictionary()
 
 
 def bucket_sizes(limits: StepLimits, given: Sequence[int] | None, largest: int | None) -> list[int]:
@@ -27,12 +28,13 @@ def bucket_sizes(limits: StepLimits, given: Sequence[int] | None, largest: int |
     largest = largest or max(given or (USUAL_LARGEST, limits.max_sequences))
     if given is None:
         powers = [1 << bits for bits in range(largest.bit_length())]
-        given = [*powers, *(size * 3 // 2 for size in powers if size >= FINE_FROM), largest]
+        strides = (range(n, 2 * n, max(LEAST_STRIDE, n // SIZES_TO_DOUBLE)) for n in powers)
+        given = [*chain(*strides), largest]
     return sorted({min(size, limits.max_tokens) for size in given if size <= largest})
 
 
-class CudaGraphs(Generic[Result]):
-    """The CUDA graphs of a model's forward pass, one for each padded shape.
+class CudaGraphs:
+    """A model's CUDA graphs: its body's for each padded shape, and its head's for each size.
 
     Each is captured when its shape first comes up, so a start need wait for none. That step
     first runs as any other, which compiles and loads all that the capture needs. Padding goes on
@@ -47,15 +49,16 @@ class CudaGraphs(Generic[Result]):
         kernels: KernelSet,
         *,
         ahead: bool,
+        pool_bytes: int,  # what the largest of them needs while it runs
     ) -> None:
         self._sizes, self._limits, self._hardware, self._kernels = sizes, limits, hardware, kernels
-        self._ahead, self._is_short_of_memory = ahead, False
+        self._ahead, self._pool_bytes, self._is_short_of_memory = ahead, pool_bytes, False
         _OF_HARDWARE.setdefault(hardware, WeakSet()).add(self)
         self.forget()
 
     def forget(self) -> None:
         """For when tensors move. A pool of memory ends with its last graph, so a new one comes."""
-        self._captured: dict[Shape, tuple[Callable[[], None], Result]] = {}
+        self._captured: dict[Shape | int, tuple[Callable[[], None], Any]] = {}
         self._recorder = self._hardware.recorder()
 
     def padded(self, shape: Shape) -> Shape:
@@ -66,36 +69,50 @@ class CudaGraphs(Generic[Result]):
         sequences, outputs = min(size, limits.max_sequences), min(size, limits.max_outputs)
         return Shape(size, sequences, outputs, 1 if shape.max_rows == 1 else size)
 
+    def padded_outputs(self, count: int) -> int | None:
+        """The rows of the head's graph for so many outputs, if there is one."""
+        index = bisect_left(self._sizes, count)
+        return (
+            min(self._sizes[index], self._limits.max_outputs) if index < len(self._sizes) else None
+        )
+
     def shapes_ahead(self) -> list[Shape]:
-        """Those to capture before any step: the largest first, so that others reuse its memory."""
+        """Those to capture before any step."""
         found = []
         for smaller, size in pairwise([0, *self._sizes] if self._ahead else []):
             rows = [1] * (smaller < self._limits.max_sequences) + [size] * (size > 1)
             found += [self.padded(Shape(size, 1, 1, each)) for each in rows]
-        return found[::-1]
+        return found
 
-    def run(self, forward: Callable[[Shape], Result], shape: Shape) -> Result:
-        """`shape` is padded. The result lasts until the next run."""
+    def run(self, forward: Callable[[], Result], key: Shape | int) -> Result:
+        """The body for a padded shape, or the head for a size. The result lasts until the next."""
         if not self._kernels.can_capture:
             self._captured.clear()
-        if captured := self._captured.get(shape):
-            replay, result = captured
-            replay()
-            return result
-        result = forward(shape)
-        if self._recorder and self._kernels.can_capture and shape.tokens in self._sizes:
-            self._capture(self._recorder, forward, shape)
+        if captured := self._captured.get(key):
+            captured[0]()
+            return cast(Result, captured[1])
+        result = forward()
+        # The plain sampler reads back, which leaves the body its graphs.
+        samples_plainly = "sample" in self._kernels.plain
+        has_graph = not samples_plainly if isinstance(key, int) else key.tokens in self._sizes
+        if self._recorder and self._kernels.can_capture and has_graph:
+            self._capture(self._recorder, forward, key)
         return result
 
-    def _capture(
-        self, recorder: Recorder, forward: Callable[[Shape], Result], shape: Shape
-    ) -> None:
+    def _capture(self, recorder: Recorder, forward: Callable[[], Any], key: Shape | int) -> None:
         """It cannot free the allocator's cache. Once that has mattered, the cache goes first."""
+
+        def in_one_block() -> Any:
+            """A pool splits its blocks but never joins them, so it gets a large one first."""
+            if not self._captured:
+                torch.empty(self._pool_bytes, dtype=torch.uint8, device=self._hardware.device)
+            return forward()
+
         if self._is_short_of_memory:
             self._hardware.trim()
         self._kernels.is_capturing = True
         try:
-            self._captured[shape] = recorder.capture(lambda: forward(shape))
+            self._captured[key] = recorder.capture(in_one_block)
         except Exception as error:
             if self._is_short_of_memory or not isinstance(error, torch.OutOfMemoryError):
                 self._kernels.give_up_in_step("graphs", error)

@@ -59,6 +59,12 @@ class BatchRows:
         longest = int(counts.max(initial=0))
         self.shape = Shape(len(self.spans), len(batch), len(self.outputs) or 1, longest)
 
+    def outputs_among(self, before: BatchRows) -> NDArray[np.int64]:
+        """The numbers of its outputs among those of the same spans, some of which were longer."""
+        ours, theirs = self.spans[self.outputs], before.spans[before.outputs]
+        places = np.arange(len(ours)) - ours.searchsorted(ours) + theirs.searchsorted(ours)
+        return places.astype(np.int64)
+
 
 class InputBuffer:
     """The device memory of `Inputs`, at an address that never changes.
@@ -89,20 +95,19 @@ class InputBuffer:
         own_starts = (lengths.cumsum() - lengths).reshape(len(batch), groups).T
 
         sizes = _sizes(shape, self._layout)
-        words = np.zeros(sum(sizes) + len(pages), np.int32)
-        ids, places, positions, outputs, row_starts, slots, table_starts, states, page_table = (
-            _split(words, sizes)
+        words = np.zeros(sum(sizes), np.int32)
+        ids, places, positions, outputs, row_starts, slots, table_starts, states = _split(
+            words, sizes
         )
         ids[:count] = np.frombuffer(b"".join([s.tokens[s.start : s.end] for s in batch]), np.int32)
         places[:] = self._limits.max_outputs + np.arange(shape.tokens)
-        pending = [(n, span.pending) for n, span in enumerate(batch) if span.pending is not None]
-        if pending:
-            spans, samples = zip(*pending, strict=True)
-            places[rows.ends[list(spans)] - 1] = samples
         positions[:count] = rows.positions
         outputs[: len(rows.outputs)], outputs[-1] = rows.outputs, len(rows.outputs)
         row_starts[1:] = count
         row_starts[1 : len(batch) + 1] = rows.ends
+        samples = np.array([-1 if s.pending is None else s.pending for s in batch], np.int32)
+        [pending] = (samples >= 0).nonzero()
+        places[row_starts[pending]] = samples[pending]
         page_numbers, offsets = np.divmod(rows.positions, PAGE_TOKENS)
         own_pages = pages[own_starts[:, rows.spans] + page_numbers]
         slots[:] = NO_SLOT
@@ -110,14 +115,42 @@ class InputBuffer:
         table_starts.reshape(groups, shape.sequences)[:, : len(batch)] = own_starts
         if self._layout.slot_offsets:
             _describe_states(rows, row_starts, states.reshape(3, -1))
-        page_table[:] = pages
         self._hardware.upload(words, self._bytes)
+        self._hardware.upload(pages, self._bytes[words.nbytes :])
+        if unsure := [n for n, span in enumerate(batch) if span.num_unsure]:
+            self._step_back(rows, shape, unsure)
+
+    def _step_back(self, rows: BatchRows, shape: Shape, unsure: list[int]) -> None:
+        """Moves these spans back by the drafts before them that the last step has rejected."""
+        most, table = max(rows.batch[n].num_unsure for n in unsure), []
+        for number in unsure:
+            span, end = rows.batch[number], int(rows.ends[number])
+            count, first = span.num_unsure, end - (span.end - span.start)
+            drafts = [*span.tokens[span.start - count : span.start], *[-1] * (most - count)]
+            own = [number, count, (span.pending or 0) - count, *drafts]
+            table += ([row, row == first, *own] for row in range(first, end))
+        columns = self._hardware.upload(np.array(table, np.int32)).view(torch.int32)
+        columns = columns.view(len(table), -1)
+        row, is_first, number, count, first_sample = columns[:, :5].unbind(1)
+        samples = self._words[first_sample[:, None] + torch.arange(most, device=row.device)]
+        accepted = (samples == columns[:, 5:]).cumprod(1).sum(1).int()
+        rejected = count - accepted.minimum(count)
+
+        _, places, positions, _, _, slots, table_starts, _, page_table = self._parts_of(shape)
+        places[row] -= rejected * is_first
+        positions[row] = moved = positions[row] - rejected
+        groups = len(self._layout.groups)
+        pages = page_table[table_starts.view(groups, -1)[:, number] + moved // PAGE_TOKENS]
+        slots.view(groups, -1)[:, row] = pages * PAGE_TOKENS + moved % PAGE_TOKENS
+
+    def _parts_of(self, shape: Shape) -> list[Tensor]:
+        sizes = _sizes(shape, self._layout)
+        return list(self._parts.split_with_sizes([*sizes, len(self._parts) - sum(sizes)]))
 
     def read(self, shape: Shape) -> Inputs:
         groups, context = len(self._layout.groups), self._limits.max_context
-        sizes = _sizes(shape, self._layout)
         _, places, positions, outputs, row_starts, slots, table_starts, states, page_table = (
-            self._parts.split_with_sizes([*sizes, len(self._parts) - sum(sizes)])
+            self._parts_of(shape)
         )
         plans: dict[Any, Any] = {}
         rows = row_starts, positions, positions
@@ -161,4 +194,4 @@ def _split(words: NDArray[np.int32], sizes: list[int]) -> list[NDArray[np.int32]
     for size in sizes:
         parts.append(words[:size])
         words = words[size:]
-    return [*parts, words]
+    return parts

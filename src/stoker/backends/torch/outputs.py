@@ -10,51 +10,55 @@ from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.interface import SamplerInputs, SamplerOutputs
-from stoker.backends.torch.sampler_inputs import LogprobsMetadata
+from stoker.backends.torch.sampler_inputs import SamplerStep
 from stoker.backends.torch.sampling import masked
 from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
 
-CHUNK_VALUES = 1 << 23  # logits at a time, which bounds the memory that logprobs take
+CHUNK_VALUES = 1 << 24  # logits at a time, which bounds the memory that logprobs take
+BLOCK = 128  # tokens, of which only the best is looked at unless it is among the best of all
+
+_new_tuple = tuple.__new__  # twice as quick as a named tuple's own constructor
 
 
 class PendingSamples:
     """One step's tokens and logprobs, on their way to the host.
 
-    Creating one launches the work and the copies. Wait for them before asking for `samples`.
+    It launches the work and the copies. Wait for them before asking for `samples`.
     """
 
-    def __init__(
-        self,
-        hardware: Hardware,
-        logits: Tensor,
-        params: SamplerInputs,
-        sampled: SamplerOutputs,
-        wanted: LogprobsMetadata,
-        logprobs_mode: str,
-    ) -> None:
-        self._wanted, self._tokens = wanted, hardware.download(sampled.tokens)
+    def __init__(self, hardware: Hardware, step: SamplerStep, tokens: Tensor) -> None:
+        self._hardware, self._wanted = hardware, step.wanted
+        self._has_masks, self._tokens = bool(step.extras.masks), hardware.download(tokens)
         self._chunks: list[list[Tensor]] = []
-        if wanted.logprobs:
-            pairs = [(row, wanted.known_tokens.get(row, NO_TOKEN)) for row in wanted.logprobs]
-            table = hardware.upload(np.array(pairs, np.int64)).view(torch.int64).view(-1, 2)
-            most = max(wanted.logprobs.values())
-            for chunk in table.split_with_sizes(_chunk_sizes(len(table), logits.shape[1])):
-                rows, known = chunk.unbind(1)
-                if logprobs_mode.startswith("processed"):
-                    scores = sampled.scores[rows]
-                    scores = scores.masked_fill(scores < sampled.thresholds[rows, None], -torch.inf)
-                else:
-                    scores = masked(logits[rows].float(), params, params.grammar_masks[rows])
-                tokens = torch.where(known == NO_TOKEN, sampled.tokens[rows].clamp(min=0), known)
-                parts = _report(scores, tokens, most, as_logits=logprobs_mode.endswith("logits"))
-                self._chunks.append([hardware.download(part) for part in parts])
+
+    def add_logprobs(
+        self, logits: Tensor, params: SamplerInputs, sampled: SamplerOutputs, mode: str
+    ) -> None:
+        wanted, hardware = self._wanted, self._hardware
+        pairs = [(row, wanted.known_tokens.get(row, NO_TOKEN)) for row in wanted.logprobs]
+        table = hardware.upload(np.array(pairs, np.int64)).view(torch.int64).view(-1, 2)
+        most = max(wanted.logprobs.values())
+        # Sorting takes 16 bytes for each token that it looks at, and masking 8.
+        width = logits.shape[1] * (1 + self._has_masks) + 4 * min(logits.shape[1], most * BLOCK)
+        for chunk in table.split_with_sizes(_chunk_sizes(len(table), width)):
+            rows, known = chunk.unbind(1)
+            if mode.startswith("processed"):
+                scores = sampled.scores[rows]
+                scores = scores.masked_fill(scores < sampled.thresholds[rows, None], -torch.inf)
+            else:
+                scores = logits[rows].float()
+                if self._has_masks:
+                    scores = masked(scores, params, params.grammar_masks[rows])
+            tokens = torch.where(known == NO_TOKEN, sampled.tokens[rows].clamp(min=0), known)
+            parts = _report(scores, tokens, most, as_logits=mode.endswith("logits"))
+            self._chunks.append([hardware.download(part) for part in parts])
 
     def samples(self) -> list[Sample]:
         tokens = self._tokens.tolist()
         for row, known in self._wanted.known_tokens.items():
             if tokens[row] != NO_TOKEN:
                 tokens[row] = known
-        samples = [Sample(token, None) for token in tokens]
+        samples = [_new_tuple(Sample, (token, None, None)) for token in tokens]
         for (row, count), (rank, ids, values) in zip(
             self._wanted.logprobs.items(), self._reports(), strict=True
         ):
@@ -79,13 +83,26 @@ def _report(scores: Tensor, tokens: Tensor, most: int, *, as_logits: bool) -> li
     ids = tokens[:, None]
     ranks = 1 + (scores > scores.gather(1, ids)).sum(1)
     if most:
-        ids = torch.cat([ids, _best(scores, most)], dim=1)
+        ids = torch.cat([ids, best_tokens(scores, most)], dim=1)
     return [ranks, ids, (scores if as_logits else scores.log_softmax(1)).gather(1, ids)]
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
-    """`topk` breaks ties as it likes, so it gets integers that order by score and then by id."""
-    bits = (scores + 0).view(torch.int32)  # adding makes -0 into 0
-    ordered = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long()
-    keys = ordered * 2**32 - torch.arange(scores.shape[1], device=scores.device)
-    return keys.topk(count).indices
+def best_tokens(scores: Tensor, count: int) -> Tensor:
+    """Each row's best tokens, by score and then by id. It reads most scores only once.
+
+    They lie in as many best blocks, since each of those has a token that beats all of a worse one.
+    """
+    width = scores.shape[1]
+    whole = width - width % BLOCK
+    if count * BLOCK >= whole:
+        return _best_places(scores, count)
+    blocks = _best_places(scores[:, :whole].unflatten(1, (-1, BLOCK)).amax(2), count).sort().values
+    within = (blocks[..., None] * BLOCK + torch.arange(BLOCK, device=scores.device)).flatten(1)
+    rest = torch.arange(whole, width, device=scores.device).expand(len(scores), -1)
+    candidates = torch.cat([within, rest], dim=1)
+    return candidates.gather(1, _best_places(scores.gather(1, candidates), count))
+
+
+def _best_places(scores: Tensor, count: int) -> Tensor:
+    """`topk` breaks ties as it likes. Adding 0 makes -0 into 0, which a radix sort tells apart."""
+    return (scores + 0).sort(descending=True, stable=True).indices[:, :count]

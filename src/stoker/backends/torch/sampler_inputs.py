@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +14,21 @@ import torch
 from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
+from stoker.backends.torch.histories import Histories
 from stoker.backends.torch.inputs import BatchRows
 from stoker.backends.torch.interface import NO_MASK, SamplerInputs
 from stoker.backends.torch.sampling import noise_keys
 from stoker.contracts.batch import Sampling, Span
+from stoker.contracts.runner import StepLimits
+
+MOST_FIXED_BIASES = 1 << 17  # in a step that a CUDA graph samples
 
 _SETTINGS = struct.Struct("=Q6fi4x")  # the seed, and then as `SamplerInputs` starts
 _SETTING_WORDS = _SETTINGS.size // 4
 _NO_EXTRAS = np.array([[NO_MASK], [NO_MASK], [0], [0], [0], [0], [0]], np.int32)
+_ROW_WORDS = 2 + 7 + len(_NO_EXTRAS)  # the noise key, the settings and the places of the extras
+
+Biases = tuple["array[int]", "array[float]"]
 
 
 class LogprobsMetadata(NamedTuple):
@@ -39,13 +47,22 @@ class _Encoded:
         top_p, min_p, top_k = (s.top_p, s.min_p, s.top_k) if s.temperature else (1, 0, 0)
         self.settings = _SETTINGS.pack(s.seed, s.temperature, top_p, min_p, *penalties, top_k)
         self.has_penalties = penalties != (1, 0, 0)
-        self.biases = _bias_arrays(s.logit_bias)
-        self.allowed = b""
+        self._banned: Sequence[int] = []
+        self._biases = _bias_arrays(s.logit_bias)
+        self.allowed = array("I")
         if s.allowed_token_ids is not None:
             bits = np.zeros(32 * mask_words, bool)
             bits[list(s.allowed_token_ids)] = True
-            self.allowed = np.packbits(bits, bitorder="little").tobytes()
+            self.allowed.frombytes(np.packbits(bits, bitorder="little").tobytes())
         self.has_extras = bool(self.has_penalties or s.logit_bias or self.allowed)
+        self.is_plain = not self.has_extras and s.logprobs is None
+
+    def biases(self, banned: Sequence[int]) -> Biases:
+        if banned != self._banned:
+            self._banned = banned[:]
+            barred = dict.fromkeys(banned, -math.inf)
+            self._biases = _bias_arrays({**self.sampling.logit_bias, **barred})
+        return self._biases
 
 
 class _Extras:
@@ -54,55 +71,85 @@ class _Extras:
     def __init__(self, mask_words: int) -> None:
         self.rows: list[int] = []
         self.places: list[int] = []  # seven for each of those rows, as in `_NO_EXTRAS`
-        self.histories: list[array[int]] = []  # which are long, and so are copied only once
-        self.history_length, self.masks = 0, array("I")
+        self.penalised: list[Span] = []
+        self.history_numbers: list[int] = []  # for each of those rows: 0, or 1 for the first span
+        self.masks: list[array[int]] = []
+        self.num_masks, self._mask_words = 0, mask_words
         self.bias_tokens, self.bias_values = array("i"), array("f")
-        self._mask_words = mask_words
 
     def add(self, span: Span, encoded: _Encoded, first_row: int, positions: range) -> None:
         """For the rows that sample the tokens at these positions."""
-        grammar, allowed = len(self.masks) // self._mask_words, NO_MASK
-        if span.mask:
-            self.masks += span.mask[: len(positions) * self._mask_words]
-        if encoded.allowed:
-            allowed = len(self.masks) // self._mask_words
-            self.masks.frombytes(encoded.allowed)
-        first_bias, (tokens, values) = len(self.bias_tokens), encoded.biases
-        if span.banned_token_ids:
-            banned = dict.fromkeys(span.banned_token_ids, -math.inf)
-            tokens, values = _bias_arrays({**span.sampling.logit_bias, **banned})
-        self.bias_tokens += tokens
-        self.bias_values += values
-        start, counts = self.history_length, encoded.has_penalties
-        if counts:
-            self.histories.append(span.tokens)
-            self.history_length += len(span.tokens)
-        for number, position in enumerate(positions):
-            self.rows.append(first_row + number)
-            self.places += (grammar + number if span.mask else NO_MASK, allowed)
-            self.places += (first_bias, len(self.bias_tokens))
-            self.places += (
-                start,
-                start + counts * span.num_prompt_tokens,
-                start + counts * position,
-            )
+        grammar = self._add_masks(span.mask, len(positions)) if span.mask else NO_MASK
+        allowed = self._add_masks(encoded.allowed, 1) if encoded.allowed else NO_MASK
+        first_bias = last_bias = len(self.bias_tokens)
+        if span.banned_token_ids or span.sampling.logit_bias:
+            tokens, values = encoded.biases(span.banned_token_ids)
+            self.bias_tokens += tokens
+            self.bias_values += values
+            last_bias += len(tokens)
+        if counts := encoded.has_penalties:
+            self.penalised.append(span)
+        for position in positions:
+            self.rows.append(first_row)
+            self.history_numbers.append(counts * len(self.penalised))
+            history = 0, counts * span.num_prompt_tokens, counts * position
+            self.places += (grammar, allowed, first_bias, last_bias, *history)
+            first_row += 1
+            grammar += grammar != NO_MASK
+
+    def _add_masks(self, masks: array[int], count: int) -> int:
+        words = count * self._mask_words
+        self.masks.append(masks if len(masks) == words else masks[:words])
+        self.num_masks += count
+        return self.num_masks - count
 
 
-class SamplerInputEncoder:
-    """Makes and uploads each step's `SamplerInputs`."""
+class SamplerStep(NamedTuple):
+    """One step's sampling, on the host."""
 
-    def __init__(self, hardware: Hardware, vocab_size: int) -> None:
+    rows: BatchRows
+    settings: bytes
+    extras: _Extras
+    wanted: LogprobsMetadata
+
+
+class SamplerBuffer:
+    """The device memory of `SamplerInputs`, at addresses that a CUDA graph can rely on."""
+
+    def __init__(self, hardware: Hardware, limits: StepLimits, vocab_size: int) -> None:
         self._hardware, self._mask_words = hardware, -(-vocab_size // 32)
         self._scored = _Encoded(Sampling(), self._mask_words).settings
-        self._known: dict[int, _Encoded] = {}  # those of the last step, by the id of the original
+        self._known: dict[int, _Encoded] = {}  # by the id of the original
+        self._histories = Histories(hardware, limits)
+        self._first_history = self._histories.tokens
+        zeros = partial(torch.zeros, dtype=torch.int32, device=hardware.device)
+        self._words, self._last_tokens = (zeros(n * limits.max_outputs) for n in (_ROW_WORDS, 1))
+        self._bytes = self._words.view(torch.uint8)
+        self._masks = zeros((2 * limits.max_outputs, self._mask_words))  # grammars, allowed tokens
+        self._biases = zeros((2, MOST_FIXED_BIASES))  # the tokens, and the bits of the values
+        self._views: dict[int, SamplerInputs] = {}
 
-    def encode(
-        self, rows: BatchRows, last_tokens: Tensor
-    ) -> tuple[SamplerInputs, LogprobsMetadata]:
+    @staticmethod
+    def num_bytes(limits: StepLimits, vocab_size: int) -> int:
+        words = limits.max_outputs * (_ROW_WORDS + 1 + vocab_size // 16) + 2 * MOST_FIXED_BIASES
+        return 4 * words + Histories.num_bytes(limits)
+
+    def encode(self, rows: BatchRows) -> SamplerStep:
         settings: list[bytes] = []
         extras, wanted = _Extras(self._mask_words), LogprobsMetadata({}, {})
         earlier, known = self._known, {}
         for span in rows.batch:
+            encoded = earlier.get(key := id(span.sampling))
+            has_one = span.first_output + 1 == span.end == len(span.tokens)
+            if (
+                has_one
+                and encoded
+                and encoded.is_plain
+                and not (span.mask or span.banned_token_ids)
+            ):
+                known[key] = encoded  # nearly every span is such a one
+                settings.append(encoded.settings)
+                continue
             sampling, first, stop = span.sampling, span.first_output + 1, span.end + 1
             first_sampled = len(span.tokens) - span.num_drafts
             if first < first_sampled:
@@ -114,48 +161,65 @@ class SamplerInputEncoder:
                 first = first_sampled
             if first >= stop:
                 continue
-            key, row = id(sampling), len(settings)
-            encoded = known[key] = earlier.get(key) or _Encoded(sampling, self._mask_words)
+            encoded = known[key] = encoded or _Encoded(sampling, self._mask_words)
+            row = len(settings)
             settings += [encoded.settings] * (stop - first)
             if encoded.has_extras or span.mask or span.banned_token_ids:
                 extras.add(span, encoded, row, range(first, stop))
             if sampling.logprobs is not None:
                 wanted.logprobs.update(dict.fromkeys(range(row, len(settings)), sampling.logprobs))
         self._known = known
-        return self._upload(b"".join(settings), extras, rows, last_tokens), wanted
+        return SamplerStep(rows, b"".join(settings), extras, wanted)
 
-    def _upload(
-        self, settings: bytes, extras: _Extras, rows: BatchRows, last_tokens: Tensor
-    ) -> SamplerInputs:
-        count = len(rows.outputs)
+    def fill(self, step: SamplerStep, size: int, last_tokens: Tensor) -> SamplerInputs:
+        """The inputs of so many rows, with padding. They are `read(size)` unless they overflow."""
+        rows, count, extras = step.rows, len(step.rows.outputs), step.extras
+        settings = step.settings + self._scored * (size - count)
+        positions = np.zeros(size, np.uint64)
+        positions[:count] = rows.positions[rows.outputs] + 1
+        if count and rows.batch[0].lead:
+            leads = np.array([span.lead for span in rows.batch], np.uint64)
+            positions[:count] += leads[rows.spans[rows.outputs]]
+        words = np.empty((_ROW_WORDS, size), np.int32)
         seeds = np.frombuffer(settings, np.uint64)[:: _SETTING_WORDS // 2]
-        positions = rows.positions[rows.outputs] + 1
-        if rows.batch[0].lead:
-            positions += np.array([span.lead for span in rows.batch])[rows.spans[rows.outputs]]
-        keys = noise_keys(seeds, positions)
-        columns = np.frombuffer(settings, np.int32).reshape(count, -1).T[2:9]
-        places = _NO_EXTRAS.repeat(count, axis=1)
+        words[:2] = noise_keys(seeds, positions).view(np.int32).reshape(2, size)
+        words[2:9] = np.frombuffer(settings, np.int32).reshape(size, -1).T[2:9]
+        words[9:] = _NO_EXTRAS
         if extras.rows:
-            places[:, extras.rows] = np.array(extras.places, np.int32).reshape(-1, len(places)).T
-        fixed = array("i", keys.tobytes() + columns.tobytes() + places.tobytes())
-        lists: list[array[Any]] = [extras.masks, extras.bias_tokens, extras.bias_values]
-        words = self._hardware.upload_joined([fixed, *lists, *extras.histories])
+            places = np.array(extras.places, np.int32).reshape(-1, len(_NO_EXTRAS)).T
+            if extras.penalised:
+                starts = np.array([0, *self._histories.update(extras.penalised)], np.int32)
+                places[-3:] += starts[extras.history_numbers]
+                self._last_tokens[:count] = last_tokens[:count]
+            words[9:, extras.rows] = places
+        self._hardware.upload(words, self._bytes)
+        params, upload = self.read(size), self._hardware.upload_joined
+        if extras.penalised and self._histories.tokens is not params.history:
+            params = params._replace(history=self._histories.tokens)
+        if extras.masks:
+            self._masks[: extras.num_masks] = upload(extras.masks).view(-1, self._mask_words)
+        if num_biases := len(extras.bias_tokens):
+            lists: list[array[Any]] = [extras.bias_tokens, extras.bias_values]
+            biases = upload(lists).view(2, -1)
+            if num_biases > MOST_FIXED_BIASES:
+                values = biases[1].view(torch.float32)
+                return params._replace(bias_tokens=biases[0], bias_values=values)
+            self._biases[:, :num_biases] = biases
+        return params
 
-        sizes = [2 * count, 6 * count, *[count] * 8, *map(len, lists), extras.history_length]
-        parts = words.split_with_sizes(sizes)
-        noise, floats, top_k, grammar, allowed, bias_starts, bias_ends = parts[:7]
-        history_starts, prompt_ends, history_ends, masks, bias_tokens, biases, history = parts[7:]
-        temperature, top_p, min_p, repetition, frequency, presence = floats.view(
-            torch.float32
-        ).chunk(6)
-        return SamplerInputs(
-            *(temperature, top_p, min_p, repetition, frequency, presence, top_k),
-            noise.view(torch.int64),
-            *(masks.view(-1, self._mask_words), grammar, allowed),
-            *(bias_starts, bias_ends, bias_tokens, biases.view(torch.float32)),
-            *(history, history_starts, prompt_ends, history_ends, last_tokens),
-        )
+    def read(self, size: int) -> SamplerInputs:
+        """The inputs of so many rows, all in this buffer."""
+        if (views := self._views.get(size)) is None:
+            words = self._words[: _ROW_WORDS * size].view(_ROW_WORDS, size)
+            top_k, grammar, allowed, bias_starts, bias_ends, *of_history = words[8:]
+            views = self._views[size] = SamplerInputs(
+                *(*words[2:8].view(torch.float32), top_k, words[:2].view(-1).view(torch.int64)),
+                *(self._masks, grammar, allowed),
+                *(bias_starts, bias_ends, self._biases[0], self._biases[1].view(torch.float32)),
+                *(self._first_history, *of_history, self._last_tokens[:size]),
+            )
+        return views
 
 
-def _bias_arrays(biases: Mapping[int, float]) -> tuple[array[int], array[float]]:
+def _bias_arrays(biases: Mapping[int, float]) -> Biases:
     return array("i", biases), array("f", biases.values())

@@ -18,9 +18,10 @@ _LOW = 0xFFFFFFFF
 
 def sample(logits: Tensor, params: SamplerInputs) -> SamplerOutputs:
     """A token for each row of logits, after masks, biases, penalties and thresholds."""
-    scores = masked(
-        masked(logits.float(), params, params.grammar_masks), params, params.allowed_masks
-    )
+    scores = logits.to(torch.float32, copy=True)
+    for mask_rows in params.grammar_masks, params.allowed_masks:
+        if len(rows := (mask_rows != NO_MASK).nonzero()[:, 0]):
+            scores[rows] = masked(scores[rows], params, mask_rows[rows])
     columns = params.bias_starts, params.bias_ends, params.history_starts, params.history_ends
     for row, (first, last, start, end) in enumerate(torch.stack(columns, dim=1).tolist()):
         if first < last:
@@ -45,8 +46,6 @@ def sample(logits: Tensor, params: SamplerInputs) -> SamplerOutputs:
 
 def masked(logits: Tensor, params: SamplerInputs, mask_rows: Tensor) -> Tensor:
     """A copy, with each row under its row of `params.masks`."""
-    if not len(params.masks):
-        return logits.clone()
     shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
     bits = (params.masks[mask_rows.clamp(min=0)][..., None] >> shifts & 1).flatten(1)
     barred = (bits[:, : logits.shape[1]] == 0) & (mask_rows != NO_MASK)[:, None]

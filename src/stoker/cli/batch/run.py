@@ -63,7 +63,7 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
 
         service = None
         if not all(map(results.__contains__, sendable)):
-            service = Service(Model(engine_args, is_offline=True), service_args)
+            service = Service(Model(engine_args, is_offline=True, is_served=True), service_args)
             cleanup.callback(service.served.model.close)
             origins.settle()
         results.resume()

@@ -46,6 +46,7 @@ class CacheCoordinator:
         if layout.num_slots:
             self.snapshots = Snapshots(layout.num_slots, prefix_caching=prefix_caching)
             self.managers.append(RecurrentManager(self.snapshots))
+        self._has_only_pages = bool(self._paged) and not layout.num_slots
         self._full = self.managers[0] if FULL in layout.groups else None
         # Full attention comes first. It can resume anywhere within a hit, and the others cannot.
         self._choosy = self.managers[FULL in layout.groups :]
@@ -75,6 +76,8 @@ class CacheCoordinator:
 
     def allocate(self, sequence: SequenceState, end: int) -> bool:
         """Give a sequence room to compute up to `end`, or nothing if too few pages are free."""
+        if self._has_only_pages and end <= PAGE_TOKENS * len(sequence.page_tables[0]):
+            return True  # as for fifteen tokens of sixteen
         needed = 0
         for manager in self.managers:
             needed += manager.needed(sequence, end)

@@ -51,7 +51,8 @@ class FullManager:
 
     def commit(self, sequence: SequenceState, end: int) -> None:
         if (len(sequence.page_tables[self.groups[0]]) - 1) * PAGE_TOKENS >= end:
-            self._truncate(sequence, pages_for(end))  # the pages of rejected drafts
+            # The pages of rejected drafts.
+            self._truncate(sequence, pages_for(max(end, sequence.reach)))
 
     def longest_hit(self, sequence: SequenceState, num_own: int, limit: int) -> int:
         digests, has = sequence.page_digests, self.pool.has

@@ -16,6 +16,7 @@ from stoker.contracts.runner import Runner, StepLimits, Tag
 from stoker.engine.cache.coordinator import CacheCoordinator
 from stoker.engine.sequence import SequenceState
 from stoker.engine.spec_decode.acceptance import Acceptance
+from stoker.engine.spec_decode.speculator import Overlap
 
 # To try again, it must first compute the tokens since the last try. So it soon stops trying.
 _IDLE_TOKENS = 48
@@ -26,6 +27,8 @@ _CATCH_UP_PER_TOKEN = 8
 
 class ModelDrafter:
     """The `Drafter` that runs a draft model, a step for each draft."""
+
+    overlap: Overlap = "between"
 
     def __init__(
         self,

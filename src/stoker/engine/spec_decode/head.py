@@ -8,6 +8,7 @@ from stoker.contracts.batch import DRAFT_STATE, Span
 from stoker.contracts.runner import Drafting, Tag
 from stoker.engine.sequence import SequenceState
 from stoker.engine.spec_decode.acceptance import Acceptance
+from stoker.engine.spec_decode.speculator import Overlap
 
 
 class HeadDrafter:
@@ -16,6 +17,8 @@ class HeadDrafter:
     The runner keeps nothing of a sequence: the row that its drafts start from comes with a sample,
     and is handed back unread.
     """
+
+    overlap: Overlap = "never"  # its runner's `submit` waits for the step
 
     def __init__(self, runner: Drafting, step_cost: float) -> None:
         self.step_cost = step_cost

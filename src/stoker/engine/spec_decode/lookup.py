@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
+from operator import eq
 
 from stoker.contracts.runner import Tag
 from stoker.engine.sequence import SequenceState
+from stoker.engine.spec_decode.speculator import Overlap
 
 _TOKEN_BYTES = array("i").itemsize
 # The chance that a match of this many tokens goes on, until a sequence has shown otherwise.
@@ -19,6 +22,7 @@ class LookupDrafter:
     """The n-gram `Drafter`. It looks only at a sequence's own prompt and output."""
 
     step_cost = 0.0
+    overlap: Overlap = "ahead"
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
@@ -26,23 +30,22 @@ class LookupDrafter:
 
     def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
         match = self._matches.get(sequence) or self._matches.setdefault(sequence, _Match())
-        match.follow(sequence.tokens)
+        match.follow(sequence.tokens, sequence.num_tokens)
         match.improve(sequence.tokens, self._shortest, self._longest)
-        chances, chance = [], 1.0
-        for length in range(match.length, match.length + limit):
+        chances, chance, lead = [], 1.0, match.lead(sequence.tokens)
+        for length in range(match.length, match.length + lead + limit):
             chance *= match.chances[min(length, _LONG)]
             if chance <= floor:
                 break
             chances.append(chance)
-        return chances
+        return chances[lead:]
 
     def draft(self, counts: Mapping[SequenceState, int]) -> Mapping[SequenceState, Sequence[int]]:
         drafts = {}
         for sequence, count in counts.items():
-            source = self._matches[sequence].end
-            found = sequence.tokens[source : source + count]
-            # A match that runs into the end of the tokens is a loop.
-            drafts[sequence] = found if len(found) == count else (found * count)[:count]
+            match = self._matches[sequence]
+            lead = match.lead(sequence.tokens)
+            drafts[sequence] = match.continuation(sequence.tokens, lead + count)[lead:]
         return drafts
 
     def forget(self, sequence: SequenceState) -> None:
@@ -58,20 +61,32 @@ class LookupDrafter:
 
 
 class _Match:
-    """The `length` tokens before `end` are the same as the sequence's last ones.
+    """The `length` tokens before `end` are the same as the sequence's last known ones.
 
     There is no index to build or to keep: searching the tokens' bytes takes a few nanoseconds for
     each, and attention over them takes a thousand times that.
     """
 
     def __init__(self) -> None:
-        self.end = self.length = 0
+        self.end = self.length = self._num_known = 0
         self.chances = list(_FIRST_CHANCES)
         self._bytes = bytearray()
 
-    def follow(self, tokens: array[int]) -> None:
+    def continuation(self, tokens: array[int], count: int) -> array[int]:
+        found = tokens[self.end : min(self.end + count, self._num_known)]
+        # A match that runs into the end of the tokens is a loop.
+        return found if len(found) == count else (found * count)[:count]
+
+    def lead(self, tokens: array[int]) -> int:
+        """How many tokens a step in flight will add, if the match goes on."""
+        if len(tokens) == self._num_known:
+            return 0
+        drafts = tokens[self._num_known : -1]
+        return 1 + sum(takewhile(bool, map(eq, drafts, self.continuation(tokens, len(drafts)))))
+
+    def follow(self, tokens: array[int], num_known: int) -> None:
         """Take in the new tokens. They show whether the match went on, drafted or not."""
-        new = tokens[len(self._bytes) // _TOKEN_BYTES :]
+        new, self._num_known = tokens[self._num_known : num_known], num_known
         self._bytes += new
         for token_id in new:
             if not self.length:
@@ -93,8 +108,7 @@ class _Match:
             bound = found + size - 1
             if found % _TOKEN_BYTES == 0:
                 end = found // _TOKEN_BYTES + length
-                while (
-                    length < min(end, longest) and tokens[end - length - 1] == tokens[-length - 1]
-                ):
+                most, last = min(end, longest), self._num_known - 1
+                while length < most and tokens[end - length - 1] == tokens[last - length]:
                     length += 1
                 self.end, self.length = end, length

@@ -12,8 +12,9 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from operator import itemgetter
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from stoker.contracts.runner import Tag
 from stoker.engine.sequence import SequenceState
@@ -23,6 +24,9 @@ _MARGIN = 1.1  # for what a draft costs outside the runner
 _FIRST_ROW_COST = 0.1
 # At most, so that the surest drafts are still tried, and a wrong estimate can mend itself.
 _LEAST_ROW_COST, _MOST_ROW_COST = 0.02, 0.7
+
+
+Overlap = Literal["ahead", "between", "never"]
 
 
 class Experts(NamedTuple):
@@ -43,6 +47,10 @@ class Drafter(Protocol):
     """A source of draft tokens."""
 
     step_cost: float  # of one more draft for each sequence, as a share of the model's step
+    # When the next step may be launched before the last is read, with async scheduling:
+    #   ahead    always, as it drafts beyond tokens that are still being sampled or checked
+    #   between  while it is not worth asking for drafts
+    overlap: Overlap
 
     def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
         """That the first draft is accepted, the first two, and so on, while above `floor`."""
@@ -77,6 +85,7 @@ class Speculator:
         self._max_drafts = max_drafts
         self._clock, self._experts = clock, experts
         self._began: deque[float] = deque()  # of each step in flight
+        self._last_end = 0.0
         self._last_step = (0, 0, 0.0)  # sequences, rows and seconds
         self._row_costs = deque([_FIRST_ROW_COST] * 3, maxlen=15)
         self._row_cost = _FIRST_ROW_COST
@@ -108,13 +117,21 @@ class Speculator:
         self._began.append(self._clock())
         return drafts
 
-    def step_done(self, num_sequences: int, num_rows: int) -> None:
-        """`num_sequences` is 0 for a step with part of a prompt in it.
+    def would_draft(self, decodes: Sequence[SequenceState]) -> bool:
+        """Whether a step of just these would get drafts, going by their known tokens."""
+        with suppress(Exception):  # which `propose` will meet again, and report
+            return bool(decodes and self._counts(decodes, len(decodes), 1))
+        return True
+
+    def step_done(self, num_sequences: int, num_rows: int, *, queues: bool = False) -> None:
+        """`num_sequences` is 0 for a step with part of a prompt in it. If the runner `queues`
+        steps, one begins only as the last ends.
 
         What a row costs depends on the processor, the weights' format, the model and the context.
         Two steps in a row that differ only in their drafts measure it.
         """
-        step = (num_sequences, num_rows, self._clock() - self._began.popleft())
+        began, self._last_end = max(self._began.popleft(), self._last_end * queues), self._clock()
+        step = (num_sequences, num_rows, self._last_end - began)
         last, self._last_step = self._last_step, step
         if not num_sequences or num_sequences != last[0] or num_rows == last[1]:
             return

@@ -10,15 +10,16 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
 from numbers import Integral
+from operator import methodcaller
 from os import PathLike
 from typing import TYPE_CHECKING, Any, get_args
 
-from stoker.contracts.runner import Runner, Tag
-from stoker.engine.core import Engine, PauseMode
+from stoker.contracts.runner import Tag
+from stoker.engine.core import PauseMode
 from stoker.engine.messages import Request
-from stoker.engine.replicas import Replicas
+from stoker.engine.replicas import EngineHandle, Replicas
 from stoker.errors import EngineError, RequestError
-from stoker.loader.plan import ModelPlan
+from stoker.loader.checked_plan import Plan
 from stoker.sampling_params import invalid
 from stoker.weights.source import WeightValues
 
@@ -45,9 +46,7 @@ class Control:
     the weights are not whole. No request is part-way through when the weights change.
     """
 
-    def __init__(
-        self, replicas: Replicas, plan: ModelPlan, check_health: Callable[[], None]
-    ) -> None:
+    def __init__(self, replicas: Replicas, plan: Plan, check_health: Callable[[], None]) -> None:
         self._replicas, self._plan, self._check_health = replicas, plan, check_health
         self.version = FIRST_VERSION
         self.is_paused = False
@@ -134,7 +133,7 @@ class Control:
                 self._drop_cache()
                 self._forget_weights("an update of its weights failed part-way")
                 self._wake(["weights"])
-            self._on_runners(lambda runner: runner.write(values))
+            self._on_runners("write", values)
 
         with self._taking_turn():
             feed(weights, self._tensor_index, write)
@@ -150,7 +149,7 @@ class Control:
         if self._plan.is_gguf:
             fix = "start from safetensors, with any --quantization."
             return "A model from a GGUF file takes no new weights", fix
-        if self._plan.decoder.offload:
+        if self._plan.has_offload:
             fix = "start it where all its weights fit in memory."
             return "A model whose experts stay on disk takes no new weights", fix
         return None
@@ -159,7 +158,7 @@ class Control:
     def _tensor_index(self) -> TensorIndex:
         from stoker.weights.updates import TensorIndex
 
-        if self._plan.decoder.model.draft_head:
+        if self._plan.checked.decoder.draft_head:
             logging.getLogger("stoker").warning(
                 "An update leaves the draft head with the weights that it started with, so fewer "
                 "drafts may be accepted, and almost none after a start with --load-format dummy."
@@ -203,16 +202,16 @@ class Control:
 
     def _drop_cache(self) -> None:
         self._replicas.reset_prefix_cache()
-        self._on_each(Engine.drop_cache)
+        self._on_each(lambda engine: engine.drop_cache())
 
     def _forget_weights(self, cause: str) -> None:
         self._refusal = f"The engine cannot generate, as {cause}: {_SEND_WEIGHTS}"
-        self._on_runners(lambda runner: runner.forget_weights())
+        self._on_runners("forget_weights")
 
-    def _on_runners(self, work: Callable[[Runner], None]) -> None:
-        self._on_each(lambda engine: engine.call(work))
+    def _on_runners(self, method: str, *arguments: object) -> None:
+        self._on_each(lambda engine: engine.call(methodcaller(method, *arguments)))
 
-    def _on_each(self, ask: Callable[[Engine], Future[None]]) -> None:
+    def _on_each(self, ask: Callable[[EngineHandle], Future[None]]) -> None:
         """Side by side. A replica that fails meanwhile is left behind, as it serves no more."""
         asked = [(engine, ask(engine)) for engine in self._replicas.working]
         errors = [(engine, future.exception()) for engine, future in asked]

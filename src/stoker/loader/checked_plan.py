@@ -1,0 +1,102 @@
+"""The part of a plan that needs no backend, which is all that preparing requests asks for."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from stoker.checkpoint.tokenizer import TokenizerSource
+from stoker.config.engine import EngineArgs
+from stoker.contracts.cache import CacheLayout
+from stoker.contracts.runner import StepLimits
+from stoker.loader.check import CheckedStart
+from stoker.records import Record
+from stoker.weights.binding import Binding
+
+if TYPE_CHECKING:
+    from stoker.loader.lora.slots import LoraSlots
+    from stoker.loader.pooling.task import Task
+    from stoker.multimodal.vision import Vision
+
+
+class Plan(Record, ABC):
+    """The checked models of a start, and the sizes that it has settled on."""
+
+    args: EngineArgs
+    checked: CheckedStart
+    lora: LoraSlots | None
+
+    @property
+    @abstractmethod
+    def limits(self) -> StepLimits: ...
+
+    @property
+    @abstractmethod
+    def cache(self) -> CacheLayout: ...
+
+    @property
+    @abstractmethod
+    def has_offload(self) -> bool:
+        """Whether its experts stay on disk."""
+
+    @property
+    @abstractmethod
+    def summary(self) -> dict[str, str]:
+        """A readable line each for "model", "kernels", "memory", "context" and any other part."""
+
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.checked.decoder.files.gguf_parts)
+
+    @property
+    def vocab_size(self) -> int:
+        """The size of the model's vocabulary. The tokenizer's may differ."""
+        return self.checked.decoder.graph.vocab_size
+
+    @property
+    def task(self) -> Task | None:
+        return self.checked.task
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.checked.vision
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """The checkpoint's generation_config.json, or empty."""
+        return self.checked.generation_config
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        return self.checked.eos_token_ids
+
+    @property
+    def bindings(self) -> list[Binding]:
+        """The bindings of the served checkpoint's weights, which an update replaces."""
+        return [each.binding for each in (self.checked.decoder, self.checked.encoder) if each]
+
+    @cached_property
+    def tokenizer_source(self) -> TokenizerSource:
+        """The tokenizer's files, downloaded if need be."""
+        return self.checked.tokenizer.tokenizer()
+
+    def download(self) -> None:
+        """Fetch all that the hub cache lacks now, rather than when it is first needed."""
+        self.checked.tokenizer.tokenizer()
+        for model in (*self.checked.models, self.checked.decoder.draft_head):
+            if model and model.weights:
+                model.weights.open()
+
+    def pin_commits(self) -> None:
+        """After a good start, note the hub commits that it took, and look for newer ones."""
+        model, tokenizer = self.checked.decoder, self.checked.tokenizer
+        model.files.pin_commit("start with --revision main", is_whole=model.weights is not None)
+        if tokenizer is not model.files:
+            fix = f"run `hf download {tokenizer.name}`"
+            if tokenizer.gguf_parts:  # that command takes no tag
+                fix = "start it once as the model, with --revision main"
+            tokenizer.pin_commit(fix, is_whole=True)
+        if (draft := self.checked.draft or model.draft_head) and draft.files is not model.files:
+            fix = 'give --speculative-config "revision": "main"'
+            draft.files.pin_commit(fix, is_whole=draft.weights is not None)
