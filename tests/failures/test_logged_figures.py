@@ -28,7 +28,7 @@ FP8_DYNAMIC = {
 @pytest.fixture
 def doctor(capsys, monkeypatch):
     """On a machine that none of these plans fits."""
-    monkeypatch.setattr("stoker.machine.memory", lambda: Memory(16 * GIB, 15 * GIB))
+    monkeypatch.setattr("stoker.machine.memory", lambda: Memory(2 * GIB, GIB))
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
 
     def plan(config, flags):
