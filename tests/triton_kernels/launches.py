@@ -72,11 +72,12 @@ def launches(config):
 
 
 def attention_calls(layer, rows, dtype):
-    size, heads = layer.head_size, layer.num_kv_heads
-    queries, keys = (
-        empty(rows, layer.queries.width, dtype=dtype),
-        empty(rows, heads * size, dtype=dtype),
+    size, heads = layer.head_size + layer.rotary_size, layer.num_kv_heads
+    queries, keys, rotary_queries, rotary_keys = (
+        x and empty(rows, x.width, dtype=dtype)
+        for x in (layer.queries, layer.owner.keys, layer.rotary_queries, layer.rotary_keys)
     )
+    sides, joined = 2 - layer.is_latent, empty(rows, layer.num_heads * size, dtype=dtype)
     count, rope = min(rows, 64), layer.rope and empty(rows, layer.rope.width)
     sequences = Sequences(
         *map(integers, (count + 1, rows, rows, 1 << 16, count)), rows // count, 1 << 17
@@ -84,18 +85,23 @@ def attention_calls(layer, rows, dtype):
     for kind, cache_type in CACHES.items():
         if dtype != torch.bfloat16 and kind == "e5m2":
             continue
-        entries = empty(1 << 20, 2, heads, PAGE_TOKENS, size, dtype=cache_type or dtype)
-        cache = Cache(entries.permute(0, 3, 1, 2, 4), cache_type and empty(2))
+        entries = empty(1 << 20, sides, heads, PAGE_TOKENS, size, dtype=cache_type or dtype)
+        cache = Cache(entries.permute(0, 3, 1, 2, 4), cache_type and empty(sides), layer.rotary_size)
         write = partial(
             rotary.rotate_and_cache, queries, keys, keys, cache, integers(rows), rope,
             query_norm=vector(layer.query_norm), key_norm=vector(layer.key_norm),
             normalise_values=layer.normalise_values,
         )  # fmt: skip
+        if layer.is_latent:
+            write = partial(
+                rotary.cache_latents, queries, keys, rotary_queries, cache, integers(rows), rope,
+                rotary_keys, key_norm=vector(layer.key_norm),
+            )  # fmt: skip
         attend = partial(
-            attention.attend, queries, cache, sequences, layer.scale,
+            attention.attend, joined, cache, sequences, layer.scale,
             window=layer.window, sinks=vector(layer.sinks),
         )  # fmt: skip
-        yield f"rotate_and_cache {size} {kind}", write
+        yield f"{write.func.__name__} {size} {kind}", write
         yield f"attend {size} {kind}", attend
         if dtype == torch.bfloat16 and kind != "e5m2":
             yield f"attend {size} {kind} invariant", partial(attend, invariant=True)

@@ -5,7 +5,7 @@ import torch
 
 from stoker.backends.torch import ops
 from stoker.backends.torch.interface import Cache, Sequences
-from stoker.backends.torch.triton import attention, launching, rotary
+from stoker.backends.torch.triton import attention, attention_tiles, launching, rotary
 from stoker.contracts.cache import NO_PAGE, PAGE_TOKENS
 from tests.triton_kernels.comparing import assert_close, integers, rows_apart
 
@@ -19,11 +19,11 @@ MIXED = [(300, 301), (0, 37), (5, 5), (126, 130), (70, 115), (0, 1), (0, 0)]
 @pytest.fixture(autouse=True)
 def large_gpu(monkeypatch):
     """The interpreter splits these short contexts too, in either kind of tile."""
-    monkeypatch.setattr(attention, "HIGH_KEYS", 64)
-    monkeypatch.setattr(attention, "SEGMENT", 128)
+    monkeypatch.setattr(attention_tiles, "HIGH_KEYS", 64)
+    monkeypatch.setattr(attention_tiles, "SEGMENT", 128)
     if launching.INTERPRETED:
         monkeypatch.setattr(
-            attention, "gpu_properties", lambda device: launching.GpuProperties(8, 99 << 10)
+            attention_tiles, "gpu_properties", lambda device: launching.GpuProperties(8, 99 << 10)
         )
 
 
@@ -134,7 +134,7 @@ def test_invariant_rows_have_the_same_bits_split_or_whole(monkeypatch, dtype, wi
         return attention.attend(queries[rows], cache, step, **options), rows - 370, num_split(step)
 
     with monkeypatch.context() as patch:
-        patch.setattr(attention, "PARTS_BYTES", 0)
+        patch.setattr(attention_tiles, "PARTS_BYTES", 0)
         expected, _, splits = run(range(370, 400))
     assert splits == [0]
     for chunks in [[399]], [[383, 384, 385], [371], range(375, 398)]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stoker.backends.torch.interface import Cache, Sequences
-from stoker.backends.torch.triton import attention, launching, work
+from stoker.backends.torch.triton import attention_tiles, launching, work
 from tests.triton_kernels.comparing import integers
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ H100 = launching.GpuProperties(132, 227 << 10)
 
 @pytest.fixture(autouse=True)
 def h100(monkeypatch):
-    monkeypatch.setattr(attention, "gpu_properties", lambda device: H100)
+    monkeypatch.setattr(attention_tiles, "gpu_properties", lambda device: H100)
 
 
 def short(count, rows=1):
@@ -36,7 +36,7 @@ def divided(spans, window=None, padding=0, **options):
     step = Sequences(integers(starts), on_device, on_device, None, None, max_rows, 4 * LONG)
     queries = torch.empty(1, 32 * 128, dtype=torch.bfloat16)
     cache, found, keys = Cache(queries.new_empty((1, 16, 2, KV_HEADS, 128))), [], {}
-    for launch in attention.launches(queries, cache, max_rows, window, **options):
+    for launch in attention_tiles.launches(queries, cache, max_rows, window, **options):
         listed = work.divide(step, launch.division)
         items = listed.items[: listed.counts[0]].tolist()
         for sequence, top, rows, start, end, _ in items:
@@ -101,7 +101,7 @@ def test_a_step_that_is_even_and_fills_the_gpu_is_not_split(spans):
 
 
 def test_a_tile_stays_whole_if_its_segments_find_no_room(monkeypatch):
-    monkeypatch.setattr(attention, "PARTS_BYTES", 4 << 20)
+    monkeypatch.setattr(attention_tiles, "PARTS_BYTES", 4 << 20)
     [(_, listed, _)] = divided([range(LONG, LONG + 1)] * 3, invariant=True)
     assert listed.counts[1] == 1
 

@@ -2,19 +2,16 @@
 
 The query heads that share a KV head are rows of one product, so keys and values are read once for
 all of them. A *lane* is a token and one of those heads. A program takes the lanes of one of the
-items that `work.py` lists. Sequences with few rows get low tiles, and in a second launch the others
-get high ones, which keep the tensor cores busy.
+items that `work.py` lists.
 
 A part is a sum of values, each weighed by `2^(score - best)`, with two statistics: that best score,
 and the total of the weights.
 
-Invariant attention has one kind of tile. It makes a part of each *segment* of keys and merges those
-in order, within the program if the tile is whole, so it can split a tile and keep its bits.
-Segments and blocks of keys start at multiples of their size, and a key that a row cannot see adds
-an exact zero, so its tile mates do not matter.
+Invariant attention makes a part of each *segment* of keys and merges those in order, within the
+program if the tile is whole, so it can split a tile and keep its bits. Segments and blocks of keys
+start at multiples of their size, and a key that a row cannot see adds an exact zero, so its tile
+mates do not matter.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -23,22 +20,12 @@ from torch import Tensor
 
 from stoker.backends.torch.interface import Cache, Sequences
 from stoker.backends.torch.triton import fp8, work
-from stoker.backends.torch.triton.launching import (
-    blocks,
-    gpu_properties,
-    kernel,
-    padded,
-)
-from stoker.backends.torch.triton.work import NO_LIMIT, oldest_key
+from stoker.backends.torch.triton.attention_tiles import LOW_TILE, launches, padded_dims
+from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel
+from stoker.backends.torch.triton.work import oldest_key
 from stoker.contracts import cache as contract
 
 PAGE_TOKENS = tl.constexpr(contract.PAGE_TOKENS)
-LOW_TILE = 16  # lanes: the fewest that tensor cores take
-SEGMENT = 256  # keys
-PARTS_BYTES = 128 << 20  # of the scratch memory that the plan leaves
-# For low and for high tiles: the programs to aim for on a multiprocessor, and the fewest keys.
-LOW_PROGRAMS, LOW_KEYS = 8, 128
-HIGH_PROGRAMS, HIGH_KEYS = 4, 512
 MERGE_PROGRAMS = 8  # on a multiprocessor
 MERGED_VALUES = 512  # of each part, in one program
 
@@ -243,77 +230,6 @@ def _attend(
         )
 
 
-class Tile(NamedTuple):
-    """The block sizes and launch settings of the attention kernel."""
-
-    lanes: int
-    keys: int
-    warps: int
-    # Of the pipeline. Page numbers take half, so with 5 the next keys come while these are used.
-    stages: int = 5
-
-
-def _tile(lanes: int, dims: int, itemsize: int, shared_bytes: int) -> Tile:
-    """The nearest to `lanes` by 64 keys that fits in registers and shared memory."""
-    if itemsize == 4:  # multiplied without tensor cores
-        warps = 4 if shared_bytes <= 64 << 10 else 8  # AMD's have twice as many threads
-        return Tile(LOW_TILE, 16 if dims > 64 else 32, warps, 1)
-    # A thread holds `lanes * dims / (32 * warps)` sums, and on most GPUs half as much of queries.
-    roomy = shared_bytes > 200 << 10  # Hopper, whose tensor cores read queries from shared memory
-    lanes = min(lanes, 128 if dims <= 128 else 64 if dims == 256 and roomy else 32)
-    keys = min(64, 8192 // dims)
-    while keys > 16 and (lanes + 4 * keys) * dims * itemsize > shared_bytes:
-        keys //= 2
-    return Tile(lanes, keys, 8 if lanes == 128 or dims == 512 else 4)
-
-
-class Launch(NamedTuple):
-    """One launch of the attention kernel."""
-
-    tile: Tile
-    heads: int  # of a group, in one tile
-    division: work.Division
-
-
-def launches(
-    queries: Tensor,
-    cache: Cache,
-    max_rows: int,
-    window: int | None = None,
-    *,
-    chunked: bool = False,
-    invariant: bool = False,
-) -> list[Launch]:
-    """Those that a step needs if no sequence has more than `max_rows`."""
-    gpu, (num_kv_heads, key_size) = gpu_properties(queries.device), cache.entries.shape[3:]
-    num_heads, dims = queries.shape[1] // key_size, _dims(cache.head_size)
-    group, reach = num_heads // num_kv_heads, min(window or NO_LIMIT, NO_LIMIT)
-    limits = (NO_LIMIT, reach) if chunked else (reach, NO_LIMIT)
-    part_rows = PARTS_BYTES // (4 * num_heads * (cache.head_size + 2))
-
-    def launch(tile: Tile, lengths: range, programs: int, least_keys: int) -> Launch:
-        per_group = blocks(group, tile.lanes)
-        heads, unit = blocks(group, per_group), SEGMENT if invariant else tile.keys
-        wanted = blocks(programs * gpu.multiprocessors, num_kv_heads * per_group)
-        sizes = unit, blocks(least_keys, unit), wanted, part_rows
-        division = work.Division(lengths, tile.lanes // heads, *limits, *sizes, invariant)
-        return Launch(tile, heads, division)
-
-    low, high = (
-        _tile(lanes, dims, queries.itemsize, gpu.shared_bytes)
-        for lanes in ((64, 64) if invariant else (max(padded(group), LOW_TILE), 128))
-    )
-    few_rows = max_rows if low == high else min(max(low.lanes // group, 1), max_rows)
-    found = [launch(low, range(1, few_rows + 1), LOW_PROGRAMS, LOW_KEYS)]
-    if few_rows < max_rows:
-        found.append(launch(high, range(few_rows + 1, max_rows + 1), HIGH_PROGRAMS, HIGH_KEYS))
-    return found
-
-
-def _dims(size: int) -> int:
-    return max(padded(size), 16)
-
-
 def attend(
     queries: Tensor,
     cache: Cache,
@@ -329,7 +245,7 @@ def attend(
     entries, kind = fp8.readable(cache.entries)
     (sides, num_kv_heads, key_size), head_size = entries.shape[2:], cache.head_size
     page_stride, token_stride, side_stride, head_stride, _ = entries.stride()
-    num_heads, dims = queries.shape[1] // key_size, _dims(head_size)
+    num_heads, dims = queries.shape[1] // key_size, padded_dims(head_size)
     group, out = num_heads // num_kv_heads, queries.new_empty((len(queries), num_heads * head_size))
     for tile, heads, division in launches(
         queries, cache, sequences.max_rows, window, chunked=chunked, invariant=invariant
@@ -347,7 +263,7 @@ def attend(
             queries.stride(0), page_stride, token_stride, side_stride if sides == 2 else None,
             head_stride, float(scale), float(soft_cap) if soft_cap else None,
             num_kv_heads, group, heads, head_size, cache.rotary_size, kind, passes,
-            SEGMENT if invariant else 0, tile.lanes, tile.keys, dims, _dims(cache.rotary_size),
+            division.unit * invariant, tile.lanes, tile.keys, dims, padded_dims(cache.rotary_size),
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not invariant,
         )  # fmt: skip
         if part_rows:
