@@ -5,7 +5,11 @@ from tests.support.checkpoints import FULL, LINEAR, random_model, save
 from tests.support.gguf_files import converted, take_decoded, with_distinct_values
 
 CHANGES = {  # for what no key can say
-    "gemma3": {"query_pre_attn_scalar": 16},
+    **{name: {"query_pre_attn_scalar": 16} for name in ("gemma2", "gemma3")},
+    "cohere2": {"num_hidden_layers": 4, "layer_types": None},
+    "granite3": {"mlp_bias": False},
+    "llama4": {"attention_chunk_size": 8192, "floor_scale": 8192},
+    "starcoder2": {"sliding_window": None},
     "mixtral": {"sliding_window": None},
     "nemotron-h": {"layers_block_type": [LINEAR, "moe", FULL, LINEAR]},
 }

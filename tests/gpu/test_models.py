@@ -4,7 +4,7 @@ import pytest
 
 from tests.formats import models as formats
 from tests.formats.test_stored import CASES
-from tests.models.variants import TOLERANCE, VARIANTS, errors
+from tests.models.variants import LONG_TAIL, TOLERANCE, VARIANTS, errors, is_sampled
 from tests.support.checkpoints import random_tokens, reference_logprobs
 from tests.support.running import all_logprobs, start
 from tests.support.tiers import full, slow
@@ -23,7 +23,7 @@ def cases(gpu, names, usual=(), sampled=()):
     def marks(name):
         if name in usual:
             return []
-        return slow if gpu == "plain" or name in sampled else full
+        return slow if (gpu == "plain" and is_sampled(name)) or name in sampled else full
 
     return [pytest.param(gpu, name, marks=marks(name)) for name in names]
 
@@ -38,6 +38,7 @@ def short_errors(model, folder, **settings):
     ("gpu", "variant"),
     [
         *cases("plain", VARIANTS, FAMILIES),
+        *cases("triton", [name for name in LONG_TAIL if "tuned" not in name]),
         *cases("triton", FAMILIES, sampled=["qwen3", "gpt-oss", "gpt2"]),
     ],
     indirect=["gpu"],

@@ -4,7 +4,6 @@ import importlib
 import re
 from pathlib import Path
 
-from stoker.checkpoint.gguf.architectures import ARCHITECTURES
 from stoker.models import ALIASES, FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
@@ -18,22 +17,19 @@ REAL_WEIGHTS = {
     "idefics3": "SmolVLM-256M",
     "llama": "SmolLM2 135M, 360M and 1.7B",
 }
+KINDS = {  # by what a family's module has
+    "classifier": "[encoder](embeddings.md)",
+    "build_tower": "[images](multimodal.md)",
+    "text_only": "[text only](#multimodal-checkpoints)",
+}
 
 
 def row(family):
     module = importlib.import_module(f"stoker.models.{family}")
     types = [family, *(alias for alias in ALIASES if ALIASES[alias] == family)]
-    summary, notes = module.__doc__.splitlines()[0], []
-    if hasattr(module, "classifier"):
-        notes.append("[encoder](embeddings.md)")
-    elif hasattr(module, "build_tower"):
-        notes.append("[images](multimodal.md)")
-    elif hasattr(module, "text_only"):
-        notes.append("[text only](#multimodal-checkpoints)")
-    if any(each.model_type in types for each in ARCHITECTURES.values()):
-        notes.append("[GGUF](gguf.md#families)")
-    names = ", ".join(f"`{name}`" for name in types)
-    return [names, summary.rstrip("."), ", ".join(notes), REAL_WEIGHTS.get(family, "no")]
+    summary = module.__doc__.splitlines()[0].rstrip(".")
+    kind = next((KINDS[name] for name in KINDS if hasattr(module, name)), "")
+    return [", ".join(f"`{x}`" for x in types), summary, kind, REAL_WEIGHTS.get(family, "no")]
 
 
 def with_current_table(page):

@@ -57,7 +57,7 @@ def with_unused(*names):
     "variant",
     [
         *("qwen3-moe", "mixtral", "gpt-oss", "gemma3", "gemma4", "gemma4-edge"),
-        *("qwen3-next", "lfm2-tuned", "nemotron-h-tuned", "granite"),
+        *("qwen3-next", "lfm2-tuned", "nemotron-h-tuned", "granite", "olmo3", "llama4"),
     ],
 )
 def test_the_published_spelling_of_the_config(variant, editable):
@@ -78,7 +78,9 @@ def test_the_published_spelling_of_the_config(variant, editable):
         "gemma4_unified_text",
         "gpt2",
         *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "lfm3"),
-        *("nemotron_h", "granitemoehybrid"),
+        *("nemotron_h", "granitemoehybrid", "cohere2", "exaone4", "gemma2", "glm4_moe", "granite"),
+        *("llama4_text", "minimax_m2", "ministral3", "muse_glimmer_text", "olmo2", "olmo3", "phi3"),
+        *("qwen2_moe", "smollm3", "starcoder2"),
     ],
 )
 def test_absent_keys_take_the_familys_defaults(family):
@@ -87,6 +89,8 @@ def test_absent_keys_take_the_familys_defaults(family):
     if family == "gpt2":
         sizes = {"vocab_size": 301, "n_embd": 72, "n_head": 6, "n_layer": 2}
     sizes |= {  # what a config of the family cannot do without
+        "exaone4": {"num_key_value_heads": 8},
+        "qwen2_moe": {"num_key_value_heads": 8},
         "lfm2_moe": {"layer_types": [CONV, FULL] * 4},
         "nemotron_h": {"hybrid_override_pattern": "M*E-"}
         | dict.fromkeys(["moe_intermediate_size", "moe_shared_expert_intermediate_size"], 8),
@@ -138,6 +142,10 @@ def test_other_layouts_of_the_tensors(variant, change, editable):
             pytest.param(name, marks=pytest.mark.slow)
             for name in ("qwen3.5-moe", "qwen3-next", "lfm2-moe", "lfm3", "nemotron-h", "granite")
         ),
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("glm4-moe", "llama4", "minimax-m2", "ministral3", "qwen2-moe")
+        ),
     ],
 )
 def test_a_raw_state_dict(variant, editable):
@@ -168,7 +176,8 @@ def test_a_v_proj_stored_for_a_layer_that_has_none_is_an_error(editable):
 
 @pytest.mark.parametrize(
     ("variant", "said"),
-    [("gemma3", True), ("gemma4", True), ("qwen3.5", True), ("gemma3-text", False)],
+    [("gemma3", True), ("gemma4", True), ("qwen3.5", True), ("gemma3-text", False)]
+    + [(name, True) for name in ("llama4", "ministral3", "muse-glimmer", "qwen3-vl")],
 )
 def test_a_multimodal_checkpoint_says_that_it_runs_as_text(variant, said, checkpoint, caplog):
     start(checkpoint(variant)[1])
@@ -260,6 +269,14 @@ def test_gemma_3s_context_already_counts_its_scaling(checkpoint):
         ("nemotron-h", {"n_shared_experts": 2}, "n_shared_experts must be 1"),
         ("nemotron-h", {"sliding_window": 20}, "sliding_window must be null"),
         ("nemotron-h", {"time_step_limit": [2, 1]}, "time_step_limit must be a lower and"),
+        ("llama4", {"num_experts_per_tok": 2}, "num_experts_per_tok must be 1"),
+        ("llama4", {"no_rope_layers": [1]}, "a number for each of the 3 layers"),
+        ("llama4", {"rope_parameters": {"rope_type": "yarn"}}, "use_qk_norm must be false where"),
+        ("minimax-m2", {"scoring_func": "softmax"}, 'scoring_func must be "sigmoid"'),
+        ("mistral3", {"model_type": "llama"}, "model_type must be one of mistral"),
+        ("muse-glimmer", {"layer_rope_theta": [0, 5, 0]}, "must be 0 or 10000 for each layer"),
+        ("phi3", {"rope_parameters": {"long_factor": [1]}}, "long_factor must be 3 positive"),
+        ("phi3", {"rope_parameters": {"long_mscale": 1.2}}, "long_mscale must be absent"),
         ("granite", {"mamba_d_head": 8}, "mamba_d_head must be 36"),
         ("granite", {"mamba_n_heads": 7}, "mamba_n_heads must be a divisor of 144"),
         ("granite", {"position_embedding_type": "alibi"}, "must be rope or nope"),

@@ -21,7 +21,8 @@ from tests.support.gguf_keys import ARCHITECTURES, architecture_keys
 Type = gguf.GGMLQuantizationType
 # What llama.cpp never quantises, beside vectors.
 KEPT = re.compile(r"_norm|ffn_gate_inp|conv1d|\.conv\.|position_embd|token_types|(?<!\.weight)$")
-ROPE_PAIRS = ("llama", "granite", "nemotron")
+ROPE_PAIRS = re.compile("llama$|granite|nemotron|mistral3|smollm3|muse")
+TURNED = ("gpt_oss", "llama4")  # their experts are stacked as [in, out]
 SUFFIXED = {  # transformers' names that the package's map knows only with another ending
     r"(sinks|layer_scalar|experts\.(down|gate_up)_proj)$": r"\1.weight",
     r"(experts\.(down|gate_up)_proj)_bias$": r"\1.bias",
@@ -101,7 +102,7 @@ def converted(folder):
     if any(name.startswith("mtp.") for name in stored):
         keys |= {key: [*x, type(x[0])()] for key, x in keys.items() if isinstance(x, list)}
         keys |= {"block_count": layers + 1, "nextn_predict_layers": 1}
-    known = {"lfm3": "lfm2"}.get(architecture, architecture)
+    known = {"lfm3": "lfm2", "muse-glimmer": "gemma3"}.get(architecture, architecture)
     [kind] = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names, tensors = gguf.get_tensor_name_map(kind, layers + 1), {}
     for name, values in _stacked(_undone(stored, config, family, layers)).items():
@@ -137,7 +138,7 @@ def _undone(stored, config, family, layers):
             continue
         if adds_one(family, name):
             values = values + 1
-        if ARCHITECTURES[family].startswith(ROPE_PAIRS) and re.search(r"\.[qk]_proj", name):
+        if ROPE_PAIRS.match(ARCHITECTURES[family]) and re.search(r"\.[qk]_proj", name):
             heads = config.num_attention_heads if ".q_" in name else config.num_key_value_heads
             values = _swapped(values, heads, 2, -1)
         if family.startswith("qwen3_5") and re.search(r"linear_attn\.(?!norm)", name):
@@ -150,10 +151,16 @@ def _undone(stored, config, family, layers):
             values = values.reshape(getattr(config, "n_groups", 0) or config.mamba_n_groups, -1)
         elif re.search(r"(conv1d|conv\.conv|shared_expert_gate)\.weight", name):
             values = values.squeeze()
-        elif ".c_" in name or (family == "gpt_oss" and re.search(r"experts.*proj$", name)):
+        elif (family == "gpt2" and ".c_" in name) or (
+            family in TURNED and re.search(r"experts.*proj$", name)
+        ):
             values = values.swapaxes(-1, -min(2, values.ndim))
         elif "position_embeddings" in name and family != "bert":
             values = values[config.pad_token_id + 1 :]
+        elif family == "muse_glimmer" and "q_proj" in name:
+            for side, factor in (("q", config.qk_scale_factor), ("k", 1)):
+                weight = np.full(config.head_dim, factor, np.float32)
+                yield name.replace("q_proj", f"{side}_norm"), weight
         for pattern, new in MTP_NAMES.items():
             name = re.sub(pattern, new.format(layers), name)
         yield name, values
@@ -204,7 +211,7 @@ def _parts(name, values, names, config):
         return in_layer(attn_qkv=np.concatenate(qkv), attn_gate=gate)
     if config.model_type == "gpt_oss" and "gate_up" in name:
         return in_layer(ffn_gate_exps=values[:, ::2], ffn_up_exps=values[:, 1::2])
-    if re.search(r"(gate_up_proj|input_linear|output_linear)\.weight", name):
+    if re.search(r"(experts.gate_up_proj|input_linear|output_linear)\.weight", name):
         kind = "_exps" if values.ndim == 3 else "_shexp" * bool(config.num_local_experts)
         if "output" in name:
             return in_layer(**{f"ffn_down{kind}": values})

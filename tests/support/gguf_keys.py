@@ -8,15 +8,25 @@ from tests.support.checkpoints import FULL, LINEAR, SLIDING
 ARCHITECTURES = {
     **{family: family for family in ("bert", "gemma3", "gemma4", "gpt2", "lfm2", "lfm3", "qwen2")},
     **dict.fromkeys(["llama", "mistral", "mixtral"], "llama"),
+    **{family: family for family in ("cohere2", "exaone4", "gemma2", "granite", "llama4", "phi3")},
+    **{family: family for family in ("smollm3", "starcoder2")},
+    **dict.fromkeys(["olmo2", "olmo3"], "olmo2"),
+    "glm4_moe": "glm4moe",
     "gpt_oss": "gpt-oss",
     "granitemoehybrid": "granitehybrid",
     "lfm2_moe": "lfm2moe",
+    "minimax_m2": "minimax-m2",
+    "ministral3": "mistral3",
+    "muse_glimmer": "muse-glimmer",
     "nemotron_h": "nemotron_h_moe",
+    "qwen2_moe": "qwen2moe",
     "qwen3": "qwen3",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
     "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next",
+    "qwen3_vl": "qwen3vl",
+    "qwen3_vl_moe": "qwen3vlmoe",
     "xlm-roberta": "bert",
 }
 KV_HEADS, PATTERN = "attention.head_count_kv", "attention.sliding_window_pattern"
@@ -31,14 +41,17 @@ COPIED = {
     "attention.key_length": "head_dim",
     "attention.value_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
-    "attention.layer_norm_epsilon": "layer_norm_eps layer_norm_epsilon",
+    "attention.layer_norm_epsilon": "layer_norm_eps layer_norm_epsilon norm_epsilon",
     "attention.causal": "is_causal",
     "attention.scale": "attention_multiplier",
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
+    "logit_scale": "logits_scaling logit_scale output_multiplier",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "attention.rope_pattern": "no_rope_layers",
+    "interleave_moe_layer_step": "interleave_moe_layer_step",
     "final_logit_softcapping": "final_logit_softcapping",
     "expert_count": "num_local_experts num_experts n_routed_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
@@ -49,7 +62,7 @@ COPIED = {
     "expert_group_used_count": "topk_group",
     "expert_weights_norm": "norm_topk_prob",
     "expert_weights_scale": "routed_scaling_factor",
-    "leading_dense_block_count": "num_dense_layers",
+    "leading_dense_block_count": "num_dense_layers first_k_dense_replace",
     "moe_latent_size": "moe_latent_size",
     "shortconv.l_cache": "conv_L_cache",
     "ssm.conv_kernel": "linear_conv_kernel_dim conv_kernel mamba_d_conv",
@@ -57,6 +70,7 @@ COPIED = {
     "ssm.group_count": "linear_num_key_heads n_groups mamba_n_groups",
     "ssm.time_step_rank": "linear_num_value_heads mamba_num_heads mamba_n_heads",
 }
+NO_PATTERN = ("cohere2", "gemma2", "gpt_oss", "phi3")  # their files do not say which layers slide
 SCALING = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
@@ -64,6 +78,7 @@ SCALING = {
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_attn_factor": "attention_factor",
+    "yarn_log_multiplier": "mscale_all_dim",
 }
 
 
@@ -85,6 +100,13 @@ def architecture_keys(config):
     if kind in ("linear", "yarn"):
         keys["rope.scaling.type"] = kind
         keys |= {f"rope.scaling.{key}": rope.get(name) for key, name in SCALING.items()}
+    keys["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
+    keys["rope.dimension_sections"] = rope.get("mrope_section")
+    if kind == "longrope":
+        keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+        keys["rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1]
+        ends = ("long", "short")
+        return keys, {f"rope_factors_{x}.weight": np.float32(rope[f"{x}_factor"]) for x in ends}
     if kind == "proportional":
         divisors = np.where(np.arange(size // 2) < int(size * share) // 2, 1, 1e30)
     elif kind == "llama3":
@@ -98,10 +120,11 @@ def architecture_keys(config):
 def _own_keys(family, settings, keys):
     types = settings.get("layer_types") or settings.get("layers_block_type") or []
     own = {}
-    if family.startswith(("gemma", "gpt_oss", "lfm3")):
+    if family.startswith(("gemma", "gpt_oss", "lfm3", "cohere", "exaone", "muse", "olmo3", "phi")):
         own["attention.sliding_window"] = settings["sliding_window"]
-        own[PATTERN] = [kind == SLIDING for kind in types] if family != "gpt_oss" else None
-    if family.startswith(("lfm", "granite", "nemotron")):
+        is_unlisted = family in NO_PATTERN or not settings["sliding_window"]
+        own[PATTERN] = None if is_unlisted else [kind == SLIDING for kind in types]
+    if family.startswith(("lfm", "granitemoe", "nemotron")):
         own[KV_HEADS] = [keys[KV_HEADS] * (kind in (FULL, SLIDING)) for kind in types]
     if family.startswith(("qwen3_5", "qwen3_next")):
         own["attention.recurrent_layers"] = [kind == LINEAR for kind in types]
@@ -109,8 +132,11 @@ def _own_keys(family, settings, keys):
     match family:
         case "gemma4":
             own |= _gemma4_keys(settings, types, keys)
-        case "gpt_oss":
+        case "gpt_oss" | "llama4" | "minimax_m2":
             own["expert_feed_forward_length"] = settings["intermediate_size"]
+            own["feed_forward_length"] = settings.get(
+                "intermediate_size_mlp", keys["feed_forward_length"]
+            )
         case "gpt2":
             own["feed_forward_length"] = settings["n_inner"] or 4 * settings["n_embd"]
         case "granitemoehybrid":

@@ -71,7 +71,7 @@ def _split(tensors, family, experts):
             split[name] = tensor
             continue
         module, parts = name.rpartition(".")[0], ["gate", "up"] if "gate" in name else ["down"]
-        for number, matrix in enumerate(tensor):
+        for number, matrix in enumerate(tensor.mT if family.startswith("llama4") else tensor):
             for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
                 split[f"{module}.{number}.{part}_proj.weight"] = rows
     return split

@@ -21,7 +21,7 @@ ALWAYS = dict.fromkeys(["use_qk_norm", "use_attn_output_gate", "normalize_tok_em
 
 
 def build(whole: Config) -> Graph:
-    if not whole.has("text_config"):
+    if whole.text("model_type") == "muse_glimmer" and not whole.has("text_config"):
         raise whole.invalid("text_config", "an object, as transformers' own converter writes it")
     config = text_config(whole).with_defaults(**DEFAULTS)
     common.require(config, **ALWAYS, scale_query_by=None)

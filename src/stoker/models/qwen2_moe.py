@@ -3,7 +3,7 @@
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
 from stoker.models.layers.attention import self_attention, sliding_windows
-from stoker.models.layers.common import Block, decoder, gated_mlp
+from stoker.models.layers.common import Block, decoder, gated_mlp, spelling
 from stoker.models.layers.experts import with_gated_shared_expert
 from stoker.models.qwen3_moe import in_sparse_layers
 
@@ -29,6 +29,6 @@ def build(config: Config) -> Graph:
 
 
 def feed_forward(config: Config) -> Block:
-    if not config.count("num_experts", minimum=0):
+    if not config.count(spelling(config, "num_local_experts", "num_experts"), minimum=0):
         return gated_mlp(config)
     return in_sparse_layers(config, with_gated_shared_expert(config, published_stacked=False))

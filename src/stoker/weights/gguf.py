@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.config import GGUF, Config
 from stoker.checkpoint.gguf.architectures import ARCHITECTURES, JOINS, NAMES
-from stoker.checkpoint.gguf.settings import ROPE_DIVISORS
+from stoker.checkpoint.gguf.settings import ROPE_TENSORS
 from stoker.checkpoint.quantized import Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource
 from stoker.errors import StartError
@@ -144,12 +144,12 @@ class GgufLayout:
 
     def is_idle(self, name: str, harmless: re.Pattern[str]) -> bool:
         """Whether a tensor may go unread, by a graph's patterns for transformers' names."""
-        return name == ROPE_DIVISORS or any(map(harmless.match, self._original_names(name)))
+        return name in ROPE_TENSORS or any(map(harmless.match, self._original_names(name)))
 
     def _original_names(self, name: str) -> Iterator[str]:
         has_draft = self._config.values.get("num_nextn_predict_layers")
         if has_draft and name.startswith(self._draft_block):
-            yield f"mtp.{name}"
+            yield from (f"mtp.{name}", name.replace("blk", "model.layers", 1))
             return
         yield name
         layer = _LAYER.fullmatch(name)

@@ -16,6 +16,7 @@ from stoker.errors import StartError
 from stoker.graph.ops import Fused, Share, Weight
 from stoker.records import Record
 from stoker.weights.dequantize import dequantize
+from stoker.weights.formats.scaled import Scaled
 from stoker.weights.formats.scheme import (
     Headers,
     Part,
@@ -88,6 +89,7 @@ class StoredWeight(Record):
     parts: Mapping[str, Part]  # of one expert
     layout: StoredLayout | None = None  # None, like the scheme, for plain floats
     scheme: Scheme | None = None
+    is_flipped: bool = False  # its quantised parts are all stored transposed
 
     @property
     def quantization(self) -> Quantization | None:
@@ -108,6 +110,8 @@ class StoredWeight(Record):
         """Every tensor that it needs."""
         found: dict[str, Part] = {}
         for name, part in self.parts.items():
+            if self.is_flipped and part.shape:
+                part = Part(part.dtype, part.shape[::-1])
             if is_stacked(self.weight) and part.shape is not None:
                 part = Part(part.dtype, (self.weight.experts, *part.shape))
             found |= dict.fromkeys(self.names(name), part)
@@ -135,9 +139,9 @@ class StoredWeight(Record):
 
     def read_part(self, tensors: TensorSource, part: str, expert: int) -> Tensor:
         tensor = tensors.read(self.name(part).replace(EXPERT, str(expert)))
-        return (
-            Tensor(tensor.dtype, tensor.array[expert, ...]) if is_stacked(self.weight) else tensor
-        )
+        array = tensor.array[expert, ...] if is_stacked(self.weight) else tensor.array
+        is_flipped = self.is_flipped and array.ndim == 2
+        return Tensor(tensor.dtype, transposed(array) if is_flipped else array)
 
     def read_rows(self, tensors: TensorSource, expert: int, window: Window) -> Tensor | Quantized:
         """The window's outputs are those of the stored tensor."""
@@ -190,12 +194,17 @@ def find(
             headers = _headers(first, expert, tensors)
             marked = [s for s in schemes if len(first.shape) == 2 and s.marks(headers)]
             ways = [quantized(each, scheme, headers) for each in named for scheme in marked]
+            ways += [
+                replace(quantized(each, scheme, _flipped(headers)), is_flipped=True)
+                for each in named
+                if each.transposed and is_stacked(each)
+                for scheme in marked
+                if isinstance(scheme, Scaled)
+            ]
             if not ways and (found := headers("weight")):
                 ways = [plain(each, found) for each in named]
-            if len(ways) > 1:
-                return min(ways, key=lambda stored: _misfit(stored, headers))
             if ways:
-                return ways[0]
+                return min(ways, key=lambda way: _misfit(way, headers)) if ways[1:] else ways[0]
     return None
 
 
@@ -221,8 +230,13 @@ def _headers(weight: Weight, expert: int, tensors: Mapping[str, TensorInfo]) -> 
     return header
 
 
+def _flipped(headers: Headers) -> Headers:
+    return lambda part: (found := headers(part)) and TensorInfo(found.dtype, found.shape[::-1])
+
+
 def _misfit(stored: StoredWeight, headers: Headers) -> tuple[int, int, int]:
     """Least for the scheme that fits, and of several that do, for the one that explains most."""
+    headers = _flipped(headers) if stored.is_flipped else headers
     found = {name: headers(name) for name in stored.parts}
     wrong = sum(not part.fits(found[name]) for name, part in stored.parts.items())
     return wrong, sum(header is None for header in found.values()), -len(found)

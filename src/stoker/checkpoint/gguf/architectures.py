@@ -77,10 +77,10 @@ _MIXTRAL = {
     "block_sparse_moe.gate": "ffn_gate_inp",
     **_mlp("block_sparse_moe.experts.{expert}", "_exps", "w1 w3 w2"),
 }
-_QWEN_HYBRID = {
+_MINIMAX = _MIXTRAL | {"block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias"}
+_QWEN2_MOE = {"mlp.shared_expert_gate": "ffn_gate_inp_shexp", **_mlp("mlp.shared_expert", "_shexp")}
+_QWEN_HYBRID = _QWEN2_MOE | {
     "post_attention_layernorm": "post_attention_norm",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    **_mlp("mlp.shared_expert", "_shexp"),
     **_recurrence("linear_attn"),
     **_within(
         "linear_attn",
@@ -109,6 +109,7 @@ _GEMMA3 = {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+_MUSE = _GEMMA3 | {"self_attn.gate_proj": "attn_gate"}
 _GEMMA4 = _GEMMA3 | {
     "layer_scalar": "layer_output_scale.weight",
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
@@ -167,12 +168,26 @@ _GRANITE = {
     "shared_mlp.input_linear": "ffn_gate_shexp ffn_up_shexp | ffn_gate ffn_up",
     "shared_mlp.output_linear": "ffn_down_shexp | ffn_down",
 }
-_GPT2 = {
+_GLM = {
+    "post_attention_layernorm": "post_attention_norm",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **_mlp("mlp.shared_experts", "_shexp"),
+    **{part: f"nextn.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    "shared_head.norm": "nextn.shared_head_norm",
+}
+_LLAMA4 = {
+    "feed_forward.router": "ffn_gate_inp",
+    **_mlp("feed_forward"),
+    **_mlp("feed_forward.experts.{expert}", "_exps"),
+    **_mlp("feed_forward.shared_expert", "_shexp"),
+}
+_PHI3 = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
+_STARCODER2 = _within("mlp", c_fc="ffn_up", c_proj="ffn_down")
+_GPT2 = _STARCODER2 | {
     **_within("model", wte="token_embd", wpe="position_embd", ln_f="output_norm"),
     "ln_1": "attn_norm",
     "ln_2": "ffn_norm",
     **_within("attn", c_attn="attn_qkv", c_proj="attn_output"),
-    **_within("mlp", c_fc="ffn_up", c_proj="ffn_down"),
 }
 _BERT = {
     **_within(
@@ -196,8 +211,12 @@ _NEMOTRON_MOE = (read.nemotron_h, read.nemotron_experts)
 _GRANITE_HYBRID = (read.granite, read.granite_mamba)
 ARCHITECTURES = {
     "bert": Architecture("bert", [read.bert], _BERT),
+    "cohere2": Architecture("cohere2", [read.cohere2, read.mlp]),
+    "exaone4": Architecture("exaone4", [*_DENSE, read.exaone4], _GEMMA3),
+    "gemma2": Architecture("gemma2", [*_DENSE, read.gemma2], _GEMMA3, overflows=True),
     "gemma3": Architecture("gemma3_text", [read.gemma3, read.mlp], _GEMMA3, overflows=True),
     "gemma4": Architecture("gemma4_text", [read.gemma4], _GEMMA4, overflows=True),
+    "glm4moe": Architecture("glm4_moe", [read.glm4_moe, read.mlp], _GLM),
     "gpt-oss": Architecture("gpt_oss", [read.gpt_oss], _GPT_OSS),
     "gpt2": Architecture("gpt2", [read.gpt2], _GPT2),
     "granite": Architecture("granitemoehybrid", [read.granite], _GRANITE, "rope_pairs"),
@@ -207,12 +226,25 @@ ARCHITECTURES = {
     "lfm2moe": Architecture("lfm2_moe", [*_DENSE, read.lfm2, read.lfm2_experts], _LFM),
     "lfm3": Architecture("lfm3", [read.mlp, read.lfm2, read.lfm3], _LFM),
     "llama": Architecture("llama", [*_DENSE, read.mixtral], _MIXTRAL, "rope_pairs"),
+    "llama4": Architecture("llama4_text", [read.attention, read.llama4], _LLAMA4),
+    "minimax-m2": Architecture("minimax_m2", [read.minimax_m2], _MINIMAX),
+    "mistral3": Architecture("ministral3", [read.ministral3, read.mlp], order="rope_pairs"),
+    "muse-glimmer": Architecture(
+        "muse_glimmer_text", [*_DENSE, read.muse_glimmer], _MUSE, "rope_pairs"
+    ),
     "nemotron_h": Architecture("nemotron_h", [read.nemotron_h], _NEMOTRON, "rope_pairs"),
     "nemotron_h_moe": Architecture("nemotron_h", _NEMOTRON_MOE, _NEMOTRON, "rope_pairs"),
+    "olmo2": Architecture("olmo2", [read.olmo, read.mlp], _GEMMA3),
+    "phi3": Architecture("phi3", [read.phi3, read.mlp], _PHI3),
     "qwen2": Architecture("qwen2", _DENSE),
+    "qwen2moe": Architecture("qwen2_moe", [read.attention, read.qwen2_experts], _QWEN2_MOE),
     "qwen3": Architecture("qwen3", _DENSE),
     "qwen35": Architecture("qwen3_5_text", [read.delta_net, read.mlp], _QWEN_HYBRID, "value_heads"),
     "qwen35moe": Architecture("qwen3_5_moe_text", _QWEN_MOE_HYBRID, _QWEN_HYBRID, "value_heads"),
     "qwen3moe": Architecture("qwen3_moe", [read.attention, read.qwen_experts]),
     "qwen3next": Architecture("qwen3_next", _QWEN_MOE_HYBRID, _QWEN_HYBRID),
+    "qwen3vl": Architecture("qwen3", [*_DENSE, read.qwen_vl]),
+    "qwen3vlmoe": Architecture("qwen3_moe", [read.attention, read.qwen_experts, read.qwen_vl]),
+    "smollm3": Architecture("smollm3", [*_DENSE, read.rope_pattern], order="rope_pairs"),
+    "starcoder2": Architecture("starcoder2", [read.starcoder2, read.mlp], _STARCODER2),
 }

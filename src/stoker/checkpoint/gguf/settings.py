@@ -18,15 +18,20 @@ KV_HEADS, MLP_WIDTH = "attention.head_count_kv", "feed_forward_length"
 RMS_EPS, EPS = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 EXPERT_WIDTH, SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
-ROPE_DIVISORS = "rope_freqs.weight"
+ROPE_TENSORS = {  # each has a number for every pair, which a config holds under this key
+    "rope_freqs.weight": "frequency_divisors",
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
+}
+TRAINED_CONTEXT = "original_max_position_embeddings"
 SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
-GEMMA3_27B_LAYERS = 62
+GEMMA2_27B_LAYERS, GEMMA3_27B_LAYERS, MAVERICK_EXPERTS = 46, 62, 128
 
 
-def attention(keys: Keys) -> Settings:
+def attention(keys: Keys, *, partial: bool = False) -> Settings:
     """Llama's heads, RoPE and norms."""
-    heads = _heads(keys)
-    return heads | {"rope_parameters": _rope(keys), "rms_norm_eps": keys.number(RMS_EPS)}
+    heads, rope = _heads(keys), _rope(keys, partial=partial)
+    return heads | {"rope_parameters": rope, "rms_norm_eps": keys.number(RMS_EPS)}
 
 
 def mlp(keys: Keys) -> Settings:
@@ -45,15 +50,110 @@ def qwen_experts(keys: Keys) -> Settings:
     return _experts(keys) | widths | {"norm_topk_prob": keys.flag("expert_weights_norm", True)}
 
 
+def qwen2_experts(keys: Keys) -> Settings:
+    own = {"norm_topk_prob": keys.flag("expert_weights_norm", False)}
+    return qwen_experts(keys) | own | {"qkv_bias": _has_attention_bias(keys)}
+
+
+def qwen_vl(keys: Keys) -> Settings:
+    """Text has the same position in each section of M-RoPE."""
+    keys.skip("rope.dimension_sections", "rope.section_order", "n_deepstack_layers")
+    return {}
+
+
+def phi3(keys: Keys) -> Settings:
+    trained = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
+    window = keys.optional(sliding_window=WINDOW)
+    return attention(keys, partial=True) | window | {TRAINED_CONTEXT: trained}
+
+
+def ministral3(keys: Keys) -> Settings:
+    settings = attention(keys)
+    own = keys.optional(
+        llama_4_scaling_beta="attention.temperature_scale",
+        mscale_all_dim="rope.scaling.yarn_log_multiplier",
+    )
+    settings["rope_parameters"] |= own | {"mscale": 1}
+    return settings
+
+
+def olmo(keys: Keys) -> Settings:
+    """The architecture `olmo2` is Olmo 3 if it has windows."""
+    if not keys.get(WINDOW):
+        return attention(keys)
+    settings = attention(keys) | _windows(keys, period=4) | {"model_type": "olmo3"}
+    return _with_window_rope(keys, settings, settings["rope_parameters"]["rope_theta"])
+
+
+def exaone4(keys: Keys) -> Settings:
+    return _windows(keys, period=4) if keys.get(WINDOW) else {"sliding_window": None}
+
+
+def cohere2(keys: Keys) -> Settings:
+    numbers = {"layer_norm_eps": keys.number(EPS), "logit_scale": keys.number("logit_scale")}
+    return _heads(keys) | _windows(keys, period=4) | numbers | {"rope_parameters": _rope(keys)}
+
+
+def starcoder2(keys: Keys) -> Settings:
+    own = {"norm_epsilon": keys.number(EPS), "use_bias": _has_attention_bias(keys)}
+    return _heads(keys) | own | {"rope_parameters": _rope(keys)}
+
+
+def muse_glimmer(keys: Keys) -> Settings:
+    """Its converter puts the queries' factor into the weight of their norm."""
+    windows = _windows(keys, period=4)
+    theta = keys.number("rope.freq_base", 10_000)
+    return windows | {
+        "layer_rope_theta": [theta * (kind == SLIDING) for kind in windows["layer_types"]],
+        "qk_scale_factor": 1,
+        "output_multiplier": keys.number("logit_scale"),
+        "final_logit_softcapping": keys.number("final_logit_softcapping"),
+    }
+
+
+def rope_pattern(keys: Keys) -> Settings:
+    """Which layers have RoPE. Older files leave that to the family's rule."""
+    key = "attention.rope_pattern"
+    return {} if keys.get(key) is None else {"no_rope_layers": keys.by_layer(key)}
+
+
+def llama4(keys: Keys) -> Settings:
+    """No key says how long a chunk is, or that Maverick's heads have no norms."""
+    if keys.get(WINDOW) is not None:  # llama.cpp takes a zero for RoPE in every layer
+        raise keys.invalid(WINDOW, "absent, as in Scout and Maverick")
+    sizes = keys.required(
+        intermediate_size=EXPERT_WIDTH,
+        intermediate_size_mlp=MLP_WIDTH,
+        interleave_moe_layer_step="interleave_moe_layer_step",
+    )
+    has_norms = keys.count("expert_count") != MAVERICK_EXPERTS
+    return _experts(keys, SIGMOID) | sizes | rope_pattern(keys) | {"use_qk_norm": has_norms}
+
+
+def minimax_m2(keys: Keys) -> Settings:
+    keys.skip(MLP_WIDTH)
+    width = keys.required(intermediate_size=EXPERT_WIDTH)
+    return attention(keys, partial=True) | _experts(keys, SIGMOID) | width
+
+
+def glm4_moe(keys: Keys) -> Settings:
+    return {
+        **attention(keys, partial=True),
+        **_grouped_experts(keys),
+        "first_k_dense_replace": keys.count("leading_dense_block_count", 0),
+        "use_qk_norm": keys.in_layers("attn_q_norm.weight"),
+    }
+
+
 def delta_net(keys: Keys) -> Settings:
-    """Qwen's hybrids. Text has the same position in each section of M-RoPE."""
-    keys.skip("rope.dimension_sections", "rope.section_order")
+    """Qwen's hybrids."""
+    qwen_vl(keys)
     period = keys.count("full_attention_interval", 4)
     recurrent = [(layer + 1) % period for layer in keys.layers]
     if keys.get("attention.recurrent_layers") is not None:
         recurrent = keys.by_layer("attention.recurrent_layers")
     return {
-        **_heads(keys),
+        **attention(keys, partial=True),
         **keys.required(
             linear_conv_kernel_dim="ssm.conv_kernel",
             linear_key_head_dim="ssm.state_size",
@@ -62,8 +162,6 @@ def delta_net(keys: Keys) -> Settings:
         ),
         "linear_value_head_dim": _quotient(keys, "ssm.inner_size", "ssm.time_step_rank"),
         "layer_types": [LINEAR if each else FULL for each in recurrent],
-        "rope_parameters": _rope(keys, partial=True),
-        "rms_norm_eps": keys.number(RMS_EPS),
     }
 
 
@@ -75,19 +173,28 @@ def gpt_oss(keys: Keys) -> Settings:
     return settings | sizes | {"layer_types": _window_types(keys, period=2)}
 
 
+def gemma2(keys: Keys) -> Settings:
+    caps = {key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")}
+    scalar = _gemma_scalar(keys, GEMMA2_27B_LAYERS)
+    return keys.optional(sliding_window=WINDOW, **caps) | {"query_pre_attn_scalar": scalar}
+
+
 def gemma3(keys: Keys) -> Settings:
     settings = _with_window_rope(keys, attention(keys))
-    if len(keys.layers) == GEMMA3_27B_LAYERS:  # no key says that this size scales otherwise
-        scalar = keys.count("embedding_length") / settings["num_attention_heads"]
-    else:
-        scalar = settings["head_dim"]
     types = _window_types(keys, period=6)
     return {
         **settings,
         **keys.optional(sliding_window=WINDOW, final_logit_softcapping="final_logit_softcapping"),
         "layer_types": types if keys.get(WINDOW) else [FULL] * len(types),
-        "query_pre_attn_scalar": scalar,
+        "query_pre_attn_scalar": _gemma_scalar(keys, GEMMA3_27B_LAYERS),
     }
+
+
+def _gemma_scalar(keys: Keys, layers_of_27b: int) -> float:
+    """No key says that the largest size scales its scores otherwise."""
+    if len(keys.layers) == layers_of_27b:
+        return keys.count("embedding_length") / keys.count("attention.head_count")
+    return _head_size(keys)
 
 
 def gemma4(keys: Keys) -> Settings:
@@ -185,18 +292,9 @@ def nemotron_h(keys: Keys) -> Settings:
 
 def nemotron_experts(keys: Keys) -> Settings:
     return {
-        **_experts(keys, SIGMOID),
-        **keys.required(
-            moe_intermediate_size=EXPERT_WIDTH, moe_shared_expert_intermediate_size=SHARED_WIDTH
-        ),
-        **keys.optional(
-            n_shared_experts="expert_shared_count",
-            n_group="expert_group_count",
-            topk_group="expert_group_used_count",
-            routed_scaling_factor="expert_weights_scale",
-            moe_latent_size="moe_latent_size",
-        ),
-        "norm_topk_prob": keys.flag("expert_weights_norm", False),
+        **_grouped_experts(keys),
+        **keys.required(moe_shared_expert_intermediate_size=SHARED_WIDTH),
+        **keys.optional(moe_latent_size="moe_latent_size"),
         "mtp_layers_block_type": [FULL, "moe"],
     }
 
@@ -292,11 +390,30 @@ def _experts(keys: Keys, scoring: int = SOFTMAX) -> Settings:
     return keys.required(num_local_experts="expert_count", num_experts_per_tok="expert_used_count")
 
 
+def _grouped_experts(keys: Keys) -> Settings:
+    """DeepSeek's router."""
+    return {
+        **_experts(keys, SIGMOID),
+        **keys.required(moe_intermediate_size=EXPERT_WIDTH),
+        **keys.optional(
+            n_shared_experts="expert_shared_count",
+            n_group="expert_group_count",
+            topk_group="expert_group_used_count",
+            routed_scaling_factor="expert_weights_scale",
+        ),
+        "norm_topk_prob": keys.flag("expert_weights_norm", False),
+    }
+
+
 def _quotient(keys: Keys, key: str, divisor: str) -> int:
     quotient, rest = divmod(keys.count(key), keys.count(divisor))
     if rest:
         raise keys.invalid(key, f"a multiple of {divisor}")
     return quotient
+
+
+def _windows(keys: Keys, period: int) -> Settings:
+    return keys.required(sliding_window=WINDOW) | {"layer_types": _window_types(keys, period)}
 
 
 def _window_types(keys: Keys, period: int) -> list[str]:
@@ -309,9 +426,9 @@ def _window_types(keys: Keys, period: int) -> list[str]:
     return [SLIDING if each else FULL for each in slides]
 
 
-def _with_window_rope(keys: Keys, settings: Settings) -> Settings:
+def _with_window_rope(keys: Keys, settings: Settings, usual_theta: float = 10_000) -> Settings:
     """Window layers have a theta of their own, and no scaling."""
-    window = {"rope_theta": keys.number("rope.freq_base_swa", 10_000)}
+    window = {"rope_theta": keys.number("rope.freq_base_swa", usual_theta)}
     return settings | {"rope_parameters": {FULL: settings["rope_parameters"], SLIDING: window}}
 
 
@@ -323,13 +440,20 @@ def _rope(keys: Keys, *, partial: bool = False) -> Settings:
     rope = _rope_scaling(keys) | {"rope_theta": keys.number("rope.freq_base", 10_000)}
     if partial:  # rounded up, since the model rounds its product down
         rope["partial_rotary_factor"] = math.nextafter(turning / size, 1)
-    if found := keys.tensors.get(ROPE_DIVISORS):
+    for name in filter(keys.tensors.get, ROPE_TENSORS):
+        found = keys.tensors[name]
         fits = found.dtype in FLOAT_BYTES and found.shape == (turning // 2,)
-        if not fits or not np.all((divisors := keys.read(ROPE_DIVISORS).float32()) > 0):
+        if not fits or not np.all((numbers := keys.read(name).float32()) > 0):
             raise StartError(
-                f"{ROPE_DIVISORS} must be {turning // 2} positive floats: convert the model again."
+                f"{name} must be {turning // 2} positive floats: convert the model again."
             )
-        rope["frequency_divisors"] = divisors.tolist()
+        rope[ROPE_TENSORS[name]] = numbers.tolist()
+    if "long_factor" in rope or "short_factor" in rope:
+        if "rope_type" in rope:
+            raise keys.invalid("rope.scaling.factor", "1 beside LongRoPE's factors")
+        rope |= keys.required(**{TRAINED_CONTEXT: "rope.scaling.original_context_length"})
+        magnitude = keys.number("rope.scaling.attn_factor", 1)
+        rope |= {"rope_type": "longrope", "attention_factor": magnitude}
     return rope
 
 
@@ -344,9 +468,9 @@ def _rope_scaling(keys: Keys) -> Settings:
         if kind == "none" or factor == 1:
             return {}
         trained = max(1, int(keys.count("context_length") / factor))  # which is the scaled length
-        return {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained}
+        return {"rope_type": kind, "factor": factor, TRAINED_CONTEXT: trained}
     context = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
-    scaling = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": context}
+    scaling = {"rope_type": kind, "factor": factor, TRAINED_CONTEXT: context}
     if keys.get("rope.scaling.yarn_truncate") is not None:
         scaling["truncate"] = keys.flag("rope.scaling.yarn_truncate", True)
     # Below 1 it is a config's `attn_factor`, which neither transformers nor llama.cpp reads.

@@ -11,7 +11,7 @@ class Weight(Record):
     name: str  # with `{expert}` where each expert has a tensor of its own
     shape: tuple[int, ...]  # of one expert
     experts: int = 0  # if the name has no `{expert}`, they are stacked along a first axis
-    transposed: bool = False  # stored as [in, out], unless it is quantised
+    transposed: bool = False  # stored as [in, out]; if quantised, only in a stack of 8 bits
     within: Fused | None = None  # set if the tensor holds other weights' outputs too
     # In each run of so many outputs, RoPE's pair `i` and `i + half` is stored side by side.
     adjacent_pairs: int = 0

@@ -80,9 +80,9 @@ def normed_across_heads(config: Config, *, bias: bool) -> Projections:
 
 
 def weightless_head_norms(name: str, heads: Heads, config: Config) -> dict[str, Any]:
-    """The op's options for norms that have no weights in the checkpoint."""
-    ones = Weight(f"{name}.qk_norm.ones", (heads.size,), default=1.0)
-    return {"query_norm": ones, "key_norm": ones, "eps": norm_eps(config)}
+    """The op's options for norms without weights. A GGUF file may have some, to hold a factor."""
+    query, key = (Weight(f"{name}.{x}_norm.weight", (heads.size,), default=1.0) for x in "qk")
+    return {"query_norm": query, "key_norm": key, "eps": norm_eps(config)}
 
 
 def attend(
