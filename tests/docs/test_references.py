@@ -82,7 +82,7 @@ def test_named_files_exist(page):
 
 @cache
 def other_programs():
-    return "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
+    return "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
 
 
 def is_a_flag(name):

@@ -273,7 +273,7 @@ def test_no_graph_is_replayed_after_a_capture_has_failed(fake_gpu, checkpoint):
     llm = start(checkpoint("llama")[1], device="cuda")
     fake_gpu.capture_error = "unknown error"
     generate(llm, [random_tokens(5)], SamplingParams(max_tokens=3, ignore_eos=True))
-    assert [graph.replays for graph in fake_gpu.graphs] == [0]
+    assert [graph.replays for graph in fake_gpu.graphs] == [0, 0]
 
 
 @pytest.mark.parametrize("helps", [True, False])
@@ -289,7 +289,7 @@ def test_a_capture_without_room_is_tried_again_with_the_cache_emptied(
     llm = start(checkpoint("llama")[1], device="cuda")
     monkeypatch.setattr(hardware.torch.cuda, "empty_cache", lambda: emptied.append(True))
     generate(llm, [random_tokens(5)], SamplingParams(max_tokens=4, ignore_eos=True))
-    assert sum(graph.replays for graph in fake_gpu.graphs) == 2 * helps
+    assert sum(graph.replays for graph in fake_gpu.graphs) == 6 * helps
     assert ["out of memory" in line for line in lines(caplog)] == [True] * (not helps)
 
 
@@ -304,7 +304,7 @@ def test_a_capture_without_room_ends_the_graphs_of_a_draft_model_too(fake_gpu, c
 
     fake_gpu.check_capture = fail_once
     generate(llm, [random_tokens(5)], SamplingParams(max_tokens=9, ignore_eos=True))
-    assert [graph.replays for graph in first_graphs] == [0, 0]
+    assert [graph.replays for graph in first_graphs] == [0] * 4
     assert any(graph.replays for graph in fake_gpu.graphs)
 
 
@@ -313,7 +313,7 @@ def test_a_late_failure_stops_a_strict_engine(fake_gpu, checkpoint):
     fake_gpu.capture_error = "too many graphs"
     with pytest.raises(EngineError, match=r"too many graphs.*--strict"):
         generate(llm, [random_tokens(5)], SamplingParams(max_tokens=3, ignore_eos=True))
-    assert [graph.replays for graph in fake_gpu.graphs] == [0]
+    assert [graph.replays for graph in fake_gpu.graphs] == [0, 0]
 
 
 def test_a_spoiled_capture_is_not_blamed_on_a_kernel(fake_gpu, checkpoint, caplog):
@@ -386,7 +386,7 @@ def test_the_doctor_self_tests_afresh(self_test, attempts, monkeypatch):
     monkeypatch.setenv("FAULTS", json.dumps({"norm": "crash"}))
     report, rows = Report(), {}
     environment._check_gpu(report, rows)
-    assert rows == {"GPU": "a GPU; 18 of 19 checks passed"}
+    assert rows == {"GPU": f"a GPU; {len(suite.CHECKS) - 1} of {len(suite.CHECKS)} checks passed"}
     [problem] = report.problems
     assert problem.startswith("The Triton kernel for norm failed (killed by SIGSEGV). Try")
 

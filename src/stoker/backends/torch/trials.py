@@ -110,8 +110,9 @@ def _run_canary(hardware: Hardware, *, captured: bool) -> None:
         raise WrongAnswer("it cannot double a number")
 
 
-def _compared(name: str) -> Callable[..., Any]:
-    """The plain op, which also holds the kernel to its result."""
+def _compared(name: str, *, by_row: bool = False) -> Callable[..., Any]:
+    """The plain op, which also holds the kernel to its result: as a whole, or in each row."""
+    agree = functools.partial(_agree, by_row=by_row)
 
     def results(function: Callable[..., Any], arguments: Any, keywords: Any) -> list[Any]:
         written = []
@@ -132,21 +133,21 @@ def _compared(name: str) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
         plain_op = getattr(ops, name)
         ours, plain = (results(each, arguments, keywords) for each in (kernel(name), plain_op))
-        if len(ours) != len(plain) or not all(map(_agree, ours, plain)):
+        if len(ours) != len(plain) or not all(map(agree, ours, plain)):
             raise WrongAnswer("its result differs from plain PyTorch's")
         return plain_op(*arguments, **keywords)
 
     return call
 
 
-def _agree(ours: Tensor | int, plain: Tensor | int) -> bool:
+def _agree(ours: Tensor | int, plain: Tensor | int, *, by_row: bool) -> bool:
     if not isinstance(ours, Tensor) or not isinstance(plain, Tensor):
         return bool(ours == plain)
     if ours.shape != plain.shape or not plain.is_floating_point():
         return ours.tolist() == plain.tolist()
-    ours, plain = ours.float(), plain.float()
-    error = torch.where(ours == plain, 0, ours - plain).square().sum()
-    return bool(error <= TOLERANCE**2 * plain.nan_to_num(0, 0, 0).square().sum())
+    ours, plain = (x.float()[..., None].flatten(int(by_row)) for x in (ours, plain))
+    error = torch.where(ours == plain, 0, ours - plain).square().sum(-1)
+    return bool((error <= TOLERANCE**2 * plain.nan_to_num(0, 0, 0).square().sum(-1)).all())
 
 
 def _run_toy(
