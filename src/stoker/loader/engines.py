@@ -176,7 +176,8 @@ def _result(future: Future[Any]) -> Any:
 @contextmanager
 def _each_notice_once() -> Iterator[None]:
     """All the processes check the same files."""
-    log, seen = logging.getLogger("stoker"), {}
+    log = logging.getLogger("stoker")
+    seen: dict[str, logging.LogRecord] = {}
 
     def is_new(record: logging.LogRecord) -> bool:
         return seen.setdefault(record.getMessage(), record) is record

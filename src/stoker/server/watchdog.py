@@ -15,7 +15,9 @@ logger = logging.getLogger("stoker")
 class Engine(Protocol):
     """What the watchdog sees of an engine."""
 
-    step_began: float | None  # `time.monotonic()`, while a step runs
+    @property
+    def step_began(self) -> float | None:
+        """`time.monotonic()`, while a step runs."""
 
     def processor_seconds(self) -> float: ...
 

@@ -28,6 +28,9 @@ from stoker.server.stats_log import log_stats
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, or one may close under a request
 _FAREWELL_SECONDS = 1.0  # for clients to read their last bytes
 _TEMPLATE_TICK = 10  # Jinja is slow to import, so it waits until the first token is out
+# libuv accepts one connection for each listening file in a turn of the loop, and with hundreds of
+# streams a turn takes 10 ms. So a burst would wait for seconds, unless each socket is many files.
+_ACCEPTS_AT_ONCE = 16
 _OWN_FILES = 64  # more than a server holds open besides its connections
 
 logger = logging.getLogger("stoker")
@@ -67,7 +70,8 @@ class WebServer(uvicorn.Server):
         self.config.ssl = listener.tls
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        uvloop.run(self.serve(sockets))
+        copies = [each.dup() for each in sockets or () for _ in range(_ACCEPTS_AT_ONCE - 1)]
+        uvloop.run(self.serve(sockets and sockets + copies))
 
     async def main_loop(self) -> None:
         if self._args.disable_log_stats:

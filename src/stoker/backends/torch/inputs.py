@@ -20,6 +20,8 @@ from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph.cache_layout import PageLayout
 
+_NO_DRAFT = -2
+
 
 class Shape(NamedTuple):
     """All that a step's launches depend on."""
@@ -62,8 +64,8 @@ class BatchRows:
     def outputs_among(self, before: BatchRows) -> NDArray[np.int64]:
         """The numbers of its outputs among those of the same spans, some of which were longer."""
         ours, theirs = self.spans[self.outputs], before.spans[before.outputs]
-        places = np.arange(len(ours)) - ours.searchsorted(ours) + theirs.searchsorted(ours)
-        return places.astype(np.int64)
+        within = np.arange(len(ours)) - ours.searchsorted(ours)
+        return np.asarray(theirs.searchsorted(ours) + within, np.int64)
 
 
 class InputBuffer:
@@ -122,25 +124,26 @@ class InputBuffer:
 
     def _step_back(self, rows: BatchRows, shape: Shape, unsure: list[int]) -> None:
         """Moves these spans back by the drafts before them that the last step has rejected."""
-        most, table = max(rows.batch[n].num_unsure for n in unsure), []
+        most = max(rows.batch[n].num_unsure for n in unsure)
+        table: list[list[int]] = []
         for number in unsure:
             span, end = rows.batch[number], int(rows.ends[number])
             count, first = span.num_unsure, end - (span.end - span.start)
-            drafts = [*span.tokens[span.start - count : span.start], *[-1] * (most - count)]
+            drafts = [*span.tokens[span.start - count : span.start], *[_NO_DRAFT] * (most - count)]
             own = [number, count, (span.pending or 0) - count, *drafts]
             table += ([row, row == first, *own] for row in range(first, end))
         columns = self._hardware.upload(np.array(table, np.int32)).view(torch.int32)
         columns = columns.view(len(table), -1)
-        row, is_first, number, count, first_sample = columns[:, :5].unbind(1)
+        row, is_first, owner, num_checked, first_sample = columns[:, :5].unbind(1)
+        # Beyond the drafts it reads anything, but nothing that equals their padding.
         samples = self._words[first_sample[:, None] + torch.arange(most, device=row.device)]
-        accepted = (samples == columns[:, 5:]).cumprod(1).sum(1).int()
-        rejected = count - accepted.minimum(count)
+        rejected = num_checked - (samples == columns[:, 5:]).cumprod(1).sum(1).int()
 
         _, places, positions, _, _, slots, table_starts, _, page_table = self._parts_of(shape)
         places[row] -= rejected * is_first
         positions[row] = moved = positions[row] - rejected
         groups = len(self._layout.groups)
-        pages = page_table[table_starts.view(groups, -1)[:, number] + moved // PAGE_TOKENS]
+        pages = page_table[table_starts.view(groups, -1)[:, owner] + moved // PAGE_TOKENS]
         slots.view(groups, -1)[:, row] = pages * PAGE_TOKENS + moved % PAGE_TOKENS
 
     def _parts_of(self, shape: Shape) -> list[Tensor]:

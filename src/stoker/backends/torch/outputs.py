@@ -96,7 +96,7 @@ def best_tokens(scores: Tensor, count: int) -> Tensor:
     whole = width - width % BLOCK
     if count * BLOCK >= whole:
         return _best_places(scores, count)
-    blocks = _best_places(scores[:, :whole].unflatten(1, (-1, BLOCK)).amax(2), count).sort().values
+    blocks = _best_places(scores[:, :whole].view(len(scores), -1, BLOCK).amax(2), count).sort().values
     within = (blocks[..., None] * BLOCK + torch.arange(BLOCK, device=scores.device)).flatten(1)
     rest = torch.arange(whole, width, device=scores.device).expand(len(scores), -1)
     candidates = torch.cat([within, rest], dim=1)

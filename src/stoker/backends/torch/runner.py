@@ -63,7 +63,8 @@ class TorchRunner:
         (self._body, self._tail), self._inputs, self._graphs = calls, inputs, graphs
         logits = spec.graph.logits
         self._sampler = SamplerBuffer(hardware, spec.limits, logits.width) if logits else None
-        self._head_reads = {logits, *(node for call in self._tail for node in call.reads)}
+        self._head_reads = {node for call in self._tail for node in call.reads}
+        self._head_reads |= {logits} if logits else set()
         self._head_inputs: Values = {}  # where the head's graphs find them
         self._begun: tuple[BatchRows, Hidden, Tensor | None] | None = None
         self._extras = ExtraBuffer(hardware, spec) if ExtraBuffer.is_needed(spec) else None

@@ -212,12 +212,11 @@ class SamplerBuffer:
         if (views := self._views.get(size)) is None:
             words = self._words[: _ROW_WORDS * size].view(_ROW_WORDS, size)
             top_k, grammar, allowed, bias_starts, bias_ends, *of_history = words[8:]
-            views = self._views[size] = SamplerInputs(
-                *(*words[2:8].view(torch.float32), top_k, words[:2].view(-1).view(torch.int64)),
-                *(self._masks, grammar, allowed),
-                *(bias_starts, bias_ends, self._biases[0], self._biases[1].view(torch.float32)),
-                *(self._first_history, *of_history, self._last_tokens[:size]),
-            )
+            parts = [*words[2:8].view(torch.float32), top_k, words[:2].view(-1).view(torch.int64)]
+            parts += [self._masks, grammar, allowed]
+            parts += [bias_starts, bias_ends, self._biases[0], self._biases[1].view(torch.float32)]
+            parts += [self._first_history, *of_history, self._last_tokens[:size]]
+            views = self._views[size] = SamplerInputs(*parts)
         return views
 
 

@@ -131,7 +131,10 @@ class _ChatWriter(Writer):
             isinstance(body.tool_choice, dict) and "allowed_tools" not in body.tool_choice
         )
         self._custom_tools = {x.name for x in _tools(body.tools, "tools") if x.kind == "custom"}
-        # Both by choice:
+        has_counts = self._options.continuous_usage_stats
+        self._is_plain = not (body.logprobs or body.return_token_ids or has_counts)
+        # These three by choice:
+        self._frames: dict[int, tuple[bytes, bytes]] = {}  # what surrounds a chunk's content
         self._held: dict[int, list[BlockText]] = {}  # a custom call that is not complete
         self._num_calls: Counter[int] = Counter()  # those that have been announced
         self._echo = ""
@@ -145,6 +148,17 @@ class _ChatWriter(Writer):
         return {"choices": written, **self.prompt_fields(choices[0].state)}
 
     def chunks(self, delta: Delta) -> bytes:
+        """Nearly all of a choice's chunks differ only in their content, so the rest is kept."""
+        is_usual = self._is_plain and delta.start and not delta.finish_reason and not self._held
+        if not is_usual or len(delta.events) != 1 or delta.events[0].block.kind != "content":
+            return self._chunks(delta)
+        if (frame := self._frames.get(delta.index)) is None:
+            blank = self._chunks(replace(delta, events=[]))
+            before, _, after = blank.rpartition(b'"content":""')
+            frame = self._frames[delta.index] = before + b'"content":', after
+        return b"".join((frame[0], encoded(delta.events[0].text), frame[1]))
+
+    def _chunks(self, delta: Delta) -> bytes:
         opening, state, news = b"", delta.state, self._fields(delta)
         if not delta.start:
             empty = Delta(state, delta.index, 0, "", [], None)
