@@ -264,9 +264,14 @@ flags:
   EngineArgs --chat-template: PATH
   EngineArgs --default-chat-template-kwargs: JSON
   EngineArgs --trust-request-special-tokens: switch default=False
-  EngineArgs --tool-call-parser: auto hermes qwen3_xml llama3_json mistral gemma4 openai lfm2
-    default=auto
-  EngineArgs --reasoning-parser: auto none qwen3 deepseek_r1 mistral gemma4 openai_gptoss default=auto
+  EngineArgs --tool-call-parser: auto hermes qwen3_xml llama3_json pythonic mistral gemma4 functiongemma
+    openai lfm2 olmo3 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 kimi_k2
+    glm45 minimax_m2 minimax_m3 muse_glimmer phi4_mini_json granite granite 20b fc cohere_command4
+    nemotron_json functionary xlam mimo seed_oss zaya hunyuan_a13b hy_v3 internlm apertus gigachat3
+    gigachat35 dots ergo ernie55 iquest_q1 k2_horizon longcat plamo3 step3 xing4_0 default=auto
+  EngineArgs --reasoning-parser: auto none qwen3 deepseek_r1 mistral gemma4 openai_gptoss muse_glimmer
+    minimax_m2_append_think minimax_m3 cohere_command4 granite kimi seed_oss ernie45 ernie55
+    hunyuan_a13b hy_v3 apertus plamo3 ergo default=auto
   EngineArgs --limit-mm-per-prompt: --limit-mm-data-per-request JSON
   EngineArgs --language-model-only: switch default=False
   EngineArgs --mm-processor-kwargs: JSON
@@ -408,7 +413,8 @@ flags:
   EngineArgs --config-format: auto hf
   EngineArgs --hf-config-path: 'false'
   EngineArgs --hf-token: false true
-  EngineArgs --tokenizer-mode: auto hf slow
+  EngineArgs --tokenizer-mode: auto hf slow mistral deepseek_v32 deepseek_v4 glm5_next qwen4
+    cohere
   EngineArgs --tokenizer-revision: 'false'
   EngineArgs --disable-sliding-window: 'false'
   EngineArgs --logits-processors: 'false'

@@ -1,5 +1,7 @@
 """For each format: a tiny template that shows it, its tokens, and a reply in it."""
 
+# ruff: noqa: RUF001 (DeepSeek's markers have wide bars)
+
 import json
 from dataclasses import dataclass
 
@@ -80,6 +82,38 @@ HARMONY = (
 )
 _LLAMA = turns("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}") + "{# ipython #}"
 _THINK = ("<think>", "</think>")
+_BARE = "{{ v if v is string else v | tojson }}"
+_NEAR = json.dumps(ARGUMENTS["near"])
+_M3 = "]<]minimax[>["
+_M3_VALUE = (
+    "{% macro v(x) %}{% if x is mapping %}{% for k in x %}@<{{ k }}>{{ v(x[k]) }}@</{{ k }}>"
+    "{% endfor %}{% elif x is string %}{{ x }}{% elif x is sequence %}{% for y in x %}@<item>"
+    "{{ v(y) }}@</item>{% endfor %}{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+)
+
+
+def _pairs(pair):
+    return f"{{% for k, v in f.arguments | items %}}{pair}{{% endfor %}}"
+
+
+def _listed(before, call, after):
+    return f"{{{{ {before!r} if loop.first }}}}{call}{{{{ {after!r} if loop.last }}}}"
+
+
+def _dsml(text):
+    return text.replace("<~", "<｜DSML｜").replace("</~", "</｜DSML｜")
+
+
+_ATEM = '<atem:function_calls>\n<atem:invoke name="{}">\n{}</atem:invoke>\n</atem:function_calls>'
+_MUSE = (
+    "{{ tools | tojson if tools }}{% for m in messages %}{% for c in m.tool_calls %}"
+    "{% set f = c.function %}<|start|>assistant to={{ f.name }}<|message|>"
+    + _ATEM.format(
+        "{{ f.name }}", _pairs(f'<atem:parameter name="{{{{ k }}}}">{_BARE}</atem:parameter>')
+    )
+    + "<|eom|>{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|eot|>{% endfor %}"
+    "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
 
 
 @dataclass(frozen=True)
@@ -174,5 +208,105 @@ FAMILIES = {
         f"<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{_JSON}",
         num_calls=1,
         answer_header="<|channel|>final<|message|>",
+    ),
+    "glm": Family(
+        turns(
+            "<tool_call>{{ f.name }}"
+            + _pairs(f"<arg_key>{{{{ k }}}}</arg_key><arg_value>{_BARE}</arg_value>")
+            + "</tool_call>",
+            _THINK,
+        ),
+        (*_QWEN, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        f"<think>{THOUGHT}</think>\n",
+        f"{TEXT}\n",
+        f"<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n"
+        "<arg_key>days</arg_key><arg_value>3</arg_value>"
+        f"<arg_key>near</arg_key><arg_value>{_NEAR}</arg_value>\n</tool_call>\n"
+        "<tool_call>get</tool_call>",
+        special=False,
+    ),
+    "dsml": Family(
+        _dsml(
+            turns(
+                _listed(
+                    "<~tool_calls>",
+                    '<~invoke name="{{ f.name }}">'
+                    + _pairs(
+                        '<~parameter name="{{ k }}" string="{{ (v is string) | tojson }}">'
+                        f"{_BARE}</~parameter>"
+                    )
+                    + "</~invoke>",
+                    "</~tool_calls>",
+                ),
+                _THINK,
+            )
+        ),
+        ("｜DSML｜", *_THINK),
+        f"<think>{THOUGHT}</think>",
+        f"{TEXT}\n\n",
+        _dsml(
+            '<~tool_calls>\n<~invoke name="get_weather">\n'
+            f'<~parameter name="city" string="true">{CITY}</~parameter>\n'
+            '<~parameter name="days" string="false">3</~parameter>\n'
+            f'<~parameter name="near" string="false">{_NEAR}</~parameter>\n</~invoke>\n'
+            '<~invoke name="get">\n\n</~invoke>\n</~tool_calls>'
+        ),
+    ),
+    "minimax_m3": Family(
+        (
+            _M3_VALUE
+            + turns(
+                _listed(
+                    "@<tool_call>",
+                    '@<invoke name="{{ f.name }}">{{ v(f.arguments) }}@</invoke>',
+                    "@</tool_call>",
+                ),
+                ("<mm:think>", "</mm:think>"),
+            )
+        ).replace("@", _M3),
+        (_M3, "<tool_call>", "</tool_call>", "<mm:think>", "</mm:think>"),
+        f"<mm:think>{THOUGHT}</mm:think>",
+        TEXT,
+        (
+            f'@<tool_call>\n@<invoke name="get_weather">@<city>{CITY}@</city>@<days>3@</days>'
+            "@<near>@<item>@<x>-1.5@</x>@<wet>true@</wet>@</item>@</near>@</invoke>\n"
+            '@<invoke name="get">@</invoke>\n@</tool_call>'
+        ).replace("@", _M3),
+    ),
+    "cohere": Family(
+        turns(
+            _listed(
+                "<|START_ACTION|>[",
+                "{{ {'tool_name': f.name, 'parameters': f.arguments} | tojson }}"
+                "{{ ',' if not loop.last }}",
+                "]<|END_ACTION|>",
+            ),
+            ("<|START_THINKING|>", "<|END_THINKING|>"),
+        ),
+        tuple(f"<|{x}_{y}|>" for y in ("ACTION", "THINKING", "TEXT") for x in ("START", "END")),
+        f"<|START_THINKING|>{THOUGHT}<|END_THINKING|>",
+        f"<|START_TEXT|>{TEXT}<|END_TEXT|>",
+        '<|START_ACTION|>[\n    {"tool_call_id": "0", "tool_name": "get_weather", "parameters": '
+        f'{_JSON}}},\n    {{"tool_call_id": "1", "tool_name": "get", "parameters": {{}}}}\n'
+        "]<|END_ACTION|>",
+        special=False,
+        answer_header="<|START_TEXT|>",
+    ),
+    "muse": Family(
+        _MUSE,
+        ("<|start|>", "<|message|>", "<|eom|>", "<|eot|>"),
+        f" to=self<|message|>{THOUGHT}<|eom|><|start|>assistant",
+        f" to=user<|message|>{TEXT}<|eom|><|start|>assistant",
+        " to=get_weather<|message|>"
+        + _ATEM.format(
+            "get_weather",
+            "".join(
+                f'<atem:parameter name="{key}">{value}</atem:parameter>\n'
+                for key, value in (ARGUMENTS | {"near": _NEAR}).items()
+            ),
+        )
+        + "<|eom|><|start|>assistant to=get<|message|>"
+        + _ATEM.format("get", ""),
+        answer_header=" to=user<|message|>",
     ),
 }

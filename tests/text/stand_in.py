@@ -44,8 +44,8 @@ class Model:
     def ids(self, text):
         return script(self.tokenizer, text)
 
-    def marked(self, ids):
-        detokenizer = Detokenizer(self.tokenizer, marks=self.formats.marks.by_token)
+    def marked(self, ids, marks=None):
+        detokenizer = Detokenizer(self.tokenizer, marks=(marks or self.formats.marks).by_token)
         return "".join(map(detokenizer.push, ids))
 
     def follow(self, form, structure=None):

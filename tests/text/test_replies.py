@@ -223,6 +223,17 @@ def test_a_call_ends_reasoning_that_is_left_open():
     assert model.allows(model.follow(model.form(required=True)), [*ids, EOS])
 
 
+def test_a_forced_call_leaves_room_for_reasoning_on_a_new_line():
+    model = model_of("glm")
+    ids = model.ids(f"\n{model.family.thinking}{model.family.calls}")
+    assert model.allows(model.follow(model.form(required=True)), [*ids, EOS])
+
+
+def test_a_call_within_a_structure_is_content():
+    model, text = model_of("llama_bare"), '{"a": {"name": "get", "parameters": {}}}'
+    assert parse(model.form(structured=True), text) == ("", text, [])
+
+
 def test_bare_values_take_their_type_from_the_schema():
     model = model_of("qwen_xml")
     types = {
@@ -260,6 +271,6 @@ def test_an_lfm2_string_need_not_be_escaped(written, meant):
 
 
 def test_what_a_format_writes_it_reads(model):
-    written = model.formats.calls.write(*CALLS[0])
+    written = model.formats.calls.syntax.write(CALLS[:1])
     *_, calls = parse(model.form(), [model.marked(model.ids(model.family.thinking + written))])
     assert loaded(calls) == CALLS[:1]

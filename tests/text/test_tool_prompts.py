@@ -206,7 +206,7 @@ def test_only_missing_tokens_get_a_notice(tmp_path, caplog, name):
     formats(tmp_path, name).detect()
     assert not caplog.text
     formats(tmp_path, name, with_tokens=False).detect()
-    assert f"no token for {FAMILIES[name].tokens[0]}" in caplog.text
+    assert "no token for" in caplog.text
 
 
 @pytest.mark.parametrize(

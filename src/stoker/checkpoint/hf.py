@@ -20,13 +20,17 @@ from stoker.checkpoint.reading import (
 )
 from stoker.checkpoint.safetensors import MAX_HEADER_BYTES, read_header
 from stoker.checkpoint.tensor_files import Header, TensorFiles, merge_headers
-from stoker.checkpoint.tokenizer_folder import TokenizerFolder
+from stoker.checkpoint.tokenizer_folder import (
+    TOKENIZER,
+    VOCABULARIES,
+    TokenizerFolder,
+    lack_of_tokenizer,
+)
 from stoker.errors import StartError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
-TOKENIZER = "tokenizer.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_EXTRAS = (
@@ -64,7 +68,7 @@ class HfCheckpoint:
     def is_config_alone(self) -> bool:
         if self._hub is not None:
             return False
-        signs = ("*.safetensors*", "*.bin", "*.gguf", "*.pt*", TOKENIZER)
+        signs = ("*.safetensors*", "*.bin", "*.gguf", "*.pt*", *VOCABULARIES)
         return not any(any(self._path.glob(pattern)) for pattern in signs)
 
     def configs(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -124,22 +128,24 @@ class HfCheckpoint:
             raise StartError(
                 f"{self.name} is a file: give --tokenizer a folder with {TOKENIZER} or a GGUF file."
             )
-        if not self._has(TOKENIZER):
-            raise StartError(
-                f"There is no {TOKENIZER} in {self.name}: name a model or folder that has one "
-                "with --tokenizer."
-            )
-        if self._is_here(path := self._folder / TOKENIZER):
+        path = self._folder / self._vocabulary()
+        if path.suffix == ".json" and self._is_here(path):
             check_json_ends(path)
 
+    def _vocabulary(self) -> str:
+        if (name := next(filter(self._has, VOCABULARIES), None)) is None:
+            raise lack_of_tokenizer(self.name)
+        return name
+
     def tokenizer(self) -> TokenizerFolder:
-        folder = self._fetch([TOKENIZER], TOKENIZER_EXTRAS)
+        folder = self._fetch([self._vocabulary()], TOKENIZER_EXTRAS)
         if self._hub is not None:  # transformers saves named templates beside the default one
             self._hub.fetch_matching(NAMED_TEMPLATES, may_ask=(folder / TEMPLATE).exists())
         return TokenizerFolder(folder)
 
     def tokenizer_if_here(self) -> TokenizerFolder | None:
-        return TokenizerFolder(self._folder) if (self._folder / TOKENIZER).is_file() else None
+        is_here = any((self._folder / name).is_file() for name in VOCABULARIES)
+        return TokenizerFolder(self._folder) if is_here else None
 
     @cached_property
     def weights(self) -> StoredWeights:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.checkpoint.base import Checkpoint
-from stoker.checkpoint.hf import CONFIG, TOKENIZER, HfCheckpoint
+from stoker.checkpoint.hf import CONFIG, HfCheckpoint
 from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.reading import GGML_MAGICS, GGUF_MAGIC, gguf_files, open_regular
+from stoker.checkpoint.tokenizer_folder import TOKENIZER
 from stoker.errors import StartError
 
 HUB_NAME = re.compile(

@@ -17,6 +17,11 @@ class PreTokenizer(NamedTuple):
     add_bos: bool = False  # in older files, which do not say
 
 
+# Byte-level vocabularies write a printable Latin-1 byte as itself, and the others from U+0100 up.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_OTHERS = sorted({*range(256)} - _PRINTABLE)
+LETTER_OF_BYTE = [chr(x if x in _PRINTABLE else 0x100 + _OTHERS.index(x)) for x in range(256)]
+
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
@@ -46,7 +51,7 @@ QWEN3_5 = (
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _GPT4 = _cl100k(_THREE_DIGITS)
 _GPT4O = _o200k(_THREE_DIGITS, f"{_ENDING}?")
-_KIMI = "|".join(
+KIMI = "|".join(
     [
         r"\p{Han}+",
         _cased_words(f"{_ENDING}?", but=r"&&[^\p{Han}]"),
@@ -87,7 +92,7 @@ _BY_NAMES = {
     "tiny_aya cohere2moe": PreTokenizer((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O)),
     "tekken pixtral": PreTokenizer((TEKKEN,), ignore_merges=True, add_bos=True),
     "tekken-num3": PreTokenizer((_o200k(_THOUSANDS),), ignore_merges=True, add_bos=True),
-    "kimi-k2": PreTokenizer((_KIMI,), ignore_merges=True),
+    "kimi-k2": PreTokenizer((KIMI,), ignore_merges=True),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.reading import read_json, read_template, read_text, read_utf8
 from stoker.checkpoint.tokenizer import StoredTokenizer, Templates
 from stoker.errors import StartError
 
+if TYPE_CHECKING:
+    import tokenizers
+
+    from stoker.checkpoint.ranked_tokenizers import Tekken
+
+# The first that a folder has is read.
+TOKENIZER, TEKKEN, TIKTOKEN = VOCABULARIES = ("tokenizer.json", "tekken.json", "tiktoken.model")
+
+_TEMPLATES = Path(__file__).with_name("templates")  # for models whose publishers give only code
+_TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
+_THINK = ("[THINK]", "[/THINK]")
+
 
 class TokenizerFolder:
-    """A `TokenizerSource` of tokenizer.json and its companions."""
+    """A `TokenizerSource` of tokenizer.json, or a file in its place, and its companions."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -29,22 +42,35 @@ class TokenizerFolder:
         stored = self._config.get("chat_template")
         if stored is None:
             stored = self._optional("chat_template.json").get("chat_template")
-        return checked_templates(stored, folder)
+        return self._own_template() if stored is None else checked_templates(stored, folder)
 
     def read(self) -> StoredTokenizer:
-        import tokenizers
-
         from stoker.checkpoint.tokenizer_config import apply_config
 
-        folder, path = self.folder, self.folder / "tokenizer.json"
-        if not path.is_file():
-            raise StartError(
-                f"There is no tokenizer.json in {folder}; name a model or folder that has one "
-                "with --tokenizer."
-            )
-        source, config = read_utf8(path), self._config
+        config = self._config
         if "added_tokens_decoder" not in config:  # written before that key replaced the file
             config = config | self._optional("special_tokens_map.json")
+        if self._vocabulary == TEKKEN:
+            backend, config = self._tekken.tokenizer(self.folder / TEKKEN), _TEKKEN_ROLES | config
+        elif self._vocabulary == TIKTOKEN:
+            from stoker.checkpoint.ranked_tokenizers import read_tiktoken
+
+            backend = read_tiktoken(self.folder / TIKTOKEN, config)
+        else:
+            backend = self._read_json()
+        model_type = self._model_type
+        try:
+            return StoredTokenizer(backend, apply_config(backend, config, model_type), model_type)
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            problem = f"The tokenizer config in {self.folder} is damaged: {error!r}."
+            raise StartError(problem) from None
+
+    def _read_json(self) -> tokenizers.Tokenizer:
+        import tokenizers
+
+        if not (path := self.folder / TOKENIZER).is_file():
+            raise lack_of_tokenizer(self.folder)
+        source = read_utf8(path)
         try:
             backend = tokenizers.Tokenizer.from_buffer(source)
         except Exception as error:  # the library has no narrower type
@@ -52,11 +78,31 @@ class TokenizerFolder:
             raise StartError(f"{path} is damaged ({error}); fetch it again.") from None
         backend.no_truncation()
         backend.no_padding()
-        model_type = self._optional("config.json").get("model_type")
-        try:
-            return StoredTokenizer(backend, apply_config(backend, config, model_type), model_type)
-        except (TypeError, ValueError, KeyError, AttributeError) as error:
-            raise StartError(f"The tokenizer config in {folder} is damaged: {error!r}.") from None
+        return backend
+
+    def _own_template(self) -> str | None:
+        if self._model_type in ("deepseek_v32", "deepseek_v4"):
+            return read_template(_TEMPLATES / f"{self._model_type}.jinja")
+        if self._vocabulary != TEKKEN or self._tekken.config.version not in ("v7", "v11", "v13"):
+            return None
+        thinks = _THINK[0] in self._tekken.special.values()
+        values = (int(self._tekken.config.version[1:]), *(_THINK if thinks else ("", "")))
+        settings = f"{{% set version, think_start, think_end = {values} %}}"
+        return settings + read_template(_TEMPLATES / "tekken.jinja")
+
+    @cached_property
+    def _vocabulary(self) -> str | None:
+        return next((x for x in VOCABULARIES if os.path.lexists(self.folder / x)), None)
+
+    @cached_property
+    def _tekken(self) -> Tekken:
+        from stoker.checkpoint.ranked_tokenizers import Tekken
+
+        return Tekken.read(self.folder / TEKKEN)
+
+    @cached_property
+    def _model_type(self) -> Any:
+        return self._optional("config.json").get("model_type")
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -64,6 +110,13 @@ class TokenizerFolder:
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name, missing_ok=True)
+
+
+def lack_of_tokenizer(place: object) -> StartError:
+    return StartError(
+        f"There is no {TOKENIZER} in {place}, nor a {TEKKEN} or a {TIKTOKEN}: name a model or "
+        "folder that has one with --tokenizer."
+    )
 
 
 def checked_templates(stored: Any, source: Path) -> Templates:

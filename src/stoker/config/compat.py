@@ -34,7 +34,8 @@ _NO_SWAP = "a preempted request is computed again, and nothing is swapped out"
 _SLEEP = "stoker can always sleep, and over HTTP with --enable-control-routes"
 _TRANSFER = "new weights come from a stream of tensors or from a folder"
 _TOWER_ADAPTERS = "only the language model takes adapters"
-_TOKENIZERS = "stoker reads tokenizer.json, or the vocabulary in a GGUF file"
+_TOKENIZERS = "stoker finds a model's tokenizer and its chat format by the model's files"
+_OWN_TOKENIZERS = "slow mistral deepseek_v32 deepseek_v4 glm5_next qwen4 cohere"
 _LAYOUTS = "stoker reads config.json with safetensors files, or a GGUF file"
 _OWN_CONFIG = "a GGUF file holds its own config, and --hf-overrides changes any model's"
 _SERVER_ONLY = "only `stoker serve` uses it"
@@ -225,7 +226,7 @@ _REFUSED = (
     Refused("--config-format", ANY, _LAYOUTS, neutral="auto hf"),
     Refused("--hf-config-path", ANY, _OWN_CONFIG),
     Refused("--hf-token", ANY, "set HF_TOKEN in the environment instead", neutral="false true"),
-    Refused("--tokenizer-mode", ANY, _TOKENIZERS, "auto hf", harmless="slow"),
+    Refused("--tokenizer-mode", ANY, _TOKENIZERS, "auto hf", harmless=_OWN_TOKENIZERS),
     Refused("--tokenizer-revision", ANY, "give --tokenizer a folder that holds that revision"),
     Refused("--disable-sliding-window", SWITCH, "attention follows the model's config"),
     Refused("--logits-processors", ANY_LIST, "stoker runs no custom code while sampling"),

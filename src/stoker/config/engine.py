@@ -15,6 +15,7 @@ from stoker.config.nested import (
     StructuredOutputsConfig,
     read_speculation,
 )
+from stoker.config.parsers import REASONING_PARSER, TOOL_CALL_PARSER
 from stoker.errors import StartError
 
 
@@ -170,12 +171,12 @@ class EngineArgs(Settings):
         types.SWITCH, False, "Let the text of a chat write special tokens, as the template does."
     )
     tool_call_parser: str = option(
-        types.TOOL_CALL_PARSER,
+        TOOL_CALL_PARSER,
         "auto",
         "The format of tool calls. By default, the chat template's.",
     )
     reasoning_parser: str = option(
-        types.REASONING_PARSER,
+        REASONING_PARSER,
         "auto",
         "The format of reasoning. By default, the chat template's.",
     )

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from stoker.config import types
 from stoker.config.compat import NO_PLUGINS, ONE_GRAMMAR_BACKEND, OUR_GRAMMAR_BACKEND
 from stoker.config.flags import NoEffect, Refused, Settings, option
-from stoker.config.types import ANY, REASONING_PARSER, SWITCH
+from stoker.config.parsers import REASONING_PARSER
+from stoker.config.types import ANY, SWITCH
 from stoker.errors import StartError
 
 log = logging.getLogger("stoker")

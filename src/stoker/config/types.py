@@ -17,6 +17,10 @@ from stoker.records import Record
 TRUTH = {"true": True, "false": False}
 
 
+class Unsupported(ValueError):
+    """A value that is known, but cannot be served. Its text is the reason."""
+
+
 class FlagType(Record):
     """How one flag's value is parsed, checked and described in errors and in `--help`."""
 
@@ -32,6 +36,8 @@ class FlagType(Record):
         """The checked value. Raises `StartError`, which names the flag."""
         try:
             return self.convert(value)
+        except Unsupported as why:
+            raise StartError(f"{name} {value} is not supported: {why}.") from None
         except (ValueError, TypeError, OverflowError, RecursionError):
             raise StartError(f"{name} must be {self.expects}, not {value!r:.80}.") from None
 
@@ -160,22 +166,6 @@ ANY_LIST = FlagType("VALUE...", "anything", _items, words="many")
 
 # The engine's flags, with the synonyms of vLLM and SGLang.
 
-TOOL_CALL_PARSER = choice(
-    *("auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "gemma4", "openai", "lfm2"),
-    qwen="hermes",
-    qwen25="hermes",
-    qwen3_coder="qwen3_xml",
-    llama3="llama3_json",
-    granite4="hermes",
-    granite_toolcall="qwen3_xml",
-    **{"gpt-oss": "openai"},
-)
-REASONING_PARSER = choice(
-    *("auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"),
-    **dict.fromkeys(["nemotron_v3", "nemotron_3", "nano_v3", "super_v3"], "qwen3"),
-    granite_thinking_parser="qwen3",
-    **{"deepseek-r1": "deepseek_r1", "qwen3-thinking": "deepseek_r1", "gpt-oss": "openai_gptoss"},
-)
 DTYPE = choice(
     "auto",
     "bfloat16",

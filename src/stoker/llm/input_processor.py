@@ -20,8 +20,8 @@ from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.loader.checked_plan import Plan
 from stoker.loader.defaults import Defaults
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
-from stoker.text.chat.detection import REASONING_FORMATS
 from stoker.text.chat.formats import ModelFormats
+from stoker.text.chat.table import REASONING_FORMATS
 from stoker.text.parsers.parser import ParserConfig, Phase
 from stoker.text.parsers.thinking_budget import ThinkingBudget
 from stoker.text.parsers.tools import ToolChoice

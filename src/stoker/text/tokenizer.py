@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import normalizers
 
+from stoker.checkpoint.pre_tokenizers import LETTER_OF_BYTE
 from stoker.checkpoint.tokenizer import TokenizerSource
 from stoker.sampling_params import checked_text, checked_token_ids
 from stoker.text.templates.control_tokens import (
@@ -24,11 +25,7 @@ from stoker.text.templates.control_tokens import (
 _LONG_TEXT = 256  # characters; a shorter text is done before another thread could use the GIL
 _MANY_TOKENS = 4096  # likewise
 
-# Byte-level vocabularies write a printable Latin-1 byte as itself, and the others from U+0100 up.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_BYTE_OF_LETTER = {letter: byte for byte, letter in enumerate(LETTER_OF_BYTE)}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 

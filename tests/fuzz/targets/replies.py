@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from itertools import product
 
-from stoker.text.chat.detection import CALL_FORMATS, REASONING_FORMATS
+from stoker.text.chat.table import CALL_FORMATS, REASONING_FORMATS
 from stoker.text.parsers.parser import Phase, ReplyParser
 from tests.text.families import FAMILIES, TOOLS
 from tests.text.stand_in import model_of, parse

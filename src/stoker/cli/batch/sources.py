@@ -19,11 +19,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from stoker.checkpoint.base import Checkpoint
-from stoker.checkpoint.hf import CONFIG, TOKENIZER, WEIGHTS
+from stoker.checkpoint.hf import CONFIG, WEIGHTS
 from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.layouts import open_checkpoint, open_tokenizer
 from stoker.checkpoint.module_list import list_modules
 from stoker.checkpoint.reading import unreadable
+from stoker.checkpoint.tokenizer_folder import TOKENIZER, VOCABULARIES
 from stoker.checkpoint.weight_cache import identify
 from stoker.config.engine import EngineArgs
 from stoker.config.lora import LoraModule
@@ -105,7 +106,9 @@ def checkpoint_source(args: EngineArgs) -> Folder | Commit:
 def tokenizer_source(args: EngineArgs) -> Folder | Commit:
     files = open_tokenizer(str(args.tokenizer), args.download_dir)
     files.check_tokenizer()
-    return _commit_or_gguf(files) or Folder(Path(files.name), _TOKENIZER_FILES)
+    path = Path(files.name)
+    others = () if (path / TOKENIZER).exists() else VOCABULARIES
+    return _commit_or_gguf(files) or Folder(path, (*_TOKENIZER_FILES, *others))
 
 
 def adapter_source(module: LoraModule, cache: str | None) -> Folder | Commit:

@@ -1,39 +1,20 @@
-"""The table of tool-call and reasoning formats, and detecting a model's from its template."""
+"""Detecting a model's formats of tool calls and of reasoning from its template."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 
 from stoker.records import Record
 from stoker.text.chat.harmony_prompt import render_harmony
 from stoker.text.chat.probe import TemplateProbe
-from stoker.text.parsers import gemma, harmony, mistral, qwen_xml
-from stoker.text.parsers.cursor import MarkerTokens
-from stoker.text.parsers.hermes import Hermes
-from stoker.text.parsers.lfm2 import Lfm2
-from stoker.text.parsers.llama import Llama
-from stoker.text.parsers.parser import THINK, CallFormat, ReasoningFormat
+from stoker.text.chat.table import CALL_FORMATS, REASONING_FORMATS
+from stoker.text.parsers.cursor import MarkerTokens, is_marker
+from stoker.text.parsers.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from stoker.text.parsers.parser import CallFormat, ReasoningFormat
 from stoker.text.tokenizer import Tokenizer
 
-# By their names in the flags, each in the varieties that templates write. Of two that read a call
-# equally well the earlier is taken, so the stricter comes first.
-CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
-    "openai": harmony.VARIETIES,
-    "gemma4": (gemma.Gemma(),),
-    "mistral": (mistral.Mistral(),),
-    "qwen3_xml": qwen_xml.VARIETIES,
-    "hermes": (Hermes(),),
-    "llama3_json": (Llama(),),
-    "lfm2": (Lfm2(),),
-}
-REASONING_FORMATS: dict[str, ReasoningFormat] = {
-    "gemma4": gemma.REASONING,
-    "mistral": mistral.REASONING,
-    "qwen3": THINK,
-    "deepseek_r1": replace(THINK, ends_at_call=False, is_implied=True),
-}
 _TAUGHT = "hermes"  # to a model whose template has no format that is known
+_HARMONY_TOKENS = (START, CHANNEL, MESSAGE, END, CONSTRAIN)
 
 logger = logging.getLogger("stoker")
 
@@ -56,14 +37,18 @@ def detect(
 ) -> DetectedFormats:
     """Detects the formats from a model's plain and tool templates, and logs what does not fit."""
     name = _calls_name(tokenizer, with_tools, tool_parser)
-    calls = max(CALL_FORMATS[name or _TAUGHT], key=with_tools.score)
+    varieties = CALL_FORMATS[name or _TAUGHT]
+    calls = max(varieties, key=lambda x: (with_tools.score(x), with_tools.describes(x)))
     if calls.framing is None and reasoning_parser == "auto":
         reasoning = _reasoning(calls, plain, with_tools)
     else:
         reasoning = calls.framing or REASONING_FORMATS.get(reasoning_parser)
-    pair = (reasoning.opener, reasoning.closer) if reasoning and not calls.framing else ()
-    marks = MarkerTokens(tokenizer, [*calls.tokens, *calls.later_tokens, *pair])
-    if missing := [x for x in (*(calls.tokens if name else ()), *pair) if x not in marks.of]:
+    literals = [*calls.syntax.literals, *(reasoning.literals if reasoning else ())]
+    marks = MarkerTokens(tokenizer, literals)
+    has_token = any(marks.mark(each) != each for each in calls.openers)
+    markers = [calls.marker] if name and not has_token else []
+    markers += (reasoning.opener, reasoning.closer) if reasoning else ()
+    if missing := [x for x in markers if is_marker(x) and marks.mark(x) == x]:
         logger.warning(
             "The tokenizer has no token for %s, so replies are searched for that text.",
             ", ".join(missing),
@@ -74,7 +59,7 @@ def detect(
 
 def end_tokens(tokenizer: Tokenizer, source: str, tool_parser: str) -> set[str]:
     """The tokens that end a reply, whatever the configs say. A start needs them unrendered."""
-    names = {name for name, (each, *_) in CALL_FORMATS.items() if each.signature in source}
+    names = {k for k, (x, *_) in CALL_FORMATS.items() if x.signature and x.signature in source}
     if tokenizer.model_type == "gpt_oss":
         names.add("openai")
     chosen = names if tool_parser == "auto" else {tool_parser}
@@ -82,9 +67,9 @@ def end_tokens(tokenizer: Tokenizer, source: str, tool_parser: str) -> set[str]:
 
 
 def _calls_name(tokenizer: Tokenizer, probe: TemplateProbe, tool_parser: str) -> str | None:
-    found = _written_by(probe)
+    found = _written_by(probe, tokenizer)
     if tool_parser != "auto":
-        if probe.writes_calls and found not in (None, tool_parser):
+        if probe.writes_calls and found and _score(probe, found) > _score(probe, tool_parser):
             logger.warning(
                 "Calls are read as %s, but the chat template writes them as %s; "
                 "leave out --tool-call-parser to follow the template.",
@@ -94,9 +79,7 @@ def _calls_name(tokenizer: Tokenizer, probe: TemplateProbe, tool_parser: str) ->
     if not probe.source and tokenizer.model_type == "gpt_oss":
         found = "openai"
     known = set(tokenizer.added_tokens.values())
-    if found == "lfm2" and not probe.writes_calls and known.isdisjoint(Lfm2.tokens):
-        found = None  # its signature is plain words, which any template may have
-    if found == "openai" and (missing := [x for x in harmony.Harmony.tokens if x not in known]):
+    if found == "openai" and (missing := [x for x in _HARMONY_TOKENS if x not in known]):
         logger.warning(
             "The tokenizer has no token for %s, so the harmony format of gpt-oss is not used; "
             "name the model's own tokenizer with --tokenizer.",
@@ -111,15 +94,23 @@ def _calls_name(tokenizer: Tokenizer, probe: TemplateProbe, tool_parser: str) ->
     return found
 
 
-def _written_by(probe: TemplateProbe) -> str | None:
+def _written_by(probe: TemplateProbe, tokenizer: Tokenizer) -> str | None:
     """The format that a template writes calls in, or else the one that it describes."""
-    if not probe.writes_calls:
-        return next(
-            (name for name, (x, *_) in CALL_FORMATS.items() if probe.shows(x.signature)), None
-        )
-    scores = {name: max(map(probe.score, each)) for name, each in CALL_FORMATS.items()}
-    best = max(scores, key=scores.__getitem__)
-    return best if scores[best] else None
+
+    def is_credible(calls: CallFormat) -> bool:
+        """A template may have any words, and a distilled model the template of its teacher."""
+        if probe.reads_tools and (probe.writes_calls or is_marker(calls.signature)):
+            return True
+        return not calls.marker or bool(MarkerTokens(tokenizer, [calls.marker]).of)
+
+    fits = probe.score if probe.writes_calls else probe.describes
+    rows = ((name, each) for name, varieties in CALL_FORMATS.items() for each in varieties)
+    fitting = [(name, fits(each)) for name, each in rows if fits(each) and is_credible(each)]
+    return max(fitting, key=lambda each: each[1])[0] if fitting else None
+
+
+def _score(probe: TemplateProbe, name: str) -> int:
+    return max(map(probe.score, CALL_FORMATS[name]))
 
 
 def _reasoning(calls: CallFormat, *probes: TemplateProbe) -> ReasoningFormat | None:
@@ -127,10 +118,10 @@ def _reasoning(calls: CallFormat, *probes: TemplateProbe) -> ReasoningFormat | N
 
     A template that drops past reasoning still holds a marker, to cut it out or to open it.
     """
-    formats = REASONING_FORMATS.values()
+    source = "".join(each.source for each in probes)
+    formats = [each for each in REASONING_FORMATS.values() if each.signature in source]
     probe = next((each for each in probes if each.writes_reasoning), None)
     if probe is None:
-        source = "".join(each.source for each in probes)
         return next((x for x in formats if x.closer in source or x.opener in source), None)
     found = next((each for each in formats if probe.reads_back(each, calls)), None)
     if found is None:

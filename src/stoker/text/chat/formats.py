@@ -9,12 +9,13 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from stoker.text.chat.detection import REASONING_FORMATS, DetectedFormats, detect, end_tokens
+from stoker.text.chat.detection import DetectedFormats, detect, end_tokens
 from stoker.text.chat.harmony_prompt import render_harmony
 from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.chat.probe import TemplateProbe
 from stoker.text.chat.prompt import PromptWriter
 from stoker.text.chat.repair import usual_role
+from stoker.text.chat.table import REASONING_FORMATS
 from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.parser import CallFormat, ParserConfig, Phase, ReasoningFormat
 from stoker.text.parsers.tools import ToolChoice
@@ -24,6 +25,7 @@ from stoker.text.tokenizer import Tokenizer
 
 _LAST_TOKENS = 64  # enough for any marker, spelt byte by byte
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # template variables
+_FRAMED = {"openai_gptoss": "openai", "muse_glimmer": "muse_glimmer"}  # reasoning implies the calls
 
 logger = logging.getLogger("stoker")
 
@@ -44,7 +46,7 @@ class ModelFormats:
         variables: Mapping[str, Any] | None = None,  # that every request gives the template
     ) -> None:
         self._tokenizer = tokenizer
-        self._tool_parser = "openai" if reasoning_parser == "openai_gptoss" else tool_parser
+        self._tool_parser = _FRAMED.get(reasoning_parser, tool_parser)
         self._reasoning_parser = reasoning_parser
         self._template_is_given = template_is_given
         self._defaults = {**tokenizer.special_tokens_map, **(variables or {})}
@@ -102,6 +104,7 @@ class ModelFormats:
         return PromptWriter(
             template=template,
             shows_tools=shows_tools,
+            is_native=isinstance(template, str) and self._is_native(template),
             markup=self._markup,
             defaults=self._defaults,
             variables=variables,
@@ -110,7 +113,10 @@ class ModelFormats:
 
     @cached_property
     def _markup(self) -> AssistantMarkup:
-        return AssistantMarkup(self._tokenizer.controls, self.calls, self.reasoning)
+        return AssistantMarkup(self._tokenizer.controls, self.calls, self.reasoning, self.marks.of)
+
+    def _is_native(self, source: str) -> bool:
+        return bool(self.calls.signature) and self.calls.signature in source
 
     def _takes_tools(self, source: str, reads_calls: bool) -> bool:
         """Whether a template shows tools, and asks for no calls that would then go unread."""
@@ -119,7 +125,7 @@ class ModelFormats:
             return probe.reads_tools
         is_own = source in self._templates.values()
         if not probe.writes_calls:
-            return not is_own or probe.shows(self.calls.signature)
+            return not is_own or probe.describes(self.calls)
         if not (fits := probe.score(self.calls) > 0) and not is_own:
             _warn_once("A request's chat template has another format of calls, so tools are text.")
         return fits

@@ -9,7 +9,8 @@ from typing import Any
 
 from stoker.errors import RequestError
 from stoker.text.chat.markup import AssistantMarkup
-from stoker.text.parsers.harmony import CHANNEL, END, MESSAGE, START, Harmony
+from stoker.text.chat.table import CALL_FORMATS
+from stoker.text.parsers.headers import CHANNEL, END, MESSAGE, START
 from stoker.text.parsers.json_calls import dumps
 from stoker.text.parsers.tools import (
     MAX_WRITTEN_DEPTH,
@@ -24,7 +25,7 @@ from stoker.text.templates.messages import Message, calls_of
 _IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high"}
 _EFFORTS |= {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_UNMARKED = AssistantMarkup(NONE, Harmony(), None)
+_UNMARKED = AssistantMarkup(NONE, CALL_FORMATS["openai"][0])
 
 
 def render_harmony(
@@ -65,7 +66,7 @@ class _Frames:
         return f"{self.start}{header}{self._message}{text}{self._end}"
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        return f"{self.start}assistant{self._markup.call(name, arguments)}{self._call}"
+        return f"{self.start}assistant{self._markup.written((name, arguments))}{self._call}"
 
 
 def _system(variables: Mapping[str, Any], has_tools: bool) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Iterable
 
-from stoker.text.parsers.parser import CallFormat, ReasoningFormat
+from stoker.text.parsers.parser import Call, CallFormat, ReasoningFormat
 from stoker.text.templates.control_tokens import ControlTokens, Phrases, map_texts
 from stoker.text.templates.messages import Message, Placeholder
 
@@ -21,12 +21,16 @@ class AssistantMarkup:
     """
 
     def __init__(
-        self, controls: ControlTokens, calls: CallFormat, reasoning: ReasoningFormat | None
+        self,
+        controls: ControlTokens,
+        calls: CallFormat,
+        reasoning: ReasoningFormat | None = None,
+        tokens: Iterable[str] = (),  # of those two formats
     ) -> None:
         own = {
             each for each in controls.spellings if _OWN.search(each) and not _OTHERS.search(each)
         }
-        own |= {*calls.tokens, *calls.later_tokens}
+        own |= {*tokens}
         if reasoning is not None and reasoning.next_turn:  # its parts could begin anyone's turn
             onward = reasoning.closer + reasoning.next_turn
             own = {each for each in own if each not in onward} | {onward}
@@ -39,10 +43,9 @@ class AssistantMarkup:
         said = {key: message[key] for key in message.keys() & {"content", "reasoning"}}
         return {**message, **map_texts(self._mark, said)}
 
-    def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """A call as the model writes it. The format's markers are marked, and not the values'."""
-        written = self.calls.write(self._own.mark(name), map_texts(self._own.mark, arguments))
-        return self._own.swap(written)
+    def written(self, *calls: Call) -> str:
+        """Calls as the model writes them. The format's markers are marked, and not the values'."""
+        return self._own.swap(self.calls.syntax.write(map_texts(self._own.mark, calls)))
 
     def _mark(self, text: str) -> str:
         return text if isinstance(text, Placeholder) else self._own.mark(text)

@@ -67,9 +67,13 @@ class TemplateProbe:
     def writes_reasoning(self) -> bool:
         return bool(self._thought)
 
-    def shows(self, text: str) -> bool:
-        """Whether a model that is given tools sees this text, as in an example of a call."""
-        return text in self._answered
+    def describes(self, calls: CallFormat) -> bool:
+        """Whether a model that is given tools sees a format's signature, as in an example.
+
+        If the template takes no tools, or fails on calls, whether it has the signature at all.
+        """
+        text = self._answered if self.reads_tools and self._with_calls else self.source
+        return bool(calls.signature) and calls.signature in text
 
     def score(self, calls: CallFormat) -> int:
         """How many of the arguments that the template writes a format reads back.
@@ -77,7 +81,8 @@ class TemplateProbe:
         None count if it leaves markup before the call: `<calls>[{"name": ...` is not Llama's JSON.
         """
         if calls not in self._scores:
-            self._scores[calls] = self._score(calls)
+            is_there = any(each in self._calls for each in calls.openers)
+            self._scores[calls] = self._score(calls) if is_there else 0
         return self._scores[calls]
 
     def _score(self, calls: CallFormat) -> int:
@@ -115,9 +120,14 @@ class TemplateProbe:
         return self._render([_USER, _REPLY, _USER])
 
     @cached_property
+    def _with_calls(self) -> str:
+        """Two calls or, if the template refuses that, one."""
+        return self._render(_with_calls(2)) or self._render(_with_calls(1))
+
+    @cached_property
     def _calls(self) -> str:
-        """What follows the question: two calls or, if the template refuses that, one."""
-        text = self._render(_with_calls(2)) or self._render(_with_calls(1))
+        """What follows the question, if the calls are in it."""
+        text = self._with_calls
         return text.rpartition(_QUESTION)[2] if "probe_word" in text else ""
 
     @cached_property
@@ -152,7 +162,8 @@ class TemplateProbe:
 
 
 def _with_calls(count: int, **fields: str) -> list[Message]:
-    ids = [f"probe000{index}" for index in range(count)]  # Mistral's want nine characters
+    # Mistral's templates want nine characters, and Kimi's write the id in place of the name.
+    ids = [f"{_TOOL}:00{index}" for index in range(count)]
     function = {"name": _TOOL, "arguments": _ARGUMENTS}
     calls = [{"id": each, "type": "function", "function": function} for each in ids]
     results = [{"role": "tool", "tool_call_id": each, "content": "Done"} for each in ids]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,7 @@ from stoker.text.chat.tool_prompt import (
     holds_calls,
     with_calls_as_text,
     with_tools_described,
+    with_tools_under,
     without_system,
 )
 from stoker.text.templates.control_tokens import ChatText, map_texts
@@ -37,6 +39,7 @@ class PromptWriter(Record, kw_only=True):
 
     template: str | Callable[..., str]  # or a function that takes what one does, and knows tools
     shows_tools: bool  # if not, they are described in the system message
+    is_native: bool = False  # the template is of the family whose format the calls have
     markup: AssistantMarkup
     defaults: Mapping[str, Any]  # the variables of the model and the operator, which are trusted
     variables: Mapping[str, Any]
@@ -79,6 +82,9 @@ class PromptWriter(Record, kw_only=True):
         if not isinstance(self.template, str):
             return self._render_complete(conversation, tools)
         if tools and not self.shows_tools:
+            if self.is_native:
+                with suppress(RequestError):
+                    return self._with_tools_in_system(conversation, tools)
             return self._with_tools_as_text(conversation, tools)
         if "tool_calls" in self.template:
             shown = self.markup.calls.adapt_messages(conversation)
@@ -93,6 +99,18 @@ class PromptWriter(Record, kw_only=True):
             text = self._with_tools_as_text(conversation, tools)
             _warn_once(f"Tools and calls are shown to the model as text instead. {error!r:.300}")
             return text
+
+    def _with_tools_in_system(
+        self, conversation: list[Message], tools: Sequence[Mapping[str, Any]]
+    ) -> str:
+        """For a template that knows calls or results, but takes no variable `tools`."""
+        calls = self.markup.calls
+        plain = with_calls_as_text(conversation, self.markup, keeps_results=calls.has_tool_role)
+        if key := calls.tools_key:
+            declared = with_tools_under(key, plain, tools)
+            if declared[0][key] in (text := self._render_complete(declared)):
+                return text
+        return self._render_complete(with_tools_described(plain, tools, self.markup))
 
     def _with_tools_as_text(self, conversation: list[Message], tools: Tools) -> str:
         plain = with_calls_as_text(conversation, self.markup)
@@ -117,6 +135,8 @@ class PromptWriter(Record, kw_only=True):
     def _render(self, chat: Chat) -> str:
         controls = self.markup.controls
         variables = {**map_texts(controls.mark, self.defaults), **self.variables}
+        if isinstance(self.template, str):
+            variables = _with_own_switch(self.template, variables, self.variables)
         if "documents" in self.variables:
             variables["documents"] = chat.documents
 
@@ -137,6 +157,17 @@ class PromptWriter(Record, kw_only=True):
                 raise
             text = render([])  # some templates loop over the tools without asking if there are any
         return self.markup.calls.fix_prompt(text, controls.mark)
+
+
+def _with_own_switch(
+    template: str, variables: dict[str, Any], asked: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The variables, with `enable_thinking` also under the name that a template has for it."""
+    thinks = variables.get("enable_thinking")
+    if not isinstance(thinks, bool) or "enable_thinking" in template:
+        return variables
+    own = {"thinking": thinks, "thinking_mode": "enabled" if thinks else "disabled"}
+    return {**variables, **own, **asked} if "enable_thinking" in asked else own | variables
 
 
 def _check_unmarked(name: str, value: object) -> None:

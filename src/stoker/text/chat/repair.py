@@ -102,8 +102,11 @@ class _Tagger:
 
     def function(self, kind: Kind, index: int, given: Any) -> Any:
         match given:
-            case {"function": {"name": str()} as function}:
-                return {**given, "function": self.function(kind, index, function)}
+            case {"function": {"name": str(name)} as function}:
+                tagged = {**given, "function": self.function(kind, index, function)}
+                if str(given.get("id")).startswith(f"functions.{name}:"):  # shown for the name
+                    tagged["id"] = tagged["function"]["name"]
+                return tagged
             case {"name": str()}:
                 return {**given, "name": self._tag(kind, index)}
         return given

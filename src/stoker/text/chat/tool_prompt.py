@@ -9,13 +9,15 @@ from typing import Any
 from stoker.text.chat.markup import AssistantMarkup
 from stoker.text.templates.messages import Message, calls_of, joined, merge_turns
 
+_WITH_TOOLS = "You are a helpful assistant, and can call tools."
+
 
 def with_tools_described(
     messages: list[Message], tools: Sequence[Mapping[str, Any]], markup: AssistantMarkup
 ) -> list[Message]:
     """The messages, with the tools and an example of a call in the system message."""
     listed = "\n".join(json.dumps(each.get("function", each), ensure_ascii=False) for each in tools)
-    example = markup.call("tool_name", {"argument_name": "value"})
+    example = markup.written(("tool_name", {"argument_name": "value"}))
     text = (
         f"You can call these tools, whose parameters are JSON schemas:\n{listed}\n\n"
         "If you need no tool, or have its result, answer in plain words. "
@@ -25,6 +27,16 @@ def with_tools_described(
     if first["role"] == "system":
         return [first | {"content": joined(first["content"], text)}, *rest]
     return [{"role": "system", "content": text}, *messages]
+
+
+def with_tools_under(
+    key: str, messages: list[Message], tools: Sequence[Mapping[str, Any]]
+) -> list[Message]:
+    """The messages, with the tools as JSON under a key of the system message."""
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": _WITH_TOOLS}, *messages]
+    listed = json.dumps([each.get("function", each) for each in tools], ensure_ascii=False)
+    return [messages[0] | {key: listed}, *messages[1:]]
 
 
 def without_system(messages: list[Message]) -> list[Message]:
@@ -51,6 +63,6 @@ def _as_text(message: Message, markup: AssistantMarkup) -> Message:
     if message["role"] == "tool":
         before, after = map(markup.controls.mark, ("<tool_response>", "</tool_response>"))
         return {"role": "user", "content": f"{before}\n{message['content']}\n{after}"}
-    written = "\n".join(markup.call(*each) for each in calls_of(message))
+    written = markup.written(*calls) if (calls := calls_of(message)) else ""
     kept = {key: value for key, value in message.items() if key != "tool_calls"}
     return kept | {"content": joined(message["content"], written)}

@@ -22,24 +22,32 @@ _SPACE = re.compile(r"\s*")
 
 _FIRST = 0xD800  # lone surrogates, which no decoded text holds
 _MARK = re.compile("([\ud800-\udbff])")
+_MARKER = re.compile(r"[^\w\s].+[^\w\s]")
+
+
+def is_marker(text: str) -> bool:
+    """Whether it is a word in punctuation, as a token that gives a reply its structure is."""
+    return bool(_MARKER.fullmatch(text))
 
 
 class MarkerTokens:
-    """Stands one character in for each marker that is a token. Other markers stay as spelt."""
+    """Stands one character in for each token in a format's markup. The rest stays as spelt."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
-        ids = {text: token_id for token_id, text in tokenizer.added_tokens.items()}
-        tokens = sorted(ids.keys() & set(markers))
+    def __init__(self, tokenizer: Tokenizer, markup: Iterable[str]) -> None:
+        whole, added = "\n".join(markup), tokenizer.added_tokens.items()
+        ids = {text: token_id for token_id, text in added if text in whole and is_marker(text)}
+        tokens = sorted(ids, key=len, reverse=True)
         self.of = {marker: chr(_FIRST + index) for index, marker in enumerate(tokens)}
         self.by_token = {ids[marker]: mark for marker, mark in self.of.items()}
-        self.special = frozenset(each for each in tokens if ids[each] in tokenizer.special_ids)
         self._token_ids = {mark: token_id for token_id, mark in self.by_token.items()}
         self._spelt = {ord(mark): marker for marker, mark in self.of.items()}
-        self._shown = self._spelt | {ord(self.of[marker]): "" for marker in self.special}
+        special = (x for key, x in self.by_token.items() if key in tokenizer.special_ids)
+        self._shown = self._spelt | dict.fromkeys(map(ord, special), "")
 
     def mark(self, text: str) -> str:
-        for marker, mark in self.of.items():
-            text = text.replace(marker, mark)
+        if len(text) > 2:
+            for marker, mark in self.of.items():
+                text = text.replace(marker, mark)
         return text
 
     def spell(self, text: str, skip_special: bool = False) -> str:
@@ -58,7 +66,7 @@ class Cursor:
     def __init__(self, marks: MarkerTokens) -> None:
         self.ended = False
         self.record: list[str] | None = None  # while it is a list, what is read is added to it
-        self._marks = marks.of
+        self._mark = marks.mark
         self._text = ""
         self._at = 0
 
@@ -71,7 +79,7 @@ class Cursor:
 
     def until(self, *markers: str, into: Callable[[str], object]) -> Steps[str]:
         """Hand over the text before the first marker, and pass that. Returns it; "" at the end."""
-        marked = tuple(self._marks.get(each, each) for each in markers)
+        marked = tuple(map(self._mark, markers))
         whole, or_begun = _patterns(marked)
         while True:
             found = (whole if self.ended else or_begun).search(self._text, self._at)
@@ -89,34 +97,47 @@ class Cursor:
         marker = yield from self.until(*markers, into=parts.append)
         return "".join(parts), marker
 
-    def take(self, *options: str) -> Steps[str]:
-        """Pass the longest of the options that comes next, and return it. "" if none does."""
-        marked = {self._marks.get(each, each): each for each in options}
+    def peek(self, *options: str) -> Steps[str]:
+        """The longest of the options that comes next. "" if none does."""
+        marked = {self._mark(each): each for each in options}
         longest = max(map(len, marked), default=0)
         while True:
             ahead = self._text[self._at : self._at + longest]
             if self.ended or not any(each.startswith(ahead) and each != ahead for each in marked):
-                found = max(filter(ahead.startswith, marked), key=len, default="")
-                return marked.get(self._read_to(self._at + len(found)), "")
+                return marked.get(max(filter(ahead.startswith, marked), key=len, default=""), "")
             yield
 
-    def space(self) -> Steps[str]:
-        """Pass white space, and return it."""
+    def take(self, *options: str) -> Steps[str]:
+        """The same, and pass it."""
+        found = yield from self.peek(*options)
+        self._read_to(self._at + len(self._mark(found)))
+        return found
+
+    def back(self, marker: str) -> None:
+        """Return to before the marker that was passed last."""
+        marked = self._mark(marker)
+        if self._at < len(marked):  # it is of an earlier piece
+            self._text, self._at = marked + self.rest, 0
+        else:
+            self._at -= len(marked)
+
+    def run(self, letters: re.Pattern[str]) -> Steps[str]:
+        """Pass all that a pattern such as `[a-z]*` matches, and return it."""
         parts = []
         while True:
-            found = _SPACE.match(self._text, self._at)
+            found = letters.match(self._text, self._at)
             parts.append(self._read_to(found.end() if found else self._at))
             if self.ended or self._at < len(self._text):
                 return "".join(parts)
             yield
 
-    def expect(self, *parts: str | tuple[str, ...]) -> Steps[bool]:
-        """Pass each part, or one of a tuple, and the white space before it, as far as they come."""
-        for part in parts:
-            yield from self.space()
-            if not (yield from self.take(*((part,) if isinstance(part, str) else part))):
-                return False
-        return True
+    def space(self) -> Steps[str]:
+        return self.run(_SPACE)
+
+    def expect(self, text: str) -> Steps[bool]:
+        """Pass white space, and then the text if it comes."""
+        yield from self.space()
+        return bool((yield from self.take(text)))
 
     def _read_to(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end

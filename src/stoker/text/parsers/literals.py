@@ -58,8 +58,8 @@ def read_python(parser: ReplyParser, end: str) -> Steps[str]:
             write(CONSTANTS[found])
             continue
         write('"')
-        while (mark := (yield from cursor.until(end, found, '"', "\\", into=write))) != found:
-            if mark in (end, ""):
+        while (mark := (yield from cursor.until(found, '"', "\\", into=write))) != found:
+            if not mark:
                 return mark
             write('\\"' if mark == '"' else (yield from read_escape(parser, found)))
         write('"')

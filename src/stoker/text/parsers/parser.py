@@ -1,68 +1,85 @@
 """The one parser of replies: marked text goes in, and reasoning, content and tool calls come out.
 
-A family of models plugs in a `CallFormat` and a `ReasoningFormat`, which call back into it.
+A model has a `CallFormat` and a `ReasoningFormat`, whose parts call back into it.
 """
 
 from __future__ import annotations
 
+import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from stoker.records import Record
-from stoker.text.parsers.cursor import Cursor, MarkerTokens, Steps
+from stoker.records import Frozen, Record
+from stoker.text.parsers.cursor import Cursor, MarkerTokens, Steps, is_marker
 from stoker.text.parsers.tools import Schema, ToolChoice, names_holding
 from stoker.text.templates.messages import Message
 
 if TYPE_CHECKING:
     from stoker.text.parsers.lark import Lark
 
+Call = tuple[str, dict[str, Any]]  # a tool's name and its arguments
 
-class CallFormat(ABC):
-    """How one family of models writes tool calls: their parser, grammar and history."""
 
-    # The family's templates hold this. It counts only where no call can be read back: in the
-    # prompt of a template that writes none, and for `end_tokens`, which the start needs.
-    signature: ClassVar[str]
-    # The first always begins a call. The others may, which `ReplyParser.bind` then confirms.
-    openers: ClassVar[tuple[str, ...]]
-    tokens: ClassVar[tuple[str, ...]]  # markers that the family's tokenizers have as tokens
-    later_tokens: ClassVar[tuple[str, ...]] = ()  # those that only some of them have
-    end_tokens: ClassVar[tuple[str, ...]] = ()  # they end a reply, whatever the configs say
-    framing: ClassVar[ReasoningFormat | None] = None  # that its calls cannot be read without
-    has_tool_role: ClassVar[bool] = False  # for results, even in templates that write no calls
+class Part(ABC):
+    """A piece of the syntax of calls: its reader, grammar and writer."""
+
+    literals: tuple[str, ...] = ()  # its fixed texts, in which the model's tokens are looked for
 
     @abstractmethod
-    def read(self, parser: ReplyParser, opener: str) -> Steps[None]:
-        """Read what follows an opener. If it makes no `parser.call`, all of that is content."""
+    def firsts(self, names: Collection[str]) -> list[str]:
+        """The texts that it can begin with, given the tools' names. "" if it can be empty."""
 
     @abstractmethod
-    def grammar(self, lark: Lark, tools: ToolChoice) -> str:
-        """The Lark expression of the calls, from the first opener to the end of the reply."""
+    def read(self, parser: ReplyParser) -> Steps[bool]:
+        """Returns whether all of it came."""
 
     @abstractmethod
-    def write(self, name: str, arguments: dict[str, Any]) -> str:
-        """A call as the model would write it."""
+    def grammar(self, lark: Lark) -> str:
+        """Its expression in Lark."""
 
-    def new_id(self, prefix: str) -> str:
-        return prefix + os.urandom(12).hex()
+    @abstractmethod
+    def write(self, calls: Sequence[Call]) -> str:
+        """Its text, as the model would write it."""
 
-    def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """Past calls and results, in a shape that the family's templates accept."""
-        return messages
 
-    def adapt_schema(self, schema: Schema) -> Schema:
-        """A tool's parameters, in a shape that the family's templates can show."""
-        return schema
+def _new_id(prefix: str) -> str:
+    return prefix + os.urandom(12).hex()
 
-    def fix_prompt(self, prompt: str, mark: Callable[[str], str]) -> str:
-        """A rendered prompt, without the faults that the family's templates are known for.
 
-        A control token stands there as `mark` gives it. What is only spelt so is a request's text.
-        """
-        return prompt
+def _unchanged(value: Any, *_: object) -> Any:
+    return value
+
+
+class CallFormat(Frozen):
+    """How one family of models writes tool calls, and what its templates need."""
+
+    syntax: Part  # from the first call to the end of the reply
+    # The family's templates hold this. It counts only where no call can be read back: in a
+    # template that writes none, and for `end_tokens`, which the start needs.
+    signature: str = ""
+    end_tokens: tuple[str, ...] = ()  # they end a reply, whatever the configs say
+    framing: ReasoningFormat | None = None  # that its calls cannot be read without
+    has_tool_role: bool = False  # for results, even in templates that write no calls
+    tools_key: str = ""  # of the system message, under which a template may want the tools as JSON
+    new_id: Callable[[str], str] = _new_id
+    adapt_messages: Callable[[list[Message]], list[Message]] = _unchanged
+    adapt_schema: Callable[[Schema], Schema] = _unchanged
+    # In a rendered prompt, a control token stands as the second argument marks it.
+    fix_prompt: Callable[[str, Callable[[str], str]], str] = _unchanged
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """What may begin a call, which `ReplyParser.bind` then confirms."""
+        return tuple(dict.fromkeys(self.syntax.firsts(())))
+
+    @cached_property
+    def marker(self) -> str:
+        """The opener that always begins a call, if there is one."""
+        return self.openers[0] if is_marker(self.openers[0]) and not self.framing else ""
 
 
 class ReasoningFormat(Record):
@@ -71,8 +88,11 @@ class ReasoningFormat(Record):
     opener: str
     closer: str
     label: str = ""  # follows the opener, and is no part of the reasoning
-    ends_at_call: bool = False
+    ends_at_call: bool = True
     is_implied: bool = False  # a reply begins with reasoning even if nothing opens it
+    stays_in_content: bool = False  # with its markers
+    wrappers: tuple[tuple[str, str], ...] = ()  # markers that may stand around the answer
+    signature: str = ""  # what templates hold, where the markers are another format's too
 
     # For a format that frames the whole reply.
     next_turn: str = ""  # follows the closer
@@ -80,11 +100,13 @@ class ReasoningFormat(Record):
     read_reply: Callable[[ReplyParser], Steps[None]] | None = None
 
     @property
+    def literals(self) -> tuple[str, ...]:
+        wrappers = (x for pair in self.wrappers for x in pair)
+        return (self.opener, self.closer, self.next_turn, self.answer_header, *wrappers)
+
+    @property
     def frame(self) -> str:
         return self.opener + self.closer
-
-
-THINK = ReasoningFormat("<think>", "</think>", ends_at_call=True)
 
 
 class Phase(Enum):
@@ -153,6 +175,7 @@ class ReplyParser:
         self.phase = config.phase
         self.cursor = Cursor(config.marks)
         self.num_calls = 0
+        self.tool = ""  # whose name was read last
         self.in_call = False  # its arguments are not complete
         self._skip_special = skip_special_tokens
         self._on_phase_change = on_phase_change
@@ -199,17 +222,28 @@ class ReplyParser:
         """Enters the calls: what has been read since the opener can only be one."""
         self.enter(Phase.CALLS, "".join(self.cursor.record or ()))
 
-    def name(self) -> Steps[str]:
-        return self.cursor.take(*self.config.tools.schemas)
+    def read_calls(self, opener: str) -> Steps[None]:
+        """Reads calls, whose opener has just been passed. If there is none, the record stays."""
+        self.cursor.back(opener)
+        self.cursor.record = []
+        yield from self.config.calls.syntax.read(self)
 
-    def key(self, tool: str, end: str, *others: str) -> Steps[tuple[str, str]]:
+    def key(self, end: str, *others: str) -> Steps[tuple[str, str]]:
         """A bare key and what ends it. A name in the schema, such as `dc:title`, may hold `end`."""
-        if (tool, end) not in self._odd_keys:
-            names = names_holding(end, self.config.tools.schemas[tool])
-            self._odd_keys[tool, end] = [name + end for name in names]
-        if known := (yield from self.cursor.take(*self._odd_keys[tool, end])):
+        if (self.tool, end) not in self._odd_keys:
+            names = names_holding(end, self.config.tools.schemas[self.tool])
+            self._odd_keys[self.tool, end] = [name + end for name in names]
+        if known := (yield from self.cursor.take(*self._odd_keys[self.tool, end])):
             return known.removesuffix(end), end
-        return (yield from self.cursor.gather(end, *others))
+        key, found = yield from self.cursor.gather(end, *others)
+        return self.config.marks.spell(key), found
+
+    def bare_string(self, end: str) -> Steps[str]:
+        """Reads an argument's string that has no escapes. Returns `end`, if that came."""
+        self.arguments('"')
+        found = yield from self.cursor.until(end, into=self.letters)
+        self.arguments('"' if found else "")
+        return found
 
     def reasoning(self, text: str) -> None:
         self._write("reasoning", text, holds_space=True)
@@ -217,15 +251,19 @@ class ReplyParser:
     def content(self, text: str) -> None:
         self._write("content", text, holds_space=bool(self.config.tools.schemas))
 
-    def call(self, name: str) -> None:
-        """Begins a call, and opens the object of its arguments."""
+    def call(self) -> None:
+        """Begins a call of `tool`, and opens the object of its arguments."""
         self.cursor.record, self._space, self._trims = None, [], True
         self.num_calls += 1
         self.in_call = True
-        self._events += (Event("call", name), Event("arguments", "{"))
+        self._events += (Event("call", self.tool), Event("arguments", "{"))
 
     def arguments(self, text: str) -> None:
         self._events.append(Event("arguments", self.config.marks.spell(text)))
+
+    def letters(self, text: str) -> None:
+        """More of an argument's string."""
+        self.arguments(json.dumps(self.config.marks.spell(text), ensure_ascii=False)[1:-1])
 
     def end_call(self) -> None:
         self.arguments("}")
@@ -253,41 +291,57 @@ class ReplyParser:
         opener = ""
         if config.reasoning is not None and self.phase is not Phase.ANSWER:
             opener = yield from self._read_reasoning(config.reasoning)
+        openers, closers = config.openers, []
+        if not opener and config.reasoning is not None and config.reasoning.wrappers:
+            closers = yield from self._read_wrapper(dict(config.reasoning.wrappers))
         if config.structured and not opener:  # within the structure, an opener is text
             self.content((yield from cursor.space()))
-            if not (opener := (yield from cursor.take(*config.openers))):
-                yield from cursor.until(into=self.content)
-        while opener := opener or (yield from cursor.until(*config.openers, into=self.content)):
-            yield from self._read_calls(opener)
+            opener, openers, closers = (yield from cursor.take(*openers)), (), []
+        while opener := opener or (yield from cursor.until(*openers, *closers, into=self.content)):
+            if opener not in closers:
+                yield from self._read_calls(opener)
             opener = ""
 
     def _read_reasoning(self, reasoning: ReasoningFormat) -> Steps[str]:
         """Returns the opener of a call, if that is what ends the reasoning."""
         space = yield from self.cursor.space()
-        opened = yield from self.cursor.take(reasoning.opener)
-        if not opened and self.phase is Phase.START:
+        start = yield from self.cursor.peek(reasoning.opener, reasoning.closer)
+        if not start and self.phase is Phase.START:
             self.content(space)
             self.enter(Phase.ANSWER)
             return ""
-        self.enter(Phase.THINKING)
+        if start != reasoning.closer:
+            self.enter(Phase.THINKING)
+        write = self.content if reasoning.stays_in_content else self.reasoning
+        write(reasoning.opener * reasoning.stays_in_content)
         self._trims = True
-        if opened:
+        if (yield from self.cursor.take(reasoning.opener)):
             yield from self.cursor.take(reasoning.label)
         else:
-            self.reasoning(space)
-        openers = self.config.openers[:1] if reasoning.ends_at_call else ()
-        end = yield from self.cursor.until(reasoning.closer, *openers, into=self.reasoning)
+            write(space)
+        marker = self.config.calls.marker
+        calls = [marker] if reasoning.ends_at_call and marker in self.config.openers else []
+        end = yield from self.cursor.until(reasoning.closer, *calls, into=write)
         if end == reasoning.closer:
+            write(end * reasoning.stays_in_content)
             self.end_reasoning()
             return ""
         self._space = []
         return end
 
+    def _read_wrapper(self, wrappers: dict[str, str]) -> Steps[list[str]]:
+        """Passes what opens the answer, and returns what may close it. The prompt may have too."""
+        space = yield from self.cursor.space()
+        if opener := (yield from self.cursor.take(*wrappers)):
+            self._trims = True
+            return [wrappers[opener]]
+        self.content(space)
+        return [each for each in wrappers.values() if each in self.config.marks.of]
+
     def _read_calls(self, opener: str) -> Steps[None]:
-        self.cursor.record = [self.config.marks.mark(opener)]
-        if opener == self.config.openers[0]:
-            self.bind()
-        yield from self.config.calls.read(self, opener)
+        if opener == self.config.calls.marker:
+            self.enter(Phase.CALLS, self.config.marks.mark(opener))
+        yield from self.read_calls(opener)
         if (record := self.cursor.record) is not None:  # it was no call after all
             self.cursor.record = None
             self.enter(Phase.ANSWER)

@@ -11,7 +11,13 @@ from itertools import takewhile
 
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.parsers.lark import Lark
-from stoker.text.parsers.parser import ParserConfig, Phase, PhaseChange, ReplyParser
+from stoker.text.parsers.parser import (
+    ParserConfig,
+    Phase,
+    PhaseChange,
+    ReasoningFormat,
+    ReplyParser,
+)
 from stoker.text.parsers.tools import StrictToolError
 from stoker.text.structured.grammar import Grammar, GrammarConstraint, Vocabulary
 from stoker.text.structured.schema.limits import Budget
@@ -29,7 +35,7 @@ def reply_grammar(
     An agent cannot fix the schemas of its tools, so unless a tool is strict, what cannot be
     enforced of it is only logged.
     """
-    lark, tools = Lark(config.marks, budget), config.tools
+    lark, tools = Lark(config.marks, config.tools, budget), config.tools
     try:
         grammar = Grammar(vocabulary, _source(lark, config, structure))
     except StrictToolError:
@@ -45,7 +51,8 @@ def reply_grammar(
         return grammar
     schemas = {name: each if name in tools.strict else {} for name, each in tools.schemas.items()}
     config = replace(config, tools=replace(tools, schemas=schemas))
-    grammar = Grammar(vocabulary, _source(Lark(config.marks, Budget()), config, structure))
+    lark = Lark(config.marks, config.tools, Budget())
+    grammar = Grammar(vocabulary, _source(lark, config, structure))
     logger.warning("Calls are held to their tools' names, but not their schemas: %.200r", problem)
     return grammar
 
@@ -55,13 +62,13 @@ def _source(lark: Lark, config: ParserConfig, structure: str | None) -> str:
     reasoning = config.reasoning if config.phase is not Phase.ANSWER else None
     answers = []
     if config.tools.schemas:
-        answers.append(config.calls.grammar(lark, config.tools))
+        lead = "GAP?" if config.tools.required and not config.calls.framing else ""
+        answers.append(f"{lead} {config.calls.syntax.grammar(lark)}")
     if structure is not None:
-        answers.append(f"{lark.markup(reasoning.answer_header) if reasoning else ''} @structure")
+        answers.append(f"{_answer_header(lark, reasoning) if reasoning else ''} @structure")
     start = lark.rule(" | ".join(answers))
     if reasoning is not None and config.is_bound and config.thinks_first:
-        gap = lark.markup(reasoning.next_turn) or r'"\n"? "\n"?'
-        start = f"({lark.markup(reasoning.frame)} {gap})? {start}"
+        start = f"({_empty_reasoning(lark, reasoning)})? {start}"
     grammars = [{"lark_grammar": lark.source(start)}]
     if structure is not None:
         is_lark = not structure.startswith("{")
@@ -70,6 +77,18 @@ def _source(lark: Lark, config: ParserConfig, structure: str | None) -> str:
         )
         grammars += [first | {"name": "structure"}, *rest]
     return json.dumps({"grammars": grammars})
+
+
+def _empty_reasoning(lark: Lark, reasoning: ReasoningFormat) -> str:
+    if reasoning.next_turn:
+        return lark.markup(reasoning.frame + reasoning.next_turn)
+    opener, closer = map(lark.markup, (reasoning.opener, reasoning.closer))
+    return rf'("\n"? {opener})? {closer} "\n"? "\n"?'
+
+
+def _answer_header(lark: Lark, reasoning: ReasoningFormat) -> str:
+    wrappers = " | ".join(lark.markup(opener) for opener, _ in reasoning.wrappers)
+    return f"({wrappers})?" if wrappers else lark.markup(reasoning.answer_header)
 
 
 class ReplyConstraint:

@@ -140,6 +140,48 @@ def argument_types(
     return types or set(_TYPES.values())
 
 
+class Place:
+    """Where a value stands in a tool's arguments, as all the schemas that may speak of it.
+
+    Like `argument_types` it errs towards more types, and is soon made.
+    """
+
+    def __init__(self, root: Schema, given: list[Any] | None = None) -> None:
+        self._root, waiting = root, [root] if given is None else given
+        found: dict[int, Schema] = {}
+        for each in islice(waiting, _MAX_BRANCHES):  # which grows
+            if isinstance(each, dict) and id(each) not in found:
+                found[id(each)] = each
+                waiting += _parts(each, root)[: max(_MAX_BRANCHES - len(waiting), 0)]
+        self.schemas = [*found.values()]
+        own = (x for x in self.schemas if "type" in x or not _parts(x, root))
+        self.types = {kind for each in own for kind in _own_types(each)} or set(_TYPES.values())
+        self.types |= {"null" for each in self.schemas if each.get("nullable") is True}
+
+    def member(self, key: object) -> Place:
+        """A key that is no string is any that the schemas do not name."""
+        inner: list[Any] = []
+        for each in self.schemas:
+            named, patterned = each.get("properties"), each.get("patternProperties")
+            if isinstance(named, dict) and isinstance(key, str) and key in named:
+                inner.append(named[key])
+            else:
+                inner += patterned.values() if isinstance(patterned, dict) else ()
+                inner.append(each.get("additionalProperties"))
+        return Place(self._root, inner)
+
+    def item(self) -> Place:
+        keys = ("items", "prefixItems", "additionalItems")
+        said = (each.get(key) for each in self.schemas for key in keys)
+        return Place(self._root, [x for y in said for x in (y if isinstance(y, list) else [y])])
+
+
+def _parts(schema: Schema, root: Schema) -> list[Any]:
+    pointer, listed = schema.get("$ref"), map(schema.get, ("allOf", "anyOf", "oneOf"))
+    parts = [x for each in listed if isinstance(each, list) for x in each]
+    return [_follow(pointer, root), *parts] if isinstance(pointer, str) else parts
+
+
 def _own_types(schema: Schema) -> set[str]:
     named = schema.get("type", _implied_type(schema))
     named = {str(each).lower() for each in (named if isinstance(named, list) else [named])}

@@ -30,7 +30,7 @@ class Vocabulary:
     """The tokens of a model, spelt as the detokenizer spells them. Safe on any thread."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_token_ids: Collection[int]) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.size = tokenizer, size
         self.end_token_ids = sorted(end_token_ids)
         self.num_words = -(-size // 32)
         speller = _Speller(tokenizer, size, self.end_token_ids[0])
@@ -38,6 +38,9 @@ class Vocabulary:
         self.only_ends = _with_tokens(array("I", [0]) * self.num_words, self.end_token_ids)
         others = (1 << size) - 1 - sum(1 << each for each in self.end_token_ids)
         self.all_but_ends = array("I", others.to_bytes(4 * self.num_words, "little"))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Vocabulary, (self.tokenizer, self.size, self.end_token_ids)
 
     def spell(self, text: str) -> list[int]:
         """Some ordinary tokens for the text."""
@@ -54,12 +57,16 @@ class Grammar:
     """
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
-        self.vocabulary = vocabulary
+        self.vocabulary, self._source = vocabulary, source
         make = partial(LLMatcher, vocabulary.native, source, log_level=0, limits=_LIMITS)
         self.start = run_with_stack(make, len(source)).result()  # to copy
         self.first_mask = vocabulary.next_mask(self.start)
         if self.start.is_error():
             raise ValueError(_complaint(self.start))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """An engine in another process compiles it again."""
+        return Grammar, (self.vocabulary, self._source)
 
     def follow(self, stop_token_ids: Collection[int]) -> GrammarConstraint:
         return GrammarConstraint(self, stop_token_ids)

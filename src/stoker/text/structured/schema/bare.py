@@ -30,6 +30,13 @@ def bare_text(text: Text, end: str) -> str:
     return f"({bare_terminal(text)}{unended})"
 
 
+def texts_of(forms: Sequence[Form]) -> list[Text]:
+    """The strings among some forms."""
+    values = [value for each in forms if isinstance(each, Values) for value in each.all]
+    texts: list[Text] = [each for each in forms if isinstance(each, String)]
+    return [*texts, listed] if (listed := [x for x in values if isinstance(x, str)]) else texts
+
+
 def nesting_type(form: Form) -> str | None:
     if isinstance(form, Items | Selection):
         return "array"
@@ -58,9 +65,7 @@ def scalars_terminal(
     looks += (f"{_OPENERS[each]} {ANY_TEXT}" for each in sorted(reserved))
     unlike = f" & ~({_SPACES} ({' | '.join(looks)}) {_SPACES})" if looks else ""
 
-    texts: list[Text] = [each for each in forms if isinstance(each, String)]
-    texts += [listed] if (listed := [each for each in values if isinstance(each, str)]) else []
-    options = [f"({bare_text(each, end)}{unlike})" for each in texts]
+    options = [f"({bare_text(each, end)}{unlike})" for each in texts_of(forms)]
     options += (quoted(text) for each in values for text in bare_spellings(each, constants))
     options += (
         number_terminal(each if has_terminal(each) else without_step(each))

@@ -38,17 +38,18 @@ class Spelling(Protocol):
 
 
 class Json:
-    """The `Spelling` of JSON."""
+    """The `Spelling` of JSON. A free string holds the text `without` only with an escape in it."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, without: str = "") -> None:
         self._rules = rules
+        self._unlike = without and f" & ~(/(?s:.*)/ {quoted(without)} /(?s:.*)/)"
 
     def key(self, key: Key) -> str:
         return quoted(quoted(key)) if isinstance(key, str) else self.string(key)
 
     def string(self, text: Text) -> str:
         if isinstance(text, String):
-            return self._rules.terminal(json_terminal(text))
+            return self._rules.terminal(f"({json_terminal(text)}){self._unlike}")
         return self._rules.terminal(" | ".join(map(self.key, text)))
 
     def constants(self, value: bool | None) -> list[str]:
@@ -135,12 +136,11 @@ class Writer:
             case String():
                 return self._spelling.string(form)
             case Items():
-                return self._enclosed("[]", self._items(form), not form.least)
+                some = items_of(self._rules, form, self.value, self._comma)
+                return self._enclosed("[]", some, not form.least)
             case Selection():
-                entries = [(self._values([each]), False) for each in form.values]
-                fits = len(entries) <= NUM_BITS
-                arrange = self._rules.in_any_order if fits else self._rules.in_order
-                some = arrange(Listing(entries, None, form.least, form.most), self._comma)
+                entries = [self._values([each]) for each in form.values]
+                some = selection_of(self._rules, form, entries, self._comma)
                 return self._enclosed("[]", some, not form.least)
         return self.object(form, keeps_order=self._layout.keeps_order)
 
@@ -153,21 +153,27 @@ class Writer:
         options += [self._rules.terminal(" | ".join(others))] if others else []
         return f"({' | '.join(options)})"
 
-    def _items(self, form: Items) -> str | None:
-        rest, size = None, len(form.first)
-        if form.rest is not None:
-            item = self.value(form.rest)
-            rest = self._rules.run(item, self._comma, form.least - size, form.most - size)
-        for index in reversed(range(size)):
-            more = f" ({self._comma} {rest}){'?' * (index + 1 >= form.least)}" if rest else ""
-            rest = self._rules.rule(self.value(form.first[index]) + more)
-        return rest
-
     def _enclosed(self, brackets: str, inside: str | None, may_be_empty: bool) -> str:
         (left, right), space = map(quoted, brackets), self._layout.space
         opener = self._rules.terminal(f"{left} {space}")
         options = [f"{inside} {self._rules.terminal(f'{space} {right}')}"] if inside else []
         return f"{opener} ({' | '.join(options + [right] * may_be_empty)})"
+
+
+def items_of(rules: Rules, form: Items, item: Callable[[Node], str], comma: str) -> str | None:
+    """At least one item, or None if there can be none."""
+    rest, size = None, len(form.first)
+    if form.rest is not None:
+        rest = rules.run(item(form.rest), comma, form.least - size, form.most - size)
+    for index in reversed(range(size)):
+        more = f" ({comma} {rest}){'?' * (index + 1 >= form.least)}" if rest else ""
+        rest = rules.rule(item(form.first[index]) + more)
+    return rest
+
+
+def selection_of(rules: Rules, form: Selection, entries: list[str], comma: str) -> str | None:
+    arrange = rules.in_any_order if len(entries) <= NUM_BITS else rules.in_order
+    return arrange(Listing([(x, False) for x in entries], None, form.least, form.most), comma)
 
 
 def members_of(form: Members, member: Callable[[Key, Node], str]) -> Listing:
