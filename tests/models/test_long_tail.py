@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from stoker import SamplingParams
+from stoker.engine.spec_decode import speculator
 from tests.models.test_hybrid_bits import PROMPTS, bits
 from tests.models.variants import LONG_TAIL, TOLERANCE, errors
 from tests.support.checkpoints import (
@@ -23,7 +24,6 @@ from tests.support.tiers import full, slow
 
 PUBLISHED = [name for name in LONG_TAIL if "tuned" not in name and "window" not in name]
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
-TEXT_MODULES = r"(?!.*vis(ion|ual)).*layers\.\d+\..*(_proj|c_fc)"
 
 
 def in_ci(*chosen):
@@ -31,7 +31,8 @@ def in_ci(*chosen):
 
 
 @pytest.mark.parametrize("variant", in_ci("gemma2", "llama4"))
-def test_the_same_bits_in_any_batch_chunking_hit_and_drafts(variant, checkpoint):
+def test_the_same_bits_in_any_batch_chunking_hit_and_drafts(variant, checkpoint, monkeypatch):
+    monkeypatch.setattr(speculator, "_MARGIN", 0)  # so that drafts are made whatever they cost
     folder = checkpoint(variant)[1]
     params = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True, logprobs=5)
     settings = {"max_model_len": 128, "dtype": "bfloat16"}
@@ -56,9 +57,9 @@ def test_an_adapter(variant, ranks, checkpoint, tmp_path):
     from tests.lora.adapters import Adapter, assert_matches
 
     model, folder = checkpoint(variant)
-    modules = TEXT_MODULES
-    if any(".experts." in name for name, _ in model.named_parameters()):
-        modules = r"(?!.*vis(ion|ual)).*(self_attn|shared_experts?)\.\w+_proj"
+    has_experts = any(".experts." in name for name, _ in model.named_parameters())
+    blocks = "self_attn" if has_experts else "self_attn|mlp"  # or peft would adapt the experts
+    modules = rf"(?!.*vis(ion|ual)).*({blocks})\.(\w+_proj\w*|c_fc)"
     adapter = Adapter(model, tmp_path / "adapter", target_modules=modules)
     context = {"max_model_len": 64}  # so that both sides take LongRoPE's short factors
     llm = start(folder, enable_lora=True, tensor_parallel_size=ranks, **context)

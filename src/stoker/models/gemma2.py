@@ -15,5 +15,5 @@ DEFAULTS = gemma.DEFAULTS | {
 
 def build(config: Config) -> Graph:
     config = config.with_defaults(**DEFAULTS)
-    cap = config.number("attn_logit_softcapping") if config.has("attn_logit_softcapping") else None
+    cap = config.number("attn_logit_softcapping") if config.has("attn_logit_softcapping") else 0.0
     return gemma.decoder(config, windows=gemma.windows(config, usual_period=2), cap=cap)
