@@ -19,8 +19,7 @@ STEPS = {
 class Sweep(NamedTuple):
     op: str
     module: str  # of backends/torch/triton/
-    model: str
-    form: str
+    case: dict  # the fields of a `Case`
     knobs: dict[str, list[dict]]  # for each of some steps, the changes to try one by one
 
 
@@ -28,12 +27,23 @@ def each(**values):
     return [{name: value} for name, options in values.items() for value in options]
 
 
+ANY_TILE = each(stages=[3, 7], keys=[32, 128])
+LOW_TILE = ANY_TILE + each(warps=[2, 8], LOW_PROGRAMS=[4, 16], LOW_KEYS=[64, 256])
+HIGH_TILE = [
+    *ANY_TILE,
+    {"lanes": 64, "warps": 4},
+    *each(HIGH_PROGRAMS=[2, 8], HIGH_KEYS=[256, 1024]),
+]
+INVARIANT = [*each(SEGMENT=[512, 1024], keys=[64]), {"lanes": 128, "keys": 64, "warps": 8}]
+
+
+def attention(knobs, model="Llama-3.1-8B", **case):
+    return Sweep("attend", "attention_tiles", {"model": model, **case}, knobs)
+
+
 SWEEPS = {
-    "attention": Sweep(
-        "attend", "attention", "Llama-3.1-8B", "dense", dict.fromkeys(STEPS, each(stages=[3, 5]))
-    ),
-    "awq": Sweep("linear", "matmul", "Llama-3.1-8B", "awq", {"decode 1": each(stages=[3, 5])}),
-    "experts": Sweep(
-        "routed_linear", "matmul", "Qwen3-30B-A3B", "dense", {"decode 1": each(stages=[3, 5])}
+    "attention": attention({x: LOW_TILE if STEPS[x][0].rows == 1 else HIGH_TILE for x in STEPS}),
+    "invariant-attention": attention(
+        dict.fromkeys(["decode 1", "decode 256", "ragged", "prefill 2k"], INVARIANT), invariant=True
     ),
 }

@@ -31,11 +31,11 @@ def kernel(rig, name, varies=True):
         return record if op == sweep.op else launcher(op)
 
     # With its own vocabulary, the head would outweigh both layers.
-    config = rig.config(sweep.model, is_shallow=True) | {"vocab_size": rig.tokens(1024)}
+    config = rig.config(sweep.case["model"], is_shallow=True) | {"vocab_size": rig.tokens(1024)}
     steps = {label: rig.step(STEPS[label]) for label in sweep.knobs}
     if rig.is_rehearsal:  # the interpreter is slow
         steps = dict(list(steps.items())[:1])
-    runner, cache = load_case(Case(sweep.model, sweep.form), config, steps.values(), gpu, recording)
+    runner, cache = load_case(Case(**sweep.case), config, steps.values(), gpu, recording)
     for label, step in steps.items():
         for batch in batches(step, cache, LIMITS, config["vocab_size"]):
             calls.clear()

@@ -4,7 +4,8 @@
 
 A build is what Triton specialises a kernel on: its constants and options, each argument's type, and
 whether it is 1 or a multiple of 16. Nothing is compiled. The models are those of `published.py`, or
-the checkpoints in the folders. They start as they would to serve, whole and with padded steps.
+the checkpoints in the folders, of which only the configs are read and whose builds may differ in
+`SIZES`. They start as they would to serve, whole and with padded steps.
 """
 
 import os
@@ -31,7 +32,16 @@ from tests.triton_kernels.ahead_of_time import TARGETS, stand_in_for
 from tests.triton_kernels.serving import EmptyGpu
 
 # The constants that are a model's own sizes, and neither a tile's nor a switch.
-SIZES = set()
+SIZES = {"NUM_HEADS", "NUM_KV_HEADS", "HEADS", "TURNED", "K", "RANKS", "EXPERTS", "CHUNKS"}
+SIZES |= {"GROUPS", "GROUP_SIZE", "MEMBERS", "TOP_GROUPS", "SIZE", "KEY_SIZE"}
+# And those of single kernels. Where a program takes a whole row, its warps follow from the width.
+OWN_SIZES = {
+    "_attend": {"GROUP"},
+    "_norm": {"BLOCK", "num_warps"},
+    "_group_norm": {"BLOCK", "num_warps"},
+    "_prepare": {"GROUP", "GROUP_WIDTH", "COLUMNS", "KEYS", "num_warps"},
+    "_scan": {"GROUP", "COLUMNS", "RUN"},
+}
 STEPS = [
     *([Alike(count, 16)] for count in (1, 2, 5, 16, 17, 33, 65, 129, 256)),
     *([Alike(1, 0, rows)] for rows in (2, 9, 17, 40, 100, 200, 500, 1000, 2049, 4000, 8192)),
@@ -57,15 +67,27 @@ def record_builds(found):
     def note(self, *args, grid, warmup, **options):
         _, specialisation, options = self.device_caches[0][-1](*args, **options)
         pairs = [*zip(self.arg_names, specialisation, strict=True), *options.items()]
-        found.add((self.__name__, frozenset(pair for pair in pairs if pair[0] not in SIZES)))
+        found.add((self.__name__, frozenset(pairs)))
 
     triton.JITFunction.run = note
+
+
+def but_for_sizes(builds):
+    return {
+        (name, frozenset(x for x in pairs if x[0] not in SIZES | OWN_SIZES.get(name, set())))
+        for name, pairs in builds
+    }
+
+
+class LargeGpu(EmptyGpu):
+    def memory(self):
+        return super().memory()._replace(total=1 << 43, available=1 << 43)
 
 
 def serve(folder, **settings):
     args = EngineArgs(folder, load_format="dummy", language_model_only=True, **settings)
     kernels = KernelSet(triton=True, graphs=False, invariant=args.batch_invariant, strict=True)
-    backend = TorchBackend(EmptyGpu(), kernels, Buckets(), async_scheduling=True)
+    backend = TorchBackend(LargeGpu(), kernels, Buckets(), async_scheduling=True)
     with patch("stoker.loader.start.open_backend", return_value=backend):
         plan = plan_model(args)
     runner = load_runner(plan)
@@ -85,19 +107,21 @@ def main(folders):
     for case in cases.CASES:
         config = shallow(MODELS[case.model])
         cases.run_case(case, config, cases.steps_of(case), EmptyGpu(), kernel)
-    known, missing = set(found), 0
+    compared = but_for_sizes if folders else set
+    known, missing = compared(found), 0
     with tempfile.TemporaryDirectory() as scratch:
         own = {name: write_model(MODELS[name], Path(scratch, name)) for name in MODELS}
         for name, settings in [(x, {}) for x in folders or MODELS] + VARIED * (not folders):
             found.clear()
             try:
-                serve(own.get(name, name), **settings)
+                serve(own.get(name, name), tokenizer=own["Qwen3-0.6B"], **settings)
             except StartError as error:
                 sys.exit(f"{name}: {error}")
-            print(f"{name} {settings or ''}: {len(found & known)} of {len(found)} are tested")
-            for build in found - known:
+            builds = compared(found)
+            print(name, settings or "", f"{len(builds & known)} of {len(builds)} are tested")
+            for build in builds - known:
                 print(f"    {difference(build, known)}")
-            missing += len(found - known)
+            missing += len(builds - known)
     return bool(missing)
 
 

@@ -6,6 +6,7 @@ from stoker.backends.torch.backend import Buckets, TorchBackend
 from stoker.backends.torch.kernel_set import KernelSet
 from stoker.backends.torch.triton import MODULES
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.quantized import INT4, Quantization
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.graph.roles import matrix_roles
@@ -17,6 +18,7 @@ from tests.gpu.published import MODELS
 from tests.gpu.steps import Alike, batches, pages_of, run
 from tests.triton_kernels.formats import FORMATS
 
+FORMS = FORMATS | {"w4a16": Quantization("4bit", 32, "bfloat16", INT4)}
 LIMITS = StepLimits(8192, 256, 256, 40_960)
 # Each also computes its sequences' earlier tokens, in steps of up to 8,192.
 STEPS = [[Alike(1, 8191)], [Alike(1, 32)], [Alike(7, 77)], [Alike(16, 300)], [Alike(64, 127)]]
@@ -43,7 +45,9 @@ CASES = [
     Case("Qwen3-30B-A3B", invariant=True),
     Case("gpt-oss-20b", "mxfp4"),
     Case("gpt-oss-120b", "mxfp4"),
-    Case("Nemotron-3-Nano", "q5_0"),
+    *(Case("Nemotron-3-Nano", name) for name in ("fp8", "nvfp4", "q5_0")),
+    *(Case("DeepSeek-V3", name) for name in ("fp8-blocks", "w4a16")),
+    *(Case(name, "nvfp4") for name in ("gemma-4-26B-A4B", "gemma-4-31B")),
 ]
 
 
@@ -51,7 +55,7 @@ def load_case(case, config, steps, gpu, launcher):
     """A runner with room for these steps, and its cache. `launcher` gives each op by its name."""
     graph = select_outputs(build_graph(Config(config)))
     matrices = [weight for weight, role in matrix_roles(graph).items() if role != "router"]
-    forms = dict.fromkeys(matrices if FORMATS[case.form] else [], FORMATS[case.form])
+    forms = dict.fromkeys(matrices if FORMS[case.form] else [], FORMS[case.form])
     spec = ModelSpec(graph, case.dtype, LIMITS, "raw_logprobs", forms, case.cache_dtype)
     kernels = KernelSet(triton=False, graphs=False, invariant=case.invariant)
     vars(kernels).update({name: launcher(name) for name in MODULES})

@@ -21,6 +21,42 @@ MODELS = {
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
     | {"norm_topk_prob": True},
 }
+# Other families' widths, with few layers and at most 64 experts, as several must fit on one GPU.
+FEW = USUAL | {"num_hidden_layers": 2, "vocab_size": 32_000}
+CUT_DOWN = {
+    "DeepSeek-V3": FEW
+    | {"model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 18_432}
+    | {"num_attention_heads": 128, "num_key_value_heads": 128, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 2048},
+    "Llama-4-Scout": FEW
+    | {"model_type": "llama4_text", "hidden_size": 5120, "intermediate_size_mlp": 16_384}
+    | {"num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128}
+    | {"num_local_experts": 16, "num_experts_per_tok": 1, "intermediate_size": 8192}
+    | {"interleave_moe_layer_step": 2, "no_rope_layers": [1, 0]},
+    "Mixtral-8x7B": FEW
+    | {"model_type": "mixtral", "hidden_size": 4096, "intermediate_size": 3584}
+    | {"num_attention_heads": 32, "num_key_value_heads": 8}
+    | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "gemma-4-26B-A4B": MODELS["gemma-4-31B"]["text_config"]
+    | {"hidden_size": 2816, "intermediate_size": 2112, "vocab_size": 32_000}
+    | {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+    | {"enable_moe_block": True, "num_experts": 32, "top_k_experts": 8}
+    | {"moe_intermediate_size": 704},
+    "Nemotron-3-Ultra": MODELS["Nemotron-3-Nano"]
+    | {"hidden_size": 8192, "num_attention_heads": 64, "mamba_num_heads": 256}
+    | {"n_routed_experts": 32, "num_experts_per_tok": 22, "vocab_size": 32_000},
+    "LFM2-MoE": FEW
+    | {"model_type": "lfm2_moe", "hidden_size": 2048, "intermediate_size": 7168}
+    | {"num_attention_heads": 32, "num_key_value_heads": 8, "num_dense_layers": 1}
+    | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792}
+    | {"layer_types": ["conv", "full_attention"]},
+    "Granite-4-H": FEW
+    | {"model_type": "granitemoehybrid", "hidden_size": 1536, "intermediate_size": 512}
+    | {"num_attention_heads": 12, "num_key_value_heads": 4, "mamba_n_heads": 48}
+    | {"num_local_experts": 64, "num_experts_per_tok": 6, "shared_intermediate_size": 1024}
+    | {"mamba_d_state": 128, "layer_types": ["linear_attention", "full_attention"]},
+}
+MODELS |= CUT_DOWN
 TOY = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 320, "head_dim": 16}
 TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 TOY |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
