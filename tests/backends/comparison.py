@@ -8,6 +8,7 @@ import functools
 import sys
 import zlib
 from array import array
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class Case(NamedTuple):
     form: Quantization | None = None
     stored: bool = False  # quantised in the checkpoint, not on loading
     cache: str | None = None
+    is_latent: bool = False
 
 
 # Where activations are rounded to 8 bits, a last bit of difference can tip one of them over.
@@ -46,6 +48,8 @@ CASES = {
     "bfloat16": Case("bfloat16", COARSE),
     "e4m3 cache": Case("bfloat16", COARSE, cache="float8_e4m3fn"),
     "e5m2 cache": Case("bfloat16", COARSE, cache="float8_e5m2"),
+    "latent": Case("bfloat16", COARSE, is_latent=True),
+    "latent in e4m3": Case("float32", COARSE, cache="float8_e4m3fn", is_latent=True),
     "e4m3": Case("float16", COARSE, Quantization("e4m3", 32), stored=True),
     "int8": Case("float16", COARSE, Quantization("int8", 0, "bfloat16"), stored=True),
     "4 bits with zeros": Case("float16", COARSE, ZEROS, stored=True),
@@ -96,7 +100,7 @@ def linear(x, name, width, route=None):
     return ops.Linear(x, weight, route=route)
 
 
-def toy_graph():
+def toy_graph(is_latent=False):
     """Every expert is chosen, so that rounding cannot change the route."""
     x = ops.Norm(ops.Embed(ops.Weight("table", (VOCABULARY, WIDTH))), None, 1e-6)
     q, k, v = linear(x, "q", WIDTH), linear(x, "k", 2 * HEAD), linear(x, "v", 2 * HEAD)
@@ -104,6 +108,10 @@ def toy_graph():
     sinks = ops.Weight("sinks", (WIDTH // HEAD,))
     scales = {name: ops.Weight(name, (1,)) for name in ("key_scale", "value_scale")}
     heads = ops.Attention(q, k, v, rope, HEAD, 0.3, sinks=sinks, **scales)
+    if is_latent:
+        rotary = {"rotary_queries": q, "rotary_keys": ops.Slice(v, 0, HEAD)}
+        absorbed = ops.HeadLinear(q, ops.Weight("absorb", (k.width, HEAD), 4, per_head=True))
+        heads = replace(heads, queries=absorbed, values=None, head_size=k.width, **rotary)
     x = ops.Norm(ops.Add(x, linear(heads, "o", WIDTH)), ops.Weight("norm", (WIDTH,)), 1e-6)
     route = ops.Route(linear(x, "router", EXPERTS), EXPERTS, renormalise=True)
     gate, up = linear(x, "gate", 80, route), linear(x, "up", 80, route)
@@ -115,7 +123,7 @@ def toy_graph():
 @functools.cache
 def outputs(isa, name, steps, threads):
     """Each position's logprobs, and the tokens sampled after some of them."""
-    case, graph = CASES[name], toy_graph()
+    case, graph = CASES[name], toy_graph(CASES[name].is_latent)
     forms = {w: case.form for w in graph.weights if case.form and len(w.shape) == 2}
     limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
     spec = ModelSpec(graph, case.dtype, limits, quantizations=forms, kv_cache_dtype=case.cache)

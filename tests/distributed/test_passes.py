@@ -191,6 +191,13 @@ def test_ranks_share_out_the_states_and_meet_once_a_block(variant, sums, gathers
         assert len(graph.of_type(AllGather)) == gathers + 1
 
 
+def test_ranks_share_out_a_projection_whose_norm_spans_all_heads(checkpoint):
+    planned = plan(checkpoint("olmo2"))
+    assert_alike(planned, TENSOR)
+    [rank] = shard(planned.decoder.spec, TENSOR, [0])
+    assert {each.shape[0] for each in rank.graph.weights if "q_proj" in each.name} == {32}
+
+
 @pytest.mark.parametrize(("case", "backend"), FORMATS)
 def test_each_stored_format_matches_one_rank(case, backend, tmp_path):
     family, writer, options = CASES[case]

@@ -5,7 +5,7 @@ import pytest
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
 from stoker.graph.cache_layout import lay_out_pages
-from stoker.graph.costs import attention_flops, flops_per_token
+from stoker.graph.costs import attention_flops, flops_per_token, key_costs
 from stoker.graph.ops import (
     Add,
     Attention,
@@ -95,3 +95,17 @@ def test_the_work_of_attention_is_that_of_the_keys_seen():
     ]
     assert attention_flops(graph, 100) == sum(work)
     assert attention_flops(select_queries(graph), 100) == sum(work[:3])
+
+
+def test_a_key_costs_a_prompt_nothing_in_the_layers_that_it_skips():
+    graph = select_queries(select_outputs(graph_of("gemma4_text", **GEMMA4_EDGE)))
+    flops = {window: each * flops_per_token(graph) for window, each in key_costs(graph).items()}
+    assert flops == pytest.approx({20: 2 * 4 * 6 * 16, None: 4 * 6 * 32})
+
+
+def test_the_work_of_chunks_and_of_latents():
+    chunks = graph_of("llama4_text", num_hidden_layers=1)
+    assert attention_flops(chunks, 100) == 4 * 6 * 16 * sum(n % 24 + 1 for n in range(100))
+    latents = graph_of("deepseek_v3", num_hidden_layers=1)
+    assert attention_flops(latents, 100) == 2 * 6 * (36 + 6 + 36) * sum(range(101))
+    assert flops_per_token(latents) == 2 * (72 * (28 + 36 + 6) + 6 * (28 * (18 + 6) + 18 * 36))

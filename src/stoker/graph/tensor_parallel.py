@@ -104,7 +104,8 @@ class _Split:
         # leave the sum for later, but only the sole reader, since a sum may write over its term.
         self._terms: dict[Node, Node] = {}
         self._num_reads, self._routed = graph.num_reads, graph.routed
-        self._mixed = {x for mixer in graph.mixers for x in mixer.inputs}
+        mixed = (x for mixer in graph.mixers for x in mixer.inputs)
+        self._mixed = {x.x if isinstance(x, ops.Select) else x for x in mixed}
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
         # Each rank's columns of a node that heads have made, which can be split in no other way.
         self._head_runs: dict[Node, list[range]] = {}

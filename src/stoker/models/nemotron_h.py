@@ -5,11 +5,11 @@ Attention has no RoPE, and no MLP has a gate.
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
-from stoker.graph.ops import Activate, Activation, Add, Embed, Graph, Node, Route, Weight
+from stoker.graph.ops import Activate, Activation, Add, Embed, Graph, Node
 from stoker.models.layers import common, recurrent
 from stoker.models.layers.attention import attend, attention_heads
 from stoker.models.layers.common import FULL, LINEAR, MAX_HEAD_SIZE, linear, norm, spelling
-from stoker.models.layers.experts import expert_groups, experts, routing, ungated
+from stoker.models.layers.experts import experts, router, ungated
 
 DEFAULTS = {
     "max_position_embeddings": 4096,
@@ -104,19 +104,7 @@ def _mixture(x: Node, name: str, config: Config) -> Node:
     """Routed experts, which may work in a narrower, latent space, beside one shared expert."""
     if config.count("n_shared_experts", 1, minimum=0) != 1:
         raise config.invalid("n_shared_experts", "1")
-    chosen = routing(config, count_key="n_routed_experts")
-    num_groups, top_groups = expert_groups(config, chosen)
-    route = Route(
-        linear(x, f"{name}.gate", chosen.num_experts),
-        chosen.k,
-        config.flag("norm_topk_prob", True),
-        scoring="sigmoid",
-        scale=config.number("routed_scaling_factor", 1),
-        eps=1e-20,
-        choice_bias=Weight(f"{name}.gate.e_score_correction_bias", (chosen.num_experts,)),
-        num_groups=num_groups,
-        top_groups=top_groups,
-    )
+    route = router(x, f"{name}.gate", config)
 
     def routed(x: Node) -> Node:
         width = config.count("moe_intermediate_size")

@@ -19,6 +19,7 @@ from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.writes import adapter_weights
 
 MAX_HEAD_SIZE = 512
+_NO_GROWTH = ops.PositionScale(beta=0, period=1)
 
 FusedNode = ops.Node | FusedLinear
 
@@ -218,20 +219,10 @@ class Lowering:
 
     def _head_linear(self, node: ops.HeadLinear) -> list[Any]:
         """A routed product over a row for each token and head."""
-        activations, heads, (outputs, inputs) = (
-            self.activations,
-            node.weight.experts,
-            node.weight.shape,
-        )
+        activations, (outputs, inputs) = self.activations, node.weight.shape
         height = activations.height(node.x)
-        by_head = height._replace(repeat=heads)
-        if by_head not in self._head_routings:
-            slots, starts = (
-                activations.arena.take(4 * size)
-                for size in (activations.most_rows(by_head), heads + 1)
-            )
-            self._head_routings[by_head] = abi.Routing(heads, heads, 0, 0, slots, starts, 0, heads)
-        routing = self._head_routings[by_head]
+        by_head = height._replace(repeat=node.weight.experts)
+        routing = self._head_routing(by_head)
         split, product = activations.buffer(inputs, by_head), activations.buffer(outputs, by_head)
         lowered = [
             abi.SplitHeadsOp(self._rows(node.x), split.rows(inputs), routing),
@@ -247,6 +238,14 @@ class Lowering:
         activations.release(split)
         activations.release(product)
         return lowered
+
+    def _head_routing(self, by_head: Height) -> Any:
+        """Each `SplitHeadsOp` fills it anew, so layers share one."""
+        if by_head not in self._head_routings:
+            heads, take = by_head.repeat, self.activations.arena.take
+            slots, starts = take(4 * self.activations.most_rows(by_head)), take(4 * (heads + 1))
+            self._head_routings[by_head] = abi.Routing(heads, heads, 0, 0, slots, starts, 0, heads)
+        return self._head_routings[by_head]
 
     def _adapters(self, terms: Sequence[Term | None], packed: PackedMatrix) -> Any:
         downs: dict[ops.Weight, range] = {}
@@ -313,9 +312,7 @@ class Lowering:
             rope_parts=node.rope_parts,
             chunked=node.chunked,
             cap=node.cap,
-            position_scale=abi.PositionScale(
-                **vars(node.position_scale or ops.PositionScale(0, 1))
-            ),
+            position_scale=abi.PositionScale(**vars(node.position_scale or _NO_GROWTH)),
             rotary_size=node.rotary_size,
             rotary_queries=self._rows(node.rotary_queries),
             rotary_keys=self._rows(node.rotary_keys),

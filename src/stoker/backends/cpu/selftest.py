@@ -72,7 +72,9 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
     x = ops.Embed(table)
     normed = ops.Norm(x, NORM, 1e-6)
     rope = ops.RopeTable(tuple(0.5**i for i in range(WIDTH // 2)))
-    heads = ops.Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rope, WIDTH, 0.3)
+    plain = ops.Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rope, WIDTH, 0.3)
+    latent = ops.Attention(x, x, None, rope, WIDTH, 0.3, rotary_queries=x, rotary_keys=x, cap=3)
+    heads = Add(plain, latent)
     hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), Activation("silu")), down))
     graph = select_outputs(ops.Graph({LOGITS: Linear(Add(hidden, _hybrid(x)), table)}, TOKENS))
 
@@ -103,6 +105,7 @@ def _hybrid(x: Node) -> Node:
     x = ops.Convolution(x, Weight("taps", (WIDTH, 4)), activation=Activation("silu"))
     gate, each_head = ops.Slice(x, 1, 2), Weight("head", (1,))
     recalled = ops.DeltaRule(x, x, x, WIDTH, gate, gate, each_head, each_head)
+    recalled = ops.DeltaRule(recalled, x, x, WIDTH, x, gate, each_head, NORM)  # a decay by key
     scanned = ops.SelectiveScan(x, recalled, x, WIDTH, gate, each_head, each_head, each_head)
     route = ops.Route(ops.Slice(x, 2, 4), 2, renormalise=True, scoring="sigmoid")
     normed = ops.GroupNorm(scanned, WIDTH // 2, NORM, 1e-6)

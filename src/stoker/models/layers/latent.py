@@ -8,6 +8,7 @@ value half follows the attention. Prompts go the same way, so that they get the 
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Attention, HeadLinear, Node, Norm, PositionScale, RopeTable, Weight
@@ -67,9 +68,10 @@ def latent_attention(
         name = f"{name}.self_attn"
         keys, rotary_keys = project(x, f"{name}.kv_a_proj_with_mqa", latent, 1, bias)
         plain_queries, rotary_queries = queries(x, name)
-        both, (of_keys, of_values) = f"{name}.kv_b_proj.weight", side_by_side(plain, value)
-        absorb = Weight(both, (latent, plain), heads, True, of_keys, per_head=True)
-        expand = Weight(both, (value, latent), heads, False, of_values, per_head=True)
+        of_keys, of_values = side_by_side(plain, value)
+        half = partial(Weight, f"{name}.kv_b_proj.weight", experts=heads, per_head=True)
+        absorb = half((latent, plain), within=of_keys, transposed=True)
+        expand = half((value, latent), within=of_values)
         attended = Attention(
             HeadLinear(plain_queries, absorb),
             keys,

@@ -62,12 +62,16 @@ class Attention {
     if (worker.thread == 0) list.list(worker.pool.size());
     cache.write(worker);
     const auto counts = *list.counts;  // the next op may reuse the scratch as soon as this one ends
+    const Task* last = nullptr;  // the parts of one task have the same queries
     worker.for_each(counts.tasks, [&](int64_t i) {
-      attend(list.tasks[i], i + 1 < counts.tasks ? &list.tasks[i + 1] : nullptr);
+      const Task *task = &list.tasks[i], *next = i + 1 < counts.tasks ? task + 1 : nullptr;
+      if (!last || last->head != task->head || last->rows.begin != task->rows.begin) read_queries(*task, next);
+      attend(*(last = task), next);
     });
     if (!counts.merges) return;
     const int64_t shares = ceil_div(lesser<int64_t>(list.sharing, kTaskRows) * cache.blocks, kMergeBlocks);
-    worker.for_each(counts.merges * shares, [&](int64_t i) { merge_parts(list.merges[i / shares], i % shares, shares); });
+    worker.for_each(counts.merges * shares,
+                    [&](int64_t i) { merge_parts(list.merges[i / shares], i % shares, shares); });
   }
 
  private:
@@ -76,7 +80,6 @@ class Attention {
   }
 
   void attend(const Task& task, const Task* next_task) const {
-    read_queries(task, next_task);
     const Partial sum = task.parts < 0 ? begin_merging(task) : list.part(task, 0);
     if (task.parts >= 0) sum.clear(cache.blocks);
 
@@ -164,10 +167,7 @@ class Attention {
     const int32_t* table = list.query(tile.rows.begin).table + pages.begin;
     float scale = float(op.scale) * cache.key_scale();
     if (cache.is_latent) {
-      const float* inputs = as_tile<float>(from, rows);
-      for (int64_t page = 0; page < count; page++)
-        score_latents<LatentFormat>(rows, inputs, cache.keys(0) + table[page] * op.page_stride, cache.key_blocks,
-                                    scores + page * kTileBlock);
+      score_latent_pages(rows, as_tile<float>(from, rows), table, count);
       scale *= LatentFormat::kUnit;
     } else {
       score_keys(tile, as_tile<Input>(from, rows), table, count, lookahead);
@@ -208,6 +208,12 @@ class Attention {
                           nullptr, cache.blocks};
       multiply_tile<Format>(tile.rows.size(), inputs, strips, false, scores + page * kTileBlock, lookahead);
     }
+  }
+
+  void score_latent_pages(int64_t rows, const float* inputs, const int32_t* table, int64_t count) const {
+    const auto page = [&](int64_t i) { return cache.keys(0) + table[lesser(i, count - 1)] * op.page_stride; };
+    for (int64_t i = 0; i < count; i++)
+      score_latents<LatentFormat>(rows, inputs, page(i), page(i + 1), cache.key_blocks, scores + i * kTileBlock);
   }
 
   // score = tanh(score * scale)
