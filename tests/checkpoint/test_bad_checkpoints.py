@@ -21,7 +21,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
         ({"hidden_size": "72"}, 'hidden_size must be a whole number from 1, but is "72"'),
         ({"num_key_value_heads": 4}, "num_key_value_heads must be a divisor"),
         ({"hidden_act": "relu6"}, 'hidden_act must be one of .* but is "relu6"'),
-        ({"rope_scaling": {"type": "longrope"}}, 'rope_type must be one of .* "longrope"'),
+        ({"rope_scaling": {"type": "dynamic"}}, 'rope_type must be one of .* "dynamic"'),
         ({"rope_scaling": {"type": "yarn"}}, "lacks factor"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be a token id"),
         ({"num_hidden_layers": 4}, r"model.layers.3.\S+ is missing \(and 8 more"),

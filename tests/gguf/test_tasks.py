@@ -63,7 +63,9 @@ def test_a_reranker_weighs_yes_against_no_in_its_own_template(tmp_path):
     assert_close(score(llm, "CD", "fg"), [expected])
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_next", marks=slow)])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", *(pytest.param(name, marks=slow) for name in ("qwen3_next", "glm4_moe"))]
+)
 def test_a_head_in_the_file_matches_plain_torch(family, tmp_path, monkeypatch):
     made, found, draft = mtp(tmp_path, family), [], DraftingRunner.draft
 

@@ -14,6 +14,7 @@ REAL_WEIGHTS = {
     "bert": "all-MiniLM-L6-v2, paraphrase-multilingual-MiniLM-L12-v2, e5-small-v2, "
     "ms-marco-MiniLM-L6-v2",
     "gpt2": "GPT-2 124M",
+    "granitemoehybrid": "granite-4.0-350m, which has no Mamba layer",
     "idefics3": "SmolVLM-256M",
     "llama": "SmolLM2 135M, 360M and 1.7B",
 }

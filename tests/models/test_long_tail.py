@@ -61,8 +61,7 @@ def test_an_adapter(variant, ranks, checkpoint, tmp_path):
     blocks = "self_attn" if has_experts else "self_attn|mlp"  # or peft would adapt the experts
     modules = rf"(?!.*vis(ion|ual)).*({blocks})\.(\w+_proj\w*|c_fc)"
     adapter = Adapter(model, tmp_path / "adapter", target_modules=modules)
-    context = {"max_model_len": 64}  # so that both sides take LongRoPE's short factors
-    llm = start(folder, enable_lora=True, tensor_parallel_size=ranks, **context)
+    llm = start(folder, enable_lora=True, tensor_parallel_size=ranks)
     assert_matches(llm, model, [adapter], 1e-3)
 
 
@@ -85,9 +84,10 @@ def test_a_stored_format(variant, writer, tmp_path):
     assert errors(twin, folder).max() < 5e-4
 
 
-def test_longrope_goes_by_the_context_that_is_served(checkpoint, caplog):
+def test_longrope_goes_by_the_context_that_is_served(tmp_path, caplog):
     """transformers takes the short factors, as this prompt is within the original context."""
-    model, folder = checkpoint("phi3")
+    model = random_model("phi3", **LONG_TAIL["phi3"][1] | {"original_max_position_embeddings": 64})
+    folder = save(model, tmp_path)
 
     def error(**settings):
         tokens, ours = all_logprobs(start(folder, **settings), PROMPTS[1], new=3)

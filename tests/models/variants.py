@@ -92,7 +92,7 @@ HYBRIDS = {
     ),
 }
 
-# The prompt is longer than the original context, so transformers takes the long factors too.
+# Prompts are longer than the original context, so transformers takes the long factors too.
 LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.2, 1.5], "long_factor": [1.1, 3.0, 9]}
 BIASED = {"attention_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.01}
 
@@ -157,7 +157,7 @@ LONG_TAIL = {
     "olmo3": ("olmo3", {"rope_parameters": {FULL: YARN | {"rope_theta": 5e5}}}),
     "phi3": (
         "phi3",
-        {"original_max_position_embeddings": 64} | rope(**LONGROPE, partial_rotary_factor=0.5),
+        {"original_max_position_embeddings": 16} | rope(**LONGROPE, partial_rotary_factor=0.5),
     ),
     "phi3-window": ("phi3", {"sliding_window": 20}),
     "qwen2-moe": ("qwen2_moe", {}),

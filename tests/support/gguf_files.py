@@ -99,7 +99,7 @@ def converted(folder):
     stored = {k: v.float().numpy() for k, v in load_file(folder / "model.safetensors").items()}
     keys, extra_tensors = architecture_keys(config)
     layers, architecture = keys["block_count"], ARCHITECTURES[family]
-    if any(name.startswith("mtp.") for name in stored):
+    if any(name.startswith(("mtp.", f"model.layers.{layers}.")) for name in stored):
         keys |= {key: [*x, type(x[0])()] for key, x in keys.items() if isinstance(x, list)}
         keys |= {"block_count": layers + 1, "nextn_predict_layers": 1}
     known = {"lfm3": "lfm2", "muse-glimmer": "gemma3"}.get(architecture, architecture)

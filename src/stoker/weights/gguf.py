@@ -148,10 +148,10 @@ class GgufLayout:
 
     def _original_names(self, name: str) -> Iterator[str]:
         has_draft = self._config.values.get("num_nextn_predict_layers")
-        if has_draft and name.startswith(self._draft_block):
-            yield from (f"mtp.{name}", name.replace("blk", "model.layers", 1))
+        if has_draft and name.startswith(self._draft_block) and self._architecture.head_is_apart:
+            yield f"mtp.{name}"
             return
-        yield name
+        yield from (name, name.replace("blk.", "model.layers."))
         layer = _LAYER.fullmatch(name)
         module, _, suffix = (layer[2] if layer else name).rpartition(".")
         for original in (key for key, value in self._names.items() if value == module):

@@ -24,6 +24,7 @@ class Architecture:
     names: Mapping[str, str] = field(default_factory=dict)  # beside and over `NAMES`
     order: Literal["rope_pairs", "value_heads"] | None = None  # see weights/gguf.py
     overflows: bool = False  # whether its activations are too large for float16
+    head_is_apart: bool = True  # transformers has an MTP head under `mtp.`, not as one more layer
 
 
 def _within(module: str, **parts: str) -> dict[str, str]:
@@ -173,7 +174,7 @@ _GLM = {
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     **_mlp("mlp.shared_experts", "_shexp"),
     **{part: f"nextn.{part}" for part in ("enorm", "hnorm", "eh_proj")},
-    "shared_head.norm": "nextn.shared_head_norm",
+    **{f"shared_head.{part}": f"nextn.shared_head_{part}" for part in ("norm", "head")},
 }
 _LLAMA4 = {
     "feed_forward.router": "ffn_gate_inp",
@@ -216,7 +217,7 @@ ARCHITECTURES = {
     "gemma2": Architecture("gemma2", [*_DENSE, read.gemma2], _GEMMA3, overflows=True),
     "gemma3": Architecture("gemma3_text", [read.gemma3, read.mlp], _GEMMA3, overflows=True),
     "gemma4": Architecture("gemma4_text", [read.gemma4], _GEMMA4, overflows=True),
-    "glm4moe": Architecture("glm4_moe", [read.glm4_moe, read.mlp], _GLM),
+    "glm4moe": Architecture("glm4_moe", [read.glm4_moe, read.mlp], _GLM, head_is_apart=False),
     "gpt-oss": Architecture("gpt_oss", [read.gpt_oss], _GPT_OSS),
     "gpt2": Architecture("gpt2", [read.gpt2], _GPT2),
     "granite": Architecture("granitemoehybrid", [read.granite], _GRANITE, "rope_pairs"),
