@@ -88,7 +88,7 @@ class Rig:
     def server(self, folder, **own):
         """Gives its address. A rehearsal's runs plain torch, as the fake is in this process."""
         if self.is_rehearsal:
-            own |= {"device": "cpu", "backend": "torch", "threads": 1}
+            own |= {"device": "cpu", "backend": "torch", "threads": 1, "engine_process": True}
         with serving("-m", "stoker", "serve", folder, *flags(self.settings(**own))) as (_, address):
             yield address
 

@@ -17,7 +17,7 @@ from tests.gpu.steps import batches, run
 
 COPIES = 4  # of the two layers' launches in one graph, as a step plans attention once for all
 REPLAYS = 5
-TOLERANCE = 0.02  # of the result's norm
+TOLERANCE = 0.06  # of the result's norm, which FP8 activations move by about 3%
 
 
 def kernel(rig, name, varies=True):
@@ -67,7 +67,7 @@ def _sweep_step(rig, gpu, label, sweep, step, calls, settings):
         with _changed(sweep.module, setting):
             try:
                 results = launches(1)
-            except TritonError as error:
+            except (TritonError, RuntimeError) as error:  # it does not compile, or does not fit
                 rig.note(name, cannot_run=str(error)[-100:])
                 continue
             ms = _ms(rig, gpu, launches)
@@ -77,14 +77,16 @@ def _sweep_step(rig, gpu, label, sweep, step, calls, settings):
             yield name
 
 
-def _changed(module_name, setting):
-    """A key in capitals is a constant of the module, and any other a field of its tiles."""
-    stack, module = ExitStack(), import_module(f"stoker.backends.torch.triton.{module_name}")
-    fields, tile = {key: value for key, value in setting.items() if key.islower()}, module._tile
-    changes = {key: value for key, value in setting.items() if key.isupper()}
+def _changed(home, setting):
+    """A key is a field of that module's tiles, one of its constants, or `module.CONSTANT`."""
+    tile = import_module(f"stoker.backends.torch.{home}")._tile
+    fields = {key: value for key, value in setting.items() if key.islower()}
+    changes = {key: value for key, value in setting.items() if key not in fields}
     changes["_tile"] = lambda *args, **options: tile(*args, **options)._replace(**fields)
+    stack = ExitStack()
     for key, value in changes.items():
-        stack.enter_context(patch.object(module, key, value))
+        name = key if "." in key else f"{home}.{key}"
+        stack.enter_context(patch(f"stoker.backends.torch.{name}", value))
     return stack
 
 

@@ -79,7 +79,9 @@ def but_for_sizes(builds):
     }
 
 
-class LargeGpu(EmptyGpu):
+class LargeHopper(EmptyGpu):
+    compute_capability = 9, 0
+
     def memory(self):
         return super().memory()._replace(total=1 << 43, available=1 << 43)
 
@@ -87,7 +89,9 @@ class LargeGpu(EmptyGpu):
 def serve(folder, **settings):
     args = EngineArgs(folder, load_format="dummy", language_model_only=True, **settings)
     kernels = KernelSet(triton=True, graphs=False, invariant=args.batch_invariant, strict=True)
-    backend = TorchBackend(LargeGpu(), kernels, Buckets(), async_scheduling=True)
+    backend = TorchBackend(
+        LargeHopper(), kernels, Buckets(), async_scheduling=True, fp8_inputs=True
+    )
     with patch("stoker.loader.start.open_backend", return_value=backend):
         plan = plan_model(args)
     runner = load_runner(plan)
@@ -106,7 +110,7 @@ def main(folders):
     record_builds(found := set())
     for case in cases.CASES:
         config = shallow(MODELS[case.model])
-        cases.run_case(case, config, cases.steps_of(case), EmptyGpu(), kernel)
+        cases.run_case(case, config, cases.steps_of(case), LargeHopper(), kernel)
     compared = but_for_sizes if folders else set
     known, missing = compared(found), 0
     with tempfile.TemporaryDirectory() as scratch:

@@ -22,7 +22,7 @@ FORMS = FORMATS | {"w4a16": Quantization("4bit", 32, "bfloat16", INT4)}
 LIMITS = StepLimits(8192, 256, 256, 40_960)
 # Each also computes its sequences' earlier tokens, in steps of up to 8,192.
 STEPS = [[Alike(1, 8191)], [Alike(1, 32)], [Alike(7, 77)], [Alike(16, 300)], [Alike(64, 127)]]
-STEPS += [[Alike(256, 3)], [Alike(1, 2047, 130)]]
+STEPS += [[Alike(24, 5)], [Alike(256, 3)], [Alike(1, 2047, 130)]]
 # For attention alone: a long context among short ones, drafts, and a prompt beside a decoder.
 RAGGED = [[Alike(1, 32_767), Alike(70, 50), Alike(3, 500, 4), Alike(1, 3000, 20)]]
 
@@ -37,16 +37,19 @@ class Case(NamedTuple):
 
 CASES = [
     *(Case(name) for name in MODELS if "gpt-oss" not in name),
-    *(Case("Llama-3.2-1B", name) for name in FORMATS if name != "dense"),
-    *(Case("Qwen3.5-35B-A3B", name) for name in ("fp8-blocks", "nvfp4", "q4_k", "q6_k")),
+    *(Case("Llama-3.1-8B", name) for name in FORMATS if name != "dense"),
+    *(
+        Case("Qwen3.5-35B-A3B", name)
+        for name in ("fp8-blocks", "w8a8-blocks", "nvfp4", "q4_k", "q6_k")
+    ),
     Case("Llama-3.1-8B", "awq", dtype="float16"),
     Case("Llama-3.1-8B", cache_dtype="float8_e4m3fn"),
     Case("Llama-3.1-8B", invariant=True),
     Case("Qwen3-30B-A3B", invariant=True),
     Case("gpt-oss-20b", "mxfp4"),
     Case("gpt-oss-120b", "mxfp4"),
-    *(Case("Nemotron-3-Nano", name) for name in ("fp8", "nvfp4", "q5_0")),
-    *(Case("DeepSeek-V3", name) for name in ("fp8-blocks", "w4a16")),
+    *(Case("Nemotron-3-Nano", name) for name in ("w8a8", "nvfp4", "q5_0")),
+    *(Case("DeepSeek-V3", name) for name in ("w8a8-blocks", "w4a16")),
     *(Case(name, "nvfp4") for name in ("gemma-4-26B-A4B", "gemma-4-31B")),
 ]
 
@@ -59,7 +62,7 @@ def load_case(case, config, steps, gpu, launcher):
     spec = ModelSpec(graph, case.dtype, LIMITS, "raw_logprobs", forms, case.cache_dtype)
     kernels = KernelSet(triton=False, graphs=False, invariant=case.invariant)
     vars(kernels).update({name: launcher(name) for name in MODULES})
-    backend = TorchBackend(gpu, kernels, Buckets(()), async_scheduling=False)
+    backend = TorchBackend(gpu, kernels, Buckets(()), async_scheduling=False, fp8_inputs=True)
     executable = backend.compile(spec)
     groups, sequences = executable.pages.groups, max(sum(x.count for x in step) for step in steps)
     slots = 2 * sequences if executable.pages.slot_bytes else 0
