@@ -2,17 +2,16 @@
 
 from typing import NamedTuple
 
-from tests.gpu.steps import Alike
-
+# In each: some sequences, the tokens that each has in the cache, and its new ones.
 STEPS = {
-    "decode 1": [Alike(1, 1023)],
-    "decode 64": [Alike(64, 1023)],
-    "decode 256": [Alike(256, 255)],
-    "decode 1 at 32k": [Alike(1, 32_767)],
-    "ragged": [Alike(1, 32_767), Alike(127, 255)],
-    "20 tokens at 32k": [Alike(1, 32_747, 20)],
-    "prefill 2k": [Alike(1, 0, 2048)],
-    "prefill 2k at 32k": [Alike(1, 30_720, 2048)],
+    "decode 1": [(1, 1023, 1)],
+    "decode 64": [(64, 1023, 1)],
+    "decode 256": [(256, 255, 1)],
+    "decode 1 at 32k": [(1, 32_767, 1)],
+    "ragged": [(1, 32_767, 1), (127, 255, 1)],
+    "20 tokens at 32k": [(1, 32_747, 20)],
+    "prefill 2k": [(1, 0, 2048)],
+    "prefill 2k at 32k": [(1, 30_720, 2048)],
 }
 
 
@@ -62,7 +61,7 @@ def attention(knobs, model="Llama-3.1-8B", **case):
 
 
 SWEEPS = {
-    "attention": attention({x: LOW_TILE if STEPS[x][0].rows == 1 else HIGH_TILE for x in STEPS}),
+    "attention": attention({x: LOW_TILE if STEPS[x][0][2] == 1 else HIGH_TILE for x in STEPS}),
     "invariant-attention": attention(
         dict.fromkeys(["decode 1", "decode 256", "ragged", "prefill 2k"], INVARIANT), invariant=True
     ),

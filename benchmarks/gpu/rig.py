@@ -41,7 +41,7 @@ class Rig:
         return min(count, 3) if self.is_rehearsal else count
 
     def step(self, step):
-        return [Alike(self.sequences(x.count), *map(self.tokens, x[1:])) for x in step]
+        return [Alike(self.sequences(count), *map(self.tokens, sizes)) for count, *sizes in step]
 
     def config(self, model, *, is_shallow=False):
         config = published.MODELS[model]

@@ -88,6 +88,11 @@ def test_a_test_that_hangs_or_crashes_spoils_no_other(tmp_path):
     assert "that" in tests["test_fails"]["cause"]
 
 
+def test_the_command_starts_with_no_package_installed():
+    command = [sys.executable, "-E", "-S", "-m", "benchmarks.gpu", "--help"]
+    assert "--rehearse" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+
 def test_each_goal_has_a_verdict(tmp_path):
     def rate(part, figure, value, **more):
         return {"part": part, "figure": figure, "tokens_per_second": value, **more}
