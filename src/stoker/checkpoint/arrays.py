@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from stoker.checkpoint.safetensors import DTYPES
+from stoker.checkpoint.gpu_array import STORAGE, GpuArray, host_array
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import RequestError
-
-_STORAGE = dict(DTYPES.values())
 
 
 def describe(name: str, given: Any) -> TensorInfo:
@@ -27,21 +25,29 @@ def describe(name: str, given: Any) -> TensorInfo:
         dtype = str(given.dtype).removeprefix("torch.")
     else:
         raise RequestError(f"{name} is a {type(given).__name__}, not a torch or numpy tensor.")
-    if dtype not in _STORAGE:
+    if dtype not in STORAGE:
         raise RequestError(f"{name} is {dtype}, which no checkpoint holds.")
     return TensorInfo("float32" if dtype == "float64" else dtype, tuple(given.shape))
 
 
-def as_tensor(name: str, given: Any) -> Tensor:
-    """A torch or numpy tensor as ours, in C order on the host. It shares memory where it can."""
+def is_on_gpu(given: Any) -> bool:
+    return getattr(given, "is_cuda", False) is True
+
+
+def as_tensor(name: str, given: Any, *, stays: bool = False) -> Tensor:
+    """A torch or numpy tensor as ours, in C order on the host. It shares memory where it can.
+
+    A torch tensor that `stays` is left where it is, as a `GpuArray`.
+    """
     if isinstance(given, Tensor):
         return given
     info = describe(name, given)
     if isinstance(given, np.ndarray | np.generic):
         native = np.float32 if info.dtype == "float32" else given.dtype.newbyteorder("=")
         flat = np.ascontiguousarray(given, native).reshape(-1)
-    else:
-        torch = sys.modules["torch"]
-        own = given.detach().to("cpu", getattr(torch, info.dtype))
-        flat = own.contiguous().view(-1).view(torch.uint8).numpy()
-    return Tensor(info.dtype, flat.view(_STORAGE[info.dtype]).reshape(info.shape))
+        return Tensor(info.dtype, flat.view(STORAGE[info.dtype]).reshape(info.shape))
+    torch = sys.modules["torch"]
+    own = given.detach().to(getattr(torch, info.dtype))
+    if stays and own.is_cuda:  # the engine has a stream of its own
+        torch.cuda.current_stream(own.device).synchronize()
+    return Tensor(info.dtype, cast(Any, GpuArray(own)) if stays else host_array(own))

@@ -38,6 +38,8 @@ def is_copy(files: WeightFiles, name: str, original: str, *, remember: bool) -> 
 
 def fingerprint(matrix: Tensor) -> bytes:
     """A fast hash of a matrix, equal in any float type. It finds changes, not forgery."""
+    if row_sums := getattr(matrix.array, "row_sums", None):  # of a `GpuArray`
+        return hashlib.sha256(row_sums().tobytes()).digest()
     digest = hashlib.sha256()
     for block in _blocks(matrix):
         if block.dtype == "bfloat16":

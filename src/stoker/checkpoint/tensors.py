@@ -67,7 +67,9 @@ class TensorSource(Protocol):
 
 
 def transposed(array: NDArray[Any]) -> NDArray[Any]:
-    """A contiguous copy of `array.T`."""
+    """A contiguous copy of `array.T`, or of a `GpuArray`, a view."""
+    if not isinstance(array, np.ndarray):
+        return array.T
     result = np.empty(array.shape[::-1], array.dtype)
     for start in range(0, len(array), TRANSPOSE_ROWS):
         result[:, start : start + TRANSPOSE_ROWS] = array[start : start + TRANSPOSE_ROWS].T

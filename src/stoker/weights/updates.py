@@ -99,6 +99,10 @@ class TensorIndex:
     def is_tied(self, name: str) -> bool:
         return self.tied in self._ways.get(name, ())
 
+    def is_plain(self, name: str) -> bool:
+        """Whether it is no part of a stored format, which only the host can read."""
+        return not any(use.way.origin.layout for use in self.uses(name))
+
     def uses(self, name: str) -> list[_Use]:
         """Empty for a tensor that a checkpoint may have in vain."""
         exact = {} if EXPERT in name else self._ways.get(name, {})

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
+import numpy as np
+
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
 from stoker.graph.lora import is_adapter_route
@@ -53,7 +55,10 @@ class Shares:
         for weight in spec.graph.weights:
             self._own[weight.whole].append(weight)
 
-    def of(self, values: WeightValues) -> Writes:
+    def of(self, values: WeightValues, *, on_host: bool = True) -> Writes:
+        """Unless they are wanted `on_host`, some may be `GpuArray`s."""
+        if on_host:
+            values = {key: _on_host(each) for key, each in values.items()}
         targets = []
         for whole, expert in values:
             for weight in self._own.get(whole, ()):
@@ -61,3 +66,7 @@ class Shares:
                 if 0 <= own < (weight.experts or 1):
                     targets.append((weight, own))
         return Writes(targets, values, self._forms)
+
+
+def _on_host(found: Tensor | Quantized) -> Tensor | Quantized:
+    return Tensor(found.dtype, np.asarray(found.array)) if isinstance(found, Tensor) else found

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
-from stoker.backends.torch.weights import DeviceWeights
+from stoker.backends.torch.weights import CHUNK_BYTES, DeviceWeights
+from stoker.checkpoint.gpu_array import GpuArray
 from stoker.contracts.runner import Tag
 from stoker.errors import EngineError
 from stoker.graph.heads import is_of_head
@@ -29,8 +30,11 @@ class ModelMemory:
     ) -> None:
         self._hardware, self._weights, self._shares = hardware, weights, Shares(spec)
         own = weights.stacks(lambda weight: not is_of_head(weight))
-        self._parts = {"weights": Releasable(own), "kv_cache": Releasable(pools)}
-        self._head = Releasable(weights.stacks(is_of_head))  # which no update brings
+        self._parts = {
+            "weights": Releasable(hardware, own),
+            "kv_cache": Releasable(hardware, pools),
+        }
+        self._head = Releasable(hardware, weights.stacks(is_of_head))  # which no update brings
         self._has_weights = True
 
     @property
@@ -39,9 +43,11 @@ class ModelMemory:
 
     def write(self, values: WeightValues) -> None:
         self._has_weights = True
-        writes = self._shares.of(values)
+        writes = self._shares.of(values, on_host=False)
         for weight, expert in writes.targets:
             self._weights.write(weight, expert, writes)
+        if any(isinstance(getattr(each, "array", None), GpuArray) for each in values.values()):
+            self._hardware.mark()()  # their giver may then write over them
 
     def forget_weights(self) -> None:
         self._has_weights = False
@@ -73,7 +79,8 @@ class ModelMemory:
 class Releasable:
     """The storages of some tensors. They come back at other addresses, under the same views."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, hardware: Hardware, tensors: Iterable[Tensor]) -> None:
+        self._hardware = hardware
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._sizes = [storage.nbytes() for storage in self._storages]
         self._copies: list[Tensor] = []
@@ -102,16 +109,24 @@ class Releasable:
                 f"The device lacks the {describe_bytes(sum(self._sizes))} that waking needs: "
                 "have the trainer free its memory first, or lower --gpu-memory-utilization."
             ) from error
-        for storage, copy in zip(self._storages, self._copies, strict=False):
-            _bytes(storage).copy_(copy)
+        for chunk, copy in zip(self._chunks(), self._copies, strict=False):
+            chunk.copy_(copy, non_blocking=bool(self._hardware.num_gpus))
         self._copies, self.is_released = [], False
 
+    def _chunks(self) -> list[Tensor]:
+        """Their bytes. Torch rounds pinned buffers up to powers of two, so these mostly are."""
+        return [x for storage in self._storages for x in _bytes(storage).split(CHUNK_BYTES)]
+
     def _copy_to_host(self) -> list[Tensor]:
-        """Into a mapping of their own: glibc may keep a thread's freed heap, even when asked."""
+        chunks = self._chunks()
+        if self._hardware.num_gpus:  # torch keeps the buffers, so only the first sleep pins them
+            copies = list(map(self._hardware.download, chunks))
+            self._hardware.mark()()
+            return copies
+        # Into a mapping of their own: glibc may keep a thread's freed heap, even when asked.
         mapping = mmap.mmap(-1, sum(self._sizes) or 1, mmap.MAP_PRIVATE)
         whole = torch.frombuffer(mapping, dtype=torch.uint8)[: sum(self._sizes)]
-        parts = zip(whole.split_with_sizes(self._sizes), self._storages, strict=True)
-        return [part.copy_(_bytes(storage)) for part, storage in parts]
+        return list(map(Tensor.copy_, whole.split_with_sizes(list(map(len, chunks))), chunks))
 
     def _resize(self, sizes: list[int]) -> None:
         for storage, size in zip(self._storages, sizes, strict=True):

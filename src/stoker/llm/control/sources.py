@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, Callable, Collection, Iterable, Itera
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.checkpoint.arrays import as_tensor, describe
+from stoker.checkpoint import arrays
 from stoker.checkpoint.layouts import open_checkpoint
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.errors import RequestError, StartError
@@ -22,14 +22,24 @@ class WeightStream(NamedTuple):
     pairs: Iterable[Any] | AsyncIterable[Any]
 
 
-def feed(weights: Any, tensor_index: TensorIndex, write: Callable[[WeightValues], None]) -> None:
-    """Write an update tensor by tensor, after every check that can be made before the first."""
+def feed(
+    weights: Any, tensor_index: TensorIndex, write: Callable[[WeightValues], None], *, direct: bool
+) -> None:
+    """Write an update tensor by tensor, after every check that can be made before the first.
+
+    If it is `direct`, matrices of floats that are on a GPU stay there.
+    """
+
+    def ours(name: str, given: Any) -> Tensor:
+        stays = direct and arrays.is_on_gpu(given) and given.ndim > 1
+        return arrays.as_tensor(name, given, stays=stays and tensor_index.is_plain(name))
+
     try:
-        pairs = _rehearsed(weights, tensor_index)
+        pairs = _rehearsed(weights, tensor_index, ours)
         update = WeightUpdate(tensor_index)
         for pair in pairs:
             name, given = _checked(pair)
-            if values := update.take(name, as_tensor(name, given)):
+            if values := update.take(name, ours(name, given)):
                 write(values)
             del pair, given, values
         write(update.finish())
@@ -37,8 +47,8 @@ def feed(weights: Any, tensor_index: TensorIndex, write: Callable[[WeightValues]
         raise RequestError(" ".join(error.problems)) from None
 
 
-def _rehearsed(weights: Any, tensor_index: TensorIndex) -> Any:
-    headers, pairs = _opened(weights, tensor_index)
+def _rehearsed(weights: Any, tensor_index: TensorIndex, ours: Callable[[str, Any], Tensor]) -> Any:
+    headers, pairs = _opened(weights, tensor_index, ours)
     if headers is not None:
         rehearsal = WeightUpdate(tensor_index)
         for name, info in headers:
@@ -48,7 +58,7 @@ def _rehearsed(weights: Any, tensor_index: TensorIndex) -> Any:
 
 
 def _opened(
-    weights: Any, tensor_index: TensorIndex
+    weights: Any, tensor_index: TensorIndex, ours: Callable[[str, Any], Tensor]
 ) -> tuple[Iterable[tuple[str, TensorInfo | Tensor]] | None, Any]:
     if isinstance(weights, str | os.PathLike):
         return _folder(Path(weights).expanduser(), tensor_index)
@@ -62,7 +72,7 @@ def _opened(
         )
     if isinstance(pairs, Collection):
         return (
-            (name, (as_tensor if tensor_index.is_tied(name) else describe)(name, given))
+            (name, (ours if tensor_index.is_tied(name) else arrays.describe)(name, given))
             for name, given in map(_checked, pairs)
         ), pairs
     return None, pairs

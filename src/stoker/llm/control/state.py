@@ -135,8 +135,13 @@ class Control:
                 self._wake(["weights"])
             self._on_runners("write", values)
 
+        # Each further process would open the trainer's GPU, with memory that no plan has.
+        args = self._plan.args
+        processes = (
+            args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+        )
         with self._taking_turn():
-            feed(weights, self._tensor_index, write)
+            feed(weights, self._tensor_index, write, direct=processes == 1)
             self.version = str(self._highest_number + 1 if version is None else version)
             if self.version.isdecimal():
                 self._highest_number = max(self._highest_number, int(self.version))

@@ -1,0 +1,82 @@
+"""A trainer's tensor that stays on its GPU, in the place of a numpy array."""
+
+from __future__ import annotations
+
+import sys
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.safetensors import DTYPES
+
+STORAGE = dict(DTYPES.values())  # the numpy type that holds the bits of each of torch's
+SUMMED_VALUES = 1 << 24  # at a time
+
+
+def host_array(tensor: Any) -> NDArray[Any]:
+    """A torch tensor's bits, in C order. It shares memory where it can."""
+    flat = tensor.cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy()
+    storage = STORAGE[str(tensor.dtype).removeprefix("torch.")]
+    array: NDArray[Any] = flat.view(storage).reshape(tensor.shape)
+    return array
+
+
+class GpuArray:
+    """It is cut and reshaped where it is. All else that numpy does is to a copy on the host.
+
+    It pickles as a CUDA IPC handle, so its giver must keep it until the other process is done.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        reductions = import_module("torch.multiprocessing.reductions")
+        return {"_handle": reductions.reduce_tensor(self.tensor)}
+
+    @cached_property
+    def tensor(self) -> Any:
+        """Opened at its first use, so that a failure is the update's and not the connection's."""
+        rebuild, arguments = vars(self)["_handle"]
+        return rebuild(*arguments)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.tensor.nbytes)
+
+    @property
+    def T(self) -> GpuArray:
+        return GpuArray(self.tensor.T)
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __getitem__(self, index: Any) -> GpuArray:
+        return GpuArray(self.tensor[index])
+
+    def reshape(self, *shape: Any) -> GpuArray:
+        return GpuArray(self.tensor.reshape(*shape))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(host_array(self.tensor), dtype)
+
+    def astype(self, dtype: Any) -> NDArray[Any]:
+        return np.array(self, dtype)
+
+    def row_sums(self) -> NDArray[np.uint64]:
+        """Of a matrix's bits as float32."""
+        chunks = self.tensor.split(max(1, SUMMED_VALUES // self.shape[1]))
+        words = (chunk.float().view(sys.modules["torch"].int32) for chunk in chunks)
+        sums = [host_array((each.long() & 0xFFFFFFFF).sum(1)) for each in words]
+        return np.concatenate(sums).astype(np.uint64)
