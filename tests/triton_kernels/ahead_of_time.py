@@ -14,15 +14,18 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from tests.triton_kernels.prefetch import blocks_ahead
+
 CONFIGS = Path(__file__).parents[1] / "models/configs"
 MAX_SPILLED_BYTES = 256  # in each thread
-# The published sizes of two hybrids, with one layer of each kind.
+# The published sizes of three hybrids, with one layer of each kind.
 HYBRIDS = {
     "Qwen3.5-35B-A3B": {
         "model_type": "qwen3_5_moe_text",
@@ -39,6 +42,17 @@ HYBRIDS = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
+    },
+    "Kimi-Linear": {
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 2,
+        "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2]}
+        | {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4},
+        "vocab_size": 163_840,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
     },
     "Nemotron-3-Nano": {
         "model_type": "nemotron_h",
@@ -101,6 +115,7 @@ def stand_in_for(target, record):
     triton.JITFunction.run = compile_only
 
 
+@cache
 def dump(compiled, option):
     import triton
 
@@ -126,6 +141,11 @@ def main_loop(compiled):
     jumps = {at: re.search(r"\bBRA\b.* 0x(\w+)$", text) for at, text in code.items()}
     loop = max((range(int(jump[1], 16), at + 1) for at, jump in jumps.items() if jump), key=len)
     return [text for at, text in code.items() if at in loop]
+
+
+def shared_stores(compiled):
+    """In the main loop. Any are of weights or scales that did not reach their registers at once."""
+    return sum(bool(re.search(r"\bSTS", text)) for text in main_loop(compiled))
 
 
 def instructions_a_weight(compiled):
@@ -169,7 +189,10 @@ def check(name, pattern):
             shared = compiled.metadata.shared
             usage = f"{shared} bytes shared, {registers} registers, {spilled} bytes spilled"
             if compiled.name == "multiply" and "cubin" in compiled.asm:
-                usage += f", {instructions_a_weight(compiled):.1f} instructions a weight"
+                usage += f", {instructions_a_weight(compiled):.2f} instructions a weight"
+                usage += f", {shared_stores(compiled)} stores to shared memory"
+            if compiled.name == "_attend":
+                usage += f", {blocks_ahead(compiled)} blocks ahead"
             line = f"{label} {compiled.name}: {usage}"
             print(line, flush=True)
             if shared > target.shared_bytes or spilled > MAX_SPILLED_BYTES:

@@ -11,7 +11,7 @@ from stoker.checkpoint.quantized import (
     Quantization,
 )
 
-# A table is an argument of the kernel, so this one stands for all.
+# A table is an argument of the kernel, so this one stands for all that hold small integers.
 TABLE = tuple(float(n * abs(n) + n) for n in range(-8, 8))
 SUPERBLOCKS = {"super_dtype": "float16", "superblock_size": 256}
 ON_LOADING = {"super_dtype": "bfloat16", "superblock_size": 256}
@@ -19,6 +19,8 @@ FORMATS = {
     "dense": None,
     "fp8": Quantization("e4m3", 0),
     "fp8-blocks": Quantization("e4m3", 128),
+    "w8a8": Quantization("e4m3", 0, rounds_inputs=True),
+    "w8a8-blocks": Quantization("e4m3", 128, rounds_inputs=True),
     "int8": Quantization("int8", 32, "bfloat16"),
     "awq": Quantization("4bit", 128, "float16", UINT4, has_zeros=True),
     "gptq-ordered": Quantization("4bit", 128, "float16", INT4, reordered=True),

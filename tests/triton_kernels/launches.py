@@ -24,6 +24,7 @@ from stoker.backends.torch.triton import (
     sampling,
     scan,
 )
+from stoker.backends.torch.triton.launching import gpu_properties
 from stoker.backends.torch.weights import empty_packed
 from stoker.checkpoint.config import Config
 from stoker.contracts.cache import PAGE_TOKENS
@@ -86,7 +87,9 @@ def attention_calls(layer, rows, dtype):
         if dtype != torch.bfloat16 and kind == "e5m2":
             continue
         entries = empty(1 << 20, sides, heads, PAGE_TOKENS, size, dtype=cache_type or dtype)
-        cache = Cache(entries.permute(0, 3, 1, 2, 4), cache_type and empty(sides), layer.rotary_size)
+        cache = Cache(
+            entries.permute(0, 3, 1, 2, 4), cache_type and empty(sides), layer.rotary_size
+        )
         write = partial(
             rotary.rotate_and_cache, queries, keys, keys, cache, integers(rows), rope,
             query_norm=vector(layer.query_norm), key_norm=vector(layer.key_norm),
@@ -139,6 +142,8 @@ def product_calls(step, rows, dtype):
     x, bias = empty(rows, num_inputs, dtype=dtype), step.linears[0].bias and empty(*shape)
     for name in formats:
         form = FORMATS[name]
+        if form and form.rounds_inputs and not gpu_properties(x.device).has_fp8:
+            continue
         matrix = packed(form, shape, num_inputs) if form else empty(*shape, num_inputs, dtype=dtype)
         if route:
             groups = Groups(integers(rows * route.k), integers(shape[0] + 1), route.k)

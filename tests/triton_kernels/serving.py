@@ -16,6 +16,7 @@ from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.kernel_set import KernelSet, kernel
 from stoker.backends.torch.selftest.suite import Setup
 from stoker.backends.torch.triton import MODULES
+from stoker.backends.torch.triton.launching import gpu_properties
 from stoker.backends.torch.weights import DeviceWeights
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.config.engine import EngineArgs
@@ -24,6 +25,7 @@ from stoker.contracts.cache import PAGE_TOKENS
 from stoker.loader.load import load_runner
 from stoker.loader.start import plan_model
 from tests.text.vocabularies import byte_level
+from tests.triton_kernels.formats import FORMATS
 
 # Sequences, and the rows of each.
 STEPS = [(1, 1), (1, 32), (3, 1), (16, 1), (33, 1), (256, 1), (7, 77), (1, 2049), (64, 128)]
@@ -80,3 +82,12 @@ def tried():
         for name, toy in {"transformer": trials._transformer, "hybrid": trials._hybrid}.items():
             run = partial(trials._run_toy, toy(setup), EmptyGpu(), setup, kernels)
             yield f"trial {dtype} {cache_dtype} {name}", run
+        for name in "awq", "w8a8":
+            yield f"trial {dtype} {cache_dtype} {name}", partial(tried_form, setup, FORMATS[name])
+
+
+def tried_form(setup, form):
+    gpu, product = EmptyGpu(), trials._also_with_many_rows(kernel("linear"))
+    gpu.compute_capability = (9, 0) if gpu_properties(gpu.device).has_fp8 else None
+    toy = trials._product(setup, form, routed=False)
+    trials._run_toy(toy, gpu, setup, {name: kernel(name) for name in MODULES} | {"linear": product})

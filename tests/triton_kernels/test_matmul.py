@@ -5,20 +5,25 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.backends.torch import ops
+from stoker.backends.torch import ops, quantization
 from stoker.backends.torch.quantization import decode
-from stoker.backends.torch.triton import launching, matmul
+from stoker.backends.torch.triton import fp8, launching, matmul, ptx
 from stoker.backends.torch.weights import empty_packed
-from stoker.checkpoint.quantized import UINT4, Quantization
+from stoker.checkpoint.quantized import LEVELS, UINT4, Quantization
 from stoker.graph.ops import Activation
+from tests.backends import forms
 from tests.support.tiers import full
 from tests.triton_kernels.comparing import FLOATS, assert_close, rows_apart
-from tests.triton_kernels.formats import FORMATS
+from tests.triton_kernels.formats import FORMATS, TABLE
 
 pytestmark = pytest.mark.slow
 
 CLAMPED, GELU = Activation("clamped", 1.702, 1.5), Activation("gelu_tanh")
 ALL_FORMATS = FORMATS | {
+    "levels-to-127": replace(FORMATS["iq4_nl"], table=LEVELS),
+    "eighths-downwards": replace(FORMATS["iq2_xs"], table=tuple(-x / 8 for x in TABLE)),
+    "mixed-signs": replace(FORMATS["iq2_xs"], table=TABLE[::2] + TABLE[1::2]),
+    "table-by-row": replace(FORMATS["nf4"], group_size=0),
     "groups-of-96": replace(FORMATS["awq"], group_size=96),
     "zeros-by-row": replace(FORMATS["awq"], group_size=0),
     "no-zeros": Quantization("4bit", 256, "float32", UINT4),
@@ -31,7 +36,8 @@ ALL_FORMATS = FORMATS | {
 }
 # Each of these only joins what others have.
 MIXTURES = {"q8_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q5_k", "iq4_nl", "iq2_xs"}
-MIXTURES |= {"int4", "int5", "mxfp8"}
+MIXTURES |= {"int4", "int5", "mxfp8", "levels-to-127", "eighths-downwards", "mixed-signs"}
+MIXTURES |= {"table-by-row"}
 MIXTURES |= {"offsets-by-row", "superblocks-of-128", "one-superblock", "one-group"}
 each_format = pytest.mark.parametrize(
     "form",
@@ -41,11 +47,27 @@ each_format = pytest.mark.parametrize(
     ],
 )
 
+QUANTISED = [name for name, form in ALL_FORMATS.items() if form and not form.rounds_inputs]
+
+
+@pytest.fixture(params=["ptx", pytest.param("portable", marks=full)])
+def dialect(request, monkeypatch):
+    """NVIDIA's instructions, and what other GPUs run in their place."""
+    if request.param == "portable":
+        monkeypatch.setattr(ptx, "is_spoken", lambda: False)
+
+
+def skip_without_cores(form):
+    has_cores = launching.INTERPRETED or launching.gpu_properties(torch.empty(0).device).has_fp8
+    if form.rounds_inputs and not has_cores:
+        pytest.skip("the GPU does not multiply FP8")
+
 
 def random_matrix(form, shape, num_inputs, dtype):
     """With every code, and products of about 1."""
     if form is None:
         return (torch.randn(*shape, num_inputs) * num_inputs**-0.5).to(dtype)
+    skip_without_cores(form)
     stack = empty_packed(form, math.prod(shape[:-1]), shape[-1], num_inputs, torch.empty(0).device)
     for name, array in stack.by_output().items():
         sizes = (1 + 3 * torch.rand(array.shape)) * num_inputs**-0.5 / max(form.table or [128])
@@ -62,13 +84,13 @@ def random_matrix(form, shape, num_inputs, dtype):
     return stack if shape[1:] else stack[0, :]
 
 
-def true_weights(matrix):
-    """By `Quantization`'s formula, in numpy and float64."""
+def true_weights(matrix, rounded=lambda x: x):
+    """By `Quantization`'s formula, in numpy and float64, with each term `rounded` first."""
     form, inputs = matrix.quantization, np.arange(matrix.num_inputs)
     parts = {name: array.cpu().double().numpy() for name, array in matrix.by_output().items()}
 
     def fields(name, bits):
-        places = inputs * bits
+        places = (inputs // 128 * 128 + inputs % 32 * 4 + inputs % 128 // 32) * bits
         return parts[name].astype(int)[:, places // 8] >> places % 8 & 2**bits - 1
 
     def number(codes, kind):
@@ -82,23 +104,24 @@ def true_weights(matrix):
 
     def factor(name):
         own = number(at(name, form.group_size, 0), form.scale_dtype)
-        return np.float32(own * at(f"super_{name}", form.superblock_size, 1))
+        return rounded(np.float32(own * at(f"super_{name}", form.superblock_size, 1)))
 
     if form.table:
         high = fields("high", form.bits - 4) if form.bits > 4 else 0
         values = np.float32(form.table).astype(float)[fields("codes", 4) + 16 * high]
     else:
-        values = number(parts["codes"], "e4m3") if form.codes == "e4m3" else parts["codes"]
+        values = number(parts["codes"][:, inputs], form.codes)
         values = (values + 128) % 256 - 128 if form.codes == "int8" else values
-    weights = (values - at("zeros", form.group_size, 0)) * factor("scales")
+    weights = (rounded(values) - at("zeros", form.group_size, 0)) * factor("scales")
     weights -= factor("offsets") if form.has_offsets else 0
     weights = torch.tensor(weights)
     return weights if matrix.order is None else weights[:, matrix.order.argsort()]
 
 
-@pytest.mark.parametrize("form", list(ALL_FORMATS.values())[1:], ids=list(ALL_FORMATS)[1:])
-def test_each_weight_is_decoded_exactly(form):
+@pytest.mark.parametrize("name", QUANTISED)
+def test_each_weight_is_decoded_exactly(name, dialect):
     """Past a superblock, and into a short one that ends within a byte."""
+    form = ALL_FORMATS[name]
     matrix = random_matrix(form, (20,), 275, torch.float32)
     expected = true_weights(matrix).float()
     assert torch.equal(decode(matrix), expected)
@@ -108,15 +131,75 @@ def test_each_weight_is_decoded_exactly(form):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q5_1", "q6_k", "iq4_xs", "nvfp4"])
-def test_a_weight_is_rounded_once_and_one_of_nvfp4_not_at_all(name, dtype):
-    matrix = random_matrix(FORMATS[name], (20,), 16, dtype)
-    actual = matmul.linear(torch.eye(16, dtype=dtype), matrix, dtype=torch.float32).T
-    expected = true_weights(matrix).float()
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(x, marks=[full] * (x in MIXTURES - {"int4"}))
+        for x in QUANTISED
+        if ALL_FORMATS[x].group_size
+    ],
+)
+def test_a_weight_is_its_rounded_terms_rounded_once(name, dtype, dialect):
+    """One of NVFP4 is not rounded at all. Every input of a block is tried."""
+    matrix = random_matrix(ALL_FORMATS[name], (10,), 128, dtype)
+    actual = matmul.linear(torch.eye(128, dtype=dtype), matrix, dtype=torch.float32).T
     if name == "nvfp4":
-        torch.testing.assert_close(actual, expected, rtol=2**-22, atol=0)
+        torch.testing.assert_close(actual, true_weights(matrix).float(), rtol=2**-22, atol=0)
     else:
+        expected = true_weights(matrix, lambda x: torch.tensor(x).to(dtype).double().cpu().numpy())
         assert torch.equal(actual, expected.to(dtype).float())
+
+
+@pytest.mark.parametrize("name", ["fp8-blocks", "int8", "awq", "int4"])
+def test_without_ptx(name, monkeypatch):
+    monkeypatch.setattr(ptx, "is_spoken", lambda: False)
+    test_a_weight_is_its_rounded_terms_rounded_once(name, torch.bfloat16, None)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+def test_a_block_is_arranged_as_four_runs_that_take_turns(bits):
+    fields = np.random.default_rng(0).integers(2**bits, size=(3, 150), dtype=np.uint8)
+    order = np.arange(256).reshape(2, 4, 32).swapaxes(1, 2).ravel() if bits < 8 else slice(None)
+    expected = forms.packed(np.pad(fields, [(0, 0), (0, 106)])[:, order], bits)
+    actual = quantization.arranged(torch.tensor(forms.packed(fields, bits)), bits)
+    assert actual.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("name", ["fp8", "gptq-ordered", "nvfp4", "q5_k", "nf4"])
+@pytest.mark.parametrize("options", [{}, {"activation": CLAMPED, "gated": True}])
+def test_many_rows_are_multiplied_by_torch_a_part_at_a_time(name, options, monkeypatch):
+    monkeypatch.setattr(quantization, "MANY_ROWS", 3)
+    monkeypatch.setattr(quantization, "EXPANDED_BYTES", 100 * 150 * 2)
+    monkeypatch.setattr(matmul, "multiply", None)
+    x = rows_apart(3, 150, torch.bfloat16)
+    matrix = random_matrix(FORMATS[name], (170,), 150, x.dtype)
+    bias = torch.randn(170) if options else None
+    assert_close(*(each.linear(x, matrix, bias, **options) for each in (matmul, ops)))
+
+
+@pytest.mark.parametrize("size", [128, 300])
+def test_inputs_are_rounded_as_torch_rounds_them(size):
+    x = rows_apart(4, 300, torch.bfloat16)
+    x[1], x[2, 299], x[3, 0] = 0, torch.nan, torch.inf
+    codes, scales = fp8.rounded(x, size)
+    actual = codes.float() * scales.repeat_interleave(size, 1)[:, :300]
+    expected = quantization.rounded(x, size)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    assert (actual - expected)[:2].norm() < 0.01 * expected[:2].norm()  # a GPU divides less exactly
+    assert 0.01 < (actual[0] - x[0]).norm() / x[0].norm() < 0.04
+
+
+@pytest.mark.parametrize("name", ["w8a8", "w8a8-blocks"])
+def test_only_more_than_a_few_rows_are_rounded_and_never_invariant_ones(name):
+    x = torch.randn(quantization.FEW_ROWS + 1, 256).half()
+    matrix = random_matrix(FORMATS[name], (16,), 256, x.dtype)
+    exact = x.double() @ true_weights(matrix).T
+
+    def error(rows, **options):
+        found = matmul.linear(x[:rows], matrix, **options)
+        return (found - exact[:rows]).norm() / exact[:rows].norm()
+
+    assert max(error(-1), error(None, invariant=True)) < 0.002 < 0.01 < error(None) < 0.04
 
 
 @each_format
@@ -135,14 +218,6 @@ def test_linear(form, rows, outputs, inputs, dtype, options):
     assert_close(*(each.linear(x, matrix, bias, **options) for each in (matmul, ops)))
 
 
-@pytest.mark.skipif(not launching.INTERPRETED, reason="a GPU takes its own way in the other tests")
-def test_where_the_gpu_widens_fp8(monkeypatch):
-    monkeypatch.setattr(
-        launching, "gpu_properties", lambda device: launching.GpuProperties(2, 99 << 10, True)
-    )
-    test_each_weight_is_decoded_exactly(FORMATS["fp8-blocks"])
-
-
 def test_more_rows_than_a_band_and_a_wider_result():
     x, matrix = rows_apart(1200, 16, torch.float16), random_matrix(None, (130,), 16, torch.float16)
     assert_close(matmul.linear(x, matrix, dtype=torch.float32), x.float() @ matrix.float().T)
@@ -155,6 +230,8 @@ def test_more_rows_than_a_band_and_a_wider_result():
         ("awq", torch.float16, 1, 2, True, {}),
         ("gptq-ordered", torch.float32, 30, 2, False, {"activation": GELU}),
         ("fp8", torch.float16, 150, 2, True, {}),
+        ("w8a8", torch.bfloat16, 150, 2, True, {}),
+        ("w8a8-blocks", torch.bfloat16, 70, 2, False, {"activation": CLAMPED, "gated": True}),
         ("dense", torch.float16, 20, 1, False, {}),
         ("int8", torch.bfloat16, 5, 2, False, {"activation": Activation("relu2")}),
         ("q5_k", torch.bfloat16, 6, 2, False, {"activation": CLAMPED, "gated": True}),
@@ -175,8 +252,9 @@ def test_routed_linear(name, dtype, rows, k, per_pair, options):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", ["dense", "awq"])
-def test_invariant_rows_have_the_same_bits_in_any_batch(name, dtype):
+@pytest.mark.parametrize("name", ["dense", "awq", "w8a8"])
+def test_invariant_rows_have_the_same_bits_in_any_batch(name, dtype, monkeypatch):
+    monkeypatch.setattr(quantization, "MANY_ROWS", 64)
     x, matrix = torch.randn(70, 512).to(dtype), random_matrix(FORMATS[name], (8,), 512, dtype)
     x[40] = torch.nan  # as a padding row may be
     options = {"invariant": True, "dtype": torch.float32}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -50,6 +51,9 @@ class Quantization(Record):
     # code, and takes the nearest codes. With `searched`, it also tries other scales, negative ones
     # among them, and keeps the one with the least squared error.
     searched: bool = False
+    # The checkpoint was made for inputs in e4m3 too, so a backend may round them. Only with codes
+    # in e4m3, whose groups are a multiple of 128 or all the inputs.
+    rounds_inputs: bool = False
 
     @property
     def bits(self) -> int:
@@ -92,6 +96,11 @@ class Quantization(Record):
 
 MXFP4 = Quantization("4bit", 32, "e8m0", E2M1)
 NVFP4 = Quantization("4bit", 16, "e4m3", E2M1, super_dtype="float32")
+
+
+def with_exact_inputs(forms: Mapping[Any, Quantization]) -> dict[Any, Quantization]:
+    exact = {form: replace(form, rounds_inputs=False) for form in set(forms.values())}
+    return {weight: exact[form] for weight, form in forms.items()}
 
 
 def _count(num_inputs: int, size: int) -> int:

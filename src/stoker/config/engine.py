@@ -277,6 +277,11 @@ class EngineArgs(Settings):
         False,
         "Capture all CUDA graphs at the start and on waking, and none while serving.",
     )
+    fp8_activations: bool = option(
+        types.SWITCH,
+        True,
+        "On a GPU with FP8 tensor cores, round activations to FP8 if the checkpoint asks for that.",
+    )
     async_scheduling: bool = option(
         types.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
     )

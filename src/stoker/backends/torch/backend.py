@@ -22,7 +22,8 @@ from stoker.backends.torch.model_memory import ModelMemory
 from stoker.backends.torch.runner import TorchRunner
 from stoker.backends.torch.sampler_inputs import SamplerBuffer
 from stoker.backends.torch.triton import MODULES
-from stoker.backends.torch.weights import DeviceWeights, weight_bytes
+from stoker.backends.torch.weights import DeviceWeights, expanded_bytes, weight_bytes
+from stoker.checkpoint.quantized import with_exact_inputs
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.contracts.batch import TAP, Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
@@ -33,6 +34,7 @@ from stoker.graph.heads import split_programs
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.source import Progress, WeightSource
 
+OLDEST_WITH_FP8 = 8, 9  # the compute capability of the first tensor cores for it
 LARGE_GPU_BYTES = 60 << 30
 LOGIT_BYTES = 16  # as they come, and in float32 under a soft cap and twice in the sampler
 SCRATCH_BYTES = 512 << 20  # for the chunks of logprobs and plain ops, split attention, and cuBLAS
@@ -60,6 +62,7 @@ class TorchBackend:
         *,
         async_scheduling: bool,
         threads: int | None = None,
+        fp8_inputs: bool = False,  # for the matrices that ask for them, if the GPU multiplies those
     ) -> None:
         self.threads = threads  # that load the weights
         self.hardware, self.kernels, self.buckets = hardware, kernels, buckets
@@ -76,6 +79,10 @@ class TorchBackend:
                 source += f" (but for {', '.join(sorted(kernels.plain))})"
         graphs = f", with{'out' * (not kernels.can_capture)} CUDA graphs" if self.num_gpus else ""
         self.description = f"{source} on {hardware.name}{graphs}"
+        has_cores = (hardware.compute_capability or (0, 0)) >= OLDEST_WITH_FP8
+        self._fp8_inputs = fp8_inputs and has_cores and not kernels.invariant
+        if self._fp8_inputs:
+            self.description += ", and with FP8 activations as the checkpoint asks"
         if hardware.threads:
             self.description += f", {hardware.threads} threads"
 
@@ -86,6 +93,8 @@ class TorchBackend:
         codes = {form.codes for form in spec.quantizations.values()}
         if self.device.type == "mps" and ("e4m3" in codes or spec.cache_dtype not in FLOAT_BYTES):
             raise StartError("PyTorch has no fp8 on Apple's GPU: use --device cpu.")
+        if "e4m3" in codes and not self._fp8_inputs:
+            spec = replace(spec, quantizations=with_exact_inputs(spec.quantizations))
         return TorchExecutable(spec, self)
 
 
@@ -113,6 +122,7 @@ class TorchExecutable:
         kept = [*spec.graph.returned.values(), *(program.reads(head[0]) if head else ())]
         return (
             sum(_step_bytes(spec, instructions, limits.max_tokens))
+            + expanded_bytes(spec, limits.max_tokens)
             + self._pool_bytes(spec, instructions)
             + 4 * sum(self._sizes) * sum(node.width for node in kept)  # two graphs' results each
             + InputBuffer.num_bytes(limits, self.pages)
@@ -121,7 +131,8 @@ class TorchExecutable:
         )
 
     def _pool_bytes(self, spec: ModelSpec, instructions: list[program.Instruction]) -> int:
-        return max(_step_bytes(spec, instructions, max(self._sizes, default=0)))
+        rows = max(self._sizes, default=0)
+        return max(_step_bytes(spec, instructions, rows)) + expanded_bytes(spec, rows)
 
     def load(
         self,

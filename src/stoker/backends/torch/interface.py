@@ -14,6 +14,7 @@ Plan = TypeVar("Plan")
 
 NO_SLOT = -1
 NO_MASK = -1
+BLOCK_INPUTS = 128  # of a quantised matrix, whose codes are shuffled together
 LOGIT_BOUND = 1e35  # keeps an extreme penalty finite, even at the lowest temperature
 
 
@@ -21,8 +22,10 @@ LOGIT_BOUND = 1e35  # keeps an extreme penalty finite, even at the lowest temper
 class Packed:
     """A `Quantized` on the device. A stack of experts has one more axis, first, but for `table`.
 
-    `scales`, `zeros` and `offsets` have the same strides, and so have the two for superblocks. All
-    five are read fastest with outputs adjacent.
+    Kernels take a whole stack that `is_arranged`, as `empty_packed` makes it. Its scales, zeros and
+    offsets have their outputs adjacent. Its rows of `codes` and `high` are padded to whole blocks,
+    and below 8 bits, a block's four runs of 32 inputs take turns: 0, 32, 64, 96, 1, 33 and so on.
+    Eight codes in a row are then four pairs that tensor cores give to one thread, on any GPU.
     """
 
     quantization: Quantization
@@ -36,6 +39,7 @@ class Packed:
     offsets: Tensor | None = None  # like `scales`
     super_scales: Tensor | None = None  # [out, superblocks] of `super_dtype`
     super_offsets: Tensor | None = None
+    is_arranged: bool = False
 
     def by_output(self) -> dict[str, Tensor]:
         """The fields that have a row for each output, by name."""

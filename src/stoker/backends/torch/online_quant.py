@@ -6,10 +6,9 @@ import itertools
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from stoker.backends.torch.interface import Packed
-from stoker.backends.torch.quantization import code_values
+from stoker.backends.torch.quantization import code_values, joined, runs
 from stoker.checkpoint.quantized import Quantization
 
 LARGEST_CODE = {"e4m3": 448.0, "int8": 127.0}
@@ -20,7 +19,7 @@ REACHES = (0.92, 1, 1.08)
 def quantize_rows(rows: Tensor, form: Quantization) -> Packed:
     """Of rows in float32, on any device."""
     num_inputs = rows.shape[1]
-    groups = _runs(rows, form.group_size or num_inputs)
+    groups = runs(rows, form.group_size or num_inputs)
     if form.searched:
         wanted = _best_scales(groups, form)
     else:
@@ -32,8 +31,8 @@ def quantize_rows(rows: Tensor, form: Quantization) -> Packed:
         scales = products = wanted.to(getattr(torch, form.scale_dtype))
         supers = None
     codes = _nearest_codes(_quotient(groups, products[..., None]), form).flatten(1)[:, :num_inputs]
-    high = _joined(codes >> 4, form.bits - 4) if form.high_bytes(num_inputs) else None
-    low = _joined(codes & 15, 4) if form.bits < 8 else codes
+    high = joined(codes >> 4, form.bits - 4) if form.high_bytes(num_inputs) else None
+    low = joined(codes & 15, 4) if form.bits < 8 else codes
     return Packed(form, num_inputs, low, scales, high=high, super_scales=supers)
 
 
@@ -53,7 +52,7 @@ def _best_scales(groups: Tensor, form: Quantization) -> Tensor:
 
 def _superblocks(wanted: Tensor, form: Quantization) -> tuple[Tensor, Tensor, Tensor]:
     """The int8 scales, the super-scales and their products. Each largest scale becomes 127."""
-    blocks = _runs(wanted, form.superblock_size // form.group_size)
+    blocks = runs(wanted, form.superblock_size // form.group_size)
     supers = (blocks.abs().amax(-1, keepdim=True) / 127).to(getattr(torch, form.super_dtype))
     whole = _quotient(blocks, supers).round().clamp(-127, 127)
     scales, products = (x.flatten(1)[:, : wanted.shape[1]] for x in (whole, whole * supers))
@@ -71,17 +70,6 @@ def _nearest_codes(values: Tensor, form: Quantization) -> Tensor:
     if form.codes == "int8":
         return values.round().to(torch.int8).view(torch.uint8)
     return values.to(torch.float8_e4m3fn).view(torch.uint8)
-
-
-def _runs(rows: Tensor, size: int) -> Tensor:
-    """As [row, run, size], with zeros after the end."""
-    return torch.unflatten(functional.pad(rows, (0, -rows.shape[1] % size)), 1, (-1, size))
-
-
-def _joined(fields: Tensor, bits: int) -> Tensor:
-    """Each row's fields of so many bits as bytes, the first of a byte lowest."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
-    return (_runs(fields, len(shifts)) << shifts).sum(-1, dtype=torch.uint8)
 
 
 def _quotient(a: Tensor, b: Tensor) -> Tensor:

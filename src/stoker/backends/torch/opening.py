@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stoker.backends.torch.selftest import suite
 from stoker.backends.torch.selftest.child import Outcome, failure
 from stoker.backends.torch.triton import kernels_to_try
-from stoker.checkpoint.quantized import Quantization
+from stoker.checkpoint.quantized import Quantization, with_exact_inputs
 from stoker.config.engine import EngineArgs
 from stoker.graph.ops import Graph, Linear, Weight
 
@@ -41,7 +41,11 @@ def open_device(
 
     triton = args.backend == "triton" or (args.backend == "auto" and setup.device != "mps")
     pads = triton and not args.enforce_eager
-    checks, graphs = ["torch"], list(graphs)
+    checks, graphs, quantizations = ["torch"], list(graphs), list(quantizations)
+    asks = any(form.rounds_inputs for forms in quantizations for form in forms.values())
+    fp8_inputs = asks and triton and args.fp8_activations and setup.dtype != "float32"
+    if asks and not fp8_inputs:
+        quantizations = list(map(with_exact_inputs, quantizations))
     if triton:
         checks += ["triton", *kernels_to_try(graphs), *_form_checks(graphs, quantizations)]
     checks += ["graphs"] if pads else []
@@ -69,7 +73,12 @@ def open_device(
     sizes = args.cudagraph_capture_sizes if pads else ()
     buckets = Buckets(sizes, args.max_cudagraph_capture_size, args.cudagraph_capture_at_start)
     return TorchBackend(
-        hardware, kernels, buckets, async_scheduling=args.async_scheduling, threads=args.threads
+        hardware,
+        kernels,
+        buckets,
+        async_scheduling=args.async_scheduling,
+        threads=args.threads,
+        fp8_inputs=fp8_inputs,
     )
 
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ from stoker.backends.torch.interface import (
     SamplerInputs,
     SamplerOutputs,
 )
-from stoker.backends.torch.quantization import decode
+from stoker.backends.torch.quantization import decode, rounded, rounding_group
 from stoker.backends.torch.recurrences import convolve as convolve
 from stoker.backends.torch.recurrences import delta_rule as delta_rule
 from stoker.backends.torch.recurrences import selective_scan as selective_scan
@@ -89,6 +90,9 @@ def linear(
     A plain matrix has `x`'s type, and a packed one is decoded to it. If `gated`, the first half
     of the outputs are a GLU's gates and the second half its values.
     """
+    dtype = dtype or x.dtype
+    if size := rounding_group(x, matrix, 0 if invariant else len(x)):
+        x = rounded(x, size)
     if isinstance(matrix, Packed):
         step = max(1, CHUNK_VALUES // matrix.num_inputs)
         chunks = (decode(matrix, slice(i, i + step)) for i in range(0, len(matrix.codes), step))
@@ -99,7 +103,7 @@ def linear(
     if activation:
         gate, up = result.chunk(2, dim=1) if gated else (result, None)
         result = activate(gate, activation, up)
-    return result.to(dtype or x.dtype)
+    return result.to(dtype)
 
 
 def routed_linear(
@@ -118,13 +122,17 @@ def routed_linear(
     """
     width = (matrices.codes if isinstance(matrices, Packed) else matrices).shape[1]
     result = x.new_zeros(len(groups.pairs), width // 2 if gated else width)
+    each = -(-len(groups.pairs) // (len(groups.starts) - 1))
+    if size := rounding_group(x, matrices, 0 if invariant else each):
+        x = rounded(x, size)
+    options: dict[str, Any] = {"activation": activation, "gated": gated, "dtype": result.dtype}
     for expert, (start, end) in enumerate(pairwise(groups.starts.tolist())):
         if start < end:
             pairs = groups.pairs[start:end]
             rows = x[pairs if len(x) == len(result) else pairs // groups.k]
             own_bias = None if bias is None else bias[expert]
             matrix = matrices[expert, :]
-            result[pairs] = linear(rows, matrix, own_bias, activation=activation, gated=gated)
+            result[pairs] = linear(rows, matrix, own_bias, invariant=True, **options)
     return result
 
 

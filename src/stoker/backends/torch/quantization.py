@@ -1,12 +1,25 @@
-"""Decoding quantised weights, in torch."""
+"""Arranging and decoding quantised weights, in torch."""
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from stoker.backends.torch.interface import Packed
+from stoker.backends.torch.interface import BLOCK_INPUTS, Packed
 from stoker.checkpoint.quantized import Quantization
+
+MANY_ROWS = 1024  # from which a dense matrix is decoded once, and not for each tile of rows
+EXPANDED_BYTES = 128 << 20  # of it at a time
+FEW_ROWS = 32  # up to which memory sets a product's pace, so that FP8 inputs would gain nothing
+
+
+def arranged(stored: Tensor, bits: int) -> Tensor:
+    """Rows of fields of so many bits, as a `Packed` that `is_arranged` has them."""
+    blocks = runs(stored, BLOCK_INPUTS * bits // 8).flatten(1)
+    return blocks if bits == 8 else joined(_transposed(_fields(blocks, bits), 4), bits)
 
 
 def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
@@ -21,9 +34,11 @@ def decode(matrix: Packed, rows: Tensor | slice = slice(None)) -> Tensor:
         return _repeated(own, form.group_size, num_inputs)
 
     if form.bits < 8:
-        codes = _fields(codes, 4)[:, :num_inputs]
-    if matrix.high is not None:
-        codes = codes | _fields(matrix.high[rows], form.bits - 4)[:, :num_inputs] << 4
+        codes = _fields(codes, 4)
+        if matrix.high is not None:
+            codes |= _fields(matrix.high[rows], form.bits - 4)[:, : codes.shape[1]] << 4
+        codes = _transposed(codes, BLOCK_INPUTS // 4) if matrix.is_arranged else codes
+    codes = codes[:, :num_inputs]
     values = code_values(codes, form) if matrix.table is None else matrix.table[codes.int()]
     if matrix.zeros is not None:
         values -= _repeated(matrix.zeros[rows], form.group_size, num_inputs)
@@ -42,6 +57,38 @@ def code_values(codes: Tensor, form: Quantization) -> Tensor:
     if form.table:
         return torch.tensor(form.table, dtype=torch.float32, device=codes.device)[codes.int()]
     return codes.view(torch.int8 if form.codes == "int8" else torch.float8_e4m3fn).float()
+
+
+def rounding_group(x: Tensor, matrix: Tensor | Packed, rows: int) -> int:
+    """How many inputs share a scale, if a product of so many rows is to round them to FP8."""
+    if not isinstance(matrix, Packed) or rows <= FEW_ROWS or x.itemsize != 2:
+        return 0
+    form = matrix.quantization
+    return (form.group_size or matrix.num_inputs) * form.rounds_inputs
+
+
+def rounded(x: Tensor, size: int) -> Tensor:
+    """In float32, after each `size` values were scaled to reach 448 and rounded to e4m3."""
+    groups = runs(x.float(), size)
+    scales = groups.abs().amax(-1, keepdim=True) / 448
+    codes = (groups / scales.where(scales != 0, 1)).to(torch.float8_e4m3fn)
+    return (codes.float() * scales).flatten(1)[:, : x.shape[1]]
+
+
+def runs(rows: Tensor, size: int) -> Tensor:
+    """As [row, run, size], with zeros after the end."""
+    return torch.unflatten(functional.pad(rows, (0, -rows.shape[1] % size)), 1, (-1, size))
+
+
+def joined(fields: Tensor, bits: int) -> Tensor:
+    """Each row's fields of so many bits as bytes, the first of a byte lowest."""
+    places = runs(fields, 8 // bits).unbind(-1)
+    return functools.reduce(torch.bitwise_or, (x << n * bits for n, x in enumerate(places)))
+
+
+def _transposed(fields: Tensor, height: int) -> Tensor:
+    """Each block of each row, as a matrix of that height."""
+    return torch.unflatten(fields, 1, (-1, height, BLOCK_INPUTS // height)).mT.flatten(1)
 
 
 def _fields(packed: Tensor, bits: int) -> Tensor:

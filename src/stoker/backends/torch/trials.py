@@ -17,8 +17,16 @@ from torch import Tensor
 from stoker.backends.torch import ops
 from stoker.backends.torch.backend import Buckets, TorchBackend
 from stoker.backends.torch.hardware import Hardware, open_hardware
-from stoker.backends.torch.interface import NO_SLOT, Cache, SamplerOutputs, StateSlots
+from stoker.backends.torch.interface import (
+    NO_SLOT,
+    Cache,
+    Groups,
+    Packed,
+    SamplerOutputs,
+    StateSlots,
+)
 from stoker.backends.torch.kernel_set import KernelSet, kernel
+from stoker.backends.torch.quantization import FEW_ROWS, MANY_ROWS
 from stoker.backends.torch.selftest.suite import Setup, subject_of
 from stoker.backends.torch.triton import RARE
 from stoker.checkpoint import tensors
@@ -92,7 +100,8 @@ def attempt(check: str, *arguments: Any) -> str:
         toy = _product(setup, form, routed=name == "routed_linear")
     else:
         toy = _hybrid(setup) if name in RARE else _transformer(setup)
-    _run_toy(toy, hardware, setup, {name: _compared(name)})
+    compared = _also_with_many_rows(_compared(name)) if form else _compared(name)
+    _run_toy(toy, hardware, setup, {name: compared})
     return "passed"
 
 
@@ -140,6 +149,25 @@ def _compared(name: str, *, by_row: bool = False) -> Callable[..., Any]:
     return call
 
 
+def _also_with_many_rows(product: Callable[..., Any]) -> Callable[..., Any]:
+    """Its first call is also made with so many rows that it takes another way, if it has one."""
+    is_first = True
+
+    def call(x: Tensor, matrix: Tensor | Packed, *others: Any, **options: Any) -> Any:
+        nonlocal is_first
+        if is_first and isinstance(matrix, Packed) and not options["invariant"]:
+            is_first, rounds = False, matrix.quantization.rounds_inputs
+            rows = torch.arange(FEW_ROWS * EXPERTS + 1 if rounds else MANY_ROWS, device=x.device)
+            if not isinstance(others[0], Groups):
+                product(x[rows % len(x)], matrix, *others, **options)
+            elif rounds:
+                groups = ops.group(rows.int()[:, None] % EXPERTS, EXPERTS)
+                product(x[rows % len(x)], matrix, groups, *others[1:], **options)
+        return product(x, matrix, *others, **options)
+
+    return call
+
+
 def _agree(ours: Tensor | int, plain: Tensor | int, *, by_row: bool) -> bool:
     if not isinstance(ours, Tensor) or not isinstance(plain, Tensor):
         return bool(ours == plain)
@@ -156,7 +184,9 @@ def _run_toy(
     """Two prompts and a step of decoding, in plain torch but for `own`. Gives their logprobs."""
     kernels = KernelSet(triton=False, graphs=False, invariant=setup.invariant)
     vars(kernels).update(own)
-    backend = TorchBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
+    backend = TorchBackend(
+        hardware, kernels, Buckets(sizes=()), async_scheduling=False, fp8_inputs=True
+    )
     executable = backend.compile(toy.spec)
     runner = executable.load(toy.source, 3, lambda count: None, num_slots=4)
     pages, far = ([2, 0], [2] * REPEATS + [2, 0], [1]), PROMPT + REPEATS * PAGE_TOKENS

@@ -16,8 +16,10 @@ from torch import Tensor
 
 from stoker import machine
 from stoker.backends.torch.hardware import Hardware
-from stoker.backends.torch.interface import Packed
+from stoker.backends.torch.interface import BLOCK_INPUTS, Packed
 from stoker.backends.torch.online_quant import quantize_rows
+from stoker.backends.torch.quantization import EXPANDED_BYTES, MANY_ROWS, arranged
+from stoker.checkpoint.gpu_array import GpuArray
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.graph.ops import Convolution, Weight
@@ -136,14 +138,20 @@ class DeviceWeights:
         for name, array in place.by_output().items():
             part = getattr(stored, name)
             if isinstance(part, np.ndarray):
-                self._fill(array, part, "uint8")
+                self._fill(array, part, "uint8", partial(_stored, name, place.quantization))
             else:
                 self._fill(array, part.array, part.dtype)
         if place.order is not None and stored.order is not None:
             self._fill(place.order, stored.order, "int32")
 
-    def _fill(self, place: Tensor | Packed, array: NDArray[Any], dtype: str) -> None:
-        """Converts, or quantises, on the device."""
+    def _fill(
+        self,
+        place: Tensor | Packed,
+        array: NDArray[Any],
+        dtype: str,
+        arrange: Callable[[Tensor], Tensor] = lambda x: x,
+    ) -> None:
+        """Converts, arranges or quantises, on the device."""
         step = max(1, CHUNK_BYTES * len(array) // array.nbytes)
         for rows in (slice(start, start + step) for start in range(0, len(array), step)):
             values = self._send(array[rows], dtype)
@@ -151,11 +159,14 @@ class DeviceWeights:
                 with self._quantising:
                     parts = quantize_rows(values.float(), place.quantization).by_output()
                     for name, whole in place.by_output().items():
-                        whole[rows] = parts[name]
+                        whole[rows] = _stored(name, place.quantization, parts[name])
             else:
-                place[rows] = values
+                place[rows] = arrange(values)
 
-    def _send(self, array: NDArray[Any], dtype: str) -> Tensor:
+    def _send(self, array: NDArray[Any] | GpuArray, dtype: str) -> Tensor:
+        if isinstance(array, GpuArray):
+            there: Tensor = array.tensor
+            return there.to(self._hardware.device)
         shape, strides = array.shape, [stride // array.itemsize for stride in array.strides]
         extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         overlaps = extent < array.size and min(strides) >= 0  # as the rows of dummy weights do
@@ -167,6 +178,18 @@ class DeviceWeights:
         if wait:
             wait()
         return values.as_strided(shape, strides) if overlaps else values.view(shape)
+
+
+def _stored(name: str, form: Quantization, rows: Tensor) -> Tensor:
+    """Some rows of one of a `Quantized`'s arrays, as the device keeps them."""
+    bits = {"codes": 8 if form.bits == 8 else 4, "high": form.bits - 4}.get(name)
+    return arranged(rows, bits) if bits else rows
+
+
+def _code_bytes(form: Quantization, inputs: int) -> tuple[int, int]:
+    """Of a row of `codes` and of `high` on the device."""
+    padded = inputs + -inputs % BLOCK_INPUTS
+    return form.row_bytes(padded), form.high_bytes(padded)
 
 
 def empty_packed(
@@ -183,18 +206,20 @@ def empty_packed(
     for_groups = partial(factors, form.num_groups(inputs))
     for_superblocks = partial(factors, form.num_superblocks(inputs), form.super_dtype)
     table = torch.tensor(form.table, dtype=torch.float32, device=device)
+    low, high = _code_bytes(form, inputs)
     return Packed(
         form,
         inputs,
-        codes=empty("uint8", outputs, form.row_bytes(inputs)),
+        codes=empty("uint8", outputs, low),
         scales=for_groups(form.scale_dtype),
         zeros=for_groups("uint8") if form.has_zeros else None,
         order=empty("int32", inputs) if form.reordered else None,
         table=table if form.table else None,
-        high=empty("uint8", outputs, form.high_bytes(inputs)) if form.high_bytes(inputs) else None,
+        high=empty("uint8", outputs, high) if high else None,
         offsets=for_groups(form.scale_dtype) if form.has_offsets else None,
         super_scales=for_superblocks() if form.super_dtype else None,
         super_offsets=for_superblocks() if form.super_dtype and form.has_offsets else None,
+        is_arranged=True,
     )
 
 
@@ -202,12 +227,21 @@ def weight_bytes(spec: ModelSpec) -> int:
     taps = {node.weight for node in spec.graph.of_type(Convolution)}
 
     def size(weight: Weight) -> int:
-        if weight in spec.quantizations:
-            return spec.quantizations[weight].num_bytes(*weight.shape)
+        if form := spec.quantizations.get(weight):
+            outputs, inputs = weight.shape
+            stored = form.row_bytes(inputs) + form.high_bytes(inputs)
+            padding = sum(_code_bytes(form, inputs)) - stored
+            return form.num_bytes(outputs, inputs) + outputs * padding
         is_matrix = len(weight.shape) == 2 and weight not in taps
         return math.prod(weight.shape) * FLOAT_BYTES[spec.dtype if is_matrix else "float32"]
 
     return sum(size(weight) * (weight.experts or 1) for weight in spec.graph.weights)
+
+
+def expanded_bytes(spec: ModelSpec, rows: int) -> int:
+    """At least as much as a product of so many rows decodes at once."""
+    dense = (math.prod(weight.shape) for weight in spec.quantizations if not weight.experts)
+    return min(sum(dense) * FLOAT_BYTES[spec.dtype], EXPANDED_BYTES) if rows >= MANY_ROWS else 0
 
 
 def _dtype(name: str) -> torch.dtype:

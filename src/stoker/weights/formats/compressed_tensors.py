@@ -100,7 +100,9 @@ def _scheme(group: Config, settings: Config, dtype: str) -> Scheme:
     if not symmetric and (bits != 4 or grid.outputs != 1):
         raise unsupported(weights, "symmetric", "true, except for 4 bits by channel or group")
     if kind == "float":
-        return Scaled("FP8", "e4m3", grid)
+        inputs = group.section("input_activations").values
+        asks = (inputs.get("type"), inputs.get("num_bits", 8)) == ("float", 8)
+        return Scaled("FP8", "e4m3", grid, has_fp8_inputs=asks)
     description = f"W{bits}A{group.section('input_activations').count('num_bits', 16)}"
     if not packed:
         return Scaled(description, "int8", grid)

@@ -23,8 +23,9 @@ def read(settings: Config, dtype: str) -> Format:
         grids, scale_names = [block_size(settings, "weight_block_size")], SCALE_NAMES[::-1]
     else:
         grids, scale_names = [(0, 0), (1, 0), USUAL_BLOCK], SCALE_NAMES
+    divides, has_fp8_inputs = settings.has(SEMANTICS), settings.has("activation_scheme")
     schemes = [
-        Scaled("FP8", "e4m3", Grid(*grid, "float32"), name, divides=settings.has(SEMANTICS))
+        Scaled("FP8", "e4m3", Grid(*grid, "float32"), name, divides, has_fp8_inputs)
         for grid in grids
         for name in scale_names
     ]

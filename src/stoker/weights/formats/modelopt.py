@@ -7,6 +7,7 @@ checkpoint puts that file's `quantization` among the settings.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 from stoker.checkpoint.config import Config
 from stoker.weights.formats.fp4 import Fp4
@@ -24,13 +25,14 @@ from stoker.weights.formats.settings import names, unsupported
 
 MIXED = "MIXED_PRECISION"
 NVFP4, MXFP4 = Fp4("NVFP4", "weight", "weight_scale_2"), Fp4("MXFP4", "weight")
+W8A8 = partial(Scaled, "FP8", "e4m3", has_fp8_inputs=True)
 
 # By `quant_algo`: the scheme, its `group_size`, and vLLM's name. Those of one scheme differ only
 # in their activations. The AWQ, SQ and SVD kinds need more than a product with the stored matrix.
 ALGORITHMS: dict[str, tuple[Scheme, int, str]] = {
     **dict.fromkeys(["NVFP4", "W4A16_NVFP4"], (NVFP4, 16, "modelopt_fp4")),
-    "FP8": (Scaled("FP8", "e4m3", Grid(0, 0, "float32")), 0, "fp8"),
-    "FP8_PER_CHANNEL_PER_TOKEN": (Scaled("FP8", "e4m3", Grid(1, 0, "float32")), 0, "fp8"),
+    "FP8": (W8A8(Grid(0, 0, "float32")), 0, "fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": (W8A8(Grid(1, 0, "float32")), 0, "fp8"),
     "FP8_PB_WO": (Scaled("FP8", "e4m3", Grid(128, 128, "float32")), 128, "fp8"),
     "MXFP8": (Scaled("MXFP8", "e4m3", Grid(1, 32, "e8m0")), 32, "modelopt_mxfp8"),
     **dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"], (MXFP4, 32, "modelopt_fp4")),

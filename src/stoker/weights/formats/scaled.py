@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -46,6 +46,7 @@ class Scaled:
     grid: Grid
     scale_name: str = "weight_scale"
     divides: bool = False  # the stored scales are the inverses
+    has_fp8_inputs: bool = False  # the checkpoint asks for them
 
     def marks(self, headers: Headers) -> bool:
         weight = headers("weight")
@@ -62,8 +63,9 @@ class Scaled:
             scales = self.grid.scales(stored, outputs)
             return Quantized(window.of(parts["weight"].array).view(np.uint8), scales)
 
+        form = Quantization(self.codes, self.grid.inputs, "float32" if self.divides else dtype)
         return StoredLayout(
-            Quantization(self.codes, self.grid.inputs, "float32" if self.divides else dtype),
+            replace(form, rounds_inputs=self.has_fp8_inputs and form.group_size % 128 == 0),
             {"weight": Part(STORED_AS[self.codes], (outputs, inputs)), self.scale_name: scale},
             decode,
             blanks=("weight_zero_point",),

@@ -1,4 +1,4 @@
-"""8-bit floats by integer arithmetic, since sm_80 has no instructions for them."""
+"""8-bit floats, by integer arithmetic since sm_80 has no instructions for them."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.triton import launching
+from stoker.backends.torch.triton.launching import blocks, kernel, padded
 
 E4M3_FACTOR = tl.constexpr(256.0)
 KINDS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
@@ -47,3 +48,30 @@ def narrow(x, KIND: tl.constexpr):
     subnormal = (size + 1.0 * (1 << (DROPPED + 1 - BIAS))).to(tl.int32, bitcast=True) & 15
     code = tl.where(bits < ((128 - BIAS) << 23), subnormal, normal)
     return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@kernel()
+def _round(
+    x, codes, scales, stride, width, SIZE: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    columns = groups[:, None] * SIZE + tl.arange(0, BLOCK)[None, :]
+    inside = (columns < width) & (tl.arange(0, BLOCK) < SIZE)[None, :]
+    values = tl.load(x + row * stride + columns, inside, 0.0).to(tl.float32)
+    # No code is NaN, so a group that is not all finite passes that on through its scale.
+    scale = tl.max(tl.abs(values), 1) / 448 + tl.sum(values * 0, 1)
+    tl.store(scales + row * tl.cdiv(width, SIZE) + groups, scale, groups * SIZE < width)
+    values /= tl.where(scale == 0, 1.0, scale)[:, None]
+    tl.store(codes + row * width + columns, narrow(values, "e4m3"), inside)
+
+
+def rounded(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Rows in e4m3, and a scale for each `size` of their values: see `quantization.rounded`."""
+    (rows, width), groups = x.shape, max(1, 1024 // padded(size))
+    codes = x.new_empty(x.shape, dtype=torch.uint8)
+    scales = x.new_empty((rows, blocks(width, size)), dtype=torch.float32)
+    _round[rows, blocks(width, size * groups)](
+        x, codes, scales, x.stride(0), width, size, groups, padded(size),
+        num_warps=4 if size <= 4096 else 16,
+    )  # fmt: skip
+    return codes.view(torch.float8_e4m3fn), scales

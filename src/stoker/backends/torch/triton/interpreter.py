@@ -6,9 +6,12 @@ The faults are mended here, so that a GPU runs the very source that was tested.
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -26,6 +29,9 @@ def _mend_arithmetic(builder: Any) -> None:
     cast, binary = builder.cast_impl, builder.binary_op
 
     def widened(x: Any) -> Any:
+        if x.dtype.scalar == tl.float8e4nv:
+            values = torch.from_numpy(x.data.copy()).view(torch.float8_e4m3fn).float().numpy()
+            return interpreter.TensorHandle(values, tl.float32)
         if x.dtype.scalar != tl.bfloat16:
             return x
         values = (x.data.astype(np.uint32) << 16).view(np.float32)
@@ -53,8 +59,47 @@ def _mend_arithmetic(builder: Any) -> None:
         product = np.matmul(widened(a).data, widened(b).data, dtype=np.float64) + sums.data
         return interpreter.TensorHandle(product.astype(sums.data.dtype), sums.dtype.scalar)
 
+    def assembly(text: str, constraints: str, operands: Any, types: Any, *options: Any) -> Any:
+        """One instruction of `ptx.py`. It has none of its own."""
+        name, *places = text.rstrip(";").replace(",", "").split()
+        assert places[0] == "$0" and constraints == "=r" + ",r" * len(operands)
+        given = [operands[int(x[1:]) - 1] if x[0] == "$" else int(x, 0) for x in places[1:]]
+        dtype = types[0].scalar
+        if name == {tl.bfloat16: "fma.rn.bf16x2", tl.float16: "fma.rn.f16x2"}.get(dtype):
+            a, b, c = (widened(x).data.astype(np.float64) for x in given)
+            result = rounded(interpreter.TensorHandle(_to_odd(a * b + c), tl.float32), dtype)
+        else:
+            words = (x if isinstance(x, int) else x.data.astype(np.uint32) for x in given)
+            result = interpreter.TensorHandle(ON_WORDS[name](*words), dtype)
+        return SimpleNamespace(get_result=lambda _: result)
+
+    builder.create_inline_asm = assembly
     builder.cast_impl, builder.binary_op, builder.create_dot = rounded, arithmetic, dot
     builder.get_bf16 = lambda value: rounded(builder.get_fp32(value), tl.bfloat16)
+
+
+def _to_odd(exact: Any) -> Any:
+    """In float32, so that rounding it again gives what rounding only once would."""
+    near = exact.astype(np.float32)
+    bits = near.view(np.uint32) - (np.abs(near) > np.abs(exact))
+    return (bits | (near != exact)).view(np.float32)
+
+
+def _lop3(a: Any, b: Any, c: Any, truths: int) -> Any:
+    cases = itertools.product((~a, a), (~b, b), (~c, c))
+    return sum(x & y & z for n, (x, y, z) in enumerate(cases) if truths >> n & 1)
+
+
+def _prmt(a: Any, b: Any, selectors: Any) -> Any:
+    result = np.zeros_like(a)
+    for place in range(4):
+        nibble = selectors >> 4 * place
+        byte = np.where(nibble & 4, b, a) >> 8 * (nibble & 3) & 0xFF
+        result |= np.where(nibble & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    return result
+
+
+ON_WORDS: dict[str, Any] = {"lop3.b32": _lop3, "prmt.b32": _prmt}
 
 
 def _mend_launches() -> None:

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from stoker.backends.torch.triton.activate import activated
-from stoker.backends.torch.triton.decoding import decode, factors, scaled
+from stoker.backends.torch.triton.decoding import factors, weights_of, whole_rows
 from stoker.backends.torch.triton.launching import kernel
 
 BAND = tl.constexpr(8)  # tiles of rows that take turns at the same weights while L2 has them
+STRIP = tl.constexpr(8)  # a thread has the sums of outputs that are this far apart
 
 
 @triton.jit
@@ -29,10 +30,10 @@ def _find_group(starts, tile, num_pairs, num_experts, ROWS: tl.constexpr, EXPERT
 
 @triton.jit
 def _matrix_rows(tile, width, GATED: tl.constexpr, OUTPUTS: tl.constexpr):
-    """Those of a tile, with each gate beside its value. Spare ones repeat the last."""
+    """Those of a tile, and which of them exist. Gates and values take turns in strips."""
     ids = tile * OUTPUTS + tl.arange(0, OUTPUTS)
-    HALVES: tl.constexpr = 2 if GATED else 1
-    return tl.minimum(ids // HALVES, width - 1) + ids % HALVES * width
+    columns = ids // (2 * STRIP) * STRIP + ids % STRIP if GATED else ids
+    return columns + ids // STRIP % 2 * width if GATED else columns, columns < width
 
 
 @triton.jit
@@ -41,8 +42,10 @@ def _store(
 ):
     """`sums` is [rows, the tile's matrix rows]."""
     if GATED:
-        gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
+        strips = tl.reshape(sums, [sums.shape[0], sums.shape[1] // (2 * STRIP), 2, STRIP])
+        gate, up = tl.split(tl.permute(strips, [0, 1, 3, 2]))
         result = activated(gate, up, ACTIVATION, alpha, limit)
+        result = tl.reshape(result, [sums.shape[0], sums.shape[1] // 2])
     elif ACTIVATION is not None:
         result = activated(sums, None, ACTIVATION, alpha, limit)
     else:
@@ -51,34 +54,20 @@ def _store(
     tl.store(out + rows.to(tl.int64) * width + columns, result, real & (columns < width))
 
 
-@triton.jit
-def _places(rows, stride, inputs, last, SIZE: tl.constexpr):
-    """Those for some inputs, in rows that have an entry for each `SIZE` of them, or one for all."""
-    entries = tl.minimum(inputs, last) // SIZE if SIZE else 0 * inputs
-    return rows[:, None] + (entries * stride)[None, :]
-
-
-@triton.jit
-def _fetch(array, places):
-    return 0 if array is None else tl.load(array + places)  # a loop cannot carry None
-
-
 @kernel(varying="pairs starts num_rows num_tiles share pairs_per_row")
 def multiply(
-    x, weights, table, high, scales, zeros, offsets, super_scales, super_offsets, order, bias, out,
-    pairs, starts, num_rows, num_tiles, share, pairs_per_row, num_experts, width, num_inputs,
-    x_stride, row_length, expert_stride, row_stride, high_length, high_expert_stride, high_stride,
-    scale_expert_stride, scale_row_stride, group_stride,
-    super_expert_stride, super_row_stride, super_stride, bias_stride, alpha, limit,
-    CODES: tl.constexpr, BITS: tl.constexpr, LOWEST: tl.constexpr, SCALES: tl.constexpr,
-    GROUP: tl.constexpr, SUPER: tl.constexpr, RUN: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    x, x_scales, weights, table, high, scales, zeros, offsets, super_scales, super_offsets, order,
+    bias, out, pairs, starts, num_rows, num_tiles, share, pairs_per_row, num_experts, width,
+    num_inputs, x_stride, row_stride, alpha, limit,
+    CODES: tl.constexpr, UNIT: tl.constexpr, ORIGIN: tl.constexpr, BITS: tl.constexpr,
+    SCALES: tl.constexpr, GROUP: tl.constexpr, SUPER: tl.constexpr, RUN: tl.constexpr,
+    PTX: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     """Each split takes `share` inputs, and has its own `num_rows` rows of `out`.
 
-    A row of `weights` has `row_length` items, each of two weights if they have under 8 `BITS`. A
-    `RUN` of inputs is the most that always lies within one group and one block.
+    Without `CODES`, the tensor cores take the weights as they are. Those and `x` may then be FP8,
+    with scales for the same groups. If the inputs are `WHOLE` tiles, they need no mask.
     """
     band_size = BAND * (tl.num_programs(0) // num_tiles)
     band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
@@ -104,69 +93,43 @@ def multiply(
         end = tl.where(has_expert, end, start)
         expert = tl.where(has_expert, expert, 0).to(tl.int64)
 
-    PER_ITEM: tl.constexpr = 2 if BITS < 8 else 1
-    outputs = _matrix_rows(tile, width, GATED, OUTPUTS)
-    inputs, items = tl.arange(0, INPUTS), tl.arange(0, INPUTS // PER_ITEM)
+    num_outputs = 2 * width if GATED else width
+    outputs, exist = _matrix_rows(tile, width, GATED, OUTPUTS)
     x += x_rows.to(tl.int64)[None, :] * x_stride
-    weights += expert * expert_stride + outputs.to(tl.int64)[:, None] * row_stride + items[None, :]
-    if high is not None:
-        HIGH_BYTES: tl.constexpr = INPUTS * (BITS - 4) // 8
-        high_items = tl.arange(0, HIGH_BYTES)[None, :]
-        high += expert * high_expert_stride + outputs.to(tl.int64)[:, None] * high_stride
-    # What scales a whole row is left for the sums. NVFP4's weights are then exact in 16 bits.
-    LATE_SCALES: tl.constexpr = GROUP == 0 and offsets is None
-    LATE_SUPERS: tl.constexpr = SUPER == 0 and (LATE_SCALES or CODES == "e2m1")
-    # Scales are too small for the pipeliner to fetch ahead, so the loop does that itself.
-    runs, last = tl.arange(0, INPUTS // RUN) * RUN, num_inputs - 1
-    spans = tl.arange(0, 1) if SUPER % INPUTS == 0 else runs  # which lie within one superblock
-    scale_rows = expert * scale_expert_stride + outputs * scale_row_stride
-    super_rows = expert * super_expert_stride + outputs * super_row_stride
-    at = _places(scale_rows, group_stride, start + runs, last, GROUP)
-    scale, zero, offset = _fetch(scales, at), _fetch(zeros, at), _fetch(offsets, at)
-    at = _places(super_rows, super_stride, start + spans, last, SUPER)
-    super_scale, super_offset = _fetch(super_scales, at), _fetch(super_offsets, at)
+    stack = expert, outputs, exist, num_outputs, num_inputs
     sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for block in range(start // INPUTS, tl.cdiv(end, INPUTS)):
-        first, first_item = block * INPUTS, block * (INPUTS // PER_ITEM)
-        columns = first + inputs
-        inside = columns < num_inputs
+        first = block * INPUTS
+        columns = first + tl.arange(0, INPUTS)
+        inside = (columns < num_inputs) | WHOLE
         if order is not None:
             columns = tl.load(order + expert * num_inputs + columns, inside, 0)
         right = tl.load(x + columns[:, None], inside[:, None] & real[None, :], 0.0)
-        stored = tl.load(weights + first_item, (first_item + items < row_length)[None, :], 0.0)
         if CODES is None:
-            left = stored
+            places = (expert * num_outputs + outputs)[:, None] * row_stride + columns[None, :]
+            left = tl.load(weights + places, exist[:, None] & inside[None, :], 0.0)
         else:
-            if high is not None:
-                places = block * HIGH_BYTES + high_items
-                high_bits = tl.load(high + places, places < high_length, 0)
-            values = decode(
-                tl.reshape(stored, [OUTPUTS, INPUTS // RUN, RUN // PER_ITEM]),
-                None if high is None else high_bits, None if zeros is None else zero,
-                table, CODES, BITS, LOWEST, right.dtype,
+            left = weights_of(
+                weights, table, high, scales, zeros, offsets, super_scales, super_offsets, stack,
+                first, CODES, UNIT, ORIGIN, BITS, SCALES, GROUP, SUPER, RUN, PTX, INPUTS, WHOLE,
+                right.dtype,
             )  # fmt: skip
-            if not LATE_SCALES:
-                values = scaled(
-                    values, scale, None if offsets is None else offset, super_scale, super_offset,
-                    SCALES, super_scales is not None and not LATE_SUPERS, right.dtype,
-                )  # fmt: skip
-            if GROUP:
-                ahead = _places(scale_rows, group_stride, first + INPUTS + runs, last, GROUP)
-                scale, zero = _fetch(scales, ahead), _fetch(zeros, ahead)
-                offset = _fetch(offsets, ahead)
-            if SUPER:
-                ahead = _places(super_rows, super_stride, first + INPUTS + spans, last, SUPER)
-                super_scale = _fetch(super_scales, ahead)
-                super_offset = _fetch(super_offsets, ahead)
-            left = tl.reshape(values.to(right.dtype), [OUTPUTS, INPUTS])
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+        if x_scales is not None and GROUP:
+            places = x_rows * tl.cdiv(num_inputs, GROUP) + first // GROUP
+            both = tl.load(x_scales + places, real, 0.0)[None, :]
+            sums += tl.dot(left, right) * factors(scales, stack, first, GROUP, 1, 1, SCALES, both)
+        else:
+            sums = tl.dot(left, right, sums, input_precision="ieee")
 
-    if CODES is not None and LATE_SCALES:
-        sums *= factors(scale, SCALES, tl.float32).to(tl.float32)
-    if super_scales is not None and LATE_SUPERS:
-        sums *= super_scale.to(tl.float32)
+    if scales is not None:
+        sums = whole_rows(
+            sums, scales, offsets, super_scales, stack, CODES, SCALES, GROUP, SUPER,
+            x.dtype.element_ty,
+        )  # fmt: skip
+    if x_scales is not None and not GROUP:
+        sums *= tl.load(x_scales + x_rows, real, 0.0)[None, :]
     if bias is not None:
-        sums += tl.load(bias + expert * bias_stride + outputs)[:, None]
+        sums += tl.load(bias + expert * num_outputs + outputs, exist)[:, None]
     if pairs is not None:
         sums = tl.where(has_expert, sums, 0.0)
     rows += tl.program_id(1) * num_rows
@@ -174,6 +137,32 @@ def multiply(
         tl.trans(sums), out, rows[:, None], real[:, None], tile, width, alpha, limit,
         ACTIVATION, GATED,
     )  # fmt: skip
+
+
+@kernel(varying="first_tile")
+def expand(
+    weights, table, high, scales, zeros, offsets, super_scales, super_offsets, out,
+    first_tile, num_outputs, num_inputs,
+    CODES: tl.constexpr, UNIT: tl.constexpr, ORIGIN: tl.constexpr, BITS: tl.constexpr,
+    SCALES: tl.constexpr, GROUP: tl.constexpr, SUPER: tl.constexpr, RUN: tl.constexpr,
+    PTX: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+):  # fmt: skip
+    """Only decodes the weights, from the outputs of `first_tile` on."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    rows, first = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * INPUTS
+    outputs, columns = first_tile * OUTPUTS + rows, first + tl.arange(0, INPUTS)[None, :]
+    exist = outputs < num_outputs
+    stack = tl.zeros([], tl.int64), outputs, exist, num_outputs, num_inputs
+    tile = weights_of(
+        weights, table, high, scales, zeros, offsets, super_scales, super_offsets, stack,
+        first, CODES, UNIT, ORIGIN, BITS, SCALES, GROUP, SUPER, RUN, PTX, INPUTS, True, dtype,
+    ).to(tl.float32)  # fmt: skip
+    tile = whole_rows(
+        tile, scales, offsets, super_scales, stack, CODES, SCALES, GROUP, SUPER, dtype
+    )
+    tl.store(
+        out + rows[:, None] * num_inputs + columns, tile, exist[:, None] & (columns < num_inputs)
+    )
 
 
 @kernel(varying="num_splits")
