@@ -164,7 +164,7 @@ def test_every_key_of_rope(asked):
         build_graph(config)
     yarn = {"rope_type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": 1}
     build_graph(Config(SIZES | {"model_type": "llama", "rope_scaling": yarn}))
-    for config, context in product(examples("phi3"), (64, 65)):  # short and long factors
+    for config, context in product(examples("phi3"), (16, 17)):  # short and long factors
         build_graph(config, context=context)
     read = asked["the RoPE settings of config.json"]
     assert (
