@@ -1,9 +1,12 @@
 """Whether the host keeps up with a GPU, offline and with HTTP streams, on Linux. It needs no GPU.
 
-    python benchmarks/loop.py [--step-ms 9 5] [--clients 256] [--sampling '{"top_p": 0.9}']
+    python benchmarks/loop.py [--step-ms 0 5 9] [--clients 256] [--sampling '{"top_p": 0.9}']
 
 The GPU is `stub_gpu.py`, on which every step takes the given time. So no figure is a GPU's own:
 each is what the host would leave of it. The clients read in sweeps, and check the streams later.
+
+A step of 0 gives the host's own time. One that sleeps between steps comes back to cold caches, and
+takes longer.
 """
 
 from __future__ import annotations
@@ -105,7 +108,7 @@ def served(step_ms: float, args: argparse.Namespace) -> tuple[float, float, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--step-ms", type=float, nargs="+", default=[9, 5])
+    parser.add_argument("--step-ms", type=float, nargs="+", default=[0, 5, 9])
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--max-tokens", type=int, default=512)
     parser.add_argument("--padding", type=int, default=0, help="more tokens in each prompt")

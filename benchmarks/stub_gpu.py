@@ -67,7 +67,12 @@ class StubGpu(Hardware):
 
     def mark(self) -> Callable[[], None]:
         end = self._busy_until
-        return lambda: time.sleep(max(0, end - time.monotonic()))
+
+        def wait() -> None:
+            if (left := end - time.monotonic()) > 0:
+                time.sleep(left)
+
+        return wait
 
     def _replay_body(self) -> None:
         self._busy_until = max(self._busy_until, time.monotonic()) + self.step_seconds

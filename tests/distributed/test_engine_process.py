@@ -13,9 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from stoker import AsyncLLM, EngineArgs, EngineError, SamplingParams
+from stoker import AsyncLLM, EngineArgs, EngineError, SamplingParams, machine
+from stoker.engine.core import Engine
 from stoker.errors import StartError
 from stoker.llm.async_llm import model_of
+from stoker.llm.model import Model
 from stoker.llm.request import ChatPrompt, GenerationRequest
 from stoker.loader import engines
 from stoker.sampling_params import StructuredOutputsParams
@@ -189,6 +191,19 @@ def test_each_replica_opens_its_own_gpu(checkpoint, monkeypatch):
     assert [x.outputs[1].text for x in ours] == [x.outputs[1].text for x in expected]
 
 
+@pytest.mark.skipif(machine.has_gpu(), reason="needs a machine without a GPU")
+def test_the_cpu_takes_a_failed_gpus_place_in_this_process(checkpoint, monkeypatch):
+    monkeypatch.setattr(machine, "has_gpu", lambda: True)  # and the child finds none
+    started, start_engines = [], engines.start_engines
+    monkeypatch.setattr(
+        engines, "start_engines", lambda *a, **k: started.append(a) or start_engines(*a, **k)
+    )
+    before = children(os.getpid())
+    with closing(Model(EngineArgs(checkpoint("llama"), **SMALL), is_served=True)) as model:
+        assert started and [type(each) for each in model.engines] == [Engine]
+        assert children(os.getpid()) <= before
+
+
 @contextmanager
 def streaming(folder, *flags):
     with launch(STOKER, folder, "--threads", "1", "--engine-process", *flags) as server:
@@ -219,8 +234,11 @@ def test_the_watchdog_sees_a_frozen_engine_and_it_ends_with_the_server(checkpoin
 
 
 @slow
-def test_a_drain_ends_both_processes(checkpoint):
-    with streaming(checkpoint("gpt-oss"), "--shutdown-timeout=0.3") as (server, engine, link):
+def test_the_server_does_without_torch_and_its_drain_ends_both(checkpoint):
+    flags = "--shutdown-timeout=0.3", "--backend=torch", "--dtype=float32"
+    with streaming(checkpoint("gpt-oss"), *flags) as (server, engine, link):
+        maps = (Path(f"/proc/{pid}/maps").read_text() for pid in (server.process.pid, engine))
+        assert ["libtorch" in each for each in maps] == [False, True]
         server.process.terminate()
         assert b"has been shut down" in link.getresponse().read()
         assert server.process.wait() == 0 and not is_alive(engine)

@@ -10,6 +10,7 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,9 @@ from stoker.graph.ops import Embed, Graph, Linear, Norm, Receive, Select, Send, 
 from stoker.graph.shard import ParallelLayout
 from stoker.graph.spec import ModelSpec
 from stoker.weights.dummy import DummySource
-from tests.distributed.scripted import Scripted, batch_of
+from tests.distributed.scripted import FakeLoader, Scripted, batch_of
+from tests.engine.fake_model import FakeGrammar
+from tests.engine.rig import Oracle, Rig, request, text
 from tests.server import harness
 from tests.server.harness import COMPLETIONS, STOKER, launch
 
@@ -176,6 +179,27 @@ def test_a_refusal_leaves_the_ranks_running_and_a_bug_does_not():
         assert heard.wait(harness.PATIENCE_SECONDS)
         with pytest.raises(EngineError, match=r"Rank 1 .* has failed \(ZeroDivisionError"):
             group.collect()
+
+
+@pytest.mark.slow
+def test_a_step_that_outlasts_its_links_patience_fails():
+    with scripted_ranks() as group:
+        group.submit(batch_of("spin"))
+        group.collect()
+        with pytest.raises(EngineError, match=r"Rank 1 .* has waited 1 seconds for its GPU"):
+            group.call("refuse", False)
+
+
+def test_a_rank_takes_steps_in_halves():
+    rig = Rig(async_scheduling=True, drafter=Oracle((None,), 0.3))
+    with new_mailboxes(0) as shared:
+        workers = ProcessWorkers(shared, [None], 0)
+    loader = FakeLoader(rig.cache, rig.runner.limits)
+    with closing(Executor(workers, ParallelLayout(), loader, print, async_scheduling=True)) as rank:
+        rank.media, rank.num_steps, rank.num_computed = {}, 0, 0  # which the rig looks at
+        rig.runner = rank
+        rig.run(*(request(n, text(n, 9), 40, constrain=partial(FakeGrammar, n)) for n in (1, 2, 3)))
+    assert 0 < rig.stats.num_accepted_tokens < rig.stats.num_draft_tokens
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ def main(folder, request):
     seen = {"killed": doomed}
     for layout in ("-pp=2", "-tp=2"):  # the second has room only if the first has left nothing
         flags = layout, "--distributed-executor-backend=ray", "--dtype=float32"
+        flags += ("--engine-process",) * (layout == "-pp=2")  # which is then Ray's driver
         with launch(STOKER, folder, *flags, "--kv-cache-memory-bytes=64M") as server:
             [choice] = server.wait_until_ready().json(COMPLETIONS, request)["choices"]
             groups = ray.util.placement_group_table().values()

@@ -113,15 +113,16 @@ def test_biases_and_histories_may_outgrow_their_buffers(gpu, checkpoint, monkeyp
 
 
 def test_penalties_send_a_history_once(fake_gpu, checkpoint, monkeypatch):
-    upload, sizes = hardware.Hardware.upload_joined, []
+    upload, sizes = hardware.Hardware.upload, []
 
-    def counting(self, parts):
-        sizes.append(sum(map(len, parts)))
-        return upload(self, parts)
+    def counting(self, values, out=None):
+        sizes.extend([values.size] * (out is None))  # the others go to the fixed buffers
+        return upload(self, values, out)
 
-    monkeypatch.setattr(hardware.Hardware, "upload_joined", counting)
+    llm = start(checkpoint("llama")[1], device="cuda")
+    monkeypatch.setattr(hardware.Hardware, "upload", counting)
     params = SamplingParams(max_tokens=20, ignore_eos=True, repetition_penalty=1.5)
-    generate(start(checkpoint("llama")[1], device="cuda"), [random_tokens(90)], params)
+    generate(llm, [random_tokens(90)], params)
     assert sizes == [2 * 90, *[2 * 2] * 19]  # places and tokens
 
 

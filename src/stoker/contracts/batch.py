@@ -84,7 +84,7 @@ class Span:
     Each position from `first_output` up to `end` yields one `Sample` about the token after it. If
     `tokens` has that token, and not as a draft, it is scored (a prompt logprob). Otherwise it is
     sampled, just as if `tokens` ended at that position. The runner reads the arrays only during
-    `submit`.
+    `submit`. It may keep a copy of `tokens`: in one array, those before `start` never change.
     """
 
     tokens: array[int]  # type code "i": all known tokens, the prompt first

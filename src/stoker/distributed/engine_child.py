@@ -30,6 +30,7 @@ from stoker.engine.messages import Report, Update
 from stoker.errors import EngineError, StokerError
 
 _as_tuple = attrgetter(*(field.name for field in fields(Update)))  # which pickles five times faster
+_YOUNG_OBJECTS = 20_000  # more than steps hold at once, so that they alone start no collection
 _KEPT: dict[int, Future[Any]] = {}  # by the `id` of the parent's original
 
 
@@ -97,6 +98,7 @@ class _Host:
     def _do_load(self) -> None:
         self._engine, self._twins = self._loader.load(self._report)
         gc.freeze()  # or each full collection would walk all of torch, between two steps
+        gc.set_threshold(_YOUNG_OBJECTS)
         threading.Thread(target=self._end_with, args=[self._engine], daemon=True).start()
 
     def _do_pair(self, keys: Mapping[str, int]) -> None:

@@ -74,7 +74,7 @@ class EngineProcess:
         self, twins: Mapping[str, object], on_report: Callable[[Report], None]
     ) -> EngineProcess:
         """`twins` are never sent, as the child has its own. They must outlive all requests."""
-        self._on_report = on_report
+        self._on_report, self._pulse = on_report, (time.monotonic(), None, 0.0)
         paired = self._ask("pair", {name: id(each) for name, each in twins.items()})
         self._kept |= {id(each): paired for each in twins.values()}
         return self
@@ -215,9 +215,9 @@ class EngineProcess:
         self._has_ended = True
         self._outbox.put(None)
         self._stats = replace(self._stats, num_running=0, num_waiting=0, kv_cache_usage=0.0)
-        self._end(list(self._live), self.why_stopped())
         for number in list(self._asked):
             self._settle(number, None, EngineError(self.why_stopped()))
+        self._end(list(self._live), self.why_stopped())
         self._sender.join()
         self._connection.close()
 

@@ -117,7 +117,7 @@ class SequenceState:
         tokens, request = self.tokens, self.request
         start = len(tokens)
         tokens.append(0)
-        return Span(
+        span = Span(
             tokens,
             self.num_prompt_tokens,
             start,
@@ -126,16 +126,11 @@ class SequenceState:
             self.page_tables,
             request.sampling,
             self._banned_token_ids() if request.min_tokens else self._always_banned,
-            None,
-            0,
-            sample,
-            start - self.num_tokens,
-            (),
-            self.state_slot,
-            self.state_writes,
-            (),
-            request.adapter,
         )
+        span.pending, span.num_unsure = sample, start - self.num_tokens
+        span.state_slot, span.state_writes = self.state_slot, self.state_writes
+        span.adapter = request.adapter
+        return span
 
     def guess(self, span: Span, drafts: Sequence[int]) -> None:
         """Lengthen a pending span by drafts, which nothing can be asked about until `settle`."""
@@ -202,10 +197,8 @@ class SequenceState:
                 self.tokens.append(token_id)
                 self.next_output, self.last_outputs = self.num_tokens, outputs
                 self.num_tokens += 1
-                scores, cached = logprobs and [logprobs], self.num_cached_tokens
-                return Update(
-                    request.id, [token_id], scores, None, cached, self.scheduled_at or 0.0
-                )
+                scores, began = [logprobs] if logprobs else None, self.scheduled_at or 0.0
+                return Update(request.id, [token_id], scores, None, self.num_cached_tokens, began)
         if self.request.pools and samples:
             vector = outputs[POOLED] if (outputs := samples[0].outputs) else None
             self.is_poisoned = vector is not None and isnan(vector[0])  # a norm spreads it to all

@@ -51,18 +51,18 @@ class Histories:
                 self.tokens = self._allocate(4 * needed)
             self._places, self._end = {}, 0
             return self.update(spans)
-        runs, firsts = [], []
+        new, shifts, ends = array("i"), [], [0]
         for span, place in zip(spans, places, strict=True):
-            first = min(place.num_sure, span.start)
-            runs.append(span.tokens[first:])
-            firsts.append(place.start + first)
-        lengths = np.fromiter(map(len, runs), np.int32, len(runs))
-        shifts = np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
-        where = array("i", (shifts + np.arange(len(shifts))).astype(np.int32).tobytes())
-        indices, values = self._hardware.upload_joined([where, *runs]).chunk(2)
-        self.tokens[indices] = values
-        for span, place in zip(spans, places, strict=True):
+            first = place.num_sure if place.num_sure < span.start else span.start
+            shifts.append(place.start + first - ends[-1])
+            new += span.tokens[first:]
+            ends.append(len(new))
             place.num_sure = len(span.tokens) - span.num_drafts - 1
+        where = np.repeat(shifts, np.diff(ends)) + np.arange(len(new))
+        known, self._places = self._places, {}  # which is what an error would leave true
+        sent = self._hardware.upload(np.array([where, np.frombuffer(new, np.int32)], np.int32))
+        indices, values = sent.view(torch.int32).chunk(2)
+        self.tokens[indices], self._places = values, known
         return [place.start for place in places]
 
     def _place(self, span: Span) -> _Place:
@@ -73,7 +73,7 @@ class Histories:
         return place
 
     def _allocate(self, size: int) -> torch.Tensor:
-        return torch.zeros(size, dtype=torch.int32, device=self._hardware.device)
+        return torch.empty(size, dtype=torch.int32, device=self._hardware.device)
 
 
 def _room(length: int) -> int:

@@ -6,6 +6,7 @@ reads whole, and takes less Python than finding out which entries have changed.
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.graph.cache_layout import PageLayout
 
 _NO_DRAFT = -2
+_BOUNDS = [attrgetter(name) for name in ("start", "end", "first_output")]
 
 
 class Shape(NamedTuple):
@@ -50,8 +52,9 @@ class BatchRows:
     """Whose each row of a batch is, and which rows give an output."""
 
     def __init__(self, batch: Batch) -> None:
-        bounds = [n for span in batch for n in (span.start, span.end, span.first_output)]
-        starts, ends, first_outputs = np.array(bounds, int).reshape(-1, 3).T
+        starts, ends, first_outputs = (
+            np.fromiter(map(bound, batch), int, len(batch)) for bound in _BOUNDS
+        )
         counts = ends - starts
         self.batch, self.ends = batch, counts.cumsum()
         self.spans = np.arange(len(batch)).repeat(counts)
@@ -101,7 +104,10 @@ class InputBuffer:
         ids, places, positions, outputs, row_starts, slots, table_starts, states = _split(
             words, sizes
         )
-        ids[:count] = np.frombuffer(b"".join([s.tokens[s.start : s.end] for s in batch]), np.int32)
+        if count == len(batch):
+            ids[:count] = [span.tokens[span.start] for span in batch]
+        else:
+            ids[:count] = np.frombuffer(b"".join([s.tokens[s.start : s.end] for s in batch]), "i")
         places[:] = self._limits.max_outputs + np.arange(shape.tokens)
         positions[:count] = rows.positions
         outputs[: len(rows.outputs)], outputs[-1] = rows.outputs, len(rows.outputs)

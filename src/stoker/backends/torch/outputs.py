@@ -27,6 +27,7 @@ class PendingSamples:
     """
 
     def __init__(self, hardware: Hardware, step: SamplerStep, tokens: Tensor) -> None:
+        self.on_device = tokens  # which last until the next CUDA graph runs
         self._hardware, self._wanted = hardware, step.wanted
         self._has_masks, self._tokens = bool(step.extras.masks), hardware.download(tokens)
         self._chunks: list[list[Tensor]] = []
@@ -96,7 +97,9 @@ def best_tokens(scores: Tensor, count: int) -> Tensor:
     whole = width - width % BLOCK
     if count * BLOCK >= whole:
         return _best_places(scores, count)
-    blocks = _best_places(scores[:, :whole].view(len(scores), -1, BLOCK).amax(2), count).sort().values
+    blocks = (
+        _best_places(scores[:, :whole].view(len(scores), -1, BLOCK).amax(2), count).sort().values
+    )
     within = (blocks[..., None] * BLOCK + torch.arange(BLOCK, device=scores.device)).flatten(1)
     rest = torch.arange(whole, width, device=scores.device).expand(len(scores), -1)
     candidates = torch.cat([within, rest], dim=1)
