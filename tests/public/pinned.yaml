@@ -297,6 +297,7 @@ flags:
   EngineArgs --cudagraph-capture-sizes: --cuda-graph-sizes --cuda-graph-bs N...
   EngineArgs --max-cudagraph-capture-size: --cuda-graph-max-bs N
   EngineArgs --cudagraph-capture-at-start: switch default=False
+  EngineArgs --fp8-activations: switch default=True
   EngineArgs --async-scheduling: switch default=True
   EngineArgs --engine-process: switch
   EngineArgs --tensor-parallel-size: -tp --tp-size N
