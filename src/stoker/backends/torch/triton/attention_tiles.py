@@ -49,6 +49,8 @@ def _tile(lanes: int, cache: Cache, itemsize: int, shared_bytes: int, invariant:
     # A thread holds `lanes * dims / (32 * warps)` sums, or twice as many if it merges segments.
     most = 128 if dims <= 128 else 64 if dims == 256 and is_hopper and not invariant else 32
     lanes, keys = min(lanes, most), min(64, 16384 // (entry - cache.rotary_size))
+    if dims == 512 and cache.entries.itemsize == 1:
+        keys = 16  # they are widened in registers
     programs = 2 if is_hopper and invariant else 1  # its four warps alone would leave it idle
     while keys > 16 and programs * needed(lanes, keys) > shared_bytes:
         keys //= 2
