@@ -170,23 +170,16 @@ DEEP = LEAF | {
         "next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
     }
 }
-QUICK = ("minimax_m3", "deepseek_v4", "minimax_m2")
+# One for each notation and each way of ending a value. The other rows only multiply these.
+IN_CI = ("minimax_m3", "deepseek_v4", "minimax_m2", "glm45", "kimi_k2", "olmo3")
 
 
+@pytest.mark.parametrize("special", [True, pytest.param(False, marks=pytest.mark.full), None])
 @pytest.mark.parametrize(
-    ("name", "special"),
+    "name",
     [
-        pytest.param(
-            name,
-            special,
-            marks=[]
-            if name in QUICK and special
-            else pytest.mark.slow
-            if name in QUICK or special
-            else pytest.mark.full,
-        )
+        pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.full)
         for name in CALL_FORMATS
-        for special in (True, False, None)
     ],
 )
 def test_a_row_reads_what_it_writes_and_all_that_it_allows(tmp_path, name, special):

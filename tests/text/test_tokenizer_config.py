@@ -65,7 +65,11 @@ LLAMA = {"tokenizer_class": "LlamaTokenizer"}
         ("mixtral", sentencepiece, LLAMA | {"legacy": False}),
         ("smolvlm", sentencepiece, LLAMA | {"legacy": False}),
         ("llama", sentencepiece, LLAMA | {"add_prefix_space": False}),
+        ("phi3", sentencepiece, LLAMA | {"legacy": False}),
         ("mistral", tekken, {"fix_mistral_regex": True}),
+        ("mistral3", tekken, {"fix_mistral_regex": True}),
+        ("olmo2", qwen2, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+        ("qwen4", qwen2, {}),
         ("gpt2", byte_level, {"tokenizer_class": "GPT2TokenizerFast", "add_prefix_space": True}),
         ("gpt2", byte_level, {"add_prefix_space": True}),  # the class that takes the file as it is
         ("roberta", byte_level, {"tokenizer_class": None, "add_prefix_space": True}),

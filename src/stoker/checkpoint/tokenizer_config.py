@@ -16,13 +16,18 @@ _USUAL_CLASSES = {
     "gpt2": "GPT2",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
-    **dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_next"], "Qwen2"),
-    "qwen3_5_text": "Qwen3_5",
+    "starcoder2": "GPT2",
+    **dict.fromkeys(["qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"], "Qwen2"),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], "Qwen2"),
+    **dict.fromkeys(["qwen3_5_text", "qwen4", "qwen4_moe"], "Qwen3_5"),
 }
+_MISTRALS = ("mistral", "mistral3", "ministral", "ministral3")
 _FORCED_CLASSES = {  # whatever the config names. With none, the file is taken as it is.
-    **dict.fromkeys(["mistral", "mixtral", "smolvlm", "granitemoehybrid"], ""),
+    **dict.fromkeys([*_MISTRALS, "mixtral", "smolvlm", "granite", "granitemoehybrid", "phi3"], ""),
+    **dict.fromkeys(["olmo2", "olmo3", "glm4_moe", "glm4_moe_lite", "minimax_m2"], ""),
+    **dict.fromkeys(["kimi_k25", "kimi_linear"], ""),
     "qwen2": "Qwen2",
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5"),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"], "Qwen3_5"),
 }
 
 
@@ -32,7 +37,7 @@ def apply_config(
     """Applies the config to the tokenizer. Returns the special tokens by role."""
     if follow := _CLASSES.get(_class_name(config, model_type)):
         follow(tokenizer, config)
-    if config.get("fix_mistral_regex") and model_type == "mistral":
+    if config.get("fix_mistral_regex") and model_type in _MISTRALS:
         _split_as_tekken(tokenizer)
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
 

@@ -58,9 +58,10 @@ def run(data):
     assert parse(form, text) == whole
     assert all(tool in form.tools.schemas for tool, _ in whole[2])
     shown = json.dumps(whole, ensure_ascii=False).encode().decode()  # no mark is left
-    # Harmony's headers are not shown, nor is a bare key with no value, which the grammars forbid.
+    # Headers are not shown, nor a closing tag or a bare key with no value, which grammars forbid.
     # Nor is Mistral's id, and a whole value in Python's spelling comes out with escapes.
-    drops_text = name == "harmony" or (name in ("gemma", "lfm2") and whole[2])
+    has_bare_keys = name in ("gemma", "lfm2", "minimax_m3")
+    drops_text = name in ("harmony", "muse") or (has_bare_keys and whole[2])
     drops_text = (
         drops_text or "[CALL_ID]" in form.marks.spell(text) or '"id"' in text or "u00e9" in shown
     )

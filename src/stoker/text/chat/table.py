@@ -43,10 +43,10 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "gemma4": ReasoningFormat("<|channel>", "<channel|>", label="thought\n"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "ernie45": replace(_THINK, wrappers=(_RESPONSE,), signature="".join(_RESPONSE)),
-    "hunyuan_a13b": replace(_THINK, wrappers=(("<answer>", "</answer>"),), signature="</answer>"),
     "qwen3": _THINK,
     "deepseek_r1": replace(_THINK, ends_at_call=False, is_implied=True),
     "minimax_m2_append_think": replace(_THINK, stays_in_content=True),
+    "hunyuan_a13b": replace(_THINK, wrappers=(("<answer>", "</answer>"),)),
     "minimax_m3": ReasoningFormat("<mm:think>", "</mm:think>"),
     "cohere_command4": ReasoningFormat(
         "<|START_THINKING|>",
