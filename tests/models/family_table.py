@@ -17,6 +17,7 @@ REAL_WEIGHTS = {
     "granitemoehybrid": "granite-4.0-350m, which has no Mamba layer",
     "idefics3": "SmolVLM-256M",
     "llama": "SmolLM2 135M, 360M and 1.7B",
+    "olmo2": "OLMo-2-0425-1B-Instruct",
 }
 KINDS = {  # by what a family's module has
     "classifier": "[encoder](embeddings.md)",

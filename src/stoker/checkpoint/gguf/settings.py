@@ -82,7 +82,7 @@ def olmo(keys: Keys) -> Settings:
     if not keys.get(WINDOW):
         return attention(keys)
     settings = attention(keys) | _windows(keys, period=4) | {"model_type": "olmo3"}
-    return _with_window_rope(keys, settings, settings["rope_parameters"]["rope_theta"])
+    return _with_window_rope(keys, settings, keys.number("rope.freq_base", 10_000))
 
 
 def exaone4(keys: Keys) -> Settings:
