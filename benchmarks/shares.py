@@ -4,7 +4,8 @@
 
 Each round measures the ceilings and then the model, so that both meet the same neighbours. A
 ceiling is the median of many short runs, as the model's rate is a mean over many steps. Prefill
-counts the arithmetic of attention beside that of the matrices.
+counts the arithmetic of attention beside that of the matrices, and its ceiling has each product run
+at the peak of its own instructions.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from serving import NO_DRAFTS
 
 from stoker import LLM, SamplingParams
 from stoker.backends.cpu.ceilings import measure_ceilings
+from stoker.graph.costs import prompt_flops_by_form
 
 
 def seconds(llm, prompt_tokens, output_tokens):
@@ -37,12 +39,15 @@ def main():
     settings = dict(each.split("=") for each in args.settings)
     llm = LLM(args.model, max_model_len=2048, speculative_config=NO_DRAFTS, **settings)
     planned, engine = llm._model.plan, llm._model.info.args
-    flops_per_token = planned.decoder.prompt_flops(args.prompt_tokens) / args.prompt_tokens
+    flops = prompt_flops_by_form(planned.decoder.spec, args.prompt_tokens)
+    flops_per_token = flops.total() / args.prompt_tokens
     seconds(llm, 8, 4)
 
     rounds = []
     for _ in range(args.rounds):
-        ceilings = measure_ceilings(engine.isa, planned.dtype, engine.threads, statistics.median)
+        ceilings = measure_ceilings(
+            engine.isa, planned.dtype, engine.threads, flops, statistics.median
+        )
         decode = args.output_tokens / seconds(llm, 1, args.output_tokens)
         prefill = args.prompt_tokens / seconds(llm, args.prompt_tokens, 1)
         read = decode * planned.decoder.weight_bytes_per_token / ceilings.bytes_per_second

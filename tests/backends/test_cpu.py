@@ -15,6 +15,7 @@ from stoker.backends.cpu import backend, library, selftest
 from stoker.backends.cpu.ceilings import measure_ceilings
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
+from stoker.weights.online_quant import INT8, UNEVEN4
 from tests.backends import comparison
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.internals import plan_of
@@ -122,7 +123,8 @@ def test_every_format_agrees_with_the_portable_kernels(isa, case):
 
 
 @pytest.mark.slow
-def test_ceilings_are_physically_plausible():
-    ceilings = measure_ceilings("auto", "bfloat16", 1)
+@pytest.mark.parametrize("forms", [[None], [None, INT8, UNEVEN4]])
+def test_ceilings_are_physically_plausible(forms):
+    ceilings = measure_ceilings("auto", "bfloat16", 1, dict.fromkeys(forms, 1))
     assert 1e8 < ceilings.bytes_per_second < 1e12
     assert 1e8 < ceilings.flops_per_second < 1e13

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from stoker.backends.cpu import executable
+from stoker.backends.cpu.library import Kernels, supported_instruction_sets
 from stoker.checkpoint import weight_cache
 from stoker.checkpoint.weight_cache import WeightCache, cache_folder, entries
 from stoker.cli.main import main
@@ -34,7 +35,7 @@ def packings(tmp_path, monkeypatch):
     def counted(weights, region, *rest):
         if len(region.bytes) > 100_000:  # not the toy model of the kernels' self-test
             packings.append(region.address)
-        fill(weights, region, *rest)
+        return fill(weights, region, *rest)
 
     monkeypatch.setattr(executable, "fill", counted)
     return packings
@@ -52,8 +53,13 @@ def logprobs(folder, **settings):
     return all_logprobs(llm, random_tokens(9))[1]
 
 
+def write_x(mapping):
+    mapping.write(b"x")
+    return []
+
+
 def keep(name, size=1000, limit=1 << 20):
-    file = WeightCache(name, "int4", name, limit).obtain(None, size, lambda m: m.write(b"x"))
+    file = WeightCache(name, "int4", name, limit).obtain(None, size, write_x)
     wait_for_the_disk()
     return file.mapping
 
@@ -69,7 +75,7 @@ def test_only_their_owner_may_read_packed_weights(monkeypatch):
     while_packed, usual = [], os.umask(0)
     try:
         cache = WeightCache("private", "int4", "private", 1 << 20)
-        cache.obtain(None, 1000, lambda _: while_packed.extend(modes()))
+        cache.obtain(None, 1000, lambda _: while_packed.extend(modes()) or [])
     finally:
         os.umask(usual)
     wait_for_the_disk()
@@ -159,17 +165,38 @@ def test_damage_under_a_running_model_stops_it(folder, damage):
             all_logprobs(llm, random_tokens(9))
 
 
+@pytest.mark.skipif(not Kernels(supported_instruction_sets()[0]).compresses, reason="no gaps")
+def test_nothing_reads_what_compression_leaves_over(tmp_path, packings, monkeypatch):
+    monkeypatch.setattr(weight_cache, "SMALLEST_GAP", 2 * weight_cache.SUM_BYTES)
+    model = random_model("mixtral", hidden_size=512, intermediate_size=200, num_hidden_layers=1)
+    folder = save(model, tmp_path / "model")
+    expected = logprobs(folder, dtype="bfloat16")
+    [entry] = entries()
+    with entry.path.open("r+b") as file:
+        gaps = weight_cache._trailer(file)["gaps"]
+        assert sum(end - begin for begin, end in gaps) > entry.size / 5
+        for begin, end in gaps:
+            assert not any(os.pread(file.fileno(), end - begin, begin))
+            inside = (begin // weight_cache.SUM_BYTES + 1) * weight_cache.SUM_BYTES
+            os.pwrite(file.fileno(), b"\xff" * weight_cache.SUM_BYTES, inside)
+    for place, count in [(None, 1), (gaps[0][0] - 1, 2), (gaps[0][1], 3)]:
+        if place:
+            flip(entry.path, place)
+        assert torch.equal(logprobs(folder, dtype="bfloat16"), expected)
+        assert len(packings) == count
+
+
 def test_writing_the_trailer_does_not_count_as_a_change(monkeypatch):
     sums, checksum, cleanups = [], weight_cache._checksum, []
 
-    def counted(mapping):
+    def counted(mapping, gaps):
         sums.append(mapping)
         time.sleep(0.02)  # longer than a tick of the files' clock
-        return checksum(mapping)
+        return checksum(mapping, gaps)
 
     monkeypatch.setattr(weight_cache, "_checksum", counted)
     monkeypatch.setattr(weight_cache, "_publish", lambda *given: cleanups.append(given[-1]))
-    WeightCache("m", "int4", "m", 1 << 20).obtain(None, 1000, lambda m: m.write(b"x")).check()
+    WeightCache("m", "int4", "m", 1 << 20).obtain(None, 1000, write_x).check()
     wait_for_the_disk()
     cleanups[0].close()
     assert len(sums) == 1

@@ -30,7 +30,7 @@ def test_a_model_is_served_measured_and_compared_with_the_ceilings(capsys):
     assert report["ceilings"] == {"bytes_per_second": 1e10, "flops_per_second": 1e11}
     planned = plan_model(EngineArgs(MODEL))
     bytes_per_second = decode["stream_tokens_per_second"] * planned.decoder.weight_bytes_per_token
-    flops_per_second = 3 * 15 / prefill["seconds"] * planned.decoder.flops_per_token
+    flops_per_second = 3 * planned.decoder.prompt_flops(15) / prefill["seconds"]
     assert report["shares"] == pytest.approx(
         {"decode_bandwidth": bytes_per_second / 1e10, "prefill_flops": flops_per_second / 1e11}
     )

@@ -5,7 +5,8 @@ is a hash of all that the bytes depend on. It gets that name only once it is who
 never written again, so any file can be deleted at any time, even while it is in use. The
 trailer's checksum is tested when a file is mapped, and again whenever anything has touched it.
 Weights that exceed the memory would have to come from the disk for that, so a second checksum
-covers only samples of them.
+covers only samples of them. The first skips the gaps that the backend never reads, which then take
+no memory.
 
 Only its owner may read a file, since it gives away the weights of a checkpoint that may be private.
 """
@@ -24,11 +25,12 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -46,11 +48,13 @@ PRIVATE = 0o600
 SMALLEST_BYTES = 32 << 20  # less is packed in no time
 SPARE_DISK_BYTES = 2 << 30
 SUM_BYTES = 16 << 10  # the checksum is a CRC of the sums of such blocks, which is as fast as memory
+SMALLEST_GAP = 4 << 20  # that it skips: each takes the GIL, and the system reads ahead anyway
 THREAD_BYTES = 1 << 30  # one thread sums this much while the rest of the start goes on
 NUM_SAMPLES, SAMPLE_BYTES = 32, 64 << 10
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it only from Python 3.13
 
-
+Gaps = list[tuple[int, int]]  # where each begins and ends, in bytes
+Pack = Callable[[mmap.mmap], Gaps]  # fills a mapping, but for the gaps that it returns
 Summing = Callable[[mmap.mmap], str]
 
 
@@ -158,9 +162,7 @@ class WeightCache(Record):
     limit: int  # for all the files together
     exceeds_memory: bool = False  # so the weights need a file, even if it cannot be kept
 
-    def obtain(
-        self, layout: object, size: int, pack: Callable[[mmap.mmap], None]
-    ) -> CacheFile | None:
+    def obtain(self, layout: object, size: int, pack: Pack) -> CacheFile | None:
         """What `pack` writes into `size` zeros, or None if that cannot be kept."""
         if self.exceeds_memory and not (self.identity and size < self.limit):
             return self._temporary(size, pack)
@@ -169,7 +171,7 @@ class WeightCache(Record):
         key = hashlib.sha256(repr((VERSION, self.identity, layout, size)).encode()).hexdigest()
         try:
             path = cache_folder() / f"{key[:32]}{SUFFIX}"
-            return _reuse(path, key, size, *self._summing) or self._create(path, key, size, pack)
+            return _reuse(path, key, size, self._summing) or self._create(path, key, size, pack)
         except OSError as error:
             if self.exceeds_memory:
                 return self._temporary(size, pack)
@@ -180,12 +182,13 @@ class WeightCache(Record):
             )
             return None
 
-    @property
-    def _summing(self) -> tuple[str, Summing]:
+    def _summing(self, gaps: Gaps) -> tuple[str, Summing]:
         """Which of the trailer's checksums is tested, and how."""
-        return ("samples", _sample_checksum) if self.exceeds_memory else ("checksum", _checksum)
+        if self.exceeds_memory:
+            return "samples", _sample_checksum
+        return "checksum", partial(_checksum, gaps=gaps)
 
-    def _temporary(self, size: int, pack: Callable[[mmap.mmap], None]) -> CacheFile:
+    def _temporary(self, size: int, pack: Pack) -> CacheFile:
         """A file with no name, which goes when the process does."""
         try:
             folder = _folder_with_room(size)
@@ -203,12 +206,10 @@ class WeightCache(Record):
                 "set STOKER_CACHE_DIR to a folder with room for them."
             ) from error
 
-    def _create(
-        self, path: Path, key: str, size: int, pack: Callable[[mmap.mmap], None]
-    ) -> CacheFile:
-        def trailer(checksums: dict[str, str]) -> bytes:
+    def _create(self, path: Path, key: str, size: int, pack: Pack) -> CacheFile:
+        def trailer(contents: Mapping[str, object]) -> bytes:
             about = {"version": VERSION, "key": key, "model": self.model, "format": self.format}
-            text = json.dumps(about | checksums).encode()
+            text = json.dumps({**about, **contents}).encode()
             return text + len(text).to_bytes(8, "little")
 
         self._make_room(size + len(trailer({})))
@@ -219,10 +220,10 @@ class WeightCache(Record):
             fcntl.flock(file, fcntl.LOCK_EX)
             written = _map_for_writing(file, size)
             os.pwrite(file.fileno(), trailer({}), size)  # says whose it is, if this start is killed
-            pack(written)
-            checksums = {"checksum": _checksum(written), "samples": _sample_checksum(written)}
-            os.pwrite(file.fileno(), trailer(checksums), size)
-            name, summing = self._summing
+            gaps = [(begin, end) for begin, end in pack(written) if end - begin >= SMALLEST_GAP]
+            checksums = {"checksum": _checksum(written, gaps), "samples": _sample_checksum(written)}
+            os.pwrite(file.fileno(), trailer({**checksums, "gaps": gaps}), size)
+            name, summing = self._summing(gaps)
             packed = CacheFile(file, path, size, checksums[name], summing)  # after the last write
             # The start does not wait for the disk; the end of the process does.
             arguments = (file, unfinished, path, on_failure.pop_all())
@@ -258,14 +259,17 @@ def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, PRIVATE)
 
 
-def _reuse(path: Path, key: str, size: int, name: str, summing: Summing) -> CacheFile | None:
+def _reuse(
+    path: Path, key: str, size: int, choose: Callable[[Gaps], tuple[str, Summing]]
+) -> CacheFile | None:
     if not os.path.lexists(path):
         return None
-    with suppress(OSError, ValueError), open_regular(path) as file:
+    with suppress(OSError, ValueError, TypeError), open_regular(path) as file:
         about = _trailer(file)
         if about.get("key") == key and file.tell() == size:
             with suppress(OSError):  # the cache may be someone else's, or read-only
                 os.utime(path)
+            name, summing = choose(about.get("gaps", []))
             checksum = str(about.get(name))
             found = CacheFile(file, path, size, checksum, summing)
             if summing(found.mapping) == checksum:
@@ -276,16 +280,21 @@ def _reuse(path: Path, key: str, size: int, name: str, summing: Summing) -> Cach
     return None
 
 
-def _checksum(mapping: mmap.mmap) -> str:
+def _checksum(mapping: mmap.mmap, gaps: Gaps) -> str:
     """A checksum of the weights, which finds damage but not forgery.
 
     It reads them once, as one token does, without the GIL.
     """
     whole = len(mapping) // SUM_BYTES * SUM_BYTES
     blocks = np.frombuffer(mapping, np.uint64, whole // 8).reshape(-1, SUM_BYTES // 8)
+    edges = [
+        edge for begin, end in sorted(gaps) for edge in (begin // SUM_BYTES + 1, end // SUM_BYTES)
+    ]
     threads = min(1 + whole // THREAD_BYTES, usable_cores())
+    runs = np.split(blocks, edges)[::2]
+    parts = [part for run in runs for part in np.array_split(run, 1 + run.nbytes // THREAD_BYTES)]
     with ThreadPoolExecutor(threads, "stoker-checksum") as pool:
-        sums = pool.map(lambda part: part.sum(axis=1).tobytes(), np.array_split(blocks, threads))
+        sums = pool.map(lambda part: part.sum(axis=1).tobytes(), parts)
         return f"{zlib.crc32(b''.join(sums) + mapping[whole:]):08x}"
 
 
@@ -310,11 +319,11 @@ def _entry(path: Path, file: BinaryIO) -> Entry:
     return Entry(path, stat.st_size, stat.st_mtime, *names)
 
 
-def _trailer(file: BinaryIO) -> dict[str, object]:
+def _trailer(file: BinaryIO) -> dict[str, Any]:
     """A file's trailer, or {} if none is of this version. Seeks to the end of the weights."""
     with suppress(OSError, ValueError, OverflowError, RecursionError):
         end = file.seek(-8, os.SEEK_END)
-        start = end - min(int.from_bytes(file.read(8), "little"), 1 << 16)
+        start = end - min(int.from_bytes(file.read(8), "little"), 1 << 20)
         file.seek(start)
         about = json.loads(file.read(end - start))
         file.seek(start)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from stoker.checkpoint.quantized import Quantization
 from stoker.graph.heads import split_programs
 from stoker.graph.lora import is_adapter_route
 from stoker.graph.ops import Attention, Graph, Linear, Node, Select, Weight, ancestry
@@ -43,6 +44,14 @@ def expert_traffic(spec: ModelSpec, plain_bits: int) -> tuple[float, float]:
 def flops_per_token(graph: Graph) -> int:
     """The arithmetic of the matrices that every token of a prompt passes through."""
     return 2 * sum(math.prod(weight.shape) for weight in _matrices_used(_for_all_tokens(graph)))
+
+
+def prompt_flops_by_form(spec: ModelSpec, tokens: int) -> Counter[Quantization | None]:
+    """A whole prompt's arithmetic, by the form of the weights. Attention counts as unquantised."""
+    flops: Counter[Quantization | None] = Counter({None: attention_flops(spec.graph, tokens)})
+    for weight in _matrices_used(_for_all_tokens(spec.graph)):
+        flops[spec.quantizations.get(weight)] += 2 * tokens * math.prod(weight.shape)
+    return flops
 
 
 def attention_flops(graph: Graph, tokens: int) -> int:

@@ -24,7 +24,7 @@ class Source(Structure):
 class PackOp(Structure):
     _fields_ = [('values', Source), ('high', Source), ('scales', Source), ('zeros', Source), ('offsets', Source), ('super_scales', Source), ('super_offsets', Source), ('num_rows', c_int64), ('matrix', Matrix), ('first_strip', c_int64), ('strip_step', c_int64), ('search_scales', c_int64)]
 class CompressOp(Structure):
-    _fields_ = [('matrix', Matrix), ('num_panels', c_int64)]
+    _fields_ = [('matrix', Matrix), ('first_panel', c_int64), ('num_panels', c_int64), ('parts', c_uint64), ('num_parts', c_int64)]
 INT_DEFAULT = {'zero': 0, 'token': 1, 'position': 2}
 class IntInput(Structure):
     _fields_ = [('input', c_int64), ('otherwise', c_int64)]
@@ -52,6 +52,8 @@ class ConcatOp(Structure):
 SCORING = {'softmax': 0, 'sigmoid': 1}
 class RouteOp(Structure):
     _fields_ = [('logits', Rows), ('scoring', c_int64), ('renormalise', c_int64), ('scale', c_double), ('eps', c_double), ('expert_scales', c_uint64), ('choice_bias', c_uint64), ('num_groups', c_int64), ('top_groups', c_int64), ('routing', Routing)]
+class ReadAheadOp(Structure):
+    _fields_ = [('routing', Routing), ('matrix', Matrix)]
 class CombineOp(Structure):
     _fields_ = [('x', Rows), ('routing', Routing), ('out', Rows)]
 class AdapterTerm(Structure):
@@ -85,8 +87,8 @@ class SampleOp(Structure):
 class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
-    _fields_ = [('element', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'route': 12, 'combine': 13, 'linear': 14, 'attention': 15, 'convolution': 16, 'delta_rule': 17, 'selective_scan': 18, 'exchange': 19, 'sample': 20, 'read_probe': 21, 'multiply_probe': 22}
+    _fields_ = [('matrix', Matrix), ('exact', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'route': 12, 'combine': 13, 'linear': 14, 'attention': 15, 'convolution': 16, 'delta_rule': 17, 'selective_scan': 18, 'exchange': 19, 'sample': 20, 'read_probe': 21, 'multiply_probe': 22, 'read_ahead': 23}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -101,4 +103,4 @@ class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], RouteOp: KIND['route'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

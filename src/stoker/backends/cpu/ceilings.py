@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.backend import CpuBackend
-from stoker.backends.cpu.library import ELEMENTS, ThreadPool, new_program
+from stoker.backends.cpu.library import ThreadPool, new_program
 from stoker.backends.cpu.memory import Region
+from stoker.backends.cpu.packing import write_constants
+from stoker.backends.cpu.weights import CHUNK, PANEL, PackedWeights
+from stoker.checkpoint.quantized import Quantization
+from stoker.graph.ops import Weight
 
 MIB = 1 << 20
 READ_BYTES = 1024 * MIB  # several times the largest caches
@@ -26,31 +30,44 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(
-    isa: str, dtype: str, threads: int | None, pick: Callable[[list[float]], float] = min
+    isa: str,
+    dtype: str,
+    threads: int | None,
+    flops: Mapping[Quantization | None, int],
+    pick: Callable[[list[float]], float] = min,
 ) -> Ceilings:
-    """Measures both with the threads and the instruction that a model of this dtype would use."""
+    """Measures both with the threads and the instructions that a model would use.
+
+    `flops` is its arithmetic by the form of the weights. The rate is that of all of it, were each
+    part to run at the peak of its own product's instructions.
+    """
     backend = CpuBackend(isa, dtype, threads)
     thread_pool = ThreadPool(backend.kernels, backend.threads)
-    results, flops = (ctypes.c_float * backend.threads)(), ctypes.c_int64()
+    results = (ctypes.c_float * backend.threads)()
     region = Region.zeros(min(READ_BYTES, backend.memory().available // 2 // MIB * MIB))
     region.bytes[::1024] = 1  # until it is written, every page is the same page of zeros
 
+    def peak(form: Quantization | None) -> float:
+        like, count = Weight("probe", (PANEL, CHUNK)), ctypes.c_int64()
+        weights = PackedWeights(region.address, dtype, {like: form} if form else {}, compress=False)
+        matrix = weights.matrix([like]).matrix
+        write_constants(weights, region)
+        outputs = ctypes.addressof(results), ctypes.addressof(count)
+        probe = abi.MultiplyProbeOp(matrix, dtype == "float32", MULTIPLY_ROUNDS, *outputs)
+        seconds = pick(_times(thread_pool, probe, SECONDS_EACH / len(flops)))
+        return count.value * backend.threads / seconds
+
+    seconds = sum(amount / peak(form) for form, amount in flops.items())
     read = abi.ReadProbeOp(region.address, len(region.bytes), ctypes.addressof(results))
-    multiply = abi.MultiplyProbeOp(
-        ELEMENTS[dtype], MULTIPLY_ROUNDS, ctypes.addressof(results), ctypes.addressof(flops)
-    )
-    read_seconds, multiply_seconds = (
-        pick(_times(thread_pool, read)),
-        pick(_times(thread_pool, multiply)),
-    )
+    bandwidth = read.bytes / pick(_times(thread_pool, read, SECONDS_EACH))  # last, since it drifts
     thread_pool.close()
-    return Ceilings(read.bytes / read_seconds, flops.value * backend.threads / multiply_seconds)
+    return Ceilings(bandwidth, sum(flops.values()) / seconds)
 
 
-def _times(thread_pool: ThreadPool, op: Any) -> list[float]:
+def _times(thread_pool: ThreadPool, op: Any, seconds: float) -> list[float]:
     program = new_program([op])
     times: list[float] = []
-    while sum(times) < SECONDS_EACH:
+    while sum(times) < seconds:
         began = time.perf_counter()
         thread_pool.run(program)
         times.append(time.perf_counter() - began)

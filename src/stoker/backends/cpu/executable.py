@@ -21,7 +21,7 @@ from stoker.backends.cpu.model_memory import ModelMemory
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.runner import CpuRunner, Ports, Segment
 from stoker.backends.cpu.weights import BITS, STRIP
-from stoker.checkpoint.weight_cache import WeightCache, identify
+from stoker.checkpoint.weight_cache import Gaps, WeightCache, identify
 from stoker.contracts.batch import TAP
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
@@ -144,9 +144,10 @@ class CpuExecutable:
         progress: Progress,
         cache: WeightCache | None,
     ) -> Region:
-        def pack(region: Region) -> None:
+        def pack(region: Region) -> Gaps:
             weights = self._lower(Addresses(region.address)).weights
-            fill(weights, region, source, thread_pool, progress, adapter_weights(self._spec.graph))
+            slots = adapter_weights(self._spec.graph)
+            return fill(weights, region, source, thread_pool, progress, slots)
 
         if cache:
             # Rounding may differ from one build or instruction set to another.

@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -77,21 +78,22 @@ class Region:
             self._leave_file()
             self.file = None
 
-    def populate(self, threads: int) -> None:
-        """Takes all the memory now. Threads that write side by side would meet in each fault."""
-        size = len(self.bytes)
-        share = round_up(size // threads + 1, HUGE_PAGE)
+    def populate(self, threads: int, extents: Iterable[range]) -> None:
+        """Takes these bytes' memory now. Threads that write side by side would meet in faults."""
+        pages = {
+            page
+            for extent in extents
+            for page in range(extent.start // HUGE_PAGE, -(-extent.stop // HUGE_PAGE))
+        }
 
-        def take(start: int) -> None:
-            extent = (
-                ctypes.c_void_p(self.address + start),
-                ctypes.c_size_t(min(share, size - start)),
-            )
-            _libc().madvise(*extent, POPULATE_WRITE)
+        def take(share: NDArray[np.intp]) -> None:
+            for run in np.split(share * HUGE_PAGE, np.flatnonzero(np.diff(share) > 1) + 1):
+                part = Region(self.bytes[run[0] : run[-1] + HUGE_PAGE])
+                _libc().madvise(*part._extent, POPULATE_WRITE)
 
-        if sys.platform == "linux":
+        if sys.platform == "linux" and len(pages) > threads:
             with ThreadPoolExecutor(threads, "stoker-memory") as pool:
-                list(pool.map(take, range(0, size, share)))
+                list(pool.map(take, np.array_split(sorted(pages), threads)))
 
     def make_writable(self) -> None:
         """Each page of a cache file is then copied when it is first written."""

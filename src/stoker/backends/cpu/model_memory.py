@@ -35,6 +35,7 @@ class ModelMemory:
         self._head_bytes = head_bytes
         self._spec, self._weights, self._thread_pool = spec, weights, thread_pool
         self._packed, self._working = packed, working
+        self._packer = packing.Packer(thread_pool)
         self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
         self._is_blank = False
 
@@ -58,11 +59,11 @@ class ModelMemory:
                         finished.append(matrix.compression)
         if self._is_blank:
             self._is_blank = False
-            self._packed.populate(self._thread_pool.size)
+            self._packed.populate(self._thread_pool.size, [range(len(self._packed.bytes))])
         self._packed.make_writable()
         ops = [packing.pack_op(self._weights, self._packed, writes, *part) for part in parts]
         if ops:
-            packing.run([*ops, *finished], self._thread_pool)
+            self._packer.run([*ops, *finished])
         for vector in vectors:
             packing.write_vector(self._packed, writes, *vector)
 
@@ -80,6 +81,7 @@ class ModelMemory:
             for region in self._working:
                 region.clear()
         if "weights" in tags:
+            self._packer = packing.Packer(self._thread_pool)  # without its scratch
             self._packed.leave_to_file()
 
     @cached_property

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator
-from typing import Any
+from ctypes import addressof
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import ELEMENTS, ThreadPool, new_program
 from stoker.backends.cpu.memory import Region
-from stoker.backends.cpu.weights import STRIP, PackedWeights, Recipe, planes
+from stoker.backends.cpu.weights import STRIP, PackedMatrix, PackedWeights, Recipe, planes
 from stoker.checkpoint.tensors import Tensor
+from stoker.checkpoint.weight_cache import Gaps
 from stoker.graph.ops import Weight
 from stoker.weights.source import Progress, WeightSource
 
@@ -27,30 +29,68 @@ def fill(
     thread_pool: ThreadPool,
     progress: Progress,
     slots: Container[Weight],  # of adapters, which are written later
-) -> None:
-    """Reads all the weights from `source`, and packs them into `region`."""
+) -> Gaps:
+    """Reads all the weights from `source`, and packs them into `region`.
+
+    Returns the bytes that compression has left over, which nothing has touched or ever reads.
+    """
     write_constants(weights, region)
 
-    # Few native calls, so that a thread that is busy importing seldom holds this up.
     matrices = [each for each in weights.matrices.values() if each.parts[0].weight not in slots]
-    ops: list[Any] = []
-    pending_bytes = 0
-    for matrix in matrices:
-        for recipe, expert in _each_expert(matrix.parts):
-            ops.append(pack_op(weights, region, source, recipe, expert))
-            pending_bytes += ops[-1].source_bytes
-            if pending_bytes >= BATCH_BYTES:
-                _pack(ops, thread_pool, progress)
-                ops, pending_bytes = [], 0
-                source.release()
-        if matrix.compression:  # now, before the system has written its pages to the disk
-            ops.append(matrix.compression)
-    _pack(ops, thread_pool, progress)
+    packer = Packer(thread_pool)
+    for batch in _batches(weights, region, source, matrices):
+        region.populate(
+            thread_pool.size, [x.matrix.extent(x.expert, region.address) for x in batch]
+        )
+        packer.run([op for share in batch for op in share.ops()])
+        progress(sum(op.num_rows * op.matrix.depth for share in batch for op in share.parts))
+        batch.clear()  # it holds the checkpoint's mappings
+        source.release()
 
     for recipe, expert in _each_expert([x for x in weights.vectors if x.weight not in slots]):
         write_vector(region, source, recipe, expert)
         progress(math.prod(recipe.weight.shape))
     source.release()
+    return [_left_over(region, each.compression) for each in matrices if each.compression]
+
+
+class _Share(NamedTuple):
+    """One expert's share of a matrix, with a `PackOp` for each of its weights."""
+
+    matrix: PackedMatrix
+    expert: int
+    parts: list[Any]
+
+    def ops(self) -> list[Any]:
+        if not self.matrix.compression:
+            return self.parts
+        matrix, table = self.matrix.matrix, (abi.PackOp * len(self.parts))(*self.parts)
+        count = matrix.num_panels
+        op = abi.CompressOp(matrix, self.expert * count, count, addressof(table), len(table))
+        op.owned = table
+        return [op]
+
+
+def _batches(
+    weights: PackedWeights, region: Region, source: WeightSource, matrices: list[PackedMatrix]
+) -> Iterator[list[_Share]]:
+    """Few native calls, so that a thread that is busy importing seldom holds them up."""
+    batch, num_bytes = [], 0
+    for matrix in matrices:
+        for expert in range(matrix.num_experts):
+            parts = [pack_op(weights, region, source, recipe, expert) for recipe in matrix.parts]
+            batch.append(_Share(matrix, expert, parts))
+            num_bytes += sum(op.source_bytes for op in parts)
+            if num_bytes >= BATCH_BYTES:
+                yield batch
+                batch, num_bytes = [], 0
+    yield batch
+
+
+def _left_over(region: Region, compression: Any) -> tuple[int, int]:
+    matrix, count = compression.matrix, compression.num_panels
+    end = matrix.data - region.address + count * matrix.panel_bytes
+    return end - int(region.view(matrix.saved, np.int64)[count]), end
 
 
 def write_constants(weights: PackedWeights, region: Region) -> None:
@@ -115,14 +155,16 @@ def _source(recipe: Recipe, array: NDArray[Any], element: str, columns: int) -> 
     return abi.Source(array.ctypes.data, ELEMENTS[element], row_stride, column_stride)
 
 
-def _pack(ops: list[Any], thread_pool: ThreadPool, progress: Progress) -> None:
-    run(ops, thread_pool)
-    progress(sum(op.num_rows * op.matrix.depth for op in ops if isinstance(op, abi.PackOp)))
+class Packer:
+    """Runs ops that pack. It keeps its scratch, since new memory is slow to touch."""
 
+    def __init__(self, thread_pool: ThreadPool) -> None:
+        self._thread_pool, self._scratch = thread_pool, Region.zeros(0)
 
-def run(ops: list[Any], thread_pool: ThreadPool) -> None:
-    program = new_program(ops)
-    program.scratch_bytes = thread_pool.kernels.scratch_bytes(program, 0, 0)
-    scratch = np.empty(thread_pool.size * program.scratch_bytes.each, np.uint8)
-    program.scratch = scratch.ctypes.data
-    thread_pool.run(program)
+    def run(self, ops: list[Any]) -> None:
+        program, pool = new_program(ops), self._thread_pool
+        program.scratch_bytes = needed = pool.kernels.scratch_bytes(program, 0, 0)
+        if (size := needed.shared + pool.size * needed.each) > len(self._scratch.bytes):
+            self._scratch = Region.zeros(size)
+        program.scratch = self._scratch.address
+        pool.run(program)

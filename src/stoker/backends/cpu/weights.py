@@ -42,7 +42,18 @@ class PackedMatrix:
 
     matrix: Any
     parts: list[Recipe]
-    compression: Any  # a `CompressOp`, if it wants one
+    compression: Any  # if it wants one, the `CompressOp` for when all of it is in place
+
+    @property
+    def num_experts(self) -> int:
+        return self.parts[0].weight.experts or 1
+
+    def extent(self, expert: int, origin: int) -> range:
+        """Roughly an expert's bytes, counted from the address `origin`. All of them are used."""
+        size = self.matrix.num_panels * self.matrix.panel_bytes
+        size = size * 3 // 4 if self.compression else size
+        start = self.matrix.data - origin + expert * size
+        return range(start, start + size)
 
 
 class PackedWeights:
@@ -80,7 +91,7 @@ class PackedWeights:
                 for weight, first in zip(weights, firsts, strict=True)
             ]
             num_panels = (weights[0].experts or 1) * matrix.num_panels
-            compression = abi.CompressOp(matrix, num_panels) if matrix.saved else None
+            compression = abi.CompressOp(matrix, 0, num_panels) if matrix.saved else None
             self.matrices[key] = PackedMatrix(matrix, parts, compression)
         return self.matrices[key]
 
@@ -112,8 +123,7 @@ class PackedWeights:
         """A vector in the order of the matrix's columns, or null."""
         if not any(biases):
             return 0
-        experts = packed.parts[0].weight.experts or 1
-        address = self.arena.take(4 * PANEL * packed.matrix.num_panels * experts)
+        address = self.arena.take(4 * PANEL * packed.matrix.num_panels * packed.num_experts)
         self.vectors += [
             Recipe(bias, address, part.width, part.first_strip, part.strip_step, part.expert_strips)
             for bias, part in zip(biases, packed.parts, strict=True)
@@ -166,7 +176,7 @@ class PackedWeights:
             matrix.order = self.arena.take(4 * experts * depth) if form.reordered else 0
         elif self._compress and like not in self._slots:
             matrix.header_bytes = CACHE_LINE
-            matrix.saved = self.arena.take(8 * experts * num_panels)
+            matrix.saved = self.arena.take(8 * (experts * num_panels + 1))
         matrix.block_bytes = STRIP * STRIP * BITS[element] // 8
         blocks = 2 * round_up(depth, CHUNK) // STRIP
         matrix.panel_bytes = matrix.header_bytes + blocks * matrix.block_bytes

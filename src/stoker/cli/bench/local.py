@@ -26,6 +26,7 @@ from stoker.cli.terminal import remark
 from stoker.config.engine import EngineArgs
 from stoker.config.nested import SpeculativeConfig
 from stoker.errors import StartError
+from stoker.graph.costs import prompt_flops_by_form
 from stoker.loader.placement import with_settings
 from stoker.loader.plan import ModelPlan
 from stoker.loader.start import plan_model
@@ -83,15 +84,19 @@ def _workloads(args: BenchArgs, context: int) -> dict[str, Workload]:
     prompt_tokens = min(32, context // 2)
     return {
         "decode": Workload(3, 1, prompt_tokens, min(128, context - prompt_tokens)),
-        "prefill": Workload(3, 1, min(1024, context - 1), 1),
+        "prefill": Workload(3, 1, _prefill_tokens(context), 1),
         "batch": batch,
     }
+
+
+def _prefill_tokens(context: int) -> int:
+    return min(1024, context - 1)
 
 
 def _shares(results: dict[str, Result], plan: ModelPlan, ceilings: Ceilings) -> dict[str, float]:
     """The share of each ceiling that was reached.
 
-    Decode reads every weight for each token; prefill multiplies by every weight for each.
+    Decode reads every weight for each token; prefill multiplies by them, and attends.
     """
     shares = {}
     if rate := results["decode"].stream_tokens_per_second:
@@ -100,7 +105,9 @@ def _shares(results: dict[str, Result], plan: ModelPlan, ceilings: Ceilings) -> 
         )
     prefill = results["prefill"]
     if rate := (prefill.prompt_tokens - prefill.cached_tokens) / prefill.seconds:
-        shares["prefill_flops"] = rate * plan.decoder.flops_per_token / ceilings.flops_per_second
+        tokens = _prefill_tokens(plan.limits.max_context)
+        flops_per_token = plan.decoder.prompt_flops(tokens) / tokens
+        shares["prefill_flops"] = rate * flops_per_token / ceilings.flops_per_second
     return shares
 
 
@@ -193,7 +200,8 @@ def ceilings_for(args: EngineArgs, plan: ModelPlan) -> Ceilings | None:
     A CPU's are those of stoker's own kernels, so there are none for PyTorch on a CPU.
     """
     if isinstance(plan.backend, CpuBackend):
-        return cpu.measure_ceilings(args.isa, plan.dtype, args.threads)
+        flops = prompt_flops_by_form(plan.decoder.spec, _prefill_tokens(plan.limits.max_context))
+        return cpu.measure_ceilings(args.isa, plan.dtype, args.threads, flops)
     if str(plan.backend.device) == "cpu":
         return None
     from stoker.backends.torch.ceilings import measure_ceilings

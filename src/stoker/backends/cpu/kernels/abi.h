@@ -43,7 +43,7 @@ struct Matrix {
   int64_t panel_bytes, header_bytes, block_bytes;
   Quantization quantization;
   const int32_t* order;  // null, or [expert][depth]: which input each step of depth multiplies
-  int64_t* saved;        // null, or for each panel how far compression has moved it forward
+  int64_t* saved;        // null, or for each panel, and for the end, how far compression has moved it forward
 };
 
 enum class NormKind : int64_t { none, rms, centered };
@@ -89,10 +89,12 @@ struct PackOp {
   int64_t search_scales;
 };
 
-// Rewrites a bfloat16 matrix that is whole and has room for headers, as `compression.h` describes.
+// Compresses the next panels of a bfloat16 matrix that has room for headers, as `compression.h` describes.
 struct CompressOp {
   Matrix matrix;
-  int64_t num_panels;  // of all the experts
+  int64_t first_panel, num_panels;  // counted through all the experts
+  const PackOp* parts;              // what to make them of; with none, they have been packed in place
+  int64_t num_parts;
 };
 
 enum class IntDefault : int64_t { zero, token, position };
@@ -321,7 +323,8 @@ struct ReadProbeOp {
 };
 
 struct MultiplyProbeOp {
-  Element element;
+  Matrix matrix;  // of the form whose product is probed; no weight is read
+  int64_t exact;
   int64_t rounds;
   float* results;
   int64_t* flops_per_thread;

@@ -8,6 +8,7 @@ namespace {
 
 using Bytes = Vector<uint8_t, 4 * kLanes>;
 using Words = Vector<uint16_t, 2 * kLanes>;
+using Shorts = Vector<int16_t, 2 * kLanes>;
 
 #if defined(STOKER_VNNI) || defined(STOKER_NEON)
 constexpr bool kSumsInPairs = false;
@@ -21,7 +22,6 @@ constexpr bool kSumsInPairs = true;  // a dot product is two steps, with 16-bit 
 #elif defined(STOKER_AVX2)
   return (Words)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 #else
-  using Shorts = Vector<int16_t, 2 * kLanes>;
   const Shorts even = (Shorts)((Words)inputs << 8) >> 8, odd = (Shorts)inputs >> 8;
   return ((Words)weights & 0xff) * (Words)even + ((Words)weights >> 8) * (Words)odd;
 #endif
@@ -52,14 +52,14 @@ constexpr bool kScalesPairs = false;
   return kSumsInPairs ? dot_of_pairs(sum, Ints{} + 0x10001) : sum;
 }
 
-// x86 shifts by a count in each lane with less work than by one for all.
-[[gnu::always_inline]] inline Bits shifted(Bits x, int32_t count) {
-#if defined(STOKER_AVX512)
-  return (Bits)_mm512_maskz_sllv_epi32(0xffff, (__m512i)x, _mm512_set1_epi32(count));
-#elif defined(STOKER_AVX2)
-  return (Bits)_mm256_sllv_epi32((__m256i)x, _mm256_set1_epi32(count));
+// A vector of int8, each in the high byte of both halves of its lane.
+[[gnu::always_inline]] inline Shorts in_high_bytes(const char* bytes) {
+#if defined(STOKER_AVX2)
+  const Bits places = (Bits)lane_numbers() * 0x01000100 + 0x00800080;
+  return (Shorts)_mm256_shuffle_epi8(_mm256_set1_epi64x(load<int64_t>(bytes)), (__m256i)places);
 #else
-  return x << count;
+  const Bits wide = zero_extend(load<Octets>(bytes));
+  return (Shorts)(wide << 8 | wide << 24);
 #endif
 }
 
@@ -90,7 +90,6 @@ constexpr int kWeightOffset = 0;
   const int8x16_t w = (int8x16_t)weights, x = (int8x16_t)inputs;
   return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x)));
 #else
-  using Shorts = Vector<int16_t, 2 * kLanes>;
   const auto even = [](Bytes x) { return (Shorts)((Words)x << 8) >> 8; };
   const auto odd = [](Bytes x) { return (Shorts)x >> 8; };
   return sum + widened((Ints)((Words)(even(weights) * even(inputs)) + (Words)(odd(weights) * odd(inputs))));

@@ -1,9 +1,8 @@
 // How integer codes lie in a panel.
 //
 // A quad is four neighbours in depth, one in each byte of a lane: what a dot product takes. A chunk
-// of codes is [Width][columns] such lanes, called words. Below 8 bits, four words hold the codes'
-// low nibbles and the rest their high bits. A word's bytes then hold fields of several quads, the
-// first lowest, so that a shift and a mask give a quad.
+// of codes is [Width][columns] such lanes, called words. With 4 bits a word holds two quads, the first
+// in the low nibbles. With 5 or 6 it holds one, and its spare high bits hold pieces of the others.
 #pragma once
 
 #include <type_traits>
@@ -30,13 +29,10 @@ template <int Width>
 struct Fields {
   static constexpr uint32_t kMask = 0x01010101u * ((1 << Width) - 1);
 
-  // A quad of either half of the chunk, moved to bit `To` of each byte.
-  template <int To = 0>
+  // A quad of either half of the chunk.
   [[gnu::always_inline]] static Bits read(const char* words, int half, int quad) {
-    Bits word = load<Bits>(words + (half * (Width / 2) + quad * Width / 8) * kWordBytes);
-    if (Width == 1) word >>= 4 * half;
-    const int from = quad * Width % 8;
-    return (from > To ? word >> (from - To) : word << (To - from)) & kMask << To;
+    const Bits word = load<Bits>(words + (half * (Width / 2) + quad * Width / 8) * kWordBytes);
+    return word >> quad * Width % 8 & kMask;
   }
 
   // From fields in order of depth. That exchanges a quad's number and a place within the quad in the
@@ -62,17 +58,55 @@ struct Fields {
   }
 };
 
+// Spare bits of a word that belong to a quad: those that are under `mask` once it is shifted right.
+//
+// The quad is the exclusive or of its pieces' shifted words, which takes no mask for each. Whatever else
+// the shifts bring along is cancelled when a piece is written, so the pieces are in order of dependence.
+struct Piece {
+  int quad, word, shift;
+  uint32_t mask;
+};
+
+constexpr Piece kPiecesOf5[] = {{5, 3, 5, 0x03}, {6, 4, 5, 0x03}, {7, 3, 6, 0x02}, {7, 4, 7, 0x01},
+                                {5, 0, 3, 0x1c}, {6, 1, 3, 0x1c}, {7, 2, 3, 0x1c}};
+constexpr Piece kPiecesOf6[] = {{3, 0, 2, 0x30}, {3, 1, 4, 0x0c}, {3, 2, 6, 0x03}};
+
+// The fewest quads of 5 or 6 bits that fill their words. The first `kWords` have one each.
+template <int Width, const auto& Pieces>
+struct Bundle {
+  static constexpr int kQuads = Width == 5 ? 8 : 4, kWords = kQuads * Width / 8;
+
+  [[gnu::always_inline]] static Bits read(const char* words, int quad) {
+    Bits codes = quad < kWords ? load<Bits>(words + quad * kWordBytes) : Bits{};
+#pragma GCC unroll 8
+    for (const Piece& piece : Pieces)
+      if (piece.quad == quad) codes ^= load<Bits>(words + piece.word * kWordBytes) >> piece.shift;
+    return codes & Fields<Width>::kMask;
+  }
+
+  static void write(char* words, const Bits* quads) {
+    for (int word = 0; word < kWords; word++) store(words + word * kWordBytes, quads[word]);
+#pragma GCC unroll 8
+    for (const Piece& piece : Pieces) {
+      char* const word = words + piece.word * kWordBytes;
+      const Bits wrong = (quads[piece.quad] ^ read(words, piece.quad)) & 0x01010101 * piece.mask;
+      store(word, load<Bits>(word) | wrong << piece.shift);
+    }
+  }
+};
+
 // One chunk. `chunk` is at a vector of columns' lanes of its first word.
 template <int Width>
 struct Codes {
   static constexpr int kLow = Width == 8 ? 8 : 4, kHigh = Width - kLow;
   static constexpr int kChunkBytes = Width * kWordBytes, kLowBytes = kLow * kWordBytes;
+  using Bundled = std::conditional_t<Width == 5, Bundle<5, kPiecesOf5>, Bundle<6, kPiecesOf6>>;
 
   // Quads count from the start of a half, and those of the first may run on into the second.
   [[gnu::always_inline]] static Bytes read(const char* chunk, int half, int quad) {
-    Bits codes = Fields<kLow>::read(chunk, half, quad);
-    if constexpr (kHigh > 0) codes |= Fields<kHigh>::template read<kLow>(chunk + kLowBytes, half, quad);
-    return (Bytes)codes;
+    if constexpr (Width == 5) return (Bytes)(half ? Bundled::read(chunk, quad + 4) : Bundled::read(chunk, quad));
+    if constexpr (Width == 6) return (Bytes)Bundled::read(chunk + (half + quad / 4) * (kChunkBytes / 2), quad % 4);
+    return (Bytes)Fields<kLow>::read(chunk, half, quad);
   }
 
   // `code` gives each step's codes for a vector of columns.
@@ -81,8 +115,20 @@ struct Codes {
     Bits codes[kChunk];
     for (int step = 0; step < kChunk; step++) codes[step] = (Bits)code(step);
     Fields<kLow>::write(chunk, [&](int step) { return codes[step]; });
-    if constexpr (kHigh > 0)
+    if constexpr (kHigh > 0) {
       Fields<kHigh>::write(chunk + kLowBytes, [&](int step) { return codes[step] >> kLow; });
+      bundle(chunk);
+    }
+  }
+
+  // From four words of low nibbles and then the fields of the high bits, as checkpoints have them.
+  static void bundle(char* chunk) {
+    Bits quads[kChunk / 4];
+#pragma GCC unroll 8
+    for (int quad = 0; quad < kChunk / 4; quad++)
+      quads[quad] = Fields<kLow>::read(chunk, 0, quad) | Fields<kHigh>::read(chunk + kLowBytes, 0, quad) << kLow;
+    for (int quad = 0; quad < kChunk / 4; quad += Bundled::kQuads)
+      Bundled::write(chunk + quad * Width / 8 * kWordBytes, quads + quad);
   }
 };
 

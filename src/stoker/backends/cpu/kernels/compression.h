@@ -1,9 +1,9 @@
 // bfloat16 panels in 12 bits a weight, without loss.
 //
 // A weight's high byte, its sign and most of its exponent, takes few values within one panel. So it
-// is stored as a 4-bit code into the panel's sixteen commonest, and the rare rest are listed apart.
-// A panel with too many of those stays as it is. The panels close ranks, and the last quarter of a
-// matrix is never read: that saves traffic, not memory, but the layout is known beforehand.
+// is stored as a 4-bit code into a table of the panel's sixteen usual ones, and the rare rest are
+// listed apart. A panel with too many of those stays as it is. The panels close ranks, so the last
+// quarter of a matrix is address space alone, and yet the layout is known beforehand.
 //
 //   header      table, count, and the exceptions in order, up to a whole number of cache lines
 //   for each pair of blocks, whose values are four quarters a, b, c and d:
@@ -12,11 +12,8 @@
 //     128 x (codes of b and d, codes of a and c)
 #pragma once
 
-#include <algorithm>
-
 #include "bytes.h"
 #include "panel.h"
-#include "worker.h"
 
 namespace stoker {
 namespace {
@@ -72,100 +69,105 @@ class Expander {
   Bytes table;
 };
 
+// Makes a panel's compressed bytes in scratch, since their place depends on the panels before it.
 class Compressor {
  public:
-  Compressor(const Matrix& matrix, char* scratch)
-      : count(round_up(matrix.depth, kChunk) * kPanel), own{scratch} {
-    packed = own.take<uint16_t>(count * 3 / 4);
-    exceptions = own.take<uint32_t>(most_exceptions() + kPairValues);
+  explicit Compressor(const Matrix& matrix)
+      : count(round_up(matrix.depth, kChunk) * kPanel), most_exceptions(count / 128),
+        header_room(round_up(sizeof(CompressedHeader) + (most_exceptions + kPairValues) * sizeof(uint32_t), 64)) {}
+
+  int64_t staged_bytes() const { return header_room + 2 * count; }
+
+  void stage(const Panel& panel, char* staged) const {
+    const uint16_t* values = reinterpret_cast<const uint16_t*>(panel.block(0, 0));
+    if (count < kNoException >> 8 && compress(values, staged)) return;
+    memset(staged, 0, panel.matrix.header_bytes);
+    memcpy(staged + header_room, values, 2 * count);
   }
 
-  Scratch scratch_bytes() const { return {0, own.used}; }
+  int64_t saved_bytes(const Matrix& matrix, const char* staged) const {
+    const int64_t header_bytes = load<CompressedHeader>(staged).bytes;
+    return header_bytes ? matrix.header_bytes - header_bytes + count / 2 : 0;
+  }
 
-  void compress(const Panel& panel) {
-    if (count >= kNoException >> 8) return;
-    const uint16_t* values = reinterpret_cast<const uint16_t*>(panel.block(0, 0));
-    CompressedHeader header{};
-    choose_table(values, header.table);
-    int64_t found = 0;
-    for (int64_t first = 0; first < count; first += kPairValues) {
-      if (write_pair(values + first, packed + first * 3 / 4)) continue;
-      for (int64_t i = first; i < first + kPairValues; i++)
-        if (!is_common[values[i] >> 8]) exceptions[found++] = i << 8 | values[i] >> 8;
-      if (found >= most_exceptions()) return;
-    }
-    exceptions[found++] = kNoException;
-    header.bytes = round_up(sizeof header + found * sizeof *exceptions, 64);
-    store(panel.start, header);
-    memcpy(panel.start + sizeof header, exceptions, found * sizeof *exceptions);
-    memcpy(panel.start + header.bytes, packed, count * 3 / 2);
+  void write(const char* staged, const Panel& panel) const {
+    const int64_t compressed = load<CompressedHeader>(staged).bytes;
+    const int64_t header_bytes = compressed ? compressed : panel.matrix.header_bytes;
+    memcpy(panel.start, staged, header_bytes);
+    memcpy(panel.start + header_bytes, staged + header_room, compressed ? count * 3 / 2 : count * 2);
   }
 
  private:
-  int64_t most_exceptions() const { return count / 128; }
+  static constexpr int64_t kSamples = 4096;
 
-  // From a sample. Its stride is odd, so that it meets every column.
-  void choose_table(const uint16_t* values, uint8_t* table) {
-    uint32_t ranking[256];  // (how often << 8 | high byte)
-    for (uint32_t high = 0; high < 256; high++) ranking[high] = high;
-    for (int64_t i = 0; i < count; i += 3) ranking[values[i] >> 8] += 256;
-    std::partial_sort(ranking, ranking + 16, ranking + 256, [](auto a, auto b) { return a > b; });
-    memset(is_common, false, sizeof is_common);
-    for (int code = 0; code < 16; code++) {
-      is_common[table[code] = uint8_t(ranking[code])] = true;
-      common[code] = Bytes{} + table[code];
+  // Eight sizes in a row, with either sign. A size is a high byte without its sign.
+  struct Table {
+    Bytes bytes;  // repeated
+    uint8_t smallest;
+
+    Bytes codes(Bytes high) const {
+      const Bytes steps = greater(high & 0x7f, Bytes{} + smallest) - smallest;
+      return (steps & 7) | ((Bytes)((Words)high >> 4) & 8);
     }
+  };
+
+  // Returns whether the exceptions are few enough.
+  bool compress(const uint16_t* values, char* staged) const {
+    const Table table = choose_table(values);
+    bool is_usual[256] = {};
+    for (int code = 0; code < 16; code++) is_usual[table.bytes[code]] = true;
+    uint32_t* const exceptions = reinterpret_cast<uint32_t*>(staged + sizeof(CompressedHeader));
+    int64_t found = 0;
+    for (int64_t first = 0; first < count; first += kPairValues) {
+      if (write_pair(values + first, table, staged + header_room + first * 3 / 2)) continue;
+      for (int64_t i = first; i < first + kPairValues; i++)
+        if (!is_usual[values[i] >> 8]) exceptions[found++] = i << 8 | values[i] >> 8;
+      if (found >= most_exceptions) return false;
+    }
+    do exceptions[found++] = kNoException;
+    while ((sizeof(CompressedHeader) + found * sizeof *exceptions) % 64);
+    CompressedHeader header{{}, uint32_t(sizeof header + found * sizeof *exceptions)};
+    memcpy(header.table, &table.bytes, sizeof header.table);
+    store(staged, header);
+    return true;
   }
 
-  // Returns whether every high byte is in the table. One that is not gets the code 0.
-  bool write_pair(const uint16_t* values, uint16_t* to) const {
-    Bytes rare{};
+  // From a sample. Its stride is odd, so that it meets every column. Zero may take the smallest size's place.
+  Table choose_table(const uint16_t* values) const {
+    int32_t seen[128] = {}, most = -1;
+    for (int64_t i = 0, stride = count / kSamples | 1; i < count; i += stride) seen[values[i] >> 8 & 0x7f]++;
+    Table table{};
+    for (int smallest = 0; smallest + 8 <= 128; smallest++) {
+      int32_t covered = greater(seen[0], seen[smallest]);
+      for (int step = 1; step < 8; step++) covered += seen[smallest + step];
+      if (covered > most) most = covered, table.smallest = smallest;
+    }
+    const uint8_t lowest = seen[0] > seen[table.smallest] ? 0 : table.smallest;
+    for (size_t i = 0; i < sizeof table.bytes; i++)
+      table.bytes[i] = (i & 8) << 4 | (i % 8 ? table.smallest + i % 8 : lowest);
+    return table;
+  }
+
+  // Returns whether every high byte is in the table. One that is not gets an arbitrary code.
+  static bool write_pair(const uint16_t* values, const Table table, char* to) {
+    Bytes wrong{};
     const auto codes = [&](Words upper, Words lower) {
-      const Bytes high = (Bytes)((upper & 0xff00) | lower >> 8);
-      Bytes found{};  // 16 plus the code, or else 0
-#pragma GCC unroll 16
-      for (uint8_t code = 0; code < 16; code++) found |= (Bytes)(high == common[code]) & uint8_t(code + 16);
-      rare |= ~found & 16;
-      return (Words)(found & 15);
+      const Bytes high = (Bytes)((upper & 0xff00) | lower >> 8), found = table.codes(high);
+      wrong |= look_up(table.bytes, found) ^ high;
+      return (Words)found;
     };
     for (int i = 0; i < kQuarter; i += 2 * kLanes) {
       const auto quarter = [&](int which) { return load<Words>(values + which * kQuarter + i); };
       const Words a = quarter(0), b = quarter(1), c = quarter(2), d = quarter(3);
-      store(to + i, (a & 0xff) | b << 8);
-      store(to + kQuarter + i, (c & 0xff) | d << 8);
-      store(to + 2 * kQuarter + i, codes(a, b) | codes(c, d) << 4);
+      store(to + 2 * i, (a & 0xff) | b << 8);
+      store(to + 2 * (kQuarter + i), (c & 0xff) | d << 8);
+      store(to + 2 * (2 * kQuarter + i), codes(a, b) | codes(c, d) << 4);
     }
-    return !any((Ints)rare);
+    return !any((Ints)wrong);
   }
 
-  const int64_t count;
-  Carver own;
-  uint16_t* packed;
-  uint32_t* exceptions;
-  bool is_common[256];
-  Bytes common[16];  // each of the table's bytes, repeated
+  const int64_t count, most_exceptions, header_room;
 };
-
-inline Scratch scratch_bytes(const CompressOp& op, const Step&) {
-  return Compressor(op.matrix, nullptr).scratch_bytes();
-}
-
-inline void run(const CompressOp& op, const Worker& worker) {
-  Compressor compressor(op.matrix, worker.own);
-  worker.for_each(op.num_panels, [&](int64_t index) { compressor.compress(Panel(op.matrix, index)); });
-  worker.for_each(1, [&](int64_t) {
-    const Matrix& matrix = op.matrix;
-    for (int64_t index = 0, saved = 0; index < op.num_panels; index++) {
-      const Panel panel(matrix, index);
-      const int64_t header_bytes = load<CompressedHeader>(panel.start).bytes;
-      const int64_t value_bytes = matrix.panel_bytes - matrix.header_bytes;
-      const int64_t bytes = header_bytes ? header_bytes + value_bytes * 3 / 4 : matrix.panel_bytes;
-      memmove(panel.start - saved, panel.start, bytes);
-      matrix.saved[index] = saved;
-      saved += matrix.panel_bytes - bytes;
-    }
-  });
-}
 
 }  // namespace
 }  // namespace stoker

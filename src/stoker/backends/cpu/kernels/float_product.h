@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "compression.h"
+#include "finish.h"
 #include "tile.h"
 
 namespace stoker {
@@ -38,18 +39,17 @@ class FloatProduct {
       for (int i = 0; i < kBlock; i += kLanes) Format::store_inputs(to + i, load(x + i));
   }
 
-  // Hands `finish` each row's number, and its sums for the two strips.
+  // Hands `finish` the `Sums` of each tile.
   template <class Finish>
   void multiply(const char* band, int64_t rows, const Panel& panel, Finish finish) const {
-    Sums sums;
+    TileSums sums;
     const Tiles tiles(rows);
     if (std::is_same_v<Format, BFloat16> && is_compressed(panel))
       multiply_compressed(reinterpret_cast<const Input*>(band), tiles, panel, sums);
     else
       multiply_plain(reinterpret_cast<const Input*>(band), tiles, panel, sums);
     for (int64_t tile = 0; tile < tiles.count; tile++)
-      for (int64_t row = 0, first = tiles.first_row(tile), count = tiles.rows_in(tile); row < count; row++)
-        finish(first + row, sums.tiles[tile] + tile_offset(row, 0), sums.tiles[tile] + tile_offset(row, kBlock));
+      finish(Sums{tiles.first_row(tile), tiles.rows_in(tile), sums.tiles[tile], kBlock, kTileBlock});
   }
 
  private:
@@ -73,11 +73,11 @@ class FloatProduct {
     [[gnu::always_inline]] const char* block(int64_t) { return expander.expand_pair(pair), pair; }
   };
 
-  struct alignas(64) Sums {
+  struct alignas(64) TileSums {
     float tiles[kBandRows / kTileRows][2 * kTileBlock];
   };
 
-  void multiply_plain(const Input* inputs, const Tiles& tiles, const Panel& panel, Sums& sums) const {
+  void multiply_plain(const Input* inputs, const Tiles& tiles, const Panel& panel, TileSums& sums) const {
     alignas(64) char decoded[kDecodedBlocks * 2 * Float32::kBlockBytes];
     const int64_t passes = tiles.passes(), slice = slice_blocks(passes);
     // Weights are read in order of address, so what comes next is simply further on.
@@ -92,7 +92,7 @@ class FloatProduct {
     }
   }
 
-  void multiply_compressed(const Input* inputs, const Tiles& tiles, const Panel& panel, Sums& sums) const {
+  void multiply_compressed(const Input* inputs, const Tiles& tiles, const Panel& panel, TileSums& sums) const {
     alignas(64) char expanded[kSliceBlocks * 2 * BFloat16::kBlockBytes];
     Expander expander(panel);
     const bool streams = tiles.rows <= kStreamedRows;
@@ -116,7 +116,7 @@ class FloatProduct {
   }
 
   void multiply_slice(const Input* band, const Tiles& tiles, const Panel& panel, const char* weights,
-                      int64_t block, int64_t count, Sums& sums, Lookahead& lookahead) const {
+                      int64_t block, int64_t count, TileSums& sums, Lookahead& lookahead) const {
     const Strips strips{weights, Format::kBlockBytes, kPairBytes, nullptr, count};
     for (int64_t tile = 0; tile < tiles.count; tile++) {
       const Input* inputs = band + (tile * blocks + block) * kTileBlock;

@@ -5,6 +5,7 @@
 // alike in both cases, so a row's bits do not depend on the other rows.
 #pragma once
 
+#include "finish.h"
 #include "scaling.h"
 #include "tile.h"
 
@@ -40,7 +41,9 @@ class IntegerProduct {
   static constexpr int64_t kBandRows = 96, kRowMultiple = 1;
 
   explicit IntegerProduct(const Matrix& matrix)
-      : matrix(matrix), form(matrix.quantization), depth(round_up(matrix.depth, kChunk)) {}
+      : matrix(matrix), form(matrix.quantization), depth(round_up(matrix.depth, kChunk)),
+        lookahead_bytes(kSheets == 1 ? matrix.panel_bytes : matrix.header_bytes),
+        lookahead_lines(ceil_div(lookahead_bytes, depth / kChunk * kCacheLine)) {}
 
   // At most, since this is asked before the table may be read.
   int64_t row_bytes() const { return (depth / Run + ceil_div(depth, kShortestStretch)) * sizeof(Row); }
@@ -58,22 +61,22 @@ class IntegerProduct {
     with_form([&]<class F>(F) { stretch = F::kMayStayWhole ? stretch_of(form, depth, F::kHasOffsets) : 0; });
   }
 
+  bool is_wide() const { return kind == Levels::wide; }
+
   void prepare(const float* x, int64_t row, int64_t rows, char* band) const {
     const Rounder<Run> rounder{float(form.unit), bias, kind != Levels::wide};
     Row* to = reinterpret_cast<Row*>(band) + row;
     stretch ? rounder.by_stretches(x, depth, stretch, to, rows) : rounder.by_runs(x, depth, to, rows);
   }
 
-  // Hands `finish` each row's number, and its sums for the two strips.
+  // Hands `finish` the band's `Sums`.
   template <class Finish>
   void multiply(const char* band, int64_t rows, const Panel& panel, Finish finish) const {
     alignas(64) float sums[kBandRows][kPanel];
     alignas(64) int32_t wholes[kScalesPairs ? kBandRows : 1][kPanel];
-    memset(sums, 0, rows * sizeof sums[0]);
-    if (stretch) memset(wholes, 0, rows * sizeof wholes[0]);
     const Pass pass{panel, rows, depth, stretch, centre, sums[0], wholes[0]};
     with_form([&]<class F>(F) { accumulate<F, F::kFewRows>(reinterpret_cast<const Row*>(band), pass); });
-    for (int64_t row = 0; row < rows; row++) finish(row, sums[row], sums[row] + kBlock);
+    finish(Sums{0, rows, sums[0], kPanel, kBlock});
   }
 
  private:
@@ -121,6 +124,8 @@ class IntegerProduct {
     const char* chunk = panel.codes;
     Lookahead lookahead = look_beyond(panel);
     Scaling scaling(pass);
+    memset(pass.sums, 0, rows * kPanel * sizeof(float));
+    if (stretch) memset(pass.wholes, 0, rows * kPanel * sizeof(int32_t));
     for (int64_t at = 0; at < end; at += Run) {
       const int half = Run == kChunk ? 0 : at / Run % 2;
       if (!half) lookahead.advance(), prefetch_sheets<F>(chunk, panel.sheet_stride);
@@ -141,8 +146,7 @@ class IntegerProduct {
   // What comes next is simply further on. With sheets, this is only the next panel's header.
   Lookahead look_beyond(const Panel& panel) const {
     const char* ahead = panel.start + matrix.header_bytes + (kSheets == 1 ? kStreamLookaheadBytes : 0);
-    const int64_t bytes = kSheets == 1 ? matrix.panel_bytes : matrix.header_bytes;
-    return {ahead, ahead + bytes, ceil_div(bytes, depth / kChunk * kCacheLine), kSheets == 1 && streams_past_caches};
+    return {ahead, ahead + lookahead_bytes, lookahead_lines, kSheets == 1 && streams_past_caches};
   }
 
   template <class F>
@@ -237,6 +241,7 @@ class IntegerProduct {
   const Matrix& matrix;
   const Quantization& form;
   const int64_t depth;  // padded
+  const int64_t lookahead_bytes, lookahead_lines;  // for a panel, and for each of its chunks
   Levels kind{};
   int bias = 0;         // what a weight's byte has beyond its level
   float centre = 0;     // the value of a code whose level is 0

@@ -4,7 +4,6 @@
 // band's inputs stay in L2 from panel to panel. How rows fall into bands changes no sum's order.
 #pragma once
 
-#include "activation.h"
 #include "adapters.h"
 #include "float_product.h"
 #include "integer_product.h"
@@ -66,7 +65,8 @@ class Linear {
         prepare(band, band.rows * part / kPartsPerBand, band.rows * (part + 1) / kPartsPerBand);
       });
     }
-    worker.for_each(num_bands * panels, [&](int64_t task) { multiply(bands[task / panels], task % panels); });
+    const auto work = [&](int64_t task) { multiply(bands[task / panels], task % panels); };
+    is_private ? worker.for_each<true>(num_bands * panels, work) : worker.for_each(num_bands * panels, work);
   }
 
  private:
@@ -138,35 +138,11 @@ class Linear {
 
   void multiply(const Band& band, int64_t number) const {
     const int64_t index = band.expert * op.matrix.num_panels + number;
-    const float* bias = op.bias ? op.bias + index * kPanel : nullptr;
-    const int64_t column = number * (op.gated ? kBlock : kPanel);
     alignas(64) float terms[Product::kBandRows * kPanel];
-    const float* const second_terms = adapted ? terms + band.rows * kBlock : nullptr;
     if (adapted) adapters.multiply_up(number, band.first, band.rows, terms), adapters.prefetch_up(number + 1);
-    const auto finish = [&](int64_t row, const float* first_strip, const float* second_strip) {
-      const int64_t slot = slot_of(band, row);
-      float* out = row_of(op.out, slot) + column;
-      const float* residual = op.residual.data ? row_of(op.residual, slot) + column : nullptr;
-      const auto write = [&](int i, Vec x) { store(out + i, residual ? x + load(residual + i) : x); };
-      for (int i = 0; i < kBlock; i += kLanes) {
-        Vec first = load(first_strip + i), second = load(second_strip + i);
-        if (bias) first += load(bias + i), second += load(bias + kBlock + i);
-        if (second_terms) first += load(terms + row * kBlock + i), second += load(second_terms + row * kBlock + i);
-        if (op.gated) {
-          write(i, gate(op.activation, first, second));
-        } else {
-          write(i, activate(op.activation, first));
-          write(kBlock + i, activate(op.activation, second));
-        }
-      }
-    };
-    // The rows of the result are far apart, and the product leaves time to fetch them.
-    for (int64_t row = 0; row < band.rows; row++)
-      for (int i = 0; i < (op.gated ? kBlock : kPanel); i += kBlock) {
-        const int64_t slot = slot_of(band, row);
-        __builtin_prefetch(row_of(op.out, slot) + column + i, 1, 2);
-        if (op.residual.data) __builtin_prefetch(row_of(op.residual, slot) + column + i, 0, 2);
-      }
+    const Finisher finisher(op, band.first, number, index);
+    finisher.prefetch(band.rows);
+    const auto finish = [&](const Sums& sums) { finisher.finish(sums, adapted ? terms : nullptr, band.rows); };
     product.multiply(band.inputs, band.rows, Panel(op.matrix, index), finish);
   }
 
@@ -182,26 +158,26 @@ class Linear {
 };
 
 template <class Use>
-auto with_product(const LinearOp& op, Use use) {
+auto with_product(const Matrix& matrix, bool exact, Use use) {
   const auto floats = [&]<class Format>(Format) { return use(std::type_identity<FloatProduct<Format>>{}); };
-  if (op.exact) return floats(Float32{});
-  if (op.matrix.element == Element::e4m3) return floats(Float8<3>{});
-  if (const Quantization& form = op.matrix.quantization; form.bits) {
+  if (exact) return floats(Float32{});
+  if (matrix.element == Element::e4m3) return floats(Float8<3>{});
+  if (const Quantization& form = matrix.quantization; form.bits) {
     if (form.bits == 6 || form.scales.span == 16) return use(std::type_identity<IntegerProduct<16>>{});
     return use(std::type_identity<IntegerProduct<32>>{});
   }
-  return with_format(op.matrix.element, floats);
+  return with_format(matrix.element, floats);
 }
 
 inline Scratch scratch_bytes(const LinearOp& op, const Step& largest) {
-  return with_product(op, [&]<class Product>(std::type_identity<Product>) {
+  return with_product(op.matrix, op.exact, [&]<class Product>(std::type_identity<Product>) {
     return Linear<Product>(op, largest.num_tokens * op.out.repeat, nullptr, nullptr).scratch_bytes();
   });
 }
 
 inline void run(const LinearOp& op, const Worker& worker) {
   if (const int64_t rows = worker.count(op.out))
-    with_product(op, [&]<class Product>(std::type_identity<Product>) {
+    with_product(op.matrix, op.exact, [&]<class Product>(std::type_identity<Product>) {
       Linear<Product>(op, rows, worker.shared, worker.own).run(worker);
     });
 }

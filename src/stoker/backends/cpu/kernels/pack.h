@@ -1,8 +1,10 @@
 // Checkpoint tensors into packed matrices. A destination starts as zeros, which is its padding.
 #pragma once
 
+#include <initializer_list>
 #include <type_traits>
 
+#include "compression.h"
 #include "quantize.h"
 #include "worker.h"
 
@@ -11,16 +13,17 @@ namespace {
 
 class StripPacker {
  public:
-  StripPacker(const PackOp& op, int64_t strip)
+  StripPacker(const PackOp& op, int64_t strip, const Panel& panel)
       : op(op), matrix(op.matrix), first_row(strip * kBlock), columns(lesser<int64_t>(kBlock, op.num_rows - first_row)),
-        panel(matrix, (op.first_strip + strip * op.strip_step) / 2),
-        first_column((op.first_strip + strip * op.strip_step) % 2 * kBlock) {}
+        panel(panel), first_column((op.first_strip + strip * op.strip_step) % 2 * kBlock) {}
 
   void run(float* scratch) const {
     if (op.scales.data) return copy_quantized();
     with_format(op.values.element, [&]<class From>(From) {
       if (matrix.quantization.bits) return quantize<From>(scratch);
       with_format(matrix.element, [&]<class To>(To) {
+        if constexpr (std::is_same_v<From, To> && To::kRun * sizeof(typename To::Value) == 4)
+          if (columns == kBlock && matrix.depth % kBlock == 0) return transpose<To>();
         convert<From, To>([&](int64_t depth) { return panel.block(depth, first_column); });
       });
     });
@@ -38,6 +41,37 @@ class StripPacker {
         char padded[Bytes];
         if (row_bytes - at < Bytes) run = static_cast<char*>(memcpy(memset(padded, 0, Bytes), run, row_bytes - at));
         use(depth, column, run);
+      }
+  }
+
+  // Whole blocks, of a format that has 32 bits of each column side by side. Four columns at a time
+  // take their turn in L1, since rows that are a power of two apart would evict each other.
+  template <class Format>
+  void transpose() const {
+    using Four = Vector<uint32_t, 4>;
+    constexpr int kValueBytes = sizeof(typename Format::Value), kRunBytes = kChunk * kValueBytes;
+    const int64_t stride = op.values.row_stride, depth = matrix.depth, gap = 2 * matrix.block_bytes;
+    const char *const rows = op.values.data + first_row * stride, *ahead = rows + kBlock * stride;
+    char* const first_block = panel.block(0, first_column);
+    for (int64_t begin = 0; begin < depth; begin += kChunk)
+      for (int column = 0; column < kBlock; column += 4) {
+        for (int i = 0; i < 4 * kRunBytes; i += 64, ahead += 64) __builtin_prefetch(ahead, 0, 2);  // the next strip
+        for (int64_t at = begin; at < lesser(depth, begin + kChunk); at += kBlock) {
+          const char* from = rows + column * stride + at * kValueBytes;
+          char* to = first_block + at / kBlock * gap + 4 * column;
+#pragma GCC unroll 4
+          for (int i = 0; i < kBlock * kValueBytes; i += sizeof(Four)) {
+            const auto row = [&](int which) { return load<Four>(from + which * stride + i); };
+            const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+            const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+            const Four halves[] = {low(row(0), row(2)), low(row(1), row(3)),
+                                   high(row(0), row(2)), high(row(1), row(3))};
+            store(to + kBlock * i, low(halves[0], halves[1]));
+            store(to + kBlock * (i + 4), high(halves[0], halves[1]));
+            store(to + kBlock * (i + 8), low(halves[2], halves[3]));
+            store(to + kBlock * (i + 12), high(halves[2], halves[3]));
+          }
+        }
       }
   }
 
@@ -71,7 +105,11 @@ class StripPacker {
     } else {
       with_codes(form.bits, [&]<class Layout>(Layout) {
         copy_fields<Layout::kLow>(op.values, 0);
-        if constexpr (Layout::kHigh > 0) copy_fields<Layout::kHigh>(op.high, Layout::kLowBytes);
+        if constexpr (Layout::kHigh > 0) {
+          copy_fields<Layout::kHigh>(op.high, Layout::kLowBytes);
+          for (int64_t depth = 0; depth < matrix.depth; depth += kChunk)
+            for (int lane = 0; lane < kBlock; lane += kLanes) Layout::bundle(panel.chunk(depth, first_column + lane));
+        }
       });
     }
     copy_plane(op.scales, form.scales), copy_plane(op.super_scales, form.super_scales);
@@ -128,7 +166,79 @@ inline Scratch scratch_bytes(const PackOp& op, const Step&) {
 inline void run(const PackOp& op, const Worker& worker) {
   Carver own{worker.own};
   float* scratch = take_strip(op, own);
-  worker.for_each(ceil_div(op.num_rows, kBlock), [&](int64_t strip) { StripPacker(op, strip).run(scratch); });
+  worker.for_each(ceil_div(op.num_rows, kBlock), [&](int64_t strip) {
+    StripPacker(op, strip, Panel(op.matrix, (op.first_strip + strip * op.strip_step) / 2)).run(scratch);
+  });
+}
+
+// Packs and compresses a batch of panels in the caches, and only then writes them. New memory is
+// most of what a first start costs, and this touches three quarters of it, once.
+class CompressingPacker {
+  // Enough that several threads each have huge pages to themselves, which they fault in side by side.
+  static constexpr int64_t kBatchBytes = 16 << 20;
+
+ public:
+  CompressingPacker(const CompressOp& op, char* shared_base, char* own_base)
+      : op(op), compressor(op.matrix), batch(lesser(op.num_panels, ceil_div(kBatchBytes, op.matrix.panel_bytes))),
+        shared{shared_base}, own{own_base}, staging(shared.take<char>(batch * compressor.staged_bytes())),
+        plain(own.take<char>(op.matrix.panel_bytes)) {}
+
+  Scratch scratch_bytes() const { return {shared.used, own.used}; }
+
+  void run(const Worker& worker) const {
+    const Matrix& matrix = op.matrix;
+    for (int64_t first = op.first_panel, end = first + op.num_panels; first < end; first += batch) {
+      const int64_t count = lesser(batch, end - first);
+      worker.for_each(count, [&](int64_t i) { stage(first + i, staged(i)); });
+      worker.for_each(1, [&](int64_t) {
+        int64_t* const saved = matrix.saved + first;
+        for (int64_t i = 0; i < count; i++) saved[i + 1] = saved[i] + compressor.saved_bytes(matrix, staged(i));
+      });
+      worker.for_each(count, [&](int64_t i) { compressor.write(staged(i), Panel(matrix, first + i)); });
+    }
+  }
+
+ private:
+  char* staged(int64_t i) const { return staging + i * compressor.staged_bytes(); }
+
+  void stage(int64_t index, char* to) const {
+    Matrix alone = op.matrix;
+    alone.data = op.num_parts ? plain : alone.data + index * alone.panel_bytes;
+    alone.saved = nullptr;
+    const Panel panel(alone, 0);
+    if (op.num_parts) {
+      int64_t columns = 0;
+      each_strip(index, [&](const PackOp& part, int64_t strip) {
+        columns += lesser<int64_t>(kBlock, part.num_rows - strip * kBlock);
+      });
+      if (columns < kPanel || alone.depth % kChunk) memset(plain, 0, alone.panel_bytes);
+      each_strip(index, [&](const PackOp& part, int64_t strip) { StripPacker(part, strip, panel).run(nullptr); });
+    }
+    compressor.stage(panel, to);
+  }
+
+  // Hands `use` the part that each strip of a panel comes from, and the strip's number in that.
+  template <class Use>
+  void each_strip(int64_t index, Use use) const {
+    for (const PackOp* part = op.parts; part < op.parts + op.num_parts; part++)
+      for (const int64_t strip : {2 * index - part->first_strip, 2 * index + 1 - part->first_strip})
+        if (strip >= 0 && strip % part->strip_step == 0 && strip / part->strip_step * kBlock < part->num_rows)
+          use(*part, strip / part->strip_step);
+  }
+
+  const CompressOp& op;
+  const Compressor compressor;
+  const int64_t batch;  // panels
+  Carver shared, own;
+  char *const staging, *const plain;
+};
+
+inline Scratch scratch_bytes(const CompressOp& op, const Step&) {
+  return CompressingPacker(op, nullptr, nullptr).scratch_bytes();
+}
+
+inline void run(const CompressOp& op, const Worker& worker) {
+  CompressingPacker(op, worker.shared, worker.own).run(worker);
 }
 
 }  // namespace

@@ -23,7 +23,10 @@ template <int Run>
 struct Inputs {
   uint32_t quads[Run / 4];
   int32_t start;  // of a dot product: what cancels the bias of the weights
-  float scale;
+  union {
+    float scale;
+    uint32_t drop;  // in a stretch: 8 less the shift below, which takes a weights' scale from a high byte
+  };
   union {
     float minus_total;
     uint32_t shift;  // in a stretch: from its scale to this run's, times `kPanel`
@@ -54,7 +57,7 @@ struct Rounder {
       int16_t totals[kLongestStretch / Run] = {};
       for (int64_t run = 0; run < runs; run++, x += Run, to += stride) {
         const int octaves = (largest - sizes[run]) >> 23, shift = greater(0, kLargestShift - octaves);
-        to->shift = shift * kPanel;
+        to->shift = shift * kPanel, to->drop = 8 - shift;
         totals[run] = int16_t(-round(x, finest * (1 << shift), *to) * (1 << shift));
       }
       to->scale = finest * (unit / 127);

@@ -16,7 +16,7 @@ struct Pass {
   int64_t rows, depth, stretch;  // the depth is padded
   float centre;                  // the value of a code whose level is 0
   float* sums;
-  int32_t* wholes;  // both start as zeros
+  int32_t* wholes;  // both must start as zeros
 };
 
 // Scales each run's products as they come. It takes any form: a weight is `level * scale - offset`,
@@ -106,32 +106,35 @@ class WholeScaling {
 
  public:
   explicit WholeScaling(const Pass& pass)
-      : pass(pass), form(pass.panel.matrix.quantization), next_scales(pass.panel.address(form.scales, 0, 0)),
-        end(lesser(pass.stretch, pass.depth)) {}
+      : pass(pass), form(pass.panel.matrix.quantization), wholes(pass.wholes), span(form.scales.span),
+        group(pass.panel.start + form.scales.start), group_end(span), end(lesser(pass.stretch, pass.depth)) {}
 
-  int32_t* accumulators() const { return pass.wholes; }
+  int32_t* accumulators() const { return wholes; }
 
   [[gnu::always_inline]] void begin_run(int64_t at) {
-    if (at != group_end) return;
-    const char* const bytes = next_scales;
+    const bool is_next = at == group_end;
+    if (is_next) group += kPanel, group_end += span;
+    if (Few || !(is_next || at == 0)) return;
 #pragma GCC unroll 8
     for (int i = 0; i < kPanel; i += kLanes) {
-      Words scale = (Words)paired(bytes + i, bytes + i);
+      Shorts scale = in_high_bytes(group + i) >> 8;
 #pragma GCC unroll 4
       for (int shift = 0; shift < kShifts; shift++, scale += scale) store(scales + shift * kPanel + i, scale);
     }
-    next_scales += kPanel, group_end += form.scales.span;
   }
 
   template <bool Narrow, int Run>
   [[gnu::always_inline]] Bits added(const int32_t* sums, Ints dots, const Inputs<Run>& inputs, int64_t column) const {
-    const Bits product = (Bits)dot_of_pairs(dots, load<Ints>(scales + column + (Few ? 0 : inputs.shift)));
-    return load<Bits>(sums) + (Few ? shifted(product, inputs.shift / kPanel) : product);
+    const Ints scale = Few ? (Ints)(in_high_bytes(group + column) >> inputs.drop)
+                           : load<Ints>(scales + column + inputs.shift);
+    return load<Bits>(sums) + (Bits)dot_of_pairs(dots, scale);
   }
 
   [[gnu::always_inline]] const auto* end_run(const auto* next, int64_t at) {
     if (at != end) return next;
-    end_stretch(next);
+    end_stretch(pass, next, superblock, begin, end);
+    begin = end, end = lesser(end + pass.stretch, pass.depth);
+    superblock += begin == (superblock + 1) * form.super_scales.span;
     return next + pass.rows;
   }
 
@@ -141,48 +144,61 @@ class WholeScaling {
     return (Ints)(((Bits)sign_extend(load<Octets>(low)) & 0xffff) | (Bits)sign_extend(load<Octets>(high)) << 16);
   }
 
-  // Moves the whole sums into the floats, less the offsets times the inputs' totals.
+  // Moves the whole sums into the floats, less the offsets times the inputs' totals. It is static so
+  // that the members can stay in registers.
   template <int Run>
-  [[gnu::noinline]] void end_stretch(const Inputs<Run>* inputs) {
-    const auto [panel, rows, depth, stretch, centre, sums, wholes] = pass;
-    const int64_t superblock = uint32_t(begin) / uint32_t(form.super_scales.span), last_group = end / kChunk - 1;
+  [[gnu::noinline]] static void end_stretch(const Pass& pass, const Inputs<Run>* inputs, int64_t superblock,
+                                            int64_t begin, int64_t end) {
+    constexpr int kVectors = HasOffsets ? 2 : kPanel / kLanes;
+    const Panel& panel = pass.panel;
+    const Quantization& form = panel.matrix.quantization;
     const auto offset_bytes = [&, plane = panel.start + form.offsets.start](int pair, int which, int column) {
-      return plane + lesser(begin / kChunk + 2 * pair + which, last_group) * kPanel + column;
+      return plane + lesser(begin / kChunk + 2 * pair + which, end / kChunk - 1) * kPanel + column;
     };
-    for (int first = 0; first < kPanel; first += 2 * kLanes) {
-      const auto each = [&](auto use) __attribute__((always_inline)) { use(0, first), use(1, first + kLanes); };
-      Vec super_scales[2], super_offsets[2];
-      Ints offsets[2][kPairs + !kPairs];
+    for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+      const auto each = [&](auto use) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; v++) use(v, first + v * kLanes);
+      };
+      Vec super_scales[kVectors], super_offsets[kVectors];
+      const auto widen = [&](const Plane& plane, Vec* to) __attribute__((always_inline)) {
+        with_widening(plane.element, [&](auto widened, int bytes) __attribute__((always_inline)) {
+          const char* values = panel.start + plane.start + superblock * kPanel * bytes;
+          each([&](int v, int column) __attribute__((always_inline)) { to[v] = widened(values + column * bytes); });
+        });
+      };
+      widen(form.super_scales, super_scales);
+      if (HasOffsets) widen(form.super_offsets, super_offsets);
+      Ints offsets[kVectors][kPairs + !kPairs];
       each([&](int v, int column) __attribute__((always_inline)) {
-        super_scales[v] = pass.panel.read(form.super_scales, superblock, column);
-        super_offsets[v] = HasOffsets ? pass.panel.read(form.super_offsets, superblock, column) : Vec{};
 #pragma GCC unroll 4
         for (int i = 0; i < kPairs; i++) offsets[v][i] = paired(offset_bytes(i, 0, column), offset_bytes(i, 1, column));
       });
-      for (int64_t row = 0; row < rows; row++) {
-        Ints offset[2] = {};
+      float* sums = pass.sums;
+      int32_t* wholes = pass.wholes;
+      for (auto *row = inputs, *last = inputs + pass.rows; row < last; row++, sums += kPanel, wholes += kPanel) {
+        Ints offset[kVectors] = {};
 #pragma GCC unroll 4
         for (int i = 0; i < kPairs; i++)
-          each([&](int v, int) { offset[v] += dot_of_pairs(offsets[v][i], (Ints)(Bits{} + inputs[row].quads[i])); });
-        const Vec scale = splat(inputs[row].scale);
-        float* const row_sums = sums + row * kPanel;
-        int32_t* const row_wholes = wholes + row * kPanel;
+          each([&](int v, int) { offset[v] += dot_of_pairs(offsets[v][i], (Ints)(Bits{} + row->quads[i])); });
+        const Vec scale = splat(row->scale);
         each([&](int v, int column) __attribute__((always_inline)) {
-          Vec sum = __builtin_convertvector(load<Ints>(row_wholes + column), Vec) * super_scales[v];
+          Vec sum = __builtin_convertvector(load<Ints>(wholes + column), Vec) * super_scales[v];
           if (HasOffsets) sum = multiply_add(__builtin_convertvector(offset[v], Vec), super_offsets[v], sum);
-          store(row_sums + column, multiply_add(sum, scale, load(row_sums + column)));
-          store(row_wholes + column, Ints{});
+          store(sums + column, multiply_add(sum, scale, load(sums + column)));
+          store(wholes + column, Ints{});
         });
       }
     }
-    begin = end, end = lesser(end + stretch, depth);
   }
 
   alignas(64) int32_t scales[kShifts * kPanel];  // each twice, as int16
   const Pass& pass;
   const Quantization& form;
-  const char* next_scales;
-  int64_t group_end = 0, begin = 0, end;  // the last two are the stretch's
+  int32_t* const wholes;
+  const int64_t span;
+  const char* group;  // its scales
+  int64_t group_end, superblock = 0, begin = 0, end;  // the last two are the stretch's
 };
 
 }  // namespace

@@ -129,8 +129,8 @@ void ThreadPool::work(int thread) {
   barrier();
 }
 
-int64_t ThreadPool::claim(int thread, int owner) {
-  return members_[owner].claimed[members_[thread].round].fetch_add(1, std::memory_order_relaxed);
+int64_t ThreadPool::claim(int thread, int owner, int64_t count) {
+  return members_[owner].claimed[members_[thread].round].fetch_add(count, std::memory_order_relaxed);
 }
 
 void ThreadPool::finish_round(int thread) {

@@ -26,12 +26,20 @@ class ThreadPool {
   // Calls `work(task)` once for each task below `count`, and returns when all threads are done.
   // A thread owns a contiguous range, so that it reads memory in order. When that is finished it
   // helps its neighbours, which covers for uneven tasks and for a core that was taken away.
-  template <class Work>
+  //
+  // A claim waits for the loads under way, which stalls a stream of weights. So tasks that are `Alike`
+  // are claimed a third of what is left at a time.
+  template <bool Alike, class Work>
   void for_each(int thread, int64_t count, Work work) {
     for (int step = 0; step < size_ && step <= kNeighbours; step++) {
       const int owner = (thread + step) % size_;
       const int64_t begin = count * owner / size_, end = count * (owner + 1) / size_;
-      for (int64_t task; (task = begin + claim(thread, owner)) < end;) work(task);
+      for (int64_t left = step ? 0 : end - begin;;) {
+        const int64_t wanted = Alike ? 1 + left / 3 : 1, first = begin + claim(thread, owner, wanted);
+        if (first >= end) break;
+        for (int64_t task = first; task < first + wanted && task < end; task++) work(task);
+        if ((left = end - first - wanted) <= 0) break;
+      }
     }
     finish_round(thread);
   }
@@ -49,7 +57,7 @@ class ThreadPool {
   };
 
   static void* serve(void* member);
-  int64_t claim(int thread, int owner);
+  int64_t claim(int thread, int owner, int64_t count);
   void finish_round(int thread);
   void barrier();
   void work(int thread);

@@ -20,8 +20,8 @@ struct Worker {
   char* shared;
   char* own;
 
-  template <class Work>
-  void for_each(int64_t count, Work work) const { pool.for_each(thread, count, work); }
+  template <bool Alike = false, class Work>
+  void for_each(int64_t count, Work work) const { pool.for_each<Alike>(thread, count, work); }
   void meet() const { for_each(0, [](int64_t) {}); }
 
   int64_t count(const Rows& rows) const {
