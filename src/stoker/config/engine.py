@@ -15,6 +15,7 @@ from stoker.config.nested import (
     StructuredOutputsConfig,
     read_speculation,
 )
+from stoker.config.parsers import REASONING_PARSER, TOOL_CALL_PARSER
 from stoker.errors import StartError
 
 
@@ -170,12 +171,12 @@ class EngineArgs(Settings):
         types.SWITCH, False, "Let the text of a chat write special tokens, as the template does."
     )
     tool_call_parser: str = option(
-        types.TOOL_CALL_PARSER,
+        TOOL_CALL_PARSER,
         "auto",
         "The format of tool calls. By default, the chat template's.",
     )
     reasoning_parser: str = option(
-        types.REASONING_PARSER,
+        REASONING_PARSER,
         "auto",
         "The format of reasoning. By default, the chat template's.",
     )
@@ -278,6 +279,11 @@ class EngineArgs(Settings):
     )
     async_scheduling: bool = option(
         types.SWITCH, True, "On a GPU, launch each step before the last one's tokens are read."
+    )
+    engine_process: bool | None = option(
+        types.SWITCH,
+        None,
+        "Run each engine in a process of its own. By default, `serve` and `run-batch` do on a GPU.",
     )
     tensor_parallel_size: int = option(
         types.RANKS, 1, "Split every layer over so many ranks.", also="-tp --tp-size"

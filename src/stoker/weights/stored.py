@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo, TensorSource, transposed
 from stoker.errors import StartError
-from stoker.graph.ops import Share, Weight
+from stoker.graph.ops import Fused, Share, Weight
 from stoker.records import Record
+from stoker.weights.dequantize import dequantize
+from stoker.weights.formats.scaled import Scaled
 from stoker.weights.formats.scheme import (
     Headers,
     Part,
@@ -49,6 +52,8 @@ def part_name(weight: Weight, part: str) -> str:
 
 
 def stored_shape(weight: Weight) -> tuple[int, ...]:
+    if weight.per_head:
+        return stored_shape(weight.joined)
     if (fused := weight.within) is None:
         return weight.shape
     return weight.shape[0] // fused.size * fused.period, *weight.shape[1:]
@@ -56,12 +61,15 @@ def stored_shape(weight: Weight) -> tuple[int, ...]:
 
 def stored_outputs(weight: Weight, outputs: range) -> Rows:
     """Where these consecutive outputs of a weight are in its tensor. A range if one can say it."""
-    if (fused := weight.within) is None:
-        return outputs
+    fused = weight.within or Fused(0, weight.shape[0], weight.shape[0])
 
     def place(output: Any) -> Any:
         return output // fused.size * fused.period + fused.start + output % fused.size
 
+    if size := weight.adjacent_pairs:
+        run, index = np.divmod(np.arange(outputs.start, outputs.stop), size)
+        half, pair = np.divmod(index, size // 2)
+        return np.asarray(place(run * size + 2 * pair + half))
     first, last = place(outputs[0]), place(outputs[-1])
     if last - first == len(outputs) - 1:
         return range(first, last + 1)
@@ -71,7 +79,7 @@ def stored_outputs(weight: Weight, outputs: range) -> Rows:
 
 
 def is_stacked(weight: Weight) -> bool:
-    return weight.experts > 0 and EXPERT not in weight.name
+    return weight.experts > 0 and EXPERT not in weight.name and not weight.per_head
 
 
 class StoredWeight(Record):
@@ -81,6 +89,13 @@ class StoredWeight(Record):
     parts: Mapping[str, Part]  # of one expert
     layout: StoredLayout | None = None  # None, like the scheme, for plain floats
     scheme: Scheme | None = None
+    is_flipped: bool = False  # its quantised parts are all stored transposed
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """The form in which `read` gives it."""
+        is_decoded = self.weight.per_head and self.weight.transposed
+        return self.layout.quantization if self.layout and not is_decoded else None
 
     def name(self, part: str) -> str:
         return part_name(self.weight, part)
@@ -95,6 +110,8 @@ class StoredWeight(Record):
         """Every tensor that it needs."""
         found: dict[str, Part] = {}
         for name, part in self.parts.items():
+            if self.is_flipped and part.shape:
+                part = Part(part.dtype, part.shape[::-1])
             if is_stacked(self.weight) and part.shape is not None:
                 part = Part(part.dtype, (self.weight.experts, *part.shape))
             found |= dict.fromkeys(self.names(name), part)
@@ -102,14 +119,29 @@ class StoredWeight(Record):
 
     def read(self, tensors: TensorSource, expert: int, window: Window) -> Tensor | Quantized:
         assert isinstance(window.outputs, range)
+        if self.weight.per_head:
+            return within(window, self._read_head(tensors, expert), self.quantization)
         rows = stored_outputs(self.weight, window.outputs)
         return self.read_rows(tensors, expert, window._replace(outputs=rows))
 
+    def _read_head(self, tensors: TensorSource, head: int) -> Tensor | Quantized:
+        joined = replace(self, weight=self.weight.joined)
+        size, columns = joined.weight.shape[0] // self.weight.experts, joined.weight.shape[1]
+        found = joined.read(
+            tensors, 0, Window(range(head * size, (head + 1) * size), range(columns))
+        )
+        if not self.weight.transposed:
+            return found
+        if isinstance(found, Tensor):
+            return Tensor(found.dtype, transposed(found.array))
+        assert self.layout is not None
+        return Tensor("float32", transposed(dequantize(found, self.layout.quantization, columns)))
+
     def read_part(self, tensors: TensorSource, part: str, expert: int) -> Tensor:
         tensor = tensors.read(self.name(part).replace(EXPERT, str(expert)))
-        return (
-            Tensor(tensor.dtype, tensor.array[expert, ...]) if is_stacked(self.weight) else tensor
-        )
+        array = tensor.array[expert, ...] if is_stacked(self.weight) else tensor.array
+        is_flipped = self.is_flipped and array.ndim == 2
+        return Tensor(tensor.dtype, transposed(array) if is_flipped else array)
 
     def read_rows(self, tensors: TensorSource, expert: int, window: Window) -> Tensor | Quantized:
         """The window's outputs are those of the stored tensor."""
@@ -152,21 +184,33 @@ def within(
 def find(
     weight: Weight, prefix: str, schemes: Sequence[Scheme], tensors: Mapping[str, TensorInfo]
 ) -> StoredWeight | None:
-    """The way of storing it that the headers fit best, or None if they have no trace of it."""
-    for spelling in spellings(weight, prefix):
-        for expert in range(spelling.experts if EXPERT in spelling.name else 1):
-            headers = _headers(spelling, expert, tensors)
-            marked = [s for s in schemes if len(spelling.shape) == 2 and s.marks(headers)]
-            if marked:
-                candidates = (quantized(spelling, scheme, headers) for scheme in marked)
-                return min(candidates, key=lambda stored: _misfit(stored, headers))
-            if found := headers("weight"):
-                return plain(spelling, found)
+    """The way of storing it that the headers fit best, or None if they have no trace of it.
+
+    Spellings may share a name, as where some writers transpose a tensor.
+    """
+    for _, same_name in groupby(spellings(weight, prefix), lambda spelling: spelling.name):
+        first, *_ = named = list(same_name)
+        for expert in range(first.experts if EXPERT in first.name else 1):
+            headers = _headers(first, expert, tensors)
+            marked = [s for s in schemes if len(first.shape) == 2 and s.marks(headers)]
+            ways = [quantized(each, scheme, headers) for each in named for scheme in marked]
+            ways += [
+                replace(quantized(each, scheme, _flipped(headers)), is_flipped=True)
+                for each in named
+                if each.transposed and is_stacked(each)
+                for scheme in marked
+                if isinstance(scheme, Scaled)
+            ]
+            if not ways and (found := headers("weight")):
+                ways = [plain(each, found) for each in named]
+            if ways:
+                return min(ways, key=lambda way: _misfit(way, headers)) if ways[1:] else ways[0]
     return None
 
 
 def plain(weight: Weight, found: TensorInfo | None = None) -> StoredWeight:
-    shape = weight.stored_as or stored_shape(weight)[:: -1 if weight.transposed else 1]
+    is_flipped = weight.transposed and not weight.per_head
+    shape = weight.stored_as or stored_shape(weight)[:: -1 if is_flipped else 1]
     if found and (shape, found.shape) == ((1,), ()):
         shape = ()
     return StoredWeight(weight, {"weight": Part(float_dtype(found, "bfloat16"), shape)})
@@ -186,8 +230,13 @@ def _headers(weight: Weight, expert: int, tensors: Mapping[str, TensorInfo]) -> 
     return header
 
 
+def _flipped(headers: Headers) -> Headers:
+    return lambda part: (found := headers(part)) and TensorInfo(found.dtype, found.shape[::-1])
+
+
 def _misfit(stored: StoredWeight, headers: Headers) -> tuple[int, int, int]:
     """Least for the scheme that fits, and of several that do, for the one that explains most."""
+    headers = _flipped(headers) if stored.is_flipped else headers
     found = {name: headers(name) for name in stored.parts}
     wrong = sum(not part.fits(found[name]) for name, part in stored.parts.items())
     return wrong, sum(header is None for header in found.values()), -len(found)

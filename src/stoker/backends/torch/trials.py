@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import zlib
 from array import array
@@ -23,6 +24,7 @@ from stoker.backends.torch.triton import RARE
 from stoker.checkpoint import tensors
 from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
 from stoker.contracts.batch import LOGITS, Sampling, Span
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops as op
 from stoker.graph.select import select_outputs
@@ -31,7 +33,8 @@ from stoker.weights.dummy import DummySource
 from stoker.weights.source import WeightSource
 
 WIDTH, VOCABULARY, EXPERTS, PROMPT = 64, 200, 3, 21
-HEADS, CONTEXT = 8, 256  # enough for a product and for attention to split their sums
+HEADS, CONTEXT = 8, 512  # enough for a product and for attention to split their sums
+REPEATS = 17  # of a prompt's first page, which make the context long when it decodes
 PRODUCT_INPUTS = 1024  # several superblocks, and enough to split the sum
 LIMITS = StepLimits(32, 2, 32, CONTEXT)
 # Rounding moves a result by under 1% of its norm, and a logprob by about 0.02.
@@ -70,6 +73,8 @@ def attempt(check: str, *arguments: Any) -> str:
     """Runs one check for the fields of a `Setup`, and raises if it fails."""
     setup = Setup(*arguments)
     hardware = _hardware(setup.device)
+    if check == "memory":
+        return json.dumps(hardware.memory())
     if check == "torch":
         toy = _transformer(setup)
         ours, plain = (_run_toy(toy, each, setup, {}) for each in (hardware, _hardware("cpu")))
@@ -105,12 +110,13 @@ def _run_canary(hardware: Hardware, *, captured: bool) -> None:
         raise WrongAnswer("it cannot double a number")
 
 
-def _compared(name: str) -> Callable[..., Any]:
-    """The plain op, which also holds the kernel to its result."""
+def _compared(name: str, *, by_row: bool = False) -> Callable[..., Any]:
+    """The plain op, which also holds the kernel to its result: as a whole, or in each row."""
+    agree = functools.partial(_agree, by_row=by_row)
 
     def results(function: Callable[..., Any], arguments: Any, keywords: Any) -> list[Any]:
         written = []
-        if name == "rotate_and_cache":
+        if name in ("rotate_and_cache", "cache_latents"):
             cache: Cache = arguments[3]
             written = [torch.zeros_like(cache.entries)]
             arguments = *arguments[:3], cache._replace(entries=written[0]), *arguments[4:]
@@ -127,21 +133,21 @@ def _compared(name: str) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
         plain_op = getattr(ops, name)
         ours, plain = (results(each, arguments, keywords) for each in (kernel(name), plain_op))
-        if len(ours) != len(plain) or not all(map(_agree, ours, plain)):
+        if len(ours) != len(plain) or not all(map(agree, ours, plain)):
             raise WrongAnswer("its result differs from plain PyTorch's")
         return plain_op(*arguments, **keywords)
 
     return call
 
 
-def _agree(ours: Tensor | int, plain: Tensor | int) -> bool:
+def _agree(ours: Tensor | int, plain: Tensor | int, *, by_row: bool) -> bool:
     if not isinstance(ours, Tensor) or not isinstance(plain, Tensor):
         return bool(ours == plain)
     if ours.shape != plain.shape or not plain.is_floating_point():
         return ours.tolist() == plain.tolist()
-    ours, plain = ours.float(), plain.float()
-    error = torch.where(ours == plain, 0, ours - plain).square().sum()
-    return bool(error <= TOLERANCE**2 * plain.nan_to_num(0, 0, 0).square().sum())
+    ours, plain = (x.float()[..., None].flatten(int(by_row)) for x in (ours, plain))
+    error = torch.where(ours == plain, 0, ours - plain).square().sum(-1)
+    return bool((error <= TOLERANCE**2 * plain.nan_to_num(0, 0, 0).square().sum(-1)).all())
 
 
 def _run_toy(
@@ -153,14 +159,15 @@ def _run_toy(
     backend = TorchBackend(hardware, kernels, Buckets(sizes=()), async_scheduling=False)
     executable = backend.compile(toy.spec)
     runner = executable.load(toy.source, 3, lambda count: None, num_slots=4)
-    tables = [[array("i", pages)] * len(executable.pages.groups) for pages in ([2, 0], [1])]
-    tokens = array("i", (n * n % VOCABULARY for n in range(PROMPT + 1)))
+    pages, far = ([2, 0], [2] * REPEATS + [2, 0], [1]), PROMPT + REPEATS * PAGE_TOKENS
+    tables = [[array("i", each)] * len(executable.pages.groups) for each in pages]
+    tokens = array("i", (n * n % VOCABULARY for n in range(far + 1)))
     random = Sampling(0.8, 50, 0.9, 0.01, 1.2, 0.1, 0.1, seed=1, logit_bias={3: 2.0})
     logprobs = []
-    steps = ((0, PROMPT - 1), (0, 3)), ((PROMPT - 1, PROMPT), (3, 4))
+    steps = ((0, PROMPT - 1), (0, 3)), ((far - 1, far), (3, 4))
     for step, (first, second) in enumerate(steps):
-        scored = Span(tokens, 0, *first, first[0], tables[0], Sampling(prompt_logprobs=0))
-        sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, tables[1], random)
+        scored = Span(tokens, 0, *first, first[0], tables[step], Sampling(prompt_logprobs=0))
+        sampled = Span(tokens[: second[1]], 2, *second, second[1] - 1, tables[2], random)
         for number, span in enumerate([scored, sampled]):
             span.state_slot = number if step else NO_SLOT
             span.state_writes = [(span.end, 2 * step + number)]
@@ -196,6 +203,7 @@ def _transformer(setup: Setup) -> Toy:
     rope = op.RopeTable(tuple(0.8**i for i in range(WIDTH // 4)))  # which turns half of a head
     head_norms = {name: op.Weight(name, (WIDTH,)) for name in ("query_norm", "key_norm")}
     options: dict[str, Any] = {**head_norms, "sinks": op.Weight("sinks", (HEADS,)), "eps": 1e-6}
+    options |= {"cap": 5.0, "position_scale": op.PositionScale(0.5, 4)}
     heads = op.Attention(q, k, v, rope, WIDTH, 0.3, **options)
     x = op.Add(x, linear(heads, "o", WIDTH, int4))
     normed = norm(x, "second")
@@ -240,6 +248,9 @@ def _hybrid(setup: Setup) -> Toy:
     taps, bias = op.Weight("taps", (32, 4)), op.Weight("bias", (32,))
     x = op.Convolution(linear(x, "v", 32), taps, bias, op.Activation("silu"))
     x = op.DeltaRule(x, q, k, key_size, dt, beta, a_log, dt_bias)
+    by_key = linear(x, "key_dt", heads * key_size), op.Weight("key_bias", (heads * key_size,))
+    x = op.DeltaRule(x, q, k, key_size, by_key[0], beta, a_log, by_key[1])
+    x = _latent_attention(x, q, k)
     x = op.GroupNorm(x, 16, op.Weight("norm", (32,)), 1e-6)
     x = op.SelectiveScan(x, k, q, key_size, dt, a_log, dt_bias, d)
     options: dict[str, Any] = {"num_groups": 4, "top_groups": 2, "scale": 2.5}
@@ -248,3 +259,18 @@ def _hybrid(setup: Setup) -> Toy:
     x = op.Combine(linear(x, "experts", WIDTH, route), route)
     graph = op.Graph({LOGITS: linear(x, "head", VOCABULARY)}, CONTEXT)
     return Toy(ModelSpec(select_outputs(graph), setup.dtype, LIMITS), _NormalWeights())
+
+
+def _latent_attention(x: op.Node, queries: op.Node, keys: op.Node) -> op.Node:
+    """Two heads, whose latents are twice as wide as their rotary parts."""
+    latents, rotary_keys = op.Slice(keys, 0, 64), op.Slice(keys, 64, 96)
+    absorbed = op.HeadLinear(x, op.Weight("absorb", (64, 16), 2, per_head=True))
+    options: dict[str, Any] = {
+        "rotary_queries": op.Slice(queries, 0, 64),
+        "rotary_keys": rotary_keys,
+    }
+    options |= {"key_norm": op.Weight("latent_norm", (64,)), "eps": 1e-6}
+    options["position_scale"] = op.PositionScale(0.5, 4)
+    rope = op.RopeTable(tuple(0.8**i for i in range(16)))
+    mixed = op.Attention(absorbed, latents, None, rope, 64, 0.1, **options)
+    return op.HeadLinear(mixed, op.Weight("expand", (16, 64), 2, per_head=True))
