@@ -168,7 +168,8 @@ def test_damage_under_a_running_model_stops_it(folder, damage):
 @pytest.mark.skipif(not Kernels(supported_instruction_sets()[0]).compresses, reason="no gaps")
 def test_nothing_reads_what_compression_leaves_over(tmp_path, packings, monkeypatch):
     monkeypatch.setattr(weight_cache, "SMALLEST_GAP", 2 * weight_cache.SUM_BYTES)
-    model = random_model("mixtral", hidden_size=512, intermediate_size=200, num_hidden_layers=1)
+    sizes = {"hidden_size": 512, "intermediate_size": 200, "head_dim": 16}
+    model = random_model("mixtral", num_hidden_layers=1, **sizes)
     folder = save(model, tmp_path / "model")
     expected = logprobs(folder, dtype="bfloat16")
     [entry] = entries()

@@ -54,20 +54,20 @@ def measure_ceilings(
         write_constants(weights, region)
         outputs = ctypes.addressof(results), ctypes.addressof(count)
         probe = abi.MultiplyProbeOp(matrix, dtype == "float32", MULTIPLY_ROUNDS, *outputs)
-        seconds = pick(_times(thread_pool, probe, SECONDS_EACH / len(flops)))
+        seconds = pick(_times(thread_pool, probe))
         return count.value * backend.threads / seconds
 
     seconds = sum(amount / peak(form) for form, amount in flops.items())
     read = abi.ReadProbeOp(region.address, len(region.bytes), ctypes.addressof(results))
-    bandwidth = read.bytes / pick(_times(thread_pool, read, SECONDS_EACH))  # last, since it drifts
+    bandwidth = read.bytes / pick(_times(thread_pool, read))  # last, since it drifts
     thread_pool.close()
     return Ceilings(bandwidth, sum(flops.values()) / seconds)
 
 
-def _times(thread_pool: ThreadPool, op: Any, seconds: float) -> list[float]:
+def _times(thread_pool: ThreadPool, op: Any) -> list[float]:
     program = new_program([op])
     times: list[float] = []
-    while sum(times) < seconds:
+    while sum(times) < SECONDS_EACH:
         began = time.perf_counter()
         thread_pool.run(program)
         times.append(time.perf_counter() - began)
