@@ -134,7 +134,7 @@ def test_only_the_chosen_experts_are_read_ahead(tmp_path):
     starts = np.cumsum([0, 0, 3, 0, 0, 1, 1], dtype=np.int32)
     routing = abi.Routing(count, 2, starts=starts.ctypes.data, num_held=count)
     matrix = abi.Matrix(data=mapping.ctypes.data, num_panels=4, panel_bytes=size // 4)
-    packing.run([abi.ReadAheadOp(routing, matrix)], ThreadPool(Kernels(*BEST_KERNELS), 2))
+    packing.Packer(ThreadPool(Kernels(*BEST_KERNELS), 2)).run([abi.ReadAheadOp(routing, matrix)])
     deadline = time.monotonic() + 60  # the reads go on by themselves
     while sum(shares_in_memory()) < 3 and time.monotonic() < deadline:
         time.sleep(0.01)

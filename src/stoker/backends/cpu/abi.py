@@ -24,7 +24,7 @@ class Source(Structure):
 class PackOp(Structure):
     _fields_ = [('values', Source), ('high', Source), ('scales', Source), ('zeros', Source), ('offsets', Source), ('super_scales', Source), ('super_offsets', Source), ('num_rows', c_int64), ('matrix', Matrix), ('first_strip', c_int64), ('strip_step', c_int64), ('search_scales', c_int64)]
 class CompressOp(Structure):
-    _fields_ = [('matrix', Matrix), ('num_panels', c_int64)]
+    _fields_ = [('matrix', Matrix), ('first_panel', c_int64), ('num_panels', c_int64), ('parts', c_uint64), ('num_parts', c_int64)]
 INT_DEFAULT = {'zero': 0, 'token': 1, 'position': 2}
 class IntInput(Structure):
     _fields_ = [('input', c_int64), ('otherwise', c_int64)]
@@ -93,7 +93,7 @@ class SampleOp(Structure):
 class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
-    _fields_ = [('element', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
+    _fields_ = [('matrix', Matrix), ('exact', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
 KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
