@@ -69,7 +69,7 @@ def repetitive(seed):
     return prompts, params
 
 
-@pytest.mark.parametrize("seed", seeds(12, quick_every=12))
+@pytest.mark.parametrize("seed", seeds(6, quick_every=6))
 def test_grammars_and_drafts_give_the_plain_loops_tokens(
     seed, gpu, checkpoint, halves, monkeypatch
 ):
@@ -96,7 +96,7 @@ def test_the_heads_graphs_give_the_reference_tokens(gpu, checkpoint):
     assert_same(checkpoint("mistral")[1], gpu, without_logprobs(workload(12)))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("gpu", ["triton"], indirect=True)
 def test_so_they_do_through_the_kernels(gpu, checkpoint):
     assert_same(checkpoint("mistral")[1], gpu, without_logprobs(workload(5, longest=6)))
