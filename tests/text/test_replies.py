@@ -44,9 +44,15 @@ ODD_TOOLS = {
 }
 
 
+def tier(name, with_tokens):
+    if name in ("dsml", "minimax_m3", "cohere", "muse"):  # others have their parts too
+        return pytest.mark.slow if with_tokens else pytest.mark.full
+    return [] if with_tokens or name == "hermes" else pytest.mark.slow
+
+
 @pytest.fixture(
     params=[
-        pytest.param((name, tokens), marks=[] if tokens or name == "hermes" else pytest.mark.slow)
+        pytest.param((name, tokens), marks=tier(name, tokens))
         for name in FAMILIES
         for tokens in (True, False)
     ],
