@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # The first that a folder has is read.
 TOKENIZER, TEKKEN, TIKTOKEN = VOCABULARIES = ("tokenizer.json", "tekken.json", "tiktoken.model")
 
-_TEMPLATES = Path(__file__).with_name("templates")  # for models whose publishers give only code
+_TEKKEN_TEMPLATE = Path(__file__).with_name("tekken.jinja")  # Mistral gives only code for it
 _TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
 _THINK = ("[THINK]", "[/THINK]")
 
@@ -58,7 +58,7 @@ class TokenizerFolder:
             backend = read_tiktoken(self.folder / TIKTOKEN, config)
         else:
             backend = self._read_json()
-        model_type = self._model_type
+        model_type = self._optional("config.json").get("model_type")
         try:
             return StoredTokenizer(backend, apply_config(backend, config, model_type), model_type)
         except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -81,14 +81,12 @@ class TokenizerFolder:
         return backend
 
     def _own_template(self) -> str | None:
-        if self._model_type in ("deepseek_v32", "deepseek_v4"):
-            return read_template(_TEMPLATES / f"{self._model_type}.jinja")
         if self._vocabulary != TEKKEN or self._tekken.config.version not in ("v7", "v11", "v13"):
             return None
         thinks = _THINK[0] in self._tekken.special.values()
         values = (int(self._tekken.config.version[1:]), *(_THINK if thinks else ("", "")))
         settings = f"{{% set version, think_start, think_end = {values} %}}"
-        return settings + read_template(_TEMPLATES / "tekken.jinja")
+        return settings + read_template(_TEKKEN_TEMPLATE)
 
     @cached_property
     def _vocabulary(self) -> str | None:
@@ -99,10 +97,6 @@ class TokenizerFolder:
         from stoker.checkpoint.ranked_tokenizers import Tekken
 
         return Tekken.read(self.folder / TEKKEN)
-
-    @cached_property
-    def _model_type(self) -> Any:
-        return self._optional("config.json").get("model_type")
 
     @cached_property
     def _config(self) -> dict[str, Any]:
