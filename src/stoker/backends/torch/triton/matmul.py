@@ -21,7 +21,7 @@ from stoker.backends.torch.triton.launching import blocks, gpu_properties, padde
 from stoker.backends.torch.triton.product import add_parts, expand, multiply
 from stoker.graph.ops import Activation
 
-PROGRAMS_PER_MULTIPROCESSOR = 3  # to aim for by splitting
+PROGRAMS_PER_MULTIPROCESSOR = 3  # of four warps, to aim for by splitting
 MIN_SPLIT_INPUTS = 256
 MAX_SPLITS = 16
 ADDED = 256  # outputs in one program of the second kernel
@@ -53,12 +53,15 @@ def _tile(x: Tensor, matrix: Tensor | Packed, rows: int, num_results: int, invar
     elif invariant:
         tile = Tile(64, 64, BLOCK_INPUTS, 4, 4)
     elif rows <= FEWEST_ROWS:
-        tile = Tile(FEWEST_ROWS, 64, 2 * BLOCK_INPUTS, 4, 4)
+        # Two warps cannot use Hopper's wide instructions, which cost more than they save here.
+        tile = Tile(FEWEST_ROWS, 32, 2 * BLOCK_INPUTS, 2, 4)
     elif is_large and (x.itemsize == 1 or shared_bytes > 200 << 10):
         # Before Hopper, and on its smaller successors, four warps would decode the same weights.
         tile = Tile(128, 128, BLOCK_INPUTS, 8, 3)
     else:
         tile = Tile(32 if rows <= 32 else 64, 128, BLOCK_INPUTS, 4, 3)
+    if is_packed and not ptx.is_spoken():  # tables then go through shared memory
+        tile = Tile(max(tile.rows, 16), 64, BLOCK_INPUTS, 4, 2)
     bits = matrix.quantization.bits + 1 if isinstance(matrix, Packed) else 16
     stage_bytes = (x.itemsize * tile.rows + bits * tile.outputs // 8) * tile.inputs
     return tile._replace(stages=min(tile.stages, shared_bytes // stage_bytes))
@@ -177,7 +180,8 @@ def linear(
     out = x.new_empty((rows, num_outputs // (1 + gated)), dtype=dtype)
     tile = _tile(x, matrix, rows, rows * num_outputs, invariant)
     programs = blocks(rows, tile.rows) * blocks(num_outputs, tile.outputs)
-    wanted = PROGRAMS_PER_MULTIPROCESSOR * gpu_properties(x.device).multiprocessors // programs
+    wanted = PROGRAMS_PER_MULTIPROCESSOR * gpu_properties(x.device).multiprocessors * 4
+    wanted //= programs * tile.warps
     splits = min(wanted, num_inputs // MIN_SPLIT_INPUTS, MAX_SPLITS)
     if invariant or splits < 2 or tile.rows > 64:
         _launch(x, x_scales, matrix, bias, out, tile, activation=activation, gated=gated)
