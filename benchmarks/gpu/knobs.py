@@ -42,7 +42,7 @@ def tiles(*sizes):
     ]
 
 
-FEW_ROWS = tiles((8, 64, 128, 2, 4), (8, 128, 128, 4, 4), (8, 64, 512, 4, 3), (16, 64, 256, 4, 4))
+FEW_ROWS = tiles((8, 64, 256, 4, 4), (8, 128, 128, 4, 4), (8, 64, 512, 4, 3), (16, 64, 256, 4, 4))
 FEW_ROWS += each(stages=[3], PROGRAMS_PER_MULTIPROCESSOR=[2, 4, 6])
 SOME_ROWS = [*tiles((64, 64, 128, 4, 4)), {"stages": 4}]
 MANY_ROWS = each(warps=[4], stages=[4])
