@@ -61,11 +61,13 @@ def main():
     problems.raise_if_any()
     decoder, engine = planned.decoder, planned.args
     runner, tables = load(decoder, pages_for(longest))
-    has_state = bool(decoder.cache.num_slots)
+    has_state, floats = bool(decoder.cache.num_slots), {None: 1}
 
     rounds = []
     for _ in range(args.rounds):
-        ceilings = measure_ceilings(engine.isa, planned.dtype, engine.threads, statistics.median)
+        ceilings = measure_ceilings(
+            engine.isa, planned.dtype, engine.threads, floats, statistics.median
+        )
         times = [step_seconds(runner, tables, n, args.steps, has_state) for n in args.contexts]
         rounds.append((*ceilings, *times))
     bandwidth, peak, *times = map(statistics.median, zip(*rounds, strict=True))
