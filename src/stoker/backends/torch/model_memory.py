@@ -115,7 +115,7 @@ class Releasable:
 
     def _chunks(self) -> list[Tensor]:
         """Their bytes. Torch rounds pinned buffers up to powers of two, so these mostly are."""
-        return [x for storage in self._storages for x in _bytes(storage).split(CHUNK_BYTES)]
+        return [x for storage in self._storages for x in torch.split(_bytes(storage), CHUNK_BYTES)]
 
     def _copy_to_host(self) -> list[Tensor]:
         chunks = self._chunks()
