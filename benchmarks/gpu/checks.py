@@ -57,8 +57,8 @@ def full_cache(rig, model):
     reference = Reference(rig, model)
     config = reference.narrow.config
     token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    room = 96 if rig.is_rehearsal else 4096
-    llm = reference.start(kv_cache_memory_bytes=room * token_bytes, max_model_len=room // 2)
+    room = 64 if rig.is_rehearsal else 4096
+    llm = reference.start(kv_cache_memory_bytes=room * token_bytes, max_model_len=room * 3 // 4)
     reference.check("preempted", reference.generate(llm, [200] * rig.sequences(32), 300))
     rig.note("preemptions", count=stats_of(llm).num_preemptions)
     assert stats_of(llm).num_preemptions

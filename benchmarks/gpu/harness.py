@@ -111,3 +111,5 @@ def _end(process):
         process.wait(GRACE_SECONDS)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(GRACE_SECONDS)  # so that the next part finds the GPU's memory free

@@ -2,9 +2,11 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -64,8 +66,10 @@ def test_a_hang_ends_with_its_children_and_the_stage_on_time(tmp_path):
     stage = harness.Stage("check", tmp_path, 3)
     stage.run([part("hangs", HANGS), part("late", "pass")])
     assert statuses(stage) == {"hangs": "timed out", "late": "had no time left"}
-    child = Path(f"/proc/{harness.read(stage.results)[0]['child']}/cmdline")
-    assert not child.exists() or not child.read_bytes()
+    with suppress(ProcessLookupError):
+        child = os.pidfd_open(harness.read(stage.results)[0]["child"])
+        assert select.select([child], [], [], 30)[0]
+        os.close(child)
 
 
 @pytest.mark.slow
@@ -129,3 +133,18 @@ def test_the_rehearsal_passes(stage, only, tmp_path):
     result = subprocess.run([sys.executable, "-m", "benchmarks.gpu", *words], cwd=ROOT)
     assert result.returncode == 0
     assert any("figure" in each for each in harness.read(tmp_path / f"{stage}.jsonl"))
+
+
+@pytest.mark.full
+def test_the_comparison_with_transformers_notices_a_lost_page(fake_gpu, tmp_path, monkeypatch):
+    from benchmarks.gpu.reference import Reference
+    from benchmarks.gpu.rig import Rig
+    from stoker.backends.torch import ops
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    fake_gpu.kernels["attend"] = fake_gpu.launch(
+        lambda *arguments, **options: ops.attend(*arguments, **options | {"window": 16})
+    )
+    reference = Reference(Rig(is_rehearsal=True, is_warm_up=True), stages.SMALL)
+    with pytest.raises(AssertionError, match="errors of"):
+        reference.check("outputs", reference.generate(reference.start(), [3000], 64))
