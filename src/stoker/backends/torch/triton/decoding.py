@@ -219,6 +219,12 @@ def _nested(
 
 
 @triton.jit
+def _constant(VALUE: tl.constexpr, dtype: tl.constexpr):
+    """By way of float32, since Triton keeps only six decimal places of a bfloat16 constant."""
+    return tl.full([1, 1, 1], VALUE, tl.float32).to(dtype)
+
+
+@triton.jit
 def weights_of(
     codes, table, high, scales, zeros, offsets, super_scales, super_offsets, stack, first,
     CODES: tl.constexpr, UNIT: tl.constexpr, ORIGIN: tl.constexpr, BITS: tl.constexpr,
@@ -251,7 +257,7 @@ def weights_of(
         origin = tl.full([1, 1, 1], -ORIGIN * SIZE, tl.float32)
         if zeros is not None:
             origin -= factors(zeros, stack, first, GROUP, INPUTS, RUN, None, SIZE)[:, :, None]
-        values = fma(values, tl.full([1, 1, 1], UNIT * SIZE, dtype), origin.to(dtype), PTX)
+        values = fma(values, _constant(UNIT * SIZE, dtype), origin.to(dtype), PTX)
     if SCALED:
         scale = _nested(
             scales, None if SUPER == 0 and CODES == "e2m1" else super_scales, stack, first,
@@ -264,7 +270,7 @@ def weights_of(
         else:
             term = tl.zeros_like(scale)
             if AT_ONCE and ORIGIN != 0:
-                term = fma(scale, tl.full([1, 1, 1], -ORIGIN / UNIT, dtype), term, PTX)
+                term = fma(scale, _constant(-ORIGIN / UNIT, dtype), term, PTX)
         values = fma(values, scale, term, PTX)
     return tl.reshape(values, [outputs.shape[0], INPUTS])
 

@@ -75,7 +75,8 @@ def _mend_arithmetic(builder: Any) -> None:
 
     builder.create_inline_asm = assembly
     builder.cast_impl, builder.binary_op, builder.create_dot = rounded, arithmetic, dot
-    builder.get_bf16 = lambda value: rounded(builder.get_fp32(value), tl.bfloat16)
+    # The compiler prints such a constant with six decimal places and reads it back.
+    builder.get_bf16 = lambda value: rounded(builder.get_fp32(round(value, 6)), tl.bfloat16)
 
 
 def _to_odd(exact: Any) -> Any:
