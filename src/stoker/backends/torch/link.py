@@ -72,7 +72,7 @@ class TorchLink:
 
     def settle(self) -> None:
         """Waits until NCCL's watchdog has no event left to poll, which on ROCm spoils a capture."""
-        for group in dist.group.WORLD, self._stage:
+        for group in filter(None, [dist.group.WORLD, self._stage]):
             group._wait_for_pending_works()
 
     def exchange(self, node: ops.Exchange, x: Any) -> Any:
