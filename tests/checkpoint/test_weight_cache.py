@@ -248,6 +248,20 @@ def test_only_what_dead_writers_left_is_cleared_away():
     assert (dead.exists(), alive.exists()) == (False, True)
 
 
+def test_another_start_spares_a_file_that_is_about_to_be_locked(monkeypatch, caplog):
+    flock = fcntl.flock
+
+    def after_another_start(file, operation):
+        if operation == fcntl.LOCK_EX:
+            weight_cache.shrink_to(1 << 20)
+        flock(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", after_another_start)
+    keep("a")
+    assert caplog.messages == []
+    assert [path.suffix for path in cache_folder().iterdir()] == [weight_cache.SUFFIX]
+
+
 def test_a_failed_packing_leaves_nothing():
     with pytest.raises(ZeroDivisionError):
         WeightCache("a", "int4", "a", 1 << 20).obtain(None, 1000, lambda _: 1 / 0)

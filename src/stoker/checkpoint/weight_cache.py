@@ -214,10 +214,13 @@ class WeightCache(Record):
 
         self._make_room(size + len(trailer({})))
         unfinished = path.with_name(f"{os.urandom(8).hex()}{UNFINISHED}")
+        unlocked = unfinished.with_suffix(".new")  # or another start could take it for a leftover
         with ExitStack() as on_failure:
-            file = on_failure.enter_context(open(unfinished, "x+b", 0, opener=_open_privately))
+            file = on_failure.enter_context(open(unlocked, "x+b", 0, opener=_open_privately))
+            on_failure.callback(unlocked.unlink, missing_ok=True)
             on_failure.callback(unfinished.unlink, missing_ok=True)
             fcntl.flock(file, fcntl.LOCK_EX)
+            unlocked.rename(unfinished)
             written = _map_for_writing(file, size)
             os.pwrite(file.fileno(), trailer({}), size)  # says whose it is, if this start is killed
             gaps = [(begin, end) for begin, end in pack(written) if end - begin >= SMALLEST_GAP]
