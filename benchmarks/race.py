@@ -18,12 +18,14 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 from agent import turns_per_minute
 
-from stoker.cli.bench.client import Client
+from stoker.cli.bench.client import Client, read_reply
 from stoker.cli.bench.load import LoadGenerator, Workload
 from stoker.cli.options import BenchArgs
 from stoker.errors import StokerError
@@ -76,6 +78,16 @@ def session_mebibytes(leader):
     return kibibytes / 1024
 
 
+def stall(client, load, seed):
+    """A stream's longest gap in ms while a long prompt joins it, and that prompt's rate."""
+    with ThreadPoolExecutor(1) as pool:
+        stream = pool.submit(client.record, client.first_model(), [1000 + seed] * 8, 256)
+        time.sleep(0.5)
+        rate = load.run(Workload(1, 1, 2048, 1)).total_tokens_per_second
+        gaps = [b - a for a, b in pairwise(read_reply(stream.result()).arrivals)]
+    return {"stall": 1000 * max(gaps), "stall_prefill": rate}
+
+
 def measure(command, names, seed):
     launched_at = time.perf_counter()
     with running(command) as (process, client):
@@ -86,11 +98,16 @@ def measure(command, names, seed):
             if name == "agent":
                 figures[name] = turns_per_minute(client.url, client.first_model(), seed)
                 continue
+            if name == "stall":
+                figures |= stall(client, load, seed)
+                continue
             workload, figure = WORKLOADS[name]
             result = load.run(workload)
             if result.failures or result.short_replies:
                 sys.exit(f"{name} did not complete on: {command}")
             figures[name] = getattr(result, figure)
+            if name == "batch":
+                figures["batch_p99_gap"] = result.gap_ms.p99
         figures["memory"] = session_mebibytes(process.pid)
         return {name: round(figure, 3) for name, figure in figures.items()}
 
@@ -98,7 +115,9 @@ def measure(command, names, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("servers", nargs="+", metavar="NAME=COMMAND")
-    parser.add_argument("--only", nargs="*", choices=[*WORKLOADS, "agent"], default=list(WORKLOADS))
+    parser.add_argument(
+        "--only", nargs="*", choices=[*WORKLOADS, "stall", "agent"], default=list(WORKLOADS)
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="where to save every round, for chart.py")
     parser.add_argument(
@@ -117,11 +136,11 @@ def main():
             runs[name].append(measure(command, args.only, seed=number))
     if args.json:
         args.json.write_text(json.dumps(runs, indent=2) + "\n")
-    columns = ["start", *args.only, "memory"]
-    print(" " * 16, *(f"{column:>9}" for column in columns))
+    columns = list(next(iter(runs.values()))[0])
+    print(" " * 16, *(f"{column:>13}" for column in columns))
     for name, rounds in runs.items():
         medians = (statistics.median(each[column] for each in rounds) for column in columns)
-        print(f"{name:16}", *(f"{median:9.4g}" for median in medians))
+        print(f"{name:16}", *(f"{median:13.4g}" for median in medians))
 
 
 if __name__ == "__main__":
