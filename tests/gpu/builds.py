@@ -40,6 +40,7 @@ OWN_SIZES = {
     "_norm": {"BLOCK", "num_warps"},
     "_group_norm": {"BLOCK", "num_warps"},
     "_prepare": {"GROUP", "GROUP_WIDTH", "COLUMNS", "KEYS", "num_warps"},
+    "_round": {"BLOCK", "num_warps"},
     "_scan": {"GROUP", "COLUMNS", "RUN"},
 }
 STEPS = [

@@ -49,6 +49,7 @@ CASES = [
     Case("gpt-oss-20b", "mxfp4"),
     Case("gpt-oss-120b", "mxfp4"),
     *(Case("Nemotron-3-Nano", name) for name in ("w8a8", "nvfp4", "q5_0")),
+    *(Case("Nemotron-3-Ultra", name) for name in ("w8a8", "nvfp4")),
     *(Case("DeepSeek-V3", name) for name in ("w8a8-blocks", "w4a16")),
     *(Case(name, "nvfp4") for name in ("gemma-4-26B-A4B", "gemma-4-31B")),
 ]

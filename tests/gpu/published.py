@@ -26,7 +26,7 @@ FEW = USUAL | {"num_hidden_layers": 2, "vocab_size": 32_000}
 CUT_DOWN = {
     "DeepSeek-V3": FEW
     | {"model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 18_432}
-    | {"num_attention_heads": 128, "num_key_value_heads": 128, "first_k_dense_replace": 1}
+    | {"num_attention_heads": 128, "num_key_value_heads": 128, "first_k_dense_replace": 0}
     | {"n_routed_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 2048},
     "Llama-4-Scout": FEW
     | {"model_type": "llama4_text", "hidden_size": 5120, "intermediate_size_mlp": 16_384}
@@ -44,7 +44,8 @@ CUT_DOWN = {
     | {"moe_intermediate_size": 704},
     "Nemotron-3-Ultra": MODELS["Nemotron-3-Nano"]
     | {"hidden_size": 8192, "num_attention_heads": 64, "mamba_num_heads": 256}
-    | {"n_routed_experts": 32, "num_experts_per_tok": 22, "vocab_size": 32_000},
+    | {"n_routed_experts": 32, "num_experts_per_tok": 22, "vocab_size": 32_000}
+    | {"moe_latent_size": 2048, "moe_intermediate_size": 5120},
     "LFM2-MoE": FEW
     | {"model_type": "lfm2_moe", "hidden_size": 2048, "intermediate_size": 7168}
     | {"num_attention_heads": 32, "num_key_value_heads": 8, "num_dense_layers": 1}
