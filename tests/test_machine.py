@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from stoker.machine import Memory, address_space_limits, memory, usable_cores
+from stoker.machine import Memory, address_space_limits, is_in_memory, memory, usable_cores
 from tests.support.checkpoints import random_model, save
 
 GIB = 1 << 30
@@ -90,3 +90,11 @@ def test_the_default_cache_fits_in_a_ulimit(tmp_path, flag):
         [*limited, "-c", script, tmp_path], env=env, capture_output=True, text=True
     )
     assert run.stdout == "1\n" and f"`ulimit {flag}` leaves" in run.stderr, run.stderr
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("tmpfs", True), ("ext4", False)])
+def test_a_tmpfs_is_no_disk(root, tmp_path, kind, expected):
+    device = tmp_path.stat().st_dev
+    mounts = f"1 0 {os.major(device)}:{os.minor(device)} / / rw - {kind} none rw\n"
+    mounts += "2 1 999:9 / /dev/shm rw - tmpfs none rw\n"
+    assert is_in_memory(tmp_path, root({"proc/self/mountinfo": mounts})) == expected

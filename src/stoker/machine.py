@@ -90,6 +90,14 @@ def address_space_limits(root: Path = ROOT) -> list[AddressSpaceLimit]:
     return found
 
 
+def is_in_memory(path: Path, root: Path = ROOT) -> bool:
+    """Whether a file's bytes would take memory, as on a tmpfs."""
+    device = path.stat().st_dev
+    mounts = (line.split() for line in _text(root / "proc/self/mountinfo").splitlines())
+    number = f"{os.major(device)}:{os.minor(device)}"
+    return any(fields[2] == number and fields[-3] in ("tmpfs", "ramfs") for fields in mounts)
+
+
 def share_heaps() -> None:
     """Has threads share glibc's heaps, or each maps 64 MiB until no stack finds room."""
     import ctypes

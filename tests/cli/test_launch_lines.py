@@ -139,7 +139,7 @@ WITHOUT_EFFECT = """
 """
 
 REFUSED = """
---tokenizer-mode mistral
+--tokenizer-mode custom
 --quantization hqq; --load-format pt; --enable-tower-connector-lora
 --tool-parser-plugin p.py; --admin-api-key a; --enable-ssl-refresh
 """

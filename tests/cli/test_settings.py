@@ -88,8 +88,8 @@ def test_neutral_values_pass_in_silence(caplog):
 
 
 def test_a_refusal_comes_alone(caplog):
-    with pytest.raises(StartError, match="tokenizer_mode='mistral' is not supported"):
-        EngineArgs("m", trust_remote_code=True, tokenizer_mode="mistral")
+    with pytest.raises(StartError, match="tokenizer_mode='custom' is not supported"):
+        EngineArgs("m", trust_remote_code=True, tokenizer_mode="custom")
     assert caplog.messages == []
 
 

@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
 def with_room_for(folder, monkeypatch, tmp_path):
     """Leaves memory for a share of the experts, and returns the logprobs from before that."""
     monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(weight_cache, "is_in_memory", lambda path: False)  # as /tmp may be
 
     def limit(share, **settings):
         with running(folder, **SMALL | settings) as llm:

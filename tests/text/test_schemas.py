@@ -69,7 +69,7 @@ def may_call(name, schema, arguments, strict=False):
     """Whether the grammar allows the call. If it does, the call is read as it was meant."""
     model = model_of(name)
     form = tool_form(model, schema, strict)
-    ids = model.ids(model.family.thinking + model.formats.calls.write("f", arguments))
+    ids = model.ids(model.family.thinking + model.formats.calls.syntax.write([("f", arguments)]))
     if not model.allows(model.follow(form), [*ids, EOS]):
         return False
     assert json.loads(parse(form, [model.marked(ids)])[2][0][1]) == arguments

@@ -108,8 +108,8 @@ class TokenizerFolder:
 
 def lack_of_tokenizer(place: object) -> StartError:
     return StartError(
-        f"There is no {TOKENIZER} in {place}, nor a {TEKKEN} or a {TIKTOKEN}: name a model or "
-        "folder that has one with --tokenizer."
+        f"There is no tokenizer.json in {place}, nor a {TEKKEN} or a {TIKTOKEN}: name a model "
+        "or folder that has one with --tokenizer."
     )
 
 

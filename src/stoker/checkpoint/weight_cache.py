@@ -37,7 +37,7 @@ import numpy as np
 from stoker.checkpoint.mapped import Stamp, map_for_reading
 from stoker.checkpoint.reading import open_regular
 from stoker.errors import EngineError, StartError
-from stoker.machine import describe_bytes, usable_cores
+from stoker.machine import describe_bytes, is_in_memory, usable_cores
 from stoker.records import Record
 
 log = logging.getLogger("stoker")
@@ -107,10 +107,13 @@ def shrink_to(limit: int) -> list[Entry]:
 
 
 def room_on_disk() -> tuple[Path, int]:
-    """The cache's folder, and how large a file could be there, if it is among its files already."""
+    """The cache's folder, and the largest file that it has or could take. A tmpfs is no disk."""
     try:
         folder = cache_folder().absolute()
-        free = shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free
+        nearest = next(filter(Path.exists, [folder, *folder.parents]))
+        if is_in_memory(nearest):
+            return folder, 0
+        free = shutil.disk_usage(nearest).free
     except OSError as error:
         return Path(error.filename), 0
     return folder, max([0, free - SPARE_DISK_BYTES, *(entry.size for entry in entries())])

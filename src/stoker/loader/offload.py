@@ -50,6 +50,6 @@ def lack_of_disk(weight_bytes: int) -> str | None:
         return None
     return (
         f"The experts do not fit in memory, and reading them from disk needs "
-        f"{describe_bytes(weight_bytes)} in {folder}, which has room for {describe_bytes(room)}: "
+        f"{describe_bytes(weight_bytes)} in {folder}, which has {describe_bytes(room)} on a disk: "
         "set STOKER_CACHE_DIR to a larger disk, or use a smaller or quantised model."
     )
