@@ -37,7 +37,7 @@ def original(file, tmp_path_factory):
 
 
 def test_only_the_chosen_file_is_fetched_and_only_once(hub):
-    at_once = "from stoker.checkpoint import hub; hub.LOG_SECONDS = 0"
+    at_once = "from stoker.checkpoint import hub_client; hub_client.LOG_SECONDS = 0"
     first = hub.python("-c", at_once + SCRIPT, "org/tiny:q8_0", "")
     assert first.stdout == "True\n" and f"{USUAL}: 100%" in first.stderr
     assert hub.downloads == [".gitattributes", USUAL]

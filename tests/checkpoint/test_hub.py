@@ -27,15 +27,15 @@ print("huggingface_hub" in sys.modules)
 REPORT = """
 import json, sys, threading
 from stoker import LLM
-from stoker.checkpoint import hub
+from stoker.checkpoint import hub, hub_client
 from tests.support.internals import inside, plan_of
-hub.RETRY_SECONDS, hub.UPDATE_CHECK_SECONDS = (0, 0), 0.01
-reported, look_up = threading.Event(), hub._look_up
+hub_client.RETRY_SECONDS, hub.UPDATE_CHECK_SECONDS = (0, 0), 0.01
+reported, look_up = threading.Event(), hub_client.look_up
 def held_back(*given):
     if threading.current_thread().name == "stoker-update-check":
         reported.wait()
     return look_up(*given)
-hub._look_up = held_back
+hub_client.look_up = held_back
 llm = LLM("org/tiny", revision=sys.argv[1] or None, dtype="float32")
 asked = "huggingface_hub" in sys.modules
 print(json.dumps([plan_of(llm).summary["commit"], asked, inside(llm).tokenizer.chat_template]))

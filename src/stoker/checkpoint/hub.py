@@ -7,39 +7,26 @@ names, cost a start a network call, or even the slow import of `huggingface_hub`
 
 from __future__ import annotations
 
-import errno
 import json
 import logging
 import os
-import re
-import sys
 import threading
-import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
 
+from stoker.checkpoint import hub_client
+from stoker.checkpoint.hub_client import COMMIT, Answer
 from stoker.errors import StartError
 from stoker.machine import describe_bytes
 
 log = logging.getLogger("stoker")
 
-TIMEOUT_SECONDS = 10
-RETRY_SECONDS = (0.25, 1, 2, 4)  # the pauses between tries
-MAX_RETRY_SECONDS = 30  # of a pause that the hub asks for
-BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
-# By name, since the client's versions use different HTTP libraries.
-DROPPED_CONNECTIONS = ("ReadError", "WriteError", "RemoteProtocolError")
-LOG_SECONDS = 5  # between the reports of a download, where there is no terminal
 UPDATE_CHECK_SECONDS = 2  # after a start, so that its first requests have the GIL to themselves
-COMMIT = re.compile("[0-9a-f]{40}")
 LISTING_VERSION = 1  # of the client's record of a commit's files
 # A start fetches one of the first three in any case, unless its model is a GGUF file.
 FIRST_FILES = ("config.json", "adapter_config.json", "tokenizer.json", ".gitattributes")
-
-Answer = TypeVar("Answer")
 
 _checked: set[Path] = set()  # the snapshots for which this process has looked for an update
 
@@ -175,7 +162,9 @@ class HubRepository:
 
     def read(self, name: str, start: int, end: int) -> tuple[bytes, int]:
         """A range of a file on the hub, and the file's length. Safe on any thread."""
-        return self._ask(name, partial(_read_range, self.name, self.commit, name, start, end))
+        return self._ask(
+            name, partial(hub_client.read_range, self.name, self.commit, name, start, end)
+        )
 
     def lack_of_space(self, download_bytes: int) -> list[str]:
         """The problem, if the cache's disk cannot take so much."""
@@ -205,7 +194,9 @@ class HubRepository:
         if self.may_be_stale or self._cache.commit_of(self._revision) == self.commit:
             return
         with suppress(StartError):
-            newest, listing = self._ask("the commit", partial(_look_up, self.name, self._revision))
+            newest, listing = self._ask(
+                "the commit", partial(hub_client.look_up, self.name, self._revision)
+            )
             if newest == self.commit:
                 self._record(self._revision, listing)
         if self._cache.commit_of(self._revision) != self.commit:
@@ -219,14 +210,14 @@ class HubRepository:
         if not self.may_be_stale or self._failure or self.path in _checked:
             return
         _checked.add(self.path)
-        if not (_is_set("STOKER_NO_UPDATE_CHECK") or _offline_variable()):
+        if not (hub_client.is_set("STOKER_NO_UPDATE_CHECK") or hub_client.offline_variable()):
             timer = threading.Timer(UPDATE_CHECK_SECONDS, self._report_update, [fix])
             timer.name, timer.daemon = "stoker-update-check", True
             timer.start()
 
     def _report_update(self, fix: str) -> None:
         with suppress(Exception):  # nobody has asked, so a hub that is out of reach is no news
-            newest, _ = _look_up(self.name, self._revision)
+            newest, _ = hub_client.look_up(self.name, self._revision)
             if newest != self.commit:
                 log.warning(
                     f"{self.name} has a newer commit on the hub, {newest}, than the cached "
@@ -259,7 +250,7 @@ class HubRepository:
         return self._resolve(self.commit or self._revision, wanted)
 
     def _resolve(self, revision: str, wanted: str) -> frozenset[str]:
-        commit, listing = self._ask(wanted, partial(_look_up, self.name, revision))
+        commit, listing = self._ask(wanted, partial(hub_client.look_up, self.name, revision))
         self.commit, self._listing = commit, listing
         self.may_be_stale &= revision != self._revision
         if self._cache.commit_of(self._revision) is None:
@@ -272,23 +263,26 @@ class HubRepository:
         """Has the client note a revision's commit and files, as it does with any snapshot."""
         first = [name for name in FIRST_FILES if name in listing][:1]
         with suppress(Exception):  # a read-only cache only means asking again next time
-            _with_retries(partial(_snapshot, self.name, revision, first, self._cache.folder))
+            hub_client.with_retries(
+                partial(hub_client.snapshot, self.name, revision, first, self._cache.folder)
+            )
 
     def _download(self, names: Sequence[str]) -> None:
         for name in names:
             if name in self._list(name):
                 self._ask(
-                    name, partial(_download, self.name, self.commit, name, self._cache.folder)
+                    name,
+                    partial(hub_client.download, self.name, self.commit, name, self._cache.folder),
                 )
 
     def _ask(self, wanted: str, call: Callable[[], Answer]) -> Answer:
         """Calls the hub, with errors as sentences. After a failure it is not asked again."""
-        if variable := _offline_variable():
+        if variable := hub_client.offline_variable():
             raise self._out_of_reach(wanted, f"{variable} is set")
         if self._failure is not None:
             raise self._explain(self._failure, wanted)
         try:
-            return _with_retries(call)
+            return hub_client.with_retries(call)
         except Exception as error:  # the client's errors share no base class
             explained = self._explain(error, wanted)
             if isinstance(explained, UnavailableError):
@@ -298,7 +292,7 @@ class HubRepository:
     def _explain(self, error: Exception, wanted: str) -> StartError:
         from huggingface_hub import errors
 
-        cause = _cause(error)
+        cause = hub_client.cause_of(error)
         if isinstance(cause, errors.GatedRepoError):
             return UnavailableError(
                 f"{self.name} is gated: ask for access at https://huggingface.co/{self.name}, "
@@ -308,13 +302,15 @@ class HubRepository:
         if isinstance(cause, errors.RevisionNotFoundError):
             problem = f"{self.name} has no revision {self._revision!r}."
             return UnavailableError(problem, "it has no such revision")
-        if _status(cause) in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+        if hub_client.status_of(cause) in (401, 403, 404) or isinstance(
+            cause, errors.HFValidationError
+        ):
             return UnavailableError(
                 f"{self.name} is neither a folder nor a model that the hub will give you: "
                 "check the name, and set HF_TOKEN if it is private.",
                 "it is gone, or private and HF_TOKEN gives no access",
             )
-        if (fault := _disk_fault(error)) is not None:
+        if (fault := hub_client.disk_fault(error)) is not None:
             return StartError(
                 f"Cannot store {self.name} in {self._cache.folder} ({fault}): "
                 "choose another folder with --download-dir or HF_HOME."
@@ -350,110 +346,3 @@ class RemoteFile:
         if len(content) < count:
             raise StartError(f"{self.name} was sent only in part: try again.")
         return content
-
-
-def _look_up(model: str, revision: str) -> tuple[str, frozenset[str]]:
-    """A revision's commit and files."""
-    from huggingface_hub import model_info
-
-    info = model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
-    if not info.sha or not COMMIT.fullmatch(info.sha) or not info.siblings:
-        raise ValueError("its answer names no commit, or no files")
-    return info.sha, frozenset(file.rfilename for file in info.siblings)
-
-
-def _download(model: str, commit: str | None, name: str, cache: Path) -> None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class LoggedBar(tqdm):
-        """The client's own bar is only for a terminal, and would leave a log silent for long."""
-
-        def __init__(self, *args: Any, **settings: Any) -> None:
-            seldom = {"disable": False, "delay": LOG_SECONDS, "mininterval": LOG_SECONDS}
-            super().__init__(*args, **settings | seldom)  # type: ignore[no-untyped-call]
-
-    bar = None if sys.stderr and sys.stderr.isatty() else LoggedBar
-    hf_hub_download(model, name, revision=commit, cache_dir=cache, tqdm_class=bar)
-
-
-def _snapshot(model: str, revision: str, names: list[str], cache: Path) -> None:
-    """Downloads a small file as a snapshot, without the progress bars of a whole one."""
-    from huggingface_hub import snapshot_download
-    from tqdm import tqdm
-
-    hidden: Any = partial(tqdm, disable=True)
-    snapshot_download(
-        model, revision=revision, cache_dir=cache, allow_patterns=names, tqdm_class=hidden
-    )
-
-
-def _read_range(
-    model: str, commit: str | None, name: str, start: int, end: int
-) -> tuple[bytes, int]:
-    import huggingface_hub as hub
-    from huggingface_hub.utils import (  # type: ignore[attr-defined]
-        build_hf_headers,
-        hf_raise_for_status,
-    )
-
-    url = hub.hf_hub_url(model, name, revision=commit)
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
-    headers["Accept-Encoding"] = "identity"
-    with hub.get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as reply:
-        if reply.status_code == 416:  # the file ends before `start`
-            return b"", start
-        if reply.is_error:
-            reply.read()
-            hf_raise_for_status(reply)
-        # A mirror that knows no ranges sends it all.
-        content, position = bytearray(), start if reply.status_code == 206 else 0
-        for piece in reply.iter_bytes():
-            content += piece[max(start - position, 0) :]
-            if (position := position + len(piece)) > end:
-                break
-        length = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
-        return bytes(content[: end - start]), int(length.rpartition("/")[2])
-
-
-def _with_retries(call: Callable[[], Answer]) -> Answer:
-    """Tries again if the hub is busy or hangs up. One that cannot be reached fails at once."""
-    for pause in RETRY_SECONDS:
-        try:
-            return call()
-        except Exception as error:
-            cause, asked = _cause(error), ""
-            if _status(cause) in BUSY_STATUSES:
-                asked = cause.response.headers.get("Retry-After", "")  # type: ignore[attr-defined]
-            elif type(cause).__name__ not in DROPPED_CONNECTIONS:
-                raise
-            time.sleep(min(float(asked), MAX_RETRY_SECONDS) if asked.isdecimal() else pause)
-    return call()
-
-
-def _cause(error: Exception) -> BaseException:
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    return (error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None) or error
-
-
-def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _disk_fault(error: Exception) -> str | None:
-    """Why a write failed, if that is the error. The native downloader gives only a text."""
-    if type(error).__module__ == "builtins" and getattr(error, "filename", None):
-        return os.strerror(error.errno)  # type: ignore[attr-defined]
-    reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG))
-    return next((reason for reason in reasons if reason in str(error)), None)
-
-
-def _offline_variable() -> str | None:
-    """The environment variable that keeps the hub's client offline, if any does."""
-    name = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
-    return name if _is_set(name) else None
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "on", "yes", "true")
