@@ -6,6 +6,7 @@ involves the host. A download holds rubbish until it has been waited for.
 
 import contextlib
 import inspect
+import mmap
 import threading
 from types import SimpleNamespace
 
@@ -84,7 +85,7 @@ class FakeStream:
 class FakeGpu:
     def __init__(self, monkeypatch, *, triton):
         self.total, self.free, self.capture_error = 80 * GIB, 80 * GIB - GIB // 2, None
-        self.graphs, self.downloads = [], []
+        self.graphs, self.downloads, self.pinned = [], [], []
         self.spoils_captures, self.open_pool, self.has_context = False, None, False
         self.thread = type("State", (threading.local,), {"on_stream": False, "graph": None})()
         self.outcomes, self.checks = {}, []  # those that fail, and all of the last start
@@ -105,6 +106,7 @@ class FakeGpu:
         assert all(hasattr(torch.cuda, name) for name in fakes)
         parts = {"cuda": SimpleNamespace(**fakes), "version": SimpleNamespace(cuda="13.0")}
         parts["_C"] = SimpleNamespace(_cuda_endAllocateToPool=self._close_pool)
+        parts["_C"]._host_emptyCache = self.pinned.clear
         assert hasattr(torch.cuda.memory, "_cuda_endAllocateToPool")
         monkeypatch.setattr(hardware, "torch", SimpleNamespace(**vars(torch) | parts))
         monkeypatch.setattr(hardware, "open_hardware", self._open)
@@ -155,8 +157,17 @@ class FakeGpu:
 
     def _download(self, tensor):
         assert self.thread.on_stream
-        self.downloads.append((rubbish := torch.full_like(tensor, 77), tensor.clone()))
+        rubbish = self._like(tensor, is_pinned=True).fill_(77)
+        self.downloads.append((rubbish, self._like(tensor).copy_(tensor)))
         return rubbish
+
+    def _like(self, tensor, is_pinned=False):
+        """Large buffers lie outside the heap, and torch keeps pinned ones until it is told."""
+        if tensor.nbytes < 1 << 16:
+            return torch.empty_like(tensor)
+        mapping = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
+        self.pinned += [mapping] * is_pinned
+        return torch.frombuffer(mapping, dtype=tensor.dtype).view(tensor.shape)
 
     def _deliver(self, downloads):
         with torch.inference_mode():

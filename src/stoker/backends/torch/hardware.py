@@ -91,6 +91,9 @@ class Hardware:
         if self.device.type == "mps":
             torch.mps.empty_cache()
 
+    def trim_pinned(self) -> None:
+        """Gives back the host's buffers of finished copies, which torch keeps for later ones."""
+
     def _send(self, staged: Tensor, out: Tensor | None) -> Tensor:
         if out is None:
             return self._copy(
@@ -164,6 +167,10 @@ class Gpu(Hardware):
         self._stream.synchronize()
         with _ALLOCATOR, torch.cuda.device(self.device):
             torch.cuda.empty_cache()
+
+    def trim_pinned(self) -> None:
+        with _ALLOCATOR:
+            torch._C._host_emptyCache()
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

@@ -60,6 +60,8 @@ class ModelMemory:
             if "weights" in tags:
                 self._head.release(keep=True)
         self._trim()
+        if not self._has_weights:  # so the copy of an earlier sleep goes too
+            self._hardware.trim_pinned()
 
     def wake(self, tags: Collection[Tag]) -> None:
         with self._hardware.running():
