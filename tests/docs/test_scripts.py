@@ -2,6 +2,7 @@
 
 import ast
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
@@ -18,5 +19,6 @@ def test_imports_from_stoker_exist(script):
         if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "stoker"
         for alias in node.names
         if not hasattr(import_module(node.module), alias.name)
+        and not find_spec(f"{node.module}.{alias.name}")  # a module that nothing has imported yet
     ]
     assert not missing
