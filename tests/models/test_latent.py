@@ -38,7 +38,7 @@ def config_of(folder, **changes):
 
 def test_only_the_latent_is_cached(checkpoint):
     graph = build_graph(config_of(checkpoint("deepseek-v3")[1]))
-    assert [layer.cached_values() for layer in graph.mixers] == [36 + 6] * 3
+    assert [layer.cached_values() for layer in graph.mixers] == [16 * (36 + 6)] * 3
 
 
 @pytest.mark.slow

@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 from stoker.graph.ops import (
     Attention,
+    Compress,
+    Entries,
     Graph,
     HeadLinear,
+    Indexer,
     Linear,
     Node,
     Receive,
@@ -29,9 +32,10 @@ class Cut(NamedTuple):
 
 
 def layer_mixers(graph: Graph) -> list[Node]:
-    """One op for each layer that mixes tokens. A convolution that feeds a recurrence is none."""
+    """One op for each layer that mixes tokens. What only feeds another such op is none."""
     inner = {x for node in graph.of_type(Recurrence) for x in node.inputs}
-    return [node for node in graph.mixers if node not in inner]
+    mixers = (node for node in graph.mixers if not isinstance(node, Compress | Entries | Indexer))
+    return [node for node in mixers if node not in inner]
 
 
 def possible_cuts(graph: Graph) -> list[Cut]:
@@ -55,7 +59,7 @@ def possible_cuts(graph: Graph) -> list[Cut]:
         work += _work(node)
         if node in mixers:
             best.append(None)
-        if not best or any(x in borrowed or isinstance(x, Route) for x in live):
+        if not best or any(x in borrowed or isinstance(x, Route | Entries) for x in live):
             continue
         if best[-1] is None or len(live) <= len(best[-1].crossing):
             best[-1] = Cut(position, live, work)
@@ -76,7 +80,7 @@ def split_stages(graph: Graph, count: int) -> list[Graph]:
 
 
 def _stage(graph: Graph, start: Cut, end: Cut) -> Graph:
-    new: dict[Node, Node] = {x: Receive(x.width) for x in start.crossing}
+    new: dict[Node, Node] = {x: Receive(x.width, isinstance(x, Indexer)) for x in start.crossing}
     for node in graph.nodes[start.position : end.position]:
         new[node] = node.rewired(new)
     sends = {f"sent {number}": Send(new[x]) for number, x in enumerate(end.crossing)}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import cast
 
 from stoker.contracts.batch import TAP
-from stoker.graph.ops import Attention, Graph, Node, Pool, Select, ancestry
+from stoker.graph.ops import Attention, Entries, Graph, Indexer, Node, Pool, Select, ancestry
 
 
 def select_outputs(graph: Graph, keep: Callable[[Node], Node] = Select) -> Graph:
@@ -38,6 +38,8 @@ def unselected(graph: Graph) -> Graph:
 
 
 def _needed_for_all_tokens(mixer: Node) -> list[Node]:
+    if isinstance(mixer, Indexer):
+        return []
     if not isinstance(mixer, Attention):
         return [mixer]
     if mixer.is_latent:
@@ -56,15 +58,21 @@ def _select_after(graph: Graph, needed: Iterable[Node], keep: Callable[[Node], N
         if node in selected:
             return selected[node]
         # A route, and the k rows that follow it, cannot be selected, only computed again.
+        if isinstance(node, Entries):
+            return node
         if node in for_all_tokens and node not in graph.routed:
             selected[node] = keep(node)
         elif isinstance(node, Attention):
             owner = node.borrows
             if owner and owner not in for_all_tokens:
                 owner = cast(Attention, select(owner))
-            queries = select(node.queries)
-            rotary = node.rotary_queries and select(node.rotary_queries)
-            selected[node] = replace(node, queries=queries, rotary_queries=rotary, borrows=owner)
+            selected[node] = replace(
+                node,
+                queries=select(node.queries),
+                rotary_queries=node.rotary_queries and select(node.rotary_queries),
+                choice=node.choice and select(node.choice),
+                borrows=owner,
+            )
         else:
             selected[node] = node.rewired({x: select(x) for x in node.inputs})
         return selected[node]

@@ -65,7 +65,7 @@ def shard(spec: ModelSpec, layout: ParallelLayout, ranks: Sequence[int]) -> list
     if layout.ranks == 1:
         return [spec]
     # The engine has one page table for each group, whichever ranks hold the group's layers.
-    pages = lay_out_pages(spec.graph, lambda layer: layer.cached_values())
+    pages = lay_out_pages(spec.graph, spec.page_bytes_of)
     stages = split_stages(replace(spec.graph, page_groups=pages.groups), layout.stages)
 
     def spec_of(rank: int) -> ModelSpec:

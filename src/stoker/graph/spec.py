@@ -8,7 +8,7 @@ from dataclasses import field
 from stoker.checkpoint.quantized import Quantization
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.contracts.runner import StepLimits
-from stoker.graph.ops import Graph, Weight
+from stoker.graph.ops import Attention, Graph, Node, Weight
 from stoker.records import Record
 
 CACHE_BYTES = FLOAT_BYTES | {"float8_e4m3fn": 1, "float8_e5m2": 1}
@@ -27,3 +27,12 @@ class ModelSpec(Record):
     @property
     def cache_dtype(self) -> str:
         return self.kv_cache_dtype or self.dtype
+
+    def cache_dtype_of(self, node: Node) -> str:
+        """Only the keys and values of attention have scales, and so may be in 8 bits."""
+        is_narrow = CACHE_BYTES[self.cache_dtype] == 1
+        return self.dtype if is_narrow and not isinstance(node, Attention) else self.cache_dtype
+
+    def page_bytes_of(self, node: Node, head_multiple: int = 1) -> int:
+        """A layer's part of a page."""
+        return node.cached_values(head_multiple) * CACHE_BYTES[self.cache_dtype_of(node)]

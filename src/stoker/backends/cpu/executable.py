@@ -23,12 +23,11 @@ from stoker.backends.cpu.runner import CpuRunner, Ports, Segment
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.weight_cache import Gaps, WeightCache, identify
 from stoker.contracts.batch import TAP
-from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
 from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.heads import split_programs
 from stoker.graph.ops import Graph, Node, ancestry
-from stoker.graph.spec import CACHE_BYTES, ModelSpec
+from stoker.graph.spec import ModelSpec
 from stoker.weights.source import Progress, WeightSource
 from stoker.weights.writes import adapter_weights
 
@@ -202,8 +201,7 @@ def _with_read_ahead(ops: list[Any]) -> list[Any]:
 
 
 def _lay_out_pages(spec: ModelSpec) -> PageLayout:
-    size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
-    pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values(STRIP))
+    pages = lay_out_pages(spec.graph, partial(spec.page_bytes_of, head_multiple=STRIP))
     pages = with_states(pages, spec.graph, STRIP)
     # Attention reads the same part of one page after another. Pages are often a large power of
     # two apart, which would put all those parts into the same few cache sets.

@@ -26,12 +26,11 @@ from stoker.backends.torch.weights import DeviceWeights, expanded_bytes, weight_
 from stoker.checkpoint.quantized import with_exact_inputs
 from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.contracts.batch import TAP, Sampling, Span
-from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import Runner
 from stoker.errors import EngineError, StartError
 from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
 from stoker.graph.heads import split_programs
-from stoker.graph.spec import CACHE_BYTES, ModelSpec
+from stoker.graph.spec import ModelSpec
 from stoker.weights.source import Progress, WeightSource
 
 OLDEST_WITH_FP8 = 8, 9  # the compute capability of the first tensor cores for it
@@ -106,8 +105,7 @@ class TorchExecutable:
         self._threads, self._programs = backend.threads, _programs(spec)
         self._sizes = bucket_sizes(spec.limits, backend.buckets.sizes, backend.buckets.largest)
         self._ahead = backend.buckets.ahead
-        size = PAGE_TOKENS * CACHE_BYTES[spec.cache_dtype]
-        pages = lay_out_pages(spec.graph, lambda layer: size * layer.cached_values())
+        pages = lay_out_pages(spec.graph, spec.page_bytes_of)
         self.pages = with_states(pages, spec.graph)
         self.weight_bytes, self.offloadable_bytes = weight_bytes(spec), 0
         self.plain_bits = 8 * FLOAT_BYTES[spec.dtype]

@@ -9,6 +9,7 @@ A graph reads each token's id and position, and any named inputs: an `Input` for
 
 from stoker.graph.ops.exchanges import AllGather, AllReduce, Exchange, Receive, Send
 from stoker.graph.ops.graph import Graph
+from stoker.graph.ops.indexing import Compress, Entries, Indexer, MaxIndexer, Rotate, SumIndexer
 from stoker.graph.ops.mixers import (
     Attention,
     Convolution,
@@ -60,19 +61,23 @@ __all__ = [
     "Attention",
     "Clamp",
     "Combine",
+    "Compress",
     "Concat",
     "Convolution",
     "DeltaRule",
     "Embed",
+    "Entries",
     "Exchange",
     "Fused",
     "Glu",
     "Graph",
     "GroupNorm",
     "HeadLinear",
+    "Indexer",
     "Input",
     "IntInput",
     "Linear",
+    "MaxIndexer",
     "Multiply",
     "Node",
     "Norm",
@@ -81,6 +86,7 @@ __all__ = [
     "Receive",
     "Recurrence",
     "RopeTable",
+    "Rotate",
     "Route",
     "Scale",
     "Select",
@@ -89,6 +95,7 @@ __all__ = [
     "Share",
     "Slice",
     "SoftCap",
+    "SumIndexer",
     "Weight",
     "adapter_route",
     "ancestry",

@@ -35,6 +35,7 @@ class Receive(Exchange):
     """A row for each token, from the stage before."""
 
     columns: int
+    is_choice: bool = False  # an `Indexer`'s whole numbers, which no type of 16 bits can hold
 
     def _width(self) -> int:
         return self.columns

@@ -78,7 +78,7 @@ class Graph(Frozen):
 
     @property
     def mixers(self) -> list[Node]:
-        """The ops that mix tokens: one for each layer."""
+        """The ops that mix tokens: one or a few for each layer."""
         return [node for node in self.nodes if node.mixes_tokens]
 
     @cached_property

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from stoker.contracts.cache import RECURRENT, CacheSpec, attention_cache
-from stoker.graph.ops.node import Node
+from stoker.contracts.cache import PAGE_TOKENS, RECURRENT, CacheSpec, attention_cache
+from stoker.graph.ops.indexing import Entries, MaxIndexer, SumIndexer
+from stoker.graph.ops.node import Node, padded
 from stoker.graph.ops.rows import Activation
 from stoker.graph.ops.weights import Weight
 from stoker.records import Record
@@ -35,6 +37,13 @@ class Attention(Node):
     `rotary_queries` and `rotary_keys`, which has no norm, which alone turns, and which adds its
     product to the score. The cache holds `[key | rotary key]`, and in 8 bits both by `key_scale`.
 
+    With a `choice`, which is an `Indexer`'s result and may be an earlier layer's, a query sees only
+    those of its keys whose `position // choice_group` is in the list. There is then no window.
+
+    A latent layer with no rotary part may also have `entries`. They are further keys and values in
+    the same softmax, and are neither normalised nor turned. A query sees all that are complete, or
+    those of them that are in its `choice`, which then leaves the layer's own keys alone.
+
     After `select_queries`, the queries and the result may have rows for the outputs alone.
     """
 
@@ -62,16 +71,27 @@ class Attention(Node):
     position_scale: PositionScale | None = None  # by the position in the cache, not by `rope`
     rotary_queries: Node | None = None  # [heads * rotary_size], with rows like the queries'
     rotary_keys: Node | None = None  # [rotary_size]
+    entries: Entries | None = None
+    choice: Node | None = None  # with rows like the queries'. See `choosing`.
+    choice_group: int = 1
+    choice_by_head: bool = False  # each KV head has a list of its own
+
+    def choosing(self, indexer: SumIndexer | MaxIndexer | None) -> Attention:
+        """The same layer, reading only what the indexer chooses."""
+        if indexer is None:
+            return self
+        by_head = isinstance(indexer, MaxIndexer)
+        return replace(self, choice=indexer, choice_group=indexer.group, choice_by_head=by_head)
 
     @property
     def cache(self) -> CacheSpec | None:
         return None if self.borrows else attention_cache(self.window)
 
     def cached_values(self, head_multiple: int = 1) -> int:
-        head = _padded(self.head_size, head_multiple)
+        head = padded(self.head_size, head_multiple)
         if self.is_latent:
-            return head + _padded(self.rotary_size, head_multiple)
-        return 2 * self.num_kv_heads * head
+            return PAGE_TOKENS * (head + padded(self.rotary_size, head_multiple))
+        return PAGE_TOKENS * 2 * self.num_kv_heads * head
 
     @property
     def owner(self) -> Attention:
@@ -126,7 +146,7 @@ class Convolution(Recurrence):
     activation: Activation | None = None
 
     def cached_values(self, head_multiple: int = 1) -> int:
-        return (self.weight.shape[1] - 1) * _padded(self.width, head_multiple)
+        return (self.weight.shape[1] - 1) * padded(self.width, head_multiple)
 
 
 class DeltaRule(Recurrence):
@@ -161,7 +181,7 @@ class DeltaRule(Recurrence):
         return self.dt.width > self.num_heads
 
     def cached_values(self, head_multiple: int = 1) -> int:
-        value_size = _padded(self.width // self.num_heads, head_multiple)
+        value_size = padded(self.width // self.num_heads, head_multiple)
         return self.num_heads * self.key_size * value_size
 
 
@@ -190,9 +210,5 @@ class SelectiveScan(Recurrence):
         return self.dt.width
 
     def cached_values(self, head_multiple: int = 1) -> int:
-        head_size = _padded(self.width // self.num_heads, head_multiple)
+        head_size = padded(self.width // self.num_heads, head_multiple)
         return self.num_heads * self.state_size * head_size
-
-
-def _padded(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

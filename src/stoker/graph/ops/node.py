@@ -44,7 +44,7 @@ class Node(Frozen):
     def cached_values(self, head_multiple: int = 1) -> int:
         """How many values its `cache` has, with heads padded to this multiple.
 
-        That is for each token if the cache is paged, and else for a sequence, in float32.
+        That is in a page if the cache is paged, and else for a sequence, in float32.
         """
         return 0
 
@@ -71,3 +71,7 @@ def ancestry(nodes: Iterable[Node]) -> list[Node]:
         found |= fresh
         pending += fresh
     return sorted(found, key=lambda node: node.serial)
+
+
+def padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
