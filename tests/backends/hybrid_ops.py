@@ -24,6 +24,7 @@ COLUMNS, TOKENS = 600, 37
 LIMITS = StepLimits(max_tokens=128, max_sequences=4, max_outputs=128, max_context=64)
 SLOTS, PAGES = 32, 3  # in all; for each sequence
 SILU, RELU2, SIGMOID = (ops.Activation(kind) for kind in ("silu", "relu2", "sigmoid"))
+CLAMPED_SILU = ops.Activation("clamped_silu", limit=0.8)
 ROWS = ops.Input("rows", COLUMNS)
 
 
@@ -35,6 +36,8 @@ def values_of(weight, expert=0):
     values = random_values(f"{weight.name} {expert}", *weight.shape)
     if weight.name == "a_log":
         return values - 2  # so that a state outlasts several tokens
+    if weight.below:
+        return np.floor(np.abs(values) * 1000) % weight.below
     return values * weight.shape[1] ** -0.5 if values.ndim == 2 else values
 
 
@@ -60,11 +63,11 @@ def convolution(width, taps, plain=False):
     return ops.Convolution(x, weight, *([] if plain else [vector("bias", width), SILU]))
 
 
-def delta_rule(heads, size, groups, key_size, by_key=False):
+def delta_rule(heads, size, groups, key_size, by_key=False, **options):
     decays = heads * key_size if by_key else heads
     v, q, k, dt, beta = columns(heads * size, *[groups * key_size] * 2, decays, heads)
     weights = vector("a_log", heads), vector("dt_bias", decays)
-    return ops.DeltaRule(v, q, k, key_size, dt, beta, *weights)
+    return ops.DeltaRule(v, q, k, key_size, dt, beta, *weights, **options)
 
 
 def selective_scan(heads, size, groups, state_size, **options):
@@ -124,6 +127,20 @@ def head_linear(heads, outputs, inputs):
     return ops.HeadLinear(*columns(heads * inputs), weight)
 
 
+def read_streams(number, width, by_column=False):
+    if by_column:
+        return ops.ReadStreams(*columns(number * width, number * width), number)
+    weights = vector("scale", 1), vector("bias", number)
+    return ops.ReadStreams(*columns(number * width, number), number, *weights, 0.1)
+
+
+def write_streams(number, width, rounds=0):
+    gates = number + number**2 if rounds else number
+    mixing = (vector("scales", 2), vector("bias", gates), rounds, 0.01) if rounds else ()
+    return ops.WriteStreams(*columns(number * width, width, gates), *mixing)
+
+
+TABLE = ops.Weight("table", (TOKENS, 3), below=21)
 GROWING = ops.PositionScale(beta=0.3, period=7, offset=1)
 BIASED = {"scoring": "sigmoid", "choice_bias": vector("choice", 21), "scale": 2.5, "eps": 0.3}
 RECURRENCES = {
@@ -134,6 +151,8 @@ RECURRENCES = {
     "delta rule, odd heads": delta_rule(6, 19, 2, 5),
     "delta rule by key": delta_rule(1, 128, 1, 96, by_key=True),
     "delta rule by key, odd heads": delta_rule(6, 19, 2, 5, by_key=True),
+    "bounded decay": delta_rule(6, 19, 2, 5, log_decay_bound=-2.0),
+    "bounded decay by key": delta_rule(6, 19, 2, 5, by_key=True, log_decay_bound=-2.0),
     "selective scan": selective_scan(4, 64, 1, 128),
     "selective scan, odd heads": selective_scan(6, 3, 3, 9, dt_limits=(0.4, 1.1)),
 }
@@ -149,6 +168,14 @@ CASES = RECURRENCES | {
     "biased router": experts(21, 4, True, **BIASED),
     "grouped router": experts(21, 4, True, **BIASED, num_groups=7, top_groups=2),
     "scaled softmax router": experts(5, 2, False, scale=2.5),
+    "router by a root": experts(21, 4, True, **BIASED | {"scoring": "sqrtsoftplus"}),
+    "router by token": experts(21, 3, True, scoring="sqrtsoftplus", table=TABLE),
+    "clamped GLU": ops.Glu(*columns(21, 21), CLAMPED_SILU),
+    "read streams": read_streams(4, 64),
+    "read odd streams by column": read_streams(3, 21, by_column=True),
+    "write odd streams": write_streams(3, 21),
+    "mix streams": write_streams(4, 64, rounds=20),
+    "mix the most streams": write_streams(ops.MAX_STREAMS, 5, rounds=2),
     "shared expert": shared_expert(),
     "partial RoPE": gated_attention(128, 32),
     "partial RoPE, odd heads": gated_attention(21, 6),
@@ -172,6 +199,12 @@ def activated(x, activation):
     return results[activation]
 
 
+def expected_glu(node, gate, up):
+    if limit := node.activation.limit:
+        return activated(gate.clip(max=limit), SILU) * up.clip(-limit, limit)
+    return activated(gate, node.activation) * up
+
+
 def heads_of(x, size, num_heads=None):
     heads = x.reshape(len(x), -1, size)
     return heads.repeat(num_heads // heads.shape[1], 1) if num_heads else heads
@@ -187,8 +220,10 @@ def expected_delta_rule(node, v, q, k, dt, beta):
     q, k = (heads_of(x, node.key_size, node.num_heads) for x in (q, k))
     q, k = (x / np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
     v = heads_of(v, node.width // node.num_heads)
-    steps = np.logaddexp(0, dt + values_of(node.dt_bias)).reshape(len(v), node.num_heads, -1)
-    decay = np.exp(-np.exp(values_of(node.a_log))[:, None] * steps)
+    logits = (dt + values_of(node.dt_bias)).reshape(len(v), node.num_heads, -1)
+    speed = np.exp(values_of(node.a_log))[:, None]
+    decay = np.exp(node.log_decay_bound * sigmoid(speed * logits))
+    decay = decay if node.log_decay_bound else np.exp(-speed * np.logaddexp(0, logits))
     state, results = np.zeros((node.num_heads, node.key_size, v.shape[2])), []
     for t in range(len(v)):
         state *= decay[t, :, :, None]
@@ -213,11 +248,12 @@ def expected_selective_scan(node, x, b, c, dt):
 def expected_route(node, logits):
     scores = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     scores = sigmoid(logits) if node.scoring == "sigmoid" else scores
+    scores = np.logaddexp(0, logits) ** 0.5 if node.scoring == "sqrtsoftplus" else scores
     biased = scores + (values_of(node.choice_bias) if node.choice_bias else 0)
     groups = heads_of(biased, node.width // node.num_groups)
     ranks = (-np.sort(groups)[..., -2:].sum(-1)).argsort().argsort()
     biased = np.where(ranks[..., None] < node.top_groups, groups, -np.inf).reshape(scores.shape)
-    chosen = (-biased).argsort()[:, : node.k]
+    chosen = values_of(node.table).astype(int) if node.table else (-biased).argsort()[:, : node.k]
     weights = np.take_along_axis(scores, chosen, 1)
     total = weights.sum(1, keepdims=True) + node.eps if node.renormalise else 1
     return chosen, weights / total * node.scale
@@ -270,6 +306,25 @@ def expected_group_norm(node, x):
     return normed.reshape(x.shape) * np.resize(values_of(node.weight), node.width)
 
 
+def expected_read_streams(node, streams, gates):
+    gates = gates * values_of(node.scale) + values_of(node.bias) if node.scale else gates
+    shares = (sigmoid(gates) + node.eps).repeat(streams.shape[1] // gates.shape[1], 1)
+    return heads_of(shares * streams, node.width).sum(1)
+
+
+def expected_write_streams(node, streams, branch, gates):
+    old, n = heads_of(streams, branch.shape[1]), node.count
+    if node.rounds:
+        gates = gates * values_of(node.scales).repeat([n, n * n]) + values_of(node.bias)
+        mix = np.exp(heads_of(gates[:, n:], n))
+        for done in range(node.rounds):
+            sums = mix.sum(2, keepdims=True)
+            mix = mix / (sums + node.eps) if done else mix / sums + node.eps
+            mix /= mix.sum(1, keepdims=True) + node.eps
+        old = np.einsum("tij,tid->tjd", mix, old)
+    return (old + np.einsum("tj,td->tjd", 2 * sigmoid(gates[:, :n]), branch)).reshape(streams.shape)
+
+
 def expected(output, rows):
     """The result for one whole sequence."""
     positions = np.arange(len(rows))
@@ -278,7 +333,7 @@ def expected(output, rows):
         ops.Slice: lambda node, x: x[:, node.start : node.stop],
         ops.RopeTable: lambda node: np.exp(1j * np.outer(positions, node.frequencies)),
         ops.Activate: lambda node, x: activated(x, node.activation),
-        ops.Glu: lambda node, gate, up: activated(gate, node.activation) * up,
+        ops.Glu: expected_glu,
         ops.Add: lambda node, left, right: left + right,
         ops.Concat: lambda node, left, right: np.hstack([left, right]),
         ops.Multiply: lambda node, x, by: x * by.repeat(node.width // node.factors.width, 1),
@@ -287,6 +342,8 @@ def expected(output, rows):
         ops.DeltaRule: expected_delta_rule,
         ops.SelectiveScan: expected_selective_scan,
         ops.GroupNorm: expected_group_norm,
+        ops.ReadStreams: expected_read_streams,
+        ops.WriteStreams: expected_write_streams,
         ops.Route: expected_route,
         ops.Linear: expected_linear,
         ops.HeadLinear: expected_head_linear,
@@ -314,8 +371,9 @@ class Model:
         writes = [(position, next(self.free_slots)) for position in (*snapshots, end)]
         self.slots |= {(sequence, position): slot for position, slot in writes}
         pages = array("i", range(sequence * PAGES, (sequence + 1) * PAGES))
+        tokens = array("i", range(end))
         return Span(
-            *(array("i", [0] * end), end, start, end, start, [pages] * self.num_groups, Sampling()),
+            *(tokens, end, start, end, start, [pages] * self.num_groups, Sampling()),
             inputs={"rows": [(start, self.rows[sequence][start:end])]},
             state_slot=self.slots[sequence, start] if start else NO_SLOT,
             state_writes=writes,

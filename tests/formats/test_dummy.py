@@ -116,7 +116,7 @@ DEEP = {"num_hidden_layers": 24, "layer_types": None}
 def test_routing_is_spread_in_the_last_layer_of_a_deep_model(
     family, writer, sizes, tmp_path, monkeypatch
 ):
-    name = "sigmoid_route" if family == "nemotron_h" else "route"
+    name = "scored_route" if family == "nemotron_h" else "route"
     choices, route = [], getattr(ops, name)
 
     def recording(*args, **options):

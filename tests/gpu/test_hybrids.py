@@ -69,7 +69,7 @@ def test_graphs_follow_the_states_to_where_they_wake(gpu, checkpoint):
     [
         ("mixtral", set()),
         ("qwen3.5", {"convolve", "delta_rule", "group_norm"}),
-        ("nemotron-h", {"convolve", "selective_scan", "group_norm", "sigmoid_route"}),
+        ("nemotron-h", {"convolve", "selective_scan", "group_norm", "scored_route"}),
     ],
 )
 def test_a_start_tries_only_the_rare_kernels_that_it_needs(

@@ -23,6 +23,7 @@ from stoker.backends.torch.triton import (
     routing,
     sampling,
     scan,
+    streams,
 )
 from stoker.backends.torch.triton.launching import gpu_properties
 from stoker.backends.torch.weights import empty_packed
@@ -122,7 +123,8 @@ def recurrence_calls(node, rows, dtype):
         yield f"convolve {node.width}", call
         return
     if isinstance(node, ops.DeltaRule):
-        key_size, call = node.key_size, partial(scan.delta_rule)
+        key_size = node.key_size
+        call = partial(scan.delta_rule, log_decay_bound=node.log_decay_bound)
     else:
         key_size = node.state_size
         call = partial(scan.selective_scan, d=vector(node.d), dt_limits=node.dt_limits)
@@ -182,11 +184,20 @@ def small_calls(node, rows, dtype):
                 "rope_table",
                 partial(rotary.rope_table, integers(rows), empty(node.width // 2), 1.0),
             )
-        case ops.Route(scoring="sigmoid"):
-            call = partial(routing.sigmoid_route, x, node.k, node.renormalise)
-            call = partial(call, choice_bias=vector(node.choice_bias))
-            yield "sigmoid_route", call
-            yield "sigmoid_route grouped", partial(call, num_groups=8, top_groups=4)
+        case ops.ReadStreams():
+            old, gates = empty(rows, node.streams.width), empty(rows, node.gates.width, dtype=dtype)
+            options = node.count, vector(node.scale), vector(node.bias)
+            yield "read_streams", partial(streams.read_streams, old, gates, *options)
+        case ops.WriteStreams():
+            others = (empty(rows, each.width, dtype=dtype) for each in (node.branch, node.gates))
+            options = vector(node.scales), vector(node.bias), node.rounds
+            yield "write_streams", partial(streams.write_streams, x.float(), *others, *options)
+        case ops.Route(scoring="sigmoid" | "sqrtsoftplus"):
+            call = partial(routing.scored_route, x, node.k, node.renormalise)
+            call = partial(call, choice_bias=vector(node.choice_bias), scoring=node.scoring)
+            yield "scored_route by a table", partial(call, given=empty(rows, node.k))
+            yield "scored_route", call
+            yield "scored_route grouped", partial(call, num_groups=8, top_groups=4)
         case ops.Route():
             yield "route", partial(routing.route, x, node.k, node.renormalise)
             yield "group", partial(routing.group, integers(rows, node.k), node.width)

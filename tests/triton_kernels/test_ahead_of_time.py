@@ -21,7 +21,7 @@ REST = (
     "120b bf16 decode (attend 64 plain|rotate_and_cache 64 e4m3|norm 2880 residual|activate"
     "|rope_table|route|group|combine|sample|linear 2880x4096 nf4)$"
     "|Qwen3.5.* bf16 prefill delta_rule$|Kimi.* bf16 decode cache_latents 576 plain$"
-    "|Nano bf16 prefill (convolve 4096|group_norm 512|sigmoid_route)$"
+    "|Nano bf16 prefill (convolve 4096|group_norm 512|scored_route)$"
 )
 
 

@@ -37,12 +37,18 @@ def scan(kernel, dtype, heads, size, groups, key_size, limits=(0.0, torch.inf), 
     return kernel, (heads, size, key_size), [rows_apart(ROWS, n, dtype) for n in widths], options
 
 
+def bounded_decay():
+    *case, options = scan(delta_rule, torch.float32, 3, 5, 1, 12, by_key=True)
+    return *case, options | {"log_decay_bound": -2.0}
+
+
 CASES = {
     "convolution": partial(convolution, torch.bfloat16, 150, 4),
     "plain convolution": partial(convolution, torch.float32, 1, 7, plain=True),
     "delta rule": partial(scan, delta_rule, torch.bfloat16, 2, 12, 1, 128),
     "ragged delta rule": partial(scan, delta_rule, torch.float32, 6, 5, 2, 12),
     "decays by key": partial(scan, delta_rule, torch.float32, 3, 5, 1, 12, by_key=True),
+    "bounded decay": bounded_decay,
     "selective scan": partial(scan, selective_scan, torch.float16, 1, 16, 1, 128),
     "ragged selective scan": partial(scan, selective_scan, torch.float32, 4, 3, 2, 3, (0.4, 1.1)),
 }

@@ -7,7 +7,7 @@ import torch
 
 from stoker.backends.torch import ops
 from stoker.backends.torch.interface import NO_SLOT, Cache
-from stoker.backends.torch.triton import activate, norm, rotary, routing
+from stoker.backends.torch.triton import activate, norm, rotary, routing, streams
 from stoker.graph.ops import Activation, PositionScale
 from tests.triton_kernels.comparing import FLOATS, assert_close, integers, rows_apart
 
@@ -40,7 +40,8 @@ def test_norm(dtype, width):
 )
 def test_group_norm(dtype, groups, size, shared):
     x, weight = rows_apart(2, groups * size, dtype), torch.randn(size if shared else groups * size)
-    assert_close(*(each.group_norm(x, size, weight, 1e-2) for each in (norm, ops)))
+    for own in weight, None:
+        assert_close(*(each.group_norm(x, size, own, 1e-2) for each in (norm, ops)))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
@@ -49,7 +50,7 @@ def test_activate(activation, dtype):
     x, up = rows_apart(2, 1100, dtype).mul_(4), rows_apart(2, 1100, dtype).mul_(4)
     x[0, 0] = -1000  # whose exponential overflows
     assert_close(activate.activate(x, activation, up), ops.activate(x, activation, up))
-    if activation.kind != "clamped":
+    if not activation.kind.startswith("clamped"):
         assert_close(activate.activate(x, activation), ops.activate(x, activation))
 
 
@@ -72,16 +73,36 @@ def test_route(experts, k, renormalise):
         (5, 3, False, {}),
         (130, 22, True, {"scale": 2.5, "eps": 0.3}),
         (15, 4, True, {"num_groups": 5, "top_groups": 2}),
+        (9, 3, True, {"scoring": "sqrtsoftplus", "eps": 1e-20}),
         (16, 4, False, {"num_groups": 8, "top_groups": 3, "eps": 1e-20}),
     ],
 )
-def test_sigmoid_route(experts, k, biased, options):
+def test_scored_route(experts, k, biased, options):
     logits = rows_apart(5, experts, torch.bfloat16).round_()
     logits[3, 1:], logits[4] = -torch.inf, torch.nan
     # Where the bias is far below zero, an expert of a group that is left out must still lose.
     bias, scale = (torch.randn(experts) / 4 - 2, torch.rand(experts)) if biased else (None, None)
     arguments, options = (logits, k, "eps" in options, scale), options | {"choice_bias": bias}
-    assert_same_choice(*(each.sigmoid_route(*arguments, **options) for each in (routing, ops)))
+    assert_same_choice(*(each.scored_route(*arguments, **options) for each in (routing, ops)))
+
+
+def test_a_route_by_a_table_takes_only_experts_that_exist():
+    logits, given = rows_apart(2, 9, torch.bfloat16), torch.tensor([[8.0, 0, 8], [-5, 1e6, 3]])
+    options = {"scoring": "sqrtsoftplus", "given": given}
+    actual, expected = (each.scored_route(logits, 3, True, **options) for each in (routing, ops))
+    assert actual.experts.tolist() == expected.experts.tolist() == [[8, 0, 8], [0, 8, 3]]
+    assert_close(actual.weights, expected.weights)
+
+
+@pytest.mark.parametrize(("count", "width", "rounds"), [(4, 1030, 20), (3, 21, 2), (3, 21, 0)])
+def test_streams(count, width, rounds):
+    old, branch = rows_apart(2, count * width), rows_apart(2, width, torch.bfloat16)
+    read = rows_apart(2, count if rounds else count * width, torch.bfloat16)
+    write = rows_apart(2, count + count**2 if rounds else count, torch.bfloat16)
+    reading = (torch.randn(1), torch.randn(count), 0.1) if rounds else ()
+    writing = (torch.randn(2), torch.randn(write.shape[1]), rounds, 0.1) if rounds else ()
+    assert_close(*(each.read_streams(old, read, count, *reading) for each in (streams, ops)))
+    assert_close(*(each.write_streams(old, branch, write, *writing) for each in (streams, ops)))
 
 
 def assert_same_choice(actual, expected):

@@ -12,16 +12,21 @@ from stoker.graph.ops import (
     Linear,
     Multiply,
     Node,
+    ReadStreams,
     Route,
     SelectiveScan,
     Weight,
+    WriteStreams,
 )
 
 Role = Literal["embedding", "head", "router", "expert", "linear"]
 
 
 def matrix_roles(graph: Graph) -> dict[Weight, Role]:
-    """The role of each matrix. A tied head counts as an embedding."""
+    """The role of each matrix.
+
+    A tied head counts as an embedding, and what weighs whole residual streams as a router.
+    """
     roles: dict[Weight, Role] = {}
     for node in graph.nodes:
         if isinstance(node, Linear):
@@ -30,6 +35,8 @@ def matrix_roles(graph: Graph) -> dict[Weight, Role]:
             roles[node.weight] = "linear"
         elif isinstance(node, Route) and (router := _last_matrix(node)):
             roles[router] = "router"
+        elif isinstance(node, ReadStreams | WriteStreams) and node.gates.width < node.streams.width:
+            roles |= {router: "router"} if (router := _last_matrix(node.gates)) else {}
     roles |= {head: "head" for x in graph.outputs.values() if (head := _last_matrix(x))}
     return roles | {node.table: "embedding" for node in graph.of_type(Embed)}
 

@@ -106,6 +106,8 @@ class _Split:
         self._num_reads, self._routed = graph.num_reads, graph.routed
         mixed = (x for mixer in graph.mixers for x in mixer.inputs)
         self._mixed = {x.x if isinstance(x, ops.Select) else x for x in mixed}
+        # The layers of a low rank that make these are not worth a sum as wide as all the streams.
+        self._stream_gates = {x.gates for x in graph.of_type(ops.ReadStreams)}
         self._divisible: set[Node] = set()  # some columns of these cost only that part of the work
         # Each rank's columns of a node that heads have made, which can be split in no other way.
         self._head_runs: dict[Node, list[range]] = {}
@@ -117,6 +119,9 @@ class _Split:
     def add(self, node: Node) -> None:
         if node.mixes_tokens or node.cache:
             self.whole[node] = self._mixer(node)
+            return
+        if node in self._stream_gates:
+            self.whole[node] = node.rewired(self.whole)
             return
         if term := self._term(node):
             if self._num_reads[node] == 1:

@@ -227,8 +227,17 @@ class StoredSource(Record):
         if origin is None:
             return Tensor("float32", np.full(weight.shape, whole.default, np.float32))
         found = origin.read(self.tensors, expert, window)
-        if origin.weight.offset and isinstance(found, Tensor):
-            return Tensor("float32", found.float32() + np.float32(origin.weight.offset))
+        spelling = origin.weight
+        if not isinstance(found, Tensor):
+            return found
+        if spelling.below and not 0 <= found.array.min() <= found.array.max() < spelling.below:
+            raise StartError(
+                f"{spelling.name} must have numbers from 0 to {spelling.below - 1}: "
+                "check that config.json belongs to these weights."
+            )
+        if spelling.offset or spelling.factor != 1 or spelling.below:
+            values = found.float32() + np.float32(spelling.offset)
+            return Tensor("float32", values * np.float32(spelling.factor))
         return found
 
     def release(self) -> None:

@@ -61,6 +61,10 @@ class DummySource:
             low, high = map(math.log, bounds)
             logarithms = self._random(offset).uniform(low, high, weight.shape)
             return Tensor("float32", logarithms.astype(np.float32))
+        if weight.below:
+            firsts = self._random(offset).integers(weight.below, size=weight.shape[0])
+            numbers = np.add.outer(firsts, range(weight.shape[1])) % weight.below
+            return Tensor("float32", numbers.astype(np.float32))
         if size is None:  # a factor
             return Tensor("float32", np.ones(weight.shape, np.float32))
         if len(weight.shape) == 1:
@@ -132,8 +136,10 @@ def _typical_sizes(graph: Graph) -> dict[Weight, float]:
             sizes |= {node.weight: 1 / math.sqrt(node.weight.shape[1]), node.bias: BIAS}
         elif isinstance(node, ops.Route):
             sizes[node.choice_bias] = CHOICE_BIAS
+        elif isinstance(node, ops.ReadStreams | ops.WriteStreams):
+            sizes[node.bias] = BIAS
     *_, head = (node for node in graph.nodes if isinstance(node, Linear))
-    *_, last_norm = (node for node in graph.nodes if isinstance(node, Norm))
+    *_, last_norm = (node for node in graph.nodes if isinstance(node, Norm | ops.GroupNorm))
     sizes[last_norm.weight] = LOGIT_SPREAD / (sizes[head.weight] * math.sqrt(head.x.width))
     return {weight: size for weight, size in sizes.items() if weight}
 

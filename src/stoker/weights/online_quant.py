@@ -6,7 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from stoker.checkpoint.quantized import INT5, INT6, NF4, Quantization
-from stoker.graph.ops import Add, Attention, Graph, HeadLinear, Linear, Node, Norm, Weight
+from stoker.graph.ops import (
+    Add,
+    Attention,
+    Graph,
+    HeadLinear,
+    Linear,
+    Node,
+    Norm,
+    ReadStreams,
+    Weight,
+)
 from stoker.graph.roles import Role, gate_matrices
 
 
@@ -27,10 +37,10 @@ class Policy:
     ) -> dict[Weight, Quantization]:
         mixers = _mixer_matrices(graph)
         sensitive = _value_matrices(graph) | (_final_matrices(graph) - mixers)
+        sensitive |= _stream_matrices(graph)
         layers = dict.fromkeys(mixers, self.mixers) | dict.fromkeys(sensitive, self.sensitive)
         # GPT-2's last LayerNorm leaves a few huge values, which magnify any rounding in the head.
-        *_, last_norm = (node for node in graph.nodes if isinstance(node, Norm))
-        ends = None if last_norm.centered else self.ends
+        ends = None if any(norm.centered for norm in graph.of_type(Norm)[-1:]) else self.ends
         # A router is small, and a slight error changes its choice.
         special = {"router": None, "embedding": ends, "head": ends}
         forms = {w: special.get(role, layers.get(w) or self.layers) for w, role in roles.items()}
@@ -66,6 +76,14 @@ def _value_matrices(graph: Graph) -> set[Weight]:
     for layer in graph.of_type(Attention):
         values += [layer.keys, layer.rotary_keys] if layer.is_latent else [layer.values]
     return {node.weight for node in values if isinstance(node, Linear | HeadLinear)}
+
+
+def _stream_matrices(graph: Graph) -> set[Weight]:
+    """Those that gate each column of the residual streams, and so all that a block reads."""
+    gates = [node.gates for node in graph.of_type(ReadStreams)]
+    ups = [node for node in gates if isinstance(node, Linear)]
+    downs = (x for up in ups for x in up.x.inputs if isinstance(x, Linear))
+    return {node.weight for node in (*ups, *downs)}
 
 
 def _final_matrices(graph: Graph) -> set[Weight]:

@@ -213,7 +213,10 @@ def plain(weight: Weight, found: TensorInfo | None = None) -> StoredWeight:
     shape = weight.stored_as or stored_shape(weight)[:: -1 if is_flipped else 1]
     if found and (shape, found.shape) == ((1,), ()):
         shape = ()
-    return StoredWeight(weight, {"weight": Part(float_dtype(found, "bfloat16"), shape)})
+    dtype = float_dtype(found, "bfloat16")
+    if weight.below:
+        dtype = "int32" if found and found.dtype == "int32" else "int64"
+    return StoredWeight(weight, {"weight": Part(dtype, shape)})
 
 
 def quantized(weight: Weight, scheme: Scheme, headers: Headers = lambda _: None) -> StoredWeight:

@@ -38,7 +38,7 @@ class _Way:
     def check(self, name: str, part: str, found: TensorInfo) -> None:
         dtype, shape = self.origin.parts[part]
         if self.origin.layout is None:
-            if found.dtype not in FLOAT_BYTES:
+            if found.dtype not in FLOAT_BYTES and not self.weight.below:
                 raise RequestError(f"{name} is {found.dtype} instead of a 16- or 32-bit float.")
             dtype, shape = stored.plain(self.origin.weight, found).parts[part]
         if shape is not None and stored.is_stacked(self.origin.weight):

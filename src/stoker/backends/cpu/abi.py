@@ -14,7 +14,7 @@ class Matrix(Structure):
 NORM_KIND = {'none': 0, 'rms': 1, 'centered': 2}
 class Norm(Structure):
     _fields_ = [('kind', c_int64), ('weight', c_uint64), ('bias', c_uint64), ('eps', c_double)]
-FUNCTION = {'none': 0, 'silu': 1, 'gelu': 2, 'gelu_tanh': 3, 'relu': 4, 'relu2': 5, 'sigmoid': 6, 'tanh': 7, 'clamped': 8}
+FUNCTION = {'none': 0, 'silu': 1, 'gelu': 2, 'gelu_tanh': 3, 'relu': 4, 'relu2': 5, 'sigmoid': 6, 'tanh': 7, 'clamped': 8, 'clamped_silu': 9}
 class Activation(Structure):
     _fields_ = [('function', c_int64), ('alpha', c_double), ('limit', c_double)]
 class Routing(Structure):
@@ -53,9 +53,14 @@ class SplitHeadsOp(Structure):
     _fields_ = [('x', Rows), ('out', Rows), ('routing', Routing)]
 class JoinHeadsOp(Structure):
     _fields_ = [('x', Rows), ('out', Rows)]
-SCORING = {'softmax': 0, 'sigmoid': 1}
+MAX_STREAMS = 8
+class ReadStreamsOp(Structure):
+    _fields_ = [('streams', Rows), ('gates', Rows), ('scale', c_uint64), ('bias', c_uint64), ('eps', c_double), ('out', Rows)]
+class WriteStreamsOp(Structure):
+    _fields_ = [('streams', Rows), ('branch', Rows), ('gates', Rows), ('scales', c_uint64), ('bias', c_uint64), ('rounds', c_int64), ('eps', c_double), ('out', Rows)]
+SCORING = {'softmax': 0, 'sigmoid': 1, 'sqrtsoftplus': 2}
 class RouteOp(Structure):
-    _fields_ = [('logits', Rows), ('scoring', c_int64), ('renormalise', c_int64), ('scale', c_double), ('eps', c_double), ('expert_scales', c_uint64), ('choice_bias', c_uint64), ('num_groups', c_int64), ('top_groups', c_int64), ('routing', Routing)]
+    _fields_ = [('logits', Rows), ('scoring', c_int64), ('renormalise', c_int64), ('scale', c_double), ('eps', c_double), ('expert_scales', c_uint64), ('choice_bias', c_uint64), ('num_groups', c_int64), ('top_groups', c_int64), ('table', c_uint64), ('routing', Routing)]
 class ReadAheadOp(Structure):
     _fields_ = [('routing', Routing), ('matrix', Matrix)]
 class CombineOp(Structure):
@@ -77,7 +82,7 @@ class ConvolutionOp(Structure):
 class Scan(Structure):
     _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('num_heads', c_int64), ('key_size', c_int64), ('dt', Rows), ('a_log', c_uint64), ('dt_bias', c_uint64), ('states', States), ('out', Rows)]
 class DeltaRuleOp(Structure):
-    _fields_ = [('scan', Scan), ('beta', Rows)]
+    _fields_ = [('scan', Scan), ('beta', Rows), ('log_decay_bound', c_double)]
 class SelectiveScanOp(Structure):
     _fields_ = [('scan', Scan), ('d', c_uint64), ('least_step', c_double), ('most_step', c_double)]
 SLOT_FLOATS = 1 << 19
@@ -94,7 +99,7 @@ class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
     _fields_ = [('matrix', Matrix), ('exact', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25}
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25, 'read_streams': 26, 'write_streams': 27}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -109,4 +114,4 @@ class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], ReadStreamsOp: KIND['read_streams'], WriteStreamsOp: KIND['write_streams'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

@@ -77,7 +77,7 @@ class Lowering:
                 return self._convolution(node)
             case ops.DeltaRule():
                 scan = self._scan(node, node.queries, node.keys, node.values, node.key_size)
-                return abi.DeltaRuleOp(scan, self._rows(node.beta))
+                return abi.DeltaRuleOp(scan, self._rows(node.beta), node.log_decay_bound)
             case ops.SelectiveScan():
                 scan = self._scan(node, node.c, node.b, node.x, node.state_size)
                 return abi.SelectiveScanOp(scan, vector(node.d), *node.dt_limits)
@@ -90,6 +90,14 @@ class Lowering:
                 return abi.AdapterSlotOp(new_rows(node, Height()))
             case ops.Exchange():
                 return self._exchange(node)
+            case ops.ReadStreams():
+                settings = vector(node.scale), vector(node.bias), node.eps
+                out = new_rows(node, self.activations.height(node.streams))
+                return abi.ReadStreamsOp(*map(self._rows, node.inputs), *settings, out)
+            case ops.WriteStreams():
+                mixing = vector(node.scales), vector(node.bias), node.rounds, node.eps
+                out = new_rows(node, self.activations.height(node.streams))
+                return abi.WriteStreamsOp(*map(self._rows, node.inputs), *mixing, out)
             case ops.Route():
                 return self._route(node)
             case ops.Combine():
@@ -141,7 +149,9 @@ class Lowering:
             x=self._rows(node.x),
             group_size=node.group_size,
             norm=abi.Norm(abi.NORM_KIND["rms"], self.weights.vector(node.weight), 0, node.eps),
-            weight_stride=node.group_size if node.weight.shape[0] == node.width else 0,
+            weight_stride=node.group_size
+            if node.weight and node.weight.shape[0] == node.width
+            else 0,
             out=self.activations.new_rows(node, self.activations.height(node.x)),
         )
 
@@ -189,6 +199,7 @@ class Lowering:
             choice_bias=self.weights.vector(node.choice_bias),
             num_groups=node.num_groups,
             top_groups=node.top_groups,
+            table=self.weights.taps(node.table) if node.table else 0,
             routing=routing,
         )
 

@@ -140,7 +140,7 @@ class PackedWeights:
         return address
 
     def taps(self, weight: Weight) -> int:
-        """A convolution's weights in float32, as [strip][tap][16]."""
+        """A convolution's weights, or another narrow table, in float32 as [strip][tap][16]."""
         width, num_taps = weight.shape
         address = self.arena.take(4 * round_up(width, STRIP) * num_taps)
         self.vectors.append(Recipe(weight, address, width, strip_step=num_taps))

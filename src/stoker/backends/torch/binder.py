@@ -106,6 +106,12 @@ class Binder:
                 return self._linear(node)
             case op.HeadLinear():
                 return self._head_linear(node)
+            case op.ReadStreams():
+                options = node.count, *map(self._weights.vector, (node.scale, node.bias)), node.eps
+                return lambda _, *rows: ops.read_streams(*rows, *options)
+            case op.WriteStreams():
+                mixing = *map(self._weights.vector, (node.scales, node.bias)), node.rounds, node.eps
+                return lambda _, *rows: ops.write_streams(*rows, *mixing)
             case op.Route():
                 return self._route(node)
             case op.Combine():
@@ -216,19 +222,25 @@ class Binder:
         ops, vector = self._ops, self._weights.vector
         settings = node.k, node.renormalise, vector(node.expert_scale)
         choose = partial(ops.route, scale=node.scale)
-        if node.scoring == "sigmoid":
+        if node.scoring != "softmax":
             choose = partial(
-                ops.sigmoid_route,
+                ops.scored_route,
                 scale=node.scale,
                 eps=node.eps,
                 choice_bias=vector(node.choice_bias),
                 num_groups=node.num_groups,
                 top_groups=node.top_groups,
+                scoring=node.scoring,
             )
         num_experts = len(node.held) if node.held else node.logits.width
+        table = self._weights.taps(node.table) if node.table else None
 
         def call(step: Inputs, logits: Tensor) -> Routed:
-            choice = choose(logits, *settings)
+            if table is None:
+                choice = choose(logits, *settings)
+            else:
+                ids = step.token_ids[step.output_rows] if node in self._selected else step.token_ids
+                choice = choose(logits, *settings, given=table.index_select(0, ids))
             choice = plain.held_choices(choice, node.held) if node.held else choice
             num_rows = step.num_outputs if node in self._selected else step.num_rows
             return Routed(ops.group(choice.experts, num_experts, num_rows), choice.weights)
@@ -315,6 +327,7 @@ class Binder:
         if isinstance(node, op.DeltaRule):
             key_size = node.key_size
             scan = ops.delta_rule_by_key if node.decays_by_key else ops.delta_rule
+            scan = partial(scan, log_decay_bound=node.log_decay_bound)
         else:
             key_size = node.state_size
             scan = partial(ops.selective_scan, d=vector(node.d), dt_limits=node.dt_limits)

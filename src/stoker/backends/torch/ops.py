@@ -38,6 +38,8 @@ from stoker.backends.torch.recurrences import selective_scan as selective_scan
 from stoker.backends.torch.rowwise import activate as activate
 from stoker.backends.torch.rowwise import rms_norm
 from stoker.backends.torch.rowwise import soft_cap as soft_cap
+from stoker.backends.torch.streams import read_streams as read_streams
+from stoker.backends.torch.streams import write_streams as write_streams
 from stoker.graph.ops import Activation
 
 # Cases whose kernels are built so differently that each is tried, and given up, by itself.
@@ -69,10 +71,11 @@ def norm(
     return (rows if bias is None else rows + bias).to(dtype or x.dtype), total
 
 
-def group_norm(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tensor:
+def group_norm(x: Tensor, group_size: int, weight: Tensor | None, eps: float) -> Tensor:
     """See `GroupNorm`."""
     groups = torch.unflatten(x.float(), 1, (-1, group_size))
-    return rms_norm(groups, weight.view(-1, group_size), eps).flatten(1).to(x.dtype)
+    weight = None if weight is None else weight.view(-1, group_size)
+    return rms_norm(groups, weight, eps).flatten(1).to(x.dtype)
 
 
 def linear(
@@ -155,7 +158,7 @@ def route(
     return Choice(experts.int().contiguous(), weights * scale)
 
 
-def sigmoid_route(
+def scored_route(
     logits: Tensor,
     k: int,
     renormalise: bool,
@@ -166,15 +169,21 @@ def sigmoid_route(
     choice_bias: Tensor | None = None,
     num_groups: int = 1,
     top_groups: int = 1,
+    scoring: str = "sigmoid",
+    given: Tensor | None = None,
 ) -> Choice:
-    """A `Route` by sigmoids. Even a row of NaN gets `k` experts that exist."""
-    shares = logits.float().sigmoid()
+    """A `Route` by each expert's own score. Even a row of NaN gets `k` experts that exist.
+
+    `given` is each token's row of the route's table, contiguous.
+    """
+    logits = logits.float()
+    shares = logits.sigmoid() if scoring == "sigmoid" else functional.softplus(logits).sqrt()
     scores = shares if choice_bias is None else shares + choice_bias
     if top_groups < num_groups:
         groups = torch.unflatten(scores, 1, (num_groups, -1))
         left_out = _best(groups.topk(2).values.sum(-1), num_groups)[:, top_groups:, None]
         scores = groups.scatter(1, left_out.expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-    experts = _best(scores, k)
+    experts = _best(scores, k) if given is None else given.long().clamp(0, logits.shape[1] - 1)
     weights = shares.gather(1, experts)
     weights = weights / (weights.sum(-1, keepdim=True) + eps) if renormalise else weights
     weights = weights if expert_scale is None else weights * expert_scale[experts]

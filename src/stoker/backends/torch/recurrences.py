@@ -46,14 +46,18 @@ def delta_rule(
     *,
     a_log: Tensor,
     dt_bias: Tensor,
+    log_decay_bound: float = 0.0,
     invariant: bool = False,
 ) -> Tensor:
     """See `DeltaRule`. `states` is float32 [slots, heads, value size, key size], so transposed."""
     key_size = states.shape[3]
     q, k = (torch.unflatten(x.float(), 1, (-1, key_size)) for x in (queries, keys))
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    steps = torch.unflatten(functional.softplus(dt + dt_bias), 1, (len(a_log), -1))
-    decays = torch.exp(-a_log.exp()[:, None] * steps)
+    logits, speeds = torch.unflatten(dt + dt_bias, 1, (len(a_log), -1)), a_log.exp()[:, None]
+    if log_decay_bound:
+        decays = torch.exp(log_decay_bound * torch.sigmoid(speeds * logits))
+    else:
+        decays = torch.exp(-speeds * functional.softplus(logits))
     rates = beta.float().sigmoid()
     result = _scan(values, states, slots, q * key_size**-0.5, k, decays, rates, delta=True)
     return result.flatten(1).to(values.dtype)

@@ -12,13 +12,13 @@ from stoker.graph.ops import Activation
 def activate(x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
     """With `up`, a GLU whose gate is `x`."""
     gate, limit = x.float(), activation.limit
-    if activation.kind == "clamped":
+    if activation.kind.startswith("clamped"):
         assert up is not None
-        gate = gate.clamp(max=limit)
-        gate, up = (
-            gate * torch.sigmoid(activation.alpha * gate),
-            up.float().clamp(-limit, limit) + 1,
-        )
+        gate, up = gate.clamp(max=limit), up.float().clamp(-limit, limit)
+        if activation.kind == "clamped":
+            gate, up = gate * torch.sigmoid(activation.alpha * gate), up + 1
+        else:
+            gate = functional.silu(gate)
     elif activation.kind == "gelu_tanh":
         gate = functional.gelu(gate, approximate="tanh")
     elif activation.kind == "relu2":

@@ -283,6 +283,8 @@ def _hybrid(setup: Setup) -> Toy:
     x = _latent_attention(x, q, k)
     x = op.GroupNorm(x, 16, op.Weight("norm", (32,)), 1e-6)
     x = op.SelectiveScan(x, k, q, key_size, dt, a_log, dt_bias, d)
+    streams = op.WriteStreams(q, x, linear(x, "write", 20), rounds=20, eps=1e-6)
+    x = op.ReadStreams(streams, linear(x, "read", 4), 4)
     options: dict[str, Any] = {"num_groups": 4, "top_groups": 2, "scale": 2.5}
     options["choice_bias"] = op.Weight("choice_bias", (12,))
     route = op.Route(linear(x, "router", 12), 3, renormalise=True, scoring="sigmoid", **options)

@@ -22,7 +22,7 @@ from stoker.backends.torch.quantization import EXPANDED_BYTES, MANY_ROWS, arrang
 from stoker.checkpoint.gpu_array import GpuArray
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import FLOAT_BYTES
-from stoker.graph.ops import Convolution, Weight
+from stoker.graph.ops import Convolution, Route, Weight
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import Progress, WeightSource
 from stoker.weights.writes import adapter_weights
@@ -70,7 +70,7 @@ class DeviceWeights:
         return dealt
 
     def taps(self, weight: Weight) -> Tensor:
-        """A convolution's [width, K] in float32, with the channels of each tap adjacent."""
+        """A convolution's [width, K], or another narrow table, in float32 and column by column."""
         stack = self._empty((1, *reversed(weight.shape)), "float32").mT
         self._deal(stack, [weight], weight.shape[:1])
         return stack[0]
@@ -225,6 +225,7 @@ def empty_packed(
 
 def weight_bytes(spec: ModelSpec) -> int:
     taps = {node.weight for node in spec.graph.of_type(Convolution)}
+    taps |= {node.table for node in spec.graph.of_type(Route) if node.table}
 
     def size(weight: Weight) -> int:
         if form := spec.quantizations.get(weight):

@@ -47,9 +47,11 @@ from stoker.graph.ops.rows import (
     SoftCap,
     adapter_route,
 )
+from stoker.graph.ops.streams import MAX_STREAMS, ReadStreams, WriteStreams
 from stoker.graph.ops.weights import Fused, Share, Weight
 
 __all__ = [
+    "MAX_STREAMS",
     "POSITIONS",
     "TOKEN_IDS",
     "Activate",
@@ -83,6 +85,7 @@ __all__ = [
     "Norm",
     "Pool",
     "PositionScale",
+    "ReadStreams",
     "Receive",
     "Recurrence",
     "RopeTable",
@@ -97,6 +100,7 @@ __all__ = [
     "SoftCap",
     "SumIndexer",
     "Weight",
+    "WriteStreams",
     "adapter_route",
     "ancestry",
 ]

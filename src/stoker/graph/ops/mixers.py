@@ -160,7 +160,8 @@ class DeltaRule(Recurrence):
         result = q @ S
 
     In Kimi's delta attention each row of S has a decay of its own: `dt` and `dt_bias` then have
-    `key_size` columns for each value head.
+    `key_size` columns for each value head. With a `log_decay_bound`, which is negative, the decay
+    is `exp(log_decay_bound * sigmoid(exp(a_log) * (dt + dt_bias)))`.
     """
 
     values: Node
@@ -171,6 +172,7 @@ class DeltaRule(Recurrence):
     beta: Node  # one column for each value head, like `a_log`
     a_log: Weight
     dt_bias: Weight
+    log_decay_bound: float = 0.0
 
     @property
     def num_heads(self) -> int:

@@ -14,10 +14,12 @@ class Activation(Record):
 
     `relu2` is the square of `relu`.
     `clamped` is for a GLU only: `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate, at most
-    `limit`, and `u` is the other input, within `limit` of zero.
+    `limit`, and `u` is the other input, within `limit` of zero. `clamped_silu` is `silu(g) * u`.
     """
 
-    kind: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "tanh", "clamped"]
+    kind: Literal[
+        "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "tanh", "clamped", "clamped_silu"
+    ]
     alpha: float = 0.0
     limit: float = 0.0
 
@@ -78,18 +80,19 @@ class GroupNorm(Node):
 
     x: Node
     group_size: int
-    weight: Weight  # for one group, which all then share, or for every column
+    weight: Weight | None  # for one group, which all then share, or for every column
     eps: float
 
 
 class Route(Node):
     """Chooses each token's `k` best experts, ties to the lowest, and weighs them.
 
-    An expert's score is a softmax of the logits, or its own logit's sigmoid. The weights are the
-    chosen ones' scores, which `renormalise` divides by `eps` plus their sum, times `scale`.
+    An expert's score is a softmax of the logits, or a function of its own logit. The weights are
+    the chosen ones' scores, which `renormalise` divides by `eps` plus their sum, times `scale`.
 
     Experts are chosen by score plus `choice_bias`. Where they form `num_groups` consecutive groups,
-    a group is rated by the sum of its best two, and only the `top_groups` best take part.
+    a group is rated by the sum of its best two, and only the `top_groups` best take part. With a
+    `table`, a token's id alone decides, and its experts are summed in the table's order.
 
     With `held`, the matrices on this route have only those experts, numbered from 0, and `Combine`
     leaves out a token's other choices.
@@ -100,13 +103,14 @@ class Route(Node):
     renormalise: bool
     expert_scale: Weight | None = None  # multiplies the weights
     held: range | None = None
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     scale: float = 1.0
-    # The rest are for sigmoids only.
+    # The rest are not for a softmax.
     eps: float = 0.0
     choice_bias: Weight | None = None
     num_groups: int = 1
     top_groups: int = 1
+    table: Weight | None = None  # [vocabulary, k], which is kept in float32
 
 
 def adapter_route(num_adapters: int) -> Route:

@@ -17,6 +17,8 @@ class Weight(Record):
     adjacent_pairs: int = 0
     stored_as: tuple[int, ...] | None = None  # the same values in other axes, as a convolution's
     offset: float = 0.0  # added to a vector on loading, in float32
+    factor: float = 1.0  # which then multiplies it
+    below: int = 0  # if set, it is stored as whole numbers, from 0 and below this
     default: float | None = None  # fills a vector that the checkpoint does not have
     alternative: Weight | None = None  # another way in which checkpoints store the same thing
     share: Share | None = None  # set if this is one rank's part of a larger weight

@@ -54,7 +54,7 @@ struct Norm {
   double eps;
 };
 
-enum class Function : int64_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, tanh, clamped };
+enum class Function : int64_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, tanh, clamped, clamped_silu };
 
 struct Activation {
   Function function;
@@ -186,7 +186,24 @@ struct JoinHeadsOp {
   Rows x, out;
 };
 
-enum class Scoring : int64_t { softmax, sigmoid };
+constexpr int64_t kMaxStreams = 8;
+
+struct ReadStreamsOp {
+  Rows streams, gates;
+  const float *scale, *bias;  // may be null
+  double eps;
+  Rows out;
+};
+
+struct WriteStreamsOp {
+  Rows streams, branch, gates;
+  const float *scales, *bias;  // may be null
+  int64_t rounds;
+  double eps;
+  Rows out;
+};
+
+enum class Scoring : int64_t { softmax, sigmoid, sqrtsoftplus };
 
 struct RouteOp {
   Rows logits;
@@ -195,6 +212,7 @@ struct RouteOp {
   double scale, eps;
   const float *expert_scales, *choice_bias;  // may be null
   int64_t num_groups, top_groups;
+  const float* table;  // null, or [token id / 16][k][16]: the experts of each
   Routing routing;
 };
 
@@ -298,6 +316,7 @@ struct Scan {
 struct DeltaRuleOp {
   Scan scan;
   Rows beta;
+  double log_decay_bound;  // 0 for none
 };
 
 // Mamba-2's C, B and x are the queries, keys and values.
@@ -355,7 +374,7 @@ struct MultiplyProbeOp {
 enum class Kind : int64_t {
   pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, group_norm, multiply,
   concat, split_heads, join_heads, route, combine, linear, attention, convolution, delta_rule,
-  selective_scan, exchange, sample, read_probe, multiply_probe, read_ahead
+  selective_scan, exchange, sample, read_probe, multiply_probe, read_ahead, read_streams, write_streams
 };
 
 struct Op {

@@ -11,6 +11,12 @@ inline Vec times_sigmoid(Vec x, Vec argument) { return x / (1.f + exp(-argument)
 inline Vec sigmoid(Vec x) { return times_sigmoid(splat(1), x); }
 inline Vec tanh(Vec x) { return 1.f - 2.f / (exp(2.f * x) + 1.f); }
 
+// The factor beside the logarithm undoes the rounding of `1 + small`.
+inline Vec softplus(Vec x) {
+  const Vec small = exp(-absolute(x)), total = 1.f + small;
+  return greater(x, Vec{}) + (total == 1.f ? small : log(total) * (small / (total - 1.f)));
+}
+
 // x times its normal distribution function, to within 1e-7. The terms are a minimax fit to the
 // base-2 logarithm of that function's tail, which is as good as nothing from 6 on.
 inline Vec gelu(Vec x) {
@@ -35,10 +41,11 @@ inline Vec gelu(Vec x) {
 }
 
 [[gnu::always_inline]] inline Vec gate(const Activation& activation, Vec x, Vec up) {
-  if (activation.function != Function::clamped) return activate(activation, x) * up;
-  const Vec limit = splat(activation.limit), bounded = lesser(x, limit);
-  return times_sigmoid(bounded, float(activation.alpha) * bounded) *
-         (greater(lesser(up, limit), -limit) + 1.f);
+  if (activation.function < Function::clamped) return activate(activation, x) * up;
+  const Vec limit = splat(activation.limit);
+  x = lesser(x, limit), up = greater(lesser(up, limit), -limit);
+  if (activation.function == Function::clamped_silu) return times_sigmoid(x, x) * up;
+  return times_sigmoid(x, float(activation.alpha) * x) * (up + 1.f);
 }
 
 }  // namespace

@@ -29,9 +29,9 @@ class Router {
 
   Scratch scratch_bytes() const { return {0, own.used}; }
 
-  void route(const float* logits, int32_t* chosen, float* weights) const {
-    const float total =
-        op.scoring == Scoring::softmax ? by_softmax(logits, chosen, weights) : by_sigmoid(logits, chosen, weights);
+  void route(const float* logits, int64_t token_id, int32_t* chosen, float* weights) const {
+    const float total = op.scoring == Scoring::softmax ? by_softmax(logits, chosen, weights)
+                                                       : by_own_scores(logits, token_id, chosen, weights);
     for (int64_t j = 0; j < k; j++)
       weights[j] = weights[j] / total * float(op.scale) * (op.expert_scales ? op.expert_scales[chosen[j]] : 1);
   }
@@ -47,14 +47,19 @@ class Router {
     return total;
   }
 
-  float by_sigmoid(const float* logits, int32_t* chosen, float* weights) const {
+  float by_own_scores(const float* logits, int64_t token_id, int32_t* chosen, float* weights) const {
     for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec score = sigmoid(load(logits + i));
+      Vec score = op.scoring == Scoring::sigmoid ? sigmoid(load(logits + i)) : softplus(load(logits + i));
+      if (op.scoring == Scoring::sqrtsoftplus)
+        for (int lane = 0; lane < kLanes; lane++) score[lane] = sqrtf(score[lane]);
       store(scores + i, score);
       store(biased + i, op.choice_bias ? score + load(op.choice_bias + i) : score);
     }
     if (op.top_groups < op.num_groups) rule_out_groups();
-    choose_best(biased, count, k, chosen);
+    if (op.table)
+      for (int64_t j = 0; j < k; j++) chosen[j] = op.table[(token_id / 16 * k + j) * 16 + token_id % 16];
+    else
+      choose_best(biased, count, k, chosen);
     float total = 0;
     for (int64_t j = 0; j < k; j++) total += weights[j] = scores[chosen[j]];
     return op.renormalise ? total + float(op.eps) : 1;
@@ -94,8 +99,10 @@ inline void run(const RouteOp& op, const Worker& worker) {
   const Router router(op, worker.own);
   const Routing& routing = op.routing;
   const int64_t tokens = worker.count(op.logits);
-  worker.for_each(tokens, [&](int64_t token) {
-    router.route(row_of(op.logits, token), routing.experts + token * routing.k, routing.weights + token * routing.k);
+  worker.for_each(tokens, [&](int64_t row) {
+    const int64_t token = op.logits.per_output ? worker.step.output_rows[row] : row;
+    const int64_t token_id = op.table ? worker.integer({-1, IntDefault::token}, token) : 0;
+    router.route(row_of(op.logits, row), token_id, routing.experts + row * routing.k, routing.weights + row * routing.k);
   });
   worker.for_each(1, [&](int64_t) { sort_by_expert(routing, tokens * routing.k); });
 }

@@ -12,6 +12,7 @@
 #include "rows.h"
 #include "sampler.h"
 #include "scan.h"
+#include "streams.h"
 
 namespace stoker {
 namespace {
@@ -33,6 +34,8 @@ void with_arguments(const Op& op, Use use) {
     case Kind::concat: return use(*static_cast<const ConcatOp*>(op.arguments));
     case Kind::split_heads: return use(*static_cast<const SplitHeadsOp*>(op.arguments));
     case Kind::join_heads: return use(*static_cast<const JoinHeadsOp*>(op.arguments));
+    case Kind::read_streams: return use(*static_cast<const ReadStreamsOp*>(op.arguments));
+    case Kind::write_streams: return use(*static_cast<const WriteStreamsOp*>(op.arguments));
     case Kind::route: return use(*static_cast<const RouteOp*>(op.arguments));
     case Kind::read_ahead: return use(*static_cast<const ReadAheadOp*>(op.arguments));
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));

@@ -14,6 +14,7 @@
 
 #include <type_traits>
 
+#include "activation.h"
 #include "formats.h"
 #include "worker.h"
 
@@ -94,11 +95,11 @@ class Scanner {
   }
 
   void write_decays(int64_t token, int64_t head, const float* key) const {
-    const float rate = expf(scan.a_log[head]);
+    const float rate = expf(scan.a_log[head]), bound = op.log_decay_bound;
     float* to = decays_of(head, token);
     for (int64_t i = 0, at = head * scan.key_size; i < scan.key_size; i += kLanes, at += kLanes) {
       const Vec dt = load(row_of(scan.dt, token) + at) + load(scan.dt_bias + at);
-      const Vec decay = exp(-rate * (dt <= 20.f ? log(1.f + exp(dt)) : dt));
+      const Vec decay = exp(bound ? bound * sigmoid(rate * dt) : -rate * softplus(dt));
       store(to + i, decay);
       store(to + key_stride + i, decay * load(key + i));
     }
@@ -120,11 +121,12 @@ class Scanner {
 
   Gates gates_of(int64_t token, int64_t head) const {
     const float dt = row_of(scan.dt, token)[head] + scan.dt_bias[head];
-    const float softplus = dt > 20 ? dt : log1pf(expf(dt)), rate = expf(scan.a_log[head]);
+    const float step_size = dt > 20 ? dt : log1pf(expf(dt)), rate = expf(scan.a_log[head]);
     if constexpr (kIsDelta) {
-      return {ByKey ? 1 : expf(-rate * softplus), 1 / (1 + expf(-row_of(op.beta, token)[head]))};
+      const float bound = op.log_decay_bound, log_decay = bound ? bound / (1 + expf(-rate * dt)) : -rate * step_size;
+      return {ByKey ? 1 : expf(log_decay), 1 / (1 + expf(-row_of(op.beta, token)[head]))};
     } else {
-      const float time = lesser(greater(softplus, float(op.least_step)), float(op.most_step));
+      const float time = lesser(greater(step_size, float(op.least_step)), float(op.most_step));
       return {expf(-rate * time), time};
     }
   }

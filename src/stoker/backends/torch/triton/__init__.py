@@ -20,25 +20,29 @@ MODULES = {
     "attend": "attention",
     "sample": "sampling",
     "group_norm": "norm",
-    "sigmoid_route": "routing",
+    "scored_route": "routing",
     "convolve": "convolution",
     "delta_rule": "scan",
     "selective_scan": "scan",
     "cache_latents": "rotary",
     "attend_latents": "attention",
     "delta_rule_by_key": "scan",
+    "read_streams": "streams",
+    "write_streams": "streams",
 }
 
 # The kernels that few models use, each with a test for the nodes that do.
 RARE: dict[str, Callable[[ops.Node], bool]] = {
     "group_norm": lambda node: isinstance(node, ops.GroupNorm),
-    "sigmoid_route": lambda node: isinstance(node, ops.Route) and node.scoring == "sigmoid",
+    "scored_route": lambda node: isinstance(node, ops.Route) and node.scoring != "softmax",
     "convolve": lambda node: isinstance(node, ops.Convolution),
     "delta_rule": lambda node: isinstance(node, ops.DeltaRule) and not node.decays_by_key,
     "selective_scan": lambda node: isinstance(node, ops.SelectiveScan),
     "cache_latents": lambda node: isinstance(node, ops.Attention) and node.is_latent,
     "attend_latents": lambda node: isinstance(node, ops.Attention) and node.is_latent,
     "delta_rule_by_key": lambda node: isinstance(node, ops.DeltaRule) and node.decays_by_key,
+    "read_streams": lambda node: isinstance(node, ops.ReadStreams),
+    "write_streams": lambda node: isinstance(node, ops.WriteStreams),
 }
 
 

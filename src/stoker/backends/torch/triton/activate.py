@@ -16,6 +16,14 @@ def sigmoid(x):
 
 
 @triton.jit
+def softplus(x):
+    """The factor beside the logarithm undoes the rounding of `1 + small`."""
+    small = tl.exp(-tl.abs(x))
+    total = 1 + small
+    return tl.maximum(x, 0.0) + tl.where(total == 1, small, tl.log(total) * (small / (total - 1)))
+
+
+@triton.jit
 def activated(x, up, ACTIVATION: tl.constexpr, alpha, limit):
     """`up` is None unless `x` is a gate."""
     if ACTIVATION == "silu":
@@ -24,6 +32,10 @@ def activated(x, up, ACTIVATION: tl.constexpr, alpha, limit):
         x = tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
         x *= sigmoid(alpha * x)
         up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL) + 1
+    elif ACTIVATION == "clamped_silu":
+        x = tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
+        x *= sigmoid(x)
+        up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
     elif ACTIVATION == "gelu_tanh":
         x *= sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # that is sqrt(8 / pi)
     elif ACTIVATION == "gelu":

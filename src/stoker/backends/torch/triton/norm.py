@@ -67,17 +67,17 @@ def _group_norm(
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (groups < num_groups) & (columns < SIZE)
     values = tl.load(x + row * x_stride + groups * SIZE + columns, inside, 0.0).to(tl.float32)
-    factors = tl.load(weight + groups * weight_stride + columns, inside)
+    factors = 1.0 if weight is None else tl.load(weight + groups * weight_stride + columns, inside)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
     tl.store(out + (row * num_groups + groups) * SIZE + columns, values * factors, inside)
 
 
-def group_norm(x: Tensor, group_size: int, weight: Tensor, eps: float) -> Tensor:
+def group_norm(x: Tensor, group_size: int, weight: Tensor | None, eps: float) -> Tensor:
     rows, num_groups, block = len(x), x.shape[1] // group_size, padded(group_size)
     groups = min(max(GROUPED_COLUMNS // block, 1), padded(num_groups))
-    out = x.new_empty(x.shape)
+    out, is_shared = x.new_empty(x.shape), weight is None or len(weight) == group_size
     _group_norm[(rows, blocks(num_groups, groups))](
-        x, weight, out, x.stride(0), group_size if len(weight) > group_size else 0, num_groups,
+        x, weight, out, x.stride(0), 0 if is_shared else group_size, num_groups,
         float(eps), group_size, groups, block, num_warps=_warps(groups * block),
     )  # fmt: skip
     return out

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.interface import Choice, Groups
-from stoker.backends.torch.triton.activate import sigmoid
+from stoker.backends.torch.triton.activate import sigmoid, softplus
 from stoker.backends.torch.triton.launching import blocks, kernel, padded
 
 BLOCK = 1024
@@ -77,29 +77,42 @@ def _is_top_group(scores, ids, num_experts, TOP_GROUPS: tl.constexpr):
     return tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < TOP_GROUPS
 
 
+@triton.jit
+def _score(logits, SCORING: tl.constexpr):
+    logits = logits.to(tl.float32)
+    return sigmoid(logits) if SCORING == "sigmoid" else tl.sqrt(softplus(logits))
+
+
 @kernel()
-def _sigmoid_route(
-    logits, choice_bias, expert_scale, experts, weights, stride, num_experts, scale, eps,
+def _scored_route(
+    logits, choice_bias, given, expert_scale, experts, weights, stride, num_experts, scale, eps,
     K: tl.constexpr, RENORMALISE: tl.constexpr, RANKS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, SCORING: tl.constexpr,
 ):  # fmt: skip
     row, members = tl.program_id(0).to(tl.int64), tl.arange(0, MEMBERS)[None, :]
     ids = tl.arange(0, GROUPS)[:, None] * GROUP_SIZE + members
     ids = tl.where(members < GROUP_SIZE, ids, num_experts)
     real = ids < num_experts
-    shares = sigmoid(tl.load(logits + row * stride + ids, real).to(tl.float32))
+    shares = _score(tl.load(logits + row * stride + ids, real), SCORING)
     scores = shares if choice_bias is None else shares + tl.load(choice_bias + ids, real)
     scores = tl.where(real & (scores == scores), scores, -float("inf"))
     if GROUPS > 1:
         is_top = _is_top_group(scores, ids, num_experts, TOP_GROUPS)
         scores = tl.where(is_top, scores, -float("inf"))
-    chosen, chosen_shares = _choose(scores, shares, ids, num_experts, K, RANKS)
+    if given is None:
+        chosen, chosen_shares = _choose(scores, shares, ids, num_experts, K, RANKS)
+    else:  # a step of padding may run before the table is loaded
+        ranks = tl.arange(0, RANKS)
+        chosen = tl.load(given + row * K + ranks, ranks < K, 0).to(tl.int32)
+        chosen = tl.minimum(tl.maximum(chosen, 0), num_experts - 1)
+        chosen_shares = _score(tl.load(logits + row * stride + chosen), SCORING)
+        chosen_shares = tl.where(ranks < K, chosen_shares, 0.0)
     if RENORMALISE:
         chosen_shares /= tl.sum(chosen_shares) + eps
     _store_choice(chosen, chosen_shares * scale, expert_scale, experts, weights, K)
 
 
-def sigmoid_route(
+def scored_route(
     logits: Tensor,
     k: int,
     renormalise: bool,
@@ -110,13 +123,15 @@ def sigmoid_route(
     choice_bias: Tensor | None = None,
     num_groups: int = 1,
     top_groups: int = 1,
+    scoring: str = "sigmoid",
+    given: Tensor | None = None,
 ) -> Choice:
     (rows, num_experts), choice = logits.shape, _empty_choice(logits, k)
     group_size = num_experts // num_groups
-    _sigmoid_route[(rows,)](
-        logits, choice_bias, expert_scale, *choice, logits.stride(0), num_experts,
+    _scored_route[(rows,)](
+        logits, choice_bias, given, expert_scale, *choice, logits.stride(0), num_experts,
         float(scale), float(eps), k, renormalise, padded(k), group_size,
-        top_groups, padded(num_groups), padded(group_size), num_warps=1,
+        top_groups, padded(num_groups), padded(group_size), scoring, num_warps=1,
     )  # fmt: skip
     return choice
 

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.backends.torch.interface import StateSlots
-from stoker.backends.torch.triton.activate import sigmoid
+from stoker.backends.torch.triton.activate import sigmoid, softplus
 from stoker.backends.torch.triton.launching import blocks, kernel, padded
 
 STRIP = 1024  # values of state in a program: 32 registers of each thread
@@ -29,18 +29,10 @@ RUNS = 8  # that a column's keys are cut into
 STAGES = tl.constexpr(4)  # tokens under way from memory
 
 
-@triton.jit
-def _softplus(x):
-    """The factor beside the logarithm undoes the rounding of `1 + small`."""
-    small = tl.exp(-tl.abs(x))
-    total = 1 + small
-    return tl.maximum(x, 0.0) + tl.where(total == 1, small, tl.log(total) * (small / (total - 1)))
-
-
 @kernel()
 def _prepare(
     values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates, key_decays,
-    value_stride, query_stride, key_stride, dt_stride, beta_stride, query_scale, low, high,
+    value_stride, query_stride, key_stride, dt_stride, beta_stride, query_scale, low, high, bound,
     KEY_SIZE: tl.constexpr, GROUP: tl.constexpr, GROUP_WIDTH: tl.constexpr,
     KEYS: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -58,8 +50,9 @@ def _prepare(
     if key_decays is not None:
         speed, steps = speed[:, None], own_heads[:, None] * KEY_SIZE + dims[None, :]
         in_steps = in_group[:, None] & in_key[None, :]
-    step = tl.load(dt + row * dt_stride + steps, in_steps, 0.0).to(tl.float32)
-    step = _softplus(step + tl.load(dt_bias + steps, in_steps, 0.0))
+    logit = tl.load(dt + row * dt_stride + steps, in_steps, 0.0).to(tl.float32)
+    logit += tl.load(dt_bias + steps, in_steps, 0.0)
+    step = softplus(logit)
     if beta is None:
         step = tl.clamp(step, low, high, propagate_nan=tl.PropagateNan.ALL)
         rate = step
@@ -67,7 +60,7 @@ def _prepare(
         rate = sigmoid(tl.load(beta + row * beta_stride + own_heads, in_group).to(tl.float32))
         query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * query_scale
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-    decay = tl.exp(-speed * step)
+    decay = tl.exp(-speed * step if bound is None else bound * sigmoid(speed * logit))
 
     tl.store(wide_values + place * GROUP_WIDTH + columns, value.to(tl.float32), in_values)
     tl.store(vectors + place * 2 * KEYS + dims, query)
@@ -152,7 +145,8 @@ def _launch(
     a_log: Tensor,
     dt_bias: Tensor,
     invariant: bool,
-    beta: Tensor | None = None,  # only the delta rule has it, and only Mamba-2 the rest
+    beta: Tensor | None = None,  # only the delta rule has these two, and only Mamba-2 the rest
+    log_decay_bound: float = 0.0,
     d: Tensor | None = None,
     dt_limits: tuple[float, float] = (0.0, math.inf),
 ) -> Tensor:
@@ -169,7 +163,7 @@ def _launch(
     _prepare[(rows, num_groups)](
         values, queries, keys, dt, beta, a_log, dt_bias, wide_values, vectors, gates, key_decays,
         *(0 if x is None else x.stride(0) for x in (values, queries, keys, dt, beta)),
-        key_size**-0.5, *map(float, dt_limits),
+        key_size**-0.5, *map(float, dt_limits), float(log_decay_bound) or None,
         key_size, group, group_width, padded_keys, padded(group), padded(group_width),
         num_warps=min(max(padded(group_width) // 512, 1), 16),
     )  # fmt: skip
@@ -197,11 +191,13 @@ def delta_rule(
     *,
     a_log: Tensor,
     dt_bias: Tensor,
+    log_decay_bound: float = 0.0,
     invariant: bool = False,
 ) -> Tensor:
     return _launch(
         values, states, slots, queries, keys, dt,
         a_log=a_log, dt_bias=dt_bias, invariant=invariant, beta=beta,
+        log_decay_bound=log_decay_bound,
     )  # fmt: skip
 
 
