@@ -106,6 +106,16 @@ def share_heaps() -> None:
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
 
 
+def trim_heap() -> None:
+    """Frees what is unreachable, and has glibc give what is free back to the system."""
+    import ctypes
+    import gc
+
+    gc.collect()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def has_gpu(root: Path = ROOT) -> bool:
     """Whether there seems to be a GPU from NVIDIA or AMD. Asking torch would take seconds."""
     hidden = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP"))
@@ -120,6 +130,11 @@ def describe_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:,.{2 if unit == 'GiB' else 0}f} {unit}"
     return f"{count / 1024:.0f} KiB"
+
+
+def describe_count(count: int) -> str:
+    """Of parameters."""
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

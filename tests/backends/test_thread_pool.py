@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from stoker.backends.cpu import executable
-from stoker.backends.cpu.library import ThreadPool, supported_instruction_sets
+from stoker.backends.cpu.library import Kernels, ThreadPool, new_program, supported_instruction_sets
 from tests.backends import comparison
+from tests.server.harness import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -87,7 +88,7 @@ def test_threads_that_are_moved_onto_one_core_give_the_same_bits(threads, monkey
     expected, _ = comparison.outputs(isa, "bfloat16", (comparison.TOKENS,), 1)
     moved = []
 
-    def crowded_pool(kernels, size):
+    def crowded_pool(kernels, size, is_shared):
         before = set(Path("/proc/self/task").iterdir())
         thread_pool = ThreadPool(kernels, size)
         moved.extend(set(Path("/proc/self/task").iterdir()) - before)
@@ -102,3 +103,17 @@ def test_threads_that_are_moved_onto_one_core_give_the_same_bits(threads, monkey
         os.sched_setaffinity(0, cpus)
     assert len(moved) >= threads - 1
     assert logprobs.tobytes() == expected.tobytes()
+
+
+def test_shared_pools_have_one_set_of_threads_until_the_last_is_closed():
+    def threads():
+        return set(Path("/proc/self/task").iterdir())
+
+    before, kernels = threads(), Kernels("portable")
+    first, second = (ThreadPool(kernels, 5, is_shared=True) for _ in range(2))
+    started = threads() - before
+    assert len(started) == 4
+    first.close()
+    second.run(new_program([]))
+    second.close()
+    until(lambda: not started & threads())

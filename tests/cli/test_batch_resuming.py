@@ -56,7 +56,7 @@ def model(tmp_path, monkeypatch):
 
     use_fake_model(plan, monkeypatch.setattr)
     # It takes any adapter's name, and answers as ever.
-    monkeypatch.setattr("stoker.server.service.ServedModel.find_adapter", lambda *_: None)
+    monkeypatch.setattr("stoker.server.served.ServedModel.find_adapter", lambda *_: None)
 
 
 def request(name, url=COMPLETIONS, **fields):

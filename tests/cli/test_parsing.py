@@ -79,7 +79,6 @@ def test_spellings(line, expected, caplog):
     ("line", "message"),
     [
         ("", "No model was given"),
-        ("m n", "one model, but got 'm' and 'n'"),
         ("m --port", "--port needs a value"),
         ("m --port --strict", "--port needs a value"),
         ("m --port 70000", "--port must be a whole number from 0 to 65535, not '70000'"),
@@ -197,3 +196,8 @@ def test_the_command_line_wins_over_the_file(config):
 def test_mistakes_in_a_config_file(config, text, message):
     with pytest.raises(StartError, match=re.escape(message)):
         settings(f"m {config(text)}")
+
+
+def test_a_command_of_one_model_refuses_a_second():
+    with pytest.raises(StartError, match="one model, but got 'm' and 'n'"):
+        parse(flag_table("chat"), ["m", "n"])

@@ -68,6 +68,7 @@ def plan_with(parrot):
         lora=None,
         task=None,
         is_gguf=False,
+        contents=None,
         tokenizer_source=TokenizerFolder(parrot.folder),
         generation_config=parrot.generation_config,
         eos_token_ids=frozenset({EOS, END_OF_TURN}),

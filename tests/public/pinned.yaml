@@ -179,6 +179,8 @@ flags:
   ServerArgs --enable-control-routes: switch default=False
   ServerArgs --allow-runtime-lora-updating: switch default=False
   ServerArgs --enable-log-requests: --log-requests switch default=False
+  ServerArgs --models-dir: PATH
+  ServerArgs --model-idle-timeout: X
   ServerArgs --host: TEXT default=127.0.0.1
   ServerArgs --port: N default=8000
   ServerArgs --root-path: PATH
@@ -249,6 +251,7 @@ flags:
   EngineArgs --seed: --random-seed N default=0
   EngineArgs --gpu-memory-utilization: X
   EngineArgs --mem-fraction-static: X
+  EngineArgs --max-memory-bytes: BYTES
   EngineArgs --kv-cache-memory-bytes: BYTES
   EngineArgs --max-mamba-cache-size: N
   EngineArgs --mamba-full-memory-ratio: X
@@ -636,6 +639,7 @@ metrics:
   vllm:inter_token_latency_seconds: histogram engine model_name
   vllm:kv_cache_usage_perc: gauge engine model_name
   vllm:lora_requests_info: gauge engine max_lora model_name running_lora_adapters waiting_lora_adapters
+  vllm:model_loads_total: counter engine model_name
   vllm:num_preemptions_total: counter engine model_name
   vllm:num_replicas_working: gauge engine model_name
   vllm:num_requests_admitted: gauge engine model_name

@@ -18,6 +18,7 @@ from stoker.contracts.cache import FULL, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import EngineError
 from stoker.loader import load, start
+from stoker.loader.checked_plan import Contents
 
 BOS, EOS = 256, 257
 VOCAB_SIZE = 258
@@ -60,7 +61,7 @@ class Parrot:
         self.eos_token_ids = frozenset([EOS])
         self.vocab_size = VOCAB_SIZE
         self.draft, self.has_draft_head, self.expert_traffic = None, False, (0.0, 1.0)
-        self.key_costs = {}
+        self.key_costs, self.contents = {}, Contents("parrot", 0, "float32")
         self.cache = CacheLayout(2**16, (FULL,))
         self.summary = dict.fromkeys(("model", "kernels", "memory", "context"), "parrot")
 

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stoker import __version__
 from stoker.cli.flag_table import Flags, FlagTable, Keywords
@@ -21,6 +21,9 @@ from stoker.config.flags import Settings, SomeSettings, suggestion
 from stoker.config.server import ServerArgs, ServiceArgs
 from stoker.errors import Problems, StartError, StokerError
 
+if TYPE_CHECKING:
+    from stoker.llm.listing import Listing
+
 
 class Command(NamedTuple):
     """A subcommand: its help, its groups of flags, and the function that runs it."""
@@ -31,13 +34,36 @@ class Command(NamedTuple):
     # Takes the flags, and time.monotonic() at launch. It may give an exit status.
     run: Callable[[Keywords, float], int | None]
     bare: str = "--model"
+    has_list: bool = False  # whether it takes several models
 
 
 def _serve(keywords: Keywords, started_at: float) -> None:
+    if _is_listing(keywords):
+        from stoker.server.run import serve_listing
+
+        server_args = ServerArgs(**keywords[ServerArgs])
+        serve_listing(partial(_listing, keywords, server_args), server_args, started_at)
+        return
     server_args, engine_args = _with_engine_args(ServerArgs, keywords)
     from stoker.server.run import serve
 
     serve(engine_args, server_args, started_at)
+
+
+def _is_listing(keywords: Keywords) -> bool:
+    """Whether models are to come and go."""
+    flags = keywords[ServerArgs]
+    return len(keywords.models) > 1 or "--models-dir" in flags or "--model-idle-timeout" in flags
+
+
+def _listing(keywords: Keywords, server_args: ServerArgs, *, fetches: bool = True) -> Listing:
+    common, _ = EngineArgs.read(keywords[EngineArgs])
+    _spare_blas_threads(common["backend"])
+    from stoker.cli.models import listed_entries
+    from stoker.llm.listing import check_listing
+
+    entries = listed_entries(keywords, server_args, _engine_args)
+    return check_listing(entries, common["max_memory_bytes"], fetches=fetches)
 
 
 def _chat(keywords: Keywords, started_at: float) -> None:
@@ -61,7 +87,11 @@ def _run_batch(keywords: Keywords, _started_at: float) -> int:
 
 def _doctor(keywords: Keywords, _started_at: float, wrong_flags: Sequence[str] = ()) -> int:
     args = DoctorArgs(**keywords[DoctorArgs])
-    if keywords[EngineArgs] or keywords[ServerArgs]:
+    if _is_listing(keywords):
+        from stoker.cli.doctor.start import check_models
+
+        report = check_models(keywords[ServerArgs], partial(_listing, keywords, fetches=False))
+    elif keywords[EngineArgs] or keywords[ServerArgs]:
         from stoker.cli.doctor.start import check_start
 
         report = check_start(keywords[ServerArgs], keywords[EngineArgs], _engine_args)
@@ -115,18 +145,23 @@ def _with_engine_args(
 
 def _engine_args(flags: Flags) -> EngineArgs:
     args = EngineArgs(**flags)
-    if args.backend != "torch":
-        # Importing numpy starts a BLAS thread per core, which spin for a while beside ours.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _spare_blas_threads(args.backend)
     return args
+
+
+def _spare_blas_threads(backend: str) -> None:
+    """Importing numpy starts a BLAS thread per core, which spin for a while beside ours."""
+    if backend != "torch":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 COMMANDS = {
     "serve": Command(
-        "MODEL",
-        "Serve a model over OpenAI's and Anthropic's APIs.",
+        "MODEL [MODEL ...]",
+        "Serve models over OpenAI's and Anthropic's APIs.",
         (ServerArgs, EngineArgs),
         _serve,
+        has_list=True,
     ),
     "chat": Command("MODEL", "Talk to a model in the terminal.", (ChatArgs, EngineArgs), _chat),
     "run-batch": Command(
@@ -136,10 +171,11 @@ COMMANDS = {
         _run_batch,
     ),
     "doctor": Command(
-        "[MODEL]",
+        "[MODEL ...]",
         "Check a start and print its plan, or report on this machine.",
         (DoctorArgs, ServerArgs, EngineArgs),
         _doctor,
+        has_list=True,
     ),
     "bench": Command(
         "(MODEL | --url URL)",
@@ -158,7 +194,8 @@ COMMANDS = {
 
 
 def flag_table(command: str) -> FlagTable:
-    return FlagTable(command, (*COMMANDS[command].settings, CommonArgs), COMMANDS[command].bare)
+    own = COMMANDS[command]
+    return FlagTable(command, (*own.settings, CommonArgs), own.bare, has_list=own.has_list)
 
 
 def run(words: Sequence[str], defaults: Sequence[str], started_at: float) -> int:

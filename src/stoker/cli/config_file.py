@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from stoker.cli.flag_table import Assignment, FlagTable
+from stoker.config.engine import EngineArgs
 from stoker.config.types import FlagType
 from stoker.errors import Problems, StartError
 
@@ -49,16 +50,54 @@ def read_config(table: FlagTable, path: str, problems: Problems) -> list[Assignm
         return []
     if not isinstance(root, yaml.MappingNode):
         raise StartError(f"{path} must hold lines of the form `flag: value`.")
+    return _assignments(table, path, root, problems)
+
+
+def _assignments(
+    table: FlagTable, path: str, lines: yaml.MappingNode, problems: Problems, *, is_top: bool = True
+) -> list[Assignment]:
     assignments: dict[object, Assignment] = {}
-    for key, node in root.value:
+    models: list[Assignment] = []
+    for key, node in lines.value:
         try:
+            if is_top and str(key.value).strip() == "models":
+                models += _models(table, path, node, problems)
+                continue
             assignment = _assignment(table, str(key.value).strip(), node)
+            if not (is_top or _is_of_one_model(assignment)):
+                raise StartError(f"{key.value} is for the whole server: move it out of `models`.")
             target = assignment.spelling.flag, assignment.keys
             if assignments.setdefault(target, assignment).value != assignment.value:
                 raise StartError(f"{key.value} is set twice.")
         except StartError as error:
             problems.append(f"{path}, line {key.start_mark.line + 1}: {error}")
-    return [assignment for assignment in assignments.values() if assignment.value is not None]
+    return [each for each in assignments.values() if each.value is not None] + models
+
+
+def _models(table: FlagTable, path: str, node: yaml.Node, problems: Problems) -> list[Assignment]:
+    """The list under `models`. An item is a model, or lines of flags of which `model` is one."""
+    if not table.has_list:
+        raise StartError(f"`{table.command}` takes one model, and no list of models.")
+    if not isinstance(node, yaml.SequenceNode):
+        raise StartError("models must be a list, whose items each begin with `- model: NAME`.")
+    models = []
+    for item in node.value:
+        count = len(problems)
+        if isinstance(item, yaml.MappingNode):
+            own = _assignments(table, path, item, problems, is_top=False)
+        else:
+            own = [_assignment(table, "model", item)]
+        named = [x for x in own if x.spelling.flag.names[0] == table.bare and x.value is not None]
+        if named:
+            models.append(named[0]._replace(own=own))
+        elif len(problems) == count:
+            problems.append(f"{path}, line {item.start_mark.line + 1}: this item has no `model`.")
+    return models
+
+
+def _is_of_one_model(assignment: Assignment) -> bool:
+    spelling = assignment.spelling
+    return spelling.group is EngineArgs or spelling.flag.names[0] == "--served-model-name"
 
 
 def _assignment(table: FlagTable, key: str, node: yaml.Node) -> Assignment:

@@ -10,7 +10,12 @@ from stoker.config.flags import Flag, Settings, keyword_of, suggestion
 from stoker.errors import Problems, StartError
 
 Flags = dict[str, Any]  # of one group of settings, by name
-Keywords = dict[type[Settings], Flags]
+
+
+class Keywords(dict[type[Settings], Flags]):
+    """What to create each group of settings from."""
+
+    models: Sequence[Keywords] = ()  # for a command that takes several: each with its own flags
 
 
 _LLAMA_CPP_FLAGS = {
@@ -45,6 +50,7 @@ class Assignment(NamedTuple):
     spelling: Spelling
     keys: tuple[str, ...]  # ("a", "b") for --flag.a.b
     value: Any
+    own: Sequence[Assignment] | None = None  # of a model that a config file lists: its flags
 
     def check_guard(self, name: str, hint: str = "") -> None:
         """Refuses a blank value for a flag that protects the server, as from an unset `$KEY`."""
@@ -59,7 +65,10 @@ class Assignment(NamedTuple):
 class FlagTable:
     """The flags of one command. A name that two groups have belongs to the first."""
 
-    def __init__(self, command: str, groups: Sequence[type[Settings]], bare: str) -> None:
+    def __init__(
+        self, command: str, groups: Sequence[type[Settings]], bare: str, *, has_list: bool = False
+    ) -> None:
+        self.has_list = has_list  # whether it takes several models
         self.bare = bare  # the flag whose value may stand alone
         self.command = command
         self.groups = groups
@@ -123,7 +132,7 @@ class FlagTable:
                     elif spelling.negated:
                         value = not flag.type.read(_as_typed(spelling), value)
                     latest[flag] = spelling, value
-        keywords: Keywords = {group: {} for group in self.groups}
+        keywords = Keywords({group: {} for group in self.groups})
         for spelling, value in latest.values():
             keywords[spelling.group][spelling.name] = value
         return keywords

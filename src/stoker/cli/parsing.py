@@ -48,7 +48,24 @@ def _keywords(
             with problems.gathering():
                 saved += read_config(table, flag.type.read("--config", assignment.value), problems)
     implied = _assignments(table, deque(defaults), problems)
-    return table.keywords([implied, saved, typed], problems)
+    listed = [each for each in saved if each.own is not None]
+    sources = [implied, [each for each in saved if each.own is None], typed]
+    keywords = table.keywords(sources, problems)
+    if table.has_list:
+        named = _bare(table, typed) or _bare(table, sources[1])[-1:]
+        unlisted = {x.value: x for x in named if x.value not in [each.value for each in listed]}
+        keywords.models = [
+            table.keywords([*sources, [model, *(model.own or ())]], problems)
+            for model in (*unlisted.values(), *listed)
+        ]
+        has_folder = any("--models-dir" in flags for flags in keywords.values())
+        if len(keywords.models) == 1 and not has_folder:  # whose models take the common flags
+            keywords.update(keywords.models[0])
+    return keywords
+
+
+def _bare(table: FlagTable, assignments: Sequence[Assignment]) -> list[Assignment]:
+    return [each for each in assignments if each.spelling.flag.names[0] == table.bare]
 
 
 def _drop_unsound(keywords: Keywords, problems: Problems) -> None:
@@ -70,8 +87,8 @@ def _assignments(table: FlagTable, words: deque[str], problems: Problems) -> lis
             problems += error.problems
             while words and not _is_flag(words[0]):
                 skipped.append(words.popleft())
-    bare = [each.value for each in assignments if each.spelling.flag.names[0] == table.bare]
-    if others := [value for value in bare if value != bare[0]]:
+    bare = [each.value for each in _bare(table, assignments)]
+    if not table.has_list and (others := [value for value in bare if value != bare[0]]):
         problems.append(f"Expected one {table.bare[2:]}, but got {bare[0]!r} and {others[0]!r}.")
     if not bare and table.bare == "--model" and skipped and _is_model(skipped[-1]):
         assignments.append(_assignment(table, deque(skipped[-1:])))  # that flag was a switch

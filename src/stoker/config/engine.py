@@ -109,6 +109,11 @@ class EngineArgs(Settings):
     mem_fraction_static: float | None = option(
         types.FRACTION, None, "The share of memory for the weights and the KV cache alone."
     )
+    max_memory_bytes: int | None = option(
+        types.BYTES,
+        None,
+        "Plan as if a device had only so much memory. Several models share it.",
+    )
     kv_cache_memory_bytes: int | None = option(
         types.BYTES,
         None,

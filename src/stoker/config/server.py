@@ -62,6 +62,12 @@ class ServerArgs(ServiceArgs):
 
     compat_flags = (*SERVICE_FLAGS, *SERVER_FLAGS)
 
+    models_dir: str | None = option(
+        types.PATH, None, "Also serve the models in this folder, each by its own name."
+    )
+    model_idle_timeout: float | None = option(
+        types.POSITIVE, None, "Unload a model after so many seconds without a request."
+    )
     host: str = option(types.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = option(types.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
     root_path: str | None = option(

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stoker.config.engine import EngineArgs
-from stoker.engine.messages import EngineStats
+from stoker.engine.messages import EngineStats as EngineStats
 from stoker.engine.replicas import EngineHandle
 from stoker.errors import MediaRefused, RequestError
 from stoker.llm.deltas import Delta, DeltaReader
@@ -17,8 +17,9 @@ from stoker.llm.grammars import named_reasoning_parser
 from stoker.llm.input_processor import InputProcessor
 from stoker.llm.lora import Adapters
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
+from stoker.loader.checked_plan import Contents, Plan
 from stoker.loader.devices import wants_gpu
-from stoker.loader.start import LoadedModel, preflight, start_model
+from stoker.loader.start import LoadedModel, plan_model, preflight, start_model
 from stoker.records import Record
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.templates.rendering import warn_if_broken
@@ -32,6 +33,30 @@ _GGUF_IS_TEXT_ONLY = (
     " A GGUF file is served without its vision tower (mmproj): for pictures, serve the model's "
     "safetensors."
 )
+
+
+class ModelCard(Record, kw_only=True):
+    """What a plan tells of a model, before it is loaded."""
+
+    args: EngineArgs
+    generates: bool
+    takes_media: bool
+    max_model_len: int
+    max_running: int  # sequences, in all replicas
+    contents: Contents
+    is_gguf: bool
+
+    @staticmethod
+    def of(plan: Plan) -> ModelCard:
+        return ModelCard(
+            args=plan.args,
+            generates=plan.task is None,
+            takes_media=plan.vision is not None,
+            max_model_len=plan.limits.max_context,
+            max_running=plan.limits.max_sequences * plan.args.data_parallel_size,
+            contents=plan.contents,
+            is_gguf=plan.is_gguf,
+        )
 
 
 class ModelInfo(Record, kw_only=True):
@@ -89,6 +114,7 @@ class Model:
             from stoker.llm.pooling import pooler
 
             self._pooler = pooler.Pooler(plan.task, context, tokenizer, formats, self._inputs)
+        self.card = ModelCard.of(plan)
         self.info = ModelInfo(
             args=args,
             generates=plan.task is None,
@@ -187,10 +213,22 @@ class Model:
         self._formats.detect()
 
 
-def _start(args: EngineArgs, is_offline: bool, is_served: bool) -> LoadedModel:
+def plan_only(args: EngineArgs) -> Plan:
+    """The plan of a served model. Raises `StartError`."""
+    if not _has_engine_process(args, is_served=True):
+        return plan_model(args)
+    from stoker.loader.engines import plan_engines
+
+    return plan_engines(args)
+
+
+def _has_engine_process(args: EngineArgs, is_served: bool) -> bool:
     """A step on the CPU is one native call, but one on a GPU needs the GIL again and again."""
-    by_default = is_served and wants_gpu(args)
-    if not (by_default if args.engine_process is None else args.engine_process):
+    return is_served and wants_gpu(args) if args.engine_process is None else args.engine_process
+
+
+def _start(args: EngineArgs, is_offline: bool, is_served: bool) -> LoadedModel:
+    if not _has_engine_process(args, is_served):
         return start_model(args, is_offline=is_offline)
     from stoker.loader.engines import start_engines
 

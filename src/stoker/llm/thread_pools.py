@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, Literal, TypeVar
 
@@ -68,6 +69,21 @@ class ThreadPools:
         if compiles:
             return await self._compiling.run(work)
         return work() if size == "small" else await self._computing.run(work)
+
+
+async def on_daemon_thread(work: Callable[[], Result]) -> Result:
+    """For work that the end of the process must not wait for, such as a load."""
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="stoker-load", daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 async def on_own_thread(work: Callable[..., Result], *arguments: Any) -> Result:

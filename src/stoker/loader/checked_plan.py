@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.checkpoint.tokenizer import TokenizerSource
 from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
+from stoker.graph.costs import count_parameters
+from stoker.loader.budget import Needs
 from stoker.loader.check import CheckedStart
+from stoker.machine import describe_count
 from stoker.records import Record
 from stoker.weights.binding import Binding
 
@@ -18,6 +21,17 @@ if TYPE_CHECKING:
     from stoker.loader.lora.slots import LoraSlots
     from stoker.loader.pooling.task import Task
     from stoker.multimodal.vision import Vision
+
+
+class Contents(NamedTuple):
+    """What a checkpoint holds."""
+
+    model_type: str
+    parameters: int
+    format: str  # of its weights, in words
+
+    def __str__(self) -> str:
+        return f"{self.model_type}, {describe_count(self.parameters)} parameters, {self.format}"
 
 
 class Plan(Record, ABC):
@@ -44,6 +58,15 @@ class Plan(Record, ABC):
     @abstractmethod
     def summary(self) -> dict[str, str]:
         """A readable line each for "model", "kernels", "memory", "context" and any other part."""
+
+    @property
+    @abstractmethod
+    def needs(self) -> Needs: ...
+
+    @property
+    def contents(self) -> Contents:
+        decoder = self.checked.decoder
+        return Contents(decoder.model_type, count_parameters(decoder.graph), decoder.format)
 
     @property
     def is_gguf(self) -> bool:

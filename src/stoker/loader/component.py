@@ -22,7 +22,7 @@ from stoker.loader.devices import CACHE_DTYPES
 from stoker.loader.model import CheckedModel
 from stoker.loader.offload import Offload
 from stoker.loader.placement import Placement, largest
-from stoker.machine import describe_bytes
+from stoker.machine import describe_bytes, describe_count
 from stoker.records import Record
 
 log = logging.getLogger("stoker")
@@ -112,8 +112,7 @@ class Component(Record):
 
     @property
     def description(self) -> str:
-        model, count = self.model, self.parameters
-        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+        model, size = self.model, describe_count(self.parameters)
         return f"{model.source.name} ({model.model_type}, {size} parameters, {model.format})"
 
     @property

@@ -23,6 +23,7 @@ from stoker.engine.messages import Report
 from stoker.errors import EngineError, Problems, StartError
 from stoker.graph.shard import ParallelLayout
 from stoker.loader import start
+from stoker.loader.budget import Needs
 from stoker.loader.check import check_models, head_guess_was_wrong
 from stoker.loader.checked_plan import Plan
 from stoker.loader.devices import nth_gpu, wants_gpu
@@ -42,6 +43,7 @@ class Sizes(NamedTuple):
     has_offload: bool
     device: str
     num_gpus: int
+    needs: Needs
 
 
 class RemotePlan(Plan):
@@ -65,18 +67,25 @@ class RemotePlan(Plan):
     def summary(self) -> dict[str, str]:
         return self.sizes.summary
 
+    @property
+    def needs(self) -> Needs:
+        return self.sizes.needs
+
+
+def plan_engines(args: EngineArgs) -> Plan:
+    """As `plan_model`, in processes that end at once."""
+    with ExitStack() as cleanup, _each_notice_once():
+        plan = _plan(args, _new_engines(args, cleanup), is_offline=False)
+    return plan or start.plan_model(_on_cpu(args))
+
 
 def start_engines(args: EngineArgs, *, is_offline: bool) -> start.LoadedModel:
     """As `start_model`, with an `EngineProcess` for each replica."""
     with ExitStack() as on_failure, _each_notice_once():
-        engines = []
-        for _ in range(args.data_parallel_size):
-            engines.append(EngineProcess())
-            on_failure.callback(engines[-1].kill)
+        engines = _new_engines(args, on_failure)
         if (plan := _plan(args, engines, is_offline)) is None:
             on_failure.close()
-            cpu = with_settings(args, device="cpu", engine_process=False)
-            return start.start_model(cpu, is_offline=is_offline)
+            return start.start_model(_on_cpu(args), is_offline=is_offline)
 
         def load() -> None:
             if args.distributed_executor_backend != "ray":
@@ -93,6 +102,18 @@ def start_engines(args: EngineArgs, *, is_offline: bool) -> start.LoadedModel:
 
     starters = [partial(engine.start, _twins(plan, tokenizer)) for engine in engines]
     return start.LoadedModel(plan, defaults, tokenizer, starters, share)
+
+
+def _new_engines(args: EngineArgs, cleanup: ExitStack) -> list[EngineProcess]:
+    engines = []
+    for _ in range(args.data_parallel_size):
+        engines.append(EngineProcess())
+        cleanup.callback(engines[-1].kill)
+    return engines
+
+
+def _on_cpu(args: EngineArgs) -> EngineArgs:
+    return with_settings(args, device="cpu", engine_process=False)
 
 
 def _plan(
@@ -127,6 +148,8 @@ def _plan(
     assert checked is not None
     if stands_alone:
         least.summary["kernels"] = first.summary["kernels"] + placement.copies
+        devices = tuple(x for each in planning for x in _result(each).needs.devices)
+        least = least._replace(needs=least.needs._replace(devices=devices))
     return RemotePlan(args, checked, lora, least)
 
 
@@ -143,7 +166,9 @@ class ReplicaLoader:
         if plan.lora:
             plan.lora.first.clear()  # adapters come with their requests
         device, num_gpus = str(plan.backend.device), plan.backend.num_gpus
-        return Sizes(plan.limits, plan.cache, plan.summary, plan.has_offload, device, num_gpus)
+        return Sizes(
+            plan.limits, plan.cache, plan.summary, plan.has_offload, device, num_gpus, plan.needs
+        )
 
     def load(self, on_report: Callable[[Report], None]) -> tuple[Engine, Mapping[str, object]]:
         plan = self._plan

@@ -16,7 +16,9 @@ from stoker.contracts.cache import SLOTS_TO_RUN, CacheLayout, pages_for
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
 from stoker.graph.cache_layout import PageLayout
+from stoker.loader.budget import HOST, Needs
 from stoker.loader.component import Component
+from stoker.loader.devices import nth_gpu
 from stoker.loader.offload import Offload, lack_of_disk, plan_offload
 from stoker.loader.placement import Placement, together
 from stoker.loader.states import SlotDemand
@@ -79,6 +81,8 @@ class CachePlan(Record):
 def device_memory(args: EngineArgs, placement: Placement, backend: Backend) -> Memory:
     """The memory that the components have to share."""
     memory = placement.memory(backend)
+    if (limit := args.max_memory_bytes) and limit < memory.available:
+        memory = memory._replace(total=limit, available=limit)
     if backend.num_gpus or placement.hosts:
         return memory
     return _within_limits(memory, placement.processes, placement.threads(args))
@@ -88,16 +92,7 @@ def size_caches(
     args: EngineArgs, components: list[Component], memory: Memory, problems: Problems
 ) -> list[Component]:
     """The components, each with its share of the memory."""
-    config = CacheConfig(
-        args.max_model_len,
-        args.kv_cache_memory_bytes,
-        args.gpu_memory_utilization,
-        args.mem_fraction_static,
-        args.max_mamba_cache_size,
-        args.mamba_full_memory_ratio,
-        args.enable_prefix_caching,
-        args.speculation.num_speculative_tokens if args.speculation else 0,
-    )
+    config = _cache_config(args)
     demands = [demand_of(each, args.data_parallel_size) for each in components]
     decoder = components[0]
     if offload := _offload(demands, decoder, memory, config):
@@ -113,6 +108,44 @@ def size_caches(
     problems += found.problems
     pairs = zip(components, found.caches, strict=True)
     return [each.with_cache(cache, found.context, found.sequences) for each, cache in pairs]
+
+
+def needs_of(args: EngineArgs, components: Sequence[Component], memory: Memory) -> Needs:
+    """What sized components take, and the least that they could do with."""
+    config, decoder = _cache_config(args), components[0]
+    demands = [demand_of(each, args.data_parallel_size) for each in components]
+    sharing = [each for each in demands if each.fixed_pages is None]
+    cache_bytes = args.kv_cache_memory_bytes or sum(
+        part.cache.num_pages * each.pages.page_bytes + part.cache.num_slots * each.pages.slot_bytes
+        for part, each in zip(components, demands, strict=True)
+        if each.fixed_pages is None
+    )
+    whole = _bytes_for(sharing, decoder.limits.max_context, decoder.limits)
+    least = whole + _slot_demand(sharing, decoder.limits, whole, config).usual_bytes
+    is_given = config.kv_cache_memory_bytes or config.memory_utilization or config.static_fraction
+    least = cache_bytes if is_given or decoder.offload else min(least, cache_bytes)
+    fixed = sum(each.fixed_bytes for each in demands)
+    devices: tuple[str, ...] = (HOST,)
+    if memory.dedicated:
+        count = decoder.placement.processes
+        devices = tuple(nth_gpu(str(decoder.backend.device), number) for number in range(count))
+        fixed += GPU_RESERVE_BYTES
+    if decoder.offload:  # its experts fill whatever is left
+        fixed = memory.available - cache_bytes
+    return Needs(devices, memory.available, fixed, least, cache_bytes)
+
+
+def _cache_config(args: EngineArgs) -> CacheConfig:
+    return CacheConfig(
+        args.max_model_len,
+        args.kv_cache_memory_bytes,
+        args.gpu_memory_utilization,
+        args.mem_fraction_static,
+        args.max_mamba_cache_size,
+        args.mamba_full_memory_ratio,
+        args.enable_prefix_caching,
+        args.speculation.num_speculative_tokens if args.speculation else 0,
+    )
 
 
 def demand_of(component: Component, replicas: int) -> Demand:
@@ -181,6 +214,7 @@ def plan_cache(
 
     whole = bytes_for(limits.max_context)
     states = _slot_demand(sharing, limits, whole, config)
+    _warn_of_idle_flags(states)
     usual = whole + states.usual_bytes
     if left <= 0:
         other_fix = "use a smaller or quantised model"
@@ -275,26 +309,28 @@ def _warn_of_few_slots(states: SlotDemand, num_slots: int, fix: str, usual_conte
 def _slot_demand(
     sharing: Sequence[Demand], limits: StepLimits, context_bytes: int, config: CacheConfig
 ) -> SlotDemand:
-    """What all the recurrent layers ask for. Warns of a flag that then has nothing to do."""
-    slot_bytes = sum(each.pages.slot_bytes for each in sharing)
-    fixed, ratio = config.max_mamba_cache_size, config.mamba_full_memory_ratio
-    reason = "this model has no recurrent layers"
-    if fixed and not slot_bytes:
-        log.warning(f"--max-mamba-cache-size has no effect: {reason}.")
-    if ratio and (fixed or not slot_bytes or not context_bytes):
-        if slot_bytes:
-            reason = "--max-mamba-cache-size is given" if fixed else "this model has no KV pages"
-        log.warning(f"--mamba-full-memory-ratio has no effect: {reason}.")
+    """What all the recurrent layers ask for."""
     return SlotDemand(
-        slot_bytes,
+        sum(each.pages.slot_bytes for each in sharing),
         limits.max_sequences,
         limits.max_context,
         context_bytes,
         config.prefix_caching,
         config.max_drafts,
-        fixed,
-        ratio,
+        config.max_mamba_cache_size,
+        config.mamba_full_memory_ratio,
     )
+
+
+def _warn_of_idle_flags(states: SlotDemand) -> None:
+    reason = "this model has no recurrent layers"
+    if states.fixed and not states.slot_bytes:
+        log.warning(f"--max-mamba-cache-size has no effect: {reason}.")
+    if states.ratio and (states.fixed or not states.slot_bytes or not states.context_bytes):
+        if states.slot_bytes:
+            is_fixed = "--max-mamba-cache-size is given"
+            reason = is_fixed if states.fixed else "this model has no KV pages"
+        log.warning(f"--mamba-full-memory-ratio has no effect: {reason}.")
 
 
 def _within_limits(memory: Memory, processes: int, threads: int) -> Memory:

@@ -12,9 +12,11 @@ from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
 from stoker.graph.costs import count_parameters, expert_traffic, key_costs
+from stoker.loader.budget import Needs
 from stoker.loader.check import CheckedStart
 from stoker.loader.checked_plan import Plan
 from stoker.loader.component import Component, compile_component
+from stoker.loader.memory import needs_of
 from stoker.loader.model import Role
 from stoker.loader.placement import Placement
 from stoker.machine import Memory, describe_bytes
@@ -50,6 +52,10 @@ class ModelPlan(Plan):
     @property
     def has_offload(self) -> bool:
         return bool(self.decoder.offload)
+
+    @property
+    def needs(self) -> Needs:
+        return needs_of(self.args, self.components, self.memory)
 
     @property
     def has_draft_head(self) -> bool:

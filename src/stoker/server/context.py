@@ -19,7 +19,8 @@ from stoker.records import Record
 from stoker.sampling_params import SamplingParams
 from stoker.server import footprint
 from stoker.server.admission import AdmissionSlot
-from stoker.server.service import ServedModel, Service
+from stoker.server.served import ServedModel
+from stoker.server.service import Service
 from stoker.server.store import Store
 
 if TYPE_CHECKING:

@@ -17,6 +17,7 @@ from stoker.server.context import RequestContext
 from stoker.server.http.body import AnyBody, parse_body, read_body
 from stoker.server.http.decoding import in_utf8
 from stoker.server.http.replies import while_connected
+from stoker.server.served import ServedModel
 from stoker.server.service import Service
 
 SEED_KEY = "stoker.seed"  # in the ASGI scope, for `RequestContext.seed`
@@ -67,25 +68,37 @@ class _Endpoint(Generic[AnyBody]):
             data = await read_body(request, service.client_timeout, slot)
 
             async def answer() -> None:
-                reply = await self._prepare(request, data, slot)
-                await reply(scope, receive, send)
+                size = _size(data)
+                body, has_media = await service.thread_pools.prepare(
+                    partial(self._parse, data, slot), size
+                )
+                data.clear()  # the body's strings take over its share of the slot
+                served = service.find(body.model_and_adapter[0])
+                async with service.using(served):
+                    reply = await self._prepare(request, served, body, slot, size, has_media)
+                    del body
+                    await reply(scope, receive, send)
 
             await while_connected(answer(), receive)
 
-    async def _prepare(self, request: Request, data: bytearray, slot: AdmissionSlot) -> Response:
-        service, size = service_of(request), _size(data)
+    def _parse(self, data: bytearray, slot: AdmissionSlot) -> tuple[AnyBody, bool]:
+        body = parse_body(in_utf8(data), self._schema, slot)
+        return body, body.has_media
 
-        def parse() -> tuple[AnyBody, bool]:
-            body = parse_body(in_utf8(data), self._schema, slot)
-            return body, body.has_media
-
-        body, has_media = await service.thread_pools.prepare(parse, size)
-        data.clear()  # the body's strings take over its share of the slot
-        served, adapter = service.resolve(*body.model_and_adapter)
+    async def _prepare(
+        self,
+        request: Request,
+        served: ServedModel,
+        body: AnyBody,
+        slot: AdmissionSlot,
+        size: Size,
+        has_media: bool,
+    ) -> Response:
+        service = service_of(request)
         context = RequestContext(
             service=service,
             served=served,
-            adapter=adapter,
+            adapter=served.find_adapter(*body.model_and_adapter),
             slot=slot,
             headers=request.headers,
             tenant=tenant_of(request),

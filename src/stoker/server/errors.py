@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 from stoker.errors import ContextOverflow, EngineError, RequestError, StokerError
@@ -110,6 +111,10 @@ def notice(text: str) -> None:
 
 def quoted(name: str) -> str:
     return repr(name) if len(name) < 200 else reprlib.repr(name)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(quoted, names[:20])) + ", or another of /v1/models" * (len(names) > 20)
 
 
 def _shortened(text: str) -> str:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.llm.deltas import Delta
-from stoker.llm.model import Model
+from stoker.llm.model import EngineStats, Model, ModelInfo
 from stoker.llm.request import PreparedRequest
 from stoker.outputs import RequestMetrics
 from stoker.server.admission import Admission
@@ -25,6 +26,13 @@ if TYPE_CHECKING:
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SECONDS = [step * 10**power / 10000 for power in range(7) for step in (10, 15, 25, 50, 75)]
+_TOTALS = (
+    *("prefix_cache_queries", "prefix_cache_hits", "snapshot_misses", "num_preemptions"),
+    *("num_drafts", "num_draft_tokens", "num_accepted_tokens"),
+)
+
+Samples = list[tuple[str, dict[str, str], float]]  # the suffix, labels and value of each
+Family = tuple[str, str, str, Samples]  # its type, name and meaning
 
 
 class Histogram:
@@ -43,23 +51,21 @@ class Histogram:
 
 
 class Metrics:
-    """One server's metrics. To prometheus_client it is a registry."""
+    """One model's metrics, which outlast its loads."""
 
-    def __init__(self, model: Model, model_name: str, admission: Admission) -> None:
-        self._model = model
-        self._admission = admission
+    def __init__(self, model_name: str, max_model_len: int) -> None:
+        self._model: Model | None = None
+        self._past = EngineStats()  # the totals of the engines that have been unloaded
+        self.num_loads = 0
         self.model_name = model_name
         self.on_end: Callable[[RequestMeter], None] | None = None  # hears of each request once
-        self._labels = {"model_name": model_name, "engine": "0"}
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self.adapted: dict[
-            RequestMeter, str
-        ] = {}  # the live requests that have an adapter, and its name
+        self.adapted: dict[RequestMeter, str] = {}  # the live requests' adapters, by name
 
         steps = [step * 10**power for power in range(8) for step in (1, 2, 5)]
-        tokens = [each for each in steps if each <= model.info.max_model_len]
+        tokens = [each for each in steps if each <= max_model_len]
         self.first_token = Histogram("time_to_first_token_seconds", "Arrival to first token.")
         self.gap = Histogram("inter_token_latency_seconds", "From one token to the next.")
         self.mean_gap = Histogram(
@@ -78,44 +84,28 @@ class Metrics:
         self.max_tokens = Histogram("request_params_max_tokens", "A request's max_tokens.", tokens)
         self.n = Histogram("request_params_n", "A request's n.", steps[:5])
 
-    def render(self) -> bytes:
-        from prometheus_client import generate_latest
+    def follow(self, model: Model | None) -> None:
+        """The model has been loaded, or unloaded."""
+        self._past = EngineStats(**{name: getattr(self.stats, name) for name in _TOTALS})
+        self._model = model
+        self.num_loads += model is not None
 
-        return generate_latest(self)
+    @property
+    def stats(self) -> EngineStats:
+        now = self._model.stats if self._model else EngineStats()
+        return replace(now, **{x: getattr(now, x) + getattr(self._past, x) for x in _TOTALS})
 
-    def collect(self) -> Iterator[Metric]:
-        from prometheus_client import Metric
-
-        for kind, name, meaning, samples in self._families():
-            family = Metric(f"vllm:{name}", meaning, kind)
-            for suffix, labels, value in samples:
-                family.add_sample(family.name + suffix, self._labels | labels, value)
-            yield family
-
-    def _families(self) -> Iterator[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]:
-        stats, replicas = self._model.stats, self._model.engines
+    def families(self) -> Iterator[Family]:
+        stats, replicas = self.stats, self._model.engines if self._model else ()
         for name, meaning, value in (
             ("num_requests_running", "Sequences being computed.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
-            ("num_requests_admitted", "Sequences admitted.", self._admission.num_sequences),
             ("kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.kv_cache_usage),
-            ("num_replicas_working", "Replicas that have not failed.", len(replicas)),
+            ("num_replicas_working", "Replicas that are loaded and working.", len(replicas)),
         ):
             yield "gauge", name, meaning, [("", {}, value)]
-        cache = {
-            "block_size": str(PAGE_TOKENS),
-            "num_gpu_blocks": str(self._model.info.num_pages),
-            "enable_prefix_caching": str(self._model.info.args.enable_prefix_caching),
-        }
-        if num_slots := self._model.info.num_slots:
-            cache["max_mamba_cache_size"] = str(num_slots)
-            meaning = "Recurrent states in the prefix cache."
-            yield "gauge", "num_state_snapshots", meaning, [("", {}, stats.num_snapshots)]
-            meaning, missed = "Tokens with cached pages and no snapshot.", stats.snapshot_misses
-            yield "counter", "state_snapshot_misses", meaning, [("_total", {}, missed)]
-        yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
-        adapters = [("", self._adapter_labels(), time.time())]
-        yield "gauge", "lora_requests_info", "Adapters in use, and when.", adapters
+        if self._model:
+            yield from self._cache_families(self._model.info, stats)
 
         for name, meaning, value in (
             ("prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
@@ -123,7 +113,7 @@ class Metrics:
             ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
             ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
             ("num_preemptions", "Sequences sent back to the queue.", stats.num_preemptions),
-            ("num_requests_refused", "Requests refused as too many.", self._admission.num_refused),
+            ("model_loads", "Times that the model was loaded.", self.num_loads),
             ("spec_decode_num_drafts", "Runs of draft tokens checked.", stats.num_drafts),
             ("spec_decode_num_draft_tokens", "Draft tokens checked.", stats.num_draft_tokens),
             ("spec_decode_num_accepted_tokens", "Draft tokens kept.", stats.num_accepted_tokens),
@@ -137,16 +127,65 @@ class Metrics:
             if isinstance(each, Histogram):
                 yield "histogram", each.name, each.meaning, _histogram_samples(each)
 
-    def _adapter_labels(self) -> dict[str, str]:
+    def _cache_families(self, info: ModelInfo, stats: EngineStats) -> Iterator[Family]:
+        cache = {
+            "block_size": str(PAGE_TOKENS),
+            "num_gpu_blocks": str(info.num_pages),
+            "enable_prefix_caching": str(info.args.enable_prefix_caching),
+        }
+        if info.num_slots:
+            cache["max_mamba_cache_size"] = str(info.num_slots)
+            meaning = "Recurrent states in the prefix cache."
+            yield "gauge", "num_state_snapshots", meaning, [("", {}, stats.num_snapshots)]
+            meaning, missed = "Tokens with cached pages and no snapshot.", stats.snapshot_misses
+            yield "counter", "state_snapshot_misses", meaning, [("_total", {}, missed)]
+        yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
+        adapters = [("", self._adapter_labels(info.max_loras), time.time())]
+        yield "gauge", "lora_requests_info", "Adapters in use, and when.", adapters
+
+    def _adapter_labels(self, max_loras: int) -> dict[str, str]:
         """A request counts as running from its first token."""
-        labels = {"max_lora": str(self._model.info.max_loras)}
+        labels = {"max_lora": str(max_loras)}
         for state, has_begun in (("running", True), ("waiting", False)):
             names = {name for each, name in self.adapted.items() if any(each.lengths) == has_begun}
             labels[f"{state}_lora_adapters"] = ",".join(sorted(names))
         return labels
 
 
-def _histogram_samples(histogram: Histogram) -> list[tuple[str, dict[str, str], float]]:
+class Registry(NamedTuple):
+    """All of a server's metrics, as prometheus_client takes them."""
+
+    models: Sequence[Metrics]
+    admission: Admission
+
+    def render(self) -> bytes:
+        from prometheus_client import generate_latest
+
+        return generate_latest(self)
+
+    def collect(self) -> Iterable[Metric]:
+        from prometheus_client import Metric
+
+        owners = [(each.model_name, each.families()) for each in self.models]
+        # Several models share the admission, which then goes under no name.
+        owners.append((owners[0][0] if len(owners) == 1 else "", self._admission_families()))
+        found: dict[str, Metric] = {}
+        for model_name, families in owners:
+            common = {"model_name": model_name, "engine": "0"}
+            for kind, name, meaning, samples in families:
+                family = found.setdefault(name, Metric(f"vllm:{name}", meaning, kind))
+                for suffix, labels, value in samples:
+                    family.add_sample(family.name + suffix, common | labels, value)
+        return found.values()
+
+    def _admission_families(self) -> Iterator[Family]:
+        admitted, refused = self.admission.num_sequences, self.admission.num_refused
+        yield "gauge", "num_requests_admitted", "Sequences admitted.", [("", {}, admitted)]
+        meaning = "Requests refused as too many."
+        yield "counter", "num_requests_refused", meaning, [("_total", {}, refused)]
+
+
+def _histogram_samples(histogram: Histogram) -> Samples:
     limits = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
     buckets = zip(limits, accumulate(histogram.counts), strict=True)
     return [

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from stoker import __version__
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
-from stoker.errors import StartError
+from stoker.errors import Problems, StartError
 from stoker.server.http.listener import Listener
+
+if TYPE_CHECKING:
+    from stoker.llm.listing import Listing
+    from stoker.server.web import WebServer
 
 
 def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
@@ -34,20 +39,42 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
             from stoker.server.web import WebServer
         model = loading.result()
         cleanup.callback(model.close)
-        server = WebServer(model, listener)
-        gc.freeze()  # collections pause every stream, so let them skip what the start has made
+        _run(WebServer(model, listener), listener, model.summary, started_at)
 
-        lines = dict(model.summary) | {
-            "address": listener.url,
-            "access": listener.access,
-            "chat": f"open {listener.url}{server_args.root_path or ''}/ in a browser",
-            "time": f"ready in {time.monotonic() - started_at:.2f} s",
-        }
-        if not model.info.generates:
-            del lines["chat"]
-        rows = (f"  {label:<9}{line}" for label, line in lines.items())
-        print(f"stoker {__version__}", *rows, sep="\n", flush=True)
-        server.run(listener.sockets)
+
+def serve_listing(check: Callable[[], Listing], server_args: ServerArgs, started_at: float) -> None:
+    """As `serve`, for models that are loaded as requests name them."""
+    with ExitStack() as cleanup:
+        problems = Problems()
+        with problems.gathering():
+            listener = Listener(server_args)
+            cleanup.callback(listener.close)
+        with problems.gathering():
+            listing = check()
+        problems.raise_if_any()
+        from stoker.server.web import WebServer
+
+        server = WebServer(listing, listener)
+        cleanup.callback(server.service.close)
+        gc.collect()  # the plans
+        _run(server, listener, listing.summary, started_at)
+
+
+def _run(
+    server: WebServer, listener: Listener, summary: Mapping[str, str], started_at: float
+) -> None:
+    gc.freeze()  # collections pause every stream, so let them skip what the start has made
+    lines = dict(summary) | {
+        "address": listener.url,
+        "access": listener.access,
+        "chat": f"open {listener.url}{listener.args.root_path or ''}/ in a browser",
+        "time": f"ready in {time.monotonic() - started_at:.2f} s",
+    }
+    if not any(each.card.generates for each in server.service.models):
+        del lines["chat"]
+    rows = (f"  {label:<8} {line}" for label, line in lines.items())
+    print(f"stoker {__version__}", *rows, sep="\n", flush=True)
+    server.run(listener.sockets)
 
 
 @contextmanager

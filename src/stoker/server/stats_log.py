@@ -6,39 +6,47 @@ import asyncio
 import logging
 import time
 
-from stoker.server.service import ServedModel
+from stoker.server.served import ServedModel
+from stoker.server.service import Service
 
 
-async def log_stats(served: ServedModel, interval: float) -> None:
-    """Logs the line at each interval until cancelled. Rates are those of the last interval."""
-    before = _totals(served)
+async def log_stats(service: Service, interval: float) -> None:
+    """Logs the lines at each interval until cancelled. Rates are those of the last interval."""
+    before = {served: _totals(served) for served in service.models}
     while True:
         await asyncio.sleep(interval)
-        now, stats = _totals(served), served.model.stats
-        seconds, read, written, queries, hits, drafted, accepted, preempted = (
-            new - old for new, old in zip(now, before, strict=True)
-        )
-        before = now
-        if not (read or written or stats.num_running or stats.num_waiting):
-            continue
-        parts = [
-            f"Tokens/s: {read / seconds:,.1f} in, {written / seconds:,.1f} out",
-            f"requests: {stats.num_running} running, {stats.num_waiting} waiting",
-            f"KV cache: {stats.kv_cache_usage:.1%} used",
-        ]
-        if served.model.info.num_slots:
-            parts.append(f"snapshots of state: {stats.num_snapshots}")
-        if queries:
-            parts.append(f"prefix hits: {hits / queries:.0%}")
-        if drafted:
-            parts.append(f"drafts kept: {accepted / drafted:.0%}")
-        if preempted:
-            parts.append(f"preemptions: {preempted}")
-        logging.getLogger("stoker").info("%s", "; ".join(parts))
+        for served in service.models:
+            now = _totals(served)
+            changes = [new - old for new, old in zip(now, before[served], strict=True)]
+            before[served] = now
+            if line := _line(served, changes):
+                name = f"{served.names[0]}: " if len(service.models) > 1 else ""
+                logging.getLogger("stoker").info("%s%s", name, line)
+
+
+def _line(served: ServedModel, changes: list[float]) -> str | None:
+    seconds, read, written, queries, hits, drafted, accepted, preempted = changes
+    stats = served.metrics.stats
+    if not (read or written or stats.num_running or stats.num_waiting):
+        return None
+    parts = [
+        f"Tokens/s: {read / seconds:,.1f} in, {written / seconds:,.1f} out",
+        f"requests: {stats.num_running} running, {stats.num_waiting} waiting",
+        f"KV cache: {stats.kv_cache_usage:.1%} used",
+    ]
+    if served.loaded and served.loaded.info.num_slots:
+        parts.append(f"snapshots of state: {stats.num_snapshots}")
+    if queries:
+        parts.append(f"prefix hits: {hits / queries:.0%}")
+    if drafted:
+        parts.append(f"drafts kept: {accepted / drafted:.0%}")
+    if preempted:
+        parts.append(f"preemptions: {preempted}")
+    return "; ".join(parts)
 
 
 def _totals(served: ServedModel) -> tuple[float, ...]:
-    metrics, stats = served.metrics, served.model.stats
+    metrics, stats = served.metrics, served.metrics.stats
     return (
         time.monotonic(),
         metrics.prompt_tokens,

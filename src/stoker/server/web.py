@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 import uvloop
@@ -25,6 +25,9 @@ from stoker.server.service import Service
 from stoker.server.signals import exit_now
 from stoker.server.stats_log import log_stats
 
+if TYPE_CHECKING:
+    from stoker.llm.listing import Listing
+
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, or one may close under a request
 _FAREWELL_SECONDS = 1.0  # for clients to read their last bytes
 _TEMPLATE_TICK = 10  # Jinja is slow to import, so it waits until the first token is out
@@ -37,19 +40,19 @@ logger = logging.getLogger("stoker")
 
 
 class WebServer(uvicorn.Server):
-    """The uvicorn server for one model's routes, which drains requests before it ends."""
+    """The uvicorn server for the routes, which drains requests before it ends."""
 
-    def __init__(self, model: Model, listener: Listener) -> None:
+    def __init__(self, models: Model | Listing, listener: Listener) -> None:
         self._args = args = listener.args
-        self._service = Service(model, args)
-        self._served = self._service.served
+        self.service = Service(models, args)
         self._drain_until: float | None = None
         self._max_open_files = allow_many_connections()
         self._has_warned_of_files = False
         connection: Any = self._connect
-        app: ASGIApp = create_app(self._service)
+        app: ASGIApp = create_app(self.service)
         if listener.tracing:
-            self._served.metrics.on_end = listener.tracing.record
+            for served in self.service.models:
+                served.metrics.on_end = listener.tracing.record
             app = listener.tracing.around(app)
         super().__init__(
             uvicorn.Config(
@@ -76,7 +79,7 @@ class WebServer(uvicorn.Server):
     async def main_loop(self) -> None:
         if self._args.disable_log_stats:
             return await super().main_loop()
-        reporter = asyncio.create_task(log_stats(self._served, self._args.log_stats_interval))
+        reporter = asyncio.create_task(log_stats(self.service, self._args.log_stats_interval))
         try:
             return await super().main_loop()
         finally:
@@ -85,22 +88,23 @@ class WebServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls this ten times a second. It says whether to shut down."""
         self._watch()
-        if counter == _TEMPLATE_TICK:
-            threading.Thread(
-                target=self._served.model.read_chat_template, name="stoker-template", daemon=True
-            ).start()
+        if residency := self.service.residency:
+            residency.advance()
+        elif counter == _TEMPLATE_TICK:
+            read = self.service.served.model.read_chat_template
+            threading.Thread(target=read, name="stoker-template", daemon=True).start()
         if self._drain_until is not None and not self.should_exit:
             is_late = time.monotonic() >= self._drain_until
-            if is_late and (left := len(self._service.admission)):
+            if is_late and (left := len(self.service.admission)):
                 logger.warning("--shutdown-timeout is over, which ends %d request(s).", left)
             self.should_exit = is_late or not self._is_answering()
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Handles a signal. SIGTERM lets requests finish; a second signal ends at once."""
-        if self._service.admission.is_closed:
+        if self.service.admission.is_closed:
             exit_now(sig, frame)
-        self._service.admission.is_closed = True
+        self.service.admission.is_closed = True
         if sig == signal.SIGTERM:
             self._drain_until = time.monotonic() + self._args.shutdown_timeout
         else:
@@ -108,13 +112,15 @@ class WebServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stops serving. Requests end with the engine's error, so no task is cancelled."""
-        closing = asyncio.ensure_future(asyncio.to_thread(self._served.model.close))
+        closing = asyncio.ensure_future(asyncio.to_thread(self.service.close))
         while not closing.done():
             await asyncio.wait([closing], timeout=0.1)
             self._watch()
-            if self._served.watchdog.complaint and not closing.done():
+            if any(x.watchdog.complaint for x in self.service.models) and not closing.done():
                 os._exit(1)  # its step will never end
         closing.result()
+        if residency := self.service.residency:
+            residency.advance()  # which refuses those that wait
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
 
@@ -130,8 +136,8 @@ class WebServer(uvicorn.Server):
         return Connection(timeout=self._args.client_timeout, **keywords)
 
     def _watch(self) -> None:
-        engines = self._served.model.engines
-        self._served.watchdog.look(engines, time.monotonic())
+        for served in self.service.models:
+            served.watchdog.look(served.loaded.engines if served.loaded else (), time.monotonic())
 
     def _is_answering(self) -> bool:
         state = self.server_state

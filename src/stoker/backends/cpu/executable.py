@@ -28,6 +28,7 @@ from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.heads import split_programs
 from stoker.graph.ops import Graph, Node, ancestry
 from stoker.graph.spec import ModelSpec
+from stoker.machine import usable_cores
 from stoker.weights.source import Progress, WeightSource
 from stoker.weights.writes import adapter_weights
 
@@ -68,7 +69,9 @@ class CpuExecutable:
         link: Link | Mailboxes | None = None,
         num_slots: int = 0,
     ) -> CpuRunner:
-        thread_pool = ThreadPool(self._kernels, self._threads)
+        # Models too large to run side by side take turns. Ranks wait for each other, and must not.
+        is_shared = link is None and 2 * self._threads > usable_cores()
+        thread_pool = ThreadPool(self._kernels, self._threads, is_shared=is_shared)
         weights = self._packed_weights(source, thread_pool, progress, cache)
         workspace = Region.zeros(self.workspace_bytes)
         pool = Region.zeros(num_pages * self.pages.page_bytes)

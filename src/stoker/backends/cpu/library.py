@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_char_p, c_int, c_void_p
@@ -90,22 +91,42 @@ class Kernels:
         return result
 
 
+class _Threads:
+    """The native threads, which run one program at a time, and end with the last reference."""
+
+    def __init__(self, size: int) -> None:
+        self.handle, self.turn = _open().stoker_start_thread_pool(size), threading.Lock()
+        if not self.handle:
+            raise StartError(f"The system refused to start {size} threads: lower --threads.")
+        # Not at exit, when a daemon thread may be in the middle of a step.
+        weakref.finalize(self, _stop_threads, self.handle, os.getpid()).atexit = False
+
+
+_shared: weakref.WeakValueDictionary[tuple[int, int], _Threads] = weakref.WeakValueDictionary()
+
+
 class ThreadPool:
     """A pool of threads that runs programs. The calling thread is one of them."""
 
-    def __init__(self, kernels: Kernels, size: int) -> None:
+    def __init__(self, kernels: Kernels, size: int, *, is_shared: bool = False) -> None:
+        """Pools of one size that are shared have the same threads, and take turns on them."""
         self.kernels, self.size = kernels, size
-        self._handle = kernels.library.stoker_start_thread_pool(size)
-        if not self._handle:
-            raise StartError(f"The system refused to start {size} threads: lower --threads.")
-        self.close = weakref.finalize(self, _stop_threads, self._handle, os.getpid())
-        self.close.atexit = False  # a daemon thread may be in the middle of a step
+        key = (os.getpid(), size)
+        if is_shared:
+            self._threads = _shared.get(key) or _shared.setdefault(key, _Threads(size))
+        else:
+            self._threads = _Threads(size)
 
     def run(self, program: Any, step: Any = None) -> None:
         """Without the GIL."""
-        self.kernels.library.stoker_run(
-            self.kernels.handle, self._handle, byref(program), byref(step or abi.Step())
-        )
+        threads = self._threads
+        with threads.turn:
+            self.kernels.library.stoker_run(
+                self.kernels.handle, threads.handle, byref(program), byref(step or abi.Step())
+            )
+
+    def close(self) -> None:
+        vars(self).pop("_threads", None)
 
 
 def _stop_threads(handle: int, process_id: int) -> None:

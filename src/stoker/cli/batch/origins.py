@@ -35,7 +35,7 @@ _LEFT_OUT = {
     *("async_scheduling", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("enable_expert_parallel", "distributed_executor_backend", "speculative_config"),
     *("gpu_memory_utilization", "mem_fraction_static", "kv_cache_memory_bytes"),
-    *("max_mamba_cache_size", "mamba_full_memory_ratio"),
+    *("max_mamba_cache_size", "mamba_full_memory_ratio", "max_memory_bytes"),
     *("max_num_seqs", "max_num_batched_tokens", "scheduling_policy", "enable_prefix_caching"),
     *("target_token_gap", "engine_process"),
     *("weight_cache_bytes", "mm_processor_cache_gb", "max_loras", "max_cpu_loras"),

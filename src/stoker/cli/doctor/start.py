@@ -16,6 +16,7 @@ from stoker.machine import describe_bytes
 from stoker.server.http.listener import Listener
 
 if TYPE_CHECKING:
+    from stoker.llm.listing import Listing
     from stoker.loader.component import Component
     from stoker.loader.plan import ModelPlan
 
@@ -75,6 +76,25 @@ def check_start(
         report.rows = _rows(plan) | ({"access": listener.access} if listener else {})
         if plan.checked.is_config_alone:
             report.all_clear = "No problem was found in the config, which is all that is there."
+    return report
+
+
+def check_models(server_flags: Flags, listing_of: Callable[[ServerArgs], Listing]) -> Report:
+    """Checks and plans the start of a server whose models come and go."""
+    report, listing = Report(), None
+    with _notices() as notices, report.problems.gathering():
+        args = ServerArgs(**server_flags)
+        with report.problems.gathering():
+            Listener(args).close()
+        listing = listing_of(args)
+    report.facts = {"notices": notices, "models": None, "budget_bytes": None}
+    if listing:
+        report.rows = listing.summary
+        report.facts["budget_bytes"] = listing.budgets
+        report.facts["models"] = [
+            {"names": x.names, "max_model_len": x.card.max_model_len, "memory_bytes": x.num_bytes}
+            for x in listing.models
+        ]
     return report
 
 

@@ -17,7 +17,7 @@ from stoker.server.endpoint import service_of, short_body
 from stoker.server.errors import HttpError
 from stoker.server.http.body import AnyBody, Body
 from stoker.server.http.replies import JsonReply
-from stoker.server.service import ServedModel
+from stoker.server.served import ServedModel
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
 
@@ -61,10 +61,9 @@ def _route(
     path: str, schema: type[AnyBody], change: Callable[[ServedModel, AnyBody], Awaitable[str]]
 ) -> Route:
     async def answer(request: Request) -> Response:
-        served = service_of(request).served
         if not service_of(request).args.allow_runtime_lora_updating:
             raise HttpError(404, f"The route {path} needs --allow-runtime-lora-updating.")
-        body = await short_body(request, schema)
+        served, body = service_of(request).served, await short_body(request, schema)
         async with served.changing_adapters:
             message = await change(served, body)
         if path.startswith("/v1/"):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -16,57 +19,67 @@ from stoker.sampling_params import SamplingParams
 from stoker.server.endpoint import service_of
 from stoker.server.errors import HttpError
 from stoker.server.http.replies import JsonReply
-from stoker.server.metrics import CONTENT_TYPE
-from stoker.server.service import ServedModel
+from stoker.server.metrics import CONTENT_TYPE, Registry
+from stoker.server.served import ServedModel
+from stoker.server.service import Service
 
 
 async def models(request: Request) -> Response:
-    return JsonReply({"object": "list", "data": _model_cards(service_of(request).served)})
+    return JsonReply({"object": "list", "data": list(_model_cards(service_of(request)))})
 
 
 async def model(request: Request) -> Response:
-    served, name = service_of(request).served, request.path_params["id"]
-    for card in _model_cards(served):
+    name = request.path_params["id"]
+    for card in _model_cards(service_of(request)):
         if card["id"] == name:
             return JsonReply(card)
     raise HttpError(404, f"The model {name!r:.200} does not exist; see /v1/models.", "model")
 
 
-def _model_cards(served: ServedModel) -> list[dict[str, object]]:
-    card = {
-        "object": "model",
-        "created": served.created,
-        "owned_by": "stoker",
-        "root": served.model.info.args.model,
-        "parent": None,
-        "max_model_len": served.model.info.max_model_len,
-        "permission": [],
-    }
-    cards: list[dict[str, object]] = [{"id": name, **card} for name in served.names]
-    for name, adapter in served.model.adapters.named.items():
-        parent = adapter.request.base_model_name or served.names[0]
-        cards.append({"id": name, **card, "root": adapter.request.lora_path, "parent": parent})
-    return cards
+def _model_cards(service: Service) -> Iterator[dict[str, object]]:
+    for served in service.models:
+        status: dict[str, object] = {"value": served.state}
+        if service.residency and (failure := service.residency.residents[served].failure):
+            status["error"] = failure
+        card = {
+            "object": "model",
+            "created": served.created,
+            "owned_by": "stoker",
+            "root": served.card.args.model,
+            "parent": None,
+            "max_model_len": served.card.max_model_len,
+            "permission": [],
+            "status": status,
+            "runner": "generate" if served.card.generates else "pooling",
+            "input_modalities": ["text", "image"] if served.card.takes_media else ["text"],
+        }
+        yield from ({"id": name, **card} for name in served.names)
+        for name, path, base in served.adapters:
+            yield {"id": name, **card, "root": path, "parent": base or served.names[0]}
 
 
 async def health(request: Request) -> Response:
-    service_of(request).admission.check_open()
-    served = service_of(request).served
-    served.check_health()
-    if served.watchdog.complaint:
-        raise HttpError(503, served.watchdog.complaint)
+    """Of a listing, a model that has failed is loaded again, so it fails no probe."""
+    service = service_of(request)
+    service.admission.check_open()
+    if service.residency is None:
+        service.served.check_health()
+    for served in service.models:
+        if served.watchdog.complaint:
+            raise HttpError(503, served.watchdog.complaint)
     return Response()
 
 
 async def health_generate(request: Request) -> Response:
     """Health, proved by a probe that no metric counts. A busy engine needs none."""
     await health(request)
-    probed = service_of(request).served.model
-    if not (probed.stats.num_running or probed.control.is_stopped):
-        try:
-            await _probe(probed)
-        except EngineError as error:
-            raise HttpError(503, str(error)) from None
+    for probed in [each.model for each in service_of(request).loaded]:
+        if not (probed.stats.num_running or probed.control.is_stopped):
+            try:
+                await _probe(probed)
+            except EngineError as error:
+                if any(probed is each.model for each in service_of(request).loaded):
+                    raise HttpError(503, str(error)) from None
     return await health(request)
 
 
@@ -83,15 +96,29 @@ async def _probe(model: Model) -> None:
 
 
 async def model_info(request: Request) -> Response:
-    return JsonReply(_model_info(service_of(request).served))
+    async with _asked_about(request) as served:
+        return JsonReply(_model_info(served))
+
+
+@asynccontextmanager
+async def _asked_about(request: Request) -> AsyncIterator[ServedModel]:
+    """Of several models, the one that `?model=` names."""
+    service = service_of(request)
+    served = service.find(request.query_params.get("model") if service.residency else None)
+    async with service.using(served):
+        yield served
 
 
 async def server_info(request: Request) -> Response:
-    """The settings, picked one by one so that no key or password can slip in."""
-    served = service_of(request).served
+    async with _asked_about(request) as served:
+        return JsonReply(_model_info(served) | _settings(served))
+
+
+def _settings(served: ServedModel) -> dict[str, object]:
+    """They are picked one by one, so that no key or password can slip in."""
     info = served.model.info
     args = info.args
-    settings = {
+    return {
         "version": __version__,
         "status": "ready",
         "served_model_name": served.names[0],
@@ -108,7 +135,6 @@ async def server_info(request: Request) -> Response:
         "page_size": PAGE_TOKENS,
         "disable_radix_cache": not args.enable_prefix_caching,
     }
-    return JsonReply(_model_info(served) | settings)
 
 
 def _model_info(served: ServedModel) -> dict[str, object]:
@@ -123,9 +149,9 @@ def _model_info(served: ServedModel) -> dict[str, object]:
 
 
 async def flush_cache(request: Request) -> Response:
-    served = service_of(request).served
-    served.check_health()
-    served.model.reset_prefix_cache()
+    for served in service_of(request).loaded:
+        served.check_health()
+        served.model.reset_prefix_cache()
     return PlainTextResponse("Cache flushed.\n")
 
 
@@ -134,7 +160,9 @@ async def version(_request: Request) -> Response:
 
 
 async def metrics(request: Request) -> Response:
-    return Response(service_of(request).served.metrics.render(), media_type=CONTENT_TYPE)
+    service = service_of(request)
+    registry = Registry([each.metrics for each in service.models], service.admission)
+    return Response(registry.render(), media_type=CONTENT_TYPE)
 
 
 ROUTES = [
