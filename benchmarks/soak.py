@@ -55,8 +55,10 @@ class Client:
                 self.faults.append(f"{body} gave {reply}")
 
     def hang_up(self):
+        self.leave(*seeded_request(self.random)[1:])
+
+    def leave(self, path, body):
         """In the middle of the body, at once, a little later, or at the first tokens."""
-        _, path, body = seeded_request(self.random)
         moment = self.random.randrange(4)
         with connect(self.address) as link:
             if moment == 0:
