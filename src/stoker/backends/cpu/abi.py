@@ -75,6 +75,18 @@ class PositionScale(Structure):
     _fields_ = [('beta', c_double), ('period', c_int64), ('offset', c_int64)]
 class AttentionOp(Structure):
     _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rope', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rope_parts', c_int64), ('chunked', c_int64), ('cap', c_double), ('position_scale', PositionScale), ('rotary_size', c_int64), ('rotary_queries', Rows), ('rotary_keys', Rows)]
+class RowCache(Structure):
+    _fields_ = [('data', c_uint64), ('group', c_int64), ('page_stride', c_int64), ('row_bytes', c_int64), ('tokens_per_row', c_int64), ('element', c_int64)]
+class GatheredAttentionOp(Structure):
+    _fields_ = [('attention', AttentionOp), ('cache', RowCache), ('entries', RowCache), ('choice', Rows), ('choice_group', c_int64), ('choice_by_head', c_int64)]
+class RotateOp(Structure):
+    _fields_ = [('x', Rows), ('rope', Rows), ('head_size', c_int64), ('start', c_int64), ('adjacent', c_int64), ('backwards', c_int64), ('out', Rows)]
+class PoolGroupsOp(Structure):
+    _fields_ = [('x', Rows), ('gates', Rows), ('carried', Rows), ('bias', c_uint64), ('group', c_int64), ('overlaps', c_int64), ('cache', RowCache), ('out', Rows)]
+class EntriesOp(Structure):
+    _fields_ = [('x', Rows), ('cache', RowCache)]
+class IndexerOp(Structure):
+    _fields_ = [('queries', Rows), ('weights', Rows), ('keys', RowCache), ('num_heads', c_int64), ('count', c_int64), ('group', c_int64), ('by_largest', c_int64), ('local', c_int64), ('out', Rows)]
 class States(Structure):
     _fields_ = [('data', c_uint64), ('slot_bytes', c_int64)]
 class ConvolutionOp(Structure):
@@ -99,7 +111,7 @@ class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
     _fields_ = [('matrix', Matrix), ('exact', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25, 'read_streams': 26, 'write_streams': 27}
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25, 'read_streams': 26, 'write_streams': 27, 'gathered_attention': 28, 'rotate': 29, 'pool_groups': 30, 'entries': 31, 'indexer': 32}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -114,4 +126,4 @@ class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], ReadStreamsOp: KIND['read_streams'], WriteStreamsOp: KIND['write_streams'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], ReadStreamsOp: KIND['read_streams'], WriteStreamsOp: KIND['write_streams'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], GatheredAttentionOp: KIND['gathered_attention'], RotateOp: KIND['rotate'], PoolGroupsOp: KIND['pool_groups'], EntriesOp: KIND['entries'], IndexerOp: KIND['indexer'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

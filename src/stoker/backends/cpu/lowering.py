@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stoker.backends.cpu import abi, exchanges
+from stoker.backends.cpu import abi, exchanges, indexing
 from stoker.backends.cpu.activations import Activations, Height
 from stoker.backends.cpu.library import ELEMENTS
 from stoker.backends.cpu.weights import PANEL, STRIP, PackedMatrix, PackedWeights, count_strips
@@ -51,6 +51,7 @@ class Lowering:
         self.activations = Activations(at.activations, spec.limits, reads)
         self._spec, self._pages, self._at = spec, pages, at
         self._rows = self.activations.rows
+        self._indexing = indexing.IndexingOps(spec, pages, at.cache, self.activations, self.weights)
         self._input_numbers = {name: number for number, name in enumerate(spec.graph.inputs)}
         self._routings: dict[ops.Route | None, Any] = {None: abi.Routing(k=1)}
         self._head_routings: dict[Height, Any] = {}
@@ -71,8 +72,12 @@ class Lowering:
         match node:
             case FusedLinear():
                 return self._linear(node)
+            case ops.Attention() if indexing.is_gathered(node):
+                return self._indexing.gathered(node, self._attention(node))
             case ops.Attention():
                 return self._attention(node)
+            case ops.Rotate() | ops.Compress() | ops.Entries() | ops.Indexer():
+                return self._indexing.lower(node)
             case ops.Convolution():
                 return self._convolution(node)
             case ops.DeltaRule():
@@ -287,10 +292,6 @@ class Lowering:
                 f"The CPU kernels take heads of up to {MAX_HEAD_SIZE} values, and this model's "
                 f"have {size}: use --backend torch."
             )
-        if node.is_latent and not node.rotary_size:  # the cache marks a broken token there
-            raise StartError(
-                "The CPU kernels need a rotary part in latent attention: use --backend torch."
-            )
 
         def head_norm(weight: ops.Weight | None, wanted: bool = False) -> Any:
             kind = abi.NORM_KIND["rms" if weight or wanted else "none"]
@@ -370,9 +371,10 @@ class Lowering:
 
 
 def _rows_read_by(node: FusedNode) -> list[ops.Node]:
-    """Routes and borrowed caches are inputs too, but they are not rows."""
+    """Routes, entries and borrowed caches are inputs too, but they are not rows."""
     borrowed = node.borrows if isinstance(node, ops.Attention) else None
-    return [x for x in node.inputs if not isinstance(x, ops.Route) and x is not borrowed]
+    rows = (x for x in node.inputs if not isinstance(x, ops.Route | ops.Entries))
+    return [x for x in rows if x is not borrowed]
 
 
 def _activation(activation: ops.Activation | None) -> Any:

@@ -286,6 +286,50 @@ struct AttentionOp {
   Rows rotary_queries, rotary_keys;
 };
 
+// One layer's cache of whole rows. A row is for so many tokens, and lies in the page of their last.
+struct RowCache {
+  char* data;     // in page 0
+  int64_t group;  // which of a span's page tables
+  int64_t page_stride, row_bytes, tokens_per_row;
+  Element element;
+};
+
+// In a page, each KV head has 16 rows of `[key | value]`, or of `[key | rotary key]` if it is latent.
+struct GatheredAttentionOp {
+  AttentionOp attention;
+  RowCache cache, entries;  // the second may be all zeros, like the next
+  Rows choice;
+  int64_t choice_group, choice_by_head;
+};
+
+// The next four are the ops of `graph/ops/indexing.py`, where a `PoolGroupsOp` is a `Compress`.
+struct RotateOp {
+  Rows x, rope;
+  int64_t head_size, start, adjacent, backwards;
+  Rows out;
+};
+
+struct PoolGroupsOp {
+  Rows x, gates, carried;
+  const float* bias;
+  int64_t group, overlaps;
+  RowCache cache;
+  Rows out;
+};
+
+struct EntriesOp {
+  Rows x;
+  RowCache cache;
+};
+
+struct IndexerOp {
+  Rows queries, weights;
+  RowCache keys;
+  int64_t num_heads, count, group;
+  int64_t by_largest, local;  // of a `MaxIndexer`
+  Rows out;
+};
+
 // One recurrent layer's part of every slot, in float32. It is aligned to a cache line.
 struct States {
   char* data;  // in slot 0
@@ -374,7 +418,8 @@ struct MultiplyProbeOp {
 enum class Kind : int64_t {
   pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, group_norm, multiply,
   concat, split_heads, join_heads, route, combine, linear, attention, convolution, delta_rule,
-  selective_scan, exchange, sample, read_probe, multiply_probe, read_ahead, read_streams, write_streams
+  selective_scan, exchange, sample, read_probe, multiply_probe, read_ahead, read_streams, write_streams,
+  gathered_attention, rotate, pool_groups, entries, indexer
 };
 
 struct Op {

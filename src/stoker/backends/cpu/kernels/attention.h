@@ -230,12 +230,11 @@ class Attention {
     }
   }
 
-  // A sink is a first key that has no value.
   Partial begin_merging(const Task& task) const {
     const Partial sum(running, task.rows.size());
     sum.clear(cache.blocks);
     for (int32_t i = 0; op.sinks && i < task.rows.size(); i++)
-      sum.largest[i] = op.sinks[list.head_of(task, task.rows.begin + i)] * kLog2E, sum.total[i] = 1;
+      sum.add_sink(i, op.sinks[list.head_of(task, task.rows.begin + i)]);
     return sum;
   }
 
@@ -251,15 +250,9 @@ class Attention {
   }
 
   void write_output(const Task& task, const Partial& sum) const {
-    for (int32_t row = 0; row < task.rows.size(); row++) {
-      const float inverse = cache.value_scale() * Format::kUnit / sum.total[row];
-      const float* from = sum.weighted + row * kBlock;
-      float* to = head_in(op.out, task, task.rows.begin + row);
-      int64_t left = op.head_size;
-      for (; left >= kBlock; left -= kBlock, from += sum.stride, to += kBlock)
-        for (int i = 0; i < kBlock; i += kLanes) store(to + i, load(from + i) * inverse);
-      for (int i = 0; i < left; i++) to[i] = from[i] * inverse;
-    }
+    const float factor = cache.value_scale() * Format::kUnit;
+    for (int32_t row = 0; row < task.rows.size(); row++)
+      sum.write_row(row, factor, op.head_size, head_in(op.out, task, task.rows.begin + row));
   }
 
   const AttentionOp& op;

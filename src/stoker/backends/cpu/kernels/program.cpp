@@ -2,8 +2,11 @@
 #include "attention.h"
 #include "convolution.h"
 #include "embed.h"
+#include "entries.h"
 #include "exchange.h"
 #include "experts.h"
+#include "gathered_attention.h"
+#include "indexer.h"
 #include "kernels.h"
 #include "linear.h"
 #include "pack.h"
@@ -41,6 +44,11 @@ void with_arguments(const Op& op, Use use) {
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));
     case Kind::linear: return use(*static_cast<const LinearOp*>(op.arguments));
     case Kind::attention: return use(*static_cast<const AttentionOp*>(op.arguments));
+    case Kind::gathered_attention: return use(*static_cast<const GatheredAttentionOp*>(op.arguments));
+    case Kind::rotate: return use(*static_cast<const RotateOp*>(op.arguments));
+    case Kind::pool_groups: return use(*static_cast<const PoolGroupsOp*>(op.arguments));
+    case Kind::entries: return use(*static_cast<const EntriesOp*>(op.arguments));
+    case Kind::indexer: return use(*static_cast<const IndexerOp*>(op.arguments));
     case Kind::convolution: return use(*static_cast<const ConvolutionOp*>(op.arguments));
     case Kind::delta_rule: return use(*static_cast<const DeltaRuleOp*>(op.arguments));
     case Kind::selective_scan: return use(*static_cast<const SelectiveScanOp*>(op.arguments));

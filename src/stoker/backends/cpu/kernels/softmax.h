@@ -30,6 +30,17 @@ struct Partial {
     memset(total, 0, (weighted + blocks * stride - total) * sizeof(float));
   }
 
+  // To a row that is clear. A sink is a first key that has no value.
+  void add_sink(int64_t row, float logit) const { largest[row] = logit * kLog2E, total[row] = 1; }
+
+  // A row's final result, times `factor`.
+  void write_row(int64_t row, float factor, int64_t size, float* to) const {
+    const float inverse = factor / total[row], *from = weighted + row * kBlock;
+    for (; size >= kBlock; size -= kBlock, from += stride, to += kBlock)
+      for (int i = 0; i < kBlock; i += kLanes) store(to + i, load(from + i) * inverse);
+    for (int i = 0; i < size; i++) to[i] = from[i] * inverse;
+  }
+
   // Takes in the first rows of `later`, which become those from `first` on.
   void merge(const Partial& later, int64_t first, int64_t rows, int64_t blocks) const {
     for (int64_t row = 0; row < rows; row += kLanes, first += kLanes) {
