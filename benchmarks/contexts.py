@@ -3,8 +3,9 @@
     python benchmarks/contexts.py FOLDER quantization=int4 --contexts 16 8000
 
 FOLDER needs only a config.json. The KV cache is filled with made-up values, so no prompt is
-computed, and steps go straight to the runner. Each round measures the ceilings and then every
-context. Attention's share of the FLOP/s is over the time that a context adds to the first.
+computed, and steps go straight to the runner. With `--rows`, a step is a prompt's chunk of so many
+tokens. Each round measures the ceilings and then every context. Attention's share of the FLOP/s,
+with any indexers', is over the time that a context adds to the first.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from stoker import EngineArgs
 from stoker.backends.cpu.ceilings import measure_ceilings
 from stoker.contracts.batch import Sampling, Span
 from stoker.contracts.cache import pages_for
-from stoker.graph.ops import Attention
+from stoker.graph.costs import attention_flops, key_work
 from stoker.loader.start import preflight
 
 
@@ -33,11 +34,13 @@ def load(decoder, num_pages):
     return runner, [array("i", range(n * num_pages, (n + 1) * num_pages)) for n in groups]
 
 
-def step_seconds(runner, tables, context, steps, has_state):
-    tokens, times = array("i", [0] * (context + 1)), []
-    for _ in range(steps):
-        tokens[context] = random.randrange(1000)  # so that it chooses other experts
-        span = Span(tokens, 1, context, context + 1, context, tables, Sampling())
+def step_seconds(runner, tables, context, has_state, args):
+    end = context + args.rows
+    tokens, times = array("i", [0] * end), []
+    for _ in range(args.steps):
+        for position in range(context, end):
+            tokens[position] = random.randrange(1000)  # so that it chooses other experts
+        span = Span(tokens, 1, context, end, end - 1, tables, Sampling())
         span.state_writes = [(span.end, 0)] * has_state
         began = time.perf_counter()
         runner.submit([span])
@@ -53,8 +56,9 @@ def main():
     parser.add_argument("--contexts", type=int, nargs="+", default=[16, 8000])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--rows", type=int, default=1)
     args = parser.parse_args()
-    longest = max(args.contexts) + 1
+    longest = max(args.contexts) + args.rows
     settings = {"load_format": "dummy", "device": "cpu", "max_model_len": longest}
     settings |= dict(each.split("=") for each in args.settings)
     problems, planned = preflight(EngineArgs(args.model, **settings), config_suffices=True)
@@ -68,22 +72,24 @@ def main():
         ceilings = measure_ceilings(
             engine.isa, planned.dtype, engine.threads, floats, statistics.median
         )
-        times = [step_seconds(runner, tables, n, args.steps, has_state) for n in args.contexts]
+        times = [step_seconds(runner, tables, n, has_state, args) for n in args.contexts]
         rounds.append((*ceilings, *times))
     bandwidth, peak, *times = map(statistics.median, zip(*rounds, strict=True))
 
     def flops(context):
-        layers = decoder.spec.graph.of_type(Attention)
-        return sum(layer.flops_per_key * min(context, layer.window or context) for layer in layers)
+        """The last row goes through all layers, and the others only as far as a prompt's do."""
+        graph, earlier = decoder.spec.graph, context + args.rows - 1
+        last = sum(x.flops * min(earlier, x.window or earlier) for x in key_work(graph.nodes))
+        return last + attention_flops(graph, earlier) - attention_flops(graph, context)
 
-    rate = 1 / times[0]
-    read = rate * decoder.weight_bytes_per_token / bandwidth
-    print(f"{args.contexts[0]:,}: {rate:.1f} tokens/s, {read:.0%} of {bandwidth / 1e9:.0f} GB/s")
+    read = decoder.weight_bytes_per_token / times[0] / bandwidth
+    of_memory = f", {read:.0%} of {bandwidth / 1e9:.0f} GB/s" * (args.rows == 1)
+    print(f"{args.contexts[0]:,}: {args.rows / times[0]:.1f} tokens/s{of_memory}")
     for context, seconds in zip(args.contexts[1:], times[1:], strict=True):
         multiplied = (flops(context) - flops(args.contexts[0])) / (seconds - times[0]) / peak
         print(
-            f"{context:,}: {1 / seconds:.1f} tokens/s, {times[0] / seconds:.0%} of the first; "
-            f"attention at {multiplied:.0%} of {peak / 1e9:.0f} GFLOP/s"
+            f"{context:,}: {args.rows / seconds:.1f} tokens/s, {times[0] / seconds:.0%} of the "
+            f"first; attention at {multiplied:.0%} of {peak / 1e9:.0f} GFLOP/s"
         )
 
 

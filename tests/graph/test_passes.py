@@ -72,6 +72,18 @@ def test_pages_waste_nothing_on_common_layouts():
     assert Counter(layout.groups) == {attention_cache(1024): 10, FULL: 1}
 
 
+def test_an_indexers_keys_share_the_pages_of_its_layer():
+    layout, _ = stack([(None, 128), (None, 576)] * 61)
+    assert (layout.groups, layout.page_bytes) == ((FULL,), 61 * (128 + 576))
+
+
+def test_large_windows_do_not_leave_full_pages_empty():
+    """DeepSeek-V4's sizes, in which the rows that wait to be pooled dwarf the entries."""
+    sparse = [(128, 512), (8, 2112), (8, 576), (None, 128), (None, 32)]
+    layout, _ = stack([*sparse, (128, 512), (128, 1088), (None, 32)] * 20)
+    assert layout.groups.count(FULL) * layout.page_bytes < 1.2 * 20 * (128 + 32 + 32)
+
+
 class Recurrence(Node):
     """An op that no pass has heard of."""
 

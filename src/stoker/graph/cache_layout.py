@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import field, replace
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from stoker.records import Record
 TOLERATED_WASTE = 1.05
 STATE_ALIGNMENT = 256  # bytes
 
-# The layers that have one spec and take the same bytes of a page.
-Kinds = dict[tuple[CacheSpec, int], list[Node]]
+# For each spec its layers, with the bytes that they take of a page, the largest first.
+Sizes = dict[CacheSpec, dict[Node, int]]
 
 
 class Location(NamedTuple):
@@ -38,7 +38,7 @@ class PageLayout(Record):
 def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Node], int]) -> PageLayout:
     """Divides the layers into cache groups, and gives each its place in a page.
 
-    A group holds layers of one spec and size.
+    A group holds layers of one spec.
 
     Every group costs each sequence a page table, so this takes the fewest groups that waste little.
     A model with one kind of layer has one group and wastes nothing.
@@ -49,20 +49,10 @@ def lay_out_pages(graph: Graph, bytes_per_page: Callable[[Node], int]) -> PageLa
         return PageLayout(max(map(bytes_per_page, specs), default=1), (FULL,), locations)
     if graph.page_groups:
         return _fill_groups(graph.page_groups, specs, bytes_per_page)
-    kinds: Kinds = defaultdict(list)
-    for layer, spec in specs.items():
-        kinds[spec, bytes_per_page(layer)].append(layer)
-    page_bytes = _best_page_bytes(kinds) if kinds else 0
-
-    groups: list[CacheSpec] = []
-    locations = {}
-    for (spec, size), layers in kinds.items():
-        for number, layer in enumerate(layers):
-            index = number % (page_bytes // size)
-            if index == 0:
-                groups.append(spec)
-            locations[layer] = Location(len(groups) - 1, index * size)
-    return PageLayout(page_bytes, tuple(groups), locations)
+    sizes: Sizes = {spec: {} for spec in specs.values()}
+    for layer in sorted(specs, key=bytes_per_page, reverse=True):
+        sizes[specs[layer]][layer] = bytes_per_page(layer)
+    return _fit(sizes, _best_page_bytes(sizes) if sizes else 0)
 
 
 def with_states(pages: PageLayout, graph: Graph, head_multiple: int = 1) -> PageLayout:
@@ -75,19 +65,40 @@ def with_states(pages: PageLayout, graph: Graph, head_multiple: int = 1) -> Page
     return replace(pages, slot_bytes=size, slot_offsets=offsets)
 
 
-def _best_page_bytes(kinds: Kinds) -> int:
-    needed = sum(size * len(layers) for (_, size), layers in kinds.items())
+def _fit(sizes: Sizes, page_bytes: int) -> PageLayout:
+    """Each layer goes to the first group of its spec that has room."""
+    groups: list[CacheSpec] = []
+    locations = {}
+    for spec, layers in sizes.items():
+        used: list[int] = []
+        for layer, size in layers.items():
+            index = next((n for n, each in enumerate(used) if each + size <= page_bytes), len(used))
+            used += [0] * (index == len(used))
+            locations[layer] = Location(len(groups) + index, used[index])
+            used[index] += size
+        groups += [spec] * len(used)
+    return PageLayout(page_bytes, tuple(groups), locations)
 
-    def num_groups(page_bytes: int) -> int:
-        return sum(-(-len(layers) // (page_bytes // size)) for (_, size), layers in kinds.items())
+
+def _best_page_bytes(sizes: Sizes) -> int:
+    needed = {spec: sum(layers.values()) for spec, layers in sizes.items()}
 
     def cost(page_bytes: int) -> tuple[float, int, int]:
-        waste = num_groups(page_bytes) * page_bytes / needed
-        return max(waste, TOLERATED_WASTE), num_groups(page_bytes), page_bytes
+        groups = _fit(sizes, page_bytes).groups
+        waste = len(groups) * page_bytes / sum(needed.values())
+        # A long context is nearly all full pages, however large the windows' layers are.
+        of_full = groups.count(FULL) * page_bytes / needed.get(FULL, 1)
+        return max(waste, of_full, TOLERATED_WASTE), len(groups), page_bytes
 
-    sizes = {size * (n + 1) for (_, size), layers in kinds.items() for n in range(len(layers))}
-    largest_layer = max(size for _, size in kinds)
-    return min((size for size in sizes if size >= largest_layer), key=cost)
+    # Those that let some spec deal its layers of each size evenly to a number of groups.
+    counts = [Counter(layers.values()) for layers in sizes.values()]
+    candidates = {
+        sum(size * -(-count // num_groups) for size, count in each.items())
+        for each in counts
+        for num_groups in range(1, max(each.values()) + 1)
+    }
+    largest_layer = max(map(max, counts))
+    return min((size for size in candidates if size >= largest_layer), key=cost)
 
 
 def _fill_groups(

@@ -3,14 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from stoker.checkpoint.quantized import Quantization
 from stoker.graph.heads import split_programs
 from stoker.graph.lora import is_adapter_route
-from stoker.graph.ops import Attention, Graph, HeadLinear, Linear, Node, Select, Weight, ancestry
+from stoker.graph.ops import (
+    Attention,
+    Graph,
+    HeadLinear,
+    Indexer,
+    Linear,
+    Node,
+    Select,
+    Weight,
+    ancestry,
+)
 from stoker.graph.spec import ModelSpec
+
+
+class KeyWork(NamedTuple):
+    """A token's arithmetic for each token of its context, up to `window` of them."""
+
+    flops: float
+    window: int | None
+    chunked: bool = False
 
 
 def count_parameters(graph: Graph) -> int:
@@ -55,28 +74,37 @@ def prompt_flops_by_form(spec: ModelSpec, tokens: int) -> Counter[Quantization |
 
 
 def attention_flops(graph: Graph, tokens: int) -> int:
-    """The arithmetic of both products of causal attention, over a whole prompt."""
-    return sum(x.flops_per_key * _keys_seen(x, tokens) for x in _attention_of_prompts(graph))
+    """The arithmetic of causal attention and of its indexers, over a whole prompt."""
+    return round(sum(x.flops * _keys_seen(x, tokens) for x in key_work(_for_all_tokens(graph))))
 
 
 def key_costs(graph: Graph) -> dict[int | None, float]:
     """By window, a prompt token's arithmetic for one key, over that for its matrices."""
-    flops = Counter[int | None]()
-    for layer in _attention_of_prompts(graph):
-        flops[layer.window] += layer.flops_per_key
+    flops: defaultdict[int | None, float] = defaultdict(float)
+    for work in key_work(_for_all_tokens(graph)):
+        flops[work.window] += work.flops
     of_matrices = flops_per_token(graph)
     return {window: each / of_matrices for window, each in flops.items()}
 
 
-def _attention_of_prompts(graph: Graph) -> list[Attention]:
-    return [node for node in _for_all_tokens(graph) if isinstance(node, Attention)]
+def key_work(nodes: Iterable[Node]) -> Iterator[KeyWork]:
+    """A choice costs as a window of its size does, and an entry counts for its group's tokens."""
+    for node in nodes:
+        if isinstance(node, Indexer):
+            yield KeyWork(node.flops_per_key / node.keys.group, None)
+        elif isinstance(node, Attention):
+            lists = node.num_kv_heads if node.choice_by_head else 1
+            chosen = node.choice.width // lists * node.choice_group if node.choice else None
+            if node.entries:
+                yield KeyWork(node.flops_per_key / node.entries.group, chosen)
+            yield KeyWork(node.flops_per_key, node.window or chosen, node.chunked)
 
 
-def _keys_seen(layer: Attention, tokens: int) -> int:
+def _keys_seen(work: KeyWork, tokens: int) -> int:
     """By all the tokens of a prompt together."""
-    window = min(layer.window or tokens, tokens)
+    window = min(work.window or tokens, tokens)
     first_window = window * (window + 1) // 2
-    if not layer.chunked:
+    if not work.chunked:
         return first_window + (tokens - window) * window
     chunks, rest = divmod(tokens, window)
     return chunks * first_window + rest * (rest + 1) // 2

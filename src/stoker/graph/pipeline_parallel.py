@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from stoker.graph.ops import (
     Attention,
-    Compress,
     Entries,
     Graph,
     HeadLinear,
     Indexer,
+    Indexing,
     Linear,
     Node,
     Receive,
@@ -34,8 +34,7 @@ class Cut(NamedTuple):
 def layer_mixers(graph: Graph) -> list[Node]:
     """One op for each layer that mixes tokens. What only feeds another such op is none."""
     inner = {x for node in graph.of_type(Recurrence) for x in node.inputs}
-    mixers = (node for node in graph.mixers if not isinstance(node, Compress | Entries | Indexer))
-    return [node for node in mixers if node not in inner]
+    return [node for node in graph.mixers if node not in inner and not isinstance(node, Indexing)]
 
 
 def possible_cuts(graph: Graph) -> list[Cut]:

@@ -5,6 +5,7 @@ until the linear layer that narrows them again. A rank computes only its own col
 multiplies those by its share of that layer's inputs, and the ranks add up the results. Embeddings
 and the head are dealt out by token. Every rank computes the rest, which is small, for itself. That
 includes the latent of latent attention, which all heads read, so each rank caches all of it.
+It includes indexers too, so all ranks make the same choice without exchanging a score.
 
 An op that mixes tokens is split only by a rule here. Every rank computes any other whole, unless
 it keeps a cache: each would then hold all of that, so the model is refused.
@@ -80,7 +81,7 @@ def heads_of(op: Node) -> Heads | None:
     match op:
         case Attention():
             own = op.queries, op.rotary_queries, op.borrows, op.sinks
-            shared = op.keys, op.rotary_keys, op.values
+            shared = op.keys, op.rotary_keys, op.values, op.choice if op.choice_by_head else None
             return Heads("attention", op.num_heads, op.num_kv_heads, own, shared)
         case ops.DeltaRule():
             own = op.values, op.dt, op.beta, op.a_log, op.dt_bias
@@ -104,7 +105,8 @@ class _Split:
         # leave the sum for later, but only the sole reader, since a sum may write over its term.
         self._terms: dict[Node, Node] = {}
         self._num_reads, self._routed = graph.num_reads, graph.routed
-        mixed = (x for mixer in graph.mixers for x in mixer.inputs)
+        mixers = (node for node in graph.mixers if not isinstance(node, ops.Indexing))
+        mixed = (x for mixer in mixers for x in mixer.inputs)
         self._mixed = {x.x if isinstance(x, ops.Select) else x for x in mixed}
         # The layers of a low rank that make these are not worth a sum as wide as all the streams.
         self._stream_gates = {x.gates for x in graph.of_type(ops.ReadStreams)}
@@ -143,8 +145,11 @@ class _Split:
             self._divisible.add(node)
             return
         if isinstance(node, ops.HeadLinear):  # its readers ask for whole heads
+            runs = self._head_runs.get(node.x, [])
+            if any(run.start % node.weight.shape[1] for run in runs):  # one spans several ranks
+                return
             self._divisible.add(node)
-            if runs := self._head_runs.get(node.x):
+            if runs:
                 self._head_runs[node] = [_matching(run, node.x.width, node.width) for run in runs]
             return
         unit, rows = _column_unit(node), _rows(node)
@@ -171,7 +176,7 @@ class _Split:
         if isinstance(node, ops.Convolution):  # its reader says which columns
             self._divisible.add(node)
             return self.gathered(node) or node.rewired(self.whole)
-        if node.cache:
+        if node.cache and not isinstance(node, ops.Indexing):
             raise StartError(
                 "--tensor-parallel-size cannot split the cache of this model's "
                 f"{type(node).__name__} layers: leave it at 1, and use --pipeline-parallel-size."
@@ -233,7 +238,9 @@ class _Split:
         return deal(node.x.width, self._ranks, unit)
 
     def _new_columns(self, node: Node, columns: range) -> Node:
-        if node not in self._divisible:
+        unit = _column_unit(node) if isinstance(node, ops.GroupNorm | ops.Rotate) else None
+        takes_heads = unit and columns.start % unit == columns.stop % unit == 0
+        if node not in self._divisible and not takes_heads:
             return ops.Slice(self.whole[node], columns.start, columns.stop)
         if isinstance(node, ops.Slice):
             return self._columns(node.x, range(node.start, node.stop)[columns.start : columns.stop])
@@ -274,6 +281,9 @@ class _Split:
 
 
 def _rows(node: Node) -> list[Node]:
+    """The inputs whose columns go with the node's own."""
+    if isinstance(node, ops.Rotate):
+        return [node.x]
     return [x for x in node.inputs if not isinstance(x, ops.Route)]
 
 
@@ -282,6 +292,8 @@ def _column_unit(node: Node) -> int | None:
     match node:
         case ops.GroupNorm():
             return node.group_size
+        case ops.Rotate():
+            return node.head_size
         case ops.Multiply() if node.factors.width > 1:
             return node.width // node.factors.width
         case ops.Multiply() | ops.Slice() | Combine() | ops.Select() | ops.Pool(kind="first"):

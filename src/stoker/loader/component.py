@@ -12,12 +12,13 @@ from stoker.backends.base import Backend, Executable, Footprint
 from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import PAGE_TOKENS, CacheLayout, pages_for
 from stoker.contracts.runner import StepLimits
+from stoker.errors import StartError
 from stoker.graph import costs
 from stoker.graph.lora import adaptable, with_adapters
-from stoker.graph.ops import AllGather
+from stoker.graph.ops import AllGather, Attention
 from stoker.graph.select import select_queries
 from stoker.graph.shard import ParallelLayout, check_layout, shard
-from stoker.graph.spec import ModelSpec
+from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.loader.devices import CACHE_DTYPES
 from stoker.loader.model import CheckedModel
 from stoker.loader.offload import Offload
@@ -181,7 +182,13 @@ def make_spec(
         matrices = adaptable(model.graph, args.lora_target_modules)  # not a draft head
         graph = with_adapters(graph, matrices, limits.max_adapters, limits.max_adapter_rank)
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
-    return ModelSpec(graph, model.dtype, limits, args.logprobs_mode, formats, cache_dtype)
+    spec = ModelSpec(graph, model.dtype, limits, args.logprobs_mode, formats, cache_dtype)
+    if CACHE_BYTES[spec.cache_dtype] == 1 and any(x.entries for x in graph.of_type(Attention)):
+        raise StartError(
+            f"--kv-cache-dtype {args.kv_cache_dtype} is not supported for this model, whose "
+            "attention reads compressed entries: leave it at auto."
+        )
+    return spec
 
 
 def _shares(spec: ModelSpec, layout: ParallelLayout) -> list[ModelSpec]:

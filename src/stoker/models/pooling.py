@@ -61,8 +61,8 @@ def _without_head(graph: Graph, config: Config) -> Graph:
         return graph
     if graph.of_type(Recurrence):
         raise config.invalid("is_causal", "true in a model with recurrent layers")
-    if any(layer.window or layer.borrows for layer in graph.of_type(Attention)):
-        raise config.invalid("is_causal", "true in a model with windows or shared caches")
+    if any(layer.window or layer.borrows or layer.choice for layer in graph.of_type(Attention)):
+        raise config.invalid("is_causal", "true in a model with windows, indexers or shared caches")
     graph = graph.mapped(
         lambda _, x: replace(x, bidirectional=True) if isinstance(x, Attention) else x
     )

@@ -9,7 +9,15 @@ A graph reads each token's id and position, and any named inputs: an `Input` for
 
 from stoker.graph.ops.exchanges import AllGather, AllReduce, Exchange, Receive, Send
 from stoker.graph.ops.graph import Graph
-from stoker.graph.ops.indexing import Compress, Entries, Indexer, MaxIndexer, Rotate, SumIndexer
+from stoker.graph.ops.indexing import (
+    Compress,
+    Entries,
+    Indexer,
+    Indexing,
+    MaxIndexer,
+    Rotate,
+    SumIndexer,
+)
 from stoker.graph.ops.mixers import (
     Attention,
     Convolution,
@@ -76,6 +84,7 @@ __all__ = [
     "GroupNorm",
     "HeadLinear",
     "Indexer",
+    "Indexing",
     "Input",
     "IntInput",
     "Linear",

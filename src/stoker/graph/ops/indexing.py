@@ -142,3 +142,6 @@ class MaxIndexer(Indexer):
 
     def _width(self) -> int:
         return self.num_heads * self.count
+
+
+Indexing = Compress | Entries | Indexer  # the ops that mix tokens only to serve a layer's attention
