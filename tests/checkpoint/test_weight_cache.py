@@ -11,7 +11,7 @@ import torch
 
 from stoker.backends.cpu import executable
 from stoker.backends.cpu.library import Kernels, supported_instruction_sets
-from stoker.checkpoint import weight_cache
+from stoker.checkpoint import checksums, weight_cache
 from stoker.checkpoint.weight_cache import WeightCache, cache_folder, entries
 from stoker.cli.main import main
 from stoker.errors import EngineError
@@ -167,19 +167,19 @@ def test_damage_under_a_running_model_stops_it(folder, damage):
 
 @pytest.mark.skipif(not Kernels(supported_instruction_sets()[0]).compresses, reason="no gaps")
 def test_nothing_reads_what_compression_leaves_over(tmp_path, packings, monkeypatch):
-    monkeypatch.setattr(weight_cache, "SMALLEST_GAP", 2 * weight_cache.SUM_BYTES)
+    monkeypatch.setattr(checksums, "SMALLEST_GAP", 2 * checksums.SUM_BYTES)
     sizes = {"hidden_size": 512, "intermediate_size": 200, "head_dim": 16}
     model = random_model("mixtral", num_hidden_layers=1, **sizes)
     folder = save(model, tmp_path / "model")
     expected = logprobs(folder, dtype="bfloat16")
     [entry] = entries()
     with entry.path.open("r+b") as file:
-        gaps = weight_cache._trailer(file)["gaps"]
+        _, (_, gaps) = weight_cache._trailer(file)["checksums"]
         assert sum(end - begin for begin, end in gaps) > entry.size / 5
         for begin, end in gaps:
             assert not any(os.pread(file.fileno(), end - begin, begin))
-            inside = (begin // weight_cache.SUM_BYTES + 1) * weight_cache.SUM_BYTES
-            os.pwrite(file.fileno(), b"\xff" * weight_cache.SUM_BYTES, inside)
+            inside = (begin // checksums.SUM_BYTES + 1) * checksums.SUM_BYTES
+            os.pwrite(file.fileno(), b"\xff" * checksums.SUM_BYTES, inside)
     for place, count in [(None, 1), (gaps[0][0] - 1, 2), (gaps[0][1], 3)]:
         if place:
             flip(entry.path, place)
@@ -188,19 +188,35 @@ def test_nothing_reads_what_compression_leaves_over(tmp_path, packings, monkeypa
 
 
 def test_writing_the_trailer_does_not_count_as_a_change(monkeypatch):
-    sums, checksum, cleanups = [], weight_cache._checksum, []
+    sums, checksum, cleanups = [], checksums._sum_whole, []
 
     def counted(mapping, gaps):
         sums.append(mapping)
         time.sleep(0.02)  # longer than a tick of the files' clock
         return checksum(mapping, gaps)
 
-    monkeypatch.setattr(weight_cache, "_checksum", counted)
+    monkeypatch.setattr(checksums, "_sum_whole", counted)
     monkeypatch.setattr(weight_cache, "_publish", lambda *given: cleanups.append(given[-1]))
     WeightCache("m", "int4", "m", 1 << 20).obtain(None, 1000, write_x).check()
     wait_for_the_disk()
     cleanups[0].close()
     assert len(sums) == 1
+
+
+def test_weights_past_the_memory_are_never_read_whole_and_others_always(monkeypatch, caplog):
+    events, sum_whole = [], checksums._sum_whole
+    monkeypatch.setattr(checksums, "_sum_whole", lambda *x: events.append("sum") or sum_whole(*x))
+
+    def events_of_a_start(exceeds_memory):
+        events.clear()
+        cache = WeightCache("m", "int4", "m", 1 << 20, exceeds_memory)
+        cache.obtain(None, 1000, lambda mapping: events.append("pack") or write_x(mapping))
+        wait_for_the_disk()
+        return " ".join(events)
+
+    starts = [True, True, False, False, True]
+    assert list(map(events_of_a_start, starts)) == ["pack", "", "pack sum", "sum", ""]
+    assert (len(entries()), caplog.messages) == (1, [])
 
 
 def test_another_start_and_clearing_do_not_disturb_a_running_model(folder):

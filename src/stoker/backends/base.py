@@ -31,6 +31,7 @@ class Footprint(Protocol):
 
     weight_bytes: int
     offloadable_bytes: int  # of those, the experts that may stay on disk; 0 on a GPU
+    gap_bytes: int  # which the weights take beyond that in address space and in a file
     plain_bits: int  # read from memory for each weight that is not quantised
     workspace_bytes: int
     pages: PageLayout

@@ -4,9 +4,7 @@ A file is the packed bytes, then a JSON trailer, then the trailer's length in ei
 is a hash of all that the bytes depend on. It gets that name only once it is whole on disk, and is
 never written again, so any file can be deleted at any time, even while it is in use. The
 trailer's checksum is tested when a file is mapped, and again whenever anything has touched it.
-Weights that exceed the memory would have to come from the disk for that, so a second checksum
-covers only samples of them. The first skips the gaps that the backend never reads, which then take
-no memory.
+That covers only samples where the weights exceed the memory.
 
 Only its owner may read a file, since it gives away the weights of a checkpoint that may be private.
 """
@@ -24,38 +22,28 @@ import sys
 import tempfile
 import threading
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
-
+from stoker.checkpoint.checksums import Checksum, Gaps
 from stoker.checkpoint.mapped import Stamp, map_for_reading
 from stoker.checkpoint.reading import open_regular
 from stoker.errors import EngineError, StartError
-from stoker.machine import describe_bytes, is_in_memory, usable_cores
+from stoker.machine import describe_bytes, is_in_memory
 from stoker.records import Record
 
 log = logging.getLogger("stoker")
 
-VERSION = 4
+VERSION = 5
 SUFFIX, UNFINISHED = ".packed", ".unfinished"
 PRIVATE = 0o600
 SMALLEST_BYTES = 32 << 20  # less is packed in no time
 SPARE_DISK_BYTES = 2 << 30
-SUM_BYTES = 16 << 10  # the checksum is a CRC of the sums of such blocks, which is as fast as memory
-SMALLEST_GAP = 4 << 20  # that it skips: each takes the GIL, and the system reads ahead anyway
-THREAD_BYTES = 1 << 30  # one thread sums this much while the rest of the start goes on
-NUM_SAMPLES, SAMPLE_BYTES = 32, 64 << 10
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it only from Python 3.13
 
-Gaps = list[tuple[int, int]]  # where each begins and ends, in bytes
 Pack = Callable[[mmap.mmap], Gaps]  # fills a mapping, but for the gaps that it returns
-Summing = Callable[[mmap.mmap], str]
 
 
 class Entry(NamedTuple):
@@ -113,10 +101,10 @@ def room_on_disk() -> tuple[Path, int]:
         nearest = next(filter(Path.exists, [folder, *folder.parents]))
         if is_in_memory(nearest):
             return folder, 0
-        free = shutil.disk_usage(nearest).free
+        room = _room_in(nearest)
     except OSError as error:
         return Path(error.filename), 0
-    return folder, max([0, free - SPARE_DISK_BYTES, *(entry.size for entry in entries())])
+    return folder, max([0, room, *(entry.size for entry in entries())])
 
 
 def identify(paths: Iterable[Path]) -> list[object]:
@@ -127,15 +115,13 @@ def identify(paths: Iterable[Path]) -> list[object]:
 class CacheFile:
     """A private, read-only mapping of packed weights, whose pages follow any write to the file."""
 
-    def __init__(
-        self, file: BinaryIO, path: Path, size: int, checksum: str, summing: Summing
-    ) -> None:
+    def __init__(self, file: BinaryIO, path: Path, size: int, checksum: Checksum) -> None:
         """Maps the file. Any change from now on has it tested against `checksum`."""
         self._file, self._path = os.fdopen(os.dup(file.fileno()), "rb"), path
         weakref.finalize(self, self._file.close)
         self._stamp = Stamp.of(file.fileno())
         self.mapping = self._map(size)
-        self._checksum, self._summing, self._is_sound = checksum, summing, True
+        self._checksum, self._is_sound = checksum, True
 
     def check(self) -> None:
         """Raises `EngineError`, now and from then on, if the weights are not what they were."""
@@ -143,7 +129,7 @@ class CacheFile:
             # Another start, or deleting the file, changes the stamp too. The file is mapped again
             # since adapters may have been written over `mapping`.
             self._stamp, size = stamp, len(self.mapping)
-            self._is_sound = stamp.size >= size and self._summing(self._map(size)) == self._checksum
+            self._is_sound = stamp.size >= size and self._checksum.matches(self._map(size))
         if not self._is_sound:
             raise EngineError(
                 f"The packed weights in {self._path} were cut or written over while in use: "
@@ -174,7 +160,8 @@ class WeightCache(Record):
         key = hashlib.sha256(repr((VERSION, self.identity, layout, size)).encode()).hexdigest()
         try:
             path = cache_folder() / f"{key[:32]}{SUFFIX}"
-            return _reuse(path, key, size, self._summing) or self._create(path, key, size, pack)
+            found = _reuse(path, key, size, sampled=self.exceeds_memory)
+            return found or self._create(path, key, size, pack)
         except OSError as error:
             if self.exceeds_memory:
                 return self._temporary(size, pack)
@@ -184,12 +171,6 @@ class WeightCache(Record):
                 "packs them again. Set STOKER_CACHE_DIR, or change --weight-cache-bytes."
             )
             return None
-
-    def _summing(self, gaps: Gaps) -> tuple[str, Summing]:
-        """Which of the trailer's checksums is tested, and how."""
-        if self.exceeds_memory:
-            return "samples", _sample_checksum
-        return "checksum", partial(_checksum, gaps=gaps)
 
     def _temporary(self, size: int, pack: Pack) -> CacheFile:
         """A file with no name, which goes when the process does."""
@@ -202,7 +183,7 @@ class WeightCache(Record):
                 )
             with tempfile.TemporaryFile(dir=folder) as file:
                 pack(written := _map_for_writing(file, size))
-                return CacheFile(file, folder, size, _sample_checksum(written), _sample_checksum)
+                return CacheFile(file, folder, size, Checksum.of_samples(written))
         except OSError as error:
             raise StartError(
                 f"The experts do not fit in memory, and cannot be written to disk ({error}): "
@@ -226,11 +207,12 @@ class WeightCache(Record):
             unlocked.rename(unfinished)
             written = _map_for_writing(file, size)
             os.pwrite(file.fileno(), trailer({}), size)  # says whose it is, if this start is killed
-            gaps = [(begin, end) for begin, end in pack(written) if end - begin >= SMALLEST_GAP]
-            checksums = {"checksum": _checksum(written, gaps), "samples": _sample_checksum(written)}
-            os.pwrite(file.fileno(), trailer({**checksums, "gaps": gaps}), size)
-            name, summing = self._summing(gaps)
-            packed = CacheFile(file, path, size, checksums[name], summing)  # after the last write
+            gaps = pack(written)
+            checksums = [Checksum.of_samples(written)]
+            if not self.exceeds_memory:
+                checksums.append(Checksum.of_whole(written, gaps))
+            os.pwrite(file.fileno(), trailer({"checksums": checksums}), size)
+            packed = CacheFile(file, path, size, checksums[-1])  # after the last write
             # The start does not wait for the disk; the end of the process does.
             arguments = (file, unfinished, path, on_failure.pop_all())
         threading.Thread(None, _publish, "stoker-cache", arguments, daemon=False).start()
@@ -247,9 +229,13 @@ class WeightCache(Record):
         _folder_with_room(size)
 
 
+def _room_in(folder: Path) -> int:
+    return shutil.disk_usage(folder).free - SPARE_DISK_BYTES
+
+
 def _folder_with_room(size: int) -> Path:
     (path := cache_folder()).mkdir(0o700, parents=True, exist_ok=True)
-    if shutil.disk_usage(path).free < size + SPARE_DISK_BYTES:
+    if size > _room_in(path):
         raise OSError(0, f"{describe_bytes(size)} would leave the disk nearly full", path)
     return path
 
@@ -265,49 +251,24 @@ def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags, PRIVATE)
 
 
-def _reuse(
-    path: Path, key: str, size: int, choose: Callable[[Gaps], tuple[str, Summing]]
-) -> CacheFile | None:
+def _reuse(path: Path, key: str, size: int, *, sampled: bool) -> CacheFile | None:
     if not os.path.lexists(path):
         return None
-    with suppress(OSError, ValueError, TypeError), open_regular(path) as file:
+    with suppress(OSError, ValueError, TypeError, KeyError), open_regular(path) as file:
         about = _trailer(file)
         if about.get("key") == key and file.tell() == size:
             with suppress(OSError):  # the cache may be someone else's, or read-only
                 os.utime(path)
-            name, summing = choose(about.get("gaps", []))
-            checksum = str(about.get(name))
-            found = CacheFile(file, path, size, checksum, summing)
-            if summing(found.mapping) == checksum:
+            checksums = (Checksum(*each) for each in about["checksums"])
+            if not (checksum := next((x for x in checksums if x.is_sampled == sampled), None)):
+                return None  # written when memory was short, so it cannot be tested in full
+            found = CacheFile(file, path, size, checksum)
+            if checksum.matches(found.mapping):
                 return found
     log.warning(f"{path} is damaged or unreadable, so the weights are packed again.")
     with suppress(OSError):
         path.rmdir() if path.is_dir() else path.unlink()
     return None
-
-
-def _checksum(mapping: mmap.mmap, gaps: Gaps) -> str:
-    """A checksum of the weights, which finds damage but not forgery.
-
-    It reads them once, as one token does, without the GIL.
-    """
-    whole = len(mapping) // SUM_BYTES * SUM_BYTES
-    blocks = np.frombuffer(mapping, np.uint64, whole // 8).reshape(-1, SUM_BYTES // 8)
-    edges = [
-        edge for begin, end in sorted(gaps) for edge in (begin // SUM_BYTES + 1, end // SUM_BYTES)
-    ]
-    threads = min(1 + whole // THREAD_BYTES, usable_cores())
-    runs = np.split(blocks, edges)[::2]
-    parts = [part for run in runs for part in np.array_split(run, 1 + run.nbytes // THREAD_BYTES)]
-    with ThreadPoolExecutor(threads, "stoker-checksum") as pool:
-        sums = pool.map(lambda part: part.sum(axis=1).tobytes(), parts)
-        return f"{zlib.crc32(b''.join(sums) + mapping[whole:]):08x}"
-
-
-def _sample_checksum(mapping: mmap.mmap) -> str:
-    """A checksum of evenly spread pieces, the first and the last among them."""
-    starts = np.linspace(0, max(0, len(mapping) - SAMPLE_BYTES), NUM_SAMPLES, dtype=np.int64)
-    return f"{zlib.crc32(b''.join(mapping[at : at + SAMPLE_BYTES] for at in starts)):08x}"
 
 
 def _publish(file: BinaryIO, unfinished: Path, path: Path, cleanup: ExitStack) -> None:

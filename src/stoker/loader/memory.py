@@ -48,6 +48,7 @@ class Demand(NamedTuple):
     pages: PageLayout
     fixed_pages: int | None = None  # all that it can use; None for a share of the KV cache
     offloadable_bytes: int = 0  # of the weights
+    gap_bytes: int = 0  # which their file has beyond them
 
     @property
     def fixed_bytes(self) -> int:
@@ -102,7 +103,7 @@ def size_caches(
         log.warning(
             f"Memory is short, which is slow. Of the experts, {decoder.offload_description}."
         )
-        if problem := lack_of_disk(whole):
+        if problem := lack_of_disk(whole + demands[0].gap_bytes):
             problems.append(problem)
     found = plan_cache(demands, decoder.limits, memory, config)
     problems += found.problems
@@ -157,7 +158,10 @@ def demand_of(component: Component, replicas: int) -> Demand:
     outputs = 0 if component.backend.num_gpus else component.output_cache_bytes * replicas
     fixed_pages = None if component.keeps_cache else pages_for(component.limits.max_tokens)
     workspace = sizes.workspace_bytes + outputs
-    return Demand(sizes.weight_bytes, workspace, sizes.pages, fixed_pages, sizes.offloadable_bytes)
+    if machine.address_space_limits():  # which count gaps, and a file's mapping too
+        return Demand(sizes.weight_bytes + sizes.gap_bytes, workspace, sizes.pages, fixed_pages)
+    on_disk = sizes.offloadable_bytes, sizes.gap_bytes
+    return Demand(sizes.weight_bytes, workspace, sizes.pages, fixed_pages, *on_disk)
 
 
 def _offload(
@@ -165,8 +169,7 @@ def _offload(
 ) -> Offload | None:
     """How many of the decoder's experts fit, if not all do beside a small cache and some can."""
     experts, limits = demands[0].offloadable_bytes, decoder.limits
-    # A file's mapping counts against a limit on the address space, and Ray gives out only memory.
-    if not experts or decoder.placement.hosts or machine.address_space_limits():
+    if not experts or decoder.placement.hosts:  # Ray gives out only memory
         return None
     sharing = [each for each in demands if each.fixed_pages is None]
 

@@ -140,6 +140,7 @@ def with_settings(args: S, **values: object) -> S:
 class _Sizes:
     weight_bytes: int
     offloadable_bytes: int
+    gap_bytes: int
     plain_bits: int
     workspace_bytes: int
     pages: PageLayout
@@ -165,6 +166,7 @@ def _combined(ranks: Sequence[Footprint], combine: Callable[[Iterable[int]], int
     return _Sizes(
         combine(rank.weight_bytes for rank in ranks),
         combine(rank.offloadable_bytes for rank in ranks),
+        combine(rank.gap_bytes for rank in ranks),
         ranks[0].plain_bits,
         combine(rank.workspace_bytes for rank in ranks),
         pages,

@@ -24,7 +24,7 @@ class Source(Structure):
 class PackOp(Structure):
     _fields_ = [('values', Source), ('high', Source), ('scales', Source), ('zeros', Source), ('offsets', Source), ('super_scales', Source), ('super_offsets', Source), ('num_rows', c_int64), ('matrix', Matrix), ('first_strip', c_int64), ('strip_step', c_int64), ('search_scales', c_int64)]
 class CompressOp(Structure):
-    _fields_ = [('matrix', Matrix), ('first_panel', c_int64), ('num_panels', c_int64), ('parts', c_uint64), ('num_parts', c_int64)]
+    _fields_ = [('matrix', Matrix), ('first_panel', c_int64), ('num_panels', c_int64), ('parts', c_uint64), ('num_parts', c_int64), ('num_threads', c_int64)]
 INT_DEFAULT = {'zero': 0, 'token': 1, 'position': 2}
 class IntInput(Structure):
     _fields_ = [('input', c_int64), ('otherwise', c_int64)]

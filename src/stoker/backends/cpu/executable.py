@@ -21,7 +21,8 @@ from stoker.backends.cpu.model_memory import ModelMemory
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.runner import CpuRunner, Ports, Segment
 from stoker.backends.cpu.weights import BITS, STRIP
-from stoker.checkpoint.weight_cache import Gaps, WeightCache, identify
+from stoker.checkpoint.checksums import Gaps
+from stoker.checkpoint.weight_cache import WeightCache, identify
 from stoker.contracts.batch import TAP
 from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
 from stoker.graph.fuse import FusedLinear, fuse_linears
@@ -48,13 +49,14 @@ class CpuExecutable:
         limits = spec.limits
         self._scratch = kernels.scratch_bytes(program, limits.max_sequences, limits.max_tokens)
         self._activation_bytes = measured.activations.arena.size
-        self.weight_bytes = measured.weights.arena.size
-        experts = {op.matrix.data: op for op in measured.ops if _multiplies_experts(op)}
-        self.offloadable_bytes: int = sum(
-            op.routing.num_held * op.matrix.num_panels * op.matrix.panel_bytes
-            for op in experts.values()
+        matrices = measured.weights.matrices.values()
+        self.gap_bytes = sum(each.gap_bytes for each in matrices)
+        self.weight_bytes = measured.weights.arena.size - self.gap_bytes
+        experts = {op.matrix.data for op in measured.ops if _multiplies_experts(op)}
+        self.offloadable_bytes = sum(
+            each.num_bytes - each.gap_bytes for each in matrices if each.matrix.data in experts
         )
-        compresses = any(each.compression for each in measured.weights.matrices.values())
+        compresses = any(each.compression for each in matrices)
         self.plain_bits = 12 if compresses else BITS[spec.dtype]
         self.workspace_bytes: int = (
             self._activation_bytes + self._scratch.shared + threads * self._scratch.each
@@ -84,7 +86,7 @@ class CpuExecutable:
         num_ops, head_bytes = len(lowered.ops), 0
         if self._head:
             num_ops = len(self._lower(Addresses(), num_parts=2).ops)
-            head_bytes = self.weight_bytes - self._lower(Addresses(), 1).weights.arena.size
+            head_bytes = len(weights.bytes) - self._lower(Addresses(), 1).weights.arena.size
         working = [workspace, pool, states]
         memory = ModelMemory(self._spec, lowered.weights, weights, working, thread_pool, head_bytes)
 
@@ -151,12 +153,13 @@ class CpuExecutable:
             slots = adapter_weights(self._spec.graph)
             return fill(weights, region, source, thread_pool, progress, slots)
 
+        size = self._weights.arena.size
         if cache:
             # Rounding may differ from one build or instruction set to another.
             layout = (self._weights.layout(), self._kernels.name, identify([LIBRARY]))
-            if file := cache.obtain(layout, self.weight_bytes, lambda m: pack(Region.of(m))):
+            if file := cache.obtain(layout, size, lambda m: pack(Region.of(m))):
                 return Region.of_cache_file(file)
-        pack(region := Region.zeros(self.weight_bytes))
+        pack(region := Region.zeros(size))
         return region
 
 

@@ -78,6 +78,11 @@ class Region:
             self._leave_file()
             self.file = None
 
+    def release(self, begin: int, end: int) -> None:
+        """Gives back the huge pages within these bytes, which nothing will read."""
+        part = Region(self.bytes[round_up(begin, HUGE_PAGE) : end - end % HUGE_PAGE])
+        _libc().madvise(*part._extent, mmap.MADV_DONTNEED)
+
     def populate(self, threads: int, extents: Iterable[range]) -> None:
         """Takes these bytes' memory now. Threads that write side by side would meet in faults."""
         pages = {

@@ -59,11 +59,15 @@ class ModelMemory:
                         finished.append(matrix.compression)
         if self._is_blank:
             self._is_blank = False
-            self._packed.populate(self._thread_pool.size, [range(len(self._packed.bytes))])
+            matrices, origin = self._weights.matrices.values(), self._packed.address
+            extents = (x.extent(n, origin) for x in matrices for n in range(x.num_experts))
+            self._packed.populate(self._thread_pool.size, extents)
         self._packed.make_writable()
         ops = [packing.pack_op(self._weights, self._packed, writes, *part) for part in parts]
         if ops:
             self._packer.run([*ops, *finished])
+        for compression in finished:
+            self._packed.release(*packing.left_over(self._packed, compression))
         for vector in vectors:
             packing.write_vector(self._packed, writes, *vector)
 

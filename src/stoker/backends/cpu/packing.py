@@ -14,8 +14,8 @@ from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import ELEMENTS, ThreadPool, new_program
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import STRIP, PackedMatrix, PackedWeights, Recipe, planes
+from stoker.checkpoint.checksums import Gaps
 from stoker.checkpoint.tensors import Tensor
-from stoker.checkpoint.weight_cache import Gaps
 from stoker.graph.ops import Weight
 from stoker.weights.source import Progress, WeightSource
 
@@ -51,7 +51,7 @@ def fill(
         write_vector(region, source, recipe, expert)
         progress(math.prod(recipe.weight.shape))
     source.release()
-    return [_left_over(region, each.compression) for each in matrices if each.compression]
+    return [left_over(region, each.compression) for each in matrices if each.compression]
 
 
 class _Share(NamedTuple):
@@ -87,7 +87,8 @@ def _batches(
     yield batch
 
 
-def _left_over(region: Region, compression: Any) -> tuple[int, int]:
+def left_over(region: Region, compression: Any) -> tuple[int, int]:
+    """Where the bytes begin and end that a finished `CompressOp` has made free."""
     matrix, count = compression.matrix, compression.num_panels
     end = matrix.data - region.address + count * matrix.panel_bytes
     return end - int(region.view(matrix.saved, np.int64)[count]), end
@@ -163,6 +164,9 @@ class Packer:
 
     def run(self, ops: list[Any]) -> None:
         program, pool = new_program(ops), self._thread_pool
+        for op in ops:
+            if isinstance(op, abi.CompressOp):
+                op.num_threads = pool.size
         program.scratch_bytes = needed = pool.kernels.scratch_bytes(program, 0, 0)
         if (size := needed.shared + pool.size * needed.each) > len(self._scratch.bytes):
             self._scratch = Region.zeros(size)

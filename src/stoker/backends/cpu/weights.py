@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import ELEMENTS
-from stoker.backends.cpu.memory import CACHE_LINE, Arena, round_up
+from stoker.backends.cpu.memory import CACHE_LINE, HUGE_PAGE, Arena, round_up
 from stoker.checkpoint.quantized import CODE_BITS, SCALE_BYTES, Quantization
 from stoker.graph.ops import Weight
 
@@ -48,9 +48,20 @@ class PackedMatrix:
     def num_experts(self) -> int:
         return self.parts[0].weight.experts or 1
 
+    @property
+    def num_bytes(self) -> int:
+        """Before compression."""
+        size: int = self.num_experts * self.matrix.num_panels * self.matrix.panel_bytes
+        return size
+
+    @property
+    def gap_bytes(self) -> int:
+        """What compression frees of its memory: a quarter, less a huge page at either end."""
+        return max(0, self.num_bytes // 4 - 2 * HUGE_PAGE) if self.compression else 0
+
     def extent(self, expert: int, origin: int) -> range:
         """Roughly an expert's bytes, counted from the address `origin`. All of them are used."""
-        size = self.matrix.num_panels * self.matrix.panel_bytes
+        size = self.num_bytes // self.num_experts
         size = size * 3 // 4 if self.compression else size
         start = self.matrix.data - origin + expert * size
         return range(start, start + size)

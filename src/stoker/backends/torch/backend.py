@@ -107,7 +107,7 @@ class TorchExecutable:
         self._ahead = backend.buckets.ahead
         pages = lay_out_pages(spec.graph, spec.page_bytes_of)
         self.pages = with_states(pages, spec.graph)
-        self.weight_bytes, self.offloadable_bytes = weight_bytes(spec), 0
+        self.weight_bytes, self.offloadable_bytes, self.gap_bytes = weight_bytes(spec), 0, 0
         self.plain_bits = 8 * FLOAT_BYTES[spec.dtype]
 
         estimates = (self._workspace_bytes(*each) for each in self._programs)

@@ -94,7 +94,7 @@ struct CompressOp {
   Matrix matrix;
   int64_t first_panel, num_panels;  // counted through all the experts
   const PackOp* parts;              // what to make them of; with none, they have been packed in place
-  int64_t num_parts;
+  int64_t num_parts, num_threads;
 };
 
 enum class IntDefault : int64_t { zero, token, position };

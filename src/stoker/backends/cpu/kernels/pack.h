@@ -179,7 +179,8 @@ class CompressingPacker {
 
  public:
   CompressingPacker(const CompressOp& op, char* shared_base, char* own_base)
-      : op(op), compressor(op.matrix), batch(lesser(op.num_panels, ceil_div(kBatchBytes, op.matrix.panel_bytes))),
+      : op(op), compressor(op.matrix),
+        batch(lesser(op.num_panels, round_up(ceil_div(kBatchBytes, op.matrix.panel_bytes), op.num_threads))),
         shared{shared_base}, own{own_base}, staging(shared.take<char>(batch * compressor.staged_bytes())),
         plain(own.take<char>(op.matrix.panel_bytes)) {}
 
@@ -228,7 +229,7 @@ class CompressingPacker {
 
   const CompressOp& op;
   const Compressor compressor;
-  const int64_t batch;  // panels
+  const int64_t batch;  // panels, as many for each thread
   Carver shared, own;
   char *const staging, *const plain;
 };
