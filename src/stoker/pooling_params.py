@@ -8,6 +8,8 @@ from stoker.sampling_params import checked_integer, invalid
 
 __all__ = ["PoolingParams"]
 
+TEXT_LIMITS = ("max_tokens_per_query", "max_tokens_per_doc")
+
 
 @dataclass(kw_only=True)
 class PoolingParams:
@@ -22,7 +24,9 @@ class PoolingParams:
     truncate_prompt_tokens: int | None = None  # keep the start of a longer input; -1 is the context
     truncation_side: str | None = None  # "left" keeps the end instead
     prompt_name: str | None = None  # one of the model's prompts, to go before the text; "" for none
-    task: str | None = None  # "embed" or "classify", which must be the model's
+    task: str | None = None  # such as "embed" or "token_classify", which must be the model's
+    # To score: `max_tokens_per_query` and `max_tokens_per_doc`, which keep the start of each text.
+    extra_kwargs: dict[str, int] | None = None
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:
@@ -36,6 +40,11 @@ class PoolingParams:
             raise invalid("truncation_side", "'left' or 'right'", self.truncation_side)
         if not isinstance(self.prompt_name, str | None):
             raise invalid("prompt_name", "a string", self.prompt_name)
+        extra = {} if self.extra_kwargs is None else self.extra_kwargs
+        if not isinstance(extra, dict) or not extra.keys() <= set(TEXT_LIMITS):
+            raise invalid("extra_kwargs", f"a dict of {' and '.join(TEXT_LIMITS)}", extra)
+        for name, limit in extra.items():
+            checked_integer(name, limit, 0)
         if self.use_activation is None:
             self.use_activation = self.normalize
 

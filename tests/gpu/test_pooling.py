@@ -1,8 +1,24 @@
 """A whole encoder on the device runner, against the reference."""
 
+import pytest
 from transformers import AutoModelForSequenceClassification
 
-from tests.pooling.tiny import TEXTS, assert_close, embed, score, start, write
+from tests.pooling.tiny import TEXTS, assert_close, embed, score, start, text, write
+
+
+@pytest.mark.parametrize(
+    "gpu", ["plain", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+)
+@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+def test_a_bias_by_distance_and_two_way_windows(gpu, tmp_path, family):
+    write(tmp_path, family, num_hidden_layers=2, num_attention_heads=2)
+    texts, tokens = [text(150), text(9)], {"pooler_config": {"task": "token_embed"}}
+    found, expected = (
+        start(tmp_path, **device, **tokens).encode(texts, use_tqdm=False)
+        for device in (gpu, {"device": "cpu", "backend": "torch"})
+    )
+    for ours, plain in zip(found, expected, strict=True):
+        assert_close(ours.outputs.data, plain.outputs.data)
 
 
 def test_bert_scores_and_embeds(gpu, tmp_path):

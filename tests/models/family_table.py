@@ -12,11 +12,14 @@ MARKER = "<!-- families -->\n"
 # The published checkpoints that have run, and been compared with their own library.
 REAL_WEIGHTS = {
     "bert": "all-MiniLM-L6-v2, paraphrase-multilingual-MiniLM-L12-v2, e5-small-v2, "
-    "ms-marco-MiniLM-L6-v2",
+    "ms-marco-MiniLM-L6-v2, bert-base-NER",
+    "distilbert": "distilbert-base-uncased-finetuned-sst-2-english",
     "gpt2": "GPT-2 124M",
     "granitemoehybrid": "granite-4.0-350m, which has no Mamba layer",
     "idefics3": "SmolVLM-256M",
     "llama": "SmolLM2 135M, 360M and 1.7B",
+    "modernbert": "ModernBERT-base",
+    "mpnet": "all-mpnet-base-v2",
     "olmo2": "OLMo-2-0425-1B-Instruct",
 }
 KINDS = {  # by what a family's module has

@@ -46,8 +46,11 @@ MODEL_KEYS = {
         _rope_type_labels""",
 }
 FAMILY_KEYS = {
-    "bert": "tie_word_embeddings",  # the encoders have no head
-    "xlm_roberta": "tie_word_embeddings",
+    **dict.fromkeys(["bert", "xlm_roberta", "mpnet"], "tie_word_embeddings"),  # they have no head
+    "distilbert": "tie_word_embeddings sinusoidal_pos_embds",  # the table is stored all the same
+    # For pre-training and for flash attention. The last are read with a classifier.
+    "modernbert": r"""tie_word_embeddings decoder_bias sparse_pred\w+ deterministic_flash_attn
+        classifier_(pooling|bias|activation)""",
     "gemma4": "vision_config.attention_bias",  # the tower's layers never have one
     # No layer reads the first four, and the rest are the draft head's.
     "nemotron_h": r"""attention_bias mamba_proj_bias expand num_hidden_layers

@@ -35,6 +35,7 @@ def test_bert_on_every_backend(bert_folder, kernels):
         ("bert", "cls_token", (), {"hidden_act": "relu"}),
         ("bert", "max_tokens", ("Normalize",), {}),
         ("xlm-roberta", "mean_tokens", (), {"type_vocab_size": 1}),
+        ("mpnet", "mean_tokens", ("Normalize",), {}),
         ("qwen3", "lasttoken", ("Normalize",), {}),
         ("mistral", "mean_tokens", (), {"sliding_window": 20}),
         ("llama", "mean_tokens", (), {"is_causal": False}),
@@ -84,7 +85,7 @@ def test_a_language_model_embeds_by_its_last_token_in_chunks_and_from_the_cache(
     assert again.outputs.data.tobytes() == first[3].tobytes()
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "llama"])
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "mpnet", "modernbert", "llama"])
 def test_cross_encoders_cut_and_score_pairs_as_the_reference_does(tmp_path, family):
     write(tmp_path, family, Classifier, num_labels=1)
     lengths = [(5, 9), (5, 70), (70, 5), (60, 60), (30, 61), (61, 30), (19, 19), (20, 19)]
@@ -100,6 +101,7 @@ def test_cross_encoders_cut_and_score_pairs_as_the_reference_does(tmp_path, fami
     [
         ("bert", None, lambda logits: logits.softmax(-1)),
         ("xlm-roberta", "multi_label_classification", torch.sigmoid),
+        ("distilbert", None, lambda logits: logits.softmax(-1)),
         ("qwen2", "regression", lambda logits: logits),
         ("qwen3_5_text", None, lambda logits: logits.softmax(-1)),
     ],
@@ -109,6 +111,13 @@ def test_classifiers(tmp_path, family, problem, activation):
     expected = activation(torch.cat([each.logits for each in forward(model, tmp_path)]))
     results = start(tmp_path).classify(TEXTS, use_tqdm=False)
     assert_close([each.outputs.probs for each in results], expected)
+
+
+def test_modernbert_classifies_by_the_mean_if_its_config_says_so(tmp_path):
+    own = {"classifier_pooling": "mean", "classifier_bias": True, "classifier_activation": "silu"}
+    model = write(tmp_path, "modernbert", Classifier, num_labels=3, **own)
+    expected = torch.cat([each.logits for each in forward(model, tmp_path)]).softmax(-1)
+    assert_close([each.outputs.probs for each in start(tmp_path).classify(TEXTS)], expected)
 
 
 def test_a_language_model_reranks_by_two_of_its_tokens(tmp_path):

@@ -1,7 +1,9 @@
 """Published models through `stoker serve` and `run-batch`, against sentence-transformers."""
 
+import base64
 import json
 import subprocess
+from contextlib import closing
 
 import numpy as np
 import openai
@@ -9,6 +11,7 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from stoker.server.api.pooling.encodings import as_bytes
 from tests.pooling.tiny import score, start
 from tests.server.harness import CHAT, COMPLETIONS, STOKER, launch
 
@@ -23,6 +26,12 @@ TEXTS = [
     "蒸気船 🚢",
     "",
 ]
+SHIPS = "Steamships crossed"
+DTYPES = {
+    **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")},
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 def serve(model):
@@ -104,6 +113,84 @@ def test_scores_match_the_reference(reranker):
     assert (entry["label"], entry["num_classes"], len(entry["probs"])) == ("LABEL_0", 1, 1)
 
 
+@pytest.mark.parametrize("endianness", ["native", "big"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed_dtypes_round_as_torch_does(embedder, embed, dtype, endianness):
+    def expected(values):
+        bits = torch.from_numpy(values).to(DTYPES[dtype]).view(torch.uint8).numpy()
+        bits = bits.reshape(-1, DTYPES[dtype].itemsize)
+        return bits[:, :: -1 if endianness == "big" else 1].tobytes()
+
+    sizes = np.float32(np.arange(4096) * 2.0 ** np.arange(-40, -3)[:, None]).clip(max=448)
+    assert as_bytes(-sizes, dtype, endianness) == expected(-sizes)  # with ties and subnormals
+
+    first, second = map(expected, embed(TEXTS[:2])[0])
+    body = {"input": TEXTS[:2], "embed_dtype": dtype, "endianness": endianness}
+    reply = embedder.json("/pooling", body | {"encoding_format": "base64"})
+    assert [base64.b64decode(each["data"]) for each in reply["data"]] == [first, second]
+    with closing(embedder.send("/v1/embeddings", body | {"encoding_format": "bytes"})) as link:
+        response = link.getresponse()
+        entry = json.loads(response.headers["metadata"])["data"][1]
+        assert response.read()[entry["start"] : entry["end"]] == second and entry["shape"] == [384]
+    bare = embedder.request("/v1/embeddings", body | {"encoding_format": "bytes_only"})
+    assert bare == (200, first + second)
+
+
+def test_cohere_embeds(embedder, embed):
+    words = ["one two three four five", "one two", "four five"]
+    vectors, _ = embed(words)
+    body = {"texts": words[:1], "input_type": "search_query", "max_tokens": 4}
+    for side, vector in zip(["END", "START"], vectors[1:], strict=True):
+        types = {"embedding_types": ["float", "binary", "ubinary", "base64"], "truncate": side}
+        reply = embedder.json("/v2/embed", body | types)
+        signs = "".join("01"[int(value >= 0)] for value in vector)
+        numbers = [int(signs[i : i + 8], 2) for i in range(0, 384, 8)]
+        assert reply["meta"]["billed_units"]["input_tokens"] == 4
+        assert reply["embeddings"] == {
+            "float": [vector.tolist()],
+            "base64": [base64.b64encode(vector.tobytes()).decode()],
+            "ubinary": [numbers],
+            "binary": [[number - 128 for number in numbers]],
+        }
+    parts = [{"type": "text", "text": text} for text in ("one", "two")]
+    reply = embedder.json("/v2/embed", {"inputs": [{"content": parts}]})
+    assert reply["embeddings"] == {"float": [vectors[1].tolist()]}
+
+
+@pytest.mark.parametrize("server", ["embedder", "reranker"])
+def test_limits_for_each_side_and_no_documents(server, request):
+    server = request.getfixturevalue(server)
+    long = {"query": QUERY, "documents": [TEXTS[2] * 900, "coal"]}
+    cut = server.json("/rerank", long | {"max_tokens_per_query": 4, "max_tokens_per_doc": 3})
+    short = server.json("/rerank", {"query": "What does a stoke", "documents": [SHIPS, "coal"]})
+    assert cut["usage"] == short["usage"]
+    for found, expected in zip(cut["results"], short["results"], strict=True):
+        assert found["relevance_score"] == expected["relevance_score"]
+        assert found["document"]["text"] == long["documents"][found["index"]]
+    assert server.json("/rerank", {"query": "a", "documents": []})["results"] == []
+    assert server.json("/score", {"queries": "a", "documents": []})["data"] == []
+
+
+def test_the_rerank_of_text_embeddings_inference(reranker):
+    body = {"query": QUERY, "texts": TEXTS[:2]}
+    logits = [
+        each["score"]
+        for each in reranker.json("/score", {"queries": QUERY, "items": TEXTS[:2]})["data"]
+    ]
+    raw = reranker.json("/rerank", body | {"raw_scores": True, "return_text": True})
+    assert raw == [{"index": i, "score": logits[i], "text": TEXTS[i]} for i in (1, 0)]
+    assert reranker.json("/rerank", body) == [
+        {"index": i, "score": pytest.approx(1 / (1 + np.exp(-logits[i])), rel=1e-5)} for i in (1, 0)
+    ]
+    body["texts"] = [TEXTS[1] + " tea" * 600]
+    assert reranker.request("/rerank", body)[0] == 400
+    [start], [end] = (
+        reranker.json("/rerank", body | {"truncate": True, "truncation_direction": side})
+        for side in ("Right", "Left")
+    )
+    assert start["score"] > 100 * end["score"]
+
+
 def test_a_long_list_keeps_its_order_and_a_sparse_text_its_words(embed):
     texts = [str(number) for number in range(90)]
     assert (embed(texts, encoding_format="float")[0][-2:] == embed(texts[-2:])[0]).all()
@@ -140,12 +227,14 @@ def test_an_embedder_reranks_and_reports(embedder):
         ("/v1/embeddings", {"input": [30522]}, "input", "in the vocabulary"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions", "at most"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format", "invalid"),
-        (
-            "/v1/embeddings",
-            {"input": "a", "embed_dtype": "float16"},
-            "embed_dtype",
-            "not supported",
-        ),
+        ("/v1/embeddings", {"input": "a", "embed_dtype": "int8"}, "embed_dtype", "invalid"),
+        ("/v1/embeddings", {"input": "a", "instruction": "b"}, "instruction", "not supported"),
+        ("/pooling", {"input": "a", "task": "token_embed"}, "model", "--pooler-config.task"),
+        ("/v2/embed", {"images": ["a"]}, "images", "not supported"),
+        ("/v2/embed", {"texts": [], "embedding_types": ["int8"]}, "embedding_types", "ubinary"),
+        ("/v2/embed", {"texts": ["a " * 255], "truncate": "NONE"}, "texts", "256 tokens"),
+        ("/v2/embed", {"texts": ["a"], "truncate": "NONE", "max_tokens": 2}, "max_tokens", "has 3"),
+        ("/score", {"queries": "a", "items": "b", "instruction": "c"}, "instruction", "template"),
         ("/v1/embeddings", {"input": "a", "padding": "max_length"}, "padding", "not supported"),
         ("/v1/embeddings", {"input": "a", "prompt_name": "sts"}, "prompt_name", "query, document"),
         (
@@ -163,7 +252,7 @@ def test_an_embedder_reranks_and_reports(embedder):
         ),
         ("/score", {"text_1": "a"}, "documents", "Exactly one of documents"),
         ("/score", {"text_1": ["a", "b"], "text_2": "c"}, "text_1", "has 2 entries"),
-        ("/rerank", {"query": "a", "documents": []}, "documents", "must not be empty"),
+        ("/rerank", {"query": "a", "documents": [], "texts": []}, "documents", "Exactly one"),
         ("/rerank", {"query": "a", "documents": [{"image": "a"}]}, "documents", "must be a string"),
         ("/rerank", {"query": "." * 2100, "documents": [""] * 4096}, "documents", "Repeated"),
         ("/v1/responses", {"input": "a"}, "model", "cannot generate text"),
@@ -186,12 +275,17 @@ def test_run_batch(embedder, tmp_path):
         "/v1/rerank": {"query": QUERY, "documents": TEXTS[:2]},
     }
     lines = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
+    bare, binary = {"query": QUERY, "texts": []}, {"input": "a", "encoding_format": "bytes"}
+    lines += [{"custom_id": "bare", "url": "/rerank", "body": bare}]
+    lines += [{"custom_id": "binary", "url": "/pooling", "body": binary}]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
     flags = ["-i", tmp_path / "in", "-o", tmp_path / "out", "--model", EMBEDDER, "--threads", "1"]
-    subprocess.run([*STOKER, "run-batch", *flags], check=True, capture_output=True)
+    subprocess.run([*STOKER, "run-batch", *flags], check=False, capture_output=True)
     results = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
-    assert {each["custom_id"] for each in results} == set(bodies)
-    for each in results:
-        url = each["custom_id"]
+    results = {each["custom_id"]: each for each in results}
+    assert results.pop("bare")["response"]["body"] == []
+    assert results.pop("binary")["error"]["param"] == "encoding_format"
+    assert set(results) == set(bodies)
+    for url, each in results.items():
         key = "results" if "rerank" in url else "data"
         assert each["response"]["body"][key] == embedder.json(url, bodies[url])[key]

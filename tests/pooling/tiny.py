@@ -16,7 +16,15 @@ CONTEXT = 300  # more than one segment of the CPU's attention
 FRAMES = {
     "bert": {"single": "<s> $A </s>", "pair": "<s> $A </s> $B:1 </s>:1"},
     "xlm-roberta": {"single": "<s> $A </s>", "pair": "<s> $A </s> </s> $B </s>"},
+    "mpnet": {"single": "</s> $A </s>", "pair": "</s> $A </s> </s> $B </s>"},  # its pad id is 1
+    "distilbert": {"single": "<s> $A </s>", "pair": "<s> $A </s> $B </s>"},
+    "modernbert": {"single": "<s> $A </s>", "pair": "<s> $A </s> $B </s>"},
     "decoder": {"single": "$A </s>", "pair": "$A $B </s>"},
+}
+FIRST_POSITIONS = {"xlm-roberta": 1, "mpnet": 2}  # they start after the pad token's id
+OWN = {
+    "distilbert": {"hidden_dim": 100},
+    "modernbert": {"local_attention": 40, "cls_token_id": 1, "sep_token_id": 2},
 }
 
 
@@ -32,16 +40,16 @@ def write(folder, family, auto_class=transformers.AutoModel, **settings):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if family in FRAMES:
-        positions = CONTEXT + (family != "bert")  # which start after the pad token's id
+        positions = CONTEXT + FIRST_POSITIONS.get(family, 0)
         sizes = SIZES | {"max_position_embeddings": positions, "pad_token_id": 0}
-        config = transformers.AutoConfig.for_model(family, **sizes | settings)
+        config = transformers.AutoConfig.for_model(family, **sizes | OWN.get(family, {}) | settings)
         model = auto_class.from_config(config)
         with torch.no_grad():
             for name, weight in model.named_parameters():
                 if weight.ndim == 2:
                     weight.normal_(0, weight.shape[1] ** -0.5)
                 else:
-                    weight.normal_(name.endswith("LayerNorm.weight"), 0.2)
+                    weight.normal_(name.lower().endswith("norm.weight"), 0.2)
     else:
         settings = {"pad_token_id": 0, "max_position_embeddings": CONTEXT} | settings
         decoder = random_model(family, **settings)

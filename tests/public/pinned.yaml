@@ -106,9 +106,9 @@ python:
   Logprob: logprob rank decoded_token
   PoolingOutput: data
   PoolingParams: dimensions use_activation normalize truncate_prompt_tokens truncation_side
-    prompt_name task
+    prompt_name task extra_kwargs
   PoolingParams.__init__: (*, dimensions=None, use_activation=None, normalize=None, truncate_prompt_tokens=None,
-    truncation_side=None, prompt_name=None, task=None)
+    truncation_side=None, prompt_name=None, task=None, extra_kwargs=None)
   PoolingParams.clone: ()
   PoolingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
   RequestError: param
@@ -495,9 +495,9 @@ environment:
 routes:
   GET /: ''
   POST /classify: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
-    continue_final_message dimensionality dimensions encoding_format extra_key input input_type
-    messages model normalize normalized output_dimension output_dimensionality priority prompt_name
-    request_id task task_type truncate_prompt_tokens truncation_side use_activation
+    continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
+    extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
+    priority prompt_name request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /continue_generation: ''
   POST /detokenize: model tokens
   POST /finish_weight_update: ''
@@ -523,16 +523,22 @@ routes:
   GET /model_info: ''
   POST /pause: ''
   POST /pause_generation: ''
+  POST /pooling: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
+    continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
+    extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
+    priority prompt_name request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /release_memory_occupation: ''
   POST /rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions documents
-    extra_key model normalize priority prompt_name query request_id return_documents top_n truncate_prompt_tokens
-    truncation_side use_activation
+    extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize priority prompt_name
+    query raw_scores request_id return_documents return_text texts top_n truncate truncate_prompt_tokens
+    truncation_direction truncation_side use_activation
   POST /reset_prefix_cache: ''
   POST /resume: ''
   POST /resume_memory_occupation: ''
   POST /score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2 dimensions
-    documents extra_key items model normalize priority prompt_name queries request_id text_1
-    text_2 truncate_prompt_tokens truncation_side use_activation
+    documents extra_key instruction items max_tokens_per_doc max_tokens_per_query model normalize
+    priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens truncation_side
+    use_activation
   GET /server_info: ''
   POST /sleep: ''
   POST /start_weight_update: ''
@@ -575,9 +581,9 @@ routes:
     thinking_budget thinking_budget_tokens thinking_token_budget top_k top_p truncate_prompt_tokens
     user
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
-    continue_final_message dimensionality dimensions encoding_format extra_key input input_type
-    messages model normalize normalized output_dimension output_dimensionality priority prompt_name
-    request_id task task_type truncate_prompt_tokens truncation_side use_activation
+    continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
+    extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
+    priority prompt_name request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /v1/load_lora_adapter: ''
   POST /v1/messages: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
     chat_template_kwargs context_management continue_final_message custom_params detokenize
@@ -605,8 +611,9 @@ routes:
   GET /v1/models: ''
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
-    documents extra_key model normalize priority prompt_name query request_id return_documents
-    top_n truncate_prompt_tokens truncation_side use_activation
+    documents extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize
+    priority prompt_name query raw_scores request_id return_documents return_text texts top_n
+    truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
   POST /v1/responses: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
     chat_template_kwargs continue_final_message custom_params detokenize documents ebnf echo
     enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
@@ -622,12 +629,17 @@ routes:
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
   POST /v1/score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2
-    dimensions documents extra_key items model normalize priority prompt_name queries request_id
-    text_1 text_2 truncate_prompt_tokens truncation_side use_activation
+    dimensions documents extra_key instruction items max_tokens_per_doc max_tokens_per_query
+    model normalize priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens
+    truncation_side use_activation
   POST /v1/unload_lora_adapter: ''
+  POST /v2/embed: activation add_special_tokens cache_salt chat_template_kwargs dimensions embedding_types
+    extra_key input_type inputs max_tokens model normalize output_dimension priority prompt_name
+    request_id texts truncate truncate_prompt_tokens truncation_side use_activation
   POST /v2/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
-    documents extra_key model normalize priority prompt_name query request_id return_documents
-    top_n truncate_prompt_tokens truncation_side use_activation
+    documents extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize
+    priority prompt_name query raw_scores request_id return_documents return_text texts top_n
+    truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
   GET /version: ''
   POST /wake_up: ''
   GET /weight_version: ''

@@ -21,8 +21,10 @@ from stoker.checkpoint.reading import (
 from stoker.checkpoint.safetensors import MAX_HEADER_BYTES, read_header
 from stoker.checkpoint.tensor_files import Header, TensorFiles, merge_headers
 from stoker.checkpoint.tokenizer_folder import (
+    ADDED_TOKENS,
     TOKENIZER,
     VOCABULARIES,
+    WORDPIECE,
     TokenizerFolder,
     lack_of_tokenizer,
 )
@@ -138,7 +140,8 @@ class HfCheckpoint:
         return name
 
     def tokenizer(self) -> TokenizerFolder:
-        folder = self._fetch([self._vocabulary()], TOKENIZER_EXTRAS)
+        extras = (*TOKENIZER_EXTRAS, *[ADDED_TOKENS] * (self._vocabulary() == WORDPIECE))
+        folder = self._fetch([self._vocabulary()], extras)
         if self._hub is not None:  # transformers saves named templates beside the default one
             self._hub.fetch_matching(NAMED_TEMPLATES, may_ask=(folder / TEMPLATE).exists())
         return TokenizerFolder(folder)

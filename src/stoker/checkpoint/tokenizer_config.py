@@ -13,7 +13,9 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _USUAL_CLASSES = {
     "bert": "Bert",
     "camembert": "Camembert",
+    "distilbert": "DistilBert",
     "gpt2": "GPT2",
+    "mpnet": "MPNet",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
     "starcoder2": "GPT2",
@@ -35,7 +37,7 @@ def apply_config(
     tokenizer: Tokenizer, config: Mapping[str, Any], model_type: object
 ) -> dict[str, str]:
     """Applies the config to the tokenizer. Returns the special tokens by role."""
-    if follow := _CLASSES.get(_class_name(config, model_type)):
+    if follow := _CLASSES.get(class_name(config, model_type)):
         follow(tokenizer, config)
     if config.get("fix_mistral_regex") and model_type in _MISTRALS:
         _split_as_tekken(tokenizer)
@@ -66,7 +68,7 @@ def _added_token(entry: str | Mapping[str, Any], **flags: bool) -> AddedToken:
     return AddedToken(entry["content"], **(stored | flags))
 
 
-def _class_name(config: Mapping[str, Any], model_type: object) -> str:
+def class_name(config: Mapping[str, Any], model_type: object) -> str:
     """The class that transformers chooses. Each has settings that win over tokenizer.json."""
     if str(model_type) in _FORCED_CLASSES:
         return _FORCED_CLASSES[str(model_type)]
@@ -136,7 +138,7 @@ def _steps(tokenizer: Tokenizer) -> list[Any]:
 
 _CLASSES = {
     "Llama": _follow_llama,
-    "Bert": _follow_bert,
+    **dict.fromkeys(["Bert", "DistilBert", "MPNet"], _follow_bert),
     "Qwen3_5": _follow_qwen3_5,
     **dict.fromkeys(["GPT2", "Qwen2", "Roberta"], _follow_byte_level),
     **dict.fromkeys(["Camembert", "XLMRoberta"], _follow_unigram),

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from stoker.checkpoint.ranked_tokenizers import Tekken
 
 # The first that a folder has is read.
-TOKENIZER, TEKKEN, TIKTOKEN = VOCABULARIES = ("tokenizer.json", "tekken.json", "tiktoken.model")
+VOCABULARIES = ("tokenizer.json", "tekken.json", "tiktoken.model", "vocab.txt")
+TOKENIZER, TEKKEN, TIKTOKEN, WORDPIECE = VOCABULARIES
+ADDED_TOKENS = "added_tokens.json"  # which goes with the last
 
 _TEKKEN_TEMPLATE = Path(__file__).with_name("tekken.jinja")  # Mistral gives only code for it
 _TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -50,15 +52,21 @@ class TokenizerFolder:
         config = self._config
         if "added_tokens_decoder" not in config:  # written before that key replaced the file
             config = config | self._optional("special_tokens_map.json")
+        model_type = self._optional("config.json").get("model_type")
         if self._vocabulary == TEKKEN:
             backend, config = self._tekken.tokenizer(self.folder / TEKKEN), _TEKKEN_ROLES | config
         elif self._vocabulary == TIKTOKEN:
             from stoker.checkpoint.ranked_tokenizers import read_tiktoken
 
             backend = read_tiktoken(self.folder / TIKTOKEN, config)
+        elif self._vocabulary == WORDPIECE:
+            from stoker.checkpoint.wordpiece import read_wordpiece
+
+            backend, config = read_wordpiece(self.folder / WORDPIECE, config, model_type)
+            added = self._optional(ADDED_TOKENS)
+            config.setdefault("added_tokens_decoder", {n: x for x, n in added.items()})
         else:
             backend = self._read_json()
-        model_type = self._optional("config.json").get("model_type")
         try:
             return StoredTokenizer(backend, apply_config(backend, config, model_type), model_type)
         except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -108,8 +116,8 @@ class TokenizerFolder:
 
 def lack_of_tokenizer(place: object) -> StartError:
     return StartError(
-        f"There is no tokenizer.json in {place}, nor a {TEKKEN} or a {TIKTOKEN}: name a model "
-        "or folder that has one with --tokenizer."
+        f"There is no tokenizer.json in {place}, nor a {TEKKEN}, {TIKTOKEN} or {WORDPIECE}: name a "
+        "model or folder that has one with --tokenizer."
     )
 
 

@@ -15,25 +15,30 @@ from stoker.errors import StartError
 
 log = logging.getLogger("stoker")
 
-_POOLING = types.choice("cls", "last", "mean", "max")
-_ONE_VECTOR = "stoker gives one vector for each input"
+_POOLING = types.choice("cls", "last", "mean", "max", "all")
+_NO_STEPS = "take the rows that you want from those of every token"
 
 
 class PoolerConfig(Settings):
     """The keys of `--pooler-config`. What is absent is taken from the model's own files."""
 
     compat_flags = (
-        Refused("task", ANY, "--convert chooses the task"),
-        Refused("tok_pooling_type", ANY, _ONE_VECTOR),
-        Refused("step_tag_id", ANY, _ONE_VECTOR),
-        Refused("returned_token_ids", ANY, _ONE_VECTOR),
+        Refused("step_tag_id returned_token_ids", ANY, _NO_STEPS),
         Refused("enable_chunked_processing max_embed_len", ANY, "split long inputs yourself"),
         Refused("logit_bias logit_mean", ANY, "logits are the model's own", neutral="0 0.0"),
         Refused("logit_scale logit_sigma", ANY, "logits are the model's own", neutral="1 1.0"),
     )
 
-    pooling_type: Literal["cls", "last", "mean", "max"] | None = option(
-        _POOLING, None, "How an input's tokens become one vector.", also="seq_pooling_type"
+    task: Literal["embed", "classify", "token_embed", "token_classify"] | None = option(
+        types.choice("embed", "classify", "token_embed", "token_classify"),
+        None,
+        "What the model gives: a result for each input, or for each token.",
+    )
+    pooling_type: Literal["cls", "last", "mean", "max", "all"] | None = option(
+        _POOLING,
+        None,
+        "How an input's tokens become one vector. ALL keeps a row for each.",
+        also="seq_pooling_type tok_pooling_type",
     )
     use_activation: bool | None = option(
         SWITCH,

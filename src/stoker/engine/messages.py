@@ -69,6 +69,7 @@ class Request(Record):
     media: Sequence[MultimodalItem] = ()  # in order, within the prompt
     adapter: Adapter | None = None
     pools: bool = False  # with no `max_tokens`: wants the vector of the prompt's last position
+    pools_all: bool = False  # or rather those of all positions. It must be bidirectional.
     # The whole prompt attends to itself, so it runs in one step and never comes from the cache.
     is_bidirectional: bool = False
     # `Span.inputs` for such a prompt, and no other: the prefix cache knows nothing of them.
@@ -89,7 +90,7 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None
     is_invalid: bool = False  # with an error: the request has asked for the impossible
-    vector: Any = None  # of a request that pools: its `POOLED` output
+    vector: Any = None  # of a request that pools: its `POOLED` output, or a list of them
 
 
 @dataclass(slots=True)

@@ -50,7 +50,7 @@ class SequenceState:
 
         scores_prompt = request.sampling.prompt_logprobs is not None
         self.num_computed = 0
-        self.next_output = 0 if scores_prompt else self.num_prompt_tokens - 1
+        self.next_output = 0 if scores_prompt or request.pools_all else self.num_prompt_tokens - 1
         # The last token is computed only to sample the one after it, or to pool.
         self.num_tokens = self.num_prompt_tokens - (0 if request.max_tokens or request.pools else 1)
         self.num_awaited = 0
@@ -200,8 +200,9 @@ class SequenceState:
                 scores, began = [logprobs] if logprobs else None, self.scheduled_at or 0.0
                 return Update(request.id, [token_id], scores, None, self.num_cached_tokens, began)
         if self.request.pools and samples:
-            vector = outputs[POOLED] if (outputs := samples[0].outputs) else None
-            self.is_poisoned = vector is not None and isnan(vector[0])  # a norm spreads it to all
+            rows = [each.outputs[POOLED] for each in samples if each.outputs]
+            self.is_poisoned = any(isnan(row[0]) for row in rows)  # a norm spreads it to all
+            vector = rows if self.request.pools_all else next(iter(rows), None)
             return replace(self._update([], None, "stop"), vector=vector)
         for index, (token_id, logprobs, _) in enumerate(samples):
             if self.next_output + 1 == self.num_tokens and self.request.max_tokens:

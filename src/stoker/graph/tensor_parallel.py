@@ -80,8 +80,8 @@ def heads_of(op: Node) -> Heads | None:
     own: tuple[Node | Weight | None, ...]
     match op:
         case Attention():
-            own = op.queries, op.rotary_queries, op.borrows, op.sinks
             shared = op.keys, op.rotary_keys, op.values, op.choice if op.choice_by_head else None
+            own = op.queries, op.rotary_queries, op.borrows, op.sinks, op.distance_bias
             return Heads("attention", op.num_heads, op.num_kv_heads, own, shared)
         case ops.DeltaRule():
             own = op.values, op.dt, op.beta, op.a_log, op.dt_bias

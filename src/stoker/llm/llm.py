@@ -148,7 +148,7 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
-        """What `embed` or `classify` gives, as numpy arrays. The task is the model's by default."""
+        """The model's result as a numpy array: a vector, or a row for each token."""
         inputs = _prompt_list(prompts)
         params = [
             with_options(each, truncate_prompt_tokens, tokenization_kwargs)

@@ -28,7 +28,6 @@ from stoker.loader.model import CheckedModel, ModelSource, Role
 from stoker.loader.pooling.kind import pooling_kind
 from stoker.models import build_graph, check_direction, text_config
 from stoker.models.overrides import idle_overrides, overridden
-from stoker.models.pooling import is_encoder
 from stoker.records import Record
 from stoker.weights.binding import Binding, bind
 from stoker.weights.ties import stored_tie, tied_to_head, untied
@@ -202,7 +201,7 @@ def _check_draft(args: EngineArgs, decoder: CheckedModel, checker: _Checker) -> 
     """A draft model reads the decoder's tokens, so it needs no tokenizer and no encoder."""
     with checker.problems.gathering():
         graph = checker.build_graph(args.max_model_len)
-        if is_encoder(checker.config):
+        if not graph.logits:
             raise StartError("This encoder cannot generate text: choose a model that does.")
         checker.take_graph(graph)
     checker.find_weights(needs_tokenizer=False)

@@ -21,6 +21,7 @@ FAMILIES = (
     *("nemotron_nas", "olmo2", "olmo3", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5"),
     *("qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "smollm3"),
     *("starcoder2", "xlm_roberta"),
+    *("distilbert", "modernbert", "mpnet"),
 )
 ALIASES = {
     "smolvlm": "idefics3",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import HIDDEN_STATES, TOKEN_TYPE_IDS
@@ -19,30 +20,55 @@ from stoker.graph.ops import (
     Norm,
     Weight,
 )
-from stoker.models.layers.common import activation, layers, linear
+from stoker.models.layers.common import activation, either, layers, linear
 
 dense = partial(linear, bias=True)
 
 HARMLESS = (
     *("*embeddings.position_ids", "*embeddings.token_type_ids", "*pooler.dense.*"),
-    *("cls.*", "lm_head.*"),  # the heads of pre-training
+    *("cls.*", "lm_head.*", "vocab_*"),  # the heads of pre-training
 )
 
 
+class Names(NamedTuple):
+    """What a family calls the parts of BERT."""
+
+    prefix: str
+    layers: str = "encoder.layer"
+    projections: tuple[str, ...] = tuple(f"attention.self.{x}" for x in ("query", "key", "value"))
+    attention_output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    mlp_norm: str = "output.LayerNorm"
+    activation_key: str = "hidden_act"
+    width_key: str = "hidden_size"
+    inner_width_key: str = "intermediate_size"
+    heads_key: str = "num_attention_heads"
+    layers_key: str = "num_hidden_layers"
+
+
 def build(config: Config) -> Graph:
-    return encoder(config, "bert.", first_position=0)
+    return encoder(config, Names("bert."))
 
 
-def classifier(x: Node, num_labels: int) -> Node:
+def classifier(x: Node, config: Config, num_labels: int) -> Node:
     pooled = Activate(dense(x, "model.pooler.dense", x.width), Activation("tanh"))
     return dense(pooled, "classifier", num_labels)
 
 
-def encoder(config: Config, prefix: str, first_position: int) -> Graph:
-    """The graph, up to each token's hidden state. `prefix` is where checkpoints have it."""
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+def encoder(
+    config: Config,
+    names: Names,
+    *,
+    first_position: int = 0,
+    has_token_types: bool = True,
+    distance_bias: Weight | None = None,
+) -> Graph:
+    """The graph, up to each token's hidden state."""
+    width, heads = config.count(names.width_key), config.count(names.heads_key)
     if width % heads:
-        raise config.invalid("num_attention_heads", f"a divisor of hidden_size, {width}")
+        raise config.invalid(names.heads_key, f"a divisor of {names.width_key}, {width}")
     if config.text("position_embedding_type", "absolute") != "absolute":
         raise config.invalid("position_embedding_type", '"absolute"')
     for key in ("is_decoder", "add_cross_attention"):
@@ -51,35 +77,39 @@ def encoder(config: Config, prefix: str, first_position: int) -> Graph:
     size = width // heads
 
     def norm(x: Node, name: str) -> Node:
-        def vector(part: str, older: str) -> Weight:
-            alternative = Weight(f"{name}.LayerNorm.{older}", (width,))
-            return Weight(f"{name}.LayerNorm.{part}", (width,), alternative=alternative)
-
-        eps = config.number("layer_norm_eps", 1e-12)
-        return Norm(x, vector("weight", "gamma"), eps, vector("bias", "beta"), centered=True)
-
-    def add_and_norm(x: Node, inner: Node, name: str) -> Node:
-        return norm(Add(x, dense(inner, f"{name}.dense", width)), name)
+        weight = either((f"{name}.weight", f"{name}.gamma"), (width,))
+        bias = either((f"{name}.bias", f"{name}.beta"), (width,))
+        return Norm(x, weight, config.number("layer_norm_eps", 1e-12), bias, centered=True)
 
     def table(name: str, rows: int) -> Weight:
         return Weight(f"model.embeddings.{name}_embeddings.weight", (rows, width))
 
-    words = config.count("vocab_size")
-    types = config.count("type_vocab_size", 2)
+    def layer(x: Node, at: str) -> Node:
+        queries, keys, values = (dense(x, at + part, width) for part in names.projections)
+        attended = Attention(
+            queries,
+            keys,
+            values,
+            None,
+            size,
+            size**-0.5,
+            bidirectional=True,
+            distance_bias=distance_bias,
+        )
+        x = Add(x, dense(attended, at + names.attention_output, width))
+        x = norm(x, at + names.attention_norm)
+        inner = dense(x, at + names.up, config.count(names.inner_width_key))
+        activated = Activate(inner, activation(config, names.activation_key, "gelu"))
+        return norm(Add(x, dense(activated, at + names.down, width)), at + names.mlp_norm)
+
+    x: Node = Embed(table("word", config.count("vocab_size")))
+    if has_token_types:
+        types = table("token_type", config.count("type_vocab_size", 2))
+        x = Add(x, Embed(types, IntInput(TOKEN_TYPE_IDS)))
     places = config.count("max_position_embeddings", 512, minimum=first_position + 1)
     positions = range(-first_position, places - first_position)
-    x: Node = Embed(table("word", words))
-    x = Add(x, Embed(table("token_type", types), IntInput(TOKEN_TYPE_IDS)))
     x = Add(x, Embed(table("position", places), POSITIONS, held=positions))
-    x = norm(x, "model.embeddings")
-    for layer in layers(config):
-        name = f"model.encoder.layer.{layer}"
-        queries, keys, values = (
-            dense(x, f"{name}.attention.self.{part}", width) for part in ("query", "key", "value")
-        )
-        attended = Attention(queries, keys, values, None, size, size**-0.5, bidirectional=True)
-        x = add_and_norm(x, attended, f"{name}.attention.output")
-        inner = dense(x, f"{name}.intermediate.dense", config.count("intermediate_size"))
-        activated = Activate(inner, activation(config, default="gelu"))
-        x = add_and_norm(x, activated, f"{name}.output")
-    return Graph({HIDDEN_STATES: x}, positions.stop, HARMLESS, (prefix, ""), whole_spans=True)
+    x = norm(x, "model.embeddings.LayerNorm")
+    for number in layers(config, names.layers_key):
+        x = layer(x, f"model.{names.layers}.{number}.")
+    return Graph({HIDDEN_STATES: x}, positions.stop, HARMLESS, (names.prefix, ""), whole_spans=True)

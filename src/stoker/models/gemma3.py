@@ -1,19 +1,24 @@
-"""Gemma 3: a norm before and after each block, and five window layers to each full one."""
+"""Gemma 3 and EmbeddingGemma: norms around each block, and five window layers to each full one."""
 
 import math
+from dataclasses import replace
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Graph, Linear, Node, Norm, Pool, Weight
+from stoker.contracts.batch import HIDDEN_STATES
+from stoker.graph.ops import Attention, Graph, Linear, Node, Norm, Pool, Weight
 from stoker.models import text_config
 from stoker.models.layers import common, gemma, rope, siglip
 from stoker.models.layers.attention import attention_heads
 from stoker.models.multimodal import Tower, text_only, tower_graph
 
 DEFAULTS = {"vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096}
+BIDIRECTIONAL = "use_bidirectional_attention"
 
 
 def build(whole: Config) -> Graph:
     config = text_config(whole).with_defaults(**gemma.DEFAULTS, **DEFAULTS)
+    if not whole.has("text_config") and config.values.get(BIDIRECTIONAL) is True:
+        return _encoder(config)
     common.require(config, attn_logit_softcapping=None)
     size, windows = attention_heads(config).size, gemma.windows(config)
     full, local = (
@@ -23,6 +28,20 @@ def build(whole: Config) -> Graph:
     ropes = [local if window else full for window in windows]
     graph = gemma.decoder(config, head_norms=True, windows=windows, ropes=ropes)
     return text_only(graph, whole, "language_model.model.")
+
+
+def _encoder(config: Config) -> Graph:
+    """EmbeddingGemma, whose `sliding_window` counts both sides of a token."""
+    own = {BIDIRECTIONAL: False, "sliding_window": config.count("sliding_window") // 2 + 1}
+    graph = build(Config({**config.values, **own}, config.source)).mapped(
+        lambda _, x: (
+            replace(x, bidirectional=True, two_way_window=bool(x.window))
+            if isinstance(x, Attention)
+            else x
+        )
+    )
+    outputs = {HIDDEN_STATES: graph.of_type(Linear)[-1].x}
+    return replace(graph, outputs=outputs, prefixes=("", "model."), whole_spans=True)
 
 
 def build_tower(whole: Config) -> Tower:

@@ -17,7 +17,8 @@ NOT_IN_GRAPH = (
     *("quantization_config", "eos_token_id", "dtype", "torch_dtype", "vision_config"),
     *("architectures", "is_causal", "id2label", "num_labels", "problem_type"),  # for pooling
     *("classifier_from_token", "is_original_qwen3_reranker", "sentence_transformers"),
-    "sbert_ce_default_activation_function",
+    *("sbert_ce_default_activation_function", "token_classification_bias"),
+    *("classifier_pooling", "classifier_activation", "classifier_bias"),
     "tie_word_embeddings",  # as an override, it also wins over a stored head
 )
 

@@ -1,4 +1,4 @@
-"""Makes any family's graph end in one vector for each sequence."""
+"""Makes any family's graph end in one vector for each sequence, or for each token."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Literal
 
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import HIDDEN_STATES, POOLED
-from stoker.graph.ops import Attention, Graph, Linear, Pool, Recurrence
+from stoker.graph.ops import Attention, Graph, Linear, Node, Pool, Recurrence
 from stoker.graph.select import select_outputs
 from stoker.models import family_of, text_config
-from stoker.models.layers.common import linear
+from stoker.models.layers.common import either, linear
 
-Method = Literal["first", "last", "mean", "max"]
+Method = Literal["first", "last", "mean", "max", "all"]  # the last keeps every token's row
 
-CLASSIFIER_WEIGHTS = ("score.*", "classifier.*")
+CLASSIFIER_WEIGHTS = ("score.*", "classifier.*", "pre_classifier.*")
 
 
 def is_encoder(config: Config) -> bool:
@@ -28,6 +28,14 @@ def unplaced_token_id(config: Config) -> int | None:
     return family.unplaced_token_id(config) if hasattr(family, "unplaced_token_id") else None
 
 
+def usual_method(config: Config, *, classifies: bool) -> str:
+    """How the family pools, unless its files or a flag say otherwise."""
+    family = family_of(config)
+    if classifies and hasattr(family, "classifier_pooling"):
+        return str(family.classifier_pooling(config))
+    return "first" if is_encoder(config) else "last"
+
+
 def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None) -> Graph:
     """A graph whose one output is `POOLED`: an embedding, or with `num_labels` a classifier's."""
     if graph.logits:
@@ -37,20 +45,20 @@ def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None)
         x = Pool(x, method)
     if num_labels is None:
         graph = replace(graph, harmless=(*graph.harmless, *CLASSIFIER_WEIGHTS))
+    elif method == "all":
+        x = getattr(family_of(config), "token_classifier", _token_classifier)(x, config, num_labels)
     elif is_encoder(config):
-        x = family_of(config).classifier(x, num_labels)
+        x = family_of(config).classifier(x, config, num_labels)
     else:
         x = linear(x, "score", num_labels)
     graph = replace(graph, outputs={POOLED: x})
     return select_outputs(graph, partial(Pool, kind="first")) if method == "first" else graph
 
 
-def needs_whole_spans(graph: Graph) -> bool:
-    """Whether a prompt must run in one step.
-
-    Otherwise its vector is the last token's, so a prompt may come in chunks, or from a cache.
-    """
-    return graph.whole_spans or bool(graph.of_type(Pool))
+def _token_classifier(x: Node, config: Config, num_labels: int) -> Node:
+    weight = either(("classifier.weight", "score.weight"), (num_labels, x.width))
+    bias = either(("classifier.bias", "score.bias"), (num_labels,))
+    return Linear(x, weight, bias if config.flag("token_classification_bias", True) else None)
 
 
 def _without_head(graph: Graph, config: Config) -> Graph:

@@ -94,6 +94,13 @@ class Tokenizer:
             x for slot in self.frame(1) for x in ([slot.token_id] if slot.text is None else ids)
         ]
 
+    def first_tokens(self, text: str, count: int) -> str:
+        """The start of a text that has at most so many tokens, special ones aside."""
+        while len(found := self._backend.encode_batch([text], add_special_tokens=False)[0]) > count:
+            (_, end), (next_start, _) = found.offsets[count - 1 : count + 1]
+            text = text[: min(end, next_start, len(text) - 1)]  # a character may be several tokens
+        return text
+
     def _has_unmarked(self, text: ChatText, ids: list[int], is_framed: bool) -> bool:
         """Whether a control token among its ids is not meant as one."""
         added = (self.added_tokens[each] for each in filter(self.added_tokens.__contains__, ids))

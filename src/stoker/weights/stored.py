@@ -66,6 +66,10 @@ def stored_outputs(weight: Weight, outputs: range) -> Rows:
     def place(output: Any) -> Any:
         return output // fused.size * fused.period + fused.start + output % fused.size
 
+    if weight.picked_rows:
+        column, index = np.divmod(np.array(outputs), len(weight.picked_rows))
+        num_columns = weight.shape[0] // len(weight.picked_rows)
+        return np.asarray(np.take(weight.picked_rows, index) * num_columns + column)
     if size := weight.adjacent_pairs:
         run, index = np.divmod(np.arange(outputs.start, outputs.stop), size)
         half, pair = np.divmod(index, size // 2)

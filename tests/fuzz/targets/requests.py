@@ -18,10 +18,11 @@ from safetensors.numpy import save_file
 from stoker.checkpoint.tokenizer_folder import TokenizerFolder
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StokerError
-from stoker.server.api import control, lora, pooling
+from stoker.server.api import control, lora
 from stoker.server.api.anthropic import messages
 from stoker.server.api.openai import chat, completions
 from stoker.server.api.openai.responses import routes as responses
+from stoker.server.api.pooling import cohere, scores, vectors
 from stoker.server.api.sglang.generate import GenerateBody, Sampling
 from stoker.server.http.body import parse_body
 from stoker.server.store import Stored
@@ -130,6 +131,8 @@ EXAMPLES = [
     ("/v1/embeddings", {"input": ["a", [1, 2]], "encoding_format": "base64"}),
     ("/v1/embeddings", {"messages": HELLO, "truncate_prompt_tokens": 4}),
     ("/classify", {"input": "a"}),
+    ("/v2/embed", {"texts": ["a"], "embedding_types": ["float", "ubinary"], "max_tokens": 9}),
+    ("/rerank", {"query": "a", "texts": ["b c"], "max_tokens_per_doc": 1}),
     ("/score", {"text_1": "a", "text_2": ["b", "c"]}),
     ("/rerank", {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}),
     (control.FromDisk, {"model_path": "a", "weight_version": 1}),
@@ -143,8 +146,9 @@ SCHEMAS = {
     "/v1/messages": [messages.MessagesBody],
     "/generate": [GenerateBody, Sampling],
     **dict.fromkeys(("/v1/chat/completions", "/tokenize"), (chat.ChatBody,)),
-    **dict.fromkeys(("/v1/embeddings", "/classify"), (pooling.InputBody,)),
-    **dict.fromkeys(("/score", "/rerank"), (pooling.ScoreBody,)),
+    **dict.fromkeys(("/v1/embeddings", "/classify"), (vectors.InputBody,)),
+    "/v2/embed": (cohere.EmbedBody,),
+    **dict.fromkeys(("/score", "/rerank"), (scores.ScoreBody, scores.RerankBody)),
 }
 KEYS = ["type", "name", "id", "role", "content", "text", "format", "namespace", "status", "source"]
 VALUES = [

@@ -328,6 +328,9 @@ class Lowering:
             rotary_size=node.rotary_size,
             rotary_queries=self._rows(node.rotary_queries),
             rotary_keys=self._rows(node.rotary_keys),
+            two_way_window=node.two_way_window,
+            distance_bias=self.weights.vector(bias := node.distance_bias),
+            num_distances=bias.shape[0] // node.num_heads if bias else 0,
         )
 
     def _convolution(self, node: ops.Convolution) -> Any:

@@ -98,6 +98,7 @@ def attend(
     chunked: bool = False,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
+    distance_bias: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
     """A row sees from the start of its window, or from 0, up to its last visible position."""
@@ -119,7 +120,10 @@ def attend(
         step = max(1, CHUNK_SCORES // (heads.shape[1] * len(seen)))
         for rows in (slice(row, min(row + step, end)) for row in range(start, end, step)):
             hidden = (seen < oldest[rows, None]) | (seen > sequences.last_visible[rows, None])
-            result[rows] = _mix_values(heads[rows], keys, values, hidden, scale, sinks, soft_cap)
+            bias = _by_distance(distance_bias, heads.shape[1], positions[rows], seen)
+            result[rows] = _mix_values(
+                heads[rows], keys, values, hidden, scale, sinks, soft_cap, bias
+            )
     return result
 
 
@@ -157,6 +161,13 @@ def _write(entries: Tensor, cache: Cache, slots: Tensor) -> None:
     _indexable(cache.entries)[places] = _indexable(stored)
 
 
+def _by_distance(table: Tensor | None, num_heads: int, rows: Tensor, keys: Tensor) -> Tensor | None:
+    if table is None:
+        return None
+    reach = len(table) // num_heads // 2
+    return table.view(num_heads, -1)[:, (keys - rows[:, None]).clamp(-reach, reach) + reach]
+
+
 def _mix_values(
     queries: Tensor,
     keys: Tensor,  # [keys, KV heads, head size], like the values
@@ -165,12 +176,15 @@ def _mix_values(
     scale: float,
     sinks: Tensor | None,
     cap: float | None,
+    bias: Tensor | None,  # [heads, queries, keys]
 ) -> Tensor:
     num_kv_heads = keys.shape[1]
     # Letters: q query, k key, h KV head, g query head of that KV head, d dimension.
     grouped = torch.unflatten(queries, 1, (num_kv_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
-    scores = (soft_cap(scores, cap) if cap else scores).masked_fill(hidden, -torch.inf)
+    scores = soft_cap(scores, cap) if cap else scores
+    scores = scores if bias is None else scores + bias.view(scores.shape)
+    scores = scores.masked_fill(hidden, -torch.inf)
     if sinks is not None:
         column = sinks.view(num_kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
         scores = torch.cat([scores, column], dim=-1)

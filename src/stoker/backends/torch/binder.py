@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from stoker.backends.base import Link
 from stoker.backends.torch import ops as plain
-from stoker.backends.torch.extras import integers, pool
+from stoker.backends.torch.extras import integers, last_seen, pool
 from stoker.backends.torch.inputs import Inputs
 from stoker.backends.torch.interface import Cache, Groups
 from stoker.backends.torch.kernel_set import KernelSet
@@ -256,6 +256,7 @@ class Binder:
             chunked=node.chunked,
             sinks=self._weights.vector(node.sinks),
             soft_cap=node.cap,
+            distance_bias=self._weights.vector(node.distance_bias),
             invariant=self._invariant,
         )
 
@@ -263,7 +264,7 @@ class Binder:
             queries = prepare(step, step.slots[group], dict(zip(sources, values, strict=True)).get)
             sequences = step.sequences[group]
             if node.bidirectional:
-                sequences = sequences._replace(last_visible=step.extras.last_visible)
+                sequences = sequences._replace(last_visible=last_seen(node, step))
             return attend(queries, cache, sequences, node.scale)
 
         return call

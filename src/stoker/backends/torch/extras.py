@@ -123,6 +123,14 @@ def integers(source: op.IntInput, step: Inputs) -> Tensor:
     return extras.inputs[source.name].or_else(default) if source.name else default
 
 
+def last_seen(layer: Attention, step: Inputs) -> Tensor:
+    """Each row's last visible position in a bidirectional layer. Like layers get the one tensor."""
+    last: Tensor = step.extras.last_visible
+    if not (window := layer.two_way_window and layer.window):
+        return last
+    return step.sequences[0].planned(window, lambda: last.minimum(step.positions + (window - 1)))
+
+
 def pool(node: op.Pool, x: Tensor, share_starts: Tensor) -> Tensor:
     """The `Pool` op.
 

@@ -70,12 +70,12 @@ class Origins:
         for source in (*self._sources.values(), *self._adapters.values()):
             source.check_unchanged()
 
-    def of_reply(self, line: Line, reply: Mapping[str, Any], context: int) -> Origin:
+    def of_reply(self, line: Line, reply: Any, context: int) -> Origin:
         """The origin of one reply.
 
         The context length counts only where it may have cut, so that raising it can fix failures.
         """
-        usage = reply.get("usage") or {}
+        usage = (reply.get("usage") if isinstance(reply, dict) else None) or {}
         tokens = usage.get("total_tokens") or sum(n for n in usage.values() if type(n) is int)
         return self._of(line.adapter, with_context=line.truncates or tokens >= context)
 

@@ -22,6 +22,7 @@ ID_PREFIX = "batch_req_"
 URLS = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
     *("/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    *("/pooling", "/v2/embed"),
 )
 
 
@@ -117,7 +118,8 @@ def _read(
     line.model = str(body.get("model", ""))
     names = (str(body.get("lora_path") or ""), line.model, line.model.rpartition(":")[2])
     line.adapter = next((name for name in names if name in adapters), None)
-    line.truncates = body.get("truncate_prompt_tokens") == -1
+    cuts = body.get("truncate", line.url == "/v2/embed") not in (False, None, "NONE")
+    line.truncates = cuts or body.get("truncate_prompt_tokens") == -1
 
 
 def _fields(text: str | None) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from stoker.cli.options import BatchArgs
 from stoker.cli.terminal import one_line, remark
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServiceArgs
-from stoker.errors import StartError, StokerError
+from stoker.errors import RequestError, StartError, StokerError
 from stoker.llm.model import Model
 from stoker.server.app import create_app
 from stoker.server.endpoint import SEED_KEY
@@ -131,6 +131,9 @@ async def _post(app: ASGIApp, line: Line, seed: int | None) -> tuple[int, Any]:
         await app(scope, incoming.get, send)
     except Exception:  # the application has sent a 500 first
         logging.getLogger("stoker").exception("Line %d failed.", line.number)
+    if (b"content-type", b"application/octet-stream") in sent[0]["headers"]:
+        problem = "A file of results is text: set encoding_format to float or base64."
+        return describe(RequestError(problem, "encoding_format"))
     return sent[0]["status"], json.loads(b"".join(each.get("body", b"") for each in sent))
 
 

@@ -75,6 +75,10 @@ class Attention(Node):
     choice: Node | None = None  # with rows like the queries'. See `choosing`.
     choice_group: int = 1
     choice_by_head: bool = False  # each KV head has a list of its own
+    two_way_window: bool = False  # a bidirectional layer sees as far ahead as behind, and no more
+    # Added to the scores after the cap. For each head, an odd number of values by the key's
+    # position less the query's, with 0 in the middle. The 16 at each end are equal, and go on.
+    distance_bias: Weight | None = None
 
     def choosing(self, indexer: SumIndexer | MaxIndexer | None) -> Attention:
         """The same layer, reading only what the indexer chooses."""

@@ -16,6 +16,8 @@ class Weight(Record):
     # In each run of so many outputs, RoPE's pair `i` and `i + half` is stored side by side.
     adjacent_pairs: int = 0
     stored_as: tuple[int, ...] | None = None  # the same values in other axes, as a convolution's
+    # A vector that is looked up in a table, `stored_as`: for each column in turn, these rows of it.
+    picked_rows: tuple[int, ...] = ()
     offset: float = 0.0  # added to a vector on loading, in float32
     factor: float = 1.0  # which then multiplies it
     below: int = 0  # if set, it is stored as whole numbers, from 0 and below this

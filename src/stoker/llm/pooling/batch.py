@@ -48,12 +48,12 @@ def with_options(
 
 
 class PoolingState(RequestState):
-    """A running request that generates no token, and ends with a vector."""
+    """A running request that generates no token, and ends with a vector, or one for each token."""
 
     vector: Vector | None = None
 
     def apply(self, update: Update, now: float) -> bool:
-        self.vector = update.vector
+        self.vector = None if update.vector is None else np.asarray(update.vector)
         return super().apply(update, now)
 
     @property
@@ -86,7 +86,8 @@ def _output(state: PoolingState, finish: Callable[[Vector], Vector]) -> Output:
             "The model's output is not finite: its weights are damaged, or --dtype float16 "
             "is too narrow for it."
         )
-    result = PoolingOutput(finish(state.vector))
+    found = state.vector
+    result = PoolingOutput(finish(found) if found.ndim == 1 else np.stack([*map(finish, found)]))
     return PoolingRequestOutput(
         state.request_id,
         result,

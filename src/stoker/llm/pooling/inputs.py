@@ -99,6 +99,10 @@ class InputEncoder:
             options,
         )
 
+    def reads(self, variable: str) -> bool:
+        """Whether inputs go through a template that names this variable."""
+        return bool(self._template and self._shown and variable in self._template.source)
+
     def prompt(self, name: str | None) -> str:
         """The text of one of the model's named prompts. The empty name has none."""
         prompts = self._format.prompts
@@ -115,8 +119,9 @@ class InputEncoder:
         return prompt
 
     def segment(
-        self, prompt: object, name: str, recipe: Recipe, *, is_first: bool = True
+        self, prompt: object, name: str, recipe: Recipe, *, is_first: bool = True, limit: int = 0
     ) -> Segment:
+        """`limit`, unless it is 0, keeps the first so many tokens, without any prompt."""
         text, ids, salt, *media = unpack_prompt(prompt)
         if any(media):
             raise RequestError("Only text can be embedded or scored; leave out the media.", name)
@@ -124,8 +129,11 @@ class InputEncoder:
             if is_first and recipe.names_prompt and recipe.prompt:
                 message = "Token ids are taken as they are; leave out prompt_name, or send text."
                 raise RequestError(message, "prompt_name")
-            return Segment(checked_token_ids(name, ids, self._task.graph.vocab_size), None, salt)
+            checked = checked_token_ids(name, ids, self._task.graph.vocab_size)
+            return Segment(checked[: limit or None], None, salt)
         whole = checked_text(name, text)
+        if limit:
+            whole = self._first_tokens(whole, limit)
         if is_first and recipe.prompt and recipe.wrapper != "template":
             whole = recipe.prompt + whole
         return Segment(*self._tokenize(whole, name, recipe), salt)
@@ -201,6 +209,15 @@ class InputEncoder:
             return ids[-recipe.keep :]
         ending = self._template.ending(num_texts, recipe.prompt, recipe.options.variables)
         return ids[: _room(recipe.keep, len(ending))] + ending
+
+    def _first_tokens(self, text: str, count: int) -> str:
+        """Of a long text it reads little. One that it cannot read far enough stays whole."""
+        ample = AMPLE_CHARACTERS_PER_TOKEN * (count + 8)  # so that no kept word is cut
+        for length in (min(ample, self._most_characters), self._most_characters):
+            start = self._tokenizer.first_tokens(text[:length], count)
+            if len(text) <= length or len(start) < length:
+                return start
+        return text
 
     def _tokenize(self, text: str, name: str, recipe: Recipe) -> tuple[list[int], str]:
         """The ids, and the text that was read: of a long one, enough for twice the context."""

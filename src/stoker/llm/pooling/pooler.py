@@ -19,8 +19,7 @@ from stoker.llm.prompts import at_index
 from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.loader.pooling.head import Vector, activation_named, apply
 from stoker.loader.pooling.task import Task
-from stoker.models.pooling import needs_whole_spans
-from stoker.pooling_params import PoolingParams
+from stoker.pooling_params import TEXT_LIMITS, PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams, invalid
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
@@ -38,7 +37,9 @@ _USES = {
     "embed": "/v1/embeddings, /score or /rerank (in Python, embed or score)",
     "classify": "/classify (in Python, classify)",
     "score": "/score, /rerank or /classify (in Python, score or classify)",
+    **dict.fromkeys(["token_embed", "token_classify"], "/pooling (in Python, encode)"),
 }
+_TASKS = ("embed", "classify", "token_embed", "token_classify")
 
 
 class Pooler:
@@ -57,7 +58,7 @@ class Pooler:
     ) -> None:
         self.task, self._formats, self._processor = task, formats, processor
         self._vocab_size = task.graph.vocab_size
-        self._is_bidirectional = needs_whole_spans(task.graph)
+        self._is_bidirectional = task.needs_whole_spans
         self._inputs = InputEncoder(tokenizer, task, context)
         self._label_ids: list[int] = [
             tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else token
@@ -88,6 +89,15 @@ class Pooler:
         if kin or purpose in prompts:
             return ""
         raise invalid(param, f"query, document or one of {', '.join(prompts):.500}", purpose)
+
+    def check_variable(self, name: str) -> None:
+        """Refuses a request's field that is a variable of the template, if that has no such."""
+        if not self._inputs.reads(name):
+            raise RequestError(
+                f"This model's inputs go through no template that has a place for {name}: leave "
+                "it out, or start the server with a --chat-template that has.",
+                name,
+            )
 
     def render(
         self,
@@ -125,14 +135,17 @@ class Pooler:
         name: str = "prompt",
         options: TextOptions = _PLAIN,
         priority: int = 0,
+        limit: int = 0,  # of each text's tokens
     ) -> PoolingBatch:
-        self._check_kind("pooling_task", kind)
+        self._check_kind("task", kind)
         inputs, finishes = [], []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+            if own.extra_kwargs:
+                raise RequestError("extra_kwargs is for scoring only.", "extra_kwargs")
             finishes.append(self._finisher(own))
             recipe = self._inputs.recipe(own, options, 1)
             with at_index(index, len(prompts)):
-                segment = self._inputs.segment(prompt, name, recipe)
+                segment = self._inputs.segment(prompt, name, recipe, limit=limit)
                 inputs.append(self._prepare([segment], name, recipe, priority))
         return PoolingBatch(inputs, finishes)
 
@@ -148,21 +161,23 @@ class Pooler:
         most_repeated: float = math.inf,  # tokens of a single query, over all the documents
     ) -> PoolingBatch:
         """One query with every document, or each with its own. An embedder compares vectors."""
-        if self.task.kind == "classify" and self.task.width != 1:
+        if self.task.is_per_token or (self.task.kind == "classify" and self.task.width != 1):
             raise self._refusal("score pairs")
-        for name, given in zip(names, (queries, documents), strict=True):
-            if not given:
-                raise RequestError(f"{name} must not be empty.", name)
         if len(queries) not in (1, len(documents)):
             raise RequestError(
                 f"{names[0]} has {len(queries)} entries and {names[1]} has {len(documents)}: give "
                 f"{names[0]} one, or as many.",
                 names[0],
             )
+        if not documents:
+            return PoolingBatch([], [])
+        per_query, per_document = ((params.extra_kwargs or {}).get(x, 0) for x in TEXT_LIMITS)
+        params = replace(params, extra_kwargs=None)
         pairs = [(index % len(queries), index) for index in range(len(documents))]
         finish, embeds = self._finisher(params), self.task.kind == "embed"
         recipe = self._inputs.recipe(params, options, 1 if embeds else 2)
-        first_query = self._inputs.segment(queries[0], names[0], recipe)
+        as_query = partial(self._inputs.segment, name=names[0], recipe=recipe, limit=per_query)
+        first_query = as_query(queries[0])
         repeated = self._inputs.cost(first_query, recipe) * len(documents)
         if len(queries) == 1 and repeated > most_repeated:
             raise RequestError(
@@ -175,22 +190,28 @@ class Pooler:
             if similarity == "cosine":
                 params, similarity = replace(params, use_activation=True), "dot"
             pool = partial(self.pool, "embed", options=options, priority=priority)
-            first = pool(queries, [params] * len(queries), name=names[0])
-            second = pool(documents, [self._for_documents(params)] * len(documents), name=names[1])
+            first = pool(queries, [params] * len(queries), name=names[0], limit=per_query)
+            params = self._for_documents(params)
+            second = pool(documents, [params] * len(documents), name=names[1], limit=per_document)
             pairs = [(query, len(queries) + document) for query, document in pairs]
             inputs, finishes = first.inputs + second.inputs, first.finishes + second.finishes
             return PoolingBatch(inputs, finishes, pairs, similarity)
 
-        asked = [
-            first_query,
-            *(self._inputs.segment(each, names[0], recipe) for each in queries[1:]),
-        ]
-        inputs = []
+        asked, inputs = [first_query, *map(as_query, queries[1:])], []
         for query, index in pairs:
             with at_index(index, len(documents)):
-                document = self._inputs.segment(documents[index], names[1], recipe, is_first=False)
+                document = self._inputs.segment(
+                    documents[index], names[1], recipe, is_first=False, limit=per_document
+                )
                 inputs.append(self._prepare([asked[query], document], names[1], recipe, priority))
         return PoolingBatch(inputs, [finish] * len(inputs))
+
+    def as_probabilities(self, batch: PoolingBatch) -> PoolingBatch:
+        """Has a cross-encoder give sigmoids, whatever its own activation. Similarities stay."""
+        if self.task.kind == "embed":
+            return batch
+        sigmoid, logits = activation_named("Sigmoid"), partial(self._finish, None, False)
+        return replace(batch, finishes=[lambda x: sigmoid(logits(x))] * len(batch.inputs))
 
     def _for_documents(self, params: PoolingParams) -> PoolingParams:
         """The documents' parameters, with the model's prompt for them in place of `query`."""
@@ -199,16 +220,18 @@ class Pooler:
         return replace(params, prompt_name=self.prompt_for("document", "prompt_name"))
 
     def _check_kind(self, name: str, kind: str | None) -> None:
-        if kind not in (None, "embed", "classify"):
-            raise invalid(name, "'embed' or 'classify'", kind)
-        if kind and kind != self.task.kind:
-            raise self._refusal(kind)
+        if kind not in (None, *_TASKS):
+            raise invalid(name, f"one of {', '.join(_TASKS)}", kind)
+        if kind and kind != self.task.name:
+            is_akin = kind.endswith(self.task.kind)
+            raise self._refusal(kind, f", or start it with --pooler-config.task {kind}" * is_akin)
 
-    def _refusal(self, action: str) -> RequestError:
+    def _refusal(self, action: str, other_way: str = "") -> RequestError:
         task = self.task
-        uses = _USES["score" if task.kind == "classify" and task.width == 1 else task.kind]
+        uses = _USES["score" if task.name == "classify" and task.width == 1 else task.name]
         return RequestError(
-            f"This model cannot {action}: it gives {task.description}. Use {uses}.", "model"
+            f"This model cannot {action}: it gives {task.description}. Use {uses}{other_way}.",
+            "model",
         )
 
     def _finisher(self, params: PoolingParams) -> Callable[[Vector], Vector]:
@@ -265,6 +288,10 @@ class Pooler:
         inputs = {TOKEN_TYPE_IDS: [(0, types)]} if self._is_bidirectional and any(types) else {}
         [request] = prepared.requests
         request = replace(
-            request, inputs=inputs, pools=True, is_bidirectional=self._is_bidirectional
+            request,
+            inputs=inputs,
+            pools=True,
+            pools_all=self.task.is_per_token,
+            is_bidirectional=self._is_bidirectional,
         )
         return replace(prepared, requests=[request])

@@ -27,7 +27,7 @@ class InputTemplate:
         self._tokenizer, self._form, self._controls = tokenizer, form, tokenizer.controls
         try:
             source = choose_template(tokenizer.chat_template, form.template, with_tools=False)
-            self._compiled = compile_template(source, self._controls)
+            self.source, self._compiled = source, compile_template(source, self._controls)
         except Exception as error:  # Jinja's own, or Python's on the code that Jinja writes
             raise StartError(
                 "modality_config in sentence_bert_config.json puts each input in the chat "

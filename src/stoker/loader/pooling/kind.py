@@ -11,11 +11,10 @@ from stoker.checkpoint.module_list import MODULES, Module, list_modules
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from stoker.graph.ops import Graph
-from stoker.models.pooling import is_encoder
 
-Kind = Literal["embed", "classify"]
+Kind = Literal["embed", "classify", "token_embed", "token_classify"]
 
-FOR_EACH_TOKEN = re.compile(r"For(TokenClassification|QuestionAnswering|MultipleChoice)$")
+OTHER_HEADS = re.compile(r"For(QuestionAnswering|MultipleChoice)$")
 WITHOUT_HEAD = re.compile(r"(?<!Head)(?<!Heads)Model$")
 
 
@@ -23,16 +22,16 @@ def pooling_kind(
     args: EngineArgs, files: Checkpoint, config: Config, graph: Graph
 ) -> tuple[Kind, list[Module]] | None:
     """What the model does and the modules that it lists, or None if it generates."""
-    if args.runner == "generate" and is_encoder(config):
+    if args.runner == "generate" and not graph.logits:
         raise StartError("This encoder cannot generate text: drop --runner or --task.")
     generates = args.runner == "generate" or (
-        _kind(args, config, pools=False) is None and _was_cached_to_generate(files, graph)
+        _kind(args, config, graph, pools=False) is None and _was_cached_to_generate(files, graph)
     )
     modules, kind = [], None
     if not generates:
         modules = list_modules(files)
         pools = any(name.endswith(("Pooling", "LogitScore")) for name, _ in modules)
-        kind = _kind(args, config, pools=pools)
+        kind = _kind(args, config, graph, pools=pools)
     if kind is None:
         if args.pooler_config or args.convert in ("embed", "classify"):
             flag = "--pooler-config" if args.pooler_config else f"--convert {args.convert}"
@@ -43,22 +42,28 @@ def pooling_kind(
     return kind, modules
 
 
-def _kind(args: EngineArgs, config: Config, *, pools: bool) -> Kind | None:
+def _kind(args: EngineArgs, config: Config, graph: Graph, *, pools: bool) -> Kind | None:
+    names = config.values.get("architectures")
+    architecture = str(names[0]) if names and isinstance(names, list) else ""
+    if asked := args.pooler.task:
+        if args.convert in ("embed", "classify") and not asked.endswith(args.convert):
+            raise StartError(f"--convert {args.convert} is not the task {asked}: drop one.")
+        return asked
+    if architecture.endswith("ForTokenClassification") and args.convert != "embed":
+        return "token_classify"
     if args.convert in ("embed", "classify"):
         return args.convert
     if pools:
         return "embed"
-    names = config.values.get("architectures")
-    architecture = str(names[0]) if names and isinstance(names, list) else ""
     if architecture.endswith("ForSequenceClassification"):
         return "classify"
-    if FOR_EACH_TOKEN.search(architecture):
+    if OTHER_HEADS.search(architecture):
         raise StartError(
-            f"The head of {architecture:.100} is not supported, since stoker gives one result for "
-            "each input: choose an embedding model or a sequence classifier."
+            f"The head of {architecture:.100} is not supported: choose an embedding model, or a "
+            "classifier of sequences or of tokens."
         )
     embeds = args.runner == "pooling" or WITHOUT_HEAD.search(architecture)
-    return "embed" if embeds or is_encoder(config) else None
+    return "embed" if embeds or not graph.logits else None
 
 
 def _was_cached_to_generate(files: Checkpoint, graph: Graph) -> bool:

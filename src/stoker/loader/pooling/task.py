@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -23,11 +23,11 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import LOGITS, POOLED
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StartError
-from stoker.graph.ops import Graph
+from stoker.graph.ops import Graph, Pool
 from stoker.loader.pooling.head import activation_named, checked_width
 from stoker.loader.pooling.kind import Kind
 from stoker.models import text_config
-from stoker.models.pooling import Method, is_encoder, needs_whole_spans, pooled, unplaced_token_id
+from stoker.models.pooling import Method, is_encoder, pooled, unplaced_token_id, usual_method
 
 MAX_LABELS = 2**20
 
@@ -36,7 +36,7 @@ MAX_LABELS = 2**20
 class Task:
     """What a model that does not generate gives for an input, and how its vectors become that."""
 
-    kind: Kind
+    kind: Literal["embed", "classify"]
     method: Method
     graph: Graph
     modules: SentenceModules
@@ -55,13 +55,35 @@ class Task:
     pair_format: MessageFormat | None = None  # of --chat-template, should that take pairs
 
     @property
+    def is_per_token(self) -> bool:
+        return self.method == "all"
+
+    @property
+    def name(self) -> str:
+        """As `Kind` has it."""
+        return "token_" * self.is_per_token + self.kind
+
+    @property
+    def needs_whole_spans(self) -> bool:
+        """Whether a prompt must run in one step.
+
+        Otherwise its vector is the last token's, so a prompt may come in chunks, or from a cache.
+        """
+        return self.is_per_token or self.graph.whole_spans or bool(self.graph.of_type(Pool))
+
+    @property
     def takes_prompts(self) -> bool:
         """Whether inputs may have a prompt. One that the pooling must leave out is unsupported."""
         modules = self.modules
-        return modules.pools_prompt or self.method == "last" or bool(modules.inputs.messages)
+        return (
+            modules.pools_prompt or self.method in ("last", "all") or bool(modules.inputs.messages)
+        )
 
     @property
     def description(self) -> str:
+        if self.is_per_token:
+            values = "values" if self.kind == "embed" else "labels"
+            return f"a row of {self.dimensions or self.width} {values} for each token"
         if self.kind == "embed":
             method = "cls" if self.method == "first" else self.method
             return f"embeddings of {self.dimensions or self.width} values, by {method} pooling"
@@ -70,13 +92,14 @@ class Task:
     def fitted(self, limits: StepLimits, args: EngineArgs) -> StepLimits:
         """The step limits with this task's context, raised where an input must fit in one step."""
         context = args.max_model_len or min(limits.max_context, self.modules.inputs.max_tokens)
-        tokens = max(limits.max_tokens, context if needs_whole_spans(self.graph) else 0)
+        tokens = max(limits.max_tokens, context if self.needs_whole_spans else 0)
         if args.max_num_batched_tokens and tokens > args.max_num_batched_tokens:
             logging.getLogger("stoker").warning(
                 "This model takes each input in one step, so --max-num-batched-tokens is "
                 f"{tokens}, as its context is. For smaller steps, lower --max-model-len."
             )
-        return replace(limits, max_tokens=tokens, max_context=context)
+        outputs = max(limits.max_outputs, tokens if self.is_per_token else 0)
+        return replace(limits, max_tokens=tokens, max_outputs=outputs, max_context=context)
 
 
 def read_task(
@@ -89,12 +112,10 @@ def read_task(
 ) -> Task:
     """The task of a model that does not generate. `graph` is the family's own."""
     found = read_modules(files, modules)
-    if (found.scores or found.label_tokens) and args.convert != "embed":
+    if (found.scores or found.label_tokens) and args.convert != "embed" and not args.pooler.task:
         kind = "classify"
-    asked = "first" if args.pooler.pooling_type == "cls" else args.pooler.pooling_type
-    usual = config.section(GGUF).text("pooling", "first" if is_encoder(config) else "last")
-    method = cast(Method, asked or found.method or usual)
-    task = (_embedder if kind == "embed" else _classifier)(config, graph, found, method)
+    build = _embedder if kind.endswith("embed") else _classifier
+    task = build(config, graph, found, _method(args, config, found, kind))
     if kind == "classify" and config.section(GGUF).has("rerank_template"):
         task = _yes_against_no(task, config.section(GGUF).text("rerank_template"))
     if found.inputs.default_prompt and not task.takes_prompts:
@@ -105,6 +126,14 @@ def read_task(
     token_types = config.count("type_vocab_size", 2) if is_encoder(config) else 1
     task = replace(task, token_types=token_types, unplaced_token_id=unplaced_token_id(config))
     return _with_flags(task, args)
+
+
+def _method(args: EngineArgs, config: Config, modules: SentenceModules, kind: Kind) -> Method:
+    asked = "first" if args.pooler.pooling_type == "cls" else args.pooler.pooling_type
+    if kind.startswith("token_") or asked == "all":
+        return "all"
+    usual = config.section(GGUF).text("pooling", usual_method(config, classifies=kind != "embed"))
+    return cast(Method, asked or modules.method or usual)
 
 
 def _yes_against_no(task: Task, template: str) -> Task:

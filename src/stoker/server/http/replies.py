@@ -45,14 +45,28 @@ class JsonReply(Response):
                 await asyncio.sleep(0)  # `send` waits only for a client that is behind
 
 
+class BytesReply(JsonReply):
+    """A response of plain bytes, which is sent in slices too."""
+
+    media_type = "application/octet-stream"
+
+    def render(self, content: bytes) -> bytes:
+        return content
+
+
 class LateJsonReply(Response):
-    """A JSON response that awaits its content only when sent, so any thread may create it."""
+    """A JSON response that awaits its content only when sent, so any thread may create it.
+
+    Content that is a response already is sent as it is.
+    """
 
     def __init__(self, content: Callable[[], Awaitable[object]]) -> None:
         self._content = content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await JsonReply(await self._content())(scope, receive, send)
+        content = await self._content()
+        reply = content if isinstance(content, Response) else JsonReply(content)
+        await reply(scope, receive, send)
 
 
 def event(data: object) -> bytes:

@@ -284,6 +284,9 @@ struct AttentionOp {
   PositionScale position_scale;
   int64_t rotary_size;  // 0 unless it is latent
   Rows rotary_queries, rotary_keys;
+  int64_t two_way_window;
+  const float* distance_bias;  // null, or [head][num_distances]
+  int64_t num_distances;
 };
 
 // One layer's cache of whole rows. A row is for so many tokens, and lies in the page of their last.

@@ -176,6 +176,7 @@ class Attention {
     if (op.cap) squash(rows, count, scale / float(op.cap)), scale = op.cap;
     const int32_t first_key = pages.begin * kPageTokens, num_keys = count * kPageTokens;
     for (int32_t row = 0; row < rows; row++) {
+      if (op.distance_bias) add_distance_bias(tile, row, pages, 1 / scale);
       const Range seen = list.query(tile.rows.begin + row).keys;
       if (seen.begin > first_key) hide(row, 0, lesser(seen.begin - first_key, num_keys));
       if (seen.end < first_key + num_keys) hide(row, greater(seen.end - first_key, 0), num_keys);
@@ -220,6 +221,18 @@ class Attention {
   void squash(int64_t rows, int64_t pages, float scale) const {
     for (float* page = scores; page < scores + pages * kTileBlock; page += kTileBlock)
       for (int64_t i = 0; i < rows * kBlock; i += kLanes) store(page + i, tanh(load(page + i) * scale));
+  }
+
+  // A vector that would reach past an end of the table is among the equal values there.
+  void add_distance_bias(const Piece& tile, int32_t row, Range pages, float factor) const {
+    const int64_t head = tile.head * list.sharing + (tile.rows.begin + row) % list.sharing;
+    const float* bias = op.distance_bias + head * op.num_distances;
+    const int64_t first = op.num_distances / 2 + pages.begin * kPageTokens - list.query(tile.rows.begin + row).position;
+    for (int32_t i = 0; i < pages.size() * kPageTokens; i += kLanes) {
+      float* at = scores + tile_offset(row, i);
+      const Vec added = load(bias + std::clamp<int64_t>(first + i, 0, op.num_distances - kLanes));
+      store(at, multiply_add(added, splat(factor), load(at)));
+    }
   }
 
   void hide(int32_t row, int32_t begin, int32_t end) const {

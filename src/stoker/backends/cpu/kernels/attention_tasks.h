@@ -162,7 +162,8 @@ class AttentionTasks {
     const Span& span = step.spans[source.span];
     for (int32_t i = 0, position = span.end - source.count; i < source.count; i++, position++) {
       const int32_t token = span.first_row + position - span.start;
-      const int32_t last = op.bidirectional && step.last_visible ? step.last_visible[token] : position;
+      int32_t last = op.bidirectional && step.last_visible ? step.last_visible[token] : position;
+      if (op.two_way_window) last = lesser<int64_t>(last, position + op.window - 1);
       to[i] = {table_of(source.span), {first_visible(position), last + 1}, token, source.first_row + i, position};
     }
   }

@@ -123,12 +123,13 @@ def _entries(starts, needed, like, SIZE: tl.constexpr, FP8: tl.constexpr):
 
 @kernel(varying="positions last_visible page_table table_starts window chunk")
 def _attend(
-    queries, cache, scales, sinks, out, parts, statistics,
+    queries, cache, scales, sinks, distance_bias, out, parts, statistics,
     items, counts, positions, last_visible, page_table, table_starts, window, chunk,
     query_stride, page_stride, token_stride, side_stride, head_stride, scale, soft_cap,
     NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     ROTARY_SIZE: tl.constexpr, FP8: tl.constexpr, PASSES: tl.constexpr, SEGMENT: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, ROTARY_DIMS: tl.constexpr,
+    REACH: tl.constexpr,
 ):  # fmt: skip
     """A program has `HEADS` of a group. With no `side_stride`, the keys are the values too."""
     PER_GROUP: tl.constexpr = (GROUP + HEADS - 1) // HEADS
@@ -195,6 +196,11 @@ def _attend(
                 scores = tl.dot(rotary_q, tl.trans(rotary_k), scores, input_precision="ieee")
             if soft_cap is not None:
                 scores = 1 - 2 / (tl.exp(scores * (2 * key_factor / soft_cap)) + 1)
+            if distance_bias is not None:
+                middles = distance_bias + heads * (2 * REACH + 1) + REACH
+                distances = keys[None, :] - tl.load(positions + rows)[:, None]
+                distances = tl.minimum(tl.maximum(distances, -REACH), REACH)
+                scores += tl.load(middles[:, None] + distances) * (LOG2_E / factor)
             if MASKED:
                 seen = (keys[None, :] >= lows[:, None]) & (keys[None, :] <= highs[:, None])
                 scores = tl.where(seen, scores, -float("inf"))
@@ -240,6 +246,7 @@ def attend(
     chunked: bool = False,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
+    distance_bias: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
     entries, kind = fp8.readable(cache.entries)
@@ -257,13 +264,14 @@ def attend(
         )
         passes = 1 if invariant or tile.lanes == LOW_TILE else 2
         _attend[(len(items) * num_kv_heads * blocks(group, heads),)](
-            queries, entries, cache.scales, sinks, out, parts, statistics, items, counts,
-            sequences.positions, sequences.last_visible, sequences.page_table,
+            queries, entries, cache.scales, sinks, distance_bias, out, parts, statistics,
+            items, counts, sequences.positions, sequences.last_visible, sequences.page_table,
             sequences.table_starts, division.window, division.chunk,
             queries.stride(0), page_stride, token_stride, side_stride if sides == 2 else None,
             head_stride, float(scale), float(soft_cap) if soft_cap else None,
             num_kv_heads, group, heads, head_size, cache.rotary_size, kind, passes,
             division.unit * invariant, tile.lanes, tile.keys, dims, padded_dims(cache.rotary_size),
+            0 if distance_bias is None else len(distance_bias) // num_heads // 2,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not invariant,
         )  # fmt: skip
         if part_rows:
