@@ -134,7 +134,9 @@ def expected_indexer(node, given):
     for position, heads in enumerate(queries):
         products = heads @ keys[: (position + 1) // node.keys.group].T
         if is_sum:
-            weights = given[node.weights][position] if node.weights else np.ones(len(heads))
+            weights = (
+                given[node.head_weights][position] if node.head_weights else np.ones(len(heads))
+            )
             lists = [weights @ products.clip(0)]
         else:
             lists = np.maximum.reduceat(products, range(0, position + 1, node.group), axis=1)

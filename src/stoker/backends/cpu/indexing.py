@@ -14,7 +14,7 @@ from stoker.graph import ops
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.spec import ModelSpec
 
-_TILED_OPTIONS = "borrows", "bidirectional", "chunked", "cap", "position_scale"
+_TILED_OPTIONS = "borrows", "bidirectional", "chunked", "cap", "position_scale", "distance_bias"
 
 
 def is_gathered(layer: ops.Attention) -> bool:
@@ -60,7 +60,7 @@ class IndexingOps:
             case ops.Entries():
                 return abi.EntriesOp(rows(node.x), self._entries(node))
             case ops.SumIndexer():
-                return self._indexer(node, group=node.group, weights=rows(node.weights))
+                return self._indexer(node, group=node.group, weights=rows(node.head_weights))
             case ops.MaxIndexer():
                 return self._indexer(node, group=node.group, by_largest=True, local=node.local)
 

@@ -114,13 +114,13 @@ class Indexer(Node):
 
 
 class SumIndexer(Indexer):
-    """One list, by the score `sum over heads of weights[head] * relu(query[head] · key)`.
+    """One list, by the score `sum over heads of head_weights[head] * relu(query[head] · key)`.
 
     Only complete groups have a key. The token's own group, if it is unfinished, is added to the
     list beyond `count`.
     """
 
-    weights: Node | None = None  # ones by default
+    head_weights: Node | None = None  # ones by default
 
     def _width(self) -> int:
         return self.count + (self.group > 1)
