@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from functools import cached_property
 from importlib import import_module
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,16 @@ def host_array(tensor: Any) -> NDArray[Any]:
     return array
 
 
+def can_map(reader: int, source: int) -> bool:
+    """Whether one GPU can read another's memory. Asking opens neither."""
+    return reader == source or sys.modules["torch"].cuda.can_device_access_peer(reader, source)
+
+
 class GpuArray:
     """It is cut and reshaped where it is. All else that numpy does is to a copy on the host.
 
-    It pickles as a CUDA IPC handle, so its giver must keep it until the other process is done.
+    It pickles as a CUDA IPC handle, so its giver must keep it until the other processes are done.
+    One that only passes it on, as an engine does to its ranks, never opens it.
     """
 
     def __init__(self, tensor: Any) -> None:
@@ -35,13 +42,20 @@ class GpuArray:
 
     def __getstate__(self) -> dict[str, Any]:
         reductions = import_module("torch.multiprocessing.reductions")
-        return {"_handle": reductions.reduce_tensor(self.tensor)}
+        return {"_handle": vars(self).get("_handle") or reductions.reduce_tensor(self.tensor)}
 
     @cached_property
     def tensor(self) -> Any:
-        """Opened at its first use, so that a failure is the update's and not the connection's."""
-        rebuild, arguments = vars(self)["_handle"]
-        return rebuild(*arguments)
+        """Opened at its first use, so that a failure is the update's and not the connection's.
+
+        The reader's own GPU maps it if it can, since a context on the giver's takes memory there.
+        """
+        rebuild, given = vars(self)["_handle"]
+        arguments = signature(rebuild).bind(*given).arguments
+        if (source := arguments.get("storage_device")) is not None:
+            own = sys.modules["torch"].cuda.current_device()
+            arguments["storage_device"] = own if can_map(own, source) else source
+        return rebuild(*arguments.values())
 
     @property
     def shape(self) -> tuple[int, ...]:

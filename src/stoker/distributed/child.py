@@ -44,6 +44,7 @@ def main() -> None:
             result = worker.execute(command, arguments)
         except Exception:  # which the heartbeat reports
             continue
+        del arguments  # or a trainer's tensors would be held until the next
         if rank in replying:
             with suppress(OSError):
                 commands.send(result)

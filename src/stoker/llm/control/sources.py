@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.checkpoint import arrays
+from stoker.checkpoint.gpu_array import can_map
 from stoker.checkpoint.layouts import open_checkpoint
 from stoker.checkpoint.tensors import Tensor, TensorInfo
+from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError, StartError
+from stoker.loader.devices import nth_gpu, wants_gpu
 from stoker.weights.source import WeightValues
 from stoker.weights.updates import TensorIndex, WeightUpdate
 
@@ -23,16 +27,19 @@ class WeightStream(NamedTuple):
 
 
 def feed(
-    weights: Any, tensor_index: TensorIndex, write: Callable[[WeightValues], None], *, direct: bool
+    weights: Any,
+    tensor_index: TensorIndex,
+    write: Callable[[WeightValues], None],
+    is_in_reach: Callable[[int], bool],
 ) -> None:
     """Write an update tensor by tensor, after every check that can be made before the first.
 
-    If it is `direct`, matrices of floats that are on a GPU stay there.
+    Matrices of floats stay on their GPU, if that `is_in_reach` of all who will read them.
     """
 
     def ours(name: str, given: Any) -> Tensor:
-        stays = direct and arrays.is_on_gpu(given) and given.ndim > 1
-        return arrays.as_tensor(name, given, stays=stays and tensor_index.is_plain(name))
+        stays = arrays.is_on_gpu(given) and given.ndim > 1 and tensor_index.is_plain(name)
+        return arrays.as_tensor(name, given, stays=stays and is_in_reach(given.get_device()))
 
     try:
         pairs = _rehearsed(weights, tensor_index, ours)
@@ -45,6 +52,26 @@ def feed(
         write(update.finish())
     except StartError as error:
         raise RequestError(" ".join(error.problems)) from None
+
+
+def is_in_reach(args: EngineArgs, gpu: int) -> bool:
+    """Whether the processes of these settings can all read a trainer's GPU. If not, it says why.
+
+    Without peer access, each would open that GPU, with memory that no plan has.
+    """
+    processes = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+    if processes == 1 or not wants_gpu(args):
+        return processes == 1
+    readers = (int(nth_gpu(args.device, each).partition(":")[2]) for each in range(processes))
+    if args.distributed_executor_backend == "ray":
+        reason = "Ray's actors may be on other hosts"
+    elif all(can_map(reader, gpu) for reader in readers):
+        return True
+    else:
+        reason = "not all of the engine's GPUs have peer access to it"
+    notice = f"Updates from cuda:{gpu} pass through the host's memory, which is slower: {reason}."
+    logging.getLogger("stoker").warning(notice)
+    return False
 
 
 def _rehearsed(weights: Any, tensor_index: TensorIndex, ours: Callable[[str, Any], Tensor]) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cache, cached_property, partial
 from numbers import Integral
 from operator import methodcaller
 from os import PathLike
@@ -135,13 +135,8 @@ class Control:
                 self._wake(["weights"])
             self._on_runners("write", values)
 
-        # Each further process would open the trainer's GPU, with memory that no plan has.
-        args = self._plan.args
-        processes = (
-            args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
-        )
         with self._taking_turn():
-            feed(weights, self._tensor_index, write, direct=processes == 1)
+            feed(weights, self._tensor_index, write, self._is_in_reach)
             self.version = str(self._highest_number + 1 if version is None else version)
             if self.version.isdecimal():
                 self._highest_number = max(self._highest_number, int(self.version))
@@ -158,6 +153,12 @@ class Control:
             fix = "start it where all its weights fit in memory."
             return "A model whose experts stay on disk takes no new weights", fix
         return None
+
+    @cached_property
+    def _is_in_reach(self) -> Callable[[int], bool]:
+        from stoker.llm.control.sources import is_in_reach
+
+        return cache(partial(is_in_reach, self._plan.args))
 
     @cached_property
     def _tensor_index(self) -> TensorIndex:
