@@ -79,10 +79,10 @@ def test_other_weights_take_few_more(target):
 
 
 @pytest.mark.full
-def test_experts_of_many_rows_are_decoded_by_few_warps():
+def test_experts_of_many_rows_are_decoded_by_one_warp():
     """These are for 64 rows."""
     found = instructions("sm_89", "120b bf16 prefill routed_linear 5760x2880", ["awq", "mxfp4"])
-    assert max(found.values()) < 10, found
+    assert max(found.values()) < 7, found
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    is_halved: bool = False
 
 
 def _tile(x: Tensor, matrix: Tensor | Packed, rows: int, num_results: int, invariant: bool) -> Tile:
@@ -59,7 +60,9 @@ def _tile(x: Tensor, matrix: Tensor | Packed, rows: int, num_results: int, invar
         # Before Hopper, and on its smaller successors, four warps would decode the same weights.
         tile = Tile(128, 128, BLOCK_INPUTS, 8, 3)
     else:
-        tile = Tile(32 if rows <= 32 else 64, 128, BLOCK_INPUTS, 4, 3)
+        # There, Triton gives each warp weights of its own only in a product of up to 32 rows.
+        is_halved = rows > 32 and x.itemsize == 2 and shared_bytes <= 200 << 10
+        tile = Tile(32 if rows <= 32 else 64, 128, BLOCK_INPUTS, 4, 3, is_halved)
     if is_packed and not ptx.is_spoken():  # tables then go through shared memory
         tile = Tile(max(tile.rows, 16), 64, BLOCK_INPUTS, 4, 2)
     bits = matrix.quantization.bits + 1 if isinstance(matrix, Packed) else 16
@@ -111,7 +114,7 @@ def _launch(
         num_rows, num_tiles, share, num_rows // len(x), num_experts, width, num_inputs, x.stride(0),
         arrays[0].stride(-2), *_parameters(activation), *constants,
         activation.kind if activation else None, gated, max(padded(num_experts + 1), 256),
-        tile.rows, tile.outputs, tile.inputs, num_inputs % tile.inputs == 0,
+        tile.rows, tile.outputs, tile.inputs, num_inputs % tile.inputs == 0, tile.is_halved,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

@@ -54,6 +54,18 @@ def _store(
     tl.store(out + rows.to(tl.int64) * width + columns, result, real & (columns < width))
 
 
+@triton.jit
+def _halves(rows):
+    return tl.split(tl.trans(tl.reshape(rows, [2, rows.shape[0] // 2])))
+
+
+@triton.jit
+def _inputs(x, x_stride, rows, real, columns, inside):
+    """[inputs, rows]"""
+    x += rows.to(tl.int64)[None, :] * x_stride
+    return tl.load(x + columns[:, None], inside[:, None] & real[None, :], 0.0)
+
+
 @kernel(varying="pairs starts num_rows num_tiles share pairs_per_row")
 def multiply(
     x, x_scales, weights, table, high, scales, zeros, offsets, super_scales, super_offsets, order,
@@ -63,11 +75,13 @@ def multiply(
     SCALES: tl.constexpr, GROUP: tl.constexpr, SUPER: tl.constexpr, RUN: tl.constexpr,
     PTX: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr,
+    HALVED: tl.constexpr,
 ):  # fmt: skip
     """Each split takes `share` inputs, and has its own `num_rows` rows of `out`.
 
     Without `CODES`, the tensor cores take the weights as they are. Those and `x` may then be FP8,
     with scales for the same groups. If the inputs are `WHOLE` tiles, they need no mask.
+    `HALVED` rows are two products with the same weights.
     """
     band_size = BAND * (tl.num_programs(0) // num_tiles)
     band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
@@ -95,16 +109,20 @@ def multiply(
 
     num_outputs = 2 * width if GATED else width
     outputs, exist = _matrix_rows(tile, width, GATED, OUTPUTS)
-    x += x_rows.to(tl.int64)[None, :] * x_stride
     stack = expert, outputs, exist, num_outputs, num_inputs
-    sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    sums = tl.zeros([OUTPUTS, ROWS // 2 if HALVED else ROWS], tl.float32)
+    own_rows, own_real = x_rows, real
+    if HALVED:
+        own_rows, later_rows = _halves(x_rows)
+        own_real, later_real = _halves(real)
+        later_sums = tl.zeros_like(sums)
     for block in range(start // INPUTS, tl.cdiv(end, INPUTS)):
         first = block * INPUTS
         columns = first + tl.arange(0, INPUTS)
         inside = (columns < num_inputs) | WHOLE
         if order is not None:
             columns = tl.load(order + expert * num_inputs + columns, inside, 0)
-        right = tl.load(x + columns[:, None], inside[:, None] & real[None, :], 0.0)
+        right = _inputs(x, x_stride, own_rows, own_real, columns, inside)
         if CODES is None:
             places = (expert * num_outputs + outputs)[:, None] * row_stride + columns[None, :]
             left = tl.load(weights + places, exist[:, None] & inside[None, :], 0.0)
@@ -120,7 +138,12 @@ def multiply(
             sums += tl.dot(left, right) * factors(scales, stack, first, GROUP, 1, 1, SCALES, both)
         else:
             sums = tl.dot(left, right, sums, input_precision="ieee")
+        if HALVED:
+            right = _inputs(x, x_stride, later_rows, later_real, columns, inside)
+            later_sums = tl.dot(left, right, later_sums)
 
+    if HALVED:
+        sums = tl.reshape(tl.permute(tl.join(sums, later_sums), [0, 2, 1]), [OUTPUTS, ROWS])
     if scales is not None:
         sums = whole_rows(
             sums, scales, offsets, super_scales, stack, CODES, SCALES, GROUP, SUPER,
