@@ -19,6 +19,7 @@ import torch
 
 from stoker import machine
 from stoker.backends.torch.backend import Buckets, TorchBackend
+from stoker.backends.torch.body import Hidden
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.interface import SamplerOutputs
 from stoker.backends.torch.kernel_set import KernelSet
@@ -56,9 +57,9 @@ class StubGpu(Hardware):
         return self
 
     def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        if not isinstance(result := run(), torch.Tensor):
+        if isinstance(result := run(), Hidden):
             return self._replay_body, result
-        tokens = result.numpy()
+        tokens = result[0].numpy()
 
         def replay_head() -> None:
             tokens[:] = WORDS.start + (tokens + 1 - WORDS.start) % len(WORDS)

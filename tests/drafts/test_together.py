@@ -6,13 +6,10 @@ import pytest
 import torch
 
 from stoker import EngineArgs, SamplingParams, StartError
-from stoker.contracts.runner import StepLimits
-from stoker.engine.spec_decode.draft_model import ModelDrafter
 from stoker.graph import costs
 from stoker.loader.start import plan_model
 from tests.drafts.heads import answers, assistant, drafting
-from tests.engine.fake_model import FakeRunner, layout
-from tests.engine.rig import Rig, request, text
+from tests.engine.rig import Rig, draft_model, request, text
 from tests.gpu.conftest import gpu  # noqa: F401
 from tests.support.checkpoints import edit_config, random_tokens, rewrite_tensors
 from tests.support.internals import plan_of, stats_of
@@ -46,14 +43,9 @@ def test_lookup_and_a_hybrid_draft_model_change_no_bit_of_a_hybrid(pair, source)
 @pytest.mark.parametrize("num_slots", [8, 9, 11, 40])
 def test_a_hybrid_draft_model_makes_do_with_the_slots_that_it_has(num_slots):
     """The fake runner checks every state that a span reads, and the rig every answer."""
-    cache, limits = layout(1000, (None,), num_slots), StepLimits(64, 4, 16, 2048)
-    drafter = ModelDrafter(
-        FakeRunner(cache, limits), cache, limits, step_cost=0.1, prefix_caching=True
-    )
-    rig = Rig(num_slots=40, max_sequences=4, drafter=drafter)
+    rig = Rig(num_slots=40, max_sequences=4, drafter=draft_model(num_slots=num_slots))
     rig.run(*(request(id, text(0, 40) + text(id, 3 * id), 50) for id in range(7)))
     assert rig.stats.num_accepted_tokens == rig.stats.num_draft_tokens > 100
-    drafter._cache.snapshots.pool.check([])
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,7 @@ class FakeRunner:
         self.num_steps = self.num_computed = 0
         self.num_closes = 0
         self.media = {}  # all of a request's, by the identity of its sampling
+        self.draft_model, self._guesses = None, {}  # by `pending`
         self._results = deque()
 
     def submit(self, batch):
@@ -218,6 +219,33 @@ class FakeRunner:
     def collect(self):
         return self._results.popleft()
 
+    def guess(self, batch, counts):
+        known, pending = batch[: len(batch) - len(counts)], batch[len(batch) - len(counts) :]
+        assert all(span.first_output == span.end for span in known) and not self._guesses
+        self.draft_model.submit(known)
+        self.draft_model.collect()
+        going = [
+            (self._with_pending(span), span.state_slot, count)
+            for span, count in zip(pending, counts, strict=True)
+        ]
+        while going:
+            self.draft_model.submit([replace(span, pending=None) for span, _, _ in going])
+            stepped, going = zip(going, self.draft_model.collect(), strict=True), []
+            for (span, spare, count), (token, *_) in stepped:
+                drafts = self._guesses.setdefault(span.pending, [])
+                drafts += [token] * (token != NO_TOKEN)
+                if token != NO_TOKEN and len(drafts) < count:
+                    span.tokens.append(token)
+                    span.start, span.first_output, span.end = span.end, span.end, span.end + 1
+                    if span.state_writes:
+                        [(_, written)], span.state_writes = span.state_writes, [(span.end, spare)]
+                        span.state_slot = spare = written
+                    going.append((span, spare, count))
+
+    def guesses(self):
+        found, self._guesses = self._guesses, {}
+        return list(found.values())
+
     def close(self):
         self.num_closes += 1
 
@@ -229,14 +257,20 @@ class FakeRunner:
         return inputs_of(span.tokens[: span.end], media, span.adapter)
 
     def _with_pending(self, span):
-        assert self.limits.async_scheduling and not (span.num_unsure and self.cache.num_slots)
+        assert self.limits.async_scheduling
         assert span.start + 1 + span.num_drafts == span.end == len(span.tokens)
         sure, samples = span.start - span.num_unsure, self._results[-1][: span.pending + 1]
         drawn = [max(0, each.token_id) for each in samples[-1 - span.num_unsure :]]
         accepted = sum(takewhile(bool, map(eq, drawn, span.tokens[sure : span.start])))
         start, drafts = sure + accepted, span.tokens[span.start + 1 :]
+        if (guessed := self._guesses.get(span.pending)) is not None:
+            drafts = array("i", [*guessed, *[0] * (len(drafts) - len(guessed))])
         tokens = span.tokens[:start] + array("i", [drawn[accepted]]) + drafts
-        return replace(span, tokens=tokens, start=start, first_output=start, end=len(tokens))
+        moved = replace(span, tokens=tokens, start=start, first_output=start, end=len(tokens))
+        moved.state_writes = [(end - span.start + start, slot) for end, slot in span.state_writes]
+        if span.unsure_slots:
+            moved.state_slot = span.unsure_slots[accepted]
+        return moved
 
     def _recur(self, span):
         """The state after each position of the span, from the slot alone."""

@@ -11,7 +11,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.engine.messages import Request
 from stoker.engine.pacing import Pacer
 from stoker.engine.scheduler import Scheduler
-from stoker.engine.spec_decode.draft_model import ModelDrafter
+from stoker.engine.spec_decode.draft_model import ModelDrafter, ModelGuesser
 from stoker.engine.spec_decode.speculator import Speculator
 from tests.engine.fake_model import VOCAB_SIZE, FakeRunner, answer_alone, first_read, layout
 
@@ -52,7 +52,7 @@ def slots_of(state):
 class Oracle:
     """A drafter that is sure of itself and knows the answers, but spoils some of their tokens."""
 
-    step_cost, overlap = 0.0, "ahead"
+    step_cost = 0.0
 
     def __init__(self, windows, error_rate, is_recurrent=False):
         self.cache, self.error_rate = layout(0, windows, is_recurrent), error_rate
@@ -78,9 +78,11 @@ class Oracle:
         ]
 
 
-def draft_model(windows=(None,), num_pages=1000, max_tokens=64, context=2048, step_cost=0.1):
+def draft_model(
+    windows=(None,), num_pages=1000, max_tokens=64, context=2048, step_cost=0.1, num_slots=0
+):
     """With the model's own windows it agrees with the model. With others, only by chance."""
-    cache, limits = layout(num_pages, windows), StepLimits(max_tokens, 16, 16, context)
+    cache, limits = layout(num_pages, windows, num_slots), StepLimits(max_tokens, 16, 16, context)
     runner = FakeRunner(cache, limits)
     return ModelDrafter(runner, cache, limits, step_cost=step_cost, prefix_caching=True)
 
@@ -109,6 +111,11 @@ class Rig:
             max_tokens, max_sequences, max_outputs, 2048, stages, async_scheduling, 2
         )
         self.runner = FakeRunner(self.cache, limits)
+        self.draft_runner = drafter._runner if isinstance(drafter, ModelDrafter) else None
+        if (draft := self.draft_runner) and async_scheduling:
+            self.runner.draft_model = draft
+            costs = {"step_cost": drafter.step_cost, "prefix_caching": True}
+            drafter = ModelGuesser(self.runner, draft.cache, draft.limits, **costs)
         self.drafter, self.row_cost = drafter, row_cost
         self.key_cost, self.num_products, self.delay = key_cost, 0, 0.0
         speculator = drafter and Speculator(drafter, max_drafts, self.clock)
@@ -128,8 +135,8 @@ class Rig:
     def clock(self):
         """The time so far, in steps of one row."""
         runners = [(self.runner, 1)]
-        if isinstance(self.drafter, ModelDrafter):
-            runners.append((self.drafter._runner, self.drafter.step_cost))
+        if self.draft_runner:
+            runners.append((self.draft_runner, self.drafter.step_cost))
         return (
             self.delay
             + self.key_cost * self.num_products
@@ -173,8 +180,10 @@ class Rig:
             steps.append(self.step())
             assert len(steps) < 20_000, "no progress"
         assert self.stats.kv_cache_usage == self.stats.num_running == self.stats.num_waiting == 0
-        if isinstance(self.drafter, ModelDrafter):
+        if self.draft_runner:
             self.drafter._cache.pages.check([])
+            if snapshots := self.drafter._cache.snapshots:
+                snapshots.pool.check([])
         for key, asked in self.requests.items():
             answer, alone = answer_of(self.updates[key]), answer_alone(asked, self.cache)
             if answer[-1] == "abort":

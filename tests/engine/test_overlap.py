@@ -44,8 +44,10 @@ def test_a_grammar_is_in_every_step_and_none_waits_for_it():
 
 @pytest.mark.parametrize("constrain", [None, partial(FakeGrammar, 3)])
 @pytest.mark.parametrize("error_rate", [0, 0.3, 1])
-def test_drafts_follow_drafts_that_are_still_being_checked(error_rate, constrain):
-    rig = Rig(async_scheduling=True, drafter=Oracle((None,), error_rate))
+@pytest.mark.parametrize("num_slots", [0, 16])
+def test_drafts_follow_drafts_that_are_still_being_checked(error_rate, constrain, num_slots):
+    drafter = Oracle((None,), error_rate, bool(num_slots))
+    rig = Rig(num_slots=num_slots, async_scheduling=True, drafter=drafter)
     steps = rig.run(request(0, text(0, 5), 41, constrain=constrain))
     assert all(steps[:-4])  # near its end, it may have no room for a further step
     assert rig.stats.num_draft_tokens
@@ -61,12 +63,19 @@ def test_lookup_keeps_its_pace_through_a_loop():
     assert found[True] == [*found[False], {}] and len(found[False]) == 21
 
 
-def test_a_draft_model_leaves_the_overlap_to_steps_that_it_cannot_help():
-    useless = Rig(async_scheduling=True, drafter=draft_model(step_cost=5))
-    assert all(useless.run(request(0, text(0, 5), 30))[:-1])
-    useful = Rig(async_scheduling=True, drafter=draft_model())
-    useful.run(request(0, text(0, 5), 30))
-    assert useful.stats.num_accepted_tokens > 20
+@pytest.mark.parametrize("num_slots", [0, 40])
+def test_a_draft_model_drafts_behind_the_step_in_flight(num_slots):
+    rig = Rig(num_slots=num_slots, async_scheduling=True, drafter=draft_model(num_slots=num_slots))
+    assert all(rig.run(request(0, text(0, 5), 41))[:-2])
+    assert rig.stats.num_accepted_tokens == rig.stats.num_draft_tokens > 28
+
+
+def test_a_step_waits_for_drafts_that_hold_the_slots_of_newcomers():
+    rig = Rig(num_slots=8, max_sequences=4, async_scheduling=True, drafter=Oracle((None,), 0, True))
+    rig.add(request(0, text(0, 5), 30))
+    assert [rig.step(), rig.step()] == [{0: (0, 5)}, {0: (5, 9)}]
+    steps = rig.run(*(request(id, text(id, 5), 9) for id in range(1, 4)))
+    assert [len(step) for step in steps[:3]] == [0, 4, 4]
 
 
 def test_stages_share_the_streams():

@@ -24,6 +24,7 @@ def random_drafter(rng, windows, is_recurrent):
         num_pages=rng.choice([3, 12, 1000]),
         max_tokens=rng.choice([16, 256]),
         context=rng.choice([40, 2048]),
+        num_slots=rng.choice([32, 35, 100]) if is_recurrent else 0,
     )
     oracle = Oracle(windows, rng.choice([0, 0.1, 0.5]), is_recurrent)
     return rng.choice([LookupDrafter(1, 4), model, oracle, oracle])

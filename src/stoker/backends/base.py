@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,6 +50,16 @@ class Headed(Runner, Protocol):
 
     def taps(self) -> NDArray[np.float32]:
         """The `TAP` of each row of the step just collected. It lasts until the model's next."""
+
+
+class Guessable(Protocol):
+    """The runner of a backend with `async_scheduling`. Either call makes it `Guessing`."""
+
+    def guess_by_head(self, *, has_cache: bool, vocabulary: Sequence[int] | None) -> None:
+        """`vocabulary` has the token of each of the head's logits, if it has only some."""
+
+    def guess_by_model(self, draft: Runner) -> None:
+        """One of the same backend. It then sleeps, wakes and closes with this one."""
 
 
 class Executable(Footprint, Protocol):

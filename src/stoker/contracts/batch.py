@@ -108,6 +108,8 @@ class Span:
     # So many tokens before a pending one are drafts, which as many samples before `pending` check.
     # For each from the first that is rejected, the span and `pending` are one place earlier.
     num_unsure: int = 0
+    # With those and recurrent layers: the slot to read if none is accepted, if one is, and so on.
+    unsure_slots: Sequence[int] = ()
     # Runs of positions, as (start, end), that attend to each other in bidirectional layers.
     # A span may start within one, but never ends within one.
     bidirectional_ranges: Sequence[tuple[int, int]] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from stoker.contracts.batch import Batch, Sample
@@ -80,8 +80,27 @@ class Overlapping(Runner, Protocol):
         """
 
 
+class Guessing(Overlapping, Protocol):
+    """An `Overlapping` runner that drafts for its next step, behind the one in flight.
+
+    A round is `guess`, `begin`, `collect`, `guesses` and `finish`. In `begin`, a span with the same
+    `pending` as one that was guessed for has those drafts, whatever holds their places.
+    """
+
+    def guess(self, batch: Batch, counts: Sequence[int]) -> None:
+        """Start on so many drafts for each of the last spans, which are pending ones of one row.
+
+        Their pages reach as far as the drafts, and a recurrent state goes back and forth between
+        `state_slot` and the written slot, once it has been read from `unsure_slots`. Any spans
+        before them have no outputs, and first bring a draft model's cache up to date.
+        """
+
+    def guesses(self) -> list[list[int]]:
+        """Wait for those drafts. A span may have got fewer."""
+
+
 class Drafting(Runner, Protocol):
-    """The runner of a model with a draft head.
+    """The runner of a model with a draft head, where scheduling is not async.
 
     Of a span's samples, the last that its drafts leave valid has a `DRAFT_STATE` in its outputs.
     """

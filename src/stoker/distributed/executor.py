@@ -120,6 +120,14 @@ class Executor:
         drafts: list[list[int]] = self._receive(self._output_rank)
         return drafts
 
+    def guess(self, batch: Batch, counts: Sequence[int]) -> None:
+        self._send_batch("guess", batch, [], counts)
+
+    def guesses(self) -> list[list[int]]:
+        self._send("guesses", (), [self._output_rank])
+        drafts: list[list[int]] = self._receive(self._output_rank)
+        return drafts
+
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of every rank's runner, with no step in flight, and gives the results.
 
@@ -167,9 +175,9 @@ class Executor:
         self._send(command, arguments, self._ranks)
         return [self._receive(rank) for rank in self._ranks]
 
-    def _send_batch(self, command: str, batch: Batch, replying: Sequence[int]) -> None:
+    def _send_batch(self, command: str, batch: Batch, replying: Sequence[int], *more: Any) -> None:
         try:
-            self._send(command, (self._writer.write(batch),), replying)
+            self._send(command, (self._writer.write(batch), *more), replying)
         except StokerError:
             raise
         except Exception as error:  # the ranks' copies may lack changes, so no step can follow

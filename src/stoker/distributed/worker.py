@@ -7,12 +7,12 @@ import math
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, cast
 
 from stoker.contracts.batch import Sample
-from stoker.contracts.runner import Drafting, Overlapping, Runner
+from stoker.contracts.runner import Drafting, Guessing, Overlapping, Runner
 from stoker.distributed.wire import BatchReader, Changes
 from stoker.errors import StartError, StokerError
 from stoker.weights.source import Progress
@@ -71,7 +71,7 @@ class Worker:
         if self._failure is not None:
             raise StokerError("This rank has failed.")
         self._step_seconds = 0.0
-        self._in_step = command in ("step", "submit", "begin", "finish", "collect", "draft")
+        self._in_step = command not in ("load", "call", "close")
         try:
             return getattr(self, f"_{command}")(*arguments)
         except Exception as error:
@@ -108,6 +108,12 @@ class Worker:
 
     def _draft(self, changes: Changes) -> list[list[int]]:
         return cast(Drafting, self._runner).draft(self._reader.read(changes))
+
+    def _guess(self, changes: Changes, counts: Sequence[int]) -> None:
+        cast(Guessing, self._runner).guess(self._reader.read(changes), counts)
+
+    def _guesses(self) -> list[list[int]]:
+        return cast(Guessing, self._runner).guesses()
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, StokerError | None]:
         try:

@@ -75,10 +75,6 @@ class Scheduler:
         self._totals = EngineStats()
         drafter = speculator.drafter if speculator else None
         self._queues = Queues(self._cache, limits, self._totals, drafter)
-        overlap = drafter.overlap if drafter else "ahead"
-        self._async_scheduling = limits.async_scheduling and overlap != "never"
-        # No runner chooses a recurrent state by the drafts that were accepted.
-        self._drafts_ahead = overlap == "ahead" and not cache.num_slots
         self._unsettled: ScheduledBatch = []  # of the newest step
         self._in_flight: deque[ScheduledBatch] = deque()
         self._step: ScheduledBatch = []  # the newest, until its tokens count as computed
@@ -95,7 +91,7 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether another step may be scheduled before one is completed."""
-        return len(self._in_flight) < self._limits.stages + self._async_scheduling
+        return len(self._in_flight) < self._limits.stages + self._limits.async_scheduling
 
     @property
     def is_unsettled(self) -> bool:
@@ -140,11 +136,10 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """The next step. It is empty only if there is no work, or that waits for one in flight."""
-        is_behind = self._async_scheduling and bool(self._in_flight)
-        pending = self._samples_in_flight() if is_behind else {}
-        may_draft = self._drafts_ahead or not is_behind
-        if not may_draft and self._drafts_need_tokens(pending):
+        is_behind = self._limits.async_scheduling and bool(self._in_flight)
+        if is_behind and self._drafts_hold_needed_slots():
             return ()
+        pending = self._samples_in_flight() if is_behind else {}
         self._count_as_computed()
         rows_left = self._close_gaps(pending)
         if self._cache.snapshots:
@@ -153,7 +148,7 @@ class Scheduler:
         batch = [span for _, span in self._step]
         if self._step:
             if self._speculator:
-                self._add_drafts(self._speculator, rows_left * may_draft)
+                self._add_drafts(self._speculator, rows_left)
             self._in_flight.append(self._step)
             if self._pacer:
                 self._pacer.step_began(batch)
@@ -162,6 +157,8 @@ class Scheduler:
             is_guess = sequence.needs_each_token or span.num_drafts or span.num_unsure
             if is_guess and span.pending is not None:
                 sequence.reach = span.end
+                if span.num_unsure and span.state_writes:
+                    sequence.part_slots(span)
                 self._unsettled.append((sequence, span))
         return batch
 
@@ -196,7 +193,7 @@ class Scheduler:
             is_decode = all(span.start == span.first_output for _, span in step)
             num_rows = sum(span.end - span.start for _, span in step)
             num_decodes = len(step) if is_decode else 0
-            self._speculator.step_done(num_decodes, num_rows, queues=self._async_scheduling)
+            self._speculator.step_done(num_decodes, num_rows, queues=self._limits.async_scheduling)
         wanted = sum([span.end - span.first_output for _, span in step])
         if len(samples) != wanted:
             raise RuntimeError(f"The runner gave {len(samples)} samples for {wanted} outputs.")
@@ -242,6 +239,8 @@ class Scheduler:
     def _settle(self) -> None:
         """The other pending spans stay as they are, unless their sequences have ended."""
         unsettled, self._unsettled = self._unsettled, []
+        for sequence, drafts in self._speculator.collect().items() if self._speculator else ():
+            sequence.guesses = drafts
         for sequence, span in unsettled:
             if sequence.is_live:
                 sequence.settle(span)
@@ -249,13 +248,12 @@ class Scheduler:
             if not sequence.is_live:
                 span.first_output = span.end
 
-    def _drafts_need_tokens(self, pending: Mapping[SequenceState, int]) -> bool:
-        """Whether to wait for the step in flight: it checks drafts, or the next one should."""
-        if self._speculator is None:
+    def _drafts_hold_needed_slots(self) -> bool:
+        """Whether to wait for the step in flight, as more have come than it left slots for."""
+        if not (self._speculator and self._cache.snapshots):
             return False
-        if any(span.num_drafts for _, span in self._in_flight[-1]):
-            return True
-        return self._speculator.would_draft([each for each in pending if each.may_draft])
+        held = sum(len(each.state_writes) for each, span in self._in_flight[-1] if span.num_drafts)
+        return held > self._slots_beyond(len(self._queues.live))
 
     def _count_as_computed(self) -> None:
         step, self._step = self._step, []
@@ -374,6 +372,8 @@ class Scheduler:
             return count
 
         rows_left = min(rows_left, self._slots_for_drafts())
+        for sequence, span in decodes.items():
+            sequence.pending = None if span.pending is None else span
         proposed = speculator.propose(list(decodes), num_rows, rows_left, make_room)
         for sequence, drafts in proposed.items():
             span = decodes[sequence]
@@ -381,13 +381,21 @@ class Scheduler:
             cache.allocate(sequence, span.end)
 
     def _slots_for_drafts(self) -> int:
-        """In a pipeline, drafts hold their slots while other sequences start and need theirs."""
+        """Drafts in flight hold their slots while the next step needs its own."""
         spare = self._cache.num_spare_slots
-        if self._limits.stages == 1 or not (snapshots := self._cache.snapshots):
-            return spare
-        taken = sum(span.num_drafts for step in self._in_flight for _, span in step)
-        reserved = SLOTS_TO_RUN * self._queues.max_running
-        return min(spare, snapshots.pool.num_pages - reserved - taken)
+        if self._cache.snapshots and self._limits.async_scheduling:
+            # Each may keep a second slot waiting: the one that its span reads.
+            return min(spare, self._slots_beyond(len(self._queues.live)) // 2)
+        if self._cache.snapshots and self._limits.stages > 1:
+            taken = sum(span.num_drafts for step in self._in_flight for _, span in step)
+            return min(spare, self._slots_beyond(self._queues.max_running) - taken)
+        return spare
+
+    def _slots_beyond(self, num_sequences: int) -> int:
+        """Those that so many sequences do not need to run."""
+        assert self._cache.snapshots is not None
+        running = min(num_sequences, self._queues.max_running)
+        return self._cache.snapshots.pool.num_pages - SLOTS_TO_RUN * running
 
     def _settle_drafts(self, sequence: SequenceState, span: Span) -> None:
         # The last token is a sample, which has not been computed; those before it were drafts.
@@ -395,7 +403,15 @@ class Scheduler:
         if sequence.num_computed:  # or it has been preempted meanwhile
             end = span.start + 1 + num_accepted
             self._cache.publish(sequence, end)
+            # The slots that the next step writes are kept, and move back with it.
+            writes, ahead = sequence.state_writes, []
+            if sequence.reach and writes:
+                sequence.state_writes = writes[: span.end - span.start]
+                ahead = [
+                    (at - span.end + end, slot) for at, slot in writes[span.end - span.start :]
+                ]
             self._cache.commit(sequence, end)
+            sequence.state_writes += ahead
         self._totals.num_drafts += 1
         self._totals.num_draft_tokens += span.num_drafts
         self._totals.num_accepted_tokens += num_accepted

@@ -77,7 +77,10 @@ class SequenceState:
                 self._bad_words_after.setdefault(word[-2], []).append(array("i", word))
         # What it may sample depends on its last token, in a way that no runner follows.
         self.needs_each_token = bool(self.constraint or self._bad_words_after)
-        self._guesses: Sequence[int] = ()
+        self.guesses: Sequence[int] = ()  # the drafts of a span that is yet to be settled
+        self.pending: Span | None = (
+            None  # for a drafter: the span that it is asked about, if pending
+        )
 
     def span(self, end: int) -> Span:
         """The work of computing up to `end`."""
@@ -132,14 +135,35 @@ class SequenceState:
         span.adapter = request.adapter
         return span
 
+    def span_to_guess(self, pending: Span) -> Span:
+        """A pending span as `Guessing.guess` takes it, over this one's tokens and pages."""
+        span = Span(
+            self.tokens,
+            self.num_prompt_tokens,
+            pending.start,
+            pending.end,
+            pending.start,
+            self.page_tables,
+            self.request.sampling,
+            pending.banned_token_ids,
+        )
+        span.pending, span.num_unsure = pending.pending, pending.num_unsure
+        return span
+
     def guess(self, span: Span, drafts: Sequence[int]) -> None:
         """Lengthen a pending span by drafts, which nothing can be asked about until `settle`."""
         self.tokens.extend(drafts)
-        self._guesses, span.num_drafts, span.end = drafts, len(drafts), len(self.tokens)
+        self.guesses, span.num_drafts, span.end = drafts, len(drafts), len(self.tokens)
+
+    def part_slots(self, span: Span) -> None:
+        """Of its written slots, a span after unsure drafts reads those of the step before."""
+        num_earlier = span.num_unsure + 1
+        span.unsure_slots = [slot for _, slot in self.state_writes[:num_earlier]]
+        span.state_writes = self.state_writes[num_earlier:][: span.end - span.start]
 
     def settle(self, span: Span) -> None:
         """Make a pending span true, now that the step before it has been accepted."""
-        guesses, self._guesses = self._guesses, ()
+        guesses, self.guesses = self.guesses, ()
         span.start = span.first_output = self.num_tokens - 1
         span.end, span.num_drafts, span.num_unsure = self.num_tokens, 0, 0
         span.banned_token_ids = self._banned_token_ids()
@@ -147,6 +171,8 @@ class SequenceState:
         if guesses:
             self.add_drafts(span, guesses)
         self.num_awaited, self.reach = span.end - span.start, 0
+        span.state_slot, span.unsure_slots = self.state_slot, ()
+        span.state_writes = self.state_writes[: self.num_awaited]
 
     @property
     def is_blocked(self) -> bool:

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import cast
 
+from stoker.backends.base import Guessable
 from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import Runner
 from stoker.engine.core import Engine
 from stoker.engine.pacing import Pacer
-from stoker.engine.spec_decode.head import HeadDrafter
+from stoker.engine.spec_decode.head import HeadDrafter, HeadGuesser
 from stoker.engine.spec_decode.lookup import LookupDrafter
 from stoker.engine.spec_decode.speculator import Drafter, Experts, Speculator
 from stoker.graph import costs
@@ -79,7 +81,8 @@ def load_runner(
 ) -> ModelRunner:
     """Read the weights of one replica's decoder and encoder. See `_load_component`."""
     with ExitStack() as on_failure:
-        decoder, encoder = _load_component(plan.args, plan.decoder, replica, abandoned), None
+        draft = plan.draft if plan.limits.async_scheduling else None
+        decoder, encoder = _load_component(plan.args, plan.decoder, replica, abandoned, draft), None
         on_failure.callback(decoder.close)
         if (tower := plan.encoder) and plan.vision:
             encoder = plan.vision.encoder(_load_component(plan.args, tower), tower.cache)
@@ -101,16 +104,23 @@ def _load_speculator(args: EngineArgs, plan: ModelPlan, runner: ModelRunner) -> 
     if (config := args.speculation) is None:
         return None
     drafter: Drafter
+    guesses = plan.limits.async_scheduling
     if plan.has_draft_head:
         decoder, bits = plan.decoder, plan.decoder.footprint.plain_bits
         share = costs.weight_bytes_per_draft(decoder.spec, bits) / decoder.weight_bytes_per_token
-        drafter = HeadDrafter(runner, step_cost=share + _DRAFT_OVERHEAD)
+        drafter = (HeadGuesser if guesses else HeadDrafter)(
+            runner, step_cost=share + _DRAFT_OVERHEAD
+        )
     elif draft := plan.draft:
-        from stoker.engine.spec_decode.draft_model import ModelDrafter
+        from stoker.engine.spec_decode.draft_model import ModelDrafter, ModelGuesser
 
         share = draft.weight_bytes_per_token / plan.decoder.weight_bytes_per_token
-        drafter = ModelDrafter(
-            _load_component(args, draft),
+        make = (
+            partial(ModelGuesser, runner)
+            if guesses
+            else partial(ModelDrafter, _load_component(args, draft))
+        )
+        drafter = make(
             draft.cache,
             draft.limits,
             step_cost=share + _DRAFT_OVERHEAD,
@@ -127,8 +137,9 @@ def _load_component(
     component: Component,
     replica: int = 0,
     abandoned: threading.Event | None = None,
+    draft: Component | None = None,
 ) -> Runner:
-    """Download and read one component's weights, mostly without the GIL.
+    """Download and read one component's weights, and those of a `draft` that its runner holds.
 
     Several ranks or replicas are loaded by worker processes, which end as soon as the start is
     `abandoned`.
@@ -140,14 +151,16 @@ def _load_component(
 
             if (head := model.draft_head) and head.weights and not component.placement.hosts:
                 head.weights.open()  # one download, and not one for each rank
-            return start_ranks(args, component, replica, progress, abandoned)
+            return start_ranks(args, component, replica, progress, abandoned, draft)
         source, weight_cache = model.open_weights(exceed_memory=bool(component.offload))
         [executable] = component.executables
         pages, slots = component.cache.num_pages, component.cache.num_slots
         runner = executable.load(source, pages, progress, weight_cache, num_slots=slots)
         with ExitStack() as on_failure:
             on_failure.callback(runner.close)
-            drafting = model.with_drafting(runner)
+            drafting = model.with_drafting(runner, component.limits)
+            if draft:
+                cast(Guessable, runner).guess_by_model(_load_component(args, draft))
             on_failure.pop_all()
         return drafting
 

@@ -319,7 +319,7 @@ def _slot_demand(
         limits.max_context,
         context_bytes,
         config.prefix_caching,
-        config.max_drafts,
+        config.max_drafts * (1 + limits.async_scheduling),  # of each step in flight
         config.max_mamba_cache_size,
         config.mamba_full_memory_ratio,
     )

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from stoker.backends.base import Headed
+from stoker.backends.base import Guessable, Headed
 from stoker.checkpoint.base import Checkpoint, StoredWeights
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
 from stoker.checkpoint.weight_cache import WeightCache, identify
-from stoker.contracts.runner import Runner
+from stoker.contracts.runner import Runner, StepLimits
 from stoker.errors import StartError
 from stoker.graph.heads import DRAFT_LOGITS, HeadGraph, attach, is_of_head
 from stoker.graph.ops import Graph, Weight
@@ -90,14 +90,17 @@ class CheckedModel(Record):
         cache = WeightCache(name, self.format, identity, most_bytes, exceed_memory)
         return source, cache if identity or exceed_memory else None
 
-    def with_drafting(self, runner: Headed) -> Runner:
-        """The runner of `running_graph`, as a `Drafting` one if there is a head."""
+    def with_drafting(self, runner: Headed, limits: StepLimits) -> Runner:
+        """The runner of `running_graph`, as a `Drafting` or `Guessing` one if there is a head."""
         if self.draft_head is None:
+            return runner
+        has_cache, vocabulary = self._head_graph.has_cache, self._draft_vocabulary()
+        if limits.async_scheduling:
+            cast(Guessable, runner).guess_by_head(has_cache=has_cache, vocabulary=vocabulary)
             return runner
         from stoker.backends.drafting import DraftingRunner
 
-        has_cache = self._head_graph.has_cache
-        return DraftingRunner(runner, has_cache=has_cache, vocabulary=self._draft_vocabulary())
+        return DraftingRunner(runner, has_cache=has_cache, vocabulary=vocabulary)
 
     @property
     def _head_graph(self) -> HeadGraph:

@@ -12,6 +12,7 @@ from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import Problems
 from stoker.graph.costs import count_parameters, expert_traffic, key_costs
+from stoker.graph.shard import ParallelLayout
 from stoker.loader.budget import Needs
 from stoker.loader.check import CheckedStart
 from stoker.loader.checked_plan import Plan
@@ -165,5 +166,8 @@ def plan_components(
     if draft := checked.draft:
         context = min(limits.max_context, draft.graph.max_context)  # where it stops drafting
         draft_limits = replace(limits, max_context=context, stages=1)
-        components.append(compile_component(args, draft, draft_limits, backend))
+        # With async scheduling, each rank has the whole of it, to draft behind its own steps.
+        copies = placement if limits.async_scheduling else Placement()
+        whole = replace(copies, layout=ParallelLayout())
+        components.append(compile_component(args, draft, draft_limits, backend, whole))
     return components

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import atexit
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Event
-from typing import Any
+from typing import Any, cast
 
-from stoker.backends.base import Backend
+from stoker.backends.base import Backend, Guessable
 from stoker.backends.cpu.exchanges import Mailboxes, new_mailboxes
 from stoker.checkpoint.layouts import from_any_folder
 from stoker.config.engine import EngineArgs
@@ -18,7 +18,7 @@ from stoker.distributed.executor import Executor, Workers
 from stoker.distributed.worker import WorkerInfo
 from stoker.errors import Problems
 from stoker.graph.shard import shard
-from stoker.loader.check import check_models, head_guess_was_wrong
+from stoker.loader.check import CheckedStart, check_models, head_guess_was_wrong
 from stoker.loader.component import Component, make_spec
 from stoker.loader.devices import open_backend
 from stoker.loader.model import CheckedModel
@@ -32,16 +32,21 @@ def start_ranks(
     replica: int,
     progress: Progress,
     abandoned: Event | None = None,
+    draft: Component | None = None,
 ) -> Executor:
-    """Start one replica's workers, and wait until each has loaded its share."""
+    """Start one replica's workers, and wait until each has loaded its share, and any `draft`."""
     placement = component.placement
     shares_memory = not placement.hosts and _has_cpu_kernels(component.backend)
-    theirs = at_checked_commits(args, component.model)
-    if not component.model.draft_head:  # any other drafter stays in the engine's process
+    theirs = at_checked_commits(args, component.model, draft.model if draft else None)
+    if not (component.model.draft_head or draft):  # any other drafter stays in the engine's process
         theirs = with_settings(theirs, speculation=None)
     theirs = _from_any_folder(theirs)
     limits, offloads = component.spec.limits, bool(component.offload)
     loader = DecoderLoader(theirs, placement, limits, component.cache, shares_memory, offloads)
+    if draft:
+        loader = replace(loader, draft_sizes=(draft.spec.limits, draft.cache))
+        if draft.model.weights and not placement.hosts:
+            draft.model.weights.open()  # one download, and not one for each rank
     if placement.hosts:
         workers = _actors(args, component)
     else:
@@ -97,11 +102,13 @@ def _actors(args: EngineArgs, component: Component) -> Workers:
     return RayWorkers(component.ranks, needs)
 
 
-def at_checked_commits(args: EngineArgs, model: CheckedModel) -> EngineArgs:
+def at_checked_commits(
+    args: EngineArgs, model: CheckedModel, draft: CheckedModel | None = None
+) -> EngineArgs:
     """Settings with which another process loads the same files, though a branch moves meanwhile."""
-    config, head = args.speculation, model.draft_head
-    if config and config.model and head:
-        revision = head.files.commit or config.revision
+    config, drafter = args.speculation, draft or model.draft_head
+    if config and config.model and drafter:
+        revision = drafter.files.commit or config.revision
         config = with_settings(config, model=from_any_folder(config.model), revision=revision)
     return with_settings(args, revision=model.files.commit or args.revision, speculation=config)
 
@@ -130,26 +137,35 @@ class DecoderLoader:
     cache: CacheLayout
     shares_memory: bool  # exchanges go through mailboxes, and not through torch.distributed
     offloads: bool = False  # its experts stay on disk
+    draft_sizes: tuple[StepLimits, CacheLayout] | None = None  # of a draft model in each rank
 
     def load(self, worker: WorkerInfo, progress: Progress) -> tuple[Runner, object]:
-        model, layout = self._model(), self.placement.layout
+        checked, layout = self._check(), self.placement.layout
+        model, draft = checked.decoder, checked.draft
         args = self.placement.for_one_rank(self.args)
-        backend = open_backend(args, model.dtype, worker.gpu, [model])
+        backend = open_backend(args, model.dtype, worker.gpu, [model, draft] if draft else [model])
         [spec] = shard(make_spec(self.args, model, self.limits, backend), layout, [worker.rank])
         link = self._link(worker, backend) if layout.ranks > 1 else None
         executable = backend.compile(spec)
         source, weight_cache = model.open_weights(exceed_memory=self.offloads)
         pages, slots = self.cache.num_pages, self.cache.num_slots
         runner = executable.load(source, pages, progress, weight_cache, link, slots)
-        return model.with_drafting(runner), link
+        if draft and self.draft_sizes:
+            limits, cache = self.draft_sizes
+            executable = backend.compile(make_spec(self.args, draft, limits, backend))
+            source, slots = draft.open_weights(exceed_memory=False)[0], cache.num_slots
+            own = executable.load(source, cache.num_pages, lambda _: None, num_slots=slots)
+            cast(Guessable, runner).guess_by_model(own)
+        return model.with_drafting(runner, self.limits), link
 
-    def _model(self) -> CheckedModel:
+    def _check(self) -> CheckedStart:
         logging.disable(logging.WARNING)  # the start has given these notices
         checked = check_models(self.args, problems := Problems())
         logging.disable(logging.NOTSET)
         problems.raise_if_any()
         assert checked is not None
-        return self._model() if head_guess_was_wrong(checked.decoder) else checked.decoder
+        loaded = filter(None, [checked.decoder, checked.draft])
+        return self._check() if any(map(head_guess_was_wrong, loaded)) else checked
 
     def _link(self, worker: WorkerInfo, backend: Backend) -> Any:
         layout = self.placement.layout

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
 from stoker.contracts.batch import Batch, Sample
-from stoker.contracts.runner import Drafting, Overlapping, Runner, Tag, Watched
+from stoker.contracts.runner import Drafting, Guessing, Overlapping, Runner, Tag, Watched
 from stoker.errors import EngineError
 from stoker.weights.source import WeightValues
 
@@ -49,6 +49,12 @@ class ModelRunner:
     def draft(self, batch: Batch) -> list[list[int]]:
         """Only for a decoder with a draft head, which reads no media and takes no adapters."""
         return cast(Drafting, self._decoder).draft(batch)
+
+    def guess(self, batch: Batch, counts: Sequence[int]) -> None:
+        cast(Guessing, self._decoder).guess(batch, counts)
+
+    def guesses(self) -> list[list[int]]:
+        return cast(Guessing, self._decoder).guesses()
 
     def write(self, values: WeightValues) -> None:
         for runner in self._runners:

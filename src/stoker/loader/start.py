@@ -123,8 +123,13 @@ def _check_plan_and_size(args: EngineArgs, config_suffices: bool) -> Findings:
         placement = place(args)
         dtype = checked.decoder.dtype if checked else "bfloat16"
         models = checked.models if checked else []
-        # Ranks run the decoder, but a tower or a draft model stays with the engine.
-        plans_only = placement.processes > 1 and len(models) < 2
+        # Ranks run the decoder. A tower stays with the engine, as may a draft model.
+        staying = (
+            {"encoder"}
+            if args.async_scheduling and placement.layout.stages == 1
+            else {"encoder", "draft"}
+        )
+        plans_only = placement.processes > 1 and not any(each.role in staying for each in models)
         backend = open_backend(
             placement.for_one_rank(args), dtype, 0, models, plans_only=plans_only
         )

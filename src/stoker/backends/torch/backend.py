@@ -28,7 +28,7 @@ from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.contracts.batch import TAP, Sampling, Span
 from stoker.contracts.runner import Runner
 from stoker.errors import EngineError, StartError
-from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
+from stoker.graph.cache_layout import lay_out_pages, with_states
 from stoker.graph.heads import split_programs
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import Progress, WeightSource
@@ -112,6 +112,7 @@ class TorchExecutable:
 
         estimates = (self._workspace_bytes(*each) for each in self._programs)
         self.workspace_bytes = sum(estimates) + min(SCRATCH_BYTES, 8 * self.weight_bytes)
+        self.workspace_bytes += InputBuffer.num_bytes(spec.limits, self.pages)
 
     def _workspace_bytes(self, spec: ModelSpec, instructions: list[program.Instruction]) -> int:
         """An estimate. Values are counted in float32, which leaves room for fragments."""
@@ -123,7 +124,6 @@ class TorchExecutable:
             + expanded_bytes(spec, limits.max_tokens)
             + self._pool_bytes(spec, instructions)
             + 4 * sum(self._sizes) * sum(node.width for node in kept)  # two graphs' results each
-            + InputBuffer.num_bytes(limits, self.pages)
             + ExtraBuffer.num_bytes(spec)
             + (SamplerBuffer.num_bytes(limits, logits.width) if logits else 0)
         )
@@ -179,8 +179,8 @@ class TorchExecutable:
         weights.load(source, progress, self._threads)
         hardware.trim()
         memory, runner = ModelMemory(spec, hardware, weights, [pool, states]), None
+        inputs = InputBuffer(hardware, spec.limits, self.pages)
         for own, instructions, calls in reversed(bound):  # the model's runner holds the head's
-            inputs = InputBuffer(hardware, spec.limits, self._pages_of(own))
             size = self._pool_bytes(own, instructions)
             graphs = CudaGraphs(
                 self._sizes, spec.limits, hardware, kernels, ahead=self._ahead, pool_bytes=size
@@ -188,10 +188,6 @@ class TorchExecutable:
             runner = TorchRunner(own, hardware, kernels, calls, inputs, graphs, memory, runner)
         assert runner is not None
         return runner
-
-    def _pages_of(self, spec: ModelSpec) -> PageLayout:
-        """A draft head's spans have no recurrent state."""
-        return self.pages if spec is self._programs[0][0] else replace(self.pages, slot_offsets={})
 
     def _warm_up(self, runner: Runner) -> None:
         """One token, so that a model which cannot run says so now, and not to its first request."""

@@ -19,6 +19,8 @@ USUAL_LARGEST = 512  # tokens; beyond, launching a step takes less time than run
 LEAST_STRIDE = 8  # so few rows cost nothing: a step is as long as reading the weights
 SIZES_TO_DOUBLE = 8  # so that an eighth more is the most that padding adds to a larger step
 
+Key = Shape | tuple[int, int]  # a body's padded shape, or a head's rows and its sampler's buffer
+
 # A graph that fails or ends takes with it the workspace of cuBLAS that all these write to.
 _OF_HARDWARE: WeakKeyDictionary[Hardware, WeakSet[CudaGraphs]] = WeakKeyDictionary()
 
@@ -52,13 +54,13 @@ class CudaGraphs:
         pool_bytes: int,  # what the largest of them needs while it runs
     ) -> None:
         self._sizes, self._limits, self._hardware, self._kernels = sizes, limits, hardware, kernels
-        self._ahead, self._pool_bytes, self._is_short_of_memory = ahead, pool_bytes, False
+        self.ahead, self._pool_bytes, self._is_short_of_memory = ahead, pool_bytes, False
         _OF_HARDWARE.setdefault(hardware, WeakSet()).add(self)
         self.forget()
 
     def forget(self) -> None:
         """For when tensors move. A pool of memory ends with its last graph, so a new one comes."""
-        self._captured: dict[Shape | int, tuple[Callable[[], None], Any]] = {}
+        self._captured: dict[Key, tuple[Callable[[], None], Any]] = {}
         self._recorder = self._hardware.recorder()
 
     def padded(self, shape: Shape) -> Shape:
@@ -79,13 +81,13 @@ class CudaGraphs:
     def shapes_ahead(self) -> list[Shape]:
         """Those to capture before any step."""
         found = []
-        for smaller, size in pairwise([0, *self._sizes] if self._ahead else []):
+        for smaller, size in pairwise([0, *self._sizes] if self.ahead else []):
             rows = [1] * (smaller < self._limits.max_sequences) + [size] * (size > 1)
             found += [self.padded(Shape(size, 1, 1, each)) for each in rows]
         return found
 
-    def run(self, forward: Callable[[], Result], key: Shape | int) -> Result:
-        """The body for a padded shape, or the head for a size. The result lasts until the next."""
+    def run(self, forward: Callable[[], Result], key: Key) -> Result:
+        """The result lasts until the next."""
         if not self._kernels.can_capture:
             self._captured.clear()
         if captured := self._captured.get(key):
@@ -94,12 +96,12 @@ class CudaGraphs:
         result = forward()
         # The plain sampler reads back, which leaves the body its graphs.
         samples_plainly = "sample" in self._kernels.plain
-        has_graph = not samples_plainly if isinstance(key, int) else key.tokens in self._sizes
+        has_graph = key.tokens in self._sizes if isinstance(key, Shape) else not samples_plainly
         if self._recorder and self._kernels.can_capture and has_graph:
             self._capture(self._recorder, forward, key)
         return result
 
-    def _capture(self, recorder: Recorder, forward: Callable[[], Any], key: Shape | int) -> None:
+    def _capture(self, recorder: Recorder, forward: Callable[[], Any], key: Key) -> None:
         """It cannot free the allocator's cache. Once that has mattered, the cache goes first."""
 
         def in_one_block() -> Any:

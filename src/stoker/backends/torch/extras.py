@@ -54,7 +54,7 @@ class ExtraBuffer:
         self._pools = bool(spec.graph.of_type(op.Pool))
         tokens, zeros = spec.limits.max_tokens, partial(torch.zeros, device=hardware.device)
         self._words = zeros((NUM_FIXED + len(self._widths), tokens + 1), dtype=torch.int32)
-        self._values = {
+        self.values = {
             name: zeros(tokens, dtype=torch.int32) if width is None else zeros((tokens, width))
             for name, width in self._widths.items()
         }
@@ -84,11 +84,18 @@ class ExtraBuffer:
             self._hardware.upload(words, self._words.view(-1).view(torch.uint8))
         self._is_blank = is_blank
 
+    def put(self, name: str, values: Tensor) -> None:
+        """An input's values for the first rows, from the device, if the graph reads it."""
+        if name in self.values:
+            self.values[name][: len(values)] = values
+            self._words[NUM_FIXED + list(self.values).index(name), : len(values)] = 1
+            self._is_blank = False
+
     def read(self, inputs: Inputs, shape: Shape) -> Extras:
         ahead, slots, _, *flags = self._words[:, : shape.tokens]
         named = {
             name: NamedInput(values[: shape.tokens], is_given != 0)
-            for (name, values), is_given in zip(self._values.items(), flags, strict=True)
+            for (name, values), is_given in zip(self.values.items(), flags, strict=True)
         }
         return Extras(inputs.positions + ahead, slots, self._words[2, : shape.outputs + 1], named)
 
@@ -111,7 +118,7 @@ class ExtraBuffer:
         for row, values in input_runs(batch, name, self._widths[name]):
             run = slice(row, row + len(values))
             is_given[run] = 1
-            self._hardware.upload(values, self._values[name][run].view(-1).view(torch.uint8))
+            self._hardware.upload(values, self.values[name][run].view(-1).view(torch.uint8))
 
 
 def integers(source: op.IntInput, step: Inputs) -> Tensor:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from stoker import machine
@@ -65,6 +65,11 @@ class Hardware:
         staged = self._staging((values.nbytes,), torch.uint8)
         np.copyto(staged.numpy().view(values.dtype).reshape(values.shape), values)
         return self._send(staged, out)
+
+    def upload_ints(self, values: ArrayLike) -> Tensor:
+        """As int32, in their own shape."""
+        words = np.asarray(values, np.int32)
+        return self.upload(words).view(torch.int32).view(words.shape)
 
     def upload_joined(self, parts: Sequence[array[Any]]) -> Tensor:
         """Arrays of 32-bit values, one after another, as int32."""

@@ -57,7 +57,7 @@ class Histories:
             shifts.append(place.start + first - ends[-1])
             new += span.tokens[first:]
             ends.append(len(new))
-            place.num_sure = len(span.tokens) - span.num_drafts - 1
+            place.num_sure = len(span.tokens) - span.num_drafts - span.num_unsure - 1
         where = np.repeat(shifts, np.diff(ends)) + np.arange(len(new))
         known, self._places = self._places, {}  # which is what an error would leave true
         sent = self._hardware.upload(np.array([where, np.frombuffer(new, np.int32)], np.int32))

@@ -21,7 +21,6 @@ from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph.cache_layout import PageLayout
 
-_NO_DRAFT = -2
 _BOUNDS = [attrgetter(name) for name in ("start", "end", "first_output")]
 
 
@@ -46,6 +45,20 @@ class Inputs(NamedTuple):
     sequences: list[Sequences]
     state_slots: StateSlots  # of use only with recurrent layers
     extras: Any = None  # the `Extras` of a graph that reads them
+
+
+class Parts(NamedTuple):
+    """An `InputBuffer` as a step of one shape divides it."""
+
+    ids: Tensor
+    places: Tensor  # of each row's token: in `ids`, or among the last step's sampled ones
+    positions: Tensor
+    outputs: Tensor
+    row_starts: Tensor
+    slots: Tensor
+    table_starts: Tensor
+    states: Tensor  # three rows, as `StateSlots` ends; empty with no recurrent layers
+    page_table: Tensor
 
 
 class BatchRows:
@@ -82,7 +95,7 @@ class InputBuffer:
         self._hardware, self._limits, self._layout = hardware, limits, layout
         words = self.num_bytes(limits, layout) // 4
         self._words = torch.zeros(words, dtype=torch.int32, device=hardware.device)
-        self._parts = self._words[limits.max_outputs :]
+        self.sampled, self._parts = self._words, self._words[limits.max_outputs :]
         self._bytes = self._parts.view(torch.uint8)
 
     @staticmethod
@@ -125,41 +138,29 @@ class InputBuffer:
             _describe_states(rows, row_starts, states.reshape(3, -1))
         self._hardware.upload(words, self._bytes)
         self._hardware.upload(pages, self._bytes[words.nbytes :])
-        if unsure := [n for n, span in enumerate(batch) if span.num_unsure]:
-            self._step_back(rows, shape, unsure)
 
-    def _step_back(self, rows: BatchRows, shape: Shape, unsure: list[int]) -> None:
-        """Moves these spans back by the drafts before them that the last step has rejected."""
-        most = max(rows.batch[n].num_unsure for n in unsure)
-        table: list[list[int]] = []
-        for number in unsure:
-            span, end = rows.batch[number], int(rows.ends[number])
-            count, first = span.num_unsure, end - (span.end - span.start)
-            drafts = [*span.tokens[span.start - count : span.start], *[_NO_DRAFT] * (most - count)]
-            own = [number, count, (span.pending or 0) - count, *drafts]
-            table += ([row, row == first, *own] for row in range(first, end))
-        columns = self._hardware.upload(np.array(table, np.int32)).view(torch.int32)
-        columns = columns.view(len(table), -1)
-        row, is_first, owner, num_checked, first_sample = columns[:, :5].unbind(1)
-        # Beyond the drafts it reads anything, but nothing that equals their padding.
-        samples = self._words[first_sample[:, None] + torch.arange(most, device=row.device)]
-        rejected = num_checked - (samples == columns[:, 5:]).cumprod(1).sum(1).int()
-
-        _, places, positions, _, _, slots, table_starts, _, page_table = self._parts_of(shape)
-        places[row] -= rejected * is_first
-        positions[row] = moved = positions[row] - rejected
-        groups = len(self._layout.groups)
-        pages = page_table[table_starts.view(groups, -1)[:, owner] + moved // PAGE_TOKENS]
-        slots.view(groups, -1)[:, row] = pages * PAGE_TOKENS + moved % PAGE_TOKENS
-
-    def _parts_of(self, shape: Shape) -> list[Tensor]:
+    def parts(self, shape: Shape) -> Parts:
         sizes = _sizes(shape, self._layout)
-        return list(self._parts.split_with_sizes([*sizes, len(self._parts) - sum(sizes)]))
+        return Parts(*self._parts.split_with_sizes([*sizes, len(self._parts) - sum(sizes)]))
+
+    def move(self, parts: Parts, owners: Tensor, positions: Tensor) -> None:
+        """Gives the first rows, which are these sequences', other positions and so other slots."""
+        parts.positions[: len(owners)] = positions
+        if groups := len(self._layout.groups):
+            entries = parts.table_starts.view(groups, -1)[:, owners] + positions // PAGE_TOKENS
+            slots = parts.page_table[entries] * PAGE_TOKENS + positions % PAGE_TOKENS
+            parts.slots.view(groups, -1)[:, : len(owners)] = slots
+
+    def set_tokens(self, parts: Parts, tokens: Tensor) -> None:
+        """Of the first rows, pending or not."""
+        first, count = self._limits.max_outputs, len(tokens)
+        parts.ids[:count] = tokens
+        torch.arange(first, first + count, out=parts.places[:count])
 
     def read(self, shape: Shape) -> Inputs:
         groups, context = len(self._layout.groups), self._limits.max_context
         _, places, positions, outputs, row_starts, slots, table_starts, states, page_table = (
-            self._parts_of(shape)
+            self.parts(shape)
         )
         plans: dict[Any, Any] = {}
         rows = row_starts, positions, positions
@@ -195,7 +196,7 @@ def _describe_states(
     reads[count:] = writes[count:] = NO_SLOT
     earlier_rows[:count] = np.arange(count) - row_starts[rows.spans]
     reads[:count] = np.array([span.state_slot for span in rows.batch])[rows.spans]
-    writes[:count] = state_writes_by_row(rows.batch) if count else []
+    writes[:count] = (count and state_writes_by_row(rows.batch)) or NO_SLOT  # a draft head has none
 
 
 def _split(words: NDArray[np.int32], sizes: list[int]) -> list[NDArray[np.int32]]:

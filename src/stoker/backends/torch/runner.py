@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.backends.named import with_outputs
+from stoker.backends.torch.body import Body, Hidden
 from stoker.backends.torch.cuda_graphs import CudaGraphs
 from stoker.backends.torch.extras import ExtraBuffer
+from stoker.backends.torch.guesser import Guesser, HeadGuesser
 from stoker.backends.torch.hardware import Hardware
-from stoker.backends.torch.inputs import BatchRows, InputBuffer, Shape
+from stoker.backends.torch.inputs import BatchRows, InputBuffer
 from stoker.backends.torch.kernel_set import KernelSet
 from stoker.backends.torch.model_memory import ModelMemory
 from stoker.backends.torch.outputs import PendingSamples
-from stoker.backends.torch.program import Call, run
-from stoker.backends.torch.tail import Hidden, Tail
+from stoker.backends.torch.program import Call
+from stoker.backends.torch.tail import Tail
+from stoker.backends.torch.verdicts import step_back
 from stoker.contracts.batch import TAP, Batch, Sample
-from stoker.contracts.runner import Tag
+from stoker.contracts.runner import Runner, Tag
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
+
+_num_unsure = attrgetter("num_unsure")
+
+
+class _Begun(NamedTuple):
+    """A step whose body has been launched."""
+
+    rows: BatchRows
+    hidden: Hidden
+    taps: Tensor | None  # on their way to the host
 
 
 class _Launched(NamedTuple):
@@ -38,7 +50,7 @@ class _Launched(NamedTuple):
 
 
 class TorchRunner:
-    """The `Overlapping` runner of a bound program, whose halves are its body and its `Tail`."""
+    """The `Guessing` runner of a bound program, whose halves are its `Body` and its `Tail`."""
 
     def __init__(
         self,
@@ -53,17 +65,21 @@ class TorchRunner:
     ) -> None:
         self.head = head
         self._spec, self._hardware, self._memory = spec, hardware, memory
-        self._body, self._inputs, self._graphs = calls[0], inputs, graphs
+        extras = ExtraBuffer(hardware, spec) if ExtraBuffer.is_needed(spec) else None
+        self._body = Body(calls[0], graphs, inputs, extras)
         self._tail = Tail(spec, hardware, ops, calls[1], graphs)
-        self._begun: tuple[BatchRows, Hidden, Tensor | None] | None = None
-        self._extras = ExtraBuffer(hardware, spec) if ExtraBuffer.is_needed(spec) else None
+        self._guesser: Guesser | None = None
+        self._draft_model: TorchRunner | None = None
+        self._begun: _Begun | None = None
         self._tap = spec.graph.returned.get(TAP)
         self._taps: Tensor | None = None
         self._in_flight: deque[_Launched] = deque()
+        self._is_closed = False
 
     def submit(self, batch: Batch) -> None:
         with self._hardware.running():
-            self._finish(*self._begin(BatchRows(batch)))
+            rows = BatchRows(batch)
+            self._finish(self._begin(rows), rows)
 
     def begin(self, batch: Batch) -> None:
         with self._hardware.running():
@@ -71,14 +87,33 @@ class TorchRunner:
 
     def finish(self, batch: Batch) -> None:
         assert self._begun is not None
-        (before, (values, last_tokens), taps), self._begun = self._begun, None
-        rows = BatchRows(batch)
+        begun, self._begun = self._begun, None
         with self._hardware.running():
-            if 0 < len(rows.outputs) < len(before.outputs):
-                kept = self._hardware.upload(rows.outputs_among(before)).view(torch.int64)
-                values = {node: value[kept] for node, value in values.items()}
-                last_tokens = last_tokens[kept]
-            self._finish(rows, Hidden(values, last_tokens), taps)
+            self._finish(begun, BatchRows(batch))
+
+    def guess_by_head(self, *, has_cache: bool, vocabulary: Sequence[int] | None) -> None:
+        assert self.head is not None
+        parts = self._hardware, self.head._body, self.head._tail
+        with self._hardware.running():
+            self._guesser = HeadGuesser(*parts, has_cache=has_cache, vocabulary=vocabulary)
+
+    def guess_by_model(self, draft: Runner) -> None:
+        assert isinstance(draft, TorchRunner)
+        self._draft_model = draft
+        self._guesser = Guesser(self._hardware, self._body.inputs, draft._body, draft._tail)
+
+    def guess(self, batch: Batch, counts: Sequence[int]) -> None:
+        assert self._guesser is not None
+        known, pending = batch[: len(batch) - len(counts)], batch[len(batch) - len(counts) :]
+        with self._hardware.running():
+            if known and self._draft_model:
+                self._draft_model._begin(BatchRows(known))
+            if pending:
+                self._guesser.guess(pending, counts)
+
+    def guesses(self) -> list[list[int]]:
+        assert self._guesser is not None
+        return self._guesser.collect()
 
     def collect(self) -> list[Sample]:
         wait, pending, outputs, self._taps = self._in_flight.popleft()
@@ -98,52 +133,62 @@ class TorchRunner:
 
     def sleep(self, tags: Collection[Tag]) -> None:
         for runner in filter(None, [self, self.head]):
-            runner._graphs.forget()
+            runner._body.graphs.forget()
         self._memory.sleep(tags)
+        if self._draft_model:
+            self._draft_model.sleep(tags)
 
     def wake(self, tags: Collection[Tag]) -> None:
         was_awake = self._memory.is_awake
         self._memory.wake(tags)
         if self._memory.is_awake and not was_awake:
             self.capture_ahead()
+        if self._draft_model:
+            self._draft_model.wake(tags)
 
     def capture_ahead(self) -> None:
         """Runs the shapes that are not to wait for their first step, on nothing but padding."""
         for runner in filter(None, [self, self.head]):
-            for shape in runner._graphs.shapes_ahead():
+            for shape in runner._body.graphs.shapes_ahead():
                 with self._hardware.running():
-                    runner._tail.capture(runner._run_body(BatchRows([]), shape), shape.outputs)
+                    runner._body.fill(BatchRows([]), shape)
+                    runner._tail.capture(runner._body.run(shape), shape.outputs)
 
     def close(self) -> None:
-        if self.head:
-            self.head.close()
-        if self._body:
-            self._hardware.trim()  # which waits, as nothing may go while it is in use
-            self._body, self._begun = [], None
-            del self._tail, self._inputs, self._extras, self._graphs, self._memory
-            self._hardware.trim()
+        if self._is_closed:
+            return
+        self._hardware.trim()  # which waits, as nothing may go while it is in use
+        self._is_closed, self._begun, self._guesser = True, None, None
+        for runner in filter(None, [self.head, self._draft_model]):
+            runner.close()
+        del self._body, self._tail, self._memory
+        self._hardware.trim()
 
-    def _begin(self, rows: BatchRows) -> tuple[BatchRows, Hidden, Tensor | None]:
-        hidden, taps = self._run_body(rows, self._graphs.padded(rows.shape)), None
-        if self._tap:
-            taps = self._hardware.download(hidden.values[self._tap][: len(rows.spans)].float())
-        return rows, hidden, taps
+    def _begin(self, rows: BatchRows) -> _Begun:
+        body, guesser = self._body, self._guesser
+        body.fill(rows, shape := body.graphs.padded(rows.shape))
+        if any(map(_num_unsure, rows.batch)):
+            step_back(self._hardware, body.inputs, rows, shape)
+        if guesser:
+            guesser.put_drafts(rows, shape)
+        hidden = body.run(shape)
+        if self._tap is None:
+            return _Begun(rows, hidden, None)
+        taps = hidden.values[self._tap][: len(rows.spans)]
+        if guesser:
+            guesser.keep_taps(rows, taps)
+        return _Begun(rows, hidden, None if guesser else self._hardware.download(taps.float()))
 
-    def _run_body(self, rows: BatchRows, shape: Shape) -> Hidden:
-        self._inputs.fill(rows, shape)
-        if self._extras:
-            self._extras.fill(rows)
-        return self._graphs.run(partial(self._forward, shape), shape)
-
-    def _forward(self, shape: Shape) -> Hidden:
-        inputs = self._inputs.read(shape)
-        if self._extras:
-            inputs = inputs._replace(extras=self._extras.read(inputs, shape))
-        last_tokens = inputs.token_ids.index_select(0, inputs.output_rows)
-        return Hidden(run(self._body, inputs, {}), last_tokens)
-
-    def _finish(self, rows: BatchRows, hidden: Hidden, taps: Tensor | None) -> None:
+    def _finish(self, begun: _Begun, rows: BatchRows) -> None:
+        hidden = begun.hidden
+        if 0 < len(rows.outputs) < len(begun.rows.outputs):
+            kept = self._hardware.upload_ints(rows.outputs_among(begun.rows))
+            values = {node: value[kept] for node, value in hidden.values.items()}
+            hidden = Hidden(values, hidden.last_tokens[kept])
         pending, outputs = self._tail.launch(rows, hidden) if len(rows.outputs) else (None, {})
         if pending and self._spec.limits.async_scheduling:
-            self._inputs.keep_sampled(pending.on_device)
-        self._in_flight.append(_Launched(self._hardware.mark(), pending, outputs, taps))
+            self._body.inputs.keep_sampled(pending.on_device)
+        launched = _Launched(self._hardware.mark(), pending, outputs, begun.taps)
+        if self._guesser:
+            self._guesser.follow(begun.rows, rows)
+        self._in_flight.append(launched)

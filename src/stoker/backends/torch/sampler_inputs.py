@@ -121,7 +121,7 @@ class SamplerBuffer:
         self._scored = _Encoded(Sampling(), self._mask_words).settings
         self._known: dict[int, _Encoded] = {}  # by the id of the original
         self._histories = Histories(hardware, limits)
-        self._first_history = self._histories.tokens
+        self.first_history = self._histories.tokens
         zeros = partial(torch.zeros, dtype=torch.int32, device=hardware.device)
         self._words, self._last_tokens = (zeros(n * limits.max_outputs) for n in (_ROW_WORDS, 1))
         self._bytes = self._words.view(torch.uint8)
@@ -172,7 +172,7 @@ class SamplerBuffer:
         return SamplerStep(rows, b"".join(settings), extras, wanted)
 
     def fill(self, step: SamplerStep, size: int, last_tokens: Tensor) -> SamplerInputs:
-        """The inputs of so many rows, with padding. They are `read(size)` unless they overflow."""
+        """The inputs of so many rows, with padding."""
         rows, count, extras = step.rows, len(step.rows.outputs), step.extras
         settings = step.settings + self._scored * (size - count)
         positions = np.zeros(size, np.uint64)
@@ -193,7 +193,7 @@ class SamplerBuffer:
                 self._last_tokens[:count] = last_tokens[:count]
             words[9:, extras.rows] = places
         self._hardware.upload(words, self._bytes)
-        params, upload = self.read(size), self._hardware.upload_joined
+        params, upload = self._read(size), self._hardware.upload_joined
         if extras.penalised and self._histories.tokens is not params.history:
             params = params._replace(history=self._histories.tokens)
         if extras.masks:
@@ -207,7 +207,11 @@ class SamplerBuffer:
             self._biases[:, :num_biases] = biases
         return params
 
-    def read(self, size: int) -> SamplerInputs:
+    def is_fixed(self, params: SamplerInputs) -> bool:
+        """Whether they lie where all do that have as many rows, and a `history` as long."""
+        return len(params.bias_tokens) == MOST_FIXED_BIASES
+
+    def _read(self, size: int) -> SamplerInputs:
         """The inputs of so many rows, all in this buffer."""
         if (views := self._views.get(size)) is None:
             words = self._words[: _ROW_WORDS * size].view(_ROW_WORDS, size)
@@ -215,7 +219,7 @@ class SamplerBuffer:
             parts = [*words[2:8].view(torch.float32), top_k, words[:2].view(-1).view(torch.int64)]
             parts += [self._masks, grammar, allowed]
             parts += [bias_starts, bias_ends, self._biases[0], self._biases[1].view(torch.float32)]
-            parts += [self._first_history, *of_history, self._last_tokens[:size]]
+            parts += [self.first_history, *of_history, self._last_tokens[:size]]
             views = self._views[size] = SamplerInputs(*parts)
         return views
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor
 
+from stoker.backends.torch.body import Hidden
 from stoker.backends.torch.cuda_graphs import CudaGraphs
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import BatchRows
+from stoker.backends.torch.interface import SamplerInputs
 from stoker.backends.torch.kernel_set import KernelSet
 from stoker.backends.torch.outputs import PendingSamples
 from stoker.backends.torch.program import Call, Values, run
@@ -18,23 +19,15 @@ from stoker.contracts.batch import TAP
 from stoker.graph.ops import Node
 from stoker.graph.spec import ModelSpec
 
-
-class Hidden(NamedTuple):
-    """What a step's body leaves, with a row for each output."""
-
-    values: Values
-    last_tokens: Tensor  # that the rows came from
-
-
-Results = tuple[PendingSamples | None, dict[str, Tensor]]  # the samples, and the other outputs
+Outputs = dict[str, Tensor]  # those that a graph returns beside its logits
 
 
 class Tail:
     """Launches the head and the sampler, and starts sending their results to the host.
 
     They have CUDA graphs of their own. So they are padded by their own few rows, and can wait for
-    a grammar's masks while the body runs. A graph keeps only its tokens, and so a step that wants
-    logprobs or other outputs has none.
+    a grammar's masks while the body runs. A graph keeps no logits, and so a step that wants
+    logprobs has none.
     """
 
     def __init__(
@@ -52,41 +45,61 @@ class Tail:
         self._fixed: Values = {}  # those of them that the body gives, where the graphs find them
         if self._logits:
             self._sampler = SamplerBuffer(hardware, spec.limits, self._logits.width)
-            self._reads.add(self._logits)
+            self._reads |= {self._logits, *self._returned.values()}
 
-    def launch(self, rows: BatchRows, hidden: Hidden) -> Results:
+    def launch(self, rows: BatchRows, hidden: Hidden) -> tuple[PendingSamples | None, Outputs]:
+        """The samples and the other outputs, on their way to the host."""
         count, values = len(rows.outputs), hidden.values
         if self._logits is None:
-            return None, self._download(self._project(values, count)) if self._returned else {}
-        step, size = self._sampler.encode(rows), None
-        if not (step.wanted.logprobs or self._returned):
-            size = self._graphs.padded_outputs(count)
-        params = self._sampler.fill(step, size or count, hidden.last_tokens)
-        if size:
-            values = self._fix(values, count)
-            if params is self._sampler.read(size):
-                tokens = self._graphs.run(partial(self._sample_fixed, self._logits, size), size)
-                return PendingSamples(self._hardware, step, tokens[:count]), {}
-        values = self._project(values, size or count)
+            outputs = self._outputs(self._project(values, count)) if self._returned else {}
+            return None, self._download(outputs)
+        step = self._sampler.encode(rows)
+        if not step.wanted.logprobs:
+            params = self._sampler.fill(step, self._padded(count), hidden.last_tokens)
+            tokens, outputs = self.sample(values, params, count)
+            return PendingSamples(self._hardware, step, tokens), self._download(outputs)
+        params = self._sampler.fill(step, count, hidden.last_tokens)
+        values = self._project(values, count)
         sampled = self._ops.sample(logits := values[self._logits], params)
-        pending = PendingSamples(self._hardware, step, sampled.tokens[:count])
-        if step.wanted.logprobs:
-            pending.add_logprobs(logits, params, sampled, self._spec.logprobs_mode)
-        return pending, self._download(values)
+        pending = PendingSamples(self._hardware, step, sampled.tokens)
+        pending.add_logprobs(logits, params, sampled, self._spec.logprobs_mode)
+        return pending, self._download(self._outputs(values))
+
+    def prepare(self, rows: BatchRows, last_tokens: Tensor) -> SamplerInputs:
+        """For any number of calls of `sample`."""
+        step = self._sampler.encode(rows)
+        return self._sampler.fill(step, self._padded(len(rows.outputs)), last_tokens)
+
+    def sample(self, values: Values, params: SamplerInputs, count: int) -> tuple[Tensor, Outputs]:
+        """The tokens and the other outputs of so many rows. They last until the next graph runs."""
+        assert self._logits is not None
+        if has_graph := self._graphs.padded_outputs(count) is not None:
+            values = self._fix(values, count)
+        forward = partial(self._sample, self._logits, values, params)
+        # Where nothing may be captured while serving, histories that have moved get no graph.
+        may_capture = params.history is self._sampler.first_history or not self._graphs.ahead
+        if has_graph and may_capture and self._sampler.is_fixed(params):
+            forward = partial(self._graphs.run, forward, (len(params.top_k), len(params.history)))
+        tokens, outputs = forward()
+        return tokens[:count], {name: rows[:count] for name, rows in outputs.items()}
 
     def capture(self, hidden: Hidden, size: int) -> None:
         """Makes sure of the graph of this size, by running it on nothing but padding."""
-        if self._logits and not self._returned:
-            self._sampler.fill(self._sampler.encode(BatchRows([])), size, hidden.last_tokens)
-            self._fix(hidden.values, 0)
-            self._graphs.run(partial(self._sample_fixed, self._logits, size), size)
+        if self._logits:
+            step = self._sampler.encode(BatchRows([]))
+            self.sample(hidden.values, self._sampler.fill(step, size, hidden.last_tokens), 0)
+
+    def _padded(self, count: int) -> int:
+        return self._graphs.padded_outputs(count) or count
 
     def _project(self, values: Values, size: int) -> Values:
         return run(self._calls, None, {node: value[:size] for node, value in values.items()})
 
-    def _download(self, values: Values) -> dict[str, Tensor]:
-        download = self._hardware.download
-        return {name: download(values[node].float()) for name, node in self._returned.items()}
+    def _outputs(self, values: Values) -> Outputs:
+        return {name: values[node] for name, node in self._returned.items()}
+
+    def _download(self, outputs: Outputs) -> Outputs:
+        return {name: self._hardware.download(rows.float()) for name, rows in outputs.items()}
 
     def _fix(self, values: Values, count: int) -> Values:
         """Copies them to addresses that never change. The rows beyond are earlier steps'."""
@@ -97,7 +110,8 @@ class Tail:
             self._fixed[node][:count] = value[:count]
         return self._fixed
 
-    def _sample_fixed(self, logits: Node, size: int) -> Tensor:
-        values, params = self._project(self._fixed, size), self._sampler.read(size)
-        tokens: Tensor = self._ops.sample(values[logits], params).tokens
-        return tokens
+    def _sample(
+        self, logits: Node, values: Values, params: SamplerInputs
+    ) -> tuple[Tensor, Outputs]:
+        values = self._project(values, len(params.top_k))
+        return self._ops.sample(values[logits], params).tokens, self._outputs(values)

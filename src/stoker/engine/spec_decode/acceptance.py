@@ -28,6 +28,8 @@ class Acceptance:
 
     def follow(self, new: Sequence[int]) -> None:
         """Take in the tokens that the sequence has gained."""
+        if not new:
+            return
         idle = 0 if self.drafts else min(len(new), self._idle_tokens_left)
         self._idle_tokens_left -= idle
         kept = _KEPT_PER_TOKEN**idle

@@ -5,41 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from stoker.contracts.batch import DRAFT_STATE, Span
-from stoker.contracts.runner import Drafting, Tag
+from stoker.contracts.runner import Drafting, Guessing, Tag
 from stoker.engine.sequence import SequenceState
 from stoker.engine.spec_decode.acceptance import Acceptance
-from stoker.engine.spec_decode.speculator import Overlap
 
 
-class HeadDrafter:
-    """The `Drafter` of a `Drafting` runner.
+class _Head:
+    """How each sequence's drafts have fared."""
 
-    The runner keeps nothing of a sequence: the row that its drafts start from comes with a sample,
-    and is handed back unread.
-    """
-
-    overlap: Overlap = "never"  # its runner's `submit` waits for the step
-
-    def __init__(self, runner: Drafting, step_cost: float) -> None:
+    def __init__(self, step_cost: float) -> None:
         self.step_cost = step_cost
-        self._runner = runner
         self._records: dict[SequenceState, tuple[Acceptance, int]] = {}  # with the tokens it saw
-
-    def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
-        if sequence.last_outputs is None:
-            return []
-        tokens = sequence.tokens
-        acceptance, num_seen = self._records.get(sequence) or (Acceptance(), len(tokens))
-        acceptance.follow(tokens[num_seen:])
-        self._records[sequence] = acceptance, len(tokens)
-        return acceptance.chances(limit, floor)
-
-    def draft(self, counts: Mapping[SequenceState, int]) -> Mapping[SequenceState, Sequence[int]]:
-        found = self._runner.draft([_span(sequence, count) for sequence, count in counts.items()])
-        drafts = dict(zip(counts, found, strict=True))
-        for sequence, own in drafts.items():
-            self._records[sequence][0].drafts = own
-        return drafts
 
     def forget(self, sequence: SequenceState) -> None:
         self._records.pop(sequence, None)
@@ -53,6 +29,61 @@ class HeadDrafter:
 
     def close(self) -> None:
         self._records.clear()
+
+    def _acceptance(self, sequence: SequenceState) -> Acceptance:
+        num_known = sequence.num_tokens
+        acceptance, num_seen = self._records.get(sequence) or (Acceptance(), num_known)
+        acceptance.follow(sequence.tokens[num_seen:num_known])
+        self._records[sequence] = acceptance, num_known
+        return acceptance
+
+
+class HeadDrafter(_Head):
+    """The `Drafter` of a `Drafting` runner.
+
+    The runner keeps nothing of a sequence: the row that its drafts start from comes with a sample,
+    and is handed back unread.
+    """
+
+    def __init__(self, runner: Drafting, step_cost: float) -> None:
+        super().__init__(step_cost)
+        self._runner = runner
+
+    def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
+        return self._acceptance(sequence).chances(limit, floor) if sequence.last_outputs else []
+
+    def draft(self, counts: Mapping[SequenceState, int]) -> Mapping[SequenceState, Sequence[int]]:
+        found = self._runner.draft([_span(sequence, count) for sequence, count in counts.items()])
+        drafts = dict(zip(counts, found, strict=True))
+        for sequence, own in drafts.items():
+            self._acceptance(sequence).drafts = own
+        return drafts
+
+
+class HeadGuesser(_Head):
+    """The `Guesser` of a runner with a head, which has the rows of the step in flight."""
+
+    def __init__(self, runner: Guessing, step_cost: float) -> None:
+        super().__init__(step_cost)
+        self._runner = runner
+        self._awaited: list[SequenceState] = []
+
+    def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
+        return self._acceptance(sequence).chances(limit, floor) if sequence.pending else []
+
+    def draft(self, counts: Mapping[SequenceState, int]) -> Mapping[SequenceState, Sequence[int]]:
+        spans = [each.span_to_guess(each.pending) for each in counts if each.pending]
+        self._runner.guess(spans, list(counts.values()))
+        self._awaited = list(counts)
+        return {sequence: [0] * count for sequence, count in counts.items()}
+
+    def collect(self) -> Mapping[SequenceState, Sequence[int]]:
+        awaited, self._awaited = self._awaited, []
+        drafts = dict(zip(awaited, self._runner.guesses(), strict=True)) if awaited else {}
+        for sequence, own in drafts.items():
+            if sequence.is_live:
+                self._acceptance(sequence).drafts = own
+        return drafts
 
 
 def _span(sequence: SequenceState, count: int) -> Span:

@@ -9,7 +9,6 @@ from operator import eq
 
 from stoker.contracts.runner import Tag
 from stoker.engine.sequence import SequenceState
-from stoker.engine.spec_decode.speculator import Overlap
 
 _TOKEN_BYTES = array("i").itemsize
 # The chance that a match of this many tokens goes on, until a sequence has shown otherwise.
@@ -22,7 +21,6 @@ class LookupDrafter:
     """The n-gram `Drafter`. It looks only at a sequence's own prompt and output."""
 
     step_cost = 0.0
-    overlap: Overlap = "ahead"
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest

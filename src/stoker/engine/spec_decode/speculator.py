@@ -12,9 +12,8 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from operator import itemgetter
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from stoker.contracts.runner import Tag
 from stoker.engine.sequence import SequenceState
@@ -24,9 +23,6 @@ _MARGIN = 1.1  # for what a draft costs outside the runner
 _FIRST_ROW_COST = 0.1
 # At most, so that the surest drafts are still tried, and a wrong estimate can mend itself.
 _LEAST_ROW_COST, _MOST_ROW_COST = 0.02, 0.7
-
-
-Overlap = Literal["ahead", "between", "never"]
 
 
 class Experts(NamedTuple):
@@ -44,13 +40,13 @@ class Experts(NamedTuple):
 
 
 class Drafter(Protocol):
-    """A source of draft tokens."""
+    """A source of draft tokens.
+
+    With async scheduling, a sequence's `tokens` may end in some that are still being checked and
+    sampled, and it drafts beyond those.
+    """
 
     step_cost: float  # of one more draft for each sequence, as a share of the model's step
-    # When the next step may be launched before the last is read, with async scheduling:
-    #   ahead    always, as it drafts beyond tokens that are still being sampled or checked
-    #   between  while it is not worth asking for drafts
-    overlap: Overlap
 
     def chances(self, sequence: SequenceState, limit: int, floor: float) -> list[float]:
         """That the first draft is accepted, the first two, and so on, while above `floor`."""
@@ -68,6 +64,14 @@ class Drafter(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Guesser(Drafter, Protocol):
+    """A drafter that works on the device, behind the step in flight. `draft` gives placeholders."""
+
+    def collect(self) -> Mapping[SequenceState, Sequence[int]]:
+        """The true drafts, once that step has been accepted. There may be fewer."""
+
+
 class Speculator:
     """The cost model that shares a step's spare rows among the drafts that are offered.
 
@@ -82,6 +86,7 @@ class Speculator:
         experts: Experts = Experts(),  # noqa: B008 (it is a tuple)
     ) -> None:
         self.drafter = drafter
+        self._guesser = drafter if isinstance(drafter, Guesser) else None
         self._max_drafts = max_drafts
         self._clock, self._experts = clock, experts
         self._began: deque[float] = deque()  # of each step in flight
@@ -117,11 +122,11 @@ class Speculator:
         self._began.append(self._clock())
         return drafts
 
-    def would_draft(self, decodes: Sequence[SequenceState]) -> bool:
-        """Whether a step of just these would get drafts, going by their known tokens."""
-        with suppress(Exception):  # which `propose` will meet again, and report
-            return bool(decodes and self._counts(decodes, len(decodes), 1))
-        return True
+    def collect(self) -> Mapping[SequenceState, Sequence[int]]:
+        """The drafts that the newest step has only placeholders for. It begins as they are made."""
+        if drafts := self._guesser.collect() if self._guesser else {}:
+            self._last_end = self._clock()
+        return drafts
 
     def step_done(self, num_sequences: int, num_rows: int, *, queues: bool = False) -> None:
         """`num_sequences` is 0 for a step with part of a prompt in it. If the runner `queues`
