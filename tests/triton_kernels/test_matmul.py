@@ -261,3 +261,20 @@ def test_invariant_rows_have_the_same_bits_in_any_batch(name, dtype, monkeypatch
     expected = matmul.linear(x, matrix, **options)
     for rows in slice(69, 70), slice(3, 20):
         assert torch.equal(matmul.linear(x[rows], matrix, **options), expected[rows])
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-ordered"])
+def test_rows_in_two_halves_give_the_same_bits(name, monkeypatch):
+    """As before Hopper. The last tile has only a part of its second half."""
+    x, experts = rows_apart(110, 160, torch.bfloat16), torch.randint(-1, 2, (110, 1)).int()
+    dense, stack = (random_matrix(FORMATS[name], n, 160, x.dtype) for n in [(48,), (2, 48)])
+
+    def products():
+        return matmul.linear(x, dense), matmul.routed_linear(x, stack, ops.group(experts, 2))
+
+    tile, found = matmul._tile, []
+    for is_halved in (False, True):
+        choose = lambda *args, to=is_halved: tile(*args)._replace(is_halved=to)  # noqa: E731
+        monkeypatch.setattr(matmul, "_tile", choose)
+        found.append(products())
+    assert all(map(torch.equal, *found))
