@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 from operator import eq
 from typing import NamedTuple
@@ -20,12 +20,14 @@ def layout(num_pages, windows, num_slots=0):
     return CacheLayout(num_pages, tuple(map(attention_cache, windows)), num_slots)
 
 
-class FakeItem(NamedTuple):
+@dataclass
+class FakeItem:
     start: int
     end: int
     key: bytes
     is_bidirectional: bool = False
-    cost: int = 0
+    cost: int = 0  # what is left of it
+    rope_shift: int = 0
 
 
 class FakeAdapter(NamedTuple):
@@ -246,6 +248,10 @@ class FakeRunner:
         found, self._guesses = self._guesses, {}
         return list(found.values())
 
+    def encode(self, item, tokens):
+        assert 0 < tokens <= self.limits.max_tokens
+        item.cost = max(0, item.cost - tokens)
+
     def close(self):
         self.num_closes += 1
 
@@ -253,6 +259,8 @@ class FakeRunner:
         media = self.media.get(id(span.sampling), ())
         overlapping = [each for each in media if each.start < span.end and each.end > span.start]
         assert list(span.media) == overlapping
+        shifts = [0, *(each.rope_shift for each in media if each.start < span.end)]
+        assert span.rope_shift == shifts[-1]
         assert all(end <= span.end for _, end in span.bidirectional_ranges)
         return inputs_of(span.tokens[: span.end], media, span.adapter)
 

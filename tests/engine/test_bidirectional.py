@@ -4,6 +4,7 @@ from stoker.contracts.batch import POOLED, Sample
 from stoker.contracts.cache import FULL, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.stepper import Stepper
 from tests.engine.fake_model import FakeAdapter, FakeItem
 from tests.engine.rig import Rig, request, text
 
@@ -18,13 +19,25 @@ def test_encoding_is_paid_from_the_budget():
     assert Rig().run(request(0, text(0, 40), media=tiles)) == [{0: (0, 20)}, {0: (20, 40)}]
 
 
-def test_a_step_encodes_one_dear_medium_and_streams_go_on():
+def test_a_dear_medium_is_encoded_between_steps_and_streams_go_on():
     rig = Rig()
     rig.add(request(0, [1], 9, priority=1))
     rig.step()
-    dear = [FakeItem(2, 10, b"a", cost=999)]
-    steps = rig.run(*(request(id, text(id, 12), media=dear) for id in (1, 2)))
-    assert steps[:2] == [{1: (0, 10), 0: (1, 2)}, {1: (10, 12), 2: (0, 10), 0: (2, 3)}]
+    steps = rig.run(request(1, text(1, 12), media=[FakeItem(2, 10, b"a", cost=3 * 63)]))
+    assert [step.get(1) for step in steps[:5]] == [(0, 2), None, None, None, (2, 12)]
+    assert [step[0] for step in steps[:5]] == [(n, n + 1) for n in range(1, 6)]
+
+
+def test_a_fault_in_the_tower_ends_only_its_request():
+    rig = Rig()
+    rig.add(request(0, [1], 9), request(1, text(1, 12), media=[FakeItem(2, 10, b"a", cost=999)]))
+    rig.runner.encode = lambda item, tokens: 1 / 0
+    stepper = Stepper(rig.runner, rig.scheduler)
+    while rig.scheduler.has_work:
+        stepper.advance()
+    ends = {each.id: each for each in rig.scheduler.report().updates}
+    assert ends[0].finish_reason == "length"
+    assert "in the vision tower: ZeroDivisionError" in ends[1].error
 
 
 def test_the_cache_tells_pictures_and_adapters_apart():

@@ -48,6 +48,9 @@ class Minefield:
                     self.rig.runner.states |= {slot: None for _, slot in each.state_writes}
                 raise ValueError("a mine")
 
+    def encode(self, item, tokens):
+        self.rig.runner.encode(item, tokens)
+
     def collect(self):
         return self.rig.runner.collect()
 

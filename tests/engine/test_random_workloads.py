@@ -61,7 +61,8 @@ def random_media(rng, length, longest_range):
     ends = [*range(0, length, rng.choice([5, 12, 40])), length]
     return [
         FakeItem(
-            start, end, rng.choice([b"a", b"a", b"b"]), is_bidirectional, rng.choice([0, 9, 999])
+            *(start, end, rng.choice([b"a", b"a", b"b"]), is_bidirectional),
+            *(rng.choice([0, 9, 99]), -end),
         )
         for start, end in pairwise(ends)
         for is_bidirectional in [end - start <= longest_range and rng.random() < 0.6]

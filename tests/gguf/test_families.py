@@ -18,7 +18,7 @@ FULL = ["llama-rope-linear", "qwen3", "qwen3.5-text-tuned", "gemma4", "lfm2", "l
 SLOW += ["phi3", "ministral3", "glm4-moe", "llama4"]
 FULL += ["cohere2", "exaone4", "exaone4-no-window", "gemma2", "granite3", "minimax-m2"]
 FULL += ["muse-glimmer", "olmo2", "olmo3", "phi3-window", "qwen2-moe", "qwen3-vl", "qwen3-vl-moe"]
-FULL += ["smollm3", "starcoder2"]
+FULL += ["qwen2.5-vl", "smollm3", "starcoder2"]
 MIXED = ("Q8_0", "Q4_0", "F16", "Q5_1", "MXFP4")  # so that no two neighbours have one type
 
 

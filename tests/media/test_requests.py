@@ -43,15 +43,15 @@ def run(llm, prompt, params=PARAMS):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """For each step, how many tiles it encoded."""
-    counts, submit, encode = [], ModelRunner.submit, Encoder._encode
+    """For each step, how many tiles were begun in it or in the turns after it."""
+    counts, submit, encode = [0], ModelRunner.submit, Encoder._begin
 
     def counted(self, tile):
         counts[-1] += 1
         return encode(self, tile)
 
     monkeypatch.setattr(ModelRunner, "submit", lambda *step: counts.append(0) or submit(*step))
-    monkeypatch.setattr(Encoder, "_encode", counted)
+    monkeypatch.setattr(Encoder, "_begin", counted)
     return counts
 
 
@@ -91,9 +91,23 @@ def test_the_encoders_work_counts_against_the_budget(tiny, steps):
     three = seeing([noise(50, 50, seed) for seed in range(3)], IMAGE * 3)
     one = SamplingParams(max_tokens=1)
     assert len(run(llm, three, one).prompt_token_ids) < plan_of(llm).limits.max_tokens
-    assert steps == [1, 1, 1, 0]
+    assert max(steps) == 1 < sum(steps) == 3
+    steps.clear()
     run(llm, three, one)
-    assert steps[4:] == [0]
+    assert steps == [0]
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.slow)])
+def test_a_stream_goes_on_while_a_tile_is_in_the_tower(backend, tiny, monkeypatch):
+    """The CPU's turns are shorter than any of this tower's three layers."""
+    turns, submit, encode = [], ModelRunner.submit, ModelRunner.encode
+    monkeypatch.setattr(ModelRunner, "submit", lambda *x: turns.append("s") or submit(*x))
+    monkeypatch.setattr(ModelRunner, "encode", lambda *x: turns.append("e") or encode(*x))
+    model, long = tiny("qwen3_vl"), SamplingParams(max_tokens=40, ignore_eos=True)
+    settings = {"max_num_batched_tokens": 24, "speculative_config": {"method": "none"}}
+    llm = start(model.folder, threads=1, backend=backend, **settings)
+    llm.generate(["Go on", seeing(A, model.mark)], [long, PARAMS], use_tqdm=False)
+    assert "es" * (12 if backend == "cpu" else 4) in "".join(turns)
 
 
 def test_a_tile_that_spans_steps_is_encoded_once_with_no_cache(tiny, steps):

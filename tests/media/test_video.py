@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from stoker.multimodal.limits import BadMedia
-from stoker.multimodal.video import read_video
+from stoker.multimodal.video import read_video, spread
 from tests.media.drawing import LIMITS, film, noise
 from tests.media.site import serving
 
@@ -29,7 +29,7 @@ FORMS = {
 
 
 def read(given, count=4, **limits):
-    return list(read_video(given, count, replace(LIMITS, **limits)))
+    return list(read_video(given, lambda x: spread(count, x.count), replace(LIMITS, **limits)))
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import transformers
 
@@ -102,7 +103,8 @@ def test_a_tower_takes_what_transformers_fills_in(family, vision):
     def described(values):
         tower = build_tower(Config(values))
         layers = build_graph(Config(values)).of_type(Attention)
-        return tower.frequencies, [
+        turns = tower.place_inputs(np.arange(3), np.arange(3))
+        return [each.tolist() for each in turns.values()], [
             bool(tower.bidirectional and tower.bidirectional(x)) for x in layers
         ]
 

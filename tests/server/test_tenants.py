@@ -94,8 +94,8 @@ def test_an_embedder_caches_a_prefix_for_its_own_key(tmp_path):
 
 
 def test_a_picture_is_cached_for_its_own_key(tiny, monkeypatch):  # noqa: F811
-    tiles, encode = [], Encoder._encode
-    monkeypatch.setattr(Encoder, "_encode", lambda *given: tiles.append(1) or encode(*given))
+    tiles, encode = [], Encoder._begin
+    monkeypatch.setattr(Encoder, "_begin", lambda *given: tiles.append(1) or encode(*given))
     body = {"messages": asking("What?", data_url(encoded(noise(48, 32)))), "max_tokens": 1}
     with asking_as(tiny("gemma4").folder, enable_prefix_caching=False) as ask:
         counts = [ask(key, CHAT, body) and len(tiles) for key in (b"ann", b"bob", b"ann")]

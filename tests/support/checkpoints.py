@@ -154,6 +154,7 @@ FAMILY_SETTINGS = {
     "muse_glimmer": {"head_dim": 16, "sliding_window": 20, "qk_scale_factor": 1.6}
     | {"output_multiplier": 0.8, "final_logit_softcapping": 3.0},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 52},
+    "qwen2_5_vl": {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 2, 3]}},
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL | EXPERTS,
     "smollm3": {"no_rope_layer_interval": 2},
@@ -169,6 +170,7 @@ QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "out_hidden_size"
 VISION_TOWERS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], QWEN_VISION),
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "qwen2_5_vl": {key: value for key, value in QWEN_VISION.items() if "position" not in key},
     "llama4": VISION
     | {"image_size": 28, "intermediate_size": 64}
     | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),

@@ -19,6 +19,7 @@ ARCHITECTURES = {
     "ministral3": "mistral3",
     "muse_glimmer": "muse-glimmer",
     "nemotron_h": "nemotron_h_moe",
+    "qwen2_5_vl": "qwen2vl",
     "qwen2_moe": "qwen2moe",
     "qwen3": "qwen3",
     "qwen3_5": "qwen35",

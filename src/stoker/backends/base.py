@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.weight_cache import WeightCache
+from stoker.contracts.batch import Span
 from stoker.contracts.runner import Runner
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.ops import Exchange
@@ -38,8 +39,27 @@ class Footprint(Protocol):
     pages: PageLayout
 
 
+class Slices(Protocol):
+    """One step of a graph with `whole_spans`, which is run a piece at a time.
+
+    Stage 0 is all that comes before the first attention, and each attention starts the next. They
+    run in order, each over all the rows in order. No other step may come between the pieces.
+    """
+
+    splits_rows: bool  # if not, a piece is a whole stage
+
+    def run(self, stage: int, rows: range) -> None:
+        """The rows are those of whole outputs."""
+
+    def outputs(self) -> Mapping[str, NDArray[np.float32]]:
+        """After the last piece. They last until the next step."""
+
+
 class Headed(Runner, Protocol):
     """A backend's runner. Where its graph has a draft head, it runs only the model."""
+
+    def slices(self, span: Span) -> Slices:
+        """In place of `submit` and `collect`, for a span that has every input for each token."""
 
     @property
     def head(self) -> Runner | None:

@@ -114,6 +114,7 @@ class DraftingRunner:
             sampling,
             inputs={**span.inputs, DRAFT_POSITIONS: [(start, [start + 1])]},
             lead=1,
+            rope_shift=span.rope_shift,
         )
 
     def _advance(self, span: Span, draft: int, state: NDArray[np.float32]) -> None:
@@ -149,5 +150,6 @@ def _without_outputs(span: Span, taps: NDArray[np.float32], next_token: int) -> 
     """The head's span that only fills its cache, for the positions that have these taps."""
     start, end = span.start, span.start + len(taps)
     tokens = span.tokens[1:end] + array("i", [next_token])
-    inputs = {DRAFT_STATE: [(start, taps)]}
-    return Span(tokens, end, start, end, end, span.page_tables, _GREEDY, inputs=inputs)
+    own = Span(tokens, end, start, end, end, span.page_tables, _GREEDY, rope_shift=span.rope_shift)
+    own.inputs = {**span.inputs, DRAFT_STATE: [(start, taps)]}  # a picture's positions among them
+    return own

@@ -12,6 +12,13 @@ MAX_COUNT = 2**31 - 1
 MAX_NUMBER = 1e30  # well within float32
 GGUF = "gguf"  # a section that only the config of a GGUF file has
 GGUF_SOURCE = "the GGUF file"
+MMPROJ_ARCHITECTURES = (
+    "qwen2vl",
+    "qwen3vl",
+    "qwen3vlmoe",
+    "qwen35",
+    "qwen35moe",
+)  # may have towers
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

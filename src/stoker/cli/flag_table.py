@@ -29,7 +29,6 @@ _LLAMA_CPP_FLAGS = {
         "--chat-template-file": "use --chat-template",
         "-ngl --n-gpu-layers --gpu-layers": "drop it, as a whole model runs on one --device",
         "-fa --flash-attn --jinja": "drop it, as that is always on",
-        "--mmproj": "a GGUF model takes only text here",
     }.items()
     for name in names.split()
 }

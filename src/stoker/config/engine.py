@@ -192,8 +192,13 @@ class EngineArgs(Settings):
         also="--limit-mm-data-per-request",
     )
     language_model_only: bool = option(types.SWITCH, False, "Do not load the vision tower.")
+    mmproj: str | None = option(
+        types.or_none(types.PATH, ""),
+        None,
+        "A GGUF model's vision tower. By default, the mmproj file beside it.",
+    )
     mm_processor_kwargs: dict[str, Any] = option(
-        types.JSON, dict, "Options of the model's image processor, such as max_soft_tokens."
+        types.JSON, dict, "Options of the model's image processor, such as max_pixels."
     )
     mm_processor_cache_gb: float = option(
         types.GIB, 0.5, "GiB for the vision tower's outputs, which are cached by content."

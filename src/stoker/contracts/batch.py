@@ -66,7 +66,11 @@ class MultimodalItem(Protocol):
 
     @property
     def cost(self) -> int:
-        """The encoder's work, in tokens of a step; 0 while its result is cached."""
+        """The encoder's work, in tokens of a step; 0 while its result is at hand."""
+
+    @property
+    def rope_shift(self) -> int:
+        """The `Span.rope_shift` of the text after it."""
 
 
 class Adapter(Protocol):
@@ -129,6 +133,9 @@ class Span:
     # A draft head's `tokens` are the sequence's without so many at the start. Its samples take the
     # noise of their true positions, and so agree with the model's.
     lead: int = 0
+    # With M-RoPE, a picture takes fewer rotary positions than tokens. This is the rotary position
+    # less the one in the cache, after the span's last picture: see `IntInput`.
+    rope_shift: int = 0
 
 
 Batch = Sequence[Span]

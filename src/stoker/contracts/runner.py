@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.batch import Batch, MultimodalItem, Sample
 from stoker.errors import EngineError
 from stoker.records import Record
 
@@ -21,6 +21,7 @@ class StepLimits(Record):
     async_scheduling: bool = False  # with one stage: a second may be, with `Span.pending`
     max_adapters: int = 0  # different ones in one step
     max_adapter_rank: int = 0
+    max_tile_tokens: int = 0  # of a picture, where memory allows fewer than its processor; else 0
 
 
 Tag = Literal["weights", "kv_cache"]  # a part of a runner's memory
@@ -111,6 +112,16 @@ class Drafting(Runner, Protocol):
         A span starts at the last position that was computed, which is the last token but one, and
         has that position's `DRAFT_STATE` as an input. Its pages reach to its end, and may be
         written from its start on. No step is in flight.
+        """
+
+
+class Encoding(Runner, Protocol):
+    """The runner of a model with a vision tower, which a step runs for any media that need it."""
+
+    def encode(self, item: MultimodalItem, tokens: int) -> None:
+        """Between steps, spend about so much of an item's `cost`, which is 0 once it is done.
+
+        The work on an unfinished item is lost if another one is encoded.
         """
 
 

@@ -64,7 +64,8 @@ class Pacer:
         return self._prices.of([0, 1, self._keys(position), 0])
 
     def step_began(self, batch: Batch) -> None:
-        has_tower = any(map(_media, batch))  # whose time says nothing of the prices
+        # A tower's time says nothing of the prices.
+        has_tower = any(item.cost for media in filter(None, map(_media, batch)) for item in media)
         runs = [] if has_tower else [*map(_run, batch)]
         self._in_flight.append((self._clock(), self._amounts(runs)))
 

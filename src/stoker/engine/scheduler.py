@@ -11,7 +11,8 @@ It goes through the sequences once, from the most urgent (by priority, then arri
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
   computed by the first of them, and the others find it in the cache. A recurrent state is there
   only in the next step, so whoever needs it waits for that, and lets later ones go by.
-- A bidirectional range is never cut, and an encoder's work is paid from the same budget.
+- A bidirectional range is never cut, and an encoder's work is paid from the same budget. A sequence
+  waits before an item that costs more, and its share goes to the encoder, in a turn after the step.
 - Drafts get only the rows, the pages and the slots that are left over.
 
 Several steps may be in flight. A runner takes them in order, so what has been submitted counts as
@@ -27,8 +28,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from math import inf
+from typing import NamedTuple
 
-from stoker.contracts.batch import Batch, Sample, Span
+from stoker.contracts.batch import Batch, MultimodalItem, Sample, Span
 from stoker.contracts.cache import PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.engine.cache.coordinator import CacheCoordinator
@@ -48,7 +50,14 @@ class _Budget:
     tokens: int
     outputs: int
     seconds: float | None = None  # for prompts; reckoned when the first one asks
-    has_encoded: bool = False
+
+
+class EncoderTurn(NamedTuple):
+    """Some of the work on an item that a sequence is waiting for."""
+
+    sequence: SequenceState
+    item: MultimodalItem
+    tokens: int
 
 
 class Scheduler:
@@ -79,6 +88,7 @@ class Scheduler:
         self._in_flight: deque[ScheduledBatch] = deque()
         self._step: ScheduledBatch = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
+        self._turn: EncoderTurn | None = None
 
     @property
     def has_work(self) -> bool:
@@ -97,6 +107,11 @@ class Scheduler:
     def is_unsettled(self) -> bool:
         """Whether the newest step cannot be sampled until the one before has been completed."""
         return bool(self._unsettled)
+
+    @property
+    def is_encoding(self) -> bool:
+        """Whether the encoder has a turn before the next step. The last may then be empty."""
+        return self._turn is not None
 
     @property
     def has_updates(self) -> bool:
@@ -121,6 +136,18 @@ class Scheduler:
             if sequence := self._queues.live.get(request_id):
                 self._updates.append(sequence.cut_short("abort"))
                 self._queues.retire(sequence)
+
+    def fail(self, sequence: SequenceState, error: str) -> None:
+        self._updates.append(sequence.cut_short("error", error))
+        self._queues.retire(sequence)
+
+    def take_encoding(self) -> EncoderTurn:
+        """The encoder's turn. It is shortened for streams that have begun in the last step."""
+        assert self._turn is not None
+        turn, self._turn = self._turn, None
+        row_seconds = self._pacer.row_seconds(0) if self._pacer else 0.0
+        in_time = self._rows_in_time(_Budget(0, 0), row_seconds)
+        return turn._replace(tokens=max(1, int(min(turn.tokens, in_time))))
 
     def abort_all(self) -> None:
         self.abort(list(self._queues.live))
@@ -179,8 +206,7 @@ class Scheduler:
                 continue
             sequence.take_back(span)
             if error := errors[number]:
-                self._updates.append(sequence.cut_short("error", error))
-                self._queues.retire(sequence)
+                self.fail(sequence, error)
             else:
                 self._queues.preempt(sequence)
 
@@ -341,10 +367,11 @@ class Scheduler:
         encoding = 0
         if sequence.request.is_bidirectional or sequence.request.media:
             furthest = min(start + budget.tokens, first_output + budget.outputs)
-            end, encoding = _fit_media(
-                sequence, end, share=share, furthest=furthest, may_overspend=not budget.has_encoded
-            )
-            budget.has_encoded |= encoding > 0
+            for_encoder = 0 if self._turn else share  # it works on one item at a time
+            end, encoding = _fit_media(sequence, end, share=for_encoder, furthest=furthest)
+            awaited = sequence.media_within(start, start + 1) if end == start else ()
+            if for_encoder and awaited and awaited[0].cost:
+                self._turn, encoding = EncoderTurn(sequence, awaited[0], share), share
             budget.tokens -= min(encoding, max(0, share - (end - start)))
         if budget.seconds is not None:
             budget.seconds -= (end - start + encoding) * row_seconds
@@ -417,15 +444,12 @@ class Scheduler:
         self._totals.num_accepted_tokens += num_accepted
 
 
-def _fit_media(
-    sequence: SequenceState, end: int, *, share: int, furthest: int, may_overspend: bool
-) -> tuple[int, int]:
+def _fit_media(sequence: SequenceState, end: int, *, share: int, furthest: int) -> tuple[int, int]:
     """The end of a span that was offered `end`, and the cost of the media that it must encode.
 
     The end moves back for media that its `share` of the budget cannot pay for, and on to the end
     of a bidirectional range, up to `furthest`. It is the span's start if the sequence must sit this
-    step out. With `may_overspend`, one item is encoded at any cost, so that an item which costs
-    more than a whole step still runs.
+    step out.
     """
     start, encoding = sequence.num_computed, 0
     if sequence.request.is_bidirectional:
@@ -435,9 +459,10 @@ def _fit_media(
         if entry >= end:
             break
         least = item.end if item.is_bidirectional else entry + 1
-        costs_too_much = cost and least - start + encoding + cost > share
-        if least > furthest or (costs_too_much and (encoding or not may_overspend)):
+        if least > furthest or (cost and least - start + encoding + cost > share):
             return entry, encoding
-        encoding += cost
-        end = max(least, min(end, max(item.end, start + share - encoding)))
+        if cost:
+            encoding += cost
+            end = min(end, start + share - encoding)
+        end = max(least, end)
     return end, encoding

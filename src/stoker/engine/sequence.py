@@ -47,6 +47,7 @@ class SequenceState:
         self.tokens = array("i", request.prompt_token_ids)
         self.num_prompt_tokens = len(self.tokens)
         self.max_length = self.num_prompt_tokens + request.max_tokens
+        self.rope_shift = request.media[-1].rope_shift if request.media else 0  # of its output
 
         scores_prompt = request.sampling.prompt_logprobs is not None
         self.num_computed = 0
@@ -100,8 +101,10 @@ class SequenceState:
         )
         if self.request.is_bidirectional:
             span.bidirectional_ranges, span.inputs = [(0, end)], self.request.inputs
-        elif self.request.media:
+        elif media := self.request.media:
             span.media = self.media_within(span.start, end)
+            if num_begun := bisect_left(media, end, key=attrgetter("start")):
+                span.rope_shift = media[num_begun - 1].rope_shift
             span.bidirectional_ranges = [
                 (each.start, each.end) for each in span.media if each.is_bidirectional
             ]
@@ -132,7 +135,7 @@ class SequenceState:
         )
         span.pending, span.num_unsure = sample, start - self.num_tokens
         span.state_slot, span.state_writes = self.state_slot, self.state_writes
-        span.adapter = request.adapter
+        span.adapter, span.rope_shift = request.adapter, self.rope_shift
         return span
 
     def span_to_guess(self, pending: Span) -> Span:

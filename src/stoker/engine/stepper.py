@@ -10,7 +10,7 @@ from typing import cast
 
 from stoker.contracts.batch import Batch, Sample, Sampling, Span
 from stoker.contracts.cache import PAGE_TOKENS
-from stoker.contracts.runner import Overlapping, Runner
+from stoker.contracts.runner import Encoding, Overlapping, Runner
 from stoker.engine.messages import request_error
 from stoker.engine.scheduler import Scheduler
 from stoker.errors import EngineError
@@ -28,6 +28,10 @@ class Stepper:
     def advance(self) -> bool:
         """Submit a step, complete one, or both. Returns whether any was completed."""
         scheduler = self._scheduler
+        if scheduler.is_encoding:
+            self._encode()
+            if not scheduler.has_work:
+                return True
         if batch := scheduler.schedule():
             if scheduler.is_unsettled:
                 return self._advance_in_halves(batch)
@@ -36,6 +40,8 @@ class Stepper:
             if scheduler.has_room:
                 return False
         elif not scheduler.num_in_flight:
+            if scheduler.is_encoding:
+                return True
             raise RuntimeError("A request needs more pages than the whole cache has.")
         scheduler.complete(self._runner.collect())
         return True
@@ -43,6 +49,17 @@ class Stepper:
     def drain(self, leave: int = 0) -> None:
         while self._scheduler.num_in_flight > leave:
             self._scheduler.complete(self._runner.collect())
+
+    def _encode(self) -> None:
+        """The tower's turn, on an item that was too much for the last step."""
+        sequence, item, tokens = self._scheduler.take_encoding()
+        try:
+            if sequence.is_live:
+                cast(Encoding, self._runner).encode(item, tokens)
+        except EngineError:
+            raise
+        except Exception as fault:
+            self._scheduler.fail(sequence, request_error("the vision tower", fault))
 
     def _advance_in_halves(self, batch: Batch) -> bool:
         """Grammars move on while the runner computes the step that their masks are for."""

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from stoker.llm.pooling.pooler import Pooler
 
 _GGUF_IS_TEXT_ONLY = (
-    " A GGUF file is served without its vision tower (mmproj): for pictures, serve the model's "
-    "safetensors."
+    " This GGUF file is served without its vision tower: give Qwen's to --mmproj, or serve another "
+    "family's safetensors."
 )
 
 
@@ -240,4 +240,4 @@ def _media_prompts(args: EngineArgs, loaded: LoadedModel) -> MediaPrompts | None
         return None
     from stoker.llm.multimodal import MediaPrompts
 
-    return MediaPrompts(args, vision, loaded.tokenizer, loaded.plan.limits.max_context)
+    return MediaPrompts(args, vision, loaded.tokenizer, loaded.plan.limits)

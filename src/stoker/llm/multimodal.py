@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from stoker.config.engine import EngineArgs
+from stoker.contracts.runner import StepLimits
 from stoker.errors import RequestError
 from stoker.multimodal.encoder import PlacedTile
 from stoker.multimodal.parts import take_media
@@ -29,10 +30,11 @@ class MediaPrompts:
     """
 
     def __init__(
-        self, args: EngineArgs, vision: Vision, tokenizer: Tokenizer, context: int
+        self, args: EngineArgs, vision: Vision, tokenizer: Tokenizer, limits: StepLimits
     ) -> None:
-        self._vision, self._tokenizer, self._context = vision, tokenizer, context
-        self._reader = MediaReader(vision, args)
+        self._vision, self._tokenizer, self._context = vision, tokenizer, limits.max_context
+        self._reader = MediaReader(vision, args, limits.max_tile_tokens)
+        self._brackets = vision.processor.video_brackets
         self._placeholder_ids = vision.processor.placeholders
         self._image_id = vision.processor.image_token_id
 
@@ -62,6 +64,9 @@ class MediaPrompts:
             chat = prompt if isinstance(prompt, ChatText) else ChatText(prompt, NONE)
             mark = chat.controls.mark
             marks = {mark(self._placeholder(kind)): kind for kind in self._placeholder_ids}
+            if self._brackets:
+                begin, end = map(self._name, self._brackets)
+                marks = {mark(begin + self._placeholder("video") + end): "video", **marks}
             texts = re.split(f"({'|'.join(map(re.escape, marks))})", chat.marked)
             kinds = [marks[each] for each in texts[1::2]]
             self._check_placeholders(kinds, items)  # before anything is fetched
@@ -75,6 +80,7 @@ class MediaPrompts:
         stand_ins = {tile.token_id for tile in tiles}
         if sum(token in stand_ins for token in ids) == sum(tile.num_tokens for tile in tiles):
             return ids, self._find(ids, tiles)
+        ids = self._without_brackets(ids)
         marks = {token: kind for kind, token in self._placeholder_ids.items()}
         kinds = [marks[token] for token in ids if token in marks]
         self._check_placeholders(kinds, segments)
@@ -82,6 +88,16 @@ class MediaPrompts:
         spelled = (self._tokenizer.encode(self._spell(each), False) for each in in_order)
         narrow = [new for token in ids for new in (next(spelled) if token in marks else [token])]
         return self._widen(narrow, in_order)
+
+    def _without_brackets(self, ids: list[int]) -> list[int]:
+        if not self._brackets:
+            return ids
+        whole = [self._brackets[0], self._placeholder_ids["video"], self._brackets[1]]
+        starts = [
+            at for at, token in enumerate(ids) if token == whole[0] and ids[at : at + 3] == whole
+        ]
+        gone = {*starts, *(at + 2 for at in starts)}
+        return [token for at, token in enumerate(ids) if at not in gone]
 
     def _widen(
         self, narrow: list[int], in_order: Sequence[list[Segment]]
@@ -93,15 +109,15 @@ class MediaPrompts:
                 "prompt",
             )
         ids: list[int] = []
-        placed: list[PlacedTile] = []
+        placed: list[tuple[int, Tile]] = []
         for token in narrow:
             if token == self._image_id:
                 tile = tiles[len(placed)]
-                placed.append(self._vision.place(tile, len(ids)))
+                placed.append((len(ids), tile))
                 ids += [tile.token_id] * tile.num_tokens
             else:
                 ids.append(token)
-        return ids, placed
+        return ids, self._vision.place(placed)
 
     def _find(self, ids: list[int], tiles: Sequence[Tile]) -> list[PlacedTile]:
         placed, ends = [], dict.fromkeys((tile.token_id for tile in tiles), 0)
@@ -114,9 +130,9 @@ class MediaPrompts:
                     "placeholder for each image instead.",
                     "prompt",
                 )
-            placed.append(self._vision.place(tile, start))
+            placed.append((start, tile))
             ends[token] = start + count
-        return sorted(placed, key=lambda each: each.start)
+        return self._vision.place(sorted(placed, key=lambda each: each[0]))
 
     def _check_placeholders(self, kinds: list[str], items: Mapping[str, Sequence[Any]]) -> None:
         for kind in self._placeholder_ids:
@@ -132,7 +148,10 @@ class MediaPrompts:
         return "".join(each if isinstance(each, str) else self._name(each) for each in tokens)
 
     def _placeholder(self, kind: str) -> str:
-        return VIDEO if kind == "video" else self._name(self._placeholder_ids[kind])
+        token_id = self._placeholder_ids[kind]
+        if kind == "video" and token_id not in self._tokenizer.added_tokens:
+            return VIDEO
+        return self._name(token_id)
 
     def _name(self, token_id: int) -> str:
         if (name := self._tokenizer.added_tokens.get(token_id)) is None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.checkpoint.base import Checkpoint, StoredWeights
-from stoker.checkpoint.config import GGUF, Config
+from stoker.checkpoint.config import GGUF, MMPROJ_ARCHITECTURES, Config
 from stoker.checkpoint.copies import is_copy
 from stoker.checkpoint.hf import GENERATION_CONFIG
 from stoker.checkpoint.layouts import open_checkpoint, open_tokenizer
@@ -149,7 +149,8 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
 
     encoder = vision = None
     wants_media = not args.language_model_only and decoder.graph.logits is not None
-    if wants_media and config.has("vision_config"):
+    may_have_mmproj = config.section(GGUF).text("architecture", "") in MMPROJ_ARCHITECTURES
+    if wants_media and (config.has("vision_config") or may_have_mmproj or args.mmproj):
         from stoker.loader.vision import check_encoder
 
         with problems.gathering():

@@ -23,6 +23,7 @@ from stoker.graph.ops import Linear
 from stoker.graph.roles import matrix_roles
 from stoker.loader.model import OFFSETS, CheckedModel
 from stoker.models.heads import build_head
+from stoker.models.layers.rope import ROPE_ROWS, with_mrope
 from stoker.weights.binding import Binding, bind
 from stoker.weights.online_quant import POLICIES
 
@@ -48,6 +49,8 @@ def bind_head(
         _check_gguf_head(kind, config)
     names = () if config.has(GGUF) else tensors or ()  # its keys have just vouched for the head
     graph = build_head(kind, config, Target(decoder.graph), names)
+    if kind == "mtp" and ROPE_ROWS in decoder.graph.inputs:  # its layer turns as the model's do
+        graph = replace(graph, outputs=graph.mapped(lambda _, node: with_mrope(node)).outputs)
     if quantization and kind == "mtp":
         graph = _with_own_logits(graph, decoder, tensors)
     binding = bind(graph, config, tensors, None)

@@ -122,6 +122,8 @@ class ModelPlan(Plan):
             kinds = [f"{kind}s" for kind in self.vision.processor.placeholders if counts[kind]]
             size = describe_bytes(self.encoder.footprint.weight_bytes)
             lines["vision"] = f"{' and '.join(kinds)}, by a tower with {size} of weights"
+            if (own := self.encoder.model.files) is not files:
+                lines["vision"] += f", from {own.name}"
         if self.lora:
             lines["lora"] = self.lora.summary
         return lines
@@ -155,14 +157,18 @@ def plan_components(
     )
     if checked.task:
         limits = checked.task.fitted(limits, args)
-    if vision := checked.vision:
+    encoder = None
+    if checked.encoder and (vision := checked.vision):
+        from stoker.loader.vision import plan_encoder
+
+        encoder, tokens = plan_encoder(args, checked.encoder, vision, limits.max_context, backend)
+        limits = replace(limits, max_tile_tokens=tokens)
         limits = vision.with_room(limits, is_chosen=bool(args.max_num_batched_tokens))
 
     decoder_limits = lora.with_room(limits) if lora else limits
     components = [compile_component(args, checked.decoder, decoder_limits, backend, placement)]
-    if checked.encoder and vision:
-        encoder = compile_component(args, checked.encoder, vision.encoder_limits, backend)
-        components.append(replace(encoder, output_cache_bytes=vision.cache.max_bytes))
+    if encoder:
+        components.append(encoder)
     if draft := checked.draft:
         context = min(limits.max_context, draft.graph.max_context)  # where it stops drafting
         draft_limits = replace(limits, max_context=context, stages=1)

@@ -115,7 +115,7 @@ def at_checked_commits(
 
 def _from_any_folder(args: EngineArgs) -> EngineArgs:
     """The settings with absolute paths, since an actor has another working folder."""
-    paths = {name: getattr(args, name) for name in ("model", "tokenizer", "download_dir")}
+    paths = {name: getattr(args, name) for name in ("model", "tokenizer", "download_dir", "mmproj")}
     return with_settings(
         args, **{name: from_any_folder(path) for name, path in paths.items() if path}
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
-from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.batch import Batch, MultimodalItem, Sample
 from stoker.contracts.runner import Drafting, Guessing, Overlapping, Runner, Tag, Watched
 from stoker.errors import EngineError
 from stoker.weights.source import WeightValues
@@ -56,13 +56,17 @@ class ModelRunner:
     def guesses(self) -> list[list[int]]:
         return cast(Guessing, self._decoder).guesses()
 
+    def encode(self, item: MultimodalItem, tokens: int) -> None:
+        assert self._encoder is not None
+        self._encoder.advance(item, tokens)
+
     def write(self, values: WeightValues) -> None:
         for runner in self._runners:
             runner.write(values)
 
     def forget_weights(self) -> None:
         if self._encoder:
-            self._encoder.cache.clear()
+            self._encoder.forget()
         if self._slots:
             self._slots.clear()
         for runner in self._runners:
@@ -70,7 +74,7 @@ class ModelRunner:
 
     def sleep(self, tags: Collection[Tag]) -> None:
         if self._encoder:
-            self._encoder.cache.clear()
+            self._encoder.forget()
         for runner in self._runners:
             runner.sleep(tags)
 

@@ -29,7 +29,12 @@ log = logging.getLogger("stoker")
 
 # Parsing a tokenizer holds the GIL throughout. This lets the weights get to work that needs none.
 _HEAD_START_SECONDS = 0.04
-_MEDIA_SETTINGS = ("mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains")
+_MEDIA_SETTINGS = (
+    "mmproj",
+    "mm_processor_kwargs",
+    "allowed_local_media_path",
+    "allowed_media_domains",
+)
 
 
 Loaded = TypeVar("Loaded")

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from stoker.backends.base import Backend
+from stoker.checkpoint.config import GGUF, MMPROJ_ARCHITECTURES
+from stoker.checkpoint.tensors import TensorInfo
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from stoker.graph.costs import flops_per_token
+from stoker.loader.component import Component, compile_component
 from stoker.loader.model import CheckedModel
+from stoker.machine import describe_bytes
 from stoker.models.multimodal import VISION_MODULES, build_tower, has_tower, with_tower
 from stoker.multimodal.encoder import EncoderCache
 from stoker.multimodal.limits import MediaLimits
-from stoker.multimodal.processors.registry import FILES, IMAGES, ProcessorMaker, has_settings
+from stoker.multimodal.processors.registry import (
+    FILES,
+    IMAGES,
+    SCOPES,
+    VIDEOS,
+    ProcessorMaker,
+    has_settings,
+)
 from stoker.multimodal.vision import Vision
 from stoker.weights.binding import bind
 
@@ -22,16 +36,27 @@ log = logging.getLogger("stoker")
 
 _AS_TEXT = "This multimodal checkpoint runs as a text model, since"
 _NO_TOWER = f"{_AS_TEXT} it has no vision tower that stoker can load."
+_LARGEST_SHARE = 1 / 8  # of the memory, for the workspace of a tile
+_LEAST_TILE_TOKENS = 2048
 
 
-def check_encoder(
-    args: EngineArgs, decoder: CheckedModel, *, config_alone: bool
-) -> tuple[CheckedModel, CheckedModel, Vision] | None:
+Seeing = tuple[CheckedModel, CheckedModel, Vision]
+
+
+def check_encoder(args: EngineArgs, decoder: CheckedModel, *, config_alone: bool) -> Seeing | None:
     """The decoder as it takes the tower's embeddings, the tower, and the settings for media.
 
     None if the model is to run as a text model. Raises `StartError`.
     """
-    files, config = decoder.files, decoder.config
+    if args.mmproj or decoder.config.has(GGUF):
+        return _check_mmproj(args, decoder)
+    if not has_tower(decoder.config):
+        log.warning(_NO_TOWER)
+        return None
+    stored = decoder.files.optional_configs(FILES)
+    if not (config_alone or has_settings(stored)):
+        log.warning(f"{_AS_TEXT} it has no {IMAGES}.")
+        return None
     tensors = decoder.weights.tensors if decoder.weights else None
     if tensors is not None:
         tensors = {
@@ -39,13 +64,45 @@ def check_encoder(
             for name, info in tensors.items()
             if name.removeprefix("model.").partition(".")[0] in VISION_MODULES
         }
-    if not has_tower(config):
-        log.warning(_NO_TOWER)
+    return _check_tower(args, decoder, decoder, tensors, stored)
+
+
+def _check_mmproj(args: EngineArgs, decoder: CheckedModel) -> Seeing | None:
+    """A file that the user did not name cannot keep the model from starting."""
+    from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint
+    from stoker.checkpoint.gguf.mmproj import read_mmproj
+
+    model, architecture = decoder.files, decoder.config.section(GGUF).text("architecture", "")
+    if not isinstance(model, GgufCheckpoint) or architecture not in MMPROJ_ARCHITECTURES:
+        raise StartError(
+            f"--mmproj is for GGUF models of the architectures {', '.join(MMPROJ_ARCHITECTURES)}: "
+            "drop it, or for pictures serve the model's safetensors."
+        )
+    try:
+        if (file := model.mmproj(args.mmproj)) is None:
+            log.warning(f"{_AS_TEXT} no mmproj file is clearly its own: --mmproj names one.")
+            return None
+        config, settings, weights = read_mmproj(file, model, decoder.config)
+        if weights.problems:
+            raise StartError(*weights.problems)
+        holder = replace(decoder, files=file, config=config, weights=decoder.weights and weights)
+        stored = {IMAGES: settings, VIDEOS: {k: v for k, v in settings.items() if "image" in k}}
+        return _check_tower(args, decoder, holder, weights.tensors, stored)
+    except StartError as error:
+        if args.mmproj or args.mm_processor_kwargs:
+            raise
+        log.warning(f"{_AS_TEXT} the mmproj file beside it cannot be used. {error.problems[0]}")
         return None
-    stored = files.optional_configs(FILES)
-    if not (config_alone or has_settings(stored)):
-        log.warning(f"{_AS_TEXT} it has no {IMAGES}.")
-        return None
+
+
+def _check_tower(
+    args: EngineArgs,
+    decoder: CheckedModel,
+    holder: CheckedModel,  # the model whose files have the tower
+    tensors: Mapping[str, TensorInfo] | None,
+    stored: Mapping[str, Mapping[str, Any]],
+) -> Seeing | None:
+    config = holder.config
     try:
         if tensors == {} or (tower := build_tower(config)) is None:
             log.warning(_NO_TOWER)
@@ -54,6 +111,7 @@ def check_encoder(
         binding = bind(tower.graph, config, tensors, None)
         if binding.problems:
             raise StartError(*binding.problems)
+        mrope = tower.mrope(decoder.graph)
     except StartError as error:
         *others, last = error.problems
         raise StartError(*others, f"{last} --language-model-only leaves the tower out.") from None
@@ -62,11 +120,45 @@ def check_encoder(
     if not any(args.limit_mm_per_prompt[kind] for kind in processor.placeholders):
         return None
     cache = EncoderCache(int(args.mm_processor_cache_gb * 2**30))
-    vision = Vision(tower, maker, processor, _limits(args), cache, flops_per_token(decoder.graph))
+    token_flops = max(1, flops_per_token(decoder.graph))
+    vision = Vision(tower, maker, processor, _limits(args), cache, token_flops, mrope)
     encoder = replace(
-        decoder, role="encoder", graph=tower.graph, binding=binding, head_is_guess=False
+        holder, role="encoder", graph=tower.graph, binding=binding, head_is_guess=False
     )
     return replace(decoder, graph=with_tower(decoder.graph, tower)), encoder, vision
+
+
+def plan_encoder(
+    args: EngineArgs, model: CheckedModel, vision: Vision, context: int, backend: Backend
+) -> tuple[Component, int]:
+    """The tower's component, and `StepLimits.max_tile_tokens`.
+
+    Qwen's processors allow 16,384 tokens in a tile, whose workspace would be much of a small
+    machine's memory, even where only text is served. The user's own `max_pixels` is never lowered.
+    """
+
+    def compiled(tokens: int) -> Component:
+        encoder = compile_component(args, model, vision.encoder_limits(tokens), backend)
+        return replace(encoder, output_cache_bytes=vision.cache.max_bytes)
+
+    encoder = compiled(tokens := min(vision.tile_tokens, context))
+    needed = encoder.footprint.workspace_bytes
+    fitting = int(tokens * _LARGEST_SHARE * backend.memory().total / needed)
+    fitting = max(_LEAST_TILE_TOKENS, 1 << fitting.bit_length() >> 1)
+    if fitting >= tokens or not _may_shrink(vision, args):
+        return encoder, 0
+    pixels = fitting * (vision.tower.cell * vision.tower.patch) ** 2
+    log.warning(
+        f"Pictures are scaled down to at most {pixels:,} pixels, since this model's largest would "
+        f"take {describe_bytes(needed)} of memory: for more, give --mm-processor-kwargs max_pixels."
+    )
+    return compiled(fitting), fitting
+
+
+def _may_shrink(vision: Vision, args: EngineArgs) -> bool:
+    options = args.mm_processor_kwargs
+    given = {*options, *(key for scope in SCOPES for key in options.get(scope) or ())}
+    return "max_pixels" in vision.processor.options and given.isdisjoint(["max_pixels", "size"])
 
 
 def _limits(args: EngineArgs) -> MediaLimits:

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import (
@@ -88,6 +92,14 @@ def _transformer(config: Config, text: Config) -> Tower:
     if rope.text("rope_type") not in ("default", "axial"):
         raise rope.invalid("rope_type", "axial")
     theta, quarter = rope.number("rope_theta"), head_size // 4
+    frequencies = [theta ** (-number / quarter) for number in range(quarter)]
+
+    def turns(y: NDArray[Any], x: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """The cosines and sines of x, then of y."""
+        angles = [np.outer(axis, frequencies) for axis in (x, y)]
+        waves = [wave(angle) for angle in angles for wave in (np.cos, np.sin)]
+        return {PATCH_ROPE: np.concatenate(waves, axis=1, dtype=np.float32)}
+
     return Tower(
         "gemma4",
         tower_graph(vectors, stride**2),
@@ -95,7 +107,7 @@ def _transformer(config: Config, text: Config) -> Tower:
         config.count("pooling_kernel_size", maximum=stride),
         stride,
         centres=True,
-        frequencies=tuple(theta ** (-number / quarter) for number in range(quarter)),
+        place_inputs=turns,
     )
 
 

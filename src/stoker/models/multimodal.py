@@ -5,18 +5,32 @@ A family with a tower has a function `build_tower(config)` beside its `build`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Attention, Embed, Graph, Input, IntInput, Node, Scale
+from stoker.graph.ops import (
+    Add,
+    Attention,
+    Embed,
+    Graph,
+    Input,
+    IntInput,
+    Node,
+    Norm,
+    RopeTable,
+    Scale,
+)
+from stoker.graph.select import select_outputs, unselected
 from stoker.models import family_of, within_limits
+from stoker.models.layers.rope import MRope, with_mrope
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from stoker.contracts.batch import Runs
+    Array = NDArray[Any]
 
 PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 VISION_MODULES = (
@@ -29,10 +43,16 @@ MODULES = (*VISION_MODULES, "audio_tower", "embed_audio")
 PIXEL_VALUES = "pixel_values"
 PATCH_X, PATCH_Y = "patch_x", "patch_y"  # its place in the tile
 PATCH_INDEX = "patch_index"  # `x + stride * y`
-PATCH_ROPE = "patch_rope"  # the cosines and sines of x, then of y
+PATCH_ROPE = "patch_rope"  # cosines and sines, from `Tower.place_inputs`
+WINDOW_FIRST, WINDOW_LAST = "window_first", "window_last"  # the patches of its window
 # A decoder's inputs, for each token of a picture.
 INPUTS_EMBEDS = "inputs_embeds"  # also the tower's output
 TEXT_IDS = "text_ids"  # what its other tables of embeddings take the token for
+
+
+def deepstack(layer: int) -> str:
+    """A further output of a tower, which is added to a picture's rows after a decoder's layer."""
+    return f"deepstack {layer}"
 
 
 @dataclass(frozen=True)
@@ -52,17 +72,22 @@ class Tower:
     side: int | None = None  # in pixels, if all tiles are the same square
     colours_first: bool = False  # a row is colour by colour, not pixel by pixel
     centres: bool = False  # it takes `2 * value - 1`
-    frequencies: tuple[float, ...] = ()  # of `PATCH_ROPE`
+    frames: int = 1  # of a video, in one patch
+    window: int = 0  # cells along the side of a window, if some layers attend within those
+    # Further inputs, from each patch's row and column.
+    place_inputs: Callable[[Array, Array], dict[str, Array]] = lambda y, x: {}
+    rope_axes: Callable[[int], Array] | None = (
+        None  # `MRope.axes` for so many of the decoder's pairs
+    )
     # The decoder's layers in which a tile's tokens see each other both ways, if there are any.
     bidirectional: Callable[[Attention], bool] | None = None
     stand_in: int | None = None  # their `TEXT_IDS`, if the decoder reads any
 
-    def decoder_inputs(self, embeddings: Sequence[tuple[int, NDArray[Any]]]) -> dict[str, Runs]:
-        """A span's `inputs`, from runs of this tower's output at their positions in the prompt."""
-        if self.stand_in is None:
-            return {INPUTS_EMBEDS: embeddings}
-        text_ids = [(position, [self.stand_in] * len(rows)) for position, rows in embeddings]
-        return {INPUTS_EMBEDS: embeddings, TEXT_IDS: text_ids}
+    def mrope(self, decoder: Graph) -> MRope | None:
+        """The decoder's, if pictures have it. Raises `StartError`."""
+        if not (self.rope_axes and (tables := decoder.of_type(RopeTable))):
+            return None
+        return MRope(tables[0], self.rope_axes(len(tables[0].frequencies)))
 
 
 def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
@@ -70,7 +95,7 @@ def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
 
     `config` is the whole one, and `prefix` is where the family publishes its decoder.
     """
-    if not config.has("text_config"):
+    if not (config.has("text_config") or config.has("vision_config")):
         return replace(graph, prefixes=PREFIXES)  # one cut from a multimodal model keeps its names
     audio = ("This model's audio tower is not loaded, so it takes no audio.",)
     return replace(
@@ -83,7 +108,7 @@ def text_only(graph: Graph, config: Config, prefix: str) -> Graph:
 
 def has_tower(config: Config) -> bool:
     """Whether this is a multimodal config, of a family whose vision tower is supported."""
-    return hasattr(family_of(config), "build_tower") and config.has("text_config")
+    return hasattr(family_of(config), "build_tower") and config.has("vision_config")
 
 
 def build_tower(config: Config) -> Tower | None:
@@ -92,7 +117,10 @@ def build_tower(config: Config) -> Tower | None:
 
 
 def with_tower(decoder: Graph, tower: Tower) -> Graph:
-    """The decoder, with the inputs that `Tower.decoder_inputs` gives in place of embeddings."""
+    """The decoder, with inputs for what the tower gives a picture's tokens."""
+    if has_deepstack := len(tower.graph.outputs) > 1:
+        decoder = unselected(decoder)
+    after_layer = _residuals(decoder) if has_deepstack else {}
     table = next(node for node in decoder.nodes if isinstance(node, Embed))
     scaled = (node for node in decoder.nodes if isinstance(node, Scale) and node.x is table)
     embedding = next(scaled, table)
@@ -102,13 +130,26 @@ def with_tower(decoder: Graph, tower: Tower) -> Graph:
             copy = replace(copy, ids=IntInput(TEXT_IDS, otherwise="token"))
         elif isinstance(copy, Attention) and tower.bidirectional:
             copy = replace(copy, bidirectional=tower.bidirectional(copy))
+        elif node in after_layer and deepstack(after_layer[node]) in tower.graph.outputs:
+            copy = Add(copy, Input(deepstack(after_layer[node]), copy.width))
+        elif tower.rope_axes:
+            copy = with_mrope(copy)
         return Input(INPUTS_EMBEDS, copy.width, copy) if node is embedding else copy
 
-    return decoder.mapped(change)
+    decoder = decoder.mapped(change)
+    return select_outputs(decoder) if has_deepstack else decoder
 
 
-def tower_graph(vectors: Node, max_patches: int) -> Graph:
+def _residuals(decoder: Graph) -> dict[Node, int]:
+    """The residual stream after each layer of Llama's layout, with that layer's number."""
+    names = re.compile(r"model\.(layers\.\d+\.input_layer)?norm\.weight")
+    norms = [x for x in decoder.of_type(Norm) if x.weight and names.fullmatch(x.weight.name)]
+    return {norm.x: layer for layer, norm in enumerate(norms[1:])}
+
+
+def tower_graph(outputs: Node | Mapping[str, Node], max_patches: int) -> Graph:
+    """One output is the `INPUTS_EMBEDS`."""
+    named = {INPUTS_EMBEDS: outputs} if isinstance(outputs, Node) else outputs
     harmless = ("*.head.*", "*.position_ids", "*.rotary_emb.*")  # SigLIP's pooling head is unused
     prefixes = ("model.", "")
-    graph = Graph({INPUTS_EMBEDS: vectors}, max_patches, harmless, prefixes, whole_spans=True)
-    return within_limits(graph)
+    return within_limits(Graph(named, max_patches, harmless, prefixes, whole_spans=True))

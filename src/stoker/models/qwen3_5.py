@@ -10,7 +10,7 @@ from stoker.models.layers import common
 from stoker.models.layers.attention import gated_attention
 from stoker.models.layers.common import FULL, LINEAR, Block
 from stoker.models.layers.recurrent import gated_delta_net
-from stoker.models.multimodal import text_only
+from stoker.models.multimodal import Tower, text_only
 
 DEFAULTS = {
     "max_position_embeddings": 32_768,
@@ -26,6 +26,12 @@ def build(whole: Config) -> Graph:
     config = settings(whole)
     graph = decoder(config, gated_delta_net(config), feed_forward(config))
     return text_only(graph, whole, "model.language_model.")
+
+
+def build_tower(whole: Config) -> Tower:
+    from stoker.models.layers.qwen_vision import qwen3_tower
+
+    return qwen3_tower(whole, has_deepstack=False, sections=[11, 11, 10])
 
 
 def settings(whole: Config) -> Config:

@@ -13,6 +13,7 @@ DEFAULTS = qwen3_5.DEFAULTS | {
     "num_experts": 256,
     "num_experts_per_tok": 8,
 }
+build_tower = qwen3_5.build_tower
 
 
 def build(whole: Config) -> Graph:

@@ -1,4 +1,4 @@
-"""Qwen3-VL's MoE sizes: Qwen3-MoE beside a vision tower."""
+"""Qwen3-VL's MoE sizes: Qwen3-MoE behind the same tower."""
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
@@ -13,6 +13,7 @@ DEFAULTS = qwen3_vl.DEFAULTS | {
     "moe_intermediate_size": 1408,
     "norm_topk_prob": True,
 }
+build_tower = qwen3_vl.build_tower
 
 
 def build(whole: Config) -> Graph:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+from weakref import WeakSet
 
 import numpy as np
 
-from stoker.contracts.batch import Batch, Sampling, Span
+from stoker.contracts.batch import Batch, MultimodalItem, Sampling, Span
 from stoker.contracts.cache import CacheLayout
-from stoker.contracts.runner import Runner
-from stoker.models.multimodal import INPUTS_EMBEDS
+from stoker.multimodal.pacing import Progress
 from stoker.multimodal.tiles import Tile
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from stoker.backends.base import Headed
+    from stoker.multimodal.vision import Vision
 
     Rows = NDArray[np.float32]
 
@@ -66,7 +71,10 @@ class PlacedTile:
     is_bidirectional: bool
     full_cost: int
     cache: EncoderCache
-    # From the step that begins the tile to the one that ends it, whatever the cache drops.
+    origin: int  # the rotary position from which its own count
+    shift_before: int  # the `rope_shift` of the text before it
+    rope_shift: int
+    # From its encoding to the step that ends it, whatever the cache drops.
     rows: Rows | None = None
 
     @property
@@ -80,30 +88,55 @@ class Encoder:
     It takes one tile at a time, so a tile's embeddings depend on nothing but its pixels.
     """
 
-    def __init__(self, runner: Runner, pages: CacheLayout, cache: EncoderCache) -> None:
-        self.runner, self.cache = runner, cache
+    def __init__(self, runner: Headed, pages: CacheLayout, vision: Vision) -> None:
+        self.runner, self._vision = runner, vision
         self._page_tables = [array("i", range(pages.num_pages))]
+        self._begun: tuple[bytes, Progress] | None = None  # with its tile's key
+        self._holders: WeakSet[PlacedTile] = WeakSet()
 
     def embed(self, batch: Batch) -> None:
         """Give each span the embeddings of its media, and encode the tiles that are not cached."""
         for span in batch:
-            if span.media:
-                runs, first = [self._rows_within(span, item) for item in span.media], span.media[0]
-                assert isinstance(first, PlacedTile)
-                span.inputs = first.tile.tower.decoder_inputs(runs)
+            if media := cast("Sequence[PlacedTile]", span.media):
+                rows = [self._rows_within(span, placed) for placed in media]
+                span.inputs = self._vision.decoder_inputs(span, media, rows)
 
-    def _rows_within(self, span: Span, placed: object) -> tuple[int, Rows]:
-        """The position and embeddings of the part of a tile that the span computes."""
-        assert isinstance(placed, PlacedTile)
-        rows = placed.cache.get(placed.key) if placed.rows is None else placed.rows
-        if rows is None:
-            rows = self._encode(placed.tile)
-            placed.cache.put(placed.key, rows)
-        placed.rows = rows if span.end < placed.end else None
-        first = max(span.start, placed.start)
-        return first, rows[first - placed.start : span.end - placed.start]
+    def advance(self, item: MultimodalItem, tokens: float) -> None:
+        """Work on a tile for as long as so many of the decoder's tokens take."""
+        placed = cast(PlacedTile, item)
+        if placed.rows is None:
+            placed.rows = placed.cache.get(placed.key)
+        self._holders.add(placed)
+        if placed.rows is not None:
+            return
+        begun, self._begun = self._begun, None  # nothing is kept of a piece that fails
+        progress = begun[1] if begun and begun[0] == placed.key else None
+        del begun  # another tile's memory goes before this one's is taken
+        progress = progress or self._begin(placed.tile)
+        progress.spend(tokens * self._vision.token_flops)
+        if progress.is_done:
+            rows = np.concatenate([*progress.slices.outputs().values()], axis=1)
+            placed.rows = placed.tile.in_reading_order(rows)
+            placed.cache.put(placed.key, placed.rows)
+        else:
+            self._begun = placed.key, progress
 
-    def _encode(self, tile: Tile) -> Rows:
+    def forget(self) -> None:
+        """Drop all that the tower has computed, as its weights or its memory are about to go."""
+        self._vision.cache.clear()
+        self._begun = None
+        for placed in self._holders:
+            placed.rows = None
+
+    def _rows_within(self, span: Span, placed: PlacedTile) -> Rows:
+        """The tower's output for the part of a tile that the span computes."""
+        while (rows := placed.rows) is None:  # another replica's sample may have let go of them
+            self.advance(placed, math.inf)
+        if span.end >= placed.end:
+            placed.rows = None
+        return rows[max(0, span.start - placed.start) : span.end - placed.start]
+
+    def _begin(self, tile: Tile) -> Progress:
         end = tile.num_patches
         tokens = array("i", [0]) * end  # the tower reads only its named inputs
         span = Span(
@@ -117,8 +150,4 @@ class Encoder:
             bidirectional_ranges=[(0, end)],
             inputs={name: [(0, values)] for name, values in tile.patches().items()},
         )
-        self.runner.submit([span])
-        return np.array(
-            [each.outputs[INPUTS_EMBEDS] for each in self.runner.collect() if each.outputs],
-            np.float32,
-        )
+        return Progress(self.runner.slices(span), self._vision.costs.of(end), end, tile.tower.cell)

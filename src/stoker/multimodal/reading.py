@@ -28,8 +28,9 @@ class MediaReader:
     It is safe on any thread. It may wait for the network, so keep it off an event loop.
     """
 
-    def __init__(self, vision: Vision, args: EngineArgs) -> None:
+    def __init__(self, vision: Vision, args: EngineArgs, max_tile_tokens: int = 0) -> None:
         self._vision = vision
+        vision.processor.max_tile_tokens = max_tile_tokens
         self._counts, self._options = args.limit_mm_per_prompt, args.mm_processor_kwargs
         kinds = vision.processor.placeholders
         self._decoding = {kind: threading.Semaphore(DECODING_THREADS) for kind in kinds}
@@ -42,7 +43,7 @@ class MediaReader:
         if not options:
             return usual
         try:
-            own = self._vision.maker.make({**self._options, **options})
+            own = self._vision.maker.make(self._options, options)
         except StartError as error:
             raise RequestError(str(error), "mm_processor_kwargs") from None
         if own.max_patches > usual.max_patches:
@@ -51,6 +52,7 @@ class MediaReader:
                 f"for, {self._vision.tile_tokens}: give it to --mm-processor-kwargs.",
                 "mm_processor_kwargs",
             )
+        own.max_tile_tokens = usual.max_tile_tokens
         return own
 
     def items(self, data: object) -> dict[str, list[Any]]:
@@ -96,7 +98,7 @@ class MediaReader:
         limits = self._vision.limits
         if kind == "image":
             return processor.image(read_picture(item, limits))
-        return processor.video(read_video(item, processor.num_frames, limits))
+        return processor.video(read_video(item, processor.choose_frames, limits))
 
 
 def _within(segments: Iterator[Segment], room: int, context: int) -> tuple[list[Segment], int]:

@@ -1,10 +1,10 @@
-"""A few evenly spaced frames of a video, each with its time."""
+"""The frames of a video that a processor chooses, each with its time."""
 
 from __future__ import annotations
 
 import io
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
@@ -26,28 +26,43 @@ class Frame(NamedTuple):
 
     seconds: float
     picture: Image.Image
+    count: int  # how many were chosen
+    rate: float  # and how many of those for each second
 
 
-def read_video(given: object, count: int, limits: MediaLimits) -> Iterator[Frame]:
-    """Up to `count` frames, each decoded when it is asked for.
+class Clip(NamedTuple):
+    """What is known of a video before any frame is decoded."""
+
+    count: int
+    fps: float
+    is_file: bool = False
+    is_sampled: bool = False  # the caller has chosen these frames from more
+
+
+Chooser = Callable[[Clip], Sequence[int]]  # the numbers of at least one frame, which do not fall
+
+
+def read_video(given: object, choose: Chooser, limits: MediaLimits) -> Iterator[Frame]:
+    """The chosen frames, each decoded when it is asked for.
 
     `given` is a file's bytes, a sequence of pictures, or such a sequence and a map with its `fps`.
     """
     if isinstance(given, bytes):
-        return _decode(given, count, limits)
+        return _decode(given, choose, limits)
     match given:
         case (frames, Mapping() as metadata):
-            return _choose(frames, metadata, count, limits)
-    return _choose(given, {}, count, limits)
+            return _take(frames, metadata, choose, limits)
+    return _take(given, {}, choose, limits)
 
 
-def _spread(count: int, total: int) -> list[int]:
+def spread(count: int, total: int) -> list[int]:
+    """Up to `count` evenly spaced numbers, from 0 and below `total`."""
     count = min(count, total)
     return [number * total // count for number in range(count)]
 
 
-def _choose(
-    frames: Any, metadata: Mapping[str, Any], count: int, limits: MediaLimits
+def _take(
+    frames: Any, metadata: Mapping[str, Any], choose: Chooser, limits: MediaLimits
 ) -> Iterator[Frame]:
     if not isinstance(frames, list | tuple) and getattr(frames, "ndim", None) != 4:
         raise BadMedia("must be a list or an array of frames, the bytes of a file or a URL")
@@ -57,15 +72,25 @@ def _choose(
     fps, numbers = metadata.get("fps") or ASSUMED_FPS, metadata.get("frames_indices")
     try:
         times = [int(n) / float(fps) for n in (range(len(frames)) if numbers is None else numbers)]
-    except (TypeError, ValueError, ArithmeticError):
-        times = []
-    if len(times) != len(frames) or not all(0 <= time < 2**31 for time in times):
+        if total := metadata.get("total_num_frames"):
+            rate = len(frames) / int(total) * float(fps)
+        elif numbers is not None and times[-1] > times[0]:
+            rate = (len(times) - 1) / (times[-1] - times[0])
+        else:
+            rate = float(fps)
+    except (TypeError, ValueError, ArithmeticError, IndexError):
+        times, rate = [], 0
+    in_range = all(0 <= time < 2**31 for time in times) and 2**-20 < rate < 2**20
+    if len(times) != len(frames) or not in_range:
         raise BadMedia("needs a positive fps, and as many frames_indices as frames")
-    for index in _spread(count, len(frames)):
-        yield Frame(times[index], read_picture(frames[index], limits))
+    is_sampled = numbers is not None or metadata.get("do_sample_frames") is False
+    chosen = choose(Clip(len(frames), rate, is_sampled=is_sampled))
+    rate *= len(chosen) / len(frames)
+    for index in chosen:
+        yield Frame(times[index], read_picture(frames[index], limits), len(chosen), rate)
 
 
-def _decode(data: bytes, count: int, limits: MediaLimits) -> Iterator[Frame]:
+def _decode(data: bytes, choose: Chooser, limits: MediaLimits) -> Iterator[Frame]:
     try:
         import av
     except ImportError:
@@ -83,13 +108,16 @@ def _decode(data: bytes, count: int, limits: MediaLimits) -> Iterator[Frame]:
             if stream.width * stream.height > limits.max_pixels:
                 raise limits.too_many_pixels()
             times, keyframes = _survey(container, stream, limits)
-            wanted = [times[index] for index in _spread(count, len(times))]
+            fps = float(stream.average_rate or stream.guessed_rate or ASSUMED_FPS)
+            wanted = [times[index] for index in choose(Clip(len(times), fps, is_file=True))]
+            rate = len(wanted) / len(times) * fps
             frames = _frames_at(wanted, keyframes, container, stream, limits)
             for time, frame in zip(wanted, frames, strict=True):
                 limits.check_pixels(frame.width, frame.height)
                 picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
                 picture = picture.rotate(frame.rotation, expand=True)  # phones film on their side
-                yield Frame(float((time - times[0]) * (stream.time_base or 0)), picture)
+                seconds = float((time - times[0]) * (stream.time_base or 0))
+                yield Frame(seconds, picture, len(wanted), rate)
     except (av.FFmpegError, OSError, ValueError):
         raise BadMedia("is damaged, or is none of MP4, MOV, WebM, MKV, AVI, TS and GIF") from None
 

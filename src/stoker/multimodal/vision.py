@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
+from stoker.contracts.batch import Span
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, StepLimits
-from stoker.graph import costs
-from stoker.graph.ops import Attention
-from stoker.models.multimodal import Tower
+from stoker.models.layers.rope import ROPE_POSITIONS, ROPE_ROWS, MRope
+from stoker.models.multimodal import TEXT_IDS, Tower
 from stoker.multimodal.encoder import Encoder, EncoderCache, PlacedTile
 from stoker.multimodal.limits import MediaLimits
+from stoker.multimodal.pacing import TowerCosts
 from stoker.multimodal.processors.base import Processor
 from stoker.multimodal.processors.registry import ProcessorMaker
 from stoker.multimodal.tiles import Tile
+
+if TYPE_CHECKING:
+    from stoker.backends.base import Headed
+    from stoker.contracts.batch import Runs
+    from stoker.multimodal.encoder import Rows
 
 log = logging.getLogger("stoker")
 
@@ -30,17 +41,21 @@ class Vision:
     limits: MediaLimits
     cache: EncoderCache
     token_flops: int  # of the decoder
+    mrope: MRope | None  # the same
 
     @property
     def tile_tokens(self) -> int:
         """The most that one tile takes of a prompt."""
         return self.processor.max_patches // self.tower.cell**2
 
-    @property
-    def encoder_limits(self) -> StepLimits:
+    @cached_property
+    def costs(self) -> TowerCosts:
+        return TowerCosts(self.tower)
+
+    def encoder_limits(self, tile_tokens: int) -> StepLimits:
         """The tower's steps, each of which is one tile."""
-        patches = self.processor.max_patches
-        return StepLimits(patches, 1, self.tile_tokens, patches + 1)
+        patches = tile_tokens * self.tower.cell**2
+        return StepLimits(patches, 1, tile_tokens, patches + 1)
 
     def with_room(self, limits: StepLimits, *, is_chosen: bool) -> StepLimits:
         """The decoder's limits, raised so that a bidirectional tile fits in one step."""
@@ -58,21 +73,44 @@ class Vision:
 
     def encoder(self, runner: Runner, pages: CacheLayout) -> Encoder:
         """One replica's encoder, around its loaded tower."""
-        return Encoder(runner, pages, self.cache)
+        return Encoder(cast("Headed", runner), pages, self)
 
-    def place(self, tile: Tile, start: int) -> PlacedTile:
-        """The tile as an item of a prompt, whose tokens begin at `start`."""
-        end, is_bidirectional = start + tile.num_tokens, self.tower.bidirectional is not None
-        cost = self._cost(tile.num_patches)
-        return PlacedTile(tile, start, end, tile.digest(), is_bidirectional, cost, self.cache)
+    def place(self, tiles: Iterable[tuple[int, Tile]]) -> list[PlacedTile]:
+        """The items of a prompt, from its tiles in order, each with its first token's position.
 
-    def _cost(self, num_patches: int) -> int:
-        """The number of the decoder's tokens that take as much arithmetic as one tile."""
-        patch_flops, attention_width = self._tower_sizes
-        flops = num_patches * (patch_flops + 4 * num_patches * attention_width)
-        return max(1, flops // max(1, self.token_flops))
+        With M-RoPE, the text after a tile goes on from the largest of its positions.
+        """
+        placed, origin, shift = [], 0, 0
+        for start, tile in tiles:
+            end, before = start + tile.num_tokens, shift
+            origin = start + shift if tile.time is None else origin
+            if self.mrope:
+                shift = origin + max(*tile.grid, 1 + (tile.time or 0)) - end
+            flops = tile.num_patches * sum(self.costs.of(tile.num_patches))
+            cost = max(1, int(flops / self.token_flops))
+            facts = tile.digest(), self.tower.bidirectional is not None, cost, self.cache
+            placed.append(PlacedTile(tile, start, end, *facts, origin, before, shift))
+        return placed
 
-    @cached_property
-    def _tower_sizes(self) -> tuple[int, int]:
-        graph = self.tower.graph
-        return costs.flops_per_token(graph), sum(layer.width for layer in graph.of_type(Attention))
+    def decoder_inputs(
+        self, span: Span, media: Sequence[PlacedTile], outputs: Sequence[Rows]
+    ) -> Mapping[str, Runs]:
+        """A span's `inputs`, from the tower's output for its part of each of its tiles."""
+        inputs: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
+        names, text_start = self.tower.graph.outputs, span.start
+        for placed, rows in zip(media, outputs, strict=True):
+            first = max(span.start, placed.start)
+            own: dict[str, Any] = dict(zip(names, np.hsplit(rows, len(names)), strict=True))
+            if self.tower.stand_in is not None:
+                own[TEXT_IDS] = [self.tower.stand_in] * len(rows)
+            if self.mrope:
+                y, x = np.divmod(np.arange(len(rows)) + first - placed.start, placed.tile.grid[1])
+                time = np.full_like(y, placed.tile.time or 0)
+                own[ROPE_ROWS] = self.mrope.rows(placed.origin + np.stack([time, y, x], axis=1))
+                if text_start < first:  # the span's own shift is that after its last tile
+                    positions = np.arange(text_start, first) + placed.shift_before
+                    inputs[ROPE_POSITIONS].append((text_start, positions))
+            for name, values in own.items():
+                inputs[name].append((first, values))
+            text_start = placed.end
+        return dict(inputs)

@@ -25,7 +25,7 @@ class PackOp(Structure):
     _fields_ = [('values', Source), ('high', Source), ('scales', Source), ('zeros', Source), ('offsets', Source), ('super_scales', Source), ('super_offsets', Source), ('num_rows', c_int64), ('matrix', Matrix), ('first_strip', c_int64), ('strip_step', c_int64), ('search_scales', c_int64)]
 class CompressOp(Structure):
     _fields_ = [('matrix', Matrix), ('first_panel', c_int64), ('num_panels', c_int64), ('parts', c_uint64), ('num_parts', c_int64), ('num_threads', c_int64)]
-INT_DEFAULT = {'zero': 0, 'token': 1, 'position': 2}
+INT_DEFAULT = {'zero': 0, 'token': 1, 'position': 2, 'shifted': 3}
 class IntInput(Structure):
     _fields_ = [('input', c_int64), ('otherwise', c_int64)]
 class EmbedOp(Structure):
@@ -74,7 +74,7 @@ class LinearOp(Structure):
 class PositionScale(Structure):
     _fields_ = [('beta', c_double), ('period', c_int64), ('offset', c_int64)]
 class AttentionOp(Structure):
-    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rope', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rope_parts', c_int64), ('chunked', c_int64), ('cap', c_double), ('position_scale', PositionScale), ('rotary_size', c_int64), ('rotary_queries', Rows), ('rotary_keys', Rows), ('two_way_window', c_int64), ('distance_bias', c_uint64), ('num_distances', c_int64)]
+    _fields_ = [('queries', Rows), ('keys', Rows), ('values', Rows), ('rope', Rows), ('out', Rows), ('query_norm', Norm), ('key_norm', Norm), ('value_norm', Norm), ('num_heads', c_int64), ('num_kv_heads', c_int64), ('head_size', c_int64), ('scale', c_double), ('window', c_int64), ('sinks', c_uint64), ('group', c_int64), ('cache', c_uint64), ('page_stride', c_int64), ('cache_element', c_int64), ('key_scale', c_uint64), ('value_scale', c_uint64), ('bidirectional', c_int64), ('rope_parts', c_int64), ('chunked', c_int64), ('cap', c_double), ('position_scale', PositionScale), ('rotary_size', c_int64), ('rotary_queries', Rows), ('rotary_keys', Rows), ('two_way_window', c_int64), ('distance_bias', c_uint64), ('num_distances', c_int64), ('has_key_ranges', c_int64), ('first_key', IntInput), ('last_key', IntInput)]
 class RowCache(Structure):
     _fields_ = [('data', c_uint64), ('group', c_int64), ('page_stride', c_int64), ('row_bytes', c_int64), ('tokens_per_row', c_int64), ('element', c_int64)]
 class GatheredAttentionOp(Structure):
@@ -119,7 +119,7 @@ class TokenIds(Structure):
 class Sampling(Structure):
     _fields_ = [('temperature', c_double), ('top_p', c_double), ('min_p', c_double), ('repetition_penalty', c_double), ('frequency_penalty', c_double), ('presence_penalty', c_double), ('top_k', c_int64), ('seed', c_uint64), ('logprobs', c_int64), ('prompt_logprobs', c_int64), ('allowed', TokenIds), ('biased', TokenIds), ('biases', c_uint64)]
 class Span(Structure):
-    _fields_ = [('tokens', TokenIds), ('num_prompt_tokens', c_int64), ('start', c_int64), ('end', c_int64), ('first_row', c_int64), ('sampling', c_uint64), ('banned', TokenIds), ('masks', c_uint64), ('num_drafts', c_int64), ('first_output', c_int64), ('adapter_slot', c_int64), ('state_slot', c_int64), ('lead', c_int64)]
+    _fields_ = [('tokens', TokenIds), ('num_prompt_tokens', c_int64), ('start', c_int64), ('end', c_int64), ('first_row', c_int64), ('sampling', c_uint64), ('banned', TokenIds), ('masks', c_uint64), ('num_drafts', c_int64), ('first_output', c_int64), ('adapter_slot', c_int64), ('state_slot', c_int64), ('lead', c_int64), ('rope_shift', c_int64)]
 class Step(Structure):
     _fields_ = [('num_spans', c_int64), ('num_tokens', c_int64), ('num_outputs', c_int64), ('spans', c_uint64), ('page_tables', c_uint64), ('num_groups', c_int64), ('row_spans', c_uint64), ('output_rows', c_uint64), ('top_stride', c_int64), ('last_visible', c_uint64), ('inputs', c_uint64), ('state_writes', c_uint64)]
 class Scratch(Structure):

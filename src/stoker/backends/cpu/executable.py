@@ -20,6 +20,7 @@ from stoker.backends.cpu.memory import CACHE_LINE, Region
 from stoker.backends.cpu.model_memory import ModelMemory
 from stoker.backends.cpu.packing import fill
 from stoker.backends.cpu.runner import CpuRunner, Ports, Segment
+from stoker.backends.cpu.slices import CpuSlices
 from stoker.backends.cpu.weights import BITS, STRIP
 from stoker.checkpoint.checksums import Gaps
 from stoker.checkpoint.weight_cache import WeightCache, identify
@@ -90,6 +91,11 @@ class CpuExecutable:
         working = [workspace, pool, states]
         memory = ModelMemory(self._spec, lowered.weights, weights, working, thread_pool, head_bytes)
 
+        def run_alone(ops: list[Any], step: Any) -> None:
+            memory.check()
+            self._segments(ops, None, thread_pool, workspace)[0](step)
+            memory.check()
+
         def runner(graph: Graph, ops: list[Any], head: CpuRunner | None = None) -> CpuRunner:
             sampling = self._sampling(lowered, graph)
             ops = _with_read_ahead(ops) if cache and cache.exceeds_memory else ops
@@ -97,7 +103,8 @@ class CpuExecutable:
             views = {name: _view(lowered, x, workspace) for name, x in graph.returned.items()}
             taps = views.pop(TAP, None)
             ports = Ports(self._spec.graph.inputs, views, next(iter(sampling), None), taps)
-            return CpuRunner(thread_pool, segments, ports, regions, memory, head)
+            slices = partial(CpuSlices, ops, ports, run_alone)
+            return CpuRunner(thread_pool, segments, ports, regions, memory, slices, head)
 
         head = runner(self._head, lowered.ops[num_ops:]) if self._head else None
         return runner(self._model, lowered.ops[:num_ops], head)

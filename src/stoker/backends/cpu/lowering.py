@@ -331,6 +331,9 @@ class Lowering:
             two_way_window=node.two_way_window,
             distance_bias=self.weights.vector(bias := node.distance_bias),
             num_distances=bias.shape[0] // node.num_heads if bias else 0,
+            has_key_ranges=node.first_key is not None,
+            first_key=self._integers(node.first_key or ops.POSITIONS),
+            last_key=self._integers(node.last_key or ops.POSITIONS),
         )
 
     def _convolution(self, node: ops.Convolution) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.backends.base import Slices
 from stoker.backends.cpu import abi
 from stoker.backends.cpu.library import ThreadPool
 from stoker.backends.cpu.memory import Region
@@ -20,6 +21,7 @@ from stoker.contracts.batch import (
     Batch,
     Sample,
     Sampling,
+    Span,
     TokenLogprobs,
     last_visible,
     state_writes_by_row,
@@ -64,7 +66,7 @@ def _last_visible(batch: Batch) -> array[int]:
     return last
 
 
-def _input_addresses(
+def input_addresses(
     batch: Batch, inputs: Mapping[str, int | None], num_tokens: int
 ) -> tuple[NDArray[np.uint64] | None, list[object]]:
     """The table of `abi.Step.inputs`, and the arrays that it points into."""
@@ -118,9 +120,10 @@ class CpuRunner:
         ports: Ports,
         regions: Sequence[Region],
         memory: ModelMemory,
+        slices: Callable[[Span], Slices],
         head: CpuRunner | None = None,
     ) -> None:
-        self.head = head
+        self.head, self._slices = head, slices
         self._thread_pool, self._segments, self._regions, self._memory = (
             thread_pool,
             segments,
@@ -156,6 +159,7 @@ class CpuRunner:
                 adapter_slot=span.adapter_slot,
                 state_slot=span.state_slot,
                 lead=span.lead,
+                rope_shift=span.rope_shift,
             )
             tables.extend(map(_address, span.page_tables))
             row_spans.extend([number] * (span.end - span.start))
@@ -173,7 +177,7 @@ class CpuRunner:
             op.sampled = ctypes.addressof(sampled)
             op.top_token_ids, op.top_logprobs = _address(top_ids), _address(top_logprobs)
         last_seen, state_writes = _last_visible(batch), state_writes_by_row(batch)
-        inputs, _owners = _input_addresses(batch, self._inputs, len(row_spans))
+        inputs, _owners = input_addresses(batch, self._inputs, len(row_spans))
         step = abi.Step(
             num_spans=len(batch),
             num_tokens=len(row_spans),
@@ -200,6 +204,9 @@ class CpuRunner:
     def collect(self) -> list[Sample]:
         return self._samples
 
+    def slices(self, span: Span) -> Slices:
+        return self._slices(span)
+
     def taps(self) -> NDArray[np.float32]:
         assert self._taps is not None
         return self._taps
@@ -219,5 +226,6 @@ class CpuRunner:
     def close(self) -> None:
         self._thread_pool.close()
         vars(self).pop("_memory", None)
+        vars(self).pop("_slices", None)
         self._segments, self._regions, self._outputs = (), (), {}
         self.head = self._taps = None

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from stoker.backends.base import Link
 from stoker.backends.torch import ops as plain
-from stoker.backends.torch.extras import integers, last_seen, pool
+from stoker.backends.torch.extras import integers, key_ranges, last_seen, pool
 from stoker.backends.torch.inputs import Inputs
 from stoker.backends.torch.interface import Cache, Groups
 from stoker.backends.torch.kernel_set import KernelSet
@@ -252,7 +252,7 @@ class Binder:
         prepare, sources = self._preparation(node, cache), reads(node)
         attend = partial(
             self._ops.attend_latents if node.is_latent else self._ops.attend,
-            window=node.window,
+            window=1 if node.first_key else node.window,
             chunked=node.chunked,
             sinks=self._weights.vector(node.sinks),
             soft_cap=node.cap,
@@ -265,6 +265,8 @@ class Binder:
             sequences = step.sequences[group]
             if node.bidirectional:
                 sequences = sequences._replace(last_visible=last_seen(node, step))
+            if node.first_key and node.last_key:  # a window of one starts at the position itself
+                sequences = key_ranges(node.first_key, node.last_key, step, sequences)
             return attend(queries, cache, sequences, node.scale)
 
         return call

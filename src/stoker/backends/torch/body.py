@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stoker.backends.torch.cuda_graphs import CudaGraphs
 from stoker.backends.torch.extras import ExtraBuffer
-from stoker.backends.torch.inputs import BatchRows, InputBuffer, Shape
+from stoker.backends.torch.inputs import BatchRows, InputBuffer, Inputs, Shape
 from stoker.backends.torch.program import Call, Values, run
 
 
@@ -36,9 +36,11 @@ class Body(NamedTuple):
     def run(self, shape: Shape) -> Hidden:
         return self.graphs.run(partial(self._forward, shape), shape)
 
-    def _forward(self, shape: Shape) -> Hidden:
+    def read(self, shape: Shape) -> Inputs:
         inputs = self.inputs.read(shape)
-        if self.extras:
-            inputs = inputs._replace(extras=self.extras.read(inputs, shape))
+        return inputs._replace(extras=self.extras.read(inputs, shape)) if self.extras else inputs
+
+    def _forward(self, shape: Shape) -> Hidden:
+        inputs = self.read(shape)
         last_tokens = inputs.token_ids.index_select(0, inputs.output_rows)
         return Hidden(run(self.calls, inputs, {}), last_tokens)

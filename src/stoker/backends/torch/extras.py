@@ -13,6 +13,7 @@ from torch import Tensor
 from stoker.backends.named import input_runs
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.inputs import BatchRows, Inputs, Shape
+from stoker.backends.torch.interface import Sequences
 from stoker.contracts.batch import Batch, last_visible
 from stoker.graph import ops as op
 from stoker.graph.ops import Attention
@@ -20,7 +21,7 @@ from stoker.graph.spec import ModelSpec
 
 Words = NDArray[np.int32]
 
-NUM_FIXED = 3  # rows of integers that every `ExtraBuffer` has, before those of the named inputs
+NUM_FIXED = 4  # rows of integers that every `ExtraBuffer` has, before those of the named inputs
 
 
 class NamedInput(NamedTuple):
@@ -40,6 +41,7 @@ class Extras(NamedTuple):
     last_visible: Tensor
     adapter_slots: Tensor
     share_starts: Tensor  # [outputs + 1]: output `i` pools the rows from entry `i` to the next
+    rope_shifts: Tensor
     inputs: dict[str, NamedInput]
 
 
@@ -74,7 +76,8 @@ class ExtraBuffer:
 
     def fill(self, rows: BatchRows) -> None:
         is_blank = not self._pools and not any(
-            span.bidirectional_ranges or span.inputs or span.adapter_slot for span in rows.batch
+            span.bidirectional_ranges or span.inputs or span.adapter_slot or span.rope_shift
+            for span in rows.batch
         )
         if not (is_blank and self._is_blank):
             words = np.zeros(self._words.shape, np.int32)
@@ -92,21 +95,22 @@ class ExtraBuffer:
             self._is_blank = False
 
     def read(self, inputs: Inputs, shape: Shape) -> Extras:
-        ahead, slots, _, *flags = self._words[:, : shape.tokens]
+        ahead, slots, _, shifts, *flags = self._words[:, : shape.tokens]
         named = {
             name: NamedInput(values[: shape.tokens], is_given != 0)
             for (name, values), is_given in zip(self.values.items(), flags, strict=True)
         }
-        return Extras(inputs.positions + ahead, slots, self._words[2, : shape.outputs + 1], named)
+        share_starts = self._words[2, : shape.outputs + 1]
+        return Extras(inputs.positions + ahead, slots, share_starts, shifts, named)
 
     def _describe_spans(
-        self, rows: BatchRows, ahead: Words, slots: Words, share_starts: Words
+        self, rows: BatchRows, ahead: Words, slots: Words, share_starts: Words, shifts: Words
     ) -> None:
         starts: list[int] = []
         for span, end in zip(rows.batch, rows.ends.tolist(), strict=True):
             size = span.end - span.start
             own = slice(end - size, end)
-            slots[own] = span.adapter_slot
+            slots[own], shifts[own] = span.adapter_slot, span.rope_shift
             if span.bidirectional_ranges:
                 ahead[own] = last_visible(span) - rows.positions[own]
             if self._pools:
@@ -127,6 +131,8 @@ def integers(source: op.IntInput, step: Inputs) -> Tensor:
     if source.otherwise == "zero":
         default = torch.zeros_like(default)
     extras: Extras = step.extras
+    if source.otherwise == "shifted":
+        default = default + extras.rope_shifts
     return extras.inputs[source.name].or_else(default) if source.name else default
 
 
@@ -136,6 +142,15 @@ def last_seen(layer: Attention, step: Inputs) -> Tensor:
     if not (window := layer.two_way_window and layer.window):
         return last
     return step.sequences[0].planned(window, lambda: last.minimum(step.positions + (window - 1)))
+
+
+def key_ranges(first: op.IntInput, last: op.IntInput, step: Inputs, own: Sequences) -> Sequences:
+    """The sequences with each row's first key as its position. Layers share one set of tensors."""
+
+    def make() -> Sequences:
+        return own._replace(positions=integers(first, step), last_visible=integers(last, step))
+
+    return own.planned((first, last), make)
 
 
 def pool(node: op.Pool, x: Tensor, share_starts: Tensor) -> Tensor:

@@ -22,9 +22,10 @@ from stoker.backends.torch.kernel_set import KernelSet
 from stoker.backends.torch.model_memory import ModelMemory
 from stoker.backends.torch.outputs import PendingSamples
 from stoker.backends.torch.program import Call
+from stoker.backends.torch.slices import TorchSlices
 from stoker.backends.torch.tail import Tail
 from stoker.backends.torch.verdicts import step_back
-from stoker.contracts.batch import TAP, Batch, Sample
+from stoker.contracts.batch import TAP, Batch, Sample, Span
 from stoker.contracts.runner import Runner, Tag
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
@@ -120,6 +121,9 @@ class TorchRunner:
         wait()
         samples = pending.samples() if pending else []
         return with_outputs(samples, {name: rows.numpy() for name, rows in outputs.items()})
+
+    def slices(self, span: Span) -> TorchSlices:
+        return TorchSlices(self._hardware, self._spec.graph, self._body, span)
 
     def taps(self) -> NDArray[np.float32]:
         assert self._taps is not None

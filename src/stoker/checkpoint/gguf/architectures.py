@@ -239,6 +239,7 @@ ARCHITECTURES = {
     "phi3": Architecture("phi3", [read.phi3, read.mlp], _PHI3),
     "qwen2": Architecture("qwen2", _DENSE),
     "qwen2moe": Architecture("qwen2_moe", [read.attention, read.qwen2_experts], _QWEN2_MOE),
+    "qwen2vl": Architecture("qwen2", [*_DENSE, read.qwen_vl]),
     "qwen3": Architecture("qwen3", _DENSE),
     "qwen35": Architecture("qwen3_5_text", [read.delta_net, read.mlp], _QWEN_HYBRID, "value_heads"),
     "qwen35moe": Architecture("qwen3_5_moe_text", _QWEN_MOE_HYBRID, _QWEN_HYBRID, "value_heads"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.checkpoint.base import StoredWeights
-from stoker.checkpoint.gguf.choice import choose, parts_of
+from stoker.checkpoint.gguf.choice import choose, choose_mmproj, parts_of
 from stoker.checkpoint.gguf.config import read_config
 from stoker.checkpoint.gguf.generation import generation_config
 from stoker.checkpoint.gguf.header import GgufHeader, read_header
@@ -24,7 +24,7 @@ from stoker.errors import StartError
 
 MAX_EARLY_BYTES = 1 << 20  # of a tensor that the config needs
 USE_THE_MODEL = "give the model's own GGUF file"
-_TOWER = f"a vision or audio tower (mmproj), which is not read: {USE_THE_MODEL}"
+_TOWER = f"a vision or audio tower: {USE_THE_MODEL}, and this one to --mmproj"
 _HEAD = f"a draft head, which is read only from safetensors: {USE_THE_MODEL}"
 # By general.type or general.architecture.
 SIDECARS = {
@@ -70,6 +70,21 @@ class GgufCheckpoint:
                 f"{self.name} is in {len(names)} parts, and lacks {missing[0]}{more}: {fix}."
             )
         return {name: self._folder / name for name in names}
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._headers[0].metadata
+
+    def mmproj(self, given: str | None) -> GgufCheckpoint | None:
+        """Its tower's file: at a path, under a name beside the model's, or else found there."""
+        if given and os.path.lexists(given):
+            return GgufCheckpoint(given, Path(given).parent, Path(given).name)
+        names = self._hub.files(lambda _: True) if self._hub else gguf_files(self._folder)
+        own = next(iter(self.gguf_parts))
+        name = given or choose_mmproj(names, own, is_one_model=bool(self._hub))
+        if given and not self._has(given):
+            raise StartError(f"--mmproj {given} is no file, here or beside {self.name}.")
+        return GgufCheckpoint(name, self._home, name) if name else None
 
     def configs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         config = read_config(self._metadata, self._tensors, self._read_early)
@@ -120,7 +135,8 @@ class GgufCheckpoint:
 
     @cached_property
     def _metadata(self) -> Metadata:
-        metadata = self._headers[0].metadata
+        """Of a file that is a model."""
+        metadata = self.metadata
         for key in ("general.type", "general.architecture"):
             if sidecar := SIDECARS.get(str(metadata.get(key))):
                 raise StartError(f"{metadata.source} is no model, but {sidecar}.")
@@ -129,7 +145,7 @@ class GgufCheckpoint:
     @cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
         tensors, problems = merge_headers(self._headers)
-        expected = self._metadata.get("split.tensors.count", len(tensors))
+        expected = self.metadata.get("split.tensors.count", len(tensors))
         if problems:
             raise StartError(*problems)
         if not tensors:

@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from stoker.errors import StartError
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
+MMPROJ_TAGS = ("BF16", "F16", "F32", "Q8_0")
 MAX_LISTED = 40
 ENDING = re.compile(r"(-(?P<part>\d{5})-of-(?P<parts>\d{5}))?(?P<suffix>\.gguf)$", re.IGNORECASE)
 # Files that go with a model: a vision tower, the quantiser's statistics, and draft heads.
@@ -40,8 +41,7 @@ def choose(names: Collection[str], choice: str, where: str, *, is_one_model: boo
         fault = f"has {'several files' if found else 'no file'} for {choice!r}"
     else:
         usual = next(filter(None, (_matching(models, tag) for tag in DEFAULT_TAGS)), {})
-        is_mixed = len({QUANTISATION.sub("", each.lower()) for each in models.values()}) > 1
-        found = usual if usual and (is_one_model or not is_mixed) else models
+        found = usual if usual and (is_one_model or not _are_mixed(models)) else models
         fault = "has several GGUF files"
     if len(found) == 1:
         return next(iter(found))
@@ -53,6 +53,23 @@ def choose(names: Collection[str], choice: str, where: str, *, is_one_model: boo
         f"{where} {fault}: give {where}:TAG, where TAG is one of "
         f"{', '.join(labels[:MAX_LISTED])}{more}."
     )
+
+
+def choose_mmproj(names: Collection[str], model: str, *, is_one_model: bool) -> str | None:
+    """The most exact tower beside a model's file, unless it may well be another model's."""
+    folders = PurePosixPath(model).parent, PurePosixPath()
+    names = [name for name in names if PurePosixPath(name).parent in folders]
+    towers = [x for x in names if "mmproj" in _base(x).lower() and ENDING.search(x)]
+    towers = [name for name in towers if not _base(name).startswith(".")]
+    kinds = {QUANTISATION.sub("", name.lower()) for name in towers}
+    if not is_one_model and (len(kinds) > 1 or _are_mixed(_models(names))):
+        return None
+    by_tag = (_matching(dict.fromkeys(towers, ""), tag) for tag in MMPROJ_TAGS)
+    return min(next(filter(None, by_tag), towers), default=None)
+
+
+def _are_mixed(models: dict[str, str]) -> bool:
+    return len({QUANTISATION.sub("", each.lower()) for each in models.values()}) > 1
 
 
 def _models(names: Collection[str]) -> dict[str, str]:

@@ -56,7 +56,7 @@ def qwen2_experts(keys: Keys) -> Settings:
 
 
 def qwen_vl(keys: Keys) -> Settings:
-    """Text has the same position in each section of M-RoPE."""
+    """These keys are for pictures: see `mmproj.py`."""
     keys.skip("rope.dimension_sections", "rope.section_order", "n_deepstack_layers")
     return {}
 

@@ -98,4 +98,5 @@ def _span(sequence: SequenceState, count: int) -> Span:
         sequence.page_tables,
         sequence.request.sampling,
         inputs={DRAFT_STATE: [(start, [sequence.last_outputs[DRAFT_STATE]])]},
+        rope_shift=sequence.rope_shift,
     )

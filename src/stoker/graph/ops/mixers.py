@@ -8,7 +8,7 @@ from dataclasses import replace
 from stoker.contracts.cache import PAGE_TOKENS, RECURRENT, CacheSpec, attention_cache
 from stoker.graph.ops.indexing import Entries, MaxIndexer, SumIndexer
 from stoker.graph.ops.node import Node, padded
-from stoker.graph.ops.rows import Activation
+from stoker.graph.ops.rows import Activation, IntInput
 from stoker.graph.ops.weights import Weight
 from stoker.records import Record
 
@@ -79,6 +79,10 @@ class Attention(Node):
     # Added to the scores after the cap. For each head, an odd number of values by the key's
     # position less the query's, with 0 in the middle. The 16 at each end are equal, and go on.
     distance_bias: Weight | None = None
+    # Both or neither: the positions that each token sees, in place of any other rule. They include
+    # its own, and do not fall from one token to the next.
+    first_key: IntInput | None = None
+    last_key: IntInput | None = None
 
     def choosing(self, indexer: SumIndexer | MaxIndexer | None) -> Attention:
         """The same layer, reading only what the indexer chooses."""

@@ -25,10 +25,13 @@ class Activation(Record):
 
 
 class IntInput(Record):
-    """An integer for each token: its value in `Span.inputs[name]`, or else the default."""
+    """An integer for each token: its value in `Span.inputs[name]`, or else the default.
+
+    `shifted` is the position plus `Span.rope_shift`.
+    """
 
     name: str | None
-    otherwise: Literal["zero", "token", "position"] = "zero"
+    otherwise: Literal["zero", "token", "position", "shifted"] = "zero"
 
 
 TOKEN_IDS, POSITIONS = IntInput(None, "token"), IntInput(None, "position")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from PIL import Image
 from stoker.checkpoint.config import MAX_NUMBER, Config
 from stoker.models.multimodal import Tower
 from stoker.multimodal.tiles import Tile
-from stoker.multimodal.video import Frame
+from stoker.multimodal.video import Clip, Frame, spread
 
 # What takes a picture's place in the prompt is made of text, single tokens and tiles.
 Segment = str | int | Tile
@@ -25,27 +25,33 @@ class Processor(ABC):
     """
 
     defaults: ClassVar[Mapping[str, Any]]  # for keys that the files leave out
+    video_defaults: ClassVar[Mapping[str, Any]] = {}  # over those
     options: ClassVar[tuple[str, ...]]  # the keys that `mm_processor_kwargs` may set
+    shares_settings: ClassVar[bool] = False  # with no file of their own, videos take the pictures'
 
     image_token_id: int
     placeholders: Mapping[str, int]  # what a chat template writes for an "image" and a "video"
     max_patches: int  # in one tile
+    max_tile_tokens = 0  # as in `StepLimits`. Only a processor with `max_pixels` is given one.
     num_frames = 0  # taken from a video
+    # The tokens that a template writes around a video's placeholder, if its segments replace them.
+    video_brackets: tuple[int, ...] = ()
 
     def __init__(self, tower: Tower, model: Config, images: Config, videos: Config) -> None:
         self.tower = tower
-        for step in ("do_resize", "do_rescale"):
-            if not images.flag(step, True):
-                raise images.invalid(step, "true")
         self._filter = Image.Resampling(images.count("resample", minimum=0, maximum=5))
-        levels = np.tile(np.arange(256) * images.number("rescale_factor", 1 / 255), (3, 1))
-        if images.flag("do_normalize"):
-            mean = _per_colour(images, "image_mean", -MAX_NUMBER)
-            levels = (levels - mean) / _per_colour(images, "image_std", 1 / MAX_NUMBER)
-        self._levels = (2 * levels - 1 if tower.centres else levels).astype(np.float32)
+        self._levels = levels_of(images, tower)
+
+    @staticmethod
+    def normalised(settings: Config) -> Mapping[str, Any]:
+        """A file's settings or the options, with one name for each thing, so as to override."""
+        return settings.values
 
     @abstractmethod
     def image(self, picture: Image.Image) -> Iterator[Segment]: ...
+
+    def choose_frames(self, clip: Clip) -> Sequence[int]:
+        return spread(self.num_frames, clip.count)
 
     def video(self, frames: Iterator[Frame]) -> Iterator[Segment]:
         """The segments of a video, in a family that has a placeholder for one."""
@@ -60,6 +66,18 @@ class Processor(ABC):
         pixels = np.asarray(picture)[:height, :width]
         stand_in = self.image_token_id if token_id is None else token_id
         return Tile(self.tower, pixels, self._levels, stand_in)
+
+
+def levels_of(settings: Config, tower: Tower) -> Any:
+    """The `Tile.levels` for these settings."""
+    for step in ("do_resize", "do_rescale"):
+        if not settings.flag(step, True):
+            raise settings.invalid(step, "true")
+    levels = np.tile(np.arange(256) * settings.number("rescale_factor", 1 / 255), (3, 1))
+    if settings.flag("do_normalize"):
+        mean = _per_colour(settings, "image_mean", -MAX_NUMBER)
+        levels = (levels - mean) / _per_colour(settings, "image_std", 1 / MAX_NUMBER)
+    return (2 * levels - 1 if tower.centres else levels).astype(np.float32)
 
 
 def _per_colour(config: Config, key: str, least: float) -> Any:

@@ -97,7 +97,7 @@ struct CompressOp {
   int64_t num_parts, num_threads;
 };
 
-enum class IntDefault : int64_t { zero, token, position };
+enum class IntDefault : int64_t { zero, token, position, shifted };
 
 // An integer for each token.
 struct IntInput {
@@ -287,6 +287,8 @@ struct AttentionOp {
   int64_t two_way_window;
   const float* distance_bias;  // null, or [head][num_distances]
   int64_t num_distances;
+  int64_t has_key_ranges;  // if so, the next two say which keys each token sees
+  IntInput first_key, last_key;
 };
 
 // One layer's cache of whole rows. A row is for so many tokens, and lies in the page of their last.
@@ -457,6 +459,7 @@ struct Span {
   int64_t first_output, adapter_slot;
   int64_t state_slot;  // holds the recurrent state before `start`; -1 for zeros
   int64_t lead;        // added to a position where it keys the sampler's noise
+  int64_t rope_shift;  // and where it is `IntDefault::shifted`
 };
 
 struct Step {

@@ -165,7 +165,13 @@ class AttentionTasks {
       int32_t last = op.bidirectional && step.last_visible ? step.last_visible[token] : position;
       if (op.two_way_window) last = lesser<int64_t>(last, position + op.window - 1);
       to[i] = {table_of(source.span), {first_visible(position), last + 1}, token, source.first_row + i, position};
+      if (op.has_key_ranges) to[i].keys = {key_of(op.first_key, token, position), key_of(op.last_key, token, position) + 1};
     }
+  }
+
+  int32_t key_of(const IntInput& source, int32_t token, int32_t position) const {
+    const void* given = step.inputs ? step.inputs[source.input * step.num_tokens + token] : nullptr;
+    return given ? *static_cast<const int32_t*>(given) : position;
   }
 
   int32_t first_visible(int64_t position) const {

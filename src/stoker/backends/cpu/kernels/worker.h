@@ -40,6 +40,7 @@ struct Worker {
   int64_t integer(const IntInput& source, int64_t token) const {
     if (const void* value = input(source.input, token)) return *static_cast<const int32_t*>(value);
     if (source.otherwise == IntDefault::token) return span_of(token).tokens.data[position(token)];
+    if (source.otherwise == IntDefault::shifted) return position(token) + span_of(token).rope_shift;
     return source.otherwise == IntDefault::position ? position(token) : 0;
   }
 };
