@@ -73,7 +73,7 @@ async def stoker(folder: Path, runs: list[str], quantization: str | None) -> Non
     async def stream() -> None:
         params = SamplingParams(max_tokens=4000, ignore_eos=True, seed=0)
         async for _ in llm.generate("Tell me a long story about the sea.", params, "stream"):
-            arrivals.append(time.perf_counter())  # noqa: PERF401 (the list is watched as it grows)
+            arrivals.append(time.perf_counter())
 
     await first_token(page(0, (256, 256)))
     if "stoker" in runs:

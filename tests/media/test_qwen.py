@@ -4,16 +4,18 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from stoker import SamplingParams
 from stoker.config.engine import EngineArgs
+from stoker.engine.spec_decode.head import HeadDrafter
 from stoker.errors import RequestError, StartError
 from stoker.loader.start import plan_model
 from tests.media.drawing import asking, data_url, encoded, film, noise
-from tests.media.qwen import FILM, IDS, IMAGE_SIZE, PICTURE, QWENS, UNIT
+from tests.media.qwen import FILM, IDS, IMAGE_SIZE, PARTLY, PICTURE, QWENS, UNIT
 from tests.media.test_families import EVERYTHING, PICTURES, error, two_pictures
 from tests.media.test_requests import A, B, bits, run, seeing
-from tests.support.checkpoints import edit_config
+from tests.support.checkpoints import FULL, edit_config, random_model, rewrite_tensors
 from tests.support.internals import plan_of, stats_of
 from tests.support.running import BEST_KERNELS, KERNELS, start, table
 from tests.support.tiers import full, slow
@@ -22,6 +24,7 @@ TOLERANCE = 2e-4
 QUICK = ["qwen3_vl", "qwen3_5", "qwen2_5_vl"]  # one for each tower
 FAMILIES = [name if name in QUICK else pytest.param(name, marks=slow) for name in QWENS]
 FRAMES = [noise(64, 48, seed) for seed in range(23)]
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": [FULL]}
 
 
 @pytest.mark.parametrize("kernels", KERNELS, indirect=True)
@@ -139,6 +142,41 @@ def test_the_same_bits_however_it_is_batched_cut_cached_or_drafted(family, tiny)
             assert [*map(bits, results)] == expected
         assert results[0].num_cached_tokens > len(results[0].prompt_token_ids) - 32
         assert stats_of(llm).num_accepted_tokens
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=full)])
+def test_an_mtp_head_turns_as_its_model_does(backend, tiny, tmp_path, monkeypatch):
+    """Its first draft is that of a one-layer model in transformers, at the picture's positions."""
+    monkeypatch.setattr("stoker.engine.spec_decode.speculator._MARGIN", 0)
+    model, inner = tiny("qwen3_5"), random_model("qwen3_5", **PARTLY | ONE_LAYER).get_decoder()
+    own = {f"mtp.{name}": x for name, x in inner.state_dict().items() if "embed" not in name}
+    own["mtp.fc.weight"] = torch.eye(144)[72:]  # it takes the hidden row alone
+    own |= {f"mtp.pre_fc_norm_{x}.weight": torch.zeros(72) for x in ("embedding", "hidden")}
+    folder = rewrite_tensors(shutil.copytree(model.folder, tmp_path / "m"), lambda x: x | own)
+    asked, draft = [], HeadDrafter.draft
+
+    def watched(drafter, counts):
+        drafts = draft(drafter, counts)
+        asked.extend((list(each.tokens), drafts[each][0]) for each in counts)
+        return drafts
+
+    monkeypatch.setattr(HeadDrafter, "draft", watched)
+    prompt, params = seeing(A, f"See {PICTURE}!"), SamplingParams(temperature=0, ignore_eos=True)
+    usual = {"threads": 1, "backend": backend, "max_num_batched_tokens": 50}
+    drafted = run(start(folder, speculative_config={"method": "mtp"}, **usual), prompt, params)
+    assert drafted.outputs == run(start(folder, **usual), prompt, params).outputs
+
+    inputs, whole = model.inputs(prompt["prompt"], [A]), model.model
+    ids = torch.tensor([asked[-1][0][:-1]])
+    kinds, grid = (ids == IDS["image"]).int(), inputs["image_grid_thw"]
+    states = whole.model(
+        ids, pixel_values=inputs["pixel_values"], image_grid_thw=grid, mm_token_type_ids=kinds
+    )[0]
+    positions, _ = whole.model.get_rope_index(ids, kinds, image_grid_thw=grid)
+    normed = torch.nn.functional.rms_norm(states, (72,), eps=1e-6)
+    [guesses] = whole.lm_head(inner(inputs_embeds=normed, position_ids=positions)[0]).argmax(-1)
+    assert len(asked) > 8
+    assert [first for _, first in asked] == [guesses[len(known) - 2] for known, _ in asked]
 
 
 def test_a_snapshot_knows_the_pixels(tiny):

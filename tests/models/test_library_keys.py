@@ -58,6 +58,7 @@ FAMILY_KEYS = {
     **dict.fromkeys(["deepseek_v3", "glm4_moe_lite", "mistral4"], "head_dim"),  # made of the parts
     "kimi_k25": r"projection_\w+",  # the tower's
     "llama4": "patch_size",  # the tower's
+    "qwen2_5_vl": r"(vision_config.)?tokens_per_second",  # which the processor reads
     "qwen3_vl": "layer_types",  # which its attention keeps and never uses
     "qwen3_vl_moe": "layer_types intermediate_size",  # the last is read where a layer is dense
 }
@@ -80,6 +81,7 @@ ADAPTER_KEYS = {
     "for the base layer alone": "fan_in_fan_out",
     "for features that are refused": "ensure_weight_tying qalora_group_size",
 }
+TOWER = {"image_size": 256, "out_hidden_size": SIZES["hidden_size"]}
 
 
 def unclassified(keys, read, *inert):
@@ -127,7 +129,7 @@ def examples(model_type):
     for settings in [{}, *changes]:
         own = SIZES | FAMILY_SETTINGS.get(model_type, {}) | {"pad_token_id": 1}
         if "vision_config" in declared_keys(transformers.CONFIG_MAPPING[model_type]):
-            given = {"text_config": own | settings, "vision_config": {"image_size": 256}}
+            given = {"text_config": own | settings, "vision_config": TOWER}
         else:
             given = own | settings
         values = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(given)))

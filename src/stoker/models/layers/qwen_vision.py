@@ -59,6 +59,7 @@ QWEN2_5 = _SHARED | {
 }
 ROOT, EPS = "model.visual", 1e-6
 MAX_SIDE = 2**14  # in patches; the tower itself has no bound
+_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
 _CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
 
 Integers = NDArray[np.intp]
@@ -126,7 +127,9 @@ def qwen2_5_tower(whole: Config) -> Tower:
 
 
 def _settings(whole: Config, defaults: Mapping[str, Any]) -> Config:
-    config = whole.section("vision_config").with_defaults(**defaults)
+    config = whole.section("vision_config")
+    aliased = {key: config.count(alias) for alias, key in _ALIASES.items() if config.has(alias)}
+    config = Config({**defaults, **config.values, **aliased}, config.source)
     common.require(config, in_channels=3)
     if config.count("out_hidden_size") != (width := text_config(whole).count("hidden_size")):
         raise config.invalid("out_hidden_size", f"the decoder's hidden_size, {width}")
