@@ -229,17 +229,20 @@ def test_pictures_in_other_processes(family, settings, tiny):
     ],
     indirect=["gpu"],
 )
-def test_pictures_on_a_gpu(family, gpu, tiny):
+def test_pictures_on_a_gpu(family, gpu, tiny, monkeypatch):
     """With CUDA graphs, and with steps that are launched behind drafts, some of them wrong."""
+    monkeypatch.setattr("stoker.engine.spec_decode.speculator._MARGIN", 0)
     model, drafts = tiny(family), {"method": "ngram", "num_speculative_tokens": 2}
     small = {"max_num_seqs": 2, "max_num_batched_tokens": 40, "speculative_config": drafts}
     llm = start(model.folder, threads=1, **gpu, **small)
     prompt = seeing(noise(44, 25), f"{PICTURE}abbaab")
     tokens = llm.get_tokenizer().encode("ab", False)
-    params = SamplingParams(seed=0, max_tokens=12, allowed_token_ids=tokens, logprobs=-1)
+    params = SamplingParams(
+        seed=0, temperature=9, max_tokens=16, allowed_token_ids=tokens, logprobs=-1
+    )
     [output] = run(llm, prompt, params).outputs
     inputs = model.inputs(prompt["prompt"], [noise(44, 25)])
-    expected = model.logprobs(inputs, output.token_ids[:-1])[-12:]
+    expected = model.logprobs(inputs, output.token_ids[:-1])[-16:]
     assert (table(output.logprobs) - expected).abs().max() < TOLERANCE
     assert stats_of(llm).num_draft_tokens > stats_of(llm).num_accepted_tokens
 

@@ -165,7 +165,10 @@ LONG_TAIL = {
         "qwen2_moe",
         LATE_WINDOWS | {"norm_topk_prob": True, "qkv_bias": False, "mlp_only_layers": [1]},
     ),
-    "qwen2.5-vl": ("qwen2_5_vl", {}),
+    "qwen2.5-vl": (
+        "qwen2_5_vl",
+        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2},
+    ),
     "qwen3-vl": ("qwen3_vl", {}),
     "qwen3-vl-moe": ("qwen3_vl_moe", {}),
     "smollm3": ("smollm3", {}),

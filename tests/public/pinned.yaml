@@ -277,6 +277,7 @@ flags:
     hunyuan_a13b hy_v3 apertus plamo3 ergo default=auto
   EngineArgs --limit-mm-per-prompt: --limit-mm-data-per-request JSON
   EngineArgs --language-model-only: switch default=False
+  EngineArgs --mmproj: PATH
   EngineArgs --mm-processor-kwargs: JSON
   EngineArgs --mm-processor-cache-gb: X
   EngineArgs --allowed-local-media-path: PATH
