@@ -151,6 +151,7 @@ class SequenceState:
             pending.banned_token_ids,
         )
         span.pending, span.num_unsure = pending.pending, pending.num_unsure
+        span.rope_shift = self.rope_shift
         return span
 
     def guess(self, span: Span, drafts: Sequence[int]) -> None:

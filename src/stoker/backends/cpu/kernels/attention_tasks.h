@@ -165,7 +165,8 @@ class AttentionTasks {
       int32_t last = op.bidirectional && step.last_visible ? step.last_visible[token] : position;
       if (op.two_way_window) last = lesser<int64_t>(last, position + op.window - 1);
       to[i] = {table_of(source.span), {first_visible(position), last + 1}, token, source.first_row + i, position};
-      if (op.has_key_ranges) to[i].keys = {key_of(op.first_key, token, position), key_of(op.last_key, token, position) + 1};
+      if (op.has_key_ranges)
+        to[i].keys = {key_of(op.first_key, token, position), key_of(op.last_key, token, position) + 1};
     }
   }
 
