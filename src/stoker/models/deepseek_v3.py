@@ -1,5 +1,7 @@
 """DeepSeek-V3 and R1, and Kimi K2: latent attention, and grouped experts beside shared ones."""
 
+from collections.abc import Callable
+
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
 from stoker.models.layers import common, experts
@@ -25,14 +27,14 @@ DEFAULTS = {
 }
 
 
-def build(whole: Config) -> Graph:
-    config = settings(whole)
+def build(config: Config) -> Graph:
+    return decoder(config.with_defaults(**DEFAULTS), layer)
+
+
+def decoder(config: Config, layer: Callable[[Config], Block]) -> Graph:
+    """A model of such layers, whose checkpoint may have more of them as MTP heads."""
     graph = common.language_model(config, layer(config))
     return common.with_harmless(graph, *experts.draft_layers(config))
-
-
-def settings(whole: Config) -> Config:
-    return whole.with_defaults(**DEFAULTS)
 
 
 def layer(config: Config) -> Block:

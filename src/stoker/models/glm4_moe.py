@@ -2,6 +2,7 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
+from stoker.models import deepseek_v3
 from stoker.models.layers import common, experts
 from stoker.models.layers.attention import self_attention
 from stoker.models.layers.common import Block
@@ -18,14 +19,8 @@ DEFAULTS = {
 }
 
 
-def build(whole: Config) -> Graph:
-    config = settings(whole)
-    graph = common.language_model(config, layer(config))
-    return common.with_harmless(graph, *experts.draft_layers(config))
-
-
-def settings(whole: Config) -> Config:
-    return whole.with_defaults(**DEFAULTS)
+def build(config: Config) -> Graph:
+    return deepseek_v3.decoder(config.with_defaults(**DEFAULTS), layer)
 
 
 def layer(config: Config) -> Block:

@@ -22,14 +22,8 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
 }
 
 
-def build(whole: Config) -> Graph:
-    config = settings(whole)
-    graph = common.language_model(config, layer(config))
-    return common.with_harmless(graph, *experts.draft_layers(config))
-
-
-def settings(whole: Config) -> Config:
-    return whole.with_defaults(**DEFAULTS)
+def build(config: Config) -> Graph:
+    return deepseek_v3.decoder(config.with_defaults(**DEFAULTS), layer)
 
 
 def layer(config: Config) -> Block:

@@ -33,8 +33,11 @@ def build(whole: Config, target: Target, tensors: Collection[str]) -> HeadGraph:
             "(Qwen3.5, Qwen3-Next, Nemotron, DeepSeek and GLM have): name a draft model or "
             """Gemma 4's assistant as "model", or use the method ngram."""
         )
-    config = family.settings(whole)
-    prefix = f"model.layers.{len(layers(config))}." if kind in WITH_FURTHER_LAYER else PREFIX
+    if kind in WITH_FURTHER_LAYER:
+        config = whole.with_defaults(**family.DEFAULTS)
+        prefix = f"model.layers.{len(layers(config))}."
+    else:
+        config, prefix = family.settings(whole), PREFIX
     if tensors and not any(name.startswith(prefix) for name in tensors):
         raise StartError(
             f"This checkpoint has no {prefix}* tensors, which fine-tuning and quantising often "
