@@ -112,6 +112,22 @@ LONG_TAIL = {
         | {"norm_topk_prob": False, "first_k_dense_replace": 0}
         | rope(**YARN, mscale=1.0, mscale_all_dim=0.7),
     ),
+    "deepseek-v3.2": ("deepseek_v32", rope(**YARN, mscale=1.0, mscale_all_dim=1.0)),
+    "deepseek-v3.2-tuned": (
+        "deepseek_v32",
+        BIASED | {"index_topk": 33, "index_head_dim": 6} | rope(**YARN, attention_factor=1.3),
+    ),
+    "glm5": ("glm_moe_dsa", {"indexer_types": ["full", "full", "shared"]}),
+    "glm5-tuned": (
+        "glm_moe_dsa",
+        {"index_topk_pattern": "FSS", "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    ),
+    "minimax-m3": ("minimax_m3_vl", {}),
+    "minimax-m3-text-tuned": (
+        "minimax_m3_vl_text",
+        {"index_block_size": 16, "index_local_blocks": 2, "routed_scaling_factor": 1.5}
+        | {"swiglu_limit": 1.5, "swiglu_alpha": 1.2, "rms_norm_eps": 0.01},
+    ),
     "glm4-moe-lite": ("glm4_moe_lite", {}),
     "glm4-moe-lite-tuned": (
         "glm4_moe_lite",
@@ -180,7 +196,7 @@ LONG_TAIL = {
     "starcoder2-tuned": ("starcoder2", {"use_bias": False, "norm_epsilon": 0.01}),
 }
 # CI runs the others on the best kernels alone.
-SAMPLED = ("cohere2", "deepseek-v3", "gemma2", "llama4", "minimax-m2")
+SAMPLED = ("cohere2", "deepseek-v3", "gemma2", "glm5", "llama4", "minimax-m2", "minimax-m3")
 
 VARIANTS = {
     "llama": ("llama", {}),

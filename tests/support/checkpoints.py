@@ -110,7 +110,19 @@ DEEPSEEK = LATENT | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}
 DEEPSEEK |= {"first_k_dense_replace": 1}
 KIMI_LINEAR = LATENT | {"num_local_experts": 5, "layer_types": [LINEAR, FULL, LINEAR]}
 KIMI_LINEAR |= {"q_lora_rank": None, "linear_num_heads": 3, "linear_head_dim": 20}
+# Budgets are far shorter than the prompts. With fewer heads, many scores would tie at zero.
+INDEXER = {"index_n_heads": 13, "index_head_dim": 14, "index_topk": 11}
+MINIMAX_M3 = (
+    {"head_dim": 16, "rotary_dim": 8, "partial_rotary_factor": 0.5}
+    | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 44}
+    | {"dense_intermediate_size": 100, "shared_intermediate_size": 52}
+    | {"index_n_heads": 2, "index_head_dim": 14, "index_block_size": 6, "index_topk_blocks": 3}
+    | {"layer_types": [FULL, "indexed_attention", "indexed_attention"]}
+    | {"mlp_layer_types": ["dense", "sparse", "sparse"]}
+)
 FAMILY_SETTINGS = {
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], DEEPSEEK | INDEXER),
+    **dict.fromkeys(["minimax_m3_vl", "minimax_m3_vl_text"], MINIMAX_M3),
     **dict.fromkeys(["deepseek_v3", "kimi_k25"], DEEPSEEK),
     "glm4_moe_lite": LATENT | {"n_routed_experts": 5},
     "mistral4": LATENT
@@ -175,6 +187,7 @@ VISION_TOWERS = {
     | {"image_size": 28, "intermediate_size": 64}
     | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
     "kimi_k25": VISION | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+    "minimax_m3_vl": VISION | {"image_size": 28},
     "mistral3": VISION | {"image_size": 28},
     "muse_glimmer": VISION | {"pos_emb_height": 2, "pos_emb_width": 2, "patch_size": 2},
     "gemma3": VISION | {"image_size": 32, "patch_size": 2},
@@ -217,12 +230,14 @@ def random_model(family, **settings):
         settings = {"text_config": settings, "vision_config": dict(VISION_TOWERS[family])}
     if family == "muse_glimmer":
         settings |= {"out_hidden_size": 64, "projector_hidden_size": 16}
+    if family == "minimax_m3_vl":
+        settings |= {"projector_hidden_size": 16}
     config = transformers.AutoConfig.for_model(family, **settings)
     model = auto_class(family).from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
     for name in ("alpha", "limit"):  # which transformers 5.17 does not read
-        if f"swiglu_{name}" in settings:
+        if family == "gpt_oss" and f"swiglu_{name}" in settings:
             for layer in model.model.layers:
                 setattr(layer.mlp.experts, name, settings[f"swiglu_{name}"])
     learned = [item for item in model.named_buffers() if item[0].endswith(("_scalar", "_bias"))]
@@ -236,7 +251,9 @@ def adds_one(family, name):
     """Whether this is the weight of a norm that multiplies by 1 + weight."""
     qwen = family.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
     muse = family == "muse_glimmer" and "layernorm" in name
-    return "norm" in name and (qwen or muse or family.startswith(("gemma2", "gemma3")))
+    return "norm" in name and (
+        qwen or muse or family.startswith(("gemma2", "gemma3", "minimax_m3"))
+    )
 
 
 def _randomise(family, name, weight):

@@ -14,15 +14,14 @@ from stoker.graph.ops import Graph, Route
 from stoker.models.layers.rope import SERVED_CONTEXT
 
 FAMILIES = (
-    *("bert", "cohere2", "deepseek_v3", "exaone4", "gemma2", "gemma3", "gemma4", "glm4_moe"),
-    *("glm4_moe_lite", "gpt2", "gpt_oss", "granite", "granitemoehybrid", "idefics3", "kimi_k25"),
-    *("kimi_linear", "lfm2", "lfm2_moe", "lfm3", "llama", "llama4", "mimo", "minimax_m2"),
-    *("ministral3", "mistral", "mistral3", "mistral4", "mixtral", "muse_glimmer", "nemotron_h"),
-    *("nemotron_nas", "olmo2", "olmo3", "phi3", "qwen2", "qwen2_5_vl", "qwen2_moe"),
-    *("qwen3", "qwen3_5"),
+    *("bert", "cohere2", "deepseek_v3", "deepseek_v32", "distilbert", "exaone4", "gemma2"),
+    *("gemma3", "gemma4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gpt2", "gpt_oss", "granite"),
+    *("granitemoehybrid", "idefics3", "kimi_k25", "kimi_linear", "lfm2", "lfm2_moe", "lfm3"),
+    *("llama", "llama4", "mimo", "minimax_m2", "minimax_m3", "ministral3", "mistral", "mistral3"),
+    *("mistral4", "mixtral", "modernbert", "mpnet", "muse_glimmer", "nemotron_h", "nemotron_nas"),
+    *("olmo2", "olmo3", "phi3", "qwen2", "qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5"),
     *("qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "smollm3"),
     *("starcoder2", "xlm_roberta"),
-    *("distilbert", "modernbert", "mpnet"),
 )
 ALIASES = {
     "smolvlm": "idefics3",
@@ -31,6 +30,7 @@ ALIASES = {
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
     "kimi_k2": "deepseek_v3",
     "llama4_text": "llama4",
+    **dict.fromkeys(["minimax_m3_vl", "minimax_m3_vl_text"], "minimax_m3"),
     "muse_glimmer_text": "muse_glimmer",
     "nemotron-nas": "nemotron_nas",
     "qwen3_5_text": "qwen3_5",
@@ -38,8 +38,6 @@ ALIASES = {
 }
 # What stoker would need for well-known families that it does not run.
 LACKS = {
-    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], "indexed attention"),
-    **dict.fromkeys(["minimax_m3", "minimax_m3_vl"], "attention that is indexed by blocks"),
     **dict.fromkeys(
         ["glm5_next", "qwen4", "qwen4_exp", "qwen4_moe"], "indexed attention and residual streams"
     ),

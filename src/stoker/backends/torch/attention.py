@@ -73,11 +73,12 @@ def cache_latents(
     """`rotate_and_cache` for latent attention. Each head of the result is `[query | rotary]`.
 
     A latent is a value too, so where one is not finite, it is the rotary key that becomes NaN.
+    With no rotary key the latent does, and so only `attend_chosen` may read that cache.
     """
     if keys is not None:
         latents = _heads(keys, cache.head_size, key_norm, eps)
         sound = latents.isfinite()
-        parts = [latents.where(sound, 0)]
+        parts = [latents.where(sound, torch.nan if rotary_keys is None else 0)]
         if rotary_keys is not None:
             turned = _rotate(_heads(rotary_keys, cache.rotary_size), rope)
             parts.append(turned.where(sound.all(-1, keepdim=True), torch.nan))
@@ -114,7 +115,7 @@ def attend(
             continue
         seen = torch.arange(firsts[start], lasts[end - 1] + 1, device=queries.device)
         slots = sequences.page_table[table + seen // PAGE_TOKENS], seen % PAGE_TOKENS
-        entries = _indexable(cache.entries)[slots].view(cache.entries.dtype).float()
+        entries = indexable(cache.entries)[slots].view(cache.entries.dtype).float()
         entries = entries if cache.scales is None else entries * cache.scales[:, None, None]
         keys, values = entries[:, 0], entries[:, -1, :, : cache.head_size]
         step = max(1, CHUNK_SCORES // (heads.shape[1] * len(seen)))
@@ -148,7 +149,7 @@ def _scaled(queries: Tensor, scale: PositionScale | None, positions: Tensor | No
     return queries * (1 + scale.beta * periods.float().log1p())
 
 
-def _indexable(x: Tensor) -> Tensor:
+def indexable(x: Tensor) -> Tensor:
     """Not every build of torch can index fp8."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
@@ -158,7 +159,7 @@ def _write(entries: Tensor, cache: Cache, slots: Tensor) -> None:
     live, dtype = (slots != NO_SLOT).nonzero()[:, 0], cache.entries.dtype
     stored = entries[live].clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
     places = slots[live] // PAGE_TOKENS, slots[live] % PAGE_TOKENS
-    _indexable(cache.entries)[places] = _indexable(stored)
+    indexable(cache.entries)[places] = indexable(stored)
 
 
 def _by_distance(table: Tensor | None, num_heads: int, rows: Tensor, keys: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from stoker.backends.base import Link
 from stoker.backends.torch import ops as plain
 from stoker.backends.torch.extras import integers, key_ranges, last_seen, pool
 from stoker.backends.torch.inputs import Inputs
-from stoker.backends.torch.interface import Cache, Groups
+from stoker.backends.torch.interface import Cache, Choosing, Groups, PagedRows
 from stoker.backends.torch.kernel_set import KernelSet
 from stoker.backends.torch.program import (
     Call,
@@ -27,6 +27,7 @@ from stoker.backends.torch.program import (
     writes,
 )
 from stoker.backends.torch.quantization import table_rows
+from stoker.backends.torch.triton import gathers_keys
 from stoker.backends.torch.weights import DeviceWeights
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.graph import ops as op
@@ -138,6 +139,17 @@ class Binder:
                 return lambda step: ops.rope_table(integers(source, step), frequencies, magnitude)
             case op.Attention():
                 return self._attention(node)
+            case op.Rotate():
+                options = {"adjacent": node.adjacent, "backwards": node.backwards}
+                return lambda _, x, rope: plain.rotate(
+                    x, rope, node.head_size, node.start, **options
+                )
+            case op.Entries():
+                return self._cached_rows(node, node.width, node.group)
+            case op.Compress():
+                return self._compress(node)
+            case op.SumIndexer() | op.MaxIndexer():
+                return self._indexer(node)
             case op.Convolution():
                 return self._convolution(node)
             case op.DeltaRule() | op.SelectiveScan():
@@ -250,6 +262,8 @@ class Binder:
     def _attention(self, node: op.Attention) -> Function:
         cache, group = self._cache(node.owner), self._pages.locations[node.owner].group
         prepare, sources = self._preparation(node, cache), reads(node)
+        if gathers_keys(node):
+            return self._chosen_attention(node, cache, group, prepare)
         attend = partial(
             self._ops.attend_latents if node.is_latent else self._ops.attend,
             window=1 if node.first_key else node.window,
@@ -268,6 +282,29 @@ class Binder:
             if node.first_key and node.last_key:  # a window of one starts at the position itself
                 sequences = key_ranges(node.first_key, node.last_key, step, sequences)
             return attend(queries, cache, sequences, node.scale)
+
+        return call
+
+    def _chosen_attention(
+        self, node: op.Attention, cache: Cache, group: int, prepare: Callable[..., Any]
+    ) -> Function:
+        assert not node.chunked and not node.bidirectional
+        sources, num_lists = reads(node), node.num_kv_heads if node.choice_by_head else 1
+        attend = partial(
+            plain.attend_chosen,
+            choice_group=node.choice_group,
+            window=node.window,
+            sinks=self._weights.vector(node.sinks),
+            soft_cap=node.cap,
+            invariant=self._invariant,
+        )
+
+        def call(step: Inputs, *values: Any) -> Any:
+            value: Callable[[Any], Any] = dict(zip(sources, values, strict=True)).get
+            queries, entries = prepare(step, step.slots[group], value), value(node.entries)
+            choice = node.choice and value(node.choice).unflatten(1, (num_lists, -1))
+            sequences = step.sequences[group]
+            return attend(queries, cache, sequences, node.scale, choice=choice, entries=entries)
 
         return call
 
@@ -309,16 +346,44 @@ class Binder:
     def _cache(self, layer: op.Attention) -> Cache:
         if layer not in self._caches:
             sides, size = 1 if layer.is_latent else 2, layer.head_size + layer.rotary_size
-            shape = torch.Size((sides, layer.num_kv_heads, PAGE_TOKENS, size))
-            memory = self._pool[:, self._pages.locations[layer].offset :]
-            entries = memory.view(getattr(torch, self._spec.cache_dtype))[:, : shape.numel()]
-            scales = None
+            shape = sides, layer.num_kv_heads, PAGE_TOKENS, size
+            entries, scales = self._in_pages(layer), None
             if entries.itemsize == 1:
                 weights = [layer.key_scale, layer.value_scale][:sides]
                 scales = self._weights.vectors(weights, [1] * sides, missing=1.0)
             entries = torch.unflatten(entries, 1, shape).permute(0, 3, 1, 2, 4)
             self._caches[layer] = Cache(entries, scales, layer.rotary_size)
         return self._caches[layer]
+
+    def _in_pages(self, layer: op.Node) -> Tensor:
+        """The layer's part of every page."""
+        offset, size = self._pages.locations[layer].offset, self._spec.page_bytes_of(layer)
+        dtype: torch.dtype = getattr(torch, self._spec.cache_dtype_of(layer))
+        return self._pool.narrow(1, offset, size).view(dtype)
+
+    def _cached_rows(self, node: op.Entries | op.Compress, width: int, group: int) -> Function:
+        """Writes the node's cache, and gives it."""
+        rows = torch.unflatten(self._in_pages(node), 1, (-1, width))
+        number = self._pages.locations[node].group
+
+        def call(step: Inputs, x: Tensor) -> PagedRows:
+            cache = PagedRows(rows, group, step.sequences[number])
+            plain.cache_rows(x, cache, step.slots[number])
+            return cache
+
+        return call
+
+    def _compress(self, node: op.Compress) -> Function:
+        cached = self._cached_rows(node, sum(x.width for x in node.inputs), 1)
+        settings = node.group, node.x.width, self._weights.vector(node.bias)
+        options = {"gated": bool(node.gates), "overlaps": node.overlaps}
+        return lambda step, *x: plain.compress(cached(step, torch.cat(x, 1)), *settings, **options)
+
+    def _indexer(self, node: op.SumIndexer | op.MaxIndexer) -> Function:
+        choose, rule = plain.choose, Choosing(node.count, node.group)
+        if isinstance(node, op.MaxIndexer):
+            rule = rule._replace(by_head=True, local=node.local)
+        return lambda _, queries, keys, weights=None: choose(queries, keys, rule, weights)
 
     def _convolution(self, node: op.Convolution) -> Function:
         ops, states = self._ops, self._state(node, node.weight.shape[1] - 1, node.width)
@@ -347,9 +412,10 @@ class Binder:
 
     def _exchange(self, node: op.Exchange, link: Link) -> Function:
         if isinstance(node, op.Receive):
+            dtype = torch.int32 if node.is_choice else torch.float32
             return lambda step: link.exchange(
                 node, step.positions.new_empty(len(step.positions), node.width, dtype=torch.float32)
-            )
+            ).to(dtype)
         if isinstance(node, op.Send):
             return lambda _, x: link.exchange(node, x.float())
         return lambda _, x: link.exchange(node, x)

@@ -6,7 +6,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from stoker.checkpoint.quantized import Quantization
 
@@ -109,6 +111,38 @@ class Sequences(NamedTuple):
         if key not in plans:
             plans[key] = make()
         return plans[key]
+
+    def tables_by_row(self) -> Tensor:
+        """[rows]: the table start of each one's sequence, or -1 for padding."""
+
+        def make() -> Tensor:
+            rows = torch.arange(len(self.positions), device=self.positions.device)
+            owners = torch.searchsorted(self.row_starts[1:], rows, right=True)
+            return functional.pad(self.table_starts, (0, 1), value=-1).index_select(0, owners)
+
+        return self.planned(self.table_starts.data_ptr(), make)
+
+
+class PagedRows(NamedTuple):
+    """A cache of one row for each group of tokens, laid out as `Entries` says, and its pages."""
+
+    rows: Tensor  # [pages, rows in a page, width], with contiguous rows; a float type
+    group: int
+    sequences: Sequences
+
+
+class Choosing(NamedTuple):
+    """What an `Indexer` chooses."""
+
+    count: int
+    group: int  # tokens
+    by_head: bool = False  # it is a `MaxIndexer`
+    local: int = 0
+
+    @property
+    def width(self) -> int:
+        """Of one list."""
+        return self.count + (self.group > 1 and not self.by_head)
 
 
 class StateSlots(NamedTuple):

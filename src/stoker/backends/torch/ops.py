@@ -24,6 +24,11 @@ from stoker.backends.torch.attention import attend as attend
 from stoker.backends.torch.attention import cache_latents as cache_latents
 from stoker.backends.torch.attention import rope_table as rope_table
 from stoker.backends.torch.attention import rotate_and_cache as rotate_and_cache
+from stoker.backends.torch.indexing import attend_chosen as attend_chosen
+from stoker.backends.torch.indexing import cache_rows as cache_rows
+from stoker.backends.torch.indexing import choose as choose
+from stoker.backends.torch.indexing import compress as compress
+from stoker.backends.torch.indexing import rotate as rotate
 from stoker.backends.torch.interface import (
     Choice,
     Groups,

@@ -20,7 +20,7 @@ PREFIX = "mtp."
 _OTHER_TENSORS = ("[!m]*", "m[!t]*")  # all but those with the prefix
 QWENS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 # These store the head as one more layer after the last, which their `layer(config)` builds.
-WITH_FURTHER_LAYER = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
+WITH_FURTHER_LAYER = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
 _ENDS = ("*.embed_tokens.*", "lm_head.*", "*.shared_head.head.*")  # the model's, and their copies
 
 

@@ -31,6 +31,14 @@ MODULES = {
     "write_streams": "streams",
 }
 
+
+def gathers_keys(node: ops.Node) -> bool:
+    """Whether this is a layer for `attend_chosen`. See `cache_latents` for the last case."""
+    return isinstance(node, ops.Attention) and bool(
+        node.choice or (node.is_latent and not node.rotary_size)
+    )
+
+
 # The kernels that few models use, each with a test for the nodes that do.
 RARE: dict[str, Callable[[ops.Node], bool]] = {
     "group_norm": lambda node: isinstance(node, ops.GroupNorm),

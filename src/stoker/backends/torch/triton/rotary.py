@@ -219,6 +219,8 @@ def _cache_latents(
         )  # fmt: skip
         x_fault, x = _with_finite_values(0.0, tl.where(firsts < SIZE, x, 0.0))
         y_fault, y = _with_finite_values(0.0, tl.where(seconds < SIZE, y, 0.0))
+        if not ROTARY_SIZE:
+            x, y = x + x_fault, y + y_fault
         _write(entry + firsts, x, (slot >= 0) & (firsts < SIZE), scales, 0, FP8)
         _write(entry + seconds, y, (slot >= 0) & (seconds < SIZE), scales, 0, FP8)
         if ROTARY_SIZE:
