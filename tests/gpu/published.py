@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 from tests.text.vocabularies import byte_level
-from tests.triton_kernels.ahead_of_time import CONFIGS, HYBRIDS
+from tests.triton_kernels.ahead_of_time import CONFIGS, HYBRIDS, INDEXED
 
 USUAL = {"dtype": "bfloat16", "max_position_embeddings": 40_960}
 MODELS = {
     **{path.stem: json.loads(path.read_text()) for path in sorted(CONFIGS.glob("*.json"))},
-    **{name: USUAL | sizes for name, sizes in HYBRIDS.items()},
+    **{name: USUAL | sizes for name, sizes in (HYBRIDS | INDEXED).items()},
     "Llama-3.1-8B": USUAL
     | {"model_type": "llama", "num_hidden_layers": 32, "vocab_size": 128_256}
     | {"hidden_size": 4096, "intermediate_size": 14_336, "tie_word_embeddings": False}

@@ -72,6 +72,19 @@ HYBRIDS = {
         "moe_shared_expert_intermediate_size": 3712,
     },
 }
+# And of those with an indexer. Their experts are few, and what is left out is the family's default.
+INDEXED = {
+    "DeepSeek-V3.2": {"model_type": "deepseek_v32", "num_hidden_layers": 2, "vocab_size": 32_000}
+    | {"hidden_size": 7168, "intermediate_size": 18_432, "num_attention_heads": 128}
+    | {"first_k_dense_replace": 1, "n_routed_experts": 32},
+    "GLM-5.2": {"model_type": "glm_moe_dsa", "num_hidden_layers": 2, "vocab_size": 32_000}
+    | {"hidden_size": 6144, "intermediate_size": 12_288, "num_attention_heads": 64}
+    | {"first_k_dense_replace": 1, "n_routed_experts": 32, "index_topk_pattern": "FS"},
+    "MiniMax-M3": {"model_type": "minimax_m3", "num_hidden_layers": 2, "vocab_size": 32_000}
+    | {"hidden_size": 6144, "intermediate_size": 3072, "num_attention_heads": 64}
+    | {"num_local_experts": 32, "partial_rotary_factor": 0.5, "moe_layer_freq": [0, 1]}
+    | {"layer_types": ["full_attention", "indexed_attention"]},
+}
 
 
 class Target(NamedTuple):
@@ -160,7 +173,7 @@ def labelled_calls():
 
     yield from tried()
     configs = {path.stem: json.loads(path.read_text()) for path in sorted(CONFIGS.glob("*.json"))}
-    for name, sizes in HYBRIDS.items():
+    for name, sizes in (HYBRIDS | INDEXED).items():
         configs[name] = sizes | {"dtype": "bfloat16", "max_position_embeddings": 262_144}
     for name, config in configs.items():
         for label, call in chain(served(config), launches(config)):
@@ -191,7 +204,7 @@ def check(name, pattern):
             if compiled.name == "multiply" and "cubin" in compiled.asm:
                 usage += f", {instructions_a_weight(compiled):.2f} instructions a weight"
                 usage += f", {shared_stores(compiled)} stores to shared memory"
-            if compiled.name == "_attend":
+            if compiled.name in ("_attend", "_attend_chosen"):
                 usage += f", {blocks_ahead(compiled)} blocks ahead"
             line = f"{label} {compiled.name}: {usage}"
             print(line, flush=True)

@@ -8,7 +8,9 @@ import torch
 
 from stoker.backends.torch.interface import (
     Cache,
+    Choosing,
     Groups,
+    PagedRows,
     SamplerInputs,
     Sequences,
     StateSlots,
@@ -16,7 +18,11 @@ from stoker.backends.torch.interface import (
 from stoker.backends.torch.triton import (
     activate,
     attention,
+    choosing,
+    chosen,
     convolution,
+    entries,
+    gathers_keys,
     matmul,
     norm,
     rotary,
@@ -58,7 +64,7 @@ def launches(config):
     # Layers repeat, so the first ones and the end have all that there is.
     steps, nodes = fuse_linears(graph), graph.nodes
     steps = [step for step in steps if isinstance(step, FusedLinear)]
-    layers = {(layer.head_size, layer.window): layer for layer in graph.of_type(Attention)}
+    layers = {(x.head_size, x.window, x.choice_group): x for x in graph.of_type(Attention)}
     products = {(s.x.width, *(x.width for x in s.linears)): s for s in steps}
     others = {(type(x), x.width): x for x in nodes if not isinstance(x, ops.Attention)}
     recurrences = [x for x in others.values() if isinstance(x, ops.Recurrence)]
@@ -68,9 +74,52 @@ def launches(config):
             *(call for x in products.values() for call in product_calls(x, rows, dtype)),
             *(call for x in others.values() for call in small_calls(x, rows, dtype)),
             *(call for x in recurrences for call in recurrence_calls(x, rows, dtype)),
+            *(call for x in graph.nodes for call in indexing_calls(x, rows, dtype)),
             ("sample", partial(sample, min(rows, 256), graph.vocab_size, dtype)),
         ]
         yield from ((f"{name} {size} {label}", call) for label, call in calls)
+
+
+def step_of(rows):
+    count = min(rows, 64)
+    return Sequences(
+        *map(integers, (count + 1, rows, rows, 1 << 16, count)), rows // count, 1 << 17
+    )
+
+
+def paged(node, rows, dtype):
+    return PagedRows(
+        empty(1 << 20, node.per_page, node.width, dtype=dtype), node.group, step_of(rows)
+    )
+
+
+def indexing_calls(node, rows, dtype):
+    x = node.inputs and empty(rows, node.inputs[0].width, dtype=dtype)
+    match node:
+        case ops.Rotate():
+            options = empty(rows, node.rope.width), node.head_size, node.start
+            yield "rotate", partial(entries.rotate, x, *options, adjacent=node.adjacent)
+        case ops.Entries():
+            yield (
+                "cache_rows",
+                partial(entries.cache_rows, x, paged(node, rows, dtype), integers(rows)),
+            )
+        case ops.Compress():
+            raw = empty(1 << 20, PAGE_TOKENS, sum(each.width for each in node.inputs), dtype=dtype)
+            options = PagedRows(raw, 1, step_of(rows)), node.group, x.shape[1], vector(node.bias)
+            call = partial(
+                entries.compress, *options, gated=bool(node.gates), overlaps=node.overlaps
+            )
+            yield "compress", call
+        case ops.Indexer():
+            by_head, weights = isinstance(node, ops.MaxIndexer), None
+            if node.inputs[2:]:
+                weights = empty(rows, node.num_heads, dtype=dtype)
+            rule = Choosing(node.count, node.group, by_head, int(by_head))
+            yield (
+                "choose",
+                partial(choosing.choose, x, paged(node.keys, rows, dtype), rule, weights),
+            )
 
 
 def attention_calls(layer, rows, dtype):
@@ -80,17 +129,12 @@ def attention_calls(layer, rows, dtype):
         for x in (layer.queries, layer.owner.keys, layer.rotary_queries, layer.rotary_keys)
     )
     sides, joined = 2 - layer.is_latent, empty(rows, layer.num_heads * size, dtype=dtype)
-    count, rope = min(rows, 64), layer.rope and empty(rows, layer.rope.width)
-    sequences = Sequences(
-        *map(integers, (count + 1, rows, rows, 1 << 16, count)), rows // count, 1 << 17
-    )
+    rope, sequences = layer.rope and empty(rows, layer.rope.width), step_of(rows)
     for kind, cache_type in CACHES.items():
-        if dtype != torch.bfloat16 and kind == "e5m2":
+        if (dtype != torch.bfloat16 and kind == "e5m2") or (cache_type and layer.entries):
             continue
-        entries = empty(1 << 20, sides, heads, PAGE_TOKENS, size, dtype=cache_type or dtype)
-        cache = Cache(
-            entries.permute(0, 3, 1, 2, 4), cache_type and empty(sides), layer.rotary_size
-        )
+        pages = empty(1 << 20, sides, heads, PAGE_TOKENS, size, dtype=cache_type or dtype)
+        cache = Cache(pages.permute(0, 3, 1, 2, 4), cache_type and empty(sides), layer.rotary_size)
         write = partial(
             rotary.rotate_and_cache, queries, keys, keys, cache, integers(rows), rope,
             query_norm=vector(layer.query_norm), key_norm=vector(layer.key_norm),
@@ -105,6 +149,14 @@ def attention_calls(layer, rows, dtype):
             attention.attend, joined, cache, sequences, layer.scale,
             window=layer.window, sinks=vector(layer.sinks),
         )  # fmt: skip
+        if gathers_keys(layer):
+            lists = layer.num_kv_heads if layer.choice_by_head else 1
+            attend = partial(
+                chosen.attend_chosen, *attend.args, **attend.keywords,
+                choice=layer.choice and integers(rows, lists, layer.choice.width // lists),
+                choice_group=layer.choice_group,
+                entries=layer.entries and paged(layer.entries, rows, dtype),
+            )  # fmt: skip
         yield f"{write.func.__name__} {size} {kind}", write
         yield f"attend {size} {kind}", attend
         if dtype == torch.bfloat16 and kind != "e5m2":

@@ -79,7 +79,8 @@ def tried():
     kernels = {name: kernel(name) for name in MODULES}
     for dtype, cache_dtype in ("bfloat16", "float8_e4m3fn"), *[(t, t) for t in FLOAT_BYTES]:
         setup = Setup("cuda:0", dtype, cache_dtype)
-        for name, toy in {"transformer": trials._transformer, "hybrid": trials._hybrid}.items():
+        for name in "transformer", "hybrid", "indexed":
+            toy = getattr(trials, f"_{name}")
             run = partial(trials._run_toy, toy(setup), EmptyGpu(), setup, kernels)
             yield f"trial {dtype} {cache_dtype} {name}", run
         for name in "awq", "w8a8":

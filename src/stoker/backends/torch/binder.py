@@ -141,9 +141,7 @@ class Binder:
                 return self._attention(node)
             case op.Rotate():
                 options = {"adjacent": node.adjacent, "backwards": node.backwards}
-                return lambda _, x, rope: plain.rotate(
-                    x, rope, node.head_size, node.start, **options
-                )
+                return lambda _, x, rope: ops.rotate(x, rope, node.head_size, node.start, **options)
             case op.Entries():
                 return self._cached_rows(node, node.width, node.group)
             case op.Compress():
@@ -291,7 +289,7 @@ class Binder:
         assert not node.chunked and not node.bidirectional
         sources, num_lists = reads(node), node.num_kv_heads if node.choice_by_head else 1
         attend = partial(
-            plain.attend_chosen,
+            self._ops.attend_chosen,
             choice_group=node.choice_group,
             window=node.window,
             sinks=self._weights.vector(node.sinks),
@@ -368,7 +366,7 @@ class Binder:
 
         def call(step: Inputs, x: Tensor) -> PagedRows:
             cache = PagedRows(rows, group, step.sequences[number])
-            plain.cache_rows(x, cache, step.slots[number])
+            self._ops.cache_rows(x, cache, step.slots[number])
             return cache
 
         return call
@@ -377,12 +375,14 @@ class Binder:
         cached = self._cached_rows(node, sum(x.width for x in node.inputs), 1)
         settings = node.group, node.x.width, self._weights.vector(node.bias)
         options = {"gated": bool(node.gates), "overlaps": node.overlaps}
-        return lambda step, *x: plain.compress(cached(step, torch.cat(x, 1)), *settings, **options)
+        return lambda step, *x: self._ops.compress(
+            cached(step, torch.cat(x, 1)), *settings, **options
+        )
 
     def _indexer(self, node: op.SumIndexer | op.MaxIndexer) -> Function:
-        choose, rule = plain.choose, Choosing(node.count, node.group)
+        choose, rule = self._ops.choose, Choosing(node.count, node.group)
         if isinstance(node, op.MaxIndexer):
-            rule = rule._replace(by_head=True, local=node.local)
+            choose, rule = self._ops.choose_by_head, rule._replace(by_head=True, local=node.local)
         return lambda _, queries, keys, weights=None: choose(queries, keys, rule, weights)
 
     def _convolution(self, node: op.Convolution) -> Function:

@@ -48,11 +48,12 @@ from stoker.backends.torch.streams import write_streams as write_streams
 from stoker.graph.ops import Activation
 
 # Cases whose kernels are built so differently that each is tried, and given up, by itself.
-attend_latents, delta_rule_by_key = attend, delta_rule
+attend_latents, delta_rule_by_key, choose_by_head = attend, delta_rule, choose
 
 # In plain torch these read from the device, so no CUDA graph can hold them.
 READ_BACK = frozenset({"attend", "attend_latents", "rotate_and_cache", "cache_latents"})
 READ_BACK |= {"routed_linear", "convolve", "delta_rule", "delta_rule_by_key", "selective_scan"}
+READ_BACK |= {"cache_rows", "compress", "choose", "choose_by_head", "attend_chosen"}
 CHUNK_VALUES = 1 << 25  # the most weights decoded at a time
 
 

@@ -13,22 +13,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from stoker.backends.torch import ops
 from stoker.backends.torch.backend import Buckets, TorchBackend
 from stoker.backends.torch.hardware import Hardware, open_hardware
+from stoker.backends.torch.indexing import group_scores
 from stoker.backends.torch.interface import (
     NO_SLOT,
     Cache,
+    Choosing,
     Groups,
     Packed,
+    PagedRows,
     SamplerOutputs,
     StateSlots,
 )
 from stoker.backends.torch.kernel_set import KernelSet, kernel
 from stoker.backends.torch.quantization import FEW_ROWS, MANY_ROWS
 from stoker.backends.torch.selftest.suite import Setup, subject_of
-from stoker.backends.torch.triton import RARE
+from stoker.backends.torch.triton import MODULES, RARE
 from stoker.checkpoint import tensors
 from stoker.checkpoint.quantized import E2M1, UINT4, Quantization
 from stoker.contracts.batch import LOGITS, Sampling, Span
@@ -47,6 +51,7 @@ PRODUCT_INPUTS = 1024  # several superblocks, and enough to split the sum
 LIMITS = StepLimits(32, 2, 32, CONTEXT)
 # Rounding moves a result by under 1% of its norm, and a logprob by about 0.02.
 TOLERANCE, LOGPROB_TOLERANCE = 0.05, 0.25
+SCORE_TOLERANCE = 1e-3  # of an indexer, whose sums are float32 from the same inputs
 # Before it, attention overflows shared memory, and products spill and use no tensor cores.
 OLDEST_GPU = 8, 0
 
@@ -98,6 +103,8 @@ def attempt(check: str, *arguments: Any) -> str:
     name, form = subject_of(check)
     if form:
         toy = _product(setup, form, routed=name == "routed_linear")
+    elif MODULES[name] in ("entries", "choosing", "chosen"):
+        toy = _indexed(setup)
     else:
         toy = _hybrid(setup) if name in RARE else _transformer(setup)
     compared = _also_with_many_rows(_compared(name)) if form else _compared(name)
@@ -129,6 +136,12 @@ def _compared(name: str, *, by_row: bool = False) -> Callable[..., Any]:
             cache: Cache = arguments[3]
             written = [torch.zeros_like(cache.entries)]
             arguments = *arguments[:3], cache._replace(entries=written[0]), *arguments[4:]
+        elif name == "cache_rows":
+            x, paged, places = arguments
+            function(x, paged._replace(rows=(rows := torch.zeros_like(paged.rows))), places)
+            return [rows]
+        elif name in ("choose", "choose_by_head"):
+            return _flaws(function(*arguments), *arguments)
         elif isinstance(slots := next(iter(arguments[2:]), None), StateSlots):
             states, read = arguments[1], slots.reads[slots.reads != NO_SLOT]
             written = [torch.zeros_like(states)]
@@ -147,6 +160,23 @@ def _compared(name: str, *, by_row: bool = False) -> Callable[..., Any]:
         return plain_op(*arguments, **keywords)
 
     return call
+
+
+def _flaws(
+    chosen: Tensor, queries: Tensor, keys: PagedRows, rule: Choosing, weights: Tensor | None
+) -> list[Tensor]:
+    """What all right choices have in common, as close scores may go either way.
+
+    That is where each list rises, and how many of its groups are clearly not among the best.
+    """
+    lists = torch.unflatten(chosen, 1, (-1, rule.width))
+    found = [lists < 0, lists.diff() > 0]
+    for rows, scores in group_scores(queries, keys, rule, weights):
+        worst = scores.topk(min(rule.count, scores.shape[2])).values[..., -1:]
+        margin = SCORE_TOLERANCE * scores.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+        is_poor = functional.pad(scores < worst - margin, (0, 1), value=True)
+        found.append(is_poor.gather(2, lists[rows].clamp(0, scores.shape[2]).long()).sum(-1))
+    return found
 
 
 def _also_with_many_rows(product: Callable[..., Any]) -> Callable[..., Any]:
@@ -306,3 +336,24 @@ def _latent_attention(x: op.Node, queries: op.Node, keys: op.Node) -> op.Node:
     rope = op.RopeTable(tuple(0.8**i for i in range(16)))
     mixed = op.Attention(absorbed, latents, None, rope, 64, 0.1, **options)
     return op.HeadLinear(mixed, op.Weight("expand", (16, 64), 2, per_head=True))
+
+
+def _indexed(setup: Setup) -> Toy:
+    """A layer that chooses among compressed entries, and one that chooses blocks for each head."""
+    x: op.Node = op.Norm(op.Embed(op.Weight("table", (VOCABULARY, WIDTH))), None, 1e-6)
+
+    def linear(name: str, width: int) -> op.Node:
+        return op.Linear(x, op.Weight(name, (width, x.width)))
+
+    rope = op.RopeTable(tuple(0.8**i for i in range(WIDTH // 4)))
+    q, k, v = (linear(name, 2 * WIDTH) for name in "qkv")
+    pooled = op.Compress(k, 4, v, op.Weight("places", (4 * k.width,)), overlaps=True, carried=rope)
+    parts = op.Slice(pooled, 0, WIDTH), op.Slice(pooled, WIDTH, pooled.width)
+    entries = op.Entries(op.Rotate(*parts, WIDTH, WIDTH // 2, adjacent=True), 4)
+    by_sums = op.SumIndexer(linear("index", HEADS * WIDTH), entries, 3, linear("weights", HEADS))
+    latent, sinks = linear("latent", WIDTH), op.Weight("sinks", (2,))
+    first = op.Attention(q, latent, None, None, WIDTH, 0.2, 8, sinks=sinks, entries=entries)
+    by_head = op.MaxIndexer(q, op.Entries(op.Rotate(latent, rope, WIDTH)), 3, group=4, local=1)
+    x = op.Attention(first.choosing(by_sums), k, v, rope, WIDTH, 0.2).choosing(by_head)
+    graph = op.Graph({LOGITS: linear("head", VOCABULARY)}, CONTEXT)
+    return Toy(ModelSpec(select_outputs(graph), setup.dtype, LIMITS), _NormalWeights())

@@ -29,6 +29,9 @@ MODULES = {
     "delta_rule_by_key": "scan",
     "read_streams": "streams",
     "write_streams": "streams",
+    **dict.fromkeys(["rotate", "cache_rows", "compress"], "entries"),
+    **dict.fromkeys(["choose", "choose_by_head"], "choosing"),
+    "attend_chosen": "chosen",
 }
 
 
@@ -47,10 +50,18 @@ RARE: dict[str, Callable[[ops.Node], bool]] = {
     "delta_rule": lambda node: isinstance(node, ops.DeltaRule) and not node.decays_by_key,
     "selective_scan": lambda node: isinstance(node, ops.SelectiveScan),
     "cache_latents": lambda node: isinstance(node, ops.Attention) and node.is_latent,
-    "attend_latents": lambda node: isinstance(node, ops.Attention) and node.is_latent,
+    "attend_latents": lambda node: (
+        isinstance(node, ops.Attention) and node.is_latent and not gathers_keys(node)
+    ),
     "delta_rule_by_key": lambda node: isinstance(node, ops.DeltaRule) and node.decays_by_key,
     "read_streams": lambda node: isinstance(node, ops.ReadStreams),
     "write_streams": lambda node: isinstance(node, ops.WriteStreams),
+    "rotate": lambda node: isinstance(node, ops.Rotate),
+    "cache_rows": lambda node: isinstance(node, ops.Entries | ops.Compress),
+    "compress": lambda node: isinstance(node, ops.Compress),
+    "choose": lambda node: isinstance(node, ops.SumIndexer),
+    "choose_by_head": lambda node: isinstance(node, ops.MaxIndexer),
+    "attend_chosen": gathers_keys,
 }
 
 

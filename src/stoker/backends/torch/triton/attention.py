@@ -35,7 +35,7 @@ PARTS_AT_ONCE = tl.constexpr(8)  # whose loads are under way together
 
 
 @triton.jit
-def _empty_part(LANES: tl.constexpr, DIMS: tl.constexpr):
+def empty_part(LANES: tl.constexpr, DIMS: tl.constexpr):
     sums, total = tl.zeros([LANES, DIMS], tl.float32), tl.zeros([LANES], tl.float32)
     return sums, tl.full([LANES], NO_SCORE, tl.float32), total
 
@@ -56,14 +56,14 @@ def _store_rows(target, places, x, real, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _store_part(parts, statistics, places, sums, best, total, real, SIZE: tl.constexpr):
+def store_part(parts, statistics, places, sums, best, total, real, SIZE: tl.constexpr):
     _store_rows(parts, places, sums, real, SIZE)
     tl.store(statistics + 2 * places, best, real)
     tl.store(statistics + 2 * places + 1, total, real)
 
 
 @triton.jit
-def _store_result(out, places, sums, best, total, sinks, heads, real, SIZE: tl.constexpr):
+def store_result(out, places, sums, best, total, sinks, heads, real, SIZE: tl.constexpr):
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + heads) * LOG2_E - best)
     _store_rows(out, places.to(tl.int64), sums / total[:, None], real, SIZE)
@@ -82,7 +82,7 @@ def merge(
         first_lane = tl.load(split + work.SPLIT_PLACE) * NUM_HEADS
         num_parts = tl.load(split + work.SPLIT_PARTS)
         if tl.program_id(0) * LANES < num_lanes:
-            sums, best, total = _empty_part(LANES, DIMS)
+            sums, best, total = empty_part(LANES, DIMS)
             for first in range(0, num_parts, PARTS_AT_ONCE):
                 for offset in tl.static_range(PARTS_AT_ONCE):
                     places = first_lane + (first + offset) * num_lanes + lanes
@@ -94,14 +94,14 @@ def merge(
                         tl.load(statistics + 2 * places, exists, NO_SCORE),
                         tl.load(statistics + 2 * places + 1, exists, 0.0),
                     )  # fmt: skip
-            _store_result(
+            store_result(
                 out, tl.load(split + work.SPLIT_TOP) * NUM_HEADS + lanes, sums, best, total,
                 sinks, lanes % NUM_HEADS, lanes < num_lanes, HEAD_SIZE,
             )  # fmt: skip
 
 
 @triton.jit
-def _queries(starts, cache, SIZE: tl.constexpr, DIMS: tl.constexpr):
+def load_queries(starts, cache, SIZE: tl.constexpr, DIMS: tl.constexpr):
     dims = tl.arange(0, DIMS)[None, :]
     q = tl.load(starts[:, None] + dims, dims < SIZE, 0.0)
     ENTRY_BITS: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth
@@ -112,7 +112,7 @@ def _queries(starts, cache, SIZE: tl.constexpr, DIMS: tl.constexpr):
 
 
 @triton.jit
-def _entries(starts, needed, like, SIZE: tl.constexpr, FP8: tl.constexpr):
+def load_entries(starts, needed, like, SIZE: tl.constexpr, FP8: tl.constexpr):
     """A row for each key, as wide as `like` and of its type."""
     dims = tl.arange(0, like.shape[1])[None, :]
     x = tl.load(starts[:, None] + dims, needed[:, None] & (dims < SIZE), 0.0)
@@ -154,9 +154,9 @@ def _attend(
     lows, highs = oldest_key(tl.load(positions + rows), window, chunk), tl.load(last_visible + rows)
 
     queries += rows.to(tl.int64) * query_stride + heads * (HEAD_SIZE + ROTARY_SIZE)
-    q = _queries(queries, cache, HEAD_SIZE, DIMS)
+    q = load_queries(queries, cache, HEAD_SIZE, DIMS)
     if ROTARY_SIZE:
-        rotary_q = _queries(queries + HEAD_SIZE, cache, ROTARY_SIZE, ROTARY_DIMS)
+        rotary_q = load_queries(queries + HEAD_SIZE, cache, ROTARY_SIZE, ROTARY_DIMS)
     key_factor = scale
     value_factor = 1.0
     if FP8 == "e4m3":
@@ -167,9 +167,9 @@ def _attend(
         value_factor *= tl.load(scales if side_stride is None else scales + 1)
     factor = (key_factor if soft_cap is None else soft_cap) * LOG2_E
 
-    sums, best, total = _empty_part(LANES, DIMS)
+    sums, best, total = empty_part(LANES, DIMS)
     if SEGMENT:
-        all_sums, all_best, all_total = _empty_part(LANES, DIMS)
+        all_sums, all_best, all_total = empty_part(LANES, DIMS)
     # Of two passes, the first takes the blocks that every lane sees whole, and needs no masks.
     common_low = oldest_key(tl.load(positions + top + num_rows - 1), window, chunk)
     common_end = tl.minimum(tl.load(last_visible + top) + 1, end)
@@ -186,13 +186,13 @@ def _attend(
                 needed = tl.full([KEYS], True, tl.int1)
             pages = tl.load(page_table + keys // PAGE_TOKENS, needed, 0).to(tl.int64)
             entries = cache + pages * page_stride + tl.arange(0, KEYS) % PAGE_TOKENS * token_stride
-            k = _entries(entries, needed, q, HEAD_SIZE, FP8)
-            v = k if side_stride is None else _entries(
+            k = load_entries(entries, needed, q, HEAD_SIZE, FP8)
+            v = k if side_stride is None else load_entries(
                 entries + side_stride, needed, q, HEAD_SIZE, FP8
             )  # fmt: skip
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             if ROTARY_SIZE:
-                rotary_k = _entries(entries + HEAD_SIZE, needed, rotary_q, ROTARY_SIZE, FP8)
+                rotary_k = load_entries(entries + HEAD_SIZE, needed, rotary_q, ROTARY_SIZE, FP8)
                 scores = tl.dot(rotary_q, tl.trans(rotary_k), scores, input_precision="ieee")
             if soft_cap is not None:
                 scores = 1 - 2 / (tl.exp(scores * (2 * key_factor / soft_cap)) + 1)
@@ -218,22 +218,18 @@ def _attend(
                         )
                     else:
                         places = place * NUM_HEADS + lanes
-                        _store_part(parts, statistics, places, sums, best, total, real, HEAD_SIZE)
+                        store_part(parts, statistics, places, sums, best, total, real, HEAD_SIZE)
                         place += num_rows
-                    sums, best, total = _empty_part(LANES, DIMS)
+                    sums, best, total = empty_part(LANES, DIMS)
 
     if SEGMENT:
         sums, best, total = all_sums, all_best, all_total
     else:
         sums *= value_factor
     if place == work.WHOLE:
-        _store_result(
-            out, top * NUM_HEADS + lanes, sums, best, total, sinks, heads, real, HEAD_SIZE
-        )
+        store_result(out, top * NUM_HEADS + lanes, sums, best, total, sinks, heads, real, HEAD_SIZE)
     elif not SEGMENT:
-        _store_part(
-            parts, statistics, place * NUM_HEADS + lanes, sums, best, total, real, HEAD_SIZE
-        )
+        store_part(parts, statistics, place * NUM_HEADS + lanes, sums, best, total, real, HEAD_SIZE)
 
 
 def attend(

@@ -30,7 +30,9 @@ class Tile(NamedTuple):
     stages: int  # of the pipeline
 
 
-def _tile(lanes: int, cache: Cache, itemsize: int, shared_bytes: int, invariant: bool) -> Tile:
+def tile_for(
+    lanes: int, cache: Cache, itemsize: int, shared_bytes: int, invariant: bool = False
+) -> Tile:
     """The nearest to `lanes` by 64 keys that fits in registers and shared memory."""
     dims = padded_dims(cache.head_size)
     entry, query = (sides * dims + cache.rotary_size for sides in (cache.entries.shape[2], 1))
@@ -96,7 +98,7 @@ def launches(
         return Launch(tile, heads, division)
 
     low, high = (
-        _tile(lanes, cache, queries.itemsize, gpu.shared_bytes, invariant)
+        tile_for(lanes, cache, queries.itemsize, gpu.shared_bytes, invariant)
         for lanes in ((64, 64) if invariant else (max(padded(group), LOW_TILE), 128))
     )
     few_rows = max_rows if low == high else min(max(low.lanes // group, 1), max_rows)
