@@ -253,6 +253,8 @@ MAKERS = {
     "nemotron": lambda folder, depth: mtp(folder, "nemotron_h", depth),
     "deepseek": lambda folder, depth: mtp(folder, "deepseek_v3", depth),
     "glm": lambda folder, depth: mtp(folder, "glm4_moe", depth),
+    "deepseek-v3.2": lambda folder, depth: mtp(folder, "deepseek_v32", depth),
+    "glm5": lambda folder, depth: mtp(folder, "glm_moe_dsa", depth),
     "glm-lite": lambda folder, depth: mtp(folder, "glm4_moe_lite", depth),
     "eagle3": lambda folder, depth: eagle3(folder, False, depth),
     "speculators": lambda folder, depth: eagle3(folder, True, depth),

@@ -16,7 +16,7 @@ from tests.support.tiers import full, slow
 
 TOLERANCE = 2e-4
 KINDS = ["qwen3.5", "eagle3", "assistant"]
-TIERS = dict.fromkeys(KINDS, ()) | dict.fromkeys(["glm", "glm-lite"], full)
+TIERS = dict.fromkeys(KINDS, ()) | dict.fromkeys(["glm", "glm-lite", "deepseek-v3.2"], full)
 HEADS = [pytest.param(name, marks=TIERS.get(name, slow)) for name in MAKERS]
 
 

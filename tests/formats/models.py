@@ -41,6 +41,8 @@ SETTINGS = {
     "gemma4": GEMMA4_MOE | {"moe_intermediate_size": 64},
     "gemma4_text": GEMMA4_EDGE | {"hidden_size_per_layer_input": 32},
 }
+for family in "deepseek_v32", "glm_moe_dsa":
+    SETTINGS[family] = SETTINGS["deepseek_v3"] | {"index_head_dim": 40}
 
 
 @functools.cache

@@ -30,6 +30,12 @@ CASES = {writer: ("qwen3_moe", writer, {}) for writer in WRITERS} | {
     "nemotron-nvfp4": ("nemotron_h", "modelopt-nvfp4", {"only": f"{PROJECTIONS}|lm_head"}),
     "granite-w4a16": ("granitemoehybrid", "w4a16-asymmetric", {}),
     "deepseek-fp8": ("deepseek_v3", "fp8", {"only": f"{PROJECTIONS}|with_mqa"}),
+    "deepseek-v3.2-fp8": (
+        "deepseek_v32",
+        "fp8",
+        {"only": f"{PROJECTIONS}|mqa|wq_b|wk", "scale_fmt": "ue8m0"},
+    ),
+    "glm5-nvfp4": ("glm_moe_dsa", "modelopt-nvfp4", {"only": r"mlp\..*_proj"}),
     "lfm2-gptq-desc-act": ("lfm2", "gptq-desc-act", {}),
 }
 

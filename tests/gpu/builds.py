@@ -37,6 +37,7 @@ SIZES |= {"GROUPS", "GROUP_SIZE", "MEMBERS", "TOP_GROUPS", "SIZE", "KEY_SIZE"}
 # And those of single kernels. Where a program takes a whole row, its warps follow from the width.
 OWN_SIZES = {
     "_attend": {"GROUP"},
+    "_attend_chosen": {"GROUP"},
     "_norm": {"BLOCK", "num_warps"},
     "_group_norm": {"BLOCK", "num_warps"},
     "_prepare": {"GROUP", "GROUP_WIDTH", "COLUMNS", "KEYS", "num_warps"},

@@ -51,6 +51,11 @@ CASES = [
     *(Case("Nemotron-3-Nano", name) for name in ("w8a8", "nvfp4", "q5_0")),
     *(Case("Nemotron-3-Ultra", name) for name in ("w8a8", "nvfp4")),
     *(Case("DeepSeek-V3", name) for name in ("w8a8-blocks", "w4a16")),
+    *(
+        Case(name, form)
+        for name in ("DeepSeek-V3.2", "GLM-5.2")
+        for form in ("w8a8-blocks", "nvfp4")
+    ),
     *(Case(name, "nvfp4") for name in ("gemma-4-26B-A4B", "gemma-4-31B")),
 ]
 

@@ -31,7 +31,7 @@ def compared(name):
         usual = float(queries.float().square().mean()) * cache.entries.shape[-1] ** 0.5
         return call(queries, cache, sequences, SCORE_SPREAD / usual, **options)
 
-    return sharply if name in ("attend", "attend_latents") else call
+    return sharply if name in ("attend", "attend_latents", "attend_chosen") else call
 
 
 @pytest.mark.full

@@ -189,6 +189,9 @@ def test_the_trial_finds_a_wrong_answer(name, monkeypatch):
     monkeypatch.setattr(trials, "kernel", lambda _: plain_op)
     assert trials.attempt(name, *setup) == "passed"
     wrong = {"sample": lambda logits, params: plain_op(logits.flip(1), params)}
+    wrong["cache_rows"] = lambda x, *others: plain_op(spoiled(x), *others)
+    for each in "choose", "choose_by_head":  # whose lists are sound, but not the best
+        wrong[each] = lambda queries, *others: plain_op(queries.flip(1), *others)
     wrong = wrong.get(name, lambda *args, **options: spoiled(plain_op(*args, **options)))
     monkeypatch.setattr(trials, "kernel", lambda _: wrong)
     with pytest.raises(trials.WrongAnswer):

@@ -56,6 +56,7 @@ FAMILY_KEYS = {
     "nemotron_h": r"""attention_bias mamba_proj_bias expand num_hidden_layers
         num_nextn_predict_layers mtp_\w+""",
     **dict.fromkeys(["deepseek_v3", "glm4_moe_lite", "mistral4"], "head_dim"),  # made of the parts
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], "head_dim"),
     "kimi_k25": r"projection_\w+",  # the tower's
     "llama4": "patch_size",  # the tower's
     "qwen2_5_vl": r"(vision_config.)?tokens_per_second",  # which the processor reads

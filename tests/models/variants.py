@@ -117,7 +117,7 @@ LONG_TAIL = {
         "deepseek_v32",
         BIASED | {"index_topk": 33, "index_head_dim": 6} | rope(**YARN, attention_factor=1.3),
     ),
-    "glm5": ("glm_moe_dsa", {"indexer_types": ["full", "full", "shared"]}),
+    "glm5": ("glm_moe_dsa", {}),
     "glm5-tuned": (
         "glm_moe_dsa",
         {"index_topk_pattern": "FSS", "mlp_layer_types": ["sparse", "dense", "sparse"]},

@@ -121,7 +121,8 @@ MINIMAX_M3 = (
     | {"mlp_layer_types": ["dense", "sparse", "sparse"]}
 )
 FAMILY_SETTINGS = {
-    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], DEEPSEEK | INDEXER),
+    "deepseek_v32": DEEPSEEK | INDEXER,
+    "glm_moe_dsa": DEEPSEEK | INDEXER | {"index_topk_freq": 4},  # whose third layer shares
     **dict.fromkeys(["minimax_m3_vl", "minimax_m3_vl_text"], MINIMAX_M3),
     **dict.fromkeys(["deepseek_v3", "kimi_k25"], DEEPSEEK),
     "glm4_moe_lite": LATENT | {"n_routed_experts": 5},

@@ -27,7 +27,7 @@ def small_sizes(monkeypatch):
 
 
 def paged(width, dtype, group=1, spans=MIXED, window=None):
-    """Small whole numbers, whose scores are exact and often tie, and NaN wherever no row may look."""
+    """Small whole numbers, whose scores are exact and often tie, and NaN where no row may look."""
     cache, sequences = scattered(spans, 1, width, FP32, window, rotary_size=0)
     rows = torch.full((len(cache.entries), -(-PAGE_TOKENS // group), width), torch.nan)
     for (_, end), table in zip(spans, sequences.table_starts, strict=True):

@@ -15,6 +15,7 @@ from stoker.graph.ops import (
     ReadStreams,
     Route,
     SelectiveScan,
+    SumIndexer,
     Weight,
     WriteStreams,
 )
@@ -49,6 +50,8 @@ def gate_matrices(graph: Graph) -> set[Weight]:
             gates += node.dt, node.beta
         elif isinstance(node, SelectiveScan):
             gates.append(node.dt)
+        elif isinstance(node, SumIndexer) and node.head_weights:
+            gates.append(node.head_weights)
         elif isinstance(node, Multiply) and node.factors.width < node.width:
             gates.append(node.factors)
     return {matrix for matrix in map(_last_matrix, gates) if matrix}

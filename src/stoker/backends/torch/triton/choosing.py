@@ -80,8 +80,8 @@ def _store_list(
 
 @kernel(varying="positions page_table table_starts")
 def _choose(
-    queries, weights, cache, out, scratch, parts, items, counts, positions, page_table, table_starts,
-    query_stride, weight_stride, page_stride, local,
+    queries, weights, cache, out, scratch, parts, items, counts,
+    positions, page_table, table_starts, query_stride, weight_stride, page_stride, local,
     NUM_HEADS: tl.constexpr, SIZE: tl.constexpr, BY_HEAD: tl.constexpr,
     COUNT: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, SLOTS: tl.constexpr,
     ROOM: tl.constexpr, ROWS: tl.constexpr, HEADS: tl.constexpr,

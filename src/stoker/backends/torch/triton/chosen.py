@@ -193,8 +193,8 @@ def attend_chosen(
         queries.stride(0), page_stride, token_stride, side_stride if sides == 2 else None,
         head_stride, entries and entries.rows.stride(0), *strides, list_size, float(scale),
         float(soft_cap) if soft_cap else None, num_kv_heads, group, heads, head_size,
-        cache.rotary_size, choice_group, entries and entries.group, kind, tile.lanes, tile.keys, dims,
-        padded_dims(cache.rotary_size), (tile.stages - 1) // 2, num_warps=tile.warps,
+        cache.rotary_size, choice_group, entries and entries.group, kind, tile.lanes, tile.keys,
+        dims, padded_dims(cache.rotary_size), (tile.stages - 1) // 2, num_warps=tile.warps,
     )  # fmt: skip
     if num_parts > 1:
         lanes = max(MERGED_VALUES // dims, 1)
