@@ -56,7 +56,7 @@ def test_another_choice_of_keys_is_noticed(variant, changes, editable):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_a_choice_is_passed_on_through_stages(backend, checkpoint):
-    planned = plan(checkpoint("glm5-tuned"), backend=backend)
+    planned = plan(checkpoint("glm5-tuned")[1], backend=backend)
     assert_alike(planned, ParallelLayout(stages=3), ParallelLayout(3, 2, by_expert=True))
 
 

@@ -114,13 +114,9 @@ class Sequences(NamedTuple):
 
     def tables_by_row(self) -> Tensor:
         """[rows]: the table start of each one's sequence, or -1 for padding."""
-
-        def make() -> Tensor:
-            rows = torch.arange(len(self.positions), device=self.positions.device)
-            owners = torch.searchsorted(self.row_starts[1:], rows, right=True)
-            return functional.pad(self.table_starts, (0, 1), value=-1).index_select(0, owners)
-
-        return self.planned(self.table_starts.data_ptr(), make)
+        rows = torch.arange(len(self.positions), device=self.positions.device)
+        owners = torch.searchsorted(self.row_starts[1:], rows, right=True)
+        return functional.pad(self.table_starts, (0, 1), value=-1).index_select(0, owners)
 
 
 class PagedRows(NamedTuple):

@@ -19,7 +19,7 @@ from torch import Tensor
 from stoker.backends.torch.interface import Choosing, PagedRows
 from stoker.backends.torch.triton import work
 from stoker.backends.torch.triton.attention_tiles import LOW_TILE, padded_dims
-from stoker.backends.torch.triton.entries import row_starts
+from stoker.backends.torch.triton.entries import row_places
 from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel, padded
 from stoker.backends.torch.triton.work import NO_LIMIT
 
@@ -123,7 +123,7 @@ def _choose(
                     (first + offset + keys // MEMBERS) * GROUP + keys % MEMBERS + KEY_TOKENS - 1
                 )
                 needed = (tokens < end) & (keys % MEMBERS < GROUP)
-                starts = row_starts(cache, table, tokens, needed, page_stride, SIZE, KEY_TOKENS)
+                starts = row_places(cache, table, tokens, needed, page_stride, SIZE, KEY_TOKENS)
                 k = tl.load(starts[:, None] + dims, needed[:, None] & (dims < SIZE)[None, :], 0.0)
                 scores = tl.dot(k.to(q.dtype), tl.trans(q), input_precision="ieee")
                 places = offset + tl.arange(0, GROUPS)[:, None]

@@ -23,7 +23,7 @@ from stoker.backends.torch.triton.attention import (
     store_result,
 )
 from stoker.backends.torch.triton.attention_tiles import LOW_KEYS, LOW_TILE, padded_dims, tile_for
-from stoker.backends.torch.triton.entries import row_starts
+from stoker.backends.torch.triton.entries import row_places, row_tables
 from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel, padded
 from stoker.backends.torch.triton.work import NO_LIMIT
 
@@ -50,7 +50,7 @@ def _mixed(
             keys = tl.load(chosen + places // RUN, places < end, -1) * RUN + places % RUN
         tokens = (keys + 1) * KEY_TOKENS - 1
         needed = (places < end) & (keys >= 0) & (tokens <= last)
-        starts = row_starts(
+        starts = row_places(
             cache, page_table, tokens, needed, page_stride, token_stride, KEY_TOKENS
         )
         k = load_entries(starts, needed, q, HEAD_SIZE, FP8)
@@ -189,7 +189,7 @@ def attend_chosen(
     _attend_chosen[(programs, num_parts)](
         queries, own, cache.scales, entries and entries.rows, choice, sinks, out, parts, statistics,
         splits, counts, sequences.row_starts[-1:], sequences.positions, sequences.page_table,
-        sequences.tables_by_row(), entries and entries.sequences.tables_by_row(), window,
+        row_tables(sequences), entries and row_tables(entries.sequences), window,
         queries.stride(0), page_stride, token_stride, side_stride if sides == 2 else None,
         head_stride, entries and entries.rows.stride(0), *strides, list_size, float(scale),
         float(soft_cap) if soft_cap else None, num_kv_heads, group, heads, head_size,

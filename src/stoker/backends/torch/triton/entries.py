@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.torch.interface import PagedRows
+from stoker.backends.torch.interface import PagedRows, Sequences
 from stoker.backends.torch.triton.launching import blocks, kernel, padded
 from stoker.contracts import cache as contract
 
@@ -14,8 +14,13 @@ ROW_BLOCK = 1024  # columns in one program
 POOLED_VALUES = 4096  # in one program
 
 
+def row_tables(sequences: Sequences) -> Tensor:
+    """`tables_by_row`, once a step for each cache group."""
+    return sequences.planned(sequences.table_starts.data_ptr(), sequences.tables_by_row)
+
+
 @triton.jit
-def row_starts(cache, page_table, tokens, needed, page_stride, row_stride, GROUP: tl.constexpr):
+def row_places(cache, page_table, tokens, needed, page_stride, row_stride, GROUP: tl.constexpr):
     """Where the rows are that these tokens wrote to a cache with one for each `GROUP`."""
     pages = tl.load(page_table + tokens // PAGE_TOKENS, needed, 0).to(tl.int64)
     return cache + pages * page_stride + tokens % PAGE_TOKENS // GROUP * row_stride
@@ -99,7 +104,7 @@ def _compress(
             is_pooled, numbers // GROUP * pooled_width, (1 + GATED) * width - pooled_width
         )
         sources = columns[None, :] + shift
-        starts = row_starts(cache, page_table + table, tokens, exists, page_stride, row_stride, 1)
+        starts = row_places(cache, page_table + table, tokens, exists, page_stride, row_stride, 1)
         gates = tl.where(taken, 0.0, -float("inf"))
         if GATED:
             gates += tl.load(starts + width + sources, taken & is_pooled, 0.0).to(tl.float32)
@@ -126,7 +131,7 @@ def compress(
     tokens = padded(halves * group)
     columns = min(max(POOLED_VALUES // tokens, 1), padded(out_width))
     _compress[(len(out), blocks(out_width, columns))](
-        rows, bias, out, sequences.positions, sequences.page_table, sequences.tables_by_row(),
+        rows, bias, out, sequences.positions, sequences.page_table, row_tables(sequences),
         *rows.stride()[:2], width, out_width, group, int(gated), halves, tokens, columns,
     )  # fmt: skip
     return out
