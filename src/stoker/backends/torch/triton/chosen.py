@@ -12,19 +12,18 @@ from torch import Tensor
 
 from stoker.backends.torch.interface import Cache, PagedRows, Sequences
 from stoker.backends.torch.triton import fp8, work
-from stoker.backends.torch.triton.attention import (
+from stoker.backends.torch.triton.attention import load_entries, load_queries
+from stoker.backends.torch.triton.attention_tiles import LOW_KEYS, LOW_TILE, padded_dims, tile_for
+from stoker.backends.torch.triton.entries import row_places, row_tables
+from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel, padded
+from stoker.backends.torch.triton.parts import (
     LOG2_E,
     MERGED_VALUES,
     empty_part,
-    load_entries,
-    load_queries,
     merge,
     store_part,
     store_result,
 )
-from stoker.backends.torch.triton.attention_tiles import LOW_KEYS, LOW_TILE, padded_dims, tile_for
-from stoker.backends.torch.triton.entries import row_places, row_tables
-from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel, padded
 from stoker.backends.torch.triton.work import NO_LIMIT
 
 PROGRAMS = 4  # to aim for on a multiprocessor
