@@ -5,6 +5,7 @@ import json
 import pytest
 
 from stoker import StartError
+from stoker.engine.spec_decode import speculator
 from stoker.graph.shard import ParallelLayout
 from stoker.models import build_graph
 from tests.distributed.test_passes import assert_alike, plan
@@ -25,7 +26,8 @@ SPARSE |= {"sparse_topk_blocks": 3, "sparse_local_block": 1, "sparse_score_type"
     "variant",
     ["glm5", pytest.param("minimax-m3", marks=slow), pytest.param("deepseek-v3.2", marks=full)],
 )
-def test_the_same_bits_in_any_batch_chunking_hit_and_drafts(variant, checkpoint):
+def test_the_same_bits_in_any_batch_chunking_hit_and_drafts(variant, checkpoint, monkeypatch):
+    monkeypatch.setattr(speculator, "_MARGIN", 0)  # drafts cost nothing
     folder, settings = checkpoint(variant)[1], {"dtype": "bfloat16", "max_model_len": 128}
     alone = start(folder, enable_prefix_caching=False, threads=1, **settings)
     expected = bits(generate(alone, [prompt], PARAMS)[0] for prompt in PROMPTS)

@@ -60,6 +60,7 @@ FAMILY_KEYS = {
     "kimi_k25": r"projection_\w+",  # the tower's
     "llama4": "patch_size",  # the tower's
     "qwen2_5_vl": r"(vision_config.)?tokens_per_second",  # which the processor reads
+    "minimax_m3": "merged_hidden_size",  # the tower's
     "qwen3_vl": "layer_types",  # which its attention keeps and never uses
     "qwen3_vl_moe": "layer_types intermediate_size",  # the last is read where a layer is dense
 }

@@ -30,9 +30,7 @@ class Tile(NamedTuple):
     stages: int  # of the pipeline
 
 
-def tile_for(
-    lanes: int, cache: Cache, itemsize: int, shared_bytes: int, invariant: bool = False
-) -> Tile:
+def _tile(lanes: int, cache: Cache, itemsize: int, shared_bytes: int, invariant: bool) -> Tile:
     """The nearest to `lanes` by 64 keys that fits in registers and shared memory."""
     dims = padded_dims(cache.head_size)
     entry, query = (sides * dims + cache.rotary_size for sides in (cache.entries.shape[2], 1))
@@ -63,6 +61,11 @@ def tile_for(
     # block as soon as it has asked for it.
     stages = 3 if needed(lanes, keys) > shared_bytes else 4 if is_amd else 5
     return Tile(lanes, keys, warps, stages)
+
+
+def tile_of_one_row(group: int, cache: Cache, queries: Tensor) -> Tile:
+    shared_bytes = gpu_properties(queries.device).shared_bytes
+    return _tile(max(padded(group), LOW_TILE), cache, queries.itemsize, shared_bytes, False)
 
 
 class Launch(NamedTuple):
@@ -98,7 +101,7 @@ def launches(
         return Launch(tile, heads, division)
 
     low, high = (
-        tile_for(lanes, cache, queries.itemsize, gpu.shared_bytes, invariant)
+        _tile(lanes, cache, queries.itemsize, gpu.shared_bytes, invariant)
         for lanes in ((64, 64) if invariant else (max(padded(group), LOW_TILE), 128))
     )
     few_rows = max_rows if low == high else min(max(low.lanes // group, 1), max_rows)

@@ -13,9 +13,9 @@ from torch import Tensor
 from stoker.backends.torch.interface import Cache, PagedRows, Sequences
 from stoker.backends.torch.triton import fp8, work
 from stoker.backends.torch.triton.attention import load_entries, load_queries
-from stoker.backends.torch.triton.attention_tiles import LOW_KEYS, LOW_TILE, padded_dims, tile_for
+from stoker.backends.torch.triton.attention_tiles import LOW_KEYS, padded_dims, tile_of_one_row
 from stoker.backends.torch.triton.entries import row_places, row_tables
-from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel, padded
+from stoker.backends.torch.triton.launching import blocks, gpu_properties, kernel
 from stoker.backends.torch.triton.parts import (
     LOG2_E,
     MERGED_VALUES,
@@ -161,7 +161,7 @@ def attend_chosen(
     page_stride, token_stride, side_stride, head_stride, _ = own.stride()
     rows, num_heads, dims = len(queries), queries.shape[1] // key_size, padded_dims(head_size)
     group, window = num_heads // num_kv_heads, min(window or NO_LIMIT, NO_LIMIT)
-    tile = tile_for(max(padded(group), LOW_TILE), cache, queries.itemsize, gpu.shared_bytes)
+    tile = tile_of_one_row(group, cache, queries)
     heads = blocks(group, blocks(group, tile.lanes))
     programs = rows * num_kv_heads * blocks(group, heads)
 
