@@ -238,7 +238,7 @@ def test_pictures_on_a_gpu(family, gpu, tiny, monkeypatch):
     prompt = seeing(noise(44, 25), f"{PICTURE}abbaab")
     tokens = llm.get_tokenizer().encode("ab", False)
     params = SamplingParams(
-        seed=0, temperature=9, max_tokens=16, allowed_token_ids=tokens, logprobs=-1
+        seed=0, temperature=2, max_tokens=16, allowed_token_ids=tokens, logprobs=-1
     )
     [output] = run(llm, prompt, params).outputs
     inputs = model.inputs(prompt["prompt"], [noise(44, 25)])
