@@ -137,6 +137,21 @@ def test_a_cold_start_outlasts_a_busy_hub_and_takes_what_a_folder_would_give(hub
 
 
 @pytest.mark.slow
+def test_the_file_that_stands_for_a_template_is_fetched_once(hub):
+    edit_config(hub.folder, model_type="qwen4")
+    (hub.folder / "tokenizer-compat").mkdir()
+    (hub.folder / "tokenizer-compat/chat_template.jinja").write_text("{{ 4 }}")
+    (hub.folder / "tokenizer_config.json").write_text("{}")
+    (hub.folder / "chat_template.jinja").unlink(missing_ok=True)
+    script = (
+        "from stoker.checkpoint.layouts import open_tokenizer\n"
+        "print(open_tokenizer('org/tiny', None).tokenizer().templates())"
+    )
+    assert hub.python("-c", script).stdout == "{{ 4 }}\n"
+    assert hub.python("-c", script).stdout == "{{ 4 }}\n" and not hub.requests
+
+
+@pytest.mark.slow
 def test_a_newer_commit_is_announced_after_the_start_and_taken_if_its_branch_is_named(hub):
     assert "newer" not in hub.report().log
     hub.commit = NEWER

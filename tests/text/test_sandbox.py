@@ -75,6 +75,7 @@ HUGE = [
     repeated("1", "namespace(last=ns.x, text=big ~ i)"),
     repeated("1", "namespace(last=ns.x, text=big[i:])"),
     repeated("1", "namespace(last=ns.x, text=(big ~ ' y').split('y')[:1])"),
+    BIG + "{% set own = [] %}{% for i in range(9999) %}{% set x = own.append(big) %}{% endfor %}",
     BIG + "{% for i in range(9999) %}{{ big }}{% endfor %}",
     BIG + "{% set x %}{% for i in range(9999) %}{{ [big] }}{% endfor %}{% endset %}",
     "{% for i in range(9999) %}{% filter center(10**6) %}{% endfilter %}{% endfor %}",
@@ -106,6 +107,14 @@ FORBIDDEN = [
     ("{{ '{0.__class__.__base__}'.format(messages) }}", "unsafe"),
     ("{{ messages[0].__class__.__base__ }}", "unsafe"),
     ("{{ (messages | select).gi_frame.f_back }}", "unsafe"),
+    ("{{ messages.append(1) }}", "only its own list"),
+    ("{{ messages.pop() }}", "only its own list"),
+    ("{% set a = [] %}{% set b = [a] * 9999 %}{{ a.append(1) }}", "no other holds it"),
+    ("{% set a = [] %}{{ a.append(a) }}", "no other holds it"),
+    (
+        "{% set a = [] %}{% macro f(b) %}{{ b.append(1) }}{% endmacro %}{{ f(a) }}",
+        "holds",
+    ),
     ("{{ namespace()._values.clear() }}", "unsafe"),
 ]
 
@@ -147,6 +156,15 @@ def test_the_limits_change_no_result():
     plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     expected = plain.from_string(template).render(variables, messages=CHAT)
     assert render(template, **variables) == expected
+
+
+def test_a_template_may_change_its_own_lists():
+    template = (
+        "{% set ns = namespace(ids=[]) %}{% set seen = [0] %}{% for i in range(1, 4) %}"
+        "{% set _ = ns.ids.append({'id': i}) %}{% set _ = seen.append(i) %}{{ seen | length }}"
+        "{% endfor %}{{ ns.ids.pop(0) }}{{ ns.ids | map(attribute='id') | tojson }}{{ seen }}"
+    )
+    assert render(template) == "234{'id': 1}[2, 3][0, 1, 2, 3]"
 
 
 def test_the_limits_grow_with_the_conversation_and_forget_what_is_dropped():

@@ -3,83 +3,34 @@
 import json
 import random
 import re
-import threading
-from contextlib import ExitStack
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from functools import partial
 from ipaddress import IPv4Network, IPv6Address
 from pathlib import Path
 from typing import Annotated, Literal
 from uuid import UUID
 
-import jsonschema
 import pydantic
 import pytest
 
 from stoker import RequestError
-from stoker.llm.cancellation import cancellable
-from stoker.sampling_params import StructuredOutputsParams
-from stoker.text.structured import grammar
-from stoker.text.structured.grammar_source import grammar_source
-from stoker.text.structured.schema.limits import Budget
 from stoker.text.structured.schema.string_formats import FORMATS
-from tests.server.parrot import EOS
-from tests.text.random_schemas import orders, random_schema, random_value, walk
-from tests.text.stand_in import allowed, model_of, parse
+from tests.text.random_schemas import orders, random_schema, random_value
+from tests.text.schemas import (
+    INT64,
+    NOTATIONS,
+    TEXT,
+    compiled,
+    holding,
+    is_valid,
+    may_call,
+    outputs,
+    pattern,
+    takes,
+    takes_value,
+)
 
 BIG = 1181234567890123457
-INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
-TEXT = {"type": "string"}
-NOTATIONS = ["hermes", "qwen_xml", "gemma", "lfm2"]
-
-
-def compiled(schema=None, **structure):
-    structure = structure or {"json": json.dumps(schema)}
-    return model_of("hermes").compiler.compile(StructuredOutputsParams(**structure))
-
-
-def takes(start, text):
-    follower, ids = start.follow(()), list(text.encode())
-    if not follower.accepts(ids):
-        return False
-    follower.advance(ids)
-    return bool(allowed(follower, EOS))
-
-
-def takes_value(start, value):
-    return takes(start, json.dumps(value, ensure_ascii=False))
-
-
-def outputs(start, rng, number):
-    walks = (walk(start.follow(()), rng, EOS, []) for _ in range(number))
-    return [bytes(ids).decode() for ids in walks if ids is not None]
-
-
-def holding(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
-
-
-def tool_form(model, schema, strict=False):
-    strict = frozenset(["f"] if strict else [])
-    return model.form({"f": schema}, required=True, parallel=False, strict=strict)
-
-
-def may_call(name, schema, arguments, strict=False):
-    """Whether the grammar allows the call. If it does, the call is read as it was meant."""
-    model = model_of(name)
-    form = tool_form(model, schema, strict)
-    ids = model.ids(model.family.thinking + model.formats.calls.syntax.write([("f", arguments)]))
-    if not model.allows(model.follow(form), [*ids, EOS]):
-        return False
-    assert json.loads(parse(form, [model.marked(ids)])[2][0][1]) == arguments
-    return True
-
-
-def is_valid(schema, value):
-    """`jsonschema` has Python's classes of characters and its `$`, which differ only on these."""
-    is_disputed = re.search(r'\\u|\\n"', json.dumps(value)) and "pattern" in json.dumps(schema)
-    return None if is_disputed else jsonschema.Draft202012Validator(schema).is_valid(value)
 
 
 @pytest.mark.parametrize(
@@ -107,48 +58,6 @@ def test_a_grammar_allows_the_values_of_its_schema_and_no_others(seeds):
                 is_taken = any(takes_value(start, each) for each in orders(value))
                 assert is_valid(schema, value) in (is_taken, None), (seed, value)
     assert num_outputs > len(seeds)
-
-
-@pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 110), marks=pytest.mark.slow)], ids=str
-)
-@pytest.mark.parametrize("name", NOTATIONS)
-def test_every_call_of_a_strict_tool_is_valid(name, seeds):
-    model, num_calls = model_of(name), 0
-    thinking, markers = model.ids(model.family.thinking), list(model.formats.marks.by_token)
-    for seed in seeds:
-        rng = random.Random(seed)
-        schema = random_schema(rng, kind="object")
-        form = tool_form(model, schema, strict=True)
-        try:
-            followers = [model.follow(form) for _ in range(3)]
-        except RequestError as error:
-            assert re.search(r"'f' is strict.* at #.* cannot be enforced", str(error)), seed
-            continue
-        for follower in followers:
-            assert model.allows(follower, thinking)
-            if (ids := walk(follower, rng, EOS, markers)) is not None:
-                [(_, arguments)] = parse(form, [model.marked(thinking + ids)])[2]
-                assert is_valid(schema, json.loads(arguments)) is not False, (seed, arguments)
-                num_calls += 1
-    assert num_calls > len(seeds) / 2
-
-
-class Cat(pydantic.BaseModel):
-    kind: Literal["cat"] = "cat"
-    lives: int = 9
-
-
-class Dog(pydantic.BaseModel):
-    kind: Literal["dog"] = "dog"
-
-
-class Home(pydantic.BaseModel):
-    pet: Cat | Dog = pydantic.Field(discriminator="kind")
-
-
-def pattern(source):
-    return {"type": "string", "pattern": source}
 
 
 # A schema, values that it allows, and values that it forbids.
@@ -216,119 +125,6 @@ def test_a_schema_holds_in_a_response_and_in_calls(schema, good, bad, caplog):
             if name != "qwen_xml" or value != 1 or "nullable" not in schema:  # the string "1"
                 assert may_call(name, tool, {"job": value}) == (value in good), (name, value)
     assert not caplog.text
-
-
-@pytest.mark.parametrize("name", NOTATIONS)
-def test_a_tagged_union_in_a_tool_has_its_tag(name):
-    home = Home.model_json_schema()
-    assert may_call(name, home, {"pet": {"kind": "cat", "lives": 3}})
-    assert not may_call(name, home, {"pet": {"lives": 3}})
-    assert not may_call(name, home, {"pet": {}})
-    pet = home["properties"]["pet"] | {"$defs": home["$defs"]}
-    assert may_call(name, pet, {"kind": "dog"})
-    assert not may_call(name, pet, {"lives": 3})
-
-
-@pytest.mark.parametrize(
-    ("keyword", "odd"),
-    [
-        ("pattern", {"pattern": r"(a+)\1"}),
-        ("pattern", {"pattern": "("}),
-        ("minLength", {"minLength": "2"}),
-        ("not", {"not": {"format": "date"}}),
-        (r"\$ref", {"$ref": "https://schema.invalid/other"}),
-    ],
-    ids=str,
-)
-def test_a_keyword_that_is_left_is_refused_by_name_or_alone_left_out(keyword, odd, caplog):
-    schema = holding(job=holding(id=TEXT | {"maxLength": 2} | odd))
-    cause = f"{keyword} at #/properties/job/properties/id cannot be enforced"
-    with pytest.raises(RequestError, match=cause):
-        compiled(schema)
-    lenient = compiled(schema | {"x-guidance": {"lenient": True}})
-    for job, is_good in [({"id": "x"}, True), ({}, False), ({"id": "xyz"}, False)]:
-        assert takes_value(lenient, {"job": job}) == is_good
-        assert all(may_call(name, schema, {"job": job}) == is_good for name in NOTATIONS)
-    assert re.search(cause, caplog.text)
-    for name in NOTATIONS:
-        with pytest.raises(RequestError, match=f"'f' is strict.*{cause}") as caught:
-            may_call(name, schema, {}, strict=True)
-        assert caught.value.param == "tools"
-
-
-def test_a_tool_that_no_arguments_satisfy_can_be_called_unless_it_is_strict():
-    schema = holding(a=TEXT, b={"type": "integer", "minimum": 3, "maximum": 1})
-    assert may_call("hermes", schema, {"a": "x", "b": 3})
-    assert not may_call("hermes", schema, {"a": "x"})
-    assert not may_call("hermes", schema, {})
-    with pytest.raises(RequestError, match="no arguments satisfy it"):
-        may_call("hermes", schema, {}, strict=True)
-
-
-@pytest.mark.parametrize(
-    ("slip", "lost", "good", "bad"),
-    [
-        ({"type": "integer", "enum": ["1", "2"]}, "enum at {}", 2, 0.5),
-        ({"type": "array", "items": TEXT, "enum": ["x"]}, "enum at {}", ["x"], [1]),
-        ({"type": "boolean", "enum": ["True"]}, "enum at {}", True, 1),
-        (TEXT | {"enum": [1, 2], "maxLength": 1}, "enum at {}", "1", "12"),
-        (TEXT | {"enum": [], "minLength": 2, "maxLength": 1}, "maxLength at {}", "ab", "a"),
-        (pattern("^abc$") | {"maxLength": 2}, "maxLength at {}", "abc", "ab"),
-        ({"type": "array", "items": INT64 | {"const": ""}, "minItems": 1}, "{}/items", [1], []),
-        (holding(a=False, b=INT64), "{}/properties/a", {"a": 1, "b": 1}, {"b": 1}),
-        (
-            holding(a=INT64) | {"required": ["a", "b"], "additionalProperties": False},
-            "additionalProperties at {}",
-            {"a": 1, "b": 1},
-            {"a": 1},
-        ),
-    ],
-    ids=lambda x: str(x)[:30],
-)
-def test_a_subschema_with_no_value_loses_the_keyword_that_clashes(slip, lost, good, bad, caplog):
-    place = "#/properties/job/properties/days"
-    needed = holding(job=holding(days=slip))
-    optional = holding(job={"type": "object", "properties": {"days": slip}})
-    for name in NOTATIONS:
-        for schema in (needed, optional):
-            assert may_call(name, schema, {"job": {"days": good}})
-            assert not may_call(name, schema, {"job": {"days": bad}})
-        assert not may_call(name, needed, {"job": {}})
-        assert not may_call(name, needed, {})
-    assert all(f"{lost.format(place)} cannot be" in each for each in caplog.messages)
-    assert caplog.messages
-    for refused in (partial(compiled, needed), partial(may_call, "hermes", needed, {}, True)):
-        with pytest.raises(RequestError, match=place):
-            refused()
-    caplog.clear()
-    assert not takes_value(compiled(optional), {"job": {"days": good}})
-    assert not may_call("hermes", optional, {"job": {"days": good}}, strict=True)
-    assert [place in each for each in caplog.messages] == [True, True]
-
-
-@pytest.mark.parametrize("name", NOTATIONS)
-def test_a_clash_is_found_behind_references_and_a_ban_is_none(name, caplog):
-    code = {"anyOf": [TEXT | {"enum": [1]}, {"type": "null"}]}
-    schema = holding(code={"$ref": "#/$defs/code"}) | {"$defs": {"code": code, "no": {"not": {}}}}
-    schema["properties"] |= {"next": {"$ref": "#"}, "old": {"$ref": "#/$defs/no"}, "gone": False}
-    assert may_call(name, schema, {"code": "1", "next": {"code": None}})
-    for other in ({"next": {}}, {"old": 1}, {"gone": 1}):
-        assert not may_call(name, schema, {"code": "1"} | other)
-    assert set(re.findall(r"\S+ at #\S*", caplog.text)) == {"'enum at #/$defs/code/anyOf/0"}
-    assert may_call(name, holding(next={"$ref": "#"}), {"next": {}})
-    untyped = {"required": ["a"], "additionalProperties": False}
-    assert [may_call(name, untyped, each) for each in ({"a": 1}, {})] == [True, False]
-
-
-def test_a_bare_string_cannot_pass_for_another_type():
-    numbers = {"anyOf": [TEXT, {"type": "integer", "minimum": 20}]}
-    assert may_call("qwen_xml", holding(a=numbers), {"a": 21})
-    assert may_call("qwen_xml", holding(a=numbers), {"a": "1.5"})
-    assert not may_call("qwen_xml", holding(a=numbers), {"a": 12})
-    lists = holding(a={"anyOf": [TEXT, {"type": "array", "items": TEXT}]})
-    assert may_call("qwen_xml", lists, {"a": "[draft] title"})
-    assert may_call("qwen_xml", lists, {"a": ["x"]}, strict=True)
-    assert not may_call("qwen_xml", lists, {"a": [1]}, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -401,76 +197,6 @@ def test_a_plain_string_may_escape_any_character():
     assert not takes(start, r'"\ud83d"')
 
 
-def test_parts_that_all_refer_to_each_other_are_followed():
-    def node(number):
-        others = [{"$ref": f"#/$defs/{each}"} for each in range(40)]
-        return holding(op={"const": number}, of={"anyOf": [*others, *[TEXT] * (number == 39)]})
-
-    start = compiled({"$ref": "#/$defs/0", "$defs": {str(each): node(each) for each in range(40)}})
-    assert takes_value(start, {"op": 0, "of": {"op": 39, "of": "x"}})
-
-
-def test_many_optional_properties_make_a_grammar_that_can_be_followed():
-    def schema(size):
-        return {"properties": {f"p{each}": TEXT for each in range(size)}, "required": ["p0"]}
-
-    def num_rules(size):
-        return grammar_source(StructuredOutputsParams(json=schema(size)), (), Budget()).count("\n")
-
-    assert num_rules(5000) < num_rules(50)  # llguidance takes quadratic time over many
-    for size in (500, 5000):
-        start = compiled(schema(size))
-        assert takes_value(start, {"p0": "", "p9": "", f"p{size - 1}": "", "other": 1})
-        assert not takes_value(start, {"p0": "", "p9": 1})
-        assert not takes_value(start, {"p9": ""})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"type": "integer", "multipleOf": 0.123456789}, "multipleOf at # .* too many digits"),
-        ({"allOf": [pattern(f"a{each}") for each in range(30)]}, "pattern at # .* too complex"),
-        (pattern(r"\p{L}" * 5000), "too many ways"),
-        ({"dependentRequired": {f"{x}": [f"b{x}"] for x in range(30)}}, "too many alternatives"),
-    ],
-    ids=lambda x: str(x)[:30],
-)
-def test_a_short_schema_cannot_take_much_time_or_memory(schema, cause):
-    with pytest.raises(RequestError, match=cause):
-        compiled(schema)
-
-
-def test_grammars_that_nobody_waits_for_hold_up_no_other(monkeypatch):
-    began, may_end = threading.Semaphore(0), threading.Event()
-    make, errors = grammar.LLMatcher, []
-
-    def slowly(vocabulary, source, **options):
-        if "slow" in source:
-            began.release()
-            assert may_end.wait(60)
-        return make(vocabulary, source, **options)
-
-    def ask(number):
-        with pytest.raises(RequestError, match="given up") as caught:
-            compiled(choice=[f"slow {number}"])
-        errors.append(caught.value)
-
-    monkeypatch.setattr(grammar, "LLMatcher", slowly)
-    with ExitStack() as clients:
-        works = [clients.enter_context(cancellable(partial(ask, number))) for number in range(4)]
-        threads = [threading.Thread(target=each) for each in works]
-        for thread in threads:
-            thread.start()
-            assert began.acquire(timeout=60)
-    for thread in threads:
-        thread.join()
-    assert takes(compiled(choice=["fast"]), "fast")
-    assert len(errors) == 4
-    may_end.set()
-    assert takes(compiled(choice=["slow 0"]), "slow 0")
-
-
 @pytest.mark.parametrize(
     ("source", "good", "bad"),
     [
@@ -483,32 +209,3 @@ def test_gbnf_may_have_any_names_and_escapes(source, good, bad):
     start = compiled(grammar=source)
     assert takes(start, good)
     assert not takes(start, bad)
-
-
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"type": "integer", "multipleOf": 0.123456789},
-        {"enum": [0], "multipleOf": 99991, "minimum": 0},
-        {"items": {"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}},
-        {"allOf": [holding(a={"multipleOf": x}) for x in (9973, 9967)]},
-    ],
-    ids=lambda x: str(x)[:30],
-)
-def test_a_step_of_many_digits_never_reaches_llguidance(schema):
-    def source(**structure):
-        return grammar_source(StructuredOutputsParams(**structure), (), Budget())
-
-    tag = {"structures": [{"begin": "<a>", "schema": schema, "end": ""}], "triggers": ["<a>"]}
-    for text in (json.dumps(schema), json.dumps(schema).replace("Of", r"\u004ff")):
-        with pytest.raises(ValueError, match=r"multipleOf in %json .* too many digits"):
-            source(grammar=f'start: "%json {{" | a\na: %json\n{text}')
-    if "enum" not in schema:
-        with pytest.raises(ValueError, match="too many digits"):
-            source(structural_tag=json.dumps(tag))
-
-
-def test_usual_steps_are_followed_in_a_lark_grammar():
-    schema = holding(a={"type": "integer", "multipleOf": 1024}, b={"multipleOf": 0.999})
-    start = compiled(grammar=f"start: %json {json.dumps(schema)}")
-    assert [takes_value(start, {"a": a, "b": 0}) for a in (2048, 2049)] == [True, False]

@@ -16,7 +16,7 @@ from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.parser import ParserConfig, Phase
 from stoker.text.parsers.tools import ToolChoice
 from tests.server.parrot import EOS
-from tests.text.families import FAMILIES, Family, turns
+from tests.text.families import FAMILIES, JSON_CALL, Family, turns
 from tests.text.stand_in import Model, allowed, model_of, parse
 from tests.text.test_formats import USER, calling, formats_of, prompt
 
@@ -47,6 +47,11 @@ WRITTEN = [
         "\n</ifm|tool_calls>",
     ),
     ("minimax-m2", f"<minimax:tool_call>\n{_PLAIN_INVOKE}\n</minimax:tool_call>"),
+    (
+        "minicpm5",
+        '<function name="f"><param name="a"><![CDATA[x]]></param><param name="n">2</param>'
+        "</function>",
+    ),
     ("dots", f"<dots_function_call>\n{_PLAIN_INVOKE}\n</dots_function_call>"),
     ("ernie55", f"<ernie:tool_call>\n{_PLAIN_INVOKE}\n</ernie:tool_call>"),
     (
@@ -82,6 +87,7 @@ WRITTEN = [
     ("nemotron_json", f"<TOOLCALL>[{_OBJECT}]</TOOLCALL>"),
     ("interns1", f"<|action_start|> <|plugin|>\n{_OBJECT}<|action_end|>"),
     ("gigachat3", f"<|function_call|>{_OBJECT}"),
+    ("gigachat3", f"<|message_sep|>\n\nfunction call<|role_sep|>\n{_OBJECT}"),
     ("ergo", f"<ctrl3>{_OBJECT}<ctrl4>"),
     (
         "plamo3",
@@ -171,7 +177,7 @@ DEEP = LEAF | {
     }
 }
 # One for each notation and each way of ending a value. The other rows only multiply these.
-IN_CI = ("minimax_m3", "deepseek_v4", "minimax_m2", "glm45", "kimi_k2", "olmo3")
+IN_CI = ("minimax_m3", "deepseek_v4", "minimax_m2", "glm45", "kimi_k2", "olmo3", "minicpm5")
 
 
 @pytest.mark.parametrize("special", [True, pytest.param(False, marks=pytest.mark.full), None])
@@ -216,6 +222,20 @@ def test_a_list_that_may_be_a_string_cannot_hold_the_end_of_its_value(tmp_path):
     assert read(model, form, ids) == ("", wanted)
 
 
+@pytest.mark.parametrize("tokens", [(), ("<function", "</function>", "<param", "</param>")])
+def test_cdata_holds_any_string_and_must_be_closed(tmp_path, tokens):
+    call = (
+        '<function name="{{ f.name }}">{% for k, v in f.arguments | items %}'
+        '<param name="{{ k }}">{{ v }}</param>{% endfor %}</function>'
+    )
+    model = Model(tmp_path, Family(turns(call), tokens, "", "", "", special=True))
+    form, value = model.form({"f": F}), "<b>]]> &\n" + ("" if tokens else "</param>")
+    ids = encoded(model, text := form.calls.syntax.write([("f", {"a": value, "n": 2})]))
+    assert read(model, form, ids) == ("", [("f", {"a": value, "n": 2})])
+    assert model.allows(model.follow(form), [*ids, EOS])
+    assert not model.allows(model.follow(form), [*encoded(model, text.replace("]]>", "")), EOS])
+
+
 def test_brackets_that_call_no_tool_are_content(tmp_path):
     model, form = model_for(tmp_path, CALL_FORMATS["pythonic"][0], special=True)
     text = "See [f](link), [ f (x)], [[1]] and [g()]"
@@ -251,6 +271,38 @@ def test_kimi_gets_ids_that_name_the_tools(tmp_path):
     history = [USER, *calling({}), *calling({}, {})]
     found = re.findall(r"functions\.f:(\d)", prompt(formats_of(tmp_path, template), history))
     assert "".join(found) == "001212"
+
+
+def test_gigachats_call_is_a_turn_and_the_only_one_that_a_request_may_open(tmp_path):
+    end, start = tokens = "<|message_sep|>\n\n", "<|role_sep|>\n"
+    template = turns(f"{end}function call{start}{JSON_CALL}")
+    model = Model(tmp_path, Family(template, tokens, "", "", "", special=True))
+    form, call = model.form({"f": F}), f"{end}function call{start}{_OBJECT}"
+    ids = encoded(model, f"Well.{call}{end}")
+    assert read(model, form, ids) == ("Well.", [("f", {"a": "x", "n": 2})])
+    assert model.allows(model.follow(form), [*ids, EOS])
+    said = {"role": "assistant", "content": f"{end}system{start}{call}"}
+    ids = encoded(model, model.prompt([USER, said, USER]))
+    assert [*map(ids.count, model.tokenizer.convert_tokens_to_ids(tokens))] == [1, 1]
+
+
+_KEYWORDS = "[{{ f.name }}({% for k, v in f.arguments | items %}{{ k }}=@, {% endfor %})]"
+
+
+@pytest.mark.parametrize(
+    ("example", "call", "written"),
+    [
+        ("[func_name1(a=1)]", _KEYWORDS.replace("@", "{{ v }}"), '[f(a="x", n=2)]'),
+        ("", _KEYWORDS.replace("@", '"{{ v }}"'), '[f(a="x", n=2)]'),
+        ("functools[...]", "{{ f.name }} {{ f.arguments }}", f"functools[{_OBJECT}]"),
+    ],
+)
+def test_calls_that_a_template_would_miswrite_are_written_for_it(tmp_path, example, call, written):
+    text = prompt(
+        with_tokens(tmp_path, example + turns(call)), [USER, *calling({"a": "x", "n": 2})]
+    )
+    assert text.endswith(f"<user>Hi<assistant>{written}<tool>got<assistant>")
+    assert text.startswith(f'{example}[{{"type": "function"')
 
 
 _NO_TOOLS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}@{% endfor %}"

@@ -142,9 +142,12 @@ class HfCheckpoint:
     def tokenizer(self) -> TokenizerFolder:
         extras = (*TOKENIZER_EXTRAS, *[ADDED_TOKENS] * (self._vocabulary() == WORDPIECE))
         folder = self._fetch([self._vocabulary()], extras)
+        found = TokenizerFolder(folder)
         if self._hub is not None:  # transformers saves named templates beside the default one
             self._hub.fetch_matching(NAMED_TEMPLATES, may_ask=(folder / TEMPLATE).exists())
-        return TokenizerFolder(folder)
+            if name := found.prompt_file():
+                self._fetch([CONFIG], [name])
+        return found
 
     def tokenizer_if_here(self) -> TokenizerFolder | None:
         is_here = any((self._folder / name).is_file() for name in VOCABULARIES)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.reading import read_json, read_template, read_text, read_utf8
+from stoker.checkpoint.stand_ins import PROMPT_FILES, own_template, stand_in
 from stoker.checkpoint.tokenizer import StoredTokenizer, Templates
 from stoker.errors import StartError
 
@@ -22,7 +23,6 @@ VOCABULARIES = ("tokenizer.json", "tekken.json", "tiktoken.model", "vocab.txt")
 TOKENIZER, TEKKEN, TIKTOKEN, WORDPIECE = VOCABULARIES
 ADDED_TOKENS = "added_tokens.json"  # which goes with the last
 
-_TEKKEN_TEMPLATE = Path(__file__).with_name("tekken.jinja")  # Mistral gives only code for it
 _TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
 _THINK = ("[THINK]", "[/THINK]")
 
@@ -34,6 +34,15 @@ class TokenizerFolder:
         self.folder = folder
 
     def templates(self) -> Templates:
+        stored = self._stored_templates()
+        return self._own_template() if stored is None else stored
+
+    def prompt_file(self) -> str | None:
+        """The name of a further file that `templates` would read, if it were there."""
+        name = PROMPT_FILES.get(str(self._model_type))
+        return name if name and self._stored_templates() is None else None
+
+    def _stored_templates(self) -> Templates:
         folder = self.folder
         files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
         if (default := folder / "chat_template.jinja").exists():
@@ -44,7 +53,7 @@ class TokenizerFolder:
         stored = self._config.get("chat_template")
         if stored is None:
             stored = self._optional("chat_template.json").get("chat_template")
-        return self._own_template() if stored is None else checked_templates(stored, folder)
+        return checked_templates(stored, folder)
 
     def read(self) -> StoredTokenizer:
         from stoker.checkpoint.tokenizer_config import apply_config
@@ -52,7 +61,7 @@ class TokenizerFolder:
         config = self._config
         if "added_tokens_decoder" not in config:  # written before that key replaced the file
             config = config | self._optional("special_tokens_map.json")
-        model_type = self._optional("config.json").get("model_type")
+        model_type = self._model_type
         if self._vocabulary == TEKKEN:
             backend, config = self._tekken.tokenizer(self.folder / TEKKEN), _TEKKEN_ROLES | config
         elif self._vocabulary == TIKTOKEN:
@@ -89,12 +98,17 @@ class TokenizerFolder:
         return backend
 
     def _own_template(self) -> str | None:
+        if str(self._model_type) in PROMPT_FILES:
+            return stand_in(self.folder, self._model_type)
         if self._vocabulary != TEKKEN or self._tekken.config.version not in ("v7", "v11", "v13"):
             return None
-        thinks = _THINK[0] in self._tekken.special.values()
-        values = (int(self._tekken.config.version[1:]), *(_THINK if thinks else ("", "")))
-        settings = f"{{% set version, think_start, think_end = {values} %}}"
-        return settings + read_template(_TEKKEN_TEMPLATE)
+        start, end = _THINK if _THINK[0] in self._tekken.special.values() else ("", "")
+        version = int(self._tekken.config.version[1:])
+        return own_template("tekken", version=version, think_start=start, think_end=end)
+
+    @cached_property
+    def _model_type(self) -> Any:
+        return self._optional("config.json").get("model_type")
 
     @cached_property
     def _vocabulary(self) -> str | None:

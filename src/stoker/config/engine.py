@@ -243,7 +243,7 @@ class EngineArgs(Settings):
         types.COUNT, 8, "How many of the adapters that a LoRARequest has brought stay in memory."
     )
     speculative_config: dict[str, Any] = option(
-        types.JSON,
+        types.DRAFTS,
         dict,
         'Where draft tokens come from. On a CPU the default is lookup; {"method": "none"} is none.',
         also="-sc",

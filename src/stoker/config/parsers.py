@@ -26,7 +26,7 @@ _CALLS = (
     *("nemotron_json", "functionary", "xlam", "mimo", "seed_oss", "zaya zaya_xml zyphra_xml"),
     *("hunyuan_a13b jamba", "hy_v3 hunyuan", "internlm interns1", "apertus apertus2509"),
     *("gigachat3", "gigachat35 gigachat4", "dots", "ergo", "ernie55", "iquest_q1", "k2_horizon"),
-    *("longcat", "plamo3", "step3", "xing4_0"),
+    *("longcat", "minicpm5", "plamo3", "step3", "xing4_0"),
 )
 _REASONING = (
     *("auto", "none"),
@@ -62,9 +62,7 @@ def _names(groups: tuple[str, ...], refused: Mapping[str, str]) -> FlagType:
     return replace(known, convert=convert)
 
 
-TOOL_CALL_PARSER = _names(
-    _CALLS, _REFUSED | {"minicpm5": "its values may be in CDATA, which stoker does not read"}
-)
+TOOL_CALL_PARSER = _names(_CALLS, _REFUSED)
 REASONING_PARSER = _names(
     _REASONING, _REFUSED | {"k2_horizon": "its markers change with each request's effort"}
 )

@@ -81,15 +81,14 @@ def load_beside_text(plan: Plan, load: Callable[[], Loaded]) -> tuple[Defaults, 
 
     def read_tokenizer() -> Tokenizer:
         weights_are_in.wait(_HEAD_START_SECONDS)
-        return Tokenizer(plan.tokenizer_source, trusts_requests=args.trust_request_special_tokens)
+        trusts = args.trust_request_special_tokens
+        return Tokenizer(plan.tokenizer_source, trusts_requests=trusts, template=template)
 
     with ThreadPoolExecutor(1, "stoker-tokenizer") as pool:
         reading = pool.submit(read_tokenizer)
         loaded = load()
         weights_are_in.set()
         tokenizer = reading.result()
-    if template is not None:
-        tokenizer.chat_template = template
     for name in _MEDIA_SETTINGS:
         if plan.vision is None and getattr(args, name):
             log.warning(f"--{name.replace('_', '-')} has no effect: only text is served.")

@@ -43,10 +43,13 @@ class Tokenizer:
     It is safe on any thread. Users get a `PublicTokenizer` over it.
     """
 
-    def __init__(self, source: TokenizerSource, *, trusts_requests: bool = False) -> None:
+    def __init__(
+        self, source: TokenizerSource, *, trusts_requests: bool = False, template: str | None = None
+    ) -> None:
+        """A `template` takes the place of the source's, which are then not read."""
         self._trusts_requests = trusts_requests
         self._backend, self.special_tokens_map, self.model_type = source.read()
-        self.chat_template = source.templates()
+        self.chat_template = template or source.templates()
 
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {key: token.content for key, token in added.items()}

@@ -24,6 +24,7 @@ from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.layouts import open_checkpoint, open_tokenizer
 from stoker.checkpoint.module_list import list_modules
 from stoker.checkpoint.reading import unreadable
+from stoker.checkpoint.stand_ins import PROMPT_FILES
 from stoker.checkpoint.tokenizer_folder import TOKENIZER, VOCABULARIES
 from stoker.checkpoint.weight_cache import identify
 from stoker.config.engine import EngineArgs
@@ -37,6 +38,7 @@ from stoker.machine import usable_cores
 _TOKENIZER_FILES = (
     *(CONFIG, TOKENIZER, "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *dict.fromkeys(PROMPT_FILES.values()),
 )
 _MODEL_FILES = (
     *(*_TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "*quant*_config.json"),

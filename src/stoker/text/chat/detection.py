@@ -103,7 +103,11 @@ def _written_by(probe: TemplateProbe, tokenizer: Tokenizer) -> str | None:
             return True
         return not calls.marker or bool(MarkerTokens(tokenizer, [calls.marker]).of)
 
-    fits = probe.score if probe.writes_calls else probe.describes
+    def fits(calls: CallFormat) -> float:
+        if not probe.writes_calls:
+            return probe.describes(calls)
+        return probe.score(calls) or probe.miswrites(calls) / 2
+
     rows = ((name, each) for name, varieties in CALL_FORMATS.items() for each in varieties)
     fitting = [(name, fits(each)) for name, each in rows if fits(each) and is_credible(each)]
     return max(fitting, key=lambda each: each[1])[0] if fitting else None

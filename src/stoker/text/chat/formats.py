@@ -105,6 +105,7 @@ class ModelFormats:
             template=template,
             shows_tools=shows_tools,
             is_native=isinstance(template, str) and self._is_native(template),
+            miswrites=lambda source: self._probe(source).miswrites(self.calls),
             markup=self._markup,
             defaults=self._defaults,
             variables=variables,
@@ -126,7 +127,8 @@ class ModelFormats:
         is_own = source in self._templates.values()
         if not probe.writes_calls:
             return not is_own or probe.describes(self.calls)
-        if not (fits := probe.score(self.calls) > 0) and not is_own:
+        fits = probe.score(self.calls) > 0 or probe.miswrites(self.calls)
+        if not fits and not is_own:
             _warn_once("A request's chat template has another format of calls, so tools are text.")
         return fits
 

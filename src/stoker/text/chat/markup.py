@@ -31,8 +31,10 @@ class AssistantMarkup:
             each for each in controls.spellings if _OWN.search(each) and not _OTHERS.search(each)
         }
         own |= {*tokens}
-        if reasoning is not None and reasoning.next_turn:  # its parts could begin anyone's turn
+        onward = calls.next_turn
+        if reasoning is not None and reasoning.next_turn:
             onward = reasoning.closer + reasoning.next_turn
+        if onward:  # its parts could begin anyone's turn
             own = {each for each in own if each not in onward} | {onward}
         self.controls, self.calls, self._own = controls, calls, Phrases(controls, own)
 

@@ -24,8 +24,9 @@ from stoker.text.templates.rendering import render_chat
 from stoker.text.tokenizer import Tokenizer
 
 _QUESTION, _THOUGHT, _ANSWER, _TOOL = "probe_question", "probe_thought", "probe_answer", "probe"
+_WORD = "probe_word"
 # Values that the varieties of a format spell differently.
-_ARGUMENTS = {"word": "probe_word", "count": 7, "flag": True, "note": None, "items": ["a", False]}
+_ARGUMENTS = {"word": _WORD, "count": 7, "flag": True, "note": None, "items": ["a", False]}
 _TYPES = {"word": "string", "count": "integer", "flag": "boolean", "note": "string"}
 
 _USER = {"role": "user", "content": _QUESTION}
@@ -74,6 +75,15 @@ class TemplateProbe:
         """
         text = self._answered if self.reads_tools and self._with_calls else self.source
         return bool(calls.signature) and calls.signature in text
+
+    def miswrites(self, calls: CallFormat) -> bool:
+        """Whether the template asks for a format, but writes past calls wrongly.
+
+        Some quote every value, so that only strings are read back, and some quote none.
+        """
+        if score := self.score(calls):
+            return score <= self._calls.count(_WORD)
+        return self.writes_calls and bool(calls.example) and calls.example in self._answered
 
     def score(self, calls: CallFormat) -> int:
         """How many of the arguments that the template writes a format reads back.
@@ -128,7 +138,7 @@ class TemplateProbe:
     def _calls(self) -> str:
         """What follows the question, if the calls are in it."""
         text = self._with_calls
-        return text.rpartition(_QUESTION)[2] if "probe_word" in text else ""
+        return text.rpartition(_QUESTION)[2] if _WORD in text else ""
 
     @cached_property
     def _thought(self) -> str:

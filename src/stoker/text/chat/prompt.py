@@ -40,6 +40,7 @@ class PromptWriter(Record, kw_only=True):
     template: str | Callable[..., str]  # or a function that takes what one does, and knows tools
     shows_tools: bool  # if not, they are described in the system message
     is_native: bool = False  # the template is of the family whose format the calls have
+    miswrites: Callable[[str], bool] = lambda _: False  # a template that is to get calls as text
     markup: AssistantMarkup
     defaults: Mapping[str, Any]  # the variables of the model and the operator, which are trusted
     variables: Mapping[str, Any]
@@ -86,10 +87,11 @@ class PromptWriter(Record, kw_only=True):
                 with suppress(RequestError):
                     return self._with_tools_in_system(conversation, tools)
             return self._with_tools_as_text(conversation, tools)
-        if "tool_calls" in self.template:
+        miswrites = holds_calls(conversation) and self.miswrites(self.template)
+        if "tool_calls" in self.template and not miswrites:
             shown = self.markup.calls.adapt_messages(conversation)
         else:
-            keeps = self.markup.calls.has_tool_role
+            keeps = self.markup.calls.has_tool_role or miswrites
             shown = with_calls_as_text(conversation, self.markup, keeps_results=keeps)
         try:
             return self._render_complete(shown, tools and [self._declared(each) for each in tools])

@@ -16,8 +16,8 @@ from stoker.text.parsers.headers import CHANNEL, CONSTRAIN, END, MESSAGE, START,
 from stoker.text.parsers.json_calls import JsonArguments
 from stoker.text.parsers.parser import CallFormat, ReasoningFormat
 from stoker.text.parsers.pythonic import Keywords
-from stoker.text.parsers.syntax import ID, SPACE, Each, Either, Gap, Series, Syntax
-from stoker.text.parsers.tagged import Python, Tagged
+from stoker.text.parsers.syntax import ID, SPACE, Each, Either, Gap, Series, Syntax, Text
+from stoker.text.parsers.tagged import Python, Tagged, WithCdata
 from stoker.text.parsers.tools import inlined
 from stoker.text.templates.messages import with_single_calls
 
@@ -154,6 +154,9 @@ def _hunyuan(suffix: str) -> CallFormat:
 _GLM = ("$name\n", _pairs("arg_key", "arg_value"))
 _M3 = "]<]minimax[>["
 _M3_CALL = (f'{_M3}<invoke name="$name">', Elements(_M3), "</invoke>\n")
+_GIGA_END = "<|message_sep|>\n\n"  # the new lines are part of its tokens
+_GIGA_CALL = f"{_GIGA_END}function call<|role_sep|>\n"
+_MINICPM = WithCdata('<param name="$key">', "$value</param>", python="all")
 _PYTHON_LIST = ("[", Each("$name", Keywords(), between=", "), "]")
 
 # Each in the varieties that templates write. Of two that read a call equally well the earlier is
@@ -224,6 +227,9 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     "minimax_m3": (
         CallFormat(Series(f"{_M3}<tool_call>\n", Each(_M3_CALL), f"{_M3}</tool_call>")),
     ),
+    "minicpm5": (
+        CallFormat(Each('<function name="$name">', SPACE, _MINICPM, "</function>", between="\n")),
+    ),
     "dots": (CallFormat(_all_in("dots_function_call", _invoke())),),
     "ernie55": (CallFormat(_all_in("ernie:tool_call", _invoke())),),
     "step3": (
@@ -281,7 +287,9 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
             has_tool_role=True,
             tools_key="tools",
         ),
-        CallFormat(Series("functools", _LIST), "functools[", has_tool_role=True),
+        CallFormat(
+            Series("functools", _LIST), "functools[", example="functools[", has_tool_role=True
+        ),
     ),
     "cohere_command4": (
         CallFormat(
@@ -295,6 +303,11 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     ),
     "gigachat3": (
         CallFormat(Each("<|function_call|>", _OBJECT), adapt_messages=with_single_calls),
+        CallFormat(
+            Series(Each(Text(_GIGA_CALL), _OBJECT), Either("", Text(_GIGA_END))),
+            next_turn=_GIGA_CALL,
+            adapt_messages=with_single_calls,
+        ),
     ),
     "ergo": (CallFormat(Each("<ctrl3>", _OBJECT, "<ctrl4>")),),
     "plamo3": (
@@ -352,6 +365,7 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
         CallFormat(
             Series(Either("", _PYTHON_START), _PYTHON_LIST, Either("", "<|python_end|>")),
             end_tokens=("<|eom|>", "<|eom_id|>"),
+            example="[func_name1(",
         ),
     ),
 }

@@ -34,14 +34,20 @@ class MarkerTokens:
     """Stands one character in for each token in a format's markup. The rest stays as spelt."""
 
     def __init__(self, tokenizer: Tokenizer, markup: Iterable[str]) -> None:
+        special_ids = tokenizer.special_ids
         whole, added = "\n".join(markup), tokenizer.added_tokens.items()
-        ids = {text: token_id for token_id, text in added if text in whole and is_marker(text)}
+        # A special token, such as MiniCPM's `<param`, would be lost as text.
+        ids = {
+            text: key
+            for key, text in added
+            if text in whole and (is_marker(text) or (key in special_ids and text[0] == "<"))
+        }
         tokens = sorted(ids, key=len, reverse=True)
         self.of = {marker: chr(_FIRST + index) for index, marker in enumerate(tokens)}
         self.by_token = {ids[marker]: mark for marker, mark in self.of.items()}
         self._token_ids = {mark: token_id for token_id, mark in self.by_token.items()}
         self._spelt = {ord(mark): marker for marker, mark in self.of.items()}
-        special = (x for key, x in self.by_token.items() if key in tokenizer.special_ids)
+        special = (x for key, x in self.by_token.items() if key in special_ids)
         self._shown = self._spelt | dict.fromkeys(map(ord, special), "")
 
     def mark(self, text: str) -> str:

@@ -9,6 +9,7 @@ from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.tools import Schema, StrictToolError, ToolChoice, argument_types
 from stoker.text.structured.grammar_source import WHITE_SPACE
 from stoker.text.structured.schema.bare import (
+    ANY_TEXT,
     bare_text,
     limited_types,
     nesting_type,
@@ -133,6 +134,10 @@ class Lark:
     def bare_text(self, text: Text, end: str) -> str:
         """A terminal for a string that is written with no quotes or escapes, up to `end`."""
         return bare_text(text, end)
+
+    def not_from(self, text: str, start: str) -> str:
+        """Such a terminal, less the strings that begin with `start`."""
+        return f"({text} & ~({quoted(start)} {ANY_TEXT}))"
 
     def ended(self, text: str, end: str) -> str:
         """Such a terminal and its end. Where that holds a token, only the token ends it."""

@@ -63,6 +63,9 @@ class CallFormat(Frozen):
     signature: str = ""
     end_tokens: tuple[str, ...] = ()  # they end a reply, whatever the configs say
     framing: ReasoningFormat | None = None  # that its calls cannot be read without
+    # A piece of the example in templates that ask for this format, and then miswrite past calls.
+    example: str = ""
+    next_turn: str = ""  # opens a call with the tokens that open anyone's turn
     has_tool_role: bool = False  # for results, even in templates that write no calls
     tools_key: str = ""  # of the system message, under which a template may want the tools as JSON
     new_id: Callable[[str], str] = _new_id

@@ -70,15 +70,15 @@ class Tagged(Arguments):
         return lark.each_argument(member)
 
     def written(self, arguments: dict[str, Any]) -> str:
-        def value(given: object) -> str:
-            if isinstance(given, str):
-                return self._tag + self._line + given
-            return (self._json_tag or self._tag) + self._line + dumps(given)
-
         return "".join(
-            f"{self._key_tag}{key}{self._key_end}{value(each)}{self._end}\n"
+            f"{self._key_tag}{key}{self._key_end}{self._written_value(each)}{self._end}\n"
             for key, each in arguments.items()
         )
+
+    def _written_value(self, value: object) -> str:
+        if isinstance(value, str):
+            return self._tag + self._line + value
+        return (self._json_tag or self._tag) + self._line + dumps(value)
 
     def _read_value(self, parser: ReplyParser, types: set[str]) -> Steps[bool]:
         """Returns whether the value was complete."""
@@ -96,7 +96,9 @@ class Tagged(Arguments):
         write(typed(parser.config.marks.spell(text), types - {"null"}, self._python))
         return bool(found)
 
-    def _value_grammar(self, lark: Lark, node: Node, types: set[str]) -> str:
+    def _value_grammar(self, lark: Lark, node: Node, types: set[str], unless: str = "") -> str:
+        """A string does not begin with `unless`."""
+
         def constants(value: bool | None) -> list[str]:
             is_in_doubt = value is None and "string" in types
             return list(self._nulls) if is_in_doubt else [dumps(value), repr(value)]
@@ -105,6 +107,8 @@ class Tagged(Arguments):
         text, rule = lark.bare_value(node, self._end, types, constants, nested)
         line = lark.markup(self._line)
         options = [f"{line} {rule} {lark.end(self._end)}"] if rule else []
+        if text and unless:
+            text = lark.not_from(text, unless)
         if text:  # an empty string needs no line
             options.append(
                 lark.ended(f'({line} {text} | {text} & "")' if line else text, self._end)
@@ -117,6 +121,34 @@ class Tagged(Arguments):
         if others:
             options.append(f"{lark.markup(self._json_tag)} {others} {lark.end(self._end)}")
         return " | ".join(options)
+
+
+class WithCdata(Tagged):
+    """The same, where a value may stand in a CDATA section of XML, to hold the closing tag."""
+
+    _OPENER, _CLOSER = "<![CDATA[", "]]>"
+
+    def __init__(self, key: str, value: str, *, python: Python = "") -> None:
+        super().__init__(key, value, python=python)
+        self._section = Tagged(key, f"$value{self._CLOSER}{self._end}", python=python)
+        self.literals += (self._OPENER, self._CLOSER)
+
+    def _written_value(self, value: object) -> str:
+        if isinstance(value, str) and any(each in value for each in "<&\n"):
+            value = self._OPENER + value + self._CLOSER
+        return super()._written_value(value)
+
+    def _read_value(self, parser: ReplyParser, types: set[str]) -> Steps[bool]:
+        is_section = yield from parser.cursor.take(self._OPENER)
+        read = self._section._read_value if is_section else super()._read_value
+        return (yield from read(parser, types))
+
+    def _value_grammar(self, lark: Lark, node: Node, types: set[str], unless: str = "") -> str:
+        bare = super()._value_grammar(lark, node, types, self._OPENER)
+        if "string" not in types:
+            return bare
+        section = self._section._value_grammar(lark, node, types)
+        return f"{bare} | {lark.markup(self._OPENER)} ({section})"
 
 
 def typed(text: str, types: Set[str], python: Python = "") -> str:

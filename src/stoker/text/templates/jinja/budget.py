@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
 from contextvars import ContextVar
 from sys import getrefcount, getsizeof
 from time import monotonic, thread_time
@@ -41,6 +41,7 @@ class Budget:
         self._written = 0
         self._held: dict[int, object] = {}  # by id, which stays taken while the value is here
         self._weights: dict[int, int] = {}  # of some of those
+        self._open: set[int] = set()  # of the lists that may still change
         self._bytes, self._next_sweep = 0, _FIRST_SWEEP_BYTES
 
     def tick(self) -> None:
@@ -67,6 +68,25 @@ class Budget:
             self.allow(weight)
         self.tick()
         return value
+
+    def opened(self, items: list[Any]) -> list[Any]:
+        """A list that the template has written out. It may change until another value holds it.
+
+        After that, its holder would grow without being weighed again.
+        """
+        self._open.add(id(self.made(items)))
+        return items
+
+    def close(self, values: Iterable[object]) -> None:
+        if self._open:
+            self._open.difference_update(map(id, values))
+
+    def change(self, items: list[Any], added: tuple[object, ...]) -> None:
+        """Allows a change to a list. What is taken from it still counts."""
+        weight = self.weight(added) + self.weight(items)
+        if id(items) not in self._open:
+            raise TypeError("only its own list may be changed, and only while no other holds it")
+        self.hold(items, weight)
 
     def metered(self, items: Iterator[Value], sources: object) -> Iterator[Value]:
         """Meters a lazy filter: all its items together are held to the limit of one value."""
@@ -99,6 +119,7 @@ class Budget:
             parts = value
         else:
             return _LEAST
+        self.close(parts)
         weight = sum(map(self.weight, parts)) + _LEAST * (len(parts) + 1)
         # A little more for each level keeps any value too shallow to overflow the C stack.
         weight += weight // 32
@@ -129,6 +150,7 @@ class Budget:
             else:
                 del held[key]
                 self._weights.pop(key, None)
+                self._open.discard(key)
         self._next_sweep = self._bytes * 3 // 2 + _FIRST_SWEEP_BYTES
         self.allow(self._bytes // _BYTES_PER_CHARACTER)
         self.tick()

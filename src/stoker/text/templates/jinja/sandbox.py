@@ -25,6 +25,7 @@ _DATA = (str, int, float, list, tuple, dict, set, range, MappingView, GeneratorT
 _DATA_ATTRIBUTES = frozenset(
     ["copy", "count", "get", "grouper", "index", "items", "keys", "list", "values"]
 )
+_LIST_CHANGES = ("append", "pop")  # which templates in GGUF files use
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(["first", "index", "index0", "last"])
 # These lay out web pages, and some take quadratic time.
@@ -61,7 +62,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(obj, str):
             return attr in costs.TEXT_METHODS
         if isinstance(obj, _DATA):
-            return attr in _DATA_ATTRIBUTES
+            return attr in _DATA_ATTRIBUTES or (type(obj) is list and attr in _LIST_CHANGES)
         return super().is_safe_attribute(obj, attr, value)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -101,6 +102,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         named = {key: value for key, value in kwargs.items() if key not in _JINJA_KEYWORDS}
         budget.allow(sum(map(budget.weight, (*args, *named, *named.values()))))
         budget.tick()
+        if function is not _namespace and not isinstance(function, BuiltinMethodType):
+            budget.close((*args, *named.values()))  # a macro's `varargs` would hold them
         if isinstance(function, LoopContext):
             _taken_apart((*args, *named.values())[0])
         elif isinstance(function, BuiltinMethodType | MethodType):
@@ -110,6 +113,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 budget.allow(costs.TEXT_METHODS[name](owner, *args, **named))
             elif name == "get" and type(owner) is dict:  # makes nothing
                 return function(*args, **named)
+            elif name in _LIST_CHANGES and type(owner) is list:
+                budget.change(owner, args)
         return budget.made(super().call(context, function, *args, **kwargs))
 
 
@@ -143,7 +148,9 @@ class _Metering(NodeTransformer):
                 return _hook(_added, node.left, node.right)
             case nodes.Concat():
                 return _hook(_concatenated, *node.nodes)
-            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
+            case nodes.List():
+                return _hook(_opened, node)
+            case nodes.Dict() | nodes.Tuple(ctx="load"):
                 return _hook(_made, node)
             case nodes.Getitem(arg=nodes.Slice()):
                 return _hook(_sliced, node)
@@ -202,12 +209,16 @@ def _made(value: object) -> object:
     return CURRENT.get().made(value)
 
 
+def _opened(items: list[Any]) -> list[Any]:
+    return CURRENT.get().opened(items)
+
+
 def _sliced(value: object) -> object:
     """A part weighs no more than its whole, so its items need no look."""
     return _ticked(CURRENT.get().hold(value))
 
 
-_HOOKS = (_written, _ticked, _taken_apart, _added, _concatenated, _made, _sliced)
+_HOOKS = (_written, _ticked, _taken_apart, _added, _concatenated, _made, _opened, _sliced)
 
 
 def _arithmetic(operator: str, left: Any, right: Any) -> Any:
@@ -236,7 +247,7 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         budget = CURRENT.get()
-        if name in ("groupby", "join", "sort", "sum"):  # their costs need the items first
+        if name in ("groupby", "join", "sort", "sum", "tojson"):  # they need all items first
             args = (*args[:first], _sized(args[first]), *args[first + 1 :])
         if cost is not None:
             budget.allow(cost(*args[first:], **kwargs))
