@@ -84,8 +84,9 @@ def _constants(path: Path) -> dict[str, Any]:
     """The literals that a Python file assigns to names at its top level."""
     import ast
 
+    source = read_text(path, MAX_ENCODER_BYTES)
     try:
-        statements = ast.parse(read_text(path, MAX_ENCODER_BYTES)).body
+        statements = ast.parse(source).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise StartError(f"{path} is not valid Python.") from None
     found = {}
