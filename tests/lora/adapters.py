@@ -24,6 +24,11 @@ class Adapter:
         torch.manual_seed(number)
         usual = {"r": 5, "lora_alpha": 3, "target_modules": EVERY, "init_lora_weights": False}
         self.model = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**usual | settings))
+        for name, weight in self.model.named_parameters():
+            if "lora_magnitude_vector" in name:  # which start as the norms, and so do nothing
+                weight.data *= 0.8 + 0.4 * torch.rand(weight.shape)
+            elif "lora_embedding_" in name:
+                weight.data *= 0.3
         self.model.eval().save_pretrained(folder, save_embedding_layers=False)
         self.folder = folder
         self.request = LoRARequest(folder.name, number, folder)

@@ -110,7 +110,7 @@ def test_latent_attention(tmp_path, ranks):
     llm = start(tmp_path, enable_lora=True, tensor_parallel_size=ranks)
     assert_matches(llm, model, [adapter], 1e-3)
     absorbed = Adapter(model, tmp_path / "absorbed", target_modules=["kv_b_proj"])
-    with pytest.raises(StokerError, match=r"kv_b_proj.*latent attention absorbs"):
+    with pytest.raises(StokerError, match=r"add kv_b_proj to --lora-target-modules"):
         score(llm, [absorbed.request])
 
 

@@ -40,12 +40,12 @@ def refuses(llm, adapters):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"use_dora": True}, "uses use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "uses modules_to_save"),
+        ({"use_dora": True}, "by DoRA, .* start with --enable-dora"),
+        ({"modules_to_save": ["model.norm"]}, "holds '.*model.norm.weight', and a slot has no"),
         ({"trainable_token_indices": [5]}, "uses trainable_token_indices"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
-        ({"target_modules": ["lm_head"]}, "adapts 'lm_head', .* or is its head"),
-        ({"target_modules": ["embed_tokens"]}, "holds '.*embed_tokens.lora_embedding_A'"),
+        ({"target_modules": ["lm_head"]}, "adapts 'lm_head', .* add lm_head to --lora-target"),
+        ({"target_modules": ["embed_tokens"]}, "add embed_tokens to --lora-target-modules"),
         ({"r": 17}, "start with --max-lora-rank 17"),
     ],
     ids=str,
@@ -90,7 +90,7 @@ def test_a_config(refuses, own, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({f"{Q}.lora_B.weight": None}, "only lora_A of"),
+        ({f"{Q}.lora_B.weight": None}, "has lora_A of .* not what LoRA needs"),
         ({f"{Q}.lora_A.weight": torch.full((5, 72), torch.nan)}, "holds NaN"),
         ({f"{Q}.lora_A.weight": torch.ones(5, 72, dtype=torch.int8)}, "is int8"),
         ({f"{Q}.lora_A.other.weight": torch.ones(5, 72)}, "holds both"),
@@ -137,11 +137,11 @@ def test_a_start_names_every_problem(folder, adapters, own):
     edit_config(own, use_dora=True)
     modules = {"dora": own, "plain": adapters[0].folder}
     with pytest.raises(StartError) as caught:
-        start(folder, lora_modules=modules, lora_target_modules="q_proj,lm_head")
+        start(folder, lora_modules=modules, lora_target_modules="q_proj,norm")
     head, dora, plain = caught.value.problems
-    assert head.startswith("--lora-target-modules names 'lm_head'")
-    assert dora.startswith("The adapter 'dora': It uses use_dora")
-    assert "which --lora-target-modules leaves out" in plain
+    assert head.startswith("--lora-target-modules names 'norm'")
+    assert dora.startswith("The adapter 'dora': It has") and "not what DoRA needs" in dora
+    assert "which has no slots: add all-linear to --lora-target-modules" in plain
 
 
 @pytest.mark.parametrize(

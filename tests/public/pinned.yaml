@@ -271,7 +271,8 @@ flags:
     openai lfm2 olmo3 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 kimi_k2
     glm45 minimax_m2 minimax_m3 muse_glimmer phi4_mini_json granite granite 20b fc cohere_command4
     nemotron_json functionary xlam mimo seed_oss zaya hunyuan_a13b hy_v3 internlm apertus gigachat3
-    gigachat35 dots ergo ernie55 iquest_q1 k2_horizon longcat plamo3 step3 xing4_0 default=auto
+    gigachat35 dots ergo ernie55 iquest_q1 k2_horizon longcat minicpm5 plamo3 step3 xing4_0
+    default=auto
   EngineArgs --reasoning-parser: auto none qwen3 deepseek_r1 mistral gemma4 openai_gptoss muse_glimmer
     minimax_m2_append_think minimax_m3 cohere_command4 granite kimi seed_oss ernie45 ernie55
     hunyuan_a13b hy_v3 apertus plamo3 ergo default=auto
@@ -291,6 +292,7 @@ flags:
   EngineArgs --max-loras: --max-loras-per-batch N
   EngineArgs --max-lora-rank: N
   EngineArgs --lora-target-modules: NAME...
+  EngineArgs --enable-dora: switch default=False
   EngineArgs --max-cpu-loras: N
   EngineArgs --speculative-config: -sc JSON
   EngineArgs --structured-outputs-config: JSON

@@ -111,7 +111,7 @@ def test_where_a_model_keeps_its_template(tmp_path):
         (CHAT, {"chat_template": "{{ raise_exception('No system role') }}"}, "No system role"),
         (CHAT, {"chat_template": "{{ 1 // 0 }}"}, "refused"),
         (CHAT, {"chat_template": "{{ ''.__class__.__mro__ }}"}, "unsafe"),
-        (CHAT, {"chat_template": "{{ messages.pop() }}"}, "unsafe"),
+        (CHAT, {"chat_template": "{{ messages.pop() }}"}, "only its own list"),
         (CHAT, {"chat_template": "{% if %}"}, r"not valid Jinja \(line 1\)"),
         (CHAT, {"chat_template": "chat_template.jinja"}, "text of a Jinja template"),
         (CHAT, {"chat_template": "{{ 1 }}", "continue_final_message": True}, "be continued"),

@@ -237,7 +237,13 @@ class EngineArgs(Settings):
         "The highest rank of an adapter. By default 16, or the highest of --lora-modules.",
     )
     lora_target_modules: list[str] = option(
-        lora.TARGETS, list, "Only these layers take adapters, such as q_proj. By default, all."
+        lora.TARGETS,
+        list,
+        "The layers that take adapters, such as q_proj, lm_head, experts or all. By default "
+        "all-linear, and what --lora-modules needs.",
+    )
+    enable_dora: bool = option(
+        types.SWITCH, False, "Give the slots room for DoRA. One in --lora-modules implies it."
     )
     max_cpu_loras: int = option(
         types.COUNT, 8, "How many of the adapters that a LoRARequest has brought stay in memory."
@@ -360,7 +366,7 @@ class EngineArgs(Settings):
                 )
             vars(self)["quantization"] = "bitsandbytes"
         vars(self)["enable_lora"] = self.enable_lora or bool(self.lora_modules)
-        for name in ("max_loras", "max_lora_rank", "lora_target_modules"):
+        for name in ("max_loras", "max_lora_rank", "lora_target_modules", "enable_dora"):
             if getattr(self, name) and not self.enable_lora:
                 notice = f"--{name.replace('_', '-')} has no effect: --enable-lora is not set."
                 logging.getLogger("stoker").warning(notice)

@@ -56,8 +56,7 @@ def _modules(value: Any) -> list[LoraModule]:
 
 
 def _targets(value: Any) -> list[str]:
-    names = [name.strip() for each in types.NAMES.convert(value) for name in each.split(",")]
-    return [] if {"all", "all-linear"} & set(names) else names
+    return [name.strip() for each in types.NAMES.convert(value) for name in each.split(",")]
 
 
 MODULES = types.FlagType(

@@ -21,6 +21,8 @@ class StepLimits(Record):
     async_scheduling: bool = False  # with one stage: a second may be, with `Span.pending`
     max_adapters: int = 0  # different ones in one step
     max_adapter_rank: int = 0
+    adapter_targets: tuple[str, ...] = ()  # the layers that have slots for them
+    has_dora: bool = False
     max_tile_tokens: int = 0  # of a picture, where memory allows fewer than its processor; else 0
 
 

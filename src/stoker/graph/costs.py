@@ -131,7 +131,7 @@ def _matrices_used(nodes: Iterable[Node]) -> list[Weight]:
         if isinstance(node, Linear):
             used += [node.weight] * (node.route.k if node.route else 1)
         elif isinstance(node, HeadLinear):
-            used += [node.weight] * node.weight.experts
+            used += [node.weight] * node.num_heads
     return used
 
 

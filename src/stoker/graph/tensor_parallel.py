@@ -202,9 +202,9 @@ class _Split:
                 if runs := deal(node.table.shape[0], self._ranks, GROUP_MULTIPLE):
                     ids = runs[self._rank]
                     return replace(node, table=_share(node.table, outputs=ids), held=ids)
-            case Combine(x=Linear() as down) if self._is_wide(down.x) and (
-                self._by_expert or down not in self._terms
-            ):
+            case Combine(x=(Linear() as down) | ops.Add(Linear() as down)) if self._is_wide(
+                down.x
+            ) and (self._by_expert or down not in self._terms):
                 held = deal(node.route.width, self._ranks)
                 if held is None:
                     raise Indivisible(f"{node.route.width} experts in a layer")
@@ -247,9 +247,10 @@ class _Split:
         if heads := heads_of(node):
             return self._some_heads(node, heads, columns)
         if isinstance(node, ops.HeadLinear):
-            own = _matching(columns, node.width, node.weight.experts)
+            own = _matching(columns, node.width, node.num_heads)
             x = self._columns(node.x, _scaled(own, node.weight.shape[1]))
-            return ops.HeadLinear(x, _share(node.weight, experts=own))
+            held = _scaled(own, node.weight.experts // node.num_heads)  # an adapter's has more
+            return _changed(node.rewired(self.whole), x=x, weight=_share(node.weight, experts=held))
         rows = [] if isinstance(node, Linear) else _rows(node)
         parts = {x: self._columns(x, _matching(columns, node.width, x.width)) for x in rows}
         inputs = {x: parts.get(x) or self.whole[x] for x in node.inputs}
@@ -271,18 +272,20 @@ class _Split:
 
     def _new_on_route(self, node: Node, held: range) -> Node:
         """A node between a route and its `Combine`, for only the experts that this rank holds."""
-        if isinstance(node, ops.Route):
+        if isinstance(node, ops.Route) and not isinstance(node, ops.AdapterRoute):
             return _changed(node.rewired(self.whole), held=held)
         inputs = {
             x: self._on_route(x, held) if x in self._routed else self.whole[x] for x in node.inputs
         }
+        if isinstance(node, Linear) and isinstance(node.route, ops.AdapterRoute):
+            held = _scaled(held, node.route.width // node.route.logits.width)
         shares = {w: _share(w, experts=held) for w in node.weights if w.experts}
         return _reweighted(node.rewired(inputs), shares)
 
 
 def _rows(node: Node) -> list[Node]:
     """The inputs whose columns go with the node's own."""
-    if isinstance(node, ops.Rotate):
+    if isinstance(node, ops.Rotate | ops.AdapterScale):
         return [node.x]
     return [x for x in node.inputs if not isinstance(x, ops.Route)]
 

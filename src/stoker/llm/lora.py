@@ -29,10 +29,9 @@ class Adapters:
 
     def __init__(self, slots: LoraSlots | None, cache_size: int) -> None:
         self._slots, self._cache_size = slots, max(cache_size, slots.count if slots else 0)
-        first = slots.first if slots else []
+        first = slots.take_first() if slots else []
         # Replaced and never changed, so that readers need no lock.
         self.named: Mapping[str, LoraAdapter] = {each.request.lora_name: each for each in first}
-        first.clear()  # or removing them would free nothing
         self._from_tensors: set[str] = set()
         self._cached: dict[tuple[str, int, str], LoraAdapter] = {}  # the least recent first
         self._lock, self._reading = threading.Lock(), threading.Lock()

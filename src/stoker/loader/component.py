@@ -179,8 +179,9 @@ def make_spec(
     if backend.selects_queries:
         graph = select_queries(graph)
     if limits.max_adapters:
-        matrices = adaptable(model.graph, args.lora_target_modules)  # not a draft head
-        graph = with_adapters(graph, matrices, limits.max_adapters, limits.max_adapter_rank)
+        matrices = adaptable(model.graph, limits.adapter_targets)
+        sizes = limits.max_adapters, limits.max_adapter_rank
+        graph = with_adapters(graph, matrices, *sizes, dora=limits.has_dora)
     cache_dtype = CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype)
     spec = ModelSpec(graph, model.dtype, limits, args.logprobs_mode, formats, cache_dtype)
     if CACHE_BYTES[spec.cache_dtype] == 1 and any(x.entries for x in graph.of_type(Attention)):

@@ -9,8 +9,8 @@ import numpy as np
 
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
-from stoker.graph.lora import is_adapter_route
-from stoker.graph.ops import Graph, Linear, Weight
+from stoker.graph.lora import holds_slots
+from stoker.graph.ops import Graph, Weight
 from stoker.graph.spec import ModelSpec
 from stoker.records import Record
 from stoker.weights.source import WeightValues
@@ -19,12 +19,7 @@ from stoker.weights.stored import locate, within
 
 def adapter_weights(graph: Graph) -> set[Weight]:
     """The weights whose experts are LoRA slots. They are not loaded, but written later."""
-    return {
-        weight
-        for node in graph.nodes
-        if isinstance(node, Linear) and is_adapter_route(node.route)
-        for weight in node.weights
-    }
+    return {weight for node in graph.nodes if holds_slots(node) for weight in node.weights}
 
 
 class Writes(Record):

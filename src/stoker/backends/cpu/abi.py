@@ -29,7 +29,7 @@ INT_DEFAULT = {'zero': 0, 'token': 1, 'position': 2, 'shifted': 3}
 class IntInput(Structure):
     _fields_ = [('input', c_int64), ('otherwise', c_int64)]
 class EmbedOp(Structure):
-    _fields_ = [('table', Matrix), ('ids', IntInput), ('first_id', c_int64), ('num_ids', c_int64), ('out', Rows)]
+    _fields_ = [('table', Matrix), ('ids', IntInput), ('first_id', c_int64), ('num_ids', c_int64), ('out', Rows), ('per_adapter', c_int64)]
 class InputOp(Structure):
     _fields_ = [('input', c_int64), ('otherwise', Rows), ('out', Rows)]
 class AdapterSlotOp(Structure):
@@ -65,6 +65,10 @@ class ReadAheadOp(Structure):
     _fields_ = [('routing', Routing), ('matrix', Matrix)]
 class CombineOp(Structure):
     _fields_ = [('x', Rows), ('routing', Routing), ('out', Rows)]
+class AdapterRouteOp(Structure):
+    _fields_ = [('slots', Rows), ('chosen', Routing), ('routing', Routing)]
+class AdapterScaleOp(Structure):
+    _fields_ = [('x', Rows), ('slots', Rows), ('gains', c_uint64), ('shifts', c_uint64), ('stride', c_int64), ('out', Rows)]
 class AdapterTerm(Structure):
     _fields_ = [('first_strip', c_int64), ('end_strip', c_int64), ('strip_step', c_int64), ('first_low', c_int64)]
 class AdapterSlots(Structure):
@@ -111,7 +115,7 @@ class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
     _fields_ = [('matrix', Matrix), ('exact', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25, 'read_streams': 26, 'write_streams': 27, 'gathered_attention': 28, 'rotate': 29, 'pool_groups': 30, 'entries': 31, 'indexer': 32}
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25, 'read_streams': 26, 'write_streams': 27, 'gathered_attention': 28, 'rotate': 29, 'pool_groups': 30, 'entries': 31, 'indexer': 32, 'adapter_route': 33, 'adapter_scale': 34}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -126,4 +130,4 @@ class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], ReadStreamsOp: KIND['read_streams'], WriteStreamsOp: KIND['write_streams'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], GatheredAttentionOp: KIND['gathered_attention'], RotateOp: KIND['rotate'], PoolGroupsOp: KIND['pool_groups'], EntriesOp: KIND['entries'], IndexerOp: KIND['indexer'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], ReadStreamsOp: KIND['read_streams'], WriteStreamsOp: KIND['write_streams'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], AdapterRouteOp: KIND['adapter_route'], AdapterScaleOp: KIND['adapter_scale'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], GatheredAttentionOp: KIND['gathered_attention'], RotateOp: KIND['rotate'], PoolGroupsOp: KIND['pool_groups'], EntriesOp: KIND['entries'], IndexerOp: KIND['indexer'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

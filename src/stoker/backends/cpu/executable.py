@@ -198,8 +198,9 @@ def _is_exchange(op: Any) -> bool:
 
 
 def _multiplies_experts(op: Any) -> bool:
-    """Chosen ones, and not one for each head of attention."""
-    return isinstance(op, abi.LinearOp) and op.routing.k < op.routing.num_experts
+    """Chosen ones, and not one for each head of attention or for each adapter."""
+    is_routed = isinstance(op, abi.LinearOp) and op.routing.k < op.routing.num_experts
+    return is_routed and not op.is_of_adapters
 
 
 def _with_read_ahead(ops: list[Any]) -> list[Any]:

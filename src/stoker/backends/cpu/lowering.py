@@ -14,7 +14,7 @@ from stoker.errors import StartError
 from stoker.graph import ops
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.fuse import FusedLinear
-from stoker.graph.lora import Term
+from stoker.graph.lora import Term, is_adapter_route
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
 from stoker.weights.writes import adapter_weights
 
@@ -55,6 +55,7 @@ class Lowering:
         self._input_numbers = {name: number for number, name in enumerate(spec.graph.inputs)}
         self._routings: dict[ops.Route | None, Any] = {None: abi.Routing(k=1)}
         self._head_routings: dict[Height, Any] = {}
+        self._adapter_routings: dict[tuple[Height, int], Any] = {}
 
         self.ops = []
         for node in nodes:
@@ -93,6 +94,15 @@ class Lowering:
                 return abi.InputOp(number, self._rows(node.otherwise), new_rows(node, Height()))
             case ops.AdapterSlot():
                 return abi.AdapterSlotOp(new_rows(node, Height()))
+            case ops.AdapterRoute(logits=ops.Route() as chosen):
+                op = self._adapter_route(node.slots, self._routings[chosen])
+                self._routings[node] = op.routing
+                return op
+            case ops.AdapterScale():
+                gains, shifts = map(self.weights.vectors_of_slots, (node.gain, node.shift))
+                rows, stride = map(self._rows, node.inputs), count_strips(node.width) * STRIP
+                out = new_rows(node, self.activations.height(node.x))
+                return abi.AdapterScaleOp(*rows, gains, shifts, stride, out)
             case ops.Exchange():
                 return self._exchange(node)
             case ops.ReadStreams():
@@ -175,6 +185,7 @@ class Lowering:
             ids=self._integers(node.ids),
             first_id=ids.start,
             num_ids=len(ids),
+            per_adapter=isinstance(node, ops.AdapterEmbed),
             out=self.activations.new_rows(node, Height()),
         )
 
@@ -211,12 +222,16 @@ class Lowering:
     def _linear(self, node: FusedLinear) -> Any:
         packed = self.weights.matrix([linear.weight for linear in node.linears], node.gated)
         route, height = node.linears[0].route, self.activations.height(node.x)
-        buffer = self.activations.buffer(
-            packed.matrix.num_panels * (STRIP if node.gated else PANEL),
-            height._replace(repeat=route.k) if route else height,
-        )
-        for result, part in zip(node.results, packed.parts, strict=False):
-            self.activations.house(result, buffer, part.first_strip * STRIP)
+        if isinstance(route, ops.AdapterRoute) and node.residual:
+            # In place, as it passes over the rows without an adapter.
+            self.activations.house_within(node.results[0], node.residual, 0)
+        else:
+            buffer = self.activations.buffer(
+                packed.matrix.num_panels * (STRIP if node.gated else PANEL),
+                height._replace(repeat=route.k) if route else height,
+            )
+            for result, part in zip(node.results, packed.parts, strict=False):
+                self.activations.house(result, buffer, part.first_strip * STRIP)
         op = abi.LinearOp(
             x=self._rows(node.x),
             norm=self._norm(node.norm) if node.norm else abi.Norm(),
@@ -229,6 +244,7 @@ class Lowering:
             residual=self._rows(node.residual),
             out=self._rows(node.results[0]),
         )
+        op.is_of_adapters = is_adapter_route(route)
         if any(node.terms):
             op.adapters = op.owned = self._adapters(node.terms, packed)
         return op
@@ -237,11 +253,14 @@ class Lowering:
         """A routed product over a row for each token and head."""
         activations, (outputs, inputs) = self.activations, node.weight.shape
         height = activations.height(node.x)
-        by_head = height._replace(repeat=node.weight.experts)
+        by_head = height._replace(repeat=node.num_heads)
         routing = self._head_routing(by_head)
         split, product = activations.buffer(inputs, by_head), activations.buffer(outputs, by_head)
-        lowered = [
-            abi.SplitHeadsOp(self._rows(node.x), split.rows(inputs), routing),
+        lowered: list[Any] = [abi.SplitHeadsOp(self._rows(node.x), split.rows(inputs), routing)]
+        if isinstance(node, ops.AdapterHeadLinear):
+            lowered.append(self._adapter_route(node.slots, routing))
+            routing = lowered[-1].routing
+        lowered += [
             abi.LinearOp(
                 x=split.rows(inputs),
                 matrix=self.weights.matrix([node.weight]).matrix,
@@ -251,6 +270,7 @@ class Lowering:
             ),
             abi.JoinHeadsOp(product.rows(outputs), activations.new_rows(node, height)),
         ]
+        lowered[-2].is_of_adapters = isinstance(node, ops.AdapterHeadLinear)
         activations.release(split)
         activations.release(product)
         return lowered
@@ -262,6 +282,18 @@ class Lowering:
             slots, starts = take(4 * self.activations.most_rows(by_head)), take(4 * (heads + 1))
             self._head_routings[by_head] = abi.Routing(heads, heads, 0, 0, slots, starts, 0, heads)
         return self._head_routings[by_head]
+
+    def _adapter_route(self, slots: ops.Node, chosen: Any) -> Any:
+        """Each such op fills its routing anew, so layers share one."""
+        height = self.activations.height(slots)._replace(repeat=chosen.k)
+        count, take = chosen.num_held * (slots.width - 1), self.activations.arena.take
+        if (height, count) not in self._adapter_routings:
+            experts, ordered = (take(4 * self.activations.most_rows(height)) for _ in range(2))
+            arrays = experts, 0, ordered, take(4 * (count + 2))
+            self._adapter_routings[height, count] = abi.Routing(
+                count + 1, chosen.k, *arrays, 0, count
+            )
+        return abi.AdapterRouteOp(self._rows(slots), chosen, self._adapter_routings[height, count])
 
     def _adapters(self, terms: Sequence[Term | None], packed: PackedMatrix) -> Any:
         downs: dict[ops.Weight, range] = {}

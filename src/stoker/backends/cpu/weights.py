@@ -150,6 +150,15 @@ class PackedWeights:
         self.vectors.append(Recipe(weight, address, width))
         return address
 
+    def vectors_of_slots(self, weight: Weight | None) -> int:
+        """One for each adapter, each in whole strips."""
+        if weight is None:
+            return 0
+        strips = count_strips(weight.shape[0])
+        address = self.arena.take(4 * STRIP * strips * weight.experts)
+        self.vectors.append(Recipe(weight, address, weight.shape[0], expert_strips=strips))
+        return address
+
     def taps(self, weight: Weight) -> int:
         """A convolution's weights, or another narrow table, in float32 as [strip][tap][16]."""
         width, num_taps = weight.shape

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stoker.backends.base import Link
+from stoker.backends.torch import adapters
 from stoker.backends.torch import ops as plain
 from stoker.backends.torch.extras import integers, key_ranges, last_seen, pool
 from stoker.backends.torch.inputs import Inputs
@@ -41,6 +42,7 @@ class Routed(NamedTuple):
 
     groups: Groups
     weights: Tensor
+    experts: Tensor
 
 
 class Binder:
@@ -87,6 +89,8 @@ class Binder:
     def _function(self, node: Instruction) -> Function:
         ops, device = self._ops, self._pool.device
         match node:
+            case op.AdapterEmbed() | op.AdapterHeadLinear() | op.AdapterRoute() | op.AdapterScale():
+                return self._of_adapters(node)
             case op.Embed():
                 return self._embed(node)
             case op.Input(name=name):
@@ -163,6 +167,36 @@ class Binder:
     def _embed(self, node: op.Embed) -> Function:
         rows = partial(table_rows, self._weights.matrix(node.table), self._dtype)
         return lambda step: plain.embed(rows, integers(node.ids, step), node.held)
+
+    def _of_adapters(self, node: op.Node) -> Function:
+        ops, weights, dtype = self._ops, self._weights, self._dtype
+
+        def groups(experts: Tensor, slots: Tensor, count: int) -> Any:
+            return ops.group(adapters.paired(experts, slots), count)
+
+        if isinstance(node, op.AdapterRoute):
+            return lambda _, x, slots: x._replace(groups=groups(x.experts, slots, node.width))
+        if isinstance(node, op.AdapterScale):
+            gains, shifts = weights.vector(node.gain), weights.vector(node.shift)
+            assert gains is not None
+            return lambda _, x, slots: adapters.scale(x, slots, gains, shifts)
+        matrices: Any = weights.matrix(*node.weights)
+        if isinstance(node, op.AdapterEmbed):
+            return lambda step: plain.embed(
+                lambda ids: matrices[step.extras.adapter_slots - 1, ids],
+                integers(node.ids, step),
+                node.held,
+            )
+        assert isinstance(node, op.AdapterHeadLinear)
+        heads = torch.arange(node.num_heads, device=self._pool.device)
+
+        def call(_: Inputs, x: Tensor, slots: Tensor) -> Any:
+            pairs = x.to(dtype).reshape(len(x) * len(heads), -1)
+            chosen = groups(heads, slots, len(matrices))
+            products = ops.routed_linear(pairs, matrices, chosen, invariant=self._invariant)
+            return products.view(len(x), -1)
+
+        return call
 
     def _scale(self, node: op.Scale) -> Function:
         weight, bias = self._weights.vector(node.weight), self._weights.vector(node.bias)
@@ -246,14 +280,16 @@ class Binder:
         table = self._weights.taps(node.table) if node.table else None
 
         def call(step: Inputs, logits: Tensor) -> Routed:
+            """The head's adapters have no `step`, and route its padding too."""
             if table is None:
                 choice = choose(logits, *settings)
             else:
                 ids = step.token_ids[step.output_rows] if node in self._selected else step.token_ids
                 choice = choose(logits, *settings, given=table.index_select(0, ids))
             choice = plain.held_choices(choice, node.held) if node.held else choice
-            num_rows = step.num_outputs if node in self._selected else step.num_rows
-            return Routed(ops.group(choice.experts, num_experts, num_rows), choice.weights)
+            num_rows = step and (step.num_outputs if node in self._selected else step.num_rows)
+            groups = ops.group(choice.experts, num_experts, num_rows)
+            return Routed(groups, choice.weights, choice.experts)
 
         return call
 

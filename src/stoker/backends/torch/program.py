@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.backends.torch.inputs import Inputs
 from stoker.graph.fuse import FusedLinear, fuse_linears
+from stoker.graph.lora import is_adapter_route
 from stoker.graph.ops import Add, Attention, Graph, Node, Norm, Pool, Recurrence, Select, ancestry
 from stoker.graph.spec import ModelSpec
 
@@ -74,15 +75,21 @@ def lower(spec: ModelSpec) -> list[Instruction]:
 def split_head(
     graph: Graph, instructions: list[Instruction]
 ) -> tuple[list[Instruction], list[Instruction]]:
-    """The body, and the head: the last product before the logits, and all that depends on it."""
+    """The body, and the head: the last product before the logits, and all that depends on it.
+
+    Its adapters go with it, from their route on.
+    """
     before = set(ancestry([graph.logits] if graph.logits else []))
     products = (each for each in reversed(instructions) if isinstance(each, FusedLinear))
-    product = next((each for each in products if not before.isdisjoint(each.results)), None)
+    products = (each for each in products if not before.isdisjoint(each.results))
+    product, route = next(products, None), None
+    while product and is_adapter_route(product.linears[0].route):
+        product, route = next(products), product.linears[0].route
     body: list[Instruction] = []
     head: list[Instruction] = []
     from_head: set[Node] = set()
     for each in instructions:
-        if each is product or not from_head.isdisjoint(reads(each)):
+        if each is product or each is route or not from_head.isdisjoint(reads(each)):
             from_head.update(writes(each))
             head.append(each)
         else:
@@ -101,10 +108,14 @@ def selected_nodes(graph: Graph) -> set[Node]:
 
 def peak_width(instructions: list[Instruction]) -> int:
     """The most values for each token that are held at once."""
+    repeats: dict[Node, int] = {}  # of what has a row for each of a token's experts
 
     def width(node: Node, instruction: Instruction) -> int:
-        route = instruction.linears[0].route if isinstance(instruction, FusedLinear) else None
-        return node.width * (route.k if route else 1)
+        if isinstance(instruction, FusedLinear) and (route := instruction.linears[0].route):
+            repeats[node] = route.k
+        elif isinstance(instruction, Node) and instruction.is_columnwise:
+            repeats[node] = repeats.get(instruction.inputs[0], 1)
+        return node.width * repeats.get(node, 1)
 
     def inner(instruction: Instruction) -> Sequence[Node]:
         """What it holds only while it runs: products before their activation, or copied inputs."""

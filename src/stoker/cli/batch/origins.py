@@ -41,7 +41,7 @@ _LEFT_OUT = {
     *("weight_cache_bytes", "mm_processor_cache_gb", "max_loras", "max_cpu_loras"),
     # What is refused. Changing these is how failures are mended.
     *("served_model_name", "max_logprobs", "trust_request_chat_template"),
-    *("enable_lora", "max_lora_rank", "lora_target_modules"),
+    *("enable_lora", "enable_dora", "max_lora_rank", "lora_target_modules"),
     *("limit_mm_per_prompt", "language_model_only", "media_fetch_timeout"),
     *("allowed_local_media_path", "allowed_media_domains"),
     *("max_media_bytes", "max_media_pixels", "max_video_frames"),

@@ -7,6 +7,7 @@ A graph reads each token's id and position, and any named inputs: an `Input` for
 `IntInput` for an integer. It ends in named outputs.
 """
 
+from stoker.graph.ops.adapters import AdapterEmbed, AdapterHeadLinear, AdapterRoute, AdapterScale
 from stoker.graph.ops.exchanges import AllGather, AllReduce, Exchange, Receive, Send
 from stoker.graph.ops.graph import Graph
 from stoker.graph.ops.indexing import (
@@ -64,6 +65,10 @@ __all__ = [
     "TOKEN_IDS",
     "Activate",
     "Activation",
+    "AdapterEmbed",
+    "AdapterHeadLinear",
+    "AdapterRoute",
+    "AdapterScale",
     "AdapterSlot",
     "Add",
     "AllGather",

@@ -147,8 +147,12 @@ class HeadLinear(Node):
     x: Node
     weight: Weight  # `per_head`, with an expert for each head
 
+    @property
+    def num_heads(self) -> int:
+        return self.weight.experts
+
     def _width(self) -> int:
-        return self.weight.experts * self.weight.shape[0]
+        return self.num_heads * self.weight.shape[0]
 
 
 class Combine(Node):

@@ -152,6 +152,8 @@ class Control:
         if self._plan.has_offload:
             fix = "start it where all its weights fit in memory."
             return "A model whose experts stay on disk takes no new weights", fix
+        if self._plan.limits.has_dora:  # whose norms are those of the checkpoint's files
+            return "A model with slots for DoRA takes no new weights", "start it without them."
         return None
 
     @cached_property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -25,16 +25,17 @@ from stoker.weights.formats.settings import names
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 MERGE = "merge the adapter into the model"
+WRAPPED = ".base_layer"  # what PEFT adds to the name of a module that it wraps
 MAX_RANK = 1024  # as for --max-lora-rank
 MAX_PATTERNS = 4096
 
 _FEATURES = (
-    *("alora_invocation_tokens", "bias", "layer_replication", "lora_bias", "modules_to_save"),
-    *("target_parameters", "trainable_token_indices"),
+    *("alora_invocation_tokens", "bias", "layer_replication", "lora_bias"),
+    "trainable_token_indices",
 )
 # PEFT names each variant `use_x` or `x_config`, so later ones are refused too. These pass.
 _PLAIN = (
-    *("use_rslora", "astra_config", "corda_config", "eva_config", "loftq_config"),
+    *("use_dora", "use_rslora", "astra_config", "corda_config", "eva_config", "loftq_config"),
     *("lora_ga_config", "megatron_config", "runtime_config"),
 )
 # The values of `init_lora_weights` that leave the base weights alone. PiSSA, for one, does not.
@@ -42,7 +43,9 @@ _PLAIN_STARTS = ("none", "true", "false", "eva", "gaussian", "mica", "nora", "or
 _CHOICES = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 _PLAIN_NAME = re.compile(r"[\w.]+")
 _LAYER = re.compile(r"\.(\d{1,9})(?=\.)")
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
+# A trainer's own tensors have the adapter's name after their kind.
+_FACTOR = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|magnitude_vector)(?:\.[^.]+)??(?:\.weight)?")
+_WHOLE = re.compile(r"(.+?)(?:\.base_layer|\.original_module|\.modules_to_save(?:\.\w+)?)?\.weight")
 
 
 class Reader(Protocol):
@@ -59,8 +62,18 @@ class StoredAdapter(NamedTuple):
     read: Reader
 
 
+class StoredModule(NamedTuple):
+    """The names of the tensors by which an adapter changes one module."""
+
+    name: str
+    down: str
+    up: str
+    magnitudes: str | None  # DoRA's
+    is_table: bool  # of embeddings
+
+
 class PeftConfig:
-    """An adapter's config. Raises `StartError` unless it describes plain LoRA."""
+    """An adapter's config. Raises `StartError` unless it describes LoRA or DoRA."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._config = config = Config(values, CONFIG)
@@ -73,6 +86,8 @@ class PeftConfig:
             for key in ("target_modules", "exclude_modules")
             if not isinstance(values.get(key), str)
         }
+        self._parameters = set(names(config, "target_parameters"))
+        self.uses_dora = config.flag("use_dora")
         if config.text("peft_type", "LORA") != "LORA":
             raise config.invalid("peft_type", "LORA")
         if lacking := [key for key, value in values.items() if _is_lacking(key, value)]:
@@ -86,6 +101,10 @@ class PeftConfig:
     def targets(self, module: str) -> bool:
         """Whether the config adapts this module. PEFT ignores the stored weights of any other."""
         config = self._config
+        if self.targets_parameter(module) or self.targets_parameter(f"{module}.weight"):
+            return True
+        if config.flag("ensure_weight_tying") and "lm_head" in _endings(module):
+            return True
         if config.has("exclude_modules") and self._is_listed(module, "exclude_modules"):
             return False
         wanted = config.values.get("target_modules")
@@ -94,6 +113,9 @@ class PeftConfig:
         if not self._is_listed(module, "target_modules"):
             return False
         return isinstance(wanted, str) or module in wanted or self._is_in_chosen_layer(module)
+
+    def targets_parameter(self, name: str) -> bool:
+        return not self._parameters.isdisjoint(_endings(name))
 
     def _is_listed(self, module: str, key: str) -> bool:
         """The value is one pattern for the whole name, or a list of endings."""
@@ -128,6 +150,7 @@ class PeftConfig:
     def _setting(self, module: str, key: str, exceptions: str) -> tuple[Config, str]:
         """The first pattern that matches the end of the module's name overrides the key."""
         patterns = self._config.section(exceptions)
+        module += ".weight" * self.targets_parameter(f"{module}.weight")
         endings = _endings(module)
         for pattern in patterns.values:
             # PEFT writes a plain name for each module, and those need no search.
@@ -149,24 +172,37 @@ def _is_lacking(key: str, value: object) -> bool:
     return bool(key in _FEATURES and value and value != "none")
 
 
-def factor_names(tensors: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """For each module, the names of its tensors A and B."""
+def contents(files: StoredAdapter) -> tuple[dict[str, StoredModule], dict[str, str]]:
+    """The modules that it adapts, and the module of each tensor that is a layer's whole weight."""
     found: dict[str, dict[str, str]] = {}
-    for name in sorted(tensors):
-        match = _FACTOR.fullmatch(name)
-        if match is None:
-            raise StartError(
-                f"It holds {name!r:.200}, and stoker takes only the lora_A and lora_B weights of "
-                f"linear layers: {MERGE}."
-            )
-        if (twin := found.setdefault(match[1], {}).setdefault(match[2], name)) != name:
-            raise StartError(f"It holds both {twin!r:.200} and {name!r:.200}: save one adapter.")
-    for module, pair in found.items():
-        if len(pair) < 2:
-            raise StartError(f"It has only lora_{min(pair)} of {module!r:.200}: save it again.")
+    whole: dict[str, str] = {}
+    for name in sorted(files.headers):
+        own = name.removeprefix("base_model.model.")
+        if match := _FACTOR.fullmatch(own):
+            if (twin := found.setdefault(match[1], {}).setdefault(match[2], name)) != name:
+                raise StartError(
+                    f"It holds both {twin!r:.200} and {name!r:.200}: save one adapter."
+                )
+        elif match := _WHOLE.fullmatch(own):
+            whole[name] = match[1]
+        else:
+            raise StartError(f"It holds {name!r:.200}, and a slot has no room for that: {MERGE}.")
     if not found:
-        raise StartError("It holds no tensors: save it again.")
-    return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
+        raise StartError("It holds no lora_A and lora_B: save it again.")
+    uses_dora = files.config.uses_dora
+    return {module: _module(module, each, uses_dora) for module, each in found.items()}, whole
+
+
+def _module(name: str, tensors: dict[str, str], uses_dora: bool) -> StoredModule:
+    is_table = not tensors.keys().isdisjoint(["embedding_A", "embedding_B"])
+    down, up = (f"{'embedding_' * is_table}{each}" for each in "AB")
+    if tensors.keys() != {down, up, *["magnitude_vector"] * uses_dora}:
+        held = " and ".join(f"lora_{each}" for each in tensors)
+        raise StartError(
+            f"It has {held} of {name!r:.200}, which is not what "
+            f"{'DoRA' if uses_dora else 'LoRA'} needs: save it again."
+        )
+    return StoredModule(name, tensors[down], tensors[up], tensors.get("magnitude_vector"), is_table)
 
 
 def in_memory(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> StoredAdapter:

@@ -110,6 +110,7 @@ struct EmbedOp {
   IntInput ids;
   int64_t first_id, num_ids;  // those in the table; any other gives zeros
   Rows out;
+  int64_t per_adapter;  // the table has an expert for each, and a token with none gives zeros
 };
 
 struct InputOp {
@@ -225,6 +226,21 @@ struct ReadAheadOp {
 struct CombineOp {
   Rows x;
   Routing routing;
+  Rows out;
+};
+
+// Sends each choice of an expert on to its copy for the token's adapter: `expert * adapters +
+// adapter`, or else the last of `routing`, which no matrix has.
+struct AdapterRouteOp {
+  Rows slots;      // one-hot
+  Routing chosen;  // with no `experts`, each token has chosen all in order
+  Routing routing;
+};
+
+struct AdapterScaleOp {
+  Rows x, slots;
+  const float *gains, *shifts;  // `shifts` may be null
+  int64_t stride;               // from one adapter's to the next
   Rows out;
 };
 
@@ -424,7 +440,7 @@ enum class Kind : int64_t {
   pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, group_norm, multiply,
   concat, split_heads, join_heads, route, combine, linear, attention, convolution, delta_rule,
   selective_scan, exchange, sample, read_probe, multiply_probe, read_ahead, read_streams, write_streams,
-  gathered_attention, rotate, pool_groups, entries, indexer
+  gathered_attention, rotate, pool_groups, entries, indexer, adapter_route, adapter_scale
 };
 
 struct Op {

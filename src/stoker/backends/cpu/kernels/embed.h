@@ -22,8 +22,9 @@ inline void run(const EmbedOp& op, const Worker& worker) {
   worker.for_each(worker.step.num_tokens, [&](int64_t token) {
     const int64_t id = worker.integer(op.ids, token) - op.first_id;
     float* out = row_of(op.out, token);
-    if (id < 0 || id >= op.num_ids) return void(memset(out, 0, op.out.width * sizeof(float)));
-    const Panel panel(op.table, id / kPanel);
+    const int64_t expert = op.per_adapter ? worker.span_of(token).adapter_slot - 1 : 0;
+    if (id < 0 || id >= op.num_ids || expert < 0) return void(memset(out, 0, op.out.width * sizeof(float)));
+    const Panel panel(op.table, expert * op.table.num_panels + id / kPanel);
     if (is_compressed(panel)) return expand_column(panel, id % kPanel, out);
     const int lane = id % kLanes;
     for (int64_t depth = 0; depth < op.table.depth; depth += kBlock)

@@ -1,4 +1,5 @@
 // Replays a flat list of ops. Compiled once for each instruction set, as `STOKER_KERNELS`.
+#include "adapter_rows.h"
 #include "attention.h"
 #include "convolution.h"
 #include "embed.h"
@@ -28,6 +29,8 @@ void with_arguments(const Op& op, Use use) {
     case Kind::embed: return use(*static_cast<const EmbedOp*>(op.arguments));
     case Kind::input: return use(*static_cast<const InputOp*>(op.arguments));
     case Kind::adapter_slot: return use(*static_cast<const AdapterSlotOp*>(op.arguments));
+    case Kind::adapter_route: return use(*static_cast<const AdapterRouteOp*>(op.arguments));
+    case Kind::adapter_scale: return use(*static_cast<const AdapterScaleOp*>(op.arguments));
     case Kind::rope_table: return use(*static_cast<const RopeTableOp*>(op.arguments));
     case Kind::select: return use(*static_cast<const SelectOp*>(op.arguments));
     case Kind::pool: return use(*static_cast<const PoolOp*>(op.arguments));
