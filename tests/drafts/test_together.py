@@ -107,11 +107,11 @@ def test_a_request_with_an_adapter_drafts_too(pair, tmp_path):
 
     made = pair("speculators", 0.005)
     model = transformers.AutoModelForCausalLM.from_pretrained(made.folder)
-    options = {
-        "lora_request": Adapter(model, tmp_path, target_modules=["q_proj", "up_proj"]).request
-    }
-    llm = drafting(made, enable_lora=True)
-    assert answers(llm, **options) == answers(start(made.folder, enable_lora=True), **options)
+    targets = ["q_proj", "up_proj", "lm_head"]  # the draft head shares the last, unadapted
+    options = {"lora_request": Adapter(model, tmp_path, target_modules=targets).request}
+    slots = {"enable_lora": True, "lora_target_modules": "all"}
+    llm = drafting(made, **slots)
+    assert answers(llm, **options) == answers(start(made.folder, **slots), **options)
     assert is_often_right(llm)
 
 

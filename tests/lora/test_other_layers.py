@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from stoker import LoRARequest, RequestError
@@ -13,6 +14,7 @@ from tests.gpu.conftest import gpu  # noqa: F401
 from tests.lora.adapters import EVERY, Adapter, assert_matches, assert_same, score, start
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.internals import plan_of
+from tests.support.quantized import PACKABLE, quantize
 from tests.support.running import KERNELS
 from tests.support.tiers import full, slow
 
@@ -183,6 +185,18 @@ def test_what_no_adapter_needs_has_no_slots(case):
     with pytest.raises(RequestError, match="add experts to --lora-target-modules"):
         score(llm, [adapters[1].request])
     assert "on all-linear experts:" in plan_of(serving(folder, adapters[1:2])).summary["lora"]
+
+
+@pytest.mark.parametrize(
+    "writer", [pytest.param("gptq-desc-act", marks=slow), pytest.param("fp8", marks=full)]
+)
+def test_dora_over_a_quantised_checkpoint(tmp_path, writer, monkeypatch):
+    """Its norms are those of the weights that the codes stand for."""
+    monkeypatch.setattr(base, "CHUNK_ROWS", 128)
+    save(random_model("llama", **PACKABLE), folder := tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(quantize(folder, writer))
+    adapters = [Adapter(model, tmp_path / "adapter", **DORA)]
+    assert_matches(serving(folder, adapters), model, adapters)
 
 
 def test_dora_needs_the_checkpoints_weights(llama, folder, tmp_path):
