@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stoker.checkpoint.tensors import StoredTensor
 from stoker.checkpoint.tokenizer import TokenizerSource
 from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
@@ -29,6 +30,7 @@ class Contents(NamedTuple):
     model_type: str
     parameters: int
     format: str  # of its weights, in words
+    num_bytes: int = 0  # as they are stored
 
     def __str__(self) -> str:
         return f"{self.model_type}, {describe_count(self.parameters)} parameters, {self.format}"
@@ -66,7 +68,9 @@ class Plan(Record, ABC):
     @property
     def contents(self) -> Contents:
         decoder = self.checked.decoder
-        return Contents(decoder.model_type, count_parameters(decoder.graph), decoder.format)
+        tensors = (decoder.weights and decoder.weights.tensors) or {}
+        size = sum(each.num_bytes for each in tensors.values() if isinstance(each, StoredTensor))
+        return Contents(decoder.model_type, count_parameters(decoder.graph), decoder.format, size)
 
     @property
     def is_gguf(self) -> bool:

@@ -39,6 +39,9 @@ class RequestContext(Record, kw_only=True):
     headers: Headers
     tenant: int | None  # the number of its API key; tenants share no cache and no stored response
     seed: bytes | None  # for samples that are given none, in place of the engine's
+    # By `time.monotonic()`: when its body had come, and when its model was ready for it.
+    arrived_at: float = 0.0
+    loaded_at: float = 0.0
 
     @property
     def model(self) -> Model:

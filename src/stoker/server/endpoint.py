@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Generic
 
@@ -14,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from stoker.llm.thread_pools import Size
 from stoker.server.admission import AdmissionSlot
 from stoker.server.context import RequestContext
-from stoker.server.http.body import AnyBody, parse_body, read_body
+from stoker.server.http.body import AnyBody, BaseBody, parse_body, read_body
 from stoker.server.http.decoding import in_utf8
 from stoker.server.http.replies import while_connected
 from stoker.server.served import ServedModel
@@ -30,11 +32,22 @@ _HUGE_BODY_BYTES = 2**20
 
 # Checks and tokenises a request, on any thread. Generation begins when the reply is sent.
 Handler = Callable[[RequestContext, AnyBody], Response]
+# Finds a request's model, on the event loop, or answers it with none.
+Chooser = Callable[[Service, AnyBody], ServedModel | Response]
 
 
-def post(path: str, schema: type[AnyBody], handler: Handler[AnyBody]) -> Route:
+def _named_model(service: Service, body: BaseBody) -> ServedModel:
+    return service.find(body.model_and_adapter[0])
+
+
+def post(
+    path: str,
+    schema: type[AnyBody],
+    handler: Handler[AnyBody],
+    choose: Chooser[AnyBody] = _named_model,
+) -> Route:
     """A route that gives the model work, and so needs an admission slot."""
-    return Route(path, _Endpoint(schema, handler), methods=["POST"])
+    return Route(path, _Endpoint(schema, handler, choose), methods=["POST"])
 
 
 def service_of(request: Request) -> Service:
@@ -57,9 +70,10 @@ async def short_body(request: Request, schema: type[AnyBody]) -> AnyBody:
 class _Endpoint(Generic[AnyBody]):
     """The ASGI application of one route."""
 
-    def __init__(self, schema: type[AnyBody], handler: Handler[AnyBody]) -> None:
-        self._schema = schema
-        self._handler = handler
+    def __init__(
+        self, schema: type[AnyBody], handler: Handler[AnyBody], choose: Chooser[AnyBody]
+    ) -> None:
+        self._schema, self._handler, self._choose = schema, handler, choose
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -68,33 +82,27 @@ class _Endpoint(Generic[AnyBody]):
             data = await read_body(request, service.client_timeout, slot)
 
             async def answer() -> None:
-                size = _size(data)
-                body, has_media = await service.thread_pools.prepare(
-                    partial(self._parse, data, slot), size
-                )
-                data.clear()  # the body's strings take over its share of the slot
-                served = service.find(body.model_and_adapter[0])
-                async with service.using(served):
-                    reply = await self._prepare(request, served, body, slot, size, has_media)
-                    del body
+                async with AsyncExitStack() as uses:
+                    reply = await self._prepare(request, data, slot, uses)
                     await reply(scope, receive, send)
 
             await while_connected(answer(), receive)
 
-    def _parse(self, data: bytearray, slot: AdmissionSlot) -> tuple[AnyBody, bool]:
-        body = parse_body(in_utf8(data), self._schema, slot)
-        return body, body.has_media
-
     async def _prepare(
-        self,
-        request: Request,
-        served: ServedModel,
-        body: AnyBody,
-        slot: AdmissionSlot,
-        size: Size,
-        has_media: bool,
+        self, request: Request, data: bytearray, slot: AdmissionSlot, uses: AsyncExitStack
     ) -> Response:
-        service = service_of(request)
+        """`uses` keeps the request's model loaded."""
+        service, size, arrived_at = service_of(request), _size(data), time.monotonic()
+
+        def parse() -> tuple[AnyBody, bool]:
+            body = parse_body(in_utf8(data), self._schema, slot)
+            return body, body.has_media
+
+        body, has_media = await service.thread_pools.prepare(parse, size)
+        data.clear()  # the body's strings take over its share of the slot
+        if isinstance(served := self._choose(service, body), Response):
+            return served
+        await uses.enter_async_context(service.using(served))
         context = RequestContext(
             service=service,
             served=served,
@@ -103,6 +111,8 @@ class _Endpoint(Generic[AnyBody]):
             headers=request.headers,
             tenant=tenant_of(request),
             seed=request.scope.get(SEED_KEY),
+            arrived_at=arrived_at,
+            loaded_at=time.monotonic(),
         )
         return await service.thread_pools.prepare(
             partial(self._handler, context, body),

@@ -10,6 +10,8 @@ from typing import Any
 from stoker.errors import ContextOverflow, EngineError, RequestError, StokerError
 from stoker.llm.control.state import is_for_lack_of_weights
 
+OLLAMA_PREFIX = "/api/"
+
 _TYPES = {
     401: "AuthenticationError",
     403: "PermissionDeniedError",
@@ -74,6 +76,8 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
         if not isinstance(error, EngineError):
             message = "The server failed on this request; its log has the cause."
     message, param = _shortened(message), param and _shortened(param)
+    if path.startswith(OLLAMA_PREFIX):
+        return status, {"error": message}
     if "/v1/messages" in path:
         return status, {"type": "error", "error": _in_anthropics_terms(error, status, message)}
     kind = (

@@ -22,6 +22,7 @@ from stoker.server.errors import HttpError, quoted
 from stoker.server.http.listener import is_loopback
 
 _OPEN_PATHS = PUBLIC_PATHS | {"/health", "/metrics"}
+_ALSO_UNDER_A_PREFIX = ("/api/generate", "/api/version")  # of /api, whose meaning then wins
 # No stranger's name server can answer for these.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")
 
@@ -40,7 +41,8 @@ def guarded(app: ASGIApp, args: ServerArgs) -> ASGIApp:
         )
     if args.allowed_hosts or (not args.api_key and is_loopback(args.host)):
         app = _BrowserGuard(app, args)
-    return _RootPath(app, args.root_path, ROUTES) if args.root_path else app
+    routes = [each for each in ROUTES if each.path not in _ALSO_UNDER_A_PREFIX]
+    return _RootPath(app, args.root_path, routes) if args.root_path else app
 
 
 class _KeyGuard:

@@ -37,6 +37,7 @@ class Resident:
     served: ServedModel
     listed: ListedModel
     idle_timeout: float
+    keep_alive: float | None = None  # a request's own `idle_timeout`, which lasts for this load
     num_users: int = 0
     wanted_at: float = 0.0  # when a request was last let in
     idle_since: float = 0.0
@@ -53,7 +54,8 @@ class Resident:
 
     @property
     def expires_at(self) -> float:
-        return (time.monotonic() if self.num_users else self.idle_since) + self.idle_timeout
+        timeout = self.idle_timeout if self.keep_alive is None else self.keep_alive
+        return (time.monotonic() if self.num_users else self.idle_since) + timeout
 
 
 @dataclass(eq=False)
@@ -181,7 +183,7 @@ class Residency:
 
     def _evict(self, resident: Resident, reason: str) -> None:
         log.info(f"Unloading {resident.served.names[0]}: {reason}.")
-        resident.served.state = "unloading"
+        resident.served.state, resident.keep_alive = "unloading", None
         self._start(self._unload(resident))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:

@@ -31,10 +31,10 @@ class ServedModel:
         self.changing_adapters = asyncio.Lock()
         self.loaded: Model | None = None
         self.state: State = "unloaded"
-        self.watchdog = Watchdog(0, computes_here=False)  # a batch file is never given up
-        if isinstance(args, ServerArgs):
-            on_cpu = card.args.device == "cpu" or not machine.has_gpu()
-            self.watchdog = Watchdog(args.watchdog_timeout, computes_here=on_cpu)
+        self.is_on_cpu = card.args.device == "cpu" or not machine.has_gpu()
+        # A batch file is never given up.
+        timeout = args.watchdog_timeout if isinstance(args, ServerArgs) else 0
+        self.watchdog = Watchdog(timeout, computes_here=self.is_on_cpu)
 
     @property
     def model(self) -> Model:
@@ -60,6 +60,9 @@ class ServedModel:
         self.loaded = model
         self.card = model.card if model else self.card
         self.metrics.follow(model)
+
+    def answers_to(self, model: str) -> bool:
+        return model in self.names or self.adapter_in(model) is not None
 
     def adapter_in(self, model: str) -> str | None:
         """The adapter that a request's `model` names. SGLang's clients write `model:adapter`."""

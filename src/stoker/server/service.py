@@ -58,12 +58,15 @@ class Service:
     def loaded(self) -> list[ServedModel]:
         return [each for each in self.models if each.state == "loaded"]
 
+    def serves(self, name: str) -> bool:
+        return any(each.answers_to(name) for each in self.models)
+
     def find(self, name: str | None) -> ServedModel:
         """What answers a request whose `model` is this. It is only ever compared with names."""
         if not name and len(self.models) == 1:
             return self.models[0]
         for each in self.models:
-            if name and (name in each.names or each.adapter_in(name)):
+            if name and each.answers_to(name):
                 return each
         known = listed([x for each in self.models for x in (*each.names, *each.adapter_names)])
         if not name:

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from stoker.errors import RequestError
 from stoker.server.admission import AdmissionSlot
-from stoker.server.errors import HttpError, SchemaError, notice, quoted
+from stoker.server.errors import OLLAMA_PREFIX, HttpError, SchemaError, notice, quoted
 from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode, with_integers
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -89,7 +89,9 @@ async def read_body(
     """Receives a JSON body within the limits of size and time, and counts it against `slot`."""
     # Requiring JSON's type also keeps out the forms that any web page may post to localhost.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if media_type not in ("application/json", ""):
+    # Ollama's scripts send that of `curl -d`. A browser would add an Origin.
+    is_script = request.scope["path"].startswith(OLLAMA_PREFIX) and "origin" not in request.headers
+    if media_type not in ("application/json", "") and not is_script:
         raise SchemaError("The body must be sent with 'Content-Type: application/json'.")
     if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
         raise SchemaError("The body must not be compressed; send it with no Content-Encoding.")
