@@ -115,7 +115,7 @@ def test_errors_are_in_its_shape(server, client):
         (lambda: client.chat(MODEL, ASK, options={"top_k": "many"}), 400, "top_k"),
         (lambda: client.chat(MODEL, ASK, options={"repeat_penalty": -1}), 400, "repeat_penalty"),
         (lambda: client.generate(MODEL, "a", suffix="b"), 400, "suffix"),
-        (lambda: client.generate(MODEL, "a", images=[b"png"]), 400, "text"),
+        (lambda: client.generate(MODEL, "a", images=[b"png"]), 400, "does not take"),
         (lambda: client.chat("embedder", ASK), 400, "generate"),
     ]:
         with pytest.raises(ollama.ResponseError) as caught:
@@ -142,7 +142,8 @@ def test_keep_alive_is_seconds_or_a_duration(given, seconds):
 
 def test_calls_and_thoughts_are_read_and_go_back_as_they_came(tmp_path):
     family = FAMILIES["hermes"]
-    tools = [{"type": "function", "function": {"name": name}} for name in TOOLS]
+    tools = [ollama.Tool(function={"name": k, "parameters": v}) for k, v in TOOLS.items()]
+    tools = [each.model_dump(exclude_none=True) for each in tools]  # as the client sends them
     history = [{"role": "user", "content": cue(family.reply)}]
     with launch(ACTOR, write_family(tmp_path, family)) as server:
         client, ask = client_of(server.wait_until_ready()), {"model": str(tmp_path), "tools": tools}

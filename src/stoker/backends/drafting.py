@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from stoker.contracts.batch import (
     Sampling,
     Span,
 )
-from stoker.contracts.runner import Tag
+from stoker.contracts.runner import Block, Tag
 from stoker.weights.source import WeightValues
 
 _GREEDY = Sampling()
@@ -87,6 +87,12 @@ class DraftingRunner:
 
     def forget_weights(self) -> None:
         self._model.forget_weights()
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        return self._model.read_cache(blocks)
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None:
+        self._model.write_cache(contents)
 
     def sleep(self, tags: Collection[Tag]) -> None:
         self._model.sleep(tags)

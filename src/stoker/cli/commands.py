@@ -185,7 +185,7 @@ COMMANDS = {
     ),
     "cache": Command(
         "[list | clear]",
-        "List or clear the packed weights that starts have kept.",
+        "List or clear the packed weights that starts have kept, or a --kv-cache-dir.",
         (CacheArgs,),
         _cache,
         bare="--action",

@@ -76,6 +76,9 @@ class CacheArgs(Settings):
     """The flags of `stoker cache`."""
 
     action: str = option(types.choice("list", "clear"), "list", "It may also stand alone.")
+    kv_cache_dir: str | None = option(
+        types.PATH, None, "List or clear the prompts that are kept here, and not the weights."
+    )
     json: bool = option(types.SWITCH, False, "Print JSON instead of text.")
 
 

@@ -130,6 +130,12 @@ class EngineArgs(Settings):
     enable_prefix_caching: bool = option(
         types.SWITCH, True, "Reuse the work done on a prompt that starts the same way."
     )
+    kv_cache_dir: str | None = option(
+        types.PATH, None, "Also keep the prefix cache in this folder, where it outlasts a restart."
+    )
+    kv_cache_dir_bytes: int = option(
+        types.BYTES, 16 << 30, "The most disk for that, for all the models that use the folder."
+    )
     max_num_seqs: int = option(
         types.COUNT, 256, "The most sequences that run at once.", also="--max-running-requests"
     )

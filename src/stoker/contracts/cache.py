@@ -27,6 +27,10 @@ class CacheSpec(NamedTuple):
     def is_paged(self) -> bool:
         return self.kind != "recurrent"
 
+    def first_page_read(self, position: int) -> int:
+        """The first page that the token at `position` reads."""
+        return max(0, position - self.window + 1) // PAGE_TOKENS if self.window else 0
+
     def max_pages(self, num_tokens: int, max_step_tokens: int) -> int:
         """The most pages that one sequence of this length holds at any moment, in one group."""
         whole = pages_for(num_tokens)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from stoker.contracts.batch import Batch, MultimodalItem, Sample
 from stoker.errors import EngineError
@@ -27,6 +27,13 @@ class StepLimits(Record):
 
 
 Tag = Literal["weights", "kv_cache"]  # a part of a runner's memory
+
+
+class Block(NamedTuple):
+    """A page of a runner's cache, or a slot."""
+
+    is_slot: bool
+    number: int
 
 
 class Runner(Protocol):
@@ -55,6 +62,11 @@ class Runner(Protocol):
 
     def forget_weights(self) -> None:
         """Each weight, and each adapter's slot, holds anything until it is written."""
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        """Their contents, which mean something only to a runner like this one."""
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None: ...
 
     def sleep(self, tags: Collection[Tag]) -> None:
         """Give back this memory. Pages are lost. Weights that are not forgotten go to the host."""

@@ -6,11 +6,13 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
+import msgspec
+
 from stoker.contracts.batch import Batch, Sample
-from stoker.contracts.runner import Tag
+from stoker.contracts.runner import Block, Tag
 from stoker.distributed.wire import BatchWriter
 from stoker.distributed.worker import (
     HEARTBEAT_SECONDS,
@@ -143,6 +145,15 @@ class Executor:
 
     def forget_weights(self) -> None:
         self.call("forget_weights")
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        """A block's contents are a list of each rank's."""
+        parts = zip(*self.call("read_cache", blocks), strict=True)
+        return list(map(msgspec.msgpack.encode, parts))
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None:
+        parts = {block: msgspec.msgpack.decode(each) for block, each in contents.items()}
+        self._ask_all("write_cache", parts)
 
     def sleep(self, tags: Collection[Tag]) -> None:
         self.call("sleep", tags)

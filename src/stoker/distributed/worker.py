@@ -7,12 +7,12 @@ import math
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, cast
 
 from stoker.contracts.batch import Sample
-from stoker.contracts.runner import Drafting, Guessing, Overlapping, Runner
+from stoker.contracts.runner import Block, Drafting, Guessing, Overlapping, Runner
 from stoker.distributed.wire import BatchReader, Changes
 from stoker.errors import StartError, StokerError
 from stoker.weights.source import Progress
@@ -114,6 +114,9 @@ class Worker:
 
     def _guesses(self) -> list[list[int]]:
         return cast(Guessing, self._runner).guesses()
+
+    def _write_cache(self, parts: Mapping[Block, Sequence[bytes]]) -> None:
+        self._runner.write_cache({block: each[self._rank] for block, each in parts.items()})
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, StokerError | None]:
         try:

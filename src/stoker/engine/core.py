@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, StepLimits, Tag, Watched
@@ -20,6 +20,9 @@ from stoker.engine.scheduler import Scheduler
 from stoker.engine.spec_decode.speculator import Speculator
 from stoker.engine.stepper import Stepper
 from stoker.errors import EngineError
+
+if TYPE_CHECKING:
+    from stoker.engine.cache.disk import BlockStore, DiskCache
 
 logger = logging.getLogger("stoker")
 
@@ -49,6 +52,7 @@ class Engine:
         on_report: Callable[[Report], None],
         speculator: Speculator | None = None,
         pacer: Pacer | None = None,
+        store: BlockStore | None = None,
     ) -> None:
         self.failure: BaseException | None = None
         self.step_began: float | None = None  # `time.monotonic()`, while the runner is at work
@@ -62,6 +66,7 @@ class Engine:
             by_priority=by_priority,
             speculator=speculator,
             pacer=pacer,
+            store=store,
         )
         self._stepper = Stepper(runner, self._scheduler)
         self._on_report = on_report
@@ -191,6 +196,7 @@ class Engine:
         except Exception:
             logger.exception("The engine could not end its remaining requests.")
         finally:
+            self._close_disk()
             self._runner.close()
             if self._speculator:
                 self._speculator.drafter.close()
@@ -200,14 +206,29 @@ class Engine:
         return self._scheduler.has_work and self._pause != "keep"
 
     def _turn(self) -> None:
+        disk = self._scheduler.disk
         if not self._has_step:
             self._settle_pause()
+            while disk and disk.has_work and self._inbox.empty():
+                self._exchange(disk, waits=True)
             self._inbox.get()()
         self._read_inbox()
         if self._scheduler.has_updates:  # of aborts, which should not wait for a long step
             self._report()
         if self._has_step and not self._stopping and self._timed(self._stepper.advance):
             self._report()
+        if disk and disk.has_work and (disk.is_due or not self._scheduler.num_in_flight):
+            self._exchange(disk, waits=False)
+
+    def _exchange(self, disk: DiskCache, *, waits: bool) -> None:
+        self._drain()
+        disk.exchange(self._runner, waits=waits)
+
+    def _close_disk(self) -> None:
+        if disk := self._scheduler.disk:
+            is_sound = self.failure is None and not self._scheduler.num_in_flight
+            with suppress(EngineError):
+                disk.close(self._runner if is_sound else None)
 
     def _drain(self) -> None:
         if self._scheduler.num_in_flight:

@@ -116,6 +116,8 @@ class Queues:
         if sequence.priority_key in self.waiting.members:
             self.waiting.remove(sequence)
             self._refused = None
+            if self._cache.disk:
+                self._cache.disk.leave(sequence)
         else:
             self._stop_running(sequence)
 

@@ -28,7 +28,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from math import inf
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stoker.contracts.batch import Batch, MultimodalItem, Sample, Span
 from stoker.contracts.cache import PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
@@ -39,6 +39,9 @@ from stoker.engine.pacing import Pacer
 from stoker.engine.queues import Queues
 from stoker.engine.sequence import SequenceState
 from stoker.engine.spec_decode.speculator import Speculator
+
+if TYPE_CHECKING:
+    from stoker.engine.cache.disk import BlockStore
 
 ScheduledBatch = list[tuple[SequenceState, Span]]
 
@@ -75,8 +78,12 @@ class Scheduler:
         by_priority: bool,
         speculator: Speculator | None = None,
         pacer: Pacer | None = None,
+        store: BlockStore | None = None,
     ) -> None:
-        self._cache = CacheCoordinator(cache, limits.max_tokens, prefix_caching=prefix_caching)
+        self._cache = CacheCoordinator(
+            cache, limits.max_tokens, prefix_caching=prefix_caching, store=store
+        )
+        self.disk = self._cache.disk
         self._limits = limits
         self._by_priority = by_priority
         self._speculator, self._pacer = speculator, pacer
@@ -162,16 +169,15 @@ class Scheduler:
         self.reset_prefix_cache()
 
     def schedule(self) -> Batch:
-        """The next step. It is empty only if there is no work, or that waits for one in flight."""
+        """The next step. It is empty only if all work waits, for a step in flight or the disk."""
         is_behind = self._limits.async_scheduling and bool(self._in_flight)
         if is_behind and self._drafts_hold_needed_slots():
             return ()
         pending = self._samples_in_flight() if is_behind else {}
         self._count_as_computed()
         rows_left = self._close_gaps(pending)
-        if self._cache.snapshots:
-            self._queues.recall()
-            self._cache.allocate_snapshots()
+        self._queues.recall()
+        self._cache.allocate_snapshots()
         batch = [span for _, span in self._step]
         if self._step:
             if self._speculator:
@@ -255,6 +261,8 @@ class Scheduler:
         if snapshots := self._cache.snapshots:
             stats.num_snapshots = snapshots.pool.num_snapshots
             stats.snapshot_misses = snapshots.num_missed_tokens
+        if self.disk:
+            stats.num_restored_tokens = self.disk.num_restored_tokens
         return Report(updates, stats)
 
     def last_report(self, reason: FinishReason, error: str | None) -> Report:
@@ -311,7 +319,7 @@ class Scheduler:
             if next_up and (
                 index == len(running) or next_up.priority_key < running[index].priority_key
             ):
-                if cache.snapshots and cache.awaits_snapshot(next_up):
+                if cache.awaits_snapshot(next_up) or cache.awaits_disk(next_up):
                     may_start = self._queues.set_aside(next_up)
                     continue
                 may_start = self._queues.start(next_up, index, rows_left)

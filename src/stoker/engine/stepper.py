@@ -42,6 +42,9 @@ class Stepper:
         elif not scheduler.num_in_flight:
             if scheduler.is_encoding:
                 return True
+            if scheduler.disk and scheduler.disk.is_restoring:
+                scheduler.disk.exchange(self._runner, waits=True)
+                return False
             raise RuntimeError("A request needs more pages than the whole cache has.")
         scheduler.complete(self._runner.collect())
         return True

@@ -64,6 +64,12 @@ def around(
     on_failure.callback(runner.close)
     if speculator := _load_speculator(args, plan, runner):
         on_failure.callback(speculator.drafter.close)
+    store = None
+    if args.kv_cache_dir and args.enable_prefix_caching:
+        from stoker.loader.disk_cache import open_folder
+
+        store = open_folder(plan, args.kv_cache_dir)
+        runner.on_new_weights = store.retire
     return partial(
         Engine,
         runner,
@@ -73,6 +79,7 @@ def around(
         by_priority=args.scheduling_policy == "priority",
         speculator=speculator,
         pacer=_pacer(plan, is_offline),
+        store=store,
     )
 
 

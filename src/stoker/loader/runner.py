@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
 from stoker.contracts.batch import Batch, MultimodalItem, Sample
-from stoker.contracts.runner import Drafting, Guessing, Overlapping, Runner, Tag, Watched
+from stoker.contracts.runner import Block, Drafting, Guessing, Overlapping, Runner, Tag, Watched
 from stoker.errors import EngineError
 from stoker.weights.source import WeightValues
 
@@ -27,6 +27,7 @@ class ModelRunner:
     def __init__(self, decoder: Runner, encoder: Encoder | None, slots: SlotTable | None) -> None:
         self._decoder, self._encoder, self._slots = decoder, encoder, slots
         self._runners = [decoder, encoder.runner] if encoder else [decoder]
+        self.on_new_weights: Callable[[], None] = lambda: None
         self._num_in_flight = 0
         self._collected: deque[list[Sample]] = deque()  # early, to make way for an adapter
 
@@ -65,12 +66,19 @@ class ModelRunner:
             runner.write(values)
 
     def forget_weights(self) -> None:
+        self.on_new_weights()
         if self._encoder:
             self._encoder.forget()
         if self._slots:
             self._slots.clear()
         for runner in self._runners:
             runner.forget_weights()
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        return self._decoder.read_cache(blocks)
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None:
+        self._decoder.write_cache(contents)
 
     def sleep(self, tags: Collection[Tag]) -> None:
         if self._encoder:

@@ -37,7 +37,7 @@ class RequestContext(Record, kw_only=True):
     adapter: LoraAdapter | None
     slot: AdmissionSlot
     headers: Headers
-    tenant: int | None  # the number of its API key; tenants share no cache and no stored response
+    tenant: int | None  # a hash of its API key; tenants share no cache and no stored response
     seed: bytes | None  # for samples that are given none, in place of the engine's
     # By `time.monotonic()`: when its body had come, and when its model was ready for it.
     arrived_at: float = 0.0

@@ -56,7 +56,7 @@ def service_of(request: Request) -> Service:
 
 
 def tenant_of(request: Request) -> int | None:
-    """The number of the request's API key, if the server has any."""
+    """A hash of the request's API key, if the server has any."""
     tenant: int | None = request.scope.get("user")
     return tenant
 

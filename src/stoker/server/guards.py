@@ -46,7 +46,7 @@ def guarded(app: ASGIApp, args: ServerArgs) -> ASGIApp:
 
 
 class _KeyGuard:
-    """Lets in the holders of a key, each a tenant. The scope's `user` is the number of the key."""
+    """Lets in the holders of a key, each a tenant. The scope's `user` is a hash of the key."""
 
     def __init__(self, app: ASGIApp, keys: Collection[str]) -> None:
         self._app = app
@@ -70,9 +70,9 @@ class _KeyGuard:
             ways = "'Authorization: Bearer KEY' or 'x-api-key: KEY'"
             raise HttpError(401, f"This server needs a key, as {ways}.")
         tenants = [
-            number
+            int.from_bytes(own[:16], "big")  # a cache on disk may outlast the keys' order
             for digest in digests
-            for number, own in enumerate(self._digests)
+            for own in self._digests
             if hmac.compare_digest(digest, own)
         ]
         if not tenants:

@@ -28,7 +28,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = [step * 10**power / 10000 for power in range(7) for step in (10, 15, 25, 50, 75)]
 _TOTALS = (
     *("prefix_cache_queries", "prefix_cache_hits", "snapshot_misses", "num_preemptions"),
-    *("num_drafts", "num_draft_tokens", "num_accepted_tokens"),
+    *("num_drafts", "num_draft_tokens", "num_accepted_tokens", "num_restored_tokens"),
 )
 
 Samples = list[tuple[str, dict[str, str], float]]  # the suffix, labels and value of each
@@ -112,6 +112,7 @@ class Metrics:
             ("generation_tokens", "Tokens generated.", self.generation_tokens),
             ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
             ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
+            ("external_prefix_cache_hits", "Tokens read from disk.", stats.num_restored_tokens),
             ("num_preemptions", "Sequences sent back to the queue.", stats.num_preemptions),
             ("model_loads", "Times that the model was loaded.", self.num_loads),
             ("spec_decode_num_drafts", "Runs of draft tokens checked.", stats.num_drafts),

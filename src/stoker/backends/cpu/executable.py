@@ -89,7 +89,9 @@ class CpuExecutable:
             num_ops = len(self._lower(Addresses(), num_parts=2).ops)
             head_bytes = len(weights.bytes) - self._lower(Addresses(), 1).weights.arena.size
         working = [workspace, pool, states]
-        memory = ModelMemory(self._spec, lowered.weights, weights, working, thread_pool, head_bytes)
+        memory = ModelMemory(
+            self._spec, lowered.weights, weights, working, self.pages, thread_pool, head_bytes
+        )
 
         def run_alone(ops: list[Any], step: Any) -> None:
             memory.check()

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stoker.backends.cpu import packing
 from stoker.backends.cpu.library import ThreadPool
 from stoker.backends.cpu.memory import Region
 from stoker.backends.cpu.weights import PackedMatrix, PackedWeights, Recipe
-from stoker.contracts.runner import Tag
+from stoker.contracts.runner import Block, Tag
+from stoker.graph.cache_layout import PageLayout
 from stoker.graph.ops import Weight
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
@@ -28,13 +32,14 @@ class ModelMemory:
         spec: ModelSpec,
         weights: PackedWeights,
         packed: Region,
-        working: Sequence[Region],
+        working: Sequence[Region],  # the workspace, the pages and the slots
+        pages: PageLayout,
         thread_pool: ThreadPool,
         head_bytes: int = 0,  # at the end of `packed`: a draft head's, which no update brings
     ) -> None:
         self._head_bytes = head_bytes
         self._spec, self._weights, self._thread_pool = spec, weights, thread_pool
-        self._packed, self._working = packed, working
+        self._packed, self._working, self._pages = packed, working, pages
         self._packer = packing.Packer(thread_pool)
         self._num_written: Counter[PackedMatrix] = Counter()  # of its parts' experts
         self._is_blank = False
@@ -79,6 +84,18 @@ class ModelMemory:
         self._num_written.clear()
         self._is_blank = True
         packing.write_constants(self._weights, self._packed)
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        return [self._bytes_of(block).tobytes() for block in blocks]
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None:
+        for block, content in contents.items():
+            self._bytes_of(block)[:] = np.frombuffer(content, np.uint8)
+
+    def _bytes_of(self, block: Block) -> NDArray[np.uint8]:
+        _, pool, states = self._working
+        size = self._pages.slot_bytes if block.is_slot else self._pages.page_bytes
+        return (states if block.is_slot else pool).bytes[block.number * size :][:size]
 
     def sleep(self, tags: Collection[Tag]) -> None:
         if "kv_cache" in tags:

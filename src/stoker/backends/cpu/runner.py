@@ -26,7 +26,7 @@ from stoker.contracts.batch import (
     last_visible,
     state_writes_by_row,
 )
-from stoker.contracts.runner import Tag
+from stoker.contracts.runner import Block, Tag
 from stoker.weights.source import WeightValues
 
 Segment = Callable[[Any], None]  # runs some of a program, for an `abi.Step`
@@ -216,6 +216,12 @@ class CpuRunner:
 
     def forget_weights(self) -> None:
         self._memory.forget_weights()
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        return self._memory.read_cache(blocks)
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None:
+        self._memory.write_cache(contents)
 
     def sleep(self, tags: Collection[Tag]) -> None:
         self._memory.sleep(tags)

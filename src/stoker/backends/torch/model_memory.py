@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.weights import CHUNK_BYTES, DeviceWeights
 from stoker.checkpoint.gpu_array import GpuArray
-from stoker.contracts.runner import Tag
+from stoker.contracts.runner import Block, Tag
 from stoker.errors import EngineError
 from stoker.graph.heads import is_of_head
 from stoker.graph.spec import ModelSpec
@@ -26,8 +27,10 @@ class ModelMemory:
     """The weights and the caches, for sleep and updates. Vectors, which are small, never leave."""
 
     def __init__(
-        self, spec: ModelSpec, hardware: Hardware, weights: DeviceWeights, pools: Iterable[Tensor]
+        self, spec: ModelSpec, hardware: Hardware, weights: DeviceWeights, pools: Sequence[Tensor]
     ) -> None:
+        """`pools` has the bytes of each page, and those of each slot."""
+        self._pools = pools
         self._hardware, self._weights, self._shares = hardware, weights, Shares(spec)
         own = weights.stacks(lambda weight: not is_of_head(weight))
         self._parts = {
@@ -52,6 +55,18 @@ class ModelMemory:
     def forget_weights(self) -> None:
         self._has_weights = False
         self._parts["weights"].forget()
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        with self._hardware.running():
+            copies = [self._hardware.download(self._pools[x.is_slot][x.number]) for x in blocks]
+            self._hardware.mark()()
+        return [each.numpy().tobytes() for each in copies]
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None:
+        with self._hardware.running():
+            for block, content in contents.items():
+                place = self._pools[block.is_slot][block.number]
+                self._hardware.upload(np.frombuffer(content, np.uint8), place)
 
     def sleep(self, tags: Collection[Tag]) -> None:
         with self._hardware.running():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from stoker.backends.torch.slices import TorchSlices
 from stoker.backends.torch.tail import Tail
 from stoker.backends.torch.verdicts import step_back
 from stoker.contracts.batch import TAP, Batch, Sample, Span
-from stoker.contracts.runner import Runner, Tag
+from stoker.contracts.runner import Block, Runner, Tag
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
 
@@ -134,6 +134,12 @@ class TorchRunner:
 
     def forget_weights(self) -> None:
         self._memory.forget_weights()
+
+    def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
+        return self._memory.read_cache(blocks)
+
+    def write_cache(self, contents: Mapping[Block, memoryview | bytes]) -> None:
+        self._memory.write_cache(contents)
 
     def sleep(self, tags: Collection[Tag]) -> None:
         for runner in filter(None, [self, self.head]):

@@ -37,7 +37,7 @@ _LEFT_OUT = {
     *("gpu_memory_utilization", "mem_fraction_static", "kv_cache_memory_bytes"),
     *("max_mamba_cache_size", "mamba_full_memory_ratio", "max_memory_bytes"),
     *("max_num_seqs", "max_num_batched_tokens", "scheduling_policy", "enable_prefix_caching"),
-    *("target_token_gap", "engine_process"),
+    *("target_token_gap", "engine_process", "kv_cache_dir", "kv_cache_dir_bytes"),
     *("weight_cache_bytes", "mm_processor_cache_gb", "max_loras", "max_cpu_loras"),
     # What is refused. Changing these is how failures are mended.
     *("served_model_name", "max_logprobs", "trust_request_chat_template"),

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
 from stoker.engine.cache.manager import Manager
@@ -16,6 +17,9 @@ from stoker.engine.cache.recurrent import RecurrentManager
 from stoker.engine.cache.snapshots import Snapshots, key_at
 from stoker.engine.messages import Request
 from stoker.engine.sequence import SequenceState
+
+if TYPE_CHECKING:
+    from stoker.engine.cache.disk import BlockStore, DiskCache
 
 _PAGED_MANAGERS = {"full": FullManager, "window": WindowManager}
 
@@ -31,7 +35,15 @@ class CacheCoordinator:
     `allocate_snapshots` once it has all its spans, and before it gets any drafts.
     """
 
-    def __init__(self, layout: CacheLayout, max_step_tokens: int, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        layout: CacheLayout,
+        max_step_tokens: int,
+        *,
+        prefix_caching: bool,
+        store: BlockStore | None = None,
+    ) -> None:
+        self._layout, self._max_step_tokens = layout, max_step_tokens
         self.pages = PagePool(layout.num_pages)
         self.prefix_caching = prefix_caching
         self.num_groups = len(layout.groups)
@@ -50,6 +62,12 @@ class CacheCoordinator:
         self._full = self.managers[0] if FULL in layout.groups else None
         # Full attention comes first. It can resume anywhere within a hit, and the others cannot.
         self._choosy = self.managers[FULL in layout.groups :]
+        self.disk: DiskCache | None = None
+        if store:
+            from stoker.engine.cache import disk
+
+            slots = self.snapshots.pool if self.snapshots else None
+            self.disk = disk.DiskCache(store, layout, self.pages, slots)
 
     def needed_to_start(self, sequence: SequenceState) -> int:
         """The free pages that a sequence which holds none needs to compute all its known tokens."""
@@ -132,6 +150,15 @@ class CacheCoordinator:
         pages = [page for key, page in promised if page <= limit and key == key_at(sequence, page)]
         return bool(pages) and max(pages) > self._longest_hit(sequence) + 1
 
+    def awaits_disk(self, sequence: SequenceState) -> bool:
+        """Whether a waiting sequence's prefix is being read. That begins once there is room."""
+        if not (self.disk and self._shares(sequence)):
+            return False
+        needed = self._layout.pages_needed(sequence.num_tokens, self._max_step_tokens)
+        if needed > self.pages.num_free:
+            return False
+        return self.disk.awaits(sequence, lambda: self._longest_hit(sequence))
+
     @property
     def num_spare_slots(self) -> int:
         """How many drafts can have a slot, at no cost to the snapshots that are worth most."""
@@ -158,6 +185,8 @@ class CacheCoordinator:
             self._extend_digests(sequence, last)
             for manager in self.managers:
                 manager.publish(sequence, range(first, last))
+            if self.disk:
+                self.disk.save_pages(sequence.page_digests[first:last])
 
     def commit(self, sequence: SequenceState, end: int) -> None:
         """Count its newest span as computed up to `end`. What lies beyond were rejected drafts."""
@@ -168,17 +197,26 @@ class CacheCoordinator:
     def free(self, sequence: SequenceState) -> None:
         """Give back all that it holds. Full attention goes last, and so stays cached longest."""
         sequence.num_computed = 0
+        if self.disk:
+            self.disk.leave(sequence)
+            if self.snapshots:
+                self.disk.save_snapshots(sequence, self.snapshots.lasting(sequence))
         for manager in reversed(self.managers):
             manager.free(sequence)
 
     def unpublish(self, sequence: SequenceState, start: int = 0) -> None:
         """Let nobody else find the state of its tokens from `start` on."""
-        for digest in sequence.page_digests[start // PAGE_TOKENS :]:
+        digests = sequence.page_digests[start // PAGE_TOKENS :]
+        if self.disk:
+            self.disk.forget(digests)
+        for digest in digests:
             for manager in self.managers:
                 for group in manager.groups:
                     manager.pool.forget((group, digest))
 
     def reset_prefix_cache(self) -> None:
+        if self.disk:
+            self.disk.clear()
         for manager in self.managers:
             manager.pool.forget_keys()
 

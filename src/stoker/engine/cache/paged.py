@@ -29,7 +29,7 @@ class FullManager:
         return len(self.groups) * (pages_for(end) - len(sequence.page_tables[self.groups[0]]))
 
     def needed_to_start(self, sequence: SequenceState, num_hit: int) -> int:
-        hits = sequence.page_digests[self._first_read(num_hit * PAGE_TOKENS) : num_hit]
+        hits = sequence.page_digests[self._spec.first_page_read(num_hit * PAGE_TOKENS) : num_hit]
         peak = min(
             len(hits) + pages_for(sequence.num_tokens) - num_hit,
             self._spec.max_pages(sequence.num_tokens, self._max_step_tokens),
@@ -56,14 +56,14 @@ class FullManager:
 
     def longest_hit(self, sequence: SequenceState, num_own: int, limit: int) -> int:
         digests, has = sequence.page_digests, self.pool.has
-        for index in range(max(num_own, self._first_read(limit * PAGE_TOKENS)), limit):
+        for index in range(max(num_own, self._spec.first_page_read(limit * PAGE_TOKENS)), limit):
             if not all(has((group, digests[index])) for group in self.groups):
                 return index
         return limit
 
     def resume(self, sequence: SequenceState, num_own: int, num_hit: int) -> None:
         self._truncate(sequence, num_own)
-        first = self._first_read(num_hit * PAGE_TOKENS)
+        first = self._spec.first_page_read(num_hit * PAGE_TOKENS)
         for group in self.groups:
             table = sequence.page_tables[group]
             self._release_before(table, min(first, num_own))
@@ -73,10 +73,6 @@ class FullManager:
 
     def free(self, sequence: SequenceState) -> None:
         self._truncate(sequence, 0)
-
-    def _first_read(self, position: int) -> int:
-        """The first page that the token at `position` reads."""
-        return 0
 
     def _truncate(self, sequence: SequenceState, num_pages: int) -> None:
         """Last page first, to be evicted first: a cached page is of no use without those before."""
@@ -98,9 +94,6 @@ class WindowManager(FullManager):
 
     def commit(self, sequence: SequenceState, end: int) -> None:
         super().commit(sequence, end)
-        first = self._first_read(end)
+        first = self._spec.first_page_read(end)
         for group in self.groups:
             self._release_before(sequence.page_tables[group], first)
-
-    def _first_read(self, position: int) -> int:
-        return max(0, position - self._spec.window + 1) // PAGE_TOKENS

@@ -65,6 +65,9 @@ class PagePool:
     def has(self, key: PageKey) -> bool:
         return key in self._page_of
 
+    def find(self, key: PageKey) -> int:
+        return self._page_of[key]
+
     def is_held(self, key: PageKey) -> bool:
         """Whether sharing this published page would cost no free page."""
         return self._page_of[key] in self._holders

@@ -215,6 +215,11 @@ class Snapshots:
         elif is_new:
             self._roll(sequence, trail, page)
 
+    def lasting(self, sequence: SequenceState) -> list[int]:
+        """The places of its snapshots that are worth most."""
+        trail = self._trails.get(sequence)
+        return [trail.rolling, *trail.pinned] if trail else []
+
     def end(self, sequence: SequenceState) -> None:
         if trail := self._trails.pop(sequence, None):
             pages = filter(None, [trail.rolling, *trail.pinned, *trail.spare])
