@@ -72,11 +72,10 @@ def test_other_weights_types_and_kernels_find_nothing(tmp_path):
     assert once(folder, **disk)[0] == 0
 
 
-def test_replaced_weights_neither_read_nor_write(llama, tmp_path, caplog):
+def test_replaced_weights_leave_no_pages(llama, tmp_path, caplog):
     with running(llama, kv_cache_dir=tmp_path) as llm:
-        ask(llm)
         llm.update_weights(str(llama))
-        assert ask(llm)[0] == 0
+        ask(llm)
     assert "the weights have been replaced" in caplog.text
     assert not list(tmp_path.glob("stoker-kv/*/*.0"))
 

@@ -256,6 +256,8 @@ flags:
   EngineArgs --max-mamba-cache-size: N
   EngineArgs --mamba-full-memory-ratio: X
   EngineArgs --enable-prefix-caching: switch default=True
+  EngineArgs --kv-cache-dir: PATH
+  EngineArgs --kv-cache-dir-bytes: BYTES
   EngineArgs --max-num-seqs: --max-running-requests N
   EngineArgs --max-num-batched-tokens: --chunked-prefill-size N
   EngineArgs --target-token-gap: X
@@ -482,6 +484,7 @@ flags:
   BenchArgs --timeout: X
   BenchArgs --json: switch default=False
   CacheArgs --action: list clear default=list
+  CacheArgs --kv-cache-dir: PATH
   CacheArgs --json: switch default=False
 
 environment:
@@ -497,6 +500,16 @@ environment:
 
 routes:
   GET /: ''
+  POST /api/chat: format keep_alive logprobs messages model options stream think tools top_logprobs
+  POST /api/embed: dimensions input keep_alive model options truncate
+  POST /api/embeddings: keep_alive model options prompt
+  POST /api/generate: format images keep_alive logprobs model options prompt raw stream system
+    think top_logprobs
+  GET /api/ps: ''
+  POST /api/pull: ''
+  POST /api/show: ''
+  GET /api/tags: ''
+  GET /api/version: ''
   POST /classify: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
     extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
@@ -650,6 +663,7 @@ routes:
 metrics:
   vllm:cache_config_info: gauge block_size enable_prefix_caching engine model_name num_gpu_blocks
   vllm:e2e_request_latency_seconds: histogram engine model_name
+  vllm:external_prefix_cache_hits_total: counter engine model_name
   vllm:generation_tokens_total: counter engine model_name
   vllm:inter_token_latency_seconds: histogram engine model_name
   vllm:kv_cache_usage_perc: gauge engine model_name
