@@ -143,7 +143,7 @@ def test_keep_alive_is_seconds_or_a_duration(given, seconds):
 def test_calls_and_thoughts_are_read_and_go_back_as_they_came(tmp_path):
     family = FAMILIES["hermes"]
     tools = [ollama.Tool(function={"name": k, "parameters": v}) for k, v in TOOLS.items()]
-    tools = [each.model_dump(exclude_none=True) for each in tools]  # as the client sends them
+    tools = [each.model_dump(exclude_none=True, by_alias=True) for each in tools]
     history = [{"role": "user", "content": cue(family.reply)}]
     with launch(ACTOR, write_family(tmp_path, family)) as server:
         client, ask = client_of(server.wait_until_ready()), {"model": str(tmp_path), "tools": tools}
