@@ -113,7 +113,7 @@ def test_how_many_frames_are_taken(family, video, options, count, tiny):
 
 def test_a_small_machine_scales_the_largest_pictures_down(tiny, monkeypatch, caplog):
     monkeypatch.setattr("stoker.loader.vision._LEAST_TILE_TOKENS", 32)
-    monkeypatch.setattr("stoker.loader.vision._LARGEST_SHARE", 1e-9)
+    monkeypatch.setattr("stoker.loader.vision._SHARE_OF_REST", 1e-9)
     folder = tiny("qwen3_vl").folder
     ids = run(start(folder, threads=1), seeing(A, PICTURE)).prompt_token_ids
     assert 24 < ids.count(IDS["image"]) <= 32
@@ -124,7 +124,7 @@ def test_a_small_machine_scales_the_largest_pictures_down(tiny, monkeypatch, cap
 
 @pytest.mark.parametrize("family", QUICK)
 def test_the_same_bits_however_it_is_batched_cut_cached_or_drafted(family, tiny):
-    folder, again = tiny(family).folder, "ab" * 12
+    folder, again = tiny(family).folder, "~^" * 12
     prompts = [
         seeing([A, PICTURES[1]], f"{PICTURE} or {PICTURE}? {again}"),
         "No picture",
@@ -235,8 +235,8 @@ def test_pictures_on_a_gpu(family, gpu, tiny, monkeypatch):
     model, drafts = tiny(family), {"method": "ngram", "num_speculative_tokens": 2}
     small = {"max_num_seqs": 2, "max_num_batched_tokens": 40, "speculative_config": drafts}
     llm = start(model.folder, threads=1, **gpu, **small)
-    prompt = seeing(noise(44, 25), f"{PICTURE}abbaab")
-    tokens = llm.get_tokenizer().encode("ab", False)
+    prompt = seeing(noise(44, 25), f"{PICTURE}~^^~~^")
+    tokens = llm.get_tokenizer().encode("~^", False)
     params = SamplingParams(
         seed=0, temperature=2, max_tokens=16, allowed_token_ids=tokens, logprobs=-1
     )

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -141,6 +141,10 @@ def _plan(
     if stands_alone:
         placement.check(args, first)
     least: Sizes = min(map(_result, planning), key=lambda each: each.limits.max_context)
+    tiles = min(
+        filter(None, (_result(each).limits.max_tile_tokens for each in planning)), default=0
+    )
+    least = least._replace(limits=replace(least.limits, max_tile_tokens=tiles))
     while checked and not problems and any(map(head_guess_was_wrong, checked.models)):
         checked = check_models(args, problems)
     lora = plan_lora(args, checked, problems) if checked else None

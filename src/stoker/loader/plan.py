@@ -157,18 +157,16 @@ def plan_components(
     )
     if checked.task:
         limits = checked.task.fitted(limits, args)
-    encoder = None
-    if checked.encoder and (vision := checked.vision):
-        from stoker.loader.vision import plan_encoder
-
-        encoder, tokens = plan_encoder(args, checked.encoder, vision, limits.max_context, backend)
-        limits = replace(limits, max_tile_tokens=tokens)
+    if vision := checked.vision:
         limits = vision.with_room(limits, is_chosen=bool(args.max_num_batched_tokens))
 
     decoder_limits = lora.with_room(limits) if lora else limits
     components = [compile_component(args, checked.decoder, decoder_limits, backend, placement)]
-    if encoder:
-        components.append(encoder)
+    if checked.encoder and vision:
+        from stoker.loader.vision import compile_encoder
+
+        tokens = min(vision.tile_tokens, limits.max_context)
+        components.append(compile_encoder(args, checked.encoder, vision, tokens, backend))
     if draft := checked.draft:
         context = min(limits.max_context, draft.graph.max_context)  # where it stops drafting
         draft_limits = replace(limits, max_context=context, stages=1)

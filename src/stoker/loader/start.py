@@ -151,6 +151,10 @@ def _check_plan_and_size(args: EngineArgs, config_suffices: bool) -> Findings:
             lora = plan_lora(args, checked, problems)
             components = plan_components(args, checked, lora, placement, backend)
             memory = device_memory(args, placement, backend)
+            if checked.vision:
+                from stoker.loader.vision import fit_tiles
+
+                components = fit_tiles(args, checked.vision, components, memory)
             components = size_caches(args, components, memory, problems)
             plan = ModelPlan(args, checked, lora, components, memory)
     return Findings(problems, plan)

@@ -16,8 +16,9 @@ from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from stoker.graph.costs import flops_per_token
 from stoker.loader.component import Component, compile_component
+from stoker.loader.memory import demand_of
 from stoker.loader.model import CheckedModel
-from stoker.machine import describe_bytes
+from stoker.machine import Memory, describe_bytes
 from stoker.models.multimodal import VISION_MODULES, build_tower, has_tower, with_tower
 from stoker.multimodal.encoder import EncoderCache
 from stoker.multimodal.limits import MediaLimits
@@ -36,7 +37,8 @@ log = logging.getLogger("stoker")
 
 _AS_TEXT = "This multimodal checkpoint runs as a text model, since"
 _NO_TOWER = f"{_AS_TEXT} it has no vision tower that stoker can load."
-_LARGEST_SHARE = 1 / 8  # of the memory, for the workspace of a tile
+# The most of the memory that a tile's workspace takes, and of what the models leave.
+_SHARE_OF_ALL, _SHARE_OF_REST = 1 / 8, 1 / 4
 _LEAST_TILE_TOKENS = 2048
 
 
@@ -128,31 +130,40 @@ def _check_tower(
     return replace(decoder, graph=with_tower(decoder.graph, tower)), encoder, vision
 
 
-def plan_encoder(
-    args: EngineArgs, model: CheckedModel, vision: Vision, context: int, backend: Backend
-) -> tuple[Component, int]:
-    """The tower's component, and `StepLimits.max_tile_tokens`.
+def compile_encoder(
+    args: EngineArgs, model: CheckedModel, vision: Vision, tile_tokens: int, backend: Backend
+) -> Component:
+    encoder = compile_component(args, model, vision.encoder_limits(tile_tokens), backend)
+    return replace(encoder, output_cache_bytes=vision.cache.max_bytes)
 
-    Qwen's processors allow 16,384 tokens in a tile, whose workspace would be much of a small
-    machine's memory, even where only text is served. The user's own `max_pixels` is never lowered.
+
+def fit_tiles(
+    args: EngineArgs, vision: Vision, components: list[Component], memory: Memory
+) -> list[Component]:
+    """The components, with a smaller largest tile if its workspace would crowd out the KV cache.
+
+    Qwen's processors allow 16,384 tokens in a tile, which takes gigabytes of the plan even where
+    only text is served. The user's own `max_pixels` is never lowered.
     """
-
-    def compiled(tokens: int) -> Component:
-        encoder = compile_component(args, model, vision.encoder_limits(tokens), backend)
-        return replace(encoder, output_cache_bytes=vision.cache.max_bytes)
-
-    encoder = compiled(tokens := min(vision.tile_tokens, context))
-    needed = encoder.footprint.workspace_bytes
-    fitting = int(tokens * _LARGEST_SHARE * backend.memory().total / needed)
-    fitting = max(_LEAST_TILE_TOKENS, 1 << fitting.bit_length() >> 1)
+    decoder, encoder, *others = components
+    replicas, tokens = args.data_parallel_size, encoder.limits.max_outputs
+    needed = encoder.footprint.workspace_bytes * replicas
+    left = memory.available + needed - sum(demand_of(x, replicas).fixed_bytes for x in components)
+    room = max(0, min(_SHARE_OF_ALL * memory.total, _SHARE_OF_REST * left))
+    fitting = max(_LEAST_TILE_TOKENS, 1 << int(tokens * room / needed).bit_length() >> 1)
     if fitting >= tokens or not _may_shrink(vision, args):
-        return encoder, 0
+        return components
     pixels = fitting * (vision.tower.cell * vision.tower.patch) ** 2
     log.warning(
         f"Pictures are scaled down to at most {pixels:,} pixels, since this model's largest would "
         f"take {describe_bytes(needed)} of memory: for more, give --mm-processor-kwargs max_pixels."
     )
-    return compiled(fitting), fitting
+    decoder = replace(decoder, limits=replace(decoder.limits, max_tile_tokens=fitting))
+    return [
+        decoder,
+        compile_encoder(args, encoder.model, vision, fitting, encoder.backend),
+        *others,
+    ]
 
 
 def _may_shrink(vision: Vision, args: EngineArgs) -> bool:

@@ -14,7 +14,7 @@ from weakref import WeakSet
 import numpy as np
 
 from stoker.contracts.batch import Batch, MultimodalItem, Sampling, Span
-from stoker.contracts.cache import CacheLayout
+from stoker.contracts.cache import CacheLayout, pages_for
 from stoker.multimodal.pacing import Progress
 from stoker.multimodal.tiles import Tile
 
@@ -138,6 +138,7 @@ class Encoder:
 
     def _begin(self, tile: Tile) -> Progress:
         end = tile.num_patches
+        assert pages_for(end) <= len(self._page_tables[0]), "the plan has no room for this tile"
         tokens = array("i", [0]) * end  # the tower reads only its named inputs
         span = Span(
             tokens,
