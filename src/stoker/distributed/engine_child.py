@@ -29,7 +29,9 @@ from stoker.engine.core import Engine
 from stoker.engine.messages import Report, Update
 from stoker.errors import EngineError, StokerError
 
-_as_tuple = attrgetter(*(field.name for field in fields(Update)))  # which pickles five times faster
+# An update pickles five times faster as a tuple. Only a request's last has the later fields.
+_FIELDS = [field.name for field in fields(Update)]
+_whole, _unfinished = attrgetter(*_FIELDS), attrgetter(*_FIELDS[: _FIELDS.index("finish_reason")])
 _YOUNG_OBJECTS = 20_000  # more than steps hold at once, so that they alone start no collection
 _KEPT: dict[int, Future[Any]] = {}  # by the `id` of the parent's original
 
@@ -127,7 +129,8 @@ class _Host:
         self._send("log", *notice)
 
     def _report(self, report: Report) -> None:
-        self._send("report", [*map(_as_tuple, report.updates)], report.stats)
+        updates = [_whole(x) if x.finish_reason else _unfinished(x) for x in report.updates]
+        self._send("report", updates, report.stats)
 
     def _reply(self, number: int, done: Future[Any]) -> None:
         if error := done.exception():

@@ -23,15 +23,17 @@ were right, the span is settled once it is known, between the two halves of an `
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from math import inf
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from stoker.contracts.batch import Batch, MultimodalItem, Sample, Span
-from stoker.contracts.cache import PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
+from stoker.contracts.cache import FULL, PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.engine.cache.coordinator import CacheCoordinator
 from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update, request_error
@@ -91,6 +93,8 @@ class Scheduler:
         self._totals = EngineStats()
         drafter = speculator.drafter if speculator else None
         self._queues = Queues(self._cache, limits, self._totals, drafter)
+        # Then a commit would have nothing to give back.
+        self._only_grows = not (speculator or cache.num_slots) and {*cache.groups} == {FULL}
         self._unsettled: ScheduledBatch = []  # of the newest step
         self._in_flight: deque[ScheduledBatch] = deque()
         self._step: ScheduledBatch = []  # the newest, until its tokens count as computed
@@ -236,6 +240,9 @@ class Scheduler:
             first, taken = taken, taken + span.end - span.first_output
             if not sequence.is_live:  # it ended while this step was in flight
                 continue
+            if taken - first == 1 and (update := sequence.accept_plain(samples[first])):
+                self._updates.append(update)
+                continue
             update = sequence.accept(samples[first:taken])
             if span.num_drafts:
                 self._settle_drafts(sequence, span)
@@ -295,7 +302,10 @@ class Scheduler:
             if sequence.is_live and not span.num_drafts:
                 if span.pending is not None and not span.end % PAGE_TOKENS:  # its token is known
                     self._cache.publish(sequence, span.end)
-                self._cache.commit(sequence, span.end)
+                if self._only_grows:
+                    sequence.num_computed = span.end
+                else:
+                    self._cache.commit(sequence, span.end)
 
     def _samples_in_flight(self) -> dict[SequenceState, int]:
         """The sequences that may go on after their awaited sample, with its number."""
@@ -306,14 +316,27 @@ class Scheduler:
                 pending[sequence] = taken - 1
         return pending
 
+    def _go_on(self, pending: Mapping[SequenceState, int]) -> int:
+        """A shortcut, for the first running sequences that only decode on. Returns how many."""
+        running, first = self._queues.running, self._queues.waiting.first
+        step, allocate, count = self._step, self._cache.allocate, len(running)
+        if first:
+            count = bisect_left(running, first.priority_key, key=attrgetter("priority_key"))
+        for sequence in running[: min(count, self._limits.max_outputs)]:
+            sample = pending.get(sequence)
+            if sample is None or not allocate(sequence, len(sequence.tokens) + 1):
+                break
+            step.append((sequence, sequence.pending_span(sample)))
+        return len(step)
+
     def _close_gaps(self, pending: dict[SequenceState, int]) -> int:
         """Give the step its spans. Returns how many rows with an output it still has room for."""
         running, waiting = self._queues.running, self._queues.waiting
         cache, limits = self._cache, self._limits
-        budget = _Budget(limits.max_tokens, limits.max_outputs)
+        index = self._go_on(pending)
+        budget = _Budget(limits.max_tokens - index, limits.max_outputs - index)
         decodes_left = -(-len(running) // limits.stages)  # so that every stage has work
         may_start = True
-        index = 0
         while rows_left := budget.tokens if budget.tokens < budget.outputs else budget.outputs:
             next_up = waiting.first if may_start else None
             if next_up and (
@@ -407,8 +430,6 @@ class Scheduler:
             return count
 
         rows_left = min(rows_left, self._slots_for_drafts())
-        for sequence, span in decodes.items():
-            sequence.pending = None if span.pending is None else span
         proposed = speculator.propose(list(decodes), num_rows, rows_left, make_room)
         for sequence, drafts in proposed.items():
             span = decodes[sequence]

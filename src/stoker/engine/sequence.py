@@ -79,9 +79,7 @@ class SequenceState:
         # What it may sample depends on its last token, in a way that no runner follows.
         self.needs_each_token = bool(self.constraint or self._bad_words_after)
         self.guesses: Sequence[int] = ()  # the drafts of a span that is yet to be settled
-        self.pending: Span | None = (
-            None  # for a drafter: the span that it is asked about, if pending
-        )
+        self._pending_spans: list[Span] = []  # two, the newer last, which are used in turn
 
     def span(self, end: int) -> Span:
         """The work of computing up to `end`."""
@@ -120,38 +118,41 @@ class SequenceState:
 
         It follows any drafts of that step, as if all will be accepted.
         """
-        tokens, request = self.tokens, self.request
+        tokens, spans = self.tokens, self._pending_spans
         start = len(tokens)
         tokens.append(0)
-        span = Span(
-            tokens,
-            self.num_prompt_tokens,
-            start,
-            start + 1,
-            start,
-            self.page_tables,
-            request.sampling,
-            self._banned_token_ids() if request.min_tokens else self._always_banned,
-        )
-        span.pending, span.num_unsure = sample, start - self.num_tokens
+        if not spans:  # making one for each step would take a tenth of the host's time
+            spans += self._output_span(), self._output_span()
+        spans.reverse()
+        span = spans[1]
+        span.start = span.first_output = start
+        span.end, span.pending, span.num_unsure = start + 1, sample, start - self.num_tokens
+        span.num_drafts, span.mask = 0, None
         span.state_slot, span.state_writes = self.state_slot, self.state_writes
-        span.adapter, span.rope_shift = request.adapter, self.rope_shift
+        if self.request.min_tokens:
+            span.banned_token_ids = self._banned_token_ids()
         return span
+
+    @property
+    def pending(self) -> Span | None:
+        """Its span in the step that is being scheduled, if that is a pending one."""
+        return self._pending_spans[1] if len(self.tokens) > self.num_tokens else None
 
     def span_to_guess(self, pending: Span) -> Span:
         """A pending span as `Guessing.guess` takes it, over this one's tokens and pages."""
-        span = Span(
-            self.tokens,
-            self.num_prompt_tokens,
-            pending.start,
-            pending.end,
-            pending.start,
-            self.page_tables,
-            self.request.sampling,
-            pending.banned_token_ids,
-        )
+        span = self._output_span()
+        span.start, span.end, span.first_output = pending.start, pending.end, pending.start
         span.pending, span.num_unsure = pending.pending, pending.num_unsure
-        span.rope_shift = self.rope_shift
+        span.banned_token_ids, span.adapter = pending.banned_token_ids, None
+        return span
+
+    def _output_span(self) -> Span:
+        """With what all spans after the prompt have in common, and no positions yet."""
+        sampling, banned = self.request.sampling, self._always_banned
+        span = Span(
+            self.tokens, self.num_prompt_tokens, 0, 0, 0, self.page_tables, sampling, banned
+        )
+        span.adapter, span.rope_shift = self.request.adapter, self.rope_shift
         return span
 
     def guess(self, span: Span, drafts: Sequence[int]) -> None:
@@ -216,19 +217,26 @@ class SequenceState:
         self.num_awaited -= span.end - span.first_output
         del self.tokens[len(self.tokens) - span.num_drafts :]
 
+    def accept_plain(self, sample: Sample) -> Update | None:
+        """As `accept`, for a token like any other, in a third of the time. None for the rest."""
+        token_id, num_tokens, request = sample[0], self.num_tokens, self.request
+        if token_id == NO_TOKEN or token_id in request.stop_token_ids or self.constraint:
+            return None
+        if not self.num_prompt_tokens < num_tokens < self.max_length - 1:
+            return None
+        if len(tokens := self.tokens) == num_tokens + 1:
+            tokens[num_tokens] = token_id
+        else:
+            del tokens[num_tokens:]
+            tokens.append(token_id)
+        self.next_output, self.num_tokens, self.last_outputs = num_tokens, num_tokens + 1, sample[2]
+        self.num_awaited -= 1
+        scores, began = [sample[1]] if sample[1] else None, self.scheduled_at or 0.0
+        return Update(request.id, [token_id], scores, None, self.num_cached_tokens, began)
+
     def accept(self, samples: Sequence[Sample]) -> Update | None:
         """Take in a span's samples. There is no update until the whole prompt is done."""
         self.num_awaited -= len(samples)
-        if len(samples) == 1 and self.num_prompt_tokens < self.num_tokens < self.max_length - 1:
-            # Nearly every token is one like any other, and `_append` takes three times as long.
-            [(token_id, logprobs, outputs)], request = samples, self.request
-            if not (token_id == NO_TOKEN or token_id in request.stop_token_ids or self.constraint):
-                del self.tokens[self.num_tokens :]
-                self.tokens.append(token_id)
-                self.next_output, self.last_outputs = self.num_tokens, outputs
-                self.num_tokens += 1
-                scores, began = [logprobs] if logprobs else None, self.scheduled_at or 0.0
-                return Update(request.id, [token_id], scores, None, self.num_cached_tokens, began)
         if self.request.pools and samples:
             rows = [each.outputs[POOLED] for each in samples if each.outputs]
             self.is_poisoned = any(isnan(row[0]) for row in rows)  # a norm spreads it to all

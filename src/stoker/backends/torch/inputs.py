@@ -21,7 +21,7 @@ from stoker.contracts.cache import PAGE_TOKENS
 from stoker.contracts.runner import StepLimits
 from stoker.graph.cache_layout import PageLayout
 
-_BOUNDS = [attrgetter(name) for name in ("start", "end", "first_output")]
+_BOUNDS = [attrgetter(name) for name in ("end", "first_output")]
 
 
 class Shape(NamedTuple):
@@ -65,12 +65,22 @@ class BatchRows:
     """Whose each row of a batch is, and which rows give an output."""
 
     def __init__(self, batch: Batch) -> None:
-        starts, ends, first_outputs = (
-            np.fromiter(map(bound, batch), int, len(batch)) for bound in _BOUNDS
-        )
+        self.batch, self.pending = batch, [span.pending for span in batch]
+        starts = np.array([span.start for span in batch], int)
+        # Nearly every step is of one row for each sequence, whose token is still being sampled.
+        self.only_goes_on = bool(batch) and None not in self.pending
+        self.only_goes_on &= not [x for x in batch if x.num_drafts or x.first_output == x.end]
+        if self.only_goes_on:
+            self.spans = self.outputs = np.arange(size := len(batch))
+            self.ends, self.positions, self.shape = (
+                self.spans + 1,
+                starts,
+                Shape(size, size, size, 1),
+            )
+            return
+        ends, first_outputs = (np.fromiter(map(bound, batch), int, len(batch)) for bound in _BOUNDS)
         counts = ends - starts
-        self.batch, self.ends = batch, counts.cumsum()
-        self.spans = np.arange(len(batch)).repeat(counts)
+        self.ends, self.spans = counts.cumsum(), np.arange(len(batch)).repeat(counts)
         self.positions = np.arange(len(self.spans)) + (ends - self.ends)[self.spans]
         [self.outputs] = (self.positions >= first_outputs[self.spans]).nonzero()
         # No op takes an empty tensor, so there is a row of output even if none is wanted.
@@ -117,18 +127,18 @@ class InputBuffer:
         ids, places, positions, outputs, row_starts, slots, table_starts, states = _split(
             words, sizes
         )
-        if count == len(batch):
-            ids[:count] = [span.tokens[span.start] for span in batch]
+        places[:] = self._limits.max_outputs + np.arange(shape.tokens)
+        if rows.only_goes_on:
+            places[:count] = rows.pending
         else:
             ids[:count] = np.frombuffer(b"".join([s.tokens[s.start : s.end] for s in batch]), "i")
-        places[:] = self._limits.max_outputs + np.arange(shape.tokens)
+            samples = np.array([-1 if each is None else each for each in rows.pending], np.int32)
+            [pending] = (samples >= 0).nonzero()
+            places[rows.spans.searchsorted(pending)] = samples[pending]
         positions[:count] = rows.positions
         outputs[: len(rows.outputs)], outputs[-1] = rows.outputs, len(rows.outputs)
         row_starts[1:] = count
         row_starts[1 : len(batch) + 1] = rows.ends
-        samples = np.array([-1 if s.pending is None else s.pending for s in batch], np.int32)
-        [pending] = (samples >= 0).nonzero()
-        places[row_starts[pending]] = samples[pending]
         page_numbers, offsets = np.divmod(rows.positions, PAGE_TOKENS)
         own_pages = pages[own_starts[:, rows.spans] + page_numbers]
         slots[:] = NO_SLOT

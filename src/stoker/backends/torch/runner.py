@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +28,6 @@ from stoker.contracts.batch import TAP, Batch, Sample, Span
 from stoker.contracts.runner import Block, Runner, Tag
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
-
-_num_unsure = attrgetter("num_unsure")
 
 
 class _Begun(NamedTuple):
@@ -177,7 +174,7 @@ class TorchRunner:
     def _begin(self, rows: BatchRows) -> _Begun:
         body, guesser = self._body, self._guesser
         body.fill(rows, shape := body.graphs.padded(rows.shape))
-        if any(map(_num_unsure, rows.batch)):
+        if [span for span in rows.batch if span.num_unsure]:
             step_back(self._hardware, body.inputs, rows, shape)
         if guesser:
             guesser.put_drafts(rows, shape)

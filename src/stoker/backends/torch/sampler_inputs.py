@@ -120,6 +120,7 @@ class SamplerBuffer:
         self._hardware, self._mask_words = hardware, -(-vocab_size // 32)
         self._scored = _Encoded(Sampling(), self._mask_words).settings
         self._known: dict[int, _Encoded] = {}  # by the id of the original
+        self._plain: tuple[list[Sampling], bytes] = [], b""  # of the last step that had no extras
         self._histories = Histories(hardware, limits)
         self.first_history = self._histories.tokens
         zeros = partial(torch.zeros, dtype=torch.int32, device=hardware.device)
@@ -137,6 +138,10 @@ class SamplerBuffer:
     def encode(self, rows: BatchRows) -> SamplerStep:
         settings: list[bytes] = []
         extras, wanted = _Extras(self._mask_words), LogprobsMetadata({}, {})
+        samplings = [x.sampling for x in rows.batch if not (x.mask or x.banned_token_ids)]
+        is_plain = rows.only_goes_on and len(samplings) == len(rows.batch)
+        if is_plain and samplings == self._plain[0]:  # as long as no request comes or goes
+            return SamplerStep(rows, self._plain[1], extras, wanted)
         earlier, known = self._known, {}
         for span in rows.batch:
             encoded = earlier.get(key := id(span.sampling))
@@ -168,8 +173,10 @@ class SamplerBuffer:
                 extras.add(span, encoded, row, range(first, stop))
             if sampling.logprobs is not None:
                 wanted.logprobs.update(dict.fromkeys(range(row, len(settings)), sampling.logprobs))
-        self._known = known
-        return SamplerStep(rows, b"".join(settings), extras, wanted)
+        self._known, joined = known, b"".join(settings)
+        if is_plain and not (extras.rows or wanted.logprobs):
+            self._plain = samplings, joined
+        return SamplerStep(rows, joined, extras, wanted)
 
     def fill(self, step: SamplerStep, size: int, last_tokens: Tensor) -> SamplerInputs:
         """The inputs of so many rows, with padding."""
