@@ -51,7 +51,7 @@ def factors(width=WIDTH):
 
 def shallow(model, depth):
     is_gemma = "gemma" in model.config.model_type
-    last = r"post_(attention|feedforward)_layernorm" if is_gemma else r"(o|out|down)_proj"
+    last = r"post_(attention|feedforward)_layernorm" if is_gemma else r"(o|o_b|out|down)_proj"
     for name, weight in model.named_parameters():
         if re.search(last, name):
             weight *= depth
@@ -64,9 +64,12 @@ def mtp(folder, family, depth=1):
     is_nemotron, is_qwen = family == "nemotron_h", family.startswith("qwen")
     model = shallow(random_model(family), depth)
     layers = {"layer_types": [FULL]} if is_qwen else {"first_k_dense_replace": 0}
-    layers |= {"mlp_layer_types": ["sparse"]} if family == "glm4_moe_lite" else {}
+    layers |= {"mlp_layer_types": ["sparse"]} if family in ("glm4_moe_lite", "glm5_next") else {}
+    layers |= {"layer_types": [FULL]} if family == "glm5_next" else {}
     layers = {"layers_block_type": [FULL, "moe"]} if is_nemotron else layers
     inner = shallow(random_model(family, **layers, num_hidden_layers=1), depth)
+    if family == "glm5_next":
+        _with_one_stream(inner.get_decoder().layers[0])
     last_norm = "norm_f" if is_nemotron else "norm"
     eps = 1e-5 if is_nemotron else model.config.get_text_config().rms_norm_eps
     fc, norms = matrix(WIDTH, 2 * WIDTH), [factors(), factors()]
@@ -86,7 +89,7 @@ def mtp(folder, family, depth=1):
     if is_nemotron:
         names = ["layers.0.eh_proj", "layers.0.enorm", "layers.0.hnorm", "layers.1.final_layernorm"]
     elif not is_qwen:  # a fourth layer, with copies of the model's two ends
-        at = first = "model.layers.3."
+        at = first = f"model.{'language_model.' * (family == 'glm5_next')}layers.3."
         names = [
             "eh_proj",
             "enorm",
@@ -95,10 +98,10 @@ def mtp(folder, family, depth=1):
             "shared_head.head",
             "embed_tokens",
         ]
-        values += [model.lm_head.weight, model.model.embed_tokens.weight]
+        values += [model.lm_head.weight, model.get_input_embeddings().weight]
     own = {f"{at}{name}.weight": value for name, value in zip(names, values, strict=True)}
     for name, value in load_file(save(inner, folder / "inner") / "model.safetensors").items():
-        if ".layers." in name:
+        if ".layers." in name and ".hc_" not in name:
             own[f"mtp.layers.{name.partition('.layers.')[2]}".replace("mtp.layers.0.", first)] = (
                 value
             )
@@ -116,6 +119,67 @@ def mtp(folder, family, depth=1):
             last = inner.get_decoder()(inputs_embeds=x[None]).last_hidden_state[0, -1:]
             states = torch.cat([states, last])
         return model.lm_head(last[0])
+
+    return Pair(served, {"method": "mtp"}, logits)
+
+
+def _with_one_stream(layer):
+    """Each of its streams is then a plain residual."""
+
+    def plain(streams):
+        return torch.ones(streams.shape[:3]), torch.eye(streams.shape[2]), streams[:, :, 0]
+
+    layer.attn_hc.forward = layer.ffn_hc.forward = plain
+
+
+@torch.no_grad()
+def mtp_on_streams(folder, family, depth=1):
+    """The same for the heads that read all the residual streams, which hooks take and give."""
+    is_qwen, model = family.startswith("qwen"), shallow(random_model(family), depth)
+    layers = {"layer_types": [FULL if is_qwen else SLIDING], "num_hash_layers": 0}
+    inner = shallow(random_model(family, **layers, num_hidden_layers=1), depth)
+    ends = ["hyper_connection_mixer"] if is_qwen else ["hc_head", "norm"]
+    for end in ends if depth < 1 else ():
+        getattr(inner.model, end).load_state_dict(getattr(model.model, end).state_dict())
+    of_token, of_state = matrix(WIDTH, WIDTH), matrix(WIDTH, WIDTH) * depth
+    norms = [factors(), factors(4 * WIDTH if is_qwen else WIDTH)]
+    if depth < 1:
+        of_token, norms[0] = EYE, ONES
+
+    names = ["0.e_proj", "0.h_proj", "0.enorm", "0.hnorm"]
+    if is_qwen:
+        names = ["fc_embedding", "fc_hidden", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]
+    values = [of_token, of_state, *(x - int(is_qwen) for x in norms)]
+    own = {f"mtp.{name}.weight": value for name, value in zip(names, values, strict=True)}
+    for name, value in load_file(save(inner, folder / "inner") / "model.safetensors").items():
+        if name.startswith("model.") and "embed" not in name:
+            name = name.removeprefix("model.")
+            flat = name.removeprefix("layers.0.").replace(".hc_", "_")
+            own[f"mtp.{name}" if is_qwen else f"mtp.0.{flat}"] = value
+    served = rewrite_tensors(save(model, folder / "model"), lambda tensors: tensors | own)
+
+    def run(decoder, token_ids, given=None):
+        """The last hidden rows, and the streams that they are made of."""
+        taken = []
+        with (
+            getattr(decoder, ends[0]).register_forward_pre_hook(lambda _, x: taken.extend(x)),
+            decoder.layers[0].register_forward_pre_hook(
+                lambda _, x: x if given is None else given.view_as(x[0])
+            ),
+        ):
+            return decoder(torch.tensor([token_ids])).last_hidden_state[0], taken[0][0].flatten(1)
+
+    @torch.no_grad()
+    def logits(known, drafts):
+        _, states = run(model.model, known[:-1])
+        for count in range(len(drafts) + 1):
+            following = [*known[1:], *drafts[:count]]
+            embedded = rms_norm(model.model.embed_tokens.weight[following], norms[0])
+            normed = rms_norm(states.unflatten(1, (-1, len(norms[1]))), norms[1])
+            x = normed.view(len(states), 4, WIDTH) @ of_state.T + (embedded @ of_token.T)[:, None]
+            hidden, streams = run(inner.model, following, x)
+            states = torch.cat([states, streams[-1:]])
+        return model.lm_head(hidden[-1])
 
     return Pair(served, {"method": "mtp"}, logits)
 
@@ -256,6 +320,9 @@ MAKERS = {
     "deepseek-v3.2": lambda folder, depth: mtp(folder, "deepseek_v32", depth),
     "glm5": lambda folder, depth: mtp(folder, "glm_moe_dsa", depth),
     "glm-lite": lambda folder, depth: mtp(folder, "glm4_moe_lite", depth),
+    "glm5-next": lambda folder, depth: mtp(folder, "glm5_next", depth),
+    "qwen4": lambda folder, depth: mtp_on_streams(folder, "qwen4_moe_text", depth),
+    "deepseek-v4": lambda folder, depth: mtp_on_streams(folder, "deepseek_v4", depth),
     "eagle3": lambda folder, depth: eagle3(folder, False, depth),
     "speculators": lambda folder, depth: eagle3(folder, True, depth),
     "assistant": assistant,

@@ -17,6 +17,7 @@ from tests.support.tiers import full, slow
 TOLERANCE = 2e-4
 KINDS = ["qwen3.5", "eagle3", "assistant"]
 TIERS = dict.fromkeys(KINDS, ()) | dict.fromkeys(["glm", "glm-lite", "deepseek-v3.2"], full)
+TIERS |= dict.fromkeys(["glm5-next", "qwen4"], full)
 HEADS = [pytest.param(name, marks=TIERS.get(name, slow)) for name in MAKERS]
 
 
@@ -88,12 +89,13 @@ def test_a_head_with_part_of_the_vocabulary_is_right_when_greedy(pair):
 
 
 def tight(made, **settings):
-    """Short steps, and pages for about two of those requests."""
+    """Short steps, and pages for one sequence of the longest length."""
     settings |= {"max_model_len": 112, "max_num_seqs": 4, "max_num_batched_tokens": 27}
     args = EngineArgs(made.folder, speculative_config=made.config, **settings)
     decoder = plan_model(args).decoder
     pages, num_slots = decoder.footprint.pages, 20 * bool(decoder.cache.num_slots)
-    size = pages.page_bytes * decoder.cache.pages_needed(180, 60) + pages.slot_bytes * num_slots
+    num_pages = decoder.cache.pages_needed(112, 27)
+    size = pages.page_bytes * num_pages + pages.slot_bytes * num_slots
     return settings | {"kv_cache_memory_bytes": size, "max_mamba_cache_size": num_slots or None}
 
 

@@ -71,7 +71,7 @@ def assert_problems(folder, *patterns):
         ("awq", "rotation", "random", 'rotation is "random"'),
         ("awq", "backend", "llm-awq", 'backend is "llm-awq"'),
         ("awq", "checkpoint_format", "marlin", 'checkpoint_format is "marlin"'),
-        ("fp8", "expert_dtype", "fp4", 'expert_dtype is "fp4"'),
+        ("fp8", "expert_dtype", "fp6", 'expert_dtype is "fp6"'),
         ("fp8", "weight_scale_semantics", "direct", 'weight_scale_semantics is "direct"'),
         ("w8a8", "moe_sparsity_config", {"method": "prune"}, "moe_sparsity_config is"),
         ("w8a8", f"{GROUP}.weights.dynamic", True, "dynamic is true"),

@@ -44,7 +44,7 @@ def test_the_same_bits_in_any_batch_chunking_hit_and_preemption(
     assert bits(again) == expected
 
     sizes = plan_of(alone).decoder.executables[0].pages
-    room = 24 * sizes.slot_bytes + 14 * len(sizes.groups) * sizes.page_bytes
+    room = 24 * sizes.slot_bytes + 9 * len(sizes.groups) * sizes.page_bytes
     cramped = start(folder, kv_cache_memory_bytes=room, threads=2, **settings)
     assert bits(generate(cramped, PROMPTS, PARAMS)) == expected
     assert stats_of(cramped).num_preemptions

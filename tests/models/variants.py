@@ -8,9 +8,11 @@ from tests.support.checkpoints import (
     FULL,
     GEMMA4_EDGE,
     GEMMA4_MOE,
+    HEAVY,
     LINEAR,
     MINISTRAL3,
     SLIDING,
+    SPARSE,
     random_tokens,
     reference_logprobs,
 )
@@ -49,6 +51,21 @@ HYBRIDS = {
     "qwen3-next-tuned": (
         "qwen3_next",
         {"norm_topk_prob": False, "mlp_only_layers": [1], "hidden_act": "gelu"},
+    ),
+    "qwen4": ("qwen4", {"partial_rotary_factor": 0.25}),
+    "qwen4-moe": ("qwen4_moe", {}),
+    "qwen4-text-tuned": (
+        "qwen4_text",
+        {"layer_types": [FULL, LINEAR, FULL], "tie_word_embeddings": True, "rms_norm_eps": 0.01}
+        | {"hc_count": 3, "indexer_compress_ratio": 3, "output_gate_type": "sigmoid"}
+        | rope(**YARN, partial_rotary_factor=0.5),
+    ),
+    "glm5-next": ("glm5_next", {}),
+    "glm5-next-tuned": (
+        "glm5_next",
+        {"layer_types": [LINEAR, FULL, FULL], "indexer_types": ["full", "full", "shared"]}
+        | {"hc_mult": 2, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "linear_lower_bound": None}
+        | {"index_kpool": 3, "index_topk": 12, "attention_bias": True, "rms_norm_eps": 0.01},
     ),
     "lfm2": ("lfm2", {}),
     "lfm2-tuned": (
@@ -127,6 +144,13 @@ LONG_TAIL = {
         "minimax_m3_vl_text",
         {"index_block_size": 16, "index_local_blocks": 2, "routed_scaling_factor": 1.5}
         | {"swiglu_limit": 1.5, "swiglu_alpha": 1.2, "rms_norm_eps": 0.01},
+    ),
+    "deepseek-v4": ("deepseek_v4", rope(**YARN)),
+    "deepseek-v4-tuned": (
+        "deepseek_v4",
+        {"layer_types": [SPARSE, SPARSE, HEAVY], "compress_rates": {SPARSE: 3, HEAVY: 10}}
+        | {"hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "rms_norm_eps": 0.01}
+        | {"mlp_layer_types": ["moe", "moe", "hash_moe"], "scoring_func": "sigmoid", "o_groups": 6},
     ),
     "glm4-moe-lite": ("glm4_moe_lite", {}),
     "glm4-moe-lite-tuned": (

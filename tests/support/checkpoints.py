@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.text.vocabularies import byte_level
 
 VOCAB_SIZE = 301
+LEARNED_BUFFERS = ("_scalar", "_bias", "tid2eid")
 
 # No size is a multiple of a vector or a tile, so every kernel meets its ragged edge.
 SIZES = {
@@ -120,6 +121,18 @@ MINIMAX_M3 = (
     | {"layer_types": [FULL, "indexed_attention", "indexed_attention"]}
     | {"mlp_layer_types": ["dense", "sparse", "sparse"]}
 )
+QWEN4 = {"hc_lowrank": 10, "indexer_n_heads": 11, "indexer_head_dim": 28, "indexer_budget": 12}
+GLM5_NEXT = KIMI_LINEAR | {"q_lora_rank": 28, "qk_rope_head_dim": 0, "swiglu_limit": 1.5}
+GLM5_NEXT |= INDEXER | {"index_kpool": 8, "index_topk": 16}
+GLM5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"]}
+SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+DEEPSEEK_V4 = (
+    {"num_key_value_heads": 1, "head_dim": 40, "qk_rope_head_dim": 10, "q_lora_rank": 28}
+    | {"o_groups": 2, "o_lora_rank": 22, "sliding_window": 20, **INDEXER, "index_topk": 5}
+    | {"layer_types": [SLIDING, HEAVY, SPARSE], "compress_rates": {SPARSE: 4, HEAVY: 32}}
+    | {"n_routed_experts": 5, "num_experts_per_tok": 2, "num_hash_layers": 1}
+    | {"intermediate_size": 44, "moe_intermediate_size": 44, "swiglu_limit": 1.5}
+)
 FAMILY_SETTINGS = {
     "deepseek_v32": DEEPSEEK | INDEXER,
     "glm_moe_dsa": DEEPSEEK | INDEXER | {"index_topk_freq": 4},  # whose third layer shares
@@ -132,6 +145,10 @@ FAMILY_SETTINGS = {
         "rope_parameters": MINISTRAL3["rope_parameters"] | {"mscale_all_dim": 0.3},
     },
     "kimi_linear": KIMI_LINEAR,
+    "deepseek_v4": DEEPSEEK_V4,
+    **dict.fromkeys(["glm5_next", "glm5_next_text"], GLM5_NEXT),
+    **dict.fromkeys(["qwen4", "qwen4_text"], QWEN3_5 | QWEN4),
+    **dict.fromkeys(["qwen4_moe", "qwen4_moe_text"], QWEN3_5_MOE | QWEN4),
     **dict.fromkeys(["qwen3_5", "qwen3_5_text"], QWEN3_5),
     **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"], QWEN3_5_MOE),
     "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
@@ -181,7 +198,9 @@ VISION = {
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4, "out_hidden_size": 72}
 VISION_TOWERS = {
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], QWEN_VISION),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"], QWEN_VISION),
+    "glm5_next": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+    | {"out_hidden_size": 72, "projection_intermediate_size": 16, "patch_size": 2},
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], QWEN_VISION | {"deepstack_visual_indexes": [0]}),
     "qwen2_5_vl": {key: value for key, value in QWEN_VISION.items() if "position" not in key},
     "llama4": VISION
@@ -241,7 +260,7 @@ def random_model(family, **settings):
         if family == "gpt_oss" and f"swiglu_{name}" in settings:
             for layer in model.model.layers:
                 setattr(layer.mlp.experts, name, settings[f"swiglu_{name}"])
-    learned = [item for item in model.named_buffers() if item[0].endswith(("_scalar", "_bias"))]
+    learned = [item for item in model.named_buffers() if item[0].endswith(LEARNED_BUFFERS)]
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *learned]:
             _randomise(family, name, weight)
@@ -250,7 +269,7 @@ def random_model(family, **settings):
 
 def adds_one(family, name):
     """Whether this is the weight of a norm that multiplies by 1 + weight."""
-    qwen = family.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+    qwen = family.startswith(("qwen3_5", "qwen3_next", "qwen4")) and "linear_attn" not in name
     muse = family == "muse_glimmer" and "layernorm" in name
     return "norm" in name and (
         qwen or muse or family.startswith(("gemma2", "gemma3", "minimax_m3"))
@@ -271,6 +290,8 @@ def _randomise(family, name, weight):
         weight.copy_(torch.linspace(-4.5, 0, count)[torch.randperm(count)].view_as(weight))
     elif name.endswith(("expert_bias", "correction_bias")):
         weight.normal_(0, 0.15)  # it sways the choice, and does not make it
+    elif name.endswith("tid2eid"):  # a few tokens take one expert twice
+        weight.random_(DEEPSEEK_V4["n_routed_experts"])
     elif name.endswith("sinks"):
         weight.normal_(3, 1)
     elif weight.ndim == 1 or name.endswith("bias"):

@@ -46,12 +46,12 @@ def quantize(folder, writer, only=PROJECTIONS, *, stacked=False, experts="expert
     family = json.loads((folder / "config.json").read_text())["model_type"]
     twin = shutil.copytree(folder, folder.with_name(f"{folder.name}-decoded"))
     original = load_file(folder / "model.safetensors")
-    values = {name: tensor.float().clone() for name, tensor in original.items()}
+    values = {n: x.float().clone() if x.is_floating_point() else x for n, x in original.items()}
     views = values if stacked else _split(values, family, experts)  # these write through
-    stored, dtype = {}, next(iter(original.values())).dtype
+    stored, dtype = {}, next(x.dtype for x in original.values() if x.is_floating_point())
     for name, view in views.items():
         if re.search("vision|visual", name) or view.ndim < 2 or not re.search(only, name):
-            stored[name] = view.to(dtype)
+            stored[name] = view.to(dtype) if view.is_floating_point() else view
             continue
         turned = family == "gpt2" or (family == "gpt_oss" and view.ndim == 3)
         for part, tensor in _encode(writer, view.mT if turned else view).items():

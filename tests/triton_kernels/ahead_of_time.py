@@ -25,7 +25,7 @@ from tests.triton_kernels.prefetch import blocks_ahead
 
 CONFIGS = Path(__file__).parents[1] / "models/configs"
 MAX_SPILLED_BYTES = 256  # in each thread
-# The published sizes of three hybrids, with one layer of each kind.
+# The published sizes of some hybrids, with one layer of each kind.
 HYBRIDS = {
     "Qwen3.5-35B-A3B": {
         "model_type": "qwen3_5_moe_text",
@@ -53,6 +53,14 @@ HYBRIDS = {
         "intermediate_size": 9216,
         "num_attention_heads": 32,
         "num_key_value_heads": 32,
+    },
+    "GLM-5.3-Flash": {
+        "model_type": "glm5_next_text",
+        "num_hidden_layers": 1,
+        "first_k_dense_replace": 0,
+        "vocab_size": 154_880,
+        "hidden_size": 4096,
+        "num_attention_heads": 64,
     },
     "Nemotron-3-Nano": {
         "model_type": "nemotron_h",

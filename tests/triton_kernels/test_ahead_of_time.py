@@ -22,6 +22,7 @@ REST = (
     "|rope_table|route|group|combine|sample|linear 2880x4096 nf4)$"
     "|Qwen3.5.* bf16 prefill delta_rule$|Kimi.* bf16 decode cache_latents 576 plain$"
     "|Nano bf16 prefill (convolve 4096|group_norm 512|scored_route)$"
+    "|GLM-5.3.* bf16 prefill (read|write)_streams$"
 )
 
 

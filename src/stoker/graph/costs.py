@@ -33,7 +33,7 @@ class KeyWork(NamedTuple):
 
 
 def count_parameters(graph: Graph) -> int:
-    learned = (weight for weight in graph.weights if weight.default is None)
+    learned = (weight for weight in graph.weights if weight.default is None and not weight.below)
     return sum(math.prod(weight.shape) * max(1, weight.experts) for weight in learned)
 
 

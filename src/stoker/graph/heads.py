@@ -20,7 +20,17 @@ from functools import cached_property
 from typing import Any
 
 from stoker.contracts.batch import DRAFT_STATE, HIDDEN_STATES, LOGITS, TAP
-from stoker.graph.ops import Embed, Graph, Linear, Node, Norm, Weight, ancestry
+from stoker.graph.ops import (
+    Embed,
+    Graph,
+    Linear,
+    Node,
+    Norm,
+    ReadStreams,
+    Weight,
+    WriteStreams,
+    ancestry,
+)
 from stoker.graph.select import select_outputs, unselected
 
 DRAFT_LOGITS = "draft_logits"
@@ -60,7 +70,10 @@ class Target:
         self.graph = graph
         # Copies: the head embeds other tokens, and a second reader would unfuse the model's norm.
         self.embedding = replace(graph.of_type(Embed)[0])
-        self.final_state = replace(graph.of_type(Norm)[-1])
+        *_, last = (node for node in graph.nodes if isinstance(node, Norm | ReadStreams))
+        self.final_state = replace(last)
+        # All the residual streams after the last layer, if the model has several.
+        self.streams = next(reversed(graph.of_type(WriteStreams)), None)
 
     @property
     def residuals(self) -> list[Node]:
@@ -69,7 +82,7 @@ class Target:
         for norm in self.graph.of_type(Norm):
             if norm.weight and (number := re.search(r"\.\d+\.", norm.weight.name)):
                 found.setdefault(number[0], norm.x)
-        return [*found.values(), self.final_state.x]
+        return [*found.values(), self.final_state.inputs[0]]
 
     def head(self, outputs: Mapping[str, Node], **fields: Any) -> HeadGraph:
         """The graph of a head with these outputs. `fields` are those of a `Graph`."""

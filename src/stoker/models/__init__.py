@@ -14,14 +14,14 @@ from stoker.graph.ops import Graph, Route
 from stoker.models.layers.rope import SERVED_CONTEXT
 
 FAMILIES = (
-    *("bert", "cohere2", "deepseek_v3", "deepseek_v32", "distilbert", "exaone4", "gemma2"),
-    *("gemma3", "gemma4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gpt2", "gpt_oss", "granite"),
-    *("granitemoehybrid", "idefics3", "kimi_k25", "kimi_linear", "lfm2", "lfm2_moe", "lfm3"),
-    *("llama", "llama4", "mimo", "minimax_m2", "minimax_m3", "ministral3", "mistral", "mistral3"),
-    *("mistral4", "mixtral", "modernbert", "mpnet", "muse_glimmer", "nemotron_h", "nemotron_nas"),
-    *("olmo2", "olmo3", "phi3", "qwen2", "qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5"),
-    *("qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "smollm3"),
-    *("starcoder2", "xlm_roberta"),
+    *("bert", "cohere2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "distilbert", "exaone4"),
+    *("gemma2", "gemma3", "gemma4", "glm4_moe", "glm4_moe_lite", "glm5_next", "glm_moe_dsa"),
+    *("gpt2", "gpt_oss", "granite", "granitemoehybrid", "idefics3", "kimi_k25", "kimi_linear"),
+    *("lfm2", "lfm2_moe", "lfm3", "llama", "llama4", "mimo", "minimax_m2", "minimax_m3"),
+    *("ministral3", "mistral", "mistral3", "mistral4", "mixtral", "modernbert", "mpnet"),
+    *("muse_glimmer", "nemotron_h", "nemotron_nas", "olmo2", "olmo3", "phi3", "qwen2"),
+    *("qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next"),
+    *("qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen4_moe", "smollm3", "starcoder2", "xlm_roberta"),
 )
 ALIASES = {
     "smolvlm": "idefics3",
@@ -35,13 +35,11 @@ ALIASES = {
     "nemotron-nas": "nemotron_nas",
     "qwen3_5_text": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
+    **{f"{family}_text": family for family in ("glm5_next", "qwen4", "qwen4_moe")},
 }
 # What stoker would need for well-known families that it does not run.
 LACKS = {
-    **dict.fromkeys(
-        ["glm5_next", "qwen4", "qwen4_exp", "qwen4_moe"], "indexed attention and residual streams"
-    ),
-    "deepseek_v4": "compressed, indexed attention, residual streams and routing by token id",
+    **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], "hashed n-gram embeddings"),
     "kimi_k3": "attention over earlier layers' outputs, and a gate on latent attention",
     "mimo_v2_flash": "attention whose values are narrower than its keys",
     **dict.fromkeys(["step3p5", "step3p7"], "a GLU with a limit for each layer"),

@@ -50,8 +50,8 @@ def build(whole: Config) -> Graph:
     linear = whole.section("linear_attn_config")
     common.require(whole, **AS_PUBLISHED)
     common.require(linear, gate_lower_bound=None, use_full_rank_gate=False)
-    renamed = _renamed(whole, KEYS) | _renamed(linear, LINEAR_KEYS)
-    config = Config({**DEFAULTS, **whole.values, **renamed}, whole.source)
+    own = renamed(whole, KEYS) | renamed(linear, LINEAR_KEYS)
+    config = Config({**DEFAULTS, **whole.values, **own}, whole.source)
 
     mixers = {LINEAR: kimi_delta_attention(config), FULL: latent_attention(config, None)}
     mixer = common.by_layer_type(config, mixers, _layer_rule(linear))
@@ -62,7 +62,7 @@ def build(whole: Config) -> Graph:
     return common.with_harmless(graph, *experts.draft_layers(config))
 
 
-def _renamed(config: Config, keys: dict[str, str]) -> dict[str, Any]:
+def renamed(config: Config, keys: dict[str, str]) -> dict[str, Any]:
     return {usual: config.values[own] for own, usual in keys.items() if config.has(own)}
 
 

@@ -21,11 +21,11 @@ def dequantize(matrix: Quantized, form: Quantization, num_inputs: int) -> Floats
     )
 
     def factors(own: Tensor, supers: Tensor | None) -> Floats:
-        values = _floats(own)[:, group]
+        values = floats(own)[:, group]
         return values if supers is None else values * supers.float32()[:, superblock]
 
     if form.bits == 8:
-        values = _floats(Tensor(form.codes, matrix.codes))
+        values = floats(Tensor(form.codes, matrix.codes))
     else:
         codes = _fields(matrix.codes, 4, inputs)
         if matrix.high is not None:
@@ -45,7 +45,7 @@ def _fields(packed: NDArray[np.uint8], bits: int, indices: NDArray[Any]) -> NDAr
     return np.asarray(packed[:, byte] >> shift & (1 << bits) - 1)
 
 
-def _floats(tensor: Tensor) -> Floats:
+def floats(tensor: Tensor) -> Floats:
     match tensor.dtype:
         case "int8":
             return tensor.array.view(np.int8).astype(np.float32)

@@ -100,6 +100,10 @@ def _tap(config: Config, target: Target) -> Node:
             raise config.invalid("hidden_size", f"the model's {model_width}")
         return target.final_state
 
+    if target.streams:
+        raise config.invalid(
+            "use_aux_hidden_state", "false for a model with several residual streams"
+        )
     residuals, key = target.residuals, "eagle_aux_hidden_state_layer_ids"
     depth = len(residuals) - 1
     numbers = config.values.get(key) or [2, depth // 2, depth - 3]

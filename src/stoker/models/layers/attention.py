@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
-from stoker.graph.ops import Attention, Glu, Node, RopeTable, Weight
+from stoker.graph.ops import Attention, Glu, Node, RopeTable, SumIndexer, Weight
 from stoker.models.layers import common, rope
 from stoker.models.layers.common import (
     FULL,
@@ -166,7 +166,11 @@ def all_but_every(config: Config, period_key: str, default: int) -> Callable[[in
     return lambda layer: (layer + 1) % config.count(period_key, default) != 0
 
 
-def gated_attention(config: Config, norm_offset: float) -> Block:
+def gated_attention(
+    config: Config,
+    norm_offset: float,
+    indexer: Callable[[Node, str, RopeTable], SumIndexer] | None = None,
+) -> Block:
     """Qwen's attention with partial RoPE, whose `q_proj` has `[query | gate]` for each head."""
     if not config.flag("attn_output_gate", True):
         raise config.invalid("attn_output_gate", "true")
@@ -176,6 +180,7 @@ def gated_attention(config: Config, norm_offset: float) -> Block:
     def block(x: Node, name: str, layer: int) -> Node:
         name, widths = f"{name}.self_attn", [heads.num_query * heads.size] * 2
         queries, gate = split_linear(x, f"{name}.q_proj", widths, runs=heads.num_query, bias=bias)
+        choice = indexer(x, name, cos_sin) if indexer else None
         attended = attend(
             x,
             name,
@@ -187,7 +192,7 @@ def gated_attention(config: Config, norm_offset: float) -> Block:
             query_norm=Weight(f"{name}.q_norm.weight", (heads.size,), offset=norm_offset),
             key_norm=Weight(f"{name}.k_norm.weight", (heads.size,), offset=norm_offset),
             eps=norm_eps(config),
-        )
+        ).choosing(choice)
         return linear(Glu(gate, attended, SIGMOID), f"{name}.o_proj", x.width, bias=bias)
 
     return block

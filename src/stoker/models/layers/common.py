@@ -115,6 +115,11 @@ def activation(config: Config, key: str = "hidden_act", default: str = "silu") -
     return ACTIVATIONS[name]
 
 
+def clamped_silu(config: Config) -> Activation:
+    require(config, hidden_act="silu")
+    return Activation("clamped_silu", limit=config.number("swiglu_limit", 10))
+
+
 def either(names: tuple[str, ...], shape: tuple[int, ...], **options: Any) -> Weight:
     """A weight that checkpoints have under any of these names."""
     others = either(names[1:], shape, **options) if names[1:] else None
@@ -188,10 +193,10 @@ def glu(
     return linear(Glu(gate, up, activation), f"{name}.{parts[2]}", x.width, bias=bias)
 
 
-def gated_mlp(config: Config, *, bias: bool = False) -> Block:
+def gated_mlp(config: Config, *, bias: bool = False, function: Activation | None = None) -> Block:
     def block(x: Node, name: str, layer: int) -> Node:
         width = config.count("intermediate_size")
-        return glu(x, f"{name}.mlp", width, activation(config), bias=bias)
+        return glu(x, f"{name}.mlp", width, function or activation(config), bias=bias)
 
     return block
 

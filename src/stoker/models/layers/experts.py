@@ -31,7 +31,7 @@ from stoker.models.layers.common import (
     spelling,
 )
 
-Scoring = Literal["softmax", "sigmoid"]
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 DENSE, SPARSE = "dense", "sparse"
 
 
@@ -159,7 +159,7 @@ def with_gated_shared_expert(config: Config, *, published_stacked: bool) -> Bloc
 
 
 def router(x: Node, name: str, config: Config, scoring: Scoring = "sigmoid") -> Route:
-    """DeepSeek's router: sigmoids, a bias for the choice, and groups. Or a plain softmax."""
+    """DeepSeek's router: scores, a bias for the choice, and groups. Or a plain softmax."""
     chosen = routing(config, count_key="n_routed_experts")
     num_groups, top_groups = expert_groups(config, chosen)
     plain = Route(
@@ -188,16 +188,20 @@ def with_shared_experts(
     scoring: Scoring = "sigmoid",
     listed: bool = False,
     parts: Sequence[str] = GLU_PARTS,
+    activation: Activation | None = None,
+    by_token: bool = False,
 ) -> Block:
     """DeepSeek's routed experts, plus an MLP that every token takes.
 
     The first layers have a plain MLP instead, or with `listed` those that `mlp_layer_types` names.
-    A draft head's layer, which comes after the last, has experts.
+    A draft head's layer, which comes after the last, has experts. With `by_token`, a table names
+    each token's experts, and the router only weighs them.
     """
     common.require(config, scoring_func=scoring, moe_layer_freq=1)
-    if scoring == "sigmoid":
+    if scoring != "softmax":
         common.require(config, topk_method="noaux_tc")
-    width, activation = config.count("moe_intermediate_size"), common.activation(config)
+    width = config.count("moe_intermediate_size")
+    activation = activation or common.activation(config)
     shared_width = width * config.count("n_shared_experts", 1, minimum=0)
     num_dense, layers = config.count("first_k_dense_replace", 0, minimum=0), common.layers(config)
 
@@ -205,12 +209,16 @@ def with_shared_experts(
         name = f"{name}.mlp"
         layouts = [separate(f"{name}.experts", parts), stacked(f"{name}.experts", width)]
         route = router(x, f"{name}.gate", config, scoring)
+        if by_token:
+            shape = config.count("vocab_size"), route.k
+            table = Weight(f"{name}.gate.tid2eid", shape, below=route.width)
+            route = replace(route, choice_bias=None, table=table)
         routed = experts(x, route, width, activation, layouts)
         if not shared_width:
             return routed
         return Add(routed, common.glu(x, f"{name}.shared_experts", shared_width, activation))
 
-    dense = common.gated_mlp(config)
+    dense = common.gated_mlp(config, function=activation)
 
     def by_number(x: Node, name: str, layer: int) -> Node:
         return (dense if layer < num_dense else mixture)(x, name, layer)

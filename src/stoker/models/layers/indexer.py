@@ -14,6 +14,15 @@ INDEXED = "indexed_attention"  # in `layer_types`
 OWN, SHARED = "full", "shared"  # in `indexer_types`
 KEY_EPS = 1e-6
 MAX_CHOSEN = 2**16
+MAX_GROUP = 1024  # tokens that are pooled into one
+
+
+def groups_in_budget(config: Config, key: str, group: int) -> int:
+    """How many groups of tokens an indexer chooses, where the config counts the tokens."""
+    count, rest = divmod(config.count(key, 2048, maximum=MAX_CHOSEN), group)
+    if rest:
+        raise config.invalid(key, f"a multiple of the {group} tokens in a group")
+    return count
 
 
 def projections(x: Node, low: Node, name: str, config: Config) -> tuple[Node, Node, Node]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from stoker.checkpoint.config import MAX_NUMBER, Config
 from stoker.graph.ops import (
@@ -116,7 +115,7 @@ def gated_delta_net(config: Config, *, by_key_head: bool = False) -> Block:
     return block
 
 
-def kimi_delta_attention(config: Config) -> Block:
+def kimi_delta_attention(config: Config, log_decay_bound: float = 0.0) -> Block:
     """The delta rule with a decay for each key channel. That and the gate are of a low rank.
 
     The second name of a tensor is the one that transformers has in memory.
@@ -134,11 +133,15 @@ def kimi_delta_attention(config: Config) -> Block:
         weight = Weight(own, shape, stored_as=(width, 1, size), alternative=fused)
         return Convolution(x, weight, activation=activation(config))
 
+    def speeds(name: str, otherwise: Weight | None = None) -> Weight:
+        older = Weight(f"{name}.A_log", (heads,), stored_as=(1, 1, heads, 1), alternative=otherwise)
+        return Weight(older.name, (heads,), alternative=older)
+
     def block(x: Node, name: str, layer: int) -> Node:
         name = f"{name}.self_attn"
 
-        def of_decay(part: str, *shape: int, **options: Any) -> Weight:
-            return either((f"{name}.{part}", f"{name}.forget_gate.{part}"), shape, **options)
+        def of_decay(part: str, *shape: int) -> Weight:
+            return either((f"{name}.{part}", f"{name}.forget_gate.{part}"), shape)
 
         qkv = [linear(x, f"{name}.{part}_proj", width) for part in "qkv"]
         beta, gate = linear(x, f"{name}.b_proj", heads), linear(x, f"{name}.g_a_proj", head_size)
@@ -148,9 +151,10 @@ def kimi_delta_attention(config: Config) -> Block:
             convolved(each, name, part, within)
             for each, part, within in zip(qkv, "qkv", side_by_side(*[width] * 3), strict=True)
         )
-        older = of_decay("A_log", heads, stored_as=(1, 1, heads, 1))
-        a_log, dt_bias = Weight(older.name, (heads,), alternative=older), of_decay("dt_bias", width)
-        mixed = DeltaRule(values, queries, keys, head_size, dt, beta, a_log, dt_bias)
+        a_log, dt_bias = speeds(name, speeds(f"{name}.forget_gate")), of_decay("dt_bias", width)
+        mixed = DeltaRule(
+            values, queries, keys, head_size, dt, beta, a_log, dt_bias, log_decay_bound
+        )
         scale = Weight(f"{name}.o_norm.weight", (head_size,))
         normed = GroupNorm(mixed, head_size, scale, norm_eps(config))
         gated = Glu(linear(gate, f"{name}.g_b_proj", width), normed, SIGMOID)

@@ -30,6 +30,8 @@ def stored_format(config: Config) -> Format | None:
             f"Checkpoints quantised with {method!r} are not supported: use one in 16 bits, "
             f"or in one of {', '.join(METHODS)}."
         )
+    if config.has("expert_dtype"):  # where DeepSeek-V4 has it
+        settings = settings.with_defaults(expert_dtype=config.values["expert_dtype"])
     dtypes = (level.text(key, "") for level in levels for key in ("dtype", "torch_dtype"))
     dtype = next((dtype for dtype in dtypes if dtype in FLOAT_BYTES), "bfloat16")
     module = importlib.import_module(f"{__name__}.{method.replace('-', '_')}")

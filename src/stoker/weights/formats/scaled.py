@@ -9,9 +9,11 @@ import numpy as np
 
 from stoker.checkpoint.quantized import Quantization, Quantized, Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo
+from stoker.weights.dequantize import floats
 from stoker.weights.formats.scheme import Headers, Part, Parts, StoredLayout, float_dtype
 
 STORED_AS = {"e4m3": "float8_e4m3fn", "int8": "int8", "e8m0": "uint8"}
+POWERS = "float8_e8m0fnu"  # e8m0 as a type of its own, which may stand for any scale's but e4m3
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Grid:
     def part(self, outputs: int, inputs: int, found: TensorInfo | None) -> Part:
         shape = (-(-outputs // (self.outputs or outputs)), -(-inputs // (self.inputs or inputs)))
         dtype = STORED_AS.get(self.usual_dtype) or float_dtype(found, self.usual_dtype)
+        dtype = POWERS if found and found.dtype == POWERS else dtype
         if found and _squeezed(found.shape) == _squeezed(shape):
             return Part(dtype, found.shape)
         return Part(dtype, shape)
@@ -54,16 +57,18 @@ class Scaled:
 
     def layout(self, outputs: int, inputs: int, headers: Headers) -> StoredLayout:
         scale = self.grid.part(outputs, inputs, headers(self.scale_name))
-        dtype = "e8m0" if scale.dtype == STORED_AS["e8m0"] else scale.dtype
+        is_widened = self.divides or (scale.dtype == POWERS and self.grid.usual_dtype != "e8m0")
+        dtype = "e8m0" if scale.dtype in (STORED_AS["e8m0"], POWERS) else scale.dtype
 
         def decode(parts: Parts, window: Window) -> Quantized:
             stored = Tensor(dtype, parts[self.scale_name].array)
-            if self.divides:
-                stored = Tensor("float32", np.asarray(1 / stored.float32()))
+            if is_widened:
+                values = floats(stored)
+                stored = Tensor("float32", np.asarray(1 / values if self.divides else values))
             scales = self.grid.scales(stored, outputs)
             return Quantized(window.of(parts["weight"].array).view(np.uint8), scales)
 
-        form = Quantization(self.codes, self.grid.inputs, "float32" if self.divides else dtype)
+        form = Quantization(self.codes, self.grid.inputs, "float32" if is_widened else dtype)
         return StoredLayout(
             replace(form, rounds_inputs=self.has_fp8_inputs and form.group_size % 128 == 0),
             {"weight": Part(STORED_AS[self.codes], (outputs, inputs)), self.scale_name: scale},
