@@ -56,6 +56,11 @@ CASES = [
         for name in ("DeepSeek-V3.2", "GLM-5.2")
         for form in ("w8a8-blocks", "nvfp4")
     ),
+    *(
+        Case(name, form)
+        for name in ("DeepSeek-V4-Flash", "DeepSeek-V4-Pro")
+        for form in ("w8a8-blocks", "mxfp4", "nvfp4")
+    ),
     *(Case(name, "nvfp4") for name in ("gemma-4-26B-A4B", "gemma-4-31B")),
 ]
 

@@ -40,6 +40,7 @@ def short_errors(model, folder, **settings):
         *cases("plain", VARIANTS, FAMILIES),
         *cases("triton", [name for name in LONG_TAIL if "tuned" not in name]),
         *cases("triton", ["qwen3-next", "lfm2-moe", "granite", "kimi-linear"]),
+        *cases("triton", ["qwen4", "qwen4-moe", "glm5-next"]),
         *cases("triton", FAMILIES, sampled=["qwen3", "gpt-oss", "gpt2"]),
     ],
     indirect=["gpu"],

@@ -81,6 +81,8 @@ HYBRIDS = {
     },
 }
 # And of those with an indexer. Their experts are few, and what is left out is the family's default.
+DEEPSEEK_V4 = {"model_type": "deepseek_v4", "num_hidden_layers": 2, "vocab_size": 32_000}
+DEEPSEEK_V4 |= {"n_routed_experts": 32, "num_hash_layers": 1}
 INDEXED = {
     "DeepSeek-V3.2": {"model_type": "deepseek_v32", "num_hidden_layers": 2, "vocab_size": 32_000}
     | {"hidden_size": 7168, "intermediate_size": 18_432, "num_attention_heads": 128}
@@ -92,6 +94,18 @@ INDEXED = {
     | {"hidden_size": 6144, "intermediate_size": 3072, "num_attention_heads": 64}
     | {"num_local_experts": 32, "partial_rotary_factor": 0.5, "moe_layer_freq": [0, 1]}
     | {"layer_types": ["full_attention", "indexed_attention"]},
+    "GLM-5.3": {"model_type": "glm5_next_text", "num_hidden_layers": 2, "vocab_size": 32_000}
+    | {"hidden_size": 4096, "intermediate_size": 12_288, "num_attention_heads": 64}
+    | {"first_k_dense_replace": 1, "n_routed_experts": 32}
+    | {"layer_types": ["linear_attention", "indexed_attention"]},
+    "Qwen4-MoE": {"model_type": "qwen4_moe_text", "num_hidden_layers": 2, "vocab_size": 32_000}
+    | {"hidden_size": 2048, "num_attention_heads": 16, "partial_rotary_factor": 0.25}
+    | {"num_experts": 32, "layer_types": ["linear_attention", "indexed_attention"]},
+    "DeepSeek-V4-Flash": DEEPSEEK_V4
+    | {"hidden_size": 4096, "num_attention_heads": 64, "compress_ratios": [0, 4]},
+    "DeepSeek-V4-Pro": DEEPSEEK_V4
+    | {"hidden_size": 7168, "num_attention_heads": 128, "compress_ratios": [128, 4]}
+    | {"q_lora_rank": 1536, "o_groups": 16, "moe_intermediate_size": 3072, "index_topk": 1024},
 }
 
 

@@ -20,6 +20,7 @@ HEAVY = (
 REST = (
     "120b bf16 decode (attend 64 plain|rotate_and_cache 64 e4m3|norm 2880 residual|activate"
     "|rope_table|route|group|combine|sample|linear 2880x4096 nf4)$"
+    "|V4-Flash bf16 decode (choose|rotate|cache_rows|compress|attend 512 plain)$"
     "|Qwen3.5.* bf16 prefill delta_rule$|Kimi.* bf16 decode cache_latents 576 plain$"
     "|Nano bf16 prefill (convolve 4096|group_norm 512|scored_route)$"
     "|GLM-5.3.* bf16 prefill (read|write)_streams$"
@@ -54,6 +55,13 @@ def test_every_kernel_compiles(target):
 def test_the_largest_kernels_fit(target):
     expected = {"_attend", "_divide", "merge", "multiply", "expand", "_round"}
     assert set(compiled_kernels(target, HEAVY)) == expected
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", TARGETS)
+def test_indexed_attention_fits(target):
+    lines = report(target, r"(V3.2|M3|5.3|Qwen4-MoE|V4-Pro) bf16 decode (choose|attend \d+ plain)$")
+    assert {"_choose", "_narrow", "_attend_chosen"} <= set(re.findall(r" (\w+): ", lines))
 
 
 def instructions(target, label, names):

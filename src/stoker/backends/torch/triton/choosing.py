@@ -28,7 +28,7 @@ NUMBERS = tl.constexpr(2**31 - 1)  # a candidate's low bits, which count down
 PROGRAMS = 2  # on a multiprocessor
 ROOM, LEAST_ROOM = 4, 256  # for one list's candidates: so many times its count, and at least
 SCRATCH_BYTES = PARTS_BYTES = 64 << 20  # of the scratch memory that the plan leaves
-KEYS = 128  # in one product
+KEYS, KEY_VALUES = 128, 16384  # the most in one product
 
 
 @triton.jit
@@ -196,9 +196,9 @@ class Tile(NamedTuple):
     members: int
 
 
-def _tile(num_heads: int, rule: Choosing, itemsize: int) -> Tile:
+def _tile(num_heads: int, dims: int, rule: Choosing, itemsize: int) -> Tile:
     heads, members = padded(num_heads), padded(rule.group) if rule.by_head else 1
-    lanes, keys = 128 if heads >= 32 else 64, KEYS
+    lanes, keys = 128 if heads >= 32 else 64, min(KEYS, max(KEY_VALUES // dims, LOW_TILE))
     if itemsize == 4:  # multiplied without tensor cores
         lanes, keys = LOW_TILE, min(KEYS, 32)
     return Tile(max(lanes // heads, 1), heads, max(keys // members, 1), members)
@@ -210,8 +210,8 @@ def choose(
     (cache, _, sequences), gpu = keys, gpu_properties(queries.device)
     size, slots = cache.shape[2], padded(rule.count)
     num_heads, room = queries.shape[1] // size, max(ROOM * slots, LEAST_ROOM)
-    tile, row_lists = _tile(num_heads, rule, queries.itemsize), num_heads if rule.by_head else 1
-    wanted = PROGRAMS * gpu.multiprocessors
+    tile = _tile(num_heads, padded_dims(size), rule, queries.itemsize)
+    row_lists, wanted = num_heads if rule.by_head else 1, PROGRAMS * gpu.multiprocessors
     division = work.Division(
         range(1, sequences.max_rows + 1), tile.rows, NO_LIMIT, NO_LIMIT, tile.groups * rule.group,
         blocks(2 * rule.count, tile.groups), wanted, PARTS_BYTES // (8 * row_lists * rule.count),

@@ -162,6 +162,8 @@ def attend_chosen(
     rows, num_heads, dims = len(queries), queries.shape[1] // key_size, padded_dims(head_size)
     group, window = num_heads // num_kv_heads, min(window or NO_LIMIT, NO_LIMIT)
     tile = tile_of_one_row(group, cache, queries)
+    if entries and dims > 256:  # whose two loops would spill registers
+        tile = tile._replace(warps=8)
     heads = blocks(group, blocks(group, tile.lanes))
     programs = rows * num_kv_heads * blocks(group, heads)
 
