@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 from stoker.backends.torch.inputs import Inputs
 from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.lora import is_adapter_route
-from stoker.graph.ops import Add, Attention, Graph, Node, Norm, Pool, Recurrence, Select, ancestry
+from stoker.graph.ops import (
+    Add,
+    Attention,
+    Compress,
+    Graph,
+    Node,
+    Norm,
+    Pool,
+    Recurrence,
+    Select,
+    ancestry,
+)
 from stoker.graph.spec import ModelSpec
 
 
@@ -122,7 +133,8 @@ def peak_width(instructions: list[Instruction]) -> int:
         if isinstance(instruction, FusedLinear) and instruction.activation:
             return instruction.linears
         is_latent = isinstance(instruction, Attention) and instruction.is_latent
-        return reads(instruction) if is_latent or isinstance(instruction, Recurrence) else []
+        copies = is_latent or isinstance(instruction, Recurrence | Compress)
+        return reads(instruction) if copies else []
 
     last_readers = {x: each for each in instructions for x in reads(each)}
     live: dict[Node, int] = {}
