@@ -54,14 +54,6 @@ HYBRIDS = {
         "num_attention_heads": 32,
         "num_key_value_heads": 32,
     },
-    "GLM-5.3-Flash": {
-        "model_type": "glm5_next_text",
-        "num_hidden_layers": 1,
-        "first_k_dense_replace": 0,
-        "vocab_size": 154_880,
-        "hidden_size": 4096,
-        "num_attention_heads": 64,
-    },
     "Nemotron-3-Nano": {
         "model_type": "nemotron_h",
         "hybrid_override_pattern": "ME*",
@@ -94,7 +86,7 @@ INDEXED = {
     | {"hidden_size": 6144, "intermediate_size": 3072, "num_attention_heads": 64}
     | {"num_local_experts": 32, "partial_rotary_factor": 0.5, "moe_layer_freq": [0, 1]}
     | {"layer_types": ["full_attention", "indexed_attention"]},
-    "GLM-5.3": {"model_type": "glm5_next_text", "num_hidden_layers": 2, "vocab_size": 32_000}
+    "GLM-5.3-Flash": {"model_type": "glm5_next_text", "num_hidden_layers": 2, "vocab_size": 32_000}
     | {"hidden_size": 4096, "intermediate_size": 12_288, "num_attention_heads": 64}
     | {"first_k_dense_replace": 1, "n_routed_experts": 32}
     | {"layer_types": ["linear_attention", "indexed_attention"]},

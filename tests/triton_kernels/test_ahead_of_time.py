@@ -60,7 +60,7 @@ def test_the_largest_kernels_fit(target):
 @pytest.mark.full
 @pytest.mark.parametrize("target", TARGETS)
 def test_indexed_attention_fits(target):
-    lines = report(target, r"(V3.2|M3|5.3|Qwen4-MoE|V4-Pro) bf16 decode (choose|attend \d+ plain)$")
+    lines = report(target, r"(V3.2|M3|Flash|4-MoE|Pro) bf16 decode (choose|attend \d+ plain)$")
     assert {"_choose", "_narrow", "_attend_chosen"} <= set(re.findall(r" (\w+): ", lines))
 
 
