@@ -5,8 +5,8 @@
 The GPU is `stub_gpu.py`, on which every step takes the given time. So no figure is a GPU's own:
 each is what the host would leave of it. The clients read in sweeps, and check the streams later.
 
-A step of 0 gives the host's own time. One that sleeps between steps comes back to cold caches, and
-takes longer.
+A step of 0 gives the host's own time. After a sleep any Python runs slower, by a quarter or more on
+a shared host, and so the same work takes longer beside longer steps.
 """
 
 from __future__ import annotations

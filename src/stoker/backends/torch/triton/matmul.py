@@ -62,6 +62,7 @@ def _tile(x: Tensor, matrix: Tensor | Packed, rows: int, num_results: int, invar
     else:
         # There, Triton gives each warp weights of its own only in a product of up to 32 rows.
         is_halved = rows > 32 and x.itemsize == 2 and shared_bytes <= 200 << 10
+        is_halved &= isinstance(matrix, Packed) and matrix.order is None  # two gathers would spill
         tile = Tile(32 if rows <= 32 else 64, 128, BLOCK_INPUTS, 4, 3, is_halved)
     if is_packed and not ptx.is_spoken():  # tables then go through shared memory
         tile = Tile(max(tile.rows, 16), 64, BLOCK_INPUTS, 4, 2)
