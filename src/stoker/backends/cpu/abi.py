@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_double, c_int64, c_uint64
 
-ELEMENT = {'bfloat16': 0, 'float16': 1, 'float32': 2, 'e4m3': 3, 'e5m2': 4, 'int8': 5, 'nibble': 6, 'e8m0': 7}
+ELEMENT = {'bfloat16': 0, 'float16': 1, 'float32': 2, 'e4m3': 3, 'e5m2': 4, 'int8': 5, 'nibble': 6, 'e8m0': 7, 'fixed16': 8}
 class Rows(Structure):
     _fields_ = [('data', c_uint64), ('width', c_int64), ('stride', c_int64), ('per_output', c_int64), ('repeat', c_int64)]
 class Plane(Structure):

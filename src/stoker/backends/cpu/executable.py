@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -28,7 +29,7 @@ from stoker.contracts.batch import TAP
 from stoker.graph.cache_layout import PageLayout, lay_out_pages, with_states
 from stoker.graph.fuse import FusedLinear, fuse_linears
 from stoker.graph.heads import split_programs
-from stoker.graph.ops import Graph, Node, ancestry
+from stoker.graph.ops import Graph, Linear, Node, Weight, ancestry
 from stoker.graph.spec import ModelSpec
 from stoker.machine import usable_cores
 from stoker.weights.source import Progress, WeightSource
@@ -38,11 +39,15 @@ from stoker.weights.writes import adapter_weights
 class CpuExecutable:
     """The `Executable` of the C++ kernels. It lowers the graph to measure it, and again to load."""
 
-    def __init__(self, spec: ModelSpec, kernels: Kernels, threads: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, kernels: Kernels, threads: int, fixed: Container[Weight] = ()
+    ) -> None:
+        """`fixed` chooses the matrices that are in fixed point, in place of the usual rule."""
         self._spec, self._kernels, self._threads = spec, kernels, threads
         self._model, self._head = split_programs(spec.graph)
         self._parts = _in_parts(fuse_linears(spec.graph, spec.quantizations, adapters=True), spec)
         self.pages = _lay_out_pages(spec)
+        self._fixed = _in_fixed_point(spec) if kernels.has_fixed_point and not fixed else fixed
 
         measured = self._lower(Addresses())
         self._weights = measured.weights
@@ -148,7 +153,7 @@ class CpuExecutable:
 
     def _lower(self, at: Addresses, num_parts: int | None = None) -> Lowering:
         nodes = [node for part in self._parts[:num_parts] for node in part]
-        return Lowering(self._spec, nodes, self.pages, at, self._kernels.compresses)
+        return Lowering(self._spec, nodes, self.pages, at, self._kernels.compresses, self._fixed)
 
     def _packed_weights(
         self,
@@ -186,6 +191,14 @@ def _in_parts(nodes: list[FusedNode], spec: ModelSpec) -> list[list[FusedNode]]:
         result = node.results[0] if isinstance(node, FusedLinear) else node
         parts[0 if result in of_logits else 1 if result in of_model else 2].append(node)
     return parts
+
+
+def _in_fixed_point(spec: ModelSpec) -> set[Weight]:
+    """An encoder's matrices. Its time is arithmetic, while a decoder gains more from 12 bits."""
+    graph = spec.graph
+    if spec.dtype != "bfloat16" or not graph.whole_spans or graph.logits:
+        return set()
+    return {node.weight for node in graph.of_type(Linear) if not node.route}
 
 
 def _view(lowered: Lowering, node: Node, workspace: Region) -> NDArray[np.float32]:

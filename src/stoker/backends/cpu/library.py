@@ -77,6 +77,7 @@ class Kernels:
         self.handle = self.library.stoker_kernels(name.encode())
         # Whether bfloat16 weights are read in 12 bits. Narrow vectors would expand them too slowly.
         self.compresses = name.startswith("avx")
+        self.has_fixed_point = name in ("avx2", "avx_vnni")  # as a product that outruns floats
         if not self.handle:
             raise StartError(
                 f"This processor cannot run the {(_X86 | _ARM)[name]} kernels: "

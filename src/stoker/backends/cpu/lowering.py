@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from stoker.backends.cpu import abi, exchanges, indexing
@@ -43,9 +43,12 @@ class Lowering:
         pages: PageLayout,
         at: Addresses,
         compress: bool,
+        fixed: Container[ops.Weight] = (),
     ) -> None:
         slots = adapter_weights(spec.graph)
-        self.weights = PackedWeights(at.weights, spec.dtype, spec.quantizations, compress, slots)
+        self.weights = PackedWeights(
+            at.weights, spec.dtype, spec.quantizations, compress, slots, fixed
+        )
         reads = [x for node in nodes for x in _rows_read_by(node)]
         reads += spec.graph.outputs.values()  # after the last op, so their buffers are never reused
         self.activations = Activations(at.activations, spec.limits, reads)

@@ -74,7 +74,8 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
     rope = ops.RopeTable(tuple(0.5**i for i in range(WIDTH // 2)))
     plain = ops.Attention(Linear(normed, q), Linear(normed, k), Linear(normed, v), rope, WIDTH, 0.3)
     latent = ops.Attention(x, x, None, rope, WIDTH, 0.3, rotary_queries=x, rotary_keys=x, cap=3)
-    heads = Add(plain, latent)
+    fixed = Weight("f", (WIDTH, WIDTH))
+    heads = Add(plain, Linear(latent, fixed))
     hidden = Add(x, Linear(Glu(Linear(heads, gate), Linear(heads, up), Activation("silu")), down))
     graph = select_outputs(ops.Graph({LOGITS: Linear(Add(hidden, _hybrid(x)), table)}, TOKENS))
 
@@ -87,7 +88,7 @@ def _logprobs(kernels: Kernels, dtype: str) -> list[float]:
         down: Quantization("int8", 32),
     }
     spec = ModelSpec(graph, dtype, limits, quantizations=forms)
-    executable = CpuExecutable(spec, kernels, threads=1)
+    executable = CpuExecutable(spec, kernels, threads=1, fixed=[fixed] * (dtype == "bfloat16"))
     runner = executable.load(ToyWeights(), 2, lambda count: None, num_slots=2)
     tokens, pages = array("i", range(TOKENS + 1)), array("i", [1, 0])
     samples = []

@@ -16,7 +16,7 @@ from stoker.graph.ops import Weight
 STRIP = 16  # columns; see `kernels/formats.h` and `kernels/panel.h`
 PANEL = 2 * STRIP
 CHUNK = 32  # steps of depth
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, **CODE_BITS}
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fixed16": 16, **CODE_BITS}
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,9 @@ class PackedWeights:
         quantizations: Mapping[Weight, Quantization],
         compress: bool,
         slots: Container[Weight] = (),  # of adapters: small, and written one expert at a time
+        fixed: Container[Weight] = (),  # in 16-bit fixed point, unless they are quantised
     ) -> None:
-        self._slots = slots
+        self._slots, self._fixed = slots, fixed
         self.arena = Arena(address)
         self._compress = compress and dtype == "bfloat16"
         self.dtype, self.quantizations = dtype, quantizations
@@ -181,7 +182,7 @@ class PackedWeights:
 
     def _new_matrix(self, like: Weight, num_panels: int) -> Any:
         form, depth, experts = self.quantizations.get(like), like.shape[1], like.experts or 1
-        element = form.codes if form else self.dtype
+        element = form.codes if form else "fixed16" if like in self._fixed else self.dtype
         matrix = abi.Matrix(element=ELEMENTS[element], num_panels=num_panels, depth=depth)
         if form:
             matrix.quantization = abi.Quantization(
@@ -194,6 +195,8 @@ class PackedWeights:
                 plane_bytes = PANEL * -(-padded // plane.span) * SCALE_BYTES[dtype]
                 matrix.header_bytes += round_up(plane_bytes, CACHE_LINE)
             matrix.order = self.arena.take(4 * experts * depth) if form.reordered else 0
+        elif element == "fixed16":
+            matrix.header_bytes = 8 * PANEL
         elif self._compress and like not in self._slots:
             matrix.header_bytes = CACHE_LINE
             matrix.saved = self.arena.take(8 * (experts * num_panels + 1))

@@ -7,7 +7,7 @@
 namespace stoker {
 
 // `nibble` is a code of 4 to 6 bits, and `e8m0` is 2^(byte - 127).
-enum class Element : int64_t { bfloat16, float16, float32, e4m3, e5m2, int8, nibble, e8m0 };
+enum class Element : int64_t { bfloat16, float16, float32, e4m3, e5m2, int8, nibble, e8m0, fixed16 };
 
 // Activations, in float32. Rows are padded, so kernels may read and write whole vectors up to a
 // multiple of 32 values. What they read past `width` is arbitrary.

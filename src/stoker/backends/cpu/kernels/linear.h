@@ -5,6 +5,7 @@
 #pragma once
 
 #include "adapters.h"
+#include "fixed_product.h"
 #include "float_product.h"
 #include "integer_product.h"
 #include "worker.h"
@@ -161,6 +162,7 @@ template <class Use>
 auto with_product(const Matrix& matrix, bool exact, Use use) {
   const auto floats = [&]<class Format>(Format) { return use(std::type_identity<FloatProduct<Format>>{}); };
   if (exact) return floats(Float32{});
+  if (matrix.element == Element::fixed16) return use(std::type_identity<FixedProduct>{});
   if (matrix.element == Element::e4m3) return floats(Float8<3>{});
   if (const Quantization& form = matrix.quantization; form.bits) {
     if (form.bits == 6 || form.scales.span == 16) return use(std::type_identity<IntegerProduct<16>>{});

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "compression.h"
+#include "fixed_product.h"
 #include "quantize.h"
 #include "worker.h"
 
@@ -20,7 +21,7 @@ class StripPacker {
   void run(float* scratch) const {
     if (op.scales.data) return copy_quantized();
     with_format(op.values.element, [&]<class From>(From) {
-      if (matrix.quantization.bits) return quantize<From>(scratch);
+      if (matrix.quantization.bits || matrix.element == Element::fixed16) return quantize<From>(scratch);
       with_format(matrix.element, [&]<class To>(To) {
         if constexpr (std::is_same_v<From, To> && To::kRun * sizeof(typename To::Value) == 4)
           if (columns == kBlock && matrix.depth % kBlock == 0) return transpose<To>();
@@ -93,6 +94,7 @@ class StripPacker {
     if (columns < kBlock || matrix.depth % kChunk)
       memset(values, 0, round_up(matrix.depth, kChunk) * kBlock * sizeof(float));
     convert<From, Float32>([&](int64_t depth) { return reinterpret_cast<char*>(values + depth * kBlock); });
+    if (matrix.element == Element::fixed16) return FixedProduct(matrix).pack(values, panel, first_column);
     Quantizer(values, panel, first_column, op.search_scales).run();
   }
 

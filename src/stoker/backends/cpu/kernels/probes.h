@@ -50,6 +50,13 @@ int probe(const FloatProduct<Format>&, int64_t rounds, float& result) {
   return Format::kInputsPerStep;
 }
 
+inline int probe(const FixedProduct&, int64_t rounds, float& result) {
+  const Ints seed = (Ints)splat(result);
+  const auto advance = [&](Bits& sum) { FixedProduct::accumulate(sum, seed, seed, seed, seed); };
+  result = repeated<Bits>(rounds, [&](Bits (&pair)[2]) { advance(pair[0]), advance(pair[1]); });
+  return 4;
+}
+
 template <int Run>
 int probe(IntegerProduct<Run> product, int64_t rounds, float& result) {
   const Bytes seed = (Bytes)splat(result), weights[] = {seed & 31, ~seed & 31};
