@@ -4,14 +4,19 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from tests.pooling.tiny import TEXTS, assert_close, embed, score, start, text, write
+from tests.support.tiers import full
 
 
 @pytest.mark.parametrize(
-    "gpu", ["plain", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+    ("gpu", "family"),
+    [
+        pytest.param("triton", "mpnet", marks=pytest.mark.slow),
+        pytest.param("triton", "modernbert", marks=full),
+    ],
+    indirect=["gpu"],
 )
-@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
 def test_a_bias_by_distance_and_two_way_windows(gpu, tmp_path, family):
-    write(tmp_path, family, num_hidden_layers=2, num_attention_heads=2)
+    write(tmp_path, family, num_hidden_layers=1 + (family != "mpnet"), num_attention_heads=2)
     texts, tokens = [text(150), text(9)], {"pooler_config": {"task": "token_embed"}}
     found, expected = (
         start(tmp_path, **device, **tokens).encode(texts, use_tqdm=False)

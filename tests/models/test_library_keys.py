@@ -47,6 +47,7 @@ MODEL_KEYS = {
 }
 FAMILY_KEYS = {
     **dict.fromkeys(["bert", "xlm_roberta", "mpnet"], "tie_word_embeddings"),  # they have no head
+    "embedding_gemma2": "tie_word_embeddings",
     "distilbert": "tie_word_embeddings sinusoidal_pos_embds",  # the table is stored all the same
     # For pre-training and for flash attention. The last are read with a classifier.
     "modernbert": r"""tie_word_embeddings decoder_bias sparse_pred\w+ deterministic_flash_attn

@@ -51,6 +51,7 @@ def test_dimensions_are_cut_and_then_normalised(llm):
 def test_an_embedder_scores_by_cosine(llm):
     vectors = embed(llm, TEXTS)
     assert_close(score(llm, TEXTS[0], TEXTS), vectors @ vectors[0])
+    assert llm.score("a", []) == []
     assert_close(score(llm, TEXTS[:2], TEXTS[2:4]), (vectors[:2] * vectors[2:4]).sum(1))
 
 

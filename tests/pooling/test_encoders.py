@@ -7,14 +7,14 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoModelForTokenClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification, AutoTokenizer
 
 from stoker import PoolingParams, RequestError, StartError
 from stoker.checkpoint.tokenizer_folder import TokenizerFolder
 from stoker.text.tokenizer import Tokenizer
 from tests.pooling.test_models import forward, reference_embeddings
 from tests.pooling.tiny import TEXTS, assert_close, embed, start, write, write_modules
-from tests.support.checkpoints import edit_config
+from tests.support.checkpoints import SIZES, edit_config
 from tests.support.running import KERNELS
 
 GEMMA = {"use_bidirectional_attention": True, "sliding_window": 40}
@@ -60,6 +60,27 @@ def test_modernbert_with_every_bias_and_the_published_spelling_of_its_keys(tmp_p
     edit_config(tmp_path, **thetas, rope_parameters=None, layer_types=None)
     found = rows(start(tmp_path, **TOKENS), use_activation=False)
     assert_close(found, hidden_states(model, tmp_path))
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_embeddinggemma_2_alone_and_within_its_multimodal_config(tmp_path, is_whole):
+    write(tmp_path, "llama")  # for its tokenizer
+    own = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 20, "embedding_dim": 40}
+    text = SIZES | own | {"hidden_size_per_layer_input": 24, "pad_token_id": 0}
+    config = AutoConfig.for_model("embedding_gemma2_text", **text)
+    if is_whole:
+        config = AutoConfig.for_model("embedding_gemma2", text_config=config)
+    model = AutoModel.from_config(config).eval()
+    for name, weight in model.state_dict().items():
+        size = 0.5 if "q_norm" in name else 1.0  # which keeps the softmax from saturating
+        weight.normal_(*((0, weight.shape[1] ** -0.5) if weight.ndim == 2 else (size, 0.1)))
+    model.save_pretrained(tmp_path)
+    llm = start(tmp_path, **TOKENS)
+    results = llm.encode(TEXTS, PoolingParams(use_activation=False), use_tqdm=False)
+    for each in results:
+        with torch.no_grad():
+            expected = model(torch.tensor([each.prompt_token_ids])).last_hidden_state[0]
+        assert_close(each.outputs.data, expected)
 
 
 def test_embeddinggemma_as_sentence_transformers_saves_it(tmp_path):

@@ -25,7 +25,7 @@ TOKENS = {"module_input_name": "token_embeddings"}
 PROMPTS = {"prompts": {"query": "Ask: ", "document": "Doc: ", "sts": "Same: "}}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ CONTENT }}</s>{% endfor %}"
-    "{{ style }}{% if add_generation_prompt %}<s>so:{% endif %}"
+    "{{ style }}{{ instruction }}{% if add_generation_prompt %}<s>so:{% endif %}"
 )
 
 
@@ -283,5 +283,10 @@ def test_the_routes_take_prompts_and_the_template(folder):
         style = {"style": "bold"}
         expected = model.encode(given, processing_kwargs={"chat_template": style})
         assert_close(vector(input=given, chat_template_kwargs=style), expected)
+        pair = {"queries": given, "documents": TEXTS[1:2], "max_tokens_per_doc": 9}
+        [scored] = server.json("/score", pair | {"instruction": "Find."})["data"]
+        told = {"chat_template": {"instruction": "Find."}}
+        sides = model.encode([given, TEXTS[1][:9]], processing_kwargs=told)
+        assert_close(scored["score"], model.similarity(*sides).item())
         long = [{"role": "user", "content": TEXTS[2]}]
         assert_close(vector(messages=long, truncate_prompt_tokens=-1), model.encode(TEXTS[2]))

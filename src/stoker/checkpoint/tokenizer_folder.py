@@ -72,8 +72,9 @@ class TokenizerFolder:
             from stoker.checkpoint.wordpiece import read_wordpiece
 
             backend, config = read_wordpiece(self.folder / WORDPIECE, config, model_type)
-            added = self._optional(ADDED_TOKENS)
-            config.setdefault("added_tokens_decoder", {n: x for x, n in added.items()})
+            added = self._optional(ADDED_TOKENS).items()
+            new = {str(number): x for x, number in added if backend.token_to_id(x) is None}
+            config.setdefault("added_tokens_decoder", new)
         else:
             backend = self._read_json()
         try:

@@ -14,18 +14,20 @@ from stoker.graph.ops import Graph, Route
 from stoker.models.layers.rope import SERVED_CONTEXT
 
 FAMILIES = (
-    *("bert", "cohere2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "distilbert", "exaone4"),
-    *("gemma2", "gemma3", "gemma4", "glm4_moe", "glm4_moe_lite", "glm5_next", "glm_moe_dsa"),
-    *("gpt2", "gpt_oss", "granite", "granitemoehybrid", "idefics3", "kimi_k25", "kimi_linear"),
-    *("lfm2", "lfm2_moe", "lfm3", "llama", "llama4", "mimo", "minimax_m2", "minimax_m3"),
-    *("ministral3", "mistral", "mistral3", "mistral4", "mixtral", "modernbert", "mpnet"),
-    *("muse_glimmer", "nemotron_h", "nemotron_nas", "olmo2", "olmo3", "phi3", "qwen2"),
-    *("qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next"),
-    *("qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen4_moe", "smollm3", "starcoder2", "xlm_roberta"),
+    *("bert", "cohere2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "distilbert"),
+    *("embedding_gemma2", "exaone4", "gemma2", "gemma3", "gemma4", "glm4_moe", "glm4_moe_lite"),
+    *("glm5_next", "glm_moe_dsa", "gpt2", "gpt_oss", "granite", "granitemoehybrid", "idefics3"),
+    *("kimi_k25", "kimi_linear", "lfm2", "lfm2_moe", "lfm3", "llama", "llama4", "mimo"),
+    *("minimax_m2", "minimax_m3", "ministral3", "mistral", "mistral3", "mistral4", "mixtral"),
+    *("modernbert", "mpnet", "muse_glimmer", "nemotron_h", "nemotron_nas", "olmo2", "olmo3"),
+    *("phi3", "qwen2", "qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe"),
+    *("qwen3_next", "qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen4_moe", "smollm3"),
+    *("starcoder2", "xlm_roberta"),
 )
 ALIASES = {
     "smolvlm": "idefics3",
     **dict.fromkeys(["xlm-roberta", "roberta", "camembert"], "xlm_roberta"),
+    "embedding_gemma2_text": "embedding_gemma2",
     "gemma3_text": "gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified", "gemma4_unified_text"], "gemma4"),
     "kimi_k2": "deepseek_v3",

@@ -78,7 +78,7 @@ def build(whole: Config) -> Graph:
     return text_only(graph, whole, "model.language_model.")
 
 
-def _changes_by_layer(config: Config) -> dict[int, Mapping[str, object]]:
+def changes_by_layer(config: Config) -> dict[int, Mapping[str, object]]:
     layers = config.section("per_layer_config")
     for key in layers.values:
         is_known = set(layers.section(key).values) <= LAYER_KEYS
@@ -98,7 +98,7 @@ def _heads(config: Config, layer: int, sliding: bool, own: Mapping[str, object])
 
 
 def _attention(config: Config, windows: list[int | None], first_shared: int) -> Block:
-    bias, changes = config.flag("attention_bias"), _changes_by_layer(config)
+    bias, changes = config.flag("attention_bias"), changes_by_layer(config)
     owners: dict[int | None, Attention] = {}  # for each window, the last layer with a cache
 
     @cache
