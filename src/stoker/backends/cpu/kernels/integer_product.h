@@ -69,6 +69,14 @@ class IntegerProduct {
     stretch ? rounder.by_stretches(x, depth, stretch, to, rows) : rounder.by_runs(x, depth, to, rows);
   }
 
+  // The same from a band of that row alone.
+  void copy_row(const char* alone, int64_t row, int64_t rows, char* band) const {
+    const Row* from = reinterpret_cast<const Row*>(alone);
+    Row* to = reinterpret_cast<Row*>(band) + row;
+    for (int64_t i = 0, end = depth / Run + (stretch ? ceil_div(depth, stretch) : 0); i < end; i++)
+      to[i * rows] = from[i];
+  }
+
   // Hands `finish` the band's `Sums`.
   template <class Finish>
   void multiply(const char* band, int64_t rows, const Panel& panel, Finish finish) const {

@@ -2,6 +2,9 @@
 //
 // Rows are gathered into bands, each for one expert. A task is one band times one panel, and the
 // band's inputs stay in L2 from panel to panel. How rows fall into bands changes no sum's order.
+//
+// A token that goes to several experts is rounded only once. Each thread then copies those rows into
+// a band of its own as it comes to an expert, so no band is ever written to memory.
 #pragma once
 
 #include "adapters.h"
@@ -18,6 +21,7 @@ class Linear {
   // So few rows are quicker for every thread to prepare for itself than to meet at a barrier for.
   static constexpr int64_t kPrivateRows = 8;
   static constexpr int64_t kPartsPerBand = 8;
+  static constexpr bool kRounds = requires { &Product::copy_row; };
 
   struct Band {
     int64_t expert, first, rows;
@@ -31,17 +35,19 @@ class Linear {
     normalised = own.take<float>(round_up(op.matrix.depth, kChunk));
     reordered = own.take<float>(round_up(op.matrix.depth, kChunk));
     bands = own.take<Band>(most_bands(rows));
-    own_inputs = own.take<char>(most_input_bytes(kPrivateRows));
-    shared_inputs = shared.take<char>(most_input_bytes(rows));
+    own_inputs = own.take<char>(most_input_bytes(rounds_once() ? Product::kBandRows : kPrivateRows));
+    own_rounded = own.take<char>(rounds_once() ? kPrivateRows * product.row_bytes() : 0);
+    shared_inputs = shared.take<char>(most_input_bytes(rounds_once() ? rows / slots_per_input() : rows));
   }
 
   Scratch scratch_bytes() const { return {shared.used, own.used}; }
 
   void run(const Worker& worker) {
-    if constexpr (requires { product.read_levels(); }) product.read_levels();
+    if constexpr (kRounds) product.read_levels();
     adapted = adapters.in_use();
     const bool is_private = rows <= kPrivateRows && !adapted;
-    const int64_t num_bands = list_bands(is_private ? own_inputs : shared_inputs), panels = op.matrix.num_panels;
+    const int64_t num_bands = list_bands(is_private || rounds_once() ? own_inputs : shared_inputs);
+    const int64_t panels = op.matrix.num_panels;
     if (num_bands == 0) return worker.meet();  // every token chose other ranks' experts
     // Memory can get going on this thread's first panel while the inputs are prepared.
     const int64_t first = num_bands * panels * worker.thread / worker.pool.size();
@@ -54,9 +60,20 @@ class Linear {
     for (int sheet = 0; sheet < sheets; sheet++)
       fetch(panel.codes + sheet * panel.sheet_stride, kStreamLookaheadBytes / sheets);
 
+    char* const rounded = is_private ? own_rounded : shared_inputs;
     if (adapted) {
       adapters.prefetch_up(first % panels);
       worker.for_each(adapters.num_tiles(), [&](int64_t task) { prepare(adapters.tile(task)); });
+    } else if (rounds_once()) {
+      const int64_t tokens = rows / slots_per_input();
+      const auto round = [&](int64_t token) {
+        const float* x = read(row_of(op.x, token), token + 1 < tokens ? row_of(op.x, token + 1) : nullptr);
+        product.prepare(x, 0, 1, rounded + token * product.row_bytes());
+      };
+      if (is_private)
+        for (int64_t token = 0; token < tokens; token++) round(token);
+      else
+        worker.for_each<true>(tokens, round);
     } else if (is_private) {
       for (int64_t i = 0; i < num_bands; i++) prepare(bands[i], 0, bands[i].rows);
     } else {
@@ -66,11 +83,19 @@ class Linear {
         prepare(band, band.rows * part / kPartsPerBand, band.rows * (part + 1) / kPartsPerBand);
       });
     }
-    const auto work = [&](int64_t task) { multiply(bands[task / panels], task % panels); };
+    const Band* gathered = nullptr;
+    const auto work = [&](int64_t task) {
+      const Band& band = bands[task / panels];
+      if (rounds_once() && gathered != &band) gather(rounded, *(gathered = &band));
+      multiply(band, task % panels);
+    };
     is_private ? worker.for_each<true>(num_bands * panels, work) : worker.for_each(num_bands * panels, work);
   }
 
  private:
+  int64_t slots_per_input() const { return op.out.repeat / op.x.repeat; }
+  bool rounds_once() const { return kRounds && op.out.repeat > op.x.repeat && !op.matrix.order; }
+
   int64_t most_bands(int64_t count) const {
     return lesser(count, count / Product::kBandRows + greater<int64_t>(op.routing.num_held, 1));
   }
@@ -89,7 +114,8 @@ class Linear {
       for (int64_t left = ceil_div(end - first, Product::kBandRows); left > 0; left--) {
         const int64_t count = lesser(end - first, round_up((end - first) / left, kTileRows));
         bands[num_bands++] = {expert, first, count, next_inputs};
-        next_inputs += round_up(round_up(count, Product::kRowMultiple) * product.row_bytes(), kCacheLine);
+        if (!rounds_once())
+          next_inputs += round_up(round_up(count, Product::kRowMultiple) * product.row_bytes(), kCacheLine);
         first += count;
       }
     }
@@ -101,10 +127,18 @@ class Linear {
   }
 
   void prepare(const Band& band, int64_t begin, int64_t end) const {
-    const int64_t slots_per_input = op.out.repeat / op.x.repeat;
-    const auto input = [&](int64_t row) { return row_of(op.x, slot_of(band, row) / slots_per_input); };
+    const auto input = [&](int64_t row) { return row_of(op.x, slot_of(band, row) / slots_per_input()); };
     for (int64_t row = begin; row < end; row++)
       place(read(input(row), row + 1 < end ? input(row + 1) : nullptr), band, row);
+  }
+
+  void gather(const char* rounded, const Band& band) const {
+    const int64_t bytes = product.row_bytes();
+    const auto input = [&](int64_t row) { return rounded + slot_of(band, row) / slots_per_input() * bytes; };
+    for (int64_t row = 0; row < band.rows; row++) {
+      if (row + 1 < band.rows) Lookahead{input(row + 1), input(row + 1) + bytes, bytes / kCacheLine}.advance();
+      if constexpr (kRounds) product.copy_row(input(row), row, band.rows, band.inputs);
+    }
   }
 
   void prepare(const Adapters::Tile& tile) const {
@@ -155,7 +189,7 @@ class Linear {
   bool adapted = false;
   float *normalised, *reordered;
   Band* bands;
-  char *own_inputs, *shared_inputs;
+  char *own_inputs, *own_rounded, *shared_inputs;
 };
 
 template <class Use>
