@@ -34,12 +34,17 @@ inline void convolve(const ConvolutionOp& op, const Worker& worker, int64_t toke
         store(out + i, multiply_add(load(weights + strip * (num_taps - 1) + i), load(x + i), load(sums + i)));
     if (after && tap) memcpy(after + (tap - 1) * stride + column, x, count * sizeof(float));
   }
-  for (int64_t i = 0; i < count; i += kLanes) store(out + i, activate(op.activation, load(out + i)));
+  const int64_t next = lesser(token + 1, worker.step.num_tokens - 1);
+  const float *next_x = row_of(op.x, next) + column, *next_out = row_of(op.out, next) + column;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    if (i % kBlock == 0) __builtin_prefetch(next_x + i, 0, 2), __builtin_prefetch(next_out + i, 1, 2);
+    store(out + i, activate(op.activation, load(out + i)));
+  }
 }
 
 inline void run(const ConvolutionOp& op, const Worker& worker) {
   const int64_t parts = ceil_div(op.x.width, kConvolvedColumns);
-  worker.for_each(worker.step.num_tokens * parts, [&](int64_t task) {
+  worker.for_each<true>(worker.step.num_tokens * parts, [&](int64_t task) {
     convolve(op, worker, task / parts, task % parts * kConvolvedColumns);
   });
 }

@@ -15,7 +15,7 @@
 #include <type_traits>
 
 #include "activation.h"
-#include "formats.h"
+#include "tile.h"
 #include "worker.h"
 
 namespace stoker {
@@ -62,7 +62,7 @@ class Scanner {
   Scratch scratch_bytes() const { return {shared.used, own.used}; }
 
   void run(const Worker& worker) const {
-    worker.for_each(step.num_tokens * num_groups, [&](int64_t i) { prepare(i / num_groups, i % num_groups); });
+    worker.for_each<true>(step.num_tokens * num_groups, [&](int64_t i) { prepare(i / num_groups, i % num_groups); });
     const int64_t tasks = num_heads * step.num_spans * strips;
     worker.for_each(tasks, [&](int64_t i) { run_strip(worker, strip(i), stored(strip(lesser(i + 1, tasks - 1)))); });
   }
@@ -86,6 +86,11 @@ class Scanner {
   void prepare(int64_t token, int64_t group) const {
     const int64_t first = group * scan.key_size;
     float* key = key_of(group, token);
+    if (token + 1 < step.num_tokens) {  // the next token's are too far away to be foreseen
+      prefetch<0>(row_of(scan.keys, token + 1) + first, scan.key_size);
+      prefetch<0>(row_of(scan.queries, token + 1) + first, scan.key_size);
+      prefetch<1>(key_of(group, token + 1), 2 * key_stride);
+    }
     copy_head(row_of(scan.keys, token) + first, 1, key);
     copy_head(row_of(scan.queries, token) + first, 1 / sqrtf(float(scan.key_size)), key + key_stride);
     for (int64_t head = group * sharing; head < (group + 1) * sharing; head++) {
