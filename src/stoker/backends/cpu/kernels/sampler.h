@@ -70,15 +70,24 @@ inline Bits scramble(Bits x) {
   return x ^ (x >> 16);
 }
 
-// Gumbel noise for some tokens: the largest of logit plus noise is a sample from the softmax.
-inline Vec noise(uint64_t key, Bits token_ids) {
+// A number between 0 and 1 for each of some tokens.
+inline Vec uniform(uint64_t key, Bits token_ids) {
   const Bits hash = scramble(scramble(token_ids + uint32_t(key)) ^ uint32_t(key >> 32));
   const Vec whole = __builtin_convertvector(bit_cast<Ints>(hash >> 1), Vec);
-  const Vec u = lesser((whole + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
+  return lesser((whole + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
+}
+
+// Gumbel noise: the largest of logit plus noise is a sample from the softmax.
+inline Vec noise(Vec u) {
   // Unlikely tokens win when u is tiny, where 1 - u would round their chances away.
   return -log(u < 0.01f ? u + u * u * (0.5f + u * (1.f / 3)) : -log(1.f - u));
 }
 constexpr float kNoiseRange = 26;  // no token this far below the best can win
+
+// Noise is below -ln(u), and a float's bits are a logarithm that errs low. The rest covers rounding.
+inline Vec most_noise(Vec u) {
+  return __builtin_convertvector(bit_cast<int32_t>(1.f) - bit_cast<Ints>(u), Vec) * (kLn2 * 0x1p-23f) + 0.01f;
+}
 
 class Sampler {
  public:
@@ -131,12 +140,25 @@ class Sampler {
     const float floor = cutoff(sampling, largest);
     if (op.report_processed)
       processed.each([&](int64_t i, Vec x) { store(processed.data + i, x >= floor ? x : splat(-INFINITY)); });
-    gather(processed, greater(floor, largest - kNoiseRange));
     const uint64_t key = scramble(scramble(sampling.seed + 0x9e3779b97f4a7c15) + position + span.lead);
-    candidates.each([&](int64_t i, Vec x) {
-      store(candidates.data + i, x - largest + noise(key, load<Bits>(ids + i)));
+    return draw(key, greater(floor, largest - kNoiseRange), largest);
+  }
+
+  // The first token with the best logit plus noise. Hardly any can beat the best so far, and only
+  // those need their noise's logarithms.
+  int64_t draw(uint64_t key, float floor, float largest) const {
+    float best = -INFINITY;
+    int64_t winner = -1;
+    processed.each([&](int64_t first, Vec x) {
+      if (!any(x >= floor)) return;
+      const Vec u = uniform(key, (Bits)lane_numbers() + uint32_t(first));
+      const Vec lead = x >= floor ? x - largest : splat(-INFINITY);
+      if (!any(lead + most_noise(u) > best)) return;
+      const Vec scores = lead + noise(u);
+      for (int lane = 0; lane < kLanes; lane++)
+        if (scores[lane] > best) best = scores[lane], winner = first + lane;
     });
-    return ids[candidates.find(candidates.largest())];
+    return winner;
   }
 
   void mask_and_bias(const Values& raw, const Span& span) const {

@@ -201,10 +201,16 @@ template <class V>
 auto max_lane(V vector) { return fold_lanes(vector, [](auto a, auto b) { return greater(a, b); }); }
 
 inline bool any(Ints mask) {
+#if defined(STOKER_AVX512)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(STOKER_AVX2)
+  return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
   uint64_t words[kLanes / 2], all = 0;
   store(words, mask);
   for (uint64_t word : words) all |= word;
   return all != 0;
+#endif
 }
 
 // 2^x, where `power` gives it from -1/2 to 1/2. Exactly 0 far below, and NaN stays NaN.
