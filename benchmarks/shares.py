@@ -4,8 +4,8 @@
 
 Each round measures the ceilings and then the model, so that both meet the same neighbours. A
 ceiling is the median of many short runs, as the model's rate is a mean over many steps. Prefill
-counts the arithmetic of attention beside that of the matrices, and its ceiling has each product run
-at the peak of its own instructions.
+counts the arithmetic of attention and of recurrences beside that of the matrices, and its ceiling
+has each product run at the peak of its own instructions.
 """
 
 import argparse

@@ -5,7 +5,7 @@ import pytest
 from stoker.checkpoint.config import Config
 from stoker.contracts.batch import LOGITS
 from stoker.graph.cache_layout import lay_out_pages
-from stoker.graph.costs import attention_flops, flops_per_token, key_costs
+from stoker.graph.costs import attention_flops, flops_per_token, key_costs, mixer_flops
 from stoker.graph.ops import (
     Add,
     Attention,
@@ -101,6 +101,13 @@ def test_a_key_costs_a_prompt_nothing_in_the_layers_that_it_skips():
     graph = select_queries(select_outputs(graph_of("gemma4_text", **GEMMA4_EDGE)))
     flops = {window: each * flops_per_token(graph) for window, each in key_costs(graph).items()}
     assert flops == pytest.approx({20: 2 * 4 * 6 * 16, None: 4 * 6 * 32})
+
+
+def test_the_work_of_recurrences():
+    sizes = {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+    graph = graph_of("qwen3_next", linear_num_key_heads=2, **layers, **sizes)
+    assert mixer_flops(graph, 100) - attention_flops(graph, 100) == 100 * 3 * 6 * 4 * 8 * 12
 
 
 def test_the_work_of_chunks_and_of_latents():

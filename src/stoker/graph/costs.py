@@ -12,12 +12,14 @@ from stoker.graph.heads import split_programs
 from stoker.graph.lora import is_adapter_route
 from stoker.graph.ops import (
     Attention,
+    DeltaRule,
     Graph,
     HeadLinear,
     Indexer,
     Linear,
     Node,
     Select,
+    SelectiveScan,
     Weight,
     ancestry,
 )
@@ -66,11 +68,19 @@ def flops_per_token(graph: Graph) -> int:
 
 
 def prompt_flops_by_form(spec: ModelSpec, tokens: int) -> Counter[Quantization | None]:
-    """A whole prompt's arithmetic, by the form of the weights. Attention counts as unquantised."""
-    flops: Counter[Quantization | None] = Counter({None: attention_flops(spec.graph, tokens)})
+    """A whole prompt's arithmetic, by the form of the weights. Mixers count as unquantised."""
+    flops: Counter[Quantization | None] = Counter({None: mixer_flops(spec.graph, tokens)})
     for weight in _matrices_used(_for_all_tokens(spec.graph)):
         flops[spec.quantizations.get(weight)] += 2 * tokens * math.prod(weight.shape)
     return flops
+
+
+def mixer_flops(graph: Graph, tokens: int) -> int:
+    """A whole prompt's arithmetic in attention, and in the products with recurrent states."""
+    products = {DeltaRule: 3, SelectiveScan: 2}  # a state is written, read, and perhaps recalled
+    scans = [x for x in _for_all_tokens(graph) if isinstance(x, DeltaRule | SelectiveScan)]
+    of_states = sum(2 * products[type(x)] * x.cached_values() for x in scans)
+    return tokens * of_states + attention_flops(graph, tokens)
 
 
 def attention_flops(graph: Graph, tokens: int) -> int:

@@ -78,8 +78,8 @@ class Component(Record):
         return costs.flops_per_token(self.spec.graph)
 
     def prompt_flops(self, tokens: int) -> int:
-        """The arithmetic of a whole prompt, with its attention."""
-        return tokens * self.flops_per_token + costs.attention_flops(self.spec.graph, tokens)
+        """The arithmetic of a whole prompt, with its attention and recurrences."""
+        return tokens * self.flops_per_token + costs.mixer_flops(self.spec.graph, tokens)
 
     @property
     def cache_bytes(self) -> int:
