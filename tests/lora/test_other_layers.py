@@ -94,7 +94,7 @@ def test_against_peft(case, monkeypatch):
     assert_matches(serving(folder, adapters), model, adapters)
 
 
-@pytest.mark.parametrize("case", MAIN, indirect=True)
+@pytest.mark.parametrize("case", [*MAIN[:2], pytest.param("latent", marks=slow)], indirect=True)
 def test_bits_depend_on_neither_the_batch_nor_the_slot(case):
     folder, _, adapters = case
     settings = {"dtype": "bfloat16", "enable_prefix_caching": False}
@@ -163,6 +163,7 @@ def test_experts_one_by_one(case, tmp_path):
     assert_matches(llm, model, [adapter])
 
 
+@slow
 def test_whole_layers_are_taken_if_they_are_the_models(llama, folder, tmp_path):
     llm = start(folder, enable_lora=True, lora_target_modules="all", dtype="float32")
     saved = Adapter(llama, tmp_path / "saved", 1, target_modules=ENDS)
