@@ -118,9 +118,10 @@ def build_tower(config: Config) -> Tower | None:
 
 def with_tower(decoder: Graph, tower: Tower) -> Graph:
     """The decoder, with inputs for what the tower gives a picture's tokens."""
-    if has_deepstack := len(tower.graph.outputs) > 1:
+    num_added = len(tower.graph.outputs) - 1
+    if reaches_end := 0 < num_added >= len(decoder.mixers):  # where only outputs have rows
         decoder = unselected(decoder)
-    after_layer = _residuals(decoder) if has_deepstack else {}
+    after_layer = _residuals(decoder) if num_added else {}
     table = next(node for node in decoder.nodes if isinstance(node, Embed))
     scaled = (node for node in decoder.nodes if isinstance(node, Scale) and node.x is table)
     embedding = next(scaled, table)
@@ -137,7 +138,7 @@ def with_tower(decoder: Graph, tower: Tower) -> Graph:
         return Input(INPUTS_EMBEDS, copy.width, copy) if node is embedding else copy
 
     decoder = decoder.mapped(change)
-    return select_outputs(decoder) if has_deepstack else decoder
+    return select_outputs(decoder) if reaches_end else decoder
 
 
 def _residuals(decoder: Graph) -> dict[Node, int]:
