@@ -21,6 +21,7 @@ MOST_ASPECT = 200
 MOST_FRAMES = 2**14
 # Each family's other defaults are its published settings, which an mmproj file leaves out.
 _DEFAULTS = {"resample": Image.Resampling.BICUBIC.value, "do_normalize": True}
+_TOKENS = {"vision_start": 0, "vision_end": 1, "image": 3, "video": 4}
 _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # which are areas here
 
 Size = tuple[int, int]  # width and height
@@ -43,8 +44,11 @@ class QwenProcessor(Processor):
             for config in (images, videos):
                 if config.count(key, size) != size:
                     raise config.invalid(key, f"the tower's, {size}")
-        self.image_token_id = model.count("image_token_id", 151_655, minimum=0)
-        self._video_token_id = model.count("video_token_id", 151_656, minimum=0)
+        first = 151_652 if "_vl" in model.text("model_type") else 248_053  # of two vocabularies
+        self._begin, self._end, self.image_token_id, self._video_token_id = (
+            model.count(f"{name}_token_id", first + offset, minimum=0)
+            for name, offset in _TOKENS.items()
+        )
         self.placeholders = {"image": self.image_token_id, "video": self._video_token_id}
 
         self._unit, self._video_levels = tower.cell * tower.patch, levels_of(videos, tower)
@@ -130,10 +134,7 @@ class Qwen3Processor(QwenProcessor):
 
     def __init__(self, tower: Tower, model: Config, images: Config, videos: Config) -> None:
         super().__init__(tower, model, images, videos)
-        self.video_brackets = (
-            model.count("vision_start_token_id", 151_652, minimum=0),
-            model.count("vision_end_token_id", 151_653, minimum=0),
-        )
+        self.video_brackets = self._begin, self._end
 
     def choose_frames(self, clip: Clip) -> Sequence[int]:
         if clip.is_sampled or self._samples is False:
@@ -143,14 +144,10 @@ class Qwen3Processor(QwenProcessor):
         return [int(each) for each in np.linspace(0, clip.count - 1, count).round()]
 
     def video(self, frames: Iterator[Frame]) -> Iterator[Segment]:
-        begin, end = self.video_brackets
         for group, pixels in self._groups(frames):
             yield f"<{(group[0].seconds + group[-1].seconds) / 2:.1f} seconds>"
-            yield from (
-                begin,
-                Tile(self.tower, pixels, self._video_levels, self._video_token_id),
-                end,
-            )
+            tile = Tile(self.tower, pixels, self._video_levels, self._video_token_id)
+            yield from (self._begin, tile, self._end)
 
     def _frame_pixels(self, count: int) -> tuple[float, float]:
         least, most = self._video_pixels
