@@ -1,6 +1,6 @@
 """A page's time to first token at Qwen3-VL-2B's shape, and what it does to another stream.
 
-    python benchmarks/page.py [--layers 3] [--runs stoker stream float32 bfloat16]
+    python benchmarks/page.py [--layers 3] [--runs stream stoker float32 bfloat16]
 
 The weights are made up. `stoker` and `stream` run stoker alone and beside a decoding request, and
 the two types run transformers with SDPA. Each is timed from the bytes of a 1,000 by 1,400 JPEG.
@@ -76,8 +76,6 @@ async def stoker(folder: Path, runs: list[str], quantization: str | None) -> Non
             arrivals.append(time.perf_counter())
 
     await first_token(page(0, (256, 256)))
-    if "stoker" in runs:
-        print(f"stoker                  {await first_token(page(1))}", flush=True)
     if "stream" in runs:
         streaming = asyncio.create_task(stream())
         while len(arrivals) < 8:
@@ -88,6 +86,8 @@ async def stoker(folder: Path, runs: list[str], quantization: str | None) -> Non
         gaps = [later - earlier for earlier, later in pairwise(arrivals)]
         print(f"stoker, beside a stream {result}; its largest gap {max(gaps):.2f} s, ", end="")
         print(f"the median {np.median(gaps):.2f} s", flush=True)
+    if "stoker" in runs:
+        print(f"stoker                  {await first_token(page(1))}", flush=True)
     llm.shutdown()
 
 
@@ -119,7 +119,7 @@ def reference(folder: Path, dtype: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    choices = ["stoker", "stream", "float32", "bfloat16"]
+    choices = ["stream", "stoker", "float32", "bfloat16"]
     parser.add_argument("--runs", nargs="+", choices=choices, default=choices)
     parser.add_argument("--layers", type=int, help="of the tower, and of the decoder")
     parser.add_argument("--quantization", help="of stoker's decoder")

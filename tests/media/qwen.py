@@ -51,6 +51,8 @@ QWENS = {
     "qwen3_vl_moe": (YARN | {"num_hidden_layers": 2}, STACKED),
     "qwen3_5": (PARTLY, QWEN3),
     "qwen3_5_moe": (PARTLY, QWEN3),
+    "qwen4": (PARTLY, QWEN3),
+    "qwen4_moe": (PARTLY, QWEN3),
     "qwen2_5_vl": ({}, TOWER | {"window_size": 3 * UNIT, "fullatt_block_indexes": [1]}),
 }
 

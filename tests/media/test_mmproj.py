@@ -11,7 +11,7 @@ from stoker.checkpoint.gguf.choice import choose_mmproj
 from stoker.errors import RequestError, StartError
 from tests.media.qwen import IDS, IMAGE_SIZE, NAMES, PATCH, PICTURE, TinyQwen
 from tests.media.test_families import error, two_pictures
-from tests.media.test_qwen import FAMILIES, TOLERANCE
+from tests.media.test_qwen import QUICK, TOLERANCE
 from tests.media.test_requests import A, run, seeing
 from tests.support.gguf_files import File, converted, take_decoded
 from tests.support.internals import plan_of
@@ -75,7 +75,7 @@ def tower(model):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", QUICK)
 def test_the_file_beside_a_model_matches_transformers(family, tiny, tmp_path):
     model = tiny(family)
     tower(model).write(tmp_path / "mmproj-tiny-F32.gguf")

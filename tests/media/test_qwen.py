@@ -22,7 +22,8 @@ from tests.support.tiers import full, slow
 
 TOLERANCE = 2e-4
 QUICK = ["qwen3_vl", "qwen3_5", "qwen2_5_vl"]  # one for each tower
-FAMILIES = [name if name in QUICK else pytest.param(name, marks=slow) for name in QWENS]
+TIERS = {name: slow if name in ("qwen3_vl_moe", "qwen4") else full for name in QWENS}
+FAMILIES = [name if name in QUICK else pytest.param(name, marks=TIERS[name]) for name in QWENS]
 FRAMES = [noise(64, 48, seed) for seed in range(23)]
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": [FULL]}
 

@@ -29,7 +29,7 @@ FORMS = {
 
 
 def read(given, count=4, **limits):
-    return list(read_video(given, lambda x: spread(count, x.count), replace(LIMITS, **limits)))
+    return list(read_video(given, lambda x: spread(count, x.length), replace(LIMITS, **limits)))
 
 
 @pytest.mark.slow

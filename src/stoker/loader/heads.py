@@ -23,7 +23,7 @@ from stoker.graph.ops import Linear
 from stoker.graph.roles import matrix_roles
 from stoker.loader.model import OFFSETS, CheckedModel
 from stoker.models.heads import build_head
-from stoker.models.layers.rope import ROPE_ROWS, with_mrope
+from stoker.models.mrope import ROPE_ROWS, with_mrope
 from stoker.weights.binding import Binding, bind
 from stoker.weights.online_quant import POLICIES
 

@@ -25,7 +25,7 @@ from stoker.graph.ops import (
 )
 from stoker.graph.select import select_outputs, unselected
 from stoker.models import family_of, within_limits
-from stoker.models.layers.rope import MRope, with_mrope
+from stoker.models.mrope import MRope, with_mrope
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

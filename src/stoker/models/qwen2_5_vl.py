@@ -21,6 +21,6 @@ def build(whole: Config) -> Graph:
 
 
 def build_tower(whole: Config) -> Tower:
-    from stoker.models.layers.qwen_vision import qwen2_5_tower
+    from stoker.models.qwen_vision import qwen2_5_tower
 
     return qwen2_5_tower(whole)

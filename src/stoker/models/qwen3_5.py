@@ -29,7 +29,7 @@ def build(whole: Config) -> Graph:
 
 
 def build_tower(whole: Config) -> Tower:
-    from stoker.models.layers.qwen_vision import qwen3_tower
+    from stoker.models.qwen_vision import qwen3_tower
 
     return qwen3_tower(whole, has_deepstack=False, sections=[11, 11, 10])
 

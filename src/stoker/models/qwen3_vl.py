@@ -14,6 +14,6 @@ def build(whole: Config) -> Graph:
 
 
 def build_tower(whole: Config) -> Tower:
-    from stoker.models.layers.qwen_vision import qwen3_tower
+    from stoker.models.qwen_vision import qwen3_tower
 
     return qwen3_tower(whole, has_deepstack=True, sections=[24, 20, 20])

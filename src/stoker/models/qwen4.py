@@ -15,7 +15,7 @@ from stoker.graph.ops import (
     SumIndexer,
     Weight,
 )
-from stoker.models import text_config
+from stoker.models import qwen3_5, text_config
 from stoker.models.layers import common
 from stoker.models.layers.attention import gated_attention
 from stoker.models.layers.common import FULL, LINEAR, MAX_HEAD_SIZE, Block
@@ -32,6 +32,7 @@ DEFAULTS = {
     "indexer_n_heads": 16,
 }
 LAST_WRITE = "*hyper_connection_mixer.block_inject_weight.*"  # which no block follows
+build_tower = qwen3_5.build_tower
 
 
 def build(whole: Config) -> Graph:

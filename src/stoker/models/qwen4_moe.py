@@ -8,6 +8,7 @@ from stoker.models.layers.experts import with_gated_shared_expert
 from stoker.models.multimodal import text_only
 
 DEFAULTS = qwen4.DEFAULTS | {"indexer_n_heads": 4, "num_experts": 512, "num_experts_per_tok": 10}
+build_tower = qwen4.build_tower
 
 
 def build(whole: Config) -> Graph:

@@ -5,24 +5,26 @@ from __future__ import annotations
 import math
 import threading
 from array import array
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakSet
 
 import numpy as np
 
 from stoker.contracts.batch import Batch, MultimodalItem, Sampling, Span
 from stoker.contracts.cache import CacheLayout, pages_for
-from stoker.multimodal.pacing import Progress
+from stoker.models.mrope import ROPE_POSITIONS, ROPE_ROWS, MRope
+from stoker.models.multimodal import TEXT_IDS
+from stoker.multimodal.pacing import Progress, TowerCosts
 from stoker.multimodal.tiles import Tile
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from stoker.backends.base import Headed
-    from stoker.multimodal.vision import Vision
+    from stoker.contracts.batch import Runs
 
     Rows = NDArray[np.float32]
 
@@ -88,8 +90,15 @@ class Encoder:
     It takes one tile at a time, so a tile's embeddings depend on nothing but its pixels.
     """
 
-    def __init__(self, runner: Headed, pages: CacheLayout, vision: Vision) -> None:
-        self.runner, self._vision = runner, vision
+    def __init__(
+        self,
+        runner: Headed,
+        pages: CacheLayout,
+        cache: EncoderCache,
+        costs: TowerCosts,
+        mrope: MRope | None,
+    ) -> None:
+        self.runner, self._cache, self._costs, self._mrope = runner, cache, costs, mrope
         self._page_tables = [array("i", range(pages.num_pages))]
         self._begun: tuple[bytes, Progress] | None = None  # with its tile's key
         self._holders: WeakSet[PlacedTile] = WeakSet()
@@ -99,7 +108,7 @@ class Encoder:
         for span in batch:
             if media := cast("Sequence[PlacedTile]", span.media):
                 rows = [self._rows_within(span, placed) for placed in media]
-                span.inputs = self._vision.decoder_inputs(span, media, rows)
+                span.inputs = self._inputs(span, media, rows)
 
     def advance(self, item: MultimodalItem, tokens: float) -> None:
         """Work on a tile for as long as so many of the decoder's tokens take."""
@@ -113,7 +122,7 @@ class Encoder:
         progress = begun[1] if begun and begun[0] == placed.key else None
         del begun  # another tile's memory goes before this one's is taken
         progress = progress or self._begin(placed.tile)
-        progress.spend(tokens * self._vision.token_flops)
+        progress.spend(tokens)
         if progress.is_done:
             rows = np.concatenate([*progress.slices.outputs().values()], axis=1)
             placed.rows = placed.tile.in_reading_order(rows)
@@ -123,7 +132,7 @@ class Encoder:
 
     def forget(self) -> None:
         """Drop all that the tower has computed, as its weights or its memory are about to go."""
-        self._vision.cache.clear()
+        self._cache.clear()
         self._begun = None
         for placed in self._holders:
             placed.rows = None
@@ -135,6 +144,30 @@ class Encoder:
         if span.end >= placed.end:
             placed.rows = None
         return rows[max(0, span.start - placed.start) : span.end - placed.start]
+
+    def _inputs(
+        self, span: Span, media: Sequence[PlacedTile], outputs: Sequence[Rows]
+    ) -> Mapping[str, Runs]:
+        """A span's `inputs`, from the tower's output for its part of each of its tiles."""
+        inputs: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
+        tower, text_start = media[0].tile.tower, span.start
+        names = tower.graph.outputs
+        for placed, rows in zip(media, outputs, strict=True):
+            first = max(span.start, placed.start)
+            own: dict[str, Any] = dict(zip(names, np.hsplit(rows, len(names)), strict=True))
+            if tower.stand_in is not None:
+                own[TEXT_IDS] = [tower.stand_in] * len(rows)
+            if self._mrope:
+                y, x = np.divmod(np.arange(len(rows)) + first - placed.start, placed.tile.grid[1])
+                time = np.full_like(y, placed.tile.time or 0)
+                own[ROPE_ROWS] = self._mrope.rows(placed.origin + np.stack([time, y, x], axis=1))
+                if text_start < first:  # the span's own shift is that after its last tile
+                    positions = np.arange(text_start, first) + placed.shift_before
+                    inputs[ROPE_POSITIONS].append((text_start, positions))
+            for name, values in own.items():
+                inputs[name].append((first, values))
+            text_start = placed.end
+        return dict(inputs)
 
     def _begin(self, tile: Tile) -> Progress:
         end = tile.num_patches
@@ -151,4 +184,4 @@ class Encoder:
             bidirectional_ranges=[(0, end)],
             inputs={name: [(0, values)] for name, values in tile.patches().items()},
         )
-        return Progress(self.runner.slices(span), self._vision.costs.of(end), end, tile.tower.cell)
+        return Progress(self.runner.slices(span), self._costs.of(end), end, tile.tower.cell)

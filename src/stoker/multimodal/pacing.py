@@ -16,10 +16,10 @@ LEAST_ROWS = 48  # fewer would spend their time on reading the weights and the k
 
 
 class TowerCosts:
-    """The arithmetic for one patch, in each stage of `Slices`."""
+    """The arithmetic for one patch in each stage of `Slices`, in tokens of the decoder."""
 
-    def __init__(self, tower: Tower) -> None:
-        self._window = (tower.window * tower.cell) ** 2
+    def __init__(self, tower: Tower, token_flops: int) -> None:
+        self._window, self._token_flops = (tower.window * tower.cell) ** 2, token_flops
         self._layers: list[Attention | None] = [None]
         self._matrices = [0.0]
         pooled: set[Node] = set()
@@ -36,11 +36,13 @@ class TowerCosts:
     def of(self, num_patches: int) -> list[float]:
         """In a tile of this size."""
 
-        def attention(layer: Attention) -> int:
+        def attention(layer: Attention | None) -> int:
+            if layer is None:
+                return 0
             return layer.flops_per_key * (self._window if layer.first_key else num_patches)
 
         stages = zip(self._matrices, self._layers, strict=True)
-        return [flops + (attention(layer) if layer else 0) for flops, layer in stages]
+        return [(flops + attention(layer)) / self._token_flops for flops, layer in stages]
 
 
 class Progress:
@@ -55,14 +57,16 @@ class Progress:
     def is_done(self) -> bool:
         return self._stage == len(self._costs)
 
-    def spend(self, flops: float) -> None:
-        """Run what this much arithmetic pays for, and at least one piece."""
-        flops = max(flops, self._unit * self._costs[self._stage] + 1)
+    def spend(self, tokens: float) -> None:
+        """Run what so many of the decoder's tokens pay for, and at least one piece."""
+        least = self._unit
         while not self.is_done:
             cost, count = self._costs[self._stage], self._num_patches - self._row
-            if count * cost > flops and not (count := int(flops / cost) // self._unit * self._unit):
+            if count * cost > tokens:
+                count = min(count, max(least, int(tokens / cost) // self._unit * self._unit))
+            if count == 0:
                 return
             self.slices.run(self._stage, range(self._row, self._row + count))
-            flops -= count * cost
+            tokens, least = tokens - count * cost, 0
             finished, self._row = divmod(self._row + count, self._num_patches)
             self._stage += finished

@@ -64,8 +64,8 @@ class Tile:
         order = windows.argsort(kind="stable")
         places = np.indices((down * cell, across * cell)).reshape(2, down, cell, across, cell)
         y, x = places.transpose(0, 1, 3, 2, 4).reshape(2, len(order), -1)[:, order].reshape(2, -1)
-        inputs = {PIXEL_VALUES: self._pixel_rows(order), PATCH_X: x, PATCH_Y: y}
-        inputs[PATCH_INDEX] = x + tower.stride * y
+        inputs: dict[str, NDArray[Any]] = {PIXEL_VALUES: self._pixel_rows(order)}
+        inputs |= {PATCH_X: x, PATCH_Y: y, PATCH_INDEX: x + tower.stride * y}
         if tower.window:
             own = windows[order].repeat(cell**2)
             inputs[WINDOW_FIRST] = own.searchsorted(own)

@@ -26,14 +26,14 @@ class Frame(NamedTuple):
 
     seconds: float
     picture: Image.Image
-    count: int  # how many were chosen
-    rate: float  # and how many of those for each second
+    num_chosen: int
+    rate: float  # how many were chosen for each second
 
 
 class Clip(NamedTuple):
     """What is known of a video before any frame is decoded."""
 
-    count: int
+    length: int  # in frames
     fps: float
     is_file: bool = False
     is_sampled: bool = False  # the caller has chosen these frames from more

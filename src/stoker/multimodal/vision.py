@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
-import numpy as np
-
-from stoker.contracts.batch import Span
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, StepLimits
-from stoker.models.layers.rope import ROPE_POSITIONS, ROPE_ROWS, MRope
-from stoker.models.multimodal import TEXT_IDS, Tower
+from stoker.models.mrope import MRope
+from stoker.models.multimodal import Tower
 from stoker.multimodal.encoder import Encoder, EncoderCache, PlacedTile
 from stoker.multimodal.limits import MediaLimits
 from stoker.multimodal.pacing import TowerCosts
@@ -25,8 +22,6 @@ from stoker.multimodal.tiles import Tile
 
 if TYPE_CHECKING:
     from stoker.backends.base import Headed
-    from stoker.contracts.batch import Runs
-    from stoker.multimodal.encoder import Rows
 
 log = logging.getLogger("stoker")
 
@@ -50,7 +45,7 @@ class Vision:
 
     @cached_property
     def costs(self) -> TowerCosts:
-        return TowerCosts(self.tower)
+        return TowerCosts(self.tower, self.token_flops)
 
     def encoder_limits(self, tile_tokens: int) -> StepLimits:
         """The tower's steps, each of which is one tile."""
@@ -73,7 +68,7 @@ class Vision:
 
     def encoder(self, runner: Runner, pages: CacheLayout) -> Encoder:
         """One replica's encoder, around its loaded tower."""
-        return Encoder(cast("Headed", runner), pages, self)
+        return Encoder(cast("Headed", runner), pages, self.cache, self.costs, self.mrope)
 
     def place(self, tiles: Iterable[tuple[int, Tile]]) -> list[PlacedTile]:
         """The items of a prompt, from its tiles in order, each with its first token's position.
@@ -86,31 +81,7 @@ class Vision:
             origin = start + shift if tile.time is None else origin
             if self.mrope:
                 shift = origin + max(*tile.grid, 1 + (tile.time or 0)) - end
-            flops = tile.num_patches * sum(self.costs.of(tile.num_patches))
-            cost = max(1, int(flops / self.token_flops))
+            cost = math.ceil(tile.num_patches * sum(self.costs.of(tile.num_patches)))
             facts = tile.digest(), self.tower.bidirectional is not None, cost, self.cache
             placed.append(PlacedTile(tile, start, end, *facts, origin, before, shift))
         return placed
-
-    def decoder_inputs(
-        self, span: Span, media: Sequence[PlacedTile], outputs: Sequence[Rows]
-    ) -> Mapping[str, Runs]:
-        """A span's `inputs`, from the tower's output for its part of each of its tiles."""
-        inputs: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
-        names, text_start = self.tower.graph.outputs, span.start
-        for placed, rows in zip(media, outputs, strict=True):
-            first = max(span.start, placed.start)
-            own: dict[str, Any] = dict(zip(names, np.hsplit(rows, len(names)), strict=True))
-            if self.tower.stand_in is not None:
-                own[TEXT_IDS] = [self.tower.stand_in] * len(rows)
-            if self.mrope:
-                y, x = np.divmod(np.arange(len(rows)) + first - placed.start, placed.tile.grid[1])
-                time = np.full_like(y, placed.tile.time or 0)
-                own[ROPE_ROWS] = self.mrope.rows(placed.origin + np.stack([time, y, x], axis=1))
-                if text_start < first:  # the span's own shift is that after its last tile
-                    positions = np.arange(text_start, first) + placed.shift_before
-                    inputs[ROPE_POSITIONS].append((text_start, positions))
-            for name, values in own.items():
-                inputs[name].append((first, values))
-            text_start = placed.end
-        return dict(inputs)

@@ -107,8 +107,14 @@ class GgufCheckpoint:
 
     tokenizer_if_here = tokenizer
 
-    @cached_property
+    @property
     def weights(self) -> StoredWeights:
+        _check_is_model(self.metadata)
+        return self.stored
+
+    @cached_property
+    def stored(self) -> StoredWeights:
+        """Its tensors, also if it only goes with a model."""
         tensors = self._tensors  # whose headers say what is not here yet
         download_bytes = sum(file.size for file in self._remote.values())
         problems = self._hub.lack_of_space(download_bytes) if self._hub else []
@@ -135,12 +141,8 @@ class GgufCheckpoint:
 
     @cached_property
     def _metadata(self) -> Metadata:
-        """Of a file that is a model."""
-        metadata = self.metadata
-        for key in ("general.type", "general.architecture"):
-            if sidecar := SIDECARS.get(str(metadata.get(key))):
-                raise StartError(f"{metadata.source} is no model, but {sidecar}.")
-        return metadata
+        _check_is_model(self.metadata)
+        return self.metadata
 
     @cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
@@ -206,6 +208,12 @@ def _chosen_on_hub(hub: HubRepository, choice: str) -> str:
         raise StartError(f"{error} {stale}") from None
     check_name(name, Path(hub.name))
     return name
+
+
+def _check_is_model(metadata: Metadata) -> None:
+    for key in ("general.type", "general.architecture"):
+        if sidecar := SIDECARS.get(str(metadata.get(key))):
+            raise StartError(f"{metadata.source} is no model, but {sidecar}.")
 
 
 def _check_part(part: Metadata, number: int, count: int, first: Metadata) -> None:

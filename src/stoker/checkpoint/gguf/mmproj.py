@@ -43,8 +43,10 @@ _PROCESSOR = {
     **{key: f"image_{key}" for key in ("min_pixels", "max_pixels")},
 }
 # The tensors show the first two, and the converter takes the third from the decoder.
-_OTHER_KEYS = ("feed_forward_length", "image_size", "attention.layer_norm_epsilon")
-_OTHER_KEYS += ("is_deepstack_layers", "n_wa_pattern")
+_OTHER_KEYS = (
+    *("feed_forward_length", "image_size", "attention.layer_norm_epsilon"),
+    *("is_deepstack_layers", "n_wa_pattern"),
+)
 _TOKENS = {"image": "image_pad", "video": "video_pad"}
 _TOKENS |= {name: name for name in ("vision_start", "vision_end")}
 _PATCHES = "patch_embed.proj"
@@ -60,7 +62,7 @@ class Mmproj(NamedTuple):
 
 def read_mmproj(file: GgufCheckpoint, model: GgufCheckpoint, config: Config) -> Mmproj:
     """`config` is the model's. Raises `StartError`."""
-    architecture, stored = config.section(GGUF).text("architecture"), file.weights
+    architecture, stored = config.section(GGUF).text("architecture"), file.stored
     keys, (family, projector) = Config(file.metadata, file.name), TOWERS[architecture]
     if keys.values.get("clip.projector_type") != projector:
         raise keys.invalid("clip.projector_type", f'"{projector}" for this model')

@@ -51,7 +51,7 @@ class Processor(ABC):
     def image(self, picture: Image.Image) -> Iterator[Segment]: ...
 
     def choose_frames(self, clip: Clip) -> Sequence[int]:
-        return spread(self.num_frames, clip.count)
+        return spread(self.num_frames, clip.length)
 
     def video(self, frames: Iterator[Frame]) -> Iterator[Segment]:
         """The segments of a video, in a family that has a placeholder for one."""

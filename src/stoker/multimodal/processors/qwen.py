@@ -82,7 +82,7 @@ class QwenProcessor(Processor):
         raise NotImplementedError
 
     def _frame_size(self, first: Frame) -> Size:
-        return self._fitted(first.picture.size, *self._frame_pixels(first.count))
+        return self._fitted(first.picture.size, *self._frame_pixels(first.num_chosen))
 
     def _groups(self, frames: Iterator[Frame]) -> Iterator[tuple[list[Frame], Any]]:
         """The frames of each tile, with their pixels. The last frame fills up the last tile."""
@@ -138,10 +138,10 @@ class Qwen3Processor(QwenProcessor):
 
     def choose_frames(self, clip: Clip) -> Sequence[int]:
         if clip.is_sampled or self._samples is False:
-            return range(clip.count)
-        count = max(int(clip.count / clip.fps * self._fps), self._least_frames)
-        count = self.num_frames or min(count, self._most_frames, clip.count)
-        return [int(each) for each in np.linspace(0, clip.count - 1, count).round()]
+            return range(clip.length)
+        count = max(int(clip.length / clip.fps * self._fps), self._least_frames)
+        count = self.num_frames or min(count, self._most_frames, clip.length)
+        return [int(each) for each in np.linspace(0, clip.length - 1, count).round()]
 
     def video(self, frames: Iterator[Frame]) -> Iterator[Segment]:
         for group, pixels in self._groups(frames):
@@ -160,7 +160,7 @@ class Qwen3Processor(QwenProcessor):
         width, height = first.picture.size
         growth = max(1, self._unit / min(width, height))
         size = int(width * growth), int(height * growth)
-        return self._fitted(size, *self._frame_pixels(first.count))
+        return self._fitted(size, *self._frame_pixels(first.num_chosen))
 
 
 class Qwen2Processor(QwenProcessor):
@@ -182,11 +182,11 @@ class Qwen2Processor(QwenProcessor):
     def choose_frames(self, clip: Clip) -> Sequence[int]:
         """Unless the settings say, a file is sampled and a list of frames is not."""
         if clip.is_sampled or not (clip.is_file if self._samples is None else self._samples):
-            return range(clip.count)
+            return range(clip.length)
         unit = self.tower.frames
-        count = max(clip.count / clip.fps * self._fps, self._least_frames)
-        count = min(count, self._most_frames, clip.count) // unit
-        return spread(max(1, int(round(self.num_frames / unit) or count)) * unit, clip.count)
+        count = max(clip.length / clip.fps * self._fps, self._least_frames)
+        count = min(count, self._most_frames, clip.length) // unit
+        return spread(max(1, int(round(self.num_frames / unit) or count)) * unit, clip.length)
 
     def video(self, frames: Iterator[Frame]) -> Iterator[Segment]:
         for number, (group, pixels) in enumerate(self._groups(frames)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from typing import Any
 
@@ -26,7 +26,7 @@ from stoker.graph.ops import (
     Pool,
     Weight,
 )
-from stoker.models import text_config
+from stoker.models import mrope, text_config
 from stoker.models.layers import common, rope
 from stoker.models.layers.common import linear
 from stoker.models.multimodal import (
@@ -78,8 +78,9 @@ def qwen3_tower(whole: Config, *, has_deepstack: bool, sections: list[int]) -> T
         wide = linear(x, f"{name}.linear_fc1", config.count("intermediate_size"), bias=True)
         return linear(Activate(wide, activation), f"{name}.linear_fc2", x.width, bias=True)
 
-    x = Add(_interpolated(table), _patches(config, bias=True))
-    cos_sin, taps = Input(PATCH_ROPE, _head_size(config)), {}
+    x: Node = Add(_interpolated(table), _patches(config, bias=True))
+    cos_sin = Input(PATCH_ROPE, _head_size(config))
+    taps: dict[str, Node] = {}
     for layer in common.layers(config, "depth"):
         x = _block(x, layer, cos_sin, norm, mlp)
         if layer in tapped:
@@ -94,7 +95,7 @@ def qwen3_tower(whole: Config, *, has_deepstack: bool, sections: list[int]) -> T
         {INPUTS_EMBEDS: vectors, **taps},
         config,
         place_inputs=lambda y, x: turns(y, x) | corners(y, x),
-        rope_axes=partial(rope.interleaved_axes, _text_rope(whole, sections)),
+        rope_axes=partial(mrope.interleaved_axes, _text_rope(whole, sections)),
     )
 
 
@@ -122,7 +123,7 @@ def qwen2_5_tower(whole: Config) -> Tower:
         config,
         window=config.count("window_size", minimum=cell_side) // cell_side,
         place_inputs=_turns(config),
-        rope_axes=partial(rope.consecutive_axes, _text_rope(whole, [16, 24, 24])),
+        rope_axes=partial(mrope.consecutive_axes, _text_rope(whole, [16, 24, 24])),
     )
 
 
@@ -218,14 +219,11 @@ def _turns(config: Config) -> Callable[[Integers, Integers], dict[str, NDArray[A
 
 def _interpolated(table: Weight) -> Node:
     """The square table of positions, resized bilinearly: each patch mixes four of its rows."""
-
-    def add_corner(total: Node | None, corner: tuple[int, int]) -> Node:
-        part = Multiply(Embed(table, IntInput(f"corner {corner}")), Input(f"share {corner}", 1))
-        return Add(total, part) if total else part
-
-    total = reduce(add_corner, _CORNERS, None)
-    assert total is not None
-    return total
+    parts: Iterator[Node] = (
+        Multiply(Embed(table, IntInput(f"corner {corner}")), Input(f"share {corner}", 1))
+        for corner in _CORNERS
+    )
+    return reduce(Add, parts)
 
 
 def _corners(side: int, y: Integers, x: Integers) -> dict[str, NDArray[Any]]:
