@@ -62,7 +62,8 @@ FAMILY_KEYS = {
     "deepseek_v4": "compress_rope_theta intermediate_size num_nextn_predict_layers",
     "glm5_next": "head_dim",
     # Those of n-gram embeddings, which are refused, of the draft head, and of no layer.
-    "qwen4_moe": r"\w*ngram\w* ple_\w+ seed number_of_conv_states mtp_layer_types intermediate_size",
+    "qwen4_moe": r"""\w*ngram\w* ple_\w+ seed number_of_conv_states mtp_layer_types
+        intermediate_size""",
     "kimi_k25": r"projection_\w+",  # the tower's
     "llama4": "patch_size",  # the tower's
     "qwen2_5_vl": r"(vision_config.)?tokens_per_second",  # which the processor reads
