@@ -59,7 +59,7 @@ def test_an_adapter(variant, ranks, checkpoint, tmp_path):
     model, folder = checkpoint(variant)
     has_experts = any(".experts." in name for name, _ in model.named_parameters())
     blocks = "self_attn" if has_experts else "self_attn|mlp"  # or peft would adapt the experts
-    modules = rf"(?!.*vis(ion|ual)).*({blocks})\.(\w+_proj\w*|c_fc)"
+    modules = rf"(?!.*(vis(ion|ual)|o_a_proj)).*({blocks})\.(\w+_proj\w*|c_fc)"
     adapter = Adapter(model, tmp_path / "adapter", target_modules=modules)
     llm = start(folder, enable_lora=True, tensor_parallel_size=ranks)
     assert_matches(llm, model, [adapter], 1e-3)

@@ -26,7 +26,7 @@ from tests.support.checkpoints import edit_config, rewrite_tensors, split_gpt_os
 PACKABLE = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
 PACKABLE |= {"head_dim": 32}
 PROJECTIONS = r"\.layers\.\d+\.(self_attn|mlp|block_sparse_moe|experts"
-PROJECTIONS += r"|linear_attn|mixer|mamba|shared_mlp|conv|feed_forward)\."
+PROJECTIONS += r"|linear_attn|mixer|mamba|shared_mlp|conv|feed_forward|ffn)\."
 PROJECTIONS += r".*(proj|w\d|in_proj_\w+|put_linear)(\.weight)?$|\.c_\w+\.weight$"
 EXPERTS = r"\.experts\..*(proj|w\d)(\.weight)?$"
 

@@ -112,8 +112,8 @@ class Binder:
             case op.HeadLinear():
                 return self._head_linear(node)
             case op.ReadStreams():
-                options = node.count, *map(self._weights.vector, (node.scale, node.bias)), node.eps
-                return lambda _, *rows: ops.read_streams(*rows, *options)
+                blend = node.count, *map(self._weights.vector, (node.scale, node.bias)), node.eps
+                return lambda _, *rows: ops.read_streams(*rows, *blend)
             case op.WriteStreams():
                 mixing = *map(self._weights.vector, (node.scales, node.bias)), node.rounds, node.eps
                 return lambda _, *rows: ops.write_streams(*rows, *mixing)
