@@ -1,7 +1,8 @@
 // Attention over a list of keys that is each query's own: those of a choice, or entries and a window.
 //
 // The list is cut into segments, and those into chunks, at fixed places. A chunk's rows are gathered
-// into pages of float32, laid out as `latent.h` reads them, for all the heads that share them.
+// as float32, a piece that fits L1 at a time, for all the heads that share them: first a page of keys,
+// laid out as `latent.h` reads them, and then two strips of values.
 // Chunks merge in order into a segment's result, and segments into the query's, whichever threads
 // have computed them. A key that is not in the list is never read, so it may hold anything.
 #pragma once
@@ -60,9 +61,26 @@ struct GatheredPage : Float32 {
   static constexpr int kBlockBytes = Float32::kBlockBytes + 2 * kCacheLine, kBlockFloats = kBlockBytes / sizeof(float);
 };
 
+// A `Lookahead` for scattered rows. A sweep takes a line from each of a few of them.
+struct RowLookahead {
+  static constexpr int kStreams = 4;
+  const char* const* rows;  // a whole number of sweeps
+  int64_t count, bytes, sweeps_per_block;
+  int64_t row = 0, offset = 0;
+
+  [[gnu::always_inline]] void advance() {
+    for (int64_t left = sweeps_per_block; left > 0 && row < count; left--) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kStreams; i++) __builtin_prefetch(rows[row + i] + offset, 0, 2);
+      if ((offset += kCacheLine) >= bytes) offset = 0, row += kStreams;
+    }
+  }
+};
+
 class GatheredAttention {
   static constexpr int64_t kChunkPages = 4, kChunkKeys = kChunkPages * kPageTokens, kSegmentKeys = 4 * kChunkKeys;
   static constexpr int64_t kBandHeads = 48;  // their queries and results stay in L2 beside a chunk
+  static constexpr int64_t kChunkFloats = kChunkPages * kTileBlock;  // of a tile's scores
   static constexpr int64_t kMostParts = 512;
 
   // Some heads of one query, which share a KV head. They are spread evenly over its tiles.
@@ -71,21 +89,34 @@ class GatheredAttention {
 
     int64_t tiles() const { return ceil_div(heads, kTileRows); }
     int64_t start(int64_t tile) const { return heads * tile / tiles(); }
+    int64_t rows(int64_t tile) const { return start(tile + 1) - start(tile); }
+  };
+
+  // Beyond the end of the list, its last row is repeated.
+  struct Chunk {
+    const char* rows[kChunkKeys];
+    int64_t count;
+
+    Chunk(const KeyList& keys, int64_t first) : count(lesser(kChunkKeys, keys.size - first)) {
+      for (int64_t i = 0; i < kChunkKeys; i++) rows[i] = keys[lesser(first + i, keys.size - 1)];
+    }
+    int64_t pages() const { return ceil_div(count, kPageTokens); }
   };
 
  public:
   GatheredAttention(const GatheredAttentionOp& whole, char* shared_base, char* own_base)
       : whole(whole), op(whole.attention), blocks(ceil_div(op.head_size, kBlock)),
         key_blocks(blocks + ceil_div(op.rotary_size, kBlock)), row_blocks(op.values.width ? 2 * blocks : key_blocks),
-        page_floats(row_blocks * GatheredPage::kBlockFloats), sharing(op.num_heads / op.num_kv_heads),
-        bands_per_head(ceil_div(sharing, kBandHeads)), band_heads(ceil_div(sharing, bands_per_head)),
-        part_floats(Partial::floats(band_heads, blocks)), shared{shared_base}, own{own_base} {
+        sharing(op.num_heads / op.num_kv_heads), bands_per_head(ceil_div(sharing, kBandHeads)),
+        band_heads(ceil_div(sharing, bands_per_head)), part_floats(Partial::floats(band_heads, blocks)),
+        result_floats(Partial::floats(kTileRows, round_up(blocks, 2))), shared{shared_base}, own{own_base} {
+    const int64_t tiles = ceil_div(band_heads, kTileRows);
     parts = shared.take<float>(kMostParts * part_floats);
-    queries = own.take<float>(ceil_div(band_heads, kTileRows) * key_blocks * kTileBlock);
-    pages = own.take<float>(kChunkPages * page_floats);
-    scores = own.take<float>(kChunkPages * kTileBlock);
-    weights = own.take<float>(kChunkPages * kTileBlock);
-    latest = own.take<float>(Partial::floats(kTileRows, round_up(blocks, 2)));
+    queries = own.take<float>(tiles * key_blocks * kTileBlock);
+    gathered = own.take<float>(greater(key_blocks, 2 * kChunkPages) * GatheredPage::kBlockFloats);
+    scores = own.take<float>(tiles * kChunkFloats);
+    weights = own.take<float>(tiles * kChunkFloats);
+    latest = own.take<float>(tiles * result_floats);
     of_segment = own.take<float>(part_floats);
     running = own.take<float>(part_floats);
   }
@@ -166,58 +197,68 @@ class GatheredAttention {
       }
   }
 
+  // The next chunk is fetched evenly while the present one is multiplied.
   void attend(const Band& band, const KeyList& keys, int64_t segment, const Partial& sum) const {
+    const int64_t bytes = whole.cache.row_bytes, steps = kChunkKeys + band.tiles() * kChunkPages * blocks;
+    const int64_t sweeps = ceil_div(kChunkKeys * bytes, steps * RowLookahead::kStreams * kCacheLine);
+    const int64_t begin = segment * kSegmentKeys, end = lesser(keys.size, begin + kSegmentKeys);
     sum.clear(blocks);
-    const int64_t end = lesser(keys.size, (segment + 1) * kSegmentKeys);
-    for (int64_t first = segment * kSegmentKeys; first < end; first += kChunkKeys) {
-      const int64_t count = lesser(kChunkKeys, end - first);
-      gather(keys, first, count);
-      // The next chunk's rows are fetched a few at a time, between this one's products.
-      int64_t next = first + kChunkKeys;
-      const int64_t last = lesser(next + kChunkKeys, keys.size);
-      const int64_t at_once = ceil_div(kChunkKeys, band.tiles() * ceil_div(blocks, 2));
-      const auto fetch = [&] {
-        for (const int64_t stop = lesser(next + at_once, last); next < stop; next++)
-          prefetch_row(keys[next], whole.cache.row_bytes);
-      };
-      for (int64_t tile = 0; tile < band.tiles(); tile++) {
-        const int64_t rows = band.start(tile + 1) - band.start(tile);
-        attend_tile(queries + tile * key_blocks * kTileBlock, rows, count, fetch);
-        sum.merge(Partial(latest, kTileRows), band.start(tile), rows, blocks);
-      }
+    if (begin >= end) return;
+    Chunk next(keys, begin);
+    for (int64_t first = begin; first < end; first += kChunkKeys) {
+      const Chunk chunk = next;
+      next = Chunk(keys, first + kChunkKeys);
+      RowLookahead ahead{next.rows, kChunkKeys, bytes, sweeps};
+      score(band, chunk, ahead);
+      for (int64_t tile = 0; tile < band.tiles(); tile++) weigh(tile, band.rows(tile), chunk);
+      add_values(band, chunk, ahead);
+      for (int64_t tile = 0; tile < band.tiles(); tile++)
+        sum.merge(result_of(tile), band.start(tile), band.rows(tile), blocks);
     }
   }
 
-  // Zeros fill the last page.
-  void gather(const KeyList& keys, int64_t first, int64_t count) const {
-    const auto place = [&](int64_t i) { return pages + i / kPageTokens * page_floats + i % kPageTokens * kBlock; };
+  Partial result_of(int64_t tile) const { return Partial(latest + tile * result_floats, kTileRows); }
+
+  // Some blocks of a page's rows.
+  template <class Ahead>
+  void gather(const char* const* rows, int64_t first_block, int64_t count, float* to, Ahead& ahead) const {
     with_cache_format(whole.cache.element, [&]<class Format>(Format) {
-      for (int64_t i = 0; i < count; i++)
-        widen_row<Format>(keys[first + i], row_blocks, place(i), GatheredPage::kBlockFloats);
+      const int64_t offset = first_block * kBlock * sizeof(typename Format::Value);
+      for (int64_t i = 0; i < kPageTokens; i++, ahead.advance())
+        widen_row<Format>(rows[i] + offset, count, to + i * kBlock, GatheredPage::kBlockFloats);
     });
-    for (int64_t i = count; i % kPageTokens; i++)
-      for (int64_t block = 0; block < row_blocks; block++)
-        memset(place(i) + block * GatheredPage::kBlockFloats, 0, kBlock * sizeof(float));
   }
 
-  // Leaves the result in `latest`.
-  template <class Fetch>
-  void attend_tile(const float* tile, int64_t rows, int64_t count, Fetch fetch) const {
-    const int64_t num_pages = ceil_div(count, kPageTokens), page_bytes = page_floats * sizeof(float);
-    const char* const first = reinterpret_cast<char*>(pages);
-    for (int64_t i = 0; i < num_pages; i++)
-      score_latents<GatheredPage>(rows, tile, first + i * page_bytes, first + (i + 1) % num_pages * page_bytes,
-                                  key_blocks, scores + i * kTileBlock);
-    for (int64_t i = count; i % kPageTokens; i++)
-      for (int64_t row = 0; row < rows; row++) scores[tile_offset(row, i)] = -INFINITY;
-    const Partial result(latest, kTileRows);
-    softmax<Float32>(scores, float(op.scale) * key_scale() * kLog2E, 0, rows, num_pages, weights, result);
+  void score(const Band& band, const Chunk& chunk, RowLookahead& ahead) const {
+    const char* const keys = reinterpret_cast<char*>(gathered);
+    for (int64_t page = 0; page < chunk.pages(); page++) {
+      gather(chunk.rows + page * kPageTokens, 0, key_blocks, gathered, ahead);
+      for (int64_t tile = 0; tile < band.tiles(); tile++)
+        score_latents<GatheredPage>(band.rows(tile), queries + tile * key_blocks * kTileBlock, keys, keys, key_blocks,
+                                    scores + tile * kChunkFloats + page * kTileBlock);
+    }
+  }
+
+  void weigh(int64_t tile, int64_t rows, const Chunk& chunk) const {
+    float* const own_scores = scores + tile * kChunkFloats;
+    for (int64_t i = chunk.count; i % kPageTokens; i++)
+      for (int64_t row = 0; row < rows; row++) own_scores[tile_offset(row, i)] = -INFINITY;
+    softmax<Float32>(own_scores, float(op.scale) * key_scale() * kLog2E, 0, rows, chunk.pages(),
+                     weights + tile * kChunkFloats, result_of(tile));
+  }
+
+  void add_values(const Band& band, const Chunk& chunk, RowLookahead& ahead) const {
     Lookahead nothing;
     for (int64_t block = 0; block < blocks; block += 2) {
-      const Strips strips{first + (row_blocks - key_blocks + block) * GatheredPage::kBlockBytes,
-                          block + 1 < blocks ? GatheredPage::kBlockBytes : 0, page_bytes, nullptr, num_pages};
-      fetch();
-      multiply_tile<Float32>(rows, weights, strips, false, result.weighted + block * kTileBlock, nothing);
+      const int64_t count = lesser<int64_t>(2, blocks - block), first = row_blocks - key_blocks + block;
+      float* to = gathered;
+      for (int64_t page = 0; page < chunk.pages(); page++, to += 2 * GatheredPage::kBlockFloats)
+        gather(chunk.rows + page * kPageTokens, first, count, to, nothing);
+      const Strips strips{reinterpret_cast<char*>(gathered), (count - 1) * GatheredPage::kBlockBytes,
+                          2 * GatheredPage::kBlockBytes, nullptr, chunk.pages()};
+      for (int64_t tile = 0; tile < band.tiles(); tile++)
+        multiply_tile<Float32>(band.rows(tile), weights + tile * kChunkFloats, strips, false,
+                               result_of(tile).weighted + block * kTileBlock, ahead);
     }
   }
 
@@ -236,9 +277,9 @@ class GatheredAttention {
   const GatheredAttentionOp& whole;
   const AttentionOp& op;
   const int64_t blocks, key_blocks, row_blocks;  // of a value; of a key, with its rotary part; of both
-  const int64_t page_floats, sharing, bands_per_head, band_heads, part_floats;
+  const int64_t sharing, bands_per_head, band_heads, part_floats, result_floats;
   Carver shared, own;
-  float *parts, *queries, *pages, *scores, *weights, *latest, *of_segment, *running;
+  float *parts, *queries, *gathered, *scores, *weights, *latest, *of_segment, *running;
 };
 
 inline Scratch scratch_bytes(const GatheredAttentionOp& op, const Step&) {

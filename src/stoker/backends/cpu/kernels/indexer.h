@@ -64,7 +64,9 @@ class Indexer {
  private:
   int32_t* list_at(int32_t* all, int64_t index) const { return all + index * Shortlist::words(op.count); }
   Shortlist list(int32_t* all, int64_t index) const { return Shortlist(list_at(all, index), op.count); }
-  int32_t position_of(const Worker& worker, int64_t row) const { return worker.position(token_of(worker, op.out, row)); }
+  int32_t position_of(const Worker& worker, int64_t row) const {
+    return worker.position(token_of(worker, op.out, row));
+  }
   int32_t groups_seen(int32_t position) const { return (position + (op.by_largest ? op.group : 1)) / op.group; }
 
   // A band that would keep one thread busy while the rest wait is cut into parts.
