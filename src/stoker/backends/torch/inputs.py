@@ -129,7 +129,7 @@ class InputBuffer:
         )
         places[:] = self._limits.max_outputs + np.arange(shape.tokens)
         if rows.only_goes_on:
-            places[:count] = rows.pending
+            places[:count] = np.array(rows.pending, np.int32)
         else:
             ids[:count] = np.frombuffer(b"".join([s.tokens[s.start : s.end] for s in batch]), "i")
             samples = np.array([-1 if each is None else each for each in rows.pending], np.int32)
