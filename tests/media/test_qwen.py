@@ -15,6 +15,7 @@ from tests.media.drawing import asking, data_url, encoded, film, noise
 from tests.media.qwen import FILM, IDS, IMAGE_SIZE, PARTLY, PICTURE, QWENS, UNIT
 from tests.media.test_families import EVERYTHING, PICTURES, error, two_pictures
 from tests.media.test_requests import A, B, bits, run, seeing
+from tests.server.harness import CHAT, STOKER, launch
 from tests.support.checkpoints import FULL, edit_config, random_model, rewrite_tensors
 from tests.support.internals import plan_of, stats_of
 from tests.support.running import BEST_KERNELS, KERNELS, start, table
@@ -276,3 +277,19 @@ def test_a_key_is_refused(family, section, changes, sentence, tiny):
     settings = {"hf_overrides": {section: changes}, "load_format": "dummy"}
     with pytest.raises(StartError, match=sentence):
         plan_model(EngineArgs(model=str(tiny(family).folder), **settings))
+
+
+@slow
+def test_the_server(tiny):
+    model = tiny("qwen3_5")
+    video = {"type": "video_url", "video_url": {"url": data_url(film(FRAMES, fps=5))}}
+    [message] = asking("What?", data_url(encoded(A)))
+    message["content"].append(video)
+    options = {"images_kwargs": {"max_pixels": 20 * UNIT**2}}
+    body = {"messages": [message], "max_tokens": 2, "mm_processor_kwargs": options}
+    with launch(STOKER, model.folder) as server:
+        assert "images and videos" in server.wait_until_ready().banner["vision"]
+        usage = server.json(CHAT, body)["usage"]
+    text, size = f"[user]{PICTURE}What?{FILM}[assistant]", {"longest_edge": 20 * UNIT**2}
+    inputs = model.inputs(text, [A], FRAMES, fps=5, size=IMAGE_SIZE | size)
+    assert usage["prompt_tokens"] == inputs["input_ids"].shape[1] - 1  # less the BOS

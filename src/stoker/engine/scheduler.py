@@ -47,6 +47,9 @@ if TYPE_CHECKING:
 
 ScheduledBatch = list[tuple[SequenceState, Span]]
 
+# The pacer learns nothing from a tower, and knows nothing of moving its pixels and its rows.
+_MEDIA_MARGIN = 2
+
 
 @dataclass(slots=True)
 class _Budget:
@@ -156,8 +159,7 @@ class Scheduler:
         """The encoder's turn. It is shortened for streams that have begun in the last step."""
         assert self._turn is not None
         turn, self._turn = self._turn, None
-        row_seconds = self._pacer.row_seconds(0) if self._pacer else 0.0
-        in_time = self._rows_in_time(_Budget(0, 0), row_seconds)
+        in_time = self._rows_in_time(_Budget(0, 0), self._row_seconds(turn.sequence))
         return turn._replace(tokens=max(1, int(min(turn.tokens, in_time))))
 
     def abort_all(self) -> None:
@@ -390,7 +392,7 @@ class Scheduler:
         `reserved` is a row for each later sequence, which only a bidirectional range may take.
         """
         start, first_output = sequence.num_computed, sequence.next_output + sequence.num_awaited
-        row_seconds = self._pacer.row_seconds(start) if self._pacer else 0.0
+        row_seconds = self._row_seconds(sequence)
         share = max(1, int(min(budget.tokens - reserved, self._rows_in_time(budget, row_seconds))))
         end = min(
             sequence.num_tokens, start + share, first_output + max(1, budget.outputs - reserved)
@@ -407,6 +409,12 @@ class Scheduler:
         if budget.seconds is not None:
             budget.seconds -= (end - start + encoding) * row_seconds
         return end
+
+    def _row_seconds(self, sequence: SequenceState) -> float:
+        """What the next row of a prompt counts for in a step's time. 0 if that is not known."""
+        start, media = sequence.num_computed, sequence.request.media
+        margin = _MEDIA_MARGIN if media and start < media[-1].end else 1
+        return margin * self._pacer.row_seconds(start) if self._pacer else 0.0
 
     def _rows_in_time(self, budget: _Budget, row_seconds: float) -> float:
         """How many rows of this cost the step still has time for."""
