@@ -14,16 +14,14 @@ import time
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from stoker.errors import StokerError
 from stoker.llm.listing import ListedModel, Listing
 from stoker.llm.thread_pools import on_daemon_thread
 from stoker.machine import describe_bytes, trim_heap
 from stoker.server.errors import HttpError, TryLater
-from stoker.server.served import ServedModel
-
-State = Literal["unloaded", "loading", "loaded", "unloading"]
+from stoker.server.served import ServedModel, State
 
 RETRY_SECONDS = 10.0  # after a failed load, or each of its requests would evict the others in vain
 

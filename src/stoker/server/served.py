@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from stoker import machine
 from stoker.config.server import ServerArgs, ServiceArgs
@@ -17,7 +17,8 @@ from stoker.server.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from stoker.llm.lora import LoraAdapter
-    from stoker.server.residency import State
+
+State = Literal["unloaded", "loading", "loaded", "unloading"]
 
 
 class ServedModel:
