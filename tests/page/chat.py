@@ -45,7 +45,7 @@ class Chat:
         page.on("console", self._note_message)
         page.on("request", self._note_request)
         page.goto(self.url)
-        self.draft = page.get_by_label("Message")
+        self.draft = page.get_by_label("Message", exact=True)
         self.error = page.get_by_role("alert")
         self.turns = page.get_by_role("article")
         self.reply = page.get_by_role("article", name="Reply").last
@@ -56,7 +56,7 @@ class Chat:
             self.faults.append(message.text)
 
     def _note_request(self, request):
-        own = r"(page/\w+\.(css|js|svg)|metrics|v1/models|v1/chat/completions)?"
+        own = r"(page/\w+\.(css|js|svg)|metrics|tokenize|v1/models|v1/chat/completions)?"
         if not re.fullmatch(re.escape(self.url) + own, request.url):
             self.faults.append(f"fetched {request.url}")
 
@@ -67,6 +67,18 @@ class Chat:
         expect(self.page.get_by_label("API key")).to_be_focused()
         self.page.keyboard.insert_text(key)
         self.page.keyboard.press("Enter")
+
+    def offer_pictures(self):
+        """The parrot cannot see, so its card is made to say that it can."""
+        card = {"id": "<b>echo", "input_modalities": ["text", "image"]}
+
+        def answer(route):
+            if route.request.headers.get("authorization"):
+                return route.fulfill(json={"data": [card]})
+            return route.continue_()
+
+        self.page.context.route("**/v1/models", answer)
+        self.reload()
 
     def another_tab(self, *, duplicate=False):
         """A page that this one opens starts with a copy of its session storage, as a duplicate."""
@@ -79,7 +91,7 @@ class Chat:
 
     def reload(self):
         self.page.reload()
-        expect(self.page.get_by_label("Model")).to_be_visible()
+        expect(self.page.get_by_label("Model", exact=True)).to_be_visible()
 
     def send(self, text):
         """Returns the body of the request."""

@@ -20,7 +20,9 @@ MARKDOWN = {
     "**a *b* c** _d_ ~~e~~": "<p><strong>a <em>b</em> c</strong> <em>d</em> <del>e</del></p>",
     "***a***": "<p><strong><em>a</em></strong></p>",
     "`*a*` ``b`c``": "<p><code>*a*</code> <code>b`c</code></p>",
-    r"a_b_c __init__ 2*3*4 a * b \*c\* \(d\)": r"<p>a_b_c __init__ 2*3*4 a * b *c* \(d\)</p>",
+    r"a_b_c __init__ 2*3*4 a * b \*c\* \d": r"<p>a_b_c __init__ 2*3*4 a * b *c* \d</p>",
+    "a\n===\n## b ##\n• c<br>d": "<h2>a</h2><h3>b</h3><ul><li><p>c<br>d</p></li></ul>",
+    "$5 and $10, $a/$b": "<p>$5 and $10, $a/$b</p>",
     "**open `too": "<p>**open `too</p>",
     "# a\n---\n> b\n> > c": (
         "<h2>a</h2><hr><blockquote><p>b</p><blockquote><p>c</p></blockquote></blockquote>"
@@ -29,9 +31,13 @@ MARKDOWN = {
         '<ol><li value="3"><p>a</p><ul><li><p>b</p></li></ul></li>'
         '<li value="7"><p>c</p></li></ol><p>d</p>'
     ),
-    "|a|b|\n|-|:-:|\n|`c`|d\\|e|": (
-        '<div class="table"><table><tr><th>a</th><th>b</th></tr>'
-        "<tr><td><code>c</code></td><td>d|e</td></tr></table></div>"
+    "|a|b|\n|-|:-:|\n|`c|c`|d\\|e|": (
+        '<div class="table"><table><tr><th>a</th><th class="center">b</th></tr>'
+        '<tr><td><code>c|c</code></td><td class="center">d|e</td></tr></table></div>'
+    ),
+    "(http://a.invalid/b_c.)": (
+        '<p>(<a href="http://a.invalid/b_c" title="http://a.invalid/b_c" target="_blank" '
+        'rel="noreferrer">http://a.invalid/b_c</a>.)</p>'
     ),
     "![a](http://a.invalid/b_(c))": (
         '<p><a href="http://a.invalid/b_(c)" title="http://a.invalid/b_(c)" target="_blank" '
@@ -83,11 +89,42 @@ def test_markdown(chat):
 
 
 def test_markdown_loses_no_letter_wherever_it_is_cut(chat):
-    whole = "\n".join(text for text in MARKDOWN if "http" not in text)
+    whole = "\n".join(text for text in MARKDOWN if "http" not in text).replace("<br>", " ")
     texts = [whole[:end] for end in range(len(whole))]
     texts += [f"{mark * 5000}a" for mark in ("> ", "- ", "*", "`a", "**a ", "[", "|-\n", " ")]
+    texts += [f"$${mark * 900}a$$" for mark in "{^_}&"]
     for text, shown in zip(texts, chat.page.evaluate(RENDER, [texts, "textContent"]), strict=True):
         assert re.findall("[a-z]", shown) == re.findall("[a-z]", text)
+
+
+def test_maths_tasks_and_a_sample_of_markdown(chat):
+    formula = r"x_1^2 = \frac{-b}{\sqrt{2a}} \cdot \boxed{\text{so it} \odd}"
+    texts = [f"So ${formula}$.", rf"\({formula}\)", f"$$\n{formula}\n$$", f"\\[\n{formula}\n\\]"]
+    shown = chat.page.evaluate(RENDER, [texts, "textContent"])
+    assert {each.removeprefix("So ").rstrip(".") for each in shown} == {
+        "x12=\u2212b2a⋅so\xa0it\\odd"
+    }
+    matrix = r"$$\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}$$"
+    sample = "```markdown\n```sh\nls\n```\n```"
+    chat.say(f"{texts[0]}\n\n{matrix}\n\n- [x] done\n- [ ] not\n\n{sample}\nafter")
+    above, below = (each.bounding_box() for each in chat.reply.locator("mfrac > *").all())
+    assert above["y"] + above["height"] <= below["y"]
+    expect(chat.reply.locator("mtr")).to_have_text(["12", "34"])
+    assert [x.is_checked() for x in chat.reply.get_by_role("checkbox").all()] == [True, False]
+    assert chat.reply.locator("pre").text_content() == "```sh\nls\n```"
+
+
+def test_the_answer_is_followed_while_typing_until_one_scrolls_away(chat):
+    gap = "scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight"
+    chat.say("line\n" * 60)
+    chat.send(ENDLESS)
+    for lines in (9, 2, 7):
+        chat.draft.fill("typing\n" * lines)
+    expect(chat.reply).to_contain_text(ENDLESS * (chat.reply.text_content().count(ENDLESS) + 40))
+    assert chat.page.evaluate(gap) < 24
+    chat.page.evaluate("scroller.scrollTop = 100")
+    expect(chat.reply).to_contain_text(ENDLESS * (chat.reply.text_content().count(ENDLESS) + 9))
+    assert chat.page.evaluate("scroller.scrollTop") == 100
 
 
 def test_code_is_copied_as_written(chat):
@@ -157,7 +194,7 @@ def test_settings_reach_the_server_and_a_refusal_loses_nothing(chat):
     for label, value in settings.items():
         chat.page.get_by_label(label).fill(value)
     chat.say("hello")
-    expect(chat.error).to_contain_text("top_p")
+    expect(chat.error).to_contain_text("In the settings, Top p must")
     expect(chat.draft).to_have_value("hello")
     assert chat.turns.count() == 2
 
@@ -177,6 +214,10 @@ def test_settings_reach_the_server_and_a_refusal_loses_nothing(chat):
 
 def test_pictures_are_sent_and_come_back_if_refused(chat):
     data, waiting = base64.b64decode(GIF), chat.button("Remove picture")
+    expect(chat.button("Add pictures")).to_be_hidden()
+    chat.page.evaluate(HAND_OVER, [list(data), "image/gif"])
+    expect(chat.error).to_have_text("This model takes no pictures.")
+    chat.offer_pictures()
     chat.page.evaluate(HAND_OVER, [list(data), "text/plain"])
     expect(chat.error).to_have_text("<i>name is not a picture.")
     chat.page.evaluate(HAND_OVER, [list(data), "image/gif"])
@@ -189,7 +230,7 @@ def test_pictures_are_sent_and_come_back_if_refused(chat):
     [message] = chat.say("what?")["messages"]  # the parrot cannot see
     picture = {"type": "image_url", "image_url": {"url": f"data:image/gif;base64,{GIF}"}}
     assert message["content"] == [picture, picture, {"type": "text", "text": "what?"}]
-    expect(chat.error).to_contain_text("image")
+    expect(chat.error).to_contain_text("takes no pictures: remove them")
     expect(waiting).to_have_count(2)
 
     stream = 'data: {"choices": [{"delta": {"content": "red"}}]}\n\ndata: [DONE]\n\n'

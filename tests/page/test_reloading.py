@@ -36,6 +36,7 @@ def fresh(browser, echo):
     """A profile of its own."""
     chat = Chat(browser, echo.url + ROOT)
     chat.give_key(KEY)
+    expect(chat.page.locator("#model")).to_be_visible()
     yield chat
     chat.page.context.close()
     assert chat.faults == []
@@ -43,6 +44,8 @@ def fresh(browser, echo):
 
 def attach(chat, side):
     """A square of noise, which takes three bytes a pixel."""
+    if chat.button("Add pictures").is_hidden():
+        chat.offer_pictures()
     pixels, file = random.Random(0).randbytes(3 * side**2), io.BytesIO()
     Image.frombytes("RGB", (side, side), pixels).save(file, "PNG", compress_level=0)
     picture = {"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()}
@@ -133,7 +136,7 @@ def test_text_beyond_the_quota_is_kept(fresh):
 
     fresh.page.evaluate("void (IDBObjectStore.prototype.put = null)")
     fresh.draft.fill("other" * 99)
-    expect(fresh.page.get_by_role("status")).to_have_text("The browser refuses to save the draft.")
+    expect(fresh.page.get_by_role("status")).to_contain_text("refuses to save the draft")
     fresh.draft.fill("")
     expect(fresh.page.get_by_role("status")).to_be_hidden()
 

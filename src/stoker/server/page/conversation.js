@@ -2,6 +2,7 @@
 
 import { streamChat } from "./api.js";
 import { byId } from "./dom.js";
+import { scrollToEnd, whileFollowing } from "./follow.js";
 import { kept } from "./tab.js";
 import { questionView, replyView } from "./turns.js";
 
@@ -9,20 +10,33 @@ const SAVING_PERIOD_MS = 1000; // of a running reply, in case the tab crashes
 
 const saved = kept("conversation");
 const list = byId("turns");
-const scroller = byId("scroller");
-const turns = saved.read([]);
 const save = () => saved.write(turns);
 
-/** The question that a reload found without a word of its reply, if any. It is in no turn. */
+/** A question and its reply, and so on. Only this module changes it. */
+export const turns = saved.read([]);
+
+/** What a turn's buttons do: `retry`, `edit` and `remove`. Each is given the place of its question. */
+export const actions = {};
+
+/** Whether a reload has found a reply running, and its question if it had not a word. That is in no turn. */
+export const wasInterrupted = turns.length > 0 && turns.at(-1).note === undefined;
 export const unanswered = endInterruptedReply();
 
-list.append(...turns.map((turn) => (turn.role === "user" ? questionView(turn) : replyView(turn).node)));
+setTurns([...turns]);
 scrollToEnd();
 
-export function forget() {
-  turns.length = 0;
+export function setTurns(others) {
+  turns.splice(0, Infinity, ...others);
   save();
-  list.replaceChildren();
+  list.replaceChildren(...turns.map((turn, place) => (place % 2 ? replyAt(place, turn).node : questionAt(place, turn))));
+}
+
+function questionAt(place, turn) {
+  return questionView(turn, { edit: (text) => actions.edit(place, text), remove: () => actions.remove(place) });
+}
+
+function replyAt(place, turn) {
+  return replyView(turn, { retry: () => actions.retry(place - 1) });
 }
 
 /**
@@ -34,8 +48,8 @@ export async function exchange(question, { system, ...fields }, signal) {
   const messages = [...turns, question].map(asMessage);
   if (system) messages.unshift({ role: "system", content: system });
 
-  const asked = questionView(question);
-  const view = replyView(reply);
+  const asked = questionAt(turns.length, question);
+  const view = replyAt(turns.length + 1, reply);
   list.append(asked, view.node);
   scrollToEnd();
   turns.push(question, reply);
@@ -47,9 +61,7 @@ export async function exchange(question, { system, ...fields }, signal) {
   const paint = () => {
     cancelAnimationFrame(frame);
     frame = null;
-    const following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24;
-    view.update();
-    if (following) scrollToEnd();
+    whileFollowing(view.update);
   };
   let error = null;
   try {
@@ -112,8 +124,4 @@ async function read(chunks, reply, changed) {
     tokens === 1 ? "1 token" : `${tokens} tokens`,
     tokens > 1 && seconds > 0.1 && `${((tokens - 1) / seconds).toFixed(1)} tokens/s`,
   ].filter(Boolean).join(" · ");
-}
-
-function scrollToEnd() {
-  scroller.scrollTop = scroller.scrollHeight;
 }

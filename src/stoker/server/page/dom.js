@@ -2,10 +2,10 @@
 
 export const byId = (id) => document.getElementById(id);
 
+/** Every tag here that begins with m is one of MathML. */
 export function element(tag, attributes = {}, children = []) {
-  const node = ["svg", "path"].includes(tag)
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
+  const space = ["svg", "path"].includes(tag) ? "2000/svg" : tag.startsWith("m") ? "1998/Math/MathML" : "1999/xhtml";
+  const node = document.createElementNS(`http://www.w3.org/${space}`, tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   for (const child of children) node.append(child);
   return node;
@@ -19,6 +19,10 @@ export function updateChildren(parent, nodes) {
     else if (!old.isEqualNode(node)) old.replaceWith(node);
   });
   while (parent.children.length > nodes.length) parent.lastElementChild.remove();
+}
+
+export function button(label, onclick) {
+  return Object.assign(element("button", { type: "button" }, [label]), { onclick });
 }
 
 export function copyButton(getText) {

@@ -1,19 +1,21 @@
-// The composer and the header: what a person does, and what follows from it.
+// What a person does, and what follows from it.
 
-import { listModels } from "./api.js";
-import { exchange, forget, unanswered } from "./conversation.js";
-import { byId, element } from "./dom.js";
+import { deleteChat, writeChat } from "./archive.js";
+import { archive, isCurrent, showChats, switchTo } from "./chats.js";
+import { actions, exchange, setTurns, turns, unanswered, wasInterrupted } from "./conversation.js";
+import { byId } from "./dom.js";
+import { scrollToEnd, whileFollowing } from "./follow.js";
 import { watchLoad } from "./load.js";
+import { chooseModel, chosenModel, hasModels, showModels, watchModels } from "./models.js";
 import { acceptPictures, setPictures, waitingPictures } from "./pictures.js";
 import { readSettings, showPanel } from "./settings.js";
 import { kept, lostPictures } from "./tab.js";
+import { isSending } from "./turns.js";
 
 const savedDraft = kept("draft");
-const savedModel = kept("model");
 const draft = byId("draft");
-const models = byId("model");
-const hasKeyboard = !matchMedia("(pointer: coarse)").matches;
 let running = null; // while a reply streams: its `controller`, and a promise that it is `over`
+let changes = Promise.resolve();
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
@@ -21,13 +23,9 @@ byId("composer").onsubmit = (event) => {
   else send();
 };
 
-models.onchange = () => savedModel.write(models.value);
-
 draft.oninput = draftChanged;
 draft.onkeydown = (event) => {
-  // Safari ends an input method's composition before the Enter that does so, which it marks 229.
-  const composing = event.isComposing || event.keyCode === 229;
-  if (event.key !== "Enter" || event.shiftKey || composing || !hasKeyboard) return;
+  if (!isSending(event)) return;
   event.preventDefault();
   if (!running) send();
 };
@@ -36,41 +34,108 @@ document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) running?.controller.abort();
 };
 
-byId("clear").onclick = async () => {
-  running?.controller.abort();
-  await running?.over;
-  forget();
-  showError(null);
-  showPanel(false);
-  draft.focus();
-};
+byId("clear").onclick = () =>
+  change(async () => {
+    const before = [...turns];
+    const chat = await show({}, []);
+    if (before.length) offerUndo("The last chat is in the list.", () => show(chat, before));
+  });
 
+actions.retry = (place) => change(() => askAgain(place, turns[place]?.content));
+actions.edit = (place, text) => change(() => askAgain(place, text));
+actions.remove = (place) =>
+  change(() => {
+    const before = [...turns];
+    replaceTurns(before.toSpliced(place, 2));
+    offerUndo("The question and its reply are deleted.", () => replaceTurns(before));
+  });
+
+showChats({
+  open: ({ chat, turns: others }) => (isCurrent(chat.id) && running ? showPanel(null) : change(() => show(chat, others))),
+  async remove({ chat, turns: others }) {
+    const wasOpen = isCurrent(chat.id);
+    if (wasOpen) await change(() => show({}, []));
+    await deleteChat(chat.id);
+    offerUndo("The chat is deleted.", async () => {
+      const restored = await writeChat(chat, others);
+      if (wasOpen) await show(restored, others);
+    });
+  },
+});
 setDraft(savedDraft.read("") + draft.value); // a quick hand may have typed already
 if (unanswered) takeBack(unanswered);
+if (turns.length && (wasInterrupted || isCurrent(undefined))) archive(turns);
 if (lostPictures) showError(new Error(`The browser has not kept ${lostPictures} of the pictures.`));
 acceptPictures(showError);
 watchLoad();
+watchModels(showError);
 showModels().catch(showError);
 
+/** Stops any reply, and then changes the conversation. One change ends before the next begins. */
+function change(act) {
+  running?.controller.abort();
+  const next = async () => {
+    running?.controller.abort();
+    await running?.over;
+    showError(null);
+    offerUndo(null);
+    await act();
+  };
+  return (changes = changes.then(next).catch(showError));
+}
+
+/** Opens another conversation, and resolves to the record of the one before. */
+function show(chat, others) {
+  const switching = switchTo(chat);
+  setTurns(others);
+  scrollToEnd();
+  chooseModel(chat.model);
+  showPanel(null);
+  draft.focus();
+  return switching;
+}
+
+function replaceTurns(others) {
+  setTurns(others);
+  archive(turns);
+}
+
 function send() {
-  const text = draft.value;
-  const pictures = waitingPictures();
-  const settings = (text.trim() || pictures.length) && readSettings();
+  const question = { role: "user", content: draft.value, pictures: waitingPictures() };
+  const settings = (question.content.trim() || question.pictures.length) && readSettings();
   if (!settings) return;
   setDraft("");
   setPictures([]);
+  offerUndo(null);
+  ask(question, settings, (answered) => answered || takeBack(question));
+}
+
+/** The turns from this question on give way to the new reply, if there is one. */
+function askAgain(place, content) {
+  const before = [...turns];
+  const settings = before[place] && readSettings();
+  if (!settings) return;
+  setTurns(before.slice(0, place));
+  ask({ ...before[place], content }, settings, (answered) => {
+    if (answered) return offerUndo("The earlier reply, and all after it, are replaced.", () => replaceTurns(before));
+    setTurns(before);
+    if (content !== before[place].content) takeBack({ content, pictures: [] });
+  });
+}
+
+function ask(question, settings, ended) {
   showError(null);
   byId("send").textContent = "Stop";
   const controller = new AbortController();
-  const fields = { ...settings, model: models.value || savedModel.read("") || undefined };
-  const question = { role: "user", content: text, pictures };
-  const over = exchange(question, fields, controller.signal).then(({ answered, error }) => {
+  const model = chosenModel();
+  const over = exchange(question, { ...settings, model }, controller.signal).then(({ answered, error }) => {
     running = null;
     byId("send").textContent = "Send";
     showError(error);
-    if (!answered) takeBack(question);
+    if (answered) archive(turns, model);
+    ended(answered);
     // The server may have been restarted with another model, or the key given only now.
-    if (error ? fields.model : answered && !models.value) showModels().catch(() => {});
+    if (error ? model : answered && !hasModels()) showModels().catch(() => {});
   });
   running = { controller, over };
 }
@@ -81,13 +146,11 @@ function takeBack({ content, pictures }) {
   setPictures([...pictures, ...waitingPictures()]);
 }
 
-async function showModels() {
-  const names = await listModels();
-  const chosen = savedModel.read("");
-  models.replaceChildren(...names.map((name) => element("option", { value: name }, [name])));
-  if (names.includes(chosen)) models.value = chosen;
-  models.hidden = false;
-  document.title = `${models.value} · stoker`;
+/** The offer stands until the conversation next changes. With null, it ends. */
+function offerUndo(text, undo) {
+  byId("undo").hidden = !text;
+  byId("undone").textContent = text ?? "";
+  byId("undo").lastElementChild.onclick = () => change(undo);
 }
 
 function showError(error) {
@@ -102,6 +165,8 @@ function setDraft(text) {
 
 function draftChanged() {
   savedDraft.write(draft.value);
-  draft.style.height = "auto";
-  draft.style.height = `${draft.scrollHeight}px`;
+  whileFollowing(() => {
+    draft.style.height = "auto";
+    draft.style.height = `${draft.scrollHeight}px`;
+  });
 }

@@ -1,6 +1,7 @@
 // The pictures that wait in the composer, as data URLs of the files' own bytes.
 
 import { byId, element } from "./dom.js";
+import { takesPictures } from "./models.js";
 import { kept } from "./tab.js";
 
 const saved = kept("tray");
@@ -20,6 +21,7 @@ export function setPictures(urls) {
 /** Takes files that are chosen, pasted, or dropped anywhere on the page. */
 export function acceptPictures(showError) {
   async function add(files) {
+    if (!takesPictures()) return showError(new Error("This model takes no pictures."));
     showError(null);
     for (const file of files) {
       await read(file).then((url) => setPictures([...waitingPictures(), url]), showError);

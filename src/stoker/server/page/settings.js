@@ -1,8 +1,10 @@
-// The settings form, and the button that shows its panel on a narrow screen.
+// The settings form, and the buttons that show a panel on a narrow screen.
 
 import { byId } from "./dom.js";
 import { noteSaved, stored } from "./storage.js";
 import { kept } from "./tab.js";
+
+const TOGGLES = { toggle: "settings", "toggle-chats": "chats" };
 
 // A new tab starts from each field's last edit in any tab. What it has then is its own.
 const shared = stored("localStorage", "settings");
@@ -19,17 +21,20 @@ form.oninput = ({ target: { name, value } }) => {
   own.write(values);
   noteSaved("settings of new tabs", shared.write({ ...shared.read({}), [name]: value }));
 };
-byId("toggle").onclick = () => showPanel(!document.body.classList.contains("panel-open"));
+for (const [id, panel] of Object.entries(TOGGLES)) {
+  byId(id).onclick = () => showPanel(document.body.dataset.panel === panel ? null : panel);
+}
 
-export function showPanel(open) {
-  document.body.classList.toggle("panel-open", open);
-  byId("toggle").setAttribute("aria-expanded", open);
+/** "settings", "chats", or null for the conversation. A wide screen shows all three anyway. */
+export function showPanel(shown) {
+  document.body.dataset.panel = shown ?? "";
+  for (const [id, panel] of Object.entries(TOGGLES)) byId(id).setAttribute("aria-expanded", panel === shown);
 }
 
 /** The fields that are filled in. If one is wrong, points at it and returns null. */
 export function readSettings() {
   if (!form.checkValidity()) {
-    showPanel(true);
+    showPanel("settings");
     form.reportValidity();
     return null;
   }

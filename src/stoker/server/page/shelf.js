@@ -90,8 +90,12 @@ async function change(edit) {
   await opening;
   const transaction = database.transaction(["records", "owners"], "readwrite");
   edit(transaction.objectStore("records"), transaction.objectStore("owners"));
+  await settled(transaction);
+}
+
+export function settled(transaction) {
   transaction.commit(); // at once, so that it does not need the page any more
-  await new Promise((resolve, reject) => {
+  return new Promise((resolve, reject) => {
     transaction.oncomplete = resolve;
     transaction.onabort = () => reject(transaction.error);
   });
@@ -101,7 +105,7 @@ function allOf(name) {
   return IDBKeyRange.bound([name], [name, []]); // an array sorts after every string
 }
 
-function resultOf(request) {
+export function resultOf(request) {
   return new Promise((resolve, reject) => {
     request.onsuccess = () => resolve(request.result);
     request.onerror = () => reject(request.error);
