@@ -64,7 +64,8 @@ showChats({
 });
 setDraft(savedDraft.read("") + draft.value); // a quick hand may have typed already
 if (unanswered) takeBack(unanswered);
-if (turns.length && (wasInterrupted || isCurrent(undefined))) archive(turns);
+// A retry that had no word yet must not cost the archive what it was to replace.
+if (turns.length && ((wasInterrupted && !unanswered) || isCurrent(undefined))) archive(turns);
 if (lostPictures) showError(new Error(`The browser has not kept ${lostPictures} of the pictures.`));
 acceptPictures(showError);
 watchLoad();
