@@ -6,7 +6,6 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-import stoker
 from stoker.checkpoint.kv_folder import KvFolder
 from stoker.checkpoint.weight_cache import identify
 from stoker.loader.plan import ModelPlan
@@ -32,7 +31,7 @@ def open_folder(plan: ModelPlan, folder: str) -> KvFolder:
         for model in (decoder.model, decoder.model.draft_head, plan.checked.encoder)
         if model
     ]
-    package = Path(stoker.__file__).parent
+    package = Path(__file__).parents[1]
     build = identify(each for kind in ("py", "so") for each in package.rglob(f"*.{kind}"))
     versions = [getattr(sys.modules.get(x), "__version__", None) for x in ("torch", "triton")]
     pages = [(x.pages.page_bytes, x.pages.slot_bytes, x.pages.groups) for x in decoder.executables]
