@@ -28,7 +28,7 @@ def test_an_op_matches_numpy(gpu, name):
             np.testing.assert_allclose(rows, wholes[sequence][first:last], rtol=0, atol=bound)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_mixed_workload_with_drafts_gives_the_reference_tokens(gpu, checkpoint):
     drafts = {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}
     assert_same(checkpoint("glm5")[1], gpu, workload(12), TIGHT | drafts)

@@ -120,7 +120,9 @@ def test_a_context_that_is_not_split_is_chosen_from_a_segment_at_a_time(monkeypa
         (FP16, 16, 2, 1, None, {"rotary_size": 0}),
     ],
 )
-@pytest.mark.parametrize("spans", [MIXED, MIXED[:1]], ids=["mixed", "alone"])
+@pytest.mark.parametrize(
+    "spans", [MIXED, pytest.param(MIXED[:1], marks=pytest.mark.full)], ids=["mixed", "alone"]
+)
 def test_attend_chosen(cache_type, size, group, kv_heads, rule, options, spans):
     options, dtype = dict(options), BF16 if cache_type.itemsize == 1 else cache_type
     layout = {"window": options.get("window"), "rotary_size": options.pop("rotary_size", None)}
