@@ -119,6 +119,7 @@ SOURCES = [
     *(pytest.param(f"head {each}", marks=slow) for each in ("eagle3", "assistant")),
     *(pytest.param(each, marks=full) for each in ("model eagle3", "model assistant")),
     *(pytest.param(f"head {each}", marks=full) for each in ("speculators", "deepseek", "nemotron")),
+    pytest.param("head glm5", marks=full),
 ]
 
 

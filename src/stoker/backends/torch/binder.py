@@ -143,9 +143,9 @@ class Binder:
                 return lambda step: ops.rope_table(integers(source, step), frequencies, magnitude)
             case op.Attention():
                 return self._attention(node)
-            case op.Rotate():
-                options = {"adjacent": node.adjacent, "backwards": node.backwards}
-                return lambda _, x, rope: ops.rotate(x, rope, node.head_size, node.start, **options)
+            case op.Rotate(head_size=size, start=start):
+                way = {"adjacent": node.adjacent, "backwards": node.backwards}
+                return lambda _, x, rope: ops.rotate(x, rope, size, start, **way)
             case op.Entries():
                 return self._cached_rows(node, node.width, node.group)
             case op.Compress():
@@ -418,7 +418,10 @@ class Binder:
     def _indexer(self, node: op.SumIndexer | op.MaxIndexer) -> Function:
         choose, rule = self._ops.choose, Choosing(node.count, node.group)
         if isinstance(node, op.MaxIndexer):
-            choose, rule = self._ops.choose_by_head, rule._replace(by_head=True, local=node.local)
+            choose, rule = (
+                self._ops.choose_by_head,
+                Choosing(node.count, node.group, True, node.local),
+            )
         return lambda _, queries, keys, weights=None: choose(queries, keys, rule, weights)
 
     def _convolution(self, node: op.Convolution) -> Function:

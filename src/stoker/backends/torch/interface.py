@@ -127,7 +127,8 @@ class PagedRows(NamedTuple):
     sequences: Sequences
 
 
-class Choosing(NamedTuple):
+@dataclass(frozen=True)
+class Choosing:
     """What an `Indexer` chooses."""
 
     count: int
