@@ -63,6 +63,7 @@ def test_deepseek_v4_as_it_is_published(tmp_path):
         rope_scaling={"type": "yarn", "factor": 4, "original_max_position_embeddings": 64},
     )
     assert errors(model, tmp_path).max() < TOLERANCE
+    assert len(start(tmp_path, runner="pooling").embed(["text"])[0].outputs.embedding) == 72
 
 
 @pytest.mark.parametrize("variant", ["deepseek-v4", pytest.param("glm5-next", marks=slow)])

@@ -89,7 +89,8 @@ def build(whole: Config) -> Graph:
         embed=streams.embed,
         rope_parameters=scaled,
     )
-    graph = common.with_harmless(graph, "mtp.*")
+    unused_head = [] if config.flag("tie_word_embeddings") else ["head.weight"]  # when it embeds
+    graph = common.with_harmless(graph, "mtp.*", *unused_head)
     return with_own_names(replace(graph, prefixes=("", "model.")))
 
 
