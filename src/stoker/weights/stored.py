@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -215,8 +216,9 @@ def find(
 def plain(weight: Weight, found: TensorInfo | None = None) -> StoredWeight:
     is_flipped = weight.transposed and not weight.per_head
     shape = weight.stored_as or stored_shape(weight)[:: -1 if is_flipped else 1]
-    if found and (shape, found.shape) == ((1,), ()):
-        shape = ()
+    is_vector = len(shape) == 1 and not weight.experts
+    if found and is_vector and shape[0] == math.prod(found.shape) == max(found.shape, default=1):
+        shape = found.shape  # with more or fewer axes of length 1
     dtype = float_dtype(found, "bfloat16")
     if weight.below:
         dtype = "int32" if found and found.dtype == "int32" else "int64"

@@ -133,10 +133,6 @@ def kimi_delta_attention(config: Config, log_decay_bound: float = 0.0) -> Block:
         weight = Weight(own, shape, stored_as=(width, 1, size), alternative=fused)
         return Convolution(x, weight, activation=activation(config))
 
-    def speeds(name: str, otherwise: Weight | None = None) -> Weight:
-        older = Weight(f"{name}.A_log", (heads,), stored_as=(1, 1, heads, 1), alternative=otherwise)
-        return Weight(older.name, (heads,), alternative=older)
-
     def block(x: Node, name: str, layer: int) -> Node:
         name = f"{name}.self_attn"
 
@@ -151,7 +147,7 @@ def kimi_delta_attention(config: Config, log_decay_bound: float = 0.0) -> Block:
             convolved(each, name, part, within)
             for each, part, within in zip(qkv, "qkv", side_by_side(*[width] * 3), strict=True)
         )
-        a_log, dt_bias = speeds(name, speeds(f"{name}.forget_gate")), of_decay("dt_bias", width)
+        a_log, dt_bias = of_decay("A_log", heads), of_decay("dt_bias", width)
         mixed = DeltaRule(
             values, queries, keys, head_size, dt, beta, a_log, dt_bias, log_decay_bound
         )
