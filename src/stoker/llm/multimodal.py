@@ -9,6 +9,7 @@ from typing import Any
 from stoker.config.engine import EngineArgs
 from stoker.contracts.runner import StepLimits
 from stoker.errors import RequestError
+from stoker.llm.metering import meter_tile
 from stoker.multimodal.encoder import PlacedTile
 from stoker.multimodal.parts import take_media
 from stoker.multimodal.processors.base import Segment
@@ -33,7 +34,7 @@ class MediaPrompts:
         self, args: EngineArgs, vision: Vision, tokenizer: Tokenizer, limits: StepLimits
     ) -> None:
         self._vision, self._tokenizer, self._context = vision, tokenizer, limits.max_context
-        self._reader = MediaReader(vision, args, limits.max_tile_tokens)
+        self._reader = MediaReader(vision, args, limits.max_tile_tokens, meter_tile)
         self._brackets = vision.processor.video_brackets
         self._placeholder_ids = vision.processor.placeholders
         self._image_id = vision.processor.image_token_id

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from stoker.config.engine import EngineArgs
@@ -28,8 +28,11 @@ class MediaReader:
     It is safe on any thread. It may wait for the network, so keep it off an event loop.
     """
 
-    def __init__(self, vision: Vision, args: EngineArgs, max_tile_tokens: int = 0) -> None:
-        self._vision = vision
+    def __init__(
+        self, vision: Vision, args: EngineArgs, max_tile_tokens: int, meter: Callable[[int], None]
+    ) -> None:
+        """`meter` gets the number of tokens of each tile that is read. It may raise."""
+        self._vision, self._meter = vision, meter
         vision.processor.max_tile_tokens = max_tile_tokens
         self._counts, self._options = args.limit_mm_per_prompt, args.mm_processor_kwargs
         kinds = vision.processor.placeholders
@@ -87,7 +90,8 @@ class MediaReader:
                     if isinstance(item, str | bytes | os.PathLike):
                         item = read_source(item, self._vision.limits)
                     with self._decoding[kind]:
-                        own, room = _within(self._segments(kind, item, processor), room, context)
+                        unread = self._segments(kind, item, processor)
+                        own, room = self._within(unread, room, context)
                 except BadMedia as problem:
                     subject = f"{kind.title()} {number}" if listed[1:] else f"The {kind}"
                     raise RequestError(f"{subject} {problem}.", "prompt") from None
@@ -100,20 +104,24 @@ class MediaReader:
             return processor.image(read_picture(item, limits))
         return processor.video(read_video(item, processor.choose_frames, limits))
 
-
-def _within(segments: Iterator[Segment], room: int, context: int) -> tuple[list[Segment], int]:
-    taken = []
-    for segment in segments:
-        taken.append(segment)
-        room -= segment.num_tokens if isinstance(segment, Tile) else 0
-        if room < 0:
-            raise ContextOverflow(
-                f"This model's maximum context length is {context} tokens, and the prompt's "
-                "images alone take more; send fewer.",
-                context - room,
-                context,
-            )
-    return taken, room
+    def _within(
+        self, segments: Iterator[Segment], room: int, context: int
+    ) -> tuple[list[Segment], int]:
+        taken = []
+        for segment in segments:
+            taken.append(segment)
+            if not isinstance(segment, Tile):
+                continue
+            room -= segment.num_tokens
+            if room < 0:
+                raise ContextOverflow(
+                    f"This model's maximum context length is {context} tokens, and the prompt's "
+                    "images alone take more; send fewer.",
+                    context - room,
+                    context,
+                )
+            self._meter(segment.num_tokens)
+        return taken, room
 
 
 def _listed(kind: object, given: Any) -> list[Any]:

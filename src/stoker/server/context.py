@@ -13,8 +13,9 @@ from starlette.datastructures import Headers
 from stoker.config.server import ServiceArgs
 from stoker.errors import RequestError
 from stoker.llm.lora import with_adapter
+from stoker.llm.metering import metering_tiles
 from stoker.llm.model import Model
-from stoker.llm.request import GenerationRequest, PreparedRequest
+from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.records import Record
 from stoker.sampling_params import SamplingParams
 from stoker.server import footprint
@@ -81,9 +82,9 @@ class RequestContext(Record, kw_only=True):
         for request in requests:
             if not request.prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
-            prepared = self.scoped(self.model.prepare(request))
-            size = params.n * footprint.of_prompt(prepared) + footprint.of_media(prepared)
-            self.slot.take(size=size, param=culprit)
+            with metering_tiles(self._take_tile):
+                prepared = self.scoped(self.model.prepare(request))
+            self.slot.take(size=params.n * footprint.of_prompt(prepared), param=culprit)
             prompts.append(prepared.seeded(seeds) if seeds else prepared)
         if self.args.enable_log_requests:
             logger.info(
@@ -96,9 +97,21 @@ class RequestContext(Record, kw_only=True):
             )
         return prompts
 
+    def tokenize(
+        self, prompt: str | ChatPrompt, *, add_special_tokens: bool, max_bytes: int
+    ) -> list[int]:
+        """As the model's, with any pictures counted against the slot."""
+        with metering_tiles(self._take_tile):
+            return self.model.tokenize(
+                prompt, add_special_tokens=add_special_tokens, max_bytes=max_bytes
+            )
+
     def scoped(self, prepared: PreparedRequest) -> PreparedRequest:
         """The request with this caller's adapter, in this tenant's part of the caches."""
         return with_adapter(prepared.isolated(self.tenant), self.adapter)
+
+    def _take_tile(self, num_tokens: int) -> None:
+        self.slot.take(size=footprint.of_tile(num_tokens), param="prompt")
 
 
 @contextmanager

@@ -58,5 +58,5 @@ def of_prompt(prepared: PreparedRequest) -> int:
     return len(prepared.prompt_token_ids) * per_token + len(prepared.prompt or "")
 
 
-def of_media(prepared: PreparedRequest) -> int:
-    return _IMAGE_TOKEN * sum(each.end - each.start for each in prepared.requests[0].media)
+def of_tile(num_tokens: int) -> int:
+    return _IMAGE_TOKEN * num_tokens

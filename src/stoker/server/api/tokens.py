@@ -53,7 +53,7 @@ def tokenize(context: RequestContext, body: TokenizeBody) -> Response:
     else:
         raise RequestError("Exactly one of prompt and messages is required.", "prompt")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    ids = context.model.tokenize(prompt, add_special_tokens=special, max_bytes=MAX_TEXT_BYTES)
+    ids = context.tokenize(prompt, add_special_tokens=special, max_bytes=MAX_TEXT_BYTES)
     spellings = (
         context.model.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
     )

@@ -173,7 +173,7 @@ def count_tokens(context: RequestContext, body: CountBody) -> Response:
 
 
 def _num_tokens(context: RequestContext, chat: ChatPrompt) -> int:
-    return len(context.model.tokenize(chat, add_special_tokens=False, max_bytes=MAX_TEXT_BYTES))
+    return len(context.tokenize(chat, add_special_tokens=False, max_bytes=MAX_TEXT_BYTES))
 
 
 ROUTES = [
