@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 from stoker import SamplingParams
 from stoker.config.engine import EngineArgs
@@ -111,6 +112,31 @@ def test_how_many_frames_are_taken(family, video, options, count, tiny):
     options |= {"min_pixels": 1, "max_pixels": 1}  # so that two frames are one token
     prompt = {"prompt": FILM, "multi_modal_data": {"video": video}, "mm_processor_kwargs": options}
     assert 2 * run(llm, prompt).prompt_token_ids.count(IDS["video"]) == count
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_repeated_frame_is_resized_once(as_file, tiny, monkeypatch):
+    llm, video = start(tiny("qwen3_vl").folder, threads=1), FRAMES[:2]
+    resized, resize = [], Image.Image.resize
+    monkeypatch.setattr(
+        Image.Image, "resize", lambda x, *size: resized.append(x) or resize(x, *size)
+    )
+
+    def seen(frames, **options):
+        data = {"video": film(frames) if as_file else frames}
+        return run(llm, {"prompt": FILM, "multi_modal_data": data, "mm_processor_kwargs": options})
+
+    repeated = seen(video, num_frames=8).prompt_token_ids
+    assert [each.tobytes() for each in resized] == [each.tobytes() for each in video]
+    whole = seen(FRAMES[:8], num_frames=8).prompt_token_ids
+    assert repeated.count(IDS["video"]) == whole.count(IDS["video"])
+
+
+def test_the_positions_of_all_videos_together_are_bounded(tiny):
+    llm, video = start(tiny("qwen2_5_vl").folder, threads=1), ([noise(12, 12)] * 200, {"fps": 1e-6})
+    assert run(llm, {"prompt": FILM, "multi_modal_data": {"video": video}}).outputs
+    with pytest.raises(RequestError, match="check their fps"):
+        run(llm, {"prompt": FILM * 3, "multi_modal_data": {"video": [video] * 3}})
 
 
 def test_a_small_machine_scales_the_largest_pictures_down(tiny, monkeypatch, caplog):
@@ -277,6 +303,21 @@ def test_a_key_is_refused(family, section, changes, sentence, tiny):
     settings = {"hf_overrides": {section: changes}, "load_format": "dummy"}
     with pytest.raises(StartError, match=sentence):
         plan_model(EngineArgs(model=str(tiny(family).folder), **settings))
+
+
+@slow
+def test_pictures_are_counted_while_they_are_read(tiny):
+    """The reading ends at the limit on memory, so it never comes to the damaged file."""
+    side, dot = 120 * UNIT, data_url(encoded(noise(1, 1)))
+    options = {"min_pixels": side**2, "max_pixels": side**2}
+    flags = "--mm-processor-kwargs", json.dumps(options), "--max-model-len", "120000"
+    longer = "--hf-overrides", json.dumps({"text_config": {"max_position_embeddings": 120_000}})
+    body = {"messages": asking("What?", *[dot] * 8, data_url(b"damaged"))}
+    with launch(STOKER, tiny("qwen3_vl").folder, *flags, *longer) as server:
+        server.wait_until_ready()
+        for path in (CHAT, "/tokenize"):
+            status, reply = server.request(path, body)
+            assert status == 400 and b"MiB of memory" in reply
 
 
 @slow

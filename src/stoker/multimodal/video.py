@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
@@ -43,7 +45,7 @@ Chooser = Callable[[Clip], Sequence[int]]  # the numbers of at least one frame, 
 
 
 def read_video(given: object, choose: Chooser, limits: MediaLimits) -> Iterator[Frame]:
-    """The chosen frames, each decoded when it is asked for.
+    """The chosen frames, each decoded when it is asked for. One that repeats is the same picture.
 
     `given` is a file's bytes, a sequence of pictures, or such a sequence and a map with its `fps`.
     """
@@ -86,8 +88,9 @@ def _take(
     is_sampled = numbers is not None or metadata.get("do_sample_frames") is False
     chosen = choose(Clip(len(frames), rate, is_sampled=is_sampled))
     rate *= len(chosen) / len(frames)
-    for index in chosen:
-        yield Frame(times[index], read_picture(frames[index], limits), len(chosen), rate)
+    for index, repeats in groupby(chosen):
+        picture = read_picture(frames[index], limits)
+        yield from (Frame(times[index], picture, len(chosen), rate) for _ in repeats)
 
 
 def _decode(data: bytes, choose: Chooser, limits: MediaLimits) -> Iterator[Frame]:
@@ -111,13 +114,14 @@ def _decode(data: bytes, choose: Chooser, limits: MediaLimits) -> Iterator[Frame
             fps = float(stream.average_rate or stream.guessed_rate or ASSUMED_FPS)
             wanted = [times[index] for index in choose(Clip(len(times), fps, is_file=True))]
             rate = len(wanted) / len(times) * fps
-            frames = _frames_at(wanted, keyframes, container, stream, limits)
-            for time, frame in zip(wanted, frames, strict=True):
+            repeats = Counter(wanted)
+            frames = _frames_at([*repeats], keyframes, container, stream, limits)
+            for (time, count), frame in zip(repeats.items(), frames, strict=True):
                 limits.check_pixels(frame.width, frame.height)
                 picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
                 picture = picture.rotate(frame.rotation, expand=True)  # phones film on their side
                 seconds = float((time - times[0]) * (stream.time_base or 0))
-                yield Frame(seconds, picture, len(wanted), rate)
+                yield from [Frame(seconds, picture, len(wanted), rate)] * count
     except (av.FFmpegError, OSError, ValueError):
         raise BadMedia("is damaged, or is none of MP4, MOV, WebM, MKV, AVI, TS and GIF") from None
 

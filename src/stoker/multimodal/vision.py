@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import Runner, StepLimits
+from stoker.errors import RequestError
 from stoker.models.mrope import MRope
 from stoker.models.multimodal import Tower
 from stoker.multimodal.encoder import Encoder, EncoderCache, PlacedTile
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from stoker.backends.base import Headed
 
 log = logging.getLogger("stoker")
+
+_MOST_SHIFT = 2**30  # so that a shifted position has 32 bits
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Vision:
         """The items of a prompt, from its tiles in order, each with its first token's position.
 
         With M-RoPE, the text after a tile goes on from the largest of its positions.
+        Raises `RequestError`.
         """
         placed, origin, shift = [], 0, 0
         for start, tile in tiles:
@@ -81,6 +85,9 @@ class Vision:
             origin = start + shift if tile.time is None else origin
             if self.mrope:
                 shift = origin + max(*tile.grid, 1 + (tile.time or 0)) - end
+            if shift > _MOST_SHIFT:
+                message = "The videos last too long for this model's positions: check their fps."
+                raise RequestError(message, "prompt")
             cost = math.ceil(tile.num_patches * sum(self.costs.of(tile.num_patches)))
             facts = tile.digest(), self.tower.bidirectional is not None, cost, self.cache
             placed.append(PlacedTile(tile, start, end, *facts, origin, before, shift))

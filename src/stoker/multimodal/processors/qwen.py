@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from stoker.checkpoint.config import MAX_COUNT, Config
+from stoker.checkpoint.config import Config
 from stoker.models.multimodal import Tower
 from stoker.multimodal.limits import BadMedia
 from stoker.multimodal.processors.base import Processor, Segment, levels_of
@@ -86,11 +86,19 @@ class QwenProcessor(Processor):
 
     def _groups(self, frames: Iterator[Frame]) -> Iterator[tuple[list[Frame], Any]]:
         """The frames of each tile, with their pixels. The last frame fills up the last tile."""
-        size = None
-        while group := list(islice(frames, self.tower.frames)):
+        small = self._resized_frames(frames)
+        while group := list(islice(small, self.tower.frames)):
             group += group[-1:] * (self.tower.frames - len(group))
-            size = size or self._frame_size(group[0])
-            yield group, np.stack([np.asarray(self._resized(x.picture, *size)) for x in group])
+            yield group, np.stack([np.asarray(each.picture) for each in group])
+
+    def _resized_frames(self, frames: Iterator[Frame]) -> Iterator[Frame]:
+        """Each picture is resized once, as `num_frames` may repeat it thousands of times."""
+        size = last = None
+        for frame in frames:
+            size = size or self._frame_size(frame)
+            if frame.picture is not last:
+                last, small = frame.picture, self._resized(frame.picture, *size)
+            yield frame._replace(picture=small)
 
     def _fitted(self, size: Size, least: float, most: float) -> Size:
         """Whole cells in nearly the same shape, as near to the same size as the bounds allow."""
@@ -193,8 +201,6 @@ class Qwen2Processor(QwenProcessor):
             # In float32, as transformers has it: the product is cut to a whole number.
             seconds = np.float32(self.tower.frames / group[0].rate)
             time = int(np.float32(number) * (np.float32(self._positions_a_second) * seconds))
-            if time > MAX_COUNT // 2:
-                raise BadMedia("is too long for this model's positions: check its fps")
             token = self._video_token_id
             yield Tile(self.tower, pixels, self._video_levels, token, time if number else None)
 
