@@ -153,7 +153,9 @@ class CpuExecutable:
 
     def _lower(self, at: Addresses, num_parts: int | None = None) -> Lowering:
         nodes = [node for part in self._parts[:num_parts] for node in part]
-        return Lowering(self._spec, nodes, self.pages, at, self._kernels.compresses, self._fixed)
+        # Only tables would be left to compress, and a row of one costs its whole panel.
+        compress = self._kernels.compresses and not (self._fixed and self._spec.graph.whole_spans)
+        return Lowering(self._spec, nodes, self.pages, at, compress, self._fixed)
 
     def _packed_weights(
         self,

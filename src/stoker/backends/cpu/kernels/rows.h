@@ -93,10 +93,12 @@ inline void run(const PoolOp& op, const Worker& worker) {
 
 inline void run(const MapOp& op, const Worker& worker) {
   const float cap = op.cap;
+  const bool only_norms = op.activation.function == Function::none && op.factor == 1 &&
+                          !(op.up.data || op.factors || op.bias || cap || op.low || op.addend.data);
   worker.for_each(worker.count(op.out), [&](int64_t row) {
     float* out = row_of(op.out, row);
     normalise(row_of(op.x, row), op.x.width, op.norm, out);
-    for (int64_t i = 0; i < op.x.width; i += kLanes) {
+    for (int64_t i = 0; !only_norms && i < op.x.width; i += kLanes) {
       Vec x = load(out + i);
       x = op.up.data ? gate(op.activation, x, load(row_of(op.up, row) + i)) : activate(op.activation, x);
       x *= float(op.factor);
