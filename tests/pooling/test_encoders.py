@@ -83,6 +83,7 @@ def test_embeddinggemma_2_alone_and_within_its_multimodal_config(tmp_path, is_wh
         assert_close(each.outputs.data, expected)
 
 
+@pytest.mark.slow
 def test_embeddinggemma_as_sentence_transformers_saves_it(tmp_path):
     write(plain := tmp_path / "plain", "gemma3_text", **GEMMA)
     same = torch.nn.Identity()

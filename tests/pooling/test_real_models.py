@@ -157,7 +157,7 @@ def test_cohere_embeds(embedder, embed):
     assert reply["embeddings"] == {"float": [vectors[1].tolist()]}
 
 
-@pytest.mark.parametrize("server", ["embedder", "reranker"])
+@pytest.mark.parametrize("server", ["embedder", pytest.param("reranker", marks=pytest.mark.slow)])
 def test_limits_for_each_side_and_no_documents(server, request):
     server = request.getfixturevalue(server)
     long = {"query": QUERY, "documents": [TEXTS[2] * 900, "coal"]}
@@ -171,6 +171,7 @@ def test_limits_for_each_side_and_no_documents(server, request):
     assert server.json("/score", {"queries": "a", "documents": []})["data"] == []
 
 
+@pytest.mark.slow
 def test_the_rerank_of_text_embeddings_inference(reranker):
     body = {"query": QUERY, "texts": TEXTS[:2]}
     logits = [

@@ -28,6 +28,7 @@ HARMLESS = (
     *("*embeddings.position_ids", "*embeddings.token_type_ids", "*pooler.dense.*"),
     *("cls.*", "lm_head.*", "vocab_*"),  # the heads of pre-training
 )
+PROJECTIONS = ("attention.self.query", "attention.self.key", "attention.self.value")
 
 
 class Names(NamedTuple):
@@ -35,7 +36,7 @@ class Names(NamedTuple):
 
     prefix: str
     layers: str = "encoder.layer"
-    projections: tuple[str, ...] = tuple(f"attention.self.{x}" for x in ("query", "key", "value"))
+    projections: tuple[str, ...] = PROJECTIONS
     attention_output: str = "attention.output.dense"
     attention_norm: str = "attention.output.LayerNorm"
     up: str = "intermediate.dense"
