@@ -97,6 +97,7 @@ def test_minimax_as_it_is_published(editable):
         ("minimax-m3-text-tuned", "index_n_heads", 3),
         ("minimax-m3-text-tuned", "rotary_dim", 4),
         ("minimax-m3-text-tuned", "attention_output_gate", True),
+        ("minimax-m3-text-tuned", "swiglu_beta", 0.0),
         ("minimax-m3-text-tuned", "sparse_attention_config", {"sparse_init_block": 1}),
         (
             "minimax-m3-text-tuned",

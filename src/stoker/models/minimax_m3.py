@@ -43,6 +43,7 @@ AS_PUBLISHED = {
     "qk_norm_type": "per_head",
     "scoring_func": "sigmoid",
     "n_shared_experts": 1,
+    "swiglu_beta": 1,
 }
 SPARSE_AS_PUBLISHED = {
     "use_sparse_attention": True,
