@@ -299,5 +299,5 @@ def test_the_manuals_table_of_families_is_current():
 
 def test_a_well_known_family_is_refused_with_what_it_needs():
     assert LACKS.keys().isdisjoint([*FAMILIES, *ALIASES])
-    with pytest.raises(StartError, match="'deepseek_v4' are not supported, as stoker lacks comp"):
-        build_graph(Config({"model_type": "deepseek_v4"}))
+    with pytest.raises(StartError, match="'deepseek_v41' are not supported, as stoker lacks hash"):
+        build_graph(Config({"model_type": "deepseek_v41"}))

@@ -42,6 +42,7 @@ ALIASES = {
 # What stoker would need for well-known families that it does not run.
 LACKS = {
     **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], "hashed n-gram embeddings"),
+    "deepseek_v41": "hashed n-gram embeddings, and compressed entries that layers share",
     "kimi_k3": "attention over earlier layers' outputs, and a gate on latent attention",
     "mimo_v2_flash": "attention whose values are narrower than its keys",
     **dict.fromkeys(["step3p5", "step3p7"], "a GLU with a limit for each layer"),
