@@ -136,6 +136,19 @@ def test_a_handle_is_passed_on_shut_and_opened_on_the_readers_gpu(monkeypatch, s
     assert in_rank.tensor == opened and "tensor" not in vars(in_engine)
 
 
+def test_torchs_count_of_one_reader_is_given_back_at_once(monkeypatch):
+    released, given = [], dict.fromkeys(inspect.signature(rebuild).parameters)
+    given |= {"storage_cls": torch.TypedStorage, "ref_counter_handle": b"/its"}
+    given |= {"ref_counter_offset": 7}
+    monkeypatch.setattr(reductions, "reduce_tensor", lambda _: (rebuild, given.values()))
+    monkeypatch.setattr(
+        torch.UntypedStorage, "_release_ipc_counter_cuda", lambda *place: released.append(place)
+    )
+    in_engine = pickle.loads(pickle.dumps(gpu_array.GpuArray(None)))
+    in_rank = pickle.loads(pickle.dumps(in_engine))
+    assert released == [(b"/its", 7)] and b"/its" not in vars(in_rank)["_handle"][1]
+
+
 def test_a_tied_head_is_compared_where_it_is(gpu, pair, downloads):  # noqa: F811
     old, new = pair("llama-tied-biased")
     tensors = {name: tensor.to(DEVICE) for name, tensor in tensors_of(new).items()}

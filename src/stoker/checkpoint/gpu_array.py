@@ -15,6 +15,7 @@ from stoker.checkpoint.safetensors import DTYPES
 
 STORAGE = dict(DTYPES.values())  # the numpy type that holds the bits of each of torch's
 SUMMED_VALUES = 1 << 24  # at a time
+_NO_COUNTER = b"/stoker_no_counter"  # a reader passes over a file that is not there
 
 
 def host_array(tensor: Any) -> NDArray[Any]:
@@ -30,6 +31,20 @@ def can_map(reader: int, source: int) -> bool:
     return reader == source or sys.modules["torch"].cuda.can_device_access_peer(reader, source)
 
 
+def _uncounted_handle(tensor: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A handle for any number of readers, which leaves the tensor's life to its giver.
+
+    Torch counts down from one reader, in an unsigned word, and frees the tensor only at zero. So
+    with no reader, or with two, the giver's GPU would never get that memory back.
+    """
+    rebuild, given = import_module("torch.multiprocessing.reductions").reduce_tensor(tensor)
+    arguments = signature(rebuild).bind(*given).arguments
+    if counter := arguments.get("ref_counter_handle"):
+        arguments["storage_cls"]._release_ipc_counter(counter, arguments["ref_counter_offset"])
+        arguments["ref_counter_handle"] = _NO_COUNTER
+    return rebuild, tuple(arguments.values())
+
+
 class GpuArray:
     """It is cut and reshaped where it is. All else that numpy does is to a copy on the host.
 
@@ -41,8 +56,7 @@ class GpuArray:
         self.tensor = tensor
 
     def __getstate__(self) -> dict[str, Any]:
-        reductions = import_module("torch.multiprocessing.reductions")
-        return {"_handle": vars(self).get("_handle") or reductions.reduce_tensor(self.tensor)}
+        return {"_handle": vars(self).get("_handle") or _uncounted_handle(self.tensor)}
 
     @cached_property
     def tensor(self) -> Any:
