@@ -137,6 +137,24 @@ def test_every_source_of_drafts_gives_the_plain_loops_tokens(source, gpu, pair, 
     assert True in moves and (False in moves or source == "head eagle3")
 
 
+@pytest.mark.full
+@pytest.mark.usefixtures("every_offer")
+@pytest.mark.parametrize("gpu", ["triton"], indirect=True)
+@pytest.mark.parametrize("source", ["head qwen3.5", "model qwen3.5"])
+def test_drafts_follow_drafts_through_the_kernels(source, gpu, pair, halves, tmp_path):
+    folder, drafts = drafted_by(source, pair, tmp_path / "draft")
+    llm = start(folder, **gpu | drafts, max_model_len=32, max_num_seqs=4)
+    prompts = [random_tokens(3), random_tokens(2, 1)]
+    params = SamplingParams(seed=0, max_tokens=10, ignore_eos=True, presence_penalty=0.5)
+    ours, expected = (
+        [x.outputs[0].token_ids for x in generate(each, prompts, params)]
+        for each in (llm, start(folder))
+    )
+    assert ours == expected
+    assert True in {moved for drafts, unsure, moved in halves if drafts and unsure}
+    assert 0 < stats_of(llm).num_accepted_tokens < stats_of(llm).num_draft_tokens
+
+
 @pytest.mark.usefixtures("every_offer")
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_step_is_launched_before_anything_of_the_last_is_read(
