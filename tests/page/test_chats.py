@@ -101,6 +101,47 @@ def test_an_edit_that_is_refused_loses_nothing_and_a_running_reply_is_kept(fresh
     expect(fresh.reply).to_contain_text("Stopped")
 
 
+def test_a_reload_before_a_retrys_first_word_replaces_nothing(fresh):
+    for text in "ab":
+        fresh.say(text)
+    fresh.page.evaluate("void (window.fetch = () => new Promise(() => {}))")
+    fresh.button("Retry").first.click()
+    expect(said(fresh)).to_have_text(["a"])
+    fresh.reload()
+    expect(said(fresh)).to_have_text([*"ab"])
+
+
+def test_a_double_click_deletes_one_chat_and_undo_has_its_running_reply(fresh):
+    fresh.say("a")
+    fresh.button("New chat").click()
+    fresh.say("b")
+    fresh.send(ENDLESS)
+    expect(fresh.reply).to_contain_text(ENDLESS * 2)
+    fresh.button("Delete the chat: b").click()
+    expect(titles(fresh)).to_have_text(["a"])
+    fresh.button("Delete the chat: a").dispatch_event("click", {"detail": 2})
+    fresh.button("Undo").click()
+    expect(said(fresh)).to_have_text(["b", ENDLESS])
+    expect(titles(fresh)).to_have_text([*"ba"])
+
+
+def test_a_chat_that_the_browser_has_refused_is_not_left_unasked(fresh):
+    fresh.say("a")
+    expect(titles(fresh)).to_have_count(1)
+    fresh.page.evaluate("void (IDBObjectStore.prototype.put = () => { throw new Error('full') })")
+    fresh.say("b")
+    for name in ("New chat", "a"):
+        with fresh.page.expect_event("dialog") as asked:
+            fresh.button(name).dispatch_event("click")
+        asked.value.dismiss()
+        expect(said(fresh)).to_have_text([*"ab"])
+    fresh.reload()  # and now it takes it
+    fresh.button("New chat").click()
+    expect(fresh.turns).to_have_count(0)
+    fresh.button("a").click()
+    expect(said(fresh)).to_have_text([*"ab"])
+
+
 def test_a_chosen_model_is_seen_to_load_or_to_fail(browser, tmp_path):
     for name in ("one", "three", "two"):
         save(random_model("llama"), tmp_path / name)

@@ -1,14 +1,15 @@
 // The list of conversations, and the archive's copy of the one that this tab has open.
 
 import { deleteChat, listChats, onChange, readChat, writeChat } from "./archive.js";
-import { byId, element } from "./dom.js";
-import { noteSaved } from "./storage.js";
+import { byId, element, onFirstClick } from "./dom.js";
+import { noteSaved, stored } from "./storage.js";
 import { kept } from "./tab.js";
 
 const TITLE_LETTERS = 80;
 
 const saved = kept("chat");
 let current = saved.read({}); // its record in the archive, as this tab last saw it
+const behind = stored("sessionStorage", "unarchived"); // whether the archive lacks its last change
 let queue = Promise.resolve();
 
 /** Each step sees the record that the one before it has left. */
@@ -28,10 +29,21 @@ function setCurrent(chat) {
 
 export const isCurrent = (id) => id === current.id;
 
+/** These wait for the writes under way. */
+export const isArchived = () => inOrder(() => !behind.read(false));
+export const findChat = (id) => inOrder(() => readChat(id));
+
+/** Resolves to the archive's turns of the open conversation, unless another tab has changed them. */
+export async function archivedTurns() {
+  const found = current.id && (await findChat(current.id).catch(() => null));
+  return found && found.chat.revision === current.revision ? found.turns : [];
+}
+
 /** Resolves to whether the browser took the open conversation's turns. */
 export function archive(turns, model) {
   const copy = structuredClone(turns);
   const writing = inOrder(async () => {
+    behind.write(true);
     if (copy.length) {
       const title = [...copy[0].content.trim().slice(0, 2 * TITLE_LETTERS)].slice(0, TITLE_LETTERS).join("");
       const fields = { title: title || "A picture", model: model ?? current.model, updated: Date.now() };
@@ -41,6 +53,7 @@ export function archive(turns, model) {
       setCurrent({});
       if ((await readChat(id))?.chat.revision === revision) await deleteChat(id);
     }
+    behind.write(false);
   });
   return writing.then(() => true, () => false).then((isSaved) => (noteSaved("list of chats", isSaved), isSaved));
 }
@@ -50,22 +63,19 @@ export function switchTo(chat = {}) {
   return inOrder(() => {
     const before = current;
     setCurrent(chat);
+    behind.write(false);
     return before;
   });
 }
 
-/** `open` and `remove` are given what `readChat` gives. */
+/** `open` and `remove` are given a chat's id. */
 export function showChats({ open, remove }) {
-  const withChat = (id, act) => async () => {
-    const found = await inOrder(() => readChat(id));
-    if (found) act(found);
-  };
   const row = ({ id, title }) => {
     const attributes = { type: "button", title, dir: "auto", "data-id": id, "aria-current": isCurrent(id) };
     const opener = element("button", attributes, [title]);
     const remover = element("button", { type: "button", "aria-label": `Delete the chat: ${title}` }, ["×"]);
-    opener.onclick = withChat(id, open);
-    remover.onclick = withChat(id, remove);
+    opener.onclick = () => open(id);
+    remover.onclick = onFirstClick(() => remove(id));
     return element("li", {}, [opener, remover]);
   };
   const update = () => listChats().then((chats) => byId("chat-list").replaceChildren(...chats.map(row)), () => {});

@@ -25,6 +25,9 @@ export function button(label, onclick) {
   return Object.assign(element("button", { type: "button" }, [label]), { onclick });
 }
 
+/** For a button that deletes: a double click's second half would hit what has moved up into its place. */
+export const onFirstClick = (act) => (event) => event.detail > 1 || act();
+
 export function copyButton(getText) {
   const button = element("button", { type: "button" }, ["Copy"]);
   button.hidden = !navigator.clipboard; // browsers offer it on HTTPS and loopback only

@@ -1,7 +1,7 @@
 // What a person does, and what follows from it.
 
 import { deleteChat, writeChat } from "./archive.js";
-import { archive, isCurrent, showChats, switchTo } from "./chats.js";
+import { archive, archivedTurns, findChat, isArchived, isCurrent, showChats, switchTo } from "./chats.js";
 import { actions, exchange, setTurns, turns, unanswered, wasInterrupted } from "./conversation.js";
 import { byId } from "./dom.js";
 import { scrollToEnd, whileFollowing } from "./follow.js";
@@ -36,9 +36,12 @@ document.onkeydown = (event) => {
 
 byId("clear").onclick = () =>
   change(async () => {
-    const before = [...turns];
+    if (!(await mayLeave())) return;
+    const [before, isListed] = [[...turns], isArchived()];
     const chat = await show({}, []);
-    if (before.length) offerUndo("The last chat is in the list.", () => show(chat, before));
+    if (!before.length) return;
+    if (await isListed) return offerUndo("The last chat is in the list.", () => show(chat, before));
+    offerUndo("The last chat is not saved.", () => show(chat, before).then(() => archive(turns)));
   });
 
 actions.retry = (place) => change(() => askAgain(place, turns[place]?.content));
@@ -51,26 +54,49 @@ actions.remove = (place) =>
   });
 
 showChats({
-  open: ({ chat, turns: others }) => (isCurrent(chat.id) && running ? showPanel(null) : change(() => show(chat, others))),
-  async remove({ chat, turns: others }) {
-    const wasOpen = isCurrent(chat.id);
+  open(id) {
+    if (isCurrent(id) && running) return showPanel(null);
+    change(async () => {
+      const found = (await mayLeave()) && (await findChat(id));
+      if (found && !running) await show(found.chat, found.turns);
+    });
+  },
+  async remove(id) {
+    const wasOpen = isCurrent(id);
     if (wasOpen) await change(() => show({}, []));
-    await deleteChat(chat.id);
+    const found = await findChat(id); // only now, with the reply that has been stopped
+    if (!found) return;
+    await deleteChat(id);
     offerUndo("The chat is deleted.", async () => {
-      const restored = await writeChat(chat, others);
-      if (wasOpen) await show(restored, others);
+      const restored = await writeChat(found.chat, found.turns);
+      if (wasOpen) await show(restored, found.turns);
     });
   },
 });
 setDraft(savedDraft.read("") + draft.value); // a quick hand may have typed already
 if (unanswered) takeBack(unanswered);
-// A retry that had no word yet must not cost the archive what it was to replace.
-if (turns.length && ((wasInterrupted && !unanswered) || isCurrent(undefined))) archive(turns);
+catchUp();
 if (lostPictures) showError(new Error(`The browser has not kept ${lostPictures} of the pictures.`));
 acceptPictures(showError);
 watchLoad();
 watchModels(showError);
 showModels().catch(showError);
+
+/** After a reload, the tab or the archive may lack some of the open conversation. */
+async function catchUp() {
+  // A retry that had no word yet replaces nothing.
+  const archived = unanswered ? await archivedTurns() : [];
+  const isBehind = (wasInterrupted && !unanswered) || isCurrent(undefined) || !(await isArchived());
+  if (running) return;
+  if (archived.length > turns.length) setTurns(archived);
+  else if (turns.length && isBehind) archive(turns);
+}
+
+/** Whether the open conversation is safe in the list, or the person can do without it. */
+async function mayLeave() {
+  const isSafe = !turns.length || (await isArchived()) || (await archive(turns));
+  return !running && (isSafe || confirm("The browser refuses to save this chat. Leave it all the same?"));
+}
 
 /** Stops any reply, and then changes the conversation. One change ends before the next begins. */
 function change(act) {
@@ -114,7 +140,8 @@ function send() {
 /** The turns from this question on give way to the new reply, if there is one. */
 function askAgain(place, content) {
   const before = [...turns];
-  const settings = before[place] && readSettings();
+  if (!before[place]) return takeBack({ content, pictures: [] }); // its reply was stopped before a word
+  const settings = readSettings();
   if (!settings) return;
   setTurns(before.slice(0, place));
   ask({ ...before[place], content }, settings, (answered) => {

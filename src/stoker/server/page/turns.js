@@ -1,14 +1,14 @@
 // How a turn of the conversation looks. A turn is {role, content}. A question also has its
 // `pictures`, and a reply its `reasoning` and, once it is over, a `note` on how it went.
 
-import { button, copyButton, element, updateChildren } from "./dom.js";
+import { button, copyButton, element, onFirstClick, updateChildren } from "./dom.js";
 import { markdown } from "./markdown.js";
 import { thumbnail } from "./pictures.js";
 
 export function questionView(turn, { edit, remove }) {
   const attributes = { class: "turn user", "aria-label": "You", dir: "auto" };
   const bubble = element("article", attributes, [...turn.pictures.map(thumbnail), turn.content]);
-  const footer = element("footer", {}, [button("Edit", startEditing), button("Delete", remove)]);
+  const footer = element("footer", {}, [button("Edit", startEditing), button("Delete", onFirstClick(remove))]);
   const node = element("div", { class: "question" }, [bubble, footer]);
 
   function startEditing() {
