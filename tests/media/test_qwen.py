@@ -90,6 +90,7 @@ def test_the_bounds_on_pixels(tiny):
     for options, sentence in [
         ({"max_pixels": 3 * many}, "than the start has planned"),
         ({"min_pixels": "4"}, "min_pixels must be a whole number"),
+        ({"size": {"height": 9, "width": 9}}, "size must be an object with shortest_edge"),
         ({"videos_kwargs": {"speed": 1}}, "options are min_pixels"),
     ]:
         with pytest.raises(RequestError, match=sentence):

@@ -70,6 +70,8 @@ class QwenProcessor(Processor):
     def normalised(settings: Config) -> Mapping[str, Any]:
         size, values = settings.section("size"), settings.values
         implied: dict[str, Any] = {_EDGES[key]: size.count(key) for key in _EDGES if size.has(key)}
+        if size.values and not (implied or any(map(settings.has, _EDGES.values()))):
+            raise settings.invalid("size", f"an object with {' or '.join(_EDGES)}")
         if settings.has("fps") or settings.has("num_frames"):
             implied |= {"do_sample_frames": True, "num_frames": None}
         return {**implied, **values}
