@@ -5,6 +5,7 @@ import math
 
 import ollama
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from stoker.errors import RequestError
 from stoker.server.api.ollama.body import OllamaBody
@@ -28,6 +29,8 @@ def server(tmp_path_factory):
     (folder / "embedder").mkdir()
     write(folder / "embedder", "bert")
     write_modules(folder / "embedder", "mean_tokens")
+    (folder / "reranker").mkdir()
+    write(folder / "reranker", "bert", AutoModelForSequenceClassification, num_labels=1)
     with launch(STOKER, MODEL, "--models-dir", str(folder), "--max-num-seqs", "4") as started:
         yield started.wait_until_ready()
         assert "Traceback" not in started.log()
@@ -65,6 +68,15 @@ def test_generate_goes_through_the_template_unless_it_is_raw(server, client):
     assert "".join(each.response for each in parts) == choice["text"]
 
 
+def test_roles_have_no_case_and_num_predict_is_only_a_ceiling(client):
+    expected = client.chat(MODEL, ASK, options=OPTIONS).message.content
+    assert (
+        client.chat(MODEL, [ASK[0] | {"role": "User"}], options=OPTIONS).message.content == expected
+    )
+    options = OPTIONS | {"num_predict": 100_000, "stop": [" "]}
+    assert client.chat(MODEL, ASK, options=options).done_reason == "stop"
+
+
 def test_a_format_binds_the_answer(client):
     schema = {"type": "object", "properties": {"a": {"enum": [None]}}, "required": ["a"]}
     schema["additionalProperties"] = False
@@ -81,13 +93,13 @@ def test_embeddings_are_those_of_the_other_route(server, client):
         length = math.hypot(*each["embedding"])
         assert found == pytest.approx([x / length for x in each["embedding"]], abs=1e-6)
     assert client.embed("embedder", "word " * 999).prompt_eval_count == 300
-    with pytest.raises(ollama.ResponseError, match="300"):
+    with pytest.raises(ollama.ResponseError, match=r"300 tokens.*; shorten it\."):
         client.embed("embedder", "word " * 999, truncate=False)
     assert client.embed("embedder", []).embeddings == []
 
 
 def test_models_are_listed_shown_loaded_and_unloaded(server, client):
-    chat, embedder = client.list().models
+    chat, embedder, _ = client.list().models
     assert (chat.model, embedder.model, chat.details.parameter_size) == (MODEL, "embedder", "135M")
     assert chat.size == 2 * 134_515_008
     shown = client.show(MODEL)
@@ -96,6 +108,7 @@ def test_models_are_listed_shown_loaded_and_unloaded(server, client):
         8192,
     )
     assert client.show("embedder").capabilities == ["embedding"]
+    assert client.show("reranker").capabilities == []
     assert client.pull(MODEL).status == "success"
     assert server.json("/api/version")["version"].replace(".", "").isdigit()
 

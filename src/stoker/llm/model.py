@@ -40,6 +40,7 @@ class ModelCard(Record, kw_only=True):
 
     args: EngineArgs
     generates: bool
+    embeds: bool  # one vector for a text
     takes_media: bool
     max_model_len: int
     max_running: int  # sequences, in all replicas
@@ -51,6 +52,7 @@ class ModelCard(Record, kw_only=True):
         return ModelCard(
             args=plan.args,
             generates=plan.task is None,
+            embeds=plan.task is not None and plan.task.name == "embed",
             takes_media=plan.vision is not None,
             max_model_len=plan.limits.max_context,
             max_running=plan.limits.max_sequences * plan.args.data_parallel_size,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,7 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "api_error",
 }
+_TRUNCATION_HINT = re.compile(r",? or set truncate_prompt_tokens( to -1)?")
 _LONGEST_MESSAGE = 2000  # it may quote a name from the body, and that may be all of the body
 _MAX_NOTICES = 256  # clients choose their words
 
@@ -77,7 +79,7 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
             message = "The server failed on this request; its log has the cause."
     message, param = _shortened(message), param and _shortened(param)
     if path.startswith(OLLAMA_PREFIX):
-        return status, {"error": message}
+        return status, {"error": _TRUNCATION_HINT.sub("", message)}  # which has no such field
     if "/v1/messages" in path:
         return status, {"type": "error", "error": _in_anthropics_terms(error, status, message)}
     kind = (

@@ -49,6 +49,9 @@ class Message(msgspec.Struct):
     tool_name: str | None = None
     tool_call_id: str | None = None
 
+    def __post_init__(self) -> None:
+        self.role = self.role.lower()  # as Ollama does; a template would write it as it is
+
 
 class GenerationBody(OllamaBody, kw_only=True):
     """The fields of both routes."""
@@ -217,6 +220,7 @@ def _reply(
         sampling,
         {**names, **OPTION_NAMES},
         add_special_tokens=isinstance(prompt, str),
+        clamp_max_tokens=True,  # clients send one `num_predict` to every model
     )
     shape: Shape = body.shape
     return ReplyWriter(choices, shape, body.top_logprobs).reply(body.stream)

@@ -62,7 +62,7 @@ async def ps(request: Request) -> Response:
 
 async def show(request: Request) -> Response:
     card = (served := await _named(request)).card
-    capabilities = ["completion", "tools"] if card.generates else ["embedding"]
+    capabilities = ["completion", "tools"] if card.generates else ["embedding"] * card.embeds
     family = card.contents.model_type
     info = {
         "general.architecture": family,
