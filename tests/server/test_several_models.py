@@ -145,6 +145,7 @@ def test_a_models_own_flags_win_over_the_common_ones(tmp_path):
         ("models:\n- seed: 1", "serve", "line 2: this item has no `model`"),
         ("models:\n- model: a\n  port: 1", "serve", "line 3: port is for the whole server"),
         ("models:\n- model: a\n  seed: x", "serve", "line 3: seed must be"),
+        ("model:\n- a\n- b", "serve", "line 1: model takes one name: list several under `models`"),
         ("models:\n- a", "chat", "takes one model"),
     ],
 )

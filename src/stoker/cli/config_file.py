@@ -63,6 +63,8 @@ def _assignments(
             if is_top and str(key.value).strip() == "models":
                 models += _models(table, path, node, problems)
                 continue
+            if key.value == "model" and isinstance(node, yaml.SequenceNode) and table.has_list:
+                raise StartError("model takes one name: list several under `models`.")
             assignment = _assignment(table, str(key.value).strip(), node)
             if not (is_top or _is_of_one_model(assignment)):
                 raise StartError(f"{key.value} is for the whole server: move it out of `models`.")
