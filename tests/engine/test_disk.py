@@ -140,6 +140,16 @@ def test_the_oldest_files_make_room_whichever_model_has_them(tmp_path):
     assert (bytes(second.read("new")), first.read("new")) == (b"y", None)
 
 
+def test_clearing_spares_what_else_is_there(tmp_path):
+    KvFolder(str(tmp_path), "toy", ABOUT, 1 << 30).write({"a": b"x"})
+    (photos := tmp_path / "stoker-kv/photos").mkdir()
+    (photos / "cat.jpg").write_bytes(b"x")
+    (link := tmp_path / "link").symlink_to(photos.parent)
+    assert [each.model for each in kv_folder.holdings(link)] == ["toy"]
+    kv_folder.clear(link)
+    assert (kv_folder.holdings(link), (photos / "cat.jpg").exists()) == ([], True)
+
+
 def test_a_folder_that_fails_holds_nothing_and_says_so_once(tmp_path, caplog, monkeypatch):
     store = KvFolder(str(tmp_path), "toy", ABOUT, 1 << 30)
     monkeypatch.setattr(kv_folder, "_SPARE_BYTES", 1 << 60)

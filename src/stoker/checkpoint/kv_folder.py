@@ -27,6 +27,7 @@ from stoker.errors import StartError
 VERSION = 1
 
 _ABOUT, _USAGE = "about.json", "usage"
+_FOLDERS = "[0-9a-f]" * 32  # nothing is deleted from any other
 _SUM_BYTES = 4
 _TRIMMED_SHARE = 0.9  # of the bound, so that the files are not listed for each write
 _SPARE_BYTES = 1 << 30  # of the disk, which are left to others
@@ -63,7 +64,7 @@ def check_folder(folder: str) -> None:
 
 def holdings(root: Path) -> list[Holding]:
     found = []
-    for folder in sorted(root.glob("*/")):
+    for folder in sorted(root.glob(_FOLDERS)):
         about = {"model": "", "format": ""}
         with suppress(OSError, ValueError, TypeError, KeyError):
             saved = json.loads((folder / _ABOUT).read_bytes())
@@ -76,7 +77,7 @@ def holdings(root: Path) -> list[Holding]:
 
 def clear(root: Path) -> None:
     """A server that is using it goes on, and fills it again."""
-    for folder in root.glob("*/"):
+    for folder in root.glob(_FOLDERS):
         for file in _files([folder]):
             Path(file.path).unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
@@ -169,7 +170,7 @@ class KvFolder:
 
     def _trim(self, size: int, spare: int) -> int:
         """Gives the size of the files that stay."""
-        files = sorted(_files(self._root.glob("*/")))
+        files = sorted(_files(self._root.glob(_FOLDERS)))
         used = sum(each.size for each in files)
         limit = min(self._limit, used + spare)
         if size > limit:
