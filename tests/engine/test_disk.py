@@ -99,6 +99,17 @@ def test_a_prompt_outlasts_its_eviction_and_not_a_flush(tmp_path):
     assert len(files(tmp_path)) == 31
 
 
+def test_one_request_mends_all_the_damaged_files_of_its_prompt(tmp_path):
+    def restart():
+        with Start(tmp_path, layout(200, (None,))) as start:
+            return start.ask(request(0, text(0, 500), 3))
+
+    restart()
+    for path in files(tmp_path):  # as a power cut leaves them
+        path.write_bytes(b"")
+    assert [restart(), restart()] == [[0], [496]]
+
+
 def test_pages_that_gave_no_finite_logits_do_not_stay(tmp_path):
     with Start(tmp_path, layout(40, (None,))) as start:
         start.ask(request(0, [POISON, *text(0, 300)]))

@@ -244,14 +244,17 @@ class DiskCache:
     def _restore(self, restore: _Restore) -> None:
         """On the reader's thread."""
         batch: dict[PageKey, memoryview] = {}
-        size = 0
+        size, has_gap = 0, False
         for key in self._keys_to_read(restore):
             if restore.is_over:
                 break
             if self._is_in_memory(key):
                 continue
-            if (content := self._store.read(_name(key))) is None:
-                break
+            # What follows a gap is of no use. It is read only so that the store drops any other
+            # damaged file, which the writer would take for sound.
+            if (content := self._store.read(_name(key))) is None or has_gap:
+                has_gap = True
+                continue
             batch[key], size = content, size + len(content)
             if size >= _BATCH_BYTES:
                 self._hand_over(restore, batch)
