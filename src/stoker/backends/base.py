@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -78,8 +78,11 @@ class Guessable(Protocol):
     def guess_by_head(self, *, has_cache: bool, vocabulary: Sequence[int] | None) -> None:
         """`vocabulary` has the token of each of the head's logits, if it has only some."""
 
-    def guess_by_model(self, draft: Runner) -> None:
-        """One of the same backend. It then sleeps, wakes and closes with this one."""
+    def guess_by_model(self, draft: Runner, agree: Callable[[Any], Any] | None = None) -> None:
+        """One of the same backend. It then sleeps, wakes and closes with this one.
+
+        `agree` gives all ranks the same drafts, as their copies of it may round differently.
+        """
 
 
 class Executable(Footprint, Protocol):

@@ -155,7 +155,7 @@ class DecoderLoader:
             executable = backend.compile(make_spec(self.args, draft, limits, backend))
             source, slots = draft.open_weights(exceed_memory=False)[0], cache.num_slots
             own = executable.load(source, cache.num_pages, lambda _: None, num_slots=slots)
-            cast(Guessable, runner).guess_by_model(own)
+            cast(Guessable, runner).guess_by_model(own, link.from_first if link else None)
         return model.with_drafting(runner, self.limits), link
 
     def _check(self) -> CheckedStart:

@@ -48,6 +48,7 @@ class Guesser:
     _lead = 0  # a draft's row stands so far before the token that it reads
     _stride = 1  # and so far after the row of the draft before it
     _vocabulary: Tensor | None = None
+    agree: Callable[[Tensor], Tensor] | None = None  # with the other ranks, on the drafts
 
     def __init__(self, hardware: Hardware, model: InputBuffer, body: Body, tail: Tail) -> None:
         self._hardware, self._model, self._body, self._tail = hardware, model, body, tail
@@ -88,6 +89,8 @@ class Guesser:
             if self._vocabulary is not None:
                 tokens = self._vocabulary[tokens]
             drafts[:, number] = tokens.where(found != NO_TOKEN, NO_TOKEN)
+        if self.agree:
+            drafts = self.agree(drafts)
         numbers = {span.pending: number for number, span in enumerate(batch)}
         on_host = hardware.download(drafts)
         self._guesses = _Guesses(numbers, counts, drafts, on_host, hardware.mark())

@@ -86,6 +86,14 @@ class TorchLink:
         finally:
             self.is_waiting = False
 
+    def from_first(self, x: Tensor) -> Tensor:
+        """The first tensor rank's `x`, in all of them."""
+        self.is_waiting = True
+        try:
+            return self._from_all(x)[0]
+        finally:
+            self.is_waiting = False
+
     def _exchange(self, node: ops.Exchange, x: Tensor) -> Tensor:
         match node:
             case ops.AllReduce() if self._ordered:

@@ -95,10 +95,13 @@ class TorchRunner:
         with self._hardware.running():
             self._guesser = HeadGuesser(*parts, has_cache=has_cache, vocabulary=vocabulary)
 
-    def guess_by_model(self, draft: Runner) -> None:
+    def guess_by_model(
+        self, draft: Runner, agree: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         assert isinstance(draft, TorchRunner)
         self._draft_model = draft
         self._guesser = Guesser(self._hardware, self._body.inputs, draft._body, draft._tail)
+        self._guesser.agree = agree
 
     def guess(self, batch: Batch, counts: Sequence[int]) -> None:
         assert self._guesser is not None
