@@ -41,7 +41,10 @@ def test_no_bit_changes(change, kernels, tmp_path, monkeypatch):
     folder = save(model.bfloat16(), tmp_path)
 
     def logprobs(compress):
-        monkeypatch.setattr(executable, "Lowering", lambda *args: Lowering(*args[:-1], compress))
+        def lower(spec, nodes, pages, at, _compress, fixed):
+            return Lowering(spec, nodes, pages, at, compress, fixed)
+
+        monkeypatch.setattr(executable, "Lowering", lower)
         return all_logprobs(start(folder, dtype="bfloat16", **kernels), random_tokens(60), new=3)[1]
 
     expected = logprobs(compress=False)

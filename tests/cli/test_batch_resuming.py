@@ -57,6 +57,7 @@ def model(tmp_path, monkeypatch):
     use_fake_model(plan, monkeypatch.setattr)
     # It takes any adapter's name, and answers as ever.
     monkeypatch.setattr("stoker.server.served.ServedModel.find_adapter", lambda *_: None)
+    monkeypatch.setattr("stoker.server.served.ServedModel.answers_to", lambda *_: True)
 
 
 def request(name, url=COMPLETIONS, **fields):

@@ -15,7 +15,13 @@ from tests.docs.pages import MANUAL, PAGES, ROOT, code_spans, examples, prose
 _SOURCES = (".py", ".h", ".cpp", ".js", ".md")
 _TOP_FOLDERS = ("src/", "tests/", "benchmarks/", "examples/", "docs/", ".ci/", ".github/")
 # Named in the pages, and yet not part of this tree.
-NOT_HERE = {"benchmarks/NAME.py", "weights/", "stoker/"}
+NOT_HERE = {
+    "encoding/encoding_dsv32.py",
+    "encoding/encoding_dsv4.py",
+    "benchmarks/NAME.py",
+    "weights/",
+    "stoker/",
+}
 
 
 def links(page):

@@ -87,6 +87,7 @@ ADAPTER_KEYS = {
     "for training": """lora_dropout inference_mode megatron_core runtime_config
         (astra|corda|eva|loftq|lora_ga|megatron)_config""",
     "what peft records": "auto_mapping base_model_name_or_path peft_version revision task_type",
+    "judged by the tensors that it leads to": "modules_to_save",
     "for the base layer alone": "fan_in_fan_out",
     "for features that are refused": "ensure_weight_tying qalora_group_size",
 }
