@@ -19,6 +19,8 @@ from serving import Memory, serving
 from soak import SMALL, Client, answer_alone, watch
 from traffic import exchange
 
+FLAGS = [*SMALL.split(), "--kv-cache-memory-bytes", "64M"]  # a context of SmolLM2-360M takes 40
+
 
 class ModelsClient(Client):
     def hang_up(self):
@@ -28,7 +30,7 @@ class ModelsClient(Client):
 
 
 def planned_bytes(models):
-    command = [sys.executable, "-m", "stoker", "doctor", "--json", "--port", "0", *SMALL.split()]
+    command = [sys.executable, "-m", "stoker", "doctor", "--json", "--port", "0", *FLAGS]
     report = json.loads(subprocess.run([*command, *models], capture_output=True, check=True).stdout)
     return sorted(each["memory_bytes"] for each in report["models"])
 
@@ -47,7 +49,7 @@ def main():
     ]
     budget = sum(planned_bytes(args.models)[-2:])
 
-    words = ("serve", *args.models, *SMALL.split(), "--max-memory-bytes", str(budget))
+    words = ("serve", *args.models, *FLAGS, "--max-memory-bytes", str(budget))
     with serving("-m", "stoker", *words) as (pid, address):
         empty = (memory := Memory(pid)).mebibytes()
         clients = [ModelsClient(address, number, answered) for number in range(args.clients)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path("/")
-M_ARENA_MAX = -8  # for glibc's `mallopt`
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # for glibc's `mallopt`
 
 
 class Memory(NamedTuple):
@@ -104,6 +104,15 @@ def share_heaps() -> None:
 
     with suppress(AttributeError):  # other C libraries do no such thing
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
+
+
+def keep_heaps_small() -> None:
+    """Or glibc learns to keep up to 64 MiB at the end of each thread's heap, even when trimmed."""
+    import ctypes
+
+    with suppress(AttributeError):
+        for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 2 << 20)
 
 
 def trim_heap() -> None:

@@ -117,8 +117,14 @@ def logprobs(planned, layout=ONE, *, stopping=False):
         runner.close()
         return np.array(rows)
 
+    shares = shard(planned.decoder.spec, layout, ranks)
+    meetings = [
+        [(type(x), x.width) for x in each.graph.nodes if isinstance(x, AllReduce | AllGather)]
+        for each in shares
+    ]
+    assert meetings == [meetings[rank - rank % layout.tensor] for rank in ranks]  # or they hang
     with new_mailboxes(len(ranks)) as file, ThreadPoolExecutor(len(ranks)) as pool:
-        results = list(pool.map(run, ranks, shard(planned.decoder.spec, layout, ranks)))
+        results = list(pool.map(run, ranks, shares))
     assert {each.tobytes() for each in results[-layout.tensor :]} == {results[-1].tobytes()}
     return results[-1]
 

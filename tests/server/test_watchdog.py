@@ -1,7 +1,9 @@
 """Busy, or stuck."""
 
+import gc
 import signal
 import time
+import weakref
 from contextlib import closing
 
 import pytest
@@ -86,3 +88,13 @@ def test_a_stuck_step_fails_the_health_check_and_cannot_hold_up_the_end(parrot_f
             server.process.send_signal(signal.SIGTERM)
             assert server.process.wait(PATIENCE_SECONDS) == 1
         assert server.log().count("The engine is stuck") == 1
+
+
+def test_it_keeps_no_engine_that_has_gone():
+    watchdog, engine = Watchdog(10, computes_here=True), Clockwork(lambda _: 0, lambda _: 0).at(0)
+    watchdog.look([engine], 0)
+    watchdog.look([], 1)
+    reference = weakref.ref(engine)
+    del engine
+    gc.collect()
+    assert reference() is None

@@ -238,7 +238,9 @@ class _Split:
         return deal(node.x.width, self._ranks, unit)
 
     def _new_columns(self, node: Node, columns: range) -> Node:
-        unit = _column_unit(node) if isinstance(node, ops.GroupNorm | ops.Rotate) else None
+        # Columns that heads have made are gathered by all ranks, also by one that needs no others.
+        is_by_head = isinstance(node, ops.GroupNorm | ops.Rotate) and node.x not in self._head_runs
+        unit = _column_unit(node) if is_by_head else None
         takes_heads = unit and columns.start % unit == columns.stop % unit == 0
         if node not in self._divisible and not takes_heads:
             return ops.Slice(self.whole[node], columns.start, columns.stop)

@@ -13,6 +13,7 @@ from stoker import __version__
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
 from stoker.errors import Problems, StartError
+from stoker.machine import keep_heaps_small
 from stoker.server.http.listener import Listener
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -
 
 def serve_listing(check: Callable[[], Listing], server_args: ServerArgs, started_at: float) -> None:
     """As `serve`, for models that are loaded as requests name them."""
+    keep_heaps_small()  # as each load builds a tokenizer, on whichever thread
     with ExitStack() as cleanup:
         problems = Problems()
         with problems.gathering():

@@ -44,6 +44,8 @@ class Watchdog:
     def look(self, engines: Sequence[Engine], now: float) -> None:
         """Checks the engines that have not failed. Call it often, with `time.monotonic()`."""
         complaint = None
+        # Or an unloaded model would stay in memory.
+        self._signs = {each: self._signs[each] for each in engines if each in self._signs}
         stuck = [engine for engine in engines if self._timeout and self._is_stuck(engine, now)]
         if stuck:
             complaint = (
