@@ -187,7 +187,7 @@ def test_cache_latents(dtype, size, rotary_size, heads, turns):
         cache = Cache(torch.zeros(3, 16, 1, 1, size + rotary_size, dtype=dtype), None, rotary_size)
         queries = kernels.cache_latents(q, k, rotary_q, cache, slots, rope, rotary_k, **options)
         latent, rotary_key = cache.entries[0, 0, 0, 0].split([size, rotary_size])
-        assert latent.isfinite().all()
+        assert latent.isfinite().all() == bool(rotary_size)  # with no such part, it bears the mark
         assert rotary_key.isnan().all()
         return queries, cache.entries[1:]
 

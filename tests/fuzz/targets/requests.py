@@ -273,7 +273,9 @@ def run(data):
             parse_body(body, route)
         return
     scores = "BertForSequenceClassification" if route in ("/classify", "/rerank") else None
-    app = _application("BertModel" if route in ("/v1/embeddings", "/score") else scores)
+    app = _application(
+        "BertModel" if route in ("/v1/embeddings", "/v2/embed", "/score") else scores
+    )
     service = app.state.service
     if not service.responses.get("resp_0"):
         output = [{"id": "msg_0", "role": "assistant", "content": "Hi"}]
