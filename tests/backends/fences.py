@@ -99,15 +99,23 @@ def fence_caches():
             forbid(pool.address, len(pool.bytes))
         return runner
 
-    @around(CpuRunner, "submit")
-    def _(submit, runner, batch):
-        extents = [
+    def extents_of(runner, batch):
+        return [
             (pool.address + number * size, size - skew)
             for pool, size, skew, used in getattr(runner, "fenced", ())
             for span in batch
             for number in used(span)
         ]
-        for extent in extents:
+
+    @around(CpuRunner, "slices")
+    def _(slices, runner, span):
+        for extent in extents_of(runner, [span]):
+            allow(*extent)
+        return slices(runner, span)
+
+    @around(CpuRunner, "submit")
+    def _(submit, runner, batch):
+        for extent in (extents := extents_of(runner, batch)):
             allow(*extent)
         submit(runner, batch)
         for extent in extents:
