@@ -8,7 +8,8 @@ from stoker.cli.commands import flag_table
 from stoker.cli.help import meaning_of, usage_of
 from stoker.cli.options import BatchArgs, BenchArgs, ChatArgs, CommonArgs
 from stoker.config.engine import EngineArgs
-from stoker.config.flags import FieldFlag, NoEffect, Refused, Translated
+from stoker.config.flags import FieldFlag, Translated
+from stoker.config.foreign import foreign_flags
 from stoker.config.server import ServerArgs
 
 PAGE = Path(__file__).parents[2] / "docs" / "cli.md"
@@ -28,20 +29,18 @@ def own_table(command, group):
     return markdown(["Flag, and its other names", "Meaning"], rows)
 
 
-def foreign(sort):
-    table = flag_table("serve")
-    flags = table.flags(EngineArgs) + table.flags(ServerArgs)
-    return [flag for flag in flags if isinstance(flag, sort)]
+def translated_table():
+    flags = [flag for flag in EngineArgs.flags() + ServerArgs.flags() if type(flag) is Translated]
+    return markdown(["Flag", "Means"], [[code(flag.names), code([flag.help])] for flag in flags])
 
 
-def reasons_table(sort):
+def refused_table():
     by_reason = defaultdict(list)
-    for flag in foreign(sort):
-        passing = f"{flag.neutral} {getattr(flag, 'harmless', '')}".split()
-        shown = [value for value in passing if value not in ("true", "false")]
-        is_about_off = passing == ["true"]
-        names = [f"--no-{name[2:]}" for name in flag.names] if is_about_off else flag.names
-        by_reason[flag.help].append(code(names) + (f" ({', '.join(shown)})" if shown else ""))
+    for flag in dict.fromkeys((foreign_flags(EngineArgs) | foreign_flags(ServerArgs)).values()):
+        if flag.is_refused:
+            shown = [each for each in flag.neutral + flag.harmless if each not in ("true", "false")]
+            names = [f"--no-{flag.names[0][2:]}"] if flag.neutral == ["true"] else flag.names
+            by_reason[flag.help].append(code(names) + (f" ({', '.join(shown)})" if shown else ""))
     rows = [["; ".join(names), reason] for reason, names in by_reason.items()]
     return markdown(["Flags", "Why"], rows)
 
@@ -54,11 +53,8 @@ def with_current_tables(page):
         "chat": own_table("chat", ChatArgs),
         "run-batch": own_table("run-batch", BatchArgs),
         "bench": own_table("bench", BenchArgs),
-        "translated": markdown(
-            ["Flag", "Means"], [[code(f.names), code([f.help])] for f in foreign(Translated)]
-        ),
-        "no effect": reasons_table(NoEffect),
-        "refused": reasons_table(Refused),
+        "translated": translated_table(),
+        "refused": refused_table(),
     }
     for name, table in tables.items():
         marker = f"<!-- flags: {name} -->\n"

@@ -50,6 +50,10 @@ def config(tmp_path):
         ("--strict m", {"strict": True}),
         ("m --served-model-name a b_c --port 1", {"served_model_name": ["a", "b_c"], "port": 1}),
         ("m --chat-template '- {{ a=b }}'", {"chat_template": "- {{ a=b }}"}),
+        ("m -n 1 -dcp 1 --watermark 0.0 --moe-backend auto --disaggregation-mode null", {}),
+        ("m --no-enable-dbo --sleep-on-idle --no-disable-custom-all-reduce", {}),
+        ("m -dpb ray", {"distributed_executor_backend": "ray"}),
+        ("m --media-url-max-file-size-mb 2", {"max_media_bytes": 2 << 20}),
         ("m --tp 1 --dp 1 --ep 1 -tp 1 -pp=1", {}),
         (
             "m --hf_overrides.a_b.c-d 3 --hf-overrides.a_b.e=x.y --hf-overrides.f False",
@@ -87,6 +91,14 @@ def test_spellings(line, expected, caplog):
         ("m --max-num 3", "--max-num could mean --max-num-batched-tokens, "),
         ("m --max-modle-len 3", "did you mean --max-model-len?"),
         ("m --no-enable-prefix-cache", "did you mean --no-enable-prefix-caching?"),
+        ("m --trust-remot-code", "did you mean --trust-remote-code?"),
+        ("m --log-requests-enable", "did you mean --log-requests?"),
+        ("m --foo-backend a", "--foo-backend is not a flag of `serve`."),
+        ("m --hicache-s 1", "--hicache-s could mean --hicache-size, "),
+        ("m --disaggregation-mode prefill", "--disaggregation-mode prefill is not supported: "),
+        ("m --fingerprint-mode none", "--fingerprint-mode none is not supported: "),
+        ("m --masked-token-ids 1 2", "--masked-token-ids is not supported: "),
+        ("m --headless", "--headless is not supported: "),
         ("m --ctx-size 8", "--ctx-size is a flag of llama.cpp: use --max-model-len."),
         ("m -ngl 99", "-ngl is a flag of llama.cpp"),
         ("m --zzz", "--zzz is not a flag of `serve`."),
@@ -101,6 +113,15 @@ def test_spellings(line, expected, caplog):
 def test_mistakes_name_their_cause(line, message):
     with pytest.raises(StartError, match=re.escape(message)):
         settings(line)
+
+
+def test_flags_with_no_effect_take_their_own_words_and_say_so(config, caplog):
+    line = "--enable-dbo m --moe-backend triton --numa-node 0 1 -ac.a.b 1 --trust-remote"
+    assert changes(f"{line} {config('hicache_ratio: 2')}") == {}
+    assert [message.partition(" has no effect: ")[0] for message in caplog.messages] == [
+        *("--hicache-ratio", "--enable-dbo", "--moe-backend triton", "--numa-node"),
+        *("--trust-remote-code", "-ac"),
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,11 +1,15 @@
 import dataclasses
 import enum
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from stoker.config import foreign
 from stoker.config.engine import EngineArgs
 from stoker.config.flags import keyword_of
+from stoker.config.foreign import foreign_flags
 from stoker.config.server import ServerArgs
 from stoker.errors import StartError
 
@@ -69,6 +73,12 @@ def test_a_mistyped_keyword_gets_a_suggestion():
         EngineArgs("m", max_model_length=8)
 
 
+@pytest.mark.parametrize("keyword", ["n", "foo_backend", "spam_config", "enable_foo"])
+def test_a_keyword_that_is_no_near_miss_gets_none(keyword):
+    with pytest.raises(StartError, match=rf"^Unknown setting '{keyword}'\.$"):
+        EngineArgs("m", **{keyword: 1})
+
+
 def test_each_keyword_without_effect_gets_one_notice(caplog):
     args = EngineArgs("m", trust_remote_code=True, block_size=32, enable_chunked_prefill=False)
     assert args == EngineArgs("m")
@@ -97,6 +107,7 @@ def test_a_refusal_comes_alone(caplog):
     ("group", "keywords"),
     [
         (EngineArgs, {"model": "m", "hf_token": "s3cret"}),
+        (EngineArgs, {"model": "m", "watermark_config": {"key": "s3cret"}}),
         (ServerArgs, {"admin_api_key": "s3cret"}),
         (ServerArgs, {"api_key": "s3cret\nmore"}),
     ],
@@ -205,6 +216,17 @@ def test_replace_checks_again():
 
 @pytest.mark.parametrize("group", [EngineArgs, ServerArgs])
 def test_no_name_has_two_rows(group):
-    """A flag that starts to work must leave the table of compatibility flags."""
-    keywords = [keyword_of(name) for flag in group.flags() for name in flag.names]
-    assert len(keywords) == len(set(keywords))
+    """A flag that starts to work must leave the table of foreign flags."""
+    flags = {*group.flags(), *foreign_flags(group).values()}
+    keywords = [keyword_of(name) for flag in flags for name in flag.names]
+    assert [keyword for keyword, count in Counter(keywords).items() if count > 1] == []
+
+
+def test_the_table_of_foreign_flags_is_well_formed():
+    text = (Path(foreign.__file__).with_name("foreign_flags.txt")).read_text()
+    word = r"(--)?(\[no-\])?\w[\w-]*(\|-[\w-]+|\|\w+)*(=(\.\.\.|[\w,/-]*))?"
+    for line in text.splitlines():
+        assert re.fullmatch(rf"|#.*|\[\w+\]|(no effect|refused): .*[^.]|   ( {word})+", line)
+    for section in re.split(r"^\[", re.sub(r"(?m)^[#\w].*", "", text), flags=re.MULTILINE):
+        names = re.findall(r"[ |]([^\s|=]+)", section)
+        assert [name for name, count in Counter(names).items() if count > 1] == []

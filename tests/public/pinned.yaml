@@ -183,7 +183,7 @@ flags:
   ServerArgs --model-idle-timeout: X
   ServerArgs --host: TEXT default=127.0.0.1
   ServerArgs --port: N default=8000
-  ServerArgs --root-path: PATH
+  ServerArgs --root-path: --fastapi-root-path PATH
   ServerArgs --api-key: KEY...
   ServerArgs --allowed-hosts: NAME...
   ServerArgs --allowed-origins: ORIGIN...
@@ -209,30 +209,80 @@ flags:
     trace default=warning
   ServerArgs --disable-log-requests: switch
   ServerArgs --max-log-len: VALUE
-  ServerArgs --log-config-file: VALUE
+  ServerArgs --log-error-stack: switch
+  ServerArgs --log-requests-level: VALUE
+  ServerArgs --log-requests-format: VALUE
+  ServerArgs --log-requests-target: VALUE...
   ServerArgs --enable-log-outputs: switch
+  ServerArgs --enable-log-deltas: switch
   ServerArgs --enable-auto-tool-choice: switch
   ServerArgs --exclude-tools-when-tool-choice-none: switch
+  ServerArgs --tool-strict-level: VALUE
+  ServerArgs --tool-server: 'false'
   ServerArgs --tool-parser-plugin: 'false'
   ServerArgs --response-role: assistant
   ServerArgs --enable-force-include-usage: 'false'
+  ServerArgs --stream-response-default-include-usage: 'false'
   ServerArgs --chat-template-content-format: auto string
+  ServerArgs --completion-template: 'false'
+  ServerArgs --cohere-format: cmd4
+  ServerArgs --reasoning-effort-map: 'false'
+  ServerArgs --anthropic-disabled-thinking-effort: auto
+  ServerArgs --enable-prompt-token-ids: 'false'
+  ServerArgs --allow-auto-truncate: 'false'
+  ServerArgs --return-input-ids: 'false'
+  ServerArgs --return-output-ids: 'false'
+  ServerArgs --enable-per-request-metrics: 'false'
+  ServerArgs --trust-request-mm-kwargs: switch
+  ServerArgs --max-tokenize-tokens: 0 -1
+  ServerArgs --fingerprint-mode: full
+  ServerArgs --fingerprint-value: 'false'
+  ServerArgs --enable-response-store: switch
+  ServerArgs --sse-keep-alive-interval: VALUE
+  ServerArgs --enable-scale-out: switch
+  ServerArgs --cohere-is-reasoning-model: switch
+  ServerArgs --enable-flash-late-interaction: switch
+  ServerArgs --enable-streaming-session: switch
+  ServerArgs --file-storage-path: VALUE
+  ServerArgs --asr-max-buffer-seconds: VALUE
+  ServerArgs --asr-max-concurrent-sessions: VALUE
   ServerArgs --enable-metrics: switch
   ServerArgs --api-server-count: -asc VALUE
   ServerArgs --disable-frontend-multiprocessing: switch
+  ServerArgs --enable-http-worker-reuseport: switch
+  ServerArgs --headless: 'false'
+  ServerArgs --headless-client-handshake-address: 'false'
+  ServerArgs --data-parallel-supervisor-port: VALUE
+  ServerArgs --dp-supervisor-probe-interval-s: VALUE
+  ServerArgs --dp-supervisor-probe-timeout-s: VALUE
+  ServerArgs --dp-supervisor-probe-failure-threshold: VALUE
   ServerArgs --disable-fastapi-docs: switch
+  ServerArgs --enable-offline-docs: switch
   ServerArgs --skip-server-warmup: switch
+  ServerArgs --warmups: VALUE
   ServerArgs --disable-uvicorn-access-log: switch
+  ServerArgs --disable-access-log-for-endpoints: VALUE
+  ServerArgs --uvicorn-access-log-exclude-prefixes: VALUE...
   ServerArgs --enable-request-id-headers: switch
   ServerArgs --enable-server-load-tracking: switch
   ServerArgs --decode-log-interval: VALUE
-  ServerArgs --collect-detailed-traces: VALUE...
-  ServerArgs --enable-trace: switch
-  ServerArgs --max-num-queued-tokens: VALUE
+  ServerArgs --otlp-service-name: VALUE
   ServerArgs --admin-api-key: 'false'
   ServerArgs --enable-ssl-refresh: 'false'
   ServerArgs --uds: 'false'
+  ServerArgs --h11-max-incomplete-event-size: '4194304'
+  ServerArgs --h11-max-header-count: '256'
+  ServerArgs --grpc: --grpc-mode false
+  ServerArgs --grpc-port: 'false'
+  ServerArgs --sidecar: 'false'
+  ServerArgs --enable-http2: switch
+  ServerArgs --http2-max-concurrent-streams: VALUE
+  ServerArgs --http2-initial-connection-window-size: VALUE
+  ServerArgs --grpc-response-timeout-secs: VALUE
+  ServerArgs --sidecar-args: VALUE
+  ServerArgs --mm-tensor-refs-config: 'false'
   ServerArgs --middleware: 'false'
+  ServerArgs --endpoint-plugin-stop-timeout: VALUE
   EngineArgs --model: --model-path PATH
   EngineArgs --tokenizer: --tokenizer-path PATH
   EngineArgs --revision: TEXT
@@ -249,7 +299,7 @@ flags:
   EngineArgs --weight-cache-bytes: BYTES
   EngineArgs --max-model-len: --context-length N
   EngineArgs --seed: --random-seed N default=0
-  EngineArgs --gpu-memory-utilization: X
+  EngineArgs --gpu-memory-utilization: --device-memory-utilization X
   EngineArgs --mem-fraction-static: X
   EngineArgs --max-memory-bytes: BYTES
   EngineArgs --kv-cache-memory-bytes: BYTES
@@ -279,19 +329,19 @@ flags:
     minimax_m2_append_think minimax_m3 cohere_command4 granite kimi seed_oss ernie45 ernie55
     hunyuan_a13b hy_v3 apertus plamo3 ergo default=auto
   EngineArgs --limit-mm-per-prompt: --limit-mm-data-per-request JSON
-  EngineArgs --language-model-only: switch default=False
+  EngineArgs --language-model-only: --disable-multimodal switch default=False
   EngineArgs --mmproj: PATH
   EngineArgs --mm-processor-kwargs: JSON
   EngineArgs --mm-processor-cache-gb: X
   EngineArgs --allowed-local-media-path: PATH
   EngineArgs --allowed-media-domains: HOST...
-  EngineArgs --media-fetch-timeout: X
+  EngineArgs --media-fetch-timeout: --media-url-timeout X
   EngineArgs --max-media-bytes: BYTES
   EngineArgs --max-media-pixels: N
   EngineArgs --max-video-frames: N
   EngineArgs --enable-lora: switch default=False
   EngineArgs --lora-modules: --lora-paths NAME PATH...
-  EngineArgs --max-loras: --max-loras-per-batch N
+  EngineArgs --max-loras: --max-loras-per-batch --max-device-loras N
   EngineArgs --max-lora-rank: N
   EngineArgs --lora-target-modules: NAME...
   EngineArgs --enable-dora: switch default=False
@@ -302,8 +352,9 @@ flags:
   EngineArgs --backend: auto cpu triton torch default=auto
   EngineArgs --batch-invariant: --enable-deterministic-inference switch default=False
   EngineArgs --enforce-eager: --disable-cuda-graph --disable-decode-cuda-graph switch default=False
-  EngineArgs --cudagraph-capture-sizes: --cuda-graph-sizes --cuda-graph-bs N...
-  EngineArgs --max-cudagraph-capture-size: --cuda-graph-max-bs N
+  EngineArgs --cudagraph-capture-sizes: --cuda-graph-sizes --cuda-graph-bs --cuda-graph-bs-decode
+    N...
+  EngineArgs --max-cudagraph-capture-size: --cuda-graph-max-bs --cuda-graph-max-bs-decode N
   EngineArgs --cudagraph-capture-at-start: switch default=False
   EngineArgs --fp8-activations: switch default=True
   EngineArgs --async-scheduling: switch default=True
@@ -319,16 +370,21 @@ flags:
   EngineArgs --strict: switch default=False
   EngineArgs --task: auto generate embed classify score
   EngineArgs --is-embedding: switch
+  EngineArgs --disable-normalize-embedding: switch
+  EngineArgs --use-ray: switch
+  EngineArgs --data-parallel-backend: -dpb mp ray
   EngineArgs --expert-parallel-size: --ep-size N
   EngineArgs --disable-mm-preprocessor-cache: switch
+  EngineArgs --media-url-max-file-size-mb: N
   EngineArgs --disable-radix-cache: switch
   EngineArgs --disable-overlap-schedule: switch
   EngineArgs --sampling-defaults: model openai
   EngineArgs --rope-scaling: JSON
   EngineArgs --rope-theta: X
-  EngineArgs --speculative-algorithm: TEXT
-  EngineArgs --speculative-model: --speculative-draft-model-path PATH
-  EngineArgs --num-speculative-tokens: --speculative-num-steps N
+  EngineArgs --speculative-algorithm: --spec-method TEXT
+  EngineArgs --speculative-model: --speculative-draft-model-path --speculative-draft-model --spec-model
+    PATH
+  EngineArgs --num-speculative-tokens: --speculative-num-steps --spec-tokens N
   EngineArgs --speculative-num-draft-tokens: N
   EngineArgs --speculative-draft-model-revision: TEXT
   EngineArgs --speculative-draft-model-quantization: TEXT
@@ -340,102 +396,692 @@ flags:
   EngineArgs --constrained-json-whitespace-pattern: TEXT
   EngineArgs --trust-remote-code: switch
   EngineArgs --code-revision: VALUE
+  EngineArgs --model-impl: VALUE
+  EngineArgs --model-class-overrides: 'false'
+  EngineArgs --worker-cls: auto
+  EngineArgs --worker-extension-cls: 'false'
+  EngineArgs --scheduler-cls: 'false'
+  EngineArgs --io-processor-plugin: 'false'
+  EngineArgs --custom-weight-loader: 'false'
+  EngineArgs --forward-hooks: 'false'
+  EngineArgs --radix-cache-backend: 'false'
+  EngineArgs --ec-manager-config: 'false'
+  EngineArgs --additional-config: VALUE
+  EngineArgs --config-format: auto hf
+  EngineArgs --model-config-parser: auto hf
+  EngineArgs --model-weights: 'false'
+  EngineArgs --hf-config-path: 'false'
+  EngineArgs --decrypted-config-file: 'false'
+  EngineArgs --decrypted-draft-config-file: 'false'
+  EngineArgs --hf-token: false true
+  EngineArgs --model-checksum: 'false'
+  EngineArgs --tokenizer-mode: auto hf slow mistral deepseek_v32 deepseek_v4 glm5_next qwen4
+    cohere
+  EngineArgs --inkling2-tool-call-author-name-mode: 'false'
+  EngineArgs --tokenizer-revision: 'false'
+  EngineArgs --skip-tokenizer-init: switch
+  EngineArgs --tokenizer-backend: VALUE
+  EngineArgs --tokenizer-worker-num: VALUE
+  EngineArgs --detokenizer-worker-num: VALUE
+  EngineArgs --renderer-num-workers: VALUE
+  EngineArgs --enable-dynamic-batch-tokenizer: switch
+  EngineArgs --dynamic-batch-tokenizer-batch-size: VALUE
+  EngineArgs --dynamic-batch-tokenizer-batch-timeout: VALUE
+  EngineArgs --enable-tokenizer-batch-encode: switch
+  EngineArgs --disable-tokenizer-batch-decode: switch
+  EngineArgs --disable-sliding-window: 'false'
+  EngineArgs --training-free-loop: 'false'
+  EngineArgs --inkling2-loop-num-passes: 'false'
+  EngineArgs --inkling2-loop-share-cache: 'false'
+  EngineArgs --diffusion-config: -dc false
+  EngineArgs --dllm-algorithm: 'false'
+  EngineArgs --dllm-algorithm-config: 'false'
+  EngineArgs --dllm-fdfo: switch
+  EngineArgs --model-loader-extra-config: VALUE
+  EngineArgs --ignore-patterns: VALUE...
+  EngineArgs --pt-load-map-location: VALUE
+  EngineArgs --safetensors-load-strategy: VALUE
+  EngineArgs --safetensors-prefetch-num-threads: VALUE
+  EngineArgs --safetensors-prefetch-block-size: VALUE
+  EngineArgs --shuffle-safetensors-files: switch
+  EngineArgs --release-weight-page-cache: switch
+  EngineArgs --startup-weight-load-mode: VALUE
+  EngineArgs --weight-loader-disable-mmap: switch
+  EngineArgs --weight-loader-prefetch-checkpoints: switch
+  EngineArgs --weight-loader-prefetch-num-threads: VALUE
+  EngineArgs --weight-loader-drop-cache-after-load: switch
+  EngineArgs --max-parallel-loading-workers: VALUE
+  EngineArgs --enable-ep-weight-filter: switch
+  EngineArgs --use-tqdm-on-load: switch
+  EngineArgs --model-share-config: VALUE
+  EngineArgs --modelexpress-config: VALUE
+  EngineArgs --engine-info-bootstrap-port: VALUE
+  EngineArgs --remote-instance-weight-loader-backend: VALUE
+  EngineArgs --remote-instance-weight-loader-seed-instance-ip: VALUE
+  EngineArgs --remote-instance-weight-loader-seed-instance-service-port: VALUE
+  EngineArgs --remote-instance-weight-loader-send-weights-group-ports: VALUE
+  EngineArgs --remote-instance-weight-loader-start-seed-via-transfer-engine: switch
+  EngineArgs --weight-cache-mode: VALUE
+  EngineArgs --weight-cache-socket: VALUE
+  EngineArgs --weight-cache-timeout: VALUE
+  EngineArgs --weight-cache-transport: VALUE
+  EngineArgs --delete-ckpt-after-loading: 'false'
+  EngineArgs --checkpoint-prepare-on-startup: 'false'
+  EngineArgs --checkpoint-engine-wait-weights-before-ready: 'false'
+  EngineArgs --gated-launch-port: 'false'
+  EngineArgs --quantization-config: 'false'
+  EngineArgs --quantize-and-serve: 'false'
+  EngineArgs --modelopt-quant: 'false'
+  EngineArgs --modelopt-export-path: 'false'
+  EngineArgs --modelopt-checkpoint-restore-path: 'false'
+  EngineArgs --modelopt-checkpoint-save-path: 'false'
+  EngineArgs --rl-quant-profile: 'false'
+  EngineArgs --allow-deprecated-quantization: switch
+  EngineArgs --enable-sleep-mode: --enable-memory-saver switch
+  EngineArgs --sleep-mode-backend: VALUE
+  EngineArgs --sleep-mode-offload-cudagraph: switch
+  EngineArgs --enable-cumem-allocator: switch
+  EngineArgs --enable-nccl-comm-suspend: switch
+  EngineArgs --sleep-preserve-parameter-names: 'false'
+  EngineArgs --enable-weights-cpu-backup: 'false'
+  EngineArgs --enable-draft-weights-cpu-backup: 'false'
+  EngineArgs --weight-transfer-config: VALUE
+  EngineArgs --weight-version: default
+  EngineArgs --rl-on-policy-target: 'false'
+  EngineArgs --cpu-offload-gb: VALUE
+  EngineArgs --cpu-offload-params: VALUE...
+  EngineArgs --offload-backend: VALUE
+  EngineArgs --offload-mode: VALUE
+  EngineArgs --offload-group-size: VALUE
+  EngineArgs --offload-num-in-group: VALUE
+  EngineArgs --offload-prefetch-step: VALUE
+  EngineArgs --offload-params: VALUE...
+  EngineArgs --enable-paged-experts: switch
+  EngineArgs --paged-experts-num-resident: VALUE
+  EngineArgs --paged-experts-enable-disk: switch
+  EngineArgs --paged-experts-host-memory-gb: VALUE
+  EngineArgs --ple-offload-embedding: switch
+  EngineArgs --ple-offload-backend: VALUE
+  EngineArgs --ple-offload-dir: VALUE
+  EngineArgs --engram-config: VALUE
+  EngineArgs --enable-hi-engram: switch
+  EngineArgs --hi-engram-config: VALUE
+  EngineArgs --kt-weight-path: 'false'
+  EngineArgs --kt-method: VALUE
+  EngineArgs --kt-cpuinfer: VALUE
+  EngineArgs --kt-threadpool-count: VALUE
+  EngineArgs --kt-num-gpu-experts: VALUE
+  EngineArgs --kt-max-deferred-experts-per-token: VALUE
   EngineArgs --optimization-level: -O VALUE
   EngineArgs --compilation-config: -cc VALUE
   EngineArgs --enable-torch-compile: switch
   EngineArgs --torch-compile-max-bs: VALUE
-  EngineArgs --disable-prefill-cuda-graph: switch
-  EngineArgs --max-seq-len-to-capture: VALUE
+  EngineArgs --enable-torch-compile-debug-mode: switch
+  EngineArgs --ir-op-priority: VALUE
   EngineArgs --attention-backend: VALUE
-  EngineArgs --sampling-backend: VALUE
+  EngineArgs --attention-config: -ac VALUE
+  EngineArgs --prefill-attention-backend: VALUE
+  EngineArgs --decode-attention-backend: VALUE
   EngineArgs --disable-cascade-attn: switch
-  EngineArgs --model-impl: VALUE
+  EngineArgs --enable-lean-attention: switch
+  EngineArgs --triton-attention-num-kv-splits: VALUE
+  EngineArgs --triton-attention-split-tile-size: VALUE
+  EngineArgs --triton-attention-reduce-in-fp32: switch
+  EngineArgs --flashinfer-mla-disable-ragged: switch
+  EngineArgs --enable-flashmla-prefill-token-packing: switch
+  EngineArgs --disable-chunked-prefix-cache: switch
+  EngineArgs --kv-sharing-fast-prefill: switch
+  EngineArgs --enable-fused-qk-norm-rope: switch
+  EngineArgs --dsa-prefill-backend: VALUE
+  EngineArgs --dsa-decode-backend: VALUE
+  EngineArgs --dsa-topk-backend: VALUE
+  EngineArgs --dsa-paged-mqa-logits-backend: VALUE
+  EngineArgs --dsa-triton-union: VALUE
+  EngineArgs --dsv4-attn-backend: VALUE
+  EngineArgs --dsv4-prefill-backend: VALUE
+  EngineArgs --enable-dsa-fused-indexer: switch
+  EngineArgs --sparse-indexer-topk-backend: VALUE
+  EngineArgs --mamba-backend: VALUE
+  EngineArgs --mamba-config: VALUE
+  EngineArgs --mamba-prefill-backend: VALUE
+  EngineArgs --mamba-ssu-algorithm: VALUE
+  EngineArgs --gdn-prefill-backend: VALUE
+  EngineArgs --kda-prefill-backend: VALUE
+  EngineArgs --kda-decode-backend: VALUE
+  EngineArgs --linear-attn-backend: VALUE
+  EngineArgs --linear-attn-prefill-backend: VALUE
+  EngineArgs --linear-attn-decode-backend: VALUE
+  EngineArgs --linear-attn-verify-backend: VALUE
+  EngineArgs --moe-backend: VALUE
+  EngineArgs --moe-runner-backend: VALUE
+  EngineArgs --moe-ascend-ops-config: VALUE
+  EngineArgs --flashinfer-mxfp4-moe-precision: VALUE
+  EngineArgs --enable-w4a4-mxfp4-megamoe: switch
+  EngineArgs --disable-shared-experts-fusion: switch
+  EngineArgs --enforce-shared-experts-fusion: switch
+  EngineArgs --linear-backend: VALUE
+  EngineArgs --bf16-gemm-backend: VALUE
+  EngineArgs --fp8-gemm-backend: VALUE
+  EngineArgs --fp4-gemm-backend: VALUE
+  EngineArgs --enable-tf32-matmul: switch
+  EngineArgs --kernel-config: VALUE
+  EngineArgs --monokernel: switch
+  EngineArgs --monokernel-backend: VALUE
+  EngineArgs --enable-amd-monokernel: switch
+  EngineArgs --enable-nvidia-megakernel: switch
+  EngineArgs --enable-flashinfer-autotune: switch
+  EngineArgs --disable-flashinfer-autotune: switch
+  EngineArgs --flashinfer-autotune-skip-ops: VALUE...
+  EngineArgs --sampling-backend: VALUE
+  EngineArgs --use-fp64-gumbel: switch
+  EngineArgs --mlx-enable-sampling: switch
+  EngineArgs --mm-attention-backend: VALUE
+  EngineArgs --mm-encoder-attn-backend: VALUE
+  EngineArgs --enable-fp32-lm-head: 'false'
+  EngineArgs --enable-fp4-indexer: switch
+  EngineArgs --enable-dsa-fp4-indexer: switch
+  EngineArgs --enable-deepseek-v4-fp4-indexer: switch
+  EngineArgs --enable-flashindexer: switch
+  EngineArgs --indexer-kv-cache-dtype: VALUE
+  EngineArgs --qsa-indexer-dtype: VALUE
+  EngineArgs --disable-prefill-cuda-graph: switch
+  EngineArgs --cuda-graph-backend-prefill: VALUE
+  EngineArgs --cuda-graph-bs-prefill: VALUE...
+  EngineArgs --cuda-graph-max-bs-prefill: VALUE
+  EngineArgs --max-seq-len-to-capture: VALUE
+  EngineArgs --cuda-graph-max-seq-len-prefill: VALUE
+  EngineArgs --cuda-graph-prefill-max-context: --context-bucket VALUE
+  EngineArgs --cuda-graph-config: VALUE
+  EngineArgs --cuda-graph-backend-decode: VALUE
+  EngineArgs --disable-cuda-graph-padding: switch
+  EngineArgs --debug-cuda-graph: switch
+  EngineArgs --enable-cudagraph-gc: switch
+  EngineArgs --cuda-graph-persistence: VALUE
+  EngineArgs --cuda-graph-persistence-config: VALUE
+  EngineArgs --performance-mode: VALUE
   EngineArgs --block-size: --page-size VALUE
+  EngineArgs --c128-page-size: VALUE
   EngineArgs --use-v2-block-manager: switch
+  EngineArgs --enable-page-major-kv-layout: switch
+  EngineArgs --enable-unified-memory: switch
+  EngineArgs --enable-extensible-kv-cache: switch
   EngineArgs --max-total-tokens: VALUE
   EngineArgs --num-gpu-blocks-override: VALUE
+  EngineArgs --prefill-only-disable-kv-cache: switch
+  EngineArgs --calculate-kv-scales: 'false'
+  EngineArgs --quantization-param-path: 'false'
+  EngineArgs --kv-cache-dtype-skip-layers: 'false'
+  EngineArgs --prefill-kv-cache-dequant-dtype: VALUE
+  EngineArgs --disable-hybrid-kv-cache-manager: switch
+  EngineArgs --disable-hybrid-swa-memory: switch
+  EngineArgs --swa-full-tokens-ratio: VALUE
+  EngineArgs --swa-prefix-tails: VALUE
+  EngineArgs --swa-bounded-replay: switch
+  EngineArgs --enable-encoder-swa-bounded-replay: switch
+  EngineArgs --enable-decoder-swa-bounded-replay: switch
   EngineArgs --prefix-caching-hash-algo: VALUE
+  EngineArgs --prefix-match-unit: VALUE
+  EngineArgs --radix-eviction-policy: VALUE
+  EngineArgs --radix-eviction-policy-config: VALUE
+  EngineArgs --enable-session-radix-cache: switch
+  EngineArgs --strip-thinking-cache: switch
+  EngineArgs --kv-offloading-size: VALUE
+  EngineArgs --kv-offloading-backend: VALUE
+  EngineArgs --enable-hierarchical-cache: --enable-hicache switch
+  EngineArgs --hicache-ratio: VALUE
+  EngineArgs --hicache-size: VALUE
+  EngineArgs --hicache-host-memory-mode: VALUE
+  EngineArgs --hicache-host-memory-fraction: VALUE
+  EngineArgs --hicache-write-policy: VALUE
+  EngineArgs --hicache-io-backend: VALUE
+  EngineArgs --hicache-mem-layout: VALUE
+  EngineArgs --hicache-storage-backend: VALUE
+  EngineArgs --hicache-storage-backend-extra-config: VALUE
+  EngineArgs --hicache-storage-key-scheme: VALUE
+  EngineArgs --hicache-storage-head-partition: VALUE
+  EngineArgs --hicache-storage-layer-partition: VALUE
+  EngineArgs --hicache-storage-prefetch-policy: VALUE
+  EngineArgs --hicache-storage-prefetch-retry-poll-interval: VALUE
+  EngineArgs --hicache-storage-prefetch-retry-max-attempts: VALUE
+  EngineArgs --enable-unified-cache-external-linker: switch
+  EngineArgs --unified-cache-external-linker-backend: VALUE
+  EngineArgs --unified-cache-external-linker-config: VALUE
+  EngineArgs --enable-linker-mla-dedup: switch
+  EngineArgs --enable-hisparse: switch
+  EngineArgs --hisparse-config: --hierarchical-sparse-attention-extra-config VALUE
+  EngineArgs --enable-lmcache: switch
+  EngineArgs --lmcache-config-file: VALUE
+  EngineArgs --enable-flexkv: switch
+  EngineArgs --flexkv-config-file: VALUE
+  EngineArgs --swap-space: VALUE
+  EngineArgs --preemption-mode: VALUE
   EngineArgs --mamba-cache-dtype: VALUE
   EngineArgs --mamba-ssm-cache-dtype: --mamba-ssm-dtype VALUE
   EngineArgs --enable-mamba-cache-stochastic-rounding: switch
-  EngineArgs --enable-int8-mamba-checkpoint: switch
   EngineArgs --mamba-cache-philox-rounds: VALUE
+  EngineArgs --enable-int8-mamba-checkpoint: switch
   EngineArgs --int8-mamba-ckpt-size: VALUE
   EngineArgs --mamba-cache-mode: VALUE
   EngineArgs --mamba-scheduler-strategy: --mamba-radix-cache-strategy VALUE
   EngineArgs --mamba-block-size: VALUE
   EngineArgs --mamba-track-interval: VALUE
+  EngineArgs --mamba-max-states-per-path: VALUE
   EngineArgs --prefix-cache-retention-interval: VALUE
+  EngineArgs --hybrid-cache-checkpoints-level: VALUE
   EngineArgs --enable-mamba-shared-prefix-checkpoint: switch
-  EngineArgs --prefix-match-unit: VALUE
   EngineArgs --use-replayssm: --enable-linear-replayssm-spec switch
+  EngineArgs --enable-linear-replayssm: switch
   EngineArgs --replayssm-buffer-len: VALUE
-  EngineArgs --mamba-backend: VALUE
-  EngineArgs --mamba-ssu-algorithm: VALUE
-  EngineArgs --gdn-prefill-backend: VALUE
-  EngineArgs --linear-attn-backend: VALUE
-  EngineArgs --disable-hybrid-kv-cache-manager: switch
-  EngineArgs --swap-space: VALUE
-  EngineArgs --preemption-mode: VALUE
-  EngineArgs --cpu-offload-gb: VALUE
+  EngineArgs --linear-replayssm-cache-len: VALUE
   EngineArgs --enable-chunked-prefill: switch
-  EngineArgs --max-prefill-tokens: VALUE
-  EngineArgs --long-prefill-token-threshold: VALUE
-  EngineArgs --max-num-partial-prefills: VALUE
   EngineArgs --enable-mixed-chunk: switch
+  EngineArgs --max-prefill-tokens: VALUE
+  EngineArgs --max-num-scheduled-tokens: VALUE
+  EngineArgs --long-prefill-token-threshold: VALUE
+  EngineArgs --long-prefill-token-threshold-adaptive: switch
+  EngineArgs --max-num-partial-prefills: VALUE
+  EngineArgs --prefill-max-requests: VALUE
+  EngineArgs --enable-dynamic-chunking: switch
+  EngineArgs --disable-chunked-mm-input: switch
+  EngineArgs --prefill-schedule-interval: VALUE
+  EngineArgs --prefill-decode-interval: VALUE
+  EngineArgs --prefill-decode-interval-min-bs: VALUE
+  EngineArgs --max-num-active-seqs: VALUE
+  EngineArgs --max-running-requests-cap: VALUE
   EngineArgs --schedule-conservativeness: VALUE
+  EngineArgs --scheduler-reserve-full-isl: switch
+  EngineArgs --scheduler-recv-interval: VALUE
+  EngineArgs --watermark: VALUE
+  EngineArgs --num-reserved-decode-tokens: VALUE
+  EngineArgs --min-free-slots-delay: VALUE
+  EngineArgs --enable-prefill-hold: switch
+  EngineArgs --prefill-hold-ttft-weight: VALUE
+  EngineArgs --prefill-hold-max-wait: VALUE
+  EngineArgs --enable-prefill-delayer: switch
+  EngineArgs --prefill-delayer-mode: VALUE
+  EngineArgs --prefill-delayer-fill-ratio: VALUE
+  EngineArgs --prefill-delayer-max-delay-passes: VALUE
+  EngineArgs --prefill-delayer-max-delay-ms: VALUE
+  EngineArgs --prefill-delayer-queue-min-ratio: VALUE
+  EngineArgs --prefill-delayer-stall-ticks: VALUE
+  EngineArgs --prefill-delayer-ttft-ticks: VALUE
+  EngineArgs --prefill-delayer-kv-high-watermark: VALUE
+  EngineArgs --prefill-delayer-token-usage-low-watermark: VALUE
+  EngineArgs --prefill-delayer-forward-passes-buckets: VALUE...
+  EngineArgs --prefill-delayer-wait-seconds-buckets: VALUE...
   EngineArgs --schedule-policy: VALUE
+  EngineArgs --retraction-policy: VALUE
+  EngineArgs --cache-aware-admission-window: VALUE
+  EngineArgs --cache-aware-admission-threshold: VALUE
+  EngineArgs --shortest-prefill-aging-factor: VALUE
+  EngineArgs --uniboost-gamma: VALUE
+  EngineArgs --enable-uniboost-gamma-ada: switch
+  EngineArgs --enable-priority-scheduling: switch
+  EngineArgs --schedule-low-priority-values-first: switch
+  EngineArgs --default-priority-value: VALUE
+  EngineArgs --disable-priority-preemption: switch
+  EngineArgs --priority-scheduling-preemption-threshold: VALUE
+  EngineArgs --abort-on-priority-when-disabled: switch
   EngineArgs --disable-async-output-proc: switch
+  EngineArgs --async-scheduling-depth: VALUE
   EngineArgs --num-scheduler-steps: VALUE
+  EngineArgs --num-continuous-decode-steps: VALUE
   EngineArgs --stream-interval: VALUE
-  EngineArgs --enable-dp-attention: switch
-  EngineArgs --enable-p2p-check: switch
+  EngineArgs --batch-notify-size: VALUE
+  EngineArgs --sleep-on-idle: switch
+  EngineArgs --gc-threshold: VALUE...
+  EngineArgs --gc-freeze-on-idle-secs: VALUE
+  EngineArgs --gc-warning-threshold-secs: VALUE
   EngineArgs --base-gpu-id: VALUE
-  EngineArgs --node-rank: VALUE
-  EngineArgs --dist-init-addr: VALUE
+  EngineArgs --device-ids: 'false'
+  EngineArgs --gpu-id-step: '1'
+  EngineArgs --numa-bind: switch
+  EngineArgs --numa-bind-nodes: VALUE...
+  EngineArgs --numa-bind-cpus: VALUE...
+  EngineArgs --numa-node: VALUE...
+  EngineArgs --nnodes: -n 1
+  EngineArgs --data-parallel-start-rank: -dpr 0
+  EngineArgs --data-parallel-size-local: -dpl false
+  EngineArgs --node-rank: -r VALUE
+  EngineArgs --dist-init-addr: --nccl-init-addr VALUE
+  EngineArgs --master-addr: VALUE
+  EngineArgs --master-port: VALUE
+  EngineArgs --data-parallel-address: -dpa VALUE
+  EngineArgs --data-parallel-rpc-port: -dpp VALUE
+  EngineArgs --data-parallel-rank: -dpn false
+  EngineArgs --data-parallel-hybrid-lb: -dph false
+  EngineArgs --data-parallel-external-lb: -dpe false
+  EngineArgs --data-parallel-multi-port-external-lb: -dpm false
+  EngineArgs --load-balance-method: VALUE
+  EngineArgs --dp-sync-interval: VALUE
+  EngineArgs --disable-nccl-for-dp-synchronization: switch
+  EngineArgs --data-parallel-coordinator-startup-timeout-seconds: VALUE
+  EngineArgs --enable-fault-tolerance: switch
+  EngineArgs --fault-tolerance-config: VALUE
+  EngineArgs --nccl-port: VALUE
+  EngineArgs --dist-timeout: VALUE
+  EngineArgs --distributed-timeout-seconds: VALUE
+  EngineArgs --cpu-distributed-timeout-seconds: VALUE
+  EngineArgs --all2all-timeout-seconds: VALUE
   EngineArgs --disable-custom-all-reduce: switch
-  EngineArgs --max-parallel-loading-workers: VALUE
-  EngineArgs --speculative-eagle-topk: VALUE
+  EngineArgs --enable-p2p-check: switch
+  EngineArgs --enable-nccl-nvls: switch
+  EngineArgs --pre-warm-nccl: switch
+  EngineArgs --enable-symm-mem: switch
+  EngineArgs --enable-torch-symm-mem: switch
+  EngineArgs --enable-mscclpp: switch
+  EngineArgs --enable-quant-communications: switch
+  EngineArgs --boundary-reduction: VALUE
+  EngineArgs --enable-fused-moe-sum-all-reduce: switch
+  EngineArgs --enable-flashinfer-allreduce-fusion: switch
+  EngineArgs --flashinfer-allreduce-fusion-backend: VALUE
+  EngineArgs --enforce-disable-flashinfer-allreduce-fusion: switch
+  EngineArgs --enable-aiter-allreduce-fusion: --enable-rocm-allreduce-fusion switch
+  EngineArgs --disable-aiter-allreduce-fusion-in-prefill: switch
+  EngineArgs --disable-aiter-allreduce-fusion-in-decode: switch
+  EngineArgs --enable-dp-attention: switch
+  EngineArgs --attn-dp-size: --attention-data-parallel-size VALUE
+  EngineArgs --enable-dp-attention-local-control-broadcast: switch
+  EngineArgs --enable-attn-tp-input-scattered: switch
+  EngineArgs --disable-attn-tp-gather: switch
+  EngineArgs --decode-context-parallel-size: -dcp --dcp-size VALUE
+  EngineArgs --prefill-context-parallel-size: -pcp VALUE
+  EngineArgs --attn-cp-size: --attention-context-parallel-size VALUE
+  EngineArgs --enable-prefill-cp: switch
+  EngineArgs --cp-strategy: VALUE
+  EngineArgs --cp-kv-layout: VALUE
+  EngineArgs --cp-kv-cache-interleave-size: VALUE
+  EngineArgs --dcp-kv-cache-interleave-size: VALUE
+  EngineArgs --dcp-comm-backend: VALUE
+  EngineArgs --dcp-q-replicate: --dcp-replicate-q-proj switch
+  EngineArgs --enable-cp-decode-attn-tp: switch
+  EngineArgs --enable-dsa-cache-layer-split: switch
+  EngineArgs --enable-kv-cache-sharding: switch
+  EngineArgs --enable-hc-sp: switch
+  EngineArgs --enable-layernorm-sp: switch
+  EngineArgs --layernorm-sp-min-tokens: VALUE
+  EngineArgs --enable-megamoe-for-layernorm-sp: switch
+  EngineArgs --enable-scattered-sconv: switch
+  EngineArgs --moe-dp-size: --moe-data-parallel-size VALUE
+  EngineArgs --moe-dense-tp-size: VALUE
+  EngineArgs --shared-experts-tp-size: VALUE
+  EngineArgs --enable-shared-experts-attn-tp: switch
+  EngineArgs --enable-dense-mlp-attn-tp: switch
+  EngineArgs --dwdp-size: VALUE
+  EngineArgs --dense-dwdp-size: --kda-dwdp-size VALUE
+  EngineArgs --shared-experts-dwdp-size: VALUE
+  EngineArgs --enable-dp-lm-head: switch
+  EngineArgs --enable-tp-lm-head-all-to-all: switch
+  EngineArgs --lm-head-vp-size: VALUE
+  EngineArgs --enable-batch-sharded-sampling: switch
+  EngineArgs --all2all-backend: VALUE
+  EngineArgs --moe-a2a-backend: VALUE
+  EngineArgs --deepep-mode: VALUE
+  EngineArgs --deepep-v2-mode: VALUE
+  EngineArgs --deepep-config: VALUE
+  EngineArgs --deepep-dispatcher-output-dtype: VALUE
+  EngineArgs --fuseep-mode: VALUE
+  EngineArgs --flashinfer-a2a-dispatch-type: VALUE
+  EngineArgs --disable-flashinfer-cutlass-moe-fp4-allgather: switch
+  EngineArgs --mooncake-ib-device: VALUE
+  EngineArgs --expert-placement-strategy: VALUE
+  EngineArgs --init-expert-location: VALUE
+  EngineArgs --enable-eplb: switch
+  EngineArgs --eplb-config: VALUE
+  EngineArgs --eplb-algorithm: VALUE
+  EngineArgs --eplb-rebalance-num-iterations: VALUE
+  EngineArgs --eplb-rebalance-layers-per-chunk: VALUE
+  EngineArgs --eplb-min-rebalancing-utilization-threshold: VALUE
+  EngineArgs --ep-num-redundant-experts: VALUE
+  EngineArgs --ep-dispatch-algorithm: VALUE
+  EngineArgs --enable-waterfill: switch
+  EngineArgs --expert-distribution-recorder-mode: VALUE
+  EngineArgs --expert-distribution-recorder-buffer-size: VALUE
+  EngineArgs --expert-balancedness-report-mode: VALUE
+  EngineArgs --elastic-ep-join-mode: 'false'
+  EngineArgs --elastic-ep-join-rank-offset: '0'
+  EngineArgs --enable-elastic-ep: switch
+  EngineArgs --max-ep-size: VALUE
+  EngineArgs --elastic-ep-backend: VALUE
+  EngineArgs --elastic-ep-max-dp-size: VALUE
+  EngineArgs --elastic-ep-initial-size: VALUE
+  EngineArgs --elastic-ep-scale-timeout: VALUE
+  EngineArgs --elastic-ep-retiree-lifecycle: VALUE
+  EngineArgs --elastic-ep-reuse-cuda-graph: switch
+  EngineArgs --enable-elastic-expert-backup: switch
+  EngineArgs --enable-dbo: switch
+  EngineArgs --dbo-schedule: VALUE
+  EngineArgs --dbo-decode-token-threshold: VALUE
+  EngineArgs --dbo-prefill-token-threshold: VALUE
+  EngineArgs --ubatch-size: VALUE
+  EngineArgs --enable-two-batch-overlap: switch
+  EngineArgs --enable-single-batch-overlap: switch
+  EngineArgs --tbo-token-distribution-threshold: VALUE
+  EngineArgs --pp-microbatch-min-tokens: VALUE
+  EngineArgs --pp-max-micro-batch-size: VALUE
+  EngineArgs --pp-async-batch-depth: VALUE
+  EngineArgs --kv-transfer-config: 'false'
+  EngineArgs --disaggregation-mode: 'null'
+  EngineArgs --enable-pd-role-switch: 'false'
+  EngineArgs --max-num-inflight-kv-loads: VALUE
+  EngineArgs --max-async-kv-loads-per-step: VALUE
+  EngineArgs --optimistic-prefill-attempts: VALUE
+  EngineArgs --disaggregation-transfer-backend: VALUE
+  EngineArgs --disaggregation-bootstrap-port: VALUE
+  EngineArgs --disaggregation-ib-device: VALUE
+  EngineArgs --disaggregation-enable-kv-checksum: switch
+  EngineArgs --disaggregation-max-top-logprobs-num: VALUE
+  EngineArgs --disaggregation-decode-allocation-policy: VALUE
+  EngineArgs --disaggregation-decode-first-token-stream: VALUE
+  EngineArgs --disaggregation-decode-enable-radix-cache: switch
+  EngineArgs --disaggregation-decode-radix-cache-prompt-only: switch
+  EngineArgs --disaggregation-decode-enable-offload-kvcache: switch
+  EngineArgs --disaggregation-decode-retraction-backup: VALUE
+  EngineArgs --disaggregation-decode-extra-slots: VALUE
+  EngineArgs --disaggregation-decode-polling-interval: VALUE
+  EngineArgs --disaggregation-decode-host-receive-threshold: VALUE
+  EngineArgs --mm-encoder-only: --encoder-only false
+  EngineArgs --language-only: 'false'
+  EngineArgs --ec-transfer-config: 'false'
+  EngineArgs --encoder-urls: 'false'
+  EngineArgs --encoder-register-urls: 'false'
+  EngineArgs --encoder-transfer-backend: VALUE
+  EngineArgs --encoder-bootstrap-port: VALUE
+  EngineArgs --enable-adaptive-dispatch-to-encoder: switch
+  EngineArgs --decoupled-spec-role: 'null'
+  EngineArgs --decoupled-spec-rank: VALUE
+  EngineArgs --decoupled-spec-bind-endpoint: VALUE
+  EngineArgs --decoupled-spec-connect-endpoints: VALUE
+  EngineArgs --spec-trace-dir: VALUE
+  EngineArgs --enable-prompt-embeds: 'false'
+  EngineArgs --logits-processors: 'false'
+  EngineArgs --enable-custom-logit-processor: 'false'
+  EngineArgs --masked-token-ids: 'false'
+  EngineArgs --enable-trace-replay: 'false'
+  EngineArgs --enable-strict-thinking: 'false'
+  EngineArgs --watermark-config: 'false'
+  EngineArgs --enable-watermark: 'false'
+  EngineArgs --watermark-algorithm: VALUE
+  EngineArgs --enable-return-routed-experts: 'false'
+  EngineArgs --enable-return-indexer-topk: 'false'
+  EngineArgs --enable-return-hidden-states: 'false'
+  EngineArgs --return-hidden-states-mode: 'false'
+  EngineArgs --enable-return-aux-hidden-states: 'false'
+  EngineArgs --return-aux-hidden-state-layer-ids: 'false'
+  EngineArgs --aux-output-config: 'false'
+  EngineArgs --return-sampling-mask: 'false'
+  EngineArgs --enable-prefill-weight-versions: 'false'
+  EngineArgs --sampling-mask-max-tokens: VALUE
+  EngineArgs --enable-mis: 'false'
+  EngineArgs --tokens-only: 'false'
+  EngineArgs --chat-template-config: 'false'
+  EngineArgs --hf-chat-template-name: default
+  EngineArgs --reasoning-parser-plugin: 'false'
+  EngineArgs --reasoning-config: 'false'
+  EngineArgs --enable-reasoning: 'true'
   EngineArgs --guided-decoding-backend: --grammar-backend VALUE
   EngineArgs --guided-decoding-disable-fallback: switch
+  EngineArgs --disable-outlines-disk-cache: switch
+  EngineArgs --constrained-json-max-whitespace-cnt: 'false'
+  EngineArgs --speculative-eagle-topk: VALUE
+  EngineArgs --speculative-ngram-min-bfs-breadth: VALUE
+  EngineArgs --speculative-ngram-max-bfs-breadth: VALUE
+  EngineArgs --speculative-ngram-match-type: VALUE
+  EngineArgs --speculative-accept-threshold-single: VALUE
+  EngineArgs --speculative-accept-threshold-acc: VALUE
+  EngineArgs --speculative-use-rejection-sampling: switch
+  EngineArgs --speculative-use-block-verification: switch
+  EngineArgs --speculative-adaptive: switch
+  EngineArgs --speculative-adaptive-config: VALUE
+  EngineArgs --speculative-draft-load-format: VALUE
+  EngineArgs --speculative-draft-kv-cache-dtype: VALUE
+  EngineArgs --speculative-draft-attention-backend: VALUE
+  EngineArgs --speculative-attention-mode: VALUE
+  EngineArgs --speculative-draft-window-size: VALUE
+  EngineArgs --speculative-draft-sink-size: VALUE
+  EngineArgs --speculative-dsa-topk-backend: VALUE
+  EngineArgs --speculative-moe-runner-backend: VALUE
+  EngineArgs --speculative-moe-a2a-backend: VALUE
+  EngineArgs --speculative-enable-w4a4-mxfp4-megamoe: switch
+  EngineArgs --speculative-token-map: VALUE
+  EngineArgs --speculative-ngram-max-trie-depth: VALUE
+  EngineArgs --speculative-ngram-capacity: VALUE
+  EngineArgs --speculative-ngram-external-corpus-path: VALUE
+  EngineArgs --speculative-ngram-external-corpus-max-tokens: VALUE
+  EngineArgs --speculative-ngram-external-sam-budget: VALUE
+  EngineArgs --enable-multi-layer-eagle: switch
+  EngineArgs --uno-lora-path: VALUE
+  EngineArgs --speculative-dflash-block-size: VALUE
+  EngineArgs --speculative-dfly-block-size: VALUE
+  EngineArgs --speculative-domino-candidate-pool-size: VALUE
+  EngineArgs --speculative-dspark-block-size: VALUE
+  EngineArgs --speculative-dspark-sps-table-path: VALUE
+  EngineArgs --speculative-dspark-confidence-sts-path: VALUE
+  EngineArgs --speculative-dspark-lm-head-dtype: VALUE
+  EngineArgs --speculative-dspark-align-verify-tokens-to-graph-tier: switch
   EngineArgs --enable-multimodal: switch
   EngineArgs --mm-encoder-tp-mode: VALUE
+  EngineArgs --mm-enable-dp-encoder: switch
+  EngineArgs --mm-encoder-attn-dtype: VALUE
+  EngineArgs --mm-encoder-fp8-scale-path: VALUE
+  EngineArgs --mm-encoder-fp8-scale-save-path: VALUE
+  EngineArgs --mm-encoder-fp8-scale-save-margin: VALUE
+  EngineArgs --mm-encoder-fp8-scale-save-every-wrap: switch
   EngineArgs --mm-processor-cache-type: VALUE
+  EngineArgs --mm-hasher-algorithm: VALUE
+  EngineArgs --mm-shm-cache-max-object-size-mb: VALUE
+  EngineArgs --mm-shm-cache-buffer-name: VALUE
+  EngineArgs --mm-preprocess-cache-size-mb: VALUE
+  EngineArgs --encoder-cache-size: VALUE
+  EngineArgs --enable-prefix-mm-cache: switch
+  EngineArgs --enable-mm-global-cache: switch
+  EngineArgs --mm-global-cache-backend: VALUE
+  EngineArgs --trust-mm-content-hashes: switch
+  EngineArgs --mm-processor-device: VALUE
+  EngineArgs --mm-device-do-normalize: switch
+  EngineArgs --mm-processor-worker-num: VALUE
+  EngineArgs --mm-io-worker-num: VALUE
+  EngineArgs --image-processor-backend: VALUE
+  EngineArgs --disable-fast-image-processor: switch
+  EngineArgs --enable-token-space-processor: switch
+  EngineArgs --mm-tensor-ipc: VALUE
+  EngineArgs --mm-ipc-gpu-memory-gb: VALUE
+  EngineArgs --mm-feature-transport: VALUE
+  EngineArgs --enable-shm-tensor-arena: switch
+  EngineArgs --enable-broadcast-mm-inputs-process: switch
   EngineArgs --skip-mm-profiling: switch
-  EngineArgs --enable-sleep-mode: --enable-memory-saver switch
-  EngineArgs --weight-transfer-config: VALUE
+  EngineArgs --interleave-mm-strings: switch
+  EngineArgs --media-io-kwargs: 'false'
+  EngineArgs --mm-process-config: 'false'
+  EngineArgs --enable-precise-embedding-interpolation: 'false'
+  EngineArgs --video-pruning-rate: '0'
+  EngineArgs --video-pruning-method: VALUE
+  EngineArgs --enable-mm-embeds: 'false'
+  EngineArgs --allow-private-media-hosts: switch
+  EngineArgs --allowed-local-media-paths: 'false'
+  EngineArgs --allow-local-media-files: switch
   EngineArgs --lora-dtype: VALUE
   EngineArgs --lora-backend: VALUE
   EngineArgs --max-lora-chunk-size: VALUE
+  EngineArgs --lora-split-k-reduction: VALUE
+  EngineArgs --specialize-active-lora: switch
+  EngineArgs --lora-use-virtual-experts: switch
   EngineArgs --fully-sharded-loras: switch
   EngineArgs --lora-extra-vocab-size: VALUE
-  EngineArgs --lora-eviction-policy: VALUE
-  EngineArgs --max-loaded-loras: VALUE
-  EngineArgs --skip-tokenizer-init: switch
+  EngineArgs --lora-eviction-policy: --device-lora-eviction-policy VALUE
+  EngineArgs --lora-drain-wait-threshold: VALUE
+  EngineArgs --enable-lora-overlap-loading: switch
+  EngineArgs --max-loaded-loras: --max-host-loras VALUE
+  EngineArgs --enable-lora-embedding-modules: switch
+  EngineArgs --max-expert-lora-rank: VALUE
+  EngineArgs --max-lora-cls-labels: VALUE
+  EngineArgs --lora-strict-loading: switch
+  EngineArgs --enable-mixed-moe-lora-format: switch
+  EngineArgs --enable-moe-shared-loras: --experts-shared-outer-loras switch
+  EngineArgs --default-mm-loras: 'false'
+  EngineArgs --enable-tower-connector-lora: 'false'
   EngineArgs --disable-log-stats: switch
   EngineArgs --served-model-name: VALUE...
   EngineArgs --enable-log-requests: switch
   EngineArgs --disable-log-requests: switch
   EngineArgs --otlp-traces-endpoint: VALUE
-  EngineArgs --use-tqdm-on-load: switch
-  EngineArgs --calculate-kv-scales: 'false'
-  EngineArgs --config-format: auto hf
-  EngineArgs --hf-config-path: 'false'
-  EngineArgs --hf-token: false true
-  EngineArgs --tokenizer-mode: auto hf slow mistral deepseek_v32 deepseek_v4 glm5_next qwen4
-    cohere
-  EngineArgs --tokenizer-revision: 'false'
-  EngineArgs --disable-sliding-window: 'false'
-  EngineArgs --logits-processors: 'false'
-  EngineArgs --enable-prompt-embeds: 'false'
-  EngineArgs --nnodes: '1'
-  EngineArgs --kv-transfer-config: 'false'
-  EngineArgs --worker-extension-cls: 'false'
-  EngineArgs --default-mm-loras: 'false'
-  EngineArgs --enable-tower-connector-lora: 'false'
-  EngineArgs --media-io-kwargs: 'false'
-  EngineArgs --reasoning-parser-plugin: 'false'
-  EngineArgs --enable-reasoning: 'true'
+  EngineArgs --max-num-queued-reqs: VALUE
+  EngineArgs --max-num-queued-tokens: VALUE
+  EngineArgs --shutdown-timeout: VALUE
+  EngineArgs --logging-config: VALUE
+  EngineArgs --log-level: VALUE
+  EngineArgs --log-config-file: VALUE
+  EngineArgs --aggregate-engine-logging: switch
+  EngineArgs --enable-logging-iteration-details: switch
+  EngineArgs --log-schedule-decisions: switch
+  EngineArgs --enable-request-time-stats-logging: switch
+  EngineArgs --show-time-cost: switch
+  EngineArgs --jit-monitor-mode: VALUE
+  EngineArgs --jit-monitor-verbose: switch
+  EngineArgs --show-hidden-metrics-for-version: VALUE
+  EngineArgs --kv-cache-metrics: switch
+  EngineArgs --kv-cache-metrics-sample: VALUE
+  EngineArgs --cudagraph-metrics: switch
+  EngineArgs --enable-mfu-metrics: switch
+  EngineArgs --enable-mm-processor-stats: switch
+  EngineArgs --enable-metrics-for-all-schedulers: switch
+  EngineArgs --custom-histogram-buckets: VALUE
+  EngineArgs --bucket-time-to-first-token: VALUE...
+  EngineArgs --bucket-inter-token-latency: VALUE...
+  EngineArgs --bucket-e2e-request-latency: VALUE...
+  EngineArgs --prompt-tokens-buckets: VALUE...
+  EngineArgs --generation-tokens-buckets: VALUE...
+  EngineArgs --extra-metric-labels: VALUE
+  EngineArgs --tokenizer-metrics-custom-labels-header: VALUE
+  EngineArgs --tokenizer-metrics-allowed-custom-labels: VALUE...
+  EngineArgs --per-request-spec-decode-metrics: none
+  EngineArgs --kv-events-config: VALUE
+  EngineArgs --ec-events-config: VALUE
+  EngineArgs --load-publish-endpoint: VALUE
+  EngineArgs --load-snapshot-publish-interval: VALUE
+  EngineArgs --enable-forward-pass-metrics: switch
+  EngineArgs --forward-pass-metrics-worker-id: VALUE
+  EngineArgs --forward-pass-metrics-ipc-name: VALUE
+  EngineArgs --export-metrics-to-file: switch
+  EngineArgs --export-metrics-to-file-dir: VALUE
+  EngineArgs --collect-detailed-traces: VALUE...
+  EngineArgs --enable-trace: switch
+  EngineArgs --trace-modules: VALUE
+  EngineArgs --profiler-config: VALUE
+  EngineArgs --ray-workers-use-nsight: switch
+  EngineArgs --enable-layerwise-nvtx-tracing: --enable-layerwise-nvtx-marker switch
+  EngineArgs --enable-profile-cuda-graph: switch
+  EngineArgs --watchdog-config: VALUE
+  EngineArgs --soft-watchdog-timeout: VALUE
+  EngineArgs --crash-dump-folder: VALUE
+  EngineArgs --debug-tensor-dump-output-folder: VALUE
+  EngineArgs --debug-tensor-dump-layers: VALUE...
+  EngineArgs --debug-tensor-dump-input-file: VALUE
+  EngineArgs --msprobe-dump-config: VALUE
+  EngineArgs --kv-canary: VALUE
+  EngineArgs --kv-canary-sweep-interval: VALUE
+  EngineArgs --kv-canary-real-data: VALUE
+  EngineArgs --fail-on-environ-validation: switch
   CommonArgs --config: PATH
   CommonArgs --verbose: switch default=False
   CommonArgs --help: -h switch default=False
@@ -450,7 +1096,10 @@ flags:
   BatchArgs --enable-metrics: switch
   BatchArgs --host: --url VALUE
   BatchArgs --port: VALUE
+  BatchArgs --enable-server-load-tracking: switch
+  BatchArgs --enable-tokenizer-info-endpoint: switch
   BatchArgs --output-tmp-dir: VALUE
+  BatchArgs --max-inflight: VALUE
   ServiceArgs --served-model-name: NAME...
   ServiceArgs --enable-prompt-tokens-details: --enable-cache-report switch default=False
   ServiceArgs --trust-request-chat-template: switch default=False
@@ -462,14 +1111,43 @@ flags:
   ServiceArgs --enable-log-requests: --log-requests switch default=False
   ServiceArgs --disable-log-requests: switch
   ServiceArgs --max-log-len: VALUE
-  ServiceArgs --log-config-file: VALUE
+  ServiceArgs --log-error-stack: switch
+  ServiceArgs --log-requests-level: VALUE
+  ServiceArgs --log-requests-format: VALUE
+  ServiceArgs --log-requests-target: VALUE...
   ServiceArgs --enable-log-outputs: switch
+  ServiceArgs --enable-log-deltas: switch
   ServiceArgs --enable-auto-tool-choice: switch
   ServiceArgs --exclude-tools-when-tool-choice-none: switch
+  ServiceArgs --tool-strict-level: VALUE
+  ServiceArgs --tool-server: 'false'
   ServiceArgs --tool-parser-plugin: 'false'
   ServiceArgs --response-role: assistant
   ServiceArgs --enable-force-include-usage: 'false'
+  ServiceArgs --stream-response-default-include-usage: 'false'
   ServiceArgs --chat-template-content-format: auto string
+  ServiceArgs --completion-template: 'false'
+  ServiceArgs --cohere-format: cmd4
+  ServiceArgs --reasoning-effort-map: 'false'
+  ServiceArgs --anthropic-disabled-thinking-effort: auto
+  ServiceArgs --enable-prompt-token-ids: 'false'
+  ServiceArgs --allow-auto-truncate: 'false'
+  ServiceArgs --return-input-ids: 'false'
+  ServiceArgs --return-output-ids: 'false'
+  ServiceArgs --enable-per-request-metrics: 'false'
+  ServiceArgs --trust-request-mm-kwargs: switch
+  ServiceArgs --max-tokenize-tokens: 0 -1
+  ServiceArgs --fingerprint-mode: full
+  ServiceArgs --fingerprint-value: 'false'
+  ServiceArgs --enable-response-store: switch
+  ServiceArgs --sse-keep-alive-interval: VALUE
+  ServiceArgs --enable-scale-out: switch
+  ServiceArgs --cohere-is-reasoning-model: switch
+  ServiceArgs --enable-flash-late-interaction: switch
+  ServiceArgs --enable-streaming-session: switch
+  ServiceArgs --file-storage-path: VALUE
+  ServiceArgs --asr-max-buffer-seconds: VALUE
+  ServiceArgs --asr-max-concurrent-sessions: VALUE
   DoctorArgs --json: switch default=False
   BenchArgs --url: --base-url TEXT
   BenchArgs --api: completions chat default=completions

@@ -24,7 +24,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import stoker
 from stoker.cli.commands import COMMANDS, flag_table
-from stoker.config.flags import FieldFlag, Refused, Settings
+from stoker.config.flags import FieldFlag, Foreign
+from stoker.config.foreign import foreign_flags
+from stoker.config.settings import Settings
 from stoker.server.api.page import PUBLIC_PATHS
 from stoker.server.app import ROUTES
 from tests.llm.parrot import Parrot, plan_with
@@ -159,10 +161,10 @@ def flags():
     """By the group that `commands` names. A refused flag counts for the values that it lets by."""
     found = {}
     for group in dict.fromkeys(each for name in COMMANDS for each in flag_table(name).groups):
-        for flag in group.flags():
+        for flag in [*group.flags(), *foreign_flags(group).values()]:
             takes = re.findall(r"[\w.]+", flag.type.placeholder) or ["switch"]
-            if isinstance(flag, Refused):
-                takes = f"{flag.neutral} {flag.harmless}".split()
+            if isinstance(flag, Foreign) and flag.is_refused:
+                takes = [*(flag.neutral or ["false"]), *flag.harmless]
             elif isinstance(flag, FieldFlag) and has_fixed_default(flag):
                 takes.append(f"default={flag.default}")
             found[f"{group.__name__} {flag.names[0]}"] = " ".join([*flag.names[1:], *takes])

@@ -17,8 +17,9 @@ from stoker.cli.options import BatchArgs, BenchArgs, CacheArgs, ChatArgs, Common
 from stoker.cli.parsing import parse, parse_leniently
 from stoker.cli.terminal import one_line
 from stoker.config.engine import EngineArgs
-from stoker.config.flags import Settings, SomeSettings, suggestion
+from stoker.config.flags import suggestion
 from stoker.config.server import ServerArgs, ServiceArgs
+from stoker.config.settings import Settings, SomeSettings
 from stoker.errors import Problems, StartError, StokerError
 
 if TYPE_CHECKING:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from stoker.config.flags import Flag, Settings, keyword_of, suggestion
+from stoker.config.flags import Flag, keyword_of, suggestion
+from stoker.config.foreign import foreign_flags
+from stoker.config.settings import Settings
 from stoker.errors import Problems, StartError
 
 Flags = dict[str, Any]  # of one group of settings, by name
@@ -71,14 +74,23 @@ class FlagTable:
         self.bare = bare  # the flag whose value may stand alone
         self.command = command
         self.groups = groups
-        self._spellings: dict[str, Spelling] = {}
-        for group in groups:
-            for flag in group.flags():
+        self._spellings = self._spell(lambda group: group.flags())
+
+    @cached_property
+    def _foreign(self) -> dict[str, Spelling]:
+        """The other engines' flags that do nothing here. They are read only for an unknown name."""
+        return self._spell(lambda group: dict.fromkeys(foreign_flags(group).values()))
+
+    def _spell(self, flags_of: Callable[[type[Settings]], Iterable[Flag]]) -> dict[str, Spelling]:
+        spellings: dict[str, Spelling] = {}
+        for group in self.groups:
+            for flag in flags_of(group):
                 for name in flag.names:
-                    self._spellings.setdefault(keyword_of(name), Spelling(name, flag, group))
+                    spellings.setdefault(keyword_of(name), Spelling(name, flag, group))
                     if flag.type.words == "none" and name.startswith("--"):
                         negation = Spelling(name, flag, group, negated=True)
-                        self._spellings.setdefault(f"no_{keyword_of(name)}", negation)
+                        spellings.setdefault(f"no_{keyword_of(name)}", negation)
+        return spellings
 
     def flags(self, group: type[Settings]) -> list[Flag]:
         owned = (spelling.flag for spelling in self._spellings.values() if spelling.group is group)
@@ -87,7 +99,7 @@ class FlagTable:
     def find(self, typed: str) -> tuple[Spelling, tuple[str, ...]]:
         """The flag with this name or this unique prefix, and the dotted keys after it."""
         name, *keys = typed.split(".")
-        spelling = self._spellings.get(keyword_of(name))
+        spelling = self._spellings.get(keyword_of(name)) or self._foreign.get(keyword_of(name))
         # `-ep` is a switch, but `--ep` is short for `--ep-size`.
         if spelling is None or (name.startswith("--") and not spelling.name.startswith("--")):
             spelling = self._complete(name)
@@ -98,22 +110,17 @@ class FlagTable:
         return spelling, tuple(keys)
 
     def _complete(self, name: str) -> Spelling:
-        prefix = keyword_of(name)
-        may_be_prefix = prefix and (name.startswith("--") or not name.startswith("-"))
-        matches = {
-            (spelling.flag, spelling.negated): spelling
-            for keyword, spelling in reversed(self._spellings.items())
-            if may_be_prefix and keyword.startswith(prefix) and spelling.name.startswith("--")
-        }
+        """A prefix of a flag that works means that one, however many others it also begins."""
+        matches = _beginning_with(name, self._spellings) or _beginning_with(name, self._foreign)
         if len(matches) == 1:
-            return matches.popitem()[1]
+            return matches[0]
         if matches:
-            *others, last = sorted(map(_as_typed, matches.values()))
+            *others, last = sorted(map(_as_typed, matches))
             some = ", ".join(others[:5]) + (", ..." if others[5:] else "")
             raise StartError(f"{name} could mean {some} or {last}.")
         if own := _LLAMA_CPP_FLAGS.get(name):
             raise StartError(f"{name} is a flag of llama.cpp: {own}.")
-        known = map(_as_typed, self._spellings.values())
+        known = map(_as_typed, (self._foreign | self._spellings).values())
         raise StartError(f"{name} is not a flag of `{self.command}`{suggestion(name, known)}")
 
     def keywords(self, sources: Iterable[Iterable[Assignment]], problems: Problems) -> Keywords:
@@ -143,6 +150,18 @@ def json_or_text(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except (ValueError, RecursionError):
         return text
+
+
+def _beginning_with(name: str, spellings: dict[str, Spelling]) -> list[Spelling]:
+    """The first spelling of each flag that `name` is short for."""
+    prefix = keyword_of(name)
+    may_be_prefix = prefix and (name.startswith("--") or not name.startswith("-"))
+    matches = {
+        (spelling.flag, spelling.negated): spelling
+        for keyword, spelling in reversed(spellings.items())
+        if may_be_prefix and keyword.startswith(prefix) and spelling.name.startswith("--")
+    }
+    return list(matches.values())
 
 
 def _as_typed(spelling: Spelling) -> str:

@@ -5,10 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from stoker.config import types
-from stoker.config.flags import NoEffect, Settings, option
+from stoker.config.settings import Settings, option
 from stoker.errors import Problems
-
-_NO_PORT = "a batch listens on no port, and its progress bar is on stderr"
 
 
 class CommonArgs(Settings):
@@ -42,13 +40,6 @@ class ChatArgs(Settings):
 
 class BatchArgs(Settings):
     """The flags of `stoker run-batch`."""
-
-    compat_flags = (
-        NoEffect("--enable-metrics", types.SWITCH, _NO_PORT),
-        NoEffect("--host --url", types.ANY, _NO_PORT),
-        NoEffect("--port", types.ANY, _NO_PORT),
-        NoEffect("--output-tmp-dir", types.ANY, "results go straight to --output-file"),
-    )
 
     input_file: str = option(types.PATH, None, "The requests, one on each line.", also="-i")
     output_file: str = option(

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.config import lora, types
 from stoker.config.compat import ENGINE_FLAGS
-from stoker.config.flags import Settings, option
 from stoker.config.nested import (
     PoolerConfig,
     SpeculativeConfig,
@@ -16,6 +15,7 @@ from stoker.config.nested import (
     read_speculation,
 )
 from stoker.config.parsers import REASONING_PARSER, TOOL_CALL_PARSER
+from stoker.config.settings import Settings, option
 from stoker.errors import StartError
 
 
@@ -105,6 +105,7 @@ class EngineArgs(Settings):
         types.FRACTION,
         None,
         "The share of memory for the weights, the workspace and the KV cache; 0.9 of a GPU.",
+        also="--device-memory-utilization",
     )
     mem_fraction_static: float | None = option(
         types.FRACTION, None, "The share of memory for the weights and the KV cache alone."
@@ -197,7 +198,9 @@ class EngineArgs(Settings):
         "The most images and videos in one prompt. With neither, the vision tower is not loaded.",
         also="--limit-mm-data-per-request",
     )
-    language_model_only: bool = option(types.SWITCH, False, "Do not load the vision tower.")
+    language_model_only: bool = option(
+        types.SWITCH, False, "Do not load the vision tower.", also="--disable-multimodal"
+    )
     mmproj: str | None = option(
         types.or_none(types.PATH, ""),
         None,
@@ -221,6 +224,7 @@ class EngineArgs(Settings):
         types.number("a number of seconds from 0 to 86400", lambda real: 0 < real <= 86400),
         20,
         "Seconds for fetching one URL, redirects included.",
+        also="--media-url-timeout",
     )
     max_media_bytes: int = option(types.BYTES, 64 << 20, "The largest image or video file.")
     max_media_pixels: int = option(types.COUNT, 64 << 20, "The most pixels in an image or a frame.")
@@ -235,7 +239,7 @@ class EngineArgs(Settings):
         types.integer(1, 1024),
         None,
         "The most adapters in one step. By default, as many as --lora-modules has, from 1 to 8.",
-        also="--max-loras-per-batch",
+        also="--max-loras-per-batch --max-device-loras",
     )
     max_lora_rank: int | None = option(
         types.integer(1, 1024),
@@ -289,10 +293,13 @@ class EngineArgs(Settings):
         types.SIZES,
         None,
         "The numbers of tokens that steps are padded to, each with its CUDA graph.",
-        also="--cuda-graph-sizes --cuda-graph-bs",
+        also="--cuda-graph-sizes --cuda-graph-bs --cuda-graph-bs-decode",
     )
     max_cudagraph_capture_size: int | None = option(
-        types.COUNT, None, "Larger steps run without a CUDA graph.", also="--cuda-graph-max-bs"
+        types.COUNT,
+        None,
+        "Larger steps run without a CUDA graph.",
+        also="--cuda-graph-max-bs --cuda-graph-max-bs-decode",
     )
     cudagraph_capture_at_start: bool = option(
         types.SWITCH,

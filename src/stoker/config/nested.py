@@ -7,27 +7,18 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from stoker.config import types
-from stoker.config.compat import NO_PLUGINS, ONE_GRAMMAR_BACKEND, OUR_GRAMMAR_BACKEND
-from stoker.config.flags import NoEffect, Refused, Settings, option
 from stoker.config.parsers import REASONING_PARSER
-from stoker.config.types import ANY, SWITCH
+from stoker.config.settings import Settings, option
+from stoker.config.types import SWITCH
 from stoker.errors import StartError
 
 log = logging.getLogger("stoker")
 
 _POOLING = types.choice("cls", "last", "mean", "max", "all")
-_NO_STEPS = "take the rows that you want from those of every token"
 
 
 class PoolerConfig(Settings):
     """The keys of `--pooler-config`. What is absent is taken from the model's own files."""
-
-    compat_flags = (
-        Refused("step_tag_id returned_token_ids", ANY, _NO_STEPS),
-        Refused("enable_chunked_processing max_embed_len", ANY, "split long inputs yourself"),
-        Refused("logit_bias logit_mean", ANY, "logits are the model's own", neutral="0 0.0"),
-        Refused("logit_scale logit_sigma", ANY, "logits are the model's own", neutral="1 1.0"),
-    )
 
     task: Literal["embed", "classify", "token_embed", "token_classify"] | None = option(
         types.choice("embed", "classify", "token_embed", "token_classify"),
@@ -52,12 +43,6 @@ class PoolerConfig(Settings):
 class StructuredOutputsConfig(Settings):
     """The keys of `--structured-outputs-config`, which hold for every request."""
 
-    compat_flags = (
-        NoEffect("backend", ANY, ONE_GRAMMAR_BACKEND, neutral=OUR_GRAMMAR_BACKEND),
-        NoEffect("disable_fallback", SWITCH, ONE_GRAMMAR_BACKEND, neutral="true false"),
-        Refused("reasoning_parser_plugin", ANY, NO_PLUGINS),
-    )
-
     enable_in_reasoning: bool = option(
         SWITCH, False, "Structured output holds from the first token."
     )
@@ -78,32 +63,12 @@ _METHOD = types.choice(
     standalone="draft_model",
     nextn="mtp",
 )
-_BACKS_OFF = "drafting backs off by itself when it does not pay"
-_LIKE_TARGET = "a draft model runs as the model itself does"
-_OWN_SUFFIXES = "stoker sizes its own suffix lookup"
 _LOOKUPS = ("ngram", "suffix")
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
 
 
 class SpeculativeConfig(Settings):
     """The keys of `--speculative-config`: where draft tokens come from, and how many."""
-
-    compat_flags = (
-        NoEffect("disable_by_batch_size", ANY, _BACKS_OFF),
-        NoEffect("disable_padded_drafter_batch", ANY, "drafts are never padded"),
-        NoEffect("draft_tensor_parallel_size", ANY, _LIKE_TARGET, neutral="1"),
-        NoEffect("enforce_eager", ANY, _LIKE_TARGET),
-        NoEffect("max_model_len", ANY, _LIKE_TARGET),
-        NoEffect("attention_backend moe_backend kv_cache_dtype", ANY, _LIKE_TARGET),
-        NoEffect("num_speculative_tokens_per_batch_size", ANY, _BACKS_OFF),
-        NoEffect("parallel_drafting", SWITCH, "each draft is made from the one before"),
-        NoEffect("draft_sample_method", ANY, "drafts take the request's own random numbers"),
-        NoEffect("rejection_sample_method", ANY, "drafts never change the output", "standard"),
-        NoEffect("suffix_decoding_max_tree_depth", ANY, _OWN_SUFFIXES),
-        NoEffect("suffix_decoding_max_cached_requests", ANY, _OWN_SUFFIXES),
-        NoEffect("suffix_decoding_max_spec_factor", ANY, _OWN_SUFFIXES),
-        NoEffect("suffix_decoding_min_token_prob", ANY, _OWN_SUFFIXES),
-    )
 
     method: Literal["ngram", "suffix", "draft_model", "mtp", "eagle3", "none"] = option(
         _METHOD, None, "Where drafts come from. A model implies draft_model."

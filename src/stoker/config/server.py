@@ -7,8 +7,8 @@ import os
 from typing import Any
 
 from stoker.config import types
-from stoker.config.compat import SERVER_FLAGS, SERVICE_FLAGS
-from stoker.config.flags import Settings, option
+from stoker.config.compat import SERVICE_FLAGS
+from stoker.config.settings import Settings, option
 
 _SECONDS = types.number("0 or more seconds", lambda seconds: seconds >= 0)
 
@@ -60,8 +60,6 @@ class ServiceArgs(Settings):
 class ServerArgs(ServiceArgs):
     """Checked on creation: raises `StartError`."""
 
-    compat_flags = (*SERVICE_FLAGS, *SERVER_FLAGS)
-
     models_dir: str | None = option(
         types.PATH, None, "Also serve the models in this folder, each by its own name."
     )
@@ -71,7 +69,10 @@ class ServerArgs(ServiceArgs):
     host: str = option(types.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = option(types.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
     root_path: str | None = option(
-        types.PREFIX, None, "The prefix under which a proxy offers the routes."
+        types.PREFIX,
+        None,
+        "The prefix under which a proxy offers the routes.",
+        also="--fastapi-root-path",
     )
     api_key: list[str] = option(
         types.KEYS, list, "Requests need one of these keys. By default, VLLM_API_KEY if set."

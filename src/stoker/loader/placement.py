@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from stoker import machine
 from stoker.backends.base import Backend, Footprint
 from stoker.config.engine import EngineArgs
-from stoker.config.flags import Settings
+from stoker.config.settings import Settings
 from stoker.errors import StartError
 from stoker.graph.cache_layout import PageLayout
 from stoker.graph.shard import ParallelLayout

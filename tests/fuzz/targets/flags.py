@@ -37,6 +37,7 @@ SEEDS = [
 ]
 WORDS = [
     *{flag.names[0].encode() for group in TABLES[0].groups for flag in group.flags()},
+    *b"--trust-remote-code --block-size -cc --ignore-patterns --tokenizer-mode --nnodes".split(),
     *b'0 1 -1 0.5 1e999 nan inf 9G 1e3k true null ~ {} [] [[]] "" = . , -- - : {"a":1} *a'.split(),
     *(b"9" * 5000, b"[" * 3000, "²".encode(), b"\xff", b"!!binary", b"!!set", b"<<", b"2026-13-01"),
 ]
