@@ -3,6 +3,7 @@ import random
 from pathlib import Path
 
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
@@ -19,6 +20,11 @@ TEXTS = [
     "long enough to go without the GIL. " * 20,
     "",
 ]
+ROLES = [
+    f"{role}_token{suffix}"
+    for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+    for suffix in ("", "_id")
+]
 LISTED = {"300": {"content": "<tool>", "special": False, "normalized": False}}
 
 
@@ -30,10 +36,14 @@ def assert_same_as_transformers(folder):
             assert ours.encode(text, add_special_tokens=special) == ids
             assert ours.decode(ids, special) == theirs.decode(ids, skip_special_tokens=special)
         assert ours.convert_ids_to_tokens(ids) == theirs.convert_ids_to_tokens(ids)
+        assert ours.tokenize(text) == (tokens := theirs.tokenize(text))
+        assert ours.convert_tokens_to_string(tokens) == theirs.convert_tokens_to_string(tokens)
     assert ours(TEXTS)["input_ids"] == theirs(TEXTS)["input_ids"]
     assert ours(TEXTS[0]).input_ids == theirs(TEXTS[0]).input_ids
     assert (len(ours), ours.get_vocab()) == (len(theirs), theirs.get_vocab())
-    assert (ours.eos_token, ours.eos_token_id) == (theirs.eos_token, theirs.eos_token_id)
+    assert ours.get_added_vocab() == theirs.get_added_vocab()
+    for name in ("vocab_size", "all_special_tokens", "all_special_ids", *ROLES):
+        assert getattr(ours, name) == getattr(theirs, name), name
 
 
 def test_a_real_tokenizer_matches_transformers():
@@ -63,6 +73,20 @@ def test_a_real_tokenizer_matches_transformers():
 )
 def test_the_config_is_read_as_transformers_reads_it(tmp_path, write, config):
     assert_same_as_transformers(write(tmp_path, **config))
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "roberta"])
+def test_a_class_supplies_the_special_tokens_that_a_config_leaves_out(tmp_path, model_type):
+    path = str(byte_level(tmp_path) / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(path)
+    backend.add_special_tokens(["<|endoftext|>", "<pad>", "<mask>"])
+    backend.save(path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    ours = PublicTokenizer(read_tokenizer(tmp_path))
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.special_tokens_map == theirs.special_tokens_map
+    assert ours.all_special_ids == theirs.all_special_ids != []
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])

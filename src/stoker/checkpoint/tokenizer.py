@@ -16,6 +16,7 @@ class StoredTokenizer(NamedTuple):
     backend: tokenizers.Tokenizer
     special_tokens: dict[str, str]  # by role, such as "eos_token"
     model_type: str | None  # as transformers names it
+    extra_special_tokens: tuple[str, ...] = ()  # those that its config lists with no role
 
 
 class TokenizerSource(Protocol):

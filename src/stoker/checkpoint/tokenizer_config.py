@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from stoker.checkpoint.pre_tokenizers import QWEN3_5, TEKKEN
+from stoker.checkpoint.tokenizer import StoredTokenizer
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _USUAL_CLASSES = {
@@ -31,34 +32,57 @@ _FORCED_CLASSES = {  # whatever the config names. With none, the file is taken a
     "qwen2": "Qwen2",
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"], "Qwen3_5"),
 }
+_BERT_ROLES = {f"{x}_token": f"[{x.upper()}]" for x in ("unk", "sep", "pad", "cls", "mask")}
+_ROBERTA_ROLES = {
+    **dict.fromkeys(["bos_token", "cls_token"], "<s>"),
+    **dict.fromkeys(["eos_token", "sep_token"], "</s>"),
+    **{f"{x}_token": f"<{x}>" for x in ("unk", "pad", "mask")},
+}
+USUAL_ROLES: dict[
+    str, Mapping[str, str | None]
+] = {  # a class's special tokens, which older configs leave out
+    **dict.fromkeys(["Bert", "DistilBert"], _BERT_ROLES),
+    **dict.fromkeys(["Camembert", "Roberta", "XLMRoberta"], _ROBERTA_ROLES),
+    "GPT2": {f"{x}_token": "<|endoftext|>" for x in ("bos", "eos", "unk")} | {"pad_token": None},
+    "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Qwen2": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+    "MPNet": _ROBERTA_ROLES | {"unk_token": "[UNK]"},
+}
 
 
 def apply_config(
-    tokenizer: Tokenizer, config: Mapping[str, Any], model_type: object
-) -> dict[str, str]:
-    """Applies the config to the tokenizer. Returns the special tokens by role."""
-    if follow := _CLASSES.get(class_name(config, model_type)):
+    tokenizer: Tokenizer, config: Mapping[str, Any], model_type: str | None
+) -> StoredTokenizer:
+    """Applies the config to the tokenizer, and finds its special tokens."""
+    name = class_name(config, model_type)
+    if follow := _CLASSES.get(name):
         follow(tokenizer, config)
     if config.get("fix_mistral_regex") and model_type in _MISTRALS:
         _split_as_tekken(tokenizer)
+    padding = tokenizer.padding or {}
+    tokenizer.no_padding()  # some files keep these from training
+    tokenizer.no_truncation()
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
 
     listed = config.get("added_tokens_decoder") or {}
     tokenizer.add_tokens([_added_token(listed[key]) for key in sorted(listed, key=int)])
 
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    named = {**config, **extra} if isinstance(extra, Mapping) else config
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    usual = {"pad_token": padding.get("pad_token"), **USUAL_ROLES.get(name, {})}
+    usual = {role: token for role, token in usual.items() if token in known}
+    named = {**usual, **config, **(extra if isinstance(extra, Mapping) else {})}
     roles = {
         role: _added_token(token, special=True)
         for role, token in named.items()
         if role.endswith("_token") and isinstance(token, str | Mapping)
     }
     unnamed = [] if isinstance(extra, Mapping) else [_added_token(x, special=True) for x in extra]
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_tokens(
         [token for token in (*roles.values(), *unnamed) if token.content not in known]
     )
-    return {role: token.content for role, token in roles.items()}
+    by_role = {role: token.content for role, token in roles.items()}
+    return StoredTokenizer(tokenizer, by_role, model_type, tuple(x.content for x in unnamed))
 
 
 def _added_token(entry: str | Mapping[str, Any], **flags: bool) -> AddedToken:

@@ -78,7 +78,7 @@ class TokenizerFolder:
         else:
             backend = self._read_json()
         try:
-            return StoredTokenizer(backend, apply_config(backend, config, model_type), model_type)
+            return apply_config(backend, config, model_type)
         except (TypeError, ValueError, KeyError, AttributeError) as error:
             problem = f"The tokenizer config in {self.folder} is damaged: {error!r}."
             raise StartError(problem) from None
@@ -90,13 +90,10 @@ class TokenizerFolder:
             raise lack_of_tokenizer(self.folder)
         source = read_utf8(path)
         try:
-            backend = tokenizers.Tokenizer.from_buffer(source)
+            return tokenizers.Tokenizer.from_buffer(source)
         except Exception as error:  # the library has no narrower type
             read_text(path)  # raises if the encoding is the cause
             raise StartError(f"{path} is damaged ({error}); fetch it again.") from None
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
 
     def _own_template(self) -> str | None:
         if str(self._model_type) in PROMPT_FILES:

@@ -9,23 +9,13 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from stoker.checkpoint.reading import read_text
-from stoker.checkpoint.tokenizer_config import class_name
+from stoker.checkpoint.tokenizer_config import USUAL_ROLES, class_name
 from stoker.errors import StartError
 
-_BERT = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
-_MPNET = {
-    "bos_token": "<s>",
-    "cls_token": "<s>",
-    "eos_token": "</s>",
-    "sep_token": "</s>",
-    "unk_token": "[UNK]",
-    "pad_token": "<pad>",
-    "mask_token": "<mask>",
-}
-# The special tokens of each class, and what frames a pair. Other classes split words otherwise.
+# What frames a pair in each class. Other classes split words otherwise.
 _CLASSES = {
-    **dict.fromkeys(["Bert", "DistilBert"], (_BERT, processors.BertProcessing)),
-    "MPNet": (_MPNET, processors.RobertaProcessing),
+    **dict.fromkeys(["Bert", "DistilBert"], processors.BertProcessing),
+    "MPNet": processors.RobertaProcessing,
 }
 
 
@@ -38,8 +28,7 @@ def read_wordpiece(
             f"{path} is read only for the tokenizers of {', '.join(_CLASSES)}, and this model has "
             f"{name or 'none named':.100}: name a folder with a tokenizer.json with --tokenizer."
         )
-    roles, framing = _CLASSES[name]
-    config = {**roles, **config}
+    framing, config = _CLASSES[name], {**USUAL_ROLES[name], **config}
     lines = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
     vocabulary = {token: number for number, token in enumerate(lines)}
 

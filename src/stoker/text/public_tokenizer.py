@@ -9,6 +9,8 @@ from stoker.checkpoint.tokenizer import Templates
 from stoker.text.templates.rendering import choose_template, render_chat
 from stoker.text.tokenizer import Tokenizer, is_conversation_list
 
+_ROLES = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]  # in this order
+
 
 class _Encoded(dict[str, Any]):
     """What calling the tokenizer returns, like transformers' `BatchEncoding`."""
@@ -27,6 +29,26 @@ class PublicTokenizer:
         self.bos_token, self.bos_token_id = tokenizer.special_token("bos_token")
         self.eos_token, self.eos_token_id = tokenizer.special_token("eos_token")
         self.pad_token, self.pad_token_id = tokenizer.special_token("pad_token")
+        self.unk_token, self.unk_token_id = tokenizer.special_token("unk_token")
+        self.sep_token, self.sep_token_id = tokenizer.special_token("sep_token")
+        self.cls_token, self.cls_token_id = tokenizer.special_token("cls_token")
+        self.mask_token, self.mask_token_id = tokenizer.special_token("mask_token")
+
+    @property
+    def vocab_size(self) -> int:
+        """Without the added tokens, which `len` counts."""
+        return self._tokenizer.num_plain_tokens
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        """Those that the config names, which may be fewer than decoding skips."""
+        roles = self._tokenizer.special_tokens_map
+        named = [roles[role] for role in (*_ROLES, *roles) if role in roles]
+        return list(dict.fromkeys([*named, *self._tokenizer.extra_special_tokens]))
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return list(self.convert_tokens_to_ids(self.all_special_tokens))
 
     @property
     def chat_template(self) -> Templates:
@@ -47,6 +69,9 @@ class PublicTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens)
 
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
+
     def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens)
 
@@ -60,6 +85,12 @@ class PublicTokenizer:
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
         return self._tokenizer.convert_ids_to_tokens(ids)
+
+    def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        return self.decode(self.convert_tokens_to_ids(tokens))
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {token: token_id for token_id, token in self._tokenizer.added_tokens.items()}
 
     def get_vocab(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()

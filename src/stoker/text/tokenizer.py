@@ -48,7 +48,8 @@ class Tokenizer:
     ) -> None:
         """A `template` takes the place of the source's, which are then not read."""
         self._trusts_requests = trusts_requests
-        self._backend, self.special_tokens_map, self.model_type = source.read()
+        stored = source.read()
+        self._backend, self.special_tokens_map, self.model_type, self.extra_special_tokens = stored
         self.chat_template = template or source.templates()
 
         added = self._backend.get_added_tokens_decoder()
@@ -59,6 +60,11 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
+
+    @property
+    def num_plain_tokens(self) -> int:
+        """The size of the vocabulary, without the tokens that were added to it."""
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
 
     def lower_case(self) -> None:
         """Makes it lower-case all text but added tokens. Call it before anything is encoded."""
