@@ -17,6 +17,7 @@ from stoker.contracts.batch import Sample, TokenLogprobs
 from stoker.contracts.cache import FULL, CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.errors import EngineError
+from stoker.graph.ops import Graph
 from stoker.loader import load, start
 from stoker.loader.checked_plan import Contents
 
@@ -61,7 +62,7 @@ class Parrot:
         self.eos_token_ids = frozenset([EOS])
         self.vocab_size = VOCAB_SIZE
         self.draft, self.has_draft_head, self.expert_traffic = None, False, (0.0, 1.0)
-        self.key_costs, self.contents = {}, Contents("parrot", 0, "float32")
+        self.key_costs, self.contents = {}, Contents("parrot", "float32", Graph({}, 0), {})
         self.cache = CacheLayout(2**16, (FULL,))
         self.summary = dict.fromkeys(("model", "kernels", "memory", "context"), "parrot")
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from stoker.checkpoint.tensors import StoredTensor
+from stoker.checkpoint.tensors import StoredTensor, TensorInfo
 from stoker.checkpoint.tokenizer import TokenizerSource
 from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.graph.costs import count_parameters
+from stoker.graph.ops import Graph
 from stoker.loader.budget import Needs
 from stoker.loader.check import CheckedStart
 from stoker.machine import describe_count
-from stoker.records import Record
+from stoker.records import Frozen, Record
 from stoker.weights.binding import Binding
 
 if TYPE_CHECKING:
@@ -24,13 +26,22 @@ if TYPE_CHECKING:
     from stoker.multimodal.vision import Vision
 
 
-class Contents(NamedTuple):
-    """What a checkpoint holds."""
+class Contents(Frozen):
+    """What a checkpoint holds. Only listings read its totals, so they are added up late."""
 
     model_type: str
-    parameters: int
     format: str  # of its weights, in words
-    num_bytes: int = 0  # as they are stored
+    graph: Graph
+    tensors: Mapping[str, TensorInfo]
+
+    @cached_property
+    def parameters(self) -> int:
+        return count_parameters(self.graph)
+
+    @cached_property
+    def num_bytes(self) -> int:
+        """As they are stored."""
+        return sum(x.num_bytes for x in self.tensors.values() if isinstance(x, StoredTensor))
 
     def __str__(self) -> str:
         return f"{self.model_type}, {describe_count(self.parameters)} parameters, {self.format}"
@@ -69,8 +80,7 @@ class Plan(Record, ABC):
     def contents(self) -> Contents:
         decoder = self.checked.decoder
         tensors = (decoder.weights and decoder.weights.tensors) or {}
-        size = sum(each.num_bytes for each in tensors.values() if isinstance(each, StoredTensor))
-        return Contents(decoder.model_type, count_parameters(decoder.graph), decoder.format, size)
+        return Contents(decoder.model_type, decoder.format, decoder.graph, tensors)
 
     @property
     def is_gguf(self) -> bool:

@@ -98,7 +98,8 @@ async def _named(request: Request) -> ServedModel:
 def _entry(served: ServedModel, name: str) -> Json:
     """The digest tells models apart. It is no hash of their files."""
     contents = served.card.contents
-    digest = hashlib.sha256(ascii((name, tuple(contents))).encode()).hexdigest()
+    facts = contents.model_type, contents.parameters, contents.format, contents.num_bytes
+    digest = hashlib.sha256(ascii((name, facts)).encode()).hexdigest()
     names = {"name": name, "model": name}
     return names | {"size": contents.num_bytes, "digest": digest, "details": _details(served)}
 
