@@ -1,5 +1,6 @@
 """An LLM inference engine and server."""
 
+import sys
 from importlib import import_module
 
 TYPE_CHECKING = False  # importing `typing` would delay the command's handling of Ctrl-C
@@ -10,15 +11,20 @@ if TYPE_CHECKING:
     from stoker.llm.async_llm import AsyncLLM
     from stoker.llm.async_llm import AsyncLLM as AsyncLLMEngine
     from stoker.llm.llm import LLM
+    from stoker.llm.prompts import Prompt as PromptType
     from stoker.llm.prompts import TextPrompt, TokensPrompt
     from stoker.lora.request import LoRARequest
     from stoker.outputs import (
+        ClassificationOutput,
         ClassificationRequestOutput,
         CompletionOutput,
+        EmbeddingOutput,
         EmbeddingRequestOutput,
         Logprob,
+        PoolingOutput,
         PoolingRequestOutput,
         RequestOutput,
+        ScoringOutput,
         ScoringRequestOutput,
     )
     from stoker.pooling_params import PoolingParams
@@ -30,19 +36,24 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineError",
     "LoRARequest",
     "Logprob",
+    "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
+    "PromptType",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
     "ScoringRequestOutput",
     "StartError",
     "StokerError",
@@ -55,18 +66,19 @@ _MODULES = {
     "errors": ("EngineError", "RequestError", "StartError", "StokerError"),
     "llm.async_llm": ("AsyncLLM",),
     "llm.llm": ("LLM",),
-    "llm.prompts": ("TextPrompt", "TokensPrompt"),
+    "llm.prompts": ("Prompt", "TextPrompt", "TokensPrompt"),
     "lora.request": ("LoRARequest",),
     "outputs": (
         *("CompletionOutput", "Logprob", "RequestOutput", "PoolingRequestOutput"),
         *("ClassificationRequestOutput", "EmbeddingRequestOutput", "ScoringRequestOutput"),
+        *("ClassificationOutput", "EmbeddingOutput", "PoolingOutput", "ScoringOutput"),
     ),
     "pooling_params": ("PoolingParams",),
     "sampling_params": ("RequestOutputKind", "SamplingParams"),
     "config.engine": ("EngineArgs",),
     "version": ("__version__",),
 }
-_ALIASES = {"AsyncEngineArgs": "EngineArgs", "AsyncLLMEngine": "AsyncLLM"}
+_ALIASES = {"AsyncEngineArgs": "EngineArgs", "AsyncLLMEngine": "AsyncLLM", "PromptType": "Prompt"}
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name as defined
 
@@ -76,6 +88,17 @@ if not TYPE_CHECKING:  # a type checker would take every misspelt name as define
             if original in names:
                 return getattr(import_module(f"stoker.{module}"), original)
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+
+    class _VllmPaths:
+        """Finds the modules of `entrypoints/paths.py`. It is asked last, so no start pays."""
+
+        @staticmethod
+        def find_spec(name: str, *_: object) -> object:
+            if name.startswith("stoker."):
+                return import_module("stoker.entrypoints.paths").find_spec(name)
+            return None
+
+    sys.meta_path.append(_VllmPaths)
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from stoker import AsyncLLM, EngineArgs, EngineError, PoolingParams, RequestError, StartError
 from stoker.loader.start import plan_model
@@ -204,3 +204,42 @@ def test_refused_starts(own_bert, damage, flags, sentence):
         damage(own_bert)
     with pytest.raises(StartError, match=sentence):
         plan_model(EngineArgs(own_bert, **flags))
+
+
+def test_special_tokens_may_be_left_out(llm):
+    [framed] = llm.embed(text(5))
+    [bare] = llm.embed(text(5), tokenization_kwargs={"add_special_tokens": False})
+    assert bare.prompt_token_ids == framed.prompt_token_ids[1:-1]
+    assert llm.model_config.embedding_size == 72
+
+
+def test_embed_gives_the_rows_of_a_model_that_embeds_each_token(bert_folder):
+    [result] = start(bert_folder, pooler_config={"task": "token_embed"}).embed(text(5))
+    assert result.outputs.data.shape == (7, 72)
+
+
+def test_a_pair_is_scored_in_the_template_of_a_call(llm, tmp_path):
+    write(tmp_path, "llama", AutoModelForSequenceClassification, num_labels=1)
+    reranker = start(tmp_path)
+    plain = score(reranker, "C", "D")
+    [expected] = reranker.classify("C.D.", tokenization_kwargs={"add_special_tokens": False})
+    each = "{% for message in messages %}BODY.{% endfor %}"
+    for body, form in [
+        ("{{ message.content }}", "auto"),
+        ("{% for part in message.content %}{{ part.text }}{% endfor %}", "auto"),
+        ("{% for letter in message.content %}{{ letter }}{% endfor %}", "string"),
+        ("{{ (message.content | first).text }}", "openai"),
+    ]:
+        options = {
+            "chat_template": each.replace("BODY", body),
+            "chat_template_content_format": form,
+        }
+        assert score(reranker, "C", "D", **options) == expected.outputs.probs != plain
+    assert score(reranker, "C", "D") == plain
+    for model, template, sentence in [
+        (reranker, "{{ messages[0].content }}", "drops one"),
+        (reranker, "{% if %}", "cannot be used"),
+        (llm, each, "embeds each text alone"),
+    ]:
+        with pytest.raises(RequestError, match=sentence):
+            model.score("C", "D", chat_template=template)

@@ -6,20 +6,25 @@ python:
   stoker.AsyncEngineArgs: EngineArgs
   stoker.AsyncLLM: AsyncLLM
   stoker.AsyncLLMEngine: AsyncLLM
+  stoker.ClassificationOutput: ClassificationOutput
   stoker.ClassificationRequestOutput: ClassificationRequestOutput PoolingRequestOutput
   stoker.CompletionOutput: CompletionOutput
+  stoker.EmbeddingOutput: EmbeddingOutput
   stoker.EmbeddingRequestOutput: EmbeddingRequestOutput PoolingRequestOutput
   stoker.EngineArgs: EngineArgs
   stoker.EngineError: EngineError StokerError RuntimeError
   stoker.LLM: LLM
   stoker.LoRARequest: LoRARequest
   stoker.Logprob: Logprob
+  stoker.PoolingOutput: PoolingOutput
   stoker.PoolingParams: PoolingParams
   stoker.PoolingRequestOutput: PoolingRequestOutput
+  stoker.PromptType: ''
   stoker.RequestError: RequestError StokerError ValueError
   stoker.RequestOutput: RequestOutput
   stoker.RequestOutputKind: RequestOutputKind
   stoker.SamplingParams: SamplingParams
+  stoker.ScoringOutput: ScoringOutput
   stoker.ScoringRequestOutput: ScoringRequestOutput PoolingRequestOutput
   stoker.StartError: StartError StokerError ValueError
   stoker.StokerError: StokerError
@@ -43,6 +48,25 @@ python:
   stoker.sampling_params.RequestOutputKind: RequestOutputKind
   stoker.sampling_params.SamplingParams: SamplingParams
   stoker.sampling_params.StructuredOutputsParams: StructuredOutputsParams
+  stoker.distributed.parallel_state.cleanup_dist_env_and_memory: ''
+  stoker.distributed.parallel_state.destroy_distributed_environment: ''
+  stoker.distributed.parallel_state.destroy_model_parallel: ''
+  stoker.engine.arg_utils.AsyncEngineArgs: ''
+  stoker.engine.arg_utils.EngineArgs: ''
+  stoker.engine.async_llm_engine.AsyncLLMEngine: ''
+  stoker.entrypoints.llm.LLM: ''
+  stoker.exceptions.VLLMValidationError: ''
+  stoker.inputs.PromptType: ''
+  stoker.inputs.TextPrompt: ''
+  stoker.inputs.TokensPrompt: ''
+  stoker.logprobs.Logprob: ''
+  stoker.utils.FlexibleArgumentParser: ''
+  stoker.utils.random_uuid: ''
+  stoker.utils.argparse_utils.FlexibleArgumentParser: ''
+  stoker.utils.print_utils.print_embeddings: ''
+  stoker.v1.engine.async_llm.AsyncLLM: ''
+  stoker.v1.engine.exceptions.EngineDeadError: ''
+  AsyncLLM: model_config
   AsyncLLM.__init__: (engine_args)
   AsyncLLM.abort: (request_id) awaited
   AsyncLLM.add_lora: (lora_request) awaited
@@ -50,8 +74,8 @@ python:
   AsyncLLM.encode: (prompt, pooling_params, request_id, *, lora_request=None, priority=0, truncate_prompt_tokens=None,
     tokenization_kwargs=None) streams
   AsyncLLM.from_engine_args: (engine_args)
-  AsyncLLM.generate: (prompt, sampling_params, request_id, *, lora_request=None, priority=0)
-    streams
+  AsyncLLM.generate: (prompt, sampling_params, request_id, *, lora_request=None, priority=0,
+    tokenization_kwargs=None) streams
   AsyncLLM.get_tokenizer: ()
   AsyncLLM.get_weight_version: () awaited
   AsyncLLM.is_paused: () awaited
@@ -78,15 +102,19 @@ python:
   GuidedDecodingParams.__init__: (json=None, regex=None, choice=None, grammar=None, json_object=None,
     backend=None, *, structural_tag=None, disable_any_whitespace=False, disable_additional_properties=False,
     whitespace_pattern=None, disable_fallback=False)
+  LLM: llm_engine model_config
   LLM.__init__: (model, **engine_args)
-  LLM.chat: (messages, sampling_params=None, use_tqdm=True, lora_request=None, *, chat_template=None,
-    add_generation_prompt=True, continue_final_message=False, tools=None, chat_template_kwargs=None,
+  LLM.chat: (messages, sampling_params=None, use_tqdm=True, lora_request=None, priority=None,
+    *, chat_template=None, chat_template_content_format='auto', add_generation_prompt=True,
+    continue_final_message=False, tools=None, chat_template_kwargs=None, tokenization_kwargs=None,
     mm_processor_kwargs=None)
   LLM.classify: (prompts, *, pooling_params=None, **options)
   LLM.embed: (prompts, *, pooling_params=None, **options)
   LLM.encode: (prompts, pooling_params=None, *, pooling_task=None, use_tqdm=True, lora_request=None,
     truncate_prompt_tokens=None, tokenization_kwargs=None)
-  LLM.generate: (prompts, sampling_params=None, *, use_tqdm=True, lora_request=None, priority=None)
+  LLM.from_engine_args: (engine_args)
+  LLM.generate: (prompts, sampling_params=None, *, use_tqdm=True, lora_request=None, priority=None,
+    tokenization_kwargs=None, mm_processor_kwargs=None)
   LLM.get_default_sampling_params: ()
   LLM.get_tokenizer: ()
   LLM.get_weight_version: ()
@@ -96,7 +124,7 @@ python:
   LLM.reset_prefix_cache: ()
   LLM.resume_generation: ()
   LLM.score: (data_1, data_2, *, pooling_params=None, use_tqdm=True, lora_request=None, truncate_prompt_tokens=None,
-    tokenization_kwargs=None)
+    tokenization_kwargs=None, chat_template=None, chat_template_content_format='auto')
   LLM.sleep: (level=1, mode='abort')
   LLM.update_weights: (weights, *, version=None, mode='wait')
   LLM.wake_up: (tags=None)
@@ -144,8 +172,15 @@ python:
     whitespace_pattern=None, disable_fallback=False)
   TextPrompt: cache_salt multi_modal_data mm_processor_kwargs prompt
   TokensPrompt: cache_salt multi_modal_data mm_processor_kwargs prompt_token_ids
-  tokenizer: bos_token bos_token_id chat_template eos_token eos_token_id pad_token pad_token_id
-    special_tokens_map
+  llm_engine: model_config vllm_config
+  llm_engine.get_num_unfinished_requests: ()
+  llm_engine.has_unfinished_requests: ()
+  model_config: model tokenizer max_model_len max_logprobs dtype seed runner_type is_multimodal_model
+    embedding_size vocab_size hf_config hf_text_config
+  model_config.get_vocab_size: ()
+  tokenizer: all_special_ids all_special_tokens bos_token bos_token_id chat_template cls_token
+    cls_token_id eos_token eos_token_id mask_token mask_token_id pad_token pad_token_id sep_token
+    sep_token_id special_tokens_map unk_token unk_token_id vocab_size
   tokenizer.__call__: (text, add_special_tokens=True)
   tokenizer.__len__: ()
   tokenizer.apply_chat_template: (conversation, tools=None, *, chat_template=None, add_generation_prompt=False,
@@ -153,9 +188,12 @@ python:
   tokenizer.batch_decode: (sequences, skip_special_tokens=False)
   tokenizer.convert_ids_to_tokens: (ids)
   tokenizer.convert_tokens_to_ids: (tokens)
+  tokenizer.convert_tokens_to_string: (tokens)
   tokenizer.decode: (token_ids, skip_special_tokens=False)
   tokenizer.encode: (text, add_special_tokens=True)
+  tokenizer.get_added_vocab: ()
   tokenizer.get_vocab: ()
+  tokenizer.tokenize: (text, add_special_tokens=False)
 
 commands:
   stoker serve: ServerArgs EngineArgs CommonArgs

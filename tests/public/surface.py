@@ -27,6 +27,8 @@ from stoker.cli.commands import COMMANDS, flag_table
 from stoker.config.flags import FieldFlag, Foreign
 from stoker.config.foreign import foreign_flags
 from stoker.config.settings import Settings
+from stoker.entrypoints.paths import PATHS
+from stoker.llm.model_config import EngineView, ModelConfig
 from stoker.server.api.page import PUBLIC_PATHS
 from stoker.server.app import ROUTES
 from tests.llm.parrot import Parrot, plan_with
@@ -46,6 +48,7 @@ MODULES = (
 )
 # The pages name these as not public. The engine reads them, so an underscore would not suit.
 INTERNAL = {
+    "model_config.of",
     *(f"EngineArgs.{name}" for name in ("flags", "compat_flags", "read", "within")),
     *(f"EngineArgs.{name}" for name in ("pooler", "speculation", "structured_outputs")),
 }
@@ -80,9 +83,13 @@ def python_names(folder):
     for module in MODULES:
         exports = importlib.import_module(module)
         for name in sorted(exports.__all__):
-            kind = getattr(exports, name)
+            if not inspect.isclass(kind := getattr(exports, name)):
+                names[f"{module}.{name}"] = ""
+                continue
             names[f"{module}.{name}"] = " ".join(public_bases(kind))
             classes[kind.__name__] = kind
+    names |= {f"{module}.{name}": "" for module, held in PATHS.items() for name in held}
+    classes |= {"model_config": ModelConfig, "llm_engine": EngineView}
     with ExitStack() as cleanup:
         patches = cleanup.enter_context(pytest.MonkeyPatch.context())
         use_fake_model(plan_with(Parrot(folder)), patches.setattr)
@@ -90,7 +97,7 @@ def python_names(folder):
         cleanup.callback(llm.shutdown)
         tokenizer = llm.get_tokenizer()
         made = stoker.LLM("parrot"), llm, args, tokenizer, stoker.RequestError("")
-        instances = {type(each): each for each in made}
+        instances = {type(each): each for each in (*made, EngineView(None, None))}
         for name, kind in sorted((classes | {"tokenizer": type(tokenizer)}).items()):
             names |= members(name, kind, instances.get(kind, kind))
     return {name: detail for name, detail in names.items() if name not in INTERNAL}
@@ -116,7 +123,7 @@ def members(name, kind, instance):
         skipped = {*dir(Exception), *fields}
     found = {}
     is_made_by_stoker = issubclass(kind, Exception) or kind.__module__ == "stoker.outputs"
-    if not is_made_by_stoker and name != "tokenizer":
+    if not is_made_by_stoker and name not in ("tokenizer", "model_config", "llm_engine"):
         found[f"{name}.__init__"] = signature(kind.__init__)
     for member in sorted(set(dir(instance)) - skipped):
         if not member.startswith("_") or member in ("__call__", "__len__"):

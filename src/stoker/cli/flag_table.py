@@ -134,7 +134,7 @@ class FlagTable:
                 with problems.gathering():
                     if assignment.keys:
                         earlier = flag.type.read(spelling.name, earlier)
-                        value = _with_key(earlier, assignment.keys, value)
+                        value = with_key(earlier, assignment.keys, value)
                     elif spelling.negated:
                         value = not flag.type.read(_as_typed(spelling), value)
                     latest[flag] = spelling, value
@@ -168,8 +168,8 @@ def _as_typed(spelling: Spelling) -> str:
     return f"--no-{spelling.name[2:]}" if spelling.negated else spelling.name
 
 
-def _with_key(tree: Any, keys: Sequence[str], value: Any) -> Any:
+def with_key(tree: Any, keys: Sequence[str], value: Any) -> Any:
     if not keys:
         return value
     branches = tree if isinstance(tree, dict) else {}
-    return branches | {keys[0]: _with_key(branches.get(keys[0]), keys[1:], value)}
+    return branches | {keys[0]: with_key(branches.get(keys[0]), keys[1:], value)}

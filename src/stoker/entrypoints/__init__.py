@@ -1,1 +1,1 @@
-"""The module paths by which vLLM is launched."""
+"""The module paths by which vLLM is launched and imported."""

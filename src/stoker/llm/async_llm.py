@@ -7,22 +7,26 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stoker.config.engine import EngineArgs
 from stoker.llm.async_controls import AsyncControls
 from stoker.llm.model import Model
-from stoker.llm.pooling.batch import Output, PoolingBatch, with_options
+from stoker.llm.pooling.batch import Output, PoolingBatch
 from stoker.llm.prompts import Prompt
-from stoker.llm.request import GenerationRequest, PreparedRequest
+from stoker.llm.request import PreparedRequest
 from stoker.llm.request_state import RequestState
 from stoker.llm.streaming import stream
 from stoker.llm.thread_pools import ThreadPools
+from stoker.llm.tokenization import Tokenization
 from stoker.lora.request import LoRARequest
 from stoker.outputs import RequestOutput
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
 from stoker.text.public_tokenizer import PublicTokenizer
+
+if TYPE_CHECKING:
+    from stoker.llm.model_config import ModelConfig
 
 _LONG_TEXT = 2048  # characters; tokenising these takes about a millisecond
 _STRUCTURE_FIELDS = ("structured_outputs", "guided_decoding")
@@ -44,6 +48,10 @@ class AsyncLLM(AsyncControls):
     def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
         return cls(engine_args)
 
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._model.config
+
     async def generate(
         self,
         prompt: Prompt,
@@ -52,12 +60,11 @@ class AsyncLLM(AsyncControls):
         *,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one request's outputs. Closing or cancelling the generator aborts it."""
         model = self._model
-        request = GenerationRequest(
-            prompt, sampling_params, priority=priority, clamp_max_tokens=True
-        )
+        request = Tokenization.of(tokenization_kwargs).request(prompt, sampling_params, priority)
 
         def prepare() -> PreparedRequest:
             return model.adapters.attach([model.prepare(request)], lora_request)[0]
@@ -83,10 +90,12 @@ class AsyncLLM(AsyncControls):
     ) -> AsyncGenerator[Output, None]:
         """Yields one output, an embedding or a classification, or none if it is aborted."""
         model = self._model
-        params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
+        tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
+        params = tokenization.pooling_params(pooling_params)
 
         def prepare() -> PoolingBatch:
-            batch = model.pooler.pool(None, [prompt], [params], priority=priority)
+            options = tokenization.text_options()
+            batch = model.pooler.pool(None, [prompt], [params], options=options, priority=priority)
             return replace(batch, inputs=model.adapters.attach(batch.inputs, lora_request))
 
         batch, aborted = await self._prepare(prepare, prompt, request_id, lora_request is not None)

@@ -95,7 +95,8 @@ class InputProcessor:
             prompt,
             add_special_tokens=request.add_special_tokens,
             cache_salt=request.cache_salt,
-            keep_last=self._prompt_tokens_to_keep(params.truncate_prompt_tokens, wanted),
+            keep=self._prompt_tokens_to_keep(params.truncate_prompt_tokens, wanted),
+            side=request.truncation_side,
             room=0 if score_only else 1,
         )
         max_tokens = min(self._context - len(encoded.token_ids), self._max_tokens_cap)

@@ -11,7 +11,7 @@ from functools import partial
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from stoker.config.engine import EngineArgs
 from stoker.engine.core import PauseMode
@@ -19,10 +19,11 @@ from stoker.errors import RequestError
 from stoker.llm.control.state import Weights
 from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
-from stoker.llm.pooling.batch import Output, PoolingBatch, PoolingState, with_options
+from stoker.llm.pooling.batch import Output, PoolingBatch, PoolingState
 from stoker.llm.prompts import Prompt, at_index
-from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
+from stoker.llm.request import ChatPrompt, PreparedRequest
 from stoker.llm.request_state import RequestState
+from stoker.llm.tokenization import Tokenization
 from stoker.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -34,12 +35,16 @@ from stoker.outputs import (
     ScoringRequestOutput,
 )
 from stoker.pooling_params import PoolingParams
-from stoker.sampling_params import RequestOutputKind, SamplingParams
+from stoker.sampling_params import RequestOutputKind, SamplingParams, invalid
 from stoker.text.public_tokenizer import PublicTokenizer
 from stoker.text.tokenizer import is_conversation_list
 
+if TYPE_CHECKING:
+    from stoker.llm.model_config import EngineView, ModelConfig
+
 Conversation = Sequence[Mapping[str, Any]]
 SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
+_HAS_PARTS = {"auto": None, "string": False, "openai": True}  # by a message's content format
 _NO_ID = ""  # to abort by: a blocking call is ended by an interrupt
 _Running = TypeVar("_Running", bound=RequestState)
 _Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
@@ -49,8 +54,23 @@ class LLM:
     """A model in this process. It takes the engine's flags as keywords, and suits any thread."""
 
     def __init__(self, model: str | PathLike[str], **engine_args: Any) -> None:
-        self._model = Model(EngineArgs(model, **engine_args), is_offline=True)
-        self._request_numbers = itertools.count()
+        self._start(EngineArgs(model, **engine_args))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> LLM:
+        llm = cls.__new__(cls)
+        llm._start(engine_args)
+        return llm
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._model.config
+
+    @property
+    def llm_engine(self) -> EngineView:
+        from stoker.llm.model_config import EngineView
+
+        return EngineView(self._model.client, self._model.config)
 
     def generate(
         self,
@@ -60,9 +80,12 @@ class LLM:
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: SomeRequests = None,
         priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or several. The results are a list, in the prompts' order."""
-        prepared = self._prepare(_prompt_list(prompts), sampling_params, priority)
+        inputs = [_with_media_options(x, mm_processor_kwargs) for x in _prompt_list(prompts)]
+        prepared = self._prepare(inputs, sampling_params, priority, tokenization_kwargs)
         return self._run(prepared, lora_request, use_tqdm)
 
     def chat(
@@ -71,15 +94,23 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: SomeRequests = None,
+        priority: int | Sequence[int] | None = None,
         *,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. The results are a list, in their order."""
+        if _has_parts(chat_template_content_format) is not None:
+            logging.getLogger("stoker").warning(
+                "chat_template_content_format has no effect on chat: the template itself shows "
+                "whether it reads text or parts."
+            )
         conversations: Any = messages if is_conversation_list(messages) else [messages]
         chats = [
             ChatPrompt(
@@ -93,7 +124,8 @@ class LLM:
             )
             for each in conversations
         ]
-        return self._run(self._prepare(chats, sampling_params, None), lora_request, use_tqdm)
+        prepared = self._prepare(chats, sampling_params, priority, tokenization_kwargs)
+        return self._run(prepared, lora_request, use_tqdm)
 
     def embed(
         self,
@@ -101,8 +133,13 @@ class LLM:
         *,
         pooling_params: SomePoolingParams = None,
         **options: Any,
-    ) -> list[EmbeddingRequestOutput]:
-        """A vector for each prompt, in their order. The options are those of `encode`."""
+    ) -> list[EmbeddingRequestOutput] | list[Output]:
+        """A vector for each prompt, in their order. The options are those of `encode`.
+
+        A model that embeds each token gives what `encode` does.
+        """
+        if self._model.pooler.task.name == "token_embed":
+            return self.encode(prompts, pooling_params, **options)
         results = self.encode(prompts, pooling_params, pooling_task="embed", **options)
         return [_as(EmbeddingRequestOutput, EmbeddingOutput(_values(x)), x) for x in results]
 
@@ -129,11 +166,21 @@ class LLM:
         lora_request: SomeRequests = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
     ) -> list[ScoringRequestOutput]:
         """One query against each document, or two lists pair by pair."""
-        params = with_options(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
-        sides = _prompt_list(data_1), _prompt_list(data_2)
-        batch = self._model.pooler.score(*sides, params, names=("data_1", "data_2"))
+        tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
+        pooler, has_parts = self._model.pooler, _has_parts(chat_template_content_format)
+        if chat_template is not None or has_parts is not None:
+            pooler = pooler.with_template(chat_template, has_parts)
+        batch = pooler.score(
+            _prompt_list(data_1),
+            _prompt_list(data_2),
+            tokenization.pooling_params(pooling_params),
+            names=("data_1", "data_2"),
+            options=tokenization.text_options(),
+        )
         results = self._pool(batch, lora_request, use_tqdm)
         return [_as(ScoringRequestOutput, ScoringOutput(*_values(x)), x) for x in results]
 
@@ -150,11 +197,11 @@ class LLM:
     ) -> list[Output]:
         """The model's result as a numpy array: a vector, or a row for each token."""
         inputs = _prompt_list(prompts)
-        params = [
-            with_options(each, truncate_prompt_tokens, tokenization_kwargs)
-            for each in _one_each("pooling_params", pooling_params, len(inputs))
-        ]
-        batch = self._model.pooler.pool(pooling_task, inputs, params)
+        tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
+        given = _one_each("pooling_params", pooling_params, len(inputs))
+        params = [tokenization.pooling_params(each) for each in given]
+        options = tokenization.text_options()
+        batch = self._model.pooler.pool(pooling_task, inputs, params, options=options)
         return self._pool(batch, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> PublicTokenizer:
@@ -202,25 +249,25 @@ class LLM:
         self._model.reset_prefix_cache()
         return True
 
+    def _start(self, args: EngineArgs) -> None:
+        self._model = Model(args, is_offline=True)
+        self._request_numbers = itertools.count()
+
     def _prepare(
         self,
         inputs: Sequence[Prompt | ChatPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PreparedRequest]:
+        tokenization = Tokenization.of(tokenization_kwargs)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(inputs))
         priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
         prompts = []
         for index, given in enumerate(inputs):
-            request = GenerationRequest(
-                given,
-                all_params[index],
-                add_special_tokens=not isinstance(given, ChatPrompt),
-                priority=priorities[index],
-                clamp_max_tokens=True,
-            )
+            request = tokenization.request(given, all_params[index], priorities[index])
             with at_index(index, len(inputs)):
                 prepared = self._model.prepare(request)
             prepared.params.output_kind = RequestOutputKind.FINAL_ONLY
@@ -327,6 +374,22 @@ def _prompt_list(prompts: Any) -> list[Any]:
         return [prompts]
     items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [items] if items and isinstance(items[0], Integral) else items
+
+
+def _with_media_options(prompt: Any, options: Mapping[str, Any] | None) -> Any:
+    """The prompt with a call's `mm_processor_kwargs`, over which its own win."""
+    if not isinstance(options, Mapping | None):
+        raise invalid("mm_processor_kwargs", "a dict", options)
+    if not (options and isinstance(prompt, Mapping)):
+        return prompt
+    own = prompt.get("mm_processor_kwargs") or {}
+    return {**prompt, "mm_processor_kwargs": {**options, **own}}
+
+
+def _has_parts(content_format: str) -> bool | None:
+    if content_format not in list(_HAS_PARTS):
+        raise invalid("chat_template_content_format", " or ".join(_HAS_PARTS), content_format)
+    return _HAS_PARTS[content_format]
 
 
 def _one_each(name: str, given: object, count: int) -> Sequence[Any]:

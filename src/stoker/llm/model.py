@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from stoker.config.engine import EngineArgs
@@ -25,6 +26,7 @@ from stoker.text.chat.formats import ModelFormats
 from stoker.text.templates.rendering import warn_if_broken
 
 if TYPE_CHECKING:
+    from stoker.llm.model_config import ModelConfig
     from stoker.llm.multimodal import MediaPrompts
     from stoker.llm.pooling.batch import PoolingBatch, PoolingState
     from stoker.llm.pooling.pooler import Pooler
@@ -187,6 +189,12 @@ class Model:
         from stoker.llm.streaming import pool
 
         return await pool(self.client, batch, request_id)
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        from stoker.llm.model_config import ModelConfig
+
+        return ModelConfig.of(self.plan)
 
     @property
     def stats(self) -> EngineStats:

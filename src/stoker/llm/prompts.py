@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from stoker.contracts.batch import MultimodalItem
 from stoker.errors import ContextOverflow, MediaRefused, RequestError
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from stoker.llm.multimodal import MediaPrompts
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
+_Cut = TypeVar("_Cut", str, list[int])
 
 
 class _Extras(TypedDict, total=False):
@@ -63,10 +64,11 @@ class PromptEncoder(Record):
         *,
         add_special_tokens: bool,
         cache_salt: str | None,
-        keep_last: int | None,
+        keep: int | None,
+        side: str,
         room: int,
     ) -> EncodedPrompt:
-        """Cut the prompt to its `keep_last` tokens. It must leave `room` tokens of the context."""
+        """Cut the prompt's `side` to `keep` tokens. It must leave `room` tokens of the context."""
         text, ids, salt, data, options = unpack_prompt(prompt)
         salt = salt if cache_salt is None else cache_salt
         if text is not None:
@@ -75,15 +77,15 @@ class PromptEncoder(Record):
         if data is not None:
             ids, media = self._expand(text, ids, data, options, add_special_tokens)
         if text is not None and ids is None:
-            ids = self._tokenize(text, add_special_tokens, may_cut=keep_last is not None)
+            ids = self._tokenize(text, add_special_tokens, None if keep is None else side)
         token_ids = checked_token_ids("prompt", ids, self.vocab_size)
         if not token_ids:
             raise RequestError("The prompt is empty.", "prompt")
-        if keep_last is not None and len(token_ids) > keep_last:
+        if keep is not None and len(token_ids) > keep:
             if media:
                 message = "A prompt with images cannot be truncated; shorten it yourself."
                 raise RequestError(message, "truncate_prompt_tokens")
-            token_ids = token_ids[-keep_last:]
+            token_ids = _kept(token_ids, keep, side)
             if text is not None:
                 text = self.tokenizer.decode(token_ids)
         if len(token_ids) + room > self.context:
@@ -100,25 +102,27 @@ class PromptEncoder(Record):
         if self.media is None:
             raise MediaRefused("This model takes only text, and no multi_modal_data.", "prompt")
         given = text if ids is None else checked_token_ids("prompt", ids, self.vocab_size)
-        tokenize = partial(self._tokenize, add_special_tokens=add_special_tokens, may_cut=False)
+        tokenize = partial(self._tokenize, add_special_tokens=add_special_tokens, side=None)
         return self.media.expand(given, data, options, tokenize)
 
-    def _tokenize(self, text: str, add_special_tokens: bool, may_cut: bool) -> list[int]:
+    def _tokenize(self, text: str, add_special_tokens: bool, side: str | None) -> list[int]:
+        """`side` is the one that may be cut, if any."""
         # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
-        if len(text) > 8 * self.context and (start := self._start_of_plenty(text)):
-            if not may_cut:
+        if len(text) > 8 * self.context and (length := self._plenty(text, side or "left")):
+            if side is None:
                 raise self._too_long(f"{len(text)} characters", 2 * self.context)
-            text = text[start:]
+            text = _kept(text, length, side)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _start_of_plenty(self, text: str) -> int:
-        """The start of a tail that fills the context twice, so a cut there is not felt; or 0."""
+    def _plenty(self, text: str, side: str) -> int:
+        """The characters that fill the context twice, so a cut beyond them is not felt; or 0."""
         most, step, count = most_characters(self.context), min(2**16, 8 * self.context), 0
-        for start in range(len(text) - step, 0, -step):
+        for length in range(step, len(text), step):
+            start = len(text) - length if side == "left" else length - step
             count += len(self.tokenizer.encode(text[start : start + step], False))
             if count > 2 * self.context:
-                return start
-            if len(text) - start >= most:
+                return length
+            if length >= most:
                 raise RequestError(f"A prompt may hold at most {most} characters.", "prompt")
         return 0
 
@@ -129,6 +133,10 @@ class PromptEncoder(Record):
             num_tokens,
             self.context,
         )
+
+
+def _kept(whole: _Cut, length: int, side: str) -> _Cut:
+    return whole[-length:] if side == "left" else whole[:length]
 
 
 def most_characters(context: int) -> int:

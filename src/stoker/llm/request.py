@@ -42,6 +42,7 @@ class GenerationRequest(Record):
     # `max_tokens` is clamped to the room that the prompt leaves. Without this, one that is above
     # the whole context is refused.
     clamp_max_tokens: bool = False
+    truncation_side: str = "left"  # which `params.truncate_prompt_tokens` cuts
 
 
 class PreparedRequest(Frozen):

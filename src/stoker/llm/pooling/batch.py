@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +12,7 @@ from stoker.errors import EngineError
 from stoker.llm.request import PreparedRequest
 from stoker.llm.request_state import RequestState
 from stoker.outputs import PoolingOutput, PoolingRequestOutput
-from stoker.pooling_params import PoolingParams
 from stoker.records import Record
-from stoker.sampling_params import invalid
 
 Output = PoolingRequestOutput[PoolingOutput]
 Vector = NDArray[np.float32]
@@ -27,24 +23,6 @@ SIMILARITIES: dict[str, Callable[[Vector, Vector], Vector]] = {
     "euclidean": lambda a, b: -np.sqrt(np.square(a - b).sum(keepdims=True)),
     "manhattan": lambda a, b: -np.abs(a - b).sum(keepdims=True),
 }
-
-
-def with_options(
-    params: object, length: int | None, tokenization: Mapping[str, Any] | None
-) -> PoolingParams:
-    """A checked copy, with the two other ways in which a call may ask for truncation."""
-    if not isinstance(params, PoolingParams | None):
-        raise invalid("pooling_params", "a PoolingParams", params)
-    params = params or PoolingParams()
-    match tokenization or {}:
-        case {"truncation": True, **rest} if rest.keys() <= {"max_length"}:
-            length = rest.get("max_length", -1)
-        case {**given} if given.keys() <= {"truncate_prompt_tokens"}:
-            length = given.get("truncate_prompt_tokens", length)
-        case _:
-            expected = "truncate_prompt_tokens, or truncation and max_length"
-            raise invalid("tokenization_kwargs", expected, tokenization)
-    return params.clone() if length is None else replace(params, truncate_prompt_tokens=length)
 
 
 class PoolingState(RequestState):

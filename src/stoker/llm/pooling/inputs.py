@@ -15,6 +15,7 @@ from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Slot, Tokenizer
 
 if TYPE_CHECKING:
+    from stoker.checkpoint.sentence_inputs import MessageFormat
     from stoker.llm.pooling.template import InputTemplate
     from stoker.loader.pooling.task import Task
 
@@ -61,14 +62,15 @@ class Input(NamedTuple):
 class InputEncoder:
     """Tokenises, frames and truncates the inputs of a pooling model."""
 
-    def __init__(self, tokenizer: Tokenizer, task: Task, context: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, task: Task, context: int, asked: MessageFormat | None = None
+    ) -> None:
+        """A format that a call has `asked` for holds in place of the model's, and always."""
         self._tokenizer, self._task, self._context = tokenizer, task, context
-        self._format = task.modules.inputs
-        if self._format.lower_case:
-            tokenizer.lower_case()
+        self._format, self._is_asked = task.modules.inputs, asked is not None
         self._template: InputTemplate | None = None
         self._shown: list[int] = []  # the numbers of texts that the template takes
-        if form := self._format.messages or task.pair_format:
+        if form := asked or self._format.messages or task.pair_format:
             from stoker.llm.pooling.template import InputTemplate
 
             self._template = InputTemplate(tokenizer, form)
@@ -164,6 +166,11 @@ class InputEncoder:
         return Input(ids, types, segments[0].cache_salt or segments[-1].cache_salt)
 
     def _wrapper(self, options: TextOptions, count: int) -> Literal["frame", "template"] | None:
+        if self._is_asked:
+            if count not in self._shown:
+                message = "The chat template fails on a query and a document, or drops one."
+                raise RequestError(message, "chat_template")
+            return "template"
         adds = options.add_special_tokens
         if adds is None:
             adds = self._format.has_special_tokens and not options.is_rendered

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.contracts.batch import TOKEN_TYPE_IDS
 from stoker.errors import RequestError, StartError
 from stoker.llm.input_processor import InputProcessor
@@ -20,7 +22,7 @@ from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.loader.pooling.head import Vector, activation_named, apply
 from stoker.loader.pooling.task import Task
 from stoker.pooling_params import TEXT_LIMITS, PoolingParams
-from stoker.sampling_params import RequestOutputKind, SamplingParams, invalid
+from stoker.sampling_params import RequestOutputKind, SamplingParams, checked_text, invalid
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
 
@@ -59,7 +61,10 @@ class Pooler:
         self.task, self._formats, self._processor = task, formats, processor
         self._vocab_size = task.graph.vocab_size
         self._is_bidirectional = task.needs_whole_spans
-        self._inputs = InputEncoder(tokenizer, task, context)
+        if task.modules.inputs.lower_case:
+            tokenizer.lower_case()
+        self._encoder = partial(InputEncoder, tokenizer, task, context)
+        self._inputs = self._encoder()
         self._label_ids: list[int] = [
             tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else token
             for token in task.label_tokens
@@ -69,6 +74,24 @@ class Pooler:
                 f"classifier_from_token is {list(task.label_tokens)!r:.100}, but each must be one "
                 "token, spelled as in tokenizer.json."
             )
+
+    def with_template(self, template: str | None, has_parts: bool | None) -> Pooler:
+        """A copy that writes a query and a document with this chat template, or the model's."""
+        if self.task.kind == "embed":
+            message = "This model embeds each text alone, and takes no chat_template for a pair."
+            raise RequestError(message, "chat_template")
+        own = self.task.modules.inputs.messages or self.task.pair_format
+        if template is not None:
+            variables = own.variables if own else {}
+            own = MessageFormat(None, checked_text("chat_template", template), variables=variables)
+        elif own is None:  # it has no template, and so no content format
+            return self
+        pooler = copy(self)
+        try:
+            pooler._inputs = self._encoder(replace(own, has_parts=has_parts))
+        except StartError as error:
+            raise RequestError(str(error), "chat_template") from None
+        return pooler
 
     def refuse_to_generate(self) -> NoReturn:
         raise self._refusal("generate text")

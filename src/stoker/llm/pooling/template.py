@@ -30,10 +30,13 @@ class InputTemplate:
             self.source, self._compiled = source, compile_template(source, self._controls)
         except Exception as error:  # Jinja's own, or Python's on the code that Jinja writes
             raise StartError(
-                "modality_config in sentence_bert_config.json puts each input in the chat "
-                f"template, which cannot be used: {str(error)[:300]}"
+                "Each input goes through a chat template, as modality_config in "
+                "sentence_bert_config.json or a chat template that was given asks, and it cannot "
+                f"be used: {str(error)[:300]}"
             ) from None
-        self._has_parts = _READS_PARTS.search(source) if form.has_parts is None else form.has_parts
+        self._has_parts = form.has_parts
+        if form.has_parts is None:
+            self._has_parts = self._compiled.reads_parts or bool(_READS_PARTS.search(source))
         trusted = {**tokenizer.special_tokens_map, **form.variables}
         self._trusted = map_texts(self._controls.mark, trusted)
 

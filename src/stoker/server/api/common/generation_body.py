@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -115,7 +115,7 @@ class GenerationBody(StructureFields, kw_only=True):
         prompts: Sequence[Prompt | ChatPrompt],
         sampling: Json,  # what the route makes of the fields, where that is more than a copy
         field_names: Mapping[str, str] | None = None,  # the route's, for errors
-        **options: bool,  # of `GenerationRequest`
+        **options: Any,  # of `GenerationRequest`
     ) -> Choices:
         """Make a `GenerationRequest` of each prompt, and have the model prepare it."""
         if self.stream_options is not None and not self.stream:
