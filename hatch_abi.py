@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import re
+import runpy
+from pathlib import Path
 from typing import Any
 
 SCALARS = {"int64_t": "c_int64", "uint64_t": "c_uint64", "double": "c_double"}
 POINTER = "c_uint64"  # Python passes addresses as integers
+SOURCES_MODULE = Path(__file__).parent / "src/stoker/backends/cpu/sources.py"
 
 _DEFINITION = re.compile(
     r"struct (?P<struct>\w+) \{(?P<fields>[^}]*)\};"
@@ -39,7 +42,10 @@ def python_source(header: str) -> str:
 
 
 def layout_checks(source: str) -> str:
-    """C++ that compiles only if every struct is laid out as that module has it."""
+    """C++ that compiles only if every struct is laid out as that module has it.
+
+    It also defines the checksum of the sources, by which a checkout knows its own library.
+    """
     module: dict[str, Any] = {}
     exec(source, module)
     lines = ["#include <stddef.h>", '#include "abi.h"', "using namespace stoker;"]
@@ -48,7 +54,9 @@ def layout_checks(source: str) -> str:
             lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
             offsets = {field: getattr(struct, field).offset for field, _ in fields}
             lines += (f"static_assert(offsetof({name}, {f}) == {at});" for f, at in offsets.items())
-    return "\n".join([*lines, ""])
+    checksum = runpy.run_path(str(SOURCES_MODULE))["checksum"]()
+    exported = 'extern "C" __attribute__((visibility("default")))'
+    return "\n".join([*lines, f"{exported} const uint64_t stoker_checksum = {checksum};", ""])
 
 
 def _fields(declaration: str, types: dict[str, str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from stoker import SamplingParams
-from stoker.backends.cpu import backend, library, selftest
+from stoker.backends.cpu import backend, library, selftest, sources
 from stoker.backends.cpu.ceilings import measure_ceilings
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
@@ -107,6 +108,24 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused():
     for name in {*library.INSTRUCTION_SETS, "avx2", "neon"} - {*SUPPORTED}:
         with pytest.raises(StartError, match=f"This processor cannot run .* auto, {FASTEST}"):
             library.Kernels(name)
+
+
+def test_a_checkout_refuses_a_library_of_other_sources(tmp_path, monkeypatch):
+    copy, open_anew = shutil.copytree(sources.SOURCES, tmp_path / "k"), library._open.__wrapped__
+    monkeypatch.setattr(sources, "SOURCES", copy)
+    (copy / "abi.h~").write_text("An editor's backup.")
+    open_anew()
+    (copy / "abi.h").write_text((copy / "abi.h").read_text().replace("int64_t", "int32_t", 1))
+    with pytest.raises(StartError, match=r"built from other sources .* `python hatch_build.py`"):
+        open_anew()
+    shutil.rmtree(copy)  # as in a wheel
+    open_anew()
+
+
+def test_a_library_without_a_checksum_is_refused_too(monkeypatch):
+    monkeypatch.setattr(library, "LIBRARY", np.random.mtrand.__file__)
+    with pytest.raises(StartError, match="built from other sources"):
+        library._open.__wrapped__()
 
 
 def test_a_mistyped_isa_is_offered_those_of_this_architecture():

@@ -5,12 +5,18 @@ import os
 import pytest
 import torch
 
-from stoker import LLM, SamplingParams
+from stoker import LLM, SamplingParams, machine
 from stoker.backends.cpu.library import INSTRUCTION_SETS, LIBRARY, supported_instruction_sets
+from stoker.errors import StartError
 from tests.support.tiers import full, slow
 
-# The tests for a GPU also run from a checkout in which nothing has been built.
-SUPPORTED = supported_instruction_sets() if LIBRARY.exists() else []
+# The tests for a GPU also run from a checkout in which nothing has been built, or not lately.
+try:
+    SUPPORTED = supported_instruction_sets()
+except StartError:
+    if LIBRARY.exists() and not machine.has_gpu():
+        raise
+    SUPPORTED = []
 CPU_KERNELS = [
     pytest.param(
         name,

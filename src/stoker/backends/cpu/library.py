@@ -8,11 +8,11 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from ctypes import addressof, byref, c_char_p, c_int, c_void_p
+from ctypes import addressof, byref, c_char_p, c_int, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from stoker.backends.cpu import abi
+from stoker.backends.cpu import abi, sources
 from stoker.errors import StartError
 
 LIBRARY = Path(__file__).with_name("libstoker.so")
@@ -48,10 +48,14 @@ def new_program(ops: Sequence[Any]) -> abi.Program:
 
 @functools.cache
 def _open() -> ctypes.CDLL:
+    is_checkout = sources.SOURCES.is_dir()
+    fix = "run `python hatch_build.py` in the checkout" if is_checkout else "reinstall stoker"
     try:
         library = ctypes.CDLL(str(LIBRARY))
     except OSError as error:
-        raise StartError(f"The kernels cannot be loaded ({error}): reinstall stoker.") from error
+        raise StartError(f"The kernels cannot be loaded ({error}): {fix}.") from error
+    if is_checkout and _built_from(library) != sources.checksum():
+        raise StartError(f"{LIBRARY} was built from other sources than those beside it: {fix}.")
     for name, result, arguments in (
         ("stoker_kernels", c_void_p, [c_char_p]),
         ("stoker_start_thread_pool", c_void_p, [c_int]),
@@ -62,6 +66,12 @@ def _open() -> ctypes.CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def _built_from(library: ctypes.CDLL) -> int | None:
+    """The checksum of its sources. With any others, it would misread its arguments and crash."""
+    is_stamped = hasattr(library, "stoker_checksum")
+    return c_uint64.in_dll(library, "stoker_checksum").value if is_stamped else None
 
 
 def supported_instruction_sets() -> list[str]:

@@ -1,4 +1,4 @@
-// The library's C interface.
+// The library's C interface. The build adds `stoker_checksum`, that of these sources.
 #include <string.h>
 
 #include "kernels.h"
