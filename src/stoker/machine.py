@@ -115,12 +115,13 @@ def keep_heaps_small() -> None:
             ctypes.CDLL(None).mallopt(setting, 2 << 20)
 
 
-def trim_heap() -> None:
-    """Frees what is unreachable, and has glibc give what is free back to the system."""
+def trim_heap(*, collect: bool = True) -> None:
+    """Has glibc give what is free back to the system. `collect` first frees the unreachable."""
     import ctypes
     import gc
 
-    gc.collect()
+    if collect:
+        gc.collect()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from stoker.checkpoint.base import StoredWeights
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.hub import HubRepository, RemoteFile, UnavailableError
+from stoker.checkpoint.hub import HubRepository, RemoteFile, UnavailableError, Versioned
 from stoker.checkpoint.reading import (
     MAX_INDEX_BYTES,
     check_json_ends,
@@ -49,7 +49,7 @@ PARALLEL_REQUESTS = 16
 MAX_SHARDS = 4096
 
 
-class HfCheckpoint:
+class HfCheckpoint(Versioned):
     """A `Checkpoint` of `config.json`, `tokenizer.json` and safetensors files."""
 
     def __init__(self, name: str, hub: HubRepository | None = None) -> None:
@@ -57,14 +57,6 @@ class HfCheckpoint:
         self.name = name
         self._path, self._hub = Path(name), hub
         self.gguf_parts: dict[str, Path] = {}
-
-    @property
-    def commit(self) -> str | None:
-        return self._hub.commit if self._hub else None
-
-    def pin_commit(self, fix: str, *, is_whole: bool) -> None:
-        if self._hub is not None:
-            self._hub.pin(fix, is_whole=is_whole)
 
     @property
     def is_config_alone(self) -> bool:

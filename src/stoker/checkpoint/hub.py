@@ -325,6 +325,20 @@ class HubRepository:
         )
 
 
+class Versioned:
+    """What a `Checkpoint` of any layout knows of commits. One on disk has none."""
+
+    _hub: HubRepository | None
+
+    @property
+    def commit(self) -> str | None:
+        return self._hub.commit if self._hub else None
+
+    def pin_commit(self, fix: str, *, is_whole: bool) -> None:
+        if self._hub is not None:
+            self._hub.pin(fix, is_whole=is_whole)
+
+
 class RemoteFile:
     """A file on the hub, of which only a few bytes are read."""
 

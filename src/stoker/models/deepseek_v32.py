@@ -1,5 +1,7 @@
 """DeepSeek-V3.2: V3 with an indexer, so that each token attends to 2,048 others."""
 
+from collections.abc import Callable
+
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
 from stoker.models import deepseek_v3
@@ -17,7 +19,11 @@ DEFAULTS = deepseek_v3.DEFAULTS | {
 
 
 def build(config: Config) -> Graph:
-    config = config.with_defaults(**DEFAULTS)
+    return decoder(config.with_defaults(**DEFAULTS), layer)
+
+
+def decoder(config: Config, layer: Callable[[Config], Block]) -> Graph:
+    """A model of such layers, whose checkpoint may have indexers that no layer reads."""
     return common.with_harmless(deepseek_v3.decoder(config, layer), *indexer.unread_tensors(config))
 
 

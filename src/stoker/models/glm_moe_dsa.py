@@ -2,8 +2,7 @@
 
 from stoker.checkpoint.config import Config
 from stoker.graph.ops import Graph
-from stoker.models import deepseek_v3, deepseek_v32
-from stoker.models.layers import common, indexer
+from stoker.models import deepseek_v32
 from stoker.models.layers.common import Block
 
 DEFAULTS = deepseek_v32.DEFAULTS | {
@@ -19,8 +18,7 @@ DEFAULTS = deepseek_v32.DEFAULTS | {
 
 
 def build(config: Config) -> Graph:
-    config = config.with_defaults(**DEFAULTS)
-    return common.with_harmless(deepseek_v3.decoder(config, layer), *indexer.unread_tensors(config))
+    return deepseek_v32.decoder(config.with_defaults(**DEFAULTS), layer)
 
 
 def layer(config: Config) -> Block:

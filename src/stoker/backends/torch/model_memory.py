@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -18,7 +16,7 @@ from stoker.contracts.runner import Block, Tag
 from stoker.errors import EngineError
 from stoker.graph.heads import is_of_head
 from stoker.graph.spec import ModelSpec
-from stoker.machine import describe_bytes
+from stoker.machine import describe_bytes, trim_heap
 from stoker.weights.source import WeightValues
 from stoker.weights.writes import Shares
 
@@ -90,7 +88,7 @@ class ModelMemory:
 
     def _trim(self) -> None:
         self._hardware.trim()
-        trim_heap()
+        trim_heap(collect=False)  # for the small tensors that are gone
 
 
 class Releasable:
@@ -148,12 +146,6 @@ class Releasable:
     def _resize(self, sizes: list[int]) -> None:
         for storage, size in zip(self._storages, sizes, strict=True):
             storage.resize_(size)
-
-
-def trim_heap() -> None:
-    """glibc keeps the memory of small tensors that are gone, unless it is asked."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:

@@ -16,7 +16,7 @@ from stoker.checkpoint.gguf.generation import generation_config
 from stoker.checkpoint.gguf.header import GgufHeader, read_header
 from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.gguf.tokenizer import GgufTokenizer
-from stoker.checkpoint.hub import HubRepository, RemoteFile
+from stoker.checkpoint.hub import HubRepository, RemoteFile, Versioned
 from stoker.checkpoint.reading import check_name, gguf_files
 from stoker.checkpoint.tensor_files import TensorFiles, merge_headers
 from stoker.checkpoint.tensors import StoredTensor, Tensor
@@ -37,7 +37,7 @@ SIDECARS = {
 }
 
 
-class GgufCheckpoint:
+class GgufCheckpoint(Versioned):
     """A `Checkpoint` whose configs and tokenizer are in the header of its first part.
 
     Its tensors keep the file's names, which its config tells how to read.
@@ -51,14 +51,6 @@ class GgufCheckpoint:
         self._home, self._choice = home, "" if choice == "latest" else choice  # as Ollama has it
         self._hub = home if isinstance(home, HubRepository) else None
         self._remote: dict[Path, RemoteFile] = {}  # the parts whose headers came from the hub
-
-    @property
-    def commit(self) -> str | None:
-        return self._hub.commit if self._hub else None
-
-    def pin_commit(self, fix: str, *, is_whole: bool) -> None:
-        if self._hub is not None:
-            self._hub.pin(fix, is_whole=is_whole)
 
     @cached_property
     def gguf_parts(self) -> dict[str, Path]:
