@@ -38,9 +38,8 @@ _ROBERTA_ROLES = {
     **dict.fromkeys(["eos_token", "sep_token"], "</s>"),
     **{f"{x}_token": f"<{x}>" for x in ("unk", "pad", "mask")},
 }
-USUAL_ROLES: dict[
-    str, Mapping[str, str | None]
-] = {  # a class's special tokens, which older configs leave out
+# Each class's special tokens, which older configs leave out.
+USUAL_ROLES: dict[str, Mapping[str, str | None]] = {
     **dict.fromkeys(["Bert", "DistilBert"], _BERT_ROLES),
     **dict.fromkeys(["Camembert", "Roberta", "XLMRoberta"], _ROBERTA_ROLES),
     "GPT2": {f"{x}_token": "<|endoftext|>" for x in ("bos", "eos", "unk")} | {"pad_token": None},

@@ -62,6 +62,9 @@ class LLM:
         llm._start(engine_args)
         return llm
 
+    def __repr__(self) -> str:
+        return f"LLM(model={self._model.info.args.model!r})"
+
     @property
     def model_config(self) -> ModelConfig:
         return self._model.config
