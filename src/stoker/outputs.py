@@ -32,11 +32,11 @@ class Logprob:
     """A token's log probability at one position, and its rank there."""
 
     logprob: float
-    rank: int  # 1 is the likeliest token
+    rank: int | None  # 1 is the likeliest token; None for one of `logprob_token_ids` not sampled
     decoded_token: str | None = None  # None without `detokenize`
 
 
-# By token id: the token that stands at the position, then the best others, best first.
+# By token id: the token that stands at the position, then the best others or those asked for.
 PositionLogprobs = dict[int, Logprob]
 
 

@@ -12,11 +12,19 @@ from typing import Any
 
 from stoker.errors import RequestError
 
-__all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "BeamSearchParams",
+    "GuidedDecodingParams",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 _MAX_INT64 = 2**63 - 1
 _MAX_SAMPLES = 16384
 _MAX_BAD_WORDS = 1024  # each costs time in the steps that all requests share
+MAX_NAMED_TOKENS = 256  # whose logprobs are asked for at each position
+_MAX_LENGTH_PENALTY = 32  # any length to this power is still a float
 _MIN_TEMPERATURE = 0.01
 _LONGEST_BAD_WORD, _LONGEST_STOP = 256, 4096  # characters
 _MAX_BIAS = 100.0
@@ -110,6 +118,7 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     logprobs: int | None = None
+    logprob_token_ids: Sequence[int] | None = None  # reported in place of the best; sets `logprobs`
     prompt_logprobs: int | None = None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None = None  # JSON keys are strings
     allowed_token_ids: Sequence[int] | None = None
@@ -124,7 +133,6 @@ class SamplingParams:
 
     # vLLM has these too. They may be passed, as long as they ask for nothing.
     logits_processors: None = _unsupported()
-    logprob_token_ids: None = _unsupported()
     repetition_detection: None = _unsupported()
     extra_args: None = _unsupported()
     stream_interval: None = _unsupported()
@@ -224,10 +232,48 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):
             if getattr(self, name) is not None:
                 setattr(self, name, checked_integer(name, getattr(self, name), -1))
+        if self.logprob_token_ids is not None:
+            named = checked_token_ids("logprob_token_ids", self.logprob_token_ids)
+            if len(named) > MAX_NAMED_TOKENS:
+                expected = f"at most {MAX_NAMED_TOKENS} ids"
+                raise invalid("logprob_token_ids", expected, len(named))
+            self.logprob_token_ids, self.logprobs = named, len(named) or self.logprobs
         if self.truncate_prompt_tokens == 0:
             raise invalid("truncate_prompt_tokens", "at least 1, or -1", 0)
         if not isinstance(self.output_kind, RequestOutputKind):
             raise invalid("output_kind", "a RequestOutputKind", self.output_kind)
+
+
+@dataclass(slots=True)
+class BeamSearchParams:
+    """The options of a beam search. It goes by the model's own logprobs, at any `temperature`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0  # a beam's logprob is divided by its length to this power
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = field(default=True, kw_only=True)
+    allowed_token_ids: Sequence[int] | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checked_integer("beam_width", self.beam_width, 1, _MAX_SAMPLES)
+        checked_length_penalty(self.length_penalty)
+        beam_sampling(self)
+
+
+def beam_sampling(search: BeamSearchParams) -> SamplingParams:
+    """What a request has beside its length penalty, if its samples are to be these beams."""
+    return SamplingParams(
+        n=search.beam_width,
+        max_tokens=search.max_tokens,
+        ignore_eos=search.ignore_eos,
+        include_stop_str_in_output=search.include_stop_str_in_output,
+        skip_special_tokens=search.skip_special_tokens,
+        allowed_token_ids=search.allowed_token_ids,
+        logprobs=0,
+    )
 
 
 UNSUPPORTED_FIELDS = tuple(each.name for each in fields(SamplingParams) if each.metadata)
@@ -250,6 +296,10 @@ def checked_integer(name: str, value: object, low: int, high: int = _MAX_INT64) 
     if not low <= number <= high:
         raise invalid(name, f"at least {low}" if number < low else f"at most {high}", number)
     return number
+
+
+def checked_length_penalty(value: object) -> float:
+    return _number("length_penalty", value, -_MAX_LENGTH_PENALTY, _MAX_LENGTH_PENALTY)
 
 
 def checked_token_ids(name: str, values: object, vocab_size: int = 2**31) -> list[int]:

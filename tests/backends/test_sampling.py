@@ -209,6 +209,18 @@ def test_each_sample_has_its_own_grammar_mask(kernels, temperature):
 
 
 @everywhere
+def test_named_tokens_are_reported_in_place_of_the_best(kernels):
+    lists = [[900, 3, 900, 0], [], [VOCAB - 1]]
+    samplings = [Sampling(logprobs=len(each) or 2, logprob_token_ids=each) for each in lists]
+    samples = Constant(kernels, mode="raw_logprobs").sample([Sampling(), *samplings])
+    expected = torch.tensor(LOGITS).log_softmax(0)
+    for named, sample in zip(lists, samples[1:], strict=True):
+        ids = named or expected.topk(2).indices.tolist()
+        assert (sample.logprobs.top_token_ids, sample.logprobs.rank) == (ids, 1)
+        assert sample.logprobs.top_logprobs == pytest.approx(expected[ids].tolist(), abs=1e-5)
+
+
+@everywhere
 def test_raw_logprobs_are_taken_under_the_grammar_mask(kernels):
     allowed = [3, 64, 700]
     [sample] = Constant(kernels, mode="raw_logprobs").verify(Sampling(logprobs=4), [], [allowed])

@@ -7,6 +7,7 @@ import pytest
 
 from stoker import EngineArgs, RequestError, SamplingParams, StartError
 from stoker.contracts.batch import Sampling
+from stoker.llm.input_processor import _warn_once
 from stoker.llm.model import Model
 from stoker.llm.request import GenerationRequest
 from tests.llm.parrot import CONTEXT, END_OF_TURN, VOCAB_SIZE
@@ -161,9 +162,11 @@ def test_params_are_checked_again_on_use(model):
         model.prepare(GenerationRequest("a", params))
 
 
-def test_priority_needs_its_policy(model):
-    with pytest.raises(RequestError, match="scheduling policy"):
+def test_priority_needs_its_policy(model, caplog):
+    _warn_once.cache_clear()
+    for _ in range(2):
         model.prepare(GenerationRequest("a", SamplingParams(), priority=1))
+    assert caplog.text.count("has no effect unless --scheduling-policy") == 1
     prepared = start(scheduling_policy="priority").prepare(
         GenerationRequest("a", SamplingParams(), priority=-3)
     )

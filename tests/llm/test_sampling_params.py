@@ -34,7 +34,8 @@ BAD = {
     "output_kind": [1, "DELTA"],
     "structured_outputs": [{"regex": "a"}],
     "thinking_token_budget": [-2, *NOT_INTEGERS],
-    "logprob_token_ids": [[1]],
+    "logprob_token_ids": [[-1], [1] * 257, 1],
+    "extra_args": [{"a": 1}],
 }
 
 

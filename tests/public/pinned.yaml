@@ -259,18 +259,15 @@ flags:
   ServerArgs --tool-server: 'false'
   ServerArgs --tool-parser-plugin: 'false'
   ServerArgs --response-role: assistant
-  ServerArgs --enable-force-include-usage: 'false'
   ServerArgs --stream-response-default-include-usage: 'false'
   ServerArgs --chat-template-content-format: auto string
   ServerArgs --completion-template: 'false'
   ServerArgs --cohere-format: cmd4
   ServerArgs --reasoning-effort-map: 'false'
   ServerArgs --anthropic-disabled-thinking-effort: auto
-  ServerArgs --enable-prompt-token-ids: 'false'
   ServerArgs --allow-auto-truncate: 'false'
   ServerArgs --return-input-ids: 'false'
   ServerArgs --return-output-ids: 'false'
-  ServerArgs --enable-per-request-metrics: 'false'
   ServerArgs --trust-request-mm-kwargs: switch
   ServerArgs --max-tokenize-tokens: 0 -1
   ServerArgs --fingerprint-mode: full
@@ -1161,18 +1158,15 @@ flags:
   ServiceArgs --tool-server: 'false'
   ServiceArgs --tool-parser-plugin: 'false'
   ServiceArgs --response-role: assistant
-  ServiceArgs --enable-force-include-usage: 'false'
   ServiceArgs --stream-response-default-include-usage: 'false'
   ServiceArgs --chat-template-content-format: auto string
   ServiceArgs --completion-template: 'false'
   ServiceArgs --cohere-format: cmd4
   ServiceArgs --reasoning-effort-map: 'false'
   ServiceArgs --anthropic-disabled-thinking-effort: auto
-  ServiceArgs --enable-prompt-token-ids: 'false'
   ServiceArgs --allow-auto-truncate: 'false'
   ServiceArgs --return-input-ids: 'false'
   ServiceArgs --return-output-ids: 'false'
-  ServiceArgs --enable-per-request-metrics: 'false'
   ServiceArgs --trust-request-mm-kwargs: switch
   ServiceArgs --max-tokenize-tokens: 0 -1
   ServiceArgs --fingerprint-mode: full

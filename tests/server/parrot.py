@@ -54,13 +54,13 @@ class Parrot:
     step_seconds: float = 0
     poison: int | None = None
     mine: int | None = None
+    vocab_size: int = VOCAB_SIZE
     vision: None = None
     lora: None = None
 
     def __post_init__(self):
         self.generation_config, self.task, self.is_gguf = {}, None, False
         self.eos_token_ids = frozenset([EOS])
-        self.vocab_size = VOCAB_SIZE
         self.draft, self.has_draft_head, self.expert_traffic = None, False, (0.0, 1.0)
         self.key_costs, self.contents = {}, Contents("parrot", "float32", Graph({}, 0), {})
         self.cache = CacheLayout(2**16, (FULL,))

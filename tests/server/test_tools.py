@@ -203,6 +203,26 @@ def chat_reply(server, lines, **fields):
     return choice["message"]["content"], names, choice["finish_reason"]
 
 
+def test_the_older_functions_give_one_function_call(qwen):
+    functions = [{"name": name, "parameters": schema} for name, schema in TOOLS.items()]
+    history = user(FAMILIES["hermes"].reply)
+    asked = {"model": Chat(qwen, TOOLS).model, "messages": history, "functions": functions}
+    with Chat(qwen, TOOLS).client() as client:
+        [choice] = client.chat.completions.create(**asked).choices
+        call = choice.message.function_call
+        assert (call.name, json.loads(call.arguments)) == CALLS[0]
+        assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+
+        chunks = client.chat.completions.create(**asked, stream=True)
+        parts = [part for each in chunks if (part := each.choices[0].delta.function_call)]
+        assert (parts[0].name, "".join(x.arguments for x in parts)) == (call.name, call.arguments)
+
+        history += [choice.message, {"role": "function", "name": call.name, "content": "Sunny"}]
+        history += user("No.")
+        [forced] = client.chat.completions.create(**asked, function_call={"name": "get"}).choices
+        assert (forced.message.function_call.name, forced.finish_reason) == ("get", "stop")
+
+
 def test_tool_choice(qwen):
     reply, only_get = FAMILIES["hermes"].reply, [{"type": "function", "function": {"name": "get"}}]
     assert chat_reply(qwen, "No.") == ("No.", [], "stop")

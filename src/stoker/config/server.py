@@ -24,6 +24,12 @@ class ServiceArgs(Settings):
     enable_prompt_tokens_details: bool = option(
         types.SWITCH, False, "Report cached tokens in usage.", also="--enable-cache-report"
     )
+    enable_force_include_usage: bool = option(
+        types.SWITCH, False, "Put the usage in every chunk of a stream, asked for or not."
+    )
+    enable_per_request_metrics: bool = option(
+        types.SWITCH, False, "Report a completion's timings beside its usage."
+    )
     trust_request_chat_template: bool = option(
         types.SWITCH, False, "Let a request bring its own chat template."
     )

@@ -47,6 +47,7 @@ class Sampling(Record):
     allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None  # how many of the best tokens to report, up to the vocabulary size
     prompt_logprobs: int | None = None
+    logprob_token_ids: Sequence[int] = ()  # reported for a sample in place of its `logprobs` best
 
 
 class MultimodalItem(Protocol):
@@ -142,7 +143,10 @@ Batch = Sequence[Span]
 
 
 class TokenLogprobs(NamedTuple):
-    """A token's logprob and rank (from 1), and the best tokens at its position, best first."""
+    """A token's logprob and rank (from 1), and the best tokens at its position, best first.
+
+    With `Sampling.logprob_token_ids`, a sample has those instead, in their order.
+    """
 
     logprob: float
     rank: int

@@ -50,6 +50,16 @@ class Markers(NamedTuple):
     reasoning: tuple[int, int] | None = None  # what opens it, and what closes it
 
 
+class Beams(NamedTuple):
+    """Makes the samples of one prompt the results of a beam search.
+
+    Their `sampling` then reports the candidates for each token, and must leave enough of them.
+    """
+
+    length_penalty: float  # an output's logprob is divided by its length to this power
+    logprobs: int | None  # how many of the best candidates to report at each position
+
+
 class Request(Record):
     """One sequence to generate, already checked: prompt plus `max_tokens` fits the context."""
 
@@ -65,6 +75,7 @@ class Request(Record):
     priority: int = 0  # low goes first
     cache_salt: str | None = None
     parent_id: int | None = None  # one prompt's samples share pages, even with no prefix cache
+    beams: Beams | None = None  # those of one parent must be added together
     markers: Markers = Markers()
     media: Sequence[MultimodalItem] = ()  # in order, within the prompt
     adapter: Adapter | None = None

@@ -27,7 +27,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import count, groupby, islice
 from math import inf
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
@@ -35,11 +35,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from stoker.contracts.batch import Batch, MultimodalItem, Sample, Span
 from stoker.contracts.cache import FULL, PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
 from stoker.contracts.runner import StepLimits
+from stoker.engine.beams import BeamSearch
 from stoker.engine.cache.coordinator import CacheCoordinator
 from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update, request_error
 from stoker.engine.pacing import Pacer
 from stoker.engine.queues import Queues
-from stoker.engine.sequence import SequenceState
+from stoker.engine.sequence import PriorityKey, SequenceState
 from stoker.engine.spec_decode.speculator import Speculator
 
 if TYPE_CHECKING:
@@ -103,6 +104,8 @@ class Scheduler:
         self._step: ScheduledBatch = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
         self._turn: EncoderTurn | None = None
+        # By request id. Each round of a search keeps the place in the queue that it first had.
+        self._searches: dict[int, tuple[BeamSearch, PriorityKey]] = {}
 
     @property
     def has_work(self) -> bool:
@@ -132,18 +135,17 @@ class Scheduler:
         return bool(self._updates)
 
     def add(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            priority_key = (request.priority if self._by_priority else 0, next(self._arrivals))
-            try:
-                sequence = SequenceState(request, priority_key, self._cache.num_groups)
-            except BaseException as fault:
-                error = request_error("its start", fault)
-                self._updates.append(Update(request.id, [], finish_reason="error", error=error))
-                continue
-            if update := sequence.accept(()):  # there is nothing to score and nothing to sample
-                self._updates.append(update)
-            else:
-                self._queues.add(sequence)
+        for (_, beams), group in groupby(requests, attrgetter("parent_id", "beams")):
+            samples = list(group)
+            search = beams and BeamSearch(samples, beams)
+            for request in samples:
+                key = (request.priority if self._by_priority else 0, next(self._arrivals))
+                if search:
+                    self._searches[request.id] = search, key
+                else:
+                    self._queue(request, key)
+            if search:
+                self._queue_round(search)
 
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
@@ -256,9 +258,11 @@ class Scheduler:
                     self._queues.retire(sequence)
         if self._unsettled:
             self._settle()
+        self._follow_searches()
 
     def report(self) -> Report:
         """The updates since the last report."""
+        self._follow_searches()
         updates, self._updates = self._updates, []
         pages = self._cache.pages
         stats = replace(
@@ -277,7 +281,42 @@ class Scheduler:
     def last_report(self, reason: FinishReason, error: str | None) -> Report:
         """End every request. This relies on no other state, as a step may have failed half way."""
         ends = [sequence.cut_short(reason, error) for sequence in self._queues.live.values()]
-        return Report(self._updates + ends, self._totals)
+        updates = [each for each in self._updates + ends if each.id not in self._searches]
+        updates += [Update(each, [], finish_reason=reason, error=error) for each in self._searches]
+        return Report(updates, self._totals)
+
+    def _queue(self, request: Request, key: PriorityKey, began: float | None = None) -> None:
+        try:
+            sequence = SequenceState(request, key, self._cache.num_groups)
+        except BaseException as fault:
+            error = request_error("its start", fault)
+            self._updates.append(Update(request.id, [], finish_reason="error", error=error))
+            return
+        sequence.scheduled_at = began
+        if update := sequence.accept(()):  # there is nothing to score and nothing to sample
+            self._updates.append(update)
+        else:
+            self._queues.add(sequence)
+
+    def _queue_round(self, search: BeamSearch) -> None:
+        """After the first, probes count as resumed, and so not as hits of the prefix cache."""
+        began = search.opening.scheduled_at if search.opening else None
+        for probe in search.probes():
+            self._queue(probe, self._searches[probe.id][1], began)
+
+    def _follow_searches(self) -> None:
+        """Give the probes' updates to their searches, which go on or end."""
+        if not (searches := self._searches):
+            return
+        probed = [each for each in self._updates if each.id in searches]
+        self._updates = [each for each in self._updates if each.id not in searches]
+        for update in probed:
+            search, _ = searches[update.id]
+            if (results := search.take(update)) == []:
+                self._queue_round(search)
+            for result in results or ():
+                del searches[result.id]
+                self._updates.append(result)
 
     def _settle(self) -> None:
         """The other pending spans stay as they are, unless their sequences have ended."""

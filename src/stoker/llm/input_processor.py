@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import random
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling
 from stoker.engine.messages import Constraint, Markers, Request
 from stoker.errors import RequestError
+from stoker.llm.beams import as_beam
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import PromptEncoder, TextPrompt
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
@@ -126,7 +128,9 @@ class InputProcessor:
             media=encoded.media,
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
         )
-        if params.n > 1:
+        if request.length_penalty is not None:
+            first = as_beam(first, params, request.length_penalty, self._args, self._vocab_size)
+        if params.n > 1 or first.beams:
             first = replace(first, parent_id=first.id)
         requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
         return PreparedRequest(
@@ -246,12 +250,13 @@ class InputProcessor:
     def _priority(self, priority: object) -> int:
         checked = checked_integer("priority", priority, -(2**63))
         if checked and self._args.scheduling_policy != "priority":
-            raise invalid("priority", "0 unless the scheduling policy is 'priority'", checked)
+            _warn_once("A priority has no effect unless --scheduling-policy is 'priority'.")
         return checked
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         biases = params.logit_bias or {}
         allowed = self._token_ids("allowed_token_ids", params.allowed_token_ids)
+        named = self._token_ids("logprob_token_ids", params.logprob_token_ids)
         return Sampling(
             temperature=params.temperature,
             top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
@@ -264,7 +269,8 @@ class InputProcessor:
                 zip(self._token_ids("logit_bias", biases.keys()), biases.values(), strict=True)
             ),
             allowed_token_ids=sorted(set(allowed)) or None,
-            logprobs=self._num_logprobs("logprobs", params.logprobs),
+            logprobs=len(named) or self._num_logprobs("logprobs", params.logprobs),
+            logprob_token_ids=tuple(named),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             seed=self._seed(params),
         )
@@ -281,6 +287,11 @@ class InputProcessor:
         if params.seed is not None:
             return params.seed % 2**64
         return self._seeds.getrandbits(64) if params.temperature else 0
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("stoker").warning(message)
 
 
 def _reasoning_ids(tokenizer: Tokenizer) -> tuple[int, int] | None:

@@ -38,6 +38,7 @@ class GenerationRequest(Record):
     add_special_tokens: bool = True
     priority: int = 0
     cache_salt: str | None = None  # in place of the prompt's own
+    length_penalty: float | None = None  # with one, the samples are a beam search's best outputs
     score_only: bool = False  # generate nothing, whatever `params.max_tokens` says
     # `max_tokens` is clamped to the room that the prompt leaves. Without this, one that is above
     # the whole context is refused.

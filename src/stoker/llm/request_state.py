@@ -200,7 +200,8 @@ class SampleState:
                 scores = update.logprobs[offset]
                 self._cumulative_logprob += scores.logprob
                 tokenizer = self._tokenizer if params.detokenize else None
-                self._logprobs.append(_position(token_id, scores, tokenizer))
+                is_named = bool(params.logprob_token_ids)
+                self._logprobs.append(_position(token_id, scores, tokenizer, is_named))
             shown = params.include_stop_str_in_output or token_id not in self._stop_token_ids
             if not (params.detokenize and shown):
                 self._texts.append("")
@@ -259,12 +260,13 @@ class SampleState:
 
 
 def _position(
-    token_id: int, scores: TokenLogprobs, tokenizer: Tokenizer | None
+    token_id: int, scores: TokenLogprobs, tokenizer: Tokenizer | None, is_named: bool = False
 ) -> PositionLogprobs:
     position = {token_id: Logprob(scores.logprob, scores.rank)}
     best = zip(scores.top_token_ids, scores.top_logprobs, strict=True)
     for rank, (other_id, logprob) in enumerate(best, 1):
-        position[other_id] = Logprob(logprob, rank)
+        if not (is_named and other_id == token_id):
+            position[other_id] = Logprob(logprob, None if is_named else rank)
     if tokenizer is not None:
         for each_id, entry in position.items():
             entry.decoded_token = tokenizer.token_text(each_id)

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
 
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.errors import EngineError
 from stoker.llm.deltas import Delta
 from stoker.llm.request import PreparedRequest
@@ -44,6 +45,14 @@ class Choices:
     @property
     def num_cached_tokens(self) -> int:
         return sum(self._num_cached_tokens)
+
+    @property
+    def num_newly_cached_tokens(self) -> int:
+        """The prompts' tokens that they have added to the prefix cache, in whole pages."""
+        if not self.context.model.info.args.enable_prefix_caching:
+            return 0
+        num_pages = sum(len(each.prompt_token_ids) // PAGE_TOKENS for each in self.prompts)
+        return num_pages * PAGE_TOKENS - self.num_cached_tokens
 
     def stream(self, *, by_token: bool = True) -> Deltas:
         """Lists of the deltas that are ready. Closing it aborts."""

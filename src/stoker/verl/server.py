@@ -180,7 +180,7 @@ def _prompt_scores(result: RequestOutput, num_best: int) -> dict[str, list[Any]]
     rows = []
     for position in filter(None, result.prompt_logprobs):
         entries = [(token, each.logprob) for token, each in position.items()]
-        best = sorted(entries, key=lambda entry: position[entry[0]].rank)[:num_best]
+        best = sorted(entries, key=lambda entry: position[entry[0]].rank or 0)[:num_best]
         rows.append(best or entries[:1])
     rows.append([(0, 0.0)] * max(num_best, 1))
     return {

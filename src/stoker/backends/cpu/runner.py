@@ -39,6 +39,7 @@ def _address(values: array[Any]) -> int:
 def _native_sampling(sampling: Sampling) -> Any:
     allowed = array("i", sampling.allowed_token_ids or ())
     biased, biases = array("i", sampling.logit_bias), array("f", sampling.logit_bias.values())
+    named = array("i", sampling.logprob_token_ids)
     native = abi.Sampling(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -53,8 +54,9 @@ def _native_sampling(sampling: Sampling) -> Any:
         allowed=(_address(allowed), -1 if sampling.allowed_token_ids is None else len(allowed)),
         biased=(_address(biased), len(biased)),
         biases=_address(biases),
+        named=_address(named) if named else 0,
     )
-    native.owned = (sampling, allowed, biased, biases)  # `sampling`, so that its id stays its own
+    native.owned = sampling, allowed, biased, biases, named  # the first, so its id stays its own
     return native
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
 from stoker.backends.torch.interface import SamplerInputs, SamplerOutputs
-from stoker.backends.torch.sampler_inputs import SamplerStep
+from stoker.backends.torch.sampler_inputs import LogprobsMetadata, SamplerStep
 from stoker.backends.torch.sampling import masked
 from stoker.contracts.batch import NO_TOKEN, Sample, TokenLogprobs
 
@@ -36,13 +37,13 @@ class PendingSamples:
         self, logits: Tensor, params: SamplerInputs, sampled: SamplerOutputs, mode: str
     ) -> None:
         wanted, hardware = self._wanted, self._hardware
-        pairs = [(row, wanted.known_tokens.get(row, NO_TOKEN)) for row in wanted.logprobs]
-        table = hardware.upload(np.array(pairs, np.int64)).view(torch.int64).view(-1, 2)
+        lines = _table(wanted)
+        table = hardware.upload(lines).view(torch.int64).view(lines.shape)
         most = max(wanted.logprobs.values())
         # Sorting takes 16 bytes for each token that it looks at, and masking 8.
         width = logits.shape[1] * (1 + self._has_masks) + 4 * min(logits.shape[1], most * BLOCK)
         for chunk in table.split_with_sizes(_chunk_sizes(len(table), width)):
-            rows, known = chunk.unbind(1)
+            rows, known, named = chunk[:, 0], chunk[:, 1], chunk[:, 2:]
             if mode.startswith("processed"):
                 scores = sampled.scores[rows]
                 scores = scores.masked_fill(scores < sampled.thresholds[rows, None], -torch.inf)
@@ -51,7 +52,7 @@ class PendingSamples:
                 if self._has_masks:
                     scores = masked(scores, params, params.grammar_masks[rows])
             tokens = torch.where(known == NO_TOKEN, sampled.tokens[rows].clamp(min=0), known)
-            parts = _report(scores, tokens, most, as_logits=mode.endswith("logits"))
+            parts = _report(scores, tokens, most, named, as_logits=mode.endswith("logits"))
             self._chunks.append([hardware.download(part) for part in parts])
 
     def samples(self) -> list[Sample]:
@@ -60,12 +61,14 @@ class PendingSamples:
             if tokens[row] != NO_TOKEN:
                 tokens[row] = known
         samples = [_new_tuple(Sample, (token, None, None)) for token in tokens]
+        first_named = 1 + max(self._wanted.logprobs.values(), default=0)
         for (row, count), (rank, ids, values) in zip(
             self._wanted.logprobs.items(), self._reports(), strict=True
         ):
             if tokens[row] != NO_TOKEN:
-                best = slice(1, 1 + count)
-                found = TokenLogprobs(values[0], rank, ids[best], values[best])
+                named = self._wanted.named.get(row)
+                top = slice(first_named, first_named + len(named)) if named else slice(1, 1 + count)
+                found = TokenLogprobs(values[0], rank, ids[top], values[top])
                 samples[row] = Sample(tokens[row], found)
         return samples
 
@@ -74,17 +77,32 @@ class PendingSamples:
             yield from zip(*(part.tolist() for part in chunk), strict=True)
 
 
+def _table(wanted: LogprobsMetadata) -> NDArray[np.int64]:
+    """For each row that reports: its number, any known token, and its named tokens, padded."""
+    most_named = max(map(len, wanted.named.values()), default=0)
+    table = np.zeros((len(wanted.logprobs), 2 + most_named), np.int64)
+    table[:, :2] = [(row, wanted.known_tokens.get(row, NO_TOKEN)) for row in wanted.logprobs]
+    for line, row in enumerate(wanted.logprobs if most_named else ()):
+        named = wanted.named.get(row, ())
+        table[line, 2 : 2 + len(named)] = named
+    return table
+
+
 def _chunk_sizes(rows: int, width: int) -> list[int]:
     step = max(1, CHUNK_VALUES // width)
     return [min(step, rows - start) for start in range(0, rows, step)]
 
 
-def _report(scores: Tensor, tokens: Tensor, most: int, *, as_logits: bool) -> list[Tensor]:
-    """Each row's rank, and the ids and values of its token and then of its best ones."""
+def _report(
+    scores: Tensor, tokens: Tensor, most: int, named: Tensor, *, as_logits: bool
+) -> list[Tensor]:
+    """Each row's rank, and the ids and values of its token, its best ones and the named ones."""
     ids = tokens[:, None]
     ranks = 1 + (scores > scores.gather(1, ids)).sum(1)
     if most:
         ids = torch.cat([ids, best_tokens(scores, most)], dim=1)
+    if named.numel():
+        ids = torch.cat([ids, named], dim=1)
     return [ranks, ids, (scores if as_logits else scores.log_softmax(1)).gather(1, ids)]
 
 

@@ -36,6 +36,7 @@ class LogprobsMetadata(NamedTuple):
 
     known_tokens: dict[int, int]  # which are scored, not sampled
     logprobs: dict[int, int]  # how many of the best
+    named: dict[int, Sequence[int]]  # the tokens that some of those report instead
 
 
 class _Encoded:
@@ -137,7 +138,7 @@ class SamplerBuffer:
 
     def encode(self, rows: BatchRows) -> SamplerStep:
         settings: list[bytes] = []
-        extras, wanted = _Extras(self._mask_words), LogprobsMetadata({}, {})
+        extras, wanted = _Extras(self._mask_words), LogprobsMetadata({}, {}, {})
         samplings = [x.sampling for x in rows.batch if not (x.mask or x.banned_token_ids)]
         is_plain = rows.only_goes_on and len(samplings) == len(rows.batch)
         if is_plain and samplings == self._plain[0]:  # as long as no request comes or goes
@@ -172,7 +173,9 @@ class SamplerBuffer:
             if encoded.has_extras or span.mask or span.banned_token_ids:
                 extras.add(span, encoded, row, range(first, stop))
             if sampling.logprobs is not None:
-                wanted.logprobs.update(dict.fromkeys(range(row, len(settings)), sampling.logprobs))
+                own, named = range(row, len(settings)), sampling.logprob_token_ids
+                wanted.logprobs.update(dict.fromkeys(own, 0 if named else sampling.logprobs))
+                wanted.named.update(dict.fromkeys(own if named else (), named))
         self._known, joined = known, b"".join(settings)
         if is_plain and not (extras.rows or wanted.logprobs):
             self._plain = samplings, joined

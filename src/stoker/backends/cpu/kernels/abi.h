@@ -461,6 +461,7 @@ struct Sampling {
   TokenIds allowed;                   // size -1 for all
   TokenIds biased;
   const float* biases;
+  const int32_t* named;  // null, or the `logprobs` tokens that a sample reports in place of the best
 };
 
 struct Span {

@@ -115,7 +115,8 @@ class Sampler {
     result.token_id = known ? span.tokens.data[next] : sample_token(raw, span, next);
     const int64_t wanted = known ? sampling.prompt_logprobs : sampling.logprobs;
     if (wanted >= 0 && result.token_id >= 0)
-      report(op.report_processed && !known ? processed : raw, wanted, result, output * worker.step.top_stride);
+      report(op.report_processed && !known ? processed : raw, wanted, known ? nullptr : sampling.named, result,
+             output * worker.step.top_stride);
   }
 
  private:
@@ -241,7 +242,7 @@ class Sampler {
     candidates.pad();
   }
 
-  void report(const Values& logits, int64_t wanted, Sampled& result, int64_t top_offset) {
+  void report(const Values& logits, int64_t wanted, const int32_t* named, Sampled& result, int64_t top_offset) {
     const float largest = logits.largest();
     const float log_mass = op.report_logits ? 0 : logf(logits.mass_from(-INFINITY, largest));
     const auto value = [&](int64_t id) {
@@ -250,14 +251,20 @@ class Sampler {
     result.logprob = value(result.token_id);
     result.rank = 1 + logits.count_above(logits.data[result.token_id]);
     if (wanted == 0) return;
-    gather(logits, logits.floor_for(wanted, largest));
-    std::partial_sort(ids, ids + wanted, ids + candidates.size, [&](int32_t a, int32_t b) {
+    const int32_t* reported = named ? named : best(logits, wanted, largest);
+    for (int64_t i = 0; i < wanted; i++) {
+      op.top_token_ids[top_offset + i] = reported[i];
+      op.top_logprobs[top_offset + i] = value(reported[i]);
+    }
+  }
+
+  // The `count` best tokens, by score and then by id.
+  const int32_t* best(const Values& logits, int64_t count, float largest) {
+    gather(logits, logits.floor_for(count, largest));
+    std::partial_sort(ids, ids + count, ids + candidates.size, [&](int32_t a, int32_t b) {
       return logits.data[a] > logits.data[b] || (logits.data[a] == logits.data[b] && a < b);
     });
-    for (int64_t i = 0; i < wanted; i++) {
-      op.top_token_ids[top_offset + i] = ids[i];
-      op.top_logprobs[top_offset + i] = value(ids[i]);
-    }
+    return ids;
   }
 
   const SampleOp& op;

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from stoker.errors import RequestError
+from stoker.llm.beams import NOT_SEARCHED
 from stoker.llm.prompts import Prompt
 from stoker.llm.request import ChatPrompt, GenerationRequest
 from stoker.sampling_params import UNSUPPORTED_FIELDS
@@ -17,6 +18,7 @@ from stoker.server.api.common.sampling import SGLANG_UNSUPPORTED, joint_salt, on
 from stoker.server.api.common.structured_outputs import StructureFields
 from stoker.server.choices import Choices
 from stoker.server.context import RequestContext, fields_named
+from stoker.server.errors import notice
 from stoker.server.http.body import Label, request_name
 
 # One field, as vLLM, llama.cpp (twice), Qwen's own API and SGLang spell it.
@@ -42,7 +44,7 @@ class GenerationBody(StructureFields, kw_only=True):
         **dict.fromkeys(("prompt_embeds", "audio", "web_search_options", "moderation"), ()),
         **dict.fromkeys(("stop_regex", "input_ids", "task"), ()),
         **dict.fromkeys(("vllm_xargs", "kv_transfer_params"), ({},)),
-        **dict.fromkeys(("use_beam_search", "no_stop_trim", "watermarking"), (False,)),
+        **dict.fromkeys(("no_stop_trim", "watermarking"), (False,)),
         **dict.fromkeys(("flat_logprobs", "skip_clone", "skip_reading_prefix_cache"), (False,)),
         **dict.fromkeys(("tools", "functions"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none",)),
@@ -66,6 +68,7 @@ class GenerationBody(StructureFields, kw_only=True):
     min_tokens: int | None = None
     include_stop_str_in_output: bool | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     detokenize: bool | None = None
@@ -81,6 +84,8 @@ class GenerationBody(StructureFields, kw_only=True):
     stream_options: StreamOptions | None = None
     echo: bool = False
     best_of: int = 1
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
     priority: int = 0
     cache_salt: Label | None = None
     extra_key: Label | None = None
@@ -125,6 +130,15 @@ class GenerationBody(StructureFields, kw_only=True):
         if self.best_of not in (1, self.n):
             raise RequestError("best_of is not supported; use n, and choose.", "best_of")
         given = self.given_sampling()
+        if self.logprob_token_ids and (given | sampling).get("logprobs") is None:
+            raise RequestError("logprob_token_ids needs logprobs.", "logprob_token_ids")
+        penalty = None
+        if (
+            self.use_beam_search
+        ):  # which draws nothing, and takes no penalty from the model's config
+            given, penalty = NOT_SEARCHED | given | {"temperature": 1}, self.length_penalty
+        elif self.length_penalty != 1:
+            notice("length_penalty has no effect without use_beam_search.")
         structure_field, given["structured_outputs"] = self.structure() or ("", None)
         budget_field, given["thinking_token_budget"] = one_value(self.budgets())
         names = {"structured_outputs": structure_field, "thinking_token_budget": budget_field}
@@ -132,8 +146,6 @@ class GenerationBody(StructureFields, kw_only=True):
         with fields_named({**names, **(field_names or {})}):
             params = context.sampling_params(given | sampling)
             check_sequences(params.n * len(prompts), "n" if params.n > 1 else "prompt")
-            requests = [
-                GenerationRequest(each, params, priority=self.priority, cache_salt=salt, **options)
-                for each in prompts
-            ]
+            options |= {"priority": self.priority, "cache_salt": salt, "length_penalty": penalty}
+            requests = [GenerationRequest(each, params, **options) for each in prompts]
             return Choices(context, request_id, context.prepare(request_id, requests))

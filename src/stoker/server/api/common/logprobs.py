@@ -12,13 +12,14 @@ def floored(entry: Logprob) -> float:
 
 
 def best(position: PositionLogprobs, count: int) -> PositionLogprobs:
-    """The token at the position, and the `count` best (-1 for all)."""
+    """The token at the position, and the `count` best (-1 for all) or the named ones."""
     if count == -1:
         return position
     chosen = next(iter(position))
-    return {key: each for key, each in position.items() if key == chosen or each.rank <= count}
+    entries = position.items()
+    return {key: each for key, each in entries if key == chosen or (each.rank or 0) <= count}
 
 
 def ranked(position: PositionLogprobs) -> list[tuple[int, Logprob]]:
     """The entries with the likeliest first. A position itself begins with its own token."""
-    return sorted(position.items(), key=lambda each: each[1].rank)
+    return sorted(position.items(), key=lambda each: (-each[1].logprob, each[1].rank or 0))

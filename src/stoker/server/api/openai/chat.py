@@ -1,18 +1,20 @@
-"""POST /v1/chat/completions"""
+"""POST /v1/chat/completions, for one conversation or a batch."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 from starlette.responses import Response
 
 from stoker.errors import RequestError
 from stoker.llm.deltas import BlockText, Delta, ReplyBlock
 from stoker.llm.request import ChatPrompt
 from stoker.outputs import Logprob, PositionLogprobs
+from stoker.server.admission import check_sequences
 from stoker.server.api.common import Json
 from stoker.server.api.common.chat_body import ChatFields, verbosity_note
 from stoker.server.api.common.logprobs import floored, ranked
@@ -20,18 +22,36 @@ from stoker.server.api.common.tools import ClientTool, Toolbox, ToolSet, client_
 from stoker.server.api.common.transcript import file_parts, holds_media
 from stoker.server.api.openai.writer import Writer
 from stoker.server.choices import Choices
-from stoker.server.context import RequestContext
+from stoker.server.context import RequestContext, fields_named
 from stoker.server.endpoint import post
 from stoker.server.http.replies import encoded
 from stoker.text.templates.messages import normalise_messages
+
+_OLDER_NAMES = {"tools": "functions", "tool_choice": "function_call"}
+
+
+class _Named(msgspec.Struct):
+    name: str
 
 
 class ChatOptions(ChatFields, kw_only=True):
     """The fields of a chat completion that /tokenize takes too."""
 
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        k: v for k, v in ChatFields.unsupported.items() if k not in ("functions", "function_call")
+    }
+    keeps_nulls: ClassVar[frozenset[str]] = ChatFields.keeps_nulls | {"functions"}
+
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    # OpenAI's first form of tools, with one call in a reply.
+    functions: list[dict[str, Any]] = []  # noqa: RUF012 (msgspec copies it)
+    function_call: Literal["auto", "none"] | _Named = "auto"
     verbosity: str | None = None
+
+    @property
+    def compiles(self) -> bool:
+        return bool(self.functions) or super().compiles
 
     def to_chat(self, context: RequestContext, messages: list[Json]) -> ChatPrompt:
         notes = [verbosity_note(self.verbosity, "verbosity")]
@@ -40,6 +60,8 @@ class ChatOptions(ChatFields, kw_only=True):
 
     def _toolbox(self) -> Toolbox:
         toolset = ToolSet()
+        if self.functions or isinstance(self.function_call, _Named):
+            return self._older_toolbox(toolset)
         toolset.define(_tools(self.tools, "tools"))
         match self.tool_choice:
             case str(mode):
@@ -50,6 +72,16 @@ class ChatOptions(ChatFields, kw_only=True):
                 only = [each.name for each in _tools(some, "tool_choice")]
                 return toolset.toolbox(mode, only, self.parallel_tool_calls)
         raise RequestError("tool_choice must name a function, or allowed_tools.", "tool_choice")
+
+    def _older_toolbox(self, toolset: ToolSet) -> Toolbox:
+        if self.tools or self.tool_choice != "auto":
+            message = "Give tools and tool_choice, or functions and function_call, not both."
+            raise RequestError(message, "functions")
+        with fields_named(_OLDER_NAMES):
+            toolset.define(_tools([{"function": each} for each in self.functions], "tools"))
+            if isinstance(self.function_call, _Named):
+                return toolset.toolbox("required", [self.function_call.name], parallel=False)
+            return toolset.toolbox(self.function_call, None, parallel=False)
 
 
 def _tools(tools: list[Any], param: str) -> Iterator[ClientTool]:
@@ -90,8 +122,28 @@ class ChatBody(ChatOptions, kw_only=True):
     include_reasoning: bool = True
 
     @property
+    def conversations(self) -> list[Any]:
+        return [self.messages]
+
+    @property
     def has_media(self) -> bool:
         return holds_media(self.messages)
+
+
+class BatchBody(ChatBody, kw_only=True):
+    """The body of /v1/chat/completions/batch, whose reply has the choices of each conversation."""
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **ChatBody.unsupported,
+        **dict.fromkeys(("stream", "echo"), (False,)),
+        "prompt_logprobs": (),
+    }
+
+    messages: Annotated[list[list[dict[str, Any]]], msgspec.Meta(min_length=1)]  # type: ignore[assignment]
+
+    @property
+    def conversations(self) -> list[Any]:
+        return self.messages
 
 
 def chat(context: RequestContext, body: ChatBody) -> Response:
@@ -104,11 +156,11 @@ def chat(context: RequestContext, body: ChatBody) -> Response:
         field_names["max_tokens"] = "max_completion_tokens"
     elif body.max_tokens is None:
         sampling["max_tokens"] = context.model.info.default_sampling.get("max_tokens")
-    prompt = body.to_chat(context, body.messages)
+    check_sequences(len(body.conversations), "messages")
     choices = body.prepare(
         context,
         body.reply_id(context, "chatcmpl"),
-        [prompt],
+        [body.to_chat(context, each) for each in body.conversations],
         sampling,
         field_names,
         add_special_tokens=body.add_special_tokens,
@@ -124,15 +176,16 @@ class _ChatWriter(Writer):
 
     def __init__(self, choices: Choices, body: ChatBody) -> None:
         super().__init__(choices, body)
-        self._num_best = None if body.top_logprobs == -1 else body.top_logprobs
+        shows_all = body.top_logprobs == -1 or body.logprob_token_ids
+        self._num_best = None if shows_all else body.top_logprobs
         self._parser_config = choices.prompts[0].parser_config
         self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
-        self._is_named = (
+        self._is_named = isinstance(body.function_call, _Named) or (
             isinstance(body.tool_choice, dict) and "allowed_tools" not in body.tool_choice
         )
+        self._is_older = bool(body.functions)
         self._custom_tools = {x.name for x in _tools(body.tools, "tools") if x.kind == "custom"}
-        has_counts = self._options.continuous_usage_stats
-        self._is_plain = not (body.logprobs or body.return_token_ids or has_counts)
+        self._is_plain = not (body.logprobs or body.return_token_ids or self.counts_each_chunk)
         # These three by choice:
         self._frames: dict[int, tuple[bytes, bytes]] = {}  # what surrounds a chunk's content
         self._held: dict[int, list[BlockText]] = {}  # a custom call that is not complete
@@ -145,7 +198,8 @@ class _ChatWriter(Writer):
 
     def whole(self, choices: list[Delta]) -> Json:
         written = [self._choice(each, "message", self._message(each)) for each in choices]
-        return {"choices": written, **self.prompt_fields(choices[0].state)}
+        is_batch = isinstance(self.body, BatchBody)
+        return {"choices": written} | ({} if is_batch else self.prompt_fields(choices[0].state))
 
     def chunks(self, delta: Delta) -> bytes:
         """Nearly all of a choice's chunks differ only in their content, so the rest is kept."""
@@ -228,12 +282,17 @@ class _ChatWriter(Writer):
         logprobs = None
         if delta.logprobs is not None:
             logprobs = {"content": [encoded(self._position(each)) for each in delta.logprobs]}
+        calls_key = "tool_calls"
+        if self._is_older:
+            calls_key = "function_call"
+            for call in message.pop("tool_calls", ()):
+                message[calls_key] = call["function"]
         ends_in_calls = delta.finish_reason == "stop" and delta.has_called and not self._is_named
         return {
             "index": delta.index,
             key: message,
             "logprobs": logprobs,
-            "finish_reason": "tool_calls" if ends_in_calls else delta.finish_reason,
+            "finish_reason": calls_key if ends_in_calls else delta.finish_reason,
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if self.body.return_token_ids else None,
         }
@@ -248,4 +307,7 @@ class _ChatWriter(Writer):
         return {"token": text, "logprob": floored(entry), "bytes": spelling}
 
 
-ROUTES = [post("/v1/chat/completions", ChatBody, chat)]
+ROUTES = [
+    post("/v1/chat/completions", ChatBody, chat),
+    post("/v1/chat/completions/batch", BatchBody, chat),
+]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from starlette.responses import Response
 
@@ -21,14 +21,21 @@ from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
 from stoker.server.http.replies import encoded
 from stoker.text.detokenizer import Detokenizer
+from stoker.text.infill import Infill
 
 _DEFAULT_MAX_TOKENS = 16
+_SUFFIX_ALONE = "suffix needs a prompt of text, with neither echo nor truncate_prompt_tokens."
 
 
 class CompletionBody(GenerationBody, kw_only=True):
     """The body of /v1/completions."""
 
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        k: v for k, v in GenerationBody.unsupported.items() if k != "suffix"
+    }
+
     prompt: str | list[int | str | list[int]]
+    suffix: str = ""
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -43,10 +50,17 @@ def complete(context: RequestContext, body: CompletionBody) -> Response:
     if body.echo and body.logprobs is not None:
         counts = (body.logprobs, body.prompt_logprobs or 0)
         sampling["prompt_logprobs"] = min(counts) if min(counts) < 0 else max(counts)
+    prompts = _prompts(body.prompt)
+    if body.suffix:
+        if body.echo or body.truncate_prompt_tokens or set(map(type, prompts)) != {str}:
+            raise RequestError(_SUFFIX_ALONE, "suffix")
+        infill = Infill.of(context.model.tokenizer)
+        prompts = [infill.prompt(each, body.suffix) for each in prompts]
+        sampling["stop_token_ids"] = [*(body.stop_token_ids or ()), *infill.stop_token_ids]
     choices = body.prepare(
         context,
         body.reply_id(context, "cmpl"),
-        _prompts(body.prompt),
+        prompts,
         sampling,
         add_special_tokens=body.add_special_tokens,
         score_only=score_only,

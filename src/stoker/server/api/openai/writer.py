@@ -12,9 +12,9 @@ from starlette.responses import Response
 
 from stoker.llm.deltas import Delta
 from stoker.llm.request_state import RequestState
-from stoker.outputs import PositionLogprobs
+from stoker.outputs import PositionLogprobs, RequestMetrics
 from stoker.server.api.common import Json
-from stoker.server.api.common.generation_body import GenerationBody, StreamOptions
+from stoker.server.api.common.generation_body import GenerationBody
 from stoker.server.api.common.logprobs import best, floored
 from stoker.server.choices import Choices, are_bulky
 from stoker.server.http.replies import EventStream, LateJsonReply, encoded, event
@@ -42,7 +42,15 @@ class Writer(ABC):
             "model": context.model_name,
             "system_fingerprint": f"stoker-{__version__}",
         }
-        self._options = body.stream_options or StreamOptions()
+        options, is_forced = body.stream_options, context.args.enable_force_include_usage
+        self._ends_in_usage = is_forced or bool(options and options.include_usage)
+        self.counts_each_chunk = self._ends_in_usage and (
+            is_forced or bool(options and options.continuous_usage_stats)
+        )
+        is_single = len(choices.prompts) == body.num_samples == 1
+        self._is_timed = context.args.enable_per_request_metrics and is_single
+        self._state: RequestState | None = None  # for its times
+        self._content_time: float | None = None
         self._has_prompts = body.echo or body.return_token_ids or body.prompt_logprobs is not None
 
     @property
@@ -64,9 +72,9 @@ class Writer(ABC):
 
     def chunk(self, fields: Json, state: RequestState, num_tokens: int) -> bytes:
         """One event. `num_tokens` is how many the choice has, with this chunk."""
-        if self._options.continuous_usage_stats:
-            num_prompt_tokens = len(state.prepared.prompt_token_ids)
-            fields["usage"] = self._usage(num_prompt_tokens, state.num_cached_tokens, num_tokens)
+        if self.counts_each_chunk:
+            counts = len(state.prepared.prompt_token_ids), num_tokens
+            fields["usage"] = self._usage(*counts, cached_tokens=state.num_cached_tokens)
         return event(self._envelope | fields)
 
     def prompt_fields(self, state: RequestState) -> Json:
@@ -82,17 +90,20 @@ class Writer(ABC):
             fields = await self.choices.write_aside(self._whole_in_parts, whole)
         else:
             fields = self.whole(whole)
-        return self._envelope | fields | {"usage": self._total_usage()}
+        self._state = whole[0].state
+        return self._envelope | fields | self._totals()
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self.choices.stream()) as ready:
             async for deltas in ready:
+                if self._is_timed:
+                    self._note_content(deltas)
                 if are_bulky(deltas, self._has_prompts):
                     yield await self.choices.write_aside(self._all_chunks, deltas)
                 else:
                     yield self._all_chunks(deltas)
-        if self._options.include_usage:
-            yield event(self._envelope | {"choices": [], "usage": self._total_usage()})
+        if self._ends_in_usage:
+            yield event(self._envelope | {"choices": []} | self._totals())
 
     def _all_chunks(self, deltas: list[Delta]) -> bytes:
         return b"".join(map(self.chunks, deltas))
@@ -102,20 +113,54 @@ class Writer(ABC):
         fields = self.whole(choices)
         return fields | {"choices": [encoded(each) for each in fields["choices"]]}
 
-    def _total_usage(self) -> Json:
-        ours = self.choices
-        return self._usage(
-            ours.num_prompt_tokens, ours.num_cached_tokens, ours.num_completion_tokens
-        )
+    def _note_content(self, deltas: list[Delta]) -> None:
+        self._state = deltas[0].state
+        said = (x for x in deltas if any(each.block.kind == "content" for each in x.events))
+        if self._content_time is None and (first := next(said, None)):
+            times = self._state.times
+            self._content_time = times.last_token_time if first.start else times.first_token_time
 
-    def _usage(self, prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Json:
+    def _totals(self) -> Json:
+        ours = self.choices
+        usage = self._usage(
+            ours.num_prompt_tokens,
+            ours.num_completion_tokens,
+            cached_tokens=ours.num_cached_tokens,
+            created_cache_tokens=ours.num_newly_cached_tokens,
+        )
+        if not (self._is_timed and self._state):
+            return {"usage": usage}
+        metrics = _timings(self._state.times, self._content_time, ours.num_completion_tokens)
+        if self.body.stream:
+            metrics = {name: value for name, value in metrics.items() if value is not None}
+        return {"usage": usage, "metrics": metrics}
+
+    def _usage(self, prompt_tokens: int, completion_tokens: int, **details: int) -> Json:
         has_details = self.choices.context.args.enable_prompt_tokens_details
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens} if has_details else None,
+            "prompt_tokens_details": details if has_details else None,
         }
+
+
+def _timings(times: RequestMetrics, content_time: float | None, num_tokens: int) -> Json:
+    """As in vLLM, the time to a token leaves out that in the queue."""
+
+    def between(start: float | None, end: float | None) -> float | None:
+        return None if start is None or end is None else 1000 * (end - start)
+
+    began, first, last = times.first_scheduled_time, times.first_token_time, times.last_token_time
+    decoding, running = between(first, last), between(began, last)
+    return {
+        "queue_time_ms": between(times.arrival_time, began),
+        "time_to_first_token_ms": between(began, first),
+        "time_to_first_content_token_ms": between(began, content_time),
+        "generation_time_ms": decoding,
+        "mean_itl_ms": (decoding or 0.0) / (num_tokens - 1) if num_tokens > 1 else None,
+        "tokens_per_second": 1000 * num_tokens / running if running else None,
+    }
 
 
 def _scores(position: PositionLogprobs) -> dict[int, Json]:
