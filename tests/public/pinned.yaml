@@ -44,6 +44,7 @@ python:
   stoker.outputs.ScoringOutput: ScoringOutput
   stoker.outputs.ScoringRequestOutput: ScoringRequestOutput PoolingRequestOutput
   stoker.pooling_params.PoolingParams: PoolingParams
+  stoker.sampling_params.BeamSearchParams: BeamSearchParams
   stoker.sampling_params.GuidedDecodingParams: GuidedDecodingParams
   stoker.sampling_params.RequestOutputKind: RequestOutputKind
   stoker.sampling_params.SamplingParams: SamplingParams
@@ -89,6 +90,10 @@ python:
   AsyncLLM.sleep: (level=1, mode='abort') awaited
   AsyncLLM.update_weights: (weights, *, version=None, mode='wait') awaited
   AsyncLLM.wake_up: (tags=None) awaited
+  BeamSearchParams: beam_width max_tokens ignore_eos temperature length_penalty include_stop_str_in_output
+    skip_special_tokens allowed_token_ids
+  BeamSearchParams.__init__: (beam_width, max_tokens, ignore_eos=False, temperature=0.0, length_penalty=1.0,
+    include_stop_str_in_output=False, *, skip_special_tokens=True, allowed_token_ids=None)
   ClassificationOutput: probs num_classes
   ClassificationRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished
     weight_version
@@ -146,21 +151,21 @@ python:
   RequestOutputKind: CUMULATIVE DELTA FINAL_ONLY
   SamplingParams: n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
     seed max_tokens min_tokens thinking_token_budget stop stop_token_ids ignore_eos include_stop_str_in_output
-    logprobs prompt_logprobs logit_bias allowed_token_ids bad_words detokenize skip_special_tokens
-    spaces_between_special_tokens truncate_prompt_tokens output_kind structured_outputs guided_decoding
-    logits_processors logprob_token_ids repetition_detection extra_args stream_interval flat_logprobs
+    logprobs logprob_token_ids prompt_logprobs logit_bias allowed_token_ids bad_words detokenize
+    skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens output_kind structured_outputs
+    guided_decoding logits_processors repetition_detection extra_args stream_interval flat_logprobs
     skip_clone skip_reading_prefix_cache prompt_logprob_token_ids prompt_logprob_start routed_experts_prompt_start
     trace_decode_token_ids watermarking
   SamplingParams.__init__: (*, n=1, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, presence_penalty=0.0,
     frequency_penalty=0.0, repetition_penalty=1.0, seed=None, max_tokens=16, min_tokens=0, thinking_token_budget=None,
     stop=None, stop_token_ids=None, ignore_eos=False, include_stop_str_in_output=False, logprobs=None,
-    prompt_logprobs=None, logit_bias=None, allowed_token_ids=None, bad_words=None, detokenize=True,
-    skip_special_tokens=True, spaces_between_special_tokens=True, truncate_prompt_tokens=None,
+    logprob_token_ids=None, prompt_logprobs=None, logit_bias=None, allowed_token_ids=None, bad_words=None,
+    detokenize=True, skip_special_tokens=True, spaces_between_special_tokens=True, truncate_prompt_tokens=None,
     output_kind=RequestOutputKind.CUMULATIVE, structured_outputs=None, guided_decoding=None,
-    logits_processors=None, logprob_token_ids=None, repetition_detection=None, extra_args=None,
-    stream_interval=None, flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None,
-    prompt_logprob_token_ids=None, prompt_logprob_start=None, routed_experts_prompt_start=None,
-    trace_decode_token_ids=None, watermarking=None)
+    logits_processors=None, repetition_detection=None, extra_args=None, stream_interval=None,
+    flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None, prompt_logprob_token_ids=None,
+    prompt_logprob_start=None, routed_experts_prompt_start=None, trace_decode_token_ids=None,
+    watermarking=None)
   SamplingParams.clone: ()
   ScoringOutput: score
   ScoringRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
@@ -210,6 +215,8 @@ commands:
 flags:
   ServerArgs --served-model-name: NAME...
   ServerArgs --enable-prompt-tokens-details: --enable-cache-report switch default=False
+  ServerArgs --enable-force-include-usage: switch default=False
+  ServerArgs --enable-per-request-metrics: switch default=False
   ServerArgs --trust-request-chat-template: switch default=False
   ServerArgs --return-tokens-as-token-ids: switch default=False
   ServerArgs --responses-store-bytes: BYTES
@@ -265,6 +272,7 @@ flags:
   ServerArgs --cohere-format: cmd4
   ServerArgs --reasoning-effort-map: 'false'
   ServerArgs --anthropic-disabled-thinking-effort: auto
+  ServerArgs --enable-prompt-token-ids: switch
   ServerArgs --allow-auto-truncate: 'false'
   ServerArgs --return-input-ids: 'false'
   ServerArgs --return-output-ids: 'false'
@@ -1137,6 +1145,8 @@ flags:
   BatchArgs --max-inflight: VALUE
   ServiceArgs --served-model-name: NAME...
   ServiceArgs --enable-prompt-tokens-details: --enable-cache-report switch default=False
+  ServiceArgs --enable-force-include-usage: switch default=False
+  ServiceArgs --enable-per-request-metrics: switch default=False
   ServiceArgs --trust-request-chat-template: switch default=False
   ServiceArgs --return-tokens-as-token-ids: switch default=False
   ServiceArgs --responses-store-bytes: BYTES
@@ -1164,6 +1174,7 @@ flags:
   ServiceArgs --cohere-format: cmd4
   ServiceArgs --reasoning-effort-map: 'false'
   ServiceArgs --anthropic-disabled-thinking-effort: auto
+  ServiceArgs --enable-prompt-token-ids: switch
   ServiceArgs --allow-auto-truncate: 'false'
   ServiceArgs --return-input-ids: 'false'
   ServiceArgs --return-output-ids: 'false'
@@ -1235,6 +1246,8 @@ routes:
   PUT /generate: cache_salt extra_key image_data input_ids logprob_start_len lora_path max_thinking_tokens
     mm_processor_kwargs model priority return_logprob return_text_in_logprobs rid sampling_params
     stream text top_logprobs_num video_data
+  POST /generative_scoring: add_special_tokens apply_softmax cache_salt item_first items label_token_ids
+    model priority query request_id
   GET /get_model_info: ''
   GET /get_server_info: ''
   GET /get_weight_version: ''
@@ -1270,15 +1283,16 @@ routes:
   POST /start_weight_update: ''
   POST /tokenize: add_generation_prompt add_special_tokens allowed_token_ids bad_words best_of
     cache_salt chat_template chat_template_kwargs continue_final_message custom_params detokenize
-    documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar
-    guided_json guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output
-    json_schema logit_bias lora_path max_thinking_tokens max_tokens messages min_p min_tokens
-    mm_processor_kwargs model n parallel_tool_calls presence_penalty priority prompt prompt_logprobs
-    reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
-    return_token_ids return_token_strs return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids stream stream_options structural_tag structured_outputs temperature
-    thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools
-    top_k top_p truncate_prompt_tokens user verbosity
+    documents ebnf echo enable_thinking extra_key frequency_penalty function_call functions
+    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include_stop_str_in_output json_schema length_penalty logit_bias logprob_token_ids
+    lora_path max_thinking_tokens max_tokens messages min_p min_tokens mm_processor_kwargs model
+    n parallel_tool_calls presence_penalty priority prompt prompt_logprobs reasoning reasoning_budget_tokens
+    reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_token_strs
+    return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids
+    stream stream_options structural_tag structured_outputs temperature thinking thinking_budget
+    thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p truncate_prompt_tokens
+    truncation_side use_beam_search user verbosity
   POST /unload_lora_adapter: ''
   POST /update_weights: ''
   PUT /update_weights: ''
@@ -1287,24 +1301,39 @@ routes:
   POST /update_weights_from_tensor: ''
   POST /v1/chat/completions: add_generation_prompt add_special_tokens allowed_token_ids bad_words
     best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
-    detokenize documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice
-    guided_grammar guided_json guided_regex guided_whitespace_pattern ignore_eos include_reasoning
-    include_stop_str_in_output json_schema logit_bias logprobs lora_path max_completion_tokens
-    max_thinking_tokens max_tokens messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
-    presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
-    regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_options
-    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
-    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
-    user verbosity
+    detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
+    functions grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include_reasoning include_stop_str_in_output json_schema length_penalty logit_bias
+    logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens max_tokens
+    messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
+    priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
+    request_id response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens
+    spaces_between_special_tokens stop stop_token_ids stream stream_options structural_tag structured_outputs
+    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
+    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
+    verbosity
+  POST /v1/chat/completions/batch: add_generation_prompt add_special_tokens allowed_token_ids
+    bad_words best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
+    detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
+    functions grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include_reasoning include_stop_str_in_output json_schema length_penalty logit_bias
+    logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens max_tokens
+    messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
+    priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
+    request_id response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens
+    spaces_between_special_tokens stop stop_token_ids stream stream_options structural_tag structured_outputs
+    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
+    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
+    verbosity
   POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params
     detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
     guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema
-    logit_bias logprobs lora_path max_thinking_tokens max_tokens min_p min_tokens model n presence_penalty
-    priority prompt prompt_logprobs reasoning_budget_tokens regex repetition_penalty request_id
-    response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids stream stream_options structural_tag structured_outputs temperature
-    thinking_budget thinking_budget_tokens thinking_token_budget top_k top_p truncate_prompt_tokens
+    length_penalty logit_bias logprob_token_ids logprobs lora_path max_thinking_tokens max_tokens
+    min_p min_tokens model n presence_penalty priority prompt prompt_logprobs reasoning_budget_tokens
+    regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
+    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_options
+    structural_tag structured_outputs suffix temperature thinking_budget thinking_budget_tokens
+    thinking_token_budget top_k top_p truncate_prompt_tokens truncation_side use_beam_search
     user
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
@@ -1315,25 +1344,26 @@ routes:
     chat_template_kwargs context_management continue_final_message custom_params detokenize
     documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar
     guided_json guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output
-    json_schema logit_bias lora_path max_thinking_tokens max_tokens mcp_servers messages min_p
-    min_tokens mm_processor_kwargs model n output_config output_format presence_penalty priority
-    prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
-    request_id response_format resumption return_token_ids return_tokens_as_token_ids seed skip_special_tokens
-    spaces_between_special_tokens stop stop_sequences stop_token_ids stream stream_options structural_tag
-    structured_outputs system temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget
-    thread tool_choice tools top_k top_p truncate_prompt_tokens user
+    json_schema length_penalty logit_bias logprob_token_ids lora_path max_thinking_tokens max_tokens
+    mcp_servers messages min_p min_tokens mm_processor_kwargs model n output_config output_format
+    presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
+    regex repetition_penalty request_id response_format resumption return_token_ids return_tokens_as_token_ids
+    seed skip_special_tokens spaces_between_special_tokens stop stop_sequences stop_token_ids
+    stream stream_options structural_tag structured_outputs system temperature thinking thinking_budget
+    thinking_budget_tokens thinking_token_budget thread tool_choice tools top_k top_p truncate_prompt_tokens
+    truncation_side use_beam_search user
   POST /v1/messages/count_tokens: add_generation_prompt allowed_token_ids bad_words best_of
     cache_salt chat_template chat_template_kwargs context_management continue_final_message
     custom_params detokenize documents ebnf echo enable_thinking extra_key frequency_penalty
     grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
-    ignore_eos include_stop_str_in_output json_schema logit_bias lora_path max_thinking_tokens
-    max_tokens mcp_servers messages min_p min_tokens mm_processor_kwargs model n output_config
-    output_format presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens
-    reasoning_effort regex repetition_penalty request_id response_format resumption return_token_ids
-    return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids
-    stream stream_options structural_tag structured_outputs system temperature thinking thinking_budget
-    thinking_budget_tokens thinking_token_budget thread tool_choice tools top_k top_p truncate_prompt_tokens
-    user
+    ignore_eos include_stop_str_in_output json_schema length_penalty logit_bias logprob_token_ids
+    lora_path max_thinking_tokens max_tokens mcp_servers messages min_p min_tokens mm_processor_kwargs
+    model n output_config output_format presence_penalty priority prompt_logprobs reasoning
+    reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
+    resumption return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
+    stop stop_token_ids stream stream_options structural_tag structured_outputs system temperature
+    thinking thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice
+    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
   GET /v1/models: ''
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
@@ -1344,14 +1374,14 @@ routes:
     chat_template_kwargs continue_final_message custom_params detokenize documents ebnf echo
     enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
     guided_regex guided_whitespace_pattern ignore_eos include include_stop_str_in_output input
-    instructions json_schema logit_bias lora_path max_output_tokens max_thinking_tokens max_tokens
-    metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
-    previous_response_id priority prompt_cache_options prompt_logprobs reasoning reasoning_budget_tokens
-    reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids store stream
-    stream_options structural_tag structured_outputs temperature text thinking thinking_budget
-    thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p truncate_prompt_tokens
-    user
+    instructions json_schema length_penalty logit_bias logprob_token_ids lora_path max_output_tokens
+    max_thinking_tokens max_tokens metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
+    presence_penalty previous_response_id priority prompt_cache_options prompt_logprobs reasoning
+    reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
+    return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
+    stop stop_token_ids store stream stream_options structural_tag structured_outputs temperature
+    text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools
+    top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
   POST /v1/score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2

@@ -113,3 +113,10 @@ def test_a_suffix_is_put_between_the_vocabulary_s_markers(tmp_path):
         assert choice["prompt_token_ids"] == [BOS, 258, ord("a"), 259, ord("b"), 261, 260]
         assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", 261)
         assert server.request(COMPLETIONS, asked | {"echo": True})[0] == 400
+
+
+@pytest.mark.parametrize(("side", "kept"), [(None, "cd"), ("left", "cd"), ("right", "ab")])
+def test_a_prompt_is_truncated_on_either_side(parrot, side, kept):
+    asked = {"prompt": "abcd", "add_special_tokens": False, "max_tokens": 2}
+    asked |= {"truncate_prompt_tokens": 2, "truncation_side": side}
+    assert parrot.json(COMPLETIONS, asked)["choices"][0]["text"] == kept

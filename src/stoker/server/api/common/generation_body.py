@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -51,7 +51,6 @@ class GenerationBody(StructureFields, kw_only=True):
         "suffix": ("",),
         "modalities": (["text"],),
         "stream_interval": (1,),
-        "truncation_side": ("left",),
     }
     harmless: ClassVar[frozenset[str]] = frozenset(
         (
@@ -73,6 +72,7 @@ class GenerationBody(StructureFields, kw_only=True):
     bad_words: list[str] | None = None
     detokenize: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     thinking_token_budget: int | None = None
     thinking_budget_tokens: int | None = None
@@ -147,5 +147,6 @@ class GenerationBody(StructureFields, kw_only=True):
             params = context.sampling_params(given | sampling)
             check_sequences(params.n * len(prompts), "n" if params.n > 1 else "prompt")
             options |= {"priority": self.priority, "cache_salt": salt, "length_penalty": penalty}
+            options["truncation_side"] = self.truncation_side
             requests = [GenerationRequest(each, params, **options) for each in prompts]
             return Choices(context, request_id, context.prepare(request_id, requests))
