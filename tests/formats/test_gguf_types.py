@@ -11,6 +11,7 @@ from stoker.checkpoint.gguf.types import BY_NAME, TYPES, describe_unsupported
 from stoker.checkpoint.quantized import Window
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.graph.ops import Weight
+from stoker.weights.dequantize import dequantize
 from stoker.weights.formats import stored_format
 from stoker.weights.formats.scheme import UnusableMatrix
 from stoker.weights.formats.summary import summary
@@ -72,8 +73,8 @@ def test_values_are_exact(name, monkeypatch):
     """There are enough blocks to meet every entry of a grid, in chunks that end unevenly."""
     monkeypatch.setattr(blocks, "CHUNK", 70 * INPUTS)
     data, expected = random_blocks(name, 300)
-    stacked = Tensor(name, data.reshape(3, 100, -1))
-    np.testing.assert_array_equal(blocks.dequantized(stacked), expected.reshape(3, 100, -1))
+    matrix, form = blocks.decoded(Tensor(name, data)), blocks.DECODERS[name].form
+    np.testing.assert_array_equal(dequantize(matrix, form, INPUTS), expected)
 
 
 @pytest.mark.parametrize("name", SCHEMES)

@@ -70,44 +70,6 @@ def decoded(tensor: Tensor, scales: NDArray[np.float32] | None = None) -> Quanti
     return Quantized(arrays["codes"], high=arrays.get("high"), **named)
 
 
-def dequantized(tensor: Tensor) -> NDArray[np.float32]:
-    """The values of a tensor of any type, with any number of axes."""
-    if tensor.dtype not in DECODERS:
-        return tensor.float32()
-    *outer, row_bytes = tensor.array.shape
-    matrix = decoded(Tensor(tensor.dtype, tensor.array.reshape(-1, row_bytes)))
-    form = DECODERS[tensor.dtype].form
-    codes = matrix.codes if form.bits == 8 else _fields(matrix.codes, 4)
-    if matrix.high is not None:
-        codes |= _fields(matrix.high, form.bits - 4) << 4
-    table = {"int8": np.arange(256).astype(np.int8), "e4m3": _e4m3()}.get(form.codes, form.table)
-    values = np.array(table, np.float32)[codes].reshape(*matrix.scales.array.shape, -1)
-    values *= _product(matrix.scales, matrix.super_scales)
-    if matrix.offsets:
-        values -= _product(matrix.offsets, matrix.super_offsets)
-    return values.reshape(*outer, -1)
-
-
-def _product(factors: Tensor, supers: Tensor | None) -> NDArray[np.float32]:
-    """Of each group's scale or offset and its superblock's, as [rows, groups, 1]."""
-    values = factors.float32()
-    if factors.dtype == "e4m3":
-        values = _e4m3()[factors.array]
-    elif factors.dtype == "e8m0":
-        values = np.ldexp(np.float32(1), factors.array.astype(np.int32) - 127)
-    if supers:
-        values *= supers.float32().repeat(values.size // supers.array.size, axis=1)
-    return values[..., None]
-
-
-@cache
-def _e4m3() -> NDArray[np.float32]:
-    """The value of each byte, which holds the top bits of a float16 that is 256 times smaller."""
-    codes = np.arange(256, dtype=np.uint16)
-    halves = (codes >> 7 << 15 | (codes & 127) << 7).view(np.float16)
-    return np.where(codes & 127 == 127, np.nan, halves * 256).astype(np.float32)
-
-
 # Moving bits. numpy is slow over short rows, so a run of bytes is always copied as one element.
 
 

@@ -49,9 +49,9 @@ class Keys:
     def flag(self, key: str, default: bool) -> bool:
         return self._config.flag(self._take(key), default)
 
-    def by_layer(self, key: str, default: int | None = None) -> list[int]:
+    def by_layer(self, key: str) -> list[int]:
         """From a list, or from one value for all layers."""
-        values = self.get(key, default)
+        values = self.get(key)
         values = values if isinstance(values, list) else [values] * self._blocks
         if len(values) != self._blocks or not all(isinstance(each, int) for each in values):
             raise self.invalid(key, f"a whole number, or one for each of {self._blocks} layers")

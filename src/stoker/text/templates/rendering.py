@@ -43,11 +43,11 @@ def read_template_flag(value: str) -> str:
     return source
 
 
-def warn_if_broken(templates: Templates, controls: ControlTokens = NONE) -> None:
+def warn_if_broken(templates: Templates) -> None:
     """Warns if a model's own template does not compile. Plain prompts need none."""
     for source in [templates] if isinstance(templates, str) else (templates or {}).values():
         try:
-            _compile(source, controls)
+            _compile(source, NONE)
         except RequestError as error:
             logging.getLogger("stoker").warning(
                 "Chat requests will fail until --chat-template replaces the model's own. %s", error
