@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -62,3 +63,19 @@ class MediaRefused(RequestError):
 
 class EngineError(StokerError, RuntimeError):
     """The engine could not finish a valid request, or has stopped."""
+
+
+@contextmanager
+def each_notice_once() -> Iterator[None]:
+    """Drops repeated log lines, where several models or processes go through the same checks."""
+    log = logging.getLogger("stoker")
+    seen: dict[str, logging.LogRecord] = {}
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return seen.setdefault(record.getMessage(), record) is record
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

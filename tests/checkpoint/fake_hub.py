@@ -25,6 +25,8 @@ class FakeHub(ThreadingHTTPServer):
         self.refusal = None  # the status and the error code of every reply
         self.stumbles = False  # whether each request fails the first time, in turns in two ways
         self.stumbled = set()
+        self.token = None  # that every request must bring
+        self.authorizations = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -39,6 +41,9 @@ class Handler(BaseHTTPRequestHandler):
             hub.stumbled.add(request)
             if self.command == "GET":  # the client itself repeats a HEAD, after a long pause
                 return self.reply(503, {}) if len(hub.stumbled) % 3 else None
+        hub.authorizations.append(self.headers["Authorization"])
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if hub.refusal:
             return self.reply(hub.refusal[0], {"X-Error-Code": hub.refusal[1], "Retry-After": 0})
         if model not in ("org/tiny", "org/gated"):

@@ -196,6 +196,30 @@ def test_a_cached_model_needs_no_token(hub, refusal):
     assert report.commit == COMMIT and "HF_TOKEN" in report.log
 
 
+def test_a_token_opens_every_download_and_is_kept_nowhere(hub, tmp_path):
+    hub.token = "hf_s3cret"
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "the", "max_tokens": 1}}
+    (tmp_path / "in").write_text(json.dumps(line))
+    command = ["-m", "stoker", "run-batch", "org/tiny", "--engine-process", "--verbose"]
+    command += ["-i", tmp_path / "in", "-o", tmp_path / "out", "--kv-cache-dir", tmp_path / "kv"]
+    run = hub.python(*command, "--hf-token", hub.token, HF_TOKEN="hf_other")
+    assert run.returncode == 0, run.stderr
+    assert hub.peeks and set(hub.authorizations) == {"Bearer hf_s3cret"}
+    assert "s3cret" not in run.stdout + run.stderr
+    assert not [x for x in tmp_path.rglob("*") if x.is_file() and b"s3cret" in x.read_bytes()]
+    assert "hf_token" not in (tmp_path / "out").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("token", "sent"), [("hf_wrong", "Bearer hf_wrong"), ("false", None)])
+def test_a_token_that_gives_no_access_is_not_shown(hub, token, sent):
+    hub.token = "hf_s3cret"
+    command = ["-m", "stoker", "chat", "org/tiny", "--verbose", "--hf-token", token]
+    run = hub.python(*command, HF_TOKEN=hub.token)
+    assert "--hf-token if it is private" in run.stderr and "hf_wrong" not in run.stderr
+    assert set(hub.authorizations) == {sent}
+
+
 SMALL_FILES = {"config.json", "generation_config.json", "model.safetensors.index.json"}
 
 

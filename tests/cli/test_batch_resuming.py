@@ -136,6 +136,17 @@ def test_a_checkpoint_that_is_saved_over_is_another(capsys):
     assert_refused(capsys, "checkpoint (lines 1, 2)", [request(0), request(1)])
 
 
+def test_an_mmproj_file_counts_where_both_runs_have_one(capsys):
+    Path("m.gguf").write_bytes(b"GGUF")
+    lines = [request(0), request(1)]
+    assert run(lines[:1], model="m.gguf") == 0  # as a release that records no tower leaves it
+    Path("mmproj-m.gguf").write_bytes(b"GGUF1")
+    assert run(lines, model="m.gguf") == 0
+    Path("mmproj-m.gguf").write_bytes(b"GGUF2")
+    assert_refused(capsys, "tower (line 2)", lines, model="m.gguf")
+    assert run(lines, "--language-model-only", model="m.gguf") == 0
+
+
 def test_a_checkpoint_that_is_saved_while_it_loads_answers_nothing(monkeypatch, capsys):
     def load(self):
         save_weights("model/model.safetensors", last=1)

@@ -52,6 +52,7 @@ def config(tmp_path):
         ("m --chat-template '- {{ a=b }}'", {"chat_template": "- {{ a=b }}"}),
         ("m -n 1 -dcp 1 --watermark 0.0 --moe-backend auto --disaggregation-mode null", {}),
         ("m --no-enable-dbo --sleep-on-idle --no-disable-custom-all-reduce", {}),
+        ("m --hf-token --port 1", {"port": 1}),
         ("m -dpb ray", {"distributed_executor_backend": "ray"}),
         ("m --media-url-max-file-size-mb 2", {"max_media_bytes": 2 << 20}),
         ("m --tp 1 --dp 1 --ep 1 -tp 1 -pp=1", {}),

@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+import pickle
 import re
 from collections import Counter
 from pathlib import Path
@@ -106,7 +107,7 @@ def test_a_refusal_comes_alone(caplog):
 @pytest.mark.parametrize(
     ("group", "keywords"),
     [
-        (EngineArgs, {"model": "m", "hf_token": "s3cret"}),
+        (EngineArgs, {"model": "m", "hf_token": "s3cret\nmore"}),
         (EngineArgs, {"model": "m", "watermark_config": {"key": "s3cret"}}),
         (ServerArgs, {"admin_api_key": "s3cret"}),
         (ServerArgs, {"api_key": "s3cret\nmore"}),
@@ -116,6 +117,12 @@ def test_a_refusal_shows_no_secret(group, keywords):
     with pytest.raises(StartError, match=r"is not supported|must be") as refusal:
         group(**keywords)
     assert "s3cret" not in str(refusal.value)
+
+
+def test_a_token_is_in_no_repr():
+    args = pickle.loads(pickle.dumps(EngineArgs("m", hf_token=" s3cret\n")))
+    assert args.hf_token == "s3cret"
+    assert "s3cret" not in f"{args} {dataclasses.asdict(args)}"
 
 
 @pytest.mark.parametrize("key", ["none", "false", "0"])

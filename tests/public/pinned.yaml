@@ -456,7 +456,6 @@ flags:
   EngineArgs --hf-config-path: 'false'
   EngineArgs --decrypted-config-file: 'false'
   EngineArgs --decrypted-draft-config-file: 'false'
-  EngineArgs --hf-token: false true
   EngineArgs --model-checksum: 'false'
   EngineArgs --tokenizer-mode: auto hf slow mistral deepseek_v32 deepseek_v4 glm5_next qwen4
     cohere

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from stoker.checkpoint import hub_client
-from stoker.checkpoint.hub_client import COMMIT, Answer
+from stoker.checkpoint.hub_client import COMMIT, Answer, Token
 from stoker.errors import StartError
 from stoker.machine import describe_bytes
 
@@ -81,8 +81,8 @@ class HubRepository:
     With no `revision`, it is the commit of `main` that the cache has, if it has one.
     """
 
-    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
-        self.name = name
+    def __init__(self, name: str, revision: str | None, cache: str | None, token: Token) -> None:
+        self.name, self._token = name, token
         self._revision = revision or "main"
         self._cache = HubCache(name, Path(cache) if cache else default_cache())
         self.commit = self._cache.commit_of(self._revision)
@@ -217,7 +217,7 @@ class HubRepository:
 
     def _report_update(self, fix: str) -> None:
         with suppress(Exception):  # nobody has asked, so a hub that is out of reach is no news
-            newest, _ = hub_client.look_up(self.name, self._revision)
+            newest, _ = hub_client.look_up(self.name, self._revision, self._token)
             if newest != self.commit:
                 log.warning(
                     f"{self.name} has a newer commit on the hub, {newest}, than the cached "
@@ -264,7 +264,9 @@ class HubRepository:
         first = [name for name in FIRST_FILES if name in listing][:1]
         with suppress(Exception):  # a read-only cache only means asking again next time
             hub_client.with_retries(
-                partial(hub_client.snapshot, self.name, revision, first, self._cache.folder)
+                partial(
+                    hub_client.snapshot, self.name, revision, first, self._cache.folder, self._token
+                )
             )
 
     def _download(self, names: Sequence[str]) -> None:
@@ -275,14 +277,14 @@ class HubRepository:
                     partial(hub_client.download, self.name, self.commit, name, self._cache.folder),
                 )
 
-    def _ask(self, wanted: str, call: Callable[[], Answer]) -> Answer:
+    def _ask(self, wanted: str, call: Callable[[Token], Answer]) -> Answer:
         """Calls the hub, with errors as sentences. After a failure it is not asked again."""
         if variable := hub_client.offline_variable():
             raise self._out_of_reach(wanted, f"{variable} is set")
         if self._failure is not None:
             raise self._explain(self._failure, wanted)
         try:
-            return hub_client.with_retries(call)
+            return hub_client.with_retries(partial(call, self._token))
         except Exception as error:  # the client's errors share no base class
             explained = self._explain(error, wanted)
             if isinstance(explained, UnavailableError):
@@ -296,8 +298,8 @@ class HubRepository:
         if isinstance(cause, errors.GatedRepoError):
             return UnavailableError(
                 f"{self.name} is gated: ask for access at https://huggingface.co/{self.name}, "
-                "then set HF_TOKEN or run `hf auth login`.",
-                "it is gated, and HF_TOKEN gives no access",
+                "then set HF_TOKEN or --hf-token, or run `hf auth login`.",
+                "it is gated, and HF_TOKEN or --hf-token gives no access",
             )
         if isinstance(cause, errors.RevisionNotFoundError):
             problem = f"{self.name} has no revision {self._revision!r}."
@@ -307,8 +309,8 @@ class HubRepository:
         ):
             return UnavailableError(
                 f"{self.name} is neither a folder nor a model that the hub will give you: "
-                "check the name, and set HF_TOKEN if it is private.",
-                "it is gone, or private and HF_TOKEN gives no access",
+                "check the name, and set HF_TOKEN or --hf-token if it is private.",
+                "it is gone, or private and HF_TOKEN or --hf-token gives no access",
             )
         if (fault := hub_client.disk_fault(error)) is not None:
             return StartError(

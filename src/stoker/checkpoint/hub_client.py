@@ -22,19 +22,20 @@ LOG_SECONDS = 5  # between the reports of a download, where there is no terminal
 COMMIT = re.compile("[0-9a-f]{40}")
 
 Answer = TypeVar("Answer")
+Token = str | bool | None  # None for the user's login, and False for no token
 
 
-def look_up(model: str, revision: str) -> tuple[str, frozenset[str]]:
+def look_up(model: str, revision: str, token: Token) -> tuple[str, frozenset[str]]:
     """A revision's commit and files."""
     from huggingface_hub import model_info
 
-    info = model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
+    info = model_info(model, revision=revision, timeout=TIMEOUT_SECONDS, token=token)
     if not info.sha or not COMMIT.fullmatch(info.sha) or not info.siblings:
         raise ValueError("its answer names no commit, or no files")
     return info.sha, frozenset(file.rfilename for file in info.siblings)
 
 
-def download(model: str, commit: str | None, name: str, cache: Path) -> None:
+def download(model: str, commit: str | None, name: str, cache: Path, token: Token) -> None:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -46,22 +47,27 @@ def download(model: str, commit: str | None, name: str, cache: Path) -> None:
             super().__init__(*args, **settings | seldom)  # type: ignore[no-untyped-call]
 
     bar = None if sys.stderr and sys.stderr.isatty() else LoggedBar
-    hf_hub_download(model, name, revision=commit, cache_dir=cache, tqdm_class=bar)
+    hf_hub_download(model, name, revision=commit, cache_dir=cache, tqdm_class=bar, token=token)
 
 
-def snapshot(model: str, revision: str, names: list[str], cache: Path) -> None:
+def snapshot(model: str, revision: str, names: list[str], cache: Path, token: Token) -> None:
     """Downloads a small file as a snapshot, without the progress bars of a whole one."""
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
     hidden: Any = partial(tqdm, disable=True)
     snapshot_download(
-        model, revision=revision, cache_dir=cache, allow_patterns=names, tqdm_class=hidden
+        model,
+        revision=revision,
+        cache_dir=cache,
+        allow_patterns=names,
+        tqdm_class=hidden,
+        token=token,
     )
 
 
 def read_range(
-    model: str, commit: str | None, name: str, start: int, end: int
+    model: str, commit: str | None, name: str, start: int, end: int, token: Token
 ) -> tuple[bytes, int]:
     import huggingface_hub as hub
     from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -70,7 +76,7 @@ def read_range(
     )
 
     url = hub.hf_hub_url(model, name, revision=commit)
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+    headers = build_hf_headers(token=token) | {"Range": f"bytes={start}-{end - 1}"}
     headers["Accept-Encoding"] = "identity"
     with hub.get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as reply:
         if reply.status_code == 416:  # the file ends before `start`

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.hf import CONFIG, HfCheckpoint
 from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.hub_client import Token
 from stoker.checkpoint.reading import GGML_MAGICS, GGUF_MAGIC, gguf_files, open_regular
 from stoker.checkpoint.tokenizer_folder import TOKENIZER
 from stoker.errors import StartError
@@ -34,13 +35,17 @@ class Place(NamedTuple):
 
 
 def open_checkpoint(
-    name: str, revision: str | None = None, cache: str | None = None, load_format: str = "auto"
+    name: str,
+    revision: str | None = None,
+    cache: str | None = None,
+    load_format: str = "auto",
+    token: Token = None,
 ) -> Checkpoint:
     """The checkpoint at a path or under a hub name, with nothing read yet. Raises `StartError`.
 
     Of both safetensors and GGUF files it takes the first, unless `load_format` is "gguf".
     """
-    place = _locate(name, revision, cache)
+    place = _locate(name, revision, cache, token)
     if load_format == "safetensors" and place.choice:
         raise StartError(f"{name} is a GGUF model: drop --load-format safetensors.")
     is_gguf = load_format == "gguf" or (
@@ -49,9 +54,9 @@ def open_checkpoint(
     return _opened(name, place, is_gguf=is_gguf)
 
 
-def open_tokenizer(name: str, cache: str | None) -> Checkpoint:
+def open_tokenizer(name: str, cache: str | None, token: Token = None) -> Checkpoint:
     """The same for `--tokenizer`, where a `tokenizer.json` comes before any GGUF file."""
-    place = _locate(name, None, cache)
+    place = _locate(name, None, cache, token)
     return _opened(name, place, is_gguf=_is_gguf(place, unless=TOKENIZER))
 
 
@@ -69,7 +74,7 @@ def _opened(name: str, place: Place, *, is_gguf: bool) -> Checkpoint:
     return GgufCheckpoint(name, place.home, place.choice)
 
 
-def _locate(name: str, revision: str | None, cache: str | None) -> Place:
+def _locate(name: str, revision: str | None, cache: str | None, token: Token) -> Place:
     path = Path(name)
     try:
         if path.exists() or (path.is_symlink() and _has_gguf_suffix(name)):
@@ -91,7 +96,7 @@ def _locate(name: str, revision: str | None, cache: str | None) -> Place:
         )
     if found["revision"] != "main":  # the address of any file's page has that one
         revision = revision or found["revision"]
-    repository = HubRepository(found["repository"], revision, cache)
+    repository = HubRepository(found["repository"], revision, cache, token)
     return Place(repository, found["tag"] or found["file"] or "")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from stoker.checkpoint.gguf.choice import ENDING, SIDECAR
 from stoker.cli.flag_table import Flags, Keywords
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServerArgs
-from stoker.errors import Problems, StartError
+from stoker.errors import Problems, StartError, each_notice_once
 from stoker.llm.listing import Entry
 
 _UNDONE = "a model that is unloaded would lose what they change"
@@ -21,15 +20,7 @@ def listed_entries(
 ) -> list[Entry]:
     """Raises one `StartError` with all that is wrong with their flags."""
     problems, entries = Problems(), []
-    notices: set[str] = set()  # the common flags have the same for every model
-
-    def is_new(record: logging.LogRecord) -> bool:
-        count = len(notices)
-        notices.add(record.getMessage())
-        return len(notices) > count
-
-    (log := logging.getLogger("stoker")).addFilter(is_new)
-    try:
+    with each_notice_once():
         for own in keywords.models:
             with problems.gathering():
                 args = engine_args(own[EngineArgs])
@@ -40,8 +31,6 @@ def listed_entries(
                 if not any(Path(each.args.model).resolve() == path.resolve() for each in entries):
                     args = engine_args(keywords[EngineArgs] | {"--model": str(path)})
                     entries.append(Entry([name], args, is_required=False))
-    finally:
-        log.removeFilter(is_new)
     if server.served_model_name and (len(entries) > 1 or server.models_dir):
         problems.append(
             "--served-model-name would name several models: give it to one, under `models` in a "

@@ -117,7 +117,7 @@ def _value(spelling: Spelling, found: list[str], words: deque[str]) -> str | lis
     if not found:
         while words and not _is_flag(words[0]) and (takes == "many" or not found):
             found.append(words.popleft())
-    if not found:
+    if not (found := found or spelling.flag.type.if_alone.split()):
         raise StartError(f"{spelling.name} needs a value.")
     return found if takes == "many" else found[0]
 

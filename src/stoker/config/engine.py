@@ -43,6 +43,11 @@ class EngineArgs(Settings):
     )
     revision: str | None = option(types.TEXT, None, "A branch, tag or commit on the hub.")
     download_dir: str | None = option(types.PATH, None, "Use this folder as the hub cache.")
+    hf_token: str | bool | None = option(
+        types.TOKEN,
+        None,
+        "The hub's access token; false sends none. By default, HF_TOKEN or your login's.",
+    )
     hf_overrides: dict[str, Any] = option(
         types.JSON,
         dict,

@@ -28,6 +28,7 @@ class FlagType(Record):
     expects: str  # completes "X must be ..."
     convert: Callable[[Any], Any]  # raises ValueError or TypeError
     words: Literal["none", "one", "many"] = "one"  # how many follow the flag
+    if_alone: str = ""  # the value of a flag that may also stand without its word
     has_keys: bool = False  # `--flag.key value` sets one key
     # What follows if a flag that guards the server has no value. A blank is then an error.
     if_blank: str = ""
@@ -273,7 +274,7 @@ MEDIA_HOSTS = FlagType(
 GIB = number("a number of GiB from 0", lambda real: real >= 0)
 
 
-# The HTTP server's flags.
+# Secrets, and the HTTP server's flags.
 
 
 class _Secret(FlagType):
@@ -286,6 +287,13 @@ class _Secret(FlagType):
             raise StartError(f"{name} must be {self.expects}.") from None
 
 
+class _Unshown(str):
+    """Text that stays out of the `repr` of whatever holds it."""
+
+    def __repr__(self) -> str:
+        return "<hidden>"
+
+
 def _matching(pattern: str, text: str) -> re.Match[str]:
     if match := re.fullmatch(pattern, text, re.ASCII):
         return match
@@ -295,6 +303,14 @@ def _matching(pattern: str, text: str) -> re.Match[str]:
 def _keys(value: Any) -> list[str]:
     """API keys, stripped: one read from a file often ends in a newline."""
     return [_matching("[ -~]+", os.fsdecode(key).strip())[0] for key in ANY_LIST.convert(value)]
+
+
+def _token(value: Any) -> str | bool | None:
+    """As the hub's client takes it: None for the user's login, and False for no token at all."""
+    text = (str(value) if isinstance(value, bool) else os.fsdecode(value)).strip()
+    if text.lower() in ("", "true", "false"):
+        return False if text.lower() == "false" else None
+    return _Unshown(_matching("[!-~]+", text)[0])
 
 
 def _list_of(placeholder: str, expects: str, convert: Callable[[str], str]) -> FlagType:
@@ -330,6 +346,7 @@ KEYS = _Secret(
     words="many",
     if_blank="let anyone in without a key",
 )
+TOKEN = _Secret("TOKEN", "one word of ASCII text", _token, if_alone="true")
 PASSWORD = _Secret("TEXT", TEXT.expects, TEXT.convert)
 SERVER_HOSTS = _list_of(
     "NAME...", "names such as llm.example.com, *.example.com or *", _server_host

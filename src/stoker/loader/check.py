@@ -108,6 +108,7 @@ def _source(args: EngineArgs) -> ModelSource:
         weight_cache_bytes=args.weight_cache_bytes,
         hf_overrides=args.hf_overrides,
         load_format=args.load_format,
+        hf_token=args.hf_token,
     )
 
 
@@ -141,7 +142,7 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
     tokenizer = files
     with problems.gathering():
         if not own_tokenizer:
-            tokenizer = open_tokenizer(str(args.tokenizer), args.download_dir)
+            tokenizer = open_tokenizer(str(args.tokenizer), args.download_dir, args.hf_token)
         if not (own_tokenizer and checker.is_config_alone):
             tokenizer.check_tokenizer()
     if (decoder := checker.finish("decoder", takes_adapters=args.enable_lora)) is None:
@@ -224,7 +225,7 @@ class _Checker:
             source = replace(source, quantization=None, load_format="gguf")
         self._source, self.problems = source, problems
         self.files = open_checkpoint(
-            source.name, source.revision, source.download_dir, source.load_format
+            source.name, source.revision, source.download_dir, source.load_format, source.hf_token
         )
         self._stored_config, self.generation_config = self.files.configs()
         if source.revision and not self.files.commit:

@@ -6,10 +6,9 @@ for what it needs to prepare requests, and so neither imports torch nor opens a 
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.distributed.engine_process import EngineProcess
 from stoker.engine.core import Engine
 from stoker.engine.messages import Report
-from stoker.errors import EngineError, Problems, StartError
+from stoker.errors import EngineError, Problems, StartError, each_notice_once
 from stoker.graph.shard import ParallelLayout
 from stoker.loader import start
 from stoker.loader.budget import Needs
@@ -74,14 +73,14 @@ class RemotePlan(Plan):
 
 def plan_engines(args: EngineArgs) -> Plan:
     """As `plan_model`, in processes that end at once."""
-    with ExitStack() as cleanup, _each_notice_once():
+    with ExitStack() as cleanup, each_notice_once():
         plan = _plan(args, _new_engines(args, cleanup), is_offline=False)
     return plan or start.plan_model(_on_cpu(args))
 
 
 def start_engines(args: EngineArgs, *, is_offline: bool) -> start.LoadedModel:
     """As `start_model`, with an `EngineProcess` for each replica."""
-    with ExitStack() as on_failure, _each_notice_once():
+    with ExitStack() as on_failure, each_notice_once():
         engines = _new_engines(args, on_failure)
         if (plan := _plan(args, engines, is_offline)) is None:
             on_failure.close()
@@ -200,19 +199,3 @@ def _result(future: Future[Any]) -> Any:
         return future.result()
     except EngineError as error:
         raise StartError(str(error)) from None
-
-
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """All the processes check the same files."""
-    log = logging.getLogger("stoker")
-    seen: dict[str, logging.LogRecord] = {}
-
-    def is_new(record: logging.LogRecord) -> bool:
-        return seen.setdefault(record.getMessage(), record) is record
-
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)

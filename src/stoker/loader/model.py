@@ -45,6 +45,7 @@ class ModelSource(Record):
     weight_cache_bytes: int
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     load_format: str = "auto"
+    hf_token: str | bool | None = None
 
 
 class CheckedModel(Record):

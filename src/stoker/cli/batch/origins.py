@@ -17,18 +17,18 @@ from typing import Any
 from stoker.checkpoint.hf import GENERATION_CONFIG
 from stoker.checkpoint.reading import read_json
 from stoker.cli.batch.requests import Line
-from stoker.cli.batch.sources import adapter_source, checkpoint_source, tokenizer_source
+from stoker.cli.batch.sources import adapter_source, model_sources, tokenizer_source
 from stoker.config.engine import EngineArgs
 from stoker.config.server import ServiceArgs
 from stoker.text.templates.rendering import read_template_flag
 
 Origin = Mapping[str, str]
 
-_CONTEXT = "max_model_len"
+_CONTEXT, _TOWER = "max_model_len", "tower"
 # Every other flag belongs to the origin, and so does a new one until it is listed here.
 _LEFT_OUT = {
     # These count by what they lead to.
-    *("model", "revision", "download_dir", "tokenizer", "lora_modules", _CONTEXT),
+    *("model", "revision", "download_dir", "hf_token", "tokenizer", "lora_modules", _CONTEXT),
     # Where and how fast it runs, which moves the last bits at most.
     *("device", "backend", "isa", "threads", "strict", "batch_invariant", "enforce_eager"),
     *("cudagraph_capture_sizes", "max_cudagraph_capture_size", "cudagraph_capture_at_start"),
@@ -55,12 +55,11 @@ class Origins:
     """The origins of one run's results. Creating it finds the files, but reads no weights."""
 
     def __init__(self, engine_args: EngineArgs, service_args: ServiceArgs) -> None:
-        self._sources = {"checkpoint": checkpoint_source(engine_args)}
+        self._sources = model_sources(engine_args)
         if engine_args.tokenizer not in (None, engine_args.model):
             self._sources["tokenizer"] = tokenizer_source(engine_args)
         self._adapters = {
-            module.name: adapter_source(module, engine_args.download_dir)
-            for module in engine_args.lora_modules
+            module.name: adapter_source(module, engine_args) for module in engine_args.lora_modules
         }
         self._flags = _flags(engine_args, service_args)
         self._context = _hash(engine_args.max_model_len)
@@ -82,9 +81,13 @@ class Origins:
     def changes(self, earlier: Origin, adapter: str | None) -> list[str]:
         """What differs between this run and an earlier origin, by the names that a user knows."""
         origin = self._of(adapter, with_context=_CONTEXT in earlier)
+        # With no tower, no picture is answered. Nor did the first releases record theirs.
+        names = {**origin, **earlier}
+        if _TOWER not in origin or _TOWER not in earlier:
+            names.pop(_TOWER, None)
         return [
-            name if name in ("checkpoint", "adapter") else f"--{name.replace('_', '-')}"
-            for name in {**origin, **earlier}
+            name if name in ("checkpoint", "adapter", _TOWER) else f"--{name.replace('_', '-')}"
+            for name in names
             if origin.get(name) != earlier.get(name)
         ]
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint
 from stoker.checkpoint.hf import CONFIG, WEIGHTS
 from stoker.checkpoint.hub import HubRepository
 from stoker.checkpoint.layouts import open_checkpoint, open_tokenizer
@@ -88,9 +89,21 @@ class Commit:
         """A commit never changes."""
 
 
-def checkpoint_source(args: EngineArgs) -> Folder | Commit:
+def model_sources(args: EngineArgs) -> dict[str, Folder | Commit]:
+    """The checkpoint, and as its `tower` any mmproj file that goes with it."""
     load_format = "gguf" if "gguf" in (args.load_format, args.quantization) else "auto"
-    files = open_checkpoint(args.model, args.revision, args.download_dir, load_format)
+    files = open_checkpoint(
+        args.model, args.revision, args.download_dir, load_format, args.hf_token
+    )
+    sources = {"checkpoint": _checkpoint_source(args, files)}
+    if isinstance(files, GgufCheckpoint) and not args.language_model_only:
+        with suppress(StartError):  # the start says what is wrong with the file
+            if (tower := files.mmproj(args.mmproj)) and (source := _commit_or_gguf(tower)):
+                sources["tower"] = source
+    return sources
+
+
+def _checkpoint_source(args: EngineArgs, files: Checkpoint) -> Folder | Commit:
     if source := _commit_or_gguf(files):
         return source
     if (path := Path(args.model)).is_file():  # a config alone
@@ -106,21 +119,21 @@ def checkpoint_source(args: EngineArgs) -> Folder | Commit:
 
 
 def tokenizer_source(args: EngineArgs) -> Folder | Commit:
-    files = open_tokenizer(str(args.tokenizer), args.download_dir)
+    files = open_tokenizer(str(args.tokenizer), args.download_dir, args.hf_token)
     files.check_tokenizer()
     path = Path(files.name)
     others = () if (path / TOKENIZER).exists() else VOCABULARIES
     return _commit_or_gguf(files) or Folder(path, (*_TOKENIZER_FILES, *others))
 
 
-def adapter_source(module: LoraModule, cache: str | None) -> Folder | Commit:
+def adapter_source(module: LoraModule, args: EngineArgs) -> Folder | Commit:
     try:
-        peft.open_files(module.path, cache)
+        peft.open_files(module.path, args.download_dir, args.hf_token)
     except StartError as error:
         raise StartError(f"The adapter {module.name!r:.200}: {error}") from None
     if (path := Path(module.path).expanduser()).is_dir():
         return Folder(path, (peft.CONFIG, peft.WEIGHTS))
-    repository = HubRepository(module.path, None, cache)
+    repository = HubRepository(module.path, None, args.download_dir, args.hf_token)
     repository.fetch([peft.CONFIG], [peft.CONFIG])
     return Commit(repository.path.name)
 

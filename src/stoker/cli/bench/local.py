@@ -128,6 +128,8 @@ def _server(args: EngineArgs, timeout: float) -> Iterator[tuple[Client, float]]:
     command += ["--enable-prompt-tokens-details", *_flags(args)]
     # A key in the environment is meant for the user's real server, not for this short-lived one.
     environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    if args.hf_token:  # which any user could read in a command line
+        environment["HF_TOKEN"] = str(args.hf_token)
     signals: list[object] = []  # noted for later while the child is being started or ended
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
@@ -182,7 +184,7 @@ def _flags(args: EngineArgs) -> Iterator[str]:
     for name, value in dataclasses.asdict(args).items():
         if isinstance(value, list | tuple):
             yield from [f"--{name}", *map(word, value)] if value else []
-        elif value is not None:
+        elif value is not None and not (name == "hf_token" and value):
             yield f"--{name}={word(value)}"
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.hub import HubRepository
+from stoker.checkpoint.hub_client import Token
 from stoker.checkpoint.patterns import Patterns
 from stoker.checkpoint.reading import read_json, unreadable
 from stoker.checkpoint.safetensors import read_header
@@ -212,7 +213,7 @@ def in_memory(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Store
     return StoredAdapter(PeftConfig(config), headers, lambda name: tensors[name])
 
 
-def open_files(place: str, hub_cache: str | None) -> StoredAdapter:
+def open_files(place: str, hub_cache: str | None, token: Token) -> StoredAdapter:
     """Open a folder or a hub name. The config is checked before the weights are downloaded."""
     folder, hub = Path(os.path.expanduser(place)), None  # noqa: PTH111 (Path needs a home)
     if not (place and os.path.isdir(folder)):  # noqa: PTH112 (Path raises for a long name)
@@ -220,7 +221,7 @@ def open_files(place: str, hub_cache: str | None) -> StoredAdapter:
             raise StartError("An adapter in GGUF is not read: give the folder that PEFT has saved.")
         if os.path.lexists(folder) or not re.fullmatch(r"\w[\w.-]{,95}/\w[\w.-]{,95}", place):
             raise StartError(f"{place!r:.200} is not a folder: give the one that holds {CONFIG}.")
-        hub = HubRepository(place, None, hub_cache)
+        hub = HubRepository(place, None, hub_cache, token)
 
     def path_of(name: str, fix: str) -> Path:
         if hub:

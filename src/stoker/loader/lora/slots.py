@@ -46,7 +46,7 @@ class LoraSlots:
         for number, module in enumerate(args.lora_modules, 1):
             request = LoRARequest(module.name, number, module.path, module.base_model_name)
             with problems.gathering(), _naming(request):
-                files = peft.open_files(module.path, args.download_dir)
+                files = peft.open_files(module.path, args.download_dir, args.hf_token)
                 self.first.append(binder.bind(request, files, offered))
         adapted = {matrix for each in self.first for matrix, _ in each.adapter.pairs}
         needed = {LINEAR, *(target_of(matrix, binder.roles[matrix]) for matrix in adapted)}
@@ -89,7 +89,7 @@ class LoraSlots:
         """Read and check an adapter, by default from the request's path. Raises `StartError`."""
         with _naming(request):
             path, hub_cache = request.lora_path, self._args.download_dir
-            files = source() if source else peft.open_files(path, hub_cache)
+            files = source() if source else peft.open_files(path, hub_cache, self._args.hf_token)
             return self._binder.complete(self._binder.bind(request, files, self._room))
 
     def values(self, adapter: LoraAdapter, slot: int) -> WeightValues:
