@@ -41,7 +41,8 @@ class Handler(BaseHTTPRequestHandler):
             hub.stumbled.add(request)
             if self.command == "GET":  # the client itself repeats a HEAD, after a long pause
                 return self.reply(503, {}) if len(hub.stumbled) % 3 else None
-        hub.authorizations.append(self.headers["Authorization"])
+        if "org/" in self.path:  # the client also has questions of its own
+            hub.authorizations.append(self.headers["Authorization"])
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if hub.refusal:

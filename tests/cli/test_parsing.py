@@ -193,6 +193,19 @@ def test_a_key_that_yaml_takes_for_its_own_syntax_is_refused_and_not_shown(confi
     assert "s3cret" not in str(refusal.value).partition("serve.yaml")[2]
 
 
+def test_merge_keys_give_way_to_the_lines_beside_them(config):
+    text = """
+        <<: [{port: 1}, {port: 2, host: h}]
+        models:
+          - &first {model: a, max-model-len: 8, seed: 3}
+          - {model: b, max_model_len: 9, <<: *first}
+    """
+    keywords = parse(flag_table("serve"), config(text).split())
+    assert keywords[ServerArgs] == {"--port": "1", "--host": "h"}
+    models = [EngineArgs(**each[EngineArgs]) for each in keywords.models]
+    assert [(x.model, x.max_model_len, x.seed) for x in models] == [("a", 8, 3), ("b", 9, 3)]
+
+
 def test_the_command_line_wins_over_the_file(config):
     saved = config("model: a\nport: 1\ncontext-length: 5\ndisable-radix-cache: true\ntp: 2")
     line = f"b --max-model-len 6 --enable-prefix-caching --tensor-parallel-size 1 {saved}"
@@ -212,7 +225,8 @@ def test_the_command_line_wins_over_the_file(config):
         ("config: other.yaml", "cannot name another"),
         ("host: !!python/name:os.sep", "not a plain value"),
         ("port: \0", "not YAML text"),
-        ("uds: k", "--uds is not supported"),
+        ("middleware: k", "--middleware is not supported"),
+        ("<<: 1", "`<<` takes a map"),
     ],
 )
 def test_mistakes_in_a_config_file(config, text, message):

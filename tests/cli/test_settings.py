@@ -1,3 +1,4 @@
+import argparse
 import dataclasses
 import enum
 import pickle
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.config import foreign
+from stoker.config import PoolerConfig, foreign
 from stoker.config.engine import EngineArgs
 from stoker.config.flags import keyword_of
 from stoker.config.foreign import foreign_flags
@@ -212,6 +213,44 @@ def test_the_environment_gives_the_default_isa(monkeypatch):
     monkeypatch.setenv("STOKER_ISA", "sse")
     with pytest.raises(StartError, match="STOKER_ISA must be one of"):
         EngineArgs("m")
+
+
+def test_settings_go_round_through_their_attributes(caplog):
+    pooling = PoolerConfig(pooling_type="MEAN")
+    args = EngineArgs("m", pooler_config=pooling, spec_method="ngram", lora_modules=["a=b"])
+    assert args.pooler == pooling
+    assert EngineArgs(**vars(args)) == EngineArgs(**dataclasses.asdict(args)) == args
+    assert caplog.messages == []
+
+
+def test_a_scripts_own_parser(caplog, capsys):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-n", dest="count", type=int)
+    EngineArgs.add_cli_args(parser).set_defaults(model="m", enforce_eager=True)
+    parser.add_argument("--strict", dest="level")
+    bare = vars(parser.parse_args([]))
+    assert (bare.pop("count"), bare.pop("level"), bare["seed"]) == (None, None, 0)
+    assert EngineArgs(**bare) == EngineArgs("m", enforce_eager=True)
+    assert caplog.messages == []
+
+    line = "-n 5 --strict high -tp 2 --max-model-len 4K --no-enforce-eager --disable-radix-cache"
+    read = parser.parse_args(f"{line} --lora-modules a=b c=d --trust-remote-code -O3".split())
+    assert (read.count, read.level, read.max_model_len) == (5, "high", 4096)
+    assert EngineArgs.from_cli_args(read) == EngineArgs(
+        "m",
+        tp=2,
+        max_model_len=4096,
+        enable_prefix_caching=False,
+        lora_modules={"a": "b", "c": "d"},
+    )
+    assert [each.split()[0] for each in caplog.messages] == [
+        "trust_remote_code",
+        "optimization_level",
+    ]
+    assert "--max-model-len N" in parser.format_help()
+    with pytest.raises(SystemExit):
+        parser.parse_args(["--seed", "x"])
+    assert "--seed must be a whole number" in capsys.readouterr().err
 
 
 def test_replace_checks_again():

@@ -102,6 +102,8 @@ python:
   EmbeddingOutput: embedding hidden_size
   EmbeddingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
   EngineArgs.__init__: (model=None, **keywords)
+  EngineArgs.add_cli_args: (parser)
+  EngineArgs.from_cli_args: (args)
   GuidedDecodingParams: json regex choice grammar json_object structural_tag disable_any_whitespace
     disable_additional_properties whitespace_pattern disable_fallback backend
   GuidedDecodingParams.__init__: (json=None, regex=None, choice=None, grammar=None, json_object=None,
@@ -330,6 +332,7 @@ flags:
   EngineArgs --tokenizer: --tokenizer-path PATH
   EngineArgs --revision: TEXT
   EngineArgs --download-dir: PATH
+  EngineArgs --hf-token: TOKEN
   EngineArgs --hf-overrides: --json-model-override-args JSON
   EngineArgs --runner: auto generate pooling default=auto
   EngineArgs --convert: auto none embed classify default=auto

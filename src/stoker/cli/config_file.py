@@ -58,6 +58,15 @@ def _assignments(
 ) -> list[Assignment]:
     assignments: dict[object, Assignment] = {}
     models: list[Assignment] = []
+    written = [key for key, _ in lines.value]
+    try:
+        _Loader("").flatten_mapping(lines)  # puts the lines of each `<<` before those
+    except (yaml.YAMLError, RecursionError):
+        line = lines.start_mark.line + 1
+        raise StartError(
+            f"{path}, from line {line}: `<<` takes a map, or a list of maps."
+        ) from None
+    own: set[object] = set()  # the flags that are not merged in
     for key, node in lines.value:
         try:
             if is_top and str(key.value).strip() == "models":
@@ -69,8 +78,11 @@ def _assignments(
             if not (is_top or _is_of_one_model(assignment)):
                 raise StartError(f"{key.value} is for the whole server: move it out of `models`.")
             target = assignment.spelling.flag, assignment.keys
-            if assignments.setdefault(target, assignment).value != assignment.value:
+            if target in own and assignments[target].value != assignment.value:
                 raise StartError(f"{key.value} is set twice.")
+            assignments[target] = assignment
+            if key in written:
+                own.add(target)
         except StartError as error:
             problems.append(f"{path}, line {key.start_mark.line + 1}: {error}")
     return [each for each in assignments.values() if each.value is not None] + models

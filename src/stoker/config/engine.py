@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.config import lora, types
 from stoker.config.compat import ENGINE_FLAGS
+from stoker.config.flags import Flag, keyword_of
+from stoker.config.foreign import foreign_flags
 from stoker.config.nested import (
     PoolerConfig,
     SpeculativeConfig,
@@ -17,6 +19,11 @@ from stoker.config.nested import (
 from stoker.config.parsers import REASONING_PARSER, TOOL_CALL_PARSER
 from stoker.config.settings import Settings, option
 from stoker.errors import StartError
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+
+_CHECKED_FORMS = ("speculation", "pooler", "structured_outputs")
 
 
 def _invariance_from_environment() -> bool:
@@ -367,6 +374,9 @@ class EngineArgs(Settings):
         def structured_outputs(self) -> StructuredOutputsConfig: ...
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        for name in _CHECKED_FORMS:  # as in `EngineArgs(**vars(args))`; they are made anew below
+            if isinstance(keywords.get(name), Settings | None):
+                keywords.pop(name, None)
         super().__init__(model=model, **keywords)
         if not self.model:
             raise StartError(
@@ -395,3 +405,21 @@ class EngineArgs(Settings):
                 "--structured-outputs-config", self.structured_outputs_config
             ),
         )
+
+    @classmethod
+    def add_cli_args(cls, parser: ArgumentParser) -> ArgumentParser:
+        """Adds the engine's flags to a script's parser, and returns that."""
+        from stoker.config.argparse_flags import add_flags
+
+        add_flags(parser, "Model and engine", cls._all_flags())
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: Namespace) -> EngineArgs:
+        """The settings in what that parser has read. The script's own arguments are left out."""
+        keywords = (keyword_of(flag.names[0]) for flag in cls._all_flags())
+        return cls(**{name: getattr(args, name, None) for name in keywords})
+
+    @classmethod
+    def _all_flags(cls) -> list[Flag]:
+        return [*cls.flags(), *dict.fromkeys(foreign_flags(cls).values())]

@@ -9,10 +9,13 @@ from stoker.config.flags import Foreign, keyword_of
 from stoker.config.types import ANY, ANY_LIST, SWITCH
 
 
-@cache
 def foreign_flags(group: type) -> dict[str, Foreign]:
     """Those of a class of settings and of its bases, by each of their keywords."""
-    sections = [f"[{each.__name__}]" for each in group.__mro__]
+    return _read(*(f"[{each.__name__}]" for each in group.__mro__))
+
+
+@cache
+def _read(*sections: str) -> dict[str, Foreign]:
     flags, is_wanted, verdict, reason = [], False, "", ""
     for line in Path(__file__).with_name("foreign_flags.txt").read_text("utf-8").splitlines():
         if line.startswith("["):

@@ -8,7 +8,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any, Literal
 
 from stoker.errors import StartError
@@ -75,6 +75,8 @@ def _texts(value: Any) -> list[str]:
 
 
 def _json_object(value: Any) -> dict[str, Any]:
+    if is_dataclass(value):  # such as a `PoolerConfig`
+        value = {key: each for key, each in vars(value).items() if each is not None}
     parsed = json.loads(value) if isinstance(value, str) else value
     _require(isinstance(parsed, Mapping))
     return dict(parsed)
