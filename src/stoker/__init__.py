@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stoker.llm.async_llm import AsyncLLM
     from stoker.llm.async_llm import AsyncLLM as AsyncLLMEngine
     from stoker.llm.llm import LLM
+    from stoker.llm.llm_engine import LLMEngine
     from stoker.llm.prompts import Prompt as PromptType
     from stoker.llm.prompts import TextPrompt, TokensPrompt
     from stoker.lora.request import LoRARequest
@@ -43,6 +44,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "PoolingOutput",
@@ -66,6 +68,7 @@ _MODULES = {
     "errors": ("EngineError", "RequestError", "StartError", "StokerError"),
     "llm.async_llm": ("AsyncLLM",),
     "llm.llm": ("LLM",),
+    "llm.llm_engine": ("LLMEngine",),
     "llm.prompts": ("Prompt", "TextPrompt", "TokensPrompt"),
     "lora.request": ("LoRARequest",),
     "outputs": (

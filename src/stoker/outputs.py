@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from stoker.lora.request import LoRARequest
 
 __all__ = [
+    "BeamSearchOutput",
+    "BeamSearchSequence",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
@@ -81,6 +83,25 @@ class RequestOutput:
     num_cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     weight_version: str | None = None  # of the weights that made all of it
     lora_request: LoRARequest | None = None
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    """One beam. Its tokens and its text begin with the prompt's."""
+
+    tokens: list[int]
+    text: str
+    logprobs: list[PositionLogprobs]  # of the tokens after the prompt
+    cum_logprob: float
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    """The beams of one prompt, the best first."""
+
+    sequences: list[BeamSearchSequence]
 
 
 @dataclass(slots=True, eq=False)

@@ -5,12 +5,15 @@ import gc
 import weakref
 
 import pytest
+import torch
 from transformers import AutoConfig
 
-from stoker import LLM, EngineArgs, RequestError, SamplingParams
-from tests.llm.parrot import CONTEXT
+from stoker import LLM, EngineArgs, EngineError, LLMEngine, RequestError, SamplingParams
+from stoker.sampling_params import BeamSearchParams
+from tests.llm.parrot import CONTEXT, POISON
 from tests.support.checkpoints import random_model, save
 from tests.support.internals import inside
+from tests.support.tiers import slow
 from tests.text.vocabularies import BOS
 
 HI = [{"role": "user", "content": "hi"}]
@@ -74,6 +77,62 @@ def test_chats_run_by_priority(parrot):
         assert list(parrot.spans[0].tokens[: len(wanted)]) == wanted
 
 
+def drain(engine):
+    last = {}
+    while engine.has_unfinished_requests():
+        outputs = engine.step()
+        assert outputs
+        last |= {each.request_id: each.outputs[0] for each in outputs}
+    return {name: (each.text, each.finish_reason) for name, each in last.items()}
+
+
+def test_a_loop_adds_requests_and_steps(parrot, caplog):
+    engine = LLMEngine.from_engine_args(EngineArgs("parrot"))
+    assert engine.step() == []
+    with pytest.raises(RequestError, match="empty"):
+        engine.add_request("refused", [], ONE)
+    for name, prompt in {"a": "xy", "b": "z", "gone": "x", "failing": [BOS, POISON]}.items():
+        engine.add_request(name, prompt, SamplingParams(max_tokens=5))
+    engine.abort_request("gone")
+    assert engine.get_num_unfinished_requests() == 3
+    expected = {"a": ("xyxyx", "length"), "b": ("zzzzz", "length"), "failing": ("", "error")}
+    assert drain(engine) == expected
+    assert "requests failed" in caplog.text and engine.step() == []
+
+
+def test_a_step_does_not_wait_for_a_paused_engine(llm):
+    llm.pause_generation(clear_cache=False)
+    llm.llm_engine.add_request("a", "xy", ONE)
+    with pytest.raises(EngineError, match="paused"):
+        llm.llm_engine.step()
+    llm.resume_generation()
+    assert drain(llm.llm_engine) == {"a": ("x", "length")}
+
+
+def test_a_dropped_engine_closes_its_model(parrot):
+    engine = LLMEngine.from_engine_args(EngineArgs("parrot"))
+    engine.add_request("a", "xy", SamplingParams(max_tokens=None))
+    model = weakref.ref(inside(engine))
+    del engine
+    assert model() is None and parrot.times_closed == 1
+
+
+@slow
+def test_beams_are_those_of_transformers(tmp_path):
+    llm = LLM(save(reference := random_model("llama"), tmp_path), dtype="float32", threads=1)
+    prompts, params = [[40, 41, 42], [50, 51]], BeamSearchParams(3, 5, ignore_eos=True)
+    results = llm.beam_search([{"prompt_token_ids": each} for each in prompts], params)
+    assert llm.beam_search(prompts, params, concurrency_limit=1) == results
+    for prompt, result in zip(prompts, results, strict=True):
+        options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 5}
+        options |= {"eos_token_id": None, "output_scores": True, "return_dict_in_generate": True}
+        theirs, beams = reference.generate(torch.tensor([prompt]), **options), result.sequences
+        assert [each.tokens for each in beams] == theirs.sequences.tolist()
+        scores = [each.cum_logprob / 5 for each in beams]
+        assert scores == pytest.approx(theirs.sequences_scores.tolist(), rel=1e-4)
+        assert beams[0].text == llm.get_tokenizer().decode(beams[0].tokens, True)
+
+
 def test_the_config_of_a_model(tmp_path):
     folder = save(random_model("llama"), tmp_path)
     args = EngineArgs(folder, max_model_len=48, hf_overrides={"id2label": {"0": "a", "1": "b"}})
@@ -87,7 +146,6 @@ def test_the_config_of_a_model(tmp_path):
     assert config.hf_config.id2label == {0: "a", 1: "b"}
 
     llm.generate("the", SamplingParams(max_tokens=2, n=2), use_tqdm=False)
-    assert not llm.llm_engine.has_unfinished_requests()
     model = weakref.ref(inside(llm))
     del llm
     gc.collect()

@@ -14,6 +14,7 @@ python:
   stoker.EngineArgs: EngineArgs
   stoker.EngineError: EngineError StokerError RuntimeError
   stoker.LLM: LLM
+  stoker.LLMEngine: LLMEngine
   stoker.LoRARequest: LoRARequest
   stoker.Logprob: Logprob
   stoker.PoolingOutput: PoolingOutput
@@ -31,6 +32,10 @@ python:
   stoker.TextPrompt: TextPrompt
   stoker.TokensPrompt: TokensPrompt
   stoker.lora.request.LoRARequest: LoRARequest
+  stoker.multimodal.utils.encode_image_url: ''
+  stoker.multimodal.utils.fetch_image: ''
+  stoker.outputs.BeamSearchOutput: BeamSearchOutput
+  stoker.outputs.BeamSearchSequence: BeamSearchSequence
   stoker.outputs.ClassificationOutput: ClassificationOutput
   stoker.outputs.ClassificationRequestOutput: ClassificationRequestOutput PoolingRequestOutput
   stoker.outputs.CompletionOutput: CompletionOutput
@@ -55,6 +60,7 @@ python:
   stoker.engine.arg_utils.AsyncEngineArgs: ''
   stoker.engine.arg_utils.EngineArgs: ''
   stoker.engine.async_llm_engine.AsyncLLMEngine: ''
+  stoker.engine.llm_engine.LLMEngine: ''
   stoker.entrypoints.llm.LLM: ''
   stoker.exceptions.VLLMValidationError: ''
   stoker.inputs.PromptType: ''
@@ -90,10 +96,12 @@ python:
   AsyncLLM.sleep: (level=1, mode='abort') awaited
   AsyncLLM.update_weights: (weights, *, version=None, mode='wait') awaited
   AsyncLLM.wake_up: (tags=None) awaited
+  BeamSearchOutput: sequences
   BeamSearchParams: beam_width max_tokens ignore_eos temperature length_penalty include_stop_str_in_output
     skip_special_tokens allowed_token_ids
   BeamSearchParams.__init__: (beam_width, max_tokens, ignore_eos=False, temperature=0.0, length_penalty=1.0,
     include_stop_str_in_output=False, *, skip_special_tokens=True, allowed_token_ids=None)
+  BeamSearchSequence: tokens text logprobs cum_logprob finish_reason stop_reason
   ClassificationOutput: probs num_classes
   ClassificationRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished
     weight_version
@@ -111,6 +119,8 @@ python:
     whitespace_pattern=None, disable_fallback=False)
   LLM: llm_engine model_config
   LLM.__init__: (model, **engine_args)
+  LLM.beam_search: (prompts, params, lora_request=None, use_tqdm=False, concurrency_limit=None,
+    priority=None)
   LLM.chat: (messages, sampling_params=None, use_tqdm=True, lora_request=None, priority=None,
     *, chat_template=None, chat_template_content_format='auto', add_generation_prompt=True,
     continue_final_message=False, tools=None, chat_template_kwargs=None, tokenization_kwargs=None,
@@ -135,6 +145,15 @@ python:
   LLM.sleep: (level=1, mode='abort')
   LLM.update_weights: (weights, *, version=None, mode='wait')
   LLM.wake_up: (tags=None)
+  LLMEngine: model_config vllm_config
+  LLMEngine.abort_request: (request_ids)
+  LLMEngine.add_request: (request_id, prompt, params, *, lora_request=None, priority=0, tokenization_kwargs=None)
+  LLMEngine.from_engine_args: (engine_args)
+  LLMEngine.get_num_unfinished_requests: ()
+  LLMEngine.get_tokenizer: ()
+  LLMEngine.has_unfinished_requests: ()
+  LLMEngine.reset_prefix_cache: ()
+  LLMEngine.step: ()
   LoRARequest: lora_name lora_int_id lora_path base_model_name load_inplace adapter_id name
     path
   LoRARequest.__init__: (lora_name, lora_int_id, lora_path='', base_model_name=None, load_inplace=False)
@@ -179,9 +198,6 @@ python:
     whitespace_pattern=None, disable_fallback=False)
   TextPrompt: cache_salt multi_modal_data mm_processor_kwargs prompt
   TokensPrompt: cache_salt multi_modal_data mm_processor_kwargs prompt_token_ids
-  llm_engine: model_config vllm_config
-  llm_engine.get_num_unfinished_requests: ()
-  llm_engine.has_unfinished_requests: ()
   model_config: model tokenizer max_model_len max_logprobs dtype seed runner_type is_multimodal_model
     embedding_size vocab_size hf_config hf_text_config
   model_config.get_vocab_size: ()

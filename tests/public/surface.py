@@ -28,7 +28,7 @@ from stoker.config.flags import FieldFlag, Foreign
 from stoker.config.foreign import foreign_flags
 from stoker.config.settings import Settings
 from stoker.entrypoints.paths import PATHS
-from stoker.llm.model_config import EngineView, ModelConfig
+from stoker.llm.model_config import ModelConfig
 from stoker.server.api.page import PUBLIC_PATHS
 from stoker.server.app import ROUTES
 from tests.llm.parrot import Parrot, plan_with
@@ -43,7 +43,7 @@ HEADER = """\
 """
 SOURCE = Path(stoker.__file__).parent
 MODULES = (
-    *("stoker", "stoker.lora.request", "stoker.outputs"),
+    *("stoker", "stoker.lora.request", "stoker.multimodal.utils", "stoker.outputs"),
     *("stoker.pooling_params", "stoker.sampling_params"),
 )
 # The pages name these as not public. The engine reads them, so an underscore would not suit.
@@ -89,7 +89,7 @@ def python_names(folder):
             names[f"{module}.{name}"] = " ".join(public_bases(kind))
             classes[kind.__name__] = kind
     names |= {f"{module}.{name}": "" for module, held in PATHS.items() for name in held}
-    classes |= {"model_config": ModelConfig, "llm_engine": EngineView}
+    classes |= {"model_config": ModelConfig}
     with ExitStack() as cleanup:
         patches = cleanup.enter_context(pytest.MonkeyPatch.context())
         use_fake_model(plan_with(Parrot(folder)), patches.setattr)
@@ -97,7 +97,7 @@ def python_names(folder):
         cleanup.callback(llm.shutdown)
         tokenizer = llm.get_tokenizer()
         made = stoker.LLM("parrot"), llm, args, tokenizer, stoker.RequestError("")
-        instances = {type(each): each for each in (*made, EngineView(None, None))}
+        instances = {type(each): each for each in made}
         for name, kind in sorted((classes | {"tokenizer": type(tokenizer)}).items()):
             names |= members(name, kind, instances.get(kind, kind))
     return {name: detail for name, detail in names.items() if name not in INTERNAL}
@@ -123,7 +123,7 @@ def members(name, kind, instance):
         skipped = {*dir(Exception), *fields}
     found = {}
     is_made_by_stoker = issubclass(kind, Exception) or kind.__module__ == "stoker.outputs"
-    if not is_made_by_stoker and name not in ("tokenizer", "model_config", "llm_engine"):
+    if not is_made_by_stoker and name not in ("tokenizer", "model_config", "LLMEngine"):
         found[f"{name}.__init__"] = signature(kind.__init__)
     for member in sorted(set(dir(instance)) - skipped):
         if not member.startswith("_") or member in ("__call__", "__len__"):

@@ -4,11 +4,16 @@ import importlib
 import json
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+from PIL import Image
 
 import stoker
 from stoker.entrypoints.paths import PATHS
+from stoker.multimodal.utils import encode_image_url, fetch_image
 
 
 def test_the_paths_work_as_a_script_first_import():
@@ -54,6 +59,19 @@ def test_the_parser_takes_vllms_spellings(capsys):
     with pytest.raises(SystemExit):
         parser.parse_args(["--spec.method"])
     assert "--spec.method: expected one argument" in capsys.readouterr().err
+
+
+def test_a_picture_is_fetched_from_any_source_and_encoded(tmp_path):
+    picture = Image.frombytes("RGB", (2, 2), bytes(range(12)))
+    picture.save(path := tmp_path / "a.png")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        served = f"http://127.0.0.1:{server.server_port}/a.png"
+        for source in (served, str(path), path.as_uri(), encode_image_url(picture)):
+            assert fetch_image(source).tobytes() == picture.tobytes()
+    with pytest.raises(stoker.RequestError, match="The image cannot be read"):
+        fetch_image(str(tmp_path / "b.png"))
 
 
 def test_an_embedding_is_printed_in_short(capsys):

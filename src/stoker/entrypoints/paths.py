@@ -23,6 +23,7 @@ PATHS: dict[str, dict[str, str]] = {
     },
     "stoker.engine.arg_utils": {"AsyncEngineArgs": "stoker", "EngineArgs": "stoker"},
     "stoker.engine.async_llm_engine": {"AsyncLLMEngine": "stoker"},
+    "stoker.engine.llm_engine": {"LLMEngine": "stoker"},
     "stoker.entrypoints.llm": {"LLM": "stoker"},
     "stoker.exceptions": {"VLLMValidationError": "stoker:RequestError"},
     "stoker.inputs": {"PromptType": "stoker", "TextPrompt": "stoker", "TokensPrompt": "stoker"},

@@ -47,11 +47,6 @@ class EngineClient:
         self.replicas = Replicas(starters, cache_tokens * args.enable_prefix_caching, self._route)
         self.control = Control(self.replicas, plan, self.check_health)
 
-    @property
-    def num_requests(self) -> int:
-        """Those that have started and not ended. The samples of one prompt count once."""
-        return len({state for _, state in self._routes.copy().values()})
-
     def check_health(self) -> None:
         """Raises `EngineError` unless some replica works."""
         if not self.replicas.working:

@@ -7,7 +7,8 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
@@ -25,6 +26,8 @@ from stoker.llm.request import ChatPrompt, PreparedRequest
 from stoker.llm.request_state import RequestState
 from stoker.llm.tokenization import Tokenization
 from stoker.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
     ClassificationOutput,
     ClassificationRequestOutput,
     EmbeddingOutput,
@@ -35,12 +38,20 @@ from stoker.outputs import (
     ScoringRequestOutput,
 )
 from stoker.pooling_params import PoolingParams
-from stoker.sampling_params import RequestOutputKind, SamplingParams, invalid
+from stoker.sampling_params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    SamplingParams,
+    beam_sampling,
+    checked_integer,
+    invalid,
+)
 from stoker.text.public_tokenizer import PublicTokenizer
 from stoker.text.tokenizer import is_conversation_list
 
 if TYPE_CHECKING:
-    from stoker.llm.model_config import EngineView, ModelConfig
+    from stoker.llm.llm_engine import LLMEngine
+    from stoker.llm.model_config import ModelConfig
 
 Conversation = Sequence[Mapping[str, Any]]
 SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
@@ -69,11 +80,11 @@ class LLM:
     def model_config(self) -> ModelConfig:
         return self._model.config
 
-    @property
-    def llm_engine(self) -> EngineView:
-        from stoker.llm.model_config import EngineView
+    @cached_property
+    def llm_engine(self) -> LLMEngine:
+        from stoker.llm.llm_engine import LLMEngine
 
-        return EngineView(self._model.client, self._model.config)
+        return LLMEngine(self._model)
 
     def generate(
         self,
@@ -129,6 +140,28 @@ class LLM:
         ]
         prepared = self._prepare(chats, sampling_params, priority, tokenization_kwargs)
         return self._run(prepared, lora_request, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        lora_request: SomeRequests = None,
+        use_tqdm: bool | Callable[..., Any] = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The likeliest continuations of each prompt. At most so many are searched at once."""
+        if not isinstance(params, BeamSearchParams):
+            raise invalid("params", "a BeamSearchParams", params)
+        inputs, penalty = _prompt_list(prompts), params.length_penalty
+        prepared = self._prepare(inputs, beam_sampling(params), priority, None, penalty)
+        size = len(inputs) or 1
+        if concurrency_limit is not None:
+            size = checked_integer("concurrency_limit", concurrency_limit, 1)
+        adapters = _one_each("lora_request", lora_request, len(inputs))
+        parts = (slice(start, start + size) for start in range(0, len(inputs), size))
+        results = (x for at in parts for x in self._run(prepared[at], adapters[at], use_tqdm))
+        return [self._beams(each, params.skip_special_tokens) for each in results]
 
     def embed(
         self,
@@ -261,7 +294,8 @@ class LLM:
         inputs: Sequence[Prompt | ChatPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None,
+        length_penalty: float | None = None,  # with one, the samples are beams
     ) -> list[PreparedRequest]:
         tokenization = Tokenization.of(tokenization_kwargs)
         if sampling_params is None:
@@ -272,10 +306,25 @@ class LLM:
         for index, given in enumerate(inputs):
             request = tokenization.request(given, all_params[index], priorities[index])
             with at_index(index, len(inputs)):
-                prepared = self._model.prepare(request)
+                prepared = self._model.prepare(replace(request, length_penalty=length_penalty))
             prepared.params.output_kind = RequestOutputKind.FINAL_ONLY
             prompts.append(prepared)
         return prompts
+
+    def _beams(self, result: RequestOutput, skip_special_tokens: bool) -> BeamSearchOutput:
+        sequences = []
+        for beam in result.outputs:
+            tokens = [*result.prompt_token_ids, *beam.token_ids]
+            sequence = BeamSearchSequence(
+                tokens,
+                self._model.tokenizer.decode(tokens, skip_special_tokens),
+                beam.logprobs or [],
+                beam.cumulative_logprob or 0.0,
+                beam.finish_reason,
+                beam.stop_reason,
+            )
+            sequences.append(sequence)
+        return BeamSearchOutput(sequences)
 
     def _wait_for(
         self,
@@ -311,13 +360,7 @@ class LLM:
     ) -> list[RequestOutput]:
         prompts = self._model.adapters.attach(prompts, lora_request)
         states = self._wait_for(RequestState, prompts, use_tqdm)
-        if failed := [each for each in states if each.error is not None]:
-            logging.getLogger("stoker").warning(
-                "%d of %d requests failed, and have the finish reason 'error'. The first: %s",
-                len(failed),
-                len(states),
-                failed[0].error,
-            )
+        self._model.report_failures(states)
         return [each.take() for each in states]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -18,6 +19,7 @@ from stoker.llm.grammars import named_reasoning_parser
 from stoker.llm.input_processor import InputProcessor
 from stoker.llm.lora import Adapters
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
+from stoker.llm.request_state import RequestState
 from stoker.loader.checked_plan import Contents, Plan
 from stoker.loader.devices import wants_gpu
 from stoker.loader.start import LoadedModel, plan_model, preflight, start_model
@@ -213,6 +215,17 @@ class Model:
     def check_health(self) -> None:
         """Raises `EngineError` if the engine has failed or was shut down."""
         self.client.check_health()
+
+    def report_failures(self, states: Sequence[RequestState]) -> None:
+        """Warns of requests that have failed alone. Raises `EngineError` if the engine has."""
+        if failed := [each for each in states if each.error is not None]:
+            self.check_health()
+            logging.getLogger("stoker").warning(
+                "%d of %d requests failed, and have the finish reason 'error'. The first: %s",
+                len(failed),
+                len(states),
+                failed[0].error,
+            )
 
     def reset_prefix_cache(self) -> None:
         self.client.replicas.reset_prefix_cache()

@@ -1,4 +1,4 @@
-"""What scripts read of a running model, under vLLM's names: `model_config` and `llm_engine`."""
+"""What scripts read of a running model, under vLLM's names: its `model_config`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
-from stoker.llm.engine_client import EngineClient
 from stoker.loader.checked_plan import Plan
 from stoker.models import text_config
 from stoker.records import Frozen
@@ -69,18 +68,3 @@ class ModelConfig(Frozen, kw_only=True):
 
     def get_vocab_size(self) -> int:
         return self.vocab_size
-
-
-class EngineView:
-    """`LLM.llm_engine`, which can be read but not stepped: the engine has its own thread."""
-
-    def __init__(self, client: EngineClient, model_config: ModelConfig) -> None:
-        self._client = client
-        self.model_config = model_config
-        self.vllm_config = SimpleNamespace(model_config=model_config)
-
-    def get_num_unfinished_requests(self) -> int:
-        return self._client.num_requests
-
-    def has_unfinished_requests(self) -> bool:
-        return self._client.num_requests > 0

@@ -1,0 +1,97 @@
+"""Generation for programs that add requests and poll for their outputs in a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from queue import SimpleQueue
+from types import SimpleNamespace
+from typing import Any
+
+from stoker.config.engine import EngineArgs
+from stoker.llm.model import Model
+from stoker.llm.model_config import ModelConfig
+from stoker.llm.prompts import Prompt
+from stoker.llm.request_state import RequestState
+from stoker.llm.tokenization import Tokenization
+from stoker.lora.request import LoRARequest
+from stoker.outputs import RequestOutput
+from stoker.sampling_params import SamplingParams
+from stoker.text.public_tokenizer import PublicTokenizer
+
+
+class LLMEngine:
+    """A model in this process, for one thread at a time. It computes between the calls too."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._unfinished: dict[RequestState, ExitStack] = {}  # closing one stops its request
+        self._changed: dict[RequestState, None] = {}  # an ordered set
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> LLMEngine:
+        return cls(Model(engine_args, is_offline=True))
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._model.config
+
+    @property
+    def vllm_config(self) -> SimpleNamespace:
+        return SimpleNamespace(model_config=self.model_config)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Check a request and start it. Returns its id."""
+        model, running = self._model, ExitStack()
+        request = Tokenization.of(tokenization_kwargs).request(prompt, params, priority)
+        [prepared] = model.adapters.attach([model.prepare(request)], lora_request)
+        state = RequestState(prepared, request_id, model.tokenizer, self._changed.setdefault)
+        running.enter_context(model.client.running([state], request_id, self._deliveries.put))
+        self._unfinished[state] = running
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Wait until some requests have news, and give an output for each of those."""
+        while not self._deliveries.empty() or (self._unfinished and not self._changed):
+            if self._deliveries.empty():
+                self._model.control.check(blocks=True)
+            self._deliveries.get()()
+        changed = list(self._changed)
+        self._changed.clear()
+        for state in changed:
+            if state.finished:
+                self._unfinished.pop(state).close()
+        self._model.report_failures(changed)
+        return [each.take() for each in changed]
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Stop the requests with these ids. They give no further output."""
+        ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        for state in [each for each in self._unfinished if each.request_id in ids]:
+            state.end("abort")  # so that what is on its way is dropped
+            self._changed.pop(state)
+            self._unfinished.pop(state).close()
+
+    def get_num_unfinished_requests(self) -> int:
+        """Those whose last output `step` has yet to give."""
+        return len(self._unfinished)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._unfinished)
+
+    def reset_prefix_cache(self) -> bool:
+        self._model.reset_prefix_cache()
+        return True
+
+    def get_tokenizer(self) -> PublicTokenizer:
+        return PublicTokenizer(self._model.tokenizer)
