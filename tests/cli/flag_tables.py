@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from stoker.cli.bench_serve_options import BenchServeArgs
 from stoker.cli.commands import flag_table
 from stoker.cli.help import meaning_of, usage_of
 from stoker.cli.options import BatchArgs, BenchArgs, ChatArgs, CommonArgs
@@ -53,6 +54,7 @@ def with_current_tables(page):
         "chat": own_table("chat", ChatArgs),
         "run-batch": own_table("run-batch", BatchArgs),
         "bench": own_table("bench", BenchArgs),
+        "bench serve": own_table("bench serve", BenchServeArgs),
         "translated": translated_table(),
         "refused": refused_table(),
     }

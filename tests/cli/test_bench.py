@@ -1,12 +1,17 @@
 import json
 import socket
+import statistics
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import pytest
 
+from stoker.cli.bench import serve, serve_report
 from stoker.cli.bench.client import Client, Recording
-from stoker.cli.bench.load import Percentiles, Workload, summarise
+from stoker.cli.bench.load import Job, Percentiles, Workload, send, summarise
+from stoker.cli.bench_serve_options import BenchServeArgs
 from stoker.cli.main import main
 
 
@@ -159,3 +164,90 @@ def test_a_broken_stream_is_a_failure(lines, cause):
     (failure,) = result.failures
     assert cause in failure
     assert (result.succeeded, result.output_tokens_per_second, result.gap_ms) == (0, 0, None)
+
+
+def bench_serve(peer, flags):
+    return main(f"bench serve --port {peer.server_port} --dataset-name random {flags}".split())
+
+
+def test_bench_serve_sends_what_vllms_flags_ask_and_saves_its_keys(peer, capsys, tmp_path):
+    flags = "--num-prompts 40 --max-concurrency 3 --random-input-len 10 --random-output-len 4"
+    flags += " --random-range-ratio 0.5 --random-prefix-len 2 --top-k 7 --extra-body.n 1"
+    flags += " --model org/m --served-model-name small --header authorization=mine"
+    flags += f" --ignore-eos --save-result --result-dir {tmp_path}/new --metadata tp=1"
+    assert bench_serve(peer, flags) == 0
+    _trial, *seen = peer.seen
+    bodies = [body for *_, body in seen]
+    assert {(key, x["model"], x["top_k"], x["n"]) for _, key, x in seen} == {
+        ("mine", "small", 7, 1)
+    }
+    assert not any("temperature" in body for body in bodies)
+    assert {len(body["prompt"]) for body in bodies} <= set(range(7, 18))
+    assert {body["max_tokens"] for body in bodies} == {2, 3, 4, 5, 6}
+    [path] = (tmp_path / "new").glob("openai-infqps-concurrency3-m-*.json")
+    saved = json.loads(path.read_text())
+    assert saved["total_output_tokens"] == sum(body["max_tokens"] for body in bodies)
+    assert (saved["completed"], saved["request_rate"], saved["tp"]) == (40, "inf", "1")
+    assert 1 <= saved["max_concurrent_requests"] <= 3
+    out, err = capsys.readouterr()
+    assert f"{'P99 TTFT (ms):':<40} {saved['p99_ttft_ms']:.2f}\n" in out
+    assert "E2EL" not in out and "no effect" not in err
+
+
+def test_bench_serve_appends_and_keeps_failures_in_their_places(peer, tmp_path):
+    peer.failing, path = (3,), tmp_path / "r.json"
+    flags = "--num-prompts 3 --max-concurrency 1 --backend openai-chat --input-len 5 --output-len 2"
+    flags += f" --append-result --save-detailed --result-filename {path}"
+    assert (bench_serve(peer, flags), bench_serve(peer, flags)) == (1, 0)
+    first, second = map(json.loads, path.read_text().splitlines())
+    assert (first["output_lens"], second["output_lens"]) == ([2, 0, 2], [2, 2, 2])
+    assert first["errors"][1].startswith("HTTP 503")
+    assert {path for path, *_ in peer.seen} == {"/v1/chat/completions"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dataset-name sharegpt", "--dataset-name sharegpt is not supported"),
+        ("--endpoint /v1/chat/completions", "--endpoint must end in /v1/completions"),
+        ("--request-rate 0", "--request-rate must be"),
+        ("--random-range-ratio 1", "--random-range-ratio must be"),
+        ("--goodput itl:5", "--goodput must be"),
+        ("--header s3cret", "--header must be words like NAME=VALUE.\n"),
+        ("--model m --save-result --result-dir /dev/null/x", "Cannot write /dev/null/x"),
+    ],
+)
+def test_bench_serve_refuses_before_it_sends(peer, capsys, flags, message):
+    assert (bench_serve(peer, flags), peer.seen) == (1, [])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("burstiness", "variation"), [("1", 1), ("0.25", 2), ("inf", 0)])
+def test_arrivals_have_the_rate_and_the_spread_of_a_gamma_process(burstiness, variation):
+    args = BenchServeArgs(num_prompts=4000, input_len=1, request_rate=8, burstiness=burstiness)
+    _, times = serve._dataset(args)
+    gaps = [b - a for a, b in pairwise(times)]
+    assert times[-1] == pytest.approx(500)
+    assert statistics.stdev(gaps) * 8 == pytest.approx(variation, rel=0.1, abs=1e-6)
+
+
+def test_no_request_is_sent_before_it_is_due():
+    began = time.perf_counter()
+    jobs = [Job(due, lambda: Recording(time.perf_counter())) for due in (0, 0.02, 0.04)]
+    recordings, _ = send(jobs, concurrency=2)
+    assert all(x.sent_at - began >= job.due for x, job in zip(recordings, jobs, strict=True))
+
+
+def test_vllms_figures_of_known_streams():
+    slow = [(1, piece()), (1.5, piece()), (5, piece("x", "length")), (5, usage(10, 3))]
+    quick = [(2.5, piece()), (2.75, piece("xxx", "length")), (3, usage(20, 4))]
+    recordings = [Recording(0, slow), Recording(2, quick), Recording(0, failure="refused")]
+    args = BenchServeArgs(
+        goodput=["ttft:1000", "e2el:900"], percentile_metrics="tpot,itl,e2el", metric_percentiles=75
+    )
+    found = serve_report.figures(args, recordings, seconds=10)
+    expected = {"completed": 2, "failed": 1, "request_goodput": 0.1, "total_token_throughput": 3.7}
+    expected |= {"max_output_tokens_per_s": 4, "max_concurrent_requests": 2}
+    expected |= {"mean_tpot_ms": (2000 + 250 / 3) / 2, "median_itl_ms": 500, "p75_itl_ms": 2000}
+    expected |= {"mean_e2el_ms": 2875, "std_e2el_ms": 2125}
+    assert {key: found[key] for key in expected} == pytest.approx(expected)

@@ -79,8 +79,8 @@ def test_a_mistake_ends_in_one_line(line, expected, capsys):
     [
         ("--prot 1 --dtpye half --seed", ["--prot", "--dtpye", "--seed"]),
         (
-            "--uds k --port x --dtype x --hf-token t",
-            ["--uds", "--port", "--dtype", "--hf-token"],
+            "--middleware k --port x --dtype x --nnodes 2",
+            ["--middleware", "--port", "--dtype", "--nnodes"],
         ),
     ],
 )

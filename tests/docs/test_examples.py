@@ -54,6 +54,8 @@ def test_the_flags_of_every_command_line_are_valid():
     lines = [line for example in shell for line in command_lines(example.text)]
     assert any("ray" in line for line in lines)
     for command, *words in lines:
+        if words and f"{command} {words[0]}" in COMMANDS:
+            command = f"{command} {words.pop(0)}"
         for group, keywords in parse(flag_table(command), words).items():
             if keywords:
                 group(**keywords)

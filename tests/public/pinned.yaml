@@ -221,9 +221,11 @@ python:
 commands:
   stoker serve: ServerArgs EngineArgs CommonArgs
   stoker chat: ChatArgs EngineArgs CommonArgs
+  stoker complete: CompleteArgs CommonArgs
   stoker run-batch: BatchArgs ServiceArgs EngineArgs CommonArgs
   stoker doctor: DoctorArgs ServerArgs EngineArgs CommonArgs
   stoker bench: BenchArgs EngineArgs CommonArgs
+  stoker bench serve: BenchServeArgs CommonArgs
   stoker cache: CacheArgs CommonArgs
   python -m stoker: ''
   python -m stoker.entrypoints.openai.api_server: ''
@@ -1146,12 +1148,27 @@ flags:
   CommonArgs --config: PATH
   CommonArgs --verbose: switch default=False
   CommonArgs --help: -h switch default=False
-  ChatArgs --system: --system-prompt TEXT
+  ChatArgs --url: TEXT
+  ChatArgs --model-name: TEXT
+  ChatArgs --api-key: TEXT
+  ChatArgs --quick: TEXT
   ChatArgs --temperature: X
   ChatArgs --top-p: X
   ChatArgs --top-k: N
   ChatArgs --repetition-penalty: X
   ChatArgs --max-tokens: N
+  ChatArgs --system: --system-prompt TEXT
+  ChatArgs --stats: switch
+  CompleteArgs --url: TEXT
+  CompleteArgs --model-name: TEXT
+  CompleteArgs --api-key: TEXT
+  CompleteArgs --quick: -q TEXT
+  CompleteArgs --temperature: X
+  CompleteArgs --top-p: X
+  CompleteArgs --top-k: N
+  CompleteArgs --repetition-penalty: X
+  CompleteArgs --max-tokens: N
+  CompleteArgs --stats: switch
   BatchArgs --input-file: -i PATH
   BatchArgs --output-file: -o PATH
   BatchArgs --enable-metrics: switch
@@ -1222,6 +1239,109 @@ flags:
   BenchArgs --seed: N
   BenchArgs --timeout: X
   BenchArgs --json: switch default=False
+  BenchServeArgs --host: TEXT default=127.0.0.1
+  BenchServeArgs --port: N default=8000
+  BenchServeArgs --base-url: --url TEXT
+  BenchServeArgs --backend: openai openai chat default=openai
+  BenchServeArgs --endpoint: TEXT
+  BenchServeArgs --api-key: TEXT
+  BenchServeArgs --header: NAME VALUE...
+  BenchServeArgs --insecure: switch default=False
+  BenchServeArgs --model: TEXT
+  BenchServeArgs --served-model-name: TEXT
+  BenchServeArgs --extra-body: JSON
+  BenchServeArgs --num-prompts: N
+  BenchServeArgs --random-input-len: --input-len N
+  BenchServeArgs --random-output-len: --output-len N
+  BenchServeArgs --random-range-ratio: X
+  BenchServeArgs --random-prefix-len: N
+  BenchServeArgs --vocab-size: N
+  BenchServeArgs --seed: N default=0
+  BenchServeArgs --request-rate: X
+  BenchServeArgs --burstiness: X
+  BenchServeArgs --max-concurrency: N
+  BenchServeArgs --num-warmups: N
+  BenchServeArgs --ready-check-timeout-sec: N
+  BenchServeArgs --timeout: X
+  BenchServeArgs --percentile-metrics: A B
+  BenchServeArgs --metric-percentiles: A B
+  BenchServeArgs --goodput: ttft MS...
+  BenchServeArgs --disable-tqdm: switch default=False
+  BenchServeArgs --save-result: switch default=False
+  BenchServeArgs --append-result: switch default=False
+  BenchServeArgs --save-detailed: switch default=False
+  BenchServeArgs --result-dir: PATH default=.
+  BenchServeArgs --result-filename: PATH
+  BenchServeArgs --label: TEXT
+  BenchServeArgs --metadata: KEY VALUE...
+  BenchServeArgs --temperature: X
+  BenchServeArgs --top-p: X
+  BenchServeArgs --min-p: X
+  BenchServeArgs --frequency-penalty: X
+  BenchServeArgs --presence-penalty: X
+  BenchServeArgs --repetition-penalty: X
+  BenchServeArgs --top-k: N
+  BenchServeArgs --dataset-name: random
+  BenchServeArgs --dataset-path: 'false'
+  BenchServeArgs --self-timed: 'false'
+  BenchServeArgs --random-batch-size: '1'
+  BenchServeArgs --stream: switch
+  BenchServeArgs --oversample: switch
+  BenchServeArgs --disable-shuffle: switch
+  BenchServeArgs --skip-chat-template: switch
+  BenchServeArgs --chat-template-kwargs: VALUE
+  BenchServeArgs --enable-multimodal-chat: switch
+  BenchServeArgs --reranker: switch
+  BenchServeArgs --custom-output-len: VALUE
+  BenchServeArgs --custom-ensure-client-side-data: switch
+  BenchServeArgs --sharegpt-output-len: VALUE
+  BenchServeArgs --spec-bench-output-len: VALUE
+  BenchServeArgs --spec-bench-category: VALUE
+  BenchServeArgs --speed-bench-dataset-subset: VALUE
+  BenchServeArgs --speed-bench-output-len: VALUE
+  BenchServeArgs --speed-bench-category: VALUE
+  BenchServeArgs --hf-name: VALUE
+  BenchServeArgs --hf-subset: VALUE
+  BenchServeArgs --hf-split: VALUE
+  BenchServeArgs --hf-output-len: VALUE
+  BenchServeArgs --bfcl-categories: VALUE
+  BenchServeArgs --blazedit-min-distance: VALUE
+  BenchServeArgs --blazedit-max-distance: VALUE
+  BenchServeArgs --asr-min-audio-len-sec: VALUE
+  BenchServeArgs --asr-max-audio-len-sec: VALUE
+  BenchServeArgs --prefix-repetition-prefix-len: VALUE
+  BenchServeArgs --prefix-repetition-suffix-len: VALUE
+  BenchServeArgs --prefix-repetition-num-prefixes: VALUE
+  BenchServeArgs --prefix-repetition-output-len: VALUE
+  BenchServeArgs --timed-trace-chunk-hash-size: VALUE
+  BenchServeArgs --timed-trace-sec-multiplier: VALUE
+  BenchServeArgs --timed-trace-label-timestamp: VALUE
+  BenchServeArgs --timed-trace-label-input-length: VALUE
+  BenchServeArgs --timed-trace-label-output-length: VALUE
+  BenchServeArgs --timed-trace-label-hash-ids: VALUE
+  BenchServeArgs --random-mm-base-items-per-request: VALUE
+  BenchServeArgs --random-mm-num-mm-items-range-ratio: VALUE
+  BenchServeArgs --random-mm-limit-mm-per-prompt: VALUE
+  BenchServeArgs --random-mm-bucket-config: VALUE
+  BenchServeArgs --random-mm-video-encode-fps: VALUE
+  BenchServeArgs --tokenizer: VALUE
+  BenchServeArgs --tokenizer-mode: VALUE
+  BenchServeArgs --trust-remote-code: switch
+  BenchServeArgs --skip-tokenizer-init: switch
+  BenchServeArgs --ignore-eos: switch
+  BenchServeArgs --logprobs: 'false'
+  BenchServeArgs --use-beam-search: 'false'
+  BenchServeArgs --lora-modules: 'false'
+  BenchServeArgs --lora-assignment: VALUE
+  BenchServeArgs --ramp-up-strategy: 'false'
+  BenchServeArgs --probe-request-rate: '0'
+  BenchServeArgs --ramp-up-start-rps: VALUE
+  BenchServeArgs --ramp-up-end-rps: VALUE
+  BenchServeArgs --request-id-prefix: VALUE
+  BenchServeArgs --profile: switch
+  BenchServeArgs --plot-timeline: switch
+  BenchServeArgs --plot-dataset-stats: switch
+  BenchServeArgs --timeline-itl-thresholds: VALUE
   CacheArgs --action: list clear default=list
   CacheArgs --kv-cache-dir: PATH
   CacheArgs --json: switch default=False

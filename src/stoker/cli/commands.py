@@ -12,8 +12,17 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from stoker import __version__
+from stoker.cli.bench_serve_options import BenchServeArgs
 from stoker.cli.flag_table import Flags, FlagTable, Keywords
-from stoker.cli.options import BatchArgs, BenchArgs, CacheArgs, ChatArgs, CommonArgs, DoctorArgs
+from stoker.cli.options import (
+    BatchArgs,
+    BenchArgs,
+    CacheArgs,
+    ChatArgs,
+    CommonArgs,
+    CompleteArgs,
+    DoctorArgs,
+)
 from stoker.cli.parsing import parse, parse_leniently
 from stoker.cli.terminal import one_line
 from stoker.config.engine import EngineArgs
@@ -68,10 +77,29 @@ def _listing(keywords: Keywords, server_args: ServerArgs, *, fetches: bool = Tru
 
 
 def _chat(keywords: Keywords, started_at: float) -> None:
-    chat_args, engine_args = _with_engine_args(ChatArgs, keywords)
-    from stoker.cli.chat import chat
+    own, engine_flags = keywords[ChatArgs], keywords[EngineArgs]
+    if "--url" in own or not engine_flags.keys() & {"--model", "--model-path"}:
+        for theirs, ours in (("--model", "--model-name"), ("-q", "--quick")):
+            if theirs in engine_flags:
+                own[ours] = engine_flags.pop(theirs)
+        if engine_flags:
+            raise StartError(f"{min(engine_flags)} needs a model to start, and no --url.")
+        from stoker.cli.chat.remote import talk_to_server
 
-    chat(engine_args, chat_args, started_at)
+        talk_to_server(ChatArgs(**own))
+    elif misplaced := {"--model-name", "--api-key"} & set(own):
+        raise StartError(f"{min(misplaced)} is for a running server, and not a model to start.")
+    else:
+        chat_args, engine_args = _with_engine_args(ChatArgs, keywords)
+        from stoker.cli.chat.local import chat_with_model
+
+        chat_with_model(engine_args, chat_args, started_at)
+
+
+def _complete(keywords: Keywords, _started_at: float) -> None:
+    from stoker.cli.chat.remote import talk_to_server
+
+    talk_to_server(CompleteArgs(**keywords[CompleteArgs]))
 
 
 def _run_batch(keywords: Keywords, _started_at: float) -> int:
@@ -108,6 +136,8 @@ def _doctor(keywords: Keywords, _started_at: float, wrong_flags: Sequence[str] =
 def _bench(keywords: Keywords, _started_at: float) -> None:
     bench_args = BenchArgs(**keywords[BenchArgs])
     engine_flags = keywords[EngineArgs]
+    if (kind := engine_flags.get("--model")) in ("latency", "throughput", "startup", "sweep"):
+        raise StartError(f"There is no `bench {kind}`: `stoker bench MODEL` measures a model.")
     if bench_args.url:
         model = engine_flags.pop("--model", None)
         if engine_flags:
@@ -124,6 +154,14 @@ def _bench(keywords: Keywords, _started_at: float) -> None:
         from stoker.cli.bench.local import bench_model
 
         bench_model(engine_args, bench_args)
+
+
+def _bench_serve(keywords: Keywords, _started_at: float) -> None:
+    args = BenchServeArgs(**keywords[BenchServeArgs])
+    _spare_blas_threads("auto")
+    from stoker.cli.bench.serve import bench_serve
+
+    bench_serve(args)
 
 
 def _cache(keywords: Keywords, _started_at: float) -> None:
@@ -164,7 +202,19 @@ COMMANDS = {
         _serve,
         has_list=True,
     ),
-    "chat": Command("MODEL", "Talk to a model in the terminal.", (ChatArgs, EngineArgs), _chat),
+    "chat": Command(
+        "[MODEL | --url URL]",
+        "Talk to a model, or to a running server, in the terminal.",
+        (ChatArgs, EngineArgs),
+        _chat,
+    ),
+    "complete": Command(
+        "[--url URL]",
+        "Have a running server continue each line of text.",
+        (CompleteArgs,),
+        _complete,
+        bare="--model-name",
+    ),
     "run-batch": Command(
         "MODEL -i REQUESTS -o RESULTS",
         "Answer a file of requests in OpenAI's batch format.",
@@ -183,6 +233,12 @@ COMMANDS = {
         "Measure a model on this machine, or load any OpenAI-compatible server.",
         (BenchArgs, EngineArgs),
         _bench,
+    ),
+    "bench serve": Command(
+        "[--base-url URL]",
+        "Load a running server with the flags and the report of `vllm bench serve`.",
+        (BenchServeArgs,),
+        _bench_serve,
     ),
     "cache": Command(
         "[list | clear]",
@@ -243,7 +299,9 @@ def _read(words: Sequence[str], defaults: Sequence[str]) -> tuple[Command, Keywo
     """The command to run and its flags; None if the answer was a help text or the version."""
     name, *flags = words or ["--help"]
     if name == "help":
-        name, flags = flags[0] if flags else "--help", ["--help"]
+        name, *flags = *(flags or ["--help"]), "--help"
+    if flags and f"{name} {flags[0]}" in COMMANDS:
+        name = f"{name} {flags.pop(0)}"
     if name in ("--version", "-v", "-V"):
         print(f"stoker {__version__}")
     elif name in ("--help", "-h"):

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from stoker.cli.flag_table import FlagTable
+from stoker.config.engine import EngineArgs
 from stoker.config.flags import FieldFlag
 
 _TITLES = {
@@ -21,7 +22,7 @@ _TITLES = {
 def overview(summaries: Mapping[str, str]) -> str:
     return (
         "Usage: stoker COMMAND [FLAGS]\n\nAn LLM inference engine and server.\n\n"
-        f"{_section('Commands', summaries.items(), column=13)}\n\n"
+        f"{_section('Commands', summaries.items(), column=16)}\n\n"
         "`stoker COMMAND --help` lists the flags. `stoker --version` prints the version."
     )
 
@@ -29,10 +30,10 @@ def overview(summaries: Mapping[str, str]) -> str:
 def command_help(table: FlagTable, usage: str, summary: str) -> str:
     parts = [f"Usage: stoker {table.command} {usage} [FLAGS]", summary]
     for group in table.groups:
-        title = _TITLES.get(group.__name__, table.command.title())
+        title = _TITLES.get(group.__name__, table.command.capitalize())
         own = [flag for flag in table.flags(group) if isinstance(flag, FieldFlag)]
         parts.append(_section(title, [(usage_of(flag), meaning_of(flag)) for flag in own], 34))
-    if any(group.compat_flags for group in table.groups):
+    if EngineArgs in table.groups:
         parts.append(
             "The flags of vLLM and SGLang are known too. Each one works, says that it has\n"
             "no effect here, or is refused by name."

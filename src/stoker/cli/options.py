@@ -19,12 +19,15 @@ class CommonArgs(Settings):
     help: bool = option(types.SWITCH, False, "Show the flags of the command.", also="-h")
 
 
-class ChatArgs(Settings):
-    """The flags of `stoker chat`."""
+class CompleteArgs(Settings):
+    """The flags of `stoker complete`."""
 
-    system: str | None = option(
-        types.MAYBE_EMPTY_TEXT, None, "The system prompt.", also="--system-prompt"
+    url: str | None = option(
+        types.TEXT, None, "A running server. With no model to start, http://127.0.0.1:8000."
     )
+    model_name: str | None = option(types.TEXT, None, "Its model. By default, the first.")
+    api_key: str | None = option(types.PASSWORD, None, "Its key. By default, OPENAI_API_KEY.")
+    quick: str | None = option(types.TEXT, None, "Answer this, and leave.", also="-q")
     temperature: float | None = option(
         types.number("a number from 0 to 2", lambda temperature: 0 <= temperature <= 2),
         None,
@@ -36,6 +39,24 @@ class ChatArgs(Settings):
         types.POSITIVE, None, "Above 1, tokens already seen become less likely."
     )
     max_tokens: int | None = option(types.COUNT, None, "The longest reply.")
+
+    __repr__ = object.__repr__  # the usual one would show the key
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The fields of a request that the flags set."""
+        names = ("temperature", "top_p", "top_k", "repetition_penalty", "max_tokens")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+class ChatArgs(CompleteArgs):
+    """The flags of `stoker chat`."""
+
+    system: str | None = option(
+        types.MAYBE_EMPTY_TEXT, None, "The system prompt.", also="--system-prompt"
+    )
+    # Here -q is --quantization, unless there is no model to start.
+    quick: str | None = option(types.TEXT, None, "Answer this, and leave. With a server, also -q.")
 
 
 class BatchArgs(Settings):
@@ -103,7 +124,7 @@ class BenchArgs(Settings):
         types.integer(0), None, "Seeds the prompts. By default they are new, to miss the cache."
     )
     timeout: float = option(
-        types.number("from 0.001 to 86400 seconds", lambda seconds: 0.001 <= seconds <= 86400),
+        types.TIMEOUT,
         600,
         "Seconds of silence after which a request has failed.",
     )

@@ -16,7 +16,7 @@ def _switch(spelling: str, meaning: str, **fields: Any) -> Translated:
     return Translated(spelling, SWITCH, meaning, lambda on: fields if on else {})
 
 
-def _key(spellings: str, flag_type: FlagType, field: str, key: str) -> Translated:
+def key_flag(spellings: str, flag_type: FlagType, field: str, key: str) -> Translated:
     """A flag that sets one key of a JSON flag."""
     dotted = f"--{field.replace('_', '-')}.{key}"
     return Translated(spellings, flag_type, dotted, lambda value: {field: {key: value}})
@@ -82,16 +82,16 @@ ENGINE_FLAGS = (
         "--generation-config auto or vllm",
         lambda source: {"generation_config": "auto" if source == "model" else "vllm"},
     ),
-    _key("--rope-scaling", JSON, "hf_overrides", "rope_scaling"),
-    _key("--rope-theta", POSITIVE, "hf_overrides", "rope_theta"),
-    _key("--speculative-algorithm --spec-method", TEXT, _DRAFTS, "method"),
-    _key(
+    key_flag("--rope-scaling", JSON, "hf_overrides", "rope_scaling"),
+    key_flag("--rope-theta", POSITIVE, "hf_overrides", "rope_theta"),
+    key_flag("--speculative-algorithm --spec-method", TEXT, _DRAFTS, "method"),
+    key_flag(
         "--speculative-model --speculative-draft-model-path --speculative-draft-model --spec-model",
         PATH,
         _DRAFTS,
         "model",
     ),
-    _key(
+    key_flag(
         "--num-speculative-tokens --speculative-num-steps --spec-tokens",
         COUNT,
         _DRAFTS,
@@ -103,23 +103,23 @@ ENGINE_FLAGS = (
         "--speculative-config.num_speculative_tokens, plus one",
         lambda verified: {_DRAFTS: {"num_speculative_tokens": verified - 1}},
     ),
-    _key("--speculative-draft-model-revision", TEXT, _DRAFTS, "revision"),
-    _key("--speculative-draft-model-quantization", TEXT, _DRAFTS, "quantization"),
-    _key("--ngram-prompt-lookup-min", COUNT, _DRAFTS, "prompt_lookup_min"),
-    _key("--ngram-prompt-lookup-max", COUNT, _DRAFTS, "prompt_lookup_max"),
-    _key(
+    key_flag("--speculative-draft-model-revision", TEXT, _DRAFTS, "revision"),
+    key_flag("--speculative-draft-model-quantization", TEXT, _DRAFTS, "quantization"),
+    key_flag("--ngram-prompt-lookup-min", COUNT, _DRAFTS, "prompt_lookup_min"),
+    key_flag("--ngram-prompt-lookup-max", COUNT, _DRAFTS, "prompt_lookup_max"),
+    key_flag(
         "--guided-decoding-disable-any-whitespace --constrained-json-disable-any-whitespace",
         SWITCH,
         _GRAMMARS,
         "disable_any_whitespace",
     ),
-    _key(
+    key_flag(
         "--guided-decoding-disable-additional-properties",
         SWITCH,
         _GRAMMARS,
         "disable_additional_properties",
     ),
-    _key("--constrained-json-whitespace-pattern", TEXT, _GRAMMARS, "whitespace_pattern"),
+    key_flag("--constrained-json-whitespace-pattern", TEXT, _GRAMMARS, "whitespace_pattern"),
 )
 
 SERVICE_FLAGS = (

@@ -162,6 +162,7 @@ LENGTH = or_none(
     "-1",
 )
 POSITIVE = number("a number above 0", lambda real: real > 0)
+TIMEOUT = number("from 0.001 to 86400 seconds", lambda seconds: 0.001 <= seconds <= 86400)
 FRACTION = number("a number above 0 and at most 1", lambda real: 0 < real <= 1)
 # For flags whose value stoker does not use.
 ANY = FlagType("VALUE", "anything", lambda value: value, has_keys=True)
@@ -279,7 +280,7 @@ GIB = number("a number of GiB from 0", lambda real: real >= 0)
 # Secrets, and the HTTP server's flags.
 
 
-class _Secret(FlagType):
+class Secret(FlagType):
     """A type whose error does not quote the value."""
 
     def read(self, name: str, value: Any) -> Any:
@@ -341,15 +342,15 @@ def _prefix(value: Any) -> str | None:
     return f"/{path}" if path else None
 
 
-KEYS = _Secret(
+KEYS = Secret(
     "KEY...",
     "one or more keys, each one line of ASCII text that is not blank",
     _keys,
     words="many",
     if_blank="let anyone in without a key",
 )
-TOKEN = _Secret("TOKEN", "one word of ASCII text", _token, if_alone="true")
-PASSWORD = _Secret("TEXT", TEXT.expects, TEXT.convert)
+TOKEN = Secret("TOKEN", "one word of ASCII text", _token, if_alone="true")
+PASSWORD = Secret("TEXT", TEXT.expects, TEXT.convert)
 SERVER_HOSTS = _list_of(
     "NAME...", "names such as llm.example.com, *.example.com or *", _server_host
 )

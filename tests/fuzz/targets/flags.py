@@ -31,9 +31,10 @@ SEEDS = [
     *(b"\0" + line.replace(" ", "\0").encode() for line in LINES),
     b"\0--seed\0-1\f" + FILE,
     b"\1m\0--temperature\0.5\0--system\0- a",
-    b"\2m\0-i\0in\0-o\0out",
-    b"\4--url\0http://127.0.0.1:1",
-    b"\5clear\0--json",
+    b"\3m\0-i\0in\0-o\0out",
+    b"\5--url\0http://127.0.0.1:1",
+    b"\6--request-rate\0inf\0--goodput\0ttft:5\0--metric-percentiles\0.5,99\0--header\0a=b",
+    b"\7clear\0--json",
 ]
 WORDS = [
     *{flag.names[0].encode() for group in TABLES[0].groups for flag in group.flags()},

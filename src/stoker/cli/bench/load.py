@@ -8,13 +8,18 @@ import statistics
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from typing import Any, NamedTuple
 
-from stoker.cli.bench.client import Client, Prompt, Recording, Reply, RequestFailed, read_reply
+from stoker.cli.bench.client import Client, Prompt, Recording, Reply, read_reply
+from stoker.cli.connection import RequestFailed
 from stoker.cli.options import BenchArgs
 from stoker.errors import StokerError
+from stoker.server.http.listener import allow_many_connections
 
 # Each is one token in the common vocabularies.
 _WORDS = (
@@ -68,51 +73,82 @@ class Result:
     gap_ms: Percentiles | None
 
 
-class LoadGenerator:
-    """Sends workloads to one server, with prompts that never repeat."""
+class RandomPrompts:
+    """Prompts that never repeat: token ids, or for the chat route words."""
 
-    def __init__(self, client: Client, model: str, args: BenchArgs, vocab_size: int) -> None:
-        self._client, self._model, self._api = client, model, args.api
-        self.seed = random.randrange(10**9) if args.seed is None else args.seed
-        self._random = random.Random(self.seed)
+    def __init__(self, source: random.Random, vocab_size: int, *, is_chat: bool) -> None:
+        self._random, self._is_chat = source, is_chat
         self._token_ids = range(vocab_size // 30, vocab_size)  # the lowest are often special
 
+    def make(self, lengths: Sequence[int], prefix_tokens: int = 0) -> list[Prompt]:
+        units: Sequence[Any] = _WORDS.split() if self._is_chat else self._token_ids
+        prefix = self._random.choices(units, k=prefix_tokens)
+        prompts = (prefix + self._random.choices(units, k=length) for length in lengths)
+        return [" ".join(prompt) if self._is_chat else prompt for prompt in prompts]
+
+
+class LoadGenerator:
+    """Sends workloads to one server."""
+
+    def __init__(self, client: Client, model: str, args: BenchArgs, vocab_size: int) -> None:
+        self._url, self._record = client.url, partial(client.record, model)
+        self.seed = random.randrange(10**9) if args.seed is None else args.seed
+        source = random.Random(self.seed)
+        self._prompts = RandomPrompts(source, vocab_size, is_chat=args.api == "chat")
+
     def warm_up(self) -> None:
-        """Keeps lazy set-up out of the figures, and fails early if no request can work."""
-        (prompt,) = self._prompts(Workload(1, 1, 4, 2))
-        try:
-            read_reply(self._client.record(self._model, prompt, 2))
-        except RequestFailed as failure:
-            raise StokerError(f"A trial request to {self._client.url} failed: {failure}.") from None
+        check_trial(self._url, self._record(self._prompts.make([4])[0], 2))
 
     def run(self, workload: Workload) -> Result:
-        waiting = deque(self._prompts(workload))
-        recordings: list[Recording] = []
+        lengths = [workload.prompt_tokens] * workload.requests
+        prompts = self._prompts.make(lengths, workload.prefix_tokens)
+        jobs = [Job(0, partial(self._record, each, workload.output_tokens)) for each in prompts]
+        return summarise(workload, *send(jobs, workload.concurrency))
 
-        def work() -> None:
-            with suppress(IndexError):
-                while prompt := waiting.popleft():
-                    recordings.append(
-                        self._client.record(self._model, prompt, workload.output_tokens)
-                    )
 
-        # Daemons, unlike an executor's threads, let Ctrl-C end the program at once.
-        workers = [threading.Thread(target=work, daemon=True) for _ in range(workload.concurrency)]
-        began = time.perf_counter()
+def check_trial(url: str, recording: Recording) -> None:
+    """A first request keeps lazy set-up out of the figures, and fails early if none can work."""
+    try:
+        read_reply(recording)
+    except RequestFailed as failure:
+        raise StokerError(f"A trial request to {url} failed: {failure}.") from None
+
+
+class Job(NamedTuple):
+    """One request of a load."""
+
+    due: float  # in seconds after the start
+    record: Callable[[], Recording]
+
+
+def send(jobs: Sequence[Job], concurrency: int) -> tuple[list[Recording], float]:
+    """Each job's recording, and the seconds for all. A job waits until it is due and has room."""
+    waiting = deque(enumerate(jobs))
+    recordings: dict[int, Recording] = {}
+
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                number, job = waiting.popleft()
+                if (early := began + job.due - time.perf_counter()) > 0:
+                    time.sleep(early)
+                recordings[number] = job.record()
+
+    allow_many_connections()
+    # Daemons, unlike an executor's threads, let Ctrl-C end the program at once.
+    workers = [threading.Thread(target=work, daemon=True) for _ in jobs[:concurrency]]
+    began = time.perf_counter()
+    try:
         for worker in workers:
             worker.start()
-        for worker in workers:
-            worker.join()
-        return summarise(workload, recordings, time.perf_counter() - began)
-
-    def _prompts(self, workload: Workload) -> list[Prompt]:
-        sample, count = self._random.choices, workload.requests
-        if self._api == "chat":
-            words = _WORDS.split()
-            start = sample(words, k=workload.prefix_tokens)
-            return [" ".join(start + sample(words, k=workload.prompt_tokens)) for _ in range(count)]
-        prefix = sample(self._token_ids, k=workload.prefix_tokens)
-        return [prefix + sample(self._token_ids, k=workload.prompt_tokens) for _ in range(count)]
+    except RuntimeError:
+        waiting.clear()
+        raise StokerError(
+            f"Cannot start {len(workers)} threads: lower --max-concurrency."
+        ) from None
+    for worker in workers:
+        worker.join()
+    return [recordings[number] for number in range(len(jobs))], time.perf_counter() - began
 
 
 def summarise(workload: Workload, recordings: list[Recording], seconds: float) -> Result:

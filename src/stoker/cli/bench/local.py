@@ -19,8 +19,9 @@ from stoker.backends.cpu import ceilings as cpu
 from stoker.backends.cpu.backend import CpuBackend
 from stoker.backends.cpu.ceilings import Ceilings
 from stoker.cli.bench import report
-from stoker.cli.bench.client import Client, RequestFailed
+from stoker.cli.bench.client import Client
 from stoker.cli.bench.load import LoadGenerator, Result, Workload
+from stoker.cli.connection import RequestFailed
 from stoker.cli.options import BenchArgs
 from stoker.cli.terminal import remark
 from stoker.config.engine import EngineArgs

@@ -5,18 +5,14 @@ from __future__ import annotations
 import dataclasses
 
 from stoker.cli.bench import report
-from stoker.cli.bench.client import Client, RequestFailed
+from stoker.cli.bench.client import Client
 from stoker.cli.bench.load import LoadGenerator, Workload
 from stoker.cli.options import BenchArgs
-from stoker.errors import StokerError
 
 
 def bench_url(url: str, model: str | None, args: BenchArgs) -> None:
     client = Client(url, args.api_key, args.timeout)
-    try:
-        model = model or client.first_model()
-    except RequestFailed as failure:
-        raise StokerError(f"Cannot read {client.url}/models: {failure}.") from None
+    model = model or client.first_model()
     load = LoadGenerator(client, model, args, args.vocab_size)
     load.warm_up()
     result = load.run(Workload.from_args(args))

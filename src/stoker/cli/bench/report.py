@@ -32,7 +32,7 @@ def print_table(columns: Mapping[str, Result], last_rows: Iterable[Sequence[str]
     for name, *figures in rows:
         aligned = (figure.rjust(width) for figure, width in zip(figures, widths[1:], strict=True))
         print("   ".join([name.ljust(widths[0]), *aligned]).rstrip())
-    notes = [f"{name}: {note}" for name, result in columns.items() for note in _notes(result)]
+    notes = [f"{name}: {note}" for name, result in columns.items() for note in notes_on(result)]
     if notes:
         print("", *map(one_line, notes), sep="\n")
 
@@ -78,7 +78,7 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 
 
-def _notes(result: Result) -> Iterator[str]:
+def notes_on(result: Result) -> Iterator[str]:
     for cause, count in result.failures.items():
         yield f"{count} failed: {cause}"
     if result.short_replies:

@@ -1,0 +1,130 @@
+"""`stoker bench serve`: vLLM's serving benchmark, on its random dataset."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from stoker.cli.bench import report, serve_report
+from stoker.cli.bench.client import Client, Prompt, Recording
+from stoker.cli.bench.load import Job, RandomPrompts, Workload, check_trial, send, summarise
+from stoker.cli.bench_serve_options import BenchServeArgs
+from stoker.cli.connection import RequestFailed
+from stoker.cli.terminal import remark
+from stoker.errors import StartError
+
+Record = Callable[[Prompt, int], Recording]
+
+
+def bench_serve(args: BenchServeArgs) -> None:
+    client = _ready_client(args)
+    model = args.model or client.first_model()
+    record = partial(client.record, args.served_model_name or model, fields=args.extra_body)
+    date = time.strftime("%Y%m%d-%H%M%S")
+    path = _result_path(args, model, date) if args.save_result or args.append_result else None
+    concurrency = min(args.max_concurrency or args.num_prompts, args.num_prompts)
+    _warm_up(args, client.url, record, concurrency)
+
+    requests, times = _dataset(args)
+    with tqdm(total=len(requests), disable=args.disable_tqdm or None, leave=False) as bar:
+
+        def counted(prompt: Prompt, output_tokens: int) -> Recording:
+            recording = record(prompt, output_tokens)
+            bar.update()
+            return recording
+
+        jobs = [Job(at, partial(counted, *each)) for at, each in zip(times, requests, strict=True)]
+        recordings, seconds = send(jobs, concurrency)
+
+    figures = _settings(args, model, date) | serve_report.figures(args, recordings, seconds)
+    serve_report.print_report(args, figures)
+    if path:
+        with path.open("a" if args.append_result else "w", encoding="utf-8") as file:
+            file.write("\n" * bool(file.tell()) + json.dumps(figures))
+        remark(f"Saved to {path}.")
+    shortest = min(length for _, length in requests)
+    workload = Workload(len(requests), concurrency, args.random_input_len, shortest)
+    result = summarise(workload, recordings, seconds)
+    for note in report.notes_on(result):
+        remark(f"Note: {note}.")
+    report.raise_if_any_failed([result])
+
+
+def _ready_client(args: BenchServeArgs) -> Client:
+    host = f"[{args.host}]" if ":" in args.host else args.host
+    url = (args.base_url or f"{host}:{args.port}").rstrip("/") + (args.endpoint or "")
+    key = args.api_key or os.environ.get("OPENAI_API_KEY")
+    client = Client(url, key, args.timeout, headers=args.header, insecure=args.insecure)
+    deadline = time.monotonic() + args.ready_check_timeout_sec
+    while time.monotonic() < deadline:
+        with suppress(RequestFailed):
+            client.first_model()
+            break
+        time.sleep(0.2)
+    return client
+
+
+def _result_path(args: BenchServeArgs, model: str, date: str) -> Path:
+    """A file that cannot be written is found out before the run."""
+    limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
+    name = f"{args.label or args.backend}-{args.request_rate}qps{limit}-{Path(model).name}-{date}"
+    path = Path(args.result_dir, args.result_filename or f"{name}.json")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    is_writable = os.access(path if os.path.lexists(path) else path.parent, os.W_OK)
+    if not (is_writable and os.path.isdir(path.parent)) or os.path.isdir(path):  # noqa: PTH112
+        raise StartError(f"Cannot write {path}: give another --result-dir or --result-filename.")
+    return path
+
+
+def _warm_up(args: BenchServeArgs, url: str, record: Record, concurrency: int) -> None:
+    """Its prompts are unseeded, and so leave nothing in the server's cache for any run."""
+    prompts = RandomPrompts(random.Random(), args.vocab_size, is_chat=args.backend != "openai")
+    check_trial(url, record(prompts.make([4])[0], 2))
+    warming = prompts.make([args.random_input_len] * args.num_warmups, args.random_prefix_len)
+    send([Job(0, partial(record, each, args.random_output_len)) for each in warming], concurrency)
+
+
+def _dataset(args: BenchServeArgs) -> tuple[list[tuple[Prompt, int]], list[float]]:
+    """Each request's prompt with the length of its reply, and the times at which they are due."""
+    source, count = random.Random(args.seed), args.num_prompts
+
+    def lengths(mean: int, ratio: float) -> list[int]:
+        low, high = max(1, math.floor(mean * (1 - ratio))), math.ceil(mean * (1 + ratio))
+        return [source.randint(low, high) for _ in range(count)]
+
+    input_ratio, output_ratio = args.random_range_ratio or (0, 0)
+    maker = RandomPrompts(source, args.vocab_size, is_chat=args.backend != "openai")
+    prompts = maker.make(lengths(args.random_input_len, input_ratio), args.random_prefix_len)
+    requests = list(zip(prompts, lengths(args.random_output_len, output_ratio), strict=True))
+
+    is_even = args.burstiness == math.inf
+    gaps = [1.0 if is_even else source.gammavariate(args.burstiness, 1) for _ in range(count)]
+    scale = count / args.request_rate / (sum(gaps) or 1)  # the last is due on time, for any seed
+    return requests, [scale * each for each in accumulate(gaps)]
+
+
+def _settings(args: BenchServeArgs, model: str, date: str) -> dict[str, Any]:
+    rates = {"request_rate": args.request_rate, "burstiness": args.burstiness}
+    return {
+        "date": date,
+        "endpoint_type": args.backend,
+        "backend": args.backend,
+        "label": args.label,
+        "model_id": model,
+        "num_prompts": args.num_prompts,
+        **args.metadata,
+        **{name: "inf" if rate == math.inf else rate for name, rate in rates.items()},
+        "max_concurrency": args.max_concurrency,
+    }

@@ -1,0 +1,1 @@
+"""`stoker chat` and `stoker complete`: a model's replies in the terminal."""
