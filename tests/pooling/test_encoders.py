@@ -7,7 +7,13 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+)
 
 from stoker import PoolingParams, RequestError, StartError
 from stoker.checkpoint.tokenizer_folder import TokenizerFolder
@@ -106,6 +112,13 @@ def test_token_classifiers(tmp_path, family):
     for call in (llm.classify, lambda text: llm.score(text, text)):
         with pytest.raises(RequestError, match=r"5 labels for each token\. Use /pooling"):
             call("a")
+
+
+def test_a_decoder_that_classifies_sequences_can_score_each_token(tmp_path):
+    model = write(tmp_path, "qwen3", AutoModelForSequenceClassification, num_labels=3)
+    llm = start(tmp_path, pooler_config={"task": "token_classify"})
+    expected = model.score(hidden_states(model.model, tmp_path)).detach()
+    assert_close(rows(llm, use_activation=False), expected)
 
 
 def test_each_token_is_cut_and_normalised(tmp_path):

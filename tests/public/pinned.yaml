@@ -48,6 +48,8 @@ python:
   stoker.outputs.RequestOutput: RequestOutput
   stoker.outputs.ScoringOutput: ScoringOutput
   stoker.outputs.ScoringRequestOutput: ScoringRequestOutput PoolingRequestOutput
+  stoker.config.PoolerConfig: PoolerConfig
+  stoker.config.StructuredOutputsConfig: StructuredOutputsConfig
   stoker.pooling_params.PoolingParams: PoolingParams
   stoker.sampling_params.BeamSearchParams: BeamSearchParams
   stoker.sampling_params.GuidedDecodingParams: GuidedDecodingParams

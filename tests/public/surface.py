@@ -44,7 +44,7 @@ HEADER = """\
 SOURCE = Path(stoker.__file__).parent
 MODULES = (
     *("stoker", "stoker.lora.request", "stoker.multimodal.utils", "stoker.outputs"),
-    *("stoker.pooling_params", "stoker.sampling_params"),
+    *("stoker.config", "stoker.pooling_params", "stoker.sampling_params"),
 )
 # The pages name these as not public. The engine reads them, so an underscore would not suit.
 INTERNAL = {
@@ -87,7 +87,8 @@ def python_names(folder):
                 names[f"{module}.{name}"] = ""
                 continue
             names[f"{module}.{name}"] = " ".join(public_bases(kind))
-            classes[kind.__name__] = kind
+            if module != "stoker.config":  # whose keywords are the keys of their flags
+                classes[kind.__name__] = kind
     names |= {f"{module}.{name}": "" for module, held in PATHS.items() for name in held}
     classes |= {"model_config": ModelConfig}
     with ExitStack() as cleanup:

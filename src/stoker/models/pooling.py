@@ -45,7 +45,7 @@ def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None)
         x = Pool(x, method)
     if num_labels is None:
         graph = replace(graph, harmless=(*graph.harmless, *CLASSIFIER_WEIGHTS))
-    elif method == "all":
+    elif method == "all" and (is_encoder(config) or not _classifies_sequences(config)):
         x = getattr(family_of(config), "token_classifier", _token_classifier)(x, config, num_labels)
     elif is_encoder(config):
         x = family_of(config).classifier(x, config, num_labels)
@@ -53,6 +53,11 @@ def pooled(graph: Graph, config: Config, method: Method, num_labels: int | None)
         x = linear(x, "score", num_labels)
     graph = replace(graph, outputs={POOLED: x})
     return select_outputs(graph, partial(Pool, kind="first")) if method == "first" else graph
+
+
+def _classifies_sequences(config: Config) -> bool:
+    """A decoder of this kind scores every token, though it was trained on the last."""
+    return "ForSequenceClassification" in str(config.values.get("architectures"))
 
 
 def _token_classifier(x: Node, config: Config, num_labels: int) -> Node:
