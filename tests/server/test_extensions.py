@@ -115,8 +115,16 @@ def test_a_suffix_is_put_between_the_vocabulary_s_markers(tmp_path):
         assert server.request(COMPLETIONS, asked | {"echo": True})[0] == 400
 
 
-@pytest.mark.parametrize(("side", "kept"), [(None, "cd"), ("left", "cd"), ("right", "ab")])
-def test_a_prompt_is_truncated_on_either_side(parrot, side, kept):
-    asked = {"prompt": "abcd", "add_special_tokens": False, "max_tokens": 2}
-    asked |= {"truncate_prompt_tokens": 2, "truncation_side": side}
+@pytest.mark.parametrize(
+    ("side", "count", "kept"), [(None, 2, "cd"), ("right", 3, "ab"), ("right", 1, "")]
+)
+def test_a_truncated_prompt_is_echoed_without_its_added_start_token(parrot, side, count, kept):
+    asked = {"prompt": "abcd", "echo": True, "max_tokens": 0}
+    asked |= {"truncate_prompt_tokens": count, "truncation_side": side}
     assert parrot.json(COMPLETIONS, asked)["choices"][0]["text"] == kept
+
+
+def test_the_top_logprobs_of_a_completion_begin_with_its_own_token(server):
+    best = list(top_logprobs(server, logprobs=3))
+    forced = top_logprobs(server, logprobs=2, allowed_token_ids=[best[2]])
+    assert list(forced) == [best[2], *best[:2]]

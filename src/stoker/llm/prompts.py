@@ -76,6 +76,7 @@ class PromptEncoder(Record):
         media: Sequence[MultimodalItem] = ()
         if data is not None:
             ids, media = self._expand(text, ids, data, options, add_special_tokens)
+        is_framed = add_special_tokens and ids is None
         if text is not None and ids is None:
             ids = self._tokenize(text, add_special_tokens, None if keep is None else side)
         token_ids = checked_token_ids("prompt", ids, self.vocab_size)
@@ -87,12 +88,20 @@ class PromptEncoder(Record):
                 raise RequestError(message, "truncate_prompt_tokens")
             token_ids = _kept(token_ids, keep, side)
             if text is not None:
-                text = self.tokenizer.decode(token_ids)
+                text = self._text_of(token_ids, side, is_framed)
         if len(token_ids) + room > self.context:
             raise self._too_long(f"{len(token_ids)} tokens", len(token_ids))
         if salt is not None and not checked_text("cache_salt", salt):
             raise RequestError("cache_salt must not be empty.", "cache_salt")
         return EncodedPrompt(text and str(text), token_ids, salt, media)
+
+    def _text_of(self, kept: list[int], side: str, is_framed: bool) -> str:
+        """The text of a prompt that was cut, without the tokens added at its other end."""
+        frame = self.tokenizer.frame(1) if is_framed else []
+        before = next((at for at, slot in enumerate(frame) if slot.text is not None), 0)
+        after = max(0, len(frame) - before - 1)
+        own = kept[: max(0, len(kept) - after)] if side == "left" else kept[before:]
+        return self.tokenizer.decode(own)
 
     def _expand(
         self, text: str, ids: object, data: object, options: object, add_special_tokens: bool

@@ -14,7 +14,7 @@ from stoker.llm.request_state import RequestState
 from stoker.outputs import PositionLogprobs
 from stoker.server.api.common import Json
 from stoker.server.api.common.generation_body import GenerationBody
-from stoker.server.api.common.logprobs import best, floored, ranked
+from stoker.server.api.common.logprobs import best, floored
 from stoker.server.api.openai.writer import Writer
 from stoker.server.choices import Choices
 from stoker.server.context import RequestContext
@@ -126,8 +126,8 @@ class _CompletionWriter(Writer):
         """What all the prompt's choices begin with: the echo, its logprobs, and other fields."""
         text, logprobs = "", {}
         if self.body.echo:
-            token_ids = state.prepared.prompt_token_ids
-            text = state.prepared.prompt or self.tokenizer.decode(token_ids)
+            given, token_ids = state.prepared.prompt, state.prepared.prompt_token_ids
+            text = self.tokenizer.decode(token_ids) if given is None else given
             if self._num_best is not None and state.prompt_logprobs is not None:
                 offsets = self._prompt_offsets(token_ids, text)
                 logprobs = self._logprobs(token_ids, state.prompt_logprobs, offsets)
@@ -165,7 +165,7 @@ class _CompletionWriter(Writer):
         }
 
     def _top(self, position: PositionLogprobs) -> dict[str, float]:
-        entries = ranked(best(position, self._num_best or 0))
+        entries = best(position, self._num_best or 0).items()
         return {self._spell(token_id): floored(entry) for token_id, entry in entries}
 
     def _spell(self, token_id: int) -> str:
