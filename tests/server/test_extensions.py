@@ -23,7 +23,7 @@ def top_logprobs(server, prompt=CAPITAL, **fields):
 def test_named_tokens_have_the_logprobs_that_they_have_among_the_best(server):
     best = list(top_logprobs(server, logprobs=20).items())
     named = top_logprobs(server, logprobs=0, logprob_token_ids=[best[19][0], best[4][0]])
-    assert list(named.items()) == [best[0], best[4], best[19]]
+    assert list(named.items()) == [best[0], best[19], best[4]]
 
     asked = {"messages": HELLO, "logprobs": True, "logprob_token_ids": list(range(100, 130))}
     [position] = server.json(CHAT, asked | AS_IDS)["choices"][0]["logprobs"]["content"]

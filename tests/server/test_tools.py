@@ -203,6 +203,17 @@ def chat_reply(server, lines, **fields):
     return choice["message"]["content"], names, choice["finish_reason"]
 
 
+def test_a_chat_counts_its_reasoning_tokens_as_responses_do(qwen):
+    asked = user(FAMILIES["hermes"].thinking + "It is sunny.")
+    expected = qwen.json(RESPONSES, {"input": asked})["usage"]["output_tokens_details"]
+    body = {"messages": asked, "include_reasoning": False}
+    usage = qwen.json(CHAT, body)["usage"]
+    assert usage["completion_tokens_details"] == expected
+    assert 0 < expected["reasoning_tokens"] < usage["completion_tokens"]
+    last = qwen.stream(CHAT, body | {"stream_options": {"include_usage": True}})[-1]
+    assert last["usage"] == usage
+
+
 def test_the_older_functions_give_one_function_call(qwen):
     functions = [{"name": name, "parameters": schema} for name, schema in TOOLS.items()]
     history = user(FAMILIES["hermes"].reply)

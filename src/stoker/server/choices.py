@@ -38,7 +38,9 @@ class Choices:
         self.id = request_id
         self.prompts = prompts
         self.num_prompt_tokens = sum(len(each.prompt_token_ids) for each in prompts)
-        self.num_completion_tokens = 0
+        self.num_completion_tokens = self.num_reasoning_tokens = 0
+        parsing = prompts[0].parser_config
+        self.may_reason = parsing is not None and parsing.reasoning is not None
         self.weight_version: str | None = None  # known once there is a delta
         self._num_cached_tokens = [0] * len(prompts)
 
@@ -63,7 +65,8 @@ class Choices:
         """One delta for each choice, with all of it, in their order."""
         choices: dict[int, Delta] = {}
         texts: dict[int, list[str]] = {}
-        async with aclosing(self.stream(by_token=False)) as ready:
+        # Only a single token is reasoning or is not.
+        async with aclosing(self.stream(by_token=self.may_reason)) as ready:
             async for deltas in ready:
                 for delta in deltas:
                     self.keep(delta)
@@ -103,6 +106,7 @@ class Choices:
                         served.check_health()  # a shutdown is an error, not a short answer
                     delta.index += first_index
                     self.num_completion_tokens += len(delta.token_ids)
+                    self.num_reasoning_tokens += len(delta.token_ids) * delta.is_reasoning
                 yield deltas
         except Exception:
             meter.end("error")

@@ -233,7 +233,7 @@ class _ChatWriter(Writer):
             "content": content or (None if fields else ""),
             "reasoning": None,
         }
-        if self._parser_config is not None and self._parser_config.reasoning is not None:
+        if self.choices.may_reason:
             message["reasoning_content"] = None
         return message | fields
 

@@ -128,6 +128,8 @@ class Writer(ABC):
             cached_tokens=ours.num_cached_tokens,
             created_cache_tokens=ours.num_newly_cached_tokens,
         )
+        if ours.may_reason:
+            usage["completion_tokens_details"] = {"reasoning_tokens": ours.num_reasoning_tokens}
         if not (self._is_timed and self._state):
             return {"usage": usage}
         metrics = _timings(self._state.times, self._content_time, ours.num_completion_tokens)
