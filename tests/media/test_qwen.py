@@ -74,6 +74,15 @@ def test_any_shape_matches_transformers(family, tiny):
         run(llm, seeing(noise(402, 2), PICTURE))
 
 
+def test_the_options_of_a_call_yield_to_a_prompts_own(tiny):
+    llm = start((model := tiny("qwen3_vl")).folder, threads=1)
+    plain, few, more = two_pictures(model)[1], *({"max_pixels": n * UNIT**2} for n in (8, 20))
+    prompts = [plain, *(plain | {"mm_processor_kwargs": each} for each in (few, more))]
+    results = llm.generate(prompts, SamplingParams(max_tokens=1), mm_processor_kwargs=few)
+    by_call, own_few, own_more = (len(each.prompt_token_ids) for each in results)
+    assert by_call == own_few < own_more
+
+
 def test_the_bounds_on_pixels(tiny):
     model, few, many = tiny("qwen3_vl"), 20 * UNIT**2, 140 * UNIT**2
     llm = start(model.folder, threads=1, mm_processor_kwargs={"max_pixels": 2 * many})

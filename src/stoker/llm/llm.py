@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import logging
-import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
@@ -21,6 +20,7 @@ from stoker.llm.control.state import Weights
 from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
 from stoker.llm.pooling.batch import Output, PoolingBatch, PoolingState
+from stoker.llm.progress import Progress
 from stoker.llm.prompts import Prompt, at_index
 from stoker.llm.request import ChatPrompt, PreparedRequest
 from stoker.llm.request_state import RequestState
@@ -334,7 +334,7 @@ class LLM:
     ) -> list[_Running]:
         client = self._model.client
         deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        progress = _Progress(len(prompts), use_tqdm)
+        progress = Progress(len(prompts), use_tqdm)
         states = [
             kind(each, str(next(self._request_numbers)), self._model.tokenizer, progress.add)
             for each in prompts
@@ -362,47 +362,6 @@ class LLM:
         states = self._wait_for(RequestState, prompts, use_tqdm)
         self._model.report_failures(states)
         return [each.take() for each in states]
-
-
-class _Progress:
-    """The finished requests of one call of `LLM`."""
-
-    def __init__(self, total: int, use_tqdm: bool | Callable[..., Any]) -> None:
-        self._total = total
-        self._finished: set[RequestState] = set()
-        self._prompt_tokens = 0
-        self._output_tokens = 0
-        self._started_at = time.monotonic()
-        self._bar: Any = None
-        if use_tqdm and total:
-            make_bar = use_tqdm if callable(use_tqdm) else _default_bar()
-            self._bar = make_bar(total=total, desc="Generating")
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self._finished) == self._total
-
-    def add(self, finished: RequestState) -> None:
-        self._finished.add(finished)
-        if self._bar is not None:
-            self._prompt_tokens += len(finished.prepared.prompt_token_ids)
-            self._output_tokens += finished.num_output_tokens
-            seconds = time.monotonic() - self._started_at
-            rates = (
-                f"{self._prompt_tokens / seconds:.0f} in, {self._output_tokens / seconds:.0f} out"
-            )
-            self._bar.set_postfix_str(f"tokens/s: {rates}", refresh=False)
-            self._bar.update()
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-def _default_bar() -> Callable[..., Any]:
-    from tqdm import tqdm
-
-    return partial(tqdm, unit="prompt", dynamic_ncols=True)
 
 
 def _values(output: Output) -> list[float]:
