@@ -1,4 +1,4 @@
-"""A pytest plugin for `.ci/sanitize`, which lets the sanitizers see into the mapped memory.
+"""Lets the sanitizers see into the mapped memory. `.ci/sanitize` has every process import this.
 
 To AddressSanitizer a mapping is one object. So this forbids a margin around each region, a gap
 after each weight and each row of activations, and every KV page and state slot but those of
@@ -95,6 +95,8 @@ def fence_caches():
             (runner._regions[3], executable.pages.slot_bytes, 0, slots_used),
         ]  # a page ends in a skew, which holds nothing
         runner.fenced = [each for each in pools if 0 < len(each[0].bytes) <= LARGEST]
+        if runner.head:  # whose cache is one more layer in the same pages
+            runner.head.fenced = runner.fenced
         for pool, *_ in runner.fenced:
             forbid(pool.address, len(pool.bytes))
         return runner
@@ -102,7 +104,7 @@ def fence_caches():
     def extents_of(runner, batch):
         return [
             (pool.address + number * size, size - skew)
-            for pool, size, skew, used in getattr(runner, "fenced", ())
+            for pool, size, skew, used in runner.fenced
             for span in batch
             for number in used(span)
         ]
@@ -131,10 +133,9 @@ def share_mailboxes():
         mailboxes.region = regions.setdefault(os.fstat(descriptor).st_ino, mailboxes.region)
 
 
-def pytest_configure():
-    assert b"san_" in LIBRARY.read_bytes(), f"{LIBRARY} was built without a sanitizer."
-    if hasattr(runtime, "__asan_init"):
-        fence_regions()
-        fence_buffers()
-        fence_caches()
-    share_mailboxes()
+assert b"san_" in LIBRARY.read_bytes(), f"{LIBRARY} was built without a sanitizer."
+if hasattr(runtime, "__asan_init"):
+    fence_regions()
+    fence_buffers()
+    fence_caches()
+share_mailboxes()
