@@ -111,6 +111,13 @@ def test_the_first_releases_results_are_kept_whole_and_not_repeated(caplog):
     assert "which weights and flags made 3 of its results" in caplog.text
 
 
+def test_an_empty_input_gives_an_empty_output_and_replaces_no_results(capsys):
+    assert (run([]), OUTPUT.read_text()) == (0, "")
+    assert "holds no requests" in capsys.readouterr().err
+    run([request(0)])
+    assert (run([]), len(samples())) == (1, 1)
+
+
 def test_a_later_release_must_find_the_same_origin():
     shutil.rmtree("model")
     Path("model").mkdir()

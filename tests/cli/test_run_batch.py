@@ -237,7 +237,6 @@ def test_another_batchs_output_is_left_alone(make, loads, capsys):
         ("-o model", "Cannot write the output file"),
         ("-o locked", "Another run is writing"),
         ("-i gone", "Cannot read the input file"),
-        ("-i locked", "holds no requests"),
         ("-i https://files.test/a", "not a URL"),
     ],
 )

@@ -54,8 +54,8 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
             custom_ids[line.id] = line.custom_id
             if line.problem is None:
                 sendable[line.id] = line.adapter
-        if not custom_ids:
-            raise StartError(f"The input file {args.input_file} holds no requests.")
+        if not custom_ids:  # as the last shard of a job may
+            remark(f"The input file {args.input_file} holds no requests.")
         results = Results(args.output_file, custom_ids, _mode_like(args.input_file), cleanup)
         tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Ctrl-C would leak
         origins = Origins(engine_args, service_args)
@@ -77,7 +77,7 @@ def run_batch(engine_args: EngineArgs, service_args: ServiceArgs, args: BatchArg
                 raise StokerError(f"{args.input_file} has changed; run the command again.")
         results.finish()
     remark(f"{tally.summary()} The results are in {args.output_file}.")
-    return int(tally.num_failed == len(custom_ids))
+    return int(0 < tally.num_failed == len(custom_ids))
 
 
 def _mode_like(input_file: str) -> int:
