@@ -445,6 +445,7 @@ flags:
   EngineArgs --disable-radix-cache: switch
   EngineArgs --disable-overlap-schedule: switch
   EngineArgs --sampling-defaults: model openai
+  EngineArgs --reasoning-config: JSON
   EngineArgs --rope-scaling: JSON
   EngineArgs --rope-theta: X
   EngineArgs --speculative-algorithm: --spec-method TEXT
@@ -982,7 +983,6 @@ flags:
   EngineArgs --chat-template-config: 'false'
   EngineArgs --hf-chat-template-name: default
   EngineArgs --reasoning-parser-plugin: 'false'
-  EngineArgs --reasoning-config: 'false'
   EngineArgs --enable-reasoning: 'true'
   EngineArgs --guided-decoding-backend: --grammar-backend VALUE
   EngineArgs --guided-decoding-disable-fallback: switch

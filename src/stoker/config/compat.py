@@ -5,10 +5,22 @@ Those that do nothing here are in `foreign_flags.txt`.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from stoker.config.flags import Translated
-from stoker.config.types import COUNT, JSON, PATH, POSITIVE, SWITCH, TEXT, FlagType, choice, integer
+from stoker.config.types import (
+    COUNT,
+    JSON,
+    PATH,
+    POSITIVE,
+    SWITCH,
+    TEXT,
+    FlagType,
+    Unsupported,
+    choice,
+    integer,
+)
 
 
 def _switch(spelling: str, meaning: str, **fields: Any) -> Translated:
@@ -20,6 +32,14 @@ def key_flag(spellings: str, flag_type: FlagType, field: str, key: str) -> Trans
     """A flag that sets one key of a JSON flag."""
     dotted = f"--{field.replace('_', '-')}.{key}"
     return Translated(spellings, flag_type, dotted, lambda value: {field: {key: value}})
+
+
+def _usual_markers(value: Any) -> dict[str, Any]:
+    given: dict[str, Any] = JSON.convert(value)
+    usual = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
+    if usual | given != usual:
+        raise Unsupported("the markers of reasoning are those of --reasoning-parser")
+    return given
 
 
 _DRAFTS, _GRAMMARS = "speculative_config", "structured_outputs_config"
@@ -81,6 +101,12 @@ ENGINE_FLAGS = (
         choice("model", "openai"),
         "--generation-config auto or vllm",
         lambda source: {"generation_config": "auto" if source == "model" else "vllm"},
+    ),
+    Translated(
+        "--reasoning-config",
+        replace(JSON, convert=_usual_markers),
+        "--reasoning-parser's own markers; only <think> and </think> may be named",
+        lambda _: {},
     ),
     key_flag("--rope-scaling", JSON, "hf_overrides", "rope_scaling"),
     key_flag("--rope-theta", POSITIVE, "hf_overrides", "rope_theta"),
