@@ -61,8 +61,9 @@ def test_parts_in_a_folder_under_each_spelling(hub):
 @pytest.mark.slow
 def test_a_batch_tells_the_files_of_one_commit_apart(hub):
     script = (
-        "from stoker import EngineArgs; from stoker.cli.batch.sources import checkpoint_source\n"
-        "for tag in ('', ':Q2_K'): print(checkpoint_source(EngineArgs('org/tiny' + tag)).digest)"
+        "from stoker import EngineArgs; from stoker.cli.batch.sources import model_sources\n"
+        "for tag in ('', ':Q2_K'):\n"
+        "    print(model_sources(EngineArgs('org/tiny' + tag))['checkpoint'].digest)"
     )
     assert hub.python("-c", script).stdout.split() == [
         f"{COMMIT}:{x}" for x in (USUAL, "tiny-Q2_K.gguf")
