@@ -128,6 +128,7 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    stream_interval: int | None = None  # has no effect: news is passed on as soon as it is read
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = field(default=None, repr=False)  # moves there
 
@@ -135,7 +136,6 @@ class SamplingParams:
     logits_processors: None = _unsupported()
     repetition_detection: None = _unsupported()
     extra_args: None = _unsupported()
-    stream_interval: None = _unsupported()
     flat_logprobs: None = _unsupported()
     skip_clone: None = _unsupported()
     skip_reading_prefix_cache: None = _unsupported()
@@ -238,6 +238,8 @@ class SamplingParams:
                 expected = f"at most {MAX_NAMED_TOKENS} ids"
                 raise invalid("logprob_token_ids", expected, len(named))
             self.logprob_token_ids, self.logprobs = named, len(named) or self.logprobs
+        if self.stream_interval is not None:
+            checked_integer("stream_interval", self.stream_interval, 1)
         if self.truncate_prompt_tokens == 0:
             raise invalid("truncate_prompt_tokens", "at least 1, or -1", 0)
         if not isinstance(self.output_kind, RequestOutputKind):

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from stoker import AsyncLLM, EngineArgs, RequestError, SamplingParams
+from stoker.engine.messages import Beams
 from stoker.llm.async_llm import model_of
 from stoker.llm.request import GenerationRequest
 from stoker.sampling_params import BeamSearchParams
+from tests.engine.fake_model import POISON
+from tests.engine.rig import Rig, request
 from tests.support.checkpoints import random_model, save
 from tests.support.tiers import full, slow
 
@@ -166,3 +169,21 @@ def test_what_a_search_cannot_follow_is_refused_by_name(tiny, fields):
 def test_the_options_are_checked_on_creation(fields):
     with pytest.raises(RequestError, match=next(iter(fields))):
         BeamSearchParams(**{"beam_width": 2, "max_tokens": 4} | fields)
+
+
+def searching(prompt):
+    rig, beams = Rig(), Beams(1.0, None)
+    rig.add(*(request(key, prompt, 5, parent_id=0, beams=beams) for key in range(3)))
+    return rig
+
+
+def test_a_probe_that_fails_ends_all_of_its_search():
+    rig = searching([1, POISON, 2])
+    rig.step()
+    assert [each.finish_reason for [each] in rig.updates.values()] == ["error"] * 3
+    assert not rig.scheduler.has_work
+
+
+def test_an_engine_that_stops_ends_each_of_its_requests_once():
+    ends = searching([1, 2]).scheduler.last_report("abort", None).updates
+    assert [(each.id, each.finish_reason) for each in ends] == [(key, "abort") for key in range(3)]

@@ -35,6 +35,7 @@ BAD = {
     "structured_outputs": [{"regex": "a"}],
     "thinking_token_budget": [-2, *NOT_INTEGERS],
     "logprob_token_ids": [[-1], [1] * 257, 1],
+    "stream_interval": [0, *NOT_INTEGERS],
     "extra_args": [{"a": 1}],
 }
 

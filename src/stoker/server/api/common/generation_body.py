@@ -50,7 +50,6 @@ class GenerationBody(StructureFields, kw_only=True):
         **dict.fromkeys(("tool_choice", "function_call"), ("none",)),
         "suffix": ("",),
         "modalities": (["text"],),
-        "stream_interval": (1,),
     }
     harmless: ClassVar[frozenset[str]] = frozenset(
         (
@@ -71,6 +70,7 @@ class GenerationBody(StructureFields, kw_only=True):
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     detokenize: bool | None = None
+    stream_interval: int | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
 
@@ -129,6 +129,8 @@ class GenerationBody(StructureFields, kw_only=True):
             raise RequestError("prompt_logprobs above 0 cannot be streamed.", "prompt_logprobs")
         if self.best_of not in (1, self.n):
             raise RequestError("best_of is not supported; use n, and choose.", "best_of")
+        if self.stream_interval not in (None, 1):
+            notice("stream_interval has no effect: a stream has a chunk for each token.")
         given = self.given_sampling()
         if self.logprob_token_ids and (given | sampling).get("logprobs") is None:
             raise RequestError("logprob_token_ids needs logprobs.", "logprob_token_ids")
