@@ -175,8 +175,8 @@ python:
   SamplingParams: n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
     seed max_tokens min_tokens thinking_token_budget stop stop_token_ids ignore_eos include_stop_str_in_output
     logprobs logprob_token_ids prompt_logprobs logit_bias allowed_token_ids bad_words detokenize
-    skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens output_kind structured_outputs
-    guided_decoding logits_processors repetition_detection extra_args stream_interval flat_logprobs
+    skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens output_kind stream_interval
+    structured_outputs guided_decoding logits_processors repetition_detection extra_args flat_logprobs
     skip_clone skip_reading_prefix_cache prompt_logprob_token_ids prompt_logprob_start routed_experts_prompt_start
     trace_decode_token_ids watermarking
   SamplingParams.__init__: (*, n=1, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, presence_penalty=0.0,
@@ -184,8 +184,8 @@ python:
     stop=None, stop_token_ids=None, ignore_eos=False, include_stop_str_in_output=False, logprobs=None,
     logprob_token_ids=None, prompt_logprobs=None, logit_bias=None, allowed_token_ids=None, bad_words=None,
     detokenize=True, skip_special_tokens=True, spaces_between_special_tokens=True, truncate_prompt_tokens=None,
-    output_kind=RequestOutputKind.CUMULATIVE, structured_outputs=None, guided_decoding=None,
-    logits_processors=None, repetition_detection=None, extra_args=None, stream_interval=None,
+    output_kind=RequestOutputKind.CUMULATIVE, stream_interval=None, structured_outputs=None,
+    guided_decoding=None, logits_processors=None, repetition_detection=None, extra_args=None,
     flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None, prompt_logprob_token_ids=None,
     prompt_logprob_start=None, routed_experts_prompt_start=None, trace_decode_token_ids=None,
     watermarking=None)
@@ -1430,9 +1430,9 @@ routes:
     n parallel_tool_calls presence_penalty priority prompt prompt_logprobs reasoning reasoning_budget_tokens
     reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_token_strs
     return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids
-    stream stream_options structural_tag structured_outputs temperature thinking thinking_budget
-    thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p truncate_prompt_tokens
-    truncation_side use_beam_search user verbosity
+    stream stream_interval stream_options structural_tag structured_outputs temperature thinking
+    thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p
+    truncate_prompt_tokens truncation_side use_beam_search user verbosity
   POST /unload_lora_adapter: ''
   POST /update_weights: ''
   PUT /update_weights: ''
@@ -1448,10 +1448,10 @@ routes:
     messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
     request_id response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens
-    spaces_between_special_tokens stop stop_token_ids stream stream_options structural_tag structured_outputs
-    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
-    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
-    verbosity
+    spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
+    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
+    truncation_side use_beam_search user verbosity
   POST /v1/chat/completions/batch: add_generation_prompt add_special_tokens allowed_token_ids
     bad_words best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
@@ -1461,18 +1461,18 @@ routes:
     messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
     request_id response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens
-    spaces_between_special_tokens stop stop_token_ids stream stream_options structural_tag structured_outputs
-    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
-    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
-    verbosity
+    spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
+    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
+    truncation_side use_beam_search user verbosity
   POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params
     detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
     guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema
     length_penalty logit_bias logprob_token_ids logprobs lora_path max_thinking_tokens max_tokens
     min_p min_tokens model n presence_penalty priority prompt prompt_logprobs reasoning_budget_tokens
     regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_options
-    structural_tag structured_outputs suffix temperature thinking_budget thinking_budget_tokens
+    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
+    stream_options structural_tag structured_outputs suffix temperature thinking_budget thinking_budget_tokens
     thinking_token_budget top_k top_p truncate_prompt_tokens truncation_side use_beam_search
     user
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
@@ -1489,9 +1489,9 @@ routes:
     presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
     regex repetition_penalty request_id response_format resumption return_token_ids return_tokens_as_token_ids
     seed skip_special_tokens spaces_between_special_tokens stop stop_sequences stop_token_ids
-    stream stream_options structural_tag structured_outputs system temperature thinking thinking_budget
-    thinking_budget_tokens thinking_token_budget thread tool_choice tools top_k top_p truncate_prompt_tokens
-    truncation_side use_beam_search user
+    stream stream_interval stream_options structural_tag structured_outputs system temperature
+    thinking thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice
+    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
   POST /v1/messages/count_tokens: add_generation_prompt allowed_token_ids bad_words best_of
     cache_salt chat_template chat_template_kwargs context_management continue_final_message
     custom_params detokenize documents ebnf echo enable_thinking extra_key frequency_penalty
@@ -1501,9 +1501,10 @@ routes:
     model n output_config output_format presence_penalty priority prompt_logprobs reasoning
     reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
     resumption return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids stream stream_options structural_tag structured_outputs system temperature
-    thinking thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice
-    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
+    stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
+    system temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget
+    thread tool_choice tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search
+    user
   GET /v1/models: ''
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
@@ -1519,9 +1520,9 @@ routes:
     presence_penalty previous_response_id priority prompt_cache_options prompt_logprobs reasoning
     reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
     return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids store stream stream_options structural_tag structured_outputs temperature
-    text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools
-    top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
+    stop stop_token_ids store stream stream_interval stream_options structural_tag structured_outputs
+    temperature text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
+    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
   POST /v1/score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2
