@@ -91,7 +91,7 @@ def test_truncation_keeps_the_tail(model):
     prepared = model.prepare(
         GenerationRequest("x" * 100_000 + "yz", SamplingParams(truncate_prompt_tokens=3))
     )
-    assert (prepared.prompt, model.tokenizer.decode(prepared.prompt_token_ids)) == ("xyz", "xyz")
+    assert (prepared.prompt, model.tokenizer.decode(prepared.prompt_token_ids)) == ("yz", "<s>yz")
     fitted = request(model, [5] * 1000, truncate_prompt_tokens=-1, max_tokens=10)
     assert (len(fitted.prompt_token_ids), fitted.max_tokens) == (CONTEXT - 10, 10)
 

@@ -29,8 +29,10 @@ def prompt_ids(llm, prompt, **keywords):
 def test_a_prompt_is_cut_on_either_side(llm, repeats):
     text = f"xy{'0123456789' * repeats}z"
     whole = llm.get_tokenizer().encode(text)
+    assert prompt_ids(llm, text, truncate_prompt_tokens=6) == [whole[0], *whole[-5:]]
+    left = {"truncation_side": "left"}
     for prompt in (text, whole):
-        assert prompt_ids(llm, prompt, truncate_prompt_tokens=6) == whole[-6:]
+        assert prompt_ids(llm, prompt, truncate_prompt_tokens=6, **left) == whole[-6:]
         right = {"truncation": True, "truncation_side": "right"}
         assert prompt_ids(llm, prompt, max_length=6, **right) == whole[:6]
         assert prompt_ids(llm, prompt, **right) == whole[: CONTEXT - 1]

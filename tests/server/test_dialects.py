@@ -198,7 +198,7 @@ def test_the_top_logprobs_are_the_likeliest_whatever_is_drawn(server):
     ]
     ask = {"prompt": reply["prompt_token_ids"], "logprobs": 1}
     tops = server.json(COMPLETIONS, ask | wild)["choices"][0]["logprobs"]["top_logprobs"]
-    assert [next(iter(each)) for each in tops] == likeliest
+    assert [max(each, key=each.get) for each in tops] == likeliest
     ask = {"input_ids": reply["prompt_token_ids"], "return_logprob": True, "top_logprobs_num": 1}
     ask["sampling_params"] = {"temperature": 2, "sampling_seed": 0, "max_new_tokens": 12}
     tops = server.json("/generate", ask)["meta_info"]["output_top_logprobs"]

@@ -116,12 +116,16 @@ def test_a_suffix_is_put_between_the_vocabulary_s_markers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("side", "count", "kept"), [(None, 2, "cd"), ("right", 3, "ab"), ("right", 1, "")]
+    ("side", "kept"),
+    [(None, [BOS, *b"cd"]), (None, [BOS]), ("left", [*b"bcd"]), ("right", [BOS, *b"ab"])],
 )
-def test_a_truncated_prompt_is_echoed_without_its_added_start_token(parrot, side, count, kept):
-    asked = {"prompt": "abcd", "echo": True, "max_tokens": 0}
-    asked |= {"truncate_prompt_tokens": count, "truncation_side": side}
-    assert parrot.json(COMPLETIONS, asked)["choices"][0]["text"] == kept
+def test_a_truncated_prompt_keeps_its_start_token_and_is_echoed_without_it(parrot, side, kept):
+    asked = {"prompt": "abcd", "echo": True, "max_tokens": 0, "logprobs": 0}
+    asked |= {"truncate_prompt_tokens": len(kept), "truncation_side": side}
+    [choice] = parrot.json(COMPLETIONS, asked | {"return_token_ids": True})["choices"]
+    letters = [chr(each) for each in kept if each != BOS]
+    assert choice["prompt_token_ids"] == kept
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("".join(letters), letters)
 
 
 def test_the_top_logprobs_of_a_completion_begin_with_its_own_token(server):

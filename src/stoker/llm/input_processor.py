@@ -134,7 +134,13 @@ class InputProcessor:
             first = replace(first, parent_id=first.id)
         requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
         return PreparedRequest(
-            encoded.text, encoded.token_ids, params, requests, arrival_time, parsing
+            encoded.text,
+            encoded.token_ids,
+            params,
+            requests,
+            arrival_time,
+            parsing,
+            shown=encoded.shown,
         )
 
     def tokenize(

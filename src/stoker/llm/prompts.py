@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stoker.llm.multimodal import MediaPrompts
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
-_Cut = TypeVar("_Cut", str, list[int])
+_Cut = TypeVar("_Cut", str, range)
 
 
 class _Extras(TypedDict, total=False):
@@ -48,6 +48,7 @@ class EncodedPrompt(Record):
     token_ids: list[int]
     cache_salt: str | None
     media: Sequence[MultimodalItem] = ()
+    shown: Sequence[int] | None = None  # as in `PreparedRequest`
 
 
 class PromptEncoder(Record):
@@ -65,10 +66,13 @@ class PromptEncoder(Record):
         add_special_tokens: bool,
         cache_salt: str | None,
         keep: int | None,
-        side: str,
+        side: str | None,
         room: int,
     ) -> EncodedPrompt:
-        """Cut the prompt's `side` to `keep` tokens. It must leave `room` tokens of the context."""
+        """Cut the prompt's `side` to `keep` tokens. It must leave `room` tokens of the context.
+
+        With no side it loses its start, but for the tokens that the tokenizer has added there.
+        """
         text, ids, salt, data, options = unpack_prompt(prompt)
         salt = salt if cache_salt is None else cache_salt
         if text is not None:
@@ -76,9 +80,9 @@ class PromptEncoder(Record):
         media: Sequence[MultimodalItem] = ()
         if data is not None:
             ids, media = self._expand(text, ids, data, options, add_special_tokens)
-        is_framed = add_special_tokens and ids is None
+        shown, is_framed = None, add_special_tokens and ids is None
         if text is not None and ids is None:
-            ids = self._tokenize(text, add_special_tokens, None if keep is None else side)
+            ids = self._tokenize(text, add_special_tokens, None if keep is None else side or "left")
         token_ids = checked_token_ids("prompt", ids, self.vocab_size)
         if not token_ids:
             raise RequestError("The prompt is empty.", "prompt")
@@ -86,22 +90,26 @@ class PromptEncoder(Record):
             if media:
                 message = "A prompt with images cannot be truncated; shorten it yourself."
                 raise RequestError(message, "truncate_prompt_tokens")
-            token_ids = _kept(token_ids, keep, side)
+            token_ids, shown = self._cut(token_ids, keep, side, is_framed)
             if text is not None:
-                text = self._text_of(token_ids, side, is_framed)
+                text = self.tokenizer.decode([token_ids[at] for at in shown])
         if len(token_ids) + room > self.context:
             raise self._too_long(f"{len(token_ids)} tokens", len(token_ids))
         if salt is not None and not checked_text("cache_salt", salt):
             raise RequestError("cache_salt must not be empty.", "cache_salt")
-        return EncodedPrompt(text and str(text), token_ids, salt, media)
+        return EncodedPrompt(text and str(text), token_ids, salt, media, shown)
 
-    def _text_of(self, kept: list[int], side: str, is_framed: bool) -> str:
-        """The text of a prompt that was cut, without the tokens added at its other end."""
+    def _cut(
+        self, ids: list[int], keep: int, side: str | None, is_framed: bool
+    ) -> tuple[list[int], list[int]]:
+        """The ids that are kept, and the places of those that the tokenizer has not added."""
         frame = self.tokenizer.frame(1) if is_framed else []
         before = next((at for at, slot in enumerate(frame) if slot.text is not None), 0)
-        after = max(0, len(frame) - before - 1)
-        own = kept[: max(0, len(kept) - after)] if side == "left" else kept[before:]
-        return self.tokenizer.decode(own)
+        own = range(before, len(ids) - max(0, len(frame) - before - 1))
+        places = [*_kept(range(len(ids)), keep, side or "left")]
+        if side is None:
+            places[:before] = range(min(before, keep))
+        return [ids[each] for each in places], [at for at, each in enumerate(places) if each in own]
 
     def _expand(
         self, text: str, ids: object, data: object, options: object, add_special_tokens: bool

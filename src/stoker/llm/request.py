@@ -43,7 +43,7 @@ class GenerationRequest(Record):
     # `max_tokens` is clamped to the room that the prompt leaves. Without this, one that is above
     # the whole context is refused.
     clamp_max_tokens: bool = False
-    truncation_side: str = "left"  # which `params.truncate_prompt_tokens` cuts
+    truncation_side: str | None = None  # which `params.truncate_prompt_tokens` cuts
 
 
 class PreparedRequest(Frozen):
@@ -56,6 +56,7 @@ class PreparedRequest(Frozen):
     arrival_time: float
     parser_config: ParserConfig | None = None  # with one, the text is marked for a `ReplyParser`
     lora_request: LoRARequest | None = None
+    shown: Sequence[int] | None = None  # if it was truncated, the places of the tokens of `prompt`
 
     def isolated(self, tenant: int | None) -> PreparedRequest:
         """A copy that shares cached pages and images only within its tenant and its salt."""

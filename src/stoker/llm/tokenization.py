@@ -57,7 +57,7 @@ class Tokenization(Record):
             prompt,
             params,
             add_special_tokens=not isinstance(prompt, ChatPrompt) if adds is None else adds,
-            truncation_side=self.side or "left",
+            truncation_side=self.side,
             priority=priority,
             clamp_max_tokens=True,
         )

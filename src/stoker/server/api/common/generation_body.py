@@ -72,7 +72,7 @@ class GenerationBody(StructureFields, kw_only=True):
     detokenize: bool | None = None
     stream_interval: int | None = None
     truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Literal["left", "right"] | None = None
 
     thinking_token_budget: int | None = None
     thinking_budget_tokens: int | None = None

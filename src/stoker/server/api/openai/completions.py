@@ -128,9 +128,14 @@ class _CompletionWriter(Writer):
         if self.body.echo:
             given, token_ids = state.prepared.prompt, state.prepared.prompt_token_ids
             text = self.tokenizer.decode(token_ids) if given is None else given
-            if self._num_best is not None and state.prompt_logprobs is not None:
+            if self._num_best is not None and (positions := state.prompt_logprobs) is not None:
+                if (shown := state.prepared.shown) is not None:
+                    token_ids, positions = (
+                        [token_ids[x] for x in shown],
+                        [positions[x] for x in shown],
+                    )
                 offsets = self._prompt_offsets(token_ids, text)
-                logprobs = self._logprobs(token_ids, state.prompt_logprobs, offsets)
+                logprobs = self._logprobs(token_ids, positions, offsets)
         return text, logprobs, self.prompt_fields(state)
 
     def _prompt_offsets(self, token_ids: list[int], text: str) -> list[int]:
