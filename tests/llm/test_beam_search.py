@@ -171,6 +171,31 @@ def test_the_options_are_checked_on_creation(fields):
         BeamSearchParams(**{"beam_width": 2, "max_tokens": 4} | fields)
 
 
+@slow
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_searches_that_crowd_each_other_and_are_dropped_find_what_they_find_alone(family, tmp_path):
+    searcher = Searcher(tmp_path, family, max_num_seqs=5, max_num_batched_tokens=24)
+
+    async def search(number):
+        asked = {"n": 1 + number % 4, "max_tokens": 14, "stop_token_ids": STOPS}
+        beams = await searcher.search(prompt=PROMPT[number:] * (1 + number % 3), **asked)
+        return [(each.token_ids, each.logprobs) for each in beams]
+
+    async def compare():
+        alone = [await search(number) for number in range(8)]
+        tasks = [asyncio.create_task(search(number)) for number in range(8) for _ in range(2)]
+        for kept, dropped, expected in zip(tasks[::2], tasks[:0:-2], alone, strict=True):
+            assert await kept == expected
+            dropped.cancel()
+        await searcher.llm.pause_generation(mode="wait")
+        assert searcher.model.stats.kv_cache_usage == 0
+
+    try:
+        asyncio.run(compare())
+    finally:
+        searcher.llm.shutdown()
+
+
 def searching(prompt):
     rig, beams = Rig(), Beams(1.0, None)
     rig.add(*(request(key, prompt, 5, parent_id=0, beams=beams) for key in range(3)))
