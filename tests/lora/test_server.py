@@ -110,6 +110,15 @@ def test_loading_and_unloading(server, adapters):
     assert refusal(server, COMPLETIONS, completion(model="new"))[0] == 404
 
 
+def test_sagemaker_loads_names_and_unloads_one(server, adapters):
+    assert refusal(server, "/adapters", {"name": "new", "src": "/no/such/folder"})[0] == 404
+    server.json("/adapters", {"name": "new", "src": str(adapters[2].folder), "preload": True})
+    named = {"X-Amzn-SageMaker-Adapter-Identifier": "new"}
+    reply = server.json("/invocations", completion(model="base"), headers=named)
+    assert logprob(reply) == best(adapters[2].model)
+    assert "new" not in server.json("/adapters/new", method="DELETE")["loaded_adapters"]
+
+
 def test_the_metric_names_those_in_use(server):
     def wait_for(running):
         deadline = time.monotonic() + PATIENCE_SECONDS

@@ -199,6 +199,15 @@ def test_a_long_list_keeps_its_order_and_a_sparse_text_its_words(embed):
     assert (cut == embed(TEXTS[1])[0]).all()
 
 
+def test_an_invocation_is_answered_by_the_route_of_its_fields(embedder):
+    for path, body, key in (
+        ("/v1/embeddings", {"input": TEXTS[:2]}, "data"),
+        ("/score", {"text_1": QUERY, "text_2": TEXTS[:2]}, "data"),
+        ("/rerank", {"query": QUERY, "documents": TEXTS[:2]}, "results"),
+    ):
+        assert embedder.json("/invocations", body)[key] == embedder.json(path, body)[key]
+
+
 def test_an_embedder_reranks_and_reports(embedder):
     before = embedder.metrics()
     reply = embedder.json("/rerank", {"query": QUERY, "documents": TEXTS[:2]})

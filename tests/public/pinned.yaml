@@ -245,11 +245,13 @@ flags:
   ServerArgs --incremental-streaming-output: --stream-output switch default=False
   ServerArgs --enable-control-routes: switch default=False
   ServerArgs --allow-runtime-lora-updating: switch default=False
+  ServerArgs --max-tokenize-tokens: N
   ServerArgs --enable-log-requests: --log-requests switch default=False
   ServerArgs --models-dir: PATH
   ServerArgs --model-idle-timeout: X
   ServerArgs --host: TEXT default=127.0.0.1
   ServerArgs --port: N default=8000
+  ServerArgs --uds: PATH
   ServerArgs --root-path: --fastapi-root-path PATH
   ServerArgs --api-key: KEY...
   ServerArgs --allowed-hosts: NAME...
@@ -269,6 +271,8 @@ flags:
   ServerArgs --client-timeout: X
   ServerArgs --shutdown-timeout: X
   ServerArgs --watchdog-timeout: X
+  ServerArgs --enable-request-id-headers: switch default=False
+  ServerArgs --enable-tokenizer-info-endpoint: switch default=False
   ServerArgs --otlp-traces-endpoint: TEXT
   ServerArgs --disable-log-stats: switch default=False
   ServerArgs --log-stats-interval: X
@@ -299,7 +303,6 @@ flags:
   ServerArgs --return-input-ids: 'false'
   ServerArgs --return-output-ids: 'false'
   ServerArgs --trust-request-mm-kwargs: switch
-  ServerArgs --max-tokenize-tokens: 0 -1
   ServerArgs --fingerprint-mode: full
   ServerArgs --fingerprint-value: 'false'
   ServerArgs --enable-response-store: switch
@@ -328,13 +331,11 @@ flags:
   ServerArgs --disable-uvicorn-access-log: switch
   ServerArgs --disable-access-log-for-endpoints: VALUE
   ServerArgs --uvicorn-access-log-exclude-prefixes: VALUE...
-  ServerArgs --enable-request-id-headers: switch
   ServerArgs --enable-server-load-tracking: switch
   ServerArgs --decode-log-interval: VALUE
   ServerArgs --otlp-service-name: VALUE
   ServerArgs --admin-api-key: 'false'
   ServerArgs --enable-ssl-refresh: 'false'
-  ServerArgs --uds: 'false'
   ServerArgs --h11-max-incomplete-event-size: '4194304'
   ServerArgs --h11-max-header-count: '256'
   ServerArgs --grpc: --grpc-mode false
@@ -1190,6 +1191,7 @@ flags:
   ServiceArgs --incremental-streaming-output: --stream-output switch default=False
   ServiceArgs --enable-control-routes: switch default=False
   ServiceArgs --allow-runtime-lora-updating: switch default=False
+  ServiceArgs --max-tokenize-tokens: N
   ServiceArgs --enable-log-requests: --log-requests switch default=False
   ServiceArgs --disable-log-requests: switch
   ServiceArgs --max-log-len: VALUE
@@ -1216,7 +1218,6 @@ flags:
   ServiceArgs --return-input-ids: 'false'
   ServiceArgs --return-output-ids: 'false'
   ServiceArgs --trust-request-mm-kwargs: switch
-  ServiceArgs --max-tokenize-tokens: 0 -1
   ServiceArgs --fingerprint-mode: full
   ServiceArgs --fingerprint-value: 'false'
   ServiceArgs --enable-response-store: switch
@@ -1361,11 +1362,13 @@ environment:
 
 routes:
   GET /: ''
+  POST /adapters: ''
+  DELETE /adapters/{name}: ''
   POST /api/chat: format keep_alive logprobs messages model options stream think tools top_logprobs
   POST /api/embed: dimensions input keep_alive model options truncate
   POST /api/embeddings: keep_alive model options prompt
-  POST /api/generate: format images keep_alive logprobs model options prompt raw stream system
-    think top_logprobs
+  POST /api/generate: format images keep_alive logprobs model options prompt raw stream suffix
+    system think top_logprobs
   GET /api/ps: ''
   POST /api/pull: ''
   POST /api/show: ''
@@ -1395,13 +1398,17 @@ routes:
   GET /health_generate: ''
   POST /init_weight_transfer_engine: ''
   POST /init_weights_update_group: ''
+  POST /invocations: ''
   GET /is_paused: ''
   GET /is_sleeping: ''
+  GET /load: ''
   POST /load_lora_adapter: ''
   GET /metrics: ''
   GET /model_info: ''
   POST /pause: ''
   POST /pause_generation: ''
+  GET /ping: ''
+  POST /ping: ''
   POST /pooling: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
     extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
@@ -1433,6 +1440,7 @@ routes:
     stream stream_interval stream_options structural_tag structured_outputs temperature thinking
     thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p
     truncate_prompt_tokens truncation_side use_beam_search user verbosity
+  GET /tokenizer_info: ''
   POST /unload_lora_adapter: ''
   POST /update_weights: ''
   PUT /update_weights: ''
@@ -1511,20 +1519,35 @@ routes:
     documents extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize
     priority prompt_name query raw_scores request_id return_documents return_text texts top_n
     truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
-  POST /v1/responses: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
-    chat_template_kwargs continue_final_message custom_params detokenize documents ebnf echo
-    enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
-    guided_regex guided_whitespace_pattern ignore_eos include include_stop_str_in_output input
-    instructions json_schema length_penalty logit_bias logprob_token_ids lora_path max_output_tokens
+  POST /v1/responses: add_generation_prompt allowed_token_ids background bad_words best_of cache_salt
+    chat_template chat_template_kwargs continue_final_message custom_params detokenize documents
+    ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty grammar guided_choice
+    guided_grammar guided_json guided_regex guided_whitespace_pattern ignore_eos include include_stop_str_in_output
+    input instructions json_schema length_penalty logit_bias logprob_token_ids lora_path max_output_tokens
     max_thinking_tokens max_tokens metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
     presence_penalty previous_response_id priority prompt_cache_options prompt_logprobs reasoning
     reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
     return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
     stop stop_token_ids store stream stream_interval stream_options structural_tag structured_outputs
     temperature text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
-    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
+    tools top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side use_beam_search
+    user
+  POST /v1/responses/input_tokens: add_generation_prompt allowed_token_ids background bad_words
+    best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
+    detokenize documents ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty
+    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include include_stop_str_in_output input instructions json_schema length_penalty
+    logit_bias logprob_token_ids lora_path max_output_tokens max_thinking_tokens max_tokens
+    metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
+    previous_response_id priority prompt_cache_options prompt_logprobs reasoning reasoning_budget_tokens
+    reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
+    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids store stream
+    stream_interval stream_options structural_tag structured_outputs temperature text thinking
+    thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_logprobs
+    top_p truncate_prompt_tokens truncation truncation_side use_beam_search user
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
+  POST /v1/responses/{id}/cancel: ''
   POST /v1/score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2
     dimensions documents extra_key instruction items max_tokens_per_doc max_tokens_per_query
     model normalize priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens
@@ -1542,11 +1565,27 @@ routes:
   GET /weight_version: ''
 
 metrics:
-  vllm:cache_config_info: gauge block_size enable_prefix_caching engine model_name num_gpu_blocks
+  http_request_duration_highr_seconds: histogram
+  http_requests_total: counter
+  process_cpu_seconds_total: counter
+  process_max_fds: gauge
+  process_open_fds: gauge
+  process_resident_memory_bytes: gauge
+  process_start_time_seconds: gauge
+  process_virtual_memory_bytes: gauge
+  python_gc_collections_total: counter generation
+  python_gc_objects_collected_total: counter generation
+  python_gc_objects_uncollectable_total: counter generation
+  python_info: gauge implementation major minor patchlevel version
+  vllm:admission_rejections_total: counter engine model_name reason
+  vllm:cache_config_info: gauge block_size enable_prefix_caching engine kv_cache_max_concurrency
+    kv_cache_size_tokens model_name num_gpu_blocks
   vllm:e2e_request_latency_seconds: histogram engine model_name
+  vllm:engine_sleep_state: gauge engine model_name sleep_state
   vllm:external_prefix_cache_hits_total: counter engine model_name
   vllm:generation_tokens_total: counter engine model_name
   vllm:inter_token_latency_seconds: histogram engine model_name
+  vllm:iteration_tokens_total: histogram engine model_name
   vllm:kv_cache_usage_perc: gauge engine model_name
   vllm:lora_requests_info: gauge engine max_lora model_name running_lora_adapters waiting_lora_adapters
   vllm:model_loads_total: counter engine model_name
@@ -1556,6 +1595,7 @@ metrics:
   vllm:num_requests_refused_total: counter engine model_name
   vllm:num_requests_running: gauge engine model_name
   vllm:num_requests_waiting: gauge engine model_name
+  vllm:num_requests_waiting_by_reason: gauge engine model_name reason
   vllm:prefix_cache_hits_total: counter engine model_name
   vllm:prefix_cache_queries_total: counter engine model_name
   vllm:prompt_tokens_total: counter engine model_name
@@ -1563,6 +1603,7 @@ metrics:
   vllm:request_generation_tokens: histogram engine model_name
   vllm:request_inference_time_seconds: histogram engine model_name
   vllm:request_max_num_generation_tokens: histogram engine model_name
+  vllm:request_num_preemptions: histogram engine model_name
   vllm:request_params_max_tokens: histogram engine model_name
   vllm:request_params_n: histogram engine model_name
   vllm:request_prefill_time_seconds: histogram engine model_name

@@ -194,7 +194,7 @@ def routes():
     found = {}
     for route in ROUTES:
         if route.path == "/" or route.path not in PUBLIC_PATHS:  # the page's own files
-            schema = getattr(route.endpoint, "_schema", None)
+            schema = getattr(getattr(route.endpoint, "action", None), "schema", None)
             fields = [each.encode_name for each in msgspec.structs.fields(schema)] if schema else []
             for method in route.methods - {"HEAD"}:
                 found[f"{method} {route.path_format}"] = " ".join(sorted(fields))

@@ -62,7 +62,7 @@ def test_only_health_metrics_and_the_page_need_no_key():
     paths = {route.path for route in ROUTES} | {"/unknown", "/page/../version", "/health/"}
     open_paths = {path for path in paths if ask(KEYS, path, "GET")[0] != 401}
     page = {path for path in open_paths if path.startswith("/page/") and ".." not in path}
-    assert open_paths - page == {"/", "/health", "/metrics"}
+    assert open_paths - page == {"/", "/health", "/ping", "/metrics"}
 
 
 @pytest.mark.parametrize("settings", [{"host": "0.0.0.0"}, {"allowed_hosts": "llm.test"}])

@@ -67,6 +67,22 @@ def test_a_thinking_budget_on_the_other_routes(qwen, claude):
     assert (status, body["error"]["param"]) == (400, "thinking_budget")
 
 
+def test_a_message_stream_tells_of_the_cache_from_its_start(claude):
+    ask = {"model": "", "messages": user("Something new, and longer than a page."), "max_tokens": 5}
+    size = claude.messages.count_tokens(model="", messages=ask["messages"], system="!").input_tokens
+
+    def split():
+        first, *_, last, _ = claude.messages.create(**ask, system="!", stream=True)
+        names = "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
+        counts = [getattr(first.message.usage, name) for name in names]
+        assert counts == [getattr(last.usage, name) for name in names]
+        assert (first.message.usage.output_tokens, sum(counts)) == (0, size)
+        return counts
+
+    assert split() == [size % 16, 0, size // 16 * 16]
+    assert split()[1] == (size - 1) // 16 * 16
+
+
 def test_thinking_is_off_even_where_the_template_has_no_switch(tmp_path):
     ask = {"messages": user("aaa</think>Done"), "max_tokens": 20}
     with launch(ACTOR, write_family(tmp_path, FAMILIES["qwen_xml"])) as started:

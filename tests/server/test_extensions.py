@@ -113,6 +113,10 @@ def test_a_suffix_is_put_between_the_vocabulary_s_markers(tmp_path):
         assert choice["prompt_token_ids"] == [BOS, 258, ord("a"), 259, ord("b"), 261, 260]
         assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", 261)
         assert server.request(COMPLETIONS, asked | {"echo": True})[0] == 400
+        ollama = server.json(
+            "/api/generate", {"prompt": "a", "suffix": asked["suffix"], "stream": False}
+        )
+        assert (ollama["response"], ollama["done_reason"]) == (choice["text"], "stop")
 
 
 @pytest.mark.parametrize(

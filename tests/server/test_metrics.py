@@ -1,5 +1,6 @@
 """What /metrics counts, and through it, that a client who leaves takes its work along."""
 
+import sys
 from contextlib import closing
 
 import pytest
@@ -11,7 +12,7 @@ ENDLESS = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
 
 
 def growth(before, after):
-    return {name: after[name] - before[name] for name in after}
+    return {name: after[name] - before.get(name, 0) for name in after}
 
 
 def test_a_request_is_counted(parrot):
@@ -33,6 +34,8 @@ def test_a_request_is_counted(parrot):
         "request_max_num_generation_tokens_sum": 5,
         "request_params_max_tokens_sum": 10,
         "request_params_n_sum": 2,
+        "request_num_preemptions_bucket:0.0": 2,
+        "iteration_tokens_total_sum": 2 * (3 + 5),
     }
     assert {name: grown[name] for name in expected} == expected
     queue, prefill, decode, inference = (
@@ -43,6 +46,41 @@ def test_a_request_is_counted(parrot):
     assert inference == pytest.approx(prefill + decode)
     assert grown["e2e_request_latency_seconds_sum"] == pytest.approx(queue + inference)
     assert grown["inter_token_latency_seconds_sum"] == pytest.approx(decode)
+
+
+def test_steps_are_counted_by_their_tokens(parrot):
+    before = parrot.metrics()
+    parrot.json(COMPLETIONS, {"prompt": [*range(100, 140)], "max_tokens": 3})
+    grown = growth(before, parrot.metrics())
+    steps = [grown[f"iteration_tokens_total_bucket:{size}.0"] for size in (1, 32, 64)]
+    assert (steps, grown["iteration_tokens_total_sum"]) == ([2, 2, 3], 43)
+
+
+def test_http_is_counted_by_route_and_never_by_a_clients_words(parrot_folder):
+    body = b'{"prompt": "a", "max_tokens": 1}'
+    with launch(PARROT, parrot_folder, "--api-key", "k", "--root-path", "/llm") as server:
+        server.wait_until_ready()
+        key = {"x-api-key": "k"}
+        replies = [
+            server.request(prefix + COMPLETIONS, body, headers=headers)[1]
+            for prefix, headers in (("", key), ("/llm", key), ("", {}))
+        ]
+        for word in ("one", "two"):
+            server.request(f"/v1/responses/{word}", headers=key)
+            server.request(f"/{word}", method="PATCH", headers=key)
+        server.request("/health")
+        families = text_string_to_metric_families(server.request("/metrics")[1].decode())
+    found = {(x.name, *x.labels.values()): x.value for each in families for x in each.samples}
+    assert {key[1:]: x for key, x in found.items() if key[0] == "http_requests_total"} == {
+        (COMPLETIONS, "POST", "2xx"): 2,
+        (COMPLETIONS, "POST", "4xx"): 1,
+        ("/v1/responses/{id}", "GET", "4xx"): 2,
+        ("none", "other", "4xx"): 2,
+    }
+    assert found["http_request_size_bytes_sum", COMPLETIONS] == 3 * len(body)
+    assert found["http_response_size_bytes_sum", COMPLETIONS] == sum(map(len, replies))
+    assert found["http_request_duration_highr_seconds_count",] == 7
+    assert sys.platform != "linux" or found["process_resident_memory_bytes",] > 2**20
 
 
 def test_drafts_are_counted_and_still_stream_token_by_token(parrot_folder):
@@ -64,6 +102,8 @@ def test_every_sample_has_vllms_prefix_and_labels(server):
     families = text_string_to_metric_families(server.request("/metrics")[1].decode())
     samples = {sample.name: sample for family in families for sample in family.samples}
     for name, sample in samples.items():
+        if name.startswith(("http_", "process_", "python_")):
+            continue
         assert name.startswith("vllm:")
         assert (sample.labels["model_name"], sample.labels["engine"]) == ("smol", "0")
     cache = samples["vllm:cache_config_info"].labels

@@ -153,6 +153,15 @@ def test_keep_alive_is_seconds_or_a_duration(given, seconds):
         _ = OllamaBody(keep_alive=f"{given} days").keep_seconds
 
 
+def test_a_model_that_cannot_think_says_so_in_ollamas_words(client):
+    for think in (True, "high"):
+        with pytest.raises(ollama.ResponseError) as refused:
+            client.chat(MODEL, ASK, think=think)
+        assert refused.value.status_code == 400
+        assert refused.value.error == f'"{MODEL}" does not support thinking'
+    assert client.generate(MODEL, "Hi", think=False, options={"num_predict": 1}).eval_count == 1
+
+
 def test_calls_and_thoughts_are_read_and_go_back_as_they_came(tmp_path):
     family = FAMILIES["hermes"]
     tools = [ollama.Tool(function={"name": k, "parameters": v}) for k, v in TOOLS.items()]
@@ -163,7 +172,9 @@ def test_calls_and_thoughts_are_read_and_go_back_as_they_came(tmp_path):
         message = client.chat(**ask, messages=history).message
         calls = [(each.function.name, each.function.arguments) for each in message.tool_calls]
         assert (message.thinking, message.content, calls) == (THOUGHT, TEXT, CALLS)
-        parts = [each.message for each in client.chat(**ask, messages=history, stream=True)]
+        assert "thinking" in client.show(str(tmp_path)).capabilities
+        lines = client.chat(**ask, messages=history, stream=True, think=True)
+        parts = [each.message for each in lines]
         assert [x for each in parts for x in each.tool_calls or ()] == message.tool_calls
         assert "".join(each.thinking or "" for each in parts) == THOUGHT
         cut = client.chat(**ask, messages=history, options={"num_predict": 110})

@@ -90,7 +90,7 @@ def test_requests_that_came_together_cannot_all_grow():
         assert admission.num_sequences == 4098
     with pytest.raises(TryLater):
         third.take(sequences=1)
-    assert (admission.num_sequences, admission.num_refused) == (0, 1)
+    assert (admission.num_sequences, sum(admission.refusals.values())) == (0, 1)
 
 
 def test_a_thread_stays_taken_after_its_client_has_left():

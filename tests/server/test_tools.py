@@ -115,7 +115,8 @@ class Messages(Chat):
             else:
                 reply = client.messages.create(**ask)
                 type(reply).model_validate(reply.model_dump())
-        assert counted == reply.usage.input_tokens + (reply.usage.cache_read_input_tokens or 0)
+        cached = reply.usage.cache_read_input_tokens, reply.usage.cache_creation_input_tokens
+        assert counted == reply.usage.input_tokens + sum(filter(None, cached))
         calls = [each for each in reply.content if each.type == "tool_use"]
         history.append({"role": "assistant", "content": reply.content})
         results = [{"type": "tool_result", "tool_use_id": x.id, "content": "Sunny"} for x in calls]
@@ -407,7 +408,7 @@ def test_errors_in_anthropics_shape(qwen, fields, status, words):
         {"tool_choice": {"type": "web_search"}},
         {"text": {"format": {"type": "json_schema", "schema": {"type": "integre"}}}},
         {"max_output_tokens": 0},
-        {"background": True},
+        {"top_logprobs": 21},
         {"n": 2},
     ],
     ids=str,

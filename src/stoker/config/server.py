@@ -58,6 +58,9 @@ class ServiceArgs(Settings):
         lambda: os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
         "Let clients load and unload adapters; also VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
     )
+    max_tokenize_tokens: int = option(
+        types.integer(-1), 0, "The most tokens for routes that convert or count them; 0 for any."
+    )
     enable_log_requests: bool = option(
         types.SWITCH, False, "Log a line for each request.", also="--log-requests"
     )
@@ -74,6 +77,7 @@ class ServerArgs(ServiceArgs):
     )
     host: str = option(types.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = option(types.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
+    uds: str | None = option(types.PATH, None, "Listen on this Unix socket, and on no port.")
     root_path: str | None = option(
         types.PREFIX,
         None,
@@ -133,6 +137,12 @@ class ServerArgs(ServiceArgs):
     )
     watchdog_timeout: float = option(
         _SECONDS, 300, "/health fails once a step makes no progress for this long; 0 for never."
+    )
+    enable_request_id_headers: bool = option(
+        types.SWITCH, False, "Give each reply its request's X-Request-Id, or a random one."
+    )
+    enable_tokenizer_info_endpoint: bool = option(
+        types.SWITCH, False, "Serve /tokenizer_info, which shows the chat template."
     )
     otlp_traces_endpoint: str | None = option(
         types.or_none(types.TEXT, "", "none"),

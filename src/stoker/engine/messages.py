@@ -6,6 +6,7 @@ import logging
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from stoker.contracts.batch import Adapter, MultimodalItem, Sampling, TokenLogprobs
@@ -98,6 +99,7 @@ class Update:
     prompt_logprobs: list[TokenLogprobs] | None = None
     num_cached_tokens: int = 0  # of the prompt, when it was first scheduled
     scheduled_at: float = 0.0  # `time.monotonic()` when it was first scheduled
+    num_preemptions: int = 0  # so far
     finish_reason: FinishReason | None = None
     error: str | None = None
     is_invalid: bool = False  # with an error: the request has asked for the impossible
@@ -110,6 +112,7 @@ class EngineStats:
 
     num_running: int = 0
     num_waiting: int = 0
+    num_deferred: int = 0  # those of them that wait for a snapshot or for the disk, not for room
     kv_cache_usage: float = 0.0  # 0 to 1; pages that only the prefix cache holds count as free
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
@@ -120,6 +123,19 @@ class EngineStats:
     num_drafts: int = 0  # times that a sequence's span ended in draft tokens
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_step_tokens: int = 0  # those of prompts that steps have computed, and their outputs
+    steps_by_size: tuple[int, ...] = (0,) * 16  # of up to 1, 2, 4 ... 16,384 such tokens, or more
+
+    def __add__(self, other: EngineStats) -> EngineStats:
+        pairs = ((getattr(self, name), getattr(other, name)) for name in self.__match_args__)
+        sums: Any = (tuple(map(add, a, b)) if isinstance(a, tuple) else a + b for a, b in pairs)
+        return EngineStats(*sums)
+
+    def count_step(self, num_tokens: int) -> None:
+        counts = list(self.steps_by_size)  # a new tuple, as reports share the old one
+        counts[min(max(num_tokens - 1, 0).bit_length(), len(counts) - 1)] += 1
+        self.steps_by_size = tuple(counts)
+        self.num_step_tokens += num_tokens
 
 
 @dataclass(slots=True)

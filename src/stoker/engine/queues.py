@@ -100,6 +100,7 @@ class Queues:
 
     def recall(self) -> None:
         """Those that were set aside wait in their turn again."""
+        self._totals.num_deferred = len(self._aside)
         while self._aside:
             self.waiting.add(self._aside.pop())
 
@@ -108,6 +109,7 @@ class Queues:
         sequence = sequence or self.running[-1]
         self._stop_running(sequence)
         self.waiting.add(sequence)
+        sequence.num_preemptions += 1
         self._totals.num_preemptions += 1
 
     def retire(self, sequence: SequenceState) -> None:

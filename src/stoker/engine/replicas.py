@@ -6,7 +6,6 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import astuple
 from functools import partial
 from itertools import groupby, takewhile
 from typing import Any, Protocol
@@ -82,7 +81,7 @@ class Replicas:
     def stats(self) -> EngineStats:
         if len(self._stats) == 1:
             return self._stats[0]
-        total = EngineStats(*map(sum, zip(*map(astuple, self._stats), strict=True)))
+        total = sum(self._stats, EngineStats())
         total.kv_cache_usage /= max(1, len(self.working))
         return total
 

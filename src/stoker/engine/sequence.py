@@ -63,6 +63,7 @@ class SequenceState:
         self.state_writes: list[tuple[int, int]] = []
         self.page_digests: list[bytes] = []
         self.num_cached_tokens = 0
+        self.num_preemptions = 0
         self.scheduled_at: float | None = None
         self.is_poisoned = False  # whether its pages and states may hold NaN
         self.may_draft = True
@@ -232,7 +233,8 @@ class SequenceState:
         self.next_output, self.num_tokens, self.last_outputs = num_tokens, num_tokens + 1, sample[2]
         self.num_awaited -= 1
         scores, began = [sample[1]] if sample[1] else None, self.scheduled_at or 0.0
-        return Update(request.id, [token_id], scores, None, self.num_cached_tokens, began)
+        cached, preemptions = self.num_cached_tokens, self.num_preemptions
+        return Update(request.id, [token_id], scores, None, cached, began, preemptions)
 
     def accept(self, samples: Sequence[Sample]) -> Update | None:
         """Take in a span's samples. There is no update until the whole prompt is done."""
@@ -328,6 +330,7 @@ class SequenceState:
             prompt_logprobs,
             self.num_cached_tokens,
             self.scheduled_at or 0.0,
+            self.num_preemptions,
             reason,
             error,
         )

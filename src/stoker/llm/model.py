@@ -199,6 +199,11 @@ class Model:
         return ModelConfig.of(self.plan)
 
     @property
+    def can_think(self) -> bool:
+        """Whether its replies may have reasoning. The first answer takes a look at the template."""
+        return self._formats.reasoning is not None
+
+    @property
     def stats(self) -> EngineStats:
         return self.client.replicas.stats
 

@@ -56,6 +56,7 @@ class RequestState:
         self.prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._awaits_first_sample = True
         self.num_cached_tokens = 0
+        self.num_preemptions: dict[int, int] = {}  # of the samples that have ended, by index
         self._scheduled_time: float | None = None
         self._first_token_time: float | None = None
         self._last_token_time: float | None = None
@@ -95,6 +96,7 @@ class RequestState:
         sample.extend(update)
         if sample.finish_reason is not None:
             self.live_ids.remove(update.id)
+            self.num_preemptions[sample.index] = update.num_preemptions
         if self.finished or self._streams():
             self._on_output(self)
         return sample.finish_reason is not None and update.finish_reason is None

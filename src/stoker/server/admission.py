@@ -28,7 +28,7 @@ class Admission:
         self._slots: set[AdmissionSlot] = set()
         self._num_bytes = 0
         self.num_sequences = 0
-        self.num_refused = 0
+        self.refusals = {"max_num_queued_reqs": 0, "max_queued_bytes": 0}  # by the bound
         self.is_closed = False
 
     def __len__(self) -> int:
@@ -74,15 +74,17 @@ class Admission:
 
     def _check_sequences(self, others: int) -> None:
         if others >= self._max_sequences:
-            raise self._refusal(f"{others} sequences", "--max-queued-requests")
+            self.refusals["max_num_queued_reqs"] += 1
+            raise _refusal(f"{others} sequences", "--max-queued-requests")
 
     def _check_bytes(self, others: int) -> None:
         if others >= self._max_bytes:
-            raise self._refusal(f"{others} bytes of requests", "--max-queued-bytes")
+            self.refusals["max_queued_bytes"] += 1
+            raise _refusal(f"{others} bytes of requests", "--max-queued-bytes")
 
-    def _refusal(self, load: str, flag: str) -> TryLater:
-        self.num_refused += 1
-        return TryLater(f"The server is full, with {load}; try again soon, or raise {flag}.")
+
+def _refusal(load: str, flag: str) -> TryLater:
+    return TryLater(f"The server is full, with {load}; try again soon, or raise {flag}.")
 
 
 class AdmissionSlot:

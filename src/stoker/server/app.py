@@ -10,7 +10,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from stoker.errors import StokerError
-from stoker.server.api import control, label_scores, lora, ollama, page, pooling, status, tokens
+from stoker.server.api import (
+    control,
+    label_scores,
+    lora,
+    ollama,
+    page,
+    pooling,
+    sagemaker,
+    status,
+    tokens,
+)
 from stoker.server.api.anthropic import messages
 from stoker.server.api.openai import chat, completions
 from stoker.server.api.openai.responses import routes as responses
@@ -21,7 +31,7 @@ from stoker.server.service import Service
 
 _MODULES = (
     *(completions, chat, responses, messages, generate, pooling, label_scores, tokens),
-    *(ollama, status, control, lora, page),
+    *(ollama, sagemaker, status, control, lora, page),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Generic
+from typing import Any, NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,9 +17,9 @@ from starlette.types import Receive, Scope, Send
 from stoker.llm.thread_pools import Size
 from stoker.server.admission import AdmissionSlot
 from stoker.server.context import RequestContext
-from stoker.server.http.body import AnyBody, BaseBody, parse_body, read_body
+from stoker.server.http.body import AnyBody, BaseBody, fields_in, parse_body, read_body, typed_body
 from stoker.server.http.decoding import in_utf8
-from stoker.server.http.replies import while_connected
+from stoker.server.http.replies import DetachedReply, while_connected
 from stoker.server.served import ServedModel
 from stoker.server.service import Service
 
@@ -40,6 +41,14 @@ def _named_model(service: Service, body: BaseBody) -> ServedModel:
     return service.find(body.model_and_adapter[0])
 
 
+class Action(NamedTuple):
+    """How a request is read, and what answers it."""
+
+    schema: type[Any]
+    handler: Handler[Any]
+    choose: Chooser[Any] = _named_model
+
+
 def post(
     path: str,
     schema: type[AnyBody],
@@ -47,7 +56,7 @@ def post(
     choose: Chooser[AnyBody] = _named_model,
 ) -> Route:
     """A route that gives the model work, and so needs an admission slot."""
-    return Route(path, _Endpoint(schema, handler, choose), methods=["POST"])
+    return Route(path, Endpoint(Action(schema, handler, choose)), methods=["POST"])
 
 
 def service_of(request: Request) -> Service:
@@ -61,30 +70,40 @@ def tenant_of(request: Request) -> int | None:
     return tenant
 
 
+@asynccontextmanager
+async def model_in_query(request: Request) -> AsyncIterator[ServedModel]:
+    """The server's model, loaded. Of several, it is the one that `?model=` names."""
+    service = service_of(request)
+    served = service.find(request.query_params.get("model") if service.residency else None)
+    async with service.using(served):
+        yield served
+
+
 async def short_body(request: Request, schema: type[AnyBody]) -> AnyBody:
     """The body of a route that manages the server, which answers however full it is."""
     data = await read_body(request, service_of(request).client_timeout)
     return parse_body(in_utf8(data) or b"{}", schema)
 
 
-class _Endpoint(Generic[AnyBody]):
+class Endpoint:
     """The ASGI application of one route."""
 
-    def __init__(
-        self, schema: type[AnyBody], handler: Handler[AnyBody], choose: Chooser[AnyBody]
-    ) -> None:
-        self._schema, self._handler, self._choose = schema, handler, choose
+    def __init__(self, action: Action | Callable[[Request, dict[str, Any]], Action]) -> None:
+        """A function picks the action by the body's fields, on any thread."""
+        self.action = action
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         service = service_of(request)
-        with service.admission.slot() as slot:
+        async with AsyncExitStack() as uses:
+            slot = uses.enter_context(service.admission.slot())
             data = await read_body(request, service.client_timeout, slot)
 
             async def answer() -> None:
-                async with AsyncExitStack() as uses:
-                    reply = await self._prepare(request, data, slot, uses)
-                    await reply(scope, receive, send)
+                reply = await self._prepare(request, data, slot, uses)
+                if isinstance(reply, DetachedReply):  # its work keeps the slot and the model
+                    uses.push_async_callback(asyncio.wait, [reply.start()])
+                await reply(scope, receive, send)
 
             await while_connected(answer(), receive)
 
@@ -94,13 +113,15 @@ class _Endpoint(Generic[AnyBody]):
         """`uses` keeps the request's model loaded."""
         service, size, arrived_at = service_of(request), _size(data), time.monotonic()
 
-        def parse() -> tuple[AnyBody, bool]:
-            body = parse_body(in_utf8(data), self._schema, slot)
-            return body, body.has_media
+        def parse() -> tuple[Action, BaseBody, bool]:
+            fields = fields_in(in_utf8(data), slot)
+            action = self.action(request, fields) if callable(self.action) else self.action
+            body = typed_body(fields, action.schema)
+            return action, body, body.has_media
 
-        body, has_media = await service.thread_pools.prepare(parse, size)
+        action, body, has_media = await service.thread_pools.prepare(parse, size)
         data.clear()  # the body's strings take over its share of the slot
-        if isinstance(served := self._choose(service, body), Response):
+        if isinstance(served := action.choose(service, body), Response):
             return served
         await uses.enter_async_context(service.using(served))
         context = RequestContext(
@@ -115,7 +136,7 @@ class _Endpoint(Generic[AnyBody]):
             loaded_at=time.monotonic(),
         )
         return await service.thread_pools.prepare(
-            partial(self._handler, context, body),
+            partial(action.handler, context, body),
             "large" if size == "small" and body.num_samples > _FEW_SAMPLES else size,
             compiles=body.compiles,
             fetches=has_media and served.model.info.takes_media,

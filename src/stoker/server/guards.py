@@ -21,7 +21,7 @@ from stoker.server.app import ROUTES, error_reply
 from stoker.server.errors import HttpError, quoted
 from stoker.server.http.listener import is_loopback
 
-_OPEN_PATHS = PUBLIC_PATHS | {"/health", "/metrics"}
+_OPEN_PATHS = PUBLIC_PATHS | {"/health", "/ping", "/metrics"}
 _ALSO_UNDER_A_PREFIX = ("/api/generate", "/api/version")  # of /api, whose meaning then wins
 # No stranger's name server can answer for these.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")

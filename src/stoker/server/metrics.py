@@ -1,35 +1,24 @@
-"""Prometheus metrics under vLLM's names.
+"""A model's Prometheus metrics, under vLLM's names.
 
-They are plain numbers that only the event loop touches, so a token costs no lock, and
-prometheus_client is not imported before the first scrape.
+They are plain numbers that only the event loop touches, so a token costs no lock.
 """
 
 from __future__ import annotations
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
 
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.llm.deltas import Delta
-from stoker.llm.model import EngineStats, Model, ModelInfo
+from stoker.llm.model import EngineStats, Model
 from stoker.llm.request import PreparedRequest
 from stoker.outputs import RequestMetrics
-from stoker.server.admission import Admission
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
-
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SECONDS = [step * 10**power / 10000 for power in range(7) for step in (10, 15, 25, 50, 75)]
-_TOTALS = (
-    *("prefix_cache_queries", "prefix_cache_hits", "snapshot_misses", "num_preemptions"),
-    *("num_drafts", "num_draft_tokens", "num_accepted_tokens", "num_restored_tokens"),
-)
+_GAUGES = ("num_running", "num_waiting", "num_deferred", "kv_cache_usage", "num_snapshots")
 
 Samples = list[tuple[str, dict[str, str], float]]  # the suffix, labels and value of each
 Family = tuple[str, str, str, Samples]  # its type, name and meaning
@@ -48,6 +37,13 @@ class Histogram:
     def observe(self, value: float, times: int = 1) -> None:
         self.counts[bisect_left(self.bounds, value)] += times
         self.total += value * times
+
+    def family(self, **labels: str) -> Family:
+        limits = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
+        buckets = zip(limits, accumulate(self.counts), strict=True)
+        samples: Samples = [("_bucket", labels | {"le": x}, count) for x, count in buckets]
+        samples += [("_count", labels, sum(self.counts)), ("_sum", labels, self.total)]
+        return "histogram", self.name, self.meaning, samples
 
 
 class Metrics:
@@ -83,17 +79,19 @@ class Metrics:
         )
         self.max_tokens = Histogram("request_params_max_tokens", "A request's max_tokens.", tokens)
         self.n = Histogram("request_params_n", "A request's n.", steps[:5])
+        self.preemptions = Histogram(
+            "request_num_preemptions", "Times that a request was preempted.", [0, *steps[:5]]
+        )
 
     def follow(self, model: Model | None) -> None:
         """The model has been loaded, or unloaded."""
-        self._past = EngineStats(**{name: getattr(self.stats, name) for name in _TOTALS})
+        self._past = replace(self.stats, **{name: getattr(EngineStats(), name) for name in _GAUGES})
         self._model = model
         self.num_loads += model is not None
 
     @property
     def stats(self) -> EngineStats:
-        now = self._model.stats if self._model else EngineStats()
-        return replace(now, **{x: getattr(now, x) + getattr(self._past, x) for x in _TOTALS})
+        return self._past + self._model.stats if self._model else self._past
 
     def families(self) -> Iterator[Family]:
         stats, replicas = self.stats, self._model.engines if self._model else ()
@@ -104,8 +102,12 @@ class Metrics:
             ("num_replicas_working", "Replicas that are loaded and working.", len(replicas)),
         ):
             yield "gauge", name, meaning, [("", {}, value)]
+        deferred = min(stats.num_deferred, stats.num_waiting)  # one may have left since the step
+        waiting = {"capacity": stats.num_waiting - deferred, "deferred": deferred}
+        meaning = "Sequences that wait for room, or for the cache."
+        yield "gauge", "num_requests_waiting_by_reason", meaning, by_label("reason", waiting)
         if self._model:
-            yield from self._cache_families(self._model.info, stats)
+            yield from self._loaded_families(self._model, stats)
 
         for name, meaning, value in (
             ("prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
@@ -120,18 +122,25 @@ class Metrics:
             ("spec_decode_num_accepted_tokens", "Draft tokens kept.", stats.num_accepted_tokens),
         ):
             yield "counter", name, meaning, [("_total", {}, value)]
-        ends = self.finished.items()
-        totals = [("_total", {"finished_reason": reason}, float(count)) for reason, count in ends]
+        totals = by_label("finished_reason", self.finished, "_total")
         yield "counter", "request_success", "Sequences that have ended.", totals
 
-        for each in vars(self).values():
+        sizes = [2**power for power in range(len(stats.steps_by_size) - 1)]
+        steps = Histogram("iteration_tokens_total", "Prompt and output tokens in a step.", sizes)
+        steps.counts, steps.total = list(stats.steps_by_size), stats.num_step_tokens
+        for each in (steps, *vars(self).values()):
             if isinstance(each, Histogram):
-                yield "histogram", each.name, each.meaning, _histogram_samples(each)
+                yield each.family()
 
-    def _cache_families(self, info: ModelInfo, stats: EngineStats) -> Iterator[Family]:
+    def _loaded_families(self, model: Model, stats: EngineStats) -> Iterator[Family]:
+        info, control = model.info, model.control
+        longest = model.plan.cache.pages_needed(info.max_model_len, info.max_num_batched_tokens)
+        concurrency = info.num_pages / max(1, longest)  # of sequences that fill the context
         cache = {
             "block_size": str(PAGE_TOKENS),
             "num_gpu_blocks": str(info.num_pages),
+            "kv_cache_size_tokens": str(int(concurrency * info.max_model_len)),
+            "kv_cache_max_concurrency": f"{concurrency:.2f}",
             "enable_prefix_caching": str(info.args.enable_prefix_caching),
         }
         if info.num_slots:
@@ -143,6 +152,18 @@ class Metrics:
         yield "gauge", "cache_config_info", "The layout of the KV cache.", [("", cache, 1)]
         adapters = [("", self._adapter_labels(info.max_loras), time.time())]
         yield "gauge", "lora_requests_info", "Adapters in use, and when.", adapters
+        is_away = "weights" in control.asleep
+        sleep = {
+            "awake": not control.asleep,
+            "weights_offloaded": is_away and control.has_weights,
+            "discard_all": is_away and not control.has_weights,
+        }
+        yield (
+            "gauge",
+            "engine_sleep_state",
+            "1 for the present state.",
+            by_label("sleep_state", sleep),
+        )
 
     def _adapter_labels(self, max_loras: int) -> dict[str, str]:
         """A request counts as running from its first token."""
@@ -153,47 +174,8 @@ class Metrics:
         return labels
 
 
-class Registry(NamedTuple):
-    """All of a server's metrics, as prometheus_client takes them."""
-
-    models: Sequence[Metrics]
-    admission: Admission
-
-    def render(self) -> bytes:
-        from prometheus_client import generate_latest
-
-        return generate_latest(self)
-
-    def collect(self) -> Iterable[Metric]:
-        from prometheus_client import Metric
-
-        owners = [(each.model_name, each.families()) for each in self.models]
-        # Several models share the admission, which then goes under no name.
-        owners.append((owners[0][0] if len(owners) == 1 else "", self._admission_families()))
-        found: dict[str, Metric] = {}
-        for model_name, families in owners:
-            common = {"model_name": model_name, "engine": "0"}
-            for kind, name, meaning, samples in families:
-                family = found.setdefault(name, Metric(f"vllm:{name}", meaning, kind))
-                for suffix, labels, value in samples:
-                    family.add_sample(family.name + suffix, common | labels, value)
-        return found.values()
-
-    def _admission_families(self) -> Iterator[Family]:
-        admitted, refused = self.admission.num_sequences, self.admission.num_refused
-        yield "gauge", "num_requests_admitted", "Sequences admitted.", [("", {}, admitted)]
-        meaning = "Requests refused as too many."
-        yield "counter", "num_requests_refused", meaning, [("_total", {}, refused)]
-
-
-def _histogram_samples(histogram: Histogram) -> Samples:
-    limits = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-    buckets = zip(limits, accumulate(histogram.counts), strict=True)
-    return [
-        *(("_bucket", {"le": limit}, count) for limit, count in buckets),
-        ("_count", {}, sum(histogram.counts)),
-        ("_sum", {}, histogram.total),
-    ]
+def by_label(label: str, values: Mapping[str, float], suffix: str = "") -> Samples:
+    return [(suffix, {label: key}, value) for key, value in values.items()]
 
 
 class RequestMeter:
@@ -230,6 +212,7 @@ class RequestMeter:
             if delta.finish_reason is not None:
                 self.finish_reasons.append(delta.finish_reason)
                 metrics.finished[delta.finish_reason] += 1
+                metrics.preemptions.observe(delta.state.num_preemptions.get(delta.index, 0))
                 self._count_sample(delta.index, times)
         if len(self.finish_reasons) == len(self.lengths):
             metrics.longest.observe(max(self.lengths))

@@ -72,7 +72,7 @@ def _run(
         "chat": f"open {listener.url}{listener.args.root_path or ''}/ in a browser",
         "time": f"ready in {time.monotonic() - started_at:.2f} s",
     }
-    if not any(each.card.generates for each in server.service.models):
+    if listener.args.uds or not any(each.card.generates for each in server.service.models):
         del lines["chat"]
     rows = (f"  {label:<8} {line}" for label, line in lines.items())
     print(f"stoker {__version__}", *rows, sep="\n", flush=True)

@@ -13,6 +13,7 @@ from stoker.server.admission import Admission
 from stoker.server.errors import HttpError, listed, quoted
 from stoker.server.served import ServedModel
 from stoker.server.store import Store
+from stoker.server.traffic import Traffic
 
 if TYPE_CHECKING:
     from stoker.llm.listing import Listing
@@ -31,6 +32,7 @@ class Service:
         self.args = args
         self.thread_pools = ThreadPools(_WAITING_THREADS)
         self.responses = Store(args.responses_store_bytes)
+        self.traffic = Traffic()
         self.residency: Residency | None = None
         if isinstance(models, Model):
             self.models = [_resident(models, args)]

@@ -1,13 +1,17 @@
-"""Finished responses, kept so that later requests can refer to them."""
+"""Responses, kept so that later requests can refer to them."""
 
 from __future__ import annotations
 
 import copy
 import threading
 from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from stoker.server.jobs import Job
+
 _OVERHEAD_BYTES = 400  # of an entry's key, its three objects and its place in the map
+_EVENT_BYTES = 48  # of a `bytes` and a pointer to it
 
 
 class Stored(NamedTuple):
@@ -15,10 +19,13 @@ class Stored(NamedTuple):
 
     input: bytes
     response: bytes
+    is_background: bool = False
+    events: Sequence[bytes] = ()  # of one that was streamed in the background
 
     @property
     def size(self) -> int:
-        return len(self.input) + len(self.response) + _OVERHEAD_BYTES
+        events = sum(map(len, self.events)) + _EVENT_BYTES * len(self.events)
+        return len(self.input) + len(self.response) + events + _OVERHEAD_BYTES
 
 
 class _Shelf:
@@ -27,6 +34,7 @@ class _Shelf:
     def __init__(self) -> None:
         self.entries: OrderedDict[str, Stored] = OrderedDict()
         self.size = 0
+        self.jobs: dict[str, Job] = {}
 
     def drop(self, key: str) -> None:
         if entry := self.entries.pop(key, None):
@@ -53,15 +61,29 @@ class Store:
             view._own = self._shelves[tenant]
         return view
 
+    @property
+    def jobs(self) -> dict[str, Job]:
+        """The background responses that still run. Their admission slots count their memory."""
+        return self._own.jobs
+
+    def could_hold(self, entry: Stored) -> bool:
+        size = entry.size
+        with self._lock:
+            return self._could_hold(size)
+
+    def _could_hold(self, size: int) -> bool:
+        others = (each for each in self._shelves.values() if each is not self._own)
+        return sum(min(each.size, size) for each in others) + size <= self._max_bytes
+
     def put(self, key: str, entry: Stored) -> bool:
         """Store an entry under a new key. Returns whether it fits at all."""
+        size = entry.size
         with self._lock:
-            shelves = self._shelves.values()
-            kept = sum(min(each.size, entry.size) for each in shelves if each is not self._own)
-            if kept + entry.size > self._max_bytes:
+            if not self._could_hold(size):
                 return False
+            shelves = self._shelves.values()
             self._own.entries[key] = entry
-            self._own.size += entry.size
+            self._own.size += size
             while sum(each.size for each in shelves) > self._max_bytes:
                 fullest = max(shelves, key=lambda each: each.size)
                 fullest.drop(next(iter(fullest.entries)))

@@ -17,8 +17,9 @@ import uvloop
 from starlette.types import ASGIApp
 
 from stoker.llm.model import Model
-from stoker.server.app import create_app
+from stoker.server.app import ROUTES, create_app
 from stoker.server.guards import guarded
+from stoker.server.headers import with_load_reports, with_request_ids
 from stoker.server.http.connection import Connection
 from stoker.server.http.listener import BACKLOG, Listener, allow_many_connections
 from stoker.server.service import Service
@@ -49,14 +50,15 @@ class WebServer(uvicorn.Server):
         self._max_open_files = allow_many_connections()
         self._has_warned_of_files = False
         connection: Any = self._connect
-        app: ASGIApp = create_app(self.service)
+        app: ASGIApp = with_load_reports(create_app(self.service), self.service)
         if listener.tracing:
             for served in self.service.models:
                 served.metrics.on_end = listener.tracing.record
             app = listener.tracing.around(app)
+        app = self.service.traffic.around(guarded(app, args), ROUTES, args.root_path or "")
         super().__init__(
             uvicorn.Config(
-                guarded(app, args),
+                with_request_ids(app) if args.enable_request_id_headers else app,
                 interface="asgi3",
                 http=connection,
                 ws="none",

@@ -62,6 +62,10 @@ class Control:
     def is_stopped(self) -> bool:
         return self.is_paused or bool(self.asleep)
 
+    @property
+    def has_weights(self) -> bool:
+        return self._refusal is None
+
     def check(self, *, blocks: bool = False) -> None:
         """Raises if a request would fail, or if it `blocks` a caller who may be the one to wake."""
         if blocks and self.asleep:

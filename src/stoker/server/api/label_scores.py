@@ -14,8 +14,8 @@ from stoker.sampling_params import SamplingParams
 from stoker.server import footprint
 from stoker.server.admission import check_sequences
 from stoker.server.api.common import Json
+from stoker.server.api.common.counting import MAX_TEXT_BYTES
 from stoker.server.api.common.logprobs import floored
-from stoker.server.api.tokens import MAX_TEXT_BYTES
 from stoker.server.choices import Choices
 from stoker.server.context import RequestContext, fields_named
 from stoker.server.endpoint import post

@@ -1,10 +1,12 @@
-"""Loading and unloading LoRA adapters while serving, as vLLM and SGLang do."""
+"""Loading and unloading LoRA adapters while serving, as vLLM, SGLang and SageMaker do."""
 
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from functools import partial
+from typing import Annotated, ClassVar
 
 import msgspec
 from starlette.requests import Request
@@ -14,7 +16,7 @@ from starlette.routing import Route
 from stoker.errors import RequestError
 from stoker.lora.request import LoRARequest
 from stoker.server.endpoint import service_of, short_body
-from stoker.server.errors import HttpError
+from stoker.server.errors import HttpError, quoted
 from stoker.server.http.body import AnyBody, Body
 from stoker.server.http.replies import JsonReply
 from stoker.server.served import ServedModel
@@ -35,6 +37,15 @@ class LoadBody(UnloadBody, kw_only=True):
     load_inplace: bool = False
 
 
+class SagemakerBody(Body, kw_only=True):
+    """The body of /adapters."""
+
+    harmless: ClassVar[frozenset[str]] = frozenset(("preload", "pin"))
+
+    name: Name
+    src: Name
+
+
 async def load(served: ServedModel, body: LoadBody) -> str:
     name, adapters = body.lora_name, served.model.adapters
     if name in served.names:
@@ -44,9 +55,11 @@ async def load(served: ServedModel, body: LoadBody) -> str:
             f"The adapter {name!r} has already been loaded; set load_inplace to replace it.",
             "lora_name",
         )
+    if os.path.isabs(body.lora_path) and not os.path.lexists(body.lora_path):  # noqa: PTH117
+        raise HttpError(404, f"There is no folder {quoted(body.lora_path)}.", "lora_path")
     request = LoRARequest(name, max(adapters.ids, default=0) + 1, body.lora_path)
     await asyncio.to_thread(adapters.add, request)
-    return f"Success: the adapter {name!r} is loaded."
+    return f"Success: the adapter {name!r} was loaded successfully."
 
 
 async def unload(served: ServedModel, body: UnloadBody) -> str:
@@ -54,16 +67,28 @@ async def unload(served: ServedModel, body: UnloadBody) -> str:
     if name not in adapters.named:
         raise HttpError(404, f"The adapter {name!r} is not loaded.", "lora_name")
     adapters.remove(adapters.named[name].request.lora_int_id)
-    return f"Success: the adapter {name!r} is unloaded."
+    return f"Success: the adapter {name!r} was unloaded successfully."
+
+
+async def _sagemakers_load(request: Request) -> LoadBody:
+    body = await short_body(request, SagemakerBody)
+    return LoadBody(lora_name=body.name, lora_path=body.src)
+
+
+async def _sagemakers_unload(request: Request) -> UnloadBody:
+    return UnloadBody(lora_name=request.path_params["name"])
 
 
 def _route(
-    path: str, schema: type[AnyBody], change: Callable[[ServedModel, AnyBody], Awaitable[str]]
+    path: str,
+    read: Callable[[Request], Awaitable[AnyBody]],
+    change: Callable[[ServedModel, AnyBody], Awaitable[str]],
+    method: str = "POST",
 ) -> Route:
     async def answer(request: Request) -> Response:
         if not service_of(request).args.allow_runtime_lora_updating:
             raise HttpError(404, f"The route {path} needs --allow-runtime-lora-updating.")
-        served, body = service_of(request).served, await short_body(request, schema)
+        served, body = service_of(request).served, await read(request)
         async with served.changing_adapters:
             message = await change(served, body)
         if path.startswith("/v1/"):
@@ -72,10 +97,14 @@ def _route(
         loaded = {name: each.request.lora_path for name, each in named.items()}
         return JsonReply({"success": True, "error_message": "", "loaded_adapters": loaded})
 
-    return Route(path, answer, methods=["POST"])
+    return Route(path, answer, methods=[method])
 
 
 ROUTES = [
-    *(_route(f"{prefix}/load_lora_adapter", LoadBody, load) for prefix in ("/v1", "")),
-    *(_route(f"{prefix}/unload_lora_adapter", UnloadBody, unload) for prefix in ("/v1", "")),
+    _route("/v1/load_lora_adapter", partial(short_body, schema=LoadBody), load),
+    _route("/v1/unload_lora_adapter", partial(short_body, schema=UnloadBody), unload),
+    _route("/load_lora_adapter", partial(short_body, schema=LoadBody), load),
+    _route("/unload_lora_adapter", partial(short_body, schema=UnloadBody), unload),
+    _route("/adapters", _sagemakers_load, load),
+    _route("/adapters/{name}", _sagemakers_unload, unload, "DELETE"),
 ]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
 
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -16,10 +15,10 @@ from stoker.llm.model import Model
 from stoker.llm.request import GenerationRequest
 from stoker.pooling_params import PoolingParams
 from stoker.sampling_params import SamplingParams
-from stoker.server.endpoint import service_of
+from stoker.server.endpoint import model_in_query, service_of
 from stoker.server.errors import HttpError
 from stoker.server.http.replies import JsonReply
-from stoker.server.metrics import CONTENT_TYPE, Registry
+from stoker.server.registry import CONTENT_TYPE, Registry
 from stoker.server.served import ServedModel
 from stoker.server.service import Service
 
@@ -96,21 +95,12 @@ async def _probe(model: Model) -> None:
 
 
 async def model_info(request: Request) -> Response:
-    async with _asked_about(request) as served:
+    async with model_in_query(request) as served:
         return JsonReply(_model_info(served))
 
 
-@asynccontextmanager
-async def _asked_about(request: Request) -> AsyncIterator[ServedModel]:
-    """Of several models, the one that `?model=` names."""
-    service = service_of(request)
-    served = service.find(request.query_params.get("model") if service.residency else None)
-    async with service.using(served):
-        yield served
-
-
 async def server_info(request: Request) -> Response:
-    async with _asked_about(request) as served:
+    async with model_in_query(request) as served:
         return JsonReply(_model_info(served) | _settings(served))
 
 
@@ -155,13 +145,18 @@ async def flush_cache(request: Request) -> Response:
     return PlainTextResponse("Cache flushed.\n")
 
 
+async def load(request: Request) -> Response:
+    return JsonReply({"server_load": len(service_of(request).admission)})
+
+
 async def version(_request: Request) -> Response:
     return JsonReply({"version": __version__})
 
 
 async def metrics(request: Request) -> Response:
     service = service_of(request)
-    registry = Registry([each.metrics for each in service.models], service.admission)
+    owners = [each.metrics for each in service.models]
+    registry = Registry(owners, service.admission, service.traffic)
     return Response(registry.render(), media_type=CONTENT_TYPE)
 
 
@@ -169,6 +164,8 @@ ROUTES = [
     Route("/v1/models", models),
     Route("/v1/models/{id:path}", model),
     Route("/health", health),
+    Route("/ping", health, methods=["GET", "POST"]),
+    Route("/load", load),
     Route("/version", version),
     Route("/metrics", metrics),
     Route("/health_generate", health_generate),

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize"""
+"""POST /tokenize and /detokenize, and GET /tokenizer_info"""
 
 from __future__ import annotations
 
@@ -6,27 +6,30 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
+from stoker.config.server import ServerArgs
 from stoker.errors import RequestError
 from stoker.llm.request import ChatPrompt
 from stoker.sampling_params import checked_token_ids
+from stoker.server.api.common.counting import MAX_TEXT_BYTES, check_count
 from stoker.server.api.common.transcript import holds_media
 from stoker.server.api.openai.chat import ChatOptions
 from stoker.server.context import RequestContext
-from stoker.server.endpoint import post
+from stoker.server.endpoint import model_in_query, post, service_of
+from stoker.server.errors import HttpError
 from stoker.server.http.body import Body
 from stoker.server.http.replies import JsonReply
 
-# No context bounds these routes, and tokenising takes a hundred times the text's memory.
-MAX_TEXT_BYTES = 2**22
 MAX_TOKENS = 2**20
 
 
 class TokenizeBody(ChatOptions, kw_only=True):
     """The body of /tokenize: a prompt, or a chat."""
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"functions": ([],)}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
@@ -54,6 +57,7 @@ def tokenize(context: RequestContext, body: TokenizeBody) -> Response:
         raise RequestError("Exactly one of prompt and messages is required.", "prompt")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     ids = context.tokenize(prompt, add_special_tokens=special, max_bytes=MAX_TEXT_BYTES)
+    check_count(context, len(ids))
     spellings = (
         context.model.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
     )
@@ -70,10 +74,31 @@ def tokenize(context: RequestContext, body: TokenizeBody) -> Response:
 def detokenize(context: RequestContext, body: DetokenizeBody) -> Response:
     vocab_size = max(len(context.model.tokenizer), context.model.info.vocab_size)
     ids = checked_token_ids("tokens", body.tokens, vocab_size)
+    check_count(context, len(ids))
     return JsonReply({"prompt": context.model.tokenizer.decode(ids)})
 
 
+async def tokenizer_info(request: Request) -> Response:
+    """Fields of a `tokenizer_config.json`, for the tokenizer as it is served."""
+    args = service_of(request).args
+    if not (isinstance(args, ServerArgs) and args.enable_tokenizer_info_endpoint):
+        raise HttpError(404, "The route /tokenizer_info needs --enable-tokenizer-info-endpoint.")
+    async with model_in_query(request) as served:
+        tokenizer = served.model.tokenizer
+        return JsonReply(
+            {
+                "tokenizer_class": "PreTrainedTokenizerFast",  # which reads any tokenizer.json
+                "name_or_path": served.card.args.tokenizer or served.card.args.model,
+                "model_max_length": served.card.max_model_len,
+                "added_tokens_decoder": tokenizer.added_tokens,
+                "chat_template": tokenizer.chat_template,
+                **tokenizer.special_tokens_map,
+            }
+        )
+
+
 ROUTES = [
+    Route("/tokenizer_info", tokenizer_info),
     post("/tokenize", TokenizeBody, tokenize),
     post("/detokenize", DetokenizeBody, detokenize),
 ]

@@ -22,6 +22,8 @@ from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode, with_intege
 MAX_BODY_BYTES = 32 * 2**20
 MAX_LABEL_LENGTH = 512  # each chunk repeats the id, and the engine hashes the salt for each choice
 
+DRAWN_ID = "x-stoker-request-id"  # a header that the server adds, with the id that it will report
+
 Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)]
 
 _MAX_UNCOUNTED_BYTES = 2**16  # of a body that has no admission slot
@@ -76,7 +78,7 @@ AnyBody = TypeVar("AnyBody", bound=BaseBody)
 
 def request_name(headers: Headers, given: str | None) -> str:
     """A request's id: its `X-Request-Id`, the one in its body, or a random one."""
-    name = headers.get("x-request-id") or given or os.urandom(16).hex()
+    name = headers.get("x-request-id") or given or headers.get(DRAWN_ID) or os.urandom(16).hex()
     if len(name) > MAX_LABEL_LENGTH:
         message = f"X-Request-Id may hold at most {MAX_LABEL_LENGTH} characters."
         raise RequestError(message, "request_id")
@@ -125,11 +127,19 @@ def _check_size(size: int, most: int) -> None:
 def parse_body(
     data: bytes | bytearray, schema: type[AnyBody], slot: AdmissionSlot | None = None
 ) -> AnyBody:
-    """Decodes a body into `schema`. Nulls are dropped at every level, so that defaults apply."""
+    return typed_body(fields_in(data, slot), schema)
+
+
+def fields_in(data: bytes | bytearray, slot: AdmissionSlot | None) -> dict[str, Any]:
+    """The fields of a body that are not null."""
     fields = decode(data, slot)
     if not isinstance(fields, dict):
         raise SchemaError("The body must be a JSON object.")
-    present = {name: value for name, value in fields.items() if value is not None}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def typed_body(present: dict[str, Any], schema: type[AnyBody]) -> AnyBody:
+    """The fields as a `schema`. Nulls are dropped at every level, so that defaults apply."""
     for name, value in present.items():
         _tidy(value, name, MAX_DEPTH, keep_nulls=name in schema.keeps_nulls)
         if name in schema.unsupported and value not in schema.unsupported[name]:

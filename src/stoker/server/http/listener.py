@@ -8,6 +8,7 @@ import os
 import resource
 import socket
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.config.server import ServerArgs
@@ -41,7 +42,7 @@ class Listener:
                 "a key, or unset it for an open server."
             )
         with problems.gathering():
-            self.sockets = listen(args.host, args.port)
+            self.sockets = [listen_unix(args.uds)] if args.uds else listen(args.host, args.port)
         with problems.gathering():
             if any(value for name, value in vars(args).items() if name.startswith("ssl_")):
                 from stoker.server.http.tls import tls_context
@@ -56,6 +57,8 @@ class Listener:
 
     @property
     def url(self) -> str:
+        if self.args.uds:
+            return f"unix:{self.args.uds}"
         return _url(self.sockets[0], "https" if self.tls else "http")
 
     @property
@@ -68,11 +71,14 @@ class Listener:
     @property
     def _is_for_others(self) -> bool:
         """Whether other machines can reach it. --allowed-hosts implies a proxy that can."""
-        return bool(self.args.allowed_hosts) or not is_loopback(self.args.host)
+        args = self.args
+        return bool(args.allowed_hosts) or not (args.uds or is_loopback(args.host))
 
     def close(self) -> None:
         for each in self.sockets:
             each.close()
+        if self.sockets and self.args.uds:
+            Path(self.args.uds).unlink(missing_ok=True)
         if self.tracing:
             self.tracing.close()
 
@@ -119,6 +125,19 @@ def listen(host: str, port: int) -> list[socket.socket]:
             "every interface."
         )
     return sockets
+
+
+def listen_unix(path: str) -> socket.socket:
+    """Listen on a Unix socket. It replaces one that a server has left behind, and no other file."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)  # or a server whose backlog is full would hold it up
+            if Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:
+                Path(path).unlink()
+        return socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise StartError(f"Cannot listen on {path!r} ({reason}); check --uds.") from None
 
 
 def allow_many_connections() -> int:

@@ -69,6 +69,18 @@ class LateJsonReply(Response):
         await reply(scope, receive, send)
 
 
+class DetachedReply(Response):
+    """A response about work that goes on when it has been sent, or when its client has left."""
+
+    def __init__(self, start: Callable[[], asyncio.Task[None]], reply: Response) -> None:
+        """The endpoint calls `start` on the event loop, before `reply` is sent."""
+        self.start = start
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._reply(scope, receive, send)
+
+
 def event(data: object) -> bytes:
     return b"data: %b\n\n" % _encode(data)
 

@@ -15,9 +15,9 @@ from stoker.server.api.anthropic.context_management import ContextManagement
 from stoker.server.api.anthropic.reply import MessageWriter
 from stoker.server.api.common import Json
 from stoker.server.api.common.blocks import BlocksBody
+from stoker.server.api.common.counting import check_count, count_tokens
 from stoker.server.api.common.sampling import StopStrings
 from stoker.server.api.common.transcript import holds_media
-from stoker.server.api.tokens import MAX_TEXT_BYTES
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import post
 from stoker.server.errors import UnsupportedThreadError
@@ -73,6 +73,7 @@ class CountBody(BlocksBody, kw_only=True):
         **BlocksBody.unsupported,
         "container": ({},),
         "compaction": (),
+        "top_logprobs": (0,),
     }
     harmless: ClassVar[frozenset[str]] = BlocksBody.harmless | {
         *("cache_control", "diagnostics", "billing_policy", "inference_geo", "speed"),
@@ -129,7 +130,7 @@ class CountBody(BlocksBody, kw_only=True):
 
         messages = merge_turns(reader.messages)
         for edit in self.context_management.edits:
-            messages = edit.apply(messages, lambda some: _num_tokens(context, converse(some)))
+            messages = edit.apply(messages, lambda some: count_tokens(context, converse(some)))
         return converse(messages)
 
     def _refuse_hosted_state(self) -> None:
@@ -168,15 +169,12 @@ def create(context: RequestContext, body: MessagesBody) -> Response:
     return MessageWriter(choices).reply(body.stream)
 
 
-def count_tokens(context: RequestContext, body: CountBody) -> Response:
-    return JsonReply({"input_tokens": _num_tokens(context, body.to_chat(context))})
-
-
-def _num_tokens(context: RequestContext, chat: ChatPrompt) -> int:
-    return len(context.tokenize(chat, add_special_tokens=False, max_bytes=MAX_TEXT_BYTES))
+def count(context: RequestContext, body: CountBody) -> Response:
+    num_tokens = count_tokens(context, body.to_chat(context))
+    return JsonReply({"input_tokens": check_count(context, num_tokens)})
 
 
 ROUTES = [
     post("/v1/messages", MessagesBody, create),
-    post("/v1/messages/count_tokens", CountBody, count_tokens),
+    post("/v1/messages/count_tokens", CountBody, count),
 ]

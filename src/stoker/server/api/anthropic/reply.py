@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stoker.server.api.common import Json
 from stoker.server.api.common.blocks import BlockWriter, OutputBlock
+from stoker.server.choices import Choices
 from stoker.server.errors import describe
 
 _SIGNATURE = "unsigned"  # clients drop thinking that has none, and nothing here checks one
@@ -14,8 +15,14 @@ class MessageWriter(BlockWriter):
 
     call_id_prefix = "toolu_"
 
+    def __init__(self, choices: Choices) -> None:
+        super().__init__(choices)
+        # The prompt's cache hits are known only then.
+        self.opens_late = choices.context.args.enable_prompt_tokens_details
+
     def opening(self) -> list[Json]:
-        return [{"type": "message_start", "message": self.whole()}]
+        message = self.whole() | {"usage": self._usage() | {"output_tokens": 0}}
+        return [{"type": "message_start", "message": message}]
 
     def begun(self, block: OutputBlock) -> list[Json]:
         empty = _written(block) | ({"signature": ""} if block.kind == "reasoning" else {})
@@ -65,15 +72,17 @@ class MessageWriter(BlockWriter):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self) -> Json:
-        """The counts, in which tokens from the cache are not among `input_tokens`."""
-        usage = {
-            "input_tokens": self.choices.num_prompt_tokens,
-            "output_tokens": self.choices.num_completion_tokens,
+        """With details, `input_tokens` are only those that neither leave nor enter the cache."""
+        context, given = self.choices.context, self.choices.num_prompt_tokens
+        usage = {"input_tokens": given, "output_tokens": self.choices.num_completion_tokens}
+        if not context.args.enable_prompt_tokens_details:
+            return usage
+        read, written = self.choices.num_cached_tokens, self.choices.num_newly_cached_tokens
+        return usage | {
+            "input_tokens": given - read - written,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": written,
         }
-        if self.choices.context.args.enable_prompt_tokens_details:
-            usage["input_tokens"] -= self.choices.num_cached_tokens
-            usage["cache_read_input_tokens"] = self.choices.num_cached_tokens
-        return usage
 
 
 def _delta(block: OutputBlock, kind: str, **fields: str) -> Json:

@@ -30,7 +30,7 @@ class BlocksBody(ChatFields, kw_only=True):
         **ChatFields.unsupported,
         **dict.fromkeys(("echo", "return_token_ids", "logprobs"), (False,)),
         "n": (1,),
-        "top_logprobs": (0,),
+        "logprob_token_ids": ([],),
         "prompt_logprobs": (),
     }
 
@@ -90,6 +90,7 @@ class BlockWriter(ABC):
     """Writes a reply as events. The plain reply is `whole` after all of them, so cannot differ."""
 
     call_id_prefix: ClassVar[str]
+    opens_late = False  # with the first token, and not at once
 
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
@@ -125,13 +126,13 @@ class BlockWriter(ABC):
         return named_event(data)
 
     async def _content(self) -> Json:
-        async with aclosing(self._events()) as batches:
+        async with aclosing(self.events()) as batches:
             async for _ in batches:
                 pass
         return self.whole()
 
     async def _stream(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._events()) as batches:
+        async with aclosing(self.events()) as batches:
             async for events in batches:
                 if events:
                     yield b"".join(map(self.encode, events))
@@ -139,19 +140,23 @@ class BlockWriter(ABC):
     def _failure(self, error: Exception) -> bytes:
         return b"".join(map(self.encode, self.failed(error)))
 
-    async def _events(self) -> AsyncGenerator[list[Json], None]:
-        yield self.opening()
+    async def events(self) -> AsyncGenerator[list[Json], None]:
+        """Runs the request, and yields the events that are ready."""
+        if is_open := not self.opens_late:
+            yield self.opening()
         async with aclosing(self.choices.stream()) as ready:
             async for deltas in ready:
-                yield [each for delta in deltas for each in self._read(delta)]
-        events = (
-            [] if self.blocks else list(self._begin(ReplyBlock("content", 0)))
-        )  # clients expect a block
+                if not is_open:
+                    is_open = True
+                    yield self.opening()
+                yield [each for delta in deltas for each in self.read(delta)]
+        # Clients expect a block.
+        events = [] if self.blocks else list(self._begin(ReplyBlock("content", 0)))
         last = self.blocks[-1]
         last.is_cut = self.in_call if last.kind == "call" else self.finish_reason != "stop"
         yield events + self.ended(last) + self.closing()
 
-    def _read(self, delta: Delta) -> Iterator[Json]:
+    def read(self, delta: Delta) -> Iterator[Json]:
         self.in_call, self.has_called = delta.in_call, delta.has_called
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
         for block, text in delta.events:

@@ -22,6 +22,7 @@ from stoker.server.http.body import Label
 from stoker.server.http.replies import JsonReply
 from stoker.server.served import ServedModel
 from stoker.server.service import Service
+from stoker.text.infill import Infill
 
 
 class Function(msgspec.Struct):
@@ -123,11 +124,12 @@ class GenerateBody(GenerationBody, kw_only=True):
     """The body of /api/generate."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("suffix", "template"), ("",)),
+        "template": ("",),
         "context": ([],),
     }
 
     prompt: str = ""
+    suffix: str = ""
     system: str = ""
     images: list[str] | None = None
     raw: bool = False
@@ -138,7 +140,7 @@ class GenerateBody(GenerationBody, kw_only=True):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.prompt or self.images)
+        return not (self.prompt or self.suffix or self.images)
 
     @staticmethod
     def shape(text: str, others: Json) -> Json:
@@ -158,8 +160,13 @@ def generate(context: RequestContext, body: GenerateBody) -> Response:
     if body.is_empty:
         return _nothing(body, "load")
     options = body.as_chat([])
-    if body.raw and (body.system or body.images):
-        raise RequestError("A raw prompt takes no system and no images.", "raw")
+    if (body.raw or body.suffix) and (body.system or body.images):
+        field = "raw" if body.raw else "suffix"
+        raise RequestError(f"A prompt with {field} takes no system and no images.", field)
+    if body.suffix:
+        infill = Infill.of(context.model.tokenizer)
+        options.stop_token_ids = infill.stop_token_ids
+        return _reply(context, body, options, infill.prompt(body.prompt, body.suffix), "prompt")
     if body.raw or not (context.model.tokenizer.chat_template or body.system or body.images):
         return _reply(context, body, options, body.prompt, "prompt")
     messages = [Message("system", body.system)] if body.system else []
@@ -206,6 +213,11 @@ def _reply(
     prompt: str | ChatPrompt,
     prompt_field: str,
 ) -> Response:
+    if body.think not in (None, False, "", "none") and not context.model.can_think:
+        # Clients look for these words, and then ask again without it.
+        raise RequestError(
+            f'"{body.model or context.model_name}" does not support thinking', "think"
+        )
     sampling = {
         "logprobs": body.top_logprobs if body.logprobs else None,
         "max_tokens": options.max_tokens,

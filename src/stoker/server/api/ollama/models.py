@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import time
 from typing import ClassVar
@@ -63,6 +64,8 @@ async def ps(request: Request) -> Response:
 async def show(request: Request) -> Response:
     card = (served := await _named(request)).card
     capabilities = ["completion", "tools"] if card.generates else ["embedding"] * card.embeds
+    if card.generates and (model := served.loaded):  # which has read its template
+        capabilities += ["thinking"] * await asyncio.to_thread(lambda: model.can_think)
     family = card.contents.model_type
     info = {
         "general.architecture": family,

@@ -10,9 +10,8 @@ import msgspec
 from starlette.responses import Response
 
 from stoker.llm.deltas import Delta, ReplyBlock
-from stoker.outputs import Logprob, PositionLogprobs
 from stoker.server.api.common import Json
-from stoker.server.api.common.logprobs import floored, ranked
+from stoker.server.api.common.logprobs import token_logprobs
 from stoker.server.api.ollama.body import nanoseconds, timestamp
 from stoker.server.choices import Choices, are_bulky
 from stoker.server.errors import OLLAMA_PREFIX, describe
@@ -81,7 +80,10 @@ class ReplyWriter:
             return None
         line = self._line("".join(texts["content"]), others)
         if delta.logprobs:
-            line["logprobs"] = [encoded(self._position(each)) for each in delta.logprobs]
+            tokenizer, count = self._context.model.tokenizer, max(0, self._num_best)
+            line["logprobs"] = [
+                encoded(token_logprobs(x, tokenizer, count)) for x in delta.logprobs
+            ]
         return line
 
     def _call(self, block: ReplyBlock, parts: list[str]) -> Json:
@@ -91,15 +93,6 @@ class ReplyWriter:
         arguments = msgspec.Raw(msgspec.json.format(bytes(arguments), indent=-1))
         function = {"index": block.call_number, "name": block.name, "arguments": arguments}
         return {"id": config.calls.new_id("call_"), "function": function}
-
-    def _position(self, position: PositionLogprobs) -> Json:
-        top = [self._token(*each) for each in ranked(position)[: max(0, self._num_best)]]
-        return self._token(*next(iter(position.items()))) | {"top_logprobs": top}
-
-    def _token(self, token_id: int, entry: Logprob) -> Json:
-        tokenizer = self._context.model.tokenizer
-        text, spelling = tokenizer.token_text(token_id), list(tokenizer.token_bytes(token_id))
-        return {"token": text, "logprob": floored(entry), "bytes": spelling}
 
     def _ending(self, last: Delta) -> Json:
         context, times = self._context, last.state.times

@@ -22,7 +22,7 @@ class PoolingBody(Body, kw_only=True):
     """What any request for vectors or scores may say."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("chat_template", "lora_path", "rank_fields"), ()),
+        **dict.fromkeys(("chat_template", "lora_path", "rank_fields", "late_chunking_params"), ()),
         "padding": ("do_not_pad", False, "longest", True),  # inputs are packed, so none is padded
         # Cohere's, Voyage's and Jina's
         **dict.fromkeys(("max_chunks_per_doc", "relevant_spans"), ()),

@@ -104,12 +104,14 @@ class InputBody(PoolingBody, kw_only=True):
 
 def embeddings(context: RequestContext, body: InputBody) -> Response:
     write = partial(_arrays, body, "embedding", "embedding")
-    return reply(context, body, "embd", body.batch(context, "embed"), write)
+    is_per_token = context.model.pooler.task.name == "token_embed"
+    batch = body.batch(context, "token_embed" if is_per_token else "embed")
+    return reply(context, body, "embd", batch, write)
 
 
 def pooling(context: RequestContext, body: InputBody) -> Response:
     batch = body.batch(context, body.task or context.model.pooler.task.name)
-    return reply(context, body, "pool", batch, partial(_arrays, body, "pooling", "data"))
+    return reply(context, body, "pooling", batch, partial(_arrays, body, "pooling", "data"))
 
 
 def classify(context: RequestContext, body: InputBody) -> Response:

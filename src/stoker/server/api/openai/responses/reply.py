@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import AsyncGenerator
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator
 
 import msgspec
 
 from stoker.errors import ContextOverflow
+from stoker.llm.deltas import Delta
+from stoker.outputs import PositionLogprobs
 from stoker.server.api.common import Json
 from stoker.server.api.common.blocks import BlockWriter, OutputBlock, named_event
+from stoker.server.api.common.logprobs import token_logprobs
 from stoker.server.api.common.tools import ClientTool, custom_input
 from stoker.server.choices import Choices
 from stoker.server.errors import describe, notice
 from stoker.server.http.replies import EventStream, encoded
 from stoker.server.store import Stored
 
+NOT_STORED = "A response was not stored, as it is larger than --responses-store-bytes."
+
 _ID_LENGTH = 32  # an item's id is its response's, and then its index
 
 
 def response_id_of(item_id: str) -> str:
     return "resp_" + item_id.partition("_")[2][:_ID_LENGTH]
+
+
+def failure_of(error: Exception) -> Json:
+    return {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
 
 
 def failed_stream(model: str, settings: Json, error: ContextOverflow) -> EventStream:
@@ -47,15 +57,26 @@ class ResponseWriter(BlockWriter):
     call_id_prefix = "call_"
 
     def __init__(
-        self, choices: Choices, settings: Json, items: list[Json], tools: list[ClientTool]
+        self,
+        choices: Choices,
+        settings: Json,
+        items: list[Json],
+        tools: list[ClientTool],
+        *,
+        shows_tokens: bool,  # as vLLM's `input_messages` and `output_messages`
     ) -> None:
         """`settings` are the request's fields that a reply repeats, and `items` its whole input."""
         super().__init__(choices)
         self._settings = {name: encoded(value) for name, value in settings.items()}
-        self._input = msgspec.json.encode(items) if settings["store"] else None  # while it is kept
+        self.input = msgspec.json.encode(items) if settings["store"] else None  # while it is kept
         self._tools = {each.function["name"]: each for each in tools}
         self._created_at = int(time.time())
         self._num_events = 0
+        self._tokenizer = choices.context.model.tokenizer
+        self._token_ids: list[int] | None = [] if shows_tokens else None
+        self._unshown: list[PositionLogprobs] = []  # of tokens whose text is still to come
+        self._logprobs: defaultdict[int, list[msgspec.Raw]] = defaultdict(list)  # by block
+        self._early_end: Json = {}  # the fields of a response that has failed or was cancelled
 
     def encode(self, data: Json) -> bytes:
         data["sequence_number"] = self._num_events
@@ -65,6 +86,16 @@ class ResponseWriter(BlockWriter):
     def opening(self) -> list[Json]:
         kinds = ("response.created", "response.in_progress")
         return [{"type": kind, "response": self.whole()} for kind in kinds]
+
+    def read(self, delta: Delta) -> Iterator[Json]:
+        if self._token_ids is not None:
+            self._token_ids += delta.token_ids
+        if delta.logprobs:
+            stops = self.prepared.requests[0].stop_token_ids
+            self._unshown += (each for each in delta.logprobs if next(iter(each)) not in stops)
+        yield from super().read(delta)
+        if delta.events:
+            self._unshown = []
 
     def begun(self, block: OutputBlock) -> list[Json]:
         item = self._item(block) | {"status": "in_progress"}
@@ -77,7 +108,8 @@ class ResponseWriter(BlockWriter):
 
     def grown(self, block: OutputBlock, text: str) -> list[Json]:
         if block.kind == "content":
-            return [self._event(block, "output_text.delta", delta=text, logprobs=[])]
+            logprobs = self._take_logprobs(block, text) if self._unshown else []
+            return [self._event(block, "output_text.delta", delta=text, logprobs=logprobs)]
         if block.kind == "reasoning":
             return [self._event(block, "reasoning_text.delta", delta=text)]
         if self._tools[block.name].kind != "function":
@@ -99,30 +131,46 @@ class ResponseWriter(BlockWriter):
         else:
             part = item["content"][0]
             events = {
-                f"{part['type']}.done": {"text": text, "logprobs": []},
+                f"{part['type']}.done": {"text": text, "logprobs": part.get("logprobs", [])},
                 "content_part.done": {"part": part},
             }
         events["output_item.done"] = {"item": item}
         return [self._event(block, kind, **fields) for kind, fields in events.items()]
 
     def closing(self) -> list[Json]:
-        if self._input is not None:
-            entry = Stored(self._input, msgspec.json.encode(self.whole()))
-            if not self.choices.context.responses.put(self.choices.id, entry):
-                notice("A response was not stored, as it is larger than --responses-store-bytes.")
-                self._input = None
-        response = self.whole()
-        return [{"type": f"response.{response['status']}", "response": response}]
+        self.store()
+        return self.last_events()
 
     def failed(self, error: Exception) -> list[Json]:
-        failure = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
-        response = self.whole() | {"status": "failed", "error": failure, "store": False}
-        return [{"type": "response.failed", "response": response}]
+        self.input = None
+        self.end_early("failed", failure_of(error))
+        return self.last_events()
+
+    def store(self) -> None:
+        if self.input is not None:
+            entry = Stored(self.input, msgspec.json.encode(self.whole()))
+            if not self.choices.context.responses.put(self.choices.id, entry):
+                notice(NOT_STORED)
+                self.input = None
+
+    def end_early(self, status: str, error: Json | None = None) -> None:
+        self._early_end = {"status": status, "error": error}
+        for block in self.blocks[-1:]:
+            block.is_cut = True
+
+    def last_events(self) -> list[Json]:
+        response = self.whole()
+        kind = "incomplete" if response["status"] == "cancelled" else response["status"]
+        return [{"type": f"response.{kind}", "response": response}]
 
     def whole(self) -> Json:
         params = self.prepared.params
         is_cut = self.finish_reason == "length"
         status = {None: "in_progress", "stop": "completed"}.get(self.finish_reason, "incomplete")
+        has_ended = bool(self.finish_reason or self._early_end)
+        output = [self._item(block) for block in self.blocks]
+        if output and not has_ended:
+            output[-1]["status"] = "in_progress"
         return {
             "id": self.choices.id,
             "object": "response",
@@ -132,13 +180,46 @@ class ResponseWriter(BlockWriter):
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block) for block in self.blocks],
-            "usage": self._usage() if self.finish_reason else None,
+            "output": output,
+            "usage": self._usage() if has_ended else None,
             **self._settings,
-            "store": self._input is not None,
+            "store": self.input is not None,
             "temperature": params.temperature,
             "top_p": params.top_p,
+            **(self._raw_messages() if has_ended else {}),
+            **self._early_end,
         }
+
+    def _raw_messages(self) -> Json:
+        if self._token_ids is None:
+            return {}
+        sides = {"input": self.prepared.prompt_token_ids, "output": self._token_ids}
+        return {
+            f"{side}_messages": [
+                {
+                    "type": "raw_message_tokens",
+                    "message": self._tokenizer.decode(ids),
+                    "tokens": ids,
+                }
+            ]
+            for side, ids in sides.items()
+        }
+
+    def _take_logprobs(self, block: OutputBlock, text: str) -> list[msgspec.Raw]:
+        """Those of the tokens that have written the text. Raises `RequestError`."""
+        positions, self._unshown = self._unshown, []
+        if len(block.parts) == 1:  # markers may have come before it
+            sizes = [len(self._tokenizer.token_bytes(next(iter(each)))) for each in positions]
+            while sum(sizes[1:]) >= len(text.encode()):
+                del sizes[0], positions[0]
+        count, context = self.prepared.params.logprobs, self.choices.context
+        as_ids = context.args.return_tokens_as_token_ids
+        taken = [
+            encoded(token_logprobs(x, self._tokenizer, count, as_ids=as_ids)) for x in positions
+        ]
+        context.slot.keep(sum(map(len, taken)))
+        self._logprobs[block.index] += taken
+        return taken
 
     def _usage(self) -> Json:
         given, made = self.choices.num_prompt_tokens, self.choices.num_completion_tokens
@@ -162,6 +243,8 @@ class ResponseWriter(BlockWriter):
             return {"type": "reasoning", **item, "summary": [], "content": [part]}
         if block.kind == "content":
             part = {"type": "output_text", "text": block.text, "annotations": []}
+            if self.prepared.params.logprobs is not None:
+                part["logprobs"] = self._logprobs[block.index].copy()
             return {"type": "message", **item, "role": "assistant", "content": [part]}
         tool = self._tools[block.name]
         item["call_id"] = block.call_id

@@ -1,33 +1,41 @@
-"""POST /v1/responses, and GET and DELETE /v1/responses/{id}."""
+"""POST /v1/responses and /v1/responses/input_tokens"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
+from stoker.config.server import ServerArgs
 from stoker.errors import ContextOverflow, RequestError
-from stoker.server import footprint
+from stoker.llm.request import ChatPrompt
 from stoker.server.api.common import Json
 from stoker.server.api.common.blocks import BlocksBody
 from stoker.server.api.common.chat_body import format_note, verbosity_note
-from stoker.server.api.common.tools import Toolbox, ToolSet, full_name
+from stoker.server.api.common.counting import check_count, count_tokens
+from stoker.server.api.common.tools import ClientTool, Toolbox, ToolSet, full_name
 from stoker.server.api.common.transcript import fields_of, holds_media
+from stoker.server.api.openai.responses import stored
+from stoker.server.api.openai.responses.background import BackgroundWriter
 from stoker.server.api.openai.responses.items import ItemReader
-from stoker.server.api.openai.responses.reply import ResponseWriter, failed_stream, response_id_of
+from stoker.server.api.openai.responses.reply import ResponseWriter, failed_stream
 from stoker.server.api.openai.responses.tools import client_tools
-from stoker.server.context import RequestContext
-from stoker.server.endpoint import post, service_of, tenant_of
-from stoker.server.errors import HttpError
+from stoker.server.api.openai.responses.truncation import truncated
+from stoker.server.context import RequestContext, fields_named
+from stoker.server.endpoint import post
+from stoker.server.errors import SchemaError
 from stoker.server.http.replies import JsonReply
-from stoker.server.store import Store, Stored
 from stoker.text.templates.messages import merge_turns
 
-_FIELD_NAMES = {"prompt": "input", "max_tokens": "max_output_tokens", "structured_outputs": "text"}
+_FIELD_NAMES = {
+    "prompt": "input",
+    "max_tokens": "max_output_tokens",
+    "structured_outputs": "text",
+    "logprobs": "top_logprobs",
+}
+_REPLY_SHARE = 4  # truncation leaves the reply its limit, but at most a quarter of the context
 _SERVED_TOOLS = ("function", "custom", "namespace", "tool_search")
 _CONFIGURING_ITEMS = ("additional_tools", "tool_search_output", "configuration_update")
 
@@ -48,8 +56,6 @@ class ResponsesBody(BlocksBody, kw_only=True):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **BlocksBody.unsupported,
         **dict.fromkeys(("conversation", "prompt"), ()),
-        "background": (False,),
-        "truncation": ("disabled",),
         "context_management": ([],),
         "background_options": ({},),
         "multi_agent": ({"enabled": False},),
@@ -60,11 +66,15 @@ class ResponsesBody(BlocksBody, kw_only=True):
     }
     keeps_nulls: ClassVar[frozenset[str]] = BlocksBody.keeps_nulls | {"text", "input"}
 
-    input: str | list[dict[str, Any]]
+    input: str | list[dict[str, Any]] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    background: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
     include: tuple[str, ...] = ()
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] = 0
+    enable_response_messages: bool = False
     max_output_tokens: int | None = None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -75,10 +85,10 @@ class ResponsesBody(BlocksBody, kw_only=True):
     @property
     def compiles(self) -> bool:
         """Also true where it names a stored conversation, which may be long."""
-        items = [] if isinstance(self.input, str) else self.input
+        items = self.input if isinstance(self.input, list) else []
         return (
             bool(self.text.get("format") or self.previous_response_id)
-            or any(_is_reference(x) or x.get("type") in _CONFIGURING_ITEMS for x in items)
+            or any(stored.is_reference(x) or x.get("type") in _CONFIGURING_ITEMS for x in items)
             or super().compiles
         )
 
@@ -102,6 +112,11 @@ class ResponsesBody(BlocksBody, kw_only=True):
                 return toolset.toolbox(mode, only, self.parallel_tool_calls)
         raise RequestError("tool_choice must name a function, or allowed_tools.", "tool_choice")
 
+    def token_limit(self, context: RequestContext) -> int | None:
+        default = context.model.info.default_sampling.get("max_tokens")
+        limits = self.max_output_tokens, self.max_tokens, default
+        return next((each for each in limits if each is not None), None)
+
     def settings(self) -> Json:
         return {
             "instructions": self.instructions,
@@ -114,30 +129,62 @@ class ResponsesBody(BlocksBody, kw_only=True):
             "text": self.text | {"format": self.text.get("format") or {"type": "text"}},
             "reasoning": self.reasoning,
             "metadata": self.metadata,
-            "truncation": "disabled",
+            "background": self.background,
+            "truncation": self.truncation,
+            "top_logprobs": self.top_logprobs,
         }
+
+
+class _Conversation(NamedTuple):
+    """A request, read."""
+
+    chat: ChatPrompt
+    items: list[Json]  # all that it is made of, also those of earlier responses
+    tools: list[ClientTool]
+    structure: Json | None
 
 
 def respond(context: RequestContext, body: ResponsesBody) -> Response:
     try:
-        return _respond(context, body)
-    except RequestError as error:
-        error.param = "input" if error.param == "messages" else error.param
-        if body.stream and isinstance(error, ContextOverflow):
-            # OpenAI reports it within the stream, and Codex recognises it nowhere else.
-            return failed_stream(context.model_name, body.settings(), error)
-        raise
+        with fields_named({"messages": "input"}):
+            return _writer(context, body).reply(body.stream)
+    except ContextOverflow as error:
+        if not body.stream:
+            raise
+        # OpenAI reports it within the stream, and Codex recognises it nowhere else.
+        return failed_stream(context.model_name, body.settings(), error)
 
 
-def _respond(context: RequestContext, body: ResponsesBody) -> Response:
-    if "message.output_text.logprobs" in body.include:
-        raise RequestError("include cannot ask for logprobs; chat completions has them.", "include")
+def input_tokens(context: RequestContext, body: ResponsesBody) -> Response:
+    with fields_named({"messages": "input"}):
+        count = check_count(context, count_tokens(context, _read(context, body).chat))
+    return JsonReply({"object": "response.input_tokens", "input_tokens": count})
+
+
+def _writer(context: RequestContext, body: ResponsesBody) -> ResponseWriter:
+    if body.background and not body.store:
+        raise RequestError("background needs store to be true.", "background")
+    if body.background and not isinstance(context.args, ServerArgs):
+        raise RequestError("background needs a server; leave it out of a batch.", "background")
+    chat, items, tools, structure = _read(context, body)
+    has_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
+    sampling = {
+        "max_tokens": body.token_limit(context),
+        "logprobs": body.top_logprobs if has_logprobs else None,
+    }
+    choices = body.prepare_chat(context, chat, "resp", sampling, _FIELD_NAMES, structure)
+    kind = BackgroundWriter if body.background else ResponseWriter
+    return kind(choices, body.settings(), items, tools, shows_tokens=body.enable_response_messages)
+
+
+def _read(context: RequestContext, body: ResponsesBody) -> _Conversation:
     earlier: list[Json] = []
     if body.previous_response_id is not None:
-        stored = _stored(context.responses, body.previous_response_id, "previous_response_id")
-        earlier = _parsed(context, stored.input) + _parsed(context, stored.response)["output"]
+        earlier = stored.conversation_of(context, body.previous_response_id)
+    elif body.input is None:
+        raise SchemaError("input is required.", "input")
     given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    items = _resolved(context, [fields_of(each) for each in given])
+    items = stored.resolved(context, [fields_of(each) for each in given or ()])
     reader = ItemReader(context, "input")
     reader.read_tools(body.tools)
     if body.instructions:
@@ -153,16 +200,16 @@ def _respond(context: RequestContext, body: ResponsesBody) -> Response:
     verbosity = verbosity_note(body.text.get("verbosity"), "text.verbosity")
     toolbox = body.toolbox(reader.toolset)
     notes = (*reader.toolset.notes(), verbosity, format_note(description))
-    chat = body.chat(context, messages, toolbox, notes, effort=reader.effort)
-    limits = (
-        body.max_output_tokens,
-        body.max_tokens,
-        context.model.info.default_sampling.get("max_tokens"),
-    )
-    sampling = {"max_tokens": next((each for each in limits if each is not None), None)}
-    choices = body.prepare_chat(context, chat, "resp", sampling, _FIELD_NAMES, structure)
+
+    def chat(some: list[Json]) -> ChatPrompt:
+        return body.chat(context, some, toolbox, notes, effort=reader.effort)
+
+    if body.truncation == "auto":
+        length = context.model.info.max_model_len
+        most = length - min(body.token_limit(context) or length, length // _REPLY_SHARE)
+        messages = truncated(messages, lambda some: count_tokens(context, chat(some)) <= most)
     tools = reader.toolset.tools(toolbox.only)
-    return ResponseWriter(choices, body.settings(), earlier + items, tools).reply(body.stream)
+    return _Conversation(chat(messages), earlier + items, tools, structure)
 
 
 def _structure(text_format: Any) -> tuple[Json | None, object]:
@@ -185,52 +232,8 @@ def _with_current_thoughts(messages: list[Json]) -> list[Json]:
     return [fields_of(each, ["reasoning"]) for each in messages[:turn]] + messages[turn:]
 
 
-async def by_id(request: Request) -> Response:
-    store, key = service_of(request).responses.of(tenant_of(request)), request.path_params["id"]
-    if request.query_params.get("stream") == "true":
-        raise RequestError("A stored response cannot be streamed; leave stream out.", "stream")
-    entry = _stored(store, key, None)
-    if request.method != "DELETE":
-        return JsonReply(msgspec.Raw(entry.response))
-    store.delete(key)
-    return JsonReply({"id": key, "object": "response", "deleted": True})
-
-
-def _stored(store: Store, key: str, param: str | None) -> Stored:
-    if (entry := store.get(key)) is None:
-        raise HttpError(
-            404,
-            f"The response {key!r:.80} is not stored. It may have made room for newer ones; "
-            "send the whole conversation, or raise --responses-store-bytes.",
-            param,
-        )
-    return entry
-
-
-def _parsed(context: RequestContext, data: bytes) -> Any:
-    """Stored JSON as values. It counts for the request, as a short body can name a long one."""
-    context.slot.take(size=len(data) + footprint.of_parsing(data), param="input")
-    return msgspec.json.decode(data)
-
-
-def _resolved(context: RequestContext, items: list[Json]) -> list[Json]:
-    """With each reference replaced by the stored item."""
-    keys = {response_id_of(each["id"]) for each in items if _is_reference(each)}
-    responses = [
-        _parsed(context, _stored(context.responses, key, "input").response) for key in keys
-    ]
-    known = {item["id"]: item for each in responses for item in each["output"]}
-    # Each stands in once, so that a short body cannot make a huge conversation.
-    return [known.pop(each["id"], each) if _is_reference(each) else each for each in items]
-
-
-def _is_reference(item: Json) -> bool:
-    """Whether an item stands for a stored one. Its type may be left out."""
-    is_meant = item.get("type") in ("item_reference", None) and "role" not in item
-    return is_meant and isinstance(item.get("id"), str)
-
-
 ROUTES = [
     post("/v1/responses", ResponsesBody, respond),
-    Route("/v1/responses/{id}", by_id, methods=["GET", "DELETE"]),
+    post("/v1/responses/input_tokens", ResponsesBody, input_tokens),
+    *stored.ROUTES,
 ]
