@@ -97,7 +97,6 @@ class BlockWriter(ABC):
         self.prepared = choices.prompts[0]
         self.model = choices.context.model_name
         self.blocks: list[OutputBlock] = []
-        self.num_reasoning_tokens = 0
         self.in_call = self.has_called = False
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
@@ -164,8 +163,6 @@ class BlockWriter(ABC):
                 yield from self._begin(block)
             self.blocks[-1].parts.append(text)
             yield from self.grown(self.blocks[-1], text)
-        if delta.is_reasoning:
-            self.num_reasoning_tokens += len(delta.token_ids)
 
     def _begin(self, block: ReplyBlock) -> Iterator[Json]:
         if self.blocks:

@@ -13,11 +13,11 @@ from starlette.responses import Response
 from stoker.errors import RequestError
 from stoker.llm.deltas import BlockText, Delta, ReplyBlock
 from stoker.llm.request import ChatPrompt
-from stoker.outputs import Logprob, PositionLogprobs
+from stoker.outputs import PositionLogprobs
 from stoker.server.admission import check_sequences
 from stoker.server.api.common import Json
 from stoker.server.api.common.chat_body import ChatFields, verbosity_note
-from stoker.server.api.common.logprobs import floored, ranked
+from stoker.server.api.common.logprobs import token_logprobs
 from stoker.server.api.common.tools import ClientTool, Toolbox, ToolSet, client_tool, custom_input
 from stoker.server.api.common.transcript import file_parts, holds_media
 from stoker.server.api.openai.writer import Writer
@@ -298,13 +298,7 @@ class _ChatWriter(Writer):
         }
 
     def _position(self, position: PositionLogprobs) -> Json:
-        top = [self._token(*each) for each in ranked(position)[: self._num_best]]
-        return self._token(*next(iter(position.items()))) | {"top_logprobs": top}
-
-    def _token(self, token_id: int, entry: Logprob) -> Json:
-        text = f"token_id:{token_id}" if self.tokens_as_ids else self.tokenizer.token_text(token_id)
-        spelling = list(self.tokenizer.token_bytes(token_id))
-        return {"token": text, "logprob": floored(entry), "bytes": spelling}
+        return token_logprobs(position, self.tokenizer, self._num_best, as_ids=self.tokens_as_ids)
 
 
 ROUTES = [

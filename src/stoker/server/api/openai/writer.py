@@ -32,9 +32,8 @@ class Writer(ABC):
         self.choices = choices
         self.body = body
         self.tokenizer = context.model.tokenizer
-        self.tokens_as_ids = body.return_tokens_as_token_ids
-        if self.tokens_as_ids is None:
-            self.tokens_as_ids = context.args.return_tokens_as_token_ids
+        as_ids = body.return_tokens_as_token_ids
+        self.tokens_as_ids = context.args.return_tokens_as_token_ids if as_ids is None else as_ids
         self._fixed = {
             "id": choices.id,
             "object": self.chunk_object_name if body.stream else self.object_name,

@@ -228,7 +228,7 @@ class ResponseWriter(BlockWriter):
             "input_tokens": given,
             "input_tokens_details": cached,
             "output_tokens": made,
-            "output_tokens_details": {"reasoning_tokens": self.num_reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.choices.num_reasoning_tokens},
             "total_tokens": given + made,
         }
 
