@@ -88,6 +88,20 @@ def drain(engine):
     return {name: (each.text, each.finish_reason) for name, each in last.items()}
 
 
+def test_the_metrics_count_what_the_calls_gave(parrot):
+    from stoker.v1.metrics.reader import Counter
+
+    llm, prompt = LLM("parrot"), "0123456789" * 4
+    params = SamplingParams(n=2, max_tokens=5, ignore_eos=True)
+    [first], [second] = llm.generate(prompt, ONE), llm.generate(prompt, params)
+    metrics = {each.name.removeprefix("vllm:"): each for each in llm.get_metrics()}
+    totals = {name: each.value for name, each in metrics.items() if isinstance(each, Counter)}
+    assert totals["prompt_tokens"] == 2 * len(first.prompt_token_ids)
+    assert totals["generation_tokens"] == 11
+    assert totals["prefix_cache_hits"] >= second.num_cached_tokens > 0
+    assert metrics["num_requests_running"].value == 0
+
+
 def test_a_loop_adds_requests_and_steps(parrot, caplog):
     engine = LLMEngine.from_engine_args(EngineArgs("parrot"))
     assert engine.step() == []

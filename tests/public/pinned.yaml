@@ -75,6 +75,11 @@ python:
   stoker.utils.print_utils.print_embeddings: ''
   stoker.v1.engine.async_llm.AsyncLLM: ''
   stoker.v1.engine.exceptions.EngineDeadError: ''
+  stoker.v1.metrics.reader.Counter: ''
+  stoker.v1.metrics.reader.Gauge: ''
+  stoker.v1.metrics.reader.Histogram: ''
+  stoker.v1.metrics.reader.Metric: ''
+  stoker.v1.metrics.reader.Vector: ''
   AsyncLLM: model_config
   AsyncLLM.__init__: (engine_args)
   AsyncLLM.abort: (request_id) awaited
@@ -135,6 +140,7 @@ python:
   LLM.generate: (prompts, sampling_params=None, *, use_tqdm=True, lora_request=None, priority=None,
     tokenization_kwargs=None, mm_processor_kwargs=None)
   LLM.get_default_sampling_params: ()
+  LLM.get_metrics: ()
   LLM.get_tokenizer: ()
   LLM.get_weight_version: ()
   LLM.is_paused: ()

@@ -35,6 +35,10 @@ PATHS: dict[str, dict[str, str]] = {
     "stoker.v1.engine": {},
     "stoker.v1.engine.async_llm": {"AsyncLLM": "stoker"},
     "stoker.v1.engine.exceptions": {"EngineDeadError": "stoker:EngineError"},
+    "stoker.v1.metrics": {},
+    "stoker.v1.metrics.reader": dict.fromkeys(
+        ("Counter", "Gauge", "Histogram", "Metric", "Vector"), "stoker.llm.metrics"
+    ),
 }
 
 

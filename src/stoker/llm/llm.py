@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -51,6 +52,7 @@ from stoker.text.tokenizer import is_conversation_list
 
 if TYPE_CHECKING:
     from stoker.llm.llm_engine import LLMEngine
+    from stoker.llm.metrics import Metric
     from stoker.llm.model_config import ModelConfig
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -247,6 +249,12 @@ class LLM:
         """What a call without `sampling_params` uses: the model's generation config."""
         return SamplingParams(**self._model.info.default_sampling)
 
+    def get_metrics(self) -> list[Metric]:
+        """The engine's gauges and totals, and the tokens of the calls that have returned."""
+        from stoker.llm.metrics import snapshot
+
+        return list(snapshot(self._model.info.args.model, self._model.stats, self._tokens))
+
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Stop (level 0), also give back the memory (1), and also drop the weights (2)."""
         self._model.control.sleep(level, mode)
@@ -288,6 +296,8 @@ class LLM:
     def _start(self, args: EngineArgs) -> None:
         self._model = Model(args, is_offline=True)
         self._request_numbers = itertools.count()
+        self._tokens = {"prompt_tokens": 0, "generation_tokens": 0}
+        self._counting = threading.Lock()
 
     def _prepare(
         self,
@@ -344,6 +354,9 @@ class LLM:
                 deliveries.get()()
         if any(each.error is not None for each in states):
             client.check_health()
+        with self._counting:
+            self._tokens["prompt_tokens"] += sum(len(x.prompt_token_ids) for x in prompts)
+            self._tokens["generation_tokens"] += sum(x.num_output_tokens for x in states)
         return states
 
     def _pool(
