@@ -38,6 +38,7 @@ def test_version(capsys):
         ("serve --help", "--[no-]enable-prefix-caching"),
         ("chat m -h", "--system TEXT"),
         ("doctor -h", "--json"),
+        ("serve --help=all", "--[no-]enable-prefix-caching"),
         ("help bench", "--concurrency N"),
     ],
 )

@@ -39,6 +39,8 @@ class TorchDtype(enum.Enum):
         ({"tokenizer": Path("a/b")}, "tokenizer", "a/b"),
         ({"download_dir": "~/x"}, "download_dir", str(Path.home() / "x")),
         ({"disable_radix_cache": True}, "enable_prefix_caching", False),
+        ({"enable_multimodal": False}, "language_model_only", True),
+        ({"quantization": "auto_awq"}, "quantization", "awq"),
         ({"sampling_defaults": "openai"}, "generation_config", "vllm"),
         ({"hf_overrides": {"a": 1}, "rope_theta": 5}, "hf_overrides", {"a": 1, "rope_theta": 5}),
     ],
@@ -97,6 +99,40 @@ def test_neutral_values_pass_in_silence(caplog):
     neutral |= {"disable_log_stats": True, "disable_log_requests": True, "hf_token": True}
     assert EngineArgs("m", **neutral) == EngineArgs("m")
     assert caplog.messages == []
+
+
+def test_the_harmless_flags_of_vllms_recipes_stop_no_start(caplog):
+    silent = {
+        "media_io_kwargs": '{"video": {"num_frames": -1}}',
+        "reasoning_config": {"reasoning_parser": "qwen3", "reasoning_start_str": ""},
+        "lora_modules": '{"name": "a", "path": "b", "is_3d_lora_weight": true}',
+    }
+    noticed = {"config_format": "mistral", "disable_sliding_window": True, "spec_method": "dfly"}
+    args = EngineArgs("m", load_format="mistral", **silent, **noticed)
+    assert args.reasoning_parser == "qwen3" and args.lora_modules[0].path == "b"
+    assert (args.load_format, args.speculation) == ("auto", None)
+    assert ["has no effect" in message for message in caplog.messages] == [True] * 4
+    with pytest.raises(StartError, match="num_frames goes in"):
+        EngineArgs("m", media_io_kwargs={"video": {"num_frames": 8}})
+
+
+@pytest.mark.parametrize("other", [{"revision": None}, {"revision": "b"}, {"tokenizer": "t"}])
+def test_a_tokenizers_revision_may_only_repeat_the_models(other):
+    pinned = {"revision": "a", "tokenizer_revision": "a"}
+    assert EngineArgs("m", **pinned).revision == "a"
+    with pytest.raises(StartError, match="may only repeat"):
+        EngineArgs("m", **pinned | other)
+
+
+@pytest.mark.parametrize("form", ["string", "openai"])
+def test_a_content_format_says_that_it_has_no_effect(form, caplog):
+    ServerArgs(chat_template_content_format=form)
+    assert "has no effect" in caplog.text
+
+
+def test_responses_are_not_stored_against_a_flag():
+    assert ServerArgs(enable_response_store=False).responses_store_bytes == 0
+    assert ServerArgs(enable_response_store=True) == ServerArgs()
 
 
 def test_a_refusal_comes_alone(caplog):
@@ -251,6 +287,16 @@ def test_a_scripts_own_parser(caplog, capsys):
     with pytest.raises(SystemExit):
         parser.parse_args(["--seed", "x"])
     assert "--seed must be a whole number" in capsys.readouterr().err
+
+
+def test_a_scripts_own_backend_and_task_are_not_the_engines():
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    assert (
+        EngineArgs.from_cli_args(parser.parse_args(["--model=m", "--backend=cpu"])).backend == "cpu"
+    )
+    parser.add_argument("--backend", default="vllm")
+    parser.add_argument("--task", default="gsm8k")
+    assert EngineArgs.from_cli_args(parser.parse_args(["--model=m"])) == EngineArgs("m")
 
 
 def test_replace_checks_again():

@@ -285,6 +285,7 @@ flags:
   ServerArgs --uvicorn-log-level: --log-level --log-level-http critical error warning info debug
     trace default=warning
   ServerArgs --disable-log-requests: switch
+  ServerArgs --enable-response-store: switch
   ServerArgs --max-log-len: VALUE
   ServerArgs --log-error-stack: switch
   ServerArgs --log-requests-level: VALUE
@@ -299,7 +300,7 @@ flags:
   ServerArgs --tool-parser-plugin: 'false'
   ServerArgs --response-role: assistant
   ServerArgs --stream-response-default-include-usage: 'false'
-  ServerArgs --chat-template-content-format: auto string
+  ServerArgs --chat-template-content-format: VALUE
   ServerArgs --completion-template: 'false'
   ServerArgs --cohere-format: cmd4
   ServerArgs --reasoning-effort-map: 'false'
@@ -311,7 +312,6 @@ flags:
   ServerArgs --trust-request-mm-kwargs: switch
   ServerArgs --fingerprint-mode: full
   ServerArgs --fingerprint-value: 'false'
-  ServerArgs --enable-response-store: switch
   ServerArgs --sse-keep-alive-interval: VALUE
   ServerArgs --enable-scale-out: switch
   ServerArgs --cohere-is-reasoning-model: switch
@@ -358,6 +358,7 @@ flags:
   EngineArgs --model: --model-path PATH
   EngineArgs --tokenizer: --tokenizer-path PATH
   EngineArgs --revision: TEXT
+  EngineArgs --tokenizer-revision: TEXT
   EngineArgs --download-dir: PATH
   EngineArgs --hf-token: TOKEN
   EngineArgs --hf-overrides: --json-model-override-args JSON
@@ -368,7 +369,7 @@ flags:
   EngineArgs --quantization: -q bitsandbytes fp8 int8 int6 int4 awq gptq compressed tensors
     mxfp4 modelopt modelopt_fp4 modelopt_mixed modelopt_mxfp8 gguf moe_wna16
   EngineArgs --kv-cache-dtype: auto fp8_e4m3 fp8_e5m2 bfloat16 float16 default=auto
-  EngineArgs --load-format: auto safetensors gguf dummy bitsandbytes default=auto
+  EngineArgs --load-format: auto safetensors gguf dummy bitsandbytes mistral default=auto
   EngineArgs --weight-cache-bytes: BYTES
   EngineArgs --max-model-len: --context-length N
   EngineArgs --seed: --random-seed N default=0
@@ -448,6 +449,8 @@ flags:
   EngineArgs --data-parallel-backend: -dpb mp ray
   EngineArgs --expert-parallel-size: --ep-size N
   EngineArgs --disable-mm-preprocessor-cache: switch
+  EngineArgs --enable-multimodal: switch
+  EngineArgs --media-io-kwargs: JSON
   EngineArgs --media-url-max-file-size-mb: N
   EngineArgs --disable-radix-cache: switch
   EngineArgs --disable-overlap-schedule: switch
@@ -481,7 +484,7 @@ flags:
   EngineArgs --radix-cache-backend: 'false'
   EngineArgs --ec-manager-config: 'false'
   EngineArgs --additional-config: VALUE
-  EngineArgs --config-format: auto hf
+  EngineArgs --config-format: auto hf mistral
   EngineArgs --model-config-parser: auto hf
   EngineArgs --model-weights: 'false'
   EngineArgs --hf-config-path: 'false'
@@ -491,7 +494,6 @@ flags:
   EngineArgs --tokenizer-mode: auto hf slow mistral deepseek_v32 deepseek_v4 glm5_next qwen4
     cohere
   EngineArgs --inkling2-tool-call-author-name-mode: 'false'
-  EngineArgs --tokenizer-revision: 'false'
   EngineArgs --skip-tokenizer-init: switch
   EngineArgs --tokenizer-backend: VALUE
   EngineArgs --tokenizer-worker-num: VALUE
@@ -502,7 +504,7 @@ flags:
   EngineArgs --dynamic-batch-tokenizer-batch-timeout: VALUE
   EngineArgs --enable-tokenizer-batch-encode: switch
   EngineArgs --disable-tokenizer-batch-decode: switch
-  EngineArgs --disable-sliding-window: 'false'
+  EngineArgs --disable-sliding-window: switch
   EngineArgs --training-free-loop: 'false'
   EngineArgs --inkling2-loop-num-passes: 'false'
   EngineArgs --inkling2-loop-share-cache: 'false'
@@ -1031,7 +1033,6 @@ flags:
   EngineArgs --speculative-dspark-confidence-sts-path: VALUE
   EngineArgs --speculative-dspark-lm-head-dtype: VALUE
   EngineArgs --speculative-dspark-align-verify-tokens-to-graph-tier: switch
-  EngineArgs --enable-multimodal: switch
   EngineArgs --mm-encoder-tp-mode: VALUE
   EngineArgs --mm-enable-dp-encoder: switch
   EngineArgs --mm-encoder-attn-dtype: VALUE
@@ -1063,7 +1064,6 @@ flags:
   EngineArgs --enable-broadcast-mm-inputs-process: switch
   EngineArgs --skip-mm-profiling: switch
   EngineArgs --interleave-mm-strings: switch
-  EngineArgs --media-io-kwargs: 'false'
   EngineArgs --mm-process-config: 'false'
   EngineArgs --enable-precise-embedding-interpolation: 'false'
   EngineArgs --video-pruning-rate: '0'
@@ -1200,6 +1200,7 @@ flags:
   ServiceArgs --max-tokenize-tokens: N
   ServiceArgs --enable-log-requests: --log-requests switch default=False
   ServiceArgs --disable-log-requests: switch
+  ServiceArgs --enable-response-store: switch
   ServiceArgs --max-log-len: VALUE
   ServiceArgs --log-error-stack: switch
   ServiceArgs --log-requests-level: VALUE
@@ -1214,7 +1215,7 @@ flags:
   ServiceArgs --tool-parser-plugin: 'false'
   ServiceArgs --response-role: assistant
   ServiceArgs --stream-response-default-include-usage: 'false'
-  ServiceArgs --chat-template-content-format: auto string
+  ServiceArgs --chat-template-content-format: VALUE
   ServiceArgs --completion-template: 'false'
   ServiceArgs --cohere-format: cmd4
   ServiceArgs --reasoning-effort-map: 'false'
@@ -1226,7 +1227,6 @@ flags:
   ServiceArgs --trust-request-mm-kwargs: switch
   ServiceArgs --fingerprint-mode: full
   ServiceArgs --fingerprint-value: 'false'
-  ServiceArgs --enable-response-store: switch
   ServiceArgs --sse-keep-alive-interval: VALUE
   ServiceArgs --enable-scale-out: switch
   ServiceArgs --cohere-is-reasoning-model: switch

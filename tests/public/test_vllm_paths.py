@@ -47,9 +47,9 @@ def test_the_parser_takes_vllms_spellings(capsys):
     parser = FlexibleArgumentParser()
     parser.add_argument("--max-tokens", type=int)
     parser.add_argument_group().add_argument("--own_name")
-    parser.add_argument("--spec", type=json.loads)
+    parser.add_argument("--spec", "-sc", type=json.loads)
     parser.add_argument("rest", nargs="*")
-    line = "--max_tokens=3 --spec.method ngram --own-name a_b.c --spec.a_b.c=2 -- --max_tokens"
+    line = "--max_tokens=3 --spec.method ngram --own-name a_b.c -sc.a_b.c=2 -- --max_tokens"
     assert vars(parser.parse_args(line.split())) == {
         "max_tokens": 3,
         "own_name": "a_b.c",

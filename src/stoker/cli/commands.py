@@ -300,6 +300,7 @@ def _read(words: Sequence[str], defaults: Sequence[str]) -> tuple[Command, Keywo
     name, *flags = words or ["--help"]
     if name == "help":
         name, *flags = *(flags or ["--help"]), "--help"
+    flags = ["--help" if each.startswith("--help=") else each for each in flags]  # vLLM's topics
     if flags and f"{name} {flags[0]}" in COMMANDS:
         name = f"{name} {flags.pop(0)}"
     if name in ("--version", "-v", "-V"):

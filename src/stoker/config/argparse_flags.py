@@ -10,6 +10,8 @@ from typing import Any
 from stoker.config.flags import FieldFlag, Flag, keyword_of
 from stoker.errors import StartError
 
+_SCRIPTS_NAMES = ("backend", "task")  # no flags of vLLM's, and in wide use for other things
+
 
 def add_flags(parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag]) -> None:
     """A script's own arguments win, whether it adds them earlier or later.
@@ -23,6 +25,18 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag]
     for flag in flags:
         if flag.names[0] not in taken:
             group.add_argument(*(x for x in flag.names if x not in taken), **_arguments(flag))
+
+
+def read_flags(args: argparse.Namespace, flags: Iterable[Flag]) -> dict[str, Any]:
+    """The keywords among parsed arguments. `--backend vllm` can only be the script's own."""
+    by_keyword = {keyword_of(flag.names[0]): flag for flag in flags}
+    keywords = {name: getattr(args, name, None) for name in by_keyword}
+    for name in _SCRIPTS_NAMES:
+        try:
+            by_keyword[name].type.read(name, keywords[name])
+        except StartError:
+            del keywords[name]
+    return keywords
 
 
 def _arguments(flag: Flag) -> dict[str, Any]:

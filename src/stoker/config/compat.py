@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from stoker.config.flags import Translated
+from stoker.config.parsers import REASONING_PARSER
 from stoker.config.types import (
     COUNT,
     JSON,
@@ -35,10 +36,20 @@ def key_flag(spellings: str, flag_type: FlagType, field: str, key: str) -> Trans
 
 
 def _usual_markers(value: Any) -> dict[str, Any]:
+    """The keys that say more than stoker does anyway."""
     given: dict[str, Any] = JSON.convert(value)
+    given = {key: each for key, each in given.items() if each}  # a blank is vLLM's default
+    parser = given.pop("reasoning_parser", None)
     usual = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
     if usual | given != usual:
         raise Unsupported("the markers of reasoning are those of --reasoning-parser")
+    return {"reasoning_parser": REASONING_PARSER.convert(parser)} if parser else {}
+
+
+def _all_frames(value: Any) -> dict[str, Any]:
+    given: dict[str, Any] = JSON.convert(value)
+    if given not in ({}, {"video": {"num_frames": -1}}):
+        raise Unsupported("a video's num_frames goes in --mm-processor-kwargs")
     return given
 
 
@@ -79,6 +90,18 @@ ENGINE_FLAGS = (
         "--disable-mm-preprocessor-cache", "--mm-processor-cache-gb 0", mm_processor_cache_gb=0
     ),
     Translated(
+        "--enable-multimodal",
+        SWITCH,
+        "--language-model-only, if off",
+        lambda on: {} if on else {"language_model_only": True},
+    ),
+    Translated(
+        "--media-io-kwargs",
+        replace(JSON, convert=_all_frames),
+        "the processor chooses a video's frames; only video.num_frames -1 may be named",
+        lambda _: {},
+    ),
+    Translated(
         "--media-url-max-file-size-mb",
         COUNT,
         "--max-media-bytes, in MiB",
@@ -105,8 +128,8 @@ ENGINE_FLAGS = (
     Translated(
         "--reasoning-config",
         replace(JSON, convert=_usual_markers),
-        "--reasoning-parser's own markers; only <think> and </think> may be named",
-        lambda _: {},
+        "--reasoning-parser, whose own markers hold; only <think> and </think> may be named",
+        dict,
     ),
     key_flag("--rope-scaling", JSON, "hf_overrides", "rope_scaling"),
     key_flag("--rope-theta", POSITIVE, "hf_overrides", "rope_theta"),
@@ -154,5 +177,11 @@ SERVICE_FLAGS = (
         SWITCH,
         "--no-enable-log-requests",
         lambda off: {"enable_log_requests": not off},
+    ),
+    Translated(
+        "--enable-response-store",
+        SWITCH,
+        "--responses-store-bytes 0, if off",
+        lambda on: {} if on else {"responses_store_bytes": 0},
     ),
 )

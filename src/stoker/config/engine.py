@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stoker.config import lora, types
 from stoker.config.compat import ENGINE_FLAGS
-from stoker.config.flags import Flag, keyword_of
+from stoker.config.flags import Flag
 from stoker.config.foreign import foreign_flags
 from stoker.config.nested import (
     PoolerConfig,
@@ -49,6 +49,11 @@ class EngineArgs(Settings):
         types.PATH, None, "Take the tokenizer from another model.", also="--tokenizer-path"
     )
     revision: str | None = option(types.TEXT, None, "A branch, tag or commit on the hub.")
+    tokenizer_revision: str | None = option(
+        types.or_none(types.TEXT, "", "none", "false"),
+        None,
+        "May only repeat --revision, which holds for the model's tokenizer too.",
+    )
     download_dir: str | None = option(types.PATH, None, "Use this folder as the hub cache.")
     hf_token: str | bool | None = option(
         types.TOKEN,
@@ -97,7 +102,7 @@ class EngineArgs(Settings):
         types.LOAD_FORMAT,
         "auto",
         "auto prefers safetensors to gguf; dummy makes up random weights; bitsandbytes is "
-        "--quantization bitsandbytes.",
+        "--quantization bitsandbytes; mistral is auto.",
     )
     weight_cache_bytes: int = option(
         types.BYTES_OR_ZERO,
@@ -382,6 +387,18 @@ class EngineArgs(Settings):
             raise StartError(
                 "No model was given: name one on the Hugging Face hub, a folder or a GGUF file."
             )
+        if self.tokenizer_revision and (
+            self.tokenizer_revision != (self.revision or "main")
+            or self.tokenizer not in (None, self.model)
+        ):
+            raise StartError(
+                "--tokenizer-revision may only repeat the --revision of the model's own tokenizer: "
+                "give --tokenizer a folder that holds any other."
+            )
+        if self.load_format == "mistral":  # whose repositories mostly hold the weights twice
+            notice = "--load-format mistral has no effect: the weights are those of config.json."
+            logging.getLogger("stoker").warning(notice)
+            vars(self)["load_format"] = "auto"
         if (self.load_format, self.quantization) == ("safetensors", "gguf"):
             raise StartError(
                 "--load-format safetensors contradicts --quantization gguf: drop one of them."
@@ -416,9 +433,10 @@ class EngineArgs(Settings):
 
     @classmethod
     def from_cli_args(cls, args: Namespace) -> EngineArgs:
-        """The settings in what that parser has read. The script's own arguments are left out."""
-        keywords = (keyword_of(flag.names[0]) for flag in cls._all_flags())
-        return cls(**{name: getattr(args, name, None) for name in keywords})
+        """The settings in what that parser has read, by their names. The rest is left out."""
+        from stoker.config.argparse_flags import read_flags
+
+        return cls(**read_flags(args, cls._all_flags()))
 
     @classmethod
     def _all_flags(cls) -> list[Flag]:

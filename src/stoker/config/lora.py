@@ -27,6 +27,7 @@ def _module(given: Any) -> LoraModule:
     if isinstance(given, Mapping):
         fields = {str(key).removeprefix("lora_"): value for key, value in given.items()}
         fields.pop("pinned", None)  # slots go to whichever adapters are in use
+        fields.pop("is_3d_lora_weight", None)  # the tensors show their layout
     else:
         name, equals, path = types.TEXT.convert(given).partition("=")
         fields = {"name": name, "path": path if equals else name}

@@ -56,7 +56,8 @@ class StructuredOutputsConfig(Settings):
     )
 
 
-_LACKING = ("eagle", "medusa", "mlp_speculator", "dflash", "dspark")  # kinds of trained head
+# Kinds of trained head.
+_LACKING = ("eagle", "medusa", "mlp_speculator", "dflash", "dfly", "dspark", "uno")
 _METHOD = types.choice(
     *("ngram", "suffix", "draft_model", "mtp", "eagle3", "none"),
     ngram_gpu="ngram",

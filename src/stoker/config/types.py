@@ -186,9 +186,12 @@ QUANTIZATION = choice(
     *("bitsandbytes", "fp8", "int8", "int6", "int4", "awq", "gptq", "compressed-tensors", "mxfp4"),
     *("modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8", "gguf"),
     "moe_wna16",  # GPTQ or AWQ, whichever the checkpoint is
+    auto_awq="awq",
     awq_marlin="awq",
+    auto_gptq="gptq",
     gptq_marlin="gptq",
     compressed_tensors="compressed-tensors",
+    gpt_oss_mxfp4="mxfp4",
 )
 CACHE_DTYPE = choice(
     *("auto", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),
@@ -198,9 +201,10 @@ CACHE_DTYPE = choice(
     fp16="float16",
 )
 LOAD_FORMAT = choice(
-    *("auto", "safetensors", "gguf", "dummy", "bitsandbytes"),
+    *("auto", "safetensors", "gguf", "dummy", "bitsandbytes", "mistral"),
     hf="auto",
     fastsafetensors="safetensors",
+    instanttensor="safetensors",
     runai_streamer="safetensors",
 )
 RANKS = integer(1, 1024)

@@ -24,15 +24,17 @@ class FlexibleArgumentParser(ArgumentParser):
         for word in words:
             spelling, equals, value = word.partition("=")
             name, *keys = spelling.split(".")
+            flag = known.get(keyword_of(name), "") if name.startswith("--") else name
             if word == "--":
                 plain += [word, *words]
-            elif not name.startswith("--") or not (flag := known.get(keyword_of(name))):
+            elif flag not in self._option_string_actions:
                 plain.append(word)
             elif not keys:
                 plain.append(flag + equals + value)
             elif (text := value if equals else next(words, None)) is None:
                 self.error(f"argument {word}: expected one argument")
             else:
+                flag = self._option_string_actions[flag].option_strings[0]
                 objects[flag] = with_key(objects.get(flag), keys, json_or_text(text))
         dotted = [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
         return super().parse_known_args([*dotted, *plain], namespace)

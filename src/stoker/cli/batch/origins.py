@@ -28,7 +28,8 @@ _CONTEXT, _TOWER = "max_model_len", "tower"
 # Every other flag belongs to the origin, and so does a new one until it is listed here.
 _LEFT_OUT = {
     # These count by what they lead to.
-    *("model", "revision", "download_dir", "hf_token", "tokenizer", "lora_modules", _CONTEXT),
+    *("model", "revision", "download_dir", "hf_token", "tokenizer", "tokenizer_revision"),
+    *("lora_modules", _CONTEXT),
     # Where and how fast it runs, which moves the last bits at most.
     *("device", "backend", "isa", "threads", "strict", "batch_invariant", "enforce_eager"),
     *("cudagraph_capture_sizes", "max_cudagraph_capture_size", "cudagraph_capture_at_start"),
