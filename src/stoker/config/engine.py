@@ -98,11 +98,13 @@ class EngineArgs(Settings):
         "auto",
         "The type of the KV cache: auto is --dtype, and fp8 is fp8_e4m3.",
     )
-    load_format: Literal["auto", "safetensors", "gguf", "dummy", "bitsandbytes"] = option(
-        types.LOAD_FORMAT,
-        "auto",
-        "auto prefers safetensors to gguf; dummy makes up random weights; bitsandbytes is "
-        "--quantization bitsandbytes; mistral is auto.",
+    load_format: Literal["auto", "safetensors", "gguf", "dummy", "bitsandbytes", "mistral"] = (
+        option(
+            types.LOAD_FORMAT,
+            "auto",
+            "auto prefers safetensors to gguf; dummy makes up random weights; bitsandbytes is "
+            "--quantization bitsandbytes; mistral is auto.",
+        )
     )
     weight_cache_bytes: int = option(
         types.BYTES_OR_ZERO,
