@@ -194,6 +194,12 @@ def test_bench_serve_sends_what_vllms_flags_ask_and_saves_its_keys(peer, capsys,
     assert "E2EL" not in out and "no effect" not in err
 
 
+def test_bench_serve_joins_the_endpoint_to_a_url_with_v1(peer):
+    url = f"http://127.0.0.1:{peer.server_port}/v1"
+    assert bench_serve(peer, f"--num-prompts 1 --base-url {url} --endpoint /completions") == 0
+    assert {path for path, *_ in peer.seen} == {"/v1/completions"}
+
+
 def test_bench_serve_appends_and_keeps_failures_in_their_places(peer, tmp_path):
     peer.failing, path = (3,), tmp_path / "r.json"
     flags = "--num-prompts 3 --max-concurrency 1 --backend openai-chat --input-len 5 --output-len 2"

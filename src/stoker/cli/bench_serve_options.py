@@ -137,7 +137,8 @@ class BenchServeArgs(Settings):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
         route = "/v1/completions" if self.backend == "openai" else "/v1/chat/completions"
-        if not (self.endpoint or route).endswith(route):
+        address = (self.base_url or "").rstrip("/") + (self.endpoint or route)
+        if not address.endswith(route):
             raise StartError(f"With --backend {self.backend}, --endpoint must end in {route}.")
         for name in ("save_detailed", "result_filename", "label", "metadata"):
             if getattr(self, name) and not (self.save_result or self.append_result):
