@@ -123,6 +123,7 @@ def test_a_preempted_prompt_is_scored_once(prefix_caching):
     assert steps[1] == {0: (32 if prefix_caching else 0, 60)}
     assert len(rig.updates[0][0].prompt_logprobs) == 69
     assert (rig.cached(0), rig.stats.num_preemptions) == (0, 1)
+    assert rig.updates[0][-1].num_preemptions == 1
 
 
 def test_abort_ends_running_and_waiting_requests_once():

@@ -50,6 +50,8 @@ def test_vllms_turn_with_an_upload(server, pair):
     assert server.json("/sleep?level=2", b"") == {"status": "sleeping", "level": 2}
     assert server.json("/is_sleeping") == {"is_sleeping": True}
     assert server.request("/health_generate")[0] == 200
+    states = [name for name, x in server.metrics().items() if x and "sleep_state" in name]
+    assert states == ["engine_sleep_state:discard_all"]
     with closing(server.send(COMPLETIONS, ASK)) as held:
         server.wait_for_load(0, 1)
         assert server.json("/wake_up?tags=weights", b"")["status"] == "sleeping"

@@ -18,6 +18,7 @@ STOKER = [sys.executable, "-m", "stoker"]
 PARROT = [sys.executable, str(Path(__file__).with_name("parrot.py"))]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PATIENCE_SECONDS = 120
+DETAILS = ("le", "finished_reason", "sleep_state")  # labels
 
 
 @contextmanager
@@ -81,11 +82,11 @@ class Server:
         return events(data)
 
     def metrics(self):
-        """By sample name without the prefix, with its `le` or `finished_reason` after a colon."""
+        """By sample name without the prefix, with any of its `DETAILS` after a colon."""
         values = {}
         for family in text_string_to_metric_families(self.request("/metrics")[1].decode()):
             for name, labels, value, *_ in family.samples:
-                detail = labels.get("le") or labels.get("finished_reason")
+                detail = next(filter(None, map(labels.get, DETAILS)), None)
                 values[name.removeprefix("vllm:") + (f":{detail}" if detail else "")] = value
         return values
 

@@ -123,7 +123,7 @@ class EngineStats:
     num_drafts: int = 0  # times that a sequence's span ended in draft tokens
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
-    num_step_tokens: int = 0  # those of prompts that steps have computed, and their outputs
+    num_step_tokens: int = 0  # those of prompts that steps have computed, and those generated
     steps_by_size: tuple[int, ...] = (0,) * 16  # of up to 1, 2, 4 ... 16,384 such tokens, or more
 
     def __add__(self, other: EngineStats) -> EngineStats:

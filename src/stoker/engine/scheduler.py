@@ -239,26 +239,27 @@ class Scheduler:
             raise RuntimeError(f"The runner gave {len(samples)} samples for {wanted} outputs.")
         if step is self._step:
             self._count_as_computed()
-        taken = num_prompt_tokens = 0
+        taken = num_tokens = 0
         for sequence, span in step:
             first, taken = taken, taken + span.end - span.first_output
             if not sequence.is_live:  # it ended while this step was in flight
                 continue
             if taken - first == 1 and (update := sequence.accept_plain(samples[first])):
                 self._updates.append(update)
+                num_tokens += 1
                 continue
-            if span.start < sequence.num_prompt_tokens:
-                num_prompt_tokens += min(span.end, sequence.num_prompt_tokens) - span.start
+            num_tokens += max(0, min(span.end, sequence.num_prompt_tokens) - span.start)
             update = sequence.accept(samples[first:taken])
             if span.num_drafts:
                 self._settle_drafts(sequence, span)
             if update:
                 self._updates.append(update)
+                num_tokens += len(update.token_ids)
                 if update.finish_reason:
                     if sequence.is_poisoned:  # there is no telling in which page that began
                         self._cache.unpublish(sequence)
                     self._queues.retire(sequence)
-        self._totals.count_step(num_prompt_tokens + wanted)
+        self._totals.count_step(num_tokens)
         if self._unsettled:
             self._settle()
         self._follow_searches()
