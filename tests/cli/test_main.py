@@ -57,7 +57,7 @@ def test_help_fits_a_terminal(line, expected, capsys, monkeypatch):
         ("serve", "No model"),
         ("serve m --prot 1", "did you mean --port?"),
         ("serve m --\x1b[2J", "--\\x1b[2J is not a flag"),
-        ("serve m --allow-credentials --uds k", "--uds is not supported"),
+        ("serve m --allow-credentials --middleware k", "--middleware is not supported"),
         ("chat m --port 1", "--port is not a flag of `chat`"),
         ("chat m --temperature 3", "--temperature must be"),
         ("bench", "a model to start, or the --url"),

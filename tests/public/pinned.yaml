@@ -246,6 +246,7 @@ flags:
   ServerArgs --enable-force-include-usage: switch default=False
   ServerArgs --enable-per-request-metrics: switch default=False
   ServerArgs --trust-request-chat-template: switch default=False
+  ServerArgs --reasoning-effort-map: JSON
   ServerArgs --return-tokens-as-token-ids: switch default=False
   ServerArgs --responses-store-bytes: BYTES
   ServerArgs --incremental-streaming-output: --stream-output switch default=False
@@ -303,7 +304,6 @@ flags:
   ServerArgs --chat-template-content-format: VALUE
   ServerArgs --completion-template: 'false'
   ServerArgs --cohere-format: cmd4
-  ServerArgs --reasoning-effort-map: 'false'
   ServerArgs --anthropic-disabled-thinking-effort: auto
   ServerArgs --enable-prompt-token-ids: switch
   ServerArgs --allow-auto-truncate: 'false'
@@ -1192,6 +1192,7 @@ flags:
   ServiceArgs --enable-force-include-usage: switch default=False
   ServiceArgs --enable-per-request-metrics: switch default=False
   ServiceArgs --trust-request-chat-template: switch default=False
+  ServiceArgs --reasoning-effort-map: JSON
   ServiceArgs --return-tokens-as-token-ids: switch default=False
   ServiceArgs --responses-store-bytes: BYTES
   ServiceArgs --incremental-streaming-output: --stream-output switch default=False
@@ -1218,7 +1219,6 @@ flags:
   ServiceArgs --chat-template-content-format: VALUE
   ServiceArgs --completion-template: 'false'
   ServiceArgs --cohere-format: cmd4
-  ServiceArgs --reasoning-effort-map: 'false'
   ServiceArgs --anthropic-disabled-thinking-effort: auto
   ServiceArgs --enable-prompt-token-ids: switch
   ServiceArgs --allow-auto-truncate: 'false'

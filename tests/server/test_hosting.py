@@ -24,7 +24,7 @@ def hosted(parrot_folder, tmp_path_factory):
     """A client of a server on a Unix socket."""
     path = str(tmp_path_factory.mktemp("uds") / "s")
     flags = "--api-key key --enable-request-id-headers --enable-tokenizer-info-endpoint"
-    flags += " --max-tokenize-tokens 9"
+    flags += ' --max-tokenize-tokens 9 --reasoning-effort-map {"minimal":"none"}'
     with launch(PARROT, parrot_folder, "--uds", path, *flags.split()) as server:
         assert server.wait_until_ready().url == f"unix:{path}"
         transport = httpx.HTTPTransport(uds=path, verify=False)
@@ -109,6 +109,13 @@ def test_counting_tokens_has_a_bound(hosted):
         ("/v1/responses/input_tokens", {"input": HELLO}),
     ):
         assert "--max-tokenize-tokens" in hosted.post(path, json=body).text
+
+
+def test_an_effort_is_renamed(hosted):
+    for effort, shown in (("minimal", b"(False)"), ("low", b"(True)")):
+        ask = {"messages": HELLO, "reasoning_effort": effort, "return_token_ids": True}
+        reply = hosted.post(CHAT, json=ask | {"max_tokens": 1}).json()
+        assert shown in bytes(reply["prompt_token_ids"])
 
 
 def test_a_unix_socket_replaces_only_a_dead_one(tmp_path_factory):

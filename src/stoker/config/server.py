@@ -33,6 +33,9 @@ class ServiceArgs(Settings):
     trust_request_chat_template: bool = option(
         types.SWITCH, False, "Let a request bring its own chat template."
     )
+    reasoning_effort_map: dict[str, str] = option(
+        types.RENAMING, dict, "Replaces a request's effort by one that the chat template knows."
+    )
     return_tokens_as_token_ids: bool = option(
         types.SWITCH, False, "Write the tokens in logprobs as token_id:N."
     )

@@ -82,6 +82,10 @@ def _json_object(value: Any) -> dict[str, Any]:
     return dict(parsed)
 
 
+def _renaming(value: Any) -> dict[str, str]:
+    return {old: _text(new) for old, new in _json_object(value).items()}
+
+
 def _whole(value: Any) -> int:
     """A whole number. `k m g t` are powers of 1000, and `K M G T` powers of 1024."""
     _require(not isinstance(value, bool))
@@ -152,6 +156,7 @@ MAYBE_EMPTY_TEXT = FlagType("TEXT", "text", os.fsdecode)
 PATH = FlagType("PATH", "a name or a path", _path)
 NAMES = FlagType("NAME...", "one or more names", _texts, words="many")
 JSON = FlagType("JSON", 'a JSON object such as {"key": 1}', _json_object, has_keys=True)
+RENAMING = replace(JSON, expects='a JSON object such as {"old": "new"}', convert=_renaming)
 DRAFTS = replace(JSON, expects='a JSON object such as {"method": "none"} or {"method": "ngram"}')
 COUNT = integer(1)
 BYTES = FlagType("BYTES", "a number of bytes such as 500m or 4G", COUNT.convert)

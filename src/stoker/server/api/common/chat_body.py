@@ -129,13 +129,13 @@ class ChatFields(GenerationBody, kw_only=True):
             tools=toolbox.declarations(),
             tool_use=toolbox.use(),
             chat_template=self.chat_template,
-            chat_template_kwargs=self._variables(effort, keeps_thoughts),
+            chat_template_kwargs=self._variables(context, effort, keeps_thoughts),
             add_generation_prompt=not continues if opens_turn is None else opens_turn,
             continue_final_message=continues,
             mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
-    def _variables(self, effort: str | None, keeps_thoughts: bool) -> Json:
+    def _variables(self, context: RequestContext, effort: str | None, keeps_thoughts: bool) -> Json:
         """The template's variables. Those in `chat_template_kwargs` have the last word."""
         keeps_thoughts = keeps_thoughts or self.reasoning.context == "all_turns"
         variables: Json = dict(_KEEPING_THOUGHTS) if keeps_thoughts else {}
@@ -146,6 +146,7 @@ class ChatFields(GenerationBody, kw_only=True):
             effort = effort or thinks.effort
             thinks = thinks.type not in ("disabled", "between_tools")
         if (effort := effort or self.reasoning.effort or self.reasoning_effort) is not None:
+            effort = context.args.reasoning_effort_map.get(effort, effort)
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         switches = (thinks, self.reasoning.enabled, self.enable_thinking)
         if (thinks := next((each for each in switches if each is not None), None)) is not None:
