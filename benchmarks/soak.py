@@ -1,6 +1,6 @@
 """Keeps a server with a small cache under mixed load, and checks that it holds, on Linux.
 
-    python benchmarks/soak.py [MODEL] [--minutes 20] [--clients 64]
+    python benchmarks/soak.py [MODEL] [--minutes 20] [--clients 64] [--cache 32M]
 
 The seeded requests are first answered one at a time, by another server that caches nothing. The
 abandoned and the bad ones are new each time, so that whatever the server keeps of them adds up.
@@ -17,9 +17,7 @@ from random import Random
 from serving import Memory, serving
 from traffic import bad_request, connect, exchange, seeded_request, send
 
-SMALL = (
-    "--max-model-len 1024 --kv-cache-memory-bytes 32M --max-num-seqs 32 --max-queued-requests 24"
-)
+SMALL = "--max-model-len 1024 --max-num-seqs 32 --max-queued-requests 24"
 WARM_UP_SHARE = 0.25
 MAX_MEMORY_SPREAD = 0.02
 
@@ -114,10 +112,12 @@ def main():
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seeded", type=int, default=200, help="how many different requests")
+    parser.add_argument("--cache", default="32M", help="bytes, a little more than one context")
     args = parser.parse_args()
     answered = answer_alone(args.model, args.seeded)
 
-    with serving("-m", "stoker", "serve", args.model, *SMALL.split()) as (pid, address):
+    flags = *SMALL.split(), "--kv-cache-memory-bytes", args.cache
+    with serving("-m", "stoker", "serve", args.model, *flags) as (pid, address):
         clients = [Client(address, number, answered) for number in range(args.clients)]
         deadline = time.monotonic() + 60 * args.minutes
         with ThreadPoolExecutor(args.clients) as pool:

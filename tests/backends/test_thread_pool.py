@@ -33,6 +33,7 @@ def run_script(script):
 
 def test_its_threads_leave_signals_to_python_but_take_their_own_faults():
     script = """
+first = ThreadPool(kernels, 2)  # beside which ThreadSanitizer starts a thread of its own
 before = set(os.listdir("/proc/self/task"))
 thread_pool = ThreadPool(kernels, 2)
 thread_pool.run(program)
