@@ -19,6 +19,8 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "LateChunk",
+    "LateChunkingMetadata",
     "Logprob",
     "PoolingOutput",
     "PoolingRequestOutput",
@@ -112,6 +114,24 @@ class PoolingOutput:
 
 
 @dataclass(slots=True)
+class LateChunk:
+    """What one row of a late-chunked result stands for. The ranges leave out their ends."""
+
+    token_range: tuple[int, int]
+    char_range: tuple[int, int] | None  # None if it has only special tokens, or the model's prompt
+
+
+@dataclass(slots=True)
+class LateChunkingMetadata:
+    """How late chunking divided one input."""
+
+    chunk_size: int
+    input_tokens: int
+    chunks: list[LateChunk]
+    strategy: str = "fixed_tokens"
+
+
+@dataclass(slots=True)
 class EmbeddingOutput:
     """The embedding of one input."""
 
@@ -153,6 +173,7 @@ class PoolingRequestOutput(Generic[_Result]):
     num_cached_tokens: int = 0
     finished: bool = True
     weight_version: str | None = None
+    late_chunking: LateChunkingMetadata | None = None
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):

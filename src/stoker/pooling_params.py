@@ -6,9 +6,16 @@ from dataclasses import dataclass, replace
 
 from stoker.sampling_params import checked_integer, invalid
 
-__all__ = ["PoolingParams"]
+__all__ = ["LateChunkingParams", "PoolingParams"]
 
 TEXT_LIMITS = ("max_tokens_per_query", "max_tokens_per_doc")
+
+
+@dataclass
+class LateChunkingParams:
+    """Asks for the mean of each run of so many tokens, after the model has read them all."""
+
+    chunk_size: int
 
 
 @dataclass(kw_only=True)
@@ -27,6 +34,7 @@ class PoolingParams:
     task: str | None = None  # such as "embed" or "token_classify", which must be the model's
     # To score: `max_tokens_per_query` and `max_tokens_per_doc`, which keep the start of each text.
     extra_kwargs: dict[str, int] | None = None
+    late_chunking_params: LateChunkingParams | None = None  # for the task "token_embed"
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:
@@ -45,6 +53,11 @@ class PoolingParams:
             raise invalid("extra_kwargs", f"a dict of {' and '.join(TEXT_LIMITS)}", extra)
         for name, limit in extra.items():
             checked_integer(name, limit, 0)
+        if (late := self.late_chunking_params) is not None:
+            if not isinstance(late, LateChunkingParams):
+                raise invalid("late_chunking_params", "a LateChunkingParams", late)
+            if type(late.chunk_size) is not int or not 0 < late.chunk_size < 2**63:
+                raise invalid("chunk_size", "a positive integer below 2**63", late.chunk_size)
         if self.use_activation is None:
             self.use_activation = self.normalize
 

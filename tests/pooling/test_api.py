@@ -185,7 +185,12 @@ def list_modules(*entries):
         (None, {"pooler_config": {"pooling_type": "STEP"}}, "one of cls, last, mean, max"),
         (None, {"pooler_config": {"task": "token_embed"}, "convert": "classify"}, "drop one"),
         (None, {"pooler_config": {"dimensions": 73}}, "cannot be cut to 73"),
-        (None, {"pooler_config": {"max_embed_len": 9000}}, "split long inputs"),
+        (None, {"pooler_config": {"max_embed_len": 9000}}, "needs enable_chunked_processing"),
+        (
+            None,
+            {"pooler_config": {"pooling_type": "ALL", "enable_chunked_processing": True}},
+            "for one embedding",
+        ),
         (lambda f: write_modules(f, "weightedmean_tokens"), {}, "pools by weightedmean_tokens"),
         (lambda f: write_modules(f, "cls_token", "LSTM"), {}, "lists Transformer, Pooling, LSTM"),
         (lambda f: write_modules(f, "cls_token", "Dense"), {}, "lacks Dense/config.json"),

@@ -214,6 +214,16 @@ def of_transformer(**keys):
     return {TRANSFORMER: keys}
 
 
+def test_each_chunk_of_a_long_input_is_in_the_template(folder):
+    llm = start(edit(folder, CHATTY), pooler_config={"enable_chunked_processing": True})
+    room = 64 - len(llm.embed("")[0].prompt_token_ids)
+    halves = [text(room, seed) for seed in range(2)]
+    [found] = embed(llm, "".join(halves), pooling_params=PoolingParams(normalize=False))
+    unnormalised = reference(folder)
+    del unnormalised[2]
+    assert_close(found, unnormalised.encode(halves).mean(0))
+
+
 @pytest.mark.parametrize(
     ("changes", "key"),
     [

@@ -41,6 +41,8 @@ python:
   stoker.outputs.CompletionOutput: CompletionOutput
   stoker.outputs.EmbeddingOutput: EmbeddingOutput
   stoker.outputs.EmbeddingRequestOutput: EmbeddingRequestOutput PoolingRequestOutput
+  stoker.outputs.LateChunk: LateChunk
+  stoker.outputs.LateChunkingMetadata: LateChunkingMetadata
   stoker.outputs.Logprob: Logprob
   stoker.outputs.PoolingOutput: PoolingOutput
   stoker.outputs.PoolingRequestOutput: PoolingRequestOutput
@@ -50,6 +52,7 @@ python:
   stoker.outputs.ScoringRequestOutput: ScoringRequestOutput PoolingRequestOutput
   stoker.config.PoolerConfig: PoolerConfig
   stoker.config.StructuredOutputsConfig: StructuredOutputsConfig
+  stoker.pooling_params.LateChunkingParams: LateChunkingParams
   stoker.pooling_params.PoolingParams: PoolingParams
   stoker.sampling_params.BeamSearchParams: BeamSearchParams
   stoker.sampling_params.GuidedDecodingParams: GuidedDecodingParams
@@ -111,11 +114,12 @@ python:
   BeamSearchSequence: tokens text logprobs cum_logprob finish_reason stop_reason
   ClassificationOutput: probs num_classes
   ClassificationRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished
-    weight_version
+    weight_version late_chunking
   CompletionOutput: index text token_ids cumulative_logprob logprobs finish_reason stop_reason
   CompletionOutput.finished: ()
   EmbeddingOutput: embedding hidden_size
   EmbeddingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
+    late_chunking
   EngineArgs.__init__: (model=None, **keywords)
   EngineArgs.add_cli_args: (parser)
   EngineArgs.from_cli_args: (args)
@@ -162,17 +166,22 @@ python:
   LLMEngine.has_unfinished_requests: ()
   LLMEngine.reset_prefix_cache: ()
   LLMEngine.step: ()
+  LateChunk: token_range char_range
+  LateChunkingMetadata: chunk_size input_tokens chunks strategy
+  LateChunkingParams: chunk_size
+  LateChunkingParams.__init__: (chunk_size)
   LoRARequest: lora_name lora_int_id lora_path base_model_name load_inplace adapter_id name
     path
   LoRARequest.__init__: (lora_name, lora_int_id, lora_path='', base_model_name=None, load_inplace=False)
   Logprob: logprob rank decoded_token
   PoolingOutput: data
   PoolingParams: dimensions use_activation normalize truncate_prompt_tokens truncation_side
-    prompt_name task extra_kwargs
+    prompt_name task extra_kwargs late_chunking_params
   PoolingParams.__init__: (*, dimensions=None, use_activation=None, normalize=None, truncate_prompt_tokens=None,
-    truncation_side=None, prompt_name=None, task=None, extra_kwargs=None)
+    truncation_side=None, prompt_name=None, task=None, extra_kwargs=None, late_chunking_params=None)
   PoolingParams.clone: ()
   PoolingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
+    late_chunking
   RequestError: param
   RequestMetrics: arrival_time first_scheduled_time first_token_time last_token_time
   RequestOutput: request_id prompt prompt_token_ids prompt_logprobs outputs finished metrics
@@ -198,6 +207,7 @@ python:
   SamplingParams.clone: ()
   ScoringOutput: score
   ScoringRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
+    late_chunking
   StartError: problems
   StructuredOutputsParams: json regex choice grammar json_object structural_tag disable_any_whitespace
     disable_additional_properties whitespace_pattern disable_fallback
@@ -1382,8 +1392,9 @@ routes:
   GET /api/version: ''
   POST /classify: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
-    extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
-    priority prompt_name request_id task task_type truncate_prompt_tokens truncation_side use_activation
+    extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
+    output_dimensionality priority prompt_name request_id task task_type truncate_prompt_tokens
+    truncation_side use_activation
   POST /continue_generation: ''
   POST /detokenize: model tokens
   POST /finish_weight_update: ''
@@ -1417,8 +1428,9 @@ routes:
   POST /ping: ''
   POST /pooling: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
-    extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
-    priority prompt_name request_id task task_type truncate_prompt_tokens truncation_side use_activation
+    extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
+    output_dimensionality priority prompt_name request_id task task_type truncate_prompt_tokens
+    truncation_side use_activation
   POST /release_memory_occupation: ''
   POST /rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions documents
     extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize priority prompt_name
@@ -1491,8 +1503,9 @@ routes:
     user
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
-    extra_key input input_type messages model normalize normalized output_dimension output_dimensionality
-    priority prompt_name request_id task task_type truncate_prompt_tokens truncation_side use_activation
+    extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
+    output_dimensionality priority prompt_name request_id task task_type truncate_prompt_tokens
+    truncation_side use_activation
   POST /v1/load_lora_adapter: ''
   POST /v1/messages: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
     chat_template_kwargs context_management continue_final_message custom_params detokenize

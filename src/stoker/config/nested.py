@@ -38,6 +38,12 @@ class PoolerConfig(Settings):
         also="normalize activation softmax",
     )
     dimensions: int | None = option(types.COUNT, None, "Keep only the first values of embeddings.")
+    enable_chunked_processing: bool = option(
+        SWITCH, False, "Embed an input that is longer than the context as the mean of its chunks."
+    )
+    max_embed_len: int | None = option(
+        types.COUNT, None, "The most tokens of such an input. By default, 32 contexts."
+    )
 
 
 class StructuredOutputsConfig(Settings):

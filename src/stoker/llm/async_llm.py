@@ -100,7 +100,7 @@ class AsyncLLM(AsyncControls):
 
         batch, aborted = await self._prepare(prepare, prompt, request_id, lora_request is not None)
         states = [] if aborted else await model.pool(batch, request_id)
-        if states and not states[0].is_aborted:
+        if states and not any(state.is_aborted for state in states):
             yield batch.outputs(states)[0]
 
     async def abort(self, request_id: str | Iterable[str]) -> None:

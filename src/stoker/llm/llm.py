@@ -362,6 +362,9 @@ class LLM:
     def _pool(
         self, batch: PoolingBatch, lora_request: SomeRequests, use_tqdm: bool | Callable[..., Any]
     ) -> list[Output]:
+        if isinstance(lora_request, Sequence) and len(lora_request) == len(batch.readouts):
+            given = zip(lora_request, batch.readouts, strict=True)
+            lora_request = [each for each, readout in given for _ in range(readout.num_inputs)]
         prompts = self._model.adapters.attach(batch.inputs, lora_request)
         return batch.outputs(self._wait_for(PoolingState, prompts, use_tqdm))
 

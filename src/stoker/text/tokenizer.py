@@ -103,6 +103,11 @@ class Tokenizer:
             x for slot in self.frame(1) for x in ([slot.token_id] if slot.text is None else ids)
         ]
 
+    def offsets(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
+        """The characters of each token, as a start and an end. One that is added has none."""
+        [found] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(found.offsets)
+
     def first_tokens(self, text: str, count: int) -> str:
         """The start of a text that has at most so many tokens, special ones aside."""
         while len(found := self._backend.encode_batch([text], add_special_tokens=False)[0]) > count:

@@ -67,6 +67,7 @@ class InputEncoder:
     ) -> None:
         """A format that a call has `asked` for holds in place of the model's, and always."""
         self._tokenizer, self._task, self._context = tokenizer, task, context
+        self._bound = "max_embed_len" if task.splits_inputs else "the context"
         self._format, self._is_asked = task.modules.inputs, asked is not None
         self._template: InputTemplate | None = None
         self._shown: list[int] = []  # the numbers of texts that the template takes
@@ -85,7 +86,7 @@ class InputEncoder:
     def recipe(self, params: PoolingParams, options: TextOptions, num_texts: int) -> Recipe:
         keep = params.truncate_prompt_tokens
         if keep is not None and not (keep == -1 or 0 < keep <= self._context):
-            expected = f"-1, or from 1 to the context ({self._context})"
+            expected = f"-1, or from 1 to {self._bound} ({self._context})"
             raise invalid("truncate_prompt_tokens", expected, keep)
         keep, wrapper = self._context if keep == -1 else keep, self._wrapper(options, num_texts)
         most = AMPLE_CHARACTERS_PER_TOKEN * (keep or self._context)
@@ -164,6 +165,25 @@ class InputEncoder:
         if not ids:
             raise RequestError(f"{name} is empty.", name)
         return Input(ids, types, segments[0].cache_salt or segments[-1].cache_salt)
+
+    def samples(self, recipe: Recipe) -> list[list[int]]:
+        """Two inputs that have nothing in common but what the recipe puts around a text."""
+        return [self.join([self.segment(x, "", recipe)], "", recipe).token_ids for x in "a0"]
+
+    def offsets(self, segment: Segment, name: str, recipe: Recipe) -> list[tuple[int, int]]:
+        """For late chunking: where each token of the segment's input is in the text as given."""
+        if recipe.keep is not None:
+            message = "Late chunking reads the whole text; leave out truncate_prompt_tokens."
+            raise RequestError(message, "truncate_prompt_tokens")
+        if recipe.wrapper == "template" or recipe.options.is_rendered:
+            raise RequestError("Late chunking takes no text that goes through a template.", name)
+        if segment.text is None or segment.text == recipe.prompt:
+            raise RequestError("Late chunking needs text, which may not be empty.", name)
+        found, skip = (
+            self._tokenizer.offsets(segment.text, bool(recipe.wrapper)),
+            len(recipe.prompt),
+        )
+        return [(max(start - skip, 0), max(end - skip, 0)) for start, end in found]
 
     def _wrapper(self, options: TextOptions, count: int) -> Literal["frame", "template"] | None:
         if self._is_asked:
@@ -248,9 +268,10 @@ class InputEncoder:
         return [self._tokenizer.frame(count) for count in (1, 2)]
 
     def _too_long(self, size: str, name: str) -> RequestError:
+        bound = self._bound if self._task.splits_inputs else "maximum context length"
         return RequestError(
-            f"This model's maximum context length is {self._context} tokens, and an input has "
-            f"{size}; shorten it, or set truncate_prompt_tokens to -1.",
+            f"This model's {bound} is {self._context} tokens, and an input has {size}; shorten "
+            "it, or set truncate_prompt_tokens to -1.",
             name,
         )
 

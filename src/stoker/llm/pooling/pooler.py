@@ -15,8 +15,9 @@ from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.contracts.batch import TOKEN_TYPE_IDS
 from stoker.errors import RequestError, StartError
 from stoker.llm.input_processor import InputProcessor
-from stoker.llm.pooling.batch import PoolingBatch
-from stoker.llm.pooling.inputs import InputEncoder, Recipe, Segment, TextOptions
+from stoker.llm.pooling.batch import PoolingBatch, Readout
+from stoker.llm.pooling.chunks import late_chunks, split
+from stoker.llm.pooling.inputs import Input, InputEncoder, TextOptions
 from stoker.llm.prompts import at_index
 from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.loader.pooling.head import Vector, activation_named, apply
@@ -39,7 +40,8 @@ _USES = {
     "embed": "/v1/embeddings, /score or /rerank (in Python, embed or score)",
     "classify": "/classify (in Python, classify)",
     "score": "/score, /rerank or /classify (in Python, score or classify)",
-    **dict.fromkeys(["token_embed", "token_classify"], "/pooling (in Python, encode)"),
+    "token_embed": "/pooling, /score or /rerank (in Python, encode or score)",
+    "token_classify": "/pooling (in Python, encode)",
 }
 _TASKS = ("embed", "classify", "token_embed", "token_classify")
 
@@ -63,7 +65,8 @@ class Pooler:
         self._is_bidirectional = task.needs_whole_spans
         if task.modules.inputs.lower_case:
             tokenizer.lower_case()
-        self._encoder = partial(InputEncoder, tokenizer, task, context)
+        self._context, self.max_input_tokens = context, task.max_input_tokens(context)
+        self._encoder = partial(InputEncoder, tokenizer, task, self.max_input_tokens)
         self._inputs = self._encoder()
         self._label_ids: list[int] = [
             tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else token
@@ -161,16 +164,24 @@ class Pooler:
         limit: int = 0,  # of each text's tokens
     ) -> PoolingBatch:
         self._check_kind("task", kind)
-        inputs, finishes = [], []
+        inputs, readouts = [], []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             if own.extra_kwargs:
                 raise RequestError("extra_kwargs is for scoring only.", "extra_kwargs")
-            finishes.append(self._finisher(own))
-            recipe = self._inputs.recipe(own, options, 1)
+            finish, recipe, late = self._finisher(own), self._inputs.recipe(own, options, 1), None
             with at_index(index, len(prompts)):
                 segment = self._inputs.segment(prompt, name, recipe, limit=limit)
-                inputs.append(self._prepare([segment], name, recipe, priority))
-        return PoolingBatch(inputs, finishes)
+                whole = self._without_padding(self._inputs.join([segment], name, recipe), name)
+                if own.late_chunking_params:
+                    offsets = self._inputs.offsets(segment, name, recipe)
+                    late = late_chunks(offsets, own.late_chunking_params.chunk_size)
+                parts = [whole]
+                if len(whole.token_ids) > self._context:
+                    cut = split(whole.token_ids, self._inputs.samples(recipe), self._context, name)
+                    parts = [Input(x, whole.token_types[: len(x)], whole.cache_salt) for x in cut]
+                inputs += [self._prepare(part, name, priority) for part in parts]
+            readouts.append(Readout(whole.token_ids, finish, len(parts), late))
+        return PoolingBatch(inputs, readouts)
 
     def score(
         self,
@@ -184,8 +195,10 @@ class Pooler:
         most_repeated: float = math.inf,  # tokens of a single query, over all the documents
     ) -> PoolingBatch:
         """One query with every document, or each with its own. An embedder compares vectors."""
-        if self.task.is_per_token or (self.task.kind == "classify" and self.task.width != 1):
+        if self.task.kind == "classify" and (self.task.is_per_token or self.task.width != 1):
             raise self._refusal("score pairs")
+        if params.late_chunking_params:
+            raise RequestError("late_chunking_params is not for scoring.", "late_chunking_params")
         if len(queries) not in (1, len(documents)):
             raise RequestError(
                 f"{names[0]} has {len(queries)} entries and {names[1]} has {len(documents)}: give "
@@ -212,13 +225,14 @@ class Pooler:
             similarity = self.task.modules.similarity
             if similarity == "cosine":
                 params, similarity = replace(params, use_activation=True), "dot"
-            pool = partial(self.pool, "embed", options=options, priority=priority)
+            similarity = "maxsim" if self.task.is_per_token else similarity
+            pool = partial(self.pool, None, options=options, priority=priority)
             first = pool(queries, [params] * len(queries), name=names[0], limit=per_query)
             params = self._for_documents(params)
             second = pool(documents, [params] * len(documents), name=names[1], limit=per_document)
             pairs = [(query, len(queries) + document) for query, document in pairs]
-            inputs, finishes = first.inputs + second.inputs, first.finishes + second.finishes
-            return PoolingBatch(inputs, finishes, pairs, similarity)
+            inputs, readouts = first.inputs + second.inputs, first.readouts + second.readouts
+            return PoolingBatch(inputs, readouts, pairs, similarity)
 
         asked, inputs = [first_query, *map(as_query, queries[1:])], []
         for query, index in pairs:
@@ -226,15 +240,18 @@ class Pooler:
                 document = self._inputs.segment(
                     documents[index], names[1], recipe, is_first=False, limit=per_document
                 )
-                inputs.append(self._prepare([asked[query], document], names[1], recipe, priority))
-        return PoolingBatch(inputs, [finish] * len(inputs))
+                pair = self._inputs.join([asked[query], document], names[1], recipe)
+                pair = self._without_padding(pair, names[1])
+                inputs.append(self._prepare(pair, names[1], priority))
+        return PoolingBatch(inputs, [Readout(each.prompt_token_ids, finish) for each in inputs])
 
     def as_probabilities(self, batch: PoolingBatch) -> PoolingBatch:
         """Has a cross-encoder give sigmoids, whatever its own activation. Similarities stay."""
         if self.task.kind == "embed":
             return batch
         sigmoid, logits = activation_named("Sigmoid"), partial(self._finish, None, False)
-        return replace(batch, finishes=[lambda x: sigmoid(logits(x))] * len(batch.inputs))
+        readouts = [replace(each, finish=lambda x: sigmoid(logits(x))) for each in batch.readouts]
+        return replace(batch, readouts=readouts)
 
     def _for_documents(self, params: PoolingParams) -> PoolingParams:
         """The documents' parameters, with the model's prompt for them in place of `query`."""
@@ -261,6 +278,12 @@ class Pooler:
         """What to do with an input's vector."""
         task = self.task
         self._check_kind("task", params.task)
+        if params.late_chunking_params and task.name != "token_embed":
+            raise RequestError(
+                "Late chunking needs a row for each token: start the model with "
+                "--pooler-config.task token_embed.",
+                "late_chunking_params",
+            )
         if params.dimensions and task.kind != "embed":
             raise RequestError("dimensions is for embeddings only; leave it out.", "dimensions")
         if params.dimensions and params.dimensions > task.width:
@@ -279,9 +302,9 @@ class Pooler:
         vector = vector[:dimensions]
         return activation_named(self.task.activation)(vector) if activates else vector.copy()
 
-    def _without_padding(self, tokens: list[int], name: str) -> list[int]:
+    def _without_padding(self, given: Input, name: str) -> Input:
         """Drop trailing pad tokens, which change nothing before them under causal attention."""
-        end = len(tokens)
+        tokens, end = given.token_ids, len(given.token_ids)
         while end > 1 and tokens[end - 1] == self.task.pad_token_id:
             end -= 1
         if end < len(tokens) and self._is_bidirectional:
@@ -290,13 +313,10 @@ class Pooler:
                 "is_causal is false.",
                 name,
             )
-        return tokens[:end]
+        return given._replace(token_ids=tokens[:end])
 
-    def _prepare(
-        self, segments: Sequence[Segment], name: str, recipe: Recipe, priority: int
-    ) -> PreparedRequest:
-        given = self._inputs.join(segments, name, recipe)
-        ids = self._without_padding(given.token_ids, name)
+    def _prepare(self, given: Input, name: str, priority: int) -> PreparedRequest:
+        ids = given.token_ids
         if self.task.unplaced_token_id in ids:
             raise RequestError(
                 f"An input holds the pad token (id {self.task.unplaced_token_id}), to which this "

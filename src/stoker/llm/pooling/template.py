@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.errors import RequestError, StartError
+from stoker.llm.pooling.chunks import num_shared
 from stoker.text.templates.control_tokens import ChatText, map_texts
 from stoker.text.templates.jinja.dialect import compile_template
 from stoker.text.templates.messages import Message
@@ -75,9 +75,8 @@ class InputTemplate:
             self._tokenizer.encode(self.render([text] * count, prompt, variables), False)
             for text in _SAMPLES
         )
-        pairs = zip(reversed(one), reversed(other), strict=False)
-        common = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        return common[::-1] if len(common) < min(len(one), len(other)) else []
+        length = num_shared([reversed(one), reversed(other)])
+        return one[len(one) - length :] if length < min(len(one), len(other)) else []
 
     def _render(self, variables: Mapping[str, Any], messages: list[Message], **others: Any) -> str:
         if self._has_parts:

@@ -30,6 +30,7 @@ from stoker.models import text_config
 from stoker.models.pooling import Method, is_encoder, pooled, unplaced_token_id, usual_method
 
 MAX_LABELS = 2**20
+USUAL_CHUNKS = 32  # contexts in the longest input, unless max_embed_len says otherwise
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Task:
     pad_token_id: int | None = None  # a decoder classifies by its last token that is not this
     unplaced_token_id: int | None = None  # no input may hold it
     pair_format: MessageFormat | None = None  # of --chat-template, should that take pairs
+    splits_inputs: bool = False  # one that is longer than the context is the mean of its chunks
+    max_embed_len: int | None = None
 
     @property
     def is_per_token(self) -> bool:
@@ -88,6 +91,9 @@ class Task:
             method = "cls" if self.method == "first" else self.method
             return f"embeddings of {self.dimensions or self.width} values, by {method} pooling"
         return "scores" if self.width == 1 else f"classification into {self.width} labels"
+
+    def max_input_tokens(self, context: int) -> int:
+        return (self.max_embed_len or USUAL_CHUNKS * context) if self.splits_inputs else context
 
     def fitted(self, limits: StepLimits, args: EngineArgs) -> StepLimits:
         """The step limits with this task's context, raised where an input must fit in one step."""
@@ -156,6 +162,18 @@ def _with_flags(task: Task, args: EngineArgs) -> Task:
         task = replace(task, dimensions=dimensions, cuts_last=False)
     if args.pooler.use_activation is not None:
         task = replace(task, use_activation=args.pooler.use_activation, cuts_last=False)
+    if args.pooler.enable_chunked_processing:
+        if task.name != "embed":
+            raise StartError(
+                f"This model gives {task.description}, and enable_chunked_processing is for one "
+                "embedding of each input: change --pooler-config."
+            )
+        task = replace(task, splits_inputs=True, max_embed_len=args.pooler.max_embed_len)
+    elif args.pooler.max_embed_len:
+        raise StartError(
+            "In --pooler-config, max_embed_len needs enable_chunked_processing; to limit an "
+            "input without it, use --max-model-len."
+        )
     inputs, variables = task.modules.inputs, args.default_chat_template_kwargs
     if inputs.messages:
         messages = replace(

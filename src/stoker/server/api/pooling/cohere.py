@@ -71,7 +71,7 @@ class EmbedBody(PoolingBody, kw_only=True):
         params = replace(params, dimensions=self.output_dimension or params.dimensions)
         if self.input_type:
             params.prompt_name = pooler.prompt_for(self.input_type, "input_type")
-        limit = context.model.info.max_model_len
+        limit = pooler.max_input_tokens
         limit = min(self.max_tokens or params.truncate_prompt_tokens or limit, limit)
         if self.truncate != "NONE":
             params.truncate_prompt_tokens = limit
@@ -84,7 +84,7 @@ class EmbedBody(PoolingBody, kw_only=True):
             options=self.options(),
             priority=self.priority,
         )
-        longest = max((len(each.prompt_token_ids) for each in batch.inputs), default=0)
+        longest = max((len(each.token_ids) for each in batch.readouts), default=0)
         if self.max_tokens and longest > self.max_tokens:
             message = f"An input has {longest} tokens, more than max_tokens, and truncate is NONE."
             raise RequestError(message, "max_tokens")

@@ -9,10 +9,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 from starlette.responses import Response
 
+from stoker.errors import RequestError
 from stoker.llm.deltas import DeltaReader
 from stoker.llm.pooling.batch import PoolingBatch, PoolingState, Vector
+from stoker.outputs import LateChunkingMetadata
 from stoker.server import footprint
 from stoker.server.admission import MAX_SEQUENCES
 from stoker.server.api.common import Json
@@ -31,9 +34,12 @@ class Results(NamedTuple):
 
     arrays: list[Vector]
     envelope: Json  # id, model, weight_version and usage
+    late_chunking: list[LateChunkingMetadata | None]
 
     def listed(self, entry: Callable[[Vector], Json]) -> Json:
         data = [{"index": index, **entry(array)} for index, array in enumerate(self.arrays)]
+        for each, late in zip(data, self.late_chunking, strict=True):
+            each |= {"late_chunking": msgspec.to_builtins(late)} if late else {}
         return {**self.envelope, "object": "list", "created": int(time.time()), "data": data}
 
 
@@ -47,11 +53,14 @@ def reply(
     context.served.check_health(needs_weights=True)
     batch = replace(batch, inputs=[context.scoped(each) for each in batch.inputs])
     request_id = f"{prefix}-{request_name(context.headers, body.request_id)}"
-    tokens = sum(len(each.prompt_token_ids) for each in batch.inputs)
+    tokens = sum(len(each.token_ids) for each in batch.readouts)
     task = context.model.pooler.task
     values = (tokens if task.is_per_token else len(batch.inputs)) * task.width
     size = tokens * footprint.NUMBER + values * _VALUE_BYTES
     # An embedder scores a pair as two inputs, and the limit is on pairs.
+    if len(batch.inputs) > max(MAX_SEQUENCES, len(batch.readouts)):
+        message = f"The inputs make more than {MAX_SEQUENCES} chunks; split the request."
+        raise RequestError(message)
     context.slot.take(sequences=min(len(batch.inputs), MAX_SEQUENCES), size=size)
     if context.args.enable_log_requests:
         logging.getLogger("stoker").info(
@@ -65,7 +74,9 @@ def reply(
             "weight_version": states[0].weight_version if states else context.model.control.version,
             "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},
         }
-        return write(Results([each.outputs.data for each in batch.outputs(states)], envelope))
+        outputs = batch.outputs(states)
+        arrays, late = [x.outputs.data for x in outputs], [x.late_chunking for x in outputs]
+        return write(Results(arrays, envelope, late))
 
     async def content() -> object:
         meters = [RequestMeter(context.served.metrics, each, request_id) for each in batch.inputs]

@@ -9,11 +9,12 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar, Literal
 
+import msgspec
 from starlette.responses import Response
 
 from stoker.errors import RequestError
 from stoker.llm.pooling.batch import PoolingBatch, Vector
-from stoker.pooling_params import PoolingParams
+from stoker.pooling_params import LateChunkingParams, PoolingParams
 from stoker.server.admission import MAX_SEQUENCES
 from stoker.server.api.common import Json
 from stoker.server.api.common.sampling import one_value
@@ -26,11 +27,17 @@ from stoker.server.http.body import Label
 from stoker.server.http.replies import BytesReply, encoded
 
 
+class LateChunking(msgspec.Struct, forbid_unknown_fields=True):
+    """The keys of `late_chunking_params`."""
+
+    chunk_size: int
+
+
 class InputBody(PoolingBody, kw_only=True):
     """The body of these three routes."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **PoolingBody.unsupported,
+        **{x: y for x, y in PoolingBody.unsupported.items() if x != "late_chunking_params"},
         **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
         "instruction": (),
         "embedding_types": ("float", ["float"]),
@@ -43,6 +50,7 @@ class InputBody(PoolingBody, kw_only=True):
     encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
     embed_dtype: EmbedDtype = "float32"  # of all but "float", like the next
     endianness: Endianness = "native"
+    late_chunking_params: LateChunking | None = None
     # What hosted APIs have in place of `prompt_name`, `dimensions` and `normalize`.
     input_type: Label | None = None
     task: Label | None = None
@@ -54,6 +62,9 @@ class InputBody(PoolingBody, kw_only=True):
 
     def batch(self, context: RequestContext, kind: str) -> PoolingBatch:
         pooler, name = context.model.pooler, "input" if self.messages is None else "messages"
+        if self.late_chunking_params and self.encoding_format == "bytes":
+            message = "The ranges of late chunking do not fit in a header; use float or base64."
+            raise RequestError(message, "encoding_format")
         own = self._respelled(context, kind)
         prompts = self.prompts(self._inputs(context, own.prompt_name))
         params, options = [own] * len(prompts), self.options(is_rendered=name != "input")
@@ -69,9 +80,10 @@ class InputBody(PoolingBody, kw_only=True):
             if (purpose := getattr(self, field)) not in (None, kind)
         }
         sizes = ("dimensions", "output_dimension", "output_dimensionality", "dimensionality")
-        params = self.params()
+        params, late = self.params(), self.late_chunking_params
         return replace(
             params,
+            late_chunking_params=LateChunkingParams(late.chunk_size) if late else None,
             prompt_name=one_value({"prompt_name": self.prompt_name} | names)[1],
             dimensions=one_value({field: getattr(self, field) for field in sizes})[1],
             use_activation=self.normalized
