@@ -152,3 +152,12 @@ def test_run_batch(folder, flags, llama, adapters, tmp_path):
     replies = map(json.loads, results.read_text().splitlines())
     found = {each["custom_id"]: logprob(each["response"]["body"]) for each in replies}
     assert found == {"plain": best(adapters[0].model), "base": best(llama)}
+
+
+def test_beams_are_those_of_their_adapter(server, llama, adapters):
+    for name, model in (("base", llama), ("other", adapters[1].model)):
+        asked = completion(model=name, n=2, max_tokens=5, ignore_eos=True, return_token_ids=True)
+        for beam in server.json(COMPLETIONS, asked | {"use_beam_search": True})["choices"]:
+            tokens = beam["token_ids"]
+            expected = reference_logprobs(model, [*PROMPT, *tokens[:-1]])[range(-5, 0), tokens]
+            assert beam["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
