@@ -70,6 +70,18 @@ def test_a_batch_has_the_choices_of_each_conversation(parrot):
     assert parrot.request(f"{CHAT}/batch", asked | {"stream": True})[0] == 400
 
 
+@pytest.mark.parametrize("field", ["response_format", "tools", "chat_template_kwargs"])
+def test_a_batch_is_refused_before_it_copies_too_much(parrot, field):
+    long = {"name": "a", "description": "x" * 2**17, "schema": {}}
+    value = {
+        "response_format": {"type": "json_schema", "json_schema": long},
+        "tools": [{"type": "function", "function": long}],
+        "chat_template_kwargs": long,
+    }[field]
+    status, data = parrot.request(f"{CHAT}/batch", {"messages": [HELLO] * 4000, field: value})
+    assert (status, b"MiB of memory; split it" in data) == (400, True)
+
+
 def test_continuous_usage_needs_include_usage(parrot):
     options = {"stream_options": {"continuous_usage_stats": True}}
     chunks = parrot.stream(CHAT, {"messages": HELLO, "max_tokens": 3} | options)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import msgspec
+
 from stoker.llm.request import PreparedRequest
 from stoker.sampling_params import SamplingParams
 
@@ -38,6 +40,12 @@ class JsonCounts(NamedTuple):
 
 def of_parsing(data: bytes | bytearray) -> int:
     return JsonCounts.of(data).size
+
+
+def of_copy(values: object) -> int:
+    """Of JSON values that are made once more. A string may take four bytes for each character."""
+    data = msgspec.json.encode(values)
+    return 4 * len(data) + of_parsing(data)
 
 
 def of_token(num_best: int | None) -> int:

@@ -14,6 +14,7 @@ from stoker.errors import RequestError
 from stoker.llm.deltas import BlockText, Delta, ReplyBlock
 from stoker.llm.request import ChatPrompt
 from stoker.outputs import PositionLogprobs
+from stoker.server import footprint
 from stoker.server.admission import check_sequences
 from stoker.server.api.common import Json
 from stoker.server.api.common.chat_body import ChatFields, verbosity_note
@@ -157,6 +158,9 @@ def chat(context: RequestContext, body: ChatBody) -> Response:
     elif body.max_tokens is None:
         sampling["max_tokens"] = context.model.info.default_sampling.get("max_tokens")
     check_sequences(len(body.conversations), "messages")
+    if num_copies := len(body.conversations) - 1:  # each conversation's prompt has its own
+        shared = body.tools, body.functions, body.response_format, body.chat_template_kwargs
+        context.slot.take(size=num_copies * footprint.of_copy(shared), param="messages")
     choices = body.prepare(
         context,
         body.reply_id(context, "chatcmpl"),
