@@ -57,6 +57,10 @@ class ContextOverflow(RequestError):
         self.context = context
 
 
+class TextTooLong(RequestError):
+    """A text has too many bytes for its tokens even to be counted."""
+
+
 class MediaRefused(RequestError):
     """A prompt has a picture, or another part, of a kind that the model does not take."""
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling
 from stoker.engine.messages import Constraint, Markers, Request
-from stoker.errors import RequestError
+from stoker.errors import RequestError, TextTooLong
 from stoker.llm.beams import as_beam
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import PromptEncoder, TextPrompt
@@ -151,7 +151,7 @@ class InputProcessor:
 
         def encode(text: str) -> list[int]:
             if len(text.encode(errors="replace")) > max_bytes:
-                raise RequestError(f"{param} may hold at most {max_bytes} bytes.", param)
+                raise TextTooLong(f"{param} may hold at most {max_bytes} bytes.", param)
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
         given = self._render(prompt) if isinstance(prompt, ChatPrompt) else prompt

@@ -9,7 +9,7 @@ import msgspec
 from starlette.responses import Response
 
 from stoker.config.server import ServerArgs
-from stoker.errors import ContextOverflow, RequestError
+from stoker.errors import ContextOverflow, RequestError, TextTooLong
 from stoker.llm.request import ChatPrompt
 from stoker.server.api.common import Json
 from stoker.server.api.common.blocks import BlocksBody
@@ -204,10 +204,16 @@ def _read(context: RequestContext, body: ResponsesBody) -> _Conversation:
     def chat(some: list[Json]) -> ChatPrompt:
         return body.chat(context, some, toolbox, notes, effort=reader.effort)
 
-    if body.truncation == "auto":
+    def fits(some: list[Json]) -> bool:
         length = context.model.info.max_model_len
-        most = length - min(body.token_limit(context) or length, length // _REPLY_SHARE)
-        messages = truncated(messages, lambda some: count_tokens(context, chat(some)) <= most)
+        room = min(body.token_limit(context) or length, length // _REPLY_SHARE)
+        try:
+            return count_tokens(context, chat(some)) <= length - room
+        except TextTooLong:
+            return False
+
+    if body.truncation == "auto":
+        messages = truncated(messages, fits)
     tools = reader.toolset.tools(toolbox.only)
     return _Conversation(chat(messages), earlier + items, tools, structure)
 
