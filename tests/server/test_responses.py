@@ -231,3 +231,11 @@ def test_truncation_parts_no_call_from_its_result(most, kept):
     messages = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
     found = truncated(messages, lambda some: len(some) <= most)
     assert "".join(each["content"] for each in found) == kept
+
+
+def test_the_usage_says_what_went_to_the_cache(parrot):
+    ask = {"input": "x" * 40, "max_output_tokens": 1, "cache_salt": "written"}
+    first, second = (parrot.json(RESPONSES, ask)["usage"] for _ in range(2))
+    whole = first["input_tokens"] // 16 * 16
+    assert first["input_tokens_details"] == {"cached_tokens": 0, "cache_write_tokens": whole}
+    assert second["input_tokens_details"] == {"cached_tokens": whole, "cache_write_tokens": 0}

@@ -223,7 +223,8 @@ class ResponseWriter(BlockWriter):
 
     def _usage(self) -> Json:
         given, made = self.choices.num_prompt_tokens, self.choices.num_completion_tokens
-        cached = {"cached_tokens": self.choices.num_cached_tokens, "cache_write_tokens": 0}
+        written = self.choices.num_newly_cached_tokens if made else 0  # or it may never have run
+        cached = {"cached_tokens": self.choices.num_cached_tokens, "cache_write_tokens": written}
         return {
             "input_tokens": given,
             "input_tokens_details": cached,
