@@ -131,3 +131,14 @@ def test_a_unix_socket_replaces_only_a_dead_one(tmp_path_factory):
     with pytest.raises(StartError, match="--uds"):
         Listener(args)
     assert path.read_text() == "precious"
+
+
+def test_a_server_that_is_ending_leaves_the_next_one_s_socket(tmp_path_factory):
+    path = tmp_path_factory.mktemp("uds") / "s"
+    args = ServerArgs(uds=str(path))
+    old = Listener(args)
+    old.sockets[0].close()  # as uvicorn does, before the last clients have gone
+    with closing(Listener(args)):
+        old.close()
+        assert path.is_socket()
+    assert not path.exists()

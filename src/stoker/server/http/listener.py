@@ -78,7 +78,7 @@ class Listener:
         for each in self.sockets:
             each.close()
         if self.sockets and self.args.uds:
-            Path(self.args.uds).unlink(missing_ok=True)
+            _remove_if_dead(self.args.uds)  # the next server may have taken the path by now
         if self.tracing:
             self.tracing.close()
 
@@ -130,14 +130,18 @@ def listen(host: str, port: int) -> list[socket.socket]:
 def listen_unix(path: str) -> socket.socket:
     """Listen on a Unix socket. It replaces one that a server has left behind, and no other file."""
     try:
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.setblocking(False)  # or a server whose backlog is full would hold it up
-            if Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:
-                Path(path).unlink()
+        _remove_if_dead(path)
         return socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
         raise StartError(f"Cannot listen on {path!r} ({reason}); check --uds.") from None
+
+
+def _remove_if_dead(path: str) -> None:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)  # or a server whose backlog is full would hold it up
+        if Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:
+            Path(path).unlink(missing_ok=True)
 
 
 def allow_many_connections() -> int:
