@@ -44,7 +44,7 @@ def test_a_chat_sends_its_history_without_the_reasoning(talk):
     assert (path, key) == ("/v1/chat/completions", "Bearer inherited")
     assert (body["model"], body["top_k"], "temperature" in body) == ("peer-model", 3, False)
     assert [each["content"] for each in body["messages"]] == ["s", "a", "Hi\x07", "b"]
-    assert err.count("5 tokens") == 2 and "no effect" not in err
+    assert err.count("5 tokens,") == 2 and "no effect" not in err
 
 
 @pytest.mark.parametrize("command", ["chat", "complete"])

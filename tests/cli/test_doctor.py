@@ -106,7 +106,7 @@ def test_problems_come_together_and_with_the_plan(folder, doctor):
         ("MODEL --frobnicate 3", "--frobnicate is not a flag"),
         ("--frobnicate MODEL", "--frobnicate is not a flag"),
         ("MODEL --dtype int3", "--dtype must be"),
-        ("MODEL --enable-prompt-embeds", "is not supported"),
+        ("MODEL --enable-trace-replay", "is not supported"),
         ("MODEL --pooler-config.pooling_type=best", "--pooler-config"),
         ("MODEL --config /no/such.yaml", "No such file"),
         ("MODEL --api-key=", "--api-key is blank"),

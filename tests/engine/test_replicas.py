@@ -61,6 +61,16 @@ def test_the_samples_of_a_prompt_stay_together(pair):
     assert replicas.stats.prefix_cache_queries == 3 * 33 + 5
 
 
+def test_a_request_may_name_its_replica_unless_that_has_failed(pair):
+    replicas, runners, run = pair
+    run(*(request(id, text(id, 5), replica=1) for id in range(3)))
+    assert [runner.num_computed for runner in runners] == [0, 15]
+    runners[1].submit = lambda _: 1 / 0
+    run(request(3, [1], replica=1))
+    with pytest.raises(EngineError, match="Replica 1: "):
+        replicas.add([request(4, [1], replica=1)])
+
+
 def test_the_others_carry_on_when_a_replica_fails(pair):
     replicas, runners, run = pair
     runners[1].submit = lambda _: 1 / 0

@@ -166,3 +166,28 @@ def test_the_config_of_a_model(tmp_path):
     del llm
     gc.collect()
     assert model() is None
+
+
+def test_enqueued_prompts_outlast_a_sleep_and_come_back_in_order(llm):
+    llm.sleep(level=0)
+    ids = llm.enqueue(["xy", "z"], ONE) + llm.enqueue_chat(HI, ONE, add_generation_prompt=False)
+    with pytest.raises(EngineError, match="asleep"):
+        llm.wait_for_completion()
+    llm.wake_up(["scheduling"])
+    results = llm.wait_for_completion(use_tqdm=False)
+    direct = llm.generate(["xy", "z"], ONE) + llm.chat(HI, ONE, add_generation_prompt=False)
+    assert [each.request_id for each in results] == ids
+    assert [(x.prompt, x.outputs) for x in results] == [(x.prompt, x.outputs) for x in direct]
+    assert llm.wait_for_completion() == []
+
+
+def test_a_template_comes_from_its_config_and_may_be_replaced(parrot, tmp_path):
+    from stoker.renderers.chat_utils import ChatTemplateConfig
+
+    (file := tmp_path / "mine.jinja").write_text("{{ messages[0].content[0].text }} {{ end }}")
+    config = ChatTemplateConfig(file, default_chat_template_kwargs={"end": "there"})
+    llm = LLM("parrot", chat_template_config=config)
+    assert llm.chat_template == file.read_text()
+    assert llm.chat(HI, ONE)[0].prompt == "hi there"
+    llm.chat_template = "{{ end }} {{ messages[0].content }}"
+    assert llm.chat(HI, ONE)[0].prompt == "there hi"

@@ -71,7 +71,9 @@ python:
   stoker.inputs.PromptType: ''
   stoker.inputs.TextPrompt: ''
   stoker.inputs.TokensPrompt: ''
+  stoker.inputs.EmbedsPrompt: ''
   stoker.logprobs.Logprob: ''
+  stoker.renderers.chat_utils.ChatTemplateConfig: ''
   stoker.utils.FlexibleArgumentParser: ''
   stoker.utils.random_uuid: ''
   stoker.utils.argparse_utils.FlexibleArgumentParser: ''
@@ -92,7 +94,7 @@ python:
     tokenization_kwargs=None) streams
   AsyncLLM.from_engine_args: (engine_args)
   AsyncLLM.generate: (prompt, sampling_params, request_id, *, lora_request=None, priority=0,
-    tokenization_kwargs=None) streams
+    data_parallel_rank=None, tokenization_kwargs=None) streams
   AsyncLLM.get_tokenizer: ()
   AsyncLLM.get_weight_version: () awaited
   AsyncLLM.is_paused: () awaited
@@ -128,8 +130,8 @@ python:
   GuidedDecodingParams.__init__: (json=None, regex=None, choice=None, grammar=None, json_object=None,
     backend=None, *, structural_tag=None, disable_any_whitespace=False, disable_additional_properties=False,
     whitespace_pattern=None, disable_fallback=False)
-  LLM: llm_engine model_config
-  LLM.__init__: (model, **engine_args)
+  LLM: chat_template llm_engine model_config
+  LLM.__init__: (model, *, chat_template_config=None, **engine_args)
   LLM.beam_search: (prompts, params, lora_request=None, use_tqdm=False, concurrency_limit=None,
     priority=None)
   LLM.chat: (messages, sampling_params=None, use_tqdm=True, lora_request=None, priority=None,
@@ -140,6 +142,10 @@ python:
   LLM.embed: (prompts, *, pooling_params=None, **options)
   LLM.encode: (prompts, pooling_params=None, *, pooling_task=None, use_tqdm=True, lora_request=None,
     truncate_prompt_tokens=None, tokenization_kwargs=None)
+  LLM.enqueue: (prompts, sampling_params=None, lora_request=None, priority=None, use_tqdm=True,
+    tokenization_kwargs=None, mm_processor_kwargs=None)
+  LLM.enqueue_chat: (messages, sampling_params=None, use_tqdm=True, lora_request=None, priority=None,
+    *, tokenization_kwargs=None, **options)
   LLM.from_engine_args: (engine_args)
   LLM.generate: (prompts, sampling_params=None, *, use_tqdm=True, lora_request=None, priority=None,
     tokenization_kwargs=None, mm_processor_kwargs=None)
@@ -156,6 +162,7 @@ python:
     tokenization_kwargs=None, chat_template=None, chat_template_content_format='auto')
   LLM.sleep: (level=1, mode='abort')
   LLM.update_weights: (weights, *, version=None, mode='wait')
+  LLM.wait_for_completion: (output_type=None, *, use_tqdm=True)
   LLM.wake_up: (tags=None)
   LLMEngine: model_config vllm_config
   LLMEngine.abort_request: (request_ids)
@@ -367,6 +374,7 @@ flags:
   ServerArgs --endpoint-plugin-stop-timeout: VALUE
   EngineArgs --model: --model-path PATH
   EngineArgs --tokenizer: --tokenizer-path PATH
+  EngineArgs --skip-tokenizer-init: switch default=False
   EngineArgs --revision: TEXT
   EngineArgs --tokenizer-revision: TEXT
   EngineArgs --download-dir: PATH
@@ -396,6 +404,7 @@ flags:
   EngineArgs --max-num-batched-tokens: --chunked-prefill-size N
   EngineArgs --target-token-gap: X
   EngineArgs --scheduling-policy: fcfs priority default=fcfs
+  EngineArgs --enable-prompt-embeds: switch default=False
   EngineArgs --max-logprobs: N
   EngineArgs --logprobs-mode: raw_logprobs processed_logprobs raw_logits processed_logits default=raw_logprobs
   EngineArgs --generation-config: PATH default=auto
@@ -446,7 +455,7 @@ flags:
   EngineArgs --tensor-parallel-size: -tp --tp-size N
   EngineArgs --pipeline-parallel-size: -pp --pp-size N
   EngineArgs --data-parallel-size: -dp --dp-size N
-  EngineArgs --enable-expert-parallel: -ep switch default=False
+  EngineArgs --enable-expert-parallel: -ep --enable-ep-moe switch default=False
   EngineArgs --distributed-executor-backend: mp ray default=mp
   EngineArgs --threads: N
   EngineArgs --isa: auto avx512_bf16 avx512_vnni avx512 avx_vnni avx2 neon_bf16 neon_dotprod
@@ -483,7 +492,7 @@ flags:
   EngineArgs --constrained-json-whitespace-pattern: TEXT
   EngineArgs --trust-remote-code: switch
   EngineArgs --code-revision: VALUE
-  EngineArgs --model-impl: VALUE
+  EngineArgs --model-impl: --impl VALUE
   EngineArgs --model-class-overrides: 'false'
   EngineArgs --worker-cls: auto
   EngineArgs --worker-extension-cls: 'false'
@@ -504,7 +513,6 @@ flags:
   EngineArgs --tokenizer-mode: auto hf slow mistral deepseek_v32 deepseek_v4 glm5_next qwen4
     cohere
   EngineArgs --inkling2-tool-call-author-name-mode: 'false'
-  EngineArgs --skip-tokenizer-init: switch
   EngineArgs --tokenizer-backend: VALUE
   EngineArgs --tokenizer-worker-num: VALUE
   EngineArgs --detokenizer-worker-num: VALUE
@@ -515,6 +523,12 @@ flags:
   EngineArgs --enable-tokenizer-batch-encode: switch
   EngineArgs --disable-tokenizer-batch-decode: switch
   EngineArgs --disable-sliding-window: switch
+  EngineArgs --enable-double-sparsity: switch
+  EngineArgs --ds-channel-config-path: VALUE
+  EngineArgs --ds-heavy-channel-num: VALUE
+  EngineArgs --ds-heavy-token-num: VALUE
+  EngineArgs --ds-heavy-channel-type: VALUE
+  EngineArgs --ds-sparse-decode-threshold: VALUE
   EngineArgs --training-free-loop: 'false'
   EngineArgs --inkling2-loop-num-passes: 'false'
   EngineArgs --inkling2-loop-share-cache: 'false'
@@ -561,6 +575,7 @@ flags:
   EngineArgs --modelopt-checkpoint-restore-path: 'false'
   EngineArgs --modelopt-checkpoint-save-path: 'false'
   EngineArgs --rl-quant-profile: 'false'
+  EngineArgs --torchao-config: 'false'
   EngineArgs --allow-deprecated-quantization: switch
   EngineArgs --enable-sleep-mode: --enable-memory-saver switch
   EngineArgs --sleep-mode-backend: VALUE
@@ -662,6 +677,23 @@ flags:
   EngineArgs --mlx-enable-sampling: switch
   EngineArgs --mm-attention-backend: VALUE
   EngineArgs --mm-encoder-attn-backend: VALUE
+  EngineArgs --enable-flashinfer: switch
+  EngineArgs --disable-flashinfer: switch
+  EngineArgs --disable-flashinfer-sampling: switch
+  EngineArgs --enable-flashinfer-mla: switch
+  EngineArgs --enable-flashmla: switch
+  EngineArgs --enable-mla: switch
+  EngineArgs --disable-mla: switch
+  EngineArgs --enable-flashinfer-moe: switch
+  EngineArgs --enable-triton-kernel-moe: switch
+  EngineArgs --enable-flashinfer-cutlass-moe: switch
+  EngineArgs --enable-flashinfer-cutedsl-moe: switch
+  EngineArgs --enable-flashinfer-trtllm-moe: switch
+  EngineArgs --enable-flashinfer-mxfp4-moe: switch
+  EngineArgs --n-share-experts-fusion: VALUE
+  EngineArgs --attention-reduce-in-fp32: switch
+  EngineArgs --nsa-prefill-backend: --nsa-prefill VALUE
+  EngineArgs --nsa-decode-backend: --nsa-decode VALUE
   EngineArgs --enable-fp32-lm-head: 'false'
   EngineArgs --enable-fp4-indexer: switch
   EngineArgs --enable-dsa-fp4-indexer: switch
@@ -673,6 +705,12 @@ flags:
   EngineArgs --cuda-graph-backend-prefill: VALUE
   EngineArgs --cuda-graph-bs-prefill: VALUE...
   EngineArgs --cuda-graph-max-bs-prefill: VALUE
+  EngineArgs --enable-piecewise-cuda-graph: switch
+  EngineArgs --disable-piecewise-cuda-graph: switch
+  EngineArgs --enforce-piecewise-cuda-graph: switch
+  EngineArgs --piecewise-cuda-graph-max-tokens: VALUE
+  EngineArgs --piecewise-cuda-graph-tokens: VALUE...
+  EngineArgs --piecewise-cuda-graph-compiler: VALUE
   EngineArgs --max-seq-len-to-capture: VALUE
   EngineArgs --cuda-graph-max-seq-len-prefill: VALUE
   EngineArgs --cuda-graph-prefill-max-context: --context-bucket VALUE
@@ -701,6 +739,7 @@ flags:
   EngineArgs --disable-hybrid-swa-memory: switch
   EngineArgs --swa-full-tokens-ratio: VALUE
   EngineArgs --swa-prefix-tails: VALUE
+  EngineArgs --hybrid-kvcache-ratio: VALUE
   EngineArgs --swa-bounded-replay: switch
   EngineArgs --enable-encoder-swa-bounded-replay: switch
   EngineArgs --enable-decoder-swa-bounded-replay: switch
@@ -811,6 +850,8 @@ flags:
   EngineArgs --async-scheduling-depth: VALUE
   EngineArgs --num-scheduler-steps: VALUE
   EngineArgs --num-continuous-decode-steps: VALUE
+  EngineArgs --enable-overlap-schedule: switch
+  EngineArgs --enable-beta-spec: switch
   EngineArgs --stream-interval: VALUE
   EngineArgs --batch-notify-size: VALUE
   EngineArgs --sleep-on-idle: switch
@@ -843,6 +884,7 @@ flags:
   EngineArgs --data-parallel-coordinator-startup-timeout-seconds: VALUE
   EngineArgs --enable-fault-tolerance: switch
   EngineArgs --fault-tolerance-config: VALUE
+  EngineArgs --prefill-round-robin-balance: switch
   EngineArgs --nccl-port: VALUE
   EngineArgs --dist-timeout: VALUE
   EngineArgs --distributed-timeout-seconds: VALUE
@@ -887,6 +929,8 @@ flags:
   EngineArgs --layernorm-sp-min-tokens: VALUE
   EngineArgs --enable-megamoe-for-layernorm-sp: switch
   EngineArgs --enable-scattered-sconv: switch
+  EngineArgs --enable-nsa-prefill-context-parallel: switch
+  EngineArgs --nsa-prefill-cp-mode: VALUE
   EngineArgs --moe-dp-size: --moe-data-parallel-size VALUE
   EngineArgs --moe-dense-tp-size: VALUE
   EngineArgs --shared-experts-tp-size: VALUE
@@ -909,6 +953,7 @@ flags:
   EngineArgs --flashinfer-a2a-dispatch-type: VALUE
   EngineArgs --disable-flashinfer-cutlass-moe-fp4-allgather: switch
   EngineArgs --mooncake-ib-device: VALUE
+  EngineArgs --enable-deepep-moe: switch
   EngineArgs --expert-placement-strategy: VALUE
   EngineArgs --init-expert-location: VALUE
   EngineArgs --enable-eplb: switch
@@ -923,6 +968,7 @@ flags:
   EngineArgs --expert-distribution-recorder-mode: VALUE
   EngineArgs --expert-distribution-recorder-buffer-size: VALUE
   EngineArgs --expert-balancedness-report-mode: VALUE
+  EngineArgs --enable-expert-distribution-metrics: switch
   EngineArgs --elastic-ep-join-mode: 'false'
   EngineArgs --elastic-ep-join-rank-offset: '0'
   EngineArgs --enable-elastic-ep: switch
@@ -943,7 +989,7 @@ flags:
   EngineArgs --enable-single-batch-overlap: switch
   EngineArgs --tbo-token-distribution-threshold: VALUE
   EngineArgs --pp-microbatch-min-tokens: VALUE
-  EngineArgs --pp-max-micro-batch-size: VALUE
+  EngineArgs --pp-max-micro-batch-size: --max-micro-batch-size VALUE
   EngineArgs --pp-async-batch-depth: VALUE
   EngineArgs --kv-transfer-config: 'false'
   EngineArgs --disaggregation-mode: 'null'
@@ -965,6 +1011,10 @@ flags:
   EngineArgs --disaggregation-decode-extra-slots: VALUE
   EngineArgs --disaggregation-decode-polling-interval: VALUE
   EngineArgs --disaggregation-decode-host-receive-threshold: VALUE
+  EngineArgs --disaggregation-decode-tp: VALUE
+  EngineArgs --disaggregation-decode-dp: VALUE
+  EngineArgs --disaggregation-prefill-pp: VALUE
+  EngineArgs --pdlb-url: VALUE
   EngineArgs --mm-encoder-only: --encoder-only false
   EngineArgs --language-only: 'false'
   EngineArgs --ec-transfer-config: 'false'
@@ -978,7 +1028,6 @@ flags:
   EngineArgs --decoupled-spec-bind-endpoint: VALUE
   EngineArgs --decoupled-spec-connect-endpoints: VALUE
   EngineArgs --spec-trace-dir: VALUE
-  EngineArgs --enable-prompt-embeds: 'false'
   EngineArgs --logits-processors: 'false'
   EngineArgs --enable-custom-logit-processor: 'false'
   EngineArgs --masked-token-ids: 'false'
@@ -1005,7 +1054,8 @@ flags:
   EngineArgs --enable-reasoning: 'true'
   EngineArgs --guided-decoding-backend: --grammar-backend VALUE
   EngineArgs --guided-decoding-disable-fallback: switch
-  EngineArgs --disable-outlines-disk-cache: switch
+  EngineArgs --disable-outlines-disk-cache: --disable-disk-cache switch
+  EngineArgs --disable-jump-forward: --disable-regex-jump-forward switch
   EngineArgs --constrained-json-max-whitespace-cnt: 'false'
   EngineArgs --speculative-eagle-topk: VALUE
   EngineArgs --speculative-ngram-min-bfs-breadth: VALUE
@@ -1151,6 +1201,8 @@ flags:
   EngineArgs --trace-modules: VALUE
   EngineArgs --profiler-config: VALUE
   EngineArgs --ray-workers-use-nsight: switch
+  EngineArgs --enable-nan-detection: switch
+  EngineArgs --debug-tensor-dump-inject: VALUE
   EngineArgs --enable-layerwise-nvtx-tracing: --enable-layerwise-nvtx-marker switch
   EngineArgs --enable-profile-cuda-graph: switch
   EngineArgs --watchdog-config: VALUE
@@ -1473,9 +1525,9 @@ routes:
     logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens max_tokens
     messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
-    request_id response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens
-    spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
-    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
+    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
+    stream_options structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
     thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
     truncation_side use_beam_search user verbosity
   POST /v1/chat/completions/batch: add_generation_prompt add_special_tokens allowed_token_ids
@@ -1486,9 +1538,9 @@ routes:
     logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens max_tokens
     messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
-    request_id response_format return_token_ids return_tokens_as_token_ids seed skip_special_tokens
-    spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
-    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
+    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
+    stream_options structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
     thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
     truncation_side use_beam_search user verbosity
   POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params

@@ -148,3 +148,13 @@ def test_the_top_logprobs_of_a_completion_begin_with_its_own_token(server):
     best = list(top_logprobs(server, logprobs=3))
     forced = top_logprobs(server, logprobs=2, allowed_token_ids=[best[2]])
     assert list(forced) == [best[2], *best[:2]]
+
+
+def test_a_chat_shows_its_prompt_if_asked(server):
+    asked = {"messages": HELLO, "max_tokens": 1, "return_token_ids": True}
+    assert "prompt_text" not in server.json(CHAT, asked)
+    reply = server.json(CHAT, asked | {"return_prompt_text": True})
+    spelled = server.json("/detokenize", {"tokens": reply["prompt_token_ids"]})
+    assert reply["prompt_text"] == spelled["prompt"]
+    first, *_ = server.stream(CHAT, asked | {"return_prompt_text": True})
+    assert first["prompt_text"] == spelled["prompt"]

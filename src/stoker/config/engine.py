@@ -48,6 +48,9 @@ class EngineArgs(Settings):
     tokenizer: str | None = option(
         types.PATH, None, "Take the tokenizer from another model.", also="--tokenizer-path"
     )
+    skip_tokenizer_init: bool = option(
+        types.SWITCH, False, "Read no tokenizer: prompts and replies are token ids alone."
+    )
     revision: str | None = option(types.TEXT, None, "A branch, tag or commit on the hub.")
     tokenizer_revision: str | None = option(
         types.or_none(types.TEXT, "", "none", "false"),
@@ -172,6 +175,9 @@ class EngineArgs(Settings):
     )
     scheduling_policy: Literal["fcfs", "priority"] = option(
         types.choice("fcfs", "priority"), "fcfs", "Serve by arrival, or lowest priority first."
+    )
+    enable_prompt_embeds: bool = option(
+        types.SWITCH, False, "Let a prompt in Python be its embeddings. No route takes them."
     )
     max_logprobs: int = option(
         types.integer(-1), 20, "The most logprobs a request may ask for per token; -1 for any."
@@ -354,7 +360,7 @@ class EngineArgs(Settings):
         types.SWITCH,
         False,
         "Give each tensor rank some whole experts, not a slice of every one.",
-        also="-ep",
+        also="-ep --enable-ep-moe",
     )
     distributed_executor_backend: Literal["mp", "ray"] = option(
         types.choice("mp", "ray", uni="mp"),

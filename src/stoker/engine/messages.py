@@ -75,6 +75,7 @@ class Request(Record):
     constrain: Callable[[], Constraint] | None = None  # called once, on the engine's thread
     priority: int = 0  # low goes first
     cache_salt: str | None = None
+    replica: int | None = None  # the one that must run it; by default the router chooses
     parent_id: int | None = None  # one prompt's samples share pages, even with no prefix cache
     beams: Beams | None = None  # those of one parent must be added together
     markers: Markers = Markers()
@@ -84,7 +85,8 @@ class Request(Record):
     pools_all: bool = False  # or rather those of all positions. It must be bidirectional.
     # The whole prompt attends to itself, so it runs in one step and never comes from the cache.
     is_bidirectional: bool = False
-    # `Span.inputs` for such a prompt, and no other: the prefix cache knows nothing of them.
+    # `Span.inputs` of the prompt. The prefix cache knows nothing of them, so unless it is
+    # bidirectional they are one run from its start, and the keys of `media` stand for them.
     inputs: Mapping[str, Runs] = field(default_factory=dict)
 
 

@@ -120,7 +120,11 @@ class Replicas:
                 raise EngineError(" ".join(self.failures))
             for _, group in groupby(requests, _parent_id):
                 samples = list(group)
-                number = self._router.choose(samples[0], loads)
+                wanted = samples[0].replica
+                if wanted is not None and wanted not in loads:
+                    raise EngineError(self._named(wanted, self.engines[wanted].why_stopped()))
+                choices = loads if wanted is None else {wanted: loads[wanted]}
+                number = self._router.choose(samples[0], choices)
                 shares[number] += samples
                 loads[number] += len(samples)
                 self._live_ids[number].update([request.id for request in samples])

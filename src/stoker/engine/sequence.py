@@ -100,6 +100,9 @@ class SequenceState:
         )
         if self.request.is_bidirectional:
             span.bidirectional_ranges, span.inputs = [(0, end)], self.request.inputs
+        elif inputs := self.request.inputs:
+            if span.start < self.request.media[-1].end:
+                span.inputs = {name: _cut(runs, span.start, end) for name, runs in inputs.items()}
         elif media := self.request.media:
             span.media = self.media_within(span.start, end)
             if num_begun := bisect_left(media, end, key=attrgetter("start")):
@@ -349,3 +352,9 @@ class SequenceState:
                 if len(word) - 1 <= num_generated and self.tokens[1 - len(word) :] == word[:-1]
             ]
         return banned
+
+
+def _cut(runs: Any, start: int, end: int) -> list[tuple[int, Any]]:
+    """A span's part of the one run that a prompt's input is."""
+    [(_, rows)] = runs
+    return [(start, rows[start:end])]

@@ -60,6 +60,7 @@ class AsyncLLM(AsyncControls):
         *,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream one request's outputs. Closing or cancelling the generator aborts it."""
@@ -67,7 +68,8 @@ class AsyncLLM(AsyncControls):
         request = Tokenization.of(tokenization_kwargs).request(prompt, sampling_params, priority)
 
         def prepare() -> PreparedRequest:
-            return model.adapters.attach([model.prepare(request)], lora_request)[0]
+            prepared = model.on_replica(model.prepare(request), data_parallel_rank)
+            return model.adapters.attach([prepared], lora_request)[0]
 
         is_structured = any(getattr(sampling_params, name, None) for name in _STRUCTURE_FIELDS)
         compiles = is_structured or lora_request is not None

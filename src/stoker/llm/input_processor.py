@@ -34,6 +34,12 @@ if TYPE_CHECKING:
     from stoker.llm.multimodal import MediaPrompts
 
 _MIN_TOP_P = 1e-30  # keeps the best token alone, as anything smaller would, yet is a float32
+_NEED_TEXT = {  # fields of `SamplingParams`
+    "stop": "The stop strings",
+    "bad_words": "The bad_words",
+    "structured_outputs": "Structured outputs",
+    "thinking_token_budget": "Thinking budgets",
+}
 
 
 class InputProcessor:
@@ -64,7 +70,8 @@ class InputProcessor:
         self._markers = Markers()
         if plan.cache.num_slots:
             self._markers = Markers(self._eos_token_ids, _reasoning_ids(tokenizer))
-        self._prompts = PromptEncoder(tokenizer, plan.vocab_size, self._context, media)
+        width = plan.embedding_width if args.enable_prompt_embeds else None
+        self._prompts = PromptEncoder(tokenizer, plan.vocab_size, self._context, media, width)
         self._grammars = GrammarCompiler(
             tokenizer, plan.vocab_size, self._eos_token_ids, args.structured_outputs, share
         )
@@ -84,6 +91,11 @@ class InputProcessor:
         if not isinstance(request.params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", request.params)
         params = request.params.clone()
+        if self._tokenizer.is_absent:
+            params.detokenize = False
+            for name, feature in _NEED_TEXT.items():
+                if getattr(params, name) not in (None, []):
+                    self._tokenizer.require(feature, name)
         if chat and self._formats.turns_thinking_off(chat.chat_template_kwargs or {}):
             params.thinking_token_budget = 0  # as some templates have no switch
         wanted = 0 if score_only else params.max_tokens
@@ -101,6 +113,8 @@ class InputProcessor:
             side=request.truncation_side,
             room=0 if score_only else 1,
         )
+        if encoded.inputs and params.prompt_logprobs is not None:
+            raise RequestError("prompt_embeds have no tokens to score.", "prompt_logprobs")
         max_tokens = min(self._context - len(encoded.token_ids), self._max_tokens_cap)
         if wanted is not None:
             max_tokens = min(max_tokens, wanted)
@@ -126,6 +140,7 @@ class InputProcessor:
             cache_salt=encoded.cache_salt,
             markers=self._markers,
             media=encoded.media,
+            inputs=encoded.inputs or {},
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
         )
         if request.length_penalty is not None:
@@ -163,6 +178,7 @@ class InputProcessor:
 
     def _render(self, chat: ChatPrompt) -> str | TextPrompt:
         """Apply the chat template. The text is a `ChatText`, which knows its control tokens."""
+        self._tokenizer.require("Chats", "messages")
         if not isinstance(chat.chat_template_kwargs, Mapping | None):
             raise invalid("chat_template_kwargs", "a map", chat.chat_template_kwargs)
         messages, media = self._media.take(chat.messages) if self._media else (chat.messages, {})

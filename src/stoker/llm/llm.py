@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from stoker.config.engine import EngineArgs
 from stoker.engine.core import PauseMode
-from stoker.errors import RequestError
+from stoker.errors import RequestError, StartError
 from stoker.llm.control.state import Weights
 from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
@@ -39,6 +39,7 @@ from stoker.outputs import (
     ScoringRequestOutput,
 )
 from stoker.pooling_params import PoolingParams
+from stoker.records import Frozen
 from stoker.sampling_params import (
     BeamSearchParams,
     RequestOutputKind,
@@ -63,10 +64,35 @@ _Running = TypeVar("_Running", bound=RequestState)
 _Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
 
 
+class ChatTemplateConfig(Frozen):
+    """Keywords of `LLM` for its chats, as one. They win over those that are given apart."""
+
+    chat_template: str | PathLike[str] | None = None
+    chat_template_content_format: str = "auto"
+    default_chat_template_kwargs: Mapping[str, Any] | None = None
+
+
 class LLM:
     """A model in this process. It takes the engine's flags as keywords, and suits any thread."""
 
-    def __init__(self, model: str | PathLike[str], **engine_args: Any) -> None:
+    _enqueued: dict[str, PreparedRequest]  # by request id
+    _lock: threading.Lock  # for those, and for the counts of tokens
+    _template: str | None  # that was assigned
+
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        *,
+        chat_template_config: ChatTemplateConfig | None = None,
+        **engine_args: Any,
+    ) -> None:
+        if not isinstance(chat_template_config, ChatTemplateConfig | None):
+            raise StartError("chat_template_config must be a ChatTemplateConfig.")
+        if chat_template_config:
+            _check_content_format(chat_template_config.chat_template_content_format)
+            for name in ("chat_template", "default_chat_template_kwargs"):
+                if (value := getattr(chat_template_config, name)) is not None:
+                    engine_args[name] = value
         self._start(EngineArgs(model, **engine_args))
 
     @classmethod
@@ -81,6 +107,16 @@ class LLM:
     @property
     def model_config(self) -> ModelConfig:
         return self._model.config
+
+    @property
+    def chat_template(self) -> str | None:
+        """The text of the template that was given at the start or assigned since, if any."""
+        is_given = self._model.info.args.chat_template is not None
+        return self._template or (str(self._model.tokenizer.chat_template) if is_given else None)
+
+    @chat_template.setter
+    def chat_template(self, template: str | None) -> None:
+        self._template = template
 
     @cached_property
     def llm_engine(self) -> LLMEngine:
@@ -122,26 +158,62 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. The results are a list, in their order."""
-        if _has_parts(chat_template_content_format) is not None:
-            logging.getLogger("stoker").warning(
-                "chat_template_content_format has no effect on chat: the template itself shows "
-                "whether it reads text or parts."
-            )
-        conversations: Any = messages if is_conversation_list(messages) else [messages]
-        chats = [
-            ChatPrompt(
-                messages=each,
-                tools=tools,
-                chat_template=chat_template,
-                chat_template_kwargs=chat_template_kwargs,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                mm_processor_kwargs=mm_processor_kwargs,
-            )
-            for each in conversations
-        ]
+        chats = self._chats(
+            messages,
+            chat_template,
+            chat_template_content_format,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
         prepared = self._prepare(chats, sampling_params, priority, tokenization_kwargs)
         return self._run(prepared, lora_request, use_tqdm)
+
+    def enqueue(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        lora_request: SomeRequests = None,
+        priority: int | Sequence[int] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """Check prompts, and keep them for `wait_for_completion`. Returns their request ids."""
+        inputs = [_with_media_options(x, mm_processor_kwargs) for x in _prompt_list(prompts)]
+        prepared = self._prepare(inputs, sampling_params, priority, tokenization_kwargs)
+        named = self._named(prepared, lora_request)
+        with self._lock:
+            self._enqueued |= named
+        return list(named)
+
+    def enqueue_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: SomeRequests = None,
+        priority: int | Sequence[int] | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """As `enqueue`, for conversations. The options are those of `chat`."""
+        chats: list[Any] = self._chats(messages, **options)
+        return self.enqueue(
+            chats, sampling_params, lora_request, priority, use_tqdm, tokenization_kwargs
+        )
+
+    def wait_for_completion(
+        self, output_type: object = None, *, use_tqdm: bool | Callable[..., Any] = True
+    ) -> list[RequestOutput]:
+        """Run all that is enqueued, as one batch. The results are in its order."""
+        self._model.control.check(blocks=True)  # so that a sleeping engine loses none
+        with self._lock:
+            named, self._enqueued = self._enqueued, {}
+        return self._outputs(named, use_tqdm)
 
     def beam_search(
         self,
@@ -297,7 +369,19 @@ class LLM:
         self._model = Model(args, is_offline=True)
         self._request_numbers = itertools.count()
         self._tokens = {"prompt_tokens": 0, "generation_tokens": 0}
-        self._counting = threading.Lock()
+        self._enqueued, self._lock, self._template = {}, threading.Lock(), None
+
+    def _chats(
+        self,
+        messages: Any,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        **options: Any,  # of `ChatPrompt`
+    ) -> list[ChatPrompt]:
+        _check_content_format(chat_template_content_format)
+        template = self._template if chat_template is None else chat_template
+        conversations = messages if is_conversation_list(messages) else [messages]
+        return [ChatPrompt(messages=x, chat_template=template, **options) for x in conversations]
 
     def _prepare(
         self,
@@ -336,26 +420,30 @@ class LLM:
             sequences.append(sequence)
         return BeamSearchOutput(sequences)
 
+    def _named(
+        self, prompts: list[PreparedRequest], lora_request: SomeRequests
+    ) -> dict[str, PreparedRequest]:
+        """The prompts with their adapters, by new request ids."""
+        attached = self._model.adapters.attach(prompts, lora_request)
+        return {str(next(self._request_numbers)): each for each in attached}
+
     def _wait_for(
         self,
         kind: type[_Running],
-        prompts: list[PreparedRequest],
+        prompts: Mapping[str, PreparedRequest],
         use_tqdm: bool | Callable[..., Any],
     ) -> list[_Running]:
         client = self._model.client
         deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
         progress = Progress(len(prompts), use_tqdm)
-        states = [
-            kind(each, str(next(self._request_numbers)), self._model.tokenizer, progress.add)
-            for each in prompts
-        ]
+        states = [kind(x, name, self._model.tokenizer, progress.add) for name, x in prompts.items()]
         with closing(progress), client.running(states, _NO_ID, deliveries.put, blocks=True):
             while not progress.is_complete:
                 deliveries.get()()
         if any(each.error is not None for each in states):
             client.check_health()
-        with self._counting:
-            self._tokens["prompt_tokens"] += sum(len(x.prompt_token_ids) for x in prompts)
+        with self._lock:
+            self._tokens["prompt_tokens"] += sum(len(x.prompt_token_ids) for x in prompts.values())
             self._tokens["generation_tokens"] += sum(x.num_output_tokens for x in states)
         return states
 
@@ -365,7 +453,7 @@ class LLM:
         if isinstance(lora_request, Sequence) and len(lora_request) == len(batch.readouts):
             given = zip(lora_request, batch.readouts, strict=True)
             lora_request = [each for each, readout in given for _ in range(readout.num_inputs)]
-        prompts = self._model.adapters.attach(batch.inputs, lora_request)
+        prompts = self._named(batch.inputs, lora_request)
         return batch.outputs(self._wait_for(PoolingState, prompts, use_tqdm))
 
     def _run(
@@ -374,7 +462,11 @@ class LLM:
         lora_request: SomeRequests,
         use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
-        prompts = self._model.adapters.attach(prompts, lora_request)
+        return self._outputs(self._named(prompts, lora_request), use_tqdm)
+
+    def _outputs(
+        self, prompts: Mapping[str, PreparedRequest], use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
         states = self._wait_for(RequestState, prompts, use_tqdm)
         self._model.report_failures(states)
         return [each.take() for each in states]
@@ -411,6 +503,14 @@ def _has_parts(content_format: str) -> bool | None:
     if content_format not in list(_HAS_PARTS):
         raise invalid("chat_template_content_format", " or ".join(_HAS_PARTS), content_format)
     return _HAS_PARTS[content_format]
+
+
+def _check_content_format(content_format: str) -> None:
+    if _has_parts(content_format) is not None:
+        logging.getLogger("stoker").warning(
+            "chat_template_content_format has no effect on chat: the template itself shows "
+            "whether it reads text or parts."
+        )
 
 
 def _one_each(name: str, given: object, count: int) -> Sequence[Any]:

@@ -6,6 +6,7 @@ import logging
 import math
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +96,9 @@ class Model:
         self, args: EngineArgs, *, is_offline: bool = False, is_served: bool = False
     ) -> None:
         """If it `is_served`, an event loop will keep this process busy."""
+        if is_served and args.enable_prompt_embeds:
+            notice = "--enable-prompt-embeds has no effect: no route reads a pickled tensor."
+            logging.getLogger("stoker").warning(notice)
         loaded = _start(args, is_offline, is_served)
         self.plan = plan = loaded.plan
         self.tokenizer = tokenizer = loaded.tokenizer
@@ -154,6 +158,17 @@ class Model:
             return self._inputs.prepare(request)
         except MediaRefused as error:
             raise RequestError(f"{error}{self.info.media_notice}", error.param) from None
+
+    def on_replica(self, prepared: PreparedRequest, rank: Any) -> PreparedRequest:
+        """The request, bound to the replica of that number if one is given."""
+        if rank is None:
+            return prepared
+        count = self.info.num_replicas
+        if rank not in range(count):
+            message = f"There is no data-parallel rank {rank!r:.40}: give 0 to {count - 1}."
+            raise RequestError(message, "data_parallel_rank")
+        replica = range(count).index(rank)
+        return replace(prepared, requests=[replace(x, replica=replica) for x in prepared.requests])
 
     def stream(
         self, prepared: PreparedRequest, request_id: str, *, by_token: bool = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
@@ -14,14 +15,18 @@ from stoker.sampling_params import checked_text, checked_token_ids, invalid
 from stoker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from stoker.contracts.batch import Runs
     from stoker.llm.multimodal import MediaPrompts
 
 _KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
 _Cut = TypeVar("_Cut", str, range)
 
 
-class _Extras(TypedDict, total=False):
+class _Salted(TypedDict, total=False):
     cache_salt: str  # only prompts with the same salt share the prefix cache
+
+
+class _Extras(_Salted, total=False):
     multi_modal_data: Mapping[str, Any]  # an "image" and a "video", or lists of them
     mm_processor_kwargs: Mapping[str, Any]
 
@@ -38,7 +43,13 @@ class TokensPrompt(_Extras):
     prompt_token_ids: Sequence[int]
 
 
-Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
+class EmbedsPrompt(_Salted):
+    """A prompt as a tensor or an array with a row for each token."""
+
+    prompt_embeds: Any
+
+
+Prompt = str | Sequence[int] | TextPrompt | TokensPrompt | EmbedsPrompt
 
 
 class EncodedPrompt(Record):
@@ -49,6 +60,7 @@ class EncodedPrompt(Record):
     cache_salt: str | None
     media: Sequence[MultimodalItem] = ()
     shown: Sequence[int] | None = None  # as in `PreparedRequest`
+    inputs: Mapping[str, Runs] | None = None  # as in `Request`
 
 
 class PromptEncoder(Record):
@@ -58,6 +70,7 @@ class PromptEncoder(Record):
     vocab_size: int
     context: int
     media: MediaPrompts | None = None
+    embeds_width: int | None = None  # of `prompt_embeds`, if the model takes them
 
     def encode(
         self,
@@ -73,6 +86,8 @@ class PromptEncoder(Record):
 
         With no side it loses its start, but for the tokens that the tokenizer has added there.
         """
+        if isinstance(prompt, Mapping) and prompt.get("prompt_embeds") is not None:
+            return self._embedded(prompt, keep, room)
         text, ids, salt, data, options = unpack_prompt(prompt)
         salt = salt if cache_salt is None else cache_salt
         if text is not None:
@@ -98,6 +113,24 @@ class PromptEncoder(Record):
         if salt is not None and not checked_text("cache_salt", salt):
             raise RequestError("cache_salt must not be empty.", "cache_salt")
         return EncodedPrompt(text and str(text), token_ids, salt, media, shown)
+
+    def _embedded(self, prompt: Mapping[str, Any], keep: int | None, room: int) -> EncodedPrompt:
+        """Its tokens are stand-ins: the vocabulary's last, which models are least apt to write."""
+        from stoker.llm.prompt_embeds import read_embeddings
+
+        if self.embeds_width is None:
+            raise RequestError("prompt_embeds need enable_prompt_embeds=True.", "prompt_embeds")
+        if others := {x for x in prompt if prompt[x] is not None} - {"prompt_embeds", "cache_salt"}:
+            raise RequestError(f"prompt_embeds cannot go with {min(others)!r}.", "prompt")
+        pages, inputs = read_embeddings(prompt["prompt_embeds"], self.embeds_width)
+        if keep is not None and pages[-1].end > keep:
+            message = "prompt_embeds cannot be truncated; shorten them yourself."
+            raise RequestError(message, "truncate_prompt_tokens")
+        ids, salt = [self.vocab_size - 1] * pages[-1].end, prompt.get("cache_salt")
+        encoded = self.encode(
+            ids, add_special_tokens=False, cache_salt=salt, keep=None, side=None, room=room
+        )
+        return replace(encoded, media=pages, inputs=inputs)
 
     def _cut(
         self, ids: list[int], keep: int, side: str | None, is_framed: bool

@@ -45,7 +45,7 @@ class CheckedStart(Record):
     decoder: CheckedModel
     encoder: CheckedModel | None
     draft: CheckedModel | None
-    tokenizer: Checkpoint
+    tokenizer: Checkpoint | None  # None under --skip-tokenizer-init
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]  # from config.json and generation_config.json
     task: Task | None  # None if it generates
@@ -137,13 +137,13 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
             task = read_task(args, files, config, graph, *pooling)
         checker.take_graph(task.graph if task else graph)
 
-    own_tokenizer = args.tokenizer in (None, args.model)
+    tokenizer = None if args.skip_tokenizer_init else files
+    own_tokenizer = tokenizer is not None and args.tokenizer in (None, args.model)
     lacks_files = checker.find_weights(needs_tokenizer=own_tokenizer)
-    tokenizer = files
     with problems.gathering():
-        if not own_tokenizer:
+        if tokenizer and not own_tokenizer:
             tokenizer = open_tokenizer(str(args.tokenizer), args.download_dir, args.hf_token)
-        if not (own_tokenizer and checker.is_config_alone):
+        if tokenizer and not (own_tokenizer and checker.is_config_alone):
             tokenizer.check_tokenizer()
     if (decoder := checker.finish("decoder", takes_adapters=args.enable_lora)) is None:
         return None
@@ -157,6 +157,12 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
         with problems.gathering():
             if found := check_encoder(args, decoder, config_alone=checker.is_config_alone):
                 decoder, encoder, vision = found
+
+    if args.enable_prompt_embeds and task is None:
+        from stoker.models.multimodal import with_prompt_embeds
+
+        with problems.gathering():
+            decoder = replace(decoder, graph=with_prompt_embeds(decoder.graph, config))
 
     generation, eos_token_ids = checker.generation_config, []
     for source in (text_config(config), Config(generation, GENERATION_CONFIG)):

@@ -13,7 +13,7 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.cache import CacheLayout
 from stoker.contracts.runner import StepLimits
 from stoker.graph.costs import count_parameters
-from stoker.graph.ops import Graph
+from stoker.graph.ops import Embed, Graph
 from stoker.loader.budget import Needs
 from stoker.loader.check import CheckedStart
 from stoker.machine import describe_count
@@ -113,14 +113,19 @@ class Plan(Record, ABC):
         """The bindings of the served checkpoint's weights, which an update replaces."""
         return [each.binding for each in (self.checked.decoder, self.checked.encoder) if each]
 
+    @property
+    def embedding_width(self) -> int:
+        return self.checked.decoder.graph.of_type(Embed)[0].width
+
     @cached_property
-    def tokenizer_source(self) -> TokenizerSource:
+    def tokenizer_source(self) -> TokenizerSource | None:
         """The tokenizer's files, downloaded if need be."""
-        return self.checked.tokenizer.tokenizer()
+        return self.checked.tokenizer.tokenizer() if self.checked.tokenizer else None
 
     def download(self) -> None:
         """Fetch all that the hub cache lacks now, rather than when it is first needed."""
-        self.checked.tokenizer.tokenizer()
+        if self.checked.tokenizer:
+            self.checked.tokenizer.tokenizer()
         for model in (*self.checked.models, self.checked.decoder.draft_head):
             if model and model.weights:
                 model.weights.open()
@@ -129,7 +134,7 @@ class Plan(Record, ABC):
         """After a good start, note the hub commits that it took, and look for newer ones."""
         model, tokenizer = self.checked.decoder, self.checked.tokenizer
         model.files.pin_commit("start with --revision main", is_whole=model.weights is not None)
-        if tokenizer is not model.files:
+        if tokenizer and tokenizer is not model.files:
             fix = f"run `hf download {tokenizer.name}`"
             if tokenizer.gguf_parts:  # that command takes no tag
                 fix = "start it once as the model, with --revision main"

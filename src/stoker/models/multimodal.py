@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from stoker.checkpoint.config import Config
+from stoker.errors import StartError
 from stoker.graph.ops import (
     Add,
     Attention,
@@ -21,6 +22,7 @@ from stoker.graph.ops import (
     Node,
     Norm,
     RopeTable,
+    Route,
     Scale,
 )
 from stoker.graph.select import select_outputs, unselected
@@ -116,6 +118,27 @@ def build_tower(config: Config) -> Tower | None:
     return family_of(config).build_tower(config) if has_tower(config) else None
 
 
+def with_prompt_embeds(decoder: Graph, config: Config) -> Graph:
+    """The decoder, with an input for what transformers' `get_input_embeddings()` gives."""
+    table, *others = (node for node in decoder.nodes if isinstance(node, Embed))
+    is_routed_by_id = any(each.table for each in decoder.of_type(Route))
+    if is_routed_by_id or any(each.ids.otherwise == "token" for each in others):
+        raise StartError(
+            "This model's layers read token ids too, so it cannot have --enable-prompt-embeds."
+        )
+    if INPUTS_EMBEDS in decoder.inputs:  # for its tower
+        return decoder
+    is_scaled = config.text("model_type", "").startswith("gemma")  # Granite scales them later
+    embedding = _scaled(decoder, table) if is_scaled else table
+    return decoder.mapped(
+        lambda node, copy: Input(INPUTS_EMBEDS, copy.width, copy) if node is embedding else copy
+    )
+
+
+def _scaled(decoder: Graph, table: Node) -> Node:
+    return next((x for x in decoder.nodes if isinstance(x, Scale) and x.x is table), table)
+
+
 def with_tower(decoder: Graph, tower: Tower) -> Graph:
     """The decoder, with inputs for what the tower gives a picture's tokens."""
     num_added = len(tower.graph.outputs) - 1
@@ -123,8 +146,7 @@ def with_tower(decoder: Graph, tower: Tower) -> Graph:
         decoder = unselected(decoder)
     after_layer = _residuals(decoder) if num_added else {}
     table = next(node for node in decoder.nodes if isinstance(node, Embed))
-    scaled = (node for node in decoder.nodes if isinstance(node, Scale) and node.x is table)
-    embedding = next(scaled, table)
+    embedding = _scaled(decoder, table)
 
     def change(node: Node, copy: Node) -> Node:
         if isinstance(copy, Embed) and node is not table and tower.stand_in is not None:

@@ -111,7 +111,10 @@ class RequestContext(Record, kw_only=True):
             self.slot.keep(held - self.slot.num_bytes)
 
     def scoped(self, prepared: PreparedRequest) -> PreparedRequest:
-        """The request with this caller's adapter, in this tenant's part of the caches."""
+        """The request with this caller's adapter and replica, in its tenant's part of caches."""
+        if rank := self.headers.get("x-data-parallel-rank"):
+            is_number = rank.isdecimal() and len(rank) < 10
+            prepared = self.model.on_replica(prepared, int(rank) if is_number else rank)
         return with_adapter(prepared.isolated(self.tenant), self.adapter)
 
     def _take_tile(self, num_tokens: int) -> None:

@@ -24,6 +24,7 @@ class PublicTokenizer:
     """A tokenizer with the everyday methods of a transformers one. Safe on any thread."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        tokenizer.require("Calls of get_tokenizer")
         self._tokenizer = tokenizer
         self.special_tokens_map = dict(tokenizer.special_tokens_map)
         self.bos_token, self.bos_token_id = tokenizer.special_token("bos_token")

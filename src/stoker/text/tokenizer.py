@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import normalizers
+from tokenizers.models import BPE
 
 from stoker.checkpoint.pre_tokenizers import LETTER_OF_BYTE
-from stoker.checkpoint.tokenizer import TokenizerSource
+from stoker.checkpoint.tokenizer import StoredTokenizer, TokenizerSource
+from stoker.errors import RequestError
 from stoker.sampling_params import checked_text, checked_token_ids
 from stoker.text.templates.control_tokens import (
     NONE,
@@ -44,13 +46,21 @@ class Tokenizer:
     """
 
     def __init__(
-        self, source: TokenizerSource, *, trusts_requests: bool = False, template: str | None = None
+        self,
+        source: TokenizerSource | None,
+        *,
+        trusts_requests: bool = False,
+        template: str | None = None,
     ) -> None:
-        """A `template` takes the place of the source's, which are then not read."""
+        """A `template` takes the place of the source's, which are then not read.
+
+        With no source the vocabulary is empty: no token has any text, and no text is encoded.
+        """
         self._trusts_requests = trusts_requests
-        stored = source.read()
+        self.is_absent = source is None
+        stored = source.read() if source else StoredTokenizer(tokenizers.Tokenizer(BPE()), {}, None)
         self._backend, self.special_tokens_map, self.model_type, self.extra_special_tokens = stored
-        self.chat_template = template or source.templates()
+        self.chat_template = template or (source.templates() if source else None)
 
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {key: token.content for key, token in added.items()}
@@ -65,6 +75,15 @@ class Tokenizer:
     def num_plain_tokens(self) -> int:
         """The size of the vocabulary, without the tokens that were added to it."""
         return int(self._backend.get_vocab_size(with_added_tokens=False))
+
+    def require(self, feature: str, param: str | None = None) -> None:
+        """Raises `RequestError` if there is no vocabulary."""
+        if self.is_absent:
+            raise RequestError(
+                f"{feature} require a tokenizer, and this model was started with "
+                "--skip-tokenizer-init: use token ids, or start it without that.",
+                param,
+            )
 
     def lower_case(self) -> None:
         """Makes it lower-case all text but added tokens. Call it before anything is encoded."""
@@ -88,6 +107,7 @@ class Tokenizer:
 
         Any spelling of an added token becomes that token, unless it is a `ChatText`.
         """
+        self.require("Prompts in text", "prompt")
         ids: list[int]
         if len(checked_text("prompt", text)) < _LONG_TEXT:
             ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
@@ -152,6 +172,8 @@ class Tokenizer:
 
     def frame(self, num_texts: int) -> list[Slot]:
         """How special tokens and token types are laid around one text, or around a pair."""
+        if self.is_absent:
+            return [Slot(text, 0, 0) for text in range(num_texts)]
         found = self._backend.encode("a 0", "a 0" if num_texts == 2 else None)
         slots = map(Slot, found.sequence_ids, found.ids, found.type_ids)
         # A key for each special token, and one for all the tokens of a text.

@@ -41,7 +41,7 @@ _LEFT_OUT = {
     *("target_token_gap", "engine_process", "kv_cache_dir", "kv_cache_dir_bytes"),
     *("weight_cache_bytes", "mm_processor_cache_gb", "max_loras", "max_cpu_loras"),
     # What is refused. Changing these is how failures are mended.
-    *("served_model_name", "max_logprobs", "trust_request_chat_template"),
+    *("served_model_name", "max_logprobs", "trust_request_chat_template", "enable_prompt_embeds"),
     *("enable_lora", "enable_dora", "max_lora_rank", "lora_target_modules"),
     *("limit_mm_per_prompt", "language_model_only", "media_fetch_timeout"),
     *("allowed_local_media_path", "allowed_media_domains"),
@@ -56,8 +56,8 @@ class Origins:
     """The origins of one run's results. Creating it finds the files, but reads no weights."""
 
     def __init__(self, engine_args: EngineArgs, service_args: ServiceArgs) -> None:
-        self._sources = model_sources(engine_args)
-        if engine_args.tokenizer not in (None, engine_args.model):
+        self._sources, own = model_sources(engine_args), (None, engine_args.model)
+        if not engine_args.skip_tokenizer_init and engine_args.tokenizer not in own:
             self._sources["tokenizer"] = tokenizer_source(engine_args)
         self._adapters = {
             module.name: adapter_source(module, engine_args) for module in engine_args.lora_modules

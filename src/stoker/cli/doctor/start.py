@@ -65,7 +65,8 @@ def check_start(
 
             problems, plan = preflight(engine, config_suffices=True)
             report.problems += problems
-            tokenizer = plan and plan.checked.tokenizer.tokenizer_if_here()
+            files = plan and plan.checked.tokenizer
+            tokenizer = files and files.tokenizer_if_here()
             if tokenizer and engine.chat_template is None:
                 from stoker.text.templates.rendering import warn_if_broken
 

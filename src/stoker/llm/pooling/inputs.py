@@ -207,6 +207,8 @@ class InputEncoder:
         self, segments: Sequence[Segment], recipe: Recipe, is_framed: bool
     ) -> tuple[list[int], list[int]]:
         """The ids and types of the segments between the special tokens, which no cut removes."""
+        if is_framed:
+            self._tokenizer.require("Inputs between special tokens")
         frame = self._frames[len(segments) - 1]
         frame = frame if is_framed else [slot for slot in frame if slot.text is not None]
         runs = [segment.token_ids for segment in segments]

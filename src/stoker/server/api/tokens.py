@@ -72,6 +72,7 @@ def tokenize(context: RequestContext, body: TokenizeBody) -> Response:
 
 
 def detokenize(context: RequestContext, body: DetokenizeBody) -> Response:
+    context.model.tokenizer.require("Calls of /detokenize", "tokens")
     vocab_size = max(len(context.model.tokenizer), context.model.info.vocab_size)
     ids = checked_token_ids("tokens", body.tokens, vocab_size)
     check_count(context, len(ids))
@@ -85,6 +86,7 @@ async def tokenizer_info(request: Request) -> Response:
         raise HttpError(404, "The route /tokenizer_info needs --enable-tokenizer-info-endpoint.")
     async with model_in_query(request) as served:
         tokenizer = served.model.tokenizer
+        tokenizer.require("Calls of /tokenizer_info")
         return JsonReply(
             {
                 "tokenizer_class": "PreTrainedTokenizerFast",  # which reads any tokenizer.json

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from stoker.errors import RequestError
 from stoker.llm.deltas import BlockText, Delta, ReplyBlock
 from stoker.llm.request import ChatPrompt
+from stoker.llm.request_state import RequestState
 from stoker.outputs import PositionLogprobs
 from stoker.server import footprint
 from stoker.server.admission import check_sequences
@@ -121,6 +122,7 @@ class ChatBody(ChatOptions, kw_only=True):
     top_logprobs: int = 0
     add_special_tokens: bool = False
     include_reasoning: bool = True
+    return_prompt_text: bool = False
 
     @property
     def conversations(self) -> list[Any]:
@@ -136,7 +138,7 @@ class BatchBody(ChatBody, kw_only=True):
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ChatBody.unsupported,
-        **dict.fromkeys(("stream", "echo"), (False,)),
+        **dict.fromkeys(("stream", "echo", "return_prompt_text"), (False,)),
         "prompt_logprobs": (),
     }
 
@@ -184,6 +186,7 @@ class _ChatWriter(Writer):
         self._num_best = None if shows_all else body.top_logprobs
         self._parser_config = choices.prompts[0].parser_config
         self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
+        self._shows_prompt = body.return_prompt_text
         self._is_named = isinstance(body.function_call, _Named) or (
             isinstance(body.tool_choice, dict) and "allowed_tools" not in body.tool_choice
         )
@@ -199,6 +202,10 @@ class _ChatWriter(Writer):
             self._echo = normalise_messages(body.messages[-1:], keep_parts=False)[0]["content"]
             # It is whole even where the prompt was truncated.
             choices.context.slot.take(size=len(self._echo) * body.num_samples, param="echo")
+
+    def prompt_fields(self, state: RequestState) -> Json:
+        text = {"prompt_text": state.prepared.prompt} if self._shows_prompt else {}
+        return super().prompt_fields(state) | text
 
     def whole(self, choices: list[Delta]) -> Json:
         written = [self._choice(each, "message", self._message(each)) for each in choices]

@@ -34,6 +34,7 @@ class Writer(ABC):
         self.tokenizer = context.model.tokenizer
         as_ids = body.return_tokens_as_token_ids
         self.tokens_as_ids = context.args.return_tokens_as_token_ids if as_ids is None else as_ids
+        self.tokens_as_ids |= self.tokenizer.is_absent  # or all keys of logprobs would be ""
         self._fixed = {
             "id": choices.id,
             "object": self.chunk_object_name if body.stream else self.object_name,

@@ -29,7 +29,7 @@ class CompiledTemplate:
 
     template: Template
     literals: Literals
-    reads_parts: bool  # it loops over a message's content, so it knows the list form
+    reads_parts: bool  # it knows the list form of a message's content
 
     def render(self, variables: Mapping[str, Any], **others: Any) -> str:
         """The rendered text. Raises `OverBudget`, or whatever the template runs into."""
@@ -45,10 +45,29 @@ class CompiledTemplate:
 def compile_template(source: str, controls: ControlTokens = NONE) -> CompiledTemplate:
     """Compiles a template. It will mark those of the `controls` that it writes itself."""
     tree = _ENVIRONMENT.parse(source)
-    reads_parts = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
+    reads_parts = _reads_parts(tree)
     literals = Literals(tree, controls)
     template = _ENVIRONMENT.from_string(metered(tree, _ENVIRONMENT))
     return CompiledTemplate(template, literals, reads_parts)
+
+
+def _reads_parts(tree: nodes.Template) -> bool:
+    """Whether it loops over a content, or takes a part's text with no test for a string."""
+    if any(_is_content(loop.iter) for loop in tree.find_all(nodes.For)):
+        return True
+    if any(_is_content(test.node) for test in tree.find_all(nodes.Test)):
+        return False
+    return any(map(_is_text_of_part, tree.find_all((nodes.Getattr, nodes.Getitem))))
+
+
+def _is_text_of_part(node: nodes.Node) -> bool:
+    match node:
+        case (
+            nodes.Getattr(node=nodes.Getitem(node=whole), attr="text")
+            | nodes.Getitem(node=nodes.Getitem(node=whole), arg=nodes.Const(value="text"))
+        ):
+            return _is_content(whole)
+    return False
 
 
 def _is_content(node: nodes.Node | None) -> bool:
