@@ -240,6 +240,7 @@ def test_an_embedder_reranks_and_reports(embedder):
         ("/v1/embeddings", {"input": "a", "embed_dtype": "int8"}, "embed_dtype", "invalid"),
         ("/v1/embeddings", {"input": "a", "instruction": "b"}, "instruction", "not supported"),
         ("/pooling", {"input": "a", "task": "token_embed"}, "model", "--pooler-config.task"),
+        ("/v2/embed", {"texts": ["a"], "input_type": "serch"}, "input_type", "clustering"),
         ("/v2/embed", {"images": ["a"]}, "images", "not supported"),
         ("/v2/embed", {"texts": [], "embedding_types": ["int8"]}, "embedding_types", "ubinary"),
         ("/v2/embed", {"texts": ["a " * 255], "truncate": "NONE"}, "texts", "256 tokens"),

@@ -44,6 +44,8 @@ def test_a_score_is_the_first_label_s_probability(server):
     assert score() == pytest.approx(exp(low) / (exp(low) + exp(high)))
     assert score(query=" France is", items=["The capital of"], item_first=True) == score()
     assert server.request("/generative_scoring", asked | {"label_token_ids": [10**6]})[0] == 400
+    _, refusal = server.request("/generative_scoring", asked | {"query": [1] * 10**4})
+    assert "no room for an answer; shorten it." in str(refusal)
 
 
 def test_beams_come_best_first_and_a_stream_has_the_same(server):

@@ -78,8 +78,10 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
         if not isinstance(error, EngineError):
             message = "The server failed on this request; its log has the cause."
     message, param = _shortened(message), param and _shortened(param)
+    if path.startswith(OLLAMA_PREFIX) or path.endswith("/generative_scoring"):
+        message = _TRUNCATION_HINT.sub("", message)  # they have no such field
     if path.startswith(OLLAMA_PREFIX):
-        return status, {"error": _TRUNCATION_HINT.sub("", message)}  # which has no such field
+        return status, {"error": message}
     if "/v1/messages" in path:
         return status, {"type": "error", "error": _in_anthropics_terms(error, status, message)}
     kind = (

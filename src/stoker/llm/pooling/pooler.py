@@ -36,6 +36,7 @@ _RETRIEVAL_SIDES = (
     ("query", "search_query", "retrieval.query", "retrieval_query"),
     ("document", "passage", "corpus", "search_document", "retrieval.passage", "retrieval_document"),
 )
+_INPUT_TYPES = ("search_query", "search_document", "classification", "clustering")  # Cohere's
 _USES = {
     "embed": "/v1/embeddings, /score or /rerank (in Python, embed or score)",
     "classify": "/classify (in Python, classify)",
@@ -102,13 +103,16 @@ class Pooler:
     def prompt_for(self, purpose: str, param: str) -> str | None:
         """The name of the model's prompt for what a hosted API calls, say, `search_document`.
 
-        A model with no prompts embeds alike for every purpose. The empty name has no prompt.
+        A model with no prompts embeds alike for every purpose, though `input_type` must be a
+        known one. The empty name has no prompt.
         """
-        prompts = self.task.modules.inputs.prompts
-        if not any(prompts.values()):
-            return None
-        spelled = purpose.lower()
+        prompts, spelled = self.task.modules.inputs.prompts, purpose.lower()
         kin = next((each for each in _RETRIEVAL_SIDES if spelled in each), ())
+        if not any(prompts.values()):
+            if param == "input_type" and not (kin or spelled in _INPUT_TYPES or purpose in prompts):
+                known = ", ".join(_INPUT_TYPES)
+                raise RequestError(f"Unsupported input_type {purpose!r:.100}; use {known}.", param)
+            return None
         names = {name.lower(): name for name, prompt in prompts.items() if prompt}
         if found := next(filter(None, map(names.get, (spelled, *kin))), None):
             return found
