@@ -111,6 +111,23 @@ def test_a_bad_part_is_a_400(part, sentence, client):
     assert refusal.value.param == "messages"
 
 
+def test_a_decision_fetches_its_picture_once_for_all_questions(server, client):
+    questions = {x: {"type": "score", "instructions": x, "criteria": ["a", "b"]} for x in "xy"}
+
+    def scores(url):
+        reply = server.json("/v1/systemone", {"state": "", "images": [url], "questions": questions})
+        return [each["score"] for each in reply["answers"].values()]
+
+    with serving() as site:
+        fetched = scores(f"http://127.0.0.1:{site.server_port}/picture")
+        assert len(site.asked) == 1
+    assert fetched == scores(URL) != scores(OTHER)
+    second = {"type": "score", "instructions": "y", "levels": [{"label": "a"}, {"label": "b"}]}
+    shown = [{"role": "user", "content": [{"type": "input_image", "image_url": URL}]}]
+    [alone] = client.decisions.create(model="tiny", input=shown, questions=[second]).answers
+    assert alone.score == fetched[1]
+
+
 def test_a_slow_url_holds_up_nobody(server, client):
     with ThreadPoolExecutor() as pool, serving() as site:
         messages = asking("What?", f"http://127.0.0.1:{site.server_port}/held")

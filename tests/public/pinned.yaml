@@ -1553,6 +1553,7 @@ routes:
     stream_options structural_tag structured_outputs suffix temperature thinking_budget thinking_budget_tokens
     thinking_token_budget top_k top_p truncate_prompt_tokens truncation_side use_beam_search
     user
+  POST /v1/decisions: cache_salt input model priority questions request_id
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
     extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
@@ -1623,6 +1624,8 @@ routes:
     dimensions documents extra_key instruction items max_tokens_per_doc max_tokens_per_query
     model normalize priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens
     truncation_side use_activation
+  POST /v1/systemone: cache_salt chat_template_kwargs images instructions model priority questions
+    request_id state videos
   POST /v1/unload_lora_adapter: ''
   POST /v2/embed: activation add_special_tokens cache_salt chat_template_kwargs dimensions embedding_types
     extra_key input_type inputs max_tokens model normalize output_dimension priority prompt_name

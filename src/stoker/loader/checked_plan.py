@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from stoker.loader.pooling.task import Task
     from stoker.multimodal.vision import Vision
 
+# Checkpoints that were trained to decide in a way of their own may pass for their base model.
+_DECISION_KEYS = ("knowline_config", "modeling_overrides", "baseten_modeling_overrides")
+_DECISION_FILES = ("joint_head_config.json", "decision_config.json", "decision.json")
+
 
 class Contents(Frozen):
     """What a checkpoint holds. Only listings read its totals, so they are added up late."""
@@ -116,6 +120,14 @@ class Plan(Record, ABC):
     @property
     def embedding_width(self) -> int:
         return self.checked.decoder.graph.of_type(Embed)[0].width
+
+    @cached_property
+    def decision_mark(self) -> str | None:
+        """The config key or the file by which it is a decision model, and no plain chat model."""
+        config, files = self.checked.decoder.config, self.checked.decoder.files
+        keys = [key for key in _DECISION_KEYS if config.has(key) or key in self.args.hf_overrides]
+        known = [name for name in _DECISION_FILES if not files.was_cached_without(name)]
+        return next(iter(keys or files.find(known)), None)
 
     @cached_property
     def tokenizer_source(self) -> TokenizerSource | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from stoker.errors import RequestError
@@ -16,6 +17,14 @@ _TYPES = {
     "video_url": ("video", ("video_url",)),
     "video": ("video", ("video", "url", "path")),
 }
+
+
+@dataclass
+class SharedItem:
+    """A picture or a video in several prompts. The first to be prepared reads it for all."""
+
+    source: object
+    segments: list[Any] | None = None
 
 
 def take_media(

@@ -10,6 +10,7 @@ from typing import Any
 from stoker.config.engine import EngineArgs
 from stoker.errors import ContextOverflow, RequestError, StartError
 from stoker.multimodal.limits import BadMedia
+from stoker.multimodal.parts import SharedItem
 from stoker.multimodal.pictures import read_picture
 from stoker.multimodal.processors.base import Processor, Segment
 from stoker.multimodal.sources import read_source
@@ -86,16 +87,18 @@ class MediaReader:
         room = context
         for kind, listed in items.items():
             for number, item in enumerate(listed, 1):
+                shared = item if isinstance(item, SharedItem) else SharedItem(item)
+                source, known = shared.source, shared.segments
                 try:
-                    if isinstance(item, str | bytes | os.PathLike):
-                        item = read_source(item, self._vision.limits)
+                    if not known and isinstance(source, str | bytes | os.PathLike):
+                        source = read_source(source, self._vision.limits)
                     with self._decoding[kind]:
-                        unread = self._segments(kind, item, processor)
-                        own, room = self._within(unread, room, context)
+                        unread = iter(known) if known else self._segments(kind, source, processor)
+                        shared.segments, room = self._within(unread, room, context)
                 except BadMedia as problem:
                     subject = f"{kind.title()} {number}" if listed[1:] else f"The {kind}"
                     raise RequestError(f"{subject} {problem}.", "prompt") from None
-                segments[kind].append(own)
+                segments[kind].append(shared.segments)
         return segments
 
     def _segments(self, kind: str, item: object, processor: Processor) -> Iterator[Segment]:

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from stoker.errors import StokerError
 from stoker.server.api import (
     control,
+    decisions,
     label_scores,
     lora,
     ollama,
@@ -31,7 +32,7 @@ from stoker.server.service import Service
 
 _MODULES = (
     *(completions, chat, responses, messages, generate, pooling, label_scores, tokens),
-    *(ollama, sagemaker, status, control, lora, page),
+    *(decisions, ollama, sagemaker, status, control, lora, page),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 

@@ -13,6 +13,7 @@ from starlette.routing import Route
 
 from stoker.errors import RequestError
 from stoker.server.api.common import Json
+from stoker.server.api.decisions import openai, system_one
 from stoker.server.api.openai import chat, completions
 from stoker.server.api.pooling import scores, vectors
 from stoker.server.context import RequestContext
@@ -56,6 +57,8 @@ def _pooled(context: RequestContext, body: vectors.InputBody) -> Response:
 _GENERATING = {
     "messages": Action(chat.ChatBody, chat.chat),
     "prompt": Action(completions.CompletionBody, completions.complete),
+    "state": Action(system_one.SystemOneBody, system_one.decide),
+    "questions": Action(openai.DecisionsBody, openai.decide),
 }
 _POOLING = {
     **dict.fromkeys(("input", "messages"), Action(vectors.InputBody, _pooled)),
