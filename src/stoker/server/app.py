@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from stoker.errors import StokerError
 from stoker.server.api import (
+    cohere,
     control,
     decisions,
     label_scores,
@@ -32,7 +33,7 @@ from stoker.server.service import Service
 
 _MODULES = (
     *(completions, chat, responses, messages, generate, pooling, label_scores, tokens),
-    *(decisions, ollama, sagemaker, status, control, lora, page),
+    *(cohere, decisions, ollama, sagemaker, status, control, lora, page),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 

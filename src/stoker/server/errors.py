@@ -31,6 +31,7 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "api_error",
 }
+_COHERE_CHAT = ("/v2/chat", "/v2/chat/render")
 _TRUNCATION_HINT = re.compile(r",? or set truncate_prompt_tokens( to -1)?")
 _LONGEST_MESSAGE = 2000  # it may quote a name from the body, and that may be all of the body
 _MAX_NOTICES = 256  # clients choose their words
@@ -78,10 +79,12 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
         if not isinstance(error, EngineError):
             message = "The server failed on this request; its log has the cause."
     message, param = _shortened(message), param and _shortened(param)
-    if path.startswith(OLLAMA_PREFIX) or path.endswith("/generative_scoring"):
+    if path.startswith(OLLAMA_PREFIX) or path.endswith(("/generative_scoring", *_COHERE_CHAT)):
         message = _TRUNCATION_HINT.sub("", message)  # they have no such field
     if path.startswith(OLLAMA_PREFIX):
         return status, {"error": message}
+    if path.endswith(_COHERE_CHAT):
+        return status, {"message": message}
     if "/v1/messages" in path:
         return status, {"type": "error", "error": _in_anthropics_terms(error, status, message)}
     kind = (

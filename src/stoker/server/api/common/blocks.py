@@ -1,4 +1,4 @@
-"""What Responses and Messages share: one reply, made of blocks, streamed as named events."""
+"""What Responses, Messages and Cohere's chat share: one reply of blocks, in named events."""
 
 from __future__ import annotations
 
@@ -91,6 +91,7 @@ class BlockWriter(ABC):
 
     call_id_prefix: ClassVar[str]
     opens_late = False  # with the first token, and not at once
+    stream_end = b""
 
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
@@ -119,7 +120,7 @@ class BlockWriter(ABC):
     def reply(self, stream: bool) -> Response:
         if not stream:
             return LateJsonReply(self._content)
-        return EventStream(self.choices.id, self._stream(), self._failure, end=b"")
+        return EventStream(self.choices.id, self._stream(), self._failure, self.stream_end)
 
     def encode(self, data: Json) -> bytes:
         return named_event(data)
