@@ -12,7 +12,7 @@ from stoker.backends.cpu import executable
 from stoker.backends.cpu.library import Kernels, supported_instruction_sets
 from stoker.backends.cpu.lowering import Lowering
 from tests.support.checkpoints import random_model, random_tokens, save
-from tests.support.internals import plan_of
+from tests.support.internals import inside, plan_of
 from tests.support.running import CPU_KERNELS, all_logprobs, start
 
 
@@ -45,7 +45,12 @@ def test_no_bit_changes(change, kernels, tmp_path, monkeypatch):
             return Lowering(spec, nodes, pages, at, compress, fixed)
 
         monkeypatch.setattr(executable, "Lowering", lower)
-        return all_logprobs(start(folder, dtype="bfloat16", **kernels), random_tokens(60), new=3)[1]
+        llm = start(folder, dtype="bfloat16", **kernels)
+        found = all_logprobs(llm, random_tokens(60), new=3)[1]
+        checksums = inside(llm).control.checksums()
+        llm.update_weights(folder)  # which compresses in place, as a start does not
+        assert inside(llm).control.checksums() == checksums
+        return found
 
     expected = logprobs(compress=False)
     assert expected.isfinite().all()

@@ -12,7 +12,7 @@ from tests.drafts.heads import answers, assistant, drafting
 from tests.engine.rig import Rig, draft_model, request, text
 from tests.gpu.conftest import gpu  # noqa: F401
 from tests.support.checkpoints import edit_config, random_tokens, rewrite_tensors
-from tests.support.internals import plan_of, stats_of
+from tests.support.internals import inside, plan_of, stats_of
 from tests.support.running import generate, start
 from tests.support.tiers import full, slow
 
@@ -76,9 +76,11 @@ def test_a_head_outlasts_sleep_and_an_update(pair, name, backend, caplog):
     llm = drafting(made, backend=backend)
     [before] = generate(llm, [random_tokens(20)], GREEDY)
     accepted = stats_of(llm).num_accepted_tokens
+    checksums = inside(llm).control.checksums()
     llm.sleep(2)
     llm.update_weights(made.folder)
     llm.wake_up()
+    assert inside(llm).control.checksums() == checksums
     assert generate(llm, [random_tokens(20)], GREEDY)[0].outputs == before.outputs
     assert stats_of(llm).num_accepted_tokens == 2 * accepted > 30
     assert "An update leaves the draft head with the weights" in caplog.text

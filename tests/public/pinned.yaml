@@ -330,8 +330,8 @@ flags:
   ServerArgs --fingerprint-mode: full
   ServerArgs --fingerprint-value: 'false'
   ServerArgs --sse-keep-alive-interval: VALUE
-  ServerArgs --enable-scale-out: switch
   ServerArgs --cohere-is-reasoning-model: switch
+  ServerArgs --enable-scale-out: switch
   ServerArgs --enable-flash-late-interaction: switch
   ServerArgs --enable-streaming-session: switch
   ServerArgs --file-storage-path: VALUE
@@ -1290,8 +1290,8 @@ flags:
   ServiceArgs --fingerprint-mode: full
   ServiceArgs --fingerprint-value: 'false'
   ServiceArgs --sse-keep-alive-interval: VALUE
-  ServiceArgs --enable-scale-out: switch
   ServiceArgs --cohere-is-reasoning-model: switch
+  ServiceArgs --enable-scale-out: switch
   ServiceArgs --enable-flash-late-interaction: switch
   ServiceArgs --enable-streaming-session: switch
   ServiceArgs --file-storage-path: VALUE
@@ -1447,6 +1447,12 @@ routes:
     extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
     output_dimensionality priority prompt_name request_id task task_type truncate_prompt_tokens
     truncation_side use_activation
+  POST /cohere/v2/chat: cache_salt chat_template_kwargs documents frequency_penalty k max_tokens
+    messages model p presence_penalty priority response_format seed stop_sequences stream strict_tools
+    temperature thinking tool_choice tools
+  POST /cohere/v2/chat/render: cache_salt chat_template_kwargs documents frequency_penalty k
+    max_tokens messages model p presence_penalty priority response_format seed stop_sequences
+    stream strict_tools temperature thinking tool_choice tools
   POST /continue_generation: ''
   POST /detokenize: model tokens
   POST /finish_weight_update: ''
@@ -1627,6 +1633,9 @@ routes:
   POST /v1/systemone: cache_salt chat_template_kwargs images instructions model priority questions
     request_id state videos
   POST /v1/unload_lora_adapter: ''
+  POST /v2/chat: cache_salt chat_template_kwargs documents frequency_penalty k max_tokens messages
+    model p presence_penalty priority response_format seed stop_sequences stream strict_tools
+    temperature thinking tool_choice tools
   POST /v2/embed: activation add_special_tokens cache_salt chat_template_kwargs dimensions embedding_types
     extra_key input_type inputs max_tokens model normalize output_dimension priority prompt_name
     request_id texts truncate truncate_prompt_tokens truncation_side use_activation
@@ -1636,6 +1645,7 @@ routes:
     truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
   GET /version: ''
   POST /wake_up: ''
+  POST /weight_checker: ''
   GET /weight_version: ''
 
 metrics:

@@ -11,6 +11,7 @@ from tests.media.conftest import tiny  # noqa: F401
 from tests.media.drawing import noise
 from tests.rl.conftest import PROMPT, start
 from tests.support.checkpoints import rewrite_tensors
+from tests.support.internals import inside
 from tests.support.running import generate
 
 
@@ -31,9 +32,11 @@ def test_no_picture_is_remembered_from_the_old_tower(request, tmp_path):
         return llm.generate(prompt, params, use_tqdm=False)[0].outputs
 
     llm = start(model.folder, max_model_len=512)
-    before = answer(llm)
+    before, sums = answer(llm), inside(llm).control.checksums()
     llm.update_weights(new)
     assert answer(llm) == answer(start(new, max_model_len=512)) != before
+    differing = inside(llm).control.checksums().items() - sums.items()
+    assert differing and all("vision" in key for key, _ in differing)
 
 
 @pytest.mark.slow
@@ -45,7 +48,9 @@ def test_an_adapter_outlasts_an_update(request, tmp_path):
         return generate(llm, [PROMPT], SCORING, lora_request=adapter.request)[0].outputs
 
     llm = start(old, enable_lora=True)
+    sums = inside(llm).control.checksums()
     before = answer(llm)
+    assert inside(llm).control.checksums() == sums  # though a slot is now filled
     llm.update_weights(new)
     assert answer(llm) == answer(start(new, enable_lora=True)) != before
 

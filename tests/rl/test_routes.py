@@ -12,6 +12,7 @@ from tests.server.harness import CHAT, COMPLETIONS, STOKER, launch
 
 FLAGS = ["--threads=1", "--kv-cache-memory-bytes=4M", "--max-model-len=256", "--dtype=bfloat16"]
 ASK = {"prompt": PROMPT, "max_tokens": 3, "temperature": 0, "logprobs": 0}
+CHECKER = "/weight_checker"
 BINARY = {"Content-Type": "application/octet-stream"}
 
 
@@ -39,7 +40,7 @@ def scores(server):
 def test_the_routes_are_off_without_the_flag(pair):
     with launch(STOKER, pair("llama")[1], *FLAGS) as server:
         server.wait_until_ready()
-        for path in ("/sleep", "/update_weights", "/update_weights_from_disk", "/pause"):
+        for path in ("/sleep", "/update_weights", "/update_weights_from_disk", "/pause", CHECKER):
             status, body = server.request(path, {})
             assert status == 404 and b"--enable-control-routes" in body
 
@@ -64,6 +65,24 @@ def test_vllms_turn_with_an_upload(server, pair):
     assert reply["choices"][0]["logprobs"]["token_logprobs"] == scores(server) != before
     server.json("/update_weights", save(tensors_of(old)), headers=BINARY)
     assert scores(server) == before
+
+
+def test_the_weight_checker_follows_a_reset_and_an_update(server, pair):
+    baseline = server.json(CHECKER, {"action": "checksum"})["checksums"]
+    compare = {"action": "compare", "baseline": baseline}
+    assert server.json(CHECKER, {"action": "reset"}) == {"status": "reset"}
+    assert server.json(CHECKER, compare) == {"match": False, "mismatches": sorted(baseline)}
+    assert server.request(COMPLETIONS, ASK)[0] == 503
+    server.json("/update_weights_from_disk", {"model_path": str(pair("llama")[0])})
+    assert server.json(CHECKER, compare) == {"match": True, "mismatches": []}
+    strangers = {f"dp{number:04}": "0" * 64 for number in range(2000)}
+    reply = server.json(CHECKER, compare | {"baseline": baseline | strangers})
+    assert reply["mismatches"] == list(strangers)
+    assert server.request(CHECKER, {"action": "compare"})[0] == 400
+    server.json("/sleep?level=1", b"")
+    status, body = server.request(CHECKER, compare)
+    server.json("/wake_up", b"")
+    assert status == 400 and b"asleep" in body
 
 
 def test_sglangs_turn_and_the_version_on_every_api(server, pair):

@@ -31,10 +31,12 @@ def shuffled(tensors):
 
 
 def check(old, new, **settings):
-    llm, expected = start(old, **settings), bits(start(new, **settings))
-    before = bits(llm)
+    llm, fresh = start(old, **settings), start(new, **settings)
+    before, expected, control = bits(llm), bits(fresh), inside(llm).control
+    old_sums, new_sums = control.checksums(), inside(fresh).control.checksums()
     llm.update_weights(shuffled(tensors_of(new)))
     assert bits(llm) == expected != before
+    assert control.checksums() == new_sums != old_sums
     llm.sleep(1)
     llm.wake_up()
     assert bits(llm) == expected
@@ -42,6 +44,7 @@ def check(old, new, **settings):
     llm.update_weights(old)
     llm.wake_up()
     assert bits(llm) == before
+    assert control.checksums() == old_sums
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,34 @@ def test_on_a_device(pair, monkeypatch, quantization):
     check(*pair("qwen3-moe"), device="cuda", quantization=quantization)
 
 
+@pytest.mark.parametrize(
+    ("settings", "places"),
+    [
+        ({}, ["dp0:pp0:pcp0:tp0"]),
+        pytest.param({"backend": "torch"}, ["dp0:pp0:pcp0:tp0"], marks=slow),
+        pytest.param({"tp_size": 2}, ["dp0:pp0:pcp0:tp0", "dp0:pp0:pcp0:tp1"], marks=slow),
+        pytest.param({"pp_size": 2}, ["dp0:pp1:pcp0:tp0"], marks=slow),
+        pytest.param({"dp_size": 2}, ["dp0:pp0:pcp0:tp0", "dp1:pp0:pcp0:tp0"], marks=slow),
+    ],
+    ids=str,
+)
+def test_checksums_show_one_value_in_each_rank_that_holds_it(pair, settings, places):
+    old, _ = pair("llama")
+    llm, tensors = start(old, **settings), tensors_of(old)
+    control = inside(llm).control
+    before = control.checksums()
+    control.zero_weights()
+    zeroed = control.checksums()
+    assert zeroed.keys() == before.keys() and not zeroed.items() & before.items()
+    tensors[NORM][-1] += 1
+    tensors[QUERIES][-1, -1] += 1
+    llm.update_weights(tensors)
+    changed = [key for key, digest in control.checksums().items() if digest != before[key]]
+    assert [key for key in changed if NORM in key] == [f"{each}:{NORM}" for each in places]
+    others = [key for key in changed if NORM not in key]
+    assert len(others) == settings.get("dp_size", 1) and all(QUERIES in key for key in others)
+
+
 @slow
 def test_every_replica_is_updated(pair):
     old, new = pair("llama")
@@ -96,6 +127,7 @@ def test_every_replica_is_updated(pair):
     [
         pytest.param("qwen3_moe", "gptq-desc-act", {}, {}, marks=slow),
         ("gpt_oss", "mxfp4", {"only": EXPERTS, "stacked": True}, {}),
+        pytest.param("qwen3_moe", "gptq-desc-act", {}, {"backend": "torch"}, marks=slow),
         pytest.param("qwen3_next", "awq", {}, {}, marks=slow),
         pytest.param("deepseek_v3", "awq", {}, {}, marks=slow),
         pytest.param("qwen3_moe", "awq", {}, {"tensor_parallel_size": 2}, marks=slow),

@@ -88,6 +88,9 @@ class DraftingRunner:
     def forget_weights(self) -> None:
         self._model.forget_weights()
 
+    def checksums(self) -> list[dict[str, str]]:
+        return self._model.checksums()
+
     def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
         return self._model.read_cache(blocks)
 

@@ -61,7 +61,13 @@ class Runner(Protocol):
         """
 
     def forget_weights(self) -> None:
-        """Each weight, and each adapter's slot, holds anything until it is written."""
+        """Zero the weights, if they are awake. Each adapter's slot then holds anything."""
+
+    def checksums(self) -> list[dict[str, str]]:
+        """For each rank, the SHA-256 of the memory that each weight is computed from, by name.
+
+        They cover what an update writes, and so no adapter and no draft. The weights are awake.
+        """
 
     def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
         """Their contents, which mean something only to a runner like this one."""

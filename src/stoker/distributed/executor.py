@@ -146,6 +146,9 @@ class Executor:
     def forget_weights(self) -> None:
         self.call("forget_weights")
 
+    def checksums(self) -> list[dict[str, str]]:
+        return [own for (own,) in self.call("checksums")]
+
     def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
         """A block's contents are a list of each rank's."""
         parts = zip(*self.call("read_cache", blocks), strict=True)

@@ -74,6 +74,13 @@ class ModelRunner:
         for runner in self._runners:
             runner.forget_weights()
 
+    def checksums(self) -> list[dict[str, str]]:
+        """The encoder's count as the first rank's."""
+        ranks = self._decoder.checksums()
+        for own in self._encoder.runner.checksums() if self._encoder else ():
+            ranks[0] |= own
+        return ranks
+
     def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
         return self._decoder.read_cache(blocks)
 

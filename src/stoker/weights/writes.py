@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.checkpoint.quantized import Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
+from stoker.graph.heads import is_of_head
 from stoker.graph.lora import holds_slots
 from stoker.graph.ops import Graph, Weight
 from stoker.graph.spec import ModelSpec
@@ -20,6 +24,19 @@ from stoker.weights.stored import locate, within
 def adapter_weights(graph: Graph) -> set[Weight]:
     """The weights whose experts are LoRA slots. They are not loaded, but written later."""
     return {weight for node in graph.nodes if holds_slots(node) for weight in node.weights}
+
+
+def updated_weights(graph: Graph) -> set[Weight]:
+    """Those that an update brings."""
+    return {weight for weight in graph.weights if not is_of_head(weight)} - adapter_weights(graph)
+
+
+def digests(pieces: Iterable[tuple[Sequence[Weight], NDArray[Any]]]) -> dict[str, str]:
+    """SHA-256 over pieces of memory, by the names of the weights that lie in each."""
+    hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
+    for weights, piece in pieces:
+        hashes["+".join(dict.fromkeys(each.whole.name for each in weights))].update(piece.data)
+    return {name: each.hexdigest() for name, each in hashes.items()}
 
 
 class Writes(Record):

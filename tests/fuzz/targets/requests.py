@@ -20,6 +20,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import StokerError
 from stoker.server.api import control, lora
 from stoker.server.api.anthropic import messages
+from stoker.server.api.cohere import ChatBody as CohereBody
 from stoker.server.api.openai import chat, completions
 from stoker.server.api.openai.responses import routes as responses
 from stoker.server.api.pooling import cohere, scores, vectors
@@ -124,6 +125,8 @@ EXAMPLES = [
     ("/v1/messages/count_tokens", MESSAGES),
     ("/v1/messages/count_tokens", AGENT_MESSAGES),
     ("/v1/responses", {"input": AGENT_ITEMS, "text": {"verbosity": "low"}}),
+    ("/v2/chat", CHAT | {"tool_choice": "REQUIRED", "documents": ["a", {"data": {"b": 1}}]}),
+    ("/cohere/v2/chat/render", {"messages": HELLO, "response_format": {"type": "json_object"}}),
     ("/generate", {"text": ["a", "b"], "sampling_params": [STEERING, {"regex": "a"}]} | SCORED),
     ("/generate", {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 3}, "stream": True}),
     ("/tokenize", CHAT | {"return_token_strs": True}),
@@ -137,6 +140,7 @@ EXAMPLES = [
     ("/rerank", {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}),
     (control.FromDisk, {"model_path": "a", "weight_version": 1}),
     (control.Occupation, {"tags": ["weights"]}),
+    (control.WeightCheck, {"action": "compare", "baseline": {"a": "b"}}),
     (control.Pause, {"mode": "retract"}),
     (lora.LoadBody, {"lora_name": "a", "lora_path": "b"}),
 ]
@@ -147,6 +151,7 @@ SCHEMAS = {
     "/generate": [GenerateBody, Sampling],
     **dict.fromkeys(("/v1/chat/completions", "/tokenize"), (chat.ChatBody,)),
     **dict.fromkeys(("/v1/embeddings", "/classify"), (vectors.InputBody,)),
+    **dict.fromkeys(("/v2/chat", "/cohere/v2/chat/render"), (CohereBody,)),
     "/v2/embed": (cohere.EmbedBody,),
     **dict.fromkeys(("/score", "/rerank"), (scores.ScoreBody, scores.RerankBody)),
 }
@@ -287,5 +292,7 @@ def run(data):
     streamed = [line[6:] for line in reply.split(b"\n") if line.startswith(b"data: {")]
     for each in map(json.loads, streamed or [reply]):
         error = isinstance(each, dict) and each.get("response", each).get("error")
+        if "/v2/chat" in route:
+            error = list(each) == ["message"] or each.get("delta", {}).get("error")
         assert bool(error) == (status != 200), (body, reply)
     assert len(service.admission) == 0

@@ -18,7 +18,7 @@ from stoker.graph.cache_layout import PageLayout
 from stoker.graph.ops import Weight
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import WeightValues
-from stoker.weights.writes import Shares
+from stoker.weights.writes import Shares, digests, updated_weights
 
 
 class ModelMemory:
@@ -84,6 +84,11 @@ class ModelMemory:
         self._num_written.clear()
         self._is_blank = True
         packing.write_constants(self._weights, self._packed)
+
+    def checksums(self) -> dict[str, str]:
+        self.check()
+        wanted = updated_weights(self._spec.graph)
+        return digests(packing.contents(self._weights, self._packed, wanted))
 
     def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
         return [self._bytes_of(block).tobytes() for block in blocks]

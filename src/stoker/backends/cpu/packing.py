@@ -102,11 +102,36 @@ def write_constants(weights: PackedWeights, region: Region) -> None:
 def write_vector(region: Region, source: WeightSource, recipe: Recipe, expert: int) -> None:
     tensor = source.read(recipe.weight, expert)
     assert isinstance(tensor, Tensor)
+    values = tensor.float32().reshape(recipe.weight.shape[0], -1)
+    region.view(recipe.destination, np.float32)[_vector_places(recipe, expert)] = values
+
+
+def _vector_places(recipe: Recipe, expert: int) -> NDArray[np.intp]:
     strip, column = np.divmod(np.arange(recipe.width), STRIP)
     strip = recipe.first_strip + expert * recipe.expert_strips + strip * recipe.strip_step
-    values = tensor.float32().reshape(recipe.weight.shape[0], -1)  # a strip follows for each tap
-    places = np.add.outer(strip * STRIP + column, STRIP * np.arange(values.shape[1]))
-    region.view(recipe.destination, np.float32)[places] = values
+    taps = np.arange(math.prod(recipe.weight.shape[1:]))  # a strip follows for each
+    places: NDArray[np.intp] = np.add.outer(strip * STRIP + column, STRIP * taps)
+    return places
+
+
+def contents(
+    weights: PackedWeights, region: Region, wanted: Container[Weight]
+) -> Iterator[tuple[list[Weight], NDArray[Any]]]:
+    """All that the kernels read of these weights, in pieces, each with those that it holds."""
+    for packed in weights.matrices.values():
+        held, matrix, size = [part.weight for part in packed.parts], packed.matrix, packed.num_bytes
+        if held[0] not in wanted:
+            continue
+        if packed.compression:
+            saved = region.view(matrix.saved, np.int64)[: packed.compression.num_panels + 1]
+            size -= int(saved[-1])
+            yield held, saved
+        if matrix.order:
+            yield held, region.view(matrix.order, np.int32)[: packed.num_experts * matrix.depth]
+        yield held, region.view(matrix.data, np.uint8)[:size]
+    for recipe, expert in _each_expert([x for x in weights.vectors if x.weight in wanted]):
+        values = region.view(recipe.destination, np.float32)[_vector_places(recipe, expert)]
+        yield [recipe.weight], values
 
 
 def _each_expert(recipes: list[Recipe]) -> Iterator[tuple[Recipe, int]]:

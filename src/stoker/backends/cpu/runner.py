@@ -219,6 +219,9 @@ class CpuRunner:
     def forget_weights(self) -> None:
         self._memory.forget_weights()
 
+    def checksums(self) -> list[dict[str, str]]:
+        return [self._memory.checksums()]
+
     def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
         return self._memory.read_cache(blocks)
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker.backends.torch.hardware import Hardware
@@ -18,7 +19,7 @@ from stoker.graph.heads import is_of_head
 from stoker.graph.spec import ModelSpec
 from stoker.machine import describe_bytes, trim_heap
 from stoker.weights.source import WeightValues
-from stoker.weights.writes import Shares
+from stoker.weights.writes import Shares, digests
 
 
 class ModelMemory:
@@ -53,6 +54,15 @@ class ModelMemory:
     def forget_weights(self) -> None:
         self._has_weights = False
         self._parts["weights"].forget()
+        if not self._parts["weights"].is_released:
+            with self._hardware.running():
+                for _, place in self._weights.contents():
+                    place.zero_()
+
+    def checksums(self) -> dict[str, str]:
+        with self._hardware.running():
+            places = self._weights.contents()
+            return digests(([weight], _on_host(x)) for weight, stack in places for x in stack)
 
     def read_cache(self, blocks: Sequence[Block]) -> list[bytes]:
         with self._hardware.running():
@@ -146,6 +156,12 @@ class Releasable:
     def _resize(self, sizes: list[int]) -> None:
         for storage, size in zip(self._storages, sizes, strict=True):
             storage.resize_(size)
+
+
+def _on_host(tensor: Tensor) -> NDArray[np.uint8]:
+    """Its bytes, row by row. The copy is not pinned, as torch would keep such a buffer."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return copy.view(torch.uint8).numpy()
 
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:

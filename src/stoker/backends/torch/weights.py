@@ -25,7 +25,7 @@ from stoker.checkpoint.tensors import FLOAT_BYTES
 from stoker.graph.ops import Convolution, Route, Weight
 from stoker.graph.spec import ModelSpec
 from stoker.weights.source import Progress, WeightSource
-from stoker.weights.writes import adapter_weights
+from stoker.weights.writes import adapter_weights, updated_weights
 
 CHUNK_BYTES = 16 << 20  # of one copy; each thread has two under way
 MAX_THREADS = 8  # more than fill the bus
@@ -78,11 +78,14 @@ class DeviceWeights:
     def stacks(self, wanted: Callable[[Weight], bool] = lambda _: True) -> Iterator[Tensor]:
         """The tensors that hold the matrices whose first weight is wanted."""
         for each in (stack for weights, stack in self._matrices.items() if wanted(weights[0])):
-            if isinstance(each, Tensor):
-                yield each
-            else:
-                yield from each.by_output().values()
-                yield from () if each.order is None else [each.order]
+            yield from _tensors(each)
+
+    def contents(self) -> Iterator[tuple[Weight, Tensor]]:
+        """The places that an update writes, each with an axis of experts."""
+        wanted = updated_weights(self._spec.graph)
+        for weight, places in self._places.items():
+            for place in places if weight in wanted else ():
+                yield from ((weight, each) for each in _tensors(place))
 
     def clear_orders(self) -> None:
         """Lets a step of padding run on weights that are yet to come: all else may be rubbish."""
@@ -178,6 +181,12 @@ class DeviceWeights:
         if wait:
             wait()
         return values.as_strided(shape, strides) if overlaps else values.view(shape)
+
+
+def _tensors(matrix: Tensor | Packed) -> list[Tensor]:
+    if isinstance(matrix, Tensor):
+        return [matrix]
+    return [*matrix.by_output().values(), *(() if matrix.order is None else [matrix.order])]
 
 
 def _stored(name: str, form: Quantization, rows: Tensor) -> Tensor:

@@ -122,8 +122,7 @@ class Control:
     def update(self, weights: Any, version: str | int | None, mode: PauseMode) -> str:
         from stoker.llm.control.sources import feed
 
-        if obstacle := self._obstacle_to_updates:
-            raise RequestError(": ".join(obstacle))
+        self._check_updatable()
         _check_choice("mode", mode, ("wait", "abort"))
         is_named = isinstance(version, str | Integral) and not isinstance(version, bool)
         is_named = is_named and 0 < len(str(version)) <= MAX_VERSION_LENGTH
@@ -146,6 +145,37 @@ class Control:
                 self._highest_number = max(self._highest_number, int(self.version))
             self._refusal = None
             return self.version
+
+    def checksums(self) -> dict[str, str]:
+        """Of each rank's weights, under vLLM's keys. A replica that has failed has none."""
+        self._check_updatable()
+        with self._taking_turn():
+            self._check_awake()
+            found: dict[str, str] = {}
+            for engine, ranks in self._on_runners("checksums"):
+                replica = self._replicas.engines.index(engine)
+                for rank, own in enumerate(ranks):
+                    stage, share = divmod(rank, self._plan.args.tensor_parallel_size)
+                    place = f"dp{replica}:pp{stage}:pcp0:tp{share}"
+                    found |= {f"{place}:{name}": digest for name, digest in own.items()}
+            return found
+
+    def zero_weights(self) -> None:
+        """Requests end first, as for an update, and later ones fail until there has been one."""
+        self._check_updatable()
+        with self._taking_turn():
+            self._check_awake()
+            self._stop("abort" if self.is_stopped else "wait")
+            self._drop_cache()
+            self._forget_weights("its weights were reset")
+
+    def _check_updatable(self) -> None:
+        if obstacle := self._obstacle_to_updates:
+            raise RequestError(": ".join(obstacle))
+
+    def _check_awake(self) -> None:
+        if "weights" in self.asleep:
+            raise RequestError("The weights are asleep: wake them first.")
 
     @property
     def _obstacle_to_updates(self) -> tuple[str, str] | None:
@@ -220,10 +250,12 @@ class Control:
         self._refusal = f"The engine cannot generate, as {cause}: {_SEND_WEIGHTS}"
         self._on_runners("forget_weights")
 
-    def _on_runners(self, method: str, *arguments: object) -> None:
-        self._on_each(lambda engine: engine.call(methodcaller(method, *arguments)))
+    def _on_runners(self, method: str, *arguments: object) -> list[tuple[EngineHandle, Any]]:
+        return self._on_each(lambda engine: engine.call(methodcaller(method, *arguments)))
 
-    def _on_each(self, ask: Callable[[EngineHandle], Future[None]]) -> None:
+    def _on_each(
+        self, ask: Callable[[EngineHandle], Future[Any]]
+    ) -> list[tuple[EngineHandle, Any]]:
         """Side by side. A replica that fails meanwhile is left behind, as it serves no more."""
         asked = [(engine, ask(engine)) for engine in self._replicas.working]
         errors = [(engine, future.exception()) for engine, future in asked]
@@ -231,6 +263,7 @@ class Control:
         for engine, error in errors:
             if error and engine.failure is None:
                 raise error
+        return [(engine, future.result()) for engine, future in asked if not future.exception()]
 
 
 def is_for_lack_of_weights(error: EngineError) -> bool:

@@ -16,7 +16,8 @@ from stoker.llm.control.state import TAGS
 from stoker.llm.thread_pools import on_own_thread
 from stoker.server.endpoint import service_of, short_body
 from stoker.server.errors import HttpError
-from stoker.server.http.body import Body
+from stoker.server.http.body import Body, parse_body, read_body
+from stoker.server.http.decoding import in_utf8
 from stoker.server.http.replies import JsonReply
 
 Action = Callable[[AsyncControls, Request], Awaitable[object]]
@@ -57,6 +58,13 @@ class Pause(Body, kw_only=True):
     """The body of /pause_generation."""
 
     mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class WeightCheck(Body, kw_only=True):
+    """The body of /weight_checker."""
+
+    action: Literal["checksum", "reset", "compare"]
+    baseline: dict[str, str] | None = None
 
 
 async def sleep(controls: AsyncControls, request: Request) -> object:
@@ -119,6 +127,24 @@ async def update_weights_from_disk(controls: AsyncControls, request: Request) ->
         await controls.pause_generation(mode=mode)
     version = await controls.update_weights(body.model_path, version=body.weight_version, mode=mode)
     return _updated(version)
+
+
+async def check_weights(_controls: AsyncControls, request: Request) -> object:
+    service = service_of(request)
+    with service.admission.slot() as slot:  # a baseline is no short body
+        data = await read_body(request, service.client_timeout, slot)
+        body = await on_own_thread(parse_body, in_utf8(data), WeightCheck, slot)
+    control, baseline = service.served.model.control, body.baseline
+    if body.action == "reset":
+        await on_own_thread(control.zero_weights)
+        return {"status": "reset"}
+    if body.action == "checksum":
+        return {"checksums": await on_own_thread(control.checksums)}
+    if baseline is None:
+        raise RequestError("baseline is required, as the action is compare.", "baseline")
+    found = await on_own_thread(control.checksums)
+    mismatches = sorted({key for key, _ in found.items() ^ baseline.items()})
+    return {"match": not mismatches, "mismatches": mismatches}
 
 
 async def release_memory(_controls: AsyncControls, request: Request) -> None:
@@ -186,6 +212,7 @@ ROUTES = [
     _route("reset_prefix_cache", reset_prefix_cache),
     _route("update_weights", update_weights, "POST", "PUT"),
     _route("update_weights_from_disk", update_weights_from_disk),
+    _route("weight_checker", check_weights),
     _route("get_weight_version", weight_version, "GET"),
     _route("weight_version", weight_version, "GET"),
     _route("release_memory_occupation", release_memory),
