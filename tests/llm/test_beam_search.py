@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from stoker import AsyncLLM, EngineArgs, RequestError, SamplingParams
+from stoker.engine.cache.pool import PagePool
 from stoker.engine.messages import Beams
 from stoker.llm.async_llm import model_of
 from stoker.llm.request import GenerationRequest
@@ -18,6 +19,7 @@ from tests.support.tiers import full, slow
 
 PROMPT = list(range(40, 67))  # so that the outputs cross the end of a page
 STOPS = list(range(3, 250, 9))
+TIGHT = {"kv_cache_memory_bytes": 128 << 10, "max_model_len": 96}  # so that searches must wait
 
 
 class Searcher:
@@ -172,9 +174,14 @@ def test_the_options_are_checked_on_creation(fields):
 
 
 @slow
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_searches_that_crowd_each_other_and_are_dropped_find_what_they_find_alone(family, tmp_path):
-    searcher = Searcher(tmp_path, family, max_num_seqs=5, max_num_batched_tokens=24)
+@pytest.mark.parametrize(
+    ("family", "memory"),
+    [("llama", {}), ("qwen3_5_text", {}), ("llama", TIGHT), ("gemma3_text", TIGHT)],
+)
+def test_searches_that_crowd_each_other_and_are_dropped_find_what_they_find_alone(
+    family, memory, tmp_path
+):
+    searcher = Searcher(tmp_path, family, max_num_seqs=5, max_num_batched_tokens=24, **memory)
 
     async def search(number):
         asked = {"n": 1 + number % 4, "max_tokens": 14, "stop_token_ids": STOPS}
@@ -194,6 +201,13 @@ def test_searches_that_crowd_each_other_and_are_dropped_find_what_they_find_alon
         asyncio.run(compare())
     finally:
         searcher.llm.shutdown()
+
+
+def test_the_pages_of_a_prompt_are_held_once_for_all_beams_and_rounds(tiny, monkeypatch):
+    shared, share = [], PagePool.share
+    monkeypatch.setattr(PagePool, "share", lambda *given: shared.append(0) or share(*given))
+    asyncio.run(tiny.search(prompt=list(range(160)), n=8, max_tokens=10))
+    assert len(shared) == 160 // 16
 
 
 def searching(prompt):

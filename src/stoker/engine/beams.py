@@ -1,11 +1,12 @@
 """Beam search, by transformers' rules, as rounds of requests for one token each.
 
 The prefix cache stands in for forking a sequence: a beam computes again what lies beyond its last
-whole page, and no runner knows of beams.
+whole page, and no runner knows of beams. `cache/trunks.py` spares the rounds the prompt's pages.
 """
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from heapq import merge, nlargest
@@ -14,6 +15,7 @@ from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from stoker.contracts.batch import TokenLogprobs
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.engine.messages import Beams, Request, Update
 
 
@@ -34,7 +36,10 @@ class BeamSearch:
 
     def __init__(self, requests: Sequence[Request], settings: Beams) -> None:
         self.opening: Update | None = None  # of the first probe, which has computed the prompt
+        self.prompt_digests: list[bytes] = []  # of its pages, as that probe works them out
         self._requests, self._settings = requests, settings
+        self._prompt = array("i", requests[0].prompt_token_ids)  # which is quick to copy
+        self.num_prompt_pages = len(self._prompt) // PAGE_TOKENS
         self._beams = [_Beam(0.0, [], [])]  # the best first, as are those that have finished
         self._finished: list[_Beam] = []
         self._probed: dict[int, Update] = {}
@@ -42,7 +47,7 @@ class BeamSearch:
     def probes(self) -> Iterator[Request]:
         """The requests of the next round. Each only reports the candidates for a beam's token."""
         for request, beam in zip(self._requests, self._beams, strict=False):
-            tokens = [*request.prompt_token_ids, *beam.token_ids]
+            tokens = self._prompt + array("i", beam.token_ids)
             yield replace(request, prompt_token_ids=tokens, max_tokens=1, min_tokens=0)
 
     def take(self, update: Update) -> list[Update] | None:

@@ -152,7 +152,8 @@ class Queues:
 
         def shortfall() -> int:
             spare = cache.num_groups * len(running)
-            return cache.needed_to_start(sequence) + spare - cache.pages.num_free
+            lacking = cache.needed_to_start(sequence) + spare - cache.pages.num_free
+            return shortfall() if lacking > 0 and cache.drop_idle_trunks() else lacking
 
         lacking = shortfall()
         # No work is thrown away if even all of it would not be enough.

@@ -307,6 +307,13 @@ class Scheduler:
         began = search.opening.scheduled_at if search.opening else None
         for probe in search.probes():
             self._queue(probe, self._searches[probe.id][1], began)
+            if not (sequence := self._queues.live.get(probe.id)):
+                continue
+            if search.opening:
+                sequence.page_digests = search.prompt_digests[: search.num_prompt_pages]
+                sequence.num_trunk_pages = len(sequence.page_digests)
+            else:
+                search.prompt_digests = sequence.page_digests
 
     def _follow_searches(self) -> None:
         """Give the probes' updates to their searches, which go on or end."""
@@ -321,6 +328,8 @@ class Scheduler:
             for result in results or ():
                 del searches[result.id]
                 self._updates.append(result)
+            if results:
+                self._cache.drop_idle_trunks()
 
     def _settle(self) -> None:
         """The other pending spans stay as they are, unless their sequences have ended."""

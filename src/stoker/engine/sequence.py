@@ -62,6 +62,7 @@ class SequenceState:
         self.state_slot = NO_SLOT
         self.state_writes: list[tuple[int, int]] = []
         self.page_digests: list[bytes] = []
+        self.num_trunk_pages = 0  # of a beam: the whole pages of its search's prompt
         self.num_cached_tokens = 0
         self.num_preemptions = 0
         self.scheduled_at: float | None = None

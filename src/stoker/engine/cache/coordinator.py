@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING
 
 from stoker.contracts.cache import FULL, NO_PAGE, PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
 from stoker.engine.cache.manager import Manager
-from stoker.engine.cache.paged import FullManager, WindowManager
+from stoker.engine.cache.paged import WindowManager
 from stoker.engine.cache.pool import PagePool
 from stoker.engine.cache.recurrent import RecurrentManager
 from stoker.engine.cache.snapshots import Snapshots, key_at
+from stoker.engine.cache.trunks import TrunkManager
 from stoker.engine.messages import Request
 from stoker.engine.sequence import SequenceState
 
 if TYPE_CHECKING:
     from stoker.engine.cache.disk import BlockStore, DiskCache
 
-_PAGED_MANAGERS = {"full": FullManager, "window": WindowManager}
+_PAGED_MANAGERS = {"full": TrunkManager, "window": WindowManager}
 
 
 class CacheCoordinator:
@@ -59,7 +60,7 @@ class CacheCoordinator:
             self.snapshots = Snapshots(layout.num_slots, prefix_caching=prefix_caching)
             self.managers.append(RecurrentManager(self.snapshots))
         self._has_only_pages = bool(self._paged) and not layout.num_slots
-        self._full = self.managers[0] if FULL in layout.groups else None
+        self._full = next((x for x in self.managers if isinstance(x, TrunkManager)), None)
         # Full attention comes first. It can resume anywhere within a hit, and the others cannot.
         self._choosy = self.managers[FULL in layout.groups :]
         self.disk: DiskCache | None = None
@@ -100,7 +101,7 @@ class CacheCoordinator:
         for manager in self.managers:
             needed += manager.needed(sequence, end)
         if needed and needed > self.pages.num_free:
-            return False
+            return self.drop_idle_trunks() and self.allocate(sequence, end)
         for manager in self.managers:
             manager.allocate(sequence, end)
         return True
@@ -204,9 +205,15 @@ class CacheCoordinator:
         for manager in reversed(self.managers):
             manager.free(sequence)
 
+    def drop_idle_trunks(self) -> bool:
+        """Give back the pages that only await a beam search's next round, if there are any."""
+        return self._full is not None and self._full.drop_idle()
+
     def unpublish(self, sequence: SequenceState, start: int = 0) -> None:
         """Let nobody else find the state of its tokens from `start` on."""
         digests = sequence.page_digests[start // PAGE_TOKENS :]
+        if self._full:
+            self._full.forget_trunks()
         if self.disk:
             self.disk.forget(digests)
         for digest in digests:
@@ -217,6 +224,8 @@ class CacheCoordinator:
     def reset_prefix_cache(self) -> None:
         if self.disk:
             self.disk.clear()
+        if self._full:
+            self._full.forget_trunks()
         for manager in self.managers:
             manager.pool.forget_keys()
 

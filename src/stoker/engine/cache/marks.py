@@ -44,7 +44,8 @@ def prompt_marks(prompt: array[int], markers: Markers, num_hit: int, num_message
     """
     # The generation prompt is shorter than a page, and seldom comes back as it is.
     last = len(prompt) // PAGE_TOKENS - 1
-    ends = list(compress(count(1), map(markers.turn_ends.__contains__, prompt)))
+    is_end = map(markers.turn_ends.__contains__, prompt) if markers.turn_ends else ()
+    ends = list(compress(count(1), is_end))
     found = [(last, Worth.TURN)]
     if ends:  # the first is that of the system message, which holds the tools
         found.append((ends[0] // PAGE_TOKENS, Worth.SHARED))

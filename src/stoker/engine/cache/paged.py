@@ -29,13 +29,12 @@ class FullManager:
         return len(self.groups) * (pages_for(end) - len(sequence.page_tables[self.groups[0]]))
 
     def needed_to_start(self, sequence: SequenceState, num_hit: int) -> int:
-        hits = sequence.page_digests[self._spec.first_page_read(num_hit * PAGE_TOKENS) : num_hit]
+        first = self._spec.first_page_read(num_hit * PAGE_TOKENS)
         peak = min(
-            len(hits) + pages_for(sequence.num_tokens) - num_hit,
+            pages_for(sequence.num_tokens) - first,
             self._spec.max_pages(sequence.num_tokens, self._max_step_tokens),
         )
-        held = sum(self.pool.is_held((group, digest)) for group in self.groups for digest in hits)
-        return len(self.groups) * peak - held
+        return len(self.groups) * peak - self._num_held(sequence, first, num_hit)
 
     def allocate(self, sequence: SequenceState, end: int) -> None:
         tables = sequence.page_tables
@@ -67,20 +66,26 @@ class FullManager:
         for group in self.groups:
             table = sequence.page_tables[group]
             self._release_before(table, min(first, num_own))
-            table.extend([NO_PAGE] * (first - num_own))
+            table.extend(array("i", [NO_PAGE]) * (first - num_own))
             digests = sequence.page_digests[len(table) : num_hit]
             table.extend(self.pool.share((group, digest)) for digest in digests)
 
     def free(self, sequence: SequenceState) -> None:
         self._truncate(sequence, 0)
 
+    def _num_held(self, sequence: SequenceState, first: int, num_hit: int) -> int:
+        """How many pages of a hit, from `first` on, someone holds already."""
+        hits = sequence.page_digests[first:num_hit]
+        return sum(self.pool.is_held((group, digest)) for group in self.groups for digest in hits)
+
     def _truncate(self, sequence: SequenceState, num_pages: int) -> None:
         """Last page first, to be evicted first: a cached page is of no use without those before."""
         tables = sequence.page_tables
-        while len(tables[self.groups[0]]) > num_pages:
+        while len(table := tables[self.groups[0]]) > num_pages and table[-1] != NO_PAGE:
             for group in self.groups:
-                if (page := tables[group].pop()) != NO_PAGE:
-                    self.pool.release(page)
+                self.pool.release(tables[group].pop())
+        for group in self.groups:
+            del tables[group][num_pages:]
 
     def _release_before(self, table: array[int], index: int) -> None:
         while index > 0 and table[index - 1] != NO_PAGE:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from stoker.contracts.cache import PAGE_TOKENS
 from stoker.engine.cache.marks import SHORTEST_INTERVAL, Marks, Worth, add_mark, prompt_marks
 from stoker.engine.cache.pool import PageKey, PagePool
+from stoker.engine.messages import Markers
 from stoker.engine.sequence import SequenceState
 
 GROUP = 0  # a slot holds all the recurrent layers
@@ -148,13 +149,16 @@ class Snapshots:
         pool.clock += 1
         prompt = sequence.tokens[: sequence.num_prompt_tokens]
         num_messages = max(_LEAST_MESSAGES, pool.num_free // _SLOTS_PER_MESSAGE)
-        marks = prompt_marks(prompt, sequence.request.markers, num_hit, num_messages)
+        # A search's first round has marked its prompt, so later ones look only near the end.
+        markers = Markers() if sequence.num_trunk_pages else sequence.request.markers
+        pages = range(max(1, min(sequence.num_trunk_pages - 2, num_hit)), num_hit + 1)
+        marks = prompt_marks(prompt, markers, num_hit, num_messages)
         if num_paged > num_hit + _NEAR_ENOUGH:
             add_mark(marks, num_paged, Worth.SHARED)
             self.num_missed_tokens += (num_paged - num_hit) * PAGE_TOKENS
 
         # It takes over from the turns that it has passed, and keeps only those that it marks too.
-        passed = [page for page in range(1, num_hit + 1) if pool.has(key_at(sequence, page))]
+        passed = [page for page in pages if pool.has(key_at(sequence, page))]
         trail = self._trails[sequence] = _Trail(num_hit, {})
         for page in reversed(passed):
             if pool.pins.get(key := key_at(sequence, page)) is Worth.TURN:
