@@ -79,6 +79,8 @@ def test_an_override_of_the_scaling_wins_over_the_top_of_the_config(editable):
         ("gemma3", {"is_causal": False}, "is_causal must be true"),
         ("gemma3", {"text_config": {"is_causal": False}}, "is_causal must be true"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config must be"),
+        ("llama", {"modeling_overrides": {"n_slots": 26}}, "modeling_overrides must be absent"),
+        ("gemma3", {"baseten_modeling_overrides": {}}, "baseten_modeling_overrides must be absent"),
         ("qwen2", {"rope_parameters": {FULL: YARN}}, "rope_parameters must be one object"),
     ],
     ids=str,

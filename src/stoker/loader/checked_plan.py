@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from stoker.multimodal.vision import Vision
 
 # Checkpoints that were trained to decide in a way of their own may pass for their base model.
-_DECISION_KEYS = ("knowline_config", "modeling_overrides", "baseten_modeling_overrides")
+_DECISION_KEYS = ("knowline_config",)
 _DECISION_FILES = ("joint_head_config.json", "decision_config.json", "decision.json")
 
 

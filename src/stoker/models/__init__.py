@@ -88,6 +88,10 @@ def build_graph(config: Config, dtype: str | None = None, context: int | None = 
     given = {SERVED_CONTEXT: context, **({"dtype": dtype} if dtype else {})}
     config = Config({**config.values, **given}, config.source)
     family, text = family_of(config), text_config(config)
+    for key in ("modeling_overrides", "baseten_modeling_overrides"):
+        if config.has(key) or text.has(key):
+            holder = config if config.has(key) else text
+            raise holder.invalid(key, "absent, as stoker lacks the attention and head that it sets")
     if text.section("per_layer_config").values and not hasattr(family, "LAYER_KEYS"):
         raise text.invalid("per_layer_config", "absent, since this family's layers are all alike")
     return within_limits(family.build(config))
