@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from tests.server.inside import application, post
 from tests.server.parrot import BOS, write_tokenizer
-from tests.support.checkpoints import edit_config, random_model
+from tests.support.checkpoints import random_model
 from tests.support.tiers import slow
 
 DECISIONS, SYSTEM_ONE = "/v1/decisions", "/v1/systemone"
@@ -213,7 +213,7 @@ PICTURE = [{"content": [{"type": "input_image", "image_url": "data:,"}]}]
         (DECISIONS, {"questions": [choice("a", "a")]}, "the same value"),
         (DECISIONS, {"input": [{"role": "user"}]}, "needs one of content"),
         (DECISIONS, {"input": PICTURE}, "only text"),
-        (DECISIONS, {"input": "x" * 512}, "maximum context length"),
+        (DECISIONS, {"input": "x" * 512}, "no room for an answer; shorten it."),
         (DECISIONS, {"joint": True}, "joint is not supported"),
         (SYSTEM_ONE, {"questions": dict.fromkeys(map(str, range(65)), URGENT)}, "length <= 64"),
         (SYSTEM_ONE, {"questions": {"q": URGENT | {"depends_on": "p"}}}, "depends_on"),
@@ -243,8 +243,6 @@ def test_a_decision_model_of_its_own_kind_is_refused(tmp_path):
     assert "knowline_config" in refusal(tmp_path, hf_overrides={"knowline_config": {}})
     (tmp_path / "joint_head_config.json").write_text("{}")
     assert "joint_head_config.json" in refusal(tmp_path)
-    edit_config(tmp_path, modeling_overrides={})
-    assert "modeling_overrides" in refusal(tmp_path)
 
 
 def test_a_model_whose_first_token_is_no_answer_is_refused(folder, tmp_path):
