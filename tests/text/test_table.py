@@ -211,6 +211,17 @@ def test_a_row_reads_what_it_writes_and_all_that_it_allows(tmp_path, name, speci
         assert not content
 
 
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_a_new_line_after_a_call_forces_no_other(tmp_path, name):
+    for calls in CALL_FORMATS[name]:
+        model, form = model_for(tmp_path, calls, special=True)
+        form = replace(form, tools=ToolChoice({"f": F}, required=True))
+        text = calls.syntax.write(wanted := [("f", {"n": 2})])
+        if model.allows(model.follow(form), ids := encoded(model, f"{text}\n")):
+            assert model.allows(model.follow(form), [*ids, EOS])
+            assert read(model, form, ids) == ("", wanted)
+
+
 def test_a_list_that_may_be_a_string_cannot_hold_the_end_of_its_value(tmp_path):
     model, form = model_for(tmp_path, CALL_FORMATS["minimax_m2"][0], special=None)
     either = {"anyOf": [{"enum": ["x"]}, {"type": "array"}]}

@@ -183,7 +183,7 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     ),
     "gemma4": (
         CallFormat(
-            Each("<|tool_call>", "call:$name", Fenced('<|"|>'), "<tool_call|>", between=SPACE),
+            Each("<|tool_call>", "call:$name", Fenced('<|"|>'), "<tool_call|>", SPACE),
             signature="<|tool_call>",
             end_tokens=("<|tool_response>",),
             adapt_messages=quirks.with_text_before_calls,
@@ -228,7 +228,9 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
         CallFormat(Series(f"{_M3}<tool_call>\n", Each(_M3_CALL), f"{_M3}</tool_call>")),
     ),
     "minicpm5": (
-        CallFormat(Each('<function name="$name">', SPACE, _MINICPM, "</function>", between="\n")),
+        CallFormat(
+            Each('<function name="$name">', SPACE, _MINICPM, "</function>", SPACE, between="\n")
+        ),
     ),
     "dots": (CallFormat(_all_in("dots_function_call", _invoke())),),
     "ernie55": (CallFormat(_all_in("ernie:tool_call", _invoke())),),
@@ -279,7 +281,9 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
         CallFormat(Series(opener, SPACE, _LIST), opener, has_tool_role=True)
         for opener in ("<|tool_call|>", "<tool_call>")
     ),
-    "granite-20b-fc": (CallFormat(Each("<function_call>", Gap(" "), _OBJECT, between="\n")),),
+    "granite-20b-fc": (
+        CallFormat(Each("<function_call>", Gap(" "), _OBJECT, SPACE, between="\n")),
+    ),
     "phi4_mini_json": (
         CallFormat(
             Series("<|tool_call|>", _LIST, Either("<|/tool_call|>", "")),
@@ -336,13 +340,14 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
             Series(
                 Either("", ("<|python_tag|>", SPACE), _PYTHON_START),
                 Each(_LLAMA, between=(Either("", ";", ","), "\n")),
+                SPACE,  # or a new line would force another call
             ),
             signature="ipython",
             end_tokens=("<|eom_id|>",),
             adapt_messages=with_single_calls,
         ),
     ),
-    "xlam": (CallFormat(Series(Either("", "```json\n"), _LIST, Either("", "\n```"))),),
+    "xlam": (CallFormat(Series(Either("", "```json\n"), _LIST, SPACE, Either("", "```"))),),
     "lfm2": (
         CallFormat(
             Series("<|tool_call_start|>", _PYTHON_LIST, "<|tool_call_end|>"),
