@@ -101,6 +101,7 @@ def test_replicas_with_no_tokenizer_serve_token_ids_by_the_rank_header(bare):
         ("llama", {"max_num_batched_tokens": 24}),
         ("granite", {}),  # which scales the embeddings that it is given
         ("gemma2", {}),  # which does not
+        ("muse_glimmer", {}),  # whose table has a norm of its own
         pytest.param("qwen3_5", {}, marks=slow),
         pytest.param("llama", {"backend": "torch"}, marks=slow),
         pytest.param("llama", {"tensor_parallel_size": 2, "engine_process": True}, marks=slow),

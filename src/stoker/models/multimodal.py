@@ -128,8 +128,12 @@ def with_prompt_embeds(decoder: Graph, config: Config) -> Graph:
         )
     if INPUTS_EMBEDS in decoder.inputs:  # for its tower
         return decoder
-    is_scaled = config.text("model_type", "").startswith("gemma")  # Granite scales them later
-    embedding = _scaled(decoder, table) if is_scaled else table
+    model_type = config.text("model_type", "")
+    embedding: Node = table
+    if model_type.startswith("gemma"):  # Granite scales them later
+        embedding = _scaled(decoder, table)
+    elif model_type.startswith("muse_glimmer"):
+        embedding = next(x for x in decoder.nodes if isinstance(x, Norm) and x.x is table)
     return decoder.mapped(
         lambda node, copy: Input(INPUTS_EMBEDS, copy.width, copy) if node is embedding else copy
     )
