@@ -147,6 +147,7 @@ class ServerArgs(ServiceArgs):
     enable_tokenizer_info_endpoint: bool = option(
         types.SWITCH, False, "Serve /tokenizer_info, which shows the chat template."
     )
+    disable_fastapi_docs: bool = option(types.SWITCH, False, "Do not serve /openapi.json.")
     otlp_traces_endpoint: str | None = option(
         types.or_none(types.TEXT, "", "none"),
         None,

@@ -17,6 +17,7 @@ from stoker.server.api import (
     label_scores,
     lora,
     ollama,
+    openapi,
     page,
     pooling,
     sagemaker,
@@ -33,7 +34,7 @@ from stoker.server.service import Service
 
 _MODULES = (
     *(completions, chat, responses, messages, generate, pooling, label_scores, tokens),
-    *(cohere, decisions, ollama, sagemaker, status, control, lora, page),
+    *(cohere, decisions, ollama, sagemaker, status, control, lora, openapi, page),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
