@@ -1,4 +1,6 @@
 import json
+import random
+import re
 import socket
 import statistics
 import threading
@@ -6,6 +8,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
+import msgspec
 import pytest
 
 from stoker.cli.bench import serve, serve_report
@@ -13,6 +16,8 @@ from stoker.cli.bench.client import Client, Recording
 from stoker.cli.bench.load import Job, Percentiles, Workload, send, summarise
 from stoker.cli.bench_serve_options import BenchServeArgs
 from stoker.cli.main import main
+from stoker.server.api.decisions.openai import DecisionsBody
+from stoker.server.api.decisions.system_one import SystemOneBody
 
 
 def line(event):
@@ -40,11 +45,16 @@ class Peer(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            self.answer(200, json.dumps({"count": len(body["prompt"].split())}).encode())
+            return
         with self.server.lock:
             self.server.seen.append((self.path, self.headers["Authorization"], body))
             number = len(self.server.seen)
         if number in self.server.failing:
             self.answer(503, b'{"error": {"message": "busy\\u001b[2J"}}')
+        elif "questions" in body:
+            self.answer(200, b'{"usage":\n{"input_tokens": 1000, "output_tokens": 3}}')
         else:
             count = body["max_tokens"]
             self.answer(200, piece() * (count - 1) + piece("x", "length") + usage(1000, count))
@@ -214,7 +224,9 @@ def test_bench_serve_appends_and_keeps_failures_in_their_places(peer, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--dataset-name sharegpt", "--dataset-name sharegpt is not supported"),
+        ("--dataset-name sonnet", "--dataset-name must be"),
+        ("--dataset-name custom", "--dataset-path and --dataset-name"),
+        ("--dataset-name custom --dataset-path /dev/null/x", "Cannot read /dev/null/x"),
         ("--endpoint /v1/chat/completions", "--endpoint must end in /v1/completions"),
         ("--request-rate 0", "--request-rate must be"),
         ("--random-range-ratio 1", "--random-range-ratio must be"),
@@ -228,10 +240,88 @@ def test_bench_serve_refuses_before_it_sends(peer, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+def sent_from(peer, folder, data, flags, name="custom"):
+    """The paths and the bodies of the timed requests, in their order."""
+    (path := folder / "prompts").write_bytes(data)
+    peer.seen.clear()
+    flags = f"--dataset-name {name} --dataset-path {path} --max-concurrency 1 {flags}"
+    assert bench_serve(peer, flags) == 0
+    return {path for path, *_ in peer.seen}, [body for *_, body in peer.seen[1:]]
+
+
+LINES = '{"prompt": "é\u2028", "output_tokens": 2}\r\n\r\n{"prompt": "b", "output_tokens": "3"}'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_custom_prompts_repeat_with_their_own_lengths(peer, tmp_path, encoding):
+    flags = "--num-prompts 3 --disable-shuffle --custom-output-len -1 --skip-chat-template"
+    paths, bodies = sent_from(peer, tmp_path, LINES.encode(encoding), flags)
+    assert paths == {"/v1/completions"}
+    found = [(x["prompt"], x["max_tokens"], x["ignore_eos"]) for x in bodies]
+    assert found == [("é\u2028", 2, False), ("b", 3, False), ("é\u2028", 2, False)]
+
+
+def test_custom_prompts_get_the_servers_template(peer, tmp_path, capsys):
+    flags = "--no-oversample --output-len 5 --ignore-eos --random-input-len 9"
+    paths, bodies = sent_from(peer, tmp_path, LINES.encode(), flags)
+    assert paths == {"/v1/chat/completions"}
+    found = sorted((x["messages"][0]["content"], x["max_tokens"], x["ignore_eos"]) for x in bodies)
+    assert found == [("b", 5, True), ("é\u2028", 5, True)]
+    assert "--random-input-len has no effect: the dataset is custom" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\n", "holds no prompt"),
+        (b'\n{"prompt": "a",}', "Line 2 of .* is not one JSON value"),
+        (b'{"text": "a"}', "Line 1 of .* missing required field `prompt`"),
+        (b'{"prompt": "a"}', "Line 1 of .* needs output_tokens"),
+        (b'{"prompt": "\xe9"}', "save it as UTF-8"),
+    ],
+)
+def test_a_bad_custom_file_is_named_before_anything_is_sent(peer, tmp_path, capsys, data, message):
+    (path := tmp_path / "prompts").write_bytes(data)
+    flags = f"--dataset-name custom --dataset-path {path} --custom-output-len -1"
+    assert (bench_serve(peer, flags), peer.seen) == (1, [])
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_sharegpt_takes_first_turns_of_a_usual_length(peer, tmp_path):
+    lengths = [(4, 4), (3, 9), (9, 3), (1025, 9), (1024, 1025), (9,), (1024, 7, 1)]
+    talks = [{"conversations": [{"value": "a " * n} for n in turns]} for turns in lengths]
+    _, bodies = sent_from(peer, tmp_path, json.dumps(talks).encode(), "--no-oversample", "sharegpt")
+    assert sorted((len(x["prompt"].split()), x["max_tokens"]) for x in bodies) == [
+        (4, 4),
+        (1024, 7),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "route", "schema", "field"),
+    [
+        ("openai-decisions", "/v1/decisions", DecisionsBody, "input"),
+        ("vllm-systemone", "/v1/systemone", SystemOneBody, "state"),
+    ],
+)
+def test_decisions_are_timed_whole(peer, tmp_path, capsys, backend, route, schema, field):
+    flags = f"--backend {backend} --endpoint {route} --num-prompts 2"
+    paths, bodies = sent_from(peer, tmp_path, b'{"prompt": "a"}', flags)
+    assert (paths, set(bodies[0]), bodies[0][field]) == (
+        {route},
+        {"model", field, "questions"},
+        "a",
+    )
+    assert len(msgspec.convert(bodies[0], schema).questions) == 3
+    out, err = capsys.readouterr()
+    assert re.search("Total input tokens: +2000", out)
+    assert "E2EL" in out and "TTFT" not in out and not err
+
+
 @pytest.mark.parametrize(("burstiness", "variation"), [("1", 1), ("0.25", 2), ("inf", 0)])
 def test_arrivals_have_the_rate_and_the_spread_of_a_gamma_process(burstiness, variation):
-    args = BenchServeArgs(num_prompts=4000, input_len=1, request_rate=8, burstiness=burstiness)
-    _, times = serve._dataset(args)
+    args = BenchServeArgs(request_rate=8, burstiness=burstiness)
+    times = serve._due_times(args, random.Random(0), 4000)
     gaps = [b - a for a, b in pairwise(times)]
     assert times[-1] == pytest.approx(500)
     assert statistics.stdev(gaps) * 8 == pytest.approx(variation, rel=0.1, abs=1e-6)

@@ -297,6 +297,7 @@ flags:
   ServerArgs --watchdog-timeout: X
   ServerArgs --enable-request-id-headers: switch default=False
   ServerArgs --enable-tokenizer-info-endpoint: switch default=False
+  ServerArgs --disable-fastapi-docs: switch default=False
   ServerArgs --otlp-traces-endpoint: TEXT
   ServerArgs --disable-log-stats: switch default=False
   ServerArgs --log-stats-interval: X
@@ -347,7 +348,6 @@ flags:
   ServerArgs --dp-supervisor-probe-interval-s: VALUE
   ServerArgs --dp-supervisor-probe-timeout-s: VALUE
   ServerArgs --dp-supervisor-probe-failure-threshold: VALUE
-  ServerArgs --disable-fastapi-docs: switch
   ServerArgs --enable-offline-docs: switch
   ServerArgs --skip-server-warmup: switch
   ServerArgs --warmups: VALUE
@@ -1313,7 +1313,7 @@ flags:
   BenchServeArgs --host: TEXT default=127.0.0.1
   BenchServeArgs --port: N default=8000
   BenchServeArgs --base-url: --url TEXT
-  BenchServeArgs --backend: openai openai chat default=openai
+  BenchServeArgs --backend: openai openai chat openai decisions vllm systemone default=openai
   BenchServeArgs --endpoint: TEXT
   BenchServeArgs --api-key: TEXT
   BenchServeArgs --header: NAME VALUE...
@@ -1321,11 +1321,20 @@ flags:
   BenchServeArgs --model: TEXT
   BenchServeArgs --served-model-name: TEXT
   BenchServeArgs --extra-body: JSON
+  BenchServeArgs --dataset-name: random custom sharegpt default=random
+  BenchServeArgs --dataset-path: PATH
   BenchServeArgs --num-prompts: N
   BenchServeArgs --random-input-len: --input-len N
-  BenchServeArgs --random-output-len: --output-len N
+  BenchServeArgs --random-output-len: N
   BenchServeArgs --random-range-ratio: X
   BenchServeArgs --random-prefix-len: N
+  BenchServeArgs --custom-output-len: N
+  BenchServeArgs --sharegpt-output-len: N
+  BenchServeArgs --output-len: N
+  BenchServeArgs --ignore-eos: switch default=False
+  BenchServeArgs --skip-chat-template: switch default=False
+  BenchServeArgs --disable-shuffle: switch default=False
+  BenchServeArgs --oversample: switch default=True
   BenchServeArgs --vocab-size: N
   BenchServeArgs --seed: N default=0
   BenchServeArgs --request-rate: X
@@ -1352,20 +1361,13 @@ flags:
   BenchServeArgs --presence-penalty: X
   BenchServeArgs --repetition-penalty: X
   BenchServeArgs --top-k: N
-  BenchServeArgs --dataset-name: random
-  BenchServeArgs --dataset-path: 'false'
+  BenchServeArgs --chat-template-kwargs: JSON
   BenchServeArgs --self-timed: 'false'
   BenchServeArgs --random-batch-size: '1'
   BenchServeArgs --stream: switch
-  BenchServeArgs --oversample: switch
-  BenchServeArgs --disable-shuffle: switch
-  BenchServeArgs --skip-chat-template: switch
-  BenchServeArgs --chat-template-kwargs: VALUE
   BenchServeArgs --enable-multimodal-chat: switch
   BenchServeArgs --reranker: switch
-  BenchServeArgs --custom-output-len: VALUE
   BenchServeArgs --custom-ensure-client-side-data: switch
-  BenchServeArgs --sharegpt-output-len: VALUE
   BenchServeArgs --spec-bench-output-len: VALUE
   BenchServeArgs --spec-bench-category: VALUE
   BenchServeArgs --speed-bench-dataset-subset: VALUE
@@ -1399,7 +1401,6 @@ flags:
   BenchServeArgs --tokenizer-mode: VALUE
   BenchServeArgs --trust-remote-code: switch
   BenchServeArgs --skip-tokenizer-init: switch
-  BenchServeArgs --ignore-eos: switch
   BenchServeArgs --logprobs: 'false'
   BenchServeArgs --use-beam-search: 'false'
   BenchServeArgs --lora-modules: 'false'
@@ -1480,6 +1481,7 @@ routes:
   POST /load_lora_adapter: ''
   GET /metrics: ''
   GET /model_info: ''
+  GET /openapi.json: ''
   POST /pause: ''
   POST /pause_generation: ''
   GET /ping: ''

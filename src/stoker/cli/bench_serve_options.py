@@ -10,6 +10,7 @@ from typing import Any
 
 from stoker.config import types
 from stoker.config.compat import key_flag
+from stoker.config.flags import keyword_of
 from stoker.config.settings import Settings, option
 from stoker.config.types import FlagType
 from stoker.errors import StartError
@@ -56,6 +57,18 @@ _RATE = FlagType("X", "a number above 0, or inf", _rate)
 _RATIOS = FlagType("X", f'{_RATIO.expects}, or {{"input": X, "output": X}}', _ratios)
 _PAIR = r"([\w.-]+) *= *(.*)"
 _SAMPLING = "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty"
+_ROUTES = {
+    "openai": "/completions",
+    "openai-chat": "/chat/completions",
+    "openai-decisions": "/decisions",
+    "vllm-systemone": "/systemone",
+}
+# The flags that only some datasets follow.
+_DATASET_FLAGS = {
+    "random": "random_input_len random_output_len random_range_ratio random_prefix_len vocab_size",
+    "custom": "custom_output_len skip_chat_template disable_shuffle oversample",
+    "sharegpt": "sharegpt_output_len disable_shuffle oversample",
+}
 
 
 class BenchServeArgs(Settings):
@@ -63,7 +76,11 @@ class BenchServeArgs(Settings):
 
     compat_flags = tuple(
         key_flag(f"--{key.replace('_', '-')}", flag_type, "extra_body", key)
-        for keys, flag_type in ((_SAMPLING, _REAL), ("top_k", types.integer(-1)))
+        for keys, flag_type in (
+            (_SAMPLING, _REAL),
+            ("top_k", types.integer(-1)),
+            ("chat_template_kwargs", types.JSON),
+        )
         for key in keys.split()
     )
 
@@ -71,9 +88,9 @@ class BenchServeArgs(Settings):
     port: int = option(types.integer(1, 65535), 8000, "The server's port.")
     base_url: str | None = option(types.TEXT, None, "The server, in place of both.", also="--url")
     backend: str = option(
-        types.choice("openai", "openai-chat", vllm="openai"),
+        types.choice(*_ROUTES, vllm="openai"),
         "openai",
-        "Send token ids for completion, or words as a chat.",
+        "Ask for completions, chats, or decisions in either dialect.",
     )
     endpoint: str | None = option(types.TEXT, None, "The route. By default, that of --backend.")
     api_key: str | None = option(types.PASSWORD, None, "The key. By default, OPENAI_API_KEY.")
@@ -86,16 +103,31 @@ class BenchServeArgs(Settings):
     extra_body: dict[str, Any] = option(
         types.JSON,
         dict,
-        "More fields for each request. --temperature, --top-p, --top-k, --min-p and the three "
-        "penalties also set theirs.",
+        "More fields for each request. --temperature, --top-p, --top-k, --min-p, the three "
+        "penalties and --chat-template-kwargs also set theirs.",
     )
+    dataset_name: str = option(types.choice(*_DATASET_FLAGS), "random", "The kind of prompts.")
+    dataset_path: str | None = option(types.PATH, None, "The file of custom or sharegpt.")
     num_prompts: int = option(types.COUNT, 1000, "How many requests to send.")
     random_input_len: int = option(types.COUNT, 1024, "Tokens in a prompt.", also="--input-len")
-    random_output_len: int = option(types.COUNT, 128, "Tokens in a reply.", also="--output-len")
+    random_output_len: int = option(types.COUNT, 128, "Tokens in a reply.")
     random_range_ratio: tuple[float, float] | None = option(
         _RATIOS, None, "Lengths vary evenly by up to this share, to either side."
     )
     random_prefix_len: int = option(types.integer(0), 0, "Shared tokens before each prompt.")
+    custom_output_len: int = option(
+        types.integer(-1), 256, "Tokens in a reply. -1 takes each line's output_tokens."
+    )
+    sharegpt_output_len: int | None = option(
+        types.COUNT, None, "Tokens in a reply. By default, those of the file's reply."
+    )
+    output_len: int | None = option(types.COUNT, None, "Tokens in a reply, for any dataset.")
+    ignore_eos: bool = option(
+        types.SWITCH, False, "Replies run to their length. Those to random prompts always do."
+    )
+    skip_chat_template: bool = option(types.SWITCH, False, "Complete custom prompts as they are.")
+    disable_shuffle: bool = option(types.SWITCH, False, "Send a file's prompts in its order.")
+    oversample: bool = option(types.SWITCH, True, "Repeat them to reach --num-prompts.")
     vocab_size: int = option(types.COUNT, 30000, "Token ids in prompts stay below this.")
     seed: int = option(types.integer(0), 0, "Seeds the prompts, their lengths and their times.")
     request_rate: float = option(_RATE, math.inf, "Requests a second; inf sends all at once.")
@@ -136,11 +168,34 @@ class BenchServeArgs(Settings):
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
-        route = "/v1/completions" if self.backend == "openai" else "/v1/chat/completions"
+        route = f"/v1{_ROUTES[self.backend]}"
         address = (self.base_url or "").rstrip("/") + (self.endpoint or route)
         if not address.endswith(route):
             raise StartError(f"With --backend {self.backend}, --endpoint must end in {route}.")
+        if (self.dataset_name == "random") != (self.dataset_path is None):
+            raise StartError("--dataset-path and --dataset-name custom or sharegpt go together.")
+        others = {name for names in _DATASET_FLAGS.values() for name in names.split()}
+        others -= set(_DATASET_FLAGS[self.dataset_name].split())
+        for name, value in keywords.items():
+            if value is not None and keyword_of(name) in others:
+                notice = f"{name} has no effect: the dataset is {self.dataset_name}."
+                logging.getLogger("stoker").warning(notice)
         for name in ("save_detailed", "result_filename", "label", "metadata"):
             if getattr(self, name) and not (self.save_result or self.append_result):
                 notice = f"--{name.replace('_', '-')} has no effect: --save-result is not set."
                 logging.getLogger("stoker").warning(notice)
+
+    @property
+    def route(self) -> str:
+        """Under /v1. Custom prompts need the chat template, which only the server has."""
+        needs_template = self.dataset_name == "custom" and not self.skip_chat_template
+        is_chat = self.backend == "openai" and needs_template
+        return _ROUTES["openai-chat" if is_chat else self.backend]
+
+    @property
+    def generates(self) -> bool:
+        return self.route.endswith("/completions")
+
+    @property
+    def sends_text(self) -> bool:
+        return self.backend != "openai" or self.dataset_name != "random"

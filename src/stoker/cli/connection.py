@@ -44,8 +44,8 @@ class Connection:
             self._connect = partial(
                 http.client.HTTPSConnection, host, port or 443, timeout=timeout, context=context
             )
-        self._root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", parts.path, count=1) + "/v1"
-        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+        self._root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", parts.path, count=1)
+        self.url = f"{parts.scheme}://{parts.netloc}{self._root}/v1"
         own = {"Content-Type": "application/json"}
         if api_key:
             own["Authorization"] = f"Bearer {api_key}"
@@ -64,10 +64,13 @@ class Connection:
         raise RequestFailed(f"Cannot read {self.url}/models: {cause}.")
 
     @contextmanager
-    def open(self, route: str, body: str | None = None) -> Iterator[http.client.HTTPResponse]:
+    def open(
+        self, route: str, body: str | None = None, *, under: str = "/v1"
+    ) -> Iterator[http.client.HTTPResponse]:
+        path = self._root + under + route
         try:
             with closing(self._connect()) as link:
-                link.request("POST" if body else "GET", self._root + route, body, self._headers)
+                link.request("POST" if body else "GET", path, body, self._headers)
                 response = link.getresponse()
                 if response.status != 200:
                     reason = _error_text(response.read(4096)) or response.reason

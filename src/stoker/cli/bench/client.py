@@ -1,4 +1,4 @@
-"""Times one streamed request to an OpenAI-compatible server.
+"""Times one request to an OpenAI-compatible server.
 
 The client often shares its cores with the server, so it only notes when each line arrives, and
 parses the lines once the whole load is over.
@@ -14,8 +14,35 @@ from typing import Any
 
 from stoker.cli.connection import Connection, RequestFailed, read_event, reading_events
 
-Prompt = list[int] | str  # token ids for the completions route, or words for the chat route
+Prompt = list[int] | str  # token ids, or text
 _GREEDY = {"temperature": 0}
+
+_TONES = ("friendly", "neutral", "hostile")
+_URGENCIES = ("can wait", "soon", "at once")
+_TONE, _QUESTION, _URGENCY = "What is the tone?", "Is it a question?", "How urgent is it?"
+# For each route of decisions, the prompt's field, and a question of each kind.
+_DECISIONS = {
+    "/decisions": (
+        "input",
+        [
+            {"type": "choice", "instructions": _TONE, "choices": [{"value": x} for x in _TONES]},
+            {"type": "predicate", "instructions": _QUESTION},
+            {
+                "type": "score",
+                "instructions": _URGENCY,
+                "levels": [{"label": x} for x in _URGENCIES],
+            },
+        ],
+    ),
+    "/systemone": (
+        "state",
+        {
+            "tone": {"type": "choice", "instructions": _TONE, "criteria": dict.fromkeys(_TONES)},
+            "question": {"type": "noul", "instructions": _QUESTION},
+            "urgency": {"type": "score", "instructions": _URGENCY, "criteria": _URGENCIES},
+        },
+    ),
+}
 
 
 @dataclass
@@ -25,6 +52,7 @@ class Recording:
     sent_at: float
     lines: list[tuple[float, bytes]] = field(default_factory=list)
     failure: str | None = None
+    is_decision: bool = False  # which is one JSON object, and no stream
 
 
 @dataclass(frozen=True)
@@ -47,21 +75,12 @@ class Client(Connection):
         prompt: Prompt,
         output_tokens: int,
         fields: Mapping[str, Any] = _GREEDY,
+        route: str | None = None,
     ) -> Recording:
-        body = {
-            "model": model,
-            "max_tokens": output_tokens,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **fields,
-        }
-        if isinstance(prompt, str):
-            route, body["messages"] = "/chat/completions", [{"role": "user", "content": prompt}]
-        else:
-            route, body["prompt"] = "/completions", prompt
-        payload = json.dumps(body)
-        recording = Recording(time.perf_counter())
+        """By default, text is sent as a chat, and token ids for completion."""
+        route = route or ("/chat/completions" if isinstance(prompt, str) else "/completions")
+        payload = json.dumps({"model": model, **_body(route, prompt, output_tokens), **fields})
+        recording = Recording(time.perf_counter(), is_decision=route in _DECISIONS)
         try:
             with self.open(route, payload) as response:
                 recording.lines = [(time.perf_counter(), line) for line in response]
@@ -69,13 +88,44 @@ class Client(Connection):
             recording.failure = str(failure)
         return recording
 
+    def count_tokens(self, model: str, text: str) -> int:
+        try:
+            body = json.dumps({"model": model, "prompt": text})
+            with self.open("/tokenize", body, under="") as response:
+                return int(json.loads(response.read())["count"])
+        except (RequestFailed, ValueError, LookupError, TypeError) as failure:
+            raise RequestFailed(
+                f"Cannot count tokens by the server's /tokenize: {failure}."
+            ) from None
+
+
+def _body(route: str, prompt: Prompt, output_tokens: int) -> dict[str, Any]:
+    if route in _DECISIONS:
+        name, questions = _DECISIONS[route]
+        return {name: prompt, "questions": questions}
+    chat = {"messages": [{"role": "user", "content": prompt}]}
+    return {
+        **({"prompt": prompt} if route == "/completions" else chat),
+        "max_tokens": output_tokens,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
 
 def read_reply(recording: Recording) -> Reply:
     """Parses a recording. Raises `RequestFailed` unless the stream is a whole reply."""
     if recording.failure is not None:
         raise RequestFailed(recording.failure)
     with reading_events():
-        return _read_events(recording)
+        return _read_decision(recording) if recording.is_decision else _read_events(recording)
+
+
+def _read_decision(recording: Recording) -> Reply:
+    usage = json.loads(b"".join(line for _, line in recording.lines))["usage"]
+    cached = (usage.get("input_tokens_details") or {}).get("cached_tokens") or 0
+    arrival, _ = recording.lines[-1]
+    return Reply(recording.sent_at, [arrival], int(usage["input_tokens"]), 0, int(cached))
 
 
 def _read_events(recording: Recording) -> Reply:

@@ -74,17 +74,17 @@ class Result:
 
 
 class RandomPrompts:
-    """Prompts that never repeat: token ids, or for the chat route words."""
+    """Prompts that never repeat: token ids, or words."""
 
-    def __init__(self, source: random.Random, vocab_size: int, *, is_chat: bool) -> None:
-        self._random, self._is_chat = source, is_chat
+    def __init__(self, source: random.Random, vocab_size: int, *, as_text: bool) -> None:
+        self._random, self._as_text = source, as_text
         self._token_ids = range(vocab_size // 30, vocab_size)  # the lowest are often special
 
     def make(self, lengths: Sequence[int], prefix_tokens: int = 0) -> list[Prompt]:
-        units: Sequence[Any] = _WORDS.split() if self._is_chat else self._token_ids
+        units: Sequence[Any] = _WORDS.split() if self._as_text else self._token_ids
         prefix = self._random.choices(units, k=prefix_tokens)
         prompts = (prefix + self._random.choices(units, k=length) for length in lengths)
-        return [" ".join(prompt) if self._is_chat else prompt for prompt in prompts]
+        return [" ".join(prompt) if self._as_text else prompt for prompt in prompts]
 
 
 class LoadGenerator:
@@ -94,7 +94,7 @@ class LoadGenerator:
         self._url, self._record = client.url, partial(client.record, model)
         self.seed = random.randrange(10**9) if args.seed is None else args.seed
         source = random.Random(self.seed)
-        self._prompts = RandomPrompts(source, vocab_size, is_chat=args.api == "chat")
+        self._prompts = RandomPrompts(source, vocab_size, as_text=args.api == "chat")
 
     def warm_up(self) -> None:
         check_trial(self._url, self._record(self._prompts.make([4])[0], 2))

@@ -1,4 +1,4 @@
-"""`stoker bench serve`: vLLM's serving benchmark, on its random dataset."""
+"""`stoker bench serve`: vLLM's serving benchmark."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from stoker.cli.bench import report, serve_report
+from stoker.cli.bench import datasets, report, serve_report
 from stoker.cli.bench.client import Client, Prompt, Recording
 from stoker.cli.bench.load import Job, RandomPrompts, Workload, check_trial, send, summarise
 from stoker.cli.bench_serve_options import BenchServeArgs
@@ -26,17 +26,24 @@ from stoker.errors import StartError
 
 Record = Callable[[Prompt, int], Recording]
 
+_WARM_UP_TOKENS = 32  # in and out, where a file has the lengths of the load
+
 
 def bench_serve(args: BenchServeArgs) -> None:
     client = _ready_client(args)
     model = args.model or client.first_model()
-    record = partial(client.record, args.served_model_name or model, fields=args.extra_body)
+    name = args.served_model_name or model
+    ignore_eos = args.ignore_eos or args.dataset_name == "random"
+    fields = ({"ignore_eos": ignore_eos} if args.generates else {}) | args.extra_body
+    record = partial(client.record, name, fields=fields, route=args.route)
     date = time.strftime("%Y%m%d-%H%M%S")
     path = _result_path(args, model, date) if args.save_result or args.append_result else None
-    concurrency = min(args.max_concurrency or args.num_prompts, args.num_prompts)
+    source = random.Random(args.seed)
+    requests = datasets.samples(args, source, partial(client.count_tokens, name))
+    times = _due_times(args, source, len(requests))
+    concurrency = min(args.max_concurrency or len(requests), len(requests))
     _warm_up(args, client.url, record, concurrency)
 
-    requests, times = _dataset(args)
     with tqdm(total=len(requests), disable=args.disable_tqdm or None, leave=False) as bar:
 
         def counted(prompt: Prompt, output_tokens: int) -> Recording:
@@ -53,7 +60,7 @@ def bench_serve(args: BenchServeArgs) -> None:
         with path.open("a" if args.append_result else "w", encoding="utf-8") as file:
             file.write("\n" * bool(file.tell()) + json.dumps(figures))
         remark(f"Saved to {path}.")
-    shortest = min(length for _, length in requests)
+    shortest = min(length for _, length in requests) if fields.get("ignore_eos") else 0
     workload = Workload(len(requests), concurrency, args.random_input_len, shortest)
     result = summarise(workload, recordings, seconds)
     for note in report.notes_on(result):
@@ -65,7 +72,9 @@ def _ready_client(args: BenchServeArgs) -> Client:
     host = f"[{args.host}]" if ":" in args.host else args.host
     url = (args.base_url or f"{host}:{args.port}").rstrip("/") + (args.endpoint or "")
     key = args.api_key or os.environ.get("OPENAI_API_KEY")
-    client = Client(url, key, args.timeout, headers=args.header, insecure=args.insecure)
+    client = Client(
+        url.removesuffix(args.route), key, args.timeout, headers=args.header, insecure=args.insecure
+    )
     deadline = time.monotonic() + args.ready_check_timeout_sec
     while time.monotonic() < deadline:
         with suppress(RequestFailed):
@@ -90,29 +99,20 @@ def _result_path(args: BenchServeArgs, model: str, date: str) -> Path:
 
 def _warm_up(args: BenchServeArgs, url: str, record: Record, concurrency: int) -> None:
     """Its prompts are unseeded, and so leave nothing in the server's cache for any run."""
-    prompts = RandomPrompts(random.Random(), args.vocab_size, is_chat=args.backend != "openai")
+    prompts = RandomPrompts(random.Random(), args.vocab_size, as_text=args.sends_text)
     check_trial(url, record(prompts.make([4])[0], 2))
-    warming = prompts.make([args.random_input_len] * args.num_warmups, args.random_prefix_len)
-    send([Job(0, partial(record, each, args.random_output_len)) for each in warming], concurrency)
+    prompt_tokens, output_tokens = args.random_input_len, args.output_len or args.random_output_len
+    if args.dataset_path:
+        prompt_tokens = output_tokens = _WARM_UP_TOKENS
+    warming = prompts.make([prompt_tokens] * args.num_warmups, args.random_prefix_len)
+    send([Job(0, partial(record, each, output_tokens)) for each in warming], concurrency)
 
 
-def _dataset(args: BenchServeArgs) -> tuple[list[tuple[Prompt, int]], list[float]]:
-    """Each request's prompt with the length of its reply, and the times at which they are due."""
-    source, count = random.Random(args.seed), args.num_prompts
-
-    def lengths(mean: int, ratio: float) -> list[int]:
-        low, high = max(1, math.floor(mean * (1 - ratio))), math.ceil(mean * (1 + ratio))
-        return [source.randint(low, high) for _ in range(count)]
-
-    input_ratio, output_ratio = args.random_range_ratio or (0, 0)
-    maker = RandomPrompts(source, args.vocab_size, is_chat=args.backend != "openai")
-    prompts = maker.make(lengths(args.random_input_len, input_ratio), args.random_prefix_len)
-    requests = list(zip(prompts, lengths(args.random_output_len, output_ratio), strict=True))
-
+def _due_times(args: BenchServeArgs, source: random.Random, count: int) -> list[float]:
     is_even = args.burstiness == math.inf
     gaps = [1.0 if is_even else source.gammavariate(args.burstiness, 1) for _ in range(count)]
     scale = count / args.request_rate / (sum(gaps) or 1)  # the last is due on time, for any seed
-    return requests, [scale * each for each in accumulate(gaps)]
+    return [scale * each for each in accumulate(gaps)]
 
 
 def _settings(args: BenchServeArgs, model: str, date: str) -> dict[str, Any]:

@@ -63,7 +63,8 @@ def figures(
         "max_output_tokens_per_s": _peak_tokens(replies),
         "max_concurrent_requests": _peak_requests(replies),
     }
-    for name in args.percentile_metrics or ("ttft", "tpot", "itl"):
+    usual = ("ttft", "tpot", "itl") if args.generates else ("e2el",)
+    for name in args.percentile_metrics or usual:
         times = 1000 * np.array([time for each in latencies for time in each[name]] or [0.0])
         spread = {"mean": times.mean(), "median": np.median(times), "std": times.std()}
         spread |= {f"p{x:g}": np.percentile(times, x) for x in args.metric_percentiles or [99]}
@@ -99,7 +100,7 @@ def _latencies(reply: Reply) -> dict[str, list[float]]:
     first, last, later_tokens = reply.arrivals[0], reply.arrivals[-1], reply.output_tokens - 1
     return {
         "ttft": [first - reply.sent_at],
-        "tpot": [(last - first) / later_tokens] if later_tokens else [],
+        "tpot": [(last - first) / later_tokens] if later_tokens > 0 else [],
         "itl": [after - before for before, after in pairwise(reply.arrivals)],
         "e2el": [last - reply.sent_at],
     }
