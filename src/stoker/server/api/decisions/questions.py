@@ -18,7 +18,6 @@ from starlette.responses import Response
 from stoker.errors import EngineError, RequestError
 from stoker.llm.deltas import Delta
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
-from stoker.multimodal.parts import SharedItem
 from stoker.records import Record
 from stoker.sampling_params import SamplingParams
 from stoker.server.api.common import Json
@@ -166,6 +165,8 @@ def as_text(value: object) -> str:
 
 def media(kind: str, url: str) -> Piece:
     """An "image" or a "video", which is fetched and decoded once for all the questions."""
+    from stoker.multimodal.parts import SharedItem
+
     return {"type": kind, kind: SharedItem(url)}
 
 
