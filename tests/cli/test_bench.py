@@ -318,6 +318,16 @@ def test_decisions_are_timed_whole(peer, tmp_path, capsys, backend, route, schem
     assert "E2EL" in out and "TTFT" not in out and not err
 
 
+def test_probes_are_counted_apart(peer, capsys):
+    flags = "--num-prompts 2 --output-len 3 --request-rate 10 --probe-request-rate 50"
+    assert bench_serve(peer, flags) == 0
+    probes = [body["max_tokens"] for *_, body in peer.seen if body["prompt"] == "Hi"]
+    out = capsys.readouterr().out
+    assert set(probes) == {1}
+    assert re.search(f"Probe requests completed: +{len(probes)}\n", out)
+    assert re.search("Total generated tokens: +6\n", out)
+
+
 @pytest.mark.parametrize(("burstiness", "variation"), [("1", 1), ("0.25", 2), ("inf", 0)])
 def test_arrivals_have_the_rate_and_the_spread_of_a_gamma_process(burstiness, variation):
     args = BenchServeArgs(request_rate=8, burstiness=burstiness)

@@ -1340,6 +1340,7 @@ flags:
   BenchServeArgs --request-rate: X
   BenchServeArgs --burstiness: X
   BenchServeArgs --max-concurrency: N
+  BenchServeArgs --probe-request-rate: X
   BenchServeArgs --num-warmups: N
   BenchServeArgs --ready-check-timeout-sec: N
   BenchServeArgs --timeout: X
@@ -1406,7 +1407,6 @@ flags:
   BenchServeArgs --lora-modules: 'false'
   BenchServeArgs --lora-assignment: VALUE
   BenchServeArgs --ramp-up-strategy: 'false'
-  BenchServeArgs --probe-request-rate: '0'
   BenchServeArgs --ramp-up-start-rps: VALUE
   BenchServeArgs --ramp-up-end-rps: VALUE
   BenchServeArgs --request-id-prefix: VALUE

@@ -135,6 +135,11 @@ class BenchServeArgs(Settings):
         _RATE, 1.0, "The shape of the gaps' gamma distribution: 1 is Poisson, and inf is even."
     )
     max_concurrency: int | None = option(types.COUNT, None, "The most requests in flight.")
+    probe_request_rate: float = option(
+        types.number("0 or more", lambda rate: rate >= 0),
+        0.0,
+        "One-token requests a second, sent beside the load and reported apart.",
+    )
     num_warmups: int = option(types.integer(0), 0, "Untimed requests, with prompts of their own.")
     ready_check_timeout_sec: int = option(types.integer(0), 0, "Wait so long for the server.")
     timeout: float = option(

@@ -8,8 +8,8 @@ import statistics
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -149,6 +149,26 @@ def send(jobs: Sequence[Job], concurrency: int) -> tuple[list[Recording], float]
     for worker in workers:
         worker.join()
     return [recordings[number] for number in range(len(jobs))], time.perf_counter() - began
+
+
+@contextmanager
+def probing(record: Callable[[], Recording], rate: float) -> Iterator[list[Recording]]:
+    """Sends one request at a time, at most `rate` a second, until the block ends."""
+    recordings: list[Recording] = []
+    is_over = threading.Event()
+
+    def work() -> None:
+        while rate and not is_over.is_set():
+            recordings.append(record())
+            is_over.wait(recordings[-1].sent_at + 1 / rate - time.perf_counter())
+
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    try:
+        yield recordings
+    finally:
+        is_over.set()
+    worker.join()  # not after Ctrl-C
 
 
 def summarise(workload: Workload, recordings: list[Recording], seconds: float) -> Result:

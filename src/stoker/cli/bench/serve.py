@@ -18,7 +18,15 @@ from tqdm import tqdm
 
 from stoker.cli.bench import datasets, report, serve_report
 from stoker.cli.bench.client import Client, Prompt, Recording
-from stoker.cli.bench.load import Job, RandomPrompts, Workload, check_trial, send, summarise
+from stoker.cli.bench.load import (
+    Job,
+    RandomPrompts,
+    Workload,
+    check_trial,
+    probing,
+    send,
+    summarise,
+)
 from stoker.cli.bench_serve_options import BenchServeArgs
 from stoker.cli.connection import RequestFailed
 from stoker.cli.terminal import remark
@@ -52,9 +60,11 @@ def bench_serve(args: BenchServeArgs) -> None:
             return recording
 
         jobs = [Job(at, partial(counted, *each)) for at, each in zip(times, requests, strict=True)]
-        recordings, seconds = send(jobs, concurrency)
+        with probing(partial(record, "Hi", 1), args.probe_request_rate) as probes:
+            recordings, seconds = send(jobs, concurrency)
 
     figures = _settings(args, model, date) | serve_report.figures(args, recordings, seconds)
+    figures |= serve_report.probe_figures(probes)
     serve_report.print_report(args, figures)
     if path:
         with path.open("a" if args.append_result else "w", encoding="utf-8") as file:

@@ -34,6 +34,13 @@ _LATENCIES = {
     "itl": "Inter-token Latency",
     "e2el": "End-to-end Latency",
 }
+_PROBES = {
+    "probe_completed": "Probe requests completed",
+    "probe_failed": "Probe requests failed",
+    "probe_median_e2el_ms": "Median probe E2EL (ms)",
+    "probe_p99_e2el_ms": "P99 probe E2EL (ms)",
+    "probe_max_e2el_ms": "Max probe E2EL (ms)",
+}
 _WIDTH = 50
 
 
@@ -72,6 +79,13 @@ def figures(
     return found | _details(recordings, outcomes) if args.save_detailed else found
 
 
+def probe_figures(probes: Sequence[Recording]) -> dict[str, Any]:
+    times = [1000 * _latencies(x)["e2el"][0] for x in map(_outcome, probes) if isinstance(x, Reply)]
+    spread = np.percentile(times or [0.0], [50, 99, 100]).tolist()
+    values = len(times), len(probes) - len(times), *spread
+    return dict(zip(_PROBES, values, strict=True)) if probes else {}
+
+
 def print_report(args: BenchServeArgs, figures: Mapping[str, Any]) -> None:
     def row(label: str, value: float) -> None:
         print(f"{label + ':':<40} {value:{'.2f' if isinstance(value, float) else 'd'}}")
@@ -85,6 +99,10 @@ def print_report(args: BenchServeArgs, figures: Mapping[str, Any]) -> None:
             print(title.center(_WIDTH, "-"))
             for kind in ("mean", "median", *(f"p{x:g}" for x in args.metric_percentiles or [99])):
                 row(f"{kind.capitalize()} {name.upper()} (ms)", figures[f"{kind}_{name}_ms"])
+    if "probe_completed" in figures:
+        print("Probe Requests".center(_WIDTH, "-"))
+        for key, label in _PROBES.items():
+            row(label, figures[key])
     print("=" * _WIDTH)
 
 
