@@ -110,6 +110,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    watermarking: bool | None = None  # False asks for none of the engine's watermark
     max_tokens: int | None = 16  # None fills the context
     min_tokens: int = 0
     thinking_token_budget: int | None = None  # after so many, the reasoning is closed; -1 is None
@@ -143,7 +144,6 @@ class SamplingParams:
     prompt_logprob_start: None = _unsupported()
     routed_experts_prompt_start: None = _unsupported()
     trace_decode_token_ids: None = _unsupported()
-    watermarking: None = _unsupported()
 
     def __post_init__(self) -> None:
         for name in UNSUPPORTED_FIELDS:
@@ -174,6 +174,8 @@ class SamplingParams:
         if self.seed is not None:
             seed = checked_integer("seed", self.seed, -(2**63), 2**64 - 1)
             self.seed = None if seed == -1 else seed
+        if not isinstance(self.watermarking, bool | None):
+            raise invalid("watermarking", "true or false", self.watermarking)
         if self.temperature > 0:
             self.temperature = max(self.temperature, _MIN_TEMPERATURE)
         elif self.n > 1:

@@ -195,22 +195,22 @@ python:
     num_cached_tokens weight_version lora_request
   RequestOutputKind: CUMULATIVE DELTA FINAL_ONLY
   SamplingParams: n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
-    seed max_tokens min_tokens thinking_token_budget stop stop_token_ids ignore_eos include_stop_str_in_output
-    logprobs logprob_token_ids prompt_logprobs logit_bias allowed_token_ids bad_words detokenize
-    skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens output_kind stream_interval
-    structured_outputs guided_decoding logits_processors repetition_detection extra_args flat_logprobs
-    skip_clone skip_reading_prefix_cache prompt_logprob_token_ids prompt_logprob_start routed_experts_prompt_start
-    trace_decode_token_ids watermarking
+    seed watermarking max_tokens min_tokens thinking_token_budget stop stop_token_ids ignore_eos
+    include_stop_str_in_output logprobs logprob_token_ids prompt_logprobs logit_bias allowed_token_ids
+    bad_words detokenize skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens
+    output_kind stream_interval structured_outputs guided_decoding logits_processors repetition_detection
+    extra_args flat_logprobs skip_clone skip_reading_prefix_cache prompt_logprob_token_ids prompt_logprob_start
+    routed_experts_prompt_start trace_decode_token_ids
   SamplingParams.__init__: (*, n=1, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, presence_penalty=0.0,
-    frequency_penalty=0.0, repetition_penalty=1.0, seed=None, max_tokens=16, min_tokens=0, thinking_token_budget=None,
-    stop=None, stop_token_ids=None, ignore_eos=False, include_stop_str_in_output=False, logprobs=None,
-    logprob_token_ids=None, prompt_logprobs=None, logit_bias=None, allowed_token_ids=None, bad_words=None,
-    detokenize=True, skip_special_tokens=True, spaces_between_special_tokens=True, truncate_prompt_tokens=None,
-    output_kind=RequestOutputKind.CUMULATIVE, stream_interval=None, structured_outputs=None,
-    guided_decoding=None, logits_processors=None, repetition_detection=None, extra_args=None,
-    flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None, prompt_logprob_token_ids=None,
-    prompt_logprob_start=None, routed_experts_prompt_start=None, trace_decode_token_ids=None,
-    watermarking=None)
+    frequency_penalty=0.0, repetition_penalty=1.0, seed=None, watermarking=None, max_tokens=16,
+    min_tokens=0, thinking_token_budget=None, stop=None, stop_token_ids=None, ignore_eos=False,
+    include_stop_str_in_output=False, logprobs=None, logprob_token_ids=None, prompt_logprobs=None,
+    logit_bias=None, allowed_token_ids=None, bad_words=None, detokenize=True, skip_special_tokens=True,
+    spaces_between_special_tokens=True, truncate_prompt_tokens=None, output_kind=RequestOutputKind.CUMULATIVE,
+    stream_interval=None, structured_outputs=None, guided_decoding=None, logits_processors=None,
+    repetition_detection=None, extra_args=None, flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None,
+    prompt_logprob_token_ids=None, prompt_logprob_start=None, routed_experts_prompt_start=None,
+    trace_decode_token_ids=None)
   SamplingParams.clone: ()
   ScoringOutput: score
   ScoringRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
@@ -441,6 +441,7 @@ flags:
   EngineArgs --max-cpu-loras: N
   EngineArgs --speculative-config: -sc JSON
   EngineArgs --structured-outputs-config: JSON
+  EngineArgs --watermark-config: JSON
   EngineArgs --device: DEVICE default=auto
   EngineArgs --backend: auto cpu triton torch default=auto
   EngineArgs --batch-invariant: --enable-deterministic-inference switch default=False
@@ -1033,7 +1034,6 @@ flags:
   EngineArgs --masked-token-ids: 'false'
   EngineArgs --enable-trace-replay: 'false'
   EngineArgs --enable-strict-thinking: 'false'
-  EngineArgs --watermark-config: 'false'
   EngineArgs --enable-watermark: 'false'
   EngineArgs --watermark-algorithm: VALUE
   EngineArgs --enable-return-routed-experts: 'false'
@@ -1450,10 +1450,10 @@ routes:
     truncation_side use_activation
   POST /cohere/v2/chat: cache_salt chat_template_kwargs documents frequency_penalty k max_tokens
     messages model p presence_penalty priority response_format seed stop_sequences stream strict_tools
-    temperature thinking tool_choice tools
+    temperature thinking tool_choice tools watermarking
   POST /cohere/v2/chat/render: cache_salt chat_template_kwargs documents frequency_penalty k
     max_tokens messages model p presence_penalty priority response_format seed stop_sequences
-    stream strict_tools temperature thinking tool_choice tools
+    stream strict_tools temperature thinking tool_choice tools watermarking
   POST /continue_generation: ''
   POST /detokenize: model tokens
   POST /finish_weight_update: ''
@@ -1517,7 +1517,7 @@ routes:
     return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids
     stream stream_interval stream_options structural_tag structured_outputs temperature thinking
     thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p
-    truncate_prompt_tokens truncation_side use_beam_search user verbosity
+    truncate_prompt_tokens truncation_side use_beam_search user verbosity watermarking
   GET /tokenizer_info: ''
   POST /unload_lora_adapter: ''
   POST /update_weights: ''
@@ -1537,7 +1537,7 @@ routes:
     seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
     stream_options structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
     thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
-    truncation_side use_beam_search user verbosity
+    truncation_side use_beam_search user verbosity watermarking
   POST /v1/chat/completions/batch: add_generation_prompt add_special_tokens allowed_token_ids
     bad_words best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
@@ -1550,7 +1550,7 @@ routes:
     seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
     stream_options structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
     thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
-    truncation_side use_beam_search user verbosity
+    truncation_side use_beam_search user verbosity watermarking
   POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params
     detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
     guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema
@@ -1560,7 +1560,7 @@ routes:
     seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
     stream_options structural_tag structured_outputs suffix temperature thinking_budget thinking_budget_tokens
     thinking_token_budget top_k top_p truncate_prompt_tokens truncation_side use_beam_search
-    user
+    user watermarking
   POST /v1/decisions: cache_salt input model priority questions request_id
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
@@ -1579,7 +1579,7 @@ routes:
     seed skip_special_tokens spaces_between_special_tokens stop stop_sequences stop_token_ids
     stream stream_interval stream_options structural_tag structured_outputs system temperature
     thinking thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice
-    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user
+    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user watermarking
   POST /v1/messages/count_tokens: add_generation_prompt allowed_token_ids bad_words best_of
     cache_salt chat_template chat_template_kwargs context_management continue_final_message
     custom_params detokenize documents ebnf echo enable_thinking extra_key frequency_penalty
@@ -1592,7 +1592,7 @@ routes:
     stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
     system temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget
     thread tool_choice tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search
-    user
+    user watermarking
   GET /v1/models: ''
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
@@ -1611,7 +1611,7 @@ routes:
     stop stop_token_ids store stream stream_interval stream_options structural_tag structured_outputs
     temperature text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
     tools top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side use_beam_search
-    user
+    user watermarking
   POST /v1/responses/input_tokens: add_generation_prompt allowed_token_ids background bad_words
     best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty
@@ -1624,7 +1624,7 @@ routes:
     seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids store stream
     stream_interval stream_options structural_tag structured_outputs temperature text thinking
     thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_logprobs
-    top_p truncate_prompt_tokens truncation truncation_side use_beam_search user
+    top_p truncate_prompt_tokens truncation truncation_side use_beam_search user watermarking
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
   POST /v1/responses/{id}/cancel: ''
@@ -1637,7 +1637,7 @@ routes:
   POST /v1/unload_lora_adapter: ''
   POST /v2/chat: cache_salt chat_template_kwargs documents frequency_penalty k max_tokens messages
     model p presence_penalty priority response_format seed stop_sequences stream strict_tools
-    temperature thinking tool_choice tools
+    temperature thinking tool_choice tools watermarking
   POST /v2/embed: activation add_special_tokens cache_salt chat_template_kwargs dimensions embedding_types
     extra_key input_type inputs max_tokens model normalize output_dimension priority prompt_name
     request_id texts truncate truncate_prompt_tokens truncation_side use_activation

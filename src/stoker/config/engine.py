@@ -14,6 +14,7 @@ from stoker.config.nested import (
     PoolerConfig,
     SpeculativeConfig,
     StructuredOutputsConfig,
+    WatermarkConfig,
     read_speculation,
 )
 from stoker.config.parsers import REASONING_PARSER, TOOL_CALL_PARSER
@@ -23,7 +24,7 @@ from stoker.errors import StartError
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
-_CHECKED_FORMS = ("speculation", "pooler", "structured_outputs")
+_CHECKED_FORMS = ("speculation", "pooler", "structured_outputs", "watermarking")
 
 
 def _invariance_from_environment() -> bool:
@@ -292,6 +293,9 @@ class EngineArgs(Settings):
     structured_outputs_config: dict[str, Any] = option(
         types.JSON, dict, "Options for all structured output, such as disable_any_whitespace."
     )
+    watermark_config: dict[str, Any] = option(
+        types.WATERMARK, dict, 'On a CPU, mark sampled text for a detector: {"key_file": "PATH"}.'
+    )
     device: str = option(
         types.DEVICE,
         types.device_from_environment,
@@ -377,7 +381,7 @@ class EngineArgs(Settings):
     )
     strict: bool = option(types.SWITCH, False, "Fail rather than fall back to a slower path.")
 
-    if TYPE_CHECKING:  # not fields, but the checked forms of three
+    if TYPE_CHECKING:  # not fields, but the checked forms of four
 
         @property
         def speculation(self) -> SpeculativeConfig | None: ...
@@ -385,6 +389,8 @@ class EngineArgs(Settings):
         def pooler(self) -> PoolerConfig: ...
         @property
         def structured_outputs(self) -> StructuredOutputsConfig: ...
+        @property
+        def watermarking(self) -> WatermarkConfig | None: ...
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
         for name in _CHECKED_FORMS:  # as in `EngineArgs(**vars(args))`; they are made anew below
@@ -423,7 +429,9 @@ class EngineArgs(Settings):
             if getattr(self, name) and not self.enable_lora:
                 notice = f"--{name.replace('_', '-')} has no effect: --enable-lora is not set."
                 logging.getLogger("stoker").warning(notice)
+        marks = self.watermark_config
         vars(self).update(
+            watermarking=WatermarkConfig.within("--watermark-config", marks) if marks else None,
             pooler=PoolerConfig.within("--pooler-config", self.pooler_config),
             speculation=read_speculation(self.speculative_config, self.strict),
             structured_outputs=StructuredOutputsConfig.within(

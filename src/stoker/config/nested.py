@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from stoker.config import types
@@ -60,6 +61,46 @@ class StructuredOutputsConfig(Settings):
     whitespace_pattern: str | None = option(
         types.TEXT, None, "A regex for the white space in JSON, unless a request has its own."
     )
+
+
+class WatermarkConfig(Settings):
+    """The keys of `--watermark-config`. A detector needs the same key and context width."""
+
+    key: str = option(types.WATERMARK_KEY, None, "The secret, which no `repr` shows.")
+    key_file: str | None = option(types.PATH, None, "A file that holds the key.")
+    algorithm: str = option(types.choice("gumbel"), "gumbel", "How tokens are marked.")
+    prf: str = option(types.choice("philox"), "philox", "The pseudorandom function.")
+    context_width: int = option(types.integer(1, 1024), 4, "So many tokens key the next one.")
+    deduplicate_contexts: Literal["none", "single_turn", "all"] = option(
+        types.choice("none", "single_turn", "all"),
+        "single_turn",
+        "Where a context must be new to be marked: nowhere, in the output, or in the prompt too.",
+    )
+    deduplicate_contexts_max_history: int = option(
+        types.COUNT, 8192, "How many positions back that holds; null for all."
+    )
+    enforce: bool = option(SWITCH, False, "Mark even the requests that ask for no watermark.")
+    allow_target_only_watermarking: bool = option(
+        SWITCH, False, "Changes nothing, as accepted drafts are marked like any token."
+    )
+
+    def __init__(self, /, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        if keywords.get("deduplicate_contexts_max_history", 0) is None:
+            vars(self)["deduplicate_contexts_max_history"] = 2**63 - 1
+        if (self.key is None) == (self.key_file is None):
+            raise StartError("give either key or key_file.")
+        if self.key_file:
+            try:
+                text = Path(self.key_file).read_text(errors="replace")
+            except OSError as error:
+                raise StartError(f"key_file cannot be read: {error}.") from None
+            vars(self)["key"] = types.WATERMARK_KEY.read("the text of key_file", text)
+        if self.allow_target_only_watermarking:
+            log.warning(
+                "--watermark-config: allow_target_only_watermarking has no effect: "
+                "accepted drafts are marked like any token."
+            )
 
 
 # Kinds of trained head.

@@ -325,6 +325,19 @@ def _token(value: Any) -> str | bool | None:
     return _Unshown(_matching("[!-~]+", text)[0])
 
 
+def _watermark_key(value: Any) -> str:
+    digits = _matching(r"\d{1,20}", str(value).strip())[0]
+    _require(int(digits) < 2**64)
+    return _Unshown(int(digits))
+
+
+def _watermark(value: Any) -> dict[str, Any]:
+    config = {} if str(value).lower() == "false" else _json_object(value)
+    if config.get("key") is not None:
+        config["key"] = _Unshown(config["key"])
+    return config
+
+
 def _list_of(placeholder: str, expects: str, convert: Callable[[str], str]) -> FlagType:
     """A list type whose items are words, or one JSON list as in vLLM."""
 
@@ -360,6 +373,8 @@ KEYS = Secret(
 )
 TOKEN = Secret("TOKEN", "one word of ASCII text", _token, if_alone="true")
 PASSWORD = Secret("TEXT", TEXT.expects, TEXT.convert)
+WATERMARK = Secret("JSON", 'a JSON object such as {"key_file": "key"}', _watermark, has_keys=True)
+WATERMARK_KEY = Secret("N", "a whole number from 0 to 2**64 - 1", _watermark_key)
 SERVER_HOSTS = _list_of(
     "NAME...", "names such as llm.example.com, *.example.com or *", _server_host
 )

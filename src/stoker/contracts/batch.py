@@ -32,6 +32,18 @@ DRAFT_STATE = "draft_state"  # in and out: the row that a draft is made from
 DRAFT_POSITIONS = "draft_positions"  # in: the position after the row's own
 
 
+class Watermark(Record):
+    """Noise that comes from a key and the last few tokens of output, in place of the seed.
+
+    The seed still serves where there are too few of those, or where they have been seen before.
+    """
+
+    key: int = field(repr=False)  # unsigned, 64 bits
+    context_width: int
+    history: int  # so many earlier contexts are searched for the same one
+    searches_prompt: bool
+
+
 class Sampling(Record):
     """How one sequence's tokens are sampled. The values are already checked and normalised."""
 
@@ -48,6 +60,7 @@ class Sampling(Record):
     logprobs: int | None = None  # how many of the best tokens to report, up to the vocabulary size
     prompt_logprobs: int | None = None
     logprob_token_ids: Sequence[int] = ()  # reported for a sample in place of its `logprobs` best
+    watermark: Watermark | None = None  # only the CPU backend follows it
 
 
 class MultimodalItem(Protocol):

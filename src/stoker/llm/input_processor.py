@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from stoker.config.engine import EngineArgs
-from stoker.contracts.batch import Sampling
+from stoker.contracts.batch import Sampling, Watermark
 from stoker.engine.messages import Constraint, Markers, Request
 from stoker.errors import RequestError, TextTooLong
 from stoker.llm.beams import as_beam
@@ -144,6 +144,8 @@ class InputProcessor:
             sampling=self._sampling(params),  # last, so that a refused request takes no seed
         )
         if request.length_penalty is not None:
+            if first.sampling.watermark:
+                _warn_once("A beam search has no watermark: nothing is drawn.")
             first = as_beam(first, params, request.length_penalty, self._args, self._vocab_size)
         if params.n > 1 or first.beams:
             first = replace(first, parent_id=first.id)
@@ -294,8 +296,26 @@ class InputProcessor:
             logprobs=len(named) or self._num_logprobs("logprobs", params.logprobs),
             logprob_token_ids=tuple(named),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
+            watermark=self._watermark(params),
             seed=self._seed(params),
         )
+
+    def _watermark(self, params: SamplingParams) -> Watermark | None:
+        config = self._args.watermarking
+        if config is None:
+            if params.watermarking:
+                _warn_once("A request's watermarking has no effect without --watermark-config.")
+            return None
+        if params.watermarking is False:
+            if not config.enforce:
+                return None
+            _warn_once("watermarking=false has no effect, as --watermark-config has enforce.")
+        if params.temperature == 0 or params.top_k == 1:
+            _warn_once("A reply at temperature 0 or top_k 1 has no watermark: nothing is drawn.")
+            return None
+        scope = config.deduplicate_contexts
+        history = 0 if scope == "none" else config.deduplicate_contexts_max_history
+        return Watermark(int(config.key), config.context_width, history, scope == "all")
 
     def _num_logprobs(self, name: str, asked: int | None) -> int | None:
         if asked is None:

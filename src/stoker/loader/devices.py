@@ -47,6 +47,11 @@ def open_backend(
     if device != "cpu" and backend == "cpu":
         raise StartError(f"--backend cpu contradicts --device {device}: drop one of them.")
     is_device = device != "cpu" or backend == "triton"
+    if args.watermarking and (is_device or backend == "torch"):
+        raise StartError(
+            "--watermark-config is not supported on a GPU or with --backend torch: "
+            "drop it, or run with --device cpu --backend cpu."
+        )
     if is_device and (
         opened := _open_device(args, nth_gpu(device, gpu), dtype, models, plans_only)
     ):

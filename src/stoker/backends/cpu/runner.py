@@ -56,6 +56,8 @@ def _native_sampling(sampling: Sampling) -> Any:
         biases=_address(biases),
         named=_address(named) if named else 0,
     )
+    if mark := sampling.watermark:
+        native.watermark = mark.key, mark.context_width, mark.history, mark.searches_prompt
     native.owned = sampling, allowed, biased, biases, named  # the first, so its id stays its own
     return native
 

@@ -114,6 +114,8 @@ def _flags(engine_args: EngineArgs, service_args: ServiceArgs) -> dict[str, str]
                 values[field.name] = getattr(args, field.name)
     if engine_args.load_format != "dummy":  # the others read the same weights
         values.pop("load_format", None)
+    if engine_args.watermarking:  # by its key, wherever that is kept
+        values["watermark_config"] = vars(engine_args.watermarking) | {"key_file": None}
     if engine_args.chat_template is not None:
         values["chat_template"] = read_template_flag(engine_args.chat_template)
     if engine_args.generation_config not in ("auto", "vllm"):

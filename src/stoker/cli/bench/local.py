@@ -183,6 +183,8 @@ def _flags(args: EngineArgs) -> Iterator[str]:
         return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
     for name, value in dataclasses.asdict(args).items():
+        if name == "watermark_config" and value.get("key"):
+            value["key"] = 0  # any user can read a command line, and all keys are equally fast
         if isinstance(value, list | tuple):
             yield from [f"--{name}", *map(word, value)] if value else []
         elif value is not None and not (name == "hf_token" and value):

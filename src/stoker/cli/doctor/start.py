@@ -43,7 +43,10 @@ _FACTS: dict[str, Callable[[Component], Any]] = {
     "download_bytes": lambda part: _download_bytes(part),
 }
 # Flags that are sound alone can still be wrong in these fields, which are checked as a whole.
-_COMPOUND = ("load_format", "pooler_config", "speculative_config", "structured_outputs_config")
+_COMPOUND = (
+    *("load_format", "pooler_config", "speculative_config", "structured_outputs_config"),
+    "watermark_config",
+)
 
 
 def check_start(

@@ -453,6 +453,12 @@ struct TokenIds {
   int64_t size;
 };
 
+struct Watermark {
+  uint64_t key;
+  int64_t context_width;  // 0 for no watermark
+  int64_t history, searches_prompt;
+};
+
 struct Sampling {
   double temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
   int64_t top_k;
@@ -462,6 +468,7 @@ struct Sampling {
   TokenIds biased;
   const float* biases;
   const int32_t* named;  // null, or the `logprobs` tokens that a sample reports in place of the best
+  Watermark watermark;
 };
 
 struct Span {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "watermark.h"
 #include "worker.h"
 
 namespace stoker {
@@ -141,18 +142,22 @@ class Sampler {
     const float floor = cutoff(sampling, largest);
     if (op.report_processed)
       processed.each([&](int64_t i, Vec x) { store(processed.data + i, x >= floor ? x : splat(-INFINITY)); });
+    const float lowest = greater(floor, largest - kNoiseRange);
+    if (is_marked(span, position)) return draw(MarkedUniform(span, position), lowest, largest);
     const uint64_t key = scramble(scramble(sampling.seed + 0x9e3779b97f4a7c15) + position + span.lead);
-    return draw(key, greater(floor, largest - kNoiseRange), largest);
+    const auto seeded = [key](int64_t first) { return uniform(key, (Bits)lane_numbers() + uint32_t(first)); };
+    return draw(seeded, lowest, largest);
   }
 
   // The first token with the best logit plus noise. Hardly any can beat the best so far, and only
   // those need their noise's logarithms.
-  int64_t draw(uint64_t key, float floor, float largest) const {
+  template <class Uniform>
+  int64_t draw(Uniform uniform_from, float floor, float largest) const {
     float best = -INFINITY;
     int64_t winner = -1;
     processed.each([&](int64_t first, Vec x) {
       if (!any(x >= floor)) return;
-      const Vec u = uniform(key, (Bits)lane_numbers() + uint32_t(first));
+      const Vec u = uniform_from(first);
       const Vec lead = x >= floor ? x - largest : splat(-INFINITY);
       if (!any(lead + most_noise(u) > best)) return;
       const Vec scores = lead + noise(u);

@@ -44,7 +44,7 @@ class GenerationBody(StructureFields, kw_only=True):
         **dict.fromkeys(("prompt_embeds", "audio", "web_search_options", "moderation"), ()),
         **dict.fromkeys(("stop_regex", "input_ids", "task"), ()),
         **dict.fromkeys(("vllm_xargs", "kv_transfer_params"), ({},)),
-        **dict.fromkeys(("no_stop_trim", "watermarking"), (False,)),
+        "no_stop_trim": (False,),
         **dict.fromkeys(("flat_logprobs", "skip_clone", "skip_reading_prefix_cache"), (False,)),
         **dict.fromkeys(("tools", "functions"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none",)),
@@ -62,6 +62,7 @@ class GenerationBody(StructureFields, kw_only=True):
 
     # More of `SamplingParams`, which SGLang's route lacks or spells otherwise.
     seed: int | None = None
+    watermarking: bool | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
     include_stop_str_in_output: bool | None = None
