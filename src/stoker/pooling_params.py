@@ -35,13 +35,14 @@ class PoolingParams:
     # To score: `max_tokens_per_query` and `max_tokens_per_doc`, which keep the start of each text.
     extra_kwargs: dict[str, int] | None = None
     late_chunking_params: LateChunkingParams | None = None  # for the task "token_embed"
+    skip_reading_prefix_cache: bool | None = None
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:
             self.dimensions = checked_integer("dimensions", self.dimensions, 1)
         if (length := self.truncate_prompt_tokens) is not None:
             self.truncate_prompt_tokens = checked_integer("truncate_prompt_tokens", length, -1)
-        for name in ("use_activation", "normalize"):
+        for name in ("use_activation", "normalize", "skip_reading_prefix_cache"):
             if not isinstance(getattr(self, name), bool | None):
                 raise invalid(name, "true or false", getattr(self, name))
         if self.truncation_side not in (None, "left", "right"):

@@ -128,6 +128,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
+    skip_reading_prefix_cache: bool | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     stream_interval: int | None = None  # has no effect: news is passed on as soon as it is read
     structured_outputs: StructuredOutputsParams | None = None
@@ -139,7 +140,6 @@ class SamplingParams:
     extra_args: None = _unsupported()
     flat_logprobs: None = _unsupported()
     skip_clone: None = _unsupported()
-    skip_reading_prefix_cache: None = _unsupported()
     prompt_logprob_token_ids: None = _unsupported()
     prompt_logprob_start: None = _unsupported()
     routed_experts_prompt_start: None = _unsupported()
@@ -153,6 +153,8 @@ class SamplingParams:
         for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 raise invalid(name, "true or false", getattr(self, name))
+        if not isinstance(skips := self.skip_reading_prefix_cache, bool | None):
+            raise invalid("skip_reading_prefix_cache", "true or false", skips)
         self._check_drawing()
         self._check_steering()
         self._check_structure()

@@ -40,6 +40,7 @@ class Constraint(Protocol):
         """The mask after each of these tokens, without moving past them.
 
         It stops short of a token that is not allowed, or after which the output must end.
+        Once the output has ignored its end, more ends may be drafted.
         While `mask` is None only their number counts: it stops short of a token that may bind.
         """
 
@@ -75,6 +76,7 @@ class Request(Record):
     constrain: Callable[[], Constraint] | None = None  # called once, on the engine's thread
     priority: int = 0  # low goes first
     cache_salt: str | None = None
+    reads_cache: bool = True  # if not, it computes all its tokens, and others may still find them
     replica: int | None = None  # the one that must run it; by default the router chooses
     parent_id: int | None = None  # one prompt's samples share pages, even with no prefix cache
     beams: Beams | None = None  # those of one parent must be added together

@@ -42,6 +42,9 @@ def _check_fields(request: Request, params: SamplingParams, args: EngineArgs) ->
     for name, plain in NOT_SEARCHED.items():
         if getattr(params, name) not in (plain, [], {}):
             raise RequestError(f"A beam search takes no {name}; leave it out.", name)
+    if not request.reads_cache:  # from which each round takes the one before
+        name = "skip_reading_prefix_cache"
+        raise RequestError(f"A beam search takes no {name}; leave it out.", name)
     if request.constrain:
         raise RequestError("A beam search takes no tools or thinking budget.", "use_beam_search")
     if not request.max_tokens:

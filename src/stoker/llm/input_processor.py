@@ -138,6 +138,7 @@ class InputProcessor:
             constrain=constrain,
             priority=self._priority(request.priority),
             cache_salt=encoded.cache_salt,
+            reads_cache=not params.skip_reading_prefix_cache,
             markers=self._markers,
             media=encoded.media,
             inputs=encoded.inputs or {},

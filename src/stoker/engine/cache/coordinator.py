@@ -143,7 +143,7 @@ class CacheCoordinator:
 
         Pages can be shared in the step that fills them, but a state only in the next.
         """
-        if not (self.snapshots and self.snapshots.promised and self._shares(sequence)):
+        if not (self.snapshots and self.snapshots.promised and self._reads(sequence)):
             return False
         limit = sequence.next_output // PAGE_TOKENS
         self._extend_digests(sequence, limit)
@@ -153,7 +153,7 @@ class CacheCoordinator:
 
     def awaits_disk(self, sequence: SequenceState) -> bool:
         """Whether a waiting sequence's prefix is being read. That begins once there is room."""
-        if not (self.disk and self._shares(sequence)):
+        if not (self.disk and self._reads(sequence)):
             return False
         needed = self._layout.pages_needed(sequence.num_tokens, self._max_step_tokens)
         if needed > self.pages.num_free:
@@ -232,7 +232,7 @@ class CacheCoordinator:
     def _longest_hit(self, sequence: SequenceState) -> int:
         """The most whole pages after which the sequence could resume, its own included."""
         num_own = sequence.num_computed // PAGE_TOKENS
-        if not self._shares(sequence):
+        if not self._reads(sequence):
             return num_own
         num_hit = sequence.next_output // PAGE_TOKENS
         self._extend_digests(sequence, num_hit)
@@ -252,7 +252,7 @@ class CacheCoordinator:
         """How many pages, from `first` up to `limit`, a waiting sequence could take from it."""
         limit = min(limit, other.next_output // PAGE_TOKENS)
         page = slice(first * PAGE_TOKENS, (first + 1) * PAGE_TOKENS)  # to hash only what is related
-        if limit <= first or sequence.tokens[page] != other.tokens[page] or not self._shares(other):
+        if limit <= first or sequence.tokens[page] != other.tokens[page] or not self._reads(other):
             return first
         self._extend_digests(other, limit)
         ours, theirs = sequence.page_digests, other.page_digests
@@ -262,6 +262,9 @@ class CacheCoordinator:
         request = sequence.request
         may_share = self.prefix_caching or request.parent_id is not None
         return may_share and not request.is_bidirectional
+
+    def _reads(self, sequence: SequenceState) -> bool:
+        return sequence.request.reads_cache and self._shares(sequence)
 
     def _extend_digests(self, sequence: SequenceState, num_pages: int) -> None:
         """A page's digest is of all that decides the state up to its end."""

@@ -183,7 +183,7 @@ class Pooler:
                 if len(whole.token_ids) > self._context:
                     cut = split(whole.token_ids, self._inputs.samples(recipe), self._context, name)
                     parts = [Input(x, whole.token_types[: len(x)], whole.cache_salt) for x in cut]
-                inputs += [self._prepare(part, name, priority) for part in parts]
+                inputs += [self._prepare(part, name, params, priority) for part in parts]
             readouts.append(Readout(whole.token_ids, finish, len(parts), late))
         return PoolingBatch(inputs, readouts)
 
@@ -246,7 +246,7 @@ class Pooler:
                 )
                 pair = self._inputs.join([asked[query], document], names[1], recipe)
                 pair = self._without_padding(pair, names[1])
-                inputs.append(self._prepare(pair, names[1], priority))
+                inputs.append(self._prepare(pair, names[1], params, priority))
         return PoolingBatch(inputs, [Readout(each.prompt_token_ids, finish) for each in inputs])
 
     def as_probabilities(self, batch: PoolingBatch) -> PoolingBatch:
@@ -319,7 +319,7 @@ class Pooler:
             )
         return given._replace(token_ids=tokens[:end])
 
-    def _prepare(self, given: Input, name: str, priority: int) -> PreparedRequest:
+    def _prepare(self, given: Input, name: str, params: PoolingParams, priority: int) -> PreparedRequest:
         ids = given.token_ids
         if self.task.unplaced_token_id in ids:
             raise RequestError(
@@ -337,6 +337,7 @@ class Pooler:
         request = replace(
             request,
             inputs=inputs,
+            reads_cache=not params.skip_reading_prefix_cache,
             pools=True,
             pools_all=self.task.is_per_token,
             is_bidirectional=self._is_bidirectional,

@@ -6,6 +6,7 @@ import time
 from array import array
 from collections.abc import Collection, Sequence
 from functools import cached_property, partial
+from itertools import takewhile
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -81,6 +82,7 @@ class GrammarConstraint:
         self._stop_token_ids = stop_token_ids
         self._output = array("i")
         self._can_look_ahead = True
+        self._is_past_end = False
         self._seconds_left = _SECONDS_AT_FIRST
         self._set_mask(grammar.first_mask)
 
@@ -89,6 +91,7 @@ class GrammarConstraint:
 
     def advance(self, token_ids: Sequence[int]) -> None:
         if self.must_end:  # and yet the sequence goes on, by `ignore_eos`
+            self._is_past_end = True
             return
         began = time.thread_time()
         self._output.extend(token_ids)
@@ -103,6 +106,8 @@ class GrammarConstraint:
         self._set_mask(mask)
 
     def look_ahead(self, token_ids: Sequence[int]) -> list[array[int]]:
+        if self._is_past_end:  # where the mask never changes
+            return [self.mask for _ in takewhile(partial(_allows, self.mask), token_ids)]
         if self.must_end or not self._can_look_ahead:
             return []
         matcher, vocabulary, began = self._matcher, self._vocabulary, time.thread_time()

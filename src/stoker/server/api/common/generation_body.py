@@ -44,8 +44,7 @@ class GenerationBody(StructureFields, kw_only=True):
         **dict.fromkeys(("prompt_embeds", "audio", "web_search_options", "moderation"), ()),
         **dict.fromkeys(("stop_regex", "input_ids", "task"), ()),
         **dict.fromkeys(("vllm_xargs", "kv_transfer_params"), ({},)),
-        "no_stop_trim": (False,),
-        **dict.fromkeys(("flat_logprobs", "skip_clone", "skip_reading_prefix_cache"), (False,)),
+        **dict.fromkeys(("no_stop_trim", "flat_logprobs", "skip_clone"), (False,)),
         **dict.fromkeys(("tools", "functions"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none",)),
         "suffix": ("",),
@@ -72,6 +71,7 @@ class GenerationBody(StructureFields, kw_only=True):
     bad_words: list[str] | None = None
     detokenize: bool | None = None
     stream_interval: int | None = None
+    skip_reading_prefix_cache: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
 
