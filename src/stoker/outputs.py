@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class CompletionOutput:
     logprobs: list[PositionLogprobs] | None = None
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     stop_reason: int | str | None = None  # the stop token or string; None for the tokenizer's EOS
+    # Once it has finished: [tokens but the last, layers, experts for each], the prompt's first.
+    routed_experts: NDArray[np.unsignedinteger] | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

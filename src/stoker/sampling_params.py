@@ -129,6 +129,7 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     skip_reading_prefix_cache: bool | None = None
+    routed_experts_prompt_start: int | None = 0  # so many tokens' experts are left out
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     stream_interval: int | None = None  # has no effect: news is passed on as soon as it is read
     structured_outputs: StructuredOutputsParams | None = None
@@ -142,7 +143,6 @@ class SamplingParams:
     skip_clone: None = _unsupported()
     prompt_logprob_token_ids: None = _unsupported()
     prompt_logprob_start: None = _unsupported()
-    routed_experts_prompt_start: None = _unsupported()
     trace_decode_token_ids: None = _unsupported()
 
     def __post_init__(self) -> None:
@@ -242,6 +242,8 @@ class SamplingParams:
                 expected = f"at most {MAX_NAMED_TOKENS} ids"
                 raise invalid("logprob_token_ids", expected, len(named))
             self.logprob_token_ids, self.logprobs = named, len(named) or self.logprobs
+        start = self.routed_experts_prompt_start or 0
+        self.routed_experts_prompt_start = checked_integer("routed_experts_prompt_start", start, 0)
         if self.stream_interval is not None:
             checked_integer("stream_interval", self.stream_interval, 1)
         if self.truncate_prompt_tokens == 0:

@@ -111,6 +111,9 @@ def test_the_prefix_cache_obeys_salts_and_resets(llm):
     assert [cached(), cached(), cached(cache_salt="s"), cached(cache_salt="s")] == [0, 32, 0, 32]
     llm.reset_prefix_cache()
     assert cached() == 0
+    skip = SamplingParams(skip_reading_prefix_cache=True)
+    assert [llm.generate("y" * 40, each)[0].num_cached_tokens for each in (skip, skip)] == [0, 0]
+    assert llm.generate("y" * 40)[0].num_cached_tokens == 32
 
 
 def test_the_progress_bar(llm, capsys):

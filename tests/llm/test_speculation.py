@@ -45,6 +45,15 @@ def test_a_draft_model_may_have_fewer_positions(folders, tmp_path, monkeypatch):
     assert stats_of(llm).num_draft_tokens > 0
 
 
+def test_drafts_go_on_after_a_grammar_whose_end_is_ignored(folders, monkeypatch):
+    monkeypatch.setattr(speculator, "_MARGIN", 0.01)
+    llm = start(folders["same"], speculative_config={"method": "ngram"})
+    params = SamplingParams(ignore_eos=True, structured_outputs=StructuredOutputsParams(regex="a"))
+    [result] = generate(llm, [random_tokens(5)], [params])
+    assert result.outputs[0].token_ids[1:] == [llm.get_tokenizer().eos_token_id] * 15
+    assert stats_of(llm).num_accepted_tokens > 5
+
+
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
 @pytest.mark.parametrize("source", ["ngram", "same", "other"])
 def test_drafts_change_no_token_and_no_logprob(folders, monkeypatch, source, mode):

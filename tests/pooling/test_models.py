@@ -83,6 +83,8 @@ def test_a_language_model_embeds_by_its_last_token_in_chunks_and_from_the_cache(
     [again] = llm.encode(TEXTS[3], raw, use_tqdm=False)
     assert again.num_cached_tokens == 272
     assert again.outputs.data.tobytes() == first[3].tobytes()
+    [anew] = llm.encode(TEXTS[3], PoolingParams(skip_reading_prefix_cache=True), use_tqdm=False)
+    assert anew.num_cached_tokens == 0
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "mpnet", "modernbert", "llama"])

@@ -51,7 +51,7 @@ INTERNAL = {
     "model_config.of",
     *(f"EngineArgs.{name}" for name in ("flags", "compat_flags", "read", "within")),
     *(f"EngineArgs.{name}" for name in ("pooler", "speculation", "structured_outputs")),
-    "EngineArgs.watermarking",
+    *("EngineArgs.watermarking", "EngineArgs.aux_output"),
 }
 # Numbers that only size or tune may get better defaults. These two choose what a user gets.
 FIXED_NUMBERS = ("--port", "--seed")

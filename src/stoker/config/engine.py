@@ -11,7 +11,7 @@ from stoker.config.compat import ENGINE_FLAGS
 from stoker.config.flags import Flag
 from stoker.config.foreign import foreign_flags
 from stoker.config.nested import (
-    PoolerConfig,
+AuxOutputConfig,     PoolerConfig,
     SpeculativeConfig,
     StructuredOutputsConfig,
     WatermarkConfig,
@@ -24,7 +24,7 @@ from stoker.errors import StartError
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
-_CHECKED_FORMS = ("speculation", "pooler", "structured_outputs", "watermarking")
+_CHECKED_FORMS = ("aux_output", "speculation", "pooler", "structured_outputs", "watermarking")
 
 
 def _invariance_from_environment() -> bool:
@@ -179,6 +179,12 @@ class EngineArgs(Settings):
     )
     enable_prompt_embeds: bool = option(
         types.SWITCH, False, "Let a prompt in Python be its embeddings. No route takes them."
+    )
+    enable_return_routed_experts: bool = option(
+        types.SWITCH, False, "Give each sample the experts that its tokens chose."
+    )
+    aux_output_config: dict[str, Any] = option(
+        types.JSON, dict, 'Options for the routed experts: {"compact_layers": true}.'
     )
     max_logprobs: int = option(
         types.integer(-1), 20, "The most logprobs a request may ask for per token; -1 for any."
@@ -388,6 +394,9 @@ class EngineArgs(Settings):
         @property
         def pooler(self) -> PoolerConfig: ...
         @property
+        def aux_output(self) -> AuxOutputConfig: ...
+
+        @property
         def structured_outputs(self) -> StructuredOutputsConfig: ...
         @property
         def watermarking(self) -> WatermarkConfig | None: ...
@@ -429,9 +438,11 @@ class EngineArgs(Settings):
             if getattr(self, name) and not self.enable_lora:
                 notice = f"--{name.replace('_', '-')} has no effect: --enable-lora is not set."
                 logging.getLogger("stoker").warning(notice)
+        routed = {"enable_return_routed_experts": True} if self.enable_return_routed_experts else {}
         marks = self.watermark_config
         vars(self).update(
             watermarking=WatermarkConfig.within("--watermark-config", marks) if marks else None,
+            aux_output=AuxOutputConfig.within("--aux-output-config", self.aux_output_config | routed),
             pooler=PoolerConfig.within("--pooler-config", self.pooler_config),
             speculation=read_speculation(self.speculative_config, self.strict),
             structured_outputs=StructuredOutputsConfig.within(

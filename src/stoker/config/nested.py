@@ -103,6 +103,13 @@ class WatermarkConfig(Settings):
             )
 
 
+class AuxOutputConfig(Settings):
+    """The keys of `--aux-output-config`: what a reply has from inside the model."""
+
+    enable_return_routed_experts: bool = option(SWITCH, False, "The same as the flag.")
+    compact_layers: bool = option(SWITCH, False, "Leave out the layers that have no experts.")
+
+
 # Kinds of trained head.
 _LACKING = ("eagle", "medusa", "mlp_speculator", "dflash", "dfly", "dspark", "uno")
 _METHOD = types.choice(

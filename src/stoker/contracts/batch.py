@@ -26,6 +26,7 @@ TOKEN_TYPE_IDS = "token_type_ids"  # in: which text of a pair a token belongs to
 LOGITS = "logits"  # out: what tokens are sampled from
 HIDDEN_STATES = "hidden_states"  # out: the last layer's, as a head reads them
 POOLED = "pooled"  # out: a sequence's embedding, or its classifier's scores
+ROUTED_EXPERTS = "routed_experts"  # out: those that a token chose, layer after layer
 # Those of a model with a draft head, which `graph/heads.py` explains.
 TAP = "tap"  # out, for every token: the row that the head reads
 DRAFT_STATE = "draft_state"  # in and out: the row that a draft is made from

@@ -29,7 +29,7 @@ from stoker.engine.core import Engine
 from stoker.engine.messages import Report, Update
 from stoker.errors import EngineError, StokerError
 
-# An update pickles five times faster as a tuple. Only a request's last has the later fields.
+# An update pickles five times faster as a tuple. Few but a request's last have the later fields.
 _FIELDS = [field.name for field in fields(Update)]
 _whole, _unfinished = attrgetter(*_FIELDS), attrgetter(*_FIELDS[: _FIELDS.index("finish_reason")])
 _YOUNG_OBJECTS = 20_000  # more than steps hold at once, so that they alone start no collection
@@ -129,7 +129,7 @@ class _Host:
         self._send("log", *notice)
 
     def _report(self, report: Report) -> None:
-        updates = [_whole(x) if x.finish_reason else _unfinished(x) for x in report.updates]
+        updates = [_whole(x) if x.finish_reason or x.routes else _unfinished(x) for x in report.updates]
         self._send("report", updates, report.stats)
 
     def _reply(self, number: int, done: Future[Any]) -> None:

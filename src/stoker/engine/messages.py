@@ -83,6 +83,7 @@ class Request(Record):
     markers: Markers = Markers()
     media: Sequence[MultimodalItem] = ()  # in order, within the prompt
     adapter: Adapter | None = None
+    routes_from: int | None = None  # the first position whose `ROUTED_EXPERTS` it wants, if any
     pools: bool = False  # with no `max_tokens`: wants the vector of the prompt's last position
     pools_all: bool = False  # or rather those of all positions. It must be bidirectional.
     # The whole prompt attends to itself, so it runs in one step and never comes from the cache.
@@ -108,6 +109,7 @@ class Update:
     error: str | None = None
     is_invalid: bool = False  # with an error: the request has asked for the impossible
     vector: Any = None  # of a request that pools: its `POOLED` output, or a list of them
+    routes: list[Any] | None = None  # the `ROUTED_EXPERTS` of the positions since the last update
 
 
 @dataclass(slots=True)

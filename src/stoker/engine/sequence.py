@@ -10,7 +10,7 @@ from math import isnan
 from operator import attrgetter
 from typing import Any
 
-from stoker.contracts.batch import NO_TOKEN, POOLED, MultimodalItem, Sample, Span, TokenLogprobs
+from stoker.contracts.batch import NO_TOKEN, POOLED, ROUTED_EXPERTS, MultimodalItem, Sample, Span, TokenLogprobs
 from stoker.contracts.cache import NO_SLOT
 from stoker.engine.messages import FinishReason, Request, Update, request_error
 from stoker.errors import EngineError, RequestError
@@ -52,6 +52,9 @@ class SequenceState:
         scores_prompt = request.sampling.prompt_logprobs is not None
         self.num_computed = 0
         self.next_output = 0 if scores_prompt or request.pools_all else self.num_prompt_tokens - 1
+        self._routes: list[Any] | None = None  # not yet reported
+        if request.routes_from is not None:  # they come with samples, so each position needs one
+            self._routes, self.next_output = [], min(self.next_output, request.routes_from)
         # The last token is computed only to sample the one after it, or to pool.
         self.num_tokens = self.num_prompt_tokens - (0 if request.max_tokens or request.pools else 1)
         self.num_awaited = 0
@@ -227,7 +230,7 @@ class SequenceState:
         token_id, num_tokens, request = sample[0], self.num_tokens, self.request
         if token_id == NO_TOKEN or token_id in request.stop_token_ids or self.constraint:
             return None
-        if not self.num_prompt_tokens < num_tokens < self.max_length - 1:
+        if not self.num_prompt_tokens < num_tokens < self.max_length - 1 or self._routes is not None:
             return None
         if len(tokens := self.tokens) == num_tokens + 1:
             tokens[num_tokens] = token_id
@@ -248,7 +251,7 @@ class SequenceState:
             self.is_poisoned = any(isnan(row[0]) for row in rows)  # a norm spreads it to all
             vector = rows if self.request.pools_all else next(iter(rows), None)
             return replace(self._update([], None, "stop"), vector=vector)
-        for index, (token_id, logprobs, _) in enumerate(samples):
+        for index, (token_id, logprobs, outputs) in enumerate(samples):
             if self.next_output + 1 == self.num_tokens and self.request.max_tokens:
                 return self._append(samples[index:])
             if self.next_output == self.num_tokens:  # a bidirectional range ended the prompt
@@ -256,9 +259,12 @@ class SequenceState:
             if token_id == NO_TOKEN:
                 self.is_poisoned = True
                 return self.cut_short("error", _NO_SCORE)
+            if (first := self.request.routes_from) is not None and first <= self.next_output:
+                self._note_route(outputs)
             self.next_output += 1
-            assert self._prompt_logprobs is not None and logprobs is not None
-            self._prompt_logprobs.append(logprobs)
+            if self._prompt_logprobs is not None:
+                assert logprobs is not None
+                self._prompt_logprobs.append(logprobs)
         return self._update([], None, "length") if self.next_output == self.num_tokens else None
 
     def cut_short(self, reason: FinishReason, error: str | None = None) -> Update:
@@ -277,6 +283,7 @@ class SequenceState:
                 self.is_poisoned = True
                 break
             self.last_outputs = outputs
+            self._note_route(outputs)
             tokens.append(token_id)
             token_ids.append(token_id)
             if logprobs is not None:
@@ -297,6 +304,11 @@ class SequenceState:
         update = self._update(token_ids, all_logprobs or None, "error", error)
         update.is_invalid = isinstance(fault, RequestError)
         return update
+
+    def _note_route(self, outputs: Mapping[str, Any] | None) -> None:
+        if self._routes is not None:
+            assert outputs is not None
+            self._routes.append(outputs[ROUTED_EXPERTS])
 
     def _go_on(self, sampled: list[int]) -> BaseException | None:
         """Move the grammar past these tokens. Returns what keeps the output from going on."""
@@ -327,6 +339,9 @@ class SequenceState:
         error: str | None = None,
     ) -> Update:
         prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        routes = None
+        if self._routes and token_ids:
+            routes, self._routes = self._routes, []
         return Update(
             self.request.id,
             token_ids,
@@ -337,6 +352,7 @@ class SequenceState:
             self.num_preemptions,
             reason,
             error,
+            routes=routes,
         )
 
     def _banned_token_ids(self) -> Sequence[int]:

@@ -60,6 +60,7 @@ class InputProcessor:
         self._args = args
         self._tokenizer = tokenizer
         self._vocab_size = plan.vocab_size
+        self._routing = plan.checked.routing
         self._context = plan.limits.max_context
         self._max_tokens_cap = defaults.max_tokens_cap
         self._eos_token_ids = frozenset(
@@ -139,6 +140,7 @@ class InputProcessor:
             priority=self._priority(request.priority),
             cache_salt=encoded.cache_salt,
             reads_cache=not params.skip_reading_prefix_cache,
+            routes_from=self._routes_from(request, params, len(encoded.token_ids)),
             markers=self._markers,
             media=encoded.media,
             inputs=encoded.inputs or {},
@@ -159,6 +161,7 @@ class InputProcessor:
             arrival_time,
             parsing,
             shown=encoded.shown,
+            routing=self._routing,
         )
 
     def tokenize(
@@ -258,6 +261,17 @@ class InputProcessor:
         if asked is not None and asked > self._context:
             raise invalid("truncate_prompt_tokens", f"at most the context ({self._context})", asked)
         return asked
+
+    def _routes_from(
+        self, request: GenerationRequest, params: SamplingParams, length: int
+    ) -> int | None:
+        name, start = "routed_experts_prompt_start", params.routed_experts_prompt_start or 0
+        if start and not self._routing:
+            raise RequestError(f"{name} needs --enable-return-routed-experts.", name)
+        if start >= length:
+            raise invalid(name, f"less than the prompt's length ({length})", start)
+        is_sampled = not request.score_only and request.length_penalty is None
+        return start if self._routing and is_sampled else None
 
     def _token_ids(self, name: str, ids: object) -> list[int]:
         return checked_token_ids(name, ids or (), self._vocab_size)
@@ -372,7 +386,8 @@ def _check_first_token(
 
 
 def _sibling(first: Request, index: int) -> Request:
-    """The request for a further sample. They share one prompt, so only the first scores it."""
+    """The request for a further sample. They share one prompt, which only the first reports on."""
     seed = (first.sampling.seed + index) % 2**64
     sampling = replace(first.sampling, seed=seed, prompt_logprobs=None)
-    return replace(first, id=first.id + index, sampling=sampling)
+    routes_from = None if first.routes_from is None else len(first.prompt_token_ids) - 1
+    return replace(first, id=first.id + index, sampling=sampling, routes_from=routes_from)

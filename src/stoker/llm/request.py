@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.engine.messages import Request
 from stoker.llm.prompts import Prompt
@@ -15,6 +15,9 @@ from stoker.records import Frozen, Record
 from stoker.sampling_params import SamplingParams
 from stoker.text.parsers.parser import ParserConfig
 from stoker.text.parsers.tools import ToolChoice
+
+if TYPE_CHECKING:
+    from stoker.loader.routing import RoutingLayout
 
 
 class ChatPrompt(Record, kw_only=True):
@@ -57,6 +60,7 @@ class PreparedRequest(Frozen):
     parser_config: ParserConfig | None = None  # with one, the text is marked for a `ReplyParser`
     lora_request: LoRARequest | None = None
     shown: Sequence[int] | None = None  # if it was truncated, the places of the tokens of `prompt`
+    routing: RoutingLayout | None = None
 
     def isolated(self, tenant: int | None) -> PreparedRequest:
         """A copy that shares cached pages and images only within its tenant and its salt."""

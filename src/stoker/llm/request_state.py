@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
+from typing import TYPE_CHECKING
 
 from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
@@ -19,6 +20,10 @@ from stoker.outputs import (
 from stoker.sampling_params import RequestOutputKind
 from stoker.text.detokenizer import Detokenizer, StopStrings
 from stoker.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _MANY_SCORES = 10_000  # logprobs; each takes a microsecond to spell out
 
@@ -94,6 +99,8 @@ class RequestState:
             self._last_token_time = now
         self._changed.add(update.id)
         sample.extend(update)
+        if update.routes and self.prepared.routing:
+            sample.routes.append(self.prepared.routing.array(update.routes))
         if sample.finish_reason is not None:
             self.live_ids.remove(update.id)
             self.num_preemptions[sample.index] = update.num_preemptions
@@ -132,6 +139,9 @@ class RequestState:
             outputs = [each.take_delta() for each in self.take_changed()]
         else:
             outputs = [each.so_far() for each in self._samples.values()]
+        if self.prepared.routing:
+            for each in filter(CompletionOutput.finished, outputs):
+                each.routed_experts = self.routed_experts(each.index)
         return RequestOutput(
             self.request_id,
             self.prepared.prompt,
@@ -144,6 +154,18 @@ class RequestState:
             self.weight_version,
             self.prepared.lora_request,
         )
+
+    def routed_experts(self, index: int) -> NDArray[np.unsignedinteger] | None:
+        """Of one sample, if they were asked for and it has a token."""
+        import numpy as np
+
+        first, own = (self.prepared.requests[each] for each in (0, index))
+        shared, sample = self._samples[first.id].routes, self._samples[own.id]
+        if first.routes_from is None or own.routes_from is None or not (shared and sample.routes):
+            return None
+        before = shared[0][: own.routes_from - first.routes_from]
+        count = len(first.prompt_token_ids) - first.routes_from + sample.num_tokens - 1
+        return np.concatenate([before, *sample.routes])[:count]  # a stop string may have cut it
 
     def _streams(self) -> bool:
         """Whether news is passed on at once: not before sample 0 brings the prompt's facts."""
@@ -188,6 +210,7 @@ class SampleState:
         self._stop_token_ids = prepared.requests[index].stop_token_ids
         self.stop_reason: int | str | None = None
         self.num_tokens = 0
+        self.routes: list[NDArray[np.unsignedinteger]] = []  # of each update; never taken
         self._cumulative_logprob = 0.0
         self._texts: list[str] = []  # one for each token, and then what the end has released
         self._token_ids: list[int] = []

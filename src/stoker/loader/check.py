@@ -34,6 +34,7 @@ from stoker.weights.ties import stored_tie, tied_to_head, untied
 
 if TYPE_CHECKING:
     from stoker.loader.pooling.task import Task
+    from stoker.loader.routing import RoutingLayout
     from stoker.multimodal.vision import Vision
 
 log = logging.getLogger("stoker")
@@ -51,6 +52,7 @@ class CheckedStart(Record):
     task: Task | None  # None if it generates
     vision: Vision | None  # None unless there is an encoder
     is_config_alone: bool  # so that it can be planned, but not served
+    routing: RoutingLayout | None = None  # None unless routed experts are returned
 
     @property
     def models(self) -> list[CheckedModel]:
@@ -73,6 +75,12 @@ def check_models(
         with found.gathering():
             checked = _with_drafts(args, checked, found, config_suffices)
         problems += (f"The draft model: {problem}" for problem in found)
+    if checked and args.aux_output.enable_return_routed_experts:
+        from stoker.loader.routing import routing_layout
+
+        plain, checked = checked, None
+        with problems.gathering():
+            checked = replace(plain, routing=routing_layout(args, plain.decoder))
     return checked
 
 

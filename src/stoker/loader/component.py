@@ -16,6 +16,7 @@ from stoker.errors import StartError
 from stoker.graph import costs
 from stoker.graph.lora import adaptable, with_adapters
 from stoker.graph.ops import AllGather, Attention
+from stoker.graph.routing import with_routed_experts
 from stoker.graph.select import select_queries
 from stoker.graph.shard import ParallelLayout, check_layout, shard
 from stoker.graph.spec import CACHE_BYTES, ModelSpec
@@ -178,6 +179,8 @@ def make_spec(
         return ModelSpec(graph, model.dtype, limits, quantizations=formats)
     if backend.selects_queries:
         graph = select_queries(graph)
+    if model.role == "decoder" and args.aux_output.enable_return_routed_experts:
+        graph = with_routed_experts(graph)
     if limits.max_adapters:
         matrices = adaptable(model.graph, limits.adapter_targets)
         sizes = limits.max_adapters, limits.max_adapter_rank

@@ -16,7 +16,7 @@ _LEFT_OUT = {
     *("kv_cache_dir", "kv_cache_dir_bytes", "weight_cache_bytes", "mm_processor_cache_gb"),
     *("max_memory_bytes", "kv_cache_memory_bytes", "gpu_memory_utilization", "mem_fraction_static"),
     *("max_mamba_cache_size", "mamba_full_memory_ratio", "max_num_seqs", "target_token_gap"),
-    *("hf_token", "watermark_config"),
+    *("hf_token", "watermark_config", "enable_return_routed_experts", "aux_output_config"),
     *("scheduling_policy", "engine_process", "strict", "max_logprobs", "logprobs_mode"),
     *("generation_config", "override_generation_config", "structured_outputs_config"),
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),

@@ -63,6 +63,8 @@ class RouteOp(Structure):
     _fields_ = [('logits', Rows), ('scoring', c_int64), ('renormalise', c_int64), ('scale', c_double), ('eps', c_double), ('expert_scales', c_uint64), ('choice_bias', c_uint64), ('num_groups', c_int64), ('top_groups', c_int64), ('table', c_uint64), ('routing', Routing)]
 class ReadAheadOp(Structure):
     _fields_ = [('routing', Routing), ('matrix', Matrix)]
+class ChosenOp(Structure):
+    _fields_ = [('routing', Routing), ('out', Rows)]
 class CombineOp(Structure):
     _fields_ = [('x', Rows), ('routing', Routing), ('out', Rows)]
 class AdapterRouteOp(Structure):
@@ -115,7 +117,7 @@ class ReadProbeOp(Structure):
     _fields_ = [('data', c_uint64), ('bytes', c_int64), ('results', c_uint64)]
 class MultiplyProbeOp(Structure):
     _fields_ = [('matrix', Matrix), ('exact', c_int64), ('rounds', c_int64), ('results', c_uint64), ('flops_per_thread', c_uint64)]
-KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'combine': 15, 'linear': 16, 'attention': 17, 'convolution': 18, 'delta_rule': 19, 'selective_scan': 20, 'exchange': 21, 'sample': 22, 'read_probe': 23, 'multiply_probe': 24, 'read_ahead': 25, 'read_streams': 26, 'write_streams': 27, 'gathered_attention': 28, 'rotate': 29, 'pool_groups': 30, 'entries': 31, 'indexer': 32, 'adapter_route': 33, 'adapter_scale': 34}
+KIND = {'pack': 0, 'compress': 1, 'embed': 2, 'input': 3, 'adapter_slot': 4, 'rope_table': 5, 'select': 6, 'pool': 7, 'map': 8, 'group_norm': 9, 'multiply': 10, 'concat': 11, 'split_heads': 12, 'join_heads': 13, 'route': 14, 'chosen': 15, 'combine': 16, 'linear': 17, 'attention': 18, 'convolution': 19, 'delta_rule': 20, 'selective_scan': 21, 'exchange': 22, 'sample': 23, 'read_probe': 24, 'multiply_probe': 25, 'read_ahead': 26, 'read_streams': 27, 'write_streams': 28, 'gathered_attention': 29, 'rotate': 30, 'pool_groups': 31, 'entries': 32, 'indexer': 33, 'adapter_route': 34, 'adapter_scale': 35}
 class Op(Structure):
     _fields_ = [('kind', c_int64), ('arguments', c_uint64)]
 class TokenIds(Structure):
@@ -132,4 +134,4 @@ class Scratch(Structure):
     _fields_ = [('shared', c_int64), ('each', c_int64)]
 class Program(Structure):
     _fields_ = [('ops', c_uint64), ('num_ops', c_int64), ('scratch', c_uint64), ('scratch_bytes', Scratch)]
-KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], ReadStreamsOp: KIND['read_streams'], WriteStreamsOp: KIND['write_streams'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], CombineOp: KIND['combine'], AdapterRouteOp: KIND['adapter_route'], AdapterScaleOp: KIND['adapter_scale'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], GatheredAttentionOp: KIND['gathered_attention'], RotateOp: KIND['rotate'], PoolGroupsOp: KIND['pool_groups'], EntriesOp: KIND['entries'], IndexerOp: KIND['indexer'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}
+KIND_OF = {PackOp: KIND['pack'], CompressOp: KIND['compress'], EmbedOp: KIND['embed'], InputOp: KIND['input'], AdapterSlotOp: KIND['adapter_slot'], RopeTableOp: KIND['rope_table'], SelectOp: KIND['select'], PoolOp: KIND['pool'], MapOp: KIND['map'], GroupNormOp: KIND['group_norm'], MultiplyOp: KIND['multiply'], ConcatOp: KIND['concat'], SplitHeadsOp: KIND['split_heads'], JoinHeadsOp: KIND['join_heads'], ReadStreamsOp: KIND['read_streams'], WriteStreamsOp: KIND['write_streams'], RouteOp: KIND['route'], ReadAheadOp: KIND['read_ahead'], ChosenOp: KIND['chosen'], CombineOp: KIND['combine'], AdapterRouteOp: KIND['adapter_route'], AdapterScaleOp: KIND['adapter_scale'], LinearOp: KIND['linear'], AttentionOp: KIND['attention'], GatheredAttentionOp: KIND['gathered_attention'], RotateOp: KIND['rotate'], PoolGroupsOp: KIND['pool_groups'], EntriesOp: KIND['entries'], IndexerOp: KIND['indexer'], ConvolutionOp: KIND['convolution'], DeltaRuleOp: KIND['delta_rule'], SelectiveScanOp: KIND['selective_scan'], ExchangeOp: KIND['exchange'], SampleOp: KIND['sample'], ReadProbeOp: KIND['read_probe'], MultiplyProbeOp: KIND['multiply_probe']}

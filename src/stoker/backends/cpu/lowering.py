@@ -118,6 +118,9 @@ class Lowering:
                 return abi.WriteStreamsOp(*map(self._rows, node.inputs), *mixing, out)
             case ops.Route():
                 return self._route(node)
+            case ops.Chosen():
+                out = new_rows(node, self.activations.height(node.route.logits))
+                return abi.ChosenOp(self._routings[node.route], out)
             case ops.Combine():
                 out = new_rows(node, self.activations.height(node.x)._replace(repeat=1))
                 return abi.CombineOp(self._rows(node.x), self._routings[node.route], out)

@@ -119,6 +119,8 @@ class Binder:
                 return lambda _, *rows: ops.write_streams(*rows, *mixing)
             case op.Route():
                 return self._route(node)
+            case op.Chosen():
+                return lambda _, routed: routed.experts.float()
             case op.Combine():
                 return lambda _, x, routed: ops.combine(x, routed.weights)
             case op.Activate(activation=activation) | op.Glu(activation=activation):

@@ -45,7 +45,7 @@ _FACTS: dict[str, Callable[[Component], Any]] = {
 # Flags that are sound alone can still be wrong in these fields, which are checked as a whole.
 _COMPOUND = (
     *("load_format", "pooler_config", "speculative_config", "structured_outputs_config"),
-    "watermark_config",
+    *("watermark_config", "aux_output_config"),
 )
 
 

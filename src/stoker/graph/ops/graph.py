@@ -12,7 +12,7 @@ from stoker.contracts.batch import LOGITS
 from stoker.contracts.cache import CacheSpec
 from stoker.graph.ops.exchanges import Send
 from stoker.graph.ops.node import Node, ancestry
-from stoker.graph.ops.rows import POSITIONS, Combine, Embed, Input, IntInput, Route
+from stoker.graph.ops.rows import POSITIONS, Chosen, Combine, Embed, Input, IntInput, Route
 from stoker.graph.ops.weights import Weight
 from stoker.records import Frozen
 
@@ -86,7 +86,7 @@ class Graph(Frozen):
         """The routes, and the nodes that have a row for each token and chosen expert."""
         found: set[Node] = set()
         for node in self.nodes:
-            inherits = not isinstance(node, Combine) and not found.isdisjoint(node.inputs)
+            inherits = not isinstance(node, Chosen | Combine) and not found.isdisjoint(node.inputs)
             if isinstance(node, Route) or inherits:
                 found.add(node)
         return found

@@ -155,6 +155,15 @@ class HeadLinear(Node):
         return self.num_heads * self.weight.shape[0]
 
 
+class Chosen(Node):
+    """The numbers of each token's experts, in the order of its route, which holds them all."""
+
+    route: Route
+
+    def _width(self) -> int:
+        return self.route.k
+
+
 class Combine(Node):
     """The sum of each token's `k` rows, by the route's weights.
 

@@ -183,7 +183,7 @@ class Pooler:
                 if len(whole.token_ids) > self._context:
                     cut = split(whole.token_ids, self._inputs.samples(recipe), self._context, name)
                     parts = [Input(x, whole.token_types[: len(x)], whole.cache_salt) for x in cut]
-                inputs += [self._prepare(part, name, params, priority) for part in parts]
+                inputs += [self._prepare(part, name, own, priority) for part in parts]
             readouts.append(Readout(whole.token_ids, finish, len(parts), late))
         return PoolingBatch(inputs, readouts)
 

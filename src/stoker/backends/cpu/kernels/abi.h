@@ -223,6 +223,11 @@ struct ReadAheadOp {
   Matrix matrix;
 };
 
+struct ChosenOp {
+  Routing routing;
+  Rows out;
+};
+
 struct CombineOp {
   Rows x;
   Routing routing;
@@ -438,7 +443,7 @@ struct MultiplyProbeOp {
 // The arguments of `read_probe` are a `ReadProbeOp`, and so on.
 enum class Kind : int64_t {
   pack, compress, embed, input, adapter_slot, rope_table, select, pool, map, group_norm, multiply,
-  concat, split_heads, join_heads, route, combine, linear, attention, convolution, delta_rule,
+  concat, split_heads, join_heads, route, chosen, combine, linear, attention, convolution, delta_rule,
   selective_scan, exchange, sample, read_probe, multiply_probe, read_ahead, read_streams, write_streams,
   gathered_attention, rotate, pool_groups, entries, indexer, adapter_route, adapter_scale
 };

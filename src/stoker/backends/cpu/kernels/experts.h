@@ -107,6 +107,13 @@ inline void run(const RouteOp& op, const Worker& worker) {
   worker.for_each(1, [&](int64_t) { sort_by_expert(routing, tokens * routing.k); });
 }
 
+inline void run(const ChosenOp& op, const Worker& worker) {
+  const int64_t k = op.routing.k;
+  worker.for_each(worker.count(op.out), [&](int64_t token) {
+    for (int64_t j = 0; j < k; j++) row_of(op.out, token)[j] = op.routing.experts[token * k + j];
+  });
+}
+
 inline void run(const CombineOp& op, const Worker& worker) {
   const int64_t k = op.routing.k, first = op.routing.first_held, end = first + op.routing.num_held;
   worker.for_each(worker.count(op.out), [&](int64_t token) {

@@ -44,6 +44,7 @@ void with_arguments(const Op& op, Use use) {
     case Kind::write_streams: return use(*static_cast<const WriteStreamsOp*>(op.arguments));
     case Kind::route: return use(*static_cast<const RouteOp*>(op.arguments));
     case Kind::read_ahead: return use(*static_cast<const ReadAheadOp*>(op.arguments));
+    case Kind::chosen: return use(*static_cast<const ChosenOp*>(op.arguments));
     case Kind::combine: return use(*static_cast<const CombineOp*>(op.arguments));
     case Kind::linear: return use(*static_cast<const LinearOp*>(op.arguments));
     case Kind::attention: return use(*static_cast<const AttentionOp*>(op.arguments));

@@ -72,6 +72,7 @@ class GenerationBody(StructureFields, kw_only=True):
     detokenize: bool | None = None
     stream_interval: int | None = None
     skip_reading_prefix_cache: bool | None = None
+    routed_experts_prompt_start: int | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
 

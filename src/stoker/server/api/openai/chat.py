@@ -306,6 +306,7 @@ class _ChatWriter(Writer):
             "finish_reason": calls_key if ends_in_calls else delta.finish_reason,
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if self.body.return_token_ids else None,
+            **self.routing_fields(delta),
         }
 
     def _position(self, position: PositionLogprobs) -> Json:

@@ -103,6 +103,7 @@ class _CompletionWriter(Writer):
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if self.body.return_token_ids else None,
+            **self.routing_fields(delta),
         }
         echo, echo_logprobs = "", None
         if not delta.start:

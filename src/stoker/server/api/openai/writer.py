@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
@@ -52,6 +54,7 @@ class Writer(ABC):
         self._state: RequestState | None = None  # for its times
         self._content_time: float | None = None
         self._has_prompts = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        self._has_prompts |= context.args.aux_output.enable_return_routed_experts
 
     @property
     def _envelope(self) -> Json:
@@ -83,6 +86,17 @@ class Writer(ABC):
             scored = [each and encoded(_scores(best(each, count))) for each in positions]
         token_ids = state.prepared.prompt_token_ids if self.body.return_token_ids else None
         return {"prompt_logprobs": scored, "prompt_token_ids": token_ids}
+
+    def routing_fields(self, delta: Delta) -> Json:
+        """For a choice's end: its experts as a `.npy` file, in base64."""
+        if not (delta.finish_reason and delta.state.prepared.routing):
+            return {}
+        if (experts := delta.state.routed_experts(delta.index)) is None:
+            return {"routed_experts": None}
+        import numpy as np
+
+        np.save(file := io.BytesIO(), experts)
+        return {"routed_experts": base64.b64encode(file.getbuffer()).decode()}
 
     async def _content(self) -> Json:
         whole = await self.choices.complete()

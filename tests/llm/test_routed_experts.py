@@ -1,0 +1,117 @@
+"""The experts that each token chose, against transformers' routers."""
+
+import base64
+import io
+
+import numpy as np
+import pytest
+import torch
+
+from stoker import LLM, RequestError, SamplingParams, StartError
+from tests.server.harness import CHAT, COMPLETIONS, STOKER, launch
+from tests.support.checkpoints import random_model, random_tokens, save
+from tests.support.tiers import slow
+
+SMALL = {"dtype": "float32", "max_model_len": 128, "threads": 1}
+ROUTED = SMALL | {"enable_return_routed_experts": True}
+NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
+PROMPT = random_tokens(40)
+
+
+def chosen(model, tokens):
+    """What transformers hands each layer's experts, with zeros for a dense layer."""
+    found, hooks = {}, []
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            layer = int(next(filter(str.isdigit, name.split("."))))
+            hook = lambda _, given, layer=layer: found.update({layer: given[1]})  # noqa: E731
+            hooks.append(module.register_forward_pre_hook(hook))
+    with torch.no_grad():
+        model(torch.tensor([tokens]))
+    for hook in hooks:
+        hook.remove()
+    zeros = torch.zeros_like(found[max(found)])
+    layers = range(model.config.get_text_config().num_hidden_layers)
+    return np.sort(torch.stack([found.get(each, zeros) for each in layers], 1).numpy())
+
+
+def check(model, results, start=0):
+    for result in results:
+        for sample in result.outputs:
+            expected = chosen(model, result.prompt_token_ids + sample.token_ids[:-1])
+            np.testing.assert_array_equal(np.sort(sample.routed_experts), expected[start:])
+
+
+def generate(llm, prompts, **options):
+    params = SamplingParams(**{"seed": 1, "max_tokens": 6, "ignore_eos": True} | options)
+    return llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        ("deepseek_v3", {}),  # whose first layer is dense
+        pytest.param("deepseek_v3", {"backend": "torch"}, marks=slow),
+        pytest.param("qwen3_next", {}, marks=slow),
+        pytest.param(
+            "qwen3_moe",
+            {"tensor_parallel_size": 2, "enable_expert_parallel": True, "engine_process": True},
+            marks=slow,
+        ),
+    ],
+)
+def test_experts_are_those_of_transformers(tmp_path, family, options):
+    model = random_model(family)
+    llm = LLM(save(model, tmp_path), max_num_batched_tokens=24, **ROUTED, **options)
+    check(model, generate(llm, [PROMPT, PROMPT[:1]], n=2))
+    check(model, generate(llm, [PROMPT], prompt_logprobs=1, routed_experts_prompt_start=5), 5)
+    [late] = generate(llm, [PROMPT], n=2, routed_experts_prompt_start=20)
+    check(model, [late], 20)
+    assert late.num_cached_tokens == 16 or family == "qwen3_next"  # which needs a snapshot there
+    with pytest.raises(RequestError, match="less than the prompt's length"):
+        generate(llm, [PROMPT], routed_experts_prompt_start=40)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
+def test_experts_are_kept_through_preemption_and_drafts(tmp_path, backend):
+    model = random_model("qwen3_moe")
+    options = {"speculative_config": NGRAM, "num_gpu_blocks_override": 9, "backend": backend}
+    llm = LLM(save(model, tmp_path), **ROUTED, **options)
+    prompts = [random_tokens(20, seed) for seed in range(3)]
+    check(model, generate(llm, prompts, max_tokens=60, allowed_token_ids=[7, 8]))
+    counts = {each.name: getattr(each, "value", 0) for each in llm.get_metrics()}
+    assert counts["vllm:num_preemptions"]
+    accepted = counts["vllm:spec_decode_num_accepted_tokens"]
+    assert 0 < accepted < counts["vllm:spec_decode_num_draft_tokens"]
+
+    a = llm.get_tokenizer().encode("a", add_special_tokens=False)
+    [stopped] = generate(llm, [a * 20], max_tokens=60, allowed_token_ids=a, stop="aaa")
+    assert stopped.outputs[0].token_ids == a * 3
+    check(model, [stopped])
+
+
+@slow
+def test_a_choice_ends_with_its_experts_over_http(tmp_path):
+    model = random_model("deepseek_v3")
+    config = '{"enable_return_routed_experts": true, "compact_layers": true}'
+    flags = "--dtype", "float32", "--aux-output-config", config, "--chat-template", "{{ messages }}"
+    asked = {"max_tokens": 5, "seed": 1, "return_token_ids": True, "routed_experts_prompt_start": 3}
+    with launch(STOKER, save(model, tmp_path), "--max-model-len", "128", *flags) as server:
+        server.wait_until_ready()
+        [plain] = server.json(COMPLETIONS, asked | {"prompt": PROMPT})["choices"]
+        *_, last = server.stream(COMPLETIONS, asked | {"prompt": PROMPT})
+        chat = server.json(CHAT, asked | {"messages": [{"role": "user", "content": "hi"}]})
+    assert last["choices"][0]["routed_experts"] == plain["routed_experts"]
+    for prompt, choice in ((PROMPT, plain), (chat["prompt_token_ids"], chat["choices"][0])):
+        experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+        expected = chosen(model, prompt + choice["token_ids"][:-1])
+        np.testing.assert_array_equal(np.sort(experts), expected[3:, 1:])
+
+
+def test_what_has_no_experts_is_refused(tmp_path):
+    folder = save(random_model("llama"), tmp_path)
+    with pytest.raises(StartError, match="a model without routed experts"):
+        LLM(folder, **ROUTED)
+    with pytest.raises(RequestError, match="needs --enable-return-routed-experts"):
+        generate(LLM(folder, **SMALL), [PROMPT], routed_experts_prompt_start=1)
