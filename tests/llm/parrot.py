@@ -73,6 +73,7 @@ def plan_with(parrot):
         generation_config=parrot.generation_config,
         eos_token_ids=frozenset({EOS, END_OF_TURN}),
         vocab_size=VOCAB_SIZE,
+        routing=None,
         limits=StepLimits(max_tokens=64, max_sequences=16, max_outputs=32, max_context=CONTEXT),
         cache=CacheLayout(256, (FULL,)),
         load=parrot.load,

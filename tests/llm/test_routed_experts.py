@@ -53,7 +53,7 @@ def generate(llm, prompts, **options):
         ("qwen3_moe", {}),
         ("deepseek_v3", {}),  # whose first layer is dense
         pytest.param("deepseek_v3", {"backend": "torch"}, marks=slow),
-        pytest.param("qwen3_next", {}, marks=slow),
+        pytest.param("nemotron_h", {}, marks=slow),
         pytest.param(
             "qwen3_moe",
             {"tensor_parallel_size": 2, "enable_expert_parallel": True, "engine_process": True},
@@ -68,15 +68,17 @@ def test_experts_are_those_of_transformers(tmp_path, family, options):
     check(model, generate(llm, [PROMPT], prompt_logprobs=1, routed_experts_prompt_start=5), 5)
     [late] = generate(llm, [PROMPT], n=2, routed_experts_prompt_start=20)
     check(model, [late], 20)
-    assert late.num_cached_tokens == 16 or family == "qwen3_next"  # which needs a snapshot there
+    assert late.num_cached_tokens == 16 or family == "nemotron_h"  # which needs a snapshot there
     with pytest.raises(RequestError, match="less than the prompt's length"):
         generate(llm, [PROMPT], routed_experts_prompt_start=40)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
-def test_experts_are_kept_through_preemption_and_drafts(tmp_path, backend):
+@pytest.mark.parametrize(
+    ("backend", "cache_bytes"), [("cpu", 120_000), pytest.param("torch", 60_000, marks=slow)]
+)
+def test_experts_are_kept_through_preemption_and_drafts(tmp_path, backend, cache_bytes):
     model = random_model("qwen3_moe")
-    options = {"speculative_config": NGRAM, "num_gpu_blocks_override": 9, "backend": backend}
+    options = {"speculative_config": NGRAM, "kv_cache_memory_bytes": cache_bytes, "backend": backend}
     llm = LLM(save(model, tmp_path), **ROUTED, **options)
     prompts = [random_tokens(20, seed) for seed in range(3)]
     check(model, generate(llm, prompts, max_tokens=60, allowed_token_ids=[7, 8]))
@@ -99,7 +101,7 @@ def test_a_choice_ends_with_its_experts_over_http(tmp_path):
     asked = {"max_tokens": 5, "seed": 1, "return_token_ids": True, "routed_experts_prompt_start": 3}
     with launch(STOKER, save(model, tmp_path), "--max-model-len", "128", *flags) as server:
         server.wait_until_ready()
-        [plain] = server.json(COMPLETIONS, asked | {"prompt": PROMPT})["choices"]
+        _, plain = server.json(COMPLETIONS, asked | {"prompt": [PROMPT[:9], PROMPT]})["choices"]
         *_, last = server.stream(COMPLETIONS, asked | {"prompt": PROMPT})
         chat = server.json(CHAT, asked | {"messages": [{"role": "user", "content": "hi"}]})
     assert last["choices"][0]["routed_experts"] == plain["routed_experts"]

@@ -6,16 +6,17 @@ from dataclasses import replace
 from functools import reduce
 
 from stoker.contracts.batch import ROUTED_EXPERTS
-from stoker.graph.ops import Chosen, Concat, Graph, Linear, Node, Route, Select, ancestry
+from stoker.graph.ops import Chosen, Concat, Graph, Linear, Node, Route, Select, Weight, ancestry
+
+
+def layer_of(weight: Weight) -> int:
+    """The first number in its name, or -1 for one outside the layers."""
+    return int(next(filter(str.isdigit, weight.name.split(".")), -1))
 
 
 def expert_routes(graph: Graph) -> dict[int, Route]:
-    """The route of each layer that has experts, by the number in their weights' names."""
-    routes = {}
-    for node in graph.of_type(Linear):
-        if node.route:
-            layer = next(filter(str.isdigit, node.weight.name.split(".")))
-            routes[int(layer)] = node.route
+    """The route of each layer that has experts."""
+    routes = {layer_of(x.weight): x.route for x in graph.of_type(Linear) if x.route}
     return dict(sorted(routes.items()))
 
 

@@ -60,7 +60,7 @@ class InputProcessor:
         self._args = args
         self._tokenizer = tokenizer
         self._vocab_size = plan.vocab_size
-        self._routing = plan.checked.routing
+        self._routing = plan.routing
         self._context = plan.limits.max_context
         self._max_tokens_cap = defaults.max_tokens_cap
         self._eos_token_ids = frozenset(

@@ -23,6 +23,7 @@ from stoker.weights.binding import Binding
 if TYPE_CHECKING:
     from stoker.loader.lora.slots import LoraSlots
     from stoker.loader.pooling.task import Task
+    from stoker.loader.routing import RoutingLayout
     from stoker.multimodal.vision import Vision
 
 # Checkpoints that were trained to decide in a way of their own may pass for their base model.
@@ -102,6 +103,10 @@ class Plan(Record, ABC):
     @property
     def vision(self) -> Vision | None:
         return self.checked.vision
+
+    @property
+    def routing(self) -> RoutingLayout | None:
+        return self.checked.routing
 
     @property
     def generation_config(self) -> dict[str, Any]:

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
-from stoker.graph.routing import expert_routes
+from stoker.graph.routing import expert_routes, layer_of
 from stoker.loader.model import CheckedModel
-from stoker.models import text_config
 
 
 class RoutingLayout(NamedTuple):
@@ -43,9 +42,9 @@ def routing_layout(args: EngineArgs, model: CheckedModel) -> RoutingLayout:
         raise StartError(
             f"--enable-return-routed-experts does not work with {obstacle}: leave one out."
         )
-    last = max(routes)
-    k, num_experts = routes[last].k, routes[last].width
+    route, *_ = routes.values()
+    k, num_experts = route.k, route.width
     if args.aux_output.compact_layers:
         return RoutingLayout(list(range(len(routes))), len(routes), k, num_experts)
-    num_layers = text_config(model.config).count("num_hidden_layers", last + 1)
-    return RoutingLayout(list(routes), max(num_layers, last + 1), k, num_experts)
+    num_layers = 1 + max(map(layer_of, model.graph.weights))
+    return RoutingLayout(list(routes), num_layers, k, num_experts)

@@ -54,7 +54,7 @@ class Writer(ABC):
         self._state: RequestState | None = None  # for its times
         self._content_time: float | None = None
         self._has_prompts = body.echo or body.return_token_ids or body.prompt_logprobs is not None
-        self._has_prompts |= context.args.aux_output.enable_return_routed_experts
+        self._has_prompts |= context.model.info.args.aux_output.enable_return_routed_experts
 
     @property
     def _envelope(self) -> Json:
@@ -91,7 +91,8 @@ class Writer(ABC):
         """For a choice's end: its experts as a `.npy` file, in base64."""
         if not (delta.finish_reason and delta.state.prepared.routing):
             return {}
-        if (experts := delta.state.routed_experts(delta.index)) is None:
+        sample = delta.index % delta.state.prepared.params.n
+        if (experts := delta.state.routed_experts(sample)) is None:
             return {"routed_experts": None}
         import numpy as np
 
