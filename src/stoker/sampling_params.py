@@ -129,7 +129,7 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     skip_reading_prefix_cache: bool | None = None
-    routed_experts_prompt_start: int | None = 0  # so many tokens' experts are left out
+    routed_experts_prompt_start: int | None = None  # so many tokens' experts are left out
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     stream_interval: int | None = None  # has no effect: news is passed on as soon as it is read
     structured_outputs: StructuredOutputsParams | None = None
@@ -242,8 +242,8 @@ class SamplingParams:
                 expected = f"at most {MAX_NAMED_TOKENS} ids"
                 raise invalid("logprob_token_ids", expected, len(named))
             self.logprob_token_ids, self.logprobs = named, len(named) or self.logprobs
-        start = self.routed_experts_prompt_start or 0
-        self.routed_experts_prompt_start = checked_integer("routed_experts_prompt_start", start, 0)
+        if getattr(self, name := "routed_experts_prompt_start"):
+            setattr(self, name, checked_integer(name, getattr(self, name), 0))
         if self.stream_interval is not None:
             checked_integer("stream_interval", self.stream_interval, 1)
         if self.truncate_prompt_tokens == 0:

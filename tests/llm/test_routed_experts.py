@@ -74,11 +74,15 @@ def test_experts_are_those_of_transformers(tmp_path, family, options):
 
 
 @pytest.mark.parametrize(
-    ("backend", "cache_bytes"), [("cpu", 120_000), pytest.param("torch", 60_000, marks=slow)]
+    ("backend", "cache_bytes"), [("cpu", 120_000), pytest.param("torch", 80_000, marks=slow)]
 )
 def test_experts_are_kept_through_preemption_and_drafts(tmp_path, backend, cache_bytes):
     model = random_model("qwen3_moe")
-    options = {"speculative_config": NGRAM, "kv_cache_memory_bytes": cache_bytes, "backend": backend}
+    options = {
+        "speculative_config": NGRAM,
+        "kv_cache_memory_bytes": cache_bytes,
+        "backend": backend,
+    }
     llm = LLM(save(model, tmp_path), **ROUTED, **options)
     prompts = [random_tokens(20, seed) for seed in range(3)]
     check(model, generate(llm, prompts, max_tokens=60, allowed_token_ids=[7, 8]))

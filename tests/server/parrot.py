@@ -57,6 +57,7 @@ class Parrot:
     vocab_size: int = VOCAB_SIZE
     vision: None = None
     lora: None = None
+    routing: None = None
 
     def __post_init__(self):
         self.generation_config, self.task, self.is_gguf = {}, None, False

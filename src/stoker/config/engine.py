@@ -11,7 +11,8 @@ from stoker.config.compat import ENGINE_FLAGS
 from stoker.config.flags import Flag
 from stoker.config.foreign import foreign_flags
 from stoker.config.nested import (
-AuxOutputConfig,     PoolerConfig,
+    AuxOutputConfig,
+    PoolerConfig,
     SpeculativeConfig,
     StructuredOutputsConfig,
     WatermarkConfig,

@@ -129,7 +129,9 @@ class _Host:
         self._send("log", *notice)
 
     def _report(self, report: Report) -> None:
-        updates = [_whole(x) if x.finish_reason or x.routes else _unfinished(x) for x in report.updates]
+        updates = [
+            _whole(x) if x.finish_reason or x.routes else _unfinished(x) for x in report.updates
+        ]
         self._send("report", updates, report.stats)
 
     def _reply(self, number: int, done: Future[Any]) -> None:

@@ -10,7 +10,15 @@ from math import isnan
 from operator import attrgetter
 from typing import Any
 
-from stoker.contracts.batch import NO_TOKEN, POOLED, ROUTED_EXPERTS, MultimodalItem, Sample, Span, TokenLogprobs
+from stoker.contracts.batch import (
+    NO_TOKEN,
+    POOLED,
+    ROUTED_EXPERTS,
+    MultimodalItem,
+    Sample,
+    Span,
+    TokenLogprobs,
+)
 from stoker.contracts.cache import NO_SLOT
 from stoker.engine.messages import FinishReason, Request, Update, request_error
 from stoker.errors import EngineError, RequestError
@@ -230,7 +238,10 @@ class SequenceState:
         token_id, num_tokens, request = sample[0], self.num_tokens, self.request
         if token_id == NO_TOKEN or token_id in request.stop_token_ids or self.constraint:
             return None
-        if not self.num_prompt_tokens < num_tokens < self.max_length - 1 or self._routes is not None:
+        if (
+            not self.num_prompt_tokens < num_tokens < self.max_length - 1
+            or self._routes is not None
+        ):
             return None
         if len(tokens := self.tokens) == num_tokens + 1:
             tokens[num_tokens] = token_id

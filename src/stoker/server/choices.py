@@ -128,7 +128,9 @@ def are_bulky(deltas: list[Delta], with_prompts: bool) -> bool:
 
 def _token_bytes(delta: Delta) -> int:
     num_best = delta.state.prepared.requests[0].sampling.logprobs
-    return len(delta.token_ids) * footprint.of_token(num_best)
+    return len(delta.token_ids) * (
+        footprint.of_token(num_best) + footprint.of_route(delta.state.prepared)
+    )
 
 
 def _extend(whole: Delta, delta: Delta) -> None:

@@ -53,6 +53,11 @@ def of_token(num_best: int | None) -> int:
     return NUMBER if num_best is None else NUMBER + _SCORE * (2 + num_best)
 
 
+def of_route(prepared: PreparedRequest) -> int:
+    """Of one token's experts: up to two bytes each, in an array, in its file and in base64."""
+    return 8 * prepared.routing.num_layers * prepared.routing.k if prepared.routing else 0
+
+
 def of_steering(params: SamplingParams) -> int:
     """Of the lists of tokens and words that each sequence has. A bad word has two spellings."""
     ids = len(params.allowed_token_ids or ()) + len(params.stop_token_ids or ())
@@ -62,7 +67,7 @@ def of_steering(params: SamplingParams) -> int:
 
 def of_prompt(prepared: PreparedRequest) -> int:
     """Of a prompt in each sequence, as a reply may repeat it in each choice."""
-    per_token = of_token(prepared.requests[0].sampling.prompt_logprobs)
+    per_token = of_token(prepared.requests[0].sampling.prompt_logprobs) + of_route(prepared)
     return len(prepared.prompt_token_ids) * per_token + len(prepared.prompt or "")
 
 

@@ -319,7 +319,9 @@ class Pooler:
             )
         return given._replace(token_ids=tokens[:end])
 
-    def _prepare(self, given: Input, name: str, params: PoolingParams, priority: int) -> PreparedRequest:
+    def _prepare(
+        self, given: Input, name: str, params: PoolingParams, priority: int
+    ) -> PreparedRequest:
         ids = given.token_ids
         if self.task.unplaced_token_id in ids:
             raise RequestError(
