@@ -118,6 +118,7 @@ python:
   ClassificationRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished
     weight_version late_chunking
   CompletionOutput: index text token_ids cumulative_logprob logprobs finish_reason stop_reason
+    routed_experts
   CompletionOutput.finished: ()
   EmbeddingOutput: embedding hidden_size
   EmbeddingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
@@ -183,9 +184,10 @@ python:
   Logprob: logprob rank decoded_token
   PoolingOutput: data
   PoolingParams: dimensions use_activation normalize truncate_prompt_tokens truncation_side
-    prompt_name task extra_kwargs late_chunking_params
+    prompt_name task extra_kwargs late_chunking_params skip_reading_prefix_cache
   PoolingParams.__init__: (*, dimensions=None, use_activation=None, normalize=None, truncate_prompt_tokens=None,
-    truncation_side=None, prompt_name=None, task=None, extra_kwargs=None, late_chunking_params=None)
+    truncation_side=None, prompt_name=None, task=None, extra_kwargs=None, late_chunking_params=None,
+    skip_reading_prefix_cache=None)
   PoolingParams.clone: ()
   PoolingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
     late_chunking
@@ -198,18 +200,18 @@ python:
     seed watermarking max_tokens min_tokens thinking_token_budget stop stop_token_ids ignore_eos
     include_stop_str_in_output logprobs logprob_token_ids prompt_logprobs logit_bias allowed_token_ids
     bad_words detokenize skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens
-    output_kind stream_interval structured_outputs guided_decoding logits_processors repetition_detection
-    extra_args flat_logprobs skip_clone skip_reading_prefix_cache prompt_logprob_token_ids prompt_logprob_start
-    routed_experts_prompt_start trace_decode_token_ids
+    skip_reading_prefix_cache routed_experts_prompt_start output_kind stream_interval structured_outputs
+    guided_decoding logits_processors repetition_detection extra_args flat_logprobs skip_clone
+    prompt_logprob_token_ids prompt_logprob_start trace_decode_token_ids
   SamplingParams.__init__: (*, n=1, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, presence_penalty=0.0,
     frequency_penalty=0.0, repetition_penalty=1.0, seed=None, watermarking=None, max_tokens=16,
     min_tokens=0, thinking_token_budget=None, stop=None, stop_token_ids=None, ignore_eos=False,
     include_stop_str_in_output=False, logprobs=None, logprob_token_ids=None, prompt_logprobs=None,
     logit_bias=None, allowed_token_ids=None, bad_words=None, detokenize=True, skip_special_tokens=True,
-    spaces_between_special_tokens=True, truncate_prompt_tokens=None, output_kind=RequestOutputKind.CUMULATIVE,
-    stream_interval=None, structured_outputs=None, guided_decoding=None, logits_processors=None,
-    repetition_detection=None, extra_args=None, flat_logprobs=None, skip_clone=None, skip_reading_prefix_cache=None,
-    prompt_logprob_token_ids=None, prompt_logprob_start=None, routed_experts_prompt_start=None,
+    spaces_between_special_tokens=True, truncate_prompt_tokens=None, skip_reading_prefix_cache=None,
+    routed_experts_prompt_start=None, output_kind=RequestOutputKind.CUMULATIVE, stream_interval=None,
+    structured_outputs=None, guided_decoding=None, logits_processors=None, repetition_detection=None,
+    extra_args=None, flat_logprobs=None, skip_clone=None, prompt_logprob_token_ids=None, prompt_logprob_start=None,
     trace_decode_token_ids=None)
   SamplingParams.clone: ()
   ScoringOutput: score
@@ -405,6 +407,8 @@ flags:
   EngineArgs --target-token-gap: X
   EngineArgs --scheduling-policy: fcfs priority default=fcfs
   EngineArgs --enable-prompt-embeds: switch default=False
+  EngineArgs --enable-return-routed-experts: switch default=False
+  EngineArgs --aux-output-config: JSON
   EngineArgs --max-logprobs: N
   EngineArgs --logprobs-mode: raw_logprobs processed_logprobs raw_logits processed_logits default=raw_logprobs
   EngineArgs --generation-config: PATH default=auto
@@ -1036,13 +1040,11 @@ flags:
   EngineArgs --enable-strict-thinking: 'false'
   EngineArgs --enable-watermark: 'false'
   EngineArgs --watermark-algorithm: VALUE
-  EngineArgs --enable-return-routed-experts: 'false'
   EngineArgs --enable-return-indexer-topk: 'false'
   EngineArgs --enable-return-hidden-states: 'false'
   EngineArgs --return-hidden-states-mode: 'false'
   EngineArgs --enable-return-aux-hidden-states: 'false'
   EngineArgs --return-aux-hidden-state-layer-ids: 'false'
-  EngineArgs --aux-output-config: 'false'
   EngineArgs --return-sampling-mask: 'false'
   EngineArgs --enable-prefill-weight-versions: 'false'
   EngineArgs --sampling-mask-max-tokens: VALUE
@@ -1514,10 +1516,11 @@ routes:
     lora_path max_thinking_tokens max_tokens messages min_p min_tokens mm_processor_kwargs model
     n parallel_tool_calls presence_penalty priority prompt prompt_logprobs reasoning reasoning_budget_tokens
     reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_token_strs
-    return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids
-    stream stream_interval stream_options structural_tag structured_outputs temperature thinking
-    thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_p
-    truncate_prompt_tokens truncation_side use_beam_search user verbosity watermarking
+    return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens
+    spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
+    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    thinking_token_budget tool_choice tools top_k top_p truncate_prompt_tokens truncation_side
+    use_beam_search user verbosity watermarking
   GET /tokenizer_info: ''
   POST /unload_lora_adapter: ''
   POST /update_weights: ''
@@ -1534,10 +1537,11 @@ routes:
     messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
     request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
-    stream_options structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
-    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
-    truncation_side use_beam_search user verbosity watermarking
+    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
+    stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
+    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
+    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
+    verbosity watermarking
   POST /v1/chat/completions/batch: add_generation_prompt add_special_tokens allowed_token_ids
     bad_words best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
@@ -1547,20 +1551,21 @@ routes:
     messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
     request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
-    stream_options structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
-    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
-    truncation_side use_beam_search user verbosity watermarking
+    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
+    stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
+    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
+    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
+    verbosity watermarking
   POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params
     detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
     guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema
     length_penalty logit_bias logprob_token_ids logprobs lora_path max_thinking_tokens max_tokens
     min_p min_tokens model n presence_penalty priority prompt prompt_logprobs reasoning_budget_tokens
     regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
-    stream_options structural_tag structured_outputs suffix temperature thinking_budget thinking_budget_tokens
-    thinking_token_budget top_k top_p truncate_prompt_tokens truncation_side use_beam_search
-    user watermarking
+    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
+    stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
+    suffix temperature thinking_budget thinking_budget_tokens thinking_token_budget top_k top_p
+    truncate_prompt_tokens truncation_side use_beam_search user watermarking
   POST /v1/decisions: cache_salt input model priority questions request_id
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
@@ -1576,10 +1581,11 @@ routes:
     mcp_servers messages min_p min_tokens mm_processor_kwargs model n output_config output_format
     presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
     regex repetition_penalty request_id response_format resumption return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_sequences stop_token_ids
-    stream stream_interval stream_options structural_tag structured_outputs system temperature
-    thinking thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice
-    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user watermarking
+    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
+    stop stop_sequences stop_token_ids stream stream_interval stream_options structural_tag
+    structured_outputs system temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget
+    thread tool_choice tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search
+    user watermarking
   POST /v1/messages/count_tokens: add_generation_prompt allowed_token_ids bad_words best_of
     cache_salt chat_template chat_template_kwargs context_management continue_final_message
     custom_params detokenize documents ebnf echo enable_thinking extra_key frequency_penalty
@@ -1588,11 +1594,11 @@ routes:
     lora_path max_thinking_tokens max_tokens mcp_servers messages min_p min_tokens mm_processor_kwargs
     model n output_config output_format presence_penalty priority prompt_logprobs reasoning
     reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
-    resumption return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
-    system temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget
-    thread tool_choice tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search
-    user watermarking
+    resumption return_token_ids return_tokens_as_token_ids routed_experts_prompt_start seed
+    skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
+    stream stream_interval stream_options structural_tag structured_outputs system temperature
+    thinking thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice
+    tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user watermarking
   GET /v1/models: ''
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
@@ -1607,11 +1613,11 @@ routes:
     max_thinking_tokens max_tokens metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
     presence_penalty previous_response_id priority prompt_cache_options prompt_logprobs reasoning
     reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
-    return_token_ids return_tokens_as_token_ids seed skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids store stream stream_interval stream_options structural_tag structured_outputs
-    temperature text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
-    tools top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side use_beam_search
-    user watermarking
+    return_token_ids return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache
+    skip_special_tokens spaces_between_special_tokens stop stop_token_ids store stream stream_interval
+    stream_options structural_tag structured_outputs temperature text thinking thinking_budget
+    thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_logprobs top_p
+    truncate_prompt_tokens truncation truncation_side use_beam_search user watermarking
   POST /v1/responses/input_tokens: add_generation_prompt allowed_token_ids background bad_words
     best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty
@@ -1621,10 +1627,11 @@ routes:
     metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     previous_response_id priority prompt_cache_options prompt_logprobs reasoning reasoning_budget_tokens
     reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
-    seed skip_special_tokens spaces_between_special_tokens stop stop_token_ids store stream
-    stream_interval stream_options structural_tag structured_outputs temperature text thinking
-    thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_logprobs
-    top_p truncate_prompt_tokens truncation truncation_side use_beam_search user watermarking
+    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
+    stop stop_token_ids store stream stream_interval stream_options structural_tag structured_outputs
+    temperature text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
+    tools top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side use_beam_search
+    user watermarking
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
   POST /v1/responses/{id}/cancel: ''

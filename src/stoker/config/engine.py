@@ -443,7 +443,9 @@ class EngineArgs(Settings):
         marks = self.watermark_config
         vars(self).update(
             watermarking=WatermarkConfig.within("--watermark-config", marks) if marks else None,
-            aux_output=AuxOutputConfig.within("--aux-output-config", self.aux_output_config | routed),
+            aux_output=AuxOutputConfig.within(
+                "--aux-output-config", self.aux_output_config | routed
+            ),
             pooler=PoolerConfig.within("--pooler-config", self.pooler_config),
             speculation=read_speculation(self.speculative_config, self.strict),
             structured_outputs=StructuredOutputsConfig.within(
