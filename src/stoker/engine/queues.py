@@ -152,8 +152,10 @@ class Queues:
 
         def shortfall() -> int:
             spare = cache.num_groups * len(running)
-            lacking = cache.needed_to_start(sequence) + spare - cache.pages.num_free
-            return shortfall() if lacking > 0 and cache.drop_idle_trunks() else lacking
+            while True:
+                lacking = cache.needed_to_start(sequence) + spare - cache.pages.num_free
+                if lacking <= 0 or not cache.drop_idle_trunks():
+                    return lacking
 
         lacking = shortfall()
         # No work is thrown away if even all of it would not be enough.
