@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from starlette.datastructures import Headers
 
@@ -68,7 +68,7 @@ def order_taker(folder):
     media = SimpleNamespace(take=lambda given: take_media(given, "({})".format))
     with patch("stoker.llm.model._media_prompts", lambda *_: media):
         service = application(actor.write_family(folder, family), actor.plan).state.service
-    nobody = dict.fromkeys(("adapter", "slot", "tenant", "seed"))
+    nobody = dict.fromkeys(("adapter", "tenant", "seed")) | {"slot": Mock(num_bytes=0)}
     context = RequestContext(service=service, served=service.served, headers=Headers(), **nobody)
 
     def take(path, body):
