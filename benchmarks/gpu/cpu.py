@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.gpu.rig import flags
 from benchmarks.serving import NO_DRAFTS
-from stoker.backends.cpu.library import LIBRARY, supported_instruction_sets
+from stoker.backends.cpu.library import supported_instruction_sets
 from stoker.machine import usable_cores
 from tests.gpu.published import toy
 
@@ -24,9 +24,9 @@ MODELS = {
 
 
 def build(rig):
-    """Unless the library is newer than its sources."""
-    newest = max(path.stat().st_mtime for path in (LIBRARY.parent / "kernels").iterdir())
-    if not LIBRARY.exists() or LIBRARY.stat().st_mtime < newest:
+    """Unless the library opens. A child tries that, since a stale one would stay loaded."""
+    opening = "import stoker.backends.cpu.library as x; x.supported_instruction_sets()"
+    if subprocess.run([sys.executable, "-c", opening], capture_output=True).returncode:
         subprocess.run([sys.executable, "hatch_build.py"], check=True)
     rig.note("CPU", instructions=supported_instruction_sets()[0], cores=usable_cores())
 
