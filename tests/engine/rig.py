@@ -158,8 +158,8 @@ class Rig:
 
     def step(self):
         """Take a turn as the engine does, and return what it submitted: {id: (start, end)}."""
-        if self.scheduler.is_encoding:
-            self.runner.encode(*self.scheduler.take_encoding()[1:])
+        if self.scheduler.chunker.turn:
+            self.runner.encode(*self.scheduler.chunker.take_turn()[1:])
         batch = self.scheduler.schedule()
         self._audit()
         owners = {id(state.tokens): key for key, state in self.scheduler._queues.live.items()}
@@ -167,7 +167,7 @@ class Rig:
         if batch:
             (self.runner.begin if in_halves else self.runner.submit)(batch)
             self.num_products += sum(sum(range(span.start, span.end)) for span in batch)
-        is_waiting = self.scheduler.is_encoding and not self.scheduler.num_in_flight
+        is_waiting = self.scheduler.chunker.turn and not self.scheduler.num_in_flight
         if not (is_waiting or (batch and self.scheduler.has_room)):
             self.scheduler.complete(self.runner.collect())
         if in_halves:

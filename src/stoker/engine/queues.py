@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from stoker.contracts.runner import StepLimits
 from stoker.engine.cache.coordinator import CacheCoordinator
-from stoker.engine.messages import EngineStats
+from stoker.engine.messages import EngineStats, Request, Update, request_error
 from stoker.engine.sequence import PriorityKey, SequenceState
 from stoker.engine.spec_decode.speculator import Drafter
 
@@ -60,9 +60,18 @@ class Queues:
         # in proportion to its prompt, so that waits until something has changed in its favour.
         self._refused: tuple[SequenceState, int] | None = None
 
-    def add(self, sequence: SequenceState) -> None:
-        self.live[sequence.request.id] = sequence
+    def add(self, request: Request, key: PriorityKey) -> Update | None:
+        """Let a request wait its turn. One that ends at once has its last update instead."""
+        try:
+            sequence = SequenceState(request, key, self._cache.num_groups)
+        except BaseException as fault:
+            error = request_error("its start", fault)
+            return Update(request.id, [], finish_reason="error", error=error)
+        if update := sequence.accept(()):  # there is nothing to score and nothing to sample
+            return update
+        self.live[request.id] = sequence
         self.waiting.add(sequence)
+        return None
 
     def start(self, sequence: SequenceState, index: int, rows_left: int) -> bool:
         """Make the first waiting sequence `running[index]`, if room can be found for it."""

@@ -4,16 +4,13 @@ A sequence has tokens known and tokens computed, and a step spends one budget on
 It goes through the sequences once, from the most urgent (by priority, then arrival) to the least:
 
 - Every running sequence is sure of one token, so a long prompt never holds up a decode. The rest
-  of the budget goes to whoever comes first. While some are decoding, prompts also share a budget of
-  time, which `pacing.py` sets, so that those get their tokens at a steady pace.
+  of the budget goes to whoever comes first, in chunks that `chunks.py` cuts.
 - A sequence that lacks pages or a place preempts those after it, last first, and pauses if there
   are none. So the most urgent one always advances, and no span makes way for another.
 - Once a sequence is left with a gap, no later one starts. So a prefix that several share is
   computed by the first of them, and the others find it in the cache. A recurrent state is there
   only in the next step, so whoever needs it waits for that, and lets later ones go by.
-- A bidirectional range is never cut, and an encoder's work is paid from the same budget. A sequence
-  waits before an item that costs more, and its share goes to the encoder, in a turn after the step.
-- Drafts get only the rows, the pages and the slots that are left over.
+- Drafts get only what is left over (`drafts.py`).
 
 Several steps may be in flight. A runner takes them in order, so what has been submitted counts as
 computed. A sequence that awaits its next token sits out, unless scheduling is async: then its span
@@ -26,47 +23,26 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import count, groupby, islice
-from math import inf
+from dataclasses import replace
+from itertools import count, groupby, islice, starmap
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from stoker.contracts.batch import Batch, MultimodalItem, Sample, Span
-from stoker.contracts.cache import FULL, PAGE_TOKENS, SLOTS_TO_RUN, CacheLayout
+from stoker.contracts.batch import Batch, Sample
+from stoker.contracts.cache import FULL, PAGE_TOKENS, CacheLayout
 from stoker.contracts.runner import StepLimits
-from stoker.engine.beams import BeamSearch
 from stoker.engine.cache.coordinator import CacheCoordinator
-from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update, request_error
+from stoker.engine.chunks import Budget, Chunker
+from stoker.engine.drafts import Drafts
+from stoker.engine.messages import EngineStats, FinishReason, Report, Request, Update
 from stoker.engine.pacing import Pacer
 from stoker.engine.queues import Queues
-from stoker.engine.sequence import PriorityKey, SequenceState
+from stoker.engine.searches import Searches
+from stoker.engine.sequence import ScheduledBatch, SequenceState
 from stoker.engine.spec_decode.speculator import Speculator
 
 if TYPE_CHECKING:
     from stoker.engine.cache.disk import BlockStore
-
-ScheduledBatch = list[tuple[SequenceState, Span]]
-
-# The pacer learns nothing from a tower, and knows nothing of moving its pixels and its rows.
-_MEDIA_MARGIN = 2
-
-
-@dataclass(slots=True)
-class _Budget:
-    """What is left of a step."""
-
-    tokens: int
-    outputs: int
-    seconds: float | None = None  # for prompts; reckoned when the first one asks
-
-
-class EncoderTurn(NamedTuple):
-    """Some of the work on an item that a sequence is waiting for."""
-
-    sequence: SequenceState
-    item: MultimodalItem
-    tokens: int
 
 
 class Scheduler:
@@ -92,7 +68,7 @@ class Scheduler:
         self.disk = self._cache.disk
         self._limits = limits
         self._by_priority = by_priority
-        self._speculator, self._pacer = speculator, pacer
+        self._pacer = pacer
         self._arrivals = count()
         self._totals = EngineStats()
         drafter = speculator.drafter if speculator else None
@@ -103,9 +79,11 @@ class Scheduler:
         self._in_flight: deque[ScheduledBatch] = deque()
         self._step: ScheduledBatch = []  # the newest, until its tokens count as computed
         self._updates: list[Update] = []
-        self._turn: EncoderTurn | None = None
-        # By request id. Each round of a search keeps the place in the queue that it first had.
-        self._searches: dict[int, tuple[BeamSearch, PriorityKey]] = {}
+        self.chunker = Chunker(pacer, self._queues.running)
+        self._searches = Searches(self._queues, self._cache)
+        self._drafts = speculator and Drafts(
+            speculator, self._cache, limits, self._totals, self._queues, self._in_flight
+        )
 
     @property
     def has_work(self) -> bool:
@@ -126,26 +104,16 @@ class Scheduler:
         return bool(self._unsettled)
 
     @property
-    def is_encoding(self) -> bool:
-        """Whether the encoder has a turn before the next step. The last may then be empty."""
-        return self._turn is not None
-
-    @property
     def has_updates(self) -> bool:
         return bool(self._updates)
 
     def add(self, requests: Iterable[Request]) -> None:
         for (_, beams), group in groupby(requests, attrgetter("parent_id", "beams")):
-            samples = list(group)
-            search = beams and BeamSearch(samples, beams)
-            for request in samples:
-                key = (request.priority if self._by_priority else 0, next(self._arrivals))
-                if search:
-                    self._searches[request.id] = search, key
-                else:
-                    self._queue(request, key)
-            if search:
-                self._queue_round(search)
+            keyed = [(x, (x.priority * self._by_priority, next(self._arrivals))) for x in group]
+            if beams:
+                self._updates += self._searches.add(keyed, beams)
+            else:
+                self._updates += filter(None, starmap(self._queues.add, keyed))
 
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
@@ -156,13 +124,6 @@ class Scheduler:
     def fail(self, sequence: SequenceState, error: str) -> None:
         self._updates.append(sequence.cut_short("error", error))
         self._queues.retire(sequence)
-
-    def take_encoding(self) -> EncoderTurn:
-        """The encoder's turn. It is shortened for streams that have begun in the last step."""
-        assert self._turn is not None
-        turn, self._turn = self._turn, None
-        in_time = self._rows_in_time(_Budget(0, 0), self._row_seconds(turn.sequence))
-        return turn._replace(tokens=max(1, int(min(turn.tokens, in_time))))
 
     def abort_all(self) -> None:
         self.abort(list(self._queues.live))
@@ -179,7 +140,7 @@ class Scheduler:
     def schedule(self) -> Batch:
         """The next step. It is empty only if all work waits, for a step in flight or the disk."""
         is_behind = self._limits.async_scheduling and bool(self._in_flight)
-        if is_behind and self._drafts_hold_needed_slots():
+        if is_behind and self._drafts and self._drafts.hold_needed_slots():
             return ()
         pending = self._samples_in_flight() if is_behind else {}
         self._count_as_computed()
@@ -188,9 +149,9 @@ class Scheduler:
         self._cache.allocate_snapshots()
         batch = [span for _, span in self._step]
         if self._step:
-            if self._speculator:
-                self._add_drafts(self._speculator, rows_left)
             self._in_flight.append(self._step)
+            if self._drafts:
+                self._drafts.add(rows_left)
             if self._pacer:
                 self._pacer.step_began(batch)
         for sequence, span in self._step:
@@ -229,11 +190,8 @@ class Scheduler:
         step = self._in_flight.popleft()
         if self._pacer:
             self._pacer.step_done()
-        if self._speculator:
-            is_decode = all(span.start == span.first_output for _, span in step)
-            num_rows = sum(span.end - span.start for _, span in step)
-            num_decodes = len(step) if is_decode else 0
-            self._speculator.step_done(num_decodes, num_rows, queues=self._limits.async_scheduling)
+        if self._drafts:
+            self._drafts.step_done(step)
         wanted = sum([span.end - span.first_output for _, span in step])
         if len(samples) != wanted:
             raise RuntimeError(f"The runner gave {len(samples)} samples for {wanted} outputs.")
@@ -250,8 +208,8 @@ class Scheduler:
                 continue
             num_tokens += max(0, min(span.end, sequence.num_prompt_tokens) - span.start)
             update = sequence.accept(samples[first:taken])
-            if span.num_drafts:
-                self._settle_drafts(sequence, span)
+            if span.num_drafts and self._drafts:
+                self._drafts.commit(sequence, span)
             if update:
                 self._updates.append(update)
                 num_tokens += len(update.token_ids)
@@ -262,11 +220,11 @@ class Scheduler:
         self._totals.count_step(num_tokens)
         if self._unsettled:
             self._settle()
-        self._follow_searches()
+        self._searches.follow(self._updates)
 
     def report(self) -> Report:
         """The updates since the last report."""
-        self._follow_searches()
+        self._searches.follow(self._updates)
         updates, self._updates = self._updates, []
         pages = self._cache.pages
         stats = replace(
@@ -285,70 +243,19 @@ class Scheduler:
     def last_report(self, reason: FinishReason, error: str | None) -> Report:
         """End every request. This relies on no other state, as a step may have failed half way."""
         ends = [sequence.cut_short(reason, error) for sequence in self._queues.live.values()]
-        updates = [each for each in self._updates + ends if each.id not in self._searches]
-        updates += [Update(each, [], finish_reason=reason, error=error) for each in self._searches]
-        return Report(updates, self._totals)
-
-    def _queue(self, request: Request, key: PriorityKey, began: float | None = None) -> None:
-        try:
-            sequence = SequenceState(request, key, self._cache.num_groups)
-        except BaseException as fault:
-            error = request_error("its start", fault)
-            self._updates.append(Update(request.id, [], finish_reason="error", error=error))
-            return
-        sequence.scheduled_at = began
-        if update := sequence.accept(()):  # there is nothing to score and nothing to sample
-            self._updates.append(update)
-        else:
-            self._queues.add(sequence)
-
-    def _queue_round(self, search: BeamSearch) -> None:
-        """After the first, probes count as resumed, and so not as hits of the prefix cache."""
-        began = search.opening.scheduled_at if search.opening else None
-        for probe in search.probes():
-            self._queue(probe, self._searches[probe.id][1], began)
-            if not (sequence := self._queues.live.get(probe.id)):
-                continue
-            if search.opening:
-                sequence.page_digests = search.prompt_digests[: search.num_prompt_pages]
-                sequence.num_trunk_pages = len(sequence.page_digests)
-            else:
-                search.prompt_digests = sequence.page_digests
-
-    def _follow_searches(self) -> None:
-        """Give the probes' updates to their searches, which go on or end."""
-        if not (searches := self._searches):
-            return
-        probed = [each for each in self._updates if each.id in searches]
-        self._updates = [each for each in self._updates if each.id not in searches]
-        for update in probed:
-            search, _ = searches[update.id]
-            if (results := search.take(update)) == []:
-                self._queue_round(search)
-            for result in results or ():
-                del searches[result.id]
-                self._updates.append(result)
-            if results:
-                self._cache.drop_idle_trunks()
+        return Report(self._searches.cut_short(self._updates + ends, reason, error), self._totals)
 
     def _settle(self) -> None:
         """The other pending spans stay as they are, unless their sequences have ended."""
         unsettled, self._unsettled = self._unsettled, []
-        for sequence, drafts in self._speculator.collect().items() if self._speculator else ():
-            sequence.guesses = drafts
+        if self._drafts:
+            self._drafts.collect()
         for sequence, span in unsettled:
             if sequence.is_live:
                 sequence.settle(span)
         for sequence, span in self._step:
             if not sequence.is_live:
                 span.first_output = span.end
-
-    def _drafts_hold_needed_slots(self) -> bool:
-        """Whether to wait for the step in flight, as more have come than it left slots for."""
-        if not (self._speculator and self._cache.snapshots):
-            return False
-        held = sum(len(each.state_writes) for each, span in self._in_flight[-1] if span.num_drafts)
-        return held > self._slots_beyond(len(self._queues.live))
 
     def _count_as_computed(self) -> None:
         step, self._step = self._step, []
@@ -388,7 +295,7 @@ class Scheduler:
         running, waiting = self._queues.running, self._queues.waiting
         cache, limits = self._cache, self._limits
         index = self._go_on(pending)
-        budget = _Budget(limits.max_tokens - index, limits.max_outputs - index)
+        budget = Budget(limits.max_tokens - index, limits.max_outputs - index)
         decodes_left = -(-len(running) // limits.stages)  # so that every stage has work
         may_start = True
         while rows_left := budget.tokens if budget.tokens < budget.outputs else budget.outputs:
@@ -416,7 +323,7 @@ class Scheduler:
             else:
                 if sequence.num_computed < sequence.next_output:
                     cache.skip_cached(sequence)
-                end = self._end_of_chunk(sequence, budget, reserved=len(running) - index)
+                end = self.chunker.end_of_chunk(sequence, budget, reserved=len(running) - index)
                 may_start = may_start and end >= sequence.num_tokens
                 if end == sequence.num_computed:
                     continue
@@ -437,121 +344,3 @@ class Scheduler:
             budget.tokens -= end - span.start
             budget.outputs -= end - span.first_output
         return rows_left
-
-    def _end_of_chunk(self, sequence: SequenceState, budget: _Budget, reserved: int) -> int:
-        """Where a prompt's span ends.
-
-        `reserved` is a row for each later sequence, which only a bidirectional range may take.
-        """
-        start, first_output = sequence.num_computed, sequence.next_output + sequence.num_awaited
-        row_seconds = self._row_seconds(sequence)
-        share = max(1, int(min(budget.tokens - reserved, self._rows_in_time(budget, row_seconds))))
-        end = min(
-            sequence.num_tokens, start + share, first_output + max(1, budget.outputs - reserved)
-        )
-        encoding = 0
-        if sequence.request.is_bidirectional or sequence.request.media:
-            furthest = min(start + budget.tokens, first_output + budget.outputs)
-            for_encoder = 0 if self._turn else share  # it works on one item at a time
-            end, encoding = _fit_media(sequence, end, share=for_encoder, furthest=furthest)
-            awaited = sequence.media_within(start, start + 1) if end == start else ()
-            if for_encoder and awaited and awaited[0].cost:
-                self._turn, encoding = EncoderTurn(sequence, awaited[0], share), share
-            budget.tokens -= min(encoding, max(0, share - (end - start)))
-        if budget.seconds is not None:
-            budget.seconds -= (end - start + encoding) * row_seconds
-        return end
-
-    def _row_seconds(self, sequence: SequenceState) -> float:
-        """What the next row of a prompt counts for in a step's time. 0 if that is not known."""
-        start, media = sequence.num_computed, sequence.request.media
-        margin = _MEDIA_MARGIN if media and start < media[-1].end else 1
-        return margin * self._pacer.row_seconds(start) if self._pacer else 0.0
-
-    def _rows_in_time(self, budget: _Budget, row_seconds: float) -> float:
-        """How many rows of this cost the step still has time for."""
-        if not (self._pacer and row_seconds):
-            return inf
-        if budget.seconds is None:
-            decodes = [each.num_tokens for each in self._queues.running if each.is_decoding]
-            budget.seconds = self._pacer.seconds_for_prompts(decodes) if decodes else inf
-        return budget.seconds / row_seconds
-
-    def _add_drafts(self, speculator: Speculator, rows_left: int) -> None:
-        decodes = {each: span for each, span in self._step if each.is_decoding and each.may_draft}
-        num_rows = sum(span.end - span.start for _, span in self._step)
-        cache = self._cache
-
-        def make_room(sequence: SequenceState, count: int) -> int:
-            """Pages come before the drafts do, as a draft head writes to them."""
-            end = decodes[sequence].end
-            count = min(count, cache.room_after(sequence, end))
-            cache.allocate_pages(sequence, end + count)
-            return count
-
-        rows_left = min(rows_left, self._slots_for_drafts())
-        proposed = speculator.propose(list(decodes), num_rows, rows_left, make_room)
-        for sequence, drafts in proposed.items():
-            span = decodes[sequence]
-            (sequence.add_drafts if span.pending is None else sequence.guess)(span, drafts)
-            cache.allocate(sequence, span.end)
-
-    def _slots_for_drafts(self) -> int:
-        """Drafts in flight hold their slots while the next step needs its own."""
-        spare = self._cache.num_spare_slots
-        if self._cache.snapshots and self._limits.async_scheduling:
-            # Each may keep a second slot waiting: the one that its span reads.
-            return min(spare, self._slots_beyond(len(self._queues.live)) // 2)
-        if self._cache.snapshots and self._limits.stages > 1:
-            taken = sum(span.num_drafts for step in self._in_flight for _, span in step)
-            return min(spare, self._slots_beyond(self._queues.max_running) - taken)
-        return spare
-
-    def _slots_beyond(self, num_sequences: int) -> int:
-        """Those that so many sequences do not need to run."""
-        assert self._cache.snapshots is not None
-        running = min(num_sequences, self._queues.max_running)
-        return self._cache.snapshots.pool.num_pages - SLOTS_TO_RUN * running
-
-    def _settle_drafts(self, sequence: SequenceState, span: Span) -> None:
-        # The last token is a sample, which has not been computed; those before it were drafts.
-        num_accepted = max(0, len(sequence.tokens) - span.start - 2)
-        if sequence.num_computed:  # or it has been preempted meanwhile
-            end = span.start + 1 + num_accepted
-            self._cache.publish(sequence, end)
-            # The slots that the next step writes are kept, and move back with it.
-            writes, ahead = sequence.state_writes, []
-            if sequence.reach and writes:
-                sequence.state_writes = writes[: span.end - span.start]
-                ahead = [
-                    (at - span.end + end, slot) for at, slot in writes[span.end - span.start :]
-                ]
-            self._cache.commit(sequence, end)
-            sequence.state_writes += ahead
-        self._totals.num_drafts += 1
-        self._totals.num_draft_tokens += span.num_drafts
-        self._totals.num_accepted_tokens += num_accepted
-
-
-def _fit_media(sequence: SequenceState, end: int, *, share: int, furthest: int) -> tuple[int, int]:
-    """The end of a span that was offered `end`, and the cost of the media that it must encode.
-
-    The end moves back for media that its `share` of the budget cannot pay for, and on to the end
-    of a bidirectional range, up to `furthest`. It is the span's start if the sequence must sit this
-    step out.
-    """
-    start, encoding = sequence.num_computed, 0
-    if sequence.request.is_bidirectional:
-        return sequence.num_tokens if sequence.num_tokens <= furthest else start, 0
-    for item in sequence.media_within(start, end):
-        entry, cost = max(item.start, start), item.cost
-        if entry >= end:
-            break
-        least = item.end if item.is_bidirectional else entry + 1
-        if least > furthest or (cost and least - start + encoding + cost > share):
-            return entry, encoding
-        if cost:
-            encoding += cost
-            end = min(end, start + share - encoding)
-        end = max(least, end)
-    return end, encoding

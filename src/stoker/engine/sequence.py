@@ -31,6 +31,7 @@ _NO_SAMPLE = "No token could be sampled: the model's logits are not finite."
 _NO_SCORE = "The prompt could not be scored: the model's logits are not finite."
 
 PriorityKey = tuple[int, int]  # priority and arrival: low is urgent, and no two are equal
+ScheduledBatch = list[tuple["SequenceState", Span]]
 
 
 class SequenceState:

@@ -28,7 +28,7 @@ class Stepper:
     def advance(self) -> bool:
         """Submit a step, complete one, or both. Returns whether any was completed."""
         scheduler = self._scheduler
-        if scheduler.is_encoding:
+        if scheduler.chunker.turn:
             self._encode()
             if not scheduler.has_work:
                 return True
@@ -40,7 +40,7 @@ class Stepper:
             if scheduler.has_room:
                 return False
         elif not scheduler.num_in_flight:
-            if scheduler.is_encoding:
+            if scheduler.chunker.turn:
                 return True
             if scheduler.disk and scheduler.disk.is_restoring:
                 scheduler.disk.exchange(self._runner, waits=True)
@@ -55,7 +55,7 @@ class Stepper:
 
     def _encode(self) -> None:
         """The tower's turn, on an item that was too much for the last step."""
-        sequence, item, tokens = self._scheduler.take_encoding()
+        sequence, item, tokens = self._scheduler.chunker.take_turn()
         try:
             if sequence.is_live:
                 cast(Encoding, self._runner).encode(item, tokens)
