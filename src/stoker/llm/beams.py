@@ -1,4 +1,4 @@
-"""What a request must be like for a beam search, and what the engine is told of it."""
+"""What a request must be like for a beam search, what the engine is told, and the result."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling
 from stoker.engine.messages import Beams, Request
 from stoker.errors import RequestError
+from stoker.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from stoker.sampling_params import MAX_NAMED_TOKENS, SamplingParams, checked_length_penalty, invalid
+from stoker.text.tokenizer import Tokenizer
 
 # The fields that a search cannot follow, each with the value that asks nothing.
 NOT_SEARCHED = {
@@ -36,6 +38,25 @@ def as_beam(
     return replace(
         request, sampling=candidates, beams=Beams(checked_length_penalty(penalty), shown)
     )
+
+
+def search_output(
+    result: RequestOutput, tokenizer: Tokenizer, skip_special_tokens: bool
+) -> BeamSearchOutput:
+    """The samples as `LLM.beam_search` gives them, each beginning with the prompt."""
+    sequences = []
+    for beam in result.outputs:
+        tokens = [*result.prompt_token_ids, *beam.token_ids]
+        sequence = BeamSearchSequence(
+            tokens,
+            tokenizer.decode(tokens, skip_special_tokens),
+            beam.logprobs or [],
+            beam.cumulative_logprob or 0.0,
+            beam.finish_reason,
+            beam.stop_reason,
+        )
+        sequences.append(sequence)
+    return BeamSearchOutput(sequences)
 
 
 def _check_fields(request: Request, params: SamplingParams, args: EngineArgs) -> None:

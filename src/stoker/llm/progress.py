@@ -9,11 +9,13 @@ from typing import Any
 
 from stoker.llm.request_state import RequestState
 
+UseTqdm = bool | Callable[..., Any]  # whether to show a bar, or what makes it
+
 
 class Progress:
     """The finished requests of one call of `LLM`."""
 
-    def __init__(self, total: int, use_tqdm: bool | Callable[..., Any]) -> None:
+    def __init__(self, total: int, use_tqdm: UseTqdm) -> None:
         self._total = total
         self._finished: set[RequestState] = set()
         self._prompt_tokens = 0

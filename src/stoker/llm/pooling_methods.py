@@ -1,0 +1,122 @@
+"""The methods of `LLM` that embed, classify and score."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from stoker.llm.arguments import has_parts, one_each, prompt_list
+from stoker.llm.blocking import BlockingCalls
+from stoker.llm.lora import SomeRequests
+from stoker.llm.model import Model
+from stoker.llm.pooling.batch import Output
+from stoker.llm.progress import UseTqdm
+from stoker.llm.prompts import Prompt
+from stoker.llm.tokenization import Tokenization
+from stoker.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from stoker.pooling_params import PoolingParams
+
+SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
+_Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
+
+
+class PoolingMethods:
+    """Each gives a list, in the order of its inputs."""
+
+    _model: Model
+    _calls: BlockingCalls
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: SomePoolingParams = None,
+        **options: Any,
+    ) -> list[EmbeddingRequestOutput] | list[Output]:
+        """A vector for each prompt, in their order. The options are those of `encode`.
+
+        A model that embeds each token gives what `encode` does.
+        """
+        if self._model.pooler.task.name == "token_embed":
+            return self.encode(prompts, pooling_params, **options)
+        results = self.encode(prompts, pooling_params, pooling_task="embed", **options)
+        return [_as(EmbeddingRequestOutput, EmbeddingOutput(_values(x)), x) for x in results]
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: SomePoolingParams = None,
+        **options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        """Each label's probability for each prompt. The options are those of `encode`."""
+        results = self.encode(prompts, pooling_params, pooling_task="classify", **options)
+        return [
+            _as(ClassificationRequestOutput, ClassificationOutput(_values(x)), x) for x in results
+        ]
+
+    def score(
+        self,
+        data_1: Prompt | Iterable[Prompt],
+        data_2: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: SomeRequests = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+    ) -> list[ScoringRequestOutput]:
+        """One query against each document, or two lists pair by pair."""
+        tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
+        pooler, parts = self._model.pooler, has_parts(chat_template_content_format)
+        if chat_template is not None or parts is not None:
+            pooler = pooler.with_template(chat_template, parts)
+        batch = pooler.score(
+            prompt_list(data_1),
+            prompt_list(data_2),
+            tokenization.pooling_params(pooling_params),
+            names=("data_1", "data_2"),
+            options=tokenization.text_options(),
+        )
+        results = self._calls.pool(batch, lora_request, use_tqdm)
+        return [_as(ScoringRequestOutput, ScoringOutput(*_values(x)), x) for x in results]
+
+    def encode(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: SomePoolingParams = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: SomeRequests = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """The model's result as a numpy array: a vector, or a row for each token."""
+        inputs = prompt_list(prompts)
+        tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
+        given = one_each("pooling_params", pooling_params, len(inputs))
+        params = [tokenization.pooling_params(each) for each in given]
+        options = tokenization.text_options()
+        batch = self._model.pooler.pool(pooling_task, inputs, params, options=options)
+        return self._calls.pool(batch, lora_request, use_tqdm)
+
+
+def _values(output: Output) -> list[float]:
+    values: list[float] = output.outputs.data.tolist()
+    return values
+
+
+def _as(kind: type[_Typed], result: object, plain: Output) -> _Typed:
+    fields: dict[str, Any] = vars(plain) | {"outputs": result}
+    return kind(**fields)
