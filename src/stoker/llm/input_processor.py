@@ -268,10 +268,11 @@ class InputProcessor:
         name, start = "routed_experts_prompt_start", params.routed_experts_prompt_start or 0
         if start and not self._routing:
             raise RequestError(f"{name} needs --enable-return-routed-experts.", name)
-        if start >= length:
-            raise invalid(name, f"less than the prompt's length ({length})", start)
+        if start > length:
+            raise invalid(name, f"at most the prompt's length ({length})", start)
         is_sampled = not request.score_only and request.length_penalty is None
-        return start if self._routing and is_sampled else None
+        # The last token's row comes anyway, with the first sample.
+        return min(start, length - 1) if self._routing and is_sampled else None
 
     def _token_ids(self, name: str, ids: object) -> list[int]:
         return checked_token_ids(name, ids or (), self._vocab_size)

@@ -124,7 +124,7 @@ class CacheCoordinator:
         known = min(last + 1, len(sequence.tokens) // PAGE_TOKENS)  # to see a fork at the very end
         self._extend_digests(sequence, known)
         if not snapshots.has_begun(sequence):
-            limit = sequence.next_output // PAGE_TOKENS
+            limit = sequence.next_output // PAGE_TOKENS if self._reads(sequence) else first
             self._extend_digests(sequence, limit)
             num_paged = self._full.longest_hit(sequence, first, limit) if self._full else first
             snapshots.begin(sequence, num_paged)
