@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 
 class StokerError(Exception):
@@ -67,6 +68,12 @@ class MediaRefused(RequestError):
 
 class EngineError(StokerError, RuntimeError):
     """The engine could not finish a valid request, or has stopped."""
+
+
+@lru_cache(maxsize=256)
+def warn_once(text: str) -> None:
+    """Logs a notice that request after request may give cause for."""
+    logging.getLogger("stoker").warning("%s", text)
 
 
 @contextmanager

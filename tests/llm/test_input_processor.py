@@ -7,7 +7,7 @@ import pytest
 
 from stoker import EngineArgs, RequestError, SamplingParams, StartError
 from stoker.contracts.batch import Sampling
-from stoker.llm.input_processor import _warn_once
+from stoker.errors import warn_once
 from stoker.llm.model import Model
 from stoker.llm.request import GenerationRequest
 from tests.llm.parrot import CONTEXT, END_OF_TURN, VOCAB_SIZE
@@ -163,7 +163,7 @@ def test_params_are_checked_again_on_use(model):
 
 
 def test_priority_needs_its_policy(model, caplog):
-    _warn_once.cache_clear()
+    warn_once.cache_clear()
     for _ in range(2):
         model.prepare(GenerationRequest("a", SamplingParams(), priority=1))
     assert caplog.text.count("has no effect unless --scheduling-policy") == 1

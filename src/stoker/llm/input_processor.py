@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import random
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling, Watermark
 from stoker.engine.messages import Constraint, Markers, Request
-from stoker.errors import RequestError, TextTooLong
+from stoker.errors import RequestError, TextTooLong, warn_once
 from stoker.llm.beams import as_beam
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import PromptEncoder, TextPrompt
@@ -148,7 +147,7 @@ class InputProcessor:
         )
         if request.length_penalty is not None:
             if first.sampling.watermark:
-                _warn_once("A beam search has no watermark: nothing is drawn.")
+                warn_once("A beam search has no watermark: nothing is drawn.")
             first = as_beam(first, params, request.length_penalty, self._args, self._vocab_size)
         if params.n > 1 or first.beams:
             first = replace(first, parent_id=first.id)
@@ -290,7 +289,7 @@ class InputProcessor:
     def _priority(self, priority: object) -> int:
         checked = checked_integer("priority", priority, -(2**63))
         if checked and self._args.scheduling_policy != "priority":
-            _warn_once("A priority has no effect unless --scheduling-policy is 'priority'.")
+            warn_once("A priority has no effect unless --scheduling-policy is 'priority'.")
         return checked
 
     def _sampling(self, params: SamplingParams) -> Sampling:
@@ -320,14 +319,14 @@ class InputProcessor:
         config = self._args.watermarking
         if config is None:
             if params.watermarking:
-                _warn_once("A request's watermarking has no effect without --watermark-config.")
+                warn_once("A request's watermarking has no effect without --watermark-config.")
             return None
         if params.watermarking is False:
             if not config.enforce:
                 return None
-            _warn_once("watermarking=false has no effect, as --watermark-config has enforce.")
+            warn_once("watermarking=false has no effect, as --watermark-config has enforce.")
         if params.temperature == 0 or params.top_k == 1:
-            _warn_once("A reply at temperature 0 or top_k 1 has no watermark: nothing is drawn.")
+            warn_once("A reply at temperature 0 or top_k 1 has no watermark: nothing is drawn.")
             return None
         scope = config.deduplicate_contexts
         history = 0 if scope == "none" else config.deduplicate_contexts_max_history
@@ -345,11 +344,6 @@ class InputProcessor:
         if params.seed is not None:
             return params.seed % 2**64
         return self._seeds.getrandbits(64) if params.temperature else 0
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("stoker").warning(message)
 
 
 def _reasoning_ids(tokenizer: Tokenizer) -> tuple[int, int] | None:

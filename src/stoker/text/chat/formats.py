@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from stoker.errors import warn_once
 from stoker.text.chat.detection import DetectedFormats, detect, end_tokens
 from stoker.text.chat.harmony_prompt import render_harmony
 from stoker.text.chat.markup import AssistantMarkup
@@ -129,7 +130,7 @@ class ModelFormats:
             return not is_own or probe.describes(self.calls)
         fits = probe.score(self.calls) > 0 or probe.miswrites(self.calls)
         if not fits and not is_own:
-            _warn_once("A request's chat template has another format of calls, so tools are text.")
+            warn_once("A request's chat template has another format of calls, so tools are text.")
         return fits
 
     def turns_thinking_off(self, variables: Mapping[str, Any]) -> bool:
@@ -168,8 +169,3 @@ class ModelFormats:
         if reasoning.is_implied or end.endswith((reasoning.opener + reasoning.label).rstrip()):
             return replace(config, phase=Phase.THINKING)
         return config
-
-
-@lru_cache(maxsize=64)
-def _warn_once(text: str) -> None:
-    logger.warning("%s", text)

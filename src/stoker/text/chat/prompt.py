@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
-from stoker.errors import RequestError
+from stoker.errors import RequestError, warn_once
 from stoker.records import Record
 from stoker.sampling_params import checked_text
 from stoker.text.chat.markup import AssistantMarkup
@@ -99,7 +97,7 @@ class PromptWriter(Record, kw_only=True):
             if error.param != "messages" or not (tools or holds_calls(shown)):
                 raise
             text = self._with_tools_as_text(conversation, tools)
-            _warn_once(f"Tools and calls are shown to the model as text instead. {error!r:.300}")
+            warn_once(f"Tools and calls are shown to the model as text instead. {error!r:.300}")
             return text
 
     def _with_tools_in_system(
@@ -179,8 +177,3 @@ def _check_unmarked(name: str, value: object) -> None:
     except (RecursionError, ValueError):  # the latter if it holds itself
         raise RequestError(f"{name} is nested too deeply.", name) from None
     checked_text(name, text)
-
-
-@lru_cache(maxsize=64)
-def _warn_once(text: str) -> None:
-    logging.getLogger("stoker").warning("%s", text)
