@@ -1,5 +1,7 @@
 """Token ids for a model with no tokenizer, and embeddings in place of tokens."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -120,6 +122,26 @@ def test_embeddings_are_read_as_transformers_reads_them(tmp_path, family, option
     assert [*map(written, results)] == [greedy(model, each) for each in (rows, rows, other)]
     if family == "llama":
         assert [each.num_cached_tokens for each in results] == [0, 32, 16]
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
+def test_a_penalty_spares_the_token_that_stands_for_embeddings(bare, backend):
+    model, folder = bare
+    options = {"enable_prompt_embeds": True, "skip_tokenizer_init": True, "backend": backend}
+    llm, last = LLM(folder, **options, **SMALL), model.config.vocab_size - 1
+    rows = torch.randn(5, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    expected = model.generate(
+        inputs_embeds=rows[None],
+        sequence_bias={(last,): 50.0},  # so it comes first, unless it is penalised already
+        max_new_tokens=4,
+        eos_token_id=None,
+        do_sample=False,
+        repetition_penalty=100.0,
+    )[0].tolist()
+    params = replace(GREEDY, logit_bias={last: 50}, repetition_penalty=100)
+    [result] = llm.generate({"prompt_embeds": rows}, params, use_tqdm=False)
+    assert result.outputs[0].token_ids == expected
+    assert expected[0] == last != expected[1]
 
 
 def test_bad_embeddings_are_refused(bare, tmp_path):

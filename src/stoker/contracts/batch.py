@@ -62,6 +62,7 @@ class Sampling(Record):
     prompt_logprobs: int | None = None
     logprob_token_ids: Sequence[int] = ()  # reported for a sample in place of its `logprobs` best
     watermark: Watermark | None = None  # only the CPU backend follows it
+    penalises_prompt: bool = True  # for repetition; not if its tokens only stand for embeddings
 
 
 class MultimodalItem(Protocol):

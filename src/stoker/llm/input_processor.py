@@ -143,7 +143,8 @@ class InputProcessor:
             markers=self._markers,
             media=encoded.media,
             inputs=encoded.inputs or {},
-            sampling=self._sampling(params),  # last, so that a refused request takes no seed
+            # Last, so that a refused request takes no seed.
+            sampling=self._sampling(params, has_tokens=not encoded.inputs),
         )
         if request.length_penalty is not None:
             if first.sampling.watermark:
@@ -292,7 +293,7 @@ class InputProcessor:
             warn_once("A priority has no effect unless --scheduling-policy is 'priority'.")
         return checked
 
-    def _sampling(self, params: SamplingParams) -> Sampling:
+    def _sampling(self, params: SamplingParams, *, has_tokens: bool) -> Sampling:
         biases = params.logit_bias or {}
         allowed = self._token_ids("allowed_token_ids", params.allowed_token_ids)
         named = self._token_ids("logprob_token_ids", params.logprob_token_ids)
@@ -302,6 +303,7 @@ class InputProcessor:
             top_p=max(params.top_p, _MIN_TOP_P),
             min_p=params.min_p,
             repetition_penalty=params.repetition_penalty,
+            penalises_prompt=has_tokens,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             logit_bias=dict(

@@ -55,6 +55,7 @@ def _native_sampling(sampling: Sampling) -> Any:
         biased=(_address(biased), len(biased)),
         biases=_address(biases),
         named=_address(named) if named else 0,
+        penalises_prompt=sampling.penalises_prompt,
     )
     if mark := sampling.watermark:
         native.watermark = mark.key, mark.context_width, mark.history, mark.searches_prompt

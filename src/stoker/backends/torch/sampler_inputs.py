@@ -90,10 +90,12 @@ class _Extras:
             last_bias += len(tokens)
         if counts := encoded.has_penalties:
             self.penalised.append(span)
+        prompt_end = counts * span.num_prompt_tokens
+        start = 0 if span.sampling.penalises_prompt else prompt_end
         for position in positions:
             self.rows.append(first_row)
             self.history_numbers.append(counts * len(self.penalised))
-            history = 0, counts * span.num_prompt_tokens, counts * position
+            history = start, prompt_end, counts * position
             self.places += (grammar, allowed, first_bias, last_bias, *history)
             first_row += 1
             grammar += grammar != NO_MASK

@@ -474,6 +474,7 @@ struct Sampling {
   const float* biases;
   const int32_t* named;  // null, or the `logprobs` tokens that a sample reports in place of the best
   Watermark watermark;
+  int64_t penalises_prompt;
 };
 
 struct Span {

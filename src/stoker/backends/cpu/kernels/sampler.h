@@ -183,9 +183,10 @@ class Sampler {
     if (repetition == 1 && frequency == 0 && presence == 0) return;
     const int32_t* tokens = span.tokens.data;
     int32_t* counts = ids;  // how often a token is in the output, or -1 once it has been dealt with
-    for (int64_t i = 0; i < length; i++) counts[tokens[i]] = 0;
+    const int64_t first = span.sampling->penalises_prompt ? 0 : span.num_prompt_tokens;
+    for (int64_t i = first; i < length; i++) counts[tokens[i]] = 0;
     for (int64_t i = span.num_prompt_tokens; i < length; i++) counts[tokens[i]]++;
-    for (int64_t i = 0; i < length; i++) {
+    for (int64_t i = first; i < length; i++) {
       int32_t& count = counts[tokens[i]];
       float& logit = processed.data[tokens[i]];
       if (count < 0 || logit == -INFINITY) continue;
