@@ -29,7 +29,8 @@ from stoker.config.engine import EngineArgs
 from stoker.config.flags import suggestion
 from stoker.config.server import ServerArgs, ServiceArgs
 from stoker.config.settings import Settings, SomeSettings
-from stoker.errors import Problems, StartError, StokerError
+from stoker.config.types import SWITCH
+from stoker.errors import Problems, StartError, StokerError, warn_once
 
 if TYPE_CHECKING:
     from stoker.llm.listing import Listing
@@ -183,6 +184,9 @@ def _with_engine_args(
 
 
 def _engine_args(flags: Flags) -> EngineArgs:
+    if SWITCH.read(name := "--enable-prompt-embeds", flags.get(name, False)):
+        warn_once(f"{name} has no effect: only a prompt in Python may be embeddings.")
+        flags = flags | {name: False}  # or the graph would get an input that nothing fills
     args = EngineArgs(**flags)
     _spare_blas_threads(args.backend)
     return args

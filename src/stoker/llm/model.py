@@ -96,9 +96,6 @@ class Model:
         self, args: EngineArgs, *, is_offline: bool = False, is_served: bool = False
     ) -> None:
         """If it `is_served`, an event loop will keep this process busy."""
-        if is_served and args.enable_prompt_embeds:
-            notice = "--enable-prompt-embeds has no effect: no route reads a pickled tensor."
-            logging.getLogger("stoker").warning(notice)
         loaded = _start(args, is_offline, is_served)
         self.plan = plan = loaded.plan
         self.tokenizer = tokenizer = loaded.tokenizer

@@ -68,7 +68,8 @@ def open_device(
         log.warning("--isa has no effect: the model does not run on the CPU kernels.")
     if setup.invariant and not triton:
         log.warning("--batch-invariant has no effect: it needs the Triton kernels.")
-    kernels = KernelSet(triton=triton, graphs=pads, invariant=setup.invariant, strict=args.strict)
+    invariant = setup.invariant and triton
+    kernels = KernelSet(triton=triton, graphs=pads, invariant=invariant, strict=args.strict)
     kernels.give_up(failures)
     sizes = args.cudagraph_capture_sizes if pads else ()
     buckets = Buckets(sizes, args.max_cudagraph_capture_size, args.cudagraph_capture_at_start)
