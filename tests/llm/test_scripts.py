@@ -3,13 +3,24 @@
 import asyncio
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from stoker import LLM, EngineArgs, EngineError, LLMEngine, RequestError, SamplingParams
-from stoker.sampling_params import BeamSearchParams
+from stoker import (
+    LLM,
+    EngineArgs,
+    EngineError,
+    LLMEngine,
+    PoolingRequestOutput,
+    RequestError,
+    RequestOutput,
+    SamplingParams,
+)
+from stoker.errors import warn_once
+from stoker.sampling_params import BeamSearchParams, GuidedDecodingParams
 from tests.llm.parrot import CONTEXT, POISON
 from tests.support.checkpoints import random_model, save
 from tests.support.internals import inside
@@ -179,6 +190,31 @@ def test_enqueued_prompts_outlast_a_sleep_and_come_back_in_order(llm):
     assert [each.request_id for each in results] == ids
     assert [(x.prompt, x.outputs) for x in results] == [(x.prompt, x.outputs) for x in direct]
     assert llm.wait_for_completion() == []
+
+
+def test_enqueued_prompts_have_a_bar_and_one_type_of_result(llm, capsys):
+    llm.enqueue("x", ONE, use_tqdm=False)
+    assert capsys.readouterr().err == ""
+    llm.enqueue_chat([HI, HI], ONE)
+    assert "2/2" in capsys.readouterr().err
+    with pytest.raises(RequestError, match="output_type must be RequestOutput"):
+        llm.wait_for_completion(PoolingRequestOutput)
+    assert len(llm.wait_for_completion((PoolingRequestOutput, RequestOutput))) == 3
+    assert llm.wait_for_completion(RequestOutput) == []
+
+
+def test_a_parameter_with_no_effect_says_so(llm, caplog):
+    warn_once.cache_clear()
+    for backend, interval, beams in (("guidance", 1, (0, False)), ("xgrammar", 2, (0.5, True))):
+        assert "no effect" not in caplog.text
+        structure = GuidedDecodingParams(regex="x+", backend=backend)
+        llm.generate("x", replace(ONE, guided_decoding=structure, stream_interval=interval))
+        search = BeamSearchParams(1, 1, temperature=beams[0], include_stop_str_in_output=beams[1])
+        llm.beam_search("x", search)
+    for name in ("backend", "stream_interval", "temperature", "include_stop_str_in_output"):
+        assert f"{name} has no effect" in caplog.text
+    with pytest.raises(TypeError, match="return_assistant_tokens_mask"):
+        llm.get_tokenizer().apply_chat_template(HI, return_assistant_tokens_mask=True)
 
 
 def test_a_template_comes_from_its_config_and_may_be_replaced(parrot, tmp_path):

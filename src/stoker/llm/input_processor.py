@@ -91,6 +91,7 @@ class InputProcessor:
         if not isinstance(request.params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", request.params)
         params = request.params.clone()
+        _warn_of_idle_fields(params)
         if self._tokenizer.is_absent:
             params.detokenize = False
             for name, feature in _NEED_TEXT.items():
@@ -346,6 +347,14 @@ class InputProcessor:
         if params.seed is not None:
             return params.seed % 2**64
         return self._seeds.getrandbits(64) if params.temperature else 0
+
+
+def _warn_of_idle_fields(params: SamplingParams) -> None:
+    if params.stream_interval not in (None, 1):
+        warn_once("stream_interval has no effect: tokens are passed on as soon as they are read.")
+    backend = getattr(params.structured_outputs, "backend", None)  # of `GuidedDecodingParams`
+    if backend not in (None, "auto", "guidance", "llguidance"):
+        warn_once("A structure's backend has no effect: every grammar is llguidance's.")
 
 
 def _reasoning_ids(tokenizer: Tokenizer) -> tuple[int, int] | None:

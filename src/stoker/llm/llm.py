@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from stoker.config.engine import EngineArgs
-from stoker.errors import StartError
+from stoker.errors import StartError, warn_once
 from stoker.llm.arguments import check_content_format, one_each, prompt_list, with_media_options
 from stoker.llm.beams import search_output
 from stoker.llm.blocking import BlockingCalls
@@ -18,7 +19,7 @@ from stoker.llm.controls import Controls
 from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
 from stoker.llm.pooling_methods import PoolingMethods
-from stoker.llm.progress import UseTqdm
+from stoker.llm.progress import UseTqdm, counted
 from stoker.llm.prompts import Prompt, at_index
 from stoker.llm.request import ChatPrompt, PreparedRequest
 from stoker.llm.tokenization import Tokenization
@@ -162,7 +163,9 @@ class LLM(PoolingMethods, Controls):
     ) -> list[str]:
         """Check prompts, and keep them for `wait_for_completion`. Returns their request ids."""
         inputs = [with_media_options(x, mm_processor_kwargs) for x in prompt_list(prompts)]
-        prepared = self._prepare(inputs, sampling_params, priority, tokenization_kwargs)
+        prepared = self._prepare(
+            inputs, sampling_params, priority, tokenization_kwargs, use_tqdm=use_tqdm
+        )
         named = self._calls.named(prepared, lora_request)
         with self._lock:
             self._enqueued |= named
@@ -186,9 +189,16 @@ class LLM(PoolingMethods, Controls):
         )
 
     def wait_for_completion(
-        self, output_type: object = None, *, use_tqdm: UseTqdm = True
+        self, output_type: type | tuple[type, ...] | None = None, *, use_tqdm: UseTqdm = True
     ) -> list[RequestOutput]:
         """Run all that is enqueued, as one batch. The results are in its order."""
+        expected = output_type if isinstance(output_type, tuple) else (output_type,)
+        if output_type is not None and RequestOutput not in expected:
+            raise invalid(
+                "output_type",
+                "RequestOutput, as only prompts to complete are enqueued",
+                output_type,
+            )
         self._model.control.check(blocks=True)  # so that a sleeping engine loses none
         with self._lock:
             named, self._enqueued = self._enqueued, {}
@@ -206,6 +216,11 @@ class LLM(PoolingMethods, Controls):
         """The likeliest continuations of each prompt. At most so many are searched at once."""
         if not isinstance(params, BeamSearchParams):
             raise invalid("params", "a BeamSearchParams", params)
+        for name in ("temperature", "include_stop_str_in_output"):
+            if getattr(params, name):
+                warn_once(
+                    f"{name} has no effect in beam_search: it draws nothing, and cuts nothing."
+                )
         inputs, penalty = prompt_list(prompts), params.length_penalty
         prepared = self._prepare(inputs, beam_sampling(params), priority, None, penalty)
         size = len(inputs) or 1
@@ -256,6 +271,7 @@ class LLM(PoolingMethods, Controls):
         priority: int | Sequence[int] | None,
         tokenization_kwargs: Mapping[str, Any] | None,
         length_penalty: float | None = None,  # with one, the samples are beams
+        use_tqdm: UseTqdm = False,
     ) -> list[PreparedRequest]:
         tokenization = Tokenization.of(tokenization_kwargs)
         if sampling_params is None:
@@ -263,10 +279,11 @@ class LLM(PoolingMethods, Controls):
         all_params = one_each("sampling_params", sampling_params, len(inputs))
         priorities = one_each("priority", 0 if priority is None else priority, len(inputs))
         prompts = []
-        for index, given in enumerate(inputs):
-            request = tokenization.request(given, all_params[index], priorities[index])
-            with at_index(index, len(inputs)):
-                prepared = self._model.prepare(replace(request, length_penalty=length_penalty))
-            prepared.params.output_kind = RequestOutputKind.FINAL_ONLY
-            prompts.append(prepared)
+        with closing(counted(inputs, use_tqdm, "Checking")) as shown:
+            for index, given in enumerate(shown):
+                request = tokenization.request(given, all_params[index], priorities[index])
+                with at_index(index, len(inputs)):
+                    prepared = self._model.prepare(replace(request, length_penalty=length_penalty))
+                prepared.params.output_kind = RequestOutputKind.FINAL_ONLY
+                prompts.append(prepared)
         return prompts

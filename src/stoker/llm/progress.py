@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from typing import Any, TypeVar
 
 from stoker.llm.request_state import RequestState
 
+Item = TypeVar("Item")
 UseTqdm = bool | Callable[..., Any]  # whether to show a bar, or what makes it
 
 
@@ -21,10 +22,7 @@ class Progress:
         self._prompt_tokens = 0
         self._output_tokens = 0
         self._started_at = time.monotonic()
-        self._bar: Any = None
-        if use_tqdm and total:
-            make_bar = use_tqdm if callable(use_tqdm) else _default_bar()
-            self._bar = make_bar(total=total, desc="Generating")
+        self._bar = _bar(use_tqdm, total, "Generating")
 
     @property
     def is_complete(self) -> bool:
@@ -47,7 +45,22 @@ class Progress:
             self._bar.close()
 
 
-def _default_bar() -> Callable[..., Any]:
+def counted(items: Sequence[Item], use_tqdm: UseTqdm, label: str) -> Generator[Item, None, None]:
+    """The items, with a bar of those that have been dealt with."""
+    if (bar := _bar(use_tqdm, len(items), label)) is None:
+        yield from items
+        return
+    with closing(bar):
+        for item in items:
+            yield item
+            bar.update()
+
+
+def _bar(use_tqdm: UseTqdm, total: int, label: str) -> Any:
+    if not (use_tqdm and total):
+        return None
+    if callable(use_tqdm):
+        return use_tqdm(total=total, desc=label)
     from tqdm import tqdm
 
-    return partial(tqdm, unit="prompt", dynamic_ncols=True)
+    return tqdm(total=total, desc=label, unit="prompt", dynamic_ncols=True)

@@ -10,6 +10,11 @@ from stoker.text.templates.rendering import choose_template, render_chat
 from stoker.text.tokenizer import Tokenizer, is_conversation_list
 
 _ROLES = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]  # in this order
+# Keywords of transformers' `apply_chat_template`, which must not pass as a template's variables.
+_NOT_SUPPORTED = (
+    *("return_dict", "return_tensors", "return_assistant_tokens_mask"),
+    *("padding", "truncation", "tokenizer_kwargs"),
+)
 
 
 class _Encoded(dict[str, Any]):
@@ -111,7 +116,7 @@ class PublicTokenizer:
 
         The messages are trusted, as in transformers. A request's need `PromptWriter`.
         """
-        for name in ("return_dict", "return_tensors", "padding", "truncation"):
+        for name in _NOT_SUPPORTED:
             if variables.pop(name, None):
                 raise TypeError(f"apply_chat_template() does not support {name}.")
         several = is_conversation_list(conversation)
