@@ -10,6 +10,7 @@ from stoker.cli.doctor import environment, probes
 from stoker.cli.doctor.environment import explain
 from stoker.cli.doctor.probes import probe
 from stoker.cli.main import main
+from stoker.errors import warn_once
 from tests.server.harness import launch, until
 from tests.support.checkpoints import edit_config, random_model, save
 from tests.support.internals import plan_of
@@ -51,6 +52,14 @@ def test_the_plan_is_that_of_a_real_start(folder, doctor):
     assert report["weight_bytes_per_rank"] >= 4 * report["parameters"]
     assert report["tensors_checked"] == 30
     assert [notice.split()[0] for notice in report["notices"]] == ["--enable-torch-compile"]
+
+
+def test_prompt_embeds_change_nothing_on_a_command_line(tmp_path, doctor):
+    warn_once.cache_clear()
+    folder = save(random_model("deepseek_v4"), tmp_path)  # which cannot take them
+    report = doctor(folder, "--enable-prompt-embeds")
+    assert report["problems"] == []
+    assert report["notices"][0].startswith("--enable-prompt-embeds has no effect")
 
 
 def test_a_model_whose_own_template_is_broken_is_warned_of(folder, doctor):

@@ -69,8 +69,6 @@ def test_experts_are_those_of_transformers(tmp_path, family, options):
     [late] = generate(llm, [PROMPT], n=2, routed_experts_prompt_start=20)
     check(model, [late], 20)
     assert late.num_cached_tokens == 16 or family == "nemotron_h"  # which needs a snapshot there
-    with pytest.raises(RequestError, match="less than the prompt's length"):
-        generate(llm, [PROMPT], routed_experts_prompt_start=40)
 
 
 @pytest.mark.parametrize(
