@@ -125,6 +125,7 @@ def test_embeddings_are_read_as_transformers_reads_them(tmp_path, family, option
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=slow)])
+@pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 def test_a_penalty_spares_the_token_that_stands_for_embeddings(bare, backend):
     model, folder = bare
     options = {"enable_prompt_embeds": True, "skip_tokenizer_init": True, "backend": backend}
