@@ -265,6 +265,8 @@ flags:
   ServerArgs --enable-force-include-usage: switch default=False
   ServerArgs --enable-per-request-metrics: switch default=False
   ServerArgs --trust-request-chat-template: switch default=False
+  ServerArgs --enable-prompt-token-ids: switch default=False
+  ServerArgs --response-role: TEXT default=assistant
   ServerArgs --reasoning-effort-map: JSON
   ServerArgs --return-tokens-as-token-ids: switch default=False
   ServerArgs --responses-store-bytes: BYTES
@@ -319,13 +321,11 @@ flags:
   ServerArgs --tool-strict-level: VALUE
   ServerArgs --tool-server: 'false'
   ServerArgs --tool-parser-plugin: 'false'
-  ServerArgs --response-role: assistant
   ServerArgs --stream-response-default-include-usage: 'false'
   ServerArgs --chat-template-content-format: VALUE
   ServerArgs --completion-template: 'false'
   ServerArgs --cohere-format: cmd4
   ServerArgs --anthropic-disabled-thinking-effort: auto
-  ServerArgs --enable-prompt-token-ids: switch
   ServerArgs --allow-auto-truncate: 'false'
   ServerArgs --return-input-ids: 'false'
   ServerArgs --return-output-ids: 'false'
@@ -376,7 +376,7 @@ flags:
   ServerArgs --endpoint-plugin-stop-timeout: VALUE
   EngineArgs --model: --model-path PATH
   EngineArgs --tokenizer: --tokenizer-path PATH
-  EngineArgs --skip-tokenizer-init: switch default=False
+  EngineArgs --skip-tokenizer-init: --tokens-only switch default=False
   EngineArgs --revision: TEXT
   EngineArgs --tokenizer-revision: TEXT
   EngineArgs --download-dir: PATH
@@ -1049,7 +1049,6 @@ flags:
   EngineArgs --enable-prefill-weight-versions: 'false'
   EngineArgs --sampling-mask-max-tokens: VALUE
   EngineArgs --enable-mis: 'false'
-  EngineArgs --tokens-only: 'false'
   EngineArgs --chat-template-config: 'false'
   EngineArgs --hf-chat-template-name: default
   EngineArgs --reasoning-parser-plugin: 'false'
@@ -1256,6 +1255,8 @@ flags:
   ServiceArgs --enable-force-include-usage: switch default=False
   ServiceArgs --enable-per-request-metrics: switch default=False
   ServiceArgs --trust-request-chat-template: switch default=False
+  ServiceArgs --enable-prompt-token-ids: switch default=False
+  ServiceArgs --response-role: TEXT default=assistant
   ServiceArgs --reasoning-effort-map: JSON
   ServiceArgs --return-tokens-as-token-ids: switch default=False
   ServiceArgs --responses-store-bytes: BYTES
@@ -1278,13 +1279,11 @@ flags:
   ServiceArgs --tool-strict-level: VALUE
   ServiceArgs --tool-server: 'false'
   ServiceArgs --tool-parser-plugin: 'false'
-  ServiceArgs --response-role: assistant
   ServiceArgs --stream-response-default-include-usage: 'false'
   ServiceArgs --chat-template-content-format: VALUE
   ServiceArgs --completion-template: 'false'
   ServiceArgs --cohere-format: cmd4
   ServiceArgs --anthropic-disabled-thinking-effort: auto
-  ServiceArgs --enable-prompt-token-ids: switch
   ServiceArgs --allow-auto-truncate: 'false'
   ServiceArgs --return-input-ids: 'false'
   ServiceArgs --return-output-ids: 'false'
@@ -1433,6 +1432,7 @@ environment:
 
 routes:
   GET /: ''
+  POST /abort_requests: ''
   POST /adapters: ''
   DELETE /adapters/{name}: ''
   POST /api/chat: format keep_alive logprobs messages model options stream think tools top_logprobs
@@ -1474,6 +1474,10 @@ routes:
   GET /get_weight_version: ''
   GET /health: ''
   GET /health_generate: ''
+  POST /inference/v1/abort_requests: ''
+  POST /inference/v1/generate: cache_salt content_parts features mm_processor_kwargs model output_mode
+    parse_context priority reasoning_ended reasoning_parser_kwargs request_id return_token_ids
+    sampling_params stream stream_options token_ids
   POST /init_weight_transfer_engine: ''
   POST /init_weights_update_group: ''
   POST /invocations: ''
@@ -1532,9 +1536,9 @@ routes:
     best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
     functions grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
-    ignore_eos include_reasoning include_stop_str_in_output json_schema length_penalty logit_bias
-    logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens max_tokens
-    messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
+    ignore_eos include_reasoning include_stop_str_in_output json_schema kv_transfer_params length_penalty
+    logit_bias logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens
+    max_tokens messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
     request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
     routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
@@ -1546,9 +1550,9 @@ routes:
     bad_words best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
     functions grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
-    ignore_eos include_reasoning include_stop_str_in_output json_schema length_penalty logit_bias
-    logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens max_tokens
-    messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
+    ignore_eos include_reasoning include_stop_str_in_output json_schema kv_transfer_params length_penalty
+    logit_bias logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens
+    max_tokens messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
     priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
     request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
     routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens

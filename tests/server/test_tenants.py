@@ -33,6 +33,7 @@ def shared(parrot_folder):
         (COMPLETIONS, {"prompt": f"1 {TEXT}", "max_tokens": 1}),
         (COMPLETIONS, {"prompt": f"1 {TEXT}", "max_tokens": 1, "cache_salt": "ours"}),
         ("/generate", {"text": f"2 {TEXT}", "sampling_params": {"max_new_tokens": 1}}),
+        ("/inference/v1/generate", {"token_ids": [5] * 40, "sampling_params": {"max_tokens": 1}}),
         (CHAT, {"messages": MESSAGES, "max_tokens": 1}),
         ("/v1/messages", {"system": "3", "messages": MESSAGES, "max_tokens": 1}),
         ("/v1/responses", {"instructions": "4", "input": TEXT, "max_output_tokens": 1}),

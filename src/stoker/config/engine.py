@@ -51,7 +51,10 @@ class EngineArgs(Settings):
         types.PATH, None, "Take the tokenizer from another model.", also="--tokenizer-path"
     )
     skip_tokenizer_init: bool = option(
-        types.SWITCH, False, "Read no tokenizer: prompts and replies are token ids alone."
+        types.SWITCH,
+        False,
+        "Read no tokenizer: prompts and replies are token ids alone.",
+        also="--tokens-only",
     )
     revision: str | None = option(types.TEXT, None, "A branch, tag or commit on the hub.")
     tokenizer_revision: str | None = option(

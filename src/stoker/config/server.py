@@ -33,6 +33,10 @@ class ServiceArgs(Settings):
     trust_request_chat_template: bool = option(
         types.SWITCH, False, "Let a request bring its own chat template."
     )
+    enable_prompt_token_ids: bool = option(
+        types.SWITCH, False, "Let a chat bring its prompt as token ids, in kv_transfer_params."
+    )
+    response_role: str = option(types.TEXT, "assistant", "The role of a chat completion's reply.")
     reasoning_effort_map: dict[str, str] = option(
         types.RENAMING, dict, "Replaces a request's effort by one that the chat template knows."
     )

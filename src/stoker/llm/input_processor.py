@@ -16,7 +16,7 @@ from stoker.engine.messages import Constraint, Markers, Request
 from stoker.errors import RequestError, TextTooLong, warn_once
 from stoker.llm.beams import as_beam
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
-from stoker.llm.prompts import PromptEncoder, TextPrompt
+from stoker.llm.prompts import PromptEncoder, TextPrompt, TokensPrompt
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.loader.checked_plan import Plan
 from stoker.loader.defaults import Defaults
@@ -84,7 +84,8 @@ class InputProcessor:
         chat = None
         if isinstance(prompt, ChatPrompt):
             chat = prompt
-            prompt, parsing = self._render(chat), self._parser_config(chat)
+            prompt = self._render(chat) if chat.rendered is None else self._rendered(chat)
+            parsing = None if chat.tool_use is None else self._parser_config(chat, chat.tool_use)
             if not prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
         arrival_time = time.monotonic()
@@ -203,11 +204,20 @@ class InputProcessor:
         options = chat.mm_processor_kwargs or {}
         return {"prompt": text, "multi_modal_data": media, "mm_processor_kwargs": options}
 
-    def _parser_config(self, chat: ChatPrompt) -> ParserConfig | None:
+    def _rendered(self, chat: ChatPrompt) -> TokensPrompt:
+        """The token ids that a chat has brought, with any media of its messages."""
+        assert chat.rendered is not None
+        self._tokenizer.require("Chats", "messages")
+        media = self._media.take(chat.messages)[1] if self._media else {}
+        options = chat.mm_processor_kwargs or {}
+        return {"multi_modal_data": media, "mm_processor_kwargs": options, **chat.rendered}
+
+    def _parser_config(self, chat: ChatPrompt | None, tools: ToolChoice) -> ParserConfig | None:
         """How the reply is to be parsed, or None if it is plain text."""
-        if chat.tool_use is None:
-            return None
-        return self._formats.parser_config(chat.tool_use, _continued(chat))
+        parsing = self._formats.parser_config(tools, _continued(chat))
+        if parsing and parsing.reasoning and chat and chat.phase:
+            return replace(parsing, phase=chat.phase)
+        return parsing
 
     def _placed(
         self, parsing: ParserConfig, prompt: list[int], *, structured: bool
@@ -231,7 +241,7 @@ class InputProcessor:
         has_budget = params.thinking_token_budget is not None
         if (
             not (structured or has_budget)
-            or (parsing := self._formats.parser_config(ToolChoice(), _continued(chat))) is None
+            or (parsing := self._parser_config(chat, ToolChoice())) is None
         ):
             return None
         parsing = self._placed(parsing, prompt, structured=structured)

@@ -71,10 +71,22 @@ class MediaPrompts:
             texts = re.split(f"({'|'.join(map(re.escape, marks))})", chat.marked)
             kinds = [marks[each] for each in texts[1::2]]
             self._check_placeholders(kinds, items)  # before anything is fetched
-            in_order = _in_order(kinds, self._reader.read(items, processor, self._context))
+            segments = self._reader.read(items, processor, self._context)
+            in_order = _in_order(kinds, segments)
             texts[1::2] = (mark(self._spell(each)) for each in in_order)
-            return self._widen(tokenize(ChatText("".join(texts), chat.controls)), in_order)
-        return self._expand_ids(prompt, self._reader.read(items, processor, self._context))
+            ids, placed = self._widen(tokenize(ChatText("".join(texts), chat.controls)), in_order)
+        else:
+            segments = self._reader.read(items, processor, self._context)
+            ids, placed = self._expand_ids(prompt, segments)
+        owners = {
+            tile: (kind, number)
+            for kind, listed in segments.items()
+            for number, item in enumerate(listed)
+            for tile in _tiles([item])
+        }
+        for each in placed:
+            each.item = owners[each.tile]
+        return ids, placed
 
     def _expand_ids(self, ids: list[int], segments: Segments) -> tuple[list[int], list[PlacedTile]]:
         tiles = [tile for each in segments.values() for tile in _tiles(each)]

@@ -9,11 +9,12 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from stoker.engine.messages import Request
-from stoker.llm.prompts import Prompt
+from stoker.errors import RequestError
+from stoker.llm.prompts import Prompt, TokensPrompt
 from stoker.lora.request import LoRARequest
 from stoker.records import Frozen, Record
 from stoker.sampling_params import SamplingParams
-from stoker.text.parsers.parser import ParserConfig
+from stoker.text.parsers.parser import ParserConfig, Phase
 from stoker.text.parsers.tools import ToolChoice
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class ChatPrompt(Record, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     mm_processor_kwargs: Mapping[str, Any] | None = None
+    rendered: TokensPrompt | None = None  # in place of the template's text; the messages add media
+    phase: Phase | None = None  # in which that leaves the reply, if its end does not say
 
 
 class GenerationRequest(Record):
@@ -74,6 +77,13 @@ class PreparedRequest(Frozen):
         media = [replace(each, key=blake2b(each.key + salt.encode()).digest()) for each in items]
         requests = [replace(each, cache_salt=salt, media=media) for each in self.requests]
         return replace(self, requests=requests)
+
+    def without_experts(self) -> PreparedRequest:
+        """A copy for a reply that has no routed experts, whose prompt may come from the cache."""
+        if getattr(self.params, name := "routed_experts_prompt_start"):
+            raise RequestError(f"This route returns no routed experts; leave out {name}.", name)
+        requests = [replace(each, routes_from=None) for each in self.requests]
+        return replace(self, requests=requests, routing=None)
 
     def seeded(self, seeds: random.Random) -> PreparedRequest:
         """A copy whose samples take their seeds from `seeds`, unless the caller gave one."""

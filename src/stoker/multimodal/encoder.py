@@ -76,6 +76,7 @@ class PlacedTile:
     origin: int  # the rotary position from which its own count
     shift_before: int  # the `rope_shift` of the text before it
     rope_shift: int
+    item: tuple[str, int] = ("", 0)  # the kind and number of the picture or video that it is of
     # From its encoding to the step that ends it, whatever the cache drops.
     rows: Rows | None = None
 

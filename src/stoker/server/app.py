@@ -27,6 +27,7 @@ from stoker.server.api import (
 from stoker.server.api.anthropic import messages
 from stoker.server.api.openai import chat, completions
 from stoker.server.api.openai.responses import routes as responses
+from stoker.server.api.scale_out import generate as scale_out
 from stoker.server.api.sglang import generate
 from stoker.server.errors import HttpError, describe
 from stoker.server.http.replies import JsonReply
@@ -34,7 +35,7 @@ from stoker.server.service import Service
 
 _MODULES = (
     *(completions, chat, responses, messages, generate, pooling, label_scores, tokens),
-    *(cohere, decisions, ollama, sagemaker, status, control, lora, openapi, page),
+    *(scale_out, cohere, decisions, ollama, sagemaker, status, control, lora, openapi, page),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 

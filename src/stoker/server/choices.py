@@ -92,7 +92,8 @@ class Choices:
         served, prepared = self.context.served, self.prompts[number]
         first_index = number * prepared.params.n
         meter = RequestMeter(served.metrics, prepared, self.id)
-        ready = served.model.stream(prepared, self.id, by_token=by_token)
+        key = abort_key(self.context.tenant, self.id)
+        ready = served.model.stream(prepared, key, by_token=by_token)
         try:
             async for deltas in ready:
                 meter.record(deltas)
@@ -116,6 +117,11 @@ class Choices:
             await ready.aclose()
 
 
+def abort_key(tenant: int | None, request_id: str) -> str:
+    """What the model knows a request by. Clients choose ids, so each tenant has its own."""
+    return f"{tenant}:{request_id}"
+
+
 def are_bulky(deltas: list[Delta], with_prompts: bool) -> bool:
     """Whether writing them would hold up the event loop. A choice may begin with its prompt."""
     size = 0
@@ -123,6 +129,9 @@ def are_bulky(deltas: list[Delta], with_prompts: bool) -> bool:
         size += _DELTA_BYTES + _token_bytes(delta)
         if with_prompts and not delta.start:
             size += footprint.of_prompt(delta.state.prepared)
+        if delta.finish_reason:  # which brings the experts of all its tokens
+            prepared = delta.state.prepared
+            size += (len(prepared.prompt_token_ids) + delta.start) * footprint.of_route(prepared)
     return size > _BULKY_BYTES
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from starlette.datastructures import Headers
@@ -17,7 +19,7 @@ from stoker.llm.metering import metering_tiles
 from stoker.llm.model import Model
 from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
 from stoker.records import Record
-from stoker.sampling_params import SamplingParams
+from stoker.sampling_params import SamplingParams, invalid
 from stoker.server import footprint
 from stoker.server.admission import AdmissionSlot
 from stoker.server.served import ServedModel
@@ -66,7 +68,7 @@ class RequestContext(Record, kw_only=True):
         return SamplingParams(**{**self.model.info.default_sampling, **fields})
 
     def prepare(
-        self, request_id: str, requests: Sequence[GenerationRequest]
+        self, request_id: str, requests: Sequence[GenerationRequest], *, with_experts: bool = False
     ) -> list[PreparedRequest]:
         """Prepare requests that differ only in their prompts, and count them against the slot.
 
@@ -83,7 +85,9 @@ class RequestContext(Record, kw_only=True):
             if not request.prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
             with metering_tiles(self._take_tile):
-                prepared = self.scoped(self.model.prepare(request))
+                prepared = self.scoped(self.model.prepare(self._prioritised(request)))
+            if prepared.routing and not with_experts:
+                prepared = prepared.without_experts()
             self.slot.take(size=params.n * footprint.of_prompt(prepared), param=culprit)
             prompts.append(prepared.seeded(seeds) if seeds else prepared)
         if self.args.enable_log_requests:
@@ -116,6 +120,14 @@ class RequestContext(Record, kw_only=True):
             is_number = rank.isdecimal() and len(rank) < 10
             prepared = self.model.on_replica(prepared, int(rank) if is_number else rank)
         return with_adapter(prepared.isolated(self.tenant), self.adapter)
+
+    def _prioritised(self, request: GenerationRequest) -> GenerationRequest:
+        """A router's header has the last word, so that it need not rewrite the body."""
+        if (given := self.headers.get("x-vllm-priority")) is None:
+            return request
+        if not (re.fullmatch("[-+]?[0-9]{1,10}", given) and -(2**31) <= int(given) < 2**31):
+            raise invalid("X-Vllm-Priority", "an integer of 32 bits", given)
+        return replace(request, priority=int(given))
 
     def _take_tile(self, num_tokens: int) -> None:
         self.slot.take(size=footprint.of_tile(num_tokens), param="prompt")

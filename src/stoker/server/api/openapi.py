@@ -16,6 +16,7 @@ from stoker.config.server import ServerArgs
 from stoker.server.api import control, lora, page
 from stoker.server.api.common import Json
 from stoker.server.api.ollama.models import NameBody
+from stoker.server.api.scale_out.generate import AbortBody
 from stoker.server.endpoint import Endpoint, service_of
 from stoker.server.errors import HttpError
 from stoker.server.http.replies import JsonReply
@@ -29,6 +30,7 @@ _BODIES: dict[str, Any] = {
     **dict.fromkeys(
         ("/release_memory_occupation", "/resume_memory_occupation"), control.Occupation
     ),
+    **dict.fromkeys(("/inference/v1/abort_requests", "/abort_requests"), AbortBody),
     "/pause_generation": control.Pause,
     "/update_weights_from_disk": control.FromDisk,
     "/weight_checker": control.WeightCheck,

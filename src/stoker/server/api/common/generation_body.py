@@ -56,6 +56,7 @@ class GenerationBody(StructureFields, kw_only=True):
             *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         )
     )
+    with_experts: ClassVar[bool] = False  # whether its reply has a place for routed experts
 
     model: str | None = None
 
@@ -131,15 +132,11 @@ class GenerationBody(StructureFields, kw_only=True):
             raise RequestError("prompt_logprobs above 0 cannot be streamed.", "prompt_logprobs")
         if self.best_of not in (1, self.n):
             raise RequestError("best_of is not supported; use n, and choose.", "best_of")
-        if self.stream_interval not in (None, 1):
-            notice("stream_interval has no effect: a stream has a chunk for each token.")
         given = self.given_sampling()
         if self.logprob_token_ids and (given | sampling).get("logprobs") is None:
             raise RequestError("logprob_token_ids needs logprobs.", "logprob_token_ids")
         penalty = None
-        if (
-            self.use_beam_search
-        ):  # which draws nothing, and takes no penalty from the model's config
+        if self.use_beam_search:  # which draws nothing, and takes no penalty from a model's config
             given, penalty = NOT_SEARCHED | given | {"temperature": 1}, self.length_penalty
         elif self.length_penalty != 1:
             notice("length_penalty has no effect without use_beam_search.")
@@ -153,4 +150,5 @@ class GenerationBody(StructureFields, kw_only=True):
             options |= {"priority": self.priority, "cache_salt": salt, "length_penalty": penalty}
             options["truncation_side"] = self.truncation_side
             requests = [GenerationRequest(each, params, **options) for each in prompts]
-            return Choices(context, request_id, context.prepare(request_id, requests))
+            prepared = context.prepare(request_id, requests, with_experts=self.with_experts)
+            return Choices(context, request_id, prepared)

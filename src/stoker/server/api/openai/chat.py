@@ -12,9 +12,11 @@ from starlette.responses import Response
 
 from stoker.errors import RequestError
 from stoker.llm.deltas import BlockText, Delta, ReplyBlock
+from stoker.llm.prompts import TokensPrompt
 from stoker.llm.request import ChatPrompt
 from stoker.llm.request_state import RequestState
 from stoker.outputs import PositionLogprobs
+from stoker.sampling_params import checked_token_ids
 from stoker.server import footprint
 from stoker.server.admission import check_sequences
 from stoker.server.api.common import Json
@@ -26,10 +28,12 @@ from stoker.server.api.openai.writer import Writer
 from stoker.server.choices import Choices
 from stoker.server.context import RequestContext, fields_named
 from stoker.server.endpoint import post
+from stoker.server.errors import quoted
 from stoker.server.http.replies import encoded
 from stoker.text.templates.messages import normalise_messages
 
 _OLDER_NAMES = {"tools": "functions", "tool_choice": "function_call"}
+_GIVEN_IDS = "kv_transfer_params.prompt_token_ids"
 
 
 class _Named(msgspec.Struct):
@@ -116,6 +120,11 @@ def _with_files_read(message: Json, index: int) -> Json:
 class ChatBody(ChatOptions, kw_only=True):
     """The body of /v1/chat/completions."""
 
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        k: v for k, v in ChatOptions.unsupported.items() if k != "kv_transfer_params"
+    }
+    with_experts: ClassVar[bool] = True
+
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -123,6 +132,7 @@ class ChatBody(ChatOptions, kw_only=True):
     add_special_tokens: bool = False
     include_reasoning: bool = True
     return_prompt_text: bool = False
+    kv_transfer_params: dict[str, Any] = {}  # noqa: RUF012
 
     @property
     def conversations(self) -> list[Any]:
@@ -132,6 +142,20 @@ class ChatBody(ChatOptions, kw_only=True):
     def has_media(self) -> bool:
         return holds_media(self.messages)
 
+    def rendered(self, context: RequestContext) -> TokensPrompt | None:
+        """The prompt's token ids, if a router has rendered the messages already."""
+        for key, value in self.kv_transfer_params.items():
+            if key != "prompt_token_ids" and value is not False:
+                problem = f"kv_transfer_params has {quoted(key)}, but stoker transfers no KV cache"
+                raise RequestError(f"{problem}; leave it out.", "kv_transfer_params")
+        if (given := self.kv_transfer_params.get("prompt_token_ids")) is None:
+            return None
+        if not context.args.enable_prompt_token_ids:  # ids can spell any turn, which text cannot
+            message = f"{_GIVEN_IDS} needs a server started with --enable-prompt-token-ids."
+            raise RequestError(message, _GIVEN_IDS)
+        ids = checked_token_ids(_GIVEN_IDS, given, context.model.info.vocab_size)
+        return {"prompt_token_ids": ids}
+
 
 class BatchBody(ChatBody, kw_only=True):
     """The body of /v1/chat/completions/batch, whose reply has the choices of each conversation."""
@@ -140,6 +164,7 @@ class BatchBody(ChatBody, kw_only=True):
         **ChatBody.unsupported,
         **dict.fromkeys(("stream", "echo", "return_prompt_text"), (False,)),
         "prompt_logprobs": (),
+        "kv_transfer_params": ({},),
     }
 
     messages: Annotated[list[list[dict[str, Any]]], msgspec.Meta(min_length=1)]  # type: ignore[assignment]
@@ -150,31 +175,41 @@ class BatchBody(ChatBody, kw_only=True):
 
 
 def chat(context: RequestContext, body: ChatBody) -> Response:
+    return ChatWriter(chat_choices(context, body), body).reply()
+
+
+def limit_of(context: RequestContext, body: ChatBody) -> int | None:
+    """A chat's `max_tokens`: its own, the model's, or None to fill the context."""
+    default = context.model.info.default_sampling.get("max_tokens")
+    limits = body.max_completion_tokens, body.max_tokens, default
+    return next((each for each in limits if each is not None), None)
+
+
+def chat_choices(context: RequestContext, body: ChatBody) -> Choices:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    sampling: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
+    num_best = body.top_logprobs if body.logprobs else None
+    sampling: Json = {"logprobs": num_best, "max_tokens": limit_of(context, body)}
     field_names = {"prompt": "messages", "logprobs": "top_logprobs"}
     if body.max_completion_tokens is not None:
-        sampling["max_tokens"] = body.max_completion_tokens
         field_names["max_tokens"] = "max_completion_tokens"
-    elif body.max_tokens is None:
-        sampling["max_tokens"] = context.model.info.default_sampling.get("max_tokens")
+    if rendered := body.rendered(context):
+        field_names["prompt"] = _GIVEN_IDS
     check_sequences(len(body.conversations), "messages")
     if num_copies := len(body.conversations) - 1:  # each conversation's prompt has its own
         shared = body.tools, body.functions, body.response_format, body.chat_template_kwargs
         context.slot.take(size=num_copies * footprint.of_copy(shared), param="messages")
-    choices = body.prepare(
+    return body.prepare(
         context,
         body.reply_id(context, "chatcmpl"),
-        [body.to_chat(context, each) for each in body.conversations],
+        [replace(body.to_chat(context, each), rendered=rendered) for each in body.conversations],
         sampling,
         field_names,
         add_special_tokens=body.add_special_tokens,
     )
-    return _ChatWriter(choices, body).reply()
 
 
-class _ChatWriter(Writer):
+class ChatWriter(Writer):
     """Writes each choice as a message, or as the chunks of one."""
 
     object_name = "chat.completion"
@@ -186,6 +221,10 @@ class _ChatWriter(Writer):
         self._num_best = None if shows_all else body.top_logprobs
         self._parser_config = choices.prompts[0].parser_config
         self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
+        # Logprobs and ids would spell out the reasoning.
+        self._hides_tokens = choices.may_reason and not self._shows_reasoning
+        self._shows_ids = body.return_token_ids and not self._hides_tokens
+        self._role = choices.context.args.response_role
         self._shows_prompt = body.return_prompt_text
         self._is_named = isinstance(body.function_call, _Named) or (
             isinstance(body.tool_choice, dict) and "allowed_tools" not in body.tool_choice
@@ -204,11 +243,14 @@ class _ChatWriter(Writer):
             choices.context.slot.take(size=len(self._echo) * body.num_samples, param="echo")
 
     def prompt_fields(self, state: RequestState) -> Json:
-        text = {"prompt_text": state.prepared.prompt} if self._shows_prompt else {}
-        return super().prompt_fields(state) | text
+        fields, prepared = super().prompt_fields(state), state.prepared
+        if not self._shows_prompt:
+            return fields
+        text = prepared.prompt or self.tokenizer.decode(prepared.prompt_token_ids)
+        return fields | {"prompt_text": text}
 
     def whole(self, choices: list[Delta]) -> Json:
-        written = [self._choice(each, "message", self._message(each)) for each in choices]
+        written = [self._choice(each, message=self._message(each)) for each in choices]
         is_batch = isinstance(self.body, BatchBody)
         return {"choices": written} | ({} if is_batch else self.prompt_fields(choices[0].state))
 
@@ -227,11 +269,11 @@ class _ChatWriter(Writer):
         opening, state, news = b"", delta.state, self._fields(delta)
         if not delta.start:
             empty = Delta(state, delta.index, 0, "", [], None)
-            role = self._choice(empty, "delta", {"role": "assistant", "content": ""})
+            role = self._choice(empty, delta={"role": self._role, "content": ""})
             opening = self.chunk({"choices": [role], **self.prompt_fields(state)}, state, 0)
             if self._echo:
                 news["content"] = self._echo + news.get("content", "")
-        fields = {"choices": [self._choice(delta, "delta", news or {"content": ""})]}
+        fields = {"choices": [self._choice(delta, delta=news or {"content": ""})]}
         return opening + self.chunk(fields, state, delta.start + len(delta.token_ids))
 
     def _message(self, whole: Delta) -> Json:
@@ -240,7 +282,7 @@ class _ChatWriter(Writer):
             del call["index"]
         content = self._echo + fields.pop("content", "")
         message = {
-            "role": "assistant",
+            "role": self._role,
             "content": content or (None if fields else ""),
             "reasoning": None,
         }
@@ -289,23 +331,25 @@ class _ChatWriter(Writer):
             return call | {"type": "custom", "custom": custom}
         return call | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
-    def _choice(self, delta: Delta, key: str, message: Json) -> Json:
+    def _choice(self, delta: Delta, /, **said: Json) -> Json:
+        """`said` is its `message`, or in a stream its `delta`."""
         logprobs = None
-        if delta.logprobs is not None:
+        if delta.logprobs is not None and not self._hides_tokens:
             logprobs = {"content": [encoded(self._position(each)) for each in delta.logprobs]}
         calls_key = "tool_calls"
         if self._is_older:
             calls_key = "function_call"
-            for call in message.pop("tool_calls", ()):
-                message[calls_key] = call["function"]
+            for message in said.values():
+                for call in message.pop("tool_calls", ()):
+                    message[calls_key] = call["function"]
         ends_in_calls = delta.finish_reason == "stop" and delta.has_called and not self._is_named
         return {
             "index": delta.index,
-            key: message,
+            **said,
             "logprobs": logprobs,
             "finish_reason": calls_key if ends_in_calls else delta.finish_reason,
             "stop_reason": delta.stop_reason,
-            "token_ids": delta.token_ids if self.body.return_token_ids else None,
+            "token_ids": delta.token_ids if self._shows_ids else None,
             **self.routing_fields(delta),
         }
 

@@ -33,6 +33,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         k: v for k, v in GenerationBody.unsupported.items() if k != "suffix"
     }
+    with_experts: ClassVar[bool] = True
 
     prompt: str | list[int | str | list[int]]
     suffix: str = ""
