@@ -18,16 +18,19 @@ from stoker.backends.cpu.executable import CpuExecutable
 from stoker.backends.cpu.library import Kernels
 from stoker.checkpoint.quantized import E2M1, LEVELS, NF4, UINT4, Quantization, Quantized
 from stoker.checkpoint.tensors import Tensor
-from stoker.contracts.batch import LOGITS, Sampling, Span
+from stoker.contracts.batch import LOGITS, Sampling, Span, Watermark
 from stoker.contracts.runner import StepLimits
 from stoker.graph import ops
 from stoker.graph.select import select_outputs
 from stoker.graph.spec import ModelSpec
+from tests.support.watermark import detector_numbers
 
 WIDTH, HEAD, VOCABULARY, EXPERTS = 96, 24, 75, 3
 STEPS = range(1, 14)  # rows in each
 TOKENS = sum(STEPS)
 PAGES = -(-TOKENS // 16)
+TEXT = array("i", (i * i // 3 % VOCABULARY for i in range(TOKENS + 1)))
+TABLES = [array("i", reversed(range(PAGES)))]
 
 
 class Case(NamedTuple):
@@ -120,25 +123,27 @@ def toy_graph(is_latent=False):
     return select_outputs(ops.Graph({LOGITS: logits}, TOKENS + 1))
 
 
-@functools.cache
-def outputs(isa, name, steps, threads):
-    """Each position's logprobs, and the tokens sampled after some of them."""
+def loaded(isa, name, threads):
     case, graph = CASES[name], toy_graph(CASES[name].is_latent)
     forms = {w: case.form for w in graph.weights if case.form and len(w.shape) == 2}
     limits = StepLimits(TOKENS, 1, TOKENS, TOKENS + 1)
     spec = ModelSpec(graph, case.dtype, limits, quantizations=forms, kv_cache_dtype=case.cache)
     weights = RandomWeights(forms if case.stored else {})
-    runner = CpuExecutable(spec, Kernels(isa), threads).load(weights, PAGES, lambda count: None)
-    tokens = array("i", (i * i // 3 % VOCABULARY for i in range(TOKENS + 1)))
-    pages = [array("i", reversed(range(PAGES)))]
+    return CpuExecutable(spec, Kernels(isa), threads).load(weights, PAGES, lambda count: None)
+
+
+@functools.cache
+def outputs(isa, name, steps, threads):
+    """Each position's logprobs, and the tokens sampled after some of them."""
+    runner = loaded(isa, name, threads)
 
     def step(known, start, end, sampling):
-        runner.submit([Span(tokens[:known], known, start, end, start, pages, sampling)])
+        runner.submit([Span(TEXT[:known], known, start, end, start, TABLES, sampling)])
         return runner.collect()
 
     logprobs, start = np.empty((TOKENS, VOCABULARY), np.float32), 0
     for rows in steps:
-        samples = step(len(tokens), start, start + rows, Sampling(prompt_logprobs=VOCABULARY))
+        samples = step(len(TEXT), start, start + rows, Sampling(prompt_logprobs=VOCABULARY))
         for position, (_, scores, _) in enumerate(samples, start):
             logprobs[position, scores.top_token_ids] = scores.top_logprobs
         start += rows
@@ -163,6 +168,22 @@ def check(isa, name):
     return differences.mean(), differences.max()
 
 
+def check_marked_and_named(isa):
+    """A watermark picks the token that a detector's numbers do, and named logprobs are the same."""
+    logprobs, _ = outputs(isa, "float32", (TOKENS,), 1)
+    runner, key, named = loaded(isa, "float32", 2), 2**63 + 5, [VOCABULARY - 1, 0, 40, 0]
+    for end in range(2, 22):
+        width = 1 + end // 3
+        mark = Watermark(key, width, 0, False)
+        sampling = Sampling(1, logprobs=len(named), logprob_token_ids=named, watermark=mark)
+        runner.submit([Span(TEXT[:end], 1, 0, end, end - 1, TABLES, sampling)])
+        [(token, scores, _)] = runner.collect()
+        numbers = detector_numbers(key, TEXT[end - width : end].tolist(), np.arange(VOCABULARY))
+        assert token == (logprobs[end - 1] - np.log(-np.log(numbers))).argmax()
+        assert scores.top_logprobs == logprobs[end - 1, named].tolist()
+    runner.close()
+
+
 if __name__ == "__main__":
     [wanted] = sys.argv[1:]
     chosen = CpuBackend("auto", "bfloat16", 1, strict=True).kernels.name
@@ -170,3 +191,5 @@ if __name__ == "__main__":
     for name in CASES:
         mean, most = check(chosen, name)
         print(f"{chosen}, {name}: differs by {mean:.0e}, at most {most:.0e}", flush=True)
+    check_marked_and_named(chosen)
+    print(f"{chosen}: watermarks and named logprobs agree with numpy")

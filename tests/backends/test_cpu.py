@@ -141,6 +141,11 @@ def test_every_format_agrees_with_the_portable_kernels(isa, case):
     comparison.check(isa, case)
 
 
+@pytest.mark.parametrize("isa", SUPPORTED)
+def test_a_marked_token_and_named_logprobs_agree_with_numpy(isa):
+    comparison.check_marked_and_named(isa)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("forms", [[None], [None, INT8, UNEVEN4]])
 def test_ceilings_are_physically_plausible(forms):

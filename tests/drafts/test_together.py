@@ -102,6 +102,15 @@ def test_tensor_ranks_split_the_head_too(pair, name):
 
 
 @slow
+@pytest.mark.parametrize("name", ["qwen3.5", "eagle3", "assistant"])
+def test_a_head_changes_no_marked_token(pair, name):
+    made, marks = pair(name, 0.03), {"watermark_config": {"key": 2**63 + 1, "context_width": 2}}
+    llm = drafting(made, **marks)
+    assert answers(llm) == answers(start(made.folder, **marks))
+    assert stats_of(llm).num_accepted_tokens > 20
+
+
+@slow
 def test_a_request_with_an_adapter_drafts_too(pair, tmp_path):
     import transformers
 
