@@ -172,7 +172,7 @@ def test_adapters_in_a_config_file(config, modules):
     "flag",
     [
         *("api-key", "ssl-certfile", "ssl-cert-reqs", "allowed-hosts"),
-        *("allowed-methods", "allowed-headers", "allowed-media-domains"),
+        *("allowed-methods", "allowed-headers", "allowed-media-domains", "watermark-config"),
     ],
 )
 def test_a_blank_in_a_config_file_switches_no_guard_off(config, flag, blank):

@@ -48,7 +48,7 @@ def test_drafts_change_no_marked_token(folder, monkeypatch, source):
 
 
 def test_the_key_is_read_from_a_file_and_is_in_no_repr(tmp_path):
-    (tmp_path / "key").write_text(f" {KEY}\n")
+    (tmp_path / "key").write_text(f" {KEY}\r\n", "utf-8-sig")
     for config in (MARKS, {"key_file": tmp_path / "key"}):
         args = pickle.loads(pickle.dumps(EngineArgs("m", watermark_config=config)))
         assert int(args.watermarking.key) == KEY
@@ -63,6 +63,9 @@ def test_the_key_is_read_from_a_file_and_is_in_no_repr(tmp_path):
         (MARKS | {"key_file": "key"}, "either key or key_file"),
         ({"algorithm": "gumbel"}, "either key or key_file"),
         ({"key_file": "absent"}, "key_file cannot be read"),
+        ({"key_file": KEY}, "key_file must be"),
+        ({"key_file": str(KEY)}, "key_file cannot be read"),
+        ({f"key:{KEY}": None}, "Unknown setting 'key:"),  # as YAML reads it with no space
         ({"key": 10 * KEY}, "key must be"),
         (f'{{"key": {KEY}', "must be a JSON object"),
     ],

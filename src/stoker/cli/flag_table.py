@@ -58,7 +58,8 @@ class Assignment(NamedTuple):
         """Refuses a blank value for a flag that protects the server, as from an unset `$KEY`."""
         flag_type = self.spelling.flag.type
         if flag_type.if_blank and (
-            self.value in (None, "", [""]) or flag_type.read(name, self.value) == []
+            self.value in (None, "", [""])
+            or (not self.keys and flag_type.read(name, self.value) == [])
         ):
             problem = f"{name} is blank, which would {flag_type.if_blank}"
             raise StartError(f"{problem}: give it a value, or leave it out.{hint}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -85,22 +86,31 @@ class WatermarkConfig(Settings):
     )
 
     def __init__(self, /, **keywords: Any) -> None:
-        super().__init__(**keywords)
+        try:
+            super().__init__(**keywords)
+            vars(self)["key"] = self._given_key()
+        except StartError as error:  # which may quote a key that is in the wrong place
+            hidden = (re.sub(r"\d{8,}", "<hidden>", each) for each in error.problems)
+            raise StartError(*hidden) from None
         if keywords.get("deduplicate_contexts_max_history", 0) is None:
             vars(self)["deduplicate_contexts_max_history"] = 2**63 - 1
-        if (self.key is None) == (self.key_file is None):
-            raise StartError("give either key or key_file.")
-        if self.key_file:
-            try:
-                text = Path(self.key_file).read_text(errors="replace")
-            except OSError as error:
-                raise StartError(f"key_file cannot be read: {error}.") from None
-            vars(self)["key"] = types.WATERMARK_KEY.read("the text of key_file", text)
         if self.allow_target_only_watermarking:
             log.warning(
                 "--watermark-config: allow_target_only_watermarking has no effect: "
                 "accepted drafts are marked like any token."
             )
+
+    def _given_key(self) -> str:
+        if (self.key is None) == (self.key_file is None):
+            raise StartError("give either key or key_file.")
+        if self.key_file is None:
+            return self.key
+        try:
+            text = Path(self.key_file).read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise StartError(f"key_file cannot be read: {error}.") from None
+        key: str = types.WATERMARK_KEY.read("the text of key_file", text)
+        return key
 
 
 class AuxOutputConfig(Settings):
@@ -108,6 +118,14 @@ class AuxOutputConfig(Settings):
 
     enable_return_routed_experts: bool = option(SWITCH, False, "The same as the flag.")
     compact_layers: bool = option(SWITCH, False, "Leave out the layers that have no experts.")
+
+    def __init__(self, /, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        if self.compact_layers and not self.enable_return_routed_experts:
+            log.warning(
+                "--aux-output-config: compact_layers has no effect: "
+                "--enable-return-routed-experts is not set."
+            )
 
 
 # Kinds of trained head.

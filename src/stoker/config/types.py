@@ -373,7 +373,10 @@ KEYS = Secret(
 )
 TOKEN = Secret("TOKEN", "one word of ASCII text", _token, if_alone="true")
 PASSWORD = Secret("TEXT", TEXT.expects, TEXT.convert)
-WATERMARK = Secret("JSON", 'a JSON object such as {"key_file": "key"}', _watermark, has_keys=True)
+WATERMARK = guard(
+    Secret("JSON", 'a JSON object such as {"key_file": "key"}', _watermark, has_keys=True),
+    "leave all text unmarked",
+)
 WATERMARK_KEY = Secret("N", "a whole number from 0 to 2**64 - 1", _watermark_key)
 SERVER_HOSTS = _list_of(
     "NAME...", "names such as llm.example.com, *.example.com or *", _server_host
