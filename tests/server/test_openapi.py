@@ -19,6 +19,13 @@ def test_every_route_but_the_page_is_listed(parrot):
     assert paths["/v1/models/{id}"]["get"]["parameters"][0]["name"] == "id"
 
 
+def test_each_schema_has_a_plain_title_of_its_own(parrot):
+    """Client generators drop the routes whose bodies would have one class name."""
+    schemas = parrot.json("/openapi.json")["components"]["schemas"]
+    assert all(name.isidentifier() and each["title"] == name for name, each in schemas.items())
+    assert {"OpenaiChatBody", "CohereChatBody", "OllamaChatBody"} <= schemas.keys()
+
+
 @pytest.mark.parametrize(
     ("path", "body", "is_valid"),
     [
@@ -28,6 +35,7 @@ def test_every_route_but_the_page_is_listed(parrot):
         ("/v1/chat/completions", {"messages": HI, "stream_options": 1}, False),
         ("/api/chat", {"messages": [{"role": 1}]}, False),
         ("/api/show", {"model": 1}, False),
+        ("/api/pull", {"model": 1}, False),
     ],
 )
 def test_the_schema_and_the_server_agree_on_a_body(parrot, path, body, is_valid):
@@ -45,6 +53,7 @@ def test_it_needs_the_key_and_names_the_prefix(parrot_folder):
         assert server.request("/llm/openapi.json")[0] == 401
         document = json.loads(server.request("/llm/openapi.json", headers={"x-api-key": "k"})[1])
     assert (document["servers"], document["security"]) == ([{"url": "/llm"}], [{"key": []}])
+    assert document["paths"]["/health"]["get"]["security"] == []
 
 
 @pytest.mark.slow

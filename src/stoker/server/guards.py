@@ -16,12 +16,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config.server import ServerArgs
+from stoker.server.api import status
 from stoker.server.api.page import PUBLIC_PATHS
 from stoker.server.app import ROUTES, error_reply
 from stoker.server.errors import HttpError, quoted
 from stoker.server.http.listener import is_loopback
 
-_OPEN_PATHS = PUBLIC_PATHS | {"/health", "/ping", "/metrics"}
+_OPEN_PATHS = PUBLIC_PATHS | status.OPEN_PATHS
 _ALSO_UNDER_A_PREFIX = ("/api/generate", "/api/version")  # of /api, whose meaning then wins
 # No stranger's name server can answer for these.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")

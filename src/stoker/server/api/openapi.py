@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from starlette.routing import Route
 
 from stoker import __version__
 from stoker.config.server import ServerArgs
-from stoker.server.api import control, lora, page
+from stoker.server.api import control, lora, page, status
 from stoker.server.api.common import Json
 from stoker.server.api.ollama.models import NameBody
 from stoker.server.api.scale_out.generate import AbortBody
@@ -23,7 +24,7 @@ from stoker.server.http.replies import JsonReply
 
 # Of the routes that read their own body. The others name theirs to `post`.
 _BODIES: dict[str, Any] = {
-    "/api/show": NameBody,
+    **dict.fromkeys(("/api/show", "/api/pull"), NameBody),
     "/adapters": lora.SagemakerBody,
     **dict.fromkeys(("/v1/load_lora_adapter", "/load_lora_adapter"), lora.LoadBody),
     **dict.fromkeys(("/v1/unload_lora_adapter", "/unload_lora_adapter"), lora.UnloadBody),
@@ -49,9 +50,7 @@ async def openapi(request: Request) -> Response:
 def _document(routes: Sequence[Route], args: ServerArgs) -> Json:
     routes = [each for each in routes if each.path not in page.PUBLIC_PATHS]
     bodies = {each.path: body for each in routes if (body := _body_of(each))}
-    references, schemas = msgspec.json.schema_components(
-        bodies.values(), ref_template="#/components/schemas/{name}"
-    )
+    references, schemas = _components(bodies.values())
     by_path = dict(zip(bodies, references, strict=True))
     return {
         "openapi": "3.1.0",
@@ -64,6 +63,22 @@ def _document(routes: Sequence[Route], args: ServerArgs) -> Json:
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _components(bodies: Iterable[Any]) -> tuple[list[Json], Json]:
+    """A reference for each body, and the schemas by name. Client generators go by their titles.
+
+    msgspec tells classes of one name apart by their modules. Here their dialects do.
+    """
+    made = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
+    text = re.sub(
+        rf"{re.escape(__package__)}\.(\w+)[\w.]*\.",
+        lambda module: module[1].title().replace("_", ""),
+        msgspec.json.encode(made).decode(),
+    )
+    references, schemas = msgspec.json.decode(text)
+    assert len(schemas) == len(made[1]), "Two classes of one dialect have one name."
+    return references, {name: schema | {"title": name} for name, schema in schemas.items()}
 
 
 def _body_of(route: Route) -> Any:
@@ -80,6 +95,8 @@ def _path_item(route: Route, body: Json | None) -> Json:
         ],
         "responses": {"default": {"description": "The reply, or an error."}},
     }
+    if route.path in status.OPEN_PATHS:
+        operation["security"] = []
     if body:
         content = {"application/json": {"schema": body}}
         operation["requestBody"] = {"required": True, "content": content}

@@ -22,6 +22,8 @@ from stoker.server.registry import CONTENT_TYPE, Registry
 from stoker.server.served import ServedModel
 from stoker.server.service import Service
 
+OPEN_PATHS = frozenset({"/health", "/ping", "/metrics"})  # which need no key
+
 
 async def models(request: Request) -> Response:
     return JsonReply({"object": "list", "data": list(_model_cards(service_of(request)))})
