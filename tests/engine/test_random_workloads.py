@@ -97,6 +97,7 @@ def random_request(rng, id, max_context, stems, longest_range):
         constrain=rng.choice([None, None, partial(FakeGrammar, rng.getrandbits(40))]),
         priority=rng.randint(-1, 1),
         cache_salt=salt,
+        reads_cache=id % 7 != 3,
         media=random_media(rng, length, longest_range) if rng.random() < 0.2 else (),
         adapter=FakeAdapter(rng.choice([b"x", b"y", b"z"])) if rng.random() < 0.2 else None,
         parent_id=rng.choice([None, None, 0, 1]),

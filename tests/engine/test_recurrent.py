@@ -47,6 +47,13 @@ def test_pages_without_a_state_get_a_snapshot_for_the_next_to_come():
     assert rig.stats.snapshot_misses == 96
 
 
+def test_a_request_that_skips_the_cache_misses_no_snapshot():
+    rig = rig_with(max_tokens=256)
+    rig.run(request(0, text(0, 100)))
+    rig.run(request(1, text(0, 100), reads_cache=False))
+    assert rig.cached(1) == rig.stats.snapshot_misses == 0
+
+
 @pytest.mark.parametrize("tail", [100, 300, 500, 900])
 def test_an_edit_costs_at_most_twice_what_follows_it(tail):
     rig = rig_with(max_tokens=2048)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker import LLM, RequestError, SamplingParams, StartError
+from stoker import LLM, EngineArgs, RequestError, SamplingParams, StartError
 from tests.server.harness import CHAT, COMPLETIONS, STOKER, launch
 from tests.support.checkpoints import random_model, random_tokens, save
 from tests.support.tiers import slow
@@ -69,6 +69,11 @@ def test_experts_are_those_of_transformers(tmp_path, family, options):
     [late] = generate(llm, [PROMPT], n=2, routed_experts_prompt_start=20)
     check(model, [late], 20)
     assert late.num_cached_tokens == 16 or family == "nemotron_h"  # which needs a snapshot there
+    for length in (1, 6):
+        options = {"n": 2, "max_tokens": length, "routed_experts_prompt_start": 40}
+        check(model, generate(llm, [PROMPT], **options), 40)
+    with pytest.raises(RequestError, match="at most the prompt's length"):
+        generate(llm, [PROMPT], routed_experts_prompt_start=41)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +116,13 @@ def test_a_choice_ends_with_its_experts_over_http(tmp_path):
         experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
         expected = chosen(model, prompt + choice["token_ids"][:-1])
         np.testing.assert_array_equal(np.sort(experts), expected[3:, 1:])
+
+
+def test_options_without_the_flag_say_that_they_have_no_effect(caplog):
+    EngineArgs("m", aux_output_config={"compact_layers": True}, enable_return_routed_experts=True)
+    assert not caplog.text
+    EngineArgs("m", aux_output_config={"compact_layers": True})
+    assert "compact_layers has no effect" in caplog.text
 
 
 def test_what_has_no_experts_is_refused(tmp_path):

@@ -156,16 +156,20 @@ class RequestState:
         )
 
     def routed_experts(self, index: int) -> NDArray[np.unsignedinteger] | None:
-        """Of one sample, if they were asked for and it has a token."""
+        """Of a sample that has finished, if they were asked for and it has a token."""
         import numpy as np
 
         first, own = (self.prepared.requests[each] for each in (0, index))
         shared, sample = self._samples[first.id].routes, self._samples[own.id]
         if first.routes_from is None or own.routes_from is None or not (shared and sample.routes):
             return None
-        before = shared[0][: own.routes_from - first.routes_from]
-        count = len(first.prompt_token_ids) - first.routes_from + sample.num_tokens - 1
-        return np.concatenate([before, *sample.routes])[:count]  # a stop string may have cut it
+        if sample.experts is None:  # cumulative outputs repeat them while other samples run
+            before = shared[0][: own.routes_from - first.routes_from]
+            start = self.prepared.params.routed_experts_prompt_start or 0
+            end = len(first.prompt_token_ids) + sample.num_tokens - 1  # as a stop string has cut it
+            rows = np.concatenate([before, *sample.routes])
+            sample.experts = rows[start - first.routes_from : end - first.routes_from]
+        return sample.experts
 
     def _streams(self) -> bool:
         """Whether news is passed on at once: not before sample 0 brings the prompt's facts."""
@@ -211,6 +215,7 @@ class SampleState:
         self.stop_reason: int | str | None = None
         self.num_tokens = 0
         self.routes: list[NDArray[np.unsignedinteger]] = []  # of each update; never taken
+        self.experts: NDArray[np.unsignedinteger] | None = None  # those and the prompt's, joined
         self._cumulative_logprob = 0.0
         self._texts: list[str] = []  # one for each token, and then what the end has released
         self._token_ids: list[int] = []
