@@ -15,6 +15,7 @@ from stoker import AsyncLLM, EngineArgs, PoolingParams, RequestError
 from stoker.pooling_params import LateChunkingParams
 from tests.pooling.tiny import TEXTS, assert_close, embed, score, start, text, write, write_modules
 from tests.server.harness import STOKER, launch
+from tests.support.checkpoints import edit_config, rewrite_tensors
 
 PROMPT = "DE."
 CHUNKED = {
@@ -144,6 +145,22 @@ def test_rows_are_scored_by_maxsim(per_token, hidden_states):
     rows = [normalize(hidden_states(each)) for each in TEXTS]
     expected = [(rows[2] @ each.T).amax(1).sum() for each in rows]
     assert_close(score(per_token, TEXTS[2], TEXTS), expected)
+
+
+def test_colbert_scores_projected_rows_and_says_what_it_omits(tmp_path, caplog):
+    write(tmp_path, "bert")
+    model, tokenizer = AutoModel.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    matrix = torch.randn(24, model.config.hidden_size, generator=torch.manual_seed(0))
+    rewrite_tensors(
+        tmp_path, lambda old: {f"bert.{x}": old[x] for x in old} | {"linear.weight": matrix}
+    )
+    edit_config(tmp_path, architectures=["HF_ColBERT"])
+    with torch.no_grad():
+        states = [model(torch.tensor([tokenizer.encode(x)])).last_hidden_state[0] for x in TEXTS]
+    rows, llm = [normalize(each @ matrix.T) for each in states], start(tmp_path)
+    assert_close(llm.encode(TEXTS[2])[0].outputs.data, rows[2])
+    assert_close(score(llm, TEXTS[2], TEXTS), [(rows[2] @ x.T).amax(1).sum() for x in rows])
+    assert caplog.text.count("without its markers") == 1
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from stoker.graph.ops import Graph
 
 Kind = Literal["embed", "classify", "token_embed", "token_classify"]
 
+COLBERT = "HF_ColBERT"  # an encoder with a projection of each token's row
 OTHER_HEADS = re.compile(r"For(QuestionAnswering|MultipleChoice)$")
 WITHOUT_HEAD = re.compile(r"(?<!Head)(?<!Heads)Model$")
 
@@ -53,6 +54,8 @@ def _kind(args: EngineArgs, config: Config, graph: Graph, *, pools: bool) -> Kin
         return "token_classify"
     if args.convert in ("embed", "classify"):
         return args.convert
+    if architecture == COLBERT:
+        return "token_embed"
     if pools:
         return "embed"
     if architecture.endswith("ForSequenceClassification"):

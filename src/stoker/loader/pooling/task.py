@@ -20,16 +20,18 @@ from stoker.checkpoint.sentence_modules import (
     read_modules,
 )
 from stoker.config.engine import EngineArgs
-from stoker.contracts.batch import LOGITS, POOLED
+from stoker.contracts.batch import HIDDEN_STATES, LOGITS, POOLED
 from stoker.contracts.runner import StepLimits
 from stoker.errors import StartError
 from stoker.graph.ops import Graph, Pool
 from stoker.loader.pooling.head import activation_named, checked_width
-from stoker.loader.pooling.kind import Kind
+from stoker.loader.pooling.kind import COLBERT, Kind
 from stoker.models import text_config
+from stoker.models.layers.common import linear
 from stoker.models.pooling import Method, is_encoder, pooled, unplaced_token_id, usual_method
 
 MAX_LABELS = 2**20
+USUAL_COLBERT_WIDTH = 128
 USUAL_CHUNKS = 32  # contexts in the longest input, unless max_embed_len says otherwise
 
 
@@ -121,7 +123,11 @@ def read_task(
     if (found.scores or found.label_tokens) and args.convert != "embed" and not args.pooler.task:
         kind = "classify"
     build = _embedder if kind.endswith("embed") else _classifier
+    is_colbert = is_encoder(config) and config.values.get("architectures") == [COLBERT]
+    if is_colbert:
+        graph = _with_projection(graph, files, args)
     task = build(config, graph, found, _method(args, config, found, kind))
+    task = replace(task, use_activation=task.use_activation or is_colbert)
     if kind == "classify" and config.section(GGUF).has("rerank_template"):
         task = _yes_against_no(task, config.section(GGUF).text("rerank_template"))
     if found.inputs.default_prompt and not task.takes_prompts:
@@ -132,6 +138,19 @@ def read_task(
     token_types = config.count("type_vocab_size", 2) if is_encoder(config) else 1
     task = replace(task, token_types=token_types, unplaced_token_id=unplaced_token_id(config))
     return _with_flags(task, args)
+
+
+def _with_projection(graph: Graph, files: Checkpoint, args: EngineArgs) -> Graph:
+    """ColBERT's. Only the tensor has its width."""
+    logging.getLogger("stoker").warning(
+        "As in vLLM, ColBERT reads texts without its markers for queries and documents, and with "
+        "no [MASK] padding, so the scores differ from those of its own library."
+    )
+    has_weights = args.load_format != "dummy" and not files.is_config_alone
+    stored = (files.weights.tensors or {}).get("linear.weight") if has_weights else None
+    width = stored.shape[0] if stored and stored.shape else USUAL_COLBERT_WIDTH
+    x = linear(graph.outputs[HIDDEN_STATES], "linear", width)
+    return replace(graph, outputs={HIDDEN_STATES: x})
 
 
 def _method(args: EngineArgs, config: Config, modules: SentenceModules, kind: Kind) -> Method:
