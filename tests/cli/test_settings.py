@@ -112,8 +112,15 @@ def test_the_harmless_flags_of_vllms_recipes_stop_no_start(caplog):
     assert args.reasoning_parser == "qwen3" and args.lora_modules[0].path == "b"
     assert (args.load_format, args.speculation) == ("auto", None)
     assert ["has no effect" in message for message in caplog.messages] == [True] * 4
-    with pytest.raises(StartError, match="num_frames goes in"):
-        EngineArgs("m", media_io_kwargs={"video": {"num_frames": 8}})
+
+
+def test_media_io_kwargs_set_the_frames_and_the_limit_on_bytes():
+    given = {"video": {"num_frames": 8, "max_filesize_mb": 3}, "image": {"max_filesize_mb": 2}}
+    args = EngineArgs("m", mm_processor_kwargs={"max_pixels": 9}, media_io_kwargs=given)
+    assert args.mm_processor_kwargs == {"max_pixels": 9, "num_frames": 8}
+    assert args.max_media_bytes == 3 << 20
+    with pytest.raises(StartError, match=r"it has image\.fps"):
+        EngineArgs("m", media_io_kwargs={"image": {"fps": 1}})
 
 
 @pytest.mark.parametrize("other", [{"revision": None}, {"revision": "b"}, {"tokenizer": "t"}])

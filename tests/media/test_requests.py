@@ -11,12 +11,14 @@ import pytest
 from stoker import AsyncLLM, SamplingParams
 from stoker.config.engine import EngineArgs
 from stoker.errors import RequestError, StartError
+from stoker.llm.metering import metering_tiles
 from stoker.loader.memory import demand_of
 from stoker.loader.runner import ModelRunner
 from stoker.loader.start import plan_model
 from stoker.machine import Memory
 from stoker.multimodal.encoder import Encoder, EncoderCache
 from stoker.multimodal.limits import BadMedia
+from stoker.multimodal.parts import SharedItem
 from tests.media.drawing import asking, data_url, encoded, noise
 from tests.media.tiny import IMAGE, VIDEO
 from tests.support.checkpoints import rewrite_tensors
@@ -159,6 +161,15 @@ def test_a_placeholder_that_is_typed_beside_a_picture_is_text(llm, template):
     plain, letters = ids("~"), [encode(each, False)[0] for each in typed]
     at = plain.index(*encode("~", False))
     assert ids(typed) == [*plain[:at], *letters, *plain[at + 1 :]]
+
+
+def test_a_shared_picture_counts_once_against_a_requests_memory(llm):
+    shared, alone, counted = SharedItem(A), [], []
+    with metering_tiles(alone.append):
+        expected = bits(run(llm, seeing(A)))
+    with metering_tiles(counted.append):
+        assert [bits(run(llm, seeing(shared))) for _ in range(2)] == [expected] * 2
+    assert counted == alone != []
 
 
 def test_forms_of_a_video(llm):

@@ -4,9 +4,11 @@ import base64
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import numpy as np
 import openai
 import pytest
 
+from stoker.multimodal.utils import encode_video_url
 from tests.media.drawing import asking, data_url, encoded, film, noise
 from tests.media.site import PICTURE, serving
 from tests.media.tiny import IMAGE
@@ -31,8 +33,14 @@ def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
 
-def chat(client, messages):
-    return client.chat.completions.create(messages=messages, max_tokens=4, logprobs=True, **GREEDY)
+def chat(client, messages, **fields):
+    return client.chat.completions.create(
+        messages=messages, max_tokens=4, logprobs=True, extra_body=fields, **GREEDY
+    )
+
+
+def showing(url):
+    return [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]
 
 
 def test_a_picture_from_any_source(server, client, tiny):
@@ -74,13 +82,62 @@ def test_every_dialect_reads_the_same_prompt(server, client):
 
 def test_a_video(client):
     def reply(seeds):
-        url = data_url(film([noise(64, 48, seed) for seed in seeds]))
-        part = {"type": "video_url", "video_url": {"url": url}}
-        return chat(client, [{"role": "user", "content": [part]}])
+        return chat(client, showing(data_url(film([noise(64, 48, seed) for seed in seeds]))))
 
     forwards, backwards = reply([0, 1, 2]), reply([2, 1, 0])
     assert forwards.usage.prompt_tokens > 3 * 60
     assert forwards.choices != backwards.choices
+
+
+def test_a_list_of_frames_is_a_video_of_one_a_second(client):
+    frames = [noise(64, 48, seed) for seed in range(3)]
+    url = encode_video_url(map(np.asarray, frames), format="PNG")
+    expected = chat(client, showing(data_url(film(frames, fps=1))))
+    assert chat(client, showing(url)).choices == expected.choices
+    with pytest.raises(openai.BadRequestError, match="The video is in none of the formats"):
+        chat(client, showing("data:video/jpeg;base64,AAAA"))
+
+
+def test_media_io_kwargs_choose_the_frames(client):
+    messages = showing(data_url(film([noise(64, 48, seed) for seed in range(3)])))
+    fewer = chat(client, messages, media_io_kwargs={"video": {"num_frames": 1}})
+    assert fewer.choices == chat(client, messages, mm_processor_kwargs={"num_frames": 1}).choices
+    assert fewer.usage.prompt_tokens < 2 * 60
+    with pytest.raises(openai.BadRequestError, match=r"has 'image\.rgba_background_color'"):
+        chat(client, messages, media_io_kwargs={"image": {"rgba_background_color": [0, 0, 0]}})
+
+
+def test_truncation_fetches_each_picture_once_even_if_they_alone_overflow(server, client):
+    def turns(urls):
+        asked = ([{"type": "input_image", "image_url": url}] for url in urls)
+        answer = {"role": "assistant", "content": "Yes."}
+        return [x for parts in asked for x in (answer, {"role": "user", "content": parts})][1:]
+
+    def count(urls, **fields):
+        return client.responses.input_tokens.count(model="tiny", input=turns(urls), **fields)
+
+    context = server.json("/v1/models")["data"][0]["max_model_len"]
+    one, two = (count([URL] * number).input_tokens for number in (1, 2))
+    with serving() as site:
+        url = f"http://127.0.0.1:{site.server_port}/picture"
+        urls = [f"{url}?n{number}" for number in range(context // 56)]
+        with pytest.raises(openai.BadRequestError, match="images alone"):
+            count(urls)
+        site.asked.clear()
+        kept = count(urls, truncation="auto").input_tokens
+        assert len(site.asked) == len(set(site.asked))
+    assert kept <= context * 3 // 4 < kept + two - one
+
+
+def test_edits_of_the_context_fetch_a_picture_once(server):
+    edits = [{"type": "clear_tool_uses_20250919"}, {"type": "compact_20260112"}]
+    with serving() as site:
+        source = {"type": "url", "url": f"http://127.0.0.1:{site.server_port}/picture"}
+        messages = [{"role": "user", "content": [{"type": "image", "source": source}]}]
+        body = {"model": "tiny", "messages": messages, "max_tokens": 1}
+        reply = server.json("/v1/messages", body | {"context_management": {"edits": edits}})
+        assert len(site.asked) == 1
+    assert reply["usage"]["input_tokens"] > 60
 
 
 def test_a_picture_in_a_tools_result(client):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from stoker.multimodal.limits import BadMedia
+from stoker.multimodal.utils import fetch_video
 from stoker.multimodal.video import read_video, spread
 from tests.media.drawing import LIMITS, film, noise
 from tests.media.site import serving
@@ -51,6 +52,17 @@ def test_a_phones_video_is_turned_upright():
     at = data.index(level, data.index(b"tkhd"))
     turned = data[:at] + struct.pack(">5i", 0, 0x10000, 0, -0x10000, 0) + data[at + len(level) :]
     assert read(turned)[0].picture.tobytes() == upright.tobytes()
+
+
+def test_a_script_fetches_frames_that_keep_their_times(tmp_path):
+    (path := tmp_path / "a.mp4").write_bytes(film([noise(32, 16, seed) for seed in range(6)]))
+    fetched = fetch_video(str(path), {"num_frames": 3})
+    frames = list(read_video(fetched, lambda clip: range(clip.length), LIMITS))
+    assert [each.seconds for each in frames] == [0, 1, 2]
+    assert [x.picture.tobytes() for x in frames] == [noise(32, 16, n).tobytes() for n in (0, 2, 4)]
+    assert len(fetch_video(str(path))[0]) == 6
+    with pytest.raises(ValueError, match="video_io_kwargs"):
+        fetch_video(str(path), {"backend": "opencv"})
 
 
 def test_frames_that_are_already_decoded():

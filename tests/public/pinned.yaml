@@ -32,8 +32,11 @@ python:
   stoker.TextPrompt: TextPrompt
   stoker.TokensPrompt: TokensPrompt
   stoker.lora.request.LoRARequest: LoRARequest
+  stoker.multimodal.utils.encode_image_base64: ''
   stoker.multimodal.utils.encode_image_url: ''
+  stoker.multimodal.utils.encode_video_url: ''
   stoker.multimodal.utils.fetch_image: ''
+  stoker.multimodal.utils.fetch_video: ''
   stoker.outputs.BeamSearchOutput: BeamSearchOutput
   stoker.outputs.BeamSearchSequence: BeamSearchSequence
   stoker.outputs.ClassificationOutput: ClassificationOutput
@@ -1517,8 +1520,8 @@ routes:
     documents ebnf echo enable_thinking extra_key frequency_penalty function_call functions
     grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
     ignore_eos include_stop_str_in_output json_schema length_penalty logit_bias logprob_token_ids
-    lora_path max_thinking_tokens max_tokens messages min_p min_tokens mm_processor_kwargs model
-    n parallel_tool_calls presence_penalty priority prompt prompt_logprobs reasoning reasoning_budget_tokens
+    lora_path max_thinking_tokens max_tokens media_io_kwargs messages min_p min_tokens mm_processor_kwargs
+    model n parallel_tool_calls presence_penalty priority prompt prompt_logprobs reasoning reasoning_budget_tokens
     reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_token_strs
     return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens
     spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
@@ -1538,28 +1541,28 @@ routes:
     functions grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
     ignore_eos include_reasoning include_stop_str_in_output json_schema kv_transfer_params length_penalty
     logit_bias logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens
-    max_tokens messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
-    priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
-    request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
-    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
-    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
-    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
-    verbosity watermarking
+    max_tokens media_io_kwargs messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
+    presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
+    regex repetition_penalty request_id response_format return_prompt_text return_token_ids
+    return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens
+    spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
+    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
+    truncation_side use_beam_search user verbosity watermarking
   POST /v1/chat/completions/batch: add_generation_prompt add_special_tokens allowed_token_ids
     bad_words best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
     detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
     functions grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
     ignore_eos include_reasoning include_stop_str_in_output json_schema kv_transfer_params length_penalty
     logit_bias logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens
-    max_tokens messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
-    priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
-    request_id response_format return_prompt_text return_token_ids return_tokens_as_token_ids
-    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
-    temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
-    tools top_k top_logprobs top_p truncate_prompt_tokens truncation_side use_beam_search user
-    verbosity watermarking
+    max_tokens media_io_kwargs messages min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
+    presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
+    regex repetition_penalty request_id response_format return_prompt_text return_token_ids
+    return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens
+    spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
+    structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
+    thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
+    truncation_side use_beam_search user verbosity watermarking
   POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params
     detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
     guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema
@@ -1582,22 +1585,22 @@ routes:
     documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice guided_grammar
     guided_json guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output
     json_schema length_penalty logit_bias logprob_token_ids lora_path max_thinking_tokens max_tokens
-    mcp_servers messages min_p min_tokens mm_processor_kwargs model n output_config output_format
-    presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort
-    regex repetition_penalty request_id response_format resumption return_token_ids return_tokens_as_token_ids
-    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
-    stop stop_sequences stop_token_ids stream stream_interval stream_options structural_tag
-    structured_outputs system temperature thinking thinking_budget thinking_budget_tokens thinking_token_budget
-    thread tool_choice tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search
-    user watermarking
+    mcp_servers media_io_kwargs messages min_p min_tokens mm_processor_kwargs model n output_config
+    output_format presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens
+    reasoning_effort regex repetition_penalty request_id response_format resumption return_token_ids
+    return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens
+    spaces_between_special_tokens stop stop_sequences stop_token_ids stream stream_interval
+    stream_options structural_tag structured_outputs system temperature thinking thinking_budget
+    thinking_budget_tokens thinking_token_budget thread tool_choice tools top_k top_p truncate_prompt_tokens
+    truncation_side use_beam_search user watermarking
   POST /v1/messages/count_tokens: add_generation_prompt allowed_token_ids bad_words best_of
     cache_salt chat_template chat_template_kwargs context_management continue_final_message
     custom_params detokenize documents ebnf echo enable_thinking extra_key frequency_penalty
     grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
     ignore_eos include_stop_str_in_output json_schema length_penalty logit_bias logprob_token_ids
-    lora_path max_thinking_tokens max_tokens mcp_servers messages min_p min_tokens mm_processor_kwargs
-    model n output_config output_format presence_penalty priority prompt_logprobs reasoning
-    reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
+    lora_path max_thinking_tokens max_tokens mcp_servers media_io_kwargs messages min_p min_tokens
+    mm_processor_kwargs model n output_config output_format presence_penalty priority prompt_logprobs
+    reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
     resumption return_token_ids return_tokens_as_token_ids routed_experts_prompt_start seed
     skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
     stream stream_interval stream_options structural_tag structured_outputs system temperature
@@ -1614,7 +1617,22 @@ routes:
     ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty grammar guided_choice
     guided_grammar guided_json guided_regex guided_whitespace_pattern ignore_eos include include_stop_str_in_output
     input instructions json_schema length_penalty logit_bias logprob_token_ids lora_path max_output_tokens
-    max_thinking_tokens max_tokens metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
+    max_thinking_tokens max_tokens media_io_kwargs metadata min_p min_tokens mm_processor_kwargs
+    model n parallel_tool_calls presence_penalty previous_response_id priority prompt_cache_options
+    prompt_logprobs reasoning reasoning_budget_tokens reasoning_effort regex repetition_penalty
+    request_id response_format return_token_ids return_tokens_as_token_ids routed_experts_prompt_start
+    seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
+    store stream stream_interval stream_options structural_tag structured_outputs temperature
+    text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools
+    top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side use_beam_search
+    user watermarking
+  POST /v1/responses/input_tokens: add_generation_prompt allowed_token_ids background bad_words
+    best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
+    detokenize documents ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty
+    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include include_stop_str_in_output input instructions json_schema length_penalty
+    logit_bias logprob_token_ids lora_path max_output_tokens max_thinking_tokens max_tokens
+    media_io_kwargs metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls
     presence_penalty previous_response_id priority prompt_cache_options prompt_logprobs reasoning
     reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
     return_token_ids return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache
@@ -1622,20 +1640,6 @@ routes:
     stream_options structural_tag structured_outputs temperature text thinking thinking_budget
     thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_logprobs top_p
     truncate_prompt_tokens truncation truncation_side use_beam_search user watermarking
-  POST /v1/responses/input_tokens: add_generation_prompt allowed_token_ids background bad_words
-    best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
-    detokenize documents ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty
-    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
-    ignore_eos include include_stop_str_in_output input instructions json_schema length_penalty
-    logit_bias logprob_token_ids lora_path max_output_tokens max_thinking_tokens max_tokens
-    metadata min_p min_tokens mm_processor_kwargs model n parallel_tool_calls presence_penalty
-    previous_response_id priority prompt_cache_options prompt_logprobs reasoning reasoning_budget_tokens
-    reasoning_effort regex repetition_penalty request_id response_format return_token_ids return_tokens_as_token_ids
-    routed_experts_prompt_start seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids store stream stream_interval stream_options structural_tag structured_outputs
-    temperature text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice
-    tools top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side use_beam_search
-    user watermarking
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
   POST /v1/responses/{id}/cancel: ''

@@ -3,15 +3,11 @@
 import signal
 from contextlib import contextmanager
 from itertools import islice
-from types import SimpleNamespace
 
 import openai
 import pytest
 
-from stoker.server.admission import Admission
-from stoker.server.api.common.counting import count_tokens
 from stoker.server.api.openai.responses.truncation import truncated
-from stoker.server.context import RequestContext
 from tests.server.harness import PARROT, launch, until
 from tests.server.test_tools import PLAIN_HTTP, RESPONSES, refusal
 
@@ -206,21 +202,6 @@ def test_truncation_takes_a_conversation_that_is_too_long_to_count(parrot):
     counted = f"{RESPONSES}/input_tokens"
     kept = parrot.json(counted, {"input": turns + last, "truncation": "auto"})
     assert kept == parrot.json(counted, {"input": last})
-
-
-def test_counting_pictures_again_and_again_does_not_fill_the_slot():
-    def tokenize(*_, **__):
-        context._take_tile(60_000)  # more than half of what one request may hold
-        return []
-
-    with Admission().slot() as slot:
-        served = SimpleNamespace(model=SimpleNamespace(tokenize=tokenize))
-        absent = dict.fromkeys(("service", "adapter", "headers", "tenant", "seed"))
-        context = RequestContext(served=served, slot=slot, **absent)
-        slot.take(size=7)
-        for _ in range(2):
-            count_tokens(context, None)
-        assert slot.num_bytes == 7
 
 
 @pytest.mark.parametrize(

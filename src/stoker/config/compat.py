@@ -23,6 +23,8 @@ from stoker.config.types import (
     integer,
 )
 
+FRAME_OPTIONS = ("num_frames", "fps")  # those of `media_io_kwargs` that a processor has too
+
 
 def _switch(spelling: str, meaning: str, **fields: Any) -> Translated:
     """A switch that sets some fields, and does nothing when it is off."""
@@ -46,11 +48,24 @@ def _usual_markers(value: Any) -> dict[str, Any]:
     return {"reasoning_parser": REASONING_PARSER.convert(parser)} if parser else {}
 
 
-def _all_frames(value: Any) -> dict[str, Any]:
-    given: dict[str, Any] = JSON.convert(value)
-    if given not in ({}, {"video": {"num_frames": -1}}):
-        raise Unsupported("a video's num_frames goes in --mm-processor-kwargs")
-    return given
+def _media_fields(value: Any) -> dict[str, Any]:
+    """The fields that `--media-io-kwargs` stands for."""
+    fields: dict[str, Any] = {}
+    for kind, options in JSON.convert(value).items():
+        for key, each in JSON.convert(options).items():
+            if key == "max_filesize_mb":
+                size = int(POSITIVE.convert(each) * 2**20)
+                fields["max_media_bytes"] = max(size, fields.get("max_media_bytes", 0))
+            elif (kind, key, each) == ("image", "image_mode", "RGB"):  # as always
+                continue
+            elif kind != "video" or key not in FRAME_OPTIONS:
+                raise Unsupported(
+                    f"it has {kind}.{key}, and may have only max_filesize_mb, video.num_frames "
+                    "and video.fps"
+                )
+            elif each != -1:  # which leaves the choice to the processor
+                fields.setdefault("mm_processor_kwargs", {})[key] = each
+    return fields
 
 
 _DRAFTS, _GRAMMARS = "speculative_config", "structured_outputs_config"
@@ -97,9 +112,10 @@ ENGINE_FLAGS = (
     ),
     Translated(
         "--media-io-kwargs",
-        replace(JSON, convert=_all_frames),
-        "the processor chooses a video's frames; only video.num_frames -1 may be named",
-        lambda _: {},
+        replace(JSON, convert=_media_fields),
+        "--mm-processor-kwargs for video.num_frames and video.fps; --max-media-bytes for "
+        "max_filesize_mb",
+        dict,
     ),
     Translated(
         "--media-url-max-file-size-mb",

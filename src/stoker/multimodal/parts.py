@@ -36,6 +36,22 @@ def take_media(
     """
     found: dict[str, list[Any]] = {}
 
+    def take(kind: str, content: object) -> object:
+        found.setdefault(kind, []).append(content)
+        return placeholder(kind)
+
+    return _replaced(messages, take), found
+
+
+def share_media(messages: list[Any]) -> list[Any]:
+    """The same conversation, of which any number of prompts read each item only once."""
+    shared: list[Any] = _replaced(messages, lambda kind, x: {"type": kind, kind: SharedItem(x)})
+    return shared
+
+
+def _replaced(messages: object, new_part: Callable[[str, object], object]) -> Any:
+    """With `new_part(kind, content)` in the place of each picture and video."""
+
     def swap(part: object, index: int) -> object:
         if not isinstance(part, Mapping):
             return part
@@ -48,9 +64,9 @@ def take_media(
             content = content.get("url")
         if content is None:
             problem = f"messages[{index}].content has a part of type {name!r} with no URL."
-            raise RequestError(problem, "messages")
-        found.setdefault(kind, []).append(content)
-        return placeholder(kind)
+            hint = " Nothing is kept by its uuid: send it again." if part.get("uuid") else ""
+            raise RequestError(problem + hint, "messages")
+        return new_part(kind, content)
 
     def swap_within(message: object, index: int) -> object:
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
@@ -59,4 +75,4 @@ def take_media(
 
     if isinstance(messages, list | tuple):
         messages = [swap_within(message, index) for index, message in enumerate(messages)]
-    return messages, found
+    return messages

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.config.engine import EngineArgs
@@ -13,7 +13,7 @@ from stoker.multimodal.limits import BadMedia
 from stoker.multimodal.parts import SharedItem
 from stoker.multimodal.pictures import read_picture
 from stoker.multimodal.processors.base import Processor, Segment
-from stoker.multimodal.sources import read_source
+from stoker.multimodal.sources import FRAME_LIST, read_frame_list, read_source
 from stoker.multimodal.tiles import Tile
 from stoker.multimodal.video import read_video
 from stoker.multimodal.vision import Vision
@@ -87,44 +87,47 @@ class MediaReader:
         room = context
         for kind, listed in items.items():
             for number, item in enumerate(listed, 1):
-                shared = item if isinstance(item, SharedItem) else SharedItem(item)
-                source, known = shared.source, shared.segments
+                # Another prompt may have more room for a shared item than this one.
+                shared, most = (
+                    (item, context) if isinstance(item, SharedItem) else (SharedItem(item), room)
+                )
                 try:
-                    if not known and isinstance(source, str | bytes | os.PathLike):
-                        source = read_source(source, self._vision.limits)
-                    with self._decoding[kind]:
-                        unread = iter(known) if known else self._segments(kind, source, processor)
-                        shared.segments, room = self._within(unread, room, context)
+                    if shared.segments is None:
+                        shared.segments = self._segments(kind, shared.source, processor, most)
                 except BadMedia as problem:
                     subject = f"{kind.title()} {number}" if listed[1:] else f"The {kind}"
                     raise RequestError(f"{subject} {problem}.", "prompt") from None
+                room -= sum(each.num_tokens for each in shared.segments if isinstance(each, Tile))
+                if room < 0:
+                    raise ContextOverflow(
+                        f"This model's maximum context length is {context} tokens, and the "
+                        "prompt's images alone take more; send fewer.",
+                        context - room,
+                        context,
+                    )
                 segments[kind].append(shared.segments)
         return segments
 
-    def _segments(self, kind: str, item: object, processor: Processor) -> Iterator[Segment]:
-        limits = self._vision.limits
-        if kind == "image":
-            return processor.image(read_picture(item, limits))
-        return processor.video(read_video(item, processor.choose_frames, limits))
-
-    def _within(
-        self, segments: Iterator[Segment], room: int, context: int
-    ) -> tuple[list[Segment], int]:
-        taken = []
-        for segment in segments:
-            taken.append(segment)
-            if not isinstance(segment, Tile):
-                continue
-            room -= segment.num_tokens
-            if room < 0:
-                raise ContextOverflow(
-                    f"This model's maximum context length is {context} tokens, and the prompt's "
-                    "images alone take more; send fewer.",
-                    context - room,
-                    context,
-                )
-            self._meter(segment.num_tokens)
-        return taken, room
+    def _segments(self, kind: str, item: object, processor: Processor, room: int) -> list[Segment]:
+        """Those of one item, as far as the first tile that has no room."""
+        limits, taken = self._vision.limits, []
+        if kind == "video" and isinstance(item, str) and item.startswith(FRAME_LIST):
+            metadata = {"fps": processor.frame_list_fps, "do_sample_frames": False}
+            item = read_frame_list(item, limits), metadata
+        elif isinstance(item, str | bytes | os.PathLike):
+            item = read_source(item, limits)
+        with self._decoding[kind]:
+            if kind == "image":
+                unread = processor.image(read_picture(item, limits))
+            else:
+                unread = processor.video(read_video(item, processor.choose_frames, limits))
+            for segment in unread:
+                taken.append(segment)
+                if isinstance(segment, Tile):
+                    if (room := room - segment.num_tokens) < 0:
+                        break
+                    self._meter(segment.num_tokens)
+        return taken
 
 
 def _listed(kind: object, given: Any) -> list[Any]:

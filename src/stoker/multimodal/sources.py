@@ -11,6 +11,8 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from stoker.multimodal.limits import BadMedia, MediaLimits
 
+FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form: pictures in base64, with commas between
+
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]{0,30}):")
 # Unquoting millions of escapes at once would hold the GIL for seconds. No stretch cuts an escape.
 _STRETCH = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
@@ -38,6 +40,13 @@ def read_source(source: str | bytes | os.PathLike[str], limits: MediaLimits) -> 
         case None:
             return _read_base64(source, limits)
     raise BadMedia("must be a data:, http:, https: or file: URL")
+
+
+def read_frame_list(url: str, limits: MediaLimits) -> list[bytes]:
+    """The pictures in a URL that begins with `FRAME_LIST`. The limit on bytes is for them all."""
+    limits.check_bytes((len(url) - len(FRAME_LIST)) * 3 // 4)
+    limits.check_frames(url.count(","))
+    return [_read_base64(each, limits) for each in url.split(",")[1:]]
 
 
 def _read_data_url(url: str, limits: MediaLimits) -> bytes:

@@ -104,15 +104,11 @@ class RequestContext(Record, kw_only=True):
     def tokenize(
         self, prompt: str | ChatPrompt, *, add_special_tokens: bool, max_bytes: int
     ) -> list[int]:
-        """As the model's. Any pictures count against the slot only meanwhile, as none is kept."""
-        held = self.slot.num_bytes
-        try:
-            with metering_tiles(self._take_tile):
-                return self.model.tokenize(
-                    prompt, add_special_tokens=add_special_tokens, max_bytes=max_bytes
-                )
-        finally:
-            self.slot.keep(held - self.slot.num_bytes)
+        """As the model's. Any pictures count against the slot, as a later prompt may share them."""
+        with metering_tiles(self._take_tile):
+            return self.model.tokenize(
+                prompt, add_special_tokens=add_special_tokens, max_bytes=max_bytes
+            )
 
     def scoped(self, prepared: PreparedRequest) -> PreparedRequest:
         """The request with this caller's adapter and replica, in its tenant's part of caches."""

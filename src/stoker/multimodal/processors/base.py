@@ -41,6 +41,7 @@ class Processor(ABC):
         self.tower = tower
         self._filter = Image.Resampling(images.count("resample", minimum=0, maximum=5))
         self._levels = levels_of(images, tower)
+        self.frame_list_fps = videos.number("fps", 1)  # of frames that come as a URL
 
     @staticmethod
     def normalised(settings: Config) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ from stoker.server.api.anthropic.context_management import ContextManagement
 from stoker.server.api.anthropic.reply import MessageWriter
 from stoker.server.api.common import Json
 from stoker.server.api.common.blocks import BlocksBody
-from stoker.server.api.common.counting import check_count, count_tokens
+from stoker.server.api.common.counting import check_count, count_tokens, countable
 from stoker.server.api.common.sampling import StopStrings
 from stoker.server.api.common.transcript import holds_media
 from stoker.server.context import RequestContext
@@ -129,6 +129,8 @@ class CountBody(BlocksBody, kw_only=True):
             )
 
         messages = merge_turns(reader.messages)
+        if self.context_management.edits:
+            messages = countable(context, messages)
         for edit in self.context_management.edits:
             messages = edit.apply(messages, lambda some: count_tokens(context, converse(some)))
         return converse(messages)

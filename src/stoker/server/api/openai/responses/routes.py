@@ -14,7 +14,7 @@ from stoker.llm.request import ChatPrompt
 from stoker.server.api.common import Json
 from stoker.server.api.common.blocks import BlocksBody
 from stoker.server.api.common.chat_body import format_note, verbosity_note
-from stoker.server.api.common.counting import check_count, count_tokens
+from stoker.server.api.common.counting import check_count, count_tokens, countable
 from stoker.server.api.common.tools import ClientTool, Toolbox, ToolSet, full_name
 from stoker.server.api.common.transcript import fields_of, holds_media
 from stoker.server.api.openai.responses import stored
@@ -209,11 +209,11 @@ def _read(context: RequestContext, body: ResponsesBody) -> _Conversation:
         room = min(body.token_limit(context) or length, length // _REPLY_SHARE)
         try:
             return count_tokens(context, chat(some)) <= length - room
-        except TextTooLong:
+        except (TextTooLong, ContextOverflow):  # too long even to be counted
             return False
 
     if body.truncation == "auto":
-        messages = truncated(messages, fits)
+        messages = truncated(countable(context, messages), fits)
     tools = reader.toolset.tools(toolbox.only)
     return _Conversation(chat(messages), earlier + items, tools, structure)
 
