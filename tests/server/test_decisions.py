@@ -193,6 +193,14 @@ def test_each_question_takes_its_share_of_the_queue(ask, monkeypatch):
     assert (max(counts), admission.num_sequences) == (64, 0)
 
 
+def test_a_null_is_absent_unless_it_is_data(ask):
+    parts = [{"type": "input_json", "data": None}, {"type": "input_json", "data": {"a": None}}]
+    item = {"type": None, "role": None, "name": None, "content": parts}
+    given = ask(DECISIONS, input=[item], questions=[PREDICATE | {"levels": None}])
+    plain = ask(DECISIONS, input='null\n\n{"a": null}', questions=[PREDICATE])
+    assert given["answers"] == plain["answers"]
+
+
 def choice(*values):
     return {"type": "choice", "instructions": "", "choices": [{"value": x} for x in values]}
 
@@ -214,6 +222,8 @@ PICTURE = [{"content": [{"type": "input_image", "image_url": "data:,"}]}]
         (DECISIONS, {"input": [{"role": "user"}]}, "needs one of content"),
         (DECISIONS, {"input": PICTURE}, "only text"),
         (DECISIONS, {"input": "x" * 512}, "no room for an answer; shorten it."),
+        (DECISIONS, {"input": [{"content": [{"type": None}]}]}, "content[0].type is required"),
+        ("/invocations", {"input": "x" * 512}, "no room for an answer; shorten it."),
         (DECISIONS, {"joint": True}, "joint is not supported"),
         (SYSTEM_ONE, {"questions": dict.fromkeys(map(str, range(65)), URGENT)}, "length <= 64"),
         (SYSTEM_ONE, {"questions": {"q": URGENT | {"depends_on": "p"}}}, "depends_on"),

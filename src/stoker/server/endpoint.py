@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -14,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from stoker.errors import RequestError
 from stoker.llm.thread_pools import Size
 from stoker.server.admission import AdmissionSlot
 from stoker.server.context import RequestContext
@@ -30,6 +32,7 @@ _SMALL_BODY_BYTES = 4096
 _FEW_VALUES = 64
 _FEW_SAMPLES = 8
 _HUGE_BODY_BYTES = 2**20
+_TRUNCATION_HINT = re.compile(r",? or set truncate_prompt_tokens( to -1)?")
 
 # Checks and tokenises a request, on any thread. Generation begins when the reply is sent.
 Handler = Callable[[RequestContext, AnyBody], Response]
@@ -136,11 +139,21 @@ class Endpoint:
             loaded_at=time.monotonic(),
         )
         return await service.thread_pools.prepare(
-            partial(action.handler, context, body),
+            partial(_handle, action.handler, context, body),
             "large" if size == "small" and body.num_samples > _FEW_SAMPLES else size,
             compiles=body.compiles,
             fetches=has_media and served.model.info.takes_media,
         )
+
+
+def _handle(handler: Handler[Any], context: RequestContext, body: BaseBody) -> Response:
+    """Runs a handler. Its errors advise truncation only if this body has the field for that."""
+    try:
+        return handler(context, body)
+    except RequestError as error:
+        if not hasattr(body, "truncate_prompt_tokens"):
+            error.args = (_TRUNCATION_HINT.sub("", str(error)),)
+        raise
 
 
 def _size(data: bytearray) -> Size:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -32,8 +31,6 @@ _ANTHROPIC_TYPES = {
     503: "api_error",
 }
 _COHERE_CHAT = ("/v2/chat", "/v2/chat/render")
-_TRUNCATION_HINT = re.compile(r",? or set truncate_prompt_tokens( to -1)?")
-_CANNOT_TRUNCATE = ("/generative_scoring", "/v1/decisions", "/v1/systemone", *_COHERE_CHAT)
 _LONGEST_MESSAGE = 2000  # it may quote a name from the body, and that may be all of the body
 _MAX_NOTICES = 256  # clients choose their words
 
@@ -80,8 +77,6 @@ def describe(error: Exception, path: str = "") -> tuple[int, dict[str, Any]]:
         if not isinstance(error, EngineError):
             message = "The server failed on this request; its log has the cause."
     message, param = _shortened(message), param and _shortened(param)
-    if path.startswith(OLLAMA_PREFIX) or path.endswith(_CANNOT_TRUNCATE):
-        message = _TRUNCATION_HINT.sub("", message)
     if path.startswith(OLLAMA_PREFIX):
         return status, {"error": message}
     if path.endswith(_COHERE_CHAT):

@@ -17,7 +17,8 @@ from starlette.requests import ClientDisconnect, Request
 from stoker.errors import RequestError
 from stoker.server.admission import AdmissionSlot
 from stoker.server.errors import OLLAMA_PREFIX, HttpError, SchemaError, notice, quoted
-from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode, with_integers
+from stoker.server.http.converting import converted
+from stoker.server.http.decoding import MAX_DEPTH, TOO_DEEP, decode
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_LABEL_LENGTH = 512  # each chunk repeats the id, and the engine hashes the salt for each choice
@@ -37,7 +38,7 @@ class BaseBody(msgspec.Struct, kw_only=True):
 
     # Fields that would change the answer but are not served, each with the values that ask nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    # Fields that may hold a JSON schema, in which a null is a value.
+    # Fields that may hold a JSON schema or other free JSON, in which a null is a value.
     keeps_nulls: ClassVar[frozenset[str]] = frozenset()
     # Fields of the dialect that cannot change the answer. Any other unknown one is logged.
     harmless: ClassVar[frozenset[str]] = frozenset()
@@ -148,19 +149,9 @@ def typed_body(present: dict[str, Any], schema: type[AnyBody]) -> AnyBody:
     for name in islice((each for each in present if each not in known), _MAX_NOTICES):
         notice(f"The field {quoted(name)} of a request is unknown, and has no effect.")
     try:
-        return _typed(present, schema)
+        return converted(present, schema)
     except msgspec.ValidationError as error:
         raise _name_field(str(error)) from None
-
-
-def _typed(fields: dict[str, Any], schema: type[AnyBody]) -> AnyBody:
-    """Converts fields to `schema`. Whole floats are tried as integers if that fails."""
-    try:
-        return msgspec.convert(fields, schema, str_keys=True)
-    except msgspec.ValidationError as error:
-        if "got `float`" not in str(error):
-            raise
-    return msgspec.convert(with_integers(fields, schema), schema, str_keys=True)
 
 
 def _tidy(value: object, param: str, depth_left: int, keep_nulls: bool) -> None:

@@ -72,7 +72,7 @@ class Transcript:
         return self.part({"type": "image_url", "image_url": {"url": url}}, where)
 
     def unreadable(self, given: object, where: str) -> RequestError:
-        if not isinstance(given, dict) or "type" not in given:
+        if not isinstance(given, dict) or given.get("type") is None:
             return self.error(where, "is incomplete, or has no type")
         return self.error(where, f"is an incomplete or unsupported {given['type']!r:.60}")
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from starlette.responses import Response
 
-from stoker.errors import ContextOverflow, RequestError
+from stoker.errors import RequestError
 from stoker.llm.request import GenerationRequest
 from stoker.sampling_params import StructuredOutputsParams
 from stoker.server.admission import MAX_SEQUENCES, check_sequences
@@ -170,11 +170,7 @@ def generate(context: RequestContext, body: GenerateBody) -> Response:
     check_sequences(len(prompts), "text" if body.text else "input_ids")
     writer = GenerateWriter(is_batch=is_batch, with_text=body.return_text_in_logprobs)
     for number, prompt in enumerate(prompts):
-        try:
-            choices = _prepare(context, body, prompt, number, len(prompts))
-        except ContextOverflow as error:  # its advice names a field that this route lacks
-            message = f"{str(error).partition(';')[0].rstrip('.')}; shorten it."
-            raise RequestError(message, error.param) from None
+        choices = _prepare(context, body, prompt, number, len(prompts))
         writer.add(choices, body.value("logprob_start_len", number, len(prompts)))
     return writer.reply(body.stream)
 
