@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from stoker.cli.bench_serve_options import BenchServeArgs
+from stoker.cli.bench_options import BenchServeArgs, DatasetArgs, LatencyArgs, ThroughputArgs
 from stoker.cli.commands import flag_table
 from stoker.cli.help import meaning_of, usage_of
 from stoker.cli.options import BatchArgs, BenchArgs, ChatArgs, CommonArgs
@@ -24,8 +24,13 @@ def markdown(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def own_table(command, group):
+def own_table(command, group, without=None):
     flags = [flag for flag in flag_table(command).flags(group) if isinstance(flag, FieldFlag)]
+    shown_apart = [flag.names for flag in without.flags()] if without else []
+    return flags_table([flag for flag in flags if flag.names not in shown_apart])
+
+
+def flags_table(flags):
     rows = [[code([usage_of(f).replace(",", ", "), *f.names[1:]]), meaning_of(f)] for f in flags]
     return markdown(["Flag, and its other names", "Meaning"], rows)
 
@@ -54,7 +59,10 @@ def with_current_tables(page):
         "chat": own_table("chat", ChatArgs),
         "run-batch": own_table("run-batch", BatchArgs),
         "bench": own_table("bench", BenchArgs),
-        "bench serve": own_table("bench serve", BenchServeArgs),
+        "datasets": flags_table(DatasetArgs.flags()),
+        "bench serve": own_table("bench serve", BenchServeArgs, without=DatasetArgs),
+        "bench throughput": own_table("bench throughput", ThroughputArgs, without=DatasetArgs),
+        "bench latency": own_table("bench latency", LatencyArgs),
         "translated": translated_table(),
         "refused": refused_table(),
     }

@@ -1,3 +1,4 @@
+import argparse
 import json
 import random
 import re
@@ -14,7 +15,7 @@ import pytest
 from stoker.cli.bench import serve, serve_report
 from stoker.cli.bench.client import Client, Recording
 from stoker.cli.bench.load import Job, Percentiles, Workload, send, summarise
-from stoker.cli.bench_serve_options import BenchServeArgs
+from stoker.cli.bench_options import BenchServeArgs
 from stoker.cli.main import main
 from stoker.server.api.decisions.openai import DecisionsBody
 from stoker.server.api.decisions.system_one import SystemOneBody
@@ -184,7 +185,7 @@ def test_bench_serve_sends_what_vllms_flags_ask_and_saves_its_keys(peer, capsys,
     flags = "--num-prompts 40 --max-concurrency 3 --random-input-len 10 --random-output-len 4"
     flags += " --random-range-ratio 0.5 --random-prefix-len 2 --top-k 7 --extra-body.n 1"
     flags += " --model org/m --served-model-name small --header authorization=mine"
-    flags += f" --ignore-eos --save-result --result-dir {tmp_path}/new --metadata tp=1"
+    flags += f" --backend vllm --save-result --result-dir {tmp_path}/new --metadata tp=1"
     assert bench_serve(peer, flags) == 0
     _trial, *seen = peer.seen
     bodies = [body for *_, body in seen]
@@ -194,7 +195,7 @@ def test_bench_serve_sends_what_vllms_flags_ask_and_saves_its_keys(peer, capsys,
     assert not any("temperature" in body for body in bodies)
     assert {len(body["prompt"]) for body in bodies} <= set(range(7, 18))
     assert {body["max_tokens"] for body in bodies} == {2, 3, 4, 5, 6}
-    [path] = (tmp_path / "new").glob("openai-infqps-concurrency3-m-*.json")
+    [path] = (tmp_path / "new").glob("vllm-infqps-concurrency3-m-*.json")
     saved = json.loads(path.read_text())
     assert saved["total_output_tokens"] == sum(body["max_tokens"] for body in bodies)
     assert (saved["completed"], saved["request_rate"], saved["tp"]) == (40, "inf", "1")
@@ -225,6 +226,7 @@ def test_bench_serve_appends_and_keeps_failures_in_their_places(peer, tmp_path):
     ("flags", "message"),
     [
         ("--dataset-name sonnet", "--dataset-name must be"),
+        ("--num-prompts 0", "at least 1 for the random dataset"),
         ("--dataset-name custom", "--dataset-path and --dataset-name"),
         ("--dataset-name custom --dataset-path /dev/null/x", "Cannot read /dev/null/x"),
         ("--endpoint /v1/chat/completions", "--endpoint must end in /v1/completions"),
@@ -267,7 +269,29 @@ def test_custom_prompts_get_the_servers_template(peer, tmp_path, capsys):
     assert paths == {"/v1/chat/completions"}
     found = sorted((x["messages"][0]["content"], x["max_tokens"], x["ignore_eos"]) for x in bodies)
     assert found == [("b", 5, True), ("é\u2028", 5, True)]
-    assert "--random-input-len has no effect: the dataset is custom" in capsys.readouterr().err
+    err = capsys.readouterr().err
+    assert "--random-input-len has no effect: the dataset is custom" in err
+    assert "gives 2 of 1000 prompts, so no more are sent" in err
+
+
+def test_no_count_takes_a_whole_file(peer, tmp_path, capsys):
+    _, bodies = sent_from(peer, tmp_path, LINES.encode(), "--num-prompts -1")
+    assert (len(bodies), capsys.readouterr().err) == (2, "")
+
+
+def test_a_script_runs_the_benchmark_and_gets_its_figures(peer, caplog):
+    from stoker.benchmarks import serve
+
+    serve.add_cli_args(parser := argparse.ArgumentParser())
+    flags = f"--port {peer.server_port} --num-prompts 3 --random-input-len 5 --temperature 0"
+    flags += " --random-range-ratio 0 --metric-percentiles 50,90 --header authorization=mine"
+    args = parser.parse_args(flags.split())
+    args.input_len, args.output_len, peer.failing = 1024, 2, (2,)
+    figures = serve.main(args)
+    assert (figures["completed"], figures["failed"], figures["total_output_tokens"]) == (2, 1, 4)
+    assert "p90_ttft_ms" in figures and not caplog.records
+    _, key, body = peer.seen[-1]
+    assert (key, len(body["prompt"]), body["temperature"]) == ("mine", 1024, 0)
 
 
 @pytest.mark.parametrize(
@@ -290,11 +314,18 @@ def test_a_bad_custom_file_is_named_before_anything_is_sent(peer, tmp_path, caps
 def test_sharegpt_takes_first_turns_of_a_usual_length(peer, tmp_path):
     lengths = [(4, 4), (3, 9), (9, 3), (1025, 9), (1024, 1025), (9,), (1024, 7, 1)]
     talks = [{"conversations": [{"value": "a " * n} for n in turns]} for turns in lengths]
+    talks[0]["image"] = ""
     _, bodies = sent_from(peer, tmp_path, json.dumps(talks).encode(), "--no-oversample", "sharegpt")
     assert sorted((len(x["prompt"].split()), x["max_tokens"]) for x in bodies) == [
         (4, 4),
         (1024, 7),
     ]
+
+
+def test_sharegpt_with_media_is_refused(peer, tmp_path, capsys):
+    (path := tmp_path / "talks").write_text('[{}, {"image": "cat.png"}]')
+    assert bench_serve(peer, f"--dataset-name sharegpt --dataset-path {path}") == 1
+    assert f"Conversation 2 of {path} has media" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -305,7 +336,7 @@ def test_sharegpt_takes_first_turns_of_a_usual_length(peer, tmp_path):
     ],
 )
 def test_decisions_are_timed_whole(peer, tmp_path, capsys, backend, route, schema, field):
-    flags = f"--backend {backend} --endpoint {route} --num-prompts 2"
+    flags = f"--backend {backend} --endpoint {route} --num-prompts 1 --output-len 9"
     paths, bodies = sent_from(peer, tmp_path, b'{"prompt": "a"}', flags)
     assert (paths, set(bodies[0]), bodies[0][field]) == (
         {route},
@@ -314,8 +345,9 @@ def test_decisions_are_timed_whole(peer, tmp_path, capsys, backend, route, schem
     )
     assert len(msgspec.convert(bodies[0], schema).questions) == 3
     out, err = capsys.readouterr()
-    assert re.search("Total input tokens: +2000", out)
-    assert "E2EL" in out and "TTFT" not in out and not err
+    assert re.search("Total input tokens: +1000", out)
+    assert "E2EL" in out and "TTFT" not in out
+    assert err == "--output-len has no effect: a decision generates no reply.\n"
 
 
 def test_probes_are_counted_apart(peer, capsys):

@@ -1,4 +1,4 @@
-"""The flags of `stoker bench serve`, with vLLM's names and defaults."""
+"""The flags of `stoker bench serve`, `throughput` and `latency`, with vLLM's names and defaults."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ def _rate(value: Any) -> float:
 
 
 def _ratios(value: Any) -> tuple[float, float]:
+    if isinstance(value, tuple):  # as a script's parser has read them
+        value = dict(zip(("input", "output"), value, strict=True))
     if isinstance(value, dict) or str(value).lstrip().startswith("{"):
         given = types.JSON.convert(value)
         return _RATIO.convert(given.get("input")), _RATIO.convert(given.get("output"))
@@ -57,21 +59,70 @@ _RATE = FlagType("X", "a number above 0, or inf", _rate)
 _RATIOS = FlagType("X", f'{_RATIO.expects}, or {{"input": X, "output": X}}', _ratios)
 _PAIR = r"([\w.-]+) *= *(.*)"
 _SAMPLING = "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty"
+_OF_REPLIES = "|".join([r"\w*output_len", "ignore_eos", "top_k", *_SAMPLING.split()])
 _ROUTES = {
     "openai": "/completions",
+    "vllm": "/completions",
     "openai-chat": "/chat/completions",
     "openai-decisions": "/decisions",
     "vllm-systemone": "/systemone",
 }
 # The flags that only some datasets follow.
 _DATASET_FLAGS = {
-    "random": "random_input_len random_output_len random_range_ratio random_prefix_len vocab_size",
+    "random": "random_input_len input_len random_output_len random_range_ratio random_prefix_len "
+    "prefix_len vocab_size",
     "custom": "custom_output_len skip_chat_template disable_shuffle oversample",
     "sharegpt": "sharegpt_output_len disable_shuffle oversample",
 }
 
 
-class BenchServeArgs(Settings):
+def _no_effect(name: str, reason: str) -> None:
+    logging.getLogger("stoker").warning("%s has no effect: %s.", name, reason)
+
+
+class DatasetArgs(Settings):
+    """The flags that choose the requests of `stoker bench serve` and `throughput`."""
+
+    dataset_name: str = option(types.choice(*_DATASET_FLAGS), "random", "The kind of prompts.")
+    dataset_path: str | None = option(types.PATH, None, "The file of custom or sharegpt.")
+    num_prompts: int = option(
+        types.integer(-1), 1000, "How many requests. 0 or -1 takes all of a file."
+    )
+    random_input_len: int = option(types.COUNT, 1024, "Tokens in a prompt.", also="--input-len")
+    random_output_len: int = option(types.COUNT, 128, "Tokens in a reply.")
+    random_range_ratio: tuple[float, float] | None = option(
+        _RATIOS, None, "Lengths vary evenly by up to this share, to either side."
+    )
+    random_prefix_len: int = option(
+        types.integer(0), 0, "Shared tokens before each prompt.", also="--prefix-len"
+    )
+    custom_output_len: int = option(
+        types.integer(-1), 256, "Tokens in a reply. -1 takes each line's output_tokens."
+    )
+    sharegpt_output_len: int | None = option(
+        types.COUNT, None, "Tokens in a reply. By default, those of the file's reply."
+    )
+    output_len: int | None = option(types.COUNT, None, "Tokens in a reply, for any dataset.")
+    skip_chat_template: bool = option(types.SWITCH, False, "Complete custom prompts as they are.")
+    disable_shuffle: bool = option(types.SWITCH, False, "Send a file's prompts in its order.")
+    oversample: bool = option(types.SWITCH, True, "Repeat them to reach --num-prompts.")
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        if (self.dataset_name == "random") != (self.dataset_path is None):
+            raise StartError("--dataset-path and --dataset-name custom or sharegpt go together.")
+        if self.dataset_name == "random" and self.num_prompts < 1:
+            raise StartError("--num-prompts must be at least 1 for the random dataset.")
+        others = {name for names in _DATASET_FLAGS.values() for name in names.split()}
+        others -= set(_DATASET_FLAGS[self.dataset_name].split())
+        for name in (name for name, value in keywords.items() if value is not None):
+            if keyword_of(name) in others:
+                _no_effect(name, f"the dataset is {self.dataset_name}")
+            elif self.output_len and keyword_of(name) == f"{self.dataset_name}_output_len":
+                _no_effect(name, "--output-len is set")
+
+
+class BenchServeArgs(DatasetArgs):
     """The flags of `stoker bench serve`."""
 
     compat_flags = tuple(
@@ -88,9 +139,9 @@ class BenchServeArgs(Settings):
     port: int = option(types.integer(1, 65535), 8000, "The server's port.")
     base_url: str | None = option(types.TEXT, None, "The server, in place of both.", also="--url")
     backend: str = option(
-        types.choice(*_ROUTES, vllm="openai"),
+        types.choice(*_ROUTES),
         "openai",
-        "Ask for completions, chats, or decisions in either dialect.",
+        "Ask for completions (openai, vllm), chats, or decisions in either dialect.",
     )
     endpoint: str | None = option(types.TEXT, None, "The route. By default, that of --backend.")
     api_key: str | None = option(types.PASSWORD, None, "The key. By default, OPENAI_API_KEY.")
@@ -106,28 +157,9 @@ class BenchServeArgs(Settings):
         "More fields for each request. --temperature, --top-p, --top-k, --min-p, the three "
         "penalties and --chat-template-kwargs also set theirs.",
     )
-    dataset_name: str = option(types.choice(*_DATASET_FLAGS), "random", "The kind of prompts.")
-    dataset_path: str | None = option(types.PATH, None, "The file of custom or sharegpt.")
-    num_prompts: int = option(types.COUNT, 1000, "How many requests to send.")
-    random_input_len: int = option(types.COUNT, 1024, "Tokens in a prompt.", also="--input-len")
-    random_output_len: int = option(types.COUNT, 128, "Tokens in a reply.")
-    random_range_ratio: tuple[float, float] | None = option(
-        _RATIOS, None, "Lengths vary evenly by up to this share, to either side."
-    )
-    random_prefix_len: int = option(types.integer(0), 0, "Shared tokens before each prompt.")
-    custom_output_len: int = option(
-        types.integer(-1), 256, "Tokens in a reply. -1 takes each line's output_tokens."
-    )
-    sharegpt_output_len: int | None = option(
-        types.COUNT, None, "Tokens in a reply. By default, those of the file's reply."
-    )
-    output_len: int | None = option(types.COUNT, None, "Tokens in a reply, for any dataset.")
     ignore_eos: bool = option(
         types.SWITCH, False, "Replies run to their length. Those to random prompts always do."
     )
-    skip_chat_template: bool = option(types.SWITCH, False, "Complete custom prompts as they are.")
-    disable_shuffle: bool = option(types.SWITCH, False, "Send a file's prompts in its order.")
-    oversample: bool = option(types.SWITCH, True, "Repeat them to reach --num-prompts.")
     vocab_size: int = option(types.COUNT, 30000, "Token ids in prompts stay below this.")
     seed: int = option(types.integer(0), 0, "Seeds the prompts, their lengths and their times.")
     request_rate: float = option(_RATE, math.inf, "Requests a second; inf sends all at once.")
@@ -177,25 +209,21 @@ class BenchServeArgs(Settings):
         address = (self.base_url or "").rstrip("/") + (self.endpoint or route)
         if not address.endswith(route):
             raise StartError(f"With --backend {self.backend}, --endpoint must end in {route}.")
-        if (self.dataset_name == "random") != (self.dataset_path is None):
-            raise StartError("--dataset-path and --dataset-name custom or sharegpt go together.")
-        others = {name for names in _DATASET_FLAGS.values() for name in names.split()}
-        others -= set(_DATASET_FLAGS[self.dataset_name].split())
-        for name, value in keywords.items():
-            if value is not None and keyword_of(name) in others:
-                notice = f"{name} has no effect: the dataset is {self.dataset_name}."
-                logging.getLogger("stoker").warning(notice)
+        for name in (name for name, value in keywords.items() if value is not None):
+            if not self.generates and re.fullmatch(_OF_REPLIES, keyword_of(name)):
+                _no_effect(name, "a decision generates no reply")
+            elif keyword_of(name) == "chat_template_kwargs" and self.route == "/completions":
+                _no_effect(name, "completions have no chat template")
         for name in ("save_detailed", "result_filename", "label", "metadata"):
             if getattr(self, name) and not (self.save_result or self.append_result):
-                notice = f"--{name.replace('_', '-')} has no effect: --save-result is not set."
-                logging.getLogger("stoker").warning(notice)
+                _no_effect(f"--{name.replace('_', '-')}", "--save-result is not set")
 
     @property
     def route(self) -> str:
         """Under /v1. Custom prompts need the chat template, which only the server has."""
         needs_template = self.dataset_name == "custom" and not self.skip_chat_template
-        is_chat = self.backend == "openai" and needs_template
-        return _ROUTES["openai-chat" if is_chat else self.backend]
+        route = _ROUTES[self.backend]
+        return "/chat/completions" if route == "/completions" and needs_template else route
 
     @property
     def generates(self) -> bool:
@@ -203,4 +231,38 @@ class BenchServeArgs(Settings):
 
     @property
     def sends_text(self) -> bool:
-        return self.backend != "openai" or self.dataset_name != "random"
+        return self.route != "/completions" or self.dataset_name != "random"
+
+
+class OfflineArgs(Settings):
+    """The flags that `stoker bench throughput` and `latency` share."""
+
+    n: int = option(types.COUNT, 1, "Replies to each prompt.")
+    disable_detokenize: bool = option(types.SWITCH, False, "Make no text of the replies.")
+    output_json: str | None = option(types.PATH, None, "Also write the figures to this file.")
+
+
+class ThroughputArgs(OfflineArgs, DatasetArgs):
+    """The flags of `stoker bench throughput`."""
+
+    num_warmups: int = option(types.integer(0), 0, "Untimed requests, which leave no cache hits.")
+    backend: str | None = option(
+        types.choice("auto", "cpu", "triton", "torch", vllm="auto"),
+        None,
+        "The engine's flag, for which vllm means auto.",
+    )
+
+    def __init__(self, **keywords: Any) -> None:
+        has_file = "dataset_path" in map(keyword_of, keywords)
+        super().__init__(**{"dataset_name": "sharegpt" if has_file else "random"} | keywords)
+
+
+class LatencyArgs(OfflineArgs):
+    """The flags of `stoker bench latency`."""
+
+    input_len: int = option(types.COUNT, 32, "Tokens in a prompt.")
+    output_len: int = option(types.COUNT, 128, "Tokens in a reply.")
+    batch_size: int = option(types.COUNT, 8, "Prompts in the batch.")
+    use_beam_search: bool = option(types.SWITCH, False, "Search with --n beams, and do not sample.")
+    num_iters_warmup: int = option(types.integer(0), 10, "Untimed runs of the batch.")
+    num_iters: int = option(types.COUNT, 30, "Timed runs of the batch.")

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from stoker import __version__
-from stoker.cli.bench_serve_options import BenchServeArgs
+from stoker.cli.bench_options import BenchServeArgs, LatencyArgs, ThroughputArgs
 from stoker.cli.flag_table import Flags, FlagTable, Keywords
 from stoker.cli.options import (
     BatchArgs,
@@ -137,7 +137,7 @@ def _doctor(keywords: Keywords, _started_at: float, wrong_flags: Sequence[str] =
 def _bench(keywords: Keywords, _started_at: float) -> None:
     bench_args = BenchArgs(**keywords[BenchArgs])
     engine_flags = keywords[EngineArgs]
-    if (kind := engine_flags.get("--model")) in ("latency", "throughput", "startup", "sweep"):
+    if (kind := engine_flags.get("--model")) in ("startup", "sweep", "forward", "mm-processor"):
         raise StartError(f"There is no `bench {kind}`: `stoker bench MODEL` measures a model.")
     if bench_args.url:
         model = engine_flags.pop("--model", None)
@@ -160,9 +160,28 @@ def _bench(keywords: Keywords, _started_at: float) -> None:
 def _bench_serve(keywords: Keywords, _started_at: float) -> None:
     args = BenchServeArgs(**keywords[BenchServeArgs])
     _spare_blas_threads("auto")
+    from stoker.cli.bench.report import raise_if_any_failed
     from stoker.cli.bench.serve import bench_serve
 
-    bench_serve(args)
+    _, result = bench_serve(args)
+    raise_if_any_failed([result])
+
+
+def _bench_throughput(keywords: Keywords, _started_at: float) -> None:
+    args = ThroughputArgs(**keywords[ThroughputArgs])
+    engine_args = _engine_args(keywords[EngineArgs] | {"--backend": args.backend})
+    from stoker.cli.bench.offline import bench_throughput
+
+    bench_throughput(engine_args, args)
+
+
+def _bench_latency(keywords: Keywords, _started_at: float) -> None:
+    # Each run has the same prompts.
+    keywords[EngineArgs] = {"--enable-prefix-caching": False} | keywords[EngineArgs]
+    args, engine_args = _with_engine_args(LatencyArgs, keywords)
+    from stoker.cli.bench.offline import bench_latency
+
+    bench_latency(engine_args, args)
 
 
 def _cache(keywords: Keywords, _started_at: float) -> None:
@@ -243,6 +262,18 @@ COMMANDS = {
         "Load a running server with the flags and the report of `vllm bench serve`.",
         (BenchServeArgs,),
         _bench_serve,
+    ),
+    "bench throughput": Command(
+        "MODEL",
+        "Time a dataset that is given to a model all at once, with no server.",
+        (ThroughputArgs, EngineArgs),
+        _bench_throughput,
+    ),
+    "bench latency": Command(
+        "MODEL",
+        "Time one batch of random prompts, again and again, with no server.",
+        (LatencyArgs, EngineArgs),
+        _bench_latency,
     ),
     "cache": Command(
         "[list | clear]",

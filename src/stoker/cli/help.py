@@ -22,7 +22,7 @@ _TITLES = {
 def overview(summaries: Mapping[str, str]) -> str:
     return (
         "Usage: stoker COMMAND [FLAGS]\n\nAn LLM inference engine and server.\n\n"
-        f"{_section('Commands', summaries.items(), column=16)}\n\n"
+        f"{_section('Commands', summaries.items(), column=20)}\n\n"
         "`stoker COMMAND --help` lists the flags. `stoker --version` prints the version."
     )
 

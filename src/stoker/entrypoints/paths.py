@@ -16,6 +16,14 @@ _CLEANUP = "stoker.distributed:cleanup_dist_env_and_memory"
 
 # For each module, its names. Each is in a module, under the same name or that after the colon.
 PATHS: dict[str, dict[str, str]] = {
+    "stoker.benchmarks": {},
+    "stoker.benchmarks.lib": {},
+    "stoker.benchmarks.lib.endpoint_request_func": dict.fromkeys(
+        ("DECISIONS_QUESTIONS", "SYSTEMONE_QUESTIONS"), "stoker.cli.bench.client"
+    ),
+    "stoker.benchmarks.serve": dict.fromkeys(
+        ("add_cli_args", "main"), "stoker.entrypoints.bench_serve"
+    ),
     "stoker.distributed.parallel_state": {
         "cleanup_dist_env_and_memory": _CLEANUP,
         "destroy_distributed_environment": _CLEANUP,

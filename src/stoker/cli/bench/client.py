@@ -20,28 +20,21 @@ _GREEDY = {"temperature": 0}
 _TONES = ("friendly", "neutral", "hostile")
 _URGENCIES = ("can wait", "soon", "at once")
 _TONE, _QUESTION, _URGENCY = "What is the tone?", "Is it a question?", "How urgent is it?"
-# For each route of decisions, the prompt's field, and a question of each kind.
+# A question of each kind, in both dialects.
+DECISIONS_QUESTIONS = [
+    {"type": "choice", "instructions": _TONE, "choices": [{"value": x} for x in _TONES]},
+    {"type": "predicate", "instructions": _QUESTION},
+    {"type": "score", "instructions": _URGENCY, "levels": [{"label": x} for x in _URGENCIES]},
+]
+SYSTEMONE_QUESTIONS = {
+    "tone": {"type": "choice", "instructions": _TONE, "criteria": dict.fromkeys(_TONES)},
+    "question": {"type": "noul", "instructions": _QUESTION},
+    "urgency": {"type": "score", "instructions": _URGENCY, "criteria": _URGENCIES},
+}
+# For each route of decisions, the prompt's field and the questions.
 _DECISIONS = {
-    "/decisions": (
-        "input",
-        [
-            {"type": "choice", "instructions": _TONE, "choices": [{"value": x} for x in _TONES]},
-            {"type": "predicate", "instructions": _QUESTION},
-            {
-                "type": "score",
-                "instructions": _URGENCY,
-                "levels": [{"label": x} for x in _URGENCIES],
-            },
-        ],
-    ),
-    "/systemone": (
-        "state",
-        {
-            "tone": {"type": "choice", "instructions": _TONE, "criteria": dict.fromkeys(_TONES)},
-            "question": {"type": "noul", "instructions": _QUESTION},
-            "urgency": {"type": "score", "instructions": _URGENCY, "criteria": _URGENCIES},
-        },
-    ),
+    "/decisions": ("input", DECISIONS_QUESTIONS),
+    "/systemone": ("state", SYSTEMONE_QUESTIONS),
 }
 
 

@@ -37,10 +37,7 @@ _FAREWELL_SECONDS = 2
 
 
 def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
-    if not engine_args.speculation:  # replies to random tokens repeat, and would flatter drafts
-        no_drafts = {"method": "none"}
-        checked = SpeculativeConfig(**no_drafts)
-        engine_args = with_settings(engine_args, speculative_config=no_drafts, speculation=checked)
+    engine_args = without_drafts(engine_args)
     plan = plan_model(engine_args)
     workloads = _workloads(args, plan.limits.max_context)
     plan.download()  # so that the start is timed without
@@ -72,6 +69,14 @@ def bench_model(engine_args: EngineArgs, args: BenchArgs) -> None:
         report.print_facts(facts)
         report.print_table(results, _share_rows(shares))
     report.raise_if_any_failed(results.values())
+
+
+def without_drafts(args: EngineArgs) -> EngineArgs:
+    """Unless some are asked for. Replies to random tokens repeat, and would flatter drafts."""
+    if args.speculation:
+        return args
+    config = {"method": "none"}
+    return with_settings(args, speculative_config=config, speculation=SpeculativeConfig(**config))
 
 
 def _workloads(args: BenchArgs, context: int) -> dict[str, Workload]:

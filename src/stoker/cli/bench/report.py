@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from stoker.cli.bench.load import Percentiles, Result, Workload
 from stoker.cli.terminal import one_line
-from stoker.errors import StokerError
+from stoker.errors import StartError, StokerError
 
 
 def print_json(report: Mapping[str, Any]) -> None:
@@ -35,6 +38,16 @@ def print_table(columns: Mapping[str, Result], last_rows: Iterable[Sequence[str]
     notes = [f"{name}: {note}" for name, result in columns.items() for note in notes_on(result)]
     if notes:
         print("", *map(one_line, notes), sep="\n")
+
+
+def writable(path: Path, flags: str) -> Path:
+    """Makes the folder of a report's file, and finds out before the run if it cannot be written."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    is_writable = os.access(path if os.path.lexists(path) else path.parent, os.W_OK)
+    if not (is_writable and os.path.isdir(path.parent)) or os.path.isdir(path):  # noqa: PTH112
+        raise StartError(f"Cannot write {path}: give another {flags}.")
+    return path
 
 
 def raise_if_any_failed(results: Iterable[Result]) -> None:

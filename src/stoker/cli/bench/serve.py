@@ -16,28 +16,32 @@ from typing import Any
 
 from tqdm import tqdm
 
-from stoker.cli.bench import datasets, report, serve_report
+from stoker.cli.bench import report, serve_report
 from stoker.cli.bench.client import Client, Prompt, Recording
+from stoker.cli.bench.datasets import Dataset
 from stoker.cli.bench.load import (
     Job,
     RandomPrompts,
+    Result,
     Workload,
     check_trial,
     probing,
     send,
     summarise,
 )
-from stoker.cli.bench_serve_options import BenchServeArgs
+from stoker.cli.bench_options import BenchServeArgs
 from stoker.cli.connection import RequestFailed
 from stoker.cli.terminal import remark
-from stoker.errors import StartError
 
 Record = Callable[[Prompt, int], Recording]
 
 _WARM_UP_TOKENS = 32  # in and out, where a file has the lengths of the load
 
 
-def bench_serve(args: BenchServeArgs) -> None:
+def bench_serve(args: BenchServeArgs) -> tuple[dict[str, Any], Result]:
+    """Runs the load, and prints and saves its report. Returns that, and what became of the load."""
+    source = random.Random(args.seed)
+    dataset = Dataset(args, source)
     client = _ready_client(args)
     model = args.model or client.first_model()
     name = args.served_model_name or model
@@ -46,8 +50,8 @@ def bench_serve(args: BenchServeArgs) -> None:
     record = partial(client.record, name, fields=fields, route=args.route)
     date = time.strftime("%Y%m%d-%H%M%S")
     path = _result_path(args, model, date) if args.save_result or args.append_result else None
-    source = random.Random(args.seed)
-    requests = datasets.samples(args, source, partial(client.count_tokens, name))
+    prompts = RandomPrompts(source, args.vocab_size, as_text=args.sends_text)
+    requests = dataset.samples(prompts, partial(client.count_tokens, name))
     times = _due_times(args, source, len(requests))
     concurrency = min(args.max_concurrency or len(requests), len(requests))
     _warm_up(args, client.url, record, concurrency)
@@ -63,7 +67,8 @@ def bench_serve(args: BenchServeArgs) -> None:
         with probing(partial(record, "Hi", 1), args.probe_request_rate) as probes:
             recordings, seconds = send(jobs, concurrency)
 
-    figures = _settings(args, model, date) | serve_report.figures(args, recordings, seconds)
+    figures = _settings(args, model, date, len(requests))
+    figures |= serve_report.figures(args, recordings, seconds)
     figures |= serve_report.probe_figures(probes)
     serve_report.print_report(args, figures)
     if path:
@@ -75,7 +80,7 @@ def bench_serve(args: BenchServeArgs) -> None:
     result = summarise(workload, recordings, seconds)
     for note in report.notes_on(result):
         remark(f"Note: {note}.")
-    report.raise_if_any_failed([result])
+    return figures, result
 
 
 def _ready_client(args: BenchServeArgs) -> Client:
@@ -95,16 +100,10 @@ def _ready_client(args: BenchServeArgs) -> Client:
 
 
 def _result_path(args: BenchServeArgs, model: str, date: str) -> Path:
-    """A file that cannot be written is found out before the run."""
     limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
     name = f"{args.label or args.backend}-{args.request_rate}qps{limit}-{Path(model).name}-{date}"
     path = Path(args.result_dir, args.result_filename or f"{name}.json")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    is_writable = os.access(path if os.path.lexists(path) else path.parent, os.W_OK)
-    if not (is_writable and os.path.isdir(path.parent)) or os.path.isdir(path):  # noqa: PTH112
-        raise StartError(f"Cannot write {path}: give another --result-dir or --result-filename.")
-    return path
+    return report.writable(path, "--result-dir or --result-filename")
 
 
 def _warm_up(args: BenchServeArgs, url: str, record: Record, concurrency: int) -> None:
@@ -125,7 +124,7 @@ def _due_times(args: BenchServeArgs, source: random.Random, count: int) -> list[
     return [scale * each for each in accumulate(gaps)]
 
 
-def _settings(args: BenchServeArgs, model: str, date: str) -> dict[str, Any]:
+def _settings(args: BenchServeArgs, model: str, date: str, num_prompts: int) -> dict[str, Any]:
     rates = {"request_rate": args.request_rate, "burstiness": args.burstiness}
     return {
         "date": date,
@@ -133,7 +132,8 @@ def _settings(args: BenchServeArgs, model: str, date: str) -> dict[str, Any]:
         "backend": args.backend,
         "label": args.label,
         "model_id": model,
-        "num_prompts": args.num_prompts,
+        "tokenizer_id": None,
+        "num_prompts": num_prompts,
         **args.metadata,
         **{name: "inf" if rate == math.inf else rate for name, rate in rates.items()},
         "max_concurrency": args.max_concurrency,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.cli.bench.client import Recording, Reply, read_reply
-from stoker.cli.bench_serve_options import BenchServeArgs
+from stoker.cli.bench_options import BenchServeArgs
 from stoker.cli.connection import RequestFailed
 
 _TOTALS = {
