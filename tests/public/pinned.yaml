@@ -62,6 +62,10 @@ python:
   stoker.sampling_params.RequestOutputKind: RequestOutputKind
   stoker.sampling_params.SamplingParams: SamplingParams
   stoker.sampling_params.StructuredOutputsParams: StructuredOutputsParams
+  stoker.benchmarks.lib.endpoint_request_func.DECISIONS_QUESTIONS: ''
+  stoker.benchmarks.lib.endpoint_request_func.SYSTEMONE_QUESTIONS: ''
+  stoker.benchmarks.serve.add_cli_args: ''
+  stoker.benchmarks.serve.main: ''
   stoker.distributed.parallel_state.cleanup_dist_env_and_memory: ''
   stoker.distributed.parallel_state.destroy_distributed_environment: ''
   stoker.distributed.parallel_state.destroy_model_parallel: ''
@@ -256,6 +260,8 @@ commands:
   stoker doctor: DoctorArgs ServerArgs EngineArgs CommonArgs
   stoker bench: BenchArgs EngineArgs CommonArgs
   stoker bench serve: BenchServeArgs CommonArgs
+  stoker bench throughput: ThroughputArgs EngineArgs CommonArgs
+  stoker bench latency: LatencyArgs EngineArgs CommonArgs
   stoker cache: CacheArgs CommonArgs
   python -m stoker: ''
   python -m stoker.entrypoints.openai.api_server: ''
@@ -1314,10 +1320,23 @@ flags:
   BenchArgs --seed: N
   BenchArgs --timeout: X
   BenchArgs --json: switch default=False
+  BenchServeArgs --dataset-name: random custom sharegpt default=random
+  BenchServeArgs --dataset-path: PATH
+  BenchServeArgs --num-prompts: N
+  BenchServeArgs --random-input-len: --input-len N
+  BenchServeArgs --random-output-len: N
+  BenchServeArgs --random-range-ratio: X
+  BenchServeArgs --random-prefix-len: --prefix-len N
+  BenchServeArgs --custom-output-len: N
+  BenchServeArgs --sharegpt-output-len: N
+  BenchServeArgs --output-len: N
+  BenchServeArgs --skip-chat-template: switch default=False
+  BenchServeArgs --disable-shuffle: switch default=False
+  BenchServeArgs --oversample: switch default=True
   BenchServeArgs --host: TEXT default=127.0.0.1
   BenchServeArgs --port: N default=8000
   BenchServeArgs --base-url: --url TEXT
-  BenchServeArgs --backend: openai openai chat openai decisions vllm systemone default=openai
+  BenchServeArgs --backend: openai vllm openai chat openai decisions vllm systemone default=openai
   BenchServeArgs --endpoint: TEXT
   BenchServeArgs --api-key: TEXT
   BenchServeArgs --header: NAME VALUE...
@@ -1325,20 +1344,7 @@ flags:
   BenchServeArgs --model: TEXT
   BenchServeArgs --served-model-name: TEXT
   BenchServeArgs --extra-body: JSON
-  BenchServeArgs --dataset-name: random custom sharegpt default=random
-  BenchServeArgs --dataset-path: PATH
-  BenchServeArgs --num-prompts: N
-  BenchServeArgs --random-input-len: --input-len N
-  BenchServeArgs --random-output-len: N
-  BenchServeArgs --random-range-ratio: X
-  BenchServeArgs --random-prefix-len: N
-  BenchServeArgs --custom-output-len: N
-  BenchServeArgs --sharegpt-output-len: N
-  BenchServeArgs --output-len: N
   BenchServeArgs --ignore-eos: switch default=False
-  BenchServeArgs --skip-chat-template: switch default=False
-  BenchServeArgs --disable-shuffle: switch default=False
-  BenchServeArgs --oversample: switch default=True
   BenchServeArgs --vocab-size: N
   BenchServeArgs --seed: N default=0
   BenchServeArgs --request-rate: X
@@ -1418,6 +1424,77 @@ flags:
   BenchServeArgs --plot-timeline: switch
   BenchServeArgs --plot-dataset-stats: switch
   BenchServeArgs --timeline-itl-thresholds: VALUE
+  ThroughputArgs --dataset-name: random custom sharegpt default=random
+  ThroughputArgs --dataset-path: PATH
+  ThroughputArgs --num-prompts: N
+  ThroughputArgs --random-input-len: --input-len N
+  ThroughputArgs --random-output-len: N
+  ThroughputArgs --random-range-ratio: X
+  ThroughputArgs --random-prefix-len: --prefix-len N
+  ThroughputArgs --custom-output-len: N
+  ThroughputArgs --sharegpt-output-len: N
+  ThroughputArgs --output-len: N
+  ThroughputArgs --skip-chat-template: switch default=False
+  ThroughputArgs --disable-shuffle: switch default=False
+  ThroughputArgs --oversample: switch default=True
+  ThroughputArgs --n: N
+  ThroughputArgs --disable-detokenize: switch default=False
+  ThroughputArgs --output-json: PATH
+  ThroughputArgs --num-warmups: N
+  ThroughputArgs --backend: auto cpu triton torch
+  ThroughputArgs --self-timed: 'false'
+  ThroughputArgs --random-batch-size: '1'
+  ThroughputArgs --stream: switch
+  ThroughputArgs --enable-multimodal-chat: switch
+  ThroughputArgs --reranker: switch
+  ThroughputArgs --custom-ensure-client-side-data: switch
+  ThroughputArgs --spec-bench-output-len: VALUE
+  ThroughputArgs --spec-bench-category: VALUE
+  ThroughputArgs --speed-bench-dataset-subset: VALUE
+  ThroughputArgs --speed-bench-output-len: VALUE
+  ThroughputArgs --speed-bench-category: VALUE
+  ThroughputArgs --hf-name: VALUE
+  ThroughputArgs --hf-subset: VALUE
+  ThroughputArgs --hf-split: VALUE
+  ThroughputArgs --hf-output-len: VALUE
+  ThroughputArgs --bfcl-categories: VALUE
+  ThroughputArgs --blazedit-min-distance: VALUE
+  ThroughputArgs --blazedit-max-distance: VALUE
+  ThroughputArgs --asr-min-audio-len-sec: VALUE
+  ThroughputArgs --asr-max-audio-len-sec: VALUE
+  ThroughputArgs --prefix-repetition-prefix-len: VALUE
+  ThroughputArgs --prefix-repetition-suffix-len: VALUE
+  ThroughputArgs --prefix-repetition-num-prefixes: VALUE
+  ThroughputArgs --prefix-repetition-output-len: VALUE
+  ThroughputArgs --timed-trace-chunk-hash-size: VALUE
+  ThroughputArgs --timed-trace-sec-multiplier: VALUE
+  ThroughputArgs --timed-trace-label-timestamp: VALUE
+  ThroughputArgs --timed-trace-label-input-length: VALUE
+  ThroughputArgs --timed-trace-label-output-length: VALUE
+  ThroughputArgs --timed-trace-label-hash-ids: VALUE
+  ThroughputArgs --random-mm-base-items-per-request: VALUE
+  ThroughputArgs --random-mm-num-mm-items-range-ratio: VALUE
+  ThroughputArgs --random-mm-limit-mm-per-prompt: VALUE
+  ThroughputArgs --random-mm-bucket-config: VALUE
+  ThroughputArgs --random-mm-video-encode-fps: VALUE
+  ThroughputArgs --profile: switch
+  ThroughputArgs --async-engine: switch
+  ThroughputArgs --prequeue-requests: switch
+  ThroughputArgs --disable-frontend-multiprocessing: switch
+  ThroughputArgs --hf-max-batch-size: VALUE
+  ThroughputArgs --hf-enable-torch-compile: switch
+  ThroughputArgs --lora-path: 'false'
+  ThroughputArgs --lora-assignment: VALUE
+  LatencyArgs --n: N
+  LatencyArgs --disable-detokenize: switch default=False
+  LatencyArgs --output-json: PATH
+  LatencyArgs --input-len: N
+  LatencyArgs --output-len: N
+  LatencyArgs --batch-size: N
+  LatencyArgs --use-beam-search: switch default=False
+  LatencyArgs --num-iters-warmup: N
+  LatencyArgs --num-iters: N
+  LatencyArgs --profile: switch
   CacheArgs --action: list clear default=list
   CacheArgs --kv-cache-dir: PATH
   CacheArgs --json: switch default=False
