@@ -67,7 +67,7 @@ BOTH_ROUTES = [
     {"function_call": {"name": "f"}},
     {"response_format": {"type": "json_schema"}},
     {"response_format": {"type": "json_object", "schema": {"type": "integre"}}},
-    {"response_format": {"type": "structural_tag", "format": {"type": "any_text"}}},
+    {"response_format": {"type": "structural_tag", "format": {"type": "any_txt"}}},
     {"structured_outputs": {"regex": "(a"}},
     {"structured_outputs": {"regexp": "a"}},
     {"structured_outputs": {"regex": "a", "choice": ["a"]}},

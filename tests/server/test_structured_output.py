@@ -32,6 +32,8 @@ CITY = {
     "additionalProperties": False,
 }
 NULL = {"enum": [{"a": None}]}
+TAG = {"type": "tag", "begin": "<", "content": {"type": "json_schema", "json_schema": NULL}}
+TAG["end"] = "><|im_end|>"
 
 
 def response_format(schema):
@@ -94,6 +96,7 @@ def test_a_null_in_a_schema_is_a_value(client, fields):
         ({"guided_grammar": 'root ::= "x" [0-9]'}, r"x\d"),
         ({"regex": "[xy]"}, "[xy]"),
         ({"ebnf": 'root ::= "x"'}, "x"),
+        ({"response_format": {"type": "structural_tag", "format": TAG}}, r"(?s)<\{.*null\s*\}>"),
     ],
 )
 def test_each_way_to_ask(client, fields, pattern):

@@ -13,6 +13,7 @@ from stoker.sampling_params import StructuredOutputsParams
 from stoker.text.structured import grammar
 from stoker.text.structured.grammar_source import grammar_source
 from stoker.text.structured.schema.limits import Budget
+from stoker.text.tokenizer import Tokenizer
 from tests.text.schemas import (
     TEXT,
     compiled,
@@ -21,6 +22,8 @@ from tests.text.schemas import (
     takes,
     takes_value,
 )
+
+TOKENIZER = Tokenizer(None)
 
 
 def test_parts_that_all_refer_to_each_other_are_followed():
@@ -37,7 +40,9 @@ def test_many_optional_properties_make_a_grammar_that_can_be_followed():
         return {"properties": {f"p{each}": TEXT for each in range(size)}, "required": ["p0"]}
 
     def num_rules(size):
-        return grammar_source(StructuredOutputsParams(json=schema(size)), (), Budget()).count("\n")
+        return grammar_source(
+            StructuredOutputsParams(json=schema(size)), TOKENIZER, Budget()
+        ).count("\n")
 
     assert num_rules(5000) < num_rules(50)  # llguidance takes quadratic time over many
     for size in (500, 5000):
@@ -105,7 +110,7 @@ def test_grammars_that_nobody_waits_for_hold_up_no_other(monkeypatch):
 )
 def test_a_step_of_many_digits_never_reaches_llguidance(schema):
     def source(**structure):
-        return grammar_source(StructuredOutputsParams(**structure), (), Budget())
+        return grammar_source(StructuredOutputsParams(**structure), TOKENIZER, Budget())
 
     tag = {"structures": [{"begin": "<a>", "schema": schema, "end": ""}], "triggers": ["<a>"]}
     for text in (json.dumps(schema), json.dumps(schema).replace("Of", r"\u004ff")):

@@ -179,8 +179,7 @@ class GrammarCompiler:
             )
         if self._vocabulary is None:
             self._vocabulary = Vocabulary(self._tokenizer, self._vocab_size, self._end_token_ids)
-        vocabulary = self._vocabulary
-        special = {self._tokenizer.added_tokens[each] for each in self._tokenizer.special_ids}
+        vocabulary, tokenizer = self._vocabulary, self._tokenizer
 
         compilation = _Compilation()
         budget = Budget(lambda: compilation.is_abandoned)
@@ -188,7 +187,7 @@ class GrammarCompiler:
         def work() -> Grammar:
             with self._turns.taken(compilation):
                 budget.spend()  # which ends the work if it was abandoned while it waited
-                source = None if structure is None else grammar_source(structure, special, budget)
+                source = grammar_source(structure, tokenizer, budget) if structure else None
                 if parsing is not None:
                     grammar = reply_grammar(vocabulary, parsing, source, budget)
                 else:

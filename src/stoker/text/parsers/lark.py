@@ -7,7 +7,7 @@ from collections.abc import Callable, Set
 
 from stoker.text.parsers.cursor import MarkerTokens
 from stoker.text.parsers.tools import Schema, StrictToolError, ToolChoice, argument_types
-from stoker.text.structured.grammar_source import WHITE_SPACE
+from stoker.text.structured.json_value import WHITE_SPACE
 from stoker.text.structured.schema.bare import (
     ANY_TEXT,
     bare_text,

@@ -40,13 +40,19 @@ class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"] | None = None
     json_schema: NamedSchema | None = None
     schema: dict[str, Any] | None = None  # where llama.cpp's clients put it
+    format: dict[str, Any] | None = None  # of a structural tag, or else the next two
     structures: list[Any] | None = None
     triggers: list[Any] | None = None
 
     def fields(self) -> dict[str, Any]:
         schema = self.schema if self.json_schema is None else self.json_schema.schema
         if self.type == "structural_tag":
-            return {"structural_tag": {"structures": self.structures, "triggers": self.triggers}}
+            parts = {
+                "format": self.format,
+                "structures": self.structures,
+                "triggers": self.triggers,
+            }
+            return {"structural_tag": {key: x for key, x in parts.items() if x is not None}}
         if schema is not None and self.type in ("json_object", "json_schema"):
             return {"json": schema}
         if schema is not None or self.type == "json_schema":

@@ -117,6 +117,15 @@ class Strings:
         return self._matchers[shape]
 
 
+def first_bytes(source: str) -> list[int]:
+    """Those with which a text of the grammar can begin. Raises `ValueError`."""
+    matcher = LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS)
+    mask = matcher.compute_bitmask()
+    if matcher.is_error() and not matcher.get_error().startswith("NoExtensionBias"):
+        raise ValueError(f"{matcher.get_error().removesuffix('<non-verbose/>').strip():.400}")
+    return [byte for byte in range(256) if mask[byte // 8] >> byte % 8 & 1]
+
+
 def format_named(name: str) -> Regular | None:
     return _format(name) if name in FORMATS else None
 

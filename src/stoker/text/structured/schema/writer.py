@@ -77,7 +77,7 @@ class Writer:
     """Writes a schema's forms as Lark rules. Each method returns an expression."""
 
     def __init__(self, rules: Rules, forms: Forms, spelling: Spelling, layout: Layout) -> None:
-        self._rules, self._forms = rules, forms
+        self._rules, self.forms = rules, forms
         self._spelling, self._layout = spelling, layout
         self._comma, self._colon = rules.terminal(layout.comma), rules.terminal(layout.colon)
         self._written: dict[Hashable, str] = {}
@@ -86,8 +86,8 @@ class Writer:
 
     def value(self, node: Node) -> str:
         """The node must be possible. Nested ones wait in a list, as a schema may be very deep."""
-        if (key := self._forms.identity(node)) not in self._written:
-            forms = self._forms.of(node, closed=self._layout.is_closed)
+        if (key := self.forms.identity(node)) not in self._written:
+            forms = self.forms.of(node, closed=self._layout.is_closed)
             if any(isinstance(each, Items | Members) for each in forms):
                 self._written[key] = self._rules.new_name()
                 self._unwritten.append((self._written[key], forms))
