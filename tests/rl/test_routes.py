@@ -13,6 +13,7 @@ from tests.server.harness import CHAT, COMPLETIONS, STOKER, launch
 FLAGS = ["--threads=1", "--kv-cache-memory-bytes=4M", "--max-model-len=256", "--dtype=bfloat16"]
 ASK = {"prompt": PROMPT, "max_tokens": 3, "temperature": 0, "logprobs": 0}
 CHECKER = "/weight_checker"
+RPC, RELOAD = "/collective_rpc", {"method": "reload_weights"}
 BINARY = {"Content-Type": "application/octet-stream"}
 
 
@@ -40,7 +41,14 @@ def scores(server):
 def test_the_routes_are_off_without_the_flag(pair):
     with launch(STOKER, pair("llama")[1], *FLAGS) as server:
         server.wait_until_ready()
-        for path in ("/sleep", "/update_weights", "/update_weights_from_disk", "/pause", CHECKER):
+        for path in (
+            "/sleep",
+            "/update_weights",
+            "/update_weights_from_disk",
+            "/pause",
+            CHECKER,
+            RPC,
+        ):
             status, body = server.request(path, {})
             assert status == 404 and b"--enable-control-routes" in body
 
@@ -67,13 +75,13 @@ def test_vllms_turn_with_an_upload(server, pair):
     assert scores(server) == before
 
 
-def test_the_weight_checker_follows_a_reset_and_an_update(server, pair):
+def test_the_weight_checker_follows_a_reset_and_a_reload(server):
     baseline = server.json(CHECKER, {"action": "checksum"})["checksums"]
     compare = {"action": "compare", "baseline": baseline}
     assert server.json(CHECKER, {"action": "reset"}) == {"status": "reset"}
     assert server.json(CHECKER, compare) == {"match": False, "mismatches": sorted(baseline)}
     assert server.request(COMPLETIONS, ASK)[0] == 503
-    server.json("/update_weights_from_disk", {"model_path": str(pair("llama")[0])})
+    assert server.json(RPC, RELOAD) == {"results": [None]}
     assert server.json(CHECKER, compare) == {"match": True, "mismatches": []}
     strangers = {f"dp{number:04}": "0" * 64 for number in range(2000)}
     reply = server.json(CHECKER, compare | {"baseline": baseline | strangers})
@@ -119,6 +127,11 @@ def test_bad_requests_change_nothing(server, pair):
         ("/pause?clear_cache=perhaps", b"", "true or false"),
         ("/update_weights_from_disk", {}, "model_path is required"),
         ("/update_weights_from_disk", {"model_path": "no\0where"}, "is not a folder"),
+        (RPC, {"method": "update_config"}, "no method 'update_config'"),
+        (RPC, RELOAD | {"kwargs": {"weights_path": "no/where"}}, "is not a folder"),
+        (RPC, RELOAD | {"kwargs": {"path": "."}}, "kwargs must be a map of weights_iterator"),
+        (RPC, RELOAD | {"args": [None, None, False]}, "is_checkpoint_format must be"),
+        (RPC, RELOAD | {"args": [[["model.norm.weight", [1]]]]}, "model.norm.weight"),
         ("/update_weights", {"update_info": {}}, "NCCL"),
         ("/update_weights_from_tensor", {}, "pickles"),
         ("/update_weights", b"some other file", "not a valid safetensors"),

@@ -280,3 +280,24 @@ def test_a_stream_cannot_wait_for_its_own_engine(pair):
     llm = start(old)
     with pytest.raises(EngineError, match="cannot use the engine"):
         llm.update_weights(bits(llm) and each for each in tensors_of(new).items())
+
+
+def test_a_reload_reads_its_folder_as_it_is_by_then(pair, tmp_path):
+    old, new = pair("llama")
+    first, second = bits(start(old)), bits(start(new))
+    llm = start(folder := shutil.copytree(old, tmp_path / "model"), load_format="dummy")
+
+    def reloaded(**kwargs):
+        assert llm.collective_rpc("reload_weights", kwargs=kwargs) == [None]
+        return bits(llm)
+
+    assert reloaded() == first
+    shutil.copy(new / "model.safetensors", folder)
+    assert reloaded() == second
+    assert reloaded(weights_path=old) == first
+    assert reloaded(weights_iterator=iter(tensors_of(new).items())) == second
+    llm.sleep(2)
+    llm.wake_up()
+    assert reloaded() == first
+    with pytest.raises(RequestError, match="no method <built-in"):
+        llm.collective_rpc(print)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, Collection, Iterator
+from collections.abc import AsyncIterable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, TimeoutError
 from typing import Any, Literal
 
@@ -61,6 +61,15 @@ class AsyncControls:
         with _Bridge(stream) as pairs:
             given = weights._replace(pairs=pairs) if isinstance(weights, WeightStream) else pairs
             return await on_own_thread(self._control.update, given, version, mode)
+
+    async def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        return await on_own_thread(self._control.call, method, args, kwargs)
 
     async def get_weight_version(self) -> str:
         return self._control.version

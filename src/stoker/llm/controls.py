@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
 
 from stoker.engine.core import PauseMode
 from stoker.llm.control.state import Weights
@@ -45,6 +45,16 @@ class Controls:
     ) -> str:
         """Replace all the weights, from (name, tensor) pairs or a folder. Returns the version."""
         return self._model.control.update(weights, version, mode)
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """vLLM's way to ask for an update. The only method is "reload_weights"."""
+        return self._model.control.call(method, args, kwargs)
 
     def get_weight_version(self) -> str:
         return self._model.control.version

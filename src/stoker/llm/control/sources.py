@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.checkpoint import arrays
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.gpu_array import can_map
+from stoker.checkpoint.hf import HfCheckpoint
 from stoker.checkpoint.layouts import open_checkpoint
 from stoker.checkpoint.tensors import Tensor, TensorInfo
 from stoker.config.engine import EngineArgs
@@ -88,7 +90,9 @@ def _opened(
     weights: Any, tensor_index: TensorIndex, ours: Callable[[str, Any], Tensor]
 ) -> tuple[Iterable[tuple[str, TensorInfo | Tensor]] | None, Any]:
     if isinstance(weights, str | os.PathLike):
-        return _folder(Path(weights).expanduser(), tensor_index)
+        weights = _folder(Path(weights).expanduser())
+    if isinstance(weights, HfCheckpoint):
+        return _stored(weights, tensor_index)
     if isinstance(weights, WeightStream):
         return weights
     pairs = weights.items() if isinstance(weights, Mapping) else weights
@@ -112,11 +116,15 @@ def _checked(pair: Any) -> tuple[str, Any]:
     raise RequestError(f"An update is made of (name, tensor) pairs, not of {type(pair).__name__}.")
 
 
-def _folder(folder: Path, tensor_index: TensorIndex) -> WeightStream:
+def _folder(folder: Path) -> Checkpoint:
     if not os.path.isdir(folder):  # noqa: PTH112 (which takes any text without raising)
         raise RequestError(f"{str(folder)[:200]!r} is not a folder: give one with safetensors.")
     if (checkpoint := open_checkpoint(str(folder.absolute()))).gguf_parts:
         raise RequestError("An update is never read from GGUF: give a folder with safetensors.")
+    return checkpoint
+
+
+def _stored(checkpoint: Checkpoint, tensor_index: TensorIndex) -> WeightStream:
     if (found := checkpoint.weights).problems:
         raise StartError(*found.problems)
     files = found.open()

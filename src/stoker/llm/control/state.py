@@ -32,6 +32,7 @@ FIRST_VERSION = "default"
 MAX_VERSION_LENGTH = 256
 TAGS: tuple[Tag, ...] = get_args(Tag)
 _SCHEDULING = "scheduling"  # all that sleeps at level 0
+_RELOAD_ARGUMENTS = ("weights_iterator", "weights_path", "is_checkpoint_format")
 _SEND_WEIGHTS = "send all the weights with update_weights."
 # The turns that this code runs within. An update's stream inherits them on any thread or loop.
 _own_turns: ContextVar[tuple[object, ...]] = ContextVar("turns", default=())
@@ -54,6 +55,7 @@ class Control:
         self._refusal: str | None = None  # why the weights are not whole
         self._is_updating = False
         self._highest_number = 0  # among the versions so far
+        self._reloaded: object = None  # the last folder that a reload was given
         self._turn = threading.Lock()
         self._present_turn: object = None
         self._admitting = threading.Lock()
@@ -145,6 +147,43 @@ class Control:
                 self._highest_number = max(self._highest_number, int(self.version))
             self._refusal = None
             return self.version
+
+    def call(self, method: object, args: object, kwargs: object) -> list[None]:
+        """vLLM's `collective_rpc`, with a result for each rank. Its one method is an update."""
+        if method != "reload_weights":
+            raise RequestError(
+                f"collective_rpc has no method {method!r:.100}: workers run no code of a caller's, "
+                "and the only method is reload_weights.",
+                "method",
+            )
+        if not isinstance(args, list | tuple) or len(args) > len(_RELOAD_ARGUMENTS):
+            raise invalid("args", f"a list of at most {', '.join(_RELOAD_ARGUMENTS)}", args)
+        names = _RELOAD_ARGUMENTS[len(args) :]
+        if not isinstance(kwargs, Mapping | None) or set(kwargs or ()).difference(names):
+            raise RequestError(
+                f"kwargs must be a map of {', '.join(names) or 'nothing'}.", "kwargs"
+            )
+        self._reload(*args, **kwargs or {})
+        ranks = self._plan.args.tensor_parallel_size * self._plan.args.pipeline_parallel_size
+        return [None] * ranks
+
+    def _reload(
+        self,
+        weights_iterator: object = None,
+        weights_path: object = None,
+        is_checkpoint_format: object = True,
+    ) -> None:
+        if is_checkpoint_format is not True:
+            raise invalid("is_checkpoint_format", "true", is_checkpoint_format)
+        if not isinstance(weights_path, str | PathLike | None) or weights_path == "":
+            raise invalid("weights_path", "a folder", weights_path)
+        if weights_iterator is not None and weights_path is not None:
+            raise RequestError("Give weights_iterator or weights_path, not both.", "kwargs")
+        files = self._plan.checked.decoder.files
+        own = files if files.commit else files.name  # a folder is opened anew, as it may change
+        sources = (weights_iterator, weights_path, self._reloaded, own)
+        self.update(next(each for each in sources if each is not None), None, "wait")
+        self._reloaded = weights_path or self._reloaded
 
     def checksums(self) -> dict[str, str]:
         """Of each rank's weights, under vLLM's keys. A replica that has failed has none."""

@@ -44,6 +44,15 @@ class FromDisk(Body, kw_only=True):
     load_format: Literal["auto", "safetensors"] = "auto"
 
 
+class Call(Body, kw_only=True):
+    """The body of /collective_rpc."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+    timeout: float | None = None
+
+
 class Occupation(Body, kw_only=True):
     """The body of SGLang's routes that release and resume memory."""
 
@@ -129,6 +138,12 @@ async def update_weights_from_disk(controls: AsyncControls, request: Request) ->
     return _updated(version)
 
 
+async def collective_rpc(controls: AsyncControls, request: Request) -> object:
+    body = await short_body(request, Call)
+    results = await controls.collective_rpc(body.method, body.timeout, body.args, body.kwargs)
+    return {"results": results}
+
+
 async def check_weights(_controls: AsyncControls, request: Request) -> object:
     service = service_of(request)
     with service.admission.slot() as slot:  # a baseline is no short body
@@ -212,6 +227,7 @@ ROUTES = [
     _route("reset_prefix_cache", reset_prefix_cache),
     _route("update_weights", update_weights, "POST", "PUT"),
     _route("update_weights_from_disk", update_weights_from_disk),
+    _route("collective_rpc", collective_rpc),
     _route("weight_checker", check_weights),
     _route("get_weight_version", weight_version, "GET"),
     _route("weight_version", weight_version, "GET"),

@@ -32,6 +32,7 @@ _BODIES: dict[str, Any] = {
         ("/release_memory_occupation", "/resume_memory_occupation"), control.Occupation
     ),
     **dict.fromkeys(("/inference/v1/abort_requests", "/abort_requests"), AbortBody),
+    "/collective_rpc": control.Call,
     "/pause_generation": control.Pause,
     "/update_weights_from_disk": control.FromDisk,
     "/weight_checker": control.WeightCheck,
