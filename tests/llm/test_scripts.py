@@ -68,7 +68,7 @@ def test_special_tokens_are_added_as_asked(llm, async_llm):
     ("keywords", "sentence"),
     [
         ({"stride": 2}, "has 'stride', and takes only"),
-        ({"padding": "max_length"}, "padding must be False or 'do_not_pad'"),
+        ({"padding": "max_length"}, "padding is for pooling only"),
         ({"truncation_side": []}, "truncation_side must be 'left' or 'right'"),
         ({"max_length": 4}, "max_length needs truncation=True"),
         ({"truncate_prompt_tokens": "4"}, "truncate_prompt_tokens must be"),

@@ -246,7 +246,7 @@ def test_an_embedder_reranks_and_reports(embedder):
         ("/v2/embed", {"texts": ["a " * 255], "truncate": "NONE"}, "texts", "256 tokens"),
         ("/v2/embed", {"texts": ["a"], "truncate": "NONE", "max_tokens": 2}, "max_tokens", "has 3"),
         ("/score", {"queries": "a", "items": "b", "instruction": "c"}, "instruction", "template"),
-        ("/v1/embeddings", {"input": "a", "padding": "max_length"}, "padding", "not supported"),
+        ("/v1/embeddings", {"input": "a", "padding": "longest"}, "padding", "invalid"),
         ("/v1/embeddings", {"input": "a", "prompt_name": "sts"}, "prompt_name", "query, document"),
         (
             "/v1/embeddings",

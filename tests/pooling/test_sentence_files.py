@@ -277,8 +277,12 @@ def test_the_routes_take_prompts_and_the_template(folder):
         assert_close(vector(input=given), model.encode(given))
         expected = model.encode(given, prompt_name="query")
         assert_close(vector(input=given, prompt_name="query"), expected)
-        assert_close(vector(input=given, task="retrieval.query", padding=True), expected)
-        assert_close(vector(input=given, task_type="RETRIEVAL_QUERY", padding="longest"), expected)
+        assert_close(vector(input=given, task="retrieval.query"), expected)
+        assert_close(
+            vector(input=given, task_type="RETRIEVAL_QUERY", padding="do_not_pad"), expected
+        )
+        padded = server.json("/v1/embeddings", {"input": given, "padding": "max_length"})
+        assert padded["usage"]["prompt_tokens"] == 64
         assert_close(
             vector(input=given, input_type="search_document"), model.encode_document(given)
         )

@@ -97,6 +97,7 @@ python:
   AsyncLLM.abort: (request_id) awaited
   AsyncLLM.add_lora: (lora_request) awaited
   AsyncLLM.check_health: () awaited
+  AsyncLLM.collective_rpc: (method, timeout=None, args=(), kwargs=None) awaited
   AsyncLLM.encode: (prompt, pooling_params, request_id, *, lora_request=None, priority=0, truncate_prompt_tokens=None,
     tokenization_kwargs=None) streams
   AsyncLLM.from_engine_args: (engine_args)
@@ -147,6 +148,7 @@ python:
     continue_final_message=False, tools=None, chat_template_kwargs=None, tokenization_kwargs=None,
     mm_processor_kwargs=None)
   LLM.classify: (prompts, *, pooling_params=None, **options)
+  LLM.collective_rpc: (method, timeout=None, args=(), kwargs=None)
   LLM.embed: (prompts, *, pooling_params=None, **options)
   LLM.encode: (prompts, pooling_params=None, *, pooling_task=None, use_tqdm=True, lora_request=None,
     truncate_prompt_tokens=None, tokenization_kwargs=None)
@@ -1528,7 +1530,7 @@ routes:
   POST /classify: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
     extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
-    output_dimensionality priority prompt_name request_id task task_type truncate_prompt_tokens
+    output_dimensionality padding priority prompt_name request_id task task_type truncate_prompt_tokens
     truncation_side use_activation
   POST /cohere/v2/chat: cache_salt chat_template_kwargs documents frequency_penalty k max_tokens
     messages model p presence_penalty priority response_format seed stop_sequences stream strict_tools
@@ -1536,6 +1538,7 @@ routes:
   POST /cohere/v2/chat/render: cache_salt chat_template_kwargs documents frequency_penalty k
     max_tokens messages model p presence_penalty priority response_format seed stop_sequences
     stream strict_tools temperature thinking tool_choice tools watermarking
+  POST /collective_rpc: ''
   POST /continue_generation: ''
   POST /detokenize: model tokens
   POST /finish_weight_update: ''
@@ -1575,19 +1578,19 @@ routes:
   POST /pooling: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
     extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
-    output_dimensionality priority prompt_name request_id task task_type truncate_prompt_tokens
+    output_dimensionality padding priority prompt_name request_id task task_type truncate_prompt_tokens
     truncation_side use_activation
   POST /release_memory_occupation: ''
   POST /rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions documents
-    extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize priority prompt_name
-    query raw_scores request_id return_documents return_text texts top_n truncate truncate_prompt_tokens
-    truncation_direction truncation_side use_activation
+    extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize padding priority
+    prompt_name query raw_scores request_id return_documents return_text texts top_n truncate
+    truncate_prompt_tokens truncation_direction truncation_side use_activation
   POST /reset_prefix_cache: ''
   POST /resume: ''
   POST /resume_memory_occupation: ''
   POST /score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2 dimensions
     documents extra_key instruction items max_tokens_per_doc max_tokens_per_query model normalize
-    priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens truncation_side
+    padding priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens truncation_side
     use_activation
   GET /server_info: ''
   POST /sleep: ''
@@ -1654,7 +1657,7 @@ routes:
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
     extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
-    output_dimensionality priority prompt_name request_id task task_type truncate_prompt_tokens
+    output_dimensionality padding priority prompt_name request_id task task_type truncate_prompt_tokens
     truncation_side use_activation
   POST /v1/load_lora_adapter: ''
   POST /v1/messages: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
@@ -1687,8 +1690,8 @@ routes:
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
     documents extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize
-    priority prompt_name query raw_scores request_id return_documents return_text texts top_n
-    truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
+    padding priority prompt_name query raw_scores request_id return_documents return_text texts
+    top_n truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
   POST /v1/responses: add_generation_prompt allowed_token_ids background bad_words best_of cache_salt
     chat_template chat_template_kwargs continue_final_message custom_params detokenize documents
     ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty grammar guided_choice
@@ -1722,7 +1725,7 @@ routes:
   POST /v1/responses/{id}/cancel: ''
   POST /v1/score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2
     dimensions documents extra_key instruction items max_tokens_per_doc max_tokens_per_query
-    model normalize priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens
+    model normalize padding priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens
     truncation_side use_activation
   POST /v1/systemone: cache_salt chat_template_kwargs images instructions model priority questions
     request_id state videos
@@ -1731,12 +1734,12 @@ routes:
     model p presence_penalty priority response_format seed stop_sequences stream strict_tools
     temperature thinking tool_choice tools watermarking
   POST /v2/embed: activation add_special_tokens cache_salt chat_template_kwargs dimensions embedding_types
-    extra_key input_type inputs max_tokens model normalize output_dimension priority prompt_name
-    request_id texts truncate truncate_prompt_tokens truncation_side use_activation
+    extra_key input_type inputs max_tokens model normalize output_dimension padding priority
+    prompt_name request_id texts truncate truncate_prompt_tokens truncation_side use_activation
   POST /v2/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
     documents extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize
-    priority prompt_name query raw_scores request_id return_documents return_text texts top_n
-    truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
+    padding priority prompt_name query raw_scores request_id return_documents return_text texts
+    top_n truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
   GET /version: ''
   POST /wake_up: ''
   POST /weight_checker: ''

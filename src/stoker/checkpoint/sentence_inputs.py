@@ -68,6 +68,7 @@ class InputFormat:
 
     max_tokens: int = MAX_COUNT
     truncation_side: str = "right"
+    pads_left: bool = False
     lower_case: bool = False
     has_special_tokens: bool = True
     has_token_types: bool = True
@@ -146,7 +147,8 @@ def _of_tokenizer(config: Config) -> InputFormat:
         raise config.invalid("truncation_side", '"left" or "right"')
     names = config.values.get("model_input_names")
     has_types = not isinstance(names, list) or "token_type_ids" in names
-    return InputFormat(truncation_side=side, has_token_types=has_types)
+    pads_left = config.values.get("padding_side") == "left"
+    return InputFormat(truncation_side=side, pads_left=pads_left, has_token_types=has_types)
 
 
 def _check_outputs(config: Config, tasks: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from stoker.llm.prompts import Prompt
 from stoker.llm.request import ChatPrompt, GenerationRequest
 from stoker.pooling_params import PoolingParams
 from stoker.records import Record
-from stoker.sampling_params import SamplingParams, invalid
+from stoker.sampling_params import SamplingParams, checked_integer, invalid
 
 if TYPE_CHECKING:
     from stoker.llm.pooling.inputs import TextOptions
@@ -22,7 +22,7 @@ _CHOICES: dict[str, dict[object, object]] = {
     "add_special_tokens": {True: True, False: False},
     "truncation": {True: True, "longest_first": True, False: False, "do_not_truncate": False},
     "truncation_side": {"left": "left", "right": "right"},
-    "padding": {False: False, "do_not_pad": False},
+    "padding": {False: False, "do_not_pad": False, "max_length": True},
 }
 _LENGTHS = ("truncate_prompt_tokens", "max_length")
 
@@ -33,6 +33,7 @@ class Tokenization(Record):
     keep: int | None = None  # tokens; -1 is as many as fit
     side: str | None = None  # which is cut
     add_special_tokens: bool | None = None
+    pad_to: int | None = None  # tokens; -1 is the context
 
     @staticmethod
     def of(keywords: Mapping[str, Any] | None, keep: int | None = None) -> Tokenization:
@@ -40,15 +41,22 @@ class Tokenization(Record):
             raise invalid(_NAME, "a dict", keywords)
         given = {key: _read(key, x) for key, x in (keywords or {}).items() if x is not None}
         keep = given.get("truncate_prompt_tokens", keep)
+        pad_to = None
+        if given.get("padding"):
+            length = given.get("max_length")
+            pad_to = -1 if length is None else checked_integer("max_length", length, 1)
         if given.get("truncation"):
             keep = given.get("max_length", -1 if keep is None else keep)
-        elif "max_length" in given:
+        elif "max_length" in given and pad_to is None:
             raise RequestError(f"In {_NAME}, max_length needs truncation=True.", _NAME)
-        return Tokenization(keep, given.get("truncation_side"), given.get("add_special_tokens"))
+        side, adds = given.get("truncation_side"), given.get("add_special_tokens")
+        return Tokenization(keep, side, adds, pad_to)
 
     def request(
         self, prompt: Prompt | ChatPrompt, params: SamplingParams, priority: int
     ) -> GenerationRequest:
+        if self.pad_to is not None:
+            raise RequestError(f"In {_NAME}, padding is for pooling only.", _NAME)
         if self.keep is not None and isinstance(params, SamplingParams):
             params = params.clone()
             params.truncate_prompt_tokens = self.keep
@@ -76,7 +84,7 @@ class Tokenization(Record):
     def text_options(self) -> TextOptions:
         from stoker.llm.pooling.inputs import TextOptions
 
-        return TextOptions(self.add_special_tokens)
+        return TextOptions(self.add_special_tokens, pad_to=self.pad_to)
 
 
 def _read(key: str, value: object) -> Any:

@@ -30,6 +30,7 @@ class TextOptions(Record):
     add_special_tokens: bool | None = None  # those of the tokenizer, or the model's template
     variables: Mapping[str, Any] = field(default_factory=dict)  # for that template
     is_rendered: bool = False  # the texts are conversations, which have been through it
+    pad_to: int | None = None  # tokens, which are all attended to; -1 is the model's context
 
 
 class Recipe(Record):
@@ -166,6 +167,17 @@ class InputEncoder:
             raise RequestError(f"{name} is empty.", name)
         return Input(ids, types, segments[0].cache_salt or segments[-1].cache_salt)
 
+    def padded(self, given: Input, length: int) -> Input:
+        """With pad tokens up to that length, on the tokenizer's side."""
+        _, pad = self._tokenizer.special_token("pad_token")
+        if pad is None or pad == self._task.unplaced_token_id:
+            lack = "tokenizer has no pad token" if pad is None else "pad token has no position"
+            raise RequestError(f"This model's {lack}; leave out padding.", "padding")
+        ids, types, count = given.token_ids, given.token_types, length - len(given.token_ids)
+        if self._format.pads_left:
+            return Input([pad] * count + ids, [0] * count + types, given.cache_salt)
+        return Input(ids + [pad] * count, types + [0] * count, given.cache_salt)
+
     def samples(self, recipe: Recipe) -> list[list[int]]:
         """Two inputs that have nothing in common but what the recipe puts around a text."""
         return [self.join([self.segment(x, "", recipe)], "", recipe).token_ids for x in "a0"]
@@ -175,6 +187,8 @@ class InputEncoder:
         if recipe.keep is not None:
             message = "Late chunking reads the whole text; leave out truncate_prompt_tokens."
             raise RequestError(message, "truncate_prompt_tokens")
+        if recipe.options.pad_to is not None:
+            raise RequestError("Late chunking reads only the text; leave out padding.", "padding")
         if recipe.wrapper == "template" or recipe.options.is_rendered:
             raise RequestError("Late chunking takes no text that goes through a template.", name)
         if segment.text is None or segment.text == recipe.prompt:

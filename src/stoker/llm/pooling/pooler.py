@@ -31,6 +31,7 @@ _NO_SAMPLING = SamplingParams(
     temperature=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
 )
 _PLAIN = TextOptions()
+_MOST_PADDED_TOKENS = 2**23  # of one call, as a short text costs as much as the longest
 # What models and hosted APIs call a query, and what it searches.
 _RETRIEVAL_SIDES = (
     ("query", "search_query", "retrieval.query", "retrieval_query"),
@@ -168,14 +169,16 @@ class Pooler:
         limit: int = 0,  # of each text's tokens
     ) -> PoolingBatch:
         self._check_kind("task", kind)
-        inputs, readouts = [], []
+        inputs, readouts, padded = [], [], self._padding(options, len(prompts))
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             if own.extra_kwargs:
                 raise RequestError("extra_kwargs is for scoring only.", "extra_kwargs")
             finish, recipe, late = self._finisher(own), self._inputs.recipe(own, options, 1), None
             with at_index(index, len(prompts)):
                 segment = self._inputs.segment(prompt, name, recipe, limit=limit)
-                whole = self._without_padding(self._inputs.join([segment], name, recipe), name)
+                whole = self._without_padding(
+                    padded(self._inputs.join([segment], name, recipe)), name
+                )
                 if own.late_chunking_params:
                     offsets = self._inputs.offsets(segment, name, recipe)
                     late = late_chunks(offsets, own.late_chunking_params.chunk_size)
@@ -239,13 +242,14 @@ class Pooler:
             return PoolingBatch(inputs, readouts, pairs, similarity)
 
         asked, inputs = [first_query, *map(as_query, queries[1:])], []
+        padded = self._padding(options, len(pairs))
         for query, index in pairs:
             with at_index(index, len(documents)):
                 document = self._inputs.segment(
                     documents[index], names[1], recipe, is_first=False, limit=per_document
                 )
                 pair = self._inputs.join([asked[query], document], names[1], recipe)
-                pair = self._without_padding(pair, names[1])
+                pair = self._without_padding(padded(pair), names[1])
                 inputs.append(self._prepare(pair, names[1], params, priority))
         return PoolingBatch(inputs, [Readout(each.prompt_token_ids, finish) for each in inputs])
 
@@ -305,6 +309,18 @@ class Pooler:
             vector = apply(layer, vector)
         vector = vector[:dimensions]
         return activation_named(self.task.activation)(vector) if activates else vector.copy()
+
+    def _padding(self, options: TextOptions, num_inputs: int) -> Callable[[Input], Input]:
+        """What pads each input, if that is asked for."""
+        if options.pad_to is None:
+            return lambda given: given
+        most = min(self._context, self.max_input_tokens)
+        if (length := most if options.pad_to == -1 else options.pad_to) > most:
+            raise invalid("max_length", f"at most the context ({most})", length)
+        if length * num_inputs > _MOST_PADDED_TOKENS:
+            message = f"Padded, the inputs make more than {_MOST_PADDED_TOKENS} tokens; send fewer."
+            raise RequestError(message, "padding")
+        return partial(self._inputs.padded, length=length)
 
     def _without_padding(self, given: Input, name: str) -> Input:
         """Drop trailing pad tokens, which change nothing before them under causal attention."""

@@ -23,7 +23,6 @@ class PoolingBody(Body, kw_only=True):
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("chat_template", "lora_path", "rank_fields", "late_chunking_params"), ()),
-        "padding": ("do_not_pad", False, "longest", True),  # inputs are packed, so none is padded
         # Cohere's, Voyage's and Jina's
         **dict.fromkeys(("max_chunks_per_doc", "relevant_spans"), ()),
         **dict.fromkeys(("output_dtype", "embedding_type"), ("float", ["float"])),
@@ -43,6 +42,7 @@ class PoolingBody(Body, kw_only=True):
 
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+    padding: Literal["max_length", "do_not_pad"] | None = None
     prompt_name: Label | None = None
     add_special_tokens: bool | None = None  # by default, true for texts and false for messages
     chat_template_kwargs: dict[str, Any] | None = None
@@ -66,7 +66,9 @@ class PoolingBody(Body, kw_only=True):
         )
 
     def options(self, *, is_rendered: bool = False) -> TextOptions:
-        return TextOptions(self.add_special_tokens, self.chat_template_kwargs or {}, is_rendered)
+        pad_to = -1 if self.padding == "max_length" else None
+        variables = self.chat_template_kwargs or {}
+        return TextOptions(self.add_special_tokens, variables, is_rendered, pad_to)
 
     def prompts(self, given: Sequence[object]) -> list[Json]:
         return [

@@ -11,7 +11,6 @@ from starlette.responses import Response
 
 from stoker.errors import RequestError
 from stoker.llm.pooling.batch import PoolingBatch, Vector
-from stoker.llm.pooling.inputs import TextOptions
 from stoker.pooling_params import PoolingParams
 from stoker.server.admission import MAX_SEQUENCES
 from stoker.server.api.common import Json
@@ -57,7 +56,7 @@ class PairsBody(PoolingBody, kw_only=True):
             documents,
             self.params(),
             names=names,
-            options=TextOptions(self.add_special_tokens, variables),
+            options=replace(self.options(), variables=variables),
             priority=self.priority,
             most_repeated=_MOST_REPEATED_TOKENS,
         )
