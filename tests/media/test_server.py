@@ -80,6 +80,17 @@ def test_every_dialect_reads_the_same_prompt(server, client):
     assert server.json("/generate", body)["meta_info"]["prompt_tokens"] > 120
 
 
+def test_a_rendered_picture_travels_as_its_url(server):
+    request = {"messages": asking("What?", URL), "max_tokens": 4, **GREEDY}
+    rendered = server.json(f"{CHAT}/render", request)
+    assert rendered["features"]["kwargs_data"] == {"image": [URL]}
+    response = server.json("/inference/v1/generate", rendered)
+    body = {"generate_response": response, "chat_request": request}
+    assert server.json(f"{CHAT}/derender", body)["choices"] == server.json(CHAT, request)["choices"]
+    hashed = server.json(f"{CHAT}/render", request | {"mm_payload": "none"})["features"]
+    assert hashed == rendered["features"] | {"kwargs_data": None}
+
+
 def test_a_video(client):
     def reply(seeds):
         return chat(client, showing(data_url(film([noise(64, 48, seed) for seed in seeds]))))

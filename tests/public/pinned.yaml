@@ -256,6 +256,7 @@ python:
 
 commands:
   stoker serve: ServerArgs EngineArgs CommonArgs
+  stoker launch render: ServerArgs EngineArgs CommonArgs
   stoker chat: ChatArgs EngineArgs CommonArgs
   stoker complete: CompleteArgs CommonArgs
   stoker run-batch: BatchArgs ServiceArgs EngineArgs CommonArgs
@@ -1561,6 +1562,7 @@ routes:
   POST /inference/v1/generate: cache_salt content_parts features mm_processor_kwargs model output_mode
     parse_context priority reasoning_ended reasoning_parser_kwargs request_id return_token_ids
     sampling_params stream stream_options token_ids
+  GET /inference/v1/render_fingerprint: ''
   POST /init_weight_transfer_engine: ''
   POST /init_weights_update_group: ''
   POST /invocations: ''
@@ -1643,6 +1645,22 @@ routes:
     structural_tag structured_outputs temperature thinking thinking_budget thinking_budget_tokens
     thinking_token_budget tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens
     truncation_side use_beam_search user verbosity watermarking
+  POST /v1/chat/completions/derender: chat_request generate_chunk generate_response model prompt_token_ids
+    prompt_tokens stream stream_state
+  POST /v1/chat/completions/render: add_generation_prompt add_special_tokens allowed_token_ids
+    bad_words best_of cache_salt chat_template chat_template_kwargs continue_final_message custom_params
+    detokenize documents ebnf echo enable_thinking extra_key frequency_penalty function_call
+    functions grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include_reasoning include_stop_str_in_output json_schema kv_transfer_params length_penalty
+    logit_bias logprob_token_ids logprobs lora_path max_completion_tokens max_thinking_tokens
+    max_tokens media_io_kwargs messages min_p min_tokens mm_payload mm_processor_kwargs model
+    n parallel_tool_calls presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens
+    reasoning_effort regex repetition_penalty request_id response_format return_prompt_text
+    return_token_ids return_token_offsets return_tokens_as_token_ids routed_experts_prompt_start
+    seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
+    stream stream_interval stream_options structural_tag structured_outputs temperature thinking
+    thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_logprobs
+    top_p truncate_prompt_tokens truncation_side use_beam_search user verbosity watermarking
   POST /v1/completions: add_special_tokens allowed_token_ids bad_words best_of cache_salt custom_params
     detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar guided_json
     guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output json_schema
@@ -1653,6 +1671,19 @@ routes:
     stop stop_token_ids stream stream_interval stream_options structural_tag structured_outputs
     suffix temperature thinking_budget thinking_budget_tokens thinking_token_budget top_k top_p
     truncate_prompt_tokens truncation_side use_beam_search user watermarking
+  POST /v1/completions/derender: completion_request generate_chunk generate_responses model
+    prompt_token_ids prompt_tokens stream stream_state
+  POST /v1/completions/render: add_special_tokens allowed_token_ids bad_words best_of cache_salt
+    custom_params detokenize ebnf echo extra_key frequency_penalty grammar guided_choice guided_grammar
+    guided_json guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output
+    json_schema length_penalty logit_bias logprob_token_ids logprobs lora_path max_thinking_tokens
+    max_tokens min_p min_tokens mm_payload model n presence_penalty priority prompt prompt_logprobs
+    reasoning_budget_tokens regex repetition_penalty request_id response_format return_token_ids
+    return_token_offsets return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache
+    skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval
+    stream_options structural_tag structured_outputs suffix temperature thinking_budget thinking_budget_tokens
+    thinking_token_budget top_k top_p truncate_prompt_tokens truncation_side use_beam_search
+    user watermarking
   POST /v1/decisions: cache_salt input model priority questions request_id
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
@@ -1686,6 +1717,19 @@ routes:
     stream stream_interval stream_options structural_tag structured_outputs system temperature
     thinking thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice
     tools top_k top_p truncate_prompt_tokens truncation_side use_beam_search user watermarking
+  POST /v1/messages/render: add_generation_prompt allowed_token_ids bad_words best_of cache_salt
+    chat_template chat_template_kwargs context_management continue_final_message custom_params
+    detokenize documents ebnf echo enable_thinking extra_key frequency_penalty grammar guided_choice
+    guided_grammar guided_json guided_regex guided_whitespace_pattern ignore_eos include_stop_str_in_output
+    json_schema length_penalty logit_bias logprob_token_ids lora_path max_thinking_tokens max_tokens
+    mcp_servers media_io_kwargs messages min_p min_tokens mm_payload mm_processor_kwargs model
+    n output_config output_format presence_penalty priority prompt_logprobs reasoning reasoning_budget_tokens
+    reasoning_effort regex repetition_penalty request_id response_format resumption return_token_ids
+    return_token_offsets return_tokens_as_token_ids routed_experts_prompt_start seed skip_reading_prefix_cache
+    skip_special_tokens spaces_between_special_tokens stop stop_sequences stop_token_ids stream
+    stream_interval stream_options structural_tag structured_outputs system temperature thinking
+    thinking_budget thinking_budget_tokens thinking_token_budget thread tool_choice tools top_k
+    top_p truncate_prompt_tokens truncation_side use_beam_search user watermarking
   GET /v1/models: ''
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
@@ -1720,6 +1764,21 @@ routes:
     stream_options structural_tag structured_outputs temperature text thinking thinking_budget
     thinking_budget_tokens thinking_token_budget tool_choice tools top_k top_logprobs top_p
     truncate_prompt_tokens truncation truncation_side use_beam_search user watermarking
+  POST /v1/responses/render: add_generation_prompt allowed_token_ids background bad_words best_of
+    cache_salt chat_template chat_template_kwargs continue_final_message custom_params detokenize
+    documents ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty
+    grammar guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern
+    ignore_eos include include_stop_str_in_output input instructions json_schema length_penalty
+    logit_bias logprob_token_ids lora_path max_output_tokens max_thinking_tokens max_tokens
+    media_io_kwargs metadata min_p min_tokens mm_payload mm_processor_kwargs model n parallel_tool_calls
+    presence_penalty previous_response_id priority prompt_cache_options prompt_logprobs reasoning
+    reasoning_budget_tokens reasoning_effort regex repetition_penalty request_id response_format
+    return_token_ids return_token_offsets return_tokens_as_token_ids routed_experts_prompt_start
+    seed skip_reading_prefix_cache skip_special_tokens spaces_between_special_tokens stop stop_token_ids
+    store stream stream_interval stream_options structural_tag structured_outputs temperature
+    text thinking thinking_budget thinking_budget_tokens thinking_token_budget tool_choice tools
+    top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side use_beam_search
+    user watermarking
   DELETE /v1/responses/{id}: ''
   GET /v1/responses/{id}: ''
   POST /v1/responses/{id}/cancel: ''

@@ -22,8 +22,8 @@ DETAILS = ("le", "finished_reason", "sleep_state")  # labels
 
 
 @contextmanager
-def launch(program, model, *flags):
-    command = [*program, "serve", str(model), "--port", "0", *flags]
+def launch(program, model, *flags, command="serve"):
+    command = [*program, *command.split(), str(model), "--port", "0", *flags]
     if "PYTEST_XDIST_WORKER" in os.environ and program == STOKER and "--threads" not in flags:
         command += ["--threads", "1"]  # the other cores belong to the other workers
     with (

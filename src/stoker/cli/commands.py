@@ -61,6 +61,15 @@ def _serve(keywords: Keywords, started_at: float) -> None:
     serve(engine_args, server_args, started_at)
 
 
+def _launch_render(keywords: Keywords, started_at: float) -> None:
+    if _is_listing(keywords):
+        raise StartError("stoker launch render takes one model, which it never unloads.")
+    server_args, engine_args = _with_engine_args(ServerArgs, keywords)
+    from stoker.server.run import serve
+
+    serve(engine_args, server_args, started_at, has_weights=False)
+
+
 def _is_listing(keywords: Keywords) -> bool:
     """Whether models are to come and go."""
     flags = keywords[ServerArgs]
@@ -224,6 +233,12 @@ COMMANDS = {
         (ServerArgs, EngineArgs),
         _serve,
         has_list=True,
+    ),
+    "launch render": Command(
+        "MODEL",
+        "Turn requests into token ids and ids into replies, with no weights loaded.",
+        (ServerArgs, EngineArgs),
+        _launch_render,
     ),
     "chat": Command(
         "[MODEL | --url URL]",

@@ -17,7 +17,7 @@ def main(argv: list[str] | None = None, *, command: str = "", port: int | None =
     started_at = time.monotonic()
     words = [*command.split(), *(sys.argv[1:] if argv is None else argv)]
     if argv is None:
-        is_server = words[:1] == ["serve"]
+        is_server = words[:1] in (["serve"], ["launch"])
         end_on_signals(is_server)
         if is_server:
             gc.disable()  # until the model has started: see `server/run.py`

@@ -82,6 +82,9 @@ class _BlockFolder:
     def __init__(self, prepared: PreparedRequest) -> None:
         parsing, skip = prepared.parser_config, prepared.params.skip_special_tokens
         self._parser = ReplyParser(parsing, skip_special_tokens=skip) if parsing else None
+        self._markers: tuple[str, ...] = ()  # around the reasoning, and no part of it
+        if parsing and (reasoning := parsing.reasoning):
+            self._markers = tuple(map(parsing.marks.mark, (reasoning.opener, reasoning.closer)))
         self._block: ReplyBlock | None = None
         self._num_calls = 0
 
@@ -101,7 +104,8 @@ class _BlockFolder:
                 self._num_calls += 1
             else:
                 self._add(delta, "call" if kind == "arguments" else kind, text)
-        delta.is_reasoning = was_thinking or reader.phase is Phase.THINKING
+        thinks = was_thinking or reader.phase is Phase.THINKING
+        delta.is_reasoning = thinks and delta.text not in self._markers
         delta.in_call = reader.in_call
         delta.has_called = reader.num_calls > 0 and not reader.in_call
 

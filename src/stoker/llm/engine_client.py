@@ -48,8 +48,8 @@ class EngineClient:
         self.control = Control(self.replicas, plan, self.check_health)
 
     def check_health(self) -> None:
-        """Raises `EngineError` unless some replica works."""
-        if not self.replicas.working:
+        """Raises `EngineError` if every replica has failed."""
+        if not self.replicas.working and self.replicas.engines:
             cause = self.replicas.engines[0].failure
             raise EngineError(" ".join(self.replicas.failures)) from cause
         if self._closed:

@@ -126,9 +126,8 @@ class InputProcessor:
         _check_first_token(params, all_stop_ids, bad_words)
         structured = params.structured_outputs is not None
         parsing = parsing and self._placed(parsing, encoded.token_ids, structured=structured)
-        constrain = self._constrain(
-            params, parsing or self._unparsed_config(encoded.token_ids, params, chat)
-        )
+        followed = parsing or self._unparsed_config(encoded.token_ids, params, chat)
+        constrain = None if score_only else self._constrain(params, followed)
         first = Request(
             id=next(self._request_numbers) << 32,
             prompt_token_ids=encoded.token_ids,

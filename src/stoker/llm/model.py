@@ -93,10 +93,14 @@ class Model:
     """
 
     def __init__(
-        self, args: EngineArgs, *, is_offline: bool = False, is_served: bool = False
+        self,
+        args: EngineArgs,
+        *,
+        is_offline: bool = False,
+        is_served: bool = False,  # an event loop will keep this process busy
+        has_weights: bool = True,  # without, it has no replica, and only prepares requests
     ) -> None:
-        """If it `is_served`, an event loop will keep this process busy."""
-        loaded = _start(args, is_offline, is_served)
+        loaded = _start(args, is_offline, is_served) if has_weights else _start_weightless(args)
         self.plan = plan = loaded.plan
         self.tokenizer = tokenizer = loaded.tokenizer
         # The engine's thread refers to this client, which must never refer back to the model.
@@ -273,6 +277,12 @@ def _start(args: EngineArgs, is_offline: bool, is_served: bool) -> LoadedModel:
     from stoker.loader.engines import start_engines
 
     return start_engines(args, is_offline=is_offline)
+
+
+def _start_weightless(args: EngineArgs) -> LoadedModel:
+    from stoker.loader.weightless import start_weightless
+
+    return start_weightless(args)
 
 
 def _media_prompts(args: EngineArgs, loaded: LoadedModel) -> MediaPrompts | None:

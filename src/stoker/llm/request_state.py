@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
@@ -107,6 +107,10 @@ class RequestState:
         if self.finished or self._streams():
             self._on_output(self)
         return sample.finish_reason is not None and update.finish_reason is None
+
+    def supply(self, token_ids: list[int], finish_reason: Any) -> None:
+        """Add tokens of the first sample that another engine has generated."""
+        self.apply(Update(self.prepared.requests[0].id, token_ids, finish_reason=finish_reason), 0)
 
     def end(self, finish_reason: str, error: StokerError | None = None) -> None:
         """Finish all samples now, without a word from the engine."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from starlette.applications import Starlette
@@ -27,6 +28,7 @@ from stoker.server.api import (
 from stoker.server.api.anthropic import messages
 from stoker.server.api.openai import chat, completions
 from stoker.server.api.openai.responses import routes as responses
+from stoker.server.api.scale_out import derender, fingerprint, render
 from stoker.server.api.scale_out import generate as scale_out
 from stoker.server.api.sglang import generate
 from stoker.server.errors import HttpError, describe
@@ -35,14 +37,20 @@ from stoker.server.service import Service
 
 _MODULES = (
     *(completions, chat, responses, messages, generate, pooling, label_scores, tokens),
-    *(scale_out, cohere, decisions, ollama, sagemaker, status, control, lora, openapi, page),
+    *(scale_out, render, derender, fingerprint),
+    *(cohere, decisions, ollama, sagemaker, status, control, lora, openapi, page),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
+# The routes that need no weights.
+_WEIGHTLESS = re.compile(
+    r".*/((de)?render|render_fingerprint|count_tokens|input_tokens)|/v1/models.*"
+    r"|/(tokenize|detokenize|tokenizer_info|health|ping|load|version|metrics|openapi\.json)"
+)
 
 
 def create_app(service: Service) -> Starlette:
     app = Starlette(
-        routes=ROUTES,
+        routes=[x for x in ROUTES if not service.only_renders or _WEIGHTLESS.fullmatch(x.path)],
         # Only what reaches the handler for `Exception` is also logged, with its traceback.
         exception_handlers=dict.fromkeys(
             (HTTPException, ClientDisconnect, StokerError, Exception), _handle

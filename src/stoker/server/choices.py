@@ -142,6 +142,15 @@ def _token_bytes(delta: Delta) -> int:
     )
 
 
+def joined(deltas: list[Delta]) -> Delta:
+    """A choice's consecutive deltas as one. The first is changed."""
+    whole, text = deltas[0], "".join(each.text for each in deltas)
+    for each in deltas[1:]:
+        _extend(whole, each)
+    whole.text = text
+    return whole
+
+
 def _extend(whole: Delta, delta: Delta) -> None:
     """Append a delta to a choice, but for its text, which is joined at the end."""
     whole.token_ids += delta.token_ids

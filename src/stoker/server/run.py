@@ -21,22 +21,28 @@ if TYPE_CHECKING:
     from stoker.server.web import WebServer
 
 
-def serve(engine_args: EngineArgs, server_args: ServerArgs, started_at: float) -> None:
-    """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch."""
+def serve(
+    engine_args: EngineArgs, server_args: ServerArgs, started_at: float, *, has_weights: bool = True
+) -> None:
+    """Serve until Ctrl-C or SIGTERM. `started_at` is `time.monotonic()` at launch.
+
+    With no weights, only the routes that run no model are served.
+    """
     with ExitStack() as cleanup:
         try:
             listener = Listener(server_args)
         except StartError as error:
             from stoker.llm.model import Model
 
-            raise StartError(*error.problems, *Model.problems(engine_args)) from None
+            others = Model.problems(engine_args) if has_weights else ()
+            raise StartError(*error.problems, *others) from None
         cleanup.callback(listener.close)
 
         # Imports come late, so that the weights need not wait for the HTTP stack.
         with ThreadPoolExecutor(1, "stoker-load") as loader, _without_collections():
             from stoker.llm.model import Model
 
-            loading = loader.submit(Model, engine_args, is_served=True)
+            loading = loader.submit(Model, engine_args, is_served=True, has_weights=has_weights)
             from stoker.server.web import WebServer
         model = loading.result()
         cleanup.callback(model.close)
@@ -72,7 +78,12 @@ def _run(
         "chat": f"open {listener.url}{listener.args.root_path or ''}/ in a browser",
         "time": f"ready in {time.monotonic() - started_at:.2f} s",
     }
-    if listener.args.uds or not any(each.card.generates for each in server.service.models):
+    service = server.service
+    if (
+        listener.args.uds
+        or service.only_renders
+        or not any(x.card.generates for x in service.models)
+    ):
         del lines["chat"]
     rows = (f"  {label:<8} {line}" for label, line in lines.items())
     print(f"stoker {__version__}", *rows, sep="\n", flush=True)

@@ -34,6 +34,7 @@ class Service:
         self.responses = Store(args.responses_store_bytes)
         self.traffic = Traffic()
         self.residency: Residency | None = None
+        self.only_renders = isinstance(models, Model) and not models.info.num_replicas
         if isinstance(models, Model):
             self.models = [_resident(models, args)]
         else:

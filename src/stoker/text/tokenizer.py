@@ -76,6 +76,14 @@ class Tokenizer:
         """The size of the vocabulary, without the tokens that were added to it."""
         return int(self._backend.get_vocab_size(with_added_tokens=False))
 
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that decides a text's tokens, whichever files it came from."""
+        from hashlib import sha256
+
+        described = self._backend.to_str() + repr(sorted(self.special_tokens_map.items()))
+        return sha256(described.encode()).hexdigest()
+
     def require(self, feature: str, param: str | None = None) -> None:
         """Raises `RequestError` if there is no vocabulary."""
         if self.is_absent:

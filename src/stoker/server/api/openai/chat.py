@@ -237,7 +237,7 @@ class ChatWriter(Writer):
         self._held: dict[int, list[BlockText]] = {}  # a custom call that is not complete
         self._num_calls: Counter[int] = Counter()  # those that have been announced
         self._echo = ""
-        if body.echo and body.messages[-1]["role"] == "assistant":
+        if body.echo and body.messages and body.messages[-1].get("role") == "assistant":
             self._echo = normalise_messages(body.messages[-1:], keep_parts=False)[0]["content"]
             # It is whole even where the prompt was truncated.
             choices.context.slot.take(size=len(self._echo) * body.num_samples, param="echo")
@@ -253,6 +253,13 @@ class ChatWriter(Writer):
         written = [self._choice(each, message=self._message(each)) for each in choices]
         is_batch = isinstance(self.body, BatchBody)
         return {"choices": written} | ({} if is_batch else self.prompt_fields(choices[0].state))
+
+    def piece(self, delta: Delta) -> Json:
+        news, opening = self._fields(delta), {}
+        if not delta.start:
+            news |= {"role": self._role, "content": self._echo + news.get("content", "")}
+            opening = self.prompt_fields(delta.state)
+        return {"choices": [self._choice(delta, delta=news or {"content": ""})], **opening}
 
     def chunks(self, delta: Delta) -> bytes:
         """Nearly all of a choice's chunks differ only in their content, so the rest is kept."""

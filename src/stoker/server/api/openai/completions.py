@@ -42,6 +42,10 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 def complete(context: RequestContext, body: CompletionBody) -> Response:
+    return CompletionWriter(completion_choices(context, body), body).reply()
+
+
+def completion_choices(context: RequestContext, body: CompletionBody) -> Choices:
     sampling: Json = {}
     score_only = body.max_tokens == 0
     if score_only and not body.echo:
@@ -58,7 +62,7 @@ def complete(context: RequestContext, body: CompletionBody) -> Response:
         infill = Infill.of(context.model.tokenizer)
         prompts = [infill.prompt(each, body.suffix) for each in prompts]
         sampling["stop_token_ids"] = [*(body.stop_token_ids or ()), *infill.stop_token_ids]
-    choices = body.prepare(
+    return body.prepare(
         context,
         body.reply_id(context, "cmpl"),
         prompts,
@@ -66,7 +70,6 @@ def complete(context: RequestContext, body: CompletionBody) -> Response:
         add_special_tokens=body.add_special_tokens,
         score_only=score_only,
     )
-    return _CompletionWriter(choices, body).reply()
 
 
 def _prompts(prompt: str | list[Any]) -> list[Any]:
@@ -78,7 +81,7 @@ def _prompts(prompt: str | list[Any]) -> list[Any]:
     return [prompt] if kinds <= {int} else list(prompt)
 
 
-class _CompletionWriter(Writer):
+class CompletionWriter(Writer):
     """Writes each choice as text, after its prompt if that is echoed."""
 
     object_name = chunk_object_name = "text_completion"
@@ -92,9 +95,11 @@ class _CompletionWriter(Writer):
     def whole(self, choices: list[Delta]) -> Json:
         return {"choices": [self._choice(delta) for delta in choices]}
 
+    def piece(self, delta: Delta) -> Json:
+        return {"choices": [self._choice(delta)]}
+
     def chunks(self, delta: Delta) -> bytes:
-        num_tokens = delta.start + len(delta.token_ids)
-        return self.chunk({"choices": [self._choice(delta)]}, delta.state, num_tokens)
+        return self.chunk(self.piece(delta), delta.state, delta.start + len(delta.token_ids))
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {
@@ -112,13 +117,14 @@ class _CompletionWriter(Writer):
                 self._openings[delta.state] = self._opening(delta.state)
             echo, echo_logprobs, fields = self._openings[delta.state]
             choice |= {"text": echo + delta.text, **fields}
+        if self._num_best is None:
+            return choice
+        if not delta.start:
+            self._cursors[delta.index] = _Cursor(self._detokenizer(delta.state.prepared), len(echo))
+        offsets = [self._cursors[delta.index].step(each) for each in delta.token_ids]
         if delta.logprobs is not None:
-            if not delta.start:
-                self._cursors[delta.index] = _Cursor(
-                    self._detokenizer(delta.state.prepared), len(echo)
-                )
-            offsets = list(map(self._cursors[delta.index].step, delta.token_ids))
-            logprobs = self._logprobs(delta.token_ids, delta.logprobs, offsets)
+            count = len(delta.logprobs)  # /derender may be given fewer than there are tokens
+            logprobs = self._logprobs(delta.token_ids[:count], delta.logprobs, offsets[:count])
             if echo_logprobs:
                 logprobs = {key: echo_logprobs[key] + each for key, each in logprobs.items()}
             choice["logprobs"] = logprobs

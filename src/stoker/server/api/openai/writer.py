@@ -57,12 +57,16 @@ class Writer(ABC):
         self._has_prompts |= context.model.info.args.aux_output.enable_return_routed_experts
 
     @property
-    def _envelope(self) -> Json:
+    def envelope(self) -> Json:
         return {**self._fixed, "weight_version": self.choices.weight_version}
 
     @abstractmethod
     def whole(self, choices: list[Delta]) -> Json:
         """The plain reply, but for its envelope and usage."""
+
+    @abstractmethod
+    def piece(self, delta: Delta) -> Json:
+        """One chunk for any number of a choice's tokens, but for its envelope and usage."""
 
     @abstractmethod
     def chunks(self, delta: Delta) -> bytes:
@@ -78,7 +82,7 @@ class Writer(ABC):
         if self.counts_each_chunk:
             counts = len(state.prepared.prompt_token_ids), num_tokens
             fields["usage"] = self._usage(*counts, cached_tokens=state.num_cached_tokens)
-        return event(self._envelope | fields)
+        return event(self.envelope | fields)
 
     def prompt_fields(self, state: RequestState) -> Json:
         scored, count, positions = None, self.body.prompt_logprobs, state.prompt_logprobs
@@ -106,7 +110,7 @@ class Writer(ABC):
         else:
             fields = self.whole(whole)
         self._state = whole[0].state
-        return self._envelope | fields | self._totals()
+        return self.envelope | fields | self._totals()
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self.choices.stream()) as ready:
@@ -118,7 +122,7 @@ class Writer(ABC):
                 else:
                     yield self._all_chunks(deltas)
         if self._ends_in_usage:
-            yield event(self._envelope | {"choices": []} | self._totals())
+            yield event(self.envelope | {"choices": []} | self._totals())
 
     def _all_chunks(self, deltas: list[Delta]) -> bytes:
         return b"".join(map(self.chunks, deltas))
