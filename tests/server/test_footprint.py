@@ -66,9 +66,9 @@ def threads_of(monkeypatch, owner, name):
     """Collects, for each call of that method, whether it was made on the event loop."""
     on_loop, method = [], getattr(owner, name)
 
-    def spy(*arguments):
+    def spy(*arguments, **options):
         on_loop.append(threading.current_thread() is threading.main_thread())
-        return method(*arguments)
+        return method(*arguments, **options)
 
     monkeypatch.setattr(owner, name, spy)
     return on_loop

@@ -42,6 +42,7 @@ def actor(tmp_path_factory):
 @pytest.fixture(scope="module")
 def worker(parrot_folder):
     flags = "--tokens-only --api-key ann bob --scheduling-policy priority --max-num-seqs 1"
+    flags += " --override-generation-config.temperature=0"
     with launch(PARROT, parrot_folder, *flags.split(), "--hf-overrides.step_seconds=0.02") as each:
         yield each.wait_until_ready()
 
@@ -121,6 +122,12 @@ def test_a_key_aborts_only_its_own_requests(worker):
         assert worker.request("/abort_requests", ids, headers=ann) == (200, b"")
         assert events(running.getresponse().read())[-1]["choices"][0]["finish_reason"] == "abort"
     assert refusal(worker, ABORT, {"request_ids": ["cmpl-a"]}, headers=ann) == "request_ids"
+
+
+def test_the_generation_config_does_not_steer_a_trainers_samples(worker):
+    key = {"x-api-key": "ann"}
+    assert refusal(worker, COMPLETIONS, {"prompt": HELLO, "n": 2}, headers=key) == "n"  # greedy
+    assert len(worker.json(GENERATE, asked(n=2, max_tokens=1), headers=key)["choices"]) == 2
 
 
 def test_a_header_overrides_the_priority(worker):

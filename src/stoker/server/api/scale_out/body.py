@@ -16,7 +16,8 @@ from stoker.server.http.body import Body, Label, typed_body
 from stoker.text.parsers.parser import Phase
 
 _SAMPLING = frozenset(each.name for each in fields(SamplingParams))
-_INTERNAL = ("output_kind", "skip_clone", "flat_logprobs")  # vLLM's /render may write them
+# vLLM's /render may write these.
+_INTERNAL = ("output_kind", "output_text_buffer_length", "skip_clone", "flat_logprobs")
 _PASSED_ON = ("stream", "priority", "cache_salt", "return_token_ids", "mm_processor_kwargs")
 
 

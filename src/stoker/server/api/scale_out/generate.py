@@ -14,7 +14,7 @@ from stoker.llm.prompts import TokensPrompt
 from stoker.llm.request import ChatPrompt
 from stoker.llm.request_state import RequestState
 from stoker.outputs import PositionLogprobs
-from stoker.sampling_params import invalid
+from stoker.sampling_params import SamplingParams, invalid
 from stoker.server.api.common import Json
 from stoker.server.api.common.logprobs import floored
 from stoker.server.api.openai.chat import ChatWriter, limit_of
@@ -49,16 +49,24 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
         context,
         _ID_PREFIX + request_name(context.headers, body.request_id),
         [_prompt(context, body, chat)],
-        {
-            "max_tokens": limit_of(context, chat),
-            "logprobs": chat.top_logprobs if chat.logprobs else None,
-        },
+        _sampling(context, chat),
         {"prompt": "token_ids"},
         clamp_max_tokens=True,
     )
     if (room := choices.prompts[0].requests[0].max_tokens) < (chat.min_tokens or 0):
         raise invalid("min_tokens", f"at most the longest reply ({room})", chat.min_tokens)
     return _TokensWriter(choices, chat, body.output_mode).reply()
+
+
+def _sampling(context: RequestContext, chat: TokensChat) -> Json:
+    """The generation config gives only the limit: its `top_k` would bias a trainer's samples."""
+    plain = SamplingParams()
+    return {
+        **{name: getattr(plain, name) for name in context.model.info.default_sampling},
+        **chat.given_sampling(),
+        "max_tokens": limit_of(context, chat),
+        "logprobs": chat.top_logprobs if chat.logprobs else None,
+    }
 
 
 def _prompt(
@@ -146,8 +154,8 @@ async def abort(request: Request) -> Response:
     """Ends the caller's own requests of this dialect, whose replies then finish with `abort`."""
     given = (await short_body(request, AbortBody)).request_ids
     ids = [given] if isinstance(given, str) else given
-    if other := next((each for each in ids if not each.startswith(_ID_PREFIX)), None):
-        raise invalid("request_ids", f"those of replies, which begin with {_ID_PREFIX}", other)
+    if others := [each for each in ids if not each.startswith(_ID_PREFIX)]:
+        raise invalid("request_ids", f"those of replies, which begin with {_ID_PREFIX}", others)
     for served in service_of(request).loaded:
         served.model.client.aborts.abort(abort_key(tenant_of(request), each) for each in ids)
     return Response()
