@@ -44,7 +44,7 @@ class ModelCard(Record, kw_only=True):
     """What a plan tells of a model, before it is loaded."""
 
     args: EngineArgs
-    generates: bool
+    generates: bool  # or else it pools: it embeds, classifies or scores
     embeds: bool  # one vector for a text
     takes_media: bool
     max_model_len: int
@@ -65,17 +65,17 @@ class ModelCard(Record, kw_only=True):
             is_gguf=plan.is_gguf,
         )
 
+    @property
+    def media_notice(self) -> str:
+        """Follows the refusal of a picture, where the model's family may take them."""
+        return _GGUF_IS_TEXT_ONLY if self.is_gguf else ""
 
-class ModelInfo(Record, kw_only=True):
-    """What the start has settled about a model."""
 
-    args: EngineArgs
-    generates: bool  # or else it pools: it embeds, classifies or scores
-    takes_media: bool
-    media_notice: str  # follows the refusal of a picture, where the model's family may take them
+class ModelInfo(ModelCard, kw_only=True):
+    """What the start has settled about a model, beyond its card."""
+
     default_sampling: Mapping[str, Any]  # fields of `SamplingParams`, from its generation config
     vocab_size: int
-    max_model_len: int
     num_replicas: int
     # Of each replica:
     max_num_seqs: int
@@ -119,21 +119,16 @@ class Model:
         self._inputs = InputProcessor(
             args, plan, tokenizer, loaded.defaults, formats, media, loaded.share
         )
-        context = plan.limits.max_context
         self._pooler: Pooler | None = None
         if plan.task:
             from stoker.llm.pooling import pooler
 
+            context = plan.limits.max_context
             self._pooler = pooler.Pooler(plan.task, context, tokenizer, formats, self._inputs)
-        self.card = ModelCard.of(plan)
         self.info = ModelInfo(
-            args=args,
-            generates=plan.task is None,
-            takes_media=media is not None,
-            media_notice=_GGUF_IS_TEXT_ONLY if plan.is_gguf else "",
+            **vars(ModelCard.of(plan)),
             default_sampling=loaded.defaults.sampling,
             vocab_size=plan.vocab_size,
-            max_model_len=context,
             num_replicas=len(loaded.replicas),
             max_num_seqs=plan.limits.max_sequences,
             max_num_batched_tokens=plan.limits.max_tokens,

@@ -59,7 +59,7 @@ class ServedModel:
 
     def attach(self, model: Model | None) -> None:
         self.loaded = model
-        self.card = model.card if model else self.card
+        self.card = model.info if model else self.card
         self.metrics.follow(model)
 
     def answers_to(self, model: str) -> bool:

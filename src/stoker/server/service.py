@@ -90,7 +90,7 @@ class Service:
 
 
 def _resident(model: Model, args: ServiceArgs) -> ServedModel:
-    served = ServedModel(args.served_model_name or [model.info.args.model], model.card, args)
+    served = ServedModel(args.served_model_name or [model.info.args.model], model.info, args)
     if both := model.adapters.named.keys() & served.names:
         raise StartError(f"The adapter {min(both)!r} has the model's own name: choose another.")
     served.attach(model)
