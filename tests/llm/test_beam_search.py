@@ -153,6 +153,7 @@ def test_a_search_is_one_request_to_the_prefix_cache_and_to_a_pause(tiny):
         {"repetition_penalty": 1.1},
         {"logit_bias": {3: 1}},
         {"prompt_logprobs": 0},
+        {"skip_reading_prefix_cache": True},
         {"n": 21},
         {"n": 5, "allowed_token_ids": [5, 6], "max_tokens": 2},
         {"stop_token_ids": [5] * 257},

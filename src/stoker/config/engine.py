@@ -391,19 +391,12 @@ class EngineArgs(Settings):
     )
     strict: bool = option(types.SWITCH, False, "Fail rather than fall back to a slower path.")
 
-    if TYPE_CHECKING:  # not fields, but the checked forms of four
-
-        @property
-        def speculation(self) -> SpeculativeConfig | None: ...
-        @property
-        def pooler(self) -> PoolerConfig: ...
-        @property
-        def aux_output(self) -> AuxOutputConfig: ...
-
-        @property
-        def structured_outputs(self) -> StructuredOutputsConfig: ...
-        @property
-        def watermarking(self) -> WatermarkConfig | None: ...
+    if TYPE_CHECKING:  # not fields, but the checked forms of the JSON flags
+        aux_output: AuxOutputConfig
+        pooler: PoolerConfig
+        speculation: SpeculativeConfig | None
+        structured_outputs: StructuredOutputsConfig
+        watermarking: WatermarkConfig | None
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
         for name in _CHECKED_FORMS:  # as in `EngineArgs(**vars(args))`; they are made anew below

@@ -10,13 +10,7 @@ from stoker.errors import StartError
 from stoker.records import Frozen
 
 _BLANKS = ("", "[]", "['']", "{}")
-_FILLERS = (
-    "",
-    "enable",
-    "use",
-    "num",
-    "size",
-)  # words that are easily added or left out
+_FILLERS = ("", "enable", "use", "num", "size")  # words that are easily added or left out
 
 
 class Flag(Frozen):

@@ -18,6 +18,7 @@ NOT_SEARCHED = {
     "repetition_penalty": 1,
     **dict.fromkeys(("logit_bias", "bad_words", "logprob_token_ids", "prompt_logprobs")),
     "structured_outputs": None,
+    "skip_reading_prefix_cache": False,  # as each round takes the one before from there
 }
 
 
@@ -61,11 +62,8 @@ def search_output(
 
 def _check_fields(request: Request, params: SamplingParams, args: EngineArgs) -> None:
     for name, plain in NOT_SEARCHED.items():
-        if getattr(params, name) not in (plain, [], {}):
+        if getattr(params, name) not in (plain, None, [], {}):
             raise RequestError(f"A beam search takes no {name}; leave it out.", name)
-    if not request.reads_cache:  # from which each round takes the one before
-        name = "skip_reading_prefix_cache"
-        raise RequestError(f"A beam search takes no {name}; leave it out.", name)
     if request.constrain:
         raise RequestError("A beam search takes no tools or thinking budget.", "use_beam_search")
     if not request.max_tokens:
