@@ -173,6 +173,12 @@ def test_rendered_ids_give_the_reply_of_their_chat(actor, lines, mode):
     assert raw["text"] == actor.json("/detokenize", {"tokens": raw["token_ids"][:-1]})["prompt"]
 
 
+def test_structured_outputs_as_vllms_render_writes_them(actor):
+    structure = {"json": {"const": None}, "regex": None, "_backend_was_auto": False}
+    body = asked(list(cue("No.").encode()), structured_outputs=structure, skip_clone=True)
+    assert bytes(actor.json(GENERATE, body)["choices"][0]["token_ids"][:-1]) == b"null"
+
+
 def test_the_phase_and_hidden_reasoning(actor):
     def streamed(lines, **fields):
         body = asked(list(cue(lines).encode()), max_tokens=99) | {"output_mode": "derender"}
@@ -206,31 +212,40 @@ def test_a_chat_takes_ids_only_with_the_flag_and_transfers_nothing(parrot, actor
 
 def test_pictures_go_beside_the_ids(tiny):  # noqa: F811
     app = application(tiny("gemma4").folder, threads=1, kv_cache_memory_bytes=2**24)
+    model = app.state.service.served.model
 
-    def ask(path, **body):
-        status, data = asyncio.run(post(app, path, json.dumps(body).encode()))
-        assert status == 200, data
+    def ask(path, body, status=200):
+        got, data = asyncio.run(post(app, path, json.dumps(body).encode()))
+        assert got == status, data
         return json.loads(data)
 
+    def scores(reply):
+        return [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"]]
+
     urls = [data_url(encoded(noise(*size))) for size in ((48, 32), (32, 64))]
-    greedy = {"max_tokens": 2, "temperature": 0}
-    try:
-        chat = ask(
-            CHAT, messages=asking("What?", *urls), logprobs=True, return_token_ids=True, **greedy
-        )
+    parts = [{"type": "image_url", "url": url} for url in urls]
+    greedy, shown = {"max_tokens": 2, "temperature": 0}, {"return_token_ids": True}
+    with closing(model):
+        chat = ask(CHAT, {"messages": asking("What?", *urls), "logprobs": True, **greedy, **shown})
         ids = chat["prompt_token_ids"]
-        body = asked(ids, logprobs=0, **greedy) | {"return_token_ids": True}
-        raw = ask(GENERATE, content_parts=[{"type": "image_url", "url": x} for x in urls], **body)
-        features = {"mm_hashes": raw["mm_hashes"], "kwargs_data": {"image": urls}}
-        rendered = ask(GENERATE, features=features, **body)
-    finally:
-        app.state.service.served.model.close()
-    chat_scores, *others = (
-        [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"]]
-        for reply in (chat, raw, rendered)
-    )
-    assert others == [chat_scores] * 2
-    places = raw["mm_placeholders"]["image"]
-    covered = [at for x in places for at in range(x["offset"], x["offset"] + x["length"])]
-    assert covered == [at for at, token in enumerate(ids) if token == ids[covered[0]]]
-    assert len(places) == len(set(raw["mm_hashes"]["image"])) == 2
+        body = asked(ids, logprobs=0, **greedy) | shown
+        raw = ask(GENERATE, body | {"content_parts": parts})
+        assert scores(raw) == scores(chat)
+        hashes, places = raw["mm_hashes"]["image"], raw["mm_placeholders"]["image"]
+        covered = [at for x in places for at in range(x["offset"], x["offset"] + x["length"])]
+        assert covered == [at for at, token in enumerate(ids) if token == ids[covered[0]]]
+        assert len(set(hashes)) == 2
+
+        def only(at):
+            own = {"mm_hashes": hashes, "mm_placeholders": places, "kwargs_data": urls}
+            features = {name: {"image": [each[at]]} for name, each in own.items()}
+            return body | {"features": features, "content_parts": [parts[1 - at]]}
+
+        # The second picture is a placeholder again, without the tokens that bracket it.
+        start, end = places[1]["offset"], places[1]["offset"] + places[1]["length"]
+        mixed = ask(
+            GENERATE, only(0) | {"token_ids": [*ids[: start - 1], ids[start], *ids[end + 1 :]]}
+        )
+        assert (mixed["prompt_token_ids"], scores(mixed)) == (ids, scores(chat))
+        twice = only(1) | {"token_ids": [*ids[start - 1 :], ids[start]]}
+        assert ask(GENERATE, twice, 400)["error"]["param"] == "features"

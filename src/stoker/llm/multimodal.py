@@ -21,6 +21,7 @@ from stoker.text.templates.messages import Placeholder
 from stoker.text.tokenizer import Tokenizer
 
 Segments = Mapping[str, list[list[Segment]]]  # of each item of each kind
+Starts = list[tuple[int, Tile]]  # each tile, with the position of its first token
 
 
 class MediaPrompts:
@@ -58,7 +59,8 @@ class MediaPrompts:
     ) -> tuple[list[int], list[PlacedTile]]:
         """The token ids with those of the media, and where each tile stands in them.
 
-        Raises `RequestError`. Token ids may also come with their placeholders expanded.
+        Raises `RequestError`. Token ids may also come with their placeholders expanded: all, or
+        those of the first images, as where a turn is added to an earlier prompt.
         """
         items, processor = self._reader.items(data), self._reader.processor(options)
         if isinstance(prompt, str):
@@ -74,10 +76,11 @@ class MediaPrompts:
             segments = self._reader.read(items, processor, self._context)
             in_order = _in_order(kinds, segments)
             texts[1::2] = (mark(self._spell(each)) for each in in_order)
-            ids, placed = self._widen(tokenize(ChatText("".join(texts), chat.controls)), in_order)
+            ids, starts = self._widen(tokenize(ChatText("".join(texts), chat.controls)), in_order)
         else:
             segments = self._reader.read(items, processor, self._context)
-            ids, placed = self._expand_ids(prompt, segments)
+            ids, starts = self._expand_ids(prompt, segments)
+        placed = self._vision.place(starts)
         owners = {
             tile: (kind, number)
             for kind, listed in segments.items()
@@ -88,11 +91,24 @@ class MediaPrompts:
             each.item = owners[each.tile]
         return ids, placed
 
-    def _expand_ids(self, ids: list[int], segments: Segments) -> tuple[list[int], list[PlacedTile]]:
+    def _expand_ids(self, ids: list[int], segments: Segments) -> tuple[list[int], Starts]:
         tiles = [tile for each in segments.values() for tile in _tiles(each)]
         stand_ins = {tile.token_id for tile in tiles}
-        if sum(token in stand_ins for token in ids) == sum(tile.num_tokens for tile in tiles):
+        count = sum(token in stand_ins for token in ids)
+        if count == sum(tile.num_tokens for tile in tiles):
             return ids, self._find(ids, tiles)
+        images = segments.get("image", [])
+        for done in range(1, len(images)):
+            early = _tiles(images[:done])
+            later = len(images) - done if self._placeholder_ids["image"] in stand_ins else 0
+            if count == sum(tile.num_tokens for tile in early) + later and "video" not in segments:
+                found = self._find(ids, early)
+                cut = found[-1][0] + early[-1].num_tokens
+                tail, starts = self._replace(ids[cut:], {"image": images[done:]})
+                return ids[:cut] + tail, found + [(cut + at, tile) for at, tile in starts]
+        return self._replace(ids, segments)
+
+    def _replace(self, ids: list[int], segments: Segments) -> tuple[list[int], Starts]:
         ids = self._without_brackets(ids)
         marks = {token: kind for kind, token in self._placeholder_ids.items()}
         kinds = [marks[token] for token in ids if token in marks]
@@ -112,9 +128,7 @@ class MediaPrompts:
         gone = {*starts, *(at + 2 for at in starts)}
         return [token for at, token in enumerate(ids) if at not in gone]
 
-    def _widen(
-        self, narrow: list[int], in_order: Sequence[list[Segment]]
-    ) -> tuple[list[int], list[PlacedTile]]:
+    def _widen(self, narrow: list[int], in_order: list[list[Segment]]) -> tuple[list[int], Starts]:
         tiles = _tiles(in_order)
         if narrow.count(self._image_id) != len(tiles):
             raise RequestError(
@@ -122,7 +136,7 @@ class MediaPrompts:
                 "prompt",
             )
         ids: list[int] = []
-        placed: list[tuple[int, Tile]] = []
+        placed: Starts = []
         for token in narrow:
             if token == self._image_id:
                 tile = tiles[len(placed)]
@@ -130,9 +144,9 @@ class MediaPrompts:
                 ids += [tile.token_id] * tile.num_tokens
             else:
                 ids.append(token)
-        return ids, self._vision.place(placed)
+        return ids, placed
 
-    def _find(self, ids: list[int], tiles: Sequence[Tile]) -> list[PlacedTile]:
+    def _find(self, ids: list[int], tiles: Sequence[Tile]) -> Starts:
         placed, ends = [], dict.fromkeys((tile.token_id for tile in tiles), 0)
         for tile in tiles:
             token, count = tile.token_id, tile.num_tokens
@@ -145,7 +159,7 @@ class MediaPrompts:
                 )
             placed.append((start, tile))
             ends[token] = start + count
-        return self._vision.place(sorted(placed, key=lambda each: each[0]))
+        return sorted(placed, key=lambda each: each[0])
 
     def _check_placeholders(self, kinds: list[str], items: Mapping[str, Sequence[Any]]) -> None:
         for kind in self._placeholder_ids:

@@ -19,7 +19,7 @@ from stoker.server.api.common import Json
 from stoker.server.api.common.logprobs import floored
 from stoker.server.api.openai.chat import ChatWriter, limit_of
 from stoker.server.api.scale_out.body import TokensBody, TokensChat
-from stoker.server.api.scale_out.media import media_of, places_of
+from stoker.server.api.scale_out.media import check_places, media_of, places_of
 from stoker.server.choices import Choices, abort_key
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import post, service_of, short_body, tenant_of
@@ -43,6 +43,10 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
             f"output_mode {body.output_mode!r} requires a tokenizer, and detokenize to be true"
         )
         raise RequestError(f"{problem}; use 'tokens'.", "output_mode")
+    expects_calls = context.model.info.args.tool_call_parser != "auto"
+    if body.output_mode == "derender" and expects_calls and body.parse_context is None:
+        problem = "Without parse_context, --tool-call-parser knows no tools and finds no calls"
+        raise RequestError(f"{problem}; send the one that /render gave.", "parse_context")
     if not body.token_ids:
         raise RequestError("token_ids must not be empty.", "token_ids")
     choices = chat.prepare(
@@ -53,6 +57,8 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
         {"prompt": "token_ids"},
         clamp_max_tokens=True,
     )
+    if body.features:
+        check_places(body.features, choices.prompts[0])
     if (room := choices.prompts[0].requests[0].max_tokens) < (chat.min_tokens or 0):
         raise invalid("min_tokens", f"at most the longest reply ({room})", chat.min_tokens)
     return _TokensWriter(choices, chat, body.output_mode).reply()
@@ -61,9 +67,9 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
 def _sampling(context: RequestContext, chat: TokensChat) -> Json:
     """The generation config gives only the limit: its `top_k` would bias a trainer's samples."""
     plain = SamplingParams()
+    absent = context.model.info.default_sampling.keys() - chat.given_sampling().keys()
     return {
-        **{name: getattr(plain, name) for name in context.model.info.default_sampling},
-        **chat.given_sampling(),
+        **{name: getattr(plain, name) for name in absent},
         "max_tokens": limit_of(context, chat),
         "logprobs": chat.top_logprobs if chat.logprobs else None,
     }
@@ -75,7 +81,7 @@ def _prompt(
     """A rendered chat is held to its tools in every `output_mode`, so all give the same tokens."""
     tokens: TokensPrompt = {
         "prompt_token_ids": body.token_ids,
-        "multi_modal_data": media_of(body.content_parts, body.features),
+        "multi_modal_data": media_of(body.features, body.content_parts),
         "mm_processor_kwargs": body.mm_processor_kwargs or {},
     }
     is_parsed = body.parse_context is not None or body.output_mode == "derender"

@@ -25,28 +25,45 @@ class ContentPart(msgspec.Struct):
     url: str
 
 
+class Place(msgspec.Struct):
+    """Where an item's tokens lie in a prompt."""
+
+    offset: int
+    length: int
+
+
 class Features(msgspec.Struct):
     """The media of a rendered prompt, by kind. The hashes are only counted, and never trusted."""
 
     mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[Place]] = {}
     kwargs_data: dict[str, list[str | None]] = {}
 
 
-def media_of(parts: list[ContentPart], features: Features | None) -> dict[str, list[Any]]:
-    """A prompt's `multi_modal_data`."""
-    if features is None:
-        media: dict[str, list[Any]] = {}
-        for part in parts:
-            media.setdefault(part.type.removesuffix("_url"), []).append(part.url)
-        return media
-    if parts:
-        raise RequestError("Give features or content_parts, not both.", "features")
-    for kind, hashes in features.mm_hashes.items():
-        given = features.kwargs_data.get(kind, [])
-        # vLLM's tensors are in base64, which has no colon.
-        if len(given) != len(hashes) or not all(each and ":" in each for each in given):
-            raise RequestError(_NO_TENSORS, "features")
-    return {kind: urls for kind, urls in features.kwargs_data.items() if urls}
+def media_of(features: Features | None, parts: list[ContentPart]) -> dict[str, list[Any]]:
+    """A prompt's `multi_modal_data`, in which the parts come last."""
+    media: dict[str, list[Any]] = {}
+    if features is not None:
+        for kind, hashes in features.mm_hashes.items():
+            media[kind] = urls = [*features.kwargs_data.get(kind, ())]
+            # vLLM's tensors are in base64, which has no colon.
+            if len(urls) != len(hashes) or not all(each and ":" in each for each in urls):
+                raise RequestError(_NO_TENSORS, "features")
+    for part in parts:
+        media.setdefault(part.type.removesuffix("_url"), []).append(part.url)
+    return {kind: urls for kind, urls in media.items() if urls}
+
+
+def check_places(features: Features, prepared: PreparedRequest) -> None:
+    """Refuses items that have landed elsewhere than their features say."""
+    found = places_of(prepared).get("mm_placeholders", {})
+    for kind, given in features.mm_placeholders.items():
+        if given != msgspec.convert(found.get(kind, [])[: len(given)], list[Place]):
+            raise RequestError(
+                "The mm_placeholders of features do not fit the prompt: their items must come "
+                "before any of content_parts, and be rendered with this server's settings.",
+                "features",
+            )
 
 
 def places_of(prepared: PreparedRequest) -> Json:
