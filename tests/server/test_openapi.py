@@ -19,11 +19,12 @@ def test_every_route_but_the_page_is_listed(parrot):
     assert paths["/v1/models/{id}"]["get"]["parameters"][0]["name"] == "id"
 
 
-def test_each_schema_has_a_plain_title_of_its_own(parrot):
-    """Client generators drop the routes whose bodies would have one class name."""
+def test_the_schemas_suit_client_generators(parrot):
     schemas = parrot.json("/openapi.json")["components"]["schemas"]
     assert all(name.isidentifier() and each["title"] == name for name, each in schemas.items())
     assert {"OpenaiChatBody", "CohereChatBody", "OllamaChatBody"} <= schemas.keys()
+    assert schemas["MessagesBody"]["properties"]["mcp_servers"]["anyOf"][0]["items"] == {}
+    assert "default" not in schemas["Compact"]["properties"]["trigger"]
 
 
 @pytest.mark.parametrize(

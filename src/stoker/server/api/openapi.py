@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -77,9 +78,18 @@ def _components(bodies: Iterable[Any]) -> tuple[list[Json], Json]:
         lambda module: module[1].title().replace("_", ""),
         msgspec.json.encode(made).decode(),
     )
-    references, schemas = msgspec.json.decode(text)
+    references, schemas = json.loads(text, object_hook=_for_generators)
     assert len(schemas) == len(made[1]), "Two classes of one dialect have one name."
     return references, {name: schema | {"title": name} for name, schema in schemas.items()}
+
+
+def _for_generators(schema: Json) -> Json:
+    """Some drop a route for an array with no `items`, or for a default that is a struct."""
+    if schema.get("type") == "array":
+        schema.setdefault("items", {})
+    if schema.keys() & {"$ref", "anyOf"} and isinstance(schema.get("default"), dict):
+        del schema["default"]
+    return schema
 
 
 def _body_of(route: Route) -> Any:
