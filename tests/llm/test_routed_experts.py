@@ -111,12 +111,17 @@ def test_a_choice_ends_with_its_experts_over_http(tmp_path):
         _, plain = server.json(COMPLETIONS, asked | {"prompt": [PROMPT[:9], PROMPT]})["choices"]
         *_, last = server.stream(COMPLETIONS, asked | {"prompt": PROMPT})
         chat = server.json(CHAT, asked | {"messages": [{"role": "user", "content": "hi"}]})
+        params = {key: value for key, value in asked.items() if key != "return_token_ids"}
+        ids = server.json(
+            "/inference/v1/generate", {"token_ids": PROMPT, "sampling_params": params}
+        )
         # A route that returns no experts keeps the prefix cache.
         assert server.json("/generate", {"input_ids": PROMPT})["meta_info"]["cached_tokens"] == 32
         other = {"input": "hi", "routed_experts_prompt_start": 3}
         status, refusal = server.request("/v1/responses", other)
     assert status == 400 and b"returns no routed experts" in refusal
-    assert last["choices"][0]["routed_experts"] == plain["routed_experts"]
+    for reply in (last, ids):
+        assert reply["choices"][0]["routed_experts"] == plain["routed_experts"]
     for prompt, choice in ((PROMPT, plain), (chat["prompt_token_ids"], chat["choices"][0])):
         experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
         expected = chosen(model, prompt + choice["token_ids"][:-1])
