@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stoker.sampling_params import checked_integer, invalid
 
 __all__ = ["LateChunkingParams", "PoolingParams"]
 
 TEXT_LIMITS = ("max_tokens_per_query", "max_tokens_per_doc")
+VARIABLES = "chat_template_kwargs"
 
 
 @dataclass
@@ -32,8 +34,9 @@ class PoolingParams:
     truncation_side: str | None = None  # "left" keeps the end instead
     prompt_name: str | None = None  # one of the model's prompts, to go before the text; "" for none
     task: str | None = None  # such as "embed" or "token_classify", which must be the model's
-    # To score: `max_tokens_per_query` and `max_tokens_per_doc`, which keep the start of each text.
-    extra_kwargs: dict[str, int] | None = None
+    # To score: `max_tokens_per_query` and `max_tokens_per_doc`, which keep the start of each text,
+    # and `chat_template_kwargs`.
+    extra_kwargs: dict[str, Any] | None = None
     late_chunking_params: LateChunkingParams | None = None  # for the task "token_embed"
     skip_reading_prefix_cache: bool | None = None
 
@@ -50,10 +53,14 @@ class PoolingParams:
         if not isinstance(self.prompt_name, str | None):
             raise invalid("prompt_name", "a string", self.prompt_name)
         extra = {} if self.extra_kwargs is None else self.extra_kwargs
-        if not isinstance(extra, dict) or not extra.keys() <= set(TEXT_LIMITS):
-            raise invalid("extra_kwargs", f"a dict of {' and '.join(TEXT_LIMITS)}", extra)
-        for name, limit in extra.items():
-            checked_integer(name, limit, 0)
+        if not isinstance(extra, dict) or not extra.keys() <= {*TEXT_LIMITS, VARIABLES}:
+            raise invalid(
+                "extra_kwargs", f"a dict of {', '.join(TEXT_LIMITS)} and {VARIABLES}", extra
+            )
+        for name in TEXT_LIMITS:
+            checked_integer(name, extra.get(name, 0), 0)
+        if not isinstance(extra.get(VARIABLES), dict | None):
+            raise invalid(VARIABLES, "a dict", extra[VARIABLES])
         if (late := self.late_chunking_params) is not None:
             if not isinstance(late, LateChunkingParams):
                 raise invalid("late_chunking_params", "a LateChunkingParams", late)

@@ -9,6 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from stoker import AsyncLLM, EngineArgs, EngineError, PoolingParams, RequestError, StartError
+from stoker.llm.llm import ChatTemplateConfig
 from stoker.loader.start import plan_model
 from tests.pooling.tiny import (
     CONTEXT,
@@ -221,6 +222,22 @@ def test_special_tokens_may_be_left_out(llm):
 def test_embed_gives_the_rows_of_a_model_that_embeds_each_token(bert_folder):
     [result] = start(bert_folder, pooler_config={"task": "token_embed"}).embed(text(5))
     assert result.outputs.data.shape == (7, 72)
+
+
+def test_a_pair_is_scored_in_the_template_of_the_start_or_an_assigned_one(tmp_path):
+    write(tmp_path, "llama", AutoModelForSequenceClassification, num_labels=1)
+    body = "{{ word }}{% for message in messages %}{{ (message.content | first).text }}{% endfor %}"
+    config = ChatTemplateConfig(body, "openai", {"word": "A"})
+    reranker = start(tmp_path, chat_template_config=config)
+
+    def prompt(**options):
+        [result] = reranker.score("C", "D", **options)
+        return reranker.get_tokenizer().decode(result.prompt_token_ids)
+
+    assert prompt() == prompt(tokenization_kwargs={"add_special_tokens": False}) == "ACD"
+    reranker.chat_template = body + "!"
+    params = PoolingParams(extra_kwargs={"chat_template_kwargs": {"word": "B"}})
+    assert prompt(pooling_params=params) == "BCD!"
 
 
 def test_a_pair_is_scored_in_the_template_of_a_call(llm, tmp_path):

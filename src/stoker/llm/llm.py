@@ -69,7 +69,8 @@ class LLM(PoolingMethods, Controls):
         if not isinstance(chat_template_config, ChatTemplateConfig | None):
             raise StartError("chat_template_config must be a ChatTemplateConfig.")
         if chat_template_config:
-            check_content_format(chat_template_config.chat_template_content_format)
+            self._content_format = chat_template_config.chat_template_content_format
+            check_content_format(self._content_format)
             for name in ("chat_template", "default_chat_template_kwargs"):
                 if (value := getattr(chat_template_config, name)) is not None:
                     engine_args[name] = value

@@ -33,6 +33,8 @@ class PoolingMethods:
 
     _model: Model
     _calls: BlockingCalls
+    _template: str | None
+    _content_format = "auto"  # of the start's `ChatTemplateConfig`
 
     def embed(
         self,
@@ -79,6 +81,9 @@ class PoolingMethods:
         """One query against each document, or two lists pair by pair."""
         tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
         pooler, parts = self._model.pooler, has_parts(chat_template_content_format)
+        if pooler.task.kind != "embed":
+            chat_template = self._template if chat_template is None else chat_template
+            parts = has_parts(self._content_format) if parts is None else parts
         if chat_template is not None or parts is not None:
             pooler = pooler.with_template(chat_template, parts)
         batch = pooler.score(

@@ -205,12 +205,14 @@ class InputEncoder:
                 message = "The chat template fails on a query and a document, or drops one."
                 raise RequestError(message, "chat_template")
             return "template"
+        if count in self._shown and not self._format.messages:  # the pair's only format
+            return "template"
         adds = options.add_special_tokens
         if adds is None:
             adds = self._format.has_special_tokens and not options.is_rendered
         if not adds:
             return None
-        if options.is_rendered or not (self._format.messages or count in self._shown):
+        if options.is_rendered or not self._format.messages:
             return "frame"
         if count not in self._shown:
             shape = "a query and a document" if count == 2 else "a single text"

@@ -22,7 +22,7 @@ from stoker.llm.prompts import at_index
 from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.loader.pooling.head import Vector, activation_named, apply
 from stoker.loader.pooling.task import Task
-from stoker.pooling_params import TEXT_LIMITS, PoolingParams
+from stoker.pooling_params import TEXT_LIMITS, VARIABLES, PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams, checked_text, invalid
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
@@ -215,6 +215,8 @@ class Pooler:
         if not documents:
             return PoolingBatch([], [])
         per_query, per_document = ((params.extra_kwargs or {}).get(x, 0) for x in TEXT_LIMITS)
+        if variables := (params.extra_kwargs or {}).get(VARIABLES):
+            options = replace(options, variables=variables)
         params = replace(params, extra_kwargs=None)
         pairs = [(index % len(queries), index) for index in range(len(documents))]
         finish, embeds = self._finisher(params), self.task.kind == "embed"
