@@ -141,9 +141,10 @@ def test_a_tag_binds_after_the_reasoning(tools):
         assert model.allows(follower, ids) == is_taken
 
 
-def test_many_tags_may_have_triggers_and_ends_of_their_own(walker):
+@pytest.mark.parametrize("length", [2, 6], ids=["one trigger", "many"])
+def test_many_tags_may_have_ends_of_their_own(walker, length):
     tags = [tag(f"<f{number}>", LIST, f"</f{number}>") for number in range(200)]
-    whole = form("triggered_tags", triggers=[each["begin"] for each in tags], tags=tags)
+    whole = form("triggered_tags", triggers=[each["begin"][:length] for each in tags], tags=tags)
     assert takes(walker, whole, "<f7>[]</f7> and <f199>[1]</f199>")
     assert not takes(walker, whole, "<f7>[]</f8>")
 

@@ -25,6 +25,7 @@ from stoker.text.structured.tags.lexemes import EMPTY, Lexemes, Part, Ways
 from stoker.text.tokenizer import Tokenizer
 
 _MAX_DEPTH = 32
+_MANY_ISLANDS = 16
 _STEPS_FOR_A_FORMAT = 50
 _STEPS_FOR_A_LEAF = 200
 _CHARACTERS_IN_A_STEP = 100
@@ -159,6 +160,9 @@ class _Writer:
             begin = self._marker(tag.begin)
             if not (trigger := min(filter(begin.startswith, triggers), key=len, default="")):
                 raise ValueError(f"no trigger is a beginning of {begin!r:.80}")
+            for token in self._special_pattern.finditer(begin):
+                if token.start() < len(trigger) < token.end():  # which cannot be written in parts
+                    trigger = begin[: token.end()]
             branches.append((trigger, begin.removeprefix(trigger), partial(self._body, tag)))
         if not (form.at_least_one and form.stop_after_first):
             loops = not form.stop_after_first
@@ -178,11 +182,17 @@ class _Writer:
         free = self._free(stops)
         leads = {trigger: self._lead(free, stops, trigger) for trigger in triggers}
 
+        def opened(trigger: str, options: list[Ways]) -> Ways:
+            ways = lexemes.either(options)
+            if len(ways) > _MANY_ISLANDS:  # or each would have a copy of the free text to follow
+                ways = lexemes.island(EMPTY, "/(?s:.)/", ways)
+            return lexemes.text(leads[trigger], self._literal(trigger, ways))
+
         def one(rest: Ways) -> Ways:
-            return lexemes.either(
-                lexemes.text(leads[trigger], self._literal(trigger + literal, part(rest)))
-                for trigger, literal, part in branches
-            )
+            found: dict[str, list[Ways]] = {trigger: [] for trigger in triggers}
+            for trigger, literal, part in branches:
+                found[trigger].append(self._literal(literal, part(rest)))
+            return lexemes.either(opened(*each) for each in found.items())
 
         last = lexemes.text(free, after)
         return lexemes.repeated(one, 0, None, last) if loops else lexemes.either([one(after), last])
