@@ -188,6 +188,10 @@ def test_a_blank_on_the_command_line_switches_no_guard_off(flags):
         settings(f"m {flags}")
 
 
+def test_false_names_no_unix_socket(config):
+    assert settings(f"m {config('uds: false')}")["uds"] is None
+
+
 @pytest.mark.parametrize("key", ["#s3cret", "&s3cret", "*s3cret", "!s3cret", "\n- a\n- #s3cret"])
 def test_a_key_that_yaml_takes_for_its_own_syntax_is_refused_and_not_shown(config, key):
     with pytest.raises(StartError) as refusal:

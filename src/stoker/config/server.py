@@ -84,7 +84,11 @@ class ServerArgs(ServiceArgs):
     )
     host: str = option(types.TEXT, "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = option(types.integer(0, 65535), 8000, "The port to listen on; 0 for any free one.")
-    uds: str | None = option(types.PATH, None, "Listen on this Unix socket, and on no port.")
+    uds: str | None = option(
+        types.or_none(types.PATH, "none", "false"),
+        None,
+        "Listen on this Unix socket, and on no port.",
+    )
     root_path: str | None = option(
         types.PREFIX,
         None,
