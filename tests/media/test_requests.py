@@ -172,6 +172,17 @@ def test_a_shared_picture_counts_once_against_a_requests_memory(llm):
     assert counted == alone != []
 
 
+def test_the_metrics_count_tiles_and_those_that_were_cached(llm):
+    def totals():
+        found = {each.name: each.value for each in llm.get_metrics()}
+        return np.array([found["vllm:mm_cache_queries"], found["vllm:mm_cache_hits"]])
+
+    before = totals()
+    for seed in (71, 72, 71):
+        run(llm, seeing(noise(90, 50, seed)))
+    assert (totals() - before).tolist() == [3, 1]
+
+
 def test_forms_of_a_video(llm):
     frames = [A, B]
     forms = (frames, [frames], np.stack(frames), (np.stack(frames), {"fps": 24}))

@@ -1828,6 +1828,8 @@ metrics:
   vllm:iteration_tokens_total: histogram engine model_name
   vllm:kv_cache_usage_perc: gauge engine model_name
   vllm:lora_requests_info: gauge engine max_lora model_name running_lora_adapters waiting_lora_adapters
+  vllm:mm_cache_hits_total: counter engine model_name
+  vllm:mm_cache_queries_total: counter engine model_name
   vllm:model_loads_total: counter engine model_name
   vllm:num_preemptions_total: counter engine model_name
   vllm:num_replicas_working: gauge engine model_name

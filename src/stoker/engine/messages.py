@@ -122,6 +122,8 @@ class EngineStats:
     kv_cache_usage: float = 0.0  # 0 to 1; pages that only the prefix cache holds count as free
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
+    mm_cache_queries: int = 0  # in tiles of pictures and videos
+    mm_cache_hits: int = 0
     num_restored_tokens: int = 0  # whose pages were read from the disk
     num_snapshots: int = 0  # of recurrent state, now
     snapshot_misses: int = 0  # tokens whose pages were cached, computed again for want of a state

@@ -92,6 +92,9 @@ class Queues:
         running.insert(index, sequence)
         if sequence.scheduled_at is None:
             sequence.scheduled_at = time.monotonic()
+            if (tiles := sequence.request.media) and not sequence.request.inputs:
+                self._totals.mm_cache_queries += len(tiles)
+                self._totals.mm_cache_hits += sum(not each.cost for each in tiles)
             if self._cache.prefix_caching:
                 self._cache.skip_cached(sequence)
                 sequence.num_cached_tokens = sequence.num_computed

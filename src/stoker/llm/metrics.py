@@ -16,6 +16,8 @@ _GAUGES = {
 _COUNTERS = {
     "prefix_cache_queries": "prefix_cache_queries",
     "prefix_cache_hits": "prefix_cache_hits",
+    "mm_cache_queries": "mm_cache_queries",
+    "mm_cache_hits": "mm_cache_hits",
     "external_prefix_cache_hits": "num_restored_tokens",
     "num_preemptions": "num_preemptions",
     "spec_decode_num_drafts": "num_drafts",

@@ -114,6 +114,8 @@ class Metrics:
             ("generation_tokens", "Tokens generated.", self.generation_tokens),
             ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
             ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
+            ("mm_cache_queries", "Tiles of pictures and videos.", stats.mm_cache_queries),
+            ("mm_cache_hits", "Tiles that were encoded already.", stats.mm_cache_hits),
             ("external_prefix_cache_hits", "Tokens read from disk.", stats.num_restored_tokens),
             ("num_preemptions", "Sequences sent back to the queue.", stats.num_preemptions),
             ("model_loads", "Times that the model was loaded.", self.num_loads),
