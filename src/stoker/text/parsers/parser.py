@@ -47,7 +47,7 @@ class Part(ABC):
 
 
 def _new_id(prefix: str) -> str:
-    return prefix + os.urandom(12).hex()
+    return prefix + os.urandom(8).hex()
 
 
 def _unchanged(value: Any, *_: object) -> Any:
