@@ -211,6 +211,7 @@ def chunk(content=None, **fields):
 
 
 RENDER, DERENDER = f"{COMPLETIONS}/render", f"{COMPLETIONS}/derender"
+MANY_STOPS = [{"index": at, "token_ids": [97], "stop_reason": str(at)} for at in range(33)]
 ECHO = {"prompt": "ab", "echo": True, "logprobs": 0}
 
 
@@ -239,6 +240,7 @@ ECHO = {"prompt": "ab", "echo": True, "logprobs": 0}
             whole(generated() | {"output_mode": "text"}),
             "generate_responses[0].output_mode",
         ),
+        (DERENDER, whole({"choices": MANY_STOPS}), "stop_reason"),
         (DERENDER, whole(prompt_tokens=[1, 2]), "prompt_tokens"),
         (DERENDER, whole(prompt_token_ids=[1]), "prompt_token_ids"),
         (DERENDER, whole(completion_request={"echo": True}), "prompt_token_ids"),

@@ -34,6 +34,7 @@ class WeightlessPlan(Plan):
     def summary(self) -> dict[str, str]:
         return {
             "model": f"{self.args.model} ({self.contents.model_type}), with no weights",
+            "engine": "none, so flags about weights, devices and scheduling have no effect",
             "context": f"{self.limits.max_context:,} tokens",
         }
 
@@ -44,8 +45,8 @@ class WeightlessPlan(Plan):
 
 def start_weightless(args: EngineArgs) -> LoadedModel:
     """Check a model's config, and read its tokenizer. Raises `StartError`."""
-    # As for dummy weights, the files of tensors need not exist.
-    bare = with_settings(args, load_format="dummy", speculation=None)
+    # Dummy weights need no files, and float32 brings no notice of rounding.
+    bare = with_settings(args, load_format="dummy", dtype="float32", speculation=None)
     checked, lora = check_models(bare, problems := Problems()), None
     if checked:
         lora = plan_lora(args, checked, problems)

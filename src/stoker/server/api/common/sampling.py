@@ -13,7 +13,8 @@ from stoker.sampling_params import SamplingParams
 from stoker.server.api.common import Json
 
 Value = TypeVar("Value")
-StopStrings = Annotated[list[str], msgspec.Meta(max_length=32)]
+MAX_STOP_STRINGS = 32
+StopStrings = Annotated[list[str], msgspec.Meta(max_length=MAX_STOP_STRINGS)]
 
 _OURS = frozenset(each.name for each in dataclasses.fields(SamplingParams))
 

@@ -252,13 +252,12 @@ def _usage(
     pairs = zip(exchanges, writer.choices.prompts, strict=True)
     num_read = sum(each.num_tokens(len(prompt.prompt_token_ids)) for each, prompt in pairs)
     is_known = writer.choices.may_reason and num_reasoning_tokens is not None
+    reasoning = {"reasoning_tokens": num_reasoning_tokens} if is_known else None
     usage: Json = {
         "prompt_tokens": num_read,
         "completion_tokens": count,
         "total_tokens": num_read + count,
-        "completion_tokens_details": {"reasoning_tokens": num_reasoning_tokens}
-        if is_known
-        else None,
+        "completion_tokens_details": reasoning,
     }
     details: Counter[str] = Counter()
     for given in filter(None, (each.generated.usage for each in exchanges)):

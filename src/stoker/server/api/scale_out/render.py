@@ -95,10 +95,10 @@ def _written(
         fields["token_offsets"] = _offsets(context, request, prepared)
     if isinstance(prompt := request.prompt, ChatPrompt):
         fields["parse_context"] = parse_context = _parse_context(body, prompt)
-        # Only of a continued message do the prompt's last tokens not tell the phase.
-        if prompt.continue_final_message and (parsing := prepared.parser_config):
+        if (parsing := prepared.parser_config) and parsing.reasoning:
             fields["reasoning_ended"] = parsing.phase is Phase.ANSWER
-            if parsing.phase is Phase.THINKING:
+            # Otherwise the prompt's last tokens say so.
+            if parsing.phase is Phase.THINKING and prompt.continue_final_message:
                 parse_context["reasoning_open"] = True
         if prepared.requests[0].media:
             fields |= _media_fields(prompt, prepared, with_sources=body.mm_payload != "none")

@@ -16,6 +16,7 @@ from stoker.llm.request_state import RequestState
 from stoker.sampling_params import SamplingParams
 from stoker.server import footprint
 from stoker.server.api.common import Json
+from stoker.server.api.common.sampling import MAX_STOP_STRINGS
 from stoker.server.api.openai.writer import Writer
 from stoker.server.api.scale_out.generated import Exchange, Generated, GeneratedChoice
 from stoker.server.choices import joined
@@ -75,6 +76,9 @@ def _with_stops(params: SamplingParams, generated: Generated) -> SamplingParams:
             strings.add(choice.stop_reason)
         elif choice.token_ids and choice.stop_reason == choice.token_ids[-1]:
             ids.add(choice.token_ids[-1])
+    if len(strings) > MAX_STOP_STRINGS:
+        message = f"The choices and the request name over {MAX_STOP_STRINGS} stop strings."
+        raise RequestError(message, "stop_reason")
     stops: Json = {"stop": sorted(strings), "stop_token_ids": sorted(ids)}
     return replace(params, n=1, routed_experts_prompt_start=None, **stops)
 
