@@ -37,16 +37,7 @@ class AbortBody(BaseBody, kw_only=True):
 
 def generate(context: RequestContext, body: TokensBody) -> Response:
     chat = body.as_chat()
-    has_text = not context.model.tokenizer.is_absent and chat.detokenize is not False
-    if body.output_mode != "tokens" and not has_text:
-        problem = (
-            f"output_mode {body.output_mode!r} requires a tokenizer, and detokenize to be true"
-        )
-        raise RequestError(f"{problem}; use 'tokens'.", "output_mode")
-    expects_calls = context.model.info.args.tool_call_parser != "auto"
-    if body.output_mode == "derender" and expects_calls and body.parse_context is None:
-        problem = "Without parse_context, --tool-call-parser knows no tools and finds no calls"
-        raise RequestError(f"{problem}; send the one that /render gave.", "parse_context")
+    _check_mode(context, body, chat)
     if not body.token_ids:
         raise RequestError("token_ids must not be empty.", "token_ids")
     choices = chat.prepare(
@@ -62,6 +53,16 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
     if (room := choices.prompts[0].requests[0].max_tokens) < (chat.min_tokens or 0):
         raise invalid("min_tokens", f"at most the longest reply ({room})", chat.min_tokens)
     return _TokensWriter(choices, chat, body.output_mode).reply()
+
+
+def _check_mode(context: RequestContext, body: TokensBody, chat: TokensChat) -> None:
+    mode, model = body.output_mode, context.model
+    if mode != "tokens" and (model.tokenizer.is_absent or chat.detokenize is False):
+        problem = f"output_mode {mode!r} requires a tokenizer, and detokenize to be true"
+        raise RequestError(f"{problem}; use 'tokens'.", "output_mode")
+    if mode == "derender" and not body.parse_context and model.info.args.tool_call_parser != "auto":
+        problem = "Without parse_context, --tool-call-parser knows no tools and finds no calls"
+        raise RequestError(f"{problem}; send the one that /render gave.", "parse_context")
 
 
 def _sampling(context: RequestContext, chat: TokensChat) -> Json:
