@@ -123,13 +123,13 @@ def _check_plan_and_size(args: EngineArgs, config_suffices: bool) -> Findings:
     if checked and args.max_model_len:
         with problems.gathering():
             check_context(args.max_model_len, checked.decoder.graph)
-    if args.kv_cache_dir:
+    if args.kv_cache_dir and not args.enable_prefix_caching:
+        log.warning("--kv-cache-dir has no effect: prefix caching is off.")
+    elif args.kv_cache_dir:
         from stoker.checkpoint.kv_folder import check_folder
 
         with problems.gathering():
             check_folder(args.kv_cache_dir)
-        if not args.enable_prefix_caching:
-            log.warning("--kv-cache-dir has no effect: prefix caching is off.")
     with problems.gathering():
         placement = place(args)
         dtype = checked.decoder.dtype if checked else "bfloat16"
