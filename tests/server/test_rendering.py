@@ -43,6 +43,7 @@ CHATS = {
     "a stop token": {"messages": user("ab!c"), "stop_token_ids": [ord("!")]},
     "a grammar": {"messages": user("<think>a</think>no"), "guided_regex": "n[a-c]{2}"},
     "a budget": {"messages": user("<think>abcdef</think>g"), "thinking_token_budget": 2},
+    "no thinking": {"messages": user("<think>a</think>b"), "thinking": False},
     "hidden reasoning": {"messages": user("<think>a</think>b"), "include_reasoning": False},
     "two choices": {"messages": user("abc"), "n": 2, "return_token_ids": True},
     "open reasoning": continued("<think>a", "b</think>c") | {"guided_choice": ["yes"]},
@@ -185,6 +186,13 @@ def test_a_stream_is_read_once_while_one_server_gets_its_chunks(parrot_folder):
 def test_the_markers_are_not_counted_as_reasoning(actor):
     usage = actor.json(CHAT, {"messages": user("<think>abc</think>d")})["usage"]
     assert usage["completion_tokens_details"] == {"reasoning_tokens": 3}
+
+
+def test_thinking_is_turned_off_without_a_budget(actor):
+    request = {"messages": user("a"), "chat_template_kwargs": {"thinking": False}}
+    rendered = actor.json(f"{CHAT}/render", request)
+    assert "thinking_token_budget" not in rendered["sampling_params"]
+    assert rendered["parse_context"]["chat_template_kwargs"]["enable_thinking"] is False
 
 
 def test_offsets_lie_in_the_prompt(parrot):

@@ -84,7 +84,7 @@ def _written(
         "token_ids": prepared.prompt_token_ids,
         "token_offsets": None,
         "features": None,
-        "sampling_params": sampling_fields(prepared),
+        "sampling_params": _sampling_fields(request, prepared),
         "stream": body.stream,
         "stream_options": body.stream_options if body.stream else None,
         "return_token_ids": body.return_token_ids,
@@ -95,6 +95,9 @@ def _written(
         fields["token_offsets"] = _offsets(context, request, prepared)
     if isinstance(prompt := request.prompt, ChatPrompt):
         fields["parse_context"] = parse_context = _parse_context(body, prompt)
+        if prepared.params.thinking_token_budget != request.params.thinking_token_budget:
+            # Thinking is off. A worker with no tokenizer would refuse that as a budget of 0.
+            parse_context["chat_template_kwargs"]["enable_thinking"] = False
         if (parsing := prepared.parser_config) and parsing.reasoning:
             fields["reasoning_ended"] = parsing.phase is Phase.ANSWER
             # Otherwise the prompt's last tokens say so.
@@ -105,11 +108,12 @@ def _written(
     return fields
 
 
-def sampling_fields(prepared: PreparedRequest) -> Json:
+def _sampling_fields(request: GenerationRequest, prepared: PreparedRequest) -> Json:
     """Defaults are spelt out too, as the server that generates may have others."""
     first = prepared.requests[0]
     given = asdict(prepared.params) | {"max_tokens": first.max_tokens}
     given["min_tokens"] = first.min_tokens
+    given["thinking_token_budget"] = request.params.thinking_token_budget
     return {name: x for name, x in given.items() if x is not None and name not in _NOT_SENT}
 
 
@@ -131,7 +135,7 @@ def _offsets(
 def _parse_context(body: GenerationBody, prompt: ChatPrompt) -> Json:
     """What the server that generates needs for the grammar of calls, and to parse the reply."""
     fields = _tool_fields(prompt.tool_use or ToolChoice())
-    fields["chat_template_kwargs"] = prompt.chat_template_kwargs
+    fields["chat_template_kwargs"] = dict(prompt.chat_template_kwargs or {})
     if isinstance(body, chat.ChatBody):
         fields["include_reasoning"] = body.include_reasoning and not body.reasoning.exclude
         if body.tools:  # these also say which tools are custom, and whether one was named
