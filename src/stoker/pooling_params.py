@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stoker.errors import RequestError
 from stoker.sampling_params import checked_integer, invalid
 
 __all__ = ["LateChunkingParams", "PoolingParams"]
@@ -29,7 +30,7 @@ class PoolingParams:
 
     dimensions: int | None = None  # keep the first values of an embedding, then normalise it
     use_activation: bool | None = None  # normalise an embedding; give probabilities, not logits
-    normalize: bool | None = None  # another name for that
+    normalize: bool | None = None  # another name for that, to which its value moves
     truncate_prompt_tokens: int | None = None  # keep the start of a longer input; -1 is the context
     truncation_side: str | None = None  # "left" keeps the end instead
     prompt_name: str | None = None  # one of the model's prompts, to go before the text; "" for none
@@ -66,8 +67,11 @@ class PoolingParams:
                 raise invalid("late_chunking_params", "a LateChunkingParams", late)
             if type(late.chunk_size) is not int or not 0 < late.chunk_size < 2**63:
                 raise invalid("chunk_size", "a positive integer below 2**63", late.chunk_size)
-        if self.use_activation is None:
-            self.use_activation = self.normalize
+        if self.normalize is not None:
+            if self.use_activation not in (None, self.normalize):
+                message = "normalize contradicts use_activation, its other name: give one of them."
+                raise RequestError(message, "normalize")
+            self.use_activation, self.normalize = self.normalize, None
 
     def clone(self) -> PoolingParams:
         return replace(self)

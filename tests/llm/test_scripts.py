@@ -160,6 +160,22 @@ def test_beams_are_those_of_transformers(tmp_path):
         assert beams[0].text == llm.get_tokenizer().decode(beams[0].tokens, True)
 
 
+def test_the_settings_of_the_engine(tmp_path, caplog):
+    flags = {"max_num_seqs": 3, "enable_prefix_caching": False, "data_parallel_size": 2}
+    llm = LLM(save(random_model("llama"), tmp_path), threads=1, max_cpu_loras=8, **flags)
+    assert "--max-cpu-loras has no effect: --enable-lora is not set." in caplog.messages
+    assert (llm.get_world_size(), llm.get_world_size(include_dp=False)) == (2, 1)
+    config = llm.llm_engine.vllm_config
+    assert (config.cache_config.enable_prefix_caching, config.cache_config.block_size) == (
+        False,
+        16,
+    )
+    assert config.scheduler_config.max_num_seqs == 3
+    assert config.scheduler_config.enable_chunked_prefill
+    assert llm.llm_engine.tokenizer.encode("a b") == llm.get_tokenizer().encode("a b")
+    llm.reset_mm_cache()  # trainers call it on any model
+
+
 def test_the_config_of_a_model(tmp_path):
     folder = save(random_model("llama"), tmp_path)
     args = EngineArgs(folder, max_model_len=48, hf_overrides={"id2label": {"0": "a", "1": "b"}})

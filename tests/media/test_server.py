@@ -52,6 +52,42 @@ def test_a_picture_from_any_source(server, client, tiny):
     assert same[0] == same[1] == same[2] != other
 
 
+@pytest.mark.slow
+def test_a_uuid_is_its_keys_and_its_salts_own(tiny):
+    flags = ["--threads", "1", "--served-model-name", "tiny", "--api-key", "one", "two"]
+    flags += ["--enable-control-routes", "--engine-process"]
+
+    def named(url):
+        part = {"type": "image_url", "image_url": {"url": url}, "uuid": "cat"}
+        return [{"role": "user", "content": [part]}]
+
+    def misses(client, **fields):
+        with pytest.raises(openai.BadRequestError, match="Nothing is kept under the uuid of"):
+            chat(client, named(None), **fields)
+
+    with launch(STOKER, tiny("gemma4").folder, *flags) as server:
+        url = f"{server.wait_until_ready().url}/v1"
+        one, two = (openai.OpenAI(base_url=url, api_key=key) for key in ("one", "two"))
+        expected = chat(one, named(URL)).choices
+        misses(two)
+        misses(one, cache_salt="x")
+        other = chat(two, named(OTHER)).choices
+        assert chat(one, named(None)).choices == expected != other
+
+        part = {"type": "input_image", "image_url": OTHER, "uuid": "cat"}
+        turn = {"role": "user", "content": [part]}
+        one.responses.create(input=[turn], max_output_tokens=1, truncation="auto", **GREEDY)
+        assert chat(one, named("")).choices == other
+
+        key = {"Authorization": "Bearer one"}
+        assert server.json("/reset_encoder_cache", {}, headers=key) == {"success": True}
+        hits = server.metrics()["mm_cache_hits_total"]
+        assert chat(one, named(None)).choices == other
+        assert server.metrics()["mm_cache_hits_total"] == hits > 0
+        server.json("/reset_mm_cache", {}, headers=key)
+        misses(one)
+
+
 def test_every_dialect_reads_the_same_prompt(server, client):
     expected = chat(client, asking("What?", URL))
     length, text = expected.usage.prompt_tokens, expected.choices[0].message.content

@@ -49,6 +49,17 @@ def test_dimensions_are_cut_and_then_normalised(llm):
     assert_close(short.embedding, raw.embedding[:8] / np.linalg.norm(raw.embedding[:8]))
 
 
+def test_two_names_of_one_switch_must_agree():
+    assert PoolingParams(normalize=False, use_activation=False).clone().use_activation is False
+    with pytest.raises(RequestError, match="normalize contradicts use_activation"):
+        PoolingParams(normalize=False, use_activation=True)
+
+
+def test_a_watermark_has_no_effect(bert_folder, caplog):
+    plan_model(EngineArgs(bert_folder, watermark_config={"key": 1}))
+    assert "--watermark-config has no effect: this model generates no text." in caplog.messages
+
+
 def test_an_embedder_scores_by_cosine(llm):
     vectors = embed(llm, TEXTS)
     assert_close(score(llm, TEXTS[0], TEXTS), vectors @ vectors[0])

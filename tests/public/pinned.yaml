@@ -110,6 +110,8 @@ python:
   AsyncLLM.list_loras: () awaited
   AsyncLLM.pause_generation: (*, mode='abort', clear_cache=True) awaited
   AsyncLLM.remove_lora: (lora_id) awaited
+  AsyncLLM.reset_encoder_cache: () awaited
+  AsyncLLM.reset_mm_cache: () awaited
   AsyncLLM.reset_prefix_cache: () awaited
   AsyncLLM.resume_generation: () awaited
   AsyncLLM.shutdown: ()
@@ -163,9 +165,12 @@ python:
   LLM.get_metrics: ()
   LLM.get_tokenizer: ()
   LLM.get_weight_version: ()
+  LLM.get_world_size: (include_dp=True)
   LLM.is_paused: ()
   LLM.is_sleeping: ()
   LLM.pause_generation: (*, mode='abort', clear_cache=True)
+  LLM.reset_encoder_cache: ()
+  LLM.reset_mm_cache: ()
   LLM.reset_prefix_cache: ()
   LLM.resume_generation: ()
   LLM.score: (data_1, data_2, *, pooling_params=None, use_tqdm=True, lora_request=None, truncate_prompt_tokens=None,
@@ -174,13 +179,16 @@ python:
   LLM.update_weights: (weights, *, version=None, mode='wait')
   LLM.wait_for_completion: (output_type=None, *, use_tqdm=True)
   LLM.wake_up: (tags=None)
-  LLMEngine: model_config vllm_config
+  LLMEngine: model_config tokenizer vllm_config
   LLMEngine.abort_request: (request_ids)
   LLMEngine.add_request: (request_id, prompt, params, *, lora_request=None, priority=0, tokenization_kwargs=None)
+  LLMEngine.do_log_stats: ()
   LLMEngine.from_engine_args: (engine_args)
   LLMEngine.get_num_unfinished_requests: ()
   LLMEngine.get_tokenizer: ()
   LLMEngine.has_unfinished_requests: ()
+  LLMEngine.reset_encoder_cache: ()
+  LLMEngine.reset_mm_cache: ()
   LLMEngine.reset_prefix_cache: ()
   LLMEngine.step: ()
   LateChunk: token_range char_range
@@ -232,8 +240,8 @@ python:
   StructuredOutputsParams.__init__: (json=None, regex=None, choice=None, grammar=None, json_object=None,
     *, structural_tag=None, disable_any_whitespace=False, disable_additional_properties=False,
     whitespace_pattern=None, disable_fallback=False)
-  TextPrompt: cache_salt multi_modal_data mm_processor_kwargs prompt
-  TokensPrompt: cache_salt multi_modal_data mm_processor_kwargs prompt_token_ids
+  TextPrompt: cache_salt multi_modal_data multi_modal_uuids mm_processor_kwargs prompt
+  TokensPrompt: cache_salt multi_modal_data multi_modal_uuids mm_processor_kwargs prompt_token_ids
   model_config: model tokenizer max_model_len max_logprobs dtype seed runner_type is_multimodal_model
     embedding_size vocab_size hf_config hf_text_config
   model_config.get_vocab_size: ()
@@ -1587,6 +1595,8 @@ routes:
     extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize padding priority
     prompt_name query raw_scores request_id return_documents return_text texts top_n truncate
     truncate_prompt_tokens truncation_direction truncation_side use_activation
+  POST /reset_encoder_cache: ''
+  POST /reset_mm_cache: ''
   POST /reset_prefix_cache: ''
   POST /resume: ''
   POST /resume_memory_occupation: ''

@@ -65,7 +65,7 @@ def _unchecked(_context, fields):
 def order_taker(folder):
     """Gives `take(path, body)`, which returns the `Order`. A picture is written as `(image)`."""
     family = replace(FAMILIES["hermes"], template=TEMPLATE)
-    media = SimpleNamespace(take=lambda given: take_media(given, "({})".format))
+    media = SimpleNamespace(take=lambda given, _owner: take_media(given, "({})".format))
     with patch("stoker.llm.model._media_prompts", lambda *_: media):
         service = application(actor.write_family(folder, family), actor.plan).state.service
     nobody = dict.fromkeys(("adapter", "tenant", "seed")) | {"slot": Mock(num_bytes=0)}

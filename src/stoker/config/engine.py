@@ -25,6 +25,7 @@ from stoker.errors import StartError
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
+_NEED_LORA = ("max_loras", "max_lora_rank", "lora_target_modules", "enable_dora", "max_cpu_loras")
 _CHECKED_FORMS = ("aux_output", "speculation", "pooler", "structured_outputs", "watermarking")
 
 
@@ -246,7 +247,9 @@ class EngineArgs(Settings):
         types.JSON, dict, "Options of the model's image processor, such as max_pixels."
     )
     mm_processor_cache_gb: float = option(
-        types.GIB, 0.5, "GiB for the vision tower's outputs, which are cached by content."
+        types.GIB,
+        0.5,
+        "GiB for the vision tower's outputs, and as much again for media that have a uuid.",
     )
     allowed_local_media_path: str | None = option(
         types.or_none(types.PATH, ""), None, "Requests may name the files within this folder."
@@ -291,8 +294,10 @@ class EngineArgs(Settings):
     enable_dora: bool = option(
         types.SWITCH, False, "Give the slots room for DoRA. One in --lora-modules implies it."
     )
-    max_cpu_loras: int = option(
-        types.COUNT, 8, "How many of the adapters that a LoRARequest has brought stay in memory."
+    max_cpu_loras: int | None = option(
+        types.COUNT,
+        None,
+        "How many of the adapters that a LoRARequest has brought stay in memory. By default 8.",
     )
     speculative_config: dict[str, Any] = option(
         types.DRAFTS,
@@ -431,7 +436,7 @@ class EngineArgs(Settings):
                 )
             vars(self)["quantization"] = "bitsandbytes"
         vars(self)["enable_lora"] = self.enable_lora or bool(self.lora_modules)
-        for name in ("max_loras", "max_lora_rank", "lora_target_modules", "enable_dora"):
+        for name in _NEED_LORA:
             if getattr(self, name) and not self.enable_lora:
                 notice = f"--{name.replace('_', '-')} has no effect: --enable-lora is not set."
                 logging.getLogger("stoker").warning(notice)

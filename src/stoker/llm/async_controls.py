@@ -78,6 +78,12 @@ class AsyncControls:
         self._model.reset_prefix_cache()
         return True
 
+    async def reset_encoder_cache(self) -> None:
+        await on_own_thread(self._control.reset_encoder_cache)
+
+    async def reset_mm_cache(self) -> None:
+        await on_own_thread(self._control.reset_mm_cache)
+
 
 class _Bridge:
     """Lets another thread read an asynchronous stream, until the block ends."""

@@ -62,3 +62,11 @@ class Controls:
     def reset_prefix_cache(self) -> bool:
         self._model.reset_prefix_cache()
         return True
+
+    def reset_encoder_cache(self) -> None:
+        """Forget the vision tower's outputs."""
+        self._model.control.reset_encoder_cache()
+
+    def reset_mm_cache(self) -> None:
+        """Forget those, and the media that are kept by their uuids."""
+        self._model.control.reset_mm_cache()

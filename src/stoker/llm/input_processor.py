@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stoker.config.engine import EngineArgs
 from stoker.contracts.batch import Sampling, Watermark
@@ -188,7 +188,7 @@ class InputProcessor:
         self._tokenizer.require("Chats", "messages")
         if not isinstance(chat.chat_template_kwargs, Mapping | None):
             raise invalid("chat_template_kwargs", "a map", chat.chat_template_kwargs)
-        messages, media = self._media.take(chat.messages) if self._media else (chat.messages, {})
+        messages, media = self._take_media(chat)
         text = self._formats.prompt(
             messages,
             chat_template=chat.chat_template,
@@ -207,9 +207,12 @@ class InputProcessor:
         """The token ids that a chat has brought, with any media of its messages."""
         assert chat.rendered is not None
         self._tokenizer.require("Chats", "messages")
-        media = self._media.take(chat.messages)[1] if self._media else {}
+        media = self._take_media(chat)[1]
         options = chat.mm_processor_kwargs or {}
         return {"multi_modal_data": media, "mm_processor_kwargs": options, **chat.rendered}
+
+    def _take_media(self, chat: ChatPrompt) -> tuple[object, dict[str, list[Any]]]:
+        return self._media.take(chat.messages, chat.owner) if self._media else (chat.messages, {})
 
     def _parser_config(self, chat: ChatPrompt | None, tools: ToolChoice) -> ParserConfig | None:
         """How the reply is to be parsed, or None if it is plain text."""

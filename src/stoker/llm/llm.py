@@ -242,6 +242,12 @@ class LLM(PoolingMethods, Controls):
         """What a call without `sampling_params` uses: the model's generation config."""
         return SamplingParams(**self._model.info.default_sampling)
 
+    def get_world_size(self, include_dp: bool = True) -> int:
+        """The number of ranks, in all replicas or in one."""
+        args = self._model.info.args
+        replicas = args.data_parallel_size if include_dp else 1
+        return args.tensor_parallel_size * args.pipeline_parallel_size * replicas
+
     def get_metrics(self) -> list[Metric]:
         """The engine's gauges and totals, and the tokens of the calls that have returned."""
         from stoker.llm.metrics import snapshot
@@ -263,7 +269,8 @@ class LLM(PoolingMethods, Controls):
         check_content_format(chat_template_content_format)
         template = self._template if chat_template is None else chat_template
         conversations = messages if is_conversation_list(messages) else [messages]
-        return [ChatPrompt(messages=x, chat_template=template, **options) for x in conversations]
+        options |= {"chat_template": template, "owner": (None, None)}
+        return [ChatPrompt(messages=each, **options) for each in conversations]
 
     def _prepare(
         self,

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from queue import SimpleQueue
 from types import SimpleNamespace
 from typing import Any
 
 from stoker.config.engine import EngineArgs
-from stoker.llm.model import Model
-from stoker.llm.model_config import ModelConfig
+from stoker.llm.metrics import describe
+from stoker.llm.model import EngineStats, Model
+from stoker.llm.model_config import ModelConfig, vllm_config
 from stoker.llm.prompts import Prompt
 from stoker.llm.request_state import RequestState
 from stoker.llm.tokenization import Tokenization
@@ -28,6 +31,7 @@ class LLMEngine:
         self._deliveries: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._unfinished: dict[RequestState, ExitStack] = {}  # closing one stops its request
         self._changed: dict[RequestState, None] = {}  # an ordered set
+        self._logged = EngineStats()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> LLMEngine:
@@ -39,7 +43,11 @@ class LLMEngine:
 
     @property
     def vllm_config(self) -> SimpleNamespace:
-        return SimpleNamespace(model_config=self.model_config)
+        return vllm_config(self._model.plan, self.model_config)
+
+    @property
+    def tokenizer(self) -> PublicTokenizer:
+        return self.get_tokenizer()
 
     def add_request(
         self,
@@ -92,6 +100,20 @@ class LLMEngine:
     def reset_prefix_cache(self) -> bool:
         self._model.reset_prefix_cache()
         return True
+
+    def reset_encoder_cache(self) -> None:
+        """Forget the vision tower's outputs."""
+        self._model.control.reset_encoder_cache()
+
+    def reset_mm_cache(self) -> None:
+        """Forget those, and the media that are kept by their uuids."""
+        self._model.control.reset_mm_cache()
+
+    def do_log_stats(self) -> None:
+        """Log the queue and the caches at the level INFO. Shares count from the last call."""
+        before, self._logged = self._logged, replace(self._model.stats)
+        line = describe(self._logged, before, has_state=self._model.info.num_slots > 0)
+        logging.getLogger("stoker").info("Engine: %s", line)
 
     def get_tokenizer(self) -> PublicTokenizer:
         return PublicTokenizer(self._model.tokenizer)

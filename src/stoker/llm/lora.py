@@ -27,8 +27,8 @@ class Adapters:
     Safe on any thread. Its methods raise `RequestError`, and then have changed nothing.
     """
 
-    def __init__(self, slots: LoraSlots | None, cache_size: int) -> None:
-        self._slots, self._cache_size = slots, max(cache_size, slots.count if slots else 0)
+    def __init__(self, slots: LoraSlots | None, cache_size: int | None) -> None:
+        self._slots, self._cache_size = slots, max(cache_size or 8, slots.count if slots else 0)
         first = slots.take_first() if slots else []
         # Replaced and never changed, so that readers need no lock.
         self.named: Mapping[str, LoraAdapter] = {each.request.lora_name: each for each in first}

@@ -1,4 +1,4 @@
-"""What `LLM.get_metrics` gives: the engine's figures, under the names of the server's /metrics."""
+"""The engine's figures, under the names of the server's /metrics and as a line of the log."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ _COUNTERS = {
     "spec_decode_num_drafts": "num_drafts",
     "spec_decode_num_draft_tokens": "num_draft_tokens",
     "spec_decode_num_accepted_tokens": "num_accepted_tokens",
+}
+_SHARES = {  # a part and its whole
+    "prefix hits": ("prefix_cache_hits", "prefix_cache_queries"),
+    "tile hits": ("mm_cache_hits", "mm_cache_queries"),
+    "drafts kept": ("num_accepted_tokens", "num_draft_tokens"),
 }
 
 
@@ -72,3 +77,23 @@ def snapshot(model: str, stats: EngineStats, tokens: Mapping[str, int]) -> Itera
     totals = {name: getattr(stats, field) for name, field in _COUNTERS.items()}
     for name, total in {**tokens, **totals}.items():
         yield Counter(f"vllm:{name}", labels.copy(), total)
+
+
+def describe(stats: EngineStats, before: EngineStats, *, has_state: bool) -> str:
+    """The queue and the caches. Shares and preemptions count from `before`."""
+
+    def change(field: str) -> int:
+        return int(getattr(stats, field) - getattr(before, field))
+
+    parts = [
+        f"requests: {stats.num_running} running, {stats.num_waiting} waiting",
+        f"KV cache: {stats.kv_cache_usage:.1%} used",
+    ]
+    if has_state:
+        parts.append(f"snapshots of state: {stats.num_snapshots}")
+    for name, (part, whole) in _SHARES.items():
+        if change(whole):
+            parts.append(f"{name}: {change(part) / change(whole):.0%}")
+    if preempted := change("num_preemptions"):
+        parts.append(f"preemptions: {preempted}")
+    return "; ".join(parts)

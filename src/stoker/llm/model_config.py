@@ -1,4 +1,4 @@
-"""What scripts read of a running model, under vLLM's names: its `model_config`."""
+"""What scripts read of a running model, under vLLM's names: `model_config` and `vllm_config`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
+from stoker.contracts.cache import PAGE_TOKENS
 from stoker.loader.checked_plan import Plan
 from stoker.models import text_config
 from stoker.records import Frozen
@@ -68,3 +69,29 @@ class ModelConfig(Frozen, kw_only=True):
 
     def get_vocab_size(self) -> int:
         return self.vocab_size
+
+
+def vllm_config(plan: Plan, model_config: ModelConfig) -> SimpleNamespace:
+    """A copy of the settings that scripts ask for. Sizes are those of one replica."""
+    args, limits = plan.args, plan.limits
+    is_whole = plan.task is not None and plan.task.needs_whole_spans
+    return SimpleNamespace(
+        model_config=model_config,
+        cache_config=SimpleNamespace(
+            block_size=PAGE_TOKENS,
+            num_gpu_blocks=plan.cache.num_pages,
+            cache_dtype=args.kv_cache_dtype,
+            enable_prefix_caching=args.enable_prefix_caching and not is_whole,
+        ),
+        scheduler_config=SimpleNamespace(
+            max_num_seqs=limits.max_sequences,
+            max_num_batched_tokens=limits.max_tokens,
+            policy=args.scheduling_policy,
+            enable_chunked_prefill=not is_whole,
+        ),
+        parallel_config=SimpleNamespace(
+            tensor_parallel_size=args.tensor_parallel_size,
+            pipeline_parallel_size=args.pipeline_parallel_size,
+            data_parallel_size=args.data_parallel_size,
+        ),
+    )

@@ -11,7 +11,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import RequestError
 from stoker.llm.metering import meter_tile
 from stoker.multimodal.encoder import PlacedTile
-from stoker.multimodal.parts import take_media
+from stoker.multimodal.parts import Owner, take_media
 from stoker.multimodal.processors.base import Segment
 from stoker.multimodal.reading import MediaReader
 from stoker.multimodal.tiles import Tile
@@ -40,7 +40,9 @@ class MediaPrompts:
         self._placeholder_ids = vision.processor.placeholders
         self._image_id = vision.processor.image_token_id
 
-    def take(self, messages: object) -> tuple[object, dict[str, list[Any]]]:
+    def take(
+        self, messages: object, owner: Owner | None = None
+    ) -> tuple[object, dict[str, list[Any]]]:
         """The messages as a chat template takes them, and their `multi_modal_data`."""
 
         def placeholder(kind: str) -> Placeholder:
@@ -48,7 +50,7 @@ class MediaPrompts:
                 self._reader.check_count(kind, 1)
             return Placeholder(kind, self._placeholder(kind))
 
-        return take_media(messages, placeholder)
+        return take_media(messages, placeholder, owner)
 
     def expand(
         self,
@@ -62,7 +64,7 @@ class MediaPrompts:
         Raises `RequestError`. Token ids may also come with their placeholders expanded: all, or
         those of the first images, as where a turn is added to an earlier prompt.
         """
-        items, processor = self._reader.items(data), self._reader.processor(options)
+        items = self._reader.items(data)
         if isinstance(prompt, str):
             chat = prompt if isinstance(prompt, ChatText) else ChatText(prompt, NONE)
             mark = chat.controls.mark
@@ -73,12 +75,12 @@ class MediaPrompts:
             texts = re.split(f"({'|'.join(map(re.escape, marks))})", chat.marked)
             kinds = [marks[each] for each in texts[1::2]]
             self._check_placeholders(kinds, items)  # before anything is fetched
-            segments = self._reader.read(items, processor, self._context)
+            segments = self._reader.read(items, options, self._context)
             in_order = _in_order(kinds, segments)
             texts[1::2] = (mark(self._spell(each)) for each in in_order)
             ids, starts = self._widen(tokenize(ChatText("".join(texts), chat.controls)), in_order)
         else:
-            segments = self._reader.read(items, processor, self._context)
+            segments = self._reader.read(items, options, self._context)
             ids, starts = self._expand_ids(prompt, segments)
         placed = self._vision.place(starts)
         owners = {

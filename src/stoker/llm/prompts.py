@@ -28,6 +28,7 @@ class _Salted(TypedDict, total=False):
 
 class _Extras(_Salted, total=False):
     multi_modal_data: Mapping[str, Any]  # an "image" and a "video", or lists of them
+    multi_modal_uuids: Mapping[str, Any]  # their names, by which later prompts may leave them out
     mm_processor_kwargs: Mapping[str, Any]
 
 
@@ -203,13 +204,17 @@ def unpack_prompt(prompt: object) -> tuple[Any, ...]:
     if not isinstance(prompt, Mapping):
         return None, prompt, None, None, None
     rest = dict(prompt)
-    text, ids, *extras = (rest.pop(key, None) for key in _KEYS)
+    text, ids, salt, data, options = (rest.pop(key, None) for key in _KEYS)
+    if (uuids := rest.pop("multi_modal_uuids", None)) is not None:
+        from stoker.multimodal.parts import with_uuids
+
+        data = with_uuids(data, uuids, (None, salt and checked_text("cache_salt", salt)))
     for key, value in rest.items():
         if value is not None:
             raise RequestError(f"A prompt with {key!r} is not supported.", "prompt")
     if text is None and ids is None:
         raise RequestError("A prompt needs the key 'prompt' or 'prompt_token_ids'.", "prompt")
-    return text, ids, *extras
+    return text, ids, salt, data, options
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from stoker.text.parsers.tools import ToolChoice
 
 if TYPE_CHECKING:
     from stoker.loader.routing import RoutingLayout
+    from stoker.multimodal.parts import Owner
 
 
 class ChatPrompt(Record, kw_only=True):
@@ -32,6 +33,7 @@ class ChatPrompt(Record, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     mm_processor_kwargs: Mapping[str, Any] | None = None
+    owner: Owner | None = None  # of the uuids of its media; without one, nothing is kept by them
     rendered: TokensPrompt | None = None  # in place of the template's text; the messages add media
     phase: Phase | None = None  # in which that leaves the reply, if its end does not say
 

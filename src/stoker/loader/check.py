@@ -166,6 +166,8 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
             if found := check_encoder(args, decoder, config_alone=checker.is_config_alone):
                 decoder, encoder, vision = found
 
+    if args.watermarking and task:
+        log.warning("--watermark-config has no effect: this model generates no text.")
     if args.enable_prompt_embeds and task is None:
         from stoker.models.multimodal import with_prompt_embeds
 

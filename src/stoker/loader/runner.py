@@ -65,6 +65,10 @@ class ModelRunner:
         for runner in self._runners:
             runner.write(values)
 
+    def reset_encoder_cache(self) -> None:
+        if self._encoder:
+            self._encoder.cache.clear()
+
     def forget_weights(self) -> None:
         self.on_new_weights()
         if self._encoder:

@@ -22,6 +22,7 @@ from stoker.machine import Memory, describe_bytes
 from stoker.models.multimodal import VISION_MODULES, build_tower, has_tower, with_tower
 from stoker.multimodal.encoder import EncoderCache
 from stoker.multimodal.limits import MediaLimits
+from stoker.multimodal.named import NamedMedia
 from stoker.multimodal.processors.registry import (
     FILES,
     IMAGES,
@@ -121,9 +122,10 @@ def _check_tower(
     processor = maker.make(args.mm_processor_kwargs)
     if not any(args.limit_mm_per_prompt[kind] for kind in processor.placeholders):
         return None
-    cache = EncoderCache(int(args.mm_processor_cache_gb * 2**30))
+    cache_bytes = int(args.mm_processor_cache_gb * 2**30)
+    caches = EncoderCache(cache_bytes), NamedMedia(cache_bytes)
     token_flops = max(1, flops_per_token(decoder.graph))
-    vision = Vision(tower, maker, processor, _limits(args), cache, token_flops, mrope)
+    vision = Vision(tower, maker, processor, _limits(args), *caches, token_flops, mrope)
     encoder = replace(
         holder, role="encoder", graph=tower.graph, binding=binding, head_is_guess=False
     )

@@ -99,7 +99,7 @@ class Encoder:
         costs: TowerCosts,
         mrope: MRope | None,
     ) -> None:
-        self.runner, self._cache, self._costs, self._mrope = runner, cache, costs, mrope
+        self.runner, self.cache, self._costs, self._mrope = runner, cache, costs, mrope
         self._page_tables = [array("i", range(pages.num_pages))]
         self._begun: tuple[bytes, Progress] | None = None  # with its tile's key
         self._holders: WeakSet[PlacedTile] = WeakSet()
@@ -133,7 +133,7 @@ class Encoder:
 
     def forget(self) -> None:
         """Drop all that the tower has computed, as its weights or its memory are about to go."""
-        self._cache.clear()
+        self.cache.clear()
         self._begun = None
         for placed in self._holders:
             placed.rows = None

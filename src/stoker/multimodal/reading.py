@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stoker.config.engine import EngineArgs
 from stoker.errors import ContextOverflow, RequestError, StartError
 from stoker.multimodal.limits import BadMedia
-from stoker.multimodal.parts import SharedItem
+from stoker.multimodal.parts import Name, NamedItem, SharedItem, as_list
 from stoker.multimodal.pictures import read_picture
 from stoker.multimodal.processors.base import Processor, Segment
 from stoker.multimodal.sources import FRAME_LIST, read_frame_list, read_source
@@ -39,7 +40,7 @@ class MediaReader:
         kinds = vision.processor.placeholders
         self._decoding = {kind: threading.Semaphore(DECODING_THREADS) for kind in kinds}
 
-    def processor(self, options: object) -> Processor:
+    def _processor(self, options: object) -> Processor:
         """The processor for a request's own `mm_processor_kwargs`."""
         usual = self._vision.processor
         if not isinstance(options, Mapping | None):
@@ -63,7 +64,7 @@ class MediaReader:
         """The prompt's items by kind, checked for their number. Nothing is read yet."""
         if not isinstance(data, Mapping):
             raise invalid("multi_modal_data", "a map such as {'image': picture}", data)
-        found = {kind: _listed(kind, given) for kind, given in data.items()}
+        found = {kind: as_list(kind, given) for kind, given in data.items()}
         for kind, items in found.items():
             self.check_count(kind, len(items))
         return {kind: items for kind, items in found.items() if items}
@@ -80,13 +81,64 @@ class MediaReader:
             )
 
     def read(
-        self, items: Mapping[str, list[Any]], processor: Processor, context: int
+        self, items: Mapping[str, list[Any]], options: Any, context: int
     ) -> dict[str, list[list[Segment]]]:
-        """The segments of each item. Stops as soon as they are more than the context holds."""
+        """The segments of each item. Stops as soon as they are more than the context holds.
+
+        `options` are the request's `mm_processor_kwargs`.
+        """
+        named = [x for listed in items.values() for x in listed if isinstance(x, NamedItem)]
+        sent = dict.fromkeys(each.name for each in named if each.source is not None)
+        store = self._vision.named
+        try:
+            processor = self._processor(options)
+            known = self._recall(items, options or {})  # before anything is fetched
+            segments = self._read(items, processor, context, known)
+        except BaseException:
+            for name in sent:  # which the client no longer means the old item by
+                store.drop(name)
+            raise
+        for name in sent:
+            store.put(name, options or {}, known[name])
+        return segments
+
+    def _recall(
+        self, items: Mapping[str, list[Any]], options: Mapping[str, Any]
+    ) -> dict[Name, list[Segment]]:
+        """The segments of the items that are left out, unless the prompt has them earlier."""
+        known, sent, missing = {}, set(), []
+        for kind, listed in items.items():
+            for number, item in enumerate(listed, 1):
+                if not isinstance(item, NamedItem) or item.name in sent:
+                    continue
+                if item.source is not None:
+                    sent.add(item.name)
+                elif (segments := self._vision.named.get(item.name, options)) is None:
+                    missing.append(f"{kind} {number} ({item.name.uuid!r:.80})")
+                else:
+                    known[item.name] = segments
+        if missing:
+            raise RequestError(
+                f"Nothing is kept under the uuid of {', '.join(missing)}: send the data with it. "
+                "It was dropped, or never sent with this cache_salt and mm_processor_kwargs.",
+                "prompt",
+            )
+        return known
+
+    def _read(
+        self,
+        items: Mapping[str, list[Any]],
+        processor: Processor,
+        context: int,
+        known: dict[Name, list[Segment]],  # it gains the named items that are read
+    ) -> dict[str, list[list[Segment]]]:
         segments: dict[str, list[list[Segment]]] = {kind: [] for kind in items}
         room = context
         for kind, listed in items.items():
-            for number, item in enumerate(listed, 1):
+            for number, given in enumerate(listed, 1):
+                item = given
+                if isinstance(given, NamedItem):
+                    item = self._again(known[given.name]) if given.source is None else given.source
                 # Another prompt may have more room for a shared item than this one.
                 shared, most = (
                     (item, context) if isinstance(item, SharedItem) else (SharedItem(item), room)
@@ -106,7 +158,14 @@ class MediaReader:
                         context,
                     )
                 segments[kind].append(shared.segments)
+                if isinstance(given, NamedItem):
+                    known[given.name] = shared.segments
         return segments
+
+    def _again(self, segments: list[Segment]) -> SharedItem:
+        """An item that was read before. Its tiles are copies, as each stands for one place."""
+        self._meter(sum(each.num_tokens for each in segments if isinstance(each, Tile)))
+        return SharedItem(None, [replace(x) if isinstance(x, Tile) else x for x in segments])
 
     def _segments(self, kind: str, item: object, processor: Processor, room: int) -> list[Segment]:
         """Those of one item, as far as the first tile that has no room."""
@@ -128,16 +187,3 @@ class MediaReader:
                         break
                     self._meter(segment.num_tokens)
         return taken
-
-
-def _listed(kind: object, given: Any) -> list[Any]:
-    """One item, or several. A video may itself be a list of frames, or a pair with its metadata."""
-    if given is None:
-        return []
-    if not isinstance(given, list | tuple):
-        return list(given) if getattr(given, "ndim", 0) == 4 + (kind == "video") else [given]
-    if kind == "video" and given:
-        is_frame = hasattr(given[0], "mode") and hasattr(given[0], "size")
-        if is_frame or getattr(given[0], "ndim", 0) == 3 or isinstance(given[-1], Mapping):
-            return [given]
-    return list(given)

@@ -16,6 +16,7 @@ from stoker.models.mrope import MRope
 from stoker.models.multimodal import Tower
 from stoker.multimodal.encoder import Encoder, EncoderCache, PlacedTile
 from stoker.multimodal.limits import MediaLimits
+from stoker.multimodal.named import NamedMedia
 from stoker.multimodal.pacing import TowerCosts
 from stoker.multimodal.processors.base import Processor
 from stoker.multimodal.processors.registry import ProcessorMaker
@@ -31,13 +32,14 @@ _MOST_SHIFT = 2**30  # so that a shifted position has 32 bits
 
 @dataclass(frozen=True)
 class Vision:
-    """A vision tower with its processor, its limits on media and the cache of its outputs."""
+    """A vision tower with its processor, its limits on media and its caches."""
 
     tower: Tower
     maker: ProcessorMaker
     processor: Processor  # with the options of the start
     limits: MediaLimits
     cache: EncoderCache
+    named: NamedMedia
     token_flops: int  # of the decoder
     mrope: MRope | None  # the same
 

@@ -5,9 +5,19 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from typing import NamedTuple
 
+from stoker.llm.metrics import describe
+from stoker.llm.model import EngineStats
 from stoker.server.served import ServedModel
 from stoker.server.service import Service
+
+
+class _Totals(NamedTuple):
+    time: float
+    read: int  # tokens
+    written: int
+    stats: EngineStats
 
 
 async def log_stats(service: Service, interval: float) -> None:
@@ -17,43 +27,23 @@ async def log_stats(service: Service, interval: float) -> None:
         await asyncio.sleep(interval)
         for served in service.models:
             now = _totals(served)
-            changes = [new - old for new, old in zip(now, before[served], strict=True)]
-            before[served] = now
-            if line := _line(served, changes):
+            line, before[served] = _line(served, now, before[served]), now
+            if line:
                 name = f"{served.names[0]}: " if len(service.models) > 1 else ""
                 logging.getLogger("stoker").info("%s%s", name, line)
 
 
-def _line(served: ServedModel, changes: list[float]) -> str | None:
-    seconds, read, written, queries, hits, drafted, accepted, preempted = changes
-    stats = served.metrics.stats
+def _line(served: ServedModel, now: _Totals, before: _Totals) -> str | None:
+    seconds, stats = now.time - before.time, now.stats
+    read, written = now.read - before.read, now.written - before.written
     if not (read or written or stats.num_running or stats.num_waiting):
         return None
-    parts = [
-        f"Tokens/s: {read / seconds:,.1f} in, {written / seconds:,.1f} out",
-        f"requests: {stats.num_running} running, {stats.num_waiting} waiting",
-        f"KV cache: {stats.kv_cache_usage:.1%} used",
-    ]
-    if served.loaded and served.loaded.info.num_slots:
-        parts.append(f"snapshots of state: {stats.num_snapshots}")
-    if queries:
-        parts.append(f"prefix hits: {hits / queries:.0%}")
-    if drafted:
-        parts.append(f"drafts kept: {accepted / drafted:.0%}")
-    if preempted:
-        parts.append(f"preemptions: {preempted}")
-    return "; ".join(parts)
+    has_state = bool(served.loaded and served.loaded.info.num_slots)
+    rates = f"Tokens/s: {read / seconds:,.1f} in, {written / seconds:,.1f} out"
+    return f"{rates}; {describe(stats, before.stats, has_state=has_state)}"
 
 
-def _totals(served: ServedModel) -> tuple[float, ...]:
-    metrics, stats = served.metrics, served.metrics.stats
-    return (
-        time.monotonic(),
-        metrics.prompt_tokens,
-        metrics.generation_tokens,
-        stats.prefix_cache_queries,
-        stats.prefix_cache_hits,
-        stats.num_draft_tokens,
-        stats.num_accepted_tokens,
-        stats.num_preemptions,
-    )
+def _totals(served: ServedModel) -> _Totals:
+    metrics = served.metrics
+    tokens = metrics.prompt_tokens, metrics.generation_tokens
+    return _Totals(time.monotonic(), *tokens, metrics.stats)

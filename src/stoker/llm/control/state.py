@@ -185,6 +185,17 @@ class Control:
         self.update(next(each for each in sources if each is not None), None, "wait")
         self._reloaded = weights_path or self._reloaded
 
+    def reset_encoder_cache(self) -> None:
+        """Forget the vision tower's outputs, in whichever process they are."""
+        self._refuse_reentry()
+        self._on_runners("reset_encoder_cache")
+
+    def reset_mm_cache(self) -> None:
+        """Forget those, and the media that are kept by their uuids."""
+        if vision := self._plan.vision:
+            vision.named.clear()
+        self.reset_encoder_cache()
+
     def checksums(self) -> dict[str, str]:
         """Of each rank's weights, under vLLM's keys. A replica that has failed has none."""
         self._check_updatable()

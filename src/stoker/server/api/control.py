@@ -115,6 +115,16 @@ async def reset_prefix_cache(controls: AsyncControls, _request: Request) -> obje
     return {"success": await controls.reset_prefix_cache()}
 
 
+async def reset_encoder_cache(controls: AsyncControls, _request: Request) -> object:
+    await controls.reset_encoder_cache()
+    return {"success": True}
+
+
+async def reset_mm_cache(controls: AsyncControls, _request: Request) -> object:
+    await controls.reset_mm_cache()
+    return {"success": True}
+
+
 async def weight_version(controls: AsyncControls, _request: Request) -> object:
     return {"weight_version": await controls.get_weight_version()}
 
@@ -225,6 +235,8 @@ ROUTES = [
     _route("resume", resume),
     _route("is_paused", is_paused, "GET"),
     _route("reset_prefix_cache", reset_prefix_cache),
+    _route("reset_encoder_cache", reset_encoder_cache),
+    _route("reset_mm_cache", reset_mm_cache),
     _route("update_weights", update_weights, "POST", "PUT"),
     _route("update_weights_from_disk", update_weights_from_disk),
     _route("collective_rpc", collective_rpc),

@@ -17,6 +17,7 @@ from stoker.llm.request import ChatPrompt
 from stoker.sampling_params import invalid
 from stoker.server.api.common import Json
 from stoker.server.api.common.generation_body import GenerationBody
+from stoker.server.api.common.sampling import joint_salt
 from stoker.server.api.common.tools import Toolbox
 from stoker.server.context import RequestContext
 from stoker.text.templates.messages import joined
@@ -135,6 +136,7 @@ class ChatFields(GenerationBody, kw_only=True):
             add_generation_prompt=not continues if opens_turn is None else opens_turn,
             continue_final_message=continues,
             mm_processor_kwargs=self._media_options(),
+            owner=(context.tenant, joint_salt(self.cache_salt, self.extra_key)),
         )
 
     def _media_options(self) -> dict[str, Any] | None:

@@ -156,6 +156,8 @@ class ItemReader(Transcript):
 
     def _parts(self, part: Any, where: str) -> list[Any]:
         match part:
+            case {"type": "input_image", "uuid": str()}:
+                pass  # as it is, to keep that
             case {"type": "input_image", "image_url": str(url)}:
                 return [self.picture(url, where)]
             case {"type": "input_image", "file_id": str()}:
