@@ -8,7 +8,7 @@ import pytest
 from stoker.errors import RequestError
 from stoker.llm.metering import metering_tiles
 from stoker.multimodal.named import NamedMedia
-from stoker.multimodal.parts import Name, share_media
+from stoker.multimodal.parts import Name, SharedItem, share_media
 from stoker.multimodal.tiles import Tile
 from tests.media.test_requests import PARAMS, TEXT, A, B, bits, run, seeing
 from tests.media.tiny import IMAGE, VIDEO
@@ -33,6 +33,20 @@ def test_a_uuid_stands_for_the_last_picture_that_had_it(llm):
         with metering_tiles(again.append):
             assert bits(run(llm, naming(None, "cat"))) == expected
         assert sum(again) == sum(metered) > 0
+
+
+def test_a_video_may_be_left_out_and_a_shared_one_counts_once(llm):
+    def showing(video):
+        media = {"multi_modal_data": {"video": video}, "multi_modal_uuids": {"video": "film"}}
+        return bits(run(llm, {"prompt": f"See {VIDEO}", **media}))
+
+    sent, again, shared = [], [], SharedItem(None)
+    with metering_tiles(sent.append):
+        expected = showing([A, B])
+    with metering_tiles(again.append):
+        assert showing(shared) == showing(shared) == expected
+    assert sum(again) == sum(sent)
+    assert showing(None) == expected != showing([B, A])
 
 
 def test_new_data_that_is_refused_leaves_no_old_picture(llm):

@@ -87,6 +87,13 @@ def test_limits_are_checked_before_a_frame_is_decoded(monkeypatch):
             read(large, max_pixels=64 * 48 - 1)
 
 
+def test_a_list_of_frames_is_bounded_in_pixels_too(monkeypatch):
+    monkeypatch.setattr("stoker.multimodal.limits.USUAL_FRAME_PIXELS", 64 * 48 // 4)
+    assert read(FRAMES, 10, max_frames=40, max_pixels=64 * 48)
+    with pytest.raises(BadMedia, match="takes more decoding than 40 frames"):
+        read(FRAMES, 11, max_frames=40, max_pixels=64 * 48)
+
+
 def test_decoding_is_bounded_in_pixels_over_all_frames(monkeypatch):
     monkeypatch.setattr("stoker.multimodal.limits.USUAL_FRAME_PIXELS", 64 * 48 // 4)
     limits = {"max_frames": 40, "max_pixels": 64 * 48}

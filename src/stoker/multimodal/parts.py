@@ -46,6 +46,10 @@ class NamedItem:
     source: object
     name: Name
 
+    @property
+    def is_left_out(self) -> bool:
+        return _is_absent(self.source)
+
 
 def take_media(
     messages: object, placeholder: Callable[[str], object], owner: Owner | None = None
@@ -57,7 +61,7 @@ def take_media(
     found: dict[str, list[Any]] = {}
 
     def take(kind: str, content: object, uuid: object) -> object:
-        if owner is None and content is None:
+        if owner is None and _is_absent(content):
             message = f"This route finds no {kind} by its uuid: send the {kind} itself."
             raise RequestError(message, "messages")
         item = content if owner is None else _named(content, uuid, kind, owner)
@@ -71,10 +75,17 @@ def share_media(messages: list[Any]) -> list[Any]:
     """The same conversation, of which any number of prompts read each item only once."""
 
     def share(kind: str, content: object, uuid: object) -> object:
-        return {"type": kind, kind: None if content is None else SharedItem(content), "uuid": uuid}
+        return {"type": kind, kind: SharedItem(content), "uuid": uuid}
 
     shared: list[Any] = _replaced(messages, share)
     return shared
+
+
+def share_item(item: object) -> SharedItem | NamedItem:
+    """The same for an item of `multi_modal_data`."""
+    if isinstance(item, NamedItem):
+        return NamedItem(share_item(item.source), item.name)
+    return item if isinstance(item, SharedItem) else SharedItem(item)
 
 
 def with_uuids(data: object, uuids: object, owner: Owner) -> dict[str, Any]:
@@ -104,6 +115,10 @@ def as_list(kind: object, given: Any) -> list[Any]:
         if is_frame or getattr(given[0], "ndim", 0) == 3 or isinstance(given[-1], Mapping):
             return [given]
     return list(given)
+
+
+def _is_absent(source: object) -> bool:
+    return (source.source if isinstance(source, SharedItem) else source) is None
 
 
 def _named(source: object, uuid: object, kind: str, owner: Owner) -> object:

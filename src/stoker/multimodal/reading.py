@@ -88,7 +88,7 @@ class MediaReader:
         `options` are the request's `mm_processor_kwargs`.
         """
         named = [x for listed in items.values() for x in listed if isinstance(x, NamedItem)]
-        sent = dict.fromkeys(each.name for each in named if each.source is not None)
+        sent = dict.fromkeys(each.name for each in named if not each.is_left_out)
         store = self._vision.named
         try:
             processor = self._processor(options)
@@ -111,7 +111,7 @@ class MediaReader:
             for number, item in enumerate(listed, 1):
                 if not isinstance(item, NamedItem) or item.name in sent:
                     continue
-                if item.source is not None:
+                if not item.is_left_out:
                     sent.add(item.name)
                 elif (segments := self._vision.named.get(item.name, options)) is None:
                     missing.append(f"{kind} {number} ({item.name.uuid!r:.80})")
@@ -136,13 +136,13 @@ class MediaReader:
         room = context
         for kind, listed in items.items():
             for number, given in enumerate(listed, 1):
-                item = given
-                if isinstance(given, NamedItem):
-                    item = self._again(known[given.name]) if given.source is None else given.source
+                item = given.source if isinstance(given, NamedItem) else given
                 # Another prompt may have more room for a shared item than this one.
                 shared, most = (
                     (item, context) if isinstance(item, SharedItem) else (SharedItem(item), room)
                 )
+                if isinstance(given, NamedItem) and given.is_left_out:
+                    shared.segments = shared.segments or self._again(known[given.name])
                 try:
                     if shared.segments is None:
                         shared.segments = self._segments(kind, shared.source, processor, most)
@@ -162,10 +162,10 @@ class MediaReader:
                     known[given.name] = shared.segments
         return segments
 
-    def _again(self, segments: list[Segment]) -> SharedItem:
+    def _again(self, segments: list[Segment]) -> list[Segment]:
         """An item that was read before. Its tiles are copies, as each stands for one place."""
         self._meter(sum(each.num_tokens for each in segments if isinstance(each, Tile)))
-        return SharedItem(None, [replace(x) if isinstance(x, Tile) else x for x in segments])
+        return [replace(each) if isinstance(each, Tile) else each for each in segments]
 
     def _segments(self, kind: str, item: object, processor: Processor, room: int) -> list[Segment]:
         """Those of one item, as far as the first tile that has no room."""

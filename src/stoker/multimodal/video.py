@@ -88,8 +88,10 @@ def _take(
     is_sampled = numbers is not None or metadata.get("do_sample_frames") is False
     chosen = choose(Clip(len(frames), rate, is_sampled=is_sampled))
     rate *= len(chosen) / len(frames)
+    pixels = 0
     for index, repeats in groupby(chosen):
         picture = read_picture(frames[index], limits)
+        limits.check_decoded(pixels := pixels + picture.width * picture.height)
         yield from (Frame(times[index], picture, len(chosen), rate) for _ in repeats)
 
 
