@@ -113,6 +113,7 @@ class SequenceState:
         )
         if self.request.is_bidirectional:
             span.bidirectional_ranges, span.inputs = [(0, end)], self.request.inputs
+            span.media, span.rope_shift = self.request.media, self.rope_shift
         elif inputs := self.request.inputs:
             if span.start < self.request.media[-1].end:
                 span.inputs = {name: _cut(runs, span.start, end) for name, runs in inputs.items()}

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from stoker.errors import RequestError
+from stoker.config.compat import FRAME_OPTIONS
+from stoker.errors import RequestError, warn_once
 from stoker.sampling_params import invalid
 
 _HAS_PARTS = {"auto": None, "string": False, "openai": True}  # by a message's content format
@@ -28,6 +29,30 @@ def with_media_options(prompt: Any, options: Mapping[str, Any] | None) -> Any:
         return prompt
     own = prompt.get("mm_processor_kwargs") or {}
     return {**prompt, "mm_processor_kwargs": {**options, **own}}
+
+
+def media_options(
+    media_io_kwargs: Mapping[str, Mapping[str, Any]] | None, options: Mapping[str, Any] | None
+) -> dict[str, Any] | None:
+    """`mm_processor_kwargs`, with the choice of frames that `media_io_kwargs` makes."""
+    if not isinstance(options, Mapping | None):
+        raise invalid("mm_processor_kwargs", "a dict", options)
+    given, frames = media_io_kwargs or {}, {}
+    if not (isinstance(given, Mapping) and all(isinstance(x, Mapping) for x in given.values())):
+        raise invalid("media_io_kwargs", "a dict of dicts", given)
+    for kind, keys in given.items():
+        for key, value in keys.items():
+            if key == "timeout":  # it changes no result
+                warn_once("A timeout in media_io_kwargs has no effect: see --media-fetch-timeout.")
+            elif kind != "video" or key not in FRAME_OPTIONS:
+                raise RequestError(
+                    f"media_io_kwargs has {f'{kind}.{key}'!r:.60}, and may have only "
+                    "video.num_frames and video.fps.",
+                    "media_io_kwargs",
+                )
+            elif value != -1:  # which leaves the choice to the processor
+                frames[key] = value
+    return {**frames, **(options or {})} or None
 
 
 def has_parts(content_format: str) -> bool | None:

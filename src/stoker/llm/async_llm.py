@@ -140,11 +140,11 @@ class AsyncLLM(AsyncControls):
         """The result of `work`, and whether the request was aborted meanwhile."""
         text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
         is_long = isinstance(text, str) and len(text) > _LONG_TEXT
-        has_media = isinstance(prompt, Mapping) and "multi_modal_data" in prompt
+        has_media = isinstance(prompt, Mapping) and prompt.keys() & {"multi_modal_data", "content"}
         aborted = threading.Event()
         with self._model.client.aborts.calling(aborted.set, request_id):
             prepared = await self._thread_pools.prepare(
-                work, "large" if is_long else "small", compiles=compiles, fetches=has_media
+                work, "large" if is_long else "small", compiles=compiles, fetches=bool(has_media)
             )
         return prepared, aborted.is_set()
 

@@ -124,7 +124,9 @@ class Model:
             from stoker.llm.pooling import pooler
 
             context = plan.limits.max_context
-            self._pooler = pooler.Pooler(plan.task, context, tokenizer, formats, self._inputs)
+            self._pooler = pooler.Pooler(
+                plan.task, context, tokenizer, formats, self._inputs, media
+            )
         self.info = ModelInfo(
             **vars(ModelCard.of(plan)),
             default_sampling=loaded.defaults.sampling,

@@ -11,7 +11,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import RequestError
 from stoker.llm.metering import meter_tile
 from stoker.multimodal.encoder import PlacedTile
-from stoker.multimodal.parts import Owner, take_media
+from stoker.multimodal.parts import Owner, SharedItem, take_media
 from stoker.multimodal.processors.base import Segment
 from stoker.multimodal.reading import MediaReader
 from stoker.multimodal.tiles import Tile
@@ -51,6 +51,18 @@ class MediaPrompts:
             return Placeholder(kind, self._placeholder(kind))
 
         return take_media(messages, placeholder, owner)
+
+    def share(self, data: object) -> dict[str, list[Any]]:
+        """The same `multi_modal_data`, of which any number of prompts read each item only once."""
+        return {
+            kind: [x if isinstance(x, SharedItem) else SharedItem(x) for x in listed]
+            for kind, listed in self._reader.items(data).items()
+        }
+
+    def bracketed(self, kind: str) -> str:
+        """What the model's own chat template writes for an item."""
+        brackets = [*map(self._name, self._vision.processor.brackets)]
+        return self._placeholder(kind).join(brackets or ["", ""])
 
     def expand(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from stoker.llm.arguments import has_parts, one_each, prompt_list
+from stoker.llm.arguments import has_parts, media_options, one_each, prompt_list
 from stoker.llm.blocking import BlockingCalls
 from stoker.llm.lora import SomeRequests
 from stoker.llm.model import Model
@@ -25,6 +25,7 @@ from stoker.outputs import (
 from stoker.pooling_params import PoolingParams
 
 SomePoolingParams = PoolingParams | Sequence[PoolingParams] | None
+_Input = Prompt | Mapping[str, Any]  # which has the `content` of a chat's message
 _Typed = TypeVar("_Typed", bound=PoolingRequestOutput[Any])
 
 
@@ -38,7 +39,7 @@ class PoolingMethods:
 
     def embed(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: _Input | Iterable[_Input],
         *,
         pooling_params: SomePoolingParams = None,
         **options: Any,
@@ -54,7 +55,7 @@ class PoolingMethods:
 
     def classify(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: _Input | Iterable[_Input],
         *,
         pooling_params: SomePoolingParams = None,
         **options: Any,
@@ -67,8 +68,8 @@ class PoolingMethods:
 
     def score(
         self,
-        data_1: Prompt | Iterable[Prompt],
-        data_2: Prompt | Iterable[Prompt],
+        data_1: _Input | Iterable[_Input],
+        data_2: _Input | Iterable[_Input],
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: UseTqdm = True,
@@ -77,6 +78,9 @@ class PoolingMethods:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
+        cache_salt: str | None = None,
+        media_io_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
         """One query against each document, or two lists pair by pair."""
         tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
@@ -86,19 +90,20 @@ class PoolingMethods:
             parts = has_parts(self._content_format) if parts is None else parts
         if chat_template is not None or parts is not None:
             pooler = pooler.with_template(chat_template, parts)
+        media = media_options(media_io_kwargs, mm_processor_kwargs)
         batch = pooler.score(
             prompt_list(data_1),
             prompt_list(data_2),
             tokenization.pooling_params(pooling_params),
             names=("data_1", "data_2"),
-            options=tokenization.text_options(),
+            options=tokenization.text_options(cache_salt=cache_salt, mm_processor_kwargs=media),
         )
         results = self._calls.pool(batch, lora_request, use_tqdm)
         return [_as(ScoringRequestOutput, ScoringOutput(*_values(x)), x) for x in results]
 
     def encode(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: _Input | Iterable[_Input],
         pooling_params: SomePoolingParams = None,
         *,
         pooling_task: str | None = None,
@@ -106,13 +111,17 @@ class PoolingMethods:
         lora_request: SomeRequests = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        media_io_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Output]:
         """The model's result as a numpy array: a vector, or a row for each token."""
         inputs = prompt_list(prompts)
         tokenization = Tokenization.of(tokenization_kwargs, truncate_prompt_tokens)
         given = one_each("pooling_params", pooling_params, len(inputs))
         params = [tokenization.pooling_params(each) for each in given]
-        options = tokenization.text_options()
+        media = media_options(media_io_kwargs, mm_processor_kwargs)
+        options = tokenization.text_options(cache_salt=cache_salt, mm_processor_kwargs=media)
         batch = self._model.pooler.pool(pooling_task, inputs, params, options=options)
         return self._calls.pool(batch, lora_request, use_tqdm)
 

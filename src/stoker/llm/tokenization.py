@@ -81,10 +81,10 @@ class Tokenization(Record):
             truncation_side=self.side or own.truncation_side,
         )
 
-    def text_options(self) -> TextOptions:
+    def text_options(self, **others: Any) -> TextOptions:
         from stoker.llm.pooling.inputs import TextOptions
 
-        return TextOptions(self.add_special_tokens, pad_to=self.pad_to)
+        return TextOptions(self.add_special_tokens, pad_to=self.pad_to, **others)
 
 
 def _read(key: str, value: object) -> Any:

@@ -157,13 +157,17 @@ def _check_decoder(args: EngineArgs, checker: _Checker) -> CheckedStart | None:
         return None
 
     encoder = vision = None
-    wants_media = not args.language_model_only and decoder.graph.logits is not None
     may_have_mmproj = config.section(GGUF).text("architecture", "") in MMPROJ_ARCHITECTURES
-    if wants_media and (config.has("vision_config") or may_have_mmproj or args.mmproj):
+    may_see = config.has("vision_config") or may_have_mmproj or args.mmproj
+    if may_see and not args.language_model_only:
         from stoker.loader.vision import check_encoder
 
         with problems.gathering():
-            if found := check_encoder(args, decoder, config_alone=checker.is_config_alone):
+            found = check_encoder(args, decoder, config_alone=checker.is_config_alone)
+            # A span that must be whole is marked as one bidirectional range, as such a tile is.
+            if found and found[2].tower.bidirectional and task and task.needs_whole_spans:
+                log.warning("This family takes pictures only if it pools by its last token.")
+            elif found:
                 decoder, encoder, vision = found
 
     if args.watermarking and task:

@@ -68,7 +68,8 @@ def _token_classifier(x: Node, config: Config, num_labels: int) -> Node:
 
 def _without_head(graph: Graph, config: Config) -> Graph:
     *_, head = graph.of_type(Linear)
-    prefixes = tuple(dict.fromkeys([*graph.prefixes, ""]))  # as a model with no head is saved
+    # As a model with no head is saved, alone or beside a tower.
+    prefixes = tuple(dict.fromkeys([*graph.prefixes, "", "language_model."]))
     graph = replace(graph, outputs={HIDDEN_STATES: head.x}, prefixes=prefixes)
     if config.flag("is_causal", True):
         return graph

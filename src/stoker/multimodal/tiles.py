@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,6 +49,7 @@ class Tile:
     def num_patches(self) -> int:
         return self.num_tokens * self.tower.cell**2
 
+    @cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256(repr((self.pixels.shape, self.time)).encode())
         digest.update(self.levels.tobytes())

@@ -91,6 +91,6 @@ class Vision:
                 message = "The videos last too long for this model's positions: check their fps."
                 raise RequestError(message, "prompt")
             cost = math.ceil(tile.num_patches * sum(self.costs.of(tile.num_patches)))
-            facts = tile.digest(), self.tower.bidirectional is not None, cost, self.cache
+            facts = tile.digest, self.tower.bidirectional is not None, cost, self.cache
             placed.append(PlacedTile(tile, start, end, *facts, origin, before, shift))
         return placed

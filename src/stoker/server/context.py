@@ -84,7 +84,7 @@ class RequestContext(Record, kw_only=True):
         for request in requests:
             if not request.prompt:  # even where the tokenizer would add a start token
                 raise RequestError("The prompt is empty.", "prompt")
-            with metering_tiles(self._take_tile):
+            with metering_tiles(self.take_tile):
                 prepared = self.scoped(self.model.prepare(self._prioritised(request)))
             if prepared.routing and not with_experts:
                 prepared = prepared.without_experts()
@@ -105,7 +105,7 @@ class RequestContext(Record, kw_only=True):
         self, prompt: str | ChatPrompt, *, add_special_tokens: bool, max_bytes: int
     ) -> list[int]:
         """As the model's. Any pictures count against the slot, as a later prompt may share them."""
-        with metering_tiles(self._take_tile):
+        with metering_tiles(self.take_tile):
             return self.model.tokenize(
                 prompt, add_special_tokens=add_special_tokens, max_bytes=max_bytes
             )
@@ -125,7 +125,7 @@ class RequestContext(Record, kw_only=True):
             raise invalid("X-Vllm-Priority", "an integer of 32 bits", given)
         return replace(request, priority=int(given))
 
-    def _take_tile(self, num_tokens: int) -> None:
+    def take_tile(self, num_tokens: int) -> None:
         self.slot.take(size=footprint.of_tile(num_tokens), param="prompt")
 
 

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from stoker.errors import RequestError, StartError
+from stoker.llm.pooling.media import (
+    CONTENT,
+    Content,
+    Media,
+    read_parts,
+    shortened,
+    text_within,
+    together,
+)
 from stoker.llm.prompts import most_characters, unpack_prompt
 from stoker.pooling_params import PoolingParams
 from stoker.records import Record
 from stoker.sampling_params import checked_text, checked_token_ids, invalid
+from stoker.text.templates.control_tokens import NONE, ChatText
 from stoker.text.tokenizer import Slot, Tokenizer
 
 if TYPE_CHECKING:
     from stoker.checkpoint.sentence_inputs import MessageFormat
+    from stoker.llm.multimodal import MediaPrompts
     from stoker.llm.pooling.template import InputTemplate
     from stoker.loader.pooling.task import Task
 
@@ -31,6 +42,8 @@ class TextOptions(Record):
     variables: Mapping[str, Any] = field(default_factory=dict)  # for that template
     is_rendered: bool = False  # the texts are conversations, which have been through it
     pad_to: int | None = None  # tokens, which are all attended to; -1 is the model's context
+    cache_salt: str | None = None  # in place of a prompt's own
+    mm_processor_kwargs: Mapping[str, Any] | None = None  # over which a prompt's own win
 
 
 class Recipe(Record):
@@ -50,6 +63,7 @@ class Segment(NamedTuple):
     token_ids: list[int]
     text: str | None  # as much as was read. Its ids are still without special tokens.
     cache_salt: str | None
+    media: Media | None = None  # with these, a text for a template has its placeholders marked
 
 
 class Input(NamedTuple):
@@ -58,16 +72,22 @@ class Input(NamedTuple):
     token_ids: list[int]
     token_types: list[int]
     cache_salt: str | None
+    media: Media | None = None
 
 
 class InputEncoder:
     """Tokenises, frames and truncates the inputs of a pooling model."""
 
     def __init__(
-        self, tokenizer: Tokenizer, task: Task, context: int, asked: MessageFormat | None = None
+        self,
+        tokenizer: Tokenizer,
+        task: Task,
+        context: int,
+        media: MediaPrompts | None,
+        asked: MessageFormat | None = None,
     ) -> None:
         """A format that a call has `asked` for holds in place of the model's, and always."""
-        self._tokenizer, self._task, self._context = tokenizer, task, context
+        self._tokenizer, self._task, self._context, self._media = tokenizer, task, context, media
         self._bound = "max_embed_len" if task.splits_inputs else "the context"
         self._format, self._is_asked = task.modules.inputs, asked is not None
         self._template: InputTemplate | None = None
@@ -103,6 +123,13 @@ class InputEncoder:
             options,
         )
 
+    def fitted(self, recipe: Recipe, prompt: object) -> Recipe:
+        """The recipe for one prompt. Whoever spells its media has written the template's part."""
+        spells_media = isinstance(prompt, Mapping) and prompt.get("multi_modal_data")
+        if spells_media and recipe.wrapper == "template" and not recipe.names_prompt:
+            return replace(recipe, wrapper="frame", prompt="")
+        return recipe
+
     def reads(self, variable: str) -> bool:
         """Whether inputs go through a template that names this variable."""
         return bool(self._template and self._shown and variable in self._template.source)
@@ -126,21 +153,33 @@ class InputEncoder:
         self, prompt: object, name: str, recipe: Recipe, *, is_first: bool = True, limit: int = 0
     ) -> Segment:
         """`limit`, unless it is 0, keeps the first so many tokens, without any prompt."""
-        text, ids, salt, *media = unpack_prompt(prompt)
-        if any(media):
-            raise RequestError("Only text can be embedded or scored; leave out the media.", name)
+        for_template = recipe.wrapper == "template"
+        controls = self._tokenizer.controls if for_template else NONE
+        text: Any  # or None, for token ids
+        if isinstance(prompt, Mapping) and prompt.keys() == {CONTENT}:
+            text, data = self._content(prompt[CONTENT], name, controls.mark, limit)
+            ids = salt = options = None
+        else:
+            text, ids, salt, data, options = unpack_prompt(prompt)
+            if ids is None:
+                text = self._first_tokens(checked_text(name, text), limit)
+                text = controls.mark(text) if data and for_template else text
+        salt = salt if recipe.options.cache_salt is None else recipe.options.cache_salt
         if ids is not None:
             if is_first and recipe.names_prompt and recipe.prompt:
                 message = "Token ids are taken as they are; leave out prompt_name, or send text."
                 raise RequestError(message, "prompt_name")
-            checked = checked_token_ids(name, ids, self._task.graph.vocab_size)
-            return Segment(checked[: limit or None], None, salt)
-        whole = checked_text(name, text)
-        if limit:
-            whole = self._first_tokens(whole, limit)
-        if is_first and recipe.prompt and recipe.wrapper != "template":
-            whole = recipe.prompt + whole
-        return Segment(*self._tokenize(whole, name, recipe), salt)
+            ids = checked_token_ids(name, ids, self._task.graph.vocab_size)[: limit or None]
+            text = None
+        elif is_first and recipe.prompt and not for_template:
+            text = recipe.prompt + text
+        if data:
+            given = ChatText(text, controls) if for_template and text else text
+            ids, media = self._expand(given if ids is None else ids, data, options, name, recipe)
+            return Segment(ids, text, salt, media)
+        if text is not None:
+            ids, text = self._tokenize(text, name, recipe)
+        return Segment(ids, text, salt)
 
     def cost(self, segment: Segment, recipe: Recipe) -> int:
         """The tokens that a segment adds to each input. A template's text is tokenised anew."""
@@ -150,10 +189,19 @@ class InputEncoder:
     def join(self, segments: Sequence[Segment], name: str, recipe: Recipe) -> Input:
         """The input that one segment makes, or a pair of them."""
         texts = [segment.text for segment in segments if segment.text is not None]
+        media = together(segment.media for segment in segments)
         if texts and recipe.wrapper == "template":
             if len(texts) < len(segments):
                 raise RequestError("This model takes a pair as two texts, or as token ids.", name)
-            ids = self._in_template(texts, recipe)
+            assert self._template is not None
+            if media and len(segments) == 2 and self._template.puts_document_first:
+                media = together(segment.media for segment in reversed(segments))
+            text = self._template.render(texts, recipe.prompt, recipe.options.variables)
+            if media:
+                ids, _ = self._expand(text, media.items, None, name, recipe)
+            else:
+                ids = self._encode(text)
+            ids = self._cut_whole(ids, len(texts), recipe)
             types = [0] * len(ids)
         elif texts and recipe.options.is_rendered and self._format.messages and not recipe.wrapper:
             ids = self._cut_whole(segments[0].token_ids, 1, recipe)
@@ -165,7 +213,9 @@ class InputEncoder:
             raise self._too_long(f"{len(ids)} tokens", name)
         if not ids:
             raise RequestError(f"{name} is empty.", name)
-        return Input(ids, types, segments[0].cache_salt or segments[-1].cache_salt)
+        if media:
+            media.check_whole(ids)
+        return Input(ids, types, segments[0].cache_salt or segments[-1].cache_salt, media)
 
     def padded(self, given: Input, length: int) -> Input:
         """With pad tokens up to that length, on the tokenizer's side."""
@@ -175,8 +225,8 @@ class InputEncoder:
             raise RequestError(f"This model's {lack}; leave out padding.", "padding")
         ids, types, count = given.token_ids, given.token_types, length - len(given.token_ids)
         if self._format.pads_left:
-            return Input([pad] * count + ids, [0] * count + types, given.cache_salt)
-        return Input(ids + [pad] * count, types + [0] * count, given.cache_salt)
+            return given._replace(token_ids=[pad] * count + ids, token_types=[0] * count + types)
+        return given._replace(token_ids=ids + [pad] * count, token_types=types + [0] * count)
 
     def samples(self, recipe: Recipe) -> list[list[int]]:
         """Two inputs that have nothing in common but what the recipe puts around a text."""
@@ -191,8 +241,8 @@ class InputEncoder:
             raise RequestError("Late chunking reads only the text; leave out padding.", "padding")
         if recipe.wrapper == "template" or recipe.options.is_rendered:
             raise RequestError("Late chunking takes no text that goes through a template.", name)
-        if segment.text is None or segment.text == recipe.prompt:
-            raise RequestError("Late chunking needs text, which may not be empty.", name)
+        if segment.text is None or segment.text == recipe.prompt or segment.media:
+            raise RequestError("Late chunking needs text alone, which may not be empty.", name)
         found, skip = (
             self._tokenizer.offsets(segment.text, bool(recipe.wrapper)),
             len(recipe.prompt),
@@ -239,11 +289,34 @@ class InputEncoder:
             types += [token_type if self._format.has_token_types else 0] * len(run)
         return ids, types
 
-    def _in_template(self, texts: Sequence[str], recipe: Recipe) -> list[int]:
-        assert self._template is not None
-        text = self._template.render(texts, recipe.prompt, recipe.options.variables)
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
-        return self._cut_whole(ids, len(texts), recipe)
+    def _content(
+        self, content: object, name: str, mark: Callable[[str], str], limit: int
+    ) -> tuple[str, Mapping[str, Any]]:
+        """A text that comes in parts, and its `multi_modal_data`. `limit` spares the media."""
+        parts, data = read_parts(content, name, media := self._media)
+        text = self._first_tokens(text_within(parts), limit)
+        if not (media and data):
+            return text, data
+        parts = shortened(parts, len(text))
+        return Content(parts, lambda kind: mark(media.bracketed(kind))), data
+
+    def _expand(
+        self, prompt: str | list[int], data: object, options: object, name: str, recipe: Recipe
+    ) -> tuple[list[int], Media]:
+        """The ids with those of the media. Items that have been read are not read again."""
+        if self._media is None:
+            raise RequestError("This model takes only text; leave out the media.", name)
+        if isinstance(prompt, str) and len(prompt) > self._most_characters:
+            message = f"A text with media may hold at most {self._most_characters} characters."
+            raise RequestError(message, name)
+        if isinstance(options, Mapping | None):
+            options = {**(recipe.options.mm_processor_kwargs or {}), **(options or {})}
+        items = self._media.share(data)
+        ids, placed = self._media.expand(prompt, items, options, self._encode)
+        return ids, Media(items, [each.tile for each in placed])
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _cut_whole(self, ids: list[int], num_texts: int, recipe: Recipe) -> list[int]:
         """Truncate a rendered input, but keep the template's ending, where a causal model pools."""
@@ -257,6 +330,8 @@ class InputEncoder:
 
     def _first_tokens(self, text: str, count: int) -> str:
         """Of a long text it reads little. One that it cannot read far enough stays whole."""
+        if not count:
+            return text
         ample = AMPLE_CHARACTERS_PER_TOKEN * (count + 8)  # so that no kept word is cut
         for length in (min(ample, self._most_characters), self._most_characters):
             start = self._tokenizer.first_tokens(text[:length], count)
@@ -270,7 +345,7 @@ class InputEncoder:
             raise self._too_long(f"{len(text)} characters", name)
         for length in (AMPLE_CHARACTERS_PER_TOKEN * self._context, self._most_characters):
             part = text[-length:] if recipe.cuts_left else text[:length]
-            ids = self._tokenizer.encode(part, add_special_tokens=False)
+            ids = self._encode(part)
             if len(text) <= length or len(ids) > 2 * self._context:
                 break
         if len(text) > length and recipe.keep is None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from stoker.llm.input_processor import InputProcessor
 from stoker.llm.pooling.batch import PoolingBatch, Readout
 from stoker.llm.pooling.chunks import late_chunks, split
 from stoker.llm.pooling.inputs import Input, InputEncoder, TextOptions
-from stoker.llm.prompts import at_index
+from stoker.llm.prompts import Prompt, at_index
 from stoker.llm.request import GenerationRequest, PreparedRequest
 from stoker.loader.pooling.head import Vector, activation_named, apply
 from stoker.loader.pooling.task import Task
@@ -26,6 +26,9 @@ from stoker.pooling_params import TEXT_LIMITS, VARIABLES, PoolingParams
 from stoker.sampling_params import RequestOutputKind, SamplingParams, checked_text, invalid
 from stoker.text.chat.formats import ModelFormats
 from stoker.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stoker.llm.multimodal import MediaPrompts
 
 _NO_SAMPLING = SamplingParams(
     temperature=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
@@ -61,14 +64,15 @@ class Pooler:
         tokenizer: Tokenizer,
         formats: ModelFormats,
         processor: InputProcessor,
+        media: MediaPrompts | None,
     ) -> None:
-        self.task, self._formats, self._processor = task, formats, processor
+        self.task, self._formats, self._processor, self._media = task, formats, processor, media
         self._vocab_size = task.graph.vocab_size
         self._is_bidirectional = task.needs_whole_spans
         if task.modules.inputs.lower_case:
             tokenizer.lower_case()
         self._context, self.max_input_tokens = context, task.max_input_tokens(context)
-        self._encoder = partial(InputEncoder, tokenizer, task, self.max_input_tokens)
+        self._encoder = partial(InputEncoder, tokenizer, task, self.max_input_tokens, media)
         self._inputs = self._encoder()
         self._label_ids: list[int] = [
             tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else token
@@ -138,8 +142,8 @@ class Pooler:
         *,
         add_generation_prompt: bool | None,  # by default, only if the model's files say so
         continue_final_message: bool,
-    ) -> str:
-        """A conversation as the text of one input."""
+    ) -> Prompt:
+        """A conversation as the text of one input, with its media."""
         own = self.task.modules.inputs.messages
         if prompt_name and own is None:
             raise RequestError("This model's prompts go with input, not messages.", "prompt_name")
@@ -148,14 +152,16 @@ class Pooler:
         opens_turn = add_generation_prompt
         if opens_turn is None:
             opens_turn = bool(own and own.add_generation_prompt and not continue_final_message)
-        return self._formats.prompt(
-            messages,
+        shown, data = self._media.take(messages) if self._media else (messages, {})
+        text = self._formats.prompt(
+            shown,
             chat_template=own.template if own else None,
             add_generation_prompt=opens_turn,
             continue_final_message=continue_final_message,
             tools=None,
             variables={**(own.variables if own else {}), **variables},
         )
+        return {"prompt": text, "multi_modal_data": data}
 
     def pool(
         self,
@@ -173,7 +179,8 @@ class Pooler:
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             if own.extra_kwargs:
                 raise RequestError("extra_kwargs is for scoring only.", "extra_kwargs")
-            finish, recipe, late = self._finisher(own), self._inputs.recipe(own, options, 1), None
+            finish, late = self._finisher(own), None
+            recipe = self._inputs.fitted(self._inputs.recipe(own, options, 1), prompt)
             with at_index(index, len(prompts)):
                 segment = self._inputs.segment(prompt, name, recipe, limit=limit)
                 whole = self._without_padding(
@@ -184,6 +191,9 @@ class Pooler:
                     late = late_chunks(offsets, own.late_chunking_params.chunk_size)
                 parts = [whole]
                 if len(whole.token_ids) > self._context:
+                    if whole.media:
+                        message = f"An input with media must fit the context ({self._context})."
+                        raise RequestError(message, name)
                     cut = split(whole.token_ids, self._inputs.samples(recipe), self._context, name)
                     parts = [Input(x, whole.token_types[: len(x)], whole.cache_salt) for x in cut]
                 inputs += [self._prepare(part, name, own, priority) for part in parts]
@@ -347,8 +357,11 @@ class Pooler:
                 "model gives no position. That is not supported; take it out.",
                 name,
             )
+        prompt: Prompt = ids
+        if given.media:
+            prompt = {"prompt_token_ids": ids, "multi_modal_data": given.media.items}
         asked = GenerationRequest(
-            ids, _NO_SAMPLING, priority=priority, cache_salt=given.cache_salt, score_only=True
+            prompt, _NO_SAMPLING, priority=priority, cache_salt=given.cache_salt, score_only=True
         )
         prepared = self._processor.prepare(asked)
         types = [each % self.task.token_types for each in given.token_types]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from stoker.checkpoint.sentence_inputs import MessageFormat
 from stoker.errors import RequestError, StartError
 from stoker.llm.pooling.chunks import num_shared
+from stoker.llm.pooling.media import Content
 from stoker.text.templates.control_tokens import ChatText, map_texts
 from stoker.text.templates.jinja.dialect import compile_template
 from stoker.text.templates.messages import Message
@@ -67,6 +69,11 @@ class InputTemplate:
             return False
         return unchanged not in changed
 
+    @cached_property
+    def puts_document_first(self) -> bool:
+        text = self.render(["QUERY_SAMPLE", "DOCUMENT_SAMPLE"], "", {})
+        return text.find("DOCUMENT_SAMPLE") < text.find("QUERY_SAMPLE")
+
     def ending(self, count: int, prompt: str, variables: Mapping[str, Any]) -> list[int]:
         """The tokens after the last text, which a cut leaves in place."""
         if not self._form.keeps_ending:
@@ -80,5 +87,9 @@ class InputTemplate:
 
     def _render(self, variables: Mapping[str, Any], messages: list[Message], **others: Any) -> str:
         if self._has_parts:
-            messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+            messages = [x | {"content": _parts(x["content"])} for x in messages]
         return self._compiled.render(variables, messages=messages, **others)
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return text.parts if isinstance(text, Content) else [{"type": "text", "text": text}]

@@ -34,6 +34,7 @@ class Processor(ABC):
     max_patches: int  # in one tile
     max_tile_tokens = 0  # as in `StepLimits`. Only a processor with `max_pixels` is given one.
     num_frames = 0  # taken from a video
+    brackets: tuple[int, ...] = ()  # the tokens that a template writes around each placeholder
     # The tokens that a template writes around a video's placeholder, if its segments replace them.
     video_brackets: tuple[int, ...] = ()
 

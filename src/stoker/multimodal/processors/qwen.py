@@ -50,6 +50,7 @@ class QwenProcessor(Processor):
             for name, offset in _TOKENS.items()
         )
         self.placeholders = {"image": self.image_token_id, "video": self._video_token_id}
+        self.brackets = self._begin, self._end
 
         self._unit, self._video_levels = tower.cell * tower.patch, levels_of(videos, tower)
         self._image_pixels, self._video_pixels = (

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from stoker.config.compat import FRAME_OPTIONS
 from stoker.errors import RequestError
+from stoker.llm.arguments import media_options
 from stoker.llm.request import ChatPrompt
 from stoker.sampling_params import invalid
 from stoker.server.api.common import Json
@@ -135,22 +135,9 @@ class ChatFields(GenerationBody, kw_only=True):
             chat_template_kwargs=self._variables(context, effort, keeps_thoughts),
             add_generation_prompt=not continues if opens_turn is None else opens_turn,
             continue_final_message=continues,
-            mm_processor_kwargs=self._media_options(),
+            mm_processor_kwargs=media_options(self.media_io_kwargs, self.mm_processor_kwargs),
             owner=(context.tenant, joint_salt(self.cache_salt, self.extra_key)),
         )
-
-    def _media_options(self) -> dict[str, Any] | None:
-        """`mm_processor_kwargs`, with the choice of frames that `media_io_kwargs` makes."""
-        given = [(kind, key) for kind, keys in self.media_io_kwargs.items() for key in keys]
-        for kind, key in given:
-            if kind != "video" or key not in FRAME_OPTIONS:
-                raise RequestError(
-                    f"media_io_kwargs has {f'{kind}.{key}'!r:.60}, and may have only "
-                    "video.num_frames and video.fps.",
-                    "media_io_kwargs",
-                )
-        frames = {k: v for k, v in self.media_io_kwargs.get("video", {}).items() if v != -1}
-        return frames | (self.mm_processor_kwargs or {}) or None
 
     def _variables(self, context: RequestContext, effort: str | None, keeps_thoughts: bool) -> Json:
         """The template's variables. Those in `chat_template_kwargs` have the last word."""

@@ -63,8 +63,7 @@ def _embedded(
     """With no text, it only loads the model."""
     body.sampling()  # for its notices
     texts = ([given] if given else []) if isinstance(given, str) else given
-    prompts, params = fields.prompts(texts), [fields.params()] * len(texts)
-    batch = context.model.pooler.pool("embed", prompts, params, name="input")
+    batch = context.model.pooler.pool("embed", texts, [fields.params()] * len(texts), name="input")
     return reply(context, fields, "ollama", batch, write)
 
 

@@ -76,7 +76,7 @@ async def show(request: Request) -> Response:
         {
             "details": _details(served),
             "model_info": info,
-            "capabilities": capabilities + ["vision"] * card.takes_media,
+            "capabilities": capabilities + ["vision"] * (card.takes_media and card.generates),
             "modified_at": timestamp(served.created),
         }
     )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
+from stoker.llm.arguments import media_options
 from stoker.llm.pooling.inputs import TextOptions
 from stoker.pooling_params import PoolingParams
 from stoker.server.admission import MAX_SEQUENCES
-from stoker.server.api.common import Json
-from stoker.server.api.common.sampling import joint_salt
+from stoker.server.api.common.sampling import joint_salt, one_value
 from stoker.server.http.body import Body, Label
 
 Texts = Annotated[list[str], msgspec.Meta(max_length=MAX_SEQUENCES)]
@@ -35,10 +36,8 @@ class PoolingBody(Body, kw_only=True):
         "return_pooled_hidden_states": (False,),
         "temperature": (1,),
     }
-    # The last two are for media, which are refused.
-    harmless: ClassVar[frozenset[str]] = frozenset(
-        ("user", "rid", "media_io_kwargs", "mm_processor_kwargs")
-    )
+    harmless: ClassVar[frozenset[str]] = frozenset(("user", "rid"))
+    activations: ClassVar[tuple[str, ...]] = ("use_activation", "activation")  # spellings of one
 
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -46,6 +45,8 @@ class PoolingBody(Body, kw_only=True):
     prompt_name: Label | None = None
     add_special_tokens: bool | None = None  # by default, true for texts and false for messages
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, dict[str, Any]] | None = None
     dimensions: int | None = None
     use_activation: bool | None = None
     normalize: bool | None = None
@@ -58,7 +59,7 @@ class PoolingBody(Body, kw_only=True):
     def params(self) -> PoolingParams:
         return PoolingParams(
             dimensions=self.dimensions,
-            use_activation=self.activation if self.use_activation is None else self.use_activation,
+            use_activation=one_value({x: getattr(self, x) for x in self.activations})[1],
             normalize=self.normalize,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
@@ -66,15 +67,14 @@ class PoolingBody(Body, kw_only=True):
         )
 
     def options(self, *, is_rendered: bool = False) -> TextOptions:
-        pad_to = -1 if self.padding == "max_length" else None
-        variables = self.chat_template_kwargs or {}
-        return TextOptions(self.add_special_tokens, variables, is_rendered, pad_to)
-
-    def prompts(self, given: Sequence[object]) -> list[Json]:
-        return [
-            {
-                "prompt" if isinstance(x, str) else "prompt_token_ids": x,
-                "cache_salt": joint_salt(self.cache_salt, self.extra_key),
-            }
-            for x in given
-        ]
+        options = TextOptions(
+            self.add_special_tokens,
+            self.chat_template_kwargs or {},
+            is_rendered,
+            pad_to=-1 if self.padding == "max_length" else None,
+            cache_salt=joint_salt(self.cache_salt, self.extra_key),
+        )
+        if not self.has_media:
+            return options
+        media = media_options(self.media_io_kwargs, self.mm_processor_kwargs)
+        return replace(options, mm_processor_kwargs=media)

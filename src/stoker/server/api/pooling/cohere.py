@@ -78,7 +78,7 @@ class EmbedBody(PoolingBody, kw_only=True):
             params.truncation_side = "left" if self.truncate == "START" else params.truncation_side
         batch = pooler.pool(
             "embed",
-            self.prompts(texts),
+            texts,
             [params] * len(texts),
             name=name,
             options=self.options(),

@@ -13,11 +13,13 @@ import msgspec
 from starlette.responses import Response
 
 from stoker.errors import RequestError
+from stoker.llm.metering import metering_tiles
 from stoker.llm.pooling.batch import PoolingBatch, Vector
 from stoker.pooling_params import LateChunkingParams, PoolingParams
 from stoker.server.admission import MAX_SEQUENCES
 from stoker.server.api.common import Json
 from stoker.server.api.common.sampling import one_value
+from stoker.server.api.common.transcript import holds_media
 from stoker.server.api.pooling.body import PoolingBody
 from stoker.server.api.pooling.encodings import EmbedDtype, Endianness, as_bytes
 from stoker.server.api.pooling.reply import Results, reply
@@ -42,6 +44,7 @@ class InputBody(PoolingBody, kw_only=True):
         "instruction": (),
         "embedding_types": ("float", ["float"]),
     }
+    activations: ClassVar[tuple[str, ...]] = (*PoolingBody.activations, "normalized")
 
     input: str | list[str | int | list[int]] | None = None
     messages: list[dict[str, Any]] | None = None
@@ -60,17 +63,22 @@ class InputBody(PoolingBody, kw_only=True):
     dimensionality: int | None = None
     normalized: bool | None = None
 
+    @property
+    def has_media(self) -> bool:
+        return holds_media(self.messages)
+
     def batch(self, context: RequestContext, kind: str) -> PoolingBatch:
         pooler, name = context.model.pooler, "input" if self.messages is None else "messages"
         if self.late_chunking_params and self.encoding_format == "bytes":
             message = "The ranges of late chunking do not fit in a header; use float or base64."
             raise RequestError(message, "encoding_format")
         own = self._respelled(context, kind)
-        prompts = self.prompts(self._inputs(context, own.prompt_name))
+        prompts = self._inputs(context, own.prompt_name)
         params, options = [own] * len(prompts), self.options(is_rendered=name != "input")
-        return pooler.pool(
-            kind, prompts, params, name=name, options=options, priority=self.priority
-        )
+        with metering_tiles(context.take_tile):
+            return pooler.pool(
+                kind, prompts, params, name=name, options=options, priority=self.priority
+            )
 
     def _respelled(self, context: RequestContext, kind: str) -> PoolingParams:
         """The parameters, under whichever API's names they came."""
@@ -86,9 +94,6 @@ class InputBody(PoolingBody, kw_only=True):
             late_chunking_params=LateChunkingParams(late.chunk_size) if late else None,
             prompt_name=one_value({"prompt_name": self.prompt_name} | names)[1],
             dimensions=one_value({field: getattr(self, field) for field in sizes})[1],
-            use_activation=self.normalized
-            if params.use_activation is None
-            else params.use_activation,
         )
 
     def _inputs(self, context: RequestContext, prompt_name: str | None) -> Sequence[object]:
@@ -104,7 +109,7 @@ class InputBody(PoolingBody, kw_only=True):
             raise RequestError(message, "input")
         return given
 
-    def _rendered(self, context: RequestContext, prompt_name: str | None) -> str:
+    def _rendered(self, context: RequestContext, prompt_name: str | None) -> object:
         return context.model.pooler.render(
             self.messages or [],
             prompt_name,
