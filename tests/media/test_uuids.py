@@ -116,6 +116,13 @@ def test_the_resets_and_the_logged_share_of_hits(llm, caplog):
     assert "tile hits: 0%" in logged(seeing(A))
 
 
+def test_an_embedding_may_leave_its_picture_out(tiny):
+    embedder = start(tiny("gemma4").folder, threads=1, runner="pooling")
+    prompts = [seeing(A), naming(A, "cat"), naming(None, "cat"), seeing(B)]
+    *same, other = (x.outputs.embedding for x in embedder.embed(prompts, use_tqdm=False))
+    assert same[0] == same[1] == same[2] != other
+
+
 def test_room_is_made_by_the_tenant_that_holds_the_most():
     store = NamedMedia(350_000)
 

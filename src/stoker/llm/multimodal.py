@@ -11,7 +11,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import RequestError
 from stoker.llm.metering import meter_tile
 from stoker.multimodal.encoder import PlacedTile
-from stoker.multimodal.parts import Owner, SharedItem, take_media
+from stoker.multimodal.parts import Owner, share_item, take_media
 from stoker.multimodal.processors.base import Segment
 from stoker.multimodal.reading import MediaReader
 from stoker.multimodal.tiles import Tile
@@ -54,10 +54,7 @@ class MediaPrompts:
 
     def share(self, data: object) -> dict[str, list[Any]]:
         """The same `multi_modal_data`, of which any number of prompts read each item only once."""
-        return {
-            kind: [x if isinstance(x, SharedItem) else SharedItem(x) for x in listed]
-            for kind, listed in self._reader.items(data).items()
-        }
+        return {kind: [*map(share_item, each)] for kind, each in self._reader.items(data).items()}
 
     def bracketed(self, kind: str) -> str:
         """What the model's own chat template writes for an item."""
