@@ -42,8 +42,8 @@ def test_a_prompt_is_cut_on_either_side(llm, repeats):
     whole = llm.get_tokenizer().encode(text)
     assert prompt_ids(llm, text, truncate_prompt_tokens=6) == [whole[0], *whole[-5:]]
     left = {"truncation_side": "left"}
-    for prompt in (text, whole):
-        assert prompt_ids(llm, prompt, truncate_prompt_tokens=6, **left) == whole[-6:]
+    for prompt, first in ((text, whole[0]), (whole, whole[-6])):  # only an added token is spared
+        assert prompt_ids(llm, prompt, truncate_prompt_tokens=6, **left) == [first, *whole[-5:]]
         right = {"truncation": True, "truncation_side": "right"}
         assert prompt_ids(llm, prompt, max_length=6, **right) == whole[:6]
         assert prompt_ids(llm, prompt, **right) == whole[: CONTEXT - 1]

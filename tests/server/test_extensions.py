@@ -135,7 +135,7 @@ def test_a_suffix_is_put_between_the_vocabulary_s_markers(tmp_path):
 
 @pytest.mark.parametrize(
     ("side", "kept"),
-    [(None, [BOS, *b"cd"]), (None, [BOS]), ("left", [*b"bcd"]), ("right", [BOS, *b"ab"])],
+    [(None, [BOS, *b"cd"]), (None, [BOS]), ("left", [BOS, *b"cd"]), ("right", [BOS, *b"ab"])],
 )
 def test_a_truncated_prompt_keeps_its_start_token_and_is_echoed_without_it(parrot, side, kept):
     asked = {"prompt": "abcd", "echo": True, "max_tokens": 0, "logprobs": 0}

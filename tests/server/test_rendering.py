@@ -201,6 +201,14 @@ def test_offsets_lie_in_the_prompt(parrot):
     assert rendered["token_offsets"] == [[0, 0], [0, 1], [1, 2], [1, 2]]
 
 
+@pytest.mark.parametrize("length", [9, 10**5])  # the longer is not tokenised whole
+def test_offsets_of_a_truncated_prompt_lie_in_all_of_its_text(parrot, length):
+    body = {"prompt": "a" * length, "return_token_offsets": True, "truncate_prompt_tokens": 3}
+    for side, at in (("left", length - 2), ("right", 0)):
+        (rendered,) = parrot.json(f"{COMPLETIONS}/render", body | {"truncation_side": side})
+        assert rendered["token_offsets"] == [[0, 0], [at, at + 1], [at + 1, at + 2]]
+
+
 def generated(token_ids=(97,), **fields):
     return {"choices": [{"token_ids": token_ids, **fields}]}
 

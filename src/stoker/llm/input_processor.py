@@ -114,6 +114,7 @@ class InputProcessor:
             keep=self._prompt_tokens_to_keep(params.truncate_prompt_tokens, wanted),
             side=request.truncation_side,
             room=0 if score_only else 1,
+            with_offsets=request.with_offsets,
         )
         if encoded.inputs and params.prompt_logprobs is not None:
             raise RequestError("prompt_embeds have no tokens to score.", "prompt_logprobs")
@@ -163,6 +164,7 @@ class InputProcessor:
             parsing,
             shown=encoded.shown,
             routing=self._routing,
+            offsets=encoded.offsets,
         )
 
     def tokenize(

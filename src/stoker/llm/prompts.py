@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from stoker.contracts.batch import MultimodalItem
@@ -51,6 +50,7 @@ class EmbedsPrompt(_Salted):
 
 
 Prompt = str | Sequence[int] | TextPrompt | TokensPrompt | EmbedsPrompt
+Offsets = list[tuple[int, int]]  # each token's start and end in a text
 
 
 class EncodedPrompt(Record):
@@ -62,6 +62,7 @@ class EncodedPrompt(Record):
     media: Sequence[MultimodalItem] = ()
     shown: Sequence[int] | None = None  # as in `PreparedRequest`
     inputs: Mapping[str, Runs] | None = None  # as in `Request`
+    offsets: Offsets | None = None  # as in `PreparedRequest`
 
 
 class PromptEncoder(Record):
@@ -82,10 +83,11 @@ class PromptEncoder(Record):
         keep: int | None,
         side: str | None,
         room: int,
+        with_offsets: bool = False,
     ) -> EncodedPrompt:
         """Cut the prompt's `side` to `keep` tokens. It must leave `room` tokens of the context.
 
-        With no side it loses its start, but for the tokens that the tokenizer has added there.
+        With no side it loses its start. The tokens that the tokenizer has added stay, if they fit.
         """
         if isinstance(prompt, Mapping) and prompt.get("prompt_embeds") is not None:
             return self._embedded(prompt, keep, room)
@@ -96,9 +98,14 @@ class PromptEncoder(Record):
         media: Sequence[MultimodalItem] = ()
         if data is not None:
             ids, media = self._expand(text, ids, data, options, add_special_tokens)
-        shown, is_framed = None, add_special_tokens and ids is None
+        shown = offsets = None
+        is_framed, side = add_special_tokens and ids is None, side or "left"
         if text is not None and ids is None:
-            ids = self._tokenize(text, add_special_tokens, None if keep is None else side or "left")
+            read = self._worth_reading(text, None if keep is None else side)
+            ids = self.tokenizer.encode(read, add_special_tokens=add_special_tokens)
+            if with_offsets:
+                skipped = len(text) - len(read) if side == "left" else 0
+                offsets = self._offsets(read, skipped, add_special_tokens, len(ids))
         token_ids = checked_token_ids("prompt", ids, self.vocab_size)
         if not token_ids:
             raise RequestError("The prompt is empty.", "prompt")
@@ -106,14 +113,16 @@ class PromptEncoder(Record):
             if media:
                 message = "A prompt with images cannot be truncated; shorten it yourself."
                 raise RequestError(message, "truncate_prompt_tokens")
-            token_ids, shown = self._cut(token_ids, keep, side, is_framed)
+            places, shown = self._cut(len(token_ids), keep, side, is_framed)
+            token_ids = [token_ids[each] for each in places]
+            offsets = offsets and [offsets[each] for each in places]
             if text is not None:
                 text = self.tokenizer.decode([token_ids[at] for at in shown])
         if len(token_ids) + room > self.context:
             raise self._too_long(f"{len(token_ids)} tokens", len(token_ids))
         if salt is not None and not checked_text("cache_salt", salt):
             raise RequestError("cache_salt must not be empty.", "cache_salt")
-        return EncodedPrompt(text and str(text), token_ids, salt, media, shown)
+        return EncodedPrompt(text and str(text), token_ids, salt, media, shown, offsets=offsets)
 
     def _embedded(self, prompt: Mapping[str, Any], keep: int | None, room: int) -> EncodedPrompt:
         """Its tokens are stand-ins: the vocabulary's last, which models are least apt to write."""
@@ -134,16 +143,26 @@ class PromptEncoder(Record):
         return replace(encoded, media=pages, inputs=inputs)
 
     def _cut(
-        self, ids: list[int], keep: int, side: str | None, is_framed: bool
+        self, length: int, keep: int, side: str, is_framed: bool
     ) -> tuple[list[int], list[int]]:
-        """The ids that are kept, and the places of those that the tokenizer has not added."""
+        """The places that are kept, and which of those hold tokens of the text's own."""
         frame = self.tokenizer.frame(1) if is_framed else []
         before = next((at for at, slot in enumerate(frame) if slot.text is not None), 0)
-        own = range(before, len(ids) - max(0, len(frame) - before - 1))
-        places = [*_kept(range(len(ids)), keep, side or "left")]
-        if side is None:
-            places[:before] = range(min(before, keep))
-        return [ids[each] for each in places], [at for at, each in enumerate(places) if each in own]
+        own = range(before, length - max(0, len(frame) - before - 1))
+        if (room := keep - (length - len(own))) >= 0:
+            places = [*range(before), *_kept(own, room, side), *range(own.stop, length)]
+        else:
+            places = [*_kept(range(length), keep, side)]
+        return places, [at for at, each in enumerate(places) if each in own]
+
+    def _offsets(self, text: str, skipped: int, is_framed: bool, count: int) -> Offsets | None:
+        """Of a text that has lost so many characters of its start.
+
+        They are unknown where a chat's `count` tokens are not those of its text.
+        """
+        found = self.tokenizer.offsets(text, is_framed)
+        moved = [(start + skipped, end + skipped) if end else (0, 0) for start, end in found]
+        return moved if len(found) == count else None
 
     def _expand(
         self, text: str, ids: object, data: object, options: object, add_special_tokens: bool
@@ -153,17 +172,20 @@ class PromptEncoder(Record):
         if self.media is None:
             raise MediaRefused("This model takes only text, and no multi_modal_data.", "prompt")
         given = text if ids is None else checked_token_ids("prompt", ids, self.vocab_size)
-        tokenize = partial(self._tokenize, add_special_tokens=add_special_tokens, side=None)
+
+        def tokenize(part: str) -> list[int]:
+            return self.tokenizer.encode(self._worth_reading(part, None), add_special_tokens)
+
         return self.media.expand(given, data, options, tokenize)
 
-    def _tokenize(self, text: str, add_special_tokens: bool, side: str | None) -> list[int]:
-        """`side` is the one that may be cut, if any."""
+    def _worth_reading(self, text: str, side: str | None) -> str:
+        """As much of a text as may be tokenised. `side` is the one that may be cut, if any."""
         # Tokenising takes a hundred times the text's memory, so what cannot fit is not tried.
         if len(text) > 8 * self.context and (length := self._plenty(text, side or "left")):
             if side is None:
                 raise self._too_long(f"{len(text)} characters", 2 * self.context)
             text = _kept(text, length, side)
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return text
 
     def _plenty(self, text: str, side: str) -> int:
         """The characters that fill the context twice, so a cut beyond them is not felt; or 0."""
@@ -187,7 +209,7 @@ class PromptEncoder(Record):
 
 
 def _kept(whole: _Cut, length: int, side: str) -> _Cut:
-    return whole[-length:] if side == "left" else whole[:length]
+    return whole[len(whole) - length :] if side == "left" else whole[:length]
 
 
 def most_characters(context: int) -> int:

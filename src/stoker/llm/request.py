@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
-from stoker.llm.prompts import Prompt, TokensPrompt
+from stoker.llm.prompts import Offsets, Prompt, TokensPrompt
 from stoker.lora.request import LoRARequest
 from stoker.records import Frozen, Record
 from stoker.sampling_params import SamplingParams
@@ -52,6 +52,7 @@ class GenerationRequest(Record):
     # the whole context is refused.
     clamp_max_tokens: bool = False
     truncation_side: str | None = None  # which `params.truncate_prompt_tokens` cuts
+    with_offsets: bool = False  # fill in `PreparedRequest.offsets`, where they can be known
 
 
 class PreparedRequest(Frozen):
@@ -66,6 +67,7 @@ class PreparedRequest(Frozen):
     lora_request: LoRARequest | None = None
     shown: Sequence[int] | None = None  # if it was truncated, the places of the tokens of `prompt`
     routing: RoutingLayout | None = None
+    offsets: Offsets | None = None  # in the prompt's text as it was before any truncation
 
     def isolated(self, tenant: int | None) -> PreparedRequest:
         """A copy that shares cached pages and images only within its tenant and its salt."""

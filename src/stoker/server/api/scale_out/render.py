@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -43,12 +43,14 @@ class _Recording(RequestContext, kw_only=True):
     """A context that keeps what a dialect has had prepared."""
 
     recorded: list[tuple[str, GenerationRequest, PreparedRequest]]
+    with_offsets: bool
 
     def prepare(
         self, request_id: str, requests: Sequence[GenerationRequest], *, with_experts: bool = False
     ) -> list[PreparedRequest]:
         if requests[0].score_only:
             raise RequestError("max_tokens must be at least 1 to be rendered.", "max_tokens")
+        requests = [replace(each, with_offsets=self.with_offsets) for each in requests]
         prompts = super().prepare(request_id, requests)
         for number, pair in enumerate(zip(requests, prompts, strict=True)):
             name = request_id if len(prompts) == 1 else f"{request_id}-{number}"
@@ -61,7 +63,7 @@ def render(handler: Handler[Any], context: RequestContext, body: Any) -> Respons
     for name, why in _NOT_CARRIED.items():
         if getattr(body, name, None):
             raise RequestError(f"{name} cannot be rendered: {why}.", name)
-    recording = _Recording(**vars(context), recorded=[])
+    recording = _Recording(**vars(context), recorded=[], with_offsets=body.return_token_offsets)
     # Responses would report an overflow within its stream.
     handler(recording, msgspec.structs.replace(body, stream=False, stream_options=None))
     written = [_written(context, body, *each) for each in recording.recorded]
@@ -78,11 +80,17 @@ def _written(
     if body.stream and prepared.params.prompt_logprobs:
         name = "prompt_logprobs" if body.prompt_logprobs else "logprobs"
         raise RequestError(f"{name} must be 0 where a rendered stream scores its prompt.", name)
+    if body.return_token_offsets and prepared.offsets is None:
+        raise RequestError(
+            "return_token_offsets needs a prompt of text, with no images, and with no special "
+            "token typed in a message.",
+            "return_token_offsets",
+        )
     fields = {
         "request_id": request_id,
         "model": context.model_name,
         "token_ids": prepared.prompt_token_ids,
-        "token_offsets": None,
+        "token_offsets": prepared.offsets,
         "features": None,
         "sampling_params": _sampling_fields(request, prepared),
         "stream": body.stream,
@@ -91,8 +99,6 @@ def _written(
         "cache_salt": request.cache_salt,
         "priority": prepared.requests[0].priority,
     }
-    if body.return_token_offsets:
-        fields["token_offsets"] = _offsets(context, request, prepared)
     if isinstance(prompt := request.prompt, ChatPrompt):
         fields["parse_context"] = parse_context = _parse_context(body, prompt)
         if prepared.params.thinking_token_budget != request.params.thinking_token_budget:
@@ -115,21 +121,6 @@ def _sampling_fields(request: GenerationRequest, prepared: PreparedRequest) -> J
     given["min_tokens"] = first.min_tokens
     given["thinking_token_budget"] = request.params.thinking_token_budget
     return {name: x for name, x in given.items() if x is not None and name not in _NOT_SENT}
-
-
-def _offsets(
-    context: RequestContext, request: GenerationRequest, prepared: PreparedRequest
-) -> list[tuple[int, int]]:
-    """Where each token lies in the prompt's text."""
-    if prepared.prompt is not None and prepared.shown is None:
-        found = context.model.tokenizer.offsets(prepared.prompt, request.add_special_tokens)
-        if len(found) == len(prepared.prompt_token_ids):
-            return found
-    raise RequestError(
-        "return_token_offsets needs a prompt of text that is not truncated, with no images, and "
-        "with no special token typed in a message.",
-        "return_token_offsets",
-    )
 
 
 def _parse_context(body: GenerationBody, prompt: ChatPrompt) -> Json:
