@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from stoker.config.engine import EngineArgs
 from stoker.errors import StartError
 from tests.cli.test_parsing import changes
 
@@ -203,3 +204,13 @@ def test_their_modules_serve_on_their_ports(module, flags, port, monkeypatch, tm
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module(module, run_name="__main__")
     assert (served[0].model, served[1].host, served[1].port) == ("m", "127.0.0.1", port)
+
+
+def test_sizes_beside_a_count_of_media_say_that_they_have_no_effect(caplog):
+    limits = {"image": {"count": 2, "width": 512}, "video": {"num_frames": 32}}
+    args = EngineArgs("m", limit_mm_per_prompt=limits)
+    assert args.limit_mm_per_prompt == {"image": 2, "video": 10}
+    assert "image.width has no effect" in caplog.text
+    assert "video.num_frames has no effect" in caplog.text
+    with pytest.raises(StartError, match=r"video\.cuont"):
+        EngineArgs("m", limit_mm_per_prompt={"video": {"cuont": 1}})

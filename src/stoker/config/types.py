@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass, replace
 from typing import Any, Literal
 
-from stoker.errors import StartError
+from stoker.errors import StartError, warn_once
 from stoker.records import Record
 
 TRUTH = {"true": True, "false": False}
@@ -250,6 +250,8 @@ def device_from_environment() -> Any:
 # The flags about images and video.
 
 DEFAULT_MEDIA_COUNTS = {"image": 100, "video": 10}
+# Beside a count. vLLM sizes the media of its trial run by them, and no request's.
+_TRIAL_SIZES = ("num_frames", "width", "height", "length")
 
 
 def _media_counts(value: Any) -> dict[str, int]:
@@ -260,8 +262,17 @@ def _media_counts(value: Any) -> dict[str, int]:
     for modality, given in JSON.convert(value).items():
         if modality not in (*DEFAULT_MEDIA_COUNTS, "audio"):
             raise ValueError
-        count = given.get("count") if isinstance(given, Mapping) else given
-        counts[modality] = integer(0).convert(count)
+        options = dict(given) if isinstance(given, Mapping) else {"count": given}
+        if (count := options.pop("count", None)) is not None:
+            counts[modality] = integer(0).convert(count)
+        for key in options:
+            if key in _TRIAL_SIZES:
+                why = "--mm-processor-kwargs sets the size of media, and so their memory"
+            elif key == "allow_embeds":
+                why = "media are never taken as embeddings"
+            else:
+                raise Unsupported(f"it has {modality}.{key}, which is neither count nor a size")
+            warn_once(f"--limit-mm-per-prompt: {modality}.{key} has no effect: {why}.")
     return counts
 
 
