@@ -57,6 +57,17 @@ def test_the_cards(server, adapters):
     assert server.banner["lora"] == "2 at once, of rank 16 at most: 'plain', 'other'"
 
 
+@pytest.mark.parametrize("field", ["model", "lora_path"])
+def test_an_adapter_goes_with_a_request_by_tokens(server, field):
+    request = completion(**{field: "plain"})
+    direct, (rendered,) = (server.json(COMPLETIONS + x, request) for x in ("", "/render"))
+    generated = server.json("/inference/v1/generate", rendered | {"model": None, field: "plain"})
+    body = {"generate_responses": [generated], "completion_request": request}
+    reply = server.json(f"{COMPLETIONS}/derender", body)
+    assert rendered["model"] == reply["model"] == "plain"
+    assert logprob(reply) == pytest.approx(logprob(direct), abs=1e-5)
+
+
 def test_the_ways_to_name_an_adapter(server, llama, adapters):
     for fields in ({"model": "other"}, {"model": "base:other"}, {"lora_path": "other"}):
         reply = server.json(COMPLETIONS, completion(**fields))

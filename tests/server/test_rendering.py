@@ -2,9 +2,11 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from stoker.server.api.scale_out.replay import KeptReplays
 from tests.server.actor import ACTOR, cue, write_family
 from tests.server.harness import CHAT, COMPLETIONS, MODEL, STOKER, launch
 from tests.text.families import FAMILIES, TOOLS
@@ -183,6 +185,17 @@ def test_a_stream_is_read_once_while_one_server_gets_its_chunks(parrot_folder):
             assert ("read again" in server.log()) == forgets
 
 
+def test_the_key_that_keeps_the_most_parsers_loses_its_oldest():
+    kept, sizes = KeptReplays(max_bytes=10), {"b1": 3, "a1": 3, "a2": 3, "a3": 3, "b2": 11}
+    for name, size in sizes.items():
+        kept.put(name[0], name[1], SimpleNamespace(token_ids=[], num_bytes=size))
+    assert kept.take("b", "2", []) is None  # too large, and another key's is not its own
+    assert [name for name in sizes if kept.take(*name, [])] == ["b1", "a2", "a3"]
+    for name in ("a1", "a2"):  # what has been taken leaves room
+        kept.put(*name, SimpleNamespace(token_ids=[7], num_bytes=5))
+    assert kept.take("a", "1", [7, 8]) and not kept.take("a", "2", [8])
+
+
 def test_the_markers_are_not_counted_as_reasoning(actor):
     usage = actor.json(CHAT, {"messages": user("<think>abc</think>d")})["usage"]
     assert usage["completion_tokens_details"] == {"reasoning_tokens": 3}
@@ -227,6 +240,8 @@ def chunk(content=None, **fields):
 
 
 RENDER, DERENDER = f"{COMPLETIONS}/render", f"{COMPLETIONS}/derender"
+NO_TOKEN = {"token_id": 10**6, "logprob": -1}
+NO_BEST = {"content": [{"token_id": 97, "logprob": -1, "top_logprobs": [NO_TOKEN]}]}
 MANY_STOPS = [{"index": at, "token_ids": [97], "stop_reason": str(at)} for at in range(33)]
 ECHO = {"prompt": "ab", "echo": True, "logprobs": 0}
 
@@ -250,6 +265,9 @@ ECHO = {"prompt": "ab", "echo": True, "logprobs": 0}
         (DERENDER, whole(generated([97] * 8193)), "token_ids"),
         (DERENDER, whole(generated(logprobs=scored(98, 0))), "logprobs"),
         (DERENDER, whole(generated(logprobs=scored(97, 22))), "logprobs"),
+        (DERENDER, whole(generated(logprobs=NO_BEST)), "logprobs"),
+        (DERENDER, whole(generated() | {"prompt_logprobs": [{9999: NO_TOKEN}]}), "prompt_logprobs"),
+        (DERENDER, whole(completion_request={"model": 1}), "model"),
         (DERENDER, whole({"choices": generated()["choices"] * 2}), "choices"),
         (
             DERENDER,
@@ -271,6 +289,18 @@ ECHO = {"prompt": "ab", "echo": True, "logprobs": 0}
 def test_what_cannot_be_carried_is_refused_by_name(actor, path, body, param):
     status, data = actor.request(path, body)
     assert (status, json.loads(data)["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_experts_and_metrics_are_passed_on(parrot, path):
+    given = generated(routed_experts="AAAA", finish_reason="stop")
+    given["metrics"] = {"queue_time_ms": 1.5}
+    body = {"generate_response": given} if path == CHAT else whole(given)
+    reply = parrot.json(f"{path}/derender", body)
+    piece = parrot.json(f"{path}/derender", chunk(given))["chunk"]
+    assert [each["choices"][0]["routed_experts"] for each in (reply, piece)] == ["AAAA"] * 2
+    assert plain(reply["metrics"]) == piece["metrics"] == given["metrics"]
+    assert len(reply["metrics"]) == 6 and reply["metrics"]["mean_itl_ms"] is None
 
 
 @pytest.mark.slow

@@ -96,6 +96,8 @@ def test_a_reply_may_fill_the_context(parrot, limit):
         (asked(temperature="1"), "temperature"),
         (asked(extra_args={"a": 1}), "extra_args"),
         (asked(guided_decoding={"regex": "a"}), "guided_decoding"),
+        (asked(use_beam_search=True), "sampling_params.use_beam_search"),
+        ({"lora_path": "absent"}, "lora_path"),
         (asked(detokenize=False) | {"output_mode": "text"}, "output_mode"),
         ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
         ({"parse_context": {"tool_choice": "required"}}, "tool_choice"),
@@ -128,6 +130,14 @@ def test_the_generation_config_does_not_steer_a_trainers_samples(worker):
     key = {"x-api-key": "ann"}
     assert refusal(worker, COMPLETIONS, {"prompt": HELLO, "n": 2}, headers=key) == "n"  # greedy
     assert len(worker.json(GENERATE, asked(n=2, max_tokens=1), headers=key)["choices"]) == 2
+
+
+def test_a_worker_with_no_tokenizer_takes_a_chat_whose_thinking_is_off(actor, worker):
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+    chat["chat_template_kwargs"] = {"enable_thinking": False}
+    rendered = actor.json(f"{CHAT}/render", chat) | {"model": None, "token_ids": HELLO}
+    reply = worker.json(GENERATE, rendered, headers={"x-api-key": "ann"})
+    assert len(reply["choices"][0]["token_ids"]) == 2
 
 
 def test_a_header_overrides_the_priority(worker):

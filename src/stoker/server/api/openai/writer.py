@@ -184,6 +184,9 @@ def _timings(times: RequestMetrics, content_time: float | None, num_tokens: int)
     }
 
 
+NO_TIMINGS = _timings(RequestMetrics(0.0, None, None, None), None, 0)  # every key, as null
+
+
 def _scores(position: PositionLogprobs) -> dict[int, Json]:
     return {
         token_id: {"logprob": floored(each), "rank": each.rank, "decoded_token": each.decoded_token}

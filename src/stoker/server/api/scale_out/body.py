@@ -18,7 +18,10 @@ from stoker.text.parsers.parser import Phase
 _SAMPLING = frozenset(each.name for each in fields(SamplingParams))
 # vLLM's /render may write these.
 _INTERNAL = ("output_kind", "output_text_buffer_length", "skip_clone", "flat_logprobs")
-_PASSED_ON = ("stream", "priority", "cache_salt", "return_token_ids", "mm_processor_kwargs")
+_PASSED_ON = (
+    *("stream", "priority", "cache_salt", "extra_key"),
+    *("return_token_ids", "mm_processor_kwargs"),
+)
 
 
 class TemplateVariables(msgspec.Struct):
@@ -44,6 +47,8 @@ class TokensChat(ChatBody, kw_only=True):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ChatBody.unsupported,
         "guided_decoding": (),
+        "sampling_params.best_of": (1,),
+        "sampling_params.use_beam_search": (False,),
     }
     harmless: ClassVar[frozenset[str]] = frozenset(("reasoning_open",))
 
@@ -68,6 +73,8 @@ class TokensBody(Body, kw_only=True):
     stream_options: StreamOptions | None = None
     priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] = 0
     cache_salt: Label | None = None
+    extra_key: Label | None = None
+    lora_path: str | None = None
     return_token_ids: bool = False
 
     content_parts: list[ContentPart] = []  # noqa: RUF012 (msgspec copies it)
@@ -77,6 +84,10 @@ class TokensBody(Body, kw_only=True):
     parse_context: ParseContext | None = None
     reasoning_parser_kwargs: TemplateVariables | None = None
     reasoning_ended: bool = False
+
+    @property
+    def model_and_adapter(self) -> tuple[str | None, str | None]:
+        return self.model, self.lora_path
 
     @property
     def has_media(self) -> bool:

@@ -20,7 +20,7 @@ from stoker.server.api.openai.completions import (
     CompletionWriter,
     completion_choices,
 )
-from stoker.server.api.openai.writer import Writer
+from stoker.server.api.openai.writer import NO_TIMINGS, Writer
 from stoker.server.api.scale_out.generated import (
     Exchange,
     Generated,
@@ -58,6 +58,19 @@ class _Fields(Body, kw_only=True):
     generate_chunk: Generated | None = None
     stream_state: StreamState = msgspec.field(default_factory=StreamState)
 
+    @property
+    def request(self) -> Json:
+        """The fields of the request that was rendered."""
+        raise NotImplementedError
+
+    @property
+    def model_and_adapter(self) -> tuple[str | None, str | None]:
+        """Its own `model`, or else those of that request."""
+        if self.model:
+            return self.model, None
+        model, adapter = (self.request.get(name) for name in ("model", "lora_path"))
+        return _if_text(model), _if_text(adapter)  # any other type is refused with the request
+
     def required(self, whole_name: str) -> Any:
         name = "generate_chunk" if self.stream else whole_name
         if not (value := getattr(self, name)):
@@ -79,6 +92,10 @@ class DerenderChatBody(_Fields, kw_only=True):
     chat_request: dict[str, Any] = {}  # noqa: RUF012
 
     @property
+    def request(self) -> Json:
+        return self.chat_request
+
+    @property
     def has_media(self) -> bool:
         return holds_media(self.chat_request.get("messages"))
 
@@ -95,6 +112,10 @@ class DerenderCompletionBody(_Fields, kw_only=True):
     prompt_token_ids: list[int | list[int] | None] | None = None
     completion_request: dict[str, Any] = {}  # noqa: RUF012
 
+    @property
+    def request(self) -> Json:
+        return self.completion_request
+
     def exchanges(self) -> list[Exchange]:
         given = self.required("generate_responses")
         if self.stream:
@@ -109,6 +130,10 @@ class DerenderCompletionBody(_Fields, kw_only=True):
         return [Exchange(*each) for each in zip(*columns, strict=True)]
 
 
+def _if_text(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
 def derender_chat(context: RequestContext, body: DerenderChatBody) -> Response:
     generated = body.required("generate_response")
     exchanges = [Exchange(generated, body.prompt_token_ids, body.prompt_tokens)]
@@ -120,14 +145,14 @@ def derender_chat(context: RequestContext, body: DerenderChatBody) -> Response:
 
     def writer() -> Writer:
         request = body.original({"messages": []} | body.chat_request, ChatBody)
-        choices = chat_choices(ReplayContext(**vars(context), exchanges=exchanges), request)
+        choices = chat_choices(ReplayContext.of(context, exchanges), request)
         if not request.logprobs:  # so show as many as have come
             request.top_logprobs = -1 if body.stream else generated.num_best
         if request.prompt_logprobs is None:
             request.prompt_logprobs = -1
         return ChatWriter(choices, request)
 
-    return _reply(context, body, exchanges, writer, body.chat_request)
+    return _reply(context, body, exchanges, writer)
 
 
 def derender_completion(context: RequestContext, body: DerenderCompletionBody) -> Response:
@@ -135,7 +160,7 @@ def derender_completion(context: RequestContext, body: DerenderCompletionBody) -
 
     def writer() -> Writer:
         request = body.original({"prompt": ""} | body.completion_request, CompletionBody)
-        replaying = ReplayContext(**vars(context), exchanges=exchanges, needs_text=request.echo)
+        replaying = ReplayContext.of(context, exchanges, needs_text=request.echo)
         choices = completion_choices(replaying, request)
         if request.logprobs is None:
             request.logprobs = -1
@@ -143,7 +168,7 @@ def derender_completion(context: RequestContext, body: DerenderCompletionBody) -
             request.prompt_logprobs = -1
         return CompletionWriter(choices, request)
 
-    return _reply(context, body, exchanges, writer, body.completion_request)
+    return _reply(context, body, exchanges, writer)
 
 
 def _reply(
@@ -151,18 +176,17 @@ def _reply(
     body: _Fields,
     exchanges: list[Exchange],
     new_writer: Callable[[], Writer],
-    request: Json,
 ) -> Response:
     context.model.tokenizer.require("Calls of /derender")
-    named = request.get("logprob_token_ids")
+    named = body.request.get("logprob_token_ids")
     for each in exchanges:
         each.check(context.model, len(named) if isinstance(named, list) else 0)
     if body.stream:
-        return JsonReply(_chunk(context, body, exchanges[0], new_writer, request))
-    return JsonReply(_whole(new_writer(), exchanges))
+        return JsonReply(_chunk(context, body, exchanges[0], new_writer))
+    return JsonReply(_whole(context, new_writer(), exchanges))
 
 
-def _whole(writer: Writer, exchanges: list[Exchange]) -> Json:
+def _whole(context: RequestContext, writer: Writer, exchanges: list[Exchange]) -> Json:
     deltas: list[Delta] = []
     given, num_reasoning_tokens = [], 0
     for number, (generated, *_) in enumerate(exchanges):
@@ -182,15 +206,14 @@ def _whole(writer: Writer, exchanges: list[Exchange]) -> Json:
     fields = writer.whole(deltas)
     fields["choices"] = list(map(encoded, map(_with_experts, fields["choices"], given)))
     usage = _usage(writer, exchanges, sum(len(x.token_ids) for x in deltas), num_reasoning_tokens)
-    return _envelope(writer, exchanges) | fields | usage
+    envelope = _envelope(context, writer, exchanges)
+    if "metrics" in envelope:  # only a stream leaves out those that are unknown
+        envelope["metrics"] = NO_TIMINGS | envelope["metrics"]
+    return envelope | fields | usage
 
 
 def _chunk(
-    context: RequestContext,
-    body: _Fields,
-    exchange: Exchange,
-    new_writer: Callable[[], Writer],
-    request: Json,
+    context: RequestContext, body: _Fields, exchange: Exchange, new_writer: Callable[[], Writer]
 ) -> Json:
     generated, state = exchange.generated, body.stream_state
     if len(generated.choices) > 1:
@@ -204,10 +227,9 @@ def _chunk(
         writer = new_writer()
     else:
         (choice,), kept = generated.choices, kept_replays(context.model)
-        caller = type(body).__name__, context.tenant, context.model_name
-        whose = caller, request, exchange.ids, generated.request_id, choice.index
+        whose = type(body).__name__, body.request, exchange.ids, generated.request_id, choice.index
         key = blake2b(msgspec.json.encode(whose)).digest()
-        if (replay := kept.take(key, earlier)) is None:
+        if (replay := kept.take(context.tenant, key, earlier)) is None:
             replay = Replay(new_writer(), 0, choice.index)
             if earlier:
                 notice(_READ_AGAIN)
@@ -223,18 +245,19 @@ def _chunk(
             _with_experts(fields["choices"][0], choice)
         state = StreamState(tokens, replay.num_reasoning_tokens)
         if not choice.finish_reason:
-            kept.put(key, replay)
+            kept.put(context.tenant, key, replay)
     if generated.usage:
         count = generated.usage.completion_tokens
         # With several choices, the state is that of only one.
         num_reasoning_tokens = state.num_reasoning_tokens if count == len(tokens) else None
         fields |= _usage(writer, [exchange], count, num_reasoning_tokens)
-    return {"chunk": _envelope(writer, [exchange]) | fields, "stream_state": state}
+    return {"chunk": _envelope(context, writer, [exchange]) | fields, "stream_state": state}
 
 
-def _envelope(writer: Writer, exchanges: list[Exchange]) -> Json:
+def _envelope(context: RequestContext, writer: Writer, exchanges: list[Exchange]) -> Json:
     first = exchanges[0].generated
     passed: Json = {"id": first.request_id, "weight_version": first.weight_version}
+    passed["model"] = context.model_name
     if len(exchanges) == 1:  # these are about one prompt
         passed |= {"kv_transfer_params": first.kv_transfer_params, "metrics": first.metrics}
     return writer.envelope | {name: value for name, value in passed.items() if value}

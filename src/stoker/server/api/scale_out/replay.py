@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -32,6 +33,14 @@ class ReplayContext(RequestContext, kw_only=True):
 
     exchanges: Sequence[Exchange]
     needs_text: bool = False  # the reply repeats the prompt as it was written
+
+    @classmethod
+    def of(
+        cls, context: RequestContext, exchanges: Sequence[Exchange], *, needs_text: bool = False
+    ) -> ReplayContext:
+        """With no adapter, whose weights a kept replay would hold after they are unloaded."""
+        fields: Json = vars(context) | {"adapter": None}
+        return cls(**fields, exchanges=exchanges, needs_text=needs_text)
 
     def prepare(
         self, request_id: str, requests: Sequence[GenerationRequest], *, with_experts: bool = False
@@ -96,6 +105,11 @@ class Replay:
         self._index = index
         self._reader = DeltaReader(prepared, by_token=choices.may_reason)
 
+    @property
+    def num_bytes(self) -> int:
+        first_bytes = self.writer.choices.context.slot.num_bytes  # of the call that made it
+        return _REPLAY_BYTES + first_bytes + _TOKEN_BYTES * len(self.token_ids)
+
     def score_prompt(self, generated: Generated) -> None:
         """Take the prompt's logprobs, which an echo lays beside its tokens."""
         scores = self.state.prompt_logprobs = generated.prompt_scores(self.writer.tokenizer)
@@ -131,30 +145,34 @@ class KeptReplays:
     The client holds the state, and this only saves time. Safe on any thread.
     """
 
-    def __init__(self) -> None:
-        self._entries: dict[bytes, tuple[Replay, int]] = {}  # the least recently used comes first
-        self._size = 0
+    def __init__(self, max_bytes: int = _KEPT_BYTES) -> None:
+        self._max_bytes = max_bytes
+        # Both by tenant. Of one's entries, the least recently used comes first.
+        self._entries: dict[int | None, dict[bytes, tuple[Replay, int]]] = defaultdict(dict)
+        self._sizes: Counter[int | None] = Counter()
         self._lock = threading.Lock()
 
-    def take(self, key: bytes, token_ids: list[int]) -> Replay | None:
+    def take(self, tenant: int | None, key: bytes, token_ids: list[int]) -> Replay | None:
         """The stream's replay, if it has read these tokens or a start of them."""
         with self._lock:
-            found = self._drop(key)
+            found = self._drop(tenant, key)
         return found if found and token_ids[: len(found.token_ids)] == found.token_ids else None
 
-    def put(self, key: bytes, replay: Replay) -> None:
-        first_bytes = replay.writer.choices.context.slot.num_bytes  # of the call that made it
-        size = _REPLAY_BYTES + first_bytes + _TOKEN_BYTES * len(replay.token_ids)
+    def put(self, tenant: int | None, key: bytes, replay: Replay) -> None:
+        """The tenant that holds the most makes room, so that none pushes out the others."""
+        if (size := replay.num_bytes) > self._max_bytes:
+            return
         with self._lock:
-            self._drop(key)
-            self._entries[key] = replay, size
-            self._size += size
-            while self._size > _KEPT_BYTES:
-                self._drop(next(iter(self._entries)))
+            self._drop(tenant, key)
+            self._entries[tenant][key] = replay, size
+            self._sizes[tenant] += size
+            while self._sizes.total() > self._max_bytes:
+                [(largest, _)] = self._sizes.most_common(1)
+                self._drop(largest, next(iter(self._entries[largest])))
 
-    def _drop(self, key: bytes) -> Replay | None:
-        replay, size = self._entries.pop(key, (None, 0))
-        self._size -= size
+    def _drop(self, tenant: int | None, key: bytes) -> Replay | None:
+        replay, size = self._entries[tenant].pop(key, (None, 0))
+        self._sizes[tenant] -= size
         return replay
 
 
