@@ -114,10 +114,28 @@ def test_the_prefix_cache_tells_pictures_apart(model, embedder):
 
 
 def test_an_embedder_compares_parts_and_takes_the_processors_options(model, embedder):
-    options = {"max_pixels": 400, "min_pixels": 200}
+    options = {"size": {"longest_edge": 400, "shortest_edge": 200}}
     query, document = states(model, "coal"), states(model, f"{PICTURE}a\nb", [A], **options)
     found = score(embedder, "coal", content("a", URL_A, "b"), mm_processor_kwargs=options)
     assert_close(found, [unit(query[-1]) @ unit(document[-1])])
+
+
+def test_a_picture_is_found_by_its_uuid_and_its_options(embedder):
+    options = {"mm_processor_kwargs": {"max_pixels": 400}, "multi_modal_uuids": {"image": ["a"]}}
+    sent, named = embed(embedder, [prompt(PICTURE, image=x) | options for x in (A, None)])
+    assert np.array_equal(sent, named)
+
+
+def test_what_is_transparent_takes_the_background_that_is_asked_for(embedder):
+    clear, flat = A.convert("RGBA"), A.copy()
+    clear.paste((9, 9, 9, 0), (0, 0, 20, 20))
+    flat.paste((0, 80, 0), (0, 0, 20, 20))
+    green = {"image": {"rgba_background_color": [0, 80, 0]}}
+    found = embed(embedder, prompt(PICTURE, image=clear), media_io_kwargs=green)
+    assert np.array_equal(found, embed(embedder, prompt(PICTURE, image=flat)))
+    green["image"]["rgba_background_color"] = [0, 800, 0]
+    with pytest.raises(RequestError, match="three integers"):
+        embed(embedder, prompt(PICTURE, image=clear), media_io_kwargs=green)
 
 
 def test_truncation_cuts_text_and_never_a_picture(model, embedder):

@@ -150,8 +150,8 @@ def test_media_io_kwargs_choose_the_frames(client):
     fewer = chat(client, messages, media_io_kwargs={"video": {"num_frames": 1}})
     assert fewer.choices == chat(client, messages, mm_processor_kwargs={"num_frames": 1}).choices
     assert fewer.usage.prompt_tokens < 2 * 60
-    with pytest.raises(openai.BadRequestError, match=r"has 'image\.rgba_background_color'"):
-        chat(client, messages, media_io_kwargs={"image": {"rgba_background_color": [0, 0, 0]}})
+    with pytest.raises(openai.BadRequestError, match=r"has 'image\.image_backend'"):
+        chat(client, messages, media_io_kwargs={"image": {"image_backend": "pil"}})
 
 
 def test_truncation_fetches_each_picture_once_even_if_they_alone_overflow(server, client):

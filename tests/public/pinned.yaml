@@ -153,7 +153,8 @@ python:
   LLM.collective_rpc: (method, timeout=None, args=(), kwargs=None)
   LLM.embed: (prompts, *, pooling_params=None, **options)
   LLM.encode: (prompts, pooling_params=None, *, pooling_task=None, use_tqdm=True, lora_request=None,
-    truncate_prompt_tokens=None, tokenization_kwargs=None)
+    truncate_prompt_tokens=None, tokenization_kwargs=None, cache_salt=None, media_io_kwargs=None,
+    mm_processor_kwargs=None)
   LLM.enqueue: (prompts, sampling_params=None, lora_request=None, priority=None, use_tqdm=True,
     tokenization_kwargs=None, mm_processor_kwargs=None)
   LLM.enqueue_chat: (messages, sampling_params=None, use_tqdm=True, lora_request=None, priority=None,
@@ -174,7 +175,8 @@ python:
   LLM.reset_prefix_cache: ()
   LLM.resume_generation: ()
   LLM.score: (data_1, data_2, *, pooling_params=None, use_tqdm=True, lora_request=None, truncate_prompt_tokens=None,
-    tokenization_kwargs=None, chat_template=None, chat_template_content_format='auto')
+    tokenization_kwargs=None, chat_template=None, chat_template_content_format='auto', cache_salt=None,
+    media_io_kwargs=None, mm_processor_kwargs=None)
   LLM.sleep: (level=1, mode='abort')
   LLM.update_weights: (weights, *, version=None, mode='wait')
   LLM.wait_for_completion: (output_type=None, *, use_tqdm=True)
@@ -1538,9 +1540,9 @@ routes:
   GET /api/version: ''
   POST /classify: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
-    extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
-    output_dimensionality padding priority prompt_name request_id task task_type truncate_prompt_tokens
-    truncation_side use_activation
+    extra_key input input_type late_chunking_params media_io_kwargs messages mm_processor_kwargs
+    model normalize normalized output_dimension output_dimensionality padding priority prompt_name
+    request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /cohere/v2/chat: cache_salt chat_template_kwargs documents frequency_penalty k max_tokens
     messages model p presence_penalty priority response_format seed stop_sequences stream strict_tools
     temperature thinking tool_choice tools watermarking
@@ -1587,23 +1589,24 @@ routes:
   POST /ping: ''
   POST /pooling: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
-    extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
-    output_dimensionality padding priority prompt_name request_id task task_type truncate_prompt_tokens
-    truncation_side use_activation
+    extra_key input input_type late_chunking_params media_io_kwargs messages mm_processor_kwargs
+    model normalize normalized output_dimension output_dimensionality padding priority prompt_name
+    request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /release_memory_occupation: ''
   POST /rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions documents
-    extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize padding priority
-    prompt_name query raw_scores request_id return_documents return_text texts top_n truncate
-    truncate_prompt_tokens truncation_direction truncation_side use_activation
+    extra_key instruction max_tokens_per_doc max_tokens_per_query media_io_kwargs mm_processor_kwargs
+    model normalize padding priority prompt_name query raw_scores request_id return_documents
+    return_text texts top_n truncate truncate_prompt_tokens truncation_direction truncation_side
+    use_activation
   POST /reset_encoder_cache: ''
   POST /reset_mm_cache: ''
   POST /reset_prefix_cache: ''
   POST /resume: ''
   POST /resume_memory_occupation: ''
   POST /score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2 dimensions
-    documents extra_key instruction items max_tokens_per_doc max_tokens_per_query model normalize
-    padding priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens truncation_side
-    use_activation
+    documents extra_key instruction items max_tokens_per_doc max_tokens_per_query media_io_kwargs
+    mm_processor_kwargs model normalize padding priority prompt_name queries request_id text_1
+    text_2 truncate_prompt_tokens truncation_side use_activation
   GET /server_info: ''
   POST /sleep: ''
   POST /start_weight_update: ''
@@ -1697,9 +1700,9 @@ routes:
   POST /v1/decisions: cache_salt input model priority questions request_id
   POST /v1/embeddings: activation add_generation_prompt add_special_tokens cache_salt chat_template_kwargs
     continue_final_message dimensionality dimensions embed_dtype encoding_format endianness
-    extra_key input input_type late_chunking_params messages model normalize normalized output_dimension
-    output_dimensionality padding priority prompt_name request_id task task_type truncate_prompt_tokens
-    truncation_side use_activation
+    extra_key input input_type late_chunking_params media_io_kwargs messages mm_processor_kwargs
+    model normalize normalized output_dimension output_dimensionality padding priority prompt_name
+    request_id task task_type truncate_prompt_tokens truncation_side use_activation
   POST /v1/load_lora_adapter: ''
   POST /v1/messages: add_generation_prompt allowed_token_ids bad_words best_of cache_salt chat_template
     chat_template_kwargs context_management continue_final_message custom_params detokenize
@@ -1743,9 +1746,10 @@ routes:
   GET /v1/models: ''
   GET /v1/models/{id}: ''
   POST /v1/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
-    documents extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize
-    padding priority prompt_name query raw_scores request_id return_documents return_text texts
-    top_n truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
+    documents extra_key instruction max_tokens_per_doc max_tokens_per_query media_io_kwargs
+    mm_processor_kwargs model normalize padding priority prompt_name query raw_scores request_id
+    return_documents return_text texts top_n truncate truncate_prompt_tokens truncation_direction
+    truncation_side use_activation
   POST /v1/responses: add_generation_prompt allowed_token_ids background bad_words best_of cache_salt
     chat_template chat_template_kwargs continue_final_message custom_params detokenize documents
     ebnf echo enable_response_messages enable_thinking extra_key frequency_penalty grammar guided_choice
@@ -1794,8 +1798,8 @@ routes:
   POST /v1/responses/{id}/cancel: ''
   POST /v1/score: activation add_special_tokens cache_salt chat_template_kwargs data_1 data_2
     dimensions documents extra_key instruction items max_tokens_per_doc max_tokens_per_query
-    model normalize padding priority prompt_name queries request_id text_1 text_2 truncate_prompt_tokens
-    truncation_side use_activation
+    media_io_kwargs mm_processor_kwargs model normalize padding priority prompt_name queries
+    request_id text_1 text_2 truncate_prompt_tokens truncation_side use_activation
   POST /v1/systemone: cache_salt chat_template_kwargs images instructions model priority questions
     request_id state videos
   POST /v1/unload_lora_adapter: ''
@@ -1803,12 +1807,14 @@ routes:
     model p presence_penalty priority response_format seed stop_sequences stream strict_tools
     temperature thinking tool_choice tools watermarking
   POST /v2/embed: activation add_special_tokens cache_salt chat_template_kwargs dimensions embedding_types
-    extra_key input_type inputs max_tokens model normalize output_dimension padding priority
-    prompt_name request_id texts truncate truncate_prompt_tokens truncation_side use_activation
+    extra_key input_type inputs max_tokens media_io_kwargs mm_processor_kwargs model normalize
+    output_dimension padding priority prompt_name request_id texts truncate truncate_prompt_tokens
+    truncation_side use_activation
   POST /v2/rerank: activation add_special_tokens cache_salt chat_template_kwargs dimensions
-    documents extra_key instruction max_tokens_per_doc max_tokens_per_query model normalize
-    padding priority prompt_name query raw_scores request_id return_documents return_text texts
-    top_n truncate truncate_prompt_tokens truncation_direction truncation_side use_activation
+    documents extra_key instruction max_tokens_per_doc max_tokens_per_query media_io_kwargs
+    mm_processor_kwargs model normalize padding priority prompt_name query raw_scores request_id
+    return_documents return_text texts top_n truncate truncate_prompt_tokens truncation_direction
+    truncation_side use_activation
   GET /version: ''
   POST /wake_up: ''
   POST /weight_checker: ''

@@ -23,7 +23,8 @@ from stoker.config.types import (
     integer,
 )
 
-FRAME_OPTIONS = ("num_frames", "fps")  # those of `media_io_kwargs` that a processor has too
+# Those of `media_io_kwargs` that a processor has too.
+MEDIA_IO_OPTIONS = ("video.num_frames", "video.fps", "image.rgba_background_color")
 
 
 def _switch(spelling: str, meaning: str, **fields: Any) -> Translated:
@@ -58,10 +59,10 @@ def _media_fields(value: Any) -> dict[str, Any]:
                 fields["max_media_bytes"] = max(size, fields.get("max_media_bytes", 0))
             elif (kind, key, each) == ("image", "image_mode", "RGB"):  # as always
                 continue
-            elif kind != "video" or key not in FRAME_OPTIONS:
+            elif f"{kind}.{key}" not in MEDIA_IO_OPTIONS:
                 raise Unsupported(
-                    f"it has {kind}.{key}, and may have only max_filesize_mb, video.num_frames "
-                    "and video.fps"
+                    f"it has {kind}.{key}, and may have only max_filesize_mb, "
+                    + ", ".join(MEDIA_IO_OPTIONS)
                 )
             elif each != -1:  # which leaves the choice to the processor
                 fields.setdefault("mm_processor_kwargs", {})[key] = each
@@ -113,8 +114,8 @@ ENGINE_FLAGS = (
     Translated(
         "--media-io-kwargs",
         replace(JSON, convert=_media_fields),
-        "--mm-processor-kwargs for video.num_frames and video.fps; --max-media-bytes for "
-        "max_filesize_mb",
+        "--mm-processor-kwargs for video.num_frames, video.fps and image.rgba_background_color; "
+        "--max-media-bytes for max_filesize_mb",
         dict,
     ),
     Translated(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from stoker.config.compat import FRAME_OPTIONS
+from stoker.config.compat import MEDIA_IO_OPTIONS
 from stoker.errors import RequestError, warn_once
 from stoker.sampling_params import invalid
 
@@ -34,25 +34,25 @@ def with_media_options(prompt: Any, options: Mapping[str, Any] | None) -> Any:
 def media_options(
     media_io_kwargs: Mapping[str, Mapping[str, Any]] | None, options: Mapping[str, Any] | None
 ) -> dict[str, Any] | None:
-    """`mm_processor_kwargs`, with the choice of frames that `media_io_kwargs` makes."""
+    """`mm_processor_kwargs`, with the options that `media_io_kwargs` stands for."""
     if not isinstance(options, Mapping | None):
         raise invalid("mm_processor_kwargs", "a dict", options)
-    given, frames = media_io_kwargs or {}, {}
+    given, own = media_io_kwargs or {}, {}
     if not (isinstance(given, Mapping) and all(isinstance(x, Mapping) for x in given.values())):
         raise invalid("media_io_kwargs", "a dict of dicts", given)
     for kind, keys in given.items():
         for key, value in keys.items():
             if key == "timeout":  # it changes no result
                 warn_once("A timeout in media_io_kwargs has no effect: see --media-fetch-timeout.")
-            elif kind != "video" or key not in FRAME_OPTIONS:
+            elif (name := f"{kind}.{key}") not in MEDIA_IO_OPTIONS:
                 raise RequestError(
-                    f"media_io_kwargs has {f'{kind}.{key}'!r:.60}, and may have only "
-                    "video.num_frames and video.fps.",
+                    f"media_io_kwargs has {name!r:.60}, and may have only "
+                    f"{', '.join(MEDIA_IO_OPTIONS)}.",
                     "media_io_kwargs",
                 )
             elif value != -1:  # which leaves the choice to the processor
-                frames[key] = value
-    return {**frames, **(options or {})} or None
+                own[key] = value
+    return {**own, **(options or {})} or None
 
 
 def has_parts(content_format: str) -> bool | None:

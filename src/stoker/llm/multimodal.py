@@ -11,7 +11,7 @@ from stoker.contracts.runner import StepLimits
 from stoker.errors import RequestError
 from stoker.llm.metering import meter_tile
 from stoker.multimodal.encoder import PlacedTile
-from stoker.multimodal.parts import Owner, share_item, take_media
+from stoker.multimodal.parts import NamedItem, Owner, share_item, take_media
 from stoker.multimodal.processors.base import Segment
 from stoker.multimodal.reading import MediaReader
 from stoker.multimodal.tiles import Tile
@@ -52,9 +52,19 @@ class MediaPrompts:
 
         return take_media(messages, placeholder, owner)
 
-    def share(self, data: object) -> dict[str, list[Any]]:
-        """The same `multi_modal_data`, of which any number of prompts read each item only once."""
-        return {kind: [*map(share_item, each)] for kind, each in self._reader.items(data).items()}
+    def expand_and_keep(
+        self,
+        prompt: str | list[int],
+        data: object,
+        options: object,
+        tokenize: Callable[[str], list[int]],
+    ) -> tuple[list[int], list[Tile], dict[str, list[Any]]]:
+        """As `expand`, with `multi_modal_data` that later prompts need not read again."""
+        items = {kind: [*map(share_item, x)] for kind, x in self._reader.items(data).items()}
+        ids, placed = self.expand(prompt, items, options, tokenize)
+        for listed in items.values():  # a uuid has done its work
+            listed[:] = (x.source if isinstance(x, NamedItem) else x for x in listed)
+        return ids, [each.tile for each in placed], items
 
     def bracketed(self, kind: str) -> str:
         """What the model's own chat template writes for an item."""

@@ -1,4 +1,4 @@
-"""From a photo as people have it to what it looks like: upright RGB on a white ground."""
+"""From a photo as people have it to what it looks like: upright RGB on a plain ground."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
+WHITE = (255, 255, 255)
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # A chunk is its length and its type, then that many bytes, then a checksum.
 _HEAD, _CHECKSUM = struct.Struct(">I4s"), struct.Struct(">I")
@@ -34,13 +35,15 @@ _ORIENTING = (b"XML:com.adobe.xmp", b"Raw profile type exif", b"exif")  # keywor
 _MAX_TEXT_BYTES = 2**24
 
 
-def read_picture(given: object, limits: MediaLimits) -> Image.Image:
+def read_picture(
+    given: object, limits: MediaLimits, ground: tuple[int, ...] = WHITE
+) -> Image.Image:
     """Decode a file's bytes, an array or a Pillow image, which is left as it is."""
     try:
         image = _open(given)
         limits.check_pixels(*image.size)  # so far, only the header has been read
         image.load()
-        return _upright(_as_rgb(image), image)
+        return _upright(_as_rgb(image, ground), image)
     except BadMedia:
         raise
     except Image.DecompressionBombError:
@@ -68,13 +71,13 @@ def _open(given: object) -> Image.Image:
     raise BadMedia("must be a Pillow image, a uint8 array of one, the bytes of a file or a URL")
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image, ground: tuple[int, ...]) -> Image.Image:
     if image.mode[0] in "IF":
         image = _in_eight_bits(image)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    ground = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(ground, image.convert("RGBA")).convert("RGB")
+    behind = Image.new("RGBA", image.size, ground)
+    return Image.alpha_composite(behind, image.convert("RGBA")).convert("RGB")
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
@@ -86,7 +89,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     white = next((each for each in whites if highest <= each), highest)
     grey = np.rint(values.clip(0) * np.float32(255 / white)).astype(np.uint8)
     if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
+        grey = np.dstack([grey, np.uint8(255) * (values != clear)])
     return Image.fromarray(grey)
 
 

@@ -177,7 +177,7 @@ class MediaReader:
             item = read_source(item, limits)
         with self._decoding[kind]:
             if kind == "image":
-                unread = processor.image(read_picture(item, limits))
+                unread = processor.image(read_picture(item, limits, processor.background))
             else:
                 unread = processor.video(read_video(item, processor.choose_frames, limits))
             for segment in unread:

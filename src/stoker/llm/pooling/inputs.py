@@ -125,7 +125,8 @@ class InputEncoder:
 
     def fitted(self, recipe: Recipe, prompt: object) -> Recipe:
         """The recipe for one prompt. Whoever spells its media has written the template's part."""
-        spells_media = isinstance(prompt, Mapping) and prompt.get("multi_modal_data")
+        keys = ("multi_modal_data", "multi_modal_uuids")
+        spells_media = isinstance(prompt, Mapping) and any(map(prompt.get, keys))
         if spells_media and recipe.wrapper == "template" and not recipe.names_prompt:
             return replace(recipe, wrapper="frame", prompt="")
         return recipe
@@ -160,6 +161,8 @@ class InputEncoder:
             text, data = self._content(prompt[CONTENT], name, controls.mark, limit)
             ids = salt = options = None
         else:
+            if isinstance(prompt, Mapping) and recipe.options.cache_salt:  # its uuids go by that
+                prompt = {**prompt, "cache_salt": recipe.options.cache_salt}
             text, ids, salt, data, options = unpack_prompt(prompt)
             if ids is None:
                 text = self._first_tokens(checked_text(name, text), limit)
@@ -311,9 +314,8 @@ class InputEncoder:
             raise RequestError(message, name)
         if isinstance(options, Mapping | None):
             options = {**(recipe.options.mm_processor_kwargs or {}), **(options or {})}
-        items = self._media.share(data)
-        ids, placed = self._media.expand(prompt, items, options, self._encode)
-        return ids, Media(items, [each.tile for each in placed])
+        ids, tiles, items = self._media.expand_and_keep(prompt, data, options, self._encode)
+        return ids, Media(items, tiles)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)

@@ -11,11 +11,14 @@ from PIL import Image
 
 from stoker.checkpoint.config import MAX_NUMBER, Config
 from stoker.models.multimodal import Tower
+from stoker.multimodal.pictures import WHITE
 from stoker.multimodal.tiles import Tile
 from stoker.multimodal.video import Clip, Frame, spread
 
 # What takes a picture's place in the prompt is made of text, single tokens and tiles.
 Segment = str | int | Tile
+
+BACKGROUND = "rgba_background_color"  # an option of every processor
 
 
 class Processor(ABC):
@@ -42,6 +45,7 @@ class Processor(ABC):
         self.tower = tower
         self._filter = Image.Resampling(images.count("resample", minimum=0, maximum=5))
         self._levels = levels_of(images, tower)
+        self.background = _background(images)  # of what is transparent in a picture
         self.frame_list_fps = videos.number("fps", 1)  # of frames that come as a URL
 
     @staticmethod
@@ -68,6 +72,14 @@ class Processor(ABC):
         pixels = np.asarray(picture)[:height, :width]
         stand_in = self.image_token_id if token_id is None else token_id
         return Tile(self.tower, pixels, self._levels, stand_in)
+
+
+def _background(images: Config) -> tuple[int, ...]:
+    colour = images.values.get(BACKGROUND, WHITE)
+    is_triple = isinstance(colour, list | tuple) and len(colour) == 3
+    if not (is_triple and all(type(each) is int and 0 <= each <= 255 for each in colour)):
+        raise images.invalid(BACKGROUND, "three integers from 0 to 255")
+    return tuple(colour)
 
 
 def levels_of(settings: Config, tower: Tower) -> Any:

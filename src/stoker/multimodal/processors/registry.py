@@ -9,7 +9,7 @@ from typing import Any
 from stoker.checkpoint.config import Config
 from stoker.errors import StartError
 from stoker.models.multimodal import Tower
-from stoker.multimodal.processors.base import Processor
+from stoker.multimodal.processors.base import BACKGROUND, Processor
 from stoker.multimodal.processors.gemma3 import Gemma3Processor
 from stoker.multimodal.processors.gemma4 import Gemma4Processor
 from stoker.multimodal.processors.idefics3 import Idefics3Processor
@@ -50,7 +50,7 @@ class ProcessorMaker:
         for each in options:
             scoped = [key for scope in SCOPES for key in each.section(scope).values]
             for key in (*each.values, *scoped):
-                if key not in kind.options and (key not in SCOPES or key in scoped):
+                if key not in (*kind.options, BACKGROUND) and (key not in SCOPES or key in scoped):
                     raise StartError(
                         f"mm_processor_kwargs has {key!r:.40}, but this model's options are "
                         f"{', '.join(kind.options)}."
