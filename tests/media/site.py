@@ -1,5 +1,6 @@
 """A web site on loopback, with pages that behave well and badly."""
 
+import gzip
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -29,6 +30,10 @@ class Page(BaseHTTPRequestHandler):
     def _picture(self, length):
         self._reply(200, content_length=length if length.isdecimal() else len(PICTURE))
         self.wfile.write(PICTURE)
+
+    def _packed(self, length):
+        self._reply(200, content_encoding="gzip")
+        self.wfile.write(gzip.compress(PICTURE + bytes(10**4))[: int(length or 10**6)])
 
     def _held(self, _):
         self.server.is_holding.set()

@@ -89,6 +89,14 @@ def test_redirects(network):
         network.fetch(via_redirect(""))
 
 
+def test_gzip_is_unpacked_within_the_limit(network):
+    assert network.fetch("http://photos.test/packed") == PICTURE + bytes(10**4)
+    with pytest.raises(BadMedia, match="is larger than"):
+        network.fetch("http://photos.test/packed", max_bytes=len(PICTURE) + 5000)
+    with pytest.raises(BadMedia, match="could not be fetched"):
+        network.fetch("http://photos.test/packed?100")
+
+
 def test_the_flag_allows_its_hosts_and_no_other(network):
     assert network.fetch("http://inner.test/picture", hosts=["inner.test"]) == PICTURE
     assert network.fetch(via_redirect("//inner.test/picture"), hosts=["inner.test", "*"]) == PICTURE

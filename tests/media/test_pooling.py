@@ -87,6 +87,16 @@ def test_a_video_beside_a_picture_is_embedded_as_in_transformers(family, pooling
     assert_close(plain.outputs.data, pool(states(model, "coal")))
 
 
+@full
+@pytest.mark.parametrize("kernels", ["torch"], indirect=True)
+@pytest.mark.parametrize("pooling", ["LAST", "MEAN"])
+def test_the_torch_backend_embeds_a_picture(pooling, kernels, model):
+    settings = {"runner": "pooling", "pooler_config": {"pooling_type": pooling}, **kernels}
+    rows = states(model, f"{PICTURE}coal", [A])
+    found = embed(start(model.folder, **settings), content(URL_A, "coal"))
+    assert_close(found[0], unit(rows[-1] if pooling == "LAST" else rows.mean(0)))
+
+
 @slow
 @pytest.mark.parametrize("variant", ["gemma3", "idefics3"])
 def test_other_families_embed_pictures(variant, tiny):

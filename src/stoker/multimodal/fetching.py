@@ -7,12 +7,14 @@ over. Proxies are not used, as they would resolve the name themselves.
 
 from __future__ import annotations
 
+import gzip
 import http.client
 import socket
 import ssl
 import string
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager, suppress
@@ -144,10 +146,15 @@ class Fetcher:
         if reply.status != 200:
             raise BadMedia(f"could not be fetched (HTTP status {reply.status})")
         self.limits.check_bytes(reply.length or 0)
-        body = bytearray()
-        while chunk := reply.read(_CHUNK_BYTES):
-            body += chunk
-            self.limits.check_bytes(len(body))
+        # An object store sends a file as it was stored, whatever the request accepts.
+        is_packed = reply.getheader("Content-Encoding", "").lower() == "gzip"
+        body, stream = bytearray(), gzip.GzipFile(fileobj=reply) if is_packed else reply
+        try:
+            while chunk := stream.read(_CHUNK_BYTES):
+                body += chunk
+                self.limits.check_bytes(len(body))
+        except (EOFError, zlib.error):
+            raise gzip.BadGzipFile from None
         if reply.length:
             raise http.client.IncompleteRead(b"")
         return bytes(body)
