@@ -60,7 +60,8 @@ class MediaPrompts:
         tokenize: Callable[[str], list[int]],
     ) -> tuple[list[int], list[Tile], dict[str, list[Any]]]:
         """As `expand`, with `multi_modal_data` that later prompts need not read again."""
-        items = {kind: [*map(share_item, x)] for kind, x in self._reader.items(data).items()}
+        items = self._reader.items(data)
+        items = {kind: [*map(share_item, listed)] for kind, listed in items.items()}
         ids, placed = self.expand(prompt, items, options, tokenize)
         for listed in items.values():  # a uuid has done its work
             listed[:] = (x.source if isinstance(x, NamedItem) else x for x in listed)

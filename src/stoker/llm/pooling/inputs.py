@@ -180,7 +180,7 @@ class InputEncoder:
             given = ChatText(text, controls) if for_template and text else text
             ids, media = self._expand(given if ids is None else ids, data, options, name, recipe)
             return Segment(ids, text, salt, media)
-        if text is not None:
+        if ids is None:
             ids, text = self._tokenize(text, name, recipe)
         return Segment(ids, text, salt)
 
