@@ -26,6 +26,7 @@ __all__ = [
     "PoolingRequestOutput",
     "RequestMetrics",
     "RequestOutput",
+    "SamplingMask",
     "ScoringOutput",
     "ScoringRequestOutput",
 ]
@@ -45,6 +46,13 @@ PositionLogprobs = dict[int, Logprob]
 
 
 @dataclass(slots=True)
+class SamplingMask:
+    """For each token of a sample, those that top-k, top-p and min-p left to be drawn from."""
+
+    token_ids: list[list[int]]  # the likeliest first
+
+
+@dataclass(slots=True)
 class CompletionOutput:
     """One of a request's `n` samples. As a delta, `text`, `token_ids` and `logprobs` are new."""
 
@@ -57,6 +65,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None  # the stop token or string; None for the tokenizer's EOS
     # Once it has finished: [tokens but the last, layers, experts for each], the prompt's first.
     routed_experts: NDArray[np.unsignedinteger] | None = field(default=None, compare=False)
+    sampling_mask: SamplingMask | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -79,7 +88,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None  # None if it was given as token ids
     prompt_token_ids: list[int]
-    # The first entry is None. Among deltas, only the first output has the list.
+    # None up to and at `prompt_logprob_start`. Among deltas, only the first output has the list.
     prompt_logprobs: list[PositionLogprobs | None] | None
     outputs: list[CompletionOutput]  # among deltas, only the samples that have news
     finished: bool
@@ -87,6 +96,8 @@ class RequestOutput:
     num_cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
     weight_version: str | None = None  # of the weights that made all of it
     lora_request: LoRARequest | None = None
+    # Those of `prompt_logprob_token_ids`, in its shape. Among deltas, only in the first.
+    prompt_token_id_logprobs: NDArray[np.float32] | None = field(default=None, compare=False)
 
 
 @dataclass(slots=True)

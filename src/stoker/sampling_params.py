@@ -24,6 +24,7 @@ _MAX_INT64 = 2**63 - 1
 _MAX_SAMPLES = 16384
 _MAX_BAD_WORDS = 1024  # each costs time in the steps that all requests share
 MAX_NAMED_TOKENS = 256  # whose logprobs are asked for at each position
+_MAX_CANDIDATES = 2**23  # for all positions of a prompt
 _MAX_LENGTH_PENALTY = 32  # any length to this power is still a float
 _MIN_TEMPERATURE = 0.01
 _LONGEST_BAD_WORD, _LONGEST_STOP = 256, 4096  # characters
@@ -121,6 +122,9 @@ class SamplingParams:
     logprobs: int | None = None
     logprob_token_ids: Sequence[int] | None = None  # reported in place of the best; sets `logprobs`
     prompt_logprobs: int | None = None
+    # A row of ids for each scored token of the prompt. Becomes an int32 matrix, padded with -1.
+    prompt_logprob_token_ids: Any = field(default=None, compare=False)
+    prompt_logprob_start: int | None = None  # only the tokens after this position are scored
     logit_bias: Mapping[int, float] | Mapping[str, float] | None = None  # JSON keys are strings
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None  # becomes a list
@@ -141,8 +145,6 @@ class SamplingParams:
     extra_args: None = _unsupported()
     flat_logprobs: None = _unsupported()
     skip_clone: None = _unsupported()
-    prompt_logprob_token_ids: None = _unsupported()
-    prompt_logprob_start: None = _unsupported()
     trace_decode_token_ids: None = _unsupported()
 
     def __post_init__(self) -> None:
@@ -242,8 +244,11 @@ class SamplingParams:
                 expected = f"at most {MAX_NAMED_TOKENS} ids"
                 raise invalid("logprob_token_ids", expected, len(named))
             self.logprob_token_ids, self.logprobs = named, len(named) or self.logprobs
-        if getattr(self, name := "routed_experts_prompt_start"):
-            setattr(self, name, checked_integer(name, getattr(self, name), 0))
+        if getattr(self, name := "prompt_logprob_token_ids") is not None:
+            setattr(self, name, _padded_rows(name, getattr(self, name)))
+        for name in ("routed_experts_prompt_start", "prompt_logprob_start"):
+            if getattr(self, name):
+                setattr(self, name, checked_integer(name, getattr(self, name), 0))
         if self.stream_interval is not None:
             checked_integer("stream_interval", self.stream_interval, 1)
         if self.truncate_prompt_tokens == 0:
@@ -346,6 +351,29 @@ def _items(name: str, values: object, expected: str) -> list[Any]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Collection):
         raise invalid(name, expected, values)
     return list(values)
+
+
+def _padded_rows(name: str, given: Any) -> Any:
+    """A new matrix of token ids, from an array, a tensor, or lists of any lengths."""
+    import numpy as np
+
+    expected = "rows of token ids, in which -1 is padding"
+    rows = _items(name, given, expected) if getattr(given, "ndim", 2) == 2 else [None]
+    if not all(isinstance(each, Collection) for each in rows):
+        raise invalid(name, expected, given)
+    width = max(map(len, rows), default=0)
+    if width > MAX_NAMED_TOKENS or len(rows) * width > _MAX_CANDIDATES:
+        limits = f"at most {MAX_NAMED_TOKENS} ids in a row and {_MAX_CANDIDATES} in all"
+        raise RequestError(f"{name} holds {limits}, not {len(rows)} rows of {width}.", name)
+    if getattr(given, "dtype", None) is np.dtype(np.int32) and given.min(initial=0) >= -1:
+        return given.copy()  # as in each clone
+    matrix = np.full((len(rows), width), -1, np.int32)
+    for line, row in zip(matrix, rows, strict=True):
+        ids = _items(name, row.tolist() if hasattr(row, "tolist") else row, expected)
+        if set(map(type, ids)) - {int} or (ids and not -1 <= min(ids) <= max(ids) < 2**31):
+            ids = [checked_integer(name, each, -1, 2**31 - 1) for each in ids]
+        line[: len(ids)] = ids
+    return matrix
 
 
 def _texts(name: str, values: object, longest: int | None = None) -> list[str]:

@@ -188,6 +188,9 @@ class EngineArgs(Settings):
     enable_return_routed_experts: bool = option(
         types.SWITCH, False, "Give each sample the experts that its tokens chose."
     )
+    return_sampling_mask: bool = option(
+        types.SWITCH, False, "Give each sampled token those that top-k, top-p and min-p kept."
+    )
     aux_output_config: dict[str, Any] = option(
         types.JSON, dict, 'Options for the routed experts: {"compact_layers": true}.'
     )
@@ -440,6 +443,11 @@ class EngineArgs(Settings):
             if getattr(self, name) and not self.enable_lora:
                 notice = f"--{name.replace('_', '-')} has no effect: --enable-lora is not set."
                 logging.getLogger("stoker").warning(notice)
+        if self.return_sampling_mask and not self.logprobs_mode.startswith("processed"):
+            raise StartError(
+                "--return-sampling-mask needs --logprobs-mode processed_logprobs, so that a "
+                "token's logprob is one among its mask."
+            )
         routed = {"enable_return_routed_experts": True} if self.enable_return_routed_experts else {}
         marks = self.watermark_config
         vars(self).update(

@@ -45,6 +45,17 @@ class Watermark(Record):
     searches_prompt: bool
 
 
+class Candidates(NamedTuple):
+    """The tokens to report at each scored position of a prompt, after the best ones."""
+
+    token_ids: array[int]  # type code "i": a row for each position from `prompt_logprob_start`
+    width: int
+
+    def row(self, number: int) -> array[int]:
+        """Empty if there is no such row."""
+        return self.token_ids[max(0, number * self.width) : max(0, (number + 1) * self.width)]
+
+
 class Sampling(Record):
     """How one sequence's tokens are sampled. The values are already checked and normalised."""
 
@@ -60,6 +71,8 @@ class Sampling(Record):
     allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None  # how many of the best tokens to report, up to the vocabulary size
     prompt_logprobs: int | None = None
+    prompt_logprob_start: int = 0  # the first position whose scores are wanted
+    candidates: Candidates | None = None  # only with `prompt_logprobs`
     logprob_token_ids: Sequence[int] = ()  # reported for a sample in place of its `logprobs` best
     watermark: Watermark | None = None  # only the CPU backend follows it
     penalises_prompt: bool = True  # for repetition; not if its tokens only stand for embeddings
@@ -161,6 +174,7 @@ class TokenLogprobs(NamedTuple):
     """A token's logprob and rank (from 1), and the best tokens at its position, best first.
 
     With `Sampling.logprob_token_ids`, a sample has those instead, in their order.
+    At a scored position, any `Sampling.candidates` follow the best.
     """
 
     logprob: float

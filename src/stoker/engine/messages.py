@@ -100,7 +100,7 @@ class Update:
     id: int
     token_ids: list[int]  # a stopping token is included
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
-    # In the first update only: one for each prompt token but the first.
+    # In the first update only: one for each prompt token after `Sampling.prompt_logprob_start`.
     prompt_logprobs: list[TokenLogprobs] | None = None
     num_cached_tokens: int = 0  # of the prompt, when it was first scheduled
     scheduled_at: float = 0.0  # `time.monotonic()` when it was first scheduled
@@ -110,6 +110,7 @@ class Update:
     is_invalid: bool = False  # with an error: the request has asked for the impossible
     vector: Any = None  # of a request that pools: its `POOLED` output, or a list of them
     routes: list[Any] | None = None  # the `ROUTED_EXPERTS` of the positions since the last update
+    candidate_scores: array[float] | None = None  # with `prompt_logprobs`, row after row
 
 
 @dataclass(slots=True)

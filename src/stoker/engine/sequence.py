@@ -60,7 +60,9 @@ class SequenceState:
 
         scores_prompt = request.sampling.prompt_logprobs is not None
         self.num_computed = 0
-        self.next_output = 0 if scores_prompt or request.pools_all else self.num_prompt_tokens - 1
+        self.next_output = 0 if request.pools_all else self.num_prompt_tokens - 1
+        if scores_prompt:
+            self.next_output = request.sampling.prompt_logprob_start
         self._routes: list[Any] | None = None  # not yet reported
         if request.routes_from is not None:  # they come with samples, so each position needs one
             self._routes, self.next_output = [], min(self.next_output, request.routes_from)
@@ -85,6 +87,7 @@ class SequenceState:
         self.constraint = request.constrain() if request.constrain else None
         self._grammar_fault: BaseException | None = None
         self._prompt_logprobs: list[TokenLogprobs] | None = [] if scores_prompt else None
+        self._candidate_scores = array("f") if request.sampling.candidates else None
         self._always_banned = [word[0] for word in request.bad_words if len(word) == 1]
         self._bad_words_after: dict[int, list[array[int]]] = {}  # by their last token but one
         for word in request.bad_words:
@@ -275,9 +278,8 @@ class SequenceState:
             if (first := self.request.routes_from) is not None and first <= self.next_output:
                 self._note_route(outputs)
             self.next_output += 1
-            if self._prompt_logprobs is not None:
-                assert logprobs is not None
-                self._prompt_logprobs.append(logprobs)
+            if self.next_output > self.request.sampling.prompt_logprob_start:
+                self._note_scores(logprobs)
         return self._update([], None, "length") if self.next_output == self.num_tokens else None
 
     def cut_short(self, reason: FinishReason, error: str | None = None) -> Update:
@@ -317,6 +319,16 @@ class SequenceState:
         update = self._update(token_ids, all_logprobs or None, "error", error)
         update.is_invalid = isinstance(fault, RequestError)
         return update
+
+    def _note_scores(self, scores: TokenLogprobs | None) -> None:
+        if self._prompt_logprobs is None:
+            return
+        assert scores is not None
+        if self._candidate_scores is not None:  # there may be millions, so they leave the lists
+            num_best = self.request.sampling.prompt_logprobs
+            self._candidate_scores.extend(scores.top_logprobs[num_best:])
+            del scores.top_token_ids[num_best:], scores.top_logprobs[num_best:]
+        self._prompt_logprobs.append(scores)
 
     def _note_route(self, outputs: Mapping[str, Any] | None) -> None:
         if self._routes is not None:
@@ -366,6 +378,7 @@ class SequenceState:
             reason,
             error,
             routes=routes,
+            candidate_scores=None if prompt_logprobs is None else self._candidate_scores,
         )
 
     def _banned_token_ids(self) -> Sequence[int]:

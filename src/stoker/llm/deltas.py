@@ -43,6 +43,7 @@ class Delta:
     has_called: bool = False  # there are calls, and all are complete
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    masks: list[list[int]] | None = None  # the tokens' sampling masks
 
 
 class DeltaReader:
@@ -73,6 +74,10 @@ class DeltaReader:
         delta = Delta(state, index, start, "".join(texts), ids, logprobs)
         delta.finish_reason, delta.stop_reason = sample.finish_reason, sample.stop_reason
         deltas.append(delta)
+        if (masks := sample.take_masks()) is not None:
+            first = deltas[0].start
+            for each in deltas:
+                each.masks = masks[each.start - first : each.start - first + len(each.token_ids)]
         return deltas
 
 

@@ -120,6 +120,8 @@ class EngineClient:
                     self._drop([update.id])
             except (KeyboardInterrupt, SystemExit):
                 raise
+            except RequestError as fault:
+                error = fault
             except BaseException as fault:
                 error = EngineError(request_error("turning its tokens into text", fault))
             if error is not None:

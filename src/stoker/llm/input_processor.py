@@ -5,19 +5,21 @@ from __future__ import annotations
 import itertools
 import random
 import time
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stoker.config.engine import EngineArgs
-from stoker.contracts.batch import Sampling, Watermark
+from stoker.contracts.batch import Candidates, Sampling, Watermark
 from stoker.engine.messages import Constraint, Markers, Request
 from stoker.errors import RequestError, TextTooLong, warn_once
 from stoker.llm.beams import as_beam
 from stoker.llm.grammars import GrammarCompiler, named_reasoning_parser
 from stoker.llm.prompts import PromptEncoder, TextPrompt, TokensPrompt
-from stoker.llm.request import ChatPrompt, GenerationRequest, PreparedRequest
+from stoker.llm.request import ChatPrompt, GenerationRequest, Masking, PreparedRequest
+from stoker.llm.sampling_masks import check_maskable, widened
 from stoker.loader.checked_plan import Plan
 from stoker.loader.defaults import Defaults
 from stoker.sampling_params import SamplingParams, checked_integer, checked_token_ids, invalid
@@ -116,7 +118,8 @@ class InputProcessor:
             room=0 if score_only else 1,
             with_offsets=request.with_offsets,
         )
-        if encoded.inputs and params.prompt_logprobs is not None:
+        scoring = self._scoring(params, len(encoded.token_ids))
+        if encoded.inputs and scoring:
             raise RequestError("prompt_embeds have no tokens to score.", "prompt_logprobs")
         max_tokens = min(self._context - len(encoded.token_ids), self._max_tokens_cap)
         if wanted is not None:
@@ -129,6 +132,8 @@ class InputProcessor:
         parsing = parsing and self._placed(parsing, encoded.token_ids, structured=structured)
         followed = parsing or self._unparsed_config(encoded.token_ids, params, chat)
         constrain = None if score_only else self._constrain(params, followed)
+        if has_masks := self._has_masks(request):
+            check_maskable(params)
         first = Request(
             id=next(self._request_numbers) << 32,
             prompt_token_ids=encoded.token_ids,
@@ -146,12 +151,15 @@ class InputProcessor:
             media=encoded.media,
             inputs=encoded.inputs or {},
             # Last, so that a refused request takes no seed.
-            sampling=self._sampling(params, has_tokens=not encoded.inputs),
+            sampling=self._sampling(params, scoring, has_tokens=not encoded.inputs),
         )
         if request.length_penalty is not None:
             if first.sampling.watermark:
                 warn_once("A beam search has no watermark: nothing is drawn.")
             first = as_beam(first, params, request.length_penalty, self._args, self._vocab_size)
+        masking = Masking(first.sampling.logprobs, self._vocab_size) if has_masks else None
+        if masking:
+            first = replace(first, sampling=widened(first.sampling, params.top_k, self._vocab_size))
         if params.n > 1 or first.beams:
             first = replace(first, parent_id=first.id)
         requests = [first, *(_sibling(first, index) for index in range(1, params.n))]
@@ -165,6 +173,7 @@ class InputProcessor:
             shown=encoded.shown,
             routing=self._routing,
             offsets=encoded.offsets,
+            masking=masking,
         )
 
     def tokenize(
@@ -289,6 +298,33 @@ class InputProcessor:
         # The last token's row comes anyway, with the first sample.
         return min(start, length - 1) if self._routing and is_sampled else None
 
+    def _has_masks(self, request: GenerationRequest) -> bool:
+        is_sampled = not request.score_only and request.length_penalty is None
+        is_drawn = is_sampled and request.params.temperature > 0
+        return self._args.return_sampling_mask and request.with_masks and is_drawn
+
+    def _scoring(self, params: SamplingParams, length: int) -> dict[str, Any]:
+        """The fields of `Sampling` by which a prompt of this length is scored, if it is."""
+        name, start = "prompt_logprob_start", params.prompt_logprob_start or 0
+        count = self._num_logprobs("prompt_logprobs", params.prompt_logprobs)
+        if (rows := params.prompt_logprob_token_ids) is None and count is None:
+            if start:
+                raise RequestError(
+                    f"{name} needs prompt_logprobs or prompt_logprob_token_ids.", name
+                )
+            return {}
+        if start and start >= length - 1:
+            raise invalid(name, f"below the prompt's last position ({length - 1})", start)
+        fields: dict[str, Any] = {"prompt_logprobs": count or 0, name: start}
+        if rows is not None:
+            name, needed = "prompt_logprob_token_ids", length - 1 - start
+            if len(rows) != needed:
+                problem = f"{name} has {len(rows)} rows, but the prompt has {needed} scored rows"
+                raise RequestError(f"{problem}: one for each token after position {start}.", name)
+            self._token_ids(name, [rows.max(initial=0)])
+            fields["candidates"] = Candidates(array("i", rows.clip(0).tobytes()), rows.shape[1])
+        return fields
+
     def _token_ids(self, name: str, ids: object) -> list[int]:
         return checked_token_ids(name, ids or (), self._vocab_size)
 
@@ -308,7 +344,9 @@ class InputProcessor:
             warn_once("A priority has no effect unless --scheduling-policy is 'priority'.")
         return checked
 
-    def _sampling(self, params: SamplingParams, *, has_tokens: bool) -> Sampling:
+    def _sampling(
+        self, params: SamplingParams, scoring: dict[str, Any], *, has_tokens: bool
+    ) -> Sampling:
         biases = params.logit_bias or {}
         allowed = self._token_ids("allowed_token_ids", params.allowed_token_ids)
         named = self._token_ids("logprob_token_ids", params.logprob_token_ids)
@@ -327,7 +365,7 @@ class InputProcessor:
             allowed_token_ids=sorted(set(allowed)) or None,
             logprobs=len(named) or self._num_logprobs("logprobs", params.logprobs),
             logprob_token_ids=tuple(named),
-            prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
+            **scoring,
             watermark=self._watermark(params),
             seed=self._seed(params),
         )
@@ -408,6 +446,6 @@ def _check_first_token(
 def _sibling(first: Request, index: int) -> Request:
     """The request for a further sample. They share one prompt, which only the first reports on."""
     seed = (first.sampling.seed + index) % 2**64
-    sampling = replace(first.sampling, seed=seed, prompt_logprobs=None)
+    sampling = replace(first.sampling, seed=seed, prompt_logprobs=None, candidates=None)
     routes_from = None if first.routes_from is None else len(first.prompt_token_ids) - 1
     return replace(first, id=first.id + index, sampling=sampling, routes_from=routes_from)

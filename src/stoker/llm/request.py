@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.engine.messages import Request
 from stoker.errors import RequestError
@@ -51,8 +51,16 @@ class GenerationRequest(Record):
     # `max_tokens` is clamped to the room that the prompt leaves. Without this, one that is above
     # the whole context is refused.
     clamp_max_tokens: bool = False
+    with_masks: bool = False  # its reply has a place for those of `--return-sampling-mask`
     truncation_side: str | None = None  # which `params.truncate_prompt_tokens` cuts
     with_offsets: bool = False  # fill in `PreparedRequest.offsets`, where they can be known
+
+
+class Masking(NamedTuple):
+    """Of a request with sampling masks, whose `Sampling.logprobs` are more than it shows."""
+
+    num_logprobs: int | None
+    vocab_size: int
 
 
 class PreparedRequest(Frozen):
@@ -68,6 +76,7 @@ class PreparedRequest(Frozen):
     shown: Sequence[int] | None = None  # if it was truncated, the places of the tokens of `prompt`
     routing: RoutingLayout | None = None
     offsets: Offsets | None = None  # in the prompt's text as it was before any truncation
+    masking: Masking | None = None
 
     def isolated(self, tenant: int | None) -> PreparedRequest:
         """A copy that shares cached pages and images only within its tenant and its salt."""

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 from stoker.contracts.batch import TokenLogprobs
 from stoker.engine.messages import Update
 from stoker.errors import StokerError
-from stoker.llm.request import PreparedRequest
+from stoker.llm.request import Masking, PreparedRequest
+from stoker.llm.sampling_masks import kept_tokens
 from stoker.outputs import (
     CompletionOutput,
     Logprob,
     PositionLogprobs,
     RequestMetrics,
     RequestOutput,
+    SamplingMask,
 )
 from stoker.sampling_params import RequestOutputKind
 from stoker.text.detokenizer import Detokenizer, StopStrings
@@ -59,6 +61,7 @@ class RequestState:
         self._changed: set[int] = set()  # the ids of samples that have changed since the last delta
         self.raw_scores: list[TokenLogprobs] | None = None  # of the prompt, while there are many
         self.prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self.candidate_scores: NDArray[np.float32] | None = None  # of `prompt_logprob_token_ids`
         self._awaits_first_sample = True
         self.num_cached_tokens = 0
         self.num_preemptions: dict[int, int] = {}  # of the samples that have ended, by index
@@ -124,8 +127,9 @@ class RequestState:
     def spell_out_scores(self) -> None:
         """Turn `raw_scores` to `prompt_logprobs`. Another thread may do it, while updates come."""
         tokenizer = self._tokenizer if self.prepared.params.detokenize else None
-        scored = zip(self.prepared.prompt_token_ids[1:], self.raw_scores or (), strict=True)
-        self.prompt_logprobs = [None, *(_position(*each, tokenizer) for each in scored)]
+        first = 1 + self.prepared.requests[0].sampling.prompt_logprob_start
+        scored = zip(self.prepared.prompt_token_ids[first:], self.raw_scores or (), strict=True)
+        self.prompt_logprobs = [*[None] * first, *(_position(*each, tokenizer) for each in scored)]
         self.raw_scores = None
 
     def take_changed(self) -> list[SampleState]:
@@ -137,9 +141,9 @@ class RequestState:
         """The output as `LLM` and `AsyncLLM` give it."""
         if self.raw_scores:
             self.spell_out_scores()
-        prompt_logprobs = self.prompt_logprobs
+        prompt_logprobs, candidate_scores = self.prompt_logprobs, self.candidate_scores
         if self.prepared.params.output_kind is RequestOutputKind.DELTA:
-            self.prompt_logprobs = None
+            self.prompt_logprobs = self.candidate_scores = None
             outputs = [each.take_delta() for each in self.take_changed()]
         else:
             outputs = [each.so_far() for each in self._samples.values()]
@@ -157,6 +161,7 @@ class RequestState:
             self.num_cached_tokens,
             self.weight_version,
             self.prepared.lora_request,
+            candidate_scores,
         )
 
     def routed_experts(self, index: int) -> NDArray[np.unsignedinteger] | None:
@@ -184,7 +189,14 @@ class RequestState:
         self._awaits_first_sample = False
         self.num_cached_tokens = update.num_cached_tokens
         self._scheduled_time = update.scheduled_at or None
-        if update.prompt_logprobs is not None:
+        params = self.prepared.params
+        if update.candidate_scores is not None:
+            import numpy as np
+
+            ids = params.prompt_logprob_token_ids
+            self.candidate_scores = np.frombuffer(update.candidate_scores, "f").reshape(ids.shape)
+            self.candidate_scores[ids < 0] = -np.inf
+        if update.prompt_logprobs is not None and params.prompt_logprobs is not None:
             self.raw_scores = update.prompt_logprobs
             width = 1 + (self.prepared.requests[0].sampling.prompt_logprobs or 0)
             if len(self.raw_scores) * width <= _MANY_SCORES:
@@ -224,14 +236,18 @@ class SampleState:
         self._texts: list[str] = []  # one for each token, and then what the end has released
         self._token_ids: list[int] = []
         self._logprobs: list[PositionLogprobs] = []
+        self._masking = prepared.masking
+        self._masks: list[list[int]] = []
 
     def extend(self, update: Update) -> None:
         params = self._params
         for offset, token_id in enumerate(update.token_ids):
+            scores = update.logprobs[offset] if update.logprobs else None
+            if scores and self._masking:
+                scores = self._note_mask(scores, self._masking)
             self.num_tokens += 1
             self._token_ids.append(token_id)
-            if update.logprobs:
-                scores = update.logprobs[offset]
+            if scores:
                 self._cumulative_logprob += scores.logprob
                 tokenizer = self._tokenizer if params.detokenize else None
                 is_named = bool(params.logprob_token_ids)
@@ -251,15 +267,30 @@ class SampleState:
         self._texts, self._token_ids, self._logprobs = [], [], []
         return taken
 
+    def take_masks(self) -> list[list[int]] | None:
+        """The sampling masks of the new tokens."""
+        if not self._masking:
+            return None
+        masks, self._masks = self._masks, []
+        return masks
+
     def take_delta(self) -> CompletionOutput:
         output = self._output(self._token_ids, self._logprobs)
-        self._texts, self._token_ids, self._logprobs = [], [], []
+        self._texts, self._token_ids, self._logprobs, self._masks = [], [], [], []
         return output
 
     def so_far(self) -> CompletionOutput:
         output = self._output(self._token_ids.copy(), self._logprobs.copy())
         self._texts = [output.text]
         return output
+
+    def _note_mask(self, scores: TokenLogprobs, masking: Masking) -> TokenLogprobs | None:
+        """Keeps the token's sampling mask. Returns only the logprobs that the caller asked for."""
+        self._masks.append(kept_tokens(scores, masking.vocab_size))
+        if (count := masking.num_logprobs) is None:
+            return None
+        logprob, rank, ids, values = scores
+        return TokenLogprobs(logprob, rank, ids[:count], values[:count])
 
     def _write(self, text: str) -> bool:
         """Returns whether the text has completed a stop string."""
@@ -290,6 +321,7 @@ class SampleState:
             logprobs if scored else None,
             self.finish_reason,
             self.stop_reason,
+            sampling_mask=SamplingMask(self._masks.copy()) if self._masking else None,
         )
 
 

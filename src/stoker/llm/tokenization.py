@@ -68,6 +68,7 @@ class Tokenization(Record):
             truncation_side=self.side,
             priority=priority,
             clamp_max_tokens=True,
+            with_masks=True,
         )
 
     def pooling_params(self, params: object) -> PoolingParams:

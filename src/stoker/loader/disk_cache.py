@@ -18,6 +18,7 @@ _LEFT_OUT = {
     *("max_mamba_cache_size", "mamba_full_memory_ratio", "max_num_seqs", "target_token_gap"),
     *("hf_token", "watermark_config", "enable_return_routed_experts", "aux_output_config"),
     *("scheduling_policy", "engine_process", "strict", "max_logprobs", "logprobs_mode"),
+    "return_sampling_mask",
     *("generation_config", "override_generation_config", "structured_outputs_config"),
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
 }

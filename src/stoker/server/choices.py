@@ -136,10 +136,13 @@ def are_bulky(deltas: list[Delta], with_prompts: bool) -> bool:
 
 
 def _token_bytes(delta: Delta) -> int:
-    num_best = delta.state.prepared.requests[0].sampling.logprobs
-    return len(delta.token_ids) * (
-        footprint.of_token(num_best) + footprint.of_route(delta.state.prepared)
-    )
+    prepared, size = delta.state.prepared, 0
+    num_best = prepared.requests[0].sampling.logprobs
+    if prepared.masking:
+        num_best = prepared.masking.num_logprobs
+        size = sum(map(footprint.of_mask, delta.masks or ()))
+    per_token = footprint.of_token(num_best) + footprint.of_route(prepared)
+    return size + len(delta.token_ids) * per_token
 
 
 def joined(deltas: list[Delta]) -> Delta:
@@ -157,6 +160,8 @@ def _extend(whole: Delta, delta: Delta) -> None:
     whole.events += delta.events
     if whole.logprobs is not None:
         whole.logprobs += delta.logprobs or ()
+    if whole.masks is not None:
+        whole.masks += delta.masks or ()
     whole.in_call, whole.has_called = delta.in_call, delta.has_called
     whole.finish_reason, whole.stop_reason = delta.finish_reason, delta.stop_reason
 

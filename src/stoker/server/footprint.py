@@ -12,6 +12,7 @@ from stoker.sampling_params import SamplingParams
 NUMBER = 40  # an int or a float, and a list's pointer to it
 _OBJECT = 100  # a short string, or an empty list or map
 _SCORE = 200  # a logprob or a bias, with its place in a map
+_CANDIDATE = 32  # its id in three matrices, and its score in one, in its file and in base64
 _IMAGE_TOKEN = 10_000  # its pixels
 _STRETCH_BYTES = 2**20  # that one call looks through, holding the GIL
 
@@ -53,6 +54,10 @@ def of_token(num_best: int | None) -> int:
     return NUMBER if num_best is None else NUMBER + _SCORE * (2 + num_best)
 
 
+def of_mask(token_ids: list[int]) -> int:
+    return _OBJECT + NUMBER * len(token_ids)
+
+
 def of_route(prepared: PreparedRequest) -> int:
     """Of one token's experts: up to two bytes each, in an array, in its file and in base64."""
     return 8 * prepared.routing.num_layers * prepared.routing.k if prepared.routing else 0
@@ -67,8 +72,10 @@ def of_steering(params: SamplingParams) -> int:
 
 def of_prompt(prepared: PreparedRequest) -> int:
     """Of a prompt in each sequence, as a reply may repeat it in each choice."""
-    per_token = of_token(prepared.requests[0].sampling.prompt_logprobs) + of_route(prepared)
-    return len(prepared.prompt_token_ids) * per_token + len(prepared.prompt or "")
+    sampling = prepared.requests[0].sampling
+    per_token = of_token(sampling.prompt_logprobs) + of_route(prepared)
+    size = len(prepared.prompt_token_ids) * per_token + len(prepared.prompt or "")
+    return size + (_CANDIDATE * len(sampling.candidates.token_ids) if sampling.candidates else 0)
 
 
 def of_tile(num_tokens: int) -> int:

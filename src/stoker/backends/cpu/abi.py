@@ -125,7 +125,7 @@ class TokenIds(Structure):
 class Watermark(Structure):
     _fields_ = [('key', c_uint64), ('context_width', c_int64), ('history', c_int64), ('searches_prompt', c_int64)]
 class Sampling(Structure):
-    _fields_ = [('temperature', c_double), ('top_p', c_double), ('min_p', c_double), ('repetition_penalty', c_double), ('frequency_penalty', c_double), ('presence_penalty', c_double), ('top_k', c_int64), ('seed', c_uint64), ('logprobs', c_int64), ('prompt_logprobs', c_int64), ('allowed', TokenIds), ('biased', TokenIds), ('biases', c_uint64), ('named', c_uint64), ('watermark', Watermark), ('penalises_prompt', c_int64)]
+    _fields_ = [('temperature', c_double), ('top_p', c_double), ('min_p', c_double), ('repetition_penalty', c_double), ('frequency_penalty', c_double), ('presence_penalty', c_double), ('top_k', c_int64), ('seed', c_uint64), ('logprobs', c_int64), ('prompt_logprobs', c_int64), ('allowed', TokenIds), ('biased', TokenIds), ('biases', c_uint64), ('named', c_uint64), ('candidates', TokenIds), ('candidates_start', c_int64), ('candidates_width', c_int64), ('watermark', Watermark), ('penalises_prompt', c_int64)]
 class Span(Structure):
     _fields_ = [('tokens', TokenIds), ('num_prompt_tokens', c_int64), ('start', c_int64), ('end', c_int64), ('first_row', c_int64), ('sampling', c_uint64), ('banned', TokenIds), ('masks', c_uint64), ('num_drafts', c_int64), ('first_output', c_int64), ('adapter_slot', c_int64), ('state_slot', c_int64), ('lead', c_int64), ('rope_shift', c_int64)]
 class Step(Structure):

@@ -57,10 +57,20 @@ def _native_sampling(sampling: Sampling) -> Any:
         named=_address(named) if named else 0,
         penalises_prompt=sampling.penalises_prompt,
     )
+    if candidates := sampling.candidates:
+        native.candidates = candidates.token_ids.buffer_info()
+        native.candidates_start = sampling.prompt_logprob_start
+        native.candidates_width = candidates.width
     if mark := sampling.watermark:
         native.watermark = mark.key, mark.context_width, mark.history, mark.searches_prompt
     native.owned = sampling, allowed, biased, biases, named  # the first, so its id stays its own
     return native
+
+
+def _num_scores(sampling: Sampling, position: int) -> int | None:
+    if (count := sampling.prompt_logprobs) is None or not sampling.candidates:
+        return count
+    return count + len(sampling.candidates.row(position - sampling.prompt_logprob_start))
 
 
 def _last_visible(batch: Batch) -> array[int]:
@@ -171,7 +181,7 @@ class CpuRunner:
             for position in range(span.first_output, span.end):
                 output_rows.append(first_row + position - span.start)
                 known = position + 1 < len(span.tokens) - span.num_drafts
-                wanted.append(sampling.prompt_logprobs if known else sampling.logprobs)
+                wanted.append(_num_scores(sampling, position) if known else sampling.logprobs)
         self._samplings = samplings
 
         stride = max(filter(None, wanted), default=0)

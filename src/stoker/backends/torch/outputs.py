@@ -66,9 +66,10 @@ class PendingSamples:
             self._wanted.logprobs.items(), self._reports(), strict=True
         ):
             if tokens[row] != NO_TOKEN:
-                named = self._wanted.named.get(row)
-                top = slice(first_named, first_named + len(named)) if named else slice(1, 1 + count)
-                found = TokenLogprobs(values[0], rank, ids[top], values[top])
+                found = TokenLogprobs(values[0], rank, ids[1 : 1 + count], values[1 : 1 + count])
+                if named := self._wanted.named.get(row):
+                    found.top_token_ids.extend(named)
+                    found.top_logprobs.extend(values[first_named : first_named + len(named)])
                 samples[row] = Sample(tokens[row], found)
         return samples
 

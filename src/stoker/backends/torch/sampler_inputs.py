@@ -36,7 +36,7 @@ class LogprobsMetadata(NamedTuple):
 
     known_tokens: dict[int, int]  # which are scored, not sampled
     logprobs: dict[int, int]  # how many of the best
-    named: dict[int, Sequence[int]]  # the tokens that some of those report instead
+    named: dict[int, Sequence[int]]  # the tokens that some of those report after the best
 
 
 class _Encoded:
@@ -161,10 +161,13 @@ class SamplerBuffer:
             sampling, first, stop = span.sampling, span.first_output + 1, span.end + 1
             first_sampled = len(span.tokens) - span.num_drafts
             if first < first_sampled:
-                for token in span.tokens[first : min(stop, first_sampled)]:
+                scored = span.tokens[first : min(stop, first_sampled)]
+                for line, token in enumerate(scored, first - 1 - sampling.prompt_logprob_start):
                     wanted.known_tokens[len(settings)] = token
                     if sampling.prompt_logprobs is not None:
                         wanted.logprobs[len(settings)] = sampling.prompt_logprobs
+                    if sampling.candidates:
+                        wanted.named[len(settings)] = sampling.candidates.row(line)
                     settings.append(self._scored)
                 first = first_sampled
             if first >= stop:

@@ -473,6 +473,8 @@ struct Sampling {
   TokenIds biased;
   const float* biases;
   const int32_t* named;  // null, or the `logprobs` tokens that a sample reports in place of the best
+  TokenIds candidates;   // [position - candidates_start][candidates_width], scored after the best
+  int64_t candidates_start, candidates_width;
   Watermark watermark;
   int64_t penalises_prompt;
 };

@@ -115,12 +115,20 @@ class Sampler {
 
     result.token_id = known ? span.tokens.data[next] : sample_token(raw, span, next);
     const int64_t wanted = known ? sampling.prompt_logprobs : sampling.logprobs;
-    if (wanted >= 0 && result.token_id >= 0)
-      report(op.report_processed && !known ? processed : raw, wanted, known ? nullptr : sampling.named, result,
-             output * worker.step.top_stride);
+    if (wanted < 0 || result.token_id < 0) return;
+    const TokenIds named = known ? candidates_at(sampling, next - 1)
+                                 : TokenIds{sampling.named, sampling.named ? wanted : 0};
+    report(op.report_processed && !known ? processed : raw, known ? wanted : wanted - named.size, named, result,
+           output * worker.step.top_stride);
   }
 
  private:
+  static TokenIds candidates_at(const Sampling& sampling, int64_t position) {
+    const int64_t first = (position - sampling.candidates_start) * sampling.candidates_width;
+    if (first < 0 || first >= sampling.candidates.size) return {};
+    return {sampling.candidates.data + first, sampling.candidates_width};
+  }
+
   // A logit of NaN or +infinity comes out as NaN, so that no mask hides a broken row.
   static void keep_only(const Values& logits, const uint32_t* mask) {
     const Bits lane_bits = (Bits{} + 1) << bit_cast<Bits>(lane_numbers());
@@ -248,7 +256,8 @@ class Sampler {
     candidates.pad();
   }
 
-  void report(const Values& logits, int64_t wanted, const int32_t* named, Sampled& result, int64_t top_offset) {
+  // The token's own score, those of the best tokens, and then those of the named ones.
+  void report(const Values& logits, int64_t num_best, TokenIds named, Sampled& result, int64_t top_offset) {
     const float largest = logits.largest();
     const float log_mass = op.report_logits ? 0 : logf(logits.mass_from(-INFINITY, largest));
     const auto value = [&](int64_t id) {
@@ -256,11 +265,11 @@ class Sampler {
     };
     result.logprob = value(result.token_id);
     result.rank = 1 + logits.count_above(logits.data[result.token_id]);
-    if (wanted == 0) return;
-    const int32_t* reported = named ? named : best(logits, wanted, largest);
-    for (int64_t i = 0; i < wanted; i++) {
-      op.top_token_ids[top_offset + i] = reported[i];
-      op.top_logprobs[top_offset + i] = value(reported[i]);
+    const int32_t* top = num_best ? best(logits, num_best, largest) : nullptr;
+    for (int64_t i = 0; i < num_best + named.size; i++) {
+      const int32_t id = i < num_best ? top[i] : named.data[i - num_best];
+      op.top_token_ids[top_offset + i] = id;
+      op.top_logprobs[top_offset + i] = value(id);
     }
   }
 

@@ -21,6 +21,8 @@ from stoker.server.context import RequestContext, fields_named
 from stoker.server.errors import notice
 from stoker.server.http.body import Label, request_name
 
+# Of `SamplingParams`. Only the reply of /inference/v1/generate has a place for what they ask.
+SCORING_FIELDS = ("prompt_logprob_token_ids", "prompt_logprob_start")
 # One field, as vLLM, llama.cpp (twice), Qwen's own API and SGLang spell it.
 _BUDGETS = (
     *("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
@@ -40,6 +42,7 @@ class GenerationBody(StructureFields, kw_only=True):
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(UNSUPPORTED_FIELDS, ([], {})),
+        **dict.fromkeys(SCORING_FIELDS, ([], {})),
         **SGLANG_UNSUPPORTED,
         **dict.fromkeys(("prompt_embeds", "audio", "web_search_options", "moderation"), ()),
         **dict.fromkeys(("stop_regex", "input_ids", "task"), ()),

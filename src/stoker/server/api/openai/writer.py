@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from starlette.responses import Response
 
@@ -92,16 +92,11 @@ class Writer(ABC):
         return {"prompt_logprobs": scored, "prompt_token_ids": token_ids}
 
     def routing_fields(self, delta: Delta) -> Json:
-        """For a choice's end: its experts as a `.npy` file, in base64."""
+        """For a choice's end: its experts."""
         if not (delta.finish_reason and delta.state.prepared.routing):
             return {}
         sample = delta.index % delta.state.prepared.params.n
-        if (experts := delta.state.routed_experts(sample)) is None:
-            return {"routed_experts": None}
-        import numpy as np
-
-        np.save(file := io.BytesIO(), experts)
-        return {"routed_experts": base64.b64encode(file.getbuffer()).decode()}
+        return {"routed_experts": npy_text(delta.state.routed_experts(sample))}
 
     async def _content(self) -> Json:
         whole = await self.choices.complete()
@@ -164,6 +159,16 @@ class Writer(ABC):
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": details if has_details else None,
         }
+
+
+def npy_text(values: Any) -> str | None:
+    """An array, if there is one, as a `.npy` file in base64."""
+    if values is None:
+        return None
+    import numpy as np
+
+    np.save(file := io.BytesIO(), values)
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 def _timings(times: RequestMetrics, content_time: float | None, num_tokens: int) -> Json:

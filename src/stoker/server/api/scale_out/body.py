@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from stoker.sampling_params import SamplingParams
-from stoker.server.api.common.generation_body import StreamOptions
+from stoker.server.api.common.generation_body import SCORING_FIELDS, StreamOptions
 from stoker.server.api.openai.chat import ChatBody
 from stoker.server.api.scale_out.media import ContentPart, Features
 from stoker.server.http.body import Body, Label, typed_body
@@ -45,7 +45,7 @@ class TokensChat(ChatBody, kw_only=True):
     """The same request in the fields of a chat completion."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **ChatBody.unsupported,
+        **{k: v for k, v in ChatBody.unsupported.items() if k not in SCORING_FIELDS},
         "guided_decoding": (),
         "sampling_params.best_of": (1,),
         "sampling_params.use_beam_search": (False,),
@@ -53,6 +53,8 @@ class TokensChat(ChatBody, kw_only=True):
     harmless: ClassVar[frozenset[str]] = frozenset(("reasoning_open",))
 
     num_logprobs: int | None = msgspec.field(default=None, name="sampling_params.logprobs")
+    prompt_logprob_token_ids: list[list[int]] | None = None
+    prompt_logprob_start: int | None = None
 
 
 class TokensBody(Body, kw_only=True):

@@ -18,6 +18,7 @@ from stoker.sampling_params import SamplingParams, invalid
 from stoker.server.api.common import Json
 from stoker.server.api.common.logprobs import floored
 from stoker.server.api.openai.chat import ChatWriter, limit_of
+from stoker.server.api.openai.writer import npy_text
 from stoker.server.api.scale_out.body import TokensBody, TokensChat
 from stoker.server.api.scale_out.media import check_places, media_of, places_of
 from stoker.server.choices import Choices, abort_key
@@ -25,6 +26,7 @@ from stoker.server.context import RequestContext
 from stoker.server.endpoint import post, service_of, short_body, tenant_of
 from stoker.server.errors import HttpError, notice
 from stoker.server.http.body import BaseBody, request_name
+from stoker.server.http.replies import encoded
 
 _ID_PREFIX = "generate-tokens-"
 
@@ -40,6 +42,8 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
     _check_mode(context, body, chat)
     if not body.token_ids:
         raise RequestError("token_ids must not be empty.", "token_ids")
+    if body.stream and getattr(chat, name := "prompt_logprob_token_ids") is not None:
+        raise RequestError(f"{name} cannot be streamed.", name)
     choices = chat.prepare(
         context,
         _ID_PREFIX + request_name(context.headers, body.request_id),
@@ -47,6 +51,7 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
         _sampling(context, chat),
         {"prompt": "token_ids"},
         clamp_max_tokens=True,
+        with_masks=True,
     )
     if body.features:
         check_places(body.features, choices.prompts[0])
@@ -105,6 +110,7 @@ class _TokensWriter(ChatWriter):
         self._mode = mode
         self._shows_ids = not self._hides_tokens
         self._has_begun = False
+        self._has_prompts |= body.prompt_logprob_token_ids is not None
         if mode == "text":
             self._num_best = None
         kept = {name: self._fixed[name] for name in ("created", "model")}
@@ -112,7 +118,8 @@ class _TokensWriter(ChatWriter):
 
     def prompt_fields(self, state: RequestState) -> Json:
         places = places_of(state.prepared) if self.body.return_token_ids else {}
-        return super().prompt_fields(state) | places
+        scores = {"prompt_token_id_logprobs": npy_text(state.candidate_scores)}
+        return super().prompt_fields(state) | scores | places
 
     def whole(self, choices: list[Delta]) -> Json:
         written = [self._written(each) for each in choices]
@@ -135,6 +142,10 @@ class _TokensWriter(ChatWriter):
             choice = self._choice(delta, delta=role | self._fields(delta))
         else:
             choice = self._choice(delta, message=self._message(delta))
+        if delta.masks is not None:
+            choice["sampling_mask"] = (
+                None if self._hides_tokens else list(map(encoded, delta.masks))
+            )
         if delta.finish_reason:  # an update of the weights ends a request, so it has one version
             end = delta.start + len(delta.token_ids)
             span = {"version": self.choices.weight_version, "start": 0, "end": end}
