@@ -358,7 +358,7 @@ def _padded_rows(name: str, given: Any) -> Any:
     import numpy as np
 
     expected = "rows of token ids, in which -1 is padding"
-    rows = _items(name, given, expected) if getattr(given, "ndim", 2) == 2 else [None]
+    rows: list[Any] = _items(name, given, expected) if getattr(given, "ndim", 2) == 2 else [None]
     if not all(isinstance(each, Collection) for each in rows):
         raise invalid(name, expected, given)
     width = max(map(len, rows), default=0)

@@ -39,9 +39,7 @@ def folder(model, tmp_path_factory):
     ],
 )
 def llm(folder, request):
-    started = LLM(folder, **SMALL, **MASKED, **request.param)
-    yield started
-    started.shutdown()
+    return LLM(folder, **SMALL, **MASKED, **request.param)
 
 
 def generate(llm, *options, prompt=PROMPT):

@@ -1,6 +1,7 @@
 """Pictures and video in every dialect, through the official SDKs."""
 
 import base64
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -125,6 +126,35 @@ def test_a_rendered_picture_travels_as_its_url(server):
     assert server.json(f"{CHAT}/derender", body)["choices"] == server.json(CHAT, request)["choices"]
     hashed = server.json(f"{CHAT}/render", request | {"mm_payload": "none"})["features"]
     assert hashed == rendered["features"] | {"kwargs_data": None}
+
+
+def test_a_hash_finds_its_picture_for_the_same_key_and_salt(tiny):
+    def ask(body, key="one", path="/inference/v1/generate"):
+        status, data = server.request(path, body, headers={"x-api-key": key})
+        return json.loads(data) if status == 200 else json.loads(data)["error"]["message"]
+
+    with launch(
+        STOKER, tiny("gemma4").folder, "--threads", "1", "--api-key", "one", "two"
+    ) as server:
+        server.wait_until_ready()
+        chat = {"messages": asking("What?", URL), "max_tokens": 2, "logprobs": True}
+        whole = ask(chat | {"temperature": 0, "cache_salt": "x"}, path=f"{CHAT}/render")
+        hashed = whole | {"features": whole["features"] | {"kwargs_data": None}}
+        expected = ask(hashed)["choices"]
+        for refused in (ask(hashed, "two"), ask(hashed | {"cache_salt": None})):
+            assert "Nothing is kept" in refused
+
+        first = ask(whole | {"return_prompt_features": True}, "two")
+        assert first["choices"] == expected
+        again = whole | {"token_ids": first["prompt_token_ids"], "features": first["features"]}
+        assert ask(again, "two")["choices"] == expected
+        assert "Nothing is kept" in ask(again)
+
+        part = {"type": "image_url", "image_url": {"url": OTHER}}
+        part["uuid"] = whole["features"]["mm_hashes"]["image"][0]
+        other = chat | {"messages": [{"role": "user", "content": [part]}], "cache_salt": "x"}
+        assert ask(other, path=CHAT)["choices"]
+        assert ask(hashed)["choices"] == expected
 
 
 def test_a_video(client):

@@ -51,6 +51,7 @@ python:
   stoker.outputs.PoolingRequestOutput: PoolingRequestOutput
   stoker.outputs.RequestMetrics: RequestMetrics
   stoker.outputs.RequestOutput: RequestOutput
+  stoker.outputs.SamplingMask: SamplingMask
   stoker.outputs.ScoringOutput: ScoringOutput
   stoker.outputs.ScoringRequestOutput: ScoringRequestOutput PoolingRequestOutput
   stoker.config.PoolerConfig: PoolerConfig
@@ -128,7 +129,7 @@ python:
   ClassificationRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished
     weight_version late_chunking
   CompletionOutput: index text token_ids cumulative_logprob logprobs finish_reason stop_reason
-    routed_experts
+    routed_experts sampling_mask
   CompletionOutput.finished: ()
   EmbeddingOutput: embedding hidden_size
   EmbeddingRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
@@ -213,25 +214,26 @@ python:
   RequestError: param
   RequestMetrics: arrival_time first_scheduled_time first_token_time last_token_time
   RequestOutput: request_id prompt prompt_token_ids prompt_logprobs outputs finished metrics
-    num_cached_tokens weight_version lora_request
+    num_cached_tokens weight_version lora_request prompt_token_id_logprobs
   RequestOutputKind: CUMULATIVE DELTA FINAL_ONLY
+  SamplingMask: token_ids
   SamplingParams: n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
     seed watermarking max_tokens min_tokens thinking_token_budget stop stop_token_ids ignore_eos
-    include_stop_str_in_output logprobs logprob_token_ids prompt_logprobs logit_bias allowed_token_ids
-    bad_words detokenize skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens
-    skip_reading_prefix_cache routed_experts_prompt_start output_kind stream_interval structured_outputs
-    guided_decoding logits_processors repetition_detection extra_args flat_logprobs skip_clone
-    prompt_logprob_token_ids prompt_logprob_start trace_decode_token_ids
+    include_stop_str_in_output logprobs logprob_token_ids prompt_logprobs prompt_logprob_token_ids
+    prompt_logprob_start logit_bias allowed_token_ids bad_words detokenize skip_special_tokens
+    spaces_between_special_tokens truncate_prompt_tokens skip_reading_prefix_cache routed_experts_prompt_start
+    output_kind stream_interval structured_outputs guided_decoding logits_processors repetition_detection
+    extra_args flat_logprobs skip_clone trace_decode_token_ids
   SamplingParams.__init__: (*, n=1, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, presence_penalty=0.0,
     frequency_penalty=0.0, repetition_penalty=1.0, seed=None, watermarking=None, max_tokens=16,
     min_tokens=0, thinking_token_budget=None, stop=None, stop_token_ids=None, ignore_eos=False,
     include_stop_str_in_output=False, logprobs=None, logprob_token_ids=None, prompt_logprobs=None,
-    logit_bias=None, allowed_token_ids=None, bad_words=None, detokenize=True, skip_special_tokens=True,
-    spaces_between_special_tokens=True, truncate_prompt_tokens=None, skip_reading_prefix_cache=None,
-    routed_experts_prompt_start=None, output_kind=RequestOutputKind.CUMULATIVE, stream_interval=None,
-    structured_outputs=None, guided_decoding=None, logits_processors=None, repetition_detection=None,
-    extra_args=None, flat_logprobs=None, skip_clone=None, prompt_logprob_token_ids=None, prompt_logprob_start=None,
-    trace_decode_token_ids=None)
+    prompt_logprob_token_ids=None, prompt_logprob_start=None, logit_bias=None, allowed_token_ids=None,
+    bad_words=None, detokenize=True, skip_special_tokens=True, spaces_between_special_tokens=True,
+    truncate_prompt_tokens=None, skip_reading_prefix_cache=None, routed_experts_prompt_start=None,
+    output_kind=RequestOutputKind.CUMULATIVE, stream_interval=None, structured_outputs=None,
+    guided_decoding=None, logits_processors=None, repetition_detection=None, extra_args=None,
+    flat_logprobs=None, skip_clone=None, trace_decode_token_ids=None)
   SamplingParams.clone: ()
   ScoringOutput: score
   ScoringRequestOutput: request_id outputs prompt_token_ids num_cached_tokens finished weight_version
@@ -430,6 +432,7 @@ flags:
   EngineArgs --scheduling-policy: fcfs priority default=fcfs
   EngineArgs --enable-prompt-embeds: switch default=False
   EngineArgs --enable-return-routed-experts: switch default=False
+  EngineArgs --return-sampling-mask: switch default=False
   EngineArgs --aux-output-config: JSON
   EngineArgs --max-logprobs: N
   EngineArgs --logprobs-mode: raw_logprobs processed_logprobs raw_logits processed_logits default=raw_logprobs
@@ -1067,7 +1070,6 @@ flags:
   EngineArgs --return-hidden-states-mode: 'false'
   EngineArgs --enable-return-aux-hidden-states: 'false'
   EngineArgs --return-aux-hidden-state-layer-ids: 'false'
-  EngineArgs --return-sampling-mask: 'false'
   EngineArgs --enable-prefill-weight-versions: 'false'
   EngineArgs --sampling-mask-max-tokens: VALUE
   EngineArgs --enable-mis: 'false'

@@ -102,7 +102,8 @@ def test_a_reply_may_fill_the_context(parrot, limit):
         ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
         ({"parse_context": {"tool_choice": "required"}}, "tool_choice"),
         ({"content_parts": [{"type": "image_url", "url": "data:,"}]}, "token_ids"),
-        ({"features": {"mm_hashes": {"image": ["a"]}}}, "features"),
+        ({"features": {"mm_hashes": {"image": ["a"]}}}, "token_ids"),
+        ({"features": {"mm_hashes": {}, "kwargs_refs": {"image": [{}]}}}, "features"),
         ({"features": {"mm_hashes": {"x": ["a"]}, "kwargs_data": {"x": ["gA=="]}}}, "features"),
     ],
 )

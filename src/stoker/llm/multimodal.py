@@ -110,7 +110,8 @@ class MediaPrompts:
             for tile in _tiles([item])
         }
         for each in placed:
-            each.item = owners[each.tile]
+            each.item = kind, number = owners[each.tile]
+            each.segments = segments[kind][number]
         return ids, placed
 
     def _expand_ids(self, ids: list[int], segments: Segments) -> tuple[list[int], Starts]:

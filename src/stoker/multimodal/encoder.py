@@ -77,6 +77,7 @@ class PlacedTile:
     shift_before: int  # the `rope_shift` of the text before it
     rope_shift: int
     item: tuple[str, int] = ("", 0)  # the kind and number of the picture or video that it is of
+    segments: Sequence[Any] = ()  # all of that item's
     # From its encoding to the step that ends it, whatever the cache drops.
     rows: Rows | None = None
 

@@ -10,6 +10,7 @@ import msgspec
 
 from stoker.sampling_params import SamplingParams
 from stoker.server.api.common.generation_body import SCORING_FIELDS, StreamOptions
+from stoker.server.api.common.sampling import joint_salt
 from stoker.server.api.openai.chat import ChatBody
 from stoker.server.api.scale_out.media import ContentPart, Features
 from stoker.server.http.body import Body, Label, typed_body
@@ -62,7 +63,7 @@ class TokensBody(Body, kw_only=True):
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "media_io_kwargs"), ({},)),
-        **dict.fromkeys(("return_prompt_features", "encode_media_fragment"), (False,)),
+        "encode_media_fragment": (False,),
     }
     keeps_nulls: ClassVar[frozenset[str]] = frozenset(("sampling_params", "parse_context"))
     harmless: ClassVar[frozenset[str]] = frozenset(("token_offsets",))
@@ -78,6 +79,7 @@ class TokensBody(Body, kw_only=True):
     extra_key: Label | None = None
     lora_path: str | None = None
     return_token_ids: bool = False
+    return_prompt_features: bool = False
 
     content_parts: list[ContentPart] = []  # noqa: RUF012 (msgspec copies it)
     features: Features | None = None
@@ -106,6 +108,10 @@ class TokensBody(Body, kw_only=True):
         return int(count) if isinstance(count, int | float) else 1
 
     @property
+    def salt(self) -> str | None:
+        return joint_salt(self.cache_salt, self.extra_key)
+
+    @property
     def phase(self) -> Phase | None:
         """In which the prompt leaves the reply, if its last tokens need not say so."""
         if self.parse_context and self.parse_context.reasoning_open:
@@ -125,6 +131,7 @@ class TokensBody(Body, kw_only=True):
             given |= {k: v for k, v in msgspec.structs.asdict(part).items() if v is not None}
         given |= {name: getattr(self, name) for name in _PASSED_ON} | {"messages": []}
         chat = typed_body({k: v for k, v in given.items() if v is not None}, TokensChat)
+        chat.return_token_ids |= self.return_prompt_features
         chat.stream_options = self.stream_options
         chat.logprobs = chat.num_logprobs is not None or bool(chat.logprob_token_ids)
         chat.top_logprobs = chat.num_logprobs or 0

@@ -20,7 +20,7 @@ from stoker.server.api.common.logprobs import floored
 from stoker.server.api.openai.chat import ChatWriter, limit_of
 from stoker.server.api.openai.writer import npy_text
 from stoker.server.api.scale_out.body import TokensBody, TokensChat
-from stoker.server.api.scale_out.media import check_places, media_of, places_of
+from stoker.server.api.scale_out.media import check_places, keep_by_hash, media_of, places_of
 from stoker.server.choices import Choices, abort_key
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import post, service_of, short_body, tenant_of
@@ -57,7 +57,9 @@ def generate(context: RequestContext, body: TokensBody) -> Response:
         check_places(body.features, choices.prompts[0])
     if (room := choices.prompts[0].requests[0].max_tokens) < (chat.min_tokens or 0):
         raise invalid("min_tokens", f"at most the longest reply ({room})", chat.min_tokens)
-    return _TokensWriter(choices, chat, body.output_mode).reply()
+    if chat.return_token_ids:
+        keep_by_hash(context, choices.prompts[0], body.salt, body.mm_processor_kwargs)
+    return _TokensWriter(choices, chat, body).reply()
 
 
 def _check_mode(context: RequestContext, body: TokensBody, chat: TokensChat) -> None:
@@ -85,9 +87,10 @@ def _prompt(
     context: RequestContext, body: TokensBody, chat: TokensChat
 ) -> TokensPrompt | ChatPrompt:
     """A rendered chat is held to its tools in every `output_mode`, so all give the same tokens."""
+    owner = context.tenant, body.salt
     tokens: TokensPrompt = {
         "prompt_token_ids": body.token_ids,
-        "multi_modal_data": media_of(body.features, body.content_parts),
+        "multi_modal_data": media_of(body.features, body.content_parts, owner),
         "mm_processor_kwargs": body.mm_processor_kwargs or {},
     }
     is_parsed = body.parse_context is not None or body.output_mode == "derender"
@@ -105,9 +108,10 @@ def _prompt(
 class _TokensWriter(ChatWriter):
     """Writes each choice as token ids: alone, with their text, or with a chat's message."""
 
-    def __init__(self, choices: Choices, body: TokensChat, mode: str) -> None:
+    def __init__(self, choices: Choices, body: TokensChat, given: TokensBody) -> None:
         super().__init__(choices, body)
-        self._mode = mode
+        self._mode = mode = given.output_mode
+        self._shows_features = given.return_prompt_features
         self._shows_ids = not self._hides_tokens
         self._has_begun = False
         self._has_prompts |= body.prompt_logprob_token_ids is not None
@@ -118,6 +122,8 @@ class _TokensWriter(ChatWriter):
 
     def prompt_fields(self, state: RequestState) -> Json:
         places = places_of(state.prepared) if self.body.return_token_ids else {}
+        if self._shows_features:
+            places["features"] = places | {"kwargs_data": None} if places else None
         scores = {"prompt_token_id_logprobs": npy_text(state.candidate_scores)}
         return super().prompt_fields(state) | scores | places
 

@@ -18,7 +18,7 @@ from stoker.server.api.common import Json
 from stoker.server.api.common.generation_body import GenerationBody
 from stoker.server.api.openai import chat, completions
 from stoker.server.api.openai.responses import routes as responses
-from stoker.server.api.scale_out.media import places_of
+from stoker.server.api.scale_out.media import keep_by_hash, places_of
 from stoker.server.context import RequestContext
 from stoker.server.endpoint import Handler, post
 from stoker.server.http.replies import JsonReply
@@ -111,6 +111,7 @@ def _written(
                 parse_context["reasoning_open"] = True
         if prepared.requests[0].media:
             fields |= _media_fields(prompt, prepared, with_sources=body.mm_payload != "none")
+            keep_by_hash(context, prepared, request.cache_salt, prompt.mm_processor_kwargs)
     return fields
 
 
