@@ -107,7 +107,7 @@ def keep_by_hash(
     options: Mapping[str, Any] | None,  # the request's `mm_processor_kwargs`
 ) -> None:
     """Lets the same tenant, with the same salt, name a prompt's items by their hashes."""
-    if vision := context.model.plan.vision:
+    if (vision := context.model.plan.vision) and not context.service.only_renders:
         for kind, digest, tiles in _items(prepared):
             name = _name((context.tenant, salt), kind, digest)
             vision.named.put(name, options or {}, tiles[0].segments)
