@@ -1573,7 +1573,7 @@ routes:
   POST /inference/v1/abort_requests: ''
   POST /inference/v1/generate: cache_salt content_parts extra_key features lora_path mm_processor_kwargs
     model output_mode parse_context priority reasoning_ended reasoning_parser_kwargs request_id
-    return_token_ids sampling_params stream stream_options token_ids
+    return_prompt_features return_token_ids sampling_params stream stream_options token_ids
   GET /inference/v1/render_fingerprint: ''
   POST /init_weight_transfer_engine: ''
   POST /init_weights_update_group: ''
