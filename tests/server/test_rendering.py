@@ -240,8 +240,6 @@ def chunk(content=None, **fields):
 
 
 RENDER, DERENDER = f"{COMPLETIONS}/render", f"{COMPLETIONS}/derender"
-NO_TOKEN = {"token_id": 10**6, "logprob": -1}
-NO_BEST = {"content": [{"token_id": 97, "logprob": -1, "top_logprobs": [NO_TOKEN]}]}
 MANY_STOPS = [{"index": at, "token_ids": [97], "stop_reason": str(at)} for at in range(33)]
 ECHO = {"prompt": "ab", "echo": True, "logprobs": 0}
 
@@ -265,8 +263,6 @@ ECHO = {"prompt": "ab", "echo": True, "logprobs": 0}
         (DERENDER, whole(generated([97] * 8193)), "token_ids"),
         (DERENDER, whole(generated(logprobs=scored(98, 0))), "logprobs"),
         (DERENDER, whole(generated(logprobs=scored(97, 22))), "logprobs"),
-        (DERENDER, whole(generated(logprobs=NO_BEST)), "logprobs"),
-        (DERENDER, whole(generated() | {"prompt_logprobs": [{9999: NO_TOKEN}]}), "prompt_logprobs"),
         (DERENDER, whole(completion_request={"model": 1}), "model"),
         (DERENDER, whole({"choices": generated()["choices"] * 2}), "choices"),
         (

@@ -131,10 +131,6 @@ class Exchange(NamedTuple):
             if [x.token_id for x in each.scored] != each.token_ids[: len(each.scored)]:
                 message = "logprobs.content must name the choice's own token_ids, in their order."
                 raise RequestError(message, "logprobs")
-        best = (x.token_id for each in choices for y in each.scored for x in y.top_logprobs)
-        checked_token_ids("logprobs", set(best), _vocab_size(model))
-        scored = (key for each in self.generated.prompt_logprobs or () for key in each or ())
-        checked_token_ids("prompt_logprobs", set(scored), _vocab_size(model))
         most, count = model.info.args.max_logprobs, self.generated.num_best
         if most >= 0 and count > 1 + max(most, num_named):  # the sampled token is among them
             message = f"A top_logprobs count of {count} is above max_logprobs ({most})."
@@ -147,10 +143,7 @@ def check_count(name: str, count: int) -> None:
 
 
 def check_tokens(model: Model, name: str, token_ids: object) -> None:
-    count = len(checked_token_ids(name, token_ids, _vocab_size(model)))
-    if count > (most := model.info.max_model_len):
+    vocab_size = max(len(model.tokenizer), model.info.vocab_size)
+    count, most = len(checked_token_ids(name, token_ids, vocab_size)), model.info.max_model_len
+    if count > most:
         raise RequestError(f"{name} holds {count} tokens, more than max_model_len ({most}).", name)
-
-
-def _vocab_size(model: Model) -> int:
-    return max(len(model.tokenizer), model.info.vocab_size)
