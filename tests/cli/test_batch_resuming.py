@@ -52,7 +52,7 @@ def model(tmp_path, monkeypatch):
 
     def plan(args):
         sizes = {"max_num_seqs": args.max_num_seqs, "max_model_len": args.max_model_len}
-        return parrot.plan(EngineArgs("model", **sizes))
+        return parrot.plan(EngineArgs("model", seed=args.seed, **sizes))
 
     use_fake_model(plan, monkeypatch.setattr)
     # It takes any adapter's name, and answers as ever.

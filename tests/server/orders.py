@@ -50,10 +50,11 @@ class Ordered(Exception):
     pass
 
 
-def _take_order(context, _request_id, requests):
+def _take_order(context, _request_id, requests, **_options):
     prompts, inputs, form = [each.prompt for each in requests], context.model._inputs, None
     if isinstance(chat := prompts[0], ChatPrompt):
-        prompts, form = [inputs._render(chat)], inputs._parser_config(chat)
+        prompts = [inputs._render(chat)]
+        form = None if chat.tool_use is None else inputs._parser_config(chat, chat.tool_use)
     raise Ordered(Order(prompts, requests[0].params.fields, form))
 
 
