@@ -71,6 +71,7 @@ def order_taker(folder):
         service = application(actor.write_family(folder, family), actor.plan).state.service
     nobody = dict.fromkeys(("adapter", "tenant", "seed")) | {"slot": Mock(num_bytes=0)}
     context = RequestContext(service=service, served=service.served, headers=Headers(), **nobody)
+    context.model.info = replace(context.model.info, takes_media=True)
 
     def take(path, body):
         schema, handler = ROUTES[path]
