@@ -43,6 +43,9 @@ def test_a_crowd_on_replicas_with_tiny_caches_gets_the_bits_of_each_alone(tiny):
 def test_run_batch(tiny, tmp_path):
     folder, messages = tiny("gemma4").folder, asking("What?", data_url(encoded(A)))
     asked = {"good": messages, "bad": asking("What?", data_url(encoded(A)[:99]))}
+    for name, url in {"named": data_url(encoded(B)), "unsent": None}.items():
+        part = {"type": "image_url", "image_url": url, "uuid": "cat"}
+        asked[name] = [{"role": "user", "content": [part]}]
     greedy = {"temperature": 0, "max_tokens": 4}
     lines = [
         {"custom_id": name, "url": CHAT, "body": {"messages": each, **greedy}}
@@ -52,7 +55,9 @@ def test_run_batch(tiny, tmp_path):
     flags = ["-i", tmp_path / "in", "-o", tmp_path / "out", "--model", folder, "--threads", "1"]
     subprocess.run([*STOKER, "run-batch", *flags, "--dtype", "float32"], capture_output=True)
     results = map(json.loads, (tmp_path / "out").read_text().splitlines())
-    bad, good = sorted(results, key=lambda each: each["custom_id"])
+    bad, good, named, unsent = sorted(results, key=lambda each: each["custom_id"])
+    assert named["error"] is None
+    assert "No image is found by its uuid here" in str(unsent["error"])  # in any order of lines
     [expected] = start(folder, threads=1).chat(messages, SamplingParams(**greedy))
     reply = good["response"]["body"]
     assert reply["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)

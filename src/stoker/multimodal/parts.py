@@ -62,7 +62,7 @@ def take_media(
 
     def take(kind: str, content: object, uuid: object) -> object:
         if owner is None and _is_absent(content):
-            message = f"This route finds no {kind} by its uuid: send the {kind} itself."
+            message = f"No {kind} is found by its uuid here: send the {kind} itself."
             raise RequestError(message, "messages")
         item = content if owner is None else _named(content, uuid, kind, owner)
         found.setdefault(kind, []).append(item)

@@ -60,6 +60,11 @@ class RequestContext(Record, kw_only=True):
         return self.service.args
 
     @property
+    def is_batch_line(self) -> bool:
+        """Only `run-batch` gives a seed. Its answers must not depend on which other lines run."""
+        return self.seed is not None
+
+    @property
     def responses(self) -> Store:
         return self.service.responses.of(self.tenant)
 

@@ -127,6 +127,7 @@ class ChatFields(GenerationBody, kw_only=True):
             notes = (*notes, format_note(self.response_format.json_schema.description))
         continues = continues or self.continue_final_message
         opens_turn = self.add_generation_prompt
+        owner = context.tenant, joint_salt(self.cache_salt, self.extra_key)
         return ChatPrompt(
             messages=_with_notes(messages, joined(*notes)),
             tools=toolbox.declarations(),
@@ -136,7 +137,7 @@ class ChatFields(GenerationBody, kw_only=True):
             add_generation_prompt=not continues if opens_turn is None else opens_turn,
             continue_final_message=continues,
             mm_processor_kwargs=media_options(self.media_io_kwargs, self.mm_processor_kwargs),
-            owner=(context.tenant, joint_salt(self.cache_salt, self.extra_key)),
+            owner=None if context.is_batch_line else owner,
         )
 
     def _variables(self, context: RequestContext, effort: str | None, keeps_thoughts: bool) -> Json:
