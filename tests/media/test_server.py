@@ -77,10 +77,13 @@ def test_a_uuid_is_its_keys_and_its_salts_own(tiny):
 
         part = {"type": "input_image", "image_url": OTHER, "uuid": "cat"}
         turn = {"role": "user", "content": [part]}
+        one.responses.create(input=[turn], max_output_tokens=1, **GREEDY)
+        misses(one)  # it has had two pictures now
+        key = {"Authorization": "Bearer one"}
+        server.json("/reset_mm_cache", {}, headers=key)
         one.responses.create(input=[turn], max_output_tokens=1, truncation="auto", **GREEDY)
         assert chat(one, named("")).choices == other
 
-        key = {"Authorization": "Bearer one"}
         assert server.json("/reset_encoder_cache", {}, headers=key) == {"success": True}
         hits = server.metrics()["mm_cache_hits_total"]
         assert chat(one, named(None)).choices == other

@@ -20,19 +20,42 @@ def llm(tiny):
     return start(tiny("gemma4").folder, threads=1)
 
 
+@pytest.fixture(autouse=True)
+def no_uuids(llm):
+    llm.reset_mm_cache()
+
+
 def naming(picture, uuid, text=TEXT, **more):
     return seeing(picture, text, multi_modal_uuids={"image": uuid}, **more)
 
 
-def test_a_uuid_stands_for_the_last_picture_that_had_it(llm):
-    for picture in (A, B):
+def test_a_uuid_stands_for_its_picture(llm):
+    for picture, uuid in ((A, "cat"), (B, "dog"), (A, "cat")):
         expected, sent, metered, again = bits(run(llm, seeing(picture))), np.array(picture), [], []
         with metering_tiles(metered.append):
-            assert bits(run(llm, naming(sent, "cat"))) == expected
+            assert bits(run(llm, naming(sent, uuid))) == expected
         sent[:] = 0  # the caller's array is not what is kept
         with metering_tiles(again.append):
-            assert bits(run(llm, naming(None, "cat"))) == expected
+            assert bits(run(llm, naming(None, uuid))) == expected
         assert sum(again) == sum(metered) > 0
+
+
+@pytest.mark.parametrize("sent", [(A, B), (A, B, A), (A, B, B), (A, b"no picture", B)])
+def test_a_uuid_that_has_had_two_pictures_finds_neither(llm, sent):
+    for picture in sent:
+        if isinstance(picture, bytes):
+            with pytest.raises(RequestError, match="The image"):
+                run(llm, naming(picture, "cat"))
+        else:
+            assert bits(run(llm, naming(picture, "cat"))) == bits(run(llm, seeing(picture)))
+    with pytest.raises(RequestError, match="used for different data"):
+        run(llm, naming(None, "cat"))
+
+
+def test_nor_does_one_that_had_both_in_one_prompt(llm):
+    run(llm, naming([A, B], ["cat", "cat"], f"{IMAGE}{IMAGE}"))
+    with pytest.raises(RequestError, match="used for different data"):
+        run(llm, naming(None, "cat"))
 
 
 def test_a_video_may_be_left_out_and_a_shared_one_counts_once(llm):
@@ -64,7 +87,8 @@ def test_a_chat_may_name_a_picture_and_leave_it_out_at_once(llm):
     def chat(messages):
         return bits(llm.chat(messages, PARAMS, use_tqdm=False)[0])
 
-    chat(asking(A, uuid="dog"))
+    chat(asking(A, uuid="cat"))
+    assert chat(asking(B, None, uuid="cat")) == chat(asking(B, B))
     assert chat(share_media(asking(B, None, uuid="dog"))) == chat(asking(B, B))
     assert chat(asking(None, uuid="dog")) == chat(asking(B))
 
@@ -127,7 +151,7 @@ def test_room_is_made_by_the_tenant_that_holds_the_most():
     store = NamedMedia(350_000)
 
     def put(tenant, uuid, size=100_000):
-        tile = Tile(None, np.zeros(size, np.uint8), None, 0)
+        tile = Tile(None, np.zeros(size, np.uint8), np.zeros(1), 0)
         store.put(Name(tenant, None, "image", uuid), {}, [tile])
 
     def kept(tenant):

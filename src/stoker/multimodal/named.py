@@ -1,6 +1,7 @@
 """Keeps the pictures and videos that came with a `uuid`, so that later prompts may leave them out.
 
-A uuid only finds pixels. The other caches go by those, so it can never bring a stale answer.
+A uuid only finds pixels, and the other caches go by those. One that has come with two different
+items finds neither, as the later may be another client's, or from a replayed conversation.
 """
 
 from __future__ import annotations
@@ -19,9 +20,10 @@ _SEGMENT_BYTES = 1000  # beside any pixels: its objects, and its share of the en
 
 
 class _Entry(NamedTuple):
-    segments: list[Segment]
-    options: bytes  # a digest of the request's `mm_processor_kwargs`, which shaped them
-    size: int
+    options: bytes  # a digest of the request's `mm_processor_kwargs`, which shaped the segments
+    content: bytes | None  # a digest of the segments; None once the name has had other ones too
+    segments: list[Segment] | None = None
+    size: int = _SEGMENT_BYTES
 
 
 class NamedMedia:
@@ -47,34 +49,46 @@ class NamedMedia:
             return entries[key].segments
 
     def put(self, name: Name, options: Mapping[str, Any], segments: list[Segment]) -> None:
-        """What had the name before is dropped, even if this does not fit."""
+        """What had the name before is found no more, even if this does not fit."""
+        key, shaping = _digest(name), _digest(sorted(options.items()))
+        content = _digest([each.digest if isinstance(each, Tile) else each for each in segments])
         pixels = sum(each.pixels.nbytes for each in segments if isinstance(each, Tile))
-        key, size = _digest(name), pixels + _SEGMENT_BYTES * len(segments)
-        entry = _Entry(segments, _digest(sorted(options.items())), size)
+        size = pixels + _SEGMENT_BYTES * len(segments)
         with self._lock:
-            self._drop(name.tenant, key)
+            old = self._drop(name.tenant, key)
             others = (held for tenant, held in self._sizes.items() if tenant != name.tenant)
-            if size + sum(min(held, size) for held in others) > self._max_bytes:
-                return  # no tenant makes room for an item that is larger than all it holds
-            self._entries[name.tenant][key] = entry
-            self._sizes[name.tenant] += size
-            while self._sizes.total() > self._max_bytes:
-                [(fullest, _)] = self._sizes.most_common(1)
-                self._drop(fullest, next(iter(self._entries[fullest])))
+            if old and (old.content is None or (old.options == shaping and old.content != content)):
+                entry = _Entry(shaping, None)
+            elif size + sum(min(held, size) for held in others) > self._max_bytes:
+                # No tenant makes room for an item that is larger than all it holds.
+                entry = _Entry(shaping, content)
+            else:
+                entry = _Entry(shaping, content, segments, size)
+            self._keep(name.tenant, key, entry)
 
     def drop(self, name: Name) -> None:
+        """Its pixels go. Their digest stays, so that other ones are still noticed."""
         key = _digest(name)
         with self._lock:
-            self._drop(name.tenant, key)
+            if old := self._drop(name.tenant, key):
+                self._keep(name.tenant, key, _Entry(old.options, old.content))
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
             self._sizes.clear()
 
-    def _drop(self, tenant: int | None, key: bytes) -> None:
+    def _keep(self, tenant: int | None, key: bytes, entry: _Entry) -> None:
+        self._entries[tenant][key] = entry
+        self._sizes[tenant] += entry.size
+        while self._sizes.total() > self._max_bytes:
+            [(fullest, _)] = self._sizes.most_common(1)
+            self._drop(fullest, next(iter(self._entries[fullest])))
+
+    def _drop(self, tenant: int | None, key: bytes) -> _Entry | None:
         if entry := self._entries[tenant].pop(key, None):
             self._sizes[tenant] -= entry.size
+        return entry
 
 
 def _digest(value: object) -> bytes:

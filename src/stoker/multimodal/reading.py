@@ -98,8 +98,10 @@ class MediaReader:
             for name in sent:  # which the client no longer means the old item by
                 store.drop(name)
             raise
-        for name in sent:
-            store.put(name, options or {}, known[name])
+        for kind, listed in items.items():
+            for item, read in zip(listed, segments[kind], strict=True):
+                if isinstance(item, NamedItem) and not item.is_left_out:
+                    store.put(item.name, options or {}, read)
         return segments
 
     def _recall(
@@ -120,7 +122,8 @@ class MediaReader:
         if missing:
             raise RequestError(
                 f"Nothing is kept under the uuid of {', '.join(missing)}: send the data with it. "
-                "It was dropped, or never sent with this cache_salt and mm_processor_kwargs.",
+                "It was dropped, has been used for different data, or was never sent with this "
+                "cache_salt and mm_processor_kwargs.",
                 "prompt",
             )
         return known
