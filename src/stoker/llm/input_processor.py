@@ -294,13 +294,11 @@ class InputProcessor:
             raise RequestError(f"{name} needs --enable-return-routed-experts.", name)
         if start > length:
             raise invalid(name, f"at most the prompt's length ({length})", start)
-        is_sampled = not request.score_only and request.length_penalty is None
         # The last token's row comes anyway, with the first sample.
-        return min(start, length - 1) if self._routing and is_sampled else None
+        return min(start, length - 1) if self._routing and _is_sampled(request) else None
 
     def _has_masks(self, request: GenerationRequest) -> bool:
-        is_sampled = not request.score_only and request.length_penalty is None
-        is_drawn = is_sampled and request.params.temperature > 0
+        is_drawn = _is_sampled(request) and request.params.temperature > 0
         return self._args.return_sampling_mask and request.with_masks and is_drawn
 
     def _scoring(self, params: SamplingParams, length: int) -> dict[str, Any]:
@@ -399,6 +397,11 @@ class InputProcessor:
         if params.seed is not None:
             return params.seed % 2**64
         return self._seeds.getrandbits(64) if params.temperature else 0
+
+
+def _is_sampled(request: GenerationRequest) -> bool:
+    """Neither a prompt that is only scored, nor a beam search."""
+    return not request.score_only and request.length_penalty is None
 
 
 def _warn_of_idle_fields(params: SamplingParams) -> None:
